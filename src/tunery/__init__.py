@@ -1,0 +1,3 @@
+"""Hyperparameter search."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The public functions and classes, which wire the other parts together."""

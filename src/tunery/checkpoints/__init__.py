@@ -1,0 +1,1 @@
+"""Writing, reading and removing the saved state of trials."""

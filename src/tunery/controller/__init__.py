@@ -1,0 +1,1 @@
+"""The loop that joins the engine, the record and an executor."""

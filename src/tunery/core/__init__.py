@@ -1,0 +1,1 @@
+"""The life cycle of trials, as a pure machine: events in, facts out."""

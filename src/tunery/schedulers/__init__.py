@@ -1,0 +1,1 @@
+"""Algorithms that decide how far each trial runs."""

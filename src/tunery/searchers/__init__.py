@@ -1,0 +1,1 @@
+"""Algorithms that choose which configs to try."""

@@ -1,0 +1,1 @@
+"""Code that runs in a trial's process, and the template that those are forked from."""
