@@ -1,0 +1,60 @@
+"""Gathers the metrics of a script's lines into steps."""
+
+import math
+from collections.abc import Mapping
+
+from tunery.model.values import Metrics, Step
+
+MAX_NAMES = 200
+"""The distinct names kept, besides the objective and the counter."""
+
+# A script that begins by printing its settings must leave room for the metrics that matter.
+_MAX_NAMES_BETWEEN_STEPS = 150
+
+
+class StepCounter:
+    """A line that holds the objective is a step, and takes along the metrics of earlier lines.
+
+    Steps go on from `start`, unless `step_metric` names the script's own counter. With no
+    objective, every line with metrics is a step.
+    """
+
+    def __init__(self, objective: str | None, step_metric: str | None, start: Step) -> None:
+        self._objective = objective
+        self._step_metric = step_metric
+        self._counter = start
+        self._last_step = start
+        self._carried: Metrics = {}
+        self._names: set[str] = set()
+
+    def add(self, metrics: Mapping[str, float]) -> tuple[Step, Metrics] | None:
+        """Takes the metrics of one line, and gives the step that they complete, if any."""
+        if not metrics:
+            return None
+        is_step = self._objective is None or self._objective in metrics
+        self._carry(metrics, MAX_NAMES if is_step else _MAX_NAMES_BETWEEN_STEPS)
+        if self._step_metric is None:
+            self._counter += 1 if is_step else 0
+        elif math.isfinite(count := metrics.get(self._step_metric, math.nan)):
+            self._counter = int(count) if _is_whole(count) else count
+        if not is_step:
+            return None
+        self._last_step = self._counter
+        return self.finish()
+
+    def finish(self) -> tuple[Step, Metrics] | None:
+        """The metrics that no step has taken along yet, at the last step."""
+        carried, self._carried = self._carried, {}
+        return (self._last_step, carried) if carried else None
+
+    def _carry(self, metrics: Mapping[str, float], max_names: int) -> None:
+        for name, value in metrics.items():
+            is_essential = name in (self._objective, self._step_metric)
+            if not is_essential and len(self._names) < max_names:
+                self._names.add(name)
+            if is_essential or name in self._names:
+                self._carried[name] = value
+
+
+def _is_whole(count: float) -> bool:
+    return count % 1 == 0 and abs(count) < 2**63
