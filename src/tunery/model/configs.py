@@ -1,0 +1,49 @@
+"""What can be done with a config without its space."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+from tunery.model.values import Config, Json
+
+
+def flatten(config: Config, paths: Iterable[Sequence[str]]) -> dict[str, Json]:
+    """The active parameters by dotted name. A mapping that is one joint choice stays whole."""
+    flat = {}
+    for path in paths:
+        value: Json = config
+        for part in path:
+            if not isinstance(value, dict) or part not in value:
+                break
+            value = value[part]
+        else:
+            flat[".".join(path)] = value
+    return flat
+
+
+def config_key(config: Json) -> Hashable:
+    """Equal for equal configs, or values in them, in any key order. 1.0 is 1, but True is not."""
+    if isinstance(config, dict):
+        return frozenset([(name, config_key(value)) for name, value in config.items()])
+    if isinstance(config, list):
+        return tuple([config_key(item) for item in config])
+    if isinstance(config, bool):
+        return (bool, config)
+    scalar: Hashable = config
+    return scalar
+
+
+def revive(config: Config, objects: Mapping[str, object]) -> Config:
+    """A deep copy in which the classes and functions stand where their names were recorded."""
+    return {name: _revive(value, objects) for name, value in config.items()}
+
+
+def copied(value: Json) -> Json:
+    """A deep copy of a plain value."""
+    return _revive(value, {})
+
+
+def _revive(value: Json, objects: Mapping[str, object]) -> Json:
+    if isinstance(value, dict):
+        return revive(value, objects)
+    if isinstance(value, list):
+        return [_revive(item, objects) for item in value]
+    return objects.get(value, value) if isinstance(value, str) else value

@@ -1,0 +1,93 @@
+"""Spots mappings in a sweep file that would pass for a group, but were meant as a parameter."""
+
+from collections.abc import Callable, Mapping
+
+from tunery.model.errors import InputError
+from tunery.model.values import Json
+
+GROUP_MEND = "For a group of parameters with these names, write {group: {...}}."
+
+_FLOAT = "{float: [low, high]}"
+_LOG_FLOAT = "{float: [low, high], log: true}"
+_INT = "{int: [low, high]}"
+_CHOICE = "[a, b, c]"
+
+# How other tuners write a parameter, and how it is written here.
+_FOREIGN_KINDS = {
+    **dict.fromkeys(["values", "choices", "options", "categorical", "grid_search"], _CHOICE),
+    **dict.fromkeys(["uniform", "quniform", "range", "bounds", "real"], _FLOAT),
+    **dict.fromkeys(["loguniform", "log_uniform", "logfloat", "log_float"], _LOG_FLOAT),
+    **dict.fromkeys(["integer", "randint", "int_uniform"], _INT),
+    "gaussian": "{normal: [mean, sd]}",
+}
+_FOREIGN_BOUNDS = [("min", "max"), ("low", "high"), ("lower", "upper"), ("min_value", "max_value")]
+_OPTIONS = {"log", "step", "count", "weights", "ordered", "when"}
+_FOREIGN_OPTIONS = {"type", "distribution", "scale", "sampling", "q", "probabilities", "default"}
+
+
+def refuse_lookalike(data: Mapping[str, Json]) -> None:
+    """Raises `InputError` if a mapping that names no kind of parameter seems to try to."""
+    for key, value in data.items():
+        for kind, fits in _CONTENTS.items():
+            if _is_slip(str(key).lower(), kind) and fits(value):
+                raise InputError(
+                    f"unknown kind of parameter {key!r}. Did you mean {kind!r}? {GROUP_MEND}",
+                    (key,),
+                )
+    names = [key for key in data if key not in _OPTIONS and key not in _FOREIGN_OPTIONS]
+    if len(names) == 1 and names[0] in _FOREIGN_KINDS and isinstance(data[names[0]], list):
+        raise InputError(
+            f"unknown kind of parameter {names[0]!r}. Write {_FOREIGN_KINDS[names[0]]}. "
+            f"{GROUP_MEND}",
+            (names[0],),
+        )
+    for low, high in _FOREIGN_BOUNDS:
+        if set(names) == {low, high} and _is_pair([data[low], data[high]]):
+            ends = f"[{data[low]}, {data[high]}]"
+            raise InputError(
+                f"a range is written {{float: {ends}}} or {{int: {ends}}}, not with {low!r} and "
+                f"{high!r}. {GROUP_MEND}"
+            )
+    if len(names) == 2 and "times" in names and any(_is_slip(str(n), "repeat") for n in names):
+        raise InputError(f"a list of draws is written {{repeat: ..., times: ...}}. {GROUP_MEND}")
+    if "distribution" in data and set(names) == {"mu", "sigma"}:
+        raise InputError(f"a normal distribution is written {{normal: [mean, sd]}}. {GROUP_MEND}")
+
+
+def _is_slip(word: str, kind: str) -> bool:
+    """Whether `word` is `kind` with its letters mixed up, or with one added, lost or changed."""
+    if word in ("init", "values"):  # Words in their own right.
+        return False
+    return (
+        sorted(word) == sorted(kind)
+        or word in _less_one_letter(kind)
+        or kind in _less_one_letter(word)
+        or (len(word) == len(kind) > 3 and sum(map(str.__ne__, word, kind)) == 1)
+    )
+
+
+def _less_one_letter(word: str) -> list[str]:
+    return [word[:place] + word[place + 1 :] for place in range(len(word))]
+
+
+def _is_pair(value: Json) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(map(_is_number, value))
+
+
+def _is_number(value: Json) -> bool:
+    try:
+        float(value)  # Quoted numbers too: that is a second mistake, not a sign of a group.
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return not isinstance(value, bool)
+
+
+# What each kind holds. Without that, `file: data.csv` or `repeats: 3` is just a member.
+_CONTENTS: dict[str, Callable[[Json], bool]] = {
+    "float": _is_pair,
+    "int": _is_pair,
+    "normal": _is_pair,
+    "choice": lambda value: isinstance(value, list),
+    "files": lambda value: isinstance(value, str) and "*" in value,
+    "value": lambda value: True,
+}
