@@ -1,4 +1,30 @@
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
 from hypothesis import settings
+
+from support.project import MARKER, Project, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working directory. The test fails if it leaves a process behind."""
+    project = Project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(MARKER, project.marker)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    yield project
+    try:
+        wait_until(lambda: not project.processes(), timeout=10)
+    finally:
+        for process in project.processes():
+            with suppress(psutil.Error):
+                process.kill()

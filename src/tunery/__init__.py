@@ -1,3 +1,71 @@
-"""Hyperparameter search."""
+"""Hyperparameter search that spends little compute and never loses work.
+
+The names in `__all__` are the public interface. The modules beneath are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tunery.api.entry import load, run, start
+    from tunery.api.sweep import Sweep
+    from tunery.api.trial import Trial
+    from tunery.model.commands.command import Command
+    from tunery.model.errors import TuneryError
+    from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
+    from tunery.worker.calls import config, note, report, restore, steps, stop, trial
+    from tunery.worker.context import TrialExit
+    from tunery.worker.sharing import share
+
+__all__ = [
+    "Choice",
+    "Command",
+    "Files",
+    "Float",
+    "Int",
+    "Normal",
+    "Repeat",
+    "Sweep",
+    "Trial",
+    "TrialExit",
+    "TuneryError",
+    "Value",
+    "config",
+    "load",
+    "note",
+    "report",
+    "restore",
+    "run",
+    "share",
+    "start",
+    "steps",
+    "stop",
+    "trial",
+]
+
+# Each name loads its module when first used, so a training script pays only for the calls it makes.
+_HOMES = {
+    "api.entry": ("load", "run", "start"),
+    "api.sweep": ("Sweep",),
+    "api.trial": ("Trial",),
+    "model.commands.command": ("Command",),
+    "model.errors": ("TuneryError",),
+    "model.spaces.parameters": ("Choice", "Files", "Float", "Int", "Normal", "Repeat", "Value"),
+    "worker.calls": ("config", "note", "report", "restore", "steps", "stop", "trial"),
+    "worker.context": ("TrialExit",),
+    "worker.sharing": ("share",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"tunery.{home}"), name)
+                return value
+        raise AttributeError(f"module 'tunery' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.command import Command
+from tunery.model.commands.command import Command
+from tunery.model.commands.words import split_words
 from tunery.model.errors import InputError
-from tunery.model.words import split_words
 
 
 def test_arguments_are_normalised():

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.command import Command
+from tunery.model.commands.command import Command
+from tunery.model.commands.placeholders import CommandLine, Invocation
 from tunery.model.errors import InputError
-from tunery.model.placeholders import CommandLine, Invocation
 
 NAMES = ["lr", "m", "n", "model.width", "model.head.drop-out"]
 GROUPS = ["model", "model.head"]

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunery.model.command import Command
+from tunery.model.commands.command import Command
+from tunery.model.commands.placeholders import CommandLine
 from tunery.model.errors import InputError
-from tunery.model.placeholders import CommandLine
 
 SHOW = "show() { printf '<%s>' \"$@\"; }\n"
 PIECES = [*" \t\n'\"\\$`*?~#;&|<>(){}=!é2a-", "$(echo ran)", "`echo ran`", "$X", "\\\n", "{v}"]

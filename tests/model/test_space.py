@@ -10,9 +10,9 @@ import pytest
 
 from tunery.model.configs import revive
 from tunery.model.errors import InputError
-from tunery.model.grid import Grid
-from tunery.model.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
-from tunery.model.space import Space
+from tunery.model.spaces.grid import Grid
+from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
+from tunery.model.spaces.space import Space
 
 
 def configs(mapping, constraints=()):

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.worker.output import LineSplitter, MetricParser, StepCounter
-from tunery.worker.output_lines import MAX_LINE
-from tunery.worker.output_steps import MAX_NAMES
+from tunery.worker.commands.lines import MAX_LINE, LineSplitter
+from tunery.worker.commands.metrics import MetricParser
+from tunery.worker.commands.steps import MAX_NAMES, StepCounter
 
 
 def lines(*chunks):

@@ -1,0 +1,25 @@
+"""Failures, grouped by cause."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tunery.model.trials import TrialState
+
+
+class Cause(NamedTuple):
+    reason: str
+    """That of the first trial."""
+    trials: list[int]
+
+
+def causes(trials: Iterable[TrialState]) -> list[Cause]:
+    """The most common first. Reasons that differ only in their figures are one cause."""
+    groups: dict[str, Cause] = {}
+    for trial in trials:
+        if trial.status == "failed":
+            pattern = re.sub(
+                r"(?<!\.py:)(?<!status )\b(0x[0-9a-f]+|\d[\d.e+-]*)", "#", trial.reason
+            )
+            groups.setdefault(pattern, Cause(trial.reason, [])).trials.append(trial.id)
+    return sorted(groups.values(), key=lambda cause: -len(cause.trials))

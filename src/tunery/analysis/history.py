@@ -1,0 +1,20 @@
+"""A trial's learning curve, from its reports."""
+
+from collections.abc import Iterable
+
+from tunery.model.facts import Reported
+from tunery.model.trials import TrialState
+from tunery.model.values import Json, Step
+
+
+def history_of(trial: TrialState, reports: Iterable[Reported]) -> list[dict[str, Json]]:
+    """One entry for each step. What an attempt did again replaces what the one before reported."""
+    entries: dict[Step, dict[str, Json]] = {}
+    for report in reports:
+        later_starts = trial.starts[report.attempt :]
+        if any(start is None or start < report.step for start in later_starts):
+            continue
+        entry = entries.setdefault(report.step, {"step": report.step, "time": 0.0, "metrics": {}})
+        entry["time"] = report.time
+        entry["metrics"].update(report.metrics)
+    return [entries[step] for step in sorted(entries)]

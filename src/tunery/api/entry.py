@@ -1,0 +1,86 @@
+"""`tn.run`, `tn.start` and `tn.load`."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunery.api.sweep import Sweep
+from tunery.model import layout
+from tunery.model.commands.command import Command
+from tunery.model.errors import InputError
+
+if TYPE_CHECKING:
+    from tunery.api.plan import Plan
+    from tunery.api.running import Running
+
+Target = Callable[[dict[str, Any]], Any] | str | Command
+
+
+def run(target: Target, space: Mapping[str, Any], **options: Any) -> Sweep:
+    """Runs a sweep to its end, or goes on with the one at `path`, and returns it.
+
+    Args:
+        target: A function of the config, `"file.py:name"`, `"package.module:name"` or a `Command`.
+        space: Parameters by name, such as `{"lr": tn.Float(1e-5, 0.1, log=True), "depth": [2, 4]}`.
+        options: Most often `minimize` or `maximize` (a metric's name), `trials`, `max_steps`,
+            `timeout`, `workers`, `resources` and `path`. docs/options.md has them all.
+
+    Raises:
+        TuneryError: The input is wrong, no trial succeeded, or the sweep could not go on.
+        KeyboardInterrupt: After Ctrl-C, once the running trials have saved.
+    """
+    return start(target, space, **options).wait()
+
+
+def start(target: Target, space: Mapping[str, Any], **options: Any) -> Sweep:
+    """As `run`, but returns once the sweep has begun. It can be steered, waited for or awaited."""
+    if os.name != "posix":
+        raise InputError("Tunery runs sweeps on Linux and macOS. On Windows, use it in WSL.")
+    from tunery.api.plan import Plan
+    from tunery.model.options import Options
+
+    running = begin(target, Plan(space, Options.parse(options), Path.cwd()))
+    return Sweep(running, running)
+
+
+def load(path: str | os.PathLike[str]) -> Sweep:
+    """Opens the sweep in a folder, live or ended, to read it. This runs none of its code."""
+    from tunery.api.recorded import Recorded
+
+    return Sweep(Recorded(absolute(path)))
+
+
+def begin(target: object, plan: "Plan") -> "Running":
+    from tunery.api.running import Running
+
+    _refuse_recursion()
+    if isinstance(target, Command):
+        from tunery.targets.commands import prepare_command
+
+        prepared = prepare_command(target, plan.space, plan.options, plan.directory)
+    else:
+        from tunery.targets.functions import prepare_function
+
+        prepared = prepare_function(target, plan.space.objects, plan.directory)
+    return Running(plan, prepared, absolute(plan.options.path or _dated_path(prepared.name)))
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _dated_path(target: str) -> str:
+    name = re.sub(r"\W+", "", re.split("[:.]", target.removesuffix(".py"))[-1]) or "sweep"
+    return f"{layout.RUNS}/{name}-{datetime.now():%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
+
+
+def _refuse_recursion() -> None:
+    if (loading := sys.modules.get("tunery.worker.loading")) and loading.is_loading:
+        raise InputError(
+            "it starts a sweep when it is imported, and each trial imports it. "
+            'Move that call under `if __name__ == "__main__":`.'
+        )

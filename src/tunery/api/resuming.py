@@ -1,0 +1,41 @@
+"""What running again on the same path means, given what has changed since."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from tunery.model.errors import FolderError
+from tunery.model.options import Options
+from tunery.model.spec import Spec
+
+# With any of these changed, old scores and new ones could not be compared.
+_IDENTITY: dict[str, Callable[[Spec], str]] = {
+    "target": lambda spec: spec.target.name,
+    "objective": lambda spec: str(spec.objective or "none"),
+    "`score`": lambda spec: spec.score,
+    "`max_steps`": lambda spec: str(spec.max_steps or "none"),
+    "scheduler": lambda spec: str(spec.scheduler),
+}
+
+
+def starts_anew(old: Spec, new: Spec, has_results: bool, options: Options, folder: Path) -> bool:
+    """Whether the old sweep is set aside. Raises if it may be neither that nor continued."""
+    differences = [name for name, read in _IDENTITY.items() if read(old) != read(new)]
+    if not has_results:
+        # There is nothing to protect, and the old configs may be why nothing worked.
+        return bool(differences) or (old.space, old.constraints) != (new.space, new.constraints)
+    if differences:
+        name, read = differences[0], _IDENTITY[differences[0]]
+        raise FolderError(
+            f"{folder} holds a sweep with another {name}: {read(old)}, not {read(new)}. "
+            "Nothing was changed. Give another `path`, with `warm_start` set to this one to learn "
+            "from it; or use `fresh` to set the old sweep aside."
+        )
+    if old.target.code == new.target.code or options.on_change == "continue":
+        return False
+    if options.on_change == "fresh":
+        return True
+    raise FolderError(
+        f"the code of {new.target.name} has changed since the trials in {folder} ran, so old and "
+        "new scores may not be comparable. Set `on_change` (--on-change) to `continue` to keep "
+        "them together, or to `fresh` to set the old ones aside."
+    )

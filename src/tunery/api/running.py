@@ -1,0 +1,119 @@
+"""A sweep that this process runs, in a thread of its own.
+
+The caller's thread only waits and draws, so Ctrl-C never lands in the middle of a commit.
+"""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from tunery.api.launch import Launch
+from tunery.api.plan import Plan
+from tunery.controller.loop import SAVE_GRACE
+from tunery.core.ledger import Ledger
+from tunery.model.errors import InputError, SweepError
+from tunery.model.facts import Closed, Ending, Reported
+from tunery.store.reader import RecordReader
+from tunery.targets.prepared import Prepared
+
+T = TypeVar("T")
+
+
+class Running:
+    def __init__(self, plan: Plan, target: Prepared, folder: Path) -> None:
+        self.folder = folder
+        self.plan = plan
+        self.notices: deque[str] = deque()
+        self.done: Future[None] = Future()
+        # Running, so that a cancelled `await` can't cancel it.
+        self.done.set_running_or_notify_cancel()
+        with ExitStack() as cleanup:
+            launch = Launch(plan, target, folder, cleanup, self.notices.append)
+            self._controller = launch.controller()
+            self._engine = self._controller.engine
+            self.ended_before = len(self._engine.ledger.endings)
+            self._cleanup = cleanup.pop_all()
+        atexit.register(self._leave)
+        threading.Thread(target=self._run, name="tunery", daemon=True).start()
+
+    @property
+    def objects(self) -> Mapping[str, object]:
+        return self.plan.space.objects
+
+    @property
+    def is_live(self) -> bool:
+        return not self.done.done()
+
+    @property
+    def now(self) -> float:
+        return self._controller.now if self.is_live else self._engine.ledger.time
+
+    @contextmanager
+    def reading(self) -> Iterator[Ledger]:
+        with self._controller.lock:
+            yield self._engine.ledger
+
+    def reports(self, trial: int) -> list[Reported]:
+        return RecordReader(self.folder).reports(trial)
+
+    def wind_down(self, reason: str, ending: Ending, grace: float = SAVE_GRACE) -> None:
+        """Safe in a signal handler."""
+        self._controller.submit(lambda: self._engine.wind_down(Closed(reason, ending), grace))
+
+    def add_trial(self, given: Mapping[str, object]) -> int:
+        if not isinstance(given, Mapping):
+            raise InputError(f"a config is a dict of parameters, not a {type(given).__name__}.")
+        with self.reading() as ledger:
+            seed, purpose = ledger.spec.seed, f"added {len(ledger.trials)}"
+        config = self.plan.complete(given, seed, purpose)
+        return self._ask(lambda: self._engine.add_trial(config).id)
+
+    def stop_trial(self, trial_id: int) -> None:
+        with self.reading() as ledger:
+            if type(trial_id) is not int or not 1 <= trial_id <= len(ledger.trials):
+                raise InputError(f"there is no trial {trial_id!r}. Give the id of one in `trials`.")
+            trial = ledger.trial(trial_id)
+        self._ask(lambda: self._engine.stop_trial(trial, "stopped by the user"))
+
+    def _ask(self, change: Callable[[], T]) -> T:
+        """Makes a change in the controller's thread, and returns once it is committed."""
+        answer: Future[T] = Future()
+
+        def request() -> None:
+            if not self._engine.is_closing:
+                result = change()
+                self._controller.flush()
+                answer.set_result(result)
+
+        self._controller.submit(request)
+        wait([answer, self.done], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+        if not answer.done():
+            raise InputError("the sweep has ended. Run it again on the same `path` to go on.")
+        return answer.result()
+
+    def _run(self) -> None:
+        failure: BaseException | None = None
+        try:
+            with self._cleanup:
+                self._controller.run()
+        except OSError as error:
+            failure = SweepError(
+                f"the sweep in {self.folder} can't go on: {error.strerror or error}. Finished "
+                "trials are safe. Mend the cause and run it again, and it will resume."
+            )
+        except BaseException as error:
+            failure = error
+        atexit.unregister(self._leave)
+        if failure:
+            self.done.set_exception(failure)
+        else:
+            self.done.set_result(None)
+
+    def _leave(self) -> None:
+        self.wind_down("the program that started the sweep exited", "interrupted")
+        self.done.exception()

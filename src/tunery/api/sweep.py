@@ -1,0 +1,120 @@
+"""A sweep, as users see it."""
+
+from collections.abc import Generator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunery.analysis.ranking import best_of
+from tunery.api.trial import Source, Trial, snapshot
+from tunery.core.appearance import reason_of
+from tunery.model.configs import flatten
+from tunery.model.errors import InputError, TuneryError
+
+if TYPE_CHECKING:
+    import pandas
+
+    from tunery.api.running import Running
+
+ROW_FIELDS = ("id", "status", "score", "step", "reason", "parent", "attempts")
+
+
+class Sweep:
+    """What `tn.run`, `tn.start` and `tn.load` return. While the sweep runs, it stays current."""
+
+    def __init__(self, source: Source, running: "Running | None" = None) -> None:
+        self._source = source
+        self._running = running
+        self._trials: list[Trial] = []
+        self._trials_version: tuple[int, bool] | None = None
+
+    @property
+    def path(self) -> Path:
+        return self._source.folder
+
+    @property
+    def trials(self) -> list[Trial]:
+        """In order of id. Ids begin at 1, so trial 1 is `trials[0]`."""
+        with self._source.reading() as ledger:
+            if (version := (ledger.size, self._source.is_live)) != self._trials_version:
+                self._trials = [snapshot(trial, ledger, self._source) for trial in ledger.trials]
+                self._trials_version = version
+            return list(self._trials)
+
+    @property
+    def best(self) -> Trial | None:
+        """The best completed trial, or else the best of those that went furthest.
+
+        Under `score="best"` every trial competes. None if no trial has a score.
+        """
+        with self._source.reading() as ledger:
+            best = best_of(ledger.trials, ledger.spec)
+            return snapshot(best, ledger, self._source) if best else None
+
+    @property
+    def reason(self) -> str | None:
+        """Why the sweep ended, or None while it runs."""
+        with self._source.reading() as ledger:
+            return reason_of(ledger, self._source.is_live)
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each trial, with columns such as `score`, `config.lr` and `metrics.loss`."""
+        try:
+            import pandas
+        except ImportError:
+            raise TuneryError("to_pandas needs pandas. Run `pip install pandas`.") from None
+        with self._source.reading() as ledger:
+            paths = list(ledger.paths)
+        return pandas.DataFrame([as_row(trial, paths) for trial in self.trials])
+
+    def wait(self) -> "Sweep":
+        """Shows progress until the sweep ends, and raises as `tn.run` would."""
+        from tunery.api.waiting import wait_in_python
+
+        wait_in_python(self._own())
+        return self
+
+    def stop(self) -> None:
+        """Ends the sweep once its running trials have saved. Running it again goes on."""
+        running = self._own()
+        running.wind_down("the sweep was stopped by the user", "stopped")
+        running.done.result()
+
+    def add_trial(self, config: Mapping[str, Any]) -> Trial:
+        """Runs this config next, even if it has run before. Parameters left out are drawn."""
+        trial_id = self._own().add_trial(config)
+        with self._source.reading() as ledger:
+            return snapshot(ledger.trial(trial_id), ledger, self._source)
+
+    def stop_trial(self, id: int) -> None:
+        """Has a trial end as `stopped`, at its next report or within a few seconds."""
+        self._own().stop_trial(id)
+
+    def __await__(self) -> Generator[Any, None, "Sweep"]:
+        import asyncio
+
+        from tunery.api.waiting import raise_if_failed
+
+        running = self._own()
+        yield from asyncio.wrap_future(running.done).__await__()
+        raise_if_failed(running)
+        return self
+
+    def __repr__(self) -> str:
+        with self._source.reading() as ledger:
+            best = best_of(ledger.trials, ledger.spec)
+            score = f", best score {best.score:.6g} in trial {best.id}" if best else ""
+            return f"<Sweep at {self.path}: {len(ledger.trials)} trials{score}>"
+
+    def _own(self) -> "Running":
+        if self._running is None:
+            raise InputError("a sweep from tn.load is read-only. Steer the one from tn.start.")
+        return self._running
+
+
+def as_row(trial: Trial, paths: list[tuple[str, ...]]) -> dict[str, Any]:
+    """The trial as one flat row of a table."""
+    return {
+        **{name: getattr(trial, name) for name in ROW_FIELDS},
+        **{f"config.{name}": value for name, value in flatten(trial.config, paths).items()},
+        **{f"metrics.{name}": value for name, value in trial.metrics.items()},
+    }

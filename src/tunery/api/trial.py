@@ -1,0 +1,104 @@
+"""One trial, as users see it."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from tunery.analysis.history import history_of
+from tunery.checkpoints.state import has_state, read_state
+from tunery.core.appearance import status_of
+from tunery.core.ledger import Ledger
+from tunery.model.configs import copied, revive
+from tunery.model.errors import TuneryError
+from tunery.model.facts import Reported, Status
+from tunery.model.trials import TrialState
+
+
+class Source(Protocol):
+    """Where a sweep's state comes from: its controller, or its folder."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def objects(self) -> Mapping[str, object]: ...
+
+    @property
+    def is_live(self) -> bool: ...
+
+    @property
+    def now(self) -> float: ...
+
+    def reading(self) -> AbstractContextManager[Ledger]: ...
+
+    def reports(self, trial: int) -> list[Reported]: ...
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial as it was when it was read from its `Sweep`."""
+
+    id: int
+    status: Status
+    config: dict[str, Any]
+    metrics: dict[str, Any]
+    """The latest value of each."""
+    score: float | None
+    step: int | float
+    reason: str = field(repr=False)
+    parent: int | None = field(repr=False)
+    attempts: int = field(repr=False)
+    notes: dict[str, Any] = field(repr=False)
+    checkpoint: Path | None = field(repr=False)
+    """The folder of the checkpoint that goes with the score, if it has been kept."""
+    _source: Source = field(repr=False, compare=False)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """`{"step", "time", "metrics"}` for each step, with `time` on the sweep's clock."""
+        with self._source.reading() as ledger:
+            state = replace(ledger.trial(self.id))
+        return history_of(state, self._source.reports(self.id))
+
+    def restore(self) -> Any:
+        """The `state` in the trial's checkpoint, or None if it has none.
+
+        This unpickles, which can run code: restore only from a sweep that you trust.
+        """
+        if self.checkpoint is None or not has_state(self.checkpoint):
+            return None
+        with self._source.reading() as ledger:
+            home = ledger.spec.target.home
+        extra = [str((self._source.folder / home).resolve())] if home else []
+        sys.path += extra
+        try:
+            return read_state(self.checkpoint)
+        except (AttributeError, ImportError) as error:
+            raise TuneryError(
+                f"trial {self.id} saved an object whose class can't be found here ({error}). "
+                "Define or import that class first, as the script that ran the sweep did."
+            ) from error
+        finally:
+            for entry in extra:
+                sys.path.remove(entry)
+
+
+def snapshot(state: TrialState, ledger: Ledger, source: Source) -> Trial:
+    status, reason = status_of(state, ledger, source.is_live)
+    return Trial(
+        id=state.id,
+        status=status,
+        config=revive(state.config, source.objects),
+        metrics=copied(state.metrics),
+        score=state.score,
+        step=state.step,
+        reason=reason,
+        parent=state.parent,
+        attempts=state.attempts,
+        notes=copied(state.notes),
+        checkpoint=source.folder / state.checkpoint.path if state.checkpoint else None,
+        _source=source,
+    )

@@ -1,0 +1,81 @@
+"""A checkpoint is a folder that appears whole or not at all, and never changes."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from tunery.model import layout
+
+CANNOT_WRITE = "could not write a checkpoint"
+
+
+class Draft:
+    """A folder to fill, which becomes a checkpoint when it is published."""
+
+    def __init__(self, sweep: Path, trial: int, attempt: int) -> None:
+        self._sweep = sweep
+        self._attempt = attempt
+        self.folder = sweep / layout.checkpoints_of(trial) / f"draft-{attempt}"
+        self._is_first = not self.folder.parent.exists()
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def publish(self, step: float) -> tuple[str, int]:
+        """Returns the checkpoint's path in the sweep's folder, and its size."""
+        size = 0
+        for parent, _, names in os.walk(self.folder):
+            paths = (os.path.join(parent, name) for name in names)
+            size += sum(_sync(path) for path in paths if os.path.isfile(path))
+            _sync(parent)
+        final = self.folder.with_name(f"step-{step:.10g}.{self._attempt}.{next(_serial)}")
+        self.folder.rename(final)
+        for folder in final.parents[: 4 if self._is_first else 1]:
+            _sync(folder)
+        return final.relative_to(self._sweep).as_posix(), size
+
+    def abandon(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+# A step can be saved twice in one attempt, and a name is never used again.
+_serial = count(1)
+
+
+def _sync(path: str | Path) -> int:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        return os.fstat(descriptor).st_size
+    finally:
+        os.close(descriptor)
+
+
+class CheckpointFolders:
+    """The checkpoints in a sweep's folder, as the controller sees them."""
+
+    def __init__(self, sweep: Path) -> None:
+        self._sweep = sweep
+
+    def stored(self) -> Iterator[str]:
+        """All that are there, with drafts and those that the record never heard of."""
+        for trial in _entries(self._sweep / layout.TRIALS):
+            parent = layout.checkpoints_of(trial)
+            yield from (f"{parent}/{name}" for name in _entries(self._sweep / parent))
+
+    def remove(self, path: str) -> None:
+        # A record can come from anywhere, and must not be able to name a folder outside.
+        parts = Path(path).parts
+        if (
+            len(parts) == 4
+            and ".." not in parts
+            and path.startswith(layout.checkpoints_of(parts[1]))
+        ):
+            shutil.rmtree(self._sweep / path, ignore_errors=True)
+
+
+def _entries(folder: Path) -> list[str]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []

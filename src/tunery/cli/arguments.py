@@ -1,0 +1,133 @@
+"""The command line. The flags of `run` and `plan` are made from the options."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from tunery import __version__
+from tunery.model.errors import InputError, under, unknown
+from tunery.model.options import Options
+from tunery.model.values import Json
+
+_TARGET_FLAGS = {
+    "function": "TARGET: file.py:name or package.module:name",
+    "command": "TEXT: the program to run, with placeholders",
+    "space": "MAPPING: the parameters",
+    "shell": "run the command with /bin/sh",
+    "env": "MAPPING: variables to add to the command's environment",
+    "args": "STYLE: how {args} is written: flags or hydra",
+    "base_config": "FILE: the config that {trial.config} is a patched copy of",
+    "metrics": "MAPPING: a regex or a file for each metric",
+    "step_metric": "METRIC: the metric that counts steps",
+    "checkpoints": "GLOB: what the script saves by itself in {trial.dir}",
+}
+# Any other value is read as it would be in a YAML file.
+_TAKEN_AS_TEXT = {"TARGET", "TEXT", "STYLE", "FILE", "METRIC", "GLOB", "DIR", "MODE", "TIME"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    parser, commands = _build()
+    if not words:
+        parser.print_help()
+        parser.exit()
+    if words[0] not in commands and not words[0].startswith("-"):
+        raise InputError(unknown("command", words[0], commands))
+    arguments, extra = parser.parse_known_args(words)
+    if flag := next((word for word in extra if word.startswith("-")), None):
+        known = commands[arguments.name]._option_string_actions
+        raise InputError(unknown("flag", flag.partition("=")[0], known))
+    if extra:
+        commands[arguments.name].error(f"{extra[0]!r} is one argument too many")
+    return arguments
+
+
+def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
+    """The flags that were given, as the keys of a sweep file."""
+    settings = {}
+    for name, placeholder, _ in _sweep_flags():
+        value = getattr(arguments, name)
+        if placeholder and placeholder not in _TAKEN_AS_TEXT and value is not None:
+            from tunery.formats.yaml_reader import parse_value
+
+            with under(flag_of(name)):
+                value = parse_value(value)
+        if value is not None:
+            settings[name] = value
+    return settings
+
+
+def words_for(arguments: argparse.Namespace, leaving_out: Sequence[str]) -> list[str]:
+    """The flags that were given, as they would be typed again."""
+    words: list[str] = []
+    for name, _, _ in _sweep_flags():
+        if (value := getattr(arguments, name)) is not None and name not in leaving_out:
+            flag = flag_of(name if value is not False else f"no_{name}")
+            words += [flag] if isinstance(value, bool) else [flag, value]
+    return words
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _sweep_flags() -> Iterator[tuple[str, str | None, str]]:
+    """Each flag's name, the word for its value (None for a switch) and its help."""
+    options = {option.name: option.metadata["about"] for option in fields(Options)}
+    for name, about in (options | _TARGET_FLAGS).items():
+        placeholder, _, rest = about.partition(": ")
+        yield (name, placeholder, rest) if placeholder.isupper() else (name, None, about)
+
+
+def _build() -> tuple[_Parser, dict[str, _Parser]]:
+    parser = _Parser(
+        prog="tunery",
+        description="Finds good hyperparameters with little compute, and never loses work.",
+    )
+    parser.add_argument("--version", action="version", version=f"tunery {__version__}")
+    group = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+
+    def add(name: str, module: str, about: str, has_json: bool = True) -> _Parser:
+        command = group.add_parser(name, help=about, description=f"{about.capitalize()}.")
+        command.set_defaults(module=module)
+        if module == "sweeping":
+            command.usage = "%(prog)s FILE [flags]"
+            command.add_argument("file", metavar="FILE", help="a sweep in YAML, JSON or TOML")
+            _add_sweep_flags(command)
+        else:
+            command.add_argument("folder", metavar="DIR", help="the sweep's folder")
+        if name in ("show", "logs"):
+            command.add_argument("id", metavar="ID", type=int, help="the trial's id")
+        if has_json:
+            command.add_argument("--json", action="store_true", help="print JSON")
+        return command
+
+    add("run", "sweeping", "run a sweep, or go on with it", has_json=False)
+    plan = add("plan", "sweeping", "check a sweep file and show what would run")
+    plan.add_argument("--limit", metavar="N", type=int, help="show at most N trials")
+    add("status", "inspecting", "show how a sweep stands, and why trials failed")
+    add("best", "inspecting", "show the best trial")
+    trials = add("trials", "inspecting", "list the trials")
+    trials.add_argument("--format", choices=("table", "json", "csv"), default="table")
+    add("show", "inspecting", "show all about one trial")
+    logs = add("logs", "inspecting", "print a trial's output", has_json=False)
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the trial ends")
+    return parser, dict(group.choices)
+
+
+def _add_sweep_flags(command: _Parser) -> None:
+    flags = command.add_argument_group("flags that overrule the file's keys")
+    for name, placeholder, about in _sweep_flags():
+        if placeholder:
+            flags.add_argument(flag_of(name), metavar=placeholder, help=about)
+        else:
+            flags.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=about)

@@ -1,0 +1,198 @@
+"""The commands that read a sweep's folder: `status`, `best`, `trials`, `show` and `logs`."""
+
+import os
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import get_args
+
+from tunery.analysis.failures import causes
+from tunery.api.entry import absolute
+from tunery.api.recorded import Recorded
+from tunery.api.sweep import ROW_FIELDS, Sweep, as_row
+from tunery.api.trial import Trial, snapshot
+from tunery.cli.output import print_csv, print_json
+from tunery.core.appearance import counts_of
+from tunery.display.summary import summary
+from tunery.display.text import brief, exact, printable, score_text, short_path, table, write
+from tunery.model import layout
+from tunery.model.configs import flatten
+from tunery.model.errors import InputError, SweepError
+from tunery.model.facts import Status
+from tunery.model.trials import ENDED
+from tunery.model.units import counted, format_duration, format_number
+from tunery.model.values import Json
+
+_JSON_FIELDS = (
+    "id",
+    "status",
+    "config",
+    "metrics",
+    "score",
+    "step",
+    "reason",
+    "parent",
+    "attempts",
+)
+_HISTORY_ROWS = 30
+_HISTORY_COLUMNS = 6
+_FOLLOW_INTERVAL = 0.2
+
+
+def status(arguments: Namespace) -> int:
+    source = Recorded(absolute(arguments.folder))
+    sweep = Sweep(source)
+    with source.reading() as ledger:
+        if not arguments.json:
+            write(summary(ledger, source.folder, source.is_live, None), sys.stdout)
+            return 0
+        counts, best = counts_of(ledger, source.is_live), sweep.best
+        print_json(
+            {
+                "live": source.is_live,
+                "reason": sweep.reason,
+                "counts": {name: counts[name] for name in get_args(Status)},
+                "best": best and _as_json(best),
+                "failures": [cause._asdict() for cause in causes(ledger.trials)],
+            }
+        )
+    return 0
+
+
+def best(arguments: Namespace) -> int:
+    source = Recorded(absolute(arguments.folder))
+    if (trial := Sweep(source).best) is None:
+        raise SweepError(f"no trial has a score. See `tunery status {arguments.folder}`.")
+    if arguments.json:
+        print_json(_as_json(trial))
+    else:
+        write(_describe(trial, source), sys.stdout)
+    return 0
+
+
+def trials(arguments: Namespace) -> int:
+    source = Recorded(absolute(arguments.folder))
+    found = Sweep(source).trials
+    with source.reading() as ledger:
+        paths, objective = list(ledger.paths), ledger.spec.objective
+    names = [".".join(path) for path in paths]
+    if arguments.json or arguments.format == "json":
+        print_json([_as_json(trial) for trial in found])
+    elif arguments.format == "csv":
+        columns = [*ROW_FIELDS, *(f"config.{name}" for name in names)]
+        print_csv([as_row(trial, paths) for trial in found], columns)
+    else:
+        head = ["trial", "status", "step", objective.metric if objective else "score", *names]
+        rows = [[*map(printable, head), "reason"]]
+        for trial in found:
+            values = flatten(trial.config, paths)
+            cells = [brief(values[name]) if name in values else "" for name in names]
+            facts = [
+                str(trial.id),
+                trial.status,
+                format_number(trial.step),
+                score_text(trial.score),
+            ]
+            rows.append([*facts, *cells, printable(trial.reason)])
+        write(_fitted(table(rows)), sys.stdout)
+    return 0
+
+
+def show(arguments: Namespace) -> int:
+    source = Recorded(absolute(arguments.folder))
+    trial = _trial(source, arguments.id)
+    with source.reading() as ledger:
+        state = ledger.trial(trial.id)
+    if arguments.json:
+        checkpoint = trial.checkpoint and str(trial.checkpoint)
+        more = {"notes": trial.notes, "history": trial.history, "checkpoint": checkpoint}
+        error = state.error if trial.status == "failed" else ""
+        print_json(_as_json(trial) | more | {"code": state.code, "error": error or None})
+        return 0
+    lines = _describe(trial, source) + _history(trial)
+    if trial.status == "failed" and state.error:
+        lines += ["", printable(state.error.rstrip(), multiline=True)]
+    write(lines, sys.stdout)
+    return 0
+
+
+def logs(arguments: Namespace) -> int:
+    source = Recorded(absolute(arguments.folder))
+    log, offset = source.folder / layout.log_of(arguments.id), 0
+    while True:
+        is_over = _trial(source, arguments.id).status in ENDED or not source.is_live
+        offset = _print_from(log, offset)
+        if is_over or not arguments.follow:
+            break
+        time.sleep(_FOLLOW_INTERVAL)
+    if not offset:
+        write([f"Trial {arguments.id} has printed nothing."], sys.stderr)
+    return 0
+
+
+def _print_from(log: Path, offset: int) -> int:
+    if not log.exists():
+        return 0
+    with log.open("rb") as file:
+        # A log shrinks when its middle is cut.
+        file.seek(min(offset, file.seek(0, os.SEEK_END)))
+        while chunk := file.read(1 << 20):
+            sys.stdout.buffer.write(chunk)
+        sys.stdout.flush()
+        return file.tell()
+
+
+def _trial(source: Recorded, trial_id: int) -> Trial:
+    with source.reading() as ledger:
+        if not 1 <= trial_id <= len(ledger.trials):
+            count = counted(len(ledger.trials), "trial")
+            raise InputError(f"there is no trial {trial_id}. The sweep has {count}, from id 1 up.")
+        return snapshot(ledger.trial(trial_id), ledger, source)
+
+
+def _as_json(trial: Trial) -> dict[str, Json]:
+    return {name: getattr(trial, name) for name in _JSON_FIELDS}
+
+
+def _describe(trial: Trial, source: Recorded) -> list[str]:
+    with source.reading() as ledger:
+        state, values = ledger.trial(trial.id), flatten(trial.config, ledger.paths)
+    log = source.folder / layout.log_of(trial.id)
+    details = {
+        "score": trial.score,
+        "step": trial.step,
+        "time": format_duration(state.seconds_at(source.now)),
+        "attempts": trial.attempts,
+        "parent": trial.parent,
+        "seed": state.seed,
+        "code": state.code,
+        "checkpoint": trial.checkpoint and short_path(trial.checkpoint),
+        "log": short_path(log) if log.exists() else None,
+    }
+    reason = f": {printable(trial.reason)}" if trial.reason else ""
+    lines = [f"Trial {trial.id}, {trial.status}{reason}"]
+    lines += table([[name, exact(v)] for name, v in details.items() if v is not None], "  ")
+    for title, items in (("Config", values), ("Metrics", trial.metrics), ("Notes", trial.notes)):
+        if items:
+            lines += ["", title, *table([[printable(k), exact(v)] for k, v in items.items()], "  ")]
+    return lines
+
+
+def _history(trial: Trial) -> list[str]:
+    if len(history := trial.history) < 2:
+        return []
+    names = list(trial.metrics)[:_HISTORY_COLUMNS]
+    stride = -(-len(history) // _HISTORY_ROWS)
+    rows = [
+        [format_number(entry["step"]), *(brief(entry["metrics"].get(name, "")) for name in names)]
+        for entry in history[::-stride][::-1]
+    ]
+    title = "History" if stride == 1 else f"History (one step in {stride}; --json has all)"
+    return ["", title, *table([["step", *map(printable, names)], *rows], "  ")]
+
+
+def _fitted(lines: list[str]) -> list[str]:
+    """On a terminal, rows are cut at its edge: wrapped, they would be unreadable."""
+    width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    return [f"{line[: width - 3]}..." if 3 < width < len(line) else line for line in lines]

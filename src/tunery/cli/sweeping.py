@@ -1,0 +1,134 @@
+"""`tunery run` and `tunery plan`."""
+
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+from tunery.api.entry import absolute, begin
+from tunery.api.plan import Plan
+from tunery.api.waiting import raise_if_failed, watch
+from tunery.cli.arguments import flag_of, settings_from, words_for
+from tunery.cli.main import FAILED, INTERRUPTED
+from tunery.cli.output import print_json
+from tunery.core.appearance import has_succeeded
+from tunery.display.summary import Advice, summary
+from tunery.display.text import brief, printable, short_path, table, write
+from tunery.formats.document import read_document
+from tunery.formats.native import SweepFile, interpret
+from tunery.model import layout
+from tunery.model.commands.command import Command
+from tunery.model.commands.placeholders import CommandLine
+from tunery.model.configs import flatten
+from tunery.model.errors import FolderError, InputError
+from tunery.model.seeds import derive_seed
+from tunery.model.spec import Spec, Target
+from tunery.model.units import counted
+from tunery.model.values import Config, Json
+
+_PLANNED_IN_TABLE = 20
+_PLANNED_IN_JSON = 10_000
+
+
+def run(arguments: Namespace) -> int:
+    with _reading(arguments) as file:
+        running = begin(file.target, Plan(file.space, file.options, file.directory))
+    interruption = watch(running)
+    if not interruption:
+        raise_if_failed(running)
+    # These flags are for one run, and would undo it or be overruled if they were given again.
+    flags = words_for(arguments, leaving_out=("fresh", "retry_failed", "on_change"))
+    advice = Advice.for_command(["tunery", "run", arguments.file, *flags])
+    with running.reading() as ledger:
+        lines = summary(ledger, running.folder, False, advice)
+        write(lines, sys.stderr if interruption else sys.stdout)
+        return INTERRUPTED if interruption else 0 if has_succeeded(ledger) else FAILED
+
+
+def plan(arguments: Namespace) -> int:
+    from tunery.targets.commands import check_command
+    from tunery.targets.functions import parse_reference
+
+    limit = arguments.limit
+    if limit is None:
+        limit = _PLANNED_IN_JSON if arguments.json else _PLANNED_IN_TABLE
+    elif limit < 0:
+        raise InputError(f"must be 0 or more, not {limit}.", ("--limit",))
+    with _reading(arguments) as file:
+        checked = Plan(file.space, file.options, file.directory)
+        line = None
+        if isinstance(file.target, Command):
+            line = check_command(file.target, checked.space, file.options)
+        else:
+            parse_reference(file.target, file.directory)
+        spec, folder = checked.spec(Target("", "")), absolute(file.options.path or "")
+        configs = islice(checked.configs(spec), limit)
+        jobs = [_job(n, config, line, spec, folder) for n, config in enumerate(configs, 1)]
+    if arguments.json:
+        print_json({"total": spec.expected, "jobs": jobs})
+    else:
+        write(_describe(spec, jobs, folder, is_seeded=file.options.seed is not None), sys.stdout)
+    return 0
+
+
+@contextmanager
+def _reading(arguments: Namespace) -> Iterator[SweepFile]:
+    """An error in the block names the flag or the line that it came from."""
+    flags, path = settings_from(arguments), Path(arguments.file)
+    document = read_document(path)
+    try:
+        yield interpret(document.data, path, flags)
+    except InputError as error:
+        if error.key and error.key[0] in flags:
+            error.key = (flag_of(str(error.key[0])), *error.key[1:])
+        elif not isinstance(error, FolderError):
+            with document.locating():
+                raise
+        raise
+
+
+def _job(
+    trial: int, config: Config, line: CommandLine | None, spec: Spec, folder: Path
+) -> dict[str, Json]:
+    if line is None:
+        return {"config": config, "argv": None, "env": {}}
+    # What only a run can tell stays a placeholder.
+    known = {name: f"{{trial.{name}}}" for name in ("port", "config", "until", "save")} | {
+        "id": trial,
+        "seed": derive_seed(spec.seed, "trial", trial),
+        "dir": str(folder / layout.work_of(trial)),
+        "max_steps": spec.max_steps,
+    }
+    invocation = line.render(flatten(config, spec.paths), known)
+    return {"config": config, "argv": invocation.argv, "env": invocation.env}
+
+
+def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path, is_seeded: bool) -> list[str]:
+    total = "trials until the timeout" if spec.timeout else "more trials than can be counted"
+    if spec.expected is not None:
+        total = counted(spec.expected, "trial")
+    aim = f" to {spec.objective}" if spec.objective else ""
+    lines = [
+        printable(f"{total.capitalize()}{aim}, in {short_path(folder)}"),
+        f"Search: {spec.search}. Scheduler: {spec.scheduler}.",
+        "",
+    ]
+    if jobs and jobs[0]["argv"] is not None:
+        rows = [[str(n), printable(shlex.join(job["argv"]))] for n, job in enumerate(jobs, 1)]
+        lines += table([["trial", "command"], *rows])
+    elif jobs:
+        names = [".".join(path) for path in spec.paths]
+        values = (flatten(job["config"], spec.paths) for job in jobs)
+        rows = [
+            [str(n), *(brief(flat[name]) if name in flat else "" for name in names)]
+            for n, flat in enumerate(values, 1)
+        ]
+        lines += table([["trial", *map(printable, names)], *rows])
+    if spec.expected is None or spec.expected > len(jobs):
+        lines.append("... and more, which --limit shows.")
+    if not is_seeded and spec.search.name != "grid":
+        lines += ["", f"A run will draw other configs, unless it has --seed {spec.seed}."]
+    return lines

@@ -1,0 +1,184 @@
+"""The controller's loop: take news in, let the engine decide, commit, and only then act."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from tunery.controller.ports import Checkpoints, Executor, Record
+from tunery.core.endings import Exit
+from tunery.core.engine import Engine
+from tunery.model import facts
+from tunery.model.configs import flatten
+from tunery.model.facts import Fact
+from tunery.model.trials import TrialState
+from tunery.model.units import format_duration
+from tunery.model.values import Json
+from tunery.protocol import messages
+from tunery.protocol.messages import Envelope
+
+SAVE_GRACE = 30.0
+"""Seconds for an interrupted trial to reach its next report and save."""
+_NOTHING_TO_SAVE_GRACE = 1.0
+_REPORT_DELAY = 0.1
+"""Seconds that plain reports may wait for a commit, so that they share one."""
+
+
+@dataclass(slots=True)
+class _Attempt:
+    number: int
+    heard: int = 0
+    resumable: bool = False
+
+
+class Controller:
+    def __init__(
+        self, engine: Engine, executor: Executor, record: Record, checkpoints: Checkpoints
+    ) -> None:
+        self.engine = engine
+        self.lock = threading.RLock()
+        """Other threads hold it to read the ledger, which is then between two commits."""
+        self._executor = executor
+        self._record = record
+        self._checkpoints = checkpoints
+        self._attempts: dict[int, _Attempt] = {}
+        self._uncommitted: list[Fact] = []
+        self._commit_due = math.inf
+        self._requests: list[Callable[[], None]] = []
+        self._clock_offset = 0.0
+        self._deadline = math.inf
+
+    def open(self, opened: facts.Opened, retry_failed: bool) -> None:
+        """Takes over, once the engine has observed the recorded facts."""
+        ledger = self.engine.ledger
+        stored = set(self._checkpoints.stored())
+        self.engine.open(opened, retry_failed, lost=ledger.holders.keys() - stored)
+        self._clock_offset = ledger.time - self._executor.now()
+        self._deadline = ledger.time + (opened.spec.timeout or math.inf)
+        self._commit_and_act()
+        # Drafts, and checkpoints that a crash left published but not recorded, or not yet removed.
+        for path in stored - ledger.holders.keys():
+            self._checkpoints.remove(path)
+
+    @property
+    def now(self) -> float:
+        return round(self._executor.now() + self._clock_offset, 6)
+
+    def run(self) -> None:
+        envelopes: Iterable[Envelope] = ()
+        while True:
+            with self.lock:
+                self._step(envelopes)
+            if self.engine.ledger.closed:
+                return
+            upkeep = self._record.tend()
+            wait = min(self._commit_due, self._deadline) - self.now
+            wait = min(wait, math.inf if upkeep is None else upkeep)
+            envelopes = self._executor.poll(None if wait == math.inf else max(wait, 0))
+
+    def submit(self, request: Callable[[], None]) -> None:
+        """Has the loop call `request`, which may change the engine. Any thread may call it."""
+        self._requests.append(request)
+        self._executor.wake()
+
+    def flush(self) -> None:
+        """For a request: makes what it did durable before it answers."""
+        self._commit_and_act(now=True)
+
+    def _step(self, envelopes: Iterable[Envelope]) -> None:
+        engine = self.engine
+        engine.now = self.now
+        while self._requests:
+            self._requests.pop(0)()
+        if engine.now >= self._deadline - 1e-6:
+            self._time_out()
+        for envelope in envelopes:
+            self._receive(envelope)
+        engine.advance()
+        self._commit_and_act()
+
+    def _time_out(self) -> None:
+        timeout = self.engine.ledger.spec.timeout or 0
+        self._deadline = math.inf
+        closing = facts.Closed(f"the timeout of {format_duration(timeout)} was reached", "stopped")
+        self.engine.wind_down(closing, grace=min(SAVE_GRACE, max(1.0, timeout / 20)))
+
+    def _receive(self, envelope: Envelope) -> None:
+        attempt = self._attempts.get(envelope.trial)
+        # Of an attempt that is over, or heard before. One that is early will be sent again.
+        if not attempt or (envelope.attempt, envelope.number) != (
+            attempt.number,
+            attempt.heard + 1,
+        ):
+            return
+        attempt.heard += 1
+        engine, trial = self.engine, self.engine.ledger.trials[envelope.trial - 1]
+        match envelope.news:
+            case messages.Progress(step, metrics, resumable):
+                attempt.resumable = resumable
+                engine.report(trial, step, metrics, resumable)
+            case messages.Published(step, path, size, best):
+                engine.save(trial, step, path, size, best)
+            case messages.Notes(values):
+                engine.note(trial, values)
+            case messages.Finished(kind, reason, error, result):
+                del self._attempts[trial.id]
+                engine.end(trial, Exit(kind, reason, error, result))
+
+    def _commit_and_act(self, now: bool = False) -> None:
+        fresh = self.engine.take_facts()
+        self._uncommitted += fresh
+        weighty = [fact for fact in fresh if type(fact) is not facts.Reported]
+        if not self._uncommitted:
+            return
+        if not (weighty or now or self.engine.now >= self._commit_due - 1e-6):
+            self._commit_due = min(self._commit_due, self.engine.now + _REPORT_DELAY)
+            return
+        self._record.commit(self._uncommitted)
+        self._uncommitted, self._commit_due = [], math.inf
+        for fact in weighty:
+            self._instruct(fact)
+        # Last, since removing a large one is slow.
+        for fact in weighty:
+            if isinstance(fact, facts.Discarded) and fact.path not in self.engine.ledger.holders:
+                self._checkpoints.remove(fact.path)
+
+    def _instruct(self, fact: Fact) -> None:
+        match fact:
+            case facts.Launched():
+                self._attempts[fact.trial] = _Attempt(fact.attempt)
+                self._executor.start(self._start_message(self.engine.ledger.trial(fact.trial)))
+            case facts.Granted() if fact.trial in self._attempts:
+                self._executor.order(fact.trial, messages.Continue(fact.until, fact.save))
+            case facts.Halted() if attempt := self._attempts.get(fact.trial):
+                save = attempt.resumable and fact.outcome != "stopped"
+                is_patient = save or fact.outcome == "stopped"
+                grace = fact.grace if is_patient else min(fact.grace, _NOTHING_TO_SAVE_GRACE)
+                self._executor.order(fact.trial, messages.Halt(save, grace))
+
+    def _start_message(self, trial: TrialState) -> messages.Start:
+        limit, allocation = self.engine.ledger.spec.trial_timeout, trial.allocation
+        assert allocation is not None
+        return messages.Start(
+            trial=trial.id,
+            attempt=trial.attempts,
+            config=trial.config,
+            seed=trial.seed,
+            until=trial.until,
+            checkpoint=trial.loaded.path if trial.loaded else None,
+            step=trial.step,
+            score=trial.score,
+            changed=self._changes(trial),
+            cpus=allocation.cpus,
+            devices=allocation.devices,
+            time_limit=None if limit is None else max(limit - trial.seconds, 0),
+        )
+
+    def _changes(self, trial: TrialState) -> dict[str, Json]:
+        """What differs from the config that the trial's checkpoint was trained with."""
+        ledger = self.engine.ledger
+        if trial.parent is None or trial.loaded is None or trial.loaded.writer == trial.id:
+            return {}
+        before = flatten(ledger.trial(trial.loaded.writer).config, ledger.paths)
+        after = flatten(trial.config, ledger.paths)
+        return {name: value for name, value in after.items() if before.get(name) != value}

@@ -1,0 +1,42 @@
+"""What the controller needs of the parts around it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from tunery.model.facts import Fact
+from tunery.protocol.messages import Envelope, Order, Start
+
+
+class Executor(Protocol):
+    """Runs attempts. For each one it gives numbered news, the last of which is `Finished`."""
+
+    def now(self) -> float:
+        """Seconds on a clock that never goes back."""
+
+    def start(self, start: Start) -> None: ...
+
+    def order(self, trial: int, order: Order) -> None:
+        """Passes an order to the trial's attempt. One that comes too late is dropped."""
+
+    def poll(self, timeout: float | None) -> list[Envelope]:
+        """Waits for news, for at most `timeout` seconds. It may return early, with none."""
+
+    def wake(self) -> None:
+        """Makes `poll` return. Any thread may call it."""
+
+    def close(self) -> None:
+        """Ends every attempt that is left."""
+
+
+class Record(Protocol):
+    def commit(self, facts: Sequence[Fact]) -> None:
+        """Stores all of the facts durably, or none."""
+
+    def tend(self) -> float | None:
+        """Does any upkeep that is due, and returns the seconds until more is."""
+
+
+class Checkpoints(Protocol):
+    def stored(self) -> Iterable[str]: ...
+
+    def remove(self, path: str) -> None: ...

@@ -1,0 +1,83 @@
+"""What the end of an attempt means for its trial."""
+
+from typing import Literal, NamedTuple
+
+from tunery.model.errors import nearest
+from tunery.model.facts import Ended
+from tunery.model.spec import Spec
+from tunery.model.trials import TrialState
+from tunery.model.units import format_number
+from tunery.model.values import Metrics
+
+# A machine that runs out of memory kills just as a person or a batch system does. Only repetition
+# without progress tells them apart.
+MOST_KILLS = 3
+
+
+class Exit(NamedTuple):
+    """How an attempt ended, as its worker or its executor saw it."""
+
+    kind: Literal["returned", "stopped", "halted", "failed", "killed"]
+    reason: str = ""
+    error: str = ""
+    result: Metrics | None = None
+
+
+def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+    if exit.kind == "returned":
+        return _completion(trial, exit, spec)
+    if exit.kind == "stopped":
+        return Ended(trial.id, "stopped", exit.reason)
+    # An error on the way out of a pause means that its checkpoint could not be written.
+    if trial.halt and not (exit.kind == "failed" and trial.halt.outcome == "paused"):
+        return obey(trial)
+    if exit.kind == "failed":
+        return _failure(trial, exit.reason, exit.error, spec)
+    if trial.kills + 1 >= MOST_KILLS:
+        reason = (
+            f"{exit.reason}, {MOST_KILLS} times in a row with no checkpoint between. "
+            "It may have run out of memory"
+        )
+        return Ended(trial.id, "failed", reason, exit.error, killed=True)
+    return Ended(trial.id, "interrupted", _interruption(trial, exit.reason), killed=True)
+
+
+def obey(trial: TrialState) -> Ended:
+    """The end of an attempt that did as it was told, or that went down with its controller."""
+    halt = trial.halt
+    if halt and halt.outcome != "interrupted":
+        return Ended(trial.id, halt.outcome, halt.reason)
+    cause = halt.reason if halt else "the controller was killed"
+    return Ended(trial.id, "interrupted", _interruption(trial, cause))
+
+
+def _interruption(trial: TrialState, cause: str) -> str:
+    if trial.latest:
+        return f"{cause}; it can go on from step {format_number(trial.latest.step)}"
+    return f"{cause}; it has no checkpoint, and would start over"
+
+
+def _completion(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+    metrics = trial.metrics | exit.result if exit.result else trial.metrics
+    if spec.objective and spec.objective.metric not in metrics:
+        return _failure(trial, _no_objective(spec.objective.metric, metrics), exit.error, spec)
+    if spec.max_steps is not None and trial.step >= spec.max_steps:
+        reason = f"reached max_steps ({spec.max_steps})"
+    else:
+        reason = "ran to its end"
+    if spec.objective and trial.score is None and spec.objective.metric not in (exit.result or ()):
+        reason += f", but has no score: {spec.objective.metric} was NaN or infinite"
+    return Ended(trial.id, "completed", reason, result=exit.result)
+
+
+def _failure(trial: TrialState, reason: str, error: str, spec: Spec) -> Ended:
+    return Ended(trial.id, "failed", reason, error, retry=trial.failures < spec.retries)
+
+
+def _no_objective(metric: str, seen: Metrics) -> str:
+    if not seen:
+        return f"never gave {metric!r} or any other metric. Return it, report it, or print it"
+    names = ", ".join(list(seen)[:20])
+    match = nearest(metric, seen)
+    mend = f"Did you mean {match!r}?" if match else "Make one of those the objective, or report it"
+    return f"never gave {metric!r}, only: {names}. {mend}"

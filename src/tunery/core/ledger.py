@@ -1,0 +1,192 @@
+"""The state of a sweep, folded from its facts. A live controller and a reader use the same fold."""
+
+from collections import Counter
+
+from tunery.model import facts
+from tunery.model.facts import Fact, Status
+from tunery.model.spec import Objective, Spec
+from tunery.model.trials import ENDED, Checkpoint, Curve, TrialState, as_score
+
+
+class Ledger:
+    spec: Spec
+    """The latest controller's. It is there from the first fact on."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.epoch = 0
+        self.time = 0.0
+        self.opened_at = 0.0
+        self.closed: facts.Closed | None = None
+        self.paths: dict[tuple[str, ...], None] = {}
+        """Every parameter that the space has ever had."""
+
+        self.trials: list[TrialState] = []
+        self.counts: Counter[Status] = Counter()
+        self.children = 0
+        self.endings: list[int] = []
+        """Trial ids in the order that they ended."""
+        self.has_results = False
+        self.holders: Counter[str] = Counter()
+        """How many trials hold each checkpoint."""
+
+        # Trials by id, each group in order of arrival.
+        self.unstarted: dict[int, TrialState] = {}
+        self.queued: dict[int, TrialState] = {}
+        self.running: dict[int, TrialState] = {}
+        self.waiting: dict[int, TrialState] = {}
+
+        self._objective: Objective | None = None
+
+    def trial(self, trial_id: int) -> TrialState:
+        return self.trials[trial_id - 1]
+
+    def apply(self, fact: Fact) -> None:
+        self.size += 1
+        self.time = fact.time
+        match fact:
+            case facts.Reported():
+                self._report(self.trials[fact.trial - 1], fact)
+            case facts.Opened():
+                self._open(fact)
+            case facts.Closed():
+                self.closed = fact
+            case facts.Created():
+                self._create(fact)
+            case _:
+                self._update(self.trials[fact.trial - 1], fact)
+
+    def _update(self, trial: TrialState, fact: Fact) -> None:
+        match fact:
+            case facts.Granted():
+                self._grant(trial, fact)
+            case facts.Launched():
+                self._launch(trial, fact)
+            case facts.Ended():
+                self._end(trial, fact)
+            case facts.Reached():
+                self.waiting[trial.id] = trial
+            case facts.Halted():
+                trial.halt = fact
+                if fact.outcome != "interrupted":
+                    self.waiting.pop(trial.id, None)
+            case facts.Saved():
+                self._save(trial, fact)
+            case facts.Discarded():
+                self._discard(trial, fact.path)
+            case facts.Noted():
+                trial.notes.update(fact.values)
+            case facts.Delayed():
+                trial.reason = fact.reason
+            case facts.Reopened():
+                trial.failures = trial.kills = 0
+                trial.reason = trial.error = ""
+                self._rewind(trial, None)
+                self._move(trial, "pending", self.unstarted)
+
+    def _open(self, fact: facts.Opened) -> None:
+        self.spec, self.epoch, self.opened_at, self.closed = fact.spec, fact.epoch, fact.time, None
+        self.paths.update(dict.fromkeys(fact.spec.paths))
+        self._objective = fact.spec.objective
+
+    def _create(self, fact: facts.Created) -> None:
+        trial = TrialState(fact.trial, fact.config, fact.seed, fact.origin, fact.parent)
+        trial.reason = fact.reason
+        if self._objective and self.spec.score != "last":
+            trial.curve = Curve(self._objective, self.spec.score)
+        if fact.parent is not None:
+            parent = self.trial(fact.parent)
+            self.children += 1
+            if parent.latest:
+                trial.curve = parent.curve
+                self._hold(trial, parent.latest)
+                self._rewind(trial, parent.latest)
+        self.trials.append(trial)
+        self.counts["pending"] += 1
+        self.unstarted[trial.id] = trial
+
+    def _grant(self, trial: TrialState, fact: facts.Granted) -> None:
+        trial.until = fact.until
+        if trial.status == "running":
+            self.waiting.pop(trial.id, None)
+        else:
+            self._move(trial, "pending", self.queued)
+
+    def _launch(self, trial: TrialState, fact: facts.Launched) -> None:
+        self._rewind(trial, trial.latest)
+        trial.starts += (trial.latest.step if trial.latest else None,)
+        trial.loaded, trial.allocation, trial.code = trial.latest, fact.allocation, fact.code
+        trial.launched_at, trial.reason, trial.error = fact.time, "", ""
+        self._move(trial, "running", self.running)
+
+    def _report(self, trial: TrialState, fact: facts.Reported) -> None:
+        if fact.step > trial.step:
+            trial.step = fact.step
+        trial.metrics.update(fact.metrics)
+        if self._objective and (value := fact.metrics.get(self._objective.metric)) is not None:
+            if trial.curve is None:
+                trial.score = as_score(value)
+            else:
+                trial.curve.add(fact.step, value)
+                trial.score = trial.curve.score
+            if trial.score is not None:
+                self.has_results = True
+
+    def _save(self, trial: TrialState, fact: facts.Saved) -> None:
+        metrics, seconds = dict(trial.metrics), trial.seconds_at(fact.time)
+        self._hold(trial, Checkpoint(fact.path, trial.id, fact.step, fact.size, metrics, seconds))
+        trial.kills = 0
+        if fact.best:
+            trial.best = trial.latest
+
+    def _hold(self, trial: TrialState, checkpoint: Checkpoint) -> None:
+        trial.held += (checkpoint,)
+        trial.latest = checkpoint
+        self.holders[checkpoint.path] += 1
+
+    def _discard(self, trial: TrialState, path: str) -> None:
+        trial.held = tuple(checkpoint for checkpoint in trial.held if checkpoint.path != path)
+        if trial.latest and trial.latest.path == path:
+            trial.latest = None
+        if trial.best and trial.best.path == path:
+            trial.best = None
+        self.holders[path] -= 1
+        if not self.holders[path]:
+            del self.holders[path]
+
+    def _end(self, trial: TrialState, fact: facts.Ended) -> None:
+        trial.seconds = trial.seconds_at(fact.time)
+        trial.reason, trial.error = fact.reason, fact.error
+        trial.halt = trial.loaded = trial.allocation = None
+        trial.failures += fact.outcome == "failed"
+        trial.kills += fact.killed
+        if fact.result:
+            trial.metrics.update(fact.result)
+            if self._objective and self._objective.metric in fact.result:
+                trial.score = as_score(fact.result[self._objective.metric])
+        status = fact.status
+        self._move(trial, status, self.queued if status == "pending" else None)
+        if status in ENDED:
+            self.endings.append(trial.id)
+        if trial.score is not None or (status == "completed" and not self._objective):
+            self.has_results = True
+
+    def _rewind(self, trial: TrialState, checkpoint: Checkpoint | None) -> None:
+        """Forgets what the trial reported after a checkpoint, since it will do that work again."""
+        trial.step = checkpoint.step if checkpoint else 0
+        trial.metrics = dict(checkpoint.metrics) if checkpoint else {}
+        trial.seconds = checkpoint.seconds if checkpoint else 0.0
+        if trial.curve:
+            trial.curve = trial.curve.up_to(checkpoint.step if checkpoint else -1)
+            trial.score = trial.curve.score
+        elif self._objective:
+            trial.score = as_score(trial.metrics.get(self._objective.metric))
+
+    def _move(self, trial: TrialState, status: Status, group: dict[int, TrialState] | None) -> None:
+        for members in (self.unstarted, self.queued, self.running, self.waiting):
+            members.pop(trial.id, None)
+        if group is not None:
+            group[trial.id] = trial
+        self.counts[trial.status] -= 1
+        self.counts[status] += 1
+        trial.status = status

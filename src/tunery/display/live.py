@@ -1,0 +1,99 @@
+"""The live table and progress bar."""
+
+from collections import deque
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tunery.display.text import brief, printable, score_text, table
+from tunery.display.tracker import Frame, Row
+from tunery.model.units import format_duration, format_number
+
+_RECENT = 5
+_MOST_FAILURES_SAID = 5
+_STYLES = {"running": "cyan", "completed": "", "stopped": "dim", "failed": "red"}
+
+
+class LiveTable:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._recent: deque[Row] = deque(maxlen=_RECENT)
+        self._failures = 0
+
+    def say(self, line: str) -> None:
+        self._console.print(Text(line, "yellow"), soft_wrap=True)
+
+    def show(self, frame: Frame) -> None:
+        if not self._live.is_started:
+            self._console.print(Text(frame.title, "bold"), soft_wrap=True)
+            self._live.start()
+        self._recent.extendleft(frame.ended)
+        for row in frame.ended:
+            self._failures += row.status == "failed"
+            if row.status == "failed" and self._failures <= _MOST_FAILURES_SAID:
+                self._console.print(Text(f"trial {row.id} failed: {row.reason}", "red"))
+        self._live.update(Group("", _bar(frame), _line(frame.tally), "", *self._rows(frame)))
+        self._live.refresh()
+
+    def close(self) -> None:
+        self._live.stop()
+        if self._live.renderable:
+            self._console.line()
+
+    def _rows(self, frame: Frame) -> list[Text]:
+        room = max(1, self._console.height - 9)
+        rows = [frame.best] if frame.best else []
+        rows += frame.active[:room]
+        recent = [row for row in self._recent if not frame.best or row.id != frame.best.id]
+        rows += recent[: room - len(frame.active[:room])]
+
+        names = [".".join(path) for path in frame.spec.paths]
+        metric = frame.spec.objective.metric if frame.spec.objective else "score"
+        head = ["", "trial", "status", "step", printable(metric), "time", *map(printable, names)]
+        cells = [_cells(row, frame, names, row is frame.best) for row in rows]
+        # The first row only keeps the columns from jumping as values come and go.
+        widths = ["best", "", "completed", "", " " * 8, " " * 6, *(" " * 9 for _ in names)]
+        _, heading, *lines = table([widths, head, *cells])
+        texts = [_line(heading, "bold")]
+        for row, line in zip(rows, lines, strict=True):
+            style = "bold green" if row is frame.best else _STYLES.get(row.status, "yellow")
+            texts.append(_line(line, style))
+        if len(frame.active) > room:
+            texts.append(_line(f"and {len(frame.active) - room} more", "dim"))
+        waiting = [row for row in frame.active if row.status == "pending" and row.reason]
+        return texts + [_line(f"trial {row.id}: {row.reason}", "yellow") for row in waiting]
+
+
+def _bar(frame: Frame) -> RenderableType:
+    total = f"/{frame.total:,}" if frame.total else ""
+    bar = ProgressBar(1.0, frame.share or 0, 30, pulse=frame.share is None, complete_style="green")
+    grid = Table.grid(padding=(0, 2))
+    grid.add_row(bar, _line(f"{frame.done:,}{total} trials, {frame.timing}"))
+    return grid
+
+
+def _cells(row: Row, frame: Frame, names: list[str], is_best: bool) -> list[str]:
+    of = f"/{frame.spec.max_steps}" if frame.spec.max_steps else ""
+    return [
+        "best" if is_best else "",
+        str(row.id),
+        row.status,
+        f"{format_number(row.step):>{len(of) - 1 if of else 1}}{of}",
+        score_text(row.score),
+        format_duration(round(row.seconds, 1)),
+        *(brief(row.values[name], 20) if name in row.values else "" for name in names),
+    ]
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(text, style, no_wrap=True, overflow="ellipsis")

@@ -1,0 +1,96 @@
+"""Progress on stderr: a live table on a terminal, and plain lines elsewhere."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from tunery.core.ledger import Ledger
+from tunery.display.text import pairs, printable, score_text, write
+from tunery.display.tracker import Frame, Row, Tracker
+from tunery.model.units import format_number
+
+_HEARTBEAT = 60.0
+_MOST_LINES_A_FRAME = 20
+
+
+class Screen(Protocol):
+    def say(self, line: str) -> None: ...
+
+    def show(self, frame: Frame) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Progress:
+    """A terminal that has gone, or a closed pipe, never ends the sweep."""
+
+    def __init__(self, tracker: Tracker | None, screen: Screen) -> None:
+        self._tracker = tracker
+        self._screen = screen
+        self._frame: Frame | None = None
+
+    def notice(self, text: str) -> None:
+        with suppress(OSError):
+            self._screen.say(printable(text))
+
+    def read(self, ledger: Ledger, now: float) -> None:
+        """Apart from `draw`, since the controller waits while its ledger is read."""
+        self._frame = self._tracker.frame(ledger, now) if self._tracker else None
+
+    def draw(self) -> None:
+        if self._frame:
+            with suppress(OSError):
+                self._screen.show(self._frame)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._screen.close()
+
+
+def open_progress(folder: Path, ended_before: int, quiet: bool) -> Progress:
+    if quiet:
+        return Progress(None, _Lines())
+    tracker = Tracker(folder, ended_before)
+    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        from tunery.display.live import LiveTable
+
+        return Progress(tracker, LiveTable())
+    return Progress(tracker, _Lines())
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._last_line_at: float | None = None
+
+    def say(self, line: str) -> None:
+        write([line], sys.stderr)
+
+    def show(self, frame: Frame) -> None:
+        lines = [frame.title] if self._last_line_at is None else []
+        is_crowded = frame.skipped + len(frame.ended) > _MOST_LINES_A_FRAME
+        rows = [row for row in frame.ended if row.is_best or not is_crowded]
+        lines += [_ending(row, frame) for row in rows]
+        now = time.monotonic()
+        if is_crowded or now - (self._last_line_at or now) > _HEARTBEAT:
+            total = f"/{frame.total}" if frame.total else ""
+            lines.append(f"{frame.done}{total} trials: {frame.tally}; {frame.timing}")
+        if lines:
+            self._last_line_at = now
+            write(lines, sys.stderr)
+
+    def close(self) -> None:
+        pass
+
+
+def _ending(row: Row, frame: Frame) -> str:
+    objective = frame.spec.objective
+    if row.status == "completed" and objective and row.score is not None:
+        outcome = f"{printable(objective.metric)} {score_text(row.score)}"
+        outcome += f" at step {format_number(row.step)}" if row.step != 1 else ""
+    else:
+        outcome = row.reason
+    best = ", the best so far" if row.is_best and row.status == "completed" else ""
+    return f"trial {row.id} {row.status}: {outcome}{best} [{pairs(row.values)}]"

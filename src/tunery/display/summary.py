@@ -1,0 +1,126 @@
+"""Where a sweep stands, and what to do next."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunery.analysis.failures import causes
+from tunery.analysis.ranking import best_of, promising_rival
+from tunery.core.appearance import counts_of, has_ended, reason_of
+from tunery.core.ledger import Ledger
+from tunery.display.text import exact, printable, score_text, short_path, table, tally
+from tunery.model.configs import flatten
+from tunery.model.trials import TrialState
+from tunery.model.units import counted, format_duration, format_number
+
+_MOST_CAUSES = 5
+_MOST_IDS = 5
+_MOST_RUNNING = 20
+
+
+@dataclass(frozen=True)
+class Advice:
+    """How to run the sweep again, given an option to add and its value, in the caller's terms."""
+
+    again: Callable[[str | None, int | None], str]
+
+    @classmethod
+    def for_python(cls, path: str) -> "Advice":
+        def again(option: str | None, value: int | None) -> str:
+            added = f", {option}={value or True}" if option else ""
+            return f"tn.run(..., path={path!r}{added})"
+
+        return cls(again)
+
+    @classmethod
+    def for_command(cls, words: Sequence[str]) -> "Advice":
+        def again(option: str | None, value: int | None) -> str:
+            added = [f"--{option.replace('_', '-')}"] if option else []
+            return shlex.join([*words, *added, *([str(value)] if value else [])])
+
+        return cls(again)
+
+
+def summary(ledger: Ledger, folder: Path, is_live: bool, advice: Advice | None) -> list[str]:
+    best = best_of(ledger.trials, ledger.spec)
+    sections = (
+        _overview(ledger, is_live),
+        _running(ledger) if is_live else [],
+        _best(best, ledger) if best else [],
+        _failures(ledger),
+        _next_steps(ledger, shlex.quote(short_path(folder)), best, advice),
+    )
+    return [line for section in sections if section for line in ("", *section)][1:]
+
+
+def _overview(ledger: Ledger, is_live: bool) -> list[str]:
+    spec, reason = ledger.spec, reason_of(ledger, is_live)
+    state = f"{'Ended' if has_ended(ledger) else 'Unfinished'}: {reason}" if reason else "Running"
+    lines = [
+        f"{state}.",
+        f"{tally(counts_of(ledger, is_live))}, in {format_duration(ledger.time)}.",
+    ]
+    if spec.max_steps and ledger.counts["stopped"] and not ledger.children:
+        judged = [trial for trial in ledger.trials if trial.status in ("completed", "stopped")]
+        ran, full = sum(trial.step for trial in judged), len(judged) * spec.max_steps
+        lines.append(f"With early stopping they took {ran:,.0f} steps instead of {full:,}.")
+    if len(codes := {trial.code for trial in ledger.trials if trial.score is not None}) > 1:
+        lines.append(f"The scores come from {len(codes)} versions of the code.")
+    return lines
+
+
+def _running(ledger: Ledger) -> list[str]:
+    rows = [
+        [f"trial {trial.id}", f"step {format_number(trial.step)}", score_text(trial.score)]
+        for trial in list(ledger.running.values())[:_MOST_RUNNING]
+    ]
+    waiting = [trial for trial in ledger.queued.values() if trial.reason][:_MOST_RUNNING]
+    lines = [*table(rows, "  "), *(f"  trial {t.id}: {printable(t.reason)}" for t in waiting)]
+    return ["In progress:", *lines] if lines else []
+
+
+def _best(best: TrialState, ledger: Ledger) -> list[str]:
+    assert ledger.spec.objective is not None
+    metric = printable(ledger.spec.objective.metric)
+    at = f" after {counted(best.step, 'step')}" if best.step != 1 else ""
+    values = flatten(best.config, ledger.paths)
+    lines = [f"Best: trial {best.id}, {metric} {score_text(best.score)}{at}"]
+    lines += table([[printable(name), exact(value)] for name, value in values.items()], "  ")
+    if rival := promising_rival(ledger.trials, best, ledger.spec):
+        lines.append(
+            f"Trial {rival.id} scores better ({score_text(rival.score)}), but is unfinished, "
+            f"at step {format_number(rival.step)}."
+        )
+    return lines
+
+
+def _failures(ledger: Ledger) -> list[str]:
+    found = causes(ledger.trials)
+    lines = ["Failures:"] if found else []
+    for reason, trials in found[:_MOST_CAUSES]:
+        ids = ", ".join(map(str, trials[:_MOST_IDS])) + (", ..." if len(trials) > _MOST_IDS else "")
+        lines.append(f"  {counted(len(trials), 'trial')} ({ids}): {printable(reason)}")
+    if len(found) > _MOST_CAUSES:
+        lines.append(f"  and {counted(len(found) - _MOST_CAUSES, 'other cause')}")
+    return lines
+
+
+def _next_steps(
+    ledger: Ledger, folder: str, best: TrialState | None, advice: Advice | None
+) -> list[str]:
+    spec, steps = ledger.spec, []
+    failed = next((trial for trial in ledger.trials if trial.status == "failed"), None)
+    if advice:
+        if ledger.closed is None or ledger.closed.ending != "finished":
+            steps.append(["Go on", advice.again(None, None)])
+        elif best and spec.trials and len(ledger.trials) >= spec.trials:
+            steps.append(["Search further", advice.again("trials", 2 * spec.trials)])
+        if failed and ledger.has_results:
+            steps.append(["Retry the failures", advice.again("retry_failed", None)])
+    if failed:
+        steps.append(["See a failure", f"tunery show {folder} {failed.id}"])
+    if best:
+        steps.append(["See the best trial", f"tunery show {folder} {best.id}"])
+    steps.append(["List all trials", f"tunery trials {folder}"])
+    return table([[f"{label}:", printable(command)] for label, command in steps])

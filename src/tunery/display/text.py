@@ -1,0 +1,68 @@
+"""Users' values and names as text that is safe in a terminal, and tables of them."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from tunery.model.facts import Status
+from tunery.model.units import format_number
+from tunery.model.values import Json
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_ESCAPE_START = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_STATUS_ORDER: tuple[Status, ...] = (
+    "completed",
+    "stopped",
+    "failed",
+    "running",
+    "paused",
+    "pending",
+)
+
+
+def printable(text: str, multiline: bool = False) -> str:
+    """With control characters spelled out, so that they can't steer the terminal."""
+    return (_ESCAPE_START if multiline else _CONTROL).sub(lambda m: repr(m[0])[1:-1], text)
+
+
+def exact(value: Json) -> str:
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def brief(value: Json, width: int = 32) -> str:
+    text = format_number(value) if isinstance(value, float) else exact(value)
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def score_text(score: float | None) -> str:
+    return "-" if score is None else f"{score:.5g}"
+
+
+def pairs(values: dict[str, Json]) -> str:
+    return " ".join(f"{printable(name)}={brief(value)}" for name, value in values.items())
+
+
+def tally(counts: Counter[Status]) -> str:
+    parts = [f"{counts[status]:,} {status}" for status in _STATUS_ORDER if counts[status]]
+    return ", ".join(parts) or "no trials yet"
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def short_path(path: Path) -> str:
+    relative = os.path.relpath(path)
+    return str(path) if relative.startswith("..") else relative
+
+
+def write(lines: Sequence[str], stream: TextIO) -> None:
+    text = "".join(f"{line}\n" for line in lines)
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
+    stream.flush()

@@ -1,0 +1,1 @@
+"""Runs attempts in processes on this machine."""

@@ -1,0 +1,301 @@
+"""The local executor: gives attempts to workers, and gathers their news and their output."""
+
+import errno
+import math
+import os
+import selectors
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from msgspec import msgpack
+
+from tunery.checkpoints.folders import CANNOT_WRITE
+from tunery.executors.local.logs import Log
+from tunery.executors.local.template_handle import TemplateHandle, forking_is_allowed
+from tunery.executors.local.worker_handle import Attempt, WorkerHandle
+from tunery.model import layout
+from tunery.model.errors import SweepError
+from tunery.model.secrets import Redactor
+from tunery.protocol.local import (
+    SETUP_FILE,
+    CannotFork,
+    Check,
+    HoldLock,
+    Imported,
+    Ready,
+    Setup,
+)
+from tunery.protocol.messages import Envelope, Finished, Halt, Order, Start
+from tunery.worker.family import kill_group
+from tunery.worker.process import is_reusable
+
+_LINGER = 10.0
+"""Seconds for a worker's exit handlers."""
+_MOST_SPARES = 4
+_MOST_BARREN_TEMPLATES = 3
+
+
+class LocalExecutor:
+    """It owns the `scratch` folder, which is gone once the executor is closed or killed."""
+
+    def __init__(
+        self, scratch: Path, setup: Setup, redactor: Redactor, notify: Callable[[str], None]
+    ) -> None:
+        self._scratch = scratch
+        self._setup = setup
+        self._redactor = redactor
+        self._notify = notify
+        self._forks = forking_is_allowed()
+        self._lock: int | None = None
+        self._learned: set[str] = set()
+        self._barren_templates = 0
+
+        self._numbers = count(1)
+        self._workers: dict[int, WorkerHandle] = {}
+        self._idle: list[WorkerHandle] = []
+        self._busy: dict[int, WorkerHandle] = {}
+        """By trial."""
+        self._outbox: list[Envelope] = []
+
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._bell_push = socket.socketpair()
+        self._bell_push.setblocking(False)
+        self._listen(self._bell.fileno(), partial(self._bell.recv, 4096))
+        (scratch / SETUP_FILE).write_bytes(msgpack.encode(setup))
+        self._start_template()
+
+    now = staticmethod(time.monotonic)
+
+    def check(self) -> Finished:
+        """Loads the target in a worker, to find out before anything runs whether trials could."""
+        while True:
+            worker = self._new_worker()
+            worker.attempt = Attempt(Start(0, 0, {}, 0), Log(None, self._redactor))
+            worker.channel.send(Check())
+            self._busy[0] = worker
+            template = self._template
+            while not (envelopes := self.poll(None)):
+                pass
+            if self._template is template:
+                assert isinstance(envelopes[0].news, Finished)
+                return envelopes[0].news
+
+    def hold(self, lock: int) -> None:
+        """Keeps the folder locked while any worker lives, even if the controller doesn't."""
+        self._lock = lock
+        self._template.channel.send(HoldLock(), [lock])
+
+    def start(self, start: Start) -> None:
+        worker = self._worker_for(start)
+        log = Log(f"{self._setup.rules.folder}/{layout.log_of(start.trial)}", self._redactor)
+        worker.attempt, worker.has_run = Attempt(start, log), (start.cpus, start.devices)
+        self._busy[start.trial] = worker
+        worker.channel.send(start)
+        if worker.pid is not None:
+            worker.attempt.begin_timing()
+        # Starting a process ahead of need takes it off the next trial's path.
+        spares = 0 if self._setup.reuse else min(len(self._busy), _MOST_SPARES)
+        while len(self._idle) < spares:
+            self._idle.append(self._new_worker())
+
+    def order(self, trial: int, order: Order) -> None:
+        if (worker := self._busy.get(trial)) and worker.attempt:
+            worker.channel.send(order)
+            if isinstance(order, Halt):
+                worker.attempt.end_within(order.grace, Finished("halted"))
+
+    def poll(self, timeout: float | None) -> list[Envelope]:
+        timeout = min(self._enforce_deadlines(), math.inf if timeout is None else timeout, 3600)
+        watched = self._selector.get_map()
+        for key, _ in self._selector.select(timeout):
+            # An earlier handler may have closed this descriptor, and another may have its number.
+            if watched.get(key.fd) is key:
+                key.data()
+        envelopes, self._outbox = self._outbox, []
+        return envelopes
+
+    def wake(self) -> None:
+        """Makes `poll` return. Any thread may call it."""
+        with suppress(OSError):
+            self._bell_push.send(b"!")
+
+    def close(self) -> None:
+        with suppress(OSError, SweepError):
+            self._let_reused_workers_exit()
+        # A template that is still importing has no workers yet, and need not be waited for.
+        if all(worker.pid is None for worker in self._workers.values()) and self._lock is None:
+            self._template.kill()
+        self._template.close()
+        for worker in self._workers.values():
+            worker.close()
+            if worker.attempt:
+                with suppress(OSError):
+                    worker.attempt.log.close()
+        for resource in (self._selector, self._bell, self._bell_push):
+            resource.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    # Workers
+
+    def _worker_for(self, start: Start) -> WorkerHandle:
+        for worker in self._idle:
+            if worker.has_run in (None, (start.cpus, start.devices)):
+                self._idle.remove(worker)
+                return worker
+        # Those that are left hold memory on GPUs that this attempt may be about to use.
+        self._dismiss_idle()
+        return self._new_worker()
+
+    def _new_worker(self) -> WorkerHandle:
+        worker = WorkerHandle(next(self._numbers), self._template.channel)
+        self._workers[worker.number] = worker
+        self._listen(worker.channel.fileno(), partial(self._on_messages, worker))
+        self._listen(worker.output, partial(self._on_output, worker))
+        return worker
+
+    def _dismiss_idle(self) -> None:
+        while self._idle:
+            channel = self._idle.pop().channel
+            self._ignore(channel.fileno())
+            channel.hang_up()
+
+    def _let_reused_workers_exit(self) -> None:
+        used = [worker.number for worker in self._idle if worker.has_run]
+        self._dismiss_idle()
+        deadline = self.now() + _LINGER
+        while any(number in self._workers for number in used) and self.now() < deadline:
+            self.poll(deadline - self.now())
+
+    def _on_output(self, worker: WorkerHandle) -> None:
+        if worker.read_output() == b"":
+            self._ignore(worker.output)
+
+    def _on_messages(self, worker: WorkerHandle) -> bool:
+        channel = worker.channel
+        had_any = channel.fill()
+        if channel.ended:
+            self._ignore(channel.fileno())
+        while channel.inbox:
+            message, attempt = channel.inbox.popleft(), worker.attempt
+            if isinstance(message, Ready):
+                worker.pid, self._barren_templates = message.pid, 0
+                if attempt:
+                    attempt.begin_timing()
+            elif isinstance(message, Imported):
+                self._learn(message.modules)
+            elif attempt is None:
+                continue
+            elif not isinstance(message, Finished):
+                self._outbox.append(attempt.wrap(message))
+            elif self._setup.reuse and worker.has_run and is_reusable(message):
+                self._finish(worker, message)
+                self._idle.append(worker)
+            else:
+                attempt.finished, attempt.deadline = message, math.inf
+                attempt.end_within(_LINGER, message)
+        return had_any
+
+    def _on_exit(self, worker: WorkerHandle, status: int) -> None:
+        while worker.attempt and self._on_messages(worker):
+            pass
+        if worker.attempt:
+            worker.drain_output()
+            self._finish(worker, worker.attempt.outcome(status))
+        if worker in self._idle:
+            self._idle.remove(worker)
+        del self._workers[worker.number]
+        self._ignore(worker.channel.fileno())
+        self._ignore(worker.output)
+        worker.close()
+
+    def _finish(self, worker: WorkerHandle, finished: Finished) -> None:
+        worker.drain_output()
+        attempt, worker.attempt = worker.attempt, None
+        assert attempt is not None
+        del self._busy[attempt.start.trial]
+        attempt.log.close()
+        if finished.kind == "failed" and attempt.start.trial:
+            _raise_if_disk_is_full(finished.error, self._setup.rules.folder)
+        finished.reason = self._redactor.text(finished.reason)
+        finished.error = self._redactor.text(finished.error)
+        self._outbox.append(attempt.wrap(finished))
+
+    def _enforce_deadlines(self) -> float:
+        """Kills what is overdue, and returns the seconds until the next deadline."""
+        now, soonest = self.now(), math.inf
+        for worker in self._busy.values():
+            attempt = worker.attempt
+            if attempt is None or worker.pid is None:
+                continue
+            if attempt.deadline <= now:
+                attempt.deadline, attempt.was_killed = math.inf, True
+                kill_group(worker.pid)
+            soonest = min(soonest, attempt.deadline - now)
+        return soonest
+
+    # The template
+
+    def _start_template(self) -> None:
+        self._template = TemplateHandle(self._scratch, self._forks)
+        self._learned.clear()
+        self._listen(self._template.channel.fileno(), self._on_template)
+        if self._lock is not None:
+            self.hold(self._lock)
+
+    def _on_template(self) -> None:
+        channel = self._template.channel
+        channel.fill()
+        while channel.inbox:
+            message = channel.inbox.popleft()
+            if isinstance(message, CannotFork):
+                self._forks = False
+                self._notify(f"Trials start in new interpreters, as {message.reason}.")
+            else:
+                self._on_exit(self._workers[message.worker], message.status)
+        if channel.ended:
+            self._replace_template()
+
+    def _replace_template(self) -> None:
+        self._ignore(self._template.channel.fileno())
+        last_words = self._template.last_words()
+        status = self._template.close()
+        for worker in list(self._workers.values()):
+            if worker.pid is not None:
+                kill_group(worker.pid)
+            self._on_exit(worker, -signal.SIGKILL)
+        self._barren_templates += 1
+        if self._barren_templates == _MOST_BARREN_TEMPLATES or not self._scratch.exists():
+            raise SweepError(f"workers can't be started (status {status}).\n{last_words}".strip())
+        # If it crashed, a library did that, and is better left to processes that can be spared.
+        self._forks = self._forks and status == -signal.SIGKILL
+        self._start_template()
+
+    def _learn(self, modules: list[str]) -> None:
+        new = [name for name in modules if name not in self._learned]
+        if new and self._forks and not self._setup.reuse:
+            self._learned.update(new)
+            self._template.channel.send(Imported(new))
+            self._dismiss_idle()
+
+    def _listen(self, descriptor: int, handler: Callable[[], object]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, handler)
+
+    def _ignore(self, descriptor: int) -> None:
+        with suppress(KeyError, ValueError):
+            self._selector.unregister(descriptor)
+
+
+def _raise_if_disk_is_full(error: str, folder: str) -> None:
+    """A trial that failed for want of room in the sweep's folder is not at fault."""
+    for number in (errno.ENOSPC, errno.EDQUOT):
+        if os.strerror(number) in error and (
+            CANNOT_WRITE in error or shutil.disk_usage(folder).free < 10_000_000
+        ):
+            raise OSError(number, os.strerror(number))

@@ -1,0 +1,90 @@
+"""The executor's side of one worker process, and of the attempt that it runs."""
+
+import math
+import os
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tunery.executors.local.logs import Log
+from tunery.model.units import format_duration
+from tunery.protocol.channel import Channel
+from tunery.protocol.local import FROM_WORKER, FromTemplate, NewWorker
+from tunery.protocol.messages import Envelope, Finished, News, Start
+from tunery.worker.signals import death_by
+
+_CHUNK = 1 << 16
+# A process that escaped the kill could otherwise keep the executor reading for ever.
+_MOST_CHUNKS = 64
+
+
+@dataclass
+class Attempt:
+    start: Start
+    log: Log
+    sent: int = 0
+    finished: Finished | None = None
+    """What the worker said. It is passed on when the worker has gone, or is free again."""
+    deadline: float = math.inf
+    on_deadline: Finished | None = None
+    was_killed: bool = False
+
+    def wrap(self, news: News) -> Envelope:
+        self.sent += 1
+        return Envelope(self.start.trial, self.start.attempt, self.sent, news)
+
+    def begin_timing(self) -> None:
+        if (limit := self.start.time_limit) is not None:
+            reason = f"ran past trial_timeout, and was killed after {format_duration(limit)}"
+            self.end_within(limit, Finished("failed", reason))
+
+    def end_within(self, seconds: float, otherwise: Finished) -> None:
+        if (deadline := time.monotonic() + seconds) < self.deadline and not self.was_killed:
+            self.deadline, self.on_deadline = deadline, otherwise
+
+    def outcome(self, status: int) -> Finished:
+        """How it ended, now that its worker has exited with `status`."""
+        if self.finished:
+            return self.finished
+        if self.was_killed and self.on_deadline:
+            finished = self.on_deadline
+        elif status < 0:
+            finished = death_by(-status)
+        else:
+            finished = Finished("failed", f"its process exited with status {status} mid-trial")
+        return Finished(finished.kind, finished.reason, self.log.end)
+
+
+class WorkerHandle:
+    def __init__(self, number: int, template: Channel[FromTemplate]) -> None:
+        self.number = number
+        self.pid: int | None = None
+        self.attempt: Attempt | None = None
+        self.has_run: tuple[float, tuple[str, ...] | None] | None = None
+        """The CPUs and GPUs of its attempts. A process can't change its GPUs."""
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours, FROM_WORKER)
+        self.output, their_output = os.pipe()
+        os.set_blocking(self.output, False)
+        with theirs:
+            template.send(NewWorker(number), [theirs.fileno(), their_output])
+        os.close(their_output)
+
+    def read_output(self) -> bytes | None:
+        """Logs what there is to read, and returns it: empty at the end, None if nothing yet."""
+        with suppress(BlockingIOError):
+            data = os.read(self.output, _CHUNK)
+            if data and self.attempt:
+                self.attempt.log.write(data)
+            return data
+        return None
+
+    def drain_output(self) -> None:
+        for _ in range(_MOST_CHUNKS):
+            if not self.read_output():
+                return
+
+    def close(self) -> None:
+        self.channel.close()
+        os.close(self.output)

@@ -1,0 +1,63 @@
+"""Tunery's own sweep files: a target, a space and options."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from tunery.model import layout
+from tunery.model.commands.command import Command
+from tunery.model.errors import InputError, unknown
+from tunery.model.options import Options
+from tunery.model.spaces.notation import parse_space
+from tunery.model.values import Json
+
+COMMAND_KEYS = tuple(field.name for field in fields(Command))
+_OPTION_KEYS = tuple(field.name for field in fields(Options))
+_KEYS = ("function", "space", *COMMAND_KEYS, *_OPTION_KEYS)
+# A flag for one of a pair also overrules the file's other.
+_RIVALS = ({"minimize", "maximize"}, {"command", "function"})
+
+
+@dataclass(frozen=True)
+class SweepFile:
+    target: Command | str
+    space: dict[str, object]
+    options: Options
+    directory: Path
+
+
+def interpret(data: Mapping[str, Json], file: Path, flags: Mapping[str, Json]) -> SweepFile:
+    """What a file's data means, once the command line's flags have overruled it."""
+    for key in data:
+        if key not in _KEYS:
+            raise InputError(unknown("key", key, _KEYS), (key,))
+    directory = Path(os.path.abspath(file)).parent
+    overruled = {key for pair in _RIVALS if pair & flags.keys() for key in pair}
+    settings = {k: value for k, value in data.items() if k not in overruled and value is not None}
+    settings.setdefault("path", f"{layout.RUNS}/{file.stem}")
+    for key in ("path", "warm_start"):
+        if isinstance(path := settings.get(key), str) and path:
+            settings[key] = str(directory / os.path.expanduser(path))
+    settings |= flags
+    if "space" not in settings:
+        raise InputError("there is no `space`. Add one, such as `space: {lr: [0.01, 0.1]}`.")
+    options = Options.parse({key: settings[key] for key in settings if key in _OPTION_KEYS})
+    return SweepFile(_target(settings), parse_space(settings["space"]), options, directory)
+
+
+def _target(settings: Mapping[str, Json]) -> Command | str:
+    for_command = {key: settings[key] for key in COMMAND_KEYS if key in settings}
+    if "function" not in settings:
+        if "command" not in settings:
+            raise InputError(
+                "there is nothing to run. Add `command: python train.py {args}` or "
+                "`function: train.py:train`."
+            )
+        return Command(**for_command)
+    for key in for_command:
+        mend = "Keep one of them." if key == "command" else "It is only for a `command`; remove it."
+        raise InputError(f"this sweep runs a `function`. {mend}", (key,))
+    if not isinstance(function := settings["function"], str):
+        raise InputError("must be text, such as train.py:train.", ("function",))
+    return function

@@ -1,0 +1,1 @@
+"""Commands as users write them, and how their placeholders are filled."""

@@ -1,0 +1,174 @@
+"""Facts: all that has happened in a sweep, past decisions included.
+
+Everything else is rebuilt from them. They are stored as JSON, so a field's name and meaning are
+part of the format: add fields with defaults, and never rename one.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tunery.model.resources import Allocation
+from tunery.model.spec import Spec
+from tunery.model.values import Config, Json, Metrics, Step
+
+Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
+Outcome = Literal["completed", "stopped", "failed", "paused", "interrupted"]
+# A sweep that `finished` has nothing left to do. One that was `stopped` could go on if run again.
+Ending = Literal["finished", "stopped", "interrupted", "aborted"]
+Origin = Literal["search", "initial", "added", "scheduler"]
+
+
+class _Fact(Struct, tag_field="fact", tag=str.lower, omit_defaults=True, kw_only=True):
+    time: float = 0.0
+    """Seconds on the sweep's clock, which stands still while no controller runs."""
+
+
+class Opened(_Fact):
+    """A controller took the sweep over. Each has the next `epoch`."""
+
+    epoch: int
+    spec: Spec
+    release: str
+    date: str
+    follows: int
+    """The last commit of earlier controllers that this one accepts."""
+
+
+class Created(_Fact):
+    trial: int
+    config: Config
+    seed: int
+    origin: Origin
+    position: int | None = None
+    """Where the searcher found the config in its sequence."""
+    parent: int | None = None
+    """The trial whose latest checkpoint this one starts from."""
+    reason: str = ""
+
+
+class Granted(_Fact):
+    """The trial may run to its first report at or past `until`, or to its end if that is None."""
+
+    trial: int
+    until: Step | None = None
+    save: bool = False
+    """A waiting trial writes a checkpoint before it goes on."""
+    memo: Json = None
+    """What the scheduler must remember of this decision, such as the trial's bracket."""
+
+
+class Delayed(_Fact):
+    """The trial is next in line, and its resources are not free."""
+
+    trial: int
+    reason: str
+
+
+class Launched(_Fact):
+    """The intent to start an attempt, from the trial's latest checkpoint if it has one."""
+
+    trial: int
+    attempt: int
+    allocation: Allocation
+    code: str
+
+
+class Reported(_Fact):
+    trial: int
+    attempt: int
+    step: Step
+    metrics: Metrics
+
+
+class Reached(_Fact):
+    """The trial has used its grant, and waits for the scheduler."""
+
+    trial: int
+    step: Step
+    score: float | None
+    resumable: bool
+    """Whether it could write a checkpoint here."""
+
+
+class Saved(_Fact):
+    trial: int
+    step: Step
+    path: str
+    """Relative to the sweep's folder."""
+    size: int
+    best: bool = False
+    """It holds the step that gives the trial its score, under `score: best`."""
+
+
+class Discarded(_Fact):
+    """The trial has let go of a checkpoint, which is removed once no trial holds it."""
+
+    trial: int
+    path: str
+
+
+class Noted(_Fact):
+    trial: int
+    values: dict[str, Json]
+
+
+class Halted(_Fact):
+    """The running attempt was told to end, and is killed if it hasn't after `grace` seconds."""
+
+    trial: int
+    outcome: Literal["stopped", "paused", "interrupted"]
+    reason: str
+    grace: float
+
+
+class Ended(_Fact):
+    """An attempt is over and its processes are gone, or a trial that wasn't running was ended."""
+
+    trial: int
+    outcome: Outcome
+    reason: str
+    error: str = ""
+    """The traceback, or the end of a command's output."""
+    retry: bool = False
+    killed: bool = False
+    """Something other than the controller ended the attempt."""
+    result: Metrics | None = None
+    """What a function returned after its reports. It adds no step."""
+
+    @property
+    def status(self) -> Status:
+        if self.outcome == "interrupted" or self.retry:
+            return "pending"
+        return self.outcome
+
+
+class Reopened(_Fact):
+    """A failed trial gets another go."""
+
+    trial: int
+
+
+class Closed(_Fact):
+    """The controller has left the sweep in good order."""
+
+    reason: str
+    ending: Ending
+
+
+Fact = (
+    Opened
+    | Created
+    | Granted
+    | Delayed
+    | Launched
+    | Reported
+    | Reached
+    | Saved
+    | Discarded
+    | Noted
+    | Halted
+    | Ended
+    | Reopened
+    | Closed
+)

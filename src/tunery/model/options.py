@@ -1,0 +1,164 @@
+"""The options of a sweep. One name serves as Python keyword, file key and command-line flag."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from tunery.model.errors import InputError, under, unknown
+from tunery.model.spec import Algorithm, Keep, Objective, ScoreMode
+from tunery.model.units import parse_duration, parse_size
+
+Parse = Callable[[Any], Any]
+
+_LARGEST = 2**63 - 1
+
+
+def _whole(least: int) -> Parse:
+    def parse(value: Any) -> int:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+            raise InputError(f"must be a whole number, {least} or more, not {value!r}.")
+        if value > _LARGEST:
+            raise InputError(f"{value} is too large. Give less than 2**63.")
+        return operator.index(value)
+
+    return parse
+
+
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"must be true or false, not {value!r}.")
+    return value
+
+
+def _one_of(*known: str) -> Parse:
+    def parse(value: object) -> object:
+        if value not in known:
+            raise InputError(unknown("value", str(value), known))
+        return value
+
+    return parse
+
+
+def _metric(value: object) -> str:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"must be the name of one metric, such as 'loss', not {value!r}.")
+    return value
+
+
+def _algorithm(value: object) -> Algorithm:
+    if isinstance(value, str):
+        return Algorithm(value.lower())
+    if isinstance(value, Mapping) and isinstance(value.get("name"), str):
+        arguments = {str(key): argument for key, argument in value.items() if key != "name"}
+        return Algorithm(value["name"].lower(), arguments)
+    raise InputError(f"must be a name, or a mapping of `name` and arguments, not {value!r}.")
+
+
+def _mapping(example: str) -> Parse:
+    def parse(value: object) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            raise InputError(f"must be a mapping, such as {example}, not {value!r}.")
+        return {str(key): item for key, item in value.items()}
+
+    return parse
+
+
+def _list_of(parse_item: Parse) -> Parse:
+    def parse(value: object) -> tuple[Any, ...]:
+        items = []
+        for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
+            with under(index):
+                items.append(parse_item(item))
+        return tuple(items)
+
+    return parse
+
+
+def _text(value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InputError(f"must be text, not {value!r}.")
+    return text
+
+
+def _keep(value: object) -> Keep:
+    if not isinstance(value, Mapping):
+        return Keep(best=None if value == "all" else _whole(0)(value))
+    for key in value:
+        if key not in Keep.__struct_fields__:
+            raise InputError(unknown("key", str(key), Keep.__struct_fields__), (str(key),))
+    with under("size"):
+        size = parse_size(value["size"]) if "size" in value else None
+    with under("best"):
+        return Keep(_keep(value.get("best", "all" if size else 3)).best, size)
+
+
+def _option(parse: Parse, about: str, default: object = None) -> Any:
+    """In `about`, the word before the colon stands for the value in the command's help."""
+    return field(default=default, metadata={"parse": parse, "about": about})
+
+
+@dataclass(frozen=True)
+class Options:
+    minimize: str | None = _option(_metric, "METRIC: the metric to make small")
+    maximize: str | None = _option(_metric, "METRIC: the metric to make large")
+    score: ScoreMode = _option(
+        _one_of("last", "best", "mean"), "MODE: score by the last, best or mean value", "last"
+    )
+    trials: int | None = _option(_whole(1), "N: trials in the whole sweep")
+    max_steps: int | None = _option(_whole(1), "N: steps of a full training")
+    timeout: float | None = _option(parse_duration, "TIME: running time of this run, as in 2h")
+    trial_timeout: float | None = _option(parse_duration, "TIME: running time of one trial")
+    search: Algorithm = _option(_algorithm, "NAME: how to choose configs", Algorithm("auto"))
+    scheduler: Algorithm = _option(_algorithm, "NAME: how far trials run", Algorithm("auto"))
+    initial: tuple[dict[str, Any], ...] = _option(
+        _list_of(_mapping("{lr: 0.1}")), "CONFIGS: configs to try first", ()
+    )
+    constraints: tuple[str, ...] = _option(_list_of(_text), "LIST: conditions on a config", ())
+    warm_start: str | None = _option(_text, "DIR: an earlier sweep to learn from")
+    seed: int | None = _option(_whole(0), "N: makes the sweep repeat")
+    executor: Algorithm = _option(_algorithm, "NAME: where trials run", Algorithm("local"))
+    workers: int | None = _option(_whole(1), "N: trials at once")
+    resources: dict[str, Any] | None = _option(
+        _mapping("{cpus: 2, gpus: 1}"), "MAPPING: cpus, gpus and memory for each trial"
+    )
+    reuse: bool = _option(_switch, "keep one process for many trials", False)
+    retries: int = _option(_whole(0), "N: further tries after a trial's own error", 0)
+    abort_after: int = _option(_whole(0), "N: give up if the first N trials fail (0: never)", 5)
+    keep: Keep = _option(_keep, "N: checkpoints of ended trials to keep, or all", Keep())
+    path: str | None = _option(_text, "DIR: the sweep's folder")
+    on_change: Literal["error", "continue", "fresh"] = _option(
+        _one_of("error", "continue", "fresh"),
+        "MODE: after an edit to the code: error, continue or fresh",
+        "error",
+    )
+    fresh: bool = _option(_switch, "start anew, and set the old sweep aside", False)
+    retry_failed: bool = _option(_switch, "run the failed trials again", False)
+    quiet: bool = _option(_switch, "show no progress", False)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> "Options":
+        """None leaves an option at its default."""
+        parsers = {option.name: option.metadata["parse"] for option in fields(cls)}
+        values = {}
+        for name, value in given.items():
+            if name not in parsers:
+                raise InputError(unknown("option", name, parsers), (name,))
+            if value is not None:
+                with under(name):
+                    values[name] = parsers[name](value)
+        if "minimize" in values and "maximize" in values:
+            raise InputError("`minimize` is set too. Keep one of them.", ("maximize",))
+        return cls(**values)
+
+    @property
+    def objectives(self) -> tuple[Objective, ...]:
+        if self.minimize:
+            return (Objective(self.minimize, "minimize"),)
+        return (Objective(self.maximize, "maximize"),) if self.maximize else ()

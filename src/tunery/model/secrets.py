@@ -1,0 +1,54 @@
+"""Keeps the values of secret-looking variables and flags out of the record and the logs."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+
+MASK = "[hidden]"
+
+_SECRET_NAME = re.compile(
+    r"(?:^|[_.-])(?:token|secret|password|passwd|credentials?|(?:api|access|account|secret|private)"
+    r"[_-]?key|connection[_-]?string)$|password$|_secret_",
+    re.IGNORECASE,
+)
+# Anything shorter would also match ordinary output.
+_SHORTEST = 8
+
+
+def is_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
+def secrets_in(variables: Mapping[str, str], words: Sequence[str] = ()) -> set[str]:
+    """The secrets among environment variables, and among the flags in a command's words."""
+    pairs = list(variables.items())
+    pairs += [(flag, value) for flag, value in pairwise(words) if flag.startswith("--")]
+    pairs += [(name, value) for name, _, value in (word.partition("=") for word in words)]
+    return {value for name, value in pairs if is_secret(name) and len(value) >= _SHORTEST}
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets = sorted(secrets, key=len, reverse=True)
+        self._encoded = [secret.encode(errors="replace") for secret in self._secrets]
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return text
+
+    def stream(self, data: bytes) -> tuple[bytes, bytes]:
+        """What is safe to write, and an end that may turn out to begin a secret."""
+        for secret in self._encoded:
+            data = data.replace(secret, MASK.encode())
+        cut = min((_partial_start(data, secret) for secret in self._encoded), default=len(data))
+        return data[:cut], data[cut:]
+
+
+def _partial_start(data: bytes, secret: bytes) -> int:
+    start = max(0, len(data) - len(secret) + 1)
+    while (start := data.find(secret[0], start)) != -1:
+        if secret.startswith(data[start:]):
+            return start
+        start += 1
+    return len(data)

@@ -1,0 +1,18 @@
+"""Randomness as a function of the sweep's seed, a purpose and a counter, so that it repeats."""
+
+import struct
+from hashlib import shake_128
+
+
+def derive_seed(seed: int, purpose: str, counter: int) -> int:
+    """A seed of 31 bits, which every library accepts."""
+    return int.from_bytes(_digest(seed, purpose, counter, 4)) >> 1
+
+
+def uniform_point(seed: int, purpose: str, counter: int, dimensions: int) -> list[float]:
+    words = struct.unpack(f"<{dimensions}Q", _digest(seed, purpose, counter, 8 * dimensions))
+    return [(word >> 11) / 2**53 for word in words]
+
+
+def _digest(seed: int, purpose: str, counter: int, length: int) -> bytes:
+    return shake_128(f"{seed}/{purpose}/{counter}".encode()).digest(length)

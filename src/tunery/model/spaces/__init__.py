@@ -1,0 +1,1 @@
+"""Search spaces: the parameters that users write, and the map from points to configs."""

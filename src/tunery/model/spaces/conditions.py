@@ -1,0 +1,88 @@
+"""The tests that make a parameter active or a config allowed, with their names resolved."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tunery.model.configs import config_key
+from tunery.model.errors import InputError, Key
+from tunery.model.spaces.expression import Expression, Inactive, Values, look_up
+from tunery.model.spaces.plain import brief
+from tunery.model.values import Json
+
+
+class Reference(NamedTuple):
+    """A name in full, and the leaf that holds its value: they differ inside a joint choice."""
+
+    name: str
+    leaf: str
+
+
+class OneOf:
+    """Holds where another parameter has one of some values."""
+
+    def __init__(self, other: Reference, options: Sequence[Json]) -> None:
+        self.other = other
+        self.options = options
+        self.needs = frozenset([other.leaf])
+        self._keys = {config_key(option) for option in options}
+
+    def holds(self, values: Values) -> bool:
+        try:
+            return config_key(look_up(values, self.other.name)) in self._keys
+        except Inactive:
+            return False
+
+    def __str__(self) -> str:
+        return f"{self.other.name} is {' or '.join(map(brief, self.options))}"
+
+
+class Present:
+    """Holds where another parameter is active."""
+
+    def __init__(self, other: Reference) -> None:
+        self.other = other
+        self.needs = frozenset([other.leaf])
+
+    def holds(self, values: Values) -> bool:
+        try:
+            look_up(values, self.other.name)
+        except Inactive:
+            return False
+        return True
+
+    def __str__(self) -> str:
+        return f"{self.other.name} is active"
+
+
+class Formula:
+    """Holds where an expression is true, and is `if_inactive` where it names an inactive one."""
+
+    def __init__(
+        self,
+        expression: Expression,
+        references: Mapping[str, Reference],
+        key: Key,
+        *,
+        if_inactive: bool,
+    ) -> None:
+        self.needs = frozenset(reference.leaf for reference in references.values())
+        self._expression = expression
+        self._names = [(written, reference.name) for written, reference in references.items()]
+        self._key = key
+        self._if_inactive = if_inactive
+
+    def holds(self, values: Values) -> bool:
+        try:
+            named = {written: look_up(values, name) for written, name in self._names}
+            return bool(self._expression.evaluate(named))
+        except Inactive:
+            return self._if_inactive
+        except InputError as error:
+            error.key = self._key
+            raise
+
+    def __str__(self) -> str:
+        return self._expression.text
+
+
+Condition = OneOf | Present | Formula

@@ -1,0 +1,251 @@
+"""The values that a single parameter can take, in the form that is quick to draw from."""
+
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from tunery.model.configs import config_key, copied
+from tunery.model.errors import InputError, nearest
+from tunery.model.spaces.expression import Values
+from tunery.model.spaces.parameters import Float, Int, Normal
+from tunery.model.spaces.plain import brief, number, plain, whole_number
+from tunery.model.values import Json
+
+Point = Sequence[float]
+
+# The share of a step that is put down to rounding, so that 0.1 + 0.2 is on a step of 0.1.
+_SLACK = Fraction(1, 10**9)
+_MOST_POINTS_COUNTED = 10_000
+
+
+class Axis(NamedTuple):
+    """A parameter's values in a grid. `size` is None if they are too many to count."""
+
+    size: int | None
+    values: Callable[[], Iterator[Json]]
+
+
+class Scalar(ABC):
+    """The domain of a parameter that has no others inside it."""
+
+    dimensions = 1
+    finite = False
+    needs: frozenset[str] = frozenset()
+
+    def decode(self, point: Point, at: int, values: Values) -> Json:
+        return self.quantile(point[at])
+
+    @abstractmethod
+    def quantile(self, share: float) -> Json:
+        """The value that `share` of all draws come before, for a share in [0, 1)."""
+
+    @abstractmethod
+    def accept(self, given: object) -> Json:
+        """`given` as a draw would give it. Raises `InputError` if it is outside the domain."""
+
+    @abstractmethod
+    def axis(self, every_value: bool) -> Axis:
+        """The values that a grid takes. Raises `InputError` if there is no such list."""
+
+
+class Interval(Scalar):
+    """A `Float` without a step."""
+
+    def __init__(self, parameter: Float) -> None:
+        self.low, self.high = parameter.low, parameter.high
+        self._log, self._count = parameter.log, parameter.count
+        self._start = math.log(self.low) if self._log else self.low
+        self._width = (math.log(self.high) if self._log else self.high) - self._start
+
+    def quantile(self, share: float) -> float:
+        place = self._start + share * self._width
+        return min(max(math.exp(place) if self._log else place, self.low), self.high)
+
+    def accept(self, given: object) -> float:
+        value = float(number(given, "the value"))
+        if not self.low <= value <= self.high:
+            raise _outside(value, self.low, self.high)
+        return value
+
+    def axis(self, every_value: bool) -> Axis:
+        count = self._count
+        if count is None or every_value:
+            raise InputError(
+                "a grid can't take every number in a range. Add `count` (how many points) or "
+                "`step`, or use another search."
+            )
+        low, high = _exact(self.low), _exact(self.high)
+        return Axis(count, lambda: map(float, _spread(low, high, count, self._log)))
+
+
+class Lattice(Scalar):
+    """An `Int`, or a `Float` with a step: `low + k * step` for each k below `size`."""
+
+    finite = True
+
+    def __init__(self, parameter: Float | Int) -> None:
+        self.whole = isinstance(parameter, Int)
+        self._log, self._count = parameter.log, parameter.count
+        self._low, self._step = _exact(parameter.low), _exact(parameter.step or 1)
+        span = _exact(parameter.high) - self._low
+        steps = round(span / self._step)
+        if not self.whole and abs(span / self._step - steps) < _SLACK:
+            self._step = span / steps  # A step of 1/11 is meant to reach the end.
+        self.size = span // self._step + 1
+        # Whole numerators make each value exact, at a fraction of the cost of a Fraction.
+        self._scale = math.lcm(self._low.denominator, self._step.denominator)
+        self._first, self._stride = int(self._low * self._scale), int(self._step * self._scale)
+        self.low, self.high = self._value(0), self._value(self.size - 1)
+        if self._log:
+            self._steps_to_low = float(self._low / self._step)
+            self._log_width = math.log1p(self.size / self._steps_to_low)
+
+    def quantile(self, share: float) -> float:
+        if self._log:  # Each value has the odds of the stretch from it to the next.
+            index = self._steps_to_low * math.expm1(share * self._log_width)
+        else:
+            index = share * self.size
+        return self._value(min(int(index), self.size - 1))
+
+    def accept(self, given: object) -> float:
+        value = whole_number(given, "the value") if self.whole else number(given, "the value")
+        index = round((_exact(value) - self._low) / self._step)
+        if 0 <= index < self.size and self._is_at(index, value):
+            return self._value(index)
+        if not self.low <= value <= self.high:
+            raise _outside(value, self.low, self.high)
+        raise _off_step(value, self._value(index))
+
+    def axis(self, every_value: bool) -> Axis:
+        count = self._count
+        if count is None or every_value or (count >= self.size and not self._log):
+            return Axis(self.size, lambda: map(self._value, range(self.size)))
+
+        def values() -> Iterator[float]:
+            points = _spread(self._low, self._low + (self.size - 1) * self._step, count, self._log)
+            return (self._value(index) for index, _ in groupby(map(self._nearest, points)))
+
+        if not self._log:
+            return Axis(count, values)
+        return Axis(sum(1 for _ in values()) if count <= _MOST_POINTS_COUNTED else None, values)
+
+    def _value(self, index: int) -> float:
+        numerator = self._first + index * self._stride
+        return numerator if self.whole else numerator / self._scale
+
+    def _is_at(self, index: int, value: float) -> bool:
+        return abs(value - self._value(index)) <= (0 if self.whole else self._step * _SLACK)
+
+    def _nearest(self, point: Fraction) -> int:
+        below = self._low // self._step  # Counted from zero, a tie goes to the even number.
+        return round((point - self._low) / self._step + below) - below
+
+
+class Bell(Scalar):
+    """A `Normal`."""
+
+    def __init__(self, parameter: Normal) -> None:
+        from statistics import NormalDist  # Slow to import, and few spaces need it.
+
+        self._curve = NormalDist(parameter.mean, parameter.sd)
+        self._log = parameter.log
+        self._step = _exact(parameter.step) if parameter.step else None
+
+    def quantile(self, share: float) -> float:
+        value = self._curve.inv_cdf(max(share, 2**-53))
+        return self._rounded(math.exp(value) if self._log else value)
+
+    def accept(self, given: object) -> float:
+        value = float(number(given, "the value"))
+        if self._log and value <= 0:
+            raise InputError(f"{value} is not on a log scale. Give a value above 0.")
+        rounded = self._rounded(value)
+        if self._step and abs(value - rounded) > self._step * _SLACK:
+            raise _off_step(value, rounded)
+        return rounded
+
+    def axis(self, every_value: bool) -> Axis:
+        raise InputError(
+            "a normal distribution has no ends, so it has no grid. Use a range with `count` or "
+            "`step`, or another search."
+        )
+
+    def _rounded(self, value: float) -> float:
+        if self._step is None:
+            return value
+        steps = round(Fraction(value) / self._step)
+        return float((max(steps, 1) if self._log else steps) * self._step)
+
+
+class Options(Scalar):
+    """A `Choice` or `Files`."""
+
+    finite = True
+
+    def __init__(self, values: Sequence[Json], weights: Sequence[float] | None = None) -> None:
+        self.values = values
+        self._by_key = {config_key(value): value for value in values}
+        heaviest = max(weights or [1])
+        odds = [weight / heaviest for weight in weights] if weights else [1.0] * len(values)
+        *self._edges, self._total = accumulate(odds)
+
+    def quantile(self, share: float) -> Json:
+        return copied(self.values[bisect_right(self._edges, share * self._total)])
+
+    def accept(self, given: object) -> Json:
+        value = plain(given)
+        if (key := config_key(value)) in self._by_key:
+            return copied(self._by_key[key])
+        texts = [option for option in self.values if isinstance(option, str)]
+        if isinstance(value, str) and (match := nearest(value, texts)):
+            raise InputError(f"{brief(value)} is not among the choices. Did you mean {match!r}?")
+        raise InputError(
+            f"{brief(value)} is not among the choices. Use one of {brief(list(self.values))}."
+        )
+
+    def axis(self, every_value: bool) -> Axis:
+        return Axis(len(self.values), lambda: iter(self.values))
+
+
+class Constant(Options):
+    """A `Value`."""
+
+    dimensions = 0
+
+    def __init__(self, value: Json) -> None:
+        super().__init__([value])
+
+    def decode(self, point: Point, at: int, values: Values) -> Json:
+        return copied(self.values[0])
+
+
+def _exact(value: float) -> Fraction:
+    """The decimal that was written, rather than the binary fraction nearest to it."""
+    return Fraction(repr(value))
+
+
+def _spread(low: Fraction, high: Fraction, count: int, log: bool) -> Iterator[Fraction]:
+    yield low
+    if log:
+        start, gap = math.log(low), (math.log(high) - math.log(low)) / (count - 1)
+        for index in range(1, count - 1):
+            # Twelve digits drop the noise that would make 0.001 into 0.0010000000000000002.
+            point = float(f"{math.exp(start + index * gap):.12g}")
+            yield min(max(Fraction(point), low), high)
+    else:
+        exact_gap = (high - low) / (count - 1)
+        for index in range(1, count - 1):
+            yield low + index * exact_gap
+    yield high
+
+
+def _outside(value: float, low: float, high: float) -> InputError:
+    return InputError(f"{value} is out of range. Give a value from {low} to {high}.")
+
+
+def _off_step(value: float, closest: float) -> InputError:
+    return InputError(f"{value} is between two steps. The nearest value is {closest}.")

@@ -1,0 +1,84 @@
+"""A sweep's settings with every default resolved, as the record keeps them."""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+from tunery.model.values import Config, Json
+
+ScoreMode = Literal["last", "best", "mean"]
+
+
+class Objective(Struct, frozen=True):
+    metric: str
+    goal: Literal["minimize", "maximize"]
+
+    def loss(self, score: float | None) -> float:
+        """Orders scores: lower is better, and no score is worst."""
+        if score is None:
+            return math.inf
+        return score if self.goal == "minimize" else -score
+
+    def score(self, loss: float) -> float:
+        return loss if self.goal == "minimize" else -loss
+
+    def __str__(self) -> str:
+        return f"{self.goal} {self.metric}"
+
+
+class Algorithm(Struct, frozen=True):
+    """A searcher or a scheduler, with all of its arguments."""
+
+    name: str
+    arguments: dict[str, Json] = {}
+    # Chosen by `auto`. A later release may choose otherwise, but a sweep keeps what it began with.
+    automatic: bool = False
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
+        return f"{self.name} ({arguments})" if arguments else self.name
+
+
+class Target(Struct, frozen=True):
+    """What the trials run. Another `name` is another sweep; another `code` is an edit."""
+
+    name: str
+    code: str
+    # Where the target's modules are, relative to the sweep's folder: checkpoints may name them.
+    home: str | None = None
+
+
+class Keep(Struct, frozen=True):
+    """How many checkpoints of ended trials stay, and in how many bytes. None is no limit."""
+
+    best: int | None = 3
+    size: int | None = None
+
+
+class Spec(Struct, frozen=True, kw_only=True):
+    target: Target
+    space: dict[str, Json]
+    paths: tuple[tuple[str, ...], ...]
+    constraints: tuple[str, ...] = ()
+    initial: tuple[Config, ...] = ()
+    objectives: tuple[Objective, ...] = ()
+    score: ScoreMode = "last"
+    search: Algorithm
+    scheduler: Algorithm
+    seed: int
+    trials: int | None = None
+    expected: int | None = None
+    """How many trials there will be, where the budget or the space tells."""
+    max_steps: int | None = None
+    timeout: float | None = None
+    trial_timeout: float | None = None
+    workers: int | None = None
+    resources: dict[str, Json] = {}
+    retries: int = 0
+    abort_after: int = 5
+    keep: Keep = Keep()
+
+    @property
+    def objective(self) -> Objective | None:
+        return self.objectives[0] if self.objectives else None

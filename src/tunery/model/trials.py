@@ -1,0 +1,122 @@
+"""What is known of one trial. The ledger changes it as facts come; all others only read it."""
+
+import math
+from dataclasses import dataclass, field
+
+from tunery.model.facts import Halted, Origin, Status
+from tunery.model.resources import Allocation
+from tunery.model.spec import Objective, ScoreMode
+from tunery.model.values import Config, Json, Metrics, Step
+
+ENDED: frozenset[Status] = frozenset({"completed", "stopped", "failed"})
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A published checkpoint, with what its trial goes back to on resuming from it."""
+
+    path: str
+    writer: int
+    """The trial that saved it."""
+    step: Step
+    size: int
+    metrics: Metrics
+    seconds: float
+
+
+@dataclass(slots=True)
+class Curve:
+    """The objective by step, and its `best` or `mean` kept up to date."""
+
+    objective: Objective
+    mode: ScoreMode
+    values: dict[Step, float] = field(default_factory=dict)
+    _least_loss: float = math.inf
+    _total: float = 0.0
+
+    def add(self, step: Step, value: float) -> None:
+        replaces = step in self.values
+        self.values[step] = value
+        if replaces:
+            self._least_loss, self._total = math.inf, 0.0
+        for counted in self.values.values() if replaces else (value,):
+            self._least_loss = min(self._least_loss, self.objective.loss(as_score(counted)))
+            self._total += counted
+
+    def up_to(self, last_step: Step) -> "Curve":
+        curve = Curve(self.objective, self.mode)
+        for step, value in self.values.items():
+            if step <= last_step:
+                curve.add(step, value)
+        return curve
+
+    @property
+    def score(self) -> float | None:
+        if self.mode == "best":
+            return as_score(self.objective.score(self._least_loss))
+        return as_score(self._total / len(self.values)) if self.values else None
+
+
+def as_score(value: float | None) -> float | None:
+    """NaN and infinity are no score."""
+    return value if value is not None and math.isfinite(value) else None
+
+
+@dataclass(slots=True)
+class TrialState:
+    id: int
+    config: Config
+    seed: int
+    origin: Origin
+    parent: int | None = None
+
+    status: Status = "pending"
+    reason: str = ""
+    error: str = ""
+    notes: dict[str, Json] = field(default_factory=dict)
+
+    step: Step = 0
+    metrics: Metrics = field(default_factory=dict)
+    score: float | None = None
+    curve: Curve | None = None
+    """Kept only where the score needs more than the last value."""
+
+    until: Step | None = None
+    halt: Halted | None = None
+    allocation: Allocation | None = None
+    code: str | None = None
+    starts: tuple[Step | None, ...] = ()
+    """For each attempt, the step of the checkpoint that it began from, if there was one."""
+    launched_at: float = 0.0
+    seconds: float = 0.0
+    """Running time that led to `step`, without the attempt in progress."""
+    failures: int = 0
+    kills: int = 0
+    """Attempts in a row that were killed from outside before they saved anything."""
+
+    held: tuple[Checkpoint, ...] = ()
+    latest: Checkpoint | None = None
+    best: Checkpoint | None = None
+    loaded: Checkpoint | None = None
+    """The one that the running attempt began from."""
+
+    @property
+    def attempts(self) -> int:
+        return len(self.starts)
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The one that goes with the score."""
+        return self.best or self.latest
+
+    def seconds_at(self, now: float) -> float:
+        return self.seconds + (now - self.launched_at if self.status == "running" else 0.0)
+
+
+def standing(trial: TrialState, objective: Objective | None, mode: ScoreMode) -> tuple[float, ...]:
+    """Orders trials, best first. Getting further counts before a score, which may be luck."""
+    loss = objective.loss(trial.score) if objective else 0.0
+    is_out = trial.status == "failed" or loss == math.inf
+    if mode == "best" or trial.status == "completed":
+        return is_out, -math.inf, loss, trial.id
+    return is_out, -trial.step, loss, trial.id

@@ -1,0 +1,87 @@
+"""The messages of one attempt. They are plain data, so any transport can carry them."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class _Message(Struct, tag=True, array_like=True):
+    pass
+
+
+# From the controller
+
+
+class Start(_Message):
+    trial: int
+    attempt: int
+    config: dict[str, Any]
+    seed: int
+    until: int | float | None = None
+    """Steps are granted ahead: the worker waits only at its first report at or past this one."""
+    checkpoint: str | None = None
+    step: int | float = 0
+    score: float | None = None
+    changed: dict[str, Any] = {}
+    cpus: float = 1
+    devices: tuple[str, ...] | None = None
+    time_limit: float | None = None
+
+
+class Continue(_Message):
+    until: int | float | None
+    save: bool = False
+
+
+class Halt(_Message):
+    """End at the next report. The executor kills an attempt that hasn't after `grace` seconds."""
+
+    save: bool
+    grace: float
+
+
+Order = Continue | Halt
+
+
+# From the worker
+
+
+class Progress(_Message):
+    step: int | float
+    metrics: dict[str, Any]
+    resumable: bool = False
+    """Whether the trial could write a checkpoint at this report."""
+
+
+class Published(_Message):
+    """A checkpoint is whole and on disk."""
+
+    step: int | float
+    path: str
+    size: int
+    best: bool = False
+
+
+class Notes(_Message):
+    values: dict[str, Any]
+
+
+class Finished(_Message):
+    """The last message. An executor passes it on once the attempt's processes are gone."""
+
+    kind: Literal["returned", "stopped", "halted", "failed", "killed"]
+    reason: str = ""
+    error: str = ""
+    result: dict[str, Any] | None = None
+
+
+News = Progress | Published | Notes | Finished
+
+
+class Envelope(Struct, array_like=True):
+    """News, numbered within its attempt, so that a transport is free to send it more than once."""
+
+    trial: int
+    attempt: int
+    number: int
+    news: News

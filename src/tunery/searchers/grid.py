@@ -1,0 +1,25 @@
+"""Every cell of the grid, in order."""
+
+from collections.abc import Callable
+
+from tunery.model.facts import Fact
+from tunery.model.interfaces import Suggestion
+from tunery.model.spaces.grid import Grid
+from tunery.model.spaces.space import Space
+from tunery.model.values import Config
+
+
+class GridSearch:
+    """Each controller walks from the first cell and skips what has run, which allows edits."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        self._cells = enumerate(Grid(space))
+
+    def observe(self, fact: Fact) -> None:
+        pass
+
+    def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        for position, config in self._cells:
+            if is_new(config):
+                return Suggestion(config, position)
+        return None

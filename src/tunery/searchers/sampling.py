@@ -1,0 +1,62 @@
+"""Searchers that walk a fixed sequence of points in the unit cube: random and Sobol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+from tunery.model.facts import Created, Fact
+from tunery.model.interfaces import Suggestion
+from tunery.model.seeds import uniform_point
+from tunery.model.spaces.grid import Grid
+from tunery.model.spaces.space import Space
+from tunery.model.values import Config
+from tunery.numerics.sobol import Sobol
+
+_MOST_DRAWS = 20_000
+_MOST_REPEATS = 200
+
+
+class _Sampler(ABC):
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space = space
+        self._seed = seed
+        self._position = 0
+        self._leftovers: Iterator[Config] | None = None
+
+    @abstractmethod
+    def _point(self, position: int) -> list[float]: ...
+
+    def observe(self, fact: Fact) -> None:
+        if isinstance(fact, Created) and fact.position is not None:
+            self._position = fact.position + 1
+
+    def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        if self._leftovers is None:
+            repeats = 0
+            for position in range(self._position, self._position + _MOST_DRAWS):
+                config = self._space.decode(self._point(position))
+                if not self._space.allows(config):
+                    continue
+                if is_new(config):
+                    return Suggestion(config, position)
+                if (repeats := repeats + 1) == _MOST_REPEATS:
+                    break
+            if not (repeats and self._space.finite):
+                return None
+            # Little is left, and only a walk through all of the space is sure to find it.
+            self._leftovers = iter(Grid(self._space, every_value=True))
+        leftover = next(filter(is_new, self._leftovers), None)
+        return None if leftover is None else Suggestion(leftover, self._position)
+
+
+class RandomSearch(_Sampler):
+    def _point(self, position: int) -> list[float]:
+        return uniform_point(self._seed, "random", position, self._space.dimensions)
+
+
+class SobolSearch(_Sampler):
+    def __init__(self, space: Space, seed: int) -> None:
+        super().__init__(space, seed)
+        self._sequence = Sobol(space.dimensions, seed)
+
+    def _point(self, position: int) -> list[float]:
+        return self._sequence.point(position)

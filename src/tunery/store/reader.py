@@ -1,0 +1,88 @@
+"""Reads a record, live or not, without changing it."""
+
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from tunery.model import layout
+from tunery.model.errors import FolderError
+from tunery.model.facts import Fact, Opened, Reported
+from tunery.store import schema
+from tunery.store.lock import is_locked
+
+
+class RecordReader:
+    """It holds no connection between calls, so it never stands in a controller's way."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def replay(self, observe: Callable[[Fact], None], after: int = 0) -> None:
+        """Calls `observe` with each fact but the first `after`."""
+        with self._snapshot() as database:
+            for fact in schema.select_after(database, after):
+                observe(fact)
+
+    def last_opened(self) -> Opened | None:
+        with self._snapshot() as database:
+            return schema.select_last_opened(database)
+
+    def reports(self, trial: int) -> list[Reported]:
+        with self._snapshot() as database:
+            return schema.select_reports(database, trial)
+
+    @contextmanager
+    def _snapshot(self) -> Iterator[sqlite3.Connection]:
+        file = self._folder / layout.RECORD
+        if (self._folder / layout.RECORD_COPY).exists() and is_locked(self._folder):
+            file = self._folder / layout.RECORD_COPY
+        try:
+            with ExitStack() as stack:
+                try:
+                    database = _begin(f"{file.absolute().as_uri()}?mode=ro", stack)
+                except sqlite3.OperationalError:
+                    # After a crash, SQLite has to write in order to read. Let it do so to a copy.
+                    database = _begin(_copy_of(self._folder, stack).as_uri(), stack)
+                self._check_format(database)
+                yield database
+        except (sqlite3.Error, msgspec.DecodeError, ValueError) as error:
+            raise damaged(self._folder, str(error)) from None
+        except OSError as error:
+            raise FolderError(f"can't read {file}: {error.strerror}.") from None
+
+    def _check_format(self, database: sqlite3.Connection) -> None:
+        if database.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
+            raise damaged(self._folder, "it is not a Tunery record")
+        version = database.execute("PRAGMA user_version").fetchone()[0]
+        if version > schema.FORMAT:
+            raise FolderError(
+                f"{self._folder} was written by a newer Tunery (format {version}; this one reads "
+                f"up to {schema.FORMAT}). Upgrade Tunery to open it."
+            )
+
+
+def damaged(folder: Path, cause: str) -> FolderError:
+    return FolderError(
+        f"{folder / layout.RECORD} is damaged: {cause}. Nothing was changed. Restore it from a "
+        "copy, or start anew with `fresh`, which sets the old files aside."
+    )
+
+
+def _begin(uri: str, stack: ExitStack) -> sqlite3.Connection:
+    database = stack.enter_context(closing(sqlite3.connect(uri, uri=True, timeout=60)))
+    database.execute("BEGIN")
+    database.execute("SELECT count(*) FROM sqlite_master").fetchone()
+    return database
+
+
+def _copy_of(folder: Path, stack: ExitStack) -> Path:
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tunery-")))
+    for suffix in ("", "-wal", "-journal"):
+        if not suffix or (folder / f"{layout.RECORD}{suffix}").exists():
+            shutil.copyfile(folder / f"{layout.RECORD}{suffix}", scratch / f"copy{suffix}")
+    return scratch / "copy"

@@ -1,0 +1,108 @@
+"""The record's tables, and how facts become rows of them."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from heapq import merge
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+
+from tunery.model.facts import Fact, Opened, Reported
+
+FORMAT = 1
+"""Raise it, and add a migration, with any change that an older release would misread."""
+APPLICATION_ID = int.from_bytes(b"TUNE")
+
+# Facts and reports share one numbering. Reports are apart because there are many, and a trial's
+# history is read without the rest.
+TABLES = f"""
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE facts (
+    number INTEGER PRIMARY KEY,
+    commit_number INTEGER NOT NULL,
+    body TEXT NOT NULL
+);
+CREATE TABLE reports (
+    number INTEGER PRIMARY KEY,
+    commit_number INTEGER NOT NULL,
+    trial INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    step NUMERIC NOT NULL,
+    time REAL NOT NULL,
+    metrics TEXT NOT NULL
+);
+CREATE INDEX reports_by_trial ON reports (trial);
+"""
+
+
+_encode = msgspec.json.Encoder().encode
+_FACT: "msgspec.json.Decoder[Fact]" = msgspec.json.Decoder(Fact)
+_METRICS = msgspec.json.Decoder(dict[str, Any])
+
+
+def to_json(value: object) -> str:
+    """JSON, with `NaN` and `Infinity` as Python writes them where a value needs that."""
+    text = _encode(value).decode()
+    # msgspec is the faster, but writes those two as null.
+    if "null" in text:
+        return json.dumps(msgspec.to_builtins(value), separators=(",", ":"), ensure_ascii=False)
+    return text
+
+
+def from_json(text: str | bytes, decoder: "msgspec.json.Decoder[Any]") -> Any:
+    try:
+        return decoder.decode(text)
+    except msgspec.DecodeError:
+        return msgspec.convert(json.loads(text), decoder.type)
+
+
+def insert(database: sqlite3.Connection, first: int, commit: int, facts: Sequence[Fact]) -> None:
+    reports, others = [], []
+    for number, fact in enumerate(facts, first):
+        if type(fact) is Reported:
+            metrics = to_json(fact.metrics)
+            reports.append(
+                (number, commit, fact.trial, fact.attempt, fact.step, fact.time, metrics)
+            )
+        else:
+            others.append((number, commit, to_json(fact)))
+    if reports:
+        database.executemany("INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?)", reports)
+    if others:
+        database.executemany("INSERT INTO facts VALUES (?, ?, ?)", others)
+
+
+def select_after(database: sqlite3.Connection, last: int) -> Iterator[Fact]:
+    facts = database.execute("SELECT * FROM facts WHERE number > ? ORDER BY number", (last,))
+    reports = database.execute("SELECT * FROM reports WHERE number > ? ORDER BY number", (last,))
+    for expected, row in enumerate(merge(facts, reports, key=itemgetter(0)), last + 1):
+        if row[0] != expected:
+            raise sqlite3.DatabaseError(f"entry {expected} is missing")
+        yield from_json(row[2], _FACT) if len(row) == 3 else _report(row)
+
+
+def select_reports(database: sqlite3.Connection, trial: int) -> list[Reported]:
+    rows = database.execute("SELECT * FROM reports WHERE trial = ? ORDER BY number", (trial,))
+    return [_report(row) for row in rows]
+
+
+def select_last_opened(database: sqlite3.Connection) -> Opened | None:
+    query = """SELECT body FROM facts WHERE body GLOB '{"fact":"opened"*' ORDER BY number DESC"""
+    row = database.execute(query).fetchone()
+    return from_json(row[0], _FACT) if row else None
+
+
+def select_last(database: sqlite3.Connection) -> tuple[int, int]:
+    """The numbers of the last entry and of its commit."""
+    query = "SELECT number, commit_number FROM {} ORDER BY number DESC LIMIT 1"
+    rows = [database.execute(query.format(table)).fetchone() for table in ("facts", "reports")]
+    last: tuple[int, int] = max(row or (0, 0) for row in rows)
+    return last
+
+
+def _report(row: tuple[Any, ...]) -> Reported:
+    _, _, trial, attempt, step, time, metrics = row
+    return Reported(trial, attempt, step, from_json(metrics, _METRICS), time=time)

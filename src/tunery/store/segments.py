@@ -1,0 +1,61 @@
+"""The record as immutable files, for where a sweep's folder may vanish with its machine.
+
+A segment is a run of commits by one controller. Its name has that controller's epoch, so two that
+both believe they are in charge never write the same name. The later one's first segment begins
+right after the last commit that it accepted, which rules out whatever the earlier one adds.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from tunery.model.errors import FolderError
+from tunery.model.facts import Fact
+from tunery.store import schema
+
+_NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.json")
+
+
+class Segment(NamedTuple):
+    epoch: int
+    first: int
+    last: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.epoch:06}-{self.first:012}-{self.last:012}.json"
+
+
+class _Body(msgspec.Struct):
+    format: int
+    commits: list[list[Fact]]
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+
+def pack(epoch: int, first: int, commits: Sequence[Sequence[Fact]]) -> tuple[Segment, bytes]:
+    body = _Body(schema.FORMAT, [list(facts) for facts in commits])
+    return Segment(epoch, first, first + len(commits) - 1), schema.to_json(body).encode()
+
+
+def unpack(data: bytes) -> list[list[Fact]]:
+    body: _Body = schema.from_json(data, _BODY)
+    if body.format > schema.FORMAT:
+        raise FolderError(f"a segment has format {body.format}. Upgrade Tunery to read it.")
+    return body.commits
+
+
+def accepted(names: Iterable[str]) -> list[Segment]:
+    """The segments that make up the record, in order, up to the first gap."""
+    found = [Segment(*map(int, match.groups())) for match in map(_NAME.fullmatch, names) if match]
+    chain: list[Segment] = []
+    for segment in sorted(found):
+        if chain and segment.epoch > chain[-1].epoch:
+            while chain and chain[-1].last >= segment.first:
+                chain.pop()
+        if segment.first == (chain[-1].last + 1 if chain else 1):
+            chain.append(segment)
+    return chain

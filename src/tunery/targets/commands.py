@@ -1,0 +1,152 @@
+"""A command as the target."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tunery.formats.base_config import BaseConfig
+from tunery.model.commands.command import Command
+from tunery.model.commands.placeholders import CommandLine
+from tunery.model.errors import InputError, under
+from tunery.model.options import Options
+from tunery.model.secrets import Redactor, secrets_in
+from tunery.model.spaces.space import Space
+from tunery.targets.functions import missing_file
+from tunery.targets.prepared import Prepared, own_import_path, short_hash
+from tunery.targets.sources import Sources
+from tunery.worker.commands.runner import CommandRunner
+
+_KEY = ("command",)
+_SCRIPT = re.compile(r"[^-{][^{=\n]*\.(py|sh|bash|R|r|jl|js|mjs|ts|rb|pl|lua|m|jar|ipynb)")
+_INTERPRETER = re.compile(r"(python|pypy)[\d.]*|(ba|da|z)?sh|node|Rscript|julia|ruby|perl|torchrun")
+
+
+def check_command(command: Command, space: Space, options: Options) -> CommandLine:
+    """All that can be checked without the program."""
+    line = CommandLine(command, space.names, space.groups)
+    if options.max_steps is None:
+        for name in sorted(line.uses & {"trial.max_steps", "trial.until"}):
+            raise InputError(f"{{{name}}} would have no value. Set `max_steps`.", _KEY)
+    for name, source in command.metrics.items():
+        if "{" not in source.get("file", "{") and options.workers != 1:
+            raise InputError(
+                "trials that run at once would all write to this file. Have the script write "
+                "under {trial.dir}, or set `workers: 1`.",
+                ("metrics", name, "file"),
+            )
+    return line
+
+
+def prepare_command(command: Command, space: Space, options: Options, directory: Path) -> Prepared:
+    line = check_command(command, space, options)
+    if not command.shell:
+        _check_program(line.words, command, directory)
+    base = None
+    if command.base_config:
+        with under("base_config"):
+            base = BaseConfig.read(directory / os.path.expanduser(command.base_config), space.paths)
+    secrets = secrets_in(command.env, line.words)
+    code = _Code(command, line.words, directory, Redactor(secrets))
+    return Prepared(
+        name=code.name,
+        key=_KEY,
+        code=code.current,
+        runner=lambda scratch: CommandRunner(
+            command,
+            line,
+            space.paths,
+            scratch,
+            reads_output=bool(command.metrics) or not code.calls_report,
+            config_suffix=base.suffix if base else ".json",
+            patch_config=base.patched if base else None,
+        ),
+        import_path=own_import_path(),
+        secrets=secrets,
+    )
+
+
+def _check_program(words: Sequence[str], command: Command, directory: Path) -> None:
+    program = words[0]
+    if "{" in program or "{" in command.env.get("PATH", ""):
+        return
+    if "/" in program:
+        if not (directory / program).is_file():
+            raise InputError(missing_file(directory / program), _KEY)
+        if not os.access(directory / program, os.X_OK):
+            mend = f"Run `chmod +x {program}`, or put its interpreter before it."
+            raise InputError(f"{program} is not executable. {mend}", _KEY)
+    elif not shutil.which(program, path=command.env.get("PATH")):
+        if (directory / program).is_file():
+            mend = f"Write ./{program}, or put its interpreter before it."
+        else:
+            mend = "Install it, activate its environment, or give its full path."
+        raise InputError(f"the program {program!r} is not on PATH. {mend}", _KEY)
+    script = next((word for word in words[1:] if word != "-u"), "")
+    is_interpreted = _INTERPRETER.fullmatch(Path(program).name) and _SCRIPT.fullmatch(script)
+    if is_interpreted and not (directory / script).is_file():
+        raise InputError(missing_file(directory / script), _KEY)
+
+
+class _Code:
+    """A command's settings and scripts. Each attempt reads those anew, so they are watched."""
+
+    def __init__(
+        self, command: Command, words: Sequence[str], directory: Path, redactor: Redactor
+    ) -> None:
+        self._directory = directory
+        self._module = words[words.index("-m") + 1] if "-m" in words[1:-1] else None
+        own = [word for word in words if _SCRIPT.fullmatch(word)]
+        is_interpreter = words and _INTERPRETER.fullmatch(Path(words[0]).name)
+        if words and "/" in words[0] and not is_interpreter:
+            own.insert(0, words[0])
+        self._scripts = [directory / word for word in own if os.path.isfile(directory / word)]
+        if not is_interpreter:
+            self._module = None
+        self.name = (
+            self._scripts[0].name if self._scripts else self._module or Path(*words[:1]).name
+        )
+        # Neither where the files are nor a renewed secret is an edit.
+        arguments = [Path(w).name if w in own else w for w in words[1 if is_interpreter else 0 :]]
+        settings = (command.command if command.shell else arguments, command.args, command.env)
+        self._settings = redactor.text(str((*settings, command.metrics, command.step_metric)))
+        self._base = (directory / command.base_config) if command.base_config else None
+        self._base_text = _contents(self._base) if self._base else b""
+        self._scan()
+
+    def current(self) -> str:
+        if self._stamps != _stamps(self._stamps):
+            self._scan()
+        return self._hash
+
+    def _scan(self) -> None:
+        folders = [*(script.parent for script in self._scripts), self._directory]
+        sources = Sources([str(folder) for folder in folders])
+        scripts = list(self._scripts)
+        if self._module:
+            scripts += filter(None, map(sources.locate, (self._module, f"{self._module}.__main__")))
+        others = [script for script in scripts if script.suffix != ".py"]
+        for script in scripts:
+            if script.suffix == ".py":
+                sources.add_file(script, is_script=True)
+        self.calls_report = sources.calls_report
+        self._stamps = _stamps([*sources.files, *map(str, others)])
+        texts = (self._settings.encode(errors="replace"), self._base_text, sources.fingerprint)
+        self._hash = short_hash(*texts, *map(_contents, others))
+
+
+def _contents(file: Path) -> bytes:
+    with suppress(OSError):
+        return file.read_bytes()
+    return b""
+
+
+def _stamps(files: Iterable[str]) -> dict[str, tuple[int, int] | None]:
+    stamps: dict[str, tuple[int, int] | None] = dict.fromkeys(files)
+    for file in stamps:
+        with suppress(OSError):
+            status = os.stat(file)
+            stamps[file] = status.st_mtime_ns, status.st_size
+    return stamps

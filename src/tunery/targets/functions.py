@@ -1,0 +1,92 @@
+"""A function as the target: a callable, `file.py:name` or `package.module:name`."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from tunery.model.errors import InputError, nearest
+from tunery.targets.fingerprint import Fingerprint
+from tunery.targets.prepared import Prepared, own_import_path, short_hash
+from tunery.targets.shipping import ship
+from tunery.targets.sources import Sources
+from tunery.worker.function import FunctionRunner
+from tunery.worker.loading import Reference
+
+_KEY = ("function",)
+
+
+def prepare_function(target: object, objects: Mapping[str, object], directory: Path) -> Prepared:
+    if isinstance(target, str):
+        target = reference = parse_reference(target, directory)
+        home = Path(reference.file).parent if reference.file else directory
+        import_path = list(dict.fromkeys([str(home), *own_import_path()]))
+        sources = Sources(import_path)
+        _add_reference(reference, sources)
+        name = f"{reference.module}:{reference.name}"
+    elif callable(target):
+        home, import_path = None, own_import_path()
+        sources = Sources(import_path)
+        name = _name_of(target)
+    else:
+        raise InputError(
+            f"the target is a {type(target).__name__}. Give a function, 'file.py:name', "
+            "'package.module:name' or a tn.Command."
+        )
+    fingerprint = Fingerprint(None if isinstance(target, Reference) else target, sources)
+    code = short_hash(fingerprint.digest(), sources.fingerprint)
+    # After the hash: adding a choice is an edit to the space, not to the code.
+    by_value = fingerprint.unimportable | Fingerprint(dict(objects), sources).unimportable
+    return Prepared(
+        name=name,
+        key=_KEY if home else (),
+        code=lambda: code,
+        runner=lambda scratch: FunctionRunner(ship(target, objects, by_value, scratch)),
+        import_path=import_path,
+        home=home,
+        sources=sources.files,
+        libraries=None if sources.sets_environment_first else list(sources.libraries),
+        can_reuse=True,
+    )
+
+
+def parse_reference(text: str, directory: Path) -> Reference:
+    place, _, name = text.rpartition(":")
+    is_file = place.endswith(".py")
+    if not _is_dotted(name) or not (is_file or _is_dotted(place)):
+        raise InputError(
+            f"{text!r} doesn't name a function. Write 'file.py:name' or 'package.module:name'. "
+            "To run a program, use `command` in a file or tn.Command in Python.",
+            _KEY,
+        )
+    if not is_file:
+        return Reference(place, name)
+    file = os.path.abspath(directory / os.path.expanduser(place))
+    return Reference(Path(file).stem.replace(".", "_"), name, file)
+
+
+def missing_file(file: Path) -> str:
+    neighbours = os.listdir(file.parent) if file.parent.is_dir() else []
+    match = nearest(file.name, neighbours)
+    mend = f"Did you mean {match}?" if match else "Check the path."
+    return f"there is no file {file.name} in {file.parent}. {mend}"
+
+
+def _add_reference(reference: Reference, sources: Sources) -> None:
+    if reference.file is None:
+        sources.add_module(reference.module)
+    elif os.path.isfile(reference.file):
+        sources.add_file(Path(reference.file))
+    else:
+        raise InputError(missing_file(Path(reference.file)), _KEY)
+
+
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _name_of(target: object) -> str:
+    while isinstance(target, functools.partial):
+        target = target.func
+    named = target if hasattr(target, "__qualname__") else type(target)
+    return f"{named.__module__}:{named.__qualname__}"

@@ -1,0 +1,174 @@
+"""The user's Python files that a target imports, found by reading them and running none."""
+
+import ast
+import importlib.util
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+from tunery.worker.libraries import is_library
+
+# A large library that is installed from a checkout looks like the user's own code.
+_MOST_FILES = 400
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+class Sources:
+    def __init__(self, import_path: Sequence[str]) -> None:
+        self._import_path = list(import_path)
+        self.files: dict[str, bytes] = {}
+        self.libraries: dict[str, None] = {}
+        """The library modules that those files import, in order."""
+        self.sets_environment_first = False
+        """Some code sets a variable and then imports, so a library must not be loaded before it."""
+        self.calls_report = False
+        self._fingerprints: list[bytes] = []
+        self._unread: deque[tuple[Path, str]] = deque()
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Comments, layout and where the files are don't count."""
+        return b"".join(sorted(self._fingerprints))
+
+    def add_file(self, file: Path, is_script: bool = False) -> None:
+        """Only in a script does the code under `if __name__ == "__main__":` run."""
+        self._read(file, "", is_root=True, is_script=is_script)
+        self._follow()
+
+    def add_module(self, name: str) -> None:
+        self._note_import(name, preload=True)
+        self._follow()
+
+    def locate(self, name: str) -> Path | None:
+        """The user's file that importing `name` would run last."""
+        found = list(self._files_of(name))
+        return found[-1][0] if found and name in (found[-1][1], _module_of(*found[-1])) else None
+
+    def _follow(self) -> None:
+        while self._unread and len(self.files) < _MOST_FILES:
+            self._read(*self._unread.popleft())
+
+    def _read(
+        self, file: Path, package: str, is_root: bool = False, is_script: bool = False
+    ) -> None:
+        if str(file) in self.files:
+            return
+        try:
+            source = self.files[str(file)] = file.read_bytes()
+        except OSError:
+            return
+        if (tree := parse_quietly(source)) is None:
+            self._fingerprints.append(sha256(source).digest())
+            return
+        if not is_script:
+            tree.body = [node for node in tree.body if not _is_main_guard(node)]
+        self._fingerprints.append(sha256(ast.unparse(tree).encode(errors="replace")).digest())
+        scopes = [tree, *(node for node in ast.walk(tree) if isinstance(node, _SCOPES))]
+        for scope in scopes:
+            has_set_environment = False
+            for node in sorted(_own_nodes(scope), key=lambda node: getattr(node, "lineno", 0)):
+                has_set_environment |= _sets_environment(node)
+                for name in _imported_by(node, package):
+                    self.sets_environment_first |= has_set_environment
+                    self._note_import(name, preload=is_root or scope is tree)
+        self.calls_report |= _calls_report(tree)
+
+    def _note_import(self, name: str, preload: bool) -> None:
+        if own := list(self._files_of(name)):
+            self._unread.extend(own)
+        elif preload and (top := self._find_top(name)) and not _is_own(top):
+            self.libraries[name] = None
+
+    def _files_of(self, name: str) -> Iterator[tuple[Path, str]]:
+        """The user's files on the way to module `name`, each with the package that it is in."""
+        spec, (package, *rest) = self._find_top(name), name.split(".")
+        if spec is None or not _is_own(spec):
+            return
+        folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
+        if spec.origin and spec.origin.endswith(".py"):
+            yield Path(spec.origin), package if folders else ""
+        for part in rest:
+            files = (folder / f"{part}.py" for folder in folders)
+            if module := next(filter(Path.is_file, files), None):
+                yield module, package
+                return
+            package, folders = f"{package}.{part}", [folder / part for folder in folders]
+            if init := next(filter(Path.is_file, (f / "__init__.py" for f in folders)), None):
+                yield init, package
+
+    def _find_top(self, name: str) -> ModuleSpec | None:
+        top = name.partition(".")[0]
+        if top not in sys.builtin_module_names and (
+            spec := PathFinder.find_spec(top, self._import_path)
+        ):
+            return spec
+        # Built-in modules, and projects that are installed through an import hook.
+        if top in sys.builtin_module_names or top not in sys.modules:
+            with suppress(ImportError, ValueError):
+                return importlib.util.find_spec(top)
+        return None
+
+
+def parse_quietly(source: bytes) -> ast.Module | None:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        suppress(SyntaxError, ValueError, RecursionError),
+    ):
+        return ast.parse(source)
+    return None
+
+
+def _module_of(file: Path, package: str) -> str:
+    return f"{package}.{file.stem}".removeprefix(".")
+
+
+def _is_own(spec: ModuleSpec) -> bool:
+    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+    return any(place and not is_library(place) for place in places)
+
+
+def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    """What runs when `scope` does: not the bodies of its functions, nor imports for typing."""
+    for node in ast.iter_child_nodes(scope):
+        is_for_typing = isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
+        if not isinstance(node, _SCOPES) and not is_for_typing:
+            yield node
+            yield from _own_nodes(node)
+
+
+def _imported_by(node: ast.AST, package: str) -> list[str]:
+    """Any name after `from ... import` may be a module, so each is given."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        with suppress(ImportError):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            return [base, *(f"{base}.{alias.name}" for alias in node.names if alias.name != "*")]
+    return []
+
+
+def _is_main_guard(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
+def _sets_environment(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        return ast.unparse(node.value).endswith("environ")
+    writers = ("environ.setdefault", "environ.update", "load_dotenv")
+    return isinstance(node, ast.Expr) and ast.unparse(node).partition("(")[0].endswith(writers)
+
+
+def _calls_report(tree: ast.Module) -> bool:
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {f"{a.asname or a.name}.report" for a in node.names if a.name == "tunery"}
+        elif isinstance(node, ast.ImportFrom) and node.module == "tunery":
+            names |= {alias.asname or alias.name for alias in node.names if alias.name == "report"}
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return bool(names) and any(ast.unparse(call.func) in names for call in calls)

@@ -1,0 +1,80 @@
+"""The calls that training code makes. Outside a sweep they are harmless, and load nothing."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunery.model.errors import InputError
+from tunery.worker.context import TrialContext
+
+if TYPE_CHECKING:
+    from tunery.worker.session import Session
+
+_session: "Session | None" = None
+
+
+def enter(session: "Session | None") -> None:
+    global _session
+    _session = session
+
+
+def _current() -> "Session | None":
+    if _session is None and "TUNERY_TRIAL" in os.environ:
+        from tunery.worker.guest import join
+
+        enter(join(os.environ["TUNERY_TRIAL"]))
+    return _session
+
+
+def report(
+    metrics: Mapping[str, Any],
+    step: float | None = None,
+    state: object = None,
+    save: Callable[[Path], object] | None = None,
+) -> None:
+    """Reports a step's metrics. Call it last in each step, when the model is whole.
+
+    `state` is pickled, or `save(folder)` is called, only when a checkpoint is needed. If the
+    trial is to go no further, this raises `TrialExit`.
+    """
+    if session := _current():
+        session.report(metrics, step, state, save)
+
+
+def restore() -> Any:
+    """The `state` that the trial resumes from, or None on a fresh start."""
+    session = _current()
+    return session.restore() if session else None
+
+
+def steps(n: int | None = None) -> Iterator[int]:
+    """The steps still to do: up to `max_steps`, or up to `n` where the sweep sets none."""
+    if session := _current():
+        return session.steps(n)
+    if n is None:
+        raise InputError("outside a sweep, tn.steps() needs a count, as in tn.steps(10).")
+    return iter(range(1, n + 1))
+
+
+def config() -> dict[str, Any]:
+    """The trial's config. Outside a sweep it is empty."""
+    session = _current()
+    return session.config if session else {}
+
+
+def trial() -> TrialContext:
+    """The running trial's id, step, seed, folder and checkpoint."""
+    return TrialContext(_current())
+
+
+def stop(reason: str = "the trial stopped itself") -> None:
+    """Ends the trial as `stopped`, by raising `TrialExit`."""
+    if session := _current():
+        session.stop(reason)
+
+
+def note(**values: Any) -> None:
+    """Attaches JSON values to the trial. They show in `Trial.notes`."""
+    if session := _current():
+        session.note(values)

@@ -1,0 +1,1 @@
+"""Runs attempts of a command, and reads their metrics from what the program writes."""

@@ -1,0 +1,72 @@
+"""A worker's end of one attempt: news goes out, and orders are taken in."""
+
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from tunery.model.errors import InputError
+from tunery.model.units import format_size
+from tunery.model.values import Step
+from tunery.protocol.channel import Channel
+from tunery.protocol.local import Rules, ToWorker
+from tunery.protocol.messages import Continue, Halt, News, Order, Start
+
+_LARGEST_REPORT = 1_000_000
+_encode = msgpack.Encoder().encode
+
+
+def encode_within_limit(report: object) -> bytes:
+    body = _encode(report)
+    if len(body) > _LARGEST_REPORT:
+        raise InputError(
+            f"a report may hold 1 MB, and this one has {format_size(len(body))}. "
+            "Write large values to a file in tn.trial().dir."
+        )
+    return body
+
+
+class Link:
+    def __init__(self, channel: Channel[ToWorker], rules: Rules, start: Start) -> None:
+        self.channel = channel
+        self.rules = rules
+        self.start = start
+        self.until = start.until
+        self.halt: Halt | None = None
+        self.save_asked = False
+        self.relay: Callable[[Order], None] | None = None
+        """Told of each order, where another process has to obey it."""
+
+    def send(self, news: News) -> None:
+        self.channel.send(news)
+
+    def send_limited(self, news: News) -> None:
+        """For news whose size is the user's doing."""
+        self.channel.send_encoded(encode_within_limit(news))
+
+    def is_last(self, step: Step) -> bool:
+        return self.rules.max_steps is not None and step >= self.rules.max_steps
+
+    def await_grant(self, step: Step) -> None:
+        """After a report of the objective: returns once the trial may go on, or must not."""
+        self.take_orders()
+        while self.until is not None and step >= self.until:
+            if self.halt or self.is_last(step):
+                return
+            self.take_orders(wait=True)
+
+    def take_orders(self, wait: bool = False) -> None:
+        channel = self.channel
+        if not channel.inbox:
+            channel.fill(wait)
+        while channel.inbox:
+            order = channel.inbox.popleft()
+            assert isinstance(order, Order), "an attempt starts only when the last one is over"
+            if isinstance(order, Continue):
+                self.until = order.until
+                self.save_asked |= order.save
+            else:
+                self.halt = order
+            if self.relay:
+                self.relay(order)
+        if channel.ended:
+            self.halt = Halt(save=False, grace=0)

@@ -1,0 +1,48 @@
+"""Serves the user's modules as they were when the sweep started.
+
+Each trial imports them anew. Without this, an edit made while a sweep runs would change what its
+later trials do, unnoticed.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+_code: dict[str, CodeType] = {}
+_names: set[str] = set()
+
+
+class PinnedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        return _code.get(self.path) or super().get_code(fullname)
+
+
+class _PinnedFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.rpartition(".")[2] not in _names:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.origin in _code and type(spec.loader) is SourceFileLoader:
+            spec.loader = PinnedLoader(name, spec.origin)
+        return spec
+
+
+def pin(sources: Mapping[str, bytes]) -> None:
+    for path, source in sources.items():
+        # A module that doesn't compile is left to the import that will report it.
+        with suppress(SyntaxError, ValueError):
+            _code[path] = compile(source, path, "exec", dont_inherit=True)
+            file = Path(path)
+            _names.add(file.parent.name if file.stem == "__init__" else file.stem)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder())
+
+
+def pinned_modules() -> list[ModuleType]:
+    loaded = (module for name, module in sys.modules.items() if name.rpartition(".")[2] in _names)
+    return [module for module in loaded if getattr(module, "__file__", None) in _code]

@@ -1,0 +1,126 @@
+"""The life of a worker process: wait for an attempt, run it, and leave or wait for the next."""
+
+import atexit
+import faulthandler
+import io
+import math
+import os
+import pickle
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+from msgspec import msgpack
+
+from tunery.protocol.channel import Channel
+from tunery.protocol.local import SETUP_FILE, TO_WORKER, Check, Imported, Ready, Setup
+from tunery.protocol.messages import Finished, Start
+from tunery.worker.family import adopt_orphans, die_with_parent
+from tunery.worker.libraries import imported_after, preload, use_threads
+from tunery.worker.link import Link
+from tunery.worker.pinned import pin, pinned_modules
+
+
+class Runner(Protocol):
+    def check(self) -> Finished:
+        """Finds out whether attempts could run, without running one."""
+
+    def run(self, link: Link) -> Finished: ...
+
+
+def prepare(scratch: Path) -> tuple[Setup, Runner]:
+    """What the template does once for all its forks, and a spawned worker for itself."""
+    setup = msgpack.decode((scratch / SETUP_FILE).read_bytes(), type=Setup)
+    runner: Runner = pickle.loads(setup.runner)
+    os.chdir(setup.directory)
+    sys.path[:] = setup.import_path
+    del sys.argv[1:]
+    pin(setup.sources)
+    return setup, runner
+
+
+def serve(descriptor: int, setup: Setup, runner: Runner) -> NoReturn:
+    status = 1
+    try:
+        die_with_parent()
+        adopt_orphans()
+        faulthandler.enable()
+        os.set_inheritable(descriptor, False)
+        _serve(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor), setup, runner)
+        _clean_up()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # Tearing down an interpreter takes longer than a short trial does.
+        os._exit(status)
+
+
+def _serve(connection: socket.socket, setup: Setup, runner: Runner) -> None:
+    channel = Channel(connection, TO_WORKER)
+    channel.send(Ready(os.getpid()))
+    while message := channel.receive():
+        known = len(sys.modules)
+        if isinstance(message, Start):
+            _take_resources(message)
+            finished = runner.run(Link(channel, setup.rules, message))
+        elif isinstance(message, Check):
+            finished = runner.check()
+        else:
+            continue  # An order for an attempt that had ended by the time it came.
+        if setup.libraries is not None and (modules := imported_after(known)):
+            channel.send(Imported(modules))
+        _flush(sys.stdout, sys.stderr)
+        channel.send(finished)
+        if not (setup.reuse and isinstance(message, Start) and is_reusable(finished)):
+            return
+
+
+def is_reusable(finished: Finished) -> bool:
+    """After an error, a process may be in any state: a CUDA error, for one, never clears."""
+    return finished.kind not in ("failed", "killed")
+
+
+def _take_resources(start: Start) -> None:
+    use_threads(math.ceil(start.cpus))
+    if start.devices is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.devices)
+
+
+def _clean_up() -> None:
+    """The part of a normal exit that user code counts on: its exit handlers, and its files."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        # Its exit handler would wait for them.
+        for child in multiprocessing.active_children():
+            child.kill()
+    atexit._run_exitfuncs()
+    for module in pinned_modules():
+        _flush(*(value for value in vars(module).values() if isinstance(value, io.IOBase)))
+    _flush(sys.stdout, sys.stderr)
+
+
+def _flush(*files: object) -> None:
+    for file in files:
+        with suppress(Exception):
+            file.flush()  # type: ignore[attr-defined]
+
+
+def python_calling(function: str, *arguments: object) -> list[str]:
+    """The command for a new interpreter that finds Tunery wherever this one did."""
+    module, name = function.rsplit(".", 1)
+    search = os.pathsep.join(filter(os.path.isabs, sys.path))
+    script = (
+        f"import sys; sys.path += sys.argv.pop().split({os.pathsep!r}); "
+        f"from {module} import {name}; {name}(*sys.argv[1:])"
+    )
+    return [sys.executable, "-P", "-c", script, *map(str, arguments), search]
+
+
+def run_spawned(scratch: str, descriptor: str, warmth: str) -> NoReturn:
+    setup, runner = prepare(Path(scratch))
+    if warmth == "warm":
+        preload(setup.libraries or ())
+    serve(int(descriptor), setup, runner)

@@ -1,0 +1,213 @@
+"""One attempt of Python code: its steps, its reports and its checkpoints."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tunery.checkpoints.folders import CANNOT_WRITE, Draft
+from tunery.checkpoints.randomness import restore_generators, write_generators
+from tunery.checkpoints.state import has_state, read_state, write_state
+from tunery.checkpoints.timer import SafetyTimer
+from tunery.model.errors import InputError, TuneryError
+from tunery.model.values import Metrics, Step
+from tunery.protocol.messages import Finished, Notes, Progress, Published
+from tunery.worker.context import TrialExit
+from tunery.worker.link import Link
+from tunery.worker.plain import plain_metrics, plain_text, plain_value
+
+Save = Callable[[Path], object]
+
+
+class Session:
+    def __init__(self, link: Link, config: dict[str, Any], reports: bool = True) -> None:
+        self.start = link.start
+        self.config = config
+        self.folder = Path(link.rules.folder)
+        self.resumable = False
+        self.exit: Finished | None = None
+        """Set once `TrialExit` has been raised, whether or not the code lets it through."""
+
+        self._link = link
+        self._metric = link.rules.metric
+        # Of the processes in a trial, only one speaks for it.
+        self._reporter = os.getpid() if reports else None
+        self._lock = threading.RLock()
+
+        self._step = self.start.step
+        self._scored_step: Step | None = self.start.step if self.start.checkpoint else None
+        self._loop_step: int | None = None
+        self._loop_is_over = False
+        self._best_score = self.start.score
+
+        self._checkpoint = self.folder / self.start.checkpoint if self.start.checkpoint else None
+        self._claimed = False
+        self._unsaved: tuple[object, Save | None] | None = None
+        self._timer = SafetyTimer()
+
+    @property
+    def current_step(self) -> Step:
+        return self._step if self._loop_step is None else self._loop_step
+
+    # Resuming
+
+    def claim_checkpoint(self) -> Path | None:
+        if self._checkpoint and not self._claimed:
+            self._claimed = True
+            restore_generators(self._checkpoint)
+        return self._checkpoint
+
+    def restore(self) -> Any:
+        if self._checkpoint is None or not has_state(self._checkpoint):
+            return None
+        state = read_state(self._checkpoint)
+        self.claim_checkpoint()
+        return state
+
+    def steps(self, n: int | None) -> Iterator[int]:
+        last = self._link.rules.max_steps or n
+        if last is None:
+            raise InputError("tn.steps() has no end. Set `max_steps`, or call tn.steps(10).")
+        return self._loop(last)
+
+    def _loop(self, last: int) -> Iterator[int]:
+        if self._checkpoint and self._step == self.start.step:
+            # Building a model to load the state into has used the generators since.
+            restore_generators(self._checkpoint)
+        try:
+            for self._loop_step in range(math.floor(self._step) + 1, last + 1):  # noqa: B020
+                yield self._loop_step
+            self._loop_is_over = True
+        finally:
+            self._loop_step = None
+
+    # Reporting
+
+    def report(self, metrics: object, step: object, state: object, save: Save | None) -> None:
+        if os.getpid() != self._reporter:
+            return
+        with self._lock:
+            if self.exit:
+                raise TrialExit
+            self._check_claimed()
+            plain = plain_metrics(metrics, self._metric)
+            is_scored = self._metric is None or self._metric in plain
+            self._advance(step, is_scored)
+            if offers := state is not None or save is not None:
+                self._unsaved, self.resumable = (state, save), True
+            self._link.send_limited(Progress(self._step, plain, self.resumable))
+            if is_scored:
+                self._link.await_grant(self._step)
+            else:
+                self._link.take_orders()
+            # Before a step's objective is known, the step may be only half done.
+            is_whole = is_scored or self._scored_step == self._loop_step is not None
+            self._follow_orders(offers and is_whole, is_scored and self._improves(plain))
+
+    def _check_claimed(self) -> None:
+        if self._checkpoint and not self._claimed:
+            call = "tn.restore()" if has_state(self._checkpoint) else "tn.trial().checkpoint"
+            raise InputError(
+                f"the trial resumed at step {self.start.step} but reported without loading its "
+                f"checkpoint. Before the loop, load it from {call} if that is not None."
+            )
+
+    def _advance(self, given: object, is_scored: bool) -> None:
+        if given is not None:
+            step = self._checked_step(given)
+        elif self._loop_step is not None:
+            step = self._loop_step
+        else:
+            step = self._step + (is_scored and not self._loop_is_over)
+        if step > self._step and self._is_at_end:
+            # A loop of the user's own has run past max_steps. Its state has too.
+            self._unsaved = None
+            self._leave(Finished("returned"))
+        self._step = step
+        if is_scored:
+            self._scored_step = step
+
+    @property
+    def _is_at_end(self) -> bool:
+        return self._scored_step is not None and self._link.is_last(self._scored_step)
+
+    def _checked_step(self, given: object) -> Step:
+        step = plain_value(given, "step")
+        if isinstance(step, bool) or not isinstance(step, int | float) or not 0 <= step < math.inf:
+            raise InputError(f"step must be a number from 0 up, not {given!r}.")
+        if step < self._step:
+            raise InputError(
+                f"step {step} was reported after step {self._step}. Steps can't go back: "
+                "loop over tn.steps(), or count on from tn.trial().step."
+            )
+        return step
+
+    def _improves(self, metrics: Metrics) -> bool:
+        rules = self._link.rules
+        if not rules.keeps_best or rules.metric is None:
+            return False
+        value, best = metrics[rules.metric], self._best_score
+        improves = math.isfinite(value) and (
+            best is None or (value > best if rules.maximize else value < best)
+        )
+        if improves:
+            self._best_score = value
+        return improves
+
+    def _follow_orders(self, can_save: bool, improves: bool) -> None:
+        link = self._link
+        halt = link.halt
+        is_stopped = halt is not None and not halt.save
+        is_needed = halt or link.save_asked or self._is_at_end or self._timer.is_due
+        if can_save and (improves or (is_needed and not is_stopped)):
+            self._save(best=improves)
+        # With nothing left but the code after its loop, a trial may as well finish.
+        if is_stopped or (halt and (can_save or not self.resumable) and not self._is_at_end):
+            self._leave(Finished("halted"))
+
+    def note(self, values: dict[str, Any]) -> None:
+        if os.getpid() == self._reporter:
+            with self._lock:
+                self._link.send_limited(Notes(plain_metrics(values, None)))
+
+    # Ending
+
+    def stop(self, reason: str) -> NoReturn:
+        self.keep_last_state()
+        self._leave(Finished("stopped", plain_text(str(reason))[:1000]))
+
+    def keep_last_state(self) -> None:
+        if self.exit is None and os.getpid() == self._reporter:
+            with self._lock:
+                self._save()
+
+    def _leave(self, exit: Finished) -> NoReturn:
+        self.exit = self.exit or exit
+        raise TrialExit
+
+    def _save(self, best: bool = False) -> None:
+        if self._unsaved is None:
+            return
+        with self._timer.saving():
+            path, size = self._write(*self._unsaved)
+        self._unsaved, self._link.save_asked = None, False
+        self._link.send(Published(self._step, path, size, best))
+
+    def _write(self, state: object, save: Save | None) -> tuple[str, int]:
+        draft = None
+        try:
+            draft = Draft(self.folder, self.start.trial, self.start.attempt)
+            if state is not None:
+                write_state(draft.folder, state)
+            if save is not None:
+                save(draft.folder)
+            write_generators(draft.folder)
+            return draft.publish(self._step)
+        except Exception as error:
+            if draft:
+                draft.abandon()
+            is_pickling = save is None and not isinstance(error, OSError)
+            mend = ". Give a `state` that can be pickled, or use `save=`." if is_pickling else ""
+            raise TuneryError(f"{CANNOT_WRITE}: {error}{mend}") from error

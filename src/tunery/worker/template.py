@@ -1,0 +1,146 @@
+"""The template: a process that has imported the libraries, and makes workers by forking itself.
+
+It never runs the user's code, whose open files and generators the forks would share. It is also
+the workers' keeper: it kills what they leave behind, and all of them when the controller goes.
+"""
+
+import atexit
+import gc
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from tunery.protocol.channel import Channel
+from tunery.protocol.local import TO_TEMPLATE, CannotFork, Exited, HoldLock, Imported, NewWorker
+from tunery.worker.family import adopt_orphans, kill_group, kill_strays
+from tunery.worker.libraries import has_threads, holds_cuda, preload
+from tunery.worker.process import prepare, python_calling, serve
+from tunery.worker.signals import SignalPipe
+
+
+class Template:
+    def __init__(self, scratch: Path, descriptor: int, forks: bool) -> None:
+        adopt_orphans()
+        os.set_inheritable(descriptor, False)
+        self._scratch = scratch
+        self._controller = os.getppid()
+        self._channel = Channel(socket.socket(fileno=descriptor), TO_TEMPLATE, takes_files=True)
+        # A batch system signals every process. The workers need their keeper while they save.
+        self._signals = SignalPipe(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        self._setup, self._runner = prepare(scratch)
+        self._environment = dict(os.environ)
+        self._forks = forks
+        self._spawns_warm = True
+        self._locks: list[int] = []
+        self._workers: dict[int, int] = {}
+
+    def run(self) -> None:
+        self._warm(self._setup.libraries or ())
+        poller = select.poll()
+        poller.register(self._channel, select.POLLIN)
+        poller.register(self._signals, select.POLLIN)
+        # The socket stays open if the controller has forked, so look at the parent as well.
+        while not self._channel.ended and os.getppid() == self._controller:
+            for descriptor, _ in poller.poll(1000):
+                if descriptor == self._signals.fileno():
+                    self._signals.take()
+                    self._reap()
+                else:
+                    self._obey()
+
+    def close(self) -> None:
+        for pid in self._workers:
+            kill_group(pid)
+        kill_strays(spared=())
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _obey(self) -> None:
+        self._channel.fill()
+        files = self._channel.files
+        for descriptor in files:
+            os.set_inheritable(descriptor, False)
+        while self._channel.inbox:
+            match self._channel.inbox.popleft():
+                case NewWorker(worker):
+                    self._start(worker, files.popleft(), files.popleft())
+                case HoldLock():
+                    self._locks.append(files.popleft())
+                case Imported(modules):
+                    self._warm(modules)
+
+    def _warm(self, modules: Iterable[str]) -> None:
+        if not self._forks:
+            return
+        preload(modules)
+        if holds_cuda():
+            # A spawned worker must not import them ahead either, before its GPUs are known.
+            self._forks = self._spawns_warm = False
+            self._channel.send(CannotFork("a library starts CUDA when it is imported"))
+        elif has_threads():
+            self._forks = False
+            self._channel.send(CannotFork("a library starts a thread when it is imported"))
+        # A fork whose collector never visits these objects never has to copy them.
+        gc.freeze()
+
+    def _start(self, worker: int, connection: int, output: int) -> None:
+        try:
+            pid = self._fork(connection, output) if self._forks else self._spawn(connection, output)
+        except OSError as error:
+            os.write(output, f"could not start a process: {error.strerror}\n".encode())
+            self._channel.send(Exited(worker, 1))
+        else:
+            self._workers[pid] = worker
+        os.close(connection)
+        os.close(output)
+
+    def _fork(self, connection: int, output: int) -> int:
+        return os.fork() or self._become_worker(connection, output)
+
+    def _become_worker(self, connection: int, output: int) -> NoReturn:
+        os.setpgid(0, 0)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        self._signals.close()
+        self._channel.close()
+        for descriptor in (output, *self._locks, *self._channel.files):
+            os.close(descriptor)
+        # These handlers would remove what the libraries made in the template, and others use.
+        atexit._clear()
+        serve(connection, self._setup, self._runner)
+
+    def _spawn(self, connection: int, output: int) -> int:
+        os.set_inheritable(connection, True)
+        warmth = "warm" if self._spawns_warm else "cold"
+        return os.posix_spawn(
+            sys.executable,
+            python_calling("tunery.worker.process.run_spawned", self._scratch, connection, warmth),
+            self._environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)],
+            setpgroup=0,
+        )
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if (worker := self._workers.pop(pid, None)) is not None:
+                    kill_group(pid)
+                    kill_strays(spared=self._workers)
+                    self._channel.send(Exited(worker, os.waitstatus_to_exitcode(status)))
+
+
+def main(scratch: str, descriptor: str, method: str) -> NoReturn:
+    template = Template(Path(scratch), int(descriptor), forks=method == "fork")
+    try:
+        template.run()
+    finally:
+        template.close()
+    atexit._run_exitfuncs()
+    os._exit(0)

@@ -1,0 +1,83 @@
+"""A user's folder, in which tests write scripts and run real processes."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MARKER = "TUNERY_TEST_PROJECT"
+
+
+def wait_until(condition, timeout=60.0):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+class Project:
+    """Every process that descends from a test carries its marker, so that strays can be found."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.marker = uuid.uuid4().hex
+
+    def __truediv__(self, name):
+        return self.folder / name
+
+    def write(self, name, text):
+        file = self.folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return file
+
+    def lines(self, name):
+        """The whole lines of a file that trials append to, which may not be there yet."""
+        with suppress(FileNotFoundError):
+            return (self.folder / name).read_text().split("\n")[:-1]
+        return []
+
+    def spawn(self, *arguments, env=None, **options):
+        """Starts Python with these arguments, in a session of its own as a shell would."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=self.folder,
+            env={**os.environ, **(env or {})},
+            text=True,
+            start_new_session=True,
+            **(pipes | options),
+        )
+
+    def python(self, *arguments, status=0, **options):
+        process = self.spawn(*arguments, **options)
+        out, err = process.communicate(timeout=120)
+        assert process.returncode == status, f"exit status {process.returncode}\n{out}\n{err}"
+        return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+    def spawn_tunery(self, *arguments, **options):
+        return self.spawn("-P", "-m", "tunery", *arguments, **options)
+
+    def tunery(self, *arguments, **options):
+        return self.python("-P", "-m", "tunery", *arguments, **options)
+
+    def tunery_json(self, *arguments):
+        return json.loads(self.tunery(*arguments, "--json").stdout)
+
+    def processes(self):
+        """Those that the test has started, however indirectly, and that are still alive."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.pid != os.getpid() and process.environ().get(MARKER) == self.marker:
+                    found.append(process)
+        return found
