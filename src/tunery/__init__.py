@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tunery.api.entry import load, run, start
+    from tunery.api.entry import load, run, simulate, start
     from tunery.api.sweep import Sweep
     from tunery.api.trial import Trial
     from tunery.model.commands.command import Command
@@ -39,6 +39,7 @@ __all__ = [
     "restore",
     "run",
     "share",
+    "simulate",
     "start",
     "steps",
     "stop",
@@ -47,7 +48,7 @@ __all__ = [
 
 # Each name loads its module when first used, so a training script pays only for the calls it makes.
 _HOMES = {
-    "api.entry": ("load", "run", "start"),
+    "api.entry": ("load", "run", "simulate", "start"),
     "api.sweep": ("Sweep",),
     "api.trial": ("Trial",),
     "model.commands.command": ("Command",),

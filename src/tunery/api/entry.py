@@ -1,10 +1,13 @@
-"""`tn.run`, `tn.start` and `tn.load`."""
+"""`tn.run`, `tn.start`, `tn.load` and `tn.simulate`."""
 
+import math
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +55,41 @@ def load(path: str | os.PathLike[str]) -> Sweep:
     from tunery.api.recorded import Recorded
 
     return Sweep(Recorded(absolute(path)))
+
+
+def simulate(
+    curve: Callable[[dict[str, Any]], Iterable[tuple[float, Mapping[str, Any]]]],
+    space: Mapping[str, Any],
+    *,
+    checkpoints: bool = True,
+    restart_seconds: float = 0,
+    **options: Any,
+) -> Sweep:
+    """Runs a sweep in virtual time, to try settings out before paying for them.
+
+    Args:
+        curve: For a config, gives each step's length in seconds and its metrics.
+        space: As for `run`.
+        checkpoints: Whether trials can save, and so be paused.
+        restart_seconds: What it costs a trial to resume.
+        options: As for `run`. There is one worker unless `workers` is given, and nothing is
+            written unless `path` is.
+    """
+    from tunery.api.plan import Plan
+    from tunery.api.simulation import Simulated
+    from tunery.api.verdict import raise_if_failed
+    from tunery.model.options import Options
+
+    if not callable(curve):
+        raise InputError(f"must be a function of the config, not {curve!r:.60}.", ("curve",))
+    if not isinstance(restart_seconds, Real) or not 0 <= restart_seconds < math.inf:
+        raise InputError(f"must be 0 or more, not {restart_seconds!r}.", ("restart_seconds",))
+    parsed = Options.parse(options)
+    plan = Plan(space, replace(parsed, workers=parsed.workers or 1), Path.cwd())
+    folder = absolute(parsed.path) if parsed.path else None
+    simulated = Simulated(curve, plan, folder, checkpoints, float(restart_seconds))
+    raise_if_failed(simulated)
+    return Sweep(simulated)
 
 
 def begin(target: object, plan: "Plan") -> "Running":

@@ -11,7 +11,7 @@ from tunery.model.errors import FolderError
 from tunery.model.facts import Reported
 from tunery.store.folder import check_whole, has_record
 from tunery.store.lock import is_locked
-from tunery.store.reader import RecordReader, damaged
+from tunery.store.reader import RecordReader
 
 
 class Recorded:
@@ -46,10 +46,7 @@ class Recorded:
     def _catch_up(self) -> None:
         # In this order, so that a sweep which ends in between is not taken to have crashed.
         self.is_live = is_locked(self.folder)
-        try:
-            self._reader.replay(self._ledger.apply, after=self._ledger.size)
-        except (LookupError, AttributeError, TypeError):
-            raise damaged(self.folder, f"entry {self._ledger.size} fits no earlier one") from None
+        self._reader.replay(self._ledger.apply, after=self._ledger.size)
 
 
 def _no_sweep(folder: Path) -> str:

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from tunery.api.launch import Launch
 from tunery.api.plan import Plan
+from tunery.api.sites import LocalSite
 from tunery.controller.loop import SAVE_GRACE
 from tunery.core.ledger import Ledger
 from tunery.model.errors import InputError, SweepError
@@ -33,8 +34,8 @@ class Running:
         # Running, so that a cancelled `await` can't cancel it.
         self.done.set_running_or_notify_cancel()
         with ExitStack() as cleanup:
-            launch = Launch(plan, target, folder, cleanup, self.notices.append)
-            self._controller = launch.controller()
+            site = LocalSite(plan, target, folder, self.notices.append)
+            self._controller = Launch(plan, site, cleanup).in_folder(folder, self.notices.append)
             self._engine = self._controller.engine
             self.ended_before = len(self._engine.ledger.endings)
             self._cleanup = cleanup.pop_all()

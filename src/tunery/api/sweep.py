@@ -28,7 +28,8 @@ class Sweep:
         self._trials_version: tuple[int, bool] | None = None
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Path | None:
+        """The sweep's folder. Only a simulation may have none."""
         return self._source.folder
 
     @property
@@ -92,7 +93,7 @@ class Sweep:
     def __await__(self) -> Generator[Any, None, "Sweep"]:
         import asyncio
 
-        from tunery.api.waiting import raise_if_failed
+        from tunery.api.verdict import raise_if_failed
 
         running = self._own()
         yield from asyncio.wrap_future(running.done).__await__()

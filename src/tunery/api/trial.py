@@ -1,5 +1,6 @@
 """One trial, as users see it."""
 
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -21,7 +22,7 @@ class Source(Protocol):
     """Where a sweep's state comes from: its controller, or its folder."""
 
     @property
-    def folder(self) -> Path: ...
+    def folder(self) -> Path | None: ...
 
     @property
     def objects(self) -> Mapping[str, object]: ...
@@ -72,7 +73,8 @@ class Trial:
             return None
         with self._source.reading() as ledger:
             home = ledger.spec.target.home
-        extra = [str((self._source.folder / home).resolve())] if home else []
+        folder = self._source.folder
+        extra = [os.path.normpath(folder / home)] if folder and home else []
         sys.path += extra
         try:
             return read_state(self.checkpoint)
@@ -88,6 +90,7 @@ class Trial:
 
 def snapshot(state: TrialState, ledger: Ledger, source: Source) -> Trial:
     status, reason = status_of(state, ledger, source.is_live)
+    folder, checkpoint = source.folder, state.checkpoint
     return Trial(
         id=state.id,
         status=status,
@@ -99,6 +102,6 @@ def snapshot(state: TrialState, ledger: Ledger, source: Source) -> Trial:
         parent=state.parent,
         attempts=state.attempts,
         notes=copied(state.notes),
-        checkpoint=source.folder / state.checkpoint.path if state.checkpoint else None,
+        checkpoint=folder / checkpoint.path if folder and checkpoint else None,
         _source=source,
     )

@@ -7,15 +7,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from types import TracebackType
 
-from tunery.analysis.failures import causes
 from tunery.api.running import Running
-from tunery.core.appearance import has_succeeded
+from tunery.api.verdict import raise_if_failed
 from tunery.display.progress import open_progress
 from tunery.display.summary import Advice, summary
 from tunery.display.text import short_path, write
-from tunery.model import layout
-from tunery.model.errors import SweepError
-from tunery.model.units import counted
 
 _FRAME = 0.2
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
@@ -68,22 +64,6 @@ def wait_in_python(running: Running) -> None:
         raise _without_traceback(KeyboardInterrupt())
     if interruption:
         raise SystemExit(128 + interruption)
-
-
-def raise_if_failed(running: Running) -> None:
-    with running.reading() as ledger:
-        found = causes(ledger.trials)
-        is_aborted = ledger.closed is not None and ledger.closed.ending == "aborted"
-        if not found or (has_succeeded(ledger) and not is_aborted):
-            return
-        first = ledger.trial(min(cause.trials[0] for cause in found))
-        failed = counted(ledger.counts["failed"], "trial")
-    lines = [f"no trial succeeded: {failed} failed. The first was trial {first.id}: {first.reason}"]
-    if first.error.strip():
-        lines += ["", first.error.rstrip(), ""]
-    if (log := running.folder / layout.log_of(first.id)).exists():
-        lines.append(f"Its output is in {short_path(log)}.")
-    raise SweepError("\n".join(lines).rstrip())
 
 
 @contextmanager

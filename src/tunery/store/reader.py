@@ -25,8 +25,11 @@ class RecordReader:
     def replay(self, observe: Callable[[Fact], None], after: int = 0) -> None:
         """Calls `observe` with each fact but the first `after`."""
         with self._snapshot() as database:
-            for fact in schema.select_after(database, after):
-                observe(fact)
+            for number, fact in enumerate(schema.select_after(database, after), after + 1):
+                try:
+                    observe(fact)
+                except (LookupError, AttributeError):
+                    raise damaged(self._folder, f"entry {number} fits no earlier one") from None
 
     def last_opened(self) -> Opened | None:
         with self._snapshot() as database:

@@ -1,0 +1,82 @@
+"""A sweep in virtual time, under the real controller."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tunery.api.launch import Launch
+from tunery.api.plan import Plan
+from tunery.api.sites import rules_of
+from tunery.controller.ports import Checkpoints, Executor
+from tunery.core.ledger import Ledger
+from tunery.executors.simulated import Curve, SimulatedExecutor
+from tunery.model.configs import revive
+from tunery.model.facts import Reported
+from tunery.model.resources import Capacity
+from tunery.model.spec import Target
+from tunery.store.memory import MemoryRecord
+from tunery.store.reader import RecordReader
+
+# Only `workers` limits a simulation.
+_AMPLE = Capacity(cpus=1e6, memory=2**60, devices=tuple(map(str, range(1024))))
+
+
+class SimulatedSite:
+    target = Target("a simulation", code="")
+
+    def __init__(self, executor: SimulatedExecutor, capacity: Capacity = _AMPLE) -> None:
+        self._executor = executor
+        self.capacity = capacity
+
+    def code(self) -> str:
+        return self.target.code
+
+    def start(self, cleanup: ExitStack) -> Executor:
+        return self._executor
+
+    def check(self) -> None:
+        pass
+
+    def hold(self, lock: int) -> None:
+        pass
+
+    def checkpoints(self, ledger: Ledger) -> Checkpoints:
+        self._executor.saved.update(ledger.holders)
+        return self._executor
+
+
+class Simulated:
+    """Making one runs it."""
+
+    is_live = False
+
+    def __init__(
+        self, curve: Curve, plan: Plan, folder: Path | None, checkpoints: bool, restart: float
+    ) -> None:
+        self.folder = folder
+        self.objects: Mapping[str, object] = plan.space.objects
+        executor = SimulatedExecutor(
+            lambda config: curve(revive(config, self.objects)),
+            rules_of(plan, folder),
+            checkpoints,
+            restart,
+        )
+        memory = MemoryRecord()
+        self._record = RecordReader(folder) if folder else memory
+        with ExitStack() as cleanup:
+            launch = Launch(plan, SimulatedSite(executor), cleanup)
+            controller = launch.in_folder(folder, _ignore) if folder else launch.on_record(memory)
+            controller.run()
+        self._ledger = controller.engine.ledger
+        self.now = self._ledger.time
+
+    @contextmanager
+    def reading(self) -> Iterator[Ledger]:
+        yield self._ledger
+
+    def reports(self, trial: int) -> list[Reported]:
+        return self._record.reports(trial)
+
+
+def _ignore(notice: str) -> None:
+    pass

@@ -1,0 +1,111 @@
+import math
+
+import pytest
+
+import tunery as tn
+from tunery.model import facts
+from tunery.schedulers.asha import quantile, rungs
+
+from support.chaos import Faults, World
+
+
+def flat(config):
+    return [(1, {"score": config["score"] if config["score"] != "nan" else math.nan})] * 100
+
+
+def in_order(scores, **options):
+    options = {"maximize": "score", "max_steps": 9, "scheduler": "asha"} | options
+    return tn.simulate(flat, {"score": scores}, search="grid", **options).trials
+
+
+@pytest.mark.parametrize(
+    ("first", "factor", "max_steps", "expected"),
+    [
+        (1, 4, 100, [1, 4, 16, 64]),
+        (1, 3, 244, [1, 3, 9, 27, 81, 243]),
+        (1, 3, 243, [1, 3, 9, 27, 81]),
+        (5, 2, 21, [5, 10, 20]),
+        (1, 1.5, 6, [1, 2, 3, 5]),
+        (1, 3, 1, []),
+    ],
+)
+def test_rungs(first, factor, max_steps, expected):
+    assert rungs(first, factor, max_steps) == expected
+
+
+def test_the_cut_off_is_interpolated():
+    assert quantile([-4, -3, -2, -1], 1 / 4) == -3.25
+
+
+@pytest.mark.parametrize(("score", "status"), [(3.25, "completed"), (3.24, "stopped")])
+def test_only_a_score_strictly_past_the_cut_off_is_stopped(score, status):
+    trials = in_order([1, 2, 3, 4, score], scheduler={"name": "asha", "reduction_factor": 4})
+    assert [trial.status for trial in trials] == ["completed"] * 4 + [status]
+
+
+def test_the_reason_gives_the_figures():
+    trials = in_order([0.62, 0.91], maximize=None, minimize="score")
+    assert trials[1].reason == "score 0.91 at step 1 was outside the best third (cut-off 0.62)"
+
+
+def test_nan_is_stopped_even_as_the_first_arrival_and_ranks_worst():
+    trials = in_order(["nan", -5])
+    assert [(t.status, t.step, t.score) for t in trials] == [
+        ("stopped", 1, None),
+        ("completed", 9, -5),
+    ]
+
+
+def test_nothing_is_stopped_within_the_grace_period():
+    trials = in_order([2, 1], scheduler={"name": "asha", "grace_period": 4})
+    assert [trial.step for trial in trials] == [9, 4]
+
+
+def test_a_sparse_objective_is_judged_when_it_comes():
+    def curve(config):
+        return [(1, {"score": config["x"]} if step % 4 == 0 else {"n": 1}) for step in range(1, 13)]
+
+    options = {"maximize": "score", "max_steps": 12, "scheduler": "asha", "search": "grid"}
+    assert [trial.step for trial in tn.simulate(curve, {"x": [2, 1]}, **options).trials] == [12, 4]
+
+
+@pytest.mark.parametrize(
+    ("options", "stops"),
+    [
+        ({"max_steps": 9, "maximize": "score"}, True),
+        ({"max_steps": 9, "maximize": "score", "search": "grid"}, False),
+        ({"max_steps": 9}, False),
+        ({"maximize": "score"}, False),
+    ],
+)
+def test_auto_stops_early_only_where_it_can(options, stops):
+    sweep = tn.simulate(flat, {"score": tn.Int(1, 12)}, seed=1, **options)
+    assert any(trial.status == "stopped" for trial in sweep.trials) == stops
+
+
+@pytest.mark.parametrize(
+    ("options", "mend"),
+    [
+        ({"max_steps": None}, "Set `max_steps`"),
+        ({"maximize": None}, "Set `minimize` or `maximize`"),
+        ({"scheduler": {"name": "asha", "grace_periods": 2}}, "Did you mean 'grace_period'"),
+        ({"scheduler": {"name": "asha", "reduction_factor": 1}}, "reduction_factor: 1 won't do"),
+        ({"scheduler": "ash"}, "Did you mean 'asha'"),
+    ],
+)
+def test_what_cannot_work_is_refused(options, mend):
+    with pytest.raises(tn.TuneryError, match=mend):
+        in_order([1, 2], **options)
+
+
+def test_crashes_leave_the_rungs_intact():
+    def outcomes(faults):
+        options = {"maximize": "score", "max_steps": 27, "trials": 40, "workers": 1}
+        world = World(flat, {"score": tn.Float(0, 1)}, options, faults)
+        trials = world.run().ledger.trials
+        arrivals = [(f.trial, f.step) for f in world.facts if isinstance(f, facts.Reached)]
+        return world.crashes, [(t.config, t.status, t.step) for t in trials], arrivals
+
+    crashes, *crashed = outcomes(Faults(crash=0.05))
+    assert crashes > 10
+    assert crashed == list(outcomes(Faults())[1:])
