@@ -17,6 +17,14 @@ def seed_generators(seed: int) -> None:
         torch.manual_seed(seed)
 
 
+def name_of_generator(obj: object) -> str | None:
+    """`module:name`, if the object is one of the global generators."""
+    for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
+        if module in sys.modules and getattr(sys.modules[module], name) is obj:
+            return f"{module}:{name}"
+    return None
+
+
 def write_generators(folder: Path) -> None:
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):

@@ -3,25 +3,30 @@
 The file as a whole won't do: it also holds the call to `tn.run`, whose `trials` may be raised.
 """
 
-import ast
 import dis
 import functools
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from tunery.targets.sources import Sources, parse_quietly
+from tunery.targets.assignments import assignments_in, derivation
+from tunery.targets.references import (
+    Definition,
+    closure_of,
+    definitions_in,
+    globals_of,
+    instructions,
+)
+from tunery.targets.sources import Sources
 from tunery.worker.libraries import is_library
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 # Anything longer is data.
 _MOST_ITEMS = 1000
-_NOT_CODE = frozenset({"__doc__", "__module__", "__firstlineno__", "__slotnames__"})
+_NOT_CODE = frozenset({"__doc__", "__file__", "__module__", "__firstlineno__", "__slotnames__"})
 
 
 class Fingerprint:
@@ -45,7 +50,7 @@ class Fingerprint:
         if type(obj) in _SCALARS:
             if with_values:
                 self._feed(obj)
-        elif id(obj) not in self._seen or type(obj) is tuple:
+        elif id(obj) not in self._seen or type(obj) in (tuple, frozenset, CodeType):
             self._seen[id(obj)] = obj
             for part in self._parts(obj):
                 self._visit(part, with_values or isinstance(obj, FunctionType | type | CodeType))
@@ -56,19 +61,20 @@ class Fingerprint:
         elif isinstance(obj, FunctionType | type):
             yield from self._definition(obj)
         elif isinstance(obj, CodeType):
-            yield from (obj.co_code, obj.co_names, obj.co_consts)
-        elif isinstance(obj, functools.partial):
-            yield from (obj.func, obj.args, obj.keywords)
-        elif isinstance(obj, MethodType):
-            yield from (obj.__func__, obj.__self__)
-        elif isinstance(obj, staticmethod | classmethod | property):
-            yield obj.fget if isinstance(obj, property) else obj.__func__
-        elif type(obj) in (list, tuple, dict, set, frozenset):
-            yield from _items(obj)
+            yield from _operations(obj)
+        elif (wrapped := _wrapped_by(obj)) is not None:
+            yield from wrapped
+        elif type(obj) in (list, tuple, dict) and len(obj) <= _MOST_ITEMS:
+            yield from obj.items() if isinstance(obj, dict) else obj
+        elif type(obj) in (set, frozenset) and len(obj) <= _MOST_ITEMS:
+            yield from sorted((item for item in obj if type(item) in _SCALARS), key=repr)
+            yield from _own_code_in(obj)
         else:
             yield type(obj)
-            with suppress(TypeError):
-                yield vars(obj).get("__wrapped__") if _is_from_library(type(obj)) else vars(obj)
+            if hasattr(obj, "__dict__") and not _is_from_library(type(obj)):
+                yield vars(obj)
+            else:
+                yield from _own_code_in(obj)
 
     def _definition(self, obj: FunctionType | type) -> Iterator[object]:
         yield obj.__qualname__
@@ -80,28 +86,36 @@ class Fingerprint:
             yield obj.__bases__
             yield [value for name, value in vars(obj).items() if name not in _NOT_CODE]
             return
-        yield from (obj.__code__, obj.__defaults__, obj.__kwdefaults__)
-        for cell in obj.__closure__ or ():
-            with suppress(ValueError):
-                yield cell.cell_contents
+        yield from (obj.__code__, obj.__defaults__, obj.__kwdefaults__, *closure_of(obj).values())
         self._visit_globals(obj)
+        self._visit_imports(obj)
 
     def _visit_globals(self, function: FunctionType) -> None:
-        instructions = list(_instructions(function.__code__))
-        assignments = _assignments(function.__globals__.get("__file__"))
-        has_used_environment = False
-        for instruction in instructions:
-            name = instruction.argval
-            has_used_environment |= name == "environ"
-            if instruction.opname == "IMPORT_NAME" and name:
-                self._sources.add_module(name)
-                self._sources.sets_environment_first |= has_used_environment
-            elif (
-                instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name in function.__globals__
-            ):
+        assignments = assignments_in(function.__globals__.get("__file__"))
+        for name, value in globals_of(function).items():
+            if name not in _NOT_CODE:
                 # Where a script computes a value, from its arguments say, the code is what counts.
-                self._feed(*_definition_of(name, assignments))
-                self._visit(function.__globals__[name], with_values=name not in assignments)
+                self._feed(*derivation(name, assignments))
+                self._visit(value, with_values=name not in assignments)
+
+    def _visit_imports(self, function: FunctionType) -> None:
+        """The modules that a function imports, or reaches as attributes of their packages."""
+        variables = globals_of(function) | closure_of(function)
+        imported, reached, has_used_environment = "", None, False
+        for instruction in instructions(function.__code__):
+            kind, name = instruction.opname, instruction.argval
+            has_used_environment |= instruction.opcode in dis.hasname and name == "environ"
+            if kind == "IMPORT_NAME" and (imported := name):
+                self._sources.add_module(imported)
+                self._sources.sets_environment_first |= has_used_environment
+            elif kind == "IMPORT_FROM" and imported:
+                self._sources.add_module(f"{imported}.{name}")
+            elif kind in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+                reached = variables.get(name)
+            elif kind in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(reached, ModuleType):
+                reached = vars(reached).get(name)
+                if isinstance(reached, ModuleType):
+                    self._visit(reached)
 
     def _is_importable(self, module: ModuleType) -> bool:
         name, file = module.__name__, getattr(module, "__file__", None)
@@ -116,59 +130,42 @@ class Fingerprint:
         return True
 
 
+def _operations(code: CodeType) -> Iterator[object]:
+    """Constants go by value, not by index: a docstring is one more, which nothing loads."""
+    for instruction in dis.get_instructions(code):
+        yield instruction.opname
+        if instruction.opcode in dis.hasconst:
+            yield code.co_consts[instruction.arg or 0]
+        else:
+            yield instruction.argval if instruction.opcode in dis.hasname else instruction.arg
+
+
+def _own_code_in(data: object) -> list[Definition]:
+    """Data doesn't count, but a layer or a transformer of the user's inside it does."""
+    found = definitions_in(data)
+    own = [obj for obj in found if isinstance(obj, ModuleType) or not _is_from_library(obj)]
+    return sorted(own, key=lambda obj: obj.__name__)
+
+
+def _wrapped_by(obj: object) -> tuple[object, ...] | None:
+    if isinstance(obj, functools.partial):
+        return obj.func, obj.args, obj.keywords
+    if isinstance(obj, MethodType):
+        return obj.__func__, obj.__self__
+    if isinstance(obj, property):
+        return obj.fget, obj.fset
+    if isinstance(obj, functools.cached_property):
+        return (obj.func,)
+    if isinstance(obj, staticmethod | classmethod):
+        return (obj.__func__,)
+    if callable(obj) and (wrapped := getattr(obj, "__dict__", {}).get("__wrapped__")):
+        return type(obj), wrapped
+    return None
+
+
 def _is_from_library(obj: FunctionType | type) -> bool:
     module = sys.modules.get(obj.__module__)
     file = getattr(module, "__file__", None)
     if isinstance(obj, FunctionType) and obj.__closure__:
         return False  # A decorator's wrapper, which holds the user's function.
     return is_library(file) if file else obj.__module__ in sys.builtin_module_names
-
-
-def _items(container: Any) -> list[object]:
-    if len(container) > _MOST_ITEMS:
-        return []
-    if isinstance(container, set | frozenset):
-        return sorted((item for item in container if type(item) in _SCALARS), key=repr)
-    return list(container.items() if isinstance(container, dict) else container)
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
-def _assignments(file: str | None) -> dict[str, list[ast.expr]]:
-    """What each name is assigned at the top level of a script."""
-    with suppress(OSError, TypeError):
-        return _assignments_in(Path(file).read_bytes())  # type: ignore[arg-type]
-    return {}
-
-
-@functools.lru_cache(maxsize=8)
-def _assignments_in(source: bytes) -> dict[str, list[ast.expr]]:
-    found = defaultdict(list)
-    pending: list[ast.AST] = [parse_quietly(source) or ast.Pass()]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                for name in _names_in(target):
-                    found[name].append(node.value)
-        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            pending += ast.iter_child_nodes(node)
-    return dict(found)
-
-
-def _definition_of(name: str, assignments: dict[str, list[ast.expr]]) -> Iterator[str]:
-    """The expressions that lead to a name's value."""
-    names = [name]
-    for current in names:
-        for value in assignments.get(current, ()):
-            yield ast.unparse(value)
-            names += [other for other in _names_in(value) if other not in names]
-
-
-def _names_in(node: ast.AST) -> list[str]:
-    return list(dict.fromkeys(part.id for part in ast.walk(node) if isinstance(part, ast.Name)))

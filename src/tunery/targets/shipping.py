@@ -1,18 +1,27 @@
 """Pickles a function for the workers. What the user's script defines goes by value."""
 
 import functools
-import inspect
 import io
+import linecache
+import marshal
+import os
+import pkgutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from tunery.checkpoints.randomness import name_of_generator
 from tunery.model.errors import InputError
+from tunery.targets.references import closure_of, globals_of
+from tunery.worker.loading import rebuild_cached, rebuild_code
 from tunery.worker.sharing import Shared, spill
+
+_Cached = functools._lru_cache_wrapper
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -26,10 +35,31 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, Shared) and self._scratch:
             self._shared += 1
             return spill(obj, self._scratch / f"shared-{self._shared}.pkl")
-        is_in_script = isinstance(obj, type | FunctionType) and obj.__module__ == "__main__"
-        if is_in_script and obj.__qualname__.isidentifier():
-            self.definitions[obj.__qualname__] = obj
-        return super().reducer_override(obj)
+        if isinstance(obj, type | FunctionType | _Cached) and obj.__module__ == "__main__":
+            self._define(obj.__qualname__, obj)
+        return _reduce(obj) or super().reducer_override(obj)
+
+    def _define(self, name: str, obj: object) -> None:
+        # A decorator's wrapper and the function inside it have one name.
+        is_current = vars(sys.modules["__main__"]).get(name) is obj
+        if name.isidentifier() and (is_current or name not in self.definitions):
+            self.definitions[name] = obj
+
+
+def _reduce(obj: Any) -> tuple[Any, ...] | None:
+    """For what cloudpickle can't send, or sends in a form that would not do."""
+    if isinstance(obj, CodeType):
+        # It would drop the file's name, which tracebacks and inspect.getsource need.
+        cell = [] if os.path.isfile(obj.co_filename) else linecache.getlines(obj.co_filename)
+        return rebuild_code, (marshal.dumps(obj), cell)
+    if isinstance(obj, _Cached) and (obj.__module__ == "__main__" or "<" in obj.__reduce__()):
+        return rebuild_cached, (obj.__wrapped__, obj.cache_parameters())
+    if type(obj) is functools.cached_property:
+        return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+    if name := name_of_generator(obj):
+        # With a copy, as `from random import random` would give, all trials would draw alike.
+        return pkgutil.resolve_name, (name,)
+    return None
 
 
 def ship(
@@ -39,7 +69,8 @@ def ship(
     file = io.BytesIO()
     pickler = _Pickler(file, scratch)
     with ExitStack() as stack:
-        for module in by_value:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for module in (module for module in by_value if module.__name__ not in registered):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
@@ -73,10 +104,9 @@ def _explain(roots: Iterable[object], error: Exception) -> str:
 
 def _parts(obj: Any) -> Iterator[tuple[str, object]]:
     if isinstance(obj, FunctionType):
-        with suppress(ValueError):
-            variables = inspect.getclosurevars(obj)
-            yield from {**variables.nonlocals, **variables.globals}.items()
-        yield from ((name, p.default) for name, p in inspect.signature(obj).parameters.items())
+        yield from (closure_of(obj) | globals_of(obj) | (obj.__kwdefaults__ or {})).items()
+        parameters = obj.__code__.co_varnames[: obj.__code__.co_argcount]
+        yield from zip(reversed(parameters), reversed(obj.__defaults__ or ()), strict=False)
     elif isinstance(obj, functools.partial):
         yield from {"func": obj.func, "args": obj.args, **obj.keywords}.items()
     elif isinstance(obj, MethodType):
@@ -84,8 +114,12 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
     elif isinstance(obj, dict | list | tuple):
         items = obj.items() if isinstance(obj, dict) else enumerate(obj)
         yield from ((f"[{key!r}]", item) for key, item in items)
+    elif isinstance(obj, type):
+        own = vars(obj).items()
+        yield from ((f".{key}", part) for key, part in own if key[:2] != "__" or callable(part))
     elif hasattr(obj, "__dict__"):
-        yield from ((f".{name}", value) for name, value in vars(obj).items() if name[:2] != "__")
+        yield from ((f".{name}", value) for name, value in vars(obj).items())
+        yield type(obj).__name__, type(obj)
 
 
 def _pickles(obj: object) -> bool:

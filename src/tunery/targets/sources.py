@@ -32,7 +32,7 @@ class Sources:
 
     @property
     def fingerprint(self) -> bytes:
-        """Comments, layout and where the files are don't count."""
+        """Comments, docstrings, layout and where the files are don't count."""
         return b"".join(sorted(self._fingerprints))
 
     def add_file(self, file: Path, is_script: bool = False) -> None:
@@ -67,6 +67,7 @@ class Sources:
             return
         if not is_script:
             tree.body = [node for node in tree.body if not _is_main_guard(node)]
+        _drop_docstrings(tree)
         self._fingerprints.append(sha256(ast.unparse(tree).encode(errors="replace")).digest())
         scopes = [tree, *(node for node in ast.walk(tree) if isinstance(node, _SCOPES))]
         for scope in scopes:
@@ -108,9 +109,10 @@ class Sources:
         ):
             return spec
         # Built-in modules, and projects that are installed through an import hook.
-        if top in sys.builtin_module_names or top not in sys.modules:
+        for finder in sys.meta_path:
             with suppress(ImportError, ValueError):
-                return importlib.util.find_spec(top)
+                if finder is not PathFinder and (spec := finder.find_spec(top, None)):
+                    return spec
         return None
 
 
@@ -150,6 +152,13 @@ def _imported_by(node: ast.AST, package: str) -> list[str]:
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             return [base, *(f"{base}.{alias.name}" for alias in node.names if alias.name != "*")]
     return []
+
+
+def _drop_docstrings(tree: ast.Module) -> None:
+    holders = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+    for node in ast.walk(tree):
+        if isinstance(node, holders) and ast.get_docstring(node, clean=False) is not None:
+            del node.body[0]
 
 
 def _is_main_guard(node: ast.AST) -> bool:

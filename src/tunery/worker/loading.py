@@ -1,14 +1,17 @@
 """Brings the user's function into a worker, by its name or from its pickle."""
 
+import functools
 import importlib
 import importlib.util
 import io
+import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from tunery.model.errors import InputError, unknown
@@ -42,6 +45,18 @@ def load(shipped: bytes) -> tuple[Function, dict[str, object]]:
         return _resolve(target) if isinstance(target, Reference) else target, objects
     finally:
         is_loading = False
+
+
+def rebuild_code(marshalled: bytes, cell: list[str]) -> CodeType:
+    """`cell` is the source of code that has no file, for tracebacks to show."""
+    code: CodeType = marshal.loads(marshalled)
+    if cell:
+        linecache.cache[code.co_filename] = (0, None, cell, code.co_filename)
+    return code
+
+
+def rebuild_cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _resolve(reference: Reference) -> Any:
