@@ -13,7 +13,7 @@ from tunery.checkpoints.state import has_state, read_state, write_state
 from tunery.checkpoints.timer import SafetyTimer
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.values import Metrics, Step
-from tunery.protocol.messages import Finished, Notes, Progress, Published
+from tunery.protocol.messages import Finished, Halt, Notes, Progress, Published
 from tunery.worker.context import TrialExit
 from tunery.worker.link import Link
 from tunery.worker.plain import plain_metrics, plain_text, plain_value
@@ -39,8 +39,9 @@ class Session:
         self._step = self.start.step
         self._scored_step: Step | None = self.start.step if self.start.checkpoint else None
         self._loop_step: int | None = None
-        self._loop_is_over = False
+        self._loop_end: int | None = None
         self._best_score = self.start.score
+        self._unsaved_best_step: Step | None = None
 
         self._checkpoint = self.folder / self.start.checkpoint if self.start.checkpoint else None
         self._claimed = False
@@ -70,6 +71,8 @@ class Session:
         last = self._link.rules.max_steps or n
         if last is None:
             raise InputError("tn.steps() has no end. Set `max_steps`, or call tn.steps(10).")
+        if not hasattr(last, "__index__"):
+            raise InputError(f"tn.steps() needs a whole number, not {last!r}.")
         return self._loop(last)
 
     def _loop(self, last: int) -> Iterator[int]:
@@ -79,7 +82,7 @@ class Session:
         try:
             for self._loop_step in range(math.floor(self._step) + 1, last + 1):  # noqa: B020
                 yield self._loop_step
-            self._loop_is_over = True
+            self._loop_end = last
         finally:
             self._loop_step = None
 
@@ -96,15 +99,18 @@ class Session:
             is_scored = self._metric is None or self._metric in plain
             self._advance(step, is_scored)
             if offers := state is not None or save is not None:
+                if save is not None and not callable(save):
+                    raise InputError(f"`save` must be a function of a folder, not {save!r:.60}.")
                 self._unsaved, self.resumable = (state, save), True
             self._link.send_limited(Progress(self._step, plain, self.resumable))
             if is_scored:
+                self._note_if_best(plain)
                 self._link.await_grant(self._step)
             else:
                 self._link.take_orders()
             # Before a step's objective is known, the step may be only half done.
             is_whole = is_scored or self._scored_step == self._loop_step is not None
-            self._follow_orders(offers and is_whole, is_scored and self._improves(plain))
+            self._follow_orders(can_save=offers and is_whole)
 
     def _check_claimed(self) -> None:
         if self._checkpoint and not self._claimed:
@@ -119,9 +125,13 @@ class Session:
             step = self._checked_step(given)
         elif self._loop_step is not None:
             step = self._loop_step
+        elif self._loop_end is None:
+            step = self._step + is_scored
         else:
-            step = self._step + (is_scored and not self._loop_is_over)
-        if step > self._step and self._is_at_end:
+            # A final evaluation after the loop must not run the trial past max_steps.
+            advances = is_scored and self._link.rules.max_steps is None
+            step = max(self._step + advances, self._loop_end)
+        if step > self._step and self.is_at_end:
             # A loop of the user's own has run past max_steps. Its state has too.
             self._unsaved = None
             self._leave(Finished("returned"))
@@ -130,7 +140,7 @@ class Session:
             self._scored_step = step
 
     @property
-    def _is_at_end(self) -> bool:
+    def is_at_end(self) -> bool:
         return self._scored_step is not None and self._link.is_last(self._scored_step)
 
     def _checked_step(self, given: object) -> Step:
@@ -144,27 +154,28 @@ class Session:
             )
         return step
 
-    def _improves(self, metrics: Metrics) -> bool:
+    def _note_if_best(self, metrics: Metrics) -> None:
         rules = self._link.rules
         if not rules.keeps_best or rules.metric is None:
-            return False
+            return
         value, best = metrics[rules.metric], self._best_score
-        improves = math.isfinite(value) and (
+        if math.isfinite(value) and (
             best is None or (value > best if rules.maximize else value < best)
-        )
-        if improves:
-            self._best_score = value
-        return improves
+        ):
+            self._best_score, self._unsaved_best_step = value, self._step
 
-    def _follow_orders(self, can_save: bool, improves: bool) -> None:
+    def _follow_orders(self, can_save: bool) -> None:
         link = self._link
         halt = link.halt
         is_stopped = halt is not None and not halt.save
-        is_needed = halt or link.save_asked or self._is_at_end or self._timer.is_due
-        if can_save and (improves or (is_needed and not is_stopped)):
-            self._save(best=improves)
+        is_needed = halt or link.save_asked or self.is_at_end or self._timer.is_due
+        if can_save and self._unsaved_best_step == self._step:
+            self._save(best=True)
+            self._unsaved_best_step = None
+        elif can_save and is_needed and not is_stopped:
+            self._save()
         # With nothing left but the code after its loop, a trial may as well finish.
-        if is_stopped or (halt and (can_save or not self.resumable) and not self._is_at_end):
+        if is_stopped or (halt and (can_save or not self.resumable) and not self.is_at_end):
             self._leave(Finished("halted"))
 
     def note(self, values: dict[str, Any]) -> None:
@@ -177,6 +188,12 @@ class Session:
     def stop(self, reason: str) -> NoReturn:
         self.keep_last_state()
         self._leave(Finished("stopped", plain_text(str(reason))[:1000]))
+
+    def halt_to_save(self) -> bool:
+        """Has the next report save and leave. False if the trial has offered nothing to save."""
+        if self.resumable:
+            self._link.halt = Halt(save=True, grace=0)
+        return self.resumable
 
     def keep_last_state(self) -> None:
         if self.exit is None and os.getpid() == self._reporter:
