@@ -4,13 +4,18 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
+from tunery.model.values import Json
+
 MASK = "[hidden]"
 
 _SECRET_NAME = re.compile(
     r"(?:^|[_.-])(?:token|secret|password|passwd|credentials?|(?:api|access|account|secret|private)"
-    r"[_-]?key|connection[_-]?string)$|password$|_secret_",
+    r"[_-]?key|connection[_-]?string)$|password$|(?:^|_)secret_"
+    # In capitals these name a variable. As flags, such as --sort_key, they are seldom secret.
+    r"|(?-i:_(?:KEY|PASS|PWD|PAT))$",
     re.IGNORECASE,
 )
+_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 # Anything shorter would also match ordinary output.
 _SHORTEST = 8
 
@@ -24,7 +29,10 @@ def secrets_in(variables: Mapping[str, str], words: Sequence[str] = ()) -> set[s
     pairs = list(variables.items())
     pairs += [(flag, value) for flag, value in pairwise(words) if flag.startswith("--")]
     pairs += [(name, value) for name, _, value in (word.partition("=") for word in words)]
-    return {value for name, value in pairs if is_secret(name) and len(value) >= _SHORTEST}
+    found = [value for name, value in pairs if is_secret(name)]
+    for text in (*variables.values(), *words):
+        found += _PASSWORD_IN_URL.findall(text)
+    return {value for value in found if len(value) >= _SHORTEST}
 
 
 class Redactor:
@@ -36,6 +44,13 @@ class Redactor:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return text
+
+    def value(self, value: Json) -> Json:
+        if isinstance(value, dict):
+            return {key: self.value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
 
     def stream(self, data: bytes) -> tuple[bytes, bytes]:
         """What is safe to write, and an end that may turn out to begin a secret."""

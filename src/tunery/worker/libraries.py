@@ -26,12 +26,16 @@ def is_library(path: str) -> bool:
 
 def preload(modules: Iterable[str]) -> None:
     for name in modules:
-        # What fails here fails again in the trial that needs it, where the error is shown.
-        with suppress(Exception, SystemExit):
-            importlib.import_module(name)
+        _try_import(name)
     # numpy loads this lazily, and a trial's seed only reaches what is loaded.
     if "numpy" in sys.modules:
-        importlib.import_module("numpy.random")
+        _try_import("numpy.random")
+
+
+def _try_import(name: str) -> None:
+    # What fails here fails again in the trial that needs it, where the error is shown.
+    with suppress(Exception, SystemExit):
+        importlib.import_module(name)
 
 
 def imported_after(count: int) -> list[str]:

@@ -93,10 +93,14 @@ def _take_resources(start: Start) -> None:
 def _clean_up() -> None:
     """The part of a normal exit that user code counts on: its exit handlers, and its files."""
     if multiprocessing := sys.modules.get("multiprocessing"):
-        # Its exit handler would wait for them.
+        # Its exit handler would wait for these. A pool's workers are daemons, which it ends itself.
         for child in multiprocessing.active_children():
-            child.kill()
+            if not child.daemon:
+                child.kill()
     atexit._run_exitfuncs()
+    if utilities := sys.modules.get("multiprocessing.util"):
+        # The fork has dropped this handler, which removes temporary folders and semaphores.
+        utilities._exit_function()
     for module in pinned_modules():
         _flush(*(value for value in vars(module).values() if isinstance(value, io.IOBase)))
     _flush(sys.stdout, sys.stderr)
@@ -119,7 +123,10 @@ def python_calling(function: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-c", script, *map(str, arguments), search]
 
 
-def run_spawned(scratch: str, descriptor: str, warmth: str) -> NoReturn:
+def run_spawned(scratch: str, descriptor: str, template: str, warmth: str) -> NoReturn:
+    die_with_parent()
+    if os.getppid() != int(template):
+        os._exit(1)  # It died while this interpreter started, and the attempt has gone elsewhere.
     setup, runner = prepare(Path(scratch))
     if warmth == "warm":
         preload(setup.libraries or ())

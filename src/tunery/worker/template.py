@@ -118,9 +118,10 @@ class Template:
     def _spawn(self, connection: int, output: int) -> int:
         os.set_inheritable(connection, True)
         warmth = "warm" if self._spawns_warm else "cold"
+        arguments = (self._scratch, connection, os.getpid(), warmth)
         return os.posix_spawn(
             sys.executable,
-            python_calling("tunery.worker.process.run_spawned", self._scratch, connection, warmth),
+            python_calling("tunery.worker.process.run_spawned", *arguments),
             self._environment,
             file_actions=[(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)],
             setpgroup=0,

@@ -32,7 +32,7 @@ from tunery.protocol.local import (
     Ready,
     Setup,
 )
-from tunery.protocol.messages import Envelope, Finished, Halt, Order, Start
+from tunery.protocol.messages import Envelope, Finished, Halt, Notes, Order, Start
 from tunery.worker.family import kill_group
 from tunery.worker.process import is_reusable
 
@@ -192,15 +192,22 @@ class LocalExecutor:
                 self._learn(message.modules)
             elif attempt is None:
                 continue
+            elif isinstance(message, Notes):
+                self._outbox.append(attempt.wrap(Notes(self._redactor.value(message.values))))
             elif not isinstance(message, Finished):
                 self._outbox.append(attempt.wrap(message))
-            elif self._setup.reuse and worker.has_run and is_reusable(message):
-                self._finish(worker, message)
-                self._idle.append(worker)
             else:
-                attempt.finished, attempt.deadline = message, math.inf
-                attempt.end_within(_LINGER, message)
+                self._on_finished(worker, attempt, message)
         return had_any
+
+    def _on_finished(self, worker: WorkerHandle, attempt: Attempt, finished: Finished) -> None:
+        stays = self._setup.reuse and worker.has_run and is_reusable(finished)
+        if stays and not attempt.was_killed:
+            self._finish(worker, finished)
+            self._idle.append(worker)
+        else:
+            attempt.finished, attempt.deadline = finished, math.inf
+            attempt.end_within(_LINGER, finished)
 
     def _on_exit(self, worker: WorkerHandle, status: int) -> None:
         while worker.attempt and self._on_messages(worker):
@@ -264,8 +271,7 @@ class LocalExecutor:
 
     def _replace_template(self) -> None:
         self._ignore(self._template.channel.fileno())
-        last_words = self._template.last_words()
-        status = self._template.close()
+        status, last_words = self._template.close()
         for worker in list(self._workers.values()):
             if worker.pid is not None:
                 kill_group(worker.pid)

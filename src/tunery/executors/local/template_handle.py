@@ -4,6 +4,8 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from tunery.protocol.channel import Channel
@@ -20,39 +22,38 @@ def forking_is_allowed() -> bool:
 
 class TemplateHandle:
     def __init__(self, scratch: Path, forks: bool) -> None:
-        self._output = scratch / "template.log"
+        # Not in `scratch`, which a template removes as it leaves.
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._last_words = ""
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, FROM_TEMPLATE)
         method = "fork" if forks else "spawn"
-        with theirs, self._output.open("wb") as output:
+        with theirs:
             self._process = subprocess.Popen(
                 python_calling("tunery.worker.template.main", scratch, theirs.fileno(), method),
                 stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                stdout=self._output,
+                stderr=self._output,
                 env=_environment(),
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C is for the controller, which then asks the trials to save.
                 start_new_session=True,
             )
 
-    def last_words(self) -> str:
-        try:
-            return self._output.read_text(errors="replace")[-2000:].strip()
-        except OSError:
-            return ""
-
-    def close(self) -> int:
-        """Has it kill the workers and leave. Returns its exit status."""
+    def close(self) -> tuple[int, str]:
+        """Has it kill the workers and leave. Returns its exit status and its last words."""
         self.channel.hang_up()
-        try:
-            return self._process.wait(_EXIT_WAIT)
-        except subprocess.TimeoutExpired:
-            return self.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT)
+        self.kill()
+        if not self._output.closed:
+            with self._output as output:
+                output.seek(0)
+                self._last_words = output.read()[-2000:].decode(errors="replace").strip()
+        return self._process.wait(), self._last_words
 
-    def kill(self) -> int:
+    def kill(self) -> None:
         self._process.kill()
-        return self._process.wait()
 
 
 def _environment() -> dict[str, str]:
