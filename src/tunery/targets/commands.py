@@ -10,9 +10,10 @@ from pathlib import Path
 from tunery.formats.base_config import BaseConfig
 from tunery.model.commands.command import Command
 from tunery.model.commands.placeholders import CommandLine
+from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
-from tunery.model.secrets import Redactor, secrets_in
+from tunery.model.secrets import Redactor
 from tunery.model.spaces.space import Space
 from tunery.targets.functions import missing_file
 from tunery.targets.prepared import Prepared, own_import_path, short_hash
@@ -20,13 +21,16 @@ from tunery.targets.sources import Sources
 from tunery.worker.commands.runner import CommandRunner
 
 _KEY = ("command",)
-_SCRIPT = re.compile(r"[^-{][^{=\n]*\.(py|sh|bash|R|r|jl|js|mjs|ts|rb|pl|lua|m|jar|ipynb)")
+_SCRIPT = re.compile(r"[^-{][^{=\n]*\.(py|sh|bash|R|r|jl|js|mjs|ts|rb|pl|lua|awk|php|m|jar|ipynb)")
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*|(ba|da|z)?sh|node|Rscript|julia|ruby|perl|torchrun")
 
 
 def check_command(command: Command, space: Space, options: Options) -> CommandLine:
     """All that can be checked without the program."""
     line = CommandLine(command, space.names, space.groups)
+    # Only a value shows whether a format such as {lr:d} suits its parameter.
+    if space.allows(sample := space.complete({}, [0.5] * space.dimensions)):
+        line.render(flatten(sample, space.paths), {"dir": "."})
     if options.max_steps is None:
         for name in sorted(line.uses & {"trial.max_steps", "trial.until"}):
             raise InputError(f"{{{name}}} would have no value. Set `max_steps`.", _KEY)
@@ -40,16 +44,19 @@ def check_command(command: Command, space: Space, options: Options) -> CommandLi
     return line
 
 
+def read_base_config(command: Command, space: Space, directory: Path) -> BaseConfig | None:
+    if command.base_config is None:
+        return None
+    with under("base_config"):
+        return BaseConfig.read(directory / os.path.expanduser(command.base_config), space.paths)
+
+
 def prepare_command(command: Command, space: Space, options: Options, directory: Path) -> Prepared:
     line = check_command(command, space, options)
     if not command.shell:
         _check_program(line.words, command, directory)
-    base = None
-    if command.base_config:
-        with under("base_config"):
-            base = BaseConfig.read(directory / os.path.expanduser(command.base_config), space.paths)
-    secrets = secrets_in(command.env, line.words)
-    code = _Code(command, line.words, directory, Redactor(secrets))
+    base = read_base_config(command, space, directory)
+    code = _Code(command, line, directory, base)
     return Prepared(
         name=code.name,
         key=_KEY,
@@ -64,7 +71,7 @@ def prepare_command(command: Command, space: Space, options: Options, directory:
             patch_config=base.patched if base else None,
         ),
         import_path=own_import_path(),
-        secrets=secrets,
+        secrets=line.secrets,
     )
 
 
@@ -94,26 +101,27 @@ class _Code:
     """A command's settings and scripts. Each attempt reads those anew, so they are watched."""
 
     def __init__(
-        self, command: Command, words: Sequence[str], directory: Path, redactor: Redactor
+        self, command: Command, line: CommandLine, directory: Path, base: BaseConfig | None
     ) -> None:
+        words = line.words
+        is_interpreted = bool(words and _INTERPRETER.fullmatch(Path(words[0]).name))
+        named = [word for word in words if _SCRIPT.fullmatch(word)]
+        if words and "/" in words[0] and not is_interpreted:
+            named.insert(0, words[0])
+        own = [word for word in named if os.path.isfile(directory / word)]
+
         self._directory = directory
-        self._module = words[words.index("-m") + 1] if "-m" in words[1:-1] else None
-        own = [word for word in words if _SCRIPT.fullmatch(word)]
-        is_interpreter = words and _INTERPRETER.fullmatch(Path(words[0]).name)
-        if words and "/" in words[0] and not is_interpreter:
-            own.insert(0, words[0])
-        self._scripts = [directory / word for word in own if os.path.isfile(directory / word)]
-        if not is_interpreter:
-            self._module = None
-        self.name = (
-            self._scripts[0].name if self._scripts else self._module or Path(*words[:1]).name
-        )
+        self._scripts = [directory / word for word in own]
+        runs_module = is_interpreted and "-m" in words[1:-1]
+        self._module = words[words.index("-m") + 1] if runs_module else None
+        self.name = Path(own[0]).name if own else self._module or Path(*words[:1]).name
+
         # Neither where the files are nor a renewed secret is an edit.
-        arguments = [Path(w).name if w in own else w for w in words[1 if is_interpreter else 0 :]]
+        arguments = [Path(w).name if w in own else w for w in words[1 if is_interpreted else 0 :]]
         settings = (command.command if command.shell else arguments, command.args, command.env)
+        redactor = Redactor(line.secrets)
         self._settings = redactor.text(str((*settings, command.metrics, command.step_metric)))
-        self._base = (directory / command.base_config) if command.base_config else None
-        self._base_text = _contents(self._base) if self._base else b""
+        self._base_text = _contents(base.path) if base else b""
         self._scan()
 
     def current(self) -> str:

@@ -9,6 +9,7 @@ from tunery.model.commands.command import Command
 from tunery.model.commands.programs import ARGS, PlainProgram, ShellProgram
 from tunery.model.commands.words import split_words
 from tunery.model.errors import InputError, under
+from tunery.model.secrets import secrets_in
 from tunery.model.values import Json
 
 _TRIAL_FIELDS = ("id", "dir", "seed", "max_steps", "port", "config", "until", "save", "load")
@@ -36,6 +37,8 @@ class CommandLine:
     """The names of the placeholders in the command, in `env` and in the metrics' files."""
     words: tuple[str, ...]
     """The words, unquoted but not filled. For a shell, each program followed by its arguments."""
+    secrets: set[str]
+    """The values of secret-looking variables and flags."""
 
     def __init__(self, command: Command, names: Sequence[str], groups: Sequence[str] = ()) -> None:
         self._style = command.args
@@ -54,6 +57,7 @@ class CommandLine:
         forms = (*self._program.forms, *self._env.values(), *self._files.values())
         self.uses = frozenset(each.name for form in forms for each in form.placeholders)
         self.words = tuple(map(str, self._program.words))
+        self.secrets = secrets_in(command.env, [str(form) for form in self._program.forms])
         _check_companions(command, self.uses)
 
     def render(self, values: Mapping[str, Json], trial: Mapping[str, object]) -> Invocation:
@@ -177,6 +181,12 @@ def _check_companions(command: Command, uses: frozenset[str]) -> None:
     if command.checkpoints and not loads:
         raise InputError(
             f"the command is never told which checkpoint to go on from. {add_load}.",
+            ("checkpoints",),
+        )
+    if command.checkpoints and "trial.save" in uses:
+        raise InputError(
+            "the command saves to {trial.save} as well. Remove `checkpoints`, or have the script "
+            "save in {trial.dir} instead.",
             ("checkpoints",),
         )
     if "trial.save" in uses and not loads:
