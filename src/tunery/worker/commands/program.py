@@ -1,9 +1,11 @@
 """The user's program as a process: its start, its output and its exit."""
 
 import os
+import re
 import signal
 import subprocess
 import termios
+import textwrap
 import tty
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,23 +13,29 @@ from pathlib import PurePath
 
 from tunery.protocol.messages import Finished
 from tunery.worker.commands.lines import LineSplitter
-from tunery.worker.family import die_with_parent
+from tunery.worker.family import die_with_parent, kill_strays
 from tunery.worker.signals import death_by
 
 _CHUNK = 1 << 16
 _MOST_CHUNKS = 64
 _REMEMBERED = 4000
-_SHELL_SIGNAL_BASE = 128
+# How a shell tells of a child's death. Any other status above 128 is likely the program's own.
+_SIGNAL_OF_STATUS = {
+    128 + signal.Signals[f"SIG{name}"]: signal.Signals[f"SIG{name}"]
+    for name in ("HUP", "INT", "ILL", "ABRT", "BUS", "FPE", "KILL", "SEGV", "TERM")
+}
 
 
 class Program:
     def __init__(self, argv: list[str], env: dict[str, str]) -> None:
         self._name = PurePath(argv[0]).name
         # Python is unbuffered here. Most others hold their lines back unless they see a terminal.
-        self.stdout, their_stdout = os.pipe() if self._name.startswith("python") else _terminal()
-        self.stderr, their_stderr = os.pipe()
-        self._ends = {self.stdout: b"", self.stderr: b""}
-        for stream in self._ends:
+        self._stdout, their_stdout = os.pipe() if self._name.startswith("python") else _terminal()
+        self._stderr, their_stderr = os.pipe()
+        self.streams = [self._stdout, self._stderr]
+        """Those that have not ended."""
+        self._ends = dict.fromkeys(self.streams, b"")
+        for stream in self.streams:
             os.set_blocking(stream, False)
         try:
             self._process = subprocess.Popen(
@@ -41,27 +49,34 @@ class Program:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def read(self, stream: int) -> bytes | None:
-        """Passes output on to the log, and returns it: empty at the end, None if nothing yet."""
+    @property
+    def has_succeeded(self) -> bool:
+        return self._process.poll() == 0
+
+    def read(self, stream: int) -> bytes:
+        """Passes on to the log whatever output there is, and returns it."""
         try:
             data = os.read(stream, _CHUNK)
         except BlockingIOError:
-            return None
+            return b""
         except OSError:
-            return b""  # How a terminal says that its other end has closed.
+            data = b""  # How a terminal says that its other end has closed.
+        if not data:
+            self.streams.remove(stream)
         self._ends[stream] = (self._ends[stream] + data[-_REMEMBERED:])[-_REMEMBERED:]
-        unwritten = memoryview(data)
-        while unwritten:
-            unwritten = unwritten[os.write(1, unwritten) :]
+        _log(data)
         return data
 
     def drain(self) -> Iterator[tuple[int, bytes]]:
         """The output that is left. Its children may go on writing, so there is a bound."""
-        for stream in self._ends:
-            budget = _MOST_CHUNKS * _CHUNK
-            while budget > 0 and (data := self.read(stream)):
-                budget -= len(data)
+        for stream in list(self.streams):
+            for _ in range(_MOST_CHUNKS):
+                if not (data := self.read(stream)):
+                    break
                 yield stream, data
+
+    def remark(self, text: str) -> None:
+        _log(f"[tunery: {text}]\n".encode())
 
     def terminate(self) -> None:
         """Sends SIGTERM to the whole trial, this process included."""
@@ -69,15 +84,13 @@ class Program:
 
     def outcome(self) -> Finished:
         status = self._process.wait()
-        lines = self._last_lines(self.stderr) or self._last_lines(self.stdout)
+        lines = self._last_lines(self._stderr) or self._last_lines(self._stdout)
         if status == 0:
             finished = Finished("returned")
-        elif status < 0:
-            finished = death_by(-status)
-        elif status - _SHELL_SIGNAL_BASE in signal.valid_signals() and status < 160:
-            finished = death_by(status - _SHELL_SIGNAL_BASE)
+        elif status < 0 or status in _SIGNAL_OF_STATUS:
+            finished = death_by(_SIGNAL_OF_STATUS.get(status, -status))
         else:
-            last_words = f": {lines[-1].strip()[:300]}" if lines else ""
+            last_words = f": {textwrap.shorten(lines[-1], 300, placeholder='...')}" if lines else ""
             finished = Finished("failed", f"{self._name} exited with status {status}{last_words}")
         finished.error = "\n".join(lines[-30:])
         return finished
@@ -85,13 +98,23 @@ class Program:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+        kill_strays(spared=())
         for stream in self._ends:
             os.close(stream)
 
     def _last_lines(self, stream: int) -> list[str]:
+        end = self._ends[stream]
+        if len(end) == _REMEMBERED:
+            # Text is cut only between words: half a secret would no longer be recognised.
+            end = re.sub(rb"\A\S*", b"", end)
         splitter = LineSplitter()
-        lines = [*splitter.feed(self._ends[stream]), *splitter.finish()]
-        return [line for line in lines if line.strip()]
+        return [line for line in (*splitter.feed(end), *splitter.finish()) if line.strip()]
+
+
+def _log(data: bytes) -> None:
+    unwritten = memoryview(data)
+    while unwritten:
+        unwritten = unwritten[os.write(1, unwritten) :]
 
 
 def _terminal() -> tuple[int, int]:

@@ -27,10 +27,20 @@ class Readings:
         self._tails = {path: _Tail(path) for path in files.values()}
         self._parsers = {path: self._parser(path) for path in (None, *self._tails)}
         self._streams: dict[int, LineSplitter] = {}
+        self._is_stopped = False
 
     @property
-    def follows_files(self) -> bool:
-        return bool(self._tails)
+    def counts_steps(self) -> bool:
+        """With no objective and no counter, any line with a number is taken for a step."""
+        return bool(self._wanted)
+
+    @property
+    def complaint(self) -> str | None:
+        """What is wrong with all that was read, if anything is."""
+        return None if self._is_stopped else self._counter.complaint
+
+    def stop(self) -> None:
+        self._is_stopped = True
 
     def from_output(self, stream: int, data: bytes) -> Iterator[Reading]:
         return self._read(self._streams.setdefault(stream, LineSplitter()).feed(data), None)
@@ -45,7 +55,7 @@ class Readings:
             yield from self._read(splitter.finish(), None)
         for path, tail in self._tails.items():
             yield from self._read([*tail.new_lines(), *tail.splitter.finish()], path)
-        if reading := self._counter.finish():
+        if (reading := self._counter.finish()) and not self._is_stopped:
             yield reading
 
     def _parser(self, path: str | None) -> MetricParser:
@@ -57,6 +67,8 @@ class Readings:
         return MetricParser(patterns, self._wanted)
 
     def _read(self, lines: Iterable[str], path: str | None) -> Iterator[Reading]:
+        if self._is_stopped:
+            return
         for line in lines:
             if not (metrics := self._parsers[path].parse(line)):
                 continue

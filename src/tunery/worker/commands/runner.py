@@ -1,5 +1,6 @@
 """Runs attempts of a command."""
 
+import errno
 import json
 import math
 import os
@@ -20,6 +21,8 @@ from tunery.protocol.local import INVITATION_VARIABLE
 from tunery.protocol.messages import Finished, Published
 from tunery.worker.commands.guests import Guests
 from tunery.worker.commands.readings import Readings
+from tunery.worker.commands.reporter import Reporter
+from tunery.worker.commands.self_saved import SelfSaved
 from tunery.worker.commands.stretch import Stretch
 from tunery.worker.link import Link
 
@@ -46,7 +49,8 @@ class CommandRunner:
         except InputError as error:
             return Finished("failed", str(error))
         except OSError as error:
-            return Finished("failed", f"could not run the command: {error}", str(error))
+            mend = ". Begin the script with a #! line" if error.errno == errno.ENOEXEC else ""
+            return Finished("failed", f"could not run the command: {error}{mend}", str(error))
 
 
 class _Attempt:
@@ -62,18 +66,24 @@ class _Attempt:
 
     def run(self) -> Finished:
         link = self._link
-        if link.start.checkpoint and link.is_last(self._step) and "trial.load" in self._uses:
+        if self._checkpoint and link.is_last(self._step) and "trial.load" in self._uses:
             return Finished("returned")
         while True:
-            until = self._until()
-            finished, scored = self._stretch(until)
-            if finished.kind != "returned" or until is None or not scored:
+            loaded, until = self._checkpoint, self._until()
+            reporter = Reporter(link, self._step, until, self._is_resumable)
+            finished = self._stretch(reporter)
+            is_midway = until is not None and reporter.scored and not link.is_last(self._step)
+            if finished.kind != "returned" or not is_midway:
                 return finished
-            if link.is_last(self._step):
-                return finished
+            if self._checkpoint == loaded:
+                return self._saved_nothing()
             link.await_grant(self._step)
             if link.halt:
                 return Finished("halted")
+
+    @property
+    def _is_resumable(self) -> bool:
+        return "trial.until" in self._uses or self._runner.command.checkpoints is not None
 
     def _until(self) -> Step | None:
         if "trial.until" not in self._uses:
@@ -81,45 +91,56 @@ class _Attempt:
         ends = (self._link.until, self._link.rules.max_steps)
         return math.ceil(min(end for end in ends if end is not None))
 
-    def _stretch(self, until: Step | None) -> tuple[Finished, bool]:
+    def _stretch(self, reporter: Reporter) -> Finished:
         runner, link, start = self._runner, self._link, self._link.start
         draft = None
         if "trial.save" in self._uses:
             draft = Draft(self._folder, start.trial, start.attempt)
-        invocation = self._invocation(until, draft)
+        invocation = self._invocation(reporter.until, draft)
         readings = Readings(runner.command, invocation.metric_files, link.rules.metric, self._step)
+        if not runner.reads_output:
+            readings.stop()
         self_saved = None
         if runner.command.checkpoints:
-            from tunery.worker.commands.self_saved import SelfSaved
-
             self_saved = SelfSaved(link, self._work, runner.command.checkpoints)
-        with closing(Guests(link, runner.scratch, obeys=until is None)) as guests:
-            stretch = Stretch(
-                link, readings, guests, self_saved, self._step, until, runner.reads_output
-            )
-            invitation = {INVITATION_VARIABLE: str(guests.invitation)}
-            finished = stretch.run(invocation.argv, {**os.environ, **invocation.env, **invitation})
-        self._step = stretch.step
-        if self_saved and self_saved.path:
-            self._checkpoint = self_saved.path
-        if draft:
-            finished = self._keep(draft, finished, is_needed=until is not None and stretch.scored)
-        return finished, stretch.scored
+            reporter.on_step = self_saved.saw_step
 
-    def _keep(self, draft: Draft, finished: Finished, is_needed: bool) -> Finished:
-        """Publishes what the program wrote to `{trial.save}`, if it ended well."""
-        if finished.kind == "returned" and any(draft.folder.iterdir()):
-            try:
-                self._checkpoint, size = draft.publish(self._step)
-            except OSError as error:
-                return Finished("failed", f"{CANNOT_WRITE}: {error}", f"{CANNOT_WRITE}: {error}")
-            self._link.send(Published(self._step, self._checkpoint, size))
-            return finished
-        draft.abandon()
-        if finished.kind == "returned" and is_needed and not self._link.is_last(self._step):
-            reason = "it stopped at {trial.until} with nothing in {trial.save}, and so can't go on"
-            return Finished("failed", f"{reason}. Have the script save there before it exits")
+        guests = Guests(link, runner.scratch, self._step, "trial.load" not in self._uses)
+        with closing(guests):
+            env = {**os.environ, **invocation.env, INVITATION_VARIABLE: str(guests.invitation)}
+            stretch = Stretch(link, reporter, readings, guests, self_saved)
+            finished = stretch.run(invocation.argv, env)
+
+        self._step = reporter.step
+        if finished.kind == "returned" and readings.complaint:
+            finished = Finished("failed", readings.complaint, finished.error)
+        if self_saved and self_saved.latest:
+            self._checkpoint = self_saved.latest.path
+        if draft:
+            is_whole = finished.kind == "returned" and not stretch.was_cut_short
+            return self._keep(draft, is_whole) or finished
         return finished
+
+    def _keep(self, draft: Draft, is_whole: bool) -> Finished | None:
+        """Publishes what the program wrote to `{trial.save}`, or says why that failed."""
+        if not (is_whole and draft.folder.is_dir() and any(draft.folder.iterdir())):
+            draft.abandon()
+            return None
+        try:
+            self._checkpoint, size = draft.publish(self._step)
+        except OSError as error:
+            return Finished("failed", f"{CANNOT_WRITE}: {error}", f"{CANNOT_WRITE}: {error}")
+        self._link.send(Published(self._step, self._checkpoint, size))
+        return None
+
+    def _saved_nothing(self) -> Finished:
+        glob = self._runner.command.checkpoints
+        place = f"new that matches {glob!r} in {{trial.dir}}" if glob else "in {trial.save}"
+        return Finished(
+            "failed",
+            f"it stopped at {{trial.until}} with nothing {place}, and so can't go on. "
+            "Have the script save there before it exits",
+        )
 
     def _invocation(self, until: Step | None, draft: Draft | None) -> Invocation:
         start = self._link.start

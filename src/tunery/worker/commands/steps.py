@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from tunery.model.errors import nearest
 from tunery.model.values import Metrics, Step
 
 MAX_NAMES = 200
@@ -26,6 +27,17 @@ class StepCounter:
         self._last_step = start
         self._carried: Metrics = {}
         self._names: set[str] = set()
+        self._has_steps = False
+        self._has_counter = step_metric is None or start > 0
+
+    @property
+    def complaint(self) -> str | None:
+        """Without the counter, every result is that of step 0, and no trial is ever stopped."""
+        if self._has_counter or not self._has_steps:
+            return None
+        match = nearest(str(self._step_metric), self._names)
+        mend = f"Did you mean {match!r}?" if match else "Print it, or remove `step_metric`"
+        return f"never gave {self._step_metric!r}, which is the `step_metric`. {mend}"
 
     def add(self, metrics: Mapping[str, float]) -> tuple[Step, Metrics] | None:
         """Takes the metrics of one line, and gives the step that they complete, if any."""
@@ -36,10 +48,10 @@ class StepCounter:
         if self._step_metric is None:
             self._counter += 1 if is_step else 0
         elif math.isfinite(count := metrics.get(self._step_metric, math.nan)):
-            self._counter = int(count) if _is_whole(count) else count
+            self._counter, self._has_counter = int(count) if _is_whole(count) else count, True
         if not is_step:
             return None
-        self._last_step = self._counter
+        self._last_step, self._has_steps = self._counter, True
         return self.finish()
 
     def finish(self) -> tuple[Step, Metrics] | None:

@@ -1,0 +1,176 @@
+"""What is made of a program's output and of its end."""
+
+import pytest
+
+import tunery as tn
+
+ENDLESS = {
+    "sh": ["sh", "-c", "echo loss={x}; while [ {x} != 1 ]; do sleep 1; done; echo loss=1"],
+    "awk": ["awk", "-v", "x={x}", 'BEGIN { print "loss=" x; while (x > 1) ; print "loss=1" }'],
+    "perl": ["perl", "-e", 'print "loss={x}\\n"; sleep while {x} > 1; print "loss=1\\n"'],
+}
+
+
+def run(command, space, **options):
+    defaults = {"minimize": "loss", "workers": 1, "search": "grid", "quiet": True, "path": "out"}
+    return tn.run(command, space, **defaults | options)
+
+
+@pytest.fixture
+def trial_of(project):
+    """Runs a shell script as the only trial."""
+
+    def trial_of(script, options=(), **settings):
+        project.write("t.sh", script)
+        try:
+            return run(tn.Command("sh t.sh", **settings), {"x": 1}, **dict(options)).trials[0]
+        except tn.TuneryError:
+            return tn.load("out").trials[0]
+
+    return trial_of
+
+
+def curve(trial, name="loss"):
+    return [(entry["step"], entry["metrics"].get(name)) for entry in trial.history]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        r"lr=1\nloss=0.5 acc=0.1\nloss=1e-5 acc=0.2",
+        r"loss: 0.5, acc: 0.1\n\033[32mloss\033[0m: 1e-5, acc: 0.2\n",
+        r'{"loss": 0.5, "acc": 0.1}\n{"loss": 1e-5, "acc": 0.2}\n',
+        r"{'loss': '0.5', 'epoch': '1'}\n{'loss': '1e-05', 'acc': '0.2', 'epoch': '2'}\n",
+        r"Epoch 1/2\n\r1/2 ━━━ 0s - loss: 9\r2/2 ━━━ 1s 2ms/step - loss: 0.5\n"
+        r"Epoch 2/2\n\r1/2 ━━━ 0s - loss: 9\r2/2 ━━━ 1s 2ms/step - acc: 0.2 - loss: 1.0000e-05\n",
+        r"\377\000\376\nloss=0.5\n\200\201\nloss=1e-5\nacc=0.2\n",
+    ],
+    ids=["pairs", "colours", "json", "hugging face", "keras", "binary"],
+)
+@pytest.mark.parametrize("stream", [1, 2])
+def test_common_forms_give_one_step_an_epoch(project, trial_of, output, stream):
+    project.write("format", output)
+    trial = trial_of(f'printf "$(cat format)" >&{stream}')
+    assert curve(trial) == [(1, 0.5), (2, 1e-5)]
+    assert (trial.status, trial.metrics["acc"]) == ("completed", 0.2)
+
+
+def test_step_metric_may_be_fractional_and_a_repeat_replaces(trial_of):
+    script = "echo epoch=0.5 loss=3; echo epoch=1 loss=2; echo loss=1"
+    assert curve(trial_of(script, step_metric="epoch")) == [(0.5, 3), (1, 1)]
+
+
+def test_a_step_metric_that_never_comes_names_the_near_miss(trial_of):
+    trial = trial_of("echo epochs=1 loss=3", step_metric="epoch")
+    assert trial.status == "failed"
+    assert "Did you mean 'epochs'?" in trial.reason
+
+
+def test_an_objective_that_never_comes_names_the_near_miss(trial_of):
+    trial = trial_of("echo val_los=1 acc=2", {"minimize": "val_loss"})
+    assert trial.status == "failed"
+    assert "val_los, acc. Did you mean 'val_los'?" in trial.reason
+
+
+def test_a_regex_reads_any_form(trial_of):
+    trial = trial_of("echo the error is 0.25 now", metrics={"loss": r"error is (\S+)"})
+    assert trial.score == 0.25
+
+
+@pytest.mark.parametrize("write", [">", ">>"])
+def test_a_log_file_counts_without_what_earlier_trials_left_in_it(project, write):
+    script = f"echo loss=9; (echo error {{x}}; echo error 0.{{x}}) {write} train.log"
+    source = {"file": "train.log", "regex": r"error (\S+)"}
+    sweep = run(tn.Command(script, shell=True, metrics={"loss": source}), {"x": [1, 2]})
+    assert [curve(trial) for trial in sweep.trials] == [[(1, 1), (2, 0.1)], [(1, 2), (2, 0.2)]]
+
+
+def test_a_log_file_is_read_as_it_grows(project):
+    script = "echo loss={x} > {trial.dir}/log; while [ {x} != 1 ]; do sleep 1; done"
+    command = tn.Command(script, shell=True, metrics={"loss": {"file": "{trial.dir}/log"}})
+    sweep = run(command, {"x": [1, 2]}, scheduler="asha", max_steps=2)
+    assert [trial.status for trial in sweep.trials] == ["completed", "stopped"]
+
+
+@pytest.mark.parametrize("language", ENDLESS)
+def test_any_language_is_stopped_early(project, language):
+    sweep = run(tn.Command(ENDLESS[language]), {"x": [1, 2]}, scheduler="asha", max_steps=2)
+    assert [(t.status, t.step) for t in sweep.trials] == [("completed", 2), ("stopped", 1)]
+
+
+def test_a_stopped_commands_children_are_gone_when_its_slot_is_reused(project):
+    project.write(
+        "t.sh",
+        """
+        if [ $1 = 2 ]; then
+            sleep 1000 & echo $! >> children
+            perl -MPOSIX -e 'setsid; $SIG{TERM} = "IGNORE"; open F, ">ready"; sleep' >&- 2>&- &
+            echo $! >> children
+            until [ -e ready ]; do sleep 0.01; done
+        fi
+        [ $1 = 3 ] && for pid in $(cat children); do kill -0 $pid && exit 1; done
+        echo loss=$1
+        wait
+        """,
+    )
+    sweep = run(tn.Command("sh t.sh {x}"), {"x": [1, 2, 3]}, scheduler="asha", max_steps=2)
+    assert [trial.status for trial in sweep.trials] == ["completed", "stopped", "stopped"]
+
+
+def test_output_that_a_child_passes_on_after_the_exit_counts(trial_of):
+    script = "(while kill -0 $$ 2>/dev/null; do :; done; echo loss=1) &"
+    assert trial_of(script).score == 1
+
+
+def test_a_program_that_runs_on_is_ended_at_max_steps(project, trial_of):
+    trial = trial_of("for i in 1 2 3 4; do echo loss=$i; done; sleep 1000", {"max_steps": 2})
+    assert (trial.status, curve(trial)) == ("completed", [(1, 1), (2, 2)])
+    assert "max_steps" in (project / "out/trials/1/log.txt").read_text()
+
+
+def test_a_summary_after_the_last_step_is_no_step(project, trial_of):
+    trial = trial_of("echo loss=1; echo loss=2 acc=3; sleep 0.2; touch saved", {"max_steps": 1})
+    assert trial.metrics == {"loss": 1, "acc": 3}
+    assert (project / "saved").exists()
+
+
+def test_with_no_objective_printed_numbers_never_end_the_program(project, trial_of):
+    script = "for i in 1 2 3 4; do echo batch=$i; done; sleep 0.2; touch saved"
+    assert trial_of(script, {"minimize": None, "max_steps": 1}).status == "completed"
+    assert (project / "saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("echo loss=1; echo out of memory >&2; exit 3", "sh exited with status 3: out of memory"),
+        ("exit 150", "sh exited with status 150"),
+        ("kill -SEGV $$", "killed by SIGSEGV"),
+        ("sh -c 'kill -ABRT $$'; exit $?", "killed by SIGABRT"),
+        ("kill -KILL $$", "may have run out of memory"),
+        ("trap '' TERM; sleep 1000", "trial_timeout"),
+        ("yes", "trial_timeout"),
+    ],
+)
+def test_a_failure_says_why(trial_of, script, reason):
+    options = {"trial_timeout": 0.3} if reason == "trial_timeout" else {}
+    trial = trial_of(script, options)
+    assert trial.status == "failed"
+    assert reason in trial.reason
+
+
+def test_a_script_with_no_interpreter_line_is_told_so(project):
+    project.write("t", "echo loss=1").chmod(0o755)
+    with pytest.raises(tn.TuneryError, match="#! line"):
+        run(tn.Command("./t"), {"x": 1})
+
+
+def test_a_result_is_found_after_a_flood(trial_of):
+    script = "yes | head -n 100000; head -c 5000000 /dev/zero; echo; echo loss=1"
+    assert trial_of(script).score == 1
+
+
+def test_nan_is_no_score_and_harms_only_its_trial(project):
+    sweep = run(tn.Command("echo loss={x}"), {"x": ["nan", "inf", 2]})
+    assert [trial.score for trial in sweep.trials] == [None, None, 2]
+    assert sweep.best.id == 3
