@@ -1,7 +1,7 @@
 """The command line. The flags of `run` and `plan` are made from the options."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
@@ -66,8 +66,8 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
     return settings
 
 
-def words_for(arguments: argparse.Namespace, leaving_out: Sequence[str]) -> list[str]:
-    """The flags that were given, as they would be typed again."""
+def flags_given(arguments: argparse.Namespace, leaving_out: Container[str | None]) -> list[str]:
+    """As they would be typed again."""
     words: list[str] = []
     for name, _, _ in _sweep_flags():
         if (value := getattr(arguments, name)) is not None and name not in leaving_out:

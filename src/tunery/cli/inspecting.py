@@ -15,7 +15,16 @@ from tunery.api.trial import Trial, snapshot
 from tunery.cli.output import print_csv, print_json
 from tunery.core.appearance import counts_of
 from tunery.display.summary import summary
-from tunery.display.text import brief, exact, printable, score_text, short_path, table, write
+from tunery.display.text import (
+    brief,
+    clipped,
+    exact,
+    printable,
+    score_text,
+    short_path,
+    table,
+    write,
+)
 from tunery.model import layout
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError, SweepError
@@ -195,4 +204,4 @@ def _history(trial: Trial) -> list[str]:
 def _fitted(lines: list[str]) -> list[str]:
     """On a terminal, rows are cut at its edge: wrapped, they would be unreadable."""
     width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
-    return [f"{line[: width - 3]}..." if 3 < width < len(line) else line for line in lines]
+    return [clipped(line, width) for line in lines] if width > 3 else lines

@@ -1,6 +1,7 @@
 """Results for other programs: strict JSON, and CSV that is safe in a spreadsheet."""
 
 import csv
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -14,15 +15,21 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def print_json(value: object) -> None:
     """NaN and infinity become null."""
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
-    sys.stdout.flush()
+    _print(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
 
 
 def print_csv(rows: Sequence[dict[str, Json]], first_columns: Sequence[str]) -> None:
     names = dict.fromkeys([*first_columns, *(name for row in rows for name in row)])
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(names)
     writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    _print(text.getvalue().encode(errors="replace"))
+
+
+def _print(data: bytes) -> None:
+    """As UTF-8, whatever the locale."""
+    sys.stdout.buffer.write(data)
     sys.stdout.flush()
 
 

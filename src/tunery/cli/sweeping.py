@@ -1,6 +1,7 @@
 """`tunery run` and `tunery plan`."""
 
 import shlex
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,20 +11,22 @@ from pathlib import Path
 
 from tunery.api.entry import absolute, begin
 from tunery.api.plan import Plan
-from tunery.api.waiting import raise_if_failed, watch
-from tunery.cli.arguments import flag_of, settings_from, words_for
+from tunery.api.verdict import raise_if_failed
+from tunery.api.waiting import watch
+from tunery.cli.arguments import flag_of, flags_given, settings_from
 from tunery.cli.main import FAILED, INTERRUPTED
 from tunery.cli.output import print_json
 from tunery.core.appearance import has_succeeded
 from tunery.display.summary import Advice, summary
 from tunery.display.text import brief, printable, short_path, table, write
 from tunery.formats.document import read_document
-from tunery.formats.native import SweepFile, interpret
+from tunery.formats.native import SweepFile, as_written, interpret
 from tunery.model import layout
 from tunery.model.commands.command import Command
 from tunery.model.commands.placeholders import CommandLine
 from tunery.model.configs import flatten
 from tunery.model.errors import FolderError, InputError
+from tunery.model.secrets import Redactor
 from tunery.model.seeds import derive_seed
 from tunery.model.spec import Spec, Target
 from tunery.model.units import counted
@@ -31,25 +34,42 @@ from tunery.model.values import Config, Json
 
 _PLANNED_IN_TABLE = 20
 _PLANNED_IN_JSON = 10_000
+_FOR_ONE_RUN = ("fresh", "retry_failed", "on_change")
 
 
 def run(arguments: Namespace) -> int:
     with _reading(arguments) as file:
-        running = begin(file.target, Plan(file.space, file.options, file.directory))
-    interruption = watch(running)
-    if not interruption:
+        checked = Plan(file.space, file.options, file.directory)
+        running = begin(file.target, checked)
+    if interruption := watch(running):
+        # One more Ctrl-C must not cut off the advice on how to go on.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    else:
         raise_if_failed(running)
-    # These flags are for one run, and would undo it or be overruled if they were given again.
-    flags = words_for(arguments, leaving_out=("fresh", "retry_failed", "on_change"))
-    advice = Advice.for_command(["tunery", "run", arguments.file, *flags])
+    advice = _advice(arguments, file.target, checked)
     with running.reading() as ledger:
         lines = summary(ledger, running.folder, False, advice)
         write(lines, sys.stderr if interruption else sys.stdout)
         return INTERRUPTED if interruption else 0 if has_succeeded(ledger) else FAILED
 
 
+def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advice:
+    secrets = set()
+    if isinstance(target, Command):
+        secrets = CommandLine(target, checked.space.names, checked.space.groups).secrets
+    hidden = Redactor(secrets).text
+
+    def again(option: str | None, value: int | None) -> str:
+        flags = flags_given(arguments, leaving_out=(*_FOR_ONE_RUN, option))
+        if option:
+            flags += [flag_of(option), str(value)] if value else [flag_of(option)]
+        return shlex.join(["tunery", "run", arguments.file, *map(hidden, flags)])
+
+    return Advice(again)
+
+
 def plan(arguments: Namespace) -> int:
-    from tunery.targets.commands import check_command
+    from tunery.targets.commands import check_command, read_base_config
     from tunery.targets.functions import parse_reference
 
     limit = arguments.limit
@@ -62,6 +82,7 @@ def plan(arguments: Namespace) -> int:
         line = None
         if isinstance(file.target, Command):
             line = check_command(file.target, checked.space, file.options)
+            read_base_config(file.target, checked.space, file.directory)
         else:
             parse_reference(file.target, file.directory)
         spec, folder = checked.spec(Target("", "")), absolute(file.options.path or "")
@@ -85,6 +106,7 @@ def _reading(arguments: Namespace) -> Iterator[SweepFile]:
         if error.key and error.key[0] in flags:
             error.key = (flag_of(str(error.key[0])), *error.key[1:])
         elif not isinstance(error, FolderError):
+            error.key = as_written(error.key, document.data)
             with document.locating():
                 raise
         raise

@@ -1,5 +1,6 @@
 """The live table and progress bar."""
 
+import re
 from collections import deque
 
 from rich.console import Console, Group, RenderableType
@@ -13,7 +14,8 @@ from tunery.display.tracker import Frame, Row
 from tunery.model.units import format_duration, format_number
 
 _RECENT = 5
-_MOST_FAILURES_SAID = 5
+_MOST_CAUSES_SAID = 5
+_WIDEST_BAR = 30
 _STYLES = {"running": "cyan", "completed": "", "stopped": "dim", "failed": "red"}
 
 
@@ -28,7 +30,7 @@ class LiveTable:
             redirect_stderr=False,
         )
         self._recent: deque[Row] = deque(maxlen=_RECENT)
-        self._failures = 0
+        self._causes: set[str] = set()
 
     def say(self, line: str) -> None:
         self._console.print(Text(line, "yellow"), soft_wrap=True)
@@ -39,16 +41,23 @@ class LiveTable:
             self._live.start()
         self._recent.extendleft(frame.ended)
         for row in frame.ended:
-            self._failures += row.status == "failed"
-            if row.status == "failed" and self._failures <= _MOST_FAILURES_SAID:
-                self._console.print(Text(f"trial {row.id} failed: {row.reason}", "red"))
-        self._live.update(Group("", _bar(frame), _line(frame.tally), "", *self._rows(frame)))
+            if row.status == "failed":
+                self._say_if_new(row)
+        bar = _bar(frame, self._console.width)
+        self._live.update(Group("", bar, _line(frame.tally), "", *self._rows(frame)))
         self._live.refresh()
 
     def close(self) -> None:
         self._live.stop()
         if self._live.renderable:
             self._console.line()
+
+    def _say_if_new(self, failed: Row) -> None:
+        cause = re.sub(r"[\d.]+", "#", failed.reason)
+        if cause not in self._causes and len(self._causes) < _MOST_CAUSES_SAID:
+            self._causes.add(cause)
+            line = f"trial {failed.id} failed: {failed.reason}"
+            self._console.print(Text(line, "red"), soft_wrap=True)
 
     def _rows(self, frame: Frame) -> list[Text]:
         room = max(1, self._console.height - 9)
@@ -74,11 +83,16 @@ class LiveTable:
         return texts + [_line(f"trial {row.id}: {row.reason}", "yellow") for row in waiting]
 
 
-def _bar(frame: Frame) -> RenderableType:
+def _bar(frame: Frame, width: int) -> RenderableType:
     total = f"/{frame.total:,}" if frame.total else ""
-    bar = ProgressBar(1.0, frame.share or 0, 30, pulse=frame.share is None, complete_style="green")
+    caption = _line(f"{frame.done:,}{total} trials, {frame.timing}")
+    # The caption has about 50 characters, and matters more.
+    if (room := min(_WIDEST_BAR, width - 54)) < 10:
+        return caption
+    is_endless = frame.share is None
     grid = Table.grid(padding=(0, 2))
-    grid.add_row(bar, _line(f"{frame.done:,}{total} trials, {frame.timing}"))
+    bar = ProgressBar(1.0, frame.share or 0, room, pulse=is_endless, complete_style="green")
+    grid.add_row(bar, caption)
     return grid
 
 

@@ -1,7 +1,7 @@
 """Where a sweep stands, and what to do next."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,14 +33,6 @@ class Advice:
 
         return cls(again)
 
-    @classmethod
-    def for_command(cls, words: Sequence[str]) -> "Advice":
-        def again(option: str | None, value: int | None) -> str:
-            added = [f"--{option.replace('_', '-')}"] if option else []
-            return shlex.join([*words, *added, *([str(value)] if value else [])])
-
-        return cls(again)
-
 
 def summary(ledger: Ledger, folder: Path, is_live: bool, advice: Advice | None) -> list[str]:
     best = best_of(ledger.trials, ledger.spec)
@@ -61,10 +53,12 @@ def _overview(ledger: Ledger, is_live: bool) -> list[str]:
         f"{state}.",
         f"{tally(counts_of(ledger, is_live))}, in {format_duration(ledger.time)}.",
     ]
-    if spec.max_steps and ledger.counts["stopped"] and not ledger.children:
+    stops_early = ledger.counts["stopped"] and spec.scheduler.name != "fifo"
+    if spec.max_steps and stops_early and not ledger.children:
         judged = [trial for trial in ledger.trials if trial.status in ("completed", "stopped")]
-        ran, full = sum(trial.step for trial in judged), len(judged) * spec.max_steps
-        lines.append(f"With early stopping they took {ran:,.0f} steps instead of {full:,}.")
+        ran = sum(trial.step for trial in judged)
+        full = sum(spec.max_steps if trial.status == "stopped" else trial.step for trial in judged)
+        lines.append(f"With early stopping, training took {ran:,.0f} steps instead of {full:,}.")
     if len(codes := {trial.code for trial in ledger.trials if trial.score is not None}) > 1:
         lines.append(f"The scores come from {len(codes)} versions of the code.")
     return lines

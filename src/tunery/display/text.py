@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
+from unicodedata import east_asian_width
 
 from tunery.model.facts import Status
 from tunery.model.units import format_number
@@ -35,7 +36,7 @@ def exact(value: Json) -> str:
 
 def brief(value: Json, width: int = 32) -> str:
     text = format_number(value) if isinstance(value, float) else exact(value)
-    return text if len(text) <= width else f"{text[: width - 3]}..."
+    return clipped(text, width)
 
 
 def score_text(score: float | None) -> str:
@@ -52,8 +53,26 @@ def tally(counts: Counter[Status]) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    return [indent + "  ".join(map(_padded, row, widths)).rstrip() for row in rows]
+
+
+def clipped(text: str, width: int) -> str:
+    """At most `width` columns wide."""
+    if _width(text) <= width:
+        return text
+    text = text[: width - 3]
+    while _width(text) > width - 3:
+        text = text[:-1]
+    return f"{text}..."
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - _width(text))
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (east_asian_width(c) in "WF") for c in text)
 
 
 def short_path(path: Path) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunery.model import layout
 from tunery.model.commands.command import Command
-from tunery.model.errors import InputError, unknown
+from tunery.model.errors import InputError, Key, unknown
 from tunery.model.options import Options
 from tunery.model.spaces.notation import parse_space
 from tunery.model.values import Json
@@ -44,6 +44,15 @@ def interpret(data: Mapping[str, Json], file: Path, flags: Mapping[str, Json]) -
         raise InputError("there is no `space`. Add one, such as `space: {lr: [0.01, 0.1]}`.")
     options = Options.parse({key: settings[key] for key in settings if key in _OPTION_KEYS})
     return SweepFile(_target(settings), parse_space(settings["space"]), options, directory)
+
+
+def as_written(key: Key, data: Json) -> Key:
+    """The key with each `group` level that the file has, and that a parameter's name leaves out."""
+    if not key or not isinstance(data, Mapping):
+        return key
+    if key[0] not in data and isinstance(members := data.get("group"), Mapping):
+        return ("group", *as_written(key, members)) if key[0] in members else key
+    return (key[0], *as_written(key[1:], data.get(key[0])))
 
 
 def _target(settings: Mapping[str, Json]) -> Command | str:

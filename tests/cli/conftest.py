@@ -1,0 +1,31 @@
+import json
+from typing import NamedTuple
+
+import pytest
+
+from tunery.cli.main import main
+
+
+class Output(NamedTuple):
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        return json.loads(self.out, parse_constant=refuse)
+
+
+@pytest.fixture
+def cli(project, capsys):
+    """Runs `tunery` in this process, which is much faster than in one of its own."""
+
+    def cli(*arguments, status=0):
+        returned = main(list(map(str, arguments)))
+        output = Output(*capsys.readouterr())
+        assert returned == status, output
+        return output
+
+    return cli
