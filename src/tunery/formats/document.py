@@ -1,0 +1,48 @@
+"""A YAML, JSON or TOML file as plain data that knows which line each part came from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tunery.formats.faults import in_file, place
+from tunery.formats.json_reader import parse_json
+from tunery.formats.outline import Lines
+from tunery.formats.source import Format, Source
+from tunery.formats.toml_reader import parse_toml
+from tunery.formats.yaml_reader import parse_yaml
+from tunery.model.errors import InputError, Key
+from tunery.model.values import Json
+
+_PARSERS = {Format.YAML: parse_yaml, Format.JSON: parse_json, Format.TOML: parse_toml}
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    data: dict[str, Json]
+    _lines: Lines = field(repr=False)
+
+    def line(self, key: Key) -> int | None:
+        """The line of the deepest part of `key` that the file has."""
+        while key and key not in self._lines:
+            key = key[:-1]
+        return self._lines.get(key)
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Starts the message of an `InputError` raised in the block with its file, line and key."""
+        try:
+            yield
+        except InputError as error:
+            error.message = f"{place(self.path, self.line(error.key))}: {error}"
+            error.args, error.key = (error.message,), ()
+            raise
+
+
+def read_document(path: Path) -> Document:
+    """Reads a file of settings, or raises an `InputError` with its file, line, cause and mend."""
+    with in_file(path):
+        source = Source.read(path)
+        data, lines = _PARSERS[source.format](source.text)
+        return Document(path, source.require_settings(data), lines)

@@ -1,0 +1,79 @@
+"""Slips of typing and pasting that people make in every format."""
+
+import re
+
+from tunery.formats.faults import LineError, excerpt, line_at
+
+CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e"
+ODD_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u2060\u3000\ufeff]")
+_LOOKALIKES = {"\u2212": "-", "\u2013": "-", "\uff1a": ":", "\uff0c": ",", "\uff1d": "="}
+
+_NUMBER_LIST = re.compile(r"\[[-+\d\s.,;eE_]++\]")
+_COMMA_NUMBER = re.compile(r"[-+]?(?P<whole>0|[1-9]\d*+),(?P<fraction>\d++)(?:[eE][-+]?\d++)?")
+_COMMA_NUMBER_VALUE = re.compile(rf"[:=]\s*+(?P<number>{_COMMA_NUMBER.pattern})")
+_SPACED_SEPARATOR = re.compile(r",\s|;")
+
+
+def curly_quotes(text: str) -> str:
+    return f'{excerpt(text)} has curly (smart) quotes. Type straight ones (") in their place.'
+
+
+def odd_space(character: str) -> str:
+    return (
+        f"the line holds a non-breaking or invisible space (U+{ord(character):04X}). "
+        "Type a plain space in its place."
+    )
+
+
+def decimal_comma(number: str) -> str:
+    return (
+        f"{excerpt(number)} looks like a number with a decimal comma or a thousands separator. "
+        "Write numbers as 0.5 or 1000."
+    )
+
+
+def explain(line: str) -> str | None:
+    """The slip that most likely made a parser give up on this line, if it shows one."""
+    if space := ODD_SPACE.search(line):
+        return odd_space(space[0])
+    if re.search(rf"(?:^|[:=,\[{{])\s*[{CURLY_QUOTES}]", line):
+        return curly_quotes(line)
+    for lookalike, meant in _LOOKALIKES.items():
+        if lookalike in line:
+            return f"`{lookalike}` (U+{ord(lookalike):04X}) is not `{meant}`. Type it again."
+    if value := _COMMA_NUMBER_VALUE.search(line):
+        return decimal_comma(value["number"])
+    return None
+
+
+def is_comma_number(text: str) -> bool:
+    """Whether `text` is likelier one number, as 0,5 and 1,000 are, than two, as 64,64 is."""
+    number = _COMMA_NUMBER.fullmatch(text)
+    return number is not None and (number["whole"] == "0" or _is_padded(number["fraction"]))
+
+
+def refuse_decimal_commas(text: str, first_line: int = 1) -> None:
+    """Refuses a list such as [0,1, 0,5] in a text that has neither strings nor comments."""
+    for found in _NUMBER_LIST.finditer(text):
+        if number := _comma_number_among(found[0][1:-1]):
+            raise LineError(
+                f"{decimal_comma(number)} If these are two items, put a space after the comma.",
+                first_line - 1 + line_at(text, text.index(number, found.start())),
+            )
+
+
+def _comma_number_among(items: str) -> str | None:
+    groups = [group.strip() for group in _SPACED_SEPARATOR.split(items) if group.strip()]
+    pairs = [pair for group in groups if (pair := _COMMA_NUMBER.fullmatch(group))]
+    # Only the spacing tells [0,1, 0,5] from four numbers, and nothing tells [0,1] from two.
+    spacing_tells = len(groups) > 1 and all(group.count(",") <= 1 for group in groups)
+    all_paired = len(pairs) == len(groups) and "\n" not in items
+    for pair in pairs:
+        if spacing_tells and (all_paired or pair["whole"] == "0"):
+            return pair[0]
+    padded = re.search(r"(?<![\d.])(?:0|[1-9]\d*+),0\d++", items)
+    return padded[0] if padded else None
+
+
+def _is_padded(digits: str) -> bool:
+    return len(digits) > 1 and digits.startswith("0")

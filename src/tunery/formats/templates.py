@@ -1,0 +1,51 @@
+"""What it takes to set values in a config's text, and how that is done for JSON."""
+
+import json
+from dataclasses import dataclass
+from typing import Protocol
+
+from tunery.formats.json_reader import load_json
+from tunery.model.values import Json
+
+
+@dataclass(frozen=True)
+class NewValue:
+    """Takes the place of whatever the config has there."""
+
+    value: Json
+
+
+Changes = dict[str | int, "Changes | NewValue"]
+"""The changes to the members of a mapping or a list, nested as the config is."""
+
+
+class Template(Protocol):
+    @property
+    def shape(self) -> Json:
+        """The config's mappings, lists and nulls. Other scalars need not have their true value."""
+
+    def render(self, changes: Changes) -> str: ...
+
+
+def created(change: Changes | NewValue) -> Json:
+    """What a change makes where the config has nothing yet."""
+    if isinstance(change, NewValue):
+        return change.value
+    return {name: created(inner) for name, inner in change.items()}
+
+
+def changed(old: Json, change: Changes | NewValue) -> Json:
+    """What a change makes of plain data, which is left as it is."""
+    if isinstance(change, NewValue) or old is None:
+        return created(change)
+    if isinstance(old, list):
+        return [changed(item, change[at]) if at in change else item for at, item in enumerate(old)]
+    return old | {name: changed(old.get(name), inner) for name, inner in change.items()}
+
+
+class JsonTemplate:
+    def __init__(self, text: str) -> None:
+        self.shape: Json = load_json(text)[0]
+
+    def render(self, changes: Changes) -> str:
+        return json.dumps(changed(self.shape, changes), indent=2) + "\n"

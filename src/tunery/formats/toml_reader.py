@@ -1,0 +1,128 @@
+"""TOML, as plain data."""
+
+import datetime
+import re
+import tomllib
+from collections import Counter
+
+from tunery.formats import limits, scalars, slips
+from tunery.formats.faults import LineError, excerpt, line_around, line_at
+from tunery.formats.outline import Lines, Outline
+from tunery.model.errors import Key
+from tunery.model.values import Json
+
+_SHORT_STRING = r""""(?:[^"\\\n]++|\\.)*+"?|'[^'\n]*+'?"""
+_LONG_STRING = r""""{3}(?s:\\.|[^\\])*?(?:"{3,5}|\\?\Z)|'{3}(?s:.)*?(?:'{3,5}|\Z)"""
+_STRING_OR_COMMENT = re.compile(rf"{_LONG_STRING}|{_SHORT_STRING}|#.*")
+_NAME = re.compile(rf"{_SHORT_STRING}|[\w-]++")
+_KEY = rf"(?>{_NAME.pattern})(?:[ \t]*+\.[ \t]*+(?>{_NAME.pattern}))*+"
+_HEADER = re.compile(rf"(?P<brackets>\[\[?)[ \t]*(?P<key>{_KEY})[ \t]*\]\]?")
+_BARE_VALUE = r"[-+.:\w]++(?: \d[-+.:\w]*+)?"  # A date and its time may have a space between.
+_TOKEN = re.compile(
+    rf"(?P<key>{_KEY})[ \t]*+=|{_STRING_OR_COMMENT.pattern}|[\[\]{{}}\n]|{_BARE_VALUE}"
+)
+_ENDLESS_KEY = re.compile(rf'(?:\.[-\w" \t]++){{{limits.MAX_DEPTH}}}')
+_NUMBER = re.compile(r"[-+]?[0-9][0-9_]*+(?P<real>[.eE][-+0-9_eE]++)?|0[xob][0-9a-fA-F_]++")
+_POSITION = re.compile(r" \(at (?:line (?P<line>\d+), column (?P<column>\d+)|end of document)\)")
+
+_PLAIN_WORDS = {
+    "Cannot|Duplicate": "{} is a duplicate of an earlier key or table. Remove or rename one.",
+    "Invalid value": (
+        "a value is missing or misspelt in {}. Write text in quotes, a number as 0.5, "
+        "or true or false; TOML has no null."
+    ),
+    "Expected '='": "{} is not a setting. Write it as `name = value`.",
+    "Expected '\\]": "the table's name in {} is not closed. Write it as `[name]`.",
+    "Expected newline": "{} goes on after its value. Put text in quotes, one setting to a line.",
+    "Unclosed array": "a comma or a closing `]` is missing at or before {}. Add it.",
+    "Unclosed inline|Invalid initial": (
+        "{} is not complete. Write a table as `{{a = 1, b = 2}}`, on one line and with no comma "
+        "at its end."
+    ),
+    "Unescaped|Invalid hex": "a backslash in {} starts no escape. Use single quotes around it.",
+    "Illegal character|Unterminated|Found invalid|Expected \"'": (
+        "a quote in {} is not closed. Close it."
+    ),
+}
+
+
+def parse_toml(text: str) -> tuple[Json, Lines]:
+    slips.refuse_decimal_commas(_STRING_OR_COMMENT.sub(_hollow, text))
+    return load_toml(text)
+
+
+def load_toml(text: str) -> tuple[Json, Lines]:
+    """As `parse_toml`, but takes valid text at its word."""
+    bare = _STRING_OR_COMMENT.sub(_hollow, text)
+    if endless := _ENDLESS_KEY.search(bare):  # tomllib's time grows with the square of its length.
+        raise limits.too_deep(line_at(bare, endless.start()))
+    try:
+        data = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise _in_plain_words(error, text) from None
+    except (RecursionError, ValueError):
+        _outline(text)  # Finds the line that nests too deep, or that has an endless number.
+        raise limits.too_deep(None) from None
+    lines = _outline(text)
+    return _with_dates_as_text(data), lines
+
+
+def _hollow(match: re.Match[str]) -> str:
+    return "" if match[0].startswith("#") else '"' + "\n" * match[0].count("\n") + '"'
+
+
+def _with_dates_as_text(value: object) -> Json:
+    if isinstance(value, dict):
+        return {name: _with_dates_as_text(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_dates_as_text(item) for item in value]
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
+
+
+def _outline(text: str) -> Lines:
+    outline, lengths = Outline(), Counter[Key]()
+    position, line, starts_line = 0, 1, True
+    while token := _TOKEN.search(text, position):
+        if starts_line and (header := _HEADER.match(text, token.start())):
+            outline.table(_table_key(header, lengths), line)
+            token = header
+        elif token["key"]:
+            outline.name(_names(token["key"]), line)
+        elif token[0][0] not in "#\n":
+            if number := _NUMBER.fullmatch(token[0]):
+                (scalars.real_number if number["real"] else scalars.whole_number)(token[0], line)
+            outline.value(token[0], line)
+        position, line = token.end(), line + token[0].count("\n")
+        starts_line = token[0] == "\n" and not outline.in_brackets
+    return outline.lines
+
+
+def _table_key(header: re.Match[str], lengths: Counter[Key]) -> Key:
+    """The key that a header opens. `lengths` counts the tables in each array of them so far."""
+    key: Key = ()
+    for name in _names(header["key"]):
+        key += (lengths[key] - 1, name) if key in lengths else (name,)
+    if header["brackets"] == "[[":
+        lengths[key] += 1
+        key += (lengths[key] - 1,)
+    return key
+
+
+def _names(key: str) -> tuple[str, ...]:
+    return tuple(
+        tomllib.loads(f"name = {name}")["name"] if name[0] in "\"'" else name
+        for name in _NAME.findall(key)
+    )
+
+
+def _in_plain_words(error: tomllib.TOMLDecodeError, text: str) -> LineError:
+    offset = len(text.rstrip())
+    if (position := _POSITION.search(str(error))) and position["line"]:
+        earlier = text.split("\n")[: int(position["line"]) - 1]
+        offset = sum(len(line) + 1 for line in earlier) + int(position["column"]) - 1
+    words = next(
+        (words for start, words in _PLAIN_WORDS.items() if re.match(start, str(error))),
+        "{} is not valid TOML. Write `name = value`, or `[name]` to start a table.",
+    )
+    line = line_around(text, offset)
+    return LineError(slips.explain(line) or words.format(excerpt(line)), line_at(text, offset))

@@ -1,0 +1,53 @@
+"""Sets values in a TOML config, and keeps its comments and layout."""
+
+from typing import Any
+
+import tomlkit
+from tomlkit.items import AoT
+
+from tunery.formats.faults import LineError
+from tunery.formats.templates import Changes, NewValue, changed, created
+from tunery.formats.toml_reader import load_toml
+from tunery.model.values import Json
+
+
+class TomlTemplate:
+    def __init__(self, text: str) -> None:
+        self._text = text if text.endswith("\n") else text + "\n"
+        self.shape: Json = load_toml(text)[0]
+
+    def render(self, changes: Changes) -> str:
+        document = tomlkit.parse(self._text)
+        _apply(document, changes)
+        return tomlkit.dumps(document)
+
+
+def _apply(container: Any, changes: Changes) -> None:
+    for name, change in changes.items():
+        exists = isinstance(name, int) or name in container
+        if exists and not isinstance(change, NewValue):
+            member = container[name]
+            if isinstance(member, AoT) and any(isinstance(c, NewValue) for c in change.values()):
+                # A list written as [[name]] sections can hold nothing but sections.
+                container[name] = _inline(changed(member.unwrap(), change))
+            else:
+                _apply(member, change)
+        elif (value := created(change)) is not None or isinstance(name, int):
+            container[name] = _inline(value)
+        elif exists:
+            del container[name]
+
+
+def _inline(value: Json) -> Any:
+    """`value` in the one-line form, which is valid wherever it is put."""
+    if value is None:
+        raise LineError("TOML has no null to put in a list. Use a YAML or JSON base config.")
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update({name: _inline(item) for name, item in value.items() if item is not None})
+        return table
+    if isinstance(value, list | tuple):
+        array = tomlkit.array()
+        array.extend(_inline(item) for item in value)
+        return array
+    return value

@@ -1,0 +1,170 @@
+"""Builds the tree of a YAML text from ruamel.yaml's events, within the limits."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scanner import Scanner
+
+from tunery.formats import limits, scalars
+from tunery.formats.faults import LineError, duplicate_key, excerpt, line_at
+from tunery.formats.yaml_nodes import (
+    Alias,
+    Collection,
+    Mapping,
+    Node,
+    Scalar,
+    Sequence,
+    is_merge,
+    name_of,
+)
+from tunery.formats.yaml_syntax import in_plain_words
+from tunery.model.errors import nearest
+
+UP_TO_COLON = re.compile(r"(?:\s|#.*+)*+:")
+_END_OF_LINE = re.compile(r"[ \t]*+[#\n\0]")  # The scanner ends its text with a zero.
+
+
+def compose(text: str) -> Node | None:
+    """The tree of the one document in `text`; None if nothing is written there."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _Scanner
+    try:
+        return _Composer(text, yaml.parse(text)).only_document()
+    except MarkedYAMLError as error:
+        raise in_plain_words(error, text) from None
+    except ReaderError as error:
+        raise LineError(
+            f"the line holds the unprintable character U+{error.character:04X}. Remove it.",
+            line_at(text, error.position),
+        ) from None
+
+
+class _Scanner(Scanner):
+    def scan_to_next_token(self) -> None:
+        # YAML allows tabs between tokens. Only indenting with them is wrong.
+        super().scan_to_next_token()
+        while self.reader.peek() == "\t" and not self._is_indenting():
+            while self.reader.peek() in " \t":
+                self.reader.forward()
+            super().scan_to_next_token()
+
+    def _is_indenting(self) -> bool:
+        text, at = self.reader.buffer, self.reader.pointer
+        starts_line = not text[at - self.reader.column : at].strip()
+        return starts_line and not self.flow_level and not _END_OF_LINE.match(text, at)
+
+    def fetch_more_tokens(self) -> Any:
+        # Checked here too, since the scanner slowly reads far ahead of the events.
+        if self.flow_level > limits.MAX_DEPTH:
+            raise limits.too_deep(self.reader.line + 1)
+        try:
+            return super().fetch_more_tokens()
+        except (ValueError, OverflowError):
+            raise LineError(
+                "a number or an escape on this line is out of range. Put it in single quotes.",
+                self.reader.line + 1,
+            ) from None
+
+    def scan_yaml_directive_value(self, start_mark: Any) -> Any:
+        # Whatever version a file declares, it is read by the same rules.
+        super().scan_yaml_directive_value(start_mark)
+        self.yaml_version = (1, 2)
+        return self.yaml_version
+
+
+class _Composer:
+    def __init__(self, text: str, stream: Iterator[Any]) -> None:
+        self._text = text
+        self._events = stream
+        self._anchors: dict[str, Node] = {}
+        self._open: list[Node] = []
+
+    def only_document(self) -> Node | None:
+        root = None
+        for event in self._events:
+            if not isinstance(event, events.DocumentStartEvent):
+                continue
+            node = self._node(next(self._events))
+            if node.start == node.end:
+                continue
+            if root is not None:
+                raise LineError(
+                    "a second YAML document starts here. Keep one to a file, or remove the `---`.",
+                    event.start_mark.line + 1,
+                )
+            root = node
+        return root
+
+    def _node(self, event: Any) -> Node:
+        start, end = event.start_mark, event.end_mark
+        written: dict[str, Any] = {"line": start.line + 1, "start": start.index, "end": end.index}
+        if isinstance(event, events.AliasEvent):
+            target = self._target(event.anchor, written["line"])
+            return Alias(target=target, size=target.size, depth=target.depth, **written)
+        written |= {"anchor": event.anchor, "tag": event.tag}
+        node: Node
+        if isinstance(event, events.ScalarEvent):
+            text = scalars.whole_characters(event.value, written["line"])
+            node = Scalar(text=text, style=event.style or None, **written)
+        else:
+            kind = Mapping if isinstance(event, events.MappingStartEvent) else Sequence
+            node = kind(bracketed=bool(event.flow_style), depth=1, **written)
+        if node.anchor:
+            self._anchors[node.anchor] = node
+        if isinstance(node, Collection):
+            self._fill(node)
+        return node
+
+    def _target(self, anchor: str, line: int) -> Node:
+        alias, target = excerpt(f"*{anchor}"), self._anchors.get(anchor)
+        if target is None:
+            match = nearest(anchor[:100], self._anchors)
+            mend = f"Did you mean `*{match}`?" if match else "If it is text, put it in quotes."
+            raise LineError(f"the alias {alias} has no anchor above it. {mend}", line)
+        if target in self._open:
+            raise LineError(
+                f"the alias {alias} is recursive: it is inside what it stands for. Remove it.", line
+            )
+        if len(self._open) + target.depth > limits.MAX_DEPTH:
+            raise limits.too_deep(line)
+        return target
+
+    def _fill(self, node: Collection) -> None:
+        self._open.append(node)
+        if len(self._open) > limits.MAX_DEPTH:
+            raise limits.too_deep(node.line)
+        while not isinstance(event := next(self._events), events.CollectionEndEvent):
+            child = self._node(event)
+            is_key = isinstance(node, Mapping) and len(node.children) % 2 == 0
+            if isinstance(node, Mapping) and not is_key and child.start == child.end:
+                self._place_after_colon(child, key=node.children[-1])
+            node.children.append(child)
+            node.size += child.size - is_key
+            node.depth = max(node.depth, child.depth + 1)
+            if node.size > limits.MAX_NODES:
+                raise limits.too_many_nodes(child.line)
+        self._open.pop()
+        # A block's own end lies past the comments that follow it.
+        node.end = event.end_mark.index if node.bracketed else node.children[-1].end
+        if isinstance(node, Mapping):
+            _refuse_duplicates(node)
+
+    def _place_after_colon(self, empty_value: Node, key: Node) -> None:
+        colon = UP_TO_COLON.match(self._text, key.end)
+        empty_value.start = empty_value.end = colon.end() if colon else key.end
+        empty_value.line = key.line
+
+
+def _refuse_duplicates(mapping: Mapping) -> None:
+    first_lines: dict[str, int] = {}
+    for key, _ in mapping.pairs:
+        name = name_of(key)
+        if name is None or is_merge(key):
+            continue
+        if name in first_lines:
+            raise duplicate_key(name, key.line, first_lines[name])
+        first_lines[name] = key.line

@@ -1,0 +1,127 @@
+"""YAML 1.2, as plain data. `no`, `010`, `12:30` and dates are text, and `1e-3` is a number."""
+
+import math
+import re
+
+from tunery.formats import scalars, yaml_slips
+from tunery.formats.faults import LineError, excerpt
+from tunery.formats.outline import Lines
+from tunery.formats.yaml_nodes import Mapping, Node, Scalar, Sequence, is_merge, merge_sources
+from tunery.model.errors import InputError, Key
+from tunery.model.values import Json
+
+_DIGITS = "[0-9]++(?:_[0-9]++)*+"
+_INT = re.compile(rf"[-+]?(?!0[0-9_]){_DIGITS}|0x[0-9a-fA-F]++|0o[0-7]++")
+_FLOAT = re.compile(
+    rf"[-+]?(?=.*[.eE])(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]++)?"
+)
+_WORDS: dict[str, Json] = {
+    **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
+    **dict.fromkeys(["true", "True", "TRUE"], True),
+    **dict.fromkeys(["false", "False", "FALSE"], False),
+    **dict.fromkeys([".nan", ".NaN", ".NAN"], math.nan),
+    **{sign + word: math.inf for sign in ("", "+") for word in (".inf", ".Inf", ".INF")},
+    **dict.fromkeys(["-.inf", "-.Inf", "-.INF"], -math.inf),
+}
+_SCALAR_TAGS = {"!!int": int, "!!float": float, "!!bool": bool, "!!null": type(None)}
+
+
+def parse_yaml(text: str) -> tuple[Json, Lines]:
+    root = _compose(text)
+    if root is None:
+        return None, {}
+    yaml_slips.refuse_cramped_entry(root)
+    reader = _Reader(root, text)
+    return reader.value(root), reader.lines
+
+
+def parse_value(text: str) -> Json:
+    """One value from the command line, such as `5` or `{name: grid}`, read as in a YAML file."""
+    try:
+        root = _compose(text)
+        return None if root is None else _Reader(root, text).value(root)
+    except LineError as error:
+        raise InputError(error.message) from None
+
+
+def _compose(text: str) -> Node | None:
+    from tunery.formats.yaml_composer import compose  # Loads ruamel.yaml.
+
+    return compose(text)
+
+
+class _Reader:
+    def __init__(self, root: Node, text: str) -> None:
+        self.lines: Lines = {}
+        for node in root.walk():
+            _check_tag(node)
+            _check_merges(node)
+        yaml_slips.refuse_slips(root, text)
+        # Read once each, however many aliases lead to them.
+        self._scalars: dict[Node, Json] = {}
+
+    def value(self, node: Node, key: Key = ()) -> Json:
+        node = node.referent
+        if isinstance(node, Mapping):
+            return {
+                name: self._member(value, (*key, name), label.line)
+                for name, (label, value) in node.entries().items()
+            }
+        if isinstance(node, Sequence):
+            return [
+                self._member(item, (*key, index), item.line)
+                for index, item in enumerate(node.children)
+            ]
+        if isinstance(node, Scalar) and node not in self._scalars:
+            self._scalars[node] = _scalar(node)
+        return self._scalars[node]
+
+    def _member(self, node: Node, key: Key, line: int) -> Json:
+        self.lines[key] = line
+        return self.value(node, key)
+
+
+def _check_tag(node: Node) -> None:
+    if isinstance(node, Scalar):
+        known = {"!!str", *_SCALAR_TAGS}
+    else:
+        known = {"!!map" if isinstance(node, Mapping) else "!!seq"}
+    if node.tag and node.written_tag not in known:
+        raise LineError(
+            f"the YAML tag {excerpt(node.written_tag)} is not supported here. Write a plain "
+            "value, in quotes if it starts with `!`.",
+            node.line,
+        )
+
+
+def _check_merges(node: Node) -> None:
+    for key, value in node.pairs if isinstance(node, Mapping) else ():
+        if is_merge(key) and not all(isinstance(each, Mapping) for each in merge_sources(value)):
+            raise LineError(
+                "`<<` merges only mappings. Give it an alias of one, as in `<<: *base`.", key.line
+            )
+
+
+def _scalar(node: Scalar) -> Json:
+    if node.is_plain:
+        return _plain(node.text, node.line)
+    kind = _SCALAR_TAGS.get(node.written_tag)
+    if kind is None:
+        return node.text
+    value = _plain(node.text, node.line)
+    if kind is float and type(value) is int:
+        return scalars.real_number(str(value), node.line)
+    if type(value) is not kind:
+        raise LineError(
+            f"{excerpt(node.text)} doesn't fit its tag `{node.written_tag}`. Remove the tag.",
+            node.line,
+        )
+    return value
+
+
+def _plain(text: str, line: int) -> Json:
+    if _INT.fullmatch(text):
+        return scalars.whole_number(text, line)
+    if _FLOAT.fullmatch(text):
+        return scalars.real_number(text, line)
+    return _WORDS.get(text, text)

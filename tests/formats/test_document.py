@@ -1,0 +1,318 @@
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tunery.formats.document import read_document
+from tunery.formats.yaml_reader import parse_value
+from tunery.model.errors import InputError
+
+DATA = {
+    "command": "python fit.py --rate {rate} --tag café",
+    "space": {"rate": {"float": [1e-4, 0.5], "log": True}, "kind": ["wide", "deep"]},
+    "initial": [{"rate": 0.25}, {"rate": 0.125}],
+}
+TEXTS = {
+    "yaml": """\
+# A small sweep
+command: python fit.py --rate {rate} --tag café
+space:
+  rate: {float: [1e-4, 0.5], log: true}
+  kind:
+    - wide
+    - "deep"  # the default
+initial:
+  - rate: 0.25
+  - rate: 0.125
+""",
+    "json": """\
+{ // A small sweep
+  "command": "python fit.py --rate {rate} --tag café",
+  "space": {
+    "rate": {"float": [1e-4, 0.5], "log": true},
+    "kind": [
+      "wide",
+      "deep", /* the default */ ]},
+  "initial": [
+    {"rate": 0.25},
+    {"rate": 0.125},
+  ],
+}
+""",
+    "toml": """\
+# A small sweep
+command = "python fit.py --rate {rate} --tag café"
+[space]
+rate = {float = [1e-4, 0.5], log = true}
+"kind" = [
+  "wide",  # the [first] = 1
+  'deep']
+[[initial]]
+rate = 0.25
+[[initial]]
+rate = 0.125
+""",
+}
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(name, content):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_document(Path(name))
+
+
+def refusal(name, content=None):
+    with pytest.raises(InputError) as caught:
+        read_document(Path(name)) if content is None else read(name, content)
+    assert caught.value.key == ()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+class TestEveryFormat:
+    @pytest.mark.parametrize("name", ["s.{}", "S.{}.txt", "sweep"])
+    def test_is_told_by_extension_or_content(self, kind, name):
+        assert read(name.format(kind.upper()), TEXTS[kind]).data == DATA
+
+    @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+    @pytest.mark.parametrize("ending", ["\r\n", "\r"])
+    def test_reads_the_same_however_saved(self, kind, encoding, ending):
+        document = read(f"s.{kind}", TEXTS[kind].replace("\n", ending).encode(encoding))
+        assert document.data == DATA
+        assert document.line(("space", "rate")) == 4
+
+    def test_gives_the_line_of_the_deepest_part_that_exists(self, kind):
+        document = read(f"s.{kind}", TEXTS[kind])
+        assert document.line(("space", "rate", "float", 1)) == 4
+        assert document.line(("space", "kind", 1)) == 7
+        assert document.line(("space", "absent", 0)) == 3
+        assert document.line(("initial", 1)) == 10
+        assert document.line(("absent",)) is document.line(()) is None
+
+    @pytest.mark.parametrize("text", ["", " \n", "# later\n"])
+    def test_refuses_an_empty_file(self, kind, text):
+        assert refusal(f"s.{kind}", text).startswith(f"s.{kind}: the file is empty")
+
+    @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+    @given(data=st.data())
+    def test_a_mangled_file_gives_data_or_an_input_error(self, kind, data):
+        content = TEXTS[kind].encode()
+        marks = [*"[]{}:,=-#&*!|>?%'\"\\\n\t .0\xa0\u201c", "<<: ", "---\n", "&a ", "*a", "\\ud800"]
+        junk = st.binary(max_size=2) | st.sampled_from(marks).map(str.encode)
+        for _ in range(data.draw(st.integers(1, 4))):
+            at = data.draw(st.integers(0, len(content)))
+            content = content[:at] + data.draw(junk) + content[at + data.draw(st.integers(0, 8)) :]
+        try:
+            result = json.dumps(read(f"s.{kind}", content).data)
+        except InputError as error:
+            result = str(error)
+        assert result.startswith(("{", f"s.{kind}:"))
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        (("space", "rate"), "s.yaml:4: space.rate: wrong"),
+        (("space", "kind", 1), "s.yaml:7: space.kind[1]: wrong"),
+        (("trials",), "s.yaml: trials: wrong"),
+        ((), "s.yaml: wrong"),
+    ],
+)
+def test_locating_names_the_file_line_and_key(key, message):
+    with pytest.raises(InputError) as caught, read("s.yaml", TEXTS["yaml"]).locating():
+        raise InputError("wrong", key)
+    assert (str(caught.value), caught.value.key) == (message, ())
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("1e-3", 0.001),
+        ("-.5", -0.5),
+        ("-.inf", -math.inf),
+        ("1_000", 1000),
+        ("0x1F", 31),
+        ("True", True),
+        ("~", None),
+        ('"1e-3"', "1e-3"),
+        ("!!str 5", "5"),
+        ("!!float 5", 5.0),
+        ('"\\ud83d\\ude00"', "\U0001f600"),
+        ("[0,1]", [0, 1]),
+        ("[16,32,64]", [16, 32, 64]),
+        ("[16,32, 64]", [16, 32, 64]),
+        ("[0,0.5, 1]", [0, 0.5, 1]),
+        ("[001,002]", ["001", "002"]),
+        ("[[0,1], [0,2]]", [[0, 1], [0, 2]]),
+        ("[cuda:0,\tcuda:1]\t# tabs", ["cuda:0", "cuda:1"]),
+        ("{name: grid, of: }", {"name": "grid", "of": None}),
+        ("{1: a, true: b, 0.50: c}", {"1": "a", "true": "b", "0.50": "c"}),
+        *[(text, text) for text in ["no", "on", "00:00:10:00", "010", "2031-04-05", "64,64"]],
+        *[(text, text) for text in ["fit.py:main", "fit:main", "学習率", "it\u2019s fine"]],
+    ],
+)
+def test_a_yaml_value_reads_the_same_in_a_file_and_in_a_flag(written, value):
+    assert repr(read("s.yaml", f"a:\t{written}\n").data["a"]) == repr(value)
+    assert repr(parse_value(written)) == repr(value)
+
+
+def test_a_bad_flag_value_is_refused():
+    with pytest.raises(InputError, match=r"^a space is missing after the colon in `name:grid`"):
+        parse_value("{name:grid}")
+
+
+def test_aliases_and_merges_give_separate_copies():
+    text = "a: &a {x: [1], y: 2}\nb: &b {y: 3, z: 4}\nc:\n  z: 5\n  <<: [*a, *b]\nd: *a\n"
+    document = read("s.yaml", text)
+    assert document.data["c"] == {"x": [1], "y": 2, "z": 5}
+    assert document.data["d"]["x"] is not document.data["a"]["x"]
+    assert [document.line(("c", name)) for name in "xz"] == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "data"),
+    [
+        ("s.yaml", "%YAML 1.1\n---\na: no\n\t\n---\n", {"a": "no"}),
+        ("s.yaml", "CUDA_VISIBLE_DEVICES: 0,1", {"CUDA_VISIBLE_DEVICES": "0,1"}),
+        ("s.yaml", "function:\n  fit.py:main", {"function": "fit.py:main"}),
+        ("s.yaml", "a: 1  # проба".encode("cp1251"), {"a": 1}),
+        ("s.json", '{"a": "http://x/*,]#", "b": "[0,01]"}', {"a": "http://x/*,]#", "b": "[0,01]"}),
+        ("s.toml", "a = [2031-04-05 06:07:08]", {"a": ["2031-04-05T06:07:08"]}),
+        ("s.toml", "a = '''\nimport os\na = 1'''", {"a": "import os\na = 1"}),
+    ],
+)
+def test_what_only_looks_wrong_is_read(name, content, data):
+    assert read(name, content).data == data
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "line", "words"),
+    [
+        ("yaml", "a:\n\tb: 1", 2, "indented with a tab"),
+        ("yaml", "a:\n  b: 1\n c: 2", 3, "doesn't line up"),
+        ("yaml", "a: 1\nb: [1, 2\nc: 3", 2, "not closed"),
+        ("yaml", "a: 'x\nb: 1", 1, "quote"),
+        ("yaml", 'a: "x" y', 1, "goes on after its value"),
+        ("yaml", 'a: "(\\d+)"', 1, "single quotes"),
+        ("yaml", 'a: "\\UFFFFFFFF"', 1, "out of range"),
+        ("yaml", "a: echo b: c", 1, "in quotes"),
+        ("yaml", "a: *.csv", 1, "in quotes"),
+        ("yaml", "a: @x", 1, "in quotes"),
+        ("yaml", "a: 1\nb: 2\n'a': 3", 3, "duplicate key `a`, first given on line 1"),
+        ("yaml", "a: 1\n---\nb: 2", 2, "second YAML document"),
+        ("yaml", "a: !!python/name:os.getcwd", 1, "tag `!!python/name:os.getcwd`"),
+        ("yaml", "a: !!int x", 1, "doesn't fit its tag"),
+        ("yaml", "a: &a [1, *a]", 1, "recursive"),
+        ("yaml", "a: &base 1\nb: *bsae", 2, "Did you mean `*base`?"),
+        ("yaml", "a: {<<: 1}", 1, "merges only mappings"),
+        ("yaml", "a: {lr}", 1, "in quotes"),
+        ("yaml", "a: {{lr}}", 1, "in quotes"),
+        ("yaml", "a: {python} fit.py", 1, "placeholder"),
+        ("yaml", "a: [python, fit.py, {lr}]", 1, "placeholder"),
+        ("yaml", "a: [python, --lr={lr}]", 1, "placeholder"),
+        ("yaml", "a: {float:[0,1]}", 1, "space is missing"),
+        ("yaml", "a: {b:1}", 1, "space is missing"),
+        ("yaml", "a:\n  lr:0.1", 2, "space is missing"),
+        ("yaml", "a:\n  lr:0.1\n  b: 2", 2, "space is missing"),
+        ("yaml", "a: 1\nlr:0.1\nb: 2", 2, "space is missing"),
+        ("yaml", "lr:0.1", 1, "space is missing"),
+        ("yaml", "a: 1\nb = 2\n", 2, "needs a colon"),
+        ("yaml", "a: [\u201cx\u201d]", 1, "curly"),
+        ("yaml", "a:\n\xa0\xa0b: 1", 2, "non-breaking"),
+        ("yaml", "a: 1\nb:\xa02\n", 2, "non-breaking"),
+        ("yaml", "a: \u22121", 1, "U+2212"),
+        ("yaml", "a: [0,001, 0,1]", 1, "decimal comma"),
+        ("yaml", "a: [1,5, 2,5]", 1, "decimal comma"),
+        ("yaml", "a: [0,1; 0,5]", 1, "decimal comma"),
+        ("yaml", "a: 0,9", 1, "decimal comma"),
+        ("yaml", "a: {step: 0,5}", 1, "decimal comma"),
+        ("yaml", "a: fit \\\n  --fast", 1, "backslashes"),
+        ("yaml", "a:\n- x\n  - y", 2, "indented too far"),
+        ("yaml", "a: 12e4567", 1, "too large"),
+        ("yaml", "a: 1\nb: \x1b", 2, "U+001B"),
+        ("yaml", "```yaml\na: 1\n```", 1, "Markdown"),
+        ("yaml", "# list\n- a", 2, "holds a list"),
+        ("yaml", "a: 1\nb: проба".encode("cp1251"), 2, "Save it as UTF-8"),
+        ("yaml", "a: část".encode("cp1250"), 1, "Save it as UTF-8"),
+        ("json", '{"a": 1,\n"a": 2}', 2, "duplicate key `a`"),
+        ("json", '{"a": 1\n"b": 2}', 2, "comma"),
+        ("json", "{'a': 1}", 1, "double quotes"),
+        ("json", '{"a": True}', 1, "true, false or null"),
+        ("json", '{"a": [,]}', 1, "value is expected"),
+        ("json", '{"a": {\n"b": 1}\n\n', 2, "ends before"),
+        ("json", "{\u201ca\u201d: 1}", 1, "curly"),
+        ("json", '{"a":\n[0,1, 0,5]}', 2, "decimal comma"),
+        ("json", '{"a": 0,5}', 1, "decimal comma"),
+        ("json", '{"a": "\\ud800"}', 1, "half of a character"),
+        ("toml", "a = 1\na = 2", 2, "duplicate"),
+        ("toml", "[a]\n[b]\n[a]\n", 3, "duplicate"),
+        ("toml", "a = 1\nb = adam", 2, "in quotes"),
+        ("toml", "a: 1", 1, "name = value"),
+        ("toml", 'a = "x\nb = 1', 1, "not closed"),
+        ("toml", "a = [0,1, 0,5]", 1, "decimal comma"),
+        ("toml", "a =\xa01", 1, "non-breaking"),
+    ],
+)
+def test_a_fault_names_its_line_and_cause(kind, text, line, words):
+    message = refusal(f"s.{kind}", text)
+    assert message.startswith(f"s.{kind}:{line}: ")
+    assert words in message
+
+
+def test_what_is_no_settings_file_is_named():
+    Path("sweep.yaml").write_text("a: 1")
+    Path("runs").mkdir()
+    Path("loop").symlink_to("loop")
+    os.mkfifo("pipe")
+    assert "Did you mean sweep.yaml?" in refusal("sweep.yml")
+    assert "no folder absent" in refusal("absent/sweep.yaml")
+    assert "a folder" in refusal("runs")
+    assert "can't be read" in refusal("loop")
+    assert "empty" in refusal("pipe")
+    assert "binary" in refusal("s.yaml", b"\x89PNG\r\n\x1a\n\0\0")
+    assert "Python script" in refusal("fit.py", "rate = 1")
+    assert "Python script" in refusal("fit", "#!/usr/bin/python\ndef fit():\n  pass")
+
+
+ALIAS_BOMB = "a0: &a0 [0, 1]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
+)
+ALIAS_TOWER = "a0: &a0 []\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 40))
+OPENINGS = {"yaml": "a: {}", "json": '{{"a": {}}}', "toml": "a = {}"}
+
+
+@pytest.mark.parametrize("kind", OPENINGS)
+def test_limits_are_refused_by_name(kind):
+    name, holding = f"s.{kind}", OPENINGS[kind].format
+    assert read(name, holding("[" * 31 + "]" * 31)).data
+    for depth in (32, 50_000):
+        assert ":1: the nesting is deeper" in refusal(name, holding("[" * depth + "]" * depth))
+    assert "limit of 1,000,000" in refusal(name, holding(f"[{'1,' * 1_000_001}1]"))
+    assert "limit of 10 MB" in refusal(name, holding(" " * 11_000_000))
+    assert "too large for a number" in refusal(name, holding("9" * 5000))
+
+
+def test_limits_count_what_aliases_and_dots_stand_for():
+    assert "limit of 1,000,000" in refusal("s.yaml", ALIAS_BOMB)
+    assert "limit of 32" in refusal("s.yaml", ALIAS_TOWER)
+    assert "limit of 32" in refusal("s.toml", "a." * 50_000 + "a = 1")
+
+
+def test_libraries_load_only_for_their_format():
+    Path("s.json").write_text("{}")
+    script = (
+        "import pathlib, sys; from tunery.formats import base_config, document;"
+        "document.read_document(pathlib.Path('s.json'));"
+        "assert not {'ruamel.yaml', 'tomlkit'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
