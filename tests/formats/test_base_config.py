@@ -79,6 +79,11 @@ def test_toml_replaces_one_of_an_array_of_tables(patch):
     assert tomllib.loads(patched) == {"a": ["none", {"b": 2}]}
 
 
+def test_toml_removes_and_sets_in_a_table_written_in_pieces(patch):
+    patched = patch("a.b = 1\na.c.d = 2\n", {"a/b": None, "a/c": 3}, "toml")
+    assert tomllib.loads(patched) == {"a": {"c": 3}}
+
+
 def test_toml_refuses_null_in_a_list(patch):
     with pytest.raises(InputError, match=r"config\.toml: TOML has no null"):
         patch("a = 1", {"a": [None]}, "toml")

@@ -31,7 +31,9 @@ def _apply(container: Any, changes: Changes) -> None:
                 # A list written as [[name]] sections can hold nothing but sections.
                 container[name] = _inline(changed(member.unwrap(), change))
             else:
-                _apply(member, change)
+                # Looked up each time: a view of a table written in pieces goes stale on a removal.
+                for inner_name, inner in change.items():
+                    _apply(container[name], {inner_name: inner})
         elif (value := created(change)) is not None or isinstance(name, int):
             container[name] = _inline(value)
         elif exists:
