@@ -6,6 +6,7 @@ import io
 import math
 import os
 import pickle
+import signal
 import socket
 import sys
 import traceback
@@ -92,15 +93,15 @@ def _take_resources(start: Start) -> None:
 
 def _clean_up() -> None:
     """The part of a normal exit that user code counts on: its exit handlers, and its files."""
-    if multiprocessing := sys.modules.get("multiprocessing"):
-        # Its exit handler would wait for these. A pool's workers are daemons, which it ends itself.
-        for child in multiprocessing.active_children():
-            if not child.daemon:
-                child.kill()
-    atexit._run_exitfuncs()
     if utilities := sys.modules.get("multiprocessing.util"):
-        # The fork has dropped this handler, which removes temporary folders and semaphores.
+        # Pools and managers shut down. Its exit handler would wait for the other children.
+        utilities._run_finalizers(0)
+        for child in sys.modules["multiprocessing"].active_children():
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, signal.SIGKILL)
+        # The fork has dropped that handler, which removes temporary folders.
         utilities._exit_function()
+    atexit._run_exitfuncs()
     for module in pinned_modules():
         _flush(*(value for value in vars(module).values() if isinstance(value, io.IOBase)))
     _flush(sys.stdout, sys.stderr)
