@@ -1,0 +1,159 @@
+import ctypes
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from function_sweeps import is_first_time, run, run_one, started, wait_for
+
+import tunery as tn
+
+from support.project import wait_until
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def drawing(disturb):
+    """A trial whose every step is its best, so that under `score="best"` each one is saved."""
+
+    def train(config):
+        import numpy as np
+
+        draws = tn.restore() or []
+        tn.note(began=len(draws))
+        for step in tn.steps():
+            draws.append([random.random(), np.random.rand()])
+            if step == 3 and is_first_time("disturbed"):
+                disturb()
+            tn.report({"loss": -step}, state=draws)
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("disturb", "began"),
+    [
+        (lambda: signal.raise_signal(signal.SIGKILL), 2),
+        (lambda: signal.raise_signal(signal.SIGTERM), 3),
+        (lambda: signal.raise_signal(signal.SIGINT), 2),
+    ],
+    ids=["SIGKILL", "SIGTERM", "SIGINT"],
+)
+def test_a_killed_trial_goes_on_as_if_nothing_had_happened(disturb, began):
+    options = {"max_steps": 5, "score": "best", "seed": 1}
+
+    disturbed = run_one(drawing(disturb), **options)
+
+    assert (disturbed.status, disturbed.attempts) == ("completed", 2)
+    assert disturbed.notes == {"began": began}
+    assert [entry["step"] for entry in disturbed.history] == [1, 2, 3, 4, 5]
+    assert disturbed.restore() == run_one(drawing(disturb), **options).restore()
+
+
+def test_a_handler_that_exits_cleanly_in_mid_step_neither_completes_nor_saves():
+    def train(config):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        done = tn.restore() or []
+        for step in tn.steps():
+            done.append(step)
+            if step == 3 and is_first_time("signalled"):
+                signal.raise_signal(signal.SIGTERM)
+            tn.report({"loss": 1}, state=done)
+
+    trial = run_one(train, max_steps=4)
+
+    assert (trial.status, trial.attempts, trial.restore()) == ("completed", 2, [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("leave", [lambda: sys.exit(), lambda: 1 / 0], ids=["exit", "error"])
+def test_whatever_follows_from_sigterm_is_an_interruption(leave):
+    def train(config):
+        tn.restore()
+        for step in tn.steps():
+            if step == 2 and is_first_time("signalled"):
+                signal.raise_signal(signal.SIGTERM)
+                leave()
+            tn.report({"loss": 1}, state=step)
+
+    trial = run_one(train, max_steps=3)
+
+    assert (trial.status, trial.step, trial.attempts) == ("completed", 3, 2)
+
+
+def test_a_trial_resumes_from_the_folder_that_it_saved():
+    def train(config):
+        folder = tn.trial().checkpoint
+        tn.note(loaded=folder and (folder / "model").read_text(), state=tn.restore())
+        for step in tn.steps():
+            if step == 2:
+                signal.raise_signal(signal.SIGTERM)
+            tn.report({"loss": 1}, save=lambda to, n=step: (to / "model").write_text(f"at {n}"))
+
+    trial = run_one(train, max_steps=3)
+
+    assert (trial.attempts, trial.notes) == (2, {"loaded": "at 2", "state": None})
+
+
+def test_a_resumed_trial_that_ignores_its_checkpoint_fails_with_the_mend():
+    def train(config):
+        for step in tn.steps():
+            if step == 2 and config["x"]:
+                signal.raise_signal(signal.SIGTERM)
+            tn.report({"loss": 1}, state="model")
+
+    trial = run(train, {"x": [0, 1]}, max_steps=3).trials[1]
+
+    assert trial.status == "failed"
+    assert "load it from tn.restore()" in trial.reason
+
+
+def test_a_trial_that_is_killed_every_time_fails_in_the_end():
+    def train(config):
+        return config["x"] or signal.raise_signal(signal.SIGKILL)
+
+    killed, fine = run(train, {"x": [0, 1]}).trials
+
+    assert (killed.status, fine.status) == ("failed", "completed")
+    assert "killed by SIGKILL" in killed.reason
+
+
+@pytest.mark.parametrize("fork", ["1", "0"])
+def test_the_sweep_outlives_its_template(monkeypatch, fork):
+    monkeypatch.setenv("TUNERY_FORK", fork)
+
+    def train(config):
+        tn.note(restored=tn.restore())
+        for step in tn.steps():
+            if step == 2 and is_first_time("killed"):
+                os.kill(os.getppid(), signal.SIGKILL)
+                signal.pause()
+            tn.report({"loss": -step}, state=step)
+
+    first, second = run(train, {"x": [1, 2]}, max_steps=2, score="best").trials
+
+    assert (first.status, first.attempts, first.notes) == ("completed", 2, {"restored": 1})
+    assert (second.status, second.attempts) == ("completed", 1)
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_trial_timeout_ends_a_trial_that_blocks_in_c_code(project, reuse):
+    def train(config):
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        ctypes.PyDLL(None).pause()
+
+    with pytest.raises(tn.TuneryError, match=r"2 trials failed.*ran past trial_timeout"):
+        run(train, {"x": [1, 2]}, trial_timeout=0.3, reuse=reuse)
+
+
+def test_quick_trials_pass_a_slow_one(project):
+    def train(config):
+        if config["x"] == 0:
+            wait_for("release")
+        return config["x"]
+
+    with started(train, {"x": list(range(10))}, workers=2) as sweep:
+        wait_until(lambda: [t.status for t in sweep.trials] == ["running"] + ["completed"] * 9)
+        Path("release").touch()
+        assert sweep.wait().best.id == 1
