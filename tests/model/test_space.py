@@ -212,5 +212,5 @@ def test_it_can_be_pickled():
 
 
 def test_it_loads_no_numeric_library():
-    code = "import sys, tunery.model.spaces.grid, tunery.numerics.sobol; sys.exit('numpy' in sys.modules)"
+    code = "import sys, tunery.searchers.sampling; sys.exit('numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -43,7 +43,7 @@ def test_a_sweep_reads_back_as_it_ran_from_a_moved_folder(tmp_path):
     loaded = tn.load(shutil.move(tmp_path / "a", tmp_path / "b ?#%é"))
     assert (repr(loaded.trials), loaded.reason) == (repr(ran.trials), ran.reason)
     assert repr(loaded.best.history) == history
-    assert [entry["metrics"]["odd"] for entry in loaded.best.history][0] == math.inf
+    assert loaded.best.history[0]["metrics"]["odd"] == math.inf
 
 
 def test_at_rest_the_record_is_one_file_and_reading_changes_nothing(tmp_path):

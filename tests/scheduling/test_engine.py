@@ -82,7 +82,7 @@ def test_quick_failures_do_not_abort_a_sweep_whose_first_trial_is_still_running(
 
 
 def test_a_missing_objective_names_the_near_miss():
-    with pytest.raises(tn.TuneryError, match="only: val_los. Did you mean 'val_los'"):
+    with pytest.raises(tn.TuneryError, match=r"only: val_los\. Did you mean 'val_los'"):
         tn.simulate(lambda _: [(1, {"val_los": 1})], {}, minimize="val_loss")
 
 
