@@ -118,3 +118,9 @@ def test_a_string_splits_as_in_a_shell(text, words):
 @given(st.lists(st.text(" \n'\"\\$#|;>=aé")))
 def test_splitting_undoes_quoting(words):
     assert split_words(shlex.join(["train", *words])) == ["train", *words]
+
+
+@pytest.mark.parametrize("pasted", ["\u2013lr 1", "--name \u201ca b\u201d", "--lr\xa01"])
+def test_characters_pasted_from_a_page_are_refused(pasted):
+    with pytest.raises(InputError, match="pasted from a page"):
+        Command(f"python train.py {pasted}")

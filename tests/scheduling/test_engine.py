@@ -111,7 +111,7 @@ def test_trial_timeout_fails_only_the_slow_trial():
 
 
 def test_interruptions_spend_no_retry():
-    world = World(steady, {"n": tn.Int(1, 9)}, {"search": "grid"}, Faults(crash=0.2))
+    world = World(steady, {"n": tn.Int(1, 9)}, {"search": "grid"}, Faults(crash=0.5))
     trials = world.run().ledger.trials
     assert max(trial.attempts for trial in trials) > 3
     assert {trial.status for trial in trials} == {"completed"}

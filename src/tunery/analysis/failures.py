@@ -14,12 +14,16 @@ class Cause(NamedTuple):
 
 
 def causes(trials: Iterable[TrialState]) -> list[Cause]:
-    """The most common first. Reasons that differ only in their figures are one cause."""
+    """The most common first."""
     groups: dict[str, Cause] = {}
     for trial in trials:
         if trial.status == "failed":
-            pattern = re.sub(
-                r"(?<!\.py:)(?<!status )\b(0x[0-9a-f]+|\d[\d.e+-]*)", "#", trial.reason
+            groups.setdefault(cause_of(trial.reason), Cause(trial.reason, [])).trials.append(
+                trial.id
             )
-            groups.setdefault(pattern, Cause(trial.reason, [])).trials.append(trial.id)
     return sorted(groups.values(), key=lambda cause: -len(cause.trials))
+
+
+def cause_of(reason: str) -> str:
+    """The same for reasons that differ only in figures, other than a line or an exit status."""
+    return re.sub(r"(?<!\.py:)(?<!status )\b(0x[0-9a-f]+|\d[\d.e+-]*)", "#", reason)

@@ -2,8 +2,9 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from tunery.controller.ports import Checkpoints, Executor, Record
 from tunery.core.endings import Exit
@@ -92,10 +93,15 @@ class Controller:
             self._requests.pop(0)()
         if engine.now >= self._deadline - 1e-6:
             self._time_out()
-        for envelope in envelopes:
-            self._receive(envelope)
+        if envelopes:
+            # What has come in meanwhile can share the commit, which costs more than all the rest.
+            for envelope in chain(envelopes, self._latecomers()):
+                self._receive(envelope)
         engine.advance()
         self._commit_and_act()
+
+    def _latecomers(self) -> Iterator[Envelope]:
+        yield from self._executor.poll(0)
 
     def _time_out(self) -> None:
         timeout = self.engine.ledger.spec.timeout or 0

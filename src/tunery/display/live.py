@@ -1,6 +1,5 @@
 """The live table and progress bar."""
 
-import re
 from collections import deque
 
 from rich.console import Console, Group, RenderableType
@@ -9,6 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from tunery.analysis.failures import cause_of
 from tunery.display.text import brief, printable, score_text, table
 from tunery.display.tracker import Frame, Row
 from tunery.model.units import format_duration, format_number
@@ -53,7 +53,7 @@ class LiveTable:
             self._console.line()
 
     def _say_if_new(self, failed: Row) -> None:
-        cause = re.sub(r"[\d.]+", "#", failed.reason)
+        cause = cause_of(failed.reason)
         if cause not in self._causes and len(self._causes) < _MOST_CAUSES_SAID:
             self._causes.add(cause)
             line = f"trial {failed.id} failed: {failed.reason}"

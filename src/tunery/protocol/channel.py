@@ -12,6 +12,7 @@ Incoming = TypeVar("Incoming")
 
 _HEADER = 4
 _CHUNK = 1 << 16
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 _encode = msgpack.Encoder().encode
 
 
@@ -62,7 +63,7 @@ class Channel(Generic[Incoming]):
 
     def fill(self, wait: bool = False) -> bool:
         """Reads once into `inbox`, and says whether there was anything to read."""
-        flags = 0 if wait else socket.MSG_DONTWAIT
+        flags = 0 if wait else _DONT_WAIT
         try:
             if self._takes_files:
                 chunk, ancillary, _, _ = self._socket.recvmsg(_CHUNK, socket.CMSG_SPACE(64), flags)

@@ -104,7 +104,7 @@ def _check_signature(function: object) -> None:
 def _result(returned: object, metric: str | None) -> Metrics | None:
     if returned is None:
         return None
-    if isinstance(returned, Mapping):
+    if type(returned) is not float and isinstance(returned, (dict, Mapping)):
         return plain_metrics(returned, metric)
     try:
         return plain_metrics({metric or "result": returned}, metric)

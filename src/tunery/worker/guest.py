@@ -13,9 +13,10 @@ from msgspec import msgpack
 from tunery.model.errors import TuneryError
 from tunery.protocol.channel import Channel
 from tunery.protocol.local import TO_WORKER, Invitation
-from tunery.protocol.messages import Finished, Halt
+from tunery.protocol.messages import Finished
 from tunery.worker.link import Link
 from tunery.worker.session import Session
+from tunery.worker.termination import Termination
 
 
 def join(invitation_file: str) -> Session:
@@ -26,34 +27,29 @@ def join(invitation_file: str) -> Session:
     link = Link(Channel(connection, TO_WORKER), invitation.rules, invitation.start)
     # Under torchrun and its kin, every rank runs the same calls.
     session = Session(link, invitation.start.config, reports=os.environ.get("RANK", "0") == "0")
-    atexit.register(_leave, link, session)
-    _save_on_sigterm(link, session)
+    atexit.register(_leave, link, session, _watch_for_sigterm(session))
     return session
 
 
-def _leave(link: Link, session: Session) -> None:
-    has_raised = hasattr(sys, "last_value")
+def _watch_for_sigterm(session: Session) -> Termination | None:
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    own_handler = signal.getsignal(signal.SIGTERM)
+    termination = Termination()
+    termination.watch(defer=session.halt_to_save)
+    if own_handler != signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, own_handler)
+    return termination
+
+
+def _leave(link: Link, session: Session, termination: Termination | None) -> None:
+    # After an error, or a handler of the script's own, the state may be that of half a step.
+    is_whole = not hasattr(sys, "last_value") and not (termination and termination.has_come())
     try:
-        if not has_raised:
+        if is_whole:
             session.keep_last_state()
     except TuneryError as error:
         # An exit handler can't change the exit status.
         link.send(Finished("failed", str(error), str(error)))
     if session.exit:
         link.send(session.exit)
-
-
-def _save_on_sigterm(link: Link, session: Session) -> None:
-    """A warning of preemption: save at the next report, unless the script has its own answer."""
-    pid = os.getpid()
-
-    def on_sigterm(*_: object) -> None:
-        if session.resumable and os.getpid() == pid:
-            link.halt = Halt(save=True, grace=0)
-        else:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, on_sigterm)

@@ -17,6 +17,7 @@ THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+_threads = 1
 
 
 def is_library(path: str) -> bool:
@@ -63,8 +64,10 @@ def has_threads() -> bool:
 
 def use_threads(count: int) -> None:
     """Raises the thread pools from the template's one thread, and tells child processes too."""
-    if os.environ.get(THREAD_VARIABLES[0]) == str(count):
+    global _threads
+    if count == _threads:
         return
+    _threads = count
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(count)))
     import threadpoolctl
 

@@ -65,7 +65,8 @@ def _resolve(reference: Reference) -> Any:
         if not hasattr(found, name):
             own = vars(found).items()
             functions = [key for key, value in own if callable(value) and key[0] != "_"]
-            raise InputError(unknown("function", name, functions))
+            mend = f"there is no function {name!r} in it. Define one, which takes the config."
+            raise InputError(unknown("function", name, functions) if functions else mend)
         found = getattr(found, name)
     return found
 

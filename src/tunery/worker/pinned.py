@@ -13,10 +13,12 @@ from types import CodeType, ModuleType
 
 _code: dict[str, CodeType] = {}
 _names: set[str] = set()
+_imported: list[str] = []
 
 
 class PinnedLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
+        _imported.append(fullname)
         return _code.get(self.path) or super().get_code(fullname)
 
 
@@ -44,5 +46,5 @@ def pin(sources: Mapping[str, bytes]) -> None:
 
 
 def pinned_modules() -> list[ModuleType]:
-    loaded = (module for name, module in sys.modules.items() if name.rpartition(".")[2] in _names)
-    return [module for module in loaded if getattr(module, "__file__", None) in _code]
+    """Those that have been imported."""
+    return [sys.modules[name] for name in _imported if name in sys.modules]

@@ -12,7 +12,8 @@ _DEEPEST = 32
 
 
 def plain_metrics(metrics: object, objective: str | None) -> Metrics:
-    if not isinstance(metrics, Mapping):
+    # `dict` first: a new fork's first check against an abstract class is slow.
+    if not isinstance(metrics, (dict, Mapping)):
         raise InputError(
             f"metrics must be a dict such as {{{objective or 'loss'!r}: 0.3}}, "
             f"not a {type(metrics).__name__}."

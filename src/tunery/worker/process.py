@@ -40,6 +40,7 @@ def prepare(scratch: Path) -> tuple[Setup, Runner]:
     sys.path[:] = setup.import_path
     del sys.argv[1:]
     pin(setup.sources)
+    faulthandler.enable()
     return setup, runner
 
 
@@ -48,7 +49,6 @@ def serve(descriptor: int, setup: Setup, runner: Runner) -> NoReturn:
     try:
         die_with_parent()
         adopt_orphans()
-        faulthandler.enable()
         os.set_inheritable(descriptor, False)
         _serve(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor), setup, runner)
         _clean_up()

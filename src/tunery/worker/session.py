@@ -25,7 +25,6 @@ class Session:
     def __init__(self, link: Link, config: dict[str, Any], reports: bool = True) -> None:
         self.start = link.start
         self.config = config
-        self.folder = Path(link.rules.folder)
         self.resumable = False
         self.exit: Finished | None = None
         """Set once `TrialExit` has been raised, whether or not the code lets it through."""
@@ -47,6 +46,10 @@ class Session:
         self._claimed = False
         self._unsaved: tuple[object, Save | None] | None = None
         self._timer = SafetyTimer()
+
+    @property
+    def folder(self) -> Path:
+        return Path(self._link.rules.folder)
 
     @property
     def current_step(self) -> Step:

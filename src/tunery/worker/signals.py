@@ -1,14 +1,18 @@
 """Signals, as workers and the template need to see them."""
 
+import _signal  # type: ignore[import-not-found]
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Literal
 
 from tunery.protocol.messages import Finished
 
 # What people, batch systems and the kernel send from outside. Any other is the program's own fault.
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+
+# What `signal.signal` wraps. The wrapper's enum look-ups make a new fork copy dozens of pages.
+set_handler: Callable[[int, object], object] = _signal.signal
 
 
 def death_by(number: int) -> Finished:
@@ -29,21 +33,22 @@ class SignalPipe:
         signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
         self._caught = caught
         for number in caught:
-            signal.signal(number, lambda *_: None)
+            set_handler(number, lambda *_: None)
 
     def fileno(self) -> int:
         return self._read
 
     def take(self) -> bytes:
         """The numbers of the signals since the last call."""
-        with suppress(BlockingIOError):
-            return os.read(self._read, 1 << 16)
-        return b""
+        try:
+            return os.read(self._read, 256)
+        except BlockingIOError:
+            return b""
 
     def close(self) -> None:
         signal.set_wakeup_fd(-1)
         for number in self._caught:
-            default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-            signal.signal(number, default)
+            is_interrupt = number == _signal.SIGINT
+            set_handler(number, _signal.default_int_handler if is_interrupt else _signal.SIG_DFL)
         os.close(self._read)
         os.close(self._write)

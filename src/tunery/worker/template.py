@@ -7,7 +7,6 @@ the workers' keeper: it kills what they leave behind, and all of them when the c
 import atexit
 import gc
 import os
-import select
 import shutil
 import signal
 import socket
@@ -19,6 +18,8 @@ from typing import NoReturn
 
 from tunery.protocol.channel import Channel
 from tunery.protocol.local import TO_TEMPLATE, CannotFork, Exited, HoldLock, Imported, NewWorker
+from tunery.protocol.poller import Poller
+from tunery.worker import fork_hooks
 from tunery.worker.family import adopt_orphans, kill_group, kill_strays
 from tunery.worker.libraries import has_threads, holds_cuda, preload
 from tunery.worker.process import prepare, python_calling, serve
@@ -43,17 +44,12 @@ class Template:
 
     def run(self) -> None:
         self._warm(self._setup.libraries or ())
-        poller = select.poll()
-        poller.register(self._channel, select.POLLIN)
-        poller.register(self._signals, select.POLLIN)
+        poller = Poller()
+        poller.listen(self._signals.fileno(), self._reap)
+        poller.listen(self._channel.fileno(), self._obey)
         # The socket stays open if the controller has forked, so look at the parent as well.
         while not self._channel.ended and os.getppid() == self._controller:
-            for descriptor, _ in poller.poll(1000):
-                if descriptor == self._signals.fileno():
-                    self._signals.take()
-                    self._reap()
-                else:
-                    self._obey()
+            poller.dispatch(timeout=1)
 
     def close(self) -> None:
         for pid in self._workers:
@@ -113,6 +109,7 @@ class Template:
             os.close(descriptor)
         # These handlers would remove what the libraries made in the template, and others use.
         atexit._clear()
+        fork_hooks.reinstate()
         serve(connection, self._setup, self._runner)
 
     def _spawn(self, connection: int, output: int) -> int:
@@ -128,6 +125,7 @@ class Template:
         )
 
     def _reap(self) -> None:
+        self._signals.take()
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended

@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from tunery.worker.signals import SignalPipe
+from tunery.worker.signals import SignalPipe, set_handler
 
 
 class Termination:
@@ -13,7 +13,7 @@ class Termination:
         self._defer: Callable[[], bool] = lambda: False
         self._has_come = False
         self._mask: set[int | signal.Signals] = set()
-        signal.signal(signal.SIGTERM, self._handle)
+        set_handler(signal.SIGTERM, self._handle)
         # A child that is terminated at once would miss the signal, and we would take it as ours.
         os.register_at_fork(
             before=self._block, after_in_parent=self._unblock, after_in_child=self._leave_child

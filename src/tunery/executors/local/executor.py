@@ -3,7 +3,6 @@
 import errno
 import math
 import os
-import selectors
 import shutil
 import signal
 import socket
@@ -33,6 +32,7 @@ from tunery.protocol.local import (
     Setup,
 )
 from tunery.protocol.messages import Envelope, Finished, Halt, Notes, Order, Start
+from tunery.protocol.poller import Poller
 from tunery.worker.family import kill_group
 from tunery.worker.process import is_reusable
 
@@ -64,10 +64,11 @@ class LocalExecutor:
         """By trial."""
         self._outbox: list[Envelope] = []
 
-        self._selector = selectors.DefaultSelector()
+        self._poller = Poller()
+        self._is_woken = False
         self._bell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
-        self._listen(self._bell.fileno(), partial(self._bell.recv, 4096))
+        self._poller.listen(self._bell.fileno(), self._on_bell)
         (scratch / SETUP_FILE).write_bytes(msgpack.encode(setup))
         self._start_template()
 
@@ -112,12 +113,12 @@ class LocalExecutor:
                 worker.attempt.end_within(order.grace, Finished("halted"))
 
     def poll(self, timeout: float | None) -> list[Envelope]:
-        timeout = min(self._enforce_deadlines(), math.inf if timeout is None else timeout, 3600)
-        watched = self._selector.get_map()
-        for key, _ in self._selector.select(timeout):
-            # An earlier handler may have closed this descriptor, and another may have its number.
-            if watched.get(key.fd) is key:
-                key.data()
+        end = self.now() + (math.inf if timeout is None else timeout)
+        while True:
+            self._poller.dispatch(min(self._enforce_deadlines(), end - self.now()))
+            if self._outbox or self._is_woken or self.now() >= end:
+                break
+        self._is_woken = False
         envelopes, self._outbox = self._outbox, []
         return envelopes
 
@@ -138,7 +139,7 @@ class LocalExecutor:
             if worker.attempt:
                 with suppress(OSError):
                     worker.attempt.log.close()
-        for resource in (self._selector, self._bell, self._bell_push):
+        for resource in (self._bell, self._bell_push):
             resource.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
@@ -156,14 +157,14 @@ class LocalExecutor:
     def _new_worker(self) -> WorkerHandle:
         worker = WorkerHandle(next(self._numbers), self._template.channel)
         self._workers[worker.number] = worker
-        self._listen(worker.channel.fileno(), partial(self._on_messages, worker))
-        self._listen(worker.output, partial(self._on_output, worker))
+        self._poller.listen(worker.channel.fileno(), partial(self._on_messages, worker))
+        self._poller.listen(worker.output, partial(self._on_output, worker))
         return worker
 
     def _dismiss_idle(self) -> None:
         while self._idle:
             channel = self._idle.pop().channel
-            self._ignore(channel.fileno())
+            self._poller.ignore(channel.fileno())
             channel.hang_up()
 
     def _let_reused_workers_exit(self) -> None:
@@ -171,17 +172,17 @@ class LocalExecutor:
         self._dismiss_idle()
         deadline = self.now() + _LINGER
         while any(number in self._workers for number in used) and self.now() < deadline:
-            self.poll(deadline - self.now())
+            self._poller.dispatch(deadline - self.now())
 
     def _on_output(self, worker: WorkerHandle) -> None:
         if worker.read_output() == b"":
-            self._ignore(worker.output)
+            self._poller.ignore(worker.output)
 
     def _on_messages(self, worker: WorkerHandle) -> bool:
         channel = worker.channel
         had_any = channel.fill()
         if channel.ended:
-            self._ignore(channel.fileno())
+            self._poller.ignore(channel.fileno())
         while channel.inbox:
             message, attempt = channel.inbox.popleft(), worker.attempt
             if isinstance(message, Ready):
@@ -218,8 +219,8 @@ class LocalExecutor:
         if worker in self._idle:
             self._idle.remove(worker)
         del self._workers[worker.number]
-        self._ignore(worker.channel.fileno())
-        self._ignore(worker.output)
+        self._poller.ignore(worker.channel.fileno())
+        self._poller.ignore(worker.output)
         worker.close()
 
     def _finish(self, worker: WorkerHandle, finished: Finished) -> None:
@@ -252,7 +253,7 @@ class LocalExecutor:
     def _start_template(self) -> None:
         self._template = TemplateHandle(self._scratch, self._forks)
         self._learned.clear()
-        self._listen(self._template.channel.fileno(), self._on_template)
+        self._poller.listen(self._template.channel.fileno(), self._on_template)
         if self._lock is not None:
             self.hold(self._lock)
 
@@ -270,7 +271,7 @@ class LocalExecutor:
             self._replace_template()
 
     def _replace_template(self) -> None:
-        self._ignore(self._template.channel.fileno())
+        self._poller.ignore(self._template.channel.fileno())
         status, last_words = self._template.close()
         for worker in list(self._workers.values()):
             if worker.pid is not None:
@@ -290,12 +291,9 @@ class LocalExecutor:
             self._template.channel.send(Imported(new))
             self._dismiss_idle()
 
-    def _listen(self, descriptor: int, handler: Callable[[], object]) -> None:
-        self._selector.register(descriptor, selectors.EVENT_READ, handler)
-
-    def _ignore(self, descriptor: int) -> None:
-        with suppress(KeyError, ValueError):
-            self._selector.unregister(descriptor)
+    def _on_bell(self) -> None:
+        self._bell.recv(4096)
+        self._is_woken = True
 
 
 def _raise_if_disk_is_full(error: str, folder: str) -> None:

@@ -13,6 +13,7 @@ from tunery.protocol.local import FROM_TEMPLATE, INVITATION_VARIABLE
 from tunery.worker.libraries import THREAD_VARIABLES
 from tunery.worker.process import python_calling
 
+_ENTRY = "tunery.worker.fork_hooks.start_template"
 _EXIT_WAIT = 30
 
 
@@ -30,7 +31,7 @@ class TemplateHandle:
         method = "fork" if forks else "spawn"
         with theirs:
             self._process = subprocess.Popen(
-                python_calling("tunery.worker.template.main", scratch, theirs.fileno(), method),
+                python_calling(_ENTRY, scratch, theirs.fileno(), method),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

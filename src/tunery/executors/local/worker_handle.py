@@ -53,7 +53,7 @@ class Attempt:
             finished = death_by(-status)
         else:
             finished = Finished("failed", f"its process exited with status {status} mid-trial")
-        return Finished(finished.kind, finished.reason, self.log.end)
+        return Finished(finished.kind, finished.reason, "\n".join(self.log.end.splitlines()[-30:]))
 
 
 class WorkerHandle:

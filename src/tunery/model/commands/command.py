@@ -15,6 +15,8 @@ from tunery.model.errors import InputError, under, unknown
 
 _Path = str | os.PathLike[str]
 _ARGS_STYLES = ("flags", "hydra")
+# A space that doesn't break; and a curly quote or a dash where a word begins.
+_PASTED = re.compile(r"\xa0| [\u2018\u201c]| [\u2013\u2014](?=\w)")
 _METRIC_OPTIONS = ("regex", "file")
 
 
@@ -97,6 +99,11 @@ def _script(given: object) -> str:
 def _words(given: object) -> str | tuple[str, ...]:
     if isinstance(given, str):
         refuse_unpassable("the command", given)
+        if pasted := _PASTED.search(given):
+            raise InputError(
+                f"it has the character {pasted[0].strip(' ')!a}, as text pasted from a page does. "
+                "Type a plain space, quote or hyphen there; if it is meant, give a list of words."
+            )
         if not any(split_words(given)[:1]):
             raise _no_program()
         return given

@@ -89,7 +89,7 @@ class _Attempt:
         if "trial.until" not in self._uses:
             return None
         ends = (self._link.until, self._link.rules.max_steps)
-        return math.ceil(min(end for end in ends if end is not None))
+        return max(math.ceil(min(end for end in ends if end is not None)), int(self._step) + 1)
 
     def _stretch(self, reporter: Reporter) -> Finished:
         runner, link, start = self._runner, self._link, self._link.start

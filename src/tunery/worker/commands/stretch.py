@@ -4,18 +4,17 @@ An attempt is one stretch, unless the command takes `{trial.until}`: then it is 
 """
 
 import math
-import selectors
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
-from typing import Any
 
 from tunery.model.values import Step
 from tunery.protocol.channel import Channel
 from tunery.protocol.local import FromWorker
 from tunery.protocol.messages import Finished, Halt, Progress
+from tunery.protocol.poller import Poller
 from tunery.worker.commands.guests import Guests
 from tunery.worker.commands.program import Program
 from tunery.worker.commands.readings import Reading, Readings
@@ -51,7 +50,7 @@ class Stretch:
         self._readings = readings
         self._guests = guests
         self._self_saved = self_saved
-        self._selector = selectors.PollSelector()
+        self._poller = Poller()
         self._verdict: Finished | None = None
         """How the stretch ended, where the exit status doesn't tell. The first one stands."""
         self._halted_at: Step | None = None
@@ -74,14 +73,13 @@ class Stretch:
     # Watching
 
     def _watch(self) -> None:
-        self._listen(self._signals, self._on_signals)
-        self._listen(self._link.channel, self._link.take_orders)
-        self._listen(self._guests.door, self._on_guest)
+        self._poller.listen(self._signals.fileno(), self._on_signals)
+        self._poller.listen(self._link.channel.fileno(), self._link.take_orders)
+        self._poller.listen(self._guests.door.fileno(), self._on_guest)
         for stream in self._program.streams:
-            self._listen(stream, partial(self._on_output, stream))
+            self._poller.listen(stream, partial(self._on_output, stream))
         while not self._is_over():
-            for key, _ in self._selector.select(_TICK):
-                key.data()
+            self._poller.dispatch(_TICK)
             self._take(self._readings.from_files())
             if self._self_saved:
                 self._self_saved.look()
@@ -112,9 +110,6 @@ class Stretch:
 
     # Events
 
-    def _listen(self, source: Any, handler: Callable[[], object]) -> None:
-        self._selector.register(source, selectors.EVENT_READ, handler)
-
     def _on_signals(self) -> None:
         for number in self._signals.take():
             if number in _WARNINGS:  # They go to the whole group, so the program had it too.
@@ -125,11 +120,11 @@ class Stretch:
         if data := self._program.read(stream):
             self._take(self._readings.from_output(stream, data))
         elif stream not in self._program.streams:
-            self._selector.unregister(stream)
+            self._poller.ignore(stream)
 
     def _on_guest(self) -> None:
         channel = self._guests.admit()
-        self._listen(channel, partial(self._on_news, channel))
+        self._poller.listen(channel.fileno(), partial(self._on_news, channel))
 
     def _on_news(self, channel: Channel[FromWorker]) -> bool:
         """Says whether there was any."""
@@ -137,7 +132,7 @@ class Stretch:
             return False
         had_any = channel.fill()
         if channel.ended:
-            self._selector.unregister(channel)
+            self._poller.ignore(channel.fileno())
         for news in self._guests.news(channel):
             if isinstance(news, Finished):
                 self._conclude(news)
