@@ -129,7 +129,8 @@ class Compiler:
                 case Normal():
                     return Bell(entry)
                 case Choice():
-                    return Options([self.objects.record(v) for v in entry.values], entry.weights)
+                    values = [self.objects.record(value) for value in entry.values]
+                    return Options(values, entry.weights, entry.ordered)
                 case Value():
                     return Constant(self.objects.record(entry.value))
                 case Files():

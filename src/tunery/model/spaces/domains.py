@@ -1,6 +1,7 @@
 """The values that a single parameter can take, in the form that is quick to draw from."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from tunery.model.configs import config_key, copied
 from tunery.model.errors import InputError, nearest
+from tunery.model.spaces.decimals import SLACK, clipped, exact, spread, steps_to_product
 from tunery.model.spaces.expression import Values
 from tunery.model.spaces.parameters import Float, Int, Normal
 from tunery.model.spaces.plain import brief, number, plain, whole_number
@@ -17,8 +19,7 @@ from tunery.model.values import Json
 
 Point = Sequence[float]
 
-# The share of a step that is put down to rounding, so that 0.1 + 0.2 is on a step of 0.1.
-_SLACK = Fraction(1, 10**9)
+_LAST_SHARE = 1 - 2**-53
 _MOST_POINTS_COUNTED = 10_000
 
 
@@ -34,10 +35,26 @@ class Scalar(ABC):
 
     dimensions = 1
     finite = False
+    categories = 0
+    """How many values there are, if they have no order."""
     needs: frozenset[str] = frozenset()
 
     def decode(self, point: Point, at: int, values: Values) -> Json:
         return self.quantile(point[at])
+
+    def share(self, value: Json) -> float | None:
+        """Undoes `quantile`. A discrete value has the middle of its cell, and a stranger None."""
+        try:
+            return min(self._share(self.accept(value)), _LAST_SHARE)
+        except InputError:
+            return None
+
+    @abstractmethod
+    def _share(self, accepted: Json) -> float: ...
+
+    @abstractmethod
+    def scaled(self, value: Json, factor: float) -> Json:
+        """`value * factor`, within the domain. A discrete value moves by at least one step."""
 
     @abstractmethod
     def quantile(self, share: float) -> Json:
@@ -65,6 +82,12 @@ class Interval(Scalar):
         place = self._start + share * self._width
         return min(max(math.exp(place) if self._log else place, self.low), self.high)
 
+    def _share(self, accepted: float) -> float:
+        return ((math.log(accepted) if self._log else accepted) - self._start) / self._width
+
+    def scaled(self, value: float, factor: float) -> float:
+        return clipped(exact(value) * exact(factor), self.low, self.high)
+
     def accept(self, given: object) -> float:
         value = float(number(given, "the value"))
         if not self.low <= value <= self.high:
@@ -78,8 +101,8 @@ class Interval(Scalar):
                 "a grid can't take every number in a range. Add `count` (how many points) or "
                 "`step`, or use another search."
             )
-        low, high = _exact(self.low), _exact(self.high)
-        return Axis(count, lambda: map(float, _spread(low, high, count, self._log)))
+        low, high = exact(self.low), exact(self.high)
+        return Axis(count, lambda: map(float, spread(low, high, count, self._log)))
 
 
 class Lattice(Scalar):
@@ -90,10 +113,10 @@ class Lattice(Scalar):
     def __init__(self, parameter: Float | Int) -> None:
         self.whole = isinstance(parameter, Int)
         self._log, self._count = parameter.log, parameter.count
-        self._low, self._step = _exact(parameter.low), _exact(parameter.step or 1)
-        span = _exact(parameter.high) - self._low
+        self._low, self._step = exact(parameter.low), exact(parameter.step or 1)
+        span = exact(parameter.high) - self._low
         steps = round(span / self._step)
-        if not self.whole and abs(span / self._step - steps) < _SLACK:
+        if not self.whole and abs(span / self._step - steps) < SLACK:
             self._step = span / steps  # A step of 1/11 is meant to reach the end.
         self.size = span // self._step + 1
         # Whole numerators make each value exact, at a fraction of the cost of a Fraction.
@@ -111,9 +134,20 @@ class Lattice(Scalar):
             index = share * self.size
         return self._value(min(int(index), self.size - 1))
 
+    def _share(self, accepted: float) -> float:
+        index = self._index(accepted)
+        if not self._log:
+            return (index + 0.5) / self.size
+        edges = (math.log1p(edge / self._steps_to_low) for edge in (index, index + 1))
+        return sum(edges) / 2 / self._log_width
+
+    def scaled(self, value: float, factor: float) -> float:
+        index = steps_to_product(value, factor, self._low, self._step)
+        return self._value(min(max(index, 0), self.size - 1))
+
     def accept(self, given: object) -> float:
         value = whole_number(given, "the value") if self.whole else number(given, "the value")
-        index = round((_exact(value) - self._low) / self._step)
+        index = self._index(value)
         if 0 <= index < self.size and self._is_at(index, value):
             return self._value(index)
         if not self.low <= value <= self.high:
@@ -126,7 +160,7 @@ class Lattice(Scalar):
             return Axis(self.size, lambda: map(self._value, range(self.size)))
 
         def values() -> Iterator[float]:
-            points = _spread(self._low, self._low + (self.size - 1) * self._step, count, self._log)
+            points = spread(self._low, self._low + (self.size - 1) * self._step, count, self._log)
             return (self._value(index) for index, _ in groupby(map(self._nearest, points)))
 
         if not self._log:
@@ -137,8 +171,11 @@ class Lattice(Scalar):
         numerator = self._first + index * self._stride
         return numerator if self.whole else numerator / self._scale
 
+    def _index(self, value: float) -> int:
+        return round((exact(value) - self._low) / self._step)
+
     def _is_at(self, index: int, value: float) -> bool:
-        return abs(value - self._value(index)) <= (0 if self.whole else self._step * _SLACK)
+        return abs(value - self._value(index)) <= (0 if self.whole else self._step * SLACK)
 
     def _nearest(self, point: Fraction) -> int:
         below = self._low // self._step  # Counted from zero, a tie goes to the even number.
@@ -153,18 +190,31 @@ class Bell(Scalar):
 
         self._curve = NormalDist(parameter.mean, parameter.sd)
         self._log = parameter.log
-        self._step = _exact(parameter.step) if parameter.step else None
+        self._step = exact(parameter.step) if parameter.step else None
+        self._least = (parameter.step or sys.float_info.min) if self._log else -sys.float_info.max
 
     def quantile(self, share: float) -> float:
         value = self._curve.inv_cdf(max(share, 2**-53))
         return self._rounded(math.exp(value) if self._log else value)
+
+    def _share(self, accepted: float) -> float:
+        half = float(self._step or 0) / 2
+        # The least value also takes all of the draws below it.
+        below = 0.0 if accepted <= self._least else self._cdf(accepted - half)
+        return (below + self._cdf(accepted + half)) / 2
+
+    def scaled(self, value: float, factor: float) -> float:
+        if self._step is None:
+            return clipped(exact(value) * exact(factor), self._least, sys.float_info.max)
+        steps = steps_to_product(value, factor, Fraction(0), self._step)
+        return clipped(steps * self._step, self._least, sys.float_info.max)
 
     def accept(self, given: object) -> float:
         value = float(number(given, "the value"))
         if self._log and value <= 0:
             raise InputError(f"{value} is not on a log scale. Give a value above 0.")
         rounded = self._rounded(value)
-        if self._step and abs(value - rounded) > self._step * _SLACK:
+        if self._step and abs(value - rounded) > self._step * SLACK:
             raise _off_step(value, rounded)
         return rounded
 
@@ -173,6 +223,9 @@ class Bell(Scalar):
             "a normal distribution has no ends, so it has no grid. Use a range with `count` or "
             "`step`, or another search."
         )
+
+    def _cdf(self, value: float) -> float:
+        return self._curve.cdf(math.log(value) if self._log else value)
 
     def _rounded(self, value: float) -> float:
         if self._step is None:
@@ -186,20 +239,39 @@ class Options(Scalar):
 
     finite = True
 
-    def __init__(self, values: Sequence[Json], weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, values: Sequence[Json], weights: Sequence[float] | None = None, ordered: bool = False
+    ) -> None:
         self.values = values
-        self._by_key = {config_key(value): value for value in values}
+        self.categories = 0 if ordered else len(values)
+        self._indices = {config_key(value): index for index, value in enumerate(values)}
         heaviest = max(weights or [1])
         odds = [weight / heaviest for weight in weights] if weights else [1.0] * len(values)
-        *self._edges, self._total = accumulate(odds)
+        self._edges = [0.0, *accumulate(odds)]
+
+    def index_at(self, share: float) -> int:
+        """The place in `values` of the choice that a coordinate stands for."""
+        return bisect_right(self._edges, share * self._edges[-1], hi=len(self.values)) - 1
+
+    def share_at(self, index: int) -> float:
+        """The middle of the coordinates that stand for a place in `values`."""
+        return (self._edges[index] + self._edges[index + 1]) / 2 / self._edges[-1]
 
     def quantile(self, share: float) -> Json:
-        return copied(self.values[bisect_right(self._edges, share * self._total)])
+        return copied(self.values[self.index_at(share)])
+
+    def _share(self, accepted: Json) -> float:
+        return self.share_at(self._indices[config_key(accepted)])
+
+    def scaled(self, value: Json, factor: float) -> Json:
+        """The next choice for a factor above 1, and the one before for a factor below."""
+        index = self._indices[config_key(self.accept(value))] + (factor > 1) - (factor < 1)
+        return copied(self.values[min(max(index, 0), len(self.values) - 1)])
 
     def accept(self, given: object) -> Json:
         value = plain(given)
-        if (key := config_key(value)) in self._by_key:
-            return copied(self._by_key[key])
+        if (key := config_key(value)) in self._indices:
+            return copied(self.values[self._indices[key]])
         texts = [option for option in self.values if isinstance(option, str)]
         if isinstance(value, str) and (match := nearest(value, texts)):
             raise InputError(f"{brief(value)} is not among the choices. Did you mean {match!r}?")
@@ -221,26 +293,6 @@ class Constant(Options):
 
     def decode(self, point: Point, at: int, values: Values) -> Json:
         return copied(self.values[0])
-
-
-def _exact(value: float) -> Fraction:
-    """The decimal that was written, rather than the binary fraction nearest to it."""
-    return Fraction(repr(value))
-
-
-def _spread(low: Fraction, high: Fraction, count: int, log: bool) -> Iterator[Fraction]:
-    yield low
-    if log:
-        start, gap = math.log(low), (math.log(high) - math.log(low)) / (count - 1)
-        for index in range(1, count - 1):
-            # Twelve digits drop the noise that would make 0.001 into 0.0010000000000000002.
-            point = float(f"{math.exp(start + index * gap):.12g}")
-            yield min(max(Fraction(point), low), high)
-    else:
-        exact_gap = (high - low) / (count - 1)
-        for index in range(1, count - 1):
-            yield low + index * exact_gap
-    yield high
 
 
 def _outside(value: float, low: float, high: float) -> InputError:

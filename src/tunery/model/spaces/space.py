@@ -6,9 +6,11 @@ from tunery.model.errors import InputError, under
 from tunery.model.spaces.compiler import Compiler, ListFiles
 from tunery.model.spaces.completion import complete
 from tunery.model.spaces.domains import Point
+from tunery.model.spaces.encoding import coordinates, encode
 from tunery.model.spaces.notation import describe_space
 from tunery.model.spaces.parameters import Group, as_group, split_group
 from tunery.model.spaces.plain import brief
+from tunery.model.spaces.reconciliation import reconcile_block
 from tunery.model.values import Config, Json
 
 
@@ -24,6 +26,8 @@ class Space:
         names: The same, dotted.
         groups: The dotted names of the groups.
         dimensions: How many coordinates a point has.
+        coordinates: The domain of each.
+        categories: For each, the number of choices if they have no order, and else 0.
         finite: Whether every parameter has finitely many values.
         objects: The classes and functions, by the text that stands for each in a config.
         block, constraints: The compiled form.
@@ -47,12 +51,18 @@ class Space:
         self.names = tuple(leaf.name for leaf in self.block.leaves)
         self.groups = tuple(compiler.groups)
         self.dimensions = self.block.dimensions
+        self.coordinates = tuple(coordinates(self.block))
+        self.categories = tuple(domain.categories for domain in self.coordinates)
         self.finite = self.block.finite
         self.objects = compiler.objects.by_path
 
     def decode(self, point: Point) -> Config:
         """The config at a point whose coordinates are in [0, 1). Constraints may rule it out."""
         return self.block.decode(point, 0, {})
+
+    def encode(self, config: Config) -> list[float | None]:
+        """Undoes `decode`. A coordinate is None if inactive, unused or outside this space."""
+        return encode(self.block, config, {})
 
     def allows(self, config: Config) -> bool:
         """Whether every constraint holds. One that names an inactive parameter does."""
@@ -67,6 +77,14 @@ class Space:
         """
         config: Config = complete(self.block, partial, point, 0, {})
         return config
+
+    def reconcile(self, values: Mapping[str, Json], point: Point) -> Config:
+        """The config that keeps those of the dotted values that are active, without checking them.
+
+        Whatever else is active is drawn from `point`, and a list is cut or filled to its length.
+        Names that the space lacks are dropped. Constraints aren't checked.
+        """
+        return reconcile_block(self.block, values, point, 0, {})
 
     def describe(self) -> dict[str, Json]:
         """The space as a sweep file would have it."""
