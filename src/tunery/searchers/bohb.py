@@ -1,0 +1,136 @@
+"""BOHB's searcher: it draws where good results are dense and bad ones are not."""
+
+import math
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tunery.model.facts import Created, Ended, Fact, Granted, Opened, Reached, Reopened
+from tunery.model.interfaces import Suggestion
+from tunery.model.seeds import derive_seed
+from tunery.model.spaces.domains import Options
+from tunery.model.spaces.space import Space
+from tunery.model.spec import Objective
+from tunery.model.trials import as_score
+from tunery.model.values import Config, Step
+from tunery.numerics.density import Array, Density, impute
+from tunery.searchers.sampling import RandomSearch
+
+_RANDOM_SHARE = 1 / 3
+_GOOD_PERCENT = 15
+_DRAWS = 64
+_WIDENING = 3
+_MOST_POINTS = 256  # In one density, so that a suggestion takes no longer as the sweep grows.
+
+
+class _Ranking:
+    """The trials that have a result at one budget, best first."""
+
+    def __init__(self) -> None:
+        self._losses: dict[int, float] = {}
+        self._order: list[tuple[float, int]] = []
+
+    def put(self, trial: int, loss: float) -> None:
+        self.discard(trial)
+        self._losses[trial] = loss
+        insort(self._order, (loss, trial))
+
+    def discard(self, trial: int) -> None:
+        if trial in self._losses:
+            del self._order[bisect_left(self._order, (self._losses.pop(trial), trial))]
+
+    def split(self, least: int) -> tuple[list[int], list[int]] | None:
+        """The good trials and the bad, if there are `least` of each. A failure is never good."""
+        size, scored = len(self._order), bisect_left(self._order, (math.inf,))
+        good = min(max(least, size * _GOOD_PERCENT // 100), scored)
+        if min(good, size - good) < least:
+            return None
+        return self._thinned(range(good)), self._thinned(range(good, size))
+
+    def _thinned(self, ranks: range) -> list[int]:
+        return [self._order[rank][1] for rank in ranks[:: math.ceil(len(ranks) / _MOST_POINTS)]]
+
+
+class BohbSearch(RandomSearch):
+    """Models the largest budget that has enough results, and searches at random until one has."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        super().__init__(space, seed)
+        self._choices = {
+            at: domain
+            for at, domain in enumerate(space.coordinates)
+            if isinstance(domain, Options) and domain.categories
+        }
+        self._objective: Objective | None = None
+        self._full_budget: Step = math.inf
+        self._points: dict[int, Array] = {}
+        self._heading_for: dict[int, Step] = {}
+        self._rankings: defaultdict[Step, _Ranking] = defaultdict(_Ranking)
+
+    def observe(self, fact: Fact) -> None:
+        super().observe(fact)
+        match fact:
+            case Opened():
+                self._objective = fact.spec.objective
+                self._full_budget = fact.spec.max_steps or math.inf
+            case Created():
+                self._points[fact.trial] = self._encode(fact.config)
+            case Granted():
+                self._heading_for[fact.trial] = self._budget(fact.until)
+            case Reached():
+                self._record(fact.trial, fact.until, fact.score)
+            case Ended(status="completed"):
+                self._record(fact.trial, None, fact.score)
+            case Ended(status="failed"):
+                self._record(fact.trial, self._heading_for.get(fact.trial), None)
+            case Reopened():
+                for ranking in self._rankings.values():
+                    ranking.discard(fact.trial)
+
+    def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        for config in self._promising():
+            if self._space.allows(config) and is_new(config):
+                return Suggestion(config, self._position)
+        return super().suggest(is_new)
+
+    def _budget(self, until: Step | None) -> Step:
+        return self._full_budget if until is None else until
+
+    def _record(self, trial: int, until: Step | None, score: float | None) -> None:
+        if self._objective:
+            self._rankings[self._budget(until)].put(trial, self._objective.loss(as_score(score)))
+
+    def _promising(self) -> Iterator[Config]:
+        """The model's draws, best first. There are none when it is the turn of chance."""
+        rng = np.random.default_rng(derive_seed(self._seed, "bohb", self._position))
+        if rng.random() < _RANDOM_SHARE or not (groups := self._groups()):
+            return
+        good, bad = (self._density(trials, rng) for trials in groups)
+        draws = good.draw(_DRAWS, _WIDENING, rng)
+        for best in np.argsort(bad.log_at(draws) - good.log_at(draws), kind="stable"):
+            yield self._decode(draws[best])
+
+    def _groups(self) -> tuple[list[int], list[int]] | None:
+        for budget in sorted(self._rankings, reverse=True):
+            if groups := self._rankings[budget].split(least=self._space.dimensions + 1):
+                return groups
+        return None
+
+    def _density(self, trials: list[int], rng: np.random.Generator) -> Density:
+        points = np.array([self._points[trial] for trial in trials])
+        return Density(impute(points, self._space.categories, rng), self._space.categories)
+
+    def _encode(self, config: Config) -> Array:
+        point = self._space.encode(config)
+        for at, choices in self._choices.items():
+            if (share := point[at]) is not None:
+                point[at] = choices.index_at(share)
+        return np.array(point, dtype=float)  # None becomes NaN.
+
+    def _decode(self, drawn: Array) -> Config:
+        point = drawn.tolist()
+        for at, choices in self._choices.items():
+            point[at] = choices.share_at(int(point[at]))
+        return self._space.decode(point)
