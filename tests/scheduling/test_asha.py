@@ -4,9 +4,8 @@ import pytest
 
 import tunery as tn
 from tunery.model import facts
-from tunery.schedulers.asha import quantile, rungs
-
-from support.chaos import Faults, World
+from tunery.schedulers.asha import rungs
+from tunery.testing.world import Faults, World
 
 
 def flat(config):
@@ -31,10 +30,6 @@ def in_order(scores, **options):
 )
 def test_rungs(first, factor, max_steps, expected):
     assert rungs(first, factor, max_steps) == expected
-
-
-def test_the_cut_off_is_interpolated():
-    assert quantile([-4, -3, -2, -1], 1 / 4) == -3.25
 
 
 @pytest.mark.parametrize(("score", "status"), [(3.25, "completed"), (3.24, "stopped")])
@@ -103,7 +98,7 @@ def test_crashes_leave_the_rungs_intact():
         options = {"maximize": "score", "max_steps": 27, "trials": 40, "workers": 1}
         world = World(flat, {"score": tn.Float(0, 1)}, options, faults)
         trials = world.run().ledger.trials
-        arrivals = [(f.trial, f.step) for f in world.facts if isinstance(f, facts.Reached)]
+        arrivals = [(f.trial, f.position) for f in world.facts if isinstance(f, facts.Reached)]
         return world.crashes, [(t.config, t.status, t.step) for t in trials], arrivals
 
     crashes, *crashed = outcomes(Faults(crash=0.05))

@@ -8,8 +8,7 @@ import pytest
 import tunery as tn
 from tunery.model import facts
 from tunery.model.decisions import Create, Run
-
-from support.chaos import Faults, World
+from tunery.testing.world import Faults, World
 
 
 def from_values(config):
@@ -162,7 +161,7 @@ def test_a_scheduler_that_ignores_a_waiting_trial_cannot_stall_the_sweep():
                 return Run(view.unstarted.id, until=1)
             return Create() if view.has_room and view.can_create else None
 
-    trials = World(steady, {"n": [1, 2]}, {}, scheduler=Forgetful).run().ledger.trials
+    trials = World(steady, {"n": [1, 2]}, {"scheduler": Forgetful()}).run().ledger.trials
     assert [(trial.status, trial.step) for trial in trials] == [("completed", 3)] * 2
 
 

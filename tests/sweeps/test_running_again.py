@@ -71,7 +71,7 @@ def test_a_parameter_that_was_added_or_removed_has_its_column(tmp_path):
         ({"minimize": None, "maximize": "accuracy"}, "objective: minimize loss, not maximize"),
         ({"max_steps": 5}, "`max_steps`: 9, not 5"),
         ({"scheduler": "fifo"}, "scheduler: asha"),
-        ({"scheduler": {"name": "asha", "grace_period": 2}}, "scheduler: asha"),
+        ({"scheduler": {"name": "asha", "grace_period": 2}}, "scheduler `grace_period`: 1, not 2"),
         ({"score": "mean"}, "`score`: last, not mean"),
     ],
 )

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Target = Callable[[dict[str, Any]], Any] | str | Command
 
+_LONGEST_NAME = 255
+
 
 def run(target: Target, space: Mapping[str, Any], **options: Any) -> Sweep:
     """Runs a sweep to its end, or goes on with the one at `path`, and returns it.
@@ -108,7 +110,12 @@ def begin(target: object, plan: "Plan") -> "Running":
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a sweep's path must be text, not {path!r}.")
+    folder = Path(os.path.abspath(os.path.expanduser(path)))
+    if any(len(os.fsencode(part)) > _LONGEST_NAME for part in folder.parts):
+        raise InputError(f"a folder's name may have {_LONGEST_NAME} bytes. Give a shorter `path`.")
+    return folder
 
 
 def _dated_path(target: str) -> str:

@@ -1,12 +1,12 @@
 """From a plan to a controller that is ready to run. Nothing is written until all checks pass."""
 
+import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
 from tunery import __version__
-from tunery.api import algorithms
 from tunery.api.plan import Plan
 from tunery.api.resuming import starts_anew
 from tunery.api.sites import Site
@@ -14,7 +14,6 @@ from tunery.controller.loop import Controller
 from tunery.controller.ports import Executor, Record
 from tunery.core.engine import Engine
 from tunery.core.ledger import Ledger
-from tunery.core.slots import Slots
 from tunery.model.errors import FolderError
 from tunery.model.facts import Opened
 from tunery.model.spec import Spec
@@ -67,7 +66,9 @@ class Launch:
         date = datetime.now(UTC).isoformat(timespec="seconds")
         # Until something has a score, what failed did so for a cause that may now be mended.
         retry_failed = self._plan.options.retry_failed or not ledger.has_results
-        controller.open(Opened(ledger.epoch + 1, spec, __version__, date, follows), retry_failed)
+        sweep = ledger.sweep or uuid.uuid4().hex
+        opened = Opened(sweep, ledger.epoch + 1, spec, __version__, date, follows)
+        controller.open(opened, retry_failed, self._plan.has)
         return controller
 
     def _recover(self, folder: Path) -> tuple[Engine, Spec] | None:
@@ -85,24 +86,14 @@ class Launch:
             reader.replay(Ledger().apply)  # Which raises, unless the record is merely empty.
             return None
         engine, spec = self._engine(opened.spec)
-        # The scheduler of a changed sweep might make no sense of the old facts.
-        is_same = str(spec.scheduler) == str(opened.spec.scheduler)
-        reader.replay(engine.observe if is_same else engine.ledger.apply)
-        if starts_anew(opened.spec, spec, engine.ledger.has_results, options, folder):
+        reader.replay(engine.observe)
+        if starts_anew(engine.ledger, spec, options, folder):
             return None
         return engine, spec
 
     def _engine(self, earlier: Spec | None) -> tuple[Engine, Spec]:
-        plan, site = self._plan, self._site
-        spec = plan.spec(site.target, earlier)
-        engine = Engine(
-            algorithms.build_scheduler(spec.scheduler),
-            algorithms.build_searcher(spec.search, plan.space, spec.seed),
-            Slots(site.capacity, spec.workers),
-            plan.demand,
-            site.code,
-        )
-        return engine, spec
+        spec = self._plan.spec(self._site.target, earlier)
+        return self._plan.engine(spec, self._site.capacity, self._site.code), spec
 
     def _claim(self, folder: Path) -> None:
         if (lock := self._lock) is None:

@@ -1,29 +1,35 @@
 """A space and options that have been checked against each other. Making one writes nothing."""
 
 import glob
+import inspect
 import os
 import random
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tunery.analysis.ranking import leaders
 from tunery.api import algorithms
 from tunery.api.recorded import Recorded
+from tunery.api.sweep import Sweep
+from tunery.core.engine import Engine
 from tunery.core.proposals import Proposer
+from tunery.core.slots import Slots
+from tunery.core.stop_rules import StopRules
 from tunery.model.configs import config_key, flatten
 from tunery.model.errors import InputError, under
 from tunery.model.facts import Created, Opened
 from tunery.model.options import Options
-from tunery.model.resources import Demand
+from tunery.model.resources import Capacity, Demand
 from tunery.model.seeds import uniform_point
 from tunery.model.spaces.grid import Grid
 from tunery.model.spaces.space import Space
-from tunery.model.spec import Spec, Target
+from tunery.model.spec import Algorithm, Spec, Stopping, Target
 from tunery.model.values import Config, Json
 
-_DEFAULT_TRIALS = 100
 _MOST_WARM_STARTS = 10
 _TRIES_TO_COMPLETE = 1000
 
@@ -32,30 +38,28 @@ class Plan:
     """`directory` is where trials run, and what relative paths start from."""
 
     def __init__(self, space: Mapping[str, object], options: Options, directory: Path) -> None:
-        self.options = options
+        self.options = options = _with_schedule_read(options)
         self.directory = directory
+        space = algorithms.with_mutated(space, options)
         self.space = Space(space, options.constraints, partial(_list_files, directory))
         self.demand = Demand(options.resources or {}, self.space.names)
-        self._search = algorithms.resolve_search(options)
-        self._scheduler = algorithms.resolve_scheduler(options)
+        self._scheduler = algorithms.SchedulerChoice(options, self.space)
+        self._search = algorithms.resolve_search(options, self._scheduler.recorded)
         self._seed = random.SystemRandom().randrange(2**31)
         algorithms.check_executor(options)
+        _check_stop(options)
 
-        self._trials = options.trials
-        if self._trials is None and options.timeout is None and self._search.name != "grid":
-            self._trials = _DEFAULT_TRIALS
+        usual = algorithms.default_trials(options, self._search, self._scheduler.recorded)
+        self._trials = options.trials or usual
         self._promising = self._warm_start()
         self._size = self._count_configs()
 
-        spec = self.spec(Target("", ""))
-        with under("scheduler"):
-            algorithms.build_scheduler(spec.scheduler).observe(_opening(spec))
-        if next(self.configs(spec), None) is None:
+        if next(self.configs(self.spec(Target("", ""))), None) is None:
             raise InputError("no config was found that meets them. Loosen one.", ("constraints",))
 
     def spec(self, target: Target, earlier: Spec | None = None) -> Spec:
         """The spec for a new sweep, or for going on with an `earlier` one."""
-        options, scheduler = self.options, self._scheduler
+        options, scheduler = self.options, self._scheduler.recorded
         if earlier and earlier.scheduler.automatic and scheduler.automatic:
             scheduler = earlier.scheduler
         seed = options.seed if options.seed is not None else earlier.seed if earlier else self._seed
@@ -71,6 +75,8 @@ class Plan:
             score=options.score,
             search=self._search,
             scheduler=scheduler,
+            clock=self._scheduler.clock,
+            stop=options.stop if isinstance(options.stop, Stopping) else Stopping(),
             seed=seed,
             trials=self._trials,
             expected=min(limits, default=None),
@@ -82,6 +88,18 @@ class Plan:
             retries=options.retries,
             abort_after=options.abort_after,
             keep=options.keep,
+        )
+
+    def engine(self, spec: Spec, capacity: Capacity, code: Callable[[], str]) -> Engine:
+        """One that has yet to observe any fact."""
+        stop = self.options.stop
+        return Engine(
+            self._scheduler.build(spec.scheduler),
+            algorithms.build_searcher(spec.search, self.space, spec.seed),
+            StopRules(spec, stop if callable(stop) else None),
+            Slots(capacity, spec.workers),
+            self.demand,
+            code,
         )
 
     def configs(self, spec: Spec) -> Iterator[Config]:
@@ -103,6 +121,14 @@ class Plan:
         constraints = "; ".join(self.options.constraints)
         raise InputError(f"it breaks the constraints ({constraints}). Change it, or them.")
 
+    def has(self, config: Config) -> bool:
+        """Whether the config is one of the space's, which may have been edited since."""
+        try:
+            completed = self.space.complete(config, [0.5] * self.space.dimensions)
+        except InputError:
+            return False
+        return config_key(completed) == config_key(config) and self.space.allows(config)
+
     def _initial(self, seed: int) -> tuple[Config, ...]:
         configs = []
         for index, given in enumerate(self.options.initial):
@@ -120,7 +146,7 @@ class Plan:
             return []
         with under("warm_start"):
             earlier = Recorded(Path(self.options.warm_start).expanduser().absolute())
-        count = min(_MOST_WARM_STARTS, max(1, (self._trials or _DEFAULT_TRIALS) // 5))
+        count = min(_MOST_WARM_STARTS, max(1, (self._trials or sys.maxsize) // 5))
         with earlier.reading() as ledger:
             ranked = leaders(ledger.trials, ledger.spec, count)
         return [flatten(trial.config, self.space.paths) for trial in ranked]
@@ -139,8 +165,34 @@ class Plan:
         return len({config_key(config) for config in (*initial, *grid)})
 
 
+def _with_schedule_read(options: Options) -> Options:
+    """A replay may name the sweep whose winning schedule it follows."""
+    scheduler = options.scheduler
+    if not isinstance(scheduler, Algorithm) or scheduler.name != "replay":
+        return options
+    if not isinstance(folder := scheduler.arguments.get("schedule"), str | os.PathLike):
+        return options
+    with under("scheduler", "schedule"):
+        schedule = Sweep(Recorded(Path(folder).expanduser().absolute())).schedule()
+    arguments = scheduler.arguments | {"schedule": schedule}
+    return replace(options, scheduler=Algorithm(scheduler.name, arguments))
+
+
+def _check_stop(options: Options) -> None:
+    if not callable(options.stop):
+        if options.stop != Stopping() and not options.objectives:
+            raise InputError("these rules watch a metric. Set `minimize` or `maximize`.", ("stop",))
+        return
+    with suppress(ValueError):
+        try:
+            inspect.signature(options.stop).bind(1, {})
+        except TypeError:
+            mend = "Write `def stop(trial_id, metrics):`, and return true to stop that trial."
+            raise InputError(f"it is called with two arguments. {mend}", ("stop",)) from None
+
+
 def _opening(spec: Spec) -> Opened:
-    return Opened(epoch=1, spec=spec, release="", date="", follows=0)
+    return Opened(sweep="", epoch=1, spec=spec, release="", date="", follows=0)
 
 
 def _list_files(directory: Path, pattern: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunery.core.ledger import Ledger
@@ -11,7 +11,7 @@ from tunery.model.errors import FolderError
 from tunery.model.facts import Reported
 from tunery.store.folder import check_whole, has_record
 from tunery.store.lock import is_locked
-from tunery.store.reader import RecordReader
+from tunery.store.reader import RecordReader, find_sweep
 
 
 class Recorded:
@@ -22,7 +22,7 @@ class Recorded:
         self.folder = folder
         self.objects: Mapping[str, object] = {}
         self.is_live = False
-        self._reader = RecordReader(folder)
+        self._read_at: int | None = None
         self._ledger = Ledger()
         self._lock = threading.RLock()
         self._catch_up()
@@ -36,17 +36,27 @@ class Recorded:
     @contextmanager
     def reading(self) -> Iterator[Ledger]:
         with self._lock:
-            if self.is_live:
+            if self.is_live or self._changed_at() not in (None, self._read_at):
                 self._catch_up()
             yield self._ledger
 
     def reports(self, trial: int) -> list[Reported]:
-        return self._reader.reports(trial)
+        return RecordReader(self._home()).reports(trial)
 
     def _catch_up(self) -> None:
         # In this order, so that a sweep which ends in between is not taken to have crashed.
-        self.is_live = is_locked(self.folder)
-        self._reader.replay(self._ledger.apply, after=self._ledger.size)
+        home = self._home()
+        self.is_live, self._read_at = is_locked(home), self._changed_at()
+        RecordReader(home).replay(self._ledger.apply, after=self._ledger.size)
+
+    def _home(self) -> Path:
+        return find_sweep(self.folder, self._ledger.sweep) if self._ledger.size else self.folder
+
+    def _changed_at(self) -> int | None:
+        """Each controller signs the lock."""
+        with suppress(OSError):
+            return (self.folder / layout.LOCK).stat().st_mtime_ns
+        return None
 
 
 def _no_sweep(folder: Path) -> str:

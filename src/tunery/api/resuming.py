@@ -3,28 +3,35 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tunery.core.ledger import Ledger
 from tunery.model.errors import FolderError
 from tunery.model.options import Options
 from tunery.model.spec import Spec
 
 # With any of these changed, old scores and new ones could not be compared.
-_IDENTITY: dict[str, Callable[[Spec], str]] = {
+_IDENTITY: dict[str, Callable[[Spec], object]] = {
     "target": lambda spec: spec.target.name,
     "objective": lambda spec: str(spec.objective or "none"),
     "`score`": lambda spec: spec.score,
     "`max_steps`": lambda spec: str(spec.max_steps or "none"),
-    "scheduler": lambda spec: str(spec.scheduler),
+    "scheduler": lambda spec: spec.scheduler.name,
 }
 
 
-def starts_anew(old: Spec, new: Spec, has_results: bool, options: Options, folder: Path) -> bool:
+def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bool:
     """Whether the old sweep is set aside. Raises if it may be neither that nor continued."""
-    differences = [name for name, read in _IDENTITY.items() if read(old) != read(new)]
-    if not has_results:
+    old = ledger.spec
+    # An argument that a later release has added is no difference.
+    identity = _IDENTITY | {f"scheduler `{k}`": _argument(k) for k in old.scheduler.arguments}
+    differences = [name for name, read in identity.items() if read(old) != read(new)]
+    if not ledger.has_results:
         # There is nothing to protect, and the old configs may be why nothing worked.
-        return bool(differences) or (old.space, old.constraints) != (new.space, new.constraints)
+        is_edited = (old.space, old.constraints) != (new.space, new.constraints)
+        # Failures run again in any case. Trials that ended with NaN would not.
+        has_nan = ledger.counts["completed"] or ledger.counts["stopped"]
+        return bool(differences or is_edited or (has_nan and old.target.code != new.target.code))
     if differences:
-        name, read = differences[0], _IDENTITY[differences[0]]
+        name, read = differences[0], identity[differences[0]]
         raise FolderError(
             f"{folder} holds a sweep with another {name}: {read(old)}, not {read(new)}. "
             "Nothing was changed. Give another `path`, with `warm_start` set to this one to learn "
@@ -39,3 +46,7 @@ def starts_anew(old: Spec, new: Spec, has_results: bool, options: Options, folde
         "new scores may not be comparable. Set `on_change` (--on-change) to `continue` to keep "
         "them together, or to `fresh` to set the old ones aside."
     )
+
+
+def _argument(key: str) -> Callable[[Spec], object]:
+    return lambda spec: spec.scheduler.arguments.get(key)

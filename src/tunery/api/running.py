@@ -17,9 +17,10 @@ from tunery.api.plan import Plan
 from tunery.api.sites import LocalSite
 from tunery.controller.loop import SAVE_GRACE
 from tunery.core.ledger import Ledger
+from tunery.model.decisions import Stop
 from tunery.model.errors import InputError, SweepError
 from tunery.model.facts import Closed, Ending, Reported
-from tunery.store.reader import RecordReader
+from tunery.store.reader import RecordReader, find_sweep
 from tunery.targets.prepared import Prepared
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class Running:
             self._controller = Launch(plan, site, cleanup).in_folder(folder, self.notices.append)
             self._engine = self._controller.engine
             self.ended_before = len(self._engine.ledger.endings)
+            self._warned = len(self._engine.ledger.warnings)
             self._cleanup = cleanup.pop_all()
         atexit.register(self._leave)
         threading.Thread(target=self._run, name="tunery", daemon=True).start()
@@ -60,7 +62,19 @@ class Running:
             yield self._engine.ledger
 
     def reports(self, trial: int) -> list[Reported]:
-        return RecordReader(self.folder).reports(trial)
+        return RecordReader(find_sweep(self.folder, self._engine.ledger.sweep)).reports(trial)
+
+    def take_notices(self) -> Iterator[str]:
+        while self.notices:
+            yield self.notices.popleft()
+        warnings = self._engine.ledger.warnings[self._warned :]
+        self._warned += len(warnings)
+        yield from warnings
+
+    def remarks(self) -> list[str]:
+        """Call it while reading."""
+        describe: Callable[[], list[str]] = getattr(self._engine.scheduler, "describe", list)
+        return describe()
 
     def wind_down(self, reason: str, ending: Ending, grace: float = SAVE_GRACE) -> None:
         """Safe in a signal handler."""
@@ -78,8 +92,7 @@ class Running:
         with self.reading() as ledger:
             if type(trial_id) is not int or not 1 <= trial_id <= len(ledger.trials):
                 raise InputError(f"there is no trial {trial_id!r}. Give the id of one in `trials`.")
-            trial = ledger.trial(trial_id)
-        self._ask(lambda: self._engine.stop_trial(trial, "stopped by the user"))
+        self._ask(lambda: self._engine.stop_trial(Stop(trial_id, "stopped by the user")))
 
     def _ask(self, change: Callable[[], T]) -> T:
         """Makes a change in the controller's thread, and returns once it is committed."""

@@ -15,7 +15,7 @@ from tunery.model.facts import Reported
 from tunery.model.resources import Capacity
 from tunery.model.spec import Target
 from tunery.store.memory import MemoryRecord
-from tunery.store.reader import RecordReader
+from tunery.store.reader import RecordReader, find_sweep
 
 # Only `workers` limits a simulation.
 _AMPLE = Capacity(cpus=1e6, memory=2**60, devices=tuple(map(str, range(1024))))
@@ -61,8 +61,7 @@ class Simulated:
             checkpoints,
             restart,
         )
-        memory = MemoryRecord()
-        self._record = RecordReader(folder) if folder else memory
+        memory = self._memory = MemoryRecord()
         with ExitStack() as cleanup:
             launch = Launch(plan, SimulatedSite(executor), cleanup)
             controller = launch.in_folder(folder, _ignore) if folder else launch.on_record(memory)
@@ -75,7 +74,9 @@ class Simulated:
         yield self._ledger
 
     def reports(self, trial: int) -> list[Reported]:
-        return self._record.reports(trial)
+        if self.folder is None:
+            return self._memory.reports(trial)
+        return RecordReader(find_sweep(self.folder, self._ledger.sweep)).reports(trial)
 
 
 def _ignore(notice: str) -> None:

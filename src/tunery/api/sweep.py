@@ -4,10 +4,11 @@ from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunery.analysis.lineage import schedule_of
 from tunery.analysis.ranking import best_of
 from tunery.api.trial import Source, Trial, snapshot
 from tunery.core.appearance import reason_of
-from tunery.model.configs import flatten
+from tunery.model.configs import flatten, revive
 from tunery.model.errors import InputError, TuneryError
 
 if TYPE_CHECKING:
@@ -56,6 +57,17 @@ class Sweep:
         """Why the sweep ended, or None while it runs."""
         with self._source.reading() as ledger:
             return reason_of(ledger, self._source.is_live)
+
+    def schedule(self) -> list[dict[str, Any]]:
+        """The configs that led to the best trial under PBT, as `{"step", "config"}` entries.
+
+        Each holds after its step. The `replay` scheduler trains a fresh trial on them.
+        """
+        with self._source.reading() as ledger:
+            best = best_of(ledger.trials, ledger.spec)
+            entries = schedule_of(best, ledger.trials) if best else []
+            entries = ledger.spec.scheduler.arguments.get("schedule", entries)
+        return [revive(entry, self._source.objects) for entry in entries]
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each trial, with columns such as `score`, `config.lr` and `metrics.loss`."""

@@ -16,6 +16,7 @@ from tunery.model.configs import copied, revive
 from tunery.model.errors import TuneryError
 from tunery.model.facts import Reported, Status
 from tunery.model.trials import TrialState
+from tunery.store.reader import find_sweep
 
 
 class Source(Protocol):
@@ -54,7 +55,7 @@ class Trial:
     attempts: int = field(repr=False)
     notes: dict[str, Any] = field(repr=False)
     checkpoint: Path | None = field(repr=False)
-    """The folder of the checkpoint that goes with the score, if it has been kept."""
+    """Its folder, if one was kept. A stopped trial's may be from an earlier step than its last."""
     _source: Source = field(repr=False, compare=False)
 
     @property
@@ -69,15 +70,18 @@ class Trial:
 
         This unpickles, which can run code: restore only from a sweep that you trust.
         """
-        if self.checkpoint is None or not has_state(self.checkpoint):
+        folder = self._source.folder
+        if self.checkpoint is None or folder is None:
             return None
         with self._source.reading() as ledger:
-            home = ledger.spec.target.home
-        folder = self._source.folder
-        extra = [os.path.normpath(folder / home)] if folder and home else []
+            home, sweep = ledger.spec.target.home, ledger.sweep
+        checkpoint = find_sweep(folder, sweep) / self.checkpoint.relative_to(folder)
+        if not has_state(checkpoint):
+            return None
+        extra = [os.path.normpath(folder / home)] if home else []
         sys.path += extra
         try:
-            return read_state(self.checkpoint)
+            return read_state(checkpoint)
         except (AttributeError, ImportError) as error:
             raise TuneryError(
                 f"trial {self.id} saved an object whose class can't be found here ({error}). "

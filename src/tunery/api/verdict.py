@@ -11,6 +11,8 @@ from tunery.model.units import counted
 
 def raise_if_failed(source: Source) -> None:
     with source.reading() as ledger:
+        if (closed := ledger.closed) and closed.ending == "refused":
+            raise SweepError(f"{closed.reason}\n\n{closed.error}".rstrip())
         found = causes(ledger.trials)
         is_aborted = ledger.closed is not None and ledger.closed.ending == "aborted"
         if not found or (has_succeeded(ledger) and not is_aborted):

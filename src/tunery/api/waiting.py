@@ -12,6 +12,7 @@ from tunery.api.verdict import raise_if_failed
 from tunery.display.progress import open_progress
 from tunery.display.summary import Advice, summary
 from tunery.display.text import short_path, write
+from tunery.display.tracker import Tracker
 
 _FRAME = 0.2
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
@@ -30,13 +31,14 @@ def watch(running: Running) -> signal.Signals | None:
         elif number == signal.SIGINT:
             running.wind_down(f"interrupted by {name}", "interrupted", grace=0)
 
-    progress = open_progress(running.folder, running.ended_before, running.plan.options.quiet)
+    tracker = Tracker(running.folder, running.ended_before, running.remarks)
+    progress = open_progress(None if running.plan.options.quiet else tracker)
     with _handling(interrupt), closing(progress):
         while True:
             is_last = not running.is_live
             try:
-                while running.notices:
-                    progress.notice(running.notices.popleft())
+                for notice in running.take_notices():
+                    progress.notice(notice)
                 with running.reading() as ledger:
                     progress.read(ledger, running.now)
                 progress.draw()

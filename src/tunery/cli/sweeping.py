@@ -17,6 +17,7 @@ from tunery.cli.arguments import flag_of, flags_given, settings_from
 from tunery.cli.main import FAILED, INTERRUPTED
 from tunery.cli.output import print_json
 from tunery.core.appearance import has_succeeded
+from tunery.core.ledger import Ledger
 from tunery.display.summary import Advice, summary
 from tunery.display.text import brief, printable, short_path, table, write
 from tunery.formats.document import read_document
@@ -50,7 +51,7 @@ def run(arguments: Namespace) -> int:
     with running.reading() as ledger:
         lines = summary(ledger, running.folder, False, advice)
         write(lines, sys.stderr if interruption else sys.stdout)
-        return INTERRUPTED if interruption else 0 if has_succeeded(ledger) else FAILED
+        return INTERRUPTED if interruption else 0 if _has_result(ledger) else FAILED
 
 
 def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advice:
@@ -66,6 +67,10 @@ def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advic
         return shlex.join(["tunery", "run", arguments.file, *map(hidden, flags)])
 
     return Advice(again)
+
+
+def _has_result(ledger: Ledger) -> bool:
+    return has_succeeded(ledger) and (ledger.has_results or ledger.spec.objective is None)
 
 
 def plan(arguments: Namespace) -> int:

@@ -8,13 +8,13 @@ from itertools import chain
 
 from tunery.controller.ports import Checkpoints, Executor, Record
 from tunery.core.endings import Exit
-from tunery.core.engine import Engine
+from tunery.core.engine import STOP_GRACE, Engine
 from tunery.model import facts
 from tunery.model.configs import flatten
 from tunery.model.facts import Fact
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
-from tunery.model.values import Json
+from tunery.model.values import Config, Json
 from tunery.protocol import messages
 from tunery.protocol.messages import Envelope
 
@@ -49,11 +49,13 @@ class Controller:
         self._clock_offset = 0.0
         self._deadline = math.inf
 
-    def open(self, opened: facts.Opened, retry_failed: bool) -> None:
+    def open(
+        self, opened: facts.Opened, retry_failed: bool, fits: Callable[[Config], bool]
+    ) -> None:
         """Takes over, once the engine has observed the recorded facts."""
         ledger = self.engine.ledger
         stored = set(self._checkpoints.stored())
-        self.engine.open(opened, retry_failed, lost=ledger.holders.keys() - stored)
+        self.engine.open(opened, retry_failed, fits, lost=ledger.holders.keys() - stored)
         self._clock_offset = ledger.time - self._executor.now()
         self._deadline = ledger.time + (opened.spec.timeout or math.inf)
         self._commit_and_act()
@@ -122,7 +124,8 @@ class Controller:
         match envelope.news:
             case messages.Progress(step, metrics, resumable):
                 attempt.resumable = resumable
-                engine.report(trial, step, metrics, resumable)
+                if engine.report(trial, step, metrics, resumable):
+                    self._executor.order(trial.id, messages.Continue(engine.steps_granted(trial)))
             case messages.Published(step, path, size, best):
                 engine.save(trial, step, path, size, best)
             case messages.Notes(values):
@@ -155,11 +158,12 @@ class Controller:
                 self._attempts[fact.trial] = _Attempt(fact.attempt)
                 self._executor.start(self._start_message(self.engine.ledger.trial(fact.trial)))
             case facts.Granted() if fact.trial in self._attempts:
-                self._executor.order(fact.trial, messages.Continue(fact.until, fact.save))
+                until = self.engine.steps_granted(self.engine.ledger.trial(fact.trial))
+                self._executor.order(fact.trial, messages.Continue(until, fact.save))
             case facts.Halted() if attempt := self._attempts.get(fact.trial):
-                save = attempt.resumable and fact.outcome != "stopped"
-                is_patient = save or fact.outcome == "stopped"
-                grace = fact.grace if is_patient else min(fact.grace, _NOTHING_TO_SAVE_GRACE)
+                save = fact.save and attempt.resumable
+                enough = STOP_GRACE if fact.is_final else _NOTHING_TO_SAVE_GRACE
+                grace = fact.grace if save else min(fact.grace, enough)
                 self._executor.order(fact.trial, messages.Halt(save, grace))
 
     def _start_message(self, trial: TrialState) -> messages.Start:
@@ -170,7 +174,7 @@ class Controller:
             attempt=trial.attempts,
             config=trial.config,
             seed=trial.seed,
-            until=trial.until,
+            until=self.engine.steps_granted(trial),
             checkpoint=trial.loaded.path if trial.loaded else None,
             step=trial.step,
             score=trial.score,
@@ -183,8 +187,8 @@ class Controller:
     def _changes(self, trial: TrialState) -> dict[str, Json]:
         """What differs from the config that the trial's checkpoint was trained with."""
         ledger = self.engine.ledger
-        if trial.parent is None or trial.loaded is None or trial.loaded.writer == trial.id:
+        if trial.loaded is None or trial.loaded.config is trial.config:
             return {}
-        before = flatten(ledger.trial(trial.loaded.writer).config, ledger.paths)
+        before = flatten(trial.loaded.config, ledger.paths)
         after = flatten(trial.config, ledger.paths)
         return {name: value for name, value in after.items() if before.get(name) != value}

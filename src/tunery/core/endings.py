@@ -1,12 +1,14 @@
-"""What the end of an attempt means for its trial."""
+"""What the end of an attempt means for its trial, and for the sweep."""
 
+import math
 from typing import Literal, NamedTuple
 
+from tunery.core.ledger import Ledger
 from tunery.model.errors import nearest
 from tunery.model.facts import Ended
 from tunery.model.spec import Spec
-from tunery.model.trials import TrialState
-from tunery.model.units import format_number
+from tunery.model.trials import TrialState, as_score
+from tunery.model.units import counted, format_number
 from tunery.model.values import Metrics
 
 # A machine that runs out of memory kills just as a person or a batch system does. Only repetition
@@ -24,13 +26,16 @@ class Exit(NamedTuple):
 
 
 def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+    halt = trial.halt
+    # An error on the way out means that the checkpoint which was asked for could not be written.
+    could_not_save = exit.kind == "failed" and halt and halt.save and halt.outcome != "interrupted"
+    has_ended_itself = exit.kind in ("returned", "stopped")
+    if halt and not could_not_save and (halt.is_final or not has_ended_itself):
+        return obey(trial)
     if exit.kind == "returned":
         return _completion(trial, exit, spec)
     if exit.kind == "stopped":
         return Ended(trial.id, "stopped", exit.reason)
-    # An error on the way out of a pause means that its checkpoint could not be written.
-    if trial.halt and not (exit.kind == "failed" and trial.halt.outcome == "paused"):
-        return obey(trial)
     if exit.kind == "failed":
         return _failure(trial, exit.reason, exit.error, spec)
     if trial.kills + 1 >= MOST_KILLS:
@@ -49,6 +54,37 @@ def obey(trial: TrialState) -> Ended:
         return Ended(trial.id, halt.outcome, halt.reason)
     cause = halt.reason if halt else "the controller was killed"
     return Ended(trial.id, "interrupted", _interruption(trial, cause))
+
+
+def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
+    """Fills in the score. An objective that the function returned overrules its reports."""
+    returned = (ended.result or {}).get(spec.objective.metric) if spec.objective else None
+    ended.score = trial.score if returned is None else as_score(returned)
+    return ended
+
+
+def all_failed_at_first(ledger: Ledger) -> bool:
+    """By id, not by time: quick failures say nothing of the trials that are still running."""
+    count = ledger.spec.abort_after
+    first = ledger.trials[:count]
+    if not 0 < count <= len(first) or ledger.counts["completed"]:
+        return False
+    return all(trial.status == "failed" for trial in first)
+
+
+def why_finished(ledger: Ledger, is_used_up: bool) -> str:
+    count = len(ledger.trials) - ledger.children
+    if ledger.children:
+        return (
+            f"the population of {count} has finished, after {counted(ledger.children, 'exploit')}"
+        )
+    if is_used_up and ledger.spec.constraints and ledger.spec.expected != count:
+        return f"no more configs that meet the constraints were found, after {count}"
+    if is_used_up:
+        return f"the space is used up after {counted(count, 'trial')}"
+    if count < (ledger.spec.trials or math.inf):
+        return f"the scheduler asked for no more than {counted(count, 'trial')}"
+    return f"the budget of {counted(count, 'trial')} is used"
 
 
 def _interruption(trial: TrialState, cause: str) -> str:

@@ -5,30 +5,34 @@ also the instructions: the controller commits them, and then does what they say.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from random import Random
 
-from tunery.core.endings import Exit, judge, obey
+from tunery.core.endings import Exit, all_failed_at_first, final_score, judge, obey, why_finished
 from tunery.core.ledger import Ledger
 from tunery.core.proposals import Proposal, Proposer
+from tunery.core.refusals import refusal
 from tunery.core.retention import Retention
 from tunery.core.slots import Slots
+from tunery.core.stop_rules import StopRules
+from tunery.core.view import SweepView, objection
 from tunery.model import facts
 from tunery.model.configs import flatten
-from tunery.model.decisions import Create, Decision, Run, Stop, Suspend
+from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
 from tunery.model.errors import InputError, SweepError
 from tunery.model.facts import Fact
 from tunery.model.interfaces import Scheduler, Searcher
 from tunery.model.resources import Demand, Request
 from tunery.model.seeds import derive_seed
-from tunery.model.trials import ENDED, TrialState
+from tunery.model.spaces.plain import plain
+from tunery.model.trials import ENDED, TrialState, next_report
 from tunery.model.units import counted
 from tunery.model.values import Config, Metrics, Step
 
 STOP_GRACE = 5.0
 """Seconds for a stopped trial to run its `finally` blocks."""
 PAUSE_GRACE = 3600.0
-"""Seconds for a paused trial to write its checkpoint, which may be very large."""
+"""Seconds for a trial that waits at a report to write its checkpoint, which may be very large."""
 
 
 class Engine:
@@ -36,44 +40,62 @@ class Engine:
         self,
         scheduler: Scheduler,
         searcher: Searcher,
+        rules: StopRules,
         slots: Slots,
         demand: Demand,
         code: Callable[[], str],
     ) -> None:
         self.ledger = Ledger()
         self.now = 0.0
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._proposer = Proposer(searcher)
+        self._view = SweepView(self.ledger, self._proposer, self._has_room)
         self._retention = Retention(self.ledger)
+        self._rules = rules
         self._slots = slots
         self._demand = demand
         self._code = code
         self._rng = Random(0)
         self._fresh: list[Fact] = []
         self._closing: facts.Closed | None = None
+        self._refusal: facts.Closed | None = None
 
     # Recovery
 
     def observe(self, fact: Fact) -> None:
         self.ledger.apply(fact)
-        self._scheduler.observe(fact)
         self._proposer.observe(fact)
+        self._rules.observe(fact)
+        try:
+            self.scheduler.observe(fact)
+        except Exception as error:
+            self._refusal = self._refusal or refusal(error, "the scheduler")
 
-    def open(self, opened: facts.Opened, retry_failed: bool, lost: Iterable[str]) -> None:
-        """Takes over from the recorded facts. `lost` are checkpoints that are no longer there."""
+    def open(
+        self,
+        opened: facts.Opened,
+        retry_failed: bool,
+        fits: Callable[[Config], bool],
+        lost: Container[str],
+    ) -> None:
+        """Takes over. `fits` is for today's space, and `lost` are checkpoints that have gone."""
         self.now = self.ledger.time
         self._record(opened)
         self._rng.seed(derive_seed(opened.spec.seed, "scheduler", opened.epoch))
-        lost = set(lost)
         for trial in self.ledger.trials:
             is_retried = retry_failed and trial.status == "failed"
+            may_run = is_retried or trial.status not in ENDED
+            # A scheduler's own configs need never have been in the space.
+            is_outdated = may_run and trial.origin != "scheduler" and not fits(trial.config)
             for checkpoint in trial.held:
-                if is_retried or checkpoint.path in lost:
+                if (is_retried and not is_outdated) or checkpoint.path in lost:
                     self._record(facts.Discarded(trial.id, checkpoint.path))
-            if is_retried:
+            if trial.status == "running":
+                self._record(final_score(obey(trial), trial, opened.spec))
+            if is_outdated:
+                self.stop_trial(Stop(trial.id, "its config is no longer in the space"))
+            elif is_retried:
                 self._record(facts.Reopened(trial.id))
-            elif trial.status == "running":
-                self._record(obey(trial))
             self._review(trial)
 
     def take_facts(self) -> list[Fact]:
@@ -82,18 +104,49 @@ class Engine:
 
     # News of running attempts
 
-    def report(self, trial: TrialState, step: Step, metrics: Metrics, resumable: bool) -> None:
-        if trial.halt and trial.halt.outcome == "stopped":
-            return
+    def report(self, trial: TrialState, step: Step, metrics: Metrics, resumable: bool) -> bool:
+        """True if the worker waits to hear that it may go on, and no fact will tell it."""
+        if trial.halt and trial.halt.is_final:
+            return False
         self._record(facts.Reported(trial.id, trial.attempts, step, metrics))
-        if trial.until is None or step < trial.until or trial.id in self.ledger.waiting:
-            return
         spec = self.ledger.spec
-        is_judged = spec.objective is None or spec.objective.metric in metrics
+        is_scored = spec.objective is None or spec.objective.metric in metrics
         is_paused = trial.halt and trial.halt.outcome == "paused"
-        if is_judged and not is_paused and step < (spec.max_steps or math.inf):
-            self._record(facts.Reached(trial.id, step, trial.score, resumable))
-            self._consult()
+        if not is_scored or is_paused or step >= (spec.max_steps or math.inf):
+            return False
+        if self._rules.watches_reports and self._apply_rules(trial):
+            return False
+        if trial.until is None or trial.position < trial.until or trial.id in self.ledger.waiting:
+            self._check_clock(trial)
+            return self._is_in_lockstep
+        self._record(facts.Reached(trial.id, trial.until, trial.position, trial.score, resumable))
+        self._consult()
+        return False
+
+    def steps_granted(self, trial: TrialState) -> Step | None:
+        """The step at which the trial's worker must next wait."""
+        return next_report(trial.step) if self._is_in_lockstep else trial.until
+
+    @property
+    def _is_in_lockstep(self) -> bool:
+        """Workers only count steps. Any other clock, or a rule, has to see each report first."""
+        return self._rules.watches_reports or self.ledger.spec.clock != "step"
+
+    def _apply_rules(self, trial: TrialState) -> bool:
+        try:
+            if stop := self._rules.for_trial(trial):
+                self.stop_trial(stop, save=True)
+        except Exception as error:
+            self._refusal = self._refusal or refusal(error, "the `stop` function")
+            return True
+        return stop is not None
+
+    def _check_clock(self, trial: TrialState) -> None:
+        clock = self.ledger.spec.clock
+        if clock not in ("step", "time") and clock not in trial.metrics:
+            text = f"A report lacks {clock!r}, the scheduler's `time_attr`, and so is not judged."
+            if text not in self.ledger.warnings:
+                self._record(facts.Warned(text))
 
     def save(self, trial: TrialState, step: Step, path: str, size: int, best: bool) -> None:
         self._record(facts.Saved(trial.id, step, path, size, best))
@@ -115,102 +168,99 @@ class Engine:
     # Requests from the user
 
     def add_trial(self, config: Config) -> TrialState:
-        return self._create(Proposal(config, "added"))
+        return self._create(Proposal(config, "added"), Create())
 
-    def stop_trial(self, trial: TrialState, reason: str) -> None:
+    def stop_trial(self, stop: Stop, save: bool = False) -> None:
+        if objection(stop, self.ledger, can_create=False):
+            return
+        trial, save = self.ledger.trial(stop.trial), save or stop.completed
         if trial.status == "running":
-            self._record(facts.Halted(trial.id, "stopped", reason, STOP_GRACE))
-        elif trial.status not in ENDED:
-            self._settle(trial, facts.Ended(trial.id, "stopped", reason))
+            grace = PAUSE_GRACE if save else STOP_GRACE
+            self._record(facts.Halted(trial.id, stop.outcome, stop.reason, grace, save))
+        else:
+            self._settle(trial, facts.Ended(trial.id, stop.outcome, stop.reason))
 
     def wind_down(self, closing: facts.Closed, grace: float) -> None:
         """Starts nothing more, and gives running trials `grace` seconds to save and leave."""
         self._closing = self._closing or closing
         for trial in self.ledger.running.values():
-            if trial.halt is None:
+            if (halt := trial.halt) is None:
                 self._record(facts.Halted(trial.id, "interrupted", self._closing.reason, grace))
-            elif grace < trial.halt.grace:
-                self._record(facts.Halted(trial.id, trial.halt.outcome, trial.halt.reason, grace))
+            elif grace < halt.grace:
+                self._record(
+                    facts.Halted(trial.id, halt.outcome, halt.reason, grace, halt.save, halt.memo)
+                )
 
     @property
     def is_closing(self) -> bool:
         return self._closing is not None
 
-    # The scheduler's view
-
-    @property
-    def waiting(self) -> TrialState | None:
-        return next(iter(self.ledger.waiting.values()), None)
-
-    @property
-    def unstarted(self) -> TrialState | None:
-        return next(iter(self.ledger.unstarted.values()), None)
-
-    @property
-    def has_room(self) -> bool:
-        return not (
-            self._closing or self.ledger.queued or self._slots.shortfall(self._demand.least)
-        )
-
-    @property
-    def can_create(self) -> bool:
-        budget = self.ledger.spec.trials
-        has_budget = budget is None or len(self.ledger.trials) - self.ledger.children < budget
-        return has_budget and not self._proposer.used_up
-
     # Deciding
 
     def advance(self) -> None:
         """Does all that can be done now, and closes the sweep if nothing is left."""
+        if not self._closing and (reason := self._rules.for_sweep()):
+            self.wind_down(facts.Closed(reason, "finished"), STOP_GRACE)
         self._launch_queued()
         self._consult()
+        if self._refusal and not self._closing:
+            self.wind_down(self._refusal, STOP_GRACE)
         if not self.ledger.running:
-            self._record(self._closing or facts.Closed(self._why_finished(), "finished"))
+            self._close()
+
+    def _has_room(self) -> bool:
+        is_held_up = self._closing or self.ledger.queued
+        return not (is_held_up or self._slots.shortfall(self._demand.least))
 
     def _consult(self) -> None:
-        while True:
-            if decision := self._scheduler.decide(self, self._rng):
-                self._carry_out(decision)
-            elif trial := self.waiting:
-                # Left without an answer, it would hold its slot for ever.
-                self._record(facts.Granted(trial.id, math.nextafter(trial.step, math.inf)))
-            else:
-                return
+        try:
+            while not self._refusal:
+                if decision := self.scheduler.decide(self._view, self._rng):
+                    self._carry_out(decision)
+                elif trial := self._view.waiting:
+                    # Left without an answer, it would hold its slot for ever.
+                    self._record(facts.Granted(trial.id, next_report(trial.position)))
+                else:
+                    return
+        except Exception as error:
+            self._refusal = refusal(error, "the scheduler")
 
     def _carry_out(self, decision: Decision) -> None:
-        if isinstance(decision, Create):
-            self._create_for_scheduler(decision)
-            return
-        trial = self.ledger.trial(decision.trial)
+        can_create = isinstance(decision, Create) and self._view.can_create
+        if cause := objection(decision, self.ledger, can_create):
+            raise SweepError(f"the scheduler asked for {decision!r}, but {cause}.")
         match decision:
-            case Run() if trial.status not in ENDED and trial.id not in self.ledger.queued:
-                self._record(facts.Granted(trial.id, decision.until, decision.save, decision.memo))
+            case Run(trial, until):
+                config, memo = plain(decision.config), plain(decision.memo)
+                self._record(facts.Granted(trial, plain(until), decision.save, config, memo))
+                self._review(self.ledger.trial(trial))
                 self._launch_queued()
-            case Suspend() if trial.id in self.ledger.waiting:
-                self._record(facts.Halted(trial.id, "paused", decision.reason, PAUSE_GRACE))
-            case Stop() if trial.status not in ENDED:
-                self.stop_trial(trial, decision.reason)
-            case _:
-                raise SweepError(f"the scheduler asked for {decision}, but it is {trial.status}.")
+            case Create(None):
+                if proposal := self._proposer.propose():
+                    self._create(proposal, decision)
+            case Create(config):
+                self._create(Proposal(plain(config), "scheduler"), decision)
+            case Suspend(trial, reason):
+                memo = plain(decision.memo)
+                self._record(facts.Halted(trial, "paused", reason, PAUSE_GRACE, memo=memo))
+            case Stop():
+                self.stop_trial(decision)
+            case Release(trial):
+                self._release(self.ledger.trial(trial))
+            case Warn(text):
+                self._record(facts.Warned(text))
 
-    def _create_for_scheduler(self, decision: Create) -> None:
-        if decision.parent is None and not self.can_create:
-            raise SweepError("the scheduler asked for a trial, but `view.can_create` is false.")
-        if decision.config is not None:
-            self._create(Proposal(decision.config, "scheduler"), decision.parent, decision.reason)
-        elif proposal := self._proposer.propose():
-            self._create(proposal)
-
-    def _create(self, proposal: Proposal, parent: int | None = None, why: str = "") -> TrialState:
-        trial_id = len(self.ledger.trials) + 1
-        seed = derive_seed(self.ledger.spec.seed, "trial", trial_id)
+    def _create(self, proposal: Proposal, asked: Create) -> TrialState:
+        trial = len(self.ledger.trials) + 1
+        seed = derive_seed(self.ledger.spec.seed, "trial", trial)
         config, origin, position = proposal
-        self._record(facts.Created(trial_id, config, seed, origin, position, parent, why))
-        return self.ledger.trial(trial_id)
+        lineage = (asked.parent, asked.reason, plain(asked.memo))
+        self._record(facts.Created(trial, config, seed, origin, position, *lineage))
+        return self.ledger.trial(trial)
 
     def _launch_queued(self) -> None:
         """In order of arrival, so that small trials can't starve a large one."""
-        while self.ledger.queued and not self._closing:
+        while self.ledger.queued and not self._closing and not self._refusal:
             trial = next(iter(self.ledger.queued.values()))
             try:
                 request = self._request(trial)
@@ -235,27 +285,26 @@ class Engine:
     # Ending
 
     def _settle(self, trial: TrialState, ended: facts.Ended) -> None:
-        self._record(ended)
+        self._record(final_score(ended, trial, self.ledger.spec))
         self._review(trial)
-        if trial.status == "failed" and self._first_trials_all_failed():
+        if trial.status == "failed" and all_failed_at_first(self.ledger):
             first = counted(self.ledger.spec.abort_after, "trial")
             self.wind_down(facts.Closed(f"the first {first} failed", "aborted"), grace=0)
 
-    def _first_trials_all_failed(self) -> bool:
-        count = self.ledger.spec.abort_after
-        first = self.ledger.trials[:count]
-        if not 0 < count <= len(first) or self.ledger.counts["completed"]:
-            return False
-        return all(trial.status == "failed" for trial in first)
+    def _close(self) -> None:
+        reason = why_finished(self.ledger, self._proposer.used_up)
+        if not self._closing:
+            for trial in self.ledger.trials:
+                if trial.status == "paused" and not trial.released:
+                    self._release(trial)
+        self._record(self._closing or facts.Closed(reason, "finished"))
 
-    def _why_finished(self) -> str:
-        trials = counted(len(self.ledger.trials), "trial")
-        if self._proposer.used_up:
-            return f"the space is used up after {trials}"
-        return f"the budget of {trials} is used"
+    def _release(self, trial: TrialState) -> None:
+        self._record(facts.Released(trial.id))
+        self._review(trial)
 
     def _review(self, trial: TrialState) -> None:
-        for discarded in self._retention.review(trial):
+        for discarded in self._retention.review(trial, self.ledger.spec.keep):
             self._record(discarded)
 
     def _record(self, fact: Fact) -> None:

@@ -14,10 +14,12 @@ class Ledger:
 
     def __init__(self) -> None:
         self.size = 0
+        self.sweep = ""
         self.epoch = 0
         self.time = 0.0
         self.opened_at = 0.0
         self.closed: facts.Closed | None = None
+        self.warnings: list[str] = []
         self.paths: dict[tuple[str, ...], None] = {}
         """Every parameter that the space has ever had."""
 
@@ -51,6 +53,8 @@ class Ledger:
                 self._open(fact)
             case facts.Closed():
                 self.closed = fact
+            case facts.Warned():
+                self.warnings.append(fact.text)
             case facts.Created():
                 self._create(fact)
             case _:
@@ -65,11 +69,12 @@ class Ledger:
             case facts.Ended():
                 self._end(trial, fact)
             case facts.Reached():
+                trial.resumable = fact.resumable
                 self.waiting[trial.id] = trial
             case facts.Halted():
-                trial.halt = fact
-                if fact.outcome != "interrupted":
-                    self.waiting.pop(trial.id, None)
+                self._halt(trial, fact)
+            case facts.Released():
+                trial.released = True
             case facts.Saved():
                 self._save(trial, fact)
             case facts.Discarded():
@@ -86,6 +91,7 @@ class Ledger:
 
     def _open(self, fact: facts.Opened) -> None:
         self.spec, self.epoch, self.opened_at, self.closed = fact.spec, fact.epoch, fact.time, None
+        self.sweep = fact.sweep
         self.paths.update(dict.fromkeys(fact.spec.paths))
         self._objective = fact.spec.objective
 
@@ -98,7 +104,10 @@ class Ledger:
             parent = self.trial(fact.parent)
             self.children += 1
             if parent.latest:
-                trial.curve = parent.curve
+                trial.curve, trial.inherited = parent.curve, parent.latest.step
+                if parent.best and parent.best is not parent.latest:
+                    self._hold(trial, parent.best)
+                trial.best = parent.best
                 self._hold(trial, parent.latest)
                 self._rewind(trial, parent.latest)
         self.trials.append(trial)
@@ -106,7 +115,9 @@ class Ledger:
         self.unstarted[trial.id] = trial
 
     def _grant(self, trial: TrialState, fact: facts.Granted) -> None:
-        trial.until = fact.until
+        trial.until, trial.released = fact.until, False
+        if fact.config is not None:
+            trial.config = fact.config
         if trial.status == "running":
             self.waiting.pop(trial.id, None)
         else:
@@ -119,10 +130,22 @@ class Ledger:
         trial.launched_at, trial.reason, trial.error = fact.time, "", ""
         self._move(trial, "running", self.running)
 
+    def _halt(self, trial: TrialState, fact: facts.Halted) -> None:
+        trial.halt = fact
+        # One that is only interrupted still needs the scheduler's answer, for when it resumes.
+        if fact.outcome != "interrupted":
+            self.waiting.pop(trial.id, None)
+
     def _report(self, trial: TrialState, fact: facts.Reported) -> None:
         if fact.step > trial.step:
             trial.step = fact.step
         trial.metrics.update(fact.metrics)
+        if (clock := self.spec.clock) == "step":
+            trial.position = trial.step
+        elif clock == "time":
+            trial.position = trial.seconds_at(fact.time)
+        elif isinstance(reading := fact.metrics.get(clock), int | float) and reading == reading:
+            trial.position = reading
         if self._objective and (value := fact.metrics.get(self._objective.metric)) is not None:
             if trial.curve is None:
                 trial.score = as_score(value)
@@ -133,8 +156,15 @@ class Ledger:
                 self.has_results = True
 
     def _save(self, trial: TrialState, fact: facts.Saved) -> None:
-        metrics, seconds = dict(trial.metrics), trial.seconds_at(fact.time)
-        self._hold(trial, Checkpoint(fact.path, trial.id, fact.step, fact.size, metrics, seconds))
+        position = fact.step if self.spec.clock == "step" else trial.position
+        progress = (
+            fact.step,
+            position,
+            fact.size,
+            dict(trial.metrics),
+            trial.seconds_at(fact.time),
+        )
+        self._hold(trial, Checkpoint(fact.path, trial.config, *progress))
         trial.kills = 0
         if fact.best:
             trial.best = trial.latest
@@ -160,11 +190,8 @@ class Ledger:
         trial.halt = trial.loaded = trial.allocation = None
         trial.failures += fact.outcome == "failed"
         trial.kills += fact.killed
-        if fact.result:
-            trial.metrics.update(fact.result)
-            if self._objective and self._objective.metric in fact.result:
-                trial.score = as_score(fact.result[self._objective.metric])
-        status = fact.status
+        trial.metrics.update(fact.result or ())
+        trial.score, status = fact.score, fact.status
         self._move(trial, status, self.queued if status == "pending" else None)
         if status in ENDED:
             self.endings.append(trial.id)
@@ -174,6 +201,7 @@ class Ledger:
     def _rewind(self, trial: TrialState, checkpoint: Checkpoint | None) -> None:
         """Forgets what the trial reported after a checkpoint, since it will do that work again."""
         trial.step = checkpoint.step if checkpoint else 0
+        trial.position = checkpoint.position if checkpoint else 0
         trial.metrics = dict(checkpoint.metrics) if checkpoint else {}
         trial.seconds = checkpoint.seconds if checkpoint else 0.0
         if trial.curve:

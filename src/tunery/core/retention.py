@@ -1,11 +1,19 @@
-"""Which checkpoints can go. One that a trial may still resume from never does."""
+"""Which checkpoints can go. One that a trial is expected to resume from never does."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tunery.core.ledger import Ledger
 from tunery.model.facts import Discarded
+from tunery.model.spec import Keep
 from tunery.model.trials import ENDED, TrialState, standing
+
+
+class _Spare(NamedTuple):
+    standing: tuple[float, ...]
+    trial: int
+    size: int
 
 
 class Retention:
@@ -13,35 +21,43 @@ class Retention:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._kept: list[tuple[tuple[float, ...], int, int]] = []
+        self._spares: list[_Spare] = []
+        self._by_trial: dict[int, _Spare] = {}
         self._size = 0
 
-    def review(self, trial: TrialState) -> Iterator[Discarded]:
-        """Call when a trial has saved, or its attempt has ended."""
+    def review(self, trial: TrialState, keep: Keep) -> Iterator[Discarded]:
+        """Call when a trial's checkpoints, or its need for them, may have changed."""
         if not trial.held:
             return
+        self._forget(trial.id)
         has_ended = trial.status in ENDED
         needed = (trial.checkpoint,) if has_ended else (trial.latest, trial.best, trial.loaded)
         for checkpoint in trial.held:
-            if checkpoint not in needed:
+            if not any(checkpoint is other for other in needed):
                 yield Discarded(trial.id, checkpoint.path)
-        if has_ended and trial.checkpoint:
+        if trial.held and (has_ended or trial.released):
             spec = self._ledger.spec
-            size = trial.checkpoint.size
-            insort(self._kept, (standing(trial, spec.objective, spec.score), trial.id, size))
+            size = sum(checkpoint.size for checkpoint in trial.held)
+            spare = _Spare(standing(trial, spec.objective, spec.score), trial.id, size)
+            insort(self._spares, spare)
+            self._by_trial[trial.id] = spare
             self._size += size
-            yield from self._trim()
+            yield from self._trim(keep)
 
-    def _trim(self) -> Iterator[Discarded]:
-        while self._is_over_limit():
-            _, trial_id, size = self._kept.pop()
-            self._size -= size
-            for checkpoint in self._ledger.trial(trial_id).held:
-                yield Discarded(trial_id, checkpoint.path)
+    def _trim(self, keep: Keep) -> Iterator[Discarded]:
+        while self._is_over(keep):
+            worst = self._spares[-1].trial
+            self._forget(worst)
+            for checkpoint in self._ledger.trial(worst).held:
+                yield Discarded(worst, checkpoint.path)
 
-    def _is_over_limit(self) -> bool:
-        keep = self._ledger.spec.keep
-        if keep.best is not None and len(self._kept) > keep.best:
+    def _is_over(self, keep: Keep) -> bool:
+        if keep.best is not None and len(self._spares) > keep.best:
             return True
         # The best one stays whatever its size: it is what the sweep was run for.
-        return keep.size is not None and self._size > keep.size and len(self._kept) > 1
+        return keep.size is not None and self._size > keep.size and len(self._spares) > 1
+
+    def _forget(self, trial: int) -> None:
+        if spare := self._by_trial.pop(trial, None):
+            del self._spares[bisect_left(self._spares, spare)]
+            self._size -= spare.size

@@ -15,6 +15,7 @@ from tunery.model.units import format_duration, format_number
 
 _RECENT = 5
 _MOST_CAUSES_SAID = 5
+_MOST_REMARKS = 8
 _WIDEST_BAR = 30
 _STYLES = {"running": "cyan", "completed": "", "stopped": "dim", "failed": "red"}
 
@@ -44,7 +45,8 @@ class LiveTable:
             if row.status == "failed":
                 self._say_if_new(row)
         bar = _bar(frame, self._console.width)
-        self._live.update(Group("", bar, _line(frame.tally), "", *self._rows(frame)))
+        remarks = [_line(remark, "dim") for remark in frame.remarks[:_MOST_REMARKS]]
+        self._live.update(Group("", bar, _line(frame.tally), *remarks, "", *self._rows(frame)))
         self._live.refresh()
 
     def close(self) -> None:
@@ -60,7 +62,7 @@ class LiveTable:
             self._console.print(Text(line, "red"), soft_wrap=True)
 
     def _rows(self, frame: Frame) -> list[Text]:
-        room = max(1, self._console.height - 9)
+        room = max(1, self._console.height - 9 - len(frame.remarks[:_MOST_REMARKS]))
         rows = [frame.best] if frame.best else []
         rows += frame.active[:room]
         recent = [row for row in self._recent if not frame.best or row.id != frame.best.id]

@@ -4,7 +4,6 @@ import os
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Protocol
 
 from tunery.core.ledger import Ledger
@@ -50,10 +49,10 @@ class Progress:
             self._screen.close()
 
 
-def open_progress(folder: Path, ended_before: int, quiet: bool) -> Progress:
-    if quiet:
+def open_progress(tracker: Tracker | None) -> Progress:
+    """With no tracker, it shows only notices."""
+    if tracker is None:
         return Progress(None, _Lines())
-    tracker = Tracker(folder, ended_before)
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         from tunery.display.live import LiveTable
 
@@ -64,6 +63,7 @@ def open_progress(folder: Path, ended_before: int, quiet: bool) -> Progress:
 class _Lines:
     def __init__(self) -> None:
         self._last_line_at: float | None = None
+        self._topics: list[str] = []
 
     def say(self, line: str) -> None:
         write([line], sys.stderr)
@@ -77,6 +77,11 @@ class _Lines:
         if is_crowded or now - (self._last_line_at or now) > _HEARTBEAT:
             total = f"/{frame.total}" if frame.total else ""
             lines.append(f"{frame.done}{total} trials: {frame.tally}; {frame.timing}")
+        # The figures after a colon change all the time. What is before it changes rarely.
+        topics = [remark.partition(":")[0] for remark in frame.remarks]
+        if topics != self._topics:
+            self._topics = topics
+            lines += frame.remarks
         if lines:
             self._last_line_at = now
             write(lines, sys.stderr)

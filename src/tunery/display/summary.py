@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunery.analysis.failures import causes
+from tunery.analysis.lineage import schedule_of
 from tunery.analysis.ranking import best_of, promising_rival
 from tunery.core.appearance import counts_of, has_ended, reason_of
 from tunery.core.ledger import Ledger
@@ -53,15 +54,29 @@ def _overview(ledger: Ledger, is_live: bool) -> list[str]:
         f"{state}.",
         f"{tally(counts_of(ledger, is_live))}, in {format_duration(ledger.time)}.",
     ]
-    stops_early = ledger.counts["stopped"] and spec.scheduler.name != "fifo"
-    if spec.max_steps and stops_early and not ledger.children:
-        judged = [trial for trial in ledger.trials if trial.status in ("completed", "stopped")]
-        ran = sum(trial.step for trial in judged)
-        full = sum(spec.max_steps if trial.status == "stopped" else trial.step for trial in judged)
-        lines.append(f"With early stopping, training took {ran:,.0f} steps instead of {full:,}.")
+    lines += _savings(ledger)
+    if spec.objective and ledger.counts["completed"] and not ledger.has_results:
+        lines.append(f"No trial has a score: {printable(spec.objective.metric)} was always NaN.")
     if len(codes := {trial.code for trial in ledger.trials if trial.score is not None}) > 1:
         lines.append(f"The scores come from {len(codes)} versions of the code.")
     return lines
+
+
+def _savings(ledger: Ledger) -> list[str]:
+    """Against what the completed trials took, which may be fewer steps than `max_steps`."""
+    spec = ledger.spec
+    full = max((trial.step for trial in ledger.trials if trial.status == "completed"), default=0)
+    cut = [trial.step for trial in ledger.trials if trial.status in ("stopped", "paused")]
+    if not (full and cut and spec.max_steps) or spec.scheduler.name == "fifo" or ledger.children:
+        return []
+    if full == 1 < spec.max_steps:
+        return [
+            "Each trial gave its objective only once, so stopping early saved nothing. "
+            "Give it after each epoch, or remove `max_steps`."
+        ]
+    ran = sum(trial.step for trial in ledger.trials if trial.status == "completed") + sum(cut)
+    would = ran + sum(max(0, full - step) for step in cut)
+    return [f"With early stopping, training took {ran:,.0f} steps instead of {would:,.0f}."]
 
 
 def _running(ledger: Ledger) -> list[str]:
@@ -81,7 +96,11 @@ def _best(best: TrialState, ledger: Ledger) -> list[str]:
     values = flatten(best.config, ledger.paths)
     lines = [f"Best: trial {best.id}, {metric} {score_text(best.score)}{at}"]
     lines += table([[printable(name), exact(value)] for name, value in values.items()], "  ")
-    if rival := promising_rival(ledger.trials, best, ledger.spec):
+    if best.parent:
+        schedule = schedule_of(best, ledger.trials)
+        steps = ", ".join(format_number(entry["step"]) for entry in schedule[1:])
+        lines.append(f"It descends from other trials, with changes of config after steps {steps}.")
+    elif rival := promising_rival(ledger.trials, best, ledger.spec):
         lines.append(
             f"Trial {rival.id} scores better ({score_text(rival.score)}), but is unfinished, "
             f"at step {format_number(rival.step)}."
@@ -108,7 +127,7 @@ def _next_steps(
     if advice:
         if ledger.closed is None or ledger.closed.ending != "finished":
             steps.append(["Go on", advice.again(None, None)])
-        elif best and spec.trials and len(ledger.trials) >= spec.trials:
+        elif best and spec.trials and len(ledger.trials) >= spec.trials and not ledger.children:
             steps.append(["Search further", advice.again("trials", 2 * spec.trials)])
         if failed and ledger.has_results:
             steps.append(["Retry the failures", advice.again("retry_failed", None)])

@@ -1,5 +1,6 @@
 """Follows a running sweep for a display. Each look costs only as much as what is new."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -9,12 +10,14 @@ from tunery.core.ledger import Ledger
 from tunery.display.text import printable, short_path, tally
 from tunery.model.configs import flatten
 from tunery.model.spec import Spec
-from tunery.model.trials import TrialState
+from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_duration
 from tunery.model.values import Json, Step
 
 _MOST_ACTIVE = 200
 _MOST_RECENT = 200
+_IN_TURNS = ("pbt", "pb2", "replay")
+"""Under these, a paused trial is only waiting for its turn."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,16 @@ class Frame:
     ended: list[Row]
     """Since the last frame, or the latest of those."""
     skipped: int
+    remarks: list[str]
+    """What the scheduler says of itself, such as a line for each bracket."""
 
 
 class Tracker:
-    def __init__(self, folder: Path, ended_before: int) -> None:
+    def __init__(self, folder: Path, ended_before: int, remarks: Callable[[], list[str]]) -> None:
         self._folder = folder
-        self._ended_before = self._seen = ended_before
+        self._seen = ended_before
+        self._remarks = remarks
+        self._share_at_first: float | None = None
         self._best: TrialState | None = None
         self._title = ""
 
@@ -67,11 +74,9 @@ class Tracker:
             if self._best is trial or index >= len(new) - _MOST_RECENT:
                 ended.append(_row(trial, ledger, now, is_best=self._best is trial))
 
-        done = sum(ledger.counts[status] for status in ("completed", "stopped", "failed"))
-        total = spec.expected and max(spec.expected + ledger.children, len(ledger.trials))
+        done, total, share = _progress(ledger)
         elapsed = now - ledger.opened_at
-        shares = [done / total] if total else []
-        shares += [elapsed / spec.timeout] if spec.timeout else []
+        shares = [each for each in (share, spec.timeout and elapsed / spec.timeout) if each]
         active = (
             *islice(ledger.running.values(), _MOST_ACTIVE),
             *islice(ledger.queued.values(), 1),
@@ -81,19 +86,23 @@ class Tracker:
             title=self._title,
             done=done,
             total=total,
-            share=min(1.0, max(shares)) if shares else None,
-            timing=self._timing(spec, elapsed, None if total is None else total - done),
+            share=min(1.0, max(shares, default=0)) if total or spec.timeout else None,
+            timing=self._timing(spec, elapsed, share),
             tally=tally(ledger.counts),
             best=_row(self._best, ledger, now, is_best=True) if self._best else None,
             active=[_row(trial, ledger, now) for trial in active],
             ended=ended,
             skipped=len(new) - len(ended),
+            remarks=[printable(line) for line in self._remarks()],
         )
 
-    def _timing(self, spec: Spec, elapsed: float, remaining: int | None) -> str:
+    def _timing(self, spec: Spec, elapsed: float, share: float | None) -> str:
         estimates = [max(0.0, spec.timeout - elapsed)] if spec.timeout else []
-        if remaining is not None and (ended := self._seen - self._ended_before) >= 3:
-            estimates.append(elapsed / ended * remaining)
+        if share is not None:
+            self._share_at_first = share if self._share_at_first is None else self._share_at_first
+            # A first trial or two say little of the rest.
+            if (gained := share - self._share_at_first) >= min(0.2, 2.5 / (spec.expected or 1)):
+                estimates.append(elapsed / gained * (1 - share))
         left = f", about {format_duration(max(1, round(min(estimates))))} left" if estimates else ""
         return f"{format_duration(round(elapsed))} elapsed{left}"
 
@@ -105,6 +114,22 @@ class Tracker:
             f"{verb} {spec.target.name}{aim} with {spec.search.name} and {spec.scheduler.name}, "
             f"in {short_path(self._folder)}"
         )
+
+
+def _progress(ledger: Ledger) -> tuple[int, int | None, float | None]:
+    """The trials that are done, those that there will be, and how much of the work is done."""
+    spec, counts = ledger.spec, ledger.counts
+    ended = sum(counts[status] for status in ENDED)
+    if spec.expected is None:
+        return ended, None, None
+    total = max(spec.expected, len(ledger.trials) - ledger.children)
+    if spec.max_steps and spec.scheduler.name in _IN_TURNS:
+        # Each child stands in for a member that has ended.
+        done = max(0, ended - ledger.children)
+        steps = sum(trial.step for trial in ledger.trials if trial.status not in ENDED)
+        return done, total, min(1.0, (done + steps / spec.max_steps) / total)
+    # Of the paused, few will run again.
+    return ended + counts["paused"], total, (ended + counts["paused"]) / total
 
 
 def _row(trial: TrialState, ledger: Ledger, now: float, is_best: bool = False) -> Row:

@@ -40,6 +40,9 @@ def interpret(data: Mapping[str, Json], file: Path, flags: Mapping[str, Json]) -
         if isinstance(path := settings.get(key), str) and path:
             settings[key] = str(directory / os.path.expanduser(path))
     settings |= flags
+    if isinstance(settings.get("scheduler"), Mapping):
+        start = Path() if "scheduler" in flags else directory
+        settings["scheduler"] = _scheduler(settings["scheduler"], start)
     if "space" not in settings:
         raise InputError("there is no `space`. Add one, such as `space: {lr: [0.01, 0.1]}`.")
     options = Options.parse({key: settings[key] for key in settings if key in _OPTION_KEYS})
@@ -53,6 +56,20 @@ def as_written(key: Key, data: Json) -> Key:
     if key[0] not in data and isinstance(members := data.get("group"), Mapping):
         return ("group", *as_written(key, members)) if key[0] in members else key
     return (key[0], *as_written(key[1:], data.get(key[0])))
+
+
+def _scheduler(written: Mapping[str, Json], directory: Path) -> dict[str, Json]:
+    """Its arguments may hold parameters, and a path."""
+    scheduler = dict(written)
+    if isinstance(mutations := scheduler.get("hyperparam_mutations"), Mapping):
+        try:
+            scheduler["hyperparam_mutations"] = parse_space(mutations)
+        except InputError as error:
+            error.key = ("scheduler", "hyperparam_mutations", *error.key[1:])
+            raise
+    if isinstance(schedule := scheduler.get("schedule"), str):
+        scheduler["schedule"] = str(directory / os.path.expanduser(schedule))
+    return scheduler
 
 
 def _target(settings: Mapping[str, Json]) -> Command | str:

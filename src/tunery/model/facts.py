@@ -15,7 +15,8 @@ from tunery.model.values import Config, Json, Metrics, Step
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
 Outcome = Literal["completed", "stopped", "failed", "paused", "interrupted"]
 # A sweep that `finished` has nothing left to do. One that was `stopped` could go on if run again.
-Ending = Literal["finished", "stopped", "interrupted", "aborted"]
+# It is `aborted` when its first trials all fail, and `refused` when its scheduler can't go on.
+Ending = Literal["finished", "stopped", "interrupted", "aborted", "refused"]
 Origin = Literal["search", "initial", "added", "scheduler"]
 
 
@@ -27,6 +28,8 @@ class _Fact(Struct, tag_field="fact", tag=str.lower, omit_defaults=True, kw_only
 class Opened(_Fact):
     """A controller took the sweep over. Each has the next `epoch`."""
 
+    sweep: str
+    """The same in each, and in no other sweep's."""
     epoch: int
     spec: Spec
     release: str
@@ -45,17 +48,20 @@ class Created(_Fact):
     parent: int | None = None
     """The trial whose latest checkpoint this one starts from."""
     reason: str = ""
+    memo: Json = None
+    """What the scheduler must remember of its decision. Other facts have one too."""
 
 
 class Granted(_Fact):
-    """The trial may run to its first report at or past `until`, or to its end if that is None."""
+    """The trial may run until its clock reads `until`, or to its end if that is None."""
 
     trial: int
     until: Step | None = None
     save: bool = False
     """A waiting trial writes a checkpoint before it goes on."""
+    config: Config | None = None
+    """A paused trial goes on with this config in place of its own."""
     memo: Json = None
-    """What the scheduler must remember of this decision, such as the trial's bracket."""
 
 
 class Delayed(_Fact):
@@ -85,7 +91,9 @@ class Reached(_Fact):
     """The trial has used its grant, and waits for the scheduler."""
 
     trial: int
-    step: Step
+    until: Step
+    position: Step
+    """What its clock reads: the step, unless the scheduler has a `time_attr`."""
     score: float | None
     resumable: bool
     """Whether it could write a checkpoint here."""
@@ -99,6 +107,12 @@ class Saved(_Fact):
     size: int
     best: bool = False
     """It holds the step that gives the trial its score, under `score: best`."""
+
+
+class Released(_Fact):
+    """A paused trial is unlikely to go on, so `keep` decides whether its checkpoint stays."""
+
+    trial: int
 
 
 class Discarded(_Fact):
@@ -117,9 +131,15 @@ class Halted(_Fact):
     """The running attempt was told to end, and is killed if it hasn't after `grace` seconds."""
 
     trial: int
-    outcome: Literal["stopped", "paused", "interrupted"]
+    outcome: Literal["completed", "stopped", "paused", "interrupted"]
     reason: str
     grace: float
+    save: bool = True
+    memo: Json = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.outcome in ("completed", "stopped")
 
 
 class Ended(_Fact):
@@ -135,6 +155,7 @@ class Ended(_Fact):
     """Something other than the controller ended the attempt."""
     result: Metrics | None = None
     """What a function returned after its reports. It adds no step."""
+    score: float | None = None
 
     @property
     def status(self) -> Status:
@@ -149,11 +170,17 @@ class Reopened(_Fact):
     trial: int
 
 
+class Warned(_Fact):
+    text: str
+
+
 class Closed(_Fact):
     """The controller has left the sweep in good order."""
 
     reason: str
     ending: Ending
+    error: str = ""
+    """The traceback, where code that the user gave to the controller raised."""
 
 
 Fact = (
@@ -165,10 +192,12 @@ Fact = (
     | Reported
     | Reached
     | Saved
+    | Released
     | Discarded
     | Noted
     | Halted
     | Ended
     | Reopened
+    | Warned
     | Closed
 )

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from tunery.model.decisions import Decision
 from tunery.model.facts import Fact
 from tunery.model.trials import TrialState
-from tunery.model.values import Config
+from tunery.model.values import Config, Metrics
 
 
 class View(Protocol):
@@ -33,6 +33,12 @@ class View(Protocol):
     def can_create(self) -> bool:
         """Whether the budget and the space allow another trial."""
 
+    @property
+    def running(self) -> int:
+        """How many trials hold a slot, with those that are on their way out."""
+
+    def trial(self, id: int) -> TrialState: ...
+
 
 class Scheduler(Protocol):
     def observe(self, fact: Fact) -> None:
@@ -40,6 +46,10 @@ class Scheduler(Protocol):
 
     def decide(self, view: View, rng: Random) -> Decision | None:
         """The next thing to do. After the resulting facts it is asked again, until None."""
+
+
+StopFunction = Callable[[int, Metrics], object]
+"""Given a trial's id and its latest metrics, says whether to stop it."""
 
 
 class Suggestion(NamedTuple):

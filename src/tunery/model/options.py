@@ -1,13 +1,15 @@
 """The options of a sweep. One name serves as Python keyword, file key and command-line flag."""
 
-import operator
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any, Literal
 
 from tunery.model.errors import InputError, under, unknown
-from tunery.model.spec import Algorithm, Keep, Objective, ScoreMode
+from tunery.model.interfaces import Scheduler, StopFunction
+from tunery.model.spec import Algorithm, Keep, Objective, ScoreMode, Stopping
 from tunery.model.units import parse_duration, parse_size
 
 Parse = Callable[[Any], Any]
@@ -19,11 +21,11 @@ def _whole(least: int) -> Parse:
     def parse(value: Any) -> int:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
             raise InputError(f"must be a whole number, {least} or more, not {value!r}.")
-        if value > _LARGEST:
+        if int(value) > _LARGEST:
             raise InputError(f"{value} is too large. Give less than 2**63.")
-        return operator.index(value)
+        return int(value)
 
     return parse
 
@@ -36,7 +38,7 @@ def _switch(value: object) -> bool:
 
 def _one_of(*known: str) -> Parse:
     def parse(value: object) -> object:
-        if value not in known:
+        if not isinstance(value, str) or value not in known:
             raise InputError(unknown("value", str(value), known))
         return value
 
@@ -46,7 +48,7 @@ def _one_of(*known: str) -> Parse:
 def _metric(value: object) -> str:
     if isinstance(value, list | tuple) and len(value) == 1:
         value = value[0]
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
         raise InputError(f"must be the name of one metric, such as 'loss', not {value!r}.")
     return value
 
@@ -58,6 +60,30 @@ def _algorithm(value: object) -> Algorithm:
         arguments = {str(key): argument for key, argument in value.items() if key != "name"}
         return Algorithm(value["name"].lower(), arguments)
     raise InputError(f"must be a name, or a mapping of `name` and arguments, not {value!r}.")
+
+
+def _scheduler(value: object) -> object:
+    if isinstance(value, type):
+        raise InputError(f"{value.__name__} is a class. Give an object of it: {value.__name__}().")
+    is_own = all(callable(getattr(value, method, None)) for method in ("observe", "decide"))
+    return value if is_own else _algorithm(value)
+
+
+def _stop(value: object) -> object:
+    if callable(value):
+        return value
+    rules = _mapping("{target: 0.1, plateau: 20}")(value)
+    for key, amount in rules.items():
+        with under(key):
+            if key not in Stopping.__struct_fields__:
+                raise InputError(unknown("rule", key, Stopping.__struct_fields__))
+            if key != "target":
+                rules[key] = _whole(1)(amount)
+            elif isinstance(amount, Real) and math.isfinite(amount):
+                rules[key] = float(amount)
+            else:
+                raise InputError(f"must be a score, not {amount!r}.")
+    return Stopping(**rules)
 
 
 def _mapping(example: str) -> Parse:
@@ -89,7 +115,7 @@ def _text(value: object) -> str:
 
 def _keep(value: object) -> Keep:
     if not isinstance(value, Mapping):
-        return Keep(best=None if value == "all" else _whole(0)(value))
+        return Keep(best=None if str(value) == "all" else _whole(0)(value))
     for key in value:
         if key not in Keep.__struct_fields__:
             raise InputError(unknown("key", str(key), Keep.__struct_fields__), (str(key),))
@@ -116,7 +142,12 @@ class Options:
     timeout: float | None = _option(parse_duration, "TIME: running time of this run, as in 2h")
     trial_timeout: float | None = _option(parse_duration, "TIME: running time of one trial")
     search: Algorithm = _option(_algorithm, "NAME: how to choose configs", Algorithm("auto"))
-    scheduler: Algorithm = _option(_algorithm, "NAME: how far trials run", Algorithm("auto"))
+    scheduler: Algorithm | Scheduler = _option(
+        _scheduler, "NAME: how far trials run", Algorithm("auto")
+    )
+    stop: Stopping | StopFunction = _option(
+        _stop, "MAPPING: end at a target, a plateau or a trial_plateau", Stopping()
+    )
     initial: tuple[dict[str, Any], ...] = _option(
         _list_of(_mapping("{lr: 0.1}")), "CONFIGS: configs to try first", ()
     )

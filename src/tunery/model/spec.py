@@ -36,7 +36,8 @@ class Algorithm(Struct, frozen=True):
     automatic: bool = False
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
+        given = ((name, value) for name, value in self.arguments.items() if value is not None)
+        arguments = ", ".join(f"{name}={value}" for name, value in given)
         return f"{self.name} ({arguments})" if arguments else self.name
 
 
@@ -56,6 +57,12 @@ class Keep(Struct, frozen=True):
     size: int | None = None
 
 
+class Stopping(Struct, frozen=True):
+    target: float | None = None
+    plateau: int | None = None
+    trial_plateau: int | None = None
+
+
 class Spec(Struct, frozen=True, kw_only=True):
     target: Target
     space: dict[str, Json]
@@ -66,6 +73,9 @@ class Spec(Struct, frozen=True, kw_only=True):
     score: ScoreMode = "last"
     search: Algorithm
     scheduler: Algorithm
+    clock: str = "step"
+    """What the scheduler measures a trial's progress in: `step`, `time` or a metric."""
+    stop: Stopping = Stopping()
     seed: int
     trials: int | None = None
     expected: int | None = None

@@ -16,9 +16,10 @@ class Checkpoint:
     """A published checkpoint, with what its trial goes back to on resuming from it."""
 
     path: str
-    writer: int
-    """The trial that saved it."""
+    config: Config
+    """What it was trained with."""
     step: Step
+    position: Step
     size: int
     metrics: Metrics
     seconds: float
@@ -57,6 +58,11 @@ class Curve:
         return as_score(self._total / len(self.values)) if self.values else None
 
 
+def next_report(position: Step) -> float:
+    """An `until` that lets a trial go on to its next report, and no further."""
+    return math.nextafter(position, math.inf)
+
+
 def as_score(value: float | None) -> float | None:
     """NaN and infinity are no score."""
     return value if value is not None and math.isfinite(value) else None
@@ -69,6 +75,8 @@ class TrialState:
     seed: int
     origin: Origin
     parent: int | None = None
+    inherited: Step = 0
+    """The step of the parent's checkpoint."""
 
     status: Status = "pending"
     reason: str = ""
@@ -76,12 +84,15 @@ class TrialState:
     notes: dict[str, Json] = field(default_factory=dict)
 
     step: Step = 0
+    position: Step = 0
+    """What the scheduler's clock reads for it."""
     metrics: Metrics = field(default_factory=dict)
     score: float | None = None
     curve: Curve | None = None
     """Kept only where the score needs more than the last value."""
 
     until: Step | None = None
+    resumable: bool = False
     halt: Halted | None = None
     allocation: Allocation | None = None
     code: str | None = None
@@ -94,6 +105,7 @@ class TrialState:
     kills: int = 0
     """Attempts in a row that were killed from outside before they saved anything."""
 
+    released: bool = False
     held: tuple[Checkpoint, ...] = ()
     latest: Checkpoint | None = None
     best: Checkpoint | None = None

@@ -1,100 +1,182 @@
-"""Asynchronous successive halving (Li et al., 2020), in the form that stops trials."""
+"""Asynchronous successive halving (Li et al., 2020), which stops trials or pauses them."""
 
 import math
-from bisect import bisect_right, insort
-from collections import defaultdict
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, field
 from random import Random
 from typing import Annotated
 
 from msgspec import Meta
 
-from tunery.model.decisions import Create, Decision, Run, Stop
-from tunery.model.errors import InputError
-from tunery.model.facts import Fact, Opened, Reached
+from tunery.model import facts
+from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend
 from tunery.model.interfaces import View
-from tunery.model.spec import Spec
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
 from tunery.model.values import Step
+from tunery.schedulers.base import Halving, Positive
+from tunery.schedulers.ranks import Ranking
+
+_MOST_RUNGS = 200
+# A paused trial keeps its checkpoint until it is this much further down than promotion reaches.
+_MARGIN = 1.5
 
 
 @dataclass
-class Asha:
-    """At each rung, a trial goes on if it is in the best 1/`reduction_factor` so far."""
+class _Rung:
+    position: Step
+    arrivals: Ranking = field(default_factory=Ranking)
+    paused: Ranking = field(default_factory=Ranking)
+    held: Ranking = field(default_factory=Ranking)
+    """The paused trials that have not been released."""
 
-    grace_period: Annotated[int, Meta(ge=1)] = 1
-    reduction_factor: Annotated[int, Meta(ge=2)] | Annotated[float, Meta(ge=1.1)] = 3
+
+@dataclass(kw_only=True)
+class Asha(Halving):
+    """At each rung, a trial goes on if it is in the best 1/`reduction_factor` so far.
+
+    The others are stopped or, with `promote`, paused in case worse ones come after them.
+    """
+
+    name = "asha"
+
+    grace_period: Positive = 1
+    reduction_factor: Annotated[int, Meta(ge=2)] | Annotated[float, Meta(ge=1.1, le=1e6)] = 3
+    brackets: Annotated[int, Meta(ge=1, le=_MOST_RUNGS)] = 1
+    promote: bool = False
 
     def __post_init__(self) -> None:
-        self._losses: defaultdict[int, list[float]] = defaultdict(list)
-        self._last_rung: dict[int, int] = {}
-        self._cut_offs: dict[int, float] = {}
+        super().__post_init__()
+        positions = rungs(self.grace_period, self.reduction_factor, self.max_t)
+        # Each bracket begins one rung later than the one before.
+        count = min(self.brackets, len(positions) + 1)
+        self._ladders = [[_Rung(each) for each in positions[first:]] for first in range(count)]
+        every_rung = (rung for ladder in self._ladders for rung in ladder)
+        self._from_the_top = sorted(every_rung, key=lambda rung: -rung.position)
+        self._bracket_of: dict[int, int] = {}
+        self._rung_of: dict[int, _Rung] = {}
+        self._cut_off = math.inf
+        """For the latest arrival, from those before it."""
+        self._has_completed = False
 
-    def observe(self, fact: Fact) -> None:
-        if isinstance(fact, Reached):
-            rung = self._rungs[bisect_right(self._rungs, fact.step) - 1]
-            self._last_rung[fact.trial] = rung
-            self._cut_offs[fact.trial] = quantile(self._losses[rung], 1 / self.reduction_factor)
-            insort(self._losses[rung], self._objective.loss(fact.score))
-        elif isinstance(fact, Opened):
-            self._prepare(fact.spec)
+    def observe(self, fact: facts.Fact) -> None:
+        match fact:
+            case facts.Reached(trial) if rung := self._rung_at(trial, fact.position):
+                self._rung_of[trial] = rung
+                self._cut_off = rung.arrivals.quantile(1 / self.reduction_factor)
+                rung.arrivals.add(trial, self._objective.loss(fact.score))
+            case facts.Granted(trial):
+                self._set_paused(trial, False)
+                if fact.memo is not None:
+                    self._bracket_of[trial] = fact.memo["bracket"]
+            case facts.Ended(trial):
+                self._set_paused(trial, fact.status == "paused")
+                self._has_completed |= fact.status == "completed"
+            case facts.Released(trial):
+                self._rung_of[trial].held.discard(trial)
+            case facts.Reopened(trial):
+                self._rung_of.pop(trial, None)
+                for passed in self._ladder_of(trial):
+                    passed.arrivals.discard(trial)
 
     def decide(self, view: View, rng: Random) -> Decision | None:
         if trial := view.waiting:
-            return self._judge(trial)
+            return self._complete_at_end(trial) or self._judge(trial)
+        if self.promote and (hopeless := self._hopeless()):
+            return Release(hopeless)
         if not view.has_room:
             return None
+        if self.promote and (promoted := self._promotable()):
+            return self._go_on(promoted)
         if trial := view.unstarted:
-            return Run(trial.id, self._rung_after(self._last_rung.get(trial.id, 0)))
-        return Create() if view.can_create else None
-
-    def _prepare(self, spec: Spec) -> None:
-        if spec.objective is None:
-            raise InputError("asha compares trials by a metric. Set `minimize` or `maximize`.")
-        if spec.max_steps is None:
-            raise InputError("asha needs the length of a full training. Set `max_steps`.")
-        self._objective = spec.objective
-        self._rungs = rungs(self.grace_period, self.reduction_factor, spec.max_steps)
+            return self._begin(trial.id, rng)
+        if view.can_create:
+            return Create()
+        # The budget is used. Without this, a small sweep could end with nothing trained in full.
+        if not view.running and not self._has_completed:
+            best = (rung.paused[0] for rung in self._from_the_top if rung.paused)
+            return next(map(self._go_on, best), None)
+        return None
 
     def _judge(self, trial: TrialState) -> Decision:
-        cut_off = self._cut_offs[trial.id]
-        if trial.score is not None and self._objective.loss(trial.score) <= cut_off:
-            return Run(trial.id, self._rung_after(trial.step))
-        metric, step = self._objective.metric, format_number(trial.step)
         if trial.score is None:
-            return Stop(trial.id, f"{metric} was NaN or infinite at step {step}")
-        return Stop(
-            trial.id,
-            f"{metric} {format_number(trial.score)} at step {step} was outside the best "
-            f"{share_name(self.reduction_factor)} "
-            f"(cut-off {format_number(self._objective.score(cut_off))})",
-        )
+            return Stop(trial.id, self._result(trial))
+        rung, share = self._rung_of[trial.id], _share_name(self.reduction_factor)
+        if not (self.promote and trial.resumable):
+            if self._objective.loss(trial.score) <= self._cut_off:
+                return self._go_on(trial.id)
+            return Stop(trial.id, self._outside(trial, share, self._cut_off))
+        if (places := self._places(rung)) > rung.arrivals.rank(trial.id):
+            return self._go_on(trial.id)
+        if not places:
+            return Suspend(trial.id, f"{self._result(trial)} had too few others to compare with")
+        cut_off = rung.arrivals.loss(rung.arrivals[places - 1])
+        return Suspend(trial.id, self._outside(trial, share, cut_off))
 
-    def _rung_after(self, step: Step) -> int | None:
-        index = bisect_right(self._rungs, step)
-        return self._rungs[index] if index < len(self._rungs) else None
+    def _outside(self, trial: TrialState, share: str, cut_off: float) -> str:
+        cut_off_score = format_number(self._objective.score(cut_off))
+        return f"{self._result(trial)} was outside the best {share} (cut-off {cut_off_score})"
+
+    def _begin(self, trial: int, rng: Random) -> Run:
+        if trial in self._bracket_of or len(self._ladders) == 1:
+            return self._go_on(trial)
+        odds = [math.exp(-bracket) for bracket in range(len(self._ladders))]
+        (bracket,) = rng.choices(range(len(odds)), odds)
+        ladder = self._ladders[bracket]
+        return Run(trial, ladder[0].position if ladder else self._end, memo={"bracket": bracket})
+
+    def _go_on(self, trial: int) -> Run:
+        last = self._rung_of[trial].position if trial in self._rung_of else -math.inf
+        above = (rung.position for rung in self._ladder_of(trial) if rung.position > last)
+        return Run(trial, next(above, self._end))
+
+    def _places(self, rung: _Rung) -> int:
+        return math.floor(len(rung.arrivals) / self.reduction_factor)
+
+    def _promotable(self) -> int | None:
+        for rung in self._from_the_top:
+            if rung.paused and rung.arrivals.rank(rung.paused[0]) < self._places(rung):
+                return rung.paused[0]
+        return None
+
+    def _hopeless(self) -> int | None:
+        for rung in self._from_the_top:
+            if rung.held and rung.arrivals.rank(rung.held[-1]) >= _MARGIN * (
+                self._places(rung) + 1
+            ):
+                return rung.held[-1]
+        return None
+
+    def _ladder_of(self, trial: int) -> list[_Rung]:
+        return self._ladders[self._bracket_of.get(trial, 0)]
+
+    def _rung_at(self, trial: int, position: Step) -> _Rung | None:
+        ladder = self._ladder_of(trial)
+        passed = bisect_right(ladder, position, key=lambda rung: rung.position)
+        is_at_end = self._end is not None and position >= self._end
+        return ladder[passed - 1] if passed and not is_at_end else None
+
+    def _set_paused(self, trial: int, is_paused: bool) -> None:
+        if self.promote and (rung := self._rung_of.get(trial)):
+            for ranking in (rung.paused, rung.held):
+                ranking.discard(trial)
+                if is_paused:
+                    ranking.add(trial, rung.arrivals.loss(trial))
 
 
-def rungs(first: int, factor: float, max_steps: int) -> list[int]:
-    """The steps at which trials are compared. At `max_steps` there is nothing left to save."""
-    steps: list[int] = []
-    exact: float = first
-    while (step := round(exact)) < max_steps:
-        if step not in steps[-1:]:
-            steps.append(step)
+def rungs(first: Step, factor: float, end: Step | None) -> list[Step]:
+    """Where trials are compared. At the end there is nothing left to save."""
+    positions: list[Step] = []
+    exact = first
+    while len(positions) < _MOST_RUNGS:
+        position = round(exact) if isinstance(first, int) else exact
+        if position >= (end or 2**62):
+            break
+        if position not in positions[-1:]:
+            positions.append(position)
         exact *= factor
-    return steps
+    return positions
 
 
-def quantile(ordered: list[float], share: float) -> float:
-    """Interpolated between neighbours. With nothing to compare with, anything passes."""
-    if not ordered:
-        return math.inf
-    position = (len(ordered) - 1) * share
-    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
-    return below if below == above else below + (above - below) * (position % 1)
-
-
-def share_name(factor: float) -> str:
+def _share_name(factor: float) -> str:
     return {2.0: "half", 3.0: "third", 4.0: "quarter"}.get(factor, f"{1 / factor:.0%}")

@@ -3,19 +3,18 @@
 from dataclasses import dataclass
 from random import Random
 
-from tunery.model.decisions import Create, Decision, Run
+from tunery.model.decisions import Decision
 from tunery.model.facts import Fact
 from tunery.model.interfaces import View
+from tunery.schedulers.base import Context, start_next
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Fifo:
+    context: Context
+
     def observe(self, fact: Fact) -> None:
         pass
 
     def decide(self, view: View, rng: Random) -> Decision | None:
-        if not view.has_room:
-            return None
-        if trial := view.unstarted:
-            return Run(trial.id)
-        return Create() if view.can_create else None
+        return start_next(view) if view.has_room else None

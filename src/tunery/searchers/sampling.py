@@ -1,11 +1,13 @@
 """Searchers that walk a fixed sequence of points in the unit cube: random and Sobol."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
 from tunery.model.facts import Created, Fact
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import uniform_point
+from tunery.model.spaces.domains import Scalar
 from tunery.model.spaces.grid import Grid
 from tunery.model.spaces.space import Space
 from tunery.model.values import Config
@@ -13,6 +15,7 @@ from tunery.numerics.sobol import Sobol
 
 _MOST_DRAWS = 20_000
 _MOST_REPEATS = 200
+_MOST_CELLS = 1_000_000
 
 
 class _Sampler(ABC):
@@ -40,12 +43,21 @@ class _Sampler(ABC):
                     return Suggestion(config, position)
                 if (repeats := repeats + 1) == _MOST_REPEATS:
                     break
-            if not (repeats and self._space.finite):
+            if not (self._space.finite and (repeats or _cells(self._space) <= _MOST_CELLS)):
                 return None
             # Little is left, and only a walk through all of the space is sure to find it.
             self._leftovers = iter(Grid(self._space, every_value=True))
         leftover = next(filter(is_new, self._leftovers), None)
         return None if leftover is None else Suggestion(leftover, self._position)
+
+
+def _cells(space: Space) -> float:
+    """At most, before conditions and constraints."""
+    domains = [leaf.domain for leaf in space.block.leaves]
+    sizes = [
+        each.axis(every_value=True).size if isinstance(each, Scalar) else None for each in domains
+    ]
+    return math.prod(size or math.inf for size in sizes)
 
 
 class RandomSearch(_Sampler):

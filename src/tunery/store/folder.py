@@ -29,8 +29,13 @@ def check_writable(folder: Path) -> None:
 
 def check_whole(folder: Path) -> None:
     """Trials without a record belong to a sweep that has lost it, or to the user."""
-    is_moving = (folder / layout.EARLIER / _MOVING).exists()
-    if not is_moving and any((folder / part).exists() for part in _PARTS):
+    if (folder / layout.EARLIER / _MOVING).exists():
+        return
+    if (folder / layout.TRIALS).exists() and not (folder / layout.LOCK).exists():
+        raise FolderError(
+            f"{folder} is no sweep, and has a `trials` of its own. Give another `path`."
+        )
+    if any((folder / part).exists() for part in _PARTS):
         raise damaged(folder, "it is missing, though the folder holds a sweep's other files")
 
 

@@ -5,6 +5,7 @@ import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -30,6 +31,11 @@ class RecordReader:
                     observe(fact)
                 except (LookupError, AttributeError):
                     raise damaged(self._folder, f"entry {number} fits no earlier one") from None
+
+    def first_opened(self) -> Opened | None:
+        with self._snapshot() as database:
+            first = next(schema.select_after(database, 0), None)
+        return first if isinstance(first, Opened) else None
 
     def last_opened(self) -> Opened | None:
         with self._snapshot() as database:
@@ -67,6 +73,15 @@ class RecordReader:
                 f"{self._folder} was written by a newer Tunery (format {version}; this one reads "
                 f"up to {schema.FORMAT}). Upgrade Tunery to open it."
             )
+
+
+def find_sweep(folder: Path, sweep: str) -> Path:
+    """Where a sweep that ran in `folder` is now, since `fresh` may have set it aside."""
+    for place in chain([folder], folder.glob(f"{layout.EARLIER}/*")):
+        has_record = (place / layout.RECORD).exists()
+        if has_record and (opened := RecordReader(place).first_opened()) and opened.sweep == sweep:
+            return place
+    raise FolderError(f"the sweep is no longer in {folder}. Use tn.load where it is now.")
 
 
 def damaged(folder: Path, cause: str) -> FolderError:

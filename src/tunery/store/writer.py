@@ -21,6 +21,7 @@ class RecordWriter:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._file = str(folder / layout.RECORD)
         # WAL needs shared memory, which a network file system doesn't give. With a rollback
         # journal one open reader would block every commit, so readers get a copy.
         self._publishes = is_on_network(folder)
@@ -43,6 +44,8 @@ class RecordWriter:
         with _as_os_error(), self._database:
             self._database.execute("BEGIN IMMEDIATE")
             schema.insert(self._database, self._last_number + 1, self.last_commit + 1, facts)
+        if not os.path.exists(self._file):
+            raise OSError("its folder was moved or removed while it ran")
         self._last_number += len(facts)
         self.last_commit += 1
         self._copy_is_stale = self._publishes

@@ -74,16 +74,16 @@ class Interval(Scalar):
 
     def __init__(self, parameter: Float) -> None:
         self.low, self.high = parameter.low, parameter.high
-        self._log, self._count = parameter.log, parameter.count
-        self._start = math.log(self.low) if self._log else self.low
-        self._width = (math.log(self.high) if self._log else self.high) - self._start
+        self.log, self._count = parameter.log, parameter.count
+        self._start = math.log(self.low) if self.log else self.low
+        self._width = (math.log(self.high) if self.log else self.high) - self._start
 
     def quantile(self, share: float) -> float:
         place = self._start + share * self._width
-        return min(max(math.exp(place) if self._log else place, self.low), self.high)
+        return min(max(math.exp(place) if self.log else place, self.low), self.high)
 
     def _share(self, accepted: float) -> float:
-        return ((math.log(accepted) if self._log else accepted) - self._start) / self._width
+        return ((math.log(accepted) if self.log else accepted) - self._start) / self._width
 
     def scaled(self, value: float, factor: float) -> float:
         return clipped(exact(value) * exact(factor), self.low, self.high)
@@ -102,7 +102,7 @@ class Interval(Scalar):
                 "`step`, or use another search."
             )
         low, high = exact(self.low), exact(self.high)
-        return Axis(count, lambda: map(float, spread(low, high, count, self._log)))
+        return Axis(count, lambda: map(float, spread(low, high, count, self.log)))
 
 
 class Lattice(Scalar):
@@ -112,7 +112,7 @@ class Lattice(Scalar):
 
     def __init__(self, parameter: Float | Int) -> None:
         self.whole = isinstance(parameter, Int)
-        self._log, self._count = parameter.log, parameter.count
+        self.log, self._count = parameter.log, parameter.count
         self._low, self._step = exact(parameter.low), exact(parameter.step or 1)
         span = exact(parameter.high) - self._low
         steps = round(span / self._step)
@@ -123,12 +123,12 @@ class Lattice(Scalar):
         self._scale = math.lcm(self._low.denominator, self._step.denominator)
         self._first, self._stride = int(self._low * self._scale), int(self._step * self._scale)
         self.low, self.high = self._value(0), self._value(self.size - 1)
-        if self._log:
+        if self.log:
             self._steps_to_low = float(self._low / self._step)
             self._log_width = math.log1p(self.size / self._steps_to_low)
 
     def quantile(self, share: float) -> float:
-        if self._log:  # Each value has the odds of the stretch from it to the next.
+        if self.log:  # Each value has the odds of the stretch from it to the next.
             index = self._steps_to_low * math.expm1(share * self._log_width)
         else:
             index = share * self.size
@@ -136,7 +136,7 @@ class Lattice(Scalar):
 
     def _share(self, accepted: float) -> float:
         index = self._index(accepted)
-        if not self._log:
+        if not self.log:
             return (index + 0.5) / self.size
         edges = (math.log1p(edge / self._steps_to_low) for edge in (index, index + 1))
         return sum(edges) / 2 / self._log_width
@@ -156,14 +156,14 @@ class Lattice(Scalar):
 
     def axis(self, every_value: bool) -> Axis:
         count = self._count
-        if count is None or every_value or (count >= self.size and not self._log):
+        if count is None or every_value or (count >= self.size and not self.log):
             return Axis(self.size, lambda: map(self._value, range(self.size)))
 
         def values() -> Iterator[float]:
-            points = spread(self._low, self._low + (self.size - 1) * self._step, count, self._log)
+            points = spread(self._low, self._low + (self.size - 1) * self._step, count, self.log)
             return (self._value(index) for index, _ in groupby(map(self._nearest, points)))
 
-        if not self._log:
+        if not self.log:
             return Axis(count, values)
         return Axis(sum(1 for _ in values()) if count <= _MOST_POINTS_COUNTED else None, values)
 
@@ -189,13 +189,13 @@ class Bell(Scalar):
         from statistics import NormalDist  # Slow to import, and few spaces need it.
 
         self._curve = NormalDist(parameter.mean, parameter.sd)
-        self._log = parameter.log
+        self.log = parameter.log
         self._step = exact(parameter.step) if parameter.step else None
-        self._least = (parameter.step or sys.float_info.min) if self._log else -sys.float_info.max
+        self._least = (parameter.step or sys.float_info.min) if self.log else -sys.float_info.max
 
     def quantile(self, share: float) -> float:
         value = self._curve.inv_cdf(max(share, 2**-53))
-        return self._rounded(math.exp(value) if self._log else value)
+        return self._rounded(math.exp(value) if self.log else value)
 
     def _share(self, accepted: float) -> float:
         half = float(self._step or 0) / 2
@@ -211,7 +211,7 @@ class Bell(Scalar):
 
     def accept(self, given: object) -> float:
         value = float(number(given, "the value"))
-        if self._log and value <= 0:
+        if self.log and value <= 0:
             raise InputError(f"{value} is not on a log scale. Give a value above 0.")
         rounded = self._rounded(value)
         if self._step and abs(value - rounded) > self._step * SLACK:
@@ -225,13 +225,13 @@ class Bell(Scalar):
         )
 
     def _cdf(self, value: float) -> float:
-        return self._curve.cdf(math.log(value) if self._log else value)
+        return self._curve.cdf(math.log(value) if self.log else value)
 
     def _rounded(self, value: float) -> float:
         if self._step is None:
             return value
         steps = round(Fraction(value) / self._step)
-        return float((max(steps, 1) if self._log else steps) * self._step)
+        return float((max(steps, 1) if self.log else steps) * self._step)
 
 
 class Options(Scalar):

@@ -85,8 +85,12 @@ def _scalar(value: float | str | None) -> Json:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
+        if not value.isascii() and value.encode(errors="replace").decode() != value:
+            raise InputError(f"{value!a} is not valid Unicode, and can't be recorded. Rename it.")
         return str.__str__(value)  # An enum's own `str` is its name, not its value.
     if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise InputError(f"{brief(value)} needs more than 64 bits. Give it as text.")
         return int(value)
     if not math.isfinite(value):
         raise InputError(

@@ -1,0 +1,78 @@
+"""The `stop` option: ending a trial, or the whole sweep, under any scheduler."""
+
+import math
+
+from tunery.model import facts
+from tunery.model.configs import copied
+from tunery.model.decisions import Stop
+from tunery.model.interfaces import StopFunction
+from tunery.model.spec import Objective, Spec, Stopping
+from tunery.model.trials import TrialState, as_score
+from tunery.model.units import counted, format_number
+from tunery.model.values import Step
+
+
+class StopRules:
+    def __init__(self, spec: Spec, function: StopFunction | None) -> None:
+        self._rules = rules = spec.stop
+        self._function = function
+        self._objective = spec.objective or Objective("", "minimize")
+        # The mean of some folds says nothing yet.
+        self._trusts_partial_scores = spec.score != "mean"
+        self._is_idle = rules == Stopping()
+        self.watches_reports = bool(function or rules.trial_plateau or rules.target is not None)
+
+        self._peaks: dict[int, tuple[float, Step]] = {}
+        """Each trial's least loss, and the step that gave it."""
+        self._least_loss = math.inf
+        self._counted: set[int] = set()
+        self._since_gain = 0
+        self._winner: facts.Ended | None = None
+
+    def observe(self, fact: facts.Fact) -> None:
+        if self._is_idle:
+            return
+        if isinstance(fact, facts.Reported) and self._objective.metric in fact.metrics:
+            loss = self._objective.loss(as_score(fact.metrics[self._objective.metric]))
+            if fact.trial not in self._peaks or loss < self._peaks[fact.trial][0]:
+                self._peaks[fact.trial] = loss, fact.step
+        elif isinstance(fact, facts.Reopened):
+            self._peaks.pop(fact.trial, None)
+        elif isinstance(fact, facts.Ended) and fact.status != "pending":
+            self._count(fact)
+
+    def _count(self, ended: facts.Ended) -> None:
+        """A paused trial counts too, since it may never get another ending."""
+        loss = math.inf if ended.status == "failed" else self._objective.loss(ended.score)
+        if loss < self._least_loss:
+            self._least_loss, self._since_gain = loss, 0
+        elif ended.trial not in self._counted:
+            self._since_gain += 1
+        self._counted.add(ended.trial)
+        if ended.status == "completed" and self._meets_target(ended.score):
+            self._winner = self._winner or ended
+
+    def for_trial(self, trial: TrialState) -> Stop | None:
+        """After a report of the objective."""
+        metric, step = self._objective.metric, format_number(trial.step)
+        if self._trusts_partial_scores and self._meets_target(trial.score):
+            reason = f"{metric} {format_number(trial.score)} at step {step} met the target"
+            return Stop(trial.id, reason, completed=True)
+        patience = self._rules.trial_plateau
+        if patience and trial.step - (peak := self._peaks[trial.id][1]) >= patience:
+            return Stop(trial.id, f"{metric} had not improved since step {format_number(peak)}")
+        if self._function and self._function(trial.id, copied(trial.metrics)):
+            return Stop(trial.id, f"the `stop` function said so at step {step}")
+        return None
+
+    def for_sweep(self) -> str | None:
+        """Why the sweep should end now, if it should."""
+        if self._winner:
+            return f"trial {self._winner.trial} met the target of {self._rules.target:g}"
+        if (patience := self._rules.plateau) and self._since_gain >= patience:
+            return f"{self._objective.metric} has not improved in {counted(patience, 'trial')}"
+        return None
+
+    def _meets_target(self, score: float | None) -> bool:
+        target = self._rules.target
+        return target is not None and self._objective.loss(score) <= self._objective.loss(target)

@@ -1,0 +1,78 @@
+"""What a scheduler sees of the sweep, and which of its decisions make sense."""
+
+import math
+from collections.abc import Callable
+
+from tunery.core.ledger import Ledger
+from tunery.core.proposals import Proposer
+from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
+from tunery.model.trials import ENDED, TrialState
+
+# Children are outside the budget, so nothing else would end a scheduler that only creates them.
+_MOST_UNSTARTED = 100_000
+
+
+class SweepView:
+    def __init__(self, ledger: Ledger, proposer: Proposer, has_room: Callable[[], bool]) -> None:
+        self._ledger = ledger
+        self._proposer = proposer
+        self._has_room = has_room
+
+    @property
+    def waiting(self) -> TrialState | None:
+        return next(iter(self._ledger.waiting.values()), None)
+
+    @property
+    def unstarted(self) -> TrialState | None:
+        return next(iter(self._ledger.unstarted.values()), None)
+
+    @property
+    def has_room(self) -> bool:
+        return self._has_room()
+
+    @property
+    def can_create(self) -> bool:
+        ledger = self._ledger
+        has_budget = len(ledger.trials) - ledger.children < (ledger.spec.trials or math.inf)
+        return has_budget and not self._proposer.used_up
+
+    @property
+    def running(self) -> int:
+        return len(self._ledger.running)
+
+    def trial(self, id: int) -> TrialState:
+        return self._ledger.trial(id)
+
+
+def objection(decision: Decision, ledger: Ledger, can_create: bool) -> str | None:
+    """Why a decision can't be carried out, if so. Those that can all change something."""
+    match decision:
+        case Warn(text):
+            return "it has said that before" if text in ledger.warnings else None
+        case Create(parent=None):
+            return None if can_create else "`view.can_create` is false"
+        case Create(config, parent=int(parent)):
+            if config is None or not 1 <= parent <= len(ledger.trials):
+                return "a child needs a config, and a parent that exists"
+            return "too many trials wait" if len(ledger.unstarted) >= _MOST_UNSTARTED else None
+        case Run() | Suspend() | Stop() | Release():
+            if type(decision.trial) is not int or not 1 <= decision.trial <= len(ledger.trials):
+                return "there is no such trial"
+            trial = ledger.trial(decision.trial)
+            if _suits(decision, trial, ledger):
+                return None
+            return f"the trial is {'on its way out' if trial.halt else trial.status}"
+    return "that is not a decision"
+
+
+def _suits(decision: Run | Suspend | Stop | Release, trial: TrialState, ledger: Ledger) -> bool:
+    is_waiting, is_paused = trial.id in ledger.waiting, trial.status == "paused"
+    match decision:
+        case Run(config=config):
+            return (is_waiting and config is None) or is_paused or trial.id in ledger.unstarted
+        case Suspend():
+            return is_waiting
+        case Stop():
+            return trial.status not in ENDED and not (trial.halt and trial.halt.is_final)
+        case Release():
+            return is_paused and not trial.released

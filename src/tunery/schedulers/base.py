@@ -1,0 +1,92 @@
+"""What the built-in schedulers share. Their fields are their arguments."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, NamedTuple
+
+from msgspec import Meta
+
+from tunery.model.decisions import Create, Decision, Run, Stop
+from tunery.model.errors import InputError
+from tunery.model.interfaces import View
+from tunery.model.spaces.space import Space
+from tunery.model.spec import Objective
+from tunery.model.trials import TrialState
+from tunery.model.units import format_duration, format_number
+from tunery.model.values import Step
+
+Positive = Annotated[int, Meta(gt=0)] | Annotated[float, Meta(gt=0, lt=1e18)]
+NonNegative = Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0, lt=1e18)]
+
+_RAY_CLOCKS = {"training_iteration": "step", "time_total_s": "time"}
+
+
+class Context(NamedTuple):
+    space: Space
+    objective: Objective | None
+    max_steps: int | None
+
+
+@dataclass(kw_only=True)
+class Comparing:
+    """A scheduler that compares trials by the objective, at points on a clock."""
+
+    name: ClassVar[str]
+
+    context: Context = field(repr=False)
+    time_attr: Annotated[str, Meta(min_length=1)] = "step"
+
+    def __post_init__(self) -> None:
+        if self.context.objective is None:
+            raise InputError(
+                f"{self.name} compares trials by a metric. Set `minimize` or `maximize`."
+            )
+        self._objective = self.context.objective
+        self.time_attr = _RAY_CLOCKS.get(self.time_attr, self.time_attr)
+
+    def _require_max_steps(self) -> int:
+        if self.context.max_steps is None:
+            raise InputError(f"{self.name} needs the length of a full training. Set `max_steps`.")
+        return self.context.max_steps
+
+    def _at(self, position: Step) -> str:
+        if self.time_attr == "time":
+            return format_duration(position)
+        return f"{self.time_attr} {format_number(position)}"
+
+    def _result(self, trial: TrialState) -> str:
+        """Such as "loss 0.91 at step 3"."""
+        if trial.score is None:
+            return f"{self._objective.metric} was NaN or infinite at {self._at(trial.position)}"
+        return (
+            f"{self._objective.metric} {format_number(trial.score)} at {self._at(trial.position)}"
+        )
+
+
+@dataclass(kw_only=True)
+class Halving(Comparing):
+    """A scheduler whose trials climb rungs toward `max_t`."""
+
+    max_t: Positive | None = None
+    stop_last_trials: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        max_steps = self.context.max_steps if self.time_attr == "step" else None
+        if self.time_attr == "step" and self.max_t is None:
+            self.max_t = self._require_max_steps()
+        if max_steps and self.max_t and self.max_t > max_steps:
+            raise InputError(f"no trial gets past `max_steps`, which is {max_steps}.", ("max_t",))
+        # At `max_steps` a trial ends by itself.
+        self._end = self.max_t if self.stop_last_trials and self.max_t != max_steps else None
+
+    def _complete_at_end(self, trial: TrialState) -> Stop | None:
+        if self._end is None or trial.position < self._end:
+            return None
+        return Stop(trial.id, f"reached max_t ({self._at(self._end)})", completed=True)
+
+
+def start_next(view: View, until: Step | None = None) -> Decision | None:
+    """Runs the first trial that has yet to start, making one if there is none."""
+    if trial := view.unstarted:
+        return Run(trial.id, until)
+    return Create() if view.can_create else None

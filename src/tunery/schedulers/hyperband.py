@@ -1,0 +1,170 @@
+"""Synchronous HyperBand (Li et al., 2018), and the order of brackets that BOHB uses."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from random import Random
+from typing import Annotated
+
+from msgspec import Meta
+
+from tunery.model import facts
+from tunery.model.decisions import Create, Decision, Run, Stop, Suspend, Warn
+from tunery.model.errors import InputError
+from tunery.model.interfaces import View
+from tunery.model.trials import ENDED, TrialState
+from tunery.schedulers.base import Halving
+from tunery.schedulers.brackets import Bracket, Stage, band
+
+_STARTS_OVER = (
+    "Trials offer no checkpoint, so each one that is promoted runs again from step 0. To save "
+    "that time, give tn.report a `state`, or the command {trial.until}, {trial.save} and "
+    "{trial.load}."
+)
+
+
+@dataclass(kw_only=True)
+class HyperBand(Halving):
+    """Each bracket's trials pause at a milestone, and the best go on once all are there."""
+
+    name = "hyperband"
+
+    reduction_factor: Annotated[int, Meta(ge=2)] = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.max_t, int):
+            raise InputError(f"give the {self.time_attr} of a full training, whole.", ("max_t",))
+        self._shapes = self._order(band(self.max_t, self.reduction_factor))
+        self._brackets: dict[int, Bracket] = {}
+        self._bracket_of: dict[int, Bracket] = {}
+        self._first_band = 0
+        """Those before it are over."""
+        self._unplaced: float = math.inf
+        """How many more trials the budget has."""
+        self._placed: set[int] = set()
+        self._last_arrival: Bracket | None = None
+        self._has_warned = False
+
+    def _order(self, shapes: list[list[Stage]]) -> list[list[Stage]]:
+        return shapes
+
+    def _priority(self, bracket: Bracket) -> float:
+        """Within a band the least complete bracket is served first, so that all advance."""
+        return bracket.completion
+
+    def describe(self) -> list[str]:
+        return [str(bracket) for bracket in self._brackets.values() if bracket.has_members]
+
+    def observe(self, fact: facts.Fact) -> None:
+        match fact:
+            case facts.Granted(trial, memo={"bracket": index, "stage": stage}):
+                self._bracket_of[trial] = self._brackets[index] = self._bracket(index)
+                self._bracket_of[trial].send_up(trial, stage)
+                self._unplaced -= trial not in self._placed
+                self._placed.add(trial)
+            case facts.Reached(trial) if bracket := self._bracket_of.get(trial):
+                bracket.climbing.discard(trial)
+                bracket.arrived.add(trial, self._objective.loss(fact.score))
+                self._last_arrival = bracket
+            case facts.Halted(trial) if fact.is_final:
+                self._leave(trial)
+            case facts.Ended(trial) if fact.status in ENDED:
+                self._leave(trial)
+            case facts.Opened():
+                self._unplaced = (fact.spec.expected or math.inf) - len(self._placed)
+            case facts.Warned(text):
+                self._has_warned |= text == _STARTS_OVER
+
+    def decide(self, view: View, rng: Random) -> Decision | None:
+        if trial := view.waiting:
+            return self._complete_at_end(trial) or self._eliminate(view) or self._hold(trial, view)
+        if not view.has_room:
+            return None
+        for brackets in self._bands(view):
+            for bracket, vacancies in sorted(brackets, key=lambda pair: self._priority(pair[0])):
+                if decision := self._serve(bracket, vacancies, view):
+                    return decision
+        return None
+
+    def _eliminate(self, view: View) -> Stop | None:
+        """One that enough others have beaten can't be promoted, and need not wait to hear it."""
+        bracket = self._last_arrival
+        assert bracket is not None
+        worst = view.trial(bracket.arrived[-1])
+        if worst.score is None:
+            return Stop(worst.id, self._result(worst))
+        if len(bracket.arrived) <= (places := bracket.stages[bracket.stage + 1].trials):
+            return None
+        among = f"among the best {places}" if places > 1 else "the best"
+        return Stop(
+            worst.id, f"{self._result(worst)} was not {among} in bracket {bracket.index + 1}"
+        )
+
+    def _hold(self, trial: TrialState, view: View) -> Decision:
+        bracket = self._bracket_of[trial.id]
+        vacancies = next(n for band in self._bands(view) for other, n in band if other is bracket)
+        if not (vacancies or bracket.climbing or bracket.promoted):
+            return self._send(trial.id, bracket, bracket.stage + 1)
+        if not trial.resumable and not self._has_warned:
+            return Warn(_STARTS_OVER)
+        return Suspend(trial.id, f"{self._result(trial)} waits for the rest of its bracket")
+
+    def _serve(self, bracket: Bracket, vacancies: int, view: View) -> Decision | None:
+        if vacancies:
+            return self._send(view.unstarted.id, bracket, 0) if view.unstarted else Create()
+        if bracket.promoted:
+            survivors, stage = bracket.promoted, bracket.stage
+        elif not bracket.climbing:
+            survivors, stage = bracket.arrived, bracket.stage + 1
+        else:
+            return None
+        # One may still be writing its checkpoint.
+        ready = (trial for trial in survivors if view.trial(trial).status == "paused")
+        return next((self._send(trial, bracket, stage) for trial in ready), None)
+
+    def _send(self, trial: int, bracket: Bracket, stage: int) -> Run:
+        until = self._end if stage == len(bracket.stages) - 1 else bracket.stages[stage].until
+        return Run(trial, until, memo={"bracket": bracket.index, "stage": stage})
+
+    def _bands(self, view: View) -> Iterator[list[tuple[Bracket, int]]]:
+        """Each band's brackets, with the vacancies that the budget fills, first bracket first."""
+        left = max(self._unplaced, 1) if view.can_create or view.unstarted else 0
+        for number in count(self._first_band):
+            brackets = []
+            for bracket in self._band(number):
+                vacancies = int(min(bracket.vacancies, left))
+                left -= vacancies
+                brackets.append((bracket, vacancies))
+            yield brackets
+            if not left and brackets[-1][0].index >= max(self._brackets, default=0):
+                return
+
+    def _band(self, number: int) -> list[Bracket]:
+        size = len(self._shapes)
+        return [self._bracket(index) for index in range(number * size, (number + 1) * size)]
+
+    def _bracket(self, index: int) -> Bracket:
+        return self._brackets.get(index) or Bracket(index, self._shapes[index % len(self._shapes)])
+
+    def _leave(self, trial: int) -> None:
+        if bracket := self._bracket_of.pop(trial, None):
+            bracket.remove(trial)
+            while not any(b.vacancies or b.has_members for b in self._band(self._first_band)):
+                for over in self._band(self._first_band):
+                    del self._brackets[over.index]
+                self._first_band += 1
+
+
+@dataclass(kw_only=True)
+class Bohb(HyperBand):
+    """Widest bracket first and one at a time, so that its searcher has results to learn from."""
+
+    name = "bohb"
+
+    def _order(self, shapes: list[list[Stage]]) -> list[list[Stage]]:
+        return shapes[::-1]
+
+    def _priority(self, bracket: Bracket) -> float:
+        return bracket.index

@@ -1,0 +1,66 @@
+"""Which parameters a population may change, and within what."""
+
+from collections.abc import Callable, Iterator, Mapping
+from random import Random
+from typing import Any
+
+from tunery.model.configs import flatten
+from tunery.model.errors import InputError, unknown
+from tunery.model.spaces.domains import Constant, Scalar
+from tunery.model.spaces.space import Space
+from tunery.model.values import Config, Json
+
+Mutation = Scalar | Callable[[], Json]
+
+_TRIES = 50
+
+
+def read_mutations(given: object, space: Space) -> dict[str, Mutation]:
+    """From a list of names in the space, or a mapping of names to parameters or functions."""
+    if isinstance(given, str):
+        given = [given]
+    if isinstance(given, list | tuple):
+        return {str(name): domain_of(str(name), space) for name in given}
+    if not isinstance(given, Mapping):
+        raise InputError(f"must be a list of parameters' names, or a mapping, not {given!r}.")
+    entries = dict(dotted(given))
+    try:
+        own = Space({name: entry for name, entry in entries.items() if not callable(entry)})
+    except InputError as error:
+        error.key = error.key[1:]
+        raise
+    space.objects.update(own.objects)
+    mutations: dict[str, Mutation] = {name: domain_of(name, own) for name in own.names}
+    mutations |= {name: entry for name, entry in entries.items() if callable(entry)}
+    for name in mutations.keys() - set(space.names):
+        raise InputError(unknown("parameter", name, space.names))
+    return mutations
+
+
+def domain_of(name: str, space: Space) -> Scalar:
+    for leaf in space.block.leaves:
+        if leaf.name == name:
+            if not isinstance(leaf.domain, Scalar) or isinstance(leaf.domain, Constant):
+                raise InputError(f"{name!r} is no range or choice, so it has nothing to change to.")
+            return leaf.domain
+    raise InputError(unknown("parameter", name, space.names))
+
+
+def dotted(entries: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, entry in entries.items():
+        if isinstance(entry, Mapping):
+            yield from dotted(entry, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", entry
+
+
+def vary(
+    config: Config, space: Space, rng: Random, change: Callable[[dict[str, Json]], dict[str, Json]]
+) -> Config:
+    """The config with `change`'s dotted values, or as it was if the constraints keep refusing."""
+    values = flatten(config, space.paths)
+    for _ in range(_TRIES):
+        point = [rng.random() for _ in range(space.dimensions)]
+        if space.allows(varied := space.reconcile(values | change(values), point)):
+            return varied
+    return config

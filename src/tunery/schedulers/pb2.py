@@ -1,0 +1,115 @@
+"""Population based bandits (Parker-Holder et al., 2020): a model picks each child's values."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from tunery.model import facts
+from tunery.model.configs import flatten
+from tunery.model.errors import InputError, under
+from tunery.model.spaces.domains import Interval, Lattice, Scalar
+from tunery.model.spaces.parameters import Float, Int
+from tunery.model.spaces.space import Space
+from tunery.model.trials import TrialState
+from tunery.model.values import Config, Json, Step
+from tunery.numerics.bandit import Row, choose
+from tunery.schedulers.mutations import domain_of, dotted, vary
+from tunery.schedulers.population import Population
+
+_MOST_ROWS = 1000
+
+
+@dataclass(kw_only=True)
+class Pb2(Population):
+    name = "pb2"
+
+    hyperparam_bounds: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.hyperparam_bounds:
+            raise InputError(
+                "pb2 must be told which numbers a trained model can change. Add "
+                "`hyperparam_bounds`, as in {name: pb2, hyperparam_bounds: {lr: [0.0001, 0.1]}}."
+            )
+        with under("hyperparam_bounds"):
+            self._ranges = _read_bounds(self.hyperparam_bounds, self.context.space)
+        self._rows: deque[Row] = deque(maxlen=_MOST_ROWS)
+        self._points: dict[int, list[float]] = {}
+        """Each member's values, in the unit cube."""
+        self._last: dict[int, tuple[Step, float]] = {}
+        """Where each member's interval began, and its score there, with higher being better."""
+        self._untried: set[int] = set()
+
+    def observe(self, fact: facts.Fact) -> None:
+        super().observe(fact)
+        if isinstance(fact, facts.Created):
+            self._points[fact.trial] = self._encode(fact.config)
+            if fact.parent is not None:
+                self._untried.add(fact.trial)
+                self._last[fact.trial] = (fact.memo["position"], -fact.memo["loss"])
+        elif isinstance(fact, facts.Reached):
+            self._untried.discard(fact.trial)
+            before = self._last.pop(fact.trial, None)
+            if fact.score is None:
+                return
+            score = -self._objective.loss(fact.score)
+            self._last[fact.trial] = (fact.position, score)
+            if before and fact.position > before[0]:
+                gain = (score - before[1]) / (fact.position - before[0])
+                self._rows.append(Row(*before, self._points[fact.trial], gain))
+        elif isinstance(fact, facts.Ended) and fact.trial not in self._positions:
+            self._untried.discard(fact.trial)
+
+    def _explore(self, donor: TrialState, rng: Random) -> Config:
+        if not self._rows or donor.id not in self._last:
+            return donor.config
+        pending = [self._points[trial] for trial in sorted(self._untried)]
+        # The trials have the cores. BLAS threads that fight them for those are ten times slower.
+        with threadpool_limits(1):
+            picks = iter([choose(self._rows, *self._last[donor.id], pending, rng.getrandbits(31))])
+
+        def change(values: dict[str, Json]) -> dict[str, Json]:
+            # The model knows nothing of constraints. If they refuse its pick, chance takes over.
+            point = next(picks, None) or [rng.random() for _ in self._ranges]
+            pairs = zip(self._ranges.items(), point, strict=True)
+            return {name: each.quantile(share) for (name, each), share in pairs}
+
+        return vary(donor.config, self.context.space, rng, change)
+
+    def _encode(self, config: Config) -> list[float]:
+        values = flatten(config, self.context.space.paths)
+        shares = (
+            each.share(each.scaled(values[name], 1)) if name in values else None
+            for name, each in self._ranges.items()
+        )
+        return [0.5 if share is None else share for share in shares]
+
+
+def _read_bounds(given: object, space: Space) -> dict[str, Scalar]:
+    """A name alone takes its range from the space. Bounds take only its scale from there."""
+    if isinstance(given, list | tuple):
+        return {str(name): _range_of(str(name), space) for name in given}
+    if not isinstance(given, Mapping):
+        raise InputError(f"must be a list of names, or a mapping to [low, high], not {given!r}.")
+    ranges: dict[str, Scalar] = {}
+    for name, bounds in dotted(given):
+        with under(name):
+            if not isinstance(bounds, list | tuple) or len(bounds) != 2:
+                raise InputError(f"must be [low, high], not {bounds!r}.")
+            own = _range_of(name, space)
+            if isinstance(own, Lattice) and own.whole:
+                ranges[name] = Lattice(Int(*bounds, log=own.log))
+            else:
+                ranges[name] = Interval(Float(*bounds, log=own.log))
+    return ranges
+
+
+def _range_of(name: str, space: Space) -> Interval | Lattice:
+    if not isinstance(domain := domain_of(name, space), Interval | Lattice):
+        raise InputError(f"pb2 changes only ranges, and {name!r} is none in the space. Use pbt.")
+    return domain

@@ -1,0 +1,249 @@
+"""Population based training (Jaderberg et al., 2017): who is replaced, by whom, and when.
+
+An exploit stops a poor member and makes a child of a good one, which starts from that donor's
+checkpoint. How the child's config is explored is left to subclasses.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from tunery.model import facts
+from tunery.model.configs import copied, flatten
+from tunery.model.decisions import Create, Decision, Run, Stop, Suspend, Warn
+from tunery.model.errors import InputError, SweepError
+from tunery.model.interfaces import View
+from tunery.model.trials import ENDED, TrialState, as_score
+from tunery.model.units import format_number
+from tunery.model.values import Config, Json, Step
+from tunery.schedulers.base import Comparing, NonNegative, Positive
+from tunery.schedulers.ranks import Ranking
+
+NEEDS_CHECKPOINTS = (
+    "moves weights between trials, and has nothing to save. Give tn.report a `state` or `save`, "
+    "or give the command {trial.until}, {trial.save} and {trial.load}."
+)
+
+
+@dataclass(kw_only=True)
+class Population(Comparing, ABC):
+    perturbation_interval: Positive | None = None
+    burn_in_period: NonNegative = 0
+    quantile_fraction: Annotated[float, Meta(ge=0, le=0.5)] = 0.25
+    custom_explore_fn: Any = None
+    require_attrs: bool = True
+    synch: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        max_steps = self._require_max_steps()
+        if self.perturbation_interval is None and self.time_attr != "step":
+            raise InputError(f"give it, in units of {self.time_attr}.", ("perturbation_interval",))
+        if self.custom_explore_fn is not None and not callable(self.custom_explore_fn):
+            raise InputError("must be a function of a config.", ("custom_explore_fn",))
+        self._interval = self.perturbation_interval = self.perturbation_interval or max(
+            1, max_steps // 10
+        )
+        self._first_stop: Step = max(self._interval, self.burn_in_period)
+        self._meeting = self._first_stop
+        """Under `synch`, where the members pause to be compared."""
+        self._ranking = Ranking()
+        """Members by their latest result. A child has none until it has trained for itself."""
+        self._idle = Ranking()
+        """Members without a slot, the least trained first."""
+        self._positions: dict[int, Step] = {}
+        self._leaving: set[int] = set()
+        self._replaced: dict[int, str] = {}
+        """Those that have a child in their place, with the reason to stop them."""
+        self._diverged: set[int] = set()
+        self._scored: set[int] = set()
+        self._lack: str | None = None
+        self._has_warned = False
+
+    @abstractmethod
+    def _explore(self, donor: TrialState, rng: Random) -> Config: ...
+
+    def observe(self, fact: facts.Fact) -> None:
+        match fact:
+            case facts.Reported():
+                self._check_report(fact)
+            case facts.Reached(trial):
+                self._positions[trial] = fact.position
+                is_sound = trial not in self._diverged
+                self._ranking.add(trial, self._objective.loss(fact.score if is_sound else None))
+            case facts.Created():
+                self._welcome(fact)
+            case facts.Granted():
+                self._idle.discard(fact.trial)
+                if fact.memo is not None:
+                    self._begin_round(fact.memo["meeting"], fact.trial)
+            case facts.Halted(trial) if fact.outcome != "interrupted":
+                self._leaving.add(trial)
+            case facts.Ended(trial):
+                self._leaving.discard(trial)
+                self._note_ending(fact)
+            case facts.Reopened(trial):
+                self._positions[trial] = 0
+                self._idle.add(trial, 0)
+            case facts.Opened():
+                self._lack = None
+            case facts.Warned(text):
+                self._has_warned |= text.startswith(self.name)
+
+    def _check_report(self, report: facts.Reported) -> None:
+        metric, metrics = self._objective.metric, report.metrics
+        if metric in metrics:
+            self._scored.add(report.trial)
+            is_sound = as_score(metrics[metric]) is not None
+            (self._diverged.discard if is_sound else self._diverged.add)(report.trial)
+            if self.time_attr not in ("step", "time", *metrics):
+                self._lack = f"trial {report.trial} reported without {self.time_attr!r}"
+        elif report.trial not in self._scored:
+            is_late = self.time_attr == "step" and report.step > self._first_stop + self._interval
+            if is_late:
+                self._lack = (
+                    f"trial {report.trial} has got to step {report.step} with no {metric!r}"
+                )
+
+    def _welcome(self, created: facts.Created) -> None:
+        self._positions[created.trial] = created.memo["position"] if created.parent else 0
+        self._idle.add(created.trial, self._positions[created.trial])
+        if created.parent:
+            self._scored.add(created.trial)
+            self._replaced[created.memo["replaces"]] = created.memo["because"]
+
+    def _begin_round(self, meeting: Step, trial: int) -> None:
+        if meeting != self._meeting:
+            self._meeting = meeting
+            for member in list(self._ranking):
+                if member not in self._positions or self._positions[member] < meeting:
+                    self._ranking.discard(member)
+        self._ranking.discard(trial)
+
+    def _note_ending(self, ended: facts.Ended) -> None:
+        trial = ended.trial
+        if ended.status == "paused":
+            self._idle.add(trial, self._positions[trial])
+        elif ended.status in ENDED:
+            del self._positions[trial]
+            self._idle.discard(trial)
+            # In a round, all are compared with the same field, which includes the replaced.
+            if not (self._replaced.pop(trial, None) and self.synch):
+                self._ranking.discard(trial)
+
+    def decide(self, view: View, rng: Random) -> Decision | None:
+        if self._lack and self.require_attrs:
+            mend = "Report it, or set `require_attrs` to false"
+            raise SweepError(f"{self.name} can't compare trials: {self._lack}. {mend}.")
+        if self._lack and not self._has_warned:
+            return Warn(f"{self.name} passes some reports over: {self._lack}.")
+        for trial, reason in self._replaced.items():
+            if trial not in self._leaving:
+                return Stop(trial, reason)
+        if waiting := view.waiting:
+            if not waiting.resumable:
+                raise SweepError(f"{self.name} {NEEDS_CHECKPOINTS}")
+            return self._meet(waiting) if self.synch else self._judge(waiting, view, rng)
+        if not view.has_room:
+            return None
+        if view.can_create:
+            return Create()
+        return self._serve_round(view, rng) if self.synch else self._serve()
+
+    # Asynchronous
+
+    def _judge(self, trial: TrialState, view: View, rng: Random) -> Decision:
+        if child := self._exploit(trial, view, rng):
+            return child
+        behind = sum(self._idle.loss(other) <= trial.position for other in self._idle)
+        if view.can_create or behind > len(self._leaving):
+            return Suspend(
+                trial.id, f"it gave another member its turn at {self._at(trial.position)}"
+            )
+        # Any member may be among the best by the time another arrives, so each keeps a checkpoint.
+        return Run(trial.id, trial.position + self._interval, save=True)
+
+    def _serve(self) -> Run | None:
+        if not self._idle:
+            return None
+        trial = self._idle[0]
+        return Run(trial, max(self._positions[trial] + self._interval, self._first_stop))
+
+    # Synchronous
+
+    def _meet(self, trial: TrialState) -> Suspend:
+        return Suspend(trial.id, f"it waits at {self._at(trial.position)} for the other members")
+
+    def _serve_round(self, view: View, rng: Random) -> Decision | None:
+        if not self._idle:
+            return None
+        next_up = self._idle[0]
+        if self._positions[next_up] < self._meeting:
+            return Run(next_up, self._meeting, memo={"meeting": self._meeting})
+        if view.running:
+            return None
+        for member in self._ranking:
+            if member in self._positions and (
+                child := self._exploit(view.trial(member), view, rng)
+            ):
+                return child
+        meeting = max(self._meeting + self._interval, *self._positions.values())
+        return Run(next_up, meeting, memo={"meeting": meeting})
+
+    # Exploiting
+
+    def _exploit(self, trial: TrialState, view: View, rng: Random) -> Create | None:
+        ranking = self._ranking
+        sound = [member for member in ranking if ranking.loss(member) < math.inf]
+        size = min(math.ceil(len(sound) * self.quantile_fraction), len(sound) // 2)
+        if ranking.loss(trial.id) == math.inf:
+            size, verdict = max(size, 1), f"its {self._objective.metric} was NaN or infinite"
+        elif trial.id in sound[len(sound) - size :]:
+            verdict = f"{self._result(trial)} was among the worst {size} of {len(sound)}"
+        else:
+            return None
+        donors = [donor for donor in map(view.trial, sound[:size]) if self._can_donate(donor)]
+        if not donors:
+            return None
+        donor = rng.choice(donors)
+        assert donor.latest is not None
+        config = self._customised(self._explore(donor, rng))
+        source = f"trial {donor.id} at {self._at(donor.latest.position)}"
+        return Create(
+            config,
+            parent=donor.id,
+            reason=f"it replaces trial {trial.id}, from {source}{self._changes(donor, config)}",
+            memo={
+                "replaces": trial.id,
+                "position": donor.latest.position,
+                "loss": ranking.loss(donor.id),
+                "because": f"{verdict}, so a child of {source} took its place",
+            },
+        )
+
+    def _can_donate(self, trial: TrialState) -> bool:
+        if trial.latest is None or trial.status in ENDED or trial.id in self._replaced:
+            return False
+        return as_score(trial.latest.metrics.get(self._objective.metric)) is not None
+
+    def _customised(self, config: Config) -> Config:
+        customise: Callable[[Config], object] | None = self.custom_explore_fn
+        if customise is None:
+            return config
+        if not isinstance(customised := customise(copied(config)), dict):
+            raise SweepError("`custom_explore_fn` must return the config.")
+        return customised
+
+    def _changes(self, donor: TrialState, config: Config) -> str:
+        before, after = (flatten(each, self.context.space.paths) for each in (donor.config, config))
+        changed = [f"{k} {_brief(v)}" for k, v in after.items() if before.get(k) != v]
+        return f", with {', '.join(changed)}" if changed else ""
+
+
+def _brief(value: Json) -> str:
+    return format_number(value) if isinstance(value, float) else str(value)

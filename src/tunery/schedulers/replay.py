@@ -1,0 +1,71 @@
+"""Trains one fresh trial on a schedule of configs, such as the one that won under PBT."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from random import Random
+from typing import Any
+
+from tunery.model import facts
+from tunery.model.decisions import Create, Decision, Run, Suspend
+from tunery.model.errors import InputError, SweepError, under
+from tunery.model.interfaces import View
+from tunery.model.spaces.plain import plain
+from tunery.model.trials import TrialState
+from tunery.model.units import format_number
+from tunery.schedulers.base import Context
+from tunery.schedulers.population import NEEDS_CHECKPOINTS
+
+
+@dataclass(kw_only=True)
+class Replay:
+    context: Context
+    schedule: Any = None
+    """`{"step", "config"}` entries: each config holds after that step."""
+
+    def __post_init__(self) -> None:
+        with under("schedule"):
+            self.schedule = plain(self.schedule)
+            if not _is_schedule(self.schedule):
+                raise InputError(
+                    "give a sweep's folder, or `sweep.schedule()`: a list of {step, config} whose "
+                    "steps rise from 0."
+                )
+        self._trial: int | None = None
+
+    def observe(self, fact: facts.Fact) -> None:
+        if isinstance(fact, facts.Created) and fact.origin == "scheduler":
+            self._trial = fact.trial
+
+    def decide(self, view: View, rng: Random) -> Decision | None:
+        if trial := view.waiting:
+            if not trial.resumable:
+                raise SweepError(f"replay {NEEDS_CHECKPOINTS}")
+            return Suspend(trial.id, f"its config changes after step {format_number(trial.step)}")
+        if not view.has_room:
+            return None
+        if self._trial is None:
+            return Create(self.schedule[0]["config"]) if view.can_create else None
+        trial = view.trial(self._trial)
+        if trial.status == "paused" or trial is view.unstarted:
+            return self._go_on(trial)
+        return Run(view.unstarted.id) if view.unstarted else None
+
+    def _go_on(self, trial: TrialState) -> Run:
+        # By its checkpoint: if that is behind, the trial goes back to an earlier config too.
+        step = trial.latest.step if trial.latest else 0
+        config = [entry["config"] for entry in self.schedule if entry["step"] <= step][-1]
+        later = (entry["step"] for entry in self.schedule if entry["step"] > step)
+        return Run(trial.id, next(later, None), config=config)
+
+
+def _is_schedule(entries: object) -> bool:
+    if not isinstance(entries, list) or not entries:
+        return False
+    for entry in entries:
+        if not isinstance(entry, Mapping) or not isinstance(entry.get("config"), Mapping):
+            return False
+        if not isinstance(entry.get("step"), int | float):
+            return False
+    steps = [entry["step"] for entry in entries]
+    return steps[0] == 0 and all(before < after for before, after in pairwise(steps))

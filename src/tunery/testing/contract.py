@@ -1,0 +1,154 @@
+"""What must hold of every sweep, whatever its scheduler, its shape and its luck."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from tunery.analysis.history import history_of
+from tunery.core.appearance import status_of
+from tunery.core.engine import Engine
+from tunery.core.ledger import Ledger
+from tunery.executors.simulated import Curve
+from tunery.model import facts
+from tunery.model.configs import config_key
+from tunery.model.spaces.parameters import Float, Int
+from tunery.model.spaces.space import Space
+from tunery.model.trials import ENDED
+from tunery.model.values import Config, Metrics
+from tunery.store.schema import to_json
+from tunery.testing.world import Faults, World
+
+SPACE = {"x": Float(0, 1), "size": Int(1, 3)}
+
+
+def check_scheduler(
+    scheduler: object, seeds: Iterable[int] = range(100), *, needs_checkpoints: bool = False
+) -> None:
+    """Runs a simulated sweep for each seed, and raises `AssertionError` at the first fault.
+
+    The sweeps vary in trials, workers, resources and steps. Their trials fail, end early and report
+    NaN, and their workers and controllers are killed. Each must end, keep within its budget and
+    resources, lose no checkpoint in use, and be rebuilt exactly from its record.
+
+    Args:
+        scheduler: Any value of the `scheduler` option. The space has a float `x` and an int `size`.
+        seeds: One for each sweep. A failure names its seed.
+        needs_checkpoints: Leave out the sweeps whose trials can't save.
+    """
+    for seed in seeds:
+        try:
+            check(random_world(scheduler, seed, needs_checkpoints))
+        except AssertionError as error:
+            error.add_note(f"in the sweep with seed {seed}")
+            raise
+
+
+def random_world(scheduler: object, seed: int, needs_checkpoints: bool) -> World:
+    rng = random.Random(seed)
+    max_steps = rng.choice([1, 2, 5, 9, 10, 27])
+    options = {
+        rng.choice(["minimize", "maximize"]): "loss",
+        "score": rng.choice(["last", "last", "best", "mean"]),
+        "max_steps": max_steps,
+        "trials": rng.choice([1, 2, 3, 5, 8, 13, 21, 34]),
+        "scheduler": scheduler,
+        "workers": rng.choice([None, 1, 2, 3, 7]),
+        "resources": rng.choice([None, {"cpus": "size"}, {"gpus": 0.5}, {"gpus": "size"}]),
+        "retries": rng.choice([0, 0, 2]),
+        "keep": rng.choice([0, 1, 3, "all"]),
+        "trial_timeout": rng.choice([None, None, None, 30]),
+        "stop": rng.choice([None, None, None, {"trial_plateau": 4}]),
+        "abort_after": 0,
+        "seed": seed,
+    }
+    crash, kill, echo = (rng.choice([0, chance]) for chance in (0.02, 0.02, 0.3))
+    checkpoints = rng.random() < 0.8 or needs_checkpoints
+    faults = Faults(crash=crash, kill=kill, echo=echo)
+    return World(_random_curve(rng, max_steps), SPACE, options, faults, checkpoints)
+
+
+def _random_curve(rng: random.Random, max_steps: int) -> Curve:
+    trouble, every = rng.choice([0, 0, 0.1, 0.5]), rng.choice([1, 1, 1, 2, 5])
+    noise = rng.choice([0, 1, 1])
+
+    def curve(config: Config) -> Iterator[tuple[float, Metrics]]:
+        own = random.Random(config["x"])
+        fate = own.choice(["nan", "raise", "short"]) if own.random() < trouble else None
+        turn = own.randint(1, max_steps)
+        for step in range(1, max_steps + 1):
+            if step >= turn and fate == "raise":
+                raise MemoryError
+            if step > turn and fate == "short":
+                return
+            loss = round(config["x"], 1) + noise * own.random() / step
+            metrics = {"samples": 10.0 * step}
+            if step % every == 0 or step in (1, max_steps):
+                metrics["loss"] = math.nan if step >= turn and fate == "nan" else loss
+            yield own.choice([0, 0.5, 1, 7]), metrics
+
+    return curve
+
+
+def check(world: World) -> None:
+    engine = world.run()
+    ledger = engine.ledger
+    assert ledger.closed is not None
+    assert ledger.closed.ending == "finished", f"{ledger.closed.reason}\n{ledger.closed.error}"
+    _check_trials(ledger, world.reports)
+    _check_nothing_ran_again(world.facts)
+    assert world.saved == set(ledger.holders), "checkpoints were left behind"
+    kept = [trial for trial in ledger.trials if trial.held]
+    assert len(kept) <= (math.inf if ledger.spec.keep.best is None else ledger.spec.keep.best)
+    _check_recovery(engine, world.recover())
+
+
+def _check_trials(ledger: Ledger, reports: Callable[[int], list[facts.Reported]]) -> None:
+    spec = ledger.spec
+    originals = [trial for trial in ledger.trials if trial.parent is None]
+    assert 0 < len(originals) <= (spec.trials or math.inf), "the budget was not kept to"
+    searched = [config_key(trial.config) for trial in originals if trial.origin == "search"]
+    assert len(set(searched)) == len(searched), "a config ran twice"
+    for trial in ledger.trials:
+        assert status_of(trial, ledger, is_live=False)[0] in ENDED
+        assert trial.status != "pending", f"trial {trial.id} was made, and never run"
+        assert trial.reason, f"trial {trial.id} is {trial.status} with no reason"
+        assert trial.step <= (spec.max_steps or math.inf)
+        first = 0 if None in trial.starts else trial.inherited
+        steps = [entry["step"] for entry in history_of(trial, reports(trial.id))]
+        assert steps == list(range(int(first) + 1, int(trial.step) + 1)), "a history has gaps"
+
+
+def _check_nothing_ran_again(recorded: Iterable[facts.Fact]) -> None:
+    over: set[int] = set()
+    for fact in recorded:
+        if isinstance(fact, facts.Launched | facts.Ended):
+            assert fact.trial not in over, f"trial {fact.trial} ran after it had ended"
+        if isinstance(fact, facts.Ended) and fact.status in ENDED:
+            over.add(fact.trial)
+
+
+def _check_recovery(live: Engine, rebuilt: Engine) -> None:
+    assert to_json(rebuilt.ledger.trials) == to_json(live.ledger.trials)
+    assert +rebuilt.ledger.counts == +live.ledger.counts
+    assert _contents(rebuilt.scheduler) == _contents(live.scheduler), (
+        "the scheduler differs from one that only observed the record. Change it in `observe` alone"
+    )
+
+
+def _contents(value: Any) -> object:
+    """Comparable by value, all the way down."""
+    if hasattr(value, "tolist"):
+        return _contents(value.tolist())
+    if isinstance(value, Mapping):
+        return {repr(key): _contents(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, list | tuple | deque):
+        return [_contents(item) for item in value]
+    if isinstance(value, Space) or callable(value):
+        return type(value).__name__
+    if isinstance(value, random.Random):
+        return value.getstate()
+    return _contents(vars(value)) if hasattr(value, "__dict__") else repr(value)

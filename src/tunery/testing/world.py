@@ -1,0 +1,195 @@
+"""The real controller in virtual time, among faults: crashes, kills, and messages sent twice."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tunery.api.plan import Plan
+from tunery.api.sites import rules_of
+from tunery.api.sweep import Sweep
+from tunery.controller.loop import Controller
+from tunery.core.engine import Engine
+from tunery.core.ledger import Ledger
+from tunery.executors.simulated import Curve, SimulatedExecutor
+from tunery.model.facts import Fact, Opened, Reported
+from tunery.model.options import Options
+from tunery.model.resources import Capacity
+from tunery.model.spec import Target
+from tunery.protocol.messages import Envelope, Finished, Start
+from tunery.store import schema
+
+MACHINE = Capacity(cpus=8, memory=2**34, devices=("2", "3", "6", "7"))
+
+_COMMIT = msgspec.json.Decoder(list[Fact])
+_MOST_CRASHES = 30
+_MOST_COMMITS = 200_000
+_RESTART_SECONDS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Faults:
+    """How likely each kind of trouble is, from 0 to 1."""
+
+    crash: float = 0.0
+    """The controller dies just before, or just after, a commit. It does so at most 30 times."""
+    kill: float = 0.0
+    """A running trial is killed while the controller waits for news."""
+    echo: float = 0.0
+    """Earlier messages arrive again, late, around a new one."""
+
+
+def simulate_faults(
+    curve: Curve,
+    space: Mapping[str, Any],
+    faults: Faults,
+    *,
+    checkpoints: bool = True,
+    **options: Any,
+) -> Sweep:
+    """As `tn.simulate`, on 8 CPUs and 4 GPUs, starting a new controller after each crash."""
+    world = World(curve, space, options, faults, checkpoints)
+    world.run()
+    return Sweep(world)
+
+
+class _Crash(BaseException):
+    pass
+
+
+class World:
+    """What outlasts a crash: the record, as text, and the checkpoints."""
+
+    folder = None
+    is_live = False
+
+    def __init__(
+        self,
+        curve: Curve,
+        space: Mapping[str, Any],
+        options: Mapping[str, Any],
+        faults: Faults = Faults(),
+        checkpoints: bool = True,
+    ) -> None:
+        self.curve, self.faults, self.checkpoints = curve, faults, checkpoints
+        self._space, self._options = space, {"seed": 0, **options}
+        self.rng = random.Random(self._options["seed"])
+        self.saved: set[str] = set()
+        self.most_saved = 0
+        self.crashes = 0
+        self._commits: list[str] = []
+        self._decoded: list[Fact] = []
+        self._decoded_commits = 0
+
+    @property
+    def facts(self) -> list[Fact]:
+        """As they read back from the record."""
+        for commit in self._commits[self._decoded_commits :]:
+            self._decoded += schema.from_json(commit, _COMMIT)
+        self._decoded_commits = len(self._commits)
+        return self._decoded
+
+    def run(self, **changes: object) -> Engine:
+        """Runs controllers until one ends the sweep, and returns its engine."""
+        plan = self._plan = Plan(self._space, Options.parse(self._options | changes), Path())
+        self._spec, self.objects = plan.spec(Target("curve", "")), plan.space.objects
+        retry_failed = plan.options.retry_failed
+        while True:
+            engine = self.recover()
+            executor = _WatchedExecutor(self, engine.ledger, plan)
+            controller = Controller(engine, executor, self, executor)
+            opened = Opened("", engine.ledger.epoch + 1, self._spec, "", "", len(self._commits))
+            try:
+                controller.open(opened, retry_failed, plan.has)
+                retry_failed = False
+                controller.run()
+            except _Crash:
+                self.crashes += 1
+            else:
+                self._ledger, self.now = engine.ledger, engine.ledger.time
+                return engine
+
+    def recover(self) -> Engine:
+        engine = self._plan.engine(self._spec, MACHINE, lambda: "")
+        for fact in self.facts:
+            engine.observe(fact)
+        return engine
+
+    # As the controller's record
+
+    def commit(self, facts: Sequence[Fact]) -> None:
+        assert len(self._commits) < _MOST_COMMITS, "the sweep does not end"
+        self._maybe_crash()
+        self._commits.append(schema.to_json(list(facts)))
+        self._maybe_crash()
+
+    def tend(self) -> None:
+        pass
+
+    def _maybe_crash(self) -> None:
+        if self.crashes < _MOST_CRASHES and self.rng.random() < self.faults.crash:
+            raise _Crash
+
+    # As a `Sweep`'s source
+
+    @contextmanager
+    def reading(self) -> Iterator[Ledger]:
+        yield self._ledger
+
+    def reports(self, trial: int) -> list[Reported]:
+        return [fact for fact in self.facts if isinstance(fact, Reported) and fact.trial == trial]
+
+
+class _WatchedExecutor(SimulatedExecutor):
+    """Checks the controller's promises from the workers' side, and makes trouble."""
+
+    def __init__(self, world: World, ledger: Ledger, plan: Plan) -> None:
+        super().__init__(world.curve, rules_of(plan, None), world.checkpoints, _RESTART_SECONDS)
+        self.saved = world.saved
+        self._world = world
+        self._ledger = ledger
+        self._running: dict[int, Start] = {}
+        self._heard: list[Envelope] = []
+
+    def start(self, start: Start) -> None:
+        assert start.trial not in self._running, "a trial runs twice at once"
+        assert start.checkpoint is None or start.checkpoint in self.saved, "its checkpoint is gone"
+        self._running[start.trial] = start
+        self._check_resources()
+        super().start(start)
+
+    def remove(self, path: str) -> None:
+        in_use = {start.checkpoint for start in self._running.values()}
+        in_use |= {trial.latest.path for trial in self._ledger.trials if trial.latest}
+        assert path not in in_use, "a checkpoint in use was removed"
+        super().remove(path)
+
+    def poll(self, timeout: float | None) -> list[Envelope]:
+        world = self._world
+        if self._running and world.rng.random() < world.faults.kill:
+            self.kill(world.rng.choice(sorted(self._running)))
+        envelopes = super().poll(timeout)
+        world.most_saved = max(world.most_saved, len(self.saved))
+        for envelope in envelopes:
+            if isinstance(envelope.news, Finished):
+                del self._running[envelope.trial]
+        self._heard += envelopes
+        if self._heard and world.rng.random() < world.faults.echo:
+            envelopes = [world.rng.choice(self._heard), *envelopes, world.rng.choice(self._heard)]
+        return envelopes
+
+    def _check_resources(self) -> None:
+        if workers := self._ledger.spec.workers:
+            assert len(self._running) <= workers, "more trials run than there are workers"
+        else:
+            assert sum(start.cpus for start in self._running.values()) <= MACHINE.cpus
+        shares = dict.fromkeys(MACHINE.devices, 0.0)
+        for trial, start in self._running.items():
+            allocation = self._ledger.trial(trial).allocation
+            for device in start.devices or ():
+                shares[device] += min(1, allocation.gpus or 0) if allocation else 0
+        assert max(shares.values()) <= 1, "a GPU is given out twice"
