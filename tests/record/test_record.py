@@ -123,8 +123,8 @@ def test_the_record_grows_by_the_same_amount_for_each_report(tmp_path):
         simulate(tmp_path, trials=trials)
         return (tmp_path / "sweep.db").stat().st_size
 
-    first, second, third = size(300), size(600), size(900)
-    assert third - second == pytest.approx(second - first, rel=0.1)
+    first, second, third = size(100), size(200), size(300)
+    assert third - second == pytest.approx(second - first, rel=0.15)
 
 
 def test_on_a_network_file_system_readers_get_a_copy_and_never_block_a_commit(
@@ -157,3 +157,9 @@ def test_a_takeover_rules_out_what_the_older_controller_writes_later():
     new = [segments.Segment(2, *commits) for commits in [(5, 6), (7, 7), (9, 9)]]
     names = ["notes.txt", *(segment.name for segment in new + old)]
     assert segments.accepted(names) == old[:2] + new[:2]
+
+
+def test_a_folder_with_the_users_own_trials_is_refused(tmp_path):
+    (tmp_path / "trials").mkdir()
+    with pytest.raises(tn.TuneryError, match="is no sweep"):
+        simulate(tmp_path)

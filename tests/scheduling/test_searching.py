@@ -91,3 +91,14 @@ def test_files_are_choices_relative_to_the_working_directory(project):
         project.write(name, "")
     drawn = configs({"file": tn.Files("data/*.csv")}, search="grid")
     assert drawn == [{"file": "data/a.csv"}, {"file": "data/b.csv"}]
+
+
+def test_the_few_configs_that_tight_constraints_allow_are_all_found():
+    space = {"a": tn.Int(1, 300), "b": tn.Int(1, 300)}
+    assert len(configs(space, constraints=["a * b == 77"], trials=9, seed=2)) == 4
+
+
+@pytest.mark.parametrize("value", [2**70, "\udc80"])
+def test_a_value_that_could_not_reach_a_worker_is_refused(value):
+    with pytest.raises(tn.TuneryError, match=r"space\.x"):
+        configs({"x": [1, value]})

@@ -176,3 +176,15 @@ def test_more_than_the_machine_has_is_refused_at_once_with_both_figures(project)
     with pytest.raises(tn.TuneryError, match="asks for 2 GPUs, and this machine has 0"):
         tn.run(lambda config: 1, {}, resources={"gpus": 2})
     assert not list(project.folder.iterdir())
+
+
+def test_a_folder_that_is_moved_while_it_runs_halts_the_sweep_which_resumes_there(project):
+    project.write("train.py", UNTIL_TOLD)
+    options = {"minimize": "loss", "quiet": True}
+    sweep = tn.start("train.py:train", {"x": 1}, path="sweep", **options)
+    wait_for_report(sweep, 1)
+    (project / "sweep").rename("moved")
+    with pytest.raises(tn.TuneryError, match="moved or removed"):
+        sweep.wait()
+    project.write("finish", "")
+    assert tn.run("train.py:train", {"x": 1}, path="moved", **options).best.status == "completed"

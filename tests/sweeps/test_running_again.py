@@ -164,3 +164,46 @@ def test_without_a_path_each_call_is_a_new_sweep(project):
     paths = {tn.run(lambda config: 1, {}, quiet=True).path for _ in range(2)}
     assert len(paths) == 2
     assert {path.parent for path in paths} == {project / "tunery-runs"}
+
+
+def test_a_sweep_object_follows_its_files_when_they_are_set_aside(project):
+    def run_with(value):
+        def train(config):
+            tn.report({"loss": config["x"]}, state=config["x"])
+
+        return tn.run(train, {"x": value}, minimize="loss", path="sweep", fresh=True, quiet=True)
+
+    first = run_with(1)
+    loaded = tn.load("sweep")
+    run_with(2)
+    for best in (first.best, loaded.best):
+        assert (best.restore(), best.history[0]["metrics"]) == (1, {"loss": 1})
+
+
+def test_a_loaded_sweep_sees_a_later_extension(tmp_path):
+    simulate(tmp_path, trials=1)
+    loaded = tn.load(tmp_path)
+    simulate(tmp_path, trials=3)
+    assert len(loaded.trials) == 3
+
+
+def test_code_that_gave_only_nan_can_be_mended(project):
+    write_train(project, "float('nan')")
+    assert run().best is None
+    write_train(project, "config['x']")
+    assert run().best.score == 1
+
+
+def test_trials_outside_an_edited_space_are_not_run_again(tmp_path):
+    def failing(config):
+        return [(1, {"loss": 1 / config["x"]})] * 9
+
+    options = {"minimize": "loss", "search": "grid", "path": tmp_path, "workers": 3}
+    tn.simulate(failing, {"x": [0, 1, 2]}, timeout=2.5, **options)
+    trials = tn.simulate(failing, {"x": [2]}, retry_failed=True, **options).trials
+    assert [(t.status, t.attempts) for t in trials] == [
+        ("failed", 1),
+        ("stopped", 1),
+        ("completed", 2),
+    ]
+    assert trials[1].reason == "its config is no longer in the space"

@@ -60,7 +60,9 @@ class Plan:
     def spec(self, target: Target, earlier: Spec | None = None) -> Spec:
         """The spec for a new sweep, or for going on with an `earlier` one."""
         options, scheduler = self.options, self._scheduler.recorded
-        if earlier and earlier.scheduler.automatic and scheduler.automatic:
+        aim = (options.objectives, options.max_steps)
+        has_same_aim = earlier and (earlier.objectives, earlier.max_steps) == aim
+        if earlier and has_same_aim and earlier.scheduler.automatic and scheduler.automatic:
             scheduler = earlier.scheduler
         seed = options.seed if options.seed is not None else earlier.seed if earlier else self._seed
         initial = self._initial(seed)

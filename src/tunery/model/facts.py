@@ -94,7 +94,7 @@ class Reached(_Fact):
     until: Step
     position: Step
     """What its clock reads: the step, unless the scheduler has a `time_attr`."""
-    score: float | None
+    score: int | float | None
     resumable: bool
     """Whether it could write a checkpoint here."""
 
@@ -155,7 +155,7 @@ class Ended(_Fact):
     """Something other than the controller ended the attempt."""
     result: Metrics | None = None
     """What a function returned after its reports. It adds no step."""
-    score: float | None = None
+    score: int | float | None = None
 
     @property
     def status(self) -> Status:

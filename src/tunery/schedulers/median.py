@@ -58,6 +58,7 @@ class MedianRule(Comparing):
         self._benched = Ranking()
         """Paused in place of being stopped."""
         self._judged: set[int] = set()
+        self._expected: int | None = None
 
     def observe(self, fact: facts.Fact) -> None:
         match fact:
@@ -83,6 +84,8 @@ class MedianRule(Comparing):
             case facts.Granted(trial) | facts.Ended(trial):
                 self._yielded.discard(trial)
                 self._benched.discard(trial)
+            case facts.Opened():
+                self._expected = fact.spec.expected
 
     def decide(self, view: View, rng: Random) -> Decision | None:
         if trial := view.waiting:
@@ -114,7 +117,8 @@ class MedianRule(Comparing):
 
     def _another_waits(self, trial: TrialState, view: View) -> bool:
         is_ahead = self._yielded and self._yielded.loss(self._yielded[0]) < trial.position
-        return bool(view.unstarted or view.can_create or is_ahead)
+        has_more = view.can_create and len(self._traces) != self._expected
+        return bool(view.unstarted or has_more or is_ahead)
 
     def _median(self, trial: TrialState) -> float | None:
         latest = islice(reversed(self._traces.items()), _MOST_COMPARED)

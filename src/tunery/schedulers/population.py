@@ -101,7 +101,8 @@ class Population(Comparing, ABC):
             self._scored.add(report.trial)
             is_sound = as_score(metrics[metric]) is not None
             (self._diverged.discard if is_sound else self._diverged.add)(report.trial)
-            if self.time_attr not in ("step", "time", *metrics):
+            # Without `require_attrs`, the engine's own notice says it.
+            if self.require_attrs and self.time_attr not in ("step", "time", *metrics):
                 self._lack = f"trial {report.trial} reported without {self.time_attr!r}"
         elif report.trial not in self._scored:
             is_late = self.time_attr == "step" and report.step > self._first_stop + self._interval
