@@ -135,6 +135,20 @@ def test_an_edit_between_runs_is_noticed(project, command, script):
     assert [trial.score for trial in sweep(on_change="continue").trials] == [1, 2]
 
 
+@pytest.mark.parametrize(
+    "text", ["cd sub && python t.py", "cd sub; python -m t", "(cd a); cd sub && python t.py"]
+)
+def test_an_edit_to_a_script_is_noticed_after_a_cd(project, text):
+    def sweep(loss):
+        project.write("sub/t.py", f"print('loss={loss}')")
+        run(tn.Command(text, shell=True), {"x": 1}, minimize="loss", path="out")
+
+    (project / "a").mkdir()
+    sweep(1)
+    with pytest.raises(tn.TuneryError, match="has changed"):
+        sweep(2)
+
+
 def test_an_edit_to_an_inline_script_is_noticed_but_a_renewed_secret_is_no_edit(project):
     def sweep(folder, token):
         command = tn.Command(["sh", "-c", f"echo loss=1; : {folder}/t.py"], env={"TOKEN": token})

@@ -3,6 +3,8 @@
 import shutil
 import sys
 import textwrap
+from argparse import Namespace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,10 +12,11 @@ from tunery.targets.functions import prepare_function
 
 FILES = {
     "tune.py": """
-        import dataclasses, functools, os, types
+        import argparse, dataclasses, functools, logging, os, types
         import tunery as tn
         import lab.nets
         from sibling import shift
+        from loaders import read
 
         SCALE = 2
         KINDS = {"a", "b", "c"}
@@ -37,8 +40,29 @@ FILES = {
 
         pipeline = types.SimpleNamespace(stages=[hidden])
 
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--k", default=401)
+        parser.add_argument("--rows", default=402)
+        parser.add_argument("--offset", default=403)
+        parser.add_argument("--out", default=HERE)
+        parser.add_argument("--trials", default=404)
+        parser.add_argument("--workers", default=405)
+        args = parser.parse_args([])
+
+        def load(rows):
+            # load's remark
+            return rows, 501
+
+        X, y = load(args.rows)
+        table = read()
+        extras = dict(a=1)
+        extras.update(k=502)
+        log = logging.getLogger("tune")
+        log.info("%d trials", 503)
+
         def train(config, rate=0.5):
             # a comment
+            inputs = X, table, extras, log, args.k, args.out
             from lab import losses
             paths = HERE, __file__, pipeline, dataset, [kind in {"x", "y", "z"} for kind in KINDS]
             return SCALE * helper(config["x"]) + shift(Model().size) + lab.nets.N + losses.L + 7
@@ -56,9 +80,13 @@ FILES = {
             # sibling's remark
             return x + DEPTH
 
+        def offset(args):
+            return args.offset
+
         if __name__ == "__main__":
             print("demo")
         """,
+    "loaders.py": "def read(): return 504",
     "deeper.py": "DEPTH = 100",
     "lab/__init__.py": "",
     "lab/nets.py": "N = 200",
@@ -84,7 +112,7 @@ def hash_of(project, monkeypatch):
                 exec((project / name / "tune.py").read_text(), script)
                 return prepare_function(script["train"], {}, project.folder).code()
             finally:
-                for module in ("sibling", "deeper", "lab", "lab.nets"):
+                for module in ("sibling", "deeper", "loaders", "lab", "lab.nets"):
                     sys.modules.pop(module, None)
 
     return compute
@@ -108,6 +136,7 @@ def hash_of(project, monkeypatch):
         ("DEPTH = 100", "DEPTH = 101"),
         ("N = 200", "N = 201"),
         ("L = 300", "L = 301"),
+        *((str(number), "999") for number in (401, 402, 403, 501, 502, 504)),
     ],
 )
 def test_it_changes_with_what_the_function_runs(hash_of, old, new):
@@ -125,10 +154,42 @@ def test_it_changes_with_what_the_function_runs(hash_of, old, new):
         ("trials=20", "trials=50"),
         ("[1, 2]", "[1, 2, 3]"),
         ('"demo"', '"other"'),
+        ("# load's remark", '"""A docstring."""'),
+        ("parse_args([])", "parse_args(['--trials=50', '--workers=2'])"),
+        *((str(number), "999") for number in (404, 405, 503)),
     ],
 )
 def test_it_stays_through_other_edits_and_a_move(hash_of, old, new):
     assert hash_of("before") == hash_of("after", old, new)
+
+
+@pytest.mark.parametrize("holder", [SimpleNamespace, Namespace, textwrap.TextWrapper])
+def test_the_settings_of_an_object_in_a_closure_count(project, holder):
+    def hash_with(width, folder):
+        held = holder(width=width, placeholder=folder)
+        return prepare_function(lambda config: held.width, {}, project.folder).code()
+
+    assert hash_with(111, "/here") == hash_with(111, "/there") != hash_with(222, "/here")
+
+
+def test_what_a_script_does_after_the_sweep_is_no_change(project):
+    script = """
+        import argparse
+        import tunery as tn
+
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--trials", type=int, default={0})
+        options = vars(parser.parse_args())
+        model = dict(x=0)
+        sweep = tn.run(
+            lambda config: model["x"] + len(options), dict(x=tn.Float(0, {0})),
+            minimize="loss", trials=options["trials"], workers=1, quiet=True, path="run",
+        )
+        model.update(sweep.best.config)
+        print(len(sweep.trials))
+        """
+    for trials in (1, 2):
+        assert project.python(project.write("t.py", script.format(trials))).stdout == f"{trials}\n"
 
 
 def test_a_named_function_has_the_hash_of_its_files(hash_of):

@@ -103,15 +103,17 @@ class _Code:
     def __init__(
         self, command: Command, line: CommandLine, directory: Path, base: BaseConfig | None
     ) -> None:
-        words = line.words
+        words, self._folders = list(line.words), [directory]
+        if command.shell:
+            words, self._folders = _follow_cd(words, directory)
         is_interpreted = bool(words and _INTERPRETER.fullmatch(Path(words[0]).name))
         named = [word for word in words if _SCRIPT.fullmatch(word)]
         if words and "/" in words[0] and not is_interpreted:
             named.insert(0, words[0])
-        own = [word for word in named if os.path.isfile(directory / word)]
+        found = [(w, f / w) for w in named for f in self._folders if os.path.isfile(f / w)]
+        own = [word for word, _ in found]
 
-        self._directory = directory
-        self._scripts = [directory / word for word in own]
+        self._scripts = list(dict.fromkeys(file for _, file in found))
         runs_module = is_interpreted and "-m" in words[1:-1]
         self._module = words[words.index("-m") + 1] if runs_module else None
         self.name = Path(own[0]).name if own else self._module or Path(*words[:1]).name
@@ -130,7 +132,7 @@ class _Code:
         return self._hash
 
     def _scan(self) -> None:
-        folders = [*(script.parent for script in self._scripts), self._directory]
+        folders = [*(script.parent for script in self._scripts), *self._folders]
         sources = Sources([str(folder) for folder in folders])
         scripts = list(self._scripts)
         if self._module:
@@ -143,6 +145,21 @@ class _Code:
         self._stamps = _stamps([*sources.files, *map(str, others)])
         texts = (self._settings.encode(errors="replace"), self._base_text, sources.fingerprint)
         self._hash = short_hash(*texts, *map(_contents, others))
+
+
+def _follow_cd(words: Sequence[str], directory: Path) -> tuple[list[str], list[Path]]:
+    """A shell command's words without its `cd`s, and the folders it may be in, the latest first."""
+    others, folders = [], [directory]
+    remaining = iter(words)
+    for word in remaining:
+        if word in ("cd", "pushd"):
+            place = os.path.expanduser(next(remaining, "."))
+            # From any of them: an earlier `cd` may have been in a subshell.
+            reached = (Path(os.path.normpath(folder / place)) for folder in folders)
+            folders = list(dict.fromkeys([*filter(os.path.isdir, reached), *folders]))
+        else:
+            others.append(word)
+    return others, folders
 
 
 def _contents(file: Path) -> bytes:

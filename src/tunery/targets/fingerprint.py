@@ -3,24 +3,28 @@
 The file as a whole won't do: it also holds the call to `tn.run`, whose `trials` may be raised.
 """
 
+import ast
 import dis
 import functools
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from tunery.targets.assignments import assignments_in, derivation
+from tunery.targets.assignments import Assignments, assignments_in, derivation
 from tunery.targets.references import (
     Definition,
+    attributes_of,
     closure_of,
     definitions_in,
     globals_of,
     instructions,
 )
-from tunery.targets.sources import Sources
+from tunery.targets.settings import settings_among, settings_of
+from tunery.targets.sources import Sources, attributes_in
 from tunery.worker.libraries import is_library
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -33,12 +37,22 @@ class Fingerprint:
     """Follows what the callable refers to, and adds the modules that it meets to `sources`."""
 
     def __init__(self, target: object, sources: Sources) -> None:
-        self.unimportable: set[ModuleType] = set()
-        """Modules of the user's that a worker could not import, and so must get by value."""
         self._sources = sources
         self._hash = sha256()
         self._seen: dict[int, object] = {}
+        self._unimportable: set[ModuleType] = set()
+        self._origins: list[object] = []
+        """What the script has computed its variables from, such as a `load_data`."""
+        self._arguments: list[Namespace] = []
+        self._attributes: set[str] = set()
+        """The names of those that the code reads, of whatever object."""
+
         self._visit(target)
+        self.unimportable = set(self._unimportable)
+        """Modules of the user's that a worker could not import, and so must get by value."""
+        self._visit_origins()
+        self._visit_arguments(sources.attributes | self._sources.attributes)
+        self._feed(self._sources.fingerprint)
 
     def digest(self) -> bytes:
         return self._hash.digest()
@@ -55,9 +69,23 @@ class Fingerprint:
             for part in self._parts(obj):
                 self._visit(part, with_values or isinstance(obj, FunctionType | type | CodeType))
 
+    def _visit_origins(self) -> None:
+        # This code has run already, so workers need not import what it does.
+        self._sources = Sources(self._sources.import_path)
+        while self._origins:
+            self._visit(self._origins.pop(), with_values=False)
+
+    def _visit_arguments(self, read_by_modules: set[str]) -> None:
+        """Of a parsed command line only what the code reads counts: the rest is for `tn.run`."""
+        for arguments in self._arguments:
+            self._visit(settings_among(arguments, self._attributes | read_by_modules))
+
     def _parts(self, obj: Any) -> Iterator[object]:
         if isinstance(obj, ModuleType):
             self._is_importable(obj)
+        elif isinstance(obj, Namespace):
+            self._arguments.append(obj)
+            yield from _own_code_in(obj)
         elif isinstance(obj, FunctionType | type):
             yield from self._definition(obj)
         elif isinstance(obj, CodeType):
@@ -71,10 +99,7 @@ class Fingerprint:
             yield from _own_code_in(obj)
         else:
             yield type(obj)
-            if hasattr(obj, "__dict__") and not _is_from_library(type(obj)):
-                yield vars(obj)
-            else:
-                yield from _own_code_in(obj)
+            yield from _contents(obj)
 
     def _definition(self, obj: FunctionType | type) -> Iterator[object]:
         yield obj.__qualname__
@@ -89,14 +114,28 @@ class Fingerprint:
         yield from (obj.__code__, obj.__defaults__, obj.__kwdefaults__, *closure_of(obj).values())
         self._visit_globals(obj)
         self._visit_imports(obj)
+        self._attributes |= attributes_of(obj)
 
     def _visit_globals(self, function: FunctionType) -> None:
-        assignments = assignments_in(function.__globals__.get("__file__"))
+        assignments = assignments_in(function.__globals__)
         for name, value in globals_of(function).items():
+            if name in assignments:
+                # Where a script computes a value, from the environment say, the code counts.
+                self._visit_derivation(name, assignments, function.__globals__)
             if name not in _NOT_CODE:
-                # Where a script computes a value, from its arguments say, the code is what counts.
-                self._feed(*derivation(name, assignments))
                 self._visit(value, with_values=name not in assignments)
+
+    def _visit_derivation(
+        self, name: str, assignments: Assignments, variables: dict[str, object]
+    ) -> None:
+        steps, origins = derivation(
+            name, assignments, is_given=lambda name: isinstance(variables.get(name), Namespace)
+        )
+        self._feed(*map(ast.unparse, steps))
+        self._attributes.update(*map(attributes_in, steps))
+        # Not plain variables: a loop may have left any value in one.
+        values = map(variables.get, origins)
+        self._origins += (v for v in values if callable(v) or isinstance(v, ModuleType | Namespace))
 
     def _visit_imports(self, function: FunctionType) -> None:
         """The modules that a function imports, or reaches as attributes of their packages."""
@@ -124,7 +163,7 @@ class Fingerprint:
         if file and file.endswith(".py") and not is_library(file):
             found = self._sources.locate(name)
             if found is None or found.resolve() != Path(file).resolve():
-                self.unimportable.add(module)
+                self._unimportable.add(module)
                 return False
         self._sources.add_module(name)
         return True
@@ -138,6 +177,14 @@ def _operations(code: CodeType) -> Iterator[object]:
             yield code.co_consts[instruction.arg or 0]
         else:
             yield instruction.argval if instruction.opcode in dis.hasname else instruction.arg
+
+
+def _contents(obj: object) -> list[object]:
+    if not hasattr(obj, "__dict__"):
+        return [*_own_code_in(obj)]
+    if _is_from_library(type(obj)):
+        return [settings_of(obj), *_own_code_in(obj)]
+    return [vars(obj)]
 
 
 def _own_code_in(data: object) -> list[Definition]:

@@ -29,6 +29,11 @@ def globals_of(function: FunctionType) -> dict[str, object]:
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
+def attributes_of(function: FunctionType) -> set[str]:
+    """The names of those that it reads, of whatever object."""
+    return {each.argval for each in instructions(function.__code__) if each.opname == "LOAD_ATTR"}
+
+
 def closure_of(function: FunctionType) -> dict[str, object]:
     variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

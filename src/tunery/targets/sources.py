@@ -20,13 +20,15 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 class Sources:
     def __init__(self, import_path: Sequence[str]) -> None:
-        self._import_path = list(import_path)
+        self.import_path = list(import_path)
         self.files: dict[str, bytes] = {}
         self.libraries: dict[str, None] = {}
         """The library modules that those files import, in order."""
         self.sets_environment_first = False
         """Some code sets a variable and then imports, so a library must not be loaded before it."""
         self.calls_report = False
+        self.attributes: set[str] = set()
+        """The names of those that the files read."""
         self._fingerprints: list[bytes] = []
         self._unread: deque[tuple[Path, str]] = deque()
 
@@ -78,6 +80,7 @@ class Sources:
                     self.sets_environment_first |= has_set_environment
                     self._note_import(name, preload=is_root or scope is tree)
         self.calls_report |= _calls_report(tree)
+        self.attributes |= attributes_in(tree)
 
     def _note_import(self, name: str, preload: bool) -> None:
         if own := list(self._files_of(name)):
@@ -105,7 +108,7 @@ class Sources:
     def _find_top(self, name: str) -> ModuleSpec | None:
         top = name.partition(".")[0]
         if top not in sys.builtin_module_names and (
-            spec := PathFinder.find_spec(top, self._import_path)
+            spec := PathFinder.find_spec(top, self.import_path)
         ):
             return spec
         # Built-in modules, and projects that are installed through an import hook.
@@ -123,6 +126,10 @@ def parse_quietly(source: bytes) -> ast.Module | None:
     ):
         return ast.parse(source)
     return None
+
+
+def attributes_in(code: ast.AST) -> set[str]:
+    return {node.attr for node in ast.walk(code) if isinstance(node, ast.Attribute)}
 
 
 def _module_of(file: Path, package: str) -> str:
