@@ -1,5 +1,6 @@
 """Commands that pause, are interrupted, and go on: with placeholders or with in-trial calls."""
 
+import psutil
 import pytest
 
 import tunery as tn
@@ -139,6 +140,37 @@ def test_a_half_written_checkpoint_is_passed_over(project, saves_by_itself):
     command = saves_by_itself(f"save; {A_LATER_MTIME}; mkdir $folder/checkpoint-2; kill -KILL $$")
     assert curve(run(command, max_steps=3).best) == counting_to(3)
     assert project.lines("runs") == ["start 0", "start 1"]
+
+
+@pytest.mark.parametrize("end", ["{trial.max_steps}", "{trial.until}"])
+@pytest.mark.parametrize("mishap", ["exit 1", "kill -KILL $$"])
+def test_work_after_the_last_checkpoint_is_done_again(project, end, mishap):
+    project.write(
+        "t.sh",
+        f"""
+        echo "to $1${{3:+ resumed}}" >> runs
+        # An old checkpoint counts as complete at once.
+        [ -n "$3" ] || {{ echo loss=1; touch -t 202001010000 $2/ck-1; {mishap}; }}
+        echo loss=1; touch exported
+        """,
+    )
+    command = tn.Command(f"sh t.sh {end} {{trial.dir}} {{trial.load}}", checkpoints="ck-*")
+    (trial,) = run(command, max_steps=1, retries=1).trials
+    assert project.lines("runs") == ["to 1", "to 1 resumed"]
+    assert (trial.status, curve(trial)) == ("completed", [(1, 1)])
+    assert (project / "exported").exists()
+
+
+def test_a_programs_children_die_when_the_controller_and_the_template_are_killed(project):
+    project.write("t.sh", "setsid sleep 1000 & sleep 1000; true")
+    project.write("s.py", "import tunery as tn; tn.run(tn.Command('sh t.sh'), {'x': 1})")
+    with project.spawn("s.py") as controller:
+        wait_until(lambda: sum(p.name() == "sleep" for p in project.processes()) == 2)
+        (template,) = psutil.Process(controller.pid).children()
+        template.suspend()  # Or it would clean up after the controller.
+        controller.kill()
+        template.kill()
+    wait_until(lambda: not project.processes())
 
 
 def test_stopping_the_sweep_waits_for_the_steps_checkpoint(project, saves_by_itself):

@@ -9,6 +9,7 @@ import pytest
 from function_sweeps import run, run_one, started
 
 import tunery as tn
+from tunery.executors.local import load_watch
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -211,6 +212,17 @@ def test_a_target_that_will_not_load_is_refused_with_nothing_written(
 
     with pytest.raises(tn.TuneryError, match=message):
         run(target, path="run")
+    assert not (project / "run").exists()
+
+
+@pytest.mark.parametrize("limit", ["timeout", "trial_timeout"])
+def test_a_target_that_blocks_at_import_is_named_and_given_up(project, monkeypatch, capsys, limit):
+    monkeypatch.setattr(load_watch, "_PATIENCE", 0)
+    project.write("train.py", "import signal; signal.pause()")
+
+    with pytest.raises(tn.TuneryError, match=rf"imported when `{limit}` \(1s\).*__main__"):
+        run("train.py:train", path="run", **{limit: 1})
+    assert capsys.readouterr().err.count("Waiting for train:train to be imported") == 1
     assert not (project / "run").exists()
 
 

@@ -109,6 +109,26 @@ def test_a_resumed_trial_that_ignores_its_checkpoint_fails_with_the_mend():
     assert "load it from tn.restore()" in trial.reason
 
 
+@pytest.mark.parametrize(
+    ("restores", "mend"), [(False, "load it from tn.restore()"), (True, "needs in `state`")]
+)
+def test_a_trial_that_resumes_after_its_loop_gives_no_false_score(restores, mend):
+    def train(config):
+        weight = (restores and tn.restore()) or 0
+        for _ in tn.steps():
+            weight += 1
+            loss = -weight
+            tn.report({"loss": loss}, state=weight)
+        if config["x"] and is_first_time("killed"):
+            signal.raise_signal(signal.SIGKILL)
+        return loss if restores else -weight
+
+    trial = run(train, {"x": [0, 1]}, max_steps=2).trials[1]
+
+    assert (trial.status, trial.attempts) == ("failed", 2)
+    assert mend in trial.reason
+
+
 def test_a_trial_that_is_killed_every_time_fails_in_the_end():
     def train(config):
         return config["x"] or signal.raise_signal(signal.SIGKILL)
@@ -143,7 +163,9 @@ def test_trial_timeout_ends_a_trial_that_blocks_in_c_code(project, reuse):
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         ctypes.PyDLL(None).pause()
 
-    with pytest.raises(tn.TuneryError, match=r"2 trials failed.*ran past trial_timeout"):
+    with pytest.raises(
+        tn.TuneryError, match=r"2 trials failed.*ran past trial_timeout, and was killed(?! after)"
+    ):
         run(train, {"x": [1, 2]}, trial_timeout=0.3, reuse=reuse)
 
 

@@ -15,6 +15,7 @@ from tunery.controller.ports import Checkpoints, Executor
 from tunery.core.ledger import Ledger
 from tunery.core.slots import Slots
 from tunery.executors.local.executor import LocalExecutor
+from tunery.executors.local.load_watch import LoadWatch
 from tunery.executors.local.machine import capacity
 from tunery.model.errors import InputError
 from tunery.model.resources import Capacity
@@ -105,7 +106,10 @@ class LocalSite:
         return self._executor
 
     def check(self) -> None:
-        finished = self._executor.check()
+        options = self._plan.options
+        limits = {"trial_timeout": options.trial_timeout, "timeout": options.timeout}
+        watch = LoadWatch(self._prepared.name, self._prepared.key, limits)
+        finished = self._executor.check(while_loading=watch.after)
         if finished.kind != "returned":
             reason = finished.reason.removesuffix(".")
             raise InputError(f"can't load {self._prepared.name}: {reason}.", self._prepared.key)

@@ -10,7 +10,6 @@ from typing import Any
 
 from tunery.model import layout
 from tunery.model.errors import InputError
-from tunery.model.units import format_duration
 from tunery.model.values import Config
 from tunery.protocol.local import Rules
 from tunery.protocol.messages import (
@@ -65,8 +64,7 @@ class SimulatedExecutor:
         attempt.life = self._live(attempt)
         self._plan(0, attempt)
         if (limit := start.time_limit) is not None:
-            reason = f"ran past trial_timeout, and was killed after {format_duration(limit)}"
-            self._plan(limit, attempt, Finished("failed", reason))
+            self._plan(limit, attempt, Finished("failed", "ran past trial_timeout, and was killed"))
 
     def order(self, trial: int, order: Order) -> None:
         if (attempt := self._attempts.get(trial)) is None:

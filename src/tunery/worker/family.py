@@ -23,6 +23,24 @@ def die_with_parent() -> None:
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
+def take_family_along() -> None:
+    """As `die_with_parent`, but our descendants die first: nobody else may be left to kill them.
+
+    Only for a process that runs none of the user's code, which could keep a handler from running.
+    """
+
+    def leave(*_: object) -> None:
+        try:
+            kill_strays(spared=())
+        finally:
+            signal.raise_signal(signal.SIGKILL)
+
+    if _prctl:
+        # A signal that no person or batch system sends.
+        signal.signal(signal.SIGRTMAX, leave)
+        _prctl(_PR_SET_PDEATHSIG, int(signal.SIGRTMAX), 0, 0, 0)
+
+
 def kill_group(leader: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)

@@ -21,6 +21,11 @@ from tunery.worker.session import Session
 from tunery.worker.signals import death_by
 from tunery.worker.termination import Termination
 
+_SKIPPED_LOOP = (
+    ". The trial resumed after its last step, so its tn.steps() loop did not run. "
+    "Keep what the code after the loop needs in `state`"
+)
+
 
 class FunctionRunner:
     def __init__(self, shipped: bytes) -> None:
@@ -69,6 +74,8 @@ class FunctionRunner:
         if session.exit:
             return session.exit
         result = _result(returned, link.rules.metric)
+        if result is not None:
+            session.check_claimed()
         encode_within_limit(result)
         session.keep_last_state()
         return Finished("returned", result=result)
@@ -81,6 +88,8 @@ def _ending_by(error: BaseException, session: Session, termination: Termination)
     if isinstance(error, KeyboardInterrupt):
         return death_by(signal.SIGINT)
     finished = session.exit or failure(error)
+    if isinstance(error, NameError) and session.has_skipped_loop:
+        finished.reason += _SKIPPED_LOOP
     print(finished.error, end="", file=sys.__stderr__)
     return finished
 

@@ -70,6 +70,11 @@ class Session:
         self.claim_checkpoint()
         return state
 
+    @property
+    def has_skipped_loop(self) -> bool:
+        """It resumed from its last step, so the body of its `tn.steps()` loop never ran."""
+        return self._loop_end is not None and self.start.step >= self._loop_end > 0
+
     def steps(self, n: int | None) -> Iterator[int]:
         last = self._link.rules.max_steps or n
         if last is None:
@@ -97,7 +102,7 @@ class Session:
         with self._lock:
             if self.exit:
                 raise TrialExit
-            self._check_claimed()
+            self.check_claimed()
             plain = plain_metrics(metrics, self._metric)
             is_scored = self._metric is None or self._metric in plain
             self._advance(step, is_scored)
@@ -115,12 +120,12 @@ class Session:
             is_whole = is_scored or self._scored_step == self._loop_step is not None
             self._follow_orders(can_save=offers and is_whole)
 
-    def _check_claimed(self) -> None:
+    def check_claimed(self) -> None:
         if self._checkpoint and not self._claimed:
             call = "tn.restore()" if has_state(self._checkpoint) else "tn.trial().checkpoint"
             raise InputError(
-                f"the trial resumed at step {self.start.step} but reported without loading its "
-                f"checkpoint. Before the loop, load it from {call} if that is not None."
+                f"the trial resumed at step {self.start.step} but gave a result without loading "
+                f"its checkpoint. Before the loop, load it from {call} if that is not None."
             )
 
     def _advance(self, given: object, is_scored: bool) -> None:

@@ -38,6 +38,7 @@ from tunery.worker.process import is_reusable
 
 _LINGER = 10.0
 """Seconds for a worker's exit handlers."""
+_GLANCE = 0.1
 _MOST_SPARES = 4
 _MOST_BARREN_TEMPLATES = 3
 
@@ -74,16 +75,22 @@ class LocalExecutor:
 
     now = staticmethod(time.monotonic)
 
-    def check(self) -> Finished:
-        """Loads the target in a worker, to find out before anything runs whether trials could."""
+    def check(self, while_loading: Callable[[float], None]) -> Finished:
+        """Loads the target in a worker, to find out before anything runs whether trials could.
+
+        `while_loading` is told now and then how many seconds the user's code has taken.
+        """
         while True:
             worker = self._new_worker()
-            worker.attempt = Attempt(Start(0, 0, {}, 0), Log(None, self._redactor))
+            attempt = worker.attempt = Attempt(Start(0, 0, {}, 0), Log(None, self._redactor))
             worker.channel.send(Check())
             self._busy[0] = worker
-            template = self._template
-            while not (envelopes := self.poll(None)):
-                pass
+            template, began = self._template, self.now()
+            while not (envelopes := self.poll(_GLANCE)):
+                if worker.pid is None:
+                    began = self.now()  # The libraries are still being imported.
+                elif not attempt.finished:
+                    while_loading(self.now() - began)
             if self._template is template:
                 assert isinstance(envelopes[0].news, Finished)
                 return envelopes[0].news

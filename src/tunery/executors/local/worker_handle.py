@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tunery.executors.local.logs import Log
-from tunery.model.units import format_duration
 from tunery.protocol.channel import Channel
 from tunery.protocol.local import FROM_WORKER, FromTemplate, NewWorker
 from tunery.protocol.messages import Envelope, Finished, News, Start
@@ -36,8 +35,8 @@ class Attempt:
 
     def begin_timing(self) -> None:
         if (limit := self.start.time_limit) is not None:
-            reason = f"ran past trial_timeout, and was killed after {format_duration(limit)}"
-            self.end_within(limit, Finished("failed", reason))
+            # No figure: in a resumed attempt, the limit is only the time that was left.
+            self.end_within(limit, Finished("failed", "ran past trial_timeout, and was killed"))
 
     def end_within(self, seconds: float, otherwise: Finished) -> None:
         if (deadline := time.monotonic() + seconds) < self.deadline and not self.was_killed:

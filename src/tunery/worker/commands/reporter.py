@@ -48,7 +48,7 @@ class Reporter:
 
     def _is_past_end(self, step: Step) -> bool:
         end = self.until or self._link.rules.max_steps
-        return self.scored and end is not None and step > self.step >= end
+        return end is not None and step > self.step >= end
 
     def _release(self) -> Reading | None:
         held, self._held = self._held, None

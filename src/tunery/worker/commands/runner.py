@@ -24,6 +24,7 @@ from tunery.worker.commands.readings import Readings
 from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.self_saved import SelfSaved
 from tunery.worker.commands.stretch import Stretch
+from tunery.worker.family import take_family_along
 from tunery.worker.link import Link
 
 Paths = tuple[tuple[str, ...], ...]
@@ -44,6 +45,7 @@ class CommandRunner:
         return Finished("returned")
 
     def run(self, link: Link) -> Finished:
+        take_family_along()
         try:
             return _Attempt(self, link).run()
         except InputError as error:
@@ -66,7 +68,8 @@ class _Attempt:
 
     def run(self) -> Finished:
         link = self._link
-        if self._checkpoint and link.is_last(self._step) and "trial.load" in self._uses:
+        # Only {trial.save} vouches for a clean exit. Otherwise an export, say, may be left to do.
+        if self._checkpoint and link.is_last(self._step) and "trial.save" in self._uses:
             return Finished("returned")
         while True:
             loaded, until = self._checkpoint, self._until()
@@ -88,6 +91,8 @@ class _Attempt:
     def _until(self) -> Step | None:
         if "trial.until" not in self._uses:
             return None
+        if self._link.is_last(self._step):
+            return self._link.rules.max_steps
         ends = (self._link.until, self._link.rules.max_steps)
         return max(math.ceil(min(end for end in ends if end is not None)), int(self._step) + 1)
 
