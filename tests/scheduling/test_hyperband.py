@@ -49,7 +49,7 @@ TABLES = {
 @pytest.mark.parametrize("workers", [1, 4, 50])
 def test_the_brackets_that_run_are_those_of_the_table(max_steps, trials, workers):
     world = world_of(max_steps, trials, workers=workers)
-    world.run()
+    assert world.run().scheduler.share_done() == 1
     assert as_run(world, max_steps) == TABLES[max_steps, trials]
 
 
@@ -92,8 +92,7 @@ def test_the_best_of_each_bracket_are_the_ones_promoted():
 
 def test_a_budget_fills_the_narrow_brackets_first_then_a_new_band():
     short, long = world_of(9, 5), world_of(9, 21)
-    short.run()
-    long.run()
+    assert short.run().scheduler.share_done() == long.run().scheduler.share_done() == 1
     assert as_run(short, 9) == ["3@9", "2@3→2@9"], "an underfilled bracket may drop nobody"
     assert as_run(long, 9) == [*TABLES[9, 17], "3@9", "1@3→1@9"]
 

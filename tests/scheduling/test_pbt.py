@@ -42,7 +42,7 @@ def test_a_population_of_eight_improves_and_all_of_it_finishes(synch, workers):
     assert min(trial.score for trial in completed) > sorted(t.score for t in originals)[3]
     replaced = [trial for trial in sweep.trials if trial.status == "stopped"]
     assert len(replaced) == len(sweep.trials) - 8 > 5
-    assert all("so a child of trial" in trial.reason for trial in replaced)
+    assert all(", a child of trial" in trial.reason for trial in replaced)
 
 
 def test_in_a_round_of_five_the_worst_two_take_after_the_best_two():
@@ -71,7 +71,7 @@ def test_nothing_happens_before_burn_in_and_the_interval_defaults_to_a_tenth():
 
 def test_members_that_outnumber_the_slots_share_them_fairly():
     world = World(by_lr, SPACE, options_for({"quantile_fraction": 0}, workers=2))
-    world.run()
+    assert world.run().scheduler.share_done() == 1
     steps = dict.fromkeys(range(1, 9), 0)
     for fact in world.facts:
         if isinstance(fact, facts.Reported):

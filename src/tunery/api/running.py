@@ -38,6 +38,7 @@ class Running:
             site = LocalSite(plan, target, folder, self.notices.append)
             self._controller = Launch(plan, site, cleanup).in_folder(folder, self.notices.append)
             self._engine = self._controller.engine
+            self.scheduler = self._engine.scheduler
             self.ended_before = len(self._engine.ledger.endings)
             self._warned = len(self._engine.ledger.warnings)
             self._cleanup = cleanup.pop_all()
@@ -70,11 +71,6 @@ class Running:
         warnings = self._engine.ledger.warnings[self._warned :]
         self._warned += len(warnings)
         yield from warnings
-
-    def remarks(self) -> list[str]:
-        """Call it while reading."""
-        describe: Callable[[], list[str]] = getattr(self._engine.scheduler, "describe", list)
-        return describe()
 
     def wind_down(self, reason: str, ending: Ending, grace: float = SAVE_GRACE) -> None:
         """Safe in a signal handler."""

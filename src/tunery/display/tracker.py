@@ -16,8 +16,6 @@ from tunery.model.values import Json, Step
 
 _MOST_ACTIVE = 200
 _MOST_RECENT = 200
-_IN_TURNS = ("pbt", "pb2", "replay")
-"""Under these, a paused trial is only waiting for its turn."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +50,12 @@ class Frame:
 
 
 class Tracker:
-    def __init__(self, folder: Path, ended_before: int, remarks: Callable[[], list[str]]) -> None:
+    def __init__(self, folder: Path, ended_before: int, scheduler: object) -> None:
         self._folder = folder
         self._seen = ended_before
-        self._remarks = remarks
+        # A scheduler may offer either. One that pauses trials knows best how much is left.
+        self._remarks: Callable[[], list[str]] = getattr(scheduler, "describe", list)
+        self._share: Callable[[], float | None] = getattr(scheduler, "share_done", lambda: None)
         self._share_at_first: float | None = None
         self._best: TrialState | None = None
         self._title = ""
@@ -74,13 +74,14 @@ class Tracker:
             if self._best is trial or index >= len(new) - _MOST_RECENT:
                 ended.append(_row(trial, ledger, now, is_best=self._best is trial))
 
-        done, total, share = _progress(ledger)
+        done, total, share = _progress(ledger, self._share())
         elapsed = now - ledger.opened_at
         shares = [each for each in (share, spec.timeout and elapsed / spec.timeout) if each]
         active = (
             *islice(ledger.running.values(), _MOST_ACTIVE),
             *islice(ledger.queued.values(), 1),
         )
+        best = best_of(filter(None, (self._best, *active)), spec)
         return Frame(
             spec=spec,
             title=self._title,
@@ -89,8 +90,8 @@ class Tracker:
             share=min(1.0, max(shares, default=0)) if total or spec.timeout else None,
             timing=self._timing(spec, elapsed, share),
             tally=tally(ledger.counts),
-            best=_row(self._best, ledger, now, is_best=True) if self._best else None,
-            active=[_row(trial, ledger, now) for trial in active],
+            best=_row(best, ledger, now, is_best=True) if best else None,
+            active=[_row(trial, ledger, now) for trial in active if trial is not best],
             ended=ended,
             skipped=len(new) - len(ended),
             remarks=[printable(line) for line in self._remarks()],
@@ -116,20 +117,17 @@ class Tracker:
         )
 
 
-def _progress(ledger: Ledger) -> tuple[int, int | None, float | None]:
+def _progress(ledger: Ledger, share: float | None) -> tuple[int, int | None, float | None]:
     """The trials that are done, those that there will be, and how much of the work is done."""
-    spec, counts = ledger.spec, ledger.counts
-    ended = sum(counts[status] for status in ENDED)
-    if spec.expected is None:
-        return ended, None, None
-    total = max(spec.expected, len(ledger.trials) - ledger.children)
-    if spec.max_steps and spec.scheduler.name in _IN_TURNS:
-        # Each child stands in for a member that has ended.
-        done = max(0, ended - ledger.children)
-        steps = sum(trial.step for trial in ledger.trials if trial.status not in ENDED)
-        return done, total, min(1.0, (done + steps / spec.max_steps) / total)
-    # Of the paused, few will run again.
-    return ended + counts["paused"], total, (ended + counts["paused"]) / total
+    # Each child stands in for a member that has ended.
+    done = max(0, sum(ledger.counts[status] for status in ENDED) - ledger.children)
+    if ledger.spec.expected is None:
+        return done, None, None
+    total = max(ledger.spec.expected, len(ledger.trials) - ledger.children)
+    if share is not None:
+        return done, total, min(1.0, share)
+    done += ledger.counts["paused"]  # Few of them will run again.
+    return done, total, done / total
 
 
 def _row(trial: TrialState, ledger: Ledger, now: float, is_best: bool = False) -> Row:

@@ -29,6 +29,21 @@ def band(max_t: int, factor: int) -> list[list[Stage]]:
     return brackets
 
 
+def length(stages: list[Stage], stage: int) -> int:
+    return stages[stage].until - (stages[stage - 1].until if stage else 0)
+
+
+def work_for(trials: int, shapes: list[list[Stage]]) -> int:
+    """The steps that so many trials take, if they fill these brackets over and over."""
+    bands, left = divmod(trials, sum(stages[0].trials for stages in shapes))
+    work = 0
+    for stages in shapes:
+        for index, stage in enumerate(stages):
+            work += (bands * stage.trials + min(stage.trials, left)) * length(stages, index)
+        left = max(0, left - stages[0].trials)
+    return work
+
+
 def _divide_up(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
@@ -58,9 +73,7 @@ class Bracket:
 
     @property
     def completion(self) -> float:
-        starts = [0, *(stage.until for stage in self.stages)]
-        pairs = zip(self.stages, starts, strict=False)
-        return self.granted / sum(stage.trials * (stage.until - start) for stage, start in pairs)
+        return self.granted / work_for(self.stages[0].trials, [self.stages])
 
     def send_up(self, trial: int, stage: int) -> None:
         """The first trial that is sent to a new stage marks the halving."""
@@ -69,10 +82,9 @@ class Bracket:
         self.promoted.discard(trial)
         self.climbing.add(trial)
         self.admitted += not stage
-        self.granted += self.stages[stage].until - (self.stages[stage - 1].until if stage else 0)
+        self.granted += length(self.stages, stage)
 
     def remove(self, trial: int) -> None:
-        self.climbing.discard(trial)
         self.arrived.discard(trial)
         self.promoted.discard(trial)
 

@@ -15,7 +15,7 @@ from tunery.model.errors import InputError
 from tunery.model.interfaces import View
 from tunery.model.trials import ENDED, TrialState
 from tunery.schedulers.base import Halving
-from tunery.schedulers.brackets import Bracket, Stage, band
+from tunery.schedulers.brackets import Bracket, Stage, band, length, work_for
 
 _STARTS_OVER = (
     "Trials offer no checkpoint, so each one that is promoted runs again from step 0. To save "
@@ -46,6 +46,7 @@ class HyperBand(Halving):
         self._placed: set[int] = set()
         self._last_arrival: Bracket | None = None
         self._has_warned = False
+        self._work, self._work_done = 1, 0
 
     def _order(self, shapes: list[list[Stage]]) -> list[list[Stage]]:
         return shapes
@@ -57,6 +58,9 @@ class HyperBand(Halving):
     def describe(self) -> list[str]:
         return [str(bracket) for bracket in self._brackets.values() if bracket.has_members]
 
+    def share_done(self) -> float:
+        return self._work_done / self._work
+
     def observe(self, fact: facts.Fact) -> None:
         match fact:
             case facts.Granted(trial, memo={"bracket": index, "stage": stage}):
@@ -65,7 +69,7 @@ class HyperBand(Halving):
                 self._unplaced -= trial not in self._placed
                 self._placed.add(trial)
             case facts.Reached(trial) if bracket := self._bracket_of.get(trial):
-                bracket.climbing.discard(trial)
+                self._stop_climbing(trial, bracket)
                 bracket.arrived.add(trial, self._objective.loss(fact.score))
                 self._last_arrival = bracket
             case facts.Halted(trial) if fact.is_final:
@@ -74,6 +78,7 @@ class HyperBand(Halving):
                 self._leave(trial)
             case facts.Opened():
                 self._unplaced = (fact.spec.expected or math.inf) - len(self._placed)
+                self._work = work_for(fact.spec.expected or 1, self._shapes)
             case facts.Warned(text):
                 self._has_warned |= text == _STARTS_OVER
 
@@ -148,8 +153,14 @@ class HyperBand(Halving):
     def _bracket(self, index: int) -> Bracket:
         return self._brackets.get(index) or Bracket(index, self._shapes[index % len(self._shapes)])
 
+    def _stop_climbing(self, trial: int, bracket: Bracket) -> None:
+        if trial in bracket.climbing:
+            bracket.climbing.remove(trial)
+            self._work_done += length(bracket.stages, bracket.stage)
+
     def _leave(self, trial: int) -> None:
         if bracket := self._bracket_of.pop(trial, None):
+            self._stop_climbing(trial, bracket)
             bracket.remove(trial)
             while not any(b.vacancies or b.has_members for b in self._band(self._first_band)):
                 for over in self._band(self._first_band):

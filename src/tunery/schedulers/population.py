@@ -64,9 +64,17 @@ class Population(Comparing, ABC):
         self._scored: set[int] = set()
         self._lack: str | None = None
         self._has_warned = False
+        self._size: int | None = None
+        self._finished = 0
 
     @abstractmethod
     def _explore(self, donor: TrialState, rng: Random) -> Config: ...
+
+    def share_done(self) -> float | None:
+        if self.time_attr != "step" or not self._size:
+            return None
+        steps = sum(at for trial, at in self._positions.items() if trial not in self._replaced)
+        return (self._finished + steps / self._require_max_steps()) / self._size
 
     def observe(self, fact: facts.Fact) -> None:
         match fact:
@@ -91,7 +99,7 @@ class Population(Comparing, ABC):
                 self._positions[trial] = 0
                 self._idle.add(trial, 0)
             case facts.Opened():
-                self._lack = None
+                self._lack, self._size = None, fact.spec.expected
             case facts.Warned(text):
                 self._has_warned |= text.startswith(self.name)
 
@@ -116,7 +124,9 @@ class Population(Comparing, ABC):
         self._idle.add(created.trial, self._positions[created.trial])
         if created.parent:
             self._scored.add(created.trial)
-            self._replaced[created.memo["replaces"]] = created.memo["because"]
+            child = f"trial {created.trial}, a child of trial {created.parent}"
+            reason = f"{created.memo['because']}, so {child}, took its place"
+            self._replaced[created.memo["replaces"]] = reason
 
     def _begin_round(self, meeting: Step, trial: int) -> None:
         if meeting != self._meeting:
@@ -132,6 +142,7 @@ class Population(Comparing, ABC):
             self._idle.add(trial, self._positions[trial])
         elif ended.status in ENDED:
             del self._positions[trial]
+            self._finished += trial not in self._replaced
             self._idle.discard(trial)
             # In a round, all are compared with the same field, which includes the replaced.
             if not (self._replaced.pop(trial, None) and self.synch):
@@ -223,7 +234,7 @@ class Population(Comparing, ABC):
                 "replaces": trial.id,
                 "position": donor.latest.position,
                 "loss": ranking.loss(donor.id),
-                "because": f"{verdict}, so a child of {source} took its place",
+                "because": verdict,
             },
         )
 
