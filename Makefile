@@ -1,7 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements/pins.txt
+UV_INSTALL := $(BIN)/uv pip install --quiet --constraint requirements/pins.txt
+INSTALL := $(UV_INSTALL) --python $(BIN)/python
+# Apart from the tests' environment, since Ray brings pyarrow, which changes what pandas does.
+BENCH_VENV ?= .venv-bench
+BENCH_PYTHON := $(abspath $(BENCH_VENV))/bin/python
 
 export PATH := $(BIN):$(PATH)
 # Without bytecode, every process that a test starts would compile its libraries again.
@@ -24,8 +28,10 @@ lint: $(VENV)/.dev
 test-services: $(VENV)/.services
 	pytest -q -m services
 
-bench: $(VENV)/.bench
-	python benchmarks/overhead.py
+bench: $(BENCH_VENV)/.installed
+	$(BENCH_PYTHON) benchmarks/overhead.py
+	$(BENCH_PYTHON) benchmarks/pausing.py
+	$(BENCH_PYTHON) benchmarks/pbt_quality.py
 
 pins: $(BIN)/uv
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
@@ -39,11 +45,17 @@ $(VENV)/.demo: pyproject.toml requirements/pins.txt | $(BIN)/uv
 	$(INSTALL) --editable ".[examples]"
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.demo
-	$(INSTALL) --group $*
+$(VENV)/.dev: $(VENV)/.demo
+	$(INSTALL) --group dev
 	@touch $@
 
 # pip, unlike uv, follows the machine's pip settings, which may point to a CPU build of torch.
 $(VENV)/.services: $(VENV)/.dev requirements/services.txt
 	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements/services.txt
+	@touch $@
+
+$(BENCH_VENV)/.installed: pyproject.toml requirements/pins.txt requirements/services.txt | $(BIN)/uv
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(UV_INSTALL) --python $(BENCH_PYTHON) --editable ".[examples]" --group bench
+	$(BENCH_PYTHON) -m pip install --quiet --no-compile --requirement requirements/services.txt
 	@touch $@

@@ -6,21 +6,18 @@ import platform
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 
 import psutil
+from harness import WORKLOADS, Setup, scratch_folder
 
-WORKLOADS = Path(__file__).parent / "workloads"
 EMPTY_TRIALS = 2000
 REPORTING_TRIALS, REPORTS = 20, 20 * 500
 
-Setup = tuple[str, str]
 SETUPS: dict[Setup, str] = {
     ("tunery", "fresh"): "Tunery",
     ("tunery", "reuse"): "Tunery, `reuse`",
@@ -36,9 +33,8 @@ def run(
     """Runs a workload in a new process and folder, and returns the figure that it prints."""
     library, variant = setup
     command = [sys.executable, WORKLOADS / f"overhead_{library}.py", workload, variant, str(trials)]
-    # Under the working directory, since the temporary one may be in memory, where syncs are free.
     with (
-        tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as folder,
+        scratch_folder() as folder,
         subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE) as process,
     ):
         while watch and process.poll() is None:
