@@ -94,6 +94,10 @@ def test_a_diverged_member_is_replaced_and_is_never_a_donor():
     assert len(trials) > 8
 
 
+def test_a_tie_is_no_reason_to_replace_a_member():
+    assert len(simulate(lambda config: [(1, {"score": 1})] * 20).trials) == 8
+
+
 def test_a_donor_without_a_checkpoint_is_passed_over():
     """Both arrive at once, so the better one has not saved yet."""
     world = World(

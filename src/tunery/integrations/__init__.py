@@ -1,1 +1,1 @@
-"""Helpers for training frameworks. Each module imports its framework, so none is loaded here."""
+"""Helpers for training frameworks."""

@@ -219,7 +219,8 @@ class Population(Comparing, ABC):
             verdict = f"{self._result(trial)} was among the worst {size} of {len(sound)}"
         else:
             return None
-        donors = [donor for donor in map(view.trial, sound[:size]) if self._can_donate(donor)]
+        better = (other for other in sound[:size] if ranking.loss(other) < ranking.loss(trial.id))
+        donors = [donor for donor in map(view.trial, better) if self._can_donate(donor)]
         if not donors:
             return None
         donor = rng.choice(donors)
@@ -232,7 +233,8 @@ class Population(Comparing, ABC):
             reason=f"it replaces trial {trial.id}, from {source}{self._changes(donor, config)}",
             memo={
                 "replaces": trial.id,
-                "position": donor.latest.position,
+                # Never ahead of its donor in the queue, or children could keep that from running.
+                "position": max(donor.latest.position, self._positions[donor.id]),
                 "loss": ranking.loss(donor.id),
                 "because": verdict,
             },

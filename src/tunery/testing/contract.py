@@ -108,6 +108,8 @@ def _check_trials(ledger: Ledger, reports: Callable[[int], list[facts.Reported]]
     spec = ledger.spec
     originals = [trial for trial in ledger.trials if trial.parent is None]
     assert 0 < len(originals) <= (spec.trials or math.inf), "the budget was not kept to"
+    # Each exploit follows a step of training, and few steps should be for nothing.
+    assert ledger.children <= 20 * len(originals) * (spec.max_steps or 1), "exploits run away"
     searched = [config_key(trial.config) for trial in originals if trial.origin == "search"]
     assert len(set(searched)) == len(searched), "a config ran twice"
     for trial in ledger.trials:

@@ -22,6 +22,7 @@ from tunery.model.resources import Capacity
 from tunery.model.spec import Target
 from tunery.protocol.messages import Envelope, Finished, Start
 from tunery.store import schema
+from tunery.store.memory import MemoryRecord
 
 MACHINE = Capacity(cpus=8, memory=2**34, devices=("2", "3", "6", "7"))
 
@@ -62,7 +63,7 @@ class _Crash(BaseException):
 
 
 class World:
-    """What outlasts a crash: the record, as text, and the checkpoints."""
+    """What outlasts a crash: the record and the checkpoints."""
 
     folder = None
     is_live = False
@@ -81,17 +82,9 @@ class World:
         self.saved: set[str] = set()
         self.most_saved = 0
         self.crashes = 0
-        self._commits: list[str] = []
-        self._decoded: list[Fact] = []
-        self._decoded_commits = 0
-
-    @property
-    def facts(self) -> list[Fact]:
-        """As they read back from the record."""
-        for commit in self._commits[self._decoded_commits :]:
-            self._decoded += schema.from_json(commit, _COMMIT)
-        self._decoded_commits = len(self._commits)
-        return self._decoded
+        self.facts: list[Fact] = []
+        self._memory = MemoryRecord()
+        self._commits = 0
 
     def run(self, **changes: object) -> Engine:
         """Runs controllers until one ends the sweep, and returns its engine."""
@@ -102,7 +95,7 @@ class World:
             engine = self.recover()
             executor = _WatchedExecutor(self, engine.ledger, plan)
             controller = Controller(engine, executor, self, executor)
-            opened = Opened("", engine.ledger.epoch + 1, self._spec, "", "", len(self._commits))
+            opened = Opened("", engine.ledger.epoch + 1, self._spec, "", "", self._commits)
             try:
                 controller.open(opened, retry_failed, plan.has)
                 retry_failed = False
@@ -122,9 +115,13 @@ class World:
     # As the controller's record
 
     def commit(self, facts: Sequence[Fact]) -> None:
-        assert len(self._commits) < _MOST_COMMITS, "the sweep does not end"
+        assert self._commits < _MOST_COMMITS, "the sweep does not end"
         self._maybe_crash()
-        self._commits.append(schema.to_json(list(facts)))
+        # Through JSON and back, as they would be read from a file.
+        stored = schema.from_json(schema.to_json(list(facts)), _COMMIT)
+        self.facts += stored
+        self._memory.commit(stored)
+        self._commits += 1
         self._maybe_crash()
 
     def tend(self) -> None:
@@ -141,7 +138,7 @@ class World:
         yield self._ledger
 
     def reports(self, trial: int) -> list[Reported]:
-        return [fact for fact in self.facts if isinstance(fact, Reported) and fact.trial == trial]
+        return self._memory.reports(trial)
 
 
 class _WatchedExecutor(SimulatedExecutor):
