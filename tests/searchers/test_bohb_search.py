@@ -43,7 +43,7 @@ class Driver:
             seed=seed,
             max_steps=9,
         )
-        self.tell(Opened(epoch=1, spec=spec, release="", date="", follows=0))
+        self.tell(Opened(sweep="", epoch=1, spec=spec, release="", date="", follows=0))
 
     def tell(self, *facts):
         for fact in facts:
