@@ -68,3 +68,9 @@ def test_a_soft_stop_pauses_and_the_trial_finishes_last_unjudged():
     endings = [f.trial for f in world.facts if isinstance(f, facts.Ended) and f.status != "paused"]
     assert endings[-1] == 2
     assert world.trials[1].starts == (None, 1)
+
+
+def test_with_no_end_to_new_trials_the_leaders_still_finish():
+    options = {"maximize": "score", "max_steps": 50, "workers": 4, "timeout": 300, "seed": 1}
+    sweep = tn.simulate(flat, {"x": tn.Float(0, 1)}, scheduler="median", **options)
+    assert sweep.best.status == "completed"

@@ -79,7 +79,7 @@ def test_brackets_begin_a_rung_later_and_are_drawn_by_their_rung_count():
     assert firsts == pytest.approx(expected, abs=45)
 
 
-@pytest.mark.parametrize(("clock", "grace"), [("time", 25), ("time_total_s", 25), ("seen", 300)])
+@pytest.mark.parametrize(("clock", "grace"), [("time", "25s"), ("time_total_s", 25), ("seen", 300)])
 def test_rungs_may_be_in_seconds_or_in_a_metric(clock, grace):
     def curve(config):
         return [(10, {"loss": config["x"], "seen": 100 * step}) for step in range(1, 10)]

@@ -228,10 +228,13 @@ def test_the_winning_schedule_replays_on_one_fresh_trial(tmp_path):
         ({}, {"max_steps": None}, "Set `max_steps`"),
         ({}, {"maximize": None}, "Set `minimize` or `maximize`"),
         ({}, {"search": "bohb"}, "does its own search"),
-        ({}, {"checkpoints": False}, "nothing to save. Give tn.report a `state`"),
+        ({}, {"checkpoints": False}, "nothing to save. Give every tn.report a `state`"),
         ({"time_attr": "epoch"}, {}, "trial 1 reported without 'epoch'.*require_attrs"),
         ({}, {"maximize": "scoer"}, "trial 1 has got to step 5 with no 'scoer'"),
         ({"custom_explore_fn": lambda config: None}, {}, "must return the config"),
+        ({"custom_explore_fn": lambda: None}, {}, "function of a config alone"),
+        ({"hyperparam_mutations": {"lr": lambda spec: 1}}, {}, "no arguments"),
+        ({}, {"stop": {"plateau": 3}}, "trains as one"),
     ],
 )
 def test_what_cannot_work_is_refused(pbt, options, mend):
@@ -243,3 +246,59 @@ def test_without_require_attrs_it_warns_once_and_goes_on():
     world = World(by_lr, SPACE, options_for({"time_attr": "epoch", "require_attrs": False}))
     ledger = world.run().ledger
     assert (len(ledger.warnings), ledger.counts["completed"]) == (1, 8)
+
+
+def test_the_mend_for_a_missing_clock_works_on_the_same_path(tmp_path):
+    with pytest.raises(tn.TuneryError, match="require_attrs"):
+        simulate(pbt={"time_attr": "epoch"}, path=tmp_path)
+    assert (
+        simulate(pbt={"time_attr": "epoch", "require_attrs": False}, path=tmp_path).best.step == 20
+    )
+
+
+def test_trials_that_end_before_any_interval_get_one_notice():
+    world = World(lambda config: [(1, {"score": 1})], SPACE, options_for({}))
+    (warning,) = world.run().ledger.warnings
+    assert "nothing to compare" in warning
+
+
+def test_an_interval_past_max_steps_gets_a_notice(project):
+    project.write(
+        "sweep.yaml",
+        """
+        function: train.py:train
+        space: {}
+        minimize: loss
+        max_steps: 20
+        scheduler: {name: pbt, perturbation_interval: 60, hyperparam_mutations: {x: {int: [1, 9]}}}
+        """,
+    )
+    assert "`perturbation_interval` is 60 steps" in project.tunery("plan", "sweep.yaml").stderr
+
+
+# Populations that change
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        {"name": "pbt", "hyperparam_mutations": SPACE},
+        {"name": "pb2", "hyperparam_bounds": {"lr": [0, 100]}},
+    ],
+)
+def test_a_space_of_one_config_still_gives_a_whole_population(scheduler):
+    sweep = tn.simulate(by_lr, {"lr": 50.0}, maximize="score", max_steps=6, scheduler=scheduler)
+    assert Counter(trial.status for trial in sweep.trials)["completed"] == 8
+
+
+@pytest.mark.parametrize("synch", [False, True])
+def test_an_extension_evolves_too(synch, tmp_path):
+    before = len(simulate(pbt={"synch": synch}, trials=4, path=tmp_path).trials)
+    assert any(t.parent for t in simulate(pbt={"synch": synch}, path=tmp_path).trials[before:])
+
+
+def test_the_space_of_a_half_trained_population_cannot_be_edited(tmp_path):
+    simulate(timeout=12, path=tmp_path)
+    with pytest.raises(tn.TuneryError, match="half trained"):
+        simulate(space=SPACE | {"new": [1, 2]}, path=tmp_path)
+    assert simulate(path=tmp_path).best.status == "completed"

@@ -68,3 +68,15 @@ def test_a_function_that_raises_halts_the_sweep_which_then_resumes(tmp_path):
 def test_a_bad_rule_is_refused(stop, message):
     with pytest.raises(tn.TuneryError, match=message):
         simulate([1], stop=stop)
+
+
+@pytest.mark.parametrize("scheduler", ["hyperband", "bohb", {"name": "asha", "promote": True}])
+def test_a_plateau_waits_for_a_trial_to_be_trained_in_full(scheduler):
+    def curve(config):
+        return [(1, {"loss": config["x"] + 1 / step}) for step in range(1, 28)]
+
+    options = {"minimize": "loss", "max_steps": 27, "workers": 4, "trials": 999, "seed": 1}
+    sweep = tn.simulate(
+        curve, {"x": tn.Float(0, 1)}, scheduler=scheduler, stop={"plateau": 5}, **options
+    )
+    assert (sweep.best.status, sweep.reason) == ("completed", "loss has not improved in 5 trials")

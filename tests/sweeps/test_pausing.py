@@ -165,7 +165,7 @@ def test_hyperband_with_no_checkpoints_starts_over_and_says_so_once(project, cap
 
 
 def test_pbt_on_a_function_that_saves_nothing_is_refused_at_the_first_interval(project):
-    with pytest.raises(tn.TuneryError, match=r"nothing to save. Give tn.report a `state`"):
+    with pytest.raises(tn.TuneryError, match=r"nothing to save. Give every tn.report a `state`"):
         run(with_nothing, scheduler=PBT)
     assert project.lines("starts") == ["0"]
 
@@ -317,3 +317,21 @@ def test_clean_refuses_a_live_sweep(project):
     finally:
         project.write("go", "")
         sweep.wait()
+
+
+def test_clean_drops_what_unfinished_trials_hold_only_when_told_to(project):
+    def train(config):
+        tn.restore()
+        for step in tn.steps():
+            tn.report({"loss": config["x"] / step}, state=step)
+
+    def run(**options):
+        scheduler = {"name": "asha", "promote": True, "reduction_factor": 9}
+        options |= {"minimize": "loss", "max_steps": 3, "search": "grid", "workers": 1}
+        return tn.run(train, {"x": [5, 4, 1]}, scheduler=scheduler, path="s", quiet=True, **options)
+
+    run(stop={"target": 1})
+    assert "2 kept" in project.tunery("clean", "s", "--keep", 0).stdout
+    assert "0 kept" in project.tunery("clean", "s", "--keep", 0, "--unfinished").stdout
+    assert not list(project.folder.glob("s/trials/*/checkpoints/*"))
+    assert run().best.id == 3

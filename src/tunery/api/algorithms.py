@@ -16,7 +16,8 @@ from tunery.model.spaces.parameters import Float
 from tunery.model.spaces.plain import plain
 from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm
-from tunery.schedulers.base import Context
+from tunery.model.units import parse_duration
+from tunery.schedulers.base import Comparing, Context
 
 # Each is loaded when it is asked for, since some need numpy or scipy.
 _SEARCHERS = {
@@ -35,8 +36,15 @@ _SCHEDULERS = {
     "pb2": "pb2.Pb2",
     "replay": "replay.Replay",
 }
+_ON_THE_CLOCK = {
+    "grace_period",
+    "max_t",
+    "min_time_slice",
+    "perturbation_interval",
+    "burn_in_period",
+}
 _DEFAULT_TRIALS = 100
-_POPULATIONS = {"pbt": 8, "pb2": 8, "replay": 1}
+POPULATIONS = {"pbt": 8, "pb2": 8, "replay": 1}
 
 
 class SchedulerChoice:
@@ -52,7 +60,9 @@ class SchedulerChoice:
             else:
                 self._own, kind = options.scheduler, type(options.scheduler)
                 self.recorded = Algorithm(f"{kind.__module__}:{kind.__qualname__}")
-            self.clock = str(getattr(self.build(self.recorded), "time_attr", "step"))
+            built = self.build(self.recorded)
+        self.clock = str(getattr(built, "time_attr", "step"))
+        self.caution = built.caution if isinstance(built, Comparing) else None
 
     def build(self, algorithm: Algorithm) -> Scheduler:
         """`algorithm` is `recorded`, or what `auto` meant when the sweep began."""
@@ -75,7 +85,8 @@ class SchedulerChoice:
             stops_early = options.max_steps and options.objectives and options.search.name != "grid"
             name = "asha" if stops_early else "fifo"
         types = _arguments_of(name)
-        self._arguments = {k: _convert(k, value, types[k]) for k, value in asked.arguments.items()}
+        given = _with_durations_read(asked.arguments)
+        self._arguments = {key: _convert(key, value, types[key]) for key, value in given.items()}
         built = _scheduler_class(name)(context=self._context, **self._arguments)
         arguments = {key: plain(getattr(built, key), _stand_in) for key in types}
         return Algorithm(name, arguments, automatic=asked.name == "auto")
@@ -86,7 +97,7 @@ def resolve_search(options: Options, scheduler: Algorithm) -> Algorithm:
         _check(options.search, "search", _SEARCHERS, arguments=())
         if options.search.name == "bohb" and not options.objectives:
             raise InputError("bohb learns from a metric. Set `minimize` or `maximize`.")
-        if options.search.name == "bohb" and scheduler.name in _POPULATIONS:
+        if options.search.name == "bohb" and scheduler.name in POPULATIONS:
             raise InputError(f"{scheduler.name} does its own search. Use sobol, random or grid.")
     if options.search.name != "auto":
         return options.search
@@ -96,7 +107,7 @@ def resolve_search(options: Options, scheduler: Algorithm) -> Algorithm:
 def default_trials(options: Options, search: Algorithm, scheduler: Algorithm) -> int | None:
     if search.name == "grid" and scheduler.name != "replay":
         return None
-    return _POPULATIONS.get(scheduler.name, None if options.timeout else _DEFAULT_TRIALS)
+    return POPULATIONS.get(scheduler.name, None if options.timeout else _DEFAULT_TRIALS)
 
 
 def build_searcher(search: Algorithm, space: Space, seed: int) -> Searcher:
@@ -170,7 +181,20 @@ def _check(algorithm: Algorithm, kind: str, names: Iterable[str], arguments: Ite
             raise InputError(unknown(f"{algorithm.name} argument", key, arguments), (key,))
 
 
+def _with_durations_read(arguments: dict[str, Any]) -> dict[str, Any]:
+    """On the `time` clock, an argument may be written as `10m`."""
+    read = dict(arguments)
+    if str(arguments.get("time_attr")).startswith("time"):
+        for key in _ON_THE_CLOCK.intersection(arguments):
+            if isinstance(arguments[key], str):
+                with under(key):
+                    read[key] = parse_duration(arguments[key])
+    return read
+
+
 def _convert(key: str, value: object, kind: Any) -> object:
+    if isinstance(value, float) and value.is_integer() and key in ("max_t", "reduction_factor"):
+        value = int(value)
     try:
         return value if kind is Any else msgspec.convert(plain(value, _stand_in), kind)
     except (msgspec.ValidationError, InputError) as error:

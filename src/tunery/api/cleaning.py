@@ -1,32 +1,34 @@
 """Frees the disk that a sweep's checkpoints take, short of those that it needs to go on."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from tunery.api.recorded import Recorded
 from tunery.checkpoints.folders import CheckpointFolders
+from tunery.core.ledger import Ledger
 from tunery.core.retention import Retention
 from tunery.model.errors import FolderError
-from tunery.model.facts import Fact
+from tunery.model.facts import Fact, Released
 from tunery.model.spec import Keep
+from tunery.model.trials import ENDED
 from tunery.store.folder import check_writable
 from tunery.store.lock import FolderLock
 from tunery.store.writer import RecordWriter
 
 
-def clean(folder: Path, keep: Keep) -> tuple[int, int, int]:
+def clean(folder: Path, keep: Keep, unfinished: bool) -> tuple[int, int, int]:
     """Returns how many checkpoints were removed, their bytes, and how many are left."""
     source = Recorded(folder)
     check_writable(folder)
     with ExitStack() as stack:
         stack.callback(FolderLock(folder).release)
         ledger = stack.enter_context(source.reading())
-        retention, discarded = Retention(ledger), list[Fact]()
-        for trial in ledger.trials:
-            for fact in retention.review(trial, keep):
-                fact.time = ledger.time
-                ledger.apply(fact)
-                discarded.append(fact)
+        changes: list[Fact] = []
+        for fact in _changes(ledger, keep, unfinished):
+            fact.time = ledger.time
+            ledger.apply(fact)
+            changes.append(fact)
         # Before the commit, for which a full disk has no room. A controller copes with a lost one.
         checkpoints = CheckpointFolders(folder)
         unheld = set(checkpoints.stored()) - ledger.holders.keys()
@@ -34,12 +36,20 @@ def clean(folder: Path, keep: Keep) -> tuple[int, int, int]:
         for path in unheld:
             checkpoints.remove(path)
         try:
-            if discarded:
+            if changes:
                 with closing(RecordWriter(folder)) as record:
-                    record.commit(discarded)
+                    record.commit(changes)
         except OSError as error:
             raise FolderError(f"{folder} can't be written to: {error}.") from None
         return len(sizes), sum(sizes.values()), len(ledger.holders)
+
+
+def _changes(ledger: Ledger, keep: Keep, unfinished: bool) -> Iterator[Fact]:
+    retention = Retention(ledger)
+    for trial in ledger.trials:
+        if unfinished and trial.held and trial.status not in ENDED and not trial.released:
+            yield Released(trial.id)
+        yield from retention.review(trial, keep)
 
 
 def _size(checkpoint: Path) -> int:

@@ -1,7 +1,6 @@
 """A space and options that have been checked against each other. Making one writes nothing."""
 
 import glob
-import inspect
 import os
 import random
 import sys
@@ -22,6 +21,7 @@ from tunery.core.stop_rules import StopRules
 from tunery.model.configs import config_key, flatten
 from tunery.model.errors import InputError, under
 from tunery.model.facts import Created, Opened
+from tunery.model.functions import accepts
 from tunery.model.options import Options
 from tunery.model.resources import Capacity, Demand
 from tunery.model.seeds import uniform_point
@@ -47,12 +47,15 @@ class Plan:
         self._search = algorithms.resolve_search(options, self._scheduler.recorded)
         self._seed = random.SystemRandom().randrange(2**31)
         algorithms.check_executor(options)
-        _check_stop(options)
+        self.caution = self._scheduler.caution
+        self._is_population = self._scheduler.recorded.name in algorithms.POPULATIONS
+        _check_stop(options, self._is_population)
 
         usual = algorithms.default_trials(options, self._search, self._scheduler.recorded)
         self._trials = options.trials or usual
         self._promising = self._warm_start()
-        self._size = self._count_configs()
+        # A population is filled up however small its space is.
+        self._size = None if self._is_population and self._trials else self._count_configs()
 
         if next(self.configs(self.spec(Target("", ""))), None) is None:
             raise InputError("no config was found that meets them. Loosen one.", ("constraints",))
@@ -180,17 +183,16 @@ def _with_schedule_read(options: Options) -> Options:
     return replace(options, scheduler=Algorithm(scheduler.name, arguments))
 
 
-def _check_stop(options: Options) -> None:
-    if not callable(options.stop):
-        if options.stop != Stopping() and not options.objectives:
-            raise InputError("these rules watch a metric. Set `minimize` or `maximize`.", ("stop",))
-        return
-    with suppress(ValueError):
-        try:
-            inspect.signature(options.stop).bind(1, {})
-        except TypeError:
+def _check_stop(options: Options, is_population: bool) -> None:
+    if callable(stop := options.stop):
+        if not accepts(stop, 1, {}):
             mend = "Write `def stop(trial_id, metrics):`, and return true to stop that trial."
-            raise InputError(f"it is called with two arguments. {mend}", ("stop",)) from None
+            raise InputError(f"it is called with two arguments. {mend}", ("stop",))
+    elif stop != Stopping() and not options.objectives:
+        raise InputError("these rules watch a metric. Set `minimize` or `maximize`.", ("stop",))
+    elif stop.plateau and is_population:
+        mend = "Use `target` or `trial_plateau`."
+        raise InputError(f"a population trains as one, so it has none. {mend}", ("stop", "plateau"))
 
 
 def _opening(spec: Spec) -> Opened:

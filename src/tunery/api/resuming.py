@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tunery.api.algorithms import POPULATIONS
 from tunery.core.ledger import Ledger
 from tunery.model.errors import FolderError
 from tunery.model.options import Options
 from tunery.model.spec import Spec
+from tunery.model.trials import ENDED
 
 # With any of these changed, old scores and new ones could not be compared.
 _IDENTITY: dict[str, Callable[[Spec], object]] = {
@@ -22,11 +24,12 @@ def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bo
     """Whether the old sweep is set aside. Raises if it may be neither that nor continued."""
     old = ledger.spec
     # An argument that a later release has added is no difference.
-    identity = _IDENTITY | {f"scheduler `{k}`": _argument(k) for k in old.scheduler.arguments}
+    arguments = [key for key in old.scheduler.arguments if key != "require_attrs"]
+    is_edited = (old.space, old.constraints) != (new.space, new.constraints)
+    identity = _IDENTITY | {f"scheduler `{k}`": _argument(k) for k in arguments}
     differences = [name for name, read in identity.items() if read(old) != read(new)]
     if not ledger.has_results:
         # There is nothing to protect, and the old configs may be why nothing worked.
-        is_edited = (old.space, old.constraints) != (new.space, new.constraints)
         # Failures run again in any case. Trials that ended with NaN would not.
         has_nan = ledger.counts["completed"] or ledger.counts["stopped"]
         return bool(differences or is_edited or (has_nan and old.target.code != new.target.code))
@@ -36,6 +39,13 @@ def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bo
             f"{folder} holds a sweep with another {name}: {read(old)}, not {read(new)}. "
             "Nothing was changed. Give another `path`, with `warm_start` set to this one to learn "
             "from it; or use `fresh` to set the old sweep aside."
+        )
+    is_unfinished = any(trial.status not in ENDED for trial in ledger.trials)
+    if is_edited and is_unfinished and old.scheduler.name in POPULATIONS:
+        raise FolderError(
+            f"the population in {folder} is half trained, and its members' configs are those of "
+            "another space. Nothing was changed. Undo the edit until it has finished, give "
+            "another `path`, or use `fresh` to set it aside."
         )
     if old.target.code == new.target.code or options.on_change == "continue":
         return False

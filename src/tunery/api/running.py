@@ -30,7 +30,7 @@ class Running:
     def __init__(self, plan: Plan, target: Prepared, folder: Path) -> None:
         self.folder = folder
         self.plan = plan
-        self.notices: deque[str] = deque()
+        self.notices = deque([plan.caution] if plan.caution else [])
         self.done: Future[None] = Future()
         # Running, so that a cancelled `await` can't cancel it.
         self.done.set_running_or_notify_cancel()

@@ -123,6 +123,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the trial ends")
     clean = add("clean", "cleaning", "remove checkpoints that the sweep no longer needs", False)
     clean.add_argument("--keep", metavar="N", type=int, default=1, help="keep the best N (1)")
+    about = "also those of unfinished trials, which would then start over"
+    clean.add_argument("--unfinished", action="store_true", help=about)
     return parser, dict(group.choices)
 
 

@@ -14,7 +14,8 @@ from tunery.model.units import counted, format_size
 def clean(arguments: Namespace) -> int:
     if arguments.keep < 0:
         raise InputError(f"must be 0 or more, not {arguments.keep}.", ("--keep",))
-    removed, size, left = cleaning.clean(absolute(arguments.folder), Keep(best=arguments.keep))
+    folder, keep = absolute(arguments.folder), Keep(best=arguments.keep)
+    removed, size, left = cleaning.clean(folder, keep, arguments.unfinished)
     freed = f"Removed {counted(removed, 'checkpoint')} ({format_size(size)})"
     write([f"{freed if removed else 'Nothing to remove'}; {left} kept."], sys.stdout)
     return 0

@@ -93,6 +93,8 @@ def plan(arguments: Namespace) -> int:
         spec, folder = checked.spec(Target("", "")), absolute(file.options.path or "")
         configs = islice(checked.configs(spec), limit)
         jobs = [_job(n, config, line, spec, folder) for n, config in enumerate(configs, 1)]
+    if checked.caution:
+        write([checked.caution], sys.stderr)
     if arguments.json:
         print_json({"total": spec.expected, "jobs": jobs})
     else:

@@ -78,6 +78,7 @@ def why_finished(ledger: Ledger, is_used_up: bool) -> str:
         return (
             f"the population of {count} has finished, after {counted(ledger.children, 'exploit')}"
         )
+    is_used_up = is_used_up and count != ledger.spec.trials
     if is_used_up and ledger.spec.constraints and ledger.spec.expected != count:
         return f"no more configs that meet the constraints were found, after {count}"
     if is_used_up:

@@ -127,7 +127,7 @@ class Ledger:
         self._rewind(trial, trial.latest)
         trial.starts += (trial.latest.step if trial.latest else None,)
         trial.loaded, trial.allocation, trial.code = trial.latest, fact.allocation, fact.code
-        trial.launched_at, trial.reason, trial.error = fact.time, "", ""
+        trial.launched_at, trial.reason, trial.error, trial.released = fact.time, "", "", False
         self._move(trial, "running", self.running)
 
     def _halt(self, trial: TrialState, fact: facts.Halted) -> None:

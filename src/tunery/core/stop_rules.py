@@ -7,7 +7,7 @@ from tunery.model.configs import copied
 from tunery.model.decisions import Stop
 from tunery.model.interfaces import StopFunction
 from tunery.model.spec import Objective, Spec, Stopping
-from tunery.model.trials import TrialState, as_score
+from tunery.model.trials import ENDED, TrialState, as_score
 from tunery.model.units import counted, format_number
 from tunery.model.values import Step
 
@@ -27,6 +27,7 @@ class StopRules:
         self._least_loss = math.inf
         self._counted: set[int] = set()
         self._since_gain = 0
+        self._has_completed = False
         self._winner: facts.Ended | None = None
 
     def observe(self, fact: facts.Fact) -> None:
@@ -38,19 +39,23 @@ class StopRules:
                 self._peaks[fact.trial] = loss, fact.step
         elif isinstance(fact, facts.Reopened):
             self._peaks.pop(fact.trial, None)
-        elif isinstance(fact, facts.Ended) and fact.status != "pending":
-            self._count(fact)
+        elif isinstance(fact, facts.Released):
+            self._count(fact.trial, math.inf)  # It may never get an ending.
+        elif isinstance(fact, facts.Ended) and fact.status in ENDED:
+            score = None if fact.status == "failed" else fact.score
+            self._count(fact.trial, self._objective.loss(score))
+            if fact.status == "completed":
+                self._has_completed = True
+                if self._meets_target(score):
+                    self._winner = self._winner or fact
 
-    def _count(self, ended: facts.Ended) -> None:
-        """A paused trial counts too, since it may never get another ending."""
-        loss = math.inf if ended.status == "failed" else self._objective.loss(ended.score)
+    def _count(self, trial: int, loss: float) -> None:
         if loss < self._least_loss:
             self._least_loss, self._since_gain = loss, 0
-        elif ended.trial not in self._counted:
+        elif trial not in self._counted and self._has_completed:
+            # Until a trial has been trained in full, there is no level to call a plateau.
             self._since_gain += 1
-        self._counted.add(ended.trial)
-        if ended.status == "completed" and self._meets_target(ended.score):
-            self._winner = self._winner or ended
+        self._counted.add(trial)
 
     def for_trial(self, trial: TrialState) -> Stop | None:
         """After a report of the objective."""

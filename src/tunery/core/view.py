@@ -32,9 +32,7 @@ class SweepView:
 
     @property
     def can_create(self) -> bool:
-        ledger = self._ledger
-        has_budget = len(ledger.trials) - ledger.children < (ledger.spec.trials or math.inf)
-        return has_budget and not self._proposer.used_up
+        return _has_budget(self._ledger) and not self._proposer.used_up
 
     @property
     def running(self) -> int:
@@ -49,8 +47,10 @@ def objection(decision: Decision, ledger: Ledger, can_create: bool) -> str | Non
     match decision:
         case Warn(text):
             return "it has said that before" if text in ledger.warnings else None
-        case Create(parent=None):
+        case Create(None, parent=None):
             return None if can_create else "`view.can_create` is false"
+        case Create(parent=None):
+            return None if _has_budget(ledger) else "the budget is used"
         case Create(config, parent=int(parent)):
             if config is None or not 1 <= parent <= len(ledger.trials):
                 return "a child needs a config, and a parent that exists"
@@ -63,6 +63,10 @@ def objection(decision: Decision, ledger: Ledger, can_create: bool) -> str | Non
                 return None
             return f"the trial is {'on its way out' if trial.halt else trial.status}"
     return "that is not a decision"
+
+
+def _has_budget(ledger: Ledger) -> bool:
+    return len(ledger.trials) - ledger.children < (ledger.spec.trials or math.inf)
 
 
 def _suits(decision: Run | Suspend | Stop | Release, trial: TrialState, ledger: Ledger) -> bool:

@@ -127,7 +127,13 @@ def _next_steps(
     if advice:
         if ledger.closed is None or ledger.closed.ending != "finished":
             steps.append(["Go on", advice.again(None, None)])
-        elif best and spec.trials and len(ledger.trials) >= spec.trials and not ledger.children:
+        elif (
+            best
+            and spec.trials
+            and len(ledger.trials) >= spec.trials
+            and spec.scheduler.name != "replay"
+            and not ledger.children
+        ):
             steps.append(["Search further", advice.again("trials", 2 * spec.trials)])
         if failed and ledger.has_results:
             steps.append(["Retry the failures", advice.again("retry_failed", None)])

@@ -47,6 +47,7 @@ class Asha(Halving):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_start("grace_period", self.grace_period)
         positions = rungs(self.grace_period, self.reduction_factor, self.max_t)
         # Each bracket begins one rung later than the one before.
         count = min(self.brackets, len(positions) + 1)
@@ -72,7 +73,7 @@ class Asha(Halving):
             case facts.Ended(trial):
                 self._set_paused(trial, fact.status == "paused")
                 self._has_completed |= fact.status == "completed"
-            case facts.Released(trial):
+            case facts.Released(trial) if trial in self._rung_of:
                 self._rung_of[trial].held.discard(trial)
             case facts.Reopened(trial):
                 self._rung_of.pop(trial, None)

@@ -41,7 +41,17 @@ class Comparing:
                 f"{self.name} compares trials by a metric. Set `minimize` or `maximize`."
             )
         self._objective = self.context.objective
+        self.caution: str | None = None
         self.time_attr = _RAY_CLOCKS.get(self.time_attr, self.time_attr)
+
+    def _check_start(self, argument: str, first: Step) -> None:
+        """Only a caution: a short run to try things out is a fair reason."""
+        max_steps = self.context.max_steps
+        if self.time_attr == "step" and max_steps and first >= max_steps and first > 1:
+            self.caution = (
+                f"{self.name} will judge no trial: its `{argument}` is {first} steps, and "
+                f"`max_steps` is {max_steps}. Lower it, or set `time_attr` to `time` for seconds."
+            )
 
     def _require_max_steps(self) -> int:
         if self.context.max_steps is None:

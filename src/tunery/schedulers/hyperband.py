@@ -35,7 +35,9 @@ class HyperBand(Halving):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.max_t, int):
-            raise InputError(f"give the {self.time_attr} of a full training, whole.", ("max_t",))
+            raise InputError(
+                f"give the {self.time_attr} of a full training, as a whole number.", ("max_t",)
+            )
         self._shapes = self._order(band(self.max_t, self.reduction_factor))
         self._brackets: dict[int, Bracket] = {}
         self._bracket_of: dict[int, Bracket] = {}

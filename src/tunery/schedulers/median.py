@@ -52,6 +52,7 @@ class MedianRule(Comparing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_start("grace_period", self.grace_period)
         self._traces: dict[int, _Trace] = {}
         self._yielded = Ranking()
         """Paused for want of others to compare with. The least trained is first."""
@@ -117,7 +118,8 @@ class MedianRule(Comparing):
 
     def _another_waits(self, trial: TrialState, view: View) -> bool:
         is_ahead = self._yielded and self._yielded.loss(self._yielded[0]) < trial.position
-        has_more = view.can_create and len(self._traces) != self._expected
+        # With no end to new trials, yielding to them would keep the leaders waiting for ever.
+        has_more = view.can_create and len(self._traces) < (self._expected or 0)
         return bool(view.unstarted or has_more or is_ahead)
 
     def _median(self, trial: TrialState) -> float | None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError, unknown
+from tunery.model.functions import accepts
+from tunery.model.spaces.blocks import Leaf
 from tunery.model.spaces.domains import Constant, Scalar
 from tunery.model.spaces.space import Space
 from tunery.model.values import Config, Json
@@ -31,19 +33,28 @@ def read_mutations(given: object, space: Space) -> dict[str, Mutation]:
         raise
     space.objects.update(own.objects)
     mutations: dict[str, Mutation] = {name: domain_of(name, own) for name in own.names}
+    for name, entry in entries.items():
+        if callable(entry) and not accepts(entry):
+            raise InputError("must be a function with no arguments, which draws a value.", (name,))
     mutations |= {name: entry for name, entry in entries.items() if callable(entry)}
     for name in mutations.keys() - set(space.names):
-        raise InputError(unknown("parameter", name, space.names))
+        raise InputError(
+            f"{unknown('parameter', name, space.names)} If it is new, add it to the space."
+        )
     return mutations
 
 
+def leaf_of(name: str, space: Space) -> Leaf:
+    if name not in space.names:
+        raise InputError(unknown("parameter", name, space.names))
+    return space.block.leaves[space.names.index(name)]
+
+
 def domain_of(name: str, space: Space) -> Scalar:
-    for leaf in space.block.leaves:
-        if leaf.name == name:
-            if not isinstance(leaf.domain, Scalar) or isinstance(leaf.domain, Constant):
-                raise InputError(f"{name!r} is no range or choice, so it has nothing to change to.")
-            return leaf.domain
-    raise InputError(unknown("parameter", name, space.names))
+    domain = leaf_of(name, space).domain
+    if not isinstance(domain, Scalar) or isinstance(domain, Constant):
+        raise InputError(f"{name!r} is no range or choice, so it has nothing to change to.")
+    return domain
 
 
 def dotted(entries: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -17,7 +17,7 @@ from tunery.model.spaces.space import Space
 from tunery.model.trials import TrialState
 from tunery.model.values import Config, Json, Step
 from tunery.numerics.bandit import Row, choose
-from tunery.schedulers.mutations import domain_of, dotted, vary
+from tunery.schedulers.mutations import domain_of, dotted, leaf_of, vary
 from tunery.schedulers.population import Population
 
 _MOST_ROWS = 1000
@@ -67,7 +67,7 @@ class Pb2(Population):
 
     def _explore(self, donor: TrialState, rng: Random) -> Config:
         if not self._rows or donor.id not in self._last:
-            return donor.config
+            return vary(donor.config, self.context.space, rng, self._clipped)
         pending = [self._points[trial] for trial in sorted(self._untried)]
         # The trials have the cores. BLAS threads that fight them for those are ten times slower.
         with threadpool_limits(1):
@@ -81,12 +81,13 @@ class Pb2(Population):
 
         return vary(donor.config, self.context.space, rng, change)
 
+    def _clipped(self, values: dict[str, Json]) -> dict[str, Json]:
+        numbers = {name for name, value in values.items() if isinstance(value, int | float)}
+        return {n: each.scaled(values[n], 1) for n, each in self._ranges.items() if n in numbers}
+
     def _encode(self, config: Config) -> list[float]:
-        values = flatten(config, self.context.space.paths)
-        shares = (
-            each.share(each.scaled(values[name], 1)) if name in values else None
-            for name, each in self._ranges.items()
-        )
+        values = self._clipped(flatten(config, self.context.space.paths))
+        shares = (each.share(values.get(name)) for name, each in self._ranges.items())
         return [0.5 if share is None else share for share in shares]
 
 
@@ -101,11 +102,12 @@ def _read_bounds(given: object, space: Space) -> dict[str, Scalar]:
         with under(name):
             if not isinstance(bounds, list | tuple) or len(bounds) != 2:
                 raise InputError(f"must be [low, high], not {bounds!r}.")
-            own = _range_of(name, space)
-            if isinstance(own, Lattice) and own.whole:
-                ranges[name] = Lattice(Int(*bounds, log=own.log))
-            else:
-                ranges[name] = Interval(Float(*bounds, log=own.log))
+            own = leaf_of(name, space).domain
+            log = isinstance(own, Interval | Lattice) and own.log
+            is_whole = isinstance(own, Lattice) and own.whole
+            ranges[name] = (
+                Lattice(Int(*bounds, log=log)) if is_whole else Interval(Float(*bounds, log=log))
+            )
     return ranges
 
 

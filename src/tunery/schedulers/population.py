@@ -17,6 +17,7 @@ from tunery.model import facts
 from tunery.model.configs import copied, flatten
 from tunery.model.decisions import Create, Decision, Run, Stop, Suspend, Warn
 from tunery.model.errors import InputError, SweepError
+from tunery.model.functions import accepts
 from tunery.model.interfaces import View
 from tunery.model.trials import ENDED, TrialState, as_score
 from tunery.model.units import format_number
@@ -25,8 +26,8 @@ from tunery.schedulers.base import Comparing, NonNegative, Positive
 from tunery.schedulers.ranks import Ranking
 
 NEEDS_CHECKPOINTS = (
-    "moves weights between trials, and has nothing to save. Give tn.report a `state` or `save`, "
-    "or give the command {trial.until}, {trial.save} and {trial.load}."
+    "moves weights between attempts, and a trial had nothing to save. Give every tn.report a "
+    "`state` or `save`, or give the command {trial.until}, {trial.save} and {trial.load}."
 )
 
 
@@ -44,12 +45,16 @@ class Population(Comparing, ABC):
         max_steps = self._require_max_steps()
         if self.perturbation_interval is None and self.time_attr != "step":
             raise InputError(f"give it, in units of {self.time_attr}.", ("perturbation_interval",))
-        if self.custom_explore_fn is not None and not callable(self.custom_explore_fn):
-            raise InputError("must be a function of a config.", ("custom_explore_fn",))
+        if self.custom_explore_fn is not None and not accepts(self.custom_explore_fn, {}):
+            raise InputError("must be a function of a config alone.", ("custom_explore_fn",))
         self._interval = self.perturbation_interval = self.perturbation_interval or max(
             1, max_steps // 10
         )
         self._first_stop: Step = max(self._interval, self.burn_in_period)
+        is_burning = self.burn_in_period > self._interval
+        self._check_start(
+            "burn_in_period" if is_burning else "perturbation_interval", self._first_stop
+        )
         self._meeting = self._first_stop
         """Under `synch`, where the members pause to be compared."""
         self._ranking = Ranking()
@@ -65,7 +70,9 @@ class Population(Comparing, ABC):
         self._lack: str | None = None
         self._has_warned = False
         self._size: int | None = None
+        self._founders: list[int] = []
         self._finished = 0
+        self._has_judged = self._completed = False
 
     @abstractmethod
     def _explore(self, donor: TrialState, rng: Random) -> Config: ...
@@ -81,7 +88,7 @@ class Population(Comparing, ABC):
             case facts.Reported():
                 self._check_report(fact)
             case facts.Reached(trial):
-                self._positions[trial] = fact.position
+                self._positions[trial], self._has_judged = fact.position, True
                 is_sound = trial not in self._diverged
                 self._ranking.add(trial, self._objective.loss(fact.score if is_sound else None))
             case facts.Created():
@@ -122,7 +129,9 @@ class Population(Comparing, ABC):
     def _welcome(self, created: facts.Created) -> None:
         self._positions[created.trial] = created.memo["position"] if created.parent else 0
         self._idle.add(created.trial, self._positions[created.trial])
-        if created.parent:
+        if created.parent is None:
+            self._founders.append(created.trial)
+        else:
             self._scored.add(created.trial)
             child = f"trial {created.trial}, a child of trial {created.parent}"
             reason = f"{created.memo['because']}, so {child}, took its place"
@@ -138,6 +147,7 @@ class Population(Comparing, ABC):
 
     def _note_ending(self, ended: facts.Ended) -> None:
         trial = ended.trial
+        self._completed |= ended.status == "completed"
         if ended.status == "paused":
             self._idle.add(trial, self._positions[trial])
         elif ended.status in ENDED:
@@ -147,13 +157,12 @@ class Population(Comparing, ABC):
             # In a round, all are compared with the same field, which includes the replaced.
             if not (self._replaced.pop(trial, None) and self.synch):
                 self._ranking.discard(trial)
+            if not self._positions:  # Those of an extension start a population of their own.
+                self._meeting, self._ranking = self._first_stop, Ranking()
 
     def decide(self, view: View, rng: Random) -> Decision | None:
-        if self._lack and self.require_attrs:
-            mend = "Report it, or set `require_attrs` to false"
-            raise SweepError(f"{self.name} can't compare trials: {self._lack}. {mend}.")
-        if self._lack and not self._has_warned:
-            return Warn(f"{self.name} passes some reports over: {self._lack}.")
+        if complaint := self._complaint():
+            return complaint
         for trial, reason in self._replaced.items():
             if trial not in self._leaving:
                 return Stop(trial, reason)
@@ -165,15 +174,39 @@ class Population(Comparing, ABC):
             return None
         if view.can_create:
             return Create()
+        if self._is_short_handed:
+            # The space is used up, so the rest begin as variations on those that it gave.
+            founder = view.trial(rng.choice(self._founders))
+            return Create(self._customised(self._explore(founder, rng)))
         return self._serve_round(view, rng) if self.synch else self._serve()
+
+    @property
+    def _is_short_handed(self) -> bool:
+        return 0 < len(self._founders) < (self._size or 0)
+
+    def _complaint(self) -> Warn | None:
+        if self._lack and self.require_attrs:
+            mend = "Report it, or set `require_attrs` to false"
+            raise SweepError(f"{self.name} can't compare trials: {self._lack}. {mend}.")
+        if self._has_warned:
+            return None
+        if self._lack:
+            return Warn(f"{self.name} passes some reports over: {self._lack}.")
+        if self._completed and self.time_attr == "step" and not (self._has_judged or self.caution):
+            return Warn(
+                f"{self.name} has had nothing to compare: a trial ended before its first interval. "
+                "Report the objective, with a `state`, at each step."
+            )
+        return None
 
     # Asynchronous
 
     def _judge(self, trial: TrialState, view: View, rng: Random) -> Decision:
-        if child := self._exploit(trial, view, rng):
+        top, bottom = self._quantiles()
+        if trial.id in bottom and (child := self._exploit(trial, top, view, rng)):
             return child
         behind = sum(self._idle.loss(other) <= trial.position for other in self._idle)
-        if view.can_create or behind > len(self._leaving):
+        if self._is_short_handed or behind > len(self._leaving):
             return Suspend(
                 trial.id, f"it gave another member its turn at {self._at(trial.position)}"
             )
@@ -199,33 +232,34 @@ class Population(Comparing, ABC):
             return Run(next_up, self._meeting, memo={"meeting": self._meeting})
         if view.running:
             return None
-        for member in self._ranking:
-            if member in self._positions and (
-                child := self._exploit(view.trial(member), view, rng)
-            ):
+        top, bottom = self._quantiles()
+        for member in filter(self._positions.__contains__, bottom):
+            if child := self._exploit(view.trial(member), top, view, rng):
                 return child
         meeting = max(self._meeting + self._interval, *self._positions.values())
         return Run(next_up, meeting, memo={"meeting": meeting})
 
     # Exploiting
 
-    def _exploit(self, trial: TrialState, view: View, rng: Random) -> Create | None:
+    def _quantiles(self) -> tuple[list[int], list[int]]:
+        """The best and the worst members. Those that have diverged are always among the worst."""
+        members = list(self._ranking)
+        sound = self._ranking.count_below(math.inf)
+        size = min(math.ceil(sound * self.quantile_fraction), sound // 2)
+        return members[: min(max(size, 1), sound)], members[sound - size :]
+
+    def _exploit(self, trial: TrialState, top: list[int], view: View, rng: Random) -> Create | None:
         ranking = self._ranking
-        sound = [member for member in ranking if ranking.loss(member) < math.inf]
-        size = min(math.ceil(len(sound) * self.quantile_fraction), len(sound) // 2)
-        if ranking.loss(trial.id) == math.inf:
-            size, verdict = max(size, 1), f"its {self._objective.metric} was NaN or infinite"
-        elif trial.id in sound[len(sound) - size :]:
-            verdict = f"{self._result(trial)} was among the worst {size} of {len(sound)}"
-        else:
-            return None
-        better = (other for other in sound[:size] if ranking.loss(other) < ranking.loss(trial.id))
+        better = (other for other in top if ranking.loss(other) < ranking.loss(trial.id))
         donors = [donor for donor in map(view.trial, better) if self._can_donate(donor)]
         if not donors:
             return None
         donor = rng.choice(donors)
         assert donor.latest is not None
         config = self._customised(self._explore(donor, rng))
+        verdict = f"{self._result(trial)} was among the worst of {len(ranking)}"
+        if ranking.loss(trial.id) == math.inf:
+            verdict = f"its {self._objective.metric} was NaN or infinite"
         source = f"trial {donor.id} at {self._at(donor.latest.position)}"
         return Create(
             config,

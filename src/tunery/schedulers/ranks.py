@@ -40,6 +40,9 @@ class Ranking:
     def rank(self, trial: int) -> int:
         return bisect_left(self._order, (self._losses[trial], trial))
 
+    def count_below(self, loss: float) -> int:
+        return bisect_left(self._order, (loss,))
+
     def quantile(self, share: float) -> float:
         """Interpolated between neighbours. With nothing to compare with, any loss is within it."""
         if not self._order:
