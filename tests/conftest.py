@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,10 @@ from support.project import MARKER, Project, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A background job or nohup starts with these ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -126,10 +126,8 @@ def test_a_signal_saves_and_says_how_to_go_on(project, number, status):
     project.write(
         "sweep.py",
         """
-        import signal
         import tunery as tn
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         sweep = tn.start("train.py:train", {"x": 1}, minimize="loss", path="runs/one")
         sweep.wait()
         """,
