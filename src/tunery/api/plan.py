@@ -11,15 +11,17 @@ from functools import partial
 from pathlib import Path
 
 from tunery.analysis.ranking import leaders
-from tunery.api import algorithms
+from tunery.api.algorithms import check_names
 from tunery.api.recorded import Recorded
+from tunery.api.scheduler_choice import POPULATIONS, SchedulerChoice, default_trials, with_mutated
+from tunery.api.search_choice import SearchChoice
 from tunery.api.sweep import Sweep
 from tunery.core.engine import Engine
-from tunery.core.proposals import Proposer
+from tunery.core.proposals import Proposal, Proposer
 from tunery.core.slots import Slots
 from tunery.core.stop_rules import StopRules
 from tunery.model.configs import config_key, flatten
-from tunery.model.errors import InputError, under
+from tunery.model.errors import InputError, under, unknown
 from tunery.model.facts import Created, Opened
 from tunery.model.functions import accepts
 from tunery.model.options import Options
@@ -40,18 +42,18 @@ class Plan:
     def __init__(self, space: Mapping[str, object], options: Options, directory: Path) -> None:
         self.options = options = _with_schedule_read(options)
         self.directory = directory
-        space = algorithms.with_mutated(space, options)
+        space = with_mutated(space, options)
         self.space = Space(space, options.constraints, partial(_list_files, directory))
         self.demand = Demand(options.resources or {}, self.space.names)
-        self._scheduler = algorithms.SchedulerChoice(options, self.space)
-        self._search = algorithms.resolve_search(options, self._scheduler.recorded)
+        self._scheduler = SchedulerChoice(options, self.space)
+        self.search = SearchChoice(options, self.space, self._scheduler.recorded)
         self._seed = random.SystemRandom().randrange(2**31)
-        algorithms.check_executor(options)
+        _check_executor(options.executor)
         self.caution = self._scheduler.caution
-        self._is_population = self._scheduler.recorded.name in algorithms.POPULATIONS
+        self._is_population = self._scheduler.recorded.name in POPULATIONS
         _check_stop(options, self._is_population)
 
-        usual = algorithms.default_trials(options, self._search, self._scheduler.recorded)
+        usual = default_trials(options, self.search.recorded, self._scheduler.recorded)
         self._trials = options.trials or usual
         self._promising = self._warm_start()
         # A population is filled up however small its space is.
@@ -78,7 +80,7 @@ class Plan:
             initial=initial,
             objectives=options.objectives,
             score=options.score,
-            search=self._search,
+            search=self.search.recorded,
             scheduler=scheduler,
             clock=self._scheduler.clock,
             stop=options.stop if isinstance(options.stop, Stopping) else Stopping(),
@@ -100,7 +102,7 @@ class Plan:
         stop = self.options.stop
         return Engine(
             self._scheduler.build(spec.scheduler),
-            algorithms.build_searcher(spec.search, self.space, spec.seed),
+            self.search.build(spec.seed),
             StopRules(spec, stop if callable(stop) else None),
             Slots(capacity, spec.workers),
             self.demand,
@@ -109,10 +111,10 @@ class Plan:
 
     def configs(self, spec: Spec) -> Iterator[Config]:
         """What a new sweep would try, in order."""
-        proposer = Proposer(algorithms.build_searcher(spec.search, self.space, spec.seed))
+        proposer = Proposer(self.search.build_preview(spec.seed))
         proposer.observe(_opening(spec))
         count = 0
-        while count != spec.trials and (proposal := proposer.propose()):
+        while count != spec.trials and isinstance(proposal := proposer.propose(), Proposal):
             count += 1
             proposer.observe(Created(count, proposal.config, 0, proposal.origin, proposal.position))
             yield proposal.config
@@ -157,7 +159,7 @@ class Plan:
         return [flatten(trial.config, self.space.paths) for trial in ranked]
 
     def _count_configs(self) -> int | None:
-        if self._search.name != "grid":
+        if self.search.recorded.name != "grid":
             return Grid(self.space, every_value=True).size if self.space.finite else None
         grid = Grid(self.space)
         if (
@@ -181,6 +183,13 @@ def _with_schedule_read(options: Options) -> Options:
         schedule = Sweep(Recorded(Path(folder).expanduser().absolute())).schedule()
     arguments = scheduler.arguments | {"schedule": schedule}
     return replace(options, scheduler=Algorithm(scheduler.name, arguments))
+
+
+def _check_executor(executor: Algorithm) -> None:
+    with under("executor"):
+        if executor.name != "local":
+            raise InputError(unknown("executor", executor.name, ["local"]))
+        check_names(executor, "executor", ["local"], arguments=())
 
 
 def _check_stop(options: Options, is_population: bool) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tunery.api.algorithms import POPULATIONS
+from tunery.api.scheduler_choice import POPULATIONS
 from tunery.core.ledger import Ledger
 from tunery.model.errors import FolderError
 from tunery.model.options import Options

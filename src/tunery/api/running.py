@@ -41,6 +41,9 @@ class Running:
             self.scheduler = self._engine.scheduler
             self.ended_before = len(self._engine.ledger.endings)
             self._warned = len(self._engine.ledger.warnings)
+            # A lone worker has nothing to be served meanwhile, and this way its sweep repeats.
+            if plan.search.learns and plan.options.workers != 1:
+                self._controller.search_in_background(cleanup)
             self._cleanup = cleanup.pop_all()
         atexit.register(self._leave)
         threading.Thread(target=self._run, name="tunery", daemon=True).start()

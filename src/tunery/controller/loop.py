@@ -3,9 +3,11 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 
+from tunery.controller.background import BackgroundProposer
 from tunery.controller.ports import Checkpoints, Executor, Record
 from tunery.core.endings import Exit
 from tunery.core.engine import STOP_GRACE, Engine
@@ -66,6 +68,11 @@ class Controller:
     @property
     def now(self) -> float:
         return round(self._executor.now() + self._clock_offset, 6)
+
+    def search_in_background(self, cleanup: ExitStack) -> None:
+        background = BackgroundProposer(self.engine.proposer, self._executor.wake)
+        self.engine.proposer = background
+        cleanup.callback(background.close)
 
     def run(self) -> None:
         envelopes: Iterable[Envelope] = ()

@@ -10,7 +10,7 @@ from random import Random
 
 from tunery.core.endings import Exit, all_failed_at_first, final_score, judge, obey, why_finished
 from tunery.core.ledger import Ledger
-from tunery.core.proposals import Proposal, Proposer
+from tunery.core.proposals import Lack, Proposal, Proposals, Proposer
 from tunery.core.refusals import refusal
 from tunery.core.retention import Retention
 from tunery.core.slots import Slots
@@ -48,8 +48,8 @@ class Engine:
         self.ledger = Ledger()
         self.now = 0.0
         self.scheduler = scheduler
-        self._proposer = Proposer(searcher)
-        self._view = SweepView(self.ledger, self._proposer, self._has_room)
+        self.proposer: Proposals = Proposer(searcher)
+        self._view = SweepView(self.ledger, self._has_room)
         self._retention = Retention(self.ledger)
         self._rules = rules
         self._slots = slots
@@ -59,13 +59,17 @@ class Engine:
         self._fresh: list[Fact] = []
         self._closing: facts.Closed | None = None
         self._refusal: facts.Closed | None = None
+        self._awaits_proposal = False
 
     # Recovery
 
     def observe(self, fact: Fact) -> None:
         self.ledger.apply(fact)
-        self._proposer.observe(fact)
         self._rules.observe(fact)
+        try:
+            self.proposer.observe(fact)
+        except Exception as error:
+            self._refusal = self._refusal or refusal(error, "the searcher")
         try:
             self.scheduler.observe(fact)
         except Exception as error:
@@ -205,7 +209,7 @@ class Engine:
         self._consult()
         if self._refusal and not self._closing:
             self.wind_down(self._refusal, STOP_GRACE)
-        if not self.ledger.running:
+        if not self.ledger.running and (self._closing or not self._awaits_proposal):
             self._close()
 
     def _has_room(self) -> bool:
@@ -213,8 +217,10 @@ class Engine:
         return not (is_held_up or self._slots.shortfall(self._demand.least))
 
     def _consult(self) -> None:
+        """A `Create` that finds the searcher busy is dropped. The scheduler will say it again."""
+        self._awaits_proposal = False
         try:
-            while not self._refusal:
+            while not (self._refusal or self._awaits_proposal):
                 if decision := self.scheduler.decide(self._view, self._rng):
                     self._carry_out(decision)
                 elif trial := self._view.waiting:
@@ -236,8 +242,7 @@ class Engine:
                 self._review(self.ledger.trial(trial))
                 self._launch_queued()
             case Create(None):
-                if proposal := self._proposer.propose():
-                    self._create(proposal, decision)
+                self._create_proposed(decision)
             case Create(config):
                 self._create(Proposal(plain(config), "scheduler"), decision)
             case Suspend(trial, reason):
@@ -249,6 +254,17 @@ class Engine:
                 self._release(self.ledger.trial(trial))
             case Warn(text):
                 self._record(facts.Warned(text))
+
+    def _create_proposed(self, asked: Create) -> None:
+        try:
+            proposal = self.proposer.propose()
+        except Exception as error:
+            self._refusal = refusal(error, "the searcher")
+            return
+        self._awaits_proposal = proposal is Lack.NOT_YET
+        self._view.is_used_up = proposal is Lack.USED_UP
+        if isinstance(proposal, Proposal):
+            self._create(proposal, asked)
 
     def _create(self, proposal: Proposal, asked: Create) -> TrialState:
         trial = len(self.ledger.trials) + 1
@@ -292,7 +308,7 @@ class Engine:
             self.wind_down(facts.Closed(f"the first {first} failed", "aborted"), grace=0)
 
     def _close(self) -> None:
-        reason = why_finished(self.ledger, self._proposer.used_up)
+        reason = why_finished(self.ledger, self._view.is_used_up)
         if not self._closing:
             for trial in self.ledger.trials:
                 if trial.status == "paused" and not trial.released:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 from tunery.core.ledger import Ledger
-from tunery.core.proposals import Proposer
 from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
 from tunery.model.trials import ENDED, TrialState
 
@@ -13,9 +12,9 @@ _MOST_UNSTARTED = 100_000
 
 
 class SweepView:
-    def __init__(self, ledger: Ledger, proposer: Proposer, has_room: Callable[[], bool]) -> None:
+    def __init__(self, ledger: Ledger, has_room: Callable[[], bool]) -> None:
+        self.is_used_up = False
         self._ledger = ledger
-        self._proposer = proposer
         self._has_room = has_room
 
     @property
@@ -32,7 +31,7 @@ class SweepView:
 
     @property
     def can_create(self) -> bool:
-        return _has_budget(self._ledger) and not self._proposer.used_up
+        return _has_budget(self._ledger) and not self.is_used_up
 
     @property
     def running(self) -> int:

@@ -4,12 +4,13 @@ Everything else is rebuilt from them. They are stored as JSON, so a field's name
 part of the format: add fields with defaults, and never rename one.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from tunery.model.resources import Allocation
-from tunery.model.spec import Spec
+from tunery.model.spec import Objective, Spec, losses_of
 from tunery.model.values import Config, Json, Metrics, Step
 
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
@@ -17,7 +18,7 @@ Outcome = Literal["completed", "stopped", "failed", "paused", "interrupted"]
 # A sweep that `finished` has nothing left to do. One that was `stopped` could go on if run again.
 # It is `aborted` when its first trials all fail, and `refused` when its scheduler can't go on.
 Ending = Literal["finished", "stopped", "interrupted", "aborted", "refused"]
-Origin = Literal["search", "initial", "added", "scheduler"]
+Origin = Literal["search", "initial", "added", "repeat", "scheduler"]
 
 
 class _Fact(Struct, tag_field="fact", tag=str.lower, omit_defaults=True, kw_only=True):
@@ -97,6 +98,11 @@ class Reached(_Fact):
     score: int | float | None
     resumable: bool
     """Whether it could write a checkpoint here."""
+    others: tuple[int | float | None, ...] = ()
+    """Its scores on the objectives after the first."""
+
+    def losses(self, objectives: Sequence[Objective]) -> tuple[float, ...]:
+        return losses_of(objectives, self.score, self.others)
 
 
 class Saved(_Fact):
@@ -156,6 +162,11 @@ class Ended(_Fact):
     result: Metrics | None = None
     """What a function returned after its reports. It adds no step."""
     score: int | float | None = None
+    others: tuple[int | float | None, ...] = ()
+    """Its scores on the objectives after the first."""
+
+    def losses(self, objectives: Sequence[Objective]) -> tuple[float, ...]:
+        return losses_of(objectives, self.score, self.others)
 
     @property
     def status(self) -> Status:

@@ -54,7 +54,8 @@ StopFunction = Callable[[int, Metrics], object]
 
 class Suggestion(NamedTuple):
     config: Config
-    position: int
+    position: int | None = None
+    """Where it is in a sequence that the searcher walks, if it is from one."""
 
 
 class Searcher(Protocol):

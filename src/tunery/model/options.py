@@ -62,6 +62,11 @@ def _algorithm(value: object) -> Algorithm:
     raise InputError(f"must be a name, or a mapping of `name` and arguments, not {value!r}.")
 
 
+def _search(value: object) -> object:
+    """`SearchChoice` checks an object."""
+    return _algorithm(value) if isinstance(value, str | Mapping | list | Real) else value
+
+
 def _scheduler(value: object) -> object:
     if isinstance(value, type):
         raise InputError(f"{value.__name__} is a class. Give an object of it: {value.__name__}().")
@@ -141,7 +146,7 @@ class Options:
     max_steps: int | None = _option(_whole(1), "N: steps of a full training")
     timeout: float | None = _option(parse_duration, "TIME: running time of this run, as in 2h")
     trial_timeout: float | None = _option(parse_duration, "TIME: running time of one trial")
-    search: Algorithm = _option(_algorithm, "NAME: how to choose configs", Algorithm("auto"))
+    search: Any = _option(_search, "NAME: how to choose configs", Algorithm("auto"))
     scheduler: Algorithm | Scheduler = _option(
         _scheduler, "NAME: how far trials run", Algorithm("auto")
     )

@@ -1,6 +1,7 @@
 """A sweep's settings with every default resolved, as the record keeps them."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -25,6 +26,16 @@ class Objective(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.goal} {self.metric}"
+
+
+def losses_of(
+    objectives: Sequence[Objective], score: float | None, others: Sequence[float | None]
+) -> tuple[float, ...]:
+    """A loss for each objective. Without a score on every one, all are infinite."""
+    scores = (score, *others)
+    if None in scores or len(scores) < len(objectives):
+        return (math.inf,) * len(objectives)
+    return tuple(map(Objective.loss, objectives, scores))
 
 
 class Algorithm(Struct, frozen=True):
@@ -80,6 +91,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     trials: int | None = None
     expected: int | None = None
     """How many trials there will be, where the budget or the space tells."""
+    repeats: int = 1
     max_steps: int | None = None
     timeout: float | None = None
     trial_timeout: float | None = None

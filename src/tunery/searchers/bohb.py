@@ -11,7 +11,6 @@ from tunery.model.facts import Created, Ended, Fact, Granted, Opened, Reached, R
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import derive_seed
 from tunery.model.spaces.domains import Options
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Objective
 from tunery.model.trials import as_score
 from tunery.model.values import Config, Step
@@ -56,11 +55,11 @@ class _Ranking:
 class BohbSearch(RandomSearch):
     """Models the largest budget that has enough results, and searches at random until one has."""
 
-    def __init__(self, space: Space, seed: int) -> None:
-        super().__init__(space, seed)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._choices = {
             at: domain
-            for at, domain in enumerate(space.coordinates)
+            for at, domain in enumerate(self.space.coordinates)
             if isinstance(domain, Options) and domain.categories
         }
         self._objective: Objective | None = None
@@ -91,7 +90,7 @@ class BohbSearch(RandomSearch):
 
     def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
         for config in self._promising():
-            if self._space.allows(config) and is_new(config):
+            if self.space.allows(config) and is_new(config):
                 return Suggestion(config, self._position)
         return super().suggest(is_new)
 
@@ -104,7 +103,7 @@ class BohbSearch(RandomSearch):
 
     def _promising(self) -> Iterator[Config]:
         """The model's draws, best first. There are none when it is the turn of chance."""
-        rng = np.random.default_rng(derive_seed(self._seed, "bohb", self._position))
+        rng = np.random.default_rng(derive_seed(self.seed, "bohb", self._position))
         if rng.random() < _RANDOM_SHARE or not (groups := self._groups()):
             return
         good, bad = (self._density(trials, rng) for trials in groups)
@@ -114,16 +113,16 @@ class BohbSearch(RandomSearch):
 
     def _groups(self) -> tuple[list[int], list[int]] | None:
         for budget in sorted(self._rankings, reverse=True):
-            if groups := self._rankings[budget].split(least=self._space.dimensions + 1):
+            if groups := self._rankings[budget].split(least=self.space.dimensions + 1):
                 return groups
         return None
 
     def _density(self, trials: list[int], rng: np.random.Generator) -> Density:
         points = np.array([self._points[trial] for trial in trials])
-        return Density(impute(points, self._space.categories, rng), self._space.categories)
+        return Density(impute(points, self.space.categories, rng), self.space.categories)
 
     def _encode(self, config: Config) -> Array:
-        point = self._space.encode(config)
+        point = self.space.encode(config)
         for at, choices in self._choices.items():
             if (share := point[at]) is not None:
                 point[at] = choices.index_at(share)
@@ -133,4 +132,4 @@ class BohbSearch(RandomSearch):
         point = drawn.tolist()
         for at, choices in self._choices.items():
             point[at] = choices.share_at(int(point[at]))
-        return self._space.decode(point)
+        return self.space.decode(point)

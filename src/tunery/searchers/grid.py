@@ -1,6 +1,7 @@
 """Every cell of the grid, in order."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tunery.model.facts import Fact
 from tunery.model.interfaces import Suggestion
@@ -9,11 +10,15 @@ from tunery.model.spaces.space import Space
 from tunery.model.values import Config
 
 
+@dataclass
 class GridSearch:
     """Each controller walks from the first cell and skips what has run, which allows edits."""
 
-    def __init__(self, space: Space, seed: int) -> None:
-        self._cells = enumerate(Grid(space))
+    space: Space
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._cells = enumerate(Grid(self.space))
 
     def observe(self, fact: Fact) -> None:
         pass

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from tunery.model.facts import Created, Fact
 from tunery.model.interfaces import Suggestion
@@ -18,10 +19,14 @@ _MOST_REPEATS = 200
 _MOST_CELLS = 1_000_000
 
 
+@dataclass
 class _Sampler(ABC):
-    def __init__(self, space: Space, seed: int) -> None:
-        self._space = space
-        self._seed = seed
+    """A subclass's keyword-only fields are its arguments."""
+
+    space: Space
+    seed: int
+
+    def __post_init__(self) -> None:
         self._position = 0
         self._leftovers: Iterator[Config] | None = None
 
@@ -36,17 +41,17 @@ class _Sampler(ABC):
         if self._leftovers is None:
             repeats = 0
             for position in range(self._position, self._position + _MOST_DRAWS):
-                config = self._space.decode(self._point(position))
-                if not self._space.allows(config):
+                config = self.space.decode(self._point(position))
+                if not self.space.allows(config):
                     continue
                 if is_new(config):
                     return Suggestion(config, position)
                 if (repeats := repeats + 1) == _MOST_REPEATS:
                     break
-            if not (self._space.finite and (repeats or _cells(self._space) <= _MOST_CELLS)):
+            if not (self.space.finite and (repeats or _cells(self.space) <= _MOST_CELLS)):
                 return None
             # Little is left, and only a walk through all of the space is sure to find it.
-            self._leftovers = iter(Grid(self._space, every_value=True))
+            self._leftovers = iter(Grid(self.space, every_value=True))
         leftover = next(filter(is_new, self._leftovers), None)
         return None if leftover is None else Suggestion(leftover, self._position)
 
@@ -62,13 +67,13 @@ def _cells(space: Space) -> float:
 
 class RandomSearch(_Sampler):
     def _point(self, position: int) -> list[float]:
-        return uniform_point(self._seed, "random", position, self._space.dimensions)
+        return uniform_point(self.seed, "random", position, self.space.dimensions)
 
 
 class SobolSearch(_Sampler):
-    def __init__(self, space: Space, seed: int) -> None:
-        super().__init__(space, seed)
-        self._sequence = Sobol(space.dimensions, seed)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._sequence = Sobol(self.space.dimensions, self.seed)
 
     def _point(self, position: int) -> list[float]:
         return self._sequence.point(position)

@@ -1,0 +1,71 @@
+"""A searcher in a thread of its own, so that workers are served while it fits a model."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from tunery.core.proposals import Lack, Proposal, Proposals
+from tunery.model.facts import Ended, Fact
+
+_MOST_UNTOLD = 1000
+_PATIENCE = 5.0
+"""Seconds for a searcher to take in the last results, once the sweep has ended."""
+
+
+class BackgroundProposer:
+    """Only its thread touches `inner`. It calls `wake` when there is an answer to fetch."""
+
+    def __init__(self, inner: Proposals, wake: Callable[[], None]) -> None:
+        self._inner = inner
+        self._wake = wake
+        self._untold: list[Fact] = []
+        self._errands: SimpleQueue[tuple[list[Fact], bool] | None] = SimpleQueue()
+        self._is_asked = False
+        self._answer: Proposal | Lack = Lack.NOT_YET
+        self._error: Exception | None = None
+        self._is_closed = False
+        # A daemon, since an outside service may never answer.
+        self._thread = threading.Thread(target=self._work, name="tunery-search", daemon=True)
+        self._thread.start()
+
+    def observe(self, fact: Fact) -> None:
+        self._raise_if_failed()
+        self._untold.append(fact)
+        if type(fact) is Ended or len(self._untold) >= _MOST_UNTOLD:
+            self._send(asks=False)
+
+    def propose(self) -> Proposal | Lack:
+        self._raise_if_failed()
+        if not self._is_asked:
+            self._is_asked = True
+            self._send(asks=True)
+        if (answer := self._answer) is not Lack.NOT_YET:
+            self._answer, self._is_asked = Lack.NOT_YET, False
+        return answer
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._send(asks=False)
+        self._errands.put(None)
+        self._thread.join(_PATIENCE)
+
+    def _send(self, asks: bool) -> None:
+        untold, self._untold = self._untold, []
+        self._errands.put((untold, asks))
+
+    def _raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _work(self) -> None:
+        while not self._error and (errand := self._errands.get()):
+            facts, asks = errand
+            try:
+                for fact in facts:
+                    self._inner.observe(fact)
+                if asks and not self._is_closed:
+                    self._answer = self._inner.propose()
+            except Exception as error:
+                self._error = error
+            if asks or self._error:
+                self._wake()
