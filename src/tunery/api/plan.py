@@ -97,10 +97,12 @@ class Plan:
             keep=options.keep,
         )
 
-    def engine(self, spec: Spec, capacity: Capacity, code: Callable[[], str]) -> Engine:
+    def engine(
+        self, spec: Spec, capacity: Capacity, code: Callable[[], str], kind: type[Engine] = Engine
+    ) -> Engine:
         """One that has yet to observe any fact."""
         stop = self.options.stop
-        return Engine(
+        return kind(
             self._scheduler.build(spec.scheduler),
             self.search.build(spec.seed),
             StopRules(spec, stop if callable(stop) else None),

@@ -16,6 +16,9 @@ def has_ended(ledger: Ledger) -> bool:
 def status_of(trial: TrialState, ledger: Ledger, is_live: bool) -> tuple[Status, str]:
     """The status and its reason."""
     if trial.status == "running" and not is_live:
+        if ledger.spec.target.is_outside:
+            status: Status = "stopped" if has_ended(ledger) else "pending"
+            return status, "it was handed out, and its result has not been told"
         ended = obey(trial)
         return ended.status, ended.reason
     if trial.status not in ENDED and ledger.closed and has_ended(ledger):

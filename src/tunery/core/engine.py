@@ -95,12 +95,16 @@ class Engine:
                 if (is_retried and not is_outdated) or checkpoint.path in lost:
                     self._record(facts.Discarded(trial.id, checkpoint.path))
             if trial.status == "running":
-                self._record(final_score(obey(trial), trial, opened.spec))
+                self._inherit(trial)
             if is_outdated:
                 self.stop_trial(Stop(trial.id, "its config is no longer in the space"))
             elif is_retried:
                 self._record(facts.Reopened(trial.id))
             self._review(trial)
+
+    def _inherit(self, trial: TrialState) -> None:
+        """An attempt that the last controller left running went down with it."""
+        self._record(final_score(obey(trial), trial, self.ledger.spec))
 
     def take_facts(self) -> list[Fact]:
         fresh, self._fresh = self._fresh, []

@@ -59,6 +59,8 @@ class Target(Struct, frozen=True):
     code: str
     # Where the target's modules are, relative to the sweep's folder: checkpoints may name them.
     home: str | None = None
+    # The user runs the trials, so they outlive the controller.
+    is_outside: bool = False
 
 
 class Keep(Struct, frozen=True):
