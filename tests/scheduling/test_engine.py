@@ -172,7 +172,7 @@ def test_a_scheduler_that_ignores_a_waiting_trial_cannot_stall_the_sweep():
         ({"trials": 0}, "trials: must be a whole number, 1 or more"),
         ({"trials": True}, "whole number"),
         ({"timeout": "soon"}, "timeout: 'soon' is not a duration"),
-        ({"minimize": "a", "maximize": "b"}, "Keep one"),
+        ({"minimize": "a", "maximize": "a"}, "an objective twice"),
         ({"score": "lats"}, "Did you mean 'last'"),
         ({"resources": {"gpu": 1}}, "Did you mean 'gpus'"),
         ({"resources": {"gpus": 1.5}}, "whole ones"),

@@ -87,6 +87,7 @@ class Plan:
             seed=seed,
             trials=self._trials,
             expected=min(limits, default=None),
+            repeats=options.repeats,
             max_steps=options.max_steps,
             timeout=options.timeout,
             trial_timeout=options.trial_timeout,

@@ -7,13 +7,13 @@ from tunery.api.scheduler_choice import POPULATIONS
 from tunery.core.ledger import Ledger
 from tunery.model.errors import FolderError
 from tunery.model.options import Options
-from tunery.model.spec import Spec
+from tunery.model.spec import Spec, aim_of
 from tunery.model.trials import ENDED
 
 # With any of these changed, old scores and new ones could not be compared.
 _IDENTITY: dict[str, Callable[[Spec], object]] = {
     "target": lambda spec: spec.target.name,
-    "objective": lambda spec: str(spec.objective or "none"),
+    "objective": lambda spec: aim_of(spec.objectives) if spec.objectives else "none",
     "`score`": lambda spec: spec.score,
     "`max_steps`": lambda spec: str(spec.max_steps or "none"),
     "scheduler": lambda spec: spec.scheduler.name,

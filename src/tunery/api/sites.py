@@ -51,13 +51,15 @@ class Site(Protocol):
 
 
 def rules_of(plan: Plan, folder: Path | None) -> Rules:
-    options = plan.options
+    options, objectives = plan.options, plan.options.objectives
     return Rules(
         folder=str(folder or ""),
-        metric=options.minimize or options.maximize,
-        maximize=options.maximize is not None,
+        metric=objectives[0].metric if objectives else None,
+        maximize=bool(objectives) and objectives[0].goal == "maximize",
         keeps_best=options.score == "best",
         max_steps=options.max_steps,
+        others=tuple(objective.metric for objective in objectives[1:]),
+        has_one_goal=not (options.minimize and options.maximize),
     )
 
 

@@ -58,6 +58,16 @@ class Sweep:
         with self._source.reading() as ledger:
             return reason_of(ledger, self._source.is_live)
 
+    def importance(self) -> dict[str, float]:
+        """Each parameter's share in the differences between scores, largest first.
+
+        The shares sum to 1. It is empty if too few trials have a score.
+        """
+        from tunery.analysis.importance import importance_of
+
+        with self._source.reading() as ledger:
+            return importance_of(ledger.trials, ledger.spec)
+
     def schedule(self) -> list[dict[str, Any]]:
         """The configs that led to the best trial under PBT, as `{"step", "config"}` entries.
 

@@ -2,12 +2,11 @@
 
 import argparse
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import fields
 from typing import Any, NoReturn
 
 from tunery import __version__
 from tunery.model.errors import InputError, under, unknown
-from tunery.model.options import Options
+from tunery.model.options import OPTIONS
 from tunery.model.values import Json
 
 _TARGET_FLAGS = {
@@ -24,6 +23,14 @@ _TARGET_FLAGS = {
 }
 # Any other value is read as it would be in a YAML file.
 _TAKEN_AS_TEXT = {"TARGET", "TEXT", "STYLE", "FILE", "METRIC", "GLOB", "DIR", "MODE", "TIME"}
+_GOALS = ("minimize", "maximize")
+
+
+class _AddObjective(argparse.Action):
+    """Both flags fill one list, since the first objective as written is the score."""
+
+    def __call__(self, _: object, found: argparse.Namespace, metric: Any, flag: Any = None) -> None:
+        found.objectives = [*found.objectives, (self.dest, metric)]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,7 +60,9 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
 
 def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
     """The flags that were given, as the keys of a sweep file."""
-    settings = {}
+    settings: dict[str, Json] = {}
+    for goal, metric in arguments.objectives:
+        settings.setdefault(goal, []).append(metric)
     for name, placeholder, _ in _sweep_flags():
         value = getattr(arguments, name)
         if placeholder and placeholder not in _TAKEN_AS_TEXT and value is not None:
@@ -68,7 +77,7 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
 
 def flags_given(arguments: argparse.Namespace, leaving_out: Container[str | None]) -> list[str]:
     """As they would be typed again."""
-    words: list[str] = []
+    words = [word for goal, metric in arguments.objectives for word in (flag_of(goal), metric)]
     for name, _, _ in _sweep_flags():
         if (value := getattr(arguments, name)) is not None and name not in leaving_out:
             flag = flag_of(name if value is not False else f"no_{name}")
@@ -82,7 +91,7 @@ def flag_of(name: str) -> str:
 
 def _sweep_flags() -> Iterator[tuple[str, str | None, str]]:
     """Each flag's name, the word for its value (None for a switch) and its help."""
-    options = {option.name: option.metadata["about"] for option in fields(Options)}
+    options = {name: option["about"] for name, option in OPTIONS.items()}
     for name, about in (options | _TARGET_FLAGS).items():
         placeholder, _, rest = about.partition(": ")
         yield (name, placeholder, rest) if placeholder.isupper() else (name, None, about)
@@ -118,6 +127,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     add("best", "inspecting", "show the best trial")
     trials = add("trials", "inspecting", "list the trials")
     trials.add_argument("--format", choices=("table", "json", "csv"), default="table")
+    about = "only those that no other beats on every objective"
+    trials.add_argument("--pareto", action="store_true", help=about)
     add("show", "inspecting", "show all about one trial")
     logs = add("logs", "inspecting", "print a trial's output", has_json=False)
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the trial ends")
@@ -130,8 +141,11 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
 
 def _add_sweep_flags(command: _Parser) -> None:
     flags = command.add_argument_group("flags that overrule the file's keys")
+    command.set_defaults(objectives=[])
     for name, placeholder, about in _sweep_flags():
-        if placeholder:
+        if name in _GOALS:
+            flags.add_argument(flag_of(name), action=_AddObjective, metavar=placeholder, help=about)
+        elif placeholder:
             flags.add_argument(flag_of(name), metavar=placeholder, help=about)
         else:
             flags.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=about)

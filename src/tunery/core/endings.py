@@ -31,6 +31,8 @@ def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
     could_not_save = exit.kind == "failed" and halt and halt.save and halt.outcome != "interrupted"
     has_ended_itself = exit.kind in ("returned", "stopped")
     if halt and not could_not_save and (halt.is_final or not has_ended_itself):
+        if halt.outcome == "completed" and trial.others and (lack := _lack(trial.metrics, spec)):
+            return Ended(trial.id, "failed", f"{halt.reason}, but {lack}")
         return obey(trial)
     if exit.kind == "returned":
         return _completion(trial, exit, spec)
@@ -57,9 +59,14 @@ def obey(trial: TrialState) -> Ended:
 
 
 def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
-    """Fills in the score. An objective that the function returned overrules its reports."""
-    returned = (ended.result or {}).get(spec.objective.metric) if spec.objective else None
-    ended.score = trial.score if returned is None else as_score(returned)
+    """Fills in the scores. An objective that the function returned overrules its reports."""
+    ended.score, ended.others = trial.score, trial.others
+    if (result := ended.result) and spec.objectives:
+        ended.score, *others = (
+            as_score(result.get(objective.metric, reported))
+            for objective, reported in zip(spec.objectives, trial.scores, strict=True)
+        )
+        ended.others = tuple(others)
     return ended
 
 
@@ -96,14 +103,16 @@ def _interruption(trial: TrialState, cause: str) -> str:
 
 def _completion(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
     metrics = trial.metrics | exit.result if exit.result else trial.metrics
-    if spec.objective and spec.objective.metric not in metrics:
-        return _failure(trial, _no_objective(spec.objective.metric, metrics), exit.error, spec)
+    if lack := _lack(metrics, spec):
+        return _failure(trial, lack, exit.error, spec)
     if spec.max_steps is not None and trial.step >= spec.max_steps:
         reason = f"reached max_steps ({spec.max_steps})"
     else:
         reason = "ran to its end"
-    if spec.objective and trial.score is None and spec.objective.metric not in (exit.result or ()):
-        reason += f", but has no score: {spec.objective.metric} was NaN or infinite"
+    for objective, score in zip(spec.objectives, trial.scores, strict=False):
+        if score is None and objective.metric not in (exit.result or ()):
+            reason += f", but has no score: {objective.metric} was NaN or infinite"
+            break
     return Ended(trial.id, "completed", reason, result=exit.result)
 
 
@@ -111,10 +120,15 @@ def _failure(trial: TrialState, reason: str, error: str, spec: Spec) -> Ended:
     return Ended(trial.id, "failed", reason, error, retry=trial.failures < spec.retries)
 
 
-def _no_objective(metric: str, seen: Metrics) -> str:
+def _lack(seen: Metrics, spec: Spec) -> str | None:
+    """Which objective is missing, if one is."""
+    wanted = [objective.metric for objective in spec.objectives]
+    if (metric := next((name for name in wanted if name not in seen), None)) is None:
+        return None
     if not seen:
         return f"never gave {metric!r} or any other metric. Return it, report it, or print it"
     names = ", ".join(list(seen)[:20])
-    match = nearest(metric, seen)
-    mend = f"Did you mean {match!r}?" if match else "Make one of those the objective, or report it"
+    match = nearest(metric, [name for name in seen if name not in wanted])
+    mend = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
+    mend = f"Did you mean {match!r}?" if match else mend
     return f"never gave {metric!r}, only: {names}. {mend}"

@@ -127,7 +127,8 @@ class Engine:
         if trial.until is None or trial.position < trial.until or trial.id in self.ledger.waiting:
             self._check_clock(trial)
             return self._is_in_lockstep
-        self._record(facts.Reached(trial.id, trial.until, trial.position, trial.score, resumable))
+        progress = (trial.until, trial.position, trial.score)
+        self._record(facts.Reached(trial.id, *progress, resumable, trial.others))
         self._consult()
         return False
 

@@ -1,8 +1,10 @@
 """The state of a sweep, folded from its facts. A live controller and a reader use the same fold."""
 
 from collections import Counter
+from collections.abc import Hashable, Sequence
 
 from tunery.model import facts
+from tunery.model.configs import config_key
 from tunery.model.facts import Fact, Status
 from tunery.model.spec import Objective, Spec
 from tunery.model.trials import ENDED, Checkpoint, Curve, TrialState, as_score
@@ -26,6 +28,7 @@ class Ledger:
         self.trials: list[TrialState] = []
         self.counts: Counter[Status] = Counter()
         self.children = 0
+        self.added = 0
         self.endings: list[int] = []
         """Trial ids in the order that they ended."""
         self.has_results = False
@@ -39,9 +42,17 @@ class Ledger:
         self.waiting: dict[int, TrialState] = {}
 
         self._objective: Objective | None = None
+        self._others: tuple[Objective, ...] = ()
+        # Filled only under `repeats`.
+        self._runs_by_config: dict[Hashable, list[TrialState]] = {}
+        self._runs_by_trial: dict[int, list[TrialState]] = {}
 
     def trial(self, trial_id: int) -> TrialState:
         return self.trials[trial_id - 1]
+
+    def runs_of(self, trial: TrialState) -> Sequence[TrialState]:
+        """The trials that are judged as one with it, itself included."""
+        return self._runs_by_trial.get(trial.id) or (trial,)
 
     def apply(self, fact: Fact) -> None:
         self.size += 1
@@ -93,18 +104,31 @@ class Ledger:
         self.spec, self.epoch, self.opened_at, self.closed = fact.spec, fact.epoch, fact.time, None
         self.sweep = fact.sweep
         self.paths.update(dict.fromkeys(fact.spec.paths))
-        self._objective = fact.spec.objective
+        self._objective, self._others = fact.spec.objective, fact.spec.objectives[1:]
+        if fact.spec.repeats > 1:
+            for trial in self.trials[len(self._runs_by_trial) :]:
+                self._join_runs(trial)
+
+    def _join_runs(self, trial: TrialState) -> None:
+        runs = self._runs_by_config.setdefault(config_key(trial.config), [])
+        runs.append(trial)
+        self._runs_by_trial[trial.id] = runs
 
     def _create(self, fact: facts.Created) -> None:
         trial = TrialState(fact.trial, fact.config, fact.seed, fact.origin, fact.parent)
-        trial.reason = fact.reason
+        trial.reason, trial.others = fact.reason, (None,) * len(self._others)
+        self.added += fact.origin == "added"
+        if self.spec.repeats > 1:
+            self._join_runs(trial)
         if self._objective and self.spec.score != "last":
             trial.curve = Curve(self._objective, self.spec.score)
+            trial.other_curves = tuple(Curve(other, self.spec.score) for other in self._others)
         if fact.parent is not None:
             parent = self.trial(fact.parent)
             self.children += 1
             if parent.latest:
                 trial.curve, trial.inherited = parent.curve, parent.latest.step
+                trial.other_curves = parent.other_curves
                 if parent.best and parent.best is not parent.latest:
                     self._hold(trial, parent.best)
                 trial.best = parent.best
@@ -154,6 +178,17 @@ class Ledger:
                 trial.score = trial.curve.score
             if trial.score is not None:
                 self.has_results = True
+        if self._others:
+            for curve in trial.other_curves:
+                if (value := fact.metrics.get(curve.objective.metric)) is not None:
+                    curve.add(fact.step, value)
+            self._score_others(trial)
+
+    def _score_others(self, trial: TrialState) -> None:
+        if trial.other_curves:
+            trial.others = tuple(curve.score for curve in trial.other_curves)
+        else:
+            trial.others = tuple(as_score(trial.metrics.get(each.metric)) for each in self._others)
 
     def _save(self, trial: TrialState, fact: facts.Saved) -> None:
         position = fact.step if self.spec.clock == "step" else trial.position
@@ -191,7 +226,7 @@ class Ledger:
         trial.failures += fact.outcome == "failed"
         trial.kills += fact.killed
         trial.metrics.update(fact.result or ())
-        trial.score, status = fact.score, fact.status
+        trial.score, trial.others, status = fact.score, fact.others, fact.status
         self._move(trial, status, self.queued if status == "pending" else None)
         if status in ENDED:
             self.endings.append(trial.id)
@@ -205,10 +240,14 @@ class Ledger:
         trial.metrics = dict(checkpoint.metrics) if checkpoint else {}
         trial.seconds = checkpoint.seconds if checkpoint else 0.0
         if trial.curve:
-            trial.curve = trial.curve.up_to(checkpoint.step if checkpoint else -1)
+            last_step = checkpoint.step if checkpoint else -1
+            trial.curve = trial.curve.up_to(last_step)
+            trial.other_curves = tuple(curve.up_to(last_step) for curve in trial.other_curves)
             trial.score = trial.curve.score
         elif self._objective:
             trial.score = as_score(trial.metrics.get(self._objective.metric))
+        if self._others:
+            self._score_others(trial)
 
     def _move(self, trial: TrialState, status: Status, group: dict[int, TrialState] | None) -> None:
         for members in (self.unstarted, self.queued, self.running, self.waiting):

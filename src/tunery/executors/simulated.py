@@ -142,7 +142,7 @@ class SimulatedExecutor:
                 raise InputError(f"a step takes 0 seconds or more, not {seconds}.")
             yield float(seconds)
             step += 1
-            metrics = plain_metrics(given, rules.metric)
+            metrics = plain_metrics(given, rules.metric, rules.others)
             self._send(attempt, Progress(step, metrics, self._checkpoints))
             if step == rules.max_steps or (rules.metric and rules.metric not in metrics):
                 continue

@@ -8,13 +8,12 @@ from pathlib import Path
 from tunery.model import layout
 from tunery.model.commands.command import Command
 from tunery.model.errors import InputError, Key, unknown
-from tunery.model.options import Options
+from tunery.model.options import OPTIONS, Options
 from tunery.model.spaces.notation import parse_space
 from tunery.model.values import Json
 
 COMMAND_KEYS = tuple(field.name for field in fields(Command))
-_OPTION_KEYS = tuple(field.name for field in fields(Options))
-_KEYS = ("function", "space", *COMMAND_KEYS, *_OPTION_KEYS)
+_KEYS = ("function", "space", *COMMAND_KEYS, *OPTIONS)
 # A flag for one of a pair also overrules the file's other.
 _RIVALS = ({"minimize", "maximize"}, {"command", "function"})
 
@@ -45,7 +44,7 @@ def interpret(data: Mapping[str, Json], file: Path, flags: Mapping[str, Json]) -
         settings["scheduler"] = _scheduler(settings["scheduler"], start)
     if "space" not in settings:
         raise InputError("there is no `space`. Add one, such as `space: {lr: [0.01, 0.1]}`.")
-    options = Options.parse({key: settings[key] for key in settings if key in _OPTION_KEYS})
+    options = Options.parse({key: settings[key] for key in settings if key in OPTIONS})
     return SweepFile(_target(settings), parse_space(settings["space"]), options, directory)
 
 

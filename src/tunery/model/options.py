@@ -45,12 +45,24 @@ def _one_of(*known: str) -> Parse:
     return parse
 
 
-def _metric(value: object) -> str:
-    if isinstance(value, list | tuple) and len(value) == 1:
-        value = value[0]
-    if not isinstance(value, str) or not value.strip() or not value.isprintable():
-        raise InputError(f"must be the name of one metric, such as 'loss', not {value!r}.")
-    return value
+def _metrics(value: object) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not names or not all(isinstance(n, str) and n.strip() and n.isprintable() for n in names):
+        raise InputError(
+            f"must be a metric's name, such as 'loss', or a list of them, not {value!r}."
+        )
+    return names
+
+
+def _objectives(values: Mapping[str, Any]) -> tuple[Objective, ...]:
+    found: dict[str, Objective] = {}
+    for goal, metrics in values.items():
+        if goal == "minimize" or goal == "maximize":
+            for metric in metrics:
+                if metric in found:
+                    raise InputError(f"{metric!r} is an objective twice. Name it once.", (goal,))
+                found[metric] = Objective(metric, goal)
+    return tuple(found.values())
 
 
 def _algorithm(value: object) -> Algorithm:
@@ -137,12 +149,13 @@ def _option(parse: Parse, about: str, default: object = None) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    minimize: str | None = _option(_metric, "METRIC: the metric to make small")
-    maximize: str | None = _option(_metric, "METRIC: the metric to make large")
+    minimize: tuple[str, ...] = _option(_metrics, "METRIC: a metric to make small; repeatable", ())
+    maximize: tuple[str, ...] = _option(_metrics, "METRIC: a metric to make large; repeatable", ())
     score: ScoreMode = _option(
         _one_of("last", "best", "mean"), "MODE: score by the last, best or mean value", "last"
     )
     trials: int | None = _option(_whole(1), "N: trials in the whole sweep")
+    repeats: int = _option(_whole(1), "N: runs of each config, judged by their mean", 1)
     max_steps: int | None = _option(_whole(1), "N: steps of a full training")
     timeout: float | None = _option(parse_duration, "TIME: running time of this run, as in 2h")
     trial_timeout: float | None = _option(parse_duration, "TIME: running time of one trial")
@@ -177,11 +190,13 @@ class Options:
     fresh: bool = _option(_switch, "start anew, and set the old sweep aside", False)
     retry_failed: bool = _option(_switch, "run the failed trials again", False)
     quiet: bool = _option(_switch, "show no progress", False)
+    objectives: tuple[Objective, ...] = ()
+    """No option itself: `minimize` and `maximize` together, in the order written."""
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Options":
         """None leaves an option at its default."""
-        parsers = {option.name: option.metadata["parse"] for option in fields(cls)}
+        parsers = {name: option["parse"] for name, option in OPTIONS.items()}
         values = {}
         for name, value in given.items():
             if name not in parsers:
@@ -189,12 +204,7 @@ class Options:
             if value is not None:
                 with under(name):
                     values[name] = parsers[name](value)
-        if "minimize" in values and "maximize" in values:
-            raise InputError("`minimize` is set too. Keep one of them.", ("maximize",))
-        return cls(**values)
+        return cls(**values, objectives=_objectives(values))
 
-    @property
-    def objectives(self) -> tuple[Objective, ...]:
-        if self.minimize:
-            return (Objective(self.minimize, "minimize"),)
-        return (Objective(self.maximize, "maximize"),) if self.maximize else ()
+
+OPTIONS = {option.name: option.metadata for option in fields(Options) if option.metadata}

@@ -38,6 +38,12 @@ def losses_of(
     return tuple(map(Objective.loss, objectives, scores))
 
 
+def aim_of(objectives: Sequence[Objective]) -> str:
+    """Such as "minimize loss and maximize speed"."""
+    *most, last = map(str, objectives)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
 class Algorithm(Struct, frozen=True):
     """A searcher or a scheduler, with all of its arguments."""
 

@@ -90,6 +90,11 @@ class TrialState:
     score: float | None = None
     curve: Curve | None = None
     """Kept only where the score needs more than the last value."""
+    others: tuple[float | None, ...] = ()
+    """Its scores on the objectives after the first."""
+    other_curves: tuple[Curve, ...] = ()
+    pooled: tuple["TrialState", ...] = ()
+    """Only in a copy that stands for a config under `repeats`: the runs that it is the mean of."""
 
     until: Step | None = None
     resumable: bool = False
@@ -115,6 +120,10 @@ class TrialState:
     @property
     def attempts(self) -> int:
         return len(self.starts)
+
+    @property
+    def scores(self) -> tuple[float | None, ...]:
+        return (self.score, *self.others)
 
     @property
     def checkpoint(self) -> Checkpoint | None:

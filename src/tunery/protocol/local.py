@@ -13,6 +13,10 @@ class Rules(Struct, frozen=True):
     maximize: bool
     keeps_best: bool
     max_steps: int | None
+    others: tuple[str, ...] = ()
+    """The objectives after `metric`. They advance no step."""
+    has_one_goal: bool = True
+    """The objectives were given as one list, so their order is beyond doubt."""
 
 
 class Setup(Struct, frozen=True):

@@ -10,6 +10,7 @@ from tunery.checkpoints.randomness import seed_generators
 from tunery.model.configs import revive
 from tunery.model.errors import InputError
 from tunery.model.values import Metrics
+from tunery.protocol.local import Rules
 from tunery.protocol.messages import Finished
 from tunery.worker import calls
 from tunery.worker.context import TrialExit
@@ -73,7 +74,7 @@ class FunctionRunner:
             return death_by(signal.SIGTERM)
         if session.exit:
             return session.exit
-        result = _result(returned, link.rules.metric)
+        result = _result(returned, link.rules)
         if result is not None:
             session.check_claimed()
         encode_within_limit(result)
@@ -110,11 +111,14 @@ def _check_signature(function: object) -> None:
         pass  # Some built-in functions have no signature to check.
 
 
-def _result(returned: object, metric: str | None) -> Metrics | None:
+def _result(returned: object, rules: Rules) -> Metrics | None:
+    metric = rules.metric
     if returned is None:
         return None
     if type(returned) is not float and isinstance(returned, (dict, Mapping)):
-        return plain_metrics(returned, metric)
+        return plain_metrics(returned, metric, rules.others)
+    if rules.others:
+        return plain_metrics(_named(returned, rules), metric, rules.others)
     try:
         return plain_metrics({metric or "result": returned}, metric)
     except InputError:
@@ -122,3 +126,17 @@ def _result(returned: object, metric: str | None) -> Metrics | None:
             f"the function returned a {type(returned).__name__}. Return a number, a dict of "
             "metrics or nothing; a model goes in tn.report(..., state=model)."
         ) from None
+
+
+def _named(returned: object, rules: Rules) -> dict[str | None, object]:
+    """With several objectives, a guess at which number is which would quietly spoil the sweep."""
+    names, what = (rules.metric, *rules.others), f"a {type(returned).__name__}"
+    if isinstance(returned, tuple | list):
+        if rules.has_one_goal and len(returned) == len(names):
+            return dict(zip(names, returned, strict=True))
+        what += f" of {len(returned)}"
+    example = ", ".join(f"{name!r}: ..." for name in names)
+    raise InputError(
+        f"the function returned {what}, and the sweep has {len(names)} objectives. "
+        f"Return them by name: {{{example}}}."
+    )

@@ -1,7 +1,7 @@
 """Turns what a trial reports into plain JSON values."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -11,7 +11,7 @@ from tunery.model.values import Json, Metrics
 _DEEPEST = 32
 
 
-def plain_metrics(metrics: object, objective: str | None) -> Metrics:
+def plain_metrics(metrics: object, objective: str | None, others: Sequence[str] = ()) -> Metrics:
     # `dict` first: a new fork's first check against an abstract class is slow.
     if not isinstance(metrics, (dict, Mapping)):
         raise InputError(
@@ -22,8 +22,9 @@ def plain_metrics(metrics: object, objective: str | None) -> Metrics:
         str(name): value if type(value) is float else plain_value(value, str(name))
         for name, value in metrics.items()
     }
-    if objective in plain and type(plain[objective]) is not float:
-        plain[objective] = _number(plain[objective], objective)
+    for name in (objective, *others):
+        if name in plain and type(plain[name]) is not float:
+            plain[name] = _number(plain[name], name)
     return plain
 
 

@@ -103,7 +103,7 @@ class Session:
             if self.exit:
                 raise TrialExit
             self.check_claimed()
-            plain = plain_metrics(metrics, self._metric)
+            plain = plain_metrics(metrics, self._metric, self._link.rules.others)
             is_scored = self._metric is None or self._metric in plain
             self._advance(step, is_scored)
             if offers := state is not None or save is not None:

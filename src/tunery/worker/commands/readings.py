@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tunery.model.commands.command import Command
 from tunery.model.values import Metrics, Step
+from tunery.protocol.local import Rules
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.metrics import MetricParser
 from tunery.worker.commands.steps import StepCounter
@@ -18,12 +19,12 @@ _MARK = 64
 
 class Readings:
     def __init__(
-        self, command: Command, files: Mapping[str, str], objective: str | None, start: Step
+        self, command: Command, files: Mapping[str, str], rules: Rules, start: Step
     ) -> None:
         self._command = command
         self._files = files
-        self._wanted = [name for name in (objective, command.step_metric) if name]
-        self._counter = StepCounter(objective, command.step_metric, start)
+        self._wanted = [name for name in (rules.metric, *rules.others, command.step_metric) if name]
+        self._counter = StepCounter(rules.metric, command.step_metric, start, rules.others)
         self._tails = {path: _Tail(path) for path in files.values()}
         self._parsers = {path: self._parser(path) for path in (None, *self._tails)}
         self._streams: dict[int, LineSplitter] = {}

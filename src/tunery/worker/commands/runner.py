@@ -102,7 +102,7 @@ class _Attempt:
         if "trial.save" in self._uses:
             draft = Draft(self._folder, start.trial, start.attempt)
         invocation = self._invocation(reporter.until, draft)
-        readings = Readings(runner.command, invocation.metric_files, link.rules.metric, self._step)
+        readings = Readings(runner.command, invocation.metric_files, link.rules, self._step)
         if not runner.reads_output:
             readings.stop()
         self_saved = None

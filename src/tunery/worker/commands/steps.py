@@ -1,13 +1,13 @@
 """Gathers the metrics of a script's lines into steps."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tunery.model.errors import nearest
 from tunery.model.values import Metrics, Step
 
 MAX_NAMES = 200
-"""The distinct names kept, besides the objective and the counter."""
+"""The distinct names kept, besides the objectives and the counter."""
 
 # A script that begins by printing its settings must leave room for the metrics that matter.
 _MAX_NAMES_BETWEEN_STEPS = 150
@@ -17,11 +17,21 @@ class StepCounter:
     """A line that holds the objective is a step, and takes along the metrics of earlier lines.
 
     Steps go on from `start`, unless `step_metric` names the script's own counter. With no
-    objective, every line with metrics is a step.
+    objective, every line with metrics is a step. The `others` are later objectives, which may
+    also follow their step's line.
     """
 
-    def __init__(self, objective: str | None, step_metric: str | None, start: Step) -> None:
+    def __init__(
+        self,
+        objective: str | None,
+        step_metric: str | None,
+        start: Step,
+        others: Sequence[str] = (),
+    ) -> None:
         self._objective = objective
+        self._others = others
+        self._awaited: set[str] = set()
+        """The later objectives that the last step went without."""
         self._step_metric = step_metric
         self._counter = start
         self._last_step = start
@@ -50,9 +60,17 @@ class StepCounter:
         elif math.isfinite(count := metrics.get(self._step_metric, math.nan)):
             self._counter, self._has_counter = int(count) if _is_whole(count) else count, True
         if not is_step:
-            return None
+            return self._latecomers()
         self._last_step, self._has_steps = self._counter, True
+        self._awaited = {name for name in self._others if name not in self._carried}
         return self.finish()
+
+    def _latecomers(self) -> tuple[Step, Metrics] | None:
+        if not self._awaited or self._counter != self._last_step:
+            return None
+        late = {name: self._carried.pop(name) for name in self._awaited & self._carried.keys()}
+        self._awaited -= late.keys()
+        return (self._last_step, late) if late else None
 
     def finish(self) -> tuple[Step, Metrics] | None:
         """The metrics that no step has taken along yet, at the last step."""
@@ -61,7 +79,7 @@ class StepCounter:
 
     def _carry(self, metrics: Mapping[str, float], max_names: int) -> None:
         for name, value in metrics.items():
-            is_essential = name in (self._objective, self._step_metric)
+            is_essential = name in (self._objective, self._step_metric) or name in self._others
             if not is_essential and len(self._names) < max_names:
                 self._names.add(name)
             if is_essential or name in self._names:
