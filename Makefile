@@ -6,12 +6,14 @@ INSTALL := $(UV_INSTALL) --python $(BIN)/python
 # Apart from the tests' environment, since Ray brings pyarrow, which changes what pandas does.
 BENCH_VENV ?= .venv-bench
 BENCH_PYTHON := $(abspath $(BENCH_VENV))/bin/python
+SEARCH_VENV ?= .venv-search
+SEARCH_PYTHON := $(abspath $(SEARCH_VENV))/bin/python
 
 export PATH := $(BIN):$(PATH)
 # Without bytecode, every process that a test starts would compile its libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-services bench pins
+.PHONY: demo test lint test-services bench bench-search pins
 
 demo: $(VENV)/.demo
 	tunery run examples/digits/sweep.yaml --fresh
@@ -32,10 +34,18 @@ bench: $(BENCH_VENV)/.installed
 	$(BENCH_PYTHON) benchmarks/overhead.py
 	$(BENCH_PYTHON) benchmarks/pausing.py
 	$(BENCH_PYTHON) benchmarks/pbt_quality.py
+	$(BENCH_PYTHON) benchmarks/suggestion_time.py
+
+DATA ?= $(error Name the folder that holds curves.py and tasks.json: make bench-search DATA=folder)
+
+bench-search: $(SEARCH_VENV)/.installed
+	$(SEARCH_PYTHON) benchmarks/search_quality.py "$(DATA)"
+	$(SEARCH_PYTHON) benchmarks/final_values.py "$(DATA)"
 
 pins: $(BIN)/uv
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group dev --group bench pyproject.toml -o requirements/pins.txt
+		--all-extras --group dev --group bench --group bench-search \
+		pyproject.toml -o requirements/pins.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -58,4 +68,11 @@ $(BENCH_VENV)/.installed: pyproject.toml requirements/pins.txt requirements/serv
 	$(PYTHON) -m venv $(BENCH_VENV)
 	$(UV_INSTALL) --python $(BENCH_PYTHON) --editable ".[examples]" --group bench
 	$(BENCH_PYTHON) -m pip install --quiet --no-compile --requirement requirements/services.txt
+	@touch $@
+
+$(SEARCH_VENV)/.installed: pyproject.toml requirements/pins.txt requirements/syne-tune.txt | $(BIN)/uv
+	$(PYTHON) -m venv $(SEARCH_VENV)
+	$(UV_INSTALL) --python $(SEARCH_PYTHON) --editable . --group bench-search
+	$(BIN)/uv pip install --quiet --python $(SEARCH_PYTHON) --no-deps \
+		--requirement requirements/syne-tune.txt
 	@touch $@
