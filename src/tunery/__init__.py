@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tunery.api.entry import load, run, simulate, start
+    from tunery.api.oracle import Oracle
     from tunery.api.sweep import Sweep
     from tunery.api.trial import Trial
     from tunery.model.commands.command import Command
@@ -26,6 +27,7 @@ __all__ = [
     "Float",
     "Int",
     "Normal",
+    "Oracle",
     "Repeat",
     "Sweep",
     "Trial",
@@ -49,6 +51,7 @@ __all__ = [
 # Each name loads its module when first used, so a training script pays only for the calls it makes.
 _HOMES = {
     "api.entry": ("load", "run", "simulate", "start"),
+    "api.oracle": ("Oracle",),
     "api.sweep": ("Sweep",),
     "api.trial": ("Trial",),
     "model.commands.command": ("Command",),

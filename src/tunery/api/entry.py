@@ -106,7 +106,7 @@ def begin(target: object, plan: "Plan") -> "Running":
         from tunery.targets.functions import prepare_function
 
         prepared = prepare_function(target, plan.space.objects, plan.directory)
-    return Running(plan, prepared, absolute(plan.options.path or _dated_path(prepared.name)))
+    return Running(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
@@ -118,7 +118,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def _dated_path(target: str) -> str:
+def dated_path(target: str) -> str:
     name = re.sub(r"\W+", "", re.split("[:.]", target.removesuffix(".py"))[-1]) or "sweep"
     return f"{layout.RUNS}/{name}-{datetime.now():%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
 

@@ -11,6 +11,7 @@ from tunery.api.plan import Plan
 from tunery.api.resuming import starts_anew
 from tunery.api.sites import Site
 from tunery.controller.loop import Controller
+from tunery.controller.on_demand import OnDemandEngine
 from tunery.controller.ports import Executor, Record
 from tunery.core.engine import Engine
 from tunery.core.ledger import Ledger
@@ -65,7 +66,10 @@ class Launch:
         controller = Controller(engine, executor, record, self._site.checkpoints(ledger))
         date = datetime.now(UTC).isoformat(timespec="seconds")
         # Until something has a score, what failed did so for a cause that may now be mended.
-        retry_failed = self._plan.options.retry_failed or not ledger.has_results
+        # Not so under ask and tell, where each call may come from a new controller.
+        has_given_up = ledger.closed is not None and ledger.closed.ending == "aborted"
+        may_be_mended = not ledger.has_results and (has_given_up or not spec.target.is_outside)
+        retry_failed = self._plan.options.retry_failed or may_be_mended
         sweep = ledger.sweep or uuid.uuid4().hex
         opened = Opened(sweep, ledger.epoch + 1, spec, __version__, date, follows)
         controller.open(opened, retry_failed, self._plan.has)
@@ -93,7 +97,8 @@ class Launch:
 
     def _engine(self, earlier: Spec | None) -> tuple[Engine, Spec]:
         spec = self._plan.spec(self._site.target, earlier)
-        return self._plan.engine(spec, self._site.capacity, self._site.code), spec
+        kind = OnDemandEngine if spec.target.is_outside else Engine
+        return self._plan.engine(spec, self._site.capacity, self._site.code, kind), spec
 
     def _claim(self, folder: Path) -> None:
         if (lock := self._lock) is None:

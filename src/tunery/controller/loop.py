@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 
@@ -94,6 +94,18 @@ class Controller:
     def flush(self) -> None:
         """For a request: makes what it did durable before it answers."""
         self._commit_and_act(now=True)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """In place of `run`: the block changes the engine, and all that follows is committed."""
+        with self.lock:
+            self.engine.now = self.now
+            if self.engine.now >= self._deadline:
+                self._time_out()
+            yield
+            self.engine.advance()
+            self.flush()
+            self._record.tend()
 
     def _step(self, envelopes: Iterable[Envelope]) -> None:
         engine = self.engine

@@ -1,0 +1,183 @@
+"""The sweep behind an `Oracle`. It has no thread: each call is one turn of the controller."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from tunery.api.launch import Launch
+from tunery.api.oracle_desk import Desk
+from tunery.api.plan import Plan
+from tunery.controller.on_demand import UNLIMITED, OnDemandEngine
+from tunery.controller.ports import Checkpoints, Executor
+from tunery.core.ledger import Ledger
+from tunery.executors.outside import OutsideExecutor
+from tunery.model.errors import InputError, SweepError
+from tunery.model.facts import Closed, Reported
+from tunery.model.spec import Target
+from tunery.store.reader import RecordReader, find_sweep
+
+T = TypeVar("T")
+
+_live: dict[Path, "AskedSweep"] = {}
+_opening = threading.Lock()
+
+
+class _OutsideSite:
+    target = Target("ask and tell", code="", is_outside=True)
+    capacity = UNLIMITED
+    lock: int
+
+    def __init__(self) -> None:
+        self._executor = OutsideExecutor()
+
+    def code(self) -> str:
+        return self.target.code
+
+    def start(self, cleanup: ExitStack) -> Executor:
+        return self._executor
+
+    def check(self) -> None:
+        pass
+
+    def hold(self, lock: int) -> None:
+        self.lock = lock
+
+    def checkpoints(self, ledger: Ledger) -> Checkpoints:
+        return self._executor
+
+
+class AskedSweep:
+    def __init__(self, plan: Plan, folder: Path, notify: Callable[[str], None]) -> None:
+        self.folder = folder
+        self.objects: Mapping[str, object] = plan.space.objects
+        self.is_live = True
+        self._notify = notify
+        self._key = folder.resolve()
+        self._site = _OutsideSite()
+        self._unusable: str | None = None
+        with _opening:
+            # As when a notebook's cell runs again, and its variable still holds the last one.
+            if earlier := _live.get(self._key):
+                earlier.close("a newer Oracle has taken this one's `path` over. Use that one.")
+            with ExitStack() as cleanup:
+                self._controller = Launch(plan, self._site, cleanup).in_folder(folder, notify)
+                self._cleanup = cleanup.pop_all()
+            assert isinstance(self._controller.engine, OnDemandEngine)
+            self._engine = self._controller.engine
+            self._warned = len(self._engine.ledger.warnings)
+            _live[self._key] = self
+            with self._turn():
+                self._desk = Desk(self._engine)
+
+    @property
+    def now(self) -> float:
+        return self._controller.now if self.is_live else self._engine.ledger.time
+
+    @contextmanager
+    def reading(self) -> Iterator[Ledger]:
+        with self._controller.lock:
+            yield self._engine.ledger
+
+    def reports(self, trial: int) -> list[Reported]:
+        return RecordReader(find_sweep(self.folder, self._engine.ledger.sweep)).reports(trial)
+
+    def call(self, request: Callable[[Desk], T]) -> T:
+        """Returns once what the request did is committed."""
+        with self._controller.lock:
+            if self._unusable:
+                raise InputError(self._unusable)
+            if not self.is_live:
+                return request(self._desk)  # No trial is out and none can start.
+            with self._turn():
+                self._desk.expire()
+                try:
+                    return request(self._desk)
+                except InputError as error:
+                    refusal = error
+            raise refusal
+
+    def close(self, then: str = "this Oracle is closed. Make another on the same `path`.") -> None:
+        """`then` is the answer to later calls, unless the sweep has ended by itself."""
+        with self._controller.lock:
+            if self.is_live:
+                self._unusable = then
+                with self._turn():
+                    self._engine.leave(Closed("its Oracle was closed", "interrupted"))
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        ledger = self._engine.ledger
+        with _ctrl_c_held():
+            try:
+                with self._controller.turn():
+                    yield
+            except BaseException as error:
+                # What is in memory may now be ahead of the record, so it must not be built on.
+                self._unusable = "this Oracle broke off a call. Make another on the same `path`."
+                self._release()
+                if not isinstance(error, OSError):
+                    raise
+                raise SweepError(
+                    f"the sweep in {self.folder} can't go on: {error.strerror or error}. Earlier "
+                    "calls are safe. Mend the cause, and make an Oracle on the same `path`."
+                ) from None
+            if ledger.closed:
+                self._release()
+        for warning in ledger.warnings[self._warned :]:
+            self._warned += 1
+            self._notify(warning)
+
+    def _release(self) -> None:
+        self.is_live = False
+        self._cleanup.close()
+        _live.pop(self._key, None)
+
+    def disown(self) -> None:
+        """In a fork, which must neither write to the record nor keep the folder locked."""
+        self.is_live = False
+        self._unusable = (
+            "an Oracle serves only the process that made it. "
+            "Send `trial.config` to other processes, and tell their results from that one."
+        )
+        self._controller.lock = threading.RLock()
+        os.close(self._site.lock)
+
+
+@contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """A first Ctrl-C waits for the commit. A second doesn't, in case a searcher hangs."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    presses: list[int] = []
+
+    def hold(number: int, *_: object) -> None:
+        presses.append(number)
+        if len(presses) > 1:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if presses:
+        raise KeyboardInterrupt
+
+
+def _disown_all() -> None:
+    global _opening
+    _opening = threading.Lock()
+    while _live:
+        _inherited.append(sweep := _live.popitem()[1])
+        sweep.disown()
+
+
+# Kept from the garbage collector: closing a forked SQLite connection could harm the record.
+_inherited: list[AskedSweep] = []
+os.register_at_fork(after_in_child=_disown_all)

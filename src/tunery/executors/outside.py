@@ -1,0 +1,34 @@
+"""Attempts that the user runs. They can't be started or told anything: they call in."""
+
+import time
+from collections.abc import Iterable
+
+from tunery.protocol.messages import Envelope, Order, Start
+
+
+class OutsideExecutor:
+    """It also stands for the checkpoints' storage, of which there is none."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def start(self, start: Start) -> None:
+        pass
+
+    def order(self, trial: int, order: Order) -> None:
+        pass
+
+    def poll(self, timeout: float | None) -> list[Envelope]:
+        return []
+
+    def wake(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def stored(self) -> Iterable[str]:
+        return ()
+
+    def remove(self, path: str) -> None:
+        pass
