@@ -1,20 +1,41 @@
-"""Which trial is the best."""
+"""Which trials are the best. Under `repeats`, each one that is returned stands for a config."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from heapq import nsmallest
 
+from tunery.model.configs import config_key
 from tunery.model.spec import Spec
-from tunery.model.trials import TrialState, standing
+from tunery.model.standings import losses, pool, standing, tier
+from tunery.model.trials import TrialState
+from tunery.numerics.front import non_dominated
 
 
 def leaders(trials: Iterable[TrialState], spec: Spec, count: int) -> list[TrialState]:
     """The completed come first, then those that went furthest, so never a lucky early stop."""
-    scored = (trial for trial in trials if trial.score is not None)
-    return nsmallest(count, scored, key=lambda trial: standing(trial, spec.objective, spec.score))
+    return nsmallest(count, _contenders(trials, spec), key=lambda trial: standing(trial, spec))
 
 
 def best_of(trials: Iterable[TrialState], spec: Spec) -> TrialState | None:
     return next(iter(leaders(trials, spec, 1)), None)
+
+
+def front_of(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
+    """Those that no other which went as far dominates, in order of the first objective."""
+    scored = [trial for trial in _contenders(trials, spec) if None not in trial.others]
+    tiers = [tier(trial, spec) for trial in scored]
+    top = min(tiers, default=None)
+    rivals = [trial for trial, each in zip(scored, tiers, strict=True) if each == top]
+    points = [losses(trial, spec) for trial in rivals]
+    front = non_dominated(points)
+    members = (trial for trial, point in zip(rivals, points, strict=True) if point in front)
+    return sorted(members, key=lambda trial: standing(trial, spec))
+
+
+def spread_over(front: list[TrialState], count: int) -> list[TrialState]:
+    """At most `count` of a front, from end to end."""
+    if len(front) <= count:
+        return front
+    return [front[round(place * (len(front) - 1) / max(1, count - 1))] for place in range(count)]
 
 
 def promising_rival(
@@ -23,6 +44,17 @@ def promising_rival(
     """The unfinished trial with the best score, if that beats the best trial's."""
     if (objective := spec.objective) is None:
         return None
-    unfinished = (trial for trial in trials if trial.status not in ("completed", "failed"))
+    contenders = _contenders(trials, spec)
+    unfinished = (trial for trial in contenders if trial.status not in ("completed", "failed"))
     rival = min(unfinished, key=lambda trial: objective.loss(trial.score), default=None)
     return rival if rival and objective.loss(rival.score) < objective.loss(best.score) else None
+
+
+def _contenders(trials: Iterable[TrialState], spec: Spec) -> Iterable[TrialState]:
+    scored = (trial for trial in trials if trial.score is not None)
+    if spec.repeats == 1:
+        return scored
+    by_config: dict[Hashable, list[TrialState]] = {}
+    for trial in scored:
+        by_config.setdefault(config_key(trial.config), []).append(trial)
+    return (pool(runs, spec) for runs in by_config.values())

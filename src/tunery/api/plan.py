@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tunery.analysis.ranking import leaders
+from tunery.analysis.ranking import front_of, leaders, spread_over
 from tunery.api.algorithms import check_names
 from tunery.api.recorded import Recorded
 from tunery.api.scheduler_choice import POPULATIONS, SchedulerChoice, default_trials, with_mutated
@@ -30,6 +30,7 @@ from tunery.model.seeds import uniform_point
 from tunery.model.spaces.grid import Grid
 from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm, Spec, Stopping, Target
+from tunery.model.units import counted
 from tunery.model.values import Config, Json
 
 _MOST_WARM_STARTS = 10
@@ -49,12 +50,23 @@ class Plan:
         self.search = SearchChoice(options, self.space, self._scheduler.recorded)
         self._seed = random.SystemRandom().randrange(2**31)
         _check_executor(options.executor)
-        self.caution = self._scheduler.caution
         self._is_population = self._scheduler.recorded.name in POPULATIONS
         _check_stop(options, self._is_population)
+        if self._is_population and options.repeats > 1:
+            mend = "Remove it, and run the sweep again with other seeds."
+            raise InputError(
+                f"a population's members change configs as they train. {mend}", ("repeats",)
+            )
 
         usual = default_trials(options, self.search.recorded, self._scheduler.recorded)
-        self._trials = options.trials or usual
+        self._trials = _whole_configs(options, usual)
+        cautions = [*self._scheduler.cautions]
+        if options.trials and options.trials != self._trials:
+            cautions.append(
+                f"`trials` counts runs, and each config has {options.repeats}, so there will be "
+                f"{self._trials}, not {options.trials}."
+            )
+        self.caution = " ".join(cautions) or None
         self._promising = self._warm_start()
         # A population is filled up however small its space is.
         self._size = None if self._is_population and self._trials else self._count_configs()
@@ -65,13 +77,14 @@ class Plan:
     def spec(self, target: Target, earlier: Spec | None = None) -> Spec:
         """The spec for a new sweep, or for going on with an `earlier` one."""
         options, scheduler = self.options, self._scheduler.recorded
-        aim = (options.objectives, options.max_steps)
-        has_same_aim = earlier and (earlier.objectives, earlier.max_steps) == aim
+        aim = (options.objectives, options.max_steps, options.repeats)
+        has_same_aim = earlier and (earlier.objectives, earlier.max_steps, earlier.repeats) == aim
         if earlier and has_same_aim and earlier.scheduler.automatic and scheduler.automatic:
             scheduler = earlier.scheduler
         seed = options.seed if options.seed is not None else earlier.seed if earlier else self._seed
         initial = self._initial(seed)
-        limits = [limit for limit in (self._trials, self._size) if limit is not None]
+        runs = self._size and self._size * options.repeats
+        limits = [limit for limit in (self._trials, runs) if limit is not None]
         return Spec(
             target=target,
             space=self.space.describe(),
@@ -156,9 +169,13 @@ class Plan:
             return []
         with under("warm_start"):
             earlier = Recorded(Path(self.options.warm_start).expanduser().absolute())
-        count = min(_MOST_WARM_STARTS, max(1, (self._trials or sys.maxsize) // 5))
+        configs = (self._trials or sys.maxsize) // self.options.repeats
+        count = min(_MOST_WARM_STARTS, max(1, configs // 5))
         with earlier.reading() as ledger:
             ranked = leaders(ledger.trials, ledger.spec, count)
+            if len(ledger.spec.objectives) > 1:
+                front = spread_over(front_of(ledger.trials, ledger.spec), count)
+                ranked = list({trial.id: trial for trial in (*front, *ranked)}.values())[:count]
         return [flatten(trial.config, self.space.paths) for trial in ranked]
 
     def _count_configs(self) -> int | None:
@@ -173,6 +190,19 @@ class Plan:
             return grid.size
         initial = self._initial(self._seed if self.options.seed is None else self.options.seed)
         return len({config_key(config) for config in (*initial, *grid)})
+
+
+def _whole_configs(options: Options, usual: int | None) -> int | None:
+    """The budget, less the runs of a last config that could not have all of its `repeats`."""
+    repeats = options.repeats
+    if options.trials and options.trials < repeats:
+        raise InputError(
+            f"it counts runs, and one config takes {repeats}, which is `repeats`. "
+            f"For {counted(options.trials, 'config')}, give {options.trials * repeats}.",
+            ("trials",),
+        )
+    trials = options.trials or usual
+    return trials and max(repeats, trials - trials % repeats)
 
 
 def _with_schedule_read(options: Options) -> Options:
@@ -202,6 +232,11 @@ def _check_stop(options: Options, is_population: bool) -> None:
             raise InputError(f"it is called with two arguments. {mend}", ("stop",))
     elif stop != Stopping() and not options.objectives:
         raise InputError("these rules watch a metric. Set `minimize` or `maximize`.", ("stop",))
+    elif stop.target is not None and len(options.objectives) > 1:
+        mend = "Use `plateau`, which watches the Pareto front."
+        raise InputError(
+            f"it is one score, and there are several objectives. {mend}", ("stop", "target")
+        )
     elif stop.plateau and is_population:
         mend = "Use `target` or `trial_plateau`."
         raise InputError(f"a population trains as one, so it has none. {mend}", ("stop", "plateau"))

@@ -33,6 +33,7 @@ def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bo
         # Failures run again in any case. Trials that ended with NaN would not.
         has_nan = ledger.counts["completed"] or ledger.counts["stopped"]
         return bool(differences or is_edited or (has_nan and old.target.code != new.target.code))
+    _check_repeats(old, new, folder)
     if differences:
         name, read = differences[0], identity[differences[0]]
         raise FolderError(
@@ -56,6 +57,22 @@ def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bo
         "new scores may not be comparable. Set `on_change` (--on-change) to `continue` to keep "
         "them together, or to `fresh` to set the old ones aside."
     )
+
+
+def _check_repeats(old: Spec, new: Spec, folder: Path) -> None:
+    """It may be raised, and earlier configs then get their further runs."""
+    mend = "give another `path`, with `warm_start` set to this one; or use `fresh`."
+    if new.repeats < old.repeats:
+        raise FolderError(
+            f"{folder} holds a sweep with `repeats` of {old.repeats}, not {new.repeats}, and with "
+            f"fewer runs a lucky config could beat its others. Nothing was changed. Keep it; "
+            f"or {mend}"
+        )
+    if new.repeats > old.repeats and new.scheduler.automatic and old.scheduler.name != "fifo":
+        raise FolderError(
+            f"{folder} holds a sweep that stopped trials early, and with `repeats` all would run "
+            f"in full. Nothing was changed. To repeat its best configs, {mend}"
+        )
 
 
 def _argument(key: str) -> Callable[[Spec], object]:

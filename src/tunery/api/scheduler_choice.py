@@ -1,7 +1,7 @@
 """Schedulers by name, and what `auto` stands for."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tunery.api.algorithms import Catalogue, own_algorithm
@@ -43,7 +43,8 @@ class SchedulerChoice:
     """The `scheduler` option, checked. It makes a new scheduler for each controller."""
 
     def __init__(self, options: Options, space: Space) -> None:
-        self._context = Context(space, next(iter(options.objectives), None), options.max_steps)
+        first, others = next(iter(options.objectives), None), options.objectives[1:]
+        self._context = Context(space, first, options.max_steps, others)
         self._own: Scheduler | None = None
         self._arguments: dict[str, Any] = {}
         with under("scheduler"):
@@ -53,7 +54,7 @@ class SchedulerChoice:
                 self._own, self.recorded = options.scheduler, own_algorithm(options.scheduler)
             built = self.build(self.recorded)
         self.clock = str(getattr(built, "time_attr", "step"))
-        self.caution = built.caution if isinstance(built, Comparing) else None
+        self.cautions = list(_cautions(built, options)) if isinstance(built, Comparing) else []
 
     def build(self, algorithm: Algorithm) -> Scheduler:
         """`algorithm` is `recorded`, or what `auto` meant when the sweep began."""
@@ -74,10 +75,25 @@ class SchedulerChoice:
         if name == "auto":
             is_grid = isinstance(options.search, Algorithm) and options.search.name == "grid"
             stops_early = options.max_steps and options.objectives and not is_grid
-            name = "asha" if stops_early else "fifo"
+            name = "asha" if stops_early and options.repeats == 1 else "fifo"
         self._arguments = _SCHEDULERS.convert(name, _with_durations_read(asked.arguments))
         built = _SCHEDULERS.load(name)(context=self._context, **self._arguments)
         return Algorithm(name, _SCHEDULERS.arguments_of(name, built), asked.name == "auto")
+
+
+def _cautions(scheduler: Comparing, options: Options) -> Iterator[str]:
+    if scheduler.caution:
+        yield scheduler.caution
+    if len(options.objectives) > 1 and not scheduler.weighs_all_objectives:
+        yield (
+            f"{scheduler.name} judges trials by {options.objectives[0].metric} alone, so it may "
+            "end some that belong on the Pareto front. asha weighs every objective."
+        )
+    if options.repeats > 1:
+        yield (
+            f"{scheduler.name} judges each run by itself, and a config with a run cut short ranks "
+            "behind those with all. Use fifo to compare every config by its full mean."
+        )
 
 
 def default_trials(options: Options, search: Algorithm, scheduler: Algorithm) -> int | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunery.analysis.lineage import schedule_of
-from tunery.analysis.ranking import best_of
+from tunery.analysis.ranking import best_of, front_of
 from tunery.api.trial import Source, Trial, snapshot
 from tunery.core.appearance import reason_of
 from tunery.model.configs import flatten, revive
@@ -46,11 +46,22 @@ class Sweep:
     def best(self) -> Trial | None:
         """The best completed trial, or else the best of those that went furthest.
 
-        Under `score="best"` every trial competes. None if no trial has a score.
+        Under `score="best"` every trial competes. None if no trial has a score. Under `repeats`
+        it is the best config's first full run, with that config's means as `score` and `scores`.
         """
         with self._source.reading() as ledger:
             best = best_of(ledger.trials, ledger.spec)
             return snapshot(best, ledger, self._source) if best else None
+
+    @property
+    def pareto(self) -> list[Trial]:
+        """The trials that no other beats on every objective, in order of the first objective.
+
+        They are chosen among the same trials as `best`, and under `repeats` in the same way.
+        """
+        with self._source.reading() as ledger:
+            front = front_of(ledger.trials, ledger.spec)
+            return [snapshot(trial, ledger, self._source) for trial in front]
 
     @property
     def reason(self) -> str | None:

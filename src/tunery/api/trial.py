@@ -49,6 +49,8 @@ class Trial:
     metrics: dict[str, Any]
     """The latest value of each."""
     score: float | None
+    scores: dict[str, float | None] = field(repr=False)
+    """By objective. The first is `score`."""
     step: int | float
     reason: str = field(repr=False)
     parent: int | None = field(repr=False)
@@ -101,6 +103,7 @@ def snapshot(state: TrialState, ledger: Ledger, source: Source) -> Trial:
         config=revive(state.config, source.objects),
         metrics=copied(state.metrics),
         score=state.score,
+        scores={o.metric: s for o, s in zip(ledger.spec.objectives, state.scores, strict=False)},
         step=state.step,
         reason=reason,
         parent=state.parent,

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import get_args
 
 from tunery.analysis.failures import causes
+from tunery.analysis.ranking import best_of
 from tunery.api.entry import absolute
 from tunery.api.recorded import Recorded
 from tunery.api.sweep import ROW_FIELDS, Sweep, as_row
 from tunery.api.trial import Trial, snapshot
 from tunery.cli.output import print_csv, print_json
 from tunery.core.appearance import counts_of
-from tunery.display.summary import summary
+from tunery.display.scores import metric_names, named_scores, runs_text
+from tunery.display.summary import front_lines, summary
 from tunery.display.text import (
     brief,
     clipped,
@@ -57,12 +59,14 @@ def status(arguments: Namespace) -> int:
             write(summary(ledger, source.folder, source.is_live, None), sys.stdout)
             return 0
         counts, best = counts_of(ledger, source.is_live), sweep.best
+        is_several = len(ledger.spec.objectives) > 1
         print_json(
             {
                 "live": source.is_live,
                 "reason": sweep.reason,
                 "counts": {name: counts[name] for name in get_args(Status)},
                 "best": best and _as_json(best),
+                **({"pareto": [trial.id for trial in sweep.pareto]} if is_several else {}),
                 "failures": [cause._asdict() for cause in causes(ledger.trials)],
             }
         )
@@ -75,16 +79,21 @@ def best(arguments: Namespace) -> int:
         raise SweepError(f"no trial has a score. See `tunery status {arguments.folder}`.")
     if arguments.json:
         print_json(_as_json(trial))
-    else:
-        write(_describe(trial, source), sys.stdout)
+        return 0
+    with source.reading() as ledger:
+        spec, judged, front = ledger.spec, best_of(ledger.trials, ledger.spec), front_lines(ledger)
+    lines = _describe(_trial(source, trial.id), source)
+    if judged and judged.pooled:
+        lines[:0] = [f"Best config: {named_scores(judged, spec)}, {runs_text(judged, spec)}", ""]
+    write([*lines, "", *front] if front else lines, sys.stdout)
     return 0
 
 
 def trials(arguments: Namespace) -> int:
     source = Recorded(absolute(arguments.folder))
-    found = Sweep(source).trials
+    found = Sweep(source).pareto if arguments.pareto else Sweep(source).trials
     with source.reading() as ledger:
-        paths, objective = list(ledger.paths), ledger.spec.objective
+        paths, metrics = list(ledger.paths), metric_names(ledger.spec)
     names = [".".join(path) for path in paths]
     if arguments.json or arguments.format == "json":
         print_json([_as_json(trial) for trial in found])
@@ -92,7 +101,7 @@ def trials(arguments: Namespace) -> int:
         columns = [*ROW_FIELDS, *(f"config.{name}" for name in names)]
         print_csv([as_row(trial, paths) for trial in found], columns)
     else:
-        head = ["trial", "status", "step", objective.metric if objective else "score", *names]
+        head = ["trial", "status", "step", *metrics, *names]
         rows = [[*map(printable, head), "reason"]]
         for trial in found:
             values = flatten(trial.config, paths)
@@ -101,7 +110,7 @@ def trials(arguments: Namespace) -> int:
                 str(trial.id),
                 trial.status,
                 format_number(trial.step),
-                score_text(trial.score),
+                *map(score_text, trial.scores.values() or [None]),
             ]
             rows.append([*facts, *cells, printable(trial.reason)])
         write(_fitted(table(rows)), sys.stdout)

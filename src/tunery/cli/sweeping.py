@@ -29,7 +29,7 @@ from tunery.model.configs import flatten
 from tunery.model.errors import FolderError, InputError
 from tunery.model.secrets import Redactor
 from tunery.model.seeds import derive_seed
-from tunery.model.spec import Spec, Target
+from tunery.model.spec import Spec, Target, aim_of
 from tunery.model.units import counted
 from tunery.model.values import Config, Json
 
@@ -139,7 +139,9 @@ def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path, is_seeded: 
     total = "trials until the timeout" if spec.timeout else "more trials than can be counted"
     if spec.expected is not None:
         total = counted(spec.expected, "trial")
-    aim = f" to {spec.objective}" if spec.objective else ""
+    if spec.repeats > 1:
+        total += f" ({spec.repeats} runs of each config)"
+    aim = f" to {aim_of(spec.objectives)}" if spec.objective else ""
     lines = [
         printable(f"{total.capitalize()}{aim}, in {short_path(folder)}"),
         f"Search: {spec.search}. Scheduler: {spec.scheduler}.",

@@ -72,7 +72,7 @@ def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
 
 def all_failed_at_first(ledger: Ledger) -> bool:
     """By id, not by time: quick failures say nothing of the trials that are still running."""
-    count = ledger.spec.abort_after
+    count = ledger.spec.abort_after * ledger.spec.repeats
     first = ledger.trials[:count]
     if not 0 < count <= len(first) or ledger.counts["completed"]:
         return False
@@ -89,7 +89,8 @@ def why_finished(ledger: Ledger, is_used_up: bool) -> str:
     if is_used_up and ledger.spec.constraints and ledger.spec.expected != count:
         return f"no more configs that meet the constraints were found, after {count}"
     if is_used_up:
-        return f"the space is used up after {counted(count, 'trial')}"
+        each = f", {ledger.spec.repeats} for each config" if ledger.spec.repeats > 1 else ""
+        return f"the space is used up after {counted(count, 'trial')}{each}"
     if count < (ledger.spec.trials or math.inf):
         return f"the scheduler asked for no more than {counted(count, 'trial')}"
     return f"the budget of {counted(count, 'trial')} is used"

@@ -48,7 +48,8 @@ class Engine:
         self.ledger = Ledger()
         self.now = 0.0
         self.scheduler = scheduler
-        self.proposer: Proposals = Proposer(searcher)
+        self._proposer = Proposer(searcher)
+        self.proposer: Proposals = self._proposer
         self._view = SweepView(self.ledger, self._has_room)
         self._retention = Retention(self.ledger)
         self._rules = rules
@@ -65,7 +66,7 @@ class Engine:
 
     def observe(self, fact: Fact) -> None:
         self.ledger.apply(fact)
-        self._rules.observe(fact)
+        self._rules.observe(fact, self.ledger)
         try:
             self.proposer.observe(fact)
         except Exception as error:
@@ -83,7 +84,7 @@ class Engine:
         lost: Container[str],
     ) -> None:
         """Takes over. `fits` is for today's space, and `lost` are checkpoints that have gone."""
-        self.now = self.ledger.time
+        self.now, self._proposer.fits = self.ledger.time, fits
         self._record(opened)
         self._rng.seed(derive_seed(opened.spec.seed, "scheduler", opened.epoch))
         for trial in self.ledger.trials:
@@ -177,7 +178,11 @@ class Engine:
     # Requests from the user
 
     def add_trial(self, config: Config) -> TrialState:
-        return self._create(Proposal(config, "added"), Create())
+        """With all of its `repeats`, since the budget doesn't hold an added trial back."""
+        first = self._create(Proposal(config, "added"), Create())
+        for _ in range(self.ledger.spec.repeats - 1):
+            self._create(Proposal(config, "repeat"), Create())
+        return first
 
     def stop_trial(self, stop: Stop, save: bool = False) -> None:
         if objection(stop, self.ledger, can_create=False):
@@ -309,7 +314,7 @@ class Engine:
         self._record(final_score(ended, trial, self.ledger.spec))
         self._review(trial)
         if trial.status == "failed" and all_failed_at_first(self.ledger):
-            first = counted(self.ledger.spec.abort_after, "trial")
+            first = counted(self.ledger.spec.abort_after * self.ledger.spec.repeats, "trial")
             self.wind_down(facts.Closed(f"the first {first} failed", "aborted"), grace=0)
 
     def _close(self) -> None:
@@ -318,14 +323,16 @@ class Engine:
             for trial in self.ledger.trials:
                 if trial.status == "paused" and not trial.released:
                     self._release(trial)
+                if trial.held and self.ledger.spec.repeats > 1:
+                    self._review(trial, is_last=True)
         self._record(self._closing or facts.Closed(reason, "finished"))
 
     def _release(self, trial: TrialState) -> None:
         self._record(facts.Released(trial.id))
         self._review(trial)
 
-    def _review(self, trial: TrialState) -> None:
-        for discarded in self._retention.review(trial, self.ledger.spec.keep):
+    def _review(self, trial: TrialState, is_last: bool = False) -> None:
+        for discarded in self._retention.review(trial, self.ledger.spec.keep, is_last):
             self._record(discarded)
 
     def _record(self, fact: Fact) -> None:

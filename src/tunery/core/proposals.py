@@ -1,12 +1,16 @@
 """Where the next config comes from: a repeat that is owed, then `initial`, then the searcher."""
 
-from collections.abc import Hashable
+import math
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from tunery.model.configs import config_key
-from tunery.model.facts import Created, Fact, Opened, Origin
+from tunery.model.facts import Created, Ended, Fact, Opened, Origin
 from tunery.model.interfaces import Searcher
+from tunery.model.spec import Objective
 from tunery.model.values import Config
 
 
@@ -27,32 +31,53 @@ class Proposals(Protocol):
     def propose(self) -> Proposal | Lack: ...
 
 
+@dataclass(slots=True)
+class _Tried:
+    config: Config
+    asked: int = 0
+    """How often it was chosen or added. Each time calls for `repeats` runs."""
+    runs: int = 0
+    losses: tuple[float, ...] = ()
+
+
 class Proposer:
     """It gives no config twice, except for `repeats`."""
 
     def __init__(self, searcher: Searcher) -> None:
+        self.fits: Callable[[Config], bool] = lambda _: True
+        """Whether a config is still in the space."""
         self._searcher = searcher
-        self._seen: set[Hashable] = set()
+        self._tried: dict[Hashable, _Tried] = {}
+        self._by_trial: dict[int, _Tried] = {}
         self._initial: list[Config] = []
         self._repeats = 1
-        self._owed: list[Config] = []
+        self._objective: Objective | None = None
+        self._owed: deque[_Tried] = deque()
 
     def observe(self, fact: Fact) -> None:
         match fact:
             case Opened():
                 self._initial = list(reversed(fact.spec.initial))
-                self._repeats = fact.spec.repeats
-            case Created(origin="repeat"):
-                self._owed.remove(fact.config)
+                self._repeats, self._objective = fact.spec.repeats, fact.spec.objective
+                # If `repeats` was raised, the budget may not reach all, so the best go first.
+                self._owed = deque(sorted(filter(self._is_owed, self._tried.values()), key=_merit))
             case Created():
-                self._seen.add(config_key(fact.config))
+                tried = self._tried.setdefault(config_key(fact.config), _Tried(fact.config))
+                self._by_trial[fact.trial] = tried
                 if fact.origin != "scheduler":
-                    self._owed += [fact.config] * (self._repeats - 1)
+                    tried.runs += 1
+                    tried.asked += fact.origin != "repeat"
+                if fact.origin != "repeat" and self._is_owed(tried):
+                    self._owed.append(tried)
+            case Ended(status="completed") if self._objective:
+                self._by_trial[fact.trial].losses += (self._objective.loss(fact.score),)
         self._searcher.observe(fact)
 
     def propose(self) -> Proposal | Lack:
-        if self._owed:
-            return Proposal(self._owed[0], "repeat")
+        while self._owed:
+            if self._is_owed(first := self._owed[0]) and self.fits(first.config):
+                return Proposal(first.config, "repeat")
+            self._owed.popleft()
         while self._initial:
             if self._is_new(config := self._initial.pop()):
                 return Proposal(config, "initial")
@@ -60,5 +85,12 @@ class Proposer:
             return Proposal(suggestion.config, "search", suggestion.position)
         return Lack.USED_UP
 
+    def _is_owed(self, tried: _Tried) -> bool:
+        return tried.runs < tried.asked * self._repeats
+
     def _is_new(self, config: Config) -> bool:
-        return config_key(config) not in self._seen
+        return config_key(config) not in self._tried
+
+
+def _merit(tried: _Tried) -> float:
+    return sum(tried.losses) / len(tried.losses) if tried.losses else math.inf

@@ -1,36 +1,38 @@
 """The `stop` option: ending a trial, or the whole sweep, under any scheduler."""
 
-import math
-
+from tunery.core.ledger import Ledger
 from tunery.model import facts
 from tunery.model.configs import copied
 from tunery.model.decisions import Stop
 from tunery.model.interfaces import StopFunction
 from tunery.model.spec import Objective, Spec, Stopping
+from tunery.model.standings import have_all_run, is_proven, losses, pool
 from tunery.model.trials import ENDED, TrialState, as_score
 from tunery.model.units import counted, format_number
 from tunery.model.values import Step
+from tunery.numerics.front import Front
 
 
 class StopRules:
     def __init__(self, spec: Spec, function: StopFunction | None) -> None:
         self._rules = rules = spec.stop
+        self._spec = spec
         self._function = function
         self._objective = spec.objective or Objective("", "minimize")
-        # The mean of some folds says nothing yet.
-        self._trusts_partial_scores = spec.score != "mean"
+        # The mean of some folds says nothing yet, and nor does one of a config's runs.
+        self._trusts_partial_scores = spec.score != "mean" and spec.repeats == 1
         self._is_idle = rules == Stopping()
         self.watches_reports = bool(function or rules.trial_plateau or rules.target is not None)
 
         self._peaks: dict[int, tuple[float, Step]] = {}
         """Each trial's least loss, and the step that gave it."""
-        self._least_loss = math.inf
+        self._front = Front()
         self._counted: set[int] = set()
         self._since_gain = 0
         self._has_completed = False
-        self._winner: facts.Ended | None = None
+        self._winner: TrialState | None = None
 
-    def observe(self, fact: facts.Fact) -> None:
+    def observe(self, fact: facts.Fact, ledger: Ledger) -> None:
         if self._is_idle:
             return
         if isinstance(fact, facts.Reported) and self._objective.metric in fact.metrics:
@@ -39,23 +41,28 @@ class StopRules:
                 self._peaks[fact.trial] = loss, fact.step
         elif isinstance(fact, facts.Reopened):
             self._peaks.pop(fact.trial, None)
-        elif isinstance(fact, facts.Released):
-            self._count(fact.trial, math.inf)  # It may never get an ending.
-        elif isinstance(fact, facts.Ended) and fact.status in ENDED:
-            score = None if fact.status == "failed" else fact.score
-            self._count(fact.trial, self._objective.loss(score))
-            if fact.status == "completed":
-                self._has_completed = True
-                if self._meets_target(score):
-                    self._winner = self._winner or fact
+        elif isinstance(fact, facts.Released) or (
+            isinstance(fact, facts.Ended) and fact.status in ENDED
+        ):
+            # A released trial may never get an ending.
+            runs = ledger.runs_of(ledger.trial(fact.trial))
+            if have_all_run(runs, self._spec):
+                self._count(runs[0].id, pool(runs, self._spec))
 
-    def _count(self, trial: int, loss: float) -> None:
-        if loss < self._least_loss:
-            self._least_loss, self._since_gain = loss, 0
-        elif trial not in self._counted and self._has_completed:
+    def _count(self, first_run: int, judged: TrialState) -> None:
+        spec = self._spec
+        is_sound = judged.status in ("completed", "stopped") and None not in judged.scores
+        is_whole = spec.repeats == 1 or is_proven(judged, spec)
+        if is_sound and is_whole and self._front.add(losses(judged, spec)):
+            self._since_gain = 0
+        elif first_run not in self._counted and self._has_completed:
             # Until a trial has been trained in full, there is no level to call a plateau.
             self._since_gain += 1
-        self._counted.add(trial)
+        self._counted.add(first_run)
+        if judged.status == "completed" and is_whole:
+            self._has_completed = True
+            if self._meets_target(judged.score):
+                self._winner = self._winner or judged
 
     def for_trial(self, trial: TrialState) -> Stop | None:
         """After a report of the objective."""
@@ -72,10 +79,13 @@ class StopRules:
 
     def for_sweep(self) -> str | None:
         """Why the sweep should end now, if it should."""
-        if self._winner:
-            return f"trial {self._winner.trial} met the target of {self._rules.target:g}"
+        if winner := self._winner:
+            whose = "the mean of the config of " if winner.pooled else ""
+            return f"{whose}trial {winner.id} met the target of {self._rules.target:g}"
         if (patience := self._rules.plateau) and self._since_gain >= patience:
-            return f"{self._objective.metric} has not improved in {counted(patience, 'trial')}"
+            what = "the Pareto front" if len(self._spec.objectives) > 1 else self._objective.metric
+            unit = "config" if self._spec.repeats > 1 else "trial"
+            return f"{what} has not improved in {counted(patience, unit)}"
         return None
 
     def _meets_target(self, score: float | None) -> bool:

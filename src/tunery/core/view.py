@@ -65,7 +65,11 @@ def objection(decision: Decision, ledger: Ledger, can_create: bool) -> str | Non
 
 
 def _has_budget(ledger: Ledger) -> bool:
-    return len(ledger.trials) - ledger.children < (ledger.spec.trials or math.inf)
+    count = len(ledger.trials) - ledger.children
+    # Added trials must not use up the runs that another config is still owed.
+    return count < (ledger.spec.trials or math.inf) or bool(
+        ledger.added and count % ledger.spec.repeats
+    )
 
 
 def _suits(decision: Run | Suspend | Stop | Release, trial: TrialState, ledger: Ledger) -> bool:

@@ -9,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tunery.analysis.failures import cause_of
-from tunery.display.text import brief, printable, score_text, table
+from tunery.display.scores import metric_names
+from tunery.display.text import brief, printable, table
 from tunery.display.tracker import Frame, Row
 from tunery.model.units import format_duration, format_number
 
@@ -69,11 +70,12 @@ class LiveTable:
         rows += recent[: room - len(frame.active[:room])]
 
         names = [".".join(path) for path in frame.spec.paths]
-        metric = frame.spec.objective.metric if frame.spec.objective else "score"
-        head = ["", "trial", "status", "step", printable(metric), "time", *map(printable, names)]
+        metrics = metric_names(frame.spec)
+        head = ["", "trial", "status", "step", *metrics, "time", *map(printable, names)]
         cells = [_cells(row, frame, names, row is frame.best) for row in rows]
         # The first row only keeps the columns from jumping as values come and go.
-        widths = ["best", "", "completed", "", " " * 8, " " * 6, *(" " * 9 for _ in names)]
+        scores = [" " * (8 if frame.spec.repeats == 1 else 20)] * len(metrics)
+        widths = ["best", "", "completed", "", *scores, " " * 6, *(" " * 9 for _ in names)]
         _, heading, *lines = table([widths, head, *cells])
         texts = [_line(heading, "bold")]
         for row, line in zip(rows, lines, strict=True):
@@ -105,7 +107,7 @@ def _cells(row: Row, frame: Frame, names: list[str], is_best: bool) -> list[str]
         str(row.id),
         row.status,
         f"{format_number(row.step):>{len(of) - 1 if of else 1}}{of}",
-        score_text(row.score),
+        *row.scores,
         format_duration(round(row.seconds, 1)),
         *(brief(row.values[name], 20) if name in row.values else "" for name in names),
     ]

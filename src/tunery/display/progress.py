@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from tunery.core.ledger import Ledger
-from tunery.display.text import pairs, printable, score_text, write
+from tunery.display.scores import metric_names
+from tunery.display.text import pairs, printable, write
 from tunery.display.tracker import Frame, Row, Tracker
 from tunery.model.units import format_number
 
@@ -91,11 +92,13 @@ class _Lines:
 
 
 def _ending(row: Row, frame: Frame) -> str:
-    objective = frame.spec.objective
-    if row.status == "completed" and objective and row.score is not None:
-        outcome = f"{printable(objective.metric)} {score_text(row.score)}"
+    if row.status == "completed" and row.score is not None:
+        outcome = row.result
         outcome += f" at step {format_number(row.step)}" if row.step != 1 else ""
     else:
         outcome = row.reason
-    best = ", the best so far" if row.is_best and row.status == "completed" else ""
+    outcome += f"; {row.mean}" if row.mean else ""
+    first, *others = metric_names(frame.spec)
+    best = f", the best {first} so far" if others else ", the best so far"
+    best = best if row.is_best and row.status == "completed" else ""
     return f"trial {row.id} {row.status}: {outcome}{best} [{pairs(row.values)}]"

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from tunery.analysis.failures import causes
 from tunery.analysis.lineage import schedule_of
-from tunery.analysis.ranking import best_of, promising_rival
+from tunery.analysis.ranking import best_of, front_of, promising_rival, spread_over
 from tunery.core.appearance import counts_of, has_ended, reason_of
 from tunery.core.ledger import Ledger
-from tunery.display.text import exact, printable, score_text, short_path, table, tally
+from tunery.display.scores import metric_names, named_scores, runs_text, score_cells
+from tunery.display.text import brief, exact, printable, score_text, short_path, table, tally
 from tunery.model.configs import flatten
 from tunery.model.trials import TrialState
 from tunery.model.units import counted, format_duration, format_number
@@ -18,6 +19,7 @@ from tunery.model.units import counted, format_duration, format_number
 _MOST_CAUSES = 5
 _MOST_IDS = 5
 _MOST_RUNNING = 20
+_MOST_OF_FRONT = 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ def summary(ledger: Ledger, folder: Path, is_live: bool, advice: Advice | None) 
         _overview(ledger, is_live),
         _running(ledger) if is_live else [],
         _best(best, ledger) if best else [],
+        front_lines(ledger),
         _failures(ledger),
         _next_steps(ledger, shlex.quote(short_path(folder)), best, advice),
     )
@@ -81,7 +84,7 @@ def _savings(ledger: Ledger) -> list[str]:
 
 def _running(ledger: Ledger) -> list[str]:
     rows = [
-        [f"trial {trial.id}", f"step {format_number(trial.step)}", score_text(trial.score)]
+        [f"trial {trial.id}", f"step {format_number(trial.step)}", *score_cells(trial)]
         for trial in list(ledger.running.values())[:_MOST_RUNNING]
     ]
     waiting = [trial for trial in ledger.queued.values() if trial.reason][:_MOST_RUNNING]
@@ -90,11 +93,12 @@ def _running(ledger: Ledger) -> list[str]:
 
 
 def _best(best: TrialState, ledger: Ledger) -> list[str]:
-    assert ledger.spec.objective is not None
-    metric = printable(ledger.spec.objective.metric)
+    spec = ledger.spec
+    by = f" {metric_names(spec)[0]}" if best.others else ""
+    runs = f", {runs_text(best, spec)}" if best.pooled else ""
     at = f" after {counted(best.step, 'step')}" if best.step != 1 else ""
     values = flatten(best.config, ledger.paths)
-    lines = [f"Best: trial {best.id}, {metric} {score_text(best.score)}{at}"]
+    lines = [f"Best{by}: trial {best.id}, {named_scores(best, spec)}{at}{runs}"]
     lines += table([[printable(name), exact(value)] for name, value in values.items()], "  ")
     if best.parent:
         schedule = schedule_of(best, ledger.trials)
@@ -106,6 +110,25 @@ def _best(best: TrialState, ledger: Ledger) -> list[str]:
             f"at step {format_number(rival.step)}."
         )
     return lines
+
+
+def front_lines(ledger: Ledger) -> list[str]:
+    """The Pareto front as a table, where there are several objectives."""
+    spec = ledger.spec
+    if len(spec.objectives) < 2 or not (front := front_of(ledger.trials, spec)):
+        return []
+    shown, names = spread_over(front, _MOST_OF_FRONT), [".".join(path) for path in ledger.paths]
+    has_runs = spec.repeats > 1
+    rows = [["trial", *metric_names(spec), *["runs"] * has_runs, *map(printable, names)]]
+    for trial in shown:
+        values = flatten(trial.config, ledger.paths)
+        cells = [brief(values[name], 20) if name in values else "" for name in names]
+        rows.append(
+            [str(trial.id), *score_cells(trial), *[str(len(trial.pooled))] * has_runs, *cells]
+        )
+    size = counted(len(front), "config" if has_runs else "trial")
+    part = f", of which {len(shown)} from end to end" if len(shown) < len(front) else ""
+    return [f"Pareto front ({size}{part}):", *table(rows, "  ")]
 
 
 def _failures(ledger: Ledger) -> list[str]:
@@ -141,5 +164,7 @@ def _next_steps(
         steps.append(["See a failure", f"tunery show {folder} {failed.id}"])
     if best:
         steps.append(["See the best trial", f"tunery show {folder} {best.id}"])
+    if best and best.others:
+        steps.append(["List the front", f"tunery trials {folder} --pareto"])
     steps.append(["List all trials", f"tunery trials {folder}"])
     return table([[f"{label}:", printable(command)] for label, command in steps])

@@ -1,15 +1,17 @@
 """Follows a running sweep for a display. Each look costs only as much as what is new."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from tunery.analysis.ranking import best_of
 from tunery.core.ledger import Ledger
+from tunery.display.scores import named_scores, runs_text, score_cells
 from tunery.display.text import printable, short_path, tally
 from tunery.model.configs import flatten
-from tunery.model.spec import Spec
+from tunery.model.spec import Spec, aim_of
+from tunery.model.standings import pool, standing
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_duration
 from tunery.model.values import Json, Step
@@ -24,10 +26,16 @@ class Row:
     status: str
     step: Step
     score: float | None
+    scores: list[str]
+    """One for each objective."""
+    result: str
+    """The scores with their names."""
     seconds: float
     reason: str
     values: dict[str, Json]
     is_best: bool = False
+    mean: str = ""
+    """What its config's runs come to, if that has made it the best."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +77,13 @@ class Tracker:
         self._seen = len(ledger.endings)
         ended = []
         for index, trial in enumerate(new):
-            if trial.status != "failed":
-                self._best = best_of(filter(None, (self._best, trial)), spec)
-            if self._best is trial or index >= len(new) - _MOST_RECENT:
-                ended.append(_row(trial, ledger, now, is_best=self._best is trial))
+            is_best = trial.status != "failed" and self._takes_lead(trial, ledger)
+            if is_best or index >= len(new) - _MOST_RECENT:
+                row = _row(trial, ledger, now, is_best)
+                if is_best and self._best and self._best.pooled:
+                    mean = f"{runs_text(self._best, spec)} is {named_scores(self._best, spec)}"
+                    row = replace(row, mean=mean)
+                ended.append(row)
 
         done, total, share = _progress(ledger, self._share())
         elapsed = now - ledger.opened_at
@@ -81,7 +92,10 @@ class Tracker:
             *islice(ledger.running.values(), _MOST_ACTIVE),
             *islice(ledger.queued.values(), 1),
         )
-        best = best_of(filter(None, (self._best, *active)), spec)
+        # One run that is under way says too little of its config.
+        best = (
+            self._best if spec.repeats > 1 else best_of(filter(None, (self._best, *active)), spec)
+        )
         return Frame(
             spec=spec,
             title=self._title,
@@ -97,6 +111,21 @@ class Tracker:
             remarks=[printable(line) for line in self._remarks()],
         )
 
+    def _takes_lead(self, trial: TrialState, ledger: Ledger) -> bool:
+        spec, runs = ledger.spec, ledger.runs_of(trial)
+        judged = pool([run for run in runs if run.status in ENDED] or runs, spec)
+        if self._best and len(runs) > spec.repeats and any(self._best.id == run.id for run in runs):
+            # A run beyond `repeats` can make the best config's mean worse.
+            self._best = best_of((each for each in ledger.trials if each.status in ENDED), spec)
+        elif judged.score is not None and (
+            self._best is None or standing(judged, spec) <= standing(self._best, spec)
+        ):
+            self._best = judged
+            # Several of a config's runs may end between two frames, and one line will do.
+            is_whole = len(judged.pooled) >= spec.repeats and trial is judged.pooled[-1]
+            return spec.repeats == 1 or is_whole
+        return False
+
     def _timing(self, spec: Spec, elapsed: float, share: float | None) -> str:
         estimates = [max(0.0, spec.timeout - elapsed)] if spec.timeout else []
         if share is not None:
@@ -109,7 +138,7 @@ class Tracker:
 
     def _describe(self, ledger: Ledger) -> str:
         spec = ledger.spec
-        aim = f" to {spec.objective}" if spec.objective else ""
+        aim = f" to {aim_of(spec.objectives)}" if spec.objective else ""
         verb = f"Resuming after {counted(self._seen, 'trial')}: tuning" if self._seen else "Tuning"
         return printable(
             f"{verb} {spec.target.name}{aim} with {spec.search.name} and {spec.scheduler.name}, "
@@ -132,5 +161,6 @@ def _progress(ledger: Ledger, share: float | None) -> tuple[int, int | None, flo
 
 def _row(trial: TrialState, ledger: Ledger, now: float, is_best: bool = False) -> Row:
     values, seconds = flatten(trial.config, ledger.paths), trial.seconds_at(now)
+    scores = (trial.score, score_cells(trial), named_scores(trial, ledger.spec))
     reason = printable(trial.reason)
-    return Row(trial.id, trial.status, trial.step, trial.score, seconds, reason, values, is_best)
+    return Row(trial.id, trial.status, trial.step, *scores, seconds, reason, values, is_best)

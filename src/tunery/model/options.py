@@ -15,6 +15,10 @@ from tunery.model.units import parse_duration, parse_size
 Parse = Callable[[Any], Any]
 
 _LARGEST = 2**63 - 1
+_GOALS: dict[str, Literal["minimize", "maximize"]] = {
+    "minimize": "minimize",
+    "maximize": "maximize",
+}
 
 
 def _whole(least: int) -> Parse:
@@ -56,12 +60,11 @@ def _metrics(value: object) -> tuple[str, ...]:
 
 def _objectives(values: Mapping[str, Any]) -> tuple[Objective, ...]:
     found: dict[str, Objective] = {}
-    for goal, metrics in values.items():
-        if goal == "minimize" or goal == "maximize":
-            for metric in metrics:
-                if metric in found:
-                    raise InputError(f"{metric!r} is an objective twice. Name it once.", (goal,))
-                found[metric] = Objective(metric, goal)
+    for goal in (_GOALS[name] for name in values if name in _GOALS):
+        for metric in values[goal]:
+            if metric in found:
+                raise InputError(f"{metric!r} is an objective twice. Name it once.", (goal,))
+            found[metric] = Objective(metric, goal)
     return tuple(found.values())
 
 

@@ -132,12 +132,3 @@ class TrialState:
 
     def seconds_at(self, now: float) -> float:
         return self.seconds + (now - self.launched_at if self.status == "running" else 0.0)
-
-
-def standing(trial: TrialState, objective: Objective | None, mode: ScoreMode) -> tuple[float, ...]:
-    """Orders trials, best first. Getting further counts before a score, which may be luck."""
-    loss = objective.loss(trial.score) if objective else 0.0
-    is_out = trial.status == "failed" or loss == math.inf
-    if mode == "best" or trial.status == "completed":
-        return is_out, -math.inf, loss, trial.id
-    return is_out, -trial.step, loss, trial.id

@@ -1,7 +1,10 @@
 """Ordering rows of losses, one column for each objective, where lower is better in each.
 
-The work grows with the square of the rows, so callers keep to a few hundred.
+The work grows with the square of the rows, so callers keep to a few hundred. Only
+`first_front` takes more.
 """
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,9 +29,24 @@ def fronts(losses: Array) -> Indices:
     return numbers
 
 
-def pareto_order(losses: Array) -> Indices:
+def first_front(rows: Sequence[Sequence[float]]) -> Iterator[int]:
+    """Of distinct rows. The work grows with their number times that of the front."""
+    losses = np.array(rows, dtype=float)
+    # In this order none dominates an earlier one, and the first ones dominate the most.
+    ranks = sum(np.unique(column, return_inverse=True)[1] for column in losses.T)
+    left = np.argsort(ranks, kind="stable")
+    columns = np.ascontiguousarray(losses[left].T)
+    while len(left):
+        yield int(left[0])
+        is_free = (columns[:, 1:] < columns[:, :1]).any(axis=0)
+        left, columns = left[1:], columns[:, 1:]
+        if not is_free.all():
+            left, columns = left[is_free], columns.compress(is_free, axis=1)
+
+
+def pareto_order(losses: Array, numbers: Indices | None = None) -> Indices:
     """The rows best first: by front, and within one the ends and the loneliest first (NSGA-II)."""
-    numbers = fronts(losses)
+    numbers = fronts(losses) if numbers is None else numbers
     room = np.zeros(len(losses))
     for column in losses.T:
         # Gaps are measured in ranks, which neither units nor a diverged run can distort.

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Annotated
@@ -9,26 +10,37 @@ from typing import Annotated
 from msgspec import Meta
 
 from tunery.model import facts
-from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend
+from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
 from tunery.model.interfaces import View
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
 from tunery.model.values import Step
 from tunery.schedulers.base import Halving, Positive
+from tunery.schedulers.contest import Contest
 from tunery.schedulers.ranks import Ranking
 
 _MOST_RUNGS = 200
 # A paused trial keeps its checkpoint until it is this much further down than promotion reaches.
 _MARGIN = 1.5
+_UNKNOWN_AT_RUNG = (
+    "so early stopping can't weigh it there. If it can be known by then, give it with"
+)
 
 
 @dataclass
 class _Rung:
     position: Step
+    contest: Contest | None
+    """With several objectives, it gives the losses that the rankings hold."""
     arrivals: Ranking = field(default_factory=Ranking)
     paused: Ranking = field(default_factory=Ranking)
     held: Ranking = field(default_factory=Ranking)
     """The paused trials that have not been released."""
+
+    def rescore(self, trial: int, loss: float) -> None:
+        for ranking in (self.arrivals, self.paused, self.held):
+            if trial in ranking:
+                ranking.add(trial, loss)
 
 
 @dataclass(kw_only=True)
@@ -36,9 +48,11 @@ class Asha(Halving):
     """At each rung, a trial goes on if it is in the best 1/`reduction_factor` so far.
 
     The others are stopped or, with `promote`, paused in case worse ones come after them.
+    With several objectives, the best are those on the first Pareto fronts.
     """
 
     name = "asha"
+    weighs_all_objectives = True
 
     grace_period: Positive = 1
     reduction_factor: Annotated[int, Meta(ge=2)] | Annotated[float, Meta(ge=1.1, le=1e6)] = 3
@@ -51,7 +65,7 @@ class Asha(Halving):
         positions = rungs(self.grace_period, self.reduction_factor, self.max_t)
         # Each bracket begins one rung later than the one before.
         count = min(self.brackets, len(positions) + 1)
-        self._ladders = [[_Rung(each) for each in positions[first:]] for first in range(count)]
+        self._ladders = [list(map(self._new_rung, positions[first:])) for first in range(count)]
         every_rung = (rung for ladder in self._ladders for rung in ladder)
         self._from_the_top = sorted(every_rung, key=lambda rung: -rung.position)
         self._bracket_of: dict[int, int] = {}
@@ -59,13 +73,19 @@ class Asha(Halving):
         self._cut_off = math.inf
         """For the latest arrival, from those before it."""
         self._has_completed = False
+        self._may_warn = bool(self.context.others)
+
+    def _new_rung(self, position: Step) -> _Rung:
+        others = self.context.others
+        return _Rung(position, Contest((self._objective, *others)) if others else None)
 
     def observe(self, fact: facts.Fact) -> None:
         match fact:
             case facts.Reached(trial) if rung := self._rung_at(trial, fact.position):
                 self._rung_of[trial] = rung
+                loss = self._place(rung, fact) if rung.contest else self._objective.loss(fact.score)
                 self._cut_off = rung.arrivals.quantile(1 / self.reduction_factor)
-                rung.arrivals.add(trial, self._objective.loss(fact.score))
+                rung.arrivals.add(trial, loss)
             case facts.Granted(trial):
                 self._set_paused(trial, False)
                 if fact.memo is not None:
@@ -79,10 +99,23 @@ class Asha(Halving):
                 self._rung_of.pop(trial, None)
                 for passed in self._ladder_of(trial):
                     passed.arrivals.discard(trial)
+                    if passed.contest:
+                        passed.contest.leave(trial)
+            case facts.Warned(text) if _UNKNOWN_AT_RUNG in text:
+                self._may_warn = False
+
+    def _place(self, rung: _Rung, arrival: facts.Reached) -> float:
+        assert rung.contest is not None
+        losses = rung.contest.enter(arrival.trial, (arrival.score, *arrival.others))
+        for trial, loss in losses.items():
+            rung.rescore(trial, loss)
+        return losses[arrival.trial]
 
     def decide(self, view: View, rng: Random) -> Decision | None:
         if trial := view.waiting:
-            return self._complete_at_end(trial) or self._judge(trial)
+            return (
+                self._complete_at_end(trial) or self._warn_of_unknown(trial) or self._judge(trial)
+            )
         if self.promote and (hopeless := self._hopeless()):
             return Release(hopeless)
         if not view.has_room:
@@ -99,12 +132,19 @@ class Asha(Halving):
             return next(map(self._go_on, best), None)
         return None
 
+    def _warn_of_unknown(self, trial: TrialState) -> Warn | None:
+        for objective in self.context.others if self._may_warn else ():
+            if objective.metric not in trial.metrics:
+                unknown = f"{objective.metric} is not known at {self._at(trial.position)}"
+                return Warn(f"{unknown}, {_UNKNOWN_AT_RUNG} {self._objective.metric} or before.")
+        return None
+
     def _judge(self, trial: TrialState) -> Decision:
         if trial.score is None:
             return Stop(trial.id, self._result(trial))
         rung, share = self._rung_of[trial.id], _share_name(self.reduction_factor)
         if not (self.promote and trial.resumable):
-            if self._objective.loss(trial.score) <= self._cut_off:
+            if rung.arrivals.loss(trial.id) <= self._cut_off:
                 return self._go_on(trial.id)
             return Stop(trial.id, self._outside(trial, share, self._cut_off))
         if (places := self._places(rung)) > rung.arrivals.rank(trial.id):
@@ -115,8 +155,19 @@ class Asha(Halving):
         return Suspend(trial.id, self._outside(trial, share, cut_off))
 
     def _outside(self, trial: TrialState, share: str, cut_off: float) -> str:
+        if contest := self._rung_of[trial.id].contest:
+            own = f"{self._named(trial.scores)} at {self._at(trial.position)}"
+            if beater := contest.beater_of(trial.id):
+                cause = f"trial {beater[0]} beat it with {self._named(beater[1])}"
+            else:
+                cause = "it was on the Pareto front, but where that is crowded"
+            return f"{own} was outside the best {share}: {cause}"
         cut_off_score = format_number(self._objective.score(cut_off))
         return f"{self._result(trial)} was outside the best {share} (cut-off {cut_off_score})"
+
+    def _named(self, scores: Sequence[float | None]) -> str:
+        pairs = zip((self._objective, *self.context.others), scores, strict=True)
+        return ", ".join(f"{o.metric} {format_number(s)}" for o, s in pairs if s is not None)
 
     def _begin(self, trial: int, rng: Random) -> Run:
         if trial in self._bracket_of or len(self._ladders) == 1:
@@ -132,7 +183,10 @@ class Asha(Halving):
         return Run(trial, next(above, self._end))
 
     def _places(self, rung: _Rung) -> int:
-        return math.floor(len(rung.arrivals) / self.reduction_factor)
+        places = math.floor(len(rung.arrivals) / self.reduction_factor)
+        if places and rung.contest:
+            return max(places, rung.arrivals.count_below(math.ulp(0)))  # All of the leaders.
+        return places
 
     def _promotable(self) -> int | None:
         for rung in self._from_the_top:

@@ -24,6 +24,8 @@ class Context(NamedTuple):
     space: Space
     objective: Objective | None
     max_steps: int | None
+    others: tuple[Objective, ...] = ()
+    """The objectives after the first."""
 
 
 @dataclass(kw_only=True)
@@ -31,6 +33,7 @@ class Comparing:
     """A scheduler that compares trials by the objective, at points on a clock."""
 
     name: ClassVar[str]
+    weighs_all_objectives: ClassVar[bool] = False
 
     context: Context = field(repr=False)
     time_attr: Annotated[str, Meta(min_length=1)] = "step"

@@ -2,11 +2,13 @@
 
 import math
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tunery.analysis.history import history_of
+from tunery.analysis.ranking import best_of, front_of
+from tunery.api.scheduler_choice import POPULATIONS
 from tunery.core.appearance import status_of
 from tunery.core.engine import Engine
 from tunery.core.ledger import Ledger
@@ -28,9 +30,10 @@ def check_scheduler(
 ) -> None:
     """Runs a simulated sweep for each seed, and raises `AssertionError` at the first fault.
 
-    The sweeps vary in trials, workers, resources and steps. Their trials fail, end early and report
-    NaN, and their workers and controllers are killed. Each must end, keep within its budget and
-    resources, lose no checkpoint in use, and be rebuilt exactly from its record.
+    The sweeps vary in trials, workers, resources, steps, objectives and repeats. Their trials fail,
+    end early and report NaN, and their workers and controllers are killed. Each must end, keep
+    within its budget and resources, lose no checkpoint in use, and be rebuilt exactly from its
+    record.
 
     Args:
         scheduler: Any value of the `scheduler` option. The space has a float `x` and an int `size`.
@@ -48,7 +51,7 @@ def check_scheduler(
 def random_world(scheduler: object, seed: int, needs_checkpoints: bool) -> World:
     rng = random.Random(seed)
     max_steps = rng.choice([1, 2, 5, 9, 10, 27])
-    options = {
+    options: dict[str, Any] = {
         rng.choice(["minimize", "maximize"]): "loss",
         "score": rng.choice(["last", "last", "best", "mean"]),
         "max_steps": max_steps,
@@ -66,7 +69,17 @@ def random_world(scheduler: object, seed: int, needs_checkpoints: bool) -> World
     crash, kill, echo = (rng.choice([0, chance]) for chance in (0.02, 0.02, 0.3))
     checkpoints = rng.random() < 0.8 or needs_checkpoints
     faults = Faults(crash=crash, kill=kill, echo=echo)
+    if rng.random() < 0.3:
+        options |= {"maximize": [*["loss"] * ("maximize" in options), "speed"]}
+    # Populations, which are the schedulers that need checkpoints, refuse `repeats`.
+    if rng.random() < 0.25 and not needs_checkpoints and _name_of(scheduler) not in POPULATIONS:
+        repeats = rng.choice([2, 3])
+        options |= {"repeats": repeats, "trials": max(repeats, options["trials"])}
     return World(_random_curve(rng, max_steps), SPACE, options, faults, checkpoints)
+
+
+def _name_of(scheduler: object) -> str:
+    return str(scheduler.get("name") if isinstance(scheduler, Mapping) else scheduler).lower()
 
 
 def _random_curve(rng: random.Random, max_steps: int) -> Curve:
@@ -77,6 +90,7 @@ def _random_curve(rng: random.Random, max_steps: int) -> Curve:
         own = random.Random(config["x"])
         fate = own.choice(["nan", "raise", "short"]) if own.random() < trouble else None
         turn = own.randint(1, max_steps)
+        speed_from = turn if config["size"] == 1 else 1
         for step in range(1, max_steps + 1):
             if step >= turn and fate == "raise":
                 raise MemoryError
@@ -86,6 +100,10 @@ def _random_curve(rng: random.Random, max_steps: int) -> Curve:
             metrics = {"samples": 10.0 * step}
             if step % every == 0 or step in (1, max_steps):
                 metrics["loss"] = math.nan if step >= turn and fate == "nan" else loss
+            if step >= speed_from:
+                metrics["speed"] = (
+                    math.nan if config["x"] < trouble / 4 else config["x"] / config["size"]
+                )
             yield own.choice([0, 0.5, 1, 7]), metrics
 
     return curve
@@ -112,6 +130,11 @@ def _check_trials(ledger: Ledger, reports: Callable[[int], list[facts.Reported]]
     assert ledger.children <= 20 * len(originals) * (spec.max_steps or 1), "exploits run away"
     searched = [config_key(trial.config) for trial in originals if trial.origin == "search"]
     assert len(set(searched)) == len(searched), "a config ran twice"
+    runs = Counter(config_key(trial.config) for trial in originals if trial.origin != "scheduler")
+    assert max(runs.values(), default=0) <= spec.repeats or ledger.children, "too many repeats"
+    best = best_of(ledger.trials, spec)
+    if best and None not in best.others:
+        assert front_of(ledger.trials, spec)[0].id == best.id, "the best is not on the front"
     for trial in ledger.trials:
         assert status_of(trial, ledger, is_live=False)[0] in ENDED
         assert trial.status != "pending", f"trial {trial.id} was made, and never run"

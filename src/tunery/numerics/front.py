@@ -1,0 +1,64 @@
+"""The Pareto front of many points, lower being better in each place. Up to three need no numpy."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+
+Point = tuple[float, ...]
+
+
+class Front:
+    """The points added so far that no other dominates."""
+
+    def __init__(self) -> None:
+        # In order. With two places the second then falls, so one neighbour settles each question.
+        self._points: list[Point] = []
+
+    def add(self, point: Point) -> bool:
+        """Whether it is a gain: no earlier point was as good in every place."""
+        points = self._points
+        if self._cover(point) is not None:
+            return False
+        start = end = bisect_left(points, point)
+        if len(point) > 2:
+            points[start:] = [point, *(p for p in points[start:] if not is_no_worse(point, p))]
+        else:
+            while end < len(points) and point[-1] <= points[end][-1]:
+                end += 1
+            points[start:end] = [point]
+        return True
+
+    def dominates(self, point: Point) -> bool:
+        return self._cover(point) not in (None, point)
+
+    def _cover(self, point: Point) -> Point | None:
+        end = bisect_right(self._points, point)
+        before = self._points[max(0, end - 1) if len(point) <= 2 else 0 : end]
+        return next((other for other in before if is_no_worse(other, point)), None)
+
+
+def is_no_worse(point: Point, other: Point) -> bool:
+    return all(mine <= theirs for mine, theirs in zip(point, other, strict=True))
+
+
+def non_dominated(points: Sequence[Point]) -> set[Point]:
+    ordered = sorted(set(points))
+    if ordered and len(ordered[0]) > 3:
+        from tunery.numerics.pareto import first_front
+
+        return {ordered[index] for index in first_front(ordered)}
+    # Only an earlier point can dominate, and its first place is sure to be no worse.
+    rest = Front()
+    return {point for point in ordered if rest.add(point[1:] or (0.0,))}
+
+
+def room_around(points: Sequence[Point]) -> list[float]:
+    """How far each point of a front is from its neighbours. The ends have infinite room."""
+    room = [0.0] * len(points)
+    for values in zip(*points, strict=True):
+        order = sorted(range(len(values)), key=values.__getitem__)
+        if span := values[order[-1]] - values[order[0]]:
+            room[order[0]] = room[order[-1]] = math.inf
+            for before, index, after in zip(order, order[1:], order[2:], strict=False):
+                room[index] += (values[after] - values[before]) / span
+    return room
