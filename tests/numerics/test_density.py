@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tunery.numerics.density import Density, impute
+from tunery.numerics.density import Density, Parzen, impute
 
 
 @pytest.fixture
@@ -51,3 +51,21 @@ def test_gaps_are_filled_from_their_column_or_else_uniformly(rng):
     assert 0 <= number.min() < 0.1 < 0.9 < number.max() < 1
     assert set(category) == {0, 1, 2}
     assert np.isnan(points).sum() == 298
+
+
+def test_a_parzen_density_sums_to_one_within_its_bounds_and_draws_as_it_weighs(rng):
+    points = np.array([[0.02, 0], [0.9, np.nan], [np.nan, 2]])
+    parzen = Parzen(points, [0, 3], np.array([3.0, 1, 1]))
+    places = np.array([(x, category) for x in np.arange(0.005, 1, 0.01) for category in range(3)])
+    masses = np.exp(parzen.log_at(places)) * 0.01
+    assert masses.sum() == pytest.approx(1, abs=1e-3)
+    drawn = parzen.draw(4000, 1, rng)
+    assert np.mean(drawn[:, 0] < 0.2) == pytest.approx(masses[places[:, 0] < 0.2].sum(), abs=0.03)
+
+
+def test_a_parzen_density_passes_over_what_is_inactive_in_a_place():
+    points, weights = np.array([[0.2, 0.3], [0.5, 0.9]]), np.ones(2)
+    parzen = Parzen(points, [0, 0], weights)
+    line = np.column_stack([np.full(100, 0.4), np.arange(0.005, 1, 0.01)])
+    marginal = np.exp(parzen.log_at(line)).mean()
+    assert np.exp(parzen.log_at(np.array([[0.4, np.nan]]))) == pytest.approx([marginal], abs=1e-3)

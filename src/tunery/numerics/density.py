@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 
 _LEAST_BANDWIDTH = 1e-3
+_PARZEN_WIDTH = 0.18
+_PARZEN_MIXING = 1.3
+"""Categories are mixed freely, or a branch whose first trials were unlucky is never tried again."""
 _BELOW_ONE = 1 - 2**-53
 
 
@@ -26,6 +29,12 @@ def impute(points: Array, categories: Sequence[int], rng: np.random.Generator) -
         elif missing.any():
             column[missing] = rng.choice(column[~missing], missing.sum())
     return filled
+
+
+def reflect(numbers: Array) -> Array:
+    """Back into [0, 1) as if the ends were mirrors, since clipping would pile draws up on them."""
+    reflected: Array = np.minimum(1 - np.abs(numbers % 2 - 1), _BELOW_ONE)
+    return reflected
 
 
 class Density:
@@ -47,16 +56,52 @@ class Density:
         logs = np.zeros((len(places), len(self._points)))
         for kernel, at, centres in zip(self._kernels, places.T, self._points.T, strict=True):
             logs += kernel.log(at[:, None] - centres)
-        # Measured from the nearest point, the sum can't underflow.
-        peaks = logs.max(axis=1)
-        result: Array = peaks + np.log(np.exp(logs - peaks[:, None]).mean(axis=1))
-        return result
+        return _log_sum(logs) - math.log(len(self._points))
 
     def draw(self, size: int, widening: float, rng: np.random.Generator) -> Array:
         """Points near this density's own, from kernels that are `widening` times as wide."""
         drawn = self._points[rng.integers(len(self._points), size=size)]
         for kernel, column in zip(self._kernels, drawn.T, strict=True):
             column[:] = kernel.draw(column, widening, rng)
+        return drawn
+
+
+class Parzen:
+    """Weighted kernels and a uniform prior, for few points. NaN in a point is uniform too.
+
+    The kernels narrow as points are added, and not as they draw together, so a search that feeds
+    on its own draws doesn't collapse onto its first good result.
+    """
+
+    def __init__(self, points: Array, categories: Sequence[int], weights: Array) -> None:
+        size, dimensions = points.shape
+        self._points = np.vstack([points, np.full(dimensions, np.nan)])
+        self._weights = np.append(weights * size / (weights.sum() or 1), 1) / (size + 1)
+        self._categories = categories
+        narrowings = (1 + (~np.isnan(points)).sum(axis=0)) ** -0.3
+        self._kernels = [
+            _Categorical(count, (1 - 1 / count) * min(1, _PARZEN_MIXING * narrowing))
+            if count
+            else _Mirrored(_PARZEN_WIDTH * narrowing)
+            for narrowing, count in zip(narrowings, categories, strict=True)
+        ]
+
+    def log_at(self, places: Array) -> Array:
+        """The logarithm of the density at each of `places`, over the columns that aren't NaN."""
+        logs = np.tile(np.log(self._weights), (len(places), 1))
+        columns = zip(self._kernels, self._categories, places.T, self._points.T, strict=True)
+        for kernel, count, at, centres in columns:
+            near = kernel.log_between(at[:, None], centres)
+            near[:, np.isnan(centres)] = -math.log(count or 1)
+            near[np.isnan(at)] = 0
+            logs += near
+        return _log_sum(logs)
+
+    def draw(self, size: int, widening: float, rng: np.random.Generator) -> Array:
+        drawn = self._points[rng.choice(len(self._points), size, p=self._weights)]
+        for kernel, count, column in zip(self._kernels, self._categories, drawn.T, strict=True):
+            uniform = rng.integers(count, size=size) if count else rng.random(size)
+            column[:] = np.where(np.isnan(column), uniform, kernel.draw(column, widening, rng))
         return drawn
 
 
@@ -69,10 +114,17 @@ class _Gaussian:
         return height - gaps**2 * (0.5 / self._bandwidth**2)
 
     def draw(self, centres: Array, widening: float, rng: np.random.Generator) -> Array:
-        drawn = rng.normal(centres, self._bandwidth * widening)
-        # The ends reflect, since clipping would pile draws up on them.
-        reflected: Array = np.minimum(1 - np.abs(drawn % 2 - 1), _BELOW_ONE)
-        return reflected
+        return reflect(rng.normal(centres, self._bandwidth * widening))
+
+
+class _Mirrored(_Gaussian):
+    """What it has beyond the nearer end is folded back, as its draws are."""
+
+    def log_between(self, places: Array, centres: Array) -> Array:
+        images = np.where(centres < 0.5, -centres, 2 - centres)
+        direct = self.log(places - centres)
+        logs: Array = direct + np.log1p(np.exp(self.log(places - images) - direct))
+        return logs
 
 
 class _Categorical:
@@ -86,9 +138,19 @@ class _Categorical:
         other = self._bandwidth / max(self._count - 1, 1)
         return np.where(gaps == 0, math.log1p(-self._bandwidth), math.log(other))
 
+    def log_between(self, places: Array, centres: Array) -> Array:
+        return self.log(places - centres)
+
     def draw(self, centres: Array, widening: float, rng: np.random.Generator) -> Array:
         redrawn = rng.random(len(centres)) < self._bandwidth * widening
         return np.where(redrawn, rng.integers(self._count, size=len(centres)), centres)
+
+
+def _log_sum(logs: Array) -> Array:
+    """Of each row's exponentials. Measured from the largest, the sum can't underflow."""
+    peaks = logs.max(axis=1)
+    result: Array = peaks + np.log(np.exp(logs - peaks[:, None]).sum(axis=1))
+    return result
 
 
 def _impurity(column: Array) -> float:

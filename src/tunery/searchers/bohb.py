@@ -10,11 +10,11 @@ import numpy as np
 from tunery.model.facts import Created, Ended, Fact, Granted, Opened, Reached, Reopened
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import derive_seed
-from tunery.model.spaces.domains import Options
 from tunery.model.spec import Objective
 from tunery.model.trials import as_score
 from tunery.model.values import Config, Step
 from tunery.numerics.density import Array, Density, impute
+from tunery.searchers.coding import Coding
 from tunery.searchers.sampling import RandomSearch
 
 _RANDOM_SHARE = 1 / 3
@@ -57,11 +57,7 @@ class BohbSearch(RandomSearch):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._choices = {
-            at: domain
-            for at, domain in enumerate(self.space.coordinates)
-            if isinstance(domain, Options) and domain.categories
-        }
+        self._coding = Coding(self.space)
         self._objective: Objective | None = None
         self._full_budget: Step = math.inf
         self._points: dict[int, Array] = {}
@@ -75,7 +71,7 @@ class BohbSearch(RandomSearch):
                 self._objective = fact.spec.objective
                 self._full_budget = fact.spec.max_steps or math.inf
             case Created():
-                self._points[fact.trial] = self._encode(fact.config)
+                self._points[fact.trial] = self._coding.encode(fact.config)
             case Granted():
                 self._heading_for[fact.trial] = self._budget(fact.until)
             case Reached():
@@ -109,7 +105,7 @@ class BohbSearch(RandomSearch):
         good, bad = (self._density(trials, rng) for trials in groups)
         draws = good.draw(_DRAWS, _WIDENING, rng)
         for best in np.argsort(bad.log_at(draws) - good.log_at(draws), kind="stable"):
-            yield self._decode(draws[best])
+            yield self._coding.decode(draws[best])
 
     def _groups(self) -> tuple[list[int], list[int]] | None:
         for budget in sorted(self._rankings, reverse=True):
@@ -120,16 +116,3 @@ class BohbSearch(RandomSearch):
     def _density(self, trials: list[int], rng: np.random.Generator) -> Density:
         points = np.array([self._points[trial] for trial in trials])
         return Density(impute(points, self.space.categories, rng), self.space.categories)
-
-    def _encode(self, config: Config) -> Array:
-        point = self.space.encode(config)
-        for at, choices in self._choices.items():
-            if (share := point[at]) is not None:
-                point[at] = choices.index_at(share)
-        return np.array(point, dtype=float)  # None becomes NaN.
-
-    def _decode(self, drawn: Array) -> Config:
-        point = drawn.tolist()
-        for at, choices in self._choices.items():
-            point[at] = choices.share_at(int(point[at]))
-        return self.space.decode(point)

@@ -1,0 +1,91 @@
+"""A steady-state genetic search: each child is bred from the best so far, so no worker waits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from tunery.model.errors import InputError
+from tunery.model.facts import Fact
+from tunery.model.values import Config
+from tunery.numerics.density import Array, reflect
+from tunery.searchers.leaders import Leaders
+from tunery.searchers.learning import Learning
+from tunery.searchers.results import Result
+
+_TRIES = 50
+_NUDGES = (0.02, 0.4)
+"""A nudge's size is drawn between these, so that some children refine and others explore."""
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+@dataclass(kw_only=True)
+class GeneticSearch(Learning):
+    """A gene is a coordinate of the unit cube, and NaN where its parameter is inactive."""
+
+    population_size: Annotated[int, Meta(ge=2, le=1000)] = 10
+    keep_top_ratio: Annotated[float, Meta(gt=0, le=1)] = 0.2
+    selection_bound: Share = 0.4
+    crossover_bound: Share = 0.4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.selection_bound + self.crossover_bound > 1 + 1e-9:
+            raise InputError(
+                f"selection_bound ({self.selection_bound}) and crossover_bound "
+                f"({self.crossover_bound}) are shares of the children, and add up to more than 1. "
+                "Lower one."
+            )
+        self._leaders = Leaders(self._results, self.population_size)
+
+    def observe(self, fact: Fact) -> None:
+        super().observe(fact)
+        self._leaders.observe(fact)
+
+    def _candidates(self, seed: int) -> Iterator[Config]:
+        if len(self._results) < self.population_size or len(parents := self._parents()) < 2:
+            return
+        rng = np.random.default_rng(seed)
+        for _ in range(_TRIES):
+            first, second = (
+                np.array(self._results.point(parents[place]), dtype=float)
+                for place in rng.choice(len(parents), 2, replace=False)
+            )
+            child = self._breed(first, second, rng)
+            # A parameter that the child has made active takes a parent's value, if one has it.
+            for stand_in in (first, second, rng.random(len(child))):
+                child = np.where(np.isnan(child), stand_in, child)
+            yield self.space.decode(child.tolist())
+
+    def _parents(self) -> list[Result]:
+        if len(self._results.objectives) > 1:  # A few could not span the front.
+            return self._leaders.best(self.population_size)
+        return self._leaders.best(max(2, int(self.keep_top_ratio * self.population_size + 1e-9)))
+
+    def _breed(self, first: Array, second: Array, rng: np.random.Generator) -> Array:
+        child, size = first.copy(), len(first)
+        active = np.flatnonzero(~np.isnan(first))
+        genes = rng.permutation(active if len(active) else np.arange(size))
+        way = rng.random()
+        if way < self.selection_bound:
+            child[genes[0]] = second[genes[0]]
+        elif way < self.selection_bound + self.crossover_bound:
+            cut = int(size * rng.uniform(0.3, 0.7)) + 1
+            child[cut:] = second[cut:]
+        else:
+            redrawn = genes[: max(1, size // 10)]
+            child[redrawn] = rng.random(len(redrawn))
+            return child
+        self._nudge(child, rng.choice(genes), rng)
+        return child
+
+    def _nudge(self, child: Array, gene: int, rng: np.random.Generator) -> None:
+        """Without it, children would only shuffle the values that their parents have."""
+        width = np.exp(rng.uniform(*np.log(_NUDGES)))
+        if not self.space.categories[gene]:
+            child[gene] = reflect(child[gene] + rng.normal(0, width))
+        elif rng.random() < width:
+            child[gene] = rng.random()

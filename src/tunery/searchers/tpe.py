@@ -1,0 +1,80 @@
+"""Multivariate TPE: it draws near the best results, where the others are scarce."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from tunery.model.facts import Fact
+from tunery.model.values import Config
+from tunery.numerics.density import Array, Parzen
+from tunery.searchers.coding import Coding
+from tunery.searchers.leaders import Leaders
+from tunery.searchers.learning import Learning
+from tunery.searchers.results import Result
+
+# So that a suggestion takes no longer as the sweep grows.
+_MOST_GOOD = 25
+_MOST_BAD = 200
+_MOST_PENDING = 64
+_WIDENINGS = (1, 2, 4)
+"""Wider draws are for when all of the near ones have run, or break a constraint."""
+
+
+@dataclass(kw_only=True)
+class TpeSearch(Learning):
+    n_startup_trials: Annotated[int, Meta(ge=1)] = 10
+    n_ei_candidates: Annotated[int, Meta(ge=1, le=10_000)] = 24
+    gamma: Annotated[float, Meta(gt=0, lt=1)] = 0.15
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._coding = Coding(self.space)
+        self._leaders = Leaders(self._results, _MOST_GOOD)
+        self._rows: dict[int, Array] = {}
+
+    def observe(self, fact: Fact) -> None:
+        super().observe(fact)
+        self._leaders.observe(fact)
+
+    def _candidates(self, seed: int) -> Iterator[Config]:
+        count = len(self._results)
+        if count < self.n_startup_trials:
+            return
+        if not (leaders := self._leaders.best(min(math.ceil(self.gamma * count), _MOST_GOOD))):
+            return
+        good_rows, bad_rows = self._table(leaders), self._table(self._others(leaders))
+        # On a front, no result is better than the next.
+        lead = 1 if len(self._results.objectives) > 1 else len(leaders)
+        good = Parzen(good_rows, self.space.categories, np.linspace(lead, 1, len(leaders)))
+        bad = Parzen(bad_rows, self.space.categories, np.ones(len(bad_rows)))
+        has_inactive = np.isnan(good_rows).any() or np.isnan(bad_rows).any()
+        rng = np.random.default_rng(seed)
+        for widening in _WIDENINGS:
+            draws = good.draw(self.n_ei_candidates, widening, rng)
+            places = self._without_inactive(draws) if has_inactive else draws
+            for best in np.argsort(bad.log_at(places) - good.log_at(places), kind="stable"):
+                yield self._coding.decode(draws[best])
+
+    def _others(self, leaders: list[Result]) -> list[Result]:
+        """Pending trials count as bad, which sends the other workers elsewhere."""
+        count, good = len(self._results), {result.trial for result in leaders}
+        ranks = np.linspace(0, count - 1, min(count, _MOST_BAD)).round().astype(int).tolist()
+        others = [self._results[rank] for rank in ranks]
+        others += islice(reversed(self._results.pending.values()), _MOST_PENDING)
+        return [result for result in others if result.trial not in good]
+
+    def _table(self, results: list[Result]) -> Array:
+        table = np.empty((len(results), self.space.dimensions))
+        for place, result in enumerate(results):
+            if result.trial not in self._rows:
+                self._rows[result.trial] = self._coding.encode(result.config)
+            table[place] = self._rows[result.trial]
+        return table
+
+    def _without_inactive(self, draws: Array) -> Array:
+        return np.array([self._coding.encode(self._coding.decode(row)) for row in draws])
