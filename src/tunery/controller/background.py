@@ -5,11 +5,15 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from tunery.core.proposals import Lack, Proposal, Proposals
-from tunery.model.facts import Ended, Fact
+from tunery.core.refusals import refusal
+from tunery.model.errors import SweepError
+from tunery.model.facts import Closed, Ended, Fact
 
 _MOST_UNTOLD = 1000
-_PATIENCE = 5.0
-"""Seconds for a searcher to take in the last results, once the sweep has ended."""
+_PATIENCE = 30.0
+"""Seconds for a searcher to take in the last results, once the sweep has finished."""
+_HASTE = 5.0
+"""The same, for a sweep that was cut short."""
 
 
 class BackgroundProposer:
@@ -24,11 +28,14 @@ class BackgroundProposer:
         self._answer: Proposal | Lack = Lack.NOT_YET
         self._error: Exception | None = None
         self._is_closed = False
+        self._closed: Closed | None = None
         # A daemon, since an outside service may never answer.
         self._thread = threading.Thread(target=self._work, name="tunery-search", daemon=True)
         self._thread.start()
 
     def observe(self, fact: Fact) -> None:
+        if type(fact) is Closed:
+            self._closed = fact
         self._raise_if_failed()
         self._untold.append(fact)
         if type(fact) is Ended or len(self._untold) >= _MOST_UNTOLD:
@@ -44,10 +51,15 @@ class BackgroundProposer:
         return answer
 
     def close(self) -> None:
+        """Raises if the searcher failed too late for the sweep's record to say so."""
         self._is_closed = True
         self._send(asks=False)
         self._errands.put(None)
-        self._thread.join(_PATIENCE)
+        has_finished = self._closed is not None and self._closed.ending == "finished"
+        self._thread.join(_PATIENCE if has_finished else _HASTE)
+        if has_finished and self._error:
+            late = refusal(self._error, "the searcher")
+            raise SweepError(f"{late.reason}\n\n{late.error}".rstrip())
 
     def _send(self, asks: bool) -> None:
         untold, self._untold = self._untold, []
@@ -67,5 +79,7 @@ class BackgroundProposer:
                     self._answer = self._inner.propose()
             except Exception as error:
                 self._error = error
+            except BaseException as error:  # `sys.exit` would end only this thread, in silence.
+                self._error = SweepError(f"the searcher raised {error!r}. Mend it and run again.")
             if asks or self._error:
                 self._wake()

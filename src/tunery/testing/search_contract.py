@@ -1,0 +1,119 @@
+"""What must hold of every search, whatever its space, its scheduler and its luck."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tunery.core.ledger import Ledger
+from tunery.executors.simulated import Curve
+from tunery.model.configs import config_key
+from tunery.model.spaces.grid import Grid
+from tunery.model.spaces.parameters import Choice, Float, Int, Normal, Repeat, Value
+from tunery.model.spaces.space import Space
+from tunery.model.values import Config, Metrics
+from tunery.testing.world import Faults, World
+
+_SPACES: list[tuple[dict[str, Any], list[str]]] = [
+    (
+        {
+            "rate": Float(1e-5, 1, log=True),
+            "drop": Float(0, 0.5, step=0.1),
+            "batch": Int(8, 512, log=True, step=8),
+            "shift": Normal(0, 2),
+            "shape": Choice([[1, 2], {"kind": "wide"}, None, True, 1], weights=[3, 1, 1, 1, 1]),
+            "model": {"size": Choice(["s", "m", "l"], ordered=True), "tags": Value(["a"])},
+        },
+        [],
+    ),
+    (
+        {
+            "optimizer": ["adam", "sgd"],
+            "momentum": Float(0, 1, when={"optimizer": "sgd"}),
+            "layers": Int(1, 3),
+            "skip": Choice([True, False], when="layers >= 2"),
+            "widths": Repeat(Int(1, 64, log=True), times="layers"),
+        },
+        [],
+    ),
+    (
+        {"width": Int(1, 32), "heads": [1, 2, 4], "x": Float(-1, 1)},
+        ["width % heads == 0", "x < 0.5"],
+    ),
+    ({"a": Int(1, 3), "b": ["p", "q"], "c": Int(0, 1, when={"b": "q"})}, ["a + c != 2"]),
+    ({"only": 1}, []),
+]
+
+
+def check_searcher(search: object, seeds: Iterable[int] = range(50)) -> None:
+    """Runs a simulated sweep twice for each seed, and raises `AssertionError` at the first fault.
+
+    The sweeps vary in spaces, objectives, workers and schedulers. Their trials fail and report NaN,
+    and their workers and controllers are killed. Each must end, try only new configs that are in
+    the space and meet its constraints, use up its budget or else the space, and repeat exactly.
+
+    Args:
+        search: Any value of the `search` option. An object is started many times.
+        seeds: One for each sweep. Any five in a row cover the spaces. A failure names its seed.
+    """
+    for seed in seeds:
+        try:
+            first, again = (_run(search, seed) for _ in range(2))
+            assert first == again, "the same seed gave other configs. Draw from `problem.seed`"
+        except AssertionError as error:
+            error.add_note(f"in the sweep with seed {seed}")
+            raise
+
+
+def _run(search: object, seed: int) -> list[Config]:
+    rng = random.Random(seed)
+    space, constraints = _SPACES[seed % len(_SPACES)]
+    scheduler = rng.choice(["fifo", "auto", "asha", {"name": "asha", "promote": True}, "bohb"])
+    options: dict[str, Any] = {
+        **rng.choice(
+            [{"minimize": "loss"}, {"maximize": "loss"}, {"minimize": "loss", "maximize": "speed"}]
+        ),
+        "search": search,
+        "scheduler": scheduler,
+        "constraints": constraints,
+        "initial": rng.choice([[], [{}]]),
+        "max_steps": rng.choice([1, 3, 4]),
+        "trials": rng.choice([16, 24]),
+        "workers": rng.choice([1, 1, 2, 5]),
+        "retries": rng.choice([0, 1]),
+        "abort_after": 0,
+        "seed": seed,
+    }
+    faults = Faults(crash=rng.choice([0, 0.02]), kill=rng.choice([0, 0.02]))
+    curve = _random_curve(rng.choice([0, 0.2, 0.2, 0.9]), options["max_steps"])
+    ledger = World(curve, space, options, faults, checkpoints=rng.random() < 0.8).run().ledger
+    _check(ledger, Space(space, constraints))
+    return [trial.config for trial in ledger.trials]
+
+
+def _random_curve(trouble: float, max_steps: int) -> Curve:
+    def curve(config: Config) -> Iterator[tuple[float, Metrics]]:
+        own = random.Random(repr(config))
+        fate = own.choice(["nan", "raise"]) if own.random() < trouble else None
+        turn, level = own.randint(1, max_steps), round(own.random(), 1)
+        for step in range(1, max_steps + 1):
+            if step >= turn and fate == "raise":
+                raise MemoryError
+            loss = math.nan if step >= turn and fate else level + 1 / step
+            yield own.choice([0.5, 1, 7]), {"loss": loss, "speed": own.random()}
+
+    return curve
+
+
+def _check(ledger: Ledger, space: Space) -> None:
+    assert ledger.closed is not None
+    assert ledger.closed.ending == "finished", f"{ledger.closed.reason}\n{ledger.closed.error}"
+    configs = [trial.config for trial in ledger.trials]
+    for config in configs:
+        whole = space.complete(config, [0.5] * space.dimensions)
+        assert config_key(whole) == config_key(config), f"{config} is not in the space"
+        assert space.allows(config), f"{config} breaks a constraint"
+    assert len(set(map(config_key, configs))) == len(configs), "a config ran twice"
+    size = Grid(space, every_value=True).size if space.finite else None
+    due = min(ledger.spec.trials or math.inf, size or math.inf)
+    assert len(configs) == due, f"the search ended after {len(configs)} of {due} trials"
