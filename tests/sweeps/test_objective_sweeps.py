@@ -55,7 +55,7 @@ def test_a_command_with_objectives_from_flags(project):
         maximize: other
         """,
     )
-    flags = ["--minimize", "loss", "--maximize", "speed", "--minimize", "time (ms)"]
+    flags = ["--minimize", "loss", "--maximize", "speed", "--minimize", "[time (ms)]"]
     out = project.tunery("run", "s.yaml", *flags).stdout
     assert "Best loss: trial 1, loss 2, time (ms) 3, speed -1 after 3 steps" in out
     assert "Pareto front (2 trials):" in out

@@ -62,17 +62,23 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
     """The flags that were given, as the keys of a sweep file."""
     settings: dict[str, Json] = {}
     for goal, metric in arguments.objectives:
-        settings.setdefault(goal, []).append(metric)
+        is_list = metric.startswith("[") and metric.endswith("]")
+        given = _as_in_yaml(goal, metric) if is_list else metric
+        settings.setdefault(goal, []).extend(given if isinstance(given, list) else [given])
     for name, placeholder, _ in _sweep_flags():
         value = getattr(arguments, name)
         if placeholder and placeholder not in _TAKEN_AS_TEXT and value is not None:
-            from tunery.formats.yaml_reader import parse_value
-
-            with under(flag_of(name)):
-                value = parse_value(value)
+            value = _as_in_yaml(name, value)
         if value is not None:
             settings[name] = value
     return settings
+
+
+def _as_in_yaml(name: str, text: str) -> Json:
+    from tunery.formats.yaml_reader import parse_value
+
+    with under(flag_of(name)):
+        return parse_value(text)
 
 
 def flags_given(arguments: argparse.Namespace, leaving_out: Container[str | None]) -> list[str]:
