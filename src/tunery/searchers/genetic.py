@@ -1,5 +1,6 @@
 """A steady-state genetic search: each child is bred from the best so far, so no worker waits."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -79,7 +80,9 @@ class GeneticSearch(Learning):
             redrawn = genes[: max(1, size // 10)]
             child[redrawn] = rng.random(len(redrawn))
             return child
-        self._nudge(child, rng.choice(genes), rng)
+        # A third of the genes, since where there are many, most of them matter little.
+        for gene in rng.permutation(genes)[: math.ceil(len(genes) / 3)]:
+            self._nudge(child, gene, rng)
         return child
 
     def _nudge(self, child: Array, gene: int, rng: np.random.Generator) -> None:
