@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 UV_INSTALL := $(BIN)/uv pip install --quiet --constraint requirements/pins.txt
 INSTALL := $(UV_INSTALL) --python $(BIN)/python
-# Apart from the tests' environment, since Ray brings pyarrow, which changes what pandas does.
+# Apart from the tests' environment, since pyarrow comes with these and changes what pandas does.
+SERVICES_VENV ?= .venv-services
+SERVICES_BIN := $(abspath $(SERVICES_VENV))/bin
 BENCH_VENV ?= .venv-bench
 BENCH_PYTHON := $(abspath $(BENCH_VENV))/bin/python
 SEARCH_VENV ?= .venv-search
@@ -27,8 +29,8 @@ lint: $(VENV)/.dev
 	mypy
 	lint-imports --no-logo
 
-test-services: $(VENV)/.services
-	pytest -q -m services
+test-services: $(SERVICES_VENV)/.installed
+	PATH="$(SERVICES_BIN):$$PATH" $(SERVICES_BIN)/pytest -q -n 2 -m services
 
 bench: $(BENCH_VENV)/.installed
 	$(BENCH_PYTHON) benchmarks/overhead.py
@@ -44,7 +46,7 @@ bench-search: $(SEARCH_VENV)/.installed
 
 pins: $(BIN)/uv
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group dev --group bench --group bench-search \
+		--all-extras --group dev --group services --group bench --group bench-search \
 		pyproject.toml -o requirements/pins.txt
 
 $(BIN)/uv:
@@ -60,8 +62,11 @@ $(VENV)/.dev: $(VENV)/.demo
 	@touch $@
 
 # pip, unlike uv, follows the machine's pip settings, which may point to a CPU build of torch.
-$(VENV)/.services: $(VENV)/.dev requirements/services.txt
-	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements/services.txt
+$(SERVICES_VENV)/.installed: pyproject.toml requirements/pins.txt requirements/services.txt | $(BIN)/uv
+	$(PYTHON) -m venv $(SERVICES_VENV)
+	$(SERVICES_BIN)/python -m pip install --quiet --no-compile --requirement requirements/services.txt
+	$(UV_INSTALL) --python $(SERVICES_BIN)/python --group dev --group services \
+		--editable ".[azure,gcs,mlflow,s3,tensorboard]"
 	@touch $@
 
 $(BENCH_VENV)/.installed: pyproject.toml requirements/pins.txt requirements/services.txt | $(BIN)/uv
