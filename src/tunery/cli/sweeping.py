@@ -4,8 +4,6 @@ import shlex
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -13,20 +11,19 @@ from tunery.api.entry import absolute, begin
 from tunery.api.plan import Plan
 from tunery.api.verdict import raise_if_failed
 from tunery.api.waiting import watch
-from tunery.cli.arguments import flag_of, flags_given, settings_from
+from tunery.cli.arguments import flag_of, flags_given
 from tunery.cli.main import FAILED, INTERRUPTED
 from tunery.cli.output import print_json
+from tunery.cli.reading import reading
 from tunery.core.appearance import has_succeeded
 from tunery.core.ledger import Ledger
 from tunery.display.summary import Advice, summary
 from tunery.display.text import brief, printable, short_path, table, write
-from tunery.formats.document import read_document
-from tunery.formats.native import SweepFile, as_written, interpret
 from tunery.model import layout
 from tunery.model.commands.command import Command
 from tunery.model.commands.placeholders import CommandLine
 from tunery.model.configs import flatten
-from tunery.model.errors import FolderError, InputError
+from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor
 from tunery.model.seeds import derive_seed
 from tunery.model.spec import Spec, Target, aim_of
@@ -39,15 +36,16 @@ _FOR_ONE_RUN = ("fresh", "retry_failed", "on_change")
 
 
 def run(arguments: Namespace) -> int:
-    with _reading(arguments) as file:
+    with reading(arguments) as source:
+        file = source.interpreted()
         checked = Plan(file.space, file.options, file.directory)
-        running = begin(file.target, checked)
+        running = begin(file.runnable, checked)
     if interruption := watch(running):
         # One more Ctrl-C must not cut off the advice on how to go on.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     else:
         raise_if_failed(running)
-    advice = _advice(arguments, file.target, checked)
+    advice = _advice(arguments, file.runnable, checked)
     with running.reading() as ledger:
         lines = summary(ledger, running.folder, False, advice)
         write(lines, sys.stderr if interruption else sys.stdout)
@@ -82,13 +80,14 @@ def plan(arguments: Namespace) -> int:
         limit = _PLANNED_IN_JSON if arguments.json else _PLANNED_IN_TABLE
     elif limit < 0:
         raise InputError(f"must be 0 or more, not {limit}.", ("--limit",))
-    with _reading(arguments) as file:
+    with reading(arguments) as source:
+        file = source.interpreted()
         checked = Plan(file.space, file.options, file.directory)
         line = None
         if isinstance(file.target, Command):
             line = check_command(file.target, checked.space, file.options)
             read_base_config(file.target, checked.space, file.directory)
-        else:
+        elif file.target is not None:
             parse_reference(file.target, file.directory)
         spec, folder = checked.spec(Target("", "")), absolute(file.options.path or "")
         configs = islice(checked.configs(spec), limit)
@@ -100,23 +99,6 @@ def plan(arguments: Namespace) -> int:
     else:
         write(_describe(spec, jobs, folder, is_seeded=file.options.seed is not None), sys.stdout)
     return 0
-
-
-@contextmanager
-def _reading(arguments: Namespace) -> Iterator[SweepFile]:
-    """An error in the block names the flag or the line that it came from."""
-    flags, path = settings_from(arguments), Path(arguments.file)
-    document = read_document(path)
-    try:
-        yield interpret(document.data, path, flags)
-    except InputError as error:
-        if error.key and error.key[0] in flags:
-            error.key = (flag_of(str(error.key[0])), *error.key[1:])
-        elif not isinstance(error, FolderError):
-            error.key = as_written(error.key, document.data)
-            with document.locating():
-                raise
-        raise
 
 
 def _job(

@@ -20,20 +20,37 @@ _RIVALS = ({"minimize", "maximize"}, {"command", "function"})
 
 @dataclass(frozen=True)
 class SweepFile:
-    target: Command | str
+    target: Command | str | None
+    """None where another tool's file names nothing to run."""
     space: dict[str, object]
     options: Options
     directory: Path
 
+    @property
+    def runnable(self) -> Command | str:
+        if self.target is None:
+            raise InputError(
+                "the file names nothing to run. Add a flag such as "
+                "--command 'python train.py {args}'."
+            )
+        return self.target
 
-def interpret(data: Mapping[str, Json], file: Path, flags: Mapping[str, Json]) -> SweepFile:
+
+def overruled(data: Mapping[str, Json], flags: Mapping[str, Json]) -> dict[str, Json]:
+    """The file's settings, less those that a flag's rival key would contradict."""
+    rivals = {key for pair in _RIVALS if pair & flags.keys() for key in pair}
+    return {key: value for key, value in data.items() if key not in rivals and value is not None}
+
+
+def interpret(
+    data: Mapping[str, Json], file: Path, flags: Mapping[str, Json], needs_target: bool = True
+) -> SweepFile:
     """What a file's data means, once the command line's flags have overruled it."""
     for key in data:
         if key not in _KEYS:
             raise InputError(unknown("key", key, _KEYS), (key,))
     directory = Path(os.path.abspath(file)).parent
-    overruled = {key for pair in _RIVALS if pair & flags.keys() for key in pair}
-    settings = {k: value for k, value in data.items() if k not in overruled and value is not None}
+    settings = overruled(data, flags)
     settings.setdefault("path", f"{layout.RUNS}/{file.stem}")
     for key in ("path", "warm_start"):
         if isinstance(path := settings.get(key), str) and path:
@@ -45,7 +62,9 @@ def interpret(data: Mapping[str, Json], file: Path, flags: Mapping[str, Json]) -
     if "space" not in settings:
         raise InputError("there is no `space`. Add one, such as `space: {lr: [0.01, 0.1]}`.")
     options = Options.parse({key: settings[key] for key in settings if key in OPTIONS})
-    return SweepFile(_target(settings), parse_space(settings["space"]), options, directory)
+    has_target = needs_target or "command" in settings or "function" in settings
+    target = _target(settings) if has_target else None
+    return SweepFile(target, parse_space(settings["space"]), options, directory)
 
 
 def as_written(key: Key, data: Json) -> Key:

@@ -1,0 +1,63 @@
+"""Reads the sweep file that a command names, in whichever dialect it is."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunery.cli.arguments import flag_of, settings_from
+from tunery.display.text import printable, write
+from tunery.formats.dialects import translate
+from tunery.formats.document import Document, read_document
+from tunery.formats.faults import place
+from tunery.formats.native import SweepFile, as_written, interpret
+from tunery.formats.translation import Translation
+from tunery.model.errors import FolderError, InputError
+from tunery.model.values import Json
+
+
+@dataclass(frozen=True)
+class NativeSource:
+    """A file's data in the native form, and the flags that overrule it."""
+
+    path: Path
+    data: dict[str, Json]
+    flags: dict[str, Json]
+    is_translated: bool
+
+    def interpreted(self) -> SweepFile:
+        return interpret(self.data, self.path, self.flags, needs_target=not self.is_translated)
+
+
+@contextmanager
+def reading(arguments: Namespace) -> Iterator[NativeSource]:
+    """An error in the block names the flag or the line that it came from."""
+    flags, path = settings_from(arguments), Path(arguments.file)
+    document = read_document(path)
+    with document.locating():
+        translation = translate(document.data, flags)
+    if translation is None:
+        source = NativeSource(path, document.data, flags, is_translated=False)
+    else:
+        _warn(translation, document)
+        others = {name: value for name, value in flags.items() if name not in translation.taken}
+        source = NativeSource(path, translation.data, others, is_translated=True)
+    try:
+        yield source
+    except InputError as error:
+        if error.key and error.key[0] in flags:
+            error.key = (flag_of(str(error.key[0])), *error.key[1:])
+        elif not isinstance(error, FolderError):
+            key = error.key
+            error.key = translation.origin(key) if translation else as_written(key, document.data)
+            with document.locating():
+                raise
+        raise
+
+
+def _warn(translation: Translation, document: Document) -> None:
+    for warning in translation.warnings:
+        where = place(document.path, document.line(warning.key))
+        write([printable(f"warning: {where}: {warning}")], sys.stderr)
