@@ -8,6 +8,7 @@ from tunery.model.configs import config_key
 from tunery.model.spaces.domains import Bell, Interval, Lattice, Options
 from tunery.model.spaces.notation import parse_space
 from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, split_group
+from tunery.model.spaces.shaped import Rounded, Skewed, shaped
 from tunery.model.values import Config, Json
 
 _MOST_ITEMS = 16
@@ -42,12 +43,10 @@ def _columns(entry: object, name: str, values: list[Json], named: bool = True) -
             for place in range(min(max(map(len, lists)), _MOST_ITEMS)):
                 items = [each[place] if place < len(each) else _ABSENT for each in lists]
                 yield from _columns(entry.parameter, name, items, named=False)
-        case Float(step=None):
-            yield Column(name, _numbers(Interval(entry), values), True)
+        case Float(step=None) | Normal():
+            yield Column(name, _numbers(shaped(entry), values), True)
         case Float() | Int():
             yield Column(name, _numbers(Lattice(entry), values), True)
-        case Normal():
-            yield Column(name, _numbers(Bell(entry), values), True)
         case Choice() if len(choices := list(entry.values)) > 1:
             options = Options(choices, entry.weights, entry.ordered)
             yield Column(name, _choices(options, values), entry.ordered)
@@ -61,7 +60,9 @@ def _members(groups: Sequence[Json], key: str) -> list[Json]:
     return [group.get(key, _ABSENT) if isinstance(group, dict) else _ABSENT for group in groups]
 
 
-def _numbers(domain: Interval | Lattice | Bell, values: list[Json]) -> list[float]:
+def _numbers(
+    domain: Interval | Lattice | Bell | Skewed | Rounded, values: list[Json]
+) -> list[float]:
     numbers = sorted({value for value in values if type(value) in (int, float)})
     middle, shares, last = domain.quantile(0.5), {}, 0.0
     low, high = (0.0, math.inf) if isinstance(domain, Bell) else (domain.low, domain.high)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import product
 from typing import TypeVar
 
 from tunery.model.configs import config_key
@@ -53,6 +54,35 @@ def step(value: object, read: Callable[[object, str], _Number], span: float) -> 
         if size > span and not math.isclose(size, span):
             raise InputError(f"a step of {size} is wider than the whole range. Make it smaller.")
     return size
+
+
+def unit(value: object) -> int | float | None:
+    """It keeps its type, which the rounded values then have."""
+    if value is None:
+        return None
+    with under("round"):
+        if (size := number(value, "the unit to round to")) <= 0:
+            raise InputError(f"the unit to round to must be above 0, not {size}.")
+    return size
+
+
+def beta(value: object) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    with under("beta"):
+        pair = native(value)
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError(f"must be [a, b], the distribution's two shapes, not {brief(pair)}.")
+        shapes = tuple(real_number(shape, "a shape") for shape in pair)
+        if not 1e-6 <= min(shapes) <= max(shapes) <= 1e9:
+            raise InputError(f"a and b must be above 0 (from 1e-6 to 1e9), not {list(shapes)}.")
+    return shapes
+
+
+def refuse_together(parameter: object, some: Sequence[str], others: Sequence[str]) -> None:
+    for one, other in product(some, others):
+        if getattr(parameter, one) is not None and getattr(parameter, other) is not None:
+            raise InputError(f"`{one}` and `{other}` don't go together. Keep one.", (one,))
 
 
 def count(value: object) -> int | None:

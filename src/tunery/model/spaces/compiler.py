@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tunery.model.errors import InputError, Key, unknown
 from tunery.model.spaces.blocks import Block, Domain, Leaf, Repeated
 from tunery.model.spaces.conditions import Condition, Formula, OneOf, Present, Reference
-from tunery.model.spaces.domains import Bell, Constant, Interval, Lattice, Options, Scalar
+from tunery.model.spaces.domains import Constant, Lattice, Options, Scalar
 from tunery.model.spaces.expression import Expression
 from tunery.model.spaces.parameters import (
     Choice,
@@ -25,6 +25,7 @@ from tunery.model.spaces.parameters import (
     split_group,
 )
 from tunery.model.spaces.plain import Objects, brief, plain
+from tunery.model.spaces.shaped import shaped
 from tunery.model.values import Json
 
 ListFiles = Callable[[str], Sequence[str]]
@@ -122,12 +123,10 @@ class Compiler:
     def _domain(self, entry: Entry, site: _Site) -> Domain:
         with _at(site.key):
             match entry:
-                case Float(step=None):
-                    return Interval(entry)
+                case Float(step=None) | Normal():
+                    return shaped(entry)
                 case Float() | Int():
                     return Lattice(entry)
-                case Normal():
-                    return Bell(entry)
                 case Choice():
                     values = [self.objects.record(value) for value in entry.values]
                     return Options(values, entry.weights, entry.ordered)

@@ -24,9 +24,9 @@ from tunery.model.values import Json
 
 # Each kind's class, and the options that may stand beside it.
 _KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
-    "float": (Float, ("log", "step", "count", "when")),
+    "float": (Float, ("log", "step", "count", "round", "beta", "when")),
     "int": (Int, ("log", "step", "count", "when")),
-    "normal": (Normal, ("log", "step", "when")),
+    "normal": (Normal, ("log", "step", "round", "when")),
     "choice": (Choice, ("weights", "ordered", "when")),
     "files": (Files, ("match", "when")),
     "repeat": (Repeat, ("times", "when")),

@@ -48,6 +48,9 @@ class Float(Parameter):
         log: Makes each factor of ten equally likely, as suits a learning rate.
         step: Allows only `low`, `low + step` and so on, as exact decimals.
         count: How many points a grid takes, from end to end. Other searches ignore it.
+        round: Rounds each draw to the nearest multiple of this, even one outside the range. An
+            int gives ints.
+        beta: `(a, b)`, to draw from that beta distribution over the range.
         when: The condition under which the parameter is in the config.
 
     >>> Float(1e-5, 1e-1, log=True)
@@ -60,6 +63,8 @@ class Float(Parameter):
     log: bool = False
     step: float | None = None
     count: int | None = None
+    round: float | None = None
+    beta: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         log = arguments.flag("log", self.log)
@@ -68,6 +73,8 @@ class Float(Parameter):
         if step is not None and step < math.ulp(max(-low, high)):
             raise InputError(f"floats can't tell steps of {step} apart. Drop `step`.", ("step",))
         self._settle(low=low, high=high, log=log, step=step, count=arguments.count(self.count))
+        self._settle(round=arguments.unit(self.round), beta=arguments.beta(self.beta))
+        arguments.refuse_together(self, ("round", "beta"), ("step", "count"))
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,6 +112,7 @@ class Normal(Parameter):
     Args:
         log: Gives `exp` of the draw, so `mean` and `sd` are those of the natural logarithm.
         step: Rounds to a multiple of this. With `log`, the least value is one step.
+        round: Like `step`, but a draw may round to 0, and an int gives ints.
         when: The condition under which the parameter is in the config.
     """
 
@@ -113,6 +121,7 @@ class Normal(Parameter):
     _: KW_ONLY
     log: bool = False
     step: float | None = None
+    round: float | None = None
 
     def __post_init__(self) -> None:
         log = arguments.flag("log", self.log)
@@ -127,7 +136,8 @@ class Normal(Parameter):
                 "with `log`, they are those of the value's natural logarithm."
             )
         step = arguments.step(self.step, arguments.real_number, span=math.inf)
-        self._settle(mean=mean, sd=sd, log=log, step=step)
+        self._settle(mean=mean, sd=sd, log=log, step=step, round=arguments.unit(self.round))
+        arguments.refuse_together(self, ("round",), ("step",))
 
 
 @dataclass(frozen=True, repr=False)
