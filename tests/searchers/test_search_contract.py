@@ -5,7 +5,7 @@ import pytest
 
 from tunery.testing import check_searcher
 
-NAMES = ["auto", "random", "sobol", "tpe", "genetic", "bohb"]
+NAMES = ["auto", "random", "sobol", "gp", "tpe", "genetic", "bohb"]
 
 
 class Uniform:

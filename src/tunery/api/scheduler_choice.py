@@ -1,6 +1,7 @@
 """Schedulers by name, and what `auto` stands for."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -36,6 +37,8 @@ _ON_THE_CLOCK = {
     "burn_in_period",
 }
 _DEFAULT_TRIALS = 100
+# Earlier than this part of a training, a score says little and a pause costs too much beside it.
+_FIRST_RUNG_DIVISOR = 81
 POPULATIONS = {"pbt": 8, "pb2": 8, "replay": 1}
 
 
@@ -71,14 +74,19 @@ class SchedulerChoice:
 
     def _resolve(self, asked: Algorithm, options: Options) -> Algorithm:
         _SCHEDULERS.check(asked)
-        name = asked.name
-        if name == "auto":
-            is_grid = isinstance(options.search, Algorithm) and options.search.name == "grid"
-            stops_early = options.max_steps and options.objectives and not is_grid
-            name = "asha" if stops_early and options.repeats == 1 else "fifo"
-        self._arguments = _SCHEDULERS.convert(name, _with_durations_read(asked.arguments))
+        meant = _meaning_of_auto(options) if asked.name == "auto" else asked
+        name = meant.name
+        self._arguments = _SCHEDULERS.convert(name, _with_durations_read(meant.arguments))
         built = _SCHEDULERS.load(name)(context=self._context, **self._arguments)
         return Algorithm(name, _SCHEDULERS.arguments_of(name, built), asked.name == "auto")
+
+
+def _meaning_of_auto(options: Options) -> Algorithm:
+    is_grid = isinstance(options.search, Algorithm) and options.search.name == "grid"
+    if not (options.max_steps and options.objectives) or is_grid or options.repeats > 1:
+        return Algorithm("fifo")
+    first_rung = math.ceil(options.max_steps / _FIRST_RUNG_DIVISOR)
+    return Algorithm("asha", {"grace_period": first_rung, "promote": True, "taper": True})
 
 
 def _cautions(scheduler: Comparing, options: Options) -> Iterator[str]:

@@ -86,6 +86,8 @@ def why_finished(ledger: Ledger, is_used_up: bool) -> str:
             f"the population of {count} has finished, after {counted(ledger.children, 'exploit')}"
         )
     is_used_up = is_used_up and count != ledger.spec.trials
+    if is_used_up and ledger.spec.search.is_own and ledger.spec.expected != count:
+        return f"the searcher had no more configs after {counted(count, 'trial')}"
     if is_used_up and ledger.spec.constraints and ledger.spec.expected != count:
         return f"no more configs that meet the constraints were found, after {count}"
     if is_used_up:

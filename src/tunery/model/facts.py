@@ -4,13 +4,12 @@ Everything else is rebuilt from them. They are stored as JSON, so a field's name
 part of the format: add fields with defaults, and never rename one.
 """
 
-from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from tunery.model.resources import Allocation
-from tunery.model.spec import Objective, Spec, losses_of
+from tunery.model.spec import Spec
 from tunery.model.values import Config, Json, Metrics, Step
 
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
@@ -101,9 +100,6 @@ class Reached(_Fact):
     others: tuple[int | float | None, ...] = ()
     """Its scores on the objectives after the first."""
 
-    def losses(self, objectives: Sequence[Objective]) -> tuple[float, ...]:
-        return losses_of(objectives, self.score, self.others)
-
 
 class Saved(_Fact):
     trial: int
@@ -164,9 +160,6 @@ class Ended(_Fact):
     score: int | float | None = None
     others: tuple[int | float | None, ...] = ()
     """Its scores on the objectives after the first."""
-
-    def losses(self, objectives: Sequence[Objective]) -> tuple[float, ...]:
-        return losses_of(objectives, self.score, self.others)
 
     @property
     def status(self) -> Status:

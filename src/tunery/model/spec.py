@@ -52,6 +52,11 @@ class Algorithm(Struct, frozen=True):
     # Chosen by `auto`. A later release may choose otherwise, but a sweep keeps what it began with.
     automatic: bool = False
 
+    @property
+    def is_own(self) -> bool:
+        """The user's object, named by its module and class."""
+        return ":" in self.name
+
     def __str__(self) -> str:
         given = ((name, value) for name, value in self.arguments.items() if value is not None)
         arguments = ", ".join(f"{name}={value}" for name, value in given)

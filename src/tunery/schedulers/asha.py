@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from tunery.model import facts
 from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
+from tunery.model.errors import InputError
 from tunery.model.interfaces import View
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
@@ -22,6 +23,8 @@ from tunery.schedulers.ranks import Ranking
 _MOST_RUNGS = 200
 # A paused trial keeps its checkpoint until it is this much further down than promotion reaches.
 _MARGIN = 1.5
+# Under `taper`, a rung with less of the training left after it would save too little.
+_LEAST_LEFT = 0.33
 _UNKNOWN_AT_RUNG = (
     "so early stopping can't weigh it there. If it can be known by then, give it with"
 )
@@ -30,6 +33,8 @@ _UNKNOWN_AT_RUNG = (
 @dataclass
 class _Rung:
     position: Step
+    factor: float
+    """One in so many goes on."""
     contest: Contest | None
     """With several objectives, it gives the losses that the rankings hold."""
     arrivals: Ranking = field(default_factory=Ranking)
@@ -58,11 +63,16 @@ class Asha(Halving):
     reduction_factor: Annotated[int, Meta(ge=2)] | Annotated[float, Meta(ge=1.1, le=1e6)] = 3
     brackets: Annotated[int, Meta(ge=1, le=_MOST_RUNGS)] = 1
     promote: bool = False
+    taper: bool = False
+    """Fewer go on from a late rung, since less of the training is left to change who leads."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_start("grace_period", self.grace_period)
+        if self.taper and self.max_t is None:
+            raise InputError("it needs the length of a full training. Set `max_t`.", ("taper",))
         positions = rungs(self.grace_period, self.reduction_factor, self.max_t)
+        positions = [each for each in positions if self._part_left(each) >= _LEAST_LEFT]
         # Each bracket begins one rung later than the one before.
         count = min(self.brackets, len(positions) + 1)
         self._ladders = [list(map(self._new_rung, positions[first:])) for first in range(count)]
@@ -77,14 +87,18 @@ class Asha(Halving):
 
     def _new_rung(self, position: Step) -> _Rung:
         others = self.context.others
-        return _Rung(position, Contest((self._objective, *others)) if others else None)
+        contest = Contest((self._objective, *others)) if others else None
+        return _Rung(position, self.reduction_factor / self._part_left(position), contest)
+
+    def _part_left(self, position: Step) -> float:
+        return 1 - position / self.max_t if self.taper and self.max_t else 1
 
     def observe(self, fact: facts.Fact) -> None:
         match fact:
             case facts.Reached(trial) if rung := self._rung_at(trial, fact.position):
                 self._rung_of[trial] = rung
                 loss = self._place(rung, fact) if rung.contest else self._objective.loss(fact.score)
-                self._cut_off = rung.arrivals.quantile(1 / self.reduction_factor)
+                self._cut_off = rung.arrivals.quantile(1 / rung.factor)
                 rung.arrivals.add(trial, loss)
             case facts.Granted(trial):
                 self._set_paused(trial, False)
@@ -142,7 +156,8 @@ class Asha(Halving):
     def _judge(self, trial: TrialState) -> Decision:
         if trial.score is None:
             return Stop(trial.id, self._result(trial))
-        rung, share = self._rung_of[trial.id], _share_name(self.reduction_factor)
+        rung = self._rung_of[trial.id]
+        share = _share_name(rung.factor)
         if not (self.promote and trial.resumable):
             if rung.arrivals.loss(trial.id) <= self._cut_off:
                 return self._go_on(trial.id)
@@ -183,7 +198,9 @@ class Asha(Halving):
         return Run(trial, next(above, self._end))
 
     def _places(self, rung: _Rung) -> int:
-        places = math.floor(len(rung.arrivals) / self.reduction_factor)
+        places = math.floor(len(rung.arrivals) / rung.factor)
+        if self.taper and rung is self._from_the_top[0]:
+            places = max(places, 1)  # Or the first finished model would come very late.
         if places and rung.contest:
             return max(places, rung.arrivals.count_below(math.ulp(0)))  # All of the leaders.
         return places

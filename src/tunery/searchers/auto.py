@@ -1,13 +1,23 @@
-"""The default search."""
+"""The default search: a Gaussian process, with a Sobol point every so often.
+
+Those points cover what the model has written off. Without them a search can stay on a plateau,
+refining differences that are only noise.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tunery.model.values import Config
-from tunery.searchers.learning import Learning
+from tunery.searchers.gp import GpSearch
+
+# One trial in so many. A poor one costs far less where it is stopped early.
+_SOBOL_PERIOD_IF_JUDGED_EARLY = 3
+_SOBOL_PERIOD = 5
 
 
 @dataclass
-class AutoSearch(Learning):
+class AutoSearch(GpSearch):
     def _candidates(self, seed: int) -> Iterator[Config]:
-        return iter(())
+        period = _SOBOL_PERIOD_IF_JUDGED_EARLY if self._results.are_judged_early else _SOBOL_PERIOD
+        if self._results.configs % period:
+            yield from super()._candidates(seed)

@@ -2,10 +2,7 @@
 
 import math
 
-import numpy as np
-
 from tunery.model.facts import Ended, Fact, Reached
-from tunery.numerics.pareto import pareto_order
 from tunery.searchers.results import Result, Results
 
 _SPARE = 50
@@ -33,6 +30,10 @@ class Leaders:
             return list(filter(_is_scored, map(self._results.__getitem__, ranks)))
         if not (scored := list(filter(_is_scored, self._pool.values()))):
             return []
+        import numpy as np  # Not before the first trial.
+
+        from tunery.numerics.pareto import pareto_order
+
         order = pareto_order(np.array([result.losses for result in scored]))
         return [scored[place] for place in order[:count]]
 

@@ -3,12 +3,20 @@
 import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
 
 from tunery.model import facts
 from tunery.model.spaces.space import Space
 from tunery.model.spec import Objective
-from tunery.model.trials import ENDED
 from tunery.model.values import Config, Step
+
+
+class Reading(NamedTuple):
+    position: Step
+    """On the scheduler's clock, and infinite for a trial that completed or failed."""
+    losses: tuple[float, ...]
+    """NaN for an objective that had yet to be given."""
 
 
 @dataclass(slots=True)
@@ -16,8 +24,9 @@ class Result:
     trial: int
     config: Config
     losses: tuple[float, ...] = ()
-    """One for each objective, lower being better, or none yet. A failure has infinities."""
-    position: Step = 0
+    """One for each objective, lower being better, or none yet. Infinity is failed or unknown."""
+    readings: tuple[Reading, ...] = ()
+    """Its first and its latest, or its only one."""
     status: facts.Status = "pending"
     point: list[float | None] | None = None
     """`Results.point` fills it in."""
@@ -29,6 +38,11 @@ class Results:
         self.all: dict[int, Result] = {}
         self.pending: dict[int, Result] = {}
         """Those whose first score is still to come."""
+        self.configs = 0
+        """How many have been created, without their repeats."""
+        self.end: Step | None = None
+        """Where a full training ends on the scheduler's clock, if that is known."""
+        self.are_judged_early = False
         self._space = space
         self._order: list[tuple[tuple[float, ...], int]] = []
 
@@ -48,30 +62,43 @@ class Results:
 
     def observe(self, fact: facts.Fact) -> None:
         match fact:
-            case facts.Opened():
-                self.objectives = fact.spec.objectives
+            case facts.Opened(spec=spec):
+                self.objectives = spec.objectives
+                self.end = spec.max_steps if spec.clock == "step" else None
             case facts.Created(trial):
                 self.all[trial] = self.pending[trial] = Result(trial, fact.config)
+                self.configs += fact.origin != "repeat"
             case facts.Reached(trial):
-                self.all[trial].position = fact.position
-                self._score(self.all[trial], fact.losses(self.objectives))
+                self.are_judged_early = True
+                self._read(self.all[trial], fact.position, fact)
             case facts.Ended(trial):
                 self._end(self.all[trial], fact)
             case facts.Reopened(trial):
-                self._score(self.all[trial], ())
-                self.all[trial].status, self.pending[trial] = "pending", self.all[trial]
+                self._rank(self.all[trial], ())
+                self.all[trial] = self.pending[trial] = Result(trial, self.all[trial].config)
 
     def _end(self, result: Result, ended: facts.Ended) -> None:
         result.status = ended.status
-        if ended.status == "failed":
-            self._score(result, (math.inf,) * len(self.objectives))
-        elif ended.status == "completed" or (ended.status == "stopped" and ended.score is not None):
-            self._score(result, ended.losses(self.objectives))
-        elif ended.status in ENDED:
+        if ended.status in ("failed", "completed"):
+            self._read(result, math.inf, ended)
+        elif ended.status == "stopped" and ended.score is not None:
+            self._read(result, result.readings[-1].position if result.readings else math.inf, ended)
+        elif ended.status == "stopped":
             self.pending.pop(result.trial, None)
 
-    def _score(self, result: Result, losses: tuple[float, ...]) -> None:
+    def _read(self, result: Result, position: Step, fact: facts.Reached | facts.Ended) -> None:
         self.pending.pop(result.trial, None)
+        if fact.score is None or result.status == "failed":
+            position, losses = math.inf, [math.inf] * len(self.objectives)
+        else:
+            missing = math.inf if result.status == "completed" else math.nan
+            scores = zip_longest(self.objectives, (fact.score, *fact.others))
+            losses = [missing if score is None else each.loss(score) for each, score in scores]
+        earlier = [first for first in result.readings[:1] if first.position < position]
+        result.readings = (*earlier, Reading(position, tuple(losses)))
+        self._rank(result, tuple(math.inf if math.isnan(loss) else loss for loss in losses))
+
+    def _rank(self, result: Result, losses: tuple[float, ...]) -> None:
         if result.losses:
             del self._order[bisect_left(self._order, (result.losses, result.trial))]
         result.losses = losses

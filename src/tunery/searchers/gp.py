@@ -1,0 +1,44 @@
+"""Bayesian optimization with a Gaussian process."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated
+
+from msgspec import Meta
+
+from tunery.model.facts import Fact
+from tunery.model.values import Config
+from tunery.searchers.leaders import Leaders
+from tunery.searchers.learning import Learning
+
+if TYPE_CHECKING:
+    from tunery.searchers.surrogate import Surrogate
+
+_MOST_LEADERS = 40
+
+
+@dataclass(kw_only=True)
+class GpSearch(Learning):
+    n_startup_trials: Annotated[int, Meta(ge=1)] = 6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._leaders = Leaders(self._results, _MOST_LEADERS)
+
+    def observe(self, fact: Fact) -> None:
+        super().observe(fact)
+        self._leaders.observe(fact)
+
+    def _candidates(self, seed: int) -> Iterator[Config]:
+        has_enough = len(self._results) >= self.n_startup_trials
+        if has_enough and (leaders := self._leaders.best(_MOST_LEADERS)):
+            yield from self._surrogate.candidates(leaders, seed)
+
+    @cached_property
+    def _surrogate(self) -> "Surrogate":
+        from tunery.searchers.surrogate import (
+            Surrogate,  # The first trials need not wait for scipy.
+        )
+
+        return Surrogate(self.space, self._results)
