@@ -24,6 +24,9 @@ _SCHEDULERS = Catalogue(
         "hyperband": "hyperband.HyperBand",
         "bohb": "hyperband.Bohb",
         "median": "median.MedianRule",
+        "bandit": "policies.Bandit",
+        "median_stopping": "policies.MedianStopping",
+        "truncation_selection": "policies.TruncationSelection",
         "pbt": "pbt.Pbt",
         "pb2": "pb2.Pb2",
         "replay": "replay.Replay",
@@ -35,6 +38,8 @@ _ON_THE_CLOCK = {
     "min_time_slice",
     "perturbation_interval",
     "burn_in_period",
+    "evaluation_interval",
+    "delay_evaluation",
 }
 _DEFAULT_TRIALS = 100
 # Earlier than this part of a training, a score says little and a pause costs too much beside it.
