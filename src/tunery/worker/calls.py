@@ -19,7 +19,7 @@ def enter(session: "Session | None") -> None:
     _session = session
 
 
-def _current() -> "Session | None":
+def current() -> "Session | None":
     if _session is None and "TUNERY_TRIAL" in os.environ:
         from tunery.worker.guest import join
 
@@ -38,19 +38,19 @@ def report(
     `state` is pickled, or `save(folder)` is called, only when a checkpoint is needed. If the
     trial is to go no further, this raises `TrialExit`.
     """
-    if session := _current():
+    if session := current():
         session.report(metrics, step, state, save)
 
 
 def restore() -> Any:
     """The `state` that the trial resumes from, or None on a fresh start."""
-    session = _current()
+    session = current()
     return session.restore() if session else None
 
 
 def steps(n: int | None = None) -> Iterator[int]:
     """The steps still to do: up to `max_steps`, or up to `n` where the sweep sets none."""
-    if session := _current():
+    if session := current():
         return session.steps(n)
     if n is None:
         raise InputError("outside a sweep, tn.steps() needs a count, as in tn.steps(10).")
@@ -59,22 +59,22 @@ def steps(n: int | None = None) -> Iterator[int]:
 
 def config() -> dict[str, Any]:
     """The trial's config. Outside a sweep it is empty."""
-    session = _current()
+    session = current()
     return session.config if session else {}
 
 
 def trial() -> TrialContext:
     """The running trial's id, step, seed, folder and checkpoint."""
-    return TrialContext(_current())
+    return TrialContext(current())
 
 
 def stop(reason: str = "the trial stopped itself") -> None:
     """Ends the trial as `stopped`, by raising `TrialExit`."""
-    if session := _current():
+    if session := current():
         session.stop(reason)
 
 
 def note(**values: Any) -> None:
     """Attaches JSON values to the trial. They show in `Trial.notes`."""
-    if session := _current():
+    if session := current():
         session.note(values)

@@ -26,6 +26,7 @@ class Session:
         self.start = link.start
         self.config = config
         self.resumable = False
+        self.was_asked_to_restore = False
         self.exit: Finished | None = None
         """Set once `TrialExit` has been raised, whether or not the code lets it through."""
 
@@ -64,6 +65,7 @@ class Session:
         return self._checkpoint
 
     def restore(self) -> Any:
+        self.was_asked_to_restore = True
         if self._checkpoint is None or not has_state(self._checkpoint):
             return None
         state = read_state(self._checkpoint)
