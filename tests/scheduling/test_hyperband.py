@@ -166,14 +166,14 @@ def test_bohb_pauses_two_stops_the_third_and_resumes_the_second():
 
 
 def test_bohb_serves_the_widest_bracket_first_and_brings_its_searcher():
-    def late_median(scheduler):
-        world = world_of(9, 170, scheduler=scheduler)
+    def late_median(scheduler, **options):
+        world = world_of(9, 170, scheduler=scheduler, **options)
         scores = sorted(trial.score for trial in world.run().ledger.trials[85:])
         return as_run(world, 9)[:3], scores[len(scores) // 2]
 
     brackets, with_model = late_median("bohb")
     assert brackets == TABLES[9, 17][::-1]
-    assert with_model < 0.15 < 0.35 < late_median("hyperband")[1]
+    assert with_model < 0.15 < 0.35 < late_median("hyperband", search="sobol")[1]
 
 
 def test_hyperband_needs_to_know_a_full_training():

@@ -36,7 +36,7 @@ def write_train(project, body):
 
 @pytest.mark.parametrize("search", ["random", "sobol"])
 def test_an_extended_sweep_is_the_sweep_that_was_that_long_from_the_start(tmp_path, search):
-    options = {"search": search, "max_steps": 9}
+    options = {"search": search, "scheduler": "asha", "max_steps": 9}
     short = simulate(tmp_path / "a", trials=20, seed=3, **options).trials
     extended = simulate(tmp_path / "a", trials=50, **options).trials
     assert repr(extended[:20]) == repr(short)
@@ -85,7 +85,8 @@ def test_another_kind_of_sweep_is_refused_and_the_data_is_untouched(tmp_path, ch
 
 def test_naming_what_auto_chose_is_no_change(tmp_path):
     simulate(tmp_path, max_steps=9)
-    assert len(simulate(tmp_path, max_steps=9, scheduler="asha", trials=5).trials) == 5
+    chosen = {"name": "asha", "promote": True, "taper": True}
+    assert len(simulate(tmp_path, max_steps=9, scheduler=chosen, trials=5).trials) == 5
 
 
 def test_another_target_is_refused(project):

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from tunery.model import facts
@@ -92,7 +92,8 @@ class Results:
             position, losses = math.inf, [math.inf] * len(self.objectives)
         else:
             missing = math.inf if result.status == "completed" else math.nan
-            scores = zip_longest(self.objectives, (fact.score, *fact.others))
+            given = chain([fact.score], fact.others, repeat(None))
+            scores = zip(self.objectives, given, strict=False)
             losses = [missing if score is None else each.loss(score) for each, score in scores]
         earlier = [first for first in result.readings[:1] if first.position < position]
         result.readings = (*earlier, Reading(position, tuple(losses)))

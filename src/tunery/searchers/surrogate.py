@@ -77,11 +77,10 @@ class Surrogate:
             forecasts = [model.forecast(trained(places)) for model in models]
             return np.column_stack([mean - boldness * deviation for mean, deviation in forecasts])
 
-        is_cheap = self._results.are_judged_early
         if len(models) > 1:
             gain = FrontGain(hoped(tried, 0), rng)
-            return lambda places: gain(hoped(places, _BOLDNESS if is_cheap else 1))
-        if is_cheap:
+            return lambda places: gain(hoped(places, 1))
+        if self._results.are_judged_early:
             return lambda places: -hoped(places, _BOLDNESS)[:, 0]
         bar = models[0].fitted.min() - rng.choice(_MARGINS)
         return lambda places: expected_improvement(*models[0].forecast(trained(places)), bar)

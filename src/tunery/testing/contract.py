@@ -57,6 +57,8 @@ def random_world(scheduler: object, seed: int, needs_checkpoints: bool) -> World
         "max_steps": max_steps,
         "trials": rng.choice([1, 2, 3, 5, 8, 13, 21, 34]),
         "scheduler": scheduler,
+        # A model takes longer than all the rest of a simulated sweep.
+        "search": "sobol" if seed % 5 else "auto",
         "workers": rng.choice([None, 1, 2, 3, 7]),
         "resources": rng.choice([None, {"cpus": "size"}, {"gpus": 0.5}, {"gpus": "size"}]),
         "retries": rng.choice([0, 0, 2]),
