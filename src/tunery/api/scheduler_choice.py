@@ -30,6 +30,7 @@ _SCHEDULERS = Catalogue(
         "pbt": "pbt.Pbt",
         "pb2": "pb2.Pb2",
         "replay": "replay.Replay",
+        "wandb_hyperband": "wandb_hyperband.WandbHyperband",
     },
 )
 _ON_THE_CLOCK = {

@@ -15,11 +15,12 @@ _TARGET_FLAGS = {
     "space": "MAPPING: the parameters",
     "shell": "run the command with /bin/sh",
     "env": "MAPPING: variables to add to the command's environment",
-    "args": "STYLE: how {args} is written: flags or hydra",
+    "args": "STYLE: how {args} is written, such as flags or hydra",
     "base_config": "FILE: the config that {trial.config} is a patched copy of",
     "metrics": "MAPPING: a regex or a file for each metric",
     "step_metric": "METRIC: the metric that counts steps",
     "checkpoints": "GLOB: what the script saves by itself in {trial.dir}",
+    "capture": "LIBRARY: a tracking library, such as wandb, whose calls go to the sweep",
 }
 # Any other value is read as it would be in a YAML file.
 _TAKEN_AS_TEXT = {"TARGET", "TEXT", "STYLE", "FILE", "METRIC", "GLOB", "DIR", "MODE", "TIME"}
@@ -112,9 +113,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     group = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
 
     def add(name: str, module: str, about: str, has_json: bool = True) -> _Parser:
-        command = group.add_parser(name, help=about, description=f"{about.capitalize()}.")
+        command = group.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
         command.set_defaults(module=module)
-        if module == "sweeping":
+        if module in ("sweeping", "converting"):
             command.usage = "%(prog)s FILE [flags]"
             command.add_argument("file", metavar="FILE", help="a sweep in YAML, JSON or TOML")
             _add_sweep_flags(command)
@@ -129,6 +130,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     add("run", "sweeping", "run a sweep, or go on with it", has_json=False)
     plan = add("plan", "sweeping", "check a sweep file and show what would run")
     plan.add_argument("--limit", metavar="N", type=int, help="show at most N trials")
+    add("convert", "converting", "print a sweep file in Tunery's own form", has_json=False)
     add("status", "inspecting", "show how a sweep stands, and why trials failed")
     add("best", "inspecting", "show the best trial")
     trials = add("trials", "inspecting", "list the trials")

@@ -28,7 +28,8 @@ class NativeSource:
     is_translated: bool
 
     def interpreted(self) -> SweepFile:
-        return interpret(self.data, self.path, self.flags, needs_target=not self.is_translated)
+        may_lack_target = self.is_translated or "command" in self.data
+        return interpret(self.data, self.path, self.flags, needs_target=not may_lack_target)
 
 
 @contextmanager
@@ -37,7 +38,7 @@ def reading(arguments: Namespace) -> Iterator[NativeSource]:
     flags, path = settings_from(arguments), Path(arguments.file)
     document = read_document(path)
     with document.locating():
-        translation = translate(document.data, flags)
+        translation = translate(document, flags)
     if translation is None:
         source = NativeSource(path, document.data, flags, is_translated=False)
     else:

@@ -113,6 +113,9 @@ def _job(
         "dir": str(folder / layout.work_of(trial)),
         "max_steps": spec.max_steps,
     }
+    for name, value in line.inherited().items():
+        if any(secret in value for secret in line.secrets):
+            known[f"env.{name}"] = f"{{trial.env.{name}}}"
     invocation = line.render(flatten(config, spec.paths), known)
     return {"config": config, "argv": invocation.argv, "env": invocation.env}
 

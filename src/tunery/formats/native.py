@@ -21,7 +21,7 @@ _RIVALS = ({"minimize", "maximize"}, {"command", "function"})
 @dataclass(frozen=True)
 class SweepFile:
     target: Command | str | None
-    """None where another tool's file names nothing to run."""
+    """None where another tool's file names nothing to run, or `command` is null."""
     space: dict[str, object]
     options: Options
     directory: Path

@@ -41,7 +41,7 @@ class Translation:
 
 
 class Dialect(Protocol):
-    """A module that reads one tool's files."""
+    """A module that reads one tool's files. It sets `IS_YAML_1_1` if `yes` is a boolean there."""
 
     def recognises(self, data: Mapping[str, Json]) -> bool: ...
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tunery.formats.base_config import BaseConfig
 from tunery.model.commands.command import Command
 from tunery.model.commands.placeholders import CommandLine
+from tunery.model.commands.words import without_env
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
@@ -27,7 +28,7 @@ _INTERPRETER = re.compile(r"(python|pypy)[\d.]*|(ba|da|z)?sh|node|Rscript|julia|
 
 def check_command(command: Command, space: Space, options: Options) -> CommandLine:
     """All that can be checked without the program."""
-    line = CommandLine(command, space.names, space.groups)
+    line = CommandLine(command, space.names, space.groups, space.paths)
     # Only a value shows whether a format such as {lr:d} suits its parameter.
     if space.allows(sample := space.complete({}, [0.5] * space.dimensions)):
         line.render(flatten(sample, space.paths), {"dir": "."})
@@ -54,7 +55,7 @@ def read_base_config(command: Command, space: Space, directory: Path) -> BaseCon
 def prepare_command(command: Command, space: Space, options: Options, directory: Path) -> Prepared:
     line = check_command(command, space, options)
     if not command.shell:
-        _check_program(line.words, command, directory)
+        _check_program(without_env(line.words), command, directory)
     base = read_base_config(command, space, directory)
     code = _Code(command, line, directory, base)
     return Prepared(
@@ -103,7 +104,7 @@ class _Code:
     def __init__(
         self, command: Command, line: CommandLine, directory: Path, base: BaseConfig | None
     ) -> None:
-        words, self._folders = list(line.words), [directory]
+        words, self._folders = list(without_env(line.words)), [directory]
         if command.shell:
             words, self._folders = _follow_cd(words, directory)
         is_interpreted = bool(words and _INTERPRETER.fullmatch(Path(words[0]).name))

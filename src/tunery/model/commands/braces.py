@@ -10,6 +10,7 @@ from tunery.model.errors import InputError, unknown
 from tunery.model.values import Json
 
 _BRACES = re.compile(r"\{\{(?P<escaped>[^{}]+)\}\}|(?<!\$)\{(?P<body>[^{}]+)\}")
+_SINGLE_BRACES = re.compile(r"(?<!\$)\{([^{}]+)\}")
 _NAME = re.compile(r"[^\W\d][\w-]*(?:\.[\w-]+)*")
 _MEANT_AS_SPEC = re.compile(r"""[^\s:'"]*""")
 _HUGE_WIDTH = re.compile(r"\d{5}")
@@ -89,6 +90,13 @@ class Form:
     def _joined(self, fillings: Iterable[str]) -> str:
         first, *rest = self.text.split(HOLE)
         return first + "".join(filling + text for filling, text in zip(fillings, rest, strict=True))
+
+
+def literal(text: str, known: Collection[str]) -> str:
+    """What to write in a command, for the program to get `text` as it stands."""
+    return _SINGLE_BRACES.sub(
+        lambda match: f"{{{match[0]}}}" if _placeholder(match[1], known) else match[0], text
+    )
 
 
 def as_text(name: str, value: Json) -> str:

@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
 from pathlib import PurePosixPath
-from typing import Literal
 
 from tunery.model.commands.braces import refuse_unpassable
 from tunery.model.commands.shell import simple_commands
+from tunery.model.commands.styles import STYLES
 from tunery.model.commands.words import split_words
 from tunery.model.errors import InputError, under, unknown
 
 _Path = str | os.PathLike[str]
-_ARGS_STYLES = ("flags", "hydra")
+# Each has a module in `worker.standins`.
+CAPTURED = ("wandb",)
 # A space that doesn't break; and a curly quote or a dash where a word begins.
 _PASTED = re.compile(r"\xa0| [\u2018\u201c]| [\u2013\u2014](?=\w)")
 _METRIC_OPTIONS = ("regex", "file")
@@ -32,22 +33,26 @@ class Command:
         shell: Run the string with `/bin/sh`, for pipes and the like. Values are quoted.
         env: Variables to add to the environment. Their values may hold placeholders.
         args: How `{args}` is written. By default it is `--name=value`; `"flags"` passes true as
-            `--name` and leaves out false and null; `"hydra"` gives `name=value`.
+            `--name` and leaves out false and null; `"hydra"` gives `name=value`. Those
+            that begin with `"wandb"` are W&B's macros.
         base_config: A config file, of which `{trial.config}` is a patched copy.
         metrics: For each metric in a form of its own, a `regex` with one group around the number,
             a `file` to read instead of the output, or both. A string alone is a `regex`.
         step_metric: The metric that counts steps. By default each line with the objective is one.
         checkpoints: A glob for the checkpoints that the script saves by itself in `{trial.dir}`.
+        capture: A tracking library, such as `"wandb"`, or several. The script's calls to it then
+            go to the sweep, and nowhere else.
     """
 
     command: str | tuple[str, ...]
     shell: bool
     env: dict[str, str]
-    args: Literal["flags", "hydra"] | None
+    args: str | None
     base_config: str | None
     metrics: dict[str, dict[str, str]]
     step_metric: str | None
     checkpoints: str | None
+    capture: tuple[str, ...]
 
     def __init__(
         self,
@@ -55,11 +60,12 @@ class Command:
         *,
         shell: bool = False,
         env: Mapping[str, _Path | float] | None = None,
-        args: Literal["flags", "hydra"] | None = None,
+        args: str | None = None,
         base_config: _Path | None = None,
         metrics: Mapping[str, str | Mapping[str, _Path]] | None = None,
         step_metric: str | None = None,
         checkpoints: _Path | None = None,
+        capture: str | Sequence[str] | None = None,
     ) -> None:
         if not isinstance(shell, bool):
             raise InputError(f"{shell!r} is neither true nor false. Give one of them.", ("shell",))
@@ -72,6 +78,7 @@ class Command:
             ("metrics", metrics, _metrics),
             ("step_metric", step_metric, _step_metric),
             ("checkpoints", checkpoints, _checkpoints),
+            ("capture", capture, _capture),
         )
         for name, given, normalised in settings:
             with under(name):
@@ -133,10 +140,10 @@ def _env(given: object) -> dict[str, str]:
 
 
 def _args_style(given: object) -> object:
-    if given is not None and given not in _ARGS_STYLES:
+    if given is not None and given not in STYLES:
         if not isinstance(given, str):
             raise InputError("it must be flags or hydra. Put the arguments in `command` itself.")
-        raise InputError(unknown("style", given, _ARGS_STYLES))
+        raise InputError(unknown("style", given, STYLES))
     return given
 
 
@@ -159,6 +166,14 @@ def _checkpoints(given: object) -> str | None:
             'in {trial.dir}, and give the rest of the path, such as "checkpoint-*".'
         )
     return glob
+
+
+def _capture(given: object) -> tuple[str, ...]:
+    libraries = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    for library in libraries:
+        if library not in CAPTURED:
+            raise InputError(unknown("library", str(library), CAPTURED))
+    return tuple(dict.fromkeys(libraries))
 
 
 def _metrics(given: object) -> dict[str, dict[str, str]]:

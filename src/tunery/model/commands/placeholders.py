@@ -1,5 +1,6 @@
 """Fills a command's placeholders with the values of one trial."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,13 +8,15 @@ from dataclasses import dataclass
 from tunery.model.commands.braces import Form, as_text
 from tunery.model.commands.command import Command
 from tunery.model.commands.programs import ARGS, PlainProgram, ShellProgram
+from tunery.model.commands.styles import written_args
 from tunery.model.commands.words import split_words
 from tunery.model.errors import InputError, under
 from tunery.model.secrets import secrets_in
-from tunery.model.values import Json
+from tunery.model.values import Config, Json
 
 _TRIAL_FIELDS = ("id", "dir", "seed", "max_steps", "port", "config", "until", "save", "load")
 _BUILT_IN = ("args", *(f"trial.{field}" for field in _TRIAL_FIELDS))
+_INHERITED = re.compile(r"\{trial\.env\.(\w+)[:}]", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class CommandLine:
     """A command whose placeholders have been checked against a space.
 
     `names` are the dotted names of the space's parameters, and `groups` those of its groups.
+    `paths` say where each parameter is in a config, which a name with a dot of its own doesn't.
     """
 
     uses: frozenset[str]
@@ -40,12 +44,22 @@ class CommandLine:
     secrets: set[str]
     """The values of secret-looking variables and flags."""
 
-    def __init__(self, command: Command, names: Sequence[str], groups: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        command: Command,
+        names: Sequence[str],
+        groups: Sequence[str] = (),
+        paths: Sequence[tuple[str, ...]] = (),
+    ) -> None:
         self._style = command.args
         self._groups = tuple(groups)
-        self._variables = _variable_names(names)
+        self._paths = {name: (name,) for name in names} | {".".join(path): path for path in paths}
+        # A script that is given its config by `capture` has no need of the variables.
+        self._variables = _variable_names(names, may_clash=bool(command.capture))
+        self._inherited = _INHERITED.findall(str((command.command, command.env, command.metrics)))
         self._in_space = (*names, *groups)
         self._known = dict.fromkeys((*self._in_space, *_BUILT_IN))
+        self._known |= dict.fromkeys(f"trial.env.{name}" for name in self._inherited)
         with under("command"):
             self._program = self._parse_program(command)
         self._env = {name: self._parse(text, "env", name) for name, text in command.env.items()}
@@ -57,27 +71,43 @@ class CommandLine:
         forms = (*self._program.forms, *self._env.values(), *self._files.values())
         self.uses = frozenset(each.name for form in forms for each in form.placeholders)
         self.words = tuple(map(str, self._program.words))
-        self.secrets = secrets_in(command.env, [str(form) for form in self._program.forms])
+        self.secrets = self._find_secrets(command)
         _check_companions(command, self.uses)
 
     def render(self, values: Mapping[str, Json], trial: Mapping[str, object]) -> Invocation:
         """The invocation for the active parameters' `values`. None in `trial` is no value."""
-        active = {name: values[name] for name in self._variables if name in values}
+        active = {name: values[name] for name in self._paths if name in values}
         with under("space"):
             texts = {name: as_text(name, value) for name, value in active.items()}
         available = {
+            **{f"trial.env.{name}": value for name, value in self.inherited().items()},
             **{f"trial.{field}": value for field, value in trial.items() if value is not None},
             **self._group_values(active),
             **active,
         }
-        args = [arg for name in active for arg in self._args_for(name, active[name], texts[name])]
+        args = written_args(self._style, active, self._nested(active))
         with under("command"):
             argv = self._program.argv(available, args)
-        env = {self._variables[name]: text for name, text in texts.items()}
+        env = {variable: texts[name] for name, variable in self._variables.items() if name in texts}
         with under("env"):
             env |= _filled(self._env, available)
         with under("metrics"):
             return Invocation(argv, env, _filled(self._files, available))
+
+    def inherited(self) -> dict[str, str]:
+        """The environment variables that placeholders name, as far as they are set."""
+        return {name: os.environ[name] for name in self._inherited if name in os.environ}
+
+    def _find_secrets(self, command: Command) -> set[str]:
+        inherited = self.inherited()
+
+        def filled(text: str) -> str:
+            for name, value in inherited.items():
+                text = text.replace(f"{{trial.env.{name}}}", value)
+            return text
+
+        variables = inherited | {name: filled(text) for name, text in command.env.items()}
+        return secrets_in(variables, [filled(str(form)) for form in self._program.forms])
 
     def _parse_program(self, command: Command) -> PlainProgram | ShellProgram:
         program: PlainProgram | ShellProgram
@@ -110,12 +140,15 @@ class CommandLine:
                     "space. Rename it in the space."
                 )
 
-    def _args_for(self, name: str, value: Json, text: str) -> list[str]:
-        if self._style == "hydra":  # Hydra would read None as text.
-            return [f"{name}={'null' if value is None else text}"]
-        if self._style == "flags" and (value is None or isinstance(value, bool)):
-            return [f"--{name}"] if value else []
-        return [f"--{name}={text}"]
+    def _nested(self, active: Mapping[str, Json]) -> Config:
+        config: Config = {}
+        for name, value in active.items():
+            *groups, last = self._paths[name]
+            inner = config
+            for group in groups:
+                inner = inner.setdefault(group, {})
+            inner[last] = value
+        return config
 
     def _group_values(self, active: Mapping[str, Json]) -> dict[str, Json]:
         """The nested mapping of each group that has an active member."""
@@ -129,18 +162,21 @@ class CommandLine:
         return groups
 
 
-def _variable_names(names: Sequence[str]) -> dict[str, str]:
-    """The environment variable of each parameter."""
+def _variable_names(names: Sequence[str], may_clash: bool) -> dict[str, str]:
+    """The environment variable of each parameter. One that two would share is left out."""
     owners: dict[str, str] = {}
+    shared = set()
     for name in names:
         variable = "PARAM_" + re.sub(r"[^A-Z0-9_]", "_", name.upper().replace(".", "__"))
-        if owners.setdefault(variable, name) != name:
+        if owners.setdefault(variable, name) != name and may_clash:
+            shared.add(variable)
+        elif owners[variable] != name:
             raise InputError(
                 f"{owners[variable]!r} and {name!r} would both be {variable} in the command's "
                 "environment. Rename one of them.",
                 ("space", *name.split(".")),
             )
-    return {name: variable for variable, name in owners.items()}
+    return {name: variable for variable, name in owners.items() if variable not in shared}
 
 
 def _filled(forms: Mapping[str, Form], values: Mapping[str, Json]) -> dict[str, str]:

@@ -33,6 +33,12 @@ def split_words(text: str) -> list[str]:
     return words
 
 
+def without_env(words: Sequence[str]) -> Sequence[str]:
+    """From the program on, where `env` does nothing but start it."""
+    is_plain = len(words) > 1 and not words[1].startswith("-") and "=" not in words[1]
+    return words[1:] if is_plain and words[0] in ("env", "/usr/bin/env") else words
+
+
 def unclosed(opening: str) -> InputError:
     """The error for a quote or bracket that has no end."""
     return InputError(

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
 
+from tunery.model.commands.words import without_env
 from tunery.protocol.messages import Finished
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.family import die_with_parent, kill_strays
@@ -28,7 +29,7 @@ _SIGNAL_OF_STATUS = {
 
 class Program:
     def __init__(self, argv: list[str], env: dict[str, str]) -> None:
-        self._name = PurePath(argv[0]).name
+        self._name = PurePath(without_env(argv)[0]).name
         # Python is unbuffered here. Most others hold their lines back unless they see a terminal.
         self._stdout, their_stdout = os.pipe() if self._name.startswith("python") else _terminal()
         self._stderr, their_stderr = os.pipe()

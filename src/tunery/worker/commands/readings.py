@@ -7,6 +7,7 @@ from contextlib import suppress
 from tunery.model.commands.command import Command
 from tunery.model.values import Metrics, Step
 from tunery.protocol.local import Rules
+from tunery.worker.commands.capture import Logged
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.metrics import MetricParser
 from tunery.worker.commands.steps import StepCounter
@@ -29,6 +30,8 @@ class Readings:
         self._parsers = {path: self._parser(path) for path in (None, *self._tails)}
         self._streams: dict[int, LineSplitter] = {}
         self._is_stopped = False
+        self._is_captured = False
+        self._row_of_step: str | None = None
 
     @property
     def counts_steps(self) -> bool:
@@ -45,6 +48,18 @@ class Readings:
 
     def from_output(self, stream: int, data: bytes) -> Iterator[Reading]:
         return self._read(self._streams.setdefault(stream, LineSplitter()).feed(data), None)
+
+    def from_capture(self, logged: Logged) -> Iterator[Reading]:
+        self._is_captured = True
+        if self._is_stopped:
+            return
+        own = {name: v for name, v in logged.metrics.items() if name not in self._command.metrics}
+        if logged.amends or (logged.row is not None and logged.row == self._row_of_step):
+            reading = self._counter.amend(own)
+        elif reading := self._counter.add(own):
+            self._row_of_step = logged.row
+        if reading:
+            yield reading
 
     def from_files(self) -> Iterator[Reading]:
         for path, tail in self._tails.items():
@@ -79,6 +94,8 @@ class Readings:
                 yield reading
 
     def _is_from(self, name: str, path: str | None) -> bool:
+        if self._is_captured and name not in self._command.metrics:
+            return False
         is_objective = name in self._wanted and name != self._command.step_metric
         return self._files.get(name) == path if is_objective or name in self._files else True
 

@@ -6,7 +6,7 @@ import math
 import os
 import socket
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from tunery.model.errors import InputError
 from tunery.model.values import Json, Step
 from tunery.protocol.local import INVITATION_VARIABLE
 from tunery.protocol.messages import Finished, Published
+from tunery.worker.commands.capture import Capture
 from tunery.worker.commands.guests import Guests
 from tunery.worker.commands.readings import Readings
 from tunery.worker.commands.reporter import Reporter
@@ -111,9 +112,13 @@ class _Attempt:
             reporter.on_step = self_saved.saw_step
 
         guests = Guests(link, runner.scratch, self._step, "trial.load" not in self._uses)
-        with closing(guests):
+        with closing(guests), ExitStack() as stack:
             env = {**os.environ, **invocation.env, INVITATION_VARIABLE: str(guests.invitation)}
-            stretch = Stretch(link, reporter, readings, guests, self_saved)
+            capture = None
+            if libraries := runner.command.capture:
+                capture = Capture(libraries, runner.scratch, start.trial, start.config)
+                env = stack.enter_context(closing(capture)).added_to(env)
+            stretch = Stretch(link, reporter, readings, guests, self_saved, capture)
             finished = stretch.run(invocation.argv, env)
 
         self._step = reporter.step

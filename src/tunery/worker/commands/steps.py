@@ -65,6 +65,13 @@ class StepCounter:
         self._awaited = {name for name in self._others if name not in self._carried}
         return self.finish()
 
+    def amend(self, metrics: Mapping[str, float]) -> tuple[Step, Metrics] | None:
+        """Takes metrics that belong to the last step, if there has been one."""
+        if not self._has_steps:
+            return self.add(metrics)
+        self._carry(metrics, MAX_NAMES)
+        return self.finish()
+
     def _latecomers(self) -> tuple[Step, Metrics] | None:
         if not self._awaited or self._counter != self._last_step:
             return None

@@ -15,6 +15,7 @@ from tunery.protocol.channel import Channel
 from tunery.protocol.local import FromWorker
 from tunery.protocol.messages import Finished, Halt, Progress
 from tunery.protocol.poller import Poller
+from tunery.worker.commands.capture import Capture
 from tunery.worker.commands.guests import Guests
 from tunery.worker.commands.program import Program
 from tunery.worker.commands.readings import Reading, Readings
@@ -41,6 +42,7 @@ class Stretch:
         readings: Readings,
         guests: Guests,
         self_saved: SelfSaved | None,
+        capture: Capture | None,
     ) -> None:
         self.was_cut_short = False
         """The program was signalled, by us or from outside, so its exit status means little."""
@@ -50,6 +52,7 @@ class Stretch:
         self._readings = readings
         self._guests = guests
         self._self_saved = self_saved
+        self._capture = capture
         self._poller = Poller()
         self._verdict: Finished | None = None
         """How the stretch ended, where the exit status doesn't tell. The first one stands."""
@@ -76,6 +79,8 @@ class Stretch:
         self._poller.listen(self._signals.fileno(), self._on_signals)
         self._poller.listen(self._link.channel.fileno(), self._link.take_orders)
         self._poller.listen(self._guests.door.fileno(), self._on_guest)
+        if self._capture:
+            self._poller.listen(self._capture.door.fileno(), partial(self._on_log, self._capture))
         for stream in self._program.streams:
             self._poller.listen(stream, partial(self._on_output, stream))
         while not self._is_over():
@@ -121,6 +126,11 @@ class Stretch:
             self._take(self._readings.from_output(stream, data))
         elif stream not in self._program.streams:
             self._poller.ignore(stream)
+
+    def _on_log(self, capture: Capture) -> None:
+        with capture.hearing() as logged:
+            if logged:
+                self._take(self._readings.from_capture(logged))
 
     def _on_guest(self) -> None:
         channel = self._guests.admit()

@@ -1,0 +1,116 @@
+"""The `wandb` that a script sees: its config is the trial's, and its logs go to the sweep."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .. import channel
+from .frameworks import callback_for
+from .records import Config, Summary
+from .runs import Run, generate_id
+
+__version__ = "0.22.0"
+__all__ = [
+    "Config",
+    "Run",
+    "_attach",
+    "agent",
+    "config",
+    "define_metric",
+    "finish",
+    "generate_id",
+    "init",
+    "join",
+    "log",
+    "login",
+    "run",
+    "summary",
+    "sweep",
+    "termerror",
+    "termlog",
+    "termwarn",
+]
+
+# Each stays one object, since `from wandb import config` comes before `init`.
+config = _config = Config()
+summary = _summary = Summary()
+run: Run | None = None
+
+
+def environment(trial: int, config: dict[str, Any], folder: Path) -> dict[str, str]:
+    parameters = folder / "wandb-config.yaml"
+    described = {name: {"value": value} for name, value in config.items()}
+    parameters.write_text(json.dumps({"wandb_version": 1, **described}))
+    return {
+        "WANDB_SWEEP_ID": "tunery",
+        "WANDB_RUN_ID": f"trial-{trial}-{generate_id()}",
+        "WANDB_SWEEP_PARAM_PATH": str(parameters),
+        # For a process that has lost its PYTHONPATH, and finds the real library.
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+    }
+
+
+def find(module: str, name: str) -> object:
+    if module == "wandb.env" and name.isupper():
+        return f"WANDB_{name}"
+    return callback_for(module.split("."), name, log)
+
+
+def init(*positional: Any, **options: Any) -> Run:
+    global run, config, summary
+    channel.claim()
+    config, summary = _config, _summary
+    config._start(options)
+    if options.get("sync_tensorboard"):
+        termwarn("what is written to TensorBoard doesn't reach the sweep. Call wandb.log too.")
+    run = run or Run(config, summary, options, on_finish=_forget_run)
+    return run
+
+
+def _forget_run() -> None:
+    global run
+    run = None
+
+
+def _attach(*arguments: Any, **keywords: Any) -> Run:
+    return run or init()
+
+
+def log(*arguments: Any, **keywords: Any) -> None:
+    _attach().log(*arguments, **keywords)
+
+
+def define_metric(*arguments: Any, **keywords: Any) -> Any:
+    return _attach().define_metric(*arguments, **keywords)
+
+
+def finish(*arguments: Any, **keywords: Any) -> None:
+    if run:
+        run.finish()
+
+
+def login(*arguments: Any, **keywords: Any) -> bool:
+    return True
+
+
+def sweep(*arguments: Any, **keywords: Any) -> str:
+    return "tunery"
+
+
+def agent(sweep_id: str, function: Callable[[], object] | None = None, *_: Any, **__: Any) -> None:
+    """The process is one trial, so the function runs once."""
+    if function:
+        function()
+
+
+def termlog(string: str = "", *arguments: Any, **keywords: Any) -> None:
+    print(f"wandb: {string}", file=sys.stderr)
+
+
+join = finish
+termwarn = termerror = termlog
