@@ -15,7 +15,7 @@ from tunery.model.errors import InputError, under, unknown
 
 _Path = str | os.PathLike[str]
 # Each has a module in `worker.standins`.
-CAPTURED = ("wandb",)
+CAPTURED = ("wandb", "mlflow")
 # A space that doesn't break; and a curly quote or a dash where a word begins.
 _PASTED = re.compile(r"\xa0| [\u2018\u201c]| [\u2013\u2014](?=\w)")
 _METRIC_OPTIONS = ("regex", "file")

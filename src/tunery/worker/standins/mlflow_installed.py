@@ -1,0 +1,65 @@
+"""Gives a script the MLflow that it has, kept on this machine, and hears of its metrics."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from typing import Any
+
+from . import channel, facade
+from . import mlflow as standin
+
+# These would name things on a server that the script no longer reaches.
+_REMOTE = ("RUN_ID", "EXPERIMENT_ID", "REGISTRY_URI")
+
+
+def load() -> None:
+    """Called while the script imports `mlflow`. With none installed, it gets the stand-in."""
+    channel.claim()
+    folder = os.environ[channel.FOLDER_VARIABLE]
+    spec = PathFinder.find_spec("mlflow", [path for path in sys.path if path != folder])
+    if spec is None or spec.loader is None or spec.origin is None:
+        facade.install("mlflow")
+        return
+    # MLflow writes its own version into the models that it saves.
+    shutil.rmtree(f"{folder}/mlflow-{standin.__version__}.dist-info", ignore_errors=True)
+    os.environ["MLFLOW_TRACKING_URI"] = standin.get_tracking_uri()
+    for name in _REMOTE:
+        os.environ.pop(f"MLFLOW_{name}", None)
+    sys.modules["mlflow"] = real = module_from_spec(spec)
+    spec.loader.exec_module(real)
+    _keep_local(real)
+    client = real.tracking.MlflowClient
+    client.log_metric = _followed_by(client.log_metric, standin.log_metric)
+    client.log_batch = _followed_by(client.log_batch, _send_batch)
+
+
+def _keep_local(real: Any) -> None:
+    for module in (real, real.tracking):
+        module.set_tracking_uri = module.set_registry_uri = lambda uri: None
+    client = real.tracking.MlflowClient
+    initialise = client.__init__
+    client.__init__ = lambda self, *_, **__: initialise(self)
+
+
+def _send_batch(metrics: Any = (), **_: Any) -> None:
+    standin.send_batch(metrics)
+
+
+def _followed_by(method: Callable[..., Any], tell: Callable[..., object]) -> Callable[..., Any]:
+    """MLflow comes first, since the trial may be stopped as soon as the sweep has heard."""
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def both(*arguments: Any, **keywords: Any) -> Any:
+        result = method(*arguments, **keywords)
+        tell(**signature.bind(*arguments, **keywords).arguments)
+        return result
+
+    return both
