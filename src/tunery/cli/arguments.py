@@ -144,6 +144,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     clean.add_argument("--keep", metavar="N", type=int, default=1, help="keep the best N (1)")
     about = "also those of unfinished trials, which would then start over"
     clean.add_argument("--unfinished", action="store_true", help=about)
+    about = "print a JSON Schema of sweep files, for editors"
+    group.add_parser("schema", help=about).set_defaults(module="json_schema")
     return parser, dict(group.choices)
 
 
