@@ -10,7 +10,7 @@ from tunery.model.commands.command import Command
 from tunery.model.commands.programs import ARGS, PlainProgram, ShellProgram
 from tunery.model.commands.styles import written_args
 from tunery.model.commands.words import split_words
-from tunery.model.errors import InputError, under
+from tunery.model.errors import InputError, under, unknown
 from tunery.model.secrets import secrets_in
 from tunery.model.values import Config, Json
 
@@ -82,6 +82,7 @@ class CommandLine:
         available = {
             **{f"trial.env.{name}": value for name, value in self.inherited().items()},
             **{f"trial.{field}": value for field, value in trial.items() if value is not None},
+            **self._members(active),
             **self._group_values(active),
             **active,
         }
@@ -133,7 +134,8 @@ class CommandLine:
 
     def _check(self, form: Form) -> None:
         for placeholder in form.placeholders:
-            placeholder.check(self._known)
+            is_member = placeholder.name.rpartition(".")[0] in self._paths
+            placeholder.check([placeholder.name] if is_member else self._known)
             if placeholder.name in _BUILT_IN and placeholder.name in self._in_space:
                 raise InputError(
                     f"{placeholder} is one of Tunery's own placeholders, and also a name in the "
@@ -149,6 +151,19 @@ class CommandLine:
                 inner = inner.setdefault(group, {})
             inner[last] = value
         return config
+
+    def _members(self, active: Mapping[str, Json]) -> dict[str, Json]:
+        """What placeholders such as `{model.width}` take from a joint choice."""
+        members = {}
+        for name in sorted(self.uses - self._known.keys()):
+            holder, _, key = name.rpartition(".")
+            if holder in active:
+                keys = value if isinstance(value := active[holder], dict) else {}
+                if key not in keys:
+                    known = [*(f"{holder}.{each}" for each in keys), *self._in_space]
+                    raise InputError(unknown("placeholder", name, known), ("command",))
+                members[name] = keys[key]
+        return members
 
     def _group_values(self, active: Mapping[str, Json]) -> dict[str, Json]:
         """The nested mapping of each group that has an active member."""
