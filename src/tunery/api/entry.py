@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import datetime
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tunery.api.sweep import Sweep
 from tunery.model import layout
@@ -19,18 +19,21 @@ from tunery.model.errors import InputError
 if TYPE_CHECKING:
     from tunery.api.plan import Plan
     from tunery.api.running import Running
+    from tunery.formats.batchai_sweep import ParameterSweep
 
 Target = Callable[[dict[str, Any]], Any] | str | Command
+Space: TypeAlias = "Mapping[str, Any] | ParameterSweep"
 
 _LONGEST_NAME = 255
 
 
-def run(target: Target, space: Mapping[str, Any], **options: Any) -> Sweep:
+def run(target: Target, space: Space, **options: Any) -> Sweep:
     """Runs a sweep to its end, or goes on with the one at `path`, and returns it.
 
     Args:
         target: A function of the config, `"file.py:name"`, `"package.module:name"` or a `Command`.
         space: Parameters by name, such as `{"lr": tn.Float(1e-5, 0.1, log=True), "depth": [2, 4]}`.
+            Or a `tunery.batchai.ParameterSweep`.
         options: Most often `minimize` or `maximize` (a metric's name), `trials`, `max_steps`,
             `timeout`, `workers`, `resources` and `path`. docs/options.md has them all.
 
@@ -41,14 +44,15 @@ def run(target: Target, space: Mapping[str, Any], **options: Any) -> Sweep:
     return start(target, space, **options).wait()
 
 
-def start(target: Target, space: Mapping[str, Any], **options: Any) -> Sweep:
+def start(target: Target, space: Space, **options: Any) -> Sweep:
     """As `run`, but returns once the sweep has begun. It can be steered, waited for or awaited."""
     if os.name != "posix":
         raise InputError("Tunery runs sweeps on Linux and macOS. On Windows, use it in WSL.")
     from tunery.api.plan import Plan
     from tunery.model.options import Options
 
-    running = begin(target, Plan(space, Options.parse(options), Path.cwd()))
+    native_target, parameters, options = _native(target, space, options)
+    running = begin(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
     return Sweep(running, running)
 
 
@@ -61,7 +65,7 @@ def load(path: str | os.PathLike[str]) -> Sweep:
 
 def simulate(
     curve: Callable[[dict[str, Any]], Iterable[tuple[float, Mapping[str, Any]]]],
-    space: Mapping[str, Any],
+    space: Space,
     *,
     checkpoints: bool = True,
     restart_seconds: float = 0,
@@ -86,8 +90,9 @@ def simulate(
         raise InputError(f"must be a function of the config, not {curve!r:.60}.", ("curve",))
     if not isinstance(restart_seconds, Real) or not 0 <= restart_seconds < math.inf:
         raise InputError(f"must be 0 or more, not {restart_seconds!r}.", ("restart_seconds",))
+    _, parameters, options = _native(curve, space, options)
     parsed = Options.parse(options)
-    plan = Plan(space, replace(parsed, workers=parsed.workers or 1), Path.cwd())
+    plan = Plan(parameters, replace(parsed, workers=parsed.workers or 1), Path.cwd())
     folder = absolute(parsed.path) if parsed.path else None
     simulated = Simulated(curve, plan, folder, checkpoints, float(restart_seconds))
     raise_if_failed(simulated)
@@ -96,16 +101,20 @@ def simulate(
 
 def begin(target: object, plan: "Plan") -> "Running":
     from tunery.api.running import Running
+    from tunery.targets.mounts import mounted, mounted_command
 
     _refuse_recursion()
     if isinstance(target, Command):
         from tunery.targets.commands import prepare_command
 
-        prepared = prepare_command(target, plan.space, plan.options, plan.directory)
+        prepared = prepare_command(
+            mounted_command(target), plan.space, plan.options, plan.directory
+        )
     else:
         from tunery.targets.functions import prepare_function
 
         prepared = prepare_function(target, plan.space.objects, plan.directory)
+    prepared = mounted(prepared, plan.space)
     return Running(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
 
 
@@ -121,6 +130,16 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 def dated_path(target: str) -> str:
     name = re.sub(r"\W+", "", re.split("[:.]", target.removesuffix(".py"))[-1]) or "sweep"
     return f"{layout.RUNS}/{name}-{datetime.now():%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
+
+
+def _native(
+    target: object, space: Any, options: dict[str, Any]
+) -> tuple[object, Mapping[str, Any], dict[str, Any]]:
+    # Whoever has a ParameterSweep has loaded its module, and no one else should wait for that.
+    batchai = sys.modules.get("tunery.formats.batchai_sweep")
+    if batchai and isinstance(space, batchai.ParameterSweep):
+        target, space, options = batchai.as_native(target, space, options)
+    return target, space, options
 
 
 def _refuse_recursion() -> None:

@@ -1,6 +1,5 @@
 """A space and options that have been checked against each other. Making one writes nothing."""
 
-import glob
 import os
 import random
 import sys
@@ -20,6 +19,7 @@ from tunery.core.engine import Engine
 from tunery.core.proposals import Proposal, Proposer
 from tunery.core.slots import Slots
 from tunery.core.stop_rules import StopRules
+from tunery.listing.globs import list_files
 from tunery.model.configs import config_key, flatten
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.facts import Created, Opened
@@ -44,7 +44,7 @@ class Plan:
         self.options = options = _with_schedule_read(options)
         self.directory = directory
         space = with_mutated(space, options)
-        self.space = Space(space, options.constraints, partial(_list_files, directory))
+        self.space = Space(space, options.constraints, partial(list_files, directory))
         self.demand = Demand(options.resources or {}, self.space.names)
         self._scheduler = SchedulerChoice(options, self.space)
         self.search = SearchChoice(options, self.space, self._scheduler.recorded)
@@ -244,10 +244,3 @@ def _check_stop(options: Options, is_population: bool) -> None:
 
 def _opening(spec: Spec) -> Opened:
     return Opened(sweep="", epoch=1, spec=spec, release="", date="", follows=0)
-
-
-def _list_files(directory: Path, pattern: str) -> list[str]:
-    if "://" in pattern:
-        raise InputError(f"{pattern!r} is a URL. Give a glob over local files.")
-    matches = glob.glob(os.path.expanduser(pattern), root_dir=directory, recursive=True)
-    return [match for match in matches if (directory / match).is_file()]

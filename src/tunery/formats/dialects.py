@@ -11,6 +11,7 @@ from tunery.model.values import Json
 # Modules of this package, each a `Dialect`. The first to recognise a file reads it.
 _DIALECTS: tuple[str, ...] = (
     # One to a line.
+    "batchai",
     "azureml",
     "wandb",
 )

@@ -1,0 +1,19 @@
+"""Azure Batch AI's parameter sweeps under their original names. See docs/batch-ai.md."""
+
+from tunery.formats.batchai_parameters import (
+    DictParameter,
+    DiscreteParameter,
+    FileParameter,
+    NumericParameter,
+)
+from tunery.formats.batchai_sweep import ParameterSweep
+from tunery.formats.batchai_tokens import Substitution
+
+__all__ = [
+    "DictParameter",
+    "DiscreteParameter",
+    "FileParameter",
+    "NumericParameter",
+    "ParameterSweep",
+    "Substitution",
+]

@@ -1,0 +1,286 @@
+"""Azure Batch AI's four kinds of parameter, each of which becomes a native one."""
+
+import math
+import random
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from tunery.model.configs import config_key
+from tunery.model.errors import InputError, under, unknown
+from tunery.model.mounts import ROOTS
+from tunery.model.spaces import arguments
+from tunery.model.spaces.decimals import exact, spread
+from tunery.model.spaces.grid import Grid
+from tunery.model.spaces.parameters import Choice, Float, Int, Parameter
+from tunery.model.spaces.plain import brief, native, number, whole_number
+from tunery.model.spaces.space import Space
+
+_MOST_ROUNDED = 100_000
+
+
+class ParameterSpec(ABC):
+    """The base of the four kinds."""
+
+    def __init__(self, parameter_name: str) -> None:
+        with under("parameter_name"):
+            self.parameter_name = _name(parameter_name, "[A-Z_][A-Z0-9_]*", "capitals", "LR")
+
+    @property
+    def values(self) -> list[Any]:
+        """What a grid takes."""
+        return [config["value"] for config in Grid(Space({"value": self._native(grid=True)}))]
+
+    def get_random(self) -> Any:
+        """One draw, from the `random` module's generator."""
+        return Space({"value": self._native(grid=False)}).decode([random.random()])["value"]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.parameter_name!r}, ...)"
+
+    @abstractmethod
+    def _native(self, grid: bool) -> Parameter: ...
+
+    def _keys(self) -> Sequence[str]:
+        """The keys of each value, if those are dicts."""
+        return ()
+
+
+class NumericParameter(ParameterSpec):
+    """A number from `start` to `end`, both included.
+
+    Args:
+        data_type: "INTEGER" or "REAL".
+        scale: "LINEAR" or "LOG".
+        num_values: How many points a grid takes.
+        step: The gap between the points of a linear grid. It wins over `num_values`.
+    """
+
+    def __init__(
+        self,
+        parameter_name: str,
+        data_type: str,
+        start: float,
+        end: float,
+        scale: str,
+        num_values: int | None = None,
+        step: float | None = None,
+    ) -> None:
+        super().__init__(parameter_name)
+        self.data_type = keyword("data_type", data_type, ("INTEGER", "REAL"))
+        self.scale = keyword("scale", scale, ("LINEAR", "LOG", "RANDOM_UNIFORM"))
+        with under("end"):
+            self.end = number(end, "it")
+        with under("start"):
+            self.start = number(start, "it")
+            if self.scale == "LOG" and self.start <= 0:
+                mend = "Give the value itself, not its exponent."
+                raise InputError(f"a LOG scale must start above 0, not at {self.start}. {mend}")
+            arguments.bounds(self.start, self.end, False, arguments.real_number)
+        with under("step"):
+            self.step = None if step is None else _positive(number(step, "it"))
+        with under("num_values"):
+            count = None if num_values is None else int(_positive(whole_number(num_values, "it")))
+            self.num_values = count
+
+    def _native(self, grid: bool) -> Parameter:
+        return self._for_grid() if grid else self._for_draws()
+
+    def _for_draws(self) -> Parameter:
+        log = self.scale == "LOG"
+        if self.data_type == "REAL":
+            return Float(self.start, self.end, log=log)
+        low, high = math.ceil(self.start), math.floor(self.end)
+        if low > high:
+            raise InputError(f"no integer is between {self.start} and {self.end}. Make it REAL.")
+        return Int(low, high, log=log) if low < high else Choice([low])
+
+    def _for_grid(self) -> Parameter:
+        log, is_real = self.scale == "LOG", self.data_type == "REAL"
+        step = None if log else self.step
+        count = None if step else self.num_values
+        if not step and not count:
+            needs = "numValues" if log else "step or numValues"
+            raise InputError(
+                f"a grid over {self.parameter_name} needs {needs}. Add that, or draw from the "
+                "range at random (--search random)."
+            )
+        if count == 1 or (step and exact(step) > exact(self.end) - exact(self.start)):
+            return Choice([float(self.start) if is_real else round(self.start)])
+        if is_real:
+            return Float(self.start, self.end, log=log, step=step, count=count)
+        if any(amount % 1 for amount in (self.start, self.end, step or 0)):
+            return Choice(list(dict.fromkeys(map(round, self._points(step, count)))), ordered=True)
+        stride = int(step) if step else None
+        return Int(int(self.start), int(self.end), log=log, step=stride, count=count)
+
+    def _points(self, step: float | None, count: int | None) -> Iterable[Fraction]:
+        low, high, gap = exact(self.start), exact(self.end), exact(step or 1)
+        size = count or (high - low) // gap + 1
+        if size > _MOST_ROUNDED:
+            mend = "Write start, end and step as whole numbers."
+            raise InputError(f"there are over {_MOST_ROUNDED:,} points to round. {mend}")
+        if count:
+            return spread(low, high, count, self.scale == "LOG")
+        return (low + index * gap for index in range(size))
+
+
+class _Listed(ParameterSpec):
+    _values: list[Any]
+
+    def _native(self, grid: bool) -> Parameter:
+        """A value that is listed twice runs once in a grid, and is drawn twice as often."""
+        counts = Counter(map(config_key, self._values))
+        distinct = {config_key(value): value for value in self._values}
+        has_repeats = len(distinct) < len(self._values) and not grid
+        return Choice(distinct.values(), weights=list(counts.values()) if has_repeats else None)
+
+
+class DiscreteParameter(_Listed):
+    """One of `values`, which are strings or numbers."""
+
+    def __init__(self, parameter_name: str, values: Iterable[str | float]) -> None:
+        super().__init__(parameter_name)
+        self._values = []
+        for place, value in enumerate(_listed(values)):
+            with under("values", place):
+                self._values.append(_scalar(value))
+
+
+class DictParameter(_Listed):
+    """One of `values`, which are flat dicts with the same keys."""
+
+    def __init__(self, parameter_name: str, values: Iterable[Mapping[str, str | float]]) -> None:
+        super().__init__(parameter_name)
+        self._values = []
+        for place, value in enumerate(_listed(values)):
+            with under("values", place):
+                self._values.append(self._checked(value))
+
+    def _checked(self, value: object) -> dict[str, object]:
+        if not isinstance(value, Mapping) or not value:
+            raise InputError(f'must be an object such as {{"LR": 0.1}}, not {brief(value)}.')
+        if self._values and value.keys() != self._values[0].keys():
+            raise InputError(
+                f"its keys are {brief(list(value))}, and the first one's are "
+                f"{brief(self._keys())}. Give them all the same keys."
+            )
+        checked = {}
+        for key, member in value.items():
+            with under(str(key)):
+                checked[_name(key, "[A-Za-z0-9_]+", "letters", "hidden_size")] = _scalar(member)
+        return checked
+
+    def _keys(self) -> Sequence[str]:
+        return list(self._values[0])
+
+
+class FileParameter(_Listed):
+    """One of the files in an Azure container or share, by its path under a mount root.
+
+    The files are listed at once, and the key is not kept.
+
+    Args:
+        storage_account_key: A key or SAS token, or None for the environment's.
+        storage_type: "BLOB", which needs `container`, or "FILE", which needs `fileshare`.
+        mount_path: Where the container or share is mounted, under the root.
+        mount_method: Which root that is: "JOB" or "CLUSTER".
+        directory: The folder to list, with all that is below it.
+        filter_str: A regular expression that a file's whole path in the storage must match.
+    """
+
+    def __init__(
+        self,
+        parameter_name: str,
+        storage_account_name: str,
+        storage_account_key: str | None,
+        storage_type: str,
+        mount_path: str,
+        mount_method: str,
+        container: str | None = None,
+        fileshare: str | None = None,
+        directory: str | None = None,
+        filter_str: str | None = None,
+    ) -> None:
+        from tunery.listing.stores import Store
+
+        super().__init__(parameter_name)
+        account = _storage_name("storage_account_name", storage_account_name)
+        if keyword("storage_type", storage_type, ("BLOB", "FILE")) == "BLOB":
+            scheme, name = "az", _storage_name("container", container)
+        else:
+            scheme, name = "azfiles", _storage_name("fileshare", fileshare)
+        root = ROOTS[keyword("mount_method", mount_method, tuple(ROOTS))]
+        mount = f"${root}/{_text('mount_path', mount_path).strip('/')}".rstrip("/")
+        folder = _text("directory", directory).strip("/")
+        if pattern := _text("filter_str", filter_str):
+            with under("filter_str"):
+                arguments.regex(pattern)
+
+        key = _text("storage_account_key", storage_account_key)
+        found = sorted(Store(scheme, f"{name}@{account}", key).files(folder, is_deep=True))
+        if not found:
+            place = f"{name}/{folder}".rstrip("/")
+            raise InputError(f"there is no file in {place!r}. Check the name and the directory.")
+        self._values = [f"{mount}/{path}" for path in found if re.fullmatch(pattern or ".*", path)]
+        if not self._values:
+            raise InputError(
+                f"it fits none of the files, such as {found[0]!r}. It must fit the whole path, so "
+                "try '.*' at its start or end.",
+                ("filter_str",),
+            )
+
+
+def keyword(argument: str, given: object, known: Sequence[str]) -> str:
+    """The one of `known` that was given, in any letter case."""
+    for word in known:
+        if isinstance(given, str) and given.strip().lower() == word.lower():
+            return word
+    raise InputError(unknown("value", str(given)[:60], known), (argument,))
+
+
+def _name(given: object, pattern: str, letters: str, example: str) -> str:
+    if not isinstance(given, str) or not re.fullmatch(pattern, given):
+        raise InputError(
+            f"{brief(given)} can't be part of a token. Use only {letters}, digits and _, "
+            f"as in {example}."
+        )
+    return given
+
+
+def _positive(amount: float) -> float:
+    if amount <= 0:
+        raise InputError(f"it must be above 0, not {amount}.")
+    return amount
+
+
+def _listed(values: object) -> list[object]:
+    with under("values"):
+        if isinstance(values, list | tuple) and not values:
+            raise InputError("there is nothing to choose among. Give at least one value.")
+        return arguments.choices(values)
+
+
+def _scalar(given: object) -> object:
+    if isinstance(value := native(given), str | bool):
+        return value
+    if not isinstance(value, int | float):
+        raise InputError(f"must be text or a number, not {brief(value)}. Put it in quotes.")
+    return number(value, "it")
+
+
+def _text(argument: str, given: object) -> str:
+    """Never shows what was given, which may be the key."""
+    if not isinstance(given, str | None):
+        raise InputError("must be text. Put it in quotes.", (argument,))
+    return given or ""
+
+
+def _storage_name(argument: str, given: object) -> str:
+    if not re.fullmatch(r"[$a-z0-9-]{1,63}", name := _text(argument, given)):
+        cause = "it is no name in Azure Storage" if name else "it is missing"
+        raise InputError(f"{cause}. Give the name alone, in lower case.", (argument,))
+    return name
