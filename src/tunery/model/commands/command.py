@@ -173,7 +173,7 @@ def _capture(given: object) -> tuple[str, ...]:
     for library in libraries:
         if library not in CAPTURED:
             raise InputError(unknown("library", str(library), CAPTURED))
-    return tuple(dict.fromkeys(libraries))
+    return tuple(dict.fromkeys(map(str, libraries)))
 
 
 def _metrics(given: object) -> dict[str, dict[str, str]]:

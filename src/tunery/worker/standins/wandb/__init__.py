@@ -11,10 +11,11 @@ from typing import Any
 from .. import channel
 from .frameworks import callback_for
 from .records import Config, Summary
-from .runs import Run, generate_id
+from .runs import Artifact, Run, generate_id
 
 __version__ = "0.22.0"
 __all__ = [
+    "Artifact",
     "Config",
     "Run",
     "_attach",
@@ -33,6 +34,7 @@ __all__ = [
     "termerror",
     "termlog",
     "termwarn",
+    "use_artifact",
 ]
 
 # Each stays one object, since `from wandb import config` comes before `init`.
@@ -87,6 +89,10 @@ def log(*arguments: Any, **keywords: Any) -> None:
 
 def define_metric(*arguments: Any, **keywords: Any) -> Any:
     return _attach().define_metric(*arguments, **keywords)
+
+
+def use_artifact(*arguments: Any, **keywords: Any) -> Artifact:
+    return Artifact()
 
 
 def finish(*arguments: Any, **keywords: Any) -> None:

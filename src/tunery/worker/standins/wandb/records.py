@@ -78,7 +78,9 @@ class Config(_Record):
         if name not in (self._swept or ()):
             items[name] = value
 
-    def update(self, given: Any = None, allow_val_change: object = None, **named: Any) -> None:
+    def update(  # type: ignore[override]
+        self, given: Any = None, allow_val_change: object = None, **named: Any
+    ) -> None:
         super().update(_as_mapping(given), **named)
 
     def setdefaults(self, given: Any) -> None:

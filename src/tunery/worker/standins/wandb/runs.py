@@ -18,6 +18,13 @@ def generate_id(length: int = 8) -> str:
     return uuid.uuid4().hex[:length]
 
 
+class Artifact(Inert):
+    def download(self, *arguments: Any, **keywords: Any) -> str:
+        raise RuntimeError(
+            "a trial can't download from W&B. Download the artifact once, and read it from disk."
+        )
+
+
 class Run:
     disabled = offline = resumed = False
     starting_step = 0
@@ -77,6 +84,9 @@ class Run:
 
     def finish(self, *arguments: Any, **keywords: Any) -> None:
         self._on_finish()
+
+    def use_artifact(self, *arguments: Any, **keywords: Any) -> Artifact:
+        return Artifact()
 
     def get_url(self) -> None:
         return None
