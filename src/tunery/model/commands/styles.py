@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 from tunery.model.commands.braces import as_text
+from tunery.model.commands.hydra import override_value
 from tunery.model.values import Config, Json
 
 # As W&B's agent writes them: Python's `str` of each value, and a group as one dict.
@@ -32,6 +33,6 @@ def _words(style: str | None, name: str, value: Json) -> list[str]:
         return [f"--{name}"] if value else []
     if style in _WANDB_WORDS:
         return [word.format(name=name, value=value) for word in _WANDB_WORDS[style]]
-    if style == "hydra":  # Hydra would read None as text.
-        return [f"{name}={'null' if value is None else as_text(name, value)}"]
+    if style == "hydra":
+        return [f"{name}={override_value(value)}"]
     return [f"--{name}={as_text(name, value)}"]
