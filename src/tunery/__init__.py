@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from tunery.api.callbacks.base import Callback
     from tunery.api.entry import load, run, simulate, start
     from tunery.api.oracle import Oracle
     from tunery.api.sweep import Sweep
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tunery.worker.sharing import share
 
 __all__ = [
+    "Callback",
     "Choice",
     "Command",
     "Files",
@@ -50,6 +52,7 @@ __all__ = [
 
 # Each name loads its module when first used, so a training script pays only for the calls it makes.
 _HOMES = {
+    "api.callbacks.base": ("Callback",),
     "api.entry": ("load", "run", "simulate", "start"),
     "api.oracle": ("Oracle",),
     "api.sweep": ("Sweep",),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunery import __version__
 from tunery.api.plan import Plan
@@ -16,28 +17,50 @@ from tunery.controller.ports import Executor, Record
 from tunery.core.engine import Engine
 from tunery.core.ledger import Ledger
 from tunery.model.errors import FolderError
-from tunery.model.facts import Opened
+from tunery.model.facts import Opened, Reported
 from tunery.model.spec import Spec
 from tunery.store import folder as folders
 from tunery.store.lock import FolderLock
-from tunery.store.reader import RecordReader
+from tunery.store.memory import MemoryRecord
+from tunery.store.reader import RecordReader, find_sweep
 from tunery.store.writer import RecordWriter
+
+if TYPE_CHECKING:
+    from tunery.api.callbacks.audience import Audience
+
+
+def audience_of(
+    plan: Plan, folder: Path | None, notify: Callable[[str], None]
+) -> "Audience | None":
+    """None for a sweep without callbacks, which then loads none of their code."""
+    if not plan.options.callbacks:
+        return None
+    from tunery.api.callbacks.audience import Audience
+
+    return Audience(plan, folder, notify)
 
 
 class Launch:
     """`cleanup` gets what has to be closed when the controller is done, or when this raises."""
 
-    def __init__(self, plan: Plan, site: Site, cleanup: ExitStack) -> None:
+    def __init__(
+        self, plan: Plan, site: Site, cleanup: ExitStack, audience: "Audience | None" = None
+    ) -> None:
         self._plan = plan
         self._site = site
         self._cleanup = cleanup
-        # Closed last: the workers must be gone before the folder is free for others.
+        self._audience = audience
+        if audience:
+            cleanup.callback(audience.close)
+        # Closed after the rest: the workers must be gone before the folder is free for others.
         self._folder_cleanup = cleanup.enter_context(ExitStack())
         self._lock: FolderLock | None = None
 
-    def on_record(self, record: Record) -> Controller:
+    def on_record(self, record: MemoryRecord) -> Controller:
         """For a new sweep that has no folder."""
-        return self._open(*self._engine(None), self._site.start(self._cleanup), record, follows=0)
+        engine, spec = self._engine(None)
+        heard = self._overheard(record, engine, record.reports)
+        return self._open(engine, spec, self._site.start(self._cleanup), heard, follows=0)
 
     def in_folder(self, folder: Path, notify: Callable[[str], None]) -> Controller:
         folders.check_writable(folder)
@@ -52,7 +75,12 @@ class Launch:
             record = RecordWriter(folder)
             self._folder_cleanup.callback(record.close)
             engine, spec = resumed or self._engine(None)
-            return self._open(engine, spec, executor, record, record.last_commit)
+            heard = self._overheard(
+                record,
+                engine,
+                lambda trial: RecordReader(find_sweep(folder, engine.ledger.sweep)).reports(trial),
+            )
+            return self._open(engine, spec, executor, heard, record.last_commit)
         except OSError as error:
             raise FolderError(
                 f"{folder} can't be written to: {error.strerror or error}. "
@@ -73,7 +101,14 @@ class Launch:
         sweep = ledger.sweep or uuid.uuid4().hex
         opened = Opened(sweep, ledger.epoch + 1, spec, __version__, date, follows)
         controller.open(opened, retry_failed, self._plan.has)
+        if self._audience:
+            self._audience.begin()
         return controller
+
+    def _overheard(
+        self, record: Record, engine: Engine, reports: Callable[[int], list[Reported]]
+    ) -> Record:
+        return self._audience.follow(record, engine.ledger, reports) if self._audience else record
 
     def _recover(self, folder: Path) -> tuple[Engine, Spec] | None:
         """An engine with the recorded sweep in it, if there is one and it is to go on."""

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from tunery.api.launch import Launch
+from tunery.api.launch import Launch, audience_of
 from tunery.api.oracle_desk import Desk
 from tunery.api.plan import Plan
 from tunery.controller.on_demand import UNLIMITED, OnDemandEngine
@@ -59,12 +59,14 @@ class AskedSweep:
         self._key = folder.resolve()
         self._site = _OutsideSite()
         self._unusable: str | None = None
+        self._audience = audience_of(plan, folder, notify)
         with _opening:
             # As when a notebook's cell runs again, and its variable still holds the last one.
             if earlier := _live.get(self._key):
                 earlier.close("a newer Oracle has taken this one's `path` over. Use that one.")
             with ExitStack() as cleanup:
-                self._controller = Launch(plan, self._site, cleanup).in_folder(folder, notify)
+                launch = Launch(plan, self._site, cleanup, self._audience)
+                self._controller = launch.in_folder(folder, notify)
                 self._cleanup = cleanup.pop_all()
             assert isinstance(self._controller.engine, OnDemandEngine)
             self._engine = self._controller.engine
@@ -87,7 +89,7 @@ class AskedSweep:
 
     def call(self, request: Callable[[Desk], T]) -> T:
         """Returns once what the request did is committed."""
-        with self._controller.lock:
+        with self._locked():
             if self._unusable:
                 raise InputError(self._unusable)
             if not self.is_live:
@@ -102,11 +104,21 @@ class AskedSweep:
 
     def close(self, then: str = "this Oracle is closed. Make another on the same `path`.") -> None:
         """`then` is the answer to later calls, unless the sweep has ended by itself."""
-        with self._controller.lock:
+        with self._locked():
             if self.is_live:
                 self._unusable = then
                 with self._turn():
                     self._engine.leave(Closed("its Oracle was closed", "interrupted"))
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """At the sweep's end it waits for the callbacks, but not with the lock: they may read."""
+        try:
+            with self._controller.lock:
+                yield
+        finally:
+            if self._audience and not self.is_live:
+                self._audience.wait()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ The caller's thread only waits and draws, so Ctrl-C never lands in the middle of
 """
 
 import atexit
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from tunery.api.launch import Launch
+from tunery.api.launch import Launch, audience_of
 from tunery.api.plan import Plan
 from tunery.api.sites import LocalSite
 from tunery.controller.loop import SAVE_GRACE
@@ -34,9 +35,14 @@ class Running:
         self.done: Future[None] = Future()
         # Running, so that a cancelled `await` can't cancel it.
         self.done.set_running_or_notify_cancel()
+        self.is_watched = False
+        # Before `done`, which also waits for the callbacks.
+        self._left: Future[None] = Future()
+        self._audience = audience_of(plan, folder, self._notify_at_once)
         with ExitStack() as cleanup:
             site = LocalSite(plan, target, folder, self.notices.append)
-            self._controller = Launch(plan, site, cleanup).in_folder(folder, self.notices.append)
+            launch = Launch(plan, site, cleanup, self._audience)
+            self._controller = launch.in_folder(folder, self.notices.append)
             self._engine = self._controller.engine
             self.scheduler = self._engine.scheduler
             self.ended_before = len(self._engine.ledger.endings)
@@ -58,7 +64,7 @@ class Running:
 
     @property
     def now(self) -> float:
-        return self._controller.now if self.is_live else self._engine.ledger.time
+        return self._controller.now if not self._left.done() else self._engine.ledger.time
 
     @contextmanager
     def reading(self) -> Iterator[Ledger]:
@@ -76,8 +82,15 @@ class Running:
         yield from warnings
 
     def wind_down(self, reason: str, ending: Ending, grace: float = SAVE_GRACE) -> None:
-        """Safe in a signal handler."""
+        """Safe in a signal handler. With no `grace`, the callbacks get none either."""
+        if self._audience and not grace:
+            self._audience.dismiss()
         self._controller.submit(lambda: self._engine.wind_down(Closed(reason, ending), grace))
+
+    def stop(self) -> None:
+        self.wind_down("the sweep was stopped by the user", "stopped")
+        is_callback = self._audience is not None and self._audience.is_calling
+        (self._left if is_callback else self.done).result()
 
     def add_trial(self, given: Mapping[str, object]) -> int:
         if not isinstance(given, Mapping):
@@ -104,7 +117,7 @@ class Running:
                 answer.set_result(result)
 
         self._controller.submit(request)
-        wait([answer, self.done], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+        wait([answer, self._left], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
         if not answer.done():
             raise InputError("the sweep has ended. Run it again on the same `path` to go on.")
         return answer.result()
@@ -121,11 +134,21 @@ class Running:
             )
         except BaseException as error:
             failure = error
+        self._left.set_result(None)
+        if self._audience:
+            self._audience.wait()
         atexit.unregister(self._leave)
         if failure:
             self.done.set_exception(failure)
         else:
             self.done.set_result(None)
+
+    def _notify_at_once(self, notice: str) -> None:
+        """A sweep from `tn.start` may never be waited for."""
+        if self.is_watched:
+            self.notices.append(notice)
+        else:
+            print(notice, file=sys.stderr)
 
     def _leave(self) -> None:
         self.wind_down("the program that started the sweep exited", "interrupted")

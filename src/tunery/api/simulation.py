@@ -1,10 +1,11 @@
 """A sweep in virtual time, under the real controller."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tunery.api.launch import Launch
+from tunery.api.launch import Launch, audience_of
 from tunery.api.plan import Plan
 from tunery.api.sites import rules_of
 from tunery.controller.ports import Checkpoints, Executor
@@ -62,8 +63,11 @@ class Simulated:
             restart,
         )
         memory = self._memory = MemoryRecord()
+        audience = audience_of(plan, folder, _show)
         with ExitStack() as cleanup:
-            launch = Launch(plan, SimulatedSite(executor), cleanup)
+            if audience:
+                cleanup.callback(audience.wait)
+            launch = Launch(plan, SimulatedSite(executor), cleanup, audience)
             controller = launch.in_folder(folder, _ignore) if folder else launch.on_record(memory)
             controller.run()
         self._ledger = controller.engine.ledger
@@ -77,6 +81,10 @@ class Simulated:
         if self.folder is None:
             return self._memory.reports(trial)
         return RecordReader(find_sweep(self.folder, self._ledger.sweep)).reports(trial)
+
+
+def _show(notice: str) -> None:
+    print(notice, file=sys.stderr)
 
 
 def _ignore(notice: str) -> None:

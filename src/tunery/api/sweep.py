@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from tunery.analysis.lineage import schedule_of
 from tunery.analysis.ranking import best_of, front_of
+from tunery.api.table import data_frame, table_of
 from tunery.api.trial import Source, Trial, snapshot
 from tunery.core.appearance import reason_of
-from tunery.model.configs import flatten, revive
-from tunery.model.errors import InputError, TuneryError
+from tunery.model.configs import revive
+from tunery.model.errors import InputError
 
 if TYPE_CHECKING:
     import pandas
 
     from tunery.api.running import Running
-
-ROW_FIELDS = ("id", "status", "score", "step", "reason", "parent", "attempts")
 
 
 class Sweep:
@@ -92,13 +91,7 @@ class Sweep:
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each trial, with columns such as `score`, `config.lr` and `metrics.loss`."""
-        try:
-            import pandas
-        except ImportError:
-            raise TuneryError("to_pandas needs pandas. Run `pip install pandas`.") from None
-        with self._source.reading() as ledger:
-            paths = list(ledger.paths)
-        return pandas.DataFrame([as_row(trial, paths) for trial in self.trials])
+        return data_frame(table_of(self.trials, self._source))
 
     def wait(self) -> "Sweep":
         """Shows progress until the sweep ends, and raises as `tn.run` would."""
@@ -109,9 +102,7 @@ class Sweep:
 
     def stop(self) -> None:
         """Ends the sweep once its running trials have saved. Running it again goes on."""
-        running = self._own()
-        running.wind_down("the sweep was stopped by the user", "stopped")
-        running.done.result()
+        self._own().stop()
 
     def add_trial(self, config: Mapping[str, Any]) -> Trial:
         """Runs this config next, even if it has run before. Parameters left out are drawn."""
@@ -143,12 +134,3 @@ class Sweep:
         if self._running is None:
             raise InputError("a sweep from tn.load is read-only. Steer the one from tn.start.")
         return self._running
-
-
-def as_row(trial: Trial, paths: list[tuple[str, ...]]) -> dict[str, Any]:
-    """The trial as one flat row of a table."""
-    return {
-        **{name: getattr(trial, name) for name in ROW_FIELDS},
-        **{f"config.{name}": value for name, value in flatten(trial.config, paths).items()},
-        **{f"metrics.{name}": value for name, value in trial.metrics.items()},
-    }

@@ -31,6 +31,7 @@ def watch(running: Running) -> signal.Signals | None:
         elif number == signal.SIGINT:
             running.wind_down(f"interrupted by {name}", "interrupted", grace=0)
 
+    running.is_watched = True
     tracker = Tracker(running.folder, running.ended_before, running.scheduler)
     progress = open_progress(None if running.plan.options.quiet else tracker)
     with _handling(interrupt), closing(progress):

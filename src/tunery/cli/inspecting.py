@@ -11,7 +11,8 @@ from tunery.analysis.failures import causes
 from tunery.analysis.ranking import best_of
 from tunery.api.entry import absolute
 from tunery.api.recorded import Recorded
-from tunery.api.sweep import ROW_FIELDS, Sweep, as_row
+from tunery.api.sweep import Sweep
+from tunery.api.table import table_of
 from tunery.api.trial import Trial, snapshot
 from tunery.cli.output import print_csv, print_json
 from tunery.core.appearance import counts_of
@@ -98,8 +99,7 @@ def trials(arguments: Namespace) -> int:
     if arguments.json or arguments.format == "json":
         print_json([_as_json(trial) for trial in found])
     elif arguments.format == "csv":
-        columns = [*ROW_FIELDS, *(f"config.{name}" for name in names)]
-        print_csv([as_row(trial, paths) for trial in found], columns)
+        print_csv(table_of(found, source))
     else:
         head = ["trial", "status", "step", *metrics, *names]
         rows = [[*map(printable, head), "reason"]]

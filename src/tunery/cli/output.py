@@ -3,14 +3,18 @@
 import csv
 import io
 import json
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from tunery.model.values import Json
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# In many locales a spreadsheet also starts a cell after a semicolon, or is set to after a tab.
+_BEFORE_FORMULA = re.compile(
+    r'\A(?=[\t\r\n])|(?:\A|(?<=[;\t]))(?=[ "]*+[=+@\uff1d\uff0b\uff20\uff0d-])'
+)
 
 
 def print_json(value: object) -> None:
@@ -18,13 +22,16 @@ def print_json(value: object) -> None:
     _print(msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n")
 
 
-def print_csv(rows: Sequence[dict[str, Json]], first_columns: Sequence[str]) -> None:
-    names = dict.fromkeys([*first_columns, *(name for row in rows for name in row)])
+def print_csv(columns: Mapping[str, Sequence[Json]]) -> None:
+    rows = [list(columns), *zip(*columns.values(), strict=True)]
+    _print("".join(map(_line, rows)).encode(errors="replace"))
+
+
+def _line(row: Sequence[Json]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(names)
-    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
-    _print(text.getvalue().encode(errors="replace"))
+    # With this ending it quotes a lone carriage return too, which would otherwise start a row.
+    csv.writer(text, lineterminator="\r\n").writerow(map(_cell, row))
+    return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _print(data: bytes) -> None:
@@ -35,6 +42,5 @@ def _print(data: bytes) -> None:
 
 def _cell(value: Json) -> Json:
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    # A spreadsheet would run such text as a formula.
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+        value = json.dumps(value, ensure_ascii=False)
+    return _BEFORE_FORMULA.sub("'", value) if isinstance(value, str) else value

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from tunery.model.callbacks import parse_callback
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.interfaces import Scheduler, StopFunction
 from tunery.model.spec import Algorithm, Keep, Objective, ScoreMode, Stopping
@@ -174,6 +175,9 @@ class Options:
     )
     constraints: tuple[str, ...] = _option(_list_of(_text), "LIST: conditions on a config", ())
     warm_start: str | None = _option(_text, "DIR: an earlier sweep to learn from")
+    callbacks: tuple[Any, ...] = _option(
+        _list_of(parse_callback), "LIST: where to log as well: tensorboard, mlflow", ()
+    )
     seed: int | None = _option(_whole(0), "N: makes the sweep repeat")
     executor: Algorithm = _option(_algorithm, "NAME: where trials run", Algorithm("local"))
     workers: int | None = _option(_whole(1), "N: trials at once")

@@ -1,0 +1,1 @@
+"""The `callbacks` option: telling objects of events, and the loggers that are built in."""
