@@ -1,0 +1,112 @@
+"""What the framework callbacks share: one training's steps and checkpoints, in a trial."""
+
+import inspect
+import pickle
+import random
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tunery.checkpoints.randomness import restore_generators
+from tunery.model.errors import InputError
+from tunery.worker import calls
+
+_FILE = "tunery-callback.pkl"
+
+
+def is_in_trial() -> bool:
+    return calls.current() is not None
+
+
+def locals_of(*functions: Callable[..., Any]) -> Mapping[str, Any]:
+    """The variables of the innermost running call of one of a framework's functions.
+
+    Frameworks tell a callback too little to resume with: not of its trainer, nor of the other
+    callbacks, whose patience a pause would reset. Asking the user for those invites forgetting.
+    """
+    codes = [inspect.unwrap(function).__code__ for function in functions]
+    frame = inspect.currentframe()
+    while frame and frame.f_code not in codes:
+        frame = frame.f_back
+    if frame is None:
+        names = " or ".join(f"{each.__module__}.{each.__qualname__}" for each in functions)
+        raise InputError(f"TuneryCallback works only among the `callbacks` of {names}.")
+    return frame.f_locals
+
+
+def require_one_process(count: int) -> None:
+    # Saving is a collective call there, and only the reporting process knows when to make it.
+    if count > 1:
+        raise InputError(
+            f"TuneryCallback can't follow a training in {count} processes. Give each trial one "
+            "device, and run several trials at once with resources={'gpus': 1}."
+        )
+
+
+class Training:
+    """Holds no session, since a callback may be pickled along with its model."""
+
+    def __init__(self) -> None:
+        session = calls.current()
+        assert session is not None
+        if session.current_step != session.start.step:
+            raise InputError(
+                "TuneryCallback counts a trial's steps by itself, and this trial has taken some "
+                "already. Give it to one training only, with no tn.steps() loop around it."
+            )
+        self.step = int(session.start.step)
+        self.checkpoint = session.claim_checkpoint()
+        self.saved: dict[str, Any] = {}
+        """The `memory` of the report that the trial resumes from."""
+        self.is_over = session.is_at_end
+        """The framework is to train no further."""
+        if self.checkpoint:
+            has_ended, self.saved = _read(self.checkpoint)
+            self.is_over |= has_ended
+
+    def restore_generators(self) -> None:
+        """For just before the first batch, since setting up draws from them."""
+        if self.checkpoint:
+            restore_generators(self.checkpoint)
+
+    def new_seed(self) -> int:
+        """For a framework that saves no random state, and would draw its first samples again."""
+        return random.Random(f"{calls.trial().seed} {self.step}").getrandbits(30)
+
+    def report(
+        self,
+        metrics: Mapping[str, Any],
+        *,
+        has_ended: bool,
+        memory: Callable[[], dict[str, Any]] | None,
+        save: Callable[[Path], object] | None = None,
+        state: object = None,
+    ) -> None:
+        """Reports the next step. `has_ended` says that the framework means it to be the last."""
+        session = calls.current()
+        assert session is not None
+
+        def write(folder: Path) -> None:
+            assert memory is not None
+            if save:
+                save(folder)
+            (folder / _FILE).write_bytes(cloudpickle.dumps((has_ended, memory())))
+
+        self.step += 1
+        session.report(metrics, self.step, state, write if memory else None)
+        self.is_over = has_ended or session.is_at_end
+        if has_ended:
+            # The framework may next go back to its best weights, which are not this step's.
+            session.keep_last_state()
+
+
+def _read(checkpoint: Path) -> tuple[bool, dict[str, Any]]:
+    if not (checkpoint / _FILE).exists():
+        raise InputError(
+            "the trial's checkpoint was not written by TuneryCallback. Leave `state` and `save` "
+            "out of your own tn.report calls, and start the sweep anew with `fresh`."
+        )
+    has_ended, memory = pickle.loads((checkpoint / _FILE).read_bytes())
+    return has_ended, memory

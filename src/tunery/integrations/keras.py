@@ -1,0 +1,136 @@
+"""A callback for Keras 3, on any backend."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tunery.integrations._training import Training, is_in_trial, locals_of
+from tunery.model.errors import InputError
+
+__all__ = ["TuneryCallback"]
+
+_MODEL, _WEIGHTS = "model.keras", "model.weights.h5"
+
+# What Keras's own callbacks learn during a fit, and forget at the start of the next.
+_PROGRESS = {
+    keras.callbacks.EarlyStopping: ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
+    keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
+    keras.callbacks.ModelCheckpoint: ("best",),
+    keras.callbacks.History: ("epoch", "history"),
+}
+
+
+class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Reports each epoch's logs as a step, and pauses and resumes `Model.fit`.
+
+    A checkpoint holds `model.keras`. Outside a sweep it does nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._training: Training | None = None
+        self._others: list[Any] = []
+        self._built_rates: list[float] = []
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        if is_in_trial():
+            # Last, so that the others have had their say when an epoch is saved.
+            holder = locals_of(keras.callbacks.CallbackList.set_model)["self"]
+            self._others = [each for each in holder.callbacks if each is not self]
+            holder.callbacks = [*self._others, self]
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not is_in_trial():
+            return
+        if not self.model.built:
+            raise InputError(
+                "TuneryCallback can't resume a model that is not built. Begin it with a "
+                "keras.Input, or call it on a batch before `fit`."
+            )
+        training = self._training = Training()
+        self._built_rates = [float(rate.numpy()) for rate in _rates_of(self.model)]
+        if training.checkpoint:
+            self._load(training.checkpoint, training.saved)
+            # As BackupAndRestore does.
+            epoch = self.params["epochs"] if training.is_over else training.saved["epoch"] + 1
+            self.model._initial_epoch = epoch
+            training.restore_generators()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._training is None:
+            return
+        shuffles = getattr(_data_adapter(), "_epoch", None)
+        self._training.report(
+            logs or {},
+            has_ended=self.model.stop_training or epoch + 1 >= self.params["epochs"],
+            memory=lambda: self._memory(epoch, shuffles),
+            save=self._save,
+        )
+        self.model.stop_training |= self._training.is_over
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._training:
+            self.model._initial_epoch = None
+
+    def _save(self, folder: Path) -> None:
+        try:
+            self.model.save(folder / _MODEL)
+        except (NotImplementedError, TypeError):  # Some part of the model has no config.
+            (folder / _MODEL).unlink(missing_ok=True)
+            self.model.save_weights(folder / _WEIGHTS)
+
+    def _memory(self, epoch: int, shuffles: int | None) -> dict[str, Any]:
+        return {
+            "epoch": epoch,
+            "built_rates": self._built_rates,
+            "shuffles": shuffles,
+            "seeds": [seed.numpy() for seed in _seeds_of(self.model)],
+            "progress": [
+                {name: getattr(callback, name) for name in names}
+                for callback, names in self._learners()
+            ],
+        }
+
+    def _load(self, folder: Path, saved: dict[str, Any]) -> None:
+        model = self.model
+        if model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        model.load_weights(folder / (_MODEL if (folder / _MODEL).exists() else _WEIGHTS))
+        if saved["shuffles"] is not None:
+            _data_adapter()._epoch = saved["shuffles"]
+        for seed, value in zip(_seeds_of(model), saved["seeds"], strict=False):
+            seed.assign(value)
+        for (callback, _), progress in zip(self._learners(), saved["progress"], strict=False):
+            vars(callback).update(progress)
+        # Of an optimizer's settings only a plain rate is loaded. The rest are as newly built.
+        rates = zip(_rates_of(model), saved["built_rates"], self._built_rates, strict=False)
+        for rate, old, new in rates:
+            if old != new:
+                rate.assign(float(rate.numpy()) / old * new if old else new)
+
+    def _learners(self) -> list[tuple[Any, tuple[str, ...]]]:
+        return [
+            (callback, names)
+            for callback in self._others
+            for kind, names in _PROGRESS.items()
+            if isinstance(callback, kind)
+        ]
+
+
+def _data_adapter() -> Any:
+    """It seeds each shuffle of arrays with a count of its own, which starts at 0 in each fit."""
+    return locals_of(keras.Model.fit)["epoch_iterator"].data_adapter
+
+
+def _rates_of(model: Any) -> list[Any]:
+    optimizers = getattr(model.optimizer, "optimizers", [model.optimizer])
+    rates = [getattr(optimizer, "learning_rate", None) for optimizer in optimizers]
+    return [rate for rate in rates if isinstance(rate, keras.Variable)]
+
+
+def _seeds_of(model: Any) -> list[Any]:
+    """The states of dropout and its kin, which Keras doesn't save."""
+    weights = {id(weight) for weight in model.weights}
+    return [variable for variable in model.variables if id(variable) not in weights]

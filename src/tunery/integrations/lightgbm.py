@@ -1,0 +1,116 @@
+"""A callback for LightGBM."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import lightgbm
+from lightgbm.callback import EarlyStopException, _EarlyStoppingCallback, _ResetParameterCallback
+
+from tunery.integrations._training import Training, locals_of
+from tunery.model.errors import InputError
+from tunery.worker import calls
+
+__all__ = ["TuneryCallback"]
+
+
+class TuneryCallback:
+    """Reports each boosting round as a step, as `SET-METRIC`, and pauses and resumes the training.
+
+    Train with `init_model=tn.restore()`. A trial's `restore()` is its `Booster`. Outside a sweep
+    it does nothing.
+    """
+
+    def __init__(self) -> None:
+        self.before_iteration = True
+        self.order = -1000
+
+    def __call__(self, env: Any) -> None:
+        session = calls.current()
+        if session is None or env.iteration != env.begin_iteration:
+            return
+        call = locals_of(lightgbm.train, lightgbm.cv)
+        rounds = _Rounds(env, session.was_asked_to_restore)
+        rounds.take_over(call["callbacks_before_iter"], call["callbacks_after_iter"])
+
+
+class _Rounds:
+    """LightGBM takes each attempt for a whole training. This keeps the count of all of them."""
+
+    def __init__(self, env: Any, was_asked_to_restore: bool) -> None:
+        self._training = Training()
+        saved = self._training.saved
+        self._can_resume = isinstance(env.model, lightgbm.Booster)
+        is_resumed = was_asked_to_restore and env.begin_iteration >= saved.get("trees", 0)
+        # In the first attempt too, so that the mend doesn't wait for a pause.
+        if self._can_resume and not is_resumed:
+            raise InputError(
+                "LightGBM can't go on from a pause unless it is given the trees so far. "
+                "Add init_model=tn.restore() to the call of `train` or `fit`."
+            )
+        if self._training.checkpoint:
+            _reseed(env, self._training.new_seed())
+        self._first = saved.get("first", env.begin_iteration)
+        self._total = env.end_iteration - env.begin_iteration
+        self._stoppers: list[Any] = []
+        self._ending: tuple[int, Any] | None = saved.get("ending")
+
+    def take_over(self, before: list[Any], after: list[Any]) -> None:
+        for index, callback in enumerate(before):
+            if isinstance(callback, _ResetParameterCallback):
+                before[index] = partial(self._call_in_whole, callback)
+        # These stop by raising, so they are asked here, where the round can still be reported.
+        stoppers = [each for each in after if isinstance(each, _EarlyStoppingCallback)]
+        self._stoppers = self._training.saved.get("stoppers", stoppers)
+        after[:] = [*(each for each in after if each not in stoppers), self._end]
+
+    def _call_in_whole(self, callback: Callable[[Any], None], env: Any) -> None:
+        first, end = self._first, self._first + self._total
+        now = min(first + self._training.step, end - 1)
+        callback(replace(env, iteration=now, begin_iteration=first, end_iteration=end))
+
+    def _end(self, env: Any) -> None:
+        if self._training.is_over:
+            env.model.rollback_one_iter()  # Nothing can stop LightGBM before its first round.
+        else:
+            self._report(env)
+        if self._training.is_over:
+            assert self._ending is not None
+            raise EarlyStopException(*self._ending)
+
+    def _report(self, env: Any) -> None:
+        training, results = self._training, env.evaluation_result_list
+        has_ended = training.step + 1 >= self._total
+        self._ending = env.iteration, results
+        try:
+            for stopper in self._stoppers:
+                self._call_in_whole(stopper, env)
+                if stopper.enabled:
+                    self._ending = stopper.best_iter[0], stopper.best_score_list[0]
+        except EarlyStopException as stop:
+            has_ended, self._ending = True, (stop.best_iteration, stop.best_score)
+        training.report(
+            {f"{result[0]}-{result[1]}": result[2] for result in results},
+            has_ended=has_ended,
+            memory=partial(self._memory, env.model) if self._can_resume else None,
+            state=env.model if self._can_resume else None,
+        )
+
+    def _memory(self, booster: Any) -> dict[str, Any]:
+        return {
+            "trees": booster.current_iteration(),
+            "first": self._first,
+            "stoppers": self._stoppers,
+            "ending": self._ending,
+        }
+
+
+def _reseed(env: Any, seed: int) -> None:
+    seeds = dict.fromkeys(("bagging_seed", "feature_fraction_seed", "extra_seed"), seed)
+    env.model.reset_parameter(seeds)
+    # Bagging takes up a new seed only when its frequency changes.
+    for name in ("bagging_freq", "subsample_freq"):
+        if frequency := int(env.params.get(name) or 0):
+            env.model.reset_parameter({name: frequency + 1})
+            env.model.reset_parameter({name: frequency})

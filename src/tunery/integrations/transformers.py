@@ -1,0 +1,130 @@
+"""A callback for the Trainer of Hugging Face Transformers."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import TrainOutput
+
+from tunery.integrations._settings import Settings, apply_changes, settings_of
+from tunery.integrations._training import Training, is_in_trial, locals_of, require_one_process
+from tunery.model.errors import InputError
+
+__all__ = ["TuneryCallback"]
+
+
+class TuneryCallback(TrainerCallback):  # type: ignore[misc]
+    """Reports each evaluation during `Trainer.train` as a step, and pauses and resumes it.
+
+    A checkpoint is one of the Trainer's, for `from_pretrained`. Outside a sweep it does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._trainer: Any = None
+        self._training: Training | None = None
+        self._built: Settings = {}
+        self._logs: dict[str, Any] = {}
+        self._progress: list[dict[str, Any]] = []
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not is_in_trial():
+            return
+        trainer = self._trainer = locals_of(Trainer.__init__)["self"]
+        # No event comes early enough to resume, or late enough to save a whole step.
+        for name, around in (
+            ("train", self._train),
+            ("_load_optimizer_and_scheduler", self._load_optimizer),
+            ("_maybe_log_save_evaluate", self._end_step),
+        ):
+            setattr(trainer, name, partial(around, getattr(trainer, name)))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._training:
+            self._built = self._built or settings_of(*self._optimizing())
+        elif is_in_trial():
+            raise InputError(
+                "TuneryCallback was added too late to resume the training. In place of "
+                "`add_callback`, write Trainer(..., callbacks=[TuneryCallback()])."
+            )
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Only now, or `eval_on_start` would use up patience at each resume.
+        if self._progress:
+            for callback, attributes in zip(self._learners(), self._progress, strict=False):
+                vars(callback).update(attributes)
+            self._progress = []
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        self._logs.update(logs or {})
+
+    def _train(
+        self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **more: Any
+    ) -> Any:
+        require_one_process(self._trainer.args.world_size)
+        if self._trainer.args.eval_strategy == "no":
+            raise InputError(
+                "TuneryCallback reports evaluations, and this training has none. Set "
+                "eval_strategy='epoch' or 'steps' in its TrainingArguments."
+            )
+        training = self._training = Training()
+        if training.checkpoint is None:
+            return train(resume_from_checkpoint, *args, **more)
+        if training.is_over:
+            return self._load_ended(training.checkpoint)
+        self._progress = training.saved["progress"]
+        return train(str(training.checkpoint), *args, **more)
+
+    def _load_ended(self, folder: Path) -> Any:
+        """In place of `train`, which takes a step before it asks whether to stop."""
+        trainer = self._trainer
+        trainer._load_from_checkpoint(str(folder))
+        trainer.state = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME))
+        if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
+            trainer._load_best_model()
+        return TrainOutput(trainer.state.global_step, math.nan, {})
+
+    def _load_optimizer(self, load: Callable[[Any], None], checkpoint: Any) -> None:
+        self._built = settings_of(*self._optimizing())
+        load(checkpoint)
+        if self._training and self._training.checkpoint:
+            apply_changes(*self._optimizing(), self._training.saved["built"], self._built)
+
+    def _end_step(self, end_step: Callable[..., None], *args: Any, **more: Any) -> None:
+        trainer, training = self._trainer, self._training
+        evaluates = trainer.control.should_evaluate
+        end_step(*args, **more)
+        if not evaluates or training is None or training.is_over:
+            return
+        logs, self._logs = self._logs, {}
+        training.report(
+            logs,
+            has_ended=trainer.control.should_training_stop,
+            memory=self._memory,
+            save=self._save,
+        )
+        trainer.control.should_training_stop |= training.is_over
+
+    def _save(self, folder: Path) -> None:
+        # The Trainer's whole routine writes only to `output_dir`, and prunes and pushes that.
+        trainer = self._trainer
+        trainer.save_model(str(folder), _internal_call=True)
+        trainer._save_optimizer_and_scheduler(str(folder))
+        trainer._save_scaler(str(folder))
+        trainer._save_rng_state(str(folder))
+        trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
+
+    def _memory(self) -> dict[str, Any]:
+        progress = [callback.state().get("attributes", {}) for callback in self._learners()]
+        return {"built": self._built, "progress": progress}
+
+    def _learners(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [callback for callback in callbacks if isinstance(callback, ExportableState)]
+
+    def _optimizing(self) -> tuple[list[Any], list[Any]]:
+        return [self._trainer.optimizer], [self._trainer.lr_scheduler]
