@@ -243,7 +243,7 @@ def test_no_secret_is_shown(cli, project, monkeypatch):
     assert secret not in cli("plan", "sweep.yaml", "--json").out + cli("convert", "sweep.yaml").out
 
     native = {
-        "command": f"go --api-key first{secret} postgres://me:second{secret}@db",
+        "command": f"go --api-key a{secret} postgres://me:b{secret}@db --x-token={{pad_token}}",
         "env": {"DB_PASSWORD": "hunter2", "MODE": "quick"},
         "space": {"access_key": {"value": secret}, "pad_token": "<|endoftext|>"},
     }
@@ -253,6 +253,7 @@ def test_no_secret_is_shown(cli, project, monkeypatch):
     assert "hunter2" not in out + err
     assert "env: {MODE: quick}" in out
     assert "<|endoftext|>" in out
+    assert "--x-token={pad_token}" in out
     assert "DB_PASSWORD is a secret" in err
 
 

@@ -28,6 +28,7 @@ def test_arguments_are_normalised():
         "metrics": {"loss": {"regex": r"L (\S+)"}, "acc": {"file": "log.txt"}},
         "step_metric": None,
         "checkpoints": None,
+        "capture": (),
     }
     assert Command(**vars(command)) == command
     assert [name for name in dir(command) if not name.startswith("_")] == sorted(vars(command))

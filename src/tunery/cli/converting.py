@@ -20,6 +20,8 @@ from tunery.targets.commands import check_command
 _FIRST = ("function", *COMMAND_KEYS, "space")
 # A parameter such as `pad_token` has the name of a secret, but not the looks.
 _KEY_LIKE = re.compile(r"(?=.*\d)[\w+/=.~-]{16,}")
+# A placeholder or a shell variable only says where a secret is.
+_REFERENCE = re.compile(r"\$?\{[\w.-]+\}|\$[A-Z_][A-Z0-9_]*")
 
 
 def convert(arguments: Namespace) -> int:
@@ -42,6 +44,8 @@ def _settings(source: NativeSource, directory: Path) -> dict[str, Json]:
     flags = dict(source.flags)
     for key in flags.keys() & {"path", "warm_start"}:
         flags[key] = _seen_from(directory, flags[key])
+    for goal in flags.keys() & {"minimize", "maximize"}:
+        flags[goal] = flags[goal] if flags[goal][1:] else flags[goal][0]
     if isinstance(scheduler := flags.get("scheduler"), dict) and "schedule" in scheduler:
         flags["scheduler"] = scheduler | {"schedule": _seen_from(directory, scheduler["schedule"])}
     settings = overruled(source.data, flags) | flags
@@ -57,8 +61,8 @@ def _seen_from(directory: Path, path: Json) -> Json:
 def _without_secrets(data: dict[str, Json], known: set[str]) -> tuple[dict[str, Json], list[str]]:
     """The data to show, and what the user must do to make up for what it lacks."""
     variables = data.get("env") or {}
-    secrets = known | set(_secrets_under("", data))
-    hidden = Redactor(secrets)
+    found = known | set(_secrets_under("", data))
+    hidden = Redactor(secret for secret in found if not _REFERENCE.fullmatch(secret))
     # The command inherits the environment, so these can come from there.
     left_out = [
         name

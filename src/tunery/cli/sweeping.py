@@ -113,11 +113,9 @@ def _job(
         "dir": str(folder / layout.work_of(trial)),
         "max_steps": spec.max_steps,
     }
-    for name, value in line.inherited().items():
-        if any(secret in value for secret in line.secrets):
-            known[f"env.{name}"] = f"{{trial.env.{name}}}"
     invocation = line.render(flatten(config, spec.paths), known)
-    return {"config": config, "argv": invocation.argv, "env": invocation.env}
+    hidden = Redactor(line.secrets).value
+    return {"config": config, "argv": hidden(invocation.argv), "env": hidden(invocation.env)}
 
 
 def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path, is_seeded: bool) -> list[str]:

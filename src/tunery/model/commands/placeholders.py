@@ -80,7 +80,7 @@ class CommandLine:
         with under("space"):
             texts = {name: as_text(name, value) for name, value in active.items()}
         available = {
-            **{f"trial.env.{name}": value for name, value in self.inherited().items()},
+            **{f"trial.env.{name}": value for name, value in self._inherited_values().items()},
             **{f"trial.{field}": value for field, value in trial.items() if value is not None},
             **self._members(active),
             **self._group_values(active),
@@ -95,12 +95,12 @@ class CommandLine:
         with under("metrics"):
             return Invocation(argv, env, _filled(self._files, available))
 
-    def inherited(self) -> dict[str, str]:
+    def _inherited_values(self) -> dict[str, str]:
         """The environment variables that placeholders name, as far as they are set."""
         return {name: os.environ[name] for name in self._inherited if name in os.environ}
 
     def _find_secrets(self, command: Command) -> set[str]:
-        inherited = self.inherited()
+        inherited = self._inherited_values()
 
         def filled(text: str) -> str:
             for name, value in inherited.items():
