@@ -159,6 +159,7 @@ def test_a_warm_start_is_ahead_from_the_first_trial(tmp_path):
 
 def test_with_one_worker_a_real_sweep_repeats_exactly(project):
     def train(config):
+        tn.restore()
         for step in tn.steps():
             tn.report({"loss": (config["a"] - 0.3) ** 2 + config["b"] / step}, state=step)
 
@@ -168,3 +169,16 @@ def test_with_one_worker_a_real_sweep_repeats_exactly(project):
         return [(t.config, t.status, t.step, t.score, t.attempts) for t in sweep.trials]
 
     assert run() == run()
+
+
+def test_a_normal_is_not_steered_into_its_far_tails():
+    space = {"a": tn.Float(1e-5, 0.1, log=True), "drop": tn.Normal(0.3, 0.05)}
+    sweep = curves(lambda config, step: config["a"] + config["drop"] + 1 / step, space, trials=30)
+    assert 0.14 < min(trial.config["drop"] for trial in sweep.trials) < 0.16
+    assert sweep.best.config["a"] == 1e-5
+
+
+def test_the_model_goes_on_where_sobol_meets_no_constraint():
+    initial = [dict(zip("abc", (n / 1000, 0.002, 0.003), strict=True)) for n in range(7)]
+    sweep = final_values(bowl, CUBE, 12, constraints=["a + b + c <= 0.02"], initial=initial)
+    assert len(sweep.trials) == 12

@@ -43,7 +43,6 @@ class Desk:
             self._engine.start_over(trial)
         elif (trial := self._engine.hand_out()) is None:
             return None
-        self._cut_short.discard(trial.id)
         if trial.notes.get(_OWNER) != tuner:
             self._engine.note(trial, {_OWNER: tuner})
         if tuner is not None:
@@ -78,12 +77,14 @@ class Desk:
         if trial := self._out(trial_id):
             self._check_objectives(trial, trial.metrics | metrics)
             self._end(trial, Exit("returned", result=metrics or None))
-        self._cut_short.discard(trial_id)
+        else:
+            self._cut_short.discard(trial_id)
 
     def fail(self, trial_id: int, reason: str, error: str) -> None:
         if trial := self._out(trial_id):
             self._end(trial, Exit("failed", reason, error))
-        self._cut_short.discard(trial_id)
+        else:
+            self._cut_short.discard(trial_id)
 
     def expire(self) -> None:
         """Fails the trials that have been out for longer than `trial_timeout`."""

@@ -47,8 +47,8 @@ class Running:
             self.scheduler = self._engine.scheduler
             self.ended_before = len(self._engine.ledger.endings)
             self._warned = len(self._engine.ledger.warnings)
-            # A lone worker has nothing to be served meanwhile, and this way its sweep repeats.
-            if plan.search.learns and plan.options.workers != 1:
+            # A lone worker has nothing to be served meanwhile, but a service may never answer.
+            if plan.search.learns and (plan.options.workers != 1 or plan.search.recorded.is_own):
                 self._controller.search_in_background(cleanup)
             self._cleanup = cleanup.pop_all()
         atexit.register(self._leave)

@@ -141,8 +141,10 @@ class Controller:
         attempt.heard += 1
         engine, trial = self.engine, self.engine.ledger.trials[envelope.trial - 1]
         match envelope.news:
-            case messages.Progress(step, metrics, resumable):
+            case messages.Progress(step, metrics, resumable, never_loads):
                 attempt.resumable = resumable
+                # Saving only to keep the model is fine, unless the user has asked for pauses.
+                resumable &= not (never_loads and engine.ledger.spec.scheduler.automatic)
                 if engine.report(trial, step, metrics, resumable):
                     self._executor.order(trial.id, messages.Continue(engine.steps_granted(trial)))
             case messages.Published(step, path, size, best):

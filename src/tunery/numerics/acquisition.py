@@ -21,9 +21,9 @@ def tamed(losses: Array) -> Array:
     finite = losses[np.isfinite(losses)]
     limit = np.quantile(finite, _TRUSTED_SHARE, method="lower") if len(finite) else -math.inf
     is_poor, scaled = losses > limit, np.zeros(len(losses))
-    if len(finite) and limit > finite.min():
-        # In halves, since the gap between two huge losses could overflow.
-        scaled[~is_poor] = (losses[~is_poor] / 2 - limit / 2) / (limit / 2 - finite.min() / 2)
+    # In halves, since the gap between two huge losses could overflow.
+    if len(finite) and (span := limit / 2 - finite.min() / 2):
+        scaled[~is_poor] = (losses[~is_poor] / 2 - limit / 2) / span
     _, places, counts = np.unique(losses[is_poor], return_inverse=True, return_counts=True)
     scaled[is_poor] = _POOR_SPAN * (np.cumsum(counts) - counts / 2)[places] / len(places)
     result: Array = (scaled - scaled.mean()) / (scaled.std() or 1)

@@ -51,6 +51,8 @@ class Progress(_Message):
     metrics: dict[str, Any]
     resumable: bool = False
     """Whether the trial could write a checkpoint at this report."""
+    never_loads: bool = False
+    """It has not asked whether it has a checkpoint, so it would fail if it were resumed."""
 
 
 class Published(_Message):

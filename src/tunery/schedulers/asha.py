@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Annotated
@@ -18,6 +18,7 @@ from tunery.model.units import format_number
 from tunery.model.values import Step
 from tunery.schedulers.base import Halving, Positive
 from tunery.schedulers.contest import Contest
+from tunery.schedulers.deadline import Deadline
 from tunery.schedulers.ranks import Ranking
 
 _MOST_RUNGS = 200
@@ -83,6 +84,8 @@ class Asha(Halving):
         self._cut_off = math.inf
         """For the latest arrival, from those before it."""
         self._has_completed = False
+        """One that gave up before its first rung doesn't count."""
+        self._deadline = Deadline()
         self._may_warn = bool(self.context.others)
 
     def _new_rung(self, position: Step) -> _Rung:
@@ -94,6 +97,7 @@ class Asha(Halving):
         return 1 - position / self.max_t if self.taper and self.max_t else 1
 
     def observe(self, fact: facts.Fact) -> None:
+        self._deadline.observe(fact)
         match fact:
             case facts.Reached(trial) if rung := self._rung_at(trial, fact.position):
                 self._rung_of[trial] = rung
@@ -106,7 +110,8 @@ class Asha(Halving):
                     self._bracket_of[trial] = fact.memo["bracket"]
             case facts.Ended(trial):
                 self._set_paused(trial, fact.status == "paused")
-                self._has_completed |= fact.status == "completed"
+                was_judged = trial in self._rung_of or not self._ladder_of(trial)
+                self._has_completed |= fact.status == "completed" and was_judged
             case facts.Released(trial) if trial in self._rung_of:
                 self._rung_of[trial].held.discard(trial)
             case facts.Reopened(trial):
@@ -127,24 +132,31 @@ class Asha(Halving):
 
     def decide(self, view: View, rng: Random) -> Decision | None:
         if trial := view.waiting:
-            return (
-                self._complete_at_end(trial) or self._warn_of_unknown(trial) or self._judge(trial)
-            )
+            early = self._complete_at_end(trial) or self._warn_of_unknown(trial)
+            return early or self._judge(trial, view)
         if self.promote and (hopeless := self._hopeless()):
             return Release(hopeless)
         if not view.has_room:
             return None
-        if self.promote and (promoted := self._promotable()):
+        if self.promote and (promoted := self._promotable(view)):
             return self._go_on(promoted)
         if trial := view.unstarted:
             return self._begin(trial.id, rng)
         if view.can_create:
             return Create()
-        # The budget is used. Without this, a small sweep could end with nothing trained in full.
-        if not view.running and not self._has_completed:
-            best = (rung.paused[0] for rung in self._from_the_top if rung.paused)
-            return next(map(self._go_on, best), None)
-        return None
+        return None if view.running else next(map(self._go_on, self._finalists()), None)
+
+    def _finalists(self) -> Iterator[int]:
+        """Once the budget is used, no rival will come. The best must still be trained in full."""
+        for rung in self._from_the_top:
+            if rung.paused and not (self._has_completed and rung.arrivals.rank(rung.paused[0])):
+                yield rung.paused[0]
+
+    def _is_urgent(self, trial: TrialState) -> bool:
+        """Whether the timeout would else find nothing trained in full."""
+        if self._has_completed or not self._deadline.presses(trial, self.max_t):
+            return False
+        return next(rung for rung in self._from_the_top if rung.arrivals).arrivals[0] == trial.id
 
     def _warn_of_unknown(self, trial: TrialState) -> Warn | None:
         for objective in self.context.others if self._may_warn else ():
@@ -153,7 +165,7 @@ class Asha(Halving):
                 return Warn(f"{unknown}, {_UNKNOWN_AT_RUNG} {self._objective.metric} or before.")
         return None
 
-    def _judge(self, trial: TrialState) -> Decision:
+    def _judge(self, trial: TrialState, view: View) -> Decision:
         if trial.score is None:
             return Stop(trial.id, self._result(trial))
         rung = self._rung_of[trial.id]
@@ -162,10 +174,15 @@ class Asha(Halving):
             if rung.arrivals.loss(trial.id) <= self._cut_off:
                 return self._go_on(trial.id)
             return Stop(trial.id, self._outside(trial, share, self._cut_off))
-        if (places := self._places(rung)) > rung.arrivals.rank(trial.id):
+        places, rank = self._places(rung), rung.arrivals.rank(trial.id)
+        is_last = view.running == 1 and not (view.can_create or view.unstarted)
+        if rank < places or (is_last and not rank) or self._is_urgent(trial):
             return self._go_on(trial.id)
         if not places:
-            return Suspend(trial.id, f"{self._result(trial)} had too few others to compare with")
+            cause = (
+                f"had too few others to compare with, and has not been in the best {share} since"
+            )
+            return Suspend(trial.id, f"{self._result(trial)} {cause}")
         cut_off = rung.arrivals.loss(rung.arrivals[places - 1])
         return Suspend(trial.id, self._outside(trial, share, cut_off))
 
@@ -205,10 +222,14 @@ class Asha(Halving):
             return max(places, rung.arrivals.count_below(math.ulp(0)))  # All of the leaders.
         return places
 
-    def _promotable(self) -> int | None:
+    def _promotable(self, view: View) -> int | None:
         for rung in self._from_the_top:
-            if rung.paused and rung.arrivals.rank(rung.paused[0]) < self._places(rung):
-                return rung.paused[0]
+            if rung.paused:
+                best = rung.paused[0]
+                if rung.arrivals.rank(best) < self._places(rung) or self._is_urgent(
+                    view.trial(best)
+                ):
+                    return best
         return None
 
     def _hopeless(self) -> int | None:

@@ -4,10 +4,8 @@ Those points cover what the model has written off. Without them a search can sta
 refining differences that are only noise.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tunery.model.values import Config
 from tunery.searchers.gp import GpSearch
 
 # One trial in so many. A poor one costs far less where it is stopped early.
@@ -17,7 +15,6 @@ _SOBOL_PERIOD = 5
 
 @dataclass
 class AutoSearch(GpSearch):
-    def _candidates(self, seed: int) -> Iterator[Config]:
+    def _is_turn_of_sobol(self) -> bool:
         period = _SOBOL_PERIOD_IF_JUDGED_EARLY if self._results.are_judged_early else _SOBOL_PERIOD
-        if self._results.configs % period:
-            yield from super()._candidates(seed)
+        return self._results.configs % period == 0

@@ -9,10 +9,8 @@ import numpy as np
 from msgspec import Meta
 
 from tunery.model.errors import InputError
-from tunery.model.facts import Fact
 from tunery.model.values import Config
 from tunery.numerics.density import Array, reflect
-from tunery.searchers.leaders import Leaders
 from tunery.searchers.learning import Learning
 from tunery.searchers.results import Result
 
@@ -40,11 +38,10 @@ class GeneticSearch(Learning):
                 f"({self.crossover_bound}) are shares of the children, and add up to more than 1. "
                 "Lower one."
             )
-        self._leaders = Leaders(self._results, self.population_size)
 
-    def observe(self, fact: Fact) -> None:
-        super().observe(fact)
-        self._leaders.observe(fact)
+    @property
+    def _most_leaders(self) -> int:
+        return self.population_size
 
     def _candidates(self, seed: int) -> Iterator[Config]:
         if len(self._results) < self.population_size or len(parents := self._parents()) < 2:

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
-from tunery.model.facts import Fact
 from tunery.model.values import Config
-from tunery.searchers.leaders import Leaders
 from tunery.searchers.learning import Learning
 
 if TYPE_CHECKING:
@@ -22,13 +20,9 @@ _MOST_LEADERS = 40
 class GpSearch(Learning):
     n_startup_trials: Annotated[int, Meta(ge=1)] = 6
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._leaders = Leaders(self._results, _MOST_LEADERS)
-
-    def observe(self, fact: Fact) -> None:
-        super().observe(fact)
-        self._leaders.observe(fact)
+    @property
+    def _most_leaders(self) -> int:
+        return _MOST_LEADERS
 
     def _candidates(self, seed: int) -> Iterator[Config]:
         has_enough = len(self._results) >= self.n_startup_trials

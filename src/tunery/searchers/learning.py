@@ -8,6 +8,7 @@ from tunery.model.facts import Fact
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import derive_seed
 from tunery.model.values import Config
+from tunery.searchers.leaders import Leaders
 from tunery.searchers.results import Results
 from tunery.searchers.sampling import SobolSearch
 
@@ -19,20 +20,39 @@ class Learning(SobolSearch):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._results = Results(self.space)
+        self._leaders = Leaders(self._results, self._most_leaders)
+        self._has_sobol_left = True
+
+    @property
+    @abstractmethod
+    def _most_leaders(self) -> int: ...
 
     @abstractmethod
     def _candidates(self, seed: int) -> Iterator[Config]:
         """Best first, and none while too little is known. `seed` is this suggestion's own."""
 
+    def _is_turn_of_sobol(self) -> bool:
+        return False
+
     def observe(self, fact: Fact) -> None:
         super().observe(fact)
         self._results.observe(fact)
+        self._leaders.observe(fact)
 
     def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
-        if self.space.dimensions:
-            for config in self._candidates(
-                derive_seed(self.seed, "search", len(self._results.all))
-            ):
-                if self.space.allows(config) and is_new(config):
-                    return Suggestion(config)
-        return super().suggest(is_new)
+        """Under a tight constraint, either source may find a config when the other can't."""
+        if self._is_turn_of_sobol():
+            return self._from_sobol(is_new) or self._from_model(is_new)
+        return self._from_model(is_new) or self._from_sobol(is_new)
+
+    def _from_model(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        seed = derive_seed(self.seed, "search", len(self._results.all))
+        for config in self._candidates(seed) if self.space.dimensions else ():
+            if self.space.allows(config) and is_new(config):
+                return Suggestion(config)
+        return None
+
+    def _from_sobol(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        suggestion = super().suggest(is_new) if self._has_sobol_left else None
+        self._has_sobol_left = suggestion is not None
+        return suggestion

@@ -10,6 +10,7 @@ from tunery.model.configs import config_key, copied, flatten
 from tunery.model.errors import InputError, SweepError
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import derive_seed
+from tunery.model.spaces.domains import Scalar
 from tunery.model.spaces.plain import brief
 from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm, Spec, losses_of
@@ -17,7 +18,6 @@ from tunery.model.values import Config, Json, Step
 from tunery.searchers.sampling import SobolSearch
 
 _MOST_REJECTIONS = 50
-_BELOW_ONE = 1 - 2**-53
 
 
 class Problem:
@@ -45,7 +45,8 @@ class Problem:
         """The config at a point of the unit cube. Coordinates are clipped to it."""
         if len(point) != self.dimensions:
             raise ValueError(f"a point has {self.dimensions} coordinates, not {len(point)}")
-        return self._space.decode([min(max(float(share), 0.0), _BELOW_ONE) for share in point])
+        pairs = zip(point, (domain.reach for domain in self._space.coordinates), strict=True)
+        return self._space.decode([min(max(float(at), low), high) for at, (low, high) in pairs])
 
     def encode(self, config: Config) -> list[float | None]:
         """Undoes `decode`. The coordinate of an inactive parameter is None."""
@@ -219,7 +220,7 @@ class OwnSearch:
         space = self._space
         try:
             config, other = (
-                space.complete(given, [share] * space.dimensions) for share in (0.0, _BELOW_ONE)
+                space.complete(given, [share] * space.dimensions) for share in Scalar.reach
             )
         except InputError as error:
             raise _Outside(error) from None

@@ -16,7 +16,6 @@ from tunery.model.values import Config
 from tunery.numerics.matern import Array, Mask
 from tunery.searchers.coding import Coding
 
-_BELOW_ONE = 1 - 2**-53
 _MOST_LEVELS = 100
 """A parameter with more values is as good as continuous."""
 _MOST_MASKS = 10_000
@@ -37,6 +36,7 @@ class Terrain:
         self._coding = Coding(space)
         self._categories = np.array(space.categories)
         self.is_category: Mask = self._categories > 0
+        self._reach = np.array([domain.reach for domain in space.coordinates]).T
         self._levels = {
             at: levels
             for at, domain in enumerate(space.coordinates)
@@ -85,7 +85,7 @@ class Terrain:
         is_moved = rng.random(rows.shape) < _MOVED / rows.shape[1]
         moves = rng.normal(0, spread, rows.shape) * is_moved
         # Clipping puts draws on the bounds, where the best value often is.
-        numbers = np.clip(rows + moves, 0, _BELOW_ONE)
+        numbers = np.clip(rows + moves, *self._reach)
         labels = np.where(rng.random(rows.shape) < spread, self._anywhere(count, rng), rows)
         return np.where(self.is_category, labels, numbers)
 

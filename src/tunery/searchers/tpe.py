@@ -9,11 +9,9 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from tunery.model.facts import Fact
 from tunery.model.values import Config
 from tunery.numerics.density import Array, Parzen
 from tunery.searchers.coding import Coding
-from tunery.searchers.leaders import Leaders
 from tunery.searchers.learning import Learning
 from tunery.searchers.results import Result
 
@@ -34,12 +32,11 @@ class TpeSearch(Learning):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._coding = Coding(self.space)
-        self._leaders = Leaders(self._results, _MOST_GOOD)
         self._rows: dict[int, Array] = {}
 
-    def observe(self, fact: Fact) -> None:
-        super().observe(fact)
-        self._leaders.observe(fact)
+    @property
+    def _most_leaders(self) -> int:
+        return _MOST_GOOD
 
     def _candidates(self, seed: int) -> Iterator[Config]:
         count = len(self._results)

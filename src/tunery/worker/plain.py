@@ -1,6 +1,7 @@
 """Turns what a trial reports into plain JSON values."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -34,6 +35,8 @@ def plain_value(value: Any, name: str, depth: int = 0) -> Json:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):
+        if abs(value) > sys.float_info.max:
+            raise InputError(f"{name!r} is too large for a float. Give its logarithm.")
         return int(value) if abs(value) < 2**63 else float(value)
     if isinstance(value, str | os.PathLike):
         return plain_text(os.fsdecode(value))

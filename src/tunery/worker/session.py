@@ -45,6 +45,7 @@ class Session:
 
         self._checkpoint = self.folder / self.start.checkpoint if self.start.checkpoint else None
         self._claimed = False
+        self._has_looked = False
         self._unsaved: tuple[object, Save | None] | None = None
         self._timer = SafetyTimer()
 
@@ -59,6 +60,7 @@ class Session:
     # Resuming
 
     def claim_checkpoint(self) -> Path | None:
+        self._has_looked = True
         if self._checkpoint and not self._claimed:
             self._claimed = True
             restore_generators(self._checkpoint)
@@ -112,7 +114,8 @@ class Session:
                 if save is not None and not callable(save):
                     raise InputError(f"`save` must be a function of a folder, not {save!r:.60}.")
                 self._unsaved, self.resumable = (state, save), True
-            self._link.send_limited(Progress(self._step, plain, self.resumable))
+            never_loads = not (self._has_looked or self.was_asked_to_restore)
+            self._link.send_limited(Progress(self._step, plain, self.resumable, never_loads))
             if is_scored:
                 self._note_if_best(plain)
                 self._link.await_grant(self._step)

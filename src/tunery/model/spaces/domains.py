@@ -38,6 +38,8 @@ class Scalar(ABC):
     categories = 0
     """How many values there are, if they have no order."""
     needs: frozenset[str] = frozenset()
+    reach = (0.0, _LAST_SHARE)
+    """The shares that a search may steer to."""
 
     def decode(self, point: Point, at: int, values: Values) -> Json:
         return self.quantile(point[at])
@@ -79,6 +81,8 @@ class Interval(Scalar):
         self._width = (math.log(self.high) if self.log else self.high) - self._start
 
     def quantile(self, share: float) -> float:
+        if not 0 < share < _LAST_SHARE:
+            return self.high if share else self.low  # Exactly, since a search may pick an end.
         place = self._start + share * self._width
         return min(max(math.exp(place) if self.log else place, self.low), self.high)
 
@@ -184,6 +188,8 @@ class Lattice(Scalar):
 
 class Bell(Scalar):
     """A `Normal`."""
+
+    reach = (0.001, 0.999)
 
     def __init__(self, parameter: Normal) -> None:
         from statistics import NormalDist  # Slow to import, and few spaces need it.

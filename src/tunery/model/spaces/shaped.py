@@ -45,7 +45,7 @@ class Rounded(Scalar):
 
     def __init__(self, draws: Interval | Skewed | Bell, unit: float) -> None:
         self._draws, self._unit = draws, exact(unit)
-        self._kind = type(unit)
+        self._kind, self.reach = type(unit), draws.reach
         if isinstance(draws, Bell):
             self._least = 0.0 if draws.log else -sys.float_info.max / 2
             self._most = sys.float_info.max / 2
