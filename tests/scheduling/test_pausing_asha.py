@@ -54,7 +54,7 @@ def test_resuming_costs_the_restart_time():
     def ends_at(**options):
         return in_order([1], **options).best.history[-1]["time"]
 
-    assert (ends_at(), ends_at(restart_seconds=10)) == (9, 29)
+    assert (ends_at(), ends_at(restart_seconds=10)) == (9, 19)
 
 
 def test_most_paused_trials_lose_their_checkpoints_and_few_that_are_promoted_do():

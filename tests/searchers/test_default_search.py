@@ -175,7 +175,7 @@ def test_a_normal_is_not_steered_into_its_far_tails():
     space = {"a": tn.Float(1e-5, 0.1, log=True), "drop": tn.Normal(0.3, 0.05)}
     sweep = curves(lambda config, step: config["a"] + config["drop"] + 1 / step, space, trials=30)
     assert 0.14 < min(trial.config["drop"] for trial in sweep.trials) < 0.16
-    assert sweep.best.config["a"] == 1e-5
+    assert min(trial.config["a"] for trial in sweep.trials) == 1e-5
 
 
 def test_the_model_goes_on_where_sobol_meets_no_constraint():

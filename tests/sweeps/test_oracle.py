@@ -161,6 +161,18 @@ def test_time_limits(make, monkeypatch):
     assert "timeout of 1h" in oracle.sweep.reason
 
 
+def test_of_a_trial_handed_out_twice_the_first_result_counts(make, monkeypatch):
+    skipped, monotonic = [0], time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + skipped[0])
+    oracle = make(trial_timeout="45m", retries=1)
+    slow = oracle.ask("slow")
+    skipped[0] = 3600
+    assert oracle.ask("fresh").id == slow.id
+    oracle.tell(slow.id, 9)
+    oracle.tell(slow.id, 1)
+    assert [trial.score for trial in oracle.sweep.trials] == [9]
+
+
 def test_kill_9(make, project):
     script = """
         import time, tunery as tn

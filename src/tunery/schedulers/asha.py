@@ -179,10 +179,8 @@ class Asha(Halving):
         if rank < places or (is_last and not rank) or self._is_urgent(trial):
             return self._go_on(trial.id)
         if not places:
-            cause = (
-                f"had too few others to compare with, and has not been in the best {share} since"
-            )
-            return Suspend(trial.id, f"{self._result(trial)} {cause}")
+            early = f"{self._result(trial)} had too few others to compare with"
+            return Suspend(trial.id, f"{early}, and has not been in the best {share} since")
         cut_off = rung.arrivals.loss(rung.arrivals[places - 1])
         return Suspend(trial.id, self._outside(trial, share, cut_off))
 
@@ -226,9 +224,8 @@ class Asha(Halving):
         for rung in self._from_the_top:
             if rung.paused:
                 best = rung.paused[0]
-                if rung.arrivals.rank(best) < self._places(rung) or self._is_urgent(
-                    view.trial(best)
-                ):
+                has_place = rung.arrivals.rank(best) < self._places(rung)
+                if has_place or self._is_urgent(view.trial(best)):
                     return best
         return None
 
