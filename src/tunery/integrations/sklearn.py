@@ -1,0 +1,270 @@
+"""A search estimator that stands in for scikit-learn's `RandomizedSearchCV`."""
+
+import builtins
+import math
+import os
+import pickle
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from numbers import Integral
+from pathlib import Path
+from signal import SIGINT
+from typing import Any, Self
+
+import cloudpickle
+
+from tunery.api.entry import absolute, start
+from tunery.api.sweep import Sweep
+from tunery.api.trial import Trial
+from tunery.api.verdict import raise_if_failed
+from tunery.api.waiting import watch
+from tunery.executors.local.machine import capacity
+from tunery.model.errors import SweepError, TuneryError, under
+from tunery.worker.sharing import share
+
+try:
+    from sklearn import clone, exceptions, get_config
+except ImportError:
+    raise TuneryError("this needs scikit-learn. Run `pip install 'tunery[sklearn]'`.") from None
+
+import joblib  # type: ignore[import-untyped]
+from sklearn.base import is_classifier
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import RandomizedSearchCV, check_cv
+from sklearn.utils import check_random_state, indexable
+from sklearn.utils.metadata_routing import process_routing
+
+from tunery.integrations.sklearn_folds import OBJECTIVE, Folds, results_of
+from tunery.integrations.sklearn_space import Candidates
+
+__all__ = ["TunerySearchCV"]
+
+_PRUNING = {"name": "median", "grace_period": 2, "min_samples_required": 5}
+
+
+class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
+    """`RandomizedSearchCV`, but each candidate is chosen in the light of the scores so far.
+
+    Args:
+        param_distributions: As in scikit-learn, and it may hold Tunery's parameters too.
+        search: As for `tn.run`.
+        prune: Drops a candidate whose folds so far, two at least, are all below the median.
+        path: A folder to keep the sweep in. A fit that is repeated on the same data then resumes.
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        param_distributions: Any,
+        *,
+        n_iter: int = 10,
+        scoring: Any = None,
+        n_jobs: int | None = None,
+        refit: Any = True,
+        cv: Any = None,
+        verbose: int = 0,
+        pre_dispatch: int | str = "2*n_jobs",
+        random_state: Any = None,
+        error_score: float | str = math.nan,
+        return_train_score: bool = False,
+        search: Any = "auto",
+        prune: bool = False,
+        path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(
+            estimator,
+            param_distributions,
+            n_iter=n_iter,
+            scoring=scoring,
+            n_jobs=n_jobs,
+            refit=refit,
+            cv=cv,
+            verbose=verbose,
+            pre_dispatch=pre_dispatch,
+            random_state=random_state,
+            error_score=error_score,
+            return_train_score=return_train_score,
+        )
+        self.search = search
+        self.prune = prune
+        self.path = path
+
+    def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
+        """Runs the search. `params` are `groups`, and those of the estimator's own `fit`."""
+        self._validate_params()
+        scorer = self._scorer()
+        if isinstance(scorer, dict):
+            self._check_refit_among(list(scorer))
+        with under("param_distributions"):
+            candidates = Candidates(self.param_distributions)
+        X, y = indexable(X, y)
+        for_split, for_fold, for_refit = self._route(params)
+        splitter = check_cv(self.cv, y, classifier=is_classifier(self.estimator))
+        if not (splits := list(splitter.split(X, y, **for_split))):
+            raise ValueError("cv gave no splits. If it is an iterator, it may be used up.")
+        folds = Folds(
+            clone(self.estimator),
+            candidates,
+            {key: getattr(self, key) for key in ("scoring", "error_score", "return_train_score")},
+            self.refit if isinstance(self.refit, str) else None,
+            get_config(),
+            share((X, y, for_fold, splits)),
+        )
+        with self._folder(folds) as folder:
+            results = self._results(self._sweep(folds, len(splits), folder), folds, len(splits))
+        self.sweep_path_ = None if self.path is None else folder
+        self.cv_results_, self.scorer_, self.n_splits_ = results, scorer, len(splits)
+        self._choose_best()
+        if self.refit:
+            self._refit(X, y, for_refit)
+        return self
+
+    def _scorer(self) -> Any:
+        if self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring):
+            return check_scoring(self.estimator, self.scoring)
+        named = self.scoring if isinstance(self.scoring, dict) else {s: s for s in self.scoring}
+        return {name: check_scoring(self.estimator, each) for name, each in named.items()}
+
+    def _check_refit_among(self, metrics: list[str]) -> None:
+        if self.refit is not False and not callable(self.refit) and self.refit not in metrics:
+            raise ValueError(
+                f"With several metrics, refit must be one of {metrics}, a callable or False, not "
+                f"{self.refit!r}."
+            )
+
+    def _route(self, params: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+        """What the splitter, each fold and the last fit are given."""
+        if not get_config()["enable_metadata_routing"]:
+            rest = {name: value for name, value in params.items() if name != "groups"}
+            return {"groups": params.get("groups")}, rest, rest
+        routed = process_routing(self, "fit", **params)
+        used = [*routed.estimator.fit.values(), *routed.scorer.score.values()]
+        rest = {name: v for name, v in params.items() if any(v is each for each in used)}
+        return routed.splitter.split, rest, routed.estimator.fit
+
+    @contextmanager
+    def _folder(self, folds: Folds) -> Iterator[Path]:
+        """One for each problem, since clones share a `path` and may be fitted on other data."""
+        if self.path is None:
+            with tempfile.TemporaryDirectory(prefix="tunery-search-") as scratch:
+                yield Path(scratch)
+            return
+        problem = (folds.estimator, folds.candidates, folds.settings, folds.metric, self.prune)
+        parts = [_digest(part) for part in (*problem, self.random_state, *folds.data.get())]
+        yield absolute(self.path) / _digest(parts)[:12]
+
+    def _sweep(self, folds: Folds, splits: int, folder: Path) -> Sweep:
+        workers = min(joblib.effective_n_jobs(self.n_jobs), self.n_iter)
+        is_unseeded = self.random_state is None
+        guard = _StopAtFault()
+        sweep = start(
+            folds,
+            folds.candidates.space,
+            maximize=OBJECTIVE,
+            score="mean",
+            trials=self.n_iter,
+            max_steps=splits,
+            search=self.search,
+            scheduler=_PRUNING if self.prune and splits > 2 else "fifo",
+            seed=None if is_unseeded else check_random_state(self.random_state).randint(2**31),
+            workers=workers,
+            resources={"cpus": max(1, int(capacity().cpus) // workers)},
+            reuse=True,
+            abort_after=0,
+            callbacks=[guard],
+            path=folder,
+            on_change="fresh",
+            retry_failed=True,
+            quiet=not self.verbose,
+        )
+        guard.sweep.set_result(sweep)
+        # Not `wait`, whose advice on how to go on is for those who called `tn.run`.
+        if interruption := watch(running := sweep._own()):
+            raise KeyboardInterrupt if interruption == SIGINT else SystemExit(128 + interruption)
+        for trial in filter(_has_fault, sweep.trials):
+            # Again in this process, so that the caller gets the error itself and can debug it.
+            folds.evaluate(trial.config, trial.notes["fatal_fold"])
+            raise SweepError(f"a candidate failed, but not when it was tried again: {trial.reason}")
+        raise_if_failed(running)
+        return sweep
+
+    def _results(self, sweep: Sweep, folds: Folds, splits: int) -> dict[str, Any]:
+        trials = sweep.trials
+        metrics = [[entry["metrics"] for entry in trial.history] for trial in trials]
+        failures = Counter(text for trial in trials for text in trial.notes.get("failures", ()))
+        for trial, done in zip(trials, metrics, strict=True):
+            if trial.status == "failed":  # Its process died.
+                if self.error_score == "raise":
+                    raise SweepError(f"the candidate {trial.config} failed: {trial.reason}")
+                failures[trial.reason] += splits - len(done)
+                done += [{}] * (splits - len(done))
+        _pass_on(trials, failures, fits=sum(map(len, metrics)))
+        parameters = [folds.candidates.parameters(trial.config) for trial in trials]
+        error_score = math.nan if self.error_score == "raise" else self.error_score
+        return results_of(parameters, metrics, splits, error_score)
+
+    def _choose_best(self) -> None:
+        results = self.cv_results_
+        metrics = [k.removeprefix("rank_test_") for k in results if k.startswith("rank_test_")]
+        self.multimetric_ = isinstance(self.scorer_, dict) or metrics != ["score"]
+        if self.multimetric_:
+            self._check_refit_among(metrics)
+        if callable(self.refit):
+            index = self.refit(results)
+            if not isinstance(index, Integral) or not 0 <= int(index) < len(results["params"]):
+                raise ValueError(f"refit must return an index into cv_results_, not {index!r}.")
+        elif self.refit or not self.multimetric_:
+            metric = self.refit if self.multimetric_ else "score"
+            index = results[f"rank_test_{metric}"].argmin()
+            self.best_score_ = results[f"mean_test_{metric}"][index]
+        else:
+            return
+        self.best_index_, self.best_params_ = index, results["params"][index]
+
+    def _refit(self, X: Any, y: Any, params: dict[str, Any]) -> None:
+        # A parameter may be an estimator, and the user's own must stay unfitted.
+        best = clone(self.estimator).set_params(**clone(self.best_params_, safe=False))
+        began = time.perf_counter()
+        best.fit(*((X,) if y is None else (X, y)), **params)
+        self.best_estimator_, self.refit_time_ = best, time.perf_counter() - began
+        if hasattr(best, "feature_names_in_"):
+            self.feature_names_in_ = best.feature_names_in_
+
+
+class _StopAtFault:
+    def __init__(self) -> None:
+        self.sweep: Future[Sweep] = Future()
+
+    def on_trial_end(self, trial: Trial) -> None:
+        if _has_fault(trial):
+            self.sweep.result().stop()
+
+
+def _has_fault(trial: Trial) -> bool:
+    return trial.status == "failed" and "fatal_fold" in trial.notes
+
+
+def _pass_on(trials: list[Trial], failures: Counter[str], fits: int) -> None:
+    """Warns as the fits did in their own processes, and raises if none succeeded."""
+    causes = "".join(f"\n{count} with {cause}" for cause, count in failures.most_common())
+    if failures.total() >= fits:
+        raise ValueError(f"All the {fits} fits failed. error_score='raise' shows where.{causes}")
+    if failures:
+        summary = f"{failures.total()} fits failed out of {fits}, and were given error_score."
+        warnings.warn(summary + causes, exceptions.FitFailedWarning, stacklevel=4)
+    warned = {k: v for trial in trials for k, v in trial.notes.get("warnings", {}).items()}
+    for message, name in warned.items():
+        category = getattr(exceptions, name, None) or getattr(builtins, name, UserWarning)
+        warnings.warn(message, category, stacklevel=4)
+
+
+def _digest(value: object) -> str:
+    try:
+        return str(joblib.hash(value))
+    except (pickle.PicklingError, AttributeError):  # It holds a lambda or a local class.
+        return str(joblib.hash(cloudpickle.dumps(value)))

@@ -1,0 +1,144 @@
+"""scikit-learn's `param_distributions` as a space, and a config as an estimator's parameters."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tunery.model.configs import config_key
+from tunery.model.errors import InputError, under
+from tunery.model.spaces.parameters import Choice, Float, Int, Parameter
+from tunery.model.spaces.plain import brief, native
+
+Decode = Callable[[Any], Any]
+
+_WHICH = "alternative"
+_TAIL = 1e-9
+"""The share left out at each end of a distribution, whose last quantiles may be infinite."""
+
+
+class Candidates:
+    """The record holds only JSON, so other values go by a label, a quantile or a seed."""
+
+    def __init__(self, given: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        alternatives = [given] if isinstance(given, Mapping) else list(given)
+        if not alternatives or not all(isinstance(each, Mapping) for each in alternatives):
+            raise InputError(f"must be a dict, or a list of dicts, not {brief(given)}.")
+        groups: list[dict[str, Any]] = [{} for _ in alternatives]
+        self._decoders: list[dict[str, Decode]] = [{} for _ in alternatives]
+        for index, alternative in enumerate(alternatives):
+            for name, values in alternative.items():
+                with under(name):
+                    groups[index][name], self._decoders[index][name] = _translate(values)
+        self._is_flat = len(groups) == 1 and bool(groups[0])
+        self.space = groups[0] if self._is_flat else _one_of(groups)
+
+    def parameters(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        index = 0 if self._is_flat else config[_WHICH]
+        values = config if self._is_flat else config.get(f"{_WHICH}_{index}", {})
+        return {name: self._decoders[index][name](value) for name, value in values.items()}
+
+
+def _one_of(groups: list[dict[str, Any]]) -> dict[str, Any]:
+    return {_WHICH: Choice(range(len(groups)))} | {
+        f"{_WHICH}_{index}": {"when": {_WHICH: index}, **group}
+        for index, group in enumerate(groups)
+        if group
+    }
+
+
+def _translate(values: Any) -> tuple[Parameter, Decode]:
+    if isinstance(values, Parameter):
+        return values, _same
+    if hasattr(values, "rvs"):
+        return _distribution(values)
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise InputError(
+            f"{brief(values)} is no list, distribution or Tunery parameter. For a fixed value, "
+            "put it in a list."
+        )
+    return _choice(list(values))
+
+
+def _distribution(frozen: Any) -> tuple[Parameter, Decode]:
+    family = getattr(getattr(frozen, "dist", None), "name", None)
+    if family == "randint":
+        return Int(*map(int, frozen.support())), _same
+    if family == "uniform":
+        return Float(*frozen.support()), _same
+    if family in ("loguniform", "reciprocal") and len(frozen.args) == 2 and not frozen.kwds:
+        return Float(*frozen.support(), log=True), _same
+    if hasattr(frozen, "random_state"):
+        # It holds numpy's global generator, which would make it another one in each process.
+        frozen = copy.deepcopy(frozen)
+        frozen.random_state = 0
+    if hasattr(frozen, "ppf"):
+        return Float(_TAIL, 1 - _TAIL), _Quantile(frozen)
+    return Int(0, 2**32 - 1), _Draw(frozen)
+
+
+def _choice(values: list[Any]) -> tuple[Parameter, Decode]:
+    """A value that is there twice is twice as likely, as in scikit-learn."""
+    table: dict[Any, Any] = {}
+    labels: dict[Any, Any] = {}
+    counts: Counter[Any] = Counter()
+    for place, value in enumerate(values):
+        label = _label(value)
+        key = config_key(label)
+        # 1 and 1.0 differ to `max_features`, and two estimators may look alike.
+        if key in table and not _is_repeat(value, table[key]):
+            key = label = f"{label} #{place}"
+        table.setdefault(key, value)
+        labels.setdefault(key, label)
+        counts[key] += 1
+    are_numbers = all(type(label) in (int, float) for label in labels.values())
+    keys = sorted(table) if are_numbers else list(table)
+    weights = [counts[key] for key in keys] if len(table) < len(values) else None
+    return Choice([labels[key] for key in keys], weights=weights, ordered=are_numbers), _Look(table)
+
+
+def _label(value: Any) -> Any:
+    plain = native(value) if getattr(value, "ndim", None) == 0 else value
+    is_number = isinstance(plain, int | float) and abs(plain) < 2**63
+    if plain is None or is_number or isinstance(plain, str):
+        return plain
+    # Without addresses, so that the same list gives the same space in the next process.
+    return re.sub(r" at 0x[0-9a-f]+", "", " ".join(repr(plain).split()))
+
+
+def _is_repeat(value: Any, earlier: Any) -> bool:
+    is_plain = type(value) is type(earlier) and isinstance(native(value), int | float | str)
+    return value is earlier or is_plain
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+@dataclass
+class _Look:
+    table: dict[Any, Any]
+
+    def __call__(self, label: Any) -> Any:
+        return self.table[config_key(label)]
+
+
+@dataclass
+class _Quantile:
+    frozen: Any
+
+    def __call__(self, share: float) -> float:
+        value = self.frozen.ppf(share)
+        return int(value) if hasattr(self.frozen, "pmf") else float(value)
+
+
+@dataclass
+class _Draw:
+    frozen: Any
+
+    def __call__(self, seed: int) -> Any:
+        return self.frozen.rvs(random_state=np.random.RandomState(seed))
