@@ -11,7 +11,7 @@ from scipy import stats
 
 from tunery.api.plan import Plan
 from tunery.cli.main import main
-from tunery.formats.dialects import translate
+from tunery.formats.azureml import translate
 from tunery.formats.native import interpret
 from tunery.model.seeds import uniform_point
 
@@ -105,6 +105,11 @@ def test_keywords_may_be_in_any_case(tunery):
     for word in ("maximize", "bandit", "sobol", "min_value", "limits", "objective", "code"):
         shouted = shouted.replace(word, word.upper())
     assert tunery(shouted.replace("loguniform", "LogUniform")).out == tunery(JOB).out
+
+
+def test_yes_and_off_are_booleans_as_in_azures_yaml(tunery):
+    jobs = json.loads(tunery(JOB.replace("[2, 4, 8]", "[yes, off, 'no']")).out)["jobs"]
+    assert {job["config"]["depth"] for job in jobs} == {True, False, "no"}
 
 
 def test_the_defaults_are_those_of_azure():

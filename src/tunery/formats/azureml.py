@@ -10,6 +10,8 @@ from tunery.formats.translation import Translation
 from tunery.model.errors import InputError
 from tunery.model.values import Json
 
+IS_YAML_1_1 = True
+
 _SEARCH = ("search_space", "sampling_algorithm", "objective", "early_termination", "limits")
 _LABELS = ("$schema", "name", "display_name", "experiment_name", "description", "tags")
 # A job that was fetched from the service has these too.
