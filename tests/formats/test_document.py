@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tunery.formats.document import read_document
+from tunery.formats.faults import in_file
+from tunery.formats.source import Source
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError
 
@@ -306,6 +308,26 @@ def test_limits_count_what_aliases_and_dots_stand_for():
     assert "limit of 1,000,000" in refusal("s.yaml", ALIAS_BOMB)
     assert "limit of 32" in refusal("s.yaml", ALIAS_TOWER)
     assert "limit of 32" in refusal("s.toml", "a." * 50_000 + "a = 1")
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "words"),
+    [
+        ("yaml", lambda: "a:\n" + "- a: 1\n" * 500_001, "limit of 1,000,000"),
+        ("yaml", lambda: "a:\n" + "- - -\n" * 340_000, "limit of 1,000,000"),
+        ("json", lambda: '{"a": [' + "[[1]]," * 340_000 + "1]}", "limit of 1,000,000"),
+        ("toml", lambda: "# a\n" * 20_000 + "a = " + "[" * 33, ":20001: the nesting"),
+    ],
+)
+def test_a_long_file_past_a_limit_is_refused_before_it_is_parsed(kind, text, words):
+    Path(f"s.{kind}").write_text(text())
+    with pytest.raises(InputError, match=words), in_file(Path(f"s.{kind}")):
+        Source.read(Path(f"s.{kind}"))
+
+
+def test_brackets_in_the_text_and_comments_of_a_long_file_are_no_nesting():
+    lines = (f"a{n}: [it's, 'b[', \"[\", c#] # [{' ' * 1500}\n" for n in range(40))
+    assert read("s.yaml", "".join(lines)).data["a39"] == ["it's", "b[", "[", "c#"]
 
 
 def test_libraries_load_only_for_their_format():

@@ -1,6 +1,9 @@
 """The most that a file may hold, so that no file can tie up the machine."""
 
 import re
+from contextlib import suppress
+from itertools import accumulate
+from operator import indexOf
 
 from tunery.formats.faults import LineError
 
@@ -9,8 +12,13 @@ MAX_BYTES = MAX_MEGABYTES * 2**20
 MAX_DEPTH = 32
 MAX_NODES = 1_000_000
 
-_QUOTED_OR_COMMENT = re.compile(r""""(?:[^"\\\n]++|\\.)*+"?|'[^'\n]*+'?|#.*""")
-_ENTRY_LINE = re.compile(r"^ *+(?:- |[\w.-]++ ?[:=])", re.MULTILINE)
+# A parser gets to a fault anywhere in a text of this length within a second.
+_QUICKLY_PARSED = 50_000
+_QUOTED = re.compile(r""""(?:[^"\\\n]++|\\.)*+"?|'(?<!\w')[^'\n]*+'?""")
+_COMMENT = re.compile(r"(?:#(?<!\S#)|//(?<!\S//)).*")
+_KEY_LINE = re.compile(r"\n[ -]*+[\w.-]++ ?[:=]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{}]\n"))
+_DEPTH_CHANGE = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1), ord("\n"): 0}
 
 
 def too_large() -> LineError:
@@ -32,10 +40,26 @@ def too_many_nodes(line: int | None) -> LineError:
     )
 
 
-def refuse_crowded(text: str) -> None:
-    """Refuses a text with plainly too many nodes, which a parser would need a minute to count."""
-    if text.count(",") + text.count("\n") <= MAX_NODES:
+def refuse_at_a_glance(text: str, is_json: bool) -> None:
+    """Refuses a long text that is plainly past a limit, which a parser needs a minute to find."""
+    if len(text) <= _QUICKLY_PARSED:
         return
-    bare = _QUOTED_OR_COMMENT.sub("", text)
-    if bare.count(",") + len(_ENTRY_LINE.findall(bare)) > MAX_NODES:
+    bare = _COMMENT.sub("", _QUOTED.sub("s", text))
+    if _count_nodes(bare, is_json) > MAX_NODES:
         raise too_many_nodes(None)
+    structure = bare.encode().translate(None, _NOT_STRUCTURE)
+    with suppress(ValueError):
+        at = indexOf(accumulate(map(_DEPTH_CHANGE.__getitem__, structure)), MAX_DEPTH + 1)
+        raise too_deep(structure.count(b"\n", 0, at) + 1)
+
+
+def _count_nodes(bare: str, is_json: bool) -> int:
+    """In brackets, each item but the first follows a comma. Elsewhere it has a dash or a key."""
+    count = bare.count
+    nodes = count(",") + count("[") + count("{") - count("[]") - count("{}")
+    if is_json:
+        return nodes
+    nodes += count("- ") + count("-\n")
+    if nodes <= MAX_NODES < nodes + count("\n"):
+        nodes += max(0, len(_KEY_LINE.findall(f"\n{bare}")) - count(",\n"))
+    return nodes

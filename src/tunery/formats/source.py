@@ -51,8 +51,9 @@ class Source:
             )
         if opening.startswith("```"):
             raise LineError("this is a Markdown code fence. Remove both ``` lines.", line)
-        limits.refuse_crowded(text)
-        return cls(text, _BY_SUFFIX.get(suffix) or _format_of(opening))
+        kind = _BY_SUFFIX.get(suffix) or _format_of(opening)
+        limits.refuse_at_a_glance(text, is_json=kind is Format.JSON)
+        return cls(text, kind)
 
     def require_settings(self, data: Json) -> dict[str, Json]:
         """`data`, as read from this text, if it is a mapping."""
