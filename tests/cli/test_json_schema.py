@@ -8,6 +8,7 @@ import pytest
 from jsonschema import Draft7Validator
 
 from tunery.cli.json_schema.settings import sweep_file_schema
+from tunery.cli.main import main
 from tunery.formats.document import read_document
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.options import OPTIONS
@@ -26,8 +27,9 @@ def complaints(schema, data):
     return [error.message for error in Draft7Validator(schema).iter_errors(data)]
 
 
-def test_the_command_prints_a_valid_schema(project, schema):
-    assert json.loads(project.tunery("schema").stdout) == schema
+def test_the_command_prints_a_valid_schema(capsys, schema):
+    assert main(["schema"]) == 0
+    assert json.loads(capsys.readouterr().out) == schema
     Draft7Validator.check_schema(schema)
 
 

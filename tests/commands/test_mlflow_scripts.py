@@ -6,7 +6,7 @@ JOB = """
 type: sweep
 trial:
   code: src
-  command: python fit.py ${{search_space.level}} ${{outputs.model}}
+  command: PYTHONPATH=.. python fit.py ${{search_space.level}} ${{outputs.model}}
 outputs: {model: }
 sampling_algorithm: grid
 search_space:
@@ -34,6 +34,7 @@ def test_an_unedited_script_is_scored_and_stopped_early(project):
                 mlflow.log_metrics({"loss": 1 / epoch}, step=epoch)
                 print(epoch, file=open(f"../epochs-{sys.argv[1]}", "a"), flush=True)
             mlflow.sklearn.save_model(None, sys.argv[2])
+        assert mlflow.active_run() is None
         """,
     )
     project.tunery("run", "job.yml")

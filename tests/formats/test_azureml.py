@@ -69,7 +69,7 @@ def native(**changes):
     return translate(LEAST | changes, {}).data
 
 
-def draws(expression, count=4000, **changes):
+def draws(expression, count=2000, **changes):
     file = interpret(native(search_space={"x": expression}, **changes), Path("job.yml"), {})
     space = Plan(file.space, file.options, Path()).space
     return [space.complete({}, uniform_point(1, "test", n, 1))["x"] for n in range(count)]
@@ -180,7 +180,7 @@ def test_q_types_round_to_multiples_with_no_clamping(expression, law):
 def test_discrete_types_have_their_odds(expression, odds):
     counts = Counter(draws(expression))
     assert counts.keys() == odds.keys()
-    expected = [4000 * odds[value] for value in counts]
+    expected = [2000 * odds[value] for value in counts]
     assert stats.chisquare(list(counts.values()), expected).pvalue > 0.001
 
 

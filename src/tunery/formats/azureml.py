@@ -8,6 +8,7 @@ from tunery.formats.azureml_section import Section
 from tunery.formats.azureml_space import read_space
 from tunery.formats.translation import Translation
 from tunery.model.errors import InputError
+from tunery.model.spaces.plain import brief
 from tunery.model.values import Json
 
 IS_YAML_1_1 = True
@@ -50,8 +51,8 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
     job, into = Section(data), Translation()
     if "type" in job and job.text("type").lower() != "sweep":
         raise InputError(
-            "only a job of `type: sweep` can be run. If this job has a sweep step, put that in a "
-            "file of its own.",
+            f"it is {brief(job.get('type'))}, and only a job of `type: sweep` can be run. If this "
+            "job has a sweep step, put that in a file of its own.",
             job.key_of("type"),
         )
     job.allow("type", "trial", "inputs", "outputs", *_SEARCH, *_LABELS, *_STATE, *_CLOUD)

@@ -18,6 +18,7 @@ _OPTIONAL = re.compile(r"\$\[\[((?:[^\]$]|\](?!\])|\$(?!\[\[))*+)\]\]")
 _SCHEME = re.compile(r"[a-z][a-z+]+:", re.IGNORECASE)
 _PREVIEW_SYNTAX = re.compile(r"(?<!\{)\{(?:search_space|inputs|outputs)\.\w+\}")
 _OUTPUT_NAME = re.compile(r"\w[\w.-]*")
+_NEW_IMPORT_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 # The shell variable that keeps the file's folder, since the command may run in another.
 _HOME = "sweep_file_dir"
 
@@ -78,6 +79,8 @@ class Script:
         return optional[1] if is_given else ""
 
     def _resolved(self, script: str, key: Key) -> str:
+        # MLflow's calls are captured through PYTHONPATH, so what it holds must stay.
+        script = _NEW_IMPORT_PATH.sub('PYTHONPATH="$PYTHONPATH":', script)
         with under(*key):
             refuse_unpassable("it", script)
             expressions = [each.strip() for each in _EXPRESSION.findall(script)]

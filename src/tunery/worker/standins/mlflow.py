@@ -17,13 +17,18 @@ __all__ = [
     "MlflowClient",
     "active_run",
     "autolog",
+    "end_run",
     "get_artifact_uri",
     "get_tracking_uri",
     "last_active_run",
     "log_metric",
     "log_metrics",
     "log_model",
+    "log_param",
+    "log_params",
     "save_model",
+    "set_tag",
+    "set_tags",
     "start_run",
 ]
 
@@ -57,7 +62,7 @@ def log_metric(key: str, value: Any, step: int | None = None, *_: Any, **__: Any
 def log_metrics(metrics: Mapping[str, Any], step: int | None = None, *_: Any, **__: Any) -> Inert:
     # MLflow's step is 0 where none is given, so that one doesn't tie calls together.
     channel.send(metrics, row=str(step) if step else None)
-    return Inert()
+    return log_params()
 
 
 def send_batch(metrics: Iterable[Metric]) -> None:
@@ -90,16 +95,42 @@ class _RunInfo(Inert):
 class _Run(Inert):
     info = _RunInfo()
 
+    def __exit__(self, *error: object) -> None:
+        end_run()
+
+
+_active: list[_Run] = []
+
 
 def start_run(*_: Any, **__: Any) -> _Run:
+    _active.append(_Run())
+    return _active[-1]
+
+
+def end_run(*_: Any, **__: Any) -> None:
+    del _active[-1:]
+
+
+def active_run() -> _Run | None:
+    return _active[-1] if _active else None
+
+
+def last_active_run(*_: Any, **__: Any) -> _Run:
     return _Run()
 
 
-active_run = last_active_run = start_run
+def log_params(*_: Any, **__: Any) -> Inert:
+    """Logging starts a run if there is none, and scripts then ask for its id."""
+    if not _active:
+        start_run()
+    return Inert()
+
+
+log_param = set_tag = set_tags = log_params
 
 
 class MlflowClient(Inert):
-    create_run = get_run = start_run
+    create_run = get_run = last_active_run
 
     def log_metric(
         self, run_id: str, key: str, value: Any, timestamp: Any = None, step: Any = None, **_: Any
