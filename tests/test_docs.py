@@ -2,12 +2,11 @@
 
 import re
 import shlex
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from tunery.model.options import Options
+from tunery.model.options import OPTIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,4 +48,4 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_is_documented():
     rows = re.findall(r"^\| (`.+?) \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"\w+", " ".join(rows))) == {option.name for option in fields(Options)}
+    assert set(re.findall(r"\w+", " ".join(rows))) == set(OPTIONS)

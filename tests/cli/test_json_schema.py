@@ -12,7 +12,7 @@ from tunery.cli.main import main
 from tunery.formats.document import read_document
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.options import OPTIONS
-from tunery.model.spaces.notation import _KINDS
+from tunery.model.spaces.notation import KINDS
 
 ROOT = Path(__file__).parents[2]
 FILE_IN_PAGE = re.compile(r'^```(?:yaml|toml|json) title="(.+)"\n((?s:.*?))^```$', re.MULTILINE)
@@ -113,5 +113,5 @@ def test_every_key_kind_and_argument_is_covered(schema):
 
 def test_a_new_option_or_kind_would_be_noticed(monkeypatch):
     monkeypatch.setitem(OPTIONS, "objectives", {"about": "LIST: one that has no shape"})
-    monkeypatch.setitem(_KINDS, "poisson", (None, ("offset", "when")))
+    monkeypatch.setitem(KINDS, "poisson", (None, ("offset", "when")))
     assert gaps(sweep_file_schema()) >= {"objectives", "poisson", "offset"}

@@ -174,3 +174,9 @@ def test_nan_is_no_score_and_harms_only_its_trial(project):
     sweep = run(tn.Command("echo loss={x}"), {"x": ["nan", "inf", 2]})
     assert [trial.score for trial in sweep.trials] == [None, None, 2]
     assert sweep.best.id == 3
+
+
+def test_advice_after_an_exception_is_not_taken_for_the_cause(project):
+    script = "import sys; sys.exit('KeyError: lr\\n\\nSet FULL_ERROR=1 for more.')"
+    with pytest.raises(tn.TuneryError, match="exited with status 1: KeyError: lr"):
+        tn.run(tn.Command(["python", "-c", script]), {"x": [1]}, quiet=True)

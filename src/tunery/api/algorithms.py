@@ -19,25 +19,25 @@ class Catalogue:
     def __init__(self, kind: str, package: str, places: Mapping[str, str]) -> None:
         self._kind = kind
         self._package = package
-        self._places = places
+        self.places = places
 
     def load(self, name: str) -> Any:
-        module, attribute = self._places[name].split(".")
+        module, attribute = self.places[name].split(".")
         return getattr(import_module(f"tunery.{self._package}.{module}"), attribute)
 
     def check(self, algorithm: Algorithm) -> None:
-        arguments = self._types(algorithm.name) if algorithm.name in self._places else ()
-        check_names(algorithm, self._kind, self._places, arguments)
+        arguments = self.types(algorithm.name) if algorithm.name in self.places else ()
+        check_names(algorithm, self._kind, self.places, arguments)
 
     def convert(self, name: str, given: Mapping[str, object]) -> dict[str, Any]:
-        types = self._types(name)
+        types = self.types(name)
         return {key: _convert(key, value, types[key]) for key, value in given.items()}
 
     def arguments_of(self, name: str, built: object) -> dict[str, Any]:
         """All of them, as the record keeps them, so that a sweep outlives a change of default."""
-        return {key: plain(getattr(built, key), _stand_in) for key in self._types(name)}
+        return {key: plain(getattr(built, key), _stand_in) for key in self.types(name)}
 
-    def _types(self, name: str) -> dict[str, Any]:
+    def types(self, name: str) -> dict[str, Any]:
         kind = self.load(name)
         types = typing.get_type_hints(kind, include_extras=True)
         fields = (field for field in dataclasses.fields(kind) if field.kw_only)

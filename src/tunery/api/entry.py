@@ -34,7 +34,7 @@ def run(target: Target, space: Space, **options: Any) -> Sweep:
         target: A function of the config, `"file.py:name"`, `"package.module:name"` or a `Command`.
         space: Parameters by name, such as `{"lr": tn.Float(1e-5, 0.1, log=True), "depth": [2, 4]}`.
             Or a `tunery.batchai.ParameterSweep`.
-        options: Most often `minimize` or `maximize` (a metric's name), `trials`, `max_steps`,
+        options: Most often `minimize` or `maximize` (one metric or more), `trials`, `max_steps`,
             `timeout`, `workers`, `resources` and `path`. docs/options.md has them all.
 
     Raises:

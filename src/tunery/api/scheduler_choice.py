@@ -15,7 +15,7 @@ from tunery.model.spec import Algorithm
 from tunery.model.units import parse_duration
 from tunery.schedulers.base import Comparing, Context
 
-_SCHEDULERS = Catalogue(
+SCHEDULERS = Catalogue(
     "scheduler",
     "schedulers",
     {
@@ -33,7 +33,7 @@ _SCHEDULERS = Catalogue(
         "wandb_hyperband": "wandb_hyperband.WandbHyperband",
     },
 )
-_ON_THE_CLOCK = {
+ON_THE_CLOCK = {
     "grace_period",
     "max_t",
     "min_time_slice",
@@ -75,16 +75,16 @@ class SchedulerChoice:
                     f"each run takes a copy of it, which failed: {error}. Let it hold plain data."
                 ) from None
         arguments = self._arguments if algorithm is self.recorded else algorithm.arguments
-        built: Scheduler = _SCHEDULERS.load(algorithm.name)(context=self._context, **arguments)
+        built: Scheduler = SCHEDULERS.load(algorithm.name)(context=self._context, **arguments)
         return built
 
     def _resolve(self, asked: Algorithm, options: Options) -> Algorithm:
-        _SCHEDULERS.check(asked)
+        SCHEDULERS.check(asked)
         meant = _meaning_of_auto(options) if asked.name == "auto" else asked
         name = meant.name
-        self._arguments = _SCHEDULERS.convert(name, _with_durations_read(meant.arguments))
-        built = _SCHEDULERS.load(name)(context=self._context, **self._arguments)
-        return Algorithm(name, _SCHEDULERS.arguments_of(name, built), asked.name == "auto")
+        self._arguments = SCHEDULERS.convert(name, _with_durations_read(meant.arguments))
+        built = SCHEDULERS.load(name)(context=self._context, **self._arguments)
+        return Algorithm(name, SCHEDULERS.arguments_of(name, built), asked.name == "auto")
 
 
 def _meaning_of_auto(options: Options) -> Algorithm:
@@ -154,7 +154,7 @@ def _with_durations_read(arguments: dict[str, Any]) -> dict[str, Any]:
     """On the `time` clock, an argument may be written as `10m`."""
     read = dict(arguments)
     if str(arguments.get("time_attr")).startswith("time"):
-        for key in _ON_THE_CLOCK.intersection(arguments):
+        for key in ON_THE_CLOCK.intersection(arguments):
             if isinstance(arguments[key], str):
                 with under(key):
                     read[key] = parse_duration(arguments[key])

@@ -15,7 +15,7 @@ from tunery.model.spec import Algorithm
 from tunery.searchers import own
 from tunery.searchers.sampling import SobolSearch
 
-_SEARCHERS = Catalogue(
+SEARCHERS = Catalogue(
     "search",
     "searchers",
     {
@@ -53,7 +53,7 @@ class SearchChoice:
     def build(self, seed: int) -> Searcher:
         if self._own is not None:
             return own.OwnSearch(self._space, seed, self._own, self.recorded)
-        built: Searcher = _SEARCHERS.load(self.recorded.name)(self._space, seed, **self._arguments)
+        built: Searcher = SEARCHERS.load(self.recorded.name)(self._space, seed, **self._arguments)
         return built
 
     def build_preview(self, seed: int) -> Searcher:
@@ -62,11 +62,11 @@ class SearchChoice:
 
     def _resolve(self, options: Options, scheduler: Algorithm) -> Algorithm:
         asked = options.search
-        _SEARCHERS.check(asked)
+        SEARCHERS.check(asked)
         name = _meaning_of_auto(options, scheduler) if asked.name == "auto" else asked.name
-        self._arguments = _SEARCHERS.convert(name, asked.arguments)
-        built = _SEARCHERS.load(name)(self._space, 0, **self._arguments)
-        return Algorithm(name, _SEARCHERS.arguments_of(name, built), asked.name == "auto")
+        self._arguments = SEARCHERS.convert(name, asked.arguments)
+        built = SEARCHERS.load(name)(self._space, 0, **self._arguments)
+        return Algorithm(name, SEARCHERS.arguments_of(name, built), asked.name == "auto")
 
 
 def _as_searcher(given: Any, space: Space) -> own.Searcher:

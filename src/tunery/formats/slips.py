@@ -11,6 +11,7 @@ _LOOKALIKES = {"\u2212": "-", "\u2013": "-", "\uff1a": ":", "\uff0c": ",", "\uff
 _NUMBER_LIST = re.compile(r"\[[-+\d\s.,;eE_]++\]")
 _COMMA_NUMBER = re.compile(r"[-+]?(?P<whole>0|[1-9]\d*+),(?P<fraction>\d++)(?:[eE][-+]?\d++)?")
 _COMMA_NUMBER_VALUE = re.compile(rf"[:=]\s*+(?P<number>{_COMMA_NUMBER.pattern})")
+_LARGE_NUMBER = re.compile(r"[1-9]\d{4,}")
 _SPACED_SEPARATOR = re.compile(r",\s|;")
 
 
@@ -68,8 +69,10 @@ def _comma_number_among(items: str) -> str | None:
     # Only the spacing tells [0,1, 0,5] from four numbers, and nothing tells [0,1] from two.
     spacing_tells = len(groups) > 1 and all(group.count(",") <= 1 for group in groups)
     all_paired = len(pairs) == len(groups) and "\n" not in items
+    # In [0,250000, 500000] a space is missing: nobody means a quarter there.
+    are_large = all(_LARGE_NUMBER.fullmatch(group.removeprefix("0,")) for group in groups)
     for pair in pairs:
-        if spacing_tells and (all_paired or pair["whole"] == "0"):
+        if spacing_tells and (all_paired or (pair["whole"] == "0" and not are_large)):
             return pair[0]
     padded = re.search(r"(?<![\d.])(?:0|[1-9]\d*+),0\d++", items)
     return padded[0] if padded else None

@@ -39,8 +39,8 @@ from sklearn.model_selection import RandomizedSearchCV, check_cv
 from sklearn.utils import check_random_state, indexable
 from sklearn.utils.metadata_routing import process_routing
 
-from tunery.integrations.sklearn_folds import OBJECTIVE, Folds, results_of
-from tunery.integrations.sklearn_space import Candidates
+from tunery.integrations._sklearn_folds import OBJECTIVE, Folds, results_of
+from tunery.integrations._sklearn_space import Candidates
 
 __all__ = ["TunerySearchCV"]
 

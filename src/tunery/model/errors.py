@@ -24,7 +24,8 @@ class InputError(TuneryError):
 
     def __str__(self) -> str:
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
-        return f"{place.removeprefix('.')}: {self.message}" if place else self.message
+        place = place.removeprefix(".") if place.isprintable() else repr(place.removeprefix("."))
+        return f"{place}: {self.message}" if place else self.message
 
 
 class FolderError(InputError):

@@ -5,8 +5,8 @@ from dataclasses import fields
 import msgspec
 
 from tunery.api.algorithms import Catalogue
-from tunery.api.scheduler_choice import _ON_THE_CLOCK, _SCHEDULERS
-from tunery.api.search_choice import _SEARCHERS
+from tunery.api.scheduler_choice import ON_THE_CLOCK, SCHEDULERS
+from tunery.api.search_choice import SEARCHERS
 from tunery.cli.json_schema import shapes
 from tunery.cli.json_schema.shapes import Schema
 
@@ -55,23 +55,23 @@ _ABOUT = {
 
 
 def search() -> Schema:
-    return _choices(_SEARCHERS)
+    return _choices(SEARCHERS)
 
 
 def scheduler() -> Schema:
-    return _choices(_SCHEDULERS)
+    return _choices(SCHEDULERS)
 
 
 def _choices(catalogue: Catalogue) -> Schema:
-    return shapes.by_name({"auto": {}} | {n: _arguments(catalogue, n) for n in catalogue._places})
+    return shapes.by_name({"auto": {}} | {n: _arguments(catalogue, n) for n in catalogue.places})
 
 
 def _arguments(catalogue: Catalogue, algorithm: str) -> dict[str, Schema]:
     defaults = {field.name: field.default for field in fields(catalogue.load(algorithm))}
     arguments = {}
-    for name, kind in catalogue._types(algorithm).items():
+    for name, kind in catalogue.types(algorithm).items():
         shape = msgspec.json.schema(kind)
-        if name in _ON_THE_CLOCK:
+        if name in ON_THE_CLOCK:
             shape = shapes.either(shape, shapes.DURATION)
         arguments[name] = shapes.described(shape, _ABOUT.get(name), defaults[name])
     return arguments

@@ -2,8 +2,8 @@
 
 from tunery.cli.json_schema import shapes
 from tunery.cli.json_schema.shapes import ENTRY, NUMBER, POSITIVE, SPACE, SWITCH, TEXT, Schema
-from tunery.model.spaces.lookalikes import _FOREIGN_BOUNDS, _FOREIGN_KINDS
-from tunery.model.spaces.notation import _KINDS
+from tunery.model.spaces.lookalikes import FOREIGN_BOUNDS, FOREIGN_KINDS
+from tunery.model.spaces.notation import KINDS
 
 _CONDITION = shapes.either(TEXT, {"type": "object"})
 CONTENTS: dict[str, tuple[Schema, str]] = {
@@ -33,15 +33,15 @@ OPTION_SHAPES: dict[str, Schema] = {
 def definitions() -> dict[str, Schema]:
     # `when` may be a condition or a parameter's name.
     members: Schema = shapes.mapping_of(ENTRY) | {"properties": {"when": {}}}
-    names_a_kind = shapes.either(*({"required": [kind]} for kind in _KINDS))
-    of_a_kind = {"allOf": [{"if": {"required": [kind]}, "then": _kind(kind)} for kind in _KINDS]}
+    names_a_kind = shapes.either(*({"required": [kind]} for kind in KINDS))
+    of_a_kind = {"allOf": [{"if": {"required": [kind]}, "then": _kind(kind)} for kind in KINDS]}
     plain_group = members | {"minProperties": 1, "not": shapes.either(*_other_tuners())}
     parameter = {
         "description": "A range or other kind, a list of choices, a constant, or a group.",
         "type": ["object", "array", "string", "number", "boolean"],
         "minItems": 1,
         "uniqueItems": True,
-        "properties": {kind: _content(kind) for kind in _KINDS},
+        "properties": {kind: _content(kind) for kind in KINDS},
         "if": {"type": "object"},
         "then": {"if": names_a_kind, "then": of_a_kind, "else": plain_group},
     }
@@ -53,7 +53,7 @@ def _content(kind: str) -> Schema:
 
 
 def _kind(kind: str) -> Schema:
-    parameter, options = _KINDS[kind]
+    parameter, options = KINDS[kind]
     about = {"when": "The condition under which it is in the config"}
     about |= shapes.documented_arguments(parameter) if parameter else {}
     properties = {n: shapes.described(OPTION_SHAPES.get(n, {}), about.get(n)) for n in options}
@@ -63,6 +63,6 @@ def _kind(kind: str) -> Schema:
 
 def _other_tuners() -> list[Schema]:
     """Their ways to write a parameter, which would otherwise pass for a group."""
-    ranges = [shapes.closed(dict.fromkeys(ends, NUMBER), *ends) for ends in _FOREIGN_BOUNDS]
-    kinds = shapes.closed({name: {"type": "array"} for name in _FOREIGN_KINDS})
+    ranges = [shapes.closed(dict.fromkeys(ends, NUMBER), *ends) for ends in FOREIGN_BOUNDS]
+    kinds = shapes.closed({name: {"type": "array"} for name in FOREIGN_KINDS})
     return [*ranges, kinds | {"maxProperties": 1}]

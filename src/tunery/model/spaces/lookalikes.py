@@ -13,14 +13,14 @@ _INT = "{int: [low, high]}"
 _CHOICE = "[a, b, c]"
 
 # How other tuners write a parameter, and how it is written here.
-_FOREIGN_KINDS = {
+FOREIGN_KINDS = {
     **dict.fromkeys(["values", "choices", "options", "categorical", "grid_search"], _CHOICE),
     **dict.fromkeys(["uniform", "quniform", "range", "bounds", "real"], _FLOAT),
     **dict.fromkeys(["loguniform", "log_uniform", "logfloat", "log_float"], _LOG_FLOAT),
     **dict.fromkeys(["integer", "randint", "int_uniform"], _INT),
     "gaussian": "{normal: [mean, sd]}",
 }
-_FOREIGN_BOUNDS = [("min", "max"), ("low", "high"), ("lower", "upper"), ("min_value", "max_value")]
+FOREIGN_BOUNDS = [("min", "max"), ("low", "high"), ("lower", "upper"), ("min_value", "max_value")]
 _OPTIONS = {"log", "step", "count", "weights", "ordered", "when"}
 _FOREIGN_OPTIONS = {"type", "distribution", "scale", "sampling", "q", "probabilities", "default"}
 
@@ -35,13 +35,13 @@ def refuse_lookalike(data: Mapping[str, Json]) -> None:
                     (key,),
                 )
     names = [key for key in data if key not in _OPTIONS and key not in _FOREIGN_OPTIONS]
-    if len(names) == 1 and names[0] in _FOREIGN_KINDS and isinstance(data[names[0]], list):
+    if len(names) == 1 and names[0] in FOREIGN_KINDS and isinstance(data[names[0]], list):
         raise InputError(
-            f"unknown kind of parameter {names[0]!r}. Write {_FOREIGN_KINDS[names[0]]}. "
+            f"unknown kind of parameter {names[0]!r}. Write {FOREIGN_KINDS[names[0]]}. "
             f"{GROUP_MEND}",
             (names[0],),
         )
-    for low, high in _FOREIGN_BOUNDS:
+    for low, high in FOREIGN_BOUNDS:
         if set(names) == {low, high} and _is_pair([data[low], data[high]]):
             ends = f"[{data[low]}, {data[high]}]"
             raise InputError(

@@ -23,7 +23,7 @@ from tunery.model.spaces.plain import MAX_DEPTH, brief, plain
 from tunery.model.values import Json
 
 # Each kind's class, and the options that may stand beside it.
-_KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
+KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
     "float": (Float, ("log", "step", "count", "round", "beta", "when")),
     "int": (Int, ("log", "step", "count", "when")),
     "normal": (Normal, ("log", "step", "round", "when")),
@@ -92,7 +92,7 @@ def _entry(data: Json, depth: int) -> Entry:
 
 
 def _of_kind(kind: str, data: Mapping[str, Json], depth: int) -> Entry:
-    parameter, known = _KINDS[kind]
+    parameter, known = KINDS[kind]
     options = dict(data)
     content = options.pop(kind)
     for name in map(str, options):
@@ -128,7 +128,7 @@ def _group(content: Json, when: Json, depth: int) -> Entry:
 
 
 def _kinds(data: Json) -> list[str]:
-    return [key for key in data if key in _KINDS] if isinstance(data, Mapping) else []
+    return [key for key in data if key in KINDS] if isinstance(data, Mapping) else []
 
 
 def _refuse_ranges_in(values: Iterable[Json]) -> None:
@@ -150,8 +150,8 @@ def _describe(entry: Entry) -> Json:
         # Always spelled out, so that no name in it can make it look like something else.
         members, when = split_group(entry)
         return {"group": describe_space(members)} | ({"when": plain(when)} if when else {})
-    kind = next(kind for kind, (cls, _) in _KINDS.items() if cls and isinstance(entry, cls))
-    names = _KINDS[kind][1]
+    kind = next(kind for kind, (cls, _) in KINDS.items() if cls and isinstance(entry, cls))
+    names = KINDS[kind][1]
     given = [getattr(entry, each.name) for each in fields(entry) if each.name not in names]
     if isinstance(entry, Repeat):
         content = _describe(entry.parameter)

@@ -23,8 +23,10 @@ import importlib.util, sys
 if "_tunery_standins" not in sys.modules:
     spec = importlib.util.spec_from_file_location("_tunery_standins", {package!r})
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("_tunery_standins.facade").install({library!r})
+importlib.import_module("_tunery_standins.{installer}").install({library!r})
 """
+# A facade would hide an installed MLflow, without which its autolog gives no metric.
+_INSTALLERS = {"mlflow": "mlflow_installed"}
 
 
 class Logged(msgspec.Struct):
@@ -68,7 +70,8 @@ class Capture:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _lay_out(self, library: str, version: str) -> None:
-        loader = _LOADER.format(package=standins.__file__, library=library)
+        installer = _INSTALLERS.get(library, "facade")
+        loader = _LOADER.format(package=standins.__file__, installer=installer, library=library)
         (self._folder / f"{library}.py").write_text(loader, encoding="utf-8")
         # Frameworks ask whether the library is installed before they import it.
         (about := self._folder / f"{library}-{version}.dist-info").mkdir()

@@ -20,6 +20,7 @@ from tunery.worker.signals import death_by
 _CHUNK = 1 << 16
 _MOST_CHUNKS = 64
 _REMEMBERED = 4000
+_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception): ")
 # How a shell tells of a child's death. Any other status above 128 is likely the program's own.
 _SIGNAL_OF_STATUS = {
     128 + signal.Signals[f"SIG{name}"]: signal.Signals[f"SIG{name}"]
@@ -91,7 +92,7 @@ class Program:
         elif status < 0 or status in _SIGNAL_OF_STATUS:
             finished = death_by(_SIGNAL_OF_STATUS.get(status, -status))
         else:
-            last_words = f": {textwrap.shorten(lines[-1], 300, placeholder='...')}" if lines else ""
+            last_words = f": {_cause_among(lines)}" if lines else ""
             finished = Finished("failed", f"{self._name} exited with status {status}{last_words}")
         finished.error = "\n".join(lines[-30:])
         return finished
@@ -110,6 +111,12 @@ class Program:
             end = re.sub(rb"\A\S*", b"", end)
         splitter = LineSplitter()
         return [line for line in (*splitter.feed(end), *splitter.finish()) if line.strip()]
+
+
+def _cause_among(lines: list[str]) -> str:
+    """An exception, since a launcher such as Hydra adds advice after it; or else the last line."""
+    cause = next(filter(_EXCEPTION.match, reversed(lines[-5:])), lines[-1])
+    return textwrap.shorten(cause, 300, placeholder="...")
 
 
 def _log(data: bytes) -> None:

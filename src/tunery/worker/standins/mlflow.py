@@ -32,19 +32,8 @@ __all__ = [
     "start_run",
 ]
 
-_LOADER = """\
-import importlib.util, sys
-if "_tunery_standins" not in sys.modules:
-    spec = importlib.util.spec_from_file_location("_tunery_standins", {package!r})
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("_tunery_standins.mlflow_installed").load()
-"""
-
 
 def environment(trial: int, config: Mapping[str, Any], folder: Path) -> dict[str, str]:
-    # The usual loader would hide an installed MLflow, without which autolog gives no metric.
-    package = str(Path(__file__).with_name("__init__.py"))
-    (folder / "mlflow.py").write_text(_LOADER.format(package=package), encoding="utf-8")
     return {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
 
 

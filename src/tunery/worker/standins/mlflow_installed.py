@@ -19,13 +19,13 @@ from . import mlflow as standin
 _REMOTE = ("RUN_ID", "EXPERIMENT_ID", "REGISTRY_URI")
 
 
-def load() -> None:
+def install(library: str) -> None:
     """Called while the script imports `mlflow`. With none installed, it gets the stand-in."""
     channel.claim()
     folder = os.environ[channel.FOLDER_VARIABLE]
     spec = PathFinder.find_spec("mlflow", [path for path in sys.path if path != folder])
     if spec is None or spec.loader is None or spec.origin is None:
-        facade.install("mlflow")
+        facade.install(library)
         return
     # MLflow writes its own version into the models that it saves.
     shutil.rmtree(f"{folder}/mlflow-{standin.__version__}.dist-info", ignore_errors=True)

@@ -19,8 +19,10 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 import tunery as tn
+from tunery.integrations._sklearn_space import Candidates
 from tunery.integrations.sklearn import TunerySearchCV
-from tunery.integrations.sklearn_space import Candidates
+
+pytestmark = pytest.mark.services
 
 X, Y = make_classification(90, 6, random_state=0)
 GROUPS, WEIGHTS = np.arange(90) % 6, 1.0 + np.arange(90) % 4

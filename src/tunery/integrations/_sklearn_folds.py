@@ -10,7 +10,7 @@ from scipy.stats import rankdata
 from sklearn import config_context
 from sklearn.model_selection import GridSearchCV
 
-from tunery.integrations.sklearn_space import Candidates
+from tunery.integrations._sklearn_space import Candidates
 from tunery.worker.calls import note, report, steps
 from tunery.worker.sharing import Shared
 
