@@ -101,6 +101,7 @@ def test_pausing_leaves_no_mark(framework, project):
 @pytest.mark.parametrize("framework", ["lightning", "keras", "transformers"])
 def test_the_new_config_wins_after_an_exploit(framework):
     space = {"case": "long", "lr": tn.Float(0.001, 0.1), "decay": tn.Float(0.01, 0.5)}
+    space["validate_every"] = 2
     pbt = {"name": "pbt", "hyperparam_mutations": ["lr", "decay"], "perturbation_interval": 2}
     scheduler = pbt | {"synch": True, "quantile_fraction": 0.5}
     sweep = tune(framework, space, scheduler=scheduler, search="random", trials=2, seed=1)
@@ -111,9 +112,50 @@ def test_the_new_config_wins_after_an_exploit(framework):
     for step in (3, 4):
         assert curve(child, "lr")[step] == pytest.approx(child.config["lr"] * 0.5 ** (step - 1))
         assert curve(child, "decay")[step] == pytest.approx(child.config["decay"])
+    if framework == "lightning":  # Only it heeds `validate_every`.
+        assert [step for step, score in curve(child, "score").items() if score] == [4]
 
 
-@every_framework
+def test_a_changed_schedule_keeps_its_place(project):
+    script = """
+        import pickle, pytest, torch
+        from torch.optim import lr_scheduler as lrs
+        from tunery.integrations._settings import apply_changes, settings_of
+
+        SCHEDULES = [
+            lambda o, lr: lrs.CosineAnnealingLR(o, 10),
+            lambda o, lr: lrs.OneCycleLR(o, [lr, 0.5], 10, cycle_momentum=False),
+            lambda o, lr: lrs.MultiStepLR(o, [2, 6]),
+            lambda o, lr: lrs.LambdaLR(o, lambda step: step / 10),
+            lambda o, lr: lrs.SequentialLR(o, [lrs.LinearLR(o), lrs.ExponentialLR(o, 0.5)], [6]),
+        ]
+
+        def build(schedule, lr, momentum):
+            groups = [{"params": [torch.zeros(1)], "lr": rate} for rate in (lr, 0.5)]
+            optimizer = torch.optim.SGD(groups, momentum=momentum)
+            return optimizer, schedule(optimizer, lr)
+
+        def go(optimizer, scheduler):
+            seen = []
+            for _ in range(4):
+                seen += [g[key] for g in optimizer.param_groups for key in ("lr", "momentum")]
+                optimizer.step(), scheduler.step()
+            return seen
+
+        for schedule in SCHEDULES:
+            donor, child, plain = (build(schedule, *c) for c in [(0.1, 0.9), *[(0.3, 0.5)] * 2])
+            then, now = (settings_of([o], [s]) for o, s in (donor, child))
+            go(*donor), go(*plain)
+            for ours, theirs in zip(child, donor):
+                ours.load_state_dict(theirs.state_dict())
+            apply_changes([child[0]], [child[1]], pickle.loads(pickle.dumps(then)), now)
+            assert go(*child) == pytest.approx(go(*plain)), child[1]
+    """
+    project.python(project.write("schedules.py", script))
+
+
+# Each attempt of a command imports its framework anew, which takes too long to do for all.
+@pytest.mark.parametrize("framework", ["lightning", "xgboost"])
 def test_a_command_pauses_and_resumes(framework, project):
     config = {"case": "short", **RATES}
     project.write("script.py", f"from with_{framework} import train\ntrain({json.dumps(config)})")
@@ -134,7 +176,8 @@ BOOSTERS = """
     Y = X.sum(1)
 
     def with_xgboost(config):
-        params = {"rows": {"subsample": 0.1}, "columns": {"colsample_bytree": 0.25}}
+        params = {"rows": {"subsample": 0.1}, "columns": {"colsample_bytree": 0.25},
+                  "moves": {}, "rests": {"eta": 0}}
         data, callbacks = xgb.DMatrix(X, Y), [xgboost.TuneryCallback()]
         if config["case"] == "cv":
             xgb.cv({}, data, 3, callbacks=callbacks)
@@ -175,6 +218,18 @@ def test_cross_validation_reports_but_saves_nothing(framework, metric, project):
     best = tn.run(f"boosters.py:with_{framework}", {"case": "cv"}, minimize=metric, quiet=True).best
 
     assert (best.status, best.step, best.checkpoint) == ("completed", 3, None)
+
+
+def test_xgboost_goes_on_under_a_changed_config(project):
+    project.write("boosters.py", BOOSTERS)
+    schedule = [{"step": 0, "config": {"case": "moves"}}, {"step": 2, "config": {"case": "rests"}}]
+    replay, space = {"name": "replay", "schedule": schedule}, {"case": ["moves", "rests"]}
+    best = tune("xgboost", space, "boosters.py:with_xgboost", scheduler=replay, search="auto").best
+
+    first, *rest = curve(best, OBJECTIVES["xgboost"]).values()
+    assert first > rest[0]
+    assert rest == pytest.approx([rest[0]] * 3)
+    assert best.restore().num_boosted_rounds() == 4
 
 
 def test_misuse_fails_before_any_pause_with_the_mend(project):

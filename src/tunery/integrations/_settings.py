@@ -32,7 +32,7 @@ def apply_changes(
             # Scaled, so that a warm-up or a decay keeps its place.
             group["lr"] = group["lr"] / old_base * new_base if old_base else new["lr"]
     for scheduler, old, new in zip(schedulers, then["schedules"], now["schedules"], strict=False):
-        if old != new:
+        if _differ(old, new):
             state = _merged(scheduler.state_dict(), old, new)
             if "_last_lr" in state:
                 state["_last_lr"] = [group["lr"] for group in scheduler.optimizer.param_groups]
@@ -53,4 +53,15 @@ def _merged(restored: Any, old: Any, new: Any) -> Any:
         return restored | {key: _merged(restored[key], old[key], new[key]) for key in shared}
     if type(restored) is type(old) is type(new) is list and len(restored) == len(old) == len(new):
         return [_merged(*each) for each in zip(restored, old, new, strict=True)]
-    return restored if old == new else copy.deepcopy(new)
+    return copy.deepcopy(new) if _differ(old, new) else restored
+
+
+def _differ(old: Any, new: Any) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() != new.keys() or any(_differ(old[key], new[key]) for key in old)
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return len(old) != len(new) or any(map(_differ, old, new))
+    if hasattr(old, "tolist") and hasattr(new, "tolist"):
+        return _differ(old.tolist(), new.tolist())
+    # Other objects are unequal to their own copies, and would be reset at each pause.
+    return isinstance(new, int | float | str | None) and bool(old != new)

@@ -37,7 +37,9 @@ class TuneryCallback(TrainingCallback):  # type: ignore[misc]
         return self._rounds is not None and not self._rounds.begin()
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        return self._rounds is not None and not self._rounds.end(has_ended=False)
+        if self._rounds:
+            self._rounds.end(has_ended=False)
+        return False  # `cv` would take a stop here for early stopping's, and seek its best round.
 
     def after_training(self, model: Any) -> Any:
         rounds, self._rounds = self._rounds, None
@@ -61,7 +63,7 @@ class _Rounds:
         self.is_in_round = not self._training.is_over
         return self.is_in_round
 
-    def end(self, has_ended: bool) -> bool:
+    def end(self, has_ended: bool) -> None:
         self.is_in_round = False
         is_cv, training = self._container.is_cv, self._training
         metrics = {
@@ -76,7 +78,6 @@ class _Rounds:
             memory=None if is_cv else self._memory,
             state=None if is_cv else self.model,
         )
-        return not training.is_over
 
     def _memory(self) -> dict[str, Any]:
         return {
