@@ -159,10 +159,16 @@ def test_a_changed_schedule_keeps_its_place(project):
 def test_a_command_pauses_and_resumes(framework, project):
     config = {"case": "short", **RATES}
     project.write("script.py", f"from with_{framework} import train\ntrain({json.dumps(config)})")
-    [trial] = tune(framework, {"pauses_at": 2}, tn.Command("python script.py"), max_steps=3).trials
+    # XGBoost prints its first round before that is reported, and the line must not be judged.
+    space = {"pauses_at": 1 if framework == "xgboost" else 2}
+    [trial] = tune(framework, space, tn.Command("python script.py"), max_steps=3).trials
 
-    assert (trial.status, trial.attempts) == ("completed", 2)
-    assert list(curve(trial, OBJECTIVES[framework])) == [1, 2, 3]
+    assert (trial.status, trial.attempts) == ("completed", 4 - space["pauses_at"])
+    assert [step for step, score in curve(trial, OBJECTIVES[framework]).items() if score] == [
+        1,
+        2,
+        3,
+    ]
     assert len(set(project.lines("trained-1"))) == len(project.lines("trained-1")) >= 3
     assert trial.checkpoint
 

@@ -1,6 +1,7 @@
 """What the framework callbacks share: one training's steps and checkpoints, in a trial."""
 
 import inspect
+import os
 import pickle
 import random
 from collections.abc import Callable, Mapping
@@ -56,6 +57,8 @@ class Training:
                 "TuneryCallback counts a trial's steps by itself, and this trial has taken some "
                 "already. Give it to one training only, with no tn.steps() loop around it."
             )
+        if "TUNERY_TRIAL" in os.environ:
+            session.announce_reports()  # Frameworks print a step's metrics before it is whole.
         self.step = int(session.start.step)
         self.checkpoint = session.claim_checkpoint()
         self.saved: dict[str, Any] = {}

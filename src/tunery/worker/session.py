@@ -34,6 +34,7 @@ class Session:
         self._metric = link.rules.metric
         # Of the processes in a trial, only one speaks for it.
         self._reporter = os.getpid() if reports else None
+        self._has_reported = False
         self._lock = threading.RLock()
 
         self._step = self.start.step
@@ -116,6 +117,7 @@ class Session:
                 self._unsaved, self.resumable = (state, save), True
             never_loads = not (self._has_looked or self.was_asked_to_restore)
             self._link.send_limited(Progress(self._step, plain, self.resumable, never_loads))
+            self._has_reported = True
             if is_scored:
                 self._note_if_best(plain)
                 self._link.await_grant(self._step)
@@ -124,6 +126,16 @@ class Session:
             # Before a step's objective is known, the step may be only half done.
             is_whole = is_scored or self._scored_step == self._loop_step is not None
             self._follow_orders(can_save=offers and is_whole)
+
+    def announce_reports(self) -> None:
+        """In a command, what is printed counts as steps until the first report. This is that."""
+        if os.getpid() != self._reporter or self._has_reported or self._metric is None:
+            return
+        self._has_reported = True
+        self._link.send(Progress(self._step, {}))
+        if self._link.until is not None:
+            # The worker answers a first report with its orders, and from then on reads no output.
+            self._link.take_orders(wait=True)
 
     def check_claimed(self) -> None:
         if self._checkpoint and not self._claimed:
