@@ -99,6 +99,15 @@ def test_a_fault_is_named_with_its_line(project, tunery, params, flags, message)
     assert message in tunery("plan", "p.json", *flags, status=2).err
 
 
+@pytest.mark.parametrize("written", ["{}", "'{}'", "\u201c{}\u201d", '"{}" "next": 1'])
+def test_a_slip_beside_a_storage_key_does_not_show_it(project, tunery, written):
+    value = written.format("Zm9v+/Ab" * 11)
+    project.write("p.json", f'{{"params": [{{\n"storageAccountKey": {value}\n}}]}}')
+    message = tunery("plan", "p.json", status=2).err
+    assert "p.json:2" in message
+    assert "Zm9v" not in message
+
+
 def test_an_unknown_key_gets_a_warning(project, tunery):
     project.write("p.json", json.dumps({"params": [LR | {"steps": 1}]}, indent=1))
     warning = "p.json:11: params[0].steps: unknown key 'steps'. Did you mean 'step'?"
@@ -145,6 +154,8 @@ def test_a_mangled_parameter_gives_jobs_or_a_clear_error(entry, data):
         (["--minimize", "error", "--score", "mean"], 4),
         (["--minimize", "error", "--score", "best"], 1),
         (["--maximize", "error", "--score", "best"], 8),
+        (["--minimize", "error", "--score", "worst"], 8),
+        (["--maximize", "error", "--score", "worst"], 1),
     ],
 )
 def test_a_metric_is_read_from_a_log_file_and_reduced(project, tunery, flags, score):

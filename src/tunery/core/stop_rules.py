@@ -20,7 +20,7 @@ class StopRules:
         self._function = function
         self._objective = spec.objective or Objective("", "minimize")
         # The mean of some folds says nothing yet, and nor does one of a config's runs.
-        self._trusts_partial_scores = spec.score != "mean" and spec.repeats == 1
+        self._trusts_partial_scores = spec.score in ("last", "best") and spec.repeats == 1
         self._is_idle = rules == Stopping()
         self.watches_reports = bool(function or rules.trial_plateau or rules.target is not None)
 

@@ -1,10 +1,14 @@
 """Faults in a text, and how they come to name their file and line."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tunery.model.errors import InputError
+
+# A line that can't be parsed may be the one with a storage key.
+_LIKE_A_KEY = re.compile(r"[A-Za-z0-9+/]{40,}=*")
 
 
 class LineError(InputError):
@@ -40,7 +44,7 @@ def line_around(text: str, offset: int, reach: int = 200) -> str:
 
 def excerpt(text: str, width: int = 60) -> str:
     """The start of `text`, set off so that it can stand in a message."""
-    first, _, rest = text.strip().partition("\n")
+    first, _, rest = _LIKE_A_KEY.sub("[hidden]", text).strip().partition("\n")
     return f"`{first[:width]}...`" if rest or len(first) > width else f"`{first}`"
 
 

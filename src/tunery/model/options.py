@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tunery.model.callbacks import parse_callback
 from tunery.model.errors import InputError, under, unknown
@@ -156,7 +156,7 @@ class Options:
     minimize: tuple[str, ...] = _option(_metrics, "METRIC: a metric to make small; repeatable", ())
     maximize: tuple[str, ...] = _option(_metrics, "METRIC: a metric to make large; repeatable", ())
     score: ScoreMode = _option(
-        _one_of("last", "best", "mean"), "MODE: score by the last, best or mean value", "last"
+        _one_of(*get_args(ScoreMode)), "MODE: score by the last, best, worst or mean value", "last"
     )
     trials: int | None = _option(_whole(1), "N: trials in the whole sweep")
     repeats: int = _option(_whole(1), "N: runs of each config, judged by their mean", 1)

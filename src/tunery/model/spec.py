@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tunery.model.values import Config, Json
 
-ScoreMode = Literal["last", "best", "mean"]
+ScoreMode = Literal["last", "best", "worst", "mean"]
 
 
 class Objective(Struct, frozen=True):

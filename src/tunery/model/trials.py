@@ -27,21 +27,24 @@ class Checkpoint:
 
 @dataclass(slots=True)
 class Curve:
-    """The objective by step, and its `best` or `mean` kept up to date."""
+    """The objective by step, and its `best`, `worst` or `mean` kept up to date."""
 
     objective: Objective
     mode: ScoreMode
     values: dict[Step, float] = field(default_factory=dict)
     _least_loss: float = math.inf
+    _most_loss: float = -math.inf
     _total: float = 0.0
 
     def add(self, step: Step, value: float) -> None:
         replaces = step in self.values
         self.values[step] = value
         if replaces:
-            self._least_loss, self._total = math.inf, 0.0
+            self._least_loss, self._most_loss, self._total = math.inf, -math.inf, 0.0
         for counted in self.values.values() if replaces else (value,):
-            self._least_loss = min(self._least_loss, self.objective.loss(as_score(counted)))
+            loss = self.objective.loss(as_score(counted))
+            self._least_loss = min(self._least_loss, loss)
+            self._most_loss = max(self._most_loss, loss)
             self._total += counted
 
     def up_to(self, last_step: Step) -> "Curve":
@@ -55,6 +58,8 @@ class Curve:
     def score(self) -> float | None:
         if self.mode == "best":
             return as_score(self.objective.score(self._least_loss))
+        if self.mode == "worst":
+            return as_score(self.objective.score(self._most_loss))
         return as_score(self._total / len(self.values)) if self.values else None
 
 

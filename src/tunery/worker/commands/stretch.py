@@ -154,6 +154,8 @@ class Stretch:
 
     def _on_guest_report(self, report: Progress) -> None:
         self._readings.stop()  # What the script prints as well would count twice.
+        if not report.metrics and not report.resumable:
+            return  # It only says that reports will follow.
         if self._guests.are_in_charge:
             self._link.send(report)
         elif report.resumable:
