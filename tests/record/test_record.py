@@ -120,7 +120,7 @@ def test_fresh_goes_on_from_a_move_that_was_cut_short(tmp_path):
 
 def test_the_record_grows_by_the_same_amount_for_each_report(tmp_path):
     def size(trials):
-        simulate(tmp_path, trials=trials)
+        simulate(tmp_path, trials=trials, search="sobol")
         return (tmp_path / "sweep.db").stat().st_size
 
     first, second, third = size(100), size(200), size(300)

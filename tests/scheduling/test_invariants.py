@@ -14,6 +14,7 @@ SCHEDULERS = [
     {"name": "asha", "promote": True},
     {"name": "asha", "promote": True, "reduction_factor": 2, "brackets": 2},
     {"name": "asha", "promote": True, "time_attr": "time", "grace_period": 0.7, "max_t": 20},
+    {"name": "auto"},
     {"name": "hyperband"},
     {"name": "hyperband", "reduction_factor": 2},
     {"name": "hyperband", "time_attr": "samples", "max_t": 90},

@@ -68,7 +68,7 @@ def test_most_paused_trials_lose_their_checkpoints_and_few_that_are_promoted_do(
 
 
 def test_brackets_begin_a_rung_later_and_are_drawn_by_their_rung_count():
-    options = OPTIONS | {"trials": 1000, "max_steps": 27, "workers": 4}
+    options = OPTIONS | {"trials": 1000, "max_steps": 27, "workers": 4, "search": "sobol"}
     world = World(
         flat, {"x": tn.Float(0, 1)}, options | {"scheduler": {"name": "asha", "brackets": 3}}
     )

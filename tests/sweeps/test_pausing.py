@@ -119,7 +119,7 @@ def target(request, project):
     ("scheduler", "workers"), [(PROMOTING, 1), ("hyperband", 2)], ids=["asha", "hyperband"]
 )
 def test_the_best_are_promoted_from_their_checkpoints(project, target, scheduler, workers):
-    sweep = run(target, scheduler=scheduler, trials=8, workers=workers)
+    sweep = run(target, scheduler=scheduler, search="sobol", trials=8, workers=workers)
     assert_sound(sweep, project)
     assert sweep.best.config["x"] == min(trial.config["x"] for trial in sweep.trials)
     assert len(completed(sweep)) < 8
