@@ -188,9 +188,9 @@ def test_the_settings_in_native_words(cli, project):
 
 
 def test_warnings_name_their_lines(plan):
-    plan(f"{HEAD}runcap: 3\nparameters:\n  x: {{distribution: log_uniform, min: 0.01, max: 0.1}}")
-    assert "sweep.yaml:3: runcap: " in plan.warnings
-    assert "Did you mean 'run_cap'?" in plan.warnings
+    plan(f"{HEAD}projet: 3\nparameters:\n  x: {{distribution: log_uniform, min: 0.01, max: 0.1}}")
+    assert "sweep.yaml:3: projet: " in plan.warnings
+    assert "Did you mean 'project'?" in plan.warnings
     assert "sweep.yaml:5: parameters.x: the bounds of log_uniform are exponents" in plan.warnings
 
 

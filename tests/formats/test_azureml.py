@@ -237,10 +237,29 @@ def test_data_in_the_cloud_is_replaced_through_the_environment(tunery, monkeypat
     assert output_of(tunery, job) == ["/data/d"]
 
 
+@pytest.mark.parametrize(
+    ("command", "lines"),
+    [
+        ("echo --env 'PYTHONPATH=/x' PYTHONPATH=/y", ["--env PYTHONPATH=/x PYTHONPATH=/y"]),
+        ("export PYTHONPATH=/a; env PYTHONPATH=/b printenv PYTHONPATH | grep -c /a:/b", ["1"]),
+        ("echo a\n  --x ${{search_space.x}}\n  -y 2\necho b", ["a --x 1 -y 2", "b"]),
+        ("cat <<END\n-a\nEND", ["-a"]),
+    ],
+)
+def test_only_assignments_and_stray_flag_lines_are_edited(tunery, command, lines):
+    assert output_of(tunery, {"trial": {"command": command}}) == lines
+
+
+def test_the_command_flag_has_expressions_and_placeholders(tunery):
+    flag = "fit ${{search_space.x}} {trial.id}"
+    (job,) = json.loads(tunery(LEAST, "plan", "--json", "--command", flag).out)["jobs"]
+    assert job["argv"][-1] == "fit '1' '1'"
+
+
 def test_flags_overrule_the_command_and_add_to_the_environment(tunery):
     flags = ("--command", "fit {depth}", "--env", "{A: b}", "--trials", "1")
     (job,) = json.loads(tunery(JOB, "plan", "--json", *flags).out)["jobs"]
-    assert job["argv"] == ["fit", str(job["config"]["depth"])]
+    assert job["argv"][-1] == f"cd src && fit '{job['config']['depth']}'"
     assert (job["env"]["A"], job["env"]["MODE"]) == ("b", "fast")
 
 

@@ -88,6 +88,7 @@ def test_letter_case_does_not_matter_in_keywords(plan):
         ([LR | {"scale": "LOGG"}], [], "p.json:9: params[0].scale: unknown value 'LOGG'. Did"),
         ([LR | {"Start": 1}], [], "p.json:11: params[0].Start: it is given twice"),
         ([LR | {"end": None}], [], "a NumParam needs end"),
+        ([LR | {"steps": 1}], [], "p.json:11: params[0].steps: unknown key 'steps'. Did you"),
         ([LR, LR], [], "p.json:14: params[1].parameterName: two parameters"),
         ([LR], ["--command", "train PARAM_LRR"], "--command: unknown token 'PARAM_LRR'. Did"),
         ([LR], ["--command", "train {PARAM_LR}"], "Write PARAM_LR alone"),
@@ -109,8 +110,8 @@ def test_a_slip_beside_a_storage_key_does_not_show_it(project, tunery, written):
 
 
 def test_an_unknown_key_gets_a_warning(project, tunery):
-    project.write("p.json", json.dumps({"params": [LR | {"steps": 1}]}, indent=1))
-    warning = "p.json:11: params[0].steps: unknown key 'steps'. Did you mean 'step'?"
+    project.write("p.json", json.dumps({"params": [LR | {"notes": 1}]}, indent=1))
+    warning = "p.json:11: params[0].notes: unknown key 'notes'."
     assert warning in tunery("plan", "p.json").err
 
 

@@ -178,3 +178,9 @@ def test_distributions_keep_their_shape(frozen):
 def test_listed_values_arrive_as_they_were_given():
     values = [1, 1.0, True, "1", None, (8, 8), "(8, 8)", {0: 2}, np.inf, np.float32(0.5), len]
     assert sorted(map(repr, drawn([*values, 1]))) == sorted(map(repr, values))
+
+
+def test_a_range_of_one_integer_is_that_integer(project):
+    space = {"max_depth": stats.randint(1, 2)}
+    search = TunerySearchCV(DecisionTreeClassifier(), space, n_iter=1, cv=2).fit(X, Y)
+    assert search.best_params_ == {"max_depth": 1}

@@ -109,7 +109,7 @@ def test_edited_code_never_mixes_with_old_results_unnoticed(project):
     write_train(project, "config['x']")
     run(trials=1)
     write_train(project, "-config['x']")
-    with pytest.raises(tn.TuneryError, match=r"code of train:train has changed.*on_change"):
+    with pytest.raises(tn.TuneryError, match=r"of train:train has changed.*on_change"):
         run(trials=2)
 
     assert [trial.score for trial in run(trials=2, on_change="continue").trials] == [1, -2]

@@ -53,9 +53,9 @@ def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bo
     if options.on_change == "fresh":
         return True
     raise FolderError(
-        f"the code of {new.target.name} has changed since the trials in {folder} ran, so old and "
-        "new scores may not be comparable. Set `on_change` (--on-change) to `continue` to keep "
-        "them together, or to `fresh` to set the old ones aside."
+        f"the code or the command of {new.target.name} has changed since the trials in {folder} "
+        "ran, so old and new scores may not be comparable. Set `on_change` (--on-change) to "
+        "`continue` to keep them together, or to `fresh` to set the old ones aside."
     )
 
 

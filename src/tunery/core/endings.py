@@ -21,6 +21,7 @@ class Exit(NamedTuple):
 
     kind: Literal["returned", "stopped", "halted", "failed", "killed"]
     reason: str = ""
+    """For one that returned, any advice of its own on how to give a missing objective."""
     error: str = ""
     result: Metrics | None = None
 
@@ -106,7 +107,7 @@ def _interruption(trial: TrialState, cause: str) -> str:
 
 def _completion(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
     metrics = trial.metrics | exit.result if exit.result else trial.metrics
-    if lack := _lack(metrics, spec):
+    if lack := _lack(metrics, spec, exit.reason):
         return _failure(trial, lack, exit.error, spec)
     if spec.max_steps is not None and trial.step >= spec.max_steps:
         reason = f"reached max_steps ({spec.max_steps})"
@@ -123,15 +124,16 @@ def _failure(trial: TrialState, reason: str, error: str, spec: Spec) -> Ended:
     return Ended(trial.id, "failed", reason, error, retry=trial.failures < spec.retries)
 
 
-def _lack(seen: Metrics, spec: Spec) -> str | None:
+def _lack(seen: Metrics, spec: Spec, advice: str = "") -> str | None:
     """Which objective is missing, if one is."""
     wanted = [objective.metric for objective in spec.objectives]
     if (metric := next((name for name in wanted if name not in seen), None)) is None:
         return None
     if not seen:
-        return f"never gave {metric!r} or any other metric. Return it, report it, or print it"
+        mend = advice or "Return it, report it, or print it"
+        return f"never gave {metric!r} or any other metric. {mend}"
     names = ", ".join(list(seen)[:20])
     match = nearest(metric, [name for name in seen if name not in wanted])
     mend = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
-    mend = f"Did you mean {match!r}?" if match else mend
+    mend = f"Did you mean {match!r}?" if match else advice or mend
     return f"never gave {metric!r}, only: {names}. {mend}"

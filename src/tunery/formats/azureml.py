@@ -94,10 +94,12 @@ def _read_trial(job: Section, flags: Mapping[str, Json], into: Translation) -> N
     trial.allow("command", "code", "environment_variables", "distribution", *_TRIAL_CLOUD)
     script = Script(job, into.data["space"], into)
     env = {**script.variables(trial), "MLFLOW_TRACKING_URI": "{trial.dir}/mlruns"}
-    if "command" not in flags:
+    if "command" in flags:
+        into.taken |= {"command", "shell"}
+    else:
         env = _launch_variables(job, trial) | env
-        into.put("command", script.command(trial), trial.key_of("command"))
-        into.put("shell", True, trial.key_of("command"))
+    into.put("command", script.command(trial, flags.get("command")), trial.key_of("command"))
+    into.put("shell", True, trial.key_of("command"))
     if isinstance(flags.get("env"), Mapping):
         env |= flags["env"]
         into.taken.add("env")

@@ -6,10 +6,11 @@ import shlex
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tunery.formats.azureml_repairs import join_flag_lines, keep_import_path
 from tunery.formats.azureml_section import Section
 from tunery.formats.translation import Translation
 from tunery.model.commands.braces import as_text, literal, refuse_unpassable
-from tunery.model.commands.shell import Hole, UnsafeHoleError, simple_commands
+from tunery.model.commands.shell import Hole, UnsafeHoleError, split_at_holes
 from tunery.model.commands.words import ASSIGNMENT, HOLE
 from tunery.model.errors import InputError, Key, under, unknown
 
@@ -18,7 +19,6 @@ _OPTIONAL = re.compile(r"\$\[\[((?:[^\]$]|\](?!\])|\$(?!\[\[))*+)\]\]")
 _SCHEME = re.compile(r"[a-z][a-z+]+:", re.IGNORECASE)
 _PREVIEW_SYNTAX = re.compile(r"(?<!\{)\{(?:search_space|inputs|outputs)\.\w+\}")
 _OUTPUT_NAME = re.compile(r"\w[\w.-]*")
-_NEW_IMPORT_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 # The shell variable that keeps the file's folder, since the command may run in another.
 _HOME = "sweep_file_dir"
 
@@ -59,9 +59,12 @@ class Script:
                 raise InputError("a name may hold only letters, digits and `_`.", key)
         return env
 
-    def command(self, trial: Section) -> str:
-        written = _OPTIONAL.sub(self._if_given, trial.text("command").strip())
-        command = self._resolved(written, trial.key_of("command"))
+    def command(self, trial: Section, flag: str | None) -> str:
+        """`flag` takes the place of the file's command, and may have Tunery's placeholders too."""
+        text = trial.text("command") if flag is None else flag
+        key = trial.key_of("command") if flag is None else ("--command",)
+        written = _OPTIONAL.sub(self._if_given, text.strip())
+        command = self._resolved(written, key, is_native=flag is not None)
         steps = [f"{_HOME}=$PWD"] * any(value.is_relative for value in self._values.values())
         if (code := _code_folder(trial)) != ".":
             steps.append(f"cd {self._escaped(shlex.quote(code))}")
@@ -78,31 +81,28 @@ class Script:
         is_given = all(kind != "inputs" or self._inputs.get(n) is not None for kind, _, n in used)
         return optional[1] if is_given else ""
 
-    def _resolved(self, script: str, key: Key) -> str:
-        # MLflow's calls are captured through PYTHONPATH, so what it holds must stay.
-        script = _NEW_IMPORT_PATH.sub('PYTHONPATH="$PYTHONPATH":', script)
+    def _resolved(self, script: str, key: Key, is_native: bool = False) -> str:
         with under(*key):
             refuse_unpassable("it", script)
             expressions = [each.strip() for each in _EXPRESSION.findall(script)]
-            text = self._escaped(_EXPRESSION.sub(HOLE, script))
+            text = _EXPRESSION.sub(HOLE, script)
+            text = text if is_native else self._escaped(text)
             if "${{" in text:
                 raise InputError("a `${{` is not closed. Write it as ${{search_space.NAME}}.")
             if old := _PREVIEW_SYNTAX.search(script):
                 raise InputError(f"{old[0]} would stay as it is. Write it as ${{{old[0]}}}.")
-            holes = _holes(text, expressions)
+            first, rest = _split(text, expressions)
             for expression in expressions:
                 self._check(expression)
-        first, *rest = text.split(HOLE)
-        pieces, offset = [first], len(first)
-        for expression, following in zip(expressions, rest, strict=True):
-            if hole := holes.get(offset):  # There is none in a comment.
+        pieces = [first]
+        for expression, (hole, following) in zip(expressions, rest, strict=True):
+            if hole:
                 if expression not in self._values:
                     self._values[expression] = self._value(expression)
                 if pieces[-1].endswith(("$", "{")):  # These would hide a placeholder.
                     pieces.append((hole.quote or "'") * 2)
                 pieces.append(self._written(self._values[expression], hole))
             pieces.append(following)
-            offset += 1 + len(following)
         return "".join(pieces)
 
     def _check(self, expression: str) -> None:
@@ -158,16 +158,17 @@ class Script:
         return HOLE.join(literal(piece, self._names) for piece in text.split(HOLE))
 
 
-def _holes(script: str, expressions: list[str]) -> dict[int, Hole]:
+def _split(script: str, expressions: list[str]) -> tuple[str, list[tuple[Hole | None, str]]]:
     try:
-        words = [word for command in simple_commands(script) for word in command]
+        script = join_flag_lines(script)
+        script = keep_import_path(script)
+        return split_at_holes(script)
     except UnsafeHoleError as error:
         expression = f"${{{{{expressions[script.count(HOLE, 0, error.offset)]}}}}}"
         raise InputError(
             f"{expression} is {error.place}, where its value cannot be quoted safely. Set a "
             f"variable first, as in `value={expression}; ...`, and use $value there."
         ) from None
-    return {hole.offset: hole for word in words for hole in word.holes}
 
 
 def _code_folder(trial: Section) -> str:

@@ -1,40 +1,30 @@
-"""A mapping in an Azure ML file, whose keywords may be in any letter case."""
+"""A mapping in an Azure ML file."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
+from tunery.formats.keywords import Keywords
 from tunery.model.errors import InputError, Key, under, unknown
 from tunery.model.spaces.plain import brief, number, whole_number
 from tunery.model.values import Json
 
 
-class Section:
-    """A key whose value is null counts as absent. Errors are keyed as the file spells it."""
+class Section(Keywords):
+    """A key whose value is null counts as absent."""
 
     def __init__(self, data: Json, key: Key = ()) -> None:
         if not isinstance(data, Mapping):
             raise InputError(f"must be a mapping, not {brief(data)}. Check the indentation.", key)
-        self.key = key
-        self._data = data
-        self._spellings: dict[str, str] = {}
-        for written in data:
-            if (first := self._spellings.setdefault(written.lower(), written)) != written:
-                raise InputError(f"it repeats {first!r}. Keep one of them.", (*key, written))
+        super().__init__(data, key)
 
     def __contains__(self, name: str) -> bool:
         return self.get(name) is not None
 
-    def key_of(self, name: str) -> Key:
-        return (*self.key, self._spellings.get(name, name))
-
     def allow(self, *known: str) -> None:
         """Azure ML refuses an unknown key too, and a misspelt one would change the sweep."""
-        for name, written in self._spellings.items():
+        for name, written in self._written.items():
             if name not in known:
                 raise InputError(unknown("key", written, known), self.key_of(name))
-
-    def get(self, name: str) -> Json:
-        return self._data.get(self._spellings.get(name, name))
 
     def require(self, name: str) -> Json:
         if name not in self:
@@ -63,8 +53,8 @@ class Section:
             return word
         raise InputError(unknown(name, written, words.values()), self.key_of(name))
 
-    def number(self, name: str) -> int | float:
-        value = self.require(name)
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.require(name) if name in self or default is None else default
         if isinstance(value, str):  # Azure ML reads a number in quotes as a number.
             with suppress(ValueError):
                 value = int(value) if value.isdecimal() else float(value)

@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections import Counter
 
 from tunery.formats.azureml_section import Section
+from tunery.formats.exponents import powers
 from tunery.formats.translation import Translation
-from tunery.model.configs import config_key
+from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError
 from tunery.model.spaces.plain import brief
 from tunery.model.values import Json
@@ -15,8 +15,6 @@ _CONTINUOUS = ("uniform", "loguniform", "normal", "lognormal")
 _TYPES = ("choice", "randint", *_CONTINUOUS, *(f"q{name}" for name in _CONTINUOUS))
 _IN_A_GRID = ("choice", "randint", "quniform", "qloguniform")
 _NAME = re.compile(r"[\w.-]+")
-# Further out than this, an exponential is no float.
-_MOST_EXPONENT = 700
 
 
 def read_space(job: Section, base: float, is_grid: bool, into: Translation) -> None:
@@ -52,7 +50,7 @@ def _parameter(expression: Section, kind: str, base: float, into: Translation) -
     expression.allow("type", *names, *["q"] * is_rounded)
     first, second = map(expression.number, names)
     if is_normal:
-        _require_positive(expression, "sigma")
+        expression.positive("sigma")
     elif first >= second:
         raise InputError(f"`min_value` must be below `max_value`, unlike {first}.", expression.key)
     if is_log and is_normal:
@@ -63,35 +61,20 @@ def _parameter(expression: Section, kind: str, base: float, into: Translation) -
     if is_log:
         parameter["log"] = True
     if is_rounded:
-        parameter["round"] = _require_positive(expression, "q")
+        parameter["round"] = expression.positive("q")
     return parameter
-
-
-def _require_positive(expression: Section, name: str) -> float:
-    if (value := expression.number(name)) <= 0:
-        raise InputError(f"must be above 0, not {value}.", expression.key_of(name))
-    return value
 
 
 def _powers(
     expression: Section, base: float, exponents: tuple[float, float], into: Translation
 ) -> list[float]:
     low, high = exponents
-    if max(-low, high) * abs(math.log(base)) > _MOST_EXPONENT:
-        raise InputError(
-            f"the bounds are exponents, and {low} to {high} is beyond any number. Give the "
-            "logarithms of the values that you want.",
-            expression.key,
+    mend = "Give the logarithms of the values that you want."
+    if low > 0:
+        mend = (
+            f"For {low} to {high}, give {math.log(low, base):.4g} and {math.log(high, base):.4g}."
         )
-    bounds = sorted(math.exp(each) if base == math.e else float(base) ** each for each in exponents)
-    if low > 0 and high <= 1:
-        into.warn(
-            f"the bounds are exponents, so values run from {bounds[0]:.6g} to {bounds[1]:.6g}, as "
-            f"on Azure ML. For {low} to {high}, give {math.log(low, base):.4g} and "
-            f"{math.log(high, base):.4g}.",
-            expression.key,
-        )
-    return bounds
+    return powers(exponents, into, expression.key, subject="the bounds", mend=mend, base=base)
 
 
 def _choice(expression: Section) -> Json:
@@ -107,8 +90,7 @@ def _choice(expression: Section) -> Json:
                     "in a converted file, `when` can tie it to one choice.",
                     (*key, index, name),
                 )
-    identities = [config_key({"value": value}) for value in values]
-    distinct = dict(zip(identities, values, strict=True))
+    distinct, weights = merge_repeats(values)
     if len(distinct) == len(values):
         return {"choice": values}
-    return {"choice": list(distinct.values()), "weights": list(Counter(identities).values())}
+    return {"choice": distinct, "weights": weights}

@@ -13,6 +13,7 @@ from tunery.formats.batchai_parameters import (
     keyword,
 )
 from tunery.formats.batchai_tokens import Tokens
+from tunery.formats.near_misses import refuse_near_miss
 from tunery.formats.translation import Translation
 from tunery.model.errors import InputError, Key, under, unknown
 from tunery.model.spaces.notation import describe_space
@@ -130,8 +131,11 @@ def _spellings(entry: Mapping[str, Json]) -> dict[str, str]:
 def _warn_of_others(
     entry: Mapping[str, Json], known: Sequence[str], key: Key, translation: Translation
 ) -> None:
+    given = {_folded(str(name)) for name in entry}
+    absent = [name for name in known if _folded(name) not in given]
     for name in map(str, entry):
         if _folded(name) not in map(_folded, known):
+            refuse_near_miss(name, absent, ())
             translation.warn(f"{unknown('key', name, known)} It is ignored.", (*key, name))
 
 

@@ -4,12 +4,11 @@ import math
 import random
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from tunery.model.configs import config_key
+from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.mounts import ROOTS
 from tunery.model.spaces import arguments
@@ -133,10 +132,9 @@ class _Listed(ParameterSpec):
 
     def _native(self, grid: bool) -> Parameter:
         """A value that is listed twice runs once in a grid, and is drawn twice as often."""
-        counts = Counter(map(config_key, self._values))
-        distinct = {config_key(value): value for value in self._values}
+        distinct, weights = merge_repeats(self._values)
         has_repeats = len(distinct) < len(self._values) and not grid
-        return Choice(distinct.values(), weights=list(counts.values()) if has_repeats else None)
+        return Choice(distinct, weights=weights if has_repeats else None)
 
 
 class DiscreteParameter(_Listed):

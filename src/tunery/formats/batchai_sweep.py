@@ -49,6 +49,9 @@ class ParameterSweep:
             warnings.warn(str(warning), stacklevel=2)
         return cls(specs)
 
+    def __contains__(self, name: object) -> bool:
+        return any(spec.parameter_name == name for spec in self.param_specs)
+
     def __getitem__(self, name: str) -> Substitution:
         names = [spec.parameter_name for spec in vars(self).get("param_specs", ())]
         if name not in names:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunery.formats.batchai_tokens import Substitution, Tokens
 from tunery.model.commands.braces import as_text
-from tunery.model.commands.shell import Hole, UnsafeHoleError, simple_commands
+from tunery.model.commands.shell import Hole, UnsafeHoleError, script_place, split_at_holes
 from tunery.model.commands.words import HOLE
 from tunery.model.configs import copied
 from tunery.model.errors import InputError
@@ -50,11 +50,11 @@ class JobMaker:
         if isinstance(value, str):
             return self._tokens.replaced(value, self._text)
         if isinstance(value, tuple | set | frozenset):
-            return getattr(value, "_make", type(value))(map(self._filled, value))
+            return getattr(value, "_make", type(value))(self._items(list(value)))
         # Kept alive, so that no later object gets its id.
         self._seen[id(value)] = value
         if isinstance(value, list):
-            value[:] = map(self._filled, value)
+            value[:] = self._items(value)
         if isinstance(value, dict):
             for name, old in list(value.items()):
                 value[name] = self._field(value, str(name), old)
@@ -62,6 +62,13 @@ class JobMaker:
             if (new := self._field(value, name, old)) is not old:
                 object.__setattr__(value, name, new)  # Frozen dataclasses too.
         return value
+
+    def _items(self, items: list[Any]) -> list[Any]:
+        script = script_place(items) if items and type(items[0]) is str else None
+        return [
+            self._shell_line(item) if place == script and type(item) is str else self._filled(item)
+            for place, item in enumerate(items)
+        ]
 
     def _field(self, owner: object, name: str, value: Any) -> Any:
         kind = name.replace("_", "").lower()
@@ -86,15 +93,12 @@ class JobMaker:
             texts.append(rest)
             return root + HOLE
 
-        holed = self._tokens.replaced(line, hole)
+        holed = self._tokens.replaced(line, hole, is_script=True)
         if not texts:
             return holed
-        first, *pieces = holed.split(HOLE)
-        holes, offset = _holes(holed), len(first)
-        for text, piece in zip(texts, pieces, strict=True):
-            in_comment = offset not in holes
-            first += (ascii(text) if in_comment else holes[offset].quoted(text)) + piece
-            offset += 1 + len(piece)
+        first, rest = _split(holed)
+        for text, (place, following) in zip(texts, rest, strict=True):
+            first += (place.quoted(text) if place else ascii(text)) + following
         return first
 
     def _environment(self, owner: object, name: str, given: Any) -> Any:
@@ -105,10 +109,13 @@ class JobMaker:
             declared = getattr(owner, "_attribute_map", {}).get(name, {}).get("type", "")
             given = [] if declared.startswith("[") else {}
         if isinstance(given, MutableMapping):
+            _put_tokens(given)
             self._filled(given).update(texts)
             return given
         if not isinstance(given, MutableSequence | tuple):
             return self._filled(given)
+        for entry in given:
+            _put_tokens(entry)
         own = [self._filled(entry) for entry in given if _name_of(entry) not in texts]
         is_object = bool(given) and hasattr(given[0], "name")
         kind: Any = type(given[0]) if is_object else dict
@@ -117,15 +124,22 @@ class JobMaker:
         return (*own, *added) if isinstance(given, tuple) else [*own, *added]
 
 
-def _holes(line: str) -> dict[int, Hole]:
+def _split(line: str) -> tuple[str, list[tuple[Hole | None, str]]]:
     try:
-        words = [word for command in simple_commands(line) for word in command]
+        return split_at_holes(line)
     except UnsafeHoleError as error:
         raise InputError(
             f"a token in the command line is {error.place}, where its value can't be quoted. "
             "Use its variable there, as in $PARAM_NAME."
         ) from None
-    return {hole.offset: hole for word in words for hole in word.holes}
+
+
+def _put_tokens(holder: object) -> None:
+    """In the place of placeholders, since a variable's value is text."""
+    if isinstance(holder, MutableMapping):
+        holder.update({name: str(v) for name, v in holder.items() if isinstance(v, Substitution)})
+    elif isinstance(value := dict(_attributes(holder)).get("value"), Substitution):
+        object.__setattr__(holder, "value", str(value))
 
 
 def _attributes(value: object) -> Iterator[tuple[str, object]]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from tunery.formats.batchai_parameters import ParameterSpec
+from tunery.model.commands.shell import assignments, simple_commands
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.values import Config, Json
 
@@ -11,6 +12,7 @@ PREFIX = "PARAM_"
 
 # A whole word, and not a shell's variable.
 _TOKEN = re.compile(rf"(?<![\w$])(?<!\$\{{){PREFIX}\w+", re.ASCII)
+_SET = re.compile(rf"\b{PREFIX}\w+=", re.ASCII)
 _BRACED = re.compile(rf"(?<!\$)\{{({PREFIX}\w+)\}}", re.ASCII)
 
 
@@ -38,10 +40,15 @@ class Tokens:
             for token, (name, *key) in self._paths.items()
         }
 
-    def replaced(self, text: str, text_of: Callable[[str], str]) -> str:
+    def replaced(self, text: str, text_of: Callable[[str], str], is_script: bool = False) -> str:
         """In one pass, so that a value is never taken for a token."""
+        names_set = set()
+        if is_script and _SET.search(text):
+            names_set = {w.start for words in simple_commands(text) for w in assignments(words)}
 
         def replacement(token: re.Match[str]) -> str:
+            if token.start() in names_set:
+                return token[0]
             self.check(token[0])
             return text_of(token[0])
 
@@ -55,7 +62,8 @@ class Tokens:
         for name in ("command", "env"):
             if name in settings:
                 with under(name):
-                    native[name] = self._rewritten(settings[name])
+                    is_script = name == "command" and bool(settings.get("shell"))
+                    native[name] = self._rewritten(settings[name], is_script)
         if members and isinstance(env := native.get("env", {}), dict):
             native["env"] = members | env
         if isinstance(metrics := settings.get("metrics"), Mapping):
@@ -67,7 +75,7 @@ class Tokens:
         has_file = isinstance(source, dict) and "file" in source
         return source | {"file": self._rewritten(source["file"])} if has_file else source
 
-    def _rewritten(self, value: Json) -> Json:
+    def _rewritten(self, value: Json, is_script: bool = False) -> Json:
         if isinstance(value, Mapping):
             return {name: self._rewritten(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
@@ -76,7 +84,7 @@ class Tokens:
             return value
         if braced := _BRACED.search(value):
             raise InputError(f"{braced[0]} is a token in braces. Write {braced[1]} alone.")
-        return self.replaced(value, self._placeholder)
+        return self.replaced(value, self._placeholder, is_script)
 
     def _placeholder(self, token: str) -> str:
         return f"{{{'.'.join(self._paths[token])}}}"

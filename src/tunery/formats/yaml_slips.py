@@ -9,6 +9,7 @@ from tunery.formats.yaml_nodes import Collection, Mapping, Node, Scalar, Sequenc
 
 # A dotted name before a word is left alone, since `train.py:main` names a function.
 _CRAMPED_ENTRY = re.compile(r"""[^\W\d][\w-]*+(?::(?!//|\\)\S|[\w.-]*+:[-\d\[{"'])""")
+_NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
 _DEVICE_LIST = re.compile("gpu|device|cuda|cpu", re.IGNORECASE)
 _TYPESET_NEGATIVE = re.compile(r"[\u2212\u2013][\d.]++(?:[eE]\S++)?|[\d.]++[eE][\u2212\u2013]\d++")
 _CURLY_QUOTED = re.compile(f"[{CURLY_QUOTES}](?:[^{CURLY_QUOTES}]*+|.*[{CURLY_QUOTES}])")
@@ -42,6 +43,7 @@ def refuse_slips(node: Node, text: str, name: str = "") -> None:
     elif isinstance(node, Sequence):
         if node.bracketed and all(_is_plain(item) for item in node.children):
             slips.refuse_decimal_commas(re.sub("#.*", "", text[node.start : node.end]), node.line)
+            _refuse_missing_comma(node)
         for item in node.children:
             refuse_slips(item, text, name)
 
@@ -50,6 +52,19 @@ def refuse_cramped_entry(node: Node) -> None:
     """Refuses `lr:0.1` where a mapping is due, which YAML takes for one piece of text."""
     if isinstance(node, Scalar) and node.is_plain and _CRAMPED_ENTRY.match(node.text):
         raise LineError(missing_space(node.text), node.line)
+
+
+def _refuse_missing_comma(node: Sequence) -> None:
+    """Several items such as `64 64` are meant: each is the arguments of one flag."""
+    items = [item for item in node.children if isinstance(item, Scalar)]
+    spaced = [item for item in items if " " in item.text]
+    words = (word for item in items for word in item.text.split())
+    if len(spaced) == 1 and all(map(_NUMBER.fullmatch, words)):
+        raise LineError(
+            f"a comma seems to be missing in {excerpt(spaced[0].text)}. Add it, or put the item "
+            "in quotes if it is text.",
+            spaced[0].line,
+        )
 
 
 def _is_plain(node: Node) -> bool:

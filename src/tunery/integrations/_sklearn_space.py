@@ -2,14 +2,13 @@
 
 import copy
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tunery.model.configs import config_key
+from tunery.model.configs import config_key, merge_repeats
 from tunery.model.errors import InputError, under
 from tunery.model.spaces.parameters import Choice, Float, Int, Parameter
 from tunery.model.spaces.plain import brief, native
@@ -67,7 +66,8 @@ def _translate(values: Any) -> tuple[Parameter, Decode]:
 def _distribution(frozen: Any) -> tuple[Parameter, Decode]:
     family = getattr(getattr(frozen, "dist", None), "name", None)
     if family == "randint":
-        return Int(*map(int, frozen.support())), _same
+        low, high = map(int, frozen.support())
+        return Choice([low]) if low == high else Int(low, high), _same
     if family == "uniform":
         return Float(*frozen.support()), _same
     if family in ("loguniform", "reciprocal") and len(frozen.args) == 2 and not frozen.kwds:
@@ -84,8 +84,7 @@ def _distribution(frozen: Any) -> tuple[Parameter, Decode]:
 def _choice(values: list[Any]) -> tuple[Parameter, Decode]:
     """A value that is there twice is twice as likely, as in scikit-learn."""
     table: dict[Any, Any] = {}
-    labels: dict[Any, Any] = {}
-    counts: Counter[Any] = Counter()
+    labels = []
     for place, value in enumerate(values):
         label = _label(value)
         key = config_key(label)
@@ -93,12 +92,11 @@ def _choice(values: list[Any]) -> tuple[Parameter, Decode]:
         if key in table and not _is_repeat(value, table[key]):
             key = label = f"{label} #{place}"
         table.setdefault(key, value)
-        labels.setdefault(key, label)
-        counts[key] += 1
-    are_numbers = all(type(label) in (int, float) for label in labels.values())
-    keys = sorted(table) if are_numbers else list(table)
-    weights = [counts[key] for key in keys] if len(table) < len(values) else None
-    return Choice([labels[key] for key in keys], weights=weights, ordered=are_numbers), _Look(table)
+        labels.append(label)
+    are_numbers = all(type(label) in (int, float) for label in labels)
+    distinct, counts = merge_repeats(sorted(labels) if are_numbers else labels)
+    weights = counts if len(distinct) < len(values) else None
+    return Choice(distinct, weights=weights, ordered=are_numbers), _Look(table)
 
 
 def _label(value: Any) -> Any:

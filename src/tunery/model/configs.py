@@ -31,6 +31,18 @@ def config_key(config: Json) -> Hashable:
     return scalar
 
 
+def merge_repeats(
+    values: Sequence[Json], odds: Sequence[float] | None = None
+) -> tuple[list[Json], list[float]]:
+    """Each value once, as it is first spelt, and its weight: the odds of all its places."""
+    firsts: dict[Hashable, Json] = {}
+    weights: dict[Hashable, float] = {}
+    for value, share in zip(values, odds or [1] * len(values), strict=True):
+        firsts.setdefault(key := config_key(value), value)
+        weights[key] = weights.get(key, 0) + share
+    return list(firsts.values()), list(weights.values())
+
+
 def revive(config: Config, objects: Mapping[str, object]) -> Config:
     """A deep copy in which the classes and functions stand where their names were recorded."""
     return {name: _revive(value, objects) for name, value in config.items()}

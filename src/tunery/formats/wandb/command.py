@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Collection, Mapping
 
 from tunery.formats.translation import Translation
@@ -49,18 +50,26 @@ class CommandWriter:
 
     def _from_flag(self, text: str, is_script: bool) -> None:
         """It has Tunery's placeholders, and may have W&B's macros as well."""
-        if not is_script and any(name in _MACROS for name in _MACRO.findall(text)):
+        if _VARIABLE.search(text) or any(name in _MACROS for name in _MACRO.findall(text)):
             with under("--command"):
-                words = split_words(text)
-                self._translation.data["command"] = [
-                    self._macro(word[2:-1], ())
-                    if word[2:-1] in _MACROS and word[0] == "$"
-                    else word
-                    for word in words
-                ]
+                text = _VARIABLE.sub(lambda found: self._variable(found[1], ()), text)
+                self._translation.data["command"] = (
+                    _MACRO.sub(self._in_script, text)
+                    if is_script
+                    else [self._in_words(word) for word in split_words(text)]
+                )
             self._translation.taken.add("command")
         if re.search(r"(?<![${])\{args\}", text):
             self._translation.data.setdefault("args", "wandb")
+
+    def _in_words(self, word: str) -> str:
+        macro = _MACRO.fullmatch(word)
+        return self._macro(macro[1], ()) if macro and macro[1] in _MACROS else word
+
+    def _in_script(self, macro: re.Match[str]) -> str:
+        """Any other name in `${...}` is one of the shell's variables."""
+        word = self._in_words(macro[0])
+        return shlex.quote(word) if macro[1] == "program" else word
 
     def _words(self, items: Json) -> list[str]:
         key = self._sweep.key_of("command")

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping
 
+from tunery.formats.exponents import powers
 from tunery.formats.translation import Translation
 from tunery.formats.wandb.section import Section
-from tunery.model.configs import config_key
+from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError, Key, nearest, under
 from tunery.model.spaces.decimals import exact
 from tunery.model.spaces.plain import brief, number
@@ -33,7 +34,6 @@ _DISTRIBUTIONS: dict[str, tuple[str, ...]] = {
 }
 _DEFINING = ("distribution", "value", "values", "min", "max")
 _EXAMPLE = "{values: [1, 2]}, {min: 0.1, max: 0.9} or {value: 1}"
-_LARGEST_EXPONENT = 700
 
 
 class SpaceWriter:
@@ -79,19 +79,26 @@ class SpaceWriter:
         if self._is_grid:
             return _grid_of(section, name)
         entry = self._continuous(section, name.removeprefix("q_"))
-        return entry | {"round": _positive(section, "q", 1.0)} if name.startswith("q_") else entry
+        return entry | {"round": section.positive("q", 1.0)} if name.startswith("q_") else entry
 
     def _continuous(self, section: Section, name: str) -> dict[str, Json]:
         if name == "beta":
-            return {"float": [0, 1], "beta": [_positive(section, shape, 1) for shape in "ab"]}
+            return {"float": [0, 1], "beta": [section.positive(shape, 1) for shape in "ab"]}
         if name.endswith("normal"):
-            bell = {"normal": [section.number("mu", 0), _positive(section, "sigma", 1)]}
+            bell = {"normal": [section.number("mu", 0), section.positive("sigma", 1)]}
             return bell if name == "normal" else {**bell, "log": True}
         low, high = _bounds(section)
         if name == "uniform":
             return {"float": [low, high]}
         if not name.endswith("_values"):
-            low, high = self._powers(section, name, low, high)
+            low, high = powers(
+                (low, high),
+                self._translation,
+                section.key,
+                subject=f"the bounds of {name}",
+                mend=f"For values from {low} to {high}, use {name}_values.",
+                sign=-1 if name.startswith("inv") else 1,
+            )
         elif low <= 0:
             raise InputError(
                 f"{name} takes the values themselves, which must be above 0, not {low}. For "
@@ -99,18 +106,6 @@ class SpaceWriter:
                 section.key_of("min"),
             )
         return {"float": [low, high], "log": True}
-
-    def _powers(self, section: Section, name: str, low: float, high: float) -> list[float]:
-        meaning = f"the bounds of {name} are exponents"
-        mend = f"For values from {low} to {high}, use {name}_values."
-        if max(-low, high) > _LARGEST_EXPONENT:
-            raise InputError(f"{meaning}, and these are too large. {mend}", section.key)
-        ends = sorted(math.exp(-end if name.startswith("inv") else end) for end in (low, high))
-        if low > 0 and high <= 1:
-            self._translation.warn(
-                f"{meaning}, so it draws from {ends[0]:.6g} to {ends[1]:.6g}. {mend}", section.key
-            )
-        return ends
 
 
 def _implied(section: Section) -> str | None:
@@ -161,13 +156,9 @@ def _categorical(section: Section, name: str, is_grid: bool) -> Json:
             raise InputError(f"a grid has no `probabilities`. {mend}", section.key)
         with under(*section.key_of("probabilities")):
             odds = _probabilities(section.get("probabilities"), len(values))
-    # A value that is listed twice is one choice, with the odds of both.
-    merged: dict[object, tuple[Json, float]] = {}
-    for value, share in zip(values, odds, strict=True):
-        first, earlier = merged.get(config_key(value), (value, 0))
-        merged[config_key(value)] = first, earlier + share
-    choices = [value for value, share in merged.values() if share]
-    weights = [share for _, share in merged.values() if share]
+    distinct, shares = merge_repeats(values, odds)
+    choices = [value for value, share in zip(distinct, shares, strict=True) if share]
+    weights = [share for share in shares if share]
     if len(set(weights)) > 1 and not is_grid:
         return {"choice": choices, "weights": weights}
     return {"choice": choices} if any(isinstance(v, list | dict) for v in choices) else choices
@@ -190,7 +181,7 @@ def _grid_of(section: Section, name: str) -> Json:
             "`method: random` or `bayes`.",
             section.key,
         )
-    (low, high), step = _bounds(section), _positive(section, "q", 1.0)
+    (low, high), step = _bounds(section), section.positive("q", 1.0)
     steps = math.ceil((exact(high) - exact(low)) / exact(step)) - 1
     kind = int if type(step) is int and low == int(low) else float
     ends = [kind(low), kind(exact(low) + steps * exact(step))]
@@ -203,9 +194,3 @@ def _bounds(section: Section) -> list[float]:
         mend = "Swap them." if low > high else "For a constant, write `value`."
         raise InputError(f"`min` ({low}) must be below `max` ({high}). {mend}", section.key)
     return [low, high]
-
-
-def _positive(section: Section, name: str, default: float) -> float:
-    if (value := section.number(name, default)) <= 0:
-        raise InputError(f"must be above 0, not {value}.", section.key_of(name))
-    return value

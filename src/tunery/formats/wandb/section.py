@@ -1,8 +1,10 @@
-"""A mapping in a W&B file, whose keywords may be in any letter case."""
+"""A mapping in a W&B file."""
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
+from tunery.formats.keywords import Keywords
+from tunery.formats.near_misses import refuse_near_miss
 from tunery.formats.translation import Translation
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError, Key, nearest, under, unknown
@@ -10,26 +12,15 @@ from tunery.model.spaces.plain import brief, number
 from tunery.model.values import Json
 
 
-class Section:
+class Section(Keywords):
     def __init__(self, data: Json, key: Key, example: str) -> None:
         if not isinstance(data, Mapping):
             found = "nothing" if data is None else brief(data)
             raise InputError(f"must be a mapping, such as {example}, not {found}.", key)
-        self.key = key
-        self._data = data
-        self._written: dict[str, str] = {}
-        for name in data:
-            if (first := self._written.setdefault(name.lower(), name)) != name:
-                raise InputError(f"it is given as {first!r} too. Keep one.", (*key, name))
+        super().__init__(data, key)
 
     def __contains__(self, name: str) -> bool:
         return name in self._written
-
-    def get(self, name: str) -> Json:
-        return self._data[self._written[name]] if name in self else None
-
-    def key_of(self, name: str) -> Key:
-        return (*self.key, self._written.get(name, name))
 
     def keyword(self, name: str, known: Collection[str], default: str | None = None) -> str:
         given = default if self.get(name) is None else self.get(name)
@@ -50,8 +41,13 @@ class Section:
     def others(self, known: Iterable[str]) -> list[str]:
         return [written for name, written in self._written.items() if name not in known]
 
-    def warn_of_others(self, known: Collection[str], translation: Translation) -> None:
+    def warn_of_others(
+        self, known: Collection[str], translation: Translation, idle: Collection[str] = ()
+    ) -> None:
+        """Refuses a near miss of a known key, unless that is `idle` and would change nothing."""
+        absent = [name for name in known if name not in self and name not in idle]
         for name in self.others(known):
+            refuse_near_miss(name, absent, self.key)
             hint = f" Did you mean {match!r}?" if (match := nearest(name, known)) else ""
             translation.warn(
                 f"this key means nothing here, and is ignored.{hint}", (*self.key, name)

@@ -40,7 +40,9 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
     space = SpaceWriter(translation, is_grid).members(sweep.get("parameters"), key)
     CommandWriter(sweep, translation, space).write(flags)
     translation.put("space", space, key)
+    _refuse_dedented(sweep)
     _add_objectives(sweep, translation)
+    _drop_stale_target(flags, translation)
     has_objective = any(goal in translation.data or goal in flags for goal in _GOALS)
     if method == "bayes" and not has_objective and "search" not in flags:
         raise _needs_metric("bayes", sweep.key_of("method"))
@@ -68,6 +70,31 @@ def _require(sweep: Section, name: str, example: str) -> None:
 def _needs_metric(subject: str, key: Key) -> InputError:
     mend = "Add `metric: {name: loss, goal: minimize}`."
     return InputError(f"{subject} compares runs by a metric, and there is none. {mend}", key)
+
+
+def _refuse_dedented(sweep: Section) -> None:
+    for holder, names in (("metric", ("goal", "target")), ("early_terminate", _RUNG_KEYS)):
+        if isinstance(inner := sweep.get(holder), Mapping):
+            for name in names:
+                if name in sweep and name not in map(str.lower, inner):
+                    mend = f"Indent it under `{holder}`."
+                    raise InputError(f"it would be ignored here. {mend}", sweep.key_of(name))
+
+
+def _drop_stale_target(flags: Mapping[str, Json], translation: Translation) -> None:
+    aim = _aim(flags)
+    if aim and aim != _aim(translation.data) and "stop" not in flags and "stop" in translation.data:
+        del translation.data["stop"]
+        translation.warn(
+            "the flags set another objective, so this is ignored. Give that one a target with "
+            "--stop '{target: ...}'.",
+            translation.origins.pop(("stop",)),
+        )
+
+
+def _aim(settings: Mapping[str, Json]) -> dict[str, list[str]]:
+    given = {goal: settings[goal] for goal in _GOALS if goal in settings}
+    return {goal: names if isinstance(names, list) else [names] for goal, names in given.items()}
 
 
 def _add_objectives(sweep: Section, translation: Translation) -> None:
@@ -104,7 +131,7 @@ def _add_objective(written: Json, key: Key, translation: Translation) -> None:
         if str(metric.get(option) or usual).lower() != usual:
             message = "the search has its own way with unfinished trials, so this is ignored."
             translation.warn(message, metric.key_of(option))
-    metric.warn_of_others(known, translation)
+    metric.warn_of_others(known, translation, idle=("impute", "impute_while_running"))
 
 
 def _add_scheduler(sweep: Section, translation: Translation) -> None:
@@ -135,4 +162,4 @@ def _warn_of_the_rest(sweep: Section, method: str, translation: Translation) -> 
             translation.warn(
                 "only W&B's service can use this, so it is ignored.", sweep.key_of(name)
             )
-    sweep.warn_of_others(_KEYS, translation)
+    sweep.warn_of_others(_KEYS, translation, idle=("scheduler", *_PASSED_OVER, *_FOR_LAUNCH))

@@ -5,7 +5,9 @@ or quoting does not protect a value, a hole is refused.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal
 
 from tunery.model.commands.words import ASSIGNMENT, HOLE, refuse_folded_continuation, unclosed
@@ -16,6 +18,8 @@ Role = Literal["assignment", "program", "argument", "redirection"]
 _MAX_DEPTH = 32
 _KEYWORDS = {"!", "{", "}", "if", "then", "elif", "else", "fi", "while", "until", "do", "done"}
 _EVALUATORS = {"eval", "trap", "let"}
+_SHELL = re.compile(r"(?:/\S*/)?(?:ba|da|z)?sh")
+_SCRIPT_FLAG = re.compile(r"-[a-z]*c[a-z]*")
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n|#[^\n]*)+")
 _SEPARATOR = re.compile(r"[\n;&|()]")
@@ -80,6 +84,35 @@ def simple_commands(script: str) -> list[list[Word]]:
 def program_of(words: list[Word]) -> str | None:
     """What a simple command runs. None if it only sets variables or redirects."""
     return next((word.text for word in words if word.role == "program"), None)
+
+
+def split_at_holes(script: str) -> tuple[str, list[tuple[Hole | None, str]]]:
+    """The text before the first hole, then each hole and what follows it. None is in a comment."""
+    words = [word for command in simple_commands(script) for word in command]
+    holes = {hole.offset: hole for word in words for hole in word.holes}
+    first, *rest = script.split(HOLE)
+    pieces, offset = [], len(first)
+    for following in rest:
+        pieces.append((holes.get(offset), following))
+        offset += 1 + len(following)
+    return first, pieces
+
+
+def assignments(words: list[Word]) -> list[Word]:
+    """The words of a simple command that set a variable, with `export` and `env` too."""
+    found = [word for word in words if word.role == "assignment"]
+    if program_of(words) in ("export", "env", "/usr/bin/env"):
+        operands = (w for w in words if w.role == "argument" and not w.text.startswith("-"))
+        found += takewhile(lambda word: ASSIGNMENT.match(word.text), operands)
+    return found
+
+
+def script_place(argv: Sequence[object]) -> int | None:
+    """Where the script is, in words such as `sh -c SCRIPT`."""
+    if not argv or not _SHELL.fullmatch(str(argv[0])):
+        return None
+    flags = (place for place, word in enumerate(argv[:-1]) if _SCRIPT_FLAG.fullmatch(str(word)))
+    return next((place + 1 for place in flags), None)
 
 
 class _Scanner:

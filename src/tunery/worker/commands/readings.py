@@ -16,6 +16,7 @@ Reading = tuple[Step, Metrics]
 
 _CHUNK = 1 << 20
 _MARK = 64
+_LOGGING_CALLS = {"wandb": "`wandb.log`", "mlflow": "`mlflow.log_metric`"}
 
 
 class Readings:
@@ -42,6 +43,14 @@ class Readings:
     def complaint(self) -> str | None:
         """What is wrong with all that was read, if anything is."""
         return None if self._is_stopped else self._counter.complaint
+
+    @property
+    def advice(self) -> str:
+        """How to give an objective that is missing, where printing it would not do."""
+        if not self._is_captured:
+            return ""
+        calls = " or ".join(_LOGGING_CALLS[library] for library in self._command.capture)
+        return f"Log it with {calls}, or name it in `metrics` to have it read from the output"
 
     def stop(self) -> None:
         self._is_stopped = True

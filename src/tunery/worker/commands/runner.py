@@ -124,6 +124,8 @@ class _Attempt:
         self._step = reporter.step
         if finished.kind == "returned" and readings.complaint:
             finished = Finished("failed", readings.complaint, finished.error)
+        elif finished.kind == "returned":
+            finished = Finished("returned", readings.advice, finished.error)
         if self_saved and self_saved.latest:
             self._checkpoint = self_saved.latest.path
         if draft:

@@ -30,7 +30,8 @@ def send(metrics: Mapping[Any, Any], row: str | None = None, amends: bool = Fals
     A call that holds the objective is a step. One that `amends`, or that has the same `row` as the
     last step, belongs to that step instead.
     """
-    if os.environ.get("RANK", "0") != "0":  # Under torchrun, every rank may run the same calls.
+    # Under torchrun, every rank may run the same calls. -1 stands for a lone process.
+    if os.environ.get("RANK", "0") not in ("0", "-1"):
         return
     message = {"metrics": numbers_in(metrics), "row": row, "amends": amends}
     # A process that outlives its trial has nobody to tell.

@@ -49,9 +49,18 @@ def log_metric(key: str, value: Any, step: int | None = None, *_: Any, **__: Any
 
 
 def log_metrics(metrics: Mapping[str, Any], step: int | None = None, *_: Any, **__: Any) -> Inert:
+    numbers = {name: _unquoted(value) for name, value in metrics.items()}
     # MLflow's step is 0 where none is given, so that one doesn't tie calls together.
-    channel.send(metrics, row=str(step) if step else None)
+    channel.send(numbers, row=str(step) if step else None)
     return log_params()
+
+
+def _unquoted(value: Any) -> Any:
+    """MLflow takes a number that is written as text."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def send_batch(metrics: Iterable[Metric]) -> None:

@@ -28,6 +28,7 @@ __all__ = [
     "join",
     "log",
     "login",
+    "restore",
     "run",
     "summary",
     "sweep",
@@ -35,6 +36,7 @@ __all__ = [
     "termlog",
     "termwarn",
     "use_artifact",
+    "use_model",
 ]
 
 # Each stays one object, since `from wandb import config` comes before `init`.
@@ -70,13 +72,15 @@ def init(*positional: Any, **options: Any) -> Run:
     config._start(options)
     if options.get("sync_tensorboard"):
         termwarn("what is written to TensorBoard doesn't reach the sweep. Call wandb.log too.")
-    run = run or Run(config, summary, options, on_finish=_forget_run)
+    if run is None or options.get("reinit") in (True, "finish_previous", "create_new"):
+        run = Run(config, summary, options, on_finish=_forget_run)
     return run
 
 
-def _forget_run() -> None:
+def _forget_run(finished: Run) -> None:
     global run
-    run = None
+    if run is finished:
+        run = None
 
 
 def _attach(*arguments: Any, **keywords: Any) -> Run:
@@ -93,6 +97,14 @@ def define_metric(*arguments: Any, **keywords: Any) -> Any:
 
 def use_artifact(*arguments: Any, **keywords: Any) -> Artifact:
     return Artifact()
+
+
+def use_model(*arguments: Any, **keywords: Any) -> str:
+    return Artifact().download()
+
+
+def restore(*arguments: Any, **keywords: Any) -> None:
+    """As W&B does for a file that the run lacks."""
 
 
 def finish(*arguments: Any, **keywords: Any) -> None:

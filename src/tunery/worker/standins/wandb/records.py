@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from importlib import import_module
@@ -18,11 +20,12 @@ class _Record(MutableMapping[str, Any]):
     """Its entries are attributes too."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, Any] = {}
+        vars(self)["_items"] = {}  # Scripts look for it there, where W&B has it.
 
     @property
     def _items(self) -> dict[str, Any]:
-        return self._entries
+        items: dict[str, Any] = vars(self)["_items"]
+        return items
 
     def __getitem__(self, name: str) -> Any:
         return self._items[name]
@@ -53,6 +56,22 @@ class _Record(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self._items)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A checkpoint must load without this module. An OrderedDict can have attributes too."""
+        attributes = {name: v for name, v in self.items() if not hasattr(OrderedDict, str(name))}
+        return OrderedDict, (), attributes, None, iter(self.items())
+
+    def __copy__(self) -> _Record:
+        return self._with({**vars(self), "_items": self.as_dict()})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Record:
+        return self._with(copy.deepcopy(vars(self), memo))
+
+    def _with(self, state: dict[str, Any]) -> _Record:
+        twin = type(self)()
+        vars(twin).update(state)
+        return twin
+
     def as_dict(self) -> dict[str, Any]:
         return dict(self._items)
 
@@ -70,8 +89,8 @@ class Config(_Record):
     def _items(self) -> dict[str, Any]:
         if self._swept is None:  # The worker imports this module too, outside any script.
             self._swept = channel.trial_config()
-            self._entries.update(self._swept)
-        return self._entries
+            super()._items.update(self._swept)
+        return super()._items
 
     def __setitem__(self, name: str, value: Any) -> None:
         items = self._items

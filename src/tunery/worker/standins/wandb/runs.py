@@ -24,6 +24,12 @@ class Artifact(Inert):
             "a trial can't download from W&B. Download the artifact once, and read it from disk."
         )
 
+    def get_path(self, *arguments: Any, **keywords: Any) -> Artifact:
+        return self
+
+    get_entry = get_path
+    checkout = file = download
+
 
 class Run:
     disabled = offline = resumed = False
@@ -36,7 +42,7 @@ class Run:
         config: Config,
         summary: Summary,
         options: Mapping[str, Any],
-        on_finish: Callable[[], None],
+        on_finish: Callable[[Run], None],
     ) -> None:
         self.config, self.summary = config, summary
         self.id = os.environ.get("WANDB_RUN_ID") or generate_id()
@@ -83,10 +89,16 @@ class Run:
         return Inert()
 
     def finish(self, *arguments: Any, **keywords: Any) -> None:
-        self._on_finish()
+        self._on_finish(self)
 
     def use_artifact(self, *arguments: Any, **keywords: Any) -> Artifact:
         return Artifact()
+
+    def use_model(self, *arguments: Any, **keywords: Any) -> str:
+        return Artifact().download()
+
+    def restore(self, *arguments: Any, **keywords: Any) -> None:
+        """As W&B does for a file that the run lacks."""
 
     def get_url(self) -> None:
         return None
