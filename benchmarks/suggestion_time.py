@@ -22,6 +22,7 @@ from tunery.core.proposals import Proposer
 from tunery.model.facts import Created, Ended, Opened
 from tunery.model.options import Options
 from tunery.model.spec import Target
+from tunery.searchers import surrogate  # noqa: F401  Or the first timed suggestion would import it.
 
 AXES = unit_axes(10)
 SEARCHES = ("auto", "gp", "tpe", "genetic")

@@ -12,6 +12,7 @@ TRAIN = """
     import tunery as tn
 
     def train(config):
+        tn.restore()
         if config["fills"] == "log":
             print("x" * 100_000)
         state = bytes(100_000) if config["fills"] == "checkpoint" else None
