@@ -97,7 +97,7 @@ def plan(arguments: Namespace) -> int:
     if arguments.json:
         print_json({"total": spec.expected, "jobs": jobs})
     else:
-        write(_describe(spec, jobs, folder, is_seeded=file.options.seed is not None), sys.stdout)
+        write(_describe(spec, jobs, folder) + _caveats(checked, spec), sys.stdout)
     return 0
 
 
@@ -118,7 +118,7 @@ def _job(
     return {"config": config, "argv": hidden(invocation.argv), "env": hidden(invocation.env)}
 
 
-def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path, is_seeded: bool) -> list[str]:
+def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str]:
     total = "trials until the timeout" if spec.timeout else "more trials than can be counted"
     if spec.expected is not None:
         total = counted(spec.expected, "trial")
@@ -143,6 +143,13 @@ def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path, is_seeded: 
         lines += table([["trial", *map(printable, names)], *rows])
     if spec.expected is None or spec.expected > len(jobs):
         lines.append("... and more, which --limit shows.")
-    if not is_seeded and spec.search.name != "grid":
-        lines += ["", f"A run will draw other configs, unless it has --seed {spec.seed}."]
     return lines
+
+
+def _caveats(checked: Plan, spec: Spec) -> list[str]:
+    lines = []
+    if checked.search.learns:
+        lines.append("The search learns from results, so a run's later configs will differ.")
+    if checked.options.seed is None and spec.search.name != "grid":
+        lines.append(f"A run will draw other configs, unless it has --seed {spec.seed}.")
+    return ["", *lines] if lines else []
