@@ -41,6 +41,7 @@ sweep = tn.run(
     {"x": tn.Float(0, 1)},
     minimize="loss",
     search="random",
+    scheduler="asha" if workload == "reports" else "fifo",
     trials=int(trials),
     max_steps=500 if workload == "reports" else None,
     workers=2,
