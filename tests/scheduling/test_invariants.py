@@ -48,3 +48,7 @@ def test_a_sweep_always_ends_within_its_limits_and_matches_its_record(index):
     needs_checkpoints = scheduler["name"] in ("pbt", "pb2", "replay")
     seeds = range(index * 10_000, index * 10_000 + EACH)
     check_scheduler(scheduler, seeds, needs_checkpoints=needs_checkpoints)
+
+
+def test_a_grant_that_a_sparse_report_has_already_passed_lets_the_trial_go_on():
+    check_scheduler({"name": "hyperband", "reduction_factor": 2}, seeds=[80313])

@@ -135,7 +135,11 @@ class Engine:
 
     def steps_granted(self, trial: TrialState) -> Step | None:
         """The step at which the trial's worker must next wait."""
-        return next_report(trial.step) if self._is_in_lockstep else trial.until
+        soonest = next_report(trial.step)
+        if self._is_in_lockstep:
+            return soonest
+        # A sparse report may have passed the new grant too, and its worker would wait for ever.
+        return None if trial.until is None else max(trial.until, soonest)
 
     @property
     def _is_in_lockstep(self) -> bool:
