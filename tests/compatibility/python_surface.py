@@ -1,12 +1,15 @@
-"""The public Python names, a line for each. Annotations are left out, since they bind no caller."""
+"""List the Python names that the manual shows. Annotations are left out: they bind no caller."""
 
 import ast
 import dataclasses
 import enum
 import inspect
+import re
 import textwrap
 from importlib import import_module
 from pathlib import Path
+
+from surface_manual import shows, shows_attribute
 
 import tunery as tn
 from tunery.cloud import COMMON_MACHINE_CONFIGS
@@ -43,10 +46,37 @@ BELOW = {
     "tunery.scheduling.View.trial()": TrialState,
 }
 PRIVATE = {"tunery.scheduling.Suspend(*, memo=None)"}  # It comes back in a private fact.
+ARGUMENT = r"(?:^|(?<=, ))[A-Za-z]\w*"
 PROTOCOLS = {"__await__", "__call__", "__contains__", "__enter__", "__getattr__", "__getitem__"}
 
 
 def lines():
+    found = set(_all_lines())
+    return filter(None, (_as_shown(line, found) for line in found))
+
+
+def _as_shown(line, found):
+    """Return the line without the argument names that the manual lacks, or None if it lacks all."""
+    path, arguments = re.fullmatch(r"(.*?)(?:\(([^.].*)?\))?(?: (?:=|extends) .*)?", line).groups()
+    *_, owner, name = re.findall(r"\w+", path)
+    if name in PROTOCOLS:
+        return line if shows(owner) else None
+    if not shows(name):
+        return None
+    if arguments is None:
+        # A constructor's argument is kept as an attribute, but that alone doesn't make it public.
+        constructor = f"{path.rpartition('.')[0]}("
+        is_argument = any(
+            each.startswith(constructor) and name in re.findall(r"\w+", each) for each in found
+        )
+        return line if not is_argument or shows_attribute(owner, name) else None
+    if keyword := re.match(r"\*, (\w+)", arguments):
+        return line if shows(name, keyword[1]) else None
+    hidden = re.sub(ARGUMENT, lambda found: found[0] if shows(name, found[0]) else "_", arguments)
+    return f"{path}({hidden})"
+
+
+def _all_lines():
     yield "tunery.__version__"
     for module in (import_module(f"tunery{name}") for name in MODULES):
         for name in module.__all__:

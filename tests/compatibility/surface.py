@@ -1,4 +1,4 @@
-"""Lists what is promised to stay. Run it to add what is new to surface.txt; it removes nothing."""
+"""List what the manual shows, and the format of the record. Run it to write surface.txt anew."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec.inspect
 import python_surface
+from surface_manual import shows_line
 
 from tunery.api.executor_choice import JOB_SERVICES
 from tunery.cli import arguments
@@ -32,8 +33,8 @@ def pinned():
 
 
 def present():
-    parts = (python_surface.lines(), _file(), _command_line(), _variables(), _rest(), _record())
-    return {line for part in parts for line in part}
+    others = filter(shows_line, [*_file(), *_command_line(), *_variables(), *_rest()])
+    return {*python_surface.lines(), *others, *_record()}
 
 
 def _file():
@@ -157,4 +158,7 @@ def _inside(path, kind):
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | present())))
+    before, now = pinned(), present()
+    for line in sorted(before ^ now):
+        print("+" if line in now else "-", line)
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(now)))
