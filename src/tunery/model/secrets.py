@@ -1,7 +1,7 @@
-"""Keeps the values of secret-looking variables and flags out of the record and the logs."""
+"""Finds secrets, by their names or by their form, and hides them in text."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from tunery.model.values import Json
@@ -20,6 +20,36 @@ _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _SIGNATURE_IN_URL = re.compile(r"[?&]sig=([^&\s]+)")
 # Anything shorter would also match ordinary output.
 _SHORTEST = 8
+_LONGEST = 4096
+
+_CREDENTIAL = re.compile(
+    r"(?:secret|passw(?:or)?d|passphrase|(?:api|access|account|secret|private)[_-]?key)$", re.I
+)
+_MAYBE_CREDENTIAL = re.compile(r"(?:token|[_-]key|^sig|signature)$", re.I)
+_SETTING = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]{2,80})(?:["']?[ \t]*[=:][ \t]*|[ \t]+(?!-))"""
+    r"""(?=(?P<quote>["']?)(?P<value>(?<=["'])[^"'\s]{8,4096}|[^"'\s,;&<>()\[\]{}]{8,4096}))"""
+)
+_WHOLE_LINE = re.compile(
+    r"""^[ \t]*(?:export |- )?["']?([\w.-]+)["']?[ \t]*[=:][ \t]*"""
+    r"""(?:"(.*?)"|'(.*?)'|(.*?))(?:[ \t]+#.*)?[ \t,\r]*$""",
+    re.MULTILINE,
+)
+_LOGIN_IN_URL = re.compile(r"(\w{0,10})://([^/:@\s]*)(?::([^/@\s]*))?@")
+_NO_TOKEN_BEFORE_HOST = ("az", "abfs", "abfss", "wasb", "wasbs", "azfiles", "ssh", "sftp")
+_PREFIXES = ("sk-", "hf_", "ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-", "wandb_v1_")
+_PREFIXES += ("xoxb-", "xoxp-", "pypi-", "AKIA", "ASIA", "AIza", "ya29.", "eyJ")
+_ISSUED_TOKEN = re.compile(
+    rf"(?<![\w.-])((?:{'|'.join(map(re.escape, _PREFIXES))})[\w.-]{{15,}}\w)"
+    r"|(?:Bearer|Basic) ([\w.+/=-]{16,})"
+)
+_LAST_WORD = re.compile(rb"[A-Za-z-][\w.+:/-]*\Z")
+_RANDOM = re.compile(r"(?<![^\W_])(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16,}", re.I)
+# A number, a path, a placeholder, or a tokenizer's special token.
+_NO_SECRET = re.compile(r"[-+]?[\d.,]+(?:e[-+]?\d+)?[a-zµ%/]{0,4}\.?$|[$<{\[*~]|\.{0,2}/")
+# Text that has none of these has no secret of a known form, which is far quicker to tell.
+_CLUES = ("://", "token", "secret", "pass", "key", "sig", "bearer ", "basic ")
+_CLUES += tuple(prefix.lower() for prefix in _PREFIXES)
 
 
 def is_secret(name: str) -> bool:
@@ -43,29 +73,132 @@ def shown_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: MASK if is_secret(name) else hide(value) for name, value in variables.items()}
 
 
+def secrets_in_settings(text: str, is_private: bool = False) -> set[str]:
+    """Returns the secrets in the text of a .env, YAML, JSON, TOML or INI file.
+
+    In a private file, a value that looks random is one, whatever its name.
+    """
+    settings = [(name, "".join(values)) for name, *values in _WHOLE_LINE.findall(text)]
+    settings += [(found["name"], found["value"]) for found in _assignments(text)]
+    named = (
+        value
+        for name, value in settings
+        if (is_secret(name) or _CREDENTIAL.search(name) or name.endswith("Token"))
+        or (is_private and _RANDOM.search(value))
+    )
+    found = {*named, *(text[start:end] for start, end in _spans_of_secrets(text))}
+    return {value for value in found if len(value) >= _SHORTEST and not _NO_SECRET.match(value)}
+
+
 class Redactor:
+    """Hides the secrets that it is given, and any that shows itself by its form."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._encoded = [secret.encode(errors="replace") for secret in self._secrets]
 
-    def text(self, text: str) -> str:
+    def known(self, text: str) -> str:
+        """Hides only the given secrets. Stored hashes are made of what this returns."""
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return text
 
+    def text(self, text: str) -> str:
+        return _hidden_by_form(self.known(text))
+
     def value(self, value: Json) -> Json:
         if isinstance(value, dict):
-            return {key: self.value(item) for key, item in value.items()}
+            return {key: self._member(key, item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.value(item) for item in value]
         return self.text(value) if isinstance(value, str) else value
 
-    def stream(self, data: bytes) -> tuple[bytes, bytes]:
-        """What is safe to write, and an end that may turn out to begin a secret."""
+    def _member(self, name: object, value: Json) -> Json:
+        is_named = isinstance(value, str) and _is_credential(str(name), value, is_quoted=False)
+        return MASK if is_named else self.value(value)
+
+    def stream(self, data: bytes, is_last: bool = False) -> tuple[bytes, bytes]:
+        """Returns what is safe to write, and an end that may turn out to begin a secret."""
         for secret in self._encoded:
             data = data.replace(secret, MASK.encode())
-        cut = min((_partial_start(data, secret) for secret in self._encoded), default=len(data))
-        return data[:cut], data[cut:]
+        cut = len(data)
+        if not is_last:
+            cut = min((_partial_start(data, secret) for secret in self._encoded), default=cut)
+            cut = _undecided_start(data[:cut])
+        return _hidden_by_form(data[:cut].decode("latin-1")).encode("latin-1"), data[cut:]
+
+
+def has_credential(name: str, value: str) -> bool:
+    """Tells whether a named value is, or holds, what can hardly be anything but a secret."""
+    is_named = _is_credential(name, value, is_quoted=False) and (
+        is_secret(name) or _CREDENTIAL.search(name)
+    )
+    return bool(is_named) or _hidden_by_form(value) != value
+
+
+def _hidden_by_form(text: str) -> str:
+    if not _has_clue(text):
+        return text
+    pieces, position = [], 0
+    for start, end in sorted(_spans_of_secrets(text)):
+        if start >= position:
+            pieces += [text[position:start], MASK]
+        position = max(position, end)
+    return "".join(pieces) + text[position:]
+
+
+def _has_clue(text: str) -> bool:
+    return any(map(text.lower().__contains__, _CLUES))
+
+
+def _spans_of_secrets(text: str) -> Iterator[tuple[int, int]]:
+    for found in _LOGIN_IN_URL.finditer(text):
+        scheme, user, password = found.groups()
+        if password and password[0] not in "$<{[*":
+            yield found.span(3)
+        is_alone = not password and len(user) >= _SHORTEST and scheme not in _NO_TOKEN_BEFORE_HOST
+        if (is_alone or (password and _RANDOM.search(user))) and not _NO_SECRET.match(user):
+            yield found.span(2)
+    for found in _ISSUED_TOKEN.finditer(text):
+        if _is_mixed(found[group := found.lastindex or 0]):
+            yield found.span(group)
+    for found in _assignments(text):
+        if _is_credential(found["name"], found["value"], bool(found["quote"])):
+            yield found.span("value")
+
+
+def _is_mixed(token: str) -> bool:
+    """Tells an issued token from a name such as hf_hub_download_file or sk-learn-baseline-2."""
+    has_both_cases = token[4:] not in (token[4:].lower(), token[4:].upper())
+    return bool(_RANDOM.search(token) or (has_both_cases and re.search(r"[^\W_]{16}", token)))
+
+
+def _assignments(text: str) -> Iterator[re.Match[str]]:
+    """Finds `name=value`, `name: value` and `--name value`."""
+    for found in _SETTING.finditer(text):
+        if found["name"].startswith("--") or "=" in found[0] or ":" in found[0]:
+            yield found
+
+
+def _is_credential(name: str, value: str, is_quoted: bool) -> bool:
+    """Judges a value by its name. Without quotes or a digit, it may be code in a traceback."""
+    if len(value) < _SHORTEST or _NO_SECRET.match(value):
+        return False
+    if _CREDENTIAL.search(name):
+        return is_quoted or any(map(str.isdigit, value))
+    return bool(_MAYBE_CREDENTIAL.search(name) and _RANDOM.search(value))
+
+
+def _undecided_start(data: bytes) -> int:
+    """Returns where the last, unfinished line starts to need what follows before it is judged."""
+    start = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+    if start == len(data):
+        return start
+    start = max(start, len(data) - _LONGEST)
+    if _has_clue(data[start:].decode("latin-1")):
+        return start
+    word = _LAST_WORD.search(data, max(start, len(data) - 80))
+    return word.start() if word else len(data)
 
 
 def _partial_start(data: bytes, secret: bytes) -> int:

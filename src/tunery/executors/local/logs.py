@@ -25,7 +25,8 @@ class Log:
 
     @property
     def end(self) -> str:
-        return (self._end + self._held_back).decode(errors="replace")
+        rest, _ = self._redactor.stream(self._held_back, is_last=True)
+        return (self._end + rest).decode(errors="replace")
 
     def write(self, data: bytes) -> None:
         safe, self._held_back = self._redactor.stream(self._held_back + data)
@@ -33,7 +34,7 @@ class Log:
 
     def close(self) -> None:
         try:
-            self._append(self._held_back)
+            self._append(self._redactor.stream(self._held_back, is_last=True)[0])
             self._held_back = b""
         finally:
             if self._file:
