@@ -1,6 +1,5 @@
 """A sweep whose hosts come and go: Ray's, a job service's, lent ones, and perhaps this machine."""
 
-import os
 import secrets
 import threading
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 
 from tunery.api.doors import open_doors
 from tunery.api.plan import Plan
-from tunery.api.sites import check_machine, check_target, setup_of, target_of
+from tunery.api.sites import check_machine, check_target, secrets_of, setup_of, target_of
 from tunery.checkpoints.folders import CheckpointFolders
 from tunery.checkpoints.stored import StoredCheckpoints
 from tunery.controller.ports import Checkpoints, Executor
@@ -36,7 +35,7 @@ from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.facts import Opened
 from tunery.model.resources import LOCAL
-from tunery.model.secrets import Redactor, secrets_in
+from tunery.model.secrets import Redactor
 from tunery.model.spec import Stored
 from tunery.model.trials import ENDED
 from tunery.protocol.hosts import PROJECT, PYTHON, RUNNER, SHARED, Welcome
@@ -72,9 +71,9 @@ class FleetSite:
         self._prepared = prepared
         self._folder = folder
         self._notify = notify
-        self._redactor = Redactor(secrets_in(os.environ) | prepared.secrets)
+        self.secrets = secrets_of(prepared, plan.directory)
+        self._redactor = Redactor(self.secrets)
         self.code = prepared.code
-        self.secrets = prepared.secrets
         self.target = target_of(prepared, folder, None if chief else plan.directory)
         if self._choice.name == "local":
             check_machine(replace(plan.demand.least, replicas=1), capacity(), plan, notify)

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import re
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,10 +21,11 @@ from tunery.executors.local.executor import LocalExecutor
 from tunery.executors.local.load_watch import LoadWatch
 from tunery.executors.local.machine import capacity
 from tunery.executors.local.scratch import make_scratch
+from tunery.listing.secrets import secrets_around
 from tunery.model.errors import InputError
 from tunery.model.facts import Opened
 from tunery.model.resources import LOCAL, Capacity, Request
-from tunery.model.secrets import Redactor, secrets_in
+from tunery.model.secrets import Redactor
 from tunery.model.spec import Target
 from tunery.model.units import counted
 from tunery.protocol.local import Rules, Setup
@@ -78,6 +81,14 @@ def target_of(prepared: Prepared, folder: Path, directory: Path | None) -> Targe
     return Target(prepared.name, prepared.code(), home, recipe=recipe)
 
 
+def secrets_of(prepared: Prepared, directory: Path) -> set[str]:
+    """Collects the secrets that the target is given, or may read from a file."""
+    command = (prepared.recipe and prepared.recipe.command) or {}
+    given = f"{command.get('command')} {command.get('env')}" if command else " ".join(sys.argv)
+    named = [*re.findall(r"[\w./~-]+", given), command.get("base_config") or "", *prepared.sources]
+    return prepared.secrets | secrets_around(directory, named)
+
+
 def setup_of(plan: Plan, prepared: Prepared, folder: Path, scratch: Path) -> Setup:
     """Shared data is written to `scratch`."""
     return Setup(
@@ -124,7 +135,7 @@ class LocalSite:
         self._folder = folder
         self._notify = notify
         self.code = prepared.code
-        self.secrets = prepared.secrets
+        self.secrets = secrets_of(prepared, plan.directory)
         self.target = target_of(prepared, folder, plan.directory)
         self.hosts = {LOCAL: capacity()}
         check_machine(plan.demand.least, self.hosts[LOCAL], plan, notify)
@@ -137,7 +148,7 @@ class LocalSite:
     def start(self, cleanup: ExitStack) -> Executor:
         scratch = make_scratch(cleanup)
         setup = setup_of(self._plan, self._prepared, self._folder, scratch)
-        redactor = Redactor(secrets_in(os.environ) | self._prepared.secrets)
+        redactor = Redactor(self.secrets)
         self._executor = LocalExecutor(scratch, setup, redactor, self._notify)
         cleanup.callback(self._executor.close)
         return Gangs(self._executor) if self._plan.demand.has_replicas else self._executor

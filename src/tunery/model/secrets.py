@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from tunery.model.values import Json
+from tunery.model.values import Json, Metrics
 
 MASK = "[hidden]"
 
@@ -21,6 +21,7 @@ _SIGNATURE_IN_URL = re.compile(r"[?&]sig=([^&\s]+)")
 # Anything shorter would also match ordinary output.
 _SHORTEST = 8
 _LONGEST = 4096
+_NUMBERS = frozenset({float, int, bool})
 
 _CREDENTIAL = re.compile(
     r"(?:secret|passw(?:or)?d|passphrase|(?:api|access|account|secret|private)[_-]?key)$", re.I
@@ -28,7 +29,7 @@ _CREDENTIAL = re.compile(
 _MAYBE_CREDENTIAL = re.compile(r"(?:token|[_-]key|^sig|signature)$", re.I)
 _SETTING = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{2,80})(?:["']?[ \t]*[=:][ \t]*|[ \t]+(?!-))"""
-    r"""(?=(?P<quote>["']?)(?P<value>(?<=["'])[^"'\s]{8,4096}|[^"'\s,;&<>()\[\]{}]{8,4096}))"""
+    r"""(?=(?P<quote>["']?)(?P<value>(?<=["'])[^"'\s]{8,4096}|[^"'\s,;&<>()\[\]{}=]{8,4096}=*))"""
 )
 _WHOLE_LINE = re.compile(
     r"""^[ \t]*(?:export |- )?["']?([\w.-]+)["']?[ \t]*[=:][ \t]*"""
@@ -109,9 +110,15 @@ class Redactor:
     def value(self, value: Json) -> Json:
         if isinstance(value, dict):
             return {key: self._member(key, item) for key, item in value.items()}
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return [self.value(item) for item in value]
         return self.text(value) if isinstance(value, str) else value
+
+    def metrics(self, metrics: Metrics) -> Metrics:
+        """Hides secrets in a report, and costs next to nothing if that has only numbers."""
+        if _NUMBERS.issuperset(map(type, metrics.values())):
+            return metrics
+        return {name: self._member(name, value) for name, value in metrics.items()}
 
     def _member(self, name: object, value: Json) -> Json:
         is_named = isinstance(value, str) and _is_credential(str(name), value, is_quoted=False)
@@ -133,7 +140,7 @@ def has_credential(name: str, value: str) -> bool:
     is_named = _is_credential(name, value, is_quoted=False) and (
         is_secret(name) or _CREDENTIAL.search(name)
     )
-    return bool(is_named) or _hidden_by_form(value) != value
+    return bool(is_named) or any(_spans_of_tokens(value))
 
 
 def _hidden_by_form(text: str) -> str:
@@ -152,6 +159,14 @@ def _has_clue(text: str) -> bool:
 
 
 def _spans_of_secrets(text: str) -> Iterator[tuple[int, int]]:
+    yield from _spans_of_tokens(text)
+    for found in _assignments(text):
+        if _is_credential(found["name"], found["value"], bool(found["quote"])):
+            yield found.span("value")
+
+
+def _spans_of_tokens(text: str) -> Iterator[tuple[int, int]]:
+    """Finds the logins in URLs, and the tokens that well-known services issue."""
     for found in _LOGIN_IN_URL.finditer(text):
         scheme, user, password = found.groups()
         if password and password[0] not in "$<{[*":
@@ -162,9 +177,6 @@ def _spans_of_secrets(text: str) -> Iterator[tuple[int, int]]:
     for found in _ISSUED_TOKEN.finditer(text):
         if _is_mixed(found[group := found.lastindex or 0]):
             yield found.span(group)
-    for found in _assignments(text):
-        if _is_credential(found["name"], found["value"], bool(found["quote"])):
-            yield found.span("value")
 
 
 def _is_mixed(token: str) -> bool:

@@ -25,7 +25,7 @@ from tunery.model.resources import LOCAL, Capacity, Wish
 from tunery.model.secrets import Redactor
 from tunery.protocol import hosts
 from tunery.protocol.hosts import Dismissed, Hello, Offer, Welcome, frame
-from tunery.protocol.messages import Envelope, Finished, Halt, Notes, Order, Start, Timed
+from tunery.protocol.messages import Envelope, Finished, Halt, Notes, Order, Progress, Start, Timed
 
 _LAST_WAIT = 5.0
 _TICK = 0.25
@@ -249,6 +249,9 @@ class Fleet:
             case Finished():
                 self._finish(member, replica, news)
                 self._let_go_if_done(member)
+            case Progress():
+                news.metrics = self._redactor.metrics(news.metrics)
+                self._news.append(replica.wrap(news))
             case Notes(values):
                 self._news.append(replica.wrap(Notes(self._redactor.value(values))))
             case Timed():
@@ -262,6 +265,7 @@ class Fleet:
         member.deadline = math.inf
         finished.reason = self._redactor.text(finished.reason)
         finished.error = self._redactor.text(finished.error)
+        finished.result = finished.result and self._redactor.metrics(finished.result)
         self._news.append(replica.wrap(finished))
         replica.log.close()
 

@@ -224,6 +224,7 @@ class LocalExecutor:
         while channel.inbox:
             message, attempt = channel.inbox.popleft(), worker.attempt
             if attempt and type(message) is Progress:
+                message.metrics = self._redactor.metrics(message.metrics)
                 self._outbox.append(attempt.wrap(message))
             elif isinstance(message, Ready):
                 worker.pid, self._barren_templates = message.pid, 0
@@ -290,6 +291,7 @@ class LocalExecutor:
         self._memory.explain(finished)
         finished.reason = self._redactor.text(finished.reason)
         finished.error = self._redactor.text(finished.error)
+        finished.result = finished.result and self._redactor.metrics(finished.result)
         self._outbox.append(attempt.wrap(finished))
 
     def _enforce_deadlines(self) -> float:

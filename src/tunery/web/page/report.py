@@ -1,5 +1,6 @@
 """A sweep's report: the page's answers, within a size that can be mailed."""
 
+import os
 from datetime import UTC, datetime
 from itertools import chain, islice
 
@@ -8,6 +9,7 @@ from tunery.analysis.ranking import front_of, leaders, spread_over
 from tunery.core.ledger import Ledger
 from tunery.model import layout
 from tunery.model.errors import FolderError
+from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.units import counted
 from tunery.model.values import Json
 from tunery.web.logs import read_log
@@ -31,12 +33,14 @@ def report_of(shown: Shown) -> str:
         objectives = [objective.metric for objective in ledger.spec.objectives]
     every_metric = list(dict.fromkeys(objectives + changes["state"]["metrics"]))
     metrics = changes["state"]["metrics"] = every_metric[: max(_MOST_METRICS, len(objectives))]
+    # A report is passed on, and its sweep may have been recorded with less hidden.
+    hidden = Redactor(secrets_in(os.environ)).value
     return bundle(
         {
-            "changes": changes,
-            "findings": shown.digest.findings.of(shown.source),
-            "timeline": details.timeline_of(shown),
-            "trials": {id: _in_full(shown, id, metrics) for id in ids},
+            "changes": hidden(changes),
+            "findings": hidden(shown.digest.findings.of(shown.source)),
+            "timeline": hidden(details.timeline_of(shown)),
+            "trials": {id: hidden(_in_full(shown, id, metrics)) for id in ids},
             "note": _note(len(ids), total, len(metrics), len(every_metric)),
         }
     )

@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import stat
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tunery.model.commands.command import Command
 from tunery.model.commands.placeholders import CommandLine, Invocation
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
+from tunery.model.secrets import secrets_in_settings
 from tunery.model.values import Json, Step
 from tunery.protocol.family import take_family_along
 from tunery.protocol.local import INVITATION_VARIABLE
@@ -194,6 +196,17 @@ class _Attempt:
         make_inside(self._folder, file.parent)
         # Another replica's program may be reading it.
         draft = file.with_name(f".{start.rank}.{file.name}")
+        draft.unlink(missing_ok=True)
+        draft.touch(0o600 if _is_private(runner.command.base_config, text) else 0o666)
         draft.write_text(text, encoding="utf-8")
         draft.replace(file)
         return str(file)
+
+
+def _is_private(base_config: str | None, text: str) -> bool:
+    """Tells whether the patched copy of a config file is for its owner's eyes only."""
+    if base_config is None:
+        return False
+    original = Path(base_config).expanduser()
+    is_public = os.path.exists(original) and original.stat().st_mode & stat.S_IROTH
+    return not is_public or bool(secrets_in_settings(text))

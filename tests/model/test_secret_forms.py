@@ -1,0 +1,72 @@
+"""Which text is taken for a secret, and which is left alone."""
+
+import pytest
+
+from tunery.model.secrets import Redactor, secrets_in_settings
+
+KEY = "0a1b2c3d4e5f6a7b8c9d0e1f"
+HIDDEN = [
+    ("cloning https://{}@example.invalid/x", "made_up_token"),
+    ("git+https://{}:@example.invalid/x", KEY),
+    ("postgres://me:{}@db/x", "pw"),
+    ("redis://:{}@cache", "hunter2"),
+    ("GET https://a.invalid/x?sv=1&sig={}&x=1", KEY),
+    ("GET https://a.invalid/x?access_token={}", KEY),
+    ("Namespace(lr=0.1, api_key='{}')", "plainwords"),
+    ('"clientSecret": "{}",', "abc12345xyz"),
+    ("  db_password: {}", "correct-horse-9"),
+    ("+ train --wandb-key {} --lr 3", KEY),
+    ("Authorization: Bearer {}", KEY),
+    ("Incorrect key provided, {}.", f"sk-proj-{KEY}"),
+    ("using {} now", "hf_" + "AbCdEf" * 5),
+]
+PLAIN = [
+    "loss_per_token=0.12345678 ms/token: 12.345678ms max_token=100000000",
+    "eos_token='<|endoftext|>' sort_key=val_loss_2 Unexpected token: identifier",
+    "hf_hub_download_file_v2 sk-learn-baseline-run-2 task-0123456789abcdef0123",
+    "az://container1@account/x ssh://jonathan@host postgres://u:{trial.env.PW}@h",
+    'client = OpenAI(api_key=os.environ["K"], password=args.password)',
+    f"commit {KEY} private_key: /etc/keys/server1.pem é\udcff",
+]
+
+
+def streamed(*pieces):
+    redactor, written, held = Redactor([]), b"", b""
+    for piece in pieces:
+        safe, held = redactor.stream(held + piece)
+        written += safe
+    return written + redactor.stream(held, is_last=True)[0]
+
+
+@pytest.mark.parametrize(("form", "secret"), HIDDEN)
+def test_a_secret_is_hidden_by_its_form_wherever_the_output_is_cut(form, secret):
+    line, hidden = form.format(secret), form.format("[hidden]")
+    assert Redactor([]).text(line) == hidden
+    data = line.encode()
+    for cut in range(len(data)):
+        assert streamed(data[:cut], data[cut:]) == hidden.encode()
+
+
+@pytest.mark.parametrize("line", PLAIN)
+def test_ordinary_output_stays_as_it_is(line):
+    data = line.encode(errors="surrogateescape")
+    assert Redactor([]).text(line) == line
+    assert streamed(*(bytes([byte]) for byte in data)) == data
+
+
+@pytest.mark.parametrize(
+    ("text", "secrets"),
+    [
+        ('export A_TOKEN="two words"\r\nMODEL=bert-base-uncased\r\n', {"two words"}),
+        ("DB_PASSWORD=p&ss;word,x # why\nHF_TOKEN=\nSEED=123456789", {"p&ss;word,x"}),
+        ("wandb:\n  api_key: plainwords\npad_token: '<|endoftext|>'", {"plainwords"}),
+        ('{"lr": 0.1, "authToken": "plainwords", "token": "${oc.env:T}"}', {"plainwords"}),
+        (f"[db]\nurl = 'mysql://me:plainwords@db'\ncommit = '{KEY}'", {"plainwords"}),
+    ],
+)
+def test_secrets_are_found_in_settings_files(text, secrets):
+    assert secrets_in_settings(text) == secrets
+
+
+def test_in_a_private_file_a_random_value_is_a_secret_whatever_its_name():
+    assert secrets_in_settings(f"WB={KEY}\nMODEL=resnet50-v2-large", is_private=True) == {KEY}
