@@ -1,4 +1,4 @@
-"""No format has been superseded yet, so these make up the next one."""
+"""Migrations are tested with made-up steps, which rewrite more than the real ones do."""
 
 import json
 import math

@@ -86,9 +86,9 @@ def test_a_damaged_record_is_refused_and_left_alone_until_fresh(tmp_path, damage
 
 def test_a_newer_format_is_refused(tmp_path):
     simulate(tmp_path, trials=1)
-    execute(tmp_path, "PRAGMA user_version = 2")
+    execute(tmp_path, "PRAGMA user_version = 99")
     for use in (tn.load, simulate):
-        with pytest.raises(tn.TuneryError, match=r"newer Tunery \(format 2.*Upgrade"):
+        with pytest.raises(tn.TuneryError, match=r"newer Tunery \(format 99.*Upgrade"):
             use(tmp_path)
 
 

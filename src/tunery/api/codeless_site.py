@@ -13,9 +13,6 @@ class CodelessSite:
         self.target = target
         self._executor = executor
 
-    def code(self) -> str:
-        return self.target.code
-
     def start(self, cleanup: ExitStack) -> Executor:
         return self._executor
 

@@ -73,7 +73,6 @@ class FleetSite:
         self._notify = notify
         self.secrets = secrets_of(prepared, plan.directory)
         self._redactor = Redactor(self.secrets)
-        self.code = prepared.code
         self.target = target_of(prepared, folder, None if chief else plan.directory)
         if self._choice.name == "local":
             check_machine(replace(plan.demand.least, replicas=1), capacity(), plan, notify)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tunery import __version__
 from tunery.api.beside import recording_spans
 from tunery.api.plan import Plan
-from tunery.api.resuming import starts_anew
+from tunery.api.resuming import resumed_spec
 from tunery.api.sites import Site
 from tunery.api.snapshotting import Snapshotting
 from tunery.controller.loop import Controller
@@ -143,15 +143,17 @@ class Launch:
             return None
         engine, spec = self._engine(opened.spec)
         reader.replay(engine.observe)
-        if starts_anew(engine.ledger, spec, options, folder):
-            return None
-        return engine, spec
+        resumed = resumed_spec(engine.ledger, spec, options, folder)
+        return (engine, resumed) if resumed else None
 
     def _engine(self, earlier: Spec | None) -> tuple[Engine, Spec]:
         owner = folders.identity_of(self._lasting_folder) if self._lasting_folder else 0
         spec = self._plan.spec(self._site.target, earlier, self._name, owner)
         kind = OnDemandEngine if spec.target.is_outside else Engine
-        return self._plan.engine(spec, self._site.hosts, self._site.code, kind), spec
+        engine: Engine = self._plan.engine(
+            spec, self._site.hosts, lambda: engine.ledger.spec.target.code, kind
+        )
+        return engine, spec
 
     def _claim(self, folder: Path) -> None:
         if (lock := self._lock) is None:

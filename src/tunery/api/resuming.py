@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tunery.api.scheduler_choice import POPULATIONS
 from tunery.core.ledger import Ledger
 from tunery.model.errors import FolderError
 from tunery.model.options import Options
 from tunery.model.spec import Spec, aim_of
 from tunery.model.trials import ENDED
+from tunery.targets.comparing import compare
 
+_MOST_SHOWN = 3
 # With any of these changed, old scores and new ones could not be compared.
 _IDENTITY: dict[str, Callable[[Spec], object]] = {
     "target": lambda spec: spec.target.name,
@@ -20,8 +24,20 @@ _IDENTITY: dict[str, Callable[[Spec], object]] = {
 }
 
 
-def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bool:
-    """Whether the old sweep is set aside. Raises if it may be neither that nor continued."""
+def resumed_spec(ledger: Ledger, new: Spec, options: Options, folder: Path) -> Spec | None:
+    """Returns the spec to go on with, or None if the old sweep is set aside.
+
+    Raises if it may be neither continued nor set aside.
+    """
+    target, edits = compare(ledger.spec.target, ledger.code, new.target)
+    if _starts_anew(ledger, new, edits, options, folder):
+        return None
+    return replace(new, target=target)
+
+
+def _starts_anew(
+    ledger: Ledger, new: Spec, edits: list[str], options: Options, folder: Path
+) -> bool:
     old = ledger.spec
     # An argument that a later release has added is no difference.
     arguments = [key for key in old.scheduler.arguments if key != "require_attrs"]
@@ -32,9 +48,9 @@ def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bo
         # There is nothing to protect, and the old configs may be why nothing worked.
         # Failures run again in any case. Trials that ended with NaN would not.
         has_nan = ledger.counts["completed"] or ledger.counts["stopped"]
-        return bool(differences or is_edited or (has_nan and old.target.code != new.target.code))
+        return bool(differences or is_edited or (has_nan and edits))
     _check_repeats(old, new, folder)
-    is_set_aside = options.on_change == "fresh" and old.target.code != new.target.code
+    is_set_aside = options.on_change == "fresh" and bool(edits)
     if not (is_set_aside or options.on_change == "continue"):
         _check_storage(ledger, new, folder)
     if differences:
@@ -51,14 +67,16 @@ def starts_anew(ledger: Ledger, new: Spec, options: Options, folder: Path) -> bo
             "another space. Nothing was changed. Undo the edit until it has finished, give "
             "another `path`, or use `fresh` to set it aside."
         )
-    if old.target.code == new.target.code or options.on_change == "continue":
+    if not edits or options.on_change == "continue":
         return False
     if is_set_aside:
         return True
+    more = f" and {len(edits) - _MOST_SHOWN} more" if len(edits) > _MOST_SHOWN else ""
+    where = f" ({', '.join(edits[:_MOST_SHOWN])}{more})" if old.target.parts else ""
     raise FolderError(
         f"the code or the command of {new.target.name} has changed since the trials in {folder} "
-        "ran, so old and new scores may not be comparable. Set `on_change` (--on-change) to "
-        "`continue` to keep them together, or to `fresh` to set the old ones aside."
+        f"ran{where}, so old and new scores may not be comparable. Set `on_change` (--on-change) "
+        "to `continue` to keep them together, or to `fresh` to set the old ones aside."
     )
 
 

@@ -29,7 +29,7 @@ from tunery.model.secrets import Redactor
 from tunery.model.spec import Target
 from tunery.model.units import counted
 from tunery.protocol.local import Rules, Setup
-from tunery.targets.prepared import Prepared
+from tunery.targets.prepared import Prepared, calling_script
 
 
 class Site(Protocol):
@@ -43,9 +43,6 @@ class Site(Protocol):
     @property
     def secrets(self) -> set[str] | None:
         """The target's, to hide in spans beside the sweep. None in virtual time, which has none."""
-
-    def code(self) -> str:
-        """A hash of what an attempt would run if it started now."""
 
     def start(self, cleanup: ExitStack) -> Executor: ...
 
@@ -78,7 +75,15 @@ def target_of(prepared: Prepared, folder: Path, directory: Path | None) -> Targe
     home = os.path.relpath(prepared.home, folder) if prepared.home else None
     if (recipe := prepared.recipe) and directory:
         recipe = structs.replace(recipe, directory=os.path.relpath(directory, folder))
-    return Target(prepared.name, prepared.code(), home, recipe=recipe)
+    return Target(
+        prepared.name,
+        prepared.code(),
+        home,
+        recipe=recipe,
+        parts=prepared.parts,
+        directory=os.path.realpath(prepared.directory),
+        script=calling_script(),
+    )
 
 
 def secrets_of(prepared: Prepared, directory: Path) -> set[str]:
@@ -134,7 +139,6 @@ class LocalSite:
         self._prepared = prepared
         self._folder = folder
         self._notify = notify
-        self.code = prepared.code
         self.secrets = secrets_of(prepared, plan.directory)
         self.target = target_of(prepared, folder, plan.directory)
         self.hosts = {LOCAL: capacity()}

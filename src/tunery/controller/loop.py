@@ -189,6 +189,8 @@ class Controller:
                 engine.save(trial, step, path, size, best)
             case messages.Notes(values):
                 engine.note(trial, values)
+            case messages.Loaded(parts):
+                engine.load(trial, parts)
             case messages.Timed() as timed:
                 self.place(timed, attempt.started_at, trial.id)
             case messages.Finished(kind, reason, error, result):

@@ -20,6 +20,7 @@ from tunery.core.slots import Slots
 from tunery.core.stop_rules import StopRules
 from tunery.core.view import SweepView, objection
 from tunery.model import facts
+from tunery.model.code import WRITTEN
 from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
 from tunery.model.errors import SweepError
 from tunery.model.facts import Fact
@@ -66,7 +67,7 @@ class Engine:
 
     def observe(self, fact: Fact) -> None:
         self.ledger.apply(fact)
-        if type(fact) is facts.Timed:
+        if type(fact) is facts.Timed or type(fact) is facts.Loaded:
             return
         self._rules.observe(fact, self.ledger)
         if self.allocator:
@@ -189,6 +190,12 @@ class Engine:
 
     def note(self, trial: TrialState, values: Metrics) -> None:
         self._record(facts.Noted(trial.id, values))
+
+    def load(self, trial: TrialState, parts: dict[str, str]) -> None:
+        """Records those of an attempt's files that the ledger doesn't have as they are."""
+        known = self.ledger.code
+        if news := {part: now for part, now in parts.items() if known.get(part, WRITTEN) != now}:
+            self._record(facts.Loaded(trial.id, news))
 
     def time(self, timed: facts.Timed) -> None:
         self._record(timed)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tunery.model import facts
+from tunery.model.code import WRITTEN, edited
 from tunery.model.configs import config_key
 from tunery.model.facts import Fact, Status
 from tunery.model.spec import Objective, Spec
@@ -31,6 +32,8 @@ class Ledger:
         self.awaited = ""
         self.paths: dict[tuple[str, ...], None] = {}
         """Every parameter that the space has ever had."""
+        self.code: dict[str, str] = {}
+        """The hash of each part of the code, as this run began or as a trial first loaded it."""
 
         self.trials: list[TrialState] = []
         self.counts: Counter[Status] = Counter()
@@ -94,6 +97,7 @@ class Ledger:
         self.spec, self.epoch, self.opened_at, self.closed = fact.spec, fact.epoch, fact.time, None
         self.sweep, self.opened, self.hosts, self.awaited = fact.sweep, fact, {}, ""
         self.paths.update(dict.fromkeys(fact.spec.paths))
+        self.code = dict(fact.spec.target.parts)
         self._objective, self._others = fact.spec.objective, fact.spec.objectives[1:]
         if fact.spec.repeats > 1:
             for trial in self.trials[len(self._runs_by_trial) :]:
@@ -143,6 +147,13 @@ class Ledger:
         trial.loaded, trial.allocation, trial.code = trial.latest, fact.allocation, fact.code
         trial.launched_at, trial.reason, trial.error, trial.released = fact.time, "", "", False
         self._move(trial, "running", self.running)
+
+    def _load(self, trial: TrialState, fact: facts.Loaded) -> None:
+        for part, now in fact.parts.items():
+            if now == WRITTEN:
+                self.code.pop(part, None)
+            elif trial.code and (before := self.code.setdefault(part, now)) != now:
+                trial.code = edited(trial.code, before, now)
 
     def _reach(self, trial: TrialState, fact: facts.Reached) -> None:
         trial.resumable = fact.resumable
@@ -276,6 +287,7 @@ _UPDATES: dict[type, Callable[[Ledger, TrialState, Any], None]] = {
     facts.Granted: Ledger._grant,
     facts.Delayed: Ledger._delay,
     facts.Launched: Ledger._launch,
+    facts.Loaded: Ledger._load,
     facts.Reported: Ledger._report,
     facts.Reached: Ledger._reach,
     facts.Saved: Ledger._save,

@@ -33,6 +33,7 @@ class _Totals(Struct):
     hosts: dict[str, facts.Joined]
     awaited: str
     paths: dict[tuple[str, ...], None]
+    code: dict[str, str]
     children: int
     added: int
     endings: list[int]

@@ -88,6 +88,14 @@ class Launched(_Fact):
     code: str
 
 
+class Loaded(_Fact):
+    """The attempt has loaded files that are new to the sweep, or differ from its record of them."""
+
+    trial: int
+    parts: dict[str, str]
+    """Their hashes, as in `Target.parts`."""
+
+
 class Reported(_Fact):
     trial: int
     attempt: int
@@ -246,6 +254,7 @@ Fact = (
     | Granted
     | Delayed
     | Launched
+    | Loaded
     | Reported
     | Reached
     | Saved

@@ -79,7 +79,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
 
 class Target(Struct, frozen=True):
-    """What the trials run. Another `name` is another sweep; another `code` is an edit."""
+    """What the trials run. Another `name` is another sweep, and an edit gives another `code`."""
 
     name: str
     code: str
@@ -88,6 +88,12 @@ class Target(Struct, frozen=True):
     # The user runs the trials, so they outlive the controller.
     is_outside: bool = False
     recipe: Recipe | None = None
+    parts: dict[str, str] = {}
+    """The hash of each part of the code, by its name in `model.code`. Format 1 has none."""
+    # Absolute, so that a later run can tell which of the code's files have moved along.
+    directory: str | None = None
+    script: str | None = None
+    """The one that started the sweep."""
 
 
 class Keep(Struct, frozen=True):

@@ -87,6 +87,12 @@ class Notes(_Message):
     values: dict[str, Any]
 
 
+class Loaded(_Message):
+    """From the worker's executor: the hashes of the user's files that the attempt has loaded."""
+
+    parts: dict[str, str]
+
+
 class Timed(_Message):
     """A worker reads its machine's monotonic clock, which means nothing elsewhere.
 
@@ -140,7 +146,7 @@ class Leaving(_Message):
     """Rank 0 has saved whatever it will. Any other rank has had SIGTERM, and asks it to."""
 
 
-News = Progress | Published | Notes | Timed | Finished | Listening | Passed | Leaving
+News = Progress | Published | Notes | Loaded | Timed | Finished | Listening | Passed | Leaving
 
 
 class Envelope(Struct, array_like=True):

@@ -22,7 +22,9 @@ class Step(NamedTuple):
     """SQL, for the tables and for the rows of `reports`."""
 
 
-STEPS: list[Step] = []
+STEPS: list[Step] = [
+    Step(),  # Format 2 adds kinds of fact, such as `loaded`. It changes none.
+]
 """The first leads from format 1 to 2. One that has been released is never changed."""
 
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tunery.model.syntax import parse_quietly
 from tunery.targets.settings import is_about_the_sweep
-from tunery.targets.syntax import parse_quietly
 
 Assignments = dict[str, list[ast.expr]]
 

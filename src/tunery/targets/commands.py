@@ -3,11 +3,13 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from tunery.formats.base_config import BaseConfig
+from tunery.formats.digests import digest
+from tunery.model.code import FILE, short_hash
 from tunery.model.commands.command import Command
 from tunery.model.commands.placeholders import CommandLine
 from tunery.model.commands.words import without_env
@@ -17,7 +19,8 @@ from tunery.model.options import Options
 from tunery.model.secrets import Redactor
 from tunery.model.spaces.space import Space
 from tunery.targets.functions import missing_file
-from tunery.targets.prepared import Prepared, own_import_path, short_hash
+from tunery.targets.named import NamedFiles
+from tunery.targets.prepared import Prepared, homes_of, own_import_path, without_homes
 from tunery.targets.recipes import command_recipe
 from tunery.targets.sources import Sources
 from tunery.worker.commands.runner import CommandRunner
@@ -64,10 +67,14 @@ def prepare_command(command: Command, space: Space, options: Options, directory:
         _check_program(without_env(line.words), command, directory)
     base = read_base_config(command, space, directory)
     code = _Code(command, line, directory, base)
+    words = [str(command.command)] if command.shell else [*line.words, *command.env.values()]
+    import_path = command.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    named = NamedFiles(words, directory, import_path)
     return Prepared(
         name=code.name,
         key=_KEY,
-        code=code.current,
+        code=lambda: code.hash,
+        parts=code.parts | named.parts(),
         runner=lambda _: CommandRunner(
             command,
             line,
@@ -75,8 +82,10 @@ def prepare_command(command: Command, space: Space, options: Options, directory:
             reads_output=bool(command.metrics) or not code.calls_report,
             config_suffix=base.suffix if base else ".json",
             patch_config=base.patched if base else None,
+            named=named.names,
         ),
         import_path=own_import_path(),
+        directory=directory,
         secrets=line.secrets,
         recipe=command_recipe(command, line.secrets, code.uses_tunery or bool(command.capture)),
     )
@@ -105,53 +114,49 @@ def _check_program(words: Sequence[str], command: Command, directory: Path) -> N
 
 
 class _Code:
-    """A command's settings and scripts. Each attempt reads those anew, so they are watched."""
+    """A command's settings, and the scripts among its own words."""
 
     def __init__(
         self, command: Command, line: CommandLine, directory: Path, base: BaseConfig | None
     ) -> None:
-        words, self._folders = list(without_env(line.words)), [directory]
+        words, folders = list(without_env(line.words)), [directory]
         if command.shell:
-            words, self._folders = _follow_cd(words, directory)
+            words, folders = _follow_cd(words, directory)
         is_interpreted = bool(words and _INTERPRETER.fullmatch(Path(words[0]).name))
         named = [word for word in words if _SCRIPT.fullmatch(word)]
         if words and "/" in words[0] and not is_interpreted:
             named.insert(0, words[0])
-        found = [(w, f / w) for w in named for f in self._folders if os.path.isfile(f / w)]
+        found = [(w, f / w) for w in named for f in folders if os.path.isfile(f / w)]
         own = [word for word, _ in found]
 
-        self._scripts = list(dict.fromkeys(file for _, file in found))
+        scripts = list(dict.fromkeys(file for _, file in found))
         runs_module = is_interpreted and "-m" in words[1:-1]
-        self._module = words[words.index("-m") + 1] if runs_module else None
-        self.name = Path(own[0]).name if own else self._module or Path(*words[:1]).name
+        module = words[words.index("-m") + 1] if runs_module else None
+        self.name = Path(own[0]).name if own else module or Path(*words[:1]).name
 
-        # Neither where the files are nor a renewed secret is an edit.
-        arguments = [Path(w).name if w in own else w for w in words[1 if is_interpreted else 0 :]]
-        settings = (command.command if command.shell else arguments, command.args, command.env)
-        redactor = Redactor(line.secrets)
-        self._settings = redactor.text(str((*settings, command.metrics, command.step_metric)))
-        self._base_text = _contents(base.path) if base else b""
-        self._scan()
+        def settings(shown: Callable[[str], str]) -> str:
+            arguments = [shown(w) if w in own else w for w in words[1 if is_interpreted else 0 :]]
+            given = (command.command if command.shell else arguments, command.args, command.env)
+            # A renewed secret is no edit.
+            return Redactor(line.secrets).known(str((*given, command.metrics, command.step_metric)))
 
-    def current(self) -> str:
-        if self._stamps != _stamps(self._stamps):
-            self._scan()
-        return self._hash
+        # A script counts by its path or by its text, so that it may be either edited or moved.
+        texts = {word: digest(FILE, word, _contents(file)) for word, file in found}
+        forms = (settings(str), without_homes(settings(texts.__getitem__), homes_of(directory)))
+        self.parts = {"command": " ".join(short_hash(ascii(form).encode()) for form in forms)}
+        base_text = _contents(base.path) if base else b""
+        self.parts["base config"] = digest(FILE, str(base.path) if base else "", base_text)
 
-    def _scan(self) -> None:
-        folders = [*(script.parent for script in self._scripts), *self._folders]
-        sources = Sources([str(folder) for folder in folders])
-        scripts = list(self._scripts)
-        if self._module:
-            scripts += filter(None, map(sources.locate, (self._module, f"{self._module}.__main__")))
-        others = [script for script in scripts if script.suffix != ".py"]
+        sources = Sources([str(folder) for folder in (*(s.parent for s in scripts), *folders)])
+        if module:
+            scripts += filter(None, map(sources.locate, (module, f"{module}.__main__")))
         for script in scripts:
             if script.suffix == ".py":
                 sources.add_file(script, is_script=True)
         self.calls_report, self.uses_tunery = sources.calls_report, sources.imports_tunery
-        self._stamps = _stamps([*sources.files, *map(str, others)])
-        texts = (self._settings.encode(errors="replace"), self._base_text, sources.fingerprint)
-        self._hash = short_hash(*texts, *map(_contents, others))
+        others = [_contents(script) for script in scripts if script.suffix != ".py"]
+        text = settings(lambda word: Path(word).name).encode(errors="replace")
+        self.hash = short_hash(text, base_text, sources.fingerprint, *others)
 
 
 def _follow_cd(words: Sequence[str], directory: Path) -> tuple[list[str], list[Path]]:
@@ -173,12 +178,3 @@ def _contents(file: Path) -> bytes:
     with suppress(OSError):
         return file.read_bytes()
     return b""
-
-
-def _stamps(files: Iterable[str]) -> dict[str, tuple[int, int] | None]:
-    stamps: dict[str, tuple[int, int] | None] = dict.fromkeys(files)
-    for file in stamps:
-        with suppress(OSError):
-            status = os.stat(file)
-            stamps[file] = status.st_mtime_ns, status.st_size
-    return stamps

@@ -9,15 +9,17 @@ import functools
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from hashlib import sha256
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tunery.model.syntax import spelled
 from tunery.targets.assignments import Assignments, assignments_in, derivation
 from tunery.targets.members import NOT_CODE, is_standard, members_of
+from tunery.targets.prepared import without_homes
 from tunery.targets.references import (
     Definition,
     attributes_of,
@@ -28,7 +30,7 @@ from tunery.targets.references import (
 )
 from tunery.targets.settings import settings_among, settings_of
 from tunery.targets.sources import Sources, attributes_in
-from tunery.targets.syntax import spelled, spelled_body
+from tunery.targets.syntax import spelled_body
 from tunery.worker.libraries import is_library
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -39,9 +41,10 @@ _MOST_ITEMS = 1000
 class Fingerprint:
     """Follows what the callable refers to, and adds the modules that it meets to `sources`."""
 
-    def __init__(self, target: object, sources: Sources) -> None:
+    def __init__(self, target: object, sources: Sources, homes: Sequence[str] = ()) -> None:
         self._sources = sources
-        self._hash = sha256()
+        self._homes = homes
+        self._hash, self._movable_hash = sha256(), sha256()
         self._seen: dict[int, object] = {}
         self._unimportable: set[ModuleType] = set()
         self._origins: list[object] = []
@@ -60,8 +63,14 @@ class Fingerprint:
     def digest(self) -> bytes:
         return self._hash.digest()
 
+    def movable_digest(self) -> bytes:
+        """Returns the digest with paths inside the project made relative."""
+        return self._movable_hash.digest()
+
     def _feed(self, *parts: object) -> None:
         self._hash.update(ascii(parts).encode())
+        movable = (without_homes(p, self._homes) if type(p) is str else p for p in parts)
+        self._movable_hash.update(ascii(tuple(movable)).encode())
 
     def _visit(self, obj: Any, with_values: bool = True) -> None:
         if type(obj) in _SCALARS:

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from tunery.model.code import short_hash
 from tunery.model.errors import InputError, nearest
 from tunery.model.spec import Recipe
 from tunery.targets.fingerprint import Fingerprint
-from tunery.targets.prepared import Prepared, own_import_path, short_hash
+from tunery.targets.prepared import Prepared, homes_of, own_import_path
 from tunery.targets.recipes import function_recipe
 from tunery.targets.shipping import ship
 from tunery.targets.sources import Sources
 from tunery.worker.function import FunctionRunner
 from tunery.worker.loading import Reference
+from tunery.worker.observer.starting import ObservedRunner
 
 _KEY = ("function",)
 
@@ -39,16 +41,24 @@ def prepare_function(target: object, objects: Mapping[str, object], directory: P
             f"the target is a {type(target).__name__}. Give a function, 'file.py:name', "
             "'package.module:name' or a tn.Command."
         )
-    fingerprint = Fingerprint(None if isinstance(target, Reference) else target, sources)
+    homes = homes_of(directory)
+    fingerprint = Fingerprint(None if isinstance(target, Reference) else target, sources, homes)
     code = short_hash(fingerprint.digest(), sources.fingerprint)
+    # The second stays the same when the project is moved, and with it the paths in variables.
+    parts = {"function": f"{code} {short_hash(fingerprint.movable_digest(), sources.fingerprint)}"}
+    pinned = tuple(os.path.relpath(file, directory) for file in sources.files)
     # After the hash: adding a choice is an edit to the space, not to the code.
     by_value = fingerprint.unimportable | Fingerprint(dict(objects), sources).unimportable
     return Prepared(
         name=name,
         key=_KEY if home else (),
         code=lambda: code,
-        runner=lambda scratch: FunctionRunner(ship(target, objects, by_value, scratch)),
+        parts=parts,
+        runner=lambda scratch: ObservedRunner(
+            FunctionRunner(ship(target, objects, by_value, scratch)), pinned
+        ),
         import_path=import_path,
+        directory=directory,
         home=home,
         sources=sources.files,
         libraries=None if sources.sets_environment_first else list(sources.libraries),

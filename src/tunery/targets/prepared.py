@@ -1,14 +1,15 @@
 """What functions and commands have in common, once they are ready to run."""
 
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from hashlib import sha256
 from pathlib import Path
 
 from tunery.model.errors import Key
 from tunery.model.spec import Recipe
+from tunery.worker.libraries import is_library
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,14 @@ class Prepared:
     key: Key
     """The setting to blame if the target won't load."""
     code: Callable[[], str]
-    """A hash of the code that an attempt would run if it started now."""
+    """The hash that a new sweep starts with, and the only one that a sweep of format 1 has."""
+    parts: dict[str, str]
+    """The hashes of the parts of the code that are known before any trial runs."""
     runner: Callable[[Path], object]
     """Makes the worker's runner, given the executor's scratch folder."""
     import_path: list[str]
+    directory: Path
+    """Where trials run."""
     home: Path | None = None
     sources: dict[str, bytes] = field(default_factory=dict)
     libraries: list[str] | None = field(default_factory=list)
@@ -29,8 +34,24 @@ class Prepared:
     recipe: Recipe | None = None
 
 
-def short_hash(*parts: bytes) -> str:
-    return sha256(b"\0".join(parts)).hexdigest()[:12]
+def calling_script() -> str | None:
+    """Returns the path of the user's script that this process runs, if it runs one."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return os.path.realpath(file) if file and not is_library(file) else None
+
+
+def homes_of(directory: Path) -> list[str]:
+    """Returns the folders that move with the project, the deepest first."""
+    folders = {str(directory), os.path.realpath(directory), os.path.dirname(calling_script() or "")}
+    return sorted(folders - {"", os.sep}, key=len, reverse=True)
+
+
+def without_homes(text: str, homes: Sequence[str]) -> str:
+    """Rewrites the paths in a text so that they stay the same when the project is moved."""
+    for home in homes:
+        if home in text:
+            text = re.sub(rf"{re.escape(home)}(?![\w.-])", "<project>", text)
+    return text
 
 
 def own_import_path() -> list[str]:

@@ -1,16 +1,18 @@
 """The user's Python files that a target imports, found by reading them and running none."""
 
 import ast
+import functools
 import importlib.util
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from hashlib import sha256
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
-from tunery.targets.syntax import parse_quietly, spelled
+from tunery.model.syntax import is_main_guard, parse_quietly, spelled
 from tunery.worker.libraries import is_library
 
 # A large library that is installed from a checkout looks like the user's own code.
@@ -38,9 +40,9 @@ class Sources:
         """Comments, docstrings, layout and where the files are don't count."""
         return b"".join(sorted(self._fingerprints))
 
-    def add_file(self, file: Path, is_script: bool = False) -> None:
+    def add_file(self, file: Path, is_script: bool = False, package: str = "") -> None:
         """Only in a script does the code under `if __name__ == "__main__":` run."""
-        self._read(file, "", is_root=True, is_script=is_script)
+        self._read(file, package, is_root=True, is_script=is_script)
         self._follow()
 
     def add_module(self, name: str) -> None:
@@ -65,22 +67,13 @@ class Sources:
             source = self.files[str(file)] = file.read_bytes()
         except OSError:
             return
-        if (tree := parse_quietly(source)) is None:
-            self._fingerprints.append(sha256(source).digest())
-            return
-        if not is_script:
-            tree.body = [node for node in tree.body if not _is_main_guard(node)]
-        self._fingerprints.append(sha256(spelled(tree).encode()).digest())
-        scopes = [tree, *(node for node in ast.walk(tree) if isinstance(node, _SCOPES))]
-        for scope in scopes:
-            has_set_environment = False
-            for node in sorted(_own_nodes(scope), key=lambda node: getattr(node, "lineno", 0)):
-                has_set_environment |= _sets_environment(node)
-                for name in _imported_by(node, package):
-                    self.sets_environment_first |= has_set_environment
-                    self._note_import(name, preload=is_root or scope is tree)
-        self.calls_report |= _calls_report(tree)
-        self.attributes |= attributes_in(tree)
+        scan = _scan(source, package, is_script)
+        self._fingerprints.append(scan.fingerprint)
+        for name, is_at_top in scan.imports:
+            self._note_import(name, preload=is_root or is_at_top)
+        self.sets_environment_first |= scan.sets_environment_first
+        self.calls_report |= scan.calls_report
+        self.attributes |= scan.attributes
 
     def _note_import(self, name: str, preload: bool) -> None:
         self.imports_tunery |= name.partition(".")[0] == "tunery"
@@ -120,6 +113,34 @@ class Sources:
         return None
 
 
+class _Scan(NamedTuple):
+    fingerprint: bytes
+    imports: Sequence[tuple[str, bool]] = ()
+    """Each module's name, and whether it is imported at the top level."""
+    sets_environment_first: bool = False
+    calls_report: bool = False
+    attributes: Set[str] = frozenset()
+
+
+@functools.lru_cache(maxsize=_MOST_FILES)
+def _scan(source: bytes, package: str, is_script: bool) -> _Scan:
+    if (tree := parse_quietly(source)) is None:
+        return _Scan(sha256(source).digest())
+    if not is_script:
+        tree.body = [node for node in tree.body if not is_main_guard(node)]
+    imports, sets_environment_first = [], False
+    for scope in [tree, *(node for node in ast.walk(tree) if isinstance(node, _SCOPES))]:
+        has_set_environment = False
+        for node in sorted(_own_nodes(scope), key=lambda node: getattr(node, "lineno", 0)):
+            has_set_environment |= _sets_environment(node)
+            for name in _imported_by(node, package):
+                sets_environment_first |= has_set_environment
+                imports.append((name, scope is tree))
+    fingerprint = sha256(spelled(tree).encode()).digest()
+    findings = (sets_environment_first, _calls_report(tree), attributes_in(tree))
+    return _Scan(fingerprint, imports, *findings)
+
+
 def attributes_in(code: ast.AST) -> set[str]:
     return {node.attr for node in ast.walk(code) if isinstance(node, ast.Attribute)}
 
@@ -151,10 +172,6 @@ def _imported_by(node: ast.AST, package: str) -> list[str]:
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             return [base, *(f"{base}.{alias.name}" for alias in node.names if alias.name != "*")]
     return []
-
-
-def _is_main_guard(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
 def _sets_environment(node: ast.AST) -> bool:

@@ -1,8 +1,4 @@
-"""Code as its syntax, in a form that is the same under every version of Python.
-
-Neither bytecode, `ast.dump` nor `ast.unparse` is. Hashes of this form are in sweeps' records, so it
-is part of the format.
-"""
+"""Finds the syntax of a function that is already compiled."""
 
 import __future__
 
@@ -10,42 +6,13 @@ import ast
 import functools
 import linecache
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
 from types import CodeType
 
-_DOCUMENTED = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+from tunery.model.syntax import fields_of, parse_quietly, spelled
+
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_NOT_CODE = ("ctx", "kind", "type_comment")
-
-
-def parse_quietly(source: bytes | str) -> ast.Module | None:
-    with (
-        warnings.catch_warnings(action="ignore"),
-        suppress(SyntaxError, ValueError, RecursionError),
-    ):
-        return ast.parse(source)
-    return None
-
-
-def spelled(tree: ast.AST | list[ast.stmt]) -> str:
-    """Without docstrings, comments or layout."""
-    words: list[object] = []
-    unread: deque[object] = deque([tree])
-    while unread:
-        part = unread.popleft()
-        if isinstance(part, ast.AST):
-            fields = _fields_of(part)
-            words.append([type(part).__name__, *fields])
-            unread += fields.values()
-        elif isinstance(part, list):
-            words.append([len(part)])
-            unread += part
-        else:
-            words.append(part)
-    return ascii(words)
 
 
 def spelled_body(code: CodeType) -> str | None:
@@ -59,27 +26,8 @@ def spelled_body(code: CodeType) -> str | None:
             # Lambdas that share a line can't be told apart, so they all count.
             found = (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS))
             same = (node for node in found if _first_line(node) == compiled.co_firstlineno)
-            return "".join(spelled(_fields_of(node).get("body", [])) for node in same)
+            return "".join(spelled(fields_of(node).get("body", [])) for node in same)
     return None
-
-
-def _fields_of(node: ast.AST) -> dict[str, "ast.AST | list[ast.stmt]"]:
-    """Empty ones are left out, since a later Python has more."""
-    fields = dict(sorted(ast.iter_fields(node)))
-    if isinstance(node, _DOCUMENTED) and ast.get_docstring(node, clean=False) is not None:
-        fields["body"] = node.body[1:]
-    if isinstance(node, ast.JoinedStr):
-        fields["values"] = list(_joined(node.values))
-    return {k: v for k, v in fields.items() if k not in _NOT_CODE and v is not None and v != []}
-
-
-def _joined(pieces: list[ast.expr]) -> Iterator[object]:
-    """Versions differ in where they cut an f-string's text."""
-    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, ast.Constant)):
-        if not is_text:
-            yield from run
-        elif text := "".join(map(ast.literal_eval, run)):
-            yield text
 
 
 def _compiled(source: str, flags: int) -> Iterator[tuple[ast.Module, CodeType]]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from msgspec import msgpack
 
 from tunery.checkpoints.folders import CANNOT_WRITE, draft_of
+from tunery.executors.local.loaded import LoadedFiles
 from tunery.executors.local.logs import Log
 from tunery.executors.local.memory_watch import MemoryWatch
 from tunery.executors.local.template_handle import forking_is_allowed, start_template
@@ -38,6 +39,7 @@ from tunery.protocol.messages import (
     Envelope,
     Finished,
     Halt,
+    Loaded,
     News,
     Notes,
     Order,
@@ -79,6 +81,7 @@ class LocalExecutor:
         self._learned: set[str] = set()
         self._barren_templates = 0
         self._memory = MemoryWatch()
+        self._loaded = LoadedFiles(scratch, setup)
 
         self._numbers = count(1)
         self._workers: dict[int, WorkerHandle] = {}
@@ -221,6 +224,8 @@ class LocalExecutor:
         had_any = channel.fill()
         if channel.ended:
             self._poller.ignore(channel.fileno())
+        if worker.attempt and channel.inbox and type(channel.inbox[0]) is not Finished:
+            self._tell_of_files(worker, worker.attempt)
         while channel.inbox:
             message, attempt = channel.inbox.popleft(), worker.attempt
             if attempt and type(message) is Progress:
@@ -235,6 +240,11 @@ class LocalExecutor:
             elif attempt:
                 self._on_news(worker, attempt, message)
         return had_any
+
+    def _tell_of_files(self, worker: WorkerHandle, attempt: Attempt, is_last: bool = False) -> None:
+        """Passes on what the attempt has loaded, ahead of the results that came from it."""
+        if worker.pid and (parts := self._loaded.take(worker.pid, attempt.began, is_last)):
+            self._outbox.append(attempt.wrap(Loaded(parts)))
 
     def _on_news(self, worker: WorkerHandle, attempt: Attempt, news: News | Emptied) -> None:
         if isinstance(news, Finished):
@@ -271,6 +281,7 @@ class LocalExecutor:
         if worker in self._idle:
             self._idle.remove(worker)
         del self._workers[worker.number]
+        self._loaded.remove(worker.pid or 0)
         self._poller.ignore(worker.channel.fileno())
         self._poller.ignore(worker.output)
         worker.close()
@@ -286,6 +297,7 @@ class LocalExecutor:
         assert attempt is not None
         del self._busy[attempt.start.trial, attempt.start.rank]
         attempt.log.close()
+        self._tell_of_files(worker, attempt, is_last=True)
         if finished.kind == "failed" and attempt.start.trial:
             _raise_if_disk_is_full(finished.error, self._setup.rules.folder)
         self._memory.explain(finished)

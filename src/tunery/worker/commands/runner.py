@@ -29,6 +29,7 @@ from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.self_saved import SelfSaved
 from tunery.worker.commands.stretch import Stretch
 from tunery.worker.link import Link
+from tunery.worker.observer.starting import observed
 from tunery.worker.rendezvous import free_port
 
 Paths = tuple[tuple[str, ...], ...]
@@ -43,6 +44,8 @@ class CommandRunner:
     """False for a script that calls `tn.report`, whose printed numbers would count twice."""
     config_suffix: str = ".json"
     patch_config: Callable[[dict[tuple[str, ...], Json]], str] | None = None
+    named: tuple[str, ...] = ()
+    """The user's files that the command names, also through its scripts."""
 
     def check(self) -> Finished:
         return Finished("returned")
@@ -123,7 +126,7 @@ class _Attempt:
                 capture = Capture(libraries, whereabouts.scratch, start.trial, start.config)
                 env = stack.enter_context(closing(capture)).added_to(env)
             stretch = Stretch(link, reporter, readings, guests, self_saved, capture)
-            finished = stretch.run(invocation.argv, env)
+            finished = stretch.run(invocation.argv, observed(invocation.argv, runner.named, env))
 
         self._step = reporter.step
         if finished.kind == "returned" and readings.complaint:

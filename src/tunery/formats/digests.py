@@ -1,0 +1,122 @@
+"""Decides which files are the user's code, and hashes them without their comments and layout.
+
+Sweeps record these hashes, so they are part of the format.
+"""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from tunery.model.code import MODULE, SCRIPT, short_hash
+from tunery.model.secrets import secrets_in
+from tunery.model.syntax import is_main_guard, parse_quietly, spelled
+
+_SYSTEM = ("/etc/", "/proc/", "/sys/", "/usr/lib", "/usr/share/", "/usr/bin/", "/usr/local/")
+_ENVIRONMENT_MARKS = ("../pyvenv.cfg", "../conda-meta")
+_HIDDEN_CODE = (".", "..", ".worktrees")
+_SECRETS = re.compile(r"secret|credential|service[-_]account|(^|[_.-])tokens?\.", re.IGNORECASE)
+_CONFIG_NAME = re.compile(r"conf|cfg|param|setting|option|args", re.IGNORECASE)
+_DATA_NAME = re.compile(r"data|label|annotation|vocab|split|sample|cache|result", re.IGNORECASE)
+_MOST_SETTINGS = 200
+_SWEEP_FILE = re.compile(
+    rb"\A(?=.*^(command|function|program) *[:=])(?=.*^(space:|parameters:|\[space))", re.M | re.S
+)
+_COMMENT_MARKS = {
+    **dict.fromkeys((".js", ".mjs", ".ts", ".php", ".c", ".cpp", ".cu", ".h", ".jsonnet"), b"//"),
+    **dict.fromkeys((".lua", ".sql"), b"--"),
+    ".m": b"%",
+    ".ini": b"[#;]",
+}
+
+
+def name_of(path: str, directory: str) -> str:
+    """Returns a file's path relative to the working directory, which may be behind a link."""
+    base = directory if path.startswith(directory + os.sep) else os.path.realpath(directory)
+    return os.path.relpath(path, base)
+
+
+def is_own(path: str, name: str) -> bool:
+    """Says whether a file is the user's, and not a library's, a cache or a secret."""
+    *folders, file = name.split(os.sep)
+    folder = os.path.dirname(path)
+    if not name.isprintable() or "-packages/" in path:
+        return False
+    if folder.endswith("/bin") and any(os.path.exists(f"{folder}/{m}") for m in _ENVIRONMENT_MARKS):
+        return False
+    if name.startswith("../"):
+        is_hidden = any(each.startswith(".") and each not in _HIDDEN_CODE for each in folders)
+        if is_hidden or path.startswith(_SYSTEM):
+            return False
+    return ".cache" not in folders and (file.endswith(".py") or not _SECRETS.search(file))
+
+
+def is_data(name: str, text: bytes) -> bool:
+    """Says whether a file that looks like a config holds data, or is the sweep file."""
+    if not name.endswith(".json"):
+        return name.endswith((".yaml", ".yml", ".toml")) and bool(_SWEEP_FILE.match(text))
+    if _CONFIG_NAME.search(name):
+        return False
+    is_small_object = text.lstrip().startswith(b"{") and text.count(b",") < _MOST_SETTINGS
+    return not is_small_object or bool(_DATA_NAME.search(name))
+
+
+def digest(kind: str, name: str, text: bytes) -> str:
+    """Returns the hash of a file's text. A file that can't be parsed counts line by line."""
+    suffix = os.path.splitext(name)[1]
+    if (kind in (SCRIPT, MODULE) or suffix == ".py") and (tree := parse_quietly(text)):
+        if kind == MODULE:
+            tree.body = [node for node in tree.body if not is_main_guard(node)]
+        return short_hash(spelled(tree).encode())
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        if suffix in (".yaml", ".yml"):
+            return short_hash(ascii(list(_yaml_events(text))).encode())
+        if suffix == ".ipynb":
+            cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+            return digest(SCRIPT, "", "\n".join("".join(c["source"]) for c in cells).encode())
+        if suffix in (".json", ".toml"):
+            data = json.loads(text) if suffix == ".json" else tomllib.loads(text.decode())
+            return short_hash(json.dumps(_without_secrets(data), default=str).encode())
+    return short_hash(text if suffix == ".jar" else b"\n".join(code_lines(name, text)))
+
+
+def code_lines(name: str, text: bytes) -> list[bytes]:
+    """Returns a script's lines, without indentation, blank lines and comments."""
+    mark = _COMMENT_MARKS.get(os.path.splitext(name)[1], b"#(?!!|SBATCH)")
+    # After code, a mark that a quote follows may be inside a string.
+    comment = re.compile(rb"^\s*%b.*|\s%b\s[^'\"]*$" % (mark, mark))
+    return [code for line in text.splitlines() if (code := comment.sub(b"", line).strip())]
+
+
+def _yaml_events(text: bytes) -> Iterator[object]:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    yield re.findall(rb"(?m)^#\s*@package\s+(\S+)", text)  # Hydra reads this comment.
+    key = ""
+    try:
+        # Events, since a loader would refuse the tags of the user's own.
+        for event in YAML(typ="safe", pure=True).parse(text):
+            value = getattr(event, "value", "")
+            # Quotes matter only around what might otherwise be a number, a boolean or null.
+            is_quoted = bool(getattr(event, "style", None)) and not _is_word(value)
+            shown = "" if secrets_in({key: value}) else value
+            tag, anchor = getattr(event, "tag", None), getattr(event, "anchor", None)
+            yield type(event).__name__, shown, is_quoted, tag and str(tag), anchor
+            key = value
+    except YAMLError as error:
+        raise ValueError from error
+
+
+def _is_word(value: str) -> bool:
+    special = ("true", "false", "yes", "no", "on", "off", "null")
+    return value[:1].isalpha() and value.lower() not in special
+
+
+def _without_secrets(data: Any, key: str = "") -> Any:
+    if isinstance(data, dict):
+        return {name: _without_secrets(value, name) for name, value in data.items()}
+    return "" if isinstance(data, str) and secrets_in({key: data}) else data

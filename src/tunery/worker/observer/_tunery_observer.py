@@ -1,0 +1,213 @@
+"""Logs the source and config files that a process loads, through Python's audit events.
+
+It runs inside the user's programs, under Python 3.8 or later and perhaps without Tunery. So it
+imports only what every interpreter has loaded already, and it never raises into the program.
+
+An entry of the log is a line `EVENT STARTED MODIFIED PATH_SIZE TEXT_SIZE`, then the path, then the
+file's text. The text is copied since the file may be edited before the log is read.
+"""
+
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, MutableMapping
+    from typing import Any
+
+RUN, IMPORTED, OPENED, NAMED, WRITTEN = "run", "imported", "opened", "named", "written"
+
+CONFIGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+SOURCES = (
+    *(".py", ".sh", ".bash", ".zsh", ".R", ".r", ".jl", ".js", ".mjs", ".ts", ".rb", ".pl", ".lua"),
+    *(".awk", ".php", ".m", ".jar", ".ipynb", ".sql", ".c", ".cpp", ".cu", ".h", ".pyx"),
+)
+LARGEST_CONFIG = 1_000_000
+
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_TUNERY = os.path.dirname(os.path.dirname(_FOLDER)) + os.sep
+# This spelling stands in `PYTHONPATH` where that was empty.
+_IN_PLACE_OF_NOTHING = _FOLDER + os.sep + "."
+_LOG_VARIABLE = "TUNERY_LOADED"
+
+_SUFFIXES = CONFIGS + SOURCES
+_IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
+# These open a file to import, show or copy it. An import is noted when the module runs.
+_NOT_READERS = (
+    *("importlib._bootstrap_external", "_frozen_importlib_external", "zipimport", "linecache"),
+    *("tokenize", "shutil", "zipfile", "tarfile", __name__),
+)
+_CONFIG_READERS = (("argparse", "_read_args_from_files"), ("configparser", "read"))
+# A process that opens more than so many of one kind is reading a data set.
+_MOST_OPENED = {".json": 20}
+_MOST_OPENED_OF_OTHERS = 300
+# A shell script that asks whether PYTHONPATH is set would get another answer.
+_TESTS_OF_PYTHONPATH = (
+    *(b"{PYTHONPATH:-", b"{PYTHONPATH-", b"{PYTHONPATH:=", b"{PYTHONPATH:+", b"{PYTHONPATH+"),
+    *(b'-z "$PYTHONPATH', b'-n "$PYTHONPATH', b'-z "${PYTHONPATH', b'-n "${PYTHONPATH'),
+    *(b"-z $PYTHONPATH", b"-z ${PYTHONPATH"),
+)
+
+
+class Observer:
+    def __init__(self, log: str, known: "Iterable[str]" = (), started: float = 0.0) -> None:
+        """`known` files are never logged. `started` is when this program began."""
+        self._log = log
+        self._known = set(known)
+        self._started = started
+        self._seen: set[tuple[str, str]] = set()
+        self._opened: dict[str, int] = {}
+        homes = (sys.prefix, sys.base_prefix)
+        parts = ("bin", "lib", "lib64", "etc", "share")
+        self._libraries = (
+            *(os.path.join(home, part, "") for home in homes for part in parts),
+            os.path.join(os.path.dirname(os.__file__), ""),
+            _TUNERY,
+        )
+
+    def listen(self) -> None:
+        """Observes this process, and the Python programs that it starts, until it exits."""
+        handlers = {
+            "exec": self._on_exec,
+            "open": self._on_open,
+            "os.rename": self._on_rename,
+            "subprocess.Popen": self._on_popen,
+            "os.system": self._on_system,
+        }
+
+        def hook(event: str, arguments: "tuple[Any, ...]") -> None:
+            if event in handlers:
+                try:  # noqa: SIM105
+                    handlers[event](arguments)
+                except Exception:
+                    pass
+
+        self._export(True)
+        sys.addaudithook(hook)
+
+    def prepare_child(
+        self, argv: "Iterable[str]", named: "Iterable[str]", env: "MutableMapping[str, str]"
+    ) -> None:
+        """Logs the files that a command names, and makes `env` start an observer."""
+        if self._note_command([*argv, *(os.path.join(".", name) for name in named)]):
+            env.update(self._variables(env.get("PYTHONPATH", "")))
+
+    def _note_command(self, words: "Iterable[str]", folder: str = "") -> bool:
+        """Returns whether the command will behave the same with an observer on its path."""
+        text = b""
+        for word in words:
+            text += os.fsencode(word)
+            path = os.path.abspath(os.path.join(folder, word.rpartition("=")[2]))
+            if path.endswith((*_SUFFIXES, "/Makefile")) or (
+                word.startswith("./") and _is_script(path)
+            ):
+                self._note(NAMED, path)
+                if not path.endswith((".py", ".jar", *CONFIGS)) and os.path.isfile(path):
+                    text += _read(path)
+        text = text.replace(b"{PYTHONPATH:-}", b"$PYTHONPATH")
+        return not any(test in text for test in _TESTS_OF_PYTHONPATH)
+
+    def _variables(self, path: str) -> "dict[str, str]":
+        if _FOLDER not in path:
+            path = _FOLDER + os.pathsep + path if path else _IN_PLACE_OF_NOTHING
+        return {"PYTHONPATH": path, _LOG_VARIABLE: self._log}
+
+    def _export(self, is_observed: bool) -> None:
+        """Sets what children inherit. `putenv` leaves `os.environ` as the program knows it."""
+        path = os.environ.get("PYTHONPATH", "")
+        for name, value in (self._variables(path) if is_observed else {"PYTHONPATH": path}).items():
+            os.putenv(name, value)
+
+    def _on_exec(self, arguments: "tuple[Any, ...]") -> None:
+        file = arguments[0].co_filename
+        if not file.startswith("<"):
+            self._note(IMPORTED if _caller()[0] in _IMPORTERS else RUN, file)
+
+    def _on_open(self, arguments: "tuple[Any, ...]") -> None:
+        if isinstance(arguments[0], int):
+            return
+        file, (module, function) = os.fsdecode(arguments[0]), _caller()
+        if not (file.endswith(_SUFFIXES) or (module, function) in _CONFIG_READERS):
+            return
+        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            self._note(WRITTEN, file)
+        elif module not in _NOT_READERS:
+            self._note(OPENED, file)
+
+    def _on_rename(self, arguments: "tuple[Any, ...]") -> None:
+        if (file := os.fsdecode(arguments[1])).endswith(_SUFFIXES):
+            self._note(WRITTEN, file)
+
+    def _on_popen(self, arguments: "tuple[Any, ...]") -> None:
+        _, command, folder, env = arguments
+        words = " ".join(map(os.fsdecode, command)).split(" ")
+        is_observed = self._note_command(words, os.fsdecode(folder or ""))
+        if env is None:
+            self._export(is_observed)
+        elif is_observed:
+            env.update(self._variables(env.get("PYTHONPATH", "")))
+
+    def _on_system(self, arguments: "tuple[Any, ...]") -> None:
+        self._export(self._note_command(os.fsdecode(arguments[0]).split(" ")))
+
+    def _note(self, event: str, file: str) -> None:
+        if "/site-packages/" in file or "/dist-packages/" in file:
+            return
+        path = os.path.abspath(file)
+        if path.startswith(self._libraries) or path in self._known or (event, path) in self._seen:
+            return
+        text, modified = b"", 0.0
+        if event != WRITTEN:
+            if not os.path.isfile(path) or (event == OPENED and self._is_in_data_set(path)):
+                return
+            status = os.stat(path)
+            if status.st_size > LARGEST_CONFIG and not path.endswith(SOURCES):
+                return
+            text, modified = _read(path), status.st_mtime
+        self._seen.add((event, path))
+        name = os.fsencode(path)
+        head = f"{event} {self._started} {modified} {len(name)} {len(text)}\n"
+        log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(log, head.encode() + name + text)  # One write, since processes share the log.
+        finally:
+            os.close(log)
+
+    def _is_in_data_set(self, path: str) -> bool:
+        suffix = os.path.splitext(path)[1]
+        self._opened[suffix] = self._opened.get(suffix, 0) + 1
+        return self._opened[suffix] > _MOST_OPENED.get(suffix, _MOST_OPENED_OF_OTHERS)
+
+
+def start_in_program() -> None:
+    """Hides the observer's variables from this program, and starts observing it."""
+    given = os.environ.get("PYTHONPATH", "")
+    path = given.replace(_IN_PLACE_OF_NOTHING, "").replace(_FOLDER + os.pathsep, "")
+    if not path:
+        os.environ.pop("PYTHONPATH", None)
+    else:
+        os.environ["PYTHONPATH"] = path
+        # In a shell, `src:$PYTHONPATH` would have had an empty entry, which is the working folder.
+        if _IN_PLACE_OF_NOTHING in given and os.getcwd() not in sys.path:
+            sys.path.insert(sys.path.index(_FOLDER), os.getcwd())
+    if log := os.environ.pop(_LOG_VARIABLE, None):
+        Observer(log, started=time.time()).listen()
+
+
+def _caller() -> "tuple[object, str]":
+    """Returns the module and the function that caused the event. Only a handler may call it."""
+    frame = sys._getframe(2).f_back
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) if frame else ("", "")
+
+
+def _is_script(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK) and _read(path, 2) == b"#!"
+
+
+def _read(path: str, size: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(size)
+    except OSError:
+        return b""

@@ -1,0 +1,44 @@
+"""Starts the observer for a worker's function or command. The executor reads its log."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunery.protocol.messages import Finished
+from tunery.worker import whereabouts
+from tunery.worker.link import Link
+from tunery.worker.observer._tunery_observer import Observer
+from tunery.worker.process import Runner
+
+
+def log_of(scratch: Path, worker: int) -> str:
+    """Returns the path of the log of the worker with this process id."""
+    return f"{scratch}/{worker}.loaded"
+
+
+def observed(argv: Iterable[str], named: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
+    """Logs the files that a command names, and returns the environment to start it with."""
+    env = dict(env)
+    Observer(log_of(whereabouts.scratch, os.getpid())).prepare_child(argv, named, env)
+    return env
+
+
+@dataclass
+class ObservedRunner:
+    """Runs a function's attempts with an observer in the worker."""
+
+    inner: Runner
+    pinned: tuple[str, ...]
+    """The modules that are part of the function's hash, relative to the working directory."""
+    _is_listening: bool = False
+
+    def check(self) -> Finished:
+        return self.inner.check()
+
+    def run(self, link: Link) -> Finished:
+        if not self._is_listening:
+            self._is_listening = True
+            known = (os.path.normpath(f"{whereabouts.directory}/{path}") for path in self.pinned)
+            Observer(log_of(whereabouts.scratch, os.getpid()), known).listen()
+        return self.inner.run(link)
