@@ -4,20 +4,24 @@ import ast
 import functools
 import inspect
 import math
+import textwrap
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from tunery.model.syntax import parse_quietly
+from tunery.model.syntax import is_main_guard, parse_quietly
+from tunery.targets.references import globals_of, is_own
 from tunery.targets.settings import is_about_the_sweep
 
 Assignments = dict[str, list[ast.expr]]
 
 # Methods that tell of something, such as the number of trials, and leave their object as it was.
 _OUTPUTS = frozenset({"debug", "info", "warning", "error", "log", "print", "write"})
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class _Change(NamedTuple):
@@ -41,6 +45,89 @@ def assignments_in(variables: Mapping[str, Any]) -> Assignments:
     return dict(found)
 
 
+def influences_in(variables: Mapping[str, Any]) -> Assignments:
+    """Returns what else at a script's top level has borne on each variable.
+
+    That is the conditions and loops around its assignments, and the calls of the user's functions
+    that change it. A statement that is still running holds the call to `tn.run`, and is left out.
+    """
+    found: Assignments = defaultdict(list)
+    reached = _line_reached(variables)
+
+    def visit(node: ast.AST) -> None:
+        if isinstance(node, _DEFINITIONS) or getattr(node, "lineno", 0) >= reached:
+            return
+        if isinstance(node, ast.stmt) and (node.end_lineno or 0) < reached:
+            for name in _changed_by_call(node, variables):
+                found[name].append(node.value)  # type: ignore[attr-defined]
+            if heads := _heads_of(node):
+                for name in dict.fromkeys(_changed_within(node, variables)):
+                    found[name] += heads
+        for child in ast.iter_child_nodes(node):
+            visit(child)
+
+    with suppress(OSError):
+        if file := variables.get("__file__"):
+            visit(parse_quietly(Path(file).read_bytes()) or ast.Pass())
+    return dict(found)
+
+
+def _heads_of(node: ast.stmt) -> list[ast.expr]:
+    """Returns the expressions that decide whether, how often or on what a block runs."""
+    match node:
+        case ast.If() | ast.While() if not is_main_guard(node):
+            return [node.test]
+        case ast.For():
+            return [node.iter]
+        case ast.With():
+            return [item.context_expr for item in node.items]
+        case ast.Match():
+            return [node.subject]
+    return []
+
+
+def _changed_within(block: ast.stmt, variables: Mapping[str, Any]) -> Iterator[str]:
+    for change in _changes_in(block, loop=None):
+        if not (change.is_call and isinstance(variables.get(change.name), ModuleType)):
+            yield change.name
+    for node in ast.walk(block):
+        yield from _changed_by_call(node, variables)
+
+
+def _changed_by_call(node: ast.AST, variables: Mapping[str, Any]) -> list[str]:
+    """Returns the variables that a statement changes by calling a function of the user's."""
+    if not (isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call)):
+        return []
+    first, *rest = ast.unparse(call.func).split(".")
+    function = variables.get(first)
+    for name in rest:
+        function = vars(function).get(name) if isinstance(function, ModuleType) else None
+    if not (isinstance(function, FunctionType) and is_own(function)):
+        return []
+    changed = _changed_by_function(function, set())
+    given = dict(zip(function.__code__.co_varnames, call.args, strict=False))
+    given |= {str(keyword.arg): keyword.value for keyword in call.keywords}
+    names = [name for key in given if key in changed for name in _changed_by(given[key])]
+    if function.__globals__ is variables:
+        names += sorted(changed.intersection(variables).difference(function.__code__.co_varnames))
+    return [name for name in names if not isinstance(variables.get(name), ModuleType)]
+
+
+def _changed_by_function(function: FunctionType, seen: set[FunctionType]) -> set[str]:
+    """Returns the names that a function changes, and the globals that those it calls do."""
+    seen.add(function)
+    changed: set[str] = set()
+    with suppress(OSError):
+        tree = parse_quietly(textwrap.dedent(inspect.getsource(function)))
+        for statement in getattr(tree.body[0], "body", ()) if tree else ():
+            changed |= {change.name for change in _changes_in(statement, loop=None)}
+    for other in globals_of(function).values():
+        is_sibling = isinstance(other, FunctionType) and other.__globals__ is function.__globals__
+        if isinstance(other, FunctionType) and is_sibling and other not in seen:
+            changed |= _changed_by_function(other, seen).difference(other.__code__.co_varnames)
+    return changed
+
+
 def derivation(
     name: str, assignments: Assignments, is_given: Callable[[str], bool]
 ) -> tuple[list[ast.expr], list[str]]:
@@ -52,11 +139,11 @@ def derivation(
             continue
         for step in assignments[current]:
             steps.append(step)
-            names += [other for other in _names_in(step) if other not in names]
+            names += [other for other in names_in(step) if other not in names]
     return steps, origins
 
 
-def _names_in(code: ast.expr) -> list[str]:
+def names_in(code: ast.expr) -> list[str]:
     """Without a comprehension's own variables."""
     nodes = [node for node in ast.walk(code) if isinstance(node, ast.Name)]
     bound = {node.id for node in nodes if isinstance(node.ctx, ast.Store)}

@@ -53,6 +53,11 @@ class Fingerprint:
         self._attributes: set[str] = set()
         """The names of those that the code reads, of whatever object."""
 
+        self.functions: list[FunctionType] = []
+        """Those whose code is in the hash."""
+        self.modules: list[ModuleType] = []
+        """Those that were loaded from a path, and whose code is not in the hash."""
+
         self._visit(target)
         self.unimportable = set(self._unimportable)
         """Modules of the user's that a worker could not import, and so must get by value."""
@@ -94,7 +99,8 @@ class Fingerprint:
 
     def _parts(self, obj: Any) -> Iterator[object]:
         if isinstance(obj, ModuleType):
-            self._is_importable(obj)
+            if not self._is_importable(obj) and obj in self._unimportable:
+                self.modules.append(obj)
         elif isinstance(obj, Namespace):
             self._arguments.append(obj)
             yield from _own_code_in(obj)
@@ -132,6 +138,7 @@ class Fingerprint:
             obj.__defaults__,
             obj.__kwdefaults__,
         )
+        self.functions.append(obj)
         self._visit_globals(obj)
         self._visit_imports(obj)
         self._attributes |= attributes_of(obj)

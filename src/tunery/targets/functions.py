@@ -14,6 +14,7 @@ from tunery.targets.prepared import Prepared, homes_of, own_import_path
 from tunery.targets.recipes import function_recipe
 from tunery.targets.shipping import ship
 from tunery.targets.sources import Sources
+from tunery.targets.variables import variable_parts
 from tunery.worker.function import FunctionRunner
 from tunery.worker.loading import Reference
 from tunery.worker.observer.starting import ObservedRunner
@@ -46,6 +47,8 @@ def prepare_function(target: object, objects: Mapping[str, object], directory: P
     code = short_hash(fingerprint.digest(), sources.fingerprint)
     # The second stays the same when the project is moved, and with it the paths in variables.
     parts = {"function": f"{code} {short_hash(fingerprint.movable_digest(), sources.fingerprint)}"}
+    if not isinstance(target, Reference):
+        parts |= variable_parts(target, fingerprint, sources, homes)
     pinned = tuple(os.path.relpath(file, directory) for file in sources.files)
     # After the hash: adding a choice is an edit to the space, not to the code.
     by_value = fingerprint.unimportable | Fingerprint(dict(objects), sources).unimportable

@@ -66,7 +66,9 @@ class NamedFiles:
     def _scan(self, text: str, home: Path) -> None:
         for places in _FOLDERS.findall(text):
             for place in re.sub("[\"']", "", places).rpartition(")")[2].split(os.pathsep):
-                self._folders += filter(os.path.isdir, self._readings(place or ".", home))
+                # A default, as in ${PYTHONPATH:-src}, is a folder too.
+                folder = place.lstrip("-=").removesuffix("}") or "."
+                self._folders += filter(os.path.isdir, self._readings(folder, home))
         self._folders = list(dict.fromkeys(self._folders))
         self._modules += _MODULE.findall(text)
         for word in _WORD.findall(_OUTPUT.sub(" ", text)):

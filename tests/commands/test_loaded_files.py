@@ -1,0 +1,196 @@
+"""The files that trials really load are part of the code, however they were found."""
+
+import json
+import os
+import shutil
+import sys
+import venv
+from contextlib import suppress
+
+import pytest
+
+import tunery as tn
+
+from support.project import wait_until
+
+FILES = {
+    "train.py": "from pkg.model import K\nprint(f'loss={K}')",
+    "src/pkg/__init__.py": "",
+    "src/pkg/model.py": "K = 111",
+    "src/pkg/__main__.py": "from .model import K\nprint(f'loss={K}')",
+    "src/pkg/unused.py": "K = 111",
+    "dynamic.py": """
+        import importlib, sys
+        sys.path.append("src")
+        print(f"loss={importlib.import_module('pkg.model').K}")
+        """,
+    "execs.py": "exec(open('src/pkg/model.py').read())\nprint(f'loss={K}')",
+    "launch.py": """
+        import os, subprocess, sys
+        subprocess.run([sys.executable, "train.py"], env={**os.environ, "PYTHONPATH": "src"})
+        """,
+    "reads.py": "print('loss=' + open('conf/' + 'base.yaml').read().split()[1])",
+    "conf/base.yaml": "k: 111",
+    "bin/outer.sh": '. "$(dirname "$0")/inner.sh"',
+    "bin/inner.sh": "echo loss=111",
+    "sets.sh": 'export PYTHONPATH="$PWD/src"\npython train.py',
+    "defaults.sh": "PYTHONPATH=${PYTHONPATH:-src} python -m pkg",
+}
+MODEL = "src/pkg/model.py"
+
+
+@pytest.fixture
+def files(project):
+    for name, text in FILES.items():
+        project.write(name, text)
+
+
+def sweep(target, trials=1, path="run", **options):
+    options |= {"minimize": "loss", "search": "random", "workers": 1, "quiet": True}
+    return tn.run(target, {"x": tn.Float(0, 1)}, trials=trials, path=path, **options)
+
+
+def edit(file, old="111", new="9999"):
+    file.write_text(file.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        ("python dynamic.py", MODEL),
+        ("python execs.py", MODEL),
+        ("python launch.py", MODEL),
+        ("nice python reads.py", "conf/base.yaml"),
+        ("sh bin/outer.sh", "bin/inner.sh"),
+        ("sh sets.sh", MODEL),
+        ("sh defaults.sh", MODEL),
+        ("env PYTHONPATH=src python -m pkg", MODEL),
+        ("bash -c 'cd src && python -m pkg'", MODEL),
+    ],
+)
+def test_an_edit_to_a_loaded_file_is_refused(project, files, command, file):
+    assert sweep(tn.Command(command)).best.score == 111
+    edit(project / file)
+    with pytest.raises(tn.TuneryError, match="has changed"):
+        sweep(tn.Command(command), trials=2)
+
+
+def test_an_editable_install_in_an_interpreter_without_tunery(project, files):
+    venv.create(project / "env")
+    [packages] = project.folder.glob("env/lib/*/site-packages")
+    (packages / "pkg.pth").write_text(str(project / "src"))
+    library = project.write(packages / "library.py", "K = 111")
+    edit(project / "train.py", "from", "import library\nif not library: import pkg.unused\nfrom")
+    command = tn.Command("env/bin/python train.py")
+    sweep(command)
+
+    edit(library)
+    edit(project / "src/pkg/unused.py")
+    edit(project / MODEL, "K = 111", '"""Doc."""\nK=111 # Remark\nif __name__ == "__main__": 1')
+    assert len({trial.score for trial in sweep(command, trials=2).trials}) == 1
+    edit(project / MODEL)
+    with pytest.raises(tn.TuneryError, match=r"has changed .*\(src/pkg/model.py\)"):
+        sweep(command, trials=3)
+
+    sweep(command, trials=3, on_change="continue")
+    assert [trial.score for trial in sweep(command, trials=4).trials] == [111, 111, 9999, 9999]
+    codes = [project.tunery_json("show", "run", trial)["code"] for trial in (1, 3, 4)]
+    assert codes[0] != codes[1] == codes[2]
+
+
+def test_data_outputs_comments_and_a_move_are_no_change(project, monkeypatch):
+    script = """
+        import json, os, random, shutil, sys
+        sys.path.append("../lib")
+        import shared
+        for name in ("data.json", "rows.csv", "conf.yaml", "made.yaml", "state.json"):
+            open(name).read()
+        json.dump({"at": random.random()}, open("state.json", "w"))
+        shutil.copy("notes.py", "backup.py")
+        print("loss=111")
+        """
+    texts = {"t.py": script, "data.json": '{"n": 111}', "rows.csv": "111", "notes.py": "111"}
+    texts |= {"state.json": "{}", "conf.yaml": "a: [b, 1]\napi_key: secret-111", "made.yaml": ""}
+    texts |= {"go.sh": "date +%N | dd of=made.yaml\npython t.py", "../lib/shared.py": "K = 111"}
+    for name, text in texts.items():
+        project.write(f"here/work/{name}" if name[0] != "." else "here/lib/shared.py", text)
+    command = tn.Command("sh go.sh")
+    monkeypatch.chdir(project / "here/work")
+    sweep(command)
+
+    shutil.move(project / "here", project / "there")
+    monkeypatch.chdir(work := project / "there/work")
+    for name in ("data.json", "rows.csv", "notes.py", "conf.yaml"):
+        edit(work / name)
+    edit(work / "conf.yaml", " [b, 1]", "  # Remark\n  - 'b'\n  - 1")
+    edit(work / "go.sh", "\npython t.py", "\n\n# Remark\n  python t.py  # Another")
+    assert len(sweep(command, trials=2).trials) == 2
+
+    edit(project / "there/lib/shared.py")
+    with pytest.raises(tn.TuneryError, match=r"\(\.\./lib/shared.py\)"):
+        sweep(command, trials=3)
+
+
+@pytest.mark.parametrize("change", [edit, os.remove])
+@pytest.mark.parametrize("file", [MODEL, "conf/base.yaml"])
+def test_what_a_function_and_its_children_load_counts(project, files, file, change):
+    def train(config):
+        import subprocess
+
+        subprocess.run([sys.executable, "dynamic.py"], check=True)
+        with open("conf/base.yaml") as settings:
+            return int(settings.read().split()[1])
+
+    sweep(train)
+    change(project / file)
+    with pytest.raises(tn.TuneryError, match=file):
+        sweep(train, trials=2)
+
+
+@pytest.mark.parametrize("path", [None, "custom"])
+def test_the_program_sees_what_it_would_without_the_observer(project, monkeypatch, path):
+    project.write("custom/sitecustomize.py", "import builtins; builtins.is_custom = True")
+    script = """
+        import builtins, json, os, sys
+        custom = getattr(sys.modules.get("sitecustomize"), "__file__", None)
+        variables = [os.environ.get(name) for name in ("PYTHONPATH", "TUNERY_LOADED")]
+        seen = [sys.path, variables, custom, hasattr(builtins, "is_custom")]
+        json.dump(seen, open(sys.argv[1], "w"))
+        print("loss=1")
+        """
+    project.write("sub/t.py", script)
+    project.write("t.sh", "python sub/t.py $1-a; PYTHONPATH=$PYTHONPATH:x python sub/t.py $1-b")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    if path:
+        monkeypatch.setenv("PYTHONPATH", path)
+
+    assert os.system("sh t.sh direct") == 0
+    sweep(tn.Command("sh t.sh trial"))
+    for case in "ab":
+        direct, trial = (
+            json.loads((project / f"{n}-{case}").read_text()) for n in ("direct", "trial")
+        )
+        assert trial == direct
+        assert trial[3] == bool(path)
+
+
+def test_a_trial_that_was_cut_off_has_recorded_its_files(project, files):
+    edit(project / "dynamic.py", '.K}")', '.K}")\nimport time; time.sleep(60)')
+    options = {"minimize": "loss", "trials": 1, "path": "run", "quiet": True}
+    command, space = tn.Command("python dynamic.py"), {"x": 1}
+    settings = json.dumps({"command": "python dynamic.py", "space": space, **options})
+    controller = project.spawn_tunery("run", project.write("sweep.json", settings))
+    wait_until(lambda: has_score(project / "run"))
+    controller.kill()
+    controller.communicate()
+    wait_until(lambda: not project.processes())
+
+    edit(project / MODEL)
+    with pytest.raises(tn.TuneryError, match=MODEL):
+        tn.run(command, space, **options)
+
+
+def has_score(folder):
+    with suppress(tn.TuneryError):
+        return any(trial.score for trial in tn.load(folder).trials)
+    return False
