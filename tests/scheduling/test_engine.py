@@ -38,8 +38,8 @@ def test_nan_is_no_score(score, expected):
 
 def test_the_best_trial_is_never_a_lucky_early_stop():
     options = {"max_steps": 3, "scheduler": "asha"}
-    sweep = simulate_values([1, 5, 9], [2, 0, 0], **options)
-    assert [(t.status, t.score) for t in sweep.trials] == [("completed", 9), ("stopped", 2)]
+    sweep = simulate_values([2, 1.9, 2.1], [2.05, 0, 0], **options)
+    assert [(t.status, t.score) for t in sweep.trials] == [("completed", 2.1), ("stopped", 2.05)]
     assert sweep.best.id == 1
 
 

@@ -40,13 +40,49 @@ def test_a_sweep_ends_after_trials_with_no_gain():
 
 def test_a_trial_ends_after_steps_with_no_gain():
     first, second = simulate([5, 6, 4, 4, 7, 1], [3, 2, 1], stop={"trial_plateau": 2}).trials
-    assert (first.status, first.step, second.status) == ("stopped", 5, "completed")
+    assert (first.status, first.step, second.status) == ("completed", 5, "completed")
     assert first.reason == "loss had not improved since step 3"
 
 
 def test_a_function_stops_a_trial():
     sweep = simulate([1, 9, 1], [2, 9], stop=lambda id, metrics: id == 1 and metrics["loss"] > 5)
-    assert [(t.status, t.step) for t in sweep.trials] == [("stopped", 2), ("completed", 2)]
+    assert [(t.status, t.step) for t in sweep.trials] == [("completed", 2), ("completed", 2)]
+    assert sweep.trials[0].reason == "the `stop` function said so at step 2"
+
+
+@pytest.mark.parametrize("score", ["last", "best", "worst", "mean"])
+@pytest.mark.parametrize("stop", [{"trial_plateau": 2}, lambda id, metrics: metrics["loss"] < 2])
+def test_a_trial_that_a_rule_finds_done_competes_for_best(stop, score):
+    sweep = simulate([9, 8, 7, 6, 5], [1, 1, 1, 1, 1], max_steps=5, stop=stop, score=score)
+    assert (sweep.best.id, sweep.best.status, sweep.best.score) == (2, "completed", 1)
+    assert sweep.best.step < 5
+
+
+def test_a_trial_that_a_rule_ends_keeps_the_checkpoint_of_its_score(tmp_path):
+    def train(config):
+        for step in tn.steps():
+            tn.report({"loss": max(config["floor"], 4 - step)}, state=step)
+
+    options = {"max_steps": 9, "stop": {"trial_plateau": 2}, "keep": 1, "path": tmp_path}
+    best = tn.run(train, {"floor": [3, 1]}, minimize="loss", search="grid", **options).best
+    assert (best.score, best.step, best.restore()) == (1, 5, 5)
+
+
+def test_a_bad_trial_that_a_function_cuts_loses_to_a_better_unfinished_one():
+    options = {"max_steps": 9, "timeout": 6.5, "stop": lambda id, metrics: metrics["loss"] > 5}
+    sweep = simulate([5, 5, 5, 6], [4, 3, 2, 1], **options)
+    assert (sweep.best.id, sweep.best.status) == (2, "stopped")
+
+
+def test_a_trial_with_no_score_is_not_done():
+    sweep = simulate([1, 2], stop=lambda id, metrics: True)
+    nan = tn.simulate(
+        lambda config: [(1, {"loss": float("nan")})] * 5,
+        {"x": [1]},
+        minimize="loss",
+        stop={"trial_plateau": 2},
+    )
+    assert (sweep.trials[0].status, nan.trials[0].status) == ("completed", "stopped")
 
 
 def test_a_function_that_raises_halts_the_sweep_which_then_resumes(tmp_path):

@@ -207,8 +207,8 @@ def levelling_off(config):
     ("stop", "step", "status", "reason"),
     [
         ({"target": 7}, 3, "completed", "met the target"),
-        ({"trial_plateau": 2}, 6, "stopped", "had not improved since step 4"),
-        (lambda trial, metrics: (trial, metrics) == (1, {"loss": 8}), 2, "stopped", "`stop`"),
+        ({"trial_plateau": 2}, 6, "completed", "had not improved since step 4"),
+        (lambda trial, metrics: (trial, metrics) == (1, {"loss": 8}), 2, "completed", "`stop`"),
     ],
     ids=["target", "trial_plateau", "callable"],
 )

@@ -5,15 +5,19 @@ from heapq import nsmallest
 
 from tunery.model.configs import config_key
 from tunery.model.spec import Spec
-from tunery.model.standings import losses, pool, standing, tier
+from tunery.model.standings import losses, pool, standing, tier, winner
 from tunery.model.trials import TrialState
 from tunery.numerics.front import non_dominated
 
 
 def leaders(trials: Iterable[TrialState], spec: Spec, count: int) -> list[TrialState]:
-    """The completed come first, then those that went furthest, so never a lucky early stop."""
-    contenders = _shortlist(list(_contenders(trials, spec)), spec, count)
-    return nsmallest(count, contenders, key=lambda trial: standing(trial, spec))
+    """Return the winner, and then the completed, and then those that went furthest."""
+    contenders = list(_contenders(trials, spec))
+    ranked = nsmallest(count, _shortlist(contenders, spec, count), key=lambda t: standing(t, spec))
+    if not ranked:
+        return []
+    best = winner(ranked[0], contenders, spec)
+    return [best, *(trial for trial in ranked if trial is not best)][:count]
 
 
 def _shortlist(contenders: list[TrialState], spec: Spec, count: int) -> list[TrialState]:
@@ -34,13 +38,16 @@ def best_of(trials: Iterable[TrialState], spec: Spec) -> TrialState | None:
 def front_of(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
     """Those that no other which went as far dominates, in order of the first objective."""
     scored = [trial for trial in _contenders(trials, spec) if None not in trial.others]
-    tiers = [tier(trial, spec) for trial in scored]
-    top = min(tiers, default=None)
-    rivals = [trial for trial, each in zip(scored, tiers, strict=True) if each == top]
+    if not scored:
+        return []
+    best = winner(min(scored, key=lambda trial: standing(trial, spec)), scored, spec)
+    lowest, least = tier(best, spec), losses(best, spec)
+    # One that is ahead of the winner in its score, but did not overtake, is no rival.
+    rivals = [t for t in scored if tier(t, spec) <= lowest and losses(t, spec) >= least]
     points = [losses(trial, spec) for trial in rivals]
     front = non_dominated(points)
     members = (trial for trial, point in zip(rivals, points, strict=True) if point in front)
-    return sorted(members, key=lambda trial: standing(trial, spec))
+    return sorted(members, key=lambda trial: (*losses(trial, spec), trial is not best, trial.id))
 
 
 def spread_over(front: list[TrialState], count: int) -> list[TrialState]:

@@ -1,6 +1,7 @@
 """What the end of an attempt means for its trial, and for the sweep."""
 
 import math
+from copy import copy
 from typing import Literal, NamedTuple
 
 from tunery.core.ledger import Ledger
@@ -67,6 +68,8 @@ def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
     """Fills in how far it came. An objective that the function returned overrules its reports."""
     ended.score, ended.others = trial.score, trial.others
     ended.step, ended.metrics = trial.step, dict(trial.metrics)
+    if trial.trend and trial.trend.count:
+        ended.trend = copy(trial.trend)
     if (result := ended.result) and spec.objectives:
         ended.score, *others = (
             as_score(result.get(objective.metric, reported))

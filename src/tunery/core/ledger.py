@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from tunery.model.code import WRITTEN, edited
 from tunery.model.configs import config_key
 from tunery.model.facts import Fact, Status
 from tunery.model.spec import Objective, Spec
+from tunery.model.trends import Trend
 from tunery.model.trials import ENDED, Checkpoint, Curve, TrialState, as_score
 
 
@@ -121,8 +123,9 @@ class Ledger:
             parent = self.trial(fact.parent)
             self.children += 1
             if parent.latest:
-                trial.curve, trial.inherited = parent.curve, parent.latest.step
-                trial.other_curves = parent.other_curves
+                step = trial.inherited = parent.latest.step
+                trial.curve = parent.curve and parent.curve.for_child(step)
+                trial.other_curves = tuple(each.for_child(step) for each in parent.other_curves)
                 if parent.best and parent.best.path != parent.latest.path:
                     self._hold(trial, parent.best)
                 trial.best = parent.best
@@ -191,8 +194,13 @@ class Ledger:
         elif isinstance(reading := fact.metrics.get(clock), int | float) and reading == reading:
             trial.position = reading
         if self._objective and (value := fact.metrics.get(self._objective.metric)) is not None:
+            score = as_score(value)
+            if trial.trend is None:
+                trial.trend = Trend(fact.step, self._objective.loss(score))
+            else:
+                trial.trend.add(fact.step, self._objective.loss(score))
             if trial.curve is None:
-                trial.score = as_score(value)
+                trial.score = score
             else:
                 trial.curve.add(fact.step, value)
                 trial.score = trial.curve.score
@@ -214,7 +222,14 @@ class Ledger:
         position = fact.step if self.spec.clock == "step" else trial.position
         metrics, seconds = dict(trial.metrics), trial.seconds_at(fact.time)
         saved = Checkpoint(
-            fact.path, trial.config, fact.step, position, fact.size, metrics, seconds
+            fact.path,
+            trial.config,
+            fact.step,
+            position,
+            fact.size,
+            metrics,
+            seconds,
+            copy(trial.trend),
         )
         self._hold(trial, saved)
         trial.kills = 0
@@ -250,6 +265,7 @@ class Ledger:
         self._move(trial, status, self.queued if status == "pending" else None)
         if status in ENDED:
             self.endings.append(trial.id)
+            trial.trend = fact.trend  # A reader passes over the reports of an ended trial.
         if trial.score is not None or (status == "completed" and not self._objective):
             self.has_results = True
 
@@ -259,10 +275,11 @@ class Ledger:
         trial.position = checkpoint.position if checkpoint else 0
         trial.metrics = dict(checkpoint.metrics) if checkpoint else {}
         trial.seconds = checkpoint.seconds if checkpoint else 0.0
+        trial.trend = copy(checkpoint.trend) if checkpoint else None
         if trial.curve:
             last_step = checkpoint.step if checkpoint else -1
-            trial.curve = trial.curve.up_to(last_step)
-            trial.other_curves = tuple(curve.up_to(last_step) for curve in trial.other_curves)
+            for curve in (trial.curve, *trial.other_curves):
+                curve.rewind(last_step)
             trial.score = trial.curve.score
         elif self._objective:
             trial.score = as_score(trial.metrics.get(self._objective.metric))

@@ -12,6 +12,7 @@ from tunery.core.ledger import Ledger
 from tunery.model import facts
 from tunery.model.bulk import uncollected
 from tunery.model.spec import Spec
+from tunery.model.trends import Trend
 from tunery.model.trials import Checkpoint, Curve, TrialState
 
 _FOLD = 1
@@ -19,6 +20,8 @@ _FOLD = 1
 _BLOCK = 100
 """Trials in a part, so that those which have not changed are not written again."""
 _LEAST_ENTRIES = 5000
+_BYTES_PER_ENTRY = 100
+"""The most that snapshots may write for each fact, so that their cost stays linear."""
 _GROUPS = ("unstarted", "queued", "running", "waiting")
 
 
@@ -49,7 +52,7 @@ class _Head(Struct):
     holders: dict[str, int]
 
 
-_SHAPE = repr([_FOLD, *(kind.__struct_fields__ for kind in (TrialState, Checkpoint, Curve))])
+_SHAPE = repr([_FOLD, *(kind.__struct_fields__ for kind in (TrialState, Checkpoint, Curve, Trend))])
 
 
 class Snapshots:
@@ -58,6 +61,7 @@ class Snapshots:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._taken_at = ledger.size
+        self._interval = 0
         self._changed: set[int] = set()
         self.start_over()
 
@@ -65,8 +69,9 @@ class Snapshots:
         """The ledger must hold that commit, and nothing later."""
         ledger = self._ledger
         self._changed.update([getattr(fact, "trial", None) or 1 for fact in commit])
-        # The head grows with the trials, so the interval does too.
-        is_due = ledger.size - self._taken_at >= max(_LEAST_ENTRIES, len(ledger.trials) // 5)
+        # The head grows with the trials and a curve with its steps, so the interval grows too.
+        interval = max(_LEAST_ENTRIES, len(ledger.trials) // 5, self._interval)
+        is_due = ledger.size - self._taken_at >= interval
         if not (is_due or (ledger.closed and ledger.size >= _LEAST_ENTRIES)):
             return {}
         blocks = {(trial - 1) // _BLOCK for trial in self._changed}
@@ -74,6 +79,7 @@ class Snapshots:
         parts = {0: msgpack.encode(_head_of(ledger))}
         for block in blocks:
             parts[block + 1] = msgpack.encode(ledger.trials[block * _BLOCK : (block + 1) * _BLOCK])
+        self._interval = sum(map(len, parts.values())) // _BYTES_PER_ENTRY
         return parts
 
     def start_over(self) -> None:

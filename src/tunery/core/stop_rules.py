@@ -7,9 +7,8 @@ from tunery.model.decisions import Stop
 from tunery.model.interfaces import StopFunction
 from tunery.model.spec import Objective, Spec, Stopping
 from tunery.model.standings import have_all_run, is_proven, losses, pool
-from tunery.model.trials import ENDED, TrialState, as_score
+from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_number
-from tunery.model.values import Step
 from tunery.numerics.front import Front
 
 
@@ -24,8 +23,6 @@ class StopRules:
         self._is_idle = rules == Stopping()
         self.watches_reports = bool(function or rules.trial_plateau or rules.target is not None)
 
-        self._peaks: dict[int, tuple[float, Step]] = {}
-        """Each trial's least loss, and the step that gave it."""
         self._front = Front()
         self._counted: set[int] = set()
         self._since_gain = 0
@@ -35,13 +32,7 @@ class StopRules:
     def observe(self, fact: facts.Fact, ledger: Ledger) -> None:
         if self._is_idle:
             return
-        if isinstance(fact, facts.Reported) and self._objective.metric in fact.metrics:
-            loss = self._objective.loss(as_score(fact.metrics[self._objective.metric]))
-            if fact.trial not in self._peaks or loss < self._peaks[fact.trial][0]:
-                self._peaks[fact.trial] = loss, fact.step
-        elif isinstance(fact, facts.Reopened):
-            self._peaks.pop(fact.trial, None)
-        elif isinstance(fact, facts.Released) or (
+        if isinstance(fact, facts.Released) or (
             isinstance(fact, facts.Ended) and fact.status in ENDED
         ):
             # A released trial may never get an ending.
@@ -70,11 +61,16 @@ class StopRules:
         if self._trusts_partial_scores and self._meets_target(trial.score):
             reason = f"{metric} {format_number(trial.score)} at step {step} met the target"
             return Stop(trial.id, reason, completed=True)
-        patience = self._rules.trial_plateau
-        if patience and trial.step - (peak := self._peaks[trial.id][1]) >= patience:
-            return Stop(trial.id, f"{metric} had not improved since step {format_number(peak)}")
+        # A rule says that training is done, and the score then says how good the result is.
+        is_done = trial.score is not None
+        if (patience := self._rules.trial_plateau) and trial.trend:
+            peak = max(trial.trend.best_step, trial.inherited)
+            if trial.step - peak >= patience:
+                reason = f"{metric} had not improved since step {format_number(peak)}"
+                return Stop(trial.id, reason, completed=is_done)
         if self._function and self._function(trial.id, copied(trial.metrics)):
-            return Stop(trial.id, f"the `stop` function said so at step {step}")
+            is_done = is_done or not self._spec.objectives
+            return Stop(trial.id, f"the `stop` function said so at step {step}", completed=is_done)
         return None
 
     def for_sweep(self) -> str | None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from tunery.model.resources import Allocation, Capacity
 from tunery.model.spec import Spec
+from tunery.model.trends import Trend
 from tunery.model.values import Config, Json, Metrics, Step
 
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
@@ -197,6 +198,8 @@ class Ended(_Fact):
     step: Step = 0
     metrics: Metrics = {}
     """With `step`, what its reports come to, so that a reader can pass over them."""
+    trend: Trend | None = None
+    """How its objective moved, if it was reported at more than one step."""
 
     @property
     def status(self) -> Status:

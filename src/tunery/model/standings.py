@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from tunery.model.spec import Objective, Spec
+from tunery.model.trends import CLEAR_SHARE, Trend
 from tunery.model.trials import ENDED, TrialState
 
 
@@ -25,6 +27,67 @@ def tier(trial: TrialState, spec: Spec) -> tuple[bool, float, int]:
 def standing(trial: TrialState, spec: Spec) -> tuple[float, ...]:
     """Orders trials, best first. Later objectives settle ties."""
     return *tier(trial, spec), *losses(trial, spec), trial.id
+
+
+def winner(first: TrialState, trials: Sequence[TrialState], spec: Spec) -> TrialState:
+    """Return the best of `trials`: `first`, which has the best standing, unless it is overtaken."""
+    while rivals := _overtakers(first, trials, spec):
+        first = min(rivals, key=partial(standing, spec=spec))
+    return first
+
+
+def _overtakers(trial: TrialState, trials: Sequence[TrialState], spec: Spec) -> list[TrialState]:
+    if spec.objective is None:
+        return []
+    loss = spec.objective.loss
+    own = loss(trial.score)
+    rivals = [each for each in trials if loss(each.score) < own and overtakes(each, trial, spec)]
+    if rivals and has_collapsed(trial, spec) and any(_is_sound(each, spec) for each in trials):
+        # The winner also beats that sound trial, and one lucky value is not enough for that.
+        return [each for each in rivals if _lasting_loss(each) < own or each.step >= trial.step]
+    return rivals
+
+
+def overtakes(rival: TrialState, trial: TrialState, spec: Spec) -> bool:
+    """Tell whether a better score counts for `rival`, although `trial` has the better standing.
+
+    It does where being completed, or having gone further, is no sign of a good training.
+    """
+    if spec.score != "last" or not spec.objective or rival.status == "failed":
+        return False
+    loss = spec.objective.loss(trial.score)
+    if spec.objective.loss(rival.score) >= loss:
+        return False
+    if trial.score is None or has_collapsed(trial, spec):
+        return True
+    if len(rival.pooled) < min(len(trial.pooled), spec.repeats):
+        return False
+    is_short = trial.status == "completed" and trial.step < (spec.max_steps or 0)
+    if rival.step > trial.step or (is_short and rival.step == trial.step):
+        return True
+    trend = trial.trend or Trend(trial.step, loss)
+    margin = max(trend.noise, CLEAR_SHARE * abs(loss))
+    return (is_short or trend.has_stalled(loss)) and _lasting_loss(rival) < loss - margin
+
+
+def has_collapsed(trial: TrialState, spec: Spec) -> bool:
+    """Tell whether the trial's score is far worse than its own best value."""
+    if spec.score != "last" or not spec.objective or trial.trend is None:
+        return False
+    # What a function returns may be its best value, or be on another scale than its reports.
+    return trial.trend.has_collapsed(min(trial.trend.last, spec.objective.loss(trial.score)))
+
+
+def _is_sound(trial: TrialState, spec: Spec) -> bool:
+    if trial.status != "completed" or trial.score is None or has_collapsed(trial, spec):
+        return False
+    return not (trial.trend and trial.trend.has_stalled(trial.trend.last))
+
+
+def _lasting_loss(trial: TrialState) -> float:
+    """Return the worse of the trial's last two losses. One value alone may be luck."""
+    trend = trial.trend
+    return max(trend.last, trend.previous) if trend and trend.count else math.inf
 
 
 def is_proven(trial: TrialState, spec: Spec) -> bool:

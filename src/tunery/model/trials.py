@@ -1,12 +1,15 @@
 """What is known of one trial. The ledger changes it as facts come; all others only read it."""
 
 import math
+from copy import copy
+from itertools import islice
 
 from msgspec import Struct
 
 from tunery.model.facts import Halted, Origin, Status
 from tunery.model.resources import Allocation
 from tunery.model.spec import Objective, ScoreMode
+from tunery.model.trends import Trend
 from tunery.model.values import Config, Json, Metrics, Step
 
 ENDED: frozenset[Status] = frozenset({"completed", "stopped", "failed"})
@@ -23,43 +26,80 @@ class Checkpoint(Struct, frozen=True, array_like=True, gc=False):
     size: int
     metrics: Metrics
     seconds: float
+    trend: Trend | None = None
+
+
+class _Summary(Struct, frozen=True, array_like=True, gc=False):
+    """The least and the greatest loss of some values, their sum and their number."""
+
+    least: int | float = math.inf
+    most: int | float = -math.inf
+    total: float = 0.0
+    count: int = 0
+
+    def plus(self, value: float, objective: Objective) -> "_Summary":
+        loss = objective.loss(as_score(value))
+        least, most = min(self.least, loss), max(self.most, loss)
+        return _Summary(least, most, self.total + value, self.count + 1)
 
 
 class Curve(Struct, array_like=True, gc=False):
-    """The objective by step, and its `best`, `worst` or `mean` kept up to date."""
+    """The objective by step, and its `best`, `worst` or `mean` kept up to date.
+
+    Adding a step, replacing the latest and rewinding to the latest all take constant time.
+    """
 
     objective: Objective
     mode: ScoreMode
-    values: dict[Step, int | float] = {}
-    _least_loss: int | float = math.inf
-    _most_loss: int | float = -math.inf
-    _total: float = 0.0
+    _values: dict[Step, int | float] = {}
+    _top_step: Step = -1
+    _inherited: _Summary = _Summary()
+    """Of a parent's steps, which are not in `_values`."""
+    _earlier: _Summary = _Summary()
+    """Of all steps but the last one in `_values`."""
+    _whole: _Summary = _Summary()
 
     def add(self, step: Step, value: float) -> None:
-        replaces = step in self.values
-        self.values[step] = value
-        if replaces:
-            self._least_loss, self._most_loss, self._total = math.inf, -math.inf, 0.0
-        for counted in self.values.values() if replaces else (value,):
-            loss = self.objective.loss(as_score(counted))
-            self._least_loss = min(self._least_loss, loss)
-            self._most_loss = max(self._most_loss, loss)
-            self._total += counted
+        if step not in self._values:
+            self._earlier, self._top_step = self._whole, max(self._top_step, step)
+        elif step != next(reversed(self._values)):
+            self._refill(self._values | {step: value})
+            return
+        self._values[step] = value
+        self._whole = self._earlier.plus(value, self.objective)
 
-    def up_to(self, last_step: Step) -> "Curve":
-        curve = Curve(self.objective, self.mode)
-        for step, value in self.values.items():
-            if step <= last_step:
-                curve.add(step, value)
-        return curve
+    def rewind(self, last_step: Step) -> None:
+        """Forget the steps after `last_step`. A negative one also forgets a parent's steps."""
+        if last_step < 0:
+            self._inherited = _Summary()
+            self._refill({})
+        elif last_step < self._top_step:
+            self._refill({step: v for step, v in self._values.items() if step <= last_step})
+
+    def for_child(self, last_step: Step) -> "Curve":
+        """Return the curve that a child begins with, from a checkpoint at `last_step`."""
+        source = copy(self)  # Rewinding gives it another dict, so the parent's is left alone.
+        source.rewind(last_step)
+        child = Curve(self.objective, self.mode)
+        child._inherited = child._whole = source._earlier
+        for step in islice(reversed(source._values), 1):
+            child.add(step, source._values[step])
+        return child
+
+    def _refill(self, values: dict[Step, int | float]) -> None:
+        self._values, self._top_step = {}, -1
+        self._earlier = self._whole = self._inherited
+        for step, value in values.items():
+            self.add(step, value)
 
     @property
     def score(self) -> float | None:
+        whole = self._whole
         if self.mode == "best":
-            return as_score(self.objective.score(self._least_loss))
+            return as_score(self.objective.score(whole.least))
         if self.mode == "worst":
-            return as_score(self.objective.score(self._most_loss))
-        return as_score(self._total / len(self.values)) if self.values else None
+            return as_score(self.objective.score(whole.most))
+        return as_score(whole.total / whole.count) if whole.count else None
 
 
 def next_report(position: Step) -> float:
@@ -93,6 +133,8 @@ class TrialState(Struct, array_like=True, gc=False):
     score: int | float | None = None
     curve: Curve | None = None
     """Kept only where the score needs more than the last value."""
+    trend: Trend | None = None
+    """How the first objective has moved, once it has been reported."""
     others: tuple[int | float | None, ...] = ()
     """Its scores on the objectives after the first."""
     other_curves: tuple[Curve, ...] = ()

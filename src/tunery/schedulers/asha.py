@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from random import Random
 from typing import Annotated
 
@@ -13,6 +14,8 @@ from tunery.model import facts
 from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
 from tunery.model.errors import InputError
 from tunery.model.interfaces import View
+from tunery.model.spec import Spec
+from tunery.model.standings import has_collapsed, overtakes
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
 from tunery.model.values import Step
@@ -26,6 +29,8 @@ _MOST_RUNGS = 200
 _MARGIN = 1.5
 # Under `taper`, a rung with less of the training left after it would save too little.
 _LEAST_LEFT = 0.33
+# Where every run overfits, looking for one that doesn't would train them all in full.
+_MOST_SECOND_TRIES = 5
 _UNKNOWN_AT_RUNG = (
     "so early stopping can't weigh it there. If it can be known by then, give it with"
 )
@@ -83,8 +88,12 @@ class Asha(Halving):
         self._rung_of: dict[int, _Rung] = {}
         self._cut_off = math.inf
         """For the latest arrival, from those before it."""
-        self._has_completed = False
-        """One that gave up before its first rung doesn't count."""
+        self._completed = Ranking()
+        """One that gave up before its first rung, or that has no score, doesn't count."""
+        self._second_tries = 0
+        """How many have completed, after the first, with a curve that collapsed."""
+        self._under_way: set[int] = set()
+        self._spec: Spec
         self._deadline = Deadline()
         self._may_warn = bool(self.context.others)
 
@@ -106,14 +115,15 @@ class Asha(Halving):
                 loss = self._place(rung, fact) if rung.contest else self._objective.loss(fact.score)
                 self._cut_off = rung.arrivals.quantile(1 / rung.factor)
                 rung.arrivals.add(trial, loss)
+            case facts.Opened():
+                self._spec = fact.spec
             case facts.Granted(trial):
+                self._under_way.add(trial)
                 self._set_paused(trial, False)
                 if fact.memo is not None:
                     self._bracket_of[trial] = fact.memo["bracket"]
             case facts.Ended(trial):
-                self._set_paused(trial, fact.status == "paused")
-                was_judged = trial in self._rung_of or not self._ladder_of(trial)
-                self._has_completed |= fact.status == "completed" and was_judged
+                self._take_ending(fact)
             case facts.Released(trial) if trial in self._rung_of:
                 self._rung_of[trial].held.discard(trial)
             case facts.Reopened(trial):
@@ -124,6 +134,16 @@ class Asha(Halving):
                         passed.contest.leave(trial)
             case facts.Warned(text) if _UNKNOWN_AT_RUNG in text:
                 self._may_warn = False
+
+    def _take_ending(self, ended: facts.Ended) -> None:
+        self._set_paused(ended.trial, ended.status == "paused")
+        if ended.status != "pending":
+            self._under_way.discard(ended.trial)
+        was_judged = ended.trial in self._rung_of or not self._ladder_of(ended.trial)
+        if ended.status == "completed" and ended.score is not None and was_judged:
+            if self._completed and ended.trend:
+                self._second_tries += ended.trend.has_collapsed(ended.trend.last)
+            self._completed.add(ended.trial, self._objective.loss(ended.score))
 
     def _place(self, rung: _Rung, arrival: facts.Reached) -> float:
         assert rung.contest is not None
@@ -146,19 +166,49 @@ class Asha(Halving):
             return self._begin(trial.id, rng)
         if view.can_create:
             return Create()
-        return None if view.running else next(map(self._go_on, self._finalists()), None)
+        return None if view.running else next(map(self._go_on, self._finalists(view)), None)
 
-    def _finalists(self) -> Iterator[int]:
+    def _finalists(self, view: View) -> Iterator[int]:
         """Once the budget is used, no rival will come. The best must still be trained in full."""
         for rung in self._from_the_top:
-            if rung.paused and not (self._has_completed and rung.arrivals.rank(rung.paused[0])):
-                yield rung.paused[0]
+            for best in map(view.trial, islice(rung.paused, 1)):
+                is_wanted = not rung.arrivals.rank(best.id) or self._is_needed(best, view)
+                if is_wanted and not self._is_overtaken(best, view):
+                    yield best.id
 
-    def _is_urgent(self, trial: TrialState) -> bool:
-        """Whether the timeout would else find nothing trained in full."""
-        if self._has_completed or not self._deadline.presses(trial, self.max_t):
+    def _is_needed(self, trial: TrialState, view: View) -> bool:
+        """Tell whether the sweep has yet to complete a trial that it would return over this one."""
+        if not self._completed:
+            return True
+        best = view.trial(self._completed[0])
+        return self._second_tries < _MOST_SECOND_TRIES and overtakes(trial, best, self._spec)
+
+    def _is_urgent(self, trial: TrialState, view: View) -> bool:
+        """Tell whether the trial must go on now, for a sound one to complete before the timeout."""
+        if not (self._deadline.presses(trial, self.max_t) and self._is_needed(trial, view)):
             return False
-        return next(rung for rung in self._from_the_top if rung.arrivals).arrivals[0] == trial.id
+        needed = (each for each in self._leaders(view) if self._is_needed(each, view))
+        return next((each for each in needed if not self._is_overtaken(each, view)), None) is trial
+
+    def _is_overtaken(self, trial: TrialState, view: View) -> bool:
+        """Tell whether the trial has collapsed, and a better one can still be trained."""
+        if not has_collapsed(trial, self._spec):
+            return False
+        return any(overtakes(rival, trial, self._spec) for rival in self._leaders(view))
+
+    def _leaders(self, view: View) -> Iterator[TrialState]:
+        """Yield the trials under way and each rung's best paused one, from the top rung down."""
+        for rung in self._from_the_top:
+            trials = [each for each in self._under_way if self._rung_of.get(each) is rung]
+            trials += islice(rung.paused, 1)
+            yield from map(view.trial, sorted(trials, key=rung.arrivals.rank))
+
+    def _has_place(self, trial: TrialState, rung: _Rung, view: View) -> bool:
+        """Tell whether the trial is in the rung's best share, or leads the top one and is sound."""
+        rank = rung.arrivals.rank(trial.id)
+        if rank >= self._places(rung):
+            return False
+        return rank + 1 <= len(rung.arrivals) / rung.factor or not self._is_overtaken(trial, view)
 
     def _warn_of_unknown(self, trial: TrialState) -> Warn | None:
         for objective in self.context.others if self._may_warn else ():
@@ -178,7 +228,11 @@ class Asha(Halving):
             return Stop(trial.id, self._outside(trial, share, self._cut_off))
         places, rank = self._places(rung), rung.arrivals.rank(trial.id)
         is_last = view.running == 1 and not (view.can_create or view.unstarted)
-        if rank < places or (is_last and not rank) or self._is_urgent(trial):
+        if self._has_place(trial, rung, view) or self._is_urgent(trial, view):
+            return self._go_on(trial.id)
+        if self._is_overtaken(trial, view):
+            return Suspend(trial.id, f"{self._result(trial)} was far worse than its own best")
+        if is_last and not rank:
             return self._go_on(trial.id)
         if not places:
             early = f"{self._result(trial)} had too few others to compare with"
@@ -225,10 +279,9 @@ class Asha(Halving):
     def _promotable(self, view: View) -> int | None:
         for rung in self._from_the_top:
             if rung.paused:
-                best = rung.paused[0]
-                has_place = rung.arrivals.rank(best) < self._places(rung)
-                if has_place or self._is_urgent(view.trial(best)):
-                    return best
+                best = view.trial(rung.paused[0])
+                if self._has_place(best, rung, view) or self._is_urgent(best, view):
+                    return best.id
         return None
 
     def _hopeless(self) -> int | None:

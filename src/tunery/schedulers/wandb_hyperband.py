@@ -23,11 +23,12 @@ _OUT_OF_REACH = 1e18
 
 @dataclass
 class _Logs:
-    losses: dict[Step, float] = field(default_factory=dict)
-    """The valid ones."""
-    least: float = math.inf
-    rung: int | None = None
-    """The latest that they have reached."""
+    steps: list[Step] = field(default_factory=list)
+    """Those with a valid value."""
+    leasts: list[float] = field(default_factory=list)
+    """The least loss up to each of them."""
+    rungs: list[int] = field(default_factory=list)
+    """Those that the logs have reached."""
 
 
 @dataclass(kw_only=True)
@@ -73,28 +74,27 @@ class WandbHyperband(Comparing):
     def observe(self, fact: facts.Fact) -> None:
         match fact:
             case facts.Created(trial) | facts.Reopened(trial):
-                self._keep_only(trial, {})
+                self._forget_from(trial, -math.inf)
             case facts.Reported(trial) if self._objective.metric in fact.metrics:
-                losses = self._logs[trial].losses
-                # A step is given again, or the trial has gone back after an interruption.
-                if losses and fact.step <= next(reversed(losses)):
-                    self._keep_only(trial, {at: v for at, v in losses.items() if at < fact.step})
+                # A step may be given again, or the trial may have gone back after an interruption.
+                self._forget_from(trial, fact.step)
                 if (score := as_score(fact.metrics[self._objective.metric])) is not None:
                     self._add(trial, fact.step, self._objective.loss(score))
 
-    def _keep_only(self, trial: int, losses: dict[Step, float]) -> None:
-        for ranking in self._rankings.values():
-            ranking.discard(trial)
-        self._logs[trial] = _Logs()
-        for step, loss in losses.items():
-            self._add(trial, step, loss)
+    def _forget_from(self, trial: int, step: Step) -> None:
+        logs = self._logs.setdefault(trial, _Logs())
+        while logs.steps and logs.steps[-1] >= step:
+            if len(logs.steps) in self._rankings:
+                self._rankings[logs.rungs.pop()].discard(trial)
+            del logs.steps[-1], logs.leasts[-1]
 
     def _add(self, trial: int, step: Step, loss: float) -> None:
         logs = self._logs[trial]
-        logs.losses[step], logs.least = loss, min(logs.least, loss)
-        if len(logs.losses) in self._rankings:
-            logs.rung = len(logs.losses)
-            self._rankings[logs.rung].add(trial, loss)
+        logs.steps.append(step)
+        logs.leasts.append(min([loss, *logs.leasts[-1:]]))
+        if (count := len(logs.steps)) in self._rankings:
+            logs.rungs.append(count)
+            self._rankings[count].add(trial, loss)
 
     def decide(self, view: View, rng: Random) -> Decision | None:
         if trial := view.waiting:
@@ -105,16 +105,16 @@ class WandbHyperband(Comparing):
 
     def _stop_if_worse(self, trial: TrialState) -> Stop | None:
         logs = self._logs[trial.id]
-        if logs.rung is None:
+        if not logs.rungs:
             return None
-        ranking = self._rankings[logs.rung]
+        ranking = self._rankings[logs.rungs[-1]]
         cut_off = ranking.loss(ranking[int(len(ranking) / self.eta)])
-        own = ranking.loss(trial.id) if self.strict else logs.least
+        own = ranking.loss(trial.id) if self.strict else logs.leasts[-1]
         if own <= cut_off:
             return None
         value, limit = (format_number(self._objective.score(loss)) for loss in (own, cut_off))
         return Stop(
             trial.id,
             f"its {'' if self.strict else 'best '}{self._objective.metric}, {value}, was worse "
-            f"than the cut-off after {counted(logs.rung, 'log')} ({limit})",
+            f"than the cut-off after {counted(logs.rungs[-1], 'log')} ({limit})",
         )

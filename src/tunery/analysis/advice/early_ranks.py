@@ -66,15 +66,19 @@ def _losses_at(
     objective, entries_read = spec.objectives[0], 0
     for trial in Random(0).sample(reached, min(len(reached), _MOST_HISTORIES)):
         entries = history(trial.id)
-        curve = Curve(objective, spec.score, curve_of(entries, objective.metric))
-        scores = [_score_at(step, curve) for step in steps]
+        values = curve_of(entries, objective.metric)
+        scores = [_score_at(step, values, spec) for step in steps]
         if None not in scores:
             yield [objective.loss(score) for score in scores]
         if (entries_read := entries_read + len(entries)) > _MOST_ENTRIES:
             return
 
 
-def _score_at(step: Step, curve: Curve) -> float | None:
-    if (reached := next((each for each in curve.values if each >= step), None)) is None:
-        return None
-    return curve.values[reached] if curve.mode == "last" else curve.up_to(reached).score
+def _score_at(step: Step, values: dict[Step, float], spec: Spec) -> float | None:
+    curve = Curve(spec.objectives[0], spec.score)
+    for reached, value in values.items():
+        if spec.score != "last":
+            curve.add(reached, value)
+        if reached >= step:
+            return value if spec.score == "last" else curve.score
+    return None
