@@ -96,6 +96,6 @@ class NamedFiles:
             if (len(text) > LARGEST_CONFIG and not is_source) or is_data(name, text):
                 return
             self._texts[file] = text
-            is_python = name.endswith((".py", ".ipynb")) or b"python" in text.partition(b"\n")[0]
+            is_python = name.endswith((".py", ".ipynb")) or re.match(rb"#!.*python", text)
             if not is_python and not name.endswith((".jar", *CONFIGS)):
                 self._scan(os.fsdecode(b"\n".join(code_lines(name, text))), file.parent)

@@ -61,9 +61,11 @@ def variable_parts(
             found[name].append(script.describe(name, keys_read(function, name)))
         for name, value in closure_of(function).items():
             found[name].append(Description(homes, mentioned).of(value, name))
-    defaults = [(function.__defaults__, function.__kwdefaults__) for function in functions]
-    # Not a script's defaults, which may be computed as its variables are.
-    defaults = [_definitions_among([*(a or ()), *(b or {}).values()]) for a, b in defaults]
+    # The other defaults are in the function's own hash.
+    defaults = [
+        _definitions_among([*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()])
+        for each in functions
+    ]
     parts = {"arguments": _hash(Description(homes, mentioned).of([target, defaults]))}
     for module in fingerprint.modules:
         parts[f"loaded module:{module.__name__}"] = _module_hash(module, sources.import_path)
@@ -141,7 +143,7 @@ class _Script:
                     return None, False
                 # An entry that the code doesn't name has come from the config file.
                 keys = {key for key in (entries if keys is None else keys) if key not in words}
-        description = Description(self._homes, self._mentioned.union(map(str, keys or ())))
+        description = Description(self._homes, {*self._mentioned, *map(str, keys or ())})
         if keys is not None and entries is not None and not is_own(type(value)):
             with suppress(Exception):
                 value = {key: entries[key] for key in keys if key in entries and key != "path"}
