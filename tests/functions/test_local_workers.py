@@ -152,8 +152,8 @@ def test_a_large_config_reaches_its_trial():
     assert run(lambda config: len(config["text"]), space).best.score == 500_000
 
 
-def test_a_trial_sees_none_of_the_controllers_arguments():
-    assert run_one(lambda config: len(sys.argv)).score == 1
+def test_a_function_sees_its_scripts_arguments():
+    assert run_one(lambda config: len(sys.argv)).score == len(sys.argv)
 
 
 def test_a_sweep_that_is_refused_leaves_no_process(project):

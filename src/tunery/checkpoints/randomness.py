@@ -1,46 +1,66 @@
-"""The global random generators of Python, numpy and torch. It imports neither library itself."""
+"""The random generators of Python, numpy and torch. This module imports neither library itself."""
 
 import pickle
 import random
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-_FILE = "tunery-random.pkl"
+_STATES = "tunery-random.pkl"
+_ORIGIN = "tunery-origin.pkl"
+
+Place = tuple[int, int]
+"""A place in the user's code: a checksum of a function's bytecode, and an offset in it."""
 
 
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+class Origin(NamedTuple):
+    """What a later attempt needs to draw the same numbers before its first step."""
+
+    trial: int
+    """The trial that wrote the checkpoint."""
+    seed: int
+    """The seed of the first attempt, which under PBT is an ancestor's."""
+    lines: dict[Place, bytes]
+    """The states at each line that the first attempt ran between `tn.restore()` and its steps."""
+    loop: Place | None
+    """Where the steps begin, in code that doesn't use `tn.steps()`."""
 
 
 def name_of_generator(obj: object) -> str | None:
-    """`module:name`, if the object is one of the global generators."""
+    """Returns `module:name` if the object is one of the global generators."""
     for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
         if module in sys.modules and getattr(sys.modules[module], name) is obj:
             return f"{module}:{name}"
     return None
 
 
-def write_generators(folder: Path) -> None:
+def generator_types() -> tuple[type, ...]:
+    types: tuple[type, ...] = (random.Random,)
+    if numpy_random := sys.modules.get("numpy.random"):
+        types += (numpy_random.Generator, numpy_random.RandomState)
+    if torch := sys.modules.get("torch"):
+        types += (torch.Generator,)
+    return types
+
+
+def get_states(named: Mapping[str, Any]) -> bytes:
+    """Returns the states of the global generators, and of the user's own ones in `named`."""
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = numpy_random.get_state(legacy=False)
     if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state()
+        states["torch"] = _Bytes(torch.get_rng_state())
         if torch.cuda.is_initialized():
-            states["cuda"] = torch.cuda.get_rng_state_all()
-    (folder / _FILE).write_bytes(pickle.dumps(states, protocol=5))
+            states["cuda"] = [_Bytes(each) for each in torch.cuda.get_rng_state_all()]
+    if named:
+        states["named"] = {name: (type(each), _state_of(each)) for name, each in named.items()}
+    return pickle.dumps(states, protocol=5)
 
 
-def restore_generators(folder: Path) -> None:
-    if not (folder / _FILE).exists():
-        return
+def set_states(pickled: bytes, named: Mapping[str, Any]) -> None:
     # Loading imports the libraries whose states are there.
-    states = pickle.loads((folder / _FILE).read_bytes())
+    states = pickle.loads(pickled)
     random.setstate(states["python"])
     if "numpy" in states:
         sys.modules["numpy"].random.set_state(states["numpy"])
@@ -49,3 +69,62 @@ def restore_generators(folder: Path) -> None:
         torch.set_rng_state(states["torch"])
         if "cuda" in states:
             torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+    for name, (kind, state) in states.get("named", {}).items():
+        if type(named.get(name)) is kind:
+            _set_state(named[name], state)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif hasattr(generator, "manual_seed"):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+class _Bytes:
+    """Pickles as a tensor of bytes. A tensor's own pickle is slow, and holds its address."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        torch = sys.modules["torch"]
+        if "numpy" not in sys.modules:
+            return torch.ByteTensor, (self._tensor.tolist(),)
+        return torch.tensor, (self._tensor.numpy(),)
+
+
+def _state_of(generator: Any) -> object:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "bit_generator"):
+        return generator.bit_generator.state
+    if hasattr(generator, "manual_seed"):
+        return _Bytes(generator.get_state())
+    return generator.get_state(legacy=False)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def write_generators(folder: Path, states: bytes, origin: Origin) -> None:
+    (folder / _STATES).write_bytes(states)
+    (folder / _ORIGIN).write_bytes(pickle.dumps(tuple(origin), protocol=5))
+
+
+def read_states(folder: Path) -> bytes | None:
+    file = folder / _STATES
+    return file.read_bytes() if file.exists() else None
+
+
+def read_origin(folder: Path) -> Origin | None:
+    file = folder / _ORIGIN
+    return Origin(*pickle.loads(file.read_bytes())) if file.exists() else None

@@ -5,11 +5,13 @@ import pkgutil
 import sys
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 
-_FILE = "tunery-state.pkl"
+AS_REPORTED = "tunery-state.pkl"
+AT_END_OF_STEP = "tunery-state-resume.pkl"
+"""Written only if the state changed between its report and the end of the step."""
 
 
 class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -33,15 +35,20 @@ def _is_public(obj: type | FunctionType) -> bool:
     return is_ours and getattr(sys.modules["tunery"], obj.__qualname__, None) is obj
 
 
+def dump_state(state: object, file: IO[bytes]) -> None:
+    _StatePickler(file, protocol=5).dump(state)
+
+
 def write_state(folder: Path, state: object) -> None:
-    with (folder / _FILE).open("wb") as file:
-        _StatePickler(file, protocol=5).dump(state)
+    with (folder / AS_REPORTED).open("wb") as file:
+        dump_state(state, file)
 
 
 def has_state(folder: Path) -> bool:
-    return (folder / _FILE).exists()
+    return (folder / AS_REPORTED).exists()
 
 
-def read_state(folder: Path) -> Any:
-    with (folder / _FILE).open("rb") as file:
+def read_state(folder: Path, to_resume: bool = False) -> Any:
+    is_later = to_resume and (folder / AT_END_OF_STEP).exists()
+    with (folder / (AT_END_OF_STEP if is_later else AS_REPORTED)).open("rb") as file:
         return pickle.load(file)

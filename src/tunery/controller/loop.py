@@ -16,7 +16,7 @@ from tunery.model.configs import flatten
 from tunery.model.facts import Fact, Tidings
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
-from tunery.model.values import Config, Json
+from tunery.model.values import Config, Json, Step
 from tunery.protocol import messages
 from tunery.protocol.messages import Envelope
 
@@ -34,6 +34,7 @@ class _Attempt:
     started_at: float
     heard: int = 0
     resumable: bool = False
+    seconds_to_save: float = 0.0
     notice: facts.Left | None = None
     """One of its hosts is about to go."""
 
@@ -186,16 +187,35 @@ class Controller:
             case messages.Progress() as progress:
                 self._report(trial, attempt, progress)
             case messages.Published(step, path, size, best):
-                engine.save(trial, step, path, size, best)
+                self._save(trial, step, path, size, best)
+            case messages.Notice() as notice:
+                self._notify(notice)
+            case messages.Capped(steps):
+                engine.cap(trial, steps)
             case messages.Notes(values):
                 engine.note(trial, values)
             case messages.Loaded(parts):
                 engine.load(trial, parts)
             case messages.Timed() as timed:
                 self.place(timed, attempt.started_at, trial.id)
+                if timed.kind == "save":
+                    attempt.seconds_to_save = timed.end - timed.start
             case messages.Finished(kind, reason, error, result):
                 del self._attempts[trial.id]
                 engine.end(trial, self._checked(Exit(kind, reason, error, result), trial))
+
+    def _save(self, trial: TrialState, step: Step, path: str, size: int, best: bool) -> None:
+        # A stopped trial may have run ahead of the last report that counts.
+        if trial.halt and trial.halt.is_final and step > trial.step and trial.checkpoint:
+            self._checkpoints.remove(path)
+        else:
+            self.engine.save(trial, step, path, size, best)
+
+    def _notify(self, notice: messages.Notice) -> None:
+        if notice.is_fatal:
+            self.engine.hear(facts.Closed(notice.text, "refused"))
+        elif notice.text not in self.engine.ledger.warnings:
+            self.engine.hear(facts.Warned(notice.text))
 
     def _checked(self, exit: Exit, trial: TrialState) -> Exit:
         """One host's failure to read a checkpoint is no reason to remove a good one."""
@@ -247,7 +267,10 @@ class Controller:
                 save = fact.save and attempt.resumable
                 enough = STOP_GRACE if fact.is_final else _NOTHING_TO_SAVE_GRACE
                 grace = fact.grace if save else min(fact.grace, enough)
-                self._executor.order(fact.trial, messages.Halt(save, grace))
+                step = self.engine.ledger.trial(fact.trial).step if fact.is_final else None
+                if fact.is_final and grace == STOP_GRACE:
+                    grace += 2 * attempt.seconds_to_save  # It saves its last step as it leaves.
+                self._executor.order(fact.trial, messages.Halt(save, grace, step))
 
     def _start_message(self, trial: TrialState) -> messages.Start:
         limit, allocation = self.engine.ledger.spec.trial_timeout, trial.allocation
@@ -262,6 +285,9 @@ class Controller:
             checkpoint_size=trial.loaded.size if trial.loaded else 0,
             step=trial.step,
             score=trial.score,
+            kept_score=trial.curve.values.get(trial.best.step)
+            if trial.best and trial.curve
+            else None,
             changed=self._changes(trial),
             cpus=allocation.cpus,
             seats=tuple((seat.host, seat.devices) for seat in allocation.seats),

@@ -17,6 +17,7 @@ from tunery.core.proposals import Lack, Proposal, Proposals, Proposer
 from tunery.core.refusals import refusal
 from tunery.core.retention import Retention
 from tunery.core.slots import Slots
+from tunery.core.step_caps import StepCaps
 from tunery.core.stop_rules import StopRules
 from tunery.core.view import SweepView, objection
 from tunery.model import facts
@@ -54,6 +55,7 @@ class Engine:
         self.proposer: Proposals = self.own_proposer
         self._view = SweepView(self.ledger, self._has_room)
         self._retention = Retention(self.ledger)
+        self._caps = StepCaps(self.ledger)
         self._rules = rules
         self._launcher = Launcher(self.ledger, slots, demand, code, self._startable)
         self.allocator = self._launcher.allocator
@@ -187,6 +189,11 @@ class Engine:
     def save(self, trial: TrialState, step: Step, path: str, size: int, best: bool) -> None:
         self._record(facts.Saved(trial.id, step, path, size, best))
         self._review(trial)
+
+    def cap(self, trial: TrialState, steps: int) -> None:
+        """Hears that `tn.steps(n)` will end the trial before `max_steps`."""
+        if warning := self._caps.note(trial, steps):
+            self._record(warning)
 
     def note(self, trial: TrialState, values: Metrics) -> None:
         self._record(facts.Noted(trial.id, values))
@@ -390,6 +397,8 @@ class Engine:
                     self._release(trial)
                 if trial.held and self.ledger.spec.repeats > 1:
                     self._review(trial, is_last=True)
+        if warning := self._caps.warning():
+            self._record(warning)
         self._record(self._closing or facts.Closed(reason, "finished"))
 
     def _release(self, trial: TrialState) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import cloudpickle
 
-from tunery.checkpoints.randomness import restore_generators
 from tunery.model.errors import InputError
 from tunery.worker import calls
 
@@ -60,7 +59,11 @@ class Training:
         if "TUNERY_TRIAL" in os.environ:
             session.announce_reports()  # Frameworks print a step's metrics before it is whole.
         self.step = int(session.start.step)
+        session.generators.begin_steps()
         self.checkpoint = session.claim_checkpoint()
+        self.is_child = session.generators.is_inherited
+        """The checkpoint is a donor's, whose random numbers this trial must not repeat."""
+        self._skips_objective = False
         self.saved: dict[str, Any] = {}
         """The `memory` of the report that the trial resumes from."""
         self.is_over = session.is_at_end
@@ -71,12 +74,13 @@ class Training:
 
     def restore_generators(self) -> None:
         """For just before the first batch, since setting up draws from them."""
-        if self.checkpoint:
-            restore_generators(self.checkpoint)
+        if session := calls.current():
+            session.generators.begin_steps()
 
     def new_seed(self) -> int:
         """For a framework that saves no random state, and would draw its first samples again."""
-        return random.Random(f"{calls.trial().seed} {self.step}").getrandbits(30)
+        child = f" {calls.trial().id}" if self.is_child else ""
+        return random.Random(f"{calls.trial().seed} {self.step}{child}").getrandbits(30)
 
     def report(
         self,
@@ -86,8 +90,12 @@ class Training:
         memory: Callable[[], dict[str, Any]] | None,
         save: Callable[[Path], object] | None = None,
         state: object = None,
+        may_be_last: bool = False,
     ) -> None:
-        """Reports the next step. `has_ended` says that the framework means it to be the last."""
+        """Reports the next step. `has_ended` says that the framework means it to be the last.
+
+        With `may_be_last`, the training could end before it reports the objective again.
+        """
         session = calls.current()
         assert session is not None
 
@@ -98,10 +106,11 @@ class Training:
             (folder / _FILE).write_bytes(cloudpickle.dumps((has_ended, memory())))
 
         self.step += 1
-        session.report(metrics, self.step, state, write if memory else None)
+        self._skips_objective |= not session.is_scored(metrics)
+        may_be_last |= has_ended or self._skips_objective
+        session.report(metrics, self.step, state, write if memory else None, may_be_last)
         self.is_over = has_ended or session.is_at_end
         if has_ended:
-            # The framework may next go back to its best weights, which are not this step's.
             session.keep_last_state()
 
 

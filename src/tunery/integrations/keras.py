@@ -53,6 +53,8 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._built_rates = [float(rate.numpy()) for rate in _rates_of(self.model)]
         if training.checkpoint:
             self._load(training.checkpoint, training.saved)
+            if training.is_child:
+                _reseed(self.model, training.new_seed())
             # As BackupAndRestore does.
             epoch = self.params["epochs"] if training.is_over else training.saved["epoch"] + 1
             self.model._initial_epoch = epoch
@@ -128,6 +130,15 @@ def _rates_of(model: Any) -> list[Any]:
     optimizers = getattr(model.optimizer, "optimizers", [model.optimizer])
     rates = [getattr(optimizer, "learning_rate", None) for optimizer in optimizers]
     return [rate for rate in rates if isinstance(rate, keras.Variable)]
+
+
+def _reseed(model: Any, seed: int) -> None:
+    """Gives dropout and its kin, and the shuffling of arrays, other numbers than a donor's."""
+    for number, variable in enumerate(_seeds_of(model)):
+        if tuple(variable.shape) == (2,) and "seed" in variable.name:
+            variable.assign([seed + number, 0])
+    if hasattr(adapter := _data_adapter(), "_epoch"):
+        adapter._epoch = seed
 
 
 def _seeds_of(model: Any) -> list[Any]:

@@ -73,8 +73,14 @@ class TuneryCallback(*_callback_classes()):  # type: ignore[misc]
             has_ended=trainer.should_stop and trainer.fit_loop._can_stop_early,
             memory=lambda: {"built": self._built},
             save=lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False),
+            may_be_last=_is_at_limit(trainer),
         )
         trainer.should_stop |= training.is_over
+
+
+def _is_at_limit(trainer: Any) -> bool:
+    limits = ((trainer.current_epoch, trainer.max_epochs), (trainer.global_step, trainer.max_steps))
+    return any(limit is not None and 0 <= limit <= done for done, limit in limits)
 
 
 def _optimizing(trainer: Any) -> tuple[list[Any], list[Any]]:

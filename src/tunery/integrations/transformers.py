@@ -29,6 +29,7 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
         self._training: Training | None = None
         self._built: Settings = {}
         self._logs: dict[str, Any] = {}
+        self._evaluated_at = 0
         self._progress: list[dict[str, Any]] = []
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -39,6 +40,7 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
         for name, around in (
             ("train", self._train),
             ("_load_optimizer_and_scheduler", self._load_optimizer),
+            ("_load_rng_state", self._load_generators),
             ("_maybe_log_save_evaluate", self._end_step),
         ):
             setattr(trainer, name, partial(around, getattr(trainer, name)))
@@ -94,6 +96,11 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
         if self._training and self._training.checkpoint:
             apply_changes(*self._optimizing(), self._training.saved["built"], self._built)
 
+    def _load_generators(self, load: Callable[[Any], None], checkpoint: Any) -> None:
+        load(checkpoint)
+        if self._training and self._training.is_child:
+            self._training.restore_generators()
+
     def _end_step(self, end_step: Callable[..., None], *args: Any, **more: Any) -> None:
         trainer, training = self._trainer, self._training
         evaluates = trainer.control.should_evaluate
@@ -101,11 +108,14 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
         if not evaluates or training is None or training.is_over:
             return
         logs, self._logs = self._logs, {}
+        before, done = self._evaluated_at, trainer.state.global_step
+        self._evaluated_at = done
         training.report(
             logs,
             has_ended=trainer.control.should_training_stop,
             memory=self._memory,
             save=self._save,
+            may_be_last=2 * done - before > trainer.state.max_steps,
         )
         trainer.control.should_training_stop |= training.is_over
 

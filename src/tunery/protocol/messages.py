@@ -31,6 +31,8 @@ class Start(_Message):
     rank: int = 0
     """The controller sends one `Start` for an attempt. A gang makes a copy for each replica."""
     checkpoint_size: int = 0
+    kept_score: float | None = None
+    """Under `score: best`, the score of the best checkpoint that the trial holds."""
 
     @property
     def host(self) -> str:
@@ -51,6 +53,8 @@ class Halt(_Message):
 
     save: bool
     grace: float
+    step: int | float | None = None
+    """For a trial that is stopped, the last step that counts."""
 
 
 class Peers(_Message):
@@ -91,6 +95,19 @@ class Loaded(_Message):
     """From the worker's executor: the hashes of the user's files that the attempt has loaded."""
 
     parts: dict[str, str]
+
+
+class Notice(_Message):
+    """Something that the user must hear. A fatal one ends the sweep."""
+
+    text: str
+    is_fatal: bool = False
+
+
+class Capped(_Message):
+    """The trial's `tn.steps(n)` will end it before `max_steps`."""
+
+    steps: int
 
 
 class Timed(_Message):
@@ -146,7 +163,19 @@ class Leaving(_Message):
     """Rank 0 has saved whatever it will. Any other rank has had SIGTERM, and asks it to."""
 
 
-News = Progress | Published | Notes | Loaded | Timed | Finished | Listening | Passed | Leaving
+News = (
+    Progress
+    | Published
+    | Notes
+    | Notice
+    | Capped
+    | Loaded
+    | Timed
+    | Finished
+    | Listening
+    | Passed
+    | Leaving
+)
 
 
 class Envelope(Struct, array_like=True):

@@ -4,13 +4,16 @@ import functools
 import io
 import linecache
 import marshal
+import math
 import os
+import pickle
 import pkgutil
 import sys
+from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -18,23 +21,54 @@ import cloudpickle
 from tunery.checkpoints.randomness import name_of_generator
 from tunery.model.errors import InputError
 from tunery.targets.references import closure_of, globals_of
-from tunery.worker.loading import rebuild_cached, rebuild_code
+from tunery.targets.script_changes import ScriptChanges, Use, own_modules
+from tunery.worker.carried import Variable
+from tunery.worker.libraries import is_library
+from tunery.worker.library_settings import read_library_settings
+from tunery.worker.loading import Reference, Surroundings, rebuild_cached, rebuild_code
 from tunery.worker.sharing import Shared, spill
 
 _Cached = functools._lru_cache_wrapper
+_MOST_IF_ONLY_NAMED = 20_000_000
+"""Bytes. A larger variable that the script has only read or passed on is taken for data."""
+_DEEPEST = 5
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+class _LimitedFile(io.BytesIO):
+    def __init__(self, most: float) -> None:
+        self._most = most
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._most:
+            raise _TooLargeError
+        return super().write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, scratch: Path | None) -> None:
+    def __init__(
+        self, file: io.BytesIO, scratch: Path | None, parent: "_Pickler | None" = None
+    ) -> None:
         super().__init__(file, protocol=5)
         self._scratch = scratch
-        self._shared = 0
-        self.definitions: dict[str, object] = {}
+        self._spilled: dict[int, tuple[Any, ...]] = parent._spilled if parent else {}
+        self.definitions: dict[str, object] = parent.definitions if parent else {}
+
+    def dump_apart(self, obj: object, most: float) -> bytes:
+        """Pickles an object that a worker will load by itself, later."""
+        file = _LimitedFile(most)
+        _Pickler(file, self._scratch, self).dump(obj)
+        return file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Shared) and self._scratch:
-            self._shared += 1
-            return spill(obj, self._scratch / f"shared-{self._shared}.pkl")
+            if id(obj) not in self._spilled:
+                file = self._scratch / f"shared-{len(self._spilled) + 1}.pkl"
+                self._spilled[id(obj)] = spill(obj, file)
+            return self._spilled[id(obj)]
         if isinstance(obj, type | FunctionType | _Cached) and obj.__module__ == "__main__":
             self._define(obj.__qualname__, obj)
         return _reduce(obj) or super().reducer_override(obj)
@@ -65,7 +99,8 @@ def _reduce(obj: Any) -> tuple[Any, ...] | None:
 def ship(
     target: object, objects: Mapping[str, object], by_value: Iterable[ModuleType], scratch: Path
 ) -> bytes:
-    """What `worker.loading.load` takes. Shared data is written to `scratch`."""
+    """Returns what `worker.loading.load` takes. Shared data is written to `scratch`."""
+    by_value = list(by_value)
     file = io.BytesIO()
     pickler = _Pickler(file, scratch)
     with ExitStack() as stack:
@@ -79,8 +114,52 @@ def ship(
             raise
         except Exception as error:
             raise InputError(_explain((target, *objects.values()), error)) from None
+        surroundings = _surroundings(target, by_value, pickler)
         pickler.dump(dict(pickler.definitions))
-    return file.getvalue()
+    return pickle.dumps(surroundings, protocol=5) + file.getvalue()
+
+
+def _surroundings(target: object, by_value: list[ModuleType], pickler: _Pickler) -> Surroundings:
+    # The arguments of `tunery run` or of a notebook's kernel are not meant for a named target.
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    is_script = script.endswith(".py") and not is_library(script)
+    has_arguments = (
+        is_script or sys.argv[:1] in (["-c"], ["-"]) or not isinstance(target, Reference)
+    )
+    argv = list(sys.argv) if has_arguments else None
+    modules = {name: each for name, each in own_modules().items() if each not in by_value}
+    if not modules:
+        return Surroundings(argv, read_library_settings(), [], [])
+    changes = ScriptChanges(target, modules)
+    variables = [
+        variable
+        for path, value, use in changes.variables()
+        for variable in _carried(path, value, use, pickler)
+    ]
+    return Surroundings(argv, read_library_settings(), changes.imported_before, variables)
+
+
+def _carried(path: tuple[Any, ...], value: object, use: Use, pickler: _Pickler) -> list[Variable]:
+    """Pickles a module's variable, or else those of its parts that can be pickled."""
+    is_assigned, pickled = use >= Use.ASSIGNED_BY_FUNCTION, None
+    try:
+        pickled = pickler.dump_apart(value, _MOST_IF_ONLY_NAMED if use is Use.NAMED else math.inf)
+    except OSError:
+        raise
+    except Exception:
+        if not is_assigned:
+            members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            is_own = isinstance(value, dict | SimpleNamespace | Namespace) or not is_library(
+                getattr(sys.modules.get(type(value).__module__), "__file__", None) or os.__file__
+            )
+            return [
+                variable
+                for key, part in (members.items() if is_own and len(path) < _DEEPEST else ())
+                if isinstance(key, str | int)
+                for variable in _carried((*path, key), part, use, pickler)
+            ]
+    may_be_cache = use is Use.ASSIGNED_BY_FUNCTION
+    return [Variable(path[0], path[1:], pickled, type(value).__name__, is_assigned, may_be_cache)]
 
 
 def _explain(roots: Iterable[object], error: Exception) -> str:

@@ -6,19 +6,29 @@ from typing import Any
 
 from tunery.protocol.messages import Finished, Leaving, Progress
 from tunery.worker.context import TrialExit
-from tunery.worker.session import Save, Session
+from tunery.worker.saving import Save
+from tunery.worker.session import Session
 
 
 class Follower(Session):
     _is_warned = False
     """It has had SIGTERM, and has yet to say so."""
 
-    def report(self, metrics: object, step: object, state: object, save: Save | None) -> None:
+    def report(
+        self,
+        metrics: object,
+        step: object,
+        state: object,
+        save: Save | None,
+        may_be_last: bool | None = None,
+    ) -> None:
         if os.getpid() != self._reporter:
             return
         with self._lock:
             if self.exit:
                 raise TrialExit
+            if not self.generators.has_begun:
+                self.generators.note_report()
             if not self._has_reported:
                 # In a command, this has the worker pass its orders on.
                 self._has_reported = True
@@ -31,8 +41,8 @@ class Follower(Session):
             self.resumable |= state is not None or save is not None
             self._keep_in_step(may_wait=is_scored)
 
-    def _loop(self, last: int) -> Iterator[int]:
-        for step in super()._loop(last):
+    def _loop(self, last: int, site: tuple[object, int]) -> Iterator[int]:
+        for step in super()._loop(last, site):
             # Where only rank 0 reports, this is the one place to hear that it has left.
             if os.getpid() == self._reporter:
                 with self._lock:

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Mapping
 
-from tunery.checkpoints.randomness import seed_generators
 from tunery.model.configs import revive
 from tunery.model.errors import InputError
 from tunery.model.values import Metrics
@@ -31,13 +30,13 @@ _SKIPPED_LOOP = (
 
 class FunctionRunner:
     def __init__(self, shipped: bytes) -> None:
-        self._shipped = shipped
+        self.shipped = shipped
         self._loaded: tuple[Function, dict[str, object]] | None = None
         self._termination: Termination | None = None
 
     def check(self) -> Finished:
         try:
-            _check_signature(load(self._shipped)[0])
+            _check_signature(load(self.shipped)[0])
         except BaseException as error:
             return failure(error)
         return Finished("returned")
@@ -55,13 +54,14 @@ class FunctionRunner:
             status = error.code if isinstance(error, SystemExit) and type(error.code) is int else 1
         if os.getpid() != pid:
             os._exit(status)  # The function forked, and its child has come back here too.
+        session.close()
         termination.watch(defer=lambda: False)
         return finished
 
     def _call(self, link: Link, session: Session, termination: Termination) -> Finished:
         # Before loading, so that a seed set at the top of the user's module has the last word.
-        seed_generators(link.start.seed)
-        function, objects = self._loaded = self._loaded or load(self._shipped)
+        session.generators.seed()
+        function, objects = self._loaded = self._loaded or load(self.shipped)
         if objects:
             session.config = revive(session.config, objects)
         try:

@@ -62,5 +62,6 @@ def _leave(link: Link, session: Session, termination: Termination | None) -> Non
     except TuneryError as error:
         # An exit handler can't change the exit status.
         link.send(Finished("failed", str(error), str(error)))
+    session.close()
     if session.exit:
         link.send(session.exit)

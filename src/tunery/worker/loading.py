@@ -11,15 +11,24 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec import msgpack
 
 from tunery.model.errors import InputError, unknown
+from tunery.protocol.local import SETUP_FILE, Setup
 from tunery.worker import whereabouts
-from tunery.worker.pinned import PinnedLoader
+from tunery.worker.carried import Variable, apply_variables
+from tunery.worker.import_hooks import call_waiting
+from tunery.worker.library_settings import apply_library_settings
+from tunery.worker.pinned import PinnedLoader, pin
 
 Function = Callable[[dict[str, Any]], Any]
+
+_POOL_MAIN = ModuleSpec("tunery.worker.pool_main", None)
 
 is_loading = False
 """True while the user's modules run their top-level code in a worker."""
@@ -37,19 +46,53 @@ class Reference:
     file: str | None = None
 
 
+class Surroundings(NamedTuple):
+    """What the script has set up outside the function."""
+
+    argv: list[str] | None
+    library_settings: dict[str, object]
+    imported_before: list[str]
+    variables: list[Variable]
+
+
 def load(shipped: bytes) -> tuple[Function, dict[str, object]]:
-    """The function, and the classes and functions that its space offers as choices."""
+    """Returns the function, and the classes and functions that its space offers as choices."""
     global is_loading
     is_loading = True
     try:
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        unpickler = pickle.Unpickler(io.BytesIO(shipped))
-        target, objects = unpickler.load()
-        # What the user's script defined came by value. Pickle and torch.save look for it here.
-        vars(main).update(unpickler.load())
-        return _resolve(target) if isinstance(target, Reference) else target, objects
+        target, objects, keeps_argv = _unpickle(shipped)
+        return _resolve(target, keeps_argv) if isinstance(target, Reference) else target, objects
     finally:
         is_loading = False
+
+
+def load_for_pool() -> dict[str, object]:
+    """Returns the script's definitions, in a process that a trial has spawned."""
+    whereabouts.scratch = Path(os.environ[whereabouts.SCRATCH_VARIABLE])
+    setup = msgpack.decode((whereabouts.scratch / SETUP_FILE).read_bytes(), type=Setup)
+    whereabouts.directory = Path(setup.directory)
+    pin(setup.sources)
+    runner = pickle.loads(setup.runner)
+    while hasattr(runner, "inner"):
+        runner = runner.inner
+    _unpickle(runner.shipped)
+    return {k: v for k, v in vars(sys.modules["__main__"]).items() if not k.startswith("__")}
+
+
+def _unpickle(shipped: bytes) -> tuple[Any, dict[str, object], bool]:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__spec__ = _POOL_MAIN
+    file = io.BytesIO(shipped)
+    surroundings: Surroundings = pickle.load(file)
+    if surroundings.argv is not None:
+        sys.argv[:] = surroundings.argv
+    apply_library_settings(surroundings.library_settings)
+    apply_variables(surroundings.imported_before, surroundings.variables)
+    unpickler = pickle.Unpickler(file)
+    target, objects = unpickler.load()
+    # What the user's script defined came by value. Pickle and torch.save look for it here.
+    vars(main).update(unpickler.load())
+    return target, objects, surroundings.argv is not None
 
 
 def rebuild_code(marshalled: bytes, cell: list[str]) -> CodeType:
@@ -64,8 +107,8 @@ def rebuild_cached(function: Callable[..., object], parameters: dict[str, Any]) 
     return functools.lru_cache(**parameters)(function)
 
 
-def _resolve(reference: Reference) -> Any:
-    found: Any = _import(reference)
+def _resolve(reference: Reference, keeps_argv: bool) -> Any:
+    found: Any = _import(reference, keeps_argv)
     for name in reference.name.split("."):
         if not hasattr(found, name):
             own = vars(found).items()
@@ -76,7 +119,7 @@ def _resolve(reference: Reference) -> Any:
     return found
 
 
-def _import(reference: Reference) -> ModuleType:
+def _import(reference: Reference, keeps_argv: bool) -> ModuleType:
     if reference.file is None:
         return importlib.import_module(reference.module)
     name, file = reference.module, os.path.normpath(whereabouts.directory / reference.file)
@@ -91,10 +134,12 @@ def _import(reference: Reference) -> ModuleType:
     spec = importlib.util.spec_from_loader(name, loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.argv[:] = [file]
+    if not keeps_argv:
+        sys.argv[:] = [file]
     try:
         loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
+    call_waiting(module)
     return module

@@ -45,6 +45,10 @@ def pin(sources: Mapping[str, bytes]) -> None:
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder())
 
 
+def is_pinned(module: str) -> bool:
+    return module.rpartition(".")[2] in _names
+
+
 def pinned_modules() -> list[ModuleType]:
     """Those that have been imported."""
     return [sys.modules[name] for name in _imported if name in sys.modules]

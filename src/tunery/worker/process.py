@@ -48,6 +48,7 @@ def prepare(scratch: Path) -> tuple[Setup, Runner]:
     """What the template does once for all its forks, and a spawned worker for itself."""
     setup = msgpack.decode((scratch / SETUP_FILE).read_bytes(), type=Setup)
     whereabouts.scratch, whereabouts.directory = scratch, Path(setup.directory)
+    os.environ[whereabouts.SCRATCH_VARIABLE] = str(scratch)
     runner: Runner = pickle.loads(setup.runner)
     os.chdir(setup.directory)
     sys.path[:] = setup.import_path

@@ -2,35 +2,53 @@
 
 import math
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tunery.checkpoints.folders import CANNOT_WRITE, Draft, make_inside
-from tunery.checkpoints.randomness import restore_generators, write_generators
-from tunery.checkpoints.state import has_state, read_state, write_state
-from tunery.checkpoints.timer import SafetyTimer
+from tunery.checkpoints.folders import make_inside
+from tunery.checkpoints.state import has_state, read_state
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.values import Metrics, Step
 from tunery.protocol.messages import (
+    Capped,
     Finished,
     Halt,
     Leaving,
     Notes,
+    Notice,
     Passed,
     Progress,
-    Published,
-    Timed,
 )
 from tunery.worker.context import TrialExit
+from tunery.worker.generators import Generators
 from tunery.worker.link import Link
+from tunery.worker.loops import (
+    Position,
+    StepLoop,
+    is_users,
+    loops_around,
+    may_be_in_a_fold,
+    users_frames,
+)
 from tunery.worker.plain import plain_metrics, plain_text, plain_value
 from tunery.worker.recorder import Recorder
+from tunery.worker.saving import Save, Saver
 
-Save = Callable[[Path], object]
+FOR_FOLDS = (
+    "For cross-validation, train each fold in a plain loop with no tn.report, and return the "
+    "mean. Or advance all folds in each step of one tn.steps() loop, and report their mean"
+)
+_COSTLY_COPIES = (
+    "Trials spend over a quarter of their time copying what tn.report offers to save, since any "
+    "report may be their last. Report less often, or do it at each step of a tn.steps() loop that "
+    "has no `break` or `return`."
+)
 
 
 class Session:
@@ -55,14 +73,30 @@ class Session:
         self._scored_step: Step | None = self.start.step if self.start.checkpoint else None
         self._loop_step: int | None = None
         self._loop_end: int | None = None
-        self._best_score = self.start.score
-        self._unsaved_best_step: Step | None = None
+        self._loop_site: tuple[object, int] | None = None
+        """The call of `tn.steps()` whose steps have been used."""
+        self._step_loop: StepLoop | None = None
+        self._last_of_loop = 0
+        self._scored: Metrics = {}
+        """The latest report of the objective."""
+        self._repeats_objective = False
 
         self._checkpoint = self.folder / self.start.checkpoint if self.start.checkpoint else None
         self._claimed = False
         self._has_looked = False
-        self._unsaved: tuple[object, Save | None] | None = None
-        self._timer = SafetyTimer()
+        self.generators = Generators(self.start, self._checkpoint)
+
+        self._saver: Saver | None = None
+        """Made when a report first offers something to save."""
+        self._began = time.monotonic()
+        self._offered_step: Step | None = None
+        """The last step whose state was offered together with its objective, or after it."""
+        self._skips_steps = False
+        self._live_state: object = None
+        """The state that this step has offered, until the step ends."""
+        self._needs_copy = False
+        self._needs_checkpoint = False
+        self._has_warned = False
 
     @property
     def folder(self) -> Path:
@@ -78,18 +112,17 @@ class Session:
     # Resuming
 
     def claim_checkpoint(self) -> Path | None:
-        self._has_looked = True
-        if self._checkpoint and not self._claimed:
-            self._claimed = True
-            restore_generators(self._checkpoint)
+        self._has_looked = self._claimed = True
+        self.generators.follow_setup()
         return self._checkpoint
 
     def restore(self) -> Any:
         self.was_asked_to_restore = True
-        if self._checkpoint is None or not has_state(self._checkpoint):
-            return None
-        state = read_state(self._checkpoint)
-        self.claim_checkpoint()
+        state = None
+        if self._checkpoint and has_state(self._checkpoint):
+            state = read_state(self._checkpoint, to_resume=True)
+            self._has_looked = self._claimed = True
+        self.generators.follow_setup()
         return state
 
     @property
@@ -98,53 +131,96 @@ class Session:
         return self._loop_end is not None and self.start.step >= self._loop_end > 0
 
     def steps(self, n: int | None) -> Iterator[int]:
-        last = self._link.rules.max_steps or n
-        if last is None:
+        most = self._link.rules.max_steps
+        if n is not None and not hasattr(n, "__index__"):
+            raise InputError(f"tn.steps() needs a whole number, not {n!r}.")
+        if n is None and most is None:
             raise InputError("tn.steps() has no end. Set `max_steps`, or call tn.steps(10).")
-        if not hasattr(last, "__index__"):
-            raise InputError(f"tn.steps() needs a whole number, not {last!r}.")
-        return self._loop(last)
+        last = int(min(limit for limit in (n, most) if limit is not None))
+        caller = sys._getframe(2)
+        site = (caller.f_code, caller.f_lasti)
+        if self._loop_site and (n is not None or site == self._loop_site or self._step >= last):
+            self._refuse(
+                f"tn.steps() was called again after step {self._step}, but a trial's steps are "
+                f"counted only once. {FOR_FOLDS}. For a further phase of one training, use "
+                "tn.steps() with no count, which goes on to `max_steps`."
+            )
+        if most is not None and last < most and is_users(caller) and self.start.rank == 0:
+            self._link.send(Capped(last))
+        return self._loop(last, site)
 
-    def _loop(self, last: int) -> Iterator[int]:
-        if self._checkpoint and self._step == self.start.step:
-            # Building a model to load the state into has used the generators since.
-            restore_generators(self._checkpoint)
+    def _loop(self, last: int, site: tuple[object, int]) -> Iterator[int]:
+        if self._loop_site is None:
+            self.generators.begin_steps()
+        self._step_loop, self._last_of_loop, first = StepLoop(), last, self._step
         try:
-            for self._loop_step in range(math.floor(self._step) + 1, last + 1):  # noqa: B020
+            for self._loop_step in range(math.floor(first) + 1, last + 1):
                 yield self._loop_step
+                if self._live_state is not None or self._needs_checkpoint:
+                    self._end_step()
             self._loop_end = last
         finally:
-            self._loop_step = None
+            if self._needs_copy:
+                with suppress(TuneryError):
+                    self._copy(self._live_state, None)
+            if self._step > first or first >= last > 0:
+                self._loop_site = site
+            self._loop_step = self._step_loop = self._live_state = None
+
+    def _refuse(self, cause: str) -> NoReturn:
+        # Trials that a scheduler cut short never get this far, and one of them would then win.
+        if self.start.until is not None or self._checkpoint:
+            self._link.send(Notice(f"trial {self.start.trial} can't be judged: {cause}", True))
+        raise InputError(cause)
 
     # Reporting
 
-    def report(self, metrics: object, step: object, state: object, save: Save | None) -> None:
+    def report(
+        self,
+        metrics: object,
+        step: object,
+        state: object,
+        save: Save | None,
+        may_be_last: bool | None = None,
+    ) -> None:
+        """Reports metrics. A framework's callback knows whether the step `may_be_last`."""
         if os.getpid() != self._reporter:
             return
         with self._lock:
             if self.exit:
                 raise TrialExit
-            self.check_claimed()
+            if not self._has_reported:
+                self.check_claimed()
+            if not self.generators.has_begun:
+                self.generators.note_report()
             plain = plain_metrics(metrics, self._metric, self._link.rules.others)
             is_scored = self._metric is None or self._metric in plain
+            scored_before = self._scored_step
             self._advance(step, is_scored)
             if offers := state is not None or save is not None:
                 if save is not None and not callable(save):
                     raise InputError(f"`save` must be a function of a folder, not {save!r:.60}.")
-                self._unsaved, self.resumable = (state, save), True
+                self.resumable = True
             never_loads = not (self._has_looked or self.was_asked_to_restore)
             self._link.send_limited(Progress(self._step, plain, self.resumable, never_loads))
-            self._has_reported = True
+            self._has_reported, is_idle = True, False
             if is_scored:
-                self._note_if_best(plain)
+                if self._step == scored_before:
+                    is_idle = plain == self._scored
+                    self._repeats_objective |= not is_idle
+                self._scored = plain
                 self._link.await_grant(self._step)
             else:
                 self._link.take_orders()
             # Before a step's objective is known, the step may be only half done.
             is_whole = is_scored or self._scored_step == self._loop_step is not None
-            self._follow_orders(can_save=offers and is_whole)
+            if offers or self._link.halt:
+                self._save_or_leave(state, save, is_whole, may_be_last, is_idle)
             if self._leads and is_scored:
                 self._link.send(Passed(self._step))
+
+    def is_scored(self, metrics: Mapping[str, Any]) -> bool:
+        return self._metric is None or self._metric in metrics
 
     def announce_reports(self) -> None:
         """In a command, what is printed counts as steps until the first report. This is that."""
@@ -176,8 +252,14 @@ class Session:
             advances = is_scored and self._link.rules.max_steps is None
             step = max(self._step + advances, self._loop_end)
         if step > self._step and self.is_at_end:
-            # A loop of the user's own has run past max_steps. Its state has too.
-            self._unsaved = None
+            # A loop of the user's own has run past max_steps.
+            if given is None and may_be_in_a_fold():
+                self._refuse(
+                    f"it reported more than `max_steps` ({self._step}) times from a loop within a "
+                    f"loop, and ending it there would lose the result that comes after. {FOR_FOLDS}"
+                    ". For one long training, loop over tn.steps()."
+                )
+            self.keep_last_state()
             self._leave(Finished("returned"))
         self._step = step
         if is_scored:
@@ -192,35 +274,141 @@ class Session:
         if isinstance(step, bool) or not isinstance(step, int | float) or not 0 <= step < math.inf:
             raise InputError(f"step must be a number from 0 up, not {given!r}.")
         if step < self._step:
-            raise InputError(
+            self._refuse(
                 f"step {step} was reported after step {self._step}. Steps can't go back: "
-                "loop over tn.steps(), or count on from tn.trial().step."
+                f"loop over tn.steps(), or count on from tn.trial().step. {FOR_FOLDS}."
             )
         return step
 
-    def _note_if_best(self, metrics: Metrics) -> None:
-        rules = self._link.rules
-        if not rules.keeps_best or rules.metric is None:
-            return
-        value, best = metrics[rules.metric], self._best_score
-        if math.isfinite(value) and (
-            best is None or (value > best if rules.maximize else value < best)
-        ):
-            self._best_score, self._unsaved_best_step = value, self._step
+    # Saving
 
-    def _follow_orders(self, can_save: bool) -> None:
-        link = self._link
-        halt = link.halt
-        is_stopped = halt is not None and not halt.save
-        is_needed = halt or link.save_asked or self.is_at_end or self._timer.is_due
-        if can_save and self._unsaved_best_step == self._step:
-            self._save(best=True)
-            self._unsaved_best_step = None
-        elif can_save and is_needed and not is_stopped:
-            self._save()
-        # With nothing left but the code after its loop, a trial may as well finish.
-        if is_stopped or (halt and (can_save or not self.resumable) and not self.is_at_end):
+    def _save_or_leave(
+        self,
+        state: object,
+        save: Save | None,
+        is_whole: bool,
+        may_be_last: bool | None,
+        is_idle: bool,
+    ) -> None:
+        halt, offers = self._link.halt, state is not None or save is not None
+        if offers and not is_whole:
+            self._take_unscored(state, save, may_be_last)
+        if halt and not halt.save:
+            self._obey_stop(halt, state if is_whole else None, save if is_whole else None)
+        elif offers and is_whole:
+            self._take_offer(state, save, may_be_last, is_idle)
+        elif halt and not (self.resumable or self.is_at_end):
             self._leave(Finished("halted"))
+
+    def _take_offer(
+        self, state: object, save: Save | None, may_be_last: bool | None, is_idle: bool
+    ) -> None:
+        """Copies and publishes a whole step's state as needed, and leaves if the trial must."""
+        link, saver = self._link, self._get_saver()
+        previous = self.start.step if self._offered_step is None else self._offered_step
+        self._skips_steps |= self._step > previous + 1
+        self._offered_step = self._step
+        is_ending = self._step >= self._last_of_loop if self._step_loop else self.is_at_end
+        is_needed = (
+            link.halt is not None
+            or link.save_asked
+            or self._needs_checkpoint
+            or is_ending
+            or saver.timer.is_due
+            or saver.is_best(self._step, self._score)
+        )
+        if not (is_needed or self._wants_copy(saver, may_be_last)):
+            return
+        position = self._position(is_idle) if is_needed or not saver.copy_budget.has_room else None
+        if position == "inner" and save is None and not saver.copy_budget.has_room:
+            self._needs_copy = True  # Once for the step, and not for each of its batches.
+        else:
+            self._copy(state, save)
+        if position not in (None, "last"):
+            self._live_state = state
+        if not is_needed:
+            return
+        if position == "inner" or (position == "earlier" and link.halt and not is_ending):
+            self._needs_checkpoint = True
+            return
+        self._needs_checkpoint = False
+        saver.publish()
+        # With nothing left but the code after its loop, a trial may as well finish.
+        if link.halt and not (is_ending or self.is_at_end):
+            self._leave(Finished("halted"))
+
+    def _wants_copy(self, saver: Saver, may_be_last: bool | None) -> bool:
+        """Tells whether the trial could end before it offers another state."""
+        if saver.has_best:
+            return False
+        if may_be_last is not None:
+            return may_be_last
+        if saver.copy_budget.has_room or self._skips_steps or self._step_loop is None:
+            return True
+        return not self._step_loop.always_comes_back()
+
+    def _position(self, is_idle: bool) -> Position:
+        # Replicas leave together, at a report. A report that only repeats itself has done no work.
+        if self._step_loop is None or self._leads or is_idle:
+            return "last"
+        position = self._step_loop.position_of_report()
+        return "inner" if self._repeats_objective and position == "earlier" else position
+
+    def _end_step(self) -> None:
+        """Saves and pauses where a report came before the end of its step."""
+        if os.getpid() != self._reporter or self.exit:
+            return
+        with self._lock:
+            saver, state = self._get_saver(), self._live_state
+            is_last = self._loop_step == self._last_of_loop
+            if self._needs_copy:
+                self._copy(state, None)
+            elif self._needs_checkpoint or (saver.is_published and not is_last):
+                self._needs_checkpoint = True
+                saver.end_step(state)
+            is_needed, self._needs_checkpoint, self._live_state = (
+                self._needs_checkpoint,
+                False,
+                None,
+            )
+            if is_needed:
+                saver.publish()
+                if self._link.halt and not is_last:
+                    self._leave(Finished("halted"))
+
+    def _take_unscored(self, state: object, save: Save | None, may_be_last: bool | None) -> None:
+        """Keeps a state that comes with no objective, unless it is from the middle of a step."""
+        is_first = self._offered_step is None and not (self._checkpoint and may_be_last)
+        if is_first or (may_be_last is None and not any(map(loops_around, users_frames()))):
+            self._copy(state, save)
+
+    def _obey_stop(self, halt: Halt, state: object, save: Save | None) -> NoReturn:
+        """Saves the state of the last step that counts, if it is at hand, and leaves."""
+        if halt.step == self._step and (state is not None or save is not None):
+            saver = self._get_saver()
+            if not saver.has_best or saver.is_best(self._step, self._score):
+                self._copy(state, save)
+        if self._saver and halt.step is not None and (self._saver.step or 0) <= halt.step:
+            self._saver.publish()
+        self._leave(Finished("halted"))
+
+    @property
+    def _score(self) -> float | None:
+        is_current = self._metric is not None and self._scored_step == self._step
+        return self._scored.get(self._metric or "") if is_current else None
+
+    def _get_saver(self) -> Saver:
+        self._saver = self._saver or Saver(self._link, self.generators, self._began)
+        return self._saver
+
+    def _copy(self, state: object, save: Save | None) -> None:
+        saver, self._needs_copy = self._get_saver(), False
+        if self._needs_checkpoint and saver.step != self._step:
+            saver.publish()
+        saver.copy(self._step, self._score, state, save)
+        if not self._has_warned and saver.copy_budget.is_far_exceeded and not saver.has_best:
+            self._has_warned = True
+            self._link.send(Notice(_COSTLY_COPIES))
 
     def note(self, values: dict[str, Any]) -> None:
         if os.getpid() == self._reporter:
@@ -240,9 +428,16 @@ class Session:
         return self.resumable
 
     def keep_last_state(self) -> None:
-        if self.exit is None and os.getpid() == self._reporter:
+        if self._saver and self.exit is None and os.getpid() == self._reporter:
             with self._lock:
-                self._save()
+                if self._needs_copy:
+                    self._copy(self._live_state, None)
+                self._saver.publish()
+
+    def close(self) -> None:
+        self.generators.stop_following()
+        if self._saver and os.getpid() == self._reporter:
+            self._saver.drop()
 
     def _leave(self, exit: Finished) -> NoReturn:
         if self._leads and self.exit is None and os.getpid() == self._reporter:
@@ -250,31 +445,3 @@ class Session:
                 self._link.send(Leaving())
         self.exit = self.exit or exit
         raise TrialExit
-
-    def _save(self, best: bool = False) -> None:
-        if self._unsaved is None:
-            return
-        start = time.monotonic()
-        with self._timer.saving():
-            path, size = self._write(*self._unsaved)
-        self._unsaved, self._link.save_asked = None, False
-        about = {"step": self._step, "bytes": size}
-        self._link.send(Timed("save checkpoint", start, time.monotonic(), "save", "", about))
-        self._link.send(Published(self._step, path, size, best))
-
-    def _write(self, state: object, save: Save | None) -> tuple[str, int]:
-        draft = None
-        try:
-            draft = Draft(self.folder, self.start.trial, self.start.attempt)
-            if state is not None:
-                write_state(draft.folder, state)
-            if save is not None:
-                save(draft.folder)
-            write_generators(draft.folder)
-            return draft.publish(self._step)
-        except Exception as error:
-            if draft:
-                draft.abandon()
-            is_pickling = save is None and not isinstance(error, OSError)
-            mend = ". Give a `state` that can be pickled, or use `save=`." if is_pickling else ""
-            raise TuneryError(f"{CANNOT_WRITE}: {error}{mend}") from error

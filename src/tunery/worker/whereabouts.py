@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+SCRATCH_VARIABLE = "TUNERY_SCRATCH"
+"""Tells the processes that a trial spawns where `scratch` is."""
+
 scratch = Path()
 directory = Path()
 """The sweep's working directory, whatever a trial has changed its own to."""

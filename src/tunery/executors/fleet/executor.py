@@ -1,7 +1,6 @@
 """The executor for hosts on any transport. It runs single replicas, as the local one does."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -24,6 +23,7 @@ from tunery.model.facts import Tidings
 from tunery.model.resources import LOCAL, Capacity, Wish
 from tunery.model.secrets import Redactor
 from tunery.protocol import hosts
+from tunery.protocol.clock import AwakeClock
 from tunery.protocol.hosts import Dismissed, Hello, Offer, Welcome, frame
 from tunery.protocol.messages import Envelope, Finished, Halt, Notes, Order, Progress, Start, Timed
 
@@ -54,8 +54,10 @@ class Fleet:
         self._warnings: set[str] = set()
         self._news: list[Envelope] = []
         self._tick_due = 0.0
+        self._clock = AwakeClock()
 
-    now = staticmethod(time.monotonic)
+    def now(self) -> float:
+        return self._clock.now()
 
     def start(self, start: Start) -> None:
         path = self._folder / layout.log_of(start.trial, start.rank)
@@ -106,6 +108,7 @@ class Fleet:
             with suppress(OSError):
                 self.drop(member.name, "the sweep has ended, or its controller is leaving")
         self._desk.close()
+        self._clock.close()
 
     # For the supplier and other threads
 

@@ -1,6 +1,5 @@
 """Keeps a fleet supplied with hosts from a provider."""
 
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Protocol
@@ -19,6 +18,8 @@ class Customer(Protocol):
 
     @property
     def has_hosts(self) -> bool: ...
+
+    def now(self) -> float: ...
 
     def soon(self, call: Callable[[], None]) -> None: ...
 
@@ -65,7 +66,7 @@ class Supplier:
         self._fleet.complain(f"{cause.rstrip('.')}. Trying again.", "", is_fatal=False)
 
     def _on_survey(self, survey: Survey) -> None:
-        for ending in self.leases.update(survey, time.monotonic()):
+        for ending in self.leases.update(survey, self._fleet.now()):
             self._on_ending(ending)
         self._await(self.leases.awaited)
 

@@ -24,6 +24,7 @@ from tunery.executors.local.worker_handle import Attempt, WorkerHandle
 from tunery.model import layout
 from tunery.model.errors import SweepError
 from tunery.model.secrets import Redactor
+from tunery.protocol.clock import AwakeClock
 from tunery.protocol.family import kill_group
 from tunery.protocol.local import (
     SETUP_FILE,
@@ -97,8 +98,10 @@ class LocalExecutor:
         self._poller.listen(self._bell.fileno(), self._on_bell)
         (scratch / SETUP_FILE).write_bytes(msgpack.encode(setup))
         self._start_template()
+        self._clock = AwakeClock()
 
-    now = staticmethod(time.monotonic)
+    def now(self) -> float:
+        return self._clock.now()
 
     def check(self, while_loading: Callable[[float], None]) -> Finished:
         """Loads the target in a worker, to find out before anything runs whether trials could.
@@ -107,7 +110,9 @@ class LocalExecutor:
         """
         while True:
             worker = self._new_worker()
-            attempt = worker.attempt = Attempt(Start(0, 0, {}, 0), Log(None, self._redactor))
+            attempt = worker.attempt = Attempt(
+                Start(0, 0, {}, 0), Log(None, self._redactor), self.now
+            )
             worker.channel.send(Check())
             self._busy[0, 0] = worker
             template, began = self._template, self.now()
@@ -127,10 +132,13 @@ class LocalExecutor:
 
     def start(self, start: Start, told_at: float | None = None) -> None:
         """`told_at` is when the order came, if it has had to wait."""
-        began = told_at or self.now()
+        began = told_at or time.monotonic()
         worker = self._worker_for(start)
         log = self._open_log(start)
-        worker.attempt, worker.has_run = Attempt(start, log, began), (start.cpus, start.devices)
+        worker.attempt, worker.has_run = (
+            Attempt(start, log, self.now, began),
+            (start.cpus, start.devices),
+        )
         self._busy[start.trial, start.rank] = worker
         worker.channel.send(start)
         if worker.pid is not None:
@@ -143,6 +151,7 @@ class LocalExecutor:
     def order(self, trial: int, order: Order, rank: int = 0) -> None:
         if (worker := self._busy.get((trial, rank))) and worker.attempt:
             worker.channel.send(order)
+            worker.attempt.note_order(order)
             if isinstance(order, Halt):
                 worker.attempt.end_within(order.grace, Finished("halted"))
 
@@ -176,7 +185,7 @@ class LocalExecutor:
             if worker.attempt:
                 with suppress(OSError):
                     worker.attempt.log.close()
-        for resource in (self._bell, self._bell_push):
+        for resource in (self._bell, self._bell_push, self._clock):
             resource.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
@@ -231,6 +240,8 @@ class LocalExecutor:
             if attempt and type(message) is Progress:
                 message.metrics = self._redactor.metrics(message.metrics)
                 self._outbox.append(attempt.wrap(message))
+                if attempt.until is not None:
+                    attempt.note_report(message, self._setup.rules)
             elif isinstance(message, Ready):
                 worker.pid, self._barren_templates = message.pid, 0
                 if attempt:
@@ -250,7 +261,7 @@ class LocalExecutor:
         if isinstance(news, Finished):
             self._on_finished(worker, attempt, news)
         elif isinstance(news, Emptied):
-            is_light = not self._setup.reuse and self.now() - attempt.began < _BRIEF
+            is_light = not self._setup.reuse and time.monotonic() - attempt.began < _BRIEF
             if attempt.finished and is_light:
                 self._finish(worker, attempt.finished)
         elif isinstance(news, Notes):
@@ -267,7 +278,7 @@ class LocalExecutor:
             self._finish(worker, finished)
             self._idle.append(worker)
         else:
-            attempt.finished, attempt.deadline = finished, math.inf
+            attempt.finished, attempt.deadline, attempt.waiting_since = finished, math.inf, None
             attempt.end_within(_LINGER, finished)
 
     def _on_exit(self, worker: WorkerHandle, status: int) -> None:
@@ -311,7 +322,7 @@ class LocalExecutor:
         now, soonest = self.now(), math.inf
         for worker in self._busy.values():
             attempt = worker.attempt
-            if attempt is None or worker.pid is None:
+            if attempt is None or worker.pid is None or attempt.waiting_since is not None:
                 continue
             if attempt.deadline <= now:
                 attempt.deadline, attempt.was_killed = math.inf, True

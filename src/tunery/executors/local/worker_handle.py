@@ -3,14 +3,24 @@
 import math
 import os
 import socket
-import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from tunery.executors.local.logs import Log
+from tunery.model.values import Step
 from tunery.protocol.channel import Channel
-from tunery.protocol.local import FROM_WORKER, FromTemplate, NewWorker
-from tunery.protocol.messages import Envelope, Finished, News, Start
+from tunery.protocol.local import FROM_WORKER, FromTemplate, NewWorker, Rules
+from tunery.protocol.messages import (
+    Continue,
+    Envelope,
+    Finished,
+    Halt,
+    News,
+    Order,
+    Progress,
+    Start,
+)
 from tunery.worker.signals import death_by
 
 _CHUNK = 1 << 16
@@ -22,14 +32,20 @@ _MOST_CHUNKS = 64
 class Attempt:
     start: Start
     log: Log
+    now: Callable[[], float]
+    """The clock of its deadline."""
     began: float = 0.0
-    """When this machine was told to start it."""
+    """When this machine was told to start it, by `time.monotonic`."""
     sent: int = 0
     finished: Finished | None = None
     """What the worker said. It is passed on when the worker has gone, or is free again."""
     deadline: float = math.inf
     on_deadline: Finished | None = None
     was_killed: bool = False
+    is_halted: bool = False
+    until: Step | None = None
+    """The step at which it next waits for the controller. It is kept only under a time limit."""
+    waiting_since: float | None = None
 
     def wrap(self, news: News) -> Envelope:
         self.sent += 1
@@ -37,11 +53,28 @@ class Attempt:
 
     def begin_timing(self) -> None:
         if (limit := self.start.time_limit) is not None:
+            self.until = self.start.until
             # No figure: in a resumed attempt, the limit is only the time that was left.
             self.end_within(limit, Finished("failed", "ran past trial_timeout, and was killed"))
 
+    def note_report(self, report: Progress, rules: Rules) -> None:
+        """Holds the time limit while the worker waits, since the controller may be suspended."""
+        if self.until is None or not self.until <= report.step < (rules.max_steps or math.inf):
+            return
+        if self.waiting_since is None and (rules.metric is None or rules.metric in report.metrics):
+            self.waiting_since = self.now()
+
+    def note_order(self, order: Order) -> None:
+        if self.waiting_since is not None:
+            self.deadline += self.now() - self.waiting_since
+            self.waiting_since = None
+        if isinstance(order, Halt):
+            self.until, self.is_halted = None, True
+        elif isinstance(order, Continue) and self.start.time_limit is not None:
+            self.until = None if self.is_halted else order.until
+
     def end_within(self, seconds: float, otherwise: Finished) -> None:
-        if (deadline := time.monotonic() + seconds) < self.deadline and not self.was_killed:
+        if (deadline := self.now() + seconds) < self.deadline and not self.was_killed:
             self.deadline, self.on_deadline = deadline, otherwise
 
     def outcome(self, status: int) -> Finished:

@@ -1,0 +1,198 @@
+"""Makes a resumed attempt draw the random numbers that an uninterrupted one would.
+
+An attempt has two parts. Its set-up, such as a split of the data, must draw what the first attempt
+drew. Its steps must go on from the generators' states in the checkpoint, except that a PBT child
+gets new ones, or it would repeat its donor.
+
+After `tn.restore()` a fresh attempt and a resumed one take different branches, as in
+`tn.restore() or Net()`, and so use up different numbers. The first attempt therefore notes the
+states at each line from there to its steps, and later attempts put them back at the same lines.
+"""
+
+import random
+import sys
+import zlib
+from pathlib import Path
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from tunery.checkpoints.randomness import (
+    Origin,
+    Place,
+    generator_types,
+    get_states,
+    read_origin,
+    read_states,
+    reseed,
+    set_states,
+)
+from tunery.model.seeds import derive_seed
+from tunery.protocol.messages import Start
+from tunery.worker.import_hooks import after_import
+from tunery.worker.loops import is_in_reporting_loop, is_users, loops_around, users_frames
+
+_seed = 0
+
+
+def _seed_generators(seed: int) -> None:
+    global _seed
+    _seed = seed
+    random.seed(seed)
+    after_import("numpy.random", _seed_numpy)
+    after_import("torch", _seed_torch)
+
+
+def _seed_numpy(numpy_random: ModuleType) -> None:
+    numpy_random.seed(_seed)
+
+
+def _seed_torch(torch: ModuleType) -> None:
+    torch.manual_seed(_seed)
+
+
+class Generators:
+    def __init__(self, start: Start, checkpoint: Path | None) -> None:
+        self._start = start
+        self._checkpoint = checkpoint
+        self._saved = read_origin(checkpoint) if checkpoint else None
+        self._lines = self._saved.lines if self._saved else {}
+        self._loop: Place | None = None
+        self._named: dict[str, Any] | None = None
+        self.has_begun = False
+        self._restored_at: dict[CodeType, int] = {}
+        self._passed: set[Place] = set()
+        self._checksums: dict[CodeType, int] = {}
+        self._is_tracing = False
+
+    @property
+    def is_inherited(self) -> bool:
+        """Tells whether the checkpoint is another trial's."""
+        return self._saved is not None and self._saved.trial != self._start.trial
+
+    @property
+    def origin(self) -> Origin:
+        seed = self._saved.seed if self._saved else self._start.seed
+        return Origin(self._start.trial, seed, self._lines, self._loop)
+
+    def seed(self) -> None:
+        _seed_generators(self._saved.seed if self._saved else self._start.seed)
+
+    def follow_setup(self) -> None:
+        """Follows the code that has just asked for its checkpoint, until its steps begin."""
+        if self.has_begun or self._restored_at:
+            return
+        frames = users_frames()
+        self._restored_at = {frame.f_code: frame.f_lasti for frame in frames}
+        if self._checkpoint and not self._saved:
+            # A checkpoint of format 1 doesn't say where a loop of the user's own begins.
+            if not any("steps" in frame.f_code.co_names for frame in frames):
+                self._resume()
+            return
+        if sys.gettrace() is not None:
+            # A debugger is at work, so a loop of the user's own can't be waited for.
+            if self._saved and self._saved.loop:
+                self._resume()
+            return
+        self._is_tracing = True
+        sys.settrace(self._on_call)
+        for frame in frames:
+            frame.f_trace = self._on_line
+
+    def begin_steps(self) -> None:
+        self.stop_following()
+        self.has_begun = True
+        self._resume()
+
+    def note_report(self) -> None:
+        """Notes where the steps began, at the first report of a loop of the user's own."""
+        self.stop_following()
+        self.has_begun = True
+        self._loop = self._start_of_loop() if self._restored_at else None
+
+    def stop_following(self) -> None:
+        if self._is_tracing and sys.gettrace() == self._on_call:
+            sys.settrace(None)
+            for frame in users_frames():
+                frame.f_trace = None
+        self._is_tracing = False
+
+    def states(self) -> bytes:
+        if self._named is None:
+            self._named = _named_generators()
+        return get_states(self._named)
+
+    def _resume(self) -> None:
+        if self._checkpoint is None:
+            return
+        named = _named_generators()
+        if self.is_inherited:
+            seed = derive_seed(
+                self._start.seed, f"steps after {self._start.step}", self._start.trial
+            )
+            _seed_generators(seed)
+            for name, generator in named.items():
+                reseed(generator, derive_seed(seed, name, 0))
+        elif states := read_states(self._checkpoint):
+            set_states(states, named)
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        loop = self._saved.loop if self._saved else None
+        is_awaited = loop and is_users(frame) and self._place(frame)[0] == loop[0]
+        return self._on_line if is_awaited else None
+
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        if not self._is_tracing:
+            return None
+        if event != "line" or (place := self._place(frame)) in self._passed:
+            return self._on_line
+        self._passed.add(place)
+        if self._checkpoint is None:
+            if "steps" not in frame.f_code.co_names and is_in_reporting_loop(frame):
+                self.stop_following()
+                return None
+            states = get_states({})
+            # Equal states are one object, which a pickle holds once.
+            self._lines[place] = next((s for s in self._lines.values() if s == states), states)
+        elif (loop := self._saved and self._saved.loop) and place[0] == loop[0] and place >= loop:
+            self.stop_following()
+            self._resume()
+            return None
+        elif place in self._lines:
+            set_states(self._lines[place], {})
+        return self._on_line
+
+    def _place(self, frame: FrameType, offset: int | None = None) -> Place:
+        code = frame.f_code
+        if code not in self._checksums:
+            self._checksums[code] = zlib.crc32(code.co_code)
+        return self._checksums[code], frame.f_lasti if offset is None else offset
+
+    def _start_of_loop(self) -> Place | None:
+        """Finds the outermost loop around the running report that began after `tn.restore()`."""
+        frames = users_frames()
+        shared = [at for at, frame in enumerate(frames) if frame.f_code in self._restored_at]
+        if not shared:
+            return None
+        for frame in frames[shared[-1] :]:
+            for loop in loops_around(frame):
+                if loop.start > self._restored_at.get(frame.f_code, -1):
+                    return self._place(frame, loop.start)
+        # The loop is a library's, so the steps begin with the line that calls it.
+        frame = frames[shared[-1]]
+        starts = (start for start, _, line in frame.f_code.co_lines() if line == frame.f_lineno)
+        return self._place(frame, min(starts))
+
+
+def _named_generators() -> dict[str, Any]:
+    """Finds the generators that the running code holds in variables, or in data loaders."""
+    types, found = generator_types(), {}
+    loader = getattr(sys.modules.get("torch.utils.data"), "DataLoader", None)
+    for frame in users_frames():
+        scopes = {frame.f_globals.get("__name__"): frame.f_globals}
+        if frame.f_code.co_name != "<module>":
+            scopes[frame.f_code.co_qualname] = frame.f_locals
+        for scope, variables in scopes.items():
+            for name, value in list(variables.items()):
+                if type(held := value.generator if type(value) is loader else value) in types:
+                    found[f"{scope}:{name}"] = held
+    return found

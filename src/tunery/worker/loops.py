@@ -1,0 +1,184 @@
+"""Finds the loops around a call in the user's code, from bytecode, since it may have no source."""
+
+import dis
+import sys
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Literal, NamedTuple
+
+from tunery.worker.libraries import is_library
+
+Position = Literal["last", "earlier", "inner"]
+"""Where a report is in its step: at the end, before other statements, or in an inner loop."""
+
+_JUMPS = frozenset(dis.hasjrel)
+_ENDS_A_LOOP = frozenset({"zip", "islice", "takewhile", "stop", "exit"})
+
+
+class Operation(NamedTuple):
+    offset: int
+    name: str
+    argument: object
+    target: int | None
+    """The offset that it jumps to."""
+
+
+class Loop(NamedTuple):
+    start: int
+    end: int
+    is_for: bool
+
+    def holds(self, offset: int) -> bool:
+        return self.start <= offset < self.end
+
+
+@cache
+def _operations(code: CodeType) -> list[Operation]:
+    real = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    offsets = [each.offset for each in real]
+    return [
+        Operation(
+            each.offset,
+            each.opname,
+            each.argval,
+            offsets[bisect_left(offsets, each.argval)] if each.opcode in _JUMPS else None,
+        )
+        for each in real
+    ]
+
+
+@cache
+def _loops(code: CodeType) -> list[Loop]:
+    loops: dict[int, Loop] = {}
+    for offset, name, _, target in _operations(code):
+        if name == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
+            break  # Handlers come last there, and their jumps back are not loops.
+        if name == "FOR_ITER" and target is not None:
+            loops[offset] = Loop(offset, target, is_for=True)
+        elif target is not None and target <= offset:
+            loop = loops.get(target)
+            loops[target] = loop if loop and loop.is_for else Loop(target, offset + 1, False)
+    return sorted(loops.values())
+
+
+def loops_around(frame: FrameType) -> list[Loop]:
+    """Returns the loops that the frame is in, the outermost first."""
+    around = [loop for loop in _loops(frame.f_code) if loop.holds(frame.f_lasti)]
+    # One `while` may jump back to two places, so only the outermost counts.
+    first_while = next((loop for loop in around if not loop.is_for), None)
+    return [loop for loop in around if loop.is_for or loop is first_while]
+
+
+def is_in_reporting_loop(frame: FrameType) -> bool:
+    return any(
+        each.argument == "report" and loop.holds(each.offset)
+        for loop in loops_around(frame)
+        for each in _operations(frame.f_code)
+    )
+
+
+def is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not (is_library(file) or file.startswith("<frozen "))
+
+
+def callers() -> Iterator[FrameType]:
+    """Yields the frames from the caller's outward, as far as the trial's function or script."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") != "tunery.worker.function":
+        yield frame
+        frame = frame.f_back
+
+
+def users_frames() -> list[FrameType]:
+    """Returns the running frames of the user's code, the outermost first."""
+    return [frame for frame in callers() if is_users(frame)][::-1]
+
+
+def may_be_in_a_fold() -> bool:
+    """Tells whether the running report is in a loop within a loop, with a result to come after.
+
+    Cross-validation has that shape. A library's `fit` that calls back counts as one loop.
+    """
+    frames = [each for each in callers() if not each.f_globals["__name__"].startswith("tunery.")]
+    own = [(frame, loops_around(frame)) for frame in reversed(frames) if is_users(frame)]
+    if sum(len(loops) for _, loops in own) + (len(own) < len(frames)) < 2:
+        return False
+    for frame, loops in own:
+        if _gives_result(frame.f_code, loops[0].end if loops else frame.f_lasti):
+            return True
+        if loops:
+            break
+    return False
+
+
+def _gives_result(code: CodeType, after: int) -> bool:
+    operations = _operations(code)
+    return any(
+        each.argument == "report" or (each.name == "RETURN_VALUE" and last.name != "LOAD_CONST")
+        for last, each in pairwise(operations)
+        if each.offset >= after
+    )
+
+
+class StepLoop:
+    """The `for` statement that takes its values from `tn.steps()`. Make it at the first value."""
+
+    def __init__(self) -> None:
+        self._frame = next((frame for frame in callers() if is_users(frame)), None)
+        self._start = self._frame.f_lasti if self._frame else -1
+        self._positions: dict[tuple[int, bool], Position] = {}
+        self._always_comes_back: dict[int, bool] = {}
+
+    def position_of_report(self) -> Position:
+        """Says where the running report is. One in a loop of another form counts as the last."""
+        if self._frame is None:
+            return "last"
+        is_direct = next(filter(is_users, callers()), None) is self._frame
+        key = (self._frame.f_lasti, is_direct)
+        if key not in self._positions:
+            self._positions[key] = self._position(self._frame, is_direct)
+        return self._positions[key]
+
+    def always_comes_back(self) -> bool:
+        """Tells whether every step is sure to reach the running call, unless it raises."""
+        if self._frame is None:
+            return False
+        offset = self._frame.f_lasti
+        if offset not in self._always_comes_back:
+            self._always_comes_back[offset] = self._is_unavoidable(self._frame.f_code, offset)
+        return self._always_comes_back[offset]
+
+    def _loop_in(self, code: CodeType) -> Loop | None:
+        # A generator function of the user's may pass the steps on, and has then left its frame.
+        if any(each.name == "YIELD_VALUE" for each in _operations(code)):
+            return None
+        return next((each for each in _loops(code) if each.start == self._start), None)
+
+    def _position(self, frame: FrameType, is_direct: bool) -> Position:
+        if (loop := self._loop_in(frame.f_code)) is None:
+            return "last"
+        if any(each.is_for and each.start > loop.start for each in loops_around(frame)):
+            return "inner"
+        rest = (each for each in _operations(frame.f_code) if each.offset > frame.f_lasti)
+        following = next(each for each in rest if each.name not in ("POP_TOP", "NOP"))
+        is_last = following.target == loop.start and following.name == "JUMP_BACKWARD"
+        return "last" if is_direct and is_last else "earlier"
+
+    def _is_unavoidable(self, code: CodeType, call: int) -> bool:
+        operations, loop = _operations(code), self._loop_in(code)
+        if loop is None or _ENDS_A_LOOP.intersection(code.co_names):
+            return False
+        if any(each.name == "CHECK_EXC_MATCH" for each in operations):
+            return False
+        for offset, name, _, target in operations:
+            if not loop.start < offset < loop.end:
+                continue
+            if name.startswith("RETURN_") or (target is not None and not loop.holds(target)):
+                return False
+            if offset < call and target is not None and not loop.start < target <= call:
+                return False
+        return True

@@ -1,0 +1,170 @@
+"""Copies what a report offers to save, and publishes a copy as a checkpoint when one is needed.
+
+Training goes on changing a model after its report, so a checkpoint is never made from the live
+object at a later time. A copy is cheap: it is not synced, and a small state stays in memory.
+"""
+
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from tunery.checkpoints.folders import CANNOT_WRITE, Draft
+from tunery.checkpoints.randomness import write_generators
+from tunery.checkpoints.state import AS_REPORTED, AT_END_OF_STEP, dump_state, write_state
+from tunery.checkpoints.timer import CopyBudget, SafetyTimer
+from tunery.model.errors import TuneryError
+from tunery.model.values import Step
+from tunery.protocol.messages import Published, Timed
+from tunery.worker.generators import Generators
+from tunery.worker.link import Link
+
+Save = Callable[[Path], object]
+
+_MOST_IN_MEMORY = 64_000_000
+_CHUNK = 1 << 20
+
+
+@dataclass
+class _Copy:
+    step: Step
+    score: float | None
+    generators: bytes = b""
+    files: dict[str, IO[bytes]] | None = None
+    """The pickled state by file name, unless it is in `draft`."""
+    draft: Draft | None = None
+    """The folder that `save` has filled."""
+    is_published: bool = False
+
+
+class Saver:
+    def __init__(self, link: Link, generators: Generators, began: float) -> None:
+        self.timer = SafetyTimer(began)
+        self.copy_budget = CopyBudget(began)
+        self._link = link
+        self._generators = generators
+        self._copy: _Copy | None = None
+        self._copied_in = 0.0
+        self._kept_score = link.start.kept_score
+        self._kept_step: Step | None = None
+        self._score_kept_before = self._kept_score
+
+    @property
+    def step(self) -> Step | None:
+        """Returns the step of the copy that is held, if there is one."""
+        return self._copy.step if self._copy else None
+
+    @property
+    def is_published(self) -> bool:
+        return self._copy is not None and self._copy.is_published
+
+    @property
+    def has_best(self) -> bool:
+        """Tells whether, under `score: best`, there is a checkpoint that the trial would keep."""
+        return self._link.rules.keeps_best and self._kept_score is not None
+
+    def is_best(self, step: Step, score: float | None) -> bool:
+        """Tells whether, under `score: best`, no state that was saved has scored as well."""
+        rules = self._link.rules
+        if not rules.keeps_best or score is None or not math.isfinite(score):
+            return False
+        # A step's later score replaces its earlier one.
+        best = self._score_kept_before if step == self._kept_step else self._kept_score
+        return best is None or (score > best if rules.maximize else score < best)
+
+    def copy(self, step: Step, score: float | None, state: object, save: Save | None) -> None:
+        self.drop()
+        began = time.monotonic()
+        copy = self._copy = _Copy(step, score)
+        with self._writing(is_pickling=save is None):
+            if save is None:
+                copy.files = {AS_REPORTED: self._pickled(state)}
+            else:
+                copy.draft = self._new_draft()
+                if state is not None:
+                    write_state(copy.draft.folder, state)
+                save(copy.draft.folder)
+            copy.generators = self._generators.states()
+        self._copied_in = time.monotonic() - began
+        self.copy_budget.spend(self._copied_in)
+
+    def end_step(self, state: object) -> None:
+        """Adds what the rest of the step has changed, which a resumed trial must not lose."""
+        if (copy := self._copy) is None or (copy.is_published and not copy.files):
+            return
+        generators = self._generators.states()
+        has_changed, copy.generators = generators != copy.generators, generators
+        if copy.files and state is not None:
+            with self._writing(is_pickling=True):
+                later = self._pickled(state)
+            if _are_equal(later, copy.files[AS_REPORTED]):
+                later.close()
+            else:
+                copy.files[AT_END_OF_STEP], has_changed = later, True
+        copy.is_published &= not has_changed
+
+    def publish(self) -> None:
+        if (copy := self._copy) is None or copy.is_published:
+            return
+        began = time.monotonic() - self._copied_in
+        with self._writing(is_pickling=False):
+            draft = copy.draft = copy.draft or self._new_draft()
+            for name, pickled in (copy.files or {}).items():
+                pickled.seek(0)
+                with (draft.folder / name).open("wb") as file:
+                    shutil.copyfileobj(pickled, file, _CHUNK)
+            write_generators(draft.folder, copy.generators, self._generators.origin)
+            path, size = draft.publish(copy.step)
+        copy.draft, copy.is_published, self._link.save_asked = None, True, False
+        if is_best := self.is_best(copy.step, copy.score):
+            if copy.step != self._kept_step:
+                self._score_kept_before = self._kept_score
+            self._kept_step, self._kept_score = copy.step, copy.score
+        ended, about = time.monotonic(), {"step": copy.step, "bytes": size}
+        self.timer.note_save(ended - began)
+        self._link.send(Timed("save checkpoint", began, ended, "save", "", about))
+        self._link.send(Published(copy.step, path, size, is_best))
+
+    def drop(self) -> None:
+        if copy := self._copy:
+            self._copy = None
+            for file in (copy.files or {}).values():
+                file.close()
+            if copy.draft:
+                copy.draft.abandon()
+
+    def _pickled(self, state: object) -> IO[bytes]:
+        folder = self._link.rules.folder
+        file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, dir=folder)  # noqa: SIM115
+        dump_state(state, file)
+        return file
+
+    def _new_draft(self) -> Draft:
+        start = self._link.start
+        return Draft(Path(self._link.rules.folder), start.trial, start.attempt)
+
+    @contextmanager
+    def _writing(self, is_pickling: bool) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.drop()
+            if not isinstance(error, Exception):
+                raise
+            is_unpicklable = is_pickling and not isinstance(error, OSError)
+            mend = ". Give a `state` that can be pickled, or use `save=`." if is_unpicklable else ""
+            raise TuneryError(f"{CANNOT_WRITE}: {error}{mend}") from error
+
+
+def _are_equal(first: IO[bytes], second: IO[bytes]) -> bool:
+    first.seek(0)
+    second.seek(0)
+    while (chunk := first.read(_CHUNK)) == second.read(_CHUNK):
+        if not chunk:
+            return True
+    return False
