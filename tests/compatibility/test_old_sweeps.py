@@ -1,6 +1,8 @@
 """Sweeps that earlier releases left in mid-run open whole, and resume."""
 
 import json
+import pickle
+import random
 import shutil
 
 import pytest
@@ -9,6 +11,7 @@ from make_old_sweeps import ARCHIVES, launched, place_in
 import tunery as tn
 from tunery.api.opening import open_sweep
 from tunery.api.scheduler_choice import SCHEDULERS
+from tunery.checkpoints.randomness import read_states
 from tunery.checkpoints.state import read_state, write_state
 from tunery.cli.main import main
 from tunery.store.migrations import current_format
@@ -38,11 +41,18 @@ def test_it_opens_whole(folder, capsys):
     assert histories == json.loads((folder / "histories.json").read_text())
 
 
+def next_draw(trial):
+    generator = random.Random()
+    generator.setstate(pickle.loads(read_states(trial.checkpoint))["python"])
+    return generator.random()
+
+
 def test_it_resumes_where_it_was(folder, project):
     before = tn.load(place_in(folder)).trials
     with open_sweep(place_in(folder)).reading() as ledger:
         saved = {trial.id: trial.latest.step for trial in ledger.trials if trial.latest}
         running = set(ledger.running)
+    next_draws = {t.id: next_draw(t) for t in before if folder.name == "fifo" and t.id in saved}
 
     if (folder / "sweep.json").exists():
         assert main(["run", str(folder / "sweep.json"), "--quiet", "--keep", "all"]) == 0
@@ -63,8 +73,11 @@ def test_it_resumes_where_it_was(folder, project):
     resumed = saved.keys() & first_steps.keys()
     assert resumed & running
     assert {id: first_steps[id] for id in resumed} == {id: saved[id] + 1 for id in resumed}
-    assert all(trial.notes.get("generator_went_on", True) for trial in after)
-    assert folder.name != "fifo" or all(after[id - 1].notes["generator_went_on"] for id in resumed)
+    for id in next_draws.keys() & resumed:
+        step, trial = saved[id] + 1, after[id - 1]
+        (loss,) = (entry["metrics"]["loss"] for entry in trial.history if entry["step"] == step)
+        assert loss == (trial.config["x"] - 0.3) ** 2 + 1 / step + next_draws[id] / 1000
+    assert folder.name != "fifo" or resumed <= next_draws.keys()
 
 
 def test_a_state_names_no_private_module(tmp_path):

@@ -1,21 +1,25 @@
 """Says whether a trial's kept checkpoint is the state that earned its score."""
 
-from tunery.analysis.history import curve_of
+from collections.abc import Callable
+
+from tunery.analysis.history import curve_of, history_of
+from tunery.model.facts import Reported
 from tunery.model.spec import Spec
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import format_number
-from tunery.model.values import Json
+
+Reports = Callable[[int], list[Reported]]
+"""Gives a trial's reports."""
 
 
-def checkpoint_mismatch(
-    trial: TrialState, history: list[dict[str, Json]], spec: Spec
-) -> str | None:
+def checkpoint_mismatch(trial: TrialState, reports: Reports, spec: Spec) -> str | None:
     """Returns a phrase that names the checkpoint's step, if the score is not that step's."""
     kept, objective = trial.checkpoint, spec.objective
     if kept is None or objective is None or trial.score is None:
         return None
     if spec.score in ("mean", "worst") or (trial.status not in ENDED and trial.status != "paused"):
         return None
+    history = history_of(trial, reports(trial.id))
     metric, curve = objective.metric, curve_of(history, objective.metric)
     value = curve.get(kept.step, kept.metrics.get(metric) if kept.step <= trial.inherited else None)
     scored = [step for step, each in curve.items() if each == trial.score]

@@ -71,12 +71,14 @@ class Trial:
     parent: int | None = field(repr=False)
     attempts: int = field(repr=False)
     notes: dict[str, Any] = field(repr=False)
+    checkpoint_step: int | float | None = field(repr=False)
+    """The step that the kept checkpoint is from, or None if there is none."""
     _checkpoint: str | None = field(repr=False)
     _source: Source = field(repr=False, compare=False)
 
     @property
     def checkpoint(self) -> Path | None:
-        """Its folder, if one was kept. A stopped trial's may be from a step before its last."""
+        """Its folder, if one was kept. `checkpoint_step` says which step it is from."""
         if self._checkpoint is None or self._source.folder is None:
             return None
         if isinstance(self._source, Recorded):
@@ -170,6 +172,7 @@ def snapshot(state: TrialState, ledger: Ledger, source: Source) -> Trial:
         parent=state.parent,
         attempts=state.attempts,
         notes=copied(state.notes),
+        checkpoint_step=state.checkpoint.step if state.checkpoint else None,
         _checkpoint=state.checkpoint.path if state.checkpoint else None,
         _source=source,
     )

@@ -86,7 +86,7 @@ def wait_in_python(running: Running) -> None:
     if not (running.plan.options.quiet or is_in_notebook()):
         with running.reading() as ledger:
             advice = None if running.mirror else Advice.for_python(path)
-            write(summary(ledger, path, False, advice), sys.stderr)
+            write(summary(ledger, path, False, advice, running.reports), sys.stderr)
     elif interruption:
         _say_how_to_go_on(running)
     else:

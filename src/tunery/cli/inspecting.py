@@ -16,7 +16,7 @@ from tunery.api.table import table_of
 from tunery.api.trial import Trial, read_trial, trial_as_json
 from tunery.cli.output import print_csv, print_json
 from tunery.display.scores import metric_names, named_scores, runs_text
-from tunery.display.summary import front_lines, rival_lines, summary
+from tunery.display.summary import checkpoint_lines, front_lines, rival_lines, summary
 from tunery.display.text import (
     brief,
     cells_of,
@@ -45,7 +45,7 @@ def status(arguments: Namespace) -> int:
         if arguments.json:
             print_json(status_as_json(ledger, source))
         else:
-            write(summary(ledger, source.place, source.is_live, None), sys.stdout)
+            write(summary(ledger, source.place, source.is_live, None, source.reports), sys.stdout)
     return 0
 
 
@@ -103,6 +103,7 @@ def show(arguments: Namespace) -> int:
     if arguments.json:
         checkpoint = state.checkpoint and source.address_of(state.checkpoint.path)
         more = {"notes": trial.notes, "history": trial.history, "checkpoint": checkpoint}
+        more["checkpoint_step"] = trial.checkpoint_step
         error = state.error if trial.status == "failed" else ""
         more |= {"code": state.code, "error": error or None, "command": command}
         print_json(trial_as_json(trial) | more)
@@ -147,6 +148,7 @@ def _print_from(log: Path, offset: int) -> int:
 def _describe(trial: Trial, source: Recorded) -> list[str]:
     with source.reading() as ledger:
         state, values = ledger.trial(trial.id), flatten(trial.config, ledger.paths)
+        mismatch = checkpoint_lines(state, ledger, source.reports)
     source.fetch(log := layout.log_of(trial.id))
     details = {
         "score": trial.score,
@@ -157,11 +159,13 @@ def _describe(trial: Trial, source: Recorded) -> list[str]:
         "seed": state.seed,
         "code": state.code,
         "checkpoint": state.checkpoint and short_path(source.address_of(state.checkpoint.path)),
+        "checkpoint step": trial.checkpoint_step if trial.checkpoint_step != trial.step else None,
         "log": short_path(source.address_of(log)) if (source.folder / log).exists() else None,
     }
     reason = f": {printable(trial.reason)}" if trial.reason else ""
     lines = [f"Trial {trial.id}, {trial.status}{reason}"]
     lines += table([[name, exact(v)] for name, v in details.items() if v is not None], "  ")
+    lines += mismatch
     for title, items in (("Config", values), ("Metrics", trial.metrics), ("Notes", trial.notes)):
         if items:
             lines += ["", title, *table([[printable(k), exact(v)] for k, v in items.items()], "  ")]

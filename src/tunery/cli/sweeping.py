@@ -54,7 +54,7 @@ def run(arguments: Namespace) -> int:
         raise_if_failed(running)
     advice = _advice(arguments, file.runnable, checked)
     with running.reading() as ledger:
-        lines = summary(ledger, running.place, False, advice)
+        lines = summary(ledger, running.place, False, advice, running.reports)
         write(lines, sys.stderr if interruption else sys.stdout)
         return INTERRUPTED if interruption else 0 if _has_result(ledger) else FAILED
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tunery.analysis.failures import causes
+from tunery.analysis.kept import Reports, checkpoint_mismatch
 from tunery.analysis.lineage import schedule_of
 from tunery.analysis.ranking import best_of, front_of, promising_rival, spread_over
 from tunery.analysis.savings import savings_of
@@ -39,13 +40,15 @@ class Advice:
         return cls(again)
 
 
-def summary(ledger: Ledger, place: str, is_live: bool, advice: Advice | None) -> list[str]:
+def summary(
+    ledger: Ledger, place: str, is_live: bool, advice: Advice | None, reports: Reports
+) -> list[str]:
     best = best_of(ledger.trials, ledger.spec)
     sections = (
         _overview(ledger, is_live),
         _running(ledger) if is_live else [],
         worker_lines(ledger) if is_live and not ledger.spec.target.is_outside else [],
-        _best(best, ledger) if best else [],
+        _best(best, ledger) + checkpoint_lines(best, ledger, reports) if best else [],
         front_lines(ledger),
         _failures(ledger),
         _next_steps(ledger, shlex.quote(place), best, advice),
@@ -116,6 +119,12 @@ def _best(best: TrialState, ledger: Ledger) -> list[str]:
         steps = ", ".join(format_number(entry["step"]) for entry in schedule[1:])
         lines.append(f"It descends from other trials, with changes of config after steps {steps}.")
     return lines + rival_lines(best, ledger)
+
+
+def checkpoint_lines(trial: TrialState, ledger: Ledger, reports: Reports) -> list[str]:
+    """Says which step the trial's checkpoint is from, if it is not the one that was scored."""
+    mismatch = checkpoint_mismatch(ledger.trial(trial.id), reports, ledger.spec)
+    return [printable(f"The checkpoint of trial {trial.id} is {mismatch}.")] if mismatch else []
 
 
 def rival_lines(best: TrialState, ledger: Ledger) -> list[str]:
