@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 
 import pytest
 
+from tunery.executors.local import scratch
 from tunery.storage.temporary import TemporaryFolder
 
 HOLDER = """
@@ -42,6 +44,21 @@ def test_a_folder_lasts_as_long_as_its_process_and_the_next_removes_it(tmp_path)
         holder.kill()
     TemporaryFolder().close()
     assert not os.listdir(tmp_path)
+
+
+def test_the_next_run_removes_the_scratch_folder_of_a_killed_one(tmp_path_factory):
+    parent = str(tmp_path_factory.mktemp("t"))
+    with ExitStack() as cleanup, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scratch, "_LONGEST_PARENT", len(parent))
+        patch.setattr(tempfile, "tempdir", parent)
+        dead = TemporaryFolder()
+        (dead.root / "shared-1.pkl").touch()
+        live = scratch.make_scratch(cleanup)
+        assert (dead.root / "shared-1.pkl").exists()
+        os.close(dead._use)  # As when its process is killed.
+        new = scratch.make_scratch(cleanup)
+        assert sorted(os.listdir(parent)) == sorted([live.name, new.name])
+    assert not os.listdir(parent)
 
 
 def test_a_named_folder_goes_with_its_last_user(tmp_path):

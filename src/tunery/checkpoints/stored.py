@@ -1,6 +1,5 @@
 """The checkpoints of a sweep that has `storage`. Each is there, in the sweep's folder, or both."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from tunery.model import layout
 from tunery.model.errors import TuneryError
 from tunery.model.spec import Stored
 from tunery.storage.place import Storage
+from tunery.storage.temporary import temporary_folder
 
 
 def depot_of(stored: Stored, sweep: str) -> Storage:
@@ -26,7 +26,7 @@ def stored_in(depot: Storage) -> list[str]:
 @contextmanager
 def borrowed(stored: Stored, sweep: str, path: str) -> Iterator[Path]:
     """A copy of a checkpoint that is only in `storage`, for as long as the block runs."""
-    with tempfile.TemporaryDirectory(prefix="tunery-") as scratch:
+    with temporary_folder() as scratch:
         copy = Path(scratch, "checkpoint")
         try:
             is_there = is_checkpoint(path) and depot_of(stored, sweep).download(path, copy)

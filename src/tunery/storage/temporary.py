@@ -6,8 +6,12 @@ import secrets
 import shutil
 import socket
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
+
+from tunery.storage import trees
 
 _USERS, _FILES = "users.lock", "files"
 
@@ -15,15 +19,16 @@ _USERS, _FILES = "users.lock", "files"
 class TemporaryFolder:
     """The processes of a machine that give the same `name` share it, until the last has left."""
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self, name: str | None = None, parent: str | None = None) -> None:
         # Machines may share a temporary folder, and yet not see each other's locks.
-        temporary = Path(tempfile.gettempdir())
-        prefix = f"tunery-{os.getuid()}-{socket.gethostname()}+"
-        self._root = temporary / f"{prefix}{name or secrets.token_hex(8)}"
-        self._use = _use(self._root)
+        temporary = Path(parent or tempfile.gettempdir())
+        owner = f"{os.getuid()} {socket.gethostname()}"
+        prefix = f"tunery-{sha256(os.fsencode(owner)).hexdigest()[:8]}-"
+        self.root = temporary / f"{prefix}{name or secrets.token_hex(6)}"
+        self._use = _use(self.root)
         self._process = os.getpid()
         self._is_shared = name is not None
-        self.path = self._root / _FILES
+        self.path = self.root / _FILES
         self.path.mkdir(exist_ok=True)
         for root in temporary.glob(f"{prefix}*"):
             _remove_if_unused(root)
@@ -34,9 +39,15 @@ class TemporaryFolder:
             _lock(self._use, fcntl.LOCK_UN)
             os.close(self._use)
             if self._is_shared:
-                _remove_if_unused(self._root)
+                _remove_if_unused(self.root)
             else:
-                shutil.rmtree(self._root, ignore_errors=True)
+                shutil.rmtree(self.root, ignore_errors=True)
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    with closing(TemporaryFolder()) as folder:
+        yield folder.path
 
 
 def _use(root: Path) -> int:
@@ -64,7 +75,9 @@ def _remove_if_unused(root: Path) -> None:
         with (root / _USERS).open("r+") as users:
             fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.fstat(users.fileno()).st_nlink:
-                shutil.rmtree(root / _FILES, ignore_errors=True)
+                # The lock goes last, so that the next process finishes what this one can't.
+                for name in set(os.listdir(root)) - {_USERS}:
+                    trees.remove(root / name)
                 (root / _USERS).unlink()
                 root.rmdir()
 

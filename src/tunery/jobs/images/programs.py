@@ -4,10 +4,8 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 from tunery.jobs.images.context import Context
 from tunery.jobs.images.dockerfile import LABEL
@@ -17,6 +15,7 @@ from tunery.jobs.images.references import Reference, parse_reference
 from tunery.jobs.images.registry import Repository
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in
+from tunery.storage.temporary import temporary_folder
 
 _LAST_LINES = 30
 _PATIENCE = 60
@@ -66,12 +65,12 @@ class Program:
         target = parse_reference(image)
         flags = [f"--platform={context.platform}", f"--tag={target}"]
         flags += self._caching(parse_reference(cache_from or image), target)
-        with tempfile.TemporaryDirectory(prefix="tunery-image-") as folder:
+        with temporary_folder() as folder:
             try:
-                context.write(Path(folder))
+                context.write(folder)
             except OSError as error:
-                raise not_copied(folder, error) from None
-            if output := self._run(["build", *flags, folder], say):
+                raise not_copied(str(folder), error) from None
+            if output := self._run(["build", *flags, str(folder)], say):
                 mend = build_mend(output, context.platform)
                 raise InputError(f"{self.title} could not build the image. {mend}\n{output}")
         say(f"Pushing {image}.")

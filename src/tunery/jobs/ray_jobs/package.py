@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import tunery
 from tunery.model.errors import InputError
 from tunery.model.units import format_size
+from tunery.storage.temporary import temporary_folder
 
 _LARGEST = 100 * 2**20  # What the dashboard takes in one request.
 
@@ -24,7 +24,7 @@ class Uploads(NamedTuple):
 @contextmanager
 def staged(files: Mapping[str, Path | bytes]) -> Iterator[Uploads]:
     """Copies, since Ray reads a folder several times, and loses one that changes meanwhile."""
-    with tempfile.TemporaryDirectory(prefix="tunery-") as folder:
+    with temporary_folder() as folder:
         write(files, archive := Path(folder, "project.zip"))
         own, compiled = Path(tunery.__file__).parent, shutil.ignore_patterns("__pycache__")
         copy = shutil.copytree(own, Path(folder, "tunery"), ignore=compiled)

@@ -2,7 +2,6 @@
 
 import re
 import tarfile
-import tempfile
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from tunery.jobs.service import Refusal
 from tunery.jobs.vertex.account import ONCE, Account, call, sdk
 from tunery.jobs.vertex.preflight import require_permissions
 from tunery.model.errors import InputError
+from tunery.storage.temporary import temporary_folder
 
 
 class Staging:
@@ -33,8 +33,8 @@ class Staging:
             require_permissions(self._account, ["storage.buckets.create"], "roles/storage.admin")
 
     def upload(self, context: Context, name: str) -> None:
-        with tempfile.TemporaryDirectory(prefix="tunery-image-") as folder:
-            archive = _pack(context, Path(folder))
+        with temporary_folder() as folder:
+            archive = _pack(context, folder)
             if not self._exists():
                 self._create()
             blob = self._client.bucket(self.bucket).blob(name)
