@@ -2,8 +2,11 @@
 
 import base64
 import json
+import shutil
+import ssl
+import subprocess
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -37,7 +40,10 @@ class Registry(BaseHTTPRequestHandler):
     def answer(self):
         path, given = self.path.partition("?")[0], self.headers["Authorization"]
         form = parse_qs(self.rfile.read(int(self.headers["Content-Length"] or 0)).decode())
-        here = f"http://127.0.0.1:{self.server.server_port}"
+        here = self.server.tokens_at
+        self.server.logins.append(given or form)
+        if self.server.moved_to and path != "/token":
+            return self.reply(302, Location=self.server.moved_to + self.path)
         documents = {
             "/v2/team/a/manifests/v1": {"manifests": [{"digest": "sha256:m"}]},
             "/v2/team/a/manifests/sha256:m": {"config": {"digest": "sha256:c"}},
@@ -69,7 +75,8 @@ class Registry(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(body).encode())
 
     def handle(self):
-        if self.connection.recv(1, 2) != b"\x16":  # Which begins a TLS handshake.
+        is_tls = isinstance(self.connection, ssl.SSLSocket)
+        if is_tls or self.connection.recv(1, 2) != b"\x16":  # Which begins a TLS handshake.
             return super().handle()
         with suppress(OSError):
             self.connection.recv(65536)
@@ -81,11 +88,39 @@ class Registry(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def registry():
+def certificate(tmp_path_factory):
+    if not shutil.which("openssl"):
+        pytest.skip("a registry's certificate takes openssl")
+    file = tmp_path_factory.mktemp("tls") / "registry.pem"
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=r"
+    )
+    command += " -addext subjectAltName=IP:127.0.0.1 -keyout - -out -"
+    file.write_bytes(subprocess.run(command.split(), capture_output=True, check=True).stdout)
+    return file
+
+
+@contextmanager
+def serving(certificate=None):
     with HTTPServer(("127.0.0.1", 0), Registry) as server:
+        if certificate:
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            tls.load_cert_chain(certificate)
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.name = f"127.0.0.1:{server.server_port}"
+        server.url = server.tokens_at = f"{'https' if certificate else 'http'}://{server.name}"
+        server.logins, server.moved_to = [], None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield f"127.0.0.1:{server.server_port}"
-        server.shutdown()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def registry(certificate):
+    with serving(certificate) as server:
+        yield server.name
 
 
 class Machine:
@@ -110,13 +145,13 @@ class Machine:
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch, registry):
+def machine(tmp_path, monkeypatch, registry, certificate):
     machine = Machine(tmp_path / "bin")
     machine.folder.mkdir()
     for name in ("PATH", "NOTES", "DOCKER_CONFIG"):
         monkeypatch.setenv(name, str(machine.folder))
     monkeypatch.setenv("REGISTRY_AUTH_FILE", str(machine.folder / "config.json"))
-    monkeypatch.setenv("SSL_CERT_FILE", "/dev/null")  # Loading the real ones is slow.
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.delenv("DOCKER_DEFAULT_PLATFORM", raising=False)
     (machine.folder / "calls").touch()
@@ -244,6 +279,21 @@ def test_the_registry_is_asked_with_the_builders_login(machine, registry):
         machine.log_in(**login)
         with pytest.raises(InputError, match=f"denies the push. Run `docker login {registry}`"):
             builder.check(image)
+
+
+@pytest.mark.parametrize("login", [{"auth": basic("right")}, {"identitytoken": "right"}])
+@pytest.mark.parametrize("case", ["no TLS", "tokens by TLS", "redirected", "tokens without TLS"])
+def test_no_login_is_sent_over_plain_http_or_at_its_bidding(machine, certificate, login, case):
+    with serving() as plain, serving(certificate) as secure:
+        asked = plain if case in ("no TLS", "tokens by TLS") else secure
+        plain.tokens_at = plain.url if case == "no TLS" else secure.url
+        secure.tokens_at = plain.url
+        secure.moved_to = plain.url if case == "redirected" else None
+        machine.log_in(auths={asked.name: login})
+        local_builder().check(f"{asked.name}/team/a:v1")
+        assert not local_builder().has(f"{asked.name}/team/a:v1", "abc")
+        assert asked.logins
+        assert not any(plain.logins + secure.logins)
 
 
 @pytest.fixture

@@ -29,6 +29,8 @@ class _Reply(NamedTuple):
     status: int
     headers: Message
     body: bytes
+    url: str
+    """Where it came from, after any redirect."""
 
 
 class _Untrusted(Exception):
@@ -77,9 +79,13 @@ class Repository:
         try:
             reply = _send(method, self._url + path, self._authorization)
         except ssl.SSLError:  # It speaks no TLS.
-            self._url = self._url.replace("https:", "http:", 1)
+            self._url, self._authorization = self._url.replace("https:", "http:", 1), None
             reply = _send(method, self._url + path, None)
         if reply.status == 401 and not self._authorization:
+            # Anyone on the way may have written such a challenge, and named the token's server.
+            is_verified = urlsplit(reply.url)[:2] == ("https", urlsplit(self._url).netloc)
+            if self._login and not is_verified:
+                raise _Untrusted
             self._authorization = self._answer(reply.headers.get("WWW-Authenticate", ""))
             reply = _send(method, self._url + path, self._authorization)
         return reply
@@ -106,11 +112,8 @@ class Repository:
 
 
 def _send(method: str, url: str, authorization: str | None, form: bytes | None = None) -> _Reply:
-    parts = urlsplit(url)
-    is_here = re.fullmatch(r"localhost|::1|127(\.\d+){3}", parts.hostname or "")
-    if parts.scheme != "https" and (
-        parts.scheme != "http" or ((authorization or form) and not is_here)
-    ):
+    scheme = urlsplit(url).scheme
+    if scheme != "https" and (scheme != "http" or authorization or form):
         raise _Untrusted
     request = Request(url, form, {"Accept": ", ".join(_MANIFESTS)}, method=method)
     if authorization:
@@ -118,10 +121,10 @@ def _send(method: str, url: str, authorization: str | None, form: bytes | None =
         request.add_unredirected_header("Authorization", authorization)
     try:
         with urlopen(request, timeout=_TIMEOUT) as response:
-            return _Reply(response.status, response.headers, response.read())
+            return _Reply(response.status, response.headers, response.read(), response.url)
     except HTTPError as error:
         with error:
-            return _Reply(error.code, error.headers, error.read())
+            return _Reply(error.code, error.headers, error.read(), error.url)
     except URLError as error:
         if isinstance(error.reason, ssl.SSLCertVerificationError):
             raise _Untrusted from None
