@@ -1,18 +1,34 @@
 """Which of the user's files go to other machines, and folders that cross a line in pieces."""
 
 import os
+import subprocess
 
 import pytest
 
 from tunery.executors.pieces import Assembly, batches_of
-from tunery.listing.project import project_files
+from tunery.listing.project import Project
 from tunery.protocol.hosts import Piece
 
 
-def sent(project, *names):
+def sent(project, *names, root="."):
     for name in names:
         project.write(name, "")
-    return {file.relative_to(project.folder).as_posix() for file in project_files(project.folder)}
+    files = (file.relative_to(project / root) for file in Project(project / root).files())
+    return {file.as_posix() for file in files if not file.name.endswith("ignore")}
+
+
+def git(*arguments):
+    subprocess.run(["git", *arguments], check=True, capture_output=True)
+
+
+@pytest.fixture(params=["git", "no git"])
+def repository(request, project, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(project / "settings"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(project / "settings/gitconfig"))
+    git("init")
+    if request.param == "no git":
+        monkeypatch.setenv("PATH", "")
+    return project
 
 
 def test_keys_environments_and_sweeps_stay_here(project):
@@ -27,7 +43,7 @@ def test_gitignore_files_are_obeyed_at_each_level(project):
     project.write(".gitignore", "*.log\nbig/\n!\n")
     project.write("src/.gitignore", "!keep.log\n")
     files = sent(project, "a.log", "big/x", "src/keep.log", "src/b.log", "src/big")
-    assert files == {".gitignore", "src/.gitignore", "src/keep.log", "src/big"}
+    assert files == {"src/keep.log", "src/big"}
 
 
 def test_a_key_is_known_by_what_is_in_it(project):
@@ -35,11 +51,66 @@ def test_a_key_is_known_by_what_is_in_it(project):
     assert sent(project, "data.json", "prod.env") == {"data.json"}
 
 
-def test_dockerignore_comes_first_and_starts_at_the_root(project):
-    project.write(".gitignore", "*.py")
+def test_dockerignore_adds_to_gitignore_and_starts_at_the_root(project):
+    project.write(".gitignore", "b.py")
     project.write(".dockerignore", "# why\n.*ignore\n*.log\n./data\n!data/small.csv\n**/*.tmp")
     files = sent(project, "a.py", "a.log", "in/a.log", "in/a.tmp", "data/big", "data/small.csv")
-    assert files == {"a.py", "in/a.log", "data/small.csv"}
+    assert files == sent(project, "b.py") == {"a.py", "in/a.log", "data/small.csv"}
+
+
+def test_all_that_git_ignores_stays_here(repository):
+    repository.write(".gitignore", "private/\n/exp/top.txt\n*.csv\ndata/")
+    repository.write(".git/info/exclude", "mine.txt")
+    repository.write("settings/git/ignore", "*.swp")
+    repository.write("exp/in/.gitignore", "!small.csv")
+    repository.write("exp/private/.gitignore", "!*")
+    repository.write("exp/.tuneryignore", "*.md")
+    repository.write("exp/.dockerignore", "!mine.txt")
+    for link, place in {
+        "linked.txt": "../private/a",
+        "data": "../public",
+        "in/all": "../../public",
+    }.items():
+        (repository / "exp" / link).symlink_to(place)
+    names = ["a.py", "a.md", "a.csv", "a.swp", "mine.txt", "top.txt", "private/a", "in/small.csv"]
+    files = sent(repository, "private/a", "public/b", *(f"exp/{n}" for n in names), root="exp")
+    assert files == {"a.py", "in/small.csv", "in/all/b"}
+
+
+@pytest.mark.parametrize("repository", ["git"], indirect=True)
+def test_git_decides_on_tracked_files_inner_repositories_and_its_settings(repository):
+    repository.write("settings/gitconfig", f"[core]\nexcludesFile = {repository / 'settings/own'}")
+    repository.write("settings/own", "settings/\n*.csv\nvendor/")
+    repository.write("tracked é.csv", "")
+    git("add", "--force", "tracked é.csv")
+    for inner in ("lib", "vendor/lib"):
+        git("init", inner)
+        repository.write(f"{inner}/.git/info/exclude", "local.py")
+    files = sent(repository, "other.csv", "lib/a.py", "lib/local.py", "vendor/lib/a.py")
+    assert files == {"tracked é.csv", "lib/a.py"}
+
+
+def test_tuneryignore_lets_ignored_files_through_and_credentials_only_by_name(repository):
+    repository.write(".gitignore", "data/\nout/\n*.npy\nconf/")
+    lines = ["!data/small/", "!*.npy", "!conf/", "!*.json", "!.npmrc", "!.aws/config", "!ca/*.pem"]
+    repository.write(".tuneryignore", "\n".join(lines))
+    through = {"data/small/a", "arrays/a.npy", "conf/a.yaml", ".npmrc", ".aws/config", "ca/a.pem"}
+    held = ["data/large/a", "out/a", "conf/.env", "kaggle.json", ".aws/credentials", "b.pem"]
+    held += [".pgpass", ".docker/config.json", ".streamlit/secrets.toml", ".aws/cache/a.json"]
+    assert sent(repository, *through, *held) == through
+
+
+def test_a_launch_names_what_it_withholds_and_explains_a_failure(project):
+    project.write(".gitignore", "data/\nlocal.py\ntune.py")
+    sent(project, "tune.py", "data/a.csv", "local.py", ".pgpass")
+    done = project.tunery("launch", "tune.py", "--target", "ray", "--dry-run")
+    assert "Files:\n  .gitignore\n  tune.py\n\n" in done.stdout
+    assert ": .pgpass, data/, local.py. To send one, add a line such as `!" in done.stderr
+
+    list((listed := Project(project.folder)).files())
+    assert "`!data/`" in listed.withheld.hint("No such file or directory: 'data/a.csv'")
+    assert "`!local.py`" in listed.withheld.hint("ModuleNotFoundError: No module named 'local'")
+    assert listed.withheld.hint("    data = local + 1\nTypeError: no") is None
 
 
 def test_a_folder_arrives_as_it_was_in_batches_of_bounded_size(project):

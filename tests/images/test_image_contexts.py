@@ -185,6 +185,8 @@ def test_requirements_with_hashes_are_installed_apart(tmp_path):
         ("-r lost.txt", r"lost\.txt can't be read"),
         ("./lost", "lost, which is not there"),
         ("-i https://${TOKEN}@index.invalid", "uses an environment variable"),
+        ("-i https://me:made-up@index.invalid", "has a password or a token in a URL"),
+        ("a @ git+https://made-up-token@git.invalid/a", "has a password or a token in a URL"),
         ("tunery[gsc]", "unknown extra of Tunery 'gsc'. Did you mean 'gcs'"),
     ],
 )

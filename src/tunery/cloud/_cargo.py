@@ -8,7 +8,8 @@ from typing import Protocol
 from tunery.cloud._configs import DockerConfig
 from tunery.cloud._entry import Entry
 from tunery.cloud._settings import Settings
-from tunery.listing.project import project_files
+from tunery.listing.project import Project
+from tunery.listing.withheld import Withheld
 from tunery.model.errors import InputError
 from tunery.model.units import counted, format_size
 
@@ -27,6 +28,7 @@ class Cargo(Protocol):
     dockerfile: str | None
     names: list[str]
     """Of the files that the jobs are sent."""
+    withheld: Withheld
     cautions: list[str]
 
     def prepare(self, say: Say) -> str | None:
@@ -42,6 +44,7 @@ class InPlace:
         self.directory: str | None = str(entry.file.parent)
         self.files: Mapping[str, Path | bytes] = {}
         self.names = [entry.file.name]
+        self.withheld = Withheld()
         self.cautions = _unused(settings)
 
     def prepare(self, say: Say) -> str | None:
@@ -59,6 +62,7 @@ class Upload:
         self._taken = Taken(entry)
         self.files: Mapping[str, Path | bytes] = self._taken.files
         self.names = list(self.files)
+        self.withheld = self._taken.withheld
         self.cautions = [*_unused(settings), *self._taken.cautions()]
 
     def prepare(self, say: Say) -> str | None:
@@ -72,17 +76,20 @@ class Taken:
     def __init__(self, entry: Entry) -> None:
         self._folder = folder = entry.file.parent
         try:
-            found = sorted(folder.glob("*.py")) if entry.is_hosted else project_files(folder)
+            project = Project(folder)
+            modules = filter(project.allows_module, sorted(folder.glob("*.py")))
+            found = modules if entry.is_hosted else project.files()
             paths = {path.relative_to(folder).as_posix(): path for path in found}
             self.files: dict[str, Path | bytes] = {**paths}
             self.files[entry.file.name] = entry.converted or entry.file
+            self.withheld = project.withheld.without(self.files)
             self._sizes: Counter[str] = Counter()
             for name, file in self.files.items():
                 size = len(file) if isinstance(file, bytes) else file.stat().st_size
                 self._sizes["".join(name.partition("/")[:2])] += size
         except OSError as error:
             raise InputError(
-                f"{error.filename} can't be read: {error.strerror}. Name it in .dockerignore."
+                f"{error.filename} can't be read: {error.strerror}. Name it in .tuneryignore."
             ) from None
 
     def __str__(self) -> str:
@@ -97,7 +104,7 @@ class Taken:
         largest = (f"{name} ({format_size(size)})" for name, size in self._sizes.most_common(3))
         return [
             f"{format_size(total)} of {self._folder} go to the jobs. The largest are "
-            f"{', '.join(largest)}. Name what they don't need in .dockerignore."
+            f"{', '.join(largest)}. Name what they don't need in .tuneryignore."
         ]
 
 

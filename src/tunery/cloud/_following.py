@@ -132,6 +132,8 @@ class _Follower:
         if first := next(failed, None):
             lines.append(f"The log of {first.id} ends:")
             lines += [f"  {line}" for line in self._logs[first.id].end]
+            if hint := self._record.withheld.hint("\n".join(self._logs[first.id].end)):
+                lines.append(f"{hint}.")
         if self._record.live_jobs():
             lines.append(f"`tunery jobs {self._record.id} --cancel` ends the launch's jobs.")
         raise LaunchError("\n".join(lines))

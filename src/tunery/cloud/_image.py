@@ -45,6 +45,7 @@ class Image:
         self.dockerfile: str | None = self._context.dockerfile
         self.files: Mapping[str, Path | bytes] = {}
         self.names = list(self._context.files)
+        self.withheld = self._taken.withheld
         self.cautions = self._taken.cautions()
         if settings.is_dry and not (self._docker.image or service.repository()):
             self.cautions.append(f"a real launch would be refused. {_nowhere()}")

@@ -54,12 +54,14 @@ class Launch:
     def preview(self) -> dict[str, Any]:
         hidden = Redactor(secrets_in(self._jobs[0].env, self.entry.arguments)).value
         cargo, requests = self._cargo, hidden(self._requests)
+        self._tell_of_withheld()
         return {"dockerfile": cargo.dockerfile, "files": cargo.names, "requests": requests}
 
     def submit(self) -> Record:
         with self._target.reaching():
             self._service.check(self._jobs[0])
         self._meeting.check(self._sweep)
+        self._tell_of_withheld()
         with self._target.reaching():
             image = self._cargo.prepare(_say)
         outside = self._meeting.outside
@@ -71,11 +73,16 @@ class Launch:
             image=image,
             sweep_url=outside.below(self._sweep).shown if outside else None,
             logs=self._jobs[0].logs,
+            withheld=self._cargo.withheld,
         )
         self._submit_all(record)
         if not self._settings.is_followed:
             _say(ways_on(record))
         return record
+
+    def _tell_of_withheld(self) -> None:
+        if notice := self._cargo.withheld.notice():
+            _say(notice)
 
     def _submit_all(self, record: Record) -> None:
         # It is saved first, since even a submission that seems to fail may arrive.

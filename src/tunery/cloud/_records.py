@@ -12,6 +12,7 @@ import msgspec
 from tunery.cloud._target import Target
 from tunery.display.text import printable
 from tunery.jobs.service import JobStatus
+from tunery.listing.withheld import Withheld
 from tunery.model.secrets import is_secret, secrets_in
 from tunery.model.values import Json
 from tunery.storage.place import Storage
@@ -34,6 +35,7 @@ class Record(msgspec.Struct, kw_only=True):
     """As last seen."""
     forgotten: set[str] = set()
     """The ids of those that the service stopped listing before they were seen to end."""
+    withheld: Withheld = msgspec.field(default_factory=Withheld)
 
     def result(self) -> dict[str, Any]:
         ids = [job.id for job in self.jobs]

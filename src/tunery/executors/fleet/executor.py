@@ -40,6 +40,11 @@ class Fleet:
         """`python` is the version that hosts must have, where the target needs that."""
         self.supplier: Supplier | None = None
         self.welcome: Welcome
+        self.welcome_here: Welcome | None = None
+        """For hosts that have the user's files anyway, and so may be sent any of its modules."""
+        self.jobs_are_here = False
+        self.hint: Callable[[str], str | None] = lambda error: None
+        """Explains an error that is due to a file which hosts were not sent."""
         self._folder = folder
         self._redactor = redactor
         self._python = python
@@ -223,7 +228,8 @@ class Fleet:
         name = hello.node if hello.node == LOCAL else f"{hello.node}#{self._visits[hello.node]}"
         member = Member(name, line, msgpack.decode(hello.offer, type=Offer))
         self._by_line[line] = self._by_name[name] = member
-        member.send(self.welcome)
+        is_here = hello.node == LOCAL or (hello.lease and self.jobs_are_here)
+        member.send((is_here and self.welcome_here) or self.welcome)
 
     def _on_fit(self, member: Member) -> None:
         member.is_fit, node, team = True, member.offer.node, [member]
@@ -245,6 +251,8 @@ class Fleet:
     def _on_unfit(self, node: str, lease: str | None, reason: str) -> None:
         # Anyone may lend a machine that won't do. Those that the sweep asks for are all alike.
         is_fatal = node == LOCAL or (lease is not None and not self._has_had_host)
+        if hint := self.hint(reason):
+            reason = f"{reason.rstrip('.')}. {hint}"
         self.complain(f"the worker on {node} can't run trials: {reason}", "", is_fatal)
 
     def _on_news(self, member: Member, replica: Replica, envelope: Envelope) -> None:
@@ -266,6 +274,9 @@ class Fleet:
         key = (replica.start.trial, replica.start.rank)
         del member.replicas[key], self._seats[key]
         member.deadline = math.inf
+        is_remote_failure = finished.kind == "failed" and member.name != LOCAL
+        if is_remote_failure and (hint := self.hint(f"{finished.reason}\n{finished.error}")):
+            finished.reason = f"{finished.reason.rstrip('.')}. {hint}"
         finished.reason = self._redactor.text(finished.reason)
         finished.error = self._redactor.text(finished.error)
         finished.result = finished.result and self._redactor.metrics(finished.result)

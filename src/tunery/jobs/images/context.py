@@ -62,7 +62,7 @@ class Context:
             elif not source.exists() or _stamp(shutil.copy(source, copy)) != self._stamps[name]:
                 raise InputError(
                     f"{source} changed while the image was being made. Run again, or list it in "
-                    ".dockerignore if it keeps changing."
+                    ".tuneryignore if it keeps changing."
                 )
             copy.chmod(self._stamps[name].mode)
         for each in filter(Path.is_dir, folder.rglob("*")):
@@ -92,5 +92,5 @@ def _stamp(source: str | Path | bytes) -> _Stamp:
             return _Stamp(hashlib.file_digest(file, "sha256").hexdigest(), mode)
     except OSError as error:
         raise InputError(
-            f"{source} can't be read: {error.strerror}. Mend that, or list it in .dockerignore."
+            f"{source} can't be read: {error.strerror}. Mend that, or list it in .tuneryignore."
         ) from None

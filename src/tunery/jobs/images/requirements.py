@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from tunery.listing.project import project_files
+from tunery.listing.project import Project
 from tunery.model.errors import InputError
+from tunery.model.secrets import has_credential
 
 _COMMENT = re.compile(r"(^|\s+)#.*")
 _INCLUDE = re.compile(r"(?:(-r|--requirement)|-c|--constraint)[\s=]*(.+)")
@@ -45,6 +46,12 @@ class Requirements:
                 raise InputError(
                     f"{file} uses an environment variable, and a build gets none of yours. "
                     "Install that package in a parent image, or name a wheel on this machine."
+                )
+            if "://" in line and has_credential("", line):
+                raise InputError(
+                    f"{file} has a password or a token in a URL, which anyone who may pull the "
+                    "image could read. Install that package in a parent image, or name a wheel "
+                    "on this machine."
                 )
             if (match := _INCLUDE.fullmatch(line)) and (other := _local(match[2], file)):
                 taken = self._take(other, is_wanted and bool(match[1]), (*above, file.resolve()))
@@ -85,7 +92,11 @@ class Requirements:
         if not path.is_dir():
             raise InputError(f"{file} names {path}, which is not there. Mend that line.")
         # Wheels are wanted even where an ignore file leaves them out of the project.
-        for each in (*project_files(path), *path.glob("*.whl")):
+        project = Project(path)
+        wanted = [*project.files(), *path.glob("*.whl")]
+        if not wanted and (notice := project.withheld.notice()):
+            raise InputError(f"{file} names {path}, of which nothing may be sent. {notice}")
+        for each in wanted:
             self.files[f"{folder}/{each.relative_to(path).as_posix()}"] = each
         return f"file://{self._home}/{folder}"
 

@@ -113,7 +113,8 @@ class Slurm:
         for earlier in self._queue(job.name, f"--name={job.name}"):
             return earlier.id
         if job.logs:
-            Path(job.logs).mkdir(parents=True, exist_ok=True)
+            # A job's own output is written as it is, with no secret hidden.
+            Path(job.logs).mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             answer = self._sbatch(job, "--parsable")[0]
         except Refusal as error:
