@@ -1,5 +1,6 @@
 """`tunery worker`, over a connection and over the mailbox."""
 
+import json
 import shutil
 import signal
 import socket
@@ -188,6 +189,41 @@ def test_two_sweeps_of_one_name_in_one_storage_keep_their_own_workers(project):
     assert addresses[0] != addresses[1]
     for process in [*(lend(project, address) for address in addresses), *controllers]:
         sweeping.finish(process)
+
+
+FAR_WORKER = """
+from tunery.cli.main import main
+from tunery.executors.host.workplace import Workplace
+
+Workplace._sees_project = lambda *_: False
+main()
+"""
+NEEDY = """
+def train(config):
+    if config["needs"] == "module":
+        import local_settings
+    return len(open(config["needs"] if "." in config["needs"] else "train.py").read())
+"""
+
+
+def test_a_worker_gets_no_ignored_file_and_the_failure_says_how_to_send_it(project, port):
+    project.write(".gitignore", "*.csv\n*.py")
+    project.write(".tuneryignore", "!small.csv")
+    project.write("train.py", NEEDY)
+    for name in ("small.csv", "patients.csv", "local_settings.py"):
+        project.write(name, "1")
+    sweep = {"function": "train.py:train", "minimize": "loss", "executor": "lent", "path": "out"}
+    space = {"needs": ["small.csv", "patients.csv", "module"]}
+    project.write("sweep.json", json.dumps(sweep | {"space": space, "search": "grid"}))
+    project.env, address = TOKEN, f"127.0.0.1:{port}"
+    worker = project.spawn("-P", "-c", FAR_WORKER, "worker", address, "--cpus", "1")
+    said = project.tunery("run", "sweep.json", "--listen", address).stderr
+    worker.communicate(timeout=60)
+    assert "credentials: local_settings.py, patients.csv. To send one" in said
+    through, data, module = tn.load("out").trials
+    assert through.score == 1
+    assert "add the line `!patients.csv` to" in data.reason
+    assert "add the line `!local_settings.py` to" in module.reason
 
 
 def test_a_trial_that_no_worker_could_hold_is_said(project, sweeping, port):

@@ -73,3 +73,19 @@ def test_a_function_gets_no_secret_into_the_record(project, options):
     sweep = tn.run(train, space, minimize="loss", path="out", quiet=True, **options)
     assert sweep.best.metrics == {"loss": 1, "settings": {"login": "[hidden]"}, "login": "[hidden]"}
     assert b"made-up" not in public_bytes(project, "out/**/*")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"api_key": tn.Value("made-up-123")},
+        {"db": {"url": ["postgres://me:made-up@db/a", "sqlite:///a"]}},
+        {"service": [{"password": "made-up-123"}, None]},
+    ],
+)
+def test_a_secret_in_the_space_is_refused(project, value):
+    with pytest.raises(tn.TuneryError, match=r"space\..*environment variable") as raised:
+        tn.run(print, {"pad_token": ["<|endoftext|>", "padding_1"]} | value, path="out")
+    assert "made-up" not in str(raised.value)
+    assert "pad_token" not in str(raised.value)
+    assert not (project / "out").exists()

@@ -1,23 +1,30 @@
 """Frees the disk that a sweep's checkpoints take, short of those that it needs to go on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from tunery.analysis.ranking import leaders
 from tunery.api.recorded import Recorded
+from tunery.api.size_limit import excess_of
+from tunery.api.unrecorded import is_ahead, unrecorded_in
 from tunery.checkpoints.folders import CheckpointFolders
+from tunery.checkpoints.own import own_checkpoints, remove_all, size_of, size_of_other_files
 from tunery.core.ledger import Ledger
 from tunery.core.retention import Retention
 from tunery.model.errors import FolderError, SweepError
 from tunery.model.facts import Fact, Released
 from tunery.model.spec import Keep
 from tunery.model.trials import ENDED
+from tunery.model.units import counted
 from tunery.store.folder import check_writable, identity_of
 from tunery.store.lock import FolderLock
 from tunery.store.writer import RecordWriter
 
 
-def clean(folder: Path, keep: Keep, unfinished: bool) -> tuple[int, int, int]:
+def clean(
+    folder: Path, keep: Keep, unfinished: bool, notify: Callable[[str], None] = print
+) -> tuple[int, int, int]:
     """Returns how many checkpoints were removed, their bytes, and how many are left."""
     source = Recorded(folder, uses_snapshot=False)  # What deletes should not go by a cache.
     check_writable(folder)
@@ -25,6 +32,7 @@ def clean(folder: Path, keep: Keep, unfinished: bool) -> tuple[int, int, int]:
         stack.callback(FolderLock(folder).release)
         ledger = stack.enter_context(source.reading())
         known = {each.path: each.size for trial in ledger.trials for each in trial.held}
+        unrecorded = unrecorded_in(folder, ledger)
         changes: list[Fact] = []
         for fact in _changes(ledger, keep, unfinished):
             fact.time = ledger.time
@@ -33,9 +41,13 @@ def clean(folder: Path, keep: Keep, unfinished: bool) -> tuple[int, int, int]:
         # Before the commit, for which a full disk has no room. A controller copes with a lost one.
         checkpoints = CheckpointFolders(folder)
         unheld = set(checkpoints.stored()) - ledger.holders.keys()
-        sizes = {path: _size(folder / path) for path in unheld}
+        spared = set(unrecorded)
+        unheld = {path for path in unheld if spared.isdisjoint((path, path.rsplit("/", 2)[0]))}
+        own = _spare_own_checkpoints(ledger, folder, keep)
+        sizes = {path: size_of(folder / path) for path in (*unheld, *map(str, own))}
         for path in unheld:
             checkpoints.remove(path)
+        remove_all(own)
         try:
             if changes:
                 with closing(RecordWriter(folder)) as record:
@@ -43,6 +55,13 @@ def clean(folder: Path, keep: Keep, unfinished: bool) -> tuple[int, int, int]:
         except OSError as error:
             raise FolderError(f"{folder} can't be written to: {error}.") from None
         sizes = {path: known.get(path, 0) for path in _clean_storage(ledger, folder)} | sizes
+        if unrecorded:
+            notify(
+                f"The record doesn't know {counted(len(unrecorded), 'folder')}, such as "
+                f"{folder / unrecorded[0]}. Delete those yourself if you don't need them."
+            )
+        if excess := _excess(ledger, folder):
+            notify(excess)
         return len(sizes), sum(sizes.values()), len(ledger.holders)
 
 
@@ -54,6 +73,8 @@ def _clean_storage(ledger: Ledger, folder: Path) -> list[str]:
 
     depot = depot_of(stored, ledger.sweep)
     try:
+        if is_ahead(depot, ledger):
+            return []
         unheld = [path for path in stored_in(depot) if path not in ledger.holders]
         depot.remove(*unheld)
     except OSError as error:
@@ -69,5 +90,21 @@ def _changes(ledger: Ledger, keep: Keep, unfinished: bool) -> Iterator[Fact]:
         yield from retention.review(trial, keep)
 
 
-def _size(checkpoint: Path) -> int:
-    return sum(file.stat().st_size for file in checkpoint.rglob("*") if file.is_file())
+def _spare_own_checkpoints(ledger: Ledger, folder: Path, keep: Keep) -> list[Path]:
+    """Lists what scripts have saved in the folders of trials that keep no checkpoint."""
+    count = len(ledger.trials) if keep.best is None else keep.best
+    best = {trial.id for trial in leaders(ledger.trials, ledger.spec, count)} if count else set()
+    over = (trial for trial in ledger.trials if trial.status in ENDED or trial.released)
+    spare = (trial for trial in over if not trial.held and trial.id not in best)
+    return [path for trial in spare for path in own_checkpoints(folder, trial.id, ledger.spec)]
+
+
+def _excess(ledger: Ledger, folder: Path) -> str | None:
+    if (limit := ledger.spec.keep.size) is None:
+        return None
+    checkpoints = others = 0
+    for trial in ledger.trials:
+        own = sum(map(size_of, own_checkpoints(folder, trial.id, ledger.spec)))
+        checkpoints += own + sum(checkpoint.size for checkpoint in trial.held)
+        others += size_of_other_files(folder, trial.id, own)
+    return excess_of(limit, checkpoints, others)

@@ -1,6 +1,8 @@
 """A sweep whose hosts come and go: Ray's, a job service's, lent ones, and perhaps this machine."""
 
+import os
 import secrets
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -8,6 +10,7 @@ from functools import partial
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
+from tarfile import TarFile
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -15,6 +18,7 @@ from msgspec.structs import replace
 from tunery.api.doors import open_doors
 from tunery.api.plan import Plan
 from tunery.api.sites import check_machine, check_target, secrets_of, setup_of, target_of
+from tunery.api.unrecorded import is_ahead
 from tunery.checkpoints.folders import CheckpointFolders
 from tunery.checkpoints.stored import StoredCheckpoints
 from tunery.controller.ports import Checkpoints, Executor
@@ -31,6 +35,7 @@ from tunery.executors.local.executor import LocalExecutor
 from tunery.executors.local.machine import capacity
 from tunery.executors.local.scratch import make_scratch
 from tunery.lines.memory import MemoryDialer
+from tunery.listing.project import Project
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.facts import Opened
@@ -86,8 +91,10 @@ class FleetSite:
             self._sent_setup = replace(setup, runner=b"")
         self._shared = list(scratch.iterdir())
         storage = Path(self._choice.storage.url) if self._choice.storage else None
-        project = partial(pack_project, self._plan.directory, storage, setup.sources, self._notify)
-        self._parcels = {PROJECT: Parcel(scratch / PROJECT, project)}
+        project = Project(self._plan.directory)
+        self._sent_sources = self._sources_to_send(project)
+        pack = partial(self._pack, project, storage)
+        self._parcels = {PROJECT: Parcel(scratch / PROJECT, pack)}
         if self._shared:
             self._parcels[SHARED] = Parcel(scratch / SHARED, partial(pack_shared, self._shared))
         python = PYTHON if self._prepared.can_reuse else None
@@ -114,6 +121,8 @@ class FleetSite:
 
     def open(self, ledger: Ledger, opened: Opened) -> Checkpoints:
         choice, fleet, cleanup, sweep = self._choice, self._fleet, self._cleanup, opened.sweep
+        if ledger.size and not self._chief:
+            self._leave_unrecorded(ledger, opened)
         stored = opened.spec.storage
         home = choice.storage.below(stored.name) if choice.storage and stored else None
         # A copy of the folder must not take the original's jobs, which call another mailbox.
@@ -127,13 +136,15 @@ class FleetSite:
         if depot:
             checkpoints = cleanup.enter_context(closing(StoredCheckpoints(self._folder, depot)))
             cleanup.callback(self._gather, checkpoints, ledger)
-        fleet.welcome = Welcome(
+        welcome = Welcome(
             self._sent_setup,
             self._mark_folder(),
             _landmarks(self._plan.directory),
             depot.url if depot else None,
             has_shared=bool(self._shared),
         )
+        fleet.welcome = replace(welcome, setup=replace(welcome.setup, sources=self._sent_sources))
+        fleet.welcome_here, fleet.jobs_are_here = welcome, choice.name == "slurm"
         releases = cleanup.enter_context(ExitStack())
         transport = choice.provider.transport if choice.provider else "own"
         if self._chief and not choice.provider:
@@ -149,6 +160,40 @@ class FleetSite:
         if choice.name == "local":
             self._lend_this_machine()
         return checkpoints
+
+    def _sources_to_send(self, project: Project) -> dict[str, bytes]:
+        """Leaves out the imported modules that git ignores, but never the target's own."""
+        own = self._prepared.name.partition(":")[0].rpartition(".")[2]
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        return {
+            path: source
+            for path, source in self._setup.sources.items()
+            # A launch has chosen its files already.
+            if self._chief
+            or path == script
+            or Path(path).stem == own
+            or project.allows_module(Path(path))
+        }
+
+    def _pack(self, project: Project, storage: Path | None, archive: TarFile) -> None:
+        """Packs the user's files for a host that doesn't see them, and says what is withheld."""
+        pack_project(project.root, storage, self._sent_sources, self._notify, archive)
+        sent = {
+            os.path.relpath(file, project.root) for file in (*project.files(), *self._sent_sources)
+        }
+        withheld = project.withheld.without(sent)
+        self._fleet.hint = withheld.hint
+        if notice := withheld.notice():
+            self._notify(f"A worker doesn't see {project.root}, and gets a copy. {notice}")
+
+    def _leave_unrecorded(self, ledger: Ledger, opened: Opened) -> None:
+        """Treats a restored record as a copy, if `storage` has files that it doesn't know."""
+        storage, stored = self._choice.storage, opened.spec.storage
+        if storage and stored:
+            depot = storage.below(f"{stored.name}/{layout.depot_of(opened.sweep)}")
+            if is_ahead(depot, ledger):
+                name = f"{self._folder.name}-{secrets.token_hex(4)}"
+                opened.spec = replace(opened.spec, storage=replace(stored, name=name))
 
     def _take_along(self, ledger: Ledger, stored: Stored, own_depot: Storage) -> None:
         """A copy of a folder leaves the original's place in `storage`, with what trials need."""

@@ -12,7 +12,9 @@ from tunery.api.beside import recording_spans
 from tunery.api.plan import Plan
 from tunery.api.resuming import resumed_spec
 from tunery.api.sites import Site
+from tunery.api.size_limit import SizeLimit
 from tunery.api.snapshotting import Snapshotting
+from tunery.api.unrecorded import move_aside, unrecorded_in
 from tunery.controller.loop import Controller
 from tunery.controller.on_demand import OnDemandEngine
 from tunery.controller.ports import Executor, Record
@@ -22,6 +24,7 @@ from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.facts import Opened, Reported
 from tunery.model.spec import Spec
+from tunery.model.units import counted
 from tunery.store import folder as folders
 from tunery.store.lock import FolderLock
 from tunery.store.memory import MemoryRecord
@@ -79,11 +82,15 @@ class Launch:
         executor = self._site.start(self._cleanup)
         try:
             resumed = self._recover(folder)
+            if resumed is None:
+                self._plan.refuse_secrets()
             self._site.check()
             self._claim(folder)
             if resumed is None and (earlier := folders.set_aside(folder)):
                 where = f"{chief.part.home.shown}/{layout.EARLIER}" if chief else earlier
                 notify(f"The sweep that was here is now in {where}.")
+            if resumed:
+                _protect(folder, resumed[0].ledger, resumed[1], notify)
             record = RecordWriter(folder)
             self._folder_cleanup.callback(record.close)
             engine, spec = resumed or self._engine(None)
@@ -92,6 +99,8 @@ class Launch:
                 engine,
                 lambda trial: RecordReader(find_sweep(folder, engine.ledger.sweep)).reports(trial),
             )
+            if spec.keep.size is not None:
+                heard = SizeLimit(heard, engine, folder, notify)
             controller = self._open(engine, spec, executor, heard, record.last_commit)
             if chief:
                 chief.announce(engine.ledger.added)
@@ -168,3 +177,18 @@ class Launch:
         self._lock = FolderLock(folder)
         self._folder_cleanup.callback(self._lock.release)
         return self._lock
+
+
+def _protect(folder: Path, ledger: Ledger, spec: Spec, notify: Callable[[str], None]) -> None:
+    """Sees to it that going on with a sweep loses no file of an earlier run."""
+    if paths := unrecorded_in(folder, ledger):
+        place = move_aside(folder, paths)
+        notify(
+            f"Moved {counted(len(paths), 'folder')} that the record doesn't know to {place}. A "
+            "crash or a restored record leaves such folders. Delete what you don't need."
+        )
+    if ledger.holders and ledger.spec.keep.exceeds(spec.keep):
+        notify(
+            "`keep` is lower than before, which holds only for trials that end from now on. "
+            "`tunery clean` removes earlier checkpoints."
+        )

@@ -27,10 +27,11 @@ from tunery.model.facts import Created, Opened
 from tunery.model.functions import accepts
 from tunery.model.options import Options
 from tunery.model.resources import Capacity, Demand, Request
+from tunery.model.secrets import has_credential
 from tunery.model.seeds import uniform_point
 from tunery.model.spaces.grid import Grid
 from tunery.model.spaces.space import Space
-from tunery.model.spec import Algorithm, Spec, Stopping, Stored, Target
+from tunery.model.spec import Algorithm, Keep, Spec, Stopping, Stored, Target
 from tunery.model.units import counted
 from tunery.model.values import Config, Json
 
@@ -122,8 +123,17 @@ class Plan:
             resources=self.demand.recorded,
             retries=options.retries,
             abort_after=options.abort_after,
-            keep=options.keep,
+            keep=options.keep or _usual_keep(earlier),
         )
+
+    def refuse_secrets(self) -> None:
+        """Raises if a parameter's value is a secret, since configs are recorded as they are."""
+        if key := next(_secrets_at(self.space.describe(), ("space",)), None):
+            raise InputError(
+                "this holds a password or a token, and configs are recorded and shown as they are. "
+                "Pass it in an environment variable instead.",
+                key[:2],
+            )
 
     def expected(self, trials: int | None) -> int | None:
         """How many trials there will be with that budget, where it or the space tells."""
@@ -225,6 +235,23 @@ class Plan:
             return grid.size
         initial = self._initial(self._seed if self.options.seed is None else self.options.seed)
         return len({config_key(config) for config in (*initial, *grid)})
+
+
+def _secrets_at(value: Json, key: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    if isinstance(value, dict):
+        for name, member in value.items():
+            yield from _secrets_at(member, (*key, str(name)))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets_at(item, key)
+    # The last part of the key may be the parameter's kind, such as `choice`.
+    elif isinstance(value, str) and any(has_credential(name, value) for name in key[-2:]):
+        yield key
+
+
+def _usual_keep(earlier: Spec | None) -> Keep:
+    """Goes on with an earlier run's `keep`, unless the default keeps at least as much."""
+    return earlier.keep if earlier and earlier.keep.exceeds(Keep()) else Keep()
 
 
 def _whole_configs(options: Options, usual: int | None) -> int | None:

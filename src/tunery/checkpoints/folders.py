@@ -1,6 +1,7 @@
 """A checkpoint is a folder that appears whole or not at all, and never changes."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
@@ -44,6 +45,16 @@ _serial = count(1)
 def draft_of(sweep: Path, trial: int, attempt: int, rank: int) -> Path:
     name = f"draft-{attempt}-{rank}" if rank else f"draft-{attempt}"
     return sweep / layout.checkpoints_of(trial) / name
+
+
+def is_draft(path: str) -> bool:
+    return Path(path).name.lstrip(".").startswith("draft-")
+
+
+def attempt_of(path: str) -> int:
+    """Returns the number of the attempt that published a checkpoint, and 0 for any other path."""
+    found = re.search(r"/step-.*\.(\d+)\.\d+$", path)
+    return int(found[1]) if found and is_checkpoint(path) else 0
 
 
 def make_inside(sweep: Path, folder: Path) -> Path:

@@ -54,7 +54,7 @@ class Engine:
         self.own_proposer = Proposer(searcher)
         self.proposer: Proposals = self.own_proposer
         self._view = SweepView(self.ledger, self._has_room)
-        self._retention = Retention(self.ledger)
+        self.retention = Retention(self.ledger)
         self._caps = StepCaps(self.ledger)
         self._rules = rules
         self._launcher = Launcher(self.ledger, slots, demand, code, self._startable)
@@ -68,6 +68,8 @@ class Engine:
     # Recovery
 
     def observe(self, fact: Fact) -> None:
+        if type(fact) is facts.Opened:
+            self.retention.reopen(fact.spec.keep)
         self.ledger.apply(fact)
         if type(fact) is facts.Timed or type(fact) is facts.Loaded:
             return
@@ -406,7 +408,7 @@ class Engine:
         self._review(trial)
 
     def _review(self, trial: TrialState, is_last: bool = False) -> None:
-        for discarded in self._retention.review(trial, self.ledger.spec.keep, is_last):
+        for discarded in self.retention.review(trial, self.ledger.spec.keep, is_last):
             self._record(discarded)
 
     def _record(self, fact: Fact) -> None:

@@ -2,12 +2,12 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tunery.core.ledger import Ledger
 from tunery.model.facts import Discarded
 from tunery.model.spec import Keep
-from tunery.model.standings import have_all_run, is_proven, losses, pool, standing, tier
+from tunery.model.standings import have_all_run, is_proven, losses, pool, standing, tier, winner
 from tunery.model.trials import ENDED, TrialState
 from tunery.numerics.front import Front, Point, non_dominated, room_around
 
@@ -22,16 +22,56 @@ class _Spare(NamedTuple):
     judged: TrialState
 
 
+class OwnCheckpoints(Protocol):
+    """The checkpoints that scripts write in their trials' folders. The record has only copies."""
+
+    def size_of(self, trial: int) -> int: ...
+
+    def discard(self, trial: int) -> None: ...
+
+
+class _Spares:
+    """Checkpoints that no trial needs, by trial and in order, the best first."""
+
+    def __init__(self) -> None:
+        self.ranked: list[_Spare] = []
+        self.size = 0
+        self._by_trial: dict[int, _Spare] = {}
+
+    def add(self, spare: _Spare) -> None:
+        insort(self.ranked, spare, key=_order)
+        self._by_trial[spare.trial] = spare
+        self.size += spare.size
+
+    def forget(self, trial: int) -> None:
+        if spare := self._by_trial.pop(trial, None):
+            del self.ranked[bisect_left(self.ranked, _order(spare), key=_order)]
+            self.size -= spare.size
+
+
 class Retention:
     """Its methods yield facts, and count on each being recorded before the next is asked for."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._spares: list[_Spare] = []
-        self._by_trial: dict[int, _Spare] = {}
-        self._size = 0
+        self.own: OwnCheckpoints | None = None
+        """Set where `keep` has a size, which counts them too."""
+        self._recorded = _Spares()
+        self._own = _Spares()
+        # Trials that ended under a `keep` that has been lowered since, each with its last attempt.
+        self._exempt: set[tuple[int, int]] = set()
         self._front = Front()
         self._endings_seen = 0
+
+    @property
+    def size(self) -> int:
+        """The bytes that count against the limit."""
+        return self._recorded.size + self._own.size
+
+    def reopen(self, keep: Keep) -> None:
+        """Spares what earlier runs have kept, if the next run's `keep` is lower than theirs."""
+        if self._ledger.size and self._ledger.spec.keep.exceeds(keep):
+            self._exempt.update((t.id, t.attempts) for t in self._ledger.trials if _is_over(t))
 
     def review(self, trial: TrialState, keep: Keep, is_last: bool = False) -> Iterator[Discarded]:
         """Call when a trial's checkpoints, or its need for them, may have changed.
@@ -39,15 +79,16 @@ class Retention:
         A config's runs all keep theirs until its mean is known, or no more of them will come.
         """
         spec, runs = self._ledger.spec, self._ledger.runs_of(trial)
-        if not (holders := [run for run in runs if run.held]):
+        if not (holders := [run for run in runs if run.held or self.own]):
             return
         for run in holders:
-            self._forget(run.id)
+            self._recorded.forget(run.id)
+            self._own.forget(run.id)
             yield from _outdated(run)
         if is_last or self._ledger.closed or have_all_run(runs, spec):
             judged = pool(runs, spec)
             for run in holders:
-                if run.held and (run.status in ENDED or run.released):
+                if _is_over(run) and (run.id, run.attempts) not in self._exempt:
                     self._remember(run, judged)
             yield from self._trim(keep)
 
@@ -56,33 +97,51 @@ class Retention:
         spare = _Spare(
             standing(judged, self._ledger.spec), run.id != judged.id, run.id, size, judged
         )
-        insort(self._spares, spare, key=_order)
-        self._by_trial[run.id] = spare
-        self._size += size
+        if run.held:
+            self._recorded.add(spare)
+        if self.own and (size := self.own.size_of(run.id)):
+            self._own.add(spare._replace(size=size))
 
     def _trim(self, keep: Keep) -> Iterator[Discarded]:
-        while self._is_over(keep):
-            worst = self._least_wanted().trial
-            self._forget(worst)
-            for checkpoint in self._ledger.trial(worst).held:
-                yield Discarded(worst, checkpoint.path)
+        while keep.best is not None and len(self._recorded.ranked) > keep.best:
+            yield from self._discard_one()
+        # The best one's stay whatever their size: they are what the sweep was run for.
+        while keep.size is not None and self.size > keep.size:
+            # A script's own go first, since the one that goes with the score has been copied.
+            best = self._best_of([*self._recorded.ranked, *self._own.ranked])
+            owners = (spare for spare in reversed(self._own.ranked) if spare.trial != best.trial)
+            if self.own and (worst := next(owners, None)):
+                self._own.forget(worst.trial)
+                self.own.discard(worst.trial)
+            elif len(self._recorded.ranked) > 1:
+                yield from self._discard_one()
+            else:
+                return
 
-    def _is_over(self, keep: Keep) -> bool:
-        if keep.best is not None and len(self._spares) > keep.best:
-            return True
-        # The best one stays whatever its size: it is what the sweep was run for.
-        return keep.size is not None and self._size > keep.size and len(self._spares) > 1
+    def _discard_one(self) -> Iterator[Discarded]:
+        worst = self._least_wanted().trial
+        self._recorded.forget(worst)
+        for checkpoint in self._ledger.trial(worst).held:
+            yield Discarded(worst, checkpoint.path)
+
+    def _best_of(self, spares: Sequence[_Spare]) -> _Spare:
+        """Picks the sweep's winner, which is not always the first by its standing."""
+        ranked = sorted(spares, key=_order)
+        best = winner(ranked[0].judged, [spare.judged for spare in ranked], self._ledger.spec)
+        return next(spare for spare in ranked if spare.judged is best)
 
     def _least_wanted(self) -> _Spare:
-        spec, last = self._ledger.spec, self._spares[-1]
-        if len(spec.objectives) < 2 or len(self._spares) == 1:
-            return last
-        lowest = tier(last.judged, spec)
-        rivals = [spare for spare in self._spares if tier(spare.judged, spec) == lowest]
+        spec, best = self._ledger.spec, self._best_of(self._recorded.ranked)
+        if not (others := [spare for spare in self._recorded.ranked if spare is not best]):
+            return best
+        if len(spec.objectives) < 2:
+            return others[-1]
+        lowest = tier(others[-1].judged, spec)
+        rivals = [spare for spare in self._recorded.ranked if tier(spare.judged, spec) == lowest]
         points = [losses(spare.judged, spec) for spare in rivals]
         wanted = self._how_wanted(rivals, points)
         # Of equals the later goes, and the sweep's best never does.
-        places = [place for place, spare in enumerate(rivals) if spare is not self._spares[0]]
+        places = [place for place, spare in enumerate(rivals) if spare is not best]
         return rivals[min(reversed(places), key=wanted.__getitem__)]
 
     def _how_wanted(self, rivals: Sequence[_Spare], points: Sequence[Point]) -> list[float]:
@@ -109,10 +168,9 @@ class Retention:
                 self._front.add(losses(judged, ledger.spec))
         self._endings_seen = len(ledger.endings)
 
-    def _forget(self, trial: int) -> None:
-        if spare := self._by_trial.pop(trial, None):
-            del self._spares[bisect_left(self._spares, _order(spare), key=_order)]
-            self._size -= spare.size
+
+def _is_over(trial: TrialState) -> bool:
+    return trial.status in ENDED or trial.released
 
 
 def _order(spare: _Spare) -> tuple[tuple[float, ...], bool, int]:

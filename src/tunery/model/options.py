@@ -198,7 +198,7 @@ class Options:
     reuse: bool = _option(_switch, "keep one process for many trials", False)
     retries: int = _option(_whole(0), "N: further tries after a trial's own error", 0)
     abort_after: int = _option(_whole(0), "N: give up if the first N trials fail (0: never)", 5)
-    keep: Keep = _option(_keep, "N: checkpoints of ended trials to keep, or all", Keep())
+    keep: Keep | None = _option(_keep, "N: checkpoints of ended trials to keep, or all")
     path: str | None = _option(_text, "DIR: the sweep's folder")
     on_change: Literal["error", "continue", "fresh"] = _option(
         _one_of("error", "continue", "fresh"),

@@ -102,6 +102,11 @@ class Keep(Struct, frozen=True):
     best: int | None = 3
     size: int | None = None
 
+    def exceeds(self, other: "Keep") -> bool:
+        """Tells whether this may keep a checkpoint that `other` would remove."""
+        limits = ((self.best, other.best), (self.size, other.size))
+        return any(their is not None and (own is None or own > their) for own, their in limits)
+
 
 class Stopping(Struct, frozen=True):
     target: float | None = None
