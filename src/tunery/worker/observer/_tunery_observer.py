@@ -26,7 +26,15 @@ SOURCES = (
 LARGEST_CONFIG = 1_000_000
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-_TUNERY = os.path.dirname(os.path.dirname(_FOLDER)) + os.sep
+_LIBRARIES = (
+    *(
+        os.path.join(home, part, "")
+        for home in (sys.prefix, sys.base_prefix)
+        for part in ("bin", "lib", "lib64", "etc", "share")
+    ),
+    os.path.dirname(os.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(_FOLDER)) + os.sep,  # Tunery itself.
+)
 # This spelling stands in `PYTHONPATH` where that was empty.
 _IN_PLACE_OF_NOTHING = _FOLDER + os.sep + "."
 _LOG_VARIABLE = "TUNERY_LOADED"
@@ -58,13 +66,6 @@ class Observer:
         self._started = started
         self._seen: set[tuple[str, str]] = set()
         self._opened: dict[str, int] = {}
-        homes = (sys.prefix, sys.base_prefix)
-        parts = ("bin", "lib", "lib64", "etc", "share")
-        self._libraries = (
-            *(os.path.join(home, part, "") for home in homes for part in parts),
-            os.path.join(os.path.dirname(os.__file__), ""),
-            _TUNERY,
-        )
 
     def listen(self) -> None:
         """Observes this process, and the Python programs that it starts, until it exits."""
@@ -155,7 +156,7 @@ class Observer:
         if "/site-packages/" in file or "/dist-packages/" in file:
             return
         path = os.path.abspath(file)
-        if path.startswith(self._libraries) or path in self._known or (event, path) in self._seen:
+        if path.startswith(_LIBRARIES) or path in self._known or (event, path) in self._seen:
             return
         text, modified = b"", 0.0
         if event != WRITTEN:
