@@ -1,7 +1,6 @@
 """The variables that a function reads are part of its code. Data and circumstances are not."""
 
 import linecache
-import os
 import sys
 import textwrap
 from pathlib import Path
@@ -18,12 +17,26 @@ import argparse, collections, dataclasses, functools, json, math, os, random, re
 from pathlib import Path
 import numpy as np
 """
+SETTINGS = """
+import random
+K, TABLE, NAME = 1, {"k": 1}, ""
+STATE = {"at": random.random()}
+class Config:
+    k = 1
+def set_k(k):
+    global K
+    K = k
+def train(config): return K
+"""
 FILES = {
+    "settings.py": SETTINGS,
     "m.py": "def f(): return 16",
     "c.toml": "k = 11\nn = 12\ntrials = 13",
     "k.txt": "14",
     "data.json": "[15, 1]",
 }
+START = "\ntarget = start(train)"
+SETS = "import settings\nfrom settings import train\n"
 READS_K = "\ndef train(config): return K"
 
 
@@ -34,7 +47,7 @@ def changes(tmp_path, monkeypatch):
     def target(folder, script, edit, is_notebook):
         folder.mkdir()
         monkeypatch.chdir(folder)
-        for name, text in {**FILES, "tune.py": IMPORTS + textwrap.dedent(script)}.items():
+        for name, text in {**FILES, "tune.py": IMPORTS + textwrap.dedent(script) + START}.items():
             (folder / name).write_text(edit(text))
         monkeypatch.setattr(sys, "argv", ["tune.py", edit("21"), edit("22")])
         for name, value in {"K": "31", "SLURM_JOB_ID": "32", "API_KEY": "secret-33"}.items():
@@ -44,8 +57,11 @@ def changes(tmp_path, monkeypatch):
         if not is_notebook:
             main.__file__ = file
         linecache.clearcache()
+        monkeypatch.syspath_prepend(folder)
+        sys.modules.pop("settings", None)
+        main.start = lambda train: target_of(prepare_function(train, {}, folder), folder, folder)
         exec(compile(Path(file).read_text(), file, "exec"), vars(main))
-        return target_of(prepare_function(main.train, {}, folder), folder / "run", folder)
+        return main.target
 
     def run(script, old, new="99", is_notebook=False):
         before = target(tmp_path / "here", script, str, is_notebook)
@@ -53,7 +69,7 @@ def changes(tmp_path, monkeypatch):
         return compare(before, before.parts, after)[1]
 
     yield run
-    os.chdir(tmp_path)
+    sys.modules.pop("settings", None)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +106,10 @@ def changes(tmp_path, monkeypatch):
             "16",
             "99",
         ),
+        (SETS + "settings.K = int(sys.argv[1])", "21", "99"),
+        (SETS + "settings.set_k(41)", "41", "99"),
+        (SETS + "settings.Config.k = 41", "41", "99"),
+        (SETS + "# settings.TABLE['k'] = 2", "# ", ""),
         ("BIG = True\nK = 1\nif BIG: K = 2" + READS_K, "True", "False"),
         ("K = np.ones(50)\nif sys.argv[1] == '2' + '1': K = K / 2" + READS_K, "21", "99"),
         ("K = []\nfor i in range(41): K.append(i)" + READS_K, "41", "99"),
@@ -156,6 +176,9 @@ def test_a_value_changed_in_a_notebook_is_seen_and_named(changes, value, old, ne
         ("X = np.loadtxt('k.txt') * np.ones(int(sys.argv[1]))\nK = float(X.sum())" + READS_K, "14"),
         ("K = tomllib.loads(Path('c.toml').read_text())" + READS_K, "13"),
         ("K = tomllib.loads(Path('c.toml').read_text())\ndef train(c): return K['k']", "12"),
+        (SETS + "def main(): now = time.time(); settings.NAME = f'{now}'\nmain()", "21"),
+        (SETS + "settings.set_k(random.random())\nprint(settings.STATE)", "21"),
+        (SETS + "print(settings.TABLE.get('k'), 41)", "settings.TABLE.get('k')"),
         ("K = [1]\ndef show(x): print(x, 41)\nshow(K)" + READS_K, "41"),
         ("train = functools.partial(lambda c, at: 0, at=os.path.abspath('data'))", "21"),
         ("train = functools.partial(lambda c, x: 0, x=np.random.randint(0, 9, 9))", "21"),

@@ -17,6 +17,9 @@ IMPORTS = "imports"
 FILE_KINDS = (SCRIPT, MODULE, FILE)
 
 VARIABLE = "variable"
+"""One of a script or a notebook, which the function reads."""
+SETTING = "setting"
+"""A variable of one of the user's modules, which a script may set."""
 
 WRITTEN = ""
 """In place of a hash: trials write this file, so it is no part of the code."""

@@ -10,6 +10,7 @@ from tunery.model.code import short_hash
 from tunery.model.errors import InputError, nearest
 from tunery.model.spec import Recipe
 from tunery.targets.fingerprint import Fingerprint
+from tunery.targets.module_settings import setting_parts
 from tunery.targets.prepared import Prepared, homes_of, own_import_path
 from tunery.targets.recipes import function_recipe
 from tunery.targets.shipping import ship
@@ -49,6 +50,7 @@ def prepare_function(target: object, objects: Mapping[str, object], directory: P
     parts = {"function": f"{code} {short_hash(fingerprint.movable_digest(), sources.fingerprint)}"}
     if not isinstance(target, Reference):
         parts |= variable_parts(target, fingerprint, sources, homes)
+    parts |= setting_parts(target, sources, homes)
     pinned = tuple(os.path.relpath(file, directory) for file in sources.files)
     # After the hash: adding a choice is an edit to the space, not to the code.
     by_value = fingerprint.unimportable | Fingerprint(dict(objects), sources).unimportable

@@ -51,11 +51,11 @@ def variable_parts(
     """Returns the hash of each variable that the target and the functions in its hash read."""
     functions = list(filter(is_own, fingerprint.functions))
     mentioned = sources.attributes.union(*map(words_of, functions))
-    scripts: dict[int, _Script] = {}
+    scripts: dict[int, TopLevel] = {}
     found: dict[str, list[object]] = defaultdict(list)
     for function in functions:
         if (script := scripts.get(id(function.__globals__))) is None:
-            script = _Script(function.__globals__, sources.import_path, homes, mentioned)
+            script = TopLevel(function.__globals__, sources.import_path, homes, mentioned)
             scripts[id(function.__globals__)] = script
         for name in sorted(globals_of(function).keys() - NOT_CODE):
             found[name].append(script.describe(name, keys_read(function, name)))
@@ -72,7 +72,7 @@ def variable_parts(
     return parts | {f"{VARIABLE}:{name}": _hash(each) for name, each in found.items()}
 
 
-class _Script:
+class TopLevel:
     """The top level of a script, a notebook, or a module that workers get by value."""
 
     def __init__(
@@ -107,7 +107,7 @@ class _Script:
             [self._digest(each) for each in called if is_own(each)],
             Description(self._homes, set()).of(_definitions_among(values)),
         )
-        words = set().union(*map(_words_in, steps))
+        words = set().union(*map(words_in, steps))
         imported = sorted(words) if words & {"import_module", "__import__"} else []
         modules = (sys.modules[word] for word in imported if is_own(sys.modules.get(word)))
         hashes = [_module_hash(module, self._import_path) for module in modules]
@@ -131,14 +131,14 @@ class _Script:
         entries = entries_of(value)
         if not self._is_arguments(name):
             names = self._derivation(name)[1]
-            words = self._words(names)
+            words = self.words_behind(names)
             is_config = _has(_CONFIG, words)
             is_given = _has(_GIVEN, words) or any(map(self._is_arguments, names))
             is_read = _has(_FILE, words) and not isinstance(value, list | set)
             has_data = any(is_data(self._variables.get(each)) for each in names)
             if not (is_config or is_given or is_read) or has_data:
                 return None, False
-            if _has(_VARYING, words) or _has(_DATA, words):
+            if may_vary(words):
                 if entries is None or not is_config:
                     return None, False
                 # An entry that the code doesn't name has come from the config file.
@@ -169,7 +169,7 @@ class _Script:
         places = sorted(k for k in keys if isinstance(k, int) and k < len(items))
         return Description(self._homes, set()).of([items[place] for place in places])
 
-    def _words(self, names: list[str]) -> set[str]:
+    def words_behind(self, names: list[str]) -> set[str]:
         """Returns the names and strings in the code that computes these variables."""
         words: set[str] = set()
         unread: list[tuple[dict[str, Any], str]] = [(self._variables, name) for name in names]
@@ -180,7 +180,7 @@ class _Script:
             seen.add((id(variables), name))
             if variables is self._variables and not self._is_arguments(name):
                 for step in self._steps.get(name, ()):
-                    words |= (found := _words_in(step))
+                    words |= (found := words_in(step))
                     unread += [(variables, word) for word in found]
                     modules = (variables.get(word) for word in found)
                     own = (m for m in modules if isinstance(m, ModuleType) and is_own(m))
@@ -193,6 +193,11 @@ class _Script:
                         words |= (found := words_of(function))
                         unread += [(function.__globals__, word) for word in found]
         return words
+
+
+def may_vary(words: Set[str]) -> bool:
+    """Says whether code with these words reads data, or gives another value in each run."""
+    return _has(_VARYING, words) or _has(_DATA, words)
 
 
 def _hash(description: object) -> str:
@@ -219,7 +224,7 @@ def _definitions_among(values: Iterable[object]) -> list[object]:
     ]
 
 
-def _words_in(code: ast.expr) -> set[str]:
+def words_in(code: ast.expr) -> set[str]:
     fields = ("id", "attr", "arg", "value")
     found = (getattr(node, field, None) for node in ast.walk(code) for field in fields)
     return {word for word in found if isinstance(word, str)}
