@@ -110,7 +110,7 @@ def test_a_stopped_commands_children_are_gone_when_its_slot_is_reused(project):
         fi
         [ $1 = 3 ] && for pid in $(cat children); do kill -0 $pid && exit 1; done
         echo loss=$1
-        wait
+        [ $1 = 1 ] || sleep 1000
         """,
     )
     sweep = run(tn.Command("sh t.sh {x}"), {"x": [1, 2, 3]}, scheduler="asha", max_steps=2)

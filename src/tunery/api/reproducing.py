@@ -16,6 +16,7 @@ from tunery.model.errors import InputError
 from tunery.model.spec import Recipe
 from tunery.model.trials import TrialState
 from tunery.model.values import Json
+from tunery.worker.commands.parsers import parser_of
 
 _FROM_A_WORKER = ("trial.config", "trial.port", "trial.env.")
 
@@ -27,18 +28,22 @@ def reproduction(ledger: Ledger, trial: TrialState, folder: Path | None = None) 
     """
     if (recipe := ledger.spec.target.recipe) is None:
         return None
-    try:
-        steps = _own_line(recipe, ledger, trial) or [_sweep_of_one(recipe, ledger, trial)]
-    except InputError:
-        return None  # Such as values that no longer suit a command which has been edited.
+    directory = Path.cwd()
     if folder and recipe.directory:
         directory = Path(os.path.normpath(folder / recipe.directory))
-        if directory.is_dir() and directory != Path.cwd():
-            steps.insert(0, f"cd {shlex.quote(str(directory))}")
+    try:
+        own_line = _own_line(recipe, ledger, trial, directory)
+        steps = own_line or [_sweep_of_one(recipe, ledger, trial)]
+    except InputError:
+        return None  # Such as values that no longer suit a command which has been edited.
+    if directory.is_dir() and directory != Path.cwd():
+        steps.insert(0, f"cd {shlex.quote(str(directory))}")
     return " && ".join(steps)
 
 
-def _own_line(recipe: Recipe, ledger: Ledger, trial: TrialState) -> list[str] | None:
+def _own_line(
+    recipe: Recipe, ledger: Ledger, trial: TrialState, directory: Path
+) -> list[str] | None:
     """None if the program would need a sweep around it."""
     spec = ledger.spec
     has_replicas = spec.resources.get("replicas", 1) != 1
@@ -55,7 +60,7 @@ def _own_line(recipe: Recipe, ledger: Ledger, trial: TrialState) -> list[str] | 
     about = {"id": trial.id, "seed": trial.seed, "max_steps": steps, "until": steps}
     folders = {"dir": place, "save": f"{place}/saved"}
     values = flatten(trial.config, paths)
-    invocation = line.render(values, about | folders, {})
+    invocation = line.render(values, about | folders, {}, parser_of(line.words, directory))
     env = invocation.env
     # A script that gets every value as an argument has no use for the PARAM_ variables.
     if ("args" in line.uses or values.keys() <= line.uses) and "PARAM_" not in str(recipe.command):

@@ -63,6 +63,7 @@ def rules_of(plan: Plan, folder: Path | None) -> Rules:
         metric=objectives[0].metric if objectives else None,
         maximize=bool(objectives) and objectives[0].goal == "maximize",
         keeps_best=options.score == "best",
+        pools_steps=options.score in ("mean", "worst"),
         max_steps=options.max_steps,
         others=tuple(objective.metric for objective in objectives[1:]),
         has_one_goal=not (options.minimize and options.maximize),

@@ -25,12 +25,14 @@ from tunery.model import layout
 from tunery.model.clones import clone_in
 from tunery.model.commands.command import Command
 from tunery.model.commands.placeholders import CommandLine
+from tunery.model.commands.spelling import Parser
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Spec, Target, aim_of
 from tunery.model.units import counted
 from tunery.model.values import Config, Json
+from tunery.worker.commands.parsers import parser_of
 
 _PLANNED_IN_TABLE = 20
 _PLANNED_IN_JSON = 10_000
@@ -98,7 +100,8 @@ def plan(arguments: Namespace) -> int:
             parse_reference(file.target, file.directory)
         spec, folder = checked.spec(Target("", "")), absolute(file.options.path or "")
         configs = islice(checked.configs(spec), limit)
-        jobs = [_job(n, config, line, spec, folder) for n, config in enumerate(configs, 1)]
+        parser = parser_of(line.words if line else (), file.directory)
+        jobs = [_job(n, config, line, parser, spec, folder) for n, config in enumerate(configs, 1)]
     if checked.caution:
         write([checked.caution], sys.stderr)
     if arguments.json:
@@ -109,7 +112,7 @@ def plan(arguments: Namespace) -> int:
 
 
 def _job(
-    trial: int, config: Config, line: CommandLine | None, spec: Spec, folder: Path
+    trial: int, config: Config, line: CommandLine | None, parser: Parser, spec: Spec, folder: Path
 ) -> dict[str, Json]:
     if line is None:
         return {"config": config, "argv": None, "env": {}}
@@ -120,7 +123,7 @@ def _job(
         "dir": str(folder / layout.work_of(trial)),
         "max_steps": spec.max_steps,
     }
-    invocation = line.render(flatten(config, spec.paths), known, os.environ)
+    invocation = line.render(flatten(config, spec.paths), known, os.environ, parser)
     hidden = Redactor(line.secrets).value
     return {"config": config, "argv": hidden(invocation.argv), "env": hidden(invocation.env)}
 

@@ -16,7 +16,7 @@ from tunery.model.configs import flatten
 from tunery.model.facts import Fact, Tidings
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
-from tunery.model.values import Config, Json, Step
+from tunery.model.values import Config, Json
 from tunery.protocol import messages
 from tunery.protocol.messages import Envelope
 
@@ -186,8 +186,8 @@ class Controller:
         match envelope.news:
             case messages.Progress() as progress:
                 self._report(trial, attempt, progress)
-            case messages.Published(step, path, size, best):
-                self._save(trial, step, path, size, best)
+            case messages.Published() as published:
+                self._save(trial, published)
             case messages.Notice() as notice:
                 self._notify(notice)
             case messages.Capped(steps):
@@ -200,16 +200,19 @@ class Controller:
                 self.place(timed, attempt.started_at, trial.id)
                 if timed.kind == "save":
                     attempt.seconds_to_save = timed.end - timed.start
-            case messages.Finished(kind, reason, error, result):
+            case messages.Finished(kind, reason, error, result, by_itself, is_fatal):
                 del self._attempts[trial.id]
-                engine.end(trial, self._checked(Exit(kind, reason, error, result), trial))
+                exit = Exit(kind, reason, error, result, by_itself, is_fatal)
+                engine.end(trial, self._checked(exit, trial))
 
-    def _save(self, trial: TrialState, step: Step, path: str, size: int, best: bool) -> None:
+    def _save(self, trial: TrialState, published: messages.Published) -> None:
+        step, path, size, best = published.step, published.path, published.size, published.best
         # A stopped trial may have run ahead of the last report that counts.
         if trial.halt and trial.halt.is_final and step > trial.step and trial.checkpoint:
             self._checkpoints.remove(path)
         else:
-            self.engine.save(trial, step, path, size, best)
+            metrics = published.metrics if step < trial.step else None
+            self.engine.save(facts.Saved(trial.id, step, path, size, best, metrics, published.memo))
 
     def _notify(self, notice: messages.Notice) -> None:
         if notice.is_fatal:
@@ -231,7 +234,9 @@ class Controller:
         resumable = progress.resumable and (loads or not engine.ledger.spec.scheduler.automatic)
         if attempt.notice:
             self._heed_notice(trial, attempt)
-        if engine.report(trial, progress.step, progress.metrics, resumable, loads):
+        if engine.report(
+            trial, progress.step, progress.metrics, resumable, loads, progress.is_late
+        ):
             self._executor.order(trial.id, messages.Continue(engine.steps_granted(trial)))
 
     def _commit_and_act(self, now: bool = False) -> None:
@@ -285,6 +290,8 @@ class Controller:
             checkpoint_size=trial.loaded.size if trial.loaded else 0,
             step=trial.step,
             score=trial.score,
+            metrics=trial.loaded.metrics if trial.loaded and trial.loaded.memo else {},
+            memo=trial.loaded.memo if trial.loaded else None,
             kept_score=trial.curve.values.get(trial.best.step)
             if trial.best and trial.curve
             else None,

@@ -25,10 +25,14 @@ class Exit(NamedTuple):
     """For one that returned, any advice of its own on how to give a missing objective."""
     error: str = ""
     result: Metrics | None = None
+    by_itself: bool = False
+    """The program ended before an order to halt could reach it."""
+    is_fatal: bool = False
+    """Every trial is likely to fail in the same way."""
 
 
 def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
-    halt = trial.halt
+    halt = None if exit.by_itself or exit.is_fatal else trial.halt
     has_saved = trial.latest is not None and trial.latest.step >= trial.step
     if trial.is_resizing and exit.kind != "halted" and not has_saved:
         halt = None  # Or one that breaks whenever it saves would be resized for ever.

@@ -64,6 +64,8 @@ class Engine:
         self._closing: facts.Closed | None = None
         self._refusal: facts.Closed | None = None
         self._awaits_proposal = False
+        self._overruled: set[int] = set()
+        """The trials that the scheduler would have ended at a late report."""
 
     # Recovery
 
@@ -128,10 +130,22 @@ class Engine:
     # News of running attempts
 
     def report(
-        self, trial: TrialState, step: Step, metrics: Metrics, resumable: bool, loads: bool = True
+        self,
+        trial: TrialState,
+        step: Step,
+        metrics: Metrics,
+        resumable: bool,
+        loads: bool = True,
+        is_late: bool = False,
     ) -> bool:
-        """True if the worker waits to hear that it may go on, and no fact will tell it."""
+        """Record a report. Return True if the caller must tell the worker that it may go on.
+
+        A late report is one that the program has already gone on from. The scheduler learns from
+        it, but it can't end the trial.
+        """
         if trial.halt and trial.halt.is_final:
+            if is_late:  # The program ended by itself before it could be stopped.
+                self._record(facts.Reported(trial.id, trial.attempts, step, metrics))
             return False
         self._record(facts.Reported(trial.id, trial.attempts, step, metrics))
         spec = self.ledger.spec
@@ -139,6 +153,10 @@ class Engine:
         is_paused = trial.halt and trial.halt.outcome == "paused"
         if not is_scored or is_paused or step >= (spec.max_steps or math.inf):
             return False
+        if is_late:
+            self._judge_late(trial, resumable)
+            return False
+        self._overruled.discard(trial.id)
         if self._rules.watches_reports and self._apply_rules(trial):
             return False
         if trial.until is None or trial.position < trial.until or trial.id in self.ledger.waiting:
@@ -150,6 +168,16 @@ class Engine:
         if resumable and loads:
             self._resize(trial)
         return False
+
+    def _judge_late(self, trial: TrialState, resumable: bool) -> None:
+        """Consult the scheduler, but put off a stop or a pause until the trial's newest report."""
+        is_due = trial.until is not None and trial.position >= trial.until
+        if not is_due or trial.id in self._overruled or trial.id in self.ledger.waiting:
+            return
+        assert trial.until is not None
+        progress = (trial.until, trial.position, trial.score)
+        self._record(facts.Reached(trial.id, *progress, resumable, trial.others))
+        self._consult(spared=trial)
 
     def _resize(self, trial: TrialState) -> bool:
         if self.allocator and not trial.halt:
@@ -188,9 +216,9 @@ class Engine:
             if text not in self.ledger.warnings:
                 self._record(facts.Warned(text))
 
-    def save(self, trial: TrialState, step: Step, path: str, size: int, best: bool) -> None:
-        self._record(facts.Saved(trial.id, step, path, size, best))
-        self._review(trial)
+    def save(self, saved: facts.Saved) -> None:
+        self._record(saved)
+        self._review(self.ledger.trial(saved.trial))
 
     def cap(self, trial: TrialState, steps: int) -> None:
         """Hears that `tn.steps(n)` will end the trial before `max_steps`."""
@@ -220,7 +248,10 @@ class Engine:
             self._record(facts.Warned(f"Trial {trial.id} starts over: {exit.reason}."))
         assert trial.allocation is not None
         self._launcher.slots.give_back(trial.allocation)
+        self._overruled.discard(trial.id)
         self._settle(trial, judge(trial, exit, self.ledger.spec))
+        if exit.is_fatal and not self.ledger.counts["completed"]:
+            self.wind_down(facts.Closed(f"trial {trial.id} failed: {exit.reason}.", "refused"), 0)
 
     # Hosts
 
@@ -308,12 +339,21 @@ class Engine:
     def _has_room(self) -> bool:
         return not (self._closing or self.ledger.queued) and self._launcher.has_room()
 
-    def _consult(self) -> None:
-        """A `Create` that finds the searcher busy is dropped. The scheduler will say it again."""
+    def _consult(self, spared: TrialState | None = None) -> None:
+        """Carry out the scheduler's decisions, except one that would end the `spared` trial.
+
+        A `Create` that finds the searcher busy is dropped. The scheduler will say it again.
+        """
         self._awaits_proposal = False
         try:
             while not (self._refusal or self._awaits_proposal):
-                if decision := self.scheduler.decide(self._view, self._rng):
+                decision = self.scheduler.decide(self._view, self._rng)
+                if spared and spared.id in self.ledger.waiting and _cuts(decision, spared):
+                    self._overruled.add(spared.id)
+                    decision = None
+                if decision:
+                    # A trial that a child takes the place of must end.
+                    spared = None if isinstance(decision, Create) else spared
                     self._carry_out(decision)
                 elif trial := self._view.waiting:
                     # Left without an answer, it would hold its slot for ever.
@@ -415,3 +455,11 @@ class Engine:
         fact.time = self.now
         self._fresh.append(fact)
         self.observe(fact)
+
+
+def _cuts(decision: Decision | None, trial: TrialState) -> bool:
+    """Tell whether a decision would end a trial short of completing it."""
+    is_cut = isinstance(decision, Suspend) or (
+        isinstance(decision, Stop) and not decision.completed
+    )
+    return is_cut and getattr(decision, "trial", None) == trial.id

@@ -220,7 +220,7 @@ class Ledger:
 
     def _save(self, trial: TrialState, fact: facts.Saved) -> None:
         position = fact.step if self.spec.clock == "step" else trial.position
-        metrics, seconds = dict(trial.metrics), trial.seconds_at(fact.time)
+        metrics, seconds = dict(fact.metrics or trial.metrics), trial.seconds_at(fact.time)
         saved = Checkpoint(
             fact.path,
             trial.config,
@@ -230,6 +230,7 @@ class Ledger:
             metrics,
             seconds,
             copy(trial.trend),
+            fact.memo,
         )
         self._hold(trial, saved)
         trial.kills = 0

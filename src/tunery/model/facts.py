@@ -126,6 +126,10 @@ class Saved(_Fact):
     size: int
     best: bool = False
     """It holds the step that gives the trial its score, under `score: best`."""
+    metrics: Metrics | None = None
+    """Those at its step, if the trial has reported later ones."""
+    memo: Json = None
+    """For a command, the script's own counters at that step."""
 
 
 class Released(_Fact):

@@ -27,6 +27,7 @@ class Checkpoint(Struct, frozen=True, array_like=True, gc=False):
     metrics: Metrics
     seconds: float
     trend: Trend | None = None
+    memo: Json = None
 
 
 class _Summary(Struct, frozen=True, array_like=True, gc=False):

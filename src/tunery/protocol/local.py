@@ -19,6 +19,8 @@ class Rules(Struct, frozen=True):
     """The objectives were given as one list, so their order is beyond doubt."""
     has_replicas: bool = False
     """`resources` names them, so even a lone one gets the variables of a rendezvous."""
+    pools_steps: bool = False
+    """The score is the mean or the worst of all steps."""
     address: str = "127.0.0.1"
     """At which replicas on other hosts reach this one."""
 

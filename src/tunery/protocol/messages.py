@@ -31,6 +31,9 @@ class Start(_Message):
     rank: int = 0
     """The controller sends one `Start` for an attempt. A gang makes a copy for each replica."""
     checkpoint_size: int = 0
+    metrics: dict[str, Any] = {}
+    memo: Any = None
+    """With `metrics`, as the checkpoint was published."""
     kept_score: float | None = None
     """Under `score: best`, the score of the best checkpoint that the trial holds."""
 
@@ -76,6 +79,8 @@ class Progress(_Message):
     """Whether the trial could write a checkpoint at this report."""
     never_loads: bool = False
     """It could not go on from a pause: it has not asked for a checkpoint, or has yet to save."""
+    is_late: bool = False
+    """The program has already gone on from this report, or ended, so it can't be stopped here."""
 
 
 class Published(_Message):
@@ -85,6 +90,10 @@ class Published(_Message):
     path: str
     size: int
     best: bool = False
+    metrics: dict[str, Any] | None = None
+    """Those at its step, where later steps may have been reported since."""
+    memo: Any = None
+    """What a worker that resumes from it must know."""
 
 
 class Notes(_Message):
@@ -141,6 +150,10 @@ class Finished(_Message):
     reason: str = ""
     error: str = ""
     result: dict[str, Any] | None = None
+    by_itself: bool = False
+    """A program exited cleanly before it could be halted, and all of its steps were reported."""
+    is_fatal: bool = False
+    """It failed in a way that every trial is likely to."""
 
 
 # From one of several replicas to its gang. The controller never hears these.

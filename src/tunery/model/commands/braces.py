@@ -79,15 +79,15 @@ class Form:
         return cls(text, tuple(placeholders))
 
     def __str__(self) -> str:
-        return self._joined(map(str, self.placeholders))
+        return self.joined(map(str, self.placeholders))
 
     def has_values(self, values: Mapping[str, Json]) -> bool:
         return all(placeholder.name in values for placeholder in self.placeholders)
 
     def fill(self, values: Mapping[str, Json]) -> str:
-        return self._joined(each.text(values[each.name]) for each in self.placeholders)
+        return self.joined(each.text(values[each.name]) for each in self.placeholders)
 
-    def _joined(self, fillings: Iterable[str]) -> str:
+    def joined(self, fillings: Iterable[str]) -> str:
         first, *rest = self.text.split(HOLE)
         return first + "".join(filling + text for filling, text in zip(fillings, rest, strict=True))
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from tunery.model.commands.braces import Form, as_text
 from tunery.model.commands.command import Command
 from tunery.model.commands.programs import ARGS, PlainProgram, ShellProgram
+from tunery.model.commands.spelling import Parser
 from tunery.model.commands.styles import written_args
-from tunery.model.commands.words import split_words
+from tunery.model.commands.words import HOLE, split_words
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.secrets import secrets_in
 from tunery.model.values import Config, Json
@@ -40,6 +41,8 @@ class CommandLine:
     """The names of the placeholders in the command, in `env` and in the metrics' files."""
     words: tuple[str, ...]
     """The words, unquoted but not filled. For a shell, each program followed by its arguments."""
+    length_flag: str | None
+    """The option or variable that tells the program how long to train, or None if none does."""
     secrets: set[str]
     """The values of secret-looking variables and flags."""
 
@@ -71,6 +74,7 @@ class CommandLine:
         forms = (*self._program.forms, *self._env.values(), *self._files.values())
         self.uses = frozenset(each.name for form in forms for each in form.placeholders)
         self.words = tuple(map(str, self._program.words))
+        self.length_flag = _length_flag(self._program.forms, self._env)
         self.secrets = self._find_secrets(command, environment)
         _check_companions(command, self.uses)
 
@@ -79,6 +83,7 @@ class CommandLine:
         values: Mapping[str, Json],
         trial: Mapping[str, object],
         environment: Mapping[str, str],
+        parser: Parser | None = None,
     ) -> Invocation:
         """The invocation for the active parameters' `values`. None in `trial` is no value."""
         active = {name: values[name] for name in self._paths if name in values}
@@ -91,9 +96,10 @@ class CommandLine:
             **self._group_values(active),
             **active,
         }
-        args = written_args(self._style, active, self._nested(active))
+        parser = parser or Parser()
+        args = list(map(parser.adjust, written_args(self._style, active, self._nested(active))))
         with under("command"):
-            argv = self._program.argv(available, args)
+            argv = self._program.argv(available, args, parser)
         env = {variable: texts[name] for name, variable in self._variables.items() if name in texts}
         with under("env"):
             env |= _filled(self._env, available)
@@ -197,6 +203,17 @@ def _variable_names(names: Sequence[str], may_clash: bool) -> dict[str, str]:
                 ("space", *name.split(".")),
             )
     return {name: variable for variable, name in owners.items() if variable not in shared}
+
+
+def _length_flag(words: Sequence[Form], env: Mapping[str, Form]) -> str | None:
+    """Return the name that `{trial.max_steps}` or `{trial.until}` is given under, perhaps empty."""
+    flags = [word.text if word.text.startswith("-") else "" for word in words]
+    found = [
+        word.text.partition(HOLE)[0] or name
+        for name, word in (*zip(["", *flags], words, strict=False), *env.items())
+        if any(each.name in ("trial.max_steps", "trial.until") for each in word.placeholders)
+    ]
+    return " ".join(found) if found else None
 
 
 def _filled(forms: Mapping[str, Form], values: Mapping[str, Json]) -> dict[str, str]:

@@ -2,9 +2,11 @@
 
 import shlex
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 
 from tunery.model.commands.braces import Form, Placeholder
 from tunery.model.commands.shell import UnsafeHoleError, Word, program_of, simple_commands
+from tunery.model.commands.spelling import Parser
 from tunery.model.commands.words import HOLE, left_out
 from tunery.model.errors import InputError
 from tunery.model.values import Json
@@ -26,13 +28,20 @@ class PlainProgram:
         self.arguments = self.words[1:]
         self.forms = self.words
 
-    def argv(self, values: Mapping[str, Json], args: Sequence[str]) -> list[str]:
+    def argv(self, values: Mapping[str, Json], args: Sequence[str], parser: Parser) -> list[str]:
         _require_program(self.words[0], values)
         omitted = _omitted(self.words, values, args)
         argv: list[str] = []
         for position, word in enumerate(self.words):
-            if position not in omitted:
-                argv += args if word == ARGS else [word.fill(values)]
+            if position in omitted:
+                continue
+            previous = argv[-1] if argv else ""
+            if word == ARGS:
+                argv += args
+            elif _must_join(word, values, previous, parser):
+                argv[-1] += f"={word.fill(values)}"
+            else:
+                argv.append(word.joined(_texts(word, values, previous, parser)))
         return argv
 
 
@@ -57,8 +66,9 @@ class ShellProgram:
         self.arguments = [self._form(word) for word in words if word.role == "argument"]
         self.forms = [self._form(word) for word in words]
 
-    def argv(self, values: Mapping[str, Json], args: Sequence[str]) -> list[str]:
-        edits = [edit for words in self._commands for edit in self._edits(words, values, args)]
+    def argv(self, values: Mapping[str, Json], args: Sequence[str], parser: Parser) -> list[str]:
+        commands = (self._edits(words, values, args, parser) for words in self._commands)
+        edits = [edit for command in commands for edit in command]
         # Placeholders in comments belong to no word, and stay as they were written.
         edits += [(at, at + 1, str(each)) for at, each in self._placeholder_at.items()]
         return ["/bin/sh", "-c", _edited(self._script.text, edits)]
@@ -67,19 +77,21 @@ class ShellProgram:
         return Form(word.text, tuple(self._placeholder_at[hole.offset] for hole in word.holes))
 
     def _edits(
-        self, words: list[Word], values: Mapping[str, Json], args: Sequence[str]
+        self, words: list[Word], values: Mapping[str, Json], args: Sequence[str], parser: Parser
     ) -> list[_Edit]:
         stand_ins = self._stand_ins(words, values, args)
         edits: list[_Edit] = []
-        for word in words:
+        for previous, word in pairwise([Word(0), *words]):
             if word.start in stand_ins:
                 edits.append((word.start, word.end, stand_ins[word.start]))
             elif self._form(word) == ARGS:
                 edits.append((word.start, word.end, shlex.join(args)))
             else:
-                for hole in word.holes:
-                    placeholder = self._placeholder_at[hole.offset]
-                    text = placeholder.text(values[placeholder.name])
+                form = self._form(word)
+                if _must_join(form, values, previous.text, parser):
+                    edits.append((previous.end, word.start, "="))
+                texts = _texts(form, values, previous.text, parser)
+                for hole, text in zip(word.holes, texts, strict=True):
                     edits.append((hole.offset, hole.offset + 1, hole.quoted(text)))
         return edits
 
@@ -97,6 +109,18 @@ class ShellProgram:
         if program_of(words) in _TESTS:
             return stand_ins | {word.start: "''" for word in called if word.start in stand_ins}
         return stand_ins | {called[at].start: "" for at in _omitted(forms, values, args)}
+
+
+def _texts(word: Form, values: Mapping[str, Json], previous: str, parser: Parser) -> list[str]:
+    """Return the text for each of a word's placeholders."""
+    if len(word.placeholders) == 1 and word.text.endswith(HOLE):
+        (only,) = word.placeholders
+        return [parser.spell(only, values[only.name], previous, word.text[:-1])]
+    return [each.text(values[each.name]) for each in word.placeholders]
+
+
+def _must_join(word: Form, values: Mapping[str, Json], previous: str, parser: Parser) -> bool:
+    return word.text == HOLE and parser.must_join(previous, values[word.placeholders[0].name])
 
 
 def _lacks_value(word: Form, values: Mapping[str, Json]) -> bool:

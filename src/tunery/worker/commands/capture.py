@@ -35,6 +35,9 @@ class Logged(msgspec.Struct):
     metrics: dict[str, int | float]
     row: str | None
     amends: bool
+    step: int | None
+    run: str
+    is_inner: bool
 
 
 class Capture:

@@ -6,6 +6,7 @@ import re
 MAX_LINE = 1_000_000
 """The characters kept of one line. Its end is kept, since that is where a result would be."""
 
+_LONGEST_BAR_LINE = 20_000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _TO_FIRST_COLUMN = re.compile(r"\x1b\[[01]?G")
 _INVISIBLE = re.compile(
@@ -18,6 +19,8 @@ _INVISIBLE = re.compile(
     re.VERBOSE,
 )
 _BACKSPACES_THEN_TEXT = re.compile(r"(\x08*)([^\x08]+)")
+# A bar that has finished, and is at once drawn over for the next epoch.
+_FINISHED_BAR = re.compile(r"\r([^\r\n%]{1,80}?): 100%\|[^\r\n]*+(?=\r(?!\1:)[^\r\n%]{1,80}%\|)")
 _FIRST_WORD = re.compile(r"\A\S*")
 _CURSOR_UP = "\x1b[A"
 
@@ -32,10 +35,14 @@ class LineSplitter:
 
     def feed(self, chunk: bytes) -> list[str]:
         """The lines that this chunk completes."""
-        *lines, rest = self._decoder.decode(chunk).split("\n")
+        text = self._decoder.decode(chunk)
+        if "|" in text and self._size < _LONGEST_BAR_LINE:
+            text = _FINISHED_BAR.sub("\\g<0>\n", self._take_held() + text)
+        *lines, rest = text.split("\n")
         if lines:
             lines[0] = self._take_held() + lines[0]
-        self._hold(rest)
+        # Only the last two redraws of a bar can still matter.
+        self._hold("\r".join(["", *rest.rsplit("\r", 3)[1:]]) if rest.count("%|") > 9 else rest)
         return _shown_lines(lines)
 
     def finish(self) -> list[str]:
@@ -73,6 +80,9 @@ def _shown(line: str) -> str:
 
 def _after_backspaces(text: str) -> str:
     shown: list[str] = []
+    column = 0
     for backspaces, typed in _BACKSPACES_THEN_TEXT.findall(text):
-        shown[max(len(shown) - len(backspaces), 0) :] = typed
+        column = max(column - len(backspaces), 0)
+        shown[column : column + len(typed)] = typed
+        column += len(typed)
     return "".join(shown)

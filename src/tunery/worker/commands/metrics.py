@@ -1,106 +1,184 @@
 """Finds the metrics on a line of output.
 
-A number that might be something else is left unread: the user then hears that the objective is
-missing, where a wrong guess would quietly spoil the sweep. Each pattern here starts only at the
-edge of a token and never goes back over a long run, so the time is linear in the line's length.
+Each pattern here starts only at the edge of a token and never goes back over a long run, so the
+time is linear in the line's length.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-Number = float | int
-_Reading = tuple[str, Number]
+from tunery.worker.commands.counters import Counters, counter_named, counters_in
+from tunery.worker.commands.numbers import Number, Unreadable, Value, read_number
 
 _MAX_NAME = 200
-_MAX_EXACT_DIGITS = 18  # What always fits in 64 bits.
+_MAX_SHOWN = 200
 
-_NUMBER = r"(?>[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|infinity|inf)))"
-_VALUE = rf"""
-    (?: (?P<wrapper> (?: (?:tf\.)?[Tt]ensor | [Aa]rray | np\.[a-z]+\d* ) \( ) (?P<list>\[)?
-      | (?P<quote>["']) )?
-    (?P<number>{_NUMBER})
-    (?(wrapper) (?(list) \] | (?=[,)]) )
-    | (?(quote) %?(?P=quote)
-      | (?! [\w/] | [.-]\w | [,:]\d | %\| ) ))   # 5ms, 3/10, 1.2.3, 0,5, 12:30, a progress bar
-"""
 _NAME_START = r"(?<![\w/@-])(?<!\w\.)"
 _NAME = r"(?>[^\W\d]\w*(?:@[\d.]+:[\d.]+(?=[:=])|[./@-]\w+)*(?:\([\w%]{1,9}\))?)"
-# These words say which of several metrics is meant, so `val loss` is no more `loss` than
-# `val_loss` is. The last is how LightGBM names a data set.
+# These words always make another metric of a name: `val loss` is no more `loss` than `val_loss`
+# is. The last is how LightGBM names a data set.
 _QUALIFIER = r"""
     (?<!=)
-    (?i: train(?:ing)? | val(?:id(?:ation)?)? | test(?:ing)? | eval(?:uation)? | dev
-       | best | min | max | per | \w++'s )
+    (?i: train(?:ing)? | val(?:id(?:ation)?)?\.? | test(?:ing)? | eval(?:uation)? | dev
+       | best | lowest | highest | min | max | per | \w++'s )
     (?i: [ ] (?: set | avg | average | mean | total ) )? [ ]++
 """
-_COUNTER_NAME = re.compile(
-    r"(?i)(?:.*[\W_])?(?:epoch|ep|step|iteration|iter|it|round|fold|episode|batch|generation)s?"
+# Any other word just before a wanted name is a part of it too, as in `KL loss`, except for these.
+_NO_PART_OF_A_NAME = re.compile(
+    r"(?i)info|debug|warning|root|with|and|at|is|the|got|has|done|finished|ended|completed?"
+    r"|results?|m?s|secs?|seconds|samples|batches|steps|epochs|iterations"
 )
+# These leave it the same measure, so the longer name will do where the plain one is never printed.
+_SAME_MEASURE = re.compile(r"(?i)final|current|avg|average|mean|total|overall|epoch|running|model")
+_WORD_BEFORE = re.compile(r"(?<![^\s(\[|])([^\W\d_](?:[^\W_]|[+-])*+)[ ]\Z")
+_WORD = re.compile(r"[^\W\d_]{2,}")
 
-_MAY_HOLD_A_VALUE = re.compile(rf"[=:][ \t]*+{_VALUE}", re.VERBOSE)
-_CAPTURED = re.compile(rf"\s*{_VALUE}", re.VERBOSE)
+_HAS_A_NUMBER = re.compile(r"(?i)\d|nan|inf|∞")
 _URL = re.compile(r"://\S*")
 _MAPPING_START = re.compile(r"""\{\s*+["']""")
 _MAPPING_TOKEN = re.compile(
-    rf"""
+    r"""
       (?P<string> (?>"(?:[^"\\]|\\.)*"?) | (?>'(?:[^'\\]|\\.)*'?) )
-      (?: \s*+ : \s*+ (?: (?P<nested>\{{) | (?={_VALUE}) ) )?
-    | (?P<open>[{{\[(])
-    | (?P<close>[}}\])])
+      (?P<colon> \s*+ : \s*+ (?P<nested>\{)? )?
+    | (?P<open>[{\[(])
+    | (?P<close>[}\])])
     """,
     re.VERBOSE,
 )
 _KERAS_BAR = re.compile(r" *(\d+)/(\d+) (?:━|\[[=>.])")
 _INTERRUPTED_TQDM_BAR = re.compile(r"\| \d+/\d+ \[[^\[\]]*\](?=[^\s\]])")
+_PLAIN_NUMBER = re.compile(
+    r"(?:(?<![\w.])-)?(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?\d++)?|-?(?i:\b(?:nan|inf)\b)"
+)
+
+
+@dataclass
+class Row:
+    """What one line of output, or one call to a tracking library, says."""
+
+    metrics: dict[str, Number] = field(default_factory=dict)
+    counters: Counters = field(default_factory=dict)
+    """Those of the row itself."""
+    context: Counters = field(default_factory=dict)
+    """Those that earlier lines left standing, such as a heading's."""
+    text: str = ""
+    words: tuple[str, ...] = ()
+    """The words before the objective, in lower case, but for the names of metrics and counters."""
+    longer_name: str = ""
+    """The name of the objective on this row, if that is a longer one such as `Final loss`."""
+    rounding: float = 0.0
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """By wanted name, why the row's value for it can't be read."""
+    is_bar: bool = False
+    is_call: bool = False
+    seen_at: float = 0.0
+    carried: dict[str, Number] = field(default_factory=dict)
+    """The other metrics that an evaluation on this row takes along."""
+    step: Number = 0
+    """What the `step_metric` read at this row."""
+
+
+class _Found(NamedTuple):
+    name: str
+    value: Value | Unreadable
+    start: int = 0
+    """Where the name begins in the text that is outside of mappings."""
+    stands_for: str = ""
 
 
 class MetricParser:
     """Reads `name=value`, `name: value`, JSON objects and Python dicts.
 
     `patterns` are regular expressions with one group, by name, that replace those forms for their
-    names. `wanted` names are found whatever characters they hold.
+    names. `wanted` names are found whatever characters they hold. The first is the objective.
     """
 
     def __init__(self, patterns: Mapping[str, str] = {}, wanted: Sequence[str] = ()) -> None:
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self._wanted = frozenset(wanted)
+        self._objective = wanted[0] if wanted else None
         self._pair = _pair_pattern(wanted)
-        self._counters = {
-            name: _counter_pattern(name) for name in wanted if _COUNTER_NAME.fullmatch(name)
-        }
+        self._counters = {name: _counter_pattern(name) for name in wanted if _is_counter(name)}
 
-    def parse(self, line: str) -> dict[str, Number]:
-        """The metrics on the line. A name with several values becomes `name#1`, `name#2`..."""
-        metrics = self._standard_forms(line)
+    def parse(self, line: str) -> Row:
+        """Read a line. A name that has several values on it becomes `name#1`, `name#2`..."""
+        row = Row()
+        if not _HAS_A_NUMBER.search(line):
+            return row
+        shown = _URL.sub(" ", _without_passing_bars(line))
+        row.counters, row.is_bar = counters_in(shown), "%|" in shown
+        prose, in_mappings = _take_mappings(shown)
+        counters, prose = self._take_counters(prose)
+        pairs = list(self._pairs(prose)) if "=" in prose or ":" in prose else []
+        found = [each for each in (*pairs, *in_mappings) if not self._has_pattern(each)]
+        start = next((each.start for each in found if self._is_objective(each)), None)
         for name, pattern in self._patterns.items():
-            metrics.pop(name, None)
-            if (match := pattern.search(line)) and (value := _CAPTURED.match(match[1] or "")):
-                metrics[name] = _number(value["number"])
-        return metrics
+            if matched := _search(pattern, line):
+                found.append(_Found(name, matched[0]))
+                if name == self._objective:
+                    prose, start = line, matched[1]
+        row.metrics = counters
+        self._add_values(row, found)
+        if start is not None or row.unreadable:
+            row.text = " ".join(line[:_MAX_SHOWN].split())
+            row.words = _words_in(prose[max(0, (start or 0) - _MAX_SHOWN) : start], row.metrics)
+        return row
 
-    def _standard_forms(self, line: str) -> dict[str, Number]:
-        if not _MAY_HOLD_A_VALUE.search(line):
-            return self._take_counters(line)[0]
-        prose, readings = _take_mappings(_without_passing_bars(line))
-        counters, prose = self._take_counters(_URL.sub(" ", prose))
-        return counters | _by_name([*self._pairs(prose), *readings])
+    def _has_pattern(self, found: _Found) -> bool:
+        return found.name in self._patterns or found.stands_for in self._patterns
+
+    def _is_objective(self, found: _Found) -> bool:
+        return self._objective in (found.name, found.stands_for)
 
     def _take_counters(self, text: str) -> tuple[dict[str, Number], str]:
-        """Counters written as in `Epoch 3/10`, and the text without them."""
+        """Read wanted counters that are written as in `Epoch 3/10`, and cut them from the text."""
         counters = {}
         for name, pattern in self._counters.items():
-            if match := pattern.search(text):
-                counters[name] = _number(match[1])
+            if (match := pattern.search(text)) and isinstance(read := read_number(match[1]), Value):
+                counters[name] = read.number
                 text = f"{text[: match.start()]}|{text[match.end() :]}"
         return counters, text
 
-    def _pairs(self, text: str) -> Iterator[_Reading]:
+    def _pairs(self, text: str) -> Iterator[_Found]:
         for match in self._pair.finditer(text):
-            name, value = match["name"], _number(match["number"])
-            if name in self._wanted:
-                yield name, value
-            elif len(name) <= _MAX_NAME and not _is_address(name, match["separator"], value):
-                yield " ".join(name.split()), value
+            name, start = " ".join(match["name"].split()), match.start()
+            if len(name) > _MAX_NAME or not (value := read_number(text, match.end())):
+                continue
+            if name not in self._wanted:
+                if not _is_address(name, match["separator"], value):
+                    yield _Found(name, value, start)
+            elif word := _word_before(text, start):
+                is_prose = not name.replace(" ", "").isalnum() or _SAME_MEASURE.fullmatch(word)
+                yield _Found(f"{word} {name}", value, start, name if is_prose else "")
+            else:
+                yield _Found(name, value, start)
+
+    def _add_values(self, row: Row, found: Sequence[_Found]) -> None:
+        by_name: dict[str, list[Value | Unreadable]] = {}
+        for each in found:
+            by_name.setdefault(each.name, []).append(each.value)
+        own_names = set(by_name)
+        for each in found:
+            if each.stands_for and each.stands_for not in own_names:
+                by_name.setdefault(each.stands_for, []).append(each.value)
+                if each.stands_for == self._objective:
+                    row.longer_name = each.name
+        for name, values in by_name.items():
+            readable = [value for value in values if isinstance(value, Value)]
+            is_one = len({repr(float(value.number)) for value in readable}) == 1
+            if name in self._wanted and len(readable) < len(values):
+                text = next(value.text for value in values if isinstance(value, Unreadable))
+                row.unreadable[name] = f"{text!r}, which is not one plain number"
+            elif is_one:
+                row.metrics[name] = readable[0].number
+                if name == self._objective:
+                    row.rounding = readable[0].rounding
+            elif name in self._wanted:
+                row.unreadable[name] = "several values on one line"
+            else:
+                row.metrics |= {f"{name}#{n}": each.number for n, each in enumerate(readable, 1)}
 
 
 def _pair_pattern(wanted: Sequence[str]) -> re.Pattern[str]:
@@ -108,10 +186,16 @@ def _pair_pattern(wanted: Sequence[str]) -> re.Pattern[str]:
     return re.compile(
         rf"""
         {_NAME_START} (?P<name> (?:{_QUALIFIER}){{0,3}} (?:{"|".join([*names, _NAME])}) )
-        (?P<separator> ["']? [ \t]*+ [=:] [ \t]*+ ) {_VALUE}
+        (?P<separator> ["']? [ \t]*+ [=:] [ \t]*+ )
         """,
         re.VERBOSE,
     )
+
+
+def _is_counter(name: str) -> bool:
+    """Tell whether a metric's name ends in a counter's, as `global_step` and `epochs` do."""
+    last_word = re.split(r"[\W_]", name)[-1]
+    return bool(counter_named(last_word) or counter_named(last_word.removesuffix("s")))
 
 
 def _counter_pattern(name: str) -> re.Pattern[str]:
@@ -122,32 +206,66 @@ def _counter_pattern(name: str) -> re.Pattern[str]:
         rf"""
         {name} {"".join(f"(?<!{text}{name})" for text in not_after)}
         (?=[ :=\[]) [ ]*+ [:=]? [ ]*+ \[? [ ]*+
-        ( (?=\d) {_NUMBER} ) (?> (?:/\d+)? ) (?! [\w%/] | [.-]\w | [,:]\d )
+        ( \d++ (?:\.\d++)?+ (?:e[-+]?\d++)?+ ) (?:/\d++)?+ (?! [\w%/] | [.-]\w | [,:]\d )
         """,
         re.VERBOSE | re.IGNORECASE,
     )
 
 
+def _word_before(text: str, start: int) -> str:
+    match = _WORD_BEFORE.search(text, max(0, start - 40), start)
+    return match[1] if match and not _NO_PART_OF_A_NAME.fullmatch(match[1]) else ""
+
+
+def _words_in(text: str, metrics: Mapping[str, Number]) -> tuple[str, ...]:
+    for name in sorted(metrics, key=len, reverse=True):
+        text = text.replace(name, " ")
+    return tuple(word for word in _WORD.findall(text.lower()) if not counter_named(word))
+
+
+def _search(pattern: re.Pattern[str], line: str) -> tuple[Value | Unreadable, int] | None:
+    """Find the number in a user's pattern, and where the match starts.
+
+    A group such as `([\\d.]+)` would miss `nan` and `-0.5`, and take only a part of `1.5e-05`. So
+    the pattern only points to the number, which is then read whole.
+    """
+    match = pattern.search(line) or pattern.search(_PLAIN_NUMBER.sub(_as_plain_decimal, line))
+    if not match or match[1] is None:
+        return None
+    start, end = match.span(1)
+    for number in _PLAIN_NUMBER.finditer(line, max(0, start - 40), end + 40):
+        if number.start() <= start < number.end():
+            start, end = number.start(), max(end, number.end())
+    value = read_number(line[start:end].strip())
+    return (value, match.start()) if value else None
+
+
+def _as_plain_decimal(number: re.Match[str]) -> str:
+    is_plain = number[0].replace(".", "").isdigit()
+    return number[0] if is_plain else "0.".ljust(len(number[0]), "0") if number[0][2:] else "00"
+
+
 def _without_passing_bars(line: str) -> str:
-    """Drops a progress bar that other output broke into, since it will be drawn again."""
+    """Drop a progress bar that other output broke into, since it will be drawn again."""
     if (bar := _KERAS_BAR.match(line)) and bar[1] != bar[2]:
         return ""
     return _INTERRUPTED_TQDM_BAR.split(line)[-1] if "%|" in line else line
 
 
-def _take_mappings(line: str) -> tuple[str, list[_Reading]]:
-    """The text outside JSON objects and Python dicts, and the numbers inside them."""
-    prose: list[str] = []
-    readings: list[_Reading] = []
-    position = 0
+def _take_mappings(line: str) -> tuple[str, list[_Found]]:
+    """Split a line into the text outside JSON objects and Python dicts, and the values in them."""
+    prose = []
+    found: list[_Found] = []
+    position = length = 0
     while start := _MAPPING_START.search(line, position):
         prose.append(line[position : start.start()])
-        position = _read_mapping(line, start.start(), readings)
-    return "|".join([*prose, line[position:]]), readings
+        length += len(prose[-1]) + 1
+        position = _read_mapping(line, start.start(), found, length - 1)
+    return "|".join([*prose, line[position:]]), found
 
 
-def _read_mapping(line: str, start: int, readings: list[_Reading]) -> int:
-    """Adds the numbers of the mapping at `start` to `readings`, and gives where it ends.
+def _read_mapping(line: str, start: int, found: list[_Found], place: int) -> int:
+    """Add the values of the mapping at `start` to `found`, and return where it ends.
 
     No real parser would do: a printed dict can hold anything, such as `tensor(0.3)` or `nan`.
     """
@@ -162,8 +280,9 @@ def _read_mapping(line: str, start: int, readings: list[_Reading]) -> int:
         elif token["nested"]:
             name = _dotted(prefixes[-1], token["string"])
             prefixes.append(name and f"{name}.")
-        elif token["number"] and (name := _dotted(prefixes[-1], token["string"])):
-            readings.append((name, _number(token["number"])))
+        elif token["colon"] and (name := _dotted(prefixes[-1], token["string"])):  # noqa: SIM102
+            if value := read_number(line, token.end()):
+                found.append(_Found(name, value, place))
     return len(line)
 
 
@@ -180,24 +299,7 @@ def _unescaped(escape: re.Match[str]) -> str:
     return chr(int(escape[1], 16)) if escape[1] else escape[2]
 
 
-def _is_address(name: str, separator: str, value: Number) -> bool:
-    """Whether a pair looks like `cuda:0`, `localhost:8080` or `train.py:12`."""
-    return separator == ":" and isinstance(value, int) and not _COUNTER_NAME.fullmatch(name)
-
-
-def _by_name(readings: list[_Reading]) -> dict[str, Number]:
-    values_of: dict[str, list[Number]] = {}
-    for name, value in readings:
-        values_of.setdefault(name, []).append(value)
-    metrics = {}
-    for name, values in values_of.items():
-        if len(set(values)) == 1:
-            metrics[name] = values[0]
-        else:
-            metrics.update({f"{name}#{place}": value for place, value in enumerate(values, 1)})
-    return metrics
-
-
-def _number(text: str) -> Number:
-    is_whole = text.lstrip("+-").isdecimal() and len(text) <= _MAX_EXACT_DIGITS
-    return int(text) if is_whole else float(text)
+def _is_address(name: str, separator: str, value: Value | Unreadable) -> bool:
+    """Tell whether a pair looks like `cuda:0`, `localhost:8080` or `train.py:12`."""
+    is_whole = isinstance(value, Value) and isinstance(value.number, int)
+    return separator == ":" and is_whole and not _is_counter(name)

@@ -1,18 +1,23 @@
-"""Joins a program's output streams and metric files into one sequence of steps."""
+"""Joins a program's output streams, metric files and logging calls into one sequence of steps."""
 
 import os
+import re
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from tunery.model.commands.command import Command
-from tunery.model.values import Metrics, Step
 from tunery.protocol.local import Rules
 from tunery.worker.commands.capture import Logged
+from tunery.worker.commands.counters import INDEX, Context, Count, counters_among
+from tunery.worker.commands.evaluations import AmbiguousObjectiveError
 from tunery.worker.commands.lines import LineSplitter
-from tunery.worker.commands.metrics import MetricParser
-from tunery.worker.commands.steps import StepCounter
+from tunery.worker.commands.metrics import MetricParser, Row
+from tunery.worker.commands.steps import Length, Place, Report, Steps
 
-Reading = tuple[Step, Metrics]
+Reports = Iterator[list[Report]]
+"""For each row that completes any, those reports."""
 
 _CHUNK = 1 << 20
 _MARK = 64
@@ -20,68 +25,69 @@ _LOGGING_CALLS = {"wandb": "`wandb.log`", "mlflow": "`mlflow.log_metric`"}
 
 
 class Readings:
+    """Reads one run of a program. It raises `OutputError` where it would have to guess."""
+
     def __init__(
-        self, command: Command, files: Mapping[str, str], rules: Rules, start: Step
+        self, command: Command, files: Mapping[str, str], rules: Rules, start: Place, length: Length
     ) -> None:
         self._command = command
         self._files = files
+        self._objective = rules.metric
         self._wanted = [name for name in (rules.metric, *rules.others, command.step_metric) if name]
-        self._counter = StepCounter(rules.metric, command.step_metric, start, rules.others)
+        self._steps = Steps(
+            rules.metric, command.step_metric, start, length, rules.others, rules.pools_steps
+        )
         self._tails = {path: _Tail(path) for path in files.values()}
         self._parsers = {path: self._parser(path) for path in (None, *self._tails)}
-        self._streams: dict[int, LineSplitter] = {}
+        self._streams: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
+        self._contexts: defaultdict[int | str | None, Context] = defaultdict(Context)
+        self._runs = _Runs(rules.metric)
         self._is_stopped = False
         self._is_captured = False
         self._row_of_step: str | None = None
-
-    @property
-    def counts_steps(self) -> bool:
-        """With no objective and no counter, any line with a number is taken for a step."""
-        return bool(self._wanted)
-
-    @property
-    def complaint(self) -> str | None:
-        """What is wrong with all that was read, if anything is."""
-        return None if self._is_stopped else self._counter.complaint
+        self._unread = ""
+        """A line that has the objective's name in a form that is not read."""
 
     @property
     def advice(self) -> str:
         """How to give an objective that is missing, where printing it would not do."""
-        if not self._is_captured:
+        if self._is_captured:
+            calls = " or ".join(_LOGGING_CALLS[library] for library in self._command.capture)
+            return f"Log it with {calls}, or name it in `metrics` to have it read from the output"
+        if not self._unread:
             return ""
-        calls = " or ".join(_LOGGING_CALLS[library] for library in self._command.capture)
-        return f"Log it with {calls}, or name it in `metrics` to have it read from the output"
+        name = self._objective
+        return (
+            f"It printed {self._unread!r}, but only `name=value` and `name: value` are read. Give "
+            f"a regex, as in `metrics: {{{name}: {{regex: '{name} +(\\S+)'}}}}`"
+        )
 
     def stop(self) -> None:
         self._is_stopped = True
 
-    def from_output(self, stream: int, data: bytes) -> Iterator[Reading]:
-        return self._read(self._streams.setdefault(stream, LineSplitter()).feed(data), None)
+    def from_output(self, stream: int, data: bytes) -> Reports:
+        return self._read(self._streams[stream].feed(data), stream)
 
-    def from_capture(self, logged: Logged) -> Iterator[Reading]:
+    def from_capture(self, logged: Logged) -> Reports:
         self._is_captured = True
-        if self._is_stopped:
-            return
-        own = {name: v for name, v in logged.metrics.items() if name not in self._command.metrics}
-        if logged.amends or (logged.row is not None and logged.row == self._row_of_step):
-            reading = self._counter.amend(own)
-        elif reading := self._counter.add(own):
-            self._row_of_step = logged.row
-        if reading:
-            yield reading
+        if not self._is_stopped and self._runs.admits(logged):
+            yield from self._read_call(logged)
 
-    def from_files(self) -> Iterator[Reading]:
+    def from_files(self) -> Reports:
         for path, tail in self._tails.items():
             yield from self._read(tail.new_lines(), path)
 
-    def rest(self) -> Iterator[Reading]:
-        """What is left once the program has exited."""
-        for splitter in self._streams.values():
-            yield from self._read(splitter.finish(), None)
+    def rest(self, has_succeeded: bool) -> Reports:
+        """Read what is left once the program has exited."""
+        for stream, splitter in self._streams.items():
+            yield from self._read(splitter.finish(), stream)
         for path, tail in self._tails.items():
             yield from self._read([*tail.new_lines(), *tail.splitter.finish()], path)
-        if (reading := self._counter.finish()) and not self._is_stopped:
-            yield reading
+        if self._is_stopped:
+            return
+        for logged in self._runs.finish() if has_succeeded else ():
+            yield from self._read_call(logged)
+        yield self._steps.finish() if has_succeeded else self._steps.rest()
 
     def _parser(self, path: str | None) -> MetricParser:
         patterns = {
@@ -91,22 +97,88 @@ class Readings:
         }
         return MetricParser(patterns, self._wanted)
 
-    def _read(self, lines: Iterable[str], path: str | None) -> Iterator[Reading]:
+    def _read(self, lines: Iterable[str], source: int | str) -> Reports:
         if self._is_stopped:
             return
+        path, now = source if isinstance(source, str) else None, time.monotonic()
+        has_objective = self._objective is None or self._is_from(self._objective, path)
         for line in lines:
-            if not (metrics := self._parsers[path].parse(line)):
+            row = self._parsers[path].parse(line)
+            if not (self._unread or row.text) and has_objective:
+                self._note_if_unread(line)
+            if not (row.metrics or row.counters or row.unreadable):
                 continue
             # A metric is taken from one place, or a line that goes to two would count twice.
-            own = {name: value for name, value in metrics.items() if self._is_from(name, path)}
-            if reading := self._counter.add(own):
-                yield reading
+            row.metrics = {k: v for k, v in row.metrics.items() if self._is_from(k, path)}
+            row.unreadable = {k: v for k, v in row.unreadable.items() if self._is_from(k, path)}
+            row.counters = row.counters if has_objective else {}
+            row.context, row.seen_at = self._contexts[source].update(row.counters), now
+            if reports := self._steps.add(row):
+                yield reports
+
+    def _read_call(self, logged: Logged) -> Reports:
+        own = {name: v for name, v in logged.metrics.items() if name not in self._command.metrics}
+        row = Row(own, counters_among(own), text=str(own)[:200], is_call=True)
+        if not row.counters and logged.step is not None:
+            row.counters[INDEX] = Count(logged.step)
+        row.context, row.seen_at = self._contexts[None].update(row.counters), time.monotonic()
+        if logged.amends or (logged.row is not None and logged.row == self._row_of_step):
+            reports = self._steps.amend(row)
+        elif reports := self._steps.add(row):
+            self._row_of_step = logged.row
+        if reports:
+            yield reports
+
+    def _note_if_unread(self, line: str) -> None:
+        name = self._objective
+        if name and name in line and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", line):
+            self._unread = " ".join(line[:200].split())
 
     def _is_from(self, name: str, path: str | None) -> bool:
         if self._is_captured and name not in self._command.metrics:
             return False
         is_objective = name in self._wanted and name != self._command.step_metric
         return self._files.get(name) == path if is_objective or name in self._files else True
+
+
+class _Runs:
+    """Keeps a tracking library's runs apart, such as one for each fold and one for their mean.
+
+    The trial's run is the first outer one that logs the objective. The others' calls are held.
+    """
+
+    def __init__(self, objective: str | None) -> None:
+        self._objective = objective
+        self._own: str | None = None
+        self._held: dict[str, list[Logged]] = {}
+        self._last_to_score: str | None = None
+
+    def admits(self, logged: Logged) -> bool:
+        if self._objective in logged.metrics:
+            self._last_to_score = logged.run
+            if self._own is None and not logged.is_inner:
+                self._own = logged.run
+        is_other = logged.is_inner if self._own is None else logged.run != self._own
+        if is_other and self._objective:
+            self._held.setdefault(logged.run, []).append(logged)
+        return not (is_other and self._objective)
+
+    def finish(self) -> list[Logged]:
+        """Return the calls of another run, if that is the only one with the objective."""
+        if self._last_to_score == self._own:
+            return []
+        scoring = [
+            calls
+            for calls in self._held.values()
+            if any(self._objective in logged.metrics for logged in calls)
+        ]
+        if self._own is None and len(scoring) == 1:
+            return scoring[0]
+        raise AmbiguousObjectiveError(
+            f"it logs {self._objective} in {len(scoring) + (self._own is not None)} runs, and no "
+            "one of them is the trial's result. Have the run that it starts first log the result "
+            "last, or make the objective a name that only one run logs"
+        )
 
 
 class _Tail:

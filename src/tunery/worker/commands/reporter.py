@@ -1,70 +1,134 @@
 """Tells the controller of a stretch's steps, and keeps them within the stretch's end."""
 
+import math
 from collections.abc import Callable
+
+from msgspec import structs
 
 from tunery.model.values import Metrics, Step
 from tunery.protocol.messages import Progress
-from tunery.worker.commands.readings import Reading
+from tunery.worker.commands.steps import Place, Report
 from tunery.worker.link import Link
 
 
 class Reporter:
-    def __init__(self, link: Link, step: Step, until: Step | None, resumable: bool) -> None:
-        self.step = step
+    """Sends the reports of one run of a program. `until` is the step at which it is to exit."""
+
+    def __init__(
+        self, link: Link, start: Place, until: Step | None, resumable: bool, best: float | None
+    ) -> None:
+        self.best_score = best
+        """The best value that has been sent. It is the trial's score under `score: best`."""
+        self.place = start
         self.until = until
-        """The step at which the program was told to exit."""
         self.scored = False
         """Whether the program has given the objective in this stretch."""
-        self.surplus = 0
-        """How often it has given it past the stretch's end."""
-        self.on_step: Callable[[Step], None] = lambda _: None
+        self.surplus: list[Report] = []
+        """The evaluations past `max_steps`, which are not sent."""
+        self.on_step: Callable[[Report], None] = lambda _: None
         self.has_yet_to_save: Callable[[], bool] = lambda: False
 
         self._link = link
         self._objective = link.rules.metric
         self._resumable = resumable
-        self._score: Metrics = {}
-        self._held: Reading | None = None
+        self._start = start
+        self._names: set[str] = set()
+        self._last: Report | None = None
+        self._held: Report | None = None
 
-    def take(self, step: Step, metrics: Metrics) -> None:
-        """At a step that the scheduler judges, this returns only once it has."""
-        if self._objective and self._objective not in metrics:
-            self._add_to_last_step(metrics)
-        elif self._is_past_end(step):
-            self.surplus += 1
-            self._add_to_last_step({k: v for k, v in metrics.items() if k != self._objective})
-        elif self.until is not None and step < self.until and not self.scored:
-            # If this stays the only result, it is the one at `until`, not the one a step on.
-            self.scored, self._held = True, (step, metrics)
+    @property
+    def step(self) -> Step:
+        return self.place.step
+
+    @property
+    def is_at_until(self) -> bool:
+        step = self._held.step if self._held else self.step
+        return self.until is not None and step >= self.until
+
+    def take(self, report: Report, is_late: bool = False) -> None:
+        """Send a report. At a step that the scheduler judges, return only once it has.
+
+        A report is late if the program is known to have gone on from it.
+        """
+        if self._objective and self._objective not in report.metrics:
+            self._add_to_last_step(report.metrics)
+        elif report.is_past_end:
+            self.surplus.append(report)
+            self.on_step(report)
+        elif self._would_spoil_best(report):
+            self.scored = True
+        elif self.until is None:
+            self._send(report, is_late)
         else:
-            if held := self._release():
-                self._report(*held)
-            self._report(step, metrics)
+            self._take_before_exit(report, self.until)
 
-    def arrive(self) -> None:
-        """A program that was told where to stop, and has exited cleanly, has got there."""
-        if self.until is not None and self.scored and self.step < self.until:
-            held = self._release()
-            self._report(self.until, held[1] if held else self._score)
-
-    def _is_past_end(self, step: Step) -> bool:
-        end = self.until or self._link.rules.max_steps
-        return end is not None and step > self.step >= end
-
-    def _release(self) -> Reading | None:
+    def finish(self, has_succeeded: bool) -> None:
+        """Send what was held back, once the program has exited."""
+        if has_succeeded and len(self.surplus) == 1 and self.surplus[0].may_be_last:
+            self.surplus[0].is_past_end = False
+            self._send(self.surplus.pop(), is_late=True)
+        elif has_succeeded and len(self.surplus) == 1:
+            summary = self.surplus[0].metrics
+            self._add_to_last_step({k: summary[k] for k in summary.keys() - self._names})
         held, self._held = self._held, None
-        return held
+        if has_succeeded and self.until is not None and self.scored and not self.is_at_until:
+            # A program that was told where to stop, and has exited cleanly, has got there.
+            last = held or self._last or Report(self.step, {str(self._objective): self.place.value})
+            self._send(_moved(last, self.until))
+        elif held:
+            self._send(held)
+
+    def _take_before_exit(self, report: Report, until: Step) -> None:
+        """Hold the result at `until`, since only the exit shows which is the last."""
+        held, is_first, self.scored = self._held, not self.scored, True
+        if held and held.step < until:
+            self._held = None
+            self._send(held)
+        if report.step >= until:
+            self._held = _moved(report, until)
+            self.on_step(self._held)
+        elif is_first and report.step > self.step:
+            # If this stays the only result, it is the one at `until`.
+            self._held = report
+        else:
+            self._send(report)
+
+    def _would_spoil_best(self, report: Report) -> bool:
+        """Tell whether evaluating again on resuming would undo a checkpoint's best value."""
+        rules, before = self._link.rules, self._start.value
+        if not rules.keeps_best or before is None or report.step != self._start.step:
+            return False
+        return not self._beats(report.metrics[str(self._objective)], before)
+
+    def _beats(self, value: float, other: float | None) -> bool:
+        return other is None or (value > other if self._link.rules.maximize else value < other)
 
     def _add_to_last_step(self, metrics: Metrics) -> None:
         if self._held:
-            self._held[1].update(metrics)
+            self._held.metrics.update(metrics)
         elif metrics:
             self._link.send(Progress(self.step, metrics, self._resumable))
 
-    def _report(self, step: Step, metrics: Metrics) -> None:
-        self.step, self.scored = step, True
+    def _send(self, report: Report, is_late: bool = False) -> None:
+        self.place = report.place or structs.replace(self.place, step=report.step)
+        self.scored, self._last = True, report
+        self._names.update(report.metrics)
         if self._objective:
-            self._score = {self._objective: metrics[self._objective]}
-        self.on_step(step)
-        self._link.send(Progress(step, metrics, self._resumable, self.has_yet_to_save()))
-        self._link.await_grant(step)
+            value = report.metrics[self._objective]
+            self.place = structs.replace(self.place, value=value)
+            if math.isfinite(value) and self._beats(value, self.best_score):
+                self.best_score = value
+        self.on_step(report)
+        never_loads = self.has_yet_to_save()
+        self._link.send(
+            Progress(report.step, report.metrics, self._resumable, never_loads, is_late)
+        )
+        if is_late:
+            self._link.take_orders()
+        else:
+            self._link.await_grant(report.step)
+
+
+def _moved(report: Report, step: Step) -> Report:
+    place = report.place and structs.replace(report.place, step=step)
+    return Report(step, report.metrics, place, report.seen_at)

@@ -4,11 +4,14 @@ import errno
 import json
 import math
 import os
+import re
 import stat
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from tunery.checkpoints.folders import CANNOT_WRITE, Draft, make_inside
 from tunery.model import layout
@@ -17,22 +20,27 @@ from tunery.model.commands.placeholders import CommandLine, Invocation
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
 from tunery.model.secrets import secrets_in_settings
-from tunery.model.values import Json, Step
+from tunery.model.values import Config, Json, Step
 from tunery.protocol.family import take_family_along
 from tunery.protocol.local import INVITATION_VARIABLE
 from tunery.protocol.messages import Finished, Published
 from tunery.worker import whereabouts
 from tunery.worker.commands.capture import Capture
 from tunery.worker.commands.guests import Guests
+from tunery.worker.commands.parsers import parser_of
+from tunery.worker.commands.program import with_pipefail
 from tunery.worker.commands.readings import Readings
 from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.self_saved import SelfSaved
+from tunery.worker.commands.steps import Length, Place
 from tunery.worker.commands.stretch import Stretch
 from tunery.worker.link import Link
 from tunery.worker.observer.starting import observed
 from tunery.worker.rendezvous import free_port
 
 Paths = tuple[tuple[str, ...], ...]
+
+_BARE_EXPONENT = re.compile(r"(?m)(?<= )(-?\d+)(e[-+]\d+,?)$")
 
 
 @dataclass(frozen=True)
@@ -69,8 +77,13 @@ class _Attempt:
         self._folder = Path(link.rules.folder)
         self._work = self._folder / layout.work_of(link.start.trial)
         self._values = flatten(link.start.config, runner.paths)
-        self._step = link.start.step
+        self._place = _place_at(link.start.step, link.start.memo)
         self._checkpoint = link.start.checkpoint
+        self._best_score = link.start.score
+
+    @property
+    def _step(self) -> Step:
+        return self._place.step
 
     def run(self) -> Finished:
         link = self._link
@@ -79,7 +92,7 @@ class _Attempt:
             return Finished("returned")
         while True:
             loaded, until = self._checkpoint, self._until()
-            reporter = Reporter(link, self._step, until, self._is_resumable)
+            reporter = Reporter(link, self._place, until, self._is_resumable, self._best_score)
             finished = self._stretch(reporter)
             is_midway = until is not None and reporter.scored and not link.is_last(self._step)
             if finished.kind != "returned" or not is_midway:
@@ -108,13 +121,16 @@ class _Attempt:
         if "trial.save" in self._uses:
             draft = Draft(self._folder, start.trial, start.attempt, start.rank)
         invocation = self._invocation(reporter.until, draft)
-        readings = Readings(runner.command, invocation.metric_files, link.rules, self._step)
+        length = Length(link.rules.max_steps, runner.line.length_flag, reporter.until)
+        files = invocation.metric_files
+        readings = Readings(runner.command, files, link.rules, self._place, length)
         if start.rank or not runner.reads_output:
             readings.stop()
         self_saved = None
         if runner.command.checkpoints and not start.rank:
-            self_saved = SelfSaved(link, self._work, runner.command.checkpoints)
-            reporter.on_step = self_saved.saw_step
+            pattern = runner.command.checkpoints
+            self_saved = SelfSaved(link, self._work, pattern, self._place, reporter.best_score)
+            reporter.on_step = self_saved.saw
             if reporter.until is None:  # Otherwise it saves as it exits.
                 reporter.has_yet_to_save = self_saved.has_yet_to_save
 
@@ -126,13 +142,12 @@ class _Attempt:
                 capture = Capture(libraries, whereabouts.scratch, start.trial, start.config)
                 env = stack.enter_context(closing(capture)).added_to(env)
             stretch = Stretch(link, reporter, readings, guests, self_saved, capture)
-            finished = stretch.run(invocation.argv, observed(invocation.argv, runner.named, env))
+            argv = with_pipefail(invocation.argv)
+            finished = stretch.run(argv, observed(invocation.argv, runner.named, env))
 
-        self._step = reporter.step
-        if finished.kind == "returned" and readings.complaint:
-            finished = Finished("failed", readings.complaint, finished.error)
-        elif finished.kind == "returned":
-            finished = Finished("returned", readings.advice, finished.error)
+        self._place, self._best_score = reporter.place, reporter.best_score
+        if finished.kind == "returned":
+            finished.reason = readings.advice
         if self_saved and self_saved.latest:
             self._checkpoint = self_saved.latest.path
         if draft:
@@ -149,7 +164,9 @@ class _Attempt:
             self._checkpoint, size = draft.publish(self._step)
         except OSError as error:
             return Finished("failed", f"{CANNOT_WRITE}: {error}", f"{CANNOT_WRITE}: {error}")
-        self._link.send(Published(self._step, self._checkpoint, size))
+        is_best = self._link.rules.keeps_best and self._place.value == self._best_score is not None
+        memo = msgspec.to_builtins(self._place)
+        self._link.send(Published(self._step, self._checkpoint, size, is_best, memo=memo))
         return None
 
     def _saved_nothing(self) -> Finished:
@@ -176,7 +193,11 @@ class _Attempt:
             "save": draft and str(draft.folder),
             "load": self._to_load(),
         }
-        return self._runner.line.render(self._values, trial, os.environ)
+        line = self._runner.line
+        # Reading the script takes time, and every parser reads numbers and true alike.
+        is_plain = all(v is True or type(v) in (int, float) for v in self._values.values())
+        parser = None if is_plain else parser_of(line.words, Path())
+        return line.render(self._values, trial, os.environ, parser)
 
     def _port(self) -> int:
         """Replicas need the same one, to meet at."""
@@ -194,7 +215,7 @@ class _Attempt:
             by_name = {".".join(path): path for path in runner.paths}
             text = runner.patch_config({by_name[name]: v for name, v in self._values.items()})
         else:
-            text = json.dumps(start.config, indent=2, ensure_ascii=False) + "\n"
+            text = _as_json(start.config)
         file = self._folder / layout.config_of(start.trial, runner.config_suffix)
         make_inside(self._folder, file.parent)
         # Another replica's program may be reading it.
@@ -204,6 +225,17 @@ class _Attempt:
         draft.write_text(text, encoding="utf-8")
         draft.replace(file)
         return str(file)
+
+
+def _place_at(step: Step, memo: Json) -> Place:
+    """Return where a script is that resumes at `step`. Its checkpoint may be between two steps."""
+    return msgspec.structs.replace(msgspec.convert(memo or {}, Place), step=step)
+
+
+def _as_json(config: Config) -> str:
+    """Write a config so that a YAML 1.1 reader, which takes `1e-05` for text, reads it too."""
+    text = json.dumps(config, indent=2, ensure_ascii=False)
+    return _BARE_EXPONENT.sub(r"\1.0\2", text) + "\n"
 
 
 def _is_private(base_config: str | None, text: str) -> bool:

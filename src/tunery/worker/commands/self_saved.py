@@ -1,112 +1,347 @@
 """Checkpoints that a script saves by itself, and that the `checkpoints` glob finds.
 
-The script may overwrite or remove them at any time, so the newest complete one is copied.
+The script may overwrite or remove them at any time, so those that are needed are copied. Each is
+matched with the evaluation of the state that it holds: by a number in its name if it has one, and
+otherwise by when it was written.
 """
 
+import math
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections import deque
+from bisect import bisect_right
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
 
 from tunery.checkpoints.folders import Draft
 from tunery.checkpoints.timer import SafetyTimer
-from tunery.model.values import Step
+from tunery.model.values import Metrics, Step
 from tunery.protocol.messages import Published
+from tunery.worker.commands.steps import Place, Report
 from tunery.worker.link import Link
 
 # Nothing marks a checkpoint as complete. One that is closed is taken to be, if there is a newer one
-# or if it has not changed for this many seconds.
-_QUIET = 1.0
+# or if it has not changed for this many seconds. A folder is closed between two of its files too.
+_QUIET_FILE = 0.1
+_QUIET_FOLDER = 1.0
+_JITTER = 0.03
+"""Seconds by which reading a line may come after printing it."""
+_NEAR = 1 / 25
+"""A save is made right at an evaluation if it is within this share of the time between two."""
+_SHARE_FOR_LOOKING = 0.02
+_REMEMBERED = 10_000
+# The 3 of `ck-3`, `3.pt` and `epoch3`, but not of `resnet3` or `loss=0.3`.
+_NUMBER_IN_NAME = re.compile(
+    r"(?i)(?:(?<![a-z\d])(?:epoch|ep?|step|iter|it|ck|ckpt|checkpoint|model)?)"
+    r"(?<!\d\.)(\d{1,12})(?!\d|\.\d)"
+)
 
 
-class _Match(NamedTuple):
-    changed_at: float
+@dataclass
+class _Evaluated:
+    place: Place
+    seen_at: float
+    metrics: Metrics
+    """The latest value of each metric, as of this evaluation."""
+    is_past_end: bool = False
+
+    @property
+    def counts(self) -> set[float]:
+        return set(self.place.counters.values())
+
+
+@dataclass
+class _Save:
     path: Path
+    changed: float
+    """Its time of modification, by the file system's clock."""
+    began_at: float
+    changed_at: float
+    numbers: set[int] = field(default_factory=set)
+    """Those in its name that may be a counter."""
+    taken_as: Step | None = None
 
 
 class SelfSaved:
-    def __init__(self, link: Link, work: Path, pattern: str) -> None:
+    """Copies the checkpoints that the sweep needs: the newest, and that of the best evaluation."""
+
+    def __init__(
+        self, link: Link, work: Path, pattern: str, start: Place, best_score: float | None
+    ) -> None:
+        self.latest: Published | None = None
+        self.last_wanted: Step = math.inf
+        """The step at which the trial has been ended, if it has."""
         self._link = link
+        self._earlier_best = best_score
         self._work = work.resolve()
         self._pattern = pattern
         self._timer = SafetyTimer()
-        self._steps: deque[tuple[float, Step]] = deque(maxlen=10_000)
+        self._began_at = self._next_look = time.monotonic()
+        self._start = _Evaluated(start, -math.inf, link.start.metrics)
+        self._evaluations: list[_Evaluated] = []
+        self._saves: list[_Save] = []
+        self._count_before_first = 0
+        self._has_saved_zero = False
+        self._best_taken: _Save | None = None
         # By their times, which a rename keeps. A later one's is smaller if the clock was set back.
-        self._dealt_with = {0.0, *map(_changed_at, work.glob(pattern))}
-        self.latest: Published | None = None
+        self._known = {path: _changed(path) for path in self._work.glob(pattern)}
 
-    def saw_step(self, step: Step) -> None:
-        self._steps.append((time.monotonic(), step))
+    def saw(self, report: Report) -> None:
+        last = (self._evaluations or [self._start])[-1]
+        place, seen_at = report.place or Place(report.step), report.seen_at or time.monotonic()
+        if self._link.rules.metric:
+            place = msgspec.structs.replace(place, value=report.metrics[self._link.rules.metric])
+        evaluated = _Evaluated(place, seen_at, last.metrics | report.metrics, report.is_past_end)
+        if self._evaluations and last.place.step == place.step and not report.is_past_end:
+            self._evaluations.pop()
+        self._evaluations.append(evaluated)
+        del self._evaluations[:-_REMEMBERED]
 
     def lacks(self, step: Step) -> bool:
         return self.latest is None or self.latest.step < step
 
     def has_yet_to_save(self) -> bool:
-        """Whether it is past its first step with nothing saved, so that a pause would lose all."""
-        if len(self._steps) < 2 or self.latest or self._link.start.checkpoint:
+        """Tell whether it is past its first step with nothing saved, so a pause would lose all."""
+        if len(self._evaluations) < 2 or self.latest or self._link.start.checkpoint:
             return False
         return not any(self._work.glob(self._pattern))
 
     def look(self) -> None:
-        if self._link.halt or self._link.save_asked or self._timer.is_due:
-            with self._timer.saving():
-                self._take(self._complete(self._new_matches()))
-
-    def take_last(self, exited_cleanly: bool, was_cut_short: bool) -> None:
-        """Once the program has gone. After a clean exit, whatever it saved is complete."""
-        matches = self._new_matches()
-        is_final = exited_cleanly and not was_cut_short
-        self._take(matches if exited_cleanly else self._complete(matches), is_final)
-
-    def _new_matches(self) -> list[_Match]:
-        """The oldest first."""
-        matches = (_Match(_changed_at(path), path) for path in self._work.glob(self._pattern))
-        return sorted(match for match in matches if match.changed_at not in self._dealt_with)
-
-    def _complete(self, matches: list[_Match]) -> list[_Match]:
-        return matches if matches and self._age_of(matches[-1]) > _QUIET else matches[:-1]
-
-    def _age_of(self, match: _Match) -> float:
-        """By the file system's clock, which on a network is another machine's."""
-        with tempfile.TemporaryFile(dir=self._work.parent) as new:
-            return os.fstat(new.fileno()).st_mtime - match.changed_at
-
-    def _take(self, matches: list[_Match], is_final: bool = False) -> None:
-        if not matches or not self._steps or _is_open(matches[-1].path):
+        """Note what is new, and copy what is complete and wanted now."""
+        link, now = self._link, time.monotonic()
+        if now < self._next_look:
             return
-        match, start = matches[-1], self._link.start
+        self._scan()
+        self._next_look = now + (time.monotonic() - now) / _SHARE_FOR_LOOKING
+        self._take_best(self._complete())
+        if link.halt or link.save_asked or self._timer.is_due:
+            self._take_newest(self._complete())
+
+    def take_last(self, has_succeeded: bool, was_cut_short: bool) -> None:
+        """Copy what is wanted once the program has gone. After a clean exit, all is complete."""
+        self._scan()
+        saves = self._saves if has_succeeded else self._complete(has_died=True)
+        is_final = has_succeeded and not was_cut_short
+        self._take_best(saves, is_final)
+        self._take_newest(saves, is_final)
+
+    # Finding
+
+    def _scan(self) -> None:
+        found = {path: _changed(path) for path in self._work.glob(self._pattern)}
+        old_times = set(self._known.values())
+        new = sorted((at, path) for path, at in found.items() if at and at not in old_times)
+        for save in self._saves[-10:]:
+            if save.path not in found:  # It may have been renamed.
+                save.path = next((p for p, at in found.items() if at == save.changed), save.path)
+        if new:
+            # The file system's clock is another machine's on a network.
+            with tempfile.TemporaryFile(dir=self._work.parent) as file:
+                shift = time.monotonic() - os.fstat(file.fileno()).st_mtime
+            for changed, path in new:
+                self._add(path, changed, changed + shift)
+        self._known = found
+
+    def _add(self, path: Path, changed: float, moment: float) -> None:
+        last = self._saves[-1] if self._saves else None
+        follows = bool(
+            last
+            and moment - last.changed_at < _QUIET_FOLDER
+            and not (self._evaluations and self._evaluations[-1].seen_at > last.began_at + _JITTER)
+        )
+        if last and follows and last.path == path:  # It was still being written.
+            last.changed, last.changed_at, last.taken_as = changed, moment, None
+            return
+        numbers = set()
+        if path not in self._known and re.search(r"[*?[]", self._pattern):
+            numbers = _numbers_in(path.relative_to(self._work))
+            if last and last.path != path:
+                numbers -= _numbers_in(last.path.relative_to(self._work)) & last.numbers
+        self._has_saved_zero |= 0 in numbers
+        # Such as `best.pt` and then `last.pt`, which hold the same state.
+        began_at = last.began_at if last and follows and not numbers else moment
+        if not (last and began_at == last.began_at) and began_at < self._first_seen - _JITTER:
+            self._count_before_first += 1
+        self._saves.append(_Save(path, changed, began_at, moment, numbers))
+        del self._saves[:-_REMEMBERED]
+
+    @property
+    def _first_seen(self) -> float:
+        return self._evaluations[0].seen_at if self._evaluations else math.inf
+
+    def _complete(self, has_died: bool = False) -> list[_Save]:
+        if not self._saves:
+            return []
+        newest = self._saves[-1]
+        quiet = _QUIET_FOLDER if has_died or newest.path.is_dir() else _QUIET_FILE
+        return self._saves if time.monotonic() - newest.changed_at > quiet else self._saves[:-1]
+
+    # Matching
+
+    def _owner(self, save: _Save, is_final: bool) -> tuple[_Evaluated, Step] | None:
+        """Return the last evaluation up to a save's state, and the state's step.
+
+        Return None while it may hold a state whose evaluation is still to come.
+        """
+        evaluations = self._evaluations
+        place = bisect_right(evaluations, save.began_at + _JITTER, key=lambda each: each.seen_at)
+        before = evaluations[place - 1] if place else self._start
+        after = evaluations[place] if place < len(evaluations) else None
+        if named := self._named_by(save, place):
+            return named, named.place.step
+        is_last = is_final and save is self._saves[-1] and after is None
+        unit = before.place.unit
+        counter = before.place.counters.get(unit or "") or max(before.counts, default=math.inf)
+        ahead = min((n - counter for n in save.numbers if n > counter + 1), default=0)
+        if ahead and self._names_count and (after or is_final or ahead != self._spacing(place)):
+            return before, before.place.step + (ahead if unit else 0.5)
+        if is_last or (not ahead and self._follows(save, before, after, place)):
+            return (before, before.place.step) if place else None
+        if ahead or self._precedes(save, before, after):
+            return (after, after.place.step) if after else None
+        return (before, before.place.step + 0.5) if place else None
+
+    def _named_by(self, save: _Save, place: int) -> _Evaluated | None:
+        """Return the one evaluation near a save whose counter, or else step, is in its name."""
+        if not save.numbers:
+            return None
+        near = self._evaluations[max(0, place - 1) : place + 1]
+        # The order in which things happened is lost for lines that were read together.
+        if near:
+            moments = [each.seen_at for each in near]
+            earliest, latest = moments[0] - 3 * _JITTER, moments[-1] + 3 * _JITTER
+            near = [each for each in self._evaluations if earliest <= each.seen_at <= latest]
+        first = self._evaluations[0] if self._evaluations else self._start
+        prints_zero = 0 in first.counts
+        if self._has_saved_zero and not prints_zero and self._count_before_first < 2:
+            return None  # The names count from 0 and the lines from 1, or it saved before training.
+        by_step = (prints_zero and not self._has_saved_zero) or not first.counts
+        named = [
+            each for each in near if save.numbers & ({each.place.step} if by_step else each.counts)
+        ]
+        return named[0] if len(named) == 1 else None
+
+    @property
+    def _names_count(self) -> bool:
+        """Whether the numbers in the names may be of a counter that the lines have too."""
+        counts = [max(each.counts, default=0) for each in self._evaluations[:2]]
+        return bool(counts) and counts[-1] > len(counts)
+
+    def _spacing(self, place: int) -> float:
+        counts = [max(each.counts, default=0) for each in self._evaluations[:place][-2:]]
+        return counts[-1] - (counts[0] if len(counts) > 1 else max(self._start.counts, default=0))
+
+    def _follows(
+        self, save: _Save, before: _Evaluated, after: _Evaluated | None, place: int
+    ) -> bool:
+        """Tell whether a save holds the state of the evaluation before it."""
+        if not place:
+            return False
+        next_count = {count + 1 for count in before.counts} or {before.place.step + 1}
+        if self._count_before_first and save.numbers & next_count and not self._has_saved_zero:
+            return False
+        earlier = self._evaluations[place - 2].seen_at if place > 1 else self._began_at
+        interval = after.seen_at - before.seen_at if after else before.seen_at - earlier
+        if save.began_at - before.seen_at <= max(_JITTER, interval * _NEAR):
+            return True
+        others = (each.began_at for each in self._saves[-10:])
+        is_first = not any(before.seen_at - _JITTER <= at < save.began_at for at in others)
+        return is_first and not self._count_before_first
+
+    def _precedes(self, save: _Save, before: _Evaluated, after: _Evaluated | None) -> bool:
+        """Tell whether a save holds, or may hold, the state of the evaluation after it."""
+        if self._count_before_first == 1:
+            return True  # The script saves, validates, and then prints.
+        # It saves on a schedule of its own.
+        interval = after.seen_at - max(before.seen_at, self._began_at) if after else 0
+        return bool(after and after.seen_at - save.began_at <= interval * 5 * _NEAR)
+
+    # Copying
+
+    def _take_best(self, saves: list[_Save], is_final: bool = False) -> None:
+        if not saves or (best := self._best()) is None:
+            return
+        for save in reversed(saves):
+            owner = self._owner(save, is_final)
+            if owner and owner[1] == best.place.step:
+                if save is not self._best_taken or save.taken_as is None:
+                    self._take(save, *owner, is_best=True)
+                return
+            if owner and owner[1] < best.place.step:
+                return
+
+    def _best(self) -> _Evaluated | None:
+        """Return the evaluation that gives the score under `score: best`, if this run made it."""
+        rules, score = self._link.rules, self._earlier_best
+        if not rules.keeps_best:
+            return None
+        sign, best = -1 if rules.maximize else 1, None
+        for each in self._evaluations:
+            value = each.place.value
+            if value is None or each.is_past_end or each.place.step > self.last_wanted:
+                continue
+            if math.isfinite(value) and (score is None or sign * value < sign * score):
+                best, score = each, value
+        return best
+
+    def _take_newest(self, saves: list[_Save], is_final: bool = False) -> None:
+        """Copy the newest. A trial that has ended prefers the state of its last evaluation."""
+        owned = []
+        for save in reversed(saves[-100:]):
+            owner = self._owner(save, is_final)
+            if owner and not owner[0].is_past_end and owner[1] <= self.last_wanted:
+                owned.append((save, *owner))
+                if not is_final or owner[1] == owner[0].place.step:
+                    break
+        if not owned:
+            return
+        save, evaluated, step = owned[-1]
+        if evaluated is not owned[0][1] or self._known.get(save.path) != save.changed:
+            save, evaluated, step = owned[0]
+        is_latest = self.latest is not None and self.latest.step == step
+        if not (save.taken_as == step and is_latest) and (is_final or self._is_newer(step)):
+            with self._timer.saving():
+                self._take(save, evaluated, step)
+
+    def _is_newer(self, step: Step) -> bool:
+        return self.latest is None or step >= self.latest.step
+
+    def _take(self, save: _Save, evaluated: _Evaluated, step: Step, is_best: bool = False) -> None:
+        if self._known.get(save.path) != save.changed or _is_open(save.path):
+            return
+        start = self._link.start
         draft = Draft(Path(self._link.rules.folder), start.trial, start.attempt)
-        if not _copy(match, draft.folder):
+        if not _copy(save, draft.folder):
             draft.abandon()
             return
-        step = self._steps[-1][1] if is_final else self._step_of(match)
-        self._dealt_with.update(each.changed_at for each in matches)
-        self._link.save_asked = False
-        self.latest = Published(step, *draft.publish(step))
+        save.taken_as, self._link.save_asked = step, False
+        self._best_taken = save if is_best else self._best_taken
+        place = msgspec.to_builtins(evaluated.place)
+        self.latest = Published(step, *draft.publish(step), is_best, evaluated.metrics, place)
         self._link.send(self.latest)
 
-    def _step_of(self, match: _Match) -> Step:
-        """A script saves just before or just after it prints a step's metrics."""
-        moment = time.monotonic() - self._age_of(match)
-        return min(self._steps, key=lambda seen: abs(seen[0] - moment))[1]
+
+def _numbers_in(name: Path) -> set[int]:
+    return set(map(int, _NUMBER_IN_NAME.findall(str(name))))
 
 
-def _copy(match: _Match, folder: Path) -> bool:
-    """False if the script changed or removed it meanwhile."""
-    copy = shutil.copytree if match.path.is_dir() else shutil.copy2
+def _copy(save: _Save, folder: Path) -> bool:
+    """Copy a save. Return False if the script changed or removed it meanwhile."""
+    copy = shutil.copytree if save.path.is_dir() else shutil.copy2
     try:
-        copy(match.path, folder / match.path.name)
+        copy(save.path, folder / save.path.name)
     except OSError:
-        if _changed_at(match.path) == match.changed_at:
+        if _changed(save.path) == save.changed:
             raise
-    return _changed_at(match.path) == match.changed_at
+    return _changed(save.path) == save.changed
 
 
-def _changed_at(match: Path) -> float:
+def _changed(match: Path) -> float:
     with suppress(FileNotFoundError):
         return max(path.stat().st_mtime for path in (match, *match.rglob("*")))
     return 0.0

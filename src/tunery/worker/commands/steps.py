@@ -1,97 +1,436 @@
-"""Gathers the metrics of a script's lines into steps."""
+"""Numbers a script's evaluations as steps, and gathers the other metrics into them.
+
+A step is one evaluation. It is the script's own counter instead where `step_metric` names that,
+where `max_steps` is in the counter's unit, or where evaluations are unevenly spaced.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from msgspec import Struct
 
 from tunery.model.errors import nearest
 from tunery.model.values import Metrics, Step
+from tunery.worker.commands.counters import (
+    BATCHES,
+    EPOCH,
+    EPOCHS,
+    INDEX,
+    STEPS,
+    Count,
+    Counters,
+    counter_named,
+)
+from tunery.worker.commands.evaluations import Evaluation, Evaluations, OutputError, Purpose
+from tunery.worker.commands.metrics import Row
+from tunery.worker.commands.numbers import Number
 
 MAX_NAMES = 200
 """The distinct names kept, besides the objectives and the counter."""
 
 # A script that begins by printing its settings must leave room for the metrics that matter.
 _MAX_NAMES_BETWEEN_STEPS = 150
+_MAX_HELD = 2000
+_OF_EPISODES = re.compile(r"(?i)episod|reward|return")
 
 
-class StepCounter:
-    """A line that holds the objective is a step, and takes along the metrics of earlier lines.
+class Place(Struct, frozen=True, omit_defaults=True):
+    """Where a script is in its training. A checkpoint keeps it, for counting on from there."""
 
-    Steps go on from `start`, unless `step_metric` names the script's own counter. With no
-    objective, every line with metrics is a step. The `others` are later objectives, which may
-    also follow their step's line.
+    step: Step = 0
+    counters: dict[str, Number] = {}
+    value: Number | None = None
+    """The objective's."""
+    unit: str | None = None
+    """The counter that steps follow, or None if they count evaluations."""
+    offset: Number = 0
+    """What is added to that counter to give the step."""
+
+
+@dataclass
+class Report:
+    """The metrics of a step, ready to be sent."""
+
+    step: Step
+    metrics: Metrics
+    place: Place | None = None
+    """Set for an evaluation whose step was counted here."""
+    seen_at: float = 0.0
+    is_past_end: bool = False
+    """The script has gone beyond `max_steps`, however one counts."""
+    may_be_last: bool = False
+    """The first step may have been from before training, which would make this one the last."""
+
+
+@dataclass(frozen=True)
+class Length:
+    """What is known of the length of a training."""
+
+    max_steps: int | None = None
+    flag: str | None = None
+    """The option through which the script is told its length, or None if it is not told."""
+    until: Step | None = None
+
+    @property
+    def counters(self) -> tuple[str, ...]:
+        """The counters that the length may be in, the likeliest first."""
+        flag = (self.flag or "").lower()
+        if named := [name for name in (EPOCH, "episode") if name in flag]:
+            return (named[0], INDEX)
+        if re.search("step|iter|frame|update", flag):
+            return (*sorted(STEPS, key=lambda name: name[:4] not in flag), INDEX)
+        return (*EPOCHS, *STEPS) if self.flag is not None else ()
+
+
+@dataclass
+class _Carried:
+    """The metrics of lines that no step has taken along yet."""
+
+    essential: frozenset[str | None]
+    metrics: Metrics = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+
+    def add(self, metrics: Mapping[str, Number], max_names: int) -> None:
+        for name, value in metrics.items():
+            if name not in self.essential and len(self.names) < max_names:
+                self.names.add(name)
+            if name in self.essential or name in self.names:
+                self.metrics[name] = value
+
+    def take(self) -> Metrics:
+        taken, self.metrics = self.metrics, {}
+        return taken
+
+
+class Steps:
+    """Turns rows into reports. An evaluation takes along the metrics of earlier rows.
+
+    With no objective, every row with metrics is a step. The `others` are later objectives, which
+    may also follow their step's row.
     """
 
     def __init__(
         self,
         objective: str | None,
-        step_metric: str | None,
-        start: Step,
+        step_metric: str | None = None,
+        start: Place | None = None,
+        length: Length | None = None,
         others: Sequence[str] = (),
+        pools_folds: bool = False,
     ) -> None:
+        start, length = start or Place(), length or Length()
         self._objective = objective
+        self._step_metric = step_metric
+        self._length = length
         self._others = others
         self._awaited: set[str] = set()
         """The later objectives that the last step went without."""
-        self._step_metric = step_metric
-        self._counter = start
-        self._last_step = start
-        self._carried: Metrics = {}
-        self._names: set[str] = set()
+        self._carried = _Carried(frozenset((step_metric, *others)))
+        self._numbering = _Numbering(start, length, step_metric, objective)
+        self._last_step = start.step
         self._has_steps = False
-        self._has_counter = step_metric is None or start > 0
+        self._counter: Number | None = start.step or None
+        self._evaluations = None
+        if objective:
+            unit = counter_named(step_metric) if step_metric else (*length.counters, EPOCH)[0]
+            stretch = length.until and start.step and length.until - start.step
+            has_max_steps, counts_batches = length.max_steps is not None, unit not in EPOCHS
+            purpose = Purpose(objective, has_max_steps, counts_batches, pools_folds, stretch)
+            self._evaluations = Evaluations(purpose, _row_at(start, objective))
 
     @property
-    def complaint(self) -> str | None:
-        """Without the counter, every result is that of step 0, and no trial is ever stopped."""
-        if self._has_counter or not self._has_steps:
-            return None
-        match = nearest(str(self._step_metric), self._names)
-        mend = f"Did you mean {match!r}?" if match else "Print it, or remove `step_metric`"
-        return f"never gave {self._step_metric!r}, which is the `step_metric`. {mend}"
+    def untrained(self) -> Row | None:
+        """The latest row from before any training."""
+        return self._evaluations.untrained if self._evaluations else None
 
-    def add(self, metrics: Mapping[str, float]) -> tuple[Step, Metrics] | None:
-        """Takes the metrics of one line, and gives the step that they complete, if any."""
-        if not metrics:
-            return None
-        is_step = self._objective is None or self._objective in metrics
-        self._carry(metrics, MAX_NAMES if is_step else _MAX_NAMES_BETWEEN_STEPS)
+    def add(self, row: Row) -> list[Report]:
+        """Take one row, and return the reports that it completes."""
+        for name in (self._objective, *self._others):
+            if name in row.unreadable:
+                raise _unreadable(name, row)
+        self._read_step_metric(row)
+        if self._evaluations is None:
+            return self._add_without_objective(row)
+        if self._objective not in row.metrics:
+            self._carried.add(row.metrics, _MAX_NAMES_BETWEEN_STEPS)
+            released = self._reports(self._evaluations.see(row.counters))
+            return [*released, *self._reports_of(self._numbering.see(row)), *self._latecomers()]
+        self._carried.add({k: v for k, v in row.metrics.items() if k != self._objective}, MAX_NAMES)
+        row.carried = dict(self._carried.metrics)
+        return self._reports(self._evaluations.add(row))
+
+    def amend(self, row: Row) -> list[Report]:
+        """Take a row that belongs to the last step, if there has been one."""
+        if not self._has_steps or self._numbering.is_holding:
+            return self.add(row)
+        value = row.metrics.pop(self._objective or "", None)
+        self._carried.add(row.metrics, MAX_NAMES)
+        metrics = self._carried.take() | ({} if value is None else {str(self._objective): value})
+        return [Report(self._last_step, metrics)] if metrics else []
+
+    def finish(self) -> list[Report]:
+        """Return all that is left, once the script has ended by itself."""
+        reports = self._reports(self._evaluations.finish()) if self._evaluations else []
+        reports += self._reports_of(self._numbering.finish())
+        if self._has_steps and self._step_metric and self._counter is None:
+            match = nearest(self._step_metric, self._carried.names)
+            mend = f"Did you mean {match!r}?" if match else "Print it, or remove `step_metric`"
+            raise OutputError(
+                f"never gave {self._step_metric!r}, which is the `step_metric`. {mend}"
+            )
+        if not (self._has_steps or self._last_step) and (untrained := self.untrained):
+            reports += self._only_result(untrained)
+        return [*reports, *self.rest()]
+
+    def rest(self) -> list[Report]:
+        """Return the metrics that no step has taken along, at the last step."""
+        return [Report(self._last_step, rest)] if (rest := self._carried.take()) else []
+
+    def _only_result(self, row: Row) -> list[Report]:
+        """Report a lone `step 0`, if the script was told to do one step and so numbers from 0."""
+        if self._length.flag is None or (self._length.until or self._length.max_steps) != 1:
+            raise OutputError(
+                f"it gave {self._objective} only before training, in {row.text!r}. "
+                "Have it evaluate at least once after that"
+            )
+        evaluation = Evaluation(replace(row, counters={}, step=1))
+        return self._reports([evaluation]) + self._reports_of(self._numbering.finish())
+
+    def _read_step_metric(self, row: Row) -> None:
         if self._step_metric is None:
-            self._counter += 1 if is_step else 0
-        elif math.isfinite(count := metrics.get(self._step_metric, math.nan)):
-            self._counter, self._has_counter = int(count) if _is_whole(count) else count, True
-        if not is_step:
-            return self._latecomers()
-        self._last_step, self._has_steps = self._counter, True
-        self._awaited = {name for name in self._others if name not in self._carried}
-        return self.finish()
+            return
+        if math.isfinite(count := row.metrics.get(self._step_metric, math.nan)):
+            self._counter = int(count) if count % 1 == 0 and abs(count) < 2**63 else count
+        row.step = self._counter or 0
+        # Under a name of its own, it is the outermost counter.
+        if self._counter is not None and not counter_named(self._step_metric):
+            row.context = {**row.context, EPOCH: Count(self._counter)}
 
-    def amend(self, metrics: Mapping[str, float]) -> tuple[Step, Metrics] | None:
-        """Takes metrics that belong to the last step, if there has been one."""
-        if not self._has_steps:
-            return self.add(metrics)
-        self._carry(metrics, MAX_NAMES)
-        return self.finish()
+    def _add_without_objective(self, row: Row) -> list[Report]:
+        if not row.metrics:
+            return []
+        self._carried.add(row.metrics, MAX_NAMES)
+        end, before = self._length.max_steps or math.inf, self._last_step
+        self._last_step = row.step if self._step_metric else min(before + 1, end)
+        self._has_steps = True
+        is_past_end = self._last_step > before >= end and self._length.flag is None
+        place = Place(self._last_step)
+        return [Report(place.step, self._carried.take(), place, row.seen_at, is_past_end)]
 
-    def _latecomers(self) -> tuple[Step, Metrics] | None:
-        if not self._awaited or self._counter != self._last_step:
-            return None
-        late = {name: self._carried.pop(name) for name in self._awaited & self._carried.keys()}
-        self._awaited -= late.keys()
-        return (self._last_step, late) if late else None
+    def _reports(self, evaluations: Iterable[Evaluation]) -> list[Report]:
+        return self._reports_of([n for each in evaluations for n in self._numbering.add(each)])
 
-    def finish(self) -> tuple[Step, Metrics] | None:
-        """The metrics that no step has taken along yet, at the last step."""
-        carried, self._carried = self._carried, {}
-        return (self._last_step, carried) if carried else None
+    def _reports_of(self, numbered: Iterable[tuple[Row, Report]]) -> list[Report]:
+        reports = []
+        for row, report in numbered:
+            report.metrics = row.carried | report.metrics
+            for name, value in row.carried.items():
+                if self._carried.metrics.get(name) is value:
+                    del self._carried.metrics[name]
+            self._last_step, self._has_steps = report.step, True
+            self._awaited = {name for name in self._others if name not in report.metrics}
+            reports.append(report)
+        return reports
 
-    def _carry(self, metrics: Mapping[str, float], max_names: int) -> None:
-        for name, value in metrics.items():
-            is_essential = name in (self._objective, self._step_metric) or name in self._others
-            if not is_essential and len(self._names) < max_names:
-                self._names.add(name)
-            if is_essential or name in self._names:
-                self._carried[name] = value
+    def _latecomers(self) -> list[Report]:
+        if self._step_metric and self._counter != self._last_step:
+            return []
+        arrived = self._awaited & self._carried.metrics.keys()
+        self._awaited -= arrived
+        late = {name: self._carried.metrics.pop(name) for name in arrived}
+        return [Report(self._last_step, late)] if late else []
 
 
-def _is_whole(count: float) -> bool:
-    return count % 1 == 0 and abs(count) < 2**63
+class _Numbering:
+    """Gives each evaluation its step. The first few may be held, until their unit is known."""
+
+    def __init__(
+        self, start: Place, length: Length, step_metric: str | None, objective: str | None
+    ) -> None:
+        self._length = length
+        self._step_metric = step_metric
+        self._objective = str(objective)
+        self._step = start.step
+        self._unit, self._offset = start.unit, start.offset
+        self._is_fresh = not start.step
+        self._held: list[Evaluation] | None = []
+        """None once the first have been released."""
+        self._zero_based: set[str] = set()
+        self._count = math.floor(start.step) if start.unit is None else 0
+        self._restarts = 0
+        self._first: Row | None = None
+        self._last: Row | None = None
+        self._per_epoch = 1
+        self._in_epoch = 0
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def add(self, evaluation: Evaluation) -> Iterator[tuple[Row, Report]]:
+        self._note_zeros(evaluation.row.context | evaluation.row.counters)
+        if self._unit is None and not self._step_metric:
+            self._choose_unit(evaluation.row)
+        if self._held is None or self._step_metric:
+            yield from self._numbered(evaluation)
+            return
+        self._held.append(evaluation)
+        if len(self._held) >= _MAX_HELD or not (self._awaits_epoch() or self._awaits_spacing()):
+            yield from self.finish()
+
+    def see(self, row: Row) -> Iterator[tuple[Row, Report]]:
+        """Take a row without the objective, which may show that the first epoch has ended."""
+        self._note_zeros(row.counters)
+        if self._held and self._unit in EPOCHS and self._unit in row.counters:
+            first = _count_in(self._held[0].row, self._unit)
+            if first and row.counters[self._unit].value > first.value:
+                yield from self.finish()
+
+    def finish(self) -> Iterator[tuple[Row, Report]]:
+        held, self._held = self._held or [], None
+        new = [each.row for each in held if not each.replaces]
+        if new and self._unit in EPOCHS:
+            first = _count_in(new[0], self._unit)
+            self._per_epoch = sum(_count_in(row, self._unit) == first for row in new)
+        for evaluation in held:
+            yield from self._numbered(evaluation)
+
+    def _note_zeros(self, counters: Counters) -> None:
+        if self._is_fresh and self._first is None and not self._held:
+            zeros = (name for name, count in counters.items() if not count.value)
+            self._zero_based.update(name for name in zeros if name in EPOCHS)
+
+    def _choose_unit(self, row: Row) -> None:
+        """Look for a counter in whose unit `max_steps` is."""
+        if (max_steps := self._length.max_steps) is None or not self._is_fresh:
+            return
+        counters = row.context | row.counters
+        totals = (max_steps, self._length.until)
+        told = sorted(self._length.counters, key=lambda name: name not in row.counters)
+        for name in (*EPOCHS, *STEPS):
+            if name in counters and counters[name].total and counters[name].total in totals:
+                told.insert(0, name)
+                break
+        for name in told:
+            if name in counters and counters[name].value <= max_steps:
+                count = counters[name].value
+                is_whole = count % 1 == 0 and "eval_runtime" not in row.metrics
+                self._unit = name
+                self._offset = int(name in self._zero_based and is_whole and count != 1)
+                return
+
+    def _awaits_epoch(self) -> bool:
+        """Tell whether the first epoch may hold more evaluations, which then share its step."""
+        assert self._held
+        first, last = self._held[0].row, self._held[-1].row
+        if self._unit not in EPOCHS or _count_in(first, self._unit) != _count_in(last, self._unit):
+            return False
+        inner = [last.counters[name] for name in last.counters.keys() & {*STEPS, *BATCHES}]
+        epochs = self._length.max_steps or 1
+        return any(count.total not in (count.value, count.value * epochs) for count in inner)
+
+    def _awaits_spacing(self) -> bool:
+        """Tell whether it is still unknown if evaluations are evenly spaced, and decide if not."""
+        assert self._held
+        rows = [each.row for each in self._held if not each.replaces]
+        if (
+            self._unit
+            or not self._is_fresh
+            or not rows
+            or EPOCH in rows[0].context | rows[0].counters
+        ):
+            return False
+        name = next((name for name in STEPS if name in rows[0].counters), None)
+        if name is None or any(name not in row.counters for row in rows):
+            return False
+        counts = [row.counters[name].value for row in rows]
+        max_steps = self._length.max_steps
+        # Steps that count evaluations are the safe reading, unless `max_steps` is far too many.
+        if counts[0] <= 1 or (counts[0] * 10 > max_steps if max_steps else rows[0].is_call):
+            return False
+        gaps = [later - earlier for earlier, later in pairwise(counts)]
+        is_uneven = bool(gaps) and (abs(counts[0] - gaps[0]) > 1 or gaps[0] != gaps[-1])
+        if is_uneven or (max_steps and _OF_EPISODES.search(self._objective)):
+            self._unit = name
+        return self._unit is None and len(gaps) < 2
+
+    def _numbered(self, evaluation: Evaluation) -> Iterator[tuple[Row, Report]]:
+        row, max_steps = evaluation.row, self._length.max_steps
+        was_at_end = self._step >= (self._length.until or max_steps or math.inf)
+        if evaluation.is_summary and was_at_end:
+            return
+        self._count += not evaluation.replaces
+        self._restarts += evaluation.restarts
+        before, self._step = self._step, self._step_of(evaluation)
+        counters = {name: count.value for name, count in (row.context | row.counters).items()}
+        value = row.metrics[self._objective]
+        place = Place(self._step, counters, value, self._unit, self._offset)
+        report = Report(self._step, {self._objective: value}, place, row.seen_at)
+        self._first = self._first or row
+        if was_at_end and self._step > before and self._length.flag is None:
+            report.is_past_end = self._is_past_end(counters)
+            report.may_be_last = self._may_begin_untrained(row)
+        elif max_steps and before > max_steps and self._length.flag is None:
+            report.is_past_end = self._is_past_end(counters)
+        self._last = row
+        yield row, report
+
+    def _step_of(self, evaluation: Evaluation) -> Step:
+        row = evaluation.row
+        if self._step_metric:
+            return row.step
+        if (count := _count_in(row, self._unit)) is None:
+            return self._step if evaluation.replaces else math.floor(self._step) + 1
+        if evaluation.restarts:
+            self._offset = math.ceil(self._step) + (not count.value)
+        step = count.value + self._offset
+        if self._per_epoch > 1 and not evaluation.replaces:
+            is_same = self._last is not None and _count_in(self._last, self._unit) == count
+            self._in_epoch = self._in_epoch + 1 if is_same else 1
+        if self._per_epoch > 1:
+            begin = max(step - 1, self._step if self._last is None else 0)
+            step = min(step, round(begin + self._in_epoch / self._per_epoch, 6))
+        step = max(step, self._step)
+        return int(step) if step % 1 == 0 else step
+
+    def _is_past_end(self, counters: Mapping[str, Number]) -> bool:
+        """Tell whether `max_steps` has been passed in each unit that the user may have meant."""
+        max_steps = self._length.max_steps or math.inf
+        if self._step_metric:
+            return True
+        if self._unit in STEPS and self._first:
+            count = _count_in(self._first, self._unit)
+            return self._count > max_steps or bool(count and count.total == max_steps)
+        if (name := next((name for name in EPOCHS if name in counters), None)) is None:
+            return not self._restarts or self._restarts >= max_steps
+        is_zero_based = name in self._zero_based or counters[name] == self._step - 1
+        return counters[name] + is_zero_based > max_steps or self._restarts >= max_steps
+
+    def _may_begin_untrained(self, row: Row) -> bool:
+        assert self._first is not None
+        if self._step_metric or (self._last and self._last.metrics.keys() != row.metrics.keys()):
+            return False
+        epoch = _count_in(row, EPOCH)
+        return epoch.value == self._length.max_steps if epoch else not row.counters
+
+
+def _count_in(row: Row, name: str | None) -> Count | None:
+    return row.counters.get(name or "") or row.context.get(name or "")
+
+
+def _row_at(place: Place, objective: str) -> Row | None:
+    if place.value is None:
+        return None
+    counters = {name: Count(value) for name, value in place.counters.items()}
+    return Row({objective: place.value}, counters)
+
+
+def _unreadable(name: str | None, row: Row) -> OutputError:
+    return OutputError(
+        f"it prints {name} as {row.unreadable[str(name)]}: {row.text!r}. Print a plain number, or "
+        f"put a regex's group around the one that counts, as in "
+        f"`metrics: {{{name}: {{regex: '{name}: \\S+ \\( *(\\S+)\\)'}}}}`"
+    )

@@ -16,11 +16,13 @@ from tunery.protocol.local import FromWorker
 from tunery.protocol.messages import Finished, Halt, Progress
 from tunery.protocol.poller import Poller
 from tunery.worker.commands.capture import Capture
+from tunery.worker.commands.evaluations import AmbiguousObjectiveError, OutputError
 from tunery.worker.commands.guests import Guests
 from tunery.worker.commands.program import Program
-from tunery.worker.commands.readings import Reading, Readings
+from tunery.worker.commands.readings import Readings
 from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.self_saved import SelfSaved
+from tunery.worker.commands.steps import Report
 from tunery.worker.link import Link
 from tunery.worker.signals import SignalPipe, death_by
 
@@ -58,6 +60,9 @@ class Stretch:
         """How the stretch ended, where the exit status doesn't tell. The first one stands."""
         self._halted_at: Step | None = None
         self._deadline = math.inf
+        self._evaluated_at = -math.inf
+        self._has_skipped = False
+        """It has passed over evaluations that came after the trial was ended."""
 
     def run(self, argv: list[str], env: dict[str, str]) -> Finished:
         with (
@@ -66,12 +71,28 @@ class Stretch:
         ):
             self._watch()
             self._read_the_rest()
-            finished = self._verdict or self._program.outcome()
-        if finished.kind == "returned" and not self.was_cut_short:
-            self._reporter.arrive()
-        if self._self_saved and not self._has_overrun:
-            self._self_saved.take_last(self._program.has_succeeded, self.was_cut_short)
+            finished = self._verdict or self._program.outcome(self._unfinished_since)
+        self._reporter.finish(finished.kind == "returned" and not self.was_cut_short)
+        if finished.kind == "returned":
+            is_whole = self._has_ended_by_itself and not self._has_skipped
+            is_midway = self._reporter.until and not self._link.is_last(self._reporter.step)
+            finished.by_itself = is_whole and not (is_midway or self._guests.have_reported)
+        if self._self_saved:
+            has_succeeded = self._program.has_succeeded and finished.kind != "failed"
+            self._note_final_halt()
+            self._self_saved.take_last(has_succeeded, self.was_cut_short)
         return finished
+
+    @property
+    def _unfinished_since(self) -> float | None:
+        """When the last evaluation came, unless the program has reached its end."""
+        reporter = self._reporter
+        is_done = reporter.is_at_until or self._link.is_last(reporter.step)
+        return None if is_done else self._evaluated_at
+
+    @property
+    def _has_ended_by_itself(self) -> bool:
+        return self._program.has_succeeded and not self.was_cut_short
 
     # Watching
 
@@ -87,6 +108,7 @@ class Stretch:
             self._poller.dispatch(_TICK)
             self._take(self._readings.from_files())
             if self._self_saved:
+                self._note_final_halt()
                 self._self_saved.look()
             self._end_if_due()
 
@@ -111,7 +133,7 @@ class Stretch:
                 pass
         for stream, data in self._program.drain():
             self._take(self._readings.from_output(stream, data))
-        self._take(self._readings.rest())
+        self._take(self._readings.rest(self._has_ended_by_itself))
 
     # Events
 
@@ -161,41 +183,69 @@ class Stretch:
         elif report.resumable:
             self._end(Finished("failed", _SAVES_TWO_WAYS))
         else:
-            self._take([(report.step, report.metrics)])
+            self._take([[Report(report.step, report.metrics)]])
 
-    def _take(self, readings: Iterable[Reading]) -> None:
-        for step, metrics in readings:
-            # After a signal, steps matter only to a checkpoint that the script may still save.
-            if not self.was_cut_short or (self._self_saved and not self._has_overrun):
-                self._reporter.take(step, metrics)
-                self._end_if_due()
+    def _take(self, rows: Iterable[list[Report]]) -> None:
+        """Send the reports of rows that were read together. Only the last can end the trial."""
+        batch: list[list[Report]] = []
+        try:
+            batch.extend(rows)
+        except OutputError as error:
+            self._readings.stop()
+            is_fatal = isinstance(error, AmbiguousObjectiveError)
+            self._end(Finished("failed", str(error), is_fatal=is_fatal))
+        scoring = [reports for reports in batch if any(report.place for report in reports)]
+        has_ended = bool(batch) and self._has_ended_by_itself and self._reporter.until is None
+        for reports in batch:
+            is_late = has_ended or (bool(scoring) and reports is not scoring[-1])
+            for report in reports:
+                self._take_one(report, is_late)
+        if batch:
+            self._end_if_due()
+
+    def _take_one(self, report: Report, is_late: bool) -> None:
+        self._evaluated_at = report.seen_at or self._evaluated_at
+        halt = self._link.halt
+        if halt and halt.step is not None and (self._has_skipped or not self._has_ended_by_itself):
+            self._has_skipped |= report.place is not None
+            report.is_past_end = True
+            if self._self_saved and report.place:
+                self._self_saved.saw(report)
+        # After a signal, steps matter only to a checkpoint that the script may still save.
+        elif not self.was_cut_short or self._self_saved:
+            self._reporter.take(report, is_late)
+
+    def _note_final_halt(self) -> None:
+        """Keep a state from after the trial's last step from becoming its checkpoint."""
+        halt = self._link.halt
+        if self._self_saved and halt and halt.step is not None and not self._has_ended_by_itself:
+            self._self_saved.last_wanted = halt.step
 
     # Ending
 
     def _end_if_due(self) -> None:
         if self.was_cut_short:
             return
-        if self._has_overrun:
+        if self._has_ended_by_itself and not self._has_skipped:
+            return  # It is too late to stop it, and its rows may be still on their way.
+        if len(self._reporter.surplus) > 1:
+            # One step past `max_steps` is let go, since the model may be still to be saved.
             self._program.remark(f"ended at step {self._reporter.step:g}, which is max_steps")
             self._end(Finished("returned"))
         elif self._link.halt and not self._is_worth_waiting(self._link.halt):
             self._end(Finished("halted"))
 
-    @property
-    def _has_overrun(self) -> bool:
-        """One result past `max_steps` is likely a summary, with the model still to be saved."""
-        reporter = self._reporter
-        return reporter.until is None and reporter.surplus > 1 and self._readings.counts_steps
-
     def _is_worth_waiting(self, halt: Halt) -> bool:
         """Whether the program, if it is left alone, is about to save or to exit."""
-        step, until = self._reporter.step, self._reporter.until
+        step = self._reporter.step
         if self._guests.are_in_charge:
             return self._guests.have_reported
-        if not halt.save:
+        if halt.step is None and self._link.is_last(step):
+            return True
+        if not halt.save or self._has_skipped:
             return False
-        if until is not None:
-            return step >= until
+        if self._reporter.until is not None:
+            return self._reporter.is_at_until
         if self._halted_at is None:
             self._halted_at = step
         # For this step's checkpoint, though not past the next step.
@@ -203,7 +253,7 @@ class Stretch:
 
     def _end(self, verdict: Finished) -> None:
         self._conclude(verdict)
-        if not self.was_cut_short:
+        if not (self.was_cut_short or self._has_ended_by_itself):
             self.was_cut_short = True
             self._wait_at_most(_TERMINATION_GRACE)
             self._program.terminate()

@@ -24,16 +24,25 @@ def claim() -> None:
     send({})
 
 
-def send(metrics: Mapping[Any, Any], row: str | None = None, amends: bool = False) -> None:
+def send(
+    metrics: Mapping[Any, Any],
+    row: str | None = None,
+    amends: bool = False,
+    step: int | None = None,
+    run: str = "",
+    is_inner: bool = False,
+) -> None:
     """Returns once the scheduler lets the trial go on. Whatever is not a number is left out.
 
     A call that holds the objective is a step. One that `amends`, or that has the same `row` as the
-    last step, belongs to that step instead.
+    last step, belongs to that step instead. `step` is the script's own, if it gave one. `run`
+    names the library's run, and an inner one was started within or after another.
     """
     # Under torchrun, every rank may run the same calls. -1 stands for a lone process.
     if os.environ.get("RANK", "0") not in ("0", "-1"):
         return
-    message = {"metrics": numbers_in(metrics), "row": row, "amends": amends}
+    message: dict[str, Any] = {"metrics": numbers_in(metrics), "row": row, "amends": amends}
+    message.update(step=step, run=run, is_inner=is_inner)
     # A process that outlives its trial has nobody to tell.
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(None)

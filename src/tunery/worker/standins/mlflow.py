@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,15 +45,30 @@ class Metric(NamedTuple):
     step: int | None = None
 
 
-def log_metric(key: str, value: Any, step: int | None = None, *_: Any, **__: Any) -> Inert:
-    return log_metrics({key: value}, step)
+inner_runs: set[str] = set()
+"""The ids of those that are nested in another."""
 
 
-def log_metrics(metrics: Mapping[str, Any], step: int | None = None, *_: Any, **__: Any) -> Inert:
+def log_metric(
+    key: str, value: Any, step: int | None = None, *_: Any, run_id: str | None = None, **__: Any
+) -> Inert:
+    return log_metrics({key: value}, step, run_id=run_id)
+
+
+def log_metrics(
+    metrics: Mapping[str, Any],
+    step: int | None = None,
+    *_: Any,
+    run_id: str | None = None,
+    **__: Any,
+) -> Inert:
+    log_params()
+    run_id = run_id or _active[-1].info.run_id
     numbers = {name: _unquoted(value) for name, value in metrics.items()}
     # MLflow's step is 0 where none is given, so that one doesn't tie calls together.
-    channel.send(numbers, row=str(step) if step else None)
-    return log_params()
+    row, step = (f"{run_id} {step}", int(step)) if step else (None, None)
+    channel.send(numbers, row, step=step, run=run_id, is_inner=run_id in inner_runs)
+    return Inert()
 
 
 def _unquoted(value: Any) -> Any:
@@ -63,13 +79,13 @@ def _unquoted(value: Any) -> Any:
         return value
 
 
-def send_batch(metrics: Iterable[Metric]) -> None:
+def send_batch(run_id: str, metrics: Iterable[Metric]) -> None:
     """A batch may span several steps."""
     by_step: dict[int | None, dict[str, Any]] = {}
     for metric in metrics:
         by_step.setdefault(metric.step, {})[metric.key] = metric.value
     for step, values in by_step.items():
-        log_metrics(values, step)
+        log_metrics(values, step, run_id=run_id)
 
 
 def get_tracking_uri() -> str:
@@ -86,26 +102,34 @@ def get_artifact_uri(artifact_path: str | None = None) -> str:
 
 
 class _RunInfo(Inert):
-    run_id = run_uuid = run_name = "tunery"
     experiment_id = "0"
+
+    def __init__(self, run_id: str) -> None:
+        self.run_id = self.run_uuid = self.run_name = run_id
 
 
 class _Run(Inert):
-    info = _RunInfo()
+    def __init__(self, run_id: str | None = None) -> None:
+        self.info = _RunInfo(run_id or uuid.uuid4().hex)
 
     def __exit__(self, *error: object) -> None:
         end_run()
 
 
+_IMPLICIT = "tunery"
 _active: list[_Run] = []
+_ended: list[_Run] = []
 
 
-def start_run(*_: Any, **__: Any) -> _Run:
-    _active.append(_Run())
-    return _active[-1]
+def start_run(run_id: str | None = None, *_: Any, **options: Any) -> _Run:
+    _active.append(run := _Run(run_id))
+    if options.get("nested") or options.get("parent_run_id"):
+        inner_runs.add(run.info.run_id)
+    return run
 
 
 def end_run(*_: Any, **__: Any) -> None:
+    _ended[:] = _active[-1:] or _ended
     del _active[-1:]
 
 
@@ -114,13 +138,13 @@ def active_run() -> _Run | None:
 
 
 def last_active_run(*_: Any, **__: Any) -> _Run:
-    return _Run()
+    return (_active or _ended or [_Run(_IMPLICIT)])[-1]
 
 
 def log_params(*_: Any, **__: Any) -> Inert:
     """Logging starts a run if there is none, and scripts then ask for its id."""
     if not _active:
-        start_run()
+        start_run(_IMPLICIT)
     return Inert()
 
 
@@ -128,15 +152,19 @@ log_param = set_tag = set_tags = log_params
 
 
 class MlflowClient(Inert):
-    create_run = get_run = last_active_run
+    def create_run(self, *_: Any, **__: Any) -> _Run:
+        return _Run()
+
+    def get_run(self, run_id: str) -> _Run:
+        return _Run(run_id)
 
     def log_metric(
         self, run_id: str, key: str, value: Any, timestamp: Any = None, step: Any = None, **_: Any
     ) -> Inert:
-        return log_metric(key, value, step)
+        return log_metric(key, value, step, run_id=run_id)
 
     def log_batch(self, run_id: str, metrics: Iterable[Metric] = (), *_: Any, **__: Any) -> Inert:
-        send_batch(metrics)
+        send_batch(run_id, metrics)
         return Inert()
 
 

@@ -37,6 +37,7 @@ def install(library: str) -> None:
     _keep_local(real)
     client = real.tracking.MlflowClient
     client.log_metric = _followed_by(client.log_metric, standin.log_metric)
+    client.create_run = _noting_parent(client.create_run)
     client.log_batch = _followed_by(client.log_batch, _send_batch)
 
 
@@ -48,8 +49,19 @@ def _keep_local(real: Any) -> None:
     client.__init__ = lambda self, *_, **__: initialise(self)
 
 
-def _send_batch(metrics: Any = (), **_: Any) -> None:
-    standin.send_batch(metrics)
+def _send_batch(run_id: str, metrics: Any = (), **_: Any) -> None:
+    standin.send_batch(run_id, metrics)
+
+
+def _noting_parent(create_run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(create_run)
+    def create(*arguments: Any, **keywords: Any) -> Any:
+        run = create_run(*arguments, **keywords)
+        if "mlflow.parentRunId" in run.data.tags:
+            standin.inner_runs.add(run.info.run_id)
+        return run
+
+    return create
 
 
 def _followed_by(method: Callable[..., Any], tell: Callable[..., object]) -> Callable[..., Any]:

@@ -43,6 +43,7 @@ __all__ = [
 config = _config = Config()
 summary = _summary = Summary()
 run: Run | None = None
+_first: Run | None = None
 
 
 def environment(trial: int, config: dict[str, Any], folder: Path) -> dict[str, str]:
@@ -66,14 +67,17 @@ def find(module: str, name: str) -> object:
 
 
 def init(*positional: Any, **options: Any) -> Run:
-    global run, config, summary
+    global run, config, summary, _first
     channel.claim()
-    config, summary = _config, _summary
+    config = _config
     config._start(options)
     if options.get("sync_tensorboard"):
         termwarn("what is written to TensorBoard doesn't reach the sweep. Call wandb.log too.")
     if run is None or options.get("reinit") in (True, "finish_previous", "create_new"):
-        run = Run(config, summary, options, on_finish=_forget_run)
+        is_first = _first is None or options.get("id") == _first.id
+        run = Run(config, _summary if is_first else Summary(), options, _forget_run, _first)
+        _first = _first or run
+    summary = run.summary
     return run
 
 

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import os
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -124,9 +124,16 @@ class Config(_Record):
 class Summary(_Record):
     """The last value of each log, and whatever the script sets."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._send: Callable[..., None] = channel.send
+
     def __setitem__(self, name: str, value: Any) -> None:
         self._items[name] = value
-        channel.send({name: value}, amends=True)
+        self._send({name: value}, amends=True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Record:
+        return self._with({**vars(self), "_items": copy.deepcopy(self._items, memo)})
 
 
 def _merged(defaults: Any, swept: Any) -> Any:

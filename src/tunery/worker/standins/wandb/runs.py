@@ -43,9 +43,17 @@ class Run:
         summary: Summary,
         options: Mapping[str, Any],
         on_finish: Callable[[Run], None],
+        first: Run | None,
     ) -> None:
+        """`first` is the first run that the script started, unless this is it."""
         self.config, self.summary = config, summary
-        self.id = os.environ.get("WANDB_RUN_ID") or generate_id()
+        given = options.get("id") or (first is None and os.environ.get("WANDB_RUN_ID"))
+        self.id = str(given or generate_id())
+        self._key: str = f"{self.id} {options.get('name')}"
+        self._is_inner = first is not None and first.id != self.id
+        if first and not self._is_inner:
+            self._key = first._key
+        summary._send = self._send
         self.name = options.get("name") or self.id
         self.project = options.get("project") or "uncategorized"
         self.entity = options.get("entity") or "local"
@@ -80,7 +88,8 @@ class Run:
             self.step += 1
         self.summary._items.update(data)
         numbers = channel.numbers_in(data)
-        channel.send({**numbers, **self._summarised(numbers)}, row)
+        given = None if step is None else int(step)
+        self._send({**numbers, **self._summarised(numbers)}, row=row, step=given)
 
     def define_metric(self, name: str, *_: Any, summary: str | None = None, **__: Any) -> Inert:
         """With `summary="min"`, a sweep may name its metric as `loss.min`."""
@@ -105,6 +114,9 @@ class Run:
 
     def project_name(self) -> str:
         return str(self.project)
+
+    def _send(self, metrics: Mapping[str, Any], **options: Any) -> None:
+        channel.send(metrics, run=self._key, is_inner=self._is_inner, **options)
 
     def _label(self, *arguments: Any, **keywords: Any) -> None:
         pass

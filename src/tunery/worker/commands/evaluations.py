@@ -1,0 +1,469 @@
+"""Decides which of the rows that hold the objective are evaluations of the model.
+
+A script prints its objective more often than it evaluates: before training, for each batch, when
+it has a new best, and in a summary. A row's counters tell one evaluation from the next. Where it
+has none, its wording and its value do. What stays in doubt raises `OutputError`.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from tunery.model.errors import InputError
+from tunery.worker.commands.counters import BATCHES, EPOCH, EPOCHS, FOLD, STEPS, Counters
+from tunery.worker.commands.metrics import Row
+from tunery.worker.commands.numbers import Number
+
+_MAX_HELD = 2000
+_REMEMBERED = 500
+_DATA_SETS = {"train": r"train(?:ing)?", "val": r"val|valid(?:ation)?|eval(?:uation)?|dev"}
+_DATA_SETS["test"] = r"test(?:ing)?"
+_REMARK = re.compile(r"best|lowest|highest|record|improv\w*|sav(?:ed|ing)|checkpoint|restor\w*")
+_BEFORE_TRAINING = re.compile(
+    r"init(?:ial)?|before|untrained|sanity|baseline|start(?:ing)?|pretrained|loaded|resum\w*"
+)
+
+
+class OutputError(InputError):
+    """The script's output can't be read without a guess."""
+
+
+class AmbiguousObjectiveError(OutputError):
+    """The script gives several things the objective's name, and so will in every trial."""
+
+
+@dataclass
+class Evaluation:
+    row: Row
+    replaces: bool = False
+    """It is the last evaluation over again, and its value takes that one's place."""
+    restarts: bool = False
+    """Its counters have begun again, as in a second phase of training."""
+    is_summary: bool = False
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What the rows are read for."""
+
+    objective: str
+    has_max_steps: bool = False
+    counts_batches: bool = False
+    """The length of training is in steps or iterations, so a row for a batch is an evaluation."""
+    pools_folds: bool = False
+    """The score is a mean or a worst value, which may be taken over folds."""
+    stretch: Number | None = None
+    """How many steps the script was told to add to those of its checkpoint."""
+
+
+class Evaluations:
+    """Turns the rows that hold the objective into evaluations. Some are held back for a while.
+
+    `resumed` is the evaluation of the checkpoint that the script goes on from.
+    """
+
+    def __init__(self, purpose: Purpose, resumed: Row | None = None) -> None:
+        self.untrained: Row | None = None
+        """The latest row from before any training."""
+        self._objective = purpose.objective
+        self._names = _Names(purpose.objective)
+        self._batches = _Batches(purpose)
+        self._series = _Series(purpose, resumed)
+        self._has_trained = False
+
+    def add(self, row: Row) -> list[Evaluation]:
+        if self._is_untrained(row):
+            self.untrained = row
+            return []
+        self._has_trained = True
+        return self._from_rows(self._from_names(self._names.add(row)))
+
+    def see(self, counters: Counters) -> list[Evaluation]:
+        """Take the counters of a line without the objective, which may show that an epoch ended."""
+        return self._from_rows(self._batches.see(counters))
+
+    def finish(self) -> list[Evaluation]:
+        """Return what was held back, once the script has ended."""
+        rows = [*self._from_names(self._names.finish()), *self._batches.release()]
+        # A script may call its only result a baseline.
+        if not self._has_trained and self.untrained and not _counts_nothing(self.untrained):
+            rows.append(self.untrained)
+        return [*self._from_rows(rows), *self._series.finish()]
+
+    def _from_names(self, rows: Iterable[Row]) -> list[Row]:
+        return [kept for row in rows for kept in self._batches.add(row)]
+
+    def _from_rows(self, rows: Iterable[Row]) -> list[Evaluation]:
+        return [evaluation for row in rows for evaluation in self._series.add(row)]
+
+    def _is_untrained(self, row: Row) -> bool:
+        if _counts_nothing(row):
+            return not (self._has_trained and _epoch_of(row.context | row.counters) is not None)
+        is_counted = any(count.value > 0 for count in row.counters.values())
+        return not (self._has_trained or is_counted) and _has_word(row, _BEFORE_TRAINING)
+
+
+def _counts_nothing(row: Row) -> bool:
+    """Tell whether a row's own counters say that no training has been done."""
+    epoch = _epoch_of(row.context | row.counters)
+    # Transformers counts the epochs that are done, where others number the one that has ended.
+    if epoch is not None and (epoch < 0 or (epoch == 0 and "eval_runtime" in row.metrics)):
+        return True
+    is_zero = any(row.counters[name].value <= 0 for name in row.counters.keys() & _WITHIN_EPOCH)
+    return is_zero and (epoch is None or epoch <= 1)
+
+
+_WITHIN_EPOCH = frozenset((*STEPS, *BATCHES))
+
+
+class _Names:
+    """Lets a longer name, such as `Average loss`, stand for an objective that is never printed."""
+
+    def __init__(self, objective: str) -> None:
+        self._objective = objective
+        self._chosen: Row | None = None
+        self._candidates: dict[str, Row] = {}
+
+    def add(self, row: Row) -> list[Row]:
+        if self._chosen and row.longer_name == self._chosen.longer_name:
+            return [row]
+        if not row.longer_name and (self._chosen or self._candidates) and _is_remark(row):
+            return []
+        if self._chosen and not row.longer_name:
+            raise _two_kinds(self._objective, self._chosen, row)
+        if self._chosen:
+            return []
+        if not row.longer_name:
+            self._chosen, self._candidates = row, {}
+            return [row]
+        # Once it has come twice without the plain name, that name is not likely to come.
+        if row.longer_name in self._candidates:
+            return [*self.finish(), row]
+        self._candidates[row.longer_name] = row
+        return []
+
+    def finish(self) -> list[Row]:
+        rows, self._candidates = list(self._candidates.values()), {}
+        if len(rows) > 1:
+            raise _two_kinds(self._objective, rows[0], rows[1])
+        self._chosen = self._chosen or next(iter(rows), None)
+        return rows
+
+
+class _Batches:
+    """Drops the rows for single batches, if the script also prints a row for each epoch.
+
+    The first epoch's rows are held until that is known.
+    """
+
+    def __init__(self, purpose: Purpose) -> None:
+        self._objective = purpose.objective
+        # Nobody validates on a single batch.
+        is_held_out = _data_sets([purpose.objective]) - {"train"}
+        self._is_deciding = not (purpose.counts_batches or is_held_out)
+        self._drops = False
+        self._held: list[Row] = []
+
+    def add(self, row: Row) -> list[Row]:
+        is_batch = _is_for_a_batch(row)
+        if self._drops or not self._is_deciding:
+            return [] if self._drops and is_batch else [row]
+        if not self._held:
+            self._is_deciding = is_batch
+            self._held = [row] if is_batch else []
+            return [] if is_batch else [row]
+        last = self._held[-1]
+        if is_batch and (_is_in_next_epoch(row, last) or len(self._held) >= _MAX_HELD):
+            return [*self.release(), row]
+        if is_batch or _is_remark(row):
+            self._held.append(row)
+            return []
+        if _data_sets(row.words) and _data_sets(row.words) != (_data_sets(last.words) or {"train"}):
+            raise _two_kinds(self._objective, last, row)
+        self._held, self._drops = [], True
+        return [row]
+
+    def see(self, counters: Counters) -> list[Row]:
+        if self._held and (epoch := _epoch_of(counters)) is not None:
+            held_epoch = _epoch_of(self._held[-1].context | self._held[-1].counters)
+            if held_epoch is not None and epoch > held_epoch:
+                return self.release()
+        return []
+
+    def release(self) -> list[Row]:
+        held, self._held, self._is_deciding = self._held, [], False
+        return held
+
+
+def _is_for_a_batch(row: Row) -> bool:
+    if row.is_call or row.is_bar or row.counters.keys() & BATCHES:
+        return not row.is_call
+    return bool(row.counters.keys() & STEPS) and EPOCH in row.context | row.counters
+
+
+def _is_in_next_epoch(row: Row, last: Row) -> bool:
+    epochs = [_epoch_of(each.context | each.counters) for each in (row, last)]
+    if epochs[0] is not None:
+        return epochs[0] != epochs[1]
+    shared = row.counters.keys() & last.counters.keys()
+    return row.is_bar or any(
+        row.counters[name].value <= last.counters[name].value for name in shared
+    )
+
+
+class _Series:
+    """Follows one series of evaluations, and tells a new one from a repeat or a stranger."""
+
+    def __init__(self, purpose: Purpose, resumed: Row | None) -> None:
+        self._purpose = purpose
+        self._objective = purpose.objective
+        self._resumed = self._last = resumed
+        self._count = 0
+        self._recent: deque[Row] = deque([resumed] if resumed else [], maxlen=_REMEMBERED)
+        self._first: Counters = {}
+        self._shapes: set[object] = set()
+        self._folds: set[Number] = set()
+        self._strangers: list[Row] = []
+        """Rows of another shape, with new values. What follows them shows what they are."""
+        self._unconfirmed: Row | None = None
+        """A first row without counters that has the value of the resumed evaluation."""
+        self._open: Evaluation | None = None
+        """An evaluation that another row is expected to replace."""
+        self._rows_in_last = 0
+        self._rows_in_each: int | None = None
+
+    def add(self, row: Row) -> Iterator[Evaluation]:
+        if unconfirmed := self._unconfirmed:
+            self._unconfirmed = None
+            is_flat = self._agree(row, unconfirmed) and _shape(row) == _shape(unconfirmed)
+            yield from self._accept(Evaluation(unconfirmed, replaces=not is_flat))
+        if self._last is None:
+            yield from self._accept(Evaluation(row))
+        elif self._last is self._resumed:
+            yield from self._after_resuming(row, self._last)
+        elif not self._is_repeat(row, self._last):
+            yield from self._after(row, self._last)
+
+    def finish(self) -> Iterator[Evaluation]:
+        if self._unconfirmed:
+            yield from self._accept(Evaluation(self._unconfirmed, replaces=True))
+        yield from self._close()
+        if (last := self._last) is None:
+            return
+        summaries = [row for row in self._strangers if self._is_summary(row, last)]
+        if any(not self._agree(row, summaries[0]) for row in summaries):
+            raise _two_kinds(self._objective, summaries[0], summaries[-1])
+        if summaries:
+            yield Evaluation(summaries[-1], replaces=True, is_summary=True)
+        elif len(self._folds) > 1 and FOLD in _counters(last) and not self._purpose.pools_folds:
+            raise AmbiguousObjectiveError(
+                f"it prints {self._objective} for each fold, as in {last.text!r}, so one fold "
+                "would give the score. Make the objective a mean that it prints under another "
+                "name, or set `score: mean`"
+            )
+
+    def _after_resuming(self, row: Row, resumed: Row) -> Iterator[Evaluation]:
+        now, before = _counters(row), resumed.counters
+        shared = [name for name in _IN_ORDER if name in now and name in before]
+        if not shared and not now and self._agree(row, resumed):
+            self._unconfirmed = row
+            return
+        values = [now[name].value for name in shared], [before[name].value for name in shared]
+        # Keras numbers its epochs from 1 again, unless it is given `initial_epoch`.
+        is_renumbered = any(
+            now[name].value <= 1 and now[name].total == (self._purpose.stretch or -1)
+            for name in shared
+        )
+        restarts = is_renumbered or values[0] < values[1]
+        is_again = bool(shared) and values[0] == values[1] and not restarts
+        yield from self._accept(Evaluation(row, replaces=is_again, restarts=restarts))
+
+    def _is_repeat(self, row: Row, last: Row) -> bool:
+        if row.is_call:
+            return False
+        if self._count == 1 and self._agree(row, last) and _says_more(row, last):
+            self._last, self._shapes = row, {_shape(row)}
+            return True
+        if _shape(row) in self._shapes and not row.counters:
+            return False
+        key = _key(row) if row.counters else None
+        return any(
+            self._agree(row, earlier) and (key is None or key.items() <= _key(earlier).items())
+            for earlier in reversed(self._recent)
+        )
+
+    def _after(self, row: Row, last: Row) -> Iterator[Evaluation]:
+        self._strangers = [each for each in self._strangers if not self._agree(row, each)]
+        if self._count == 1 and not _counters(last) and _is_first_counted(row):
+            self._shapes = set()  # The last was from before training.
+            yield from self._accept(Evaluation(row, replaces=True))
+        elif self._belongs(row, last):
+            yield from self._take_in_strangers(row)
+            yield from self._accept_next(row)
+        elif self._strangers and _shape(row) == _shape(self._strangers[-1]):
+            # The series has changed its wording, as at midnight a date does.
+            if self._is_of_other_data(row, last):
+                raise _two_kinds(self._objective, last, row)
+            strangers, self._strangers = self._strangers, []
+            for each in (*strangers, row):
+                yield from self._accept_next(each)
+        else:
+            self._strangers.append(row)
+
+    def _belongs(self, row: Row, last: Row) -> bool:
+        if row.is_call or _shape(row) in self._shapes:
+            return True
+        if self._is_of_other_data(row, last) or _changed(row, last) is None:
+            return False
+        is_held_out = bool(_data_sets([self._objective]) - {"train"})
+        return is_held_out or row.counters.keys() == last.counters.keys()
+
+    def _take_in_strangers(self, row: Row) -> Iterator[Evaluation]:
+        """Accept rows that stood in for the usual one, as `New best: ...` does in some scripts."""
+        strangers, self._strangers = self._strangers, []
+        for stranger in strangers:
+            if not (_is_remark(stranger) or _is_remark(row)):
+                raise _two_kinds(self._objective, row, stranger)
+            if not stranger.counters and not row.counters:
+                yield from self._accept_next(stranger)
+
+    def _accept_next(self, row: Row) -> Iterator[Evaluation]:
+        assert self._last is not None
+        now, before = _counters(row), _counters(self._last)
+        if (name := _changed(row, self._last)) is None:
+            yield from self._accept(Evaluation(row, replaces=_is_counted(row)))
+        elif name == FOLD or name not in before or now[name].value > before[name].value:
+            yield from self._accept(Evaluation(row, restarts=name == FOLD))
+        elif row.is_call or now[name].value <= max(1, self._first[name].value):
+            yield from self._accept(Evaluation(row, restarts=True))
+        # Any other row goes back to an evaluation in the middle, to say which was the best.
+
+    def _accept(self, evaluation: Evaluation) -> Iterator[Evaluation]:
+        row, last = evaluation.row, self._last
+        # Until it has validated, an epoch's bar goes on showing the value of the epoch before.
+        is_stale = bool(row.is_bar and last and not evaluation.replaces and self._agree(row, last))
+        if evaluation.replaces and self._count:
+            self._rows_in_last += 1
+            if self._open:
+                evaluation, self._open = self._open, None
+                evaluation.row = row
+        else:
+            yield from self._close()
+            if self._count:
+                self._rows_in_each = min(self._rows_in_each or _MAX_HELD, self._rows_in_last)
+            self._count, self._rows_in_last = self._count + 1, 1
+        self._last, self._first = row, _counters(row) | self._first
+        self._shapes.add(_shape(row))
+        if FOLD in _counters(row):
+            self._folds.add(_counters(row)[FOLD].value)
+        if is_stale or self._rows_in_last < (self._rows_in_each or 0):
+            self._open = evaluation
+        else:
+            self._recent.append(row)
+            yield evaluation
+
+    def _close(self) -> Iterator[Evaluation]:
+        evaluation, self._open = self._open, None
+        # Lightning, which shows `v_num`, draws the bar again if it has validated in that epoch.
+        if evaluation and not (evaluation.row.is_bar and "v_num" in evaluation.row.metrics):
+            self._recent.append(evaluation.row)
+            yield evaluation
+
+    def _is_summary(self, row: Row, last: Row) -> bool:
+        """Tell whether a row after the last evaluation is a final value of the same measure."""
+        if _is_remark(row) and not _is_remark(last):
+            return False
+        is_plain = not _data_sets([self._objective])
+        named = [_data_sets([*each.words, *each.metrics]) for each in (row, last)]
+        is_other = self._is_of_other_data(row, last) or (is_plain and named[0] != named[1])
+        if not is_other and (self._count > 1 or self._resumed or last.counters):
+            return True
+        # With `max_steps` the user has asked for the curve, and not for what follows it.
+        if self._purpose.has_max_steps:
+            return False
+        raise _two_kinds(self._objective, last, row)
+
+    def _is_of_other_data(self, row: Row, last: Row) -> bool:
+        own = _data_sets([self._objective])
+        passed_over = own | {"train"} if own else own
+        return _data_sets(row.words) - passed_over != _data_sets(last.words) - passed_over
+
+    def _agree(self, row: Row, other: Row) -> bool:
+        """Tell whether two rows hold one value, perhaps printed to more or fewer digits."""
+        value, other_value = row.metrics[self._objective], other.metrics[self._objective]
+        if value != value:
+            return other_value != other_value
+        # Python prints 0.5 for 0.500, so few digits don't show that a value was rounded.
+        rounding = min(max(row.rounding, other.rounding), abs(value) / 50)
+        is_rounded = row.rounding != other.rounding and _shape(row) != _shape(other)
+        return value == other_value or (is_rounded and abs(value - other_value) <= rounding * 1.01)
+
+
+_IN_ORDER = (FOLD, *EPOCHS, *STEPS, *BATCHES)
+
+
+def _counters(row: Row) -> Counters:
+    return row.context | row.counters
+
+
+def _is_counted(row: Row) -> bool:
+    """Tell whether a row has a counter that would have changed for a new evaluation."""
+    own = {name for name, count in row.counters.items() if count.value != count.total}
+    return not row.is_call and (bool(own - {FOLD, *BATCHES}) or EPOCH in _counters(row))
+
+
+def _key(row: Row) -> dict[str, Number]:
+    """Return the counters that say which evaluation a row is of."""
+    outer = ((name, row.context[name]) for name in row.context.keys() - _WITHIN_EPOCH)
+    return {name: count.value for name, count in chain(outer, row.counters.items())}
+
+
+def _changed(row: Row, last: Row) -> str | None:
+    """Return the outermost counter that has changed from one row to the next, if any has."""
+    now, before = _counters(row), _counters(last)
+    differs = (
+        name
+        for name in _IN_ORDER
+        if name in now and (name not in before or now[name].value != before[name].value)
+    )
+    return next(differs, None)
+
+
+def _shape(row: Row) -> object:
+    return row.words, frozenset(row.counters)
+
+
+def _says_more(row: Row, last: Row) -> bool:
+    return not last.counters and (bool(row.counters) or (_is_remark(last) and not _is_remark(row)))
+
+
+def _is_first_counted(row: Row) -> bool:
+    epoch = _epoch_of(_counters(row))
+    return not row.is_call and (bool(row.counters) if epoch is None else epoch <= 1)
+
+
+def _epoch_of(counters: Counters) -> Number | None:
+    return next((counters[name].value for name in EPOCHS if name in counters), None)
+
+
+def _has_word(row: Row, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.fullmatch, row.words))
+
+
+def _is_remark(row: Row) -> bool:
+    return _has_word(row, _REMARK)
+
+
+def _data_sets(names: Iterable[str]) -> set[str]:
+    words = [word for name in names for word in re.split(r"[\W\d_]+", name.lower())]
+    return {kind for kind, form in _DATA_SETS.items() for word in words if re.fullmatch(form, word)}
+
+
+def _two_kinds(objective: str, one: Row, other: Row) -> OutputError:
+    return AmbiguousObjectiveError(
+        f"it prints {objective} on two kinds of line, {one.text!r} and {other.text!r}, and only "
+        f"one can be the objective. Say which with a regex that matches no other line, as in "
+        f"`metrics: {{{objective}: {{regex: '^Validation.*{objective}: (\\S+)'}}}}`"
+    )
