@@ -124,6 +124,11 @@ def test_keep_prefers_the_front_and_then_its_ends():
     assert kept([[5, 5], [1, 9], [9, 1]], keep=1) == [[1, 9]]
 
 
+def test_by_default_the_whole_front_keeps_its_checkpoints():
+    front = [[1, 9], [2, 8], [3, 7], [4, 6], [5, 5]]
+    assert kept([[6, 6], *front[:3], [9, 9], *front[3:], [7, 7]], keep=None) == front
+
+
 def test_keep_knows_of_front_members_that_have_lost_their_checkpoints():
     # Only [8, 2], which has gone by then, beats the last.
     points = [[1, 9], [2, 8], [8, 2], [9, 1], [8, 2.1]]

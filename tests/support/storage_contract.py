@@ -54,6 +54,18 @@ def files_are_written_listed_and_removed(storage, _):
     assert other.names("ab") == []
 
 
+def part_of_a_folder_is_removed(storage, scratch):
+    kept, gone = {"a/kept": b"1"}, {"a/é #1": b"22", "b/c": b""}
+    assert storage.contents("work").files == []
+    storage.upload(fill(scratch / "source", kept | gone), "work")
+    sizes = {file.path: file.size for file in storage.contents("work").files}
+    assert sizes == {"a/kept": 1, "a/é #1": 2, "b/c": 0}
+    storage.remove_within("work", {*gone, "b"})
+    assert storage.download("work", scratch / "copy")
+    assert files_in(scratch / "copy") == kept
+    assert (storage.contents("work").folders, storage.names("work/a")) == (["a"], ["kept"])
+
+
 def folders_travel_whole(storage, scratch):
     source, copy = fill(scratch / "source", FILES), scratch / "new" / "copy"
     (source / "empty").mkdir()
@@ -109,6 +121,7 @@ def it_serves_as_a_mailbox(storage, _):
 CHECKS = [
     files_are_written_listed_and_removed,
     folders_travel_whole,
+    part_of_a_folder_is_removed,
     threads_share_it,
     it_serves_as_a_mailbox,
 ]

@@ -109,6 +109,21 @@ def test_a_size_limit_counts_a_scripts_own_checkpoints(project, capsys, size, ow
     assert ("best trial's checkpoints alone" in capsys.readouterr().err) == (size == 1000)
 
 
+def test_a_scripts_own_checkpoints_in_storage_are_limited_and_cleaned_too(project):
+    def stored(name):
+        return sorted(
+            int(work.parts[-2])
+            for work in project.folder.glob("store/**/work")
+            if list(work.glob(name))
+        )
+
+    run_script(project, keep={"size": 85_000}, storage="store")
+    assert stored("saved/ck-*") == [2, 4]
+    project.tunery("clean", "out")
+    assert stored("saved/ck-*") == [2]
+    assert stored("predictions.csv") == [1, 2, 3, 4]
+
+
 def test_other_files_that_exceed_the_size_stay_and_are_named(project, capsys):
     run_script(project, other=100_000, keep={"size": 300_000})
     assert capsys.readouterr().err.count("other files than checkpoints take") == 1

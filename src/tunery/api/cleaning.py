@@ -9,9 +9,10 @@ from tunery.api.recorded import Recorded
 from tunery.api.size_limit import excess_of
 from tunery.api.unrecorded import is_ahead, unrecorded_in
 from tunery.checkpoints.folders import CheckpointFolders
-from tunery.checkpoints.own import own_checkpoints, remove_all, size_of, size_of_other_files
+from tunery.checkpoints.own import OwnCheckpoints, size_of
 from tunery.core.ledger import Ledger
 from tunery.core.retention import Retention
+from tunery.model import layout
 from tunery.model.errors import FolderError, SweepError
 from tunery.model.facts import Fact, Released
 from tunery.model.spec import Keep
@@ -43,18 +44,18 @@ def clean(
         unheld = set(checkpoints.stored()) - ledger.holders.keys()
         spared = set(unrecorded)
         unheld = {path for path in unheld if spared.isdisjoint((path, path.rsplit("/", 2)[0]))}
-        own = _spare_own_checkpoints(ledger, folder, keep)
-        sizes = {path: size_of(folder / path) for path in (*unheld, *map(str, own))}
+        sizes = {path: size_of(folder / path) for path in unheld}
         for path in unheld:
             checkpoints.remove(path)
-        remove_all(own)
+        sizes |= _clean_own(OwnCheckpoints(folder, ledger.spec), ledger, keep)
         try:
             if changes:
                 with closing(RecordWriter(folder)) as record:
                     record.commit(changes)
         except OSError as error:
             raise FolderError(f"{folder} can't be written to: {error}.") from None
-        sizes = {path: known.get(path, 0) for path in _clean_storage(ledger, folder)} | sizes
+        stored = _clean_storage(ledger, folder, keep)
+        sizes = {path: known.get(path, size) for path, size in stored.items()} | sizes
         if unrecorded:
             notify(
                 f"The record doesn't know {counted(len(unrecorded), 'folder')}, such as "
@@ -65,21 +66,22 @@ def clean(
         return len(sizes), sum(sizes.values()), len(ledger.holders)
 
 
-def _clean_storage(ledger: Ledger, folder: Path) -> list[str]:
+def _clean_storage(ledger: Ledger, folder: Path, keep: Keep) -> dict[str, int]:
     """Not for a copy of the folder, whose record doesn't know what the original has saved since."""
     if (stored := ledger.spec.storage) is None or not stored.belongs_to(identity_of(folder)):
-        return []
+        return {}
     from tunery.checkpoints.stored import depot_of, stored_in
 
     depot = depot_of(stored, ledger.sweep)
     try:
         if is_ahead(depot, ledger):
-            return []
+            return {}
         unheld = [path for path in stored_in(depot) if path not in ledger.holders]
         depot.remove(*unheld)
     except OSError as error:
         raise SweepError(f"the folder is clean, but {stored.url} is not: {error}") from None
-    return unheld
+    own = _clean_own(OwnCheckpoints(folder, ledger.spec, depot), ledger, keep)
+    return dict.fromkeys(unheld, 0) | own
 
 
 def _changes(ledger: Ledger, keep: Keep, unfinished: bool) -> Iterator[Fact]:
@@ -90,21 +92,24 @@ def _changes(ledger: Ledger, keep: Keep, unfinished: bool) -> Iterator[Fact]:
         yield from retention.review(trial, keep)
 
 
-def _spare_own_checkpoints(ledger: Ledger, folder: Path, keep: Keep) -> list[Path]:
-    """Lists what scripts have saved in the folders of trials that keep no checkpoint."""
+def _clean_own(own: OwnCheckpoints, ledger: Ledger, keep: Keep) -> dict[str, int]:
+    """Removes what scripts have saved for trials that keep no checkpoint, and returns the sizes."""
     count = len(ledger.trials) if keep.best is None else keep.best
     best = {trial.id for trial in leaders(ledger.trials, ledger.spec, count)} if count else set()
-    over = (trial for trial in ledger.trials if trial.status in ENDED or trial.released)
-    spare = (trial for trial in over if not trial.held and trial.id not in best)
-    return [path for trial in spare for path in own_checkpoints(folder, trial.id, ledger.spec)]
+    removed: dict[str, int] = {}
+    for trial in ledger.trials:
+        is_over = trial.status in ENDED or trial.released
+        if is_over and not trial.held and trial.id not in best and (sizes := own.sizes(trial.id)):
+            own.remove(trial.id)
+            removed |= {f"{layout.work_of(trial.id)}/{name}": size for name, size in sizes.items()}
+    return removed
 
 
 def _excess(ledger: Ledger, folder: Path) -> str | None:
     if (limit := ledger.spec.keep.size) is None:
         return None
-    checkpoints = others = 0
+    own, checkpoints, others = OwnCheckpoints(folder, ledger.spec), 0, 0
     for trial in ledger.trials:
-        own = sum(map(size_of, own_checkpoints(folder, trial.id, ledger.spec)))
-        checkpoints += own + sum(checkpoint.size for checkpoint in trial.held)
-        others += size_of_other_files(folder, trial.id, own)
+        checkpoints += sum(own.sizes(trial.id).values()) + sum(each.size for each in trial.held)
+        others += own.size_of_other_files(trial.id)
     return excess_of(limit, checkpoints, others)

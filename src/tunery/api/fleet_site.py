@@ -178,10 +178,8 @@ class FleetSite:
     def _pack(self, project: Project, storage: Path | None, archive: TarFile) -> None:
         """Packs the user's files for a host that doesn't see them, and says what is withheld."""
         pack_project(project.root, storage, self._sent_sources, self._notify, archive)
-        sent = {
-            os.path.relpath(file, project.root) for file in (*project.files(), *self._sent_sources)
-        }
-        withheld = project.withheld.without(sent)
+        sent = [*project.files(), *map(Path, self._sent_sources)]
+        withheld = project.withheld.without({os.path.relpath(file, project.root) for file in sent})
         self._fleet.hint = withheld.hint
         if notice := withheld.notice():
             self._notify(f"A worker doesn't see {project.root}, and gets a copy. {notice}")

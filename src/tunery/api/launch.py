@@ -100,7 +100,7 @@ class Launch:
                 lambda trial: RecordReader(find_sweep(folder, engine.ledger.sweep)).reports(trial),
             )
             if spec.keep.size is not None:
-                heard = SizeLimit(heard, engine, folder, notify)
+                heard = SizeLimit(heard, engine, folder, self._plan.executor.storage, notify)
             controller = self._open(engine, spec, executor, heard, record.last_commit)
             if chief:
                 chief.announce(engine.ledger.added)

@@ -123,7 +123,7 @@ class Plan:
             resources=self.demand.recorded,
             retries=options.retries,
             abort_after=options.abort_after,
-            keep=options.keep or _usual_keep(earlier),
+            keep=options.keep or _usual_keep(options, earlier),
         )
 
     def refuse_secrets(self) -> None:
@@ -249,9 +249,10 @@ def _secrets_at(value: Json, key: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         yield key
 
 
-def _usual_keep(earlier: Spec | None) -> Keep:
+def _usual_keep(options: Options, earlier: Spec | None) -> Keep:
     """Goes on with an earlier run's `keep`, unless the default keeps at least as much."""
-    return earlier.keep if earlier and earlier.keep.exceeds(Keep()) else Keep()
+    usual = Keep(front=len(options.objectives) > 1)
+    return earlier.keep if earlier and earlier.keep.exceeds(usual) else usual
 
 
 def _whole_configs(options: Options, usual: int | None) -> int | None:

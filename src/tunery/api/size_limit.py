@@ -1,13 +1,19 @@
 """Holds a sweep's folder to the `size` in `keep`, and says when that is not possible."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tunery.checkpoints.own import own_checkpoints, remove_all, size_of, size_of_other_files
+from tunery.checkpoints.own import OwnCheckpoints
 from tunery.controller.ports import Record
 from tunery.core.engine import Engine
+from tunery.model import layout
 from tunery.model.facts import Closed, Fact
 from tunery.model.units import format_size
+
+if TYPE_CHECKING:
+    from tunery.storage.place import Storage
 
 
 class SizeLimit:
@@ -17,12 +23,18 @@ class SizeLimit:
     """
 
     def __init__(
-        self, record: Record, engine: Engine, folder: Path, notify: Callable[[str], None]
+        self,
+        record: Record,
+        engine: Engine,
+        folder: Path,
+        storage: "Storage | None",
+        notify: Callable[[str], None],
     ) -> None:
         self._record = record
         self._ledger = engine.ledger
         self._retention = engine.retention
         self._folder = folder
+        self._storage = storage
         self._notify = notify
         self._others: dict[int, int] = {}
         self._others_size = 0
@@ -31,12 +43,21 @@ class SizeLimit:
         self.tend = record.tend
         engine.retention.own = self
 
+    @cached_property
+    def _own(self) -> OwnCheckpoints:
+        """Is made once the controller has taken over, which settles the place in `storage`."""
+        spec, depot = self._ledger.spec, None
+        if self._storage and spec.storage:
+            depot = self._storage.below(
+                f"{spec.storage.name}/{layout.depot_of(self._ledger.sweep)}"
+            )
+        return OwnCheckpoints(self._folder, spec, depot)
+
     def size_of(self, trial: int) -> int:
-        size = sum(map(size_of, own_checkpoints(self._folder, trial, self._ledger.spec)))
-        others = size_of_other_files(self._folder, trial, size)
+        others = self._own.size_of_other_files(trial)
         self._others_size += others - self._others.get(trial, 0)
         self._others[trial] = others
-        return 0 if trial in self._unwanted else size
+        return 0 if trial in self._unwanted else sum(self._own.sizes(trial).values())
 
     def discard(self, trial: int) -> None:
         self._unwanted.add(trial)
@@ -44,7 +65,7 @@ class SizeLimit:
     def commit(self, facts: Sequence[Fact]) -> None:
         self._record.commit(facts)
         while self._unwanted:
-            remove_all(own_checkpoints(self._folder, self._unwanted.pop(), self._ledger.spec))
+            self._own.remove(self._unwanted.pop())
         limit, kept = self._ledger.spec.keep.size or 0, self._retention.size
         if not self._has_warned and (excess := excess_of(limit, kept, self._others_size)):
             self._has_warned = True

@@ -22,8 +22,8 @@ class _Spare(NamedTuple):
     judged: TrialState
 
 
-class OwnCheckpoints(Protocol):
-    """The checkpoints that scripts write in their trials' folders. The record has only copies."""
+class OwnFolders(Protocol):
+    """Measures and gives up the checkpoints that scripts write in their trials' own folders."""
 
     def size_of(self, trial: int) -> int: ...
 
@@ -54,7 +54,7 @@ class Retention:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self.own: OwnCheckpoints | None = None
+        self.own: OwnFolders | None = None
         """Set where `keep` has a size, which counts them too."""
         self._recorded = _Spares()
         self._own = _Spares()
@@ -104,25 +104,27 @@ class Retention:
 
     def _trim(self, keep: Keep) -> Iterator[Discarded]:
         while keep.best is not None and len(self._recorded.ranked) > keep.best:
-            yield from self._discard_one()
+            worst, is_on_front = self._least_wanted()
+            if is_on_front and keep.front:
+                break
+            yield from self._discard(worst)
         # The best one's stay whatever their size: they are what the sweep was run for.
         while keep.size is not None and self.size > keep.size:
             # A script's own go first, since the one that goes with the score has been copied.
             best = self._best_of([*self._recorded.ranked, *self._own.ranked])
             owners = (spare for spare in reversed(self._own.ranked) if spare.trial != best.trial)
-            if self.own and (worst := next(owners, None)):
-                self._own.forget(worst.trial)
-                self.own.discard(worst.trial)
+            if self.own and (owner := next(owners, None)):
+                self._own.forget(owner.trial)
+                self.own.discard(owner.trial)
             elif len(self._recorded.ranked) > 1:
-                yield from self._discard_one()
+                yield from self._discard(self._least_wanted()[0])
             else:
                 return
 
-    def _discard_one(self) -> Iterator[Discarded]:
-        worst = self._least_wanted().trial
-        self._recorded.forget(worst)
-        for checkpoint in self._ledger.trial(worst).held:
-            yield Discarded(worst, checkpoint.path)
+    def _discard(self, spare: _Spare) -> Iterator[Discarded]:
+        self._recorded.forget(spare.trial)
+        for checkpoint in self._ledger.trial(spare.trial).held:
+            yield Discarded(spare.trial, checkpoint.path)
 
     def _best_of(self, spares: Sequence[_Spare]) -> _Spare:
         """Picks the sweep's winner, which is not always the first by its standing."""
@@ -130,19 +132,21 @@ class Retention:
         best = winner(ranked[0].judged, [spare.judged for spare in ranked], self._ledger.spec)
         return next(spare for spare in ranked if spare.judged is best)
 
-    def _least_wanted(self) -> _Spare:
+    def _least_wanted(self) -> tuple[_Spare, bool]:
+        """Picks the next to go, and tells whether that is on the Pareto front."""
         spec, best = self._ledger.spec, self._best_of(self._recorded.ranked)
         if not (others := [spare for spare in self._recorded.ranked if spare is not best]):
-            return best
+            return best, False
         if len(spec.objectives) < 2:
-            return others[-1]
+            return others[-1], False
         lowest = tier(others[-1].judged, spec)
         rivals = [spare for spare in self._recorded.ranked if tier(spare.judged, spec) == lowest]
         points = [losses(spare.judged, spec) for spare in rivals]
         wanted = self._how_wanted(rivals, points)
         # Of equals the later goes, and the sweep's best never does.
         places = [place for place, spare in enumerate(rivals) if spare is not best]
-        return rivals[min(reversed(places), key=wanted.__getitem__)]
+        place = min(reversed(places), key=wanted.__getitem__)
+        return rivals[place], wanted[place] >= 0 and len(rivals) == len(self._recorded.ranked)
 
     def _how_wanted(self, rivals: Sequence[_Spare], points: Sequence[Point]) -> list[float]:
         """Least the dominated, then a config's further runs, then the front's crowded parts."""

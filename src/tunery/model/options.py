@@ -146,8 +146,8 @@ def _keep(value: object) -> Keep:
     if not isinstance(value, Mapping):
         return Keep(best=None if str(value) == "all" else _whole(0)(value))
     for key in value:
-        if key not in Keep.__struct_fields__:
-            raise InputError(unknown("key", str(key), Keep.__struct_fields__), (str(key),))
+        if key not in (known := ("best", "size")):
+            raise InputError(unknown("key", str(key), known), (str(key),))
     with under("size"):
         size = parse_size(value["size"]) if "size" in value else None
     with under("best"):

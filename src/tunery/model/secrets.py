@@ -38,8 +38,10 @@ _WHOLE_LINE = re.compile(
 )
 _LOGIN_IN_URL = re.compile(r"(\w{0,10})://([^/:@\s]*)(?::([^/@\s]*))?@")
 _NO_TOKEN_BEFORE_HOST = ("az", "abfs", "abfss", "wasb", "wasbs", "azfiles", "ssh", "sftp")
-_PREFIXES = ("sk-", "hf_", "ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-", "wandb_v1_")
-_PREFIXES += ("xoxb-", "xoxp-", "pypi-", "AKIA", "ASIA", "AIza", "ya29.", "eyJ")
+_PREFIXES = (
+    *("sk-", "hf_", "ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-", "wandb_v1_"),
+    *("xoxb-", "xoxp-", "pypi-", "AKIA", "ASIA", "AIza", "ya29.", "eyJ"),
+)
 _ISSUED_TOKEN = re.compile(
     rf"(?<![\w.-])((?:{'|'.join(map(re.escape, _PREFIXES))})[\w.-]{{15,}}\w)"
     r"|(?:Bearer|Basic) ([\w.+/=-]{16,})"
@@ -49,8 +51,10 @@ _RANDOM = re.compile(r"(?<![^\W_])(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16,}", re.I)
 # A number, a path, a placeholder, or a tokenizer's special token.
 _NO_SECRET = re.compile(r"[-+]?[\d.,]+(?:e[-+]?\d+)?[a-zµ%/]{0,4}\.?$|[$<{\[*~]|\.{0,2}/")
 # Text that has none of these has no secret of a known form, which is far quicker to tell.
-_CLUES = ("://", "token", "secret", "pass", "key", "sig", "bearer ", "basic ")
-_CLUES += tuple(prefix.lower() for prefix in _PREFIXES)
+_CLUES = (
+    *("://", "token", "secret", "pass", "key", "sig", "bearer ", "basic "),
+    *(prefix.lower() for prefix in _PREFIXES),
+)
 
 
 def is_secret(name: str) -> bool:

@@ -101,9 +101,13 @@ class Keep(Struct, frozen=True):
 
     best: int | None = 3
     size: int | None = None
+    front: bool = False
+    """The Pareto front stays whole, even if it has more than `best` members."""
 
     def exceeds(self, other: "Keep") -> bool:
         """Tells whether this may keep a checkpoint that `other` would remove."""
+        if self.front and not other.front:
+            return (other.best, other.size) != (None, None)
         limits = ((self.best, other.best), (self.size, other.size))
         return any(their is not None and (own is None or own > their) for own, their in limits)
 

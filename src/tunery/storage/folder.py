@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,6 +72,12 @@ class Folder:
             trees.remove(Path(path))
 
     remove_files = remove
+
+    def contents(self, path: str) -> trees.Contents:
+        return trees.contents_of(Path(path)) if os.path.isdir(path) else trees.Contents([], [])
+
+    def remove_within(self, path: str, names: Collection[str]) -> None:
+        self.remove([f"{path}/{name}" for name in names])
 
     def upload(self, local: Path, path: str) -> None:
         _copy(local, Path(path), _PRIVATE)

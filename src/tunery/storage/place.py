@@ -5,7 +5,7 @@ import errno
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
@@ -119,6 +119,14 @@ class Storage:
         """False unless `upload` has finished there. The local folder is replaced, whole."""
         local = Path(local_folder).absolute()
         return self._try("fetched", path, lambda full: self._backend.download(full, local))
+
+    def contents(self, path: str) -> trees.Contents:
+        """Lists what `upload` has put at `path`."""
+        return self._try("listed", path, self._backend.contents)
+
+    def remove_within(self, path: str, names: Collection[str]) -> None:
+        """Removes some of the files and folders that `contents` lists, and leaves the rest."""
+        self._try("cleared", path, lambda full: self._backend.remove_within(full, names))
 
     def _full(self, path: str) -> str:
         path = path.removesuffix("/")

@@ -6,7 +6,7 @@ A folder is uploaded as its files and then a list of them. Without the list, it 
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -111,6 +111,20 @@ class Remote:
         with trees.appearing(local, contents) as draft:
             self._transfer(contents.files, get)
         return True
+
+    def contents(self, path: str) -> trees.Contents:
+        if (listed := self.read(f"{path}/{_LIST}")) is None:
+            return trees.Contents([], [])
+        return _renamed(msgspec.json.decode(listed, type=trees.Contents), _unquoted)
+
+    def remove_within(self, path: str, names: Collection[str]) -> None:
+        whole = self.contents(path)
+        folders = [folder for folder in whole.folders if folder not in names]
+        rest = trees.Contents(folders, [file for file in whole.files if file.path not in names])
+        # The list goes first, so that it never names a file that is gone.
+        self.write(f"{path}/{_LIST}", msgspec.json.encode(_renamed(rest, _quoted)))
+        gone = (file.path for file in whole.files if file.path in names)
+        self.remove_files([f"{path}/{_quoted(name)}" for name in gone])
 
     def _transfer(self, files: list[trees.File], move: Callable[[trees.File], None]) -> None:
         """A client moves a large file in several parts at once, each of which takes memory."""

@@ -136,7 +136,8 @@ def check(world: World) -> None:
     _check_resizes(world)
     assert world.saved == set(ledger.holders), "checkpoints were left behind"
     kept = [trial for trial in ledger.trials if trial.held]
-    assert len(kept) <= (math.inf if ledger.spec.keep.best is None else ledger.spec.keep.best)
+    keep = ledger.spec.keep
+    assert len(kept) <= (math.inf if keep.best is None or keep.front else keep.best)
     _check_recovery(engine, world.recover())
 
 

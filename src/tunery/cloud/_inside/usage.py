@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from tunery.cloud._script import imported_names
+from tunery.model.syntax import parse_quietly
 from tunery.targets.sources import Sources, attributes_in
-from tunery.targets.syntax import parse_quietly
 
 
 @dataclass(frozen=True)
