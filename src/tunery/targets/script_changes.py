@@ -22,7 +22,7 @@ from tunery.worker.loops import is_users, loops_around
 Path = tuple[str, ...]
 """A module's name, a variable's, and for a class an attribute's."""
 
-_UNKNOWN = object()
+_UNKNOWN: Any = object()
 _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), frozenset, range, Enum)
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 
@@ -105,8 +105,7 @@ class ScriptChanges:
             if each.offset <= end and each.opname != "EXTENDED_ARG"
         ]
         changing_lines = {_line(each) for each in operations if _changes_in_place(each)}
-        value: Any = _UNKNOWN
-        imported: Any = _UNKNOWN
+        value = imported = augmented = _UNKNOWN
         for at, each in enumerate(operations):
             kind, name, owner, value = each.opname, each.argval, value, _UNKNOWN
             if kind.startswith(_LOADS):
@@ -121,6 +120,8 @@ class ScriptChanges:
             elif kind == "IMPORT_FROM" and assigning is Use.ASSIGNED_BY_FUNCTION:
                 value = self._member(imported, name)
                 local = {**local, name: value}
+            elif kind in ("COPY", "SWAP"):  # As around the sum in `settings.N += 1`.
+                value = augmented = owner if kind == "COPY" else augmented
             elif kind == "STORE_ATTR" and (path := self._path_of(owner)):
                 self._note((*path, name), assigning)
             elif kind == "STORE_GLOBAL" and home in self._modules:
@@ -132,7 +133,8 @@ class ScriptChanges:
 
     def _use(self, value: Any, following: dis.Instruction, is_changed: bool) -> None:
         has_member = following.opname.endswith(("_ATTR", "_METHOD"))
-        if self._path_of(value) and (not has_member or following.argval == "__dict__"):
+        is_passed_on = not (has_member or following.opname.startswith(("STORE_", "COPY")))
+        if self._path_of(value) and (is_passed_on or following.argval == "__dict__"):
             self._note_all(value)  # As in `setattr(settings, name, value)`.
         if isinstance(value, type):
             self._follow(inspect.getattr_static(value, "__init__"))

@@ -103,16 +103,25 @@ def may_be_in_a_fold() -> bool:
 
     Cross-validation has that shape. A library's `fit` that calls back counts as one loop.
     """
-    frames = [each for each in callers() if not each.f_globals["__name__"].startswith("tunery.")]
+    frames = [
+        each for each in callers() if not each.f_globals.get("__name__", "").startswith("tunery.")
+    ]
     own = [(frame, loops_around(frame)) for frame in reversed(frames) if is_users(frame)]
     if sum(len(loops) for _, loops in own) + (len(own) < len(frames)) < 2:
         return False
     for frame, loops in own:
-        if _gives_result(frame.f_code, loops[0].end if loops else frame.f_lasti):
-            return True
         if loops:
-            break
+            return _gives_result(frame.f_code, loops[0].end)
+        # A call whose value is returned as it is leaves the answer to the function that it calls.
+        is_tail_call = _operation_after(frame).name == "RETURN_VALUE"
+        if not is_tail_call and _gives_result(frame.f_code, frame.f_lasti + 1):
+            return True
     return False
+
+
+def _operation_after(frame: FrameType) -> Operation:
+    rest = (each for each in _operations(frame.f_code) if each.offset > frame.f_lasti)
+    return next(each for each in rest if each.name not in ("POP_TOP", "NOP"))
 
 
 def _gives_result(code: CodeType, after: int) -> bool:
@@ -128,34 +137,33 @@ class StepLoop:
     """The `for` statement that takes its values from `tn.steps()`. Make it at the first value."""
 
     def __init__(self) -> None:
-        self._frame = next((frame for frame in callers() if is_users(frame)), None)
-        self._start = self._frame.f_lasti if self._frame else -1
+        frame = next(filter(is_users, callers()), None)
+        # Not the frame itself, whose variables would then outlive it.
+        self._frame_id, self._start = id(frame), frame.f_lasti if frame else -1
         self._positions: dict[tuple[int, bool], Position] = {}
         self._always_comes_back: dict[int, bool] = {}
 
     def position_of_report(self) -> Position:
         """Says where the running report is. One in a loop of another form counts as the last."""
-        if self._frame is None:
+        if (frame := self._find_frame()) is None:
             return "last"
-        is_direct = next(filter(is_users, callers()), None) is self._frame
-        key = (self._frame.f_lasti, is_direct)
+        key = (frame.f_lasti, next(filter(is_users, callers()), None) is frame)
         if key not in self._positions:
-            self._positions[key] = self._position(self._frame, is_direct)
+            self._positions[key] = self._position(frame, is_direct=key[1])
         return self._positions[key]
 
     def always_comes_back(self) -> bool:
         """Tells whether every step is sure to reach the running call, unless it raises."""
-        if self._frame is None:
+        if (frame := self._find_frame()) is None:
             return False
-        offset = self._frame.f_lasti
-        if offset not in self._always_comes_back:
-            self._always_comes_back[offset] = self._is_unavoidable(self._frame.f_code, offset)
+        if (offset := frame.f_lasti) not in self._always_comes_back:
+            self._always_comes_back[offset] = self._is_unavoidable(frame.f_code, offset)
         return self._always_comes_back[offset]
 
+    def _find_frame(self) -> FrameType | None:
+        return next((frame for frame in callers() if id(frame) == self._frame_id), None)
+
     def _loop_in(self, code: CodeType) -> Loop | None:
-        # A generator function of the user's may pass the steps on, and has then left its frame.
-        if any(each.name == "YIELD_VALUE" for each in _operations(code)):
-            return None
         return next((each for each in _loops(code) if each.start == self._start), None)
 
     def _position(self, frame: FrameType, is_direct: bool) -> Position:
@@ -163,8 +171,7 @@ class StepLoop:
             return "last"
         if any(each.is_for and each.start > loop.start for each in loops_around(frame)):
             return "inner"
-        rest = (each for each in _operations(frame.f_code) if each.offset > frame.f_lasti)
-        following = next(each for each in rest if each.name not in ("POP_TOP", "NOP"))
+        following = _operation_after(frame)
         is_last = following.target == loop.start and following.name == "JUMP_BACKWARD"
         return "last" if is_direct and is_last else "earlier"
 

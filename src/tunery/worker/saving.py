@@ -46,6 +46,8 @@ class Saver:
     def __init__(self, link: Link, generators: Generators, began: float) -> None:
         self.timer = SafetyTimer(began)
         self.copy_budget = CopyBudget(began)
+        self.changes_late = False
+        """The state has been seen to change between a report and the end of its step."""
         self._link = link
         self._generators = generators
         self._copy: _Copy | None = None
@@ -106,6 +108,7 @@ class Saver:
                 later.close()
             else:
                 copy.files[AT_END_OF_STEP], has_changed = later, True
+                self.changes_late = True
         copy.is_published &= not has_changed
 
     def publish(self) -> None:

@@ -74,7 +74,7 @@ class Session:
         self._loop_step: int | None = None
         self._loop_end: int | None = None
         self._loop_site: tuple[object, int] | None = None
-        """The call of `tn.steps()` whose steps have been used."""
+        """Where `tn.steps()` was last called."""
         self._step_loop: StepLoop | None = None
         self._last_of_loop = 0
         self._scored: Metrics = {}
@@ -139,7 +139,8 @@ class Session:
         last = int(min(limit for limit in (n, most) if limit is not None))
         caller = sys._getframe(2)
         site = (caller.f_code, caller.f_lasti)
-        if self._loop_site and (n is not None or site == self._loop_site or self._step >= last):
+        has_used_steps = self._loop_site and (self._step > self.start.step or self.has_skipped_loop)
+        if has_used_steps and (n is not None or site == self._loop_site or self._step >= last):
             self._refuse(
                 f"tn.steps() was called again after step {self._step}, but a trial's steps are "
                 f"counted only once. {FOR_FOLDS}. For a further phase of one training, use "
@@ -150,12 +151,13 @@ class Session:
         return self._loop(last, site)
 
     def _loop(self, last: int, site: tuple[object, int]) -> Iterator[int]:
-        if self._loop_site is None:
+        if self._step == self.start.step:
             self.generators.begin_steps()
-        self._step_loop, self._last_of_loop, first = StepLoop(), last, self._step
+        self._step_loop, self._last_of_loop, self._loop_site = StepLoop(), last, site
         try:
-            for self._loop_step in range(math.floor(first) + 1, last + 1):
-                yield self._loop_step
+            for step in range(math.floor(self._step) + 1, last + 1):
+                self._loop_step = step
+                yield step
                 if self._live_state is not None or self._needs_checkpoint:
                     self._end_step()
             self._loop_end = last
@@ -163,8 +165,6 @@ class Session:
             if self._needs_copy:
                 with suppress(TuneryError):
                     self._copy(self._live_state, None)
-            if self._step > first or first >= last > 0:
-                self._loop_site = site
             self._loop_step = self._step_loop = self._live_state = None
 
     def _refuse(self, cause: str) -> NoReturn:
@@ -328,7 +328,7 @@ class Session:
             self._live_state = state
         if not is_needed:
             return
-        if position == "inner" or (position == "earlier" and link.halt and not is_ending):
+        if position == "inner" or (position == "earlier" and not is_ending and self._awaits_end()):
             self._needs_checkpoint = True
             return
         self._needs_checkpoint = False
@@ -336,6 +336,12 @@ class Session:
         # With nothing left but the code after its loop, a trial may as well finish.
         if link.halt and not (is_ending or self.is_at_end):
             self._leave(Finished("halted"))
+
+    def _awaits_end(self) -> bool:
+        """Tells whether a checkpoint must wait for the statements that follow its report."""
+        assert self._step_loop is not None
+        may_break = not self._step_loop.always_comes_back()
+        return self._link.halt is not None or self._get_saver().changes_late or may_break
 
     def _wants_copy(self, saver: Saver, may_be_last: bool | None) -> bool:
         """Tells whether the trial could end before it offers another state."""
