@@ -226,22 +226,15 @@ def test_what_only_looks_wrong_is_read(name, content, data):
         ("yaml", "a: [python, --lr={lr}]", 1, "placeholder"),
         ("yaml", "a: {float:[0,1]}", 1, "space is missing"),
         ("yaml", "a: {b:1}", 1, "space is missing"),
-        ("yaml", "a:\n  lr:0.1", 2, "space is missing"),
-        ("yaml", "a:\n  lr:0.1\n  b: 2", 2, "space is missing"),
         ("yaml", "a: 1\nlr:0.1\nb: 2", 2, "space is missing"),
         ("yaml", "lr:0.1", 1, "space is missing"),
         ("yaml", "a: 1\nb = 2\n", 2, "needs a colon"),
-        ("yaml", "a: [\u201cx\u201d]", 1, "curly"),
-        ("yaml", "a:\n\xa0\xa0b: 1", 2, "non-breaking"),
         ("yaml", "a: 1\nb:\xa02\n", 2, "non-breaking"),
-        ("yaml", "a: \u22121", 1, "U+2212"),
         ("yaml", "a: [0,001, 0,1]", 1, "decimal comma"),
-        ("yaml", "a: [1,5, 2,5]", 1, "decimal comma"),
-        ("yaml", "a: [0,1; 0,5]", 1, "decimal comma"),
-        ("yaml", "a: 0,9", 1, "decimal comma"),
+        ("yaml", "a:\n  lr:0.1\n  b: 2", 2, "space is missing"),
+        ("yaml", "a: 1,000", 1, "thousands separator"),
         ("yaml", "a: {step: 0,5}", 1, "decimal comma"),
         ("yaml", "a: fit \\\n  --fast", 1, "backslashes"),
-        ("yaml", "a:\n- x\n  - y", 2, "indented too far"),
         ("yaml", "a: 12e4567", 1, "too large"),
         ("yaml", "a: 1\nb: \x1b", 2, "U+001B"),
         ("yaml", "```yaml\na: 1\n```", 1, "Markdown"),
@@ -255,7 +248,6 @@ def test_what_only_looks_wrong_is_read(name, content, data):
         ("json", '{"a": [,]}', 1, "value is expected"),
         ("json", '{"a": {\n"b": 1}\n\n', 2, "ends before"),
         ("json", "{\u201ca\u201d: 1}", 1, "curly"),
-        ("json", '{"a":\n[0,1, 0,5]}', 2, "decimal comma"),
         ("json", '{"a": 0,5}', 1, "decimal comma"),
         ("json", '{"a": "\\ud800"}', 1, "half of a character"),
         ("toml", "a = 1\na = 2", 2, "duplicate"),
@@ -263,7 +255,6 @@ def test_what_only_looks_wrong_is_read(name, content, data):
         ("toml", "a = 1\nb = adam", 2, "in quotes"),
         ("toml", "a: 1", 1, "name = value"),
         ("toml", 'a = "x\nb = 1', 1, "not closed"),
-        ("toml", "a = [0,1, 0,5]", 1, "decimal comma"),
         ("toml", "a =\xa01", 1, "non-breaking"),
     ],
 )
@@ -271,6 +262,46 @@ def test_a_fault_names_its_line_and_cause(kind, text, line, words):
     message = refusal(f"s.{kind}", text)
     assert message.startswith(f"s.{kind}:{line}: ")
     assert words in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "line", "words"),
+    [
+        ("yaml", "a:\n  lr:0.1", 2, "space is missing"),
+        ("yaml", "a: [\u201cx\u201d]", 1, "curly"),
+        ("yaml", "a:\n\xa0\xa0b: 1", 2, "non-breaking"),
+        ("yaml", "a: \u22121", 1, "U+2212"),
+        ("yaml", "a: [0,1; 0,5]", 1, "decimal comma"),
+        ("yaml", "a: 0,9", 1, "decimal comma"),
+        ("yaml", "a:\n- x\n  - y", 2, "indented too far"),
+        ("json", '{"a":\n[0,1, 0,5]}', 2, "decimal comma"),
+        ("toml", "a = [0,1, 0,5]", 1, "decimal comma"),
+    ],
+)
+def test_a_possible_mistake_in_a_valid_file_is_only_pointed_out(kind, text, line, words):
+    doubt = read(f"s.{kind}", text).doubts[0]
+    assert doubt.line == line
+    assert words in str(doubt)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        ("json", '{"a": [16,32, 64,128]}', [16, 32, 64, 128]),
+        ("json", '{"a": [[0,1], [0,1, 2,3]]}', [[0, 1], [0, 1, 2, 3]]),
+        ("toml", "a = [0,1, 2,3]", [0, 1, 2, 3]),
+        ("yaml", "a: [1,5, 2,5]", [1, 5, 2, 5]),
+        ("yaml", "a: [0,10, 20]", [0, 10, 20]),
+        ("yaml", "a: 0,1", "0,1"),
+        ("yaml", "a:\n- 0,1\n- 2,3", ["0,1", "2,3"]),
+        ("yaml", "a: [64, 64 64]", [64, "64 64"]),
+        ("yaml", "a:\n  cuda:0", "cuda:0"),
+        ("yaml", "a: \u201cfox\u201d", "\u201cfox\u201d"),
+        ("yaml", "a: pourquoi\xa0?", "pourquoi\xa0?"),
+    ],
+)
+def test_a_valid_file_is_read_as_it_is_written(kind, text, value):
+    assert read(f"s.{kind}", text).data == {"a": value}
 
 
 def test_what_is_no_settings_file_is_named():

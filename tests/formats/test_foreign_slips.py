@@ -62,21 +62,21 @@ def test_exponents_that_look_like_values_get_a_warning(low, high, count):
 
 
 @pytest.mark.parametrize(
-    ("values", "status"),
+    ("values", "warns"),
     [
-        ("0.1 0.5", 2),
-        ("1, 2 3, 4", 2),
+        ("0.1 0.5", True),
+        ("1, 2 3, 4", True),
         ("'0.1 0.5'", 0),
-        ("64 64, 128 128", 0),
-        ("8, 8 8, 8 8 8", 0),
+        ("64 64, 128 128", False),
+        ("8, 8 8, 8 8 8", False),
     ],
 )
-def test_a_missing_comma_is_refused(tmp_path, capsys, values, status):
+def test_a_missing_comma_is_pointed_out(tmp_path, capsys, values, warns):
     (file := tmp_path / "s.yaml").write_text(
         f"method: grid\nparameters:\n  x:\n    values: [{values}]"
     )
-    assert main(["plan", str(file)]) == status
-    assert ("in quotes" in capsys.readouterr().err) == bool(status)
+    assert main(["plan", str(file)]) == 0
+    assert ("in quotes" in capsys.readouterr().err) == warns
 
 
 def test_templates_quote_scripts_and_keep_variables_as_text():
@@ -102,5 +102,5 @@ def test_the_name_in_a_shell_assignment_is_no_token():
     assert found.data["command"] == "PARAM_LR=3 p {LR}"
 
 
-def test_the_first_spelling_of_a_repeated_value_stays():
-    assert json.dumps(merge_repeats([1, True, 1.0])) == "[[1, true], [2, 1]]"
+def test_only_equal_values_of_one_type_are_merged():
+    assert json.dumps(merge_repeats([1, True, 1.0, 1])) == "[[1, true, 1.0], [2, 1, 1]]"

@@ -22,8 +22,9 @@ def test_flatten_takes_a_config_from_before_a_parameter_became_a_group():
     assert flatten({"model": "small"}, [["model", "s"]]) == {}
 
 
-def test_a_key_ignores_order_and_the_type_of_a_number():
-    assert config_key({"a": 1, "b": [2.0]}) == config_key({"b": [2], "a": 1.0})
+def test_a_key_ignores_order_but_not_the_type_of_a_number():
+    assert config_key({"a": 1, "b": [2.0]}) == config_key({"b": [2.0], "a": 1})
+    assert len({config_key({"a": [value]}) for value in (1, 1.0, True)}) == 3
     assert config_key({"a": [True]}) != config_key({"a": [1]})
     assert config_key({"a": {}}) != config_key({"a": []})
 

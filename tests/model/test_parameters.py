@@ -51,7 +51,7 @@ def endless_list():
         (lambda: Choice("abc"), "must be a list"),
         (lambda: Choice({1, 2}), "no order"),
         (lambda: Choice(range(10**30)), "Use Int"),
-        (lambda: Choice([1, 2, 1.0]), "twice"),
+        (lambda: Choice([1, 2, 1]), "twice"),
         (lambda: Choice([(1, 2), [1, 2]]), "twice"),
         (lambda: Choice([1, 2], weights=[1]), "one for each choice"),
         (lambda: Choice([1, 2], weights=[1, 0]), "above 0"),

@@ -149,3 +149,13 @@ def test_other_objectives_are_refused_on_resuming_and_warm_start_spans_the_front
         in_order(points, path=tmp_path / "a", minimize="loss")
     later = in_order(points, warm_start=tmp_path / "a", trials=10)
     assert [trial.config["at"] for trial in later.trials[:2]] == [[1, 9], [9, 1]]
+
+
+def test_the_default_scheduler_waits_for_an_objective_that_comes_at_the_end():
+    def curve(config):
+        steps = [(1, {"error": config["x"] + 1 / step}) for step in range(1, 10)]
+        steps[-1][1]["size"] = -config["x"]
+        return steps
+
+    options = {"minimize": ["error", "size"], "max_steps": 9, "trials": 8, "search": "sobol"}
+    assert len(tn.simulate(curve, {"x": tn.Float(0, 1)}, **options).pareto) == 8

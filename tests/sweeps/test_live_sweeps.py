@@ -1,5 +1,8 @@
 import asyncio
+import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -202,3 +205,30 @@ def test_a_folder_that_has_gone_is_not_made_again_and_no_trial_is_blamed(project
         tn.run(train, {"x": [1, 2]}, path="sweep", **options)
     assert not (project / "sweep").exists()
     assert [trial.status for trial in tn.load("moved").trials] == ["pending"]
+
+
+def test_trials_that_are_added_at_once_are_drawn_apart(project):
+    def train(config):
+        while not os.path.exists("finish"):
+            time.sleep(0.02)
+        return config["x"]
+
+    sweep = tn.start(train, {"x": tn.Float(0, 1)}, minimize="loss", trials=1, workers=1)
+    with ThreadPoolExecutor(6) as pool:
+        added = list(pool.map(sweep.add_trial, [{}] * 6))
+    project.write("finish", "")
+    sweep.stop()
+    sweep.wait()
+    assert len({trial.config["x"] for trial in added}) == 6
+
+
+def test_waiting_for_a_sweep_that_has_ended_returns_it(project):
+    sweep = tn.simulate(lambda config: [(1, {"loss": 1})], {"x": [1]}, path="sweep")
+
+    async def awaited():
+        return await sweep
+
+    assert sweep.wait() is asyncio.run(awaited()) is sweep
+    assert len(tn.load("sweep").wait().trials) == 1
+    with pytest.raises(tn.TuneryError, match="has ended"):
+        sweep.add_trial({})

@@ -20,7 +20,7 @@ from tunery.core.proposals import Proposal, Proposer
 from tunery.core.slots import Slots
 from tunery.core.stop_rules import StopRules
 from tunery.listing.globs import list_files
-from tunery.model.configs import config_key, flatten
+from tunery.model.configs import config_key, flatten, numeric_key
 from tunery.model.directions import doubt_about
 from tunery.model.errors import InputError, under
 from tunery.model.facts import Created, Opened
@@ -28,8 +28,9 @@ from tunery.model.functions import accepts
 from tunery.model.options import Options
 from tunery.model.resources import Capacity, Demand, Request
 from tunery.model.secrets import has_credential
-from tunery.model.seeds import uniform_point
+from tunery.model.seeds import derive_seed, uniform_point
 from tunery.model.spaces.grid import Grid
+from tunery.model.spaces.region import Region
 from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm, Keep, Spec, Stopping, Stored, Target
 from tunery.model.units import counted
@@ -37,6 +38,7 @@ from tunery.model.values import Config, Json
 
 _MOST_WARM_STARTS = 10
 _TRIES_TO_COMPLETE = 1000
+_WALKS_TO_COMPLETE = 2
 _CONFIGS_SIZED = 100
 
 
@@ -186,6 +188,12 @@ class Plan:
             point = uniform_point(seed, purpose, attempt, self.space.dimensions)
             if self.space.allows(config := self.space.complete(given, point)):
                 return config
+        region = Region(self.space, partial(self.space.complete, given))
+        rng = random.Random(derive_seed(seed, purpose, 0))
+        for _ in range(_WALKS_TO_COMPLETE):
+            found = region.draw([rng.random() for _ in point], rng)
+            if found and self.space.allows(config := self.space.complete(given, found)):
+                return config
         constraints = "; ".join(self.options.constraints)
         raise InputError(f"it breaks the constraints ({constraints}). Change it, or them.")
 
@@ -195,7 +203,7 @@ class Plan:
             completed = self.space.complete(config, [0.5] * self.space.dimensions)
         except InputError:
             return False
-        return config_key(completed) == config_key(config) and self.space.allows(config)
+        return numeric_key(completed) == numeric_key(config) and self.space.allows(config)
 
     def _initial(self, seed: int) -> tuple[Config, ...]:
         configs = []

@@ -55,6 +55,8 @@ class Sweep:
     def best(self) -> Trial | None:
         """The best completed trial, or else the best of those that went furthest.
 
+        One that has collapsed gives way to a better one, even if that is unfinished.
+
         Under `score="best"` unfinished trials compete too. None if no trial has a score. Under
         `repeats` it is the best config's first full run, with its means as `score` and `scores`.
         """
@@ -107,7 +109,8 @@ class Sweep:
         """Shows progress until the sweep ends, and raises as `tn.run` would."""
         from tunery.api.waiting import wait_in_python
 
-        wait_in_python(self._own())
+        if self._must_wait:
+            wait_in_python(self._own())
         return self
 
     def stop(self) -> None:
@@ -131,7 +134,8 @@ class Sweep:
     def __await__(self) -> Generator[Any, None, "Sweep"]:
         from tunery.api.waiting import wait_in_loop
 
-        yield from wait_in_loop(self._own()).__await__()
+        if self._must_wait:
+            yield from wait_in_loop(self._own()).__await__()
         return self
 
     def __repr__(self) -> str:
@@ -148,7 +152,20 @@ class Sweep:
             place = short_path(self.path) if self.path else None
             return sweep_html(ledger, place, self._source.is_live)
 
+    @property
+    def _must_wait(self) -> bool:
+        """Tell whether it is this process's sweep, or another's that has not ended."""
+        if self._running is not None:
+            return True
+        with self._source.reading():  # It brings `is_live` up to date.
+            return self._source.is_live
+
     def _own(self) -> "Running":
         if self._running is None:
-            raise InputError("a sweep from tn.load is read-only. Steer the one from tn.start.")
+            if not self._must_wait:
+                raise InputError("this sweep has ended, and is read-only. Run it again to go on.")
+            raise InputError(
+                "this sweep is read-only. Only the one that tn.start returns can be steered or "
+                "waited for."
+            )
         return self._running

@@ -50,4 +50,6 @@ def _dtype(name: str, cells: list[Any]) -> str | None:
         return "Int64"
     if name.startswith("config.") and set(map(type, cells)) == {int, type(None)}:
         return "Int64" if all(cell is None or cell < 2**63 for cell in cells) else "object"
+    if name.startswith("config.") and {int, float} <= set(map(type, cells)):
+        return "object"
     return None

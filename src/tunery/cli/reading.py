@@ -52,6 +52,8 @@ def _flags_alone(flags: dict[str, Json]) -> Iterator[NativeSource]:
 @contextmanager
 def _file(name: str, flags: dict[str, Json]) -> Iterator[NativeSource]:
     document = read_document(path := Path(name))
+    for doubt in document.doubts:
+        write([printable(f"warning: {place(path, doubt.line)}: {doubt}")], sys.stderr)
     with document.locating():
         translation = translate(document, flags)
     if translation is None:

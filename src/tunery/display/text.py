@@ -36,6 +36,8 @@ def exact(value: Json) -> str:
 
 def brief(value: Json, width: int = 32) -> str:
     text = format_number(value) if isinstance(value, float) else exact(value)
+    if isinstance(value, float) and value.is_integer() and text.lstrip("-").isdecimal():
+        text += ".0"  # 1 and 1.0 may be different choices.
     return clipped(text, width)
 
 

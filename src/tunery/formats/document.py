@@ -3,17 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
-from tunery.formats.faults import in_file, place
-from tunery.formats.json_reader import parse_json
+from tunery.formats.faults import LineError, in_file, place
+from tunery.formats.json_reader import doubts_in_json, load_json
 from tunery.formats.outline import Lines
 from tunery.formats.source import Format, Source
-from tunery.formats.toml_reader import parse_toml
+from tunery.formats.toml_reader import doubts_in_toml, load_toml
 from tunery.formats.yaml_nodes import Node
 from tunery.formats.yaml_reader import parse_yaml
+from tunery.formats.yaml_slips import doubts_in
 from tunery.model.errors import InputError, Key
 from tunery.model.values import Json
+
+_MOST_DOUBTS = 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Document:
     data: dict[str, Json]
     _lines: Lines = field(repr=False)
     yaml_tree: Node | None = field(default=None, repr=False)
+    doubts: list[LineError] = field(default_factory=list, repr=False)
+    """What is valid, and is read as it is written, but may be a typing mistake."""
 
     def line(self, key: Key) -> int | None:
         """The line of the deepest part of `key` that the file has."""
@@ -46,7 +52,9 @@ def read_document(path: Path) -> Document:
         source = Source.read(path)
         if source.format is Format.YAML:
             data, lines, tree = parse_yaml(source.text)
+            doubts = list(islice(doubts_in(tree, source.text), _MOST_DOUBTS)) if tree else []
+        elif source.format is Format.JSON:
+            (data, lines), tree, doubts = load_json(source.text), None, doubts_in_json(source.text)
         else:
-            parse = parse_json if source.format is Format.JSON else parse_toml
-            (data, lines), tree = parse(source.text), None
-        return Document(path, source.require_settings(data), lines, tree)
+            (data, lines), tree, doubts = load_toml(source.text), None, doubts_in_toml(source.text)
+        return Document(path, source.require_settings(data), lines, tree, doubts)

@@ -29,13 +29,11 @@ _PLAIN_WORDS = {
 }
 
 
-def parse_json(text: str) -> tuple[Json, Lines]:
-    slips.refuse_decimal_commas(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text)))
-    return load_json(text)
+def doubts_in_json(text: str) -> list[LineError]:
+    return list(slips.doubt_commas(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text))))
 
 
 def load_json(text: str) -> tuple[Json, Lines]:
-    """As `parse_json`, but takes valid text at its word."""
     strict = _TRAILING_COMMA.sub(_blank_unless_kept, _COMMENT.sub(_blank_unless_kept, text))
     if not strict.strip():
         return None, {}

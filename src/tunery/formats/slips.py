@@ -1,6 +1,7 @@
 """Slips of typing and pasting that people make in every format."""
 
 import re
+from collections.abc import Iterator
 
 from tunery.formats.faults import LineError, excerpt, line_at
 
@@ -48,19 +49,20 @@ def explain(line: str) -> str | None:
 
 
 def is_comma_number(text: str) -> bool:
-    """Whether `text` is likelier one number, as 0,5 and 1,000 are, than two, as 64,64 is."""
+    """Tell whether `text` may be one number, as 0,5 may, and is not surely two, as 64,64 is."""
     number = _COMMA_NUMBER.fullmatch(text)
-    return number is not None and (number["whole"] == "0" or _is_padded(number["fraction"]))
+    return number is not None and number["whole"] == "0"
 
 
-def refuse_decimal_commas(text: str, first_line: int = 1) -> None:
-    """Refuses a list such as [0,1, 0,5] in a text that has neither strings nor comments."""
+def doubt_commas(text: str, first_line: int = 1) -> Iterator[LineError]:
+    """Point out the first list such as [0,1, 0,5] in a text without strings or comments."""
     for found in _NUMBER_LIST.finditer(text):
         if number := _comma_number_among(found[0][1:-1]):
-            raise LineError(
+            yield LineError(
                 f"{decimal_comma(number)} If these are two items, put a space after the comma.",
                 first_line - 1 + line_at(text, text.index(number, found.start())),
             )
+            return
 
 
 def _comma_number_among(items: str) -> str | None:
@@ -68,15 +70,19 @@ def _comma_number_among(items: str) -> str | None:
     pairs = [pair for group in groups if (pair := _COMMA_NUMBER.fullmatch(group))]
     # Only the spacing tells [0,1, 0,5] from four numbers, and nothing tells [0,1] from two.
     spacing_tells = len(groups) > 1 and all(group.count(",") <= 1 for group in groups)
-    all_paired = len(pairs) == len(groups) and "\n" not in items
     # In [0,250000, 500000] a space is missing: nobody means a quarter there.
     are_large = all(_LARGE_NUMBER.fullmatch(group.removeprefix("0,")) for group in groups)
     for pair in pairs:
-        if spacing_tells and (all_paired or (pair["whole"] == "0" and not are_large)):
+        if spacing_tells and pair["whole"] == "0" and not are_large:
             return pair[0]
-    padded = re.search(r"(?<![\d.])(?:0|[1-9]\d*+),0\d++", items)
-    return padded[0] if padded else None
+    return None
 
 
-def _is_padded(digits: str) -> bool:
-    return len(digits) > 1 and digits.startswith("0")
+def padded_comma_number(text: str) -> str | None:
+    """Find a number such as 0,001 or 1,000 in a number or a list of numbers.
+
+    It can't be two numbers, since none is written with a leading zero.
+    """
+    is_numbers = _COMMA_NUMBER.fullmatch(text) or _NUMBER_LIST.fullmatch(text)
+    found = is_numbers and re.search(r"(?<![\d.])(?:0|[1-9]\d*+),0\d++", text)
+    return found[0] if found else None

@@ -46,13 +46,11 @@ _PLAIN_WORDS = {
 }
 
 
-def parse_toml(text: str) -> tuple[Json, Lines]:
-    slips.refuse_decimal_commas(_STRING_OR_COMMENT.sub(_hollow, text))
-    return load_toml(text)
+def doubts_in_toml(text: str) -> list[LineError]:
+    return list(slips.doubt_commas(_STRING_OR_COMMENT.sub(_hollow, text)))
 
 
 def load_toml(text: str) -> tuple[Json, Lines]:
-    """As `parse_toml`, but takes valid text at its word."""
     bare = _STRING_OR_COMMENT.sub(_hollow, text)
     if endless := _ENDLESS_KEY.search(bare):  # tomllib's time grows with the square of its length.
         raise limits.too_deep(line_at(bare, endless.start()))

@@ -20,14 +20,24 @@ def flatten(config: Config, paths: Iterable[Sequence[str]]) -> dict[str, Json]:
 
 
 def config_key(config: Json) -> Hashable:
-    """Equal for equal configs, or values in them, in any key order. 1.0 is 1, but True is not."""
+    """Return a key for a config or a value, whatever its key order. 1, 1.0 and True all differ."""
     if isinstance(config, dict):
         return frozenset([(name, config_key(value)) for name, value in config.items()])
     if isinstance(config, list):
         return tuple([config_key(item) for item in config])
-    if isinstance(config, bool):
-        return (bool, config)
+    if isinstance(config, bool) or (isinstance(config, float) and config.is_integer()):
+        return (bool if isinstance(config, bool) else float, config)
     scalar: Hashable = config
+    return scalar
+
+
+def numeric_key(config: Json) -> Hashable:
+    """Return a key like `config_key`, but one under which 1.0 is 1."""
+    if isinstance(config, dict):
+        return frozenset([(name, numeric_key(value)) for name, value in config.items()])
+    if isinstance(config, list):
+        return tuple([numeric_key(item) for item in config])
+    scalar: Hashable = (bool, config) if isinstance(config, bool) else config
     return scalar
 
 

@@ -220,6 +220,9 @@ class Asha(Halving):
     def _judge(self, trial: TrialState, view: View) -> Decision:
         if trial.score is None:
             return Stop(trial.id, self._result(trial))
+        is_unknown = any(other.metric not in trial.metrics for other in self.context.others)
+        if is_unknown and self._spec.scheduler.automatic:
+            return self._go_on(trial.id)  # It may be the best on the objective that is to come.
         rung = self._rung_of[trial.id]
         share = _share_name(rung.factor)
         if not (self.promote and trial.resumable):

@@ -57,9 +57,9 @@ class BohbSearch(RandomSearch):
                     ranking.discard(fact.trial)
 
     def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
-        for config in self._promising():
-            if self.space.allows(config) and is_new(config):
-                return Suggestion(config, self._position)
+        seed = derive_seed(self.seed, "bohb", self._position)
+        if (config := self._first_allowed(self._promising(seed), is_new, seed)) is not None:
+            return Suggestion(config, self._position)
         return super().suggest(is_new)
 
     def _budget(self, until: Step | None) -> Step:
@@ -69,9 +69,9 @@ class BohbSearch(RandomSearch):
         if self._objective:
             self._rankings[self._budget(until)].add(trial, self._objective.loss(as_score(score)))
 
-    def _promising(self) -> Iterator[Config]:
+    def _promising(self, seed: int) -> Iterator[Config]:
         """The model's draws, best first. There are none when it is the turn of chance."""
-        rng = np.random.default_rng(derive_seed(self.seed, "bohb", self._position))
+        rng = np.random.default_rng(seed)
         if rng.random() < _RANDOM_SHARE or not (groups := self._groups()):
             return
         good, bad = (self._density(trials, rng) for trials in groups)

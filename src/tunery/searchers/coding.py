@@ -31,7 +31,10 @@ class Coding:
 
     def decode(self, row: Array) -> Config:
         """Takes a row with no NaN."""
-        point = row.tolist()
+        return self._space.decode(self.point(row))
+
+    def point(self, row: Array) -> list[float]:
+        point: list[float] = row.tolist()
         for at, choices in self._choices.items():
             point[at] = choices.share_at(int(point[at]))
-        return self._space.decode(point)
+        return point

@@ -51,10 +51,9 @@ class Learning(SobolSearch):
 
     def _from_model(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
         seed = derive_seed(self.seed, "search", len(self._results.all))
-        for config in self._candidates(seed) if self.space.dimensions else ():
-            if self.space.allows(config) and is_new(config):
-                return Suggestion(config)
-        return None
+        candidates = self._candidates(seed) if self.space.dimensions else ()
+        config = self._first_allowed(candidates, is_new, seed)
+        return None if config is None else Suggestion(config)
 
     def _from_sobol(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
         suggestion = super().suggest(is_new) if self._has_sobol_left else None

@@ -226,7 +226,8 @@ class OwnSearch:
         except InputError as error:
             raise _Outside(error) from None
         low, high = flatten(config, space.paths), flatten(other, space.paths)
-        if missing := [name for name in space.names if low.get(name) != high.get(name)]:
+        missing = [n for n in space.names if config_key(low.get(n)) != config_key(high.get(n))]
+        if missing:
             raise _Outside(f"it lacks {missing[0]}.")
         return config
 

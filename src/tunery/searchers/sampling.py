@@ -2,21 +2,28 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from random import Random
 
 from tunery.model.facts import Created, Fact
 from tunery.model.interfaces import Suggestion
-from tunery.model.seeds import uniform_point
+from tunery.model.seeds import derive_seed, uniform_point
 from tunery.model.spaces.domains import Scalar
 from tunery.model.spaces.grid import Grid
+from tunery.model.spaces.region import Region
 from tunery.model.spaces.space import Space
 from tunery.model.values import Config
 from tunery.numerics.sobol import Sobol
 
 _MOST_DRAWS = 20_000
 _MOST_REPEATS = 200
+_DRAWS_BEFORE_WALKING = 300
+"""If so many draws in a row break the constraints, a walk in their region is quicker."""
+_MOST_FAILED_WALKS = 3
+_MOST_REPEATED_WALKS = 30
 _MOST_CELLS = 1_000_000
+_MOST_CHECKS = 200_000
 
 
 @dataclass
@@ -27,6 +34,7 @@ class _Sampler(ABC):
     seed: int
 
     def __post_init__(self) -> None:
+        self.region = Region(self.space)
         self._position = 0
         self._leftovers: Iterator[Config] | None = None
 
@@ -41,6 +49,9 @@ class _Sampler(ABC):
         if self._leftovers is None:
             repeats = 0
             for position in range(self._position, self._position + _MOST_DRAWS):
+                is_rare = not repeats and position == self._position + _DRAWS_BEFORE_WALKING
+                if is_rare and (walked := self._walk(position, is_new)):
+                    return walked
                 config = self.space.decode(self._point(position))
                 if not self.space.allows(config):
                     continue
@@ -48,12 +59,43 @@ class _Sampler(ABC):
                     return Suggestion(config, position)
                 if (repeats := repeats + 1) == _MOST_REPEATS:
                     break
-            if not (self.space.finite and (repeats or _cells(self.space) <= _MOST_CELLS)):
+            if not self.space.finite:
                 return None
             # Little is left, and only a walk through all of the space is sure to find it.
-            self._leftovers = iter(Grid(self.space, every_value=True))
+            patience = math.inf if _cells(self.space) <= _MOST_CELLS else _MOST_CHECKS
+            self._leftovers = iter(Grid(self.space, every_value=True, patience=patience))
         leftover = next(filter(is_new, self._leftovers), None)
         return None if leftover is None else Suggestion(leftover, self._position)
+
+    def _walk(self, position: int, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        rng = Random(derive_seed(self.seed, "walk", position))
+        failures = 0
+        for attempt in range(_MOST_REPEATED_WALKS):
+            if point := self.region.draw(self._point(position + attempt), rng):
+                if self.space.allows(config := self.space.decode(point)) and is_new(config):
+                    return Suggestion(config, position + attempt)
+            elif (failures := failures + 1) == _MOST_FAILED_WALKS:
+                break
+        return None
+
+    def _first_allowed(
+        self, candidates: Iterable[Config], is_new: Callable[[Config], bool], seed: int
+    ) -> Config | None:
+        """Return the first candidate that is new and allowed, or else a nearby config that is."""
+        broken = []
+        for config in candidates:
+            if not self.space.allows(config):
+                broken.append(config)
+            elif is_new(config):
+                return config
+        rng = Random(seed)
+        for config in broken[:_MOST_FAILED_WALKS]:
+            start = [rng.random() if at is None else at for at in self.space.encode(config)]
+            if point := self.region.repair(start, rng):
+                config = self.space.decode(point)
+                if self.space.allows(config) and is_new(config):
+                    return config
+        return None
 
 
 def _cells(space: Space) -> float:

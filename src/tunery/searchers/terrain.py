@@ -6,11 +6,13 @@ their inactive parameters hidden, without decoding each.
 
 from collections.abc import Callable, Iterator
 from itertools import islice
+from random import Random
 
 import numpy as np
 
 from tunery.model.spaces.blocks import Repeated
 from tunery.model.spaces.domains import Scalar
+from tunery.model.spaces.region import Region
 from tunery.model.spaces.space import Space
 from tunery.model.values import Config
 from tunery.numerics.matern import Array, Mask
@@ -26,6 +28,8 @@ _NEAR_SPREAD = 0.15
 _CLIMB_SPREADS = (0.07, 0.02)
 _CLIMB_DRAWS = 100
 _CLIMBERS = 5
+_WALKS = 60
+_MOST_WALK_MOVES = 8
 _MOVED = 5
 """About so many parameters change at once: with many, a step in all is seldom uphill."""
 
@@ -34,6 +38,7 @@ class Terrain:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._coding = Coding(space)
+        self._region = Region(space)
         self._categories = np.array(space.categories)
         self.is_category: Mask = self._categories > 0
         self._reach = np.array([domain.reach for domain in space.coordinates]).T
@@ -63,15 +68,32 @@ class Terrain:
         starts = np.where(np.isnan(leaders), self._anywhere(len(leaders), rng), leaders)
         near = self._near(starts, _NEAR_DRAWS, _NEAR_SPREAD, rng)
         rows = self._rounded(np.vstack([self._anywhere(_WIDE_DRAWS, rng), near]))
+        # Where almost all draws break a constraint, candidates come from walks that keep to them.
+        is_narrow = len(self._first_allowed(rows)) < _CLIMBERS
+        if is_narrow and (inside := self._first_allowed(starts)):
+            rows = self._walks(inside, _MOST_WALK_MOVES, rng)
         values = promise(self._active_inputs(rows))
         for spread in _CLIMB_SPREADS:
-            allowed = filter(self._is_allowed, rows[np.argsort(-values)])
-            if not (climbers := list(islice(allowed, _CLIMBERS))):
-                return iter(())
-            more = self._rounded(self._near(np.array(climbers), _CLIMB_DRAWS, spread, rng))
+            if not (climbers := self._first_allowed(rows[np.argsort(-values)])):
+                break
+            if is_narrow:
+                more = self._walks(climbers, 2, rng)
+            else:
+                more = self._rounded(self._near(np.array(climbers), _CLIMB_DRAWS, spread, rng))
             rows = np.vstack([rows, more])
             values = np.append(values, promise(self._active_inputs(more)))
         return map(self._coding.decode, rows[np.argsort(-values, kind="stable")])
+
+    def _first_allowed(self, rows: Array) -> list[Array]:
+        return list(islice(filter(self._is_allowed, rows), _CLIMBERS))
+
+    def _walks(self, starts: list[Array], most_moves: int, rng: np.random.Generator) -> Array:
+        random, rows = Random(int(rng.integers(2**31))), []
+        for _ in range(_WALKS):
+            start = self._coding.point(random.choice(starts))
+            end = self._region.walk(start, random.randint(1, most_moves), random)
+            rows.append(self._coding.row(end))
+        return self._rounded(np.array(rows))
 
     def _is_allowed(self, row: Array) -> bool:
         return not self._space.constraints or self._space.allows(self._coding.decode(row))

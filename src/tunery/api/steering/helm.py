@@ -1,6 +1,7 @@
 """The changes that a user can make to a live sweep. Any thread may make them."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -29,19 +30,22 @@ class Helm:
         self._engine = engine
         self._ledger = engine.ledger
         self._commit = commit
+        self._adding = threading.Lock()
 
     def add_trial(self, config: Mapping[str, object], name: str | None = None) -> int:
-        whole = self.completed(config, self._ledger.added)
         if name is not None and not (name.isprintable() and len(name) <= _LONGEST_NAME):
             raise InputError(f"must be one line of up to {_LONGEST_NAME} characters.", ("name",))
 
-        def add() -> int:
+        def add(whole: Config) -> int:
             trial = self._engine.add_trial(whole)
             if name:
                 self._engine.note(trial, {"name": Redactor(secrets_in(os.environ)).text(name)})
             return trial.id
 
-        trial_id: int = self._commit(add)
+        # The draw depends on how many were added before, so calls take turns.
+        with self._adding:
+            whole = self.completed(config, self._ledger.added)
+            trial_id: int = self._commit(lambda: add(whole))
         return trial_id
 
     def completed(self, config: Mapping[str, object], added_before: int) -> Config:

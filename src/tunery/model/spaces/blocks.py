@@ -5,7 +5,7 @@ the leaves outside it whose values it reads from there.
 """
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from graphlib import TopologicalSorter
 
 from tunery.model.errors import Key
@@ -63,6 +63,14 @@ class Block:
             if leaf.is_active(known):
                 known[leaf.name] = leaf.domain.decode(point, at + self.offsets[leaf.name], known)
         return self.nest(known)
+
+    def lineage(self, names: Iterable[str]) -> list[Leaf]:
+        """Return the named leaves and all that they depend on, however indirectly, in `order`."""
+        needed = set(names)
+        for leaf in reversed(self.order):
+            if leaf.name in needed:
+                needed |= leaf.needs
+        return [leaf for leaf in self.order if leaf.name in needed]
 
     def nest(self, values: Values) -> Config:
         """The config that flat values make."""

@@ -114,7 +114,7 @@ class _Completion:
 
     def _get_past(self, misfit: _Misfit, picks: Values) -> tuple[dict[str, Json], Config | _Misfit]:
         """Picks values for the parameters that a misfit depends on, until it fits."""
-        lineage = self._lineage(self._block.order[misfit.place])
+        lineage = self._block.lineage([self._block.order[misfit.place].name])
         candidates = {
             leaf.name: self._candidates(leaf.name, leaf.domain, lineage)
             for leaf in lineage
@@ -130,14 +130,6 @@ class _Completion:
                 errors.append(outcome.error)
         # The first try was the likeliest to fit, so its error says best what is wrong.
         raise errors[0] if errors else misfit.error
-
-    def _lineage(self, leaf: Leaf) -> list[Leaf]:
-        """A leaf and all in this block that it depends on, however indirectly."""
-        names = {leaf.name}
-        for other in reversed(self._block.order):
-            if other.name in names:
-                names |= other.needs
-        return [other for other in self._block.order if other.name in names]
 
     def _candidates(self, name: str, domain: Scalar, lineage: list[Leaf]) -> list[Json]:
         """Values worth trying: those that are asked for, or else a spread of all."""

@@ -66,6 +66,7 @@ class Formula:
         if_inactive: bool,
     ) -> None:
         self.needs = frozenset(reference.leaf for reference in references.values())
+        self.has_equality = expression.has_equality
         self._expression = expression
         self._names = [(written, reference.name) for written, reference in references.items()]
         self._key = key
@@ -73,13 +74,29 @@ class Formula:
 
     def holds(self, values: Values) -> bool:
         try:
-            named = {written: look_up(values, name) for written, name in self._names}
-            return bool(self._expression.evaluate(named))
+            return bool(self._expression.evaluate(self._named(values)))
         except Inactive:
             return self._if_inactive
         except InputError as error:
             error.key = self._key
             raise
+
+    def gap(self, values: Values) -> float:
+        """Return 0 if a constraint holds, and otherwise how far it is from holding."""
+        try:
+            return self._expression.gap(self._named(values))
+        except Inactive:
+            return 0.0
+
+    def may_hold(self, values: Values) -> bool:
+        """Tell whether a constraint can still hold, where some values are bounds or missing."""
+        try:
+            return self._expression.may_hold(self._named(values))
+        except Inactive:
+            return True
+
+    def _named(self, values: Values) -> Values:
+        return {written: look_up(values, name) for written, name in self._names}
 
     def __str__(self) -> str:
         return self._expression.text

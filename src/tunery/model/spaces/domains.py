@@ -9,7 +9,7 @@ from fractions import Fraction
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from tunery.model.configs import config_key, copied
+from tunery.model.configs import config_key, copied, numeric_key
 from tunery.model.errors import InputError, nearest
 from tunery.model.spaces.decimals import SLACK, clipped, exact, spread, steps_to_product
 from tunery.model.spaces.expression import Values
@@ -126,7 +126,7 @@ class Lattice(Scalar):
         # Whole numerators make each value exact, at a fraction of the cost of a Fraction.
         self._scale = math.lcm(self._low.denominator, self._step.denominator)
         self._first, self._stride = int(self._low * self._scale), int(self._step * self._scale)
-        self.low, self.high = self._value(0), self._value(self.size - 1)
+        self.low, self.high = self.value_at(0), self.value_at(self.size - 1)
         if self.log:
             self._steps_to_low = float(self._low / self._step)
             self._log_width = math.log1p(self.size / self._steps_to_low)
@@ -136,7 +136,7 @@ class Lattice(Scalar):
             index = self._steps_to_low * math.expm1(share * self._log_width)
         else:
             index = share * self.size
-        return self._value(min(int(index), self.size - 1))
+        return self.value_at(min(int(index), self.size - 1))
 
     def _share(self, accepted: float) -> float:
         index = self._index(accepted)
@@ -147,31 +147,31 @@ class Lattice(Scalar):
 
     def scaled(self, value: float, factor: float) -> float:
         index = steps_to_product(value, factor, self._low, self._step)
-        return self._value(min(max(index, 0), self.size - 1))
+        return self.value_at(min(max(index, 0), self.size - 1))
 
     def accept(self, given: object) -> float:
         value = whole_number(given, "the value") if self.whole else number(given, "the value")
         index = self._index(value)
         if 0 <= index < self.size and self._is_at(index, value):
-            return self._value(index)
+            return self.value_at(index)
         if not self.low <= value <= self.high:
             raise _outside(value, self.low, self.high)
-        raise _off_step(value, self._value(index))
+        raise _off_step(value, self.value_at(index))
 
     def axis(self, every_value: bool) -> Axis:
         count = self._count
         if count is None or every_value or (count >= self.size and not self.log):
-            return Axis(self.size, lambda: map(self._value, range(self.size)))
+            return Axis(self.size, lambda: map(self.value_at, range(self.size)))
 
         def values() -> Iterator[float]:
             points = spread(self._low, self._low + (self.size - 1) * self._step, count, self.log)
-            return (self._value(index) for index, _ in groupby(map(self._nearest, points)))
+            return (self.value_at(index) for index, _ in groupby(map(self._nearest, points)))
 
         if not self.log:
             return Axis(count, values)
         return Axis(sum(1 for _ in values()) if count <= _MOST_POINTS_COUNTED else None, values)
 
-    def _value(self, index: int) -> float:
+    def value_at(self, index: int) -> float:
         numerator = self._first + index * self._stride
         return numerator if self.whole else numerator / self._scale
 
@@ -179,7 +179,7 @@ class Lattice(Scalar):
         return round((exact(value) - self._low) / self._step)
 
     def _is_at(self, index: int, value: float) -> bool:
-        return abs(value - self._value(index)) <= (0 if self.whole else self._step * SLACK)
+        return abs(value - self.value_at(index)) <= (0 if self.whole else self._step * SLACK)
 
     def _nearest(self, point: Fraction) -> int:
         below = self._low // self._step  # Counted from zero, a tie goes to the even number.
@@ -251,6 +251,7 @@ class Options(Scalar):
         self.values = values
         self.categories = 0 if ordered else len(values)
         self._indices = {config_key(value): index for index, value in enumerate(values)}
+        self._by_number = {numeric_key(value): value for value in reversed(values)}
         heaviest = max(weights or [1])
         odds = [weight / heaviest for weight in weights] if weights else [1.0] * len(values)
         self._edges = [0.0, *accumulate(odds)]
@@ -278,6 +279,8 @@ class Options(Scalar):
         value = plain(given)
         if (key := config_key(value)) in self._indices:
             return copied(self.values[self._indices[key]])
+        if (key := numeric_key(value)) in self._by_number:  # JSON may give 1 for 1.0.
+            return copied(self._by_number[key])
         texts = [option for option in self.values if isinstance(option, str)]
         if isinstance(value, str) and (match := nearest(value, texts)):
             raise InputError(f"{brief(value)} is not among the choices. Did you mean {match!r}?")

@@ -1,20 +1,27 @@
 """Arithmetic and logic over a config, in a small part of Python's syntax. Never `eval`."""
 
 import ast
+import math
 import operator
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from tunery.model.errors import InputError, unknown
+from tunery.model.spaces import arithmetic
+from tunery.model.spaces.arithmetic import NUMBERS, as_json, as_written, calculate, compare
 from tunery.model.spaces.plain import brief
 from tunery.model.values import Json
 
 Values = Mapping[str, Json]
-_Term = Callable[[Values], Json]
+_Term = Callable[[Values], Any]
+_Gap = Callable[[Values], float]
 
 _MAX_LENGTH = 10_000
 _MAX_DEPTH = 150
+_FAULTS = (ArithmeticError, LookupError, TypeError, ValueError)
+_LEAST_GAP = 1e-30
 _WORDS = {"true": True, "false": False, "null": None}
 _ALLOWED = (
     "Use names, numbers, quoted text, lists, + - * / // % **, == != < <= > >=, in, and, or, not, "
@@ -41,7 +48,9 @@ class Expression:
 
     def __init__(self, text: str) -> None:
         compiler = _Compiler(text)
-        self._term = compiler.term(_parse(text), depth=0)
+        self._term = compiler.term(tree := _parse(text), depth=0)
+        self._gap = compiler.gap(tree, wanted=True)
+        self.has_equality = compiler.has_equality
         self.text = text
         self.names = tuple(compiler.names)
 
@@ -52,12 +61,32 @@ class Expression:
         much as they need.
         """
         try:
-            return self._term(values)
-        except (ArithmeticError, LookupError, TypeError, ValueError) as fault:
-            raise InputError(
-                f"{self.text!r} can't be worked out{self._where(values)}: {_cause(fault)}. "
-                "Change the expression so that it covers this case."
-            ) from None
+            return as_json(self._term(values))
+        except _FAULTS as fault:
+            raise self._failure(fault, values) from None
+
+    def gap(self, values: Values) -> float:
+        """Return 0 if the expression is true, and otherwise how far it is from being true.
+
+        The gap is negative where the left side of an equality is the smaller.
+        """
+        try:
+            return self._gap(values)
+        except _FAULTS as fault:
+            raise self._failure(fault, values) from None
+
+    def may_hold(self, values: Values) -> bool:
+        """Tell whether it could be true, where some values are only known by their `Bounds`."""
+        try:
+            return bool(self._term(values))
+        except (arithmetic.Undecided, *_FAULTS):
+            return True
+
+    def _failure(self, fault: Exception, values: Values) -> InputError:
+        return InputError(
+            f"{self.text!r} can't be worked out{self._where(values)}: {_cause(fault)}. "
+            "Change the expression so that it covers this case."
+        )
 
     def _where(self, values: Values) -> str:
         known = []
@@ -101,53 +130,29 @@ def _cause(fault: Exception) -> str:
         return "the result is too large"
     if isinstance(fault, KeyError):
         return f"there is no key {fault}"
-    return str(fault)
-
-
-def _calculate(operation: Callable[..., Json], *operands: Json) -> Json:
-    """Takes and gives only numbers that fit a float, which bounds time and memory."""
-    for operand in operands:
-        if not isinstance(operand, int | float):
-            raise TypeError(f"{brief(operand)} is not a number")
-    result = operation(*operands)
-    if isinstance(result, complex):
-        raise ValueError("the result is not a real number")
-    if not abs(result) <= sys.float_info.max:
-        raise OverflowError
-    return result
-
-
-def _power(base: float, exponent: float) -> Json:
-    float(base) ** exponent  # Overflows at once where exact integers would take forever.
-    return base**exponent
-
-
-def _round(value: float, digits: int | None = None) -> float:
-    if digits is not None and abs(digits) > sys.float_info.max_10_exp:
-        raise ValueError(f"a number can't be rounded to {digits} digits")
-    return round(value, digits)
+    return str(fault).replace("Fraction", "float")
 
 
 _ARITHMETIC: dict[type[ast.AST], Callable[..., Json]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
+    ast.Add: arithmetic.add,
+    ast.Sub: arithmetic.subtract,
     ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: _power,
+    ast.Div: arithmetic.divide,
+    ast.FloorDiv: arithmetic.floor_divide,
+    ast.Mod: arithmetic.remainder,
+    ast.Pow: arithmetic.power,
     ast.UAdd: operator.pos,
     ast.USub: operator.neg,
 }
 _COMPARISONS: dict[type[ast.AST], Callable[[Json, Json], bool]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.In: lambda item, among: item in among,
-    ast.NotIn: lambda item, among: item not in among,
+    ast.Eq: partial(compare, operator.eq),
+    ast.NotEq: partial(compare, operator.ne),
+    ast.Lt: partial(compare, operator.lt),
+    ast.LtE: partial(compare, operator.le),
+    ast.Gt: partial(compare, operator.gt),
+    ast.GtE: partial(compare, operator.ge),
+    ast.In: arithmetic.is_among,
+    ast.NotIn: lambda item, among: not arithmetic.is_among(item, among),
 }
 # Each with the most arguments that it takes.
 _FUNCTIONS: dict[str, tuple[Callable[..., Json], int]] = {
@@ -155,9 +160,9 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Json], int]] = {
     "max": (max, _MAX_LENGTH),
     "abs": (abs, 1),
     "len": (len, 1),
-    "sum": (sum, 1),
-    "round": (_round, 2),
-    "int": (int, 1),
+    "sum": (arithmetic.total, 1),
+    "round": (arithmetic.rounded, 2),
+    "int": (arithmetic.whole, 1),
 }
 
 
@@ -167,19 +172,56 @@ class _Compiler:
     def __init__(self, text: str) -> None:
         self.text = text
         self.names: dict[str, None] = {}
+        self.has_equality = False
+
+    def gap(self, node: ast.expr, wanted: bool) -> _Gap:
+        """Compile how far a valid `node` is from having the truth value `wanted`."""
+        match node:
+            case ast.UnaryOp(op=ast.Not()):
+                return self.gap(node.operand, not wanted)
+            case ast.BoolOp():
+                parts = [self.gap(each, wanted) for each in node.values]
+                return (_all if isinstance(node.op, ast.And) == wanted else _any)(parts)
+            case ast.Compare():
+                terms = self._terms([node.left, *node.comparators], depth=0)
+                links = zip(node.ops, terms, terms[1:], strict=False)
+                return (_all if wanted else _any)([self._link(*each, wanted) for each in links])
+            case ast.IfExp():
+                test = self.term(node.test, depth=0)
+                then, otherwise = self.gap(node.body, wanted), self.gap(node.orelse, wanted)
+                return lambda values: (then if test(values) else otherwise)(values)
+        claim = self.term(node, depth=0)
+        return lambda values: float(bool(claim(values)) != wanted)
+
+    def _link(self, op: ast.cmpop, first: _Term, second: _Term, wanted: bool) -> _Gap:
+        test = _COMPARISONS[type(op)]
+        is_equality = isinstance(op, ast.Eq if wanted else ast.NotEq)
+        self.has_equality |= is_equality
+
+        def gap(values: Values) -> float:
+            left, right = first(values), second(values)
+            if test(left, right) == wanted:
+                return 0.0
+            if not (isinstance(left, NUMBERS) and isinstance(right, NUMBERS)):
+                return 1.0
+            difference = float(left - right) or _LEAST_GAP
+            return difference if is_equality else abs(difference)
+
+        return gap
 
     def term(self, node: ast.expr, depth: int) -> _Term:
         if depth > _MAX_DEPTH:
             raise InputError(f"{brief(self.text)} is nested too deeply. Make it simpler.")
         match node:
             case ast.Constant(value=None | int() | float() | str() as value):
-                return lambda _: value
+                written = as_written(value)
+                return lambda _: written
             case ast.Name(id=word) if word in _WORDS:
                 return lambda _: _WORDS[word]
             case ast.Name() | ast.Attribute():
                 name = self._dotted(node)
                 self.names[name] = None
-                return lambda values: look_up(values, name)
+                return lambda values: as_written(look_up(values, name))
             case ast.List(elts=nodes) | ast.Tuple(elts=nodes):
                 items = self._terms(nodes, depth)
                 return lambda values: [item(values) for item in items]
@@ -194,10 +236,10 @@ class _Compiler:
         match node:
             case ast.BinOp() if calculation := _ARITHMETIC.get(type(node.op)):
                 left, right = self._terms([node.left, node.right], depth)
-                return lambda values: _calculate(calculation, left(values), right(values))
+                return lambda values: calculate(calculation, left(values), right(values))
             case ast.UnaryOp() if sign := _ARITHMETIC.get(type(node.op)):
                 operand = self.term(node.operand, depth + 1)
-                return lambda values: _calculate(sign, operand(values))
+                return lambda values: calculate(sign, operand(values))
             case ast.UnaryOp(op=ast.Not()):
                 claim = self.term(node.operand, depth + 1)
                 return lambda values: not claim(values)
@@ -240,6 +282,36 @@ class _Compiler:
         source = " ".join(self.text.splitlines()).strip()
         part = ast.get_source_segment(source, node)
         return InputError(f"{brief(part)} is not allowed in an expression. {_ALLOWED}")
+
+
+def _all(parts: list[_Gap]) -> _Gap:
+    """Add up the gaps of parts that must all hold. The sum has the sign of the first gap."""
+
+    def gap(values: Values) -> float:
+        found = 0.0
+        for part in parts:
+            if not found:
+                found = part(values)
+                continue
+            # A part may make sense only once those before it hold.
+            with suppress(*_FAULTS):
+                found += math.copysign(part(values), found)
+        return found
+
+    return parts[0] if len(parts) == 1 else gap
+
+
+def _any(parts: list[_Gap]) -> _Gap:
+    """Take the smallest gap of parts of which one must hold."""
+
+    def gap(values: Values) -> float:
+        least = math.inf
+        for part in parts:
+            if not (least := min(least, part(values), key=abs)):
+                break
+        return least
+
+    return gap
 
 
 def _logic(operands: list[_Term], stop_at: bool) -> _Term:

@@ -1,14 +1,17 @@
 """Every combination of a space's values, one at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from tunery.model.configs import copied
 from tunery.model.errors import Key, under
+from tunery.model.spaces.arithmetic import Bounds
 from tunery.model.spaces.blocks import Block, Domain, Leaf, Repeated
 from tunery.model.spaces.conditions import Formula
-from tunery.model.spaces.domains import Axis, Scalar
+from tunery.model.spaces.domains import Axis, Interval, Lattice, Options, Scalar
 from tunery.model.spaces.space import Space
 from tunery.model.values import Config, Json
 
@@ -17,6 +20,9 @@ _MOST_WORK = 150_000
 _MOST_TIED = 100
 _MOST_BITS = 10_000
 
+_FEW_STEPS = 2
+"""A longer run of a range's steps is ruled out as a whole where its bounds allow that."""
+
 _END = object()
 
 
@@ -24,15 +30,21 @@ class Grid:
     """The configs that the constraints allow, in the order written, last parameter fastest.
 
     A parameter whose condition names a later one varies right after that one. With `every_value`,
-    `count` is ignored, so the grid has every config that the space can give.
+    `count` is ignored, so the grid has every config that the space can give. The walk ends early
+    if `patience` checks of the constraints in a row lead to no config.
     """
 
-    def __init__(self, space: Space, *, every_value: bool = False) -> None:
+    def __init__(
+        self, space: Space, *, every_value: bool = False, patience: float = math.inf
+    ) -> None:
         self._space = space
-        self._walker = _Walker(space.block, every_value)
+        self._walker = _Walker(space.block, every_value, patience)
 
     def __iter__(self) -> Iterator[Config]:
-        return map(copied, self._walker.configs(self._space.block, {}, self._space.constraints))
+        with suppress(_TooMany):
+            for config in self._walker.configs(self._space.block, {}, self._space.constraints):
+                self._walker.checks = 0
+                yield copied(config)
 
     @cached_property
     def size(self) -> int | None:
@@ -46,7 +58,8 @@ class Grid:
 class _Walker:
     """Goes through the values of domains. `known` holds those of the leaves settled so far."""
 
-    def __init__(self, block: Block, every_value: bool) -> None:
+    def __init__(self, block: Block, every_value: bool, patience: float) -> None:
+        self.checks, self._patience = 0, patience
         self.axes: dict[Scalar, Axis] = {}
         self._add_axes(block, (), every_value)
 
@@ -65,23 +78,57 @@ class _Walker:
     ) -> Iterator[Config]:
         known = dict(outer)
         due = _due(block, constraints)
-        wheels = [partial(self._allowed, leaf, known, due[leaf.name]) for leaf in block.order]
+        wheels = []
+        for place, leaf in enumerate(block.order):
+            own = [constraint for constraint in constraints if leaf.name in constraint.needs]
+            later = _bounds(block.order[place + 1 :]) if own else {}
+            wheels.append(partial(self._allowed, leaf, known, due[leaf.name], own, later))
         return (block.nest(known) for _ in _odometer(wheels))
 
-    def settle(self, leaf: Leaf, known: dict[str, Json]) -> Iterator[None]:
+    def settle(
+        self, leaf: Leaf, known: dict[str, Json], values: Iterator[Json] | None = None
+    ) -> Iterator[None]:
         """Puts each of a leaf's values into `known` in turn. An inactive leaf has one turn."""
         if leaf.is_active(known):
-            for value in self._values(leaf.domain, known):
+            for value in values or self._values(leaf.domain, known):
                 known[leaf.name] = value
                 yield
             known.pop(leaf.name, None)
         else:
             yield
 
-    def _allowed(self, leaf: Leaf, known: dict[str, Json], due: list[Formula]) -> Iterator[None]:
-        for _ in self.settle(leaf, known):
-            if not due or all(constraint.holds(known) for constraint in due):
+    def _allowed(
+        self,
+        leaf: Leaf,
+        known: dict[str, Json],
+        due: list[Formula],
+        own: list[Formula],
+        later: dict[str, Bounds],
+    ) -> Iterator[None]:
+        """Skip the values after which no choice of the `later` leaves could meet `own`."""
+
+        def may_hold(bounds: dict[str, Bounds]) -> bool:
+            self.checks += 1
+            if self.checks > self._patience:
+                raise _TooMany
+            return all(constraint.may_hold(known | later | bounds) for constraint in own)
+
+        def halved(steps: Lattice, first: int, last: int) -> Iterator[Json]:
+            if last - first < _FEW_STEPS:
+                yield from map(steps.value_at, range(first, last + 1))
+            elif may_hold({leaf.name: Bounds(steps.value_at(first), steps.value_at(last))}):
+                yield from halved(steps, first, middle := (first + last) // 2)
+                yield from halved(steps, middle + 1, last)
+
+        values, domain = None, leaf.domain
+        if own and isinstance(domain, Lattice) and self._takes_every_step(domain):
+            values = halved(domain, 0, domain.size - 1)
+        for _ in self.settle(leaf, known, values):
+            if (not own or may_hold({})) and all(constraint.holds(known) for constraint in due):
                 yield
+
+    def _takes_every_step(self, domain: Lattice) -> bool:
+        return self.axes[domain].size == domain.size
 
     def _values(self, domain: Domain, known: dict[str, Json]) -> Iterator[Json]:
         if isinstance(domain, Block):
@@ -89,6 +136,19 @@ class _Walker:
         if isinstance(domain, Repeated):
             return _odometer([partial(self._values, domain.item, known)] * domain.length(known))
         return self.axes[domain].values()
+
+
+def _bounds(leaves: Sequence[Leaf]) -> dict[str, Bounds]:
+    """Return the range of each leaf that is a number and is always active."""
+    bounds = {}
+    for leaf in leaves:
+        if leaf.conditions:
+            continue
+        if isinstance(domain := leaf.domain, Interval | Lattice):
+            bounds[leaf.name] = Bounds(domain.low, domain.high)
+        elif isinstance(domain, Options) and {*map(type, domain.values)} <= {int, float}:
+            bounds[leaf.name] = Bounds(min(domain.values), max(domain.values))
+    return bounds
 
 
 def _odometer(wheels: Sequence[Callable[[], Iterator[Json]]]) -> Iterator[list[Json]]:

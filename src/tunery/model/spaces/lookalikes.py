@@ -27,14 +27,16 @@ _FOREIGN_OPTIONS = {"type", "distribution", "scale", "sampling", "q", "probabili
 
 def refuse_lookalike(data: Mapping[str, Json]) -> None:
     """Raises `InputError` if a mapping that names no kind of parameter seems to try to."""
-    for key, value in data.items():
+    names = [key for key in data if key not in _OPTIONS and key not in _FOREIGN_OPTIONS]
+    # Beside other members, as in {in: [32, 64], out: [8, 16]}, a name is no misspelt kind.
+    members = [key for key in names if not any(_is_slip(str(key), each) for each in _OPTIONS)]
+    for key in members if len(members) == 1 else ():
         for kind, fits in _CONTENTS.items():
-            if _is_slip(str(key).lower(), kind) and fits(value):
+            if _is_slip(str(key).lower(), kind) and fits(data[key]):
                 raise InputError(
                     f"unknown kind of parameter {key!r}. Did you mean {kind!r}? {GROUP_MEND}",
                     (key,),
                 )
-    names = [key for key in data if key not in _OPTIONS and key not in _FOREIGN_OPTIONS]
     if len(names) == 1 and names[0] in FOREIGN_KINDS and isinstance(data[names[0]], list):
         raise InputError(
             f"unknown kind of parameter {names[0]!r}. Write {FOREIGN_KINDS[names[0]]}. "

@@ -44,12 +44,19 @@ def _domain(entry: object) -> dict[str, Json]:
         case Normal():
             return {"kind": "number", "log": entry.log, "step": entry.step}
         case Choice():
-            return {"kind": "choice", "choices": list(entry.values)}
+            return {"kind": "choice", "choices": list(entry.values), **_twins(list(entry.values))}
         case Files():
             return {"kind": "file"}
         case Repeat():
             return {"kind": "list"}
     return {"kind": "constant"}
+
+
+def _twins(values: list[Json]) -> dict[str, Json]:
+    """Spell out each choice such as 1.0, which JavaScript can't tell from the choice 1."""
+    ints = {value for value in values if type(value) is int}
+    texts = {str(at): exact(v) for at, v in enumerate(values) if type(v) is float and v in ints}
+    return {"spelled": texts} if texts else {}
 
 
 def _in_words(when: object) -> str:

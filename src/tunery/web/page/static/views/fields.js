@@ -13,11 +13,13 @@ export function field(name, hint, control, parse) {
 
 /** The server checks the values, and says what is wrong with one. */
 export function fieldFor(parameter) {
-  const { name, kind, choices, when } = parameter;
+  const { name, kind, choices, when, spelled = {} } = parameter;
   const hint = [describe(parameter), when && `when ${when}`].filter(Boolean).join(", ");
   if (kind === "choice") {
-    const options = choices.map((choice, place) => h("option", { value: place }, format.clipped(format.value(choice), 80)));
-    return field(name, hint, h("select", h("option", { value: "" }, "Any"), options), (place) => choices[place]);
+    const options = choices.map((choice, place) => h("option", { value: place }, spelled[place] ?? format.clipped(format.value(choice), 80)));
+    // As a number, 1.0 would be sent as 1, which is another choice.
+    const chosen = (place) => (place in spelled ? JSON.rawJSON(spelled[place]) : choices[place]);
+    return field(name, hint, h("select", h("option", { value: "" }, "Any"), options), chosen);
   }
   const input = h("input", { placeholder: "Any", autocomplete: "off", spellcheck: "false" });
   return field(name, hint, input, { number: asNumber, list: (text) => asList(name, text) }[kind] ?? String);
