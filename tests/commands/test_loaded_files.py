@@ -103,7 +103,7 @@ def test_data_outputs_comments_and_a_move_are_no_change(project, monkeypatch):
         import json, os, random, shutil, sys
         sys.path.append("../lib")
         import shared
-        for name in ("data.json", "rows.csv", "conf.yaml", "made.yaml", "state.json"):
+        for name in "data.json points.json rows.csv conf.yaml made.yaml state.json".split():
             open(name).read()
         json.dump({"at": random.random()}, open("state.json", "w"))
         shutil.copy("notes.py", "backup.py")
@@ -111,7 +111,10 @@ def test_data_outputs_comments_and_a_move_are_no_change(project, monkeypatch):
         """
     texts = {"t.py": script, "data.json": '{"n": 111}', "rows.csv": "111", "notes.py": "111"}
     texts |= {"state.json": "{}", "conf.yaml": "a: [b, 1]\napi_key: secret-111", "made.yaml": ""}
-    texts |= {"go.sh": "date +%N | dd of=made.yaml\npython t.py", "../lib/shared.py": "K = 111"}
+    shell = "export HF_TOKEN=secret-111\ndate +': %N' > once.sh; sh once.sh\n"
+    shell += "date +%N | dd of=made.yaml\npython t.py"
+    texts |= {"go.sh": shell, "once.sh": "", "../lib/shared.py": "K = 111"}
+    texts |= {"points.json": '{"x": [111]}'}
     for name, text in texts.items():
         project.write(f"here/work/{name}" if name[0] != "." else "here/lib/shared.py", text)
     command = tn.Command("sh go.sh")
@@ -120,7 +123,7 @@ def test_data_outputs_comments_and_a_move_are_no_change(project, monkeypatch):
 
     shutil.move(project / "here", project / "there")
     monkeypatch.chdir(work := project / "there/work")
-    for name in ("data.json", "rows.csv", "notes.py", "conf.yaml"):
+    for name in ("data.json", "points.json", "rows.csv", "notes.py", "conf.yaml", "go.sh"):
         edit(work / name)
     edit(work / "conf.yaml", " [b, 1]", "  # Remark\n  - 'b'\n  - 1")
     edit(work / "go.sh", "\npython t.py", "\n\n# Remark\n  python t.py  # Another")

@@ -7,6 +7,12 @@ from types import ModuleType
 
 import pytest
 
+from tunery.formats.digests import digest
+from tunery.model.code import short_hash
+from tunery.model.commands.command import Command
+from tunery.model.options import Options
+from tunery.model.spaces.space import Space
+from tunery.targets.commands import prepare_command
 from tunery.targets.functions import prepare_function
 from tunery.targets.syntax import spelled_body
 
@@ -127,3 +133,36 @@ def test_a_notebooks_function_has_a_source(monkeypatch):
     for statement in ast.parse("".join(lines)).body:
         exec(compile(ast.Module([statement], []), "cell-1", "exec"), variables)
     assert "sqrt" in spelled_body(variables["train"].__code__)
+
+
+def test_a_command_has_the_hash_of_format_1(tmp_path):
+    (tmp_path / "t.py").write_text("import net\nprint(net.K)\n")
+    (tmp_path / "net.py").write_text("K = 1\n")
+    (tmp_path / "go.sh").write_text("# Remark\npython t.py\n")
+    command = Command("python t.py go.sh {x}", env={"A": "1"})
+    assert prepare_command(command, Space({"x": 1}), Options(), tmp_path).code() == "8236a37d2172"
+
+
+def test_the_parts_are_the_ones_that_sweeps_have_recorded(tmp_path, monkeypatch):
+    file, main = tmp_path / "tune.py", ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    file.write_text(SCRIPT, encoding="utf-8")
+    main.__file__ = str(file)
+    exec(compile(SCRIPT, file, "exec"), vars(main))
+    parts = prepare_function(main.both, {}, tmp_path).parts
+    assert short_hash(ascii(sorted(parts.items())).encode()) == "a0bc2644ba7f"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "recorded"),
+    [
+        ("a.py", SCRIPT, "b8d952e1d66a"),
+        ("a.yaml", "a: !own [1, '2', &b c]\nd: *b", "d83d7dcf371c"),
+        ("a.json", '{"a": [1.5, null]}', "e1f12a013c9d"),
+        ("a.toml", "[a]\nb = 1", "833b85f20e54"),
+        ("a.sh", "#!/bin/sh\n  echo $# # Remark", "66832c2c846d"),
+    ],
+    ids=lambda value: value[:6],
+)
+def test_a_file_has_the_hash_that_sweeps_have_recorded(name, text, recorded):
+    assert digest("file", name, text.encode()) == recorded

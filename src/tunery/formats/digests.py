@@ -12,13 +12,15 @@ from contextlib import suppress
 from typing import Any
 
 from tunery.model.code import MODULE, SCRIPT, short_hash
-from tunery.model.secrets import secrets_in
+from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.syntax import is_main_guard, parse_quietly, spelled
 
 _SYSTEM = ("/etc/", "/proc/", "/sys/", "/usr/lib", "/usr/share/", "/usr/bin/", "/usr/local/")
 _ENVIRONMENT_MARKS = ("../pyvenv.cfg", "../conda-meta")
 _HIDDEN_CODE = (".", "..", ".worktrees")
-_SECRETS = re.compile(r"secret|credential|service[-_]account|(^|[_.-])tokens?\.", re.IGNORECASE)
+_SECRETS = re.compile(
+    r"secret|credential|service[-_]account|(^|[_.-])tokens?\.|^\.env$", re.IGNORECASE
+)
 _CONFIG_NAME = re.compile(r"conf|cfg|param|setting|option|args", re.IGNORECASE)
 _DATA_NAME = re.compile(r"data|label|annotation|vocab|split|sample|cache|result", re.IGNORECASE)
 _MOST_SETTINGS = 200
@@ -28,6 +30,7 @@ _SWEEP_FILE = re.compile(
 _COMMENT_MARKS = {
     **dict.fromkeys((".js", ".mjs", ".ts", ".php", ".c", ".cpp", ".cu", ".h", ".jsonnet"), b"//"),
     **dict.fromkeys((".lua", ".sql"), b"--"),
+    **dict.fromkeys((".json5", ".libsonnet"), b"//"),
     ".m": b"%",
     ".ini": b"[#;]",
 }
@@ -56,12 +59,16 @@ def is_own(path: str, name: str) -> bool:
 
 def is_data(name: str, text: bytes) -> bool:
     """Says whether a file that looks like a config holds data, or is the sweep file."""
-    if not name.endswith(".json"):
-        return name.endswith((".yaml", ".yml", ".toml")) and bool(_SWEEP_FILE.match(text))
-    if _CONFIG_NAME.search(name):
+    if name.endswith((".yaml", ".yml", ".toml")):
+        is_list = name[-5:] != ".toml" and text.lstrip().startswith((b"- ", b"["))
+        return bool(_SWEEP_FILE.match(text) or (is_list and _DATA_NAME.search(name)))
+    if not name.endswith(".json") or _CONFIG_NAME.search(name):
         return False
-    is_small_object = text.lstrip().startswith(b"{") and text.count(b",") < _MOST_SETTINGS
-    return not is_small_object or bool(_DATA_NAME.search(name))
+    if _DATA_NAME.search(name) or text.count(b",") > _MOST_SETTINGS:
+        return True
+    with suppress(ValueError, AttributeError, RecursionError):
+        return all(isinstance(value, list) for value in json.loads(text).values())
+    return True
 
 
 def digest(kind: str, name: str, text: bytes) -> str:
@@ -80,7 +87,10 @@ def digest(kind: str, name: str, text: bytes) -> str:
         if suffix in (".json", ".toml"):
             data = json.loads(text) if suffix == ".json" else tomllib.loads(text.decode())
             return short_hash(json.dumps(_without_secrets(data), default=str).encode())
-    return short_hash(text if suffix == ".jar" else b"\n".join(code_lines(name, text)))
+    if suffix == ".jar":
+        return short_hash(text)
+    lines = os.fsdecode(b"\n".join(code_lines(name, text)))
+    return short_hash(os.fsencode(Redactor(secrets_in({}, lines.split())).known(lines)))
 
 
 def code_lines(name: str, text: bytes) -> list[bytes]:

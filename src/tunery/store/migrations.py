@@ -55,6 +55,8 @@ def migrate(database: sqlite3.Connection, steps: list[Step]) -> None:
         for step in steps:
             for statement in step.statements:
                 database.execute(statement)
+            if step.rewrite is dict:
+                continue
             rows = database.execute("SELECT body, number FROM facts").fetchall()
             rewritten = ((_rewritten(body, step), number) for body, number in rows)
             database.executemany("UPDATE facts SET body = ? WHERE number = ?", rewritten)

@@ -13,13 +13,13 @@ from pathlib import Path
 from tunery.formats.digests import code_lines, digest, is_data, is_own, name_of
 from tunery.model.code import FILE, IMPORTS, short_hash
 from tunery.targets.sources import Sources
-from tunery.worker.observer._tunery_observer import CONFIGS, LARGEST_CONFIG, SOURCES
+from tunery.worker.observer._tunery_observer import CONFIGS, LARGEST_CONFIG, OUTPUT_FLAGS, SOURCES
 
 _WORD = re.compile(r"\$\{\w+\}[\w./+@-]*|[\w./+@~$-]+")
 _VARIABLE = re.compile(r"^(.*\$\{?\w+\}?)?/")
+_REDIRECTED = re.compile(r"""(?:(?<![-=%])>|\btee(?: -a)? )\s*["']?([^\s;&|"']+)""")
 _OUTPUT = re.compile(
-    r"""(?:>|\btee(?: -a)? |\s-o |--[\w-]*(?:out|save|log|result|metric)[\w-]*[= ])"""
-    r"""\s*["']?(?!-)[^\s;&|]+"""
+    rf"""(?:\s-o |--[\w-]*(?:{"|".join(OUTPUT_FLAGS)})[\w-]*[= ])["']?([\w./-]+)"""
 )
 _FOLDERS = re.compile(r"(?:\b(?:cd|pushd) +|\bPYTHONPATH\+?=)((?:\$\([^)]*\)|[^\s;&|()])+)")
 _MODULE = re.compile(r"\s(?:-m|--module) +([\w.]+)")
@@ -33,6 +33,7 @@ class NamedFiles:
         self._folders = [directory, *(directory / entry for entry in import_path.split(os.pathsep))]
         self._texts: dict[Path, bytes] = {}
         self._modules: list[str] = []
+        self._outputs: set[str] = set()
         for word in words:
             if " " in word:  # It may be one path.
                 self._add(directory / word)
@@ -71,7 +72,9 @@ class NamedFiles:
                 self._folders += filter(os.path.isdir, self._readings(folder, home))
         self._folders = list(dict.fromkeys(self._folders))
         self._modules += _MODULE.findall(text)
-        for word in _WORD.findall(_OUTPUT.sub(" ", text)):
+        self._outputs.update(_REDIRECTED.findall(text))
+        self._outputs.update(word for word in _OUTPUT.findall(text) if word.endswith(CONFIGS))
+        for word in (word for word in _WORD.findall(text) if word not in self._outputs):
             word = "Makefile" if word == "make" else word
             if "/" in word or word.endswith((*SOURCES, *CONFIGS, "Makefile")):
                 found = next(filter(os.path.isfile, self._readings(word, home)), None)

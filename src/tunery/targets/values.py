@@ -125,6 +125,9 @@ def entries_of(value: Any) -> Mapping[Any, Any] | None:
     """Returns the entries of a dict or a config, or the attributes of the user's own object."""
     kind = type(value)
     is_config = kind.__module__.partition(".")[0] in _CONFIG_LIBRARIES and hasattr(kind, "keys")
+    if is_config and hasattr(kind, "items_ex"):
+        # OmegaConf's interpolations stay as they were written, since some give the time.
+        return dict(value.items_ex(resolve=False))
     if isinstance(value, dict) or is_config:
         return value  # type: ignore[no-any-return]
     if isinstance(value, Namespace | SimpleNamespace):

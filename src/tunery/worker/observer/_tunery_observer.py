@@ -18,12 +18,18 @@ if TYPE_CHECKING:
 
 RUN, IMPORTED, OPENED, NAMED, WRITTEN = "run", "imported", "opened", "named", "written"
 
-CONFIGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+CONFIGS = (
+    *(".yaml", ".yml", ".json", ".json5", ".jsonnet", ".libsonnet", ".toml", ".ini", ".cfg"),
+    *(".conf", ".gin", ".env", ".properties", ".prototxt", ".pbtxt", ".config"),
+    *("config.txt", "params.txt", "settings.txt", "config.xml"),
+)
 SOURCES = (
     *(".py", ".sh", ".bash", ".zsh", ".R", ".r", ".jl", ".js", ".mjs", ".ts", ".rb", ".pl", ".lua"),
     *(".awk", ".php", ".m", ".jar", ".ipynb", ".sql", ".c", ".cpp", ".cu", ".h", ".pyx"),
 )
 LARGEST_CONFIG = 1_000_000
+OUTPUT_FLAGS = ("out", "save", "log", "result", "metric")
+"""A config that follows a flag with one of these in its name is for the program to write."""
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _LIBRARIES = (
@@ -96,9 +102,12 @@ class Observer:
 
     def _note_command(self, words: "Iterable[str]", folder: str = "") -> bool:
         """Returns whether the command will behave the same with an observer on its path."""
-        text = b""
+        text, flag = b"", ""
         for word in words:
             text += os.fsencode(word)
+            before, flag = word.rpartition("=")[0] or flag, word if word[:1] in ("-", ">") else ""
+            if word.endswith(CONFIGS) and _names_output(before):
+                continue
             path = os.path.abspath(os.path.join(folder, word.rpartition("=")[2]))
             if path.endswith((*_SUFFIXES, "/Makefile")) or (
                 word.startswith("./") and _is_script(path)
@@ -200,6 +209,10 @@ def _caller() -> "tuple[object, str]":
     """Returns the module and the function that caused the event. Only a handler may call it."""
     frame = sys._getframe(2).f_back
     return (frame.f_globals.get("__name__"), frame.f_code.co_name) if frame else ("", "")
+
+
+def _names_output(flag: str) -> bool:
+    return flag in ("-o", ">", ">>") or any(name in flag for name in OUTPUT_FLAGS)
 
 
 def _is_script(path: str) -> bool:
