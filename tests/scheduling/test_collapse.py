@@ -53,7 +53,7 @@ def test_the_default_scheduler_finishes_a_sound_trial(at, to, budget):
 
 def test_where_every_run_collapses_only_a_few_are_trained_in_full():
     sweep = simulate(collapsing(40, below=1), trials=40)
-    assert sum(trial.status == "completed" for trial in sweep.trials) <= 7
+    assert sum(trial.status == "completed" for trial in sweep.trials) <= 5
     assert sweep.best.score == 0.09
 
 
@@ -83,3 +83,10 @@ def test_the_front_holds_the_winner():
     sweep = tn.simulate(curve, {"x": tn.Float(0, 1)}, minimize=["error", "size"], **options)
     assert sweep.best.id == 2
     assert [trial.id for trial in sweep.pareto] == [2, 1]
+
+
+def test_the_winner_keeps_its_checkpoint(tmp_path):
+    options = {"scheduler": "hyperband", "trials": 30, "keep": 1, "path": tmp_path}
+    best = simulate(collapsing(40, below=1), **options).best
+    assert best.score == 0.09
+    assert best.checkpoint

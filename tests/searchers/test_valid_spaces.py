@@ -167,3 +167,18 @@ def test_a_number_stands_for_the_only_choice_that_equals_it():
 def test_a_member_of_a_group_is_no_misspelt_kind():
     space = parse_space({"layer": {"in": [32, 64], "out": [8, 16]}})
     assert Space(space).names == ("layer.in", "layer.out")
+
+
+def test_a_population_explores_along_an_equality():
+    def curve(config):
+        return [(1, {"loss": config["w0"]})] * 6
+
+    scheduler = {"name": "pbt", "perturbation_interval": 1, "hyperparam_mutations": ["w0", "w1"]}
+    options = {"minimize": "loss", "max_steps": 6, "trials": 4, "workers": 4, "seed": 0}
+    trials = tn.simulate(
+        curve, weights(3), constraints=[f"{total(3)} == 1"], scheduler=scheduler, **options
+    ).trials
+    pairs = [(child.config, trials[child.parent - 1].config) for child in trials if child.parent]
+    assert any(child != parent for child, parent in pairs)
+    for child, parent in pairs:
+        assert (child["w2"], sum(child.values())) == (parent["w2"], pytest.approx(1))

@@ -10,7 +10,7 @@ from tunery.display.scores import named_scores, runs_text, score_cells
 from tunery.display.text import printable, tally
 from tunery.model.configs import flatten
 from tunery.model.spec import Spec, aim_of
-from tunery.model.standings import pool, standing
+from tunery.model.standings import pool, standing, winner
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_duration
 from tunery.model.values import Json, Step
@@ -124,7 +124,7 @@ class Tracker:
             # A run beyond `repeats` can make the best config's mean worse.
             self._best = best_of((each for each in ledger.trials if each.status in ENDED), spec)
         elif judged.score is not None and (
-            self._best is None or standing(judged, spec) <= standing(self._best, spec)
+            self._best is None or _better_of(judged, self._best, spec) is judged
         ):
             self._best = judged
             # Several of a config's runs may end between two frames, and one line will do.
@@ -177,3 +177,8 @@ def _row(trial: TrialState, ledger: Ledger, now: float, is_best: bool = False) -
     scores = (trial.score, score_cells(trial), named_scores(trial, ledger.spec))
     reason = printable(trial.reason)
     return Row(trial.id, trial.status, trial.step, *scores, seconds, reason, values, is_best)
+
+
+def _better_of(first: TrialState, second: TrialState, spec: Spec) -> TrialState:
+    pair = sorted((first, second), key=lambda trial: standing(trial, spec))
+    return winner(pair[0], pair, spec)

@@ -30,7 +30,7 @@ _MARGIN = 1.5
 # Under `taper`, a rung with less of the training left after it would save too little.
 _LEAST_LEFT = 0.33
 # Where every run overfits, looking for one that doesn't would train them all in full.
-_MOST_SECOND_TRIES = 5
+_MOST_SECOND_TRIES = 3
 _UNKNOWN_AT_RUNG = (
     "so early stopping can't weigh it there. If it can be known by then, give it with"
 )

@@ -8,7 +8,8 @@ from tunery.model.configs import flatten
 from tunery.model.errors import InputError, unknown
 from tunery.model.functions import accepts
 from tunery.model.spaces.blocks import Leaf
-from tunery.model.spaces.domains import Constant, Scalar
+from tunery.model.spaces.domains import Constant, Point, Scalar
+from tunery.model.spaces.region import Region
 from tunery.model.spaces.space import Space
 from tunery.model.values import Config, Json
 
@@ -68,10 +69,20 @@ def dotted(entries: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[st
 def vary(
     config: Config, space: Space, rng: Random, change: Callable[[dict[str, Json]], dict[str, Json]]
 ) -> Config:
-    """The config with `change`'s dotted values, or as it was if the constraints keep refusing."""
+    """The config with `change`'s dotted values, or as it was if none meet the constraints."""
     values = flatten(config, space.paths)
     for _ in range(_TRIES):
         point = [rng.random() for _ in range(space.dimensions)]
-        if space.allows(varied := space.reconcile(values | change(values), point)):
+        changed = change(values)
+        if space.allows(varied := space.reconcile(values | changed, point)):
             return varied
-    return config
+
+    # Chance never meets an equality, so move the changed parameters until the constraints hold.
+    def config_at(point: Point) -> Config:
+        drawn = flatten(space.decode(point), space.paths)
+        moved = {name: drawn[name] for name in changed if name in drawn}
+        return space.reconcile(values | moved, point)
+
+    start = [rng.random() if share is None else share for share in space.encode(varied)]
+    found = Region(space, config_at).repair(start, rng)
+    return config_at(found) if found and space.allows(config_at(found)) else config
