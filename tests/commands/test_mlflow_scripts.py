@@ -50,14 +50,14 @@ def test_each_log_without_a_step_counts_and_so_does_a_clients_batch(project):
     project.write(
         "fit.py",
         """
-        from mlflow import log_metric
+        from mlflow import active_run, log_metric
         from mlflow.entities import Metric
         from mlflow.tracking import MlflowClient
 
         log_metric("loss", 5)
         log_metric(key="loss", value=4)
         client = MlflowClient()
-        run = client.create_run("0").info.run_id
+        run = active_run().info.run_id
         client.log_metric(run, "loss", 3)
         client.log_batch(run, metrics=[Metric("loss", 2, 0, 10), Metric("loss", 1, 0, 20)])
         """,

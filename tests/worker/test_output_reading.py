@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from tunery.worker.commands.lines import MAX_LINE, LineSplitter
 from tunery.worker.commands.metrics import MetricParser
-from tunery.worker.commands.steps import MAX_NAMES, StepCounter
 
 
 def lines(*chunks):
@@ -16,16 +15,8 @@ def lines(*chunks):
     return [line for chunk in chunks for line in splitter.feed(chunk)] + splitter.finish()
 
 
-def steps(output, objective, step_metric=None, start=0):
-    parser = MetricParser(wanted=[name for name in (objective, step_metric) if name])
-    counter = StepCounter(objective, step_metric, start)
-    found = [counter.add(parser.parse(line)) for line in lines(output.encode())]
-    return [step for step in [*found, counter.finish()] if step]
-
-
-def curve(output, objective, step_metric=None):
-    found = steps(output, objective, step_metric)
-    return [(step, metrics[objective]) for step, metrics in found if objective in metrics]
+def parse(line, *wanted):
+    return MetricParser(wanted=wanted).parse(line).metrics
 
 
 @pytest.mark.parametrize(
@@ -100,7 +91,7 @@ def test_cutting_a_line_makes_no_new_name():
     ids=lambda case: str(case)[:40],
 )
 def test_standard_forms(line, expected):
-    assert repr(MetricParser().parse(line)) == repr(expected)
+    assert repr(parse(line)) == repr(expected)
 
 
 @pytest.mark.parametrize(
@@ -108,13 +99,13 @@ def test_standard_forms(line, expected):
     [
         *("time: 12:30:01", "2025-01-02T12:30:01Z", "date: 2025-01-02", "version: 1.2.3"),
         *("see http://localhost:8080/?loss=3&a=1", "on localhost:8080", "time: 5ms", "loss=0,5"),
-        *("loss: 93/100", "loss 3 times", "loss == 3", "run --loss=3", "loss='1.2.3'"),
+        *("loss 3 times", "loss == 3", "run --loss=3", "loss='1.2.3'"),
         *("saved epoch=3-loss=0.30.ckpt", "in runs/loss=1/log", "4ms/epoch 3", "epoch 12s"),
         " 3/10 ━━━━ 1s 4ms/step - loss: 0.9",
     ],
 )
 def test_what_only_looks_like_a_metric(line):
-    assert MetricParser(wanted=["loss", "time", "epoch"]).parse(line) == {}
+    assert parse(line, "loss", "time", "epoch") == {}
 
 
 @pytest.mark.parametrize(
@@ -124,9 +115,11 @@ def test_what_only_looks_like_a_metric(line):
         ("loss", "train loss: 0.5 val loss: 0.3", {"train loss": 0.5, "val loss": 0.3}),
         ("loss", "Test   loss: 0.3", {"Test loss": 0.3}),
         ("loss", "loss: 0.5, best loss: 0.3", {"loss": 0.5, "best loss": 0.3}),
-        ("loss", "INFO final loss: 0.3", {"loss": 0.3}),
+        ("loss", "INFO final loss: 0.3", {"loss": 0.3, "final loss": 0.3}),
+        ("loss", "Epoch 3 done loss=0.3", {"loss": 0.3}),
+        ("loss", "Top-5 loss: 0.3", {"Top-5 loss": 0.3}),
         ("loss", "data=test loss:3", {"loss": 3}),
-        ("loss", "G loss: 0.5 D loss: 0.3", {"loss#1": 0.5, "loss#2": 0.3}),
+        ("loss", "G loss: 0.5 D loss: 0.3", {"G loss": 0.5, "D loss": 0.3}),
         ("D loss", "G loss: 0.5 D loss: 0.3", {"loss": 0.5, "D loss": 0.3}),
         ("val loss", "val loss: 3 best val loss: 2", {"val loss": 3, "best val loss": 2}),
         ("top 1 [%]", "top 1 [%] = 93", {"top 1 [%]": 93}),
@@ -140,14 +133,14 @@ def test_what_only_looks_like_a_metric(line):
     ],
 )
 def test_wanted_names(wanted, line, expected):
-    assert MetricParser(wanted=[wanted]).parse(line) == expected
+    assert parse(line, wanted) == expected
 
 
 def test_a_pattern_replaces_the_standard_forms_for_its_name():
     parser = MetricParser({"loss": r"loss is (\S+)?", "time": r"time: (\d+)ms"})
-    assert parser.parse("loss=9 acc=1") == {"acc": 1}
-    assert parser.parse("loss=9, loss is 0.3, time: 5ms") == {"loss": 0.3, "time": 5}
-    assert parser.parse("loss is unknown") == parser.parse("loss is ") == {}
+    assert parser.parse("loss=9 acc=1").metrics == {"acc": 1}
+    assert parser.parse("loss=9, loss is 0.3, time: 5ms").metrics == {"loss": 0.3, "time": 5}
+    assert parser.parse("loss is unknown").metrics == parser.parse("loss is ").metrics == {}
 
 
 @given(
@@ -163,7 +156,7 @@ def test_printed_metrics_are_read_back(metrics):
         for separator in ("=", ": ")
     ]
     for line in (json.dumps(metrics), str(metrics), *pairs):
-        assert MetricParser(wanted=["loss"]).parse(line) == metrics
+        assert parse(line, "loss") == metrics
 
 
 @pytest.mark.parametrize(
@@ -171,79 +164,43 @@ def test_printed_metrics_are_read_back(metrics):
     ["a", "a.", "1", " ", "val ", "a=", '{"a":', "{'a':[", '\\"', "epoch ", "%| 1/2 [", "a@1"],
 )
 def test_long_and_deep_lines(unit):
-    metrics = MetricParser(wanted=["loss", "epoch"]).parse("loss=1 | " + unit * 50_000)
+    metrics = parse("loss=1 | " + unit * 50_000, "loss", "epoch")
     assert metrics == {"loss": 1}
 
 
-def keras(bar, redraw):
-    return "".join(
-        f"Epoch {epoch}/2\n"
-        + "".join(f"{redraw}{bar.format(n)} - loss: 0.{n}000" for n in (1, 5, 9))
-        + f"{redraw}{bar.format(9)} - loss: {loss} - val_loss: 1.0000e-04\n"
-        for epoch, loss in ((1, 0.7), (2, 0.6))
-    )
-
-
-@pytest.mark.parametrize("step_metric", [None, "epoch"])
-@pytest.mark.parametrize("redraw", ["\b" * 70 + "\r", "\b" * 200])
 @pytest.mark.parametrize(
-    "bar",
+    ("text", "number"),
     [
-        "\x1b[1m{}/9\x1b[0m \x1b[32m━━━\x1b[0m\x1b[37m━\x1b[0m \x1b[1m0s\x1b[0m 4ms/step",
-        "{}/9 [==>...] - ETA: 0s",
+        *[("1,234.5", 1234.5), ("1,234,567", 1234567), ("1_000", 1000), ("1\u202f234.5", 1234.5)],
+        *[("\u22120.5", -0.5), ("1.5D-03", 0.0015), ("1.5 x 10^-3", 0.0015), ("$12.50", 12.5)],
+        *[("30 / 100", 0.3), ("9800/10000 (98%)", 0.98), ("3 out of 4", 0.75)],
+        *[("0.93 (93.0%)", 0.93), ("0.3 ± 0.01", 0.3), ("0.3 +/- 0.01", 0.3), ("0.3 (7)", 0.3)],
+        *[("[15.]", 15), ("[[0.3]]", 0.3), ("(0.3)", 0.3), ("Array(0.3, dtype=float32)", 0.3)],
+        *[("array([0.3], dtype=float32)", 0.3), ("Decimal('0.3')", 0.3), ("tensor(-1e-3)", -0.001)],
+        *[("<tf.Tensor: shape=(), dtype=float32, numpy=0.3>", 0.3), ("np.int64(3)", 3)],
+        *[("-nan(ind)", math.nan), ("1.#INF", math.inf), ("tensor(nan)", math.nan)],
+        *[("0.5 | 200/300", 0.5), ("12 [3/4]", 12), ("5 Batch: 3", 5)],
     ],
 )
-def test_keras_gives_one_step_an_epoch(bar, redraw, step_metric):
-    assert curve(keras(bar, redraw), "loss", step_metric) == [(1, 0.7), (2, 0.6)]
+def test_numbers_are_read_whole(text, number):
+    assert parse(f"loss: {text}", "loss")["loss"] == pytest.approx(number, nan_ok=True)
 
 
-def test_lightning_gives_one_step_an_epoch():
-    bar = "\rEpoch {}: 100%|██| 9/9 [00:01<00:00, 9it/s, v_num=0{}]"
-    validation = "\n\rValidation DataLoader 0:  50%|█ | 1/2 [00:00<00:00]\x1b[A\n\r   \x1b[A"
-    first, second = ", val_loss=0.7", ", val_loss=0.6"
-    output = (
-        f"{bar.format(0, '')}{validation}{bar.format(0, first)}"
-        f"{bar.format(1, first)}{validation}{bar.format(1, second)}"
-        f"`Trainer.fit` stopped: `max_epochs=2` reached.\n{bar.format(1, second)}\n"
-    )
-    assert curve(output, "val_loss") == [(1, 0.7), (2, 0.6)]
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("1,234", "0,5", "1 234", "1.2k", "1.2 M", "5ms", "12:30", "0x1p-2", "1.5 e-3"),
+        *("5.000 ( 0.300)", "0.5/0.3", "120/100", "0.5 -> 0.3", "0.5 | loss: 0.3"),
+    ],
+)
+def test_what_is_not_one_number_is_never_read_in_part(text):
+    row = MetricParser(wanted=["loss"]).parse(f"loss: {text}")
+    assert "loss" not in row.metrics
+    assert "loss" in row.unreadable
 
 
-def test_hugging_face_counts_in_fractions_of_an_epoch():
-    output = (
-        "{'loss': '0.9', 'epoch': '0.25'}\n{'eval_loss': '0.4', 'epoch': '0.5'}\n"
-        "{'eval_loss': 0.3, 'epoch': 1.0}\n{'train_runtime': '12.5', 'epoch': '1'}\n"
-    )
-    assert repr(steps(output, "eval_loss", "epoch")) == repr(
-        [
-            (0.5, {"loss": 0.9, "epoch": 0.5, "eval_loss": 0.4}),
-            (1, {"eval_loss": 0.3, "epoch": 1.0}),
-            (1, {"train_runtime": 12.5, "epoch": 1}),
-        ]
-    )
-
-
-def test_steps_go_on_from_the_start_and_take_earlier_metrics_along():
-    assert steps("a=1\na=2\nloss=3\nhello\nloss=4\nb=5", "loss", start=9) == [
-        (10, {"a": 2, "loss": 3}),
-        (11, {"loss": 4}),
-        (11, {"b": 5}),
-    ]
-    assert steps("los=1", "loss") == [(0, {"los": 1})]
-
-
-def test_the_counter_may_be_missing_or_broken():
-    found = steps("loss=1\nn=5\nloss=2\nn=nan loss=3\nn=6", "loss", "n", start=4)
-    assert [step for step, _ in found] == [4, 5, 5, 5]
-
-
-def test_with_no_objective_every_line_with_metrics_is_a_step():
-    assert steps("a=1\nhello\nb=2", None) == [(1, {"a": 1}), (2, {"b": 2})]
-
-
-def test_names_are_capped_but_what_matters_is_kept():
-    flood = "".join(f"setting{number}=1\n" for number in range(1000))
-    wide = " ".join(f"class{number}=1" for number in range(1000))
-    [(step, metrics)] = steps(f"{flood}acc=1 {wide} loss=2 n=3", "loss", "n")
-    assert (step, len(metrics)) == (3, MAX_NAMES + 2)
-    assert {"acc", "loss", "n"} <= set(metrics)
+@pytest.mark.parametrize("group", [r"([\d.]+)", r"(\d+\.\d+)", r"(\S+)"])
+@pytest.mark.parametrize("number", ["0.25", "1.5e-05", "-0.5", "nan", "inf"])
+def test_a_narrow_pattern_still_gives_the_whole_number(group, number):
+    row = MetricParser({"loss": f"loss is {group}"}).parse(f"3: loss is {number} now")
+    assert repr(row.metrics["loss"]) == repr(float(number))

@@ -99,7 +99,7 @@ def counters_in(line: str) -> Counters:
         name = counter_named(match["name"])
         assert name is not None
         is_prose = line.endswith(_PREPOSITIONS, 0, match.start())
-        is_setting = is_prose or bool(match["separator"].strip(" [#"))
+        is_setting = is_prose or (match["name"].islower() and bool(match["separator"].strip(" [#")))
         counters.setdefault(name, _count(match, is_setting and not match["total"]))
         taken.add(match.start("count"))
     indexes = []

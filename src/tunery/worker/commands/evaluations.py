@@ -313,8 +313,12 @@ class _Series:
             self._strangers.append(row)
 
     def _belongs(self, row: Row, last: Row) -> bool:
-        if row.is_call or _shape(row) in self._shapes:
+        if row.is_call:
             return True
+        if _shape(row) in self._shapes:
+            # Keras prints the results of `evaluate` as it does those of the last epoch.
+            is_again = _changed(row, last) is None and EPOCH in row.context and not row.is_bar
+            return not (is_again and self._has_other_metrics(row, last))
         if self._is_of_other_data(row, last) or _changed(row, last) is None:
             return False
         is_held_out = bool(_data_sets([self._objective]) - {"train"})
@@ -375,9 +379,7 @@ class _Series:
         """Tell whether a row after the last evaluation is a final value of the same measure."""
         if _is_remark(row) and not _is_remark(last):
             return False
-        is_plain = not _data_sets([self._objective])
-        named = [_data_sets([*each.words, *each.metrics]) for each in (row, last)]
-        is_other = self._is_of_other_data(row, last) or (is_plain and named[0] != named[1])
+        is_other = self._is_of_other_data(row, last) or self._has_other_metrics(row, last)
         if not is_other and (self._count > 1 or self._resumed or last.counters):
             return True
         # With `max_steps` the user has asked for the curve, and not for what follows it.
@@ -389,6 +391,11 @@ class _Series:
         own = _data_sets([self._objective])
         passed_over = own | {"train"} if own else own
         return _data_sets(row.words) - passed_over != _data_sets(last.words) - passed_over
+
+    def _has_other_metrics(self, row: Row, last: Row) -> bool:
+        """Tell whether the metrics beside a plain objective show that it is of other data."""
+        is_plain = not _data_sets([self._objective])
+        return is_plain and _data_sets(row.metrics) != _data_sets(last.metrics)
 
     def _agree(self, row: Row, other: Row) -> bool:
         """Tell whether two rows hold one value, perhaps printed to more or fewer digits."""
@@ -440,8 +447,9 @@ def _says_more(row: Row, last: Row) -> bool:
 
 
 def _is_first_counted(row: Row) -> bool:
-    epoch = _epoch_of(_counters(row))
-    return not row.is_call and (bool(row.counters) if epoch is None else epoch <= 1)
+    heading = row.context.get(EPOCH)
+    is_counted = bool(row.counters) or (heading is not None and not heading.is_setting)
+    return is_counted and not row.is_call and (_epoch_of(_counters(row)) or 0) <= 1
 
 
 def _epoch_of(counters: Counters) -> Number | None:

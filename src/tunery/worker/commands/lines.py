@@ -6,7 +6,7 @@ import re
 MAX_LINE = 1_000_000
 """The characters kept of one line. Its end is kept, since that is where a result would be."""
 
-_LONGEST_BAR_LINE = 20_000
+_LONGEST_BAR = 1000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _TO_FIRST_COLUMN = re.compile(r"\x1b\[[01]?G")
 _INVISIBLE = re.compile(
@@ -19,8 +19,7 @@ _INVISIBLE = re.compile(
     re.VERBOSE,
 )
 _BACKSPACES_THEN_TEXT = re.compile(r"(\x08*)([^\x08]+)")
-# A bar that has finished, and is at once drawn over for the next epoch.
-_FINISHED_BAR = re.compile(r"\r([^\r\n%]{1,80}?): 100%\|[^\r\n]*+(?=\r(?!\1:)[^\r\n%]{1,80}%\|)")
+_EPOCH_BAR = re.compile(r"Epoch (\d+)(?:/\d+)?:? .*?(?:%\||━).*? (\d+)/\d+ ")
 _FIRST_WORD = re.compile(r"\A\S*")
 _CURSOR_UP = "\x1b[A"
 
@@ -32,23 +31,44 @@ class LineSplitter:
         self._decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="replace")
         self._pieces: list[str] = []
         self._size = 0
+        self._bar = ("", "")
+        """The epoch and the batch of the latest bar."""
 
     def feed(self, chunk: bytes) -> list[str]:
         """The lines that this chunk completes."""
         text = self._decoder.decode(chunk)
-        if "|" in text and self._size < _LONGEST_BAR_LINE:
-            text = _FINISHED_BAR.sub("\\g<0>\n", self._take_held() + text)
+        if "\r" in text and self._size < MAX_LINE // 10:
+            text = self._take_held() + text
+            text = "\n".join(map(self._break_at_epochs, text.split("\n")))
         *lines, rest = text.split("\n")
         if lines:
             lines[0] = self._take_held() + lines[0]
-        # Only the last two redraws of a bar can still matter.
-        self._hold("\r".join(["", *rest.rsplit("\r", 3)[1:]]) if rest.count("%|") > 9 else rest)
+        self._hold(rest)
         return _shown_lines(lines)
 
     def finish(self) -> list[str]:
         """The last line, if the output ended in the middle of it."""
         rest = self._take_held() + self._decoder.decode(b"", final=True)
         return _shown_lines([rest]) if rest else []
+
+    def _break_at_epochs(self, line: str) -> str:
+        """End the line after each redraw that begins an epoch, and drop the other old redraws.
+
+        Lightning uses one bar for all epochs, and shows an epoch's results as the next begins.
+        """
+        *finished, last = line.split("\r")
+        ended, latest = "", ""
+        for redraw in filter(None, finished):
+            latest = f"{redraw}\r"
+            if bar := _EPOCH_BAR.match(_INVISIBLE.sub("", redraw[:_LONGEST_BAR])):
+                (epoch, batch), self._bar = self._bar, (bar[1], bar[2])
+                if (
+                    epoch not in ("", bar[1])
+                    and bar[2] == "0"
+                    and (batch == "0" or "v_num" in redraw)
+                ):
+                    ended, latest = f"{ended}{redraw}\n", ""
+        return ended + latest + last
 
     def _hold(self, text: str) -> None:
         if text:

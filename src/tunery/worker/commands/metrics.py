@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tunery.worker.commands.counters import Counters, counter_named, counters_in
+from tunery.worker.commands.counters import EPOCH, Count, Counters, counter_named, counters_in
 from tunery.worker.commands.numbers import Number, Unreadable, Value, read_number
 
 _MAX_NAME = 200
@@ -48,6 +48,8 @@ _MAPPING_TOKEN = re.compile(
     re.VERBOSE,
 )
 _KERAS_BAR = re.compile(r" *(\d+)/(\d+) (?:━|\[[=>.])")
+_BAR = re.compile(r"%\||\AEpoch [\d/]++ ++[━╸╺]")
+_NOT_BEGUN = re.compile(r"[|━] 0/\d")
 _INTERRUPTED_TQDM_BAR = re.compile(r"\| \d+/\d+ \[[^\[\]]*\](?=[^\s\]])")
 _PLAIN_NUMBER = re.compile(
     r"(?:(?<![\w.])-)?(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?\d++)?|-?(?i:\b(?:nan|inf)\b)"
@@ -108,7 +110,8 @@ class MetricParser:
         if not _HAS_A_NUMBER.search(line):
             return row
         shown = _URL.sub(" ", _without_passing_bars(line))
-        row.counters, row.is_bar = counters_in(shown), "%|" in shown
+        row.counters, bar = counters_in(shown), _BAR.search(shown)
+        row.is_bar = bar is not None
         prose, in_mappings = _take_mappings(shown)
         counters, prose = self._take_counters(prose)
         pairs = list(self._pairs(prose)) if "=" in prose or ":" in prose else []
@@ -121,9 +124,13 @@ class MetricParser:
                     prose, start = line, matched[1]
         row.metrics = counters
         self._add_values(row, found)
+        if bar and start is not None and EPOCH in row.counters and _NOT_BEGUN.search(shown):
+            # Before its first batch, a bar shows the results of the epoch before.
+            row.counters[EPOCH] = Count(row.counters[EPOCH].value - 1)
         if start is not None or row.unreadable:
             row.text = " ".join(line[:_MAX_SHOWN].split())
-            row.words = _words_in(prose[max(0, (start or 0) - _MAX_SHOWN) : start], row.metrics)
+            before = prose[max(0, (start or 0) - _MAX_SHOWN) : start]
+            row.words = _words_in(_BAR.split(before)[0], row.metrics)
         return row
 
     def _has_pattern(self, found: _Found) -> bool:

@@ -56,10 +56,12 @@ class Readings:
             return f"Log it with {calls}, or name it in `metrics` to have it read from the output"
         if not self._unread:
             return ""
-        name = self._objective
+        name = str(self._objective)
+        is_heading = not re.search(rf"{re.escape(name)}\W+\d", self._unread)
+        regex = r"^ *\d+ +\S+ +(\S+)" if is_heading else rf"{name}[ |]+([\d.]+)"
         return (
             f"It printed {self._unread!r}, but only `name=value` and `name: value` are read. Give "
-            f"a regex, as in `metrics: {{{name}: {{regex: '{name} +(\\S+)'}}}}`"
+            f"a regex for it, such as `metrics: {{{name}: {{regex: '{regex}'}}}}`"
         )
 
     def stop(self) -> None:

@@ -319,7 +319,8 @@ class _Numbering:
                 count = counters[name].value
                 is_whole = count % 1 == 0 and "eval_runtime" not in row.metrics
                 self._unit = name
-                self._offset = int(name in self._zero_based and is_whole and count != 1)
+                is_from_one = count == 1 and self._first is None
+                self._offset = int(name in self._zero_based and is_whole and not is_from_one)
                 return
 
     def _awaits_epoch(self) -> bool:
@@ -390,7 +391,11 @@ class _Numbering:
         if self._per_epoch > 1 and not evaluation.replaces:
             is_same = self._last is not None and _count_in(self._last, self._unit) == count
             self._in_epoch = self._in_epoch + 1 if is_same else 1
-        if self._per_epoch > 1:
+        batch = next((row.counters[name] for name in BATCHES if name in row.counters), None)
+        if self._per_epoch > 1 and batch and batch.total:
+            is_last = self._in_epoch >= self._per_epoch and batch.value + 1 >= batch.total
+            step = step if is_last else round(step - 1 + batch.value / batch.total, 6)
+        elif self._per_epoch > 1:
             begin = max(step - 1, self._step if self._last is None else 0)
             step = min(step, round(begin + self._in_epoch / self._per_epoch, 6))
         step = max(step, self._step)
@@ -429,8 +434,9 @@ def _row_at(place: Place, objective: str) -> Row | None:
 
 
 def _unreadable(name: str | None, row: Row) -> OutputError:
+    cause = row.unreadable[str(name)]
+    regex = rf"{name}: *\S+ +\( *(\S+)\)" if "(" in cause else rf"{name}: *([\d.]+)"
     return OutputError(
-        f"it prints {name} as {row.unreadable[str(name)]}: {row.text!r}. Print a plain number, or "
-        f"put a regex's group around the one that counts, as in "
-        f"`metrics: {{{name}: {{regex: '{name}: \\S+ \\( *(\\S+)\\)'}}}}`"
+        f"it prints {name} as {cause}: {row.text!r}. Print a plain number, or put a regex's "
+        f"group around the one that counts, as in `metrics: {{{name}: {{regex: '{regex}'}}}}`"
     )
