@@ -15,8 +15,9 @@ def wait_for(condition):
         time.sleep(0.01)
 
 def heard(line):
-    print(line, flush=True)
-    wait_for(lambda: line in pathlib.Path(sys.argv[1], "../log.txt").read_text())
+    os.write(1, line.encode() + bytes([10]))
+    log = pathlib.Path(sys.argv[1], "../log.txt")
+    wait_for(lambda: log.exists() and line in log.read_text())
 
 def save(name, text):
     pathlib.Path(sys.argv[1], name).write_text(str(text))
@@ -80,8 +81,7 @@ def test_trials_are_compared_at_the_same_iteration_and_never_untrained(project):
 def test_rows_that_come_together_cannot_stop_a_trial_that_has_done_the_work(project, scheduler):
     script = """
         x = int(sys.argv[2])
-        os.write(1, "".join(f"epoch {e}: loss={x if e < 9 else -x}\\n" for e in range(1, 10)).encode())
-        wait_for(lambda: "epoch 9" in pathlib.Path(sys.argv[1], "../log.txt").read_text())
+        heard("\\n".join(f"epoch {e}: loss={x if e < 9 else -x}" for e in range(1, 10)))
         """
     options = {"max_steps": 9, "scheduler": scheduler, "search": "random", "trials": 5}
     initial = [{"x": x} for x in range(1, 6)]

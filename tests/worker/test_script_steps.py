@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from tunery.model.commands.command import Command
 from tunery.protocol.local import Rules
 from tunery.worker.commands.evaluations import OutputError
+from tunery.worker.commands.numbering import Length, Place
 from tunery.worker.commands.readings import Readings
-from tunery.worker.commands.steps import MAX_NAMES, Length, Place
+from tunery.worker.commands.steps import MAX_NAMES
 
 
 def reports(output, objective, step_metric=None, start=None, length=None, score="last", **command):

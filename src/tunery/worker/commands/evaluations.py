@@ -249,6 +249,8 @@ class _Series:
     def finish(self) -> Iterator[Evaluation]:
         if self._unconfirmed:
             yield from self._accept(Evaluation(self._unconfirmed, replaces=True))
+        if self._last and _is_remark(self._last) and not self._last.counters:
+            yield from self._take_in_strangers(self._last)
         yield from self._close()
         if (last := self._last) is None:
             return

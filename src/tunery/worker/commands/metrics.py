@@ -36,6 +36,7 @@ _WORD_BEFORE = re.compile(r"(?<![^\s(\[|])([^\W\d_](?:[^\W_]|[+-])*+)[ ]\Z")
 _WORD = re.compile(r"[^\W\d_]{2,}")
 
 _HAS_A_NUMBER = re.compile(r"(?i)\d|nan|inf|∞")
+_OUT_OF = re.compile(r"\d++ ?/")
 _URL = re.compile(r"://\S*")
 _MAPPING_START = re.compile(r"""\{\s*+["']""")
 _MAPPING_TOKEN = re.compile(
@@ -154,7 +155,8 @@ class MetricParser:
             if len(name) > _MAX_NAME or not (value := read_number(text, match.end())):
                 continue
             if name not in self._wanted:
-                if not _is_address(name, match["separator"], value):
+                is_progress = _is_counter(name) and _OUT_OF.match(text, match.end())
+                if not (is_progress or _is_address(name, match["separator"], value)):
                     yield _Found(name, value, start)
             elif word := _word_before(text, start):
                 is_prose = not name.replace(" ", "").isalnum() or _SAME_MEASURE.fullmatch(word)

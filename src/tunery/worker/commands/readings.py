@@ -14,7 +14,8 @@ from tunery.worker.commands.counters import INDEX, Context, Count, counters_amon
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.metrics import MetricParser, Row
-from tunery.worker.commands.steps import Length, Place, Report, Steps
+from tunery.worker.commands.numbering import Length, Place, Report
+from tunery.worker.commands.steps import Steps
 
 Reports = Iterator[list[Report]]
 """For each row that completes any, those reports."""

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from tunery.model.values import Metrics, Step
 from tunery.protocol.messages import Progress
-from tunery.worker.commands.steps import Place, Report
+from tunery.worker.commands.numbering import Place, Report
 from tunery.worker.link import Link
 
 

@@ -27,12 +27,12 @@ from tunery.protocol.messages import Finished, Published
 from tunery.worker import whereabouts
 from tunery.worker.commands.capture import Capture
 from tunery.worker.commands.guests import Guests
+from tunery.worker.commands.numbering import Length, Place
 from tunery.worker.commands.parsers import parser_of
 from tunery.worker.commands.program import with_pipefail
 from tunery.worker.commands.readings import Readings
 from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.self_saved import SelfSaved
-from tunery.worker.commands.steps import Length, Place
 from tunery.worker.commands.stretch import Stretch
 from tunery.worker.link import Link
 from tunery.worker.observer.starting import observed

@@ -22,7 +22,7 @@ from tunery.checkpoints.folders import Draft
 from tunery.checkpoints.timer import SafetyTimer
 from tunery.model.values import Metrics, Step
 from tunery.protocol.messages import Published
-from tunery.worker.commands.steps import Place, Report
+from tunery.worker.commands.numbering import Place, Report
 from tunery.worker.link import Link
 
 # Nothing marks a checkpoint as complete. One that is closed is taken to be, if there is a newer one

@@ -18,11 +18,11 @@ from tunery.protocol.poller import Poller
 from tunery.worker.commands.capture import Capture
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError, OutputError
 from tunery.worker.commands.guests import Guests
+from tunery.worker.commands.numbering import Report
 from tunery.worker.commands.program import Program
 from tunery.worker.commands.readings import Readings
 from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.self_saved import SelfSaved
-from tunery.worker.commands.steps import Report
 from tunery.worker.link import Link
 from tunery.worker.signals import SignalPipe, death_by
 
