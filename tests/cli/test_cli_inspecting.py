@@ -50,13 +50,20 @@ def test_status_groups_failures_by_cause(cli, folder):
 
 
 @pytest.mark.parametrize("command", ["best", "status"])
-def test_an_unfinished_trial_that_scores_better_is_named(cli, command):
+@pytest.mark.parametrize(
+    ("rise", "words"),
+    [
+        (1, "Trial 2 scores better (22), but is unfinished, at step 1."),
+        (10, "Trial 2 is unfinished, but no completed trial ended as well."),
+    ],
+)
+def test_an_unfinished_trial_that_scores_better_is_named(cli, command, rise, words):
     def overfitting(config):
-        return [(1, {"loss": config["x"] + 10 * step}) for step in range(3)]
+        return [(1, {"loss": config["x"] + rise * step}) for step in range(3)]
 
     options = {"minimize": "loss", "search": "grid", "scheduler": "asha", "max_steps": 3}
-    tn.simulate(overfitting, {"x": [1, 2]}, path="sweep", **options)
-    assert "Trial 2 scores better (2), but is unfinished, at step 1." in cli(command, "sweep").out
+    tn.simulate(overfitting, {"x": [21, 22]}, path="sweep", **options)
+    assert words in cli(command, "sweep").out
 
 
 def test_show(cli, folder):

@@ -106,7 +106,7 @@ def test_a_grid_is_sorted_by_name_and_leaves_out_the_max_of_q_uniform(plan):
         method: grid
         parameters:
           z: {distribution: q_uniform, min: 0.1, max: 0.4, q: 0.1}
-          b: {values: [3, 3.0, 4]}
+          b: {values: [3, 3, 4]}
           a: {min: 1, max: 2}
           c: {distribution: q_uniform, min: 3, max: 5, q: 2}
     """)

@@ -128,7 +128,9 @@ def checkpoint_lines(trial: TrialState, ledger: Ledger, reports: Reports) -> lis
 
 
 def rival_lines(best: TrialState, ledger: Ledger) -> list[str]:
-    """Names an unfinished trial that scores better."""
+    """Names an unfinished trial that scores better, or says that the best is unfinished."""
+    if best.status != "completed" and ledger.counts["completed"] and ledger.spec.score == "last":
+        return [f"Trial {best.id} is unfinished, but no completed trial ended as well."]
     if best.parent or not (rival := promising_rival(ledger.trials, best, ledger.spec)):
         return []
     return [
