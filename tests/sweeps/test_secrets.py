@@ -49,6 +49,16 @@ def test_what_a_script_reads_from_files_is_hidden(project):
     assert "made-up-four" in (project / "app/out/trials/1/config.yaml").read_text()
 
 
+def test_a_file_that_only_the_script_names_or_that_is_one_secret_is_known(project):
+    project.write("deep/er/prod.env", "SERVICE_TOKEN=made-up-one")
+    project.write("openai_key.txt", "made-up-two\n")
+    project.write("tokenizer.json", '{"pad_token": "padding_piece"}')
+    script = ". deep/er/prod.env; echo $SERVICE_TOKEN $(cat openai_*) padding_piece"
+    project.write("train.sh", script)
+    tn.run(tn.Command("sh train.sh {x}"), {"x": [1]}, path="out")
+    assert (project / "out/trials/1/log.txt").read_text() == "[hidden] [hidden] padding_piece\n"
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o644])
 def test_the_copy_of_a_config_file_is_as_private_as_the_file(project, mode):
     project.write("base.yaml", "x: 0\npatient: Jane").chmod(mode)

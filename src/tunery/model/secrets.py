@@ -27,6 +27,9 @@ _CREDENTIAL = re.compile(
     r"(?:secret|passw(?:or)?d|passphrase|(?:api|access|account|secret|private)[_-]?key)$", re.I
 )
 _MAYBE_CREDENTIAL = re.compile(r"(?:token|[_-]key|^sig|signature)$", re.I)
+_SPECIAL_TOKEN = re.compile(
+    r"(?<![a-z])(?:pad|eos|bos|unk|sep|cls|mask|start|end|stop)_token$", re.I
+)
 _SETTING = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{2,80})(?:["']?[ \t]*[=:][ \t]*|[ \t]+(?!-))"""
     r"""(?=(?P<quote>["']?)(?P<value>(?<=["'])[^"'\s]{8,4096}|[^"'\s,;&<>()\[\]{}=]{8,4096}=*))"""
@@ -83,16 +86,24 @@ def secrets_in_settings(text: str, is_private: bool = False) -> set[str]:
 
     In a private file, a value that looks random is one, whatever its name.
     """
+    if not (
+        is_private or _has_clue(text) or re.search("(?i)credential|connection|_pwd|_pat", text)
+    ):
+        return set()
     settings = [(name, "".join(values)) for name, *values in _WHOLE_LINE.findall(text)]
     settings += [(found["name"], found["value"]) for found in _assignments(text)]
     named = (
         value
         for name, value in settings
-        if (is_secret(name) or _CREDENTIAL.search(name) or name.endswith("Token"))
-        or (is_private and _RANDOM.search(value))
+        if _is_secret_setting(name) or (is_private and _RANDOM.search(value))
     )
     found = {*named, *(text[start:end] for start, end in _spans_of_secrets(text))}
     return {value for value in found if len(value) >= _SHORTEST and not _NO_SECRET.match(value)}
+
+
+def _is_secret_setting(name: str) -> bool:
+    is_named = is_secret(name) or _CREDENTIAL.search(name) or name.endswith("Token")
+    return bool(is_named) and not _SPECIAL_TOKEN.search(name)
 
 
 class Redactor:
