@@ -265,7 +265,7 @@ def test_hugging_face_counts_in_fractions_of_an_epoch():
     )
     assert repr(steps(output, "eval_loss", "epoch")) == repr(
         [
-            (0.5, {"loss": 0.9, "epoch": 0.5, "eval_loss": 0.4}),
+            (0.5, {"loss": 0.9, "eval_loss": 0.4, "epoch": 0.5}),
             (1, {"eval_loss": 0.3, "epoch": 1.0}),
             (1, {"train_runtime": 12.5, "epoch": 1}),
         ]

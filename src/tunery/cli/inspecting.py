@@ -102,8 +102,8 @@ def show(arguments: Namespace) -> int:
         command = reproduction(ledger, state, source.folder)
     if arguments.json:
         checkpoint = state.checkpoint and source.address_of(state.checkpoint.path)
-        more = {"notes": trial.notes, "history": trial.history, "checkpoint": checkpoint}
-        more["checkpoint_step"] = trial.checkpoint_step
+        more: dict[str, object] = {"notes": trial.notes, "history": trial.history}
+        more |= {"checkpoint": checkpoint, "checkpoint_step": trial.checkpoint_step}
         error = state.error if trial.status == "failed" else ""
         more |= {"code": state.code, "error": error or None, "command": command}
         print_json(trial_as_json(trial) | more)

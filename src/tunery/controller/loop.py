@@ -292,9 +292,7 @@ class Controller:
             score=trial.score,
             metrics=trial.loaded.metrics if trial.loaded and trial.loaded.memo else {},
             memo=trial.loaded.memo if trial.loaded else None,
-            kept_score=trial.curve.values.get(trial.best.step)
-            if trial.best and trial.curve
-            else None,
+            kept_score=trial.kept_score,
             changed=self._changes(trial),
             cpus=allocation.cpus,
             seats=tuple((seat.host, seat.devices) for seat in allocation.seats),

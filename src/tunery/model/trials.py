@@ -87,6 +87,9 @@ class Curve(Struct, array_like=True, gc=False):
             child.add(step, source._values[step])
         return child
 
+    def value_at(self, step: Step) -> float | None:
+        return self._values.get(step)
+
     def _refill(self, values: dict[Step, int | float]) -> None:
         self._values, self._top_step = {}, -1
         self._earlier = self._whole = self._inherited
@@ -184,6 +187,15 @@ class TrialState(Struct, array_like=True, gc=False):
     def checkpoint(self) -> Checkpoint | None:
         """The one that goes with the score."""
         return self.best or self.latest
+
+    @property
+    def kept_score(self) -> float | None:
+        """Return the objective at the step of the `best` checkpoint, if there is one."""
+        if not (self.best and self.curve):
+            return None
+        value = self.curve.value_at(self.best.step)
+        # A child's curve lacks its parent's steps.
+        return self.best.metrics.get(self.curve.objective.metric) if value is None else value
 
     def seconds_at(self, now: float) -> float:
         return self.seconds + (now - self.launched_at if self.status == "running" else 0.0)
