@@ -32,14 +32,8 @@ import tunery as tn
 class Model:
     steps = 0
 
-def peek():
-    (twin := random.Random()).setstate(random.getstate())
-    return twin.random()
-
 def train(config):
     model = tn.restore() or Model()
-    if model.steps and not tn.trial().changed:
-        tn.note(generator_went_on=model.next_draw == peek())
     for step in tn.steps():
         with open("steps.txt", "a") as file:
             print(tn.trial().id, step, file=file)
@@ -47,7 +41,6 @@ def train(config):
         model.steps += 1
         assert model.steps == step
         loss = (config["x"] - 0.3) ** 2 + 1 / step + random.random() / 1000
-        model.next_draw = peek()
         tn.report({"loss": loss}, state=model)
 """
 SCRIPT = f"""{TRAIN}

@@ -30,7 +30,7 @@ class Command:
 
     Args:
         command: A list of words, or a string that is split as a POSIX shell would split it.
-        shell: Run the string with `/bin/sh`, for pipes and the like. Values are quoted.
+        shell: Run the string in a shell. Values are quoted, and a pipeline fails if any part does.
         env: Variables to add to the environment. Their values may hold placeholders.
         args: How `{args}` is written. By default it is `--name=value`; `"flags"` passes true as
             `--name` and leaves out false and null; `"hydra"` gives `name=value`. Those
@@ -38,7 +38,7 @@ class Command:
         base_config: A config file, of which `{trial.config}` is a patched copy.
         metrics: For each metric in a form of its own, a `regex` with one group around the number,
             a `file` to read instead of the output, or both. A string alone is a `regex`.
-        step_metric: The metric that counts steps. By default each line with the objective is one.
+        step_metric: The metric that counts steps. By default a step is one evaluation.
         checkpoints: A glob for the checkpoints that the script saves by itself in `{trial.dir}`.
         capture: A tracking library, such as `"wandb"`, or several. The script's calls to it then
             go to the sweep, and nowhere else.
