@@ -6,6 +6,7 @@ TUNERY_MANGLED=2000 makes a long run of it. No sample names anything outside the
 import json
 import os
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,11 @@ from mangling import mangle_bytes, mangle_data
 from tunery.cli.main import main
 from tunery.formats.yaml_reader import parse_value
 from tunery.formats.yaml_writer import write_value
+from tunery.worker.commands.counters import Context
+from tunery.worker.commands.evaluations import OutputError
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.metrics import MetricParser
-from tunery.worker.commands.steps import StepCounter
+from tunery.worker.commands.steps import Steps
 
 ROUNDS = int(os.environ.get("TUNERY_MANGLED", 6))
 NATIVE = """\
@@ -172,23 +175,23 @@ def test_a_mangled_file_is_planned_or_refused(name, damage, tmp_path, monkeypatc
             raise
 
 
-def test_mangled_output_gives_only_named_numbers():
-    parser = MetricParser({"other": r"loss is (\S+)"}, ["loss", "epoch"])
+@pytest.mark.parametrize("step_metric", ["epoch", None])
+def test_mangled_output_gives_only_named_numbers_or_a_clear_error(step_metric):
+    parser, reports = MetricParser({"other": r"loss is (\S+)"}, ["loss", "epoch"]), []
     for seed in range(50 * ROUNDS):
         rng = random.Random(seed)
-        output, splitter, counter = (
-            mangle_bytes(OUTPUT, rng),
-            LineSplitter(),
-            StepCounter("loss", "epoch", 0),
-        )
+        output, splitter = mangle_bytes(OUTPUT, rng), LineSplitter()
+        steps, context = Steps("loss", step_metric), Context()
         cut = rng.randrange(len(output) + 1)
-        for line in [
-            *splitter.feed(output[:cut]),
-            *splitter.feed(output[cut:]),
-            *splitter.finish(),
-        ]:
-            step, metrics = counter.add(parser.parse(line)) or (0, {})
-            assert abs(step) < float("inf"), output
-            for name, value in metrics.items():
-                assert name.encode(), output
-                assert type(value) is float or abs(value) < 2**63, output
+        lines = [*splitter.feed(output[:cut]), *splitter.feed(output[cut:]), *splitter.finish()]
+        with suppress(OutputError):
+            for row in map(parser.parse, lines):
+                row.context = context.update(row.counters)
+                reports += [(output, report) for report in steps.add(row)]
+            reports += [(output, report) for report in steps.finish()]
+    assert len(reports) > 50 * ROUNDS
+    for output, report in reports:
+        assert abs(report.step) < float("inf"), output
+        for name, value in report.metrics.items():
+            assert name.encode(), output
+            assert type(value) is float or abs(value) < 2**63, output

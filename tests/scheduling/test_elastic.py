@@ -163,7 +163,7 @@ class Bench:
         self.engine.report(trial, trial.step + 1, {"loss": 1, **metrics}, True, loads)
 
     def leave(self, trial):
-        self.engine.save(trial, trial.step, f"{trial.id}/{trial.step}", 1, False)
+        self.engine.save(facts.Saved(trial.id, trial.step, f"{trial.id}/{trial.step}", 1))
         self.engine.end(trial, Exit("halted"))
         self.engine.advance()
 

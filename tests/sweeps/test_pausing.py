@@ -12,6 +12,8 @@ import time
 import pytest
 
 import tunery as tn
+from tunery.model import facts
+from tunery.store.reader import RecordReader
 
 from support.project import wait_until
 
@@ -162,15 +164,16 @@ def test_paused_trials_count_among_those_that_a_sweep_resumes_after(project, cap
     assert "Resuming after 3 trials" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("saving", "verdict"), [("true", "was outside the best"), ("touch $2/c", "had too few others")]
-)
-def test_by_default_a_script_is_paused_only_once_it_has_saved(project, saving, verdict):
+@pytest.mark.parametrize(("saving", "outcome"), [("true", "stopped"), ("touch $2/c", "paused")])
+def test_by_default_a_script_is_paused_only_once_it_has_saved(project, saving, outcome):
     project.write("t.sh", f"{saving}; yes loss=$1 | head -4; [ $1 = 1 ] || sleep 1000")
     command = tn.Command("sh t.sh {x} {trial.dir} {trial.load}", checkpoints="c")
-    options = {"initial": [{"x": 1}, {"x": 2}], "workers": 1, "quiet": True}
-    sweep = tn.run(command, {"x": [1, 2]}, minimize="loss", max_steps=243, **options)
-    assert f"at step 3 {verdict}" in sweep.trials[1].reason
+    options = {"initial": [{"x": 1}, {"x": 2}], "workers": 1, "quiet": True, "path": "sweep"}
+    tn.run(command, {"x": [1, 2]}, minimize="loss", max_steps=243, scheduler="asha", **options)
+    record = []
+    RecordReader(project / "sweep").replay(record.append)
+    halts = [fact for fact in record if isinstance(fact, facts.Halted) and fact.trial == 2]
+    assert halts[0].outcome == outcome
 
 
 def test_hyperband_with_no_checkpoints_starts_over_and_says_so_once(project, capfd):

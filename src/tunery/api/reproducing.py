@@ -149,14 +149,14 @@ def _is_shell_name(name: str) -> bool:
 
 def _schedule(ledger: Ledger, trial: TrialState) -> list[dict[str, Json]] | None:
     """The configs that it was trained with, if there were several."""
-    schedule = schedule_of(trial, ledger.trials)
+    schedule = schedule_of(trial, ledger.trials, with_seeds=True)
     if ledger.spec.scheduler.name == "replay" and trial.origin == "scheduler":
         schedule = ledger.spec.scheduler.arguments["schedule"]
     return schedule if len(schedule) > 1 else None
 
 
 def _founder(ledger: Ledger, trial: TrialState) -> TrialState:
-    """The one that its weights began in. Checkpoints have carried that one's generators along."""
+    """Return the trial that the weights began in, whose seed the set-up is drawn from."""
     while trial.parent and None not in trial.starts:
         trial = ledger.trial(trial.parent)
     return trial

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 
+from tunery.analysis.lineage import replayed_seed
 from tunery.controller.background import BackgroundProposer
 from tunery.controller.ports import Checkpoints, Executor, Record
 from tunery.core.endings import Exit
@@ -293,6 +294,7 @@ class Controller:
             metrics=trial.loaded.metrics if trial.loaded and trial.loaded.memo else {},
             memo=trial.loaded.memo if trial.loaded else None,
             kept_score=trial.kept_score,
+            steps_seed=replayed_seed(self.engine.ledger.spec, trial),
             changed=self._changes(trial),
             cpus=allocation.cpus,
             seats=tuple((seat.host, seat.devices) for seat in allocation.seats),

@@ -9,6 +9,11 @@ def derive_seed(seed: int, purpose: str, counter: int) -> int:
     return int.from_bytes(_digest(seed, purpose, counter, 4)) >> 1
 
 
+def seed_of_child(seed: int, trial: int, step: float) -> int:
+    """Return the seed for the steps that a trial takes from another trial's checkpoint."""
+    return derive_seed(seed, f"steps after {step}", trial)
+
+
 def uniform_point(seed: int, purpose: str, counter: int, dimensions: int) -> list[float]:
     words = struct.unpack(f"<{dimensions}Q", _digest(seed, purpose, counter, 8 * dimensions))
     return [(word >> 11) / 2**53 for word in words]

@@ -26,7 +26,7 @@ from tunery.checkpoints.randomness import (
     reseed,
     set_states,
 )
-from tunery.model.seeds import derive_seed
+from tunery.model.seeds import derive_seed, seed_of_child
 from tunery.protocol.messages import Start
 from tunery.worker.import_hooks import after_import
 from tunery.worker.loops import is_in_reporting_loop, is_users, loops_around, users_frames
@@ -125,10 +125,10 @@ class Generators:
         if self._checkpoint is None:
             return
         named = _named_generators()
+        start, seed = self._start, self._start.steps_seed
         if self.is_inherited:
-            seed = derive_seed(
-                self._start.seed, f"steps after {self._start.step}", self._start.trial
-            )
+            seed = seed_of_child(start.seed, start.trial, start.step)
+        if seed is not None:
             _seed_generators(seed)
             for name, generator in named.items():
                 reseed(generator, derive_seed(seed, name, 0))

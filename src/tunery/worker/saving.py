@@ -111,10 +111,10 @@ class Saver:
                 self.changes_late = True
         copy.is_published &= not has_changed
 
-    def publish(self) -> None:
+    def publish(self, is_just_copied: bool = False) -> None:
         if (copy := self._copy) is None or copy.is_published:
             return
-        began = time.monotonic() - self._copied_in
+        began = time.monotonic()
         with self._writing(is_pickling=False):
             draft = copy.draft = copy.draft or self._new_draft()
             for name, pickled in (copy.files or {}).items():
@@ -129,7 +129,8 @@ class Saver:
                 self._score_kept_before = self._kept_score
             self._kept_step, self._kept_score = copy.step, copy.score
         ended, about = time.monotonic(), {"step": copy.step, "bytes": size}
-        self.timer.note_save(ended - began)
+        self.timer.note_save(ended - began + self._copied_in)
+        began -= self._copied_in if is_just_copied else 0
         self._link.send(Timed("save checkpoint", began, ended, "save", "", about))
         self._link.send(Published(copy.step, path, size, is_best))
 

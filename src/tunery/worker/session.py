@@ -332,7 +332,7 @@ class Session:
             self._needs_checkpoint = True
             return
         self._needs_checkpoint = False
-        saver.publish()
+        saver.publish(is_just_copied=True)
         # With nothing left but the code after its loop, a trial may as well finish.
         if link.halt and not (is_ending or self.is_at_end):
             self._leave(Finished("halted"))
