@@ -166,10 +166,12 @@ def test_paused_trials_count_among_those_that_a_sweep_resumes_after(project, cap
 
 @pytest.mark.parametrize(("saving", "outcome"), [("true", "stopped"), ("touch $2/c", "paused")])
 def test_by_default_a_script_is_paused_only_once_it_has_saved(project, saving, outcome):
-    project.write("t.sh", f"{saving}; yes loss=$1 | head -4; [ $1 = 1 ] || sleep 1000")
+    # The worse trial is slow, so that it is still training whenever the scheduler judges it.
+    steps = "for _ in $(seq 243); do echo loss=$1; [ $1 = 1 ] || sleep 0.1; done"
+    project.write("t.sh", f"{saving}; {steps}")
     command = tn.Command("sh t.sh {x} {trial.dir} {trial.load}", checkpoints="c")
     options = {"initial": [{"x": 1}, {"x": 2}], "workers": 1, "quiet": True, "path": "sweep"}
-    tn.run(command, {"x": [1, 2]}, minimize="loss", max_steps=243, scheduler="asha", **options)
+    tn.run(command, {"x": [1, 2]}, minimize="loss", max_steps=243, **options)
     record = []
     RecordReader(project / "sweep").replay(record.append)
     halts = [fact for fact in record if isinstance(fact, facts.Halted) and fact.trial == 2]
