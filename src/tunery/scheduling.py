@@ -2,7 +2,7 @@
 
 from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
 from tunery.model.facts import Created, Ended, Fact, Granted, Opened, Reached, Reported, Warned
-from tunery.model.interfaces import Scheduler, View
+from tunery.model.interfaces import Left, Scheduler, View
 
 __all__ = [
     "Create",
@@ -11,6 +11,7 @@ __all__ = [
     "Ended",
     "Fact",
     "Granted",
+    "Left",
     "Opened",
     "Reached",
     "Release",

@@ -145,7 +145,7 @@ class Desk:
     def _is_at_end(self, trial: TrialState) -> bool:
         spec = self._ledger.spec
         is_scored = all(objective.metric in trial.metrics for objective in spec.objectives)
-        return spec.max_steps is not None and trial.step >= spec.max_steps and is_scored
+        return trial.is_at_end and is_scored
 
     def _cut(self, trial: TrialState, exit: Exit | None = None) -> None:
         self._cut_short.add(trial.id)

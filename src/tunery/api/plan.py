@@ -25,6 +25,7 @@ from tunery.model.directions import doubt_about
 from tunery.model.errors import InputError, under
 from tunery.model.facts import Created, Opened
 from tunery.model.functions import accepts
+from tunery.model.lengths import Length
 from tunery.model.options import Options
 from tunery.model.resources import Capacity, Demand, Request
 from tunery.model.secrets import has_credential
@@ -51,7 +52,10 @@ class Plan:
         space = with_mutated(space, options)
         self.space = Space(space, options.constraints, partial(list_files, directory))
         self.demand = Demand(options.resources or {}, self.space.names)
+        self.options = options = _with_length_read(options, self.space)
+        _check_budget(options, self.demand)
         self._scheduler = SchedulerChoice(options, self.space)
+        self._choices = {options.max_steps: self._scheduler}
         self.search = SearchChoice(options, self.space, self._scheduler.recorded)
         self._seed = random.SystemRandom().randrange(2**31)
         self.executor = ExecutorChoice(options, directory)
@@ -86,7 +90,11 @@ class Plan:
 
         `name` is its folder's, and `owner` tells that folder from its copies.
         """
-        options, scheduler = self.options, self._scheduler.recorded
+        options = self.options
+        if earlier and options.length and earlier.length == options.length:
+            # Recorded positions are on the clock that the sweep began with.
+            options = replace(options, max_steps=earlier.max_steps)
+        scheduler = self._choice_for(options.max_steps).recorded
         aim = (options.objectives, options.max_steps, options.repeats)
         has_same_aim = earlier and (earlier.objectives, earlier.max_steps, earlier.repeats) == aim
         if earlier and has_same_aim and earlier.scheduler.automatic and scheduler.automatic:
@@ -117,6 +125,9 @@ class Plan:
             expected=self.expected(self._trials),
             repeats=options.repeats,
             max_steps=options.max_steps,
+            length=options.length,
+            min_steps=options.min_steps,
+            budget=options.budget,
             timeout=options.timeout,
             trial_timeout=options.trial_timeout,
             executor=self.executor.name,
@@ -127,6 +138,12 @@ class Plan:
             abort_after=options.abort_after,
             keep=options.keep or _usual_keep(options, earlier),
         )
+
+    def _choice_for(self, max_steps: int | None) -> SchedulerChoice:
+        if max_steps not in self._choices:
+            options = replace(self.options, max_steps=max_steps)
+            self._choices[max_steps] = SchedulerChoice(options, self.space)
+        return self._choices[max_steps]
 
     def refuse_secrets(self) -> None:
         """Raises if a parameter's value is a secret, since configs are recorded as they are."""
@@ -152,7 +169,7 @@ class Plan:
         """One that has yet to observe any fact."""
         stop = self.options.stop
         return kind(
-            self._scheduler.build(spec.scheduler),
+            self._choice_for(spec.max_steps).build(spec.scheduler),
             self.search.build(spec.seed),
             StopRules(spec, stop if callable(stop) else None),
             Slots(hosts, spec.workers, self.demand.least),
@@ -287,6 +304,27 @@ def _with_schedule_read(options: Options) -> Options:
         schedule = Sweep(open_sweep(folder)).schedule()
     arguments = scheduler.arguments | {"schedule": schedule}
     return replace(options, scheduler=Algorithm(scheduler.name, arguments))
+
+
+def _with_length_read(options: Options, space: Space) -> Options:
+    """Return the options with the greatest length that an expression in `max_steps` gives."""
+    if options.length:
+        options = replace(options, max_steps=Length(options.length).greatest(space))
+    if options.min_steps and options.max_steps and options.min_steps > options.max_steps:
+        most = f"at most {options.max_steps}" if options.length else options.max_steps
+        raise InputError(
+            f"it is {options.min_steps}, and `max_steps` is {most}. Lower it.", ("min_steps",)
+        )
+    return options
+
+
+def _check_budget(options: Options, demand: Demand) -> None:
+    if options.budget and options.budget.gpu_hours and not demand.recorded.get("gpus"):
+        raise InputError(
+            "trials ask for no GPU, so none would be counted. Set `resources` to {gpus: 1} or a "
+            "fraction, or use `hours`.",
+            ("budget", "gpu_hours"),
+        )
 
 
 def _check_stop(options: Options, is_population: bool) -> None:

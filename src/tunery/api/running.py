@@ -20,7 +20,7 @@ from tunery.api.plan import Plan
 from tunery.api.sites import LocalSite, Site
 from tunery.api.steering.helm import Helm
 from tunery.api.steering.inbox import Inbox
-from tunery.controller.loop import SAVE_GRACE
+from tunery.core.engine import SAVE_GRACE
 from tunery.display.text import short_path
 from tunery.model.errors import NotLiveError, SweepError
 from tunery.model.facts import Closed, Ending

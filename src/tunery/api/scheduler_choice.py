@@ -53,7 +53,9 @@ class SchedulerChoice:
 
     def __init__(self, options: Options, space: Space) -> None:
         first, others = next(iter(options.objectives), None), options.objectives[1:]
-        self._context = Context(space, first, options.max_steps, others)
+        self._context = Context(
+            space, first, options.max_steps, others, options.min_steps, options.length
+        )
         self._own: Scheduler | None = None
         self._arguments: dict[str, Any] = {}
         with under("scheduler"):
@@ -113,7 +115,8 @@ def _cautions(scheduler: Comparing, options: Options) -> Iterator[str]:
 def default_trials(options: Options, search: Algorithm, scheduler: Algorithm) -> int | None:
     if search.name == "grid" and scheduler.name != "replay":
         return None
-    return POPULATIONS.get(scheduler.name, None if options.timeout else _DEFAULT_TRIALS)
+    is_limited = options.timeout or options.budget
+    return POPULATIONS.get(scheduler.name, None if is_limited else _DEFAULT_TRIALS)
 
 
 def with_mutated(space: Mapping[str, object], options: Options) -> Mapping[str, object]:

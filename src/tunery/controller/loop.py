@@ -11,7 +11,7 @@ from tunery.analysis.lineage import replayed_seed
 from tunery.controller.background import BackgroundProposer
 from tunery.controller.ports import Checkpoints, Executor, Record
 from tunery.core.endings import Exit
-from tunery.core.engine import STOP_GRACE, Engine
+from tunery.core.engine import SAVE_GRACE, STOP_GRACE, Engine
 from tunery.model import facts
 from tunery.model.configs import flatten
 from tunery.model.facts import Fact, Tidings
@@ -21,8 +21,6 @@ from tunery.model.values import Config, Json
 from tunery.protocol import messages
 from tunery.protocol.messages import Envelope
 
-SAVE_GRACE = 30.0
-"""Seconds for an interrupted trial to reach its next report and save."""
 _NOTHING_TO_SAVE_GRACE = 1.0
 _PLAIN = (facts.Reported, facts.Timed)
 _REPORT_DELAY = 0.1
@@ -89,7 +87,7 @@ class Controller:
             if self.engine.ledger.closed:
                 return
             upkeep = self._record.tend()
-            wait = min(self._commit_due, self._deadline) - self.now
+            wait = min(self._commit_due, self._deadline, self.engine.budget_deadline) - self.now
             wait = min(wait, math.inf if upkeep is None else upkeep)
             envelopes = self._executor.poll(None if wait == math.inf else max(wait, 0))
 
@@ -265,8 +263,8 @@ class Controller:
                 self._executor.start(self._start_message(self.engine.ledger.trial(fact.trial)))
             case facts.Granted() if fact.trial in self._attempts:
                 trial = self.engine.ledger.trial(fact.trial)
-                # One that is resized as well must leave from the report at which it waits.
-                if not trial.is_resizing:
+                # One that is interrupted as well must leave from the report at which it waits.
+                if not (trial.is_resizing or (trial.halt and trial.halt.outcome == "interrupted")):
                     until = self.engine.steps_granted(trial)
                     self._executor.order(fact.trial, messages.Continue(until, fact.save))
             case facts.Halted() if attempt := self._attempts.get(fact.trial):
@@ -296,6 +294,7 @@ class Controller:
             kept_score=trial.kept_score,
             steps_seed=replayed_seed(self.engine.ledger.spec, trial),
             changed=self._changes(trial),
+            max_steps=trial.max_steps,
             cpus=allocation.cpus,
             seats=tuple((seat.host, seat.devices) for seat in allocation.seats),
             time_limit=None if limit is None else max(limit - trial.seconds, 0),

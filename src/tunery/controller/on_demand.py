@@ -73,6 +73,9 @@ class OnDemandEngine(Engine):
         """What is out can't be reached, and its result is still welcome."""
         self._closing = self._closing or closing
 
+    def _run_out(self, closing: facts.Closed) -> None:
+        self.wind_down(closing, grace=0)
+
     def leave(self, closing: facts.Closed) -> None:
         """Closes now. The trials that are out stay so, for the next controller."""
         if not self.ledger.closed:

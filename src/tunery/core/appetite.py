@@ -12,14 +12,13 @@ from tunery.model.interfaces import Scheduler
 _ENDLESS = 1_000_000
 
 
-def startable(scheduler: Scheduler, ledger: Ledger, is_used_up: bool) -> int:
+def startable(scheduler: Scheduler, ledger: Ledger, view: SweepView) -> int:
     """About how many more trials would start if there were room.
 
     Paused trials and a budget don't tell: they may be waiting for a rung to fill. So the scheduler
     is asked what it would do, which changes nothing.
     """
-    roomy = SweepView(ledger, lambda: True)
-    roomy.is_used_up = is_used_up
+    roomy = view.with_room()
     decision = None
     with suppress(Exception):  # The scheduler's error is for when it is asked in earnest.
         decision = scheduler.decide(roomy, Random(0))

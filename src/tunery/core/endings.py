@@ -123,10 +123,7 @@ def _completion(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
     metrics = trial.metrics | exit.result if exit.result else trial.metrics
     if lack := _lack(metrics, spec, exit.reason):
         return _failure(trial, lack, exit.error, spec)
-    if spec.max_steps is not None and trial.step >= spec.max_steps:
-        reason = f"reached max_steps ({spec.max_steps})"
-    else:
-        reason = "ran to its end"
+    reason = f"reached max_steps ({trial.max_steps})" if trial.is_at_end else "ran to its end"
     for objective, score in zip(spec.objectives, trial.scores, strict=False):
         if score is None and objective.metric not in (exit.result or ()):
             reason += f", but has no score: {objective.metric} was NaN or infinite"

@@ -6,8 +6,10 @@ also the instructions: the controller commits them, and then does what they say.
 
 import math
 from collections.abc import Callable, Container
+from contextlib import suppress
 from random import Random
 
+from tunery.core.allowances import Allowances
 from tunery.core.amendments import carried_over
 from tunery.core.appetite import startable
 from tunery.core.endings import Exit, abort_of, final_score, judge, obey, why_finished
@@ -23,7 +25,7 @@ from tunery.core.view import SweepView, objection
 from tunery.model import facts
 from tunery.model.code import WRITTEN
 from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
-from tunery.model.errors import SweepError
+from tunery.model.errors import InputError, SweepError
 from tunery.model.facts import Fact
 from tunery.model.interfaces import Scheduler, Searcher
 from tunery.model.resources import Demand, Wish
@@ -34,6 +36,8 @@ from tunery.model.values import Config, Metrics, Step
 
 STOP_GRACE = 5.0
 """Seconds for a stopped trial to run its `finally` blocks."""
+SAVE_GRACE = 30.0
+"""Seconds for an interrupted trial to reach its next report and save."""
 _PAUSE_GRACE = 3600.0
 """Seconds for a trial that waits at a report to write its checkpoint, which may be very large."""
 
@@ -53,12 +57,19 @@ class Engine:
         self.scheduler = scheduler
         self.own_proposer = Proposer(searcher)
         self.proposer: Proposals = self.own_proposer
-        self._view = SweepView(self.ledger, self._has_room)
         self.retention = Retention(self.ledger)
         self._caps = StepCaps(self.ledger)
         self._rules = rules
         self._launcher = Launcher(self.ledger, slots, demand, code, self._startable)
         self.allocator = self._launcher.allocator
+        self._budget = Allowances(self.ledger, demand.least)
+        self._view = SweepView(
+            self.ledger,
+            self._has_room,
+            self._launcher.count_slots,
+            lambda: self.now,
+            self._budget.left,
+        )
         self._rng = Random(0)
         self._fresh: list[Fact] = []
         self._closing: facts.Closed | None = None
@@ -76,6 +87,7 @@ class Engine:
         if type(fact) is facts.Timed or type(fact) is facts.Loaded:
             return
         self._rules.observe(fact, self.ledger)
+        self._budget.observe(fact)
         if self.allocator:
             self.allocator.observe(fact)
         try:
@@ -151,17 +163,34 @@ class Engine:
         spec = self.ledger.spec
         is_scored = spec.objective is None or spec.objective.metric in metrics
         is_paused = trial.halt and trial.halt.outcome == "paused"
-        if not is_scored or is_paused or step >= (spec.max_steps or math.inf):
+        if not is_scored or is_paused or step >= (trial.max_steps or math.inf):
             return False
+        if spec.budget is None:
+            return self._judge(trial, resumable, loads, is_late)
+        # At a ceiling the worker waits for the budget alone, and no grant will answer it.
+        if is_held := step >= self._budget.ceiling(trial) and not self._is_due(trial):
+            self._budget.renew(trial)
+        may_go_on = self._judge(trial, resumable, loads, is_late)
+        return self._afford(trial) and (may_go_on or is_held)
+
+    def _afford(self, trial: TrialState) -> bool:
+        """Interrupt a trial that has used its part of the budget. Return True if it goes on."""
+        if not self._budget.has_run_out(trial):
+            return True
+        self.interrupt(trial, self._budget.closing("trainings").reason, _PAUSE_GRACE)
+        return False
+
+    def _judge(self, trial: TrialState, resumable: bool, loads: bool, is_late: bool) -> bool:
         if is_late:
             self._judge_late(trial, resumable)
             return False
         self._overruled.discard(trial.id)
         if self._rules.watches_reports and self._apply_rules(trial):
             return False
-        if trial.until is None or trial.position < trial.until or trial.id in self.ledger.waiting:
+        if not self._is_due(trial) or trial.id in self.ledger.waiting:
             self._check_clock(trial)
             return self._is_in_lockstep and not (resumable and loads and self._resize(trial))
+        assert trial.until is not None
         progress = (trial.until, trial.position, trial.score)
         self._record(facts.Reached(trial.id, *progress, resumable, trial.others))
         self._consult()
@@ -169,10 +198,27 @@ class Engine:
             self._resize(trial)
         return False
 
+    def _is_due(self, trial: TrialState) -> bool:
+        """Tell whether the trial has used its grant, and may be judged."""
+        if trial.until is None or trial.position < trial.until:
+            return False
+        return not self._is_protected(trial)
+
+    def _is_protected(self, trial: TrialState) -> bool:
+        """Tell whether `min_steps` keeps the trial from being stopped or paused."""
+        spec = self.ledger.spec
+        if spec.min_steps is None or trial.step >= spec.min_steps:
+            return False
+        has_reported = spec.objective is not None and spec.objective.metric in trial.metrics
+        return not (has_reported and trial.score is None)
+
     def _judge_late(self, trial: TrialState, resumable: bool) -> None:
         """Consult the scheduler, but put off a stop or a pause until the trial's newest report."""
-        is_due = trial.until is not None and trial.position >= trial.until
-        if not is_due or trial.id in self._overruled or trial.id in self.ledger.waiting:
+        if (
+            not self._is_due(trial)
+            or trial.id in self._overruled
+            or trial.id in self.ledger.waiting
+        ):
             return
         assert trial.until is not None
         progress = (trial.until, trial.position, trial.score)
@@ -191,8 +237,8 @@ class Engine:
         soonest = next_report(trial.step)
         if self._is_in_lockstep:
             return soonest
-        # A sparse report may have passed the new grant too, and its worker would wait for ever.
-        return None if trial.until is None else max(trial.until, soonest)
+        due, ceiling = self.ledger.due_step(trial), self._budget.ceiling(trial)
+        return max(ceiling, soonest) if ceiling < (due or math.inf) else due
 
     @property
     def _is_in_lockstep(self) -> bool:
@@ -280,7 +326,12 @@ class Engine:
         return self._launcher.wish()
 
     def _startable(self) -> int:
-        return startable(self.scheduler, self.ledger, self._view.is_used_up)
+        if not self._budget.has_room(self.now):
+            return 0
+        count = startable(self.scheduler, self.ledger, self._view)
+        # Under fifo, each machine that is asked for would take a whole training.
+        is_whole = self.ledger.spec.scheduler.name == "fifo"
+        return math.ceil(min(count, self._view.left.trainings)) if is_whole else count
 
     # Requests from the user
 
@@ -327,17 +378,40 @@ class Engine:
         """Does all that can be done now, and closes the sweep if nothing is left."""
         if not self._closing and (reason := self._rules.for_sweep()):
             self.wind_down(facts.Closed(reason, "finished"), STOP_GRACE)
+        self._keep_to_budget()
         self._launch_queued()
         self._consult()
         if self._refusal and not self._closing:
             self.wind_down(self._refusal, STOP_GRACE)
+        if not (self.ledger.running or self._closing) and (unit := self._budget.used_up(self.now)):
+            self._closing = self._budget.closing(unit)
         awaits_host = self._launcher.slots.can_grow and self.ledger.queued
         may_go_on = not self._closing and (self._awaits_proposal or awaits_host)
         if not (self.ledger.running or may_go_on):
             self._close()
 
+    def _keep_to_budget(self) -> None:
+        """End the sweep if a limit of time has run out. Trainings are limited at each report."""
+        if self._closing or self.ledger.spec.budget is None:
+            return
+        if (unit := self._budget.used_up(self.now)) and unit != "trainings":
+            self._run_out(self._budget.closing(unit))
+
+    def _run_out(self, closing: facts.Closed) -> None:
+        self._closing = closing
+        for trial in self.ledger.running.values():
+            if not trial.is_at_end:
+                self.interrupt(trial, closing.reason, SAVE_GRACE)
+
+    @property
+    def budget_deadline(self) -> float:
+        """Return when the budget will run out, if nothing happens before."""
+        return math.inf if self._closing else self.now + self._budget.seconds_to_go(self.now)
+
     def _has_room(self) -> bool:
-        return not (self._closing or self.ledger.queued) and self._launcher.has_room()
+        if self._closing or self.ledger.queued:
+            return False
+        return self._launcher.has_room() and self._budget.has_room(self.now)
 
     def _consult(self, spared: TrialState | None = None) -> None:
         """Carry out the scheduler's decisions, except one that would end the `spared` trial.
@@ -351,6 +425,8 @@ class Engine:
                 if spared and spared.id in self.ledger.waiting and _cuts(decision, spared):
                     self._overruled.add(spared.id)
                     decision = None
+                if isinstance(decision, Stop) and self._is_too_early(decision):
+                    decision = None
                 if decision:
                     # A trial that a child takes the place of must end.
                     spared = None if isinstance(decision, Create) else spared
@@ -363,6 +439,11 @@ class Engine:
         except Exception as error:
             self._refusal = refusal(error, "the scheduler")
 
+    def _is_too_early(self, stop: Stop) -> bool:
+        """Tell whether a stop must wait for `min_steps`. The scheduler will ask for it again."""
+        trial = self.ledger.running.get(stop.trial) if type(stop.trial) is int else None
+        return trial is not None and self._is_protected(trial)
+
     def _carry_out(self, decision: Decision) -> None:
         can_create = isinstance(decision, Create) and self._view.can_create
         if cause := objection(decision, self.ledger, can_create):
@@ -370,6 +451,8 @@ class Engine:
         match decision:
             case Run(trial, until):
                 config, memo = plain(decision.config), plain(decision.memo)
+                if config is not None:
+                    self._check_length(config, self.ledger.trial(trial))
                 self._record(facts.Granted(trial, plain(until), decision.save, config, memo))
                 self._review(self.ledger.trial(trial))
                 self._launch_queued()
@@ -387,6 +470,15 @@ class Engine:
             case Warn(text):
                 self._record(facts.Warned(text))
 
+    def _check_length(self, config: Config, source: TrialState) -> None:
+        """Refuse a config that would go on from a trial of another length."""
+        if (length := self._launcher.length_of(config)) not in (None, source.max_steps):
+            raise SweepError(
+                f"the scheduler changed the config of trial {source.id} midway, so that "
+                f"`max_steps` is {length} and not {source.max_steps}. Leave the parameters in "
+                "`max_steps` as they are."
+            )
+
     def _create_proposed(self, asked: Create) -> None:
         try:
             proposal = self.proposer.propose()
@@ -403,12 +495,19 @@ class Engine:
         seed = self.ledger.spec.seed_of(trial)
         config, origin, position = proposal
         lineage = (asked.parent, asked.reason, plain(asked.memo))
-        self._record(facts.Created(trial, config, seed, origin, position, *lineage))
+        if asked.parent is not None:
+            self._check_length(config, self.ledger.trial(asked.parent))
+        length = None
+        with suppress(InputError):  # The trial fails with this error when it is to start.
+            length = self._launcher.length_of(config)
+        self._record(facts.Created(trial, config, seed, origin, position, *lineage, length))
         return self.ledger.trial(trial)
 
     def _launch_queued(self) -> None:
         while self.ledger.queued and not self._closing and not self._refusal:
             trial = self._launcher.next_in_line()
+            if not (self._budget.has_room(self.now) or self._budget.is_paid_for(trial)):
+                return
             match fact := self._launcher.admit(trial):
                 case facts.Launched():
                     self._record(fact)

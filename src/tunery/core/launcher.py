@@ -10,8 +10,12 @@ from tunery.core.slots import Slots
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
 from tunery.model.facts import Closed, Delayed, Ended, Launched, Warned
+from tunery.model.lengths import Length
 from tunery.model.resources import Demand, Request, Wish
 from tunery.model.trials import TrialState
+from tunery.model.values import Config
+
+_MOST_SLOTS = 10_000
 
 
 class Launcher:
@@ -31,6 +35,7 @@ class Launcher:
         self.allocator = allocator_for(demand, ledger, slots, startable)
         self._ledger = ledger
         self._startable = startable
+        self._length: Length | None = None
 
     def has_room(self) -> bool:
         # Where hosts have yet to come, a trial waits in line. If none wants to, the sweep is over.
@@ -38,6 +43,16 @@ class Launcher:
             return True
         least = self.demand.least
         return self.slots.fits(least) and (not self.allocator or self.allocator.has_room(least))
+
+    def count_slots(self) -> int:
+        """Estimate how many trials can run at once."""
+        ledger, least = self._ledger, self.demand.least
+        running, workers = len(ledger.running), ledger.spec.workers
+        if ledger.spec.target.is_outside or self.slots.can_grow or self.demand.varies:
+            return workers or running + self.slots.fits(least) or 1
+        enough = (workers or _MOST_SLOTS) * least.replicas
+        found = running + self.slots.places(least, enough) // least.replicas
+        return max(1, min(found, workers or _MOST_SLOTS))
 
     def has_idle(self, count: int) -> bool:
         """Whether that many more trials could start now."""
@@ -64,6 +79,7 @@ class Launcher:
         """`Ended` if it could never start, and `Closed` if the allocator's policy has raised."""
         try:
             request = self._request(trial)
+            self.length_of(trial.config)
         except InputError as error:
             return Ended(trial.id, "failed", str(error))
         if shortfall := self.slots.shortfall(request):
@@ -75,6 +91,14 @@ class Launcher:
             if allocator.refusal:
                 return allocator.refusal
         return Launched(trial.id, trial.attempts + 1, self.slots.take(request), self.code())
+
+    def length_of(self, config: Config) -> int | None:
+        """Return the config's own `max_steps`, where the spec has an expression for it."""
+        if (text := self._ledger.spec.length) is None:
+            return None
+        if self._length is None:
+            self._length = Length(text)
+        return self._length.of(flatten(config, self._ledger.paths))
 
     def warning_of(self, delayed: Delayed) -> Warned | None:
         """Where Tunery asks for no machines, only the user can bring a larger one."""

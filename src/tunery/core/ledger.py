@@ -1,5 +1,6 @@
 """The state of a sweep, folded from its facts. A live controller and a reader use the same fold."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
@@ -7,13 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tunery.core.spending import Spending
 from tunery.model import facts
 from tunery.model.code import WRITTEN, edited
 from tunery.model.configs import config_key
 from tunery.model.facts import Fact, Status
 from tunery.model.spec import Objective, Spec
 from tunery.model.trends import Trend
-from tunery.model.trials import ENDED, Checkpoint, Curve, TrialState, as_score
+from tunery.model.trials import ENDED, Checkpoint, Curve, TrialState, as_score, next_report
+from tunery.model.values import Step
 
 
 class Ledger:
@@ -44,6 +47,7 @@ class Ledger:
         self.endings: list[int] = []
         """Trial ids in the order that they ended."""
         self.has_results = False
+        self.spending = Spending()
         self.holders: Counter[str] = Counter()
         """How many trials hold each checkpoint."""
 
@@ -70,6 +74,19 @@ class Ledger:
     def runs_of(self, trial: TrialState) -> Sequence[TrialState]:
         """The trials that are judged as one with it, itself included."""
         return self._runs_by_trial.get(trial.id) or (trial,)
+
+    def due_step(self, trial: TrialState) -> Step | None:
+        """Return the step at which the trial's grant ends, as far as steps can tell."""
+        spec, until = self.spec, trial.until
+        if until is None:
+            return None
+        if spec.clock != "step":
+            until = math.floor(trial.step) + 1
+        elif spec.max_steps and trial.max_steps and trial.max_steps != spec.max_steps:
+            step = math.floor(min(until / spec.max_steps, 1) * trial.max_steps)
+            until = step + (spec.scaled(step, trial.max_steps) < until)
+        # A sparse report may have passed the new grant too, and its worker would wait for ever.
+        return max(until, spec.min_steps or 0, next_report(trial.step))
 
     def apply(self, fact: Fact) -> None:
         self.size += 1
@@ -101,6 +118,9 @@ class Ledger:
         self.paths.update(dict.fromkeys(fact.spec.paths))
         self.code = dict(fact.spec.target.parts)
         self._objective, self._others = fact.spec.objective, fact.spec.objectives[1:]
+        self.spending.open(has_max_steps=fact.spec.max_steps is not None)
+        for trial in self.running.values():
+            self.spending.advance(trial)
         if fact.spec.repeats > 1:
             for trial in self.trials[len(self._runs_by_trial) :]:
                 self._join_runs(trial)
@@ -113,6 +133,7 @@ class Ledger:
     def _create(self, fact: facts.Created) -> None:
         trial = TrialState(fact.trial, fact.config, fact.seed, fact.origin, fact.parent)
         trial.reason, trial.others = fact.reason, (None,) * len(self._others)
+        trial.max_steps = fact.max_steps or self.spec.max_steps
         self.added += fact.origin == "added"
         if self.spec.repeats > 1:
             self._join_runs(trial)
@@ -150,6 +171,7 @@ class Ledger:
         trial.loaded, trial.allocation, trial.code = trial.latest, fact.allocation, fact.code
         trial.launched_at, trial.reason, trial.error, trial.released = fact.time, "", "", False
         self._move(trial, "running", self.running)
+        self.spending.launch(trial, fact.allocation, fact.time)
 
     def _load(self, trial: TrialState, fact: facts.Loaded) -> None:
         for part, now in fact.parts.items():
@@ -186,9 +208,11 @@ class Ledger:
     def _report(self, trial: TrialState, fact: facts.Reported) -> None:
         if fact.step > trial.step:
             trial.step = fact.step
+            if self.spec.budget and trial.allocation:
+                self.spending.advance(trial)
         trial.metrics.update(fact.metrics)
         if (clock := self.spec.clock) == "step":
-            trial.position = trial.step
+            trial.position = self._scaled(trial, trial.step) if self.spec.length else trial.step
         elif clock == "time":
             trial.position = trial.seconds_at(fact.time)
         elif isinstance(reading := fact.metrics.get(clock), int | float) and reading == reading:
@@ -204,13 +228,15 @@ class Ledger:
             else:
                 trial.curve.add(fact.step, value)
                 trial.score = trial.curve.score
-            if trial.score is not None:
-                self.has_results = True
+            self.has_results |= trial.score is not None
         if self._others:
             for curve in trial.other_curves:
                 if (value := fact.metrics.get(curve.objective.metric)) is not None:
                     curve.add(fact.step, value)
             self._score_others(trial)
+
+    def _scaled(self, trial: TrialState, step: Step) -> Step:
+        return self.spec.scaled(step, trial.max_steps)
 
     def _score_others(self, trial: TrialState) -> None:
         if trial.other_curves:
@@ -219,7 +245,7 @@ class Ledger:
             trial.others = tuple(as_score(trial.metrics.get(each.metric)) for each in self._others)
 
     def _save(self, trial: TrialState, fact: facts.Saved) -> None:
-        position = fact.step if self.spec.clock == "step" else trial.position
+        position = self._scaled(trial, fact.step) if self.spec.clock == "step" else trial.position
         metrics, seconds = dict(fact.metrics or trial.metrics), trial.seconds_at(fact.time)
         saved = Checkpoint(
             fact.path,
@@ -256,6 +282,8 @@ class Ledger:
     def _end(self, trial: TrialState, fact: facts.Ended) -> None:
         trial.seconds = trial.seconds_at(fact.time)
         trial.reason, trial.error = fact.reason, fact.error
+        if allocation := trial.allocation:
+            self.spending.leave(trial, allocation, fact.time)
         trial.halt = trial.loaded = trial.allocation = None
         trial.failures += fact.outcome == "failed"
         trial.kills += fact.killed
@@ -267,11 +295,18 @@ class Ledger:
         if status in ENDED:
             self.endings.append(trial.id)
             trial.trend = fact.trend  # A reader passes over the reports of an ended trial.
-        if trial.score is not None or (status == "completed" and not self._objective):
-            self.has_results = True
+        is_scored = trial.score is not None or (status == "completed" and not self._objective)
+        self.has_results |= is_scored
+        self.spending.settle(
+            trial,
+            has_run=allocation is not None,
+            is_whole=is_scored and status == "completed",
+            has_given_up=status in ENDED or fact.retry,
+        )
 
     def _rewind(self, trial: TrialState, checkpoint: Checkpoint | None) -> None:
         """Forgets what the trial reported after a checkpoint, since it will do that work again."""
+        self.spending.rewind(trial, checkpoint.step if checkpoint else 0)
         trial.step = checkpoint.step if checkpoint else 0
         trial.position = checkpoint.position if checkpoint else 0
         trial.metrics = dict(checkpoint.metrics) if checkpoint else {}

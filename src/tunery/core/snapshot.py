@@ -9,13 +9,14 @@ from collections.abc import Iterable, Sequence
 from msgspec import DecodeError, Struct, msgpack
 
 from tunery.core.ledger import Ledger
+from tunery.core.spending import Spending
 from tunery.model import facts
 from tunery.model.bulk import uncollected
 from tunery.model.spec import Spec
 from tunery.model.trends import Trend
 from tunery.model.trials import Checkpoint, Curve, TrialState
 
-_FOLD = 1
+_FOLD = 2
 """Raise it with a change to what the ledger makes of the same facts."""
 _BLOCK = 100
 """Trials in a part, so that those which have not changed are not written again."""
@@ -41,6 +42,7 @@ class _Totals(Struct):
     added: int
     endings: list[int]
     has_results: bool
+    spending: Spending
 
 
 class _Head(Struct):

@@ -65,7 +65,8 @@ class StopRules:
         is_done = trial.score is not None
         if (patience := self._rules.trial_plateau) and trial.trend:
             peak = max(trial.trend.best_step, trial.inherited)
-            if trial.step - peak >= patience:
+            is_early = trial.step < (self._spec.min_steps or 0) and is_done
+            if trial.step - peak >= patience and not is_early:
                 reason = f"{metric} had not improved since step {format_number(peak)}"
                 return Stop(trial.id, reason, completed=is_done)
         if self._function and self._function(trial.id, copied(trial.metrics)):

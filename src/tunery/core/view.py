@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 
 from tunery.core.ledger import Ledger
 from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
+from tunery.model.interfaces import Left
 from tunery.model.trials import ENDED, TrialState
 
 # Children are outside the budget, so nothing else would end a scheduler that only creates them.
@@ -12,8 +14,18 @@ _MOST_UNSTARTED = 100_000
 
 
 class SweepView:
-    def __init__(self, ledger: Ledger, has_room: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        has_room: Callable[[], bool],
+        slots: Callable[[], int],
+        now: Callable[[], float],
+        left: Callable[[float], Left],
+    ) -> None:
         self.is_used_up = False
+        self._slots = slots
+        self._now = now
+        self._left = left
         self._ledger = ledger
         self._has_room = has_room
 
@@ -36,6 +48,25 @@ class SweepView:
     @property
     def running(self) -> int:
         return len(self._ledger.running)
+
+    @property
+    def slots(self) -> int:
+        return self._slots()
+
+    @property
+    def now(self) -> float:
+        return self._now()
+
+    @property
+    def left(self) -> Left:
+        left = self._left(self._now())
+        return left._replace(trials=0.0) if self.is_used_up else left
+
+    def with_room(self) -> "SweepView":
+        """Return the view as it would be if a slot were free."""
+        roomy = copy(self)
+        roomy._has_room = lambda: True
+        return roomy
 
     def trial(self, id: int) -> TrialState:
         return self._ledger.trial(id)

@@ -154,15 +154,15 @@ class SimulatedExecutor:
             return Finished("failed", f"its checkpoint {start.checkpoint} is gone")
         if start.attempt > 1 or start.checkpoint:
             yield self._restart
-        speed = self._speed(start)
-        for seconds, given in islice(self._curve(start.config), step, rules.max_steps):
+        speed, end = self._speed(start), start.max_steps or rules.max_steps
+        for seconds, given in islice(self._curve(start.config), step, end):
             if not 0 <= seconds < math.inf:
                 raise InputError(f"a step takes 0 seconds or more, not {seconds}.")
             yield float(seconds) / speed
             step += 1
             metrics = plain_metrics(given, rules.metric, rules.others)
             self._send(attempt, Progress(step, metrics, self._checkpoints))
-            if step == rules.max_steps or (rules.metric and rules.metric not in metrics):
+            if step == end or (rules.metric and rules.metric not in metrics):
                 continue
             while attempt.until is not None and step >= attempt.until and not attempt.halt:
                 yield None

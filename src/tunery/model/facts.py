@@ -59,6 +59,8 @@ class Created(_Fact):
     reason: str = ""
     memo: Json = None
     """What the scheduler must remember of its decision. Other facts have one too."""
+    max_steps: int | None = None
+    """The trial's own length, where the spec has an expression for it."""
 
 
 class Granted(_Fact):

@@ -14,6 +14,18 @@ from tunery.model.trials import TrialState
 from tunery.model.values import Config, Metrics
 
 
+class Left(NamedTuple):
+    """What the sweep may still spend. Each is `math.inf` where nothing limits it."""
+
+    trainings: float
+    worker_seconds: float
+    """Running time of trials, summed over workers, that `gpu_hours` and `cost` allow."""
+    seconds: float
+    """On the sweep's clock, until the `hours` budget or this run's `timeout` is reached."""
+    trials: float
+    """Those that may still be created."""
+
+
 class View(Protocol):
     """The sweep as a scheduler sees it. Each answer takes constant time."""
 
@@ -36,6 +48,18 @@ class View(Protocol):
     @property
     def running(self) -> int:
         """How many trials hold a slot, with those that are on their way out."""
+
+    @property
+    def slots(self) -> int:
+        """How many trials can run at once, as well as is known. It is at least 1."""
+
+    @property
+    def now(self) -> float:
+        """Seconds on the sweep's clock."""
+
+    @property
+    def left(self) -> Left:
+        """What the sweep may still spend. The engine enforces it, whatever is granted."""
 
     def trial(self, id: int) -> TrialState: ...
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from tunery.model.callbacks import parse_callback
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.interfaces import Scheduler, StopFunction
-from tunery.model.spec import Algorithm, Keep, Objective, ScoreMode, Stopping
+from tunery.model.spec import Algorithm, Budget, Keep, Objective, ScoreMode, Stopping
 from tunery.model.units import parse_duration, parse_size
 
 Parse = Callable[[Any], Any]
@@ -115,6 +115,39 @@ def _stop(value: object) -> object:
     return Stopping(**rules)
 
 
+def _max_steps(value: object) -> int | str:
+    """`Length` checks an expression."""
+    if isinstance(value, str):
+        return _whole(1)(int(value)) if value.strip().isdecimal() else _text(value)
+    steps: int = _whole(1)(value)
+    return steps
+
+
+def _budget(value: object) -> Budget:
+    given = _mapping("{trainings: 30} or {hours: 8}")(value)
+    amounts: dict[str, float] = {}
+    for key, amount in given.items():
+        with under(key):
+            if key in ("trials", "timeout"):
+                raise InputError(f"`{key}` is an option of its own. Move it out of `budget`.")
+            if key not in Budget.__struct_fields__:
+                raise InputError(unknown("key", key, Budget.__struct_fields__))
+            if amount is None:
+                continue
+            is_number = isinstance(amount, Real) and not isinstance(amount, bool)
+            if not (is_number and 1e-6 <= amount < 1e30):
+                raise InputError(f"must be a number, 0.000001 or more, not {amount!r}.")
+            amounts[key] = float(amount)
+    if ("cost" in amounts) != ("per_hour" in amounts):
+        raise InputError(
+            "`cost` and `per_hour` go together. Give the total and the price of one worker, "
+            "as in {cost: 200, per_hour: 2.5}."
+        )
+    if not amounts:
+        raise InputError("it sets no limit. Give `trainings`, `hours`, `gpu_hours` or `cost`.")
+    return Budget(**amounts)
+
+
 def _mapping(example: str) -> Parse:
     def parse(value: object) -> dict[str, Any]:
         if not isinstance(value, Mapping):
@@ -168,7 +201,13 @@ class Options:
     )
     trials: int | None = _option(_whole(1), "N: trials in the whole sweep")
     repeats: int = _option(_whole(1), "N: runs of each config, judged by their mean", 1)
-    max_steps: int | None = _option(_whole(1), "N: steps of a full training")
+    max_steps: int | None = _option(
+        _max_steps, "N: steps of a full training, or an expression over the config"
+    )
+    min_steps: int | None = _option(_whole(1), "N: steps before which no trial is stopped early")
+    budget: Budget | None = _option(
+        _budget, "MAPPING: trainings, hours, gpu_hours or cost of the whole sweep"
+    )
     timeout: float | None = _option(parse_duration, "TIME: running time of this run, as in 2h")
     trial_timeout: float | None = _option(parse_duration, "TIME: running time of one trial")
     search: Any = _option(_search, "NAME: how to choose configs", Algorithm("auto"))
@@ -210,6 +249,8 @@ class Options:
     quiet: bool = _option(_switch, "show no progress", False)
     objectives: tuple[Objective, ...] = ()
     """No option itself: `minimize` and `maximize` together, in the order written."""
+    length: str | None = None
+    """No option itself: `max_steps` as an expression. A plan then fills in the greatest value."""
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Options":
@@ -235,6 +276,8 @@ class Options:
                 "with one seed, the runs of a config would be alike. Remove it, or `repeats`.",
                 ("trial_seed",),
             )
+        if isinstance(values.get("max_steps"), str):
+            values["length"] = values.pop("max_steps")
         return cls(**values, objectives=_objectives(values))
 
 

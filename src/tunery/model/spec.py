@@ -7,7 +7,8 @@ from typing import Literal
 from msgspec import Struct
 
 from tunery.model.seeds import derive_seed
-from tunery.model.values import Config, Json
+from tunery.model.units import counted
+from tunery.model.values import Config, Json, Step
 
 ScoreMode = Literal["last", "best", "worst", "mean"]
 
@@ -118,6 +119,32 @@ class Stopping(Struct, frozen=True):
     trial_plateau: int | None = None
 
 
+class Budget(Struct, frozen=True, omit_defaults=True):
+    """What the sweep may spend in all of its runs. The first limit to run out ends it."""
+
+    trainings: float | None = None
+    hours: float | None = None
+    gpu_hours: float | None = None
+    cost: float | None = None
+    per_hour: float | None = None
+    """The price of one running trial or replica. It is no limit itself."""
+
+    @property
+    def limits(self) -> dict[str, float]:
+        units = ("trainings", "hours", "gpu_hours", "cost")
+        return {unit: limit for unit in units if (limit := getattr(self, unit))}
+
+    def __str__(self) -> str:
+        return " or ".join(amount_of(unit, limit) for unit, limit in self.limits.items())
+
+
+def amount_of(unit: str, amount: float) -> str:
+    """Return an amount in one of a budget's units, such as "40 GPU hours"."""
+    if unit == "cost":
+        return f"{amount:,g} in cost"
+    return counted(amount, {"trainings": "training", "hours": "hour"}.get(unit, "GPU hour"))
+
+
 class Stored(Struct, frozen=True):
     """A sweep's place in `storage`. The name stays when its folder gets another."""
 
@@ -151,6 +178,11 @@ class Spec(Struct, frozen=True, kw_only=True):
     """How many trials there will be, where the budget or the space tells."""
     repeats: int = 1
     max_steps: int | None = None
+    """Under a `length`, the greatest that the space gave when the sweep began."""
+    length: str | None = None
+    """The expression that gives each trial its own `max_steps`."""
+    min_steps: int | None = None
+    budget: Budget | None = None
     timeout: float | None = None
     trial_timeout: float | None = None
     executor: str = "local"
@@ -164,6 +196,13 @@ class Spec(Struct, frozen=True, kw_only=True):
     @property
     def objective(self) -> Objective | None:
         return self.objectives[0] if self.objectives else None
+
+    def scaled(self, step: Step, own: int | None) -> Step:
+        """Return the step that is the same share of `max_steps` as `step` is of an `own` length."""
+        if not (own and self.max_steps) or own == self.max_steps:
+            return step
+        whole, rest = divmod(step * self.max_steps, own)
+        return step * self.max_steps / own if rest else whole
 
     def seed_of(self, trial: int) -> int:
         given = self.trial_seed

@@ -124,6 +124,10 @@ class TrialState(Struct, array_like=True, gc=False):
     parent: int | None = None
     inherited: Step = 0
     """The step of the parent's checkpoint."""
+    max_steps: int | None = None
+    """The steps of its full training."""
+    pass_start: Step = 0
+    """The steps up to this one were trained by its parent, and cost it no budget."""
 
     status: Status = "pending"
     reason: str = ""
@@ -174,6 +178,10 @@ class TrialState(Struct, array_like=True, gc=False):
     def replicas(self) -> int:
         """0 unless it is running."""
         return self.allocation.replicas if self.allocation else 0
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.max_steps is not None and self.step >= self.max_steps
 
     @property
     def is_resizing(self) -> bool:

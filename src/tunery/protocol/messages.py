@@ -36,6 +36,8 @@ class Start(_Message):
     """With `metrics`, as the checkpoint was published."""
     kept_score: float | None = None
     """Under `score: best`, the score of the best checkpoint that the trial holds."""
+    max_steps: int | None = None
+    """The trial's own, which overrules that of the rules."""
     steps_seed: int | None = None
     """Seeds the steps in place of the checkpoint's generators, where a PBT child is replayed."""
 

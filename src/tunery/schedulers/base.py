@@ -26,6 +26,10 @@ class Context(NamedTuple):
     max_steps: int | None
     others: tuple[Objective, ...] = ()
     """The objectives after the first."""
+    min_steps: int | None = None
+    """No trial is judged before this step of its own, but for NaN. The engine sees to that."""
+    length: str | None = None
+    """The expression that gives each trial its own length. `max_steps` is then the greatest."""
 
 
 @dataclass(kw_only=True)

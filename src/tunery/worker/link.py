@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from msgspec import msgpack
+from msgspec import msgpack, structs
 
 from tunery.model.errors import InputError
 from tunery.model.units import format_size
@@ -28,7 +28,7 @@ def encode_within_limit(report: object, what: str = "report") -> bytes:
 class Link:
     def __init__(self, channel: Channel[ToWorker], rules: Rules, start: Start) -> None:
         self.channel = channel
-        self.rules = rules
+        self.rules = structs.replace(rules, max_steps=start.max_steps or rules.max_steps)
         self.start = start
         self.until = start.until
         self.halt: Halt | None = None

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tunery.controller.loop import SAVE_GRACE
-from tunery.core.engine import Engine
+from tunery.core.engine import SAVE_GRACE, Engine
 from tunery.model.decisions import Stop
 from tunery.model.errors import InputError, UnknownTrialError
 from tunery.model.facts import Amended, Closed

@@ -12,11 +12,13 @@ from tunery.model.commands.command import CAPTURED, Command
 from tunery.model.commands.styles import STYLES
 from tunery.model.options import OPTIONS, Options
 from tunery.model.resources import Request
-from tunery.model.spec import Stopping
+from tunery.model.spec import Budget, Stopping
 
 _TYPES = {field.name: field.type for field in fields(Options)}
 _WORD: Schema = {"type": ["string", "number"]}
 _COUNT = shapes.whole(1)
+_AMOUNT: Schema = {"type": "number", "exclusiveMinimum": 0}
+_PRICED: Schema = {"minProperties": 1, "dependencies": {"cost": ["per_hour"], "per_hour": ["cost"]}}
 _REPLICAS = {"replicas": shapes.either(_WORD, shapes.pair_of(_COUNT))}
 _KEPT = shapes.either(shapes.whole(0), shapes.one_of(["all"]))
 _SOURCE = shapes.closed({"regex": TEXT, "file": TEXT}) | {"minProperties": 1}
@@ -35,7 +37,9 @@ SHAPES: dict[str, Schema] = {
     "resources": shapes.closed(dict.fromkeys(Request.__struct_fields__, _WORD) | _REPLICAS),
     "keep": shapes.either(_KEPT, shapes.closed({"best": _KEPT, "size": SIZE})),
     **dict.fromkeys(["minimize", "maximize", "constraints"], shapes.one_or_more(TEXT)),
-    **dict.fromkeys(["trials", "repeats", "max_steps", "workers"], _COUNT),
+    **dict.fromkeys(["trials", "repeats", "min_steps", "workers"], _COUNT),
+    "max_steps": shapes.either(_COUNT, TEXT),
+    "budget": shapes.closed(dict.fromkeys(Budget.__struct_fields__, _AMOUNT)) | _PRICED,
     **dict.fromkeys(["seed", "trial_seed", "retries", "abort_after"], shapes.whole(0)),
     **dict.fromkeys(["timeout", "trial_timeout"], DURATION),
     **dict.fromkeys(["base_config", "step_metric", "checkpoints", "warm_start", "path"], TEXT),

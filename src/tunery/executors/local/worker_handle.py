@@ -59,7 +59,8 @@ class Attempt:
 
     def note_report(self, report: Progress, rules: Rules) -> None:
         """Holds the time limit while the worker waits, since the controller may be suspended."""
-        if self.until is None or not self.until <= report.step < (rules.max_steps or math.inf):
+        end = self.start.max_steps or rules.max_steps or math.inf
+        if self.until is None or not self.until <= report.step < end:
             return
         if self.waiting_since is None and (rules.metric is None or rules.metric in report.metrics):
             self.waiting_since = self.now()
