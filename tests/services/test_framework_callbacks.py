@@ -193,6 +193,7 @@ BOOSTERS = """
 
     def with_lightgbm(config):
         params = {"rows": {"subsample": 0.1, "subsample_freq": 1},
+                  "dart": {"boosting": "dart", "drop_rate": 0.5, "skip_drop": 0},
                   "columns": {"feature_fraction": 0.25}}.get(config["case"], {})
         params |= {"learning_rate": 0.3, "min_data_in_leaf": 2, "objective": "l2"}
         data, callbacks = lgb.Dataset(X, Y), [lightgbm.TuneryCallback()]
@@ -224,6 +225,16 @@ def test_cross_validation_reports_but_saves_nothing(framework, metric, project):
     best = tn.run(f"boosters.py:with_{framework}", {"case": "cv"}, minimize=metric, quiet=True).best
 
     assert (best.status, best.step, best.checkpoint) == ("completed", 3, None)
+
+
+def test_dart_trains_the_same_model_whether_or_not_it_is_paused(project):
+    project.write("boosters.py", BOOSTERS)
+    space = {"case": "dart", "pauses_at": [None, 2]}
+    whole, paused = tune("lightgbm", space, "boosters.py:with_lightgbm").trials
+
+    assert paused.attempts > 1
+    assert paused.score == whole.score
+    assert paused.restore().model_to_string() == whole.restore().model_to_string()
 
 
 def test_xgboost_goes_on_under_a_changed_config(project):

@@ -58,7 +58,7 @@ class Training:
             )
         if "TUNERY_TRIAL" in os.environ:
             session.announce_reports()  # Frameworks print a step's metrics before it is whole.
-        self.step = int(session.start.step)
+        self.step, self._max_steps = int(session.start.step), session.max_steps
         session.generators.begin_steps()
         self.checkpoint = session.claim_checkpoint()
         self.is_child = session.generators.is_inherited
@@ -71,6 +71,11 @@ class Training:
         if self.checkpoint:
             has_ended, self.saved = _read(self.checkpoint)
             self.is_over |= has_ended
+
+    @property
+    def is_last_step(self) -> bool:
+        """Whether the next report reaches `max_steps`."""
+        return self._max_steps is not None and self.step + 1 >= self._max_steps
 
     def restore_generators(self) -> None:
         """For just before the first batch, since setting up draws from them."""

@@ -14,6 +14,8 @@ from tunery.worker import calls
 
 __all__ = ["TuneryCallback"]
 
+_NAMES_OF_BOOSTING = ("boosting", "boosting_type", "boost")
+
 
 class TuneryCallback:
     """Reports each boosting round as a step, as `SET-METRIC`, and pauses and resumes the training.
@@ -41,10 +43,13 @@ class _Rounds:
     def __init__(self, env: Any, was_asked_to_restore: bool) -> None:
         self._training = Training()
         saved = self._training.saved
-        self._can_resume = isinstance(env.model, lightgbm.Booster)
+        self._has_model = isinstance(env.model, lightgbm.Booster)
+        # The trees of `init_model` are fixed, but these two change or average all their trees.
+        kinds = {str(env.params.get(name)).lower() for name in _NAMES_OF_BOOSTING}
+        self._can_resume = self._has_model and not kinds & {"dart", "rf", "random_forest"}
         is_resumed = was_asked_to_restore and env.begin_iteration >= saved.get("trees", 0)
         # In the first attempt too, so that the mend doesn't wait for a pause.
-        if self._can_resume and not is_resumed:
+        if (self._can_resume or self._training.checkpoint) and not is_resumed:
             raise InputError(
                 "LightGBM can't go on from a pause unless it is given the trees so far. "
                 "Add init_model=tn.restore() to the call of `train` or `fit`."
@@ -90,11 +95,12 @@ class _Rounds:
                     self._ending = stopper.best_iter[0], stopper.best_score_list[0]
         except EarlyStopException as stop:
             has_ended, self._ending = True, (stop.best_iteration, stop.best_score)
+        offers = self._can_resume or (self._has_model and (has_ended or training.is_last_step))
         training.report(
             {f"{result[0]}-{result[1]}": result[2] for result in results},
             has_ended=has_ended,
-            memory=partial(self._memory, env.model) if self._can_resume else None,
-            state=env.model if self._can_resume else None,
+            memory=partial(self._memory, env.model) if offers else None,
+            state=env.model if offers else None,
         )
 
     def _memory(self, booster: Any) -> dict[str, Any]:

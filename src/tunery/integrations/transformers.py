@@ -1,7 +1,8 @@
 """A callback for the Trainer of Hugging Face Transformers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from transformers.trainer_utils import TrainOutput
 from tunery.integrations._settings import Settings, apply_changes, settings_of
 from tunery.integrations._training import Training, is_in_trial, locals_of, require_one_process
 from tunery.model.errors import InputError
+from tunery.worker import calls
 
 __all__ = ["TuneryCallback"]
 
@@ -74,12 +76,13 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
                 "eval_strategy='epoch' or 'steps' in its TrainingArguments."
             )
         training = self._training = Training()
-        if training.checkpoint is None:
-            return train(resume_from_checkpoint, *args, **more)
-        if training.is_over:
+        if training.checkpoint and training.is_over:
             return self._load_ended(training.checkpoint)
-        self._progress = training.saved["progress"]
-        return train(str(training.checkpoint), *args, **more)
+        if training.checkpoint:
+            self._progress = training.saved["progress"]
+            resume_from_checkpoint = str(training.checkpoint)
+        with _own_output_folder(self._trainer.args):
+            return train(resume_from_checkpoint, *args, **more)
 
     def _load_ended(self, folder: Path) -> Any:
         """In place of `train`, which takes a step before it asks whether to stop."""
@@ -138,3 +141,15 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
 
     def _optimizing(self) -> tuple[list[Any], list[Any]]:
         return [self._trainer.optimizer], [self._trainer.lr_scheduler]
+
+
+@contextmanager
+def _own_output_folder(arguments: Any) -> Iterator[None]:
+    """Keep the Trainer's checkpoints from other trials', which it would prune or load as best."""
+    given, own = arguments.output_dir, calls.trial().dir
+    if not Path(given).resolve().is_relative_to(own.resolve()):
+        arguments.output_dir = str(own)
+    try:
+        yield
+    finally:
+        arguments.output_dir = given

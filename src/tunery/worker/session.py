@@ -103,6 +103,10 @@ class Session:
         return Path(self._link.rules.folder)
 
     @property
+    def max_steps(self) -> int | None:
+        return self._link.rules.max_steps
+
+    @property
     def current_step(self) -> Step:
         return self._step if self._loop_step is None else self._loop_step
 

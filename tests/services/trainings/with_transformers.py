@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import torch
 import transformers
 from shared import digest, trained
@@ -39,7 +41,7 @@ def train(config):
         )
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5 ** (step // 3))
     arguments = transformers.TrainingArguments(
-        tn.trial().dir, learning_rate=config["lr"], disable_tqdm=True, **options
+        "shared", learning_rate=config["lr"], disable_tqdm=True, **options
     )
     trainer = transformers.Trainer(
         model,
@@ -50,5 +52,6 @@ def train(config):
         optimizers=(optimizer, schedule),
     )
     trainer.train()
+    assert (arguments.output_dir, list(Path("shared").glob("checkpoint-*"))) == ("shared", [])
     trainer.evaluate()
     tn.note(model=digest(model.parameters()), steps=trainer.state.global_step)
