@@ -137,7 +137,7 @@ def test_a_crash_within_a_shell_script_fails_the_trial(project, command):
 
 
 @pytest.mark.parametrize("shell", [False, True])
-@pytest.mark.parametrize("form", ["--bias {bias} --shift {shift} --tag {tag}", "{args}"])
+@pytest.mark.parametrize("form", ["--NAME {NAME}", "--NAME={NAME}", "{args}"])
 def test_every_value_reaches_argparse_as_it_is(project, shell, form):
     project.write(
         "options.py",
@@ -147,12 +147,22 @@ def test_every_value_reaches_argparse_as_it_is(project, shell, form):
         parser.add_argument("--bias", type=bool, default=True)
         parser.add_argument("--shift", type=float)
         parser.add_argument("--tag")
+        parser.add_argument("--act")
+        parser.add_argument("--width", type=int)
+        parser.add_argument("--sizes", type=float, nargs="+")
+        parser.add_argument("--amp", action="store_true")
+        parser.add_argument("--ema", action="store_true")
+        parser.add_argument("--norm", action=argparse.BooleanOptionalAction, default=True)
         """,
     )
     script = "import json, options; json.dump(vars(options.parser.parse_args()), open('got', 'w'))"
     project.write("t.py", script)
-    config = {"bias": False, "shift": -1e-05, "tag": "-v2"}
-    tn.run(tn.Command(f"python t.py {form}", shell=shell), config, quiet=True)
+    config = {"bias": False, "shift": -1e-05, "tag": "-v2", "act": None, "width": 1e3}
+    config |= {"sizes": [2.5, -1e-07], "amp": True, "ema": False, "norm": False}
+    space = {name: [value] for name, value in config.items()}
+    if "NAME" in form:
+        form = " ".join(form.replace("NAME", name) for name in config)
+    tn.run(tn.Command(f"python t.py {form}", shell=shell), space, quiet=True)
     assert json.loads((project / "got").read_text()) == config
 
 

@@ -296,3 +296,15 @@ def test_names_are_capped_but_what_matters_is_kept():
     [(step, metrics)] = steps(f"{flood}acc=1 {wide} loss=2 n=3", "loss", "n")
     assert (step, len(metrics)) == (3, MAX_NAMES + 2)
     assert {"acc", "loss", "n"} <= set(metrics)
+
+
+@pytest.mark.parametrize("name", ["steps=", "iters ", "train_step=", "n_iter: ", "tokens seen: "])
+def test_an_evaluation_after_no_work_is_no_step_whatever_counts_the_work(name):
+    assert curve(f"{name}0 | loss=9\n" + epochs(name + "{s} | loss={v}"), "loss") == THREE
+    assert curve(epochs(name + "50 | loss={v}"), "loss") == THREE
+
+
+@pytest.mark.parametrize("number", ["<0.001", "~0.5", "1.2\u00d710\u207b\u00b3"])
+def test_a_bound_or_a_raised_exponent_is_neither_skipped_nor_read_in_part(number):
+    with pytest.raises(OutputError, match="not one plain number"):
+        curve(f"epoch 1: loss=0.9\nepoch 2: loss={number}\n", "loss")

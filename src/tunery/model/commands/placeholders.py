@@ -97,7 +97,8 @@ class CommandLine:
             **active,
         }
         parser = parser or Parser()
-        args = list(map(parser.adjust, written_args(self._style, active, self._nested(active))))
+        written = written_args(self._style, active, self._nested(active))
+        args = [word for argument in written for word in parser.adjust(argument, active)]
         with under("command"):
             argv = self._program.argv(available, args, parser)
         env = {variable: texts[name] for name, variable in self._variables.items() if name in texts}

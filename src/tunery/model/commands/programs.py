@@ -38,10 +38,10 @@ class PlainProgram:
             previous = argv[-1] if argv else ""
             if word == ARGS:
                 argv += args
-            elif _must_join(word, values, previous, parser):
-                argv[-1] += f"={word.fill(values)}"
+            elif (words := _respelled(word, values, previous, parser)) is not None:
+                argv[len(argv) - (word.text == HOLE) :] = words
             else:
-                argv.append(word.joined(_texts(word, values, previous, parser)))
+                argv.append(word.joined(_texts(word, values, parser)))
         return argv
 
 
@@ -82,15 +82,16 @@ class ShellProgram:
         stand_ins = self._stand_ins(words, values, args)
         edits: list[_Edit] = []
         for previous, word in pairwise([Word(0), *words]):
+            form = self._form(word)
             if word.start in stand_ins:
                 edits.append((word.start, word.end, stand_ins[word.start]))
-            elif self._form(word) == ARGS:
+            elif form == ARGS:
                 edits.append((word.start, word.end, shlex.join(args)))
+            elif (respelled := _respelled(form, values, previous.text, parser)) is not None:
+                first = previous if form.text == HOLE else word
+                edits.append((first.start, word.end, shlex.join(respelled)))
             else:
-                form = self._form(word)
-                if _must_join(form, values, previous.text, parser):
-                    edits.append((previous.end, word.start, "="))
-                texts = _texts(form, values, previous.text, parser)
+                texts = _texts(form, values, parser)
                 for hole, text in zip(word.holes, texts, strict=True):
                     edits.append((hole.offset, hole.offset + 1, hole.quoted(text)))
         return edits
@@ -111,16 +112,22 @@ class ShellProgram:
         return stand_ins | {called[at].start: "" for at in _omitted(forms, values, args)}
 
 
-def _texts(word: Form, values: Mapping[str, Json], previous: str, parser: Parser) -> list[str]:
+def _texts(word: Form, values: Mapping[str, Json], parser: Parser) -> list[str]:
     """Return the text for each of a word's placeholders."""
     if len(word.placeholders) == 1 and word.text.endswith(HOLE):
         (only,) = word.placeholders
-        return [parser.spell(only, values[only.name], previous, word.text[:-1])]
+        return [parser.spell(only, values[only.name], word.text[:-1])]
     return [each.text(values[each.name]) for each in word.placeholders]
 
 
-def _must_join(word: Form, values: Mapping[str, Json], previous: str, parser: Parser) -> bool:
-    return word.text == HOLE and parser.must_join(previous, values[word.placeholders[0].name])
+def _respelled(
+    word: Form, values: Mapping[str, Json], previous: str, parser: Parser
+) -> list[str] | None:
+    """Return the words in place of `--flag {x}` or `--flag={x}`, if the parser needs others."""
+    flag = previous if word.text == HOLE else word.text.removesuffix(f"={HOLE}")
+    if len(word.placeholders) != 1 or (only := word.placeholders[0]).spec:
+        return None
+    return parser.words_for(flag, only.name, values[only.name])
 
 
 def _lacks_value(word: Form, values: Mapping[str, Json]) -> bool:

@@ -47,6 +47,15 @@ _NAMED = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# With another number, these may as well be a setting or the length of an episode.
+_NO_WORK = re.compile(
+    r"""
+    (?<![\w@.-]) (?<!warmup[ ]) (?:(?:train|training|num|n|total)_)?+
+    (?: steps? | iters? | iterations? | updates | batches | tokens | samples | examples )
+    (?:[_ ]seen)?+ ["']?+ [ ]*+ [:=]?+ [ ]*+ 0 (?![\w.%-])
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 _BRACKETED = re.compile(rf"\[ [ ]*+ {_COUNT} {_TOTAL} (?=\]|[ ]*+\(|,[ ]*+\d++\])", re.VERBOSE)
 _AFTER_COMMA = re.compile(r",[ ]*+(\d{1,18})\]")
 _LEADING = re.compile(rf"[ ]*+ {_COUNT} {_TOTAL} (?: : | [ ]*+\| ) (?=\s)", re.VERBOSE)
@@ -87,6 +96,11 @@ class Context:
             ):
                 self._standing = self._standing | {name: count}
         return before
+
+
+def shows_no_work(line: str) -> bool:
+    """Tell whether a line has a count such as `updates=0`, under a name that is no sure counter."""
+    return _NO_WORK.search(line) is not None
 
 
 def counters_in(line: str) -> Counters:

@@ -9,7 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tunery.worker.commands.counters import EPOCH, Count, Counters, counter_named, counters_in
+from tunery.worker.commands.counters import (
+    EPOCH,
+    Count,
+    Counters,
+    counter_named,
+    counters_in,
+    shows_no_work,
+)
 from tunery.worker.commands.numbers import Number, Unreadable, Value, read_number
 
 _MAX_NAME = 200
@@ -104,6 +111,7 @@ class MetricParser:
         self._objective = wanted[0] if wanted else None
         self._pair = _pair_pattern(wanted)
         self._counters = {name: _counter_pattern(name) for name in wanted if _is_counter(name)}
+        self._has_seen_objective = False
 
     def parse(self, line: str) -> Row:
         """Read a line. A name that has several values on it becomes `name#1`, `name#2`..."""
@@ -128,6 +136,10 @@ class MetricParser:
         if bar and start is not None and EPOCH in row.counters and _NOT_BEGUN.search(shown):
             # Before its first batch, a bar shows the results of the epoch before.
             row.counters[EPOCH] = Count(row.counters[EPOCH].value - 1)
+        if start is not None and not self._has_seen_objective:
+            self._has_seen_objective = True
+            if not row.counters and shows_no_work(shown):
+                row.counters["step"] = Count(0, is_setting=True)
         if start is not None or row.unreadable:
             row.text = " ".join(line[:_MAX_SHOWN].split())
             before = prose[max(0, (start or 0) - _MAX_SHOWN) : start]

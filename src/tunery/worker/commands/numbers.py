@@ -35,10 +35,12 @@ _GOES_ON = re.compile(
     r"""
       \w | [.,:'-]\d | [.-]\w                    # 5ms, 1.2.3, 0,5, 12:30, 2025-01-02
     | %?[ ]*+ (?: / | -++> | => | → ) [ ]*+ [-+]?\.?\d   # Two values.
-    | [ ] (?: [kKMBG]\b(?![=:]|[ ]\w++[=:]) | [eE][-+]\d | [x\u00d7*][ ]?10 )
+    | [ ] (?: [kKMBG]\b(?![=:]|[ ]\w++[=:]) | [eE][-+]\d )
+    | [ ]? [x\u00d7*\u00b7] [ ]?10
     """,
     re.VERBOSE,
 )
+_INEXACT = re.compile(r"[<~≈≤≥][ ]?-?\.?\d[\w.+-]{0,30}")
 _THOUSANDS_AFTER_SPACE = re.compile(r"[ ]\d{3}(?![\w/:%])")
 _SECOND_VALUE = re.compile(r"%?[ ]*+\([ ]*+([-+]?\d++\.\d++(?:e[-+]\d++)?)%?\)")
 _PATH_OR_BAR = re.compile(r"[\w.=,+-]*?\.[A-Za-z]\w{0,11}(?![\w=])|/[A-Za-z]\w*+/|/[A-Za-z]{3}|%\|")
@@ -62,7 +64,8 @@ class Unreadable(NamedTuple):
 def read_number(text: str, start: int = 0) -> Value | Unreadable | None:
     """Read the number at `start`. Return None for other things, such as words, lists and paths."""
     if not (match := _NUMBER.match(text, start)):
-        return None
+        bound = _INEXACT.match(text, start)
+        return Unreadable(bound[0]) if bound else None
     end, value = match.end(), _value_of(match)
     if match["special"] and text[end : end + 1].isalnum():
         return None  # A word such as `info`.

@@ -1,30 +1,43 @@
 """Finds out how a Python script parses its arguments, without running it."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeGuard
 
-from tunery.model.commands.spelling import Parser
+from tunery.model.commands.spelling import Option, Parser
 
 _MAX_FILES = 200
+_PLAIN_TYPES = ("str", "int", "float", "bool")
 
 
 def parser_of(words: Iterable[str], directory: Path) -> Parser:
     """Read the scripts and modules that a command names, and what they import from beside them."""
     pending = [file for word in words for file in _files_named(word, directory)]
     folders = [directory, *(file.parent for file in pending)]
-    seen, flags, is_hydra = set(pending), dict[str, bool](), False
+    seen, options, is_hydra = set(pending), dict[str, Option](), False
+    given_defaults = set()
     while pending and len(seen) < _MAX_FILES:
         file = pending.pop()
         for node in _nodes_of(file):
-            flags.update(_flags(node))
+            for flag, option in _options(node):
+                # Of a flag that two parsers define in their own ways, nothing more is known.
+                options[flag] = option if options.get(flag, option) == option else Option()
+            if _is_call_of(node, "set_defaults"):
+                given_defaults |= {
+                    each.arg for each in node.keywords if ast.unparse(each.value) != "False"
+                }
             is_hydra |= isinstance(node, ast.Attribute) and ast.unparse(node) == "hydra.main"
             for module in _imported(node):
                 found = {each for at in (file.parent, *folders) for each in _files_of(module, at)}
                 pending += found - seen
                 seen |= found
-    return Parser(frozenset(flags), frozenset(filter(flags.get, flags)), is_hydra)
+    for flag, option in options.items():
+        if given_defaults & {None, flag.lstrip("-").replace("-", "_")}:
+            options[flag] = replace(option, is_unset_by_default=False)
+    return Parser(options, is_hydra)
 
 
 def _files_named(word: str, directory: Path) -> list[Path]:
@@ -56,9 +69,24 @@ def _imported(node: ast.AST) -> list[str]:
     return []
 
 
-def _flags(node: ast.AST) -> Iterator[tuple[str, bool]]:
-    """Yield the flags of an `add_argument` call, each with whether its type is `bool`."""
-    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "add_argument":
-        types = (keyword.value for keyword in node.keywords if keyword.arg == "type")
-        is_bool = any(getattr(each, "id", "") == "bool" for each in types)
-        yield from ((str(arg.value), is_bool) for arg in node.args if isinstance(arg, ast.Constant))
+def _is_call_of(node: ast.AST, method: str) -> TypeGuard[ast.Call]:
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", "") == method
+
+
+def _options(node: ast.AST) -> list[tuple[str, Option]]:
+    """Return the flags of an `add_argument` call, each with what the call says of it."""
+    if not _is_call_of(node, "add_argument"):
+        return []
+    given = {each.arg: ast.unparse(each.value).strip("'") for each in node.keywords}
+    action, kind = given.get("action", "").rpartition(".")[2], given.get("type", "str")
+    nargs = given.get("nargs", "")
+    unset = "False" if action == "store_true" else "None"
+    option = Option(
+        type=kind if kind in _PLAIN_TYPES and None not in given else "",
+        action="" if action == "store" else action,
+        takes_several=nargs in ("+", "*") or nargs.isdigit(),
+        is_unset_by_default=given.get("default", unset) == unset
+        and not given.keys() & {"required", "choices", None},
+    )
+    flags = (str(arg.value) for arg in node.args if isinstance(arg, ast.Constant))
+    return [(flag, option) for flag in flags if flag.startswith("-")]

@@ -194,8 +194,9 @@ class _Attempt:
             "load": self._to_load(),
         }
         line = self._runner.line
-        # Reading the script takes time, and every parser reads numbers and true alike.
-        is_plain = all(v is True or type(v) in (int, float) for v in self._values.values())
+        # Reading the script takes time, and every parser reads most numbers alike.
+        values = self._values.values()
+        is_plain = all(type(v) is int or (type(v) is float and v % 1) for v in values)
         parser = None if is_plain else parser_of(line.words, Path())
         return line.render(self._values, trial, os.environ, parser)
 
