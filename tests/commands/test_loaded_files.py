@@ -197,3 +197,23 @@ def has_score(folder):
     with suppress(tn.TuneryError):
         return any(trial.score for trial in tn.load(folder).trials)
     return False
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "text"),
+    [
+        ("--config ", "hp.txt", "k 111"),
+        ("--flagfile=", "run.flags", "--k=111"),
+        ("", "model.json", '{"sizes": [111, 2]}'),
+        ("", "data_loader.json", '{"batch": 111}'),
+        ("", "hp.json", '{\n// Tried by hand\n"k": 111,\n}'),
+    ],
+)
+def test_a_config_that_looks_like_data_counts(project, flag, name, text):
+    project.write("t.py", f"open({name!r}).read()\nprint('loss=1')")
+    file, command = project.write(name, text), tn.Command(f"python t.py {flag}{name}")
+    sweep(command)
+    sweep(command, trials=2)
+    edit(file)
+    with pytest.raises(tn.TuneryError, match=f"has changed .*{name}"):
+        sweep(command, trials=3)

@@ -21,7 +21,9 @@ _HIDDEN_CODE = (".", "..", ".worktrees")
 _SECRETS = re.compile(
     r"secret|credential|service[-_]account|(^|[_.-])tokens?\.|^\.env$", re.IGNORECASE
 )
-_CONFIG_NAME = re.compile(r"conf|cfg|param|setting|option|args", re.IGNORECASE)
+_CONFIG_NAME = re.compile(r"conf|cfg|param|setting|option|args|loader", re.IGNORECASE)
+_LISTS_OF_SETTINGS = re.compile(r"model|arch|net|layer|aug", re.IGNORECASE)
+_LOOSE_JSON = re.compile(rb"^\s*(//|#|/\*)|,\s*}", re.MULTILINE)
 _DATA_NAME = re.compile(r"data|label|annotation|vocab|split|sample|cache|result", re.IGNORECASE)
 _MOST_SETTINGS = 200
 _SWEEP_FILE = re.compile(
@@ -67,8 +69,9 @@ def is_data(name: str, text: bytes) -> bool:
     if _DATA_NAME.search(name) or text.count(b",") > _MOST_SETTINGS:
         return True
     with suppress(ValueError, AttributeError, RecursionError):
-        return all(isinstance(value, list) for value in json.loads(text).values())
-    return True
+        has_only_lists = all(isinstance(value, list) for value in json.loads(text).values())
+        return has_only_lists and not _LISTS_OF_SETTINGS.search(os.path.basename(name))
+    return not _LOOSE_JSON.search(text)  # Only people write comments and trailing commas.
 
 
 def digest(kind: str, name: str, text: bytes) -> str:

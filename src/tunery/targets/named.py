@@ -21,6 +21,10 @@ _REDIRECTED = re.compile(r"""(?:(?<![-=%])>|\btee(?: -a)? )\s*["']?([^\s;&|"']+)
 _OUTPUT = re.compile(
     rf"""(?:\s-o |--[\w-]*(?:{"|".join(OUTPUT_FLAGS)})[\w-]*[= ])["']?([\w./-]+)"""
 )
+_CONFIG = re.compile(
+    r"""\s--?((?:[\w-]*[_-])?(?:conf(?:ig)?|cfg|h?params|settings|flagfile)(?:[_-](?:file|path))?)"""
+    r"""[= ]["']?([\w./~+@-]+)"""
+)
 _FOLDERS = re.compile(r"(?:\b(?:cd|pushd) +|\bPYTHONPATH\+?=)((?:\$\([^)]*\)|[^\s;&|()])+)")
 _MODULE = re.compile(r"\s(?:-m|--module) +([\w.]+)")
 _MOST_FILES = 200
@@ -74,6 +78,10 @@ class NamedFiles:
         self._modules += _MODULE.findall(text)
         self._outputs.update(_REDIRECTED.findall(text))
         self._outputs.update(word for word in _OUTPUT.findall(text) if word.endswith(CONFIGS))
+        for flag, word in _CONFIG.findall(text):
+            found = next(filter(os.path.isfile, self._readings(word, home)), None)
+            if found and word not in self._outputs and not any(n in flag for n in OUTPUT_FLAGS):
+                self._add(found, is_config=True)
         for word in (word for word in _WORD.findall(text) if word not in self._outputs):
             word = "Makefile" if word == "make" else word
             if "/" in word or word.endswith((*SOURCES, *CONFIGS, "Makefile")):
@@ -87,16 +95,22 @@ class NamedFiles:
         folders = (*reversed(self._folders), home)
         return [Path(os.path.normpath(folder / path)) for path in paths for folder in folders]
 
-    def _add(self, file: Path) -> None:
+    def _add(self, file: Path, is_config: bool = False) -> None:
+        """Count a file if it is code. `is_config` says that its flag calls it a config."""
         name = self._name(file)
         if file in self._texts or len(self._texts) == _MOST_FILES or not is_own(str(file), name):
             return
         with suppress(OSError), open(file, "rb") as stream:
             text, is_source = stream.read(2), name.endswith((*SOURCES, "Makefile"))
-            if not (is_source or text == b"#!" or name.endswith(CONFIGS)):
+            if not (is_config or is_source or text == b"#!" or name.endswith(CONFIGS)):
                 return
             text += stream.read(-1 if is_source else LARGEST_CONFIG)
-            if (len(text) > LARGEST_CONFIG and not is_source) or is_data(name, text):
+            if len(text) > LARGEST_CONFIG and not is_source:
+                return
+            if is_config and not is_source and not name.endswith(CONFIGS):
+                self._texts |= {} if b"\0" in text else {file: text}
+                return
+            if is_data(name, text):
                 return
             self._texts[file] = text
             is_python = name.endswith((".py", ".ipynb")) or re.match(rb"#!.*python", text)
