@@ -14,22 +14,27 @@ _LONGEST_GAP = 0.5
 class AwakeClock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._read_at = time.monotonic()
-        self._left_out = 0.0
+        self._look = time.monotonic(), 0.0
+        """When it last looked, and the seconds left out by then."""
         self._closed = threading.Event()
         threading.Thread(target=self._tick, name="tunery-clock", daemon=True).start()
 
     def now(self) -> float:
-        with self._lock:
-            now = time.monotonic()
-            if (gap := now - self._read_at) > _LONGEST_GAP:
-                self._left_out += gap - _TICK
-            self._read_at = now
-            return now - self._left_out
+        looked_at, left_out = self._look
+        now = time.monotonic()
+        return now - left_out if now - looked_at <= _LONGEST_GAP else self._look_again()
 
     def close(self) -> None:
         self._closed.set()
 
     def _tick(self) -> None:
         while not self._closed.wait(_TICK):
-            self.now()
+            self._look_again()
+
+    def _look_again(self) -> float:
+        with self._lock:
+            (looked_at, left_out), now = self._look, time.monotonic()
+            if (gap := now - looked_at) > _LONGEST_GAP:
+                left_out += gap - _TICK
+            self._look = now, left_out
+            return now - left_out

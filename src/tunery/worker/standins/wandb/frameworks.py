@@ -52,6 +52,7 @@ def _xgboost(log: Log) -> type:
 def _lightgbm(log: Log) -> Callable[[Any], None]:
     def after_iteration(state: Any) -> None:
         latest = {f"{each[0]}_{each[1]}": each[2] for each in state.evaluation_result_list}
-        log({**latest, "iteration": state.iteration})
+        # It counts the rounds that are done, since iteration 0 would be before any training.
+        log({**latest, "iteration": state.iteration + 1})
 
     return after_iteration
