@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tunery.model.spec import Spec
+from tunery.model.standings import reach
 from tunery.model.trials import TrialState
 
 
@@ -17,12 +18,15 @@ class Savings(NamedTuple):
 
 def savings_of(trials: Sequence[TrialState], spec: Spec) -> Savings | None:
     """None where the scheduler has stopped nothing early, or no trial shows the full length."""
-    completed = [trial.step for trial in trials if trial.status == "completed"]
+    completed = [trial for trial in trials if trial.status == "completed"]
     # One that was stopped before its first step was never judged.
-    cut = [trial.step for trial in trials if trial.status in ("stopped", "paused") and trial.step]
-    full = max(completed, default=0)
+    cut = [trial for trial in trials if trial.status in ("stopped", "paused") and trial.step]
+    full = max((trial.step for trial in completed), default=0)
     is_bred = any(trial.parent for trial in trials)
     if not (full and cut and spec.max_steps) or spec.scheduler.name == "fifo" or is_bred:
         return None
-    ran = sum(completed) + sum(cut)
-    return Savings(full, ran, ran + sum(max(0, full - step) for step in cut))
+    ran = sum(trial.step for trial in (*completed, *cut))
+    furthest = max(reach(trial, spec) for trial in completed)
+    ends = (furthest * (trial.max_steps or spec.max_steps) / spec.max_steps for trial in cut)
+    saved = sum(max(0, round(end) - trial.step) for end, trial in zip(ends, cut, strict=True))
+    return Savings(full, ran, ran + saved)

@@ -36,7 +36,7 @@ def run(target: Target, space: Space, **options: Any) -> "Sweep":
         space: Parameters by name, such as `{"lr": tn.Float(1e-5, 0.1, log=True), "depth": [2, 4]}`.
             Or a `tunery.batchai.ParameterSweep`.
         options: Most often `minimize` or `maximize` (one metric or more), `trials`, `max_steps`,
-            `timeout`, `workers`, `resources` and `path`. docs/options.md has them all.
+            `budget`, `workers`, `resources` and `path`. docs/options.md has them all.
 
     Raises:
         TuneryError: The input is wrong, every trial failed, or the sweep could not go on.

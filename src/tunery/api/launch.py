@@ -20,10 +20,11 @@ from tunery.controller.on_demand import OnDemandEngine
 from tunery.controller.ports import Executor, Record
 from tunery.core.engine import Engine
 from tunery.core.ledger import Ledger
+from tunery.core.spending import balances
 from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.facts import Opened, Reported
-from tunery.model.spec import Spec
+from tunery.model.spec import Spec, amount_of
 from tunery.model.units import counted
 from tunery.store import folder as folders
 from tunery.store.lock import FolderLock
@@ -91,6 +92,7 @@ class Launch:
                 notify(f"The sweep that was here is now in {where}.")
             if resumed:
                 _protect(folder, resumed[0].ledger, resumed[1], notify)
+                _say_if_spent(resumed[0].ledger, resumed[1], notify)
             record = RecordWriter(folder)
             self._folder_cleanup.callback(record.close)
             engine, spec = resumed or self._engine(None)
@@ -177,6 +179,16 @@ class Launch:
         self._lock = FolderLock(folder)
         self._folder_cleanup.callback(self._lock.release)
         return self._lock
+
+
+def _say_if_spent(ledger: Ledger, spec: Spec, notify: Callable[[str], None]) -> None:
+    for each in balances(spec.budget, ledger.spending, ledger.time):
+        if not (each.left or ledger.running):
+            notify(
+                f"Earlier runs have used the budget of {amount_of(each.unit, each.limit)}, which "
+                "is for the whole sweep. Raise `budget` to go on, or use `fresh` to start anew."
+            )
+            return
 
 
 def _protect(folder: Path, ledger: Ledger, spec: Spec, notify: Callable[[str], None]) -> None:

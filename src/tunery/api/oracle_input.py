@@ -38,6 +38,12 @@ def options_from(given: Mapping[str, object]) -> Options:
         if given.get(name) is not None:
             raise InputError(f"an Oracle has no use for this, since {why}.", (name,))
     options = Options.parse(given)
+    if options.budget and options.budget.gpu_hours:
+        raise InputError(
+            "an Oracle doesn't know which GPUs your trials use. Give `cost`, with `per_hour` set "
+            "to the GPUs of one trial.",
+            ("budget", "gpu_hours"),
+        )
     scheduler = options.scheduler
     if isinstance(scheduler, Algorithm) and (mend := _PAUSING_SCHEDULERS.get(scheduler.name)):
         raise InputError(

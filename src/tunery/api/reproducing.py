@@ -56,7 +56,7 @@ def _own_line(
     if any(name.startswith(_FROM_A_WORKER) for name in line.uses):
         return None
 
-    place, steps = _place_for(trial), spec.max_steps
+    place, steps = _place_for(trial), trial.max_steps
     about = {"id": trial.id, "seed": trial.seed, "max_steps": steps, "until": steps}
     folders = {"dir": place, "save": f"{place}/saved"}
     values = flatten(trial.config, paths)
@@ -77,7 +77,7 @@ def _sweep_of_one(recipe: Recipe, ledger: Ledger, trial: TrialState) -> str:
         ("space", _constants(ledger, trial, with_inactive=recipe.command is not None)),
         *((objective.goal, objective.metric) for objective in spec.objectives),
         ("score", spec.score != "last" and spec.score),
-        ("max_steps", spec.max_steps),
+        ("max_steps", str(trial.max_steps or "")),
         ("resources", spec.resources),
         ("scheduler", {"name": "replay", "schedule": schedule} if schedule else "fifo"),
         ("trial_seed", str(_founder(ledger, trial).seed)),

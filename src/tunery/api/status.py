@@ -7,6 +7,7 @@ from tunery.analysis.ranking import best_of, front_of
 from tunery.api.trial import Source, snapshot, trial_as_json
 from tunery.core.appearance import counts_of, reason_of
 from tunery.core.ledger import Ledger
+from tunery.display.budget import budget_as_json
 from tunery.display.hosts import waits_of, workers_of
 from tunery.model.facts import Status
 from tunery.model.values import Json
@@ -20,6 +21,7 @@ def status_as_json(ledger: Ledger, source: Source) -> dict[str, Json]:
         "live": source.is_live,
         "reason": reason_of(ledger, source.is_live),
         "counts": {name: counts[name] for name in get_args(Status)},
+        "budget": budget_as_json(ledger, source.now),
         "best": best and trial_as_json(snapshot(best, ledger, source)),
         **({"pareto": [trial.id for trial in front_of(trials, spec)]} if is_several else {}),
         "failures": [cause._asdict() for cause in causes(trials)],

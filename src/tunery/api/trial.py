@@ -73,6 +73,8 @@ class Trial:
     notes: dict[str, Any] = field(repr=False)
     checkpoint_step: int | float | None = field(repr=False)
     """The step that the kept checkpoint is from, or None if there is none."""
+    max_steps: int | None = field(repr=False)
+    """The steps of its full training, if the sweep sets them."""
     _checkpoint: str | None = field(repr=False)
     _source: Source = field(repr=False, compare=False)
 
@@ -173,6 +175,7 @@ def snapshot(state: TrialState, ledger: Ledger, source: Source) -> Trial:
         attempts=state.attempts,
         notes=copied(state.notes),
         checkpoint_step=state.checkpoint.step if state.checkpoint else None,
+        max_steps=state.max_steps,
         _checkpoint=state.checkpoint.path if state.checkpoint else None,
         _source=source,
     )

@@ -8,6 +8,8 @@ from argparse import Namespace
 from itertools import islice
 from pathlib import Path
 
+from msgspec import to_builtins
+
 from tunery.api.entry import begin
 from tunery.api.opening import absolute
 from tunery.api.plan import Plan
@@ -28,6 +30,7 @@ from tunery.model.commands.placeholders import CommandLine
 from tunery.model.commands.spelling import Parser
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
+from tunery.model.lengths import Length
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Spec, Target, aim_of
 from tunery.model.units import counted
@@ -67,10 +70,11 @@ def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advic
         secrets = CommandLine(target, os.environ, checked.space.names, checked.space.groups).secrets
     hidden = Redactor(secrets).text
 
-    def again(option: str | None, value: int | None) -> str:
+    def again(option: str | None, value: Json) -> str:
         flags = flags_given(arguments, leaving_out=(*_FOR_ONE_RUN, option))
         if option:
-            flags += [flag_of(option), str(value)] if value else [flag_of(option)]
+            text = str(value).replace("'", "")  # A mapping of numbers is then plain YAML.
+            flags += [flag_of(option), text] if value else [flag_of(option)]
         return shlex.join(["tunery", "run", *filter(None, [arguments.file]), *map(hidden, flags)])
 
     return Advice(again)
@@ -105,7 +109,8 @@ def plan(arguments: Namespace) -> int:
     if checked.caution:
         write([checked.caution], sys.stderr)
     if arguments.json:
-        print_json({"total": spec.expected, "jobs": jobs})
+        budget = {"budget": to_builtins(spec.budget)} if spec.budget else {}
+        print_json({"total": spec.expected, **budget, "jobs": jobs})
     else:
         write(_describe(spec, jobs, folder) + _caveats(checked, spec), sys.stdout)
     return 0
@@ -116,28 +121,32 @@ def _job(
 ) -> dict[str, Json]:
     if line is None:
         return {"config": config, "argv": None, "env": {}}
+    values = flatten(config, spec.paths)
     # What only a run can tell stays a placeholder.
     known = {name: f"{{trial.{name}}}" for name in ("port", "config", "until", "save")} | {
         "id": trial,
         "seed": spec.seed_of(trial),
         "dir": str(folder / layout.work_of(trial)),
-        "max_steps": spec.max_steps,
+        "max_steps": Length(spec.length).of(values) if spec.length else spec.max_steps,
     }
-    invocation = line.render(flatten(config, spec.paths), known, os.environ, parser)
+    invocation = line.render(values, known, os.environ, parser)
     hidden = Redactor(line.secrets).value
     return {"config": config, "argv": hidden(invocation.argv), "env": hidden(invocation.env)}
 
 
 def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str]:
     total = "trials until the timeout" if spec.timeout else "more trials than can be counted"
+    if spec.budget:
+        total = "trials until the budget is used"
     if spec.expected is not None:
-        total = counted(spec.expected, "trial")
+        total = ("up to " if spec.budget else "") + counted(spec.expected, "trial")
     if spec.repeats > 1:
         total += f" ({spec.repeats} runs of each config)"
     aim = f" to {aim_of(spec.objectives)}" if spec.objective else ""
     lines = [
         printable(f"{total.capitalize()}{aim}, in {short_path(folder)}"),
         f"Search: {spec.search}. Scheduler: {spec.scheduler}.",
+        *_limits(spec),
         "",
     ]
     if jobs and jobs[0]["argv"] is not None:
@@ -150,6 +159,18 @@ def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str
         lines += table([["trial", *map(printable, names)], *rows])
     if spec.expected is None or spec.expected > len(jobs):
         lines.append("... and more, which --limit shows.")
+    return lines
+
+
+def _limits(spec: Spec) -> list[str]:
+    lines = []
+    if budget := spec.budget:
+        price = f", at {budget.per_hour:g} an hour for each worker" if budget.per_hour else ""
+        lines.append(f"Budget: {budget}{price}, over all runs.")
+    if spec.length:
+        lines.append(printable(f"Steps of a trial: {spec.length}, up to {spec.max_steps}."))
+    if spec.min_steps:
+        lines.append(f"No trial is stopped early before step {spec.min_steps}, but for NaN.")
     return lines
 
 

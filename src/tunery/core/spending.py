@@ -103,8 +103,8 @@ class Spending(Struct, array_like=True):
         whole, kept = _share(trial, trial.step), _share(trial, min(step, trial.step))
         self.idle.change(whole, -1, self.usual)
         self.idle.change(whole - kept, +1, self.usual)
-        # A child's first checkpoint is ahead of it, and holds steps that its parent paid for.
-        trial.pass_start = min(trial.pass_start, step) + max(step - trial.step, 0)
+        # A child's first checkpoint holds steps that its parent paid for.
+        trial.pass_start = min(trial.pass_start, step) if trial.attempts else step
         self.idle.change(_share(trial, step), +1, self.usual)
 
     def launch(self, trial: TrialState, allocation: Allocation, now: float) -> None:

@@ -100,12 +100,13 @@ def _bar(frame: Frame, width: int) -> RenderableType:
 
 
 def _cells(row: Row, frame: Frame, names: list[str], is_best: bool) -> list[str]:
-    of = f"/{frame.spec.max_steps}" if frame.spec.max_steps else ""
+    of = f"/{row.max_steps}" if row.max_steps else ""
+    width = len(str(frame.spec.max_steps or 1))
     return [
         "best" if is_best else "",
         str(row.id),
         row.status,
-        f"{format_number(row.step):>{len(of) - 1 if of else 1}}{of}",
+        f"{format_number(row.step):>{width}}{of}",
         *row.scores,
         format_duration(round(row.seconds, 1)),
         *cells_of(row.values, names, 20),

@@ -8,6 +8,7 @@ from tunery.analysis.failures import causes
 from tunery.analysis.ranking import front_of, leaders, spread_over
 from tunery.core.appearance import counts_of, state_of, status_of
 from tunery.core.ledger import Ledger
+from tunery.display.budget import budget_lines
 from tunery.display.chart import ACCENT, Point, chart
 from tunery.display.scores import metric_names, named_scores, runs_text, score_cells
 from tunery.display.text import brief, cells_of, tally
@@ -38,7 +39,7 @@ def sweep_html(ledger: Ledger, place: str | None, is_live: bool, progress: str =
     parts = [
         line(f"Sweep of {spec.target.name}{aim}" + (f", in {place}" if place else ""), bold=True),
         line(f"{state}. {counts}" + ("." if progress else f", in {format_duration(ledger.time)}.")),
-        progress,
+        progress or "".join(map(line, budget_lines(ledger, ledger.time))),
         *(_results(ranked, ledger, is_live) if ranked else ()),
         _trials("Running", running, ledger, is_live),
         *(

@@ -84,6 +84,8 @@ class _Lines:
         if is_crowded or now - (self._last_line_at or now) > _HEARTBEAT:
             total = f"/{frame.total}" if frame.total else ""
             lines.append(f"{frame.done}{total} trials: {frame.tally}; {frame.timing}")
+            if frame.spec.budget and self._topics:
+                lines.append(frame.remarks[0])
         # The figures after a colon change all the time. What is before it changes rarely.
         topics = [remark.partition(":")[0] for remark in frame.remarks]
         if topics != self._topics:

@@ -12,12 +12,14 @@ from tunery.analysis.ranking import best_of, front_of, promising_rival, spread_o
 from tunery.analysis.savings import savings_of
 from tunery.core.appearance import counts_of, has_ended, state_of
 from tunery.core.ledger import Ledger
+from tunery.display.budget import balances_of, budget_lines, is_used_up
 from tunery.display.hosts import waits_of, worker_lines
 from tunery.display.scores import metric_names, named_scores, runs_text, score_cells
 from tunery.display.text import cells_of, exact, printable, score_text, table, tally
 from tunery.model.configs import flatten
 from tunery.model.trials import TrialState
 from tunery.model.units import counted, format_duration, format_number
+from tunery.model.values import Json
 
 _MOST_CAUSES = 5
 _MOST_IDS = 5
@@ -29,11 +31,11 @@ _MOST_OF_FRONT = 10
 class Advice:
     """How to run the sweep again, given an option to add and its value, in the caller's terms."""
 
-    again: Callable[[str | None, int | None], str]
+    again: Callable[[str | None, Json], str]
 
     @classmethod
     def for_python(cls, path: str) -> "Advice":
-        def again(option: str | None, value: int | None) -> str:
+        def again(option: str | None, value: Json) -> str:
             added = f", {option}={value or True}" if option else ""
             return f"tn.run(..., path={path!r}{added})"
 
@@ -62,6 +64,7 @@ def _overview(ledger: Ledger, is_live: bool) -> list[str]:
         f"{state.removesuffix('.')}.",
         f"{tally(counts_of(ledger, is_live))}, in {format_duration(ledger.time)}.",
     ]
+    lines += [f"{line}." for line in budget_lines(ledger, ledger.time)]
     lines += _savings(ledger)
     lines += lack_of_scores(ledger)
     if not spec.objective and ledger.closed and any(trial.metrics for trial in ledger.trials):
@@ -167,6 +170,19 @@ def _failures(ledger: Ledger) -> list[str]:
     return lines
 
 
+def _doubled(ledger: Ledger) -> dict[str, float]:
+    """Return a budget that is twice as large, or twice what is spent if that is far more."""
+    larger = {
+        each.unit: 2 * (each.limit if each.spent < 1.5 * each.limit else each.spent)
+        for each in balances_of(ledger, ledger.time)
+    }
+    if (budget := ledger.spec.budget) and budget.per_hour:
+        larger["per_hour"] = budget.per_hour
+    return {
+        key: int(amount) if amount % 1 == 0 else round(amount, 6) for key, amount in larger.items()
+    }
+
+
 def _next_steps(
     ledger: Ledger, folder: str, best: TrialState | None, advice: Advice | None
 ) -> list[str]:
@@ -175,6 +191,8 @@ def _next_steps(
     if advice:
         if ledger.closed is None or ledger.closed.ending != "finished":
             steps.append(["Go on", advice.again(None, None)])
+        elif is_used_up(ledger):
+            steps.append(["Search further", advice.again("budget", _doubled(ledger))])
         elif (
             best
             and spec.trials

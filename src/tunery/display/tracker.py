@@ -6,6 +6,7 @@ from itertools import islice
 
 from tunery.analysis.ranking import best_of
 from tunery.core.ledger import Ledger
+from tunery.display.budget import balances_of, budget_lines
 from tunery.display.scores import named_scores, runs_text, score_cells
 from tunery.display.text import printable, tally
 from tunery.model.configs import flatten
@@ -24,6 +25,7 @@ class Row:
     id: int
     status: str
     step: Step
+    max_steps: int | None
     score: float | None
     scores: list[str]
     """One for each objective."""
@@ -92,6 +94,8 @@ class Tracker:
                 ended.append(row)
 
         done, total, share = _progress(ledger, self._share())
+        if spent := [min(1.0, each.spent / each.limit) for each in balances_of(ledger, now)]:
+            share = max(share or 0.0, *spent)
         elapsed = now - ledger.opened_at
         shares = [each for each in (share, spec.timeout and elapsed / spec.timeout) if each]
         active = (
@@ -102,19 +106,20 @@ class Tracker:
         best = (
             self._best if spec.repeats > 1 else best_of(filter(None, (self._best, *active)), spec)
         )
+        remarks = (*budget_lines(ledger, now), *_supply(ledger), *self._remarks())
         return Frame(
             spec=spec,
             title=self._title,
             done=done,
             total=total,
-            share=min(1.0, max(shares, default=0)) if total or spec.timeout else None,
+            share=min(1.0, max(shares, default=0)) if total or spent or spec.timeout else None,
             timing=self._timing(spec, elapsed, share),
             tally=tally(ledger.counts),
             best=_row(best, ledger, now, is_best=True) if best else None,
             active=[_row(trial, ledger, now) for trial in active if trial is not best],
             ended=ended,
             skipped=len(new) - len(ended),
-            remarks=[printable(line) for line in (*_supply(ledger), *self._remarks())],
+            remarks=[printable(line) for line in remarks],
         )
 
     def _takes_lead(self, trial: TrialState, ledger: Ledger) -> bool:
@@ -137,7 +142,8 @@ class Tracker:
         if share is not None:
             self._share_at_first = share if self._share_at_first is None else self._share_at_first
             # A first trial or two say little of the rest.
-            if (gained := share - self._share_at_first) >= min(0.2, 2.5 / (spec.expected or 1)):
+            enough = min(0.05 if spec.budget else 0.2, 2.5 / (spec.expected or 1))
+            if (gained := share - self._share_at_first) >= enough:
                 estimates.append(elapsed / gained * (1 - share))
         left = f", about {format_duration(max(1, round(min(estimates))))} left" if estimates else ""
         return f"{format_duration(round(elapsed))} elapsed{left}"
@@ -176,7 +182,8 @@ def _row(trial: TrialState, ledger: Ledger, now: float, is_best: bool = False) -
     values, seconds = flatten(trial.config, ledger.paths), trial.seconds_at(now)
     scores = (trial.score, score_cells(trial), named_scores(trial, ledger.spec))
     reason = printable(trial.reason)
-    return Row(trial.id, trial.status, trial.step, *scores, seconds, reason, values, is_best)
+    steps = (trial.step, trial.max_steps)
+    return Row(trial.id, trial.status, *steps, *scores, seconds, reason, values, is_best)
 
 
 def _better_of(first: TrialState, second: TrialState, spec: Spec) -> TrialState:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tunery.model.spec import Objective, Spec
 from tunery.model.trends import CLEAR_SHARE, Trend
 from tunery.model.trials import ENDED, TrialState
+from tunery.model.values import Step
 
 
 def losses(trial: TrialState, spec: Spec) -> tuple[float, ...]:
@@ -16,12 +17,17 @@ def losses(trial: TrialState, spec: Spec) -> tuple[float, ...]:
     return tuple(map(Objective.loss, spec.objectives, trial.scores))
 
 
+def reach(trial: TrialState, spec: Spec) -> Step:
+    """Return how far the trial went, on one scale for trials of all lengths."""
+    return spec.scaled(trial.step, trial.max_steps)
+
+
 def tier(trial: TrialState, spec: Spec) -> tuple[bool, float, int]:
     """What counts before a score, which may be luck: getting further, and in more runs."""
     is_out = trial.status == "failed" or (trial.score is None and bool(spec.objectives))
     is_through = spec.score == "best" or trial.status == "completed"
     runs = min(len(trial.pooled), spec.repeats) or 1
-    return is_out, -math.inf if is_through else -trial.step, -runs
+    return is_out, -math.inf if is_through else -reach(trial, spec), -runs
 
 
 def standing(trial: TrialState, spec: Spec) -> tuple[float, ...]:
@@ -44,7 +50,8 @@ def _overtakers(trial: TrialState, trials: Sequence[TrialState], spec: Spec) -> 
     rivals = [each for each in trials if loss(each.score) < own and overtakes(each, trial, spec)]
     if rivals and has_collapsed(trial, spec) and any(_is_sound(each, spec) for each in trials):
         # The winner also beats that sound trial, and one lucky value is not enough for that.
-        return [each for each in rivals if _lasting_loss(each) < own or each.step >= trial.step]
+        far = reach(trial, spec)
+        return [each for each in rivals if _lasting_loss(each) < own or reach(each, spec) >= far]
     return rivals
 
 
@@ -62,8 +69,9 @@ def overtakes(rival: TrialState, trial: TrialState, spec: Spec) -> bool:
         return True
     if len(rival.pooled) < min(len(trial.pooled), spec.repeats):
         return False
-    is_short = trial.status == "completed" and trial.step < (spec.max_steps or 0)
-    if rival.step > trial.step or (is_short and rival.step == trial.step):
+    own, rivals = reach(trial, spec), reach(rival, spec)
+    is_short = trial.status == "completed" and own < (spec.max_steps or 0)
+    if rivals > own or (is_short and rivals == own):
         return True
     trend = trial.trend or Trend(trial.step, loss)
     margin = max(trend.noise, CLEAR_SHARE * abs(loss))

@@ -22,7 +22,7 @@ from tunery.model.values import Step
 from tunery.numerics.ranking import Ranking
 from tunery.schedulers.base import Halving, Positive
 from tunery.schedulers.contest import Contest
-from tunery.schedulers.deadline import Deadline
+from tunery.schedulers.deadline import lacks_trainings, presses
 
 _MOST_RUNGS = 200
 # A paused trial keeps its checkpoint until it is this much further down than promotion reaches.
@@ -94,7 +94,6 @@ class Asha(Halving):
         """How many have completed, after the first, with a curve that collapsed."""
         self._under_way: set[int] = set()
         self._spec: Spec
-        self._deadline = Deadline()
         self._may_warn = bool(self.context.others)
 
     def _new_rung(self, position: Step) -> _Rung:
@@ -106,7 +105,6 @@ class Asha(Halving):
         return 1 - position / self.max_t if self.taper and self.max_t else 1
 
     def observe(self, fact: facts.Fact) -> None:
-        self._deadline.observe(fact)
         if type(fact) is facts.Reported:
             return  # Most facts are, and none of the cases below.
         match fact:
@@ -155,18 +153,35 @@ class Asha(Halving):
     def decide(self, view: View, rng: Random) -> Decision | None:
         if trial := view.waiting:
             early = self._complete_at_end(trial) or self._warn_of_unknown(trial)
-            return early or self._judge(trial, view)
+            return early or self._lengthened(self._judge(trial, view), view)
         if self.promote and (hopeless := self._hopeless()):
             return Release(hopeless)
         if not view.has_room:
             return None
         if self.promote and (promoted := self._promotable(view)):
-            return self._go_on(promoted)
+            return self._lengthened(self._go_on(promoted), view)
+        if self._would_starve_leader(view):
+            return None
         if trial := view.unstarted:
             return self._begin(trial.id, rng)
         if view.can_create:
             return Create()
         return None if view.running else next(map(self._go_on, self._finalists(view)), None)
+
+    def _lengthened(self, decision: Decision, view: View) -> Decision:
+        """Grant an urgent trial its whole length, so that the budget sets that much aside."""
+        if isinstance(decision, Run) and self._spec.budget:
+            trial = view.trial(decision.trial)
+            if lacks_trainings(trial, self.max_t, view) and self._is_urgent(trial, view):
+                return Run(trial.id, self._end)
+        return decision
+
+    def _would_starve_leader(self, view: View) -> bool:
+        """Tell whether a further trial would leave too little of the budget to complete any."""
+        if self._completed or not (self._spec.budget and self._ladders[0] and self.max_t):
+            return False
+        first = max(self._ladders[0][0].position, self.context.min_steps or 0) / self.max_t
+        return bool(view.running) and view.left.trainings < 1 + view.running * first
 
     def _finalists(self, view: View) -> Iterator[int]:
         """Once the budget is used, no rival will come. The best must still be trained in full."""
@@ -184,8 +199,10 @@ class Asha(Halving):
         return self._second_tries < _MOST_SECOND_TRIES and overtakes(trial, best, self._spec)
 
     def _is_urgent(self, trial: TrialState, view: View) -> bool:
-        """Tell whether the trial must go on now, for a sound one to complete before the timeout."""
-        if not (self._deadline.presses(trial, self.max_t) and self._is_needed(trial, view)):
+        """Tell whether the trial must go on now, for a sound one to complete within the limits."""
+        if not (self._spec.timeout or self._spec.budget):
+            return False
+        if not (presses(trial, self.max_t, view) and self._is_needed(trial, view)):
             return False
         needed = (each for each in self._leaders(view) if self._is_needed(each, view))
         return next((each for each in needed if not self._is_overtaken(each, view)), None) is trial
@@ -213,7 +230,7 @@ class Asha(Halving):
     def _warn_of_unknown(self, trial: TrialState) -> Warn | None:
         for objective in self.context.others if self._may_warn else ():
             if objective.metric not in trial.metrics:
-                unknown = f"{objective.metric} is not known at {self._at(trial.position)}"
+                unknown = f"{objective.metric} is not known at {self._where(trial)}"
                 return Warn(f"{unknown}, {_UNKNOWN_AT_RUNG} {self._objective.metric} or before.")
         return None
 
@@ -245,7 +262,7 @@ class Asha(Halving):
 
     def _outside(self, trial: TrialState, share: str, cut_off: float) -> str:
         if contest := self._rung_of[trial.id].contest:
-            own = f"{self._named(trial.scores)} at {self._at(trial.position)}"
+            own = f"{self._named(trial.scores)} at {self._where(trial)}"
             if beater := contest.beater_of(trial.id):
                 cause = f"trial {beater[0]} beat it with {self._named(beater[1])}"
             else:

@@ -70,13 +70,17 @@ class Comparing:
             return format_duration(position)
         return f"{self.time_attr} {format_number(position)}"
 
+    def _where(self, trial: TrialState) -> str:
+        """Return how far the trial is, such as "step 3", or "step 3 of 9" where lengths differ."""
+        if self.context.length and self.time_attr == "step":
+            return f"step {format_number(trial.step)} of {trial.max_steps}"
+        return self._at(trial.position)
+
     def _result(self, trial: TrialState) -> str:
         """Such as "loss 0.91 at step 3"."""
         if trial.score is None:
-            return f"{self._objective.metric} was NaN or infinite at {self._at(trial.position)}"
-        return (
-            f"{self._objective.metric} {format_number(trial.score)} at {self._at(trial.position)}"
-        )
+            return f"{self._objective.metric} was NaN or infinite at {self._where(trial)}"
+        return f"{self._objective.metric} {format_number(trial.score)} at {self._where(trial)}"
 
 
 @dataclass(kw_only=True)
@@ -93,17 +97,29 @@ class Halving(Comparing):
             self.max_t = self._require_max_steps()
         if max_steps and self.max_t and self.max_t > max_steps:
             raise InputError(f"no trial gets past `max_steps`, which is {max_steps}.", ("max_t",))
+        min_steps = self.context.min_steps
+        ends_on_steps = self.time_attr == "step" and self.stop_last_trials
+        if ends_on_steps and self.max_t and self.max_t < (min_steps or 0):
+            raise InputError(
+                f"it would end trials before `min_steps`, which is {min_steps}. Raise it, or "
+                "lower `min_steps`.",
+                ("max_t",),
+            )
         # At `max_steps` a trial ends by itself.
         self._end = self.max_t if self.stop_last_trials and self.max_t != max_steps else None
 
     def _complete_at_end(self, trial: TrialState) -> Stop | None:
         if self._end is None or trial.position < self._end:
             return None
-        return Stop(trial.id, f"reached max_t ({self._at(self._end)})", completed=True)
+        where = self._where(trial) if self.context.length else self._at(self._end)
+        return Stop(trial.id, f"reached max_t ({where})", completed=True)
 
 
 def start_next(view: View, until: Step | None = None) -> Decision | None:
     """Runs the first trial that has yet to start, making one if there is none."""
+    # Trials that go on step by step would share a small budget out, and none would complete.
+    if until is not None and view.running and view.left.trainings < view.running + 1:
+        return None
     if trial := view.unstarted:
         return Run(trial.id, until)
     return Create() if view.can_create else None

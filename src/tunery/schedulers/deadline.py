@@ -1,8 +1,6 @@
-"""Whether the sweep's `timeout` leaves only just enough time to train a trial in full."""
+"""Whether the `timeout` or the `budget` leaves only just enough to train a trial in full."""
 
-import math
-
-from tunery.model.facts import Fact, Opened
+from tunery.model.interfaces import View
 from tunery.model.trials import TrialState
 from tunery.model.values import Step
 
@@ -10,18 +8,16 @@ from tunery.model.values import Step
 _CAUTION = 2
 
 
-class Deadline:
-    def __init__(self) -> None:
-        self._now = 0.0
-        self._end = math.inf
+def presses(trial: TrialState, end: Step | None, view: View) -> bool:
+    """Tell whether the trial must go on now, if it is to reach `end` at all."""
+    if end is None or not trial.position:
+        return False
+    left, needed = view.left, trial.seconds_at(view.now) * (end / trial.position - 1)
+    if left.seconds < _CAUTION * needed or left.worker_seconds < _CAUTION * needed * view.slots:
+        return True
+    return lacks_trainings(trial, end, view)
 
-    def observe(self, fact: Fact) -> None:
-        self._now = fact.time
-        if type(fact) is Opened:
-            self._end = fact.time + (fact.spec.timeout or math.inf)
 
-    def presses(self, trial: TrialState, end: Step | None) -> bool:
-        if end is None or not trial.position:
-            return False
-        needed = trial.seconds_at(self._now) * (end / trial.position - 1)
-        return self._end - self._now < _CAUTION * needed
+def lacks_trainings(trial: TrialState, end: Step | None, view: View) -> bool:
+    """Tell whether the next grants, of a training at most for each slot, could leave too little."""
+    return end is not None and view.left.trainings < 1 - trial.position / end + view.slots

@@ -106,7 +106,7 @@ class MedianRule(Comparing):
     def _judge(self, trial: TrialState, view: View) -> Decision:
         trace = self._traces[trial.id]
         if trace.latest == math.inf:
-            return Stop(trial.id, f"{self._objective.metric} was NaN at {self._at(trial.position)}")
+            return Stop(trial.id, f"{self._objective.metric} was NaN at {self._where(trial)}")
         if (median := self._median(trial)) is not None:
             stop = self._stop_if_worse(trial, median)
             if stop and not self.hard_stop and trial.resumable:
@@ -135,7 +135,7 @@ class MedianRule(Comparing):
         best, others = (format_number(self._objective.score(loss)) for loss in (least, median))
         return Stop(
             trial.id,
-            f"its best {self._objective.metric} by {self._at(trial.position)}, {best}, was worse "
+            f"its best {self._objective.metric} by {self._where(trial)}, {best}, was worse "
             f"than the median of the others ({others})",
         )
 

@@ -36,6 +36,7 @@ class Pb2(Population):
             )
         with under("hyperparam_bounds"):
             self._ranges = _read_bounds(self.hyperparam_bounds, self.context.space)
+            self._keep_length(self._ranges)
         self._rows: deque[Row] = deque(maxlen=MOST_ROWS)
         self._points: dict[int, list[float]] = {}
         """Each member's values, in the unit cube."""

@@ -34,6 +34,7 @@ class Pbt(Population):
             )
         with under("hyperparam_mutations"):
             self._mutations = read_mutations(self.hyperparam_mutations or (), self.context.space)
+            self._keep_length(self._mutations)
 
     def _explore(self, donor: TrialState, rng: Random) -> Config:
         def change(values: dict[str, Json]) -> dict[str, Json]:

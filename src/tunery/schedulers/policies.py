@@ -74,7 +74,7 @@ class _Policy(Comparing, ABC):
             return start_next(view, self._first) if view.has_room else None
         so_far, intervals = self._curves[trial.id][-1], self._intervals(trial.position)
         if so_far.latest == math.inf:
-            return Stop(trial.id, f"{self._objective.metric} was NaN at {self._at(trial.position)}")
+            return Stop(trial.id, f"{self._objective.metric} was NaN at {self._where(trial)}")
         if reason := self._objection(trial, so_far, self._evaluations[intervals]):
             return Stop(trial.id, reason)
         following = (intervals + 1) * self.evaluation_interval
@@ -96,7 +96,7 @@ class _Policy(Comparing, ABC):
         return format_number(self._objective.score(loss))
 
     def _its_best(self, trial: TrialState, so_far: _SoFar) -> str:
-        at = self._at(trial.position)
+        at = self._where(trial)
         return f"its best {self._objective.metric} by {at}, {self._shown(so_far.least)},"
 
 
@@ -190,7 +190,7 @@ class TruncationSelection(_Policy):
         if so_far.latest <= (cut_off := ranking.loss(ranking[kept - 1])):
             return None
         return (
-            f"{self._objective.metric} {self._shown(so_far.latest)} at {self._at(trial.position)} "
+            f"{self._objective.metric} {self._shown(so_far.latest)} at {self._where(trial)} "
             f"was in the worst {self._percent}% of {counted(len(ranking), 'trial')} "
             f"(cut-off {self._shown(cut_off)})"
         )

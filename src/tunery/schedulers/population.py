@@ -6,7 +6,7 @@ checkpoint. How the child's config is explored is left to subclasses.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
 from typing import Annotated, Any
@@ -19,6 +19,7 @@ from tunery.model.decisions import Create, Decision, Run, Stop, Suspend, Warn
 from tunery.model.errors import InputError, SweepError
 from tunery.model.functions import accepts
 from tunery.model.interfaces import View
+from tunery.model.lengths import Length
 from tunery.model.trials import ENDED, TrialState, as_score
 from tunery.model.units import format_number
 from tunery.model.values import Config, Json, Step
@@ -54,6 +55,8 @@ class Population(Comparing, ABC):
         self._check_start(
             "burn_in_period" if is_burning else "perturbation_interval", self._first_stop
         )
+        if self.time_attr == "step":
+            self._first_stop = max(self._first_stop, self.context.min_steps or 0)
         self._meeting = self._first_stop
         """Under `synch`, where the members pause to be compared."""
         self._ranking = Ranking()
@@ -75,6 +78,15 @@ class Population(Comparing, ABC):
 
     @abstractmethod
     def _explore(self, donor: TrialState, rng: Random) -> Config: ...
+
+    def _keep_length(self, mutated: Iterable[str]) -> None:
+        """Refuse to change a parameter that `max_steps` is computed from."""
+        length = self.context.length
+        if clash := set(mutated).intersection(Length(length).expression.names if length else ()):
+            raise InputError(
+                f"{min(clash)} sets `max_steps`, and a trial's length can't change as it trains. "
+                "Leave it out here, or give `max_steps` as a number."
+            )
 
     def share_done(self) -> float | None:
         if self.time_attr != "step" or not self._size:
@@ -207,9 +219,7 @@ class Population(Comparing, ABC):
             return child
         behind = sum(self._idle.loss(other) <= trial.position for other in self._idle)
         if self._is_short_handed or behind > len(self._leaving):
-            return Suspend(
-                trial.id, f"it gave another member its turn at {self._at(trial.position)}"
-            )
+            return Suspend(trial.id, f"it gave another member its turn at {self._where(trial)}")
         # Any member may be among the best by the time another arrives, so each keeps a checkpoint.
         return Run(trial.id, trial.position + self._interval, save=True)
 
@@ -222,7 +232,7 @@ class Population(Comparing, ABC):
     # Synchronous
 
     def _meet(self, trial: TrialState) -> Suspend:
-        return Suspend(trial.id, f"it waits at {self._at(trial.position)} for the other members")
+        return Suspend(trial.id, f"it waits at {self._where(trial)} for the other members")
 
     def _serve_round(self, view: View, rng: Random) -> Decision | None:
         if not self._idle:
@@ -260,7 +270,8 @@ class Population(Comparing, ABC):
         verdict = f"{self._result(trial)} was among the worst of {len(ranking)}"
         if ranking.loss(trial.id) == math.inf:
             verdict = f"its {self._objective.metric} was NaN or infinite"
-        source = f"trial {donor.id} at {self._at(donor.latest.position)}"
+        at = donor.latest.step if self.time_attr == "step" else donor.latest.position
+        source = f"trial {donor.id} at {self._at(at)}"
         return Create(
             config,
             parent=donor.id,

@@ -31,6 +31,10 @@ class Replay:
                     "give a sweep's folder, or `sweep.schedule()`: a list of {step, config} whose "
                     "steps rise from 0."
                 )
+        if self.context.min_steps:
+            raise InputError("replay judges no trial, and pauses at set steps. Remove `min_steps`.")
+        if self.context.length:
+            raise InputError("replay trains one trial. Give its `max_steps` as a number.")
         self._trial: int | None = None
 
     def observe(self, fact: facts.Fact) -> None:

@@ -47,6 +47,11 @@ class WandbHyperband(Comparing):
         super().__post_init__()
         if self.time_attr != "step":
             raise InputError("its rungs count logs of the metric. Remove this.", ("time_attr",))
+        if self.context.length:
+            raise InputError(
+                "wandb_hyperband's rungs count logs, and not shares of a trial's length. Give "
+                "`max_steps` as a number, or use asha."
+            )
         if self.eta <= 1:
             raise InputError(f"must be above 1, not {self.eta}.", ("eta",))
         self._rankings = {rung: Ranking() for rung in sorted(self._rungs()) if rung >= 1}

@@ -36,7 +36,8 @@ def check_command(command: Command, space: Space, options: Options) -> CommandLi
     # Only a value shows whether a format such as {lr:d} suits its parameter.
     if space.allows(sample := space.complete({}, [0.5] * space.dimensions)):
         line.render(flatten(sample, space.paths), {"dir": "."}, os.environ)
-    if options.max_steps is None and (unset := line.uses & {"trial.max_steps", "trial.until"}):
+    has_end = options.max_steps or options.length
+    if not has_end and (unset := line.uses & {"trial.max_steps", "trial.until"}):
         raise InputError(f"{{{min(unset)}}} would have no value. Set `max_steps`.", _KEY)
     if "trial.until" in line.uses and (options.resources or {}).get("replicas", 1) != 1:
         raise InputError(

@@ -26,7 +26,7 @@ _NUMBERS = (bool, int, float, complex, Decimal, Fraction)
 _SHOWN_BY_REPR = (range, slice, timedelta, itemgetter, attrgetter, methodcaller)
 _CONFIG_LIBRARIES = ("omegaconf", "configparser", "ml_collections")
 _OPTIONS = frozenset(
-    {"workers", "timeout", "space", "sweep", "executor", "resources", "keep", "quiet"}
+    {"workers", "timeout", "budget", "space", "sweep", "executor", "resources", "keep", "quiet"}
     | {"on_change", "fresh", "retry_failed"}
 )
 # Anything larger is data.

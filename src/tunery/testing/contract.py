@@ -158,7 +158,7 @@ def _check_trials(ledger: Ledger, reports: Callable[[int], list[facts.Reported]]
         assert status_of(trial, ledger, is_live=False)[0] in ENDED
         assert trial.status != "pending", f"trial {trial.id} was made, and never run"
         assert trial.reason, f"trial {trial.id} is {trial.status} with no reason"
-        assert trial.step <= (spec.max_steps or math.inf)
+        assert trial.step <= (trial.max_steps or math.inf)
         first = 0 if None in trial.starts else trial.inherited
         steps = [entry["step"] for entry in history_of(trial, reports(trial.id))]
         assert steps == list(range(int(first) + 1, int(trial.step) + 1)), "a history has gaps"
@@ -188,6 +188,7 @@ def _check_resizes(world: World) -> None:
 
 def _check_recovery(live: Engine, rebuilt: Engine) -> None:
     assert to_json(rebuilt.ledger.trials) == to_json(live.ledger.trials)
+    assert rebuilt.ledger.spending == live.ledger.spending
     assert +rebuilt.ledger.counts == +live.ledger.counts
     assert _contents(rebuilt.scheduler) == _contents(live.scheduler), (
         "the scheduler differs from one that only observed the record. Change it in `observe` alone"

@@ -27,7 +27,7 @@ _SURE = 2.0
 
 
 def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: History) -> Iterator[str]:
-    if spec.clock != "step" or not spec.max_steps or len(trials) < _LEAST_PAIRS:
+    if spec.clock != "step" or not spec.max_steps or spec.length or len(trials) < _LEAST_PAIRS:
         return
     cuts = [trial.step for trial in trials if trial.status != "completed"]
     stops_early = spec.scheduler.name != "fifo" and bool(cuts)

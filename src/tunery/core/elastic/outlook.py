@@ -64,23 +64,25 @@ class Outlook:
 
     def of(self, trial: TrialState) -> Steps:
         step = trial.step if trial.replicas else trial.latest.step if trial.latest else 0
-        until, end = self._until(trial, step), self._end(step)
+        until, end = self._until(trial, step), self._end(trial, step)
         left, beyond = until - step, max(end - until, 0)
         span = max(until - self._grants[trial.id][0], 1) if trial.id in self._grants else 1
         odds = self._goes_on.value / max(1 - self._goes_on.value, 0.01)
         further = min(span * odds, beyond)
         return Steps(left + further, left + max(further, _BEYOND_THE_GRANT * beyond))
 
-    def _end(self, step: float) -> float:
+    def _end(self, trial: TrialState, step: float) -> float:
         """With nothing to go by, a trial is taken to be halfway."""
-        if max_steps := self._ledger.spec.max_steps:
+        if max_steps := trial.max_steps:
             return max_steps
         return self._full_length.value if self._full_length.value >= step > 0 else 2 * step + 1
 
     def _until(self, trial: TrialState, step: float) -> float:
         if trial.until is None:
-            return self._end(step)
+            return self._end(trial, step)
         until = trial.until
         if self._ledger.spec.clock != "step":
             until = until * trial.step / trial.position if trial.position > 0 else 0
-        return min(max(until, step + 1), self._ledger.spec.max_steps or 1e12)
+        elif self._ledger.spec.length:
+            until = self._ledger.due_step(trial) or 0
+        return min(max(until, step + 1), trial.max_steps or 1e12)

@@ -8,6 +8,7 @@ from tunery.analysis.ranking import best_of, front_of
 from tunery.analysis.savings import savings_of
 from tunery.core.appearance import counts_of, has_ended, reason_of, status_of
 from tunery.core.ledger import Ledger
+from tunery.display.budget import budget_as_json
 from tunery.model.configs import flatten
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.values import Json, Step
@@ -104,6 +105,7 @@ def _state(ledger: Ledger, digest: Digest, is_live: bool) -> dict[str, Json]:
         "warnings": ledger.warnings[-_MOST_CAUSES:],
         "counts": counts_of(ledger, is_live),
         "budget": spec.trials,
+        "balances": budget_as_json(ledger, ledger.time),
         "expected": spec.expected,
         "children": ledger.children,
         "workers": spec.workers,
@@ -121,7 +123,7 @@ def _state(ledger: Ledger, digest: Digest, is_live: bool) -> dict[str, Json]:
 
 def _rungs(ledger: Ledger, digest: Digest) -> list[Step]:
     spec = ledger.spec
-    if spec.scheduler.name not in _HALVING or spec.clock != "step":
+    if spec.scheduler.name not in _HALVING or spec.clock != "step" or spec.length:
         return []
     rungs = sorted(digest.pauses - {spec.max_steps})
     return rungs if len(rungs) <= _MOST_RUNGS else []
@@ -135,6 +137,7 @@ def _row(trial: TrialState, ledger: Ledger, digest: Digest, is_live: bool) -> di
         "status": status,
         "reason": reason[:_LONGEST_REASON],
         "step": trial.step,
+        **({"maxSteps": trial.max_steps} if ledger.spec.length else {}),
         "attempts": trial.attempts,
         "seconds": round(trial.seconds_at(ledger.time), 2),
         "scores": _scores(trial, ledger),

@@ -117,10 +117,17 @@ class Settings(BaseModel):
     search: str
     scheduler: str
     executor: str
-    trials: int | None = Field(description="The budget, if there is one.")
+    trials: int | None = Field(description="The most trials, if that is limited.")
     workers: int | None = Field(description="The most trials at once, if that is limited.")
-    max_steps: int | None
+    max_steps: int | str | None = Field(description="A number, or an expression over the config.")
+    min_steps: int | None
     seed: int
+
+
+class Balance(BaseModel):
+    limit: float
+    spent: float
+    left: float
 
 
 class Sweep(Workers):
@@ -128,6 +135,7 @@ class Sweep(Workers):
     live: bool = Field(description="Whether a controller is running it.")
     reason: str | None = Field(description="Why it ended, or null while it runs.")
     counts: Counts
+    budget: dict[str, Balance] | None = Field(description="Each limit of `budget`, by its key.")
     best: Trial | None
     pareto: list[int] = Field([], description="Only with several objectives: the front's trials.")
     failures: list[Failure] = Field(description="By cause, the most common first.")

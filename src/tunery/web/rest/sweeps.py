@@ -61,6 +61,7 @@ def _settings(spec: Spec) -> dict[str, Json]:
         "executor": spec.executor,
         "trials": spec.trials,
         "workers": spec.workers,
-        "max_steps": spec.max_steps,
+        "max_steps": spec.length or spec.max_steps,
+        "min_steps": spec.min_steps,
         "seed": spec.seed,
     }

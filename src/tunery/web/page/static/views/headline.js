@@ -21,7 +21,7 @@ export function progressBar(state) {
 }
 
 export function headline(sweep) {
-  return [progress(sweep), sweep.objective && best(sweep), time(sweep), sweep.state.savings && savings(sweep.state.savings)];
+  return [progress(sweep), sweep.state.balances && budget(sweep.state.balances), sweep.objective && best(sweep), time(sweep), sweep.state.savings && savings(sweep.state.savings)];
 }
 
 function figure(label, value, unit, ...more) {
@@ -35,6 +35,19 @@ function progress({ state }) {
   return figure(label, format.count(done), total && `of ${format.count(total)}`, progressBar(state), h("p.note.tally", tally.length ? tally : "None has begun"));
 }
 
+const UNITS = { trainings: "trainings", hours: "hours", gpu_hours: "GPU hours", cost: "in cost" };
+const amount = (value) => (value >= 100 ? format.count(Math.round(value)) : String(Number(value.toPrecision(3))));
+const shareOf = ({ spent, limit }) => Math.min(1, spent / limit);
+
+/** Show the limit that is nearest to its end, and what is left of each. */
+function budget(balances) {
+  const limits = Object.entries(balances).sort(([, a], [, b]) => shareOf(b) - shareOf(a));
+  const [unit, nearest] = limits[0];
+  const bar = h(".progress", h("i.completed", { style: { width: `${100 * shareOf(nearest)}%` } }));
+  const left = nearest.left ? `Left: ${limits.map(([name, each]) => `${amount(each.left)} ${UNITS[name]}`).join(", ")}` : "None is left";
+  return figure("Budget spent", amount(nearest.spent), `of ${amount(nearest.limit)} ${UNITS[unit]}`, bar, h("p.note", left));
+}
+
 function best({ objective, state, isLive, best: trial }) {
   const label = `Best ${objective.metric}`;
   if (!trial) return figure(label, "–", null, h("p.note", `No trial has a score${isLive ? " yet" : ""}`));
@@ -44,8 +57,9 @@ function best({ objective, state, isLive, best: trial }) {
 
 function time({ now, state }) {
   const { done, total } = progressOf(state);
-  const canTell = state.phase === "running" && done >= 3 && done < total;
-  const left = canTell && `About ${format.duration(Math.max(1, Math.round((now / done) * (total - done))))} left`;
+  const share = Math.max(total ? done / total : 0, ...Object.values(state.balances ?? {}).map(shareOf));
+  const canTell = state.phase === "running" && done >= 3 && share > 0 && share < 1;
+  const left = canTell && `About ${format.duration(Math.max(1, Math.round((now / share) * (1 - share))))} left`;
   const workers = state.workers && format.counted(state.workers, "worker");
   const note = state.reason ? format.sentence(state.reason).slice(0, -1) : [left, workers].filter(Boolean).join(", with ");
   return figure("Running time", format.duration(Math.round(now)), null, h("p.note", note));

@@ -100,7 +100,8 @@ function curvesOf(sweep, id) {
 }
 
 function figures(sweep, trial, details) {
-  const { objectives, maxSteps } = sweep.about;
+  const { objectives } = sweep.about;
+  const maxSteps = trial.maxSteps ?? sweep.about.maxSteps;
   const pairs = [
     ...objectives.map(({ metric }, place) => [metric, format.score(trial.scores[place])]),
     ["Step", format.number(trial.step) + (maxSteps ? ` of ${maxSteps}` : "")],
