@@ -182,8 +182,8 @@ def _row(trial: TrialState, ledger: Ledger, now: float, is_best: bool = False) -
     values, seconds = flatten(trial.config, ledger.paths), trial.seconds_at(now)
     scores = (trial.score, score_cells(trial), named_scores(trial, ledger.spec))
     reason = printable(trial.reason)
-    steps = (trial.step, trial.max_steps)
-    return Row(trial.id, trial.status, *steps, *scores, seconds, reason, values, is_best)
+    place = (trial.id, trial.status, trial.step, trial.max_steps)
+    return Row(*place, *scores, seconds, reason, values, is_best)
 
 
 def _better_of(first: TrialState, second: TrialState, spec: Spec) -> TrialState:
