@@ -161,6 +161,9 @@ class Engine:
             return False
         self._record(facts.Reported(trial.id, trial.attempts, step, metrics))
         spec = self.ledger.spec
+        is_granted = trial.until is None or trial.position < trial.until
+        if is_granted and spec.budget is None and not (self._overruled or self._is_in_lockstep):
+            return False  # Most reports end here, with nothing to decide.
         is_scored = spec.objective is None or spec.objective.metric in metrics
         is_paused = trial.halt and trial.halt.outcome == "paused"
         if not is_scored or is_paused or step >= (trial.max_steps or math.inf):

@@ -6,7 +6,6 @@ Sweeps record these hashes, so they are part of the format.
 import json
 import os
 import re
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -88,6 +87,8 @@ def digest(kind: str, name: str, text: bytes) -> str:
             cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
             return digest(SCRIPT, "", "\n".join("".join(c["source"]) for c in cells).encode())
         if suffix in (".json", ".toml"):
+            import tomllib  # Few sweeps need it, and it is slow to import.
+
             data = json.loads(text) if suffix == ".json" else tomllib.loads(text.decode())
             return short_hash(json.dumps(_without_secrets(data), default=str).encode())
     if suffix == ".jar":
