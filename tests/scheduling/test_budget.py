@@ -172,6 +172,14 @@ def test_pausing_asha_completes_a_trial_within_a_budget_of_time(budget):
     assert ledger_of(sweep).counts["completed"]
 
 
+def test_a_budget_holds_between_the_rungs_of_another_clock():
+    scheduler = {"name": "asha", "time_attr": "time", "grace_period": 50, "max_t": 500}
+    assert steps_of(simulate(scheduler=scheduler, max_steps=10, budget={"trainings": 1.5})) == [
+        10,
+        5,
+    ]
+
+
 def test_a_scheduler_sees_what_is_left():
     seen = []
 
@@ -191,6 +199,13 @@ def test_a_scheduler_sees_what_is_left():
     assert (9, 3, pytest.approx((3, 3600 - 27, 91, math.inf))) in seen
     simulate(scheduler=Watching(), trials=2, workers=1)
     assert seen[-1] == (18, 1, (math.inf, math.inf, math.inf, 0))
+
+
+def has_trained_its_population(ledger):
+    return (
+        ledger.spec.scheduler.name == "pbt"
+        and not ledger.counts["pending"] + ledger.counts["paused"]
+    )
 
 
 def random_world(scheduler, seed, budget):
@@ -225,7 +240,7 @@ def test_trainings_are_used_up_and_exceeded_by_at_most_a_step_for_each_worker(sc
             spec = ledger.spec
             steps = sum(type(fact) is facts.Reported for fact in world.facts)
             assert steps <= total * spec.max_steps + spec.workers, seed
-            if "population" not in ledger.closed.reason:
+            if not has_trained_its_population(ledger):
                 # A trial that is given up before its first report has begun a step.
                 begun = sum(t.status == "failed" and t.step == t.inherited for t in ledger.trials)
                 assert steps + begun >= total * spec.max_steps - 1e-6, seed
@@ -247,7 +262,7 @@ def test_a_cost_is_used_up_and_exceeded_by_at_most_a_step_for_each_worker(schedu
                 ran += fact.time - began.pop(fact.trial)
         # The longest step takes 2 seconds, after half a second to restart.
         assert ran <= seconds + 2.5 * ledger.spec.workers + 1e-3, seed
-        assert ran >= seconds - 1e-3 or "population" in ledger.closed.reason, seed
+        assert ran >= seconds - 1e-3 or has_trained_its_population(ledger), seed
 
 
 def test_a_reader_that_skips_reports_finds_the_same_spending(tmp_path):

@@ -75,9 +75,10 @@ class Allowances:
         if trial.step >= self.ceiling(trial):
             return True
         # A change in the usual length can use up what was set aside for a part of a training.
-        budget, spent = self._ledger.spec.budget, self._ledger.spending.trainings
-        is_overdrawn = budget is not None and spent > (budget.trainings or math.inf) - ROUNDING
-        return is_overdrawn and self._promises[trial.id] < 1
+        budget, spending = self._ledger.spec.budget, self._ledger.spending
+        if budget is None or spending.usual == 1 or self._promises[trial.id] >= 1:
+            return False
+        return spending.trainings > (budget.trainings or math.inf) - ROUNDING
 
     def ceiling(self, trial: TrialState) -> float:
         return self._ceilings.get(trial.id, math.inf)

@@ -171,7 +171,9 @@ class Engine:
         if spec.budget is None:
             return self._judge(trial, resumable, loads, is_late)
         # At a ceiling the worker waits for the budget alone, and no grant will answer it.
-        if is_held := step >= self._budget.ceiling(trial) and not self._is_due(trial):
+        # On another clock than the step, it is covered for only one step at a time.
+        is_covered = spec.clock == "step" and step < self._budget.ceiling(trial)
+        if is_held := not (is_covered or self._is_due(trial)):
             self._budget.renew(trial)
         may_go_on = self._judge(trial, resumable, loads, is_late)
         return self._afford(trial) and (may_go_on or is_held)
