@@ -26,7 +26,6 @@ from tunery.checkpoints.randomness import (
     reseed,
     set_states,
 )
-from tunery.model.seeds import derive_seed, seed_of_child
 from tunery.protocol.messages import Start
 from tunery.worker.import_hooks import after_import
 from tunery.worker.loops import is_in_reporting_loop, is_users, loops_around, users_frames
@@ -124,6 +123,9 @@ class Generators:
     def _resume(self) -> None:
         if self._checkpoint is None:
             return
+        # It loads OpenSSL, which in the template would make every fork slower.
+        from tunery.model.seeds import derive_seed, seed_of_child
+
         named = _named_generators()
         start, seed = self._start, self._start.steps_seed
         if self.is_inherited:
