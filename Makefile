@@ -18,7 +18,7 @@ export PATH := $(BIN):$(PATH)
 # Without bytecode, every process that a test starts would compile its libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-services soak bench bench-search pins
+.PHONY: demo test lint test-services soak bench bench-tables bench-search pins
 
 demo: $(VENV)/.demo
 	tunery run examples/digits/sweep.yaml --fresh
@@ -52,11 +52,23 @@ bench: $(BENCH_VENV)/.installed
 	$(BENCH_PYTHON) benchmarks/elastic.py
 	$(BENCH_PYTHON) benchmarks/dashboard.py
 
-DATA ?= $(error Name the folder that holds curves.py and tasks.json: make bench-search DATA=folder)
+RAW ?= $(error Name the folder that holds raw_curves.py: make bench-search RAW=folder SMOOTH=folder)
+SMOOTH ?= $(error Name the folder that holds curves.py: make bench-search RAW=folder SMOOTH=folder)
+TABLES := .benchmark-cache/tables
 
-bench-search: $(SEARCH_VENV)/.installed
-	$(SEARCH_PYTHON) benchmarks/search_quality.py "$(DATA)"
-	$(SEARCH_PYTHON) benchmarks/final_values.py "$(DATA)"
+bench-tables: $(TABLES)/.made
+
+# The folders are named first, so that a missing one is reported before anything is made.
+bench-search:
+	@test -d "$(RAW)" -a -d "$(SMOOTH)" || { echo "RAW and SMOOTH must be folders."; exit 1; }
+	$(MAKE) $(SEARCH_VENV)/.installed bench-tables
+	$(SEARCH_PYTHON) benchmarks/search_quality.py "$(RAW)" $(TABLES)
+	$(SEARCH_PYTHON) benchmarks/smooth_curves.py "$(SMOOTH)"
+	$(SEARCH_PYTHON) benchmarks/final_values.py "$(SMOOTH)" "$(RAW)"
+
+$(TABLES)/.made: benchmarks/make_tables.py $(wildcard benchmarks/tables/*.py) | $(SEARCH_VENV)/.installed
+	$(SEARCH_PYTHON) benchmarks/make_tables.py --folder $(TABLES)
+	@touch $@
 
 pins: $(BIN)/uv
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
@@ -97,9 +109,8 @@ $(BENCH_VENV)/.installed: pyproject.toml requirements/pins.txt requirements/serv
 	$(BENCH_PYTHON) -m pip install --quiet --no-compile --requirement requirements/services.txt
 	@touch $@
 
-$(SEARCH_VENV)/.installed: pyproject.toml requirements/pins.txt requirements/syne-tune.txt | $(BIN)/uv
+$(SEARCH_VENV)/.installed: pyproject.toml requirements/pins.txt requirements/services.txt | $(BIN)/uv
 	$(PYTHON) -m venv $(SEARCH_VENV)
+	$(SEARCH_PYTHON) -m pip install --quiet --no-compile --requirement requirements/services.txt
 	$(UV_INSTALL) --python $(SEARCH_PYTHON) --editable . --group bench-search
-	$(BIN)/uv pip install --quiet --python $(SEARCH_PYTHON) --no-deps \
-		--requirement requirements/syne-tune.txt
 	@touch $@

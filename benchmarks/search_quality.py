@@ -1,192 +1,255 @@
-"""How soon each tuner finds a good model, on real learning curves in virtual time.
+"""How good a config each tuner returns, on raw learning curves in virtual time.
 
-Four workers share the time of 30 mean trainings of 50 steps. Regret is the best loss reported so
-far, scaled to 0 at the task's best and 1 at its median, and capped at 1.
+Give it the folder with raw_curves.py, the one that make_tables.py wrote, or both. Regret is what
+the returned config is worth when trained in full, scaled to 0 at the task's best and 1 at its
+median, and capped at 1. It is averaged over seeds, then tasks, then families.
 """
 
+import json
 import math
+import random
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from seeded_runs import (
     Estimate,
     Method,
+    Runs,
     collect,
-    count_seeds,
     estimate,
+    listed_tasks,
     make_parser,
+    mean_of,
+    positive,
     print_table,
     print_versions,
+    seeds_of,
+    select,
 )
-from workloads.curves_data import STEPS, TRAININGS, WORKERS, CurveTask, figures, load_task
-from workloads.functions import tunery_space
-from workloads.peers import AshaCqr, Optuna, play
+from workloads.functions import Config, tunery_space
+from workloads.peers import Optuna, Training
+from workloads.tasks import FINAL_FAMILIES, Task
 
 import tunery as tn
 
-POINTS = 1000
-SHARES = np.arange(1, POINTS + 1) / POINTS
-MARKS = [POINTS // 4 - 1, POINTS // 2 - 1, POINTS - 1]
-GROWTH = 0.2
+BUDGETS, TRIALS = (5, 10, 30), 25
+REGRET, SPENT, UNFINISHED = range(3)
+"""The places of an `Outcome`'s fields."""
+CONDITIONS = {
+    "": ("`budget`", {"limit": "budget"}),
+    "-timeout": ("`timeout`", {"limit": "timeout"}),
+    "-workers": ("`budget`, 4 workers", {"limit": "budget", "workers": 4}),
+    "-no-checkpoints": ("`budget`, no checkpoints", {"limit": "budget", "checkpoints": False}),
+    "-trials": (f"`trials: {TRIALS}`", {"trials": TRIALS}),
+}
+PRUNERS = {
+    "none": ("no pruner", "Nop"),
+    "median": ("median pruner", "Median"),
+    "hyperband": ("HyperBand", "Hyperband"),
+}
 
-Gains = list[tuple[float, float]]
-"""Each time that the regret fell, as a share of the budget, and what it fell to."""
+
+class Outcome(NamedTuple):
+    regret: float
+    spent: float
+    """The compute that it took, in mean trainings by seconds."""
+    is_unfinished: bool
+    """Whether the trial that it returned had not completed."""
 
 
-def gains(reports: Iterable[tuple[float, float]], task: CurveTask) -> Gains:
-    found = [(0.0, 1.0)]
-    for time, loss in sorted(reports):
-        regret = (loss - task.best) / (task.median - task.best)
-        if time <= task.timeout and regret < found[-1][1]:
-            found.append((time / task.timeout, regret))
-    return found
+def run_tunery(
+    task: Task, seed: int, limit: str | None = None, trainings: int = 0, **options: Any
+) -> Outcome:
+    curves: dict[str, list[tuple[float, dict[str, float]]]] = {}
 
+    def curve(config: Config) -> list[tuple[float, dict[str, float]]]:
+        # A trial is known here only by its config, so its seed comes from that. The seed then
+        # holds for every attempt, and two methods that try the same config share their luck.
+        key = json.dumps(config, sort_keys=True)
+        if key not in curves:
+            steps = task.curve(config, random.Random(f"{seed} {key}").getrandbits(31))
+            curves[key] = [(seconds, {"loss": loss}) for seconds, loss in steps]
+        return curves[key]
 
-def run_tunery(data: Path, name: str, seed: int, restart_steps: int = 0, **options: Any) -> Gains:
-    task = load_task(data, name)
+    if limit == "budget":
+        options["budget"] = {"trainings": trainings}
+    elif limit == "timeout":
+        options["timeout"] = trainings * task.mean_seconds
     sweep = tn.simulate(
-        lambda config: [(seconds, {"loss": loss}) for seconds, loss in task.curve(config)],
+        curve,
         tunery_space(task.axes),
         minimize="loss",
-        max_steps=STEPS,
-        workers=WORKERS,
-        timeout=task.timeout,
-        restart_seconds=restart_steps * task.mean_seconds / STEPS,
+        max_steps=task.steps,
+        score=task.score,
         seed=seed,
         **options,
     )
-    rows = (row for trial in sweep.trials for row in trial.history)
-    return gains(((row["time"], row["metrics"]["loss"]) for row in rows), task)
+    best = sweep.best
+    seconds = sum(step[0] for trial in sweep.trials for step in curve(trial.config)[: trial.step])
+    is_unfinished = best is None or best.status != "completed"
+    return Outcome(task.regret(best and best.config), seconds / task.mean_seconds, is_unfinished)
 
 
-def run_optuna(data: Path, name: str, seed: int, **settings: Any) -> Gains:
-    task = load_task(data, name)
-    return gains(play(Optuna(task.axes, seed, **settings), task), task)
+def run_optuna(task: Task, seed: int, trainings: int, sampler: str, pruner: str) -> list[Outcome]:
+    """Return the outcome after 1, 2, ... trainings. Optuna doesn't plan, so one run gives all."""
+    # Left to find this limit by itself, HyperBand prunes nothing until a trial has completed.
+    pruning = {"max_resource": task.steps} if pruner == "Hyperband" else {}
+    optuna = Optuna(task.axes, seed, sampler, pruner, **pruning)
+    limits = np.arange(1, trainings + 1) * task.mean_seconds
+    seen: dict[int, Training] = {}
+    outcomes: list[Outcome] = []
+    spent = 0.0
+
+    def judge() -> Outcome:
+        best = best_of(seen.values())
+        is_unfinished = best is None or not best.is_completed
+        return Outcome(task.regret(best and best.config), spent / task.mean_seconds, is_unfinished)
+
+    for now, training in optuna.play(task, seed, workers=1, timeout=limits[-1]):
+        while now > limits[len(outcomes)]:
+            outcomes.append(judge())
+        seen[training.trial.number], spent = replace(training), now
+    return outcomes + [judge()] * (trainings - len(outcomes))
 
 
-def run_cqr(data: Path, name: str, seed: int, growth: float) -> Gains:
-    task = load_task(data, name)
-    return gains(play(AshaCqr(task.axes, seed, growth), task), task)
+def best_of(trainings: Iterable[Training]) -> Training | None:
+    """Return Optuna's `best_trial`, or if none completed the best of those that went furthest."""
+    return min(
+        (training for training in trainings if math.isfinite(training.score)),
+        key=lambda each: (-math.inf if each.is_completed else -each.step, each.score),
+        default=None,
+    )
 
 
-def make_methods(growth: float) -> dict[str, Method]:
-    def tunery(label: str, **options: Any) -> Method:
-        return Method(label, run_tunery, options)
-
-    def optuna(label: str, pruner: str, **arguments: Any) -> Method:
-        settings = {"pruner": f"{pruner}Pruner", **arguments}
-        return Method(f"Optuna TPE, {label}", run_optuna, settings, ("optuna",))
-
-    pausing = {"name": "asha", "promote": True}
-    cqr = "Syne Tune ASHA-CQR" + (", refits throttled" if growth else "")
-    return {
-        "auto": tunery("Tunery"),
-        "auto-no-checkpoints": tunery("Tunery, no checkpoints", checkpoints=False),
-        "auto-restart": tunery("Tunery, a restart costs a step", restart_steps=1),
-        "random": tunery("Random search", search="random", scheduler="fifo"),
-        "asha": tunery("Random search, ASHA", search="random", scheduler="asha"),
-        "asha-pausing": tunery("Random search, pausing ASHA", search="random", scheduler=pausing),
-        "optuna-none": optuna("no pruner", "Nop"),
-        "optuna-median": optuna("median pruner", "Median"),
-        # Left to find these limits by themselves, they prune nothing until a trial has completed.
-        "optuna-halving": optuna("successive halving", "SuccessiveHalving", min_resource=1),
-        "optuna-hyperband": optuna("HyperBand", "Hyperband", max_resource=STEPS),
-        "optuna-percentile": optuna("25th percentile", "Percentile", percentile=25),
-        "cqr": Method(cqr, run_cqr, {"growth": growth}, ("syne-tune", "scikit-learn")),
-    }
+def make_methods() -> dict[str, Method]:
+    methods = []
+    for suffix, (label, settings) in CONDITIONS.items():
+        fifo = settings | {"scheduler": "fifo"}
+        methods.append(Method(f"auto{suffix}", f"Tunery, {label}", run_tunery, settings))
+        methods.append(Method(f"fifo{suffix}", f"`fifo`, {label}", run_tunery, fifo))
+    asha = {"limit": "timeout", "search": "random", "scheduler": "asha"}
+    # A named scheduler keeps its published rule, so this is cached as a peer is.
+    methods.append(Method("asha", "Random search, ASHA", run_tunery, asha, peer="tunery"))
+    for sampler in ("TPE", "GP"):
+        for name, (label, pruner) in PRUNERS.items():
+            names = f"{sampler.lower()}-{name}", f"Optuna {sampler}, {label}"
+            settings = {"sampler": sampler, "pruner": pruner}
+            methods.append(Method(*names, run_optuna, settings, peer="optuna"))
+    return {method.name: method for method in methods}
 
 
-def mean_curve(by_task: Mapping[str, Sequence[Gains]], tasks: Sequence[str]) -> Estimate:
-    def sampled(run: Gains) -> np.ndarray:
-        shares, regrets = np.transpose(run)
-        return regrets[np.searchsorted(shares, SHARES, side="right") - 1]
-
-    return estimate([sampled(run) for run in by_task[task]] for task in tasks)
-
-
-def rivals(curves: Mapping[str, Estimate]) -> list[str]:
-    """The Optuna set-up that ends best, and ASHA-CQR."""
-    optuna = [name for name in curves if name.startswith("optuna")]
-    best = sorted(optuna, key=lambda name: curves[name].mean[-1])[:1]
-    return best + (["cqr"] if "cqr" in curves else [])
+def run_length(method: Method, budget: int) -> int:
+    """Return the trainings of the run that gives the method's outcome at this budget."""
+    if method.run is not run_optuna:
+        return budget
+    # Optuna's GP is slow once it begins, after ten trials. Small budgets have a run of their own,
+    # so that they can have more seeds.
+    return 10 if method.settings["sampler"] == "GP" and budget <= 10 else max(*BUDGETS, budget)
 
 
-def speed_up(curve: Estimate, rival: Estimate) -> str:
-    """The budget, divided by the time at which the mean reaches the rival's final regret."""
-    reached = SHARES[curve.mean <= rival.mean[-1]]
-    return f"{1 / reached[0]:.1f}" if len(reached) else "not reached"
+def expand(method: Method, budgets: Sequence[int]) -> list[Method]:
+    """Return the method with each number of trainings that it must be run for."""
+    if "trials" in method.settings:
+        return [method]
+    sizes = sorted({run_length(method, budget) for budget in budgets})
+    return [replace(method, settings=method.settings | {"trainings": size}) for size in sizes]
 
 
-def print_excess(auto: Estimate, cqr: Estimate) -> None:
-    error = np.hypot(auto.error, cqr.error)
-    excess = np.divide(auto.mean - cqr.mean, error, out=np.full(POINTS, -math.inf), where=error > 0)
-    if math.isfinite(excess[worst := excess.argmax()]):
-        print(
-            f"\nTunery's largest excess over ASHA-CQR is {excess[worst]:+.1f} standard errors, at "
-            f"{SHARES[worst]:.1%} of the budget ({auto.mean[worst]:.3f} against "
-            f"{cqr.mean[worst]:.3f})."
-        )
+def by_limit(
+    results: Iterable[tuple[Method, Runs]], budgets: Sequence[int]
+) -> dict[str, dict[str, Runs]]:
+    """Return the outcomes by the sweeps' limit, in words, and by method."""
+    tables: dict[str, dict[str, Runs]] = {f"{size} trainings": {} for size in budgets}
+    for method, runs in results:
+        if method.run is run_optuna:
+            length = method.settings["trainings"]
+            for size in (each for each in budgets if run_length(method, each) == length):
+                tables[f"{size} trainings"][method.name] = {
+                    task: {seed: outcomes[size - 1] for seed, outcomes in by_seed.items()}
+                    for task, by_seed in runs.items()
+                }
+        elif size := method.settings.get("trainings"):
+            tables[f"{size} trainings"][method.name] = runs
+        else:
+            tables.setdefault(f"{TRIALS} trials", {})[method.name] = runs
+    return {limit: table for limit, table in tables.items() if table}
 
 
-def print_group(
-    title: str, curves: Mapping[str, Estimate], labels: Mapping[str, str], seeds: Mapping[str, int]
+def differences_from_fifo(table: Mapping[str, Runs]) -> dict[str, Runs]:
+    """Return each method's outcomes less those of `fifo` under the same limit and seeds."""
+    differences = {}
+    for name, runs in table.items():
+        baseline = name.replace("auto", "fifo") if name.startswith("auto") else "fifo-timeout"
+        fifo = table.get(baseline, {})
+        seeds = sorted(set(seeds_of(runs)) & set(seeds_of(fifo)))
+        if seeds and not name.startswith("fifo"):
+            differences[name] = {
+                task: {seed: np.subtract(runs[task][seed], fifo[task][seed]) for seed in seeds}
+                for task in runs
+            }
+    return differences
+
+
+def by_family(runs: Runs, families: Mapping[str, Sequence[str]]) -> list[Estimate]:
+    """Return each family's estimate, and then their mean."""
+    each = [mean_of(estimate(runs[task].values()) for task in tasks) for tasks in families.values()]
+    return [*each, mean_of(each)]
+
+
+def print_tables(
+    where: str,
+    table: Mapping[str, Runs],
+    families: Mapping[str, Sequence[str]],
+    methods: Mapping[str, Method],
 ) -> None:
-    others = rivals(curves)
-    header = ["Method", "Seeds", "25% of the budget", "50%", "100%"]
-    header += [f"Speed-up over {labels[rival]}" for rival in others]
-    rows = [
-        [labels[name], str(seeds[name]), *curve.cells(MARKS)]
-        + ["" if name == rival else speed_up(curve, curves[rival]) for rival in others]
-        for name, curve in curves.items()
-    ]
-    print_table(f"Regret ± standard error: {title}", header, rows)
-    if "auto" in curves and "cqr" in curves:
-        print_excess(curves["auto"], curves["cqr"])
+    def rows(chosen: Mapping[str, Runs], field: int, form: str) -> list[list[str]]:
+        return [
+            [methods[name].label, str(len(seeds_of(runs)))]
+            + [each.cell(field, form) for each in by_family(runs, families)]
+            for name, runs in chosen.items()
+        ]
+
+    header = ["Method", "Seeds", *families, "Mean"]
+    regrets = rows(table, REGRET, ".3f")
+    for row, runs in zip(regrets, table.values(), strict=True):
+        mean = by_family(runs, families)[-1].mean
+        row += [f"{mean[SPENT]:.1f}", f"{mean[UNFINISHED]:.0%}"]
+    extras = ["Trainings spent", "Returned an unfinished trial"]
+    print_table(f"Regret ± standard error: {where}", header + extras, regrets)
+    if differences := differences_from_fifo(table):
+        title = f"Regret less that of `fifo` under the same limit, paired by seed: {where}"
+        print_table(title, header, rows(differences, REGRET, "+.3f"))
+    if spenders := {n: table[n] for n in table if n.removesuffix("-trials") in ("auto", "fifo")}:
+        title = f"Compute spent, in mean trainings by seconds: {where}"
+        print_table(title, header, rows(spenders, SPENT, ".1f"))
 
 
 def main() -> None:
-    names = list(make_methods(GROWTH))
-    parser = make_parser(__doc__, names, names)
-    parser.add_argument("--per-task", action="store_true", help="add a table for each task")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves: .svg or .png")
-    parser.add_argument(
-        "--cqr-growth",
-        type=float,
-        default=GROWTH,
-        help="ASHA-CQR refits when its trials have grown by this share; 0, as shipped, takes hours",
-    )
+    methods = make_methods()
+    parser = make_parser(__doc__, list(methods), seeds=30)
+    add = parser.add_argument
+    add("--budgets", nargs="+", type=positive, default=BUDGETS, help="in mean trainings")
+    add("--per-task", action="store_true", help="give each task a column, and the same weight")
     arguments = parser.parse_args()
-    methods, tasks = make_methods(arguments.cqr_growth), figures(arguments.data)
-    identities = {name: (task, STEPS, WORKERS, TRAININGS) for name, task in tasks.items()}
-    results = collect("search-quality", methods, identities, arguments)
+    budgets = sorted(set(arguments.budgets))
+    listed = [task for task in listed_tasks(arguments) if task.kind != "smooth"]
+    tasks = select([task for task in listed if task.family not in FINAL_FAMILIES], arguments)
+    names = dict.fromkeys(arguments.methods)
+    chosen = [sized for name in names for sized in expand(methods[name], budgets)]
+    results = zip(chosen, collect("search-quality", chosen, tasks, arguments), strict=True)
+    tables = by_limit(((method, runs) for method, runs in results if runs), budgets)
 
-    labels = {name: methods[name].label for name in results}
-    seeds = {name: count_seeds(by_task) for name, by_task in results.items()}
-    *usual, last = tasks
-    groups = {f"mean of {len(usual)} tasks": usual, f"{last}, where early ranks mislead": [last]}
-    if arguments.per_task:
-        groups |= {task: [task] for task in usual}
-    curves = {
-        title: {name: mean_curve(by_task, group) for name, by_task in results.items()}
-        for title, group in groups.items()
-    }
-    for title, group_curves in curves.items():
-        print_group(title, group_curves, labels, seeds)
-    print_versions(methods[name] for name in results)
-    if "cqr" in results and arguments.cqr_growth:
-        print(
-            f"ASHA-CQR refitted when its trials had grown by {arguments.cqr_growth:.0%} or by "
-            f"{AshaCqr.LONGEST_WAIT}, not for each trial as shipped, which may weaken it. Between "
-            "fits it was asked again when it repeated a config. `--cqr-growth 0` undoes both."
-        )
-    if arguments.plot and results:
-        from regret_plot import draw
-
-        panels = dict(list(curves.items())[:2])
-        shown = ["auto", *rivals(next(iter(panels.values())))[::-1], "asha", "random"]
-        draw(arguments.plot, SHARES, panels, {n: labels[n] for n in shown if n in labels})
+    for kind, title in {"raw": "public curves", "own": "our own tables"}.items():
+        families: dict[str, list[str]] = {}
+        for task in tasks:
+            if task.kind == kind:
+                column = task.name if arguments.per_task else task.family
+                families.setdefault(column, []).append(task.name)
+        for limit, table in tables.items() if families else ():
+            print_tables(f"{title}, {limit}", table, families, methods)
+    print_versions(chosen, arguments)
 
 
 if __name__ == "__main__":

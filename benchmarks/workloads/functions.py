@@ -23,12 +23,20 @@ class Axis:
     high: float = 1
     log: bool = False
     integer: bool = False
-    choices: tuple[str, ...] = ()
-    when: tuple[str, str] | None = None
-    """An earlier parameter, and the value of it that makes this one active."""
+    choices: tuple[Any, ...] = ()
+    ordered: bool = False
+    when: tuple[str, tuple[Any, ...]] | None = None
+    """An earlier parameter, and the values of it that make this one active."""
 
     def is_active(self, config: Config) -> bool:
-        return self.when is None or config.get(self.when[0]) == self.when[1]
+        return self.when is None or config.get(self.when[0]) in self.when[1]
+
+    def share(self, value: Any) -> float:
+        """Return where a value lies on the axis, from 0 to 1."""
+        if self.choices:
+            return self.choices.index(value) / (len(self.choices) - 1)
+        scale = math.log if self.log else float
+        return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
     def draw(self, rng: random.Random) -> Any:
         if self.choices:
@@ -43,9 +51,9 @@ def tunery_space(axes: Mapping[str, Axis]) -> dict[str, Any]:
     import tunery as tn
 
     def parameter(axis: Axis) -> object:
-        when = {"when": dict([axis.when])} if axis.when else {}
+        when = {"when": {axis.when[0]: list(axis.when[1])}} if axis.when else {}
         if axis.choices:
-            return tn.Choice(list(axis.choices), **when)
+            return tn.Choice(list(axis.choices), ordered=axis.ordered, **when)
         return (tn.Int if axis.integer else tn.Float)(axis.low, axis.high, log=axis.log, **when)
 
     return {name: parameter(axis) for name, axis in axes.items()}
@@ -183,13 +191,13 @@ PROBLEMS = {
         {
             "features": Axis(0.1, 1),
             "model": Axis(choices=("linear", "svm", "forest")),
-            "penalty": Axis(1e-5, 10, log=True, when=("model", "linear")),
-            "depth": Axis(2, 20, integer=True, when=("model", "forest")),
-            "leaf": Axis(1, 64, log=True, integer=True, when=("model", "forest")),
-            "cost": Axis(1e-3, 1e3, log=True, when=("model", "svm")),
-            "kernel": Axis(choices=("poly", "rbf"), when=("model", "svm")),
-            "degree": Axis(2, 6, integer=True, when=("kernel", "poly")),
-            "gamma": Axis(1e-5, 10, log=True, when=("kernel", "rbf")),
+            "penalty": Axis(1e-5, 10, log=True, when=("model", ("linear",))),
+            "depth": Axis(2, 20, integer=True, when=("model", ("forest",))),
+            "leaf": Axis(1, 64, log=True, integer=True, when=("model", ("forest",))),
+            "cost": Axis(1e-3, 1e3, log=True, when=("model", ("svm",))),
+            "kernel": Axis(choices=("poly", "rbf"), when=("model", ("svm",))),
+            "degree": Axis(2, 6, integer=True, when=("kernel", ("poly",))),
+            "gamma": Axis(1e-5, 10, log=True, when=("kernel", ("rbf",))),
         },
         conditional,
     ),
