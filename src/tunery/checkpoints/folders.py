@@ -2,15 +2,17 @@
 
 import os
 import re
-import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from tunery.model import layout
 from tunery.storage.syncing import sync
+
+Save = Callable[[Path], object]
+"""A function that writes a checkpoint into the folder that it is given."""
 
 CANNOT_WRITE = "could not write a checkpoint"
 
@@ -35,7 +37,7 @@ class Draft:
         return final.relative_to(self._sweep).as_posix(), size
 
     def abandon(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_folder(self.folder)
 
 
 # A step can be saved twice in one attempt, and a name is never used again.
@@ -115,7 +117,7 @@ class CheckpointFolders:
 
     def remove(self, path: str) -> None:
         if is_checkpoint(path):
-            shutil.rmtree(self._sweep / path, ignore_errors=True)
+            remove_folder(self._sweep / path)
 
 
 def is_checkpoint(path: str) -> bool:
@@ -130,3 +132,10 @@ def _entries(folder: Path) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(folder)
     return []
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove as much of a folder as can be removed."""
+    import shutil  # Its compression libraries would make each fork of the template slower.
+
+    shutil.rmtree(folder, ignore_errors=True)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tunery.checkpoints.folders import Save
 from tunery.protocol.messages import Finished, Leaving, Progress
 from tunery.worker.context import TrialExit
-from tunery.worker.saving import Save
 from tunery.worker.session import Session
 
 

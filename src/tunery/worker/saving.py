@@ -8,13 +8,13 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from tunery.checkpoints.folders import CANNOT_WRITE, Draft
+from tunery.checkpoints.folders import CANNOT_WRITE, Draft, Save
 from tunery.checkpoints.randomness import write_generators
 from tunery.checkpoints.state import AS_REPORTED, AT_END_OF_STEP, dump_state, write_state
 from tunery.checkpoints.timer import CopyBudget, SafetyTimer
@@ -23,8 +23,6 @@ from tunery.model.values import Step
 from tunery.protocol.messages import Published, Timed
 from tunery.worker.generators import Generators
 from tunery.worker.link import Link
-
-Save = Callable[[Path], object]
 
 _MOST_IN_MEMORY = 64_000_000
 _CHUNK = 1 << 20

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from tunery.checkpoints.folders import make_inside
+from tunery.checkpoints.folders import Save, make_inside
 from tunery.checkpoints.state import has_state, read_state
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
@@ -38,7 +38,9 @@ from tunery.worker.loops import (
 )
 from tunery.worker.plain import plain_metrics, plain_text, plain_value
 from tunery.worker.recorder import Recorder
-from tunery.worker.saving import Save, Saver
+
+if TYPE_CHECKING:
+    from tunery.worker.saving import Saver
 
 FOR_FOLDS = (
     "For cross-validation, train each fold in a plain loop with no tn.report, and return the "
@@ -347,7 +349,7 @@ class Session:
         may_break = not self._step_loop.always_comes_back()
         return self._link.halt is not None or self._get_saver().changes_late or may_break
 
-    def _wants_copy(self, saver: Saver, may_be_last: bool | None) -> bool:
+    def _wants_copy(self, saver: "Saver", may_be_last: bool | None) -> bool:
         """Tells whether the trial could end before it offers another state."""
         if saver.has_best:
             return False
@@ -407,8 +409,12 @@ class Session:
         is_current = self._metric is not None and self._scored_step == self._step
         return self._scored.get(self._metric or "") if is_current else None
 
-    def _get_saver(self) -> Saver:
-        self._saver = self._saver or Saver(self._link, self.generators, self._began)
+    def _get_saver(self) -> "Saver":
+        if self._saver is None:
+            # The template imports it once a trial has, so other sweeps' forks stay small.
+            from tunery.worker.saving import Saver
+
+            self._saver = Saver(self._link, self.generators, self._began)
         return self._saver
 
     def _copy(self, state: object, save: Save | None) -> None:

@@ -7,7 +7,6 @@ the workers' keeper: it kills what they leave behind, and all of them when the c
 import atexit
 import gc
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -16,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from tunery.checkpoints.folders import remove_folder
 from tunery.protocol.channel import Channel
 from tunery.protocol.family import adopt_orphans, kill_group, kill_strays
 from tunery.protocol.local import (
@@ -64,7 +64,7 @@ class Template:
         for pid in self._workers:
             kill_group(pid)
         kill_strays(spared=())
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        remove_folder(self._scratch)
 
     def _obey(self) -> None:
         self._channel.fill()
