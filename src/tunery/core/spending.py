@@ -30,7 +30,9 @@ class Meter(Struct, array_like=True):
         return self.total + self.rate * (now - self.since)
 
     def change(self, now: float, by: float) -> None:
-        self.total, self.rate, self.since = self.at(now), round(self.rate + by, 9), now
+        self.total += self.rate * (now - self.since)
+        rate, self.since = self.rate + by, now
+        self.rate = round(rate, 9) if rate % 1 else rate  # Rounding to digits is slow.
 
 
 class _Passes(Struct, array_like=True):
@@ -144,7 +146,8 @@ class Spending(Struct, array_like=True):
     def _occupy(self, allocation: Allocation, now: float, sign: int) -> None:
         self.trial_seconds.change(now, sign)
         self.replica_seconds.change(now, sign * allocation.replicas)
-        self.gpu_seconds.change(now, sign * allocation.replicas * (allocation.gpus or 0))
+        if allocation.gpus:
+            self.gpu_seconds.change(now, sign * allocation.replicas * allocation.gpus)
 
 
 def _share(trial: TrialState, step: Step) -> float:

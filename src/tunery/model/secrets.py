@@ -120,7 +120,7 @@ class Redactor:
         return text
 
     def text(self, text: str) -> str:
-        return _hidden_by_form(self.known(text))
+        return text and _hidden_by_form(self.known(text))
 
     def value(self, value: Json) -> Json:
         if isinstance(value, dict):

@@ -34,7 +34,8 @@ class Log:
 
     def close(self) -> None:
         try:
-            self._append(self._redactor.stream(self._held_back, is_last=True)[0])
+            if self._held_back:
+                self._append(self._redactor.stream(self._held_back, is_last=True)[0])
             self._held_back = b""
         finally:
             if self._file:
