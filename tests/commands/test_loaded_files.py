@@ -217,3 +217,27 @@ def test_a_config_that_looks_like_data_counts(project, flag, name, text):
     edit(file)
     with pytest.raises(tn.TuneryError, match=f"has changed .*{name}"):
         sweep(command, trials=3)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_name_like_a_secrets_hides_only_a_file_that_holds_one(project, is_named):
+    configs = {
+        "tokens.yaml": "most: 111",
+        "special_tokens.yaml": "eos_token: <|end111|>",
+        "tokenizer_config.yaml": "most: 111",
+        "secret_sharing.toml": "parties = 111",
+    }
+    secrets = {"secrets.yaml": "db: 111", "api_tokens.yaml": "hub: hf_a1b2c3d4e5f6g7h8i9111"}
+    for name, text in (configs | secrets).items():
+        project.write(name, text)
+    names = " ".join(configs | secrets)
+    project.write("t.py", f"for name in {names!r}.split(): open(name)\nprint('loss=1')")
+    command = tn.Command(f"sh -c 'echo loss=1' {names}" if is_named else "python t.py")
+    sweep(command)
+    for name in secrets:
+        edit(project / name)
+    for name, text in configs.items():
+        edit(project / name)
+        with pytest.raises(tn.TuneryError, match=rf"\({name}\)"):
+            sweep(command, trials=2)
+        project.write(name, text)

@@ -308,3 +308,66 @@ def test_an_evaluation_after_no_work_is_no_step_whatever_counts_the_work(name):
 def test_a_bound_or_a_raised_exponent_is_neither_skipped_nor_read_in_part(number):
     with pytest.raises(OutputError, match="not one plain number"):
         curve(f"epoch 1: loss=0.9\nepoch 2: loss={number}\n", "loss")
+
+
+def shown(found):
+    return " ".join(f"{step}:{value}" for step, value in found)
+
+
+@pytest.mark.parametrize("blank", ["null", "None", "NA", "N/A", "<NA>", '"n/a"', "nil"])
+@pytest.mark.parametrize("series", [*SERIES[:8], SERIES[11], "epoch {e} fit={v} loss={v}"])
+def test_a_blank_after_a_number_is_nan(series, blank):
+    assert shown(curve(epochs(series, [0.9, 0.5, blank]), "loss")) == "1:0.9 2:0.5 3:nan"
+    assert shown(curve(epochs(series, [0.9, blank]), "loss")) == "1:0.9 2:nan"
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([None, 0.9, 0.5, None, 0.7], "1:0.9 2:0.5 3:nan 4:0.7"),
+        ([0.9, None, None, 0.5, None, None], "1:0.9 2:0.5"),
+        ([None, None, 0.9, None], "1:0.9"),
+        ([None, 0.9, None, 0.5, None, None], "1:0.9 2:0.5 3:nan"),
+        ([None, None], ""),
+        ([0.9, 0.5, "nonempty"], "1:0.9 2:0.5"),
+    ],
+)
+@pytest.mark.parametrize("metrics", [None, {"loss": r"loss=(\S+)"}, {"loss": r"loss=([\d.]+)"}])
+def test_a_blank_is_no_evaluation_where_none_is_due(values, expected, metrics):
+    assert shown(curve(epochs("epoch {e}: loss={v}", values), "loss", metrics=metrics)) == expected
+
+
+def test_a_blank_on_another_kind_of_line_is_passed_over():
+    assert curve(epochs("epoch {e}: loss={v}") + "Options: loss=None\n", "loss") == THREE
+
+
+def counted(form, counts, total):
+    return "".join(f"{form.format(n, total)} loss={n}.5\n" for n in counts)
+
+
+OUT_OF = ["[{}/{}]", "{}/{}", "epoch {}/{}"]
+
+
+@pytest.mark.parametrize("form", OUT_OF)
+def test_a_zero_before_sparse_evaluations_is_no_step(form):
+    output = counted(form, range(0, 301, 100), 300)
+    assert shown(curve(output, "loss")) == "1:100.5 2:200.5 3:300.5"
+    assert shown(curve(output, "loss", length=Length(300))) == "100:100.5 200:200.5 300:300.5"
+
+
+@pytest.mark.parametrize("flag", [None, "--epochs"])
+@pytest.mark.parametrize("form", OUT_OF)
+def test_a_count_from_zero_ends_at_max_steps_with_its_last_value(form, flag):
+    for counts, total, last in ((range(4), 3, 3.5), (range(3), 3, 2.5), (range(3), 2, 2.5)):
+        found = reports(counted(form, counts, total), "loss", length=Length(3, flag))
+        assert not any(report.is_past_end for report in found)
+        assert (found[-1].step, found[-1].metrics["loss"]) == (3, last)
+        assert [report.step for report in found[:3]] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("total", "sizes"), [(3, [2, 1]), (2, [1, 1, 1])])
+def test_a_zero_that_may_be_untrained_comes_only_with_the_next_evaluation(total, sizes):
+    rules = Rules("", "loss", False, False, 3)
+    readings = Readings(Command("train"), {}, rules, Place(), Length(3))
+    output = counted(OUT_OF[2], range(3), total).encode()
+    assert [len(together) for together in readings.from_output(1, output)] == sizes

@@ -19,6 +19,7 @@ _TARGET_FLAGS = {
     "metrics": "MAPPING: a regex or a file for each metric",
     "step_metric": "METRIC: the metric that counts steps",
     "checkpoints": "GLOB: what the script saves by itself in {trial.dir}",
+    "own_folders": "FOLDER: one that the script writes by a fixed path, to be each trial's own",
     "capture": "LIBRARY: a tracking library, such as wandb, whose calls go to the sweep",
 }
 # Any other value is read as it would be in a YAML file.

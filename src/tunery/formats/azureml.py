@@ -1,9 +1,10 @@
 """Azure ML sweep jobs, as its CLI (v2) reads them."""
 
 import math
+import os
 from collections.abc import Mapping
 
-from tunery.formats.azureml_command import Script
+from tunery.formats.azureml_command import Script, code_folder
 from tunery.formats.azureml_section import Section
 from tunery.formats.azureml_space import read_space
 from tunery.formats.translation import Translation, is_grid
@@ -19,6 +20,8 @@ _LABELS = ("$schema", "name", "display_name", "experiment_name", "description", 
 _STATE = ("properties", "id", "status", "creation_context", "log_files")
 _CLOUD = ("compute", "identity", "queue_settings", "resources", "services")
 _TRIAL_CLOUD = ("environment", "resources")
+# Azure ML keeps these folders of each trial.
+_KEPT_FOLDERS = ("outputs", "logs")
 _SLACKS = ("slack_factor", "slack_amount")
 _POLICIES = {
     "bandit": _SLACKS,
@@ -105,6 +108,8 @@ def _read_trial(job: Section, flags: Mapping[str, Json], into: Translation) -> N
         into.taken.add("env")
     into.put("env", env, trial.key_of("environment_variables"))
     into.put("capture", "mlflow", trial.key)
+    own = [os.path.normpath(os.path.join(code_folder(trial), name)) for name in _KEPT_FOLDERS]
+    into.put("own_folders", own, trial.key)
     places = [(job, _CLOUD), (trial, _TRIAL_CLOUD)]
     if cloud := [each.key_of(n) for each, names in places for n in names if n in each]:
         listed = ", ".join(".".join(map(str, key)) for key in cloud)

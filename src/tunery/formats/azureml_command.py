@@ -66,7 +66,7 @@ class Script:
         written = _OPTIONAL.sub(self._if_given, text.strip())
         command = self._resolved(written, key, is_native=flag is not None)
         steps = [f"{_HOME}=$PWD"] * any(value.is_relative for value in self._values.values())
-        if (code := _code_folder(trial)) != ".":
+        if (code := code_folder(trial)) != ".":
             steps.append(f"cd {self._escaped(shlex.quote(code))}")
         if self._folders:
             steps.append(" ".join(["mkdir -p", *(f"{{trial.dir}}/{n}" for n in self._folders)]))
@@ -171,7 +171,7 @@ def _split(script: str, expressions: list[str]) -> tuple[str, list[tuple[Hole | 
         ) from None
 
 
-def _code_folder(trial: Section) -> str:
+def code_folder(trial: Section) -> str:
     if "code" not in trial:
         return "."
     is_nested = isinstance(trial.get("code"), dict)

@@ -11,15 +11,17 @@ from contextlib import suppress
 from typing import Any
 
 from tunery.model.code import MODULE, SCRIPT, short_hash
-from tunery.model.secrets import Redactor, secrets_in
+from tunery.model.secrets import Redactor, secrets_in, secrets_in_settings
 from tunery.model.syntax import is_main_guard, parse_quietly, spelled
 
 _SYSTEM = ("/etc/", "/proc/", "/sys/", "/usr/lib", "/usr/share/", "/usr/bin/", "/usr/local/")
 _ENVIRONMENT_MARKS = ("../pyvenv.cfg", "../conda-meta")
 _HIDDEN_CODE = (".", "..", ".worktrees")
 _SECRETS = re.compile(
-    r"secret|credential|service[-_]account|(^|[_.-])tokens?\.|^\.env$", re.IGNORECASE
+    r"(^|[_.-])(secrets?|credentials?)(\.|$)|service[-_]account|^\.env$", re.IGNORECASE
 )
+_MAYBE_SECRETS = re.compile(r"secret|credential|(^|[_.-])tokens?\.", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _CONFIG_NAME = re.compile(r"conf|cfg|param|setting|option|args|loader", re.IGNORECASE)
 _LISTS_OF_SETTINGS = re.compile(r"model|arch|net|layer|aug", re.IGNORECASE)
 _LOOSE_JSON = re.compile(rb"^\s*(//|#|/\*)|,\s*}", re.MULTILINE)
@@ -56,6 +58,13 @@ def is_own(path: str, name: str) -> bool:
         if is_hidden or path.startswith(_SYSTEM):
             return False
     return ".cache" not in folders and (file.endswith(".py") or not _SECRETS.search(file))
+
+
+def is_for_secrets(name: str, text: bytes) -> bool:
+    """Says whether a file with a name such as tokens.yaml holds a secret, and so is no config."""
+    if name.endswith(".py") or not _MAYBE_SECRETS.search(os.path.basename(name)):
+        return False
+    return bool(secrets_in_settings(text.decode(errors="replace"), is_private=True))
 
 
 def is_data(name: str, text: bytes) -> bool:
@@ -117,7 +126,7 @@ def _yaml_events(text: bytes) -> Iterator[object]:
             value = getattr(event, "value", "")
             # Quotes matter only around what might otherwise be a number, a boolean or null.
             is_quoted = bool(getattr(event, "style", None)) and not _is_word(value)
-            shown = "" if secrets_in({key: value}) else value
+            shown = "" if _is_secret(key, value) else value
             tag, anchor = getattr(event, "tag", None), getattr(event, "anchor", None)
             yield type(event).__name__, shown, is_quoted, tag and str(tag), anchor
             key = value
@@ -130,7 +139,12 @@ def _is_word(value: str) -> bool:
     return value[:1].isalpha() and value.lower() not in special
 
 
+def _is_secret(key: str, value: str) -> bool:
+    """Tells a secret from a tokenizer's setting, such as `eos_token: <|endoftext|>`."""
+    return bool(secrets_in({key: value})) and not _SPECIAL_TOKEN.fullmatch(value)
+
+
 def _without_secrets(data: Any, key: str = "") -> Any:
     if isinstance(data, dict):
         return {name: _without_secrets(value, name) for name, value in data.items()}
-    return "" if isinstance(data, str) and secrets_in({key: data}) else data
+    return "" if isinstance(data, str) and _is_secret(key, data) else data

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tunery.formats.digests import code_lines, digest, is_data, is_own, name_of
+from tunery.formats.digests import code_lines, digest, is_data, is_for_secrets, is_own, name_of
 from tunery.model.code import FILE, IMPORTS, short_hash
 from tunery.targets.sources import Sources
 from tunery.worker.observer._tunery_observer import CONFIGS, LARGEST_CONFIG, OUTPUT_FLAGS, SOURCES
@@ -105,7 +105,7 @@ class NamedFiles:
             if not (is_config or is_source or text == b"#!" or name.endswith(CONFIGS)):
                 return
             text += stream.read(-1 if is_source else LARGEST_CONFIG)
-            if len(text) > LARGEST_CONFIG and not is_source:
+            if (len(text) > LARGEST_CONFIG and not is_source) or is_for_secrets(name, text):
                 return
             if is_config and not is_source and not name.endswith(CONFIGS):
                 self._texts |= {} if b"\0" in text else {file: text}

@@ -36,8 +36,8 @@ def report(
 ) -> None:
     """Reports a step's metrics. Call it last in each step, when the model is whole.
 
-    `state` is pickled, or `save(folder)` is called, only when a checkpoint is needed. If the
-    trial is to go no further, this raises `TrialExit`.
+    `state` is pickled, or `save(folder)` is called, when a checkpoint is due or the report may be
+    the last. If the trial is to go no further, this raises `TrialExit`.
     """
     if session := current():
         session.report(metrics, step, state, save)
@@ -50,7 +50,7 @@ def restore() -> Any:
 
 
 def steps(n: int | None = None) -> Iterator[int]:
-    """The steps still to do: up to `max_steps`, or up to `n` where the sweep sets none."""
+    """The steps still to do: up to `n` or `max_steps`, whichever is less."""
     if session := current():
         return session.steps(n)
     if n is None:

@@ -30,6 +30,7 @@ SHAPES: dict[str, Schema] = {
     "env": shapes.mapping_of({"type": ["string", "number", "boolean"]}),
     "args": shapes.one_of(STYLES),
     "metrics": shapes.mapping_of(shapes.either(TEXT, _SOURCE)),
+    "own_folders": shapes.one_or_more(TEXT),
     "capture": shapes.one_or_more(shapes.one_of(CAPTURED)),
     "stop": shapes.closed(_RULES),
     "initial": shapes.one_or_more({"type": "object"}),

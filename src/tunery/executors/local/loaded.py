@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from tunery.formats.digests import digest, is_data, is_own, name_of
+from tunery.formats.digests import digest, is_data, is_for_secrets, is_own, name_of
 from tunery.model import code, layout
 from tunery.protocol.local import Setup
 from tunery.worker.observer import _tunery_observer as observer
@@ -90,6 +90,7 @@ class LoadedFiles:
             return {}
         if (key := (kind, name, hash(entry.text))) not in self._digests:
             counts = is_own(entry.path, name) and not is_data(name, entry.text)
+            counts = counts and not is_for_secrets(name, entry.text)
             self._digests[key] = digest(kind, name, entry.text) if counts else None
         return {f"{kind}:{name}": found} if (found := self._digests[key]) else {}
 

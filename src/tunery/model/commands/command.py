@@ -42,6 +42,8 @@ class Command:
         checkpoints: A glob for the checkpoints that the script saves by itself in `{trial.dir}`.
         capture: A tracking library, such as `"wandb"`, or several. The script's calls to it then
             go to the sweep, and nowhere else.
+        own_folders: Folders that the script writes by a fixed, relative path, such as `"outputs"`.
+            For each trial they lead to a folder of the same name in `{trial.dir}`.
     """
 
     command: str | tuple[str, ...]
@@ -53,6 +55,7 @@ class Command:
     step_metric: str | None
     checkpoints: str | None
     capture: tuple[str, ...]
+    own_folders: tuple[str, ...]
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class Command:
         step_metric: str | None = None,
         checkpoints: _Path | None = None,
         capture: str | Sequence[str] | None = None,
+        own_folders: _Path | Sequence[_Path] | None = None,
     ) -> None:
         if not isinstance(shell, bool):
             raise InputError(f"{shell!r} is neither true nor false. Give one of them.", ("shell",))
@@ -79,6 +83,7 @@ class Command:
             ("step_metric", step_metric, _step_metric),
             ("checkpoints", checkpoints, _checkpoints),
             ("capture", capture, _capture),
+            ("own_folders", own_folders, _own_folders),
         )
         for name, given, normalised in settings:
             with under(name):
@@ -174,6 +179,19 @@ def _capture(given: object) -> tuple[str, ...]:
         if library not in CAPTURED:
             raise InputError(unknown("library", str(library), CAPTURED))
     return tuple(dict.fromkeys(map(str, libraries)))
+
+
+def _own_folders(given: object) -> tuple[str, ...]:
+    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    folders = [os.path.normpath(_text(each, "a folder's path", "outputs")) for each in listed]
+    names = [PurePosixPath(folder).name for folder in folders]
+    for folder, name in zip(folders, names, strict=True):
+        if name in ("", "..") or names.count(name) > 1:
+            raise InputError(
+                f"{folder!r} has no name of its own to have in {{trial.dir}}. Give folders whose "
+                "last names differ, as in `[outputs, logs]`."
+            )
+    return tuple(folders)
 
 
 def _metrics(given: object) -> dict[str, dict[str, str]]:

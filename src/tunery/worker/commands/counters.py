@@ -58,7 +58,12 @@ _NO_WORK = re.compile(
 )
 _BRACKETED = re.compile(rf"\[ [ ]*+ {_COUNT} {_TOTAL} (?=\]|[ ]*+\(|,[ ]*+\d++\])", re.VERBOSE)
 _AFTER_COMMA = re.compile(r",[ ]*+(\d{1,18})\]")
-_LEADING = re.compile(rf"[ ]*+ {_COUNT} {_TOTAL} (?: : | [ ]*+\| ) (?=\s)", re.VERBOSE)
+# `3/10 loss=` begins with a counter, and `3/10 images` doesn't.
+_LEADING = re.compile(
+    rf"[ ]*+ {_COUNT} {_TOTAL} (?: (?: : | [ ]*+\| ) (?=\s)"
+    r" | (?(total) (?=\s++[\w/]++[=:]) | (?!) ) )",
+    re.VERBOSE,
+)
 _PREPOSITIONS = (" from ", " at ", " for ", " to ", " until ")
 _HAS_DIGIT = re.compile(r"\d")
 

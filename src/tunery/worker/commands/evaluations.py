@@ -18,6 +18,8 @@ from tunery.worker.commands.numbers import Number
 
 _MAX_HELD = 2000
 _REMEMBERED = 500
+_SPARSE = 5
+"""Evaluations at every so many counts or more leave one at count 0 next to no training."""
 _DATA_SETS = {"train": r"train(?:ing)?", "val": r"val|valid(?:ation)?|eval(?:uation)?|dev"}
 _DATA_SETS["test"] = r"test(?:ing)?"
 _REMARK = re.compile(r"best|lowest|highest|record|improv\w*|sav(?:ed|ing)|checkpoint|restor\w*")
@@ -49,7 +51,7 @@ class Purpose:
     """What the rows are read for."""
 
     objective: str
-    has_max_steps: bool = False
+    max_steps: int | None = None
     counts_batches: bool = False
     """The length of training is in steps or iterations, so a row for a batch is an evaluation."""
     pools_folds: bool = False
@@ -70,6 +72,7 @@ class Evaluations:
         self._objective = purpose.objective
         self._names = _Names(purpose.objective)
         self._batches = _Batches(purpose)
+        self._zero = _Zero(purpose.max_steps, is_fresh=resumed is None)
         self._series = _Series(purpose, resumed)
         self._has_trained = False
 
@@ -90,13 +93,16 @@ class Evaluations:
         # A script may call its only result a baseline.
         if not self._has_trained and self.untrained and not _counts_nothing(self.untrained):
             rows.append(self.untrained)
-        return [*self._from_rows(rows), *self._series.finish()]
+        evaluations = self._from_rows(rows)
+        evaluations += [each for row in self._zero.release() for each in self._series.add(row)]
+        return [*evaluations, *self._series.finish()]
 
     def _from_names(self, rows: Iterable[Row]) -> list[Row]:
         return [kept for row in rows for kept in self._batches.add(row)]
 
     def _from_rows(self, rows: Iterable[Row]) -> list[Evaluation]:
-        return [evaluation for row in rows for evaluation in self._series.add(row)]
+        kept = [each for row in rows for each in self._zero.add(row)]
+        return [evaluation for row in kept for evaluation in self._series.add(row)]
 
     def _is_untrained(self, row: Row) -> bool:
         if _counts_nothing(row):
@@ -116,6 +122,41 @@ def _counts_nothing(row: Row) -> bool:
 
 
 _WITHIN_EPOCH = frozenset((*STEPS, *BATCHES))
+
+
+class _Zero:
+    """Holds a first row such as `epoch 0/10`, which may be from before any training.
+
+    The next count may show that it is. If not, it is released late, and so can't stop the trial.
+    """
+
+    def __init__(self, max_steps: int | None, is_fresh: bool) -> None:
+        self._max_steps = max_steps
+        self._is_deciding = is_fresh
+        self._held: list[Row] = []
+
+    def add(self, row: Row) -> list[Row]:
+        if not self._is_deciding:
+            return [row]
+        counters = _counters(row)
+        count = next((counters[name] for name in EPOCHS if name in counters), None)
+        if count is None and self._held and _is_remark(row):
+            self._held.append(row)
+            return []
+        if count is None or not count.total or row.is_bar or row.counters.keys() & _WITHIN_EPOCH:
+            return [*self.release(), row]
+        # `Epoch 0/9` is the first of ten.
+        if count.value == 0 and count.total + 1 != self._max_steps and len(self._held) < _MAX_HELD:
+            self._held.append(row)
+            return []
+        is_sparse = count.value >= _SPARSE and count.total % count.value == 0
+        if is_sparse or count.value == count.total == self._max_steps:
+            self._held = []
+        return [*self.release(), row]
+
+    def release(self) -> list[Row]:
+        held, self._held, self._is_deciding = self._held, [], False
+        return held
 
 
 class _Names:
@@ -385,7 +426,7 @@ class _Series:
         if not is_other and (self._count > 1 or self._resumed or last.counters):
             return True
         # With `max_steps` the user has asked for the curve, and not for what follows it.
-        if self._purpose.has_max_steps:
+        if self._purpose.max_steps is not None:
             return False
         raise _two_kinds(self._objective, last, row)
 

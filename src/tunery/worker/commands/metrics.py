@@ -17,7 +17,15 @@ from tunery.worker.commands.counters import (
     counters_in,
     shows_no_work,
 )
-from tunery.worker.commands.numbers import Number, Unreadable, Value, read_number
+from tunery.worker.commands.numbers import (
+    BLANK,
+    BLANK_WORDS,
+    Number,
+    Unreadable,
+    Value,
+    read_number,
+    read_value,
+)
 
 _MAX_NAME = 200
 _MAX_SHOWN = 200
@@ -42,7 +50,8 @@ _SAME_MEASURE = re.compile(r"(?i)final|current|avg|average|mean|total|overall|ep
 _WORD_BEFORE = re.compile(r"(?<![^\s(\[|])([^\W\d_](?:[^\W_]|[+-])*+)[ ]\Z")
 _WORD = re.compile(r"[^\W\d_]{2,}")
 
-_HAS_A_NUMBER = re.compile(r"(?i)\d|nan|inf|∞")
+_HAS_A_VALUE = re.compile(rf"(?i)\d|nan|inf|∞|\b(?:{BLANK_WORDS})\b")
+_BLANK_WORD = re.compile(rf"(?i)\b(?:{BLANK_WORDS})\b")
 _OUT_OF = re.compile(r"\d++ ?/")
 _URL = re.compile(r"://\S*")
 _MAPPING_START = re.compile(r"""\{\s*+["']""")
@@ -81,6 +90,8 @@ class Row:
     rounding: float = 0.0
     unreadable: dict[str, str] = field(default_factory=dict)
     """By wanted name, why the row's value for it can't be read."""
+    blank: set[str] = field(default_factory=set)
+    """The wanted names whose value is a word such as `null`."""
     is_bar: bool = False
     is_call: bool = False
     seen_at: float = 0.0
@@ -116,7 +127,7 @@ class MetricParser:
     def parse(self, line: str) -> Row:
         """Read a line. A name that has several values on it becomes `name#1`, `name#2`..."""
         row = Row()
-        if not _HAS_A_NUMBER.search(line):
+        if not _HAS_A_VALUE.search(line):
             return row
         shown = _URL.sub(" ", _without_passing_bars(line))
         row.counters, bar = counters_in(shown), _BAR.search(shown)
@@ -136,7 +147,7 @@ class MetricParser:
         if bar and start is not None and EPOCH in row.counters and _NOT_BEGUN.search(shown):
             # Before its first batch, a bar shows the results of the epoch before.
             row.counters[EPOCH] = Count(row.counters[EPOCH].value - 1)
-        if start is not None and not self._has_seen_objective:
+        if start is not None and not self._has_seen_objective and self._objective not in row.blank:
             self._has_seen_objective = True
             if not row.counters and shows_no_work(shown):
                 row.counters["step"] = Count(0, is_setting=True)
@@ -164,7 +175,7 @@ class MetricParser:
     def _pairs(self, text: str) -> Iterator[_Found]:
         for match in self._pair.finditer(text):
             name, start = " ".join(match["name"].split()), match.start()
-            if len(name) > _MAX_NAME or not (value := read_number(text, match.end())):
+            if len(name) > _MAX_NAME or not (value := read_value(text, match.end())):
                 continue
             if name not in self._wanted:
                 is_progress = _is_counter(name) and _OUT_OF.match(text, match.end())
@@ -177,6 +188,9 @@ class MetricParser:
                 yield _Found(name, value, start)
 
     def _add_values(self, row: Row, found: Sequence[_Found]) -> None:
+        blank = {each.name for each in found if each.value is BLANK}
+        found = [each for each in found if each.value is not BLANK]
+        row.blank = (blank & self._wanted) - {each.name for each in found}
         by_name: dict[str, list[Value | Unreadable]] = {}
         for each in found:
             by_name.setdefault(each.name, []).append(each.value)
@@ -251,13 +265,14 @@ def _search(pattern: re.Pattern[str], line: str) -> tuple[Value | Unreadable, in
     the pattern only points to the number, which is then read whole.
     """
     match = pattern.search(line) or pattern.search(_PLAIN_NUMBER.sub(_as_plain_decimal, line))
+    match = match or pattern.search(_BLANK_WORD.sub(_as_plain_decimal, line))
     if not match or match[1] is None:
         return None
     start, end = match.span(1)
     for number in _PLAIN_NUMBER.finditer(line, max(0, start - 40), end + 40):
         if number.start() <= start < number.end():
             start, end = number.start(), max(end, number.end())
-    value = read_number(line[start:end].strip())
+    value = read_value(line[start:end].strip())
     return (value, match.start()) if value else None
 
 
@@ -302,7 +317,7 @@ def _read_mapping(line: str, start: int, found: list[_Found], place: int) -> int
             name = _dotted(prefixes[-1], token["string"])
             prefixes.append(name and f"{name}.")
         elif token["colon"] and (name := _dotted(prefixes[-1], token["string"])):  # noqa: SIM102
-            if value := read_number(line, token.end()):
+            if value := read_value(line, token.end()):
                 found.append(_Found(name, value, place))
     return len(line)
 

@@ -222,6 +222,9 @@ class Numbering:
         if evaluation.restarts:
             self._offset = math.ceil(self._step) + (not count.value)
         step = count.value + self._offset
+        # A count from 0 that reaches its total was one too high, and this is the real last step.
+        if self._unit in self._zero_based and count.value == count.total == self._length.max_steps:
+            step = count.value
         if self._per_epoch > 1 and not evaluation.replaces:
             is_same = self._last is not None and _count_in(self._last, self._unit) == count
             self._in_epoch = self._in_epoch + 1 if is_same else 1
@@ -253,6 +256,10 @@ class Numbering:
         if self._step_metric or (self._last and self._last.metrics.keys() != row.metrics.keys()):
             return False
         epoch = _count_in(row, EPOCH)
+        if (count := epoch or _count_in(row, INDEX)) and count.value == count.total:
+            first = _count_in(self._first, EPOCH if epoch else INDEX)
+            if first and not first.value:
+                return True
         return epoch.value == self._length.max_steps if epoch else not row.counters
 
 

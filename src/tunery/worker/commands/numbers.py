@@ -46,6 +46,8 @@ _SECOND_VALUE = re.compile(r"%?[ ]*+\([ ]*+([-+]?\d++\.\d++(?:e[-+]\d++)?)%?\)")
 _PATH_OR_BAR = re.compile(r"[\w.=,+-]*?\.[A-Za-z]\w{0,11}(?![\w=])|/[A-Za-z]\w*+/|/[A-Za-z]{3}|%\|")
 _LIST = re.compile(r"(?:,[ ]*+|[ ]++)(?:[-+]?\.?\d|nan|inf)")
 _TOKEN = re.compile(r"\S*+(?:[ ]++[^\s=:]*+(?=\s|\Z)){0,2}")
+BLANK_WORDS = "null|none|nil|n/?a|undefined|missing|nothing"
+_BLANK = re.compile(rf"""(?i)["'<]?+(?:{BLANK_WORDS})(?!\w|[./-]\w|[ ]of\b)""")
 
 
 class Value(NamedTuple):
@@ -59,6 +61,15 @@ class Unreadable(NamedTuple):
     """Text that begins as a number but may mean several things, such as `1,234`."""
 
     text: str
+
+
+BLANK = Value(math.nan)
+"""The value of a word such as `null`, `None` or `N/A`. Compare with it by `is`."""
+
+
+def read_value(text: str, start: int = 0) -> Value | Unreadable | None:
+    """Read the number at `start`, or a word that says that there is none."""
+    return read_number(text, start) or (BLANK if _BLANK.match(text, start) else None)
 
 
 def read_number(text: str, start: int = 0) -> Value | Unreadable | None:

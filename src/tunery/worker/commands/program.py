@@ -54,7 +54,7 @@ def with_pipefail(argv: list[str]) -> list[str]:
 
 
 class Program:
-    def __init__(self, argv: list[str], env: dict[str, str]) -> None:
+    def __init__(self, argv: list[str], env: dict[str, str], cwd: PurePath | None = None) -> None:
         self._name = PurePath(without_env(argv)[0]).name
         self._is_shell = bool(_SHELLS.fullmatch(self._name))
         # Python is unbuffered here. Most others hold their lines back unless they see a terminal.
@@ -68,7 +68,12 @@ class Program:
             os.set_blocking(stream, False)
         try:
             self._process = subprocess.Popen(
-                argv, env=env, stdout=their_stdout, stderr=their_stderr, preexec_fn=die_with_parent
+                argv,
+                cwd=cwd,
+                env=env,
+                stdout=their_stdout,
+                stderr=their_stderr,
+                preexec_fn=die_with_parent,
             )
         finally:
             os.close(their_stdout)

@@ -58,6 +58,8 @@ class Readings:
         if not self._unread:
             return ""
         name = str(self._objective)
+        if name in self._parsers[None].parse(self._unread).blank:
+            return f"It printed {self._unread!r}, which has no number for it"
         is_heading = not re.search(rf"{re.escape(name)}\W+\d", self._unread)
         regex = r"^ *\d+ +\S+ +(\S+)" if is_heading else rf"{name}[ |]+([\d.]+)"
         return (
@@ -107,13 +109,14 @@ class Readings:
         has_objective = self._objective is None or self._is_from(self._objective, path)
         for line in lines:
             row = self._parsers[path].parse(line)
-            if not (self._unread or row.text) and has_objective:
+            if not self._unread and (row.blank or not row.text) and has_objective:
                 self._note_if_unread(line)
-            if not (row.metrics or row.counters or row.unreadable):
+            if not (row.metrics or row.counters or row.unreadable or row.blank):
                 continue
             # A metric is taken from one place, or a line that goes to two would count twice.
             row.metrics = {k: v for k, v in row.metrics.items() if self._is_from(k, path)}
             row.unreadable = {k: v for k, v in row.unreadable.items() if self._is_from(k, path)}
+            row.blank = {name for name in row.blank if self._is_from(name, path)}
             row.counters = row.counters if has_objective else {}
             row.context, row.seen_at = self._contexts[source].update(row.counters), now
             if reports := self._steps.add(row):

@@ -28,6 +28,7 @@ from tunery.worker import whereabouts
 from tunery.worker.commands.capture import Capture
 from tunery.worker.commands.guests import Guests
 from tunery.worker.commands.numbering import Length, Place
+from tunery.worker.commands.own_folders import LinkTree
 from tunery.worker.commands.parsers import parser_of
 from tunery.worker.commands.program import with_pipefail
 from tunery.worker.commands.readings import Readings
@@ -93,7 +94,13 @@ class _Attempt:
         while True:
             loaded, until = self._checkpoint, self._until()
             reporter = Reporter(link, self._place, until, self._is_resumable, self._best_score)
-            finished = self._stretch(reporter)
+            with ExitStack() as stack:
+                tree = None
+                if own_folders := self._runner.command.own_folders:
+                    work = make_inside(self._folder, self._work)
+                    tree = LinkTree(own_folders, work, whereabouts.scratch)
+                    stack.callback(tree.close)
+                finished = self._stretch(reporter, tree)
             is_midway = until is not None and reporter.scored and not link.is_last(self._step)
             if finished.kind != "returned" or not is_midway:
                 return finished
@@ -115,14 +122,17 @@ class _Attempt:
         ends = (self._link.until, self._link.rules.max_steps)
         return max(math.ceil(min(end for end in ends if end is not None)), int(self._step) + 1)
 
-    def _stretch(self, reporter: Reporter) -> Finished:
+    def _stretch(self, reporter: Reporter, tree: LinkTree | None) -> Finished:
         runner, link, start = self._runner, self._link, self._link.start
         draft = None
         if "trial.save" in self._uses:
             draft = Draft(self._folder, start.trial, start.attempt, start.rank)
         invocation = self._invocation(reporter.until, draft)
         length = Length(link.rules.max_steps, runner.line.length_flag, reporter.until)
-        files = invocation.metric_files
+        files, argv, cwd = invocation.metric_files, with_pipefail(invocation.argv), None
+        if tree:
+            argv, cwd = tree.entering(argv), tree.path_of(".")
+            files = {name: str(cwd / file) for name, file in files.items()}
         readings = Readings(runner.command, files, link.rules, self._place, length)
         if start.rank or not runner.reads_output:
             readings.stop()
@@ -142,8 +152,7 @@ class _Attempt:
                 capture = Capture(libraries, whereabouts.scratch, start.trial, start.config)
                 env = stack.enter_context(closing(capture)).added_to(env)
             stretch = Stretch(link, reporter, readings, guests, self_saved, capture)
-            argv = with_pipefail(invocation.argv)
-            finished = stretch.run(argv, observed(invocation.argv, runner.named, env))
+            finished = stretch.run(argv, observed(invocation.argv, runner.named, env), cwd)
 
         self._place, self._best_score = reporter.place, reporter.best_score
         if finished.kind == "returned":

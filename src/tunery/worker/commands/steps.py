@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tunery.model.errors import nearest
 from tunery.model.values import Metrics
+from tunery.worker.commands.blanks import Blanks
 from tunery.worker.commands.counters import (
     EPOCH,
     EPOCHS,
@@ -65,6 +66,8 @@ class Steps:
         self._step_metric = step_metric
         self._length = length
         self._others = others
+        self._given: set[str] = set()
+        """The later objectives that have had a number."""
         self._awaited: set[str] = set()
         """The later objectives that the last step went without."""
         self._carried = _Carried(frozenset((step_metric, *others)))
@@ -72,12 +75,12 @@ class Steps:
         self._last_step = start.step
         self._has_steps = False
         self._counter: Number | None = start.step or None
+        self._blanks = Blanks(has_resumed=start.value is not None)
         self._evaluations = None
         if objective:
             unit = counter_named(step_metric) if step_metric else (*length.counters, EPOCH)[0]
             stretch = length.until and start.step and length.until - start.step
-            has_max_steps, counts_batches = length.max_steps is not None, unit not in EPOCHS
-            purpose = Purpose(objective, has_max_steps, counts_batches, pools_folds, stretch)
+            purpose = Purpose(objective, length.max_steps, unit not in EPOCHS, pools_folds, stretch)
             self._evaluations = Evaluations(purpose, _row_at(start, objective))
 
     @property
@@ -93,14 +96,28 @@ class Steps:
         self._read_step_metric(row)
         if self._evaluations is None:
             return self._add_without_objective(row)
+        if self._objective in row.blank and (due := self._blanks.add(row)):
+            return self._as_nan(due)
         if self._objective not in row.metrics:
             self._carried.add(row.metrics, _MAX_NAMES_BETWEEN_STEPS)
             released = self._reports(self._evaluations.see(row.counters))
             return [*released, *self._reports_of(self._numbering.see(row)), *self._latecomers()]
+        self._blanks.saw_number(row)
+        return self._add_evaluation(row)
+
+    def _as_nan(self, rows: Iterable[Row]) -> list[Report]:
+        nan = {str(self._objective): math.nan}
+        scored = (replace(row, metrics=row.metrics | nan) for row in rows)
+        return [report for row in scored for report in self._add_evaluation(row)]
+
+    def _add_evaluation(self, row: Row) -> list[Report]:
+        assert self._evaluations is not None
+        row.metrics |= dict.fromkeys(row.blank & self._given, math.nan)
         self._carried.add({k: v for k, v in row.metrics.items() if k != self._objective}, MAX_NAMES)
         kept = self._carried.metrics.keys() | {self._objective}
         earlier = {k: v for k, v in self._carried.metrics.items() if k not in row.metrics}
         row.carried = earlier | {k: v for k, v in row.metrics.items() if k in kept}
+        self._given |= row.carried.keys() & self._others
         return self._reports(self._evaluations.add(row))
 
     def amend(self, row: Row) -> list[Report]:
@@ -114,7 +131,8 @@ class Steps:
 
     def finish(self) -> list[Report]:
         """Return all that is left, once the script has ended by itself."""
-        reports = self._reports(self._evaluations.finish()) if self._evaluations else []
+        reports = self._as_nan(self._blanks.finish())
+        reports += self._reports(self._evaluations.finish()) if self._evaluations else []
         reports += self._reports_of(self._numbering.finish())
         if self._has_steps and self._step_metric and self._counter is None:
             match = nearest(self._step_metric, self._carried.names)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 from tunery.model.values import Step
 from tunery.protocol.channel import Channel
@@ -64,10 +65,10 @@ class Stretch:
         self._has_skipped = False
         """It has passed over evaluations that came after the trial was ended."""
 
-    def run(self, argv: list[str], env: dict[str, str]) -> Finished:
+    def run(self, argv: list[str], env: dict[str, str], cwd: Path | None = None) -> Finished:
         with (
             closing(SignalPipe(signal.SIGCHLD, *_WARNINGS)) as self._signals,
-            closing(Program(argv, env)) as self._program,
+            closing(Program(argv, env, cwd)) as self._program,
         ):
             self._watch()
             self._read_the_rest()

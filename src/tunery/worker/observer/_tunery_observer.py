@@ -30,6 +30,8 @@ SOURCES = (
 LARGEST_CONFIG = 1_000_000
 OUTPUT_FLAGS = ("out", "save", "log", "result", "metric")
 """A config that follows a flag with one of these in its name is for the program to write."""
+LINK_TREE = ".tunery-links"
+"""How the name of the tree ends in which a command with `own_folders` runs."""
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _LIBRARIES = (
@@ -176,7 +178,7 @@ class Observer:
                 return
             text, modified = _read(path), status.st_mtime
         self._seen.add((event, path))
-        name = os.fsencode(path)
+        name = os.fsencode(_outside_link_tree(path))
         head = f"{event} {self._started} {modified} {len(name)} {len(text)}\n"
         log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
@@ -209,6 +211,16 @@ def _caller() -> "tuple[object, str]":
     """Returns the module and the function that caused the event. Only a handler may call it."""
     frame = sys._getframe(2).f_back
     return (frame.f_globals.get("__name__"), frame.f_code.co_name) if frame else ("", "")
+
+
+def _outside_link_tree(path: str) -> str:
+    """Returns the path that a file has for the user, if it was reached through a tree of links."""
+    _, mark, rest = path.partition(LINK_TREE + os.sep)
+    if not mark:
+        return path
+    plain, real = os.sep + rest, os.path.realpath(path)
+    # A link that leads anywhere else is one of the trial's own folders.
+    return plain if mark in real or real == os.path.realpath(plain) else real
 
 
 def _names_output(flag: str) -> bool:
