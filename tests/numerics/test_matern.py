@@ -5,7 +5,8 @@ import pytest
 from scipy.optimize import approx_fprime
 
 from tunery.numerics import matern
-from tunery.numerics.acquisition import FrontGain, expected_improvement, tamed
+from tunery.numerics.acquisition import FrontGain, expected_improvement
+from tunery.numerics.scaling import tamed
 
 IS_CATEGORY = np.array([False, False, True])
 

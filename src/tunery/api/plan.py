@@ -2,19 +2,18 @@
 
 import os
 import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tunery.analysis.ranking import front_of, leaders, spread_over
 from tunery.api.executor_choice import ExecutorChoice
 from tunery.api.opening import open_sweep
 from tunery.api.scheduler_choice import POPULATIONS, SchedulerChoice, default_trials, with_mutated
 from tunery.api.search_choice import SearchChoice
 from tunery.api.sweep import Sweep
+from tunery.api.warm_start import WarmStart
 from tunery.core.engine import Engine
 from tunery.core.proposals import Proposal, Proposer
 from tunery.core.slots import Slots
@@ -37,7 +36,6 @@ from tunery.model.spec import Algorithm, Keep, Spec, Stopping, Stored, Target
 from tunery.model.units import counted
 from tunery.model.values import Config, Json
 
-_MOST_WARM_STARTS = 10
 _TRIES_TO_COMPLETE = 1000
 _WALKS_TO_COMPLETE = 2
 _CONFIGS_SIZED = 100
@@ -75,8 +73,8 @@ class Plan:
                 f"`trials` counts runs, and each config has {options.repeats}, so there will be "
                 f"{self._trials}, not {options.trials}."
             )
-        self.caution = " ".join(cautions) or None
-        self._promising = self._warm_start()
+        self._warm_start = WarmStart(options, self.space, self._trials)
+        self.caution = " ".join([*cautions, *self._warm_start.cautions]) or None
         # A population is filled up however small its space is.
         self._size = None if self.is_population and self._trials else self._count_configs()
 
@@ -126,6 +124,7 @@ class Plan:
             repeats=options.repeats,
             max_steps=options.max_steps,
             length=options.length,
+            earlier_trust=self._warm_start.trust,
             min_steps=options.min_steps,
             budget=options.budget,
             timeout=options.timeout,
@@ -227,33 +226,18 @@ class Plan:
         for index, given in enumerate(self.options.initial):
             with under("initial", index):
                 configs.append(self.complete(given, seed, f"initial {index}"))
-        for index, given in enumerate(self._promising):
-            # The earlier sweep's space may have had values that this one lacks.
+        for index, given in enumerate(self._warm_start.configs):
+            # It may break a constraint or a condition that the earlier sweep didn't have.
             with suppress(InputError):
                 configs.append(self.complete(given, seed, f"warm start {index}"))
         return tuple(configs)
-
-    def _warm_start(self) -> list[dict[str, Json]]:
-        """The best configs of an earlier sweep, as far as they concern this space."""
-        if self.options.warm_start is None:
-            return []
-        with under("warm_start"):
-            earlier = open_sweep(self.options.warm_start)
-        configs = (self._trials or sys.maxsize) // self.options.repeats
-        count = min(_MOST_WARM_STARTS, max(1, configs // 5))
-        with earlier.reading() as ledger:
-            ranked = leaders(ledger.trials, ledger.spec, count)
-            if len(ledger.spec.objectives) > 1:
-                front = spread_over(front_of(ledger.trials, ledger.spec), count)
-                ranked = list({trial.id: trial for trial in (*front, *ranked)}.values())[:count]
-        return [flatten(trial.config, self.space.paths) for trial in ranked]
 
     def _count_configs(self) -> int | None:
         if self.search.recorded.name != "grid":
             return Grid(self.space, every_value=True).size if self.space.finite else None
         grid = Grid(self.space)
         if (
-            not (self.options.initial or self._promising)
+            not (self.options.initial or self._warm_start.configs)
             or grid.size is None
             or grid.size > 100_000
         ):

@@ -1,7 +1,6 @@
 """Schedulers by name, and what `auto` stands for."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +18,7 @@ SCHEDULERS = Catalogue(
     "scheduler",
     "schedulers",
     {
+        "adaptive": "adaptive.Adaptive",
         "fifo": "fifo.Fifo",
         "asha": "asha.Asha",
         "hyperband": "hyperband.HyperBand",
@@ -43,8 +43,6 @@ ON_THE_CLOCK = {
     "delay_evaluation",
 }
 _DEFAULT_TRIALS = 100
-# Earlier than this part of a training, a score says little and a pause costs too much beside it.
-_FIRST_RUNG_DIVISOR = 81
 POPULATIONS = {"pbt": 8, "pb2": 8, "replay": 1}
 
 
@@ -93,8 +91,7 @@ def _meaning_of_auto(options: Options) -> Algorithm:
     is_grid = isinstance(options.search, Algorithm) and options.search.name == "grid"
     if not (options.max_steps and options.objectives) or is_grid or options.repeats > 1:
         return Algorithm("fifo")
-    first_rung = math.ceil(options.max_steps / _FIRST_RUNG_DIVISOR)
-    return Algorithm("asha", {"grace_period": first_rung, "promote": True, "taper": True})
+    return Algorithm("adaptive")
 
 
 def _cautions(scheduler: Comparing, options: Options) -> Iterator[str]:

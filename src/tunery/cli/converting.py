@@ -46,8 +46,8 @@ def _settings(source: NativeSource, directory: Path) -> dict[str, Json]:
     flags = dict(source.flags)
     for key in flags.keys() & {"path", "warm_start"}:
         flags[key] = _seen_from(directory, flags[key])
-    for goal in flags.keys() & GOALS:
-        flags[goal] = flags[goal] if flags[goal][1:] else flags[goal][0]
+    for key in flags.keys() & {*GOALS, "warm_start"}:
+        flags[key] = flags[key] if flags[key][1:] else flags[key][0]
     if isinstance(scheduler := flags.get("scheduler"), dict) and "schedule" in scheduler:
         flags["scheduler"] = scheduler | {"schedule": _seen_from(directory, scheduler["schedule"])}
     settings = overruled(source.data, flags) | flags
@@ -56,7 +56,9 @@ def _settings(source: NativeSource, directory: Path) -> dict[str, Json]:
 
 def _seen_from(directory: Path, path: Json) -> Json:
     """A flag's path starts from the working directory, and a file's from its own."""
-    is_relative = isinstance(path, str) and not path.startswith(("/", "~"))
+    if isinstance(path, list):
+        return [_seen_from(directory, each) for each in path]
+    is_relative = isinstance(path, str) and not path.startswith(("/", "~")) and "://" not in path
     return os.path.relpath(path, directory) if is_relative else path
 
 

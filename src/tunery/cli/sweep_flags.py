@@ -40,6 +40,8 @@ def add_to(command: argparse.ArgumentParser) -> None:
     for name, placeholder, about in _sweep_flags():
         if name in GOALS:
             flags.add_argument(flag_of(name), action=_AddObjective, metavar=placeholder, help=about)
+        elif name == "warm_start":
+            flags.add_argument(flag_of(name), action="append", metavar=placeholder, help=about)
         elif placeholder:
             flags.add_argument(flag_of(name), metavar=placeholder, help=about)
         else:
@@ -75,7 +77,8 @@ def flags_given(arguments: argparse.Namespace, leaving_out: Container[str | None
     for name, _, _ in _sweep_flags():
         if (value := getattr(arguments, name)) is not None and name not in leaving_out:
             flag = flag_of(name if value is not False else f"no_{name}")
-            words += [flag] if isinstance(value, bool) else [flag, value]
+            for each in value if isinstance(value, list) else [value]:
+                words += [flag] if isinstance(each, bool) else [flag, each]
     return words
 
 

@@ -38,6 +38,7 @@ class BackgroundProposer:
         self._untold: list[Fact] = []
         self._errands: Queue[tuple[list[Fact], bool] | None] = Queue()
         self._is_asked = False
+        self._is_check = False
         self._answer: Proposal | Lack = Lack.NOT_YET
         self._error: Exception | None = None
         self._is_closed = False
@@ -54,12 +55,12 @@ class BackgroundProposer:
         if type(fact) is Ended or len(self._untold) >= _MOST_UNTOLD:
             self._send(asks=False)
 
-    def propose(self) -> Proposal | Lack:
+    def propose(self, is_check: bool = False) -> Proposal | Lack:
         self._raise_if_failed()
         if not self._is_asked and self._inner.can_hurry and self._is_behind():
             return self._propose_here()
         if not self._is_asked:
-            self._is_asked = True
+            self._is_asked, self._is_check = True, is_check
             self._send(asks=True)
         if (answer := self._answer) is not Lack.NOT_YET:
             self._answer, self._is_asked = Lack.NOT_YET, False
@@ -109,7 +110,7 @@ class BackgroundProposer:
                 for fact in facts:
                     self._inner.observe(fact)
                 if asks and not self._is_closed:
-                    self._answer = self._inner.propose()
+                    self._answer = self._inner.propose(self._is_check)
             except Exception as error:
                 self._error = error
             except BaseException as error:  # `sys.exit` would end only this thread, in silence.

@@ -486,7 +486,7 @@ class Engine:
 
     def _create_proposed(self, asked: Create) -> None:
         try:
-            proposal = self.proposer.propose()
+            proposal = self.proposer.propose(asked.is_check)
         except Exception as error:
             self._refusal = refusal(error, "the searcher")
             return

@@ -28,7 +28,7 @@ class Lack(Enum):
 class Proposals(Protocol):
     def observe(self, fact: Fact) -> None: ...
 
-    def propose(self) -> Proposal | Lack: ...
+    def propose(self, is_check: bool = False) -> Proposal | Lack: ...
 
 
 @dataclass(slots=True)
@@ -48,6 +48,7 @@ class Proposer:
         """Whether a config is still in the space."""
         self._searcher = searcher
         self._suggest_quickly = getattr(searcher, "suggest_quickly", searcher.suggest)
+        self._suggest_check = getattr(searcher, "suggest_check", searcher.suggest)
         self.can_hurry = hasattr(searcher, "suggest_quickly")
         self._tried: dict[Hashable, _Tried] = {}
         self._by_trial: dict[int, _Tried] = {}
@@ -77,7 +78,7 @@ class Proposer:
         if fact.origin != "repeat" and self._is_owed(tried):
             self._owed.append(tried)
 
-    def propose(self, in_a_hurry: bool = False) -> Proposal | Lack:
+    def propose(self, is_check: bool = False, in_a_hurry: bool = False) -> Proposal | Lack:
         while self._owed:
             if self._is_owed(first := self._owed[0]) and self.fits(first.config):
                 return Proposal(first.config, "repeat")
@@ -85,8 +86,8 @@ class Proposer:
         while self._initial:
             if self._is_new(config := self._initial.pop()):
                 return Proposal(config, "initial")
-        suggest = self._suggest_quickly if in_a_hurry else self._searcher.suggest
-        if suggestion := suggest(self._is_new):
+        suggest = self._suggest_check if is_check else self._searcher.suggest
+        if suggestion := (self._suggest_quickly if in_a_hurry else suggest)(self._is_new):
             return Proposal(suggestion.config, "search", suggestion.position)
         return Lack.USED_UP
 

@@ -52,9 +52,8 @@ def interpret(
     directory = Path(os.path.abspath(file)).parent
     settings = overruled(data, flags)
     settings.setdefault("path", f"{layout.RUNS}/{file.stem}")
-    for key in ("path", "warm_start"):
-        if isinstance(path := settings.get(key), str) and path and "://" not in path:
-            settings[key] = str(directory / os.path.expanduser(path))
+    for key in settings.keys() & {"path", "warm_start"}:
+        settings[key] = _from_directory(directory, settings[key])
     settings |= flags
     if isinstance(settings.get("scheduler"), Mapping):
         start = Path() if "scheduler" in flags else directory
@@ -74,6 +73,14 @@ def as_written(key: Key, data: Json) -> Key:
     if key[0] not in data and isinstance(members := data.get("group"), Mapping):
         return ("group", *as_written(key, members)) if key[0] in members else key
     return (key[0], *as_written(key[1:], data.get(key[0])))
+
+
+def _from_directory(directory: Path, path: Json) -> Json:
+    """Resolve a path that a file gives, or each of a list of them."""
+    if isinstance(path, list):
+        return [_from_directory(directory, each) for each in path]
+    is_path = isinstance(path, str) and path and "://" not in path
+    return str(directory / os.path.expanduser(path)) if is_path else path
 
 
 def _scheduler(written: Mapping[str, Json], directory: Path) -> dict[str, Json]:

@@ -20,6 +20,8 @@ class Create:
     config: Config | None = None
     _: KW_ONLY
     parent: int | None = None
+    is_check: bool = False
+    """It will be trained in full, so the searcher should not go by early values."""
     reason: str = ""
     memo: Json = None
 

@@ -221,7 +221,9 @@ class Options:
         _list_of(_mapping("{lr: 0.1}")), "CONFIGS: configs to try first", ()
     )
     constraints: tuple[str, ...] = _option(_list_of(_text), "LIST: conditions on a config", ())
-    warm_start: str | None = _option(_text, "DIR: an earlier sweep to learn from")
+    warm_start: tuple[str, ...] = _option(
+        _list_of(_text), "DIR: an earlier sweep to learn from; repeatable", ()
+    )
     callbacks: tuple[Any, ...] = _option(
         _list_of(parse_callback), "LIST: where to log as well: tensorboard, mlflow", ()
     )

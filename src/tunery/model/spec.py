@@ -182,6 +182,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     length: str | None = None
     """The expression that gives each trial its own `max_steps`."""
     min_steps: int | None = None
+    earlier_trust: tuple[tuple[float, float], ...] = ()
+    """From `warm_start`: shares of a training, each with how its values correlated with the end."""
     budget: Budget | None = None
     timeout: float | None = None
     trial_timeout: float | None = None

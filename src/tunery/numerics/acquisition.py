@@ -8,26 +8,7 @@ from scipy.special import ndtr
 
 Array = NDArray[np.float64]
 
-_TRUSTED_SHARE = 0.75
-_POOR_SPAN = 0.5
 _DIRECTIONS = 16
-
-
-def tamed(losses: Array) -> Array:
-    """With a variance of 1. The better ones keep their gaps, and the rest only their order.
-
-    So a diverged or failed run can't distort a fit, and a tiny gain still looks tiny.
-    """
-    finite = losses[np.isfinite(losses)]
-    limit = np.quantile(finite, _TRUSTED_SHARE, method="lower") if len(finite) else -math.inf
-    is_poor, scaled = losses > limit, np.zeros(len(losses))
-    # In halves, since the gap between two huge losses could overflow.
-    if len(finite) and (span := limit / 2 - finite.min() / 2):
-        scaled[~is_poor] = (losses[~is_poor] / 2 - limit / 2) / span
-    _, places, counts = np.unique(losses[is_poor], return_inverse=True, return_counts=True)
-    scaled[is_poor] = _POOR_SPAN * (np.cumsum(counts) - counts / 2)[places] / len(places)
-    result: Array = (scaled - scaled.mean()) / (scaled.std() or 1)
-    return result
 
 
 def expected_improvement(mean: Array, deviation: Array, best: float) -> Array:

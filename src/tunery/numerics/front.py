@@ -41,6 +41,15 @@ def is_no_worse(point: Point, other: Point) -> bool:
     return all(mine <= theirs for mine, theirs in zip(point, other, strict=True))
 
 
+def gap_to(front: Sequence[Point], point: Point) -> float:
+    """Return by how much a point must improve to reach the front. It is negative beyond it."""
+    if not front:
+        return -math.inf
+    if len(point) == 1:
+        return point[0] - min(front)[0]
+    return max(min(a - b for a, b in zip(point, other, strict=True)) for other in front)
+
+
 def non_dominated(points: Sequence[Point]) -> set[Point]:
     ordered = sorted(set(points))
     if ordered and len(ordered[0]) > 3:

@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from tunery.model import facts
-from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
+from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend
 from tunery.model.errors import InputError
 from tunery.model.interfaces import View
 from tunery.model.spec import Spec
@@ -31,9 +31,6 @@ _MARGIN = 1.5
 _LEAST_LEFT = 0.33
 # Where every run overfits, looking for one that doesn't would train them all in full.
 _MOST_SECOND_TRIES = 3
-_UNKNOWN_AT_RUNG = (
-    "so early stopping can't weigh it there. If it can be known by then, give it with"
-)
 
 
 @dataclass
@@ -94,7 +91,6 @@ class Asha(Halving):
         """How many have completed, after the first, with a curve that collapsed."""
         self._under_way: set[int] = set()
         self._spec: Spec
-        self._may_warn = bool(self.context.others)
 
     def _new_rung(self, position: Step) -> _Rung:
         others = self.context.others
@@ -130,8 +126,8 @@ class Asha(Halving):
                     passed.arrivals.discard(trial)
                     if passed.contest:
                         passed.contest.leave(trial)
-            case facts.Warned(text) if _UNKNOWN_AT_RUNG in text:
-                self._may_warn = False
+            case facts.Warned(text):
+                self._note_warning(text)
 
     def _take_ending(self, ended: facts.Ended) -> None:
         self._set_paused(ended.trial, ended.status == "paused")
@@ -226,13 +222,6 @@ class Asha(Halving):
         if rank >= self._places(rung):
             return False
         return rank + 1 <= len(rung.arrivals) / rung.factor or not self._is_overtaken(trial, view)
-
-    def _warn_of_unknown(self, trial: TrialState) -> Warn | None:
-        for objective in self.context.others if self._may_warn else ():
-            if objective.metric not in trial.metrics:
-                unknown = f"{objective.metric} is not known at {self._where(trial)}"
-                return Warn(f"{unknown}, {_UNKNOWN_AT_RUNG} {self._objective.metric} or before.")
-        return None
 
     def _judge(self, trial: TrialState, view: View) -> Decision:
         if trial.score is None:

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from msgspec import Meta
 
-from tunery.model.decisions import Create, Decision, Run, Stop
+from tunery.model.decisions import Create, Decision, Run, Stop, Warn
 from tunery.model.errors import InputError
 from tunery.model.interfaces import View
 from tunery.model.spaces.space import Space
@@ -17,6 +17,9 @@ from tunery.model.values import Step
 Positive = Annotated[int, Meta(gt=0)] | Annotated[float, Meta(gt=0, lt=1e18)]
 NonNegative = Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0, lt=1e18)]
 
+_UNKNOWN_AT_RUNG = (
+    "so early stopping can't weigh it there. If it can be known by then, give it with"
+)
 _RAY_CLOCKS = {"training_iteration": "step", "time_total_s": "time"}
 
 
@@ -49,6 +52,7 @@ class Comparing:
             )
         self._objective = self.context.objective
         self.caution: str | None = None
+        self._may_warn = bool(self.context.others)
         self.time_attr = _RAY_CLOCKS.get(self.time_attr, self.time_attr)
 
     def _check_start(self, argument: str, first: Step) -> None:
@@ -64,6 +68,17 @@ class Comparing:
         if self.context.max_steps is None:
             raise InputError(f"{self.name} needs the length of a full training. Set `max_steps`.")
         return self.context.max_steps
+
+    def _note_warning(self, text: str) -> None:
+        self._may_warn &= _UNKNOWN_AT_RUNG not in text
+
+    def _warn_of_unknown(self, trial: TrialState) -> Warn | None:
+        """Warn, once in a sweep, if a later objective is missing where a trial is judged."""
+        for objective in self.context.others if self._may_warn else ():
+            if objective.metric not in trial.metrics:
+                unknown = f"{objective.metric} is not known at {self._where(trial)}"
+                return Warn(f"{unknown}, {_UNKNOWN_AT_RUNG} {self._objective.metric} or before.")
+        return None
 
     def _at(self, position: Step) -> str:
         if self.time_attr == "time":

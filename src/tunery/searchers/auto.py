@@ -4,20 +4,90 @@ Those points cover what the model has written off. Without them a search can sta
 refining differences that are only noise.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import TYPE_CHECKING
 
+from tunery.forecasts.sample import Sample
+from tunery.model.facts import Fact, Opened
+from tunery.model.interfaces import Suggestion
+from tunery.model.seeds import derive_seed
+from tunery.model.values import Config
 from tunery.searchers.gp import GpSearch
 
-# One trial in so many. A poor one costs far less where it is stopped early.
-_SOBOL_PERIOD_IF_JUDGED_EARLY = 3
+if TYPE_CHECKING:
+    from tunery.searchers.forecast_surrogate import ForecastSurrogate
+
+# One trial in so many. A poor one costs far less where it is stopped at its first steps.
+_SOBOL_PERIOD_IF_CUT_EARLY = 3
 _SOBOL_PERIOD = 5
+_FORECASTS_BEFORE_MODEL = 5
+_MOST_PENDING = 64
 
 
 @dataclass
 class AutoSearch(GpSearch):
+    """Under the `adaptive` scheduler and one objective, it learns from the same forecasts."""
+
     # Not an argument here: a later release may mean another algorithm by `auto`.
     n_startup_trials: int = field(default=GpSearch.n_startup_trials, init=False)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._sample: Sample | None = None
+        self._surrogates: dict[bool, ForecastSurrogate] = {}
+
+    def observe(self, fact: Fact) -> None:
+        super().observe(fact)
+        if type(fact) is Opened and self._sample is None:
+            is_adaptive = fact.spec.scheduler.name == "adaptive" and len(fact.spec.objectives) == 1
+            self._sample = Sample() if is_adaptive and not self._results.all else None
+        if self._sample:
+            self._sample.observe(fact)
+
+    def suggest_check(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        """Suggest a config to train in full, whatever its early values are expected to be."""
+        if not self._has_rungs:
+            return self.suggest(is_new)
+        seed = derive_seed(self.seed, "check", len(self._results.all))
+        config = self._first_allowed(self._from_forecasts(seed, is_check=True), is_new, seed)
+        return self.suggest(is_new) if config is None else Suggestion(config)
+
+    @property
+    def _has_rungs(self) -> bool:
+        return self._sample is not None and bool(self._sample.snapshot.rungs.positions)
+
+    def _point(self, position: int) -> list[float]:
+        point = super()._point(position)
+        if position or not self._has_rungs:
+            return point
+        # Where trainings are few, the middle of the user's ranges is the best first guess.
+        pairs = zip(point, self.space.coordinates, strict=True)
+        return [share if domain.finite and domain.categories else 0.5 for share, domain in pairs]
+
     def _is_turn_of_sobol(self) -> bool:
-        period = _SOBOL_PERIOD_IF_JUDGED_EARLY if self._results.are_judged_early else _SOBOL_PERIOD
-        return self._results.configs % period == 0
+        is_cut_early = self._results.are_judged_early and not self._has_rungs
+        period = _SOBOL_PERIOD_IF_CUT_EARLY if is_cut_early else _SOBOL_PERIOD
+        return (self._results.configs + self._has_rungs) % period == 0
+
+    def _candidates(self, seed: int) -> Iterator[Config]:
+        if self._has_rungs:
+            return self._from_forecasts(seed, is_check=False)
+        return super()._candidates(seed)
+
+    def _from_forecasts(self, seed: int, is_check: bool) -> Iterator[Config]:
+        assert self._sample is not None
+        snapshot, least = self._sample.snapshot, 1 if is_check else _FORECASTS_BEFORE_MODEL
+        if len(snapshot.observations) < least or not self.space.dimensions:
+            return
+        # Only now, so that the first trials need not wait for scipy.
+        from tunery.searchers.forecast_surrogate import ForecastSurrogate
+
+        if is_check not in self._surrogates:
+            self._surrogates[is_check] = ForecastSurrogate(self.space, self._results, is_check)
+        surrogate = self._surrogates[is_check]
+        known = surrogate.known(snapshot.forecast)
+        if len(known) >= least and any(each.state != "failed" for each in known):
+            pending = list(islice(reversed(self._results.pending.values()), _MOST_PENDING))
+            yield from surrogate.candidates(snapshot.forecast, known, pending, seed)

@@ -13,8 +13,9 @@ from threadpoolctl import ThreadpoolController
 
 from tunery.model.spaces.space import Space
 from tunery.model.values import Config
-from tunery.numerics.acquisition import FrontGain, expected_improvement, tamed
+from tunery.numerics.acquisition import FrontGain, expected_improvement
 from tunery.numerics.matern import Array, Posterior, fit_kernel
+from tunery.numerics.scaling import tamed
 from tunery.searchers.results import Reading, Result, Results
 from tunery.searchers.terrain import Terrain
 

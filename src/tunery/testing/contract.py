@@ -5,6 +5,7 @@ import operator
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from tunery.analysis.history import history_of
@@ -218,4 +219,9 @@ def _contents(value: Any) -> object:
         return type(value).__name__
     if isinstance(value, random.Random):
         return value.getstate()
-    return _contents(vars(value)) if hasattr(value, "__dict__") else repr(value)
+    if not hasattr(value, "__dict__"):
+        return repr(value)
+    # A cached property follows from the rest, whether or not it has been computed yet.
+    kind = type(value)
+    fields = vars(value).items()
+    return _contents({k: v for k, v in fields if type(getattr(kind, k, 0)) is not cached_property})

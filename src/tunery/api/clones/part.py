@@ -63,8 +63,11 @@ class Part:
 
     def adapted(self, options: Options) -> Options:
         """What was written for one run on one machine, for this job."""
-        if options.warm_start and (name := _names.get(os.path.abspath(options.warm_start))):
-            options = replace_options(options, warm_start=self.storage.below(name).url)
+        places = (
+            self.storage.below(name).url if (name := _names.get(os.path.abspath(path))) else path
+            for path in options.warm_start
+        )
+        options = replace_options(options, warm_start=tuple(places))
         if self.begun:  # A chief that was started again goes on with what it began.
             options = replace_options(options, fresh=False, retry_failed=False)
         return options

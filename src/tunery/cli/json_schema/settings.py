@@ -37,13 +37,15 @@ SHAPES: dict[str, Schema] = {
     "callbacks": shapes.one_or_more(shapes.by_name(_LOGGERS)),
     "resources": shapes.closed(dict.fromkeys(Request.__struct_fields__, _WORD) | _REPLICAS),
     "keep": shapes.either(_KEPT, shapes.closed({"best": _KEPT, "size": SIZE})),
-    **dict.fromkeys(["minimize", "maximize", "constraints"], shapes.one_or_more(TEXT)),
+    **dict.fromkeys(
+        ["minimize", "maximize", "constraints", "warm_start"], shapes.one_or_more(TEXT)
+    ),
     **dict.fromkeys(["trials", "repeats", "min_steps", "workers"], _COUNT),
     "max_steps": shapes.either(_COUNT, TEXT),
     "budget": shapes.closed(dict.fromkeys(Budget.__struct_fields__, _AMOUNT)) | _PRICED,
     **dict.fromkeys(["seed", "trial_seed", "retries", "abort_after"], shapes.whole(0)),
     **dict.fromkeys(["timeout", "trial_timeout"], DURATION),
-    **dict.fromkeys(["base_config", "step_metric", "checkpoints", "warm_start", "path"], TEXT),
+    **dict.fromkeys(["base_config", "step_metric", "checkpoints", "path"], TEXT),
     **dict.fromkeys(["storage", "listen"], TEXT),
     **dict.fromkeys(["shell", "reuse", "fresh", "retry_failed", "quiet"], SWITCH),
     **{name: shapes.one_of(get_args(_TYPES[name])) for name in ("score", "on_change")},

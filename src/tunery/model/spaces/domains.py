@@ -131,6 +131,10 @@ class Lattice(Scalar):
             self._steps_to_low = float(self._low / self._step)
             self._log_width = math.log1p(self.size / self._steps_to_low)
 
+    def nearest(self, value: float) -> float:
+        """Return the value that is nearest to a number between `low` and `high`."""
+        return self.value_at(round((exact(value) - self._low) / self._step))
+
     def quantile(self, share: float) -> float:
         if self.log:  # Each value has the odds of the stretch from it to the next.
             index = self._steps_to_low * math.expm1(share * self._log_width)

@@ -16,7 +16,7 @@ from tunery.web.page.digest import Digest
 from tunery.web.page.parameters import parameters_of
 from tunery.web.shelf import Shown
 
-_HALVING = ("asha", "hyperband", "bohb", "wandb_hyperband")
+_HALVING = ("adaptive", "asha", "hyperband", "bohb", "wandb_hyperband")
 _MOST_RUNGS = 16
 _MOST_METRICS = 500
 _MOST_METRICS_IN_ROW = 6

@@ -1,0 +1,210 @@
+"""Forecasts where each trial of a sample will end, from its curve so far.
+
+Losses are put on a standard scale, rung by rung, on which all configs together have a mean of 0 and
+a variance of 1. A forecast is a trial's latest standard loss, shrunk toward 0 by how little that
+rung can be trusted. The rest of the variance is what further training would reveal.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from heapq import nsmallest
+from itertools import accumulate, pairwise
+from operator import mul
+from statistics import median
+
+import numpy as np
+
+from tunery.forecasts.rungs import Rungs
+from tunery.forecasts.sample import Observation, Snapshot
+from tunery.forecasts.trust import Array, measure_noise, measure_trust
+from tunery.numerics.front import Point, gap_to, non_dominated
+from tunery.numerics.scaling import normal_scores, standardized, tamed
+
+# A value is moved by so many times its change from the recent mean: back if the curves are noisy,
+# and onward if they are smooth.
+_SMOOTHING = -0.7
+_EXTRAPOLATION = 0.8
+# How much the gaps between losses count, beside their order.
+_GAPS_IN_FORECAST = 0.65
+_GAPS_IN_TRUST = 0.25
+_ENOUGH_TRUST = 0.83
+"""The correlation with the end that a rung needs to be used before the careful one."""
+# A wide lead lowers that bar, and slows the decay of trust that is expected.
+_BAR_PER_LEAD = 0.23
+_BOOST_PER_LEAD = 0.34
+_USUAL_GAP = 0.6
+_NEW_RECORD = 0.3
+"""How far ahead a loss is put that beats all those that the forecast was made from."""
+_RECENT_TRIALS = 8
+_MOST_UNFINISHED = 8
+
+
+class Forecast:
+    """The forecasts of all objectives. The least trusted one sets the rungs and the variances."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.rungs = snapshot.rungs
+        self.observations = snapshot.observations
+        count = len(snapshot.spec.objectives)
+        self._objectives = [_ObjectiveForecast(snapshot, index) for index in range(count)]
+        weakest = min(self._objectives, key=lambda each: each.trust[self.rungs.careful])
+        self.first = max(each.first for each in self._objectives)
+        """The index of the earliest rung whose values are trusted."""
+        self.lead = min(each.lead for each in self._objectives)
+        self.trust = weakest.trust
+        """For each rung, the correlation of its values with the final ones."""
+        self._means: dict[Observation, Point] = {}
+        columns = (each.scale_from(self.first).tolist() for each in self._objectives)
+        self._means.update(zip(self.observations, zip(*columns, strict=True), strict=True))
+        self.new_trial = tuple(each.new_trial for each in self._objectives)
+        """The forecast for a trial that has yet to start."""
+        judged = [each for each in self.observations if self.rung_of(each) is not None]
+        self.contenders = [each for each in judged if each.state in ("completed", "unfinished")]
+        """The trials that have been judged, and that have completed or still could."""
+        self.front = self.front_of(self.contenders)
+        self.completed_front = self.front_of(e for e in judged if e.state == "completed")
+
+    @cached_property
+    def best_unfinished(self) -> list[int]:
+        """Return the few unfinished trials whose forecasts are nearest to the best."""
+        front = self.front or [self.new_trial]
+        unfinished = (each for each in self.observations if each.state == "unfinished")
+        best = nsmallest(_MOST_UNFINISHED, unfinished, key=lambda e: gap_to(front, self.mean_of(e)))
+        return [each.trial for each in best]
+
+    def rung_of(self, observation: Observation) -> int | None:
+        """Return the index of the last trusted rung that a trial has reached, if there is one."""
+        if observation.state == "completed":
+            return self.rungs.end
+        reached = self.rungs.count_reached(observation.position) - 1
+        return reached if reached >= self.first else None
+
+    def mean_of(self, observation: Observation) -> Point:
+        """Return the expected final loss on the standard scale, for each objective."""
+        if (rung := self.rung_of(observation)) is None and observation.state != "failed":
+            return self.new_trial
+        if observation not in self._means:
+            at = self.first if rung is None else rung
+            self._means[observation] = tuple(e.place(observation, at) for e in self._objectives)
+        return self._means[observation]
+
+    def variances(self, rung: int | None) -> list[float]:
+        """Return how much variance each rung after this one will reveal, and the end."""
+        known = [0.0 if rung is None else self.trust[rung] ** 2]
+        known += (each**2 for each in self.trust[self.first if rung is None else rung + 1 :])
+        return [later - earlier for earlier, later in pairwise(known)]
+
+    def front_of(self, observations: Iterable[Observation]) -> list[Point]:
+        points = [self.mean_of(each) for each in observations]
+        return [min(points)] if points and len(points[0]) == 1 else list(non_dominated(points))
+
+    def rank_at(self, observation: Observation, rung: int) -> tuple[int, int]:
+        """Return a trial's place at a rung, from 1, and the number of trials there."""
+        return self._objectives[0].rank_at(observation, rung)
+
+
+class _ObjectiveForecast:
+    def __init__(self, snapshot: Snapshot, index: int) -> None:
+        rungs, observations = snapshot.rungs, snapshot.observations
+        self._rungs, self._index = rungs, index
+        sound = [each for each in observations if each.state != "failed"]
+        noise = measure_noise([each.curves[index] for each in sound])
+        self._onward = noise * _SMOOTHING + (1 - noise) * _EXTRAPOLATION
+        if snapshot.spec.score != "last":
+            self._onward = max(self._onward, 0)  # Such a score is already a summary of the curve.
+        self._values = np.array([self._row(each) for each in observations], dtype=float)
+        self._values = self._values.reshape(len(observations), rungs.end + 1)
+
+        self._scores, for_trust = np.full((2, *self._values.shape), np.nan)
+        for column, values in enumerate(self._values.T):
+            if (is_known := ~np.isnan(values)).any():
+                order, gaps = normal_scores(values[is_known]), standardized(tamed(values[is_known]))
+                blend = order + _GAPS_IN_FORECAST * (gaps - order)
+                self._scores[is_known, column] = standardized(blend)
+                for_trust[is_known, column] = order + _GAPS_IN_TRUST * (gaps - order)
+        for_trust[np.isinf(self._values)] = np.nan
+
+        self.lead = _lead(sound, rungs, index, noise)
+        earlier = snapshot.spec.earlier_trust
+        trust = measure_trust(for_trust, rungs.shares, _BOOST_PER_LEAD * self.lead, earlier)
+        self._step_trust = trust.likely
+        self.trust, cautious = (list(accumulate([1.0, *e[::-1]], mul))[::-1] for e in trust)
+        self.first, enough = rungs.careful, _ENOUGH_TRUST - _BAR_PER_LEAD * self.lead
+        while self.first and cautious[self.first - 1] >= enough:
+            self.first -= 1
+        self.new_trial = 0.0
+
+    def _row(self, observation: Observation) -> list[float]:
+        """Return a trial's losses at each rung and at the end, with NaN where it has none."""
+        readings = observation.readings(self._rungs)[self._index]
+        row = [loss + self._onward * change for loss, change in readings]
+        if observation.state == "completed":
+            row.append(observation.losses[self._index])
+        elif observation.state == "failed" and row[-1:] != [math.inf]:
+            row.append(math.inf)
+        return row + [math.nan] * (self._rungs.end + 1 - len(row))
+
+    def scale_from(self, first: int) -> Array:
+        """Put the rungs from `first` on one scale, and return each trial's forecast.
+
+        The trials at a later rung are the better ones. Their mean and spread on the standard scale
+        follow from where they were at the rung before, and from the trust between the two.
+        """
+        scores = self._scores
+        means: Array = np.where(np.isnan(scores[:, first]), 0, self.trust[first] * scores[:, first])
+        for rung in range(first + 1, self._rungs.end + 1):
+            is_known = ~np.isnan(scores[:, rung])
+            before = scores[is_known & ~np.isnan(scores[:, rung - 1]), rung - 1]
+            if len(before):
+                trust = self._step_trust[rung - 1]
+                spread = before.var(ddof=1) if len(before) > 1 else 0
+                scores[:, rung] *= math.sqrt(trust**2 * spread + 1 - trust**2)
+                scores[:, rung] += trust * before.mean()
+            means[is_known] = self.trust[rung] * scores[is_known, rung]
+        recent = scores[~np.isnan(scores[:, first]), first][-_RECENT_TRIALS:]
+        self.new_trial = self.trust[first] * float(recent.sum()) / (len(recent) + 2)
+        has_failed = np.isinf(self._values).any(axis=1)
+        self._worst = max(1.0, float(means.max(initial=0)))
+        means[has_failed] = self._worst
+        return means
+
+    def place(self, observation: Observation, rung: int) -> float:
+        """Return the forecast of a trial that is newer than the others, by its loss among them."""
+        if math.inf in (row := self._row(observation)):
+            return self._worst
+        for at in range(rung, self.first - 1, -1):
+            is_known = np.isfinite(self._values[:, at])
+            if is_known.any() and not math.isnan(row[at]):
+                values, scores = (np.sort(e[is_known, at]) for e in (self._values, self._scores))
+                score = np.interp(row[at], values, scores, left=scores[0] - _NEW_RECORD)
+                return self.trust[at] * float(score)
+        return self.new_trial
+
+    def rank_at(self, observation: Observation, rung: int) -> tuple[int, int]:
+        values = self._values[:, rung]
+        rank = int((values < self._row(observation)[rung]).sum()) + 1
+        return rank, max(rank, int((~np.isnan(values)).sum()))
+
+
+def _lead(sound: Sequence[Observation], rungs: Rungs, index: int, noise: float) -> float:
+    """Return how far the best trial is ahead of the median one, beside how fast that one gains.
+
+    It is 0 in a usual sweep and up to 1.6 where most trials could never catch up. Early values
+    then screen well even if they rank poorly.
+    """
+    if not rungs.positions:
+        return 0.0
+    position = rungs.positions[max(rungs.end - 2, 0)]
+    losses, gains = [], []
+    for observation in sound:
+        if observation.position >= position or observation.state == "completed":
+            loss, change = observation.curves[index].at(position)
+            gain = observation.curves[index].at(round(position / 3))[0] - loss
+            if math.isfinite(gain):
+                losses.append(loss + noise * _SMOOTHING * change)
+                gains.append(gain - noise * _SMOOTHING * change)
+    if len(losses) < 3 or not 0 < (gap := median(losses) - min(losses)) < math.inf:
+        return 0.0
+    share = gap / (gap + max(median(gains), 0))
+    return max(0.0, 4 * (share - _USUAL_GAP) * (len(losses) - 2) / (len(losses) - 0.7))

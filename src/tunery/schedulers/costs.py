@@ -1,0 +1,156 @@
+"""Tracks what trials cost, so that the default scheduler can count every limit in trainings."""
+
+import math
+from itertools import islice
+from typing import NamedTuple
+
+from tunery.forecasts.sample import Sample
+from tunery.model import facts
+from tunery.model.interfaces import View
+from tunery.model.trials import TrialState
+from tunery.model.values import Step
+
+# With more running trials than this, the latest stand for all.
+_MOST_COUNTED = 32
+# A trial that has passed the usual length is expected to need this share of a training more.
+_LEAST_REST = 0.15
+
+
+class Room(NamedTuple):
+    """What is left of the `budget` and the `timeout`, in trainings. Each may be infinite."""
+
+    total: float
+    """For all workers, after the grants of the running trials."""
+    each: float
+    """The most that one more trial can use, since time passes for all at once."""
+    unclaimed: float
+    """What would be left of a budget if all running trials were trained in full."""
+
+
+class _Start(NamedTuple):
+    """An attempt's first report, which comes later than the others by the time to start."""
+
+    waited: float
+    trained: Step
+    time: float
+    position: Step
+
+
+class Costs:
+    """Observes each fact before the `sample` does, which forgets a trial that has ended."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.steps = 0.0
+        """All that trials have trained, up to their last rung or ending."""
+        self.goals: dict[int, Step | None] = {}
+        """The end of the grant of each trial that runs or is about to."""
+        self._sample = sample
+        self._seconds = 0.0
+        self._positions: dict[int, Step] = {}
+        self._counted_until: dict[int, float] = {}
+        self._silent: set[int] = set()
+        self._starts: dict[int, _Start] = {}
+        self._start_seconds = 0.0
+        self._start_count = 0
+
+    def observe(self, fact: facts.Fact) -> None:
+        if type(fact) is facts.Reported:
+            if fact.trial in self._silent:
+                self._note_start(fact)
+            return
+        match fact:
+            case facts.Granted():
+                self.goals.pop(fact.trial, None)
+                self.goals[fact.trial] = fact.until
+            case facts.Launched():
+                self._counted_until[fact.trial] = fact.time
+                self._silent.add(fact.trial)
+            case facts.Reached():
+                self._count(fact.trial, fact.position, fact.time)
+            case facts.Ended():
+                if fact.trial in self._counted_until:
+                    position = self._sample.position_of(fact.trial, fact.step)
+                    self._count(fact.trial, position, fact.time)
+                    del self._counted_until[fact.trial]
+                self._silent.discard(fact.trial)
+                if fact.status != "pending":
+                    self.goals.pop(fact.trial, None)
+                if fact.status not in ("pending", "paused"):
+                    self._positions.pop(fact.trial, None)
+
+    def _note_start(self, report: facts.Reported) -> None:
+        trial = report.trial
+        self._silent.remove(trial)
+        position = self._sample.position_of(trial, report.step)
+        if position <= self._positions.get(trial, 0):
+            self._positions[trial] = 0 if position <= 1 else position - 1  # It lost some steps.
+        waited = report.time - self._counted_until[trial]
+        trained = position - self._positions.get(trial, 0)
+        self._starts[trial] = _Start(waited, trained, report.time, position)
+
+    def _count(self, trial: int, position: Step, now: float) -> None:
+        self.steps += max(position - self._positions.get(trial, 0), 0)
+        self._seconds += now - self._counted_until[trial]
+        self._positions[trial], self._counted_until[trial] = position, now
+        if (start := self._starts.pop(trial, None)) and position > start.position:
+            pace = (now - start.time) / (position - start.position)
+            self._start_seconds += max(start.waited - start.trained * pace, 0)
+            self._start_count += 1
+
+    @property
+    def length(self) -> float:
+        return self._sample.snapshot.rungs.length
+
+    @property
+    def trainings(self) -> float:
+        return self.steps / self.length
+
+    def _seconds_of_training(self) -> float:
+        return self._seconds / self.steps * self.length if self.steps else 0.0
+
+    def start(self, view: View) -> float:
+        """Return what starting or resuming a trial costs, in trainings.
+
+        It is 0 where time is no limit, so that a seeded sweep repeats.
+        """
+        if not (self._start_count and self._counts_time(view)):
+            return 0.0
+        return self._start_seconds / self._start_count / self._seconds_of_training()
+
+    def rest_of(self, trial: TrialState, view: View) -> float:
+        """Return the trainings that a waiting or paused trial needs to complete."""
+        position = trial.position if trial.latest or trial.status == "running" else 0
+        may_be_longer = self.length < (self._sample.snapshot.spec.max_steps or 0)
+        rest = max(1 - position / self.length, _LEAST_REST * may_be_longer)
+        if not (trial.position and self._counts_time(view)):
+            return rest
+        start = self.start(view)
+        seconds = trial.seconds_at(view.now) / self._seconds_of_training()
+        pace = max(seconds - start * trial.attempts, seconds / 4) * self.length / trial.position
+        return rest * pace + start * (trial.status != "running")
+
+    def _counts_time(self, view: View) -> bool:
+        left = view.left
+        return min(left.seconds, left.worker_seconds) < math.inf and self._seconds_of_training() > 0
+
+    def under_way(self, view: View) -> tuple[float, float]:
+        """Return the trainings that running trials are still granted, and those to their ends."""
+        granted = whole = 0.0
+        for trial, goal in islice(reversed(self.goals.items()), _MOST_COUNTED):
+            if view.waiting is None or trial != view.waiting.id:
+                position = view.trial(trial).position
+                granted += max(min(goal or math.inf, self.length) - position, 0)
+                whole += max(self.length - position, 0)
+        scale = max(len(self.goals) / _MOST_COUNTED, 1) / self.length
+        return granted * scale, whole * scale
+
+    def room(self, view: View) -> Room:
+        left, seconds = view.left, self._seconds_of_training()
+        budget, each = left.trainings, math.inf
+        if seconds:
+            budget, each = min(budget, left.worker_seconds / seconds), left.seconds / seconds
+        if min(budget, each) == math.inf:
+            return Room(math.inf, math.inf, math.inf)
+        granted, whole = self.under_way(view)
+        total = min(budget, each * view.slots) - granted
+        return Room(total, min(each, budget - granted), budget - whole)

@@ -1,0 +1,47 @@
+"""Rates what the next steps of a trial promise, for the compute that they take."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_LEAST_COST = 0.005
+_FAR_BEHIND = 4
+
+
+class Stage(NamedTuple):
+    """The training between two rungs."""
+
+    cost: float
+    variance: float
+    """Of the change that it makes to the forecast."""
+
+
+def chance_of(lead: float) -> float:
+    """Return the probability that a standard normal value is below `lead`."""
+    return math.erfc(-lead / math.sqrt(2)) / 2
+
+
+def log_improvement(gap: float, variance: float) -> float:
+    """Return the log of the expected improvement, for a forecast that is `gap` behind a bar."""
+    deviation = math.sqrt(variance + 1e-6)
+    behind = gap / deviation
+    log_density = -(behind**2) / 2 - math.log(math.tau) / 2
+    if behind > _FAR_BEHIND:  # The exact form would cancel to zero.
+        return math.log(deviation / behind**2) + log_density
+    return math.log(deviation * (math.exp(log_density) - behind * chance_of(-behind)))
+
+
+def rate(gap: float, stages: Sequence[Stage]) -> float:
+    """Return the log of the expected improvement for each training of expected cost.
+
+    A trial pays for a later stage only if it looks no less promising then than it does now. That
+    makes this close to its Gittins index.
+    """
+    variance = sum(stage.variance for stage in stages) + 1e-6
+    cost, chance, revealed = 0.0, 1.0, 1e-9
+    for stage in stages:
+        cost += chance * max(stage.cost, _LEAST_COST)
+        revealed += stage.variance
+        allowed = gap * math.sqrt(max(1 - revealed / variance, 0))
+        chance = min(chance, chance_of((allowed - gap) / math.sqrt(revealed)))
+    return log_improvement(gap, variance) - math.log(cost)
