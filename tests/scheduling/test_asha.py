@@ -96,6 +96,7 @@ def test_what_cannot_work_is_refused(options, mend):
 def test_crashes_leave_the_rungs_intact():
     def outcomes(faults):
         options = {"maximize": "score", "max_steps": 27, "trials": 40, "workers": 1}
+        options |= {"scheduler": {"name": "asha", "promote": True, "taper": True}}
         world = World(flat, {"score": tn.Float(0, 1)}, options, faults)
         trials = world.run().ledger.trials
         arrivals = [(f.trial, f.position) for f in world.facts if isinstance(f, facts.Reached)]
@@ -104,3 +105,39 @@ def test_crashes_leave_the_rungs_intact():
     crashes, *crashed = outcomes(Faults(crash=0.05))
     assert crashes > 10
     assert crashed == list(outcomes(Faults())[1:])
+
+
+TAPERED = {"name": "asha", "promote": True, "taper": True}
+
+
+def falling(config):
+    return [(1, {"loss": config["x"] + 1 / step}) for step in range(1, 101)]
+
+
+def simulate(curve=falling, **options):
+    usual = {"minimize": "loss", "max_steps": 81, "search": "sobol", "seed": 0}
+    return tn.simulate(curve, {"x": tn.Float(0, 1)}, **usual | {"scheduler": TAPERED} | options)
+
+
+def test_fewer_go_on_from_late_rungs_and_none_is_in_the_last_third():
+    def worsening(max_steps):
+        initial = [{"x": index / 999} for index in range(900)]
+        trials = simulate(max_steps=max_steps, trials=900, initial=initial).trials
+        steps = sorted({trial.step for trial in trials})
+        return {step: sum(trial.step >= step for trial in trials) for step in steps}
+
+    assert worsening(50) == {1: 900, 3: 294, 9: 92, 27: 25, 50: 3}
+    assert list(worsening(30)) == [1, 3, 9, 30]
+
+
+def test_taper_needs_an_end():
+    with pytest.raises(tn.TuneryError, match="Set `max_t`"):
+        simulate(scheduler={"name": "asha", "taper": True, "time_attr": "time"})
+
+
+def test_a_trial_that_gives_up_at_once_does_not_pass_for_a_finished_model():
+    def picky(config):
+        return [(1, {"loss": 99})] if config["x"] > 0.8 else falling(config)
+
+    scheduler = {"name": "asha", "promote": True, "grace_period": 2}
+    assert simulate(picky, trials=20, scheduler=scheduler).best.step == 81

@@ -1,8 +1,14 @@
-"""`auto`: ASHA that pauses and tapers, and always trains the best in full."""
+"""`adaptive`, the default: it cuts only as early as the sweep's own results justify."""
+
+import math
+import re
+from random import Random
+from statistics import mean
 
 import pytest
 
 import tunery as tn
+from tunery.testing.world import Faults, World
 
 SPACE = {"x": tn.Float(0, 1)}
 
@@ -14,30 +20,6 @@ def curve(config):
 def simulate(curve=curve, **options):
     usual = {"minimize": "loss", "max_steps": 81, "search": "sobol", "seed": 0}
     return tn.simulate(curve, SPACE, **usual | options)
-
-
-def test_fewer_go_on_from_late_rungs_and_none_is_in_the_last_third():
-    def worsening(max_steps):
-        initial = [{"x": index / 999} for index in range(900)]
-        trials = simulate(max_steps=max_steps, trials=900, initial=initial).trials
-        steps = sorted({trial.step for trial in trials})
-        return {step: sum(trial.step >= step for trial in trials) for step in steps}
-
-    assert worsening(50) == {1: 900, 3: 294, 9: 92, 27: 25, 50: 3}
-    assert list(worsening(30)) == [1, 3, 9, 30]
-
-
-def test_taper_needs_an_end():
-    with pytest.raises(tn.TuneryError, match="Set `max_t`"):
-        simulate(scheduler={"name": "asha", "taper": True, "time_attr": "time"})
-
-
-def test_a_trial_that_gives_up_at_once_does_not_pass_for_a_finished_model():
-    def picky(config):
-        return [(1, {"loss": 99})] if config["x"] > 0.8 else curve(config)
-
-    scheduler = {"name": "asha", "promote": True, "grace_period": 2}
-    assert simulate(picky, trials=20, scheduler=scheduler).best.step == 81
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -64,3 +46,150 @@ def test_a_function_that_saves_but_never_restores_is_stopped_and_not_paused(proj
     sweep = tn.run(train, SPACE, minimize="loss", max_steps=9, trials=6, seed=0, quiet=True)
     assert {trial.status for trial in sweep.trials} == {"completed", "stopped"}
     assert sweep.best.restore() == 9
+
+
+def late_winner(config):
+    """The larger x, the worse the start and the better the end."""
+    x = config["x"]
+    return [(1, {"loss": 2 - s / 40 + x * (0.4 - s / 40) + (x - 0.8) ** 2}) for s in range(1, 41)]
+
+
+def first_judged_at(sweep, last=10):
+    return min(trial.step for trial in sweep.trials[-last - 1 : -1])
+
+
+def spent(sweep, length):
+    return sum(trial.step for trial in sweep.trials) / length
+
+
+def test_it_begins_carefully_and_cuts_earlier_once_early_values_prove_right():
+    sweep = simulate(trials=40)
+    assert min(trial.step for trial in sweep.trials[:3]) == 24
+    assert first_judged_at(sweep) == 2
+    assert spent(sweep, 81) < 40 / 3
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 4}, {"checkpoints": False}], ids=str)
+def test_it_finds_a_winner_that_looks_poor_early(options):
+    def best_x(seed):
+        limits = {"max_steps": 40, "budget": {"trainings": 12}, "search": "auto", "seed": seed}
+        sweep = simulate(late_winner, **limits, **options)
+        assert first_judged_at(sweep, 5) >= 12
+        return sweep.best.config["x"]
+
+    assert mean(map(best_x, range(3))) > 0.95
+
+
+def test_it_keeps_training_some_new_configs_in_full_whatever_their_start():
+    sweep = simulate(trials=200)
+    scores = sorted(trial.config["x"] for trial in sweep.trials)
+    poor = [t.id for t in sweep.trials if t.step == 81 and t.config["x"] > scores[50]]
+    assert any(id > 100 for id in poor)
+    assert len(poor) < 10
+
+
+def test_a_curve_is_judged_by_more_than_its_last_point():
+    def noisy(config):
+        rng = Random(config["x"])
+        losses = [config["x"] + rng.gauss(0, 0.05) for _ in range(40)]
+        if config["x"] == 0:  # The best config has one bad value, at each rung.
+            losses[11] = losses[23] = 0.55
+        return [(1, {"loss": loss}) for loss in losses]
+
+    initial = [{"x": x} for x in (0.5, 0.45, 0.52, 0.48, 0.47, 0)]
+    sweep = simulate(noisy, max_steps=40, trials=6, initial=initial, checkpoints=False)
+    assert sweep.best.config["x"] == 0
+
+
+@pytest.mark.parametrize("checkpoints", [True, False])
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_a_budget_is_used_up_and_always_gives_a_completed_trial(workers, checkpoints):
+    for seed, trainings in enumerate([1, 1.2, 1.9, 2, 3.3, 7]):
+        options = {"workers": workers, "checkpoints": checkpoints, "seed": seed}
+        sweep = simulate(budget={"trainings": trainings}, **options)
+        assert sweep.best.step == 81, trainings
+        assert trainings - 1e-9 <= spent(sweep, 81) <= trainings + workers / 81
+        assert simulate(timeout=81 * trainings + 1, **options).best.step == 81, trainings
+
+
+def test_a_budget_is_used_up_on_a_space_with_few_configs():
+    options = {"minimize": "loss", "max_steps": 81, "budget": {"trainings": 5}}
+    assert spent(tn.simulate(curve, {"x": [1, 2, 3, 4, 5, 6, 7]}, **options), 81) == 5
+
+
+def test_rungs_follow_the_length_that_trials_really_have():
+    sweep = simulate(lambda config: curve(config)[:20], max_steps=1000, trials=12)
+    assert {trial.step for trial in sweep.trials} >= {6, 20}
+    assert spent(sweep, 20) < 8
+
+
+def test_no_trial_is_cut_before_min_steps_but_for_nan():
+    def diverging(config):
+        return [(1, {"loss": math.nan})] * 81 if config["x"] > 0.8 else curve(config)
+
+    trials = simulate(diverging, trials=30, min_steps=30).trials
+    assert min(trial.step for trial in trials if trial.score is not None) == 30
+    assert {trial.step for trial in trials[1:] if trial.score is None} == {2}
+
+
+def test_values_that_are_nan_for_all_at_first_stop_no_trial():
+    def undefined_at_first(config):
+        return [(1, {"loss": math.nan})] * 5 + curve(config)
+
+    sweep = simulate(undefined_at_first, trials=30)
+    assert all(trial.score is not None for trial in sweep.trials)
+
+
+def test_each_cut_gives_the_rank_and_the_chance():
+    reasons = [trial.reason for trial in simulate(trials=20).trials if trial.status == "stopped"]
+    form = r"loss [\d.]+ at step \d+ ranked \d+ of \d+ there, and (its chance to beat|waited for)"
+    assert reasons
+    assert all(re.match(form, reason) for reason in reasons)
+
+
+def test_few_paused_trials_hold_a_checkpoint():
+    options = {"minimize": "loss", "max_steps": 27, "trials": 150, "search": "sobol", "keep": 0}
+    world = World(curve, SPACE, options)
+    world.run()
+    held = most = 0
+    for fact in world.facts:
+        held += {"Saved": 1, "Discarded": -1}.get(type(fact).__name__, 0)
+        most = max(most, held)
+    assert 12 <= most <= 15
+
+
+def test_crashes_do_not_change_the_winner():
+    def outcomes(faults):
+        options = {"minimize": "loss", "max_steps": 27, "trials": 60, "search": "sobol", "seed": 0}
+        world = World(curve, SPACE, options | {"workers": 1}, faults)
+        trials = world.run().ledger.trials
+        return world.crashes, min(trials, key=lambda trial: trial.score).config, len(trials)
+
+    crashes, *crashed = outcomes(Faults(crash=0.05))
+    assert crashes > 10
+    assert crashed == list(outcomes(Faults())[1:])
+
+
+def test_with_two_objectives_it_cuts_the_dominated_and_completes_the_front():
+    def both(config):
+        cost = 1 - config["x"] + config["waste"]
+        return [(1, {"loss": config["x"] + 1 / step, "cost": cost}) for step in range(1, 28)]
+
+    space = {"x": tn.Float(0, 1), "waste": [0, 1]}
+    options = {"minimize": ["loss", "cost"], "max_steps": 27, "search": "sobol", "seed": 0}
+    sweep = tn.simulate(both, space, trials=40, **options)
+    assert len(sweep.pareto) >= 8
+    assert all(trial.step == 27 and not trial.config["waste"] for trial in sweep.pareto)
+    assert spent(sweep, 27) < 21
+
+
+def test_a_sweep_that_began_under_another_default_keeps_it(tmp_path, monkeypatch):
+    from tunery.api import scheduler_choice
+    from tunery.model.spec import Algorithm
+
+    with monkeypatch.context() as patch:
+        old = Algorithm("asha", {"promote": True, "taper": True})
+        patch.setattr(scheduler_choice, "_meaning_of_auto", lambda options: old)
+        simulate(trials=6, path=tmp_path, search="auto")
+    trials = simulate(trials=20, path=tmp_path, search="auto").trials
+    assert any("outside the best" in trial.reason for trial in trials[6:])

@@ -91,6 +91,7 @@ def test_asha_thins_a_wide_front_and_keeps_its_ends():
         return [(1, {"loss": config["x"], "cost": 1 - config["x"]})] * 9
 
     options = BOTH | {"search": "random", "trials": 150, "max_steps": 9, "seed": 0}
+    options["scheduler"] = {"name": "asha", "promote": True, "taper": True}
     sweep = tn.simulate(curve, {"x": tn.Float(0, 1)}, **options)
     assert sum(trial.step for trial in sweep.trials) < 150 * 9 * 0.6
     scores = [trial.score for trial in sweep.trials]

@@ -257,6 +257,5 @@ def _best_of(group: list[Observation]) -> Iterator[int]:
     objectives = len(group[0].losses)
     for at in range(min(objectives, _BEST_IN_GROUP)):
         count = max(1, _BEST_IN_GROUP // objectives)
-        yield from (
-            trial for _, trial in nsmallest(count, ((o.losses[at], o.trial) for o in group))
-        )
+        best = nsmallest(count, ((each.losses[at], each.trial) for each in group))
+        yield from (trial for _, trial in best)

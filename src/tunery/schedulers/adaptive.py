@@ -16,7 +16,6 @@ from tunery.model import facts
 from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend
 from tunery.model.interfaces import View
 from tunery.model.trials import TrialState
-from tunery.model.units import format_number
 from tunery.model.values import Step
 from tunery.numerics.front import Point, gap_to
 from tunery.schedulers.base import Comparing
@@ -50,6 +49,9 @@ _CHECK_SHARE_RANGE = (0.17, 0.7)
 
 _TRAININGS_PER_TRIAL = 0.46
 """The most that is spent where only `trials` limits the sweep."""
+_SHORTEST = 0.85
+_MOST_COLLAPSES = 4
+"""Where every run collapses, looking for one that doesn't would train them all in full."""
 _CHECKPOINTS_HELD = 12
 _MOST_FINISHING = 8
 _NANS_IN_A_ROW = 2
@@ -75,6 +77,8 @@ class Adaptive(Comparing):
         """The trials that may run to their ends."""
         self.created = 0
         self.completed = 0
+        self.has_model = False
+        """A trial has completed that the sweep would be glad to return."""
         self.finished_at = 0.0
         """The steps that had been trained when a trial was last let run to its end."""
         self.checked_at = 0.0
@@ -128,7 +132,11 @@ class Adaptive(Comparing):
             self.paused[ended.trial] = self.held[ended.trial] = None
         if ended.status != "pending":
             self.finishing.pop(ended.trial, None)
-        self.completed += ended.status == "completed" and ended.score is not None
+        if ended.status == "completed" and ended.score is not None:
+            self.completed += 1
+            is_last = self.sample.snapshot.spec.score == "last"
+            has_collapsed = is_last and ended.trend and ended.trend.has_collapsed(ended.trend.last)
+            self.has_model |= not has_collapsed or self.completed >= _MOST_COLLAPSES
 
     def _leave_pause(self, trial: int) -> None:
         self.paused.pop(trial, None)
@@ -168,7 +176,8 @@ class Adaptive(Comparing):
         """Return the first trusted rung after a position, or None if only the end is left."""
         snapshot = self.sample.snapshot
         rungs = snapshot.rungs
-        first = snapshot.forecast.first if snapshot.observations else rungs.careful
+        has_evidence = snapshot.observations or snapshot.spec.earlier_trust
+        first = snapshot.forecast.first if has_evidence else rungs.careful
         return next((each for each in rungs.positions[first:] if each > position), None)
 
     def _judge(self, trial: TrialState, view: View) -> Decision:
@@ -220,7 +229,7 @@ class _Choice:
         self._forecast: Forecast = scheduler.sample.snapshot.forecast
         forecast = self._forecast
         self._room = self._costs.room(view)
-        self._has_finisher = bool(scheduler.completed or scheduler.finishing)
+        self._has_finisher = scheduler.has_model or bool(scheduler.finishing)
         self._shares = forecast.rungs.shares
         self._front = forecast.front or [forecast.new_trial]
         finishing = map(scheduler.sample.get, islice(scheduler.finishing, _MOST_FINISHING))
@@ -230,9 +239,8 @@ class _Choice:
         self._spent = self._costs.trainings + (self._costs.under_way(view)[0] if self._pace else 0)
         horizon, self._spare = self._room.total, math.inf
         if self._pace:
-            horizon = min(
-                horizon, self._pace * (scheduler.created + view.left.trials) - self._spent
-            )
+            allowed = self._pace * (scheduler.created + view.left.trials)
+            horizon = min(horizon, allowed - self._spent)
             self._spare = horizon - view.left.trials * self._shares[forecast.first]
         self._ambition = _AMBITION * math.log1p(min(max(horizon, 0), _LONGEST_HORIZON))
         self._candidates = [each for each in self._gather() if self._fits(each)]
@@ -285,13 +293,9 @@ class _Choice:
         return max(gap_to(self._finished, mean), gap_to(self._front, mean) - 1)
 
     def _fits(self, candidate: _Candidate) -> bool:
-        """Tell whether the trial can complete. A length or a time that is guessed may be less."""
-        is_exact = self._view.left.seconds == math.inf and self._shares[-1] == self._usual_share
-        return candidate.rest * (1 if is_exact else 0.85) <= self._room.each + _ROUNDING
-
-    @property
-    def _usual_share(self) -> float:
-        return self._costs.length / (self._spec.max_steps or 1)
+        """Tell whether the trial can complete. Where lengths differ, it may be a short one."""
+        share = _SHORTEST if self._costs.length != self._spec.max_steps else 1
+        return candidate.rest * share <= self._room.each + _ROUNDING
 
     def best(self) -> Run | Create | None:
         view, room, waiting = self._view, self._room.each, self._view.waiting
@@ -412,11 +416,10 @@ class _Choice:
             return "came when the rest of the budget was needed for another trial"
         place, count = forecast.rank_at(observation, rung)
         others = (each for each in forecast.contenders if each.trial != trial.id)
-        gap = gap_to(forecast.front_of(others) or self._front, forecast.mean_of(observation))
+        gap = gap_to(forecast.front_of(others), forecast.mean_of(observation))
+        if gap <= 0:
+            return f"ranked {place} of {count} there, and waited for more trials to compare with"
         chance = chance_of(-gap / math.sqrt(sum(forecast.variances(rung)) + 1e-6))
-        odds = f"about a {chance:.0%} chance" if chance >= 0.01 else "under a 1% chance"
+        odds = f"about {chance:.0%}" if chance >= 0.01 else "under 1%"
         aim = "reach the Pareto front" if self._spec.objectives[1:] else "beat the leader"
-        return (
-            f"ranked {format_number(place)} of {count} there, which leaves {odds} to {aim}. "
-            "Other trials promise more for the compute"
-        )
+        return f"ranked {place} of {count} there, and its chance to {aim} was {odds}"

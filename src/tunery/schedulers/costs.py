@@ -14,6 +14,7 @@ from tunery.model.values import Step
 _MOST_COUNTED = 32
 # A trial that has passed the usual length is expected to need this share of a training more.
 _LEAST_REST = 0.15
+_TIME_MARGIN = 1.03
 
 
 class Room(NamedTuple):
@@ -127,7 +128,7 @@ class Costs:
         start = self.start(view)
         seconds = trial.seconds_at(view.now) / self._seconds_of_training()
         pace = max(seconds - start * trial.attempts, seconds / 4) * self.length / trial.position
-        return rest * pace + start * (trial.status != "running")
+        return _TIME_MARGIN * (rest * pace + start * (trial.status != "running"))
 
     def _counts_time(self, view: View) -> bool:
         left = view.left

@@ -35,14 +35,16 @@ class AutoSearch(GpSearch):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._is_adaptive = False
         self._sample: Sample | None = None
         self._surrogates: dict[bool, ForecastSurrogate] = {}
 
     def observe(self, fact: Fact) -> None:
         super().observe(fact)
-        if type(fact) is Opened and self._sample is None:
-            is_adaptive = fact.spec.scheduler.name == "adaptive" and len(fact.spec.objectives) == 1
-            self._sample = Sample() if is_adaptive and not self._results.all else None
+        if type(fact) is Opened and not self._results.all:
+            self._is_adaptive = fact.spec.scheduler.name == "adaptive"
+            has_one_objective = len(fact.spec.objectives) == 1
+            self._sample = Sample() if self._is_adaptive and has_one_objective else None
         if self._sample:
             self._sample.observe(fact)
 
@@ -64,10 +66,10 @@ class AutoSearch(GpSearch):
             return point
         # Where trainings are few, the middle of the user's ranges is the best first guess.
         pairs = zip(point, self.space.coordinates, strict=True)
-        return [share if domain.finite and domain.categories else 0.5 for share, domain in pairs]
+        return [share if domain.categories else 0.5 for share, domain in pairs]
 
     def _is_turn_of_sobol(self) -> bool:
-        is_cut_early = self._results.are_judged_early and not self._has_rungs
+        is_cut_early = self._results.are_judged_early and not self._is_adaptive
         period = _SOBOL_PERIOD_IF_CUT_EARLY if is_cut_early else _SOBOL_PERIOD
         return (self._results.configs + self._has_rungs) % period == 0
 
