@@ -29,6 +29,7 @@ def test_arguments_are_normalised():
         "step_metric": None,
         "checkpoints": None,
         "capture": (),
+        "own_folders": (),
     }
     assert Command(**vars(command)) == command
     assert [name for name in dir(command) if not name.startswith("_")] == sorted(vars(command))

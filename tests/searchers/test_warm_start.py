@@ -79,5 +79,5 @@ def test_the_flag_is_repeatable_and_a_file_takes_a_list(project):
         ["sweep.yaml", "--warm-start", "one", "--warm-start", "two"],
         ["deep/sweep.yaml"],
     ):
-        jobs = project.json("plan", *words)["jobs"]
+        jobs = project.tunery_json("plan", *words)["jobs"]
         assert [job["config"]["a"] for job in jobs[:2]] == [0.25, 0.75]

@@ -79,23 +79,22 @@ def test_a_parameter_that_was_added_or_removed_has_its_column(tmp_path):
     [
         ({"minimize": None, "maximize": "accuracy"}, "objective: minimize loss, not maximize"),
         ({"max_steps": 5}, "`max_steps`: 9, not 5"),
-        ({"scheduler": "fifo"}, "scheduler: asha"),
+        ({"scheduler": "auto"}, "scheduler: asha"),
         ({"scheduler": {"name": "asha", "grace_period": 2}}, "scheduler `grace_period`: 1, not 2"),
         ({"score": "mean"}, "`score`: last, not mean"),
     ],
 )
 def test_another_kind_of_sweep_is_refused_and_the_data_is_untouched(tmp_path, change, named):
-    simulate(tmp_path, max_steps=9)
+    simulate(tmp_path, max_steps=9, scheduler="asha")
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     with pytest.raises(tn.TuneryError, match=f"another {named}.*warm_start"):
-        simulate(tmp_path, **{"max_steps": 9} | change)
+        simulate(tmp_path, **{"max_steps": 9, "scheduler": "asha"} | change)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 def test_naming_what_auto_chose_is_no_change(tmp_path):
     simulate(tmp_path, max_steps=9)
-    chosen = {"name": "asha", "promote": True, "taper": True}
-    assert len(simulate(tmp_path, max_steps=9, scheduler=chosen, trials=5).trials) == 5
+    assert len(simulate(tmp_path, max_steps=9, scheduler="adaptive", trials=5).trials) == 5
 
 
 def test_another_target_is_refused(project):

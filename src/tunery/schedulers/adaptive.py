@@ -36,6 +36,7 @@ _HANDICAP_IF_FINAL = 0.9
 """A trial that can't pause gets the benefit of the doubt, since stopping it can't be undone."""
 _NEGLIGIBLE = -7.0
 """An improvement that is not worth any training."""
+_LARGE = -2.0
 
 _FINISH_INTERVAL = 2.3
 """The most trainings that pass before the leader is trained in full."""
@@ -49,6 +50,8 @@ _CHECK_SHARE_RANGE = (0.17, 0.7)
 
 _TRAININGS_PER_TRIAL = 0.46
 """The most that is spent where only `trials` limits the sweep."""
+_MOST_EXCESS = 2
+"""Trainings that may be spent beyond that, on likely winners."""
 _SHORTEST = 0.85
 _MOST_COLLAPSES = 4
 """Where every run collapses, looking for one that doesn't would train them all in full."""
@@ -216,6 +219,8 @@ class _Candidate(NamedTuple):
     rate: float
     improvement: float
     """What completing it is expected to gain over the trials that are complete or about to be."""
+    is_likely: bool
+    """It may well be the winner."""
     next_cost: float
     rest: float
 
@@ -276,10 +281,13 @@ class _Choice:
         start = self._costs.start(self._view) * (trial.status == "paused")
         stages = self._stages(rung, done, start)
         rest = self._costs.rest_of(trial, self._view)
+        gap = self._gap_to_finished(mean)
+        improvement = log_improvement(gap, sum(stage.variance for stage in stages))
         return _Candidate(
             trial,
             rate(gap_to(self._front, mean) + self._ambition, stages),
-            log_improvement(self._gap_to_finished(mean), sum(forecast.variances(rung))),
+            improvement,
+            rung is not None and (improvement > _LARGE or (gap < 0 and len(mean) == 1)),
             rest * stages[0].cost / sum(stage.cost for stage in stages),
             rest,
         )
@@ -308,7 +316,8 @@ class _Choice:
 
         bar = self._rate_of_new_trial()
         for own in (each for each in allowed if each.trial is waiting):
-            if own.rate > bar or own.trial.position < (self._scheduler.next_rung(0) or 0):
+            is_too_early = own.trial.position < (self._scheduler.next_rung(0) or 0)
+            if own.rate > bar or is_too_early or (own.is_likely and not own.trial.resumable):
                 return self._go_on(own, leader)
         if leader and self._is_due(leader):
             # Stopping a trial that can't pause is final, but so is the cost of a hopeless one.
@@ -384,8 +393,13 @@ class _Choice:
             is_alone = view.running == bool(view.waiting) or not leader.trial.resumable
             if is_alone or leader.rate > self._rate_of_new_trial():
                 return self._go_on(leader, leader)
-        is_affordable = self._spare + 0.04 * self._scheduler.created >= best.next_cost
-        if uses_budget or (leader.improvement > _NEGLIGIBLE and is_affordable):
+        if self._spare < best.next_cost:
+            likely = (each for each in self._candidates if each.is_likely)
+            own = next((each for each in likely if each.trial is view.waiting), None)
+            if own or (leader.is_likely and self._spare > -_MOST_EXCESS):
+                return self._go_on(own or leader, leader)
+            return None
+        if uses_budget or leader.improvement > _NEGLIGIBLE:
             own = next((each for each in self._candidates if each.trial is view.waiting), best)
             return self._go_on(own if own.rate > best.rate - 0.5 else best, leader)
         return None
@@ -417,9 +431,13 @@ class _Choice:
         place, count = forecast.rank_at(observation, rung)
         others = (each for each in forecast.contenders if each.trial != trial.id)
         gap = gap_to(forecast.front_of(others), forecast.mean_of(observation))
+        ranked, is_one = f"ranked {place} of {count} there", len(self._spec.objectives) == 1
+        if gap <= 0 and is_one:
+            return f"{ranked}, and waited for more trials to compare with"
         if gap <= 0:
-            return f"ranked {place} of {count} there, and waited for more trials to compare with"
-        chance = chance_of(-gap / math.sqrt(sum(forecast.variances(rung)) + 1e-6))
+            return f"{ranked}. It may be on the Pareto front, but others would add more to that"
+        # With few trials, the scale of the forecasts is itself in doubt.
+        chance = chance_of(-gap / math.sqrt(sum(forecast.variances(rung)) + 2 / count))
         odds = f"about {chance:.0%}" if chance >= 0.01 else "under 1%"
-        aim = "reach the Pareto front" if self._spec.objectives[1:] else "beat the leader"
-        return f"ranked {place} of {count} there, and its chance to {aim} was {odds}"
+        aim = "beat the leader" if is_one else "reach the Pareto front"
+        return f"{ranked}, and its chance to {aim} was {odds}"
