@@ -22,8 +22,10 @@ from tunery.model.spaces.space import Space
 from tunery.model.values import Json
 
 _MOST_CONFIGS = 10
-_CONFIGS_FOR_COMPUTE = 3
-"""Under a `budget` or a `timeout`, which may allow only a few trainings."""
+# A small budget gets only the best config of each sweep, since the others may be as wrong.
+_TRAININGS_PER_CONFIG = 10
+# Trust is carried over from a sweep that has this share of the parameters of the two in common.
+_LEAST_OVERLAP = 0.5
 _RANKED = 40
 # Configs are as good as the same if no parameter differs by this share of its range.
 _NEAR = 0.1
@@ -44,7 +46,8 @@ class WarmStart:
         self.cautions: list[str] = []
         if trials is None:
             trainings = (options.budget and options.budget.trainings) or math.inf
-            count = max(_CONFIGS_FOR_COMPUTE, len(options.warm_start))
+            further = 1 if trainings == math.inf else min(trainings // _TRAININGS_PER_CONFIG, 2)
+            count = int(len(options.warm_start) + further)
             count = math.ceil(min(count, _MOST_CONFIGS, trainings / 2 / options.repeats))
         else:
             count = min(_MOST_CONFIGS, max(1, trials // options.repeats // 5))
@@ -54,14 +57,15 @@ class WarmStart:
             with under("warm_start"):
                 earlier = open_sweep(place)
             with earlier.reading() as ledger:
-                if not set(ledger.paths) & set(space.paths):
+                if not (common := ledger.paths.keys() & space.paths):
                     self.cautions.append(
                         f"The sweep in {earlier.place} has none of this one's parameters, so "
                         "`warm_start` passes it over."
                     )
                     continue
                 rankings.append(self._best_of(ledger, count, skips_near=trials is None))
-                trusts.append(_trust_of(earlier, ledger))
+                if len(common) >= _LEAST_OVERLAP * len(ledger.paths.keys() | space.paths):
+                    trusts.append(_trust_of(earlier, ledger))
         in_turn = filter(None, chain.from_iterable(zip_longest(*rankings)))
         self.configs = list({config_key(values): values for values in in_turn}.values())[:count]
         """The values of the best earlier configs, as far as this space has them."""

@@ -125,7 +125,9 @@ class _ObjectiveForecast:
                 for_trust[is_known, column] = order + _GAPS_IN_TRUST * (gaps - order)
         for_trust[np.isinf(self._values)] = np.nan
 
-        self.lead = _lead(sound, rungs, index, noise)
+        # A new parameter, such as a warm-up, may mislead where the others did not.
+        for_trust[[at for at, each in enumerate(observations) if each.is_outdated]] = np.nan
+        self.lead = _lead([each for each in sound if not each.is_outdated], rungs, index, noise)
         earlier = snapshot.spec.earlier_trust
         trust = measure_trust(for_trust, rungs.shares, _BOOST_PER_LEAD * self.lead, earlier)
         self._step_trust = trust.likely

@@ -87,7 +87,8 @@ def _usual_decay(
         return usual
     shares, correlations = np.log([*earlier, (1, 1)]).T
     low, high = np.interp(np.log([share, later]), shares, correlations)
-    found: float = max(high - low, usual / 30)
+    # The usual decay is careful already, so distrust from another task adds only a little.
+    found: float = min(max(high - low, usual / 30), usual * 1.3)
     return float(found**_FROM_EARLIER_SWEEPS * usual ** (1 - _FROM_EARLIER_SWEEPS))
 
 

@@ -7,6 +7,7 @@ refining differences that are only noise.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from random import Random
 from typing import TYPE_CHECKING
 
 from tunery.forecasts.sample import Sample
@@ -23,7 +24,11 @@ if TYPE_CHECKING:
 _SOBOL_PERIOD_IF_CUT_EARLY = 3
 _SOBOL_PERIOD = 5
 _FORECASTS_BEFORE_MODEL = 5
+_LEAST_SOBOL_POINTS = 4
+"""Before the model, however many configs `initial` and `warm_start` gave."""
 _MOST_PENDING = 64
+_VARIATIONS = 3
+_MOST_SEARCHED = 10
 
 
 @dataclass
@@ -36,6 +41,8 @@ class AutoSearch(GpSearch):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._is_adaptive = False
+        self._paths: set[tuple[str, ...]] = set()
+        self._varies_until = 0
         self._sample: Sample | None = None
         self._surrogates: dict[bool, ForecastSurrogate] = {}
 
@@ -45,12 +52,33 @@ class AutoSearch(GpSearch):
             self._is_adaptive = fact.spec.scheduler.name == "adaptive"
             has_one_objective = len(fact.spec.objectives) == 1
             self._sample = Sample() if self._is_adaptive and has_one_objective else None
+        if type(fact) is Opened:
+            if self._paths and not set(fact.spec.paths) <= self._paths:
+                self._varies_until = self._results.configs + _VARIATIONS
+            self._paths = set(fact.spec.paths)
         if self._sample:
             self._sample.observe(fact)
 
+    def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        return self._vary_best(is_new) or super().suggest(is_new)
+
+    def _vary_best(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        """After a parameter was added, try the best earlier config with a few values of it."""
+        if (left := self._varies_until - self._results.configs) <= 0:
+            return None
+        points = map(self._results.point, self._leaders.best(_MOST_SEARCHED))
+        if (best := next((point for point in points if None in point), None)) is None:
+            return None
+        rng = Random(derive_seed(self.seed, "variations", self._varies_until))
+        parts = [rng.sample(range(_VARIATIONS), _VARIATIONS)[left - 1] for _ in best]
+        drawn = ((part + rng.random()) / _VARIATIONS for part in parts)
+        point = [new if old is None else old for old, new in zip(best, drawn, strict=True)]
+        config = self.space.decode(point)
+        return Suggestion(config) if self.space.allows(config) and is_new(config) else None
+
     def suggest_check(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
         """Suggest a config to train in full, whatever its early values are expected to be."""
-        if not self._has_rungs:
+        if not self._has_rungs or self._results.configs < self._varies_until:
             return self.suggest(is_new)
         seed = derive_seed(self.seed, "check", len(self._results.all))
         config = self._first_allowed(self._from_forecasts(seed, is_check=True), is_new, seed)
@@ -69,6 +97,8 @@ class AutoSearch(GpSearch):
         return [share if domain.categories else 0.5 for share, domain in pairs]
 
     def _is_turn_of_sobol(self) -> bool:
+        if self._has_rungs and self._position < _LEAST_SOBOL_POINTS:
+            return True
         is_cut_early = self._results.are_judged_early and not self._is_adaptive
         period = _SOBOL_PERIOD_IF_CUT_EARLY if is_cut_early else _SOBOL_PERIOD
         return (self._results.configs + self._has_rungs) % period == 0
