@@ -1,6 +1,6 @@
 """How busy one real controller keeps 1,000 simulated workers, in real time.
 
-The controller is `tunery run` under ASHA, with its record on disk. The workers are in this process,
+The controller is `tunery run` with default settings and its record on disk. The workers are in this process,
 each with its own TCP connection. One is busy only during a step, which takes about a second: all
 its waits, for a trial, at a rung or for this process, count against it.
 """
@@ -42,7 +42,6 @@ SWEEP = {
     "minimize": "loss",
     "trials": 1_000_000,
     "max_steps": MAX_STEPS,
-    "scheduler": "asha",
     "executor": "lent",
     "listen": "127.0.0.1:0",
     "seed": 0,

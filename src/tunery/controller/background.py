@@ -19,6 +19,11 @@ _HASTE = 5.0
 # A model is passed over while it has left this many slots idle, again and again, for so long.
 _MANY_IDLE = 8
 _SECONDS_BEHIND = 2.0
+# With this many, waiting costs so much that it is passed over sooner.
+_VERY_MANY_IDLE = 64
+_SECONDS_FAR_BEHIND = 0.25
+# No trial starts while the model works. If that leaves many idle, it rests this many times as long.
+_REST = 3
 
 
 class BackgroundProposer:
@@ -34,6 +39,8 @@ class BackgroundProposer:
         self._has_idle = has_idle
         self._behind_since = math.inf
         self._last_behind_at = -math.inf
+        self._asked_at = 0.0
+        self._rests_until = -math.inf
         self._wake = wake
         self._untold: list[Fact] = []
         self._errands: Queue[tuple[list[Fact], bool] | None] = Queue()
@@ -60,10 +67,13 @@ class BackgroundProposer:
         if not self._is_asked and self._inner.can_hurry and self._is_behind():
             return self._propose_here()
         if not self._is_asked:
-            self._is_asked, self._is_check = True, is_check
+            self._is_asked, self._is_check, self._asked_at = True, is_check, time.monotonic()
             self._send(asks=True)
         if (answer := self._answer) is not Lack.NOT_YET:
             self._answer, self._is_asked = Lack.NOT_YET, False
+            if self._inner.can_hurry and self._is_behind():
+                now = time.monotonic()
+                self._rests_until = now + min(_REST * (now - self._asked_at), _SECONDS_BEHIND / 2)
         return answer
 
     def close(self) -> None:
@@ -78,13 +88,17 @@ class BackgroundProposer:
             raise SweepError(f"{late.reason}\n\n{late.error}".rstrip())
 
     def _is_behind(self) -> bool:
-        if not self._has_idle(_MANY_IDLE):
-            return False
         now = time.monotonic()
+        if not self._has_idle(_MANY_IDLE):
+            return now < self._rests_until
         if now - self._last_behind_at > _SECONDS_BEHIND:
             self._behind_since = now
         self._last_behind_at = now
-        return now - self._behind_since >= _SECONDS_BEHIND
+        behind = now - self._behind_since
+        if _SECONDS_FAR_BEHIND <= behind < _SECONDS_BEHIND and self._has_idle(_VERY_MANY_IDLE):
+            self._behind_since = now - 2 * _SECONDS_BEHIND
+            return True
+        return behind >= _SECONDS_BEHIND
 
     def _propose_here(self) -> Proposal | Lack:
         """With no question open, the thread has only facts to take in, and is soon at rest."""

@@ -6,6 +6,7 @@ rung can be trusted. The rest of the variance is what further training would rev
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from heapq import nsmallest
@@ -60,9 +61,8 @@ class Forecast:
         self.new_trial = tuple(each.new_trial for each in self._objectives)
         """The forecast for a trial that has yet to start."""
         judged = [each for each in self.observations if self.rung_of(each) is not None]
-        self.contenders = [each for each in judged if each.state in ("completed", "unfinished")]
-        """The trials that have been judged, and that have completed or still could."""
-        self.front = self.front_of(self.contenders)
+        self.front = self.front_of(e for e in judged if e.state in ("completed", "unfinished"))
+        """The best forecasts among the trials that have completed or still could."""
         self.completed_front = self.front_of(e for e in judged if e.state == "completed")
 
     @cached_property
@@ -82,12 +82,12 @@ class Forecast:
 
     def mean_of(self, observation: Observation) -> Point:
         """Return the expected final loss on the standard scale, for each objective."""
-        if (rung := self.rung_of(observation)) is None and observation.state != "failed":
-            return self.new_trial
-        if observation not in self._means:
-            at = self.first if rung is None else rung
-            self._means[observation] = tuple(e.place(observation, at) for e in self._objectives)
-        return self._means[observation]
+        if (mean := self._means.get(observation)) is None:
+            rung = self.rung_of(observation)
+            at = self.first - 1 if rung is None else rung
+            mean = tuple(each.place(observation, at) for each in self._objectives)
+            self._means[observation] = mean
+        return mean
 
     def variances(self, rung: int | None) -> list[float]:
         """Return how much variance each rung after this one will reveal, and the end."""
@@ -168,6 +168,7 @@ class _ObjectiveForecast:
         self.new_trial = self.trust[first] * float(recent.sum()) / (len(recent) + 2)
         has_failed = np.isinf(self._values).any(axis=1)
         self._worst = max(1.0, float(means.max(initial=0)))
+        means[np.isnan(scores[:, first:]).all(axis=1)] = self.new_trial
         means[has_failed] = self._worst
         return means
 
@@ -176,17 +177,24 @@ class _ObjectiveForecast:
         if math.inf in (row := self._row(observation)):
             return self._worst
         for at in range(rung, self.first - 1, -1):
-            is_known = np.isfinite(self._values[:, at])
-            if is_known.any() and not math.isnan(row[at]):
-                values, scores = (np.sort(e[is_known, at]) for e in (self._values, self._scores))
-                score = np.interp(row[at], values, scores, left=scores[0] - _NEW_RECORD)
-                return self.trust[at] * float(score)
+            values, scores = self._in_order[at]
+            if values and not math.isnan(row[at]):
+                if row[at] < values[0]:
+                    return self.trust[at] * (scores[0] - _NEW_RECORD)
+                return self.trust[at] * scores[bisect_left(values, row[at], hi=len(values) - 1)]
         return self.new_trial
 
     def rank_at(self, observation: Observation, rung: int) -> tuple[int, int]:
-        values = self._values[:, rung]
-        rank = int((values < self._row(observation)[rung]).sum()) + 1
-        return rank, max(rank, int((~np.isnan(values)).sum()))
+        values, _ = self._in_order[rung]
+        rank = bisect_left(values, self._row(observation)[rung]) + 1
+        return rank, max(rank, len(values))
+
+    @cached_property
+    def _in_order(self) -> list[tuple[list[float], list[float]]]:
+        """Return each rung's losses and standard losses as sorted lists, for quick look-ups."""
+        counts = (~np.isnan(self._values)).sum(axis=0).tolist()
+        values, scores = (np.sort(each, axis=0).T.tolist() for each in (self._values, self._scores))
+        return [(values[at][:count], scores[at][:count]) for at, count in enumerate(counts)]
 
 
 def _lead(sound: Sequence[Observation], rungs: Rungs, index: int, noise: float) -> float:

@@ -30,9 +30,11 @@ _RECENT = 0.47
 # Of the trials that got about equally far, the sample keeps the latest and the best.
 _GROUP_SIZE = 40
 _BEST_IN_GROUP = 8
-# A large sweep makes a new forecast only after several results: one more for so many trials.
-_TRIALS_PER_DELAY = 48
-_LONGEST_DELAY = 64
+# A large sweep makes a new forecast only after several results: one for so many trials in all,
+# or for so many that run at once.
+_TRIALS_PER_RESULT = 100
+_RUNNING_PER_RESULT = 4
+_MOST_RESULTS = 256
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,9 @@ class Sample:
         self._observations: dict[int, Observation] = {}
         self._groups: dict[object, dict[int, Observation]] = {}
         self._created = 0
-        self._changes = 0
+        self._running: set[int] = set()
+        self.newer: list[int] = []
+        """The trials of the results that the snapshot lacks."""
         self._completed = 0
         self._completed_length = 0.0
         self._first_report: Step = math.inf
@@ -168,8 +172,12 @@ class Sample:
                 self._created += 1
             case facts.Reached():
                 self._note(fact, "failed" if fact.score is None else "unfinished", fact.position)
-            case facts.Ended() if fact.status in ENDED:
-                self._end(fact)
+            case facts.Launched():
+                self._running.add(fact.trial)
+            case facts.Ended():
+                self._running.discard(fact.trial)
+                if fact.status in ENDED:
+                    self._end(fact)
             case facts.Reopened():
                 self._forget(fact.trial)
                 self._take_snapshot()
@@ -217,8 +225,9 @@ class Sample:
         is_outdated = earlier is not None and earlier.is_outdated
         config = trial.created.config
         self._keep(Observation(fact.trial, config, state, position, curves, losses, is_outdated))
-        self._changes += 1
-        if self._changes > min(self._created // _TRIALS_PER_DELAY, _LONGEST_DELAY):
+        self.newer.append(fact.trial)
+        due = max(self._created // _TRIALS_PER_RESULT, len(self._running) // _RUNNING_PER_RESULT)
+        if len(self.newer) >= min(due, _MOST_RESULTS):
             self._take_snapshot()
 
     def _keep(self, observation: Observation) -> None:
@@ -243,7 +252,7 @@ class Sample:
         first = self._first_report if self._first_report < math.inf else 0
         rungs = Rungs.for_length(usual or 1, max(spec.min_steps or 0, first))
         self.snapshot = Snapshot(spec, rungs, tuple(self._observations.values()))
-        self._changes = 0
+        self.newer = []
 
 
 def _group_of(observation: Observation) -> object:

@@ -219,6 +219,8 @@ class _Candidate(NamedTuple):
     rate: float
     improvement: float
     """What completing it is expected to gain over the trials that are complete or about to be."""
+    leads: bool
+    """No other trial has a better forecast."""
     is_likely: bool
     """It may well be the winner."""
     next_cost: float
@@ -281,12 +283,13 @@ class _Choice:
         start = self._costs.start(self._view) * (trial.status == "paused")
         stages = self._stages(rung, done, start)
         rest = self._costs.rest_of(trial, self._view)
-        gap = self._gap_to_finished(mean)
+        gap, behind = self._gap_to_finished(mean), gap_to(self._front, mean)
         improvement = log_improvement(gap, sum(stage.variance for stage in stages))
         return _Candidate(
             trial,
-            rate(gap_to(self._front, mean) + self._ambition, stages),
+            rate(behind + self._ambition, stages),
             improvement,
+            behind <= 0 and len(mean) == 1,
             rung is not None and (improvement > _LARGE or (gap < 0 and len(mean) == 1)),
             rest * stages[0].cost / sum(stage.cost for stage in stages),
             rest,
@@ -317,7 +320,7 @@ class _Choice:
         bar = self._rate_of_new_trial()
         for own in (each for each in allowed if each.trial is waiting):
             is_too_early = own.trial.position < (self._scheduler.next_rung(0) or 0)
-            if own.rate > bar or is_too_early or (own.is_likely and not own.trial.resumable):
+            if own.rate > bar or is_too_early or (own.leads and not own.trial.resumable):
                 return self._go_on(own, leader)
         if leader and self._is_due(leader):
             # Stopping a trial that can't pause is final, but so is the cost of a hopeless one.
@@ -429,8 +432,7 @@ class _Choice:
         if rung is None:
             return "came when the rest of the budget was needed for another trial"
         place, count = forecast.rank_at(observation, rung)
-        others = (each for each in forecast.contenders if each.trial != trial.id)
-        gap = gap_to(forecast.front_of(others), forecast.mean_of(observation))
+        gap = gap_to(self._front, forecast.mean_of(observation))
         ranked, is_one = f"ranked {place} of {count} there", len(self._spec.objectives) == 1
         if gap <= 0 and is_one:
             return f"{ranked}, and waited for more trials to compare with"

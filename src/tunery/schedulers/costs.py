@@ -1,7 +1,7 @@
 """Tracks what trials cost, so that the default scheduler can count every limit in trainings."""
 
 import math
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from tunery.forecasts.sample import Sample
@@ -10,8 +10,8 @@ from tunery.model.interfaces import View
 from tunery.model.trials import TrialState
 from tunery.model.values import Step
 
-# With more running trials than this, the latest stand for all.
-_MOST_COUNTED = 32
+# With more running trials than this, a part of them stands for all.
+_MOST_COUNTED = 16
 # A trial that has passed the usual length is expected to need this share of a training more.
 _LEAST_REST = 0.15
 _TIME_MARGIN = 1.03
@@ -137,12 +137,14 @@ class Costs:
     def under_way(self, view: View) -> tuple[float, float]:
         """Return the trainings that running trials are still granted, and those to their ends."""
         granted = whole = 0.0
-        for trial, goal in islice(reversed(self.goals.items()), _MOST_COUNTED):
-            if view.waiting is None or trial != view.waiting.id:
-                position = view.trial(trial).position
-                granted += max(min(goal or math.inf, self.length) - position, 0)
-                whole += max(self.length - position, 0)
-        scale = max(len(self.goals) / _MOST_COUNTED, 1) / self.length
+        waiting, length = view.waiting, self.length
+        # The latest are mostly new trials and the oldest mostly long ones, so both are counted.
+        goals, half = self.goals.items(), _MOST_COUNTED // 2
+        for id, goal in dict(chain(islice(goals, half), islice(reversed(goals), half))).items():
+            if (trial := view.trial(id)) is not waiting and trial.position < length:
+                granted += max(min(goal or length, length) - trial.position, 0)
+                whole += length - trial.position
+        scale = max(len(goals) / _MOST_COUNTED, 1) / length
         return granted * scale, whole * scale
 
     def room(self, view: View) -> Room:

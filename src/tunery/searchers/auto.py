@@ -6,7 +6,7 @@ refining differences that are only noise.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -121,5 +121,6 @@ class AutoSearch(GpSearch):
         surrogate = self._surrogates[is_check]
         known = surrogate.known(snapshot.forecast)
         if len(known) >= least and any(each.state != "failed" for each in known):
-            pending = list(islice(reversed(self._results.pending.values()), _MOST_PENDING))
+            unseen = chain(reversed(self._results.pending), reversed(self._sample.newer))
+            pending = [self._results.all[trial] for trial in islice(unseen, _MOST_PENDING)]
             yield from surrogate.candidates(snapshot.forecast, known, pending, seed)
