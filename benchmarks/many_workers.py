@@ -1,8 +1,8 @@
 """How busy one real controller keeps 1,000 simulated workers, in real time.
 
-The controller is `tunery run` with default settings and its record on disk. The workers are in this process,
-each with its own TCP connection. One is busy only during a step, which takes about a second: all
-its waits, for a trial, at a rung or for this process, count against it.
+The controller is `tunery run` with the default scheduler, and its record on disk. The workers are
+in this process, each with its own TCP connection. One is busy only during a step, which takes about
+a second: all its waits, for a trial, at a rung or for this process, count against it.
 """
 
 import argparse

@@ -53,7 +53,7 @@ def test_a_search_that_piles_its_trials_on_a_bound_is_noticed():
 def test_misleading_ranks_name_the_option_to_change():
     (sentence,) = advice(0, haste=3, trials=100, **ASHA)
     assert sentence.startswith("Ranks at step 1 say little of ranks at step 3")
-    assert "`grace_period` above 1" in sentence
+    assert "`min_steps` above 1" in sentence
 
 
 @pytest.mark.parametrize("trials", [1, 2, 12])

@@ -131,7 +131,7 @@ class _ObjectiveForecast:
         earlier = snapshot.spec.earlier_trust
         trust = measure_trust(for_trust, rungs.shares, _BOOST_PER_LEAD * self.lead, earlier)
         self._step_trust = trust.likely
-        self.trust, cautious = (list(accumulate([1.0, *e[::-1]], mul))[::-1] for e in trust)
+        self.trust, cautious = _to_end(trust.likely), _to_end(trust.cautious)
         self.first, enough = rungs.careful, _ENOUGH_TRUST - _BAR_PER_LEAD * self.lead
         while self.first and cautious[self.first - 1] >= enough:
             self.first -= 1
@@ -195,6 +195,11 @@ class _ObjectiveForecast:
         counts = (~np.isnan(self._values)).sum(axis=0).tolist()
         values, scores = (np.sort(each, axis=0).T.tolist() for each in (self._values, self._scores))
         return [(values[at][:count], scores[at][:count]) for at, count in enumerate(counts)]
+
+
+def _to_end(correlations: Sequence[float]) -> list[float]:
+    """Turn each rung's correlation with the next into its correlation with the end."""
+    return list(accumulate(reversed(correlations), mul, initial=1.0))[::-1]
 
 
 def _lead(sound: Sequence[Observation], rungs: Rungs, index: int, noise: float) -> float:

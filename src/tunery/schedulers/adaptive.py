@@ -32,11 +32,14 @@ _LONGEST_HORIZON = 100
 _NEW_TRIAL_HANDICAP = 0.67
 """Going on also teaches the searcher, which a trial's own rate leaves out."""
 _HANDICAP_PER_LEAD = 0.26
+_HANDICAP_IF_FEW_TRIALS = 0.4
+"""Where `trials` is the limit, a new trial also uses one of those up."""
 _HANDICAP_IF_FINAL = 0.9
 """A trial that can't pause gets the benefit of the doubt, since stopping it can't be undone."""
 _NEGLIGIBLE = -7.0
 """An improvement that is not worth any training."""
 _LARGE = -2.0
+"""An improvement that makes a trial a likely winner."""
 
 _FINISH_INTERVAL = 2.3
 """The most trainings that pass before the leader is trained in full."""
@@ -53,8 +56,11 @@ _TRAININGS_PER_TRIAL = 0.46
 _MOST_EXCESS = 2
 """Trainings that may be spent beyond that, on likely winners."""
 _SHORTEST = 0.85
+"""Where lengths differ, a trial is tried if this share of its expected rest fits."""
 _MOST_COLLAPSES = 4
 """Where every run collapses, looking for one that doesn't would train them all in full."""
+_RESERVE_IF_FINAL = 0.7
+"""Trainings to spare before a leader that can't pause is given up for a new trial."""
 _CHECKPOINTS_HELD = 12
 _MOST_FINISHING = 8
 _NANS_IN_A_ROW = 2
@@ -328,8 +334,7 @@ class _Choice:
             if not (is_hopeless and self._has_finisher):
                 return Run(leader.trial.id)
         first_cost = self._shares[self._forecast.first] + self._costs.start(view)
-        # A trial that can't pause won't be there if the new one turns out worse.
-        caution = 0.7 if kept and leader and not leader.trial.resumable else 0
+        caution = _RESERVE_IF_FINAL if kept and leader and not leader.trial.resumable else 0
         new_fits = room >= 1 - _ROUNDING and room - first_cost >= kept + caution
         is_crowded = view.running > bool(waiting) and self._room.unclaimed < 1 + kept - _ROUNDING
         if new_fits and not is_crowded and room >= kept + 1 and self._is_check_due():
@@ -356,7 +361,7 @@ class _Choice:
             # Spending runs ahead at first, so that early results can guide the later trials.
             share_left = self._view.left.trials / (scheduler.created + self._view.left.trials)
             excess = self._spent - self._pace * scheduler.created - share_left
-            bar += min(max(excess, -1), 3) - 0.4
+            bar += min(max(excess, -1), 3) - _HANDICAP_IF_FEW_TRIALS
         return bar
 
     def _is_due(self, leader: _Candidate) -> bool:

@@ -47,8 +47,8 @@ def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: Histor
         return
     first, last = format_number(early), format_number(late)
     mend = (
-        f"Good trials may have been stopped. Next time, set `scheduler` to asha with a "
-        f"`grace_period` above {first}, or to fifo."
+        f"Good trials may have been stopped. Next time, set `min_steps` above {first}, or "
+        "`scheduler` to fifo."
         if stops_early
         else "Stopping trials that early would lose good ones."
     )
