@@ -63,6 +63,7 @@ echo "$step" > "$3/step"
 
 # By name: the scheduler's arguments, and whether it pauses trials.
 SCHEDULERS = {
+    "adaptive": ({}, True),
     "fifo": ({}, False),
     "asha": ({"promote": True}, True),
     "hyperband": ({"max_t": 6, "reduction_factor": 2}, True),
@@ -87,7 +88,7 @@ def cases():
     """Each one's name, its files, and whether it pauses trials."""
     for name, (arguments, pauses) in SCHEDULERS.items():
         settings = {"function": "train.py:train", "scheduler": {"name": name, **arguments}}
-        settings["trials"] = {"replay": 1, "hyperband": 8, "asha": 12}.get(name, 6)
+        settings["trials"] = {"replay": 1, "hyperband": 8, "asha": 12, "adaptive": 12}.get(name, 6)
         yield name, {"train.py": TRAIN, "sweep.json": sweep_file(**settings)}, pauses
     command = "sh train.sh {trial.id} {trial.until} {trial.save} {trial.load}"
     yield "command", {"train.sh": SHELL, "sweep.json": sweep_file(command=command, trials=12)}, True
