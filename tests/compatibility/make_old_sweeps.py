@@ -156,6 +156,7 @@ def make(name, files, pauses):
 
 def pack(folder, archive):
     names = [socket.gethostname(), str(Path.home()), sys.prefix, str(Path(tn.__file__).parent)]
+    names = [name for name in names if len(name) > 3]  # A shorter one turns up in random bytes.
     own = re.compile("|".join(rf"{re.escape(name)}\b" for name in names).encode())
     paths = sorted(path for path in folder.rglob("*") if "__pycache__" not in path.parts)
     for file in filter(Path.is_file, paths):
