@@ -12,6 +12,7 @@ import socket
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
@@ -29,7 +30,6 @@ from tunery.protocol.local import (
     ToTemplate,
 )
 from tunery.protocol.poller import Poller
-from tunery.worker import fork_hooks
 from tunery.worker.libraries import has_threads, holds_cuda, preload
 from tunery.worker.process import prepare, python_calling, serve
 from tunery.worker.signals import SignalPipe
@@ -118,7 +118,6 @@ class Template:
             os.close(descriptor)
         # These handlers would remove what the libraries made in the template, and others use.
         atexit._clear()
-        fork_hooks.reinstate()
         serve(connection, self._setup, self._runner)
 
     def _spawn(self, connection: int, output: int) -> int:
@@ -145,6 +144,8 @@ class Template:
 
 
 def main(descriptor: str) -> NoReturn:
+    # Most sweeps need it, and the controller is still starting.
+    import_module("tunery.worker.function")
     os.set_inheritable(int(descriptor), False)
     channel = Channel(socket.socket(fileno=int(descriptor)), TO_TEMPLATE, takes_files=True)
     if not isinstance(first := channel.receive(), Prepare):
