@@ -14,7 +14,7 @@ from tunery.model.options import Options
 from tunery.model.spaces.space import Space
 from tunery.targets.commands import prepare_command
 from tunery.targets.functions import prepare_function
-from tunery.targets.syntax import spelled_body
+from tunery.targets.introspection import spelled_body
 
 SCRIPT = """
 from __future__ import annotations

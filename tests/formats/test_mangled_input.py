@@ -16,11 +16,11 @@ from mangling import mangle_bytes, mangle_data
 from tunery.cli.main import main
 from tunery.formats.yaml_reader import parse_value
 from tunery.formats.yaml_writer import write_value
-from tunery.worker.commands.counters import Context
 from tunery.worker.commands.evaluations import OutputError
 from tunery.worker.commands.lines import LineSplitter
-from tunery.worker.commands.metrics import MetricParser
-from tunery.worker.commands.steps import Steps
+from tunery.worker.commands.metric_parser import MetricParser
+from tunery.worker.commands.numbers import CounterContext
+from tunery.worker.commands.steps import StepBuilder
 
 ROUNDS = int(os.environ.get("TUNERY_MANGLED", 6))
 NATIVE = """\
@@ -181,7 +181,7 @@ def test_mangled_output_gives_only_named_numbers_or_a_clear_error(step_metric):
     for seed in range(50 * ROUNDS):
         rng = random.Random(seed)
         output, splitter = mangle_bytes(OUTPUT, rng), LineSplitter()
-        steps, context = Steps("loss", step_metric), Context()
+        steps, context = StepBuilder("loss", step_metric), CounterContext()
         cut = rng.randrange(len(output) + 1)
         lines = [*splitter.feed(output[:cut]), *splitter.feed(output[cut:]), *splitter.finish()]
         with suppress(OutputError):

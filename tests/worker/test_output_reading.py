@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunery.worker.commands.lines import MAX_LINE, LineSplitter
-from tunery.worker.commands.metrics import MetricParser
+from tunery.worker.commands.metric_parser import MetricParser
 
 
 def lines(*chunks):

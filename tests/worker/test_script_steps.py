@@ -7,22 +7,23 @@ from hypothesis import strategies as st
 from tunery.model.commands.command import Command
 from tunery.protocol.local import Rules
 from tunery.worker.commands.evaluations import OutputError
-from tunery.worker.commands.numbering import Length, Place
-from tunery.worker.commands.readings import Readings
-from tunery.worker.commands.steps import MAX_NAMES
+from tunery.worker.commands.metric_reader import MetricReader
+from tunery.worker.commands.steps import MAX_NAMES, ScriptPosition, TrainingLength
 
 
 def reports(output, objective, step_metric=None, start=None, length=None, score="last", **command):
-    length = length or Length()
+    length = length or TrainingLength()
     rules = Rules("", objective, False, False, length.max_steps, pools_steps=score == "mean")
     command = Command("train", step_metric=step_metric, **command)
-    readings = Readings(command, {}, rules, start or Place(), length)
+    readings = MetricReader(command, {}, rules, start or ScriptPosition(), length)
     rows = [*readings.from_output(1, output.encode()), *readings.rest(has_succeeded=True)]
     return [report for row in rows for report in row]
 
 
 def steps(output, objective, step_metric=None, start=0):
-    return [(r.step, r.metrics) for r in reports(output, objective, step_metric, Place(start))]
+    return [
+        (r.step, r.metrics) for r in reports(output, objective, step_metric, ScriptPosition(start))
+    ]
 
 
 def curve(output, objective, step_metric=None, **options):
@@ -87,7 +88,7 @@ def test_what_surrounds_the_evaluations_changes_nothing(
     series, extras, head, tail, values, is_told
 ):
     output = head + epochs(series + "".join(extras), values) + tail.format(best=min(values))
-    length = Length(len(values), "--epochs") if is_told else None
+    length = TrainingLength(len(values), "--epochs") if is_told else None
     assert curve(output, "loss", length=length) == list(enumerate(values, 1))
 
 
@@ -142,22 +143,26 @@ def test_folds_may_give_a_mean():
 
 def test_with_max_steps_a_closing_test_is_no_step():
     output = epochs("epoch {e}: loss={v}") + "Test set: loss=0.8\n"
-    assert curve(output, "loss", length=Length(5)) == THREE
+    assert curve(output, "loss", length=TrainingLength(5)) == THREE
 
 
 @pytest.mark.parametrize(
     ("series", "length", "expected"),
     [
-        ("step {s}: loss={v}", Length(300, "--max_iters="), [100, 200, 300]),
-        ("step {s}: loss={v}", Length(300, ""), [100, 200, 300]),
-        ("step {s}/300: loss={v}", Length(300), [100, 200, 300]),
-        ("step {s}: loss={v}", Length(3, "--epochs"), [1, 2, 3]),
-        ("step {s}: loss={v}", Length(300, "--epochs"), [1, 2, 3]),
-        ("step {s}: loss={v}", Length(3000), [1, 2, 3]),
-        ("epoch {e} step {s}: loss={v}", Length(3, "--epochs"), [1, 2, 3]),
-        ("epoch {e} step {s}: loss={v}", Length(300, "trainer.max_steps="), [100, 200, 300]),
-        ("epoch {z}0: loss={v}", Length(30, "EPOCHS"), [1, 11, 21]),
-        ("[{s}]\tloss: {v}", Length(300, "--n_estimators"), [100, 200, 300]),
+        ("step {s}: loss={v}", TrainingLength(300, "--max_iters="), [100, 200, 300]),
+        ("step {s}: loss={v}", TrainingLength(300, ""), [100, 200, 300]),
+        ("step {s}/300: loss={v}", TrainingLength(300), [100, 200, 300]),
+        ("step {s}: loss={v}", TrainingLength(3, "--epochs"), [1, 2, 3]),
+        ("step {s}: loss={v}", TrainingLength(300, "--epochs"), [1, 2, 3]),
+        ("step {s}: loss={v}", TrainingLength(3000), [1, 2, 3]),
+        ("epoch {e} step {s}: loss={v}", TrainingLength(3, "--epochs"), [1, 2, 3]),
+        (
+            "epoch {e} step {s}: loss={v}",
+            TrainingLength(300, "trainer.max_steps="),
+            [100, 200, 300],
+        ),
+        ("epoch {z}0: loss={v}", TrainingLength(30, "EPOCHS"), [1, 11, 21]),
+        ("[{s}]\tloss: {v}", TrainingLength(300, "--n_estimators"), [100, 200, 300]),
     ],
 )
 def test_steps_follow_the_counter_that_max_steps_is_in(series, length, expected):
@@ -166,11 +171,13 @@ def test_steps_follow_the_counter_that_max_steps_is_in(series, length, expected)
 
 def test_evaluations_within_an_epoch_are_parts_of_its_step():
     output = "".join(f"epoch {(n + 1) // 2} step {n}00 val_loss={n}.5\n" for n in range(1, 5))
-    found = curve(output, "val_loss", length=Length(2, "--epochs"))
+    found = curve(output, "val_loss", length=TrainingLength(2, "--epochs"))
     assert found == [(0.5, 1.5), (1, 2.5), (1.5, 3.5), (2, 4.5)]
 
 
-@pytest.mark.parametrize("length", [Length(), Length(5000), Length(5000, "--total-timesteps")])
+@pytest.mark.parametrize(
+    "length", [TrainingLength(), TrainingLength(5000), TrainingLength(5000, "--total-timesteps")]
+)
 def test_episodes_are_compared_by_the_steps_that_they_took(length):
     output = "".join(f"global_step={n}, gain=[{n % 7}.]\n" for n in (23, 51, 64, 120))
     assert [step for step, _ in curve(output, "gain", length=length)] == [23, 51, 64, 120]
@@ -186,11 +193,11 @@ def test_episodes_are_compared_by_the_steps_that_they_took(length):
     ],
 )
 def test_a_resumed_script_counts_on_from_its_checkpoint(output, expected):
-    assert curve(output, "loss", start=Place(2, {"epoch": 2}, 0.5)) == expected
+    assert curve(output, "loss", start=ScriptPosition(2, {"epoch": 2}, 0.5)) == expected
 
 
 def test_without_counters_a_resumed_script_repeats_its_value():
-    start = Place(2, {}, 0.5)
+    start = ScriptPosition(2, {}, 0.5)
     assert curve("loss=0.5\nloss=0.7", "loss", start=start) == [(2, 0.5), (3, 0.7)]
     assert curve("loss=0.5\nloss=0.5", "loss", start=start) == [(3, 0.5), (4, 0.5)]
 
@@ -204,18 +211,18 @@ def test_without_counters_a_resumed_script_repeats_its_value():
     ],
 )
 def test_a_script_is_past_max_steps_only_by_every_count(output, is_past_end):
-    found = reports(output, "loss", length=Length(2))
+    found = reports(output, "loss", length=TrainingLength(2))
     assert [report.is_past_end for report in found if report.place] == is_past_end
 
 
 def test_a_regex_takes_the_counter_from_its_line():
     output = epochs("step {z}00: train loss 4.{e}, val loss {v}", [9, 0.9, 0.5])
-    length, metrics = Length(200, "--max_iters="), {"val": r"val loss (\S+)"}
+    length, metrics = TrainingLength(200, "--max_iters="), {"val": r"val loss (\S+)"}
     assert curve(output, "val", length=length, metrics=metrics) == [(100, 0.9), (200, 0.5)]
 
 
 @pytest.mark.parametrize("values", [(0.9, 0.5, 0.7), (0.5, 0.5, 0.7)])
-@pytest.mark.parametrize("length", [Length(), Length(3, "--trainer.max_epochs")])
+@pytest.mark.parametrize("length", [TrainingLength(), TrainingLength(3, "--trainer.max_epochs")])
 def test_lightning_gives_each_epoch_its_own_value(values, length):
     def bar(epoch, batch, value):
         shown = f", val_loss={value}" if value else ""
@@ -232,7 +239,7 @@ def test_lightning_gives_each_epoch_its_own_value(values, length):
 def test_transformers_may_evaluate_before_training_and_again_after_it():
     form = "{{'eval_loss': '{v}', 'eval_runtime': '0.04', 'epoch': '{z}'}}"
     output = epochs(form, [9, 0.9, 0.5, 0.7]) + "  epoch     = 3.0\n  eval_loss = 0.7004\n"
-    assert curve(output, "eval_loss", length=Length(3, "--num_train_epochs")) == THREE
+    assert curve(output, "eval_loss", length=TrainingLength(3, "--num_train_epochs")) == THREE
     assert curve(output, "eval_loss") == THREE
 
 
@@ -352,14 +359,16 @@ OUT_OF = ["[{}/{}]", "{}/{}", "epoch {}/{}"]
 def test_a_zero_before_sparse_evaluations_is_no_step(form):
     output = counted(form, range(0, 301, 100), 300)
     assert shown(curve(output, "loss")) == "1:100.5 2:200.5 3:300.5"
-    assert shown(curve(output, "loss", length=Length(300))) == "100:100.5 200:200.5 300:300.5"
+    assert (
+        shown(curve(output, "loss", length=TrainingLength(300))) == "100:100.5 200:200.5 300:300.5"
+    )
 
 
 @pytest.mark.parametrize("flag", [None, "--epochs"])
 @pytest.mark.parametrize("form", OUT_OF)
 def test_a_count_from_zero_ends_at_max_steps_with_its_last_value(form, flag):
     for counts, total, last in ((range(4), 3, 3.5), (range(3), 3, 2.5), (range(3), 2, 2.5)):
-        found = reports(counted(form, counts, total), "loss", length=Length(3, flag))
+        found = reports(counted(form, counts, total), "loss", length=TrainingLength(3, flag))
         assert not any(report.is_past_end for report in found)
         assert (found[-1].step, found[-1].metrics["loss"]) == (3, last)
         assert [report.step for report in found[:3]] == [1, 2, 3]
@@ -368,6 +377,6 @@ def test_a_count_from_zero_ends_at_max_steps_with_its_last_value(form, flag):
 @pytest.mark.parametrize(("total", "sizes"), [(3, [2, 1]), (2, [1, 1, 1])])
 def test_a_zero_that_may_be_untrained_comes_only_with_the_next_evaluation(total, sizes):
     rules = Rules("", "loss", False, False, 3)
-    readings = Readings(Command("train"), {}, rules, Place(), Length(3))
+    readings = MetricReader(Command("train"), {}, rules, ScriptPosition(), TrainingLength(3))
     output = counted(OUT_OF[2], range(3), total).encode()
     assert [len(together) for together in readings.from_output(1, output)] == sizes

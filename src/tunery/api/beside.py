@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from tunery.controller.loop import Controller
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.protocol.messages import Timed
-from tunery.worker import spans
-from tunery.worker.recorder import Recorder
+from tunery.worker import context
+from tunery.worker.spans import SpanRecorder
 
 
 @contextmanager
@@ -20,8 +20,8 @@ def recording_spans(controller: Controller, secrets: set[str]) -> Iterator[None]
     def send(timed: Timed) -> None:
         controller.submit(lambda: controller.place(timed.redacted(hide), origin))
 
-    spans.beside.append(recorder := Recorder(send))
+    context.controller_recorders.append(recorder := SpanRecorder(send))
     try:
         yield
     finally:
-        spans.beside.remove(recorder)
+        context.controller_recorders.remove(recorder)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tunery.api.sweep import Sweep
     from tunery.formats.batchai_sweep import ParameterSweep
     from tunery.model.commands.command import Command
-    from tunery.targets.prepared import Prepared
+    from tunery.targets.prepared import PreparedTarget
 
 Target: TypeAlias = "Callable[[dict[str, Any]], Any] | str | Command"
 Space: TypeAlias = "Mapping[str, Any] | ParameterSweep"
@@ -135,7 +135,7 @@ def begin(target: object, plan: "Plan") -> "Running":
     return Running(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
 
 
-def prepare(target: object, plan: "Plan") -> "Prepared":
+def prepare(target: object, plan: "Plan") -> "PreparedTarget":
     from tunery.model.commands.command import Command
     from tunery.targets.mounts import mounted, mounted_command
 

@@ -46,8 +46,8 @@ from tunery.model.trials import ENDED
 from tunery.protocol.hosts import PROJECT, PYTHON, RUNNER, SHARED, Welcome
 from tunery.storage.place import Storage
 from tunery.storage.temporary import TemporaryFolder
-from tunery.targets.parcels import Parcel, pack_project, pack_shared
-from tunery.targets.prepared import Prepared
+from tunery.targets.bundles import LazyBundle, pack_project, pack_shared
+from tunery.targets.prepared import PreparedTarget
 
 if TYPE_CHECKING:
     from tunery.api.clones.chief import Chief
@@ -65,7 +65,7 @@ class FleetSite:
     def __init__(
         self,
         plan: Plan,
-        prepared: Prepared,
+        prepared: PreparedTarget,
         folder: Path,
         notify: Callable[[str], None],
         chief: "Chief | None" = None,
@@ -94,9 +94,9 @@ class FleetSite:
         project = Project(self._plan.directory)
         self._sent_sources = self._sources_to_send(project)
         pack = partial(self._pack, project, storage)
-        self._parcels = {PROJECT: Parcel(scratch / PROJECT, pack)}
+        self._parcels = {PROJECT: LazyBundle(scratch / PROJECT, pack)}
         if self._shared:
-            self._parcels[SHARED] = Parcel(scratch / SHARED, partial(pack_shared, self._shared))
+            self._parcels[SHARED] = LazyBundle(scratch / SHARED, partial(pack_shared, self._shared))
         python = PYTHON if self._prepared.can_reuse else None
         self._fleet = Fleet(self._folder, self._parcels, self._redactor, python)
         if provider := self._choice.provider:

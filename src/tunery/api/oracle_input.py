@@ -10,8 +10,8 @@ from tunery.model.errors import InputError
 from tunery.model.options import Options
 from tunery.model.spec import Algorithm, Objective
 from tunery.model.values import Metrics, Step
+from tunery.worker.json_values import plain_metrics, plain_text, plain_value
 from tunery.worker.link import encode_within_limit
-from tunery.worker.plain import plain_metrics, plain_text, plain_value
 
 _LONGEST_TEXT = 1000
 _LONGEST_TRACEBACK = 20_000

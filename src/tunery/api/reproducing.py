@@ -16,7 +16,7 @@ from tunery.model.errors import InputError
 from tunery.model.spec import Recipe
 from tunery.model.trials import TrialState
 from tunery.model.values import Json
-from tunery.worker.commands.parsers import parser_of
+from tunery.worker.commands.argument_parsers import parser_of
 
 _FROM_A_WORKER = ("trial.config", "trial.port", "trial.env.")
 

@@ -25,7 +25,7 @@ from tunery.display.text import short_path
 from tunery.model.errors import NotLiveError, SweepError
 from tunery.model.facts import Closed, Ending
 from tunery.model.trials import ENDED
-from tunery.targets.prepared import Prepared
+from tunery.targets.prepared import PreparedTarget
 
 if TYPE_CHECKING:
     from tunery.api.clones.chief import Chief
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 class Running(Controlled):
     def __init__(
-        self, plan: Plan, target: Prepared, folder: Path, chief: "Chief | None" = None
+        self, plan: Plan, target: PreparedTarget, folder: Path, chief: "Chief | None" = None
     ) -> None:
         self.folder = folder
         self.mirror = chief.part.home.shown if chief else None
@@ -102,7 +102,7 @@ class Running(Controlled):
         self.wind_down("the program that started the sweep exited", "interrupted")
         self.done.exception()
 
-    def _site(self, target: Prepared, chief: "Chief | None") -> Site:
+    def _site(self, target: PreparedTarget, chief: "Chief | None") -> Site:
         if self.plan.executor.is_one_machine:
             return LocalSite(self.plan, target, self.folder, self.notices.append)
         from tunery.api.fleet_site import FleetSite

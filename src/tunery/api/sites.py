@@ -29,7 +29,7 @@ from tunery.model.secrets import Redactor
 from tunery.model.spec import Target
 from tunery.model.units import counted
 from tunery.protocol.local import Rules, Setup
-from tunery.targets.prepared import Prepared, calling_script
+from tunery.targets.prepared import PreparedTarget, calling_script
 
 
 class Site(Protocol):
@@ -71,7 +71,7 @@ def rules_of(plan: Plan, folder: Path | None) -> Rules:
     )
 
 
-def target_of(prepared: Prepared, folder: Path, directory: Path | None) -> Target:
+def target_of(prepared: PreparedTarget, folder: Path, directory: Path | None) -> Target:
     """`directory` is where trials run, unless that is in a job which will be gone."""
     home = os.path.relpath(prepared.home, folder) if prepared.home else None
     if (recipe := prepared.recipe) and directory:
@@ -87,7 +87,7 @@ def target_of(prepared: Prepared, folder: Path, directory: Path | None) -> Targe
     )
 
 
-def secrets_of(prepared: Prepared, directory: Path) -> set[str]:
+def secrets_of(prepared: PreparedTarget, directory: Path) -> set[str]:
     """Collects the secrets that the target is given, or may read from a file."""
     command = (prepared.recipe and prepared.recipe.command) or {}
     given = f"{command.get('command')} {command.get('env')}" if command else " ".join(sys.argv)
@@ -95,7 +95,7 @@ def secrets_of(prepared: Prepared, directory: Path) -> set[str]:
     return prepared.secrets | secrets_around(directory, named)
 
 
-def setup_of(plan: Plan, prepared: Prepared, folder: Path, scratch: Path) -> Setup:
+def setup_of(plan: Plan, prepared: PreparedTarget, folder: Path, scratch: Path) -> Setup:
     """Shared data is written to `scratch`."""
     return Setup(
         rules=rules_of(plan, folder),
@@ -121,7 +121,10 @@ def check_machine(
 
 
 def check_target(
-    executor: LocalExecutor, plan: Plan, prepared: Prepared, only: tuple[str, ...] | None = None
+    executor: LocalExecutor,
+    plan: Plan,
+    prepared: PreparedTarget,
+    only: tuple[str, ...] | None = None,
 ) -> None:
     """Raises if the target won't load, or `only` if it fails with one of these exceptions."""
     limits = {"trial_timeout": plan.options.trial_timeout, "timeout": plan.options.timeout}
@@ -134,7 +137,7 @@ def check_target(
 
 class LocalSite:
     def __init__(
-        self, plan: Plan, prepared: Prepared, folder: Path, notify: Callable[[str], None]
+        self, plan: Plan, prepared: PreparedTarget, folder: Path, notify: Callable[[str], None]
     ) -> None:
         self._plan = plan
         self._prepared = prepared

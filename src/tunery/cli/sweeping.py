@@ -35,7 +35,7 @@ from tunery.model.secrets import Redactor
 from tunery.model.spec import Spec, Target, aim_of
 from tunery.model.units import counted
 from tunery.model.values import Config, Json
-from tunery.worker.commands.parsers import parser_of
+from tunery.worker.commands.argument_parsers import parser_of
 
 _PLANNED_IN_TABLE = 20
 _PLANNED_IN_JSON = 10_000

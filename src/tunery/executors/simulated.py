@@ -24,7 +24,7 @@ from tunery.protocol.messages import (
     Published,
     Start,
 )
-from tunery.worker.plain import plain_metrics
+from tunery.worker.json_values import plain_metrics
 
 Curve = Callable[[Config], Iterable[tuple[float, Mapping[str, Any]]]]
 Speedup = Callable[[Config, int, int], float]

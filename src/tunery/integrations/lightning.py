@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from tunery.integrations._settings import Settings, apply_changes, settings_of
+from tunery.integrations._optimizer_settings import Settings, apply_changes, settings_of
 from tunery.integrations._training import Training, is_in_trial, require_one_process
 
 __all__ = ["TuneryCallback"]

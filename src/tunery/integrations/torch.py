@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tunery.integrations._torch_adaptive import AdaptiveBatches
-from tunery.integrations._torch_replicas import Batches, distribute
+from tunery.integrations._torch_replicas import AdaptiveBatches, Batches, distribute
 from tunery.model.errors import InputError
 
 __all__ = ["AdaptiveBatches", "Batches", "distribute", "set_lr"]

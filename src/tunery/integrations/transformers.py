@@ -12,7 +12,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
-from tunery.integrations._settings import Settings, apply_changes, settings_of
+from tunery.integrations._optimizer_settings import Settings, apply_changes, settings_of
 from tunery.integrations._training import Training, is_in_trial, locals_of, require_one_process
 from tunery.model.errors import InputError
 from tunery.worker import calls

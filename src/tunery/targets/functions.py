@@ -9,21 +9,22 @@ from pathlib import Path
 from tunery.model.code import short_hash
 from tunery.model.errors import InputError, nearest
 from tunery.model.spec import Recipe
-from tunery.targets.fingerprint import Fingerprint
-from tunery.targets.module_settings import setting_parts
-from tunery.targets.prepared import Prepared, homes_of, own_import_path
+from tunery.targets.code_hash import Fingerprint
+from tunery.targets.prepared import PreparedTarget, homes_of, own_import_path
 from tunery.targets.recipes import function_recipe
 from tunery.targets.shipping import ship
 from tunery.targets.sources import Sources
-from tunery.targets.variables import variable_parts
+from tunery.targets.variable_hashes import setting_parts, variable_parts
 from tunery.worker.function import FunctionRunner
-from tunery.worker.loading import Reference
+from tunery.worker.loading import FunctionReference
 from tunery.worker.observer.starting import ObservedRunner
 
 _KEY = ("function",)
 
 
-def prepare_function(target: object, objects: Mapping[str, object], directory: Path) -> Prepared:
+def prepare_function(
+    target: object, objects: Mapping[str, object], directory: Path
+) -> PreparedTarget:
     recipe = Recipe(target) if isinstance(target, str) else function_recipe(target, directory)
     if isinstance(target, str):
         target = reference = parse_reference(target, directory)
@@ -44,17 +45,19 @@ def prepare_function(target: object, objects: Mapping[str, object], directory: P
             "'package.module:name' or a tn.Command."
         )
     homes = homes_of(directory)
-    fingerprint = Fingerprint(None if isinstance(target, Reference) else target, sources, homes)
+    fingerprint = Fingerprint(
+        None if isinstance(target, FunctionReference) else target, sources, homes
+    )
     code = short_hash(fingerprint.digest(), sources.fingerprint)
     # The second stays the same when the project is moved, and with it the paths in variables.
     parts = {"function": f"{code} {short_hash(fingerprint.movable_digest(), sources.fingerprint)}"}
-    if not isinstance(target, Reference):
+    if not isinstance(target, FunctionReference):
         parts |= variable_parts(target, fingerprint, sources, homes)
     parts |= setting_parts(target, sources, homes)
     pinned = tuple(os.path.relpath(file, directory) for file in sources.files)
     # After the hash: adding a choice is an edit to the space, not to the code.
     by_value = fingerprint.unimportable | Fingerprint(dict(objects), sources).unimportable
-    return Prepared(
+    return PreparedTarget(
         name=name,
         key=_KEY if home else (),
         code=lambda: code,
@@ -73,7 +76,7 @@ def prepare_function(target: object, objects: Mapping[str, object], directory: P
     )
 
 
-def parse_reference(text: str, directory: Path) -> Reference:
+def parse_reference(text: str, directory: Path) -> FunctionReference:
     place, _, name = text.rpartition(":")
     is_file = place.endswith(".py")
     if not _is_dotted(name) or not (is_file or _is_dotted(place)):
@@ -83,9 +86,9 @@ def parse_reference(text: str, directory: Path) -> Reference:
             _KEY,
         )
     if not is_file:
-        return Reference(place, name)
+        return FunctionReference(place, name)
     file = os.path.abspath(directory / os.path.expanduser(place))
-    return Reference(Path(file).stem.replace(".", "_"), name, file)
+    return FunctionReference(Path(file).stem.replace(".", "_"), name, file)
 
 
 def missing_file(file: Path) -> str:
@@ -95,7 +98,7 @@ def missing_file(file: Path) -> str:
     return f"there is no file {file.name} in {file.parent}. {mend}"
 
 
-def _add_reference(reference: Reference, sources: Sources) -> None:
+def _add_reference(reference: FunctionReference, sources: Sources) -> None:
     if reference.file is None:
         sources.add_module(reference.module)
     elif os.path.isfile(reference.file):

@@ -10,7 +10,7 @@ from tunery.model.commands.words import split_words
 from tunery.model.errors import InputError
 from tunery.model.mounts import ROOT, with_roots
 from tunery.model.spaces.space import Space
-from tunery.targets.prepared import Prepared
+from tunery.targets.prepared import PreparedTarget
 from tunery.worker.mounted import MountedRunner
 
 
@@ -25,7 +25,7 @@ def mounted_command(command: Command) -> Command:
     return replace(command, command=words, env=env, metrics=metrics)
 
 
-def mounted(prepared: Prepared, space: Space) -> Prepared:
+def mounted(prepared: PreparedTarget, space: Space) -> PreparedTarget:
     if not _names_roots(space.describe()):
         return prepared
 

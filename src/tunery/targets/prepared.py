@@ -13,7 +13,7 @@ from tunery.worker.libraries import is_library
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedTarget:
     name: str
     key: Key
     """The setting to blame if the target won't load."""

@@ -15,7 +15,7 @@ from enum import Enum, IntEnum
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from tunery.targets.references import closure_of
+from tunery.targets.introspection import closure_of
 from tunery.worker.libraries import is_library
 from tunery.worker.loops import is_users, loops_around
 

@@ -20,12 +20,11 @@ import cloudpickle
 
 from tunery.checkpoints.randomness import name_of_generator
 from tunery.model.errors import InputError
-from tunery.targets.references import closure_of, globals_of
+from tunery.targets.introspection import closure_of, globals_of
 from tunery.targets.script_changes import ScriptChanges, Use, own_modules
-from tunery.worker.carried import Variable
 from tunery.worker.libraries import is_library
-from tunery.worker.library_settings import read_library_settings
-from tunery.worker.loading import Reference, Surroundings, rebuild_cached, rebuild_code
+from tunery.worker.loading import FunctionReference, ScriptState, rebuild_cached, rebuild_code
+from tunery.worker.script_state import Variable, read_library_settings
 from tunery.worker.sharing import Shared, spill
 
 _Cached = functools._lru_cache_wrapper
@@ -119,24 +118,24 @@ def ship(
     return pickle.dumps(surroundings, protocol=5) + file.getvalue()
 
 
-def _surroundings(target: object, by_value: list[ModuleType], pickler: _Pickler) -> Surroundings:
+def _surroundings(target: object, by_value: list[ModuleType], pickler: _Pickler) -> ScriptState:
     # The arguments of `tunery run` or of a notebook's kernel are not meant for a named target.
     script = getattr(sys.modules["__main__"], "__file__", "")
     is_script = script.endswith(".py") and not is_library(script)
     has_arguments = (
-        is_script or sys.argv[:1] in (["-c"], ["-"]) or not isinstance(target, Reference)
+        is_script or sys.argv[:1] in (["-c"], ["-"]) or not isinstance(target, FunctionReference)
     )
     argv = list(sys.argv) if has_arguments else None
     modules = {name: each for name, each in own_modules().items() if each not in by_value}
     if not modules:
-        return Surroundings(argv, read_library_settings(), [], [])
+        return ScriptState(argv, read_library_settings(), [], [])
     changes = ScriptChanges(target, modules)
     variables = [
         variable
         for path, value, use in changes.variables()
         for variable in _carried(path, value, use, pickler)
     ]
-    return Surroundings(argv, read_library_settings(), changes.imported_before, variables)
+    return ScriptState(argv, read_library_settings(), changes.imported_before, variables)
 
 
 def _carried(path: tuple[Any, ...], value: object, use: Use, pickler: _Pickler) -> list[Variable]:

@@ -19,7 +19,7 @@ from tunery.model.errors import (
 )
 from tunery.web.logs import ForeignLogError
 from tunery.web.shelf import UnknownSweepError
-from tunery.worker.plain import plain_text
+from tunery.worker.json_values import plain_text
 
 _STATUSES = {
     ForeignLogError: 403,

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunery.model.errors import InputError
-from tunery.worker.context import TrialContext
-from tunery.worker.spans import Span, beside
+from tunery.worker.context import Span, TrialContext, controller_recorders
 
 if TYPE_CHECKING:
     from tunery.worker.session import Session
@@ -22,7 +21,7 @@ def enter(session: "Session | None") -> None:
 
 def current() -> "Session | None":
     if _session is None and "TUNERY_TRIAL" in os.environ:
-        from tunery.worker.guest import join
+        from tunery.worker.script_client import join
 
         enter(join(os.environ["TUNERY_TRIAL"]))
     return _session
@@ -87,4 +86,8 @@ def span(name: str, /, **attributes: Any) -> Span:
     The attributes are JSON values. The span's `set_attribute(name, value)` adds more.
     """
     session = current()
-    return Span(name, attributes, [session.recorder, *beside] if session else [*beside])
+    return Span(
+        name,
+        attributes,
+        [session.recorder, *controller_recorders] if session else [*controller_recorders],
+    )

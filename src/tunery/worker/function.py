@@ -4,23 +4,25 @@ import inspect
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Mapping
+from pathlib import Path
 
 from tunery.model.configs import revive
-from tunery.model.errors import InputError
+from tunery.model.errors import InputError, TuneryError
+from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Metrics
 from tunery.protocol.local import Rules
 from tunery.protocol.messages import Finished
 from tunery.worker import calls
 from tunery.worker.context import TrialExit
-from tunery.worker.failures import failure
 from tunery.worker.follower import Follower
+from tunery.worker.json_values import plain_metrics, plain_text
+from tunery.worker.libraries import is_library
 from tunery.worker.link import Link, encode_within_limit
 from tunery.worker.loading import Function, load
-from tunery.worker.plain import plain_metrics
 from tunery.worker.session import Session
-from tunery.worker.signals import death_by
-from tunery.worker.termination import Termination
+from tunery.worker.signals import SigtermHandler, death_by
 
 _SKIPPED_LOOP = (
     ". The trial resumed after its last step, so its tn.steps() loop did not run. "
@@ -32,7 +34,7 @@ class FunctionRunner:
     def __init__(self, shipped: bytes) -> None:
         self.shipped = shipped
         self._loaded: tuple[Function, dict[str, object]] | None = None
-        self._termination: Termination | None = None
+        self._termination: SigtermHandler | None = None
 
     def check(self) -> Finished:
         try:
@@ -42,7 +44,7 @@ class FunctionRunner:
         return Finished("returned")
 
     def run(self, link: Link) -> Finished:
-        termination = self._termination = self._termination or Termination()
+        termination = self._termination = self._termination or SigtermHandler()
         session = (Follower if link.start.rank else Session)(link, link.start.config)
         calls.enter(session)
         termination.watch(defer=session.halt_to_save)
@@ -58,7 +60,7 @@ class FunctionRunner:
         termination.watch(defer=lambda: False)
         return finished
 
-    def _call(self, link: Link, session: Session, termination: Termination) -> Finished:
+    def _call(self, link: Link, session: Session, termination: SigtermHandler) -> Finished:
         # Before loading, so that a seed set at the top of the user's module has the last word.
         session.generators.seed()
         function, objects = self._loaded = self._loaded or load(self.shipped)
@@ -83,7 +85,7 @@ class FunctionRunner:
         return Finished("returned", result=result)
 
 
-def _ending_by(error: BaseException, session: Session, termination: Termination) -> Finished:
+def _ending_by(error: BaseException, session: Session, termination: SigtermHandler) -> Finished:
     # A batch system signals the trial's children too, and an error follows from their death.
     if termination.has_come():
         return death_by(signal.SIGTERM)
@@ -141,3 +143,26 @@ def _named(returned: object, rules: Rules) -> dict[str | None, object]:
         f"the function returned {what}, and the sweep has {len(names)} objectives. "
         f"Return them by name: {{{example}}}."
     )
+
+
+_MACHINERY = (str(Path(__file__).parents[1]) + os.sep, "<frozen ")
+_LONGEST_REASON = 500
+_LONGEST_TRACEBACK = 20_000
+
+
+def failure(error: BaseException) -> Finished:
+    details = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in details.stack if not frame.filename.startswith(_MACHINERY)]
+    details.stack = traceback.StackSummary.from_list(frames)
+    if isinstance(error, SystemExit):
+        reason = f"called sys.exit({error.code!r})"
+    else:
+        name = "" if isinstance(error, TuneryError) else f"{type(error).__name__}: "
+        reason = f"{name}{str(details).strip()}".removesuffix(": ")
+    # Before cutting: the executor would not know half of a secret.
+    hide = Redactor(secrets_in(os.environ)).text
+    reason = hide(reason).partition("\n")[0][:_LONGEST_REASON]
+    if own := [frame for frame in frames if not is_library(frame.filename)]:
+        reason += f" ({Path(own[-1].filename).name}:{own[-1].lineno})"
+    text = hide("".join(details.format()))[-_LONGEST_TRACEBACK:]
+    return Finished("failed", plain_text(reason), plain_text(text))

@@ -1,16 +1,18 @@
 """Calls a function as soon as a module has been imported, however late that happens."""
 
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
 
-Callback = Callable[[ModuleType], object]
+ImportCallback = Callable[[ModuleType], object]
 
-_waiting: dict[str, list[Callback]] = {}
+_waiting: dict[str, list[ImportCallback]] = {}
 
 
-class _Finder:
+class _AfterImportFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -29,10 +31,10 @@ class _Finder:
         return spec
 
 
-_finder = _Finder()
+_finder = _AfterImportFinder()
 
 
-def after_import(name: str, callback: Callback) -> None:
+def after_import(name: str, callback: ImportCallback) -> None:
     """Calls `callback` with the module, at once if it has been imported already."""
     if module := sys.modules.get(name):
         callback(module)
@@ -46,3 +48,46 @@ def after_import(name: str, callback: Callback) -> None:
 def call_waiting(module: ModuleType) -> None:
     for callback in _waiting.pop(module.__name__, ()):
         callback(module)
+
+
+_code: dict[str, CodeType] = {}
+_names: set[str] = set()
+_imported: list[str] = []
+
+
+class PinnedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        _imported.append(fullname)
+        return _code.get(self.path) or super().get_code(fullname)
+
+
+class _PinnedFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.rpartition(".")[2] not in _names:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.origin in _code and type(spec.loader) is SourceFileLoader:
+            spec.loader = PinnedLoader(name, spec.origin)
+        return spec
+
+
+def pin(sources: Mapping[str, bytes]) -> None:
+    for path, source in sources.items():
+        # A module that doesn't compile is left to the import that will report it.
+        with suppress(SyntaxError, ValueError):
+            _code[path] = compile(source, path, "exec", dont_inherit=True)
+            file = Path(path)
+            _names.add(file.parent.name if file.stem == "__init__" else file.stem)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder())
+
+
+def is_pinned(module: str) -> bool:
+    return module.rpartition(".")[2] in _names
+
+
+def pinned_modules() -> list[ModuleType]:
+    """Those that have been imported."""
+    return [sys.modules[name] for name in _imported if name in sys.modules]

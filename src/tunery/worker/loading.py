@@ -20,11 +20,9 @@ from msgspec import msgpack
 
 from tunery.model.errors import InputError, unknown
 from tunery.protocol.local import SETUP_FILE, Setup
-from tunery.worker import whereabouts
-from tunery.worker.carried import Variable, apply_variables
-from tunery.worker.import_hooks import call_waiting
-from tunery.worker.library_settings import apply_library_settings
-from tunery.worker.pinned import PinnedLoader, pin
+from tunery.worker import folders
+from tunery.worker.import_hooks import PinnedLoader, call_waiting, pin
+from tunery.worker.script_state import Variable, apply_library_settings, apply_variables
 
 Function = Callable[[dict[str, Any]], Any]
 
@@ -35,7 +33,7 @@ is_loading = False
 
 
 @dataclass(frozen=True)
-class Reference:
+class FunctionReference:
     """A function in a module. `file` is set where the module was named by its path.
 
     In a worker, that is relative to the sweep's working directory.
@@ -46,7 +44,7 @@ class Reference:
     file: str | None = None
 
 
-class Surroundings(NamedTuple):
+class ScriptState(NamedTuple):
     """What the script has set up outside the function."""
 
     argv: list[str] | None
@@ -61,16 +59,18 @@ def load(shipped: bytes) -> tuple[Function, dict[str, object]]:
     is_loading = True
     try:
         target, objects, keeps_argv = _unpickle(shipped)
-        return _resolve(target, keeps_argv) if isinstance(target, Reference) else target, objects
+        return _resolve(target, keeps_argv) if isinstance(
+            target, FunctionReference
+        ) else target, objects
     finally:
         is_loading = False
 
 
 def load_for_pool() -> dict[str, object]:
     """Returns the script's definitions, in a process that a trial has spawned."""
-    whereabouts.scratch = Path(os.environ[whereabouts.SCRATCH_VARIABLE])
-    setup = msgpack.decode((whereabouts.scratch / SETUP_FILE).read_bytes(), type=Setup)
-    whereabouts.directory = Path(setup.directory)
+    folders.scratch = Path(os.environ[folders.SCRATCH_VARIABLE])
+    setup = msgpack.decode((folders.scratch / SETUP_FILE).read_bytes(), type=Setup)
+    folders.directory = Path(setup.directory)
     pin(setup.sources)
     runner = pickle.loads(setup.runner)
     while hasattr(runner, "inner"):
@@ -83,7 +83,7 @@ def _unpickle(shipped: bytes) -> tuple[Any, dict[str, object], bool]:
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__spec__ = _POOL_MAIN
     file = io.BytesIO(shipped)
-    surroundings: Surroundings = pickle.load(file)
+    surroundings: ScriptState = pickle.load(file)
     if surroundings.argv is not None:
         sys.argv[:] = surroundings.argv
     apply_library_settings(surroundings.library_settings)
@@ -107,7 +107,7 @@ def rebuild_cached(function: Callable[..., object], parameters: dict[str, Any]) 
     return functools.lru_cache(**parameters)(function)
 
 
-def _resolve(reference: Reference, keeps_argv: bool) -> Any:
+def _resolve(reference: FunctionReference, keeps_argv: bool) -> Any:
     found: Any = _import(reference, keeps_argv)
     for name in reference.name.split("."):
         if not hasattr(found, name):
@@ -119,10 +119,10 @@ def _resolve(reference: Reference, keeps_argv: bool) -> Any:
     return found
 
 
-def _import(reference: Reference, keeps_argv: bool) -> ModuleType:
+def _import(reference: FunctionReference, keeps_argv: bool) -> ModuleType:
     if reference.file is None:
         return importlib.import_module(reference.module)
-    name, file = reference.module, os.path.normpath(whereabouts.directory / reference.file)
+    name, file = reference.module, os.path.normpath(folders.directory / reference.file)
     if loaded := sys.modules.get(name):
         if getattr(loaded, "__file__", None) == file:
             return loaded

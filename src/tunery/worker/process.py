@@ -30,10 +30,10 @@ from tunery.protocol.local import (
     ToWorker,
 )
 from tunery.protocol.messages import Finished, Start
-from tunery.worker import whereabouts
+from tunery.worker import folders
+from tunery.worker.import_hooks import pin, pinned_modules
 from tunery.worker.libraries import imported_after, preload, use_threads
 from tunery.worker.link import Link
-from tunery.worker.pinned import pin, pinned_modules
 from tunery.worker.rendezvous import meet, stand_alone
 
 
@@ -47,8 +47,8 @@ class Runner(Protocol):
 def prepare(scratch: Path) -> tuple[Setup, Runner]:
     """What the template does once for all its forks, and a spawned worker for itself."""
     setup = msgpack.decode((scratch / SETUP_FILE).read_bytes(), type=Setup)
-    whereabouts.scratch, whereabouts.directory = scratch, Path(setup.directory)
-    os.environ[whereabouts.SCRATCH_VARIABLE] = str(scratch)
+    folders.scratch, folders.directory = scratch, Path(setup.directory)
+    os.environ[folders.SCRATCH_VARIABLE] = str(scratch)
     runner: Runner = pickle.loads(setup.runner)
     os.chdir(setup.directory)
     sys.path[:] = setup.import_path

@@ -21,8 +21,8 @@ from tunery.checkpoints.timer import CopyBudget, SafetyTimer
 from tunery.model.errors import TuneryError
 from tunery.model.values import Step
 from tunery.protocol.messages import Published, Timed
-from tunery.worker.generators import Generators
 from tunery.worker.link import Link
+from tunery.worker.random_state import Generators
 
 _MOST_IN_MEMORY = 64_000_000
 _CHUNK = 1 << 20

@@ -26,7 +26,7 @@ from tunery.protocol.messages import (
     Progress,
 )
 from tunery.worker.context import TrialExit
-from tunery.worker.generators import Generators
+from tunery.worker.json_values import plain_metrics, plain_text, plain_value
 from tunery.worker.link import Link
 from tunery.worker.loops import (
     Position,
@@ -36,8 +36,8 @@ from tunery.worker.loops import (
     may_be_in_a_fold,
     users_frames,
 )
-from tunery.worker.plain import plain_metrics, plain_text, plain_value
-from tunery.worker.recorder import Recorder
+from tunery.worker.random_state import Generators
+from tunery.worker.spans import SpanRecorder
 
 if TYPE_CHECKING:
     from tunery.worker.saving import Saver
@@ -57,7 +57,7 @@ class Session:
     def __init__(self, link: Link, config: dict[str, Any], reports: bool = True) -> None:
         self.start = link.start
         self.config = config
-        self.recorder = Recorder(link.send)
+        self.recorder = SpanRecorder(link.send)
         self.resumable = False
         self.was_asked_to_restore = False
         self.exit: Finished | None = None

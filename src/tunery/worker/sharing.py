@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from tunery.worker import whereabouts
+from tunery.worker import folders
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def _tensor_as_array(obj: Any) -> tuple[Any, ...] | None:
 
 def _refer(name: str) -> Shared[Any]:
     handle: Shared[Any] = Shared(None)
-    handle._file = str(whereabouts.scratch / name)
+    handle._file = str(folders.scratch / name)
     return handle
 
 

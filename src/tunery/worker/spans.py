@@ -1,51 +1,82 @@
-"""The span that `tn.span` returns. Where nothing records it, it only runs its block."""
+"""Turns a process's spans into messages, and thins them out when there are very many."""
 
+import os
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+import traceback
+from collections.abc import Callable, Mapping
 
-from tunery.worker.context import TrialExit
+from msgspec import msgpack
 
-if TYPE_CHECKING:
-    from tunery.worker.recorder import Recorder
+from tunery.model.errors import InputError
+from tunery.model.secrets import MASK, is_secret
+from tunery.model.values import Json
+from tunery.protocol.messages import Timed
+from tunery.worker.json_values import plain_text, plain_value
+from tunery.worker.link import encode_within_limit
 
-beside: "list[Recorder]" = []
-"""One for each sweep that is live in this process."""
+_LONGEST_NAME = 200
+_LONGEST_ERROR = 1000
+_ALLOWANCE = 1000
+"""Spans that are kept whatever their length. It grows by one a second."""
+_BYTES_OF_ONE = 1000
+"""A larger span counts as several."""
+_THINNED = "from here on, most short spans are left out"
 
 
-class Span:
-    """Times the block of a `with`. An exception marks the span, and passes through."""
+class SpanRecorder:
+    """Any thread may use it. In a fork it does nothing, since `send` is the parent's."""
 
-    def __init__(
-        self, name: str, attributes: Mapping[str, Any], recorders: "Sequence[Recorder]"
-    ) -> None:
-        self._recorders = recorders
-        self._name = name
-        self._attributes: dict[str, Any] = {}
-        self._start = 0.0
-        self._add(attributes)
+    def __init__(self, send: Callable[[Timed], None]) -> None:
+        self._send = send
+        self._pid = os.getpid()
+        self._began = time.monotonic()
+        self._spent = 0
+        self._is_thinning = False
 
-    def set_attribute(self, name: str, value: Any) -> None:
-        """Attaches a JSON value, such as a result that is known only inside the block."""
-        self._add({str(name): value})
+    @staticmethod
+    def joined(name: object, known: dict[str, Json], new: Mapping[str, object]) -> dict[str, Json]:
+        """A span's attributes as plain values, if it is one that the record can hold."""
+        if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
+            raise InputError(
+                f"a span's name must be text of 1 to {_LONGEST_NAME} characters, not "
+                f"{name!r:.60}. Give details as attributes, as in tn.span('load', fold=3)."
+            )
+        attributes = known | {plain_text(key): _plain(key, value) for key, value in new.items()}
+        encode_within_limit(attributes, "span")
+        return attributes
 
-    def __enter__(self) -> Self:
-        self._start = time.monotonic()
-        return self
-
-    def __exit__(
+    def record(
         self,
-        kind: type[BaseException] | None,
+        name: str,
+        start: float,
+        end: float,
+        attributes: dict[str, Json],
         error: BaseException | None,
-        trace: TracebackType | None,
     ) -> None:
-        end = time.monotonic()
-        fault = None if isinstance(error, TrialExit | GeneratorExit) else error
-        for recorder in self._recorders:
-            recorder.record(self._name, self._start, end, self._attributes, fault)
+        if os.getpid() != self._pid:
+            return
+        age, cost = end - self._began, 1 + len(msgpack.encode(attributes)) // _BYTES_OF_ONE
+        # A thread's spans that each take a share of the time so far can grow only as its logarithm.
+        if self._spent < _ALLOWANCE + age or (end - start) * _ALLOWANCE >= cost * max(age, 1):
+            self._spent += cost
+            thread, fault = _thread_name(), _described(error) if error else ""
+            self._send(Timed(plain_text(name), start, end, "span", thread, attributes, fault))
+        elif not self._is_thinning:
+            self._is_thinning = True
+            self._send(Timed(_THINNED, start, end, thread=_thread_name()))
 
-    def _add(self, attributes: Mapping[str, Any]) -> None:
-        """Bad input is refused here, so that leaving the block never hides the block's error."""
-        if self._recorders:
-            self._attributes = self._recorders[0].joined(self._name, self._attributes, attributes)
+
+def _plain(name: str, value: object) -> Json:
+    return MASK if isinstance(value, str) and is_secret(name) else plain_value(value, name)
+
+
+def _thread_name() -> str:
+    thread = threading.current_thread()
+    return "" if thread is threading.main_thread() else plain_text(thread.name)[:_LONGEST_NAME]
+
+
+def _described(error: BaseException) -> str:
+    text = plain_text("".join(traceback.format_exception_only(error)).strip())
+    # At a space, since part of a secret would no longer be recognized.
+    return text if len(text) <= _LONGEST_ERROR else text[:_LONGEST_ERROR].rpartition(" ")[0]

@@ -17,7 +17,7 @@ from tunery.protocol.local import FROM_TEMPLATE, INVITATION_VARIABLE, Prepare
 from tunery.worker.libraries import THREAD_VARIABLES
 from tunery.worker.process import python_calling
 
-_ENTRY = "tunery.worker.template.main"
+_ENTRY = "tunery.worker.fork_server.main"
 _EXIT_WAIT = 30
 _FAMILY_VARIABLE = "TUNERY_FAMILY"
 """Marks a template's descendants, which have no other tie to it once it has been killed."""

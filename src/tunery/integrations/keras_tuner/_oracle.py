@@ -8,10 +8,8 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial
 
 from tunery.api.sweep import Sweep
-from tunery.integrations.keras_tuner._space import space_of
-from tunery.integrations.keras_tuner._study import Study
-from tunery.integrations.keras_tuner._trials import Run, Status, recorded
-from tunery.integrations.keras_tuner._vizier import read_study_config
+from tunery.integrations.keras_tuner._space import read_study_config, space_of
+from tunery.integrations.keras_tuner._study import RunningTrial, Status, Study, recorded
 from tunery.model.errors import InputError, under
 
 _IDLE_SECONDS = 0.5
@@ -58,7 +56,7 @@ class CloudOracle(keras_tuner.Oracle):  # type: ignore[misc]
         super().__init__(objective, max_trials, hyperparameters)
         self.study_id = study_id
         self._study = Study(study_id, self.objective, options)
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, RunningTrial] = {}
 
     @property
     def sweep(self) -> Sweep:
@@ -80,7 +78,7 @@ class CloudOracle(keras_tuner.Oracle):  # type: ignore[misc]
                 return Trial(self.get_space(), status=Status.STOPPED)
             time.sleep(_IDLE_SECONDS)  # A tuner asks again at once.
             return Trial(self.get_space(), status=Status.IDLE)
-        run = Run(self._study.oracle, asked, self.hyperparameters, self.objective)
+        run = RunningTrial(self._study.oracle, asked, self.hyperparameters, self.objective)
         trial = self.ongoing_trials[tuner_id] = self.trials[str(asked.id)] = run.trial
         self._runs[trial.trial_id] = run
         self._refresh()
@@ -136,7 +134,7 @@ class CloudOracle(keras_tuner.Oracle):  # type: ignore[misc]
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.update_space(keras_tuner.HyperParameters.from_config(state["hyperparameters"]))
 
-    def _run(self, trial_id: str) -> Run:
+    def _run(self, trial_id: str) -> RunningTrial:
         if trial_id not in self._runs:
             raise InputError(f"trial {trial_id!r} is not running here. Use `create_trial` first.")
         return self._runs[trial_id]

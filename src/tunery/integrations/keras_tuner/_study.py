@@ -1,14 +1,19 @@
 """The `tn.Oracle` behind a `CloudOracle`. It opens late, since building a model adds to a space."""
 
 import os
+import random
 import sys
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from keras_tuner.engine import trial as theirs
 
 from tunery.api.oracle import Oracle
 from tunery.api.oracle_desk import OWNER
 from tunery.api.trial import Trial
+from tunery.integrations.keras_tuner._space import values_of, with_values
 from tunery.model import layout
 from tunery.model.clones import clone_in
 from tunery.model.errors import InputError, under
@@ -96,3 +101,106 @@ def _path_of(study_id: object) -> Path:
             ("study_id",),
         )
     return Path(layout.RUNS, study_id)
+
+
+Status = theirs.TrialStatus
+
+_LATE = "hyperparameters"
+"""The metric that holds the values which are not in the config, since the space lacked them."""
+
+
+class RunningTrial:
+    """A trial that this process has been given."""
+
+    def __init__(self, oracle: Oracle, asked: Trial, space: Any, objective: Any) -> None:
+        self._oracle = oracle
+        self._id = asked.id
+        self._objective = objective
+        self._asked = values_of(asked.config, space)
+        self._epochs = 0
+        self._unsent: list[tuple[Mapping[str, Any], int]] = []
+
+        def draw(each: Any) -> Any:
+            # Seeded, so that a job's replicas draw alike.
+            return each.prob_to_value(random.Random(f"{asked.id} {each.name}").random())
+
+        self.trial = theirs.Trial(with_values(space, self._asked, draw), trial_id=str(asked.id))
+
+    def report_epoch(self, logs: Mapping[str, Any]) -> bool:
+        """Says whether to go on."""
+        self._epochs += 1
+        return self._report(logs, self._epochs)
+
+    def update(self, metrics: Mapping[str, Any], step: int) -> None:
+        _observe(self.trial, _numbers(metrics, self._objective), step, self._objective)
+        if self._epochs:
+            return
+        # A lone update is a tuner's result. Only a second shows them to be steps.
+        self._unsent.append((metrics, step + 1))
+        while self._unsent and len(self.trial.metrics.get_history(self._objective.name)) > 1:
+            if not self._report(*self._unsent.pop(0)):
+                self.trial.status = Status.STOPPED
+
+    def end(self, status: str, message: str | None) -> None:
+        tracker, name = self.trial.metrics, self._objective.name
+        if status in (Status.INVALID, Status.FAILED):
+            self._oracle.fail(self._id, _cause(message or f"its tuner called it {status}"))
+        elif not tracker.exists(name) or (step := tracker.get_best_step(name)) is None:
+            self._oracle.fail(self._id, f"{name} was NaN or missing")
+        else:
+            histories = ((metric, tracker.get_history(metric)) for metric in tracker.metrics)
+            best = {m: o.mean() for m, history in histories for o in history if o.step == step}
+            self._oracle.tell(self._id, best | self._late())
+
+    def _report(self, metrics: Mapping[str, Any], step: int) -> bool:
+        numbers = _numbers(metrics, self._objective)
+        return self._oracle.report(self._id, numbers | self._late(), step)
+
+    def _late(self) -> dict[str, Any]:
+        values = self.trial.hyperparameters.values
+        late = {name: value for name, value in values.items() if name not in self._asked}
+        return {_LATE: late} if late else {}
+
+
+def recorded(ours: Trial, space: Any, objective: Any) -> Any:
+    values = values_of(ours.config, space) | ours.metrics.get(_LATE, {})
+    trial = theirs.Trial(with_values(space, values), trial_id=str(ours.id))
+    if ours.status in ("pending", "running"):
+        return trial
+    for entry in ours.history:
+        numbers = _numbers(entry["metrics"], objective)
+        _observe(trial, numbers, max(0, int(entry["step"]) - 1), objective)
+    # To KerasTuner, STOPPED is the end of the search, and only a COMPLETED trial is ranked.
+    if ours.status == "failed" or ours.score is None:
+        trial.status, trial.message = Status.FAILED, ours.reason
+        return trial
+    trial.status, trial.score = Status.COMPLETED, ours.score
+    if trial.metrics.exists(objective.name):
+        trial.best_step = trial.metrics.get_best_step(objective.name)
+    if ours.status == "stopped":
+        trial.message = f"Stopped early: {ours.reason}"
+    return trial
+
+
+def _numbers(logs: Mapping[str, Any], objective: Any) -> dict[str, Any]:
+    numbers = {}
+    for name, value in logs.items():
+        with suppress(TypeError, ValueError):  # Such as a score for each class.
+            numbers[name] = float(value)
+    if objective.has_value(numbers):  # Of several objectives, KerasTuner takes the sum.
+        numbers[objective.name] = objective.get_value(numbers)
+    return numbers
+
+
+def _observe(trial: Any, numbers: Mapping[str, float], step: int, objective: Any) -> None:
+    if objective.name in numbers and not trial.metrics.exists(objective.name):
+        trial.metrics.register(objective.name, objective.direction)
+    for name, value in numbers.items():
+        trial.metrics.update(name, value, step)
+
+
+def _cause(message: str) -> str:
+    """KerasTuner's message is a traceback. This is what follows its last frame."""
+    _, has_frames, rest = message.rpartition('\n  File "')
+    lines = rest.splitlines()[1:] if has_frames else [message]
+    return next((line for line in lines if line[:1].strip()), message)

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tunery.model.errors import InputError
-from tunery.worker.commands.counters import BATCHES, EPOCH, EPOCHS, FOLD, STEPS, Counters
-from tunery.worker.commands.metrics import Row
-from tunery.worker.commands.numbers import Number
+from tunery.worker.commands.metric_parser import MetricRow
+from tunery.worker.commands.numbers import BATCHES, EPOCH, EPOCHS, FOLD, STEPS, Counters, Number
 
 _MAX_HELD = 2000
 _REMEMBERED = 500
@@ -38,7 +37,7 @@ class AmbiguousObjectiveError(OutputError):
 
 @dataclass
 class Evaluation:
-    row: Row
+    row: MetricRow
     replaces: bool = False
     """It is the last evaluation over again, and its value takes that one's place."""
     restarts: bool = False
@@ -47,7 +46,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Purpose:
+class EvaluationRules:
     """What the rows are read for."""
 
     objective: str
@@ -60,14 +59,14 @@ class Purpose:
     """How many steps the script was told to add to those of its checkpoint."""
 
 
-class Evaluations:
+class EvaluationFilter:
     """Turns the rows that hold the objective into evaluations. Some are held back for a while.
 
     `resumed` is the evaluation of the checkpoint that the script goes on from.
     """
 
-    def __init__(self, purpose: Purpose, resumed: Row | None = None) -> None:
-        self.untrained: Row | None = None
+    def __init__(self, purpose: EvaluationRules, resumed: MetricRow | None = None) -> None:
+        self.untrained: MetricRow | None = None
         """The latest row from before any training."""
         self._objective = purpose.objective
         self._names = _Names(purpose.objective)
@@ -76,7 +75,7 @@ class Evaluations:
         self._series = _Series(purpose, resumed)
         self._has_trained = False
 
-    def add(self, row: Row) -> list[Evaluation]:
+    def add(self, row: MetricRow) -> list[Evaluation]:
         if self._is_untrained(row):
             self.untrained = row
             return []
@@ -97,21 +96,21 @@ class Evaluations:
         evaluations += [each for row in self._zero.release() for each in self._series.add(row)]
         return [*evaluations, *self._series.finish()]
 
-    def _from_names(self, rows: Iterable[Row]) -> list[Row]:
+    def _from_names(self, rows: Iterable[MetricRow]) -> list[MetricRow]:
         return [kept for row in rows for kept in self._batches.add(row)]
 
-    def _from_rows(self, rows: Iterable[Row]) -> list[Evaluation]:
+    def _from_rows(self, rows: Iterable[MetricRow]) -> list[Evaluation]:
         kept = [each for row in rows for each in self._zero.add(row)]
         return [evaluation for row in kept for evaluation in self._series.add(row)]
 
-    def _is_untrained(self, row: Row) -> bool:
+    def _is_untrained(self, row: MetricRow) -> bool:
         if _counts_nothing(row):
             return not (self._has_trained and _epoch_of(row.context | row.counters) is not None)
         is_counted = any(count.value > 0 for count in row.counters.values())
         return not (self._has_trained or is_counted) and _has_word(row, _BEFORE_TRAINING)
 
 
-def _counts_nothing(row: Row) -> bool:
+def _counts_nothing(row: MetricRow) -> bool:
     """Tell whether a row's own counters say that no training has been done."""
     epoch = _epoch_of(row.context | row.counters)
     # Transformers counts the epochs that are done, where others number the one that has ended.
@@ -133,9 +132,9 @@ class _Zero:
     def __init__(self, max_steps: int | None, is_fresh: bool) -> None:
         self._max_steps = max_steps
         self._is_deciding = is_fresh
-        self._held: list[Row] = []
+        self._held: list[MetricRow] = []
 
-    def add(self, row: Row) -> list[Row]:
+    def add(self, row: MetricRow) -> list[MetricRow]:
         if not self._is_deciding:
             return [row]
         counters = _counters(row)
@@ -154,7 +153,7 @@ class _Zero:
             self._held = []
         return [*self.release(), row]
 
-    def release(self) -> list[Row]:
+    def release(self) -> list[MetricRow]:
         held, self._held, self._is_deciding = self._held, [], False
         return held
 
@@ -164,10 +163,10 @@ class _Names:
 
     def __init__(self, objective: str) -> None:
         self._objective = objective
-        self._chosen: Row | None = None
-        self._candidates: dict[str, Row] = {}
+        self._chosen: MetricRow | None = None
+        self._candidates: dict[str, MetricRow] = {}
 
-    def add(self, row: Row) -> list[Row]:
+    def add(self, row: MetricRow) -> list[MetricRow]:
         if self._chosen and row.longer_name == self._chosen.longer_name:
             return [row]
         if not row.longer_name and (self._chosen or self._candidates) and _is_remark(row):
@@ -185,7 +184,7 @@ class _Names:
         self._candidates[row.longer_name] = row
         return []
 
-    def finish(self) -> list[Row]:
+    def finish(self) -> list[MetricRow]:
         rows, self._candidates = list(self._candidates.values()), {}
         if len(rows) > 1:
             raise _two_kinds(self._objective, rows[0], rows[1])
@@ -199,15 +198,15 @@ class _Batches:
     The first epoch's rows are held until that is known.
     """
 
-    def __init__(self, purpose: Purpose) -> None:
+    def __init__(self, purpose: EvaluationRules) -> None:
         self._objective = purpose.objective
         # Nobody validates on a single batch.
         is_held_out = _data_sets([purpose.objective]) - {"train"}
         self._is_deciding = not (purpose.counts_batches or is_held_out)
         self._drops = False
-        self._held: list[Row] = []
+        self._held: list[MetricRow] = []
 
-    def add(self, row: Row) -> list[Row]:
+    def add(self, row: MetricRow) -> list[MetricRow]:
         is_batch = _is_for_a_batch(row)
         if self._drops or not self._is_deciding:
             return [] if self._drops and is_batch else [row]
@@ -226,25 +225,25 @@ class _Batches:
         self._held, self._drops = [], True
         return [row]
 
-    def see(self, counters: Counters) -> list[Row]:
+    def see(self, counters: Counters) -> list[MetricRow]:
         if self._held and (epoch := _epoch_of(counters)) is not None:
             held_epoch = _epoch_of(self._held[-1].context | self._held[-1].counters)
             if held_epoch is not None and epoch > held_epoch:
                 return self.release()
         return []
 
-    def release(self) -> list[Row]:
+    def release(self) -> list[MetricRow]:
         held, self._held, self._is_deciding = self._held, [], False
         return held
 
 
-def _is_for_a_batch(row: Row) -> bool:
+def _is_for_a_batch(row: MetricRow) -> bool:
     if row.is_call or row.is_bar or row.counters.keys() & BATCHES:
         return not row.is_call
     return bool(row.counters.keys() & STEPS) and EPOCH in row.context | row.counters
 
 
-def _is_in_next_epoch(row: Row, last: Row) -> bool:
+def _is_in_next_epoch(row: MetricRow, last: MetricRow) -> bool:
     epochs = [_epoch_of(each.context | each.counters) for each in (row, last)]
     if epochs[0] is not None:
         return epochs[0] != epochs[1]
@@ -257,25 +256,25 @@ def _is_in_next_epoch(row: Row, last: Row) -> bool:
 class _Series:
     """Follows one series of evaluations, and tells a new one from a repeat or a stranger."""
 
-    def __init__(self, purpose: Purpose, resumed: Row | None) -> None:
+    def __init__(self, purpose: EvaluationRules, resumed: MetricRow | None) -> None:
         self._purpose = purpose
         self._objective = purpose.objective
         self._resumed = self._last = resumed
         self._count = 0
-        self._recent: deque[Row] = deque([resumed] if resumed else [], maxlen=_REMEMBERED)
+        self._recent: deque[MetricRow] = deque([resumed] if resumed else [], maxlen=_REMEMBERED)
         self._first: Counters = {}
         self._shapes: set[object] = set()
         self._folds: set[Number] = set()
-        self._strangers: list[Row] = []
+        self._strangers: list[MetricRow] = []
         """Rows of another shape, with new values. What follows them shows what they are."""
-        self._unconfirmed: Row | None = None
+        self._unconfirmed: MetricRow | None = None
         """A first row without counters that has the value of the resumed evaluation."""
         self._open: Evaluation | None = None
         """An evaluation that another row is expected to replace."""
         self._rows_in_last = 0
         self._rows_in_each: int | None = None
 
-    def add(self, row: Row) -> Iterator[Evaluation]:
+    def add(self, row: MetricRow) -> Iterator[Evaluation]:
         if unconfirmed := self._unconfirmed:
             self._unconfirmed = None
             is_flat = self._agree(row, unconfirmed) and _shape(row) == _shape(unconfirmed)
@@ -307,7 +306,7 @@ class _Series:
                 "name, or set `score: mean`"
             )
 
-    def _after_resuming(self, row: Row, resumed: Row) -> Iterator[Evaluation]:
+    def _after_resuming(self, row: MetricRow, resumed: MetricRow) -> Iterator[Evaluation]:
         now, before = _counters(row), resumed.counters
         shared = [name for name in _IN_ORDER if name in now and name in before]
         if not shared and not now and self._agree(row, resumed):
@@ -323,7 +322,7 @@ class _Series:
         is_again = bool(shared) and values[0] == values[1] and not restarts
         yield from self._accept(Evaluation(row, replaces=is_again, restarts=restarts))
 
-    def _is_repeat(self, row: Row, last: Row) -> bool:
+    def _is_repeat(self, row: MetricRow, last: MetricRow) -> bool:
         if row.is_call:
             return False
         if self._count == 1 and self._agree(row, last) and _says_more(row, last):
@@ -337,7 +336,7 @@ class _Series:
             for earlier in reversed(self._recent)
         )
 
-    def _after(self, row: Row, last: Row) -> Iterator[Evaluation]:
+    def _after(self, row: MetricRow, last: MetricRow) -> Iterator[Evaluation]:
         self._strangers = [each for each in self._strangers if not self._agree(row, each)]
         if self._count == 1 and not _counters(last) and _is_first_counted(row):
             self._shapes = set()  # The last was from before training.
@@ -355,7 +354,7 @@ class _Series:
         else:
             self._strangers.append(row)
 
-    def _belongs(self, row: Row, last: Row) -> bool:
+    def _belongs(self, row: MetricRow, last: MetricRow) -> bool:
         if row.is_call:
             return True
         if _shape(row) in self._shapes:
@@ -367,7 +366,7 @@ class _Series:
         is_held_out = bool(_data_sets([self._objective]) - {"train"})
         return is_held_out or row.counters.keys() == last.counters.keys()
 
-    def _take_in_strangers(self, row: Row) -> Iterator[Evaluation]:
+    def _take_in_strangers(self, row: MetricRow) -> Iterator[Evaluation]:
         """Accept rows that stood in for the usual one, as `New best: ...` does in some scripts."""
         strangers, self._strangers = self._strangers, []
         for stranger in strangers:
@@ -376,7 +375,7 @@ class _Series:
             if not stranger.counters and not row.counters:
                 yield from self._accept_next(stranger)
 
-    def _accept_next(self, row: Row) -> Iterator[Evaluation]:
+    def _accept_next(self, row: MetricRow) -> Iterator[Evaluation]:
         assert self._last is not None
         now, before = _counters(row), _counters(self._last)
         if (name := _changed(row, self._last)) is None:
@@ -418,7 +417,7 @@ class _Series:
             self._recent.append(evaluation.row)
             yield evaluation
 
-    def _is_summary(self, row: Row, last: Row) -> bool:
+    def _is_summary(self, row: MetricRow, last: MetricRow) -> bool:
         """Tell whether a row after the last evaluation is a final value of the same measure."""
         if _is_remark(row) and not _is_remark(last):
             return False
@@ -430,17 +429,17 @@ class _Series:
             return False
         raise _two_kinds(self._objective, last, row)
 
-    def _is_of_other_data(self, row: Row, last: Row) -> bool:
+    def _is_of_other_data(self, row: MetricRow, last: MetricRow) -> bool:
         own = _data_sets([self._objective])
         passed_over = own | {"train"} if own else own
         return _data_sets(row.words) - passed_over != _data_sets(last.words) - passed_over
 
-    def _has_other_metrics(self, row: Row, last: Row) -> bool:
+    def _has_other_metrics(self, row: MetricRow, last: MetricRow) -> bool:
         """Tell whether the metrics beside a plain objective show that it is of other data."""
         is_plain = not _data_sets([self._objective])
         return is_plain and _data_sets(row.metrics) != _data_sets(last.metrics)
 
-    def _agree(self, row: Row, other: Row) -> bool:
+    def _agree(self, row: MetricRow, other: MetricRow) -> bool:
         """Tell whether two rows hold one value, perhaps printed to more or fewer digits."""
         value, other_value = row.metrics[self._objective], other.metrics[self._objective]
         if value != value:
@@ -454,23 +453,23 @@ class _Series:
 _IN_ORDER = (FOLD, *EPOCHS, *STEPS, *BATCHES)
 
 
-def _counters(row: Row) -> Counters:
+def _counters(row: MetricRow) -> Counters:
     return row.context | row.counters
 
 
-def _is_counted(row: Row) -> bool:
+def _is_counted(row: MetricRow) -> bool:
     """Tell whether a row has a counter that would have changed for a new evaluation."""
     own = {name for name, count in row.counters.items() if count.value != count.total}
     return not row.is_call and (bool(own - {FOLD, *BATCHES}) or EPOCH in _counters(row))
 
 
-def _key(row: Row) -> dict[str, Number]:
+def _key(row: MetricRow) -> dict[str, Number]:
     """Return the counters that say which evaluation a row is of."""
     outer = ((name, row.context[name]) for name in row.context.keys() - _WITHIN_EPOCH)
     return {name: count.value for name, count in chain(outer, row.counters.items())}
 
 
-def _changed(row: Row, last: Row) -> str | None:
+def _changed(row: MetricRow, last: MetricRow) -> str | None:
     """Return the outermost counter that has changed from one row to the next, if any has."""
     now, before = _counters(row), _counters(last)
     differs = (
@@ -481,15 +480,15 @@ def _changed(row: Row, last: Row) -> str | None:
     return next(differs, None)
 
 
-def _shape(row: Row) -> object:
+def _shape(row: MetricRow) -> object:
     return row.words, frozenset(row.counters)
 
 
-def _says_more(row: Row, last: Row) -> bool:
+def _says_more(row: MetricRow, last: MetricRow) -> bool:
     return not last.counters and (bool(row.counters) or (_is_remark(last) and not _is_remark(row)))
 
 
-def _is_first_counted(row: Row) -> bool:
+def _is_first_counted(row: MetricRow) -> bool:
     heading = row.context.get(EPOCH)
     is_counted = bool(row.counters) or (heading is not None and not heading.is_setting)
     return is_counted and not row.is_call and (_epoch_of(_counters(row)) or 0) <= 1
@@ -499,11 +498,11 @@ def _epoch_of(counters: Counters) -> Number | None:
     return next((counters[name].value for name in EPOCHS if name in counters), None)
 
 
-def _has_word(row: Row, pattern: re.Pattern[str]) -> bool:
+def _has_word(row: MetricRow, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.fullmatch, row.words))
 
 
-def _is_remark(row: Row) -> bool:
+def _is_remark(row: MetricRow) -> bool:
     return _has_word(row, _REMARK)
 
 
@@ -512,7 +511,7 @@ def _data_sets(names: Iterable[str]) -> set[str]:
     return {kind for kind, form in _DATA_SETS.items() for word in words if re.fullmatch(form, word)}
 
 
-def _two_kinds(objective: str, one: Row, other: Row) -> OutputError:
+def _two_kinds(objective: str, one: MetricRow, other: MetricRow) -> OutputError:
     return AmbiguousObjectiveError(
         f"it prints {objective} on two kinds of line, {one.text!r} and {other.text!r}, and only "
         f"one can be the objective. Say which with a regex that matches no other line, as in "

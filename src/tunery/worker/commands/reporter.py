@@ -7,7 +7,7 @@ from msgspec import structs
 
 from tunery.model.values import Metrics, Step
 from tunery.protocol.messages import Progress
-from tunery.worker.commands.numbering import Place, Report
+from tunery.worker.commands.steps import ScriptPosition, StepReport
 from tunery.worker.link import Link
 
 
@@ -15,7 +15,12 @@ class Reporter:
     """Sends the reports of one run of a program. `until` is the step at which it is to exit."""
 
     def __init__(
-        self, link: Link, start: Place, until: Step | None, resumable: bool, best: float | None
+        self,
+        link: Link,
+        start: ScriptPosition,
+        until: Step | None,
+        resumable: bool,
+        best: float | None,
     ) -> None:
         self.best_score = best
         """The best value that has been sent. It is the trial's score under `score: best`."""
@@ -23,9 +28,9 @@ class Reporter:
         self.until = until
         self.scored = False
         """Whether the program has given the objective in this stretch."""
-        self.surplus: list[Report] = []
+        self.surplus: list[StepReport] = []
         """The evaluations past `max_steps`, which are not sent."""
-        self.on_step: Callable[[Report], None] = lambda _: None
+        self.on_step: Callable[[StepReport], None] = lambda _: None
         self.has_yet_to_save: Callable[[], bool] = lambda: False
 
         self._link = link
@@ -33,8 +38,8 @@ class Reporter:
         self._resumable = resumable
         self._start = start
         self._names: set[str] = set()
-        self._last: Report | None = None
-        self._held: Report | None = None
+        self._last: StepReport | None = None
+        self._held: StepReport | None = None
 
     @property
     def step(self) -> Step:
@@ -45,7 +50,7 @@ class Reporter:
         step = self._held.step if self._held else self.step
         return self.until is not None and step >= self.until
 
-    def take(self, report: Report, is_late: bool = False) -> None:
+    def take(self, report: StepReport, is_late: bool = False) -> None:
         """Send a report. At a step that the scheduler judges, return only once it has.
 
         A report is late if the program is known to have gone on from it.
@@ -73,12 +78,16 @@ class Reporter:
         held, self._held = self._held, None
         if has_succeeded and self.until is not None and self.scored and not self.is_at_until:
             # A program that was told where to stop, and has exited cleanly, has got there.
-            last = held or self._last or Report(self.step, {str(self._objective): self.place.value})
+            last = (
+                held
+                or self._last
+                or StepReport(self.step, {str(self._objective): self.place.value})
+            )
             self._send(_moved(last, self.until))
         elif held:
             self._send(held)
 
-    def _take_before_exit(self, report: Report, until: Step) -> None:
+    def _take_before_exit(self, report: StepReport, until: Step) -> None:
         """Hold the result at `until`, since only the exit shows which is the last."""
         held, is_first, self.scored = self._held, not self.scored, True
         if held and held.step < until:
@@ -93,7 +102,7 @@ class Reporter:
         else:
             self._send(report)
 
-    def _would_spoil_best(self, report: Report) -> bool:
+    def _would_spoil_best(self, report: StepReport) -> bool:
         """Tell whether evaluating again on resuming would undo a checkpoint's best value."""
         rules, before = self._link.rules, self._start.value
         if not rules.keeps_best or before is None or report.step != self._start.step:
@@ -109,7 +118,7 @@ class Reporter:
         elif metrics:
             self._link.send(Progress(self.step, metrics, self._resumable))
 
-    def _send(self, report: Report, is_late: bool = False) -> None:
+    def _send(self, report: StepReport, is_late: bool = False) -> None:
         self.place = report.place or structs.replace(self.place, step=report.step)
         self.scored, self._last = True, report
         self._names.update(report.metrics)
@@ -129,6 +138,6 @@ class Reporter:
             self._link.await_grant(report.step)
 
 
-def _moved(report: Report, step: Step) -> Report:
+def _moved(report: StepReport, step: Step) -> StepReport:
     place = report.place and structs.replace(report.place, step=step)
-    return Report(step, report.metrics, place, report.seen_at)
+    return StepReport(step, report.metrics, place, report.seen_at)

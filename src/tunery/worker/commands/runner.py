@@ -24,17 +24,15 @@ from tunery.model.values import Config, Json, Step
 from tunery.protocol.family import take_family_along
 from tunery.protocol.local import INVITATION_VARIABLE
 from tunery.protocol.messages import Finished, Published
-from tunery.worker import whereabouts
-from tunery.worker.commands.capture import Capture
-from tunery.worker.commands.guests import Guests
-from tunery.worker.commands.numbering import Length, Place
+from tunery.worker import folders
+from tunery.worker.commands.argument_parsers import parser_of
+from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
+from tunery.worker.commands.listeners import CaptureListener, ScriptListener
+from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.own_folders import LinkTree
-from tunery.worker.commands.parsers import parser_of
-from tunery.worker.commands.program import with_pipefail
-from tunery.worker.commands.readings import Readings
+from tunery.worker.commands.program import ProgramRun, with_pipefail
 from tunery.worker.commands.reporter import Reporter
-from tunery.worker.commands.self_saved import SelfSaved
-from tunery.worker.commands.stretch import Stretch
+from tunery.worker.commands.steps import ScriptPosition, TrainingLength
 from tunery.worker.link import Link
 from tunery.worker.observer.starting import observed
 from tunery.worker.rendezvous import free_port
@@ -98,7 +96,7 @@ class _Attempt:
                 tree = None
                 if own_folders := self._runner.command.own_folders:
                     work = make_inside(self._folder, self._work)
-                    tree = LinkTree(own_folders, work, whereabouts.scratch)
+                    tree = LinkTree(own_folders, work, folders.scratch)
                     stack.callback(tree.close)
                 finished = self._stretch(reporter, tree)
             is_midway = until is not None and reporter.scored and not link.is_last(self._step)
@@ -128,30 +126,32 @@ class _Attempt:
         if "trial.save" in self._uses:
             draft = Draft(self._folder, start.trial, start.attempt, start.rank)
         invocation = self._invocation(reporter.until, draft)
-        length = Length(link.rules.max_steps, runner.line.length_flag, reporter.until)
+        length = TrainingLength(link.rules.max_steps, runner.line.length_flag, reporter.until)
         files, argv, cwd = invocation.metric_files, with_pipefail(invocation.argv), None
         if tree:
             argv, cwd = tree.entering(argv), tree.path_of(".")
             files = {name: str(cwd / file) for name, file in files.items()}
-        readings = Readings(runner.command, files, link.rules, self._place, length)
+        readings = MetricReader(runner.command, files, link.rules, self._place, length)
         if start.rank or not runner.reads_output:
             readings.stop()
         self_saved = None
         if runner.command.checkpoints and not start.rank:
             pattern = runner.command.checkpoints
-            self_saved = SelfSaved(link, self._work, pattern, self._place, reporter.best_score)
+            self_saved = CheckpointWatcher(
+                link, self._work, pattern, self._place, reporter.best_score
+            )
             reporter.on_step = self_saved.saw
             if reporter.until is None:  # Otherwise it saves as it exits.
                 reporter.has_yet_to_save = self_saved.has_yet_to_save
 
-        guests = Guests(link, whereabouts.scratch, self._step, "trial.load" not in self._uses)
+        guests = ScriptListener(link, folders.scratch, self._step, "trial.load" not in self._uses)
         with closing(guests), ExitStack() as stack:
             env = {**os.environ, **invocation.env, INVITATION_VARIABLE: str(guests.invitation)}
             capture = None
             if libraries := runner.command.capture:
-                capture = Capture(libraries, whereabouts.scratch, start.trial, start.config)
+                capture = CaptureListener(libraries, folders.scratch, start.trial, start.config)
                 env = stack.enter_context(closing(capture)).added_to(env)
-            stretch = Stretch(link, reporter, readings, guests, self_saved, capture)
+            stretch = ProgramRun(link, reporter, readings, guests, self_saved, capture)
             finished = stretch.run(argv, observed(invocation.argv, runner.named, env), cwd)
 
         self._place, self._best_score = reporter.place, reporter.best_score
@@ -237,9 +237,9 @@ class _Attempt:
         return str(file)
 
 
-def _place_at(step: Step, memo: Json) -> Place:
+def _place_at(step: Step, memo: Json) -> ScriptPosition:
     """Return where a script is that resumes at `step`. Its checkpoint may be between two steps."""
-    return msgspec.structs.replace(msgspec.convert(memo or {}, Place), step=step)
+    return msgspec.structs.replace(msgspec.convert(memo or {}, ScriptPosition), step=step)
 
 
 def _as_json(config: Config) -> str:

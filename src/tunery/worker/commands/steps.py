@@ -1,22 +1,313 @@
 """Gathers the rows of a script's output into reports, each with a step and its metrics."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from msgspec import Struct
 
 from tunery.model.errors import nearest
-from tunery.model.values import Metrics
-from tunery.worker.commands.blanks import Blanks
-from tunery.worker.commands.counters import (
+from tunery.model.values import Metrics, Step
+from tunery.worker.commands.evaluations import (
+    Evaluation,
+    EvaluationFilter,
+    EvaluationRules,
+    OutputError,
+)
+from tunery.worker.commands.metric_parser import MetricRow
+from tunery.worker.commands.numbers import (
+    BATCHES,
     EPOCH,
     EPOCHS,
+    INDEX,
+    STEPS,
     Count,
+    Counters,
+    Number,
     counter_named,
 )
-from tunery.worker.commands.evaluations import Evaluation, Evaluations, OutputError, Purpose
-from tunery.worker.commands.metrics import Row
-from tunery.worker.commands.numbering import Length, Numbering, Place, Report
-from tunery.worker.commands.numbers import Number
+
+_MAX_HELD = 2000
+_OF_EPISODES = re.compile(r"(?i)episod|reward|return")
+
+
+class ScriptPosition(Struct, frozen=True, omit_defaults=True):
+    """Where a script is in its training. A checkpoint keeps it, for counting on from there."""
+
+    step: Step = 0
+    counters: dict[str, Number] = {}
+    value: Number | None = None
+    """The objective's."""
+    unit: str | None = None
+    """The counter that steps follow, or None if they count evaluations."""
+    offset: Number = 0
+    """What is added to that counter to give the step."""
+
+
+@dataclass
+class StepReport:
+    """The metrics of a step, ready to be sent."""
+
+    step: Step
+    metrics: Metrics
+    place: ScriptPosition | None = None
+    """Set for an evaluation whose step was counted here."""
+    seen_at: float = 0.0
+    is_past_end: bool = False
+    """The script has gone beyond `max_steps`, however one counts."""
+    may_be_last: bool = False
+    """The first step may have been from before training, which would make this one the last."""
+
+
+@dataclass(frozen=True)
+class TrainingLength:
+    """What is known of the length of a training."""
+
+    max_steps: int | None = None
+    flag: str | None = None
+    """The option through which the script is told its length, or None if it is not told."""
+    until: Step | None = None
+
+    @property
+    def counters(self) -> tuple[str, ...]:
+        """The counters that the length may be in, the likeliest first."""
+        flag = (self.flag or "").lower()
+        if named := [name for name in (EPOCH, "episode") if name in flag]:
+            return (named[0], INDEX)
+        if re.search("step|iter|frame|update", flag):
+            return (*sorted(STEPS, key=lambda name: name[:4] not in flag), INDEX)
+        return (*EPOCHS, *STEPS) if self.flag is not None else ()
+
+
+class StepNumbering:
+    """Gives each evaluation its step. The first few may be held, until their unit is known."""
+
+    def __init__(
+        self,
+        start: ScriptPosition,
+        length: TrainingLength,
+        step_metric: str | None,
+        objective: str | None,
+    ) -> None:
+        self._length = length
+        self._step_metric = step_metric
+        self._objective = str(objective)
+        self._step = start.step
+        self._unit, self._offset = start.unit, start.offset
+        self._is_fresh = not start.step
+        self._held: list[Evaluation] | None = []
+        """None once the first have been released."""
+        self._zero_based: set[str] = set()
+        self._count = math.floor(start.step) if start.unit is None else 0
+        self._restarts = 0
+        self._first: MetricRow | None = None
+        self._last: MetricRow | None = None
+        self._per_epoch = 1
+        self._in_epoch = 0
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def add(self, evaluation: Evaluation) -> Iterator[tuple[MetricRow, StepReport]]:
+        self._note_zeros(evaluation.row.context | evaluation.row.counters)
+        if self._unit is None and not self._step_metric:
+            self._choose_unit(evaluation.row)
+        if self._held is None or self._step_metric:
+            yield from self._numbered(evaluation)
+            return
+        self._held.append(evaluation)
+        if len(self._held) >= _MAX_HELD or not (self._awaits_epoch() or self._awaits_spacing()):
+            yield from self.finish()
+
+    def see(self, row: MetricRow) -> Iterator[tuple[MetricRow, StepReport]]:
+        """Take a row without the objective, which may show that the first epoch has ended."""
+        self._note_zeros(row.counters)
+        if self._held and self._unit in EPOCHS and self._unit in row.counters:
+            first = _count_in(self._held[0].row, self._unit)
+            if first and row.counters[self._unit].value > first.value:
+                yield from self.finish()
+
+    def finish(self) -> Iterator[tuple[MetricRow, StepReport]]:
+        held, self._held = self._held or [], None
+        new = [each.row for each in held if not each.replaces]
+        if new and self._unit in EPOCHS:
+            first = _count_in(new[0], self._unit)
+            self._per_epoch = sum(_count_in(row, self._unit) == first for row in new)
+        for evaluation in held:
+            yield from self._numbered(evaluation)
+
+    def _note_zeros(self, counters: Counters) -> None:
+        if self._is_fresh and self._first is None and not self._held:
+            zeros = (name for name, count in counters.items() if not count.value)
+            self._zero_based.update(name for name in zeros if name in EPOCHS)
+
+    def _choose_unit(self, row: MetricRow) -> None:
+        """Look for a counter in whose unit `max_steps` is."""
+        if (max_steps := self._length.max_steps) is None or not self._is_fresh:
+            return
+        counters = row.context | row.counters
+        totals = (max_steps, self._length.until)
+        told = sorted(self._length.counters, key=lambda name: name not in row.counters)
+        for name in (*EPOCHS, *STEPS):
+            if name in counters and counters[name].total and counters[name].total in totals:
+                told.insert(0, name)
+                break
+        for name in told:
+            if name in counters and counters[name].value <= max_steps:
+                count = counters[name].value
+                is_whole = count % 1 == 0 and "eval_runtime" not in row.metrics
+                self._unit = name
+                is_from_one = count == 1 and self._first is None
+                self._offset = int(name in self._zero_based and is_whole and not is_from_one)
+                return
+
+    def _awaits_epoch(self) -> bool:
+        """Tell whether the first epoch may hold more evaluations, which then share its step."""
+        assert self._held
+        first, last = self._held[0].row, self._held[-1].row
+        if self._unit not in EPOCHS or _count_in(first, self._unit) != _count_in(last, self._unit):
+            return False
+        inner = [last.counters[name] for name in last.counters.keys() & {*STEPS, *BATCHES}]
+        epochs = self._length.max_steps or 1
+        return any(count.total not in (count.value, count.value * epochs) for count in inner)
+
+    def _awaits_spacing(self) -> bool:
+        """Tell whether it is still unknown if evaluations are evenly spaced, and decide if not."""
+        assert self._held
+        rows = [each.row for each in self._held if not each.replaces]
+        if (
+            self._unit
+            or not self._is_fresh
+            or not rows
+            or EPOCH in rows[0].context | rows[0].counters
+        ):
+            return False
+        name = next((name for name in STEPS if name in rows[0].counters), None)
+        if name is None or any(name not in row.counters for row in rows):
+            return False
+        counts = [row.counters[name].value for row in rows]
+        max_steps = self._length.max_steps
+        # Steps that count evaluations are the safe reading, unless `max_steps` is far too many.
+        if counts[0] <= 1 or (counts[0] * 10 > max_steps if max_steps else rows[0].is_call):
+            return False
+        gaps = [later - earlier for earlier, later in pairwise(counts)]
+        is_uneven = bool(gaps) and (abs(counts[0] - gaps[0]) > 1 or gaps[0] != gaps[-1])
+        if is_uneven or (max_steps and _OF_EPISODES.search(self._objective)):
+            self._unit = name
+        return self._unit is None and len(gaps) < 2
+
+    def _numbered(self, evaluation: Evaluation) -> Iterator[tuple[MetricRow, StepReport]]:
+        row, max_steps = evaluation.row, self._length.max_steps
+        was_at_end = self._step >= (self._length.until or max_steps or math.inf)
+        if evaluation.is_summary and was_at_end:
+            return
+        self._count += not evaluation.replaces
+        self._restarts += evaluation.restarts
+        before, self._step = self._step, self._step_of(evaluation)
+        counters = {name: count.value for name, count in (row.context | row.counters).items()}
+        value = row.metrics[self._objective]
+        place = ScriptPosition(self._step, counters, value, self._unit, self._offset)
+        report = StepReport(self._step, {self._objective: value}, place, row.seen_at)
+        self._first = self._first or row
+        if was_at_end and self._step > before and self._length.flag is None:
+            report.is_past_end = self._is_past_end(counters)
+            report.may_be_last = self._may_begin_untrained(row)
+        elif max_steps and before > max_steps and self._length.flag is None:
+            report.is_past_end = self._is_past_end(counters)
+        self._last = row
+        yield row, report
+
+    def _step_of(self, evaluation: Evaluation) -> Step:
+        row = evaluation.row
+        if self._step_metric:
+            return row.step
+        if (count := _count_in(row, self._unit)) is None:
+            return self._step if evaluation.replaces else math.floor(self._step) + 1
+        if evaluation.restarts:
+            self._offset = math.ceil(self._step) + (not count.value)
+        step = count.value + self._offset
+        # A count from 0 that reaches its total was one too high, and this is the real last step.
+        if self._unit in self._zero_based and count.value == count.total == self._length.max_steps:
+            step = count.value
+        if self._per_epoch > 1 and not evaluation.replaces:
+            is_same = self._last is not None and _count_in(self._last, self._unit) == count
+            self._in_epoch = self._in_epoch + 1 if is_same else 1
+        batch = next((row.counters[name] for name in BATCHES if name in row.counters), None)
+        if self._per_epoch > 1 and batch and batch.total:
+            is_last = self._in_epoch >= self._per_epoch and batch.value + 1 >= batch.total
+            step = step if is_last else round(step - 1 + batch.value / batch.total, 6)
+        elif self._per_epoch > 1:
+            begin = max(step - 1, self._step if self._last is None else 0)
+            step = min(step, round(begin + self._in_epoch / self._per_epoch, 6))
+        step = max(step, self._step)
+        return int(step) if step % 1 == 0 else step
+
+    def _is_past_end(self, counters: Mapping[str, Number]) -> bool:
+        """Tell whether `max_steps` has been passed in each unit that the user may have meant."""
+        max_steps = self._length.max_steps or math.inf
+        if self._step_metric:
+            return True
+        if self._unit in STEPS and self._first:
+            count = _count_in(self._first, self._unit)
+            return self._count > max_steps or bool(count and count.total == max_steps)
+        if (name := next((name for name in EPOCHS if name in counters), None)) is None:
+            return not self._restarts or self._restarts >= max_steps
+        is_zero_based = name in self._zero_based or counters[name] == self._step - 1
+        return counters[name] + is_zero_based > max_steps or self._restarts >= max_steps
+
+    def _may_begin_untrained(self, row: MetricRow) -> bool:
+        assert self._first is not None
+        if self._step_metric or (self._last and self._last.metrics.keys() != row.metrics.keys()):
+            return False
+        epoch = _count_in(row, EPOCH)
+        if (count := epoch or _count_in(row, INDEX)) and count.value == count.total:
+            first = _count_in(self._first, EPOCH if epoch else INDEX)
+            if first and not first.value:
+                return True
+        return epoch.value == self._length.max_steps if epoch else not row.counters
+
+
+def _count_in(row: MetricRow, name: str | None) -> Count | None:
+    return row.counters.get(name or "") or row.context.get(name or "")
+
+
+class _BlankFilter:
+    """Tells a blank that stands for NaN from one that stands between two evaluations."""
+
+    def __init__(self, has_resumed: bool) -> None:
+        self._numbers = int(has_resumed)
+        self._last: MetricRow | None = None
+        self._held: list[MetricRow] = []
+        self._usual = 0
+        """The most blanks that the script has printed on its way to a number."""
+
+    def saw_number(self, row: MetricRow) -> None:
+        # A single blank at the start is more likely a setting or an untrained model's value.
+        if self._numbers or len(self._held) > 1:
+            self._usual = max(self._usual, len(self._held))
+        self._numbers, self._last, self._held = self._numbers + 1, row, []
+
+    def add(self, row: MetricRow) -> list[MetricRow]:
+        """Take a blank row, and return those that are now known to stand for NaN."""
+        if last := self._last:
+            if row.counters.keys() != last.counters.keys() or set(last.words) - set(row.words):
+                return []
+            row.words = last.words  # Another blank metric's name would count among them.
+        if len(self._held) < _MAX_HELD:
+            self._held.append(row)
+        knows_spacing = self._usual or self._numbers > 1
+        return self.finish() if knows_spacing else []
+
+    def finish(self) -> list[MetricRow]:
+        """Return the latest blanks, if an evaluation was due among them."""
+        if not self._numbers or len(self._held) <= self._usual:
+            return []
+        due, self._held = self._held[self._usual :], []
+        return due
+
 
 MAX_NAMES = 200
 """The distinct names kept, besides the objectives and the counter."""
@@ -45,7 +336,7 @@ class _Carried:
         return taken
 
 
-class Steps:
+class StepBuilder:
     """Turns rows into reports. An evaluation takes along the metrics of earlier rows.
 
     With no objective, every row with metrics is a step. The `others` are later objectives, which
@@ -56,12 +347,12 @@ class Steps:
         self,
         objective: str | None,
         step_metric: str | None = None,
-        start: Place | None = None,
-        length: Length | None = None,
+        start: ScriptPosition | None = None,
+        length: TrainingLength | None = None,
         others: Sequence[str] = (),
         pools_folds: bool = False,
     ) -> None:
-        start, length = start or Place(), length or Length()
+        start, length = start or ScriptPosition(), length or TrainingLength()
         self._objective = objective
         self._step_metric = step_metric
         self._length = length
@@ -71,24 +362,26 @@ class Steps:
         self._awaited: set[str] = set()
         """The later objectives that the last step went without."""
         self._carried = _Carried(frozenset((step_metric, *others)))
-        self._numbering = Numbering(start, length, step_metric, objective)
+        self._numbering = StepNumbering(start, length, step_metric, objective)
         self._last_step = start.step
         self._has_steps = False
         self._counter: Number | None = start.step or None
-        self._blanks = Blanks(has_resumed=start.value is not None)
+        self._blanks = _BlankFilter(has_resumed=start.value is not None)
         self._evaluations = None
         if objective:
             unit = counter_named(step_metric) if step_metric else (*length.counters, EPOCH)[0]
             stretch = length.until and start.step and length.until - start.step
-            purpose = Purpose(objective, length.max_steps, unit not in EPOCHS, pools_folds, stretch)
-            self._evaluations = Evaluations(purpose, _row_at(start, objective))
+            purpose = EvaluationRules(
+                objective, length.max_steps, unit not in EPOCHS, pools_folds, stretch
+            )
+            self._evaluations = EvaluationFilter(purpose, _row_at(start, objective))
 
     @property
-    def untrained(self) -> Row | None:
+    def untrained(self) -> MetricRow | None:
         """The latest row from before any training."""
         return self._evaluations.untrained if self._evaluations else None
 
-    def add(self, row: Row) -> list[Report]:
+    def add(self, row: MetricRow) -> list[StepReport]:
         """Take one row, and return the reports that it completes."""
         for name in (self._objective, *self._others):
             if name in row.unreadable:
@@ -105,12 +398,12 @@ class Steps:
         self._blanks.saw_number(row)
         return self._add_evaluation(row)
 
-    def _as_nan(self, rows: Iterable[Row]) -> list[Report]:
+    def _as_nan(self, rows: Iterable[MetricRow]) -> list[StepReport]:
         nan = {str(self._objective): math.nan}
         scored = (replace(row, metrics=row.metrics | nan) for row in rows)
         return [report for row in scored for report in self._add_evaluation(row)]
 
-    def _add_evaluation(self, row: Row) -> list[Report]:
+    def _add_evaluation(self, row: MetricRow) -> list[StepReport]:
         assert self._evaluations is not None
         row.metrics |= dict.fromkeys(row.blank & self._given, math.nan)
         self._carried.add({k: v for k, v in row.metrics.items() if k != self._objective}, MAX_NAMES)
@@ -120,16 +413,16 @@ class Steps:
         self._given |= row.carried.keys() & self._others
         return self._reports(self._evaluations.add(row))
 
-    def amend(self, row: Row) -> list[Report]:
+    def amend(self, row: MetricRow) -> list[StepReport]:
         """Take a row that belongs to the last step, if there has been one."""
         if not self._has_steps or self._numbering.is_holding:
             return self.add(row)
         value = row.metrics.pop(self._objective or "", None)
         self._carried.add(row.metrics, MAX_NAMES)
         metrics = self._carried.take() | ({} if value is None else {str(self._objective): value})
-        return [Report(self._last_step, metrics)] if metrics else []
+        return [StepReport(self._last_step, metrics)] if metrics else []
 
-    def finish(self) -> list[Report]:
+    def finish(self) -> list[StepReport]:
         """Return all that is left, once the script has ended by itself."""
         reports = self._as_nan(self._blanks.finish())
         reports += self._reports(self._evaluations.finish()) if self._evaluations else []
@@ -144,11 +437,11 @@ class Steps:
             reports += self._only_result(untrained)
         return [*reports, *self.rest()]
 
-    def rest(self) -> list[Report]:
+    def rest(self) -> list[StepReport]:
         """Return the metrics that no step has taken along, at the last step."""
-        return [Report(self._last_step, rest)] if (rest := self._carried.take()) else []
+        return [StepReport(self._last_step, rest)] if (rest := self._carried.take()) else []
 
-    def _only_result(self, row: Row) -> list[Report]:
+    def _only_result(self, row: MetricRow) -> list[StepReport]:
         """Report a lone `step 0`, if the script was told to do one step and so numbers from 0."""
         if self._length.flag is None or (self._length.until or self._length.max_steps) != 1:
             raise OutputError(
@@ -158,7 +451,7 @@ class Steps:
         evaluation = Evaluation(replace(row, counters={}, step=1))
         return self._reports([evaluation]) + self._reports_of(self._numbering.finish())
 
-    def _read_step_metric(self, row: Row) -> None:
+    def _read_step_metric(self, row: MetricRow) -> None:
         if self._step_metric is None:
             return
         if math.isfinite(count := row.metrics.get(self._step_metric, math.nan)):
@@ -168,7 +461,7 @@ class Steps:
         if self._counter is not None and not counter_named(self._step_metric):
             row.context = {**row.context, EPOCH: Count(self._counter)}
 
-    def _add_without_objective(self, row: Row) -> list[Report]:
+    def _add_without_objective(self, row: MetricRow) -> list[StepReport]:
         if not row.metrics:
             return []
         self._carried.add(row.metrics, MAX_NAMES)
@@ -176,13 +469,13 @@ class Steps:
         self._last_step = row.step if self._step_metric else min(before + 1, end)
         self._has_steps = True
         is_past_end = self._last_step > before >= end and self._length.flag is None
-        place = Place(self._last_step)
-        return [Report(place.step, self._carried.take(), place, row.seen_at, is_past_end)]
+        place = ScriptPosition(self._last_step)
+        return [StepReport(place.step, self._carried.take(), place, row.seen_at, is_past_end)]
 
-    def _reports(self, evaluations: Iterable[Evaluation]) -> list[Report]:
+    def _reports(self, evaluations: Iterable[Evaluation]) -> list[StepReport]:
         return self._reports_of([n for each in evaluations for n in self._numbering.add(each)])
 
-    def _reports_of(self, numbered: Iterable[tuple[Row, Report]]) -> list[Report]:
+    def _reports_of(self, numbered: Iterable[tuple[MetricRow, StepReport]]) -> list[StepReport]:
         reports = []
         for row, report in numbered:
             report.metrics = row.carried | report.metrics
@@ -194,23 +487,23 @@ class Steps:
             reports.append(report)
         return reports
 
-    def _latecomers(self) -> list[Report]:
+    def _latecomers(self) -> list[StepReport]:
         if self._step_metric and self._counter != self._last_step:
             return []
         arrived = self._awaited & self._carried.metrics.keys()
         self._awaited -= arrived
         late = {name: self._carried.metrics.pop(name) for name in arrived}
-        return [Report(self._last_step, late)] if late else []
+        return [StepReport(self._last_step, late)] if late else []
 
 
-def _row_at(place: Place, objective: str) -> Row | None:
+def _row_at(place: ScriptPosition, objective: str) -> MetricRow | None:
     if place.value is None:
         return None
     counters = {name: Count(value) for name, value in place.counters.items()}
-    return Row({objective: place.value}, counters)
+    return MetricRow({objective: place.value}, counters)
 
 
-def _unreadable(name: str | None, row: Row) -> OutputError:
+def _unreadable(name: str | None, row: MetricRow) -> OutputError:
     cause = row.unreadable[str(name)]
     regex = rf"{name}: *\S+ +\( *(\S+)\)" if "(" in cause else rf"{name}: *([\d.]+)"
     return OutputError(

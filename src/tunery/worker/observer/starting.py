@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunery.protocol.messages import Finished
-from tunery.worker import whereabouts
+from tunery.worker import folders
 from tunery.worker.link import Link
 from tunery.worker.observer._tunery_observer import Observer
 from tunery.worker.process import Runner
@@ -20,7 +20,7 @@ def log_of(scratch: Path, worker: int) -> str:
 def observed(argv: Iterable[str], named: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
     """Logs the files that a command names, and returns the environment to start it with."""
     env = dict(env)
-    Observer(log_of(whereabouts.scratch, os.getpid())).prepare_child(argv, named, env)
+    Observer(log_of(folders.scratch, os.getpid())).prepare_child(argv, named, env)
     return env
 
 
@@ -39,6 +39,6 @@ class ObservedRunner:
     def run(self, link: Link) -> Finished:
         if not self._is_listening:
             self._is_listening = True
-            known = (os.path.normpath(f"{whereabouts.directory}/{path}") for path in self.pinned)
-            Observer(log_of(whereabouts.scratch, os.getpid()), known).listen()
+            known = (os.path.normpath(f"{folders.directory}/{path}") for path in self.pinned)
+            Observer(log_of(folders.scratch, os.getpid()), known).listen()
         return self.inner.run(link)

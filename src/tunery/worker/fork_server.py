@@ -35,7 +35,7 @@ from tunery.worker.process import prepare, python_calling, serve
 from tunery.worker.signals import SignalPipe
 
 
-class Template:
+class ForkServer:
     def __init__(self, channel: Channel[ToTemplate], scratch: Path, forks: bool) -> None:
         adopt_orphans()
         self._scratch = scratch
@@ -150,7 +150,7 @@ def main(descriptor: str) -> NoReturn:
     channel = Channel(socket.socket(fileno=int(descriptor)), TO_TEMPLATE, takes_files=True)
     if not isinstance(first := channel.receive(), Prepare):
         os._exit(0)
-    template = Template(channel, Path(first.scratch), first.forks)
+    template = ForkServer(channel, Path(first.scratch), first.forks)
     try:
         template.run()
     finally:

@@ -18,7 +18,7 @@ from tunery.protocol.messages import Finished
 from tunery.worker.follower import Follower
 from tunery.worker.link import Link
 from tunery.worker.session import Session
-from tunery.worker.termination import Termination
+from tunery.worker.signals import SigtermHandler
 
 _joining = threading.RLock()
 
@@ -42,18 +42,18 @@ def _connect(invitation_file: str) -> Session:
     return session
 
 
-def _watch_for_sigterm(session: Session) -> Termination | None:
+def _watch_for_sigterm(session: Session) -> SigtermHandler | None:
     if threading.current_thread() is not threading.main_thread():
         return None
     own_handler = signal.getsignal(signal.SIGTERM)
-    termination = Termination()
+    termination = SigtermHandler()
     termination.watch(defer=session.halt_to_save)
     if own_handler != signal.SIG_DFL:
         signal.signal(signal.SIGTERM, own_handler)
     return termination
 
 
-def _leave(link: Link, session: Session, termination: Termination | None) -> None:
+def _leave(link: Link, session: Session, termination: SigtermHandler | None) -> None:
     # After an error, or a handler of the script's own, the state may be that of half a step.
     is_whole = not hasattr(sys, "last_value") and not (termination and termination.has_come())
     try:

@@ -14,7 +14,7 @@ _LARGEST_PROJECT = 1_000_000_000
 _WORTH_A_NOTICE = 20_000_000
 
 
-class Parcel:
+class LazyBundle:
     """It is packed when a host first asks for it. Any thread may call it for its file."""
 
     def __init__(self, folder: Path, pack: Callable[[tarfile.TarFile], None]) -> None:

@@ -9,22 +9,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tunery.worker.commands.counters import (
-    EPOCH,
-    Count,
-    Counters,
-    counter_named,
-    counters_in,
-    shows_no_work,
-)
 from tunery.worker.commands.numbers import (
     BLANK,
     BLANK_WORDS,
+    EPOCH,
+    Count,
+    Counters,
     Number,
+    ParsedNumber,
     Unreadable,
-    Value,
+    counter_named,
+    counters_in,
     read_number,
     read_value,
+    shows_no_work,
 )
 
 _MAX_NAME = 200
@@ -74,7 +72,7 @@ _PLAIN_NUMBER = re.compile(
 
 
 @dataclass
-class Row:
+class MetricRow:
     """What one line of output, or one call to a tracking library, says."""
 
     metrics: dict[str, Number] = field(default_factory=dict)
@@ -103,7 +101,7 @@ class Row:
 
 class _Found(NamedTuple):
     name: str
-    value: Value | Unreadable
+    value: ParsedNumber | Unreadable
     start: int = 0
     """Where the name begins in the text that is outside of mappings."""
     stands_for: str = ""
@@ -124,9 +122,9 @@ class MetricParser:
         self._counters = {name: _counter_pattern(name) for name in wanted if _is_counter(name)}
         self._has_seen_objective = False
 
-    def parse(self, line: str) -> Row:
+    def parse(self, line: str) -> MetricRow:
         """Read a line. A name that has several values on it becomes `name#1`, `name#2`..."""
-        row = Row()
+        row = MetricRow()
         if not _HAS_A_VALUE.search(line):
             return row
         shown = _URL.sub(" ", _without_passing_bars(line))
@@ -167,7 +165,9 @@ class MetricParser:
         """Read wanted counters that are written as in `Epoch 3/10`, and cut them from the text."""
         counters = {}
         for name, pattern in self._counters.items():
-            if (match := pattern.search(text)) and isinstance(read := read_number(match[1]), Value):
+            if (match := pattern.search(text)) and isinstance(
+                read := read_number(match[1]), ParsedNumber
+            ):
                 counters[name] = read.number
                 text = f"{text[: match.start()]}|{text[match.end() :]}"
         return counters, text
@@ -187,11 +187,11 @@ class MetricParser:
             else:
                 yield _Found(name, value, start)
 
-    def _add_values(self, row: Row, found: Sequence[_Found]) -> None:
+    def _add_values(self, row: MetricRow, found: Sequence[_Found]) -> None:
         blank = {each.name for each in found if each.value is BLANK}
         found = [each for each in found if each.value is not BLANK]
         row.blank = (blank & self._wanted) - {each.name for each in found}
-        by_name: dict[str, list[Value | Unreadable]] = {}
+        by_name: dict[str, list[ParsedNumber | Unreadable]] = {}
         for each in found:
             by_name.setdefault(each.name, []).append(each.value)
         own_names = set(by_name)
@@ -201,7 +201,7 @@ class MetricParser:
                 if each.stands_for == self._objective:
                     row.longer_name = each.name
         for name, values in by_name.items():
-            readable = [value for value in values if isinstance(value, Value)]
+            readable = [value for value in values if isinstance(value, ParsedNumber)]
             is_one = len({repr(float(value.number)) for value in readable}) == 1
             if name in self._wanted and len(readable) < len(values):
                 text = next(value.text for value in values if isinstance(value, Unreadable))
@@ -258,7 +258,7 @@ def _words_in(text: str, metrics: Mapping[str, Number]) -> tuple[str, ...]:
     return tuple(word for word in _WORD.findall(text.lower()) if not counter_named(word))
 
 
-def _search(pattern: re.Pattern[str], line: str) -> tuple[Value | Unreadable, int] | None:
+def _search(pattern: re.Pattern[str], line: str) -> tuple[ParsedNumber | Unreadable, int] | None:
     """Find the number in a user's pattern, and where the match starts.
 
     A group such as `([\\d.]+)` would miss `nan` and `-0.5`, and take only a part of `1.5e-05`. So
@@ -335,7 +335,7 @@ def _unescaped(escape: re.Match[str]) -> str:
     return chr(int(escape[1], 16)) if escape[1] else escape[2]
 
 
-def _is_address(name: str, separator: str, value: Value | Unreadable) -> bool:
+def _is_address(name: str, separator: str, value: ParsedNumber | Unreadable) -> bool:
     """Tell whether a pair looks like `cuda:0`, `localhost:8080` or `train.py:12`."""
-    is_whole = isinstance(value, Value) and isinstance(value.number, int)
+    is_whole = isinstance(value, ParsedNumber) and isinstance(value.number, int)
     return separator == ":" and is_whole and not _is_counter(name)

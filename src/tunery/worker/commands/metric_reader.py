@@ -9,15 +9,14 @@ from contextlib import suppress
 
 from tunery.model.commands.command import Command
 from tunery.protocol.local import Rules
-from tunery.worker.commands.capture import Logged
-from tunery.worker.commands.counters import INDEX, Context, Count, counters_among
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError
 from tunery.worker.commands.lines import LineSplitter
-from tunery.worker.commands.metrics import MetricParser, Row
-from tunery.worker.commands.numbering import Length, Place, Report
-from tunery.worker.commands.steps import Steps
+from tunery.worker.commands.listeners import LoggedCall
+from tunery.worker.commands.metric_parser import MetricParser, MetricRow
+from tunery.worker.commands.numbers import INDEX, Count, CounterContext, counters_among
+from tunery.worker.commands.steps import ScriptPosition, StepBuilder, StepReport, TrainingLength
 
-Reports = Iterator[list[Report]]
+Reports = Iterator[list[StepReport]]
 """For each row that completes any, those reports."""
 
 _CHUNK = 1 << 20
@@ -25,23 +24,28 @@ _MARK = 64
 _LOGGING_CALLS = {"wandb": "`wandb.log`", "mlflow": "`mlflow.log_metric`"}
 
 
-class Readings:
+class MetricReader:
     """Reads one run of a program. It raises `OutputError` where it would have to guess."""
 
     def __init__(
-        self, command: Command, files: Mapping[str, str], rules: Rules, start: Place, length: Length
+        self,
+        command: Command,
+        files: Mapping[str, str],
+        rules: Rules,
+        start: ScriptPosition,
+        length: TrainingLength,
     ) -> None:
         self._command = command
         self._files = files
         self._objective = rules.metric
         self._wanted = [name for name in (rules.metric, *rules.others, command.step_metric) if name]
-        self._steps = Steps(
+        self._steps = StepBuilder(
             rules.metric, command.step_metric, start, length, rules.others, rules.pools_steps
         )
         self._tails = {path: _Tail(path) for path in files.values()}
         self._parsers = {path: self._parser(path) for path in (None, *self._tails)}
         self._streams: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
-        self._contexts: defaultdict[int | str | None, Context] = defaultdict(Context)
+        self._contexts: defaultdict[int | str | None, CounterContext] = defaultdict(CounterContext)
         self._runs = _Runs(rules.metric)
         self._is_stopped = False
         self._is_captured = False
@@ -73,7 +77,7 @@ class Readings:
     def from_output(self, stream: int, data: bytes) -> Reports:
         return self._read(self._streams[stream].feed(data), stream)
 
-    def from_capture(self, logged: Logged) -> Reports:
+    def from_capture(self, logged: LoggedCall) -> Reports:
         self._is_captured = True
         if not self._is_stopped and self._runs.admits(logged):
             yield from self._read_call(logged)
@@ -122,9 +126,9 @@ class Readings:
             if reports := self._steps.add(row):
                 yield reports
 
-    def _read_call(self, logged: Logged) -> Reports:
+    def _read_call(self, logged: LoggedCall) -> Reports:
         own = {name: v for name, v in logged.metrics.items() if name not in self._command.metrics}
-        row = Row(own, counters_among(own), text=str(own)[:200], is_call=True)
+        row = MetricRow(own, counters_among(own), text=str(own)[:200], is_call=True)
         if not row.counters and logged.step is not None:
             row.counters[INDEX] = Count(logged.step)
         row.context, row.seen_at = self._contexts[None].update(row.counters), time.monotonic()
@@ -156,10 +160,10 @@ class _Runs:
     def __init__(self, objective: str | None) -> None:
         self._objective = objective
         self._own: str | None = None
-        self._held: dict[str, list[Logged]] = {}
+        self._held: dict[str, list[LoggedCall]] = {}
         self._last_to_score: str | None = None
 
-    def admits(self, logged: Logged) -> bool:
+    def admits(self, logged: LoggedCall) -> bool:
         if self._objective in logged.metrics:
             self._last_to_score = logged.run
             if self._own is None and not logged.is_inner:
@@ -169,7 +173,7 @@ class _Runs:
             self._held.setdefault(logged.run, []).append(logged)
         return not (is_other and self._objective)
 
-    def finish(self) -> list[Logged]:
+    def finish(self) -> list[LoggedCall]:
         """Return the calls of another run, if that is the only one with the objective."""
         if self._last_to_score == self._own:
             return []

@@ -22,7 +22,7 @@ from tunery.checkpoints.folders import Draft
 from tunery.checkpoints.timer import SafetyTimer
 from tunery.model.values import Metrics, Step
 from tunery.protocol.messages import Published
-from tunery.worker.commands.numbering import Place, Report
+from tunery.worker.commands.steps import ScriptPosition, StepReport
 from tunery.worker.link import Link
 
 # Nothing marks a checkpoint as complete. One that is closed is taken to be, if there is a newer one
@@ -44,7 +44,7 @@ _NUMBER_IN_NAME = re.compile(
 
 @dataclass
 class _Evaluated:
-    place: Place
+    place: ScriptPosition
     seen_at: float
     metrics: Metrics
     """The latest value of each metric, as of this evaluation."""
@@ -67,11 +67,11 @@ class _Save:
     taken_as: Step | None = None
 
 
-class SelfSaved:
+class CheckpointWatcher:
     """Copies the checkpoints that the sweep needs: the newest, and that of the best evaluation."""
 
     def __init__(
-        self, link: Link, work: Path, pattern: str, start: Place, best_score: float | None
+        self, link: Link, work: Path, pattern: str, start: ScriptPosition, best_score: float | None
     ) -> None:
         self.latest: Published | None = None
         self.last_wanted: Step = math.inf
@@ -91,9 +91,12 @@ class SelfSaved:
         # By their times, which a rename keeps. A later one's is smaller if the clock was set back.
         self._known = {path: _changed(path) for path in self._work.glob(pattern)}
 
-    def saw(self, report: Report) -> None:
+    def saw(self, report: StepReport) -> None:
         last = (self._evaluations or [self._start])[-1]
-        place, seen_at = report.place or Place(report.step), report.seen_at or time.monotonic()
+        place, seen_at = (
+            report.place or ScriptPosition(report.step),
+            report.seen_at or time.monotonic(),
+        )
         if self._link.rules.metric:
             place = msgspec.structs.replace(place, value=report.metrics[self._link.rules.metric])
         evaluated = _Evaluated(place, seen_at, last.metrics | report.metrics, report.is_past_end)

@@ -1,0 +1,244 @@
+"""What code and objects refer to, found without running the code."""
+
+import __future__
+
+import ast
+import dataclasses
+import dis
+import functools
+import inspect
+import linecache
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from enum import Enum
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+
+from tunery.model.secrets import secrets_in
+from tunery.model.syntax import fields_of, parse_quietly, spelled
+from tunery.worker.libraries import is_library
+
+Definition = FunctionType | type | ModuleType
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With those of the functions, classes and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from instructions(constant)
+
+
+def globals_of(function: FunctionType) -> dict[str, object]:
+    names = (
+        instruction.argval
+        for instruction in instructions(function.__code__)
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    )
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def attributes_of(function: FunctionType) -> set[str]:
+    """The names of those that it reads, of whatever object."""
+    loads = ("LOAD_ATTR", "LOAD_METHOD")
+    return {each.argval for each in instructions(function.__code__) if each.opname in loads}
+
+
+def words_of(function: FunctionType) -> set[str]:
+    """Returns the names and strings in a function's code."""
+    codes = (*dis.hasname, *dis.hasconst)
+    found = (each.argval for each in instructions(function.__code__) if each.opcode in codes)
+    return {word for word in found if isinstance(word, str)}
+
+
+def keys_read(function: FunctionType, name: str) -> set[object] | None:
+    """Returns the keys and attributes that a function reads of a global, or None for all of it."""
+    keys: set[object] = set()
+    code = [each for each in instructions(function.__code__) if each.opname != "EXTENDED_ARG"]
+    for load, first, second in zip(code, code[1:], [*code[2:], code[0]], strict=False):
+        if load.opname not in ("LOAD_GLOBAL", "LOAD_NAME") or load.argval != name:
+            continue
+        is_attribute = first.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        is_subscript = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
+        if first.opname == "LOAD_CONST" and is_subscript:
+            keys.add(first.argval)
+        elif is_attribute and first.argval == "get" and second.opname == "LOAD_CONST":
+            keys.add(second.argval)
+        elif is_attribute and not hasattr(type(function.__globals__[name]), first.argval):
+            keys.add(first.argval)
+        else:
+            return None
+    return keys
+
+
+def is_own(obj: object) -> bool:
+    """Says whether an object is a function, a class or a module of the user's."""
+    if isinstance(obj, FunctionType):
+        variables = obj.__globals__
+    elif isinstance(obj, type) and obj.__module__ in sys.modules:
+        variables = vars(sys.modules[obj.__module__])
+    elif isinstance(obj, ModuleType):
+        variables = vars(obj)
+    else:
+        return False
+    file = variables.get("__file__")
+    return not is_library(file) if file else variables.get("__name__", "__main__") == "__main__"
+
+
+def closure_of(function: FunctionType) -> dict[str, object]:
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has not been assigned yet.
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def definitions_in(data: object) -> list[Definition]:
+    """The functions, classes and modules that travel with an object when it is pickled."""
+    found: list[Definition] = []
+
+    class Finder(pickle.Pickler):
+        dispatch_table = cloudpickle.Pickler.dispatch_table
+
+        def reducer_override(self, obj: Any) -> Any:
+            if obj is tuple:
+                return NotImplemented
+            if isinstance(obj, Definition):
+                found.append(obj)
+            elif not hasattr(type(obj), "__array__"):
+                return NotImplemented
+            return tuple, ()  # A stand-in, so that the pickler looks no further.
+
+    # What can't be pickled is explained when the function is shipped.
+    with suppress(Exception):
+        Finder(SimpleNamespace(write=lambda _: None), protocol=5).dump(data)
+    return found
+
+
+NOT_CODE = frozenset({"__doc__", "__file__", "__module__", "__firstlineno__", "__slotnames__"})
+_DERIVED = NOT_CODE | {"__static_attributes__", "__orig_bases__", "__dataclass_fields__"}
+_OF_NAMED_TUPLES = ("__new__", "_make", "_replace", "_asdict")
+
+
+def members_of(kind: type) -> list[tuple[str, object]]:
+    own = vars(kind)
+    members = {k: v for k, v in own.items() if k not in _DERIVED and not _is_generated(k, v)}
+    if issubclass(kind, Enum):
+        members = {k: v for k, v in members.items() if not _is_enum_machinery(k, v)}
+        members |= {name: member.value for name, member in kind.__members__.items()}
+        members["_order_"] = list(kind.__members__)
+    elif issubclass(kind, tuple) and "_fields" in own:
+        members = {k: v for k, v in members.items() if k not in _OF_NAMED_TUPLES}
+    elif dataclasses.is_dataclass(kind):
+        fields = kind.__dataclass_fields__.values()
+        members["__dataclass_fields__"] = [(f.name, f.default, f.default_factory) for f in fields]
+    return sorted(members.items(), key=lambda member: member[0])
+
+
+def is_standard(function: FunctionType) -> bool:
+    """By its code, since a wrapper takes the name and the module of what it wraps."""
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    file = function.__globals__.get("__file__") or ""
+    return package in sys.stdlib_module_names and is_library(file)
+
+
+def _is_generated(name: str, member: object) -> bool:
+    if not (name.startswith("__") and isinstance(member, FunctionType)):
+        return False
+    inner = inspect.unwrap(member)
+    return isinstance(inner, FunctionType) and (
+        is_standard(inner) or inner.__code__.co_qualname.startswith("__create_fn__")
+    )
+
+
+def _is_enum_machinery(name: str, member: object) -> bool:
+    function = getattr(member, "__func__", member)
+    is_own = isinstance(function, FunctionType) and not is_standard(function)
+    return name.startswith("_") and name.endswith("_") and not is_own
+
+
+def settings_of(obj: object) -> dict[str, object]:
+    """Those that its constructor takes, such as the `alpha` of a `Ridge`."""
+    kind: type = type(obj)
+    return settings_among(obj, vars(obj) if kind is SimpleNamespace else _parameters_of(kind))
+
+
+def settings_among(obj: object, names: Container[str]) -> dict[str, object]:
+    attributes = {name: value for name, value in vars(obj).items() if name in names}
+    return {
+        name: str(value) if isinstance(value, PurePath) else value
+        for name, value in sorted(attributes.items())
+        if not is_about_the_sweep(name) and not _is_circumstance(name, value)
+    }
+
+
+def is_about_the_sweep(name: str) -> bool:
+    return name.endswith("trials") or name == "path"
+
+
+def _is_circumstance(name: str, value: object) -> bool:
+    """Neither where the files are nor a renewed secret is an edit."""
+    return isinstance(value, str | PurePath) and (
+        os.path.isabs(value) or bool(secrets_in({name: str(value)}))
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters_of(kind: type) -> Container[str]:
+    with suppress(TypeError, ValueError):
+        return inspect.signature(kind).parameters
+    return ()
+
+
+_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def spelled_body(code: CodeType) -> str | None:
+    """None without a source that compiles to this function: a file may have been edited since."""
+    linecache.checkcache(code.co_filename)
+    source = "".join(linecache.getlines(code.co_filename))
+    flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    bare = _without_lines(code)
+    for tree, compiled in _compiled(source, flags):
+        if compiled.co_name == code.co_name and _without_lines(compiled) == bare:
+            # Lambdas that share a line can't be told apart, so they all count.
+            found = (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS))
+            same = (node for node in found if _first_line(node) == compiled.co_firstlineno)
+            return "".join(spelled(fields_of(node).get("body", [])) for node in same)
+    return None
+
+
+def _compiled(source: str, flags: int) -> Iterator[tuple[ast.Module, CodeType]]:
+    """Whole, as a script is, and then statement by statement, as a notebook's cell is."""
+    if (tree := _parsed(source)) is not None:
+        for unit in (tree, *(ast.Module([statement], []) for statement in tree.body)):
+            yield from ((unit, code) for code in _functions_in(unit, flags))
+
+
+_parsed = functools.lru_cache(maxsize=8)(parse_quietly)
+
+
+@functools.lru_cache(maxsize=8)
+def _functions_in(unit: ast.Module, flags: int) -> list[CodeType]:
+    found = []
+    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, RecursionError):
+        found.append(compile(unit, "", "exec", flags, dont_inherit=True))
+    for code in found:
+        found += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return found[1:]
+
+
+def _without_lines(code: CodeType) -> CodeType:
+    constants = (_without_lines(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=tuple(constants))
+
+
+def _first_line(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> int:
+    return min(each.lineno for each in (function, *getattr(function, "decorator_list", ())))

@@ -1,0 +1,496 @@
+"""Describes a value in plain data that is the same in every process. Data is left out."""
+
+import ast
+import functools
+import math
+import os
+import re
+import sys
+from argparse import Namespace
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from datetime import timedelta
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from itertools import takewhile
+from operator import attrgetter, itemgetter, methodcaller
+from pathlib import Path, PurePath
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from tunery.model.code import SETTING, VARIABLE, short_hash
+from tunery.model.secrets import Redactor, is_secret, secrets_in
+from tunery.model.syntax import parse_quietly, spelled
+from tunery.targets.code_hash import (
+    Fingerprint,
+    assignments_in,
+    derivation,
+    influences_in,
+    names_in,
+)
+from tunery.targets.introspection import (
+    NOT_CODE,
+    closure_of,
+    globals_of,
+    is_about_the_sweep,
+    is_own,
+    keys_read,
+    settings_of,
+    words_of,
+)
+from tunery.targets.prepared import calling_script, without_homes
+from tunery.targets.script_changes import ScriptChanges, Use, own_modules
+from tunery.targets.sources import Sources
+
+_NUMBERS = (bool, int, float, complex, Decimal, Fraction)
+_SHOWN_BY_REPR = (range, slice, timedelta, itemgetter, attrgetter, methodcaller)
+_CONFIG_LIBRARIES = ("omegaconf", "configparser", "ml_collections")
+_OPTIONS = frozenset(
+    {"workers", "timeout", "budget", "space", "sweep", "executor", "resources", "keep", "quiet"}
+    | {"on_change", "fresh", "retry_failed"}
+)
+# Anything larger is data.
+_MOST_ITEMS, _MOST_IN_ALL, _MOST_IN_ARRAY, _MOST_DEPTH = 1000, 10_000, 16, 12
+
+
+class ValueDescriber:
+    def __init__(self, homes: Sequence[str], mentioned: Set[str], arrays: bool = False) -> None:
+        """`mentioned` holds the names and strings in the code that reads the value.
+
+        With `arrays`, a short array of round numbers counts, as one that was typed in.
+        """
+        self._arrays = arrays
+        self.is_whole = True
+        """False once a part of the value has been left out, or is a library's object."""
+        self._homes = homes
+        self._mentioned = mentioned
+        self._hide = Redactor(secrets_in(os.environ)).known
+        self._above: list[int] = []
+        self._count = 0
+
+    def of(self, value: Any, name: object = "") -> object:
+        """Describes the value of the variable, attribute or key `name`."""
+        if value is None or isinstance(value, _NUMBERS):
+            return str(value)
+        if isinstance(value, str | PurePath):
+            text = self._hide(without_homes(str(value), self._homes))
+            return None if os.path.isabs(text) or is_secret(str(name)) else [text]
+        self._count += 1
+        is_too_much = self._count > _MOST_IN_ALL or len(self._above) > _MOST_DEPTH
+        if is_too_much or id(value) in self._above:
+            self.is_whole = False
+            return None
+        self._above.append(id(value))
+        try:
+            return self._of_object(value)
+        except Exception:  # A proxy may raise when it is merely looked at.
+            self.is_whole = False
+            return None
+        finally:
+            self._above.pop()
+
+    def _of_object(self, value: Any) -> object:
+        kind = type(value)
+        library = kind.__module__.partition(".")[0]
+        if isinstance(value, Enum):
+            return value.name
+        if isinstance(value, _SHOWN_BY_REPR) or kind.__name__.lower().endswith("dtype"):
+            return str(value)
+        if isinstance(value, re.Pattern):
+            return value.pattern, value.flags
+        if isinstance(value, functools.partial):
+            return self.of([value.func, value.args, value.keywords])
+        if isinstance(value, MethodType):
+            return value.__name__, self.of(value.__self__)
+        if isinstance(value, ModuleType) or (callable(value) and hasattr(value, "__name__")):
+            return self._of_definition(value)
+        if (entries := entries_of(value)) is not None and len(entries) <= _MOST_ITEMS:
+            return self._of_entries(entries, is_arguments=isinstance(value, Namespace))
+        return self._of_other(value, library)
+
+    def _of_other(self, value: Any, library: str) -> object:
+        if isinstance(value, list | tuple | deque | set | frozenset) or library == "omegaconf":
+            if len(value) <= _MOST_ITEMS:
+                items = [self.of(item) for item in value]
+                return sorted(items, key=ascii) if isinstance(value, Set) else items
+        elif library in ("numpy", "torch") and hasattr(value, "tolist"):
+            if value.shape == () or (self._arrays and _looks_typed(value)):
+                return self.of(value.tolist())
+        elif hasattr(value, "__dict__") and not is_data(value):
+            self.is_whole = False
+            # A PyTorch module keeps its layers apart from its settings.
+            return type(value).__name__, self.of([settings_of(value), vars(value).get("_modules")])
+        self.is_whole = False
+        return None
+
+    def _of_definition(self, value: Any) -> object:
+        if isinstance(value, ModuleType):
+            return _public(value.__name__)
+        module = getattr(value, "__module__", None)
+        if is_own(value):
+            return module, value.__name__
+        # Some versions of NumPy give their functions no module.
+        module = type(value).__module__ if type(value).__name__ == "ufunc" else module
+        return _public(str(module)), value.__name__
+
+    def _of_entries(self, entries: Mapping[Any, Any], is_arguments: bool) -> object:
+        keys = [key for key in entries if key in self._mentioned or not is_option(key)]
+        if is_arguments:
+            reads_all = not self._mentioned.isdisjoint(("vars", "__dict__"))
+            keys = [k for k in keys if (reads_all or k in self._mentioned) and not is_option(k)]
+        return sorted(((self.of(key), self.of(entries[key], key)) for key in keys), key=ascii)
+
+
+def entries_of(value: Any) -> Mapping[Any, Any] | None:
+    """Returns the entries of a dict or a config, or the attributes of the user's own object."""
+    kind = type(value)
+    is_config = kind.__module__.partition(".")[0] in _CONFIG_LIBRARIES and hasattr(kind, "keys")
+    if is_config and hasattr(kind, "items_ex"):
+        # OmegaConf's interpolations stay as they were written, since some give the time.
+        return dict(value.items_ex(resolve=False))
+    if isinstance(value, dict) or is_config:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if is_own(kind) and not isinstance(value, list | tuple | set):
+        slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
+        # What begins with an underscore is mostly a base class's own state.
+        attributes = slots | getattr(value, "__dict__", {})
+        return {k: v for k, v in attributes.items() if k[0] != "_" or k == "_modules"}
+    return None
+
+
+def is_data(value: object) -> bool:
+    is_long = isinstance(value, list | tuple | dict | set) and len(value) > _MOST_ITEMS
+    return is_long or hasattr(type(value), "__array__")
+
+
+def is_option(name: object) -> bool:
+    """Says whether a name looks like that of an option of `tn.run`."""
+    return isinstance(name, str) and (is_about_the_sweep(name.lower()) or name.lower() in _OPTIONS)
+
+
+def _looks_typed(array: Any) -> bool:
+    if not 0 < math.prod(array.shape) <= _MOST_IN_ARRAY:
+        return False
+    return all(math.isclose(x, round(x, 3), rel_tol=1e-7) for x in array.reshape(-1).tolist())
+
+
+def _public(module: str) -> str:
+    """Returns a module's name without its private parts, which libraries rename freely."""
+    first, *rest = module.split(".")
+    return ".".join([first.lstrip("_"), *takewhile(lambda part: part[:1] != "_", rest)])
+
+
+# Each of these is matched against the names and strings in the code that computes a variable.
+_GIVEN = re.compile(r"argv|environ|getenv|input|parse_(known_)?args|from_cli")
+_CONFIG = re.compile(r"yaml|YAML|toml\w*|OmegaConf|ConfigParser|dotenv\w*|.*\.(ya?ml|toml|ini|cfg)")
+_FILE = re.compile(r"open|read_text")
+_DATA = re.compile(
+    r"read_(csv|parquet|table|excel|json)|loadtxt|genfromtxt|load_dataset|csv|pickle|readlines"
+    r"|listdir|r?glob|iterdir|.*\.(csv|tsv|jsonl|np[yz]|pkl|pt)|.*(data|label|vocab).*\.\w{3,4}"
+)
+_VARYING = re.compile(
+    r"time|time_ns|strftime|perf_counter|monotonic|now|utcnow|today|uuid\d?|tempfile|mkdtemp|secrets"
+    r"|u?random|rand(int|n|range)|default_rng|getpid|gethostname|getuser|cpu_count|sched_getaffinity"
+    r"|is_available|device_count|check_output|(SLURM|PBS|LSB|TUNERY|CUDA|MASTER|OMP)_\w+"
+    r"|\w*(JOB_?ID|JOB_NAME|HOSTNAME|RANK|_PORT|LOG_?LEVEL)|USER"
+)
+
+Keys = Set[object] | None
+"""The entries of a variable that are read. None is all of them."""
+
+
+def variable_parts(
+    target: object, fingerprint: Fingerprint, sources: Sources, homes: Sequence[str]
+) -> dict[str, str]:
+    """Returns the hash of each variable that the target and the functions in its hash read."""
+    functions = list(filter(is_own, fingerprint.functions))
+    mentioned = sources.attributes.union(*map(words_of, functions))
+    scripts: dict[int, TopLevel] = {}
+    found: dict[str, list[object]] = defaultdict(list)
+    for function in functions:
+        if (script := scripts.get(id(function.__globals__))) is None:
+            script = TopLevel(function.__globals__, sources.import_path, homes, mentioned)
+            scripts[id(function.__globals__)] = script
+        for name in sorted(globals_of(function).keys() - NOT_CODE):
+            found[name].append(script.describe(name, keys_read(function, name)))
+        for name, value in closure_of(function).items():
+            found[name].append(ValueDescriber(homes, mentioned).of(value, name))
+    # The other defaults are in the function's own hash.
+    defaults = [
+        _definitions_among([*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()])
+        for each in functions
+    ]
+    parts = {"arguments": _hash(ValueDescriber(homes, mentioned).of([target, defaults]))}
+    for module in fingerprint.modules:
+        parts[f"loaded module:{module.__name__}"] = _module_hash(module, sources.import_path)
+    return parts | {f"{VARIABLE}:{name}": _hash(each) for name, each in found.items()}
+
+
+class TopLevel:
+    """The top level of a script, a notebook, or a module that workers get by value."""
+
+    def __init__(
+        self,
+        variables: dict[str, Any],
+        import_path: list[str],
+        homes: Sequence[str],
+        mentioned: Set[str],
+    ) -> None:
+        self._variables = variables
+        self._import_path = import_path
+        self._homes = homes
+        self._mentioned = mentioned
+        self._assigned = assignments_in(variables)
+        self._influences = influences_in(variables)
+        self._steps = {
+            name: self._assigned.get(name, []) + self._influences.get(name, [])
+            for name in (*self._assigned, *self._influences)
+        }
+
+    def describe(self, name: str, keys: Keys) -> object:
+        value = self._variables[name]
+        if name not in self._steps:
+            is_notebook = "__file__" not in self._variables
+            return ValueDescriber(self._homes, self._mentioned, is_notebook).of(value, name)
+        steps, names = self._derivation(name)
+        values = [self._variables.get(each) for each in names]
+        influences = [step for each in names for step in self._influences.get(each, ())]
+        called = (self._variables.get(each) for step in influences for each in names_in(step))
+        code = (
+            [spelled(step) for step in (steps if influences else ())],
+            [self._digest(each) for each in called if is_own(each)],
+            ValueDescriber(self._homes, set()).of(_definitions_among(values)),
+        )
+        words = set().union(*map(words_in, steps))
+        imported = sorted(words) if words & {"import_module", "__import__"} else []
+        modules = (sys.modules[word] for word in imported if is_own(sys.modules.get(word)))
+        hashes = [_module_hash(module, self._import_path) for module in modules]
+        described, is_whole = self._value(name, keys)
+        return code, hashes, described, None if is_whole else list(self._inputs(steps, names))
+
+    def _digest(self, function: object) -> bytes:
+        return Fingerprint(function, Sources(self._import_path), self._homes).movable_digest()
+
+    def _derivation(self, name: str) -> tuple[list[ast.expr], list[str]]:
+        """Returns the expressions that lead to a variable, and all the variables in them."""
+        steps, _ = derivation(name, self._steps, self._is_arguments)
+        return steps, list(dict.fromkeys([name, *(n for step in steps for n in names_in(step))]))
+
+    def _is_arguments(self, name: str) -> bool:
+        return isinstance(self._variables.get(name), Namespace)
+
+    def _value(self, name: str, keys: Keys) -> tuple[object, bool]:
+        """Describes as much of a value as counts, and says whether that is all of it."""
+        value = self._variables.get(name)
+        entries = entries_of(value)
+        if not self._is_arguments(name):
+            names = self._derivation(name)[1]
+            words = self.words_behind(names)
+            is_config = _has(_CONFIG, words)
+            is_given = _has(_GIVEN, words) or any(map(self._is_arguments, names))
+            is_read = _has(_FILE, words) and not isinstance(value, list | set)
+            has_data = any(is_data(self._variables.get(each)) for each in names)
+            if not (is_config or is_given or is_read) or has_data:
+                return None, False
+            if may_vary(words):
+                if entries is None or not is_config:
+                    return None, False
+                # An entry that the code doesn't name has come from the config file.
+                keys = {key for key in (entries if keys is None else keys) if key not in words}
+        description = ValueDescriber(self._homes, {*self._mentioned, *map(str, keys or ())})
+        if keys is not None and entries is not None and not is_own(type(value)):
+            with suppress(Exception):
+                value = {key: entries[key] for key in keys if key in entries and key != "path"}
+        return description.of(value, name), description.is_whole
+
+    def _inputs(self, steps: list[ast.expr], names: list[str]) -> Iterator[object]:
+        """Describes what a value was computed from, where the value itself doesn't count."""
+        for name in names[1:]:
+            value = self._variables.get(name)
+            if name in self._steps and not (is_option(name) or _definitions_among([value])):
+                if (keys := _keys_in(steps, name)) is not None:
+                    keys = {key for key in keys if not is_option(key)}
+                if not isinstance(value, list) or keys is None:
+                    yield self._value(name, keys)[0]
+                elif self._value(name, None)[0] is not None:
+                    yield self._items(value, keys)
+        yield self._items(sys.argv, (_keys_in(steps, "argv") or set()) - {0})
+        given = (_keys_in(steps, "environ") or set()) | _getenv_keys(steps)
+        chosen = {str(key) for key in given if not _VARYING.fullmatch(str(key))}
+        yield ValueDescriber(self._homes, chosen).of({key: os.environ.get(key) for key in chosen})
+
+    def _items(self, items: list[Any], keys: Set[object]) -> object:
+        places = sorted(k for k in keys if isinstance(k, int) and k < len(items))
+        return ValueDescriber(self._homes, set()).of([items[place] for place in places])
+
+    def words_behind(self, names: list[str]) -> set[str]:
+        """Returns the names and strings in the code that computes these variables."""
+        words: set[str] = set()
+        unread: list[tuple[dict[str, Any], str]] = [(self._variables, name) for name in names]
+        seen = set()
+        for variables, name in unread:
+            if (id(variables), name) in seen:
+                continue
+            seen.add((id(variables), name))
+            if variables is self._variables and not self._is_arguments(name):
+                for step in self._steps.get(name, ()):
+                    words |= (found := words_in(step))
+                    unread += [(variables, word) for word in found]
+                    modules = (variables.get(word) for word in found)
+                    own = (m for m in modules if isinstance(m, ModuleType) and is_own(m))
+                    unread += [(vars(module), word) for module in own for word in found]
+            if is_own(value := variables.get(name)):
+                for function in vars(value).values() if isinstance(value, type) else [value]:
+                    if isinstance(
+                        function := getattr(function, "__func__", function), FunctionType
+                    ):
+                        words |= (found := words_of(function))
+                        unread += [(function.__globals__, word) for word in found]
+        return words
+
+
+def may_vary(words: Set[str]) -> bool:
+    """Says whether code with these words reads data, or gives another value in each run."""
+    return _has(_VARYING, words) or _has(_DATA, words)
+
+
+def _hash(description: object) -> str:
+    return short_hash(ascii(description).encode())
+
+
+def _module_hash(module: ModuleType, import_path: list[str]) -> str:
+    sources = Sources(import_path)
+    if module.__name__ != "__main__" and (file := getattr(module, "__file__", None)):
+        sources.add_file(Path(file))
+    return short_hash(sources.fingerprint)
+
+
+def _has(pattern: re.Pattern[str], words: Set[str]) -> bool:
+    return any(map(pattern.fullmatch, words))
+
+
+def _definitions_among(values: Iterable[object]) -> list[object]:
+    return [
+        value
+        for value in values
+        if isinstance(value, ModuleType)
+        or (callable(value) and hasattr(value, "__name__") and not is_own(value))
+    ]
+
+
+def words_in(code: ast.expr) -> set[str]:
+    fields = ("id", "attr", "arg", "value")
+    found = (getattr(node, field, None) for node in ast.walk(code) for field in fields)
+    return {word for word in found if isinstance(word, str)}
+
+
+def _keys_in(steps: list[ast.expr], name: str) -> set[object] | None:
+    """Returns the constant keys and attributes that are read of `name`, if there are any."""
+    keys: set[object] = set()
+    for node in (node for step in steps for node in ast.walk(step)):
+        match node:
+            case ast.Subscript(owner, ast.Constant(key)):
+                pass
+            case ast.Call(ast.Attribute(owner, "get"), [ast.Constant(key), *_]):
+                pass
+            case ast.Attribute(owner, key) if key not in dir(dict):
+                pass
+            case _:
+                continue
+        if name in (getattr(owner, "id", None), getattr(owner, "attr", None)):
+            keys.add(key)
+    return keys or None
+
+
+def _getenv_keys(steps: list[ast.expr]) -> set[object]:
+    calls = (node for step in steps for node in ast.walk(step) if isinstance(node, ast.Call))
+    firsts = (c.args[0] for c in calls if c.args and ast.unparse(c.func).endswith("getenv"))
+    return {first.value for first in firsts if isinstance(first, ast.Constant)}
+
+
+_UNTOUCHED = "untouched"
+"""A second hash, so that a variable which the script leaves alone in both runs never differs."""
+
+
+def setting_parts(target: object, sources: Sources, homes: Sequence[str]) -> dict[str, str]:
+    """Returns a hash for each variable of those modules, since a later script may set any."""
+    loaded = own_modules()
+    modules = {name: each for name, each in loaded.items() if each.__file__ in sources.files}
+    if not modules:
+        return {}
+    touched = {path: use for path, _, use in ScriptChanges(target, loaded).variables()}
+    script = _Script(sources, homes) if touched else None
+    parts = {}
+    for module in modules.values():
+        for path, value in _variables_of(module):
+            use = touched.get(path)
+            if script and use and may_vary(script.words_behind(module, path[-1], use)):
+                continue
+            described = ValueDescriber(homes, sources.attributes).of(value, path[-1])
+            if described is not None or value is None or path in touched:
+                found = short_hash(ascii(described).encode())
+                name = f"{SETTING}:{'.'.join(path)}"
+                parts[name] = found if path in touched else f"{found} {_UNTOUCHED}"
+    return parts
+
+
+def _variables_of(module: ModuleType) -> Iterator[tuple[tuple[str, ...], object]]:
+    """Yields the public variables of a module and of its classes."""
+    home = module.__name__
+    owners: list[tuple[tuple[str, ...], dict[str, object]]] = [((home,), vars(module))]
+    for path, variables in owners:
+        for name, value in list(variables.items()):
+            if name.startswith("_") or is_option(name) or isinstance(value, ModuleType):
+                continue
+            if not (isinstance(value, type | FunctionType) and value.__name__ == name):
+                yield (*path, name), value
+            elif isinstance(value, type) and value.__module__ == home and len(path) == 1:
+                owners.append(((home, name), dict(vars(value))))
+
+
+class _Script:
+    def __init__(self, sources: Sources, homes: Sequence[str]) -> None:
+        self._import_path, self._homes = sources.import_path, homes
+        self._top_levels: dict[ModuleType, TopLevel] = {}
+        self._statements: list[tuple[set[str], set[str]]] = []
+        """The words of what each statement changes, and all of its words."""
+        tree = None
+        with suppress(OSError):
+            tree = parse_quietly(Path(calling_script() or "").read_bytes())
+        for node in ast.walk(tree) if tree else ():
+            match node:
+                case ast.Assign(targets, value):
+                    self._add(targets, value)
+                case ast.AugAssign(target, _, value) | ast.For(target, value):
+                    self._add([target], value)
+                case ast.AnnAssign(target, _, ast.expr() as value):
+                    self._add([target], value)
+                case ast.Expr(ast.Call(ast.Name("setattr"), [owner, *rest]) as call):
+                    self._add([owner, *rest[:1]], call)
+                case ast.Expr(ast.Call(function) as call):
+                    self._add([function], call)
+
+    def words_behind(self, module: ModuleType, name: str, use: Use) -> set[str]:
+        """Returns the names and strings in the code that may have set a module's variable."""
+        functions = (each for each in vars(module).values() if isinstance(each, FunctionType))
+        setters = [each.__name__ for each in functions if name in words_of(each)]
+        names, words = [name, *setters], set()
+        for each in names:
+            for changed, all_words in self._statements:
+                if each in changed:
+                    words |= all_words
+                    names += all_words - changed - {*names, *sys.modules}
+        called = [*(words & {*setters}), *([] if use is Use.ASSIGNED else [name])]
+        return words | self._words(sys.modules["__main__"], names) | self._words(module, called)
+
+    def _add(self, targets: list[ast.expr], value: ast.expr) -> None:
+        self._statements.append((set().union(*map(words_in, targets)), words_in(value)))
+
+    def _words(self, module: ModuleType, names: list[str]) -> set[str]:
+        if module not in self._top_levels:
+            self._top_levels[module] = TopLevel(vars(module), self._import_path, self._homes, set())
+        return self._top_levels[module].words_behind(names)
