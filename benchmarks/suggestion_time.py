@@ -18,7 +18,7 @@ from workloads.functions import Config, offsets, tunery_space, unit_axes
 from workloads.peers import Optuna
 
 from tunery.api.plan import Plan
-from tunery.core.proposals import Proposer
+from tunery.engine.proposals import Proposer
 from tunery.model.facts import Created, Ended, Opened
 from tunery.model.options import Options
 from tunery.model.spec import Target

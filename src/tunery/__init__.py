@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from tunery.api.oracle import Oracle
     from tunery.api.sweep import Sweep
     from tunery.api.trial import Trial
-    from tunery.model.commands.command import Command
+    from tunery.command.command import Command
     from tunery.model.errors import TuneryError
-    from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
+    from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
     from tunery.worker.calls import config, note, report, restore, span, steps, stop, trial
     from tunery.worker.context import TrialExit
     from tunery.worker.sharing import share

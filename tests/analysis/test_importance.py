@@ -7,9 +7,9 @@ from msgspec.structs import replace
 import tunery as tn
 from tunery.analysis.importance import importance_of
 from tunery.api.recorded import Recorded
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm, Objective, Spec, Target
 from tunery.model.trials import TrialState
+from tunery.space.space import Space
 
 UNIT = tn.Float(0, 1)
 XYZ = {"x": UNIT, "y": UNIT, "z": UNIT}
@@ -167,5 +167,5 @@ def test_early_stopped_trials_from_a_record(tmp_path):
     options = {"maximize": "acc", "max_steps": 9, "search": "random", "scheduler": "asha"}
     sweep = tn.simulate(curve, XYZ, trials=60, seed=0, path=tmp_path, **options)
     assert sum(trial.status == "stopped" for trial in sweep.trials) > 30
-    with Recorded(tmp_path).reading() as ledger:
-        assert importance_of(ledger.trials, ledger.spec)["y"] > 0.9
+    with Recorded(tmp_path).reading() as sweep_state:
+        assert importance_of(sweep_state.trials, sweep_state.spec)["y"] > 0.9

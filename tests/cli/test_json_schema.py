@@ -12,7 +12,7 @@ from tunery.cli.main import main
 from tunery.formats.document import read_document
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.options import OPTIONS
-from tunery.model.spaces.notation import KINDS
+from tunery.space.notation import KINDS
 
 ROOT = Path(__file__).parents[2]
 FILE_IN_PAGE = re.compile(r'^```(?:yaml|toml|json) title="(.+)"\n((?s:.*?))^```$', re.MULTILINE)

@@ -14,7 +14,7 @@ from tunery.formats.native import interpret
 from tunery.formats.wandb import translate
 from tunery.model.errors import InputError
 from tunery.model.seeds import uniform_point
-from tunery.model.spaces.space import Space
+from tunery.space.space import Space
 
 HEAD = "program: fit.py\nmethod: random\n"
 ONE = "parameters: {x: {value: 1}}\n"

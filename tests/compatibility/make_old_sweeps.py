@@ -108,12 +108,15 @@ def place_in(folder):
 
 
 def is_in_mid_run(source, pauses):
-    with source.reading() as ledger:
-        trials = ledger.trials
+    with source.reading() as sweep_state:
+        trials = sweep_state.trials
         return (
             any(trial.status == "running" and trial.latest for trial in trials)
             and (not pauses or any(trial.status == "paused" and trial.latest for trial in trials))
-            and (len(trials) == 1 or ledger.counts["completed"] + ledger.counts["stopped"] > 0)
+            and (
+                len(trials) == 1
+                or sweep_state.counts["completed"] + sweep_state.counts["stopped"] > 0
+            )
         )
 
 

@@ -15,9 +15,9 @@ from tunery.cli import arguments
 from tunery.cli.json_schema.settings import sweep_file_schema
 from tunery.cloud._calls import _OLDER_KEYWORDS
 from tunery.cloud._target import TARGETS
+from tunery.command.placeholders import _BUILT_IN
 from tunery.executors.job_image import _SETTINGS as BUILD_SETTINGS
 from tunery.model import layout
-from tunery.model.commands.placeholders import _BUILT_IN
 from tunery.model.facts import Fact
 from tunery.model.resources import _KEYS as RESOURCES
 from tunery.store import schema

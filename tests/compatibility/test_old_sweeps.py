@@ -49,9 +49,9 @@ def next_draw(trial):
 
 def test_it_resumes_where_it_was(folder, project):
     before = tn.load(place_in(folder)).trials
-    with open_sweep(place_in(folder)).reading() as ledger:
-        saved = {trial.id: trial.latest.step for trial in ledger.trials if trial.latest}
-        running = set(ledger.running)
+    with open_sweep(place_in(folder)).reading() as sweep_state:
+        saved = {trial.id: trial.latest.step for trial in sweep_state.trials if trial.latest}
+        running = set(sweep_state.running)
     next_draws = {t.id: next_draw(t) for t in before if folder.name == "fifo" and t.id in saved}
 
     if (folder / "sweep.json").exists():

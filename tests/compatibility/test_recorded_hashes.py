@@ -7,11 +7,11 @@ from types import ModuleType
 
 import pytest
 
+from tunery.command.command import Command
 from tunery.formats.digests import digest
 from tunery.model.code import short_hash
-from tunery.model.commands.command import Command
 from tunery.model.options import Options
-from tunery.model.spaces.space import Space
+from tunery.space.space import Space
 from tunery.targets.commands import prepare_command
 from tunery.targets.functions import prepare_function
 from tunery.targets.introspection import spelled_body

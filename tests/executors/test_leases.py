@@ -5,7 +5,7 @@ import pytest
 from tunery.executors.fleet.broker import Survey
 from tunery.executors.fleet.leases import Leases
 from tunery.executors.fleet.provider import LeaseState
-from tunery.model.resources import Request, Wish
+from tunery.model.resources import CapacityRequest, Request
 
 ONE = Request()
 IDLE = 60
@@ -27,7 +27,7 @@ class Cluster:
         return list(self.leases.update(Survey(dict(self.states), frozenset(self.shapes), {}), now))
 
     def wish(self, count, seated=(), now=0, shape=ONE):
-        list(self.leases.meet(Wish(count, shape), dict(seated), now))
+        list(self.leases.meet(CapacityRequest(count, shape), dict(seated), now))
         return list(self.states)
 
     def grant(self, lease):

@@ -35,8 +35,10 @@ def advice(seed, best_lr=-3, early=0.0, haste=0.0, jitter=0.0, luck=0.0, steps=1
 
     options = {"search": "random", "scheduler": "fifo", "max_steps": steps, **options}
     source = tn.simulate(curve, SPACE, minimize="loss", seed=seed, **options)._source
-    with source.reading() as ledger:
-        return advice_on(ledger, lambda id: history_of(ledger.trial(id), source.reports(id)))
+    with source.reading() as sweep_state:
+        return advice_on(
+            sweep_state, lambda id: history_of(sweep_state.trial(id), source.reports(id))
+        )
 
 
 def rate(kind, seeds, **landscape):

@@ -85,8 +85,10 @@ def test_savings_are_the_steps_that_stopped_trials_did_not_run():
         options = {"minimize": "x", "max_steps": 9, "trials": 30, "search": "sobol", "seed": 0}
         space = {"x": tn.Float(0, 1)}
         sweep = tn.simulate(lambda config: [(1, config)] * 9, space, scheduler=scheduler, **options)
-        with sweep._source.reading() as ledger:
-            return savings_of(ledger.trials, ledger.spec), sum(t.step for t in ledger.trials)
+        with sweep._source.reading() as sweep_state:
+            return savings_of(sweep_state.trials, sweep_state.spec), sum(
+                t.step for t in sweep_state.trials
+            )
 
     saved, ran = savings("asha")
     assert saved == (9, ran, 270)

@@ -30,8 +30,8 @@ TRAIN = """
 
 def line_for(trial, folder="sweep"):
     source = open_sweep(folder)
-    with source.reading() as ledger:
-        return reproduction(ledger, ledger.trial(trial), source.folder)
+    with source.reading() as sweep_state:
+        return reproduction(sweep_state, sweep_state.trial(trial), source.folder)
 
 
 def shell(line, status=0, **env):

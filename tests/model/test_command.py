@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.commands.command import Command
-from tunery.model.commands.words import split_words
+from tunery.command.command import Command
+from tunery.command.words import split_words
 from tunery.model.errors import InputError
 
 

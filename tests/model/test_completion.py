@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
-from tunery.model.spaces.parameters import Choice, Float, Int, Normal, Repeat, Value
-from tunery.model.spaces.space import Space
+from tunery.space.parameters import Choice, Float, Int, Normal, Repeat, Value
+from tunery.space.space import Space
 
 SPACE = Space(
     {

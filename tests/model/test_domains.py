@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.spaces.parameters import Choice, Float, Int, Normal
-from tunery.model.spaces.space import Space
+from tunery.space.parameters import Choice, Float, Int, Normal
+from tunery.space.space import Space
 
 ALMOST_ONE = 1 - 2**-53
 shares = st.floats(0, 1, exclude_max=True) | st.sampled_from([0.0, ALMOST_ONE])

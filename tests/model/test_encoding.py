@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tunery.model.configs import flatten
 from tunery.model.seeds import uniform_point
-from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
-from tunery.model.spaces.space import Space
+from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
+from tunery.space.space import Space
 
 DISCRETE = [
     Int(-3, 9, step=4),

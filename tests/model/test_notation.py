@@ -4,9 +4,9 @@ from random import Random
 import pytest
 
 from tunery.model.errors import InputError
-from tunery.model.spaces.notation import parse_space
-from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
-from tunery.model.spaces.space import Space
+from tunery.space.notation import parse_space
+from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
+from tunery.space.space import Space
 
 FORMS = [
     ({"float": [1e-5, 0.1], "log": True, "count": 5}, Float(1e-5, 0.1, log=True, count=5)),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tunery.model.errors import InputError
-from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
+from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
 
 
 def new_function():

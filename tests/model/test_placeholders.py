@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.commands.command import Command
-from tunery.model.commands.placeholders import CommandLine, Invocation
+from tunery.command.command import Command
+from tunery.command.placeholders import CommandLine, Invocation
 from tunery.model.errors import InputError
 
 NAMES = ["lr", "m", "n", "model.width", "model.head.drop-out"]

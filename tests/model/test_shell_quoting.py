@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunery.model.commands.command import Command
-from tunery.model.commands.placeholders import CommandLine
+from tunery.command.command import Command
+from tunery.command.placeholders import CommandLine
 from tunery.model.errors import InputError
 
 SHOW = "show() { printf '<%s>' \"$@\"; }\n"

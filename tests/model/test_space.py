@@ -10,9 +10,9 @@ import pytest
 
 from tunery.model.configs import revive
 from tunery.model.errors import InputError
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
-from tunery.model.spaces.space import Space
+from tunery.space.grid import Grid
+from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
+from tunery.space.space import Space
 
 
 def configs(mapping, constraints=()):

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from tunery.model.configs import config_key
 from tunery.model.errors import InputError
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.parameters import Choice, Float, Int, Normal, Repeat, Value
-from tunery.model.spaces.space import Space
+from tunery.space.grid import Grid
+from tunery.space.parameters import Choice, Float, Int, Normal, Repeat, Value
+from tunery.space.space import Space
 
 
 def rows(mapping, constraints=()):

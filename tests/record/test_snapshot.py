@@ -9,9 +9,9 @@ import pytest
 import tunery as tn
 from tunery.api.cleaning import clean
 from tunery.api.recorded import Recorded
-from tunery.core import snapshot
-from tunery.core.ledger import Ledger
-from tunery.core.retention import Retention
+from tunery.engine import snapshot
+from tunery.engine.retention import Retention
+from tunery.engine.sweep_state import SweepState
 from tunery.store.reader import RecordReader
 from tunery.store.writer import RecordWriter
 
@@ -35,15 +35,15 @@ def simulate(path, **options):
 
 
 def folded(folder, size):
-    ledger = Ledger()
-    RecordReader(folder).replay(lambda fact: ledger.size < size and ledger.apply(fact))
-    return ledger
+    sweep_state = SweepState()
+    RecordReader(folder).replay(lambda fact: sweep_state.size < size and sweep_state.apply(fact))
+    return sweep_state
 
 
-def state_of(ledger):
+def state_of(sweep_state):
     """As text, in which NaN equals itself."""
-    counts = {"counts": sorted((+ledger.counts).items())}
-    return {name: repr(value) for name, value in (vars(ledger) | counts).items()}
+    counts = {"counts": sorted((+sweep_state.counts).items())}
+    return {name: repr(value) for name, value in (vars(sweep_state) | counts).items()}
 
 
 @pytest.fixture(autouse=True)
@@ -63,10 +63,10 @@ def test_every_snapshot_is_the_fold_of_the_facts_before_it(name, tmp_path, monke
     monkeypatch.setattr(RecordWriter, "update_snapshot", update_and_read)
     simulate(tmp_path, **SWEEPS[name], timeout=20)
     simulate(tmp_path, **SWEEPS[name])
-    assert any(ledger.running for ledger in taken)
+    assert any(sweep_state.running for sweep_state in taken)
     assert taken[-1].closed
-    for ledger in taken:
-        assert state_of(ledger) == state_of(folded(tmp_path, ledger.size))
+    for sweep_state in taken:
+        assert state_of(sweep_state) == state_of(folded(tmp_path, sweep_state.size))
 
 
 def test_a_reader_folds_only_what_came_after_the_snapshot(tmp_path, monkeypatch):
@@ -74,8 +74,8 @@ def test_a_reader_folds_only_what_came_after_the_snapshot(tmp_path, monkeypatch)
     before = tn.load(tmp_path).trials
     monkeypatch.setattr(snapshot, "_LEAST_ENTRIES", math.inf)
     ran = simulate(tmp_path, trials=22)
-    created, create = [], Ledger._create
-    monkeypatch.setattr(Ledger, "_create", lambda *a: (created.append(a[1].trial), create(*a)))
+    created, create = [], SweepState._create
+    monkeypatch.setattr(SweepState, "_create", lambda *a: (created.append(a[1].trial), create(*a)))
     assert repr(tn.load(tmp_path).trials) == repr(ran.trials)
     assert (len(before), created) == (20, [21, 22])
 
@@ -114,14 +114,20 @@ def test_a_snapshot_that_could_not_be_stored_is_made_up_for(tmp_path, monkeypatc
 
     monkeypatch.setattr(RecordWriter, "update_snapshot", fail_once)
     simulate(tmp_path)
-    with Recorded(tmp_path).reading() as ledger:
-        assert state_of(ledger) == state_of(folded(tmp_path, math.inf))
+    with Recorded(tmp_path).reading() as sweep_state:
+        assert state_of(sweep_state) == state_of(folded(tmp_path, math.inf))
 
 
 def test_what_is_kept_is_the_same_after_a_snapshot(tmp_path):
     simulate(tmp_path, **SWEEPS["pausing"])
-    ledger = snapshot.restored(RecordReader(tmp_path).snapshot())
-    retention = Retention(ledger)
-    assert ledger.holders
-    assert not any(list(retention.review(trial, ledger.spec.keep)) for trial in ledger.trials)
-    assert clean(tmp_path, ledger.spec.keep, unfinished=False) == (0, 0, len(ledger.holders))
+    sweep_state = snapshot.restored(RecordReader(tmp_path).snapshot())
+    retention = Retention(sweep_state)
+    assert sweep_state.holders
+    assert not any(
+        list(retention.review(trial, sweep_state.spec.keep)) for trial in sweep_state.trials
+    )
+    assert clean(tmp_path, sweep_state.spec.keep, unfinished=False) == (
+        0,
+        0,
+        len(sweep_state.holders),
+    )

@@ -98,7 +98,7 @@ def test_crashes_leave_the_rungs_intact():
         options = {"maximize": "score", "max_steps": 27, "trials": 40, "workers": 1}
         options |= {"scheduler": {"name": "asha", "promote": True, "taper": True}}
         world = World(flat, {"score": tn.Float(0, 1)}, options, faults)
-        trials = world.run().ledger.trials
+        trials = world.run().sweep_state.trials
         arrivals = [(f.trial, f.position) for f in world.facts if isinstance(f, facts.Reached)]
         return world.crashes, [(t.config, t.status, t.step) for t in trials], arrivals
 

@@ -8,7 +8,7 @@ import random
 import pytest
 
 import tunery as tn
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.scheduling import Create, Run
 from tunery.store.reader import RecordReader
@@ -42,38 +42,40 @@ def simulate(curve=curve, **options):
     return tn.simulate(curve, SPACE, **usual | options)
 
 
-def ledger_of(sweep):
-    with sweep._source.reading() as ledger:
-        return ledger
+def sweep_state_of(sweep):
+    with sweep._source.reading() as sweep_state:
+        return sweep_state
 
 
 def steps_of(sweep):
-    return [trial.step for trial in ledger_of(sweep).trials]
+    return [trial.step for trial in sweep_state_of(sweep).trials]
 
 
 @pytest.mark.parametrize("workers", [1, 3, 16])
 def test_fifo_completes_exactly_as_many_trials_as_there_are_trainings(workers):
-    ledger = ledger_of(simulate(scheduler="fifo", budget={"trainings": 10}, workers=workers))
-    assert [trial.status for trial in ledger.trials] == ["completed"] * 10
-    assert ledger.closed.ending == "finished"
-    assert ledger.closed.reason == "the budget of 10 trainings is used"
+    sweep_state = sweep_state_of(
+        simulate(scheduler="fifo", budget={"trainings": 10}, workers=workers)
+    )
+    assert [trial.status for trial in sweep_state.trials] == ["completed"] * 10
+    assert sweep_state.closed.ending == "finished"
+    assert sweep_state.closed.reason == "the budget of 10 trainings is used"
 
 
 def test_a_budget_lifts_the_default_of_100_trials_but_not_a_given_number():
     options = {"scheduler": "fifo", "max_steps": 1, "budget": {"trainings": 120}}
     assert len(simulate(**options).trials) == 120
-    assert ledger_of(simulate(**options, trials=7)).closed.reason.endswith("7 trials is used")
+    assert sweep_state_of(simulate(**options, trials=7)).closed.reason.endswith("7 trials is used")
 
 
 def test_a_remainder_is_used_up_and_a_larger_budget_goes_on_from_there(tmp_path, capsys):
     options = {"scheduler": "fifo", "workers": 4, "path": tmp_path / "run"}
     assert steps_of(simulate(**options, budget={"trainings": 2.5})) == [9, 9, 5]
-    again = ledger_of(simulate(**options, budget={"trainings": 2.5}))
+    again = sweep_state_of(simulate(**options, budget={"trainings": 2.5}))
     assert [trial.attempts for trial in again.trials] == [1, 1, 1]
     assert again.closed.reason == "the budget of 2.5 trainings is used"
-    ledger = ledger_of(simulate(**options, budget={"trainings": 4}))
-    assert [trial.status for trial in ledger.trials] == ["completed"] * 4
-    assert ledger.trial(3).starts == (None, 5)
+    sweep_state = sweep_state_of(simulate(**options, budget={"trainings": 4}))
+    assert [trial.status for trial in sweep_state.trials] == ["completed"] * 4
+    assert sweep_state.trial(3).starts == (None, 5)
 
 
 def test_steps_that_are_trained_again_are_spent_again(tmp_path):
@@ -119,17 +121,17 @@ def test_a_trial_that_fails_early_counts_its_share():
     for failing, count in ((fragile, 6), (broken, 19)):
         options = {"max_steps": 9, "scheduler": "fifo", "budget": {"trainings": 2.1}}
         world = World(failing, SPACE, options | {"abort_after": 0})
-        assert world.run().ledger.counts["failed"] == count
+        assert world.run().sweep_state.counts["failed"] == count
 
 
 def test_hours_are_summed_over_runs(tmp_path):
     options = {"scheduler": "fifo", "max_steps": 100, "path": tmp_path / "run"}
-    first = ledger_of(simulate(**options, budget={"hours": 0.1}, timeout=150))
+    first = sweep_state_of(simulate(**options, budget={"hours": 0.1}, timeout=150))
     assert first.closed.ending == "stopped"
-    ledger = ledger_of(simulate(**options, budget={"hours": 0.1}))
-    assert ledger.closed.reason == "the budget of 0.1 hours is used"
-    assert 360 <= ledger.time <= 361
-    assert ledger.trials[-1].latest.step == ledger.trials[-1].step < 100
+    sweep_state = sweep_state_of(simulate(**options, budget={"hours": 0.1}))
+    assert sweep_state.closed.reason == "the budget of 0.1 hours is used"
+    assert 360 <= sweep_state.time <= 361
+    assert sweep_state.trials[-1].latest.step == sweep_state.trials[-1].step < 100
 
 
 @pytest.mark.parametrize(
@@ -141,15 +143,19 @@ def test_hours_are_summed_over_runs(tmp_path):
     ],
 )
 def test_running_time_is_summed_over_workers(budget, resources, reason):
-    ledger = ledger_of(simulate(scheduler="fifo", workers=3, budget=budget, resources=resources))
-    assert ledger.closed.reason == f"the budget of {reason} is used"
+    sweep_state = sweep_state_of(
+        simulate(scheduler="fifo", workers=3, budget=budget, resources=resources)
+    )
+    assert sweep_state.closed.reason == f"the budget of {reason} is used"
     # That is 40 trainings, and none is begun that could not complete.
-    assert [trial.status for trial in ledger.trials] == ["completed"] * 40
+    assert [trial.status for trial in sweep_state.trials] == ["completed"] * 40
 
 
 def test_each_replica_costs_the_price():
     options = {"scheduler": "fifo", "resources": {"replicas": 2}, "max_steps": 1000}
-    assert 180 <= ledger_of(simulate(**options, budget={"cost": 1, "per_hour": 10})).time <= 181
+    assert (
+        180 <= sweep_state_of(simulate(**options, budget={"cost": 1, "per_hour": 10})).time <= 181
+    )
 
 
 @pytest.mark.parametrize("workers", [1, 4, 30])
@@ -160,16 +166,16 @@ def test_each_replica_costs_the_price():
 def test_a_small_budget_still_completes_a_trial(scheduler, trainings, workers):
     options = {"scheduler": scheduler, "max_steps": 27, "workers": workers}
     for seed in range(3):
-        assert ledger_of(simulate(**options, budget={"trainings": trainings}, seed=seed)).counts[
-            "completed"
-        ]
+        assert sweep_state_of(
+            simulate(**options, budget={"trainings": trainings}, seed=seed)
+        ).counts["completed"]
 
 
 @pytest.mark.parametrize("budget", [{"hours": 0.02}, {"cost": 0.04, "per_hour": 1}], ids=str)
 def test_pausing_asha_completes_a_trial_within_a_budget_of_time(budget):
     scheduler = {"name": "asha", "promote": True}
     sweep = simulate(scheduler=scheduler, max_steps=27, workers=2, budget=budget)
-    assert ledger_of(sweep).counts["completed"]
+    assert sweep_state_of(sweep).counts["completed"]
 
 
 def test_a_budget_holds_between_the_rungs_of_another_clock():
@@ -201,10 +207,10 @@ def test_a_scheduler_sees_what_is_left():
     assert seen[-1] == (18, 1, (math.inf, math.inf, math.inf, 0))
 
 
-def has_trained_its_population(ledger):
+def has_trained_its_population(sweep_state):
     return (
-        ledger.spec.scheduler.name == "pbt"
-        and not ledger.counts["pending"] + ledger.counts["paused"]
+        sweep_state.spec.scheduler.name == "pbt"
+        and not sweep_state.counts["pending"] + sweep_state.counts["paused"]
     )
 
 
@@ -235,16 +241,18 @@ def test_trainings_are_used_up_and_exceeded_by_at_most_a_step_for_each_worker(sc
         trainings = random.Random(seed).choice([0.3, 1, 2.5, 4.1])
         world = random_world(scheduler, seed, {"trainings": trainings})
         for total in (trainings, trainings, 1.6 * trainings):
-            ledger = world.run(budget={"trainings": total}).ledger
-            assert ledger.closed.ending == "finished", (seed, ledger.closed)
-            spec = ledger.spec
+            sweep_state = world.run(budget={"trainings": total}).sweep_state
+            assert sweep_state.closed.ending == "finished", (seed, sweep_state.closed)
+            spec = sweep_state.spec
             steps = sum(type(fact) is facts.Reported for fact in world.facts)
             assert steps <= total * spec.max_steps + spec.workers, seed
-            if not has_trained_its_population(ledger):
+            if not has_trained_its_population(sweep_state):
                 # A trial that is given up before its first report has begun a step.
-                begun = sum(t.status == "failed" and t.step == t.inherited for t in ledger.trials)
+                begun = sum(
+                    t.status == "failed" and t.step == t.inherited for t in sweep_state.trials
+                )
                 assert steps + begun >= total * spec.max_steps - 1e-6, seed
-            assert world.recover().ledger.spending == ledger.spending
+            assert world.recover().sweep_state.spending == sweep_state.spending
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS, ids=str)
@@ -252,8 +260,8 @@ def test_a_cost_is_used_up_and_exceeded_by_at_most_a_step_for_each_worker(schedu
     for seed in range(SEEDS):
         seconds = random.Random(seed).choice([3, 20, 70])
         world = random_world(scheduler, seed, {"cost": seconds, "per_hour": 3600})
-        ledger = world.run().ledger
-        assert ledger.closed.ending == "finished", (seed, ledger.closed)
+        sweep_state = world.run().sweep_state
+        assert sweep_state.closed.ending == "finished", (seed, sweep_state.closed)
         began, ran = {}, 0
         for fact in world.facts:
             if type(fact) is facts.Launched:
@@ -261,15 +269,15 @@ def test_a_cost_is_used_up_and_exceeded_by_at_most_a_step_for_each_worker(schedu
             elif type(fact) is facts.Ended and fact.trial in began:
                 ran += fact.time - began.pop(fact.trial)
         # The longest step takes 2 seconds, after half a second to restart.
-        assert ran <= seconds + 2.5 * ledger.spec.workers + 1e-3, seed
-        assert ran >= seconds - 1e-3 or has_trained_its_population(ledger), seed
+        assert ran <= seconds + 2.5 * sweep_state.spec.workers + 1e-3, seed
+        assert ran >= seconds - 1e-3 or has_trained_its_population(sweep_state), seed
 
 
 def test_a_reader_that_skips_reports_finds_the_same_spending(tmp_path):
     options = {"scheduler": {"name": "asha", "promote": True}, "workers": 3, "keep": 0}
     simulate(**options, budget={"trainings": 5}, path=tmp_path / "run")
-    live = ledger_of(simulate(**options, budget={"trainings": 9}, path=tmp_path / "run"))
-    skimmed = Ledger()
+    live = sweep_state_of(simulate(**options, budget={"trainings": 9}, path=tmp_path / "run"))
+    skimmed = SweepState()
     RecordReader(tmp_path / "run").skim(skimmed.apply, 0)
     assert skimmed.spending == live.spending
 
@@ -284,9 +292,9 @@ def test_an_oracle_hands_out_no_more_than_the_budget(tmp_path):
     for trial in out:
         oracle.tell(trial.id, {"loss": 1})
     assert oracle.ask() is None
-    ledger = ledger_of(tn.load(tmp_path / "run"))
-    assert ledger.closed.reason == "the budget of 2.5 trainings is used"
-    assert ledger.counts["completed"] == 2
+    sweep_state = sweep_state_of(tn.load(tmp_path / "run"))
+    assert sweep_state.closed.reason == "the budget of 2.5 trainings is used"
+    assert sweep_state.counts["completed"] == 2
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ def test_crashes_do_not_change_the_winner():
     def outcomes(faults):
         options = {"minimize": "loss", "max_steps": 27, "trials": 60, "search": "sobol", "seed": 0}
         world = World(curve, SPACE, options | {"workers": 1}, faults)
-        trials = world.run().ledger.trials
+        trials = world.run().sweep_state.trials
         return world.crashes, min(trials, key=lambda trial: trial.score).config, len(trials)
 
     crashes, *crashed = outcomes(Faults(crash=0.05))

@@ -6,8 +6,8 @@ import pytest
 
 import tunery as tn
 from tunery.api.plan import Plan
-from tunery.core.elastic import speeds
-from tunery.core.endings import Exit
+from tunery.engine.elastic import speeds
+from tunery.engine.endings import Exit
 from tunery.model import facts
 from tunery.model.options import Options
 from tunery.model.resources import Capacity
@@ -112,10 +112,10 @@ def test_200_resizable_trials_on_4_gpus_all_have_their_turn(scheduler):
     options = {"trials": 200, "max_steps": 9, "scheduler": scheduler, "search": "random"}
     options |= {"minimize": "loss", "resources": ELASTIC}
     world = World(lambda c: [(60, {"loss": c["x"]})] * 9, {"x": tn.Float(0, 1)}, options)
-    ledger = world.run().ledger
-    assert ledger.counts["completed"] + ledger.counts["stopped"] == 200
-    steps = sum(trial.step for trial in ledger.trials)
-    assert ledger.time < 1.05 * steps * 60 / 4
+    sweep_state = world.run().sweep_state
+    assert sweep_state.counts["completed"] + sweep_state.counts["stopped"] == 200
+    steps = sum(trial.step for trial in sweep_state.trials)
+    assert sweep_state.time < 1.05 * steps * 60 / 4
 
 
 def test_noisier_gradients_make_more_replicas_worth_having():
@@ -151,7 +151,7 @@ class Bench:
         spec = plan.spec(Target("", ""))
         self.engine = plan.engine(spec, None, lambda: "")
         self.engine.open(facts.Opened("", 1, spec, "", "", 0), False, plan.has, lost=())
-        self.trial = self.engine.ledger.trial
+        self.trial = self.engine.sweep_state.trial
 
     def join(self, host):
         self.engine.hear(facts.Joined(str(host), "node", Capacity(cpus=1, memory=0)))
@@ -192,7 +192,7 @@ def test_trials_take_turns_on_the_host_that_is_left():
     bench.engine.end(bench.trial(2), Exit("killed", "its host has gone"))
     steps = Counter()
     for _ in range(100):
-        (trial,) = bench.engine.ledger.running.values()
+        (trial,) = bench.engine.sweep_state.running.values()
         bench.step(trial)
         steps[trial.id] += 1
         if trial.halt:
@@ -218,7 +218,7 @@ def test_a_resize_that_a_crash_cut_short_keeps_to_an_edited_range():
     world.run()
     resize = next(at for at, fact in enumerate(world.facts) if isinstance(fact, facts.Halted))
     del world.facts[resize + 1 :]
-    assert world.run(resources={"replicas": [3, 4]}).ledger.counts["completed"] == 1
+    assert world.run(resources={"replicas": [3, 4]}).sweep_state.counts["completed"] == 1
     launches = [fact for fact in world.facts if isinstance(fact, facts.Launched)]
     assert [launch.allocation.replicas for launch in launches[:2]] == [2, 3]
 

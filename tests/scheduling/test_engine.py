@@ -111,13 +111,13 @@ def test_trial_timeout_fails_only_the_slow_trial():
 
 def test_interruptions_spend_no_retry():
     world = World(steady, {"n": tn.Int(1, 9)}, {"search": "grid"}, Faults(crash=0.5))
-    trials = world.run().ledger.trials
+    trials = world.run().sweep_state.trials
     assert max(trial.attempts for trial in trials) > 3
     assert {trial.status for trial in trials} == {"completed"}
 
 
 def test_a_trial_that_is_always_killed_fails_in_the_end():
-    (trial,) = World(steady, {}, {}, Faults(kill=1)).run().ledger.trials
+    (trial,) = World(steady, {}, {}, Faults(kill=1)).run().sweep_state.trials
     assert (trial.status, trial.attempts) == ("failed", 3)
     assert "out of memory" in trial.reason
 
@@ -125,7 +125,7 @@ def test_a_trial_that_is_always_killed_fails_in_the_end():
 def test_a_large_trial_waits_with_its_reason_and_an_impossible_one_fails_with_both_figures():
     options = {"search": "grid", "resources": {"gpus": "gpus"}}
     world = World(steady, {"gpus": [3, 2, 1, 5]}, options)
-    trials = world.run().ledger.trials
+    trials = world.run().sweep_state.trials
     delays = [(fact.trial, fact.reason) for fact in world.facts if isinstance(fact, facts.Delayed)]
     assert delays == [(2, "waiting for 2 GPUs, 1 free")]
     assert [trial.status for trial in trials] == ["completed"] * 3 + ["failed"]
@@ -147,7 +147,7 @@ def test_three_thirds_share_a_gpu():
 def test_the_best_checkpoints_are_kept(keep, kept):
     space = {"values": tn.Choice([[4], [2], [1], [3], [None]])}
     world = World(from_values, space, {"search": "grid", "minimize": "loss", "keep": keep})
-    assert [trial.id for trial in world.run().ledger.trials if trial.checkpoint] == kept
+    assert [trial.id for trial in world.run().sweep_state.trials if trial.checkpoint] == kept
     assert len(world.saved) == len(kept)
 
 
@@ -161,7 +161,7 @@ def test_a_scheduler_that_ignores_a_waiting_trial_cannot_stall_the_sweep():
                 return Run(view.unstarted.id, until=1)
             return Create() if view.has_room and view.can_create else None
 
-    trials = World(steady, {"n": [1, 2]}, {"scheduler": Forgetful()}).run().ledger.trials
+    trials = World(steady, {"n": [1, 2]}, {"scheduler": Forgetful()}).run().sweep_state.trials
     assert [(trial.status, trial.step) for trial in trials] == [("completed", 3)] * 2
 
 

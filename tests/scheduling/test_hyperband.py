@@ -79,7 +79,7 @@ def test_shapes_suffer_no_rounding_and_all_end_at_max_t(max_t, factor, starts):
 
 def test_the_best_of_each_bracket_are_the_ones_promoted():
     world = world_of(27, 49)
-    trials = world.run().ledger.trials
+    trials = world.run().sweep_state.trials
     members = defaultdict(list)
     for fact in world.facts:
         if isinstance(fact, facts.Granted) and fact.memo["stage"] == 0:
@@ -138,24 +138,24 @@ def test_a_failure_after_the_first_halving_still_triggers_the_next():
 
 def test_without_checkpoints_promoted_trials_start_over_with_one_notice():
     world = world_of(9, 17, checkpoints=False)
-    ledger = world.run().ledger
+    sweep_state = world.run().sweep_state
     assert as_run(world, 9) == TABLES[9, 17]
-    assert len(ledger.warnings) == 1
-    assert {start for trial in ledger.trials for start in trial.starts} == {None}
-    assert max(trial.attempts for trial in ledger.trials) > 1
+    assert len(sweep_state.warnings) == 1
+    assert {start for trial in sweep_state.trials for start in trial.starts} == {None}
+    assert max(trial.attempts for trial in sweep_state.trials) > 1
 
 
 @pytest.mark.parametrize(("stop_last_trials", "last_step"), [(True, 9), (False, 20)])
 def test_max_t_below_max_steps(stop_last_trials, last_step):
     scheduler = {"name": "hyperband", "max_t": 9, "stop_last_trials": stop_last_trials}
-    trials = world_of(20, 17, scheduler=scheduler).run().ledger.trials
+    trials = world_of(20, 17, scheduler=scheduler).run().sweep_state.trials
     assert [t.step for t in trials if t.status == "completed"] == [last_step] * 6
 
 
 def test_bohb_pauses_two_stops_the_third_and_resumes_the_second():
     options = {"maximize": "loss", "max_steps": 3, "search": "grid", "workers": 1}
     world = World(flat, {"x": [1, 2, 0]}, {"scheduler": "bohb"} | options)
-    trials = world.run().ledger.trials
+    trials = world.run().sweep_state.trials
     verdicts = [(f.trial, f.outcome) for f in world.facts if isinstance(f, facts.Halted)]
     assert verdicts == [(1, "paused"), (2, "paused"), (3, "stopped")]
     assert [(trial.status, trial.attempts) for trial in trials] == [
@@ -168,7 +168,7 @@ def test_bohb_pauses_two_stops_the_third_and_resumes_the_second():
 def test_bohb_serves_the_widest_bracket_first_and_brings_its_searcher():
     def late_median(scheduler, **options):
         world = world_of(9, 170, scheduler=scheduler, **options)
-        scores = sorted(trial.score for trial in world.run().ledger.trials[85:])
+        scores = sorted(trial.score for trial in world.run().sweep_state.trials[85:])
         return as_run(world, 9)[:3], scores[len(scores) // 2]
 
     brackets, with_model = late_median("bohb")

@@ -36,7 +36,7 @@ def curve(config):
 def run(curve=curve, space=SPACE, **options):
     usual = {"minimize": "loss", "max_steps": "epochs", "search": "random", "trials": 30}
     world = World(curve, space, usual | options)
-    return world.run().ledger, world.facts
+    return world.run().sweep_state, world.facts
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS, ids=str)
@@ -55,8 +55,8 @@ def test_sweeps_under_faults_keep_to_min_steps_and_to_each_trials_length(schedul
 
 @pytest.mark.parametrize("scheduler", ["asha", "hyperband", "median", PBT], ids=str)
 def test_trials_are_first_cut_at_min_steps(scheduler):
-    ledger, _ = run(scheduler=scheduler, max_steps=27, min_steps=5)
-    assert min(trial.step for trial in ledger.trials) == 5
+    sweep_state, _ = run(scheduler=scheduler, max_steps=27, min_steps=5)
+    assert min(trial.step for trial in sweep_state.trials) == 5
 
 
 def test_nan_is_stopped_before_min_steps():
@@ -64,14 +64,14 @@ def test_nan_is_stopped_before_min_steps():
         for step in itertools.count(1):
             yield 1, {"loss": math.nan if config["x"] > 0.5 and step > 1 else 1}
 
-    ledger, _ = run(diverging, scheduler="asha", max_steps=27, min_steps=20)
-    assert {trial.step for trial in ledger.trials if trial.score is None} == {2}
+    sweep_state, _ = run(diverging, scheduler="asha", max_steps=27, min_steps=20)
+    assert {trial.step for trial in sweep_state.trials if trial.score is None} == {2}
 
 
 def test_a_plateau_waits_for_min_steps():
     options = {"scheduler": "fifo", "stop": {"trial_plateau": 2}, "trials": 2}
-    ledger, _ = run(lambda _: itertools.repeat((1, {"loss": 1})), **options, min_steps=7)
-    assert [trial.step for trial in ledger.trials] == [7, 7]
+    sweep_state, _ = run(lambda _: itertools.repeat((1, {"loss": 1})), **options, min_steps=7)
+    assert [trial.step for trial in sweep_state.trials] == [7, 7]
 
 
 def test_an_own_scheduler_cannot_stop_a_running_trial_before_min_steps():
@@ -92,8 +92,8 @@ def test_an_own_scheduler_cannot_stop_a_running_trial_before_min_steps():
                 return Run(view.unstarted.id)
             return Create() if view.has_room and view.can_create else None
 
-    ledger, _ = run(scheduler=Impatient(), min_steps=4, trials=3, workers=1)
-    assert [(trial.status, trial.step) for trial in ledger.trials] == [("stopped", 4)] * 3
+    sweep_state, _ = run(scheduler=Impatient(), min_steps=4, trials=3, workers=1)
+    assert [(trial.status, trial.step) for trial in sweep_state.trials] == [("stopped", 4)] * 3
 
 
 def test_min_steps_may_change_between_runs(tmp_path):
@@ -106,10 +106,10 @@ def test_min_steps_may_change_between_runs(tmp_path):
 
 
 def test_trials_are_compared_at_the_same_share_of_their_own_length():
-    ledger, recorded = run(scheduler={"name": "asha", "grace_period": 3})
-    assert ledger.spec.max_steps == 27
+    sweep_state, recorded = run(scheduler={"name": "asha", "grace_period": 3})
+    assert sweep_state.spec.max_steps == 27
     assert {fact.position for fact in recorded if type(fact) is facts.Reached} == {3, 9}
-    for trial in ledger.trials:
+    for trial in sweep_state.trials:
         assert trial.max_steps == trial.config["epochs"]
         assert trial.max_steps / trial.step in ((1,) if trial.status == "completed" else (3, 9))
         if trial.status == "stopped":
@@ -119,8 +119,8 @@ def test_trials_are_compared_at_the_same_share_of_their_own_length():
 
 
 def test_a_length_is_rounded_up():
-    ledger, _ = run(scheduler="fifo", max_steps="epochs * 0.1 * 3 + 0.6", trials=12)
-    assert {(t.config["epochs"], t.step) for t in ledger.trials} == {(9, 4), (18, 6), (27, 9)}
+    sweep_state, _ = run(scheduler="fifo", max_steps="epochs * 0.1 * 3 + 0.6", trials=12)
+    assert {(t.config["epochs"], t.step) for t in sweep_state.trials} == {(9, 4), (18, 6), (27, 9)}
 
 
 def test_a_short_trial_that_ran_in_full_is_not_overtaken_by_an_unfinished_one():

@@ -13,7 +13,7 @@ def world_of(values, checkpoints=True, workers=1, **arguments):
     options = {"maximize": "score", "max_steps": 6, "search": "grid", "workers": workers}
     options["scheduler"] = {"name": "median", **arguments}
     world = World(flat, {"x": values}, options, checkpoints=checkpoints)
-    world.trials = world.run().ledger.trials
+    world.trials = world.run().sweep_state.trials
     return world
 
 

@@ -21,8 +21,8 @@ def in_order(points, **options):
 
 
 def kept(points, **options):
-    ledger = World(flat, {"at": points}, BOTH | {"workers": 1} | options).run().ledger
-    return [trial.config["at"] for trial in ledger.trials if trial.held]
+    sweep_state = World(flat, {"at": points}, BOTH | {"workers": 1} | options).run().sweep_state
+    return [trial.config["at"] for trial in sweep_state.trials if trial.held]
 
 
 def test_the_front_is_in_order_and_without_nan():
@@ -104,9 +104,9 @@ def test_asha_goes_by_what_is_known_and_says_so_once():
         return [*[(1, {"loss": config["x"]})] * 8, (1, {"loss": config["x"], "cost": 1})]
 
     options = BOTH | {"scheduler": "asha", "max_steps": 9, "workers": 1}
-    ledger = World(curve, {"x": [2, 3, 1]}, options).run().ledger
-    assert [trial.status for trial in ledger.trials] == ["completed", "stopped", "completed"]
-    (warning,) = ledger.warnings
+    sweep_state = World(curve, {"x": [2, 3, 1]}, options).run().sweep_state
+    assert [trial.status for trial in sweep_state.trials] == ["completed", "stopped", "completed"]
+    (warning,) = sweep_state.warnings
     assert warning.startswith("cost is not known at step 1")
 
 

@@ -60,7 +60,7 @@ def test_resuming_costs_the_restart_time():
 def test_most_paused_trials_lose_their_checkpoints_and_few_that_are_promoted_do():
     options = OPTIONS | {"trials": 900, "workers": 4, "search": "random"}
     world = World(flat, {"x": tn.Float(0, 1)}, options)
-    trials = world.run().ledger.trials
+    trials = world.run().sweep_state.trials
     assert world.most_saved < 900 / 4
     assert len(world.saved) == 3
     resumed = [start for trial in trials for start in trial.starts[1:]]
@@ -92,5 +92,5 @@ def test_rungs_may_be_in_seconds_or_in_a_metric(clock, grace):
 
 def test_a_clock_that_is_never_reported_gets_one_notice():
     options = OPTIONS | {"scheduler": {"name": "asha", "time_attr": "epoch"}}
-    (warning,) = World(flat, {"x": [1, 2]}, options).run().ledger.warnings
+    (warning,) = World(flat, {"x": [1, 2]}, options).run().sweep_state.warnings
     assert "lacks 'epoch'" in warning

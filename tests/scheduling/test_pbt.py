@@ -103,7 +103,7 @@ def test_a_donor_without_a_checkpoint_is_passed_over():
     world = World(
         by_lr, SPACE, options_for({}, initial=[{"lr": 9}, {"lr": 1}], trials=2, workers=2)
     )
-    inherited = [trial.inherited for trial in world.run().ledger.trials if trial.parent]
+    inherited = [trial.inherited for trial in world.run().sweep_state.trials if trial.parent]
     assert min(inherited) > 0
     assert not any(isinstance(f, facts.Created) and f.parent and f.time <= 2 for f in world.facts)
 
@@ -114,7 +114,7 @@ def test_disk_use_stays_flat_over_200_exploits():
 
     pbt = {"perturbation_interval": 1}
     world = World(noisy, SPACE, options_for(pbt, max_steps=150, keep=1, workers=3))
-    assert world.run().ledger.children >= 200
+    assert world.run().sweep_state.children >= 200
     assert world.most_saved <= 8 + 2 * 3 + 1
     assert len(world.saved) == 1
 
@@ -246,8 +246,8 @@ def test_what_cannot_work_is_refused(pbt, options, mend):
 
 def test_without_require_attrs_it_warns_once_and_goes_on():
     world = World(by_lr, SPACE, options_for({"time_attr": "epoch", "require_attrs": False}))
-    ledger = world.run().ledger
-    assert (len(ledger.warnings), ledger.counts["completed"]) == (1, 8)
+    sweep_state = world.run().sweep_state
+    assert (len(sweep_state.warnings), sweep_state.counts["completed"]) == (1, 8)
 
 
 def test_the_mend_for_a_missing_clock_works_on_the_same_path(tmp_path):
@@ -260,7 +260,7 @@ def test_the_mend_for_a_missing_clock_works_on_the_same_path(tmp_path):
 
 def test_trials_that_end_before_any_interval_get_one_notice():
     world = World(lambda config: [(1, {"score": 1})], SPACE, options_for({}))
-    (warning,) = world.run().ledger.warnings
+    (warning,) = world.run().sweep_state.warnings
     assert "nothing to compare" in warning
 
 

@@ -23,7 +23,7 @@ def world_of(curves, name, goal="maximize", workers=1, **arguments):
         {"x": list(range(len(curves)))},
         options,
     )
-    world.trials = world.run().ledger.trials
+    world.trials = world.run().sweep_state.trials
     world.stops = [trial.step if trial.status == "stopped" else None for trial in world.trials]
     return world
 

@@ -49,8 +49,8 @@ def test_the_front_is_of_means():
 
 @pytest.mark.parametrize(("keep", "ids"), [(1, [4]), (3, [4, 5, 6]), (4, [1, 4, 5, 6])])
 def test_keep_goes_by_the_mean(keep, ids):
-    ledger = World(*playing(RUNS), OPTIONS | {"keep": keep}).run().ledger
-    assert [trial.id for trial in ledger.trials if trial.held] == ids
+    sweep_state = World(*playing(RUNS), OPTIONS | {"keep": keep}).run().sweep_state
+    assert [trial.id for trial in sweep_state.trials if trial.held] == ids
 
 
 def test_stop_rules_go_by_the_mean():
@@ -100,7 +100,7 @@ def test_bad_input(options, message):
 def test_crashes_neither_lose_runs_nor_add_any():
     options = OPTIONS | {"search": "random", "trials": 15, "workers": 4}
     world = World(by_x, {"x": tn.Float(0, 1)}, options, Faults(crash=0.1, kill=0.02))
-    trials = world.run().ledger.trials
+    trials = world.run().sweep_state.trials
     assert world.crashes
     assert list(Counter(trial.config["x"] for trial in trials).values()) == [3] * 5
     assert len({trial.seed for trial in trials}) == 15

@@ -5,11 +5,11 @@ import pytest
 
 from tunery.model.configs import config_key
 from tunery.model.facts import Created, Ended, Granted, Opened, Reached, Reopened
-from tunery.model.spaces.parameters import Choice, Float, Int
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm, Objective, Spec, Target
 from tunery.searchers.bohb import BohbSearch
 from tunery.searchers.sampling import RandomSearch
+from tunery.space.parameters import Choice, Float, Int
+from tunery.space.space import Space
 
 LINE = Space({"x": Float(0, 1)})
 MIXED = Space(

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tunery.controller import background
-from tunery.core.proposals import Lack, Proposer
+from tunery.engine.proposals import Lack, Proposer
 from tunery.model.facts import Created
 from tunery.model.interfaces import Suggestion
 

@@ -5,10 +5,10 @@ import pytest
 
 import tunery as tn
 from tunery.model.facts import Created, Ended, Opened
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm, Objective, Spec, Target
 from tunery.searchers.genetic import GeneticSearch
 from tunery.searchers.tpe import TpeSearch
+from tunery.space.space import Space
 
 SQUARE = {"x": tn.Float(0, 1), "y": tn.Float(0, 1)}
 MIXED = {

@@ -7,10 +7,10 @@ from itertools import product
 import pytest
 
 import tunery as tn
-from tunery.model.spaces.expression import Expression
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.notation import parse_space
-from tunery.model.spaces.space import Space
+from tunery.space.expression import Expression
+from tunery.space.grid import Grid
+from tunery.space.notation import parse_space
+from tunery.space.space import Space
 
 SEARCHERS = ["auto", "tpe", "genetic", "bohb", "sobol", "random"]
 UNIT, TENTHS = tn.Float(0, 1), tn.Float(0, 1, step=0.1)

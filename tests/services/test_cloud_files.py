@@ -36,7 +36,7 @@ from pathlib import Path
 import tunery as tn
 from tunery.api.plan import Plan
 from tunery.model.options import Options
-from tunery.model.spaces.grid import Grid
+from tunery.space.grid import Grid
 from tunery.listing import stores
 
 usual = stores.SECONDS_TO_ANSWER

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.commands.command import Command
+from tunery.command.command import Command
 from tunery.protocol.local import Rules
 from tunery.worker.commands.evaluations import OutputError
 from tunery.worker.commands.metric_reader import MetricReader

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tunery.model.configs import config_key
-from tunery.model.spaces.domains import Bell, Interval, Lattice, Options
-from tunery.model.spaces.notation import parse_space
-from tunery.model.spaces.parameters import Choice, Files, Float, Int, Normal, Repeat, split_group
-from tunery.model.spaces.shaped import Rounded, Skewed, shaped
 from tunery.model.values import Config, Json
+from tunery.space.domains import Bell, Interval, Lattice, Options
+from tunery.space.notation import parse_space
+from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, split_group
+from tunery.space.shaped import Rounded, Skewed, shaped
 
 _MOST_ITEMS = 16
 _ABSENT = object()

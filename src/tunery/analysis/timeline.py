@@ -9,7 +9,7 @@ from tunery.model.resources import LOCAL
 from tunery.model.values import Json
 
 if TYPE_CHECKING:
-    from tunery.core.ledger import Ledger
+    from tunery.engine.sweep_state import SweepState
 
 BESIDE = ""
 """The host of the one lane that has the spans from beside the sweep."""
@@ -55,7 +55,7 @@ class Timeline:
         self._busy = _Integral()
         self._idle = _Integral()
 
-    def observe(self, fact: facts.Fact, ledger: "Ledger") -> None:
+    def observe(self, fact: facts.Fact, sweep_state: "SweepState") -> None:
         match fact:
             case facts.Reported():
                 pass

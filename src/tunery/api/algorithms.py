@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from tunery.model.errors import InputError, unknown
-from tunery.model.spaces.plain import plain
 from tunery.model.spec import Algorithm
+from tunery.space.plain import plain
 
 
 class Catalogue:

@@ -10,8 +10,8 @@ from tunery.api.size_limit import excess_of
 from tunery.api.unrecorded import is_ahead, unrecorded_in
 from tunery.checkpoints.folders import CheckpointFolders
 from tunery.checkpoints.own import OwnCheckpoints, size_of
-from tunery.core.ledger import Ledger
-from tunery.core.retention import Retention
+from tunery.engine.retention import Retention
+from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError, SweepError
 from tunery.model.facts import Fact, Released
@@ -31,73 +31,77 @@ def clean(
     check_writable(folder)
     with ExitStack() as stack:
         stack.callback(FolderLock(folder).release)
-        ledger = stack.enter_context(source.reading())
-        known = {each.path: each.size for trial in ledger.trials for each in trial.held}
-        unrecorded = unrecorded_in(folder, ledger)
+        sweep_state = stack.enter_context(source.reading())
+        known = {each.path: each.size for trial in sweep_state.trials for each in trial.held}
+        unrecorded = unrecorded_in(folder, sweep_state)
         changes: list[Fact] = []
-        for fact in _changes(ledger, keep, unfinished):
-            fact.time = ledger.time
-            ledger.apply(fact)
+        for fact in _changes(sweep_state, keep, unfinished):
+            fact.time = sweep_state.time
+            sweep_state.apply(fact)
             changes.append(fact)
         # Before the commit, for which a full disk has no room. A controller copes with a lost one.
         checkpoints = CheckpointFolders(folder)
-        unheld = set(checkpoints.stored()) - ledger.holders.keys()
+        unheld = set(checkpoints.stored()) - sweep_state.holders.keys()
         spared = set(unrecorded)
         unheld = {path for path in unheld if spared.isdisjoint((path, path.rsplit("/", 2)[0]))}
         sizes = {path: size_of(folder / path) for path in unheld}
         for path in unheld:
             checkpoints.remove(path)
-        sizes |= _clean_own(OwnCheckpoints(folder, ledger.spec), ledger, keep)
+        sizes |= _clean_own(OwnCheckpoints(folder, sweep_state.spec), sweep_state, keep)
         try:
             if changes:
                 with closing(RecordWriter(folder)) as record:
                     record.commit(changes)
         except OSError as error:
             raise FolderError(f"{folder} can't be written to: {error}.") from None
-        stored = _clean_storage(ledger, folder, keep)
+        stored = _clean_storage(sweep_state, folder, keep)
         sizes = {path: known.get(path, size) for path, size in stored.items()} | sizes
         if unrecorded:
             notify(
                 f"The record doesn't know {counted(len(unrecorded), 'folder')}, such as "
                 f"{folder / unrecorded[0]}. Delete those yourself if you don't need them."
             )
-        if excess := _excess(ledger, folder):
+        if excess := _excess(sweep_state, folder):
             notify(excess)
-        return len(sizes), sum(sizes.values()), len(ledger.holders)
+        return len(sizes), sum(sizes.values()), len(sweep_state.holders)
 
 
-def _clean_storage(ledger: Ledger, folder: Path, keep: Keep) -> dict[str, int]:
+def _clean_storage(sweep_state: SweepState, folder: Path, keep: Keep) -> dict[str, int]:
     """Not for a copy of the folder, whose record doesn't know what the original has saved since."""
-    if (stored := ledger.spec.storage) is None or not stored.belongs_to(identity_of(folder)):
+    if (stored := sweep_state.spec.storage) is None or not stored.belongs_to(identity_of(folder)):
         return {}
     from tunery.checkpoints.stored import depot_of, stored_in
 
-    depot = depot_of(stored, ledger.sweep)
+    depot = depot_of(stored, sweep_state.sweep)
     try:
-        if is_ahead(depot, ledger):
+        if is_ahead(depot, sweep_state):
             return {}
-        unheld = [path for path in stored_in(depot) if path not in ledger.holders]
+        unheld = [path for path in stored_in(depot) if path not in sweep_state.holders]
         depot.remove(*unheld)
     except OSError as error:
         raise SweepError(f"the folder is clean, but {stored.url} is not: {error}") from None
-    own = _clean_own(OwnCheckpoints(folder, ledger.spec, depot), ledger, keep)
+    own = _clean_own(OwnCheckpoints(folder, sweep_state.spec, depot), sweep_state, keep)
     return dict.fromkeys(unheld, 0) | own
 
 
-def _changes(ledger: Ledger, keep: Keep, unfinished: bool) -> Iterator[Fact]:
-    retention = Retention(ledger)
-    for trial in ledger.trials:
+def _changes(sweep_state: SweepState, keep: Keep, unfinished: bool) -> Iterator[Fact]:
+    retention = Retention(sweep_state)
+    for trial in sweep_state.trials:
         if unfinished and trial.held and trial.status not in ENDED and not trial.released:
             yield Released(trial.id)
         yield from retention.review(trial, keep)
 
 
-def _clean_own(own: OwnCheckpoints, ledger: Ledger, keep: Keep) -> dict[str, int]:
+def _clean_own(own: OwnCheckpoints, sweep_state: SweepState, keep: Keep) -> dict[str, int]:
     """Removes what scripts have saved for trials that keep no checkpoint, and returns the sizes."""
-    count = len(ledger.trials) if keep.best is None else keep.best
-    best = {trial.id for trial in leaders(ledger.trials, ledger.spec, count)} if count else set()
+    count = len(sweep_state.trials) if keep.best is None else keep.best
+    best = (
+        {trial.id for trial in leaders(sweep_state.trials, sweep_state.spec, count)}
+        if count
+        else set()
+    )
     removed: dict[str, int] = {}
-    for trial in ledger.trials:
+    for trial in sweep_state.trials:
         is_over = trial.status in ENDED or trial.released
         if is_over and not trial.held and trial.id not in best and (sizes := own.sizes(trial.id)):
             own.remove(trial.id)
@@ -105,11 +109,11 @@ def _clean_own(own: OwnCheckpoints, ledger: Ledger, keep: Keep) -> dict[str, int
     return removed
 
 
-def _excess(ledger: Ledger, folder: Path) -> str | None:
-    if (limit := ledger.spec.keep.size) is None:
+def _excess(sweep_state: SweepState, folder: Path) -> str | None:
+    if (limit := sweep_state.spec.keep.size) is None:
         return None
-    own, checkpoints, others = OwnCheckpoints(folder, ledger.spec), 0, 0
-    for trial in ledger.trials:
+    own, checkpoints, others = OwnCheckpoints(folder, sweep_state.spec), 0, 0
+    for trial in sweep_state.trials:
         checkpoints += sum(own.sizes(trial.id).values()) + sum(each.size for each in trial.held)
         others += own.size_of_other_files(trial.id)
     return excess_of(limit, checkpoints, others)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tunery.controller.loop import Controller
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Reported
 from tunery.store.reader import RecordReader, find_sweep
 
@@ -17,10 +17,10 @@ class Controlled:
     _controller: Controller
 
     @contextmanager
-    def reading(self) -> Iterator[Ledger]:
+    def reading(self) -> Iterator[SweepState]:
         with self._controller.lock:
-            yield self._controller.engine.ledger
+            yield self._controller.engine.sweep_state
 
     def reports(self, trial: int) -> list[Reported]:
-        home = find_sweep(self.folder, self._controller.engine.ledger.sweep)
+        home = find_sweep(self.folder, self._controller.engine.sweep_state.sweep)
         return RecordReader(home).reports(trial)

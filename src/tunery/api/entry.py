@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from tunery.api.plan import Plan
     from tunery.api.running import Running
     from tunery.api.sweep import Sweep
+    from tunery.command.command import Command
     from tunery.formats.batchai_sweep import ParameterSweep
-    from tunery.model.commands.command import Command
     from tunery.targets.prepared import PreparedTarget
 
 Target: TypeAlias = "Callable[[dict[str, Any]], Any] | str | Command"
@@ -136,7 +136,7 @@ def begin(target: object, plan: "Plan") -> "Running":
 
 
 def prepare(target: object, plan: "Plan") -> "PreparedTarget":
-    from tunery.model.commands.command import Command
+    from tunery.command.command import Command
     from tunery.targets.mounts import mounted, mounted_command
 
     _refuse_recursion()

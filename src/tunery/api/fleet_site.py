@@ -22,8 +22,8 @@ from tunery.api.unrecorded import is_ahead
 from tunery.checkpoints.folders import CheckpointFolders
 from tunery.checkpoints.stored import StoredCheckpoints
 from tunery.controller.ports import Checkpoints, Executor
-from tunery.core.appearance import has_ended
-from tunery.core.ledger import Ledger
+from tunery.engine.appearance import has_ended
+from tunery.engine.sweep_state import SweepState
 from tunery.executors.fleet.executor import Fleet
 from tunery.executors.fleet.provider import Berth
 from tunery.executors.fleet.supplier import Supplier
@@ -119,10 +119,10 @@ class FleetSite:
     def hold(self, lock: int) -> None:
         """A host may outlive the controller, but the next one heeds none of its attempts."""
 
-    def open(self, ledger: Ledger, opened: Opened) -> Checkpoints:
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
         choice, fleet, cleanup, sweep = self._choice, self._fleet, self._cleanup, opened.sweep
-        if ledger.size and not self._chief:
-            self._leave_unrecorded(ledger, opened)
+        if sweep_state.size and not self._chief:
+            self._leave_unrecorded(sweep_state, opened)
         stored = opened.spec.storage
         home = choice.storage.below(stored.name) if choice.storage and stored else None
         # A copy of the folder must not take the original's jobs, which call another mailbox.
@@ -131,11 +131,11 @@ class FleetSite:
         tag = f"tunery-{sha256(identity.encode()).hexdigest()[:10]}"
         depot = home.below(layout.depot_of(sweep)) if home else None
         checkpoints: Checkpoints = CheckpointFolders(self._folder)
-        if stored and depot and ledger.size:
-            self._take_along(ledger, stored, depot)
+        if stored and depot and sweep_state.size:
+            self._take_along(sweep_state, stored, depot)
         if depot:
             checkpoints = cleanup.enter_context(closing(StoredCheckpoints(self._folder, depot)))
-            cleanup.callback(self._gather, checkpoints, ledger)
+            cleanup.callback(self._gather, checkpoints, sweep_state)
         welcome = Welcome(
             self._sent_setup,
             self._mark_folder(),
@@ -184,23 +184,23 @@ class FleetSite:
         if notice := withheld.notice():
             self._notify(f"A worker doesn't see {project.root}, and gets a copy. {notice}")
 
-    def _leave_unrecorded(self, ledger: Ledger, opened: Opened) -> None:
+    def _leave_unrecorded(self, sweep_state: SweepState, opened: Opened) -> None:
         """Treats a restored record as a copy, if `storage` has files that it doesn't know."""
         storage, stored = self._choice.storage, opened.spec.storage
         if storage and stored:
             depot = storage.below(f"{stored.name}/{layout.depot_of(opened.sweep)}")
-            if is_ahead(depot, ledger):
+            if is_ahead(depot, sweep_state):
                 name = f"{self._folder.name}-{secrets.token_hex(4)}"
                 opened.spec = replace(opened.spec, storage=replace(stored, name=name))
 
-    def _take_along(self, ledger: Ledger, stored: Stored, own_depot: Storage) -> None:
+    def _take_along(self, sweep_state: SweepState, stored: Stored, own_depot: Storage) -> None:
         """A copy of a folder leaves the original's place in `storage`, with what trials need."""
-        storage, before = self._choice.storage, ledger.spec.storage
+        storage, before = self._choice.storage, sweep_state.spec.storage
         if storage and before and before.url == stored.url and before.name != stored.name:
-            depot = storage.below(f"{before.name}/{layout.depot_of(ledger.sweep)}")
+            depot = storage.below(f"{before.name}/{layout.depot_of(sweep_state.sweep)}")
             with closing(StoredCheckpoints(self._folder, depot)) as checkpoints:
-                checkpoints.gather(ledger.holders)
-            for trial in ledger.trials:
+                checkpoints.gather(sweep_state.holders)
+            for trial in sweep_state.trials:
                 if trial.status not in ENDED:
                     _copy(layout.work_of(trial.id), depot, own_depot)
             self._notify(
@@ -243,11 +243,11 @@ class FleetSite:
                 "Each gives up by itself once it finds the sweep gone."
             )
 
-    def _gather(self, checkpoints: StoredCheckpoints, ledger: Ledger) -> None:
+    def _gather(self, checkpoints: StoredCheckpoints, sweep_state: SweepState) -> None:
         """An interrupted sweep leaves at once, and needs its `storage` to go on in any case."""
-        if not has_ended(ledger):
+        if not has_ended(sweep_state):
             return
-        kept = (trial for trial in ledger.trials if trial.status in ENDED or trial.released)
+        kept = (trial for trial in sweep_state.trials if trial.status in ENDED or trial.released)
         try:
             checkpoints.gather(checkpoint.path for trial in kept for checkpoint in trial.held)
         except (OSError, InputError) as error:

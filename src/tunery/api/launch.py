@@ -18,9 +18,9 @@ from tunery.api.unrecorded import move_aside, unrecorded_in
 from tunery.controller.loop import Controller
 from tunery.controller.on_demand import OnDemandEngine
 from tunery.controller.ports import Executor, Record
-from tunery.core.engine import Engine
-from tunery.core.ledger import Ledger
-from tunery.core.spending import balances
+from tunery.engine.engine import Engine
+from tunery.engine.spending import balances
+from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.facts import Opened, Reported
@@ -91,21 +91,23 @@ class Launch:
                 where = f"{chief.part.home.shown}/{layout.EARLIER}" if chief else earlier
                 notify(f"The sweep that was here is now in {where}.")
             if resumed:
-                _protect(folder, resumed[0].ledger, resumed[1], notify)
-                _say_if_spent(resumed[0].ledger, resumed[1], notify)
+                _protect(folder, resumed[0].sweep_state, resumed[1], notify)
+                _say_if_spent(resumed[0].sweep_state, resumed[1], notify)
             record = RecordWriter(folder)
             self._folder_cleanup.callback(record.close)
             engine, spec = resumed or self._engine(None)
             heard = self._overheard(
-                chief.mirrored(record) if chief else Snapshotting(record, engine.ledger),
+                chief.mirrored(record) if chief else Snapshotting(record, engine.sweep_state),
                 engine,
-                lambda trial: RecordReader(find_sweep(folder, engine.ledger.sweep)).reports(trial),
+                lambda trial: RecordReader(find_sweep(folder, engine.sweep_state.sweep)).reports(
+                    trial
+                ),
             )
             if spec.keep.size is not None:
                 heard = SizeLimit(heard, engine, folder, self._plan.executor.storage, notify)
             controller = self._open(engine, spec, executor, heard, record.last_commit)
             if chief:
-                chief.announce(engine.ledger.added)
+                chief.announce(engine.sweep_state.added)
             return controller
         except OSError as error:
             raise FolderError(
@@ -116,16 +118,16 @@ class Launch:
     def _open(
         self, engine: Engine, spec: Spec, executor: Executor, record: Record, follows: int
     ) -> Controller:
-        ledger = engine.ledger
+        sweep_state = engine.sweep_state
         date = datetime.now(UTC).isoformat(timespec="seconds")
         # Until something has a score, what failed did so for a cause that may now be mended.
         # Not so under ask and tell, where each call may come from a new controller.
-        has_given_up = ledger.closed is not None and ledger.closed.ending == "aborted"
-        may_be_mended = not ledger.has_results and (has_given_up or not spec.target.is_outside)
+        has_given_up = sweep_state.closed is not None and sweep_state.closed.ending == "aborted"
+        may_be_mended = not sweep_state.has_results and (has_given_up or not spec.target.is_outside)
         retry_failed = self._plan.options.retry_failed or may_be_mended
-        sweep = ledger.sweep or uuid.uuid4().hex
-        opened = Opened(sweep, ledger.epoch + 1, spec, __version__, date, follows)
-        controller = Controller(engine, executor, record, self._site.open(ledger, opened))
+        sweep = sweep_state.sweep or uuid.uuid4().hex
+        opened = Opened(sweep, sweep_state.epoch + 1, spec, __version__, date, follows)
+        controller = Controller(engine, executor, record, self._site.open(sweep_state, opened))
         controller.open(opened, retry_failed, self._plan.has)
         if (secrets := self._site.secrets) is not None:
             self._cleanup.enter_context(recording_spans(controller, secrets))
@@ -136,7 +138,9 @@ class Launch:
     def _overheard(
         self, record: Record, engine: Engine, reports: Callable[[int], list[Reported]]
     ) -> Record:
-        return self._audience.follow(record, engine.ledger, reports) if self._audience else record
+        return (
+            self._audience.follow(record, engine.sweep_state, reports) if self._audience else record
+        )
 
     def _recover(self, folder: Path) -> tuple[Engine, Spec] | None:
         """An engine with the recorded sweep in it, if there is one and it is to go on."""
@@ -150,11 +154,11 @@ class Launch:
         if options.fresh:
             return None
         if (opened := reader.last_opened()) is None:
-            reader.replay(Ledger().apply)  # Which raises, unless the record is merely empty.
+            reader.replay(SweepState().apply)  # Which raises, unless the record is merely empty.
             return None
         engine, spec = self._engine(opened.spec)
         reader.replay(engine.observe)
-        resumed = resumed_spec(engine.ledger, spec, options, folder)
+        resumed = resumed_spec(engine.sweep_state, spec, options, folder)
         return (engine, resumed) if resumed else None
 
     def _engine(self, earlier: Spec | None) -> tuple[Engine, Spec]:
@@ -162,7 +166,7 @@ class Launch:
         spec = self._plan.spec(self._site.target, earlier, self._name, owner)
         kind = OnDemandEngine if spec.target.is_outside else Engine
         engine: Engine = self._plan.engine(
-            spec, self._site.hosts, lambda: engine.ledger.spec.target.code, kind
+            spec, self._site.hosts, lambda: engine.sweep_state.spec.target.code, kind
         )
         return engine, spec
 
@@ -181,9 +185,9 @@ class Launch:
         return self._lock
 
 
-def _say_if_spent(ledger: Ledger, spec: Spec, notify: Callable[[str], None]) -> None:
-    for each in balances(spec.budget, ledger.spending, ledger.time):
-        if not (each.left or ledger.running):
+def _say_if_spent(sweep_state: SweepState, spec: Spec, notify: Callable[[str], None]) -> None:
+    for each in balances(spec.budget, sweep_state.spending, sweep_state.time):
+        if not (each.left or sweep_state.running):
             notify(
                 f"Earlier runs have used the budget of {amount_of(each.unit, each.limit)}, which "
                 "is for the whole sweep. Raise `budget` to go on, or use `fresh` to start anew."
@@ -191,15 +195,17 @@ def _say_if_spent(ledger: Ledger, spec: Spec, notify: Callable[[str], None]) -> 
             return
 
 
-def _protect(folder: Path, ledger: Ledger, spec: Spec, notify: Callable[[str], None]) -> None:
+def _protect(
+    folder: Path, sweep_state: SweepState, spec: Spec, notify: Callable[[str], None]
+) -> None:
     """Sees to it that going on with a sweep loses no file of an earlier run."""
-    if paths := unrecorded_in(folder, ledger):
+    if paths := unrecorded_in(folder, sweep_state):
         place = move_aside(folder, paths)
         notify(
             f"Moved {counted(len(paths), 'folder')} that the record doesn't know to {place}. A "
             "crash or a restored record leaves such folders. Delete what you don't need."
         )
-    if ledger.holders and ledger.spec.keep.exceeds(spec.keep):
+    if sweep_state.holders and sweep_state.spec.keep.exceeds(spec.keep):
         notify(
             "`keep` is lower than before, which holds only for trials that end from now on. "
             "`tunery clean` removes earlier checkpoints."

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 
 from tunery.api.recorded import Observer, Recorded
 from tunery.checkpoints.folders import is_checkpoint
-from tunery.core.appearance import has_ended
 from tunery.display.text import short_path
+from tunery.engine.appearance import has_ended
 from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.storage.place import Storage
@@ -68,7 +68,7 @@ class Mirrored(Recorded):
 
     @property
     def _depot(self) -> Storage:
-        return _above_earlier(self._mirror).below(layout.depot_of(self._ledger.sweep))
+        return _above_earlier(self._mirror).below(layout.depot_of(self._sweep_state.sweep))
 
     def _catch_up(self) -> None:
         rewinds = self._reader.rewinds
@@ -77,11 +77,11 @@ class Mirrored(Recorded):
         if self._reader.rewinds != rewinds:
             self._start_over()
         super()._catch_up()
-        self.is_live = self._was_claimed and not self._ledger.closed
+        self.is_live = self._was_claimed and not self._sweep_state.closed
 
     def _changed_at(self) -> int | None:
         """Only a look can tell, and one that has ended is not looked at again."""
-        return None if has_ended(self._ledger) else time.monotonic_ns()
+        return None if has_ended(self._sweep_state) else time.monotonic_ns()
 
     def _pull(self) -> bool:
         with _readable(self._mirror):

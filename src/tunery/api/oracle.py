@@ -74,10 +74,14 @@ class Oracle:
             TuneryError: The sweep gave up, as after `abort_after` failures.
         """
         trial_id = self._asking.ask(tuner_id)
-        with self._source.reading() as ledger:
-            if ledger.closed and ledger.closed.ending in ("aborted", "refused"):
+        with self._source.reading() as sweep_state:
+            if sweep_state.closed and sweep_state.closed.ending in ("aborted", "refused"):
                 raise_if_failed(self._source)
-            return snapshot(ledger.trial(trial_id), ledger, self._source) if trial_id else None
+            return (
+                snapshot(sweep_state.trial(trial_id), sweep_state, self._source)
+                if trial_id
+                else None
+            )
 
     def report(self, id: int, metrics: Result, step: float | None = None) -> bool:
         """Records a step, and says whether to go on. After False, the trial has ended.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from tunery.controller.on_demand import OnDemandEngine
-from tunery.core.endings import Exit
+from tunery.engine.endings import Exit
 from tunery.model.errors import InputError, nearest
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
@@ -34,15 +34,15 @@ class AskAndTell(Protocol):
 class Desk:
     def __init__(self, engine: OnDemandEngine) -> None:
         self._engine = engine
-        self._ledger = ledger = engine.ledger
-        running = ledger.running.values()
+        self._sweep_state = sweep_state = engine.sweep_state
+        running = sweep_state.running.values()
         self._owned = {trial.notes[OWNER]: trial for trial in running if _is_owned(trial)}
         self._orphans = {trial.id: trial for trial in running if not _is_owned(trial)}
         """Out since before this controller, and not heard of since."""
         self._asked_again: set[int] = set()
         """Their owners may have crashed, and be about to start over."""
         self._cut_short = {
-            trial.id for trial in ledger.trials if trial.status in ("stopped", "paused")
+            trial.id for trial in sweep_state.trials if trial.status in ("stopped", "paused")
         }
         """Ended from this side. Whoever had one may still come to tell it."""
         for trial in list(running):
@@ -67,7 +67,7 @@ class Desk:
     def report(self, trial_id: int, metrics: Metrics, step: Step | None) -> bool:
         if (trial := self._out(trial_id)) is None:
             return False
-        engine, spec = self._engine, self._ledger.spec
+        engine, spec = self._engine, self._sweep_state.spec
         if step is None:
             step = trial.step + (spec.objective is None or spec.objective.metric in metrics)
         if step < trial.step:
@@ -103,25 +103,25 @@ class Desk:
 
     def release(self, trial_ids: Iterable[int]) -> None:
         """Their owners are gone, so whoever asks next gets those that are still out."""
-        for trial in filter(None, map(self._ledger.running.get, trial_ids)):
+        for trial in filter(None, map(self._sweep_state.running.get, trial_ids)):
             if self._owned.pop(trial.notes.get(OWNER), None):
                 self._engine.note(trial, {OWNER: None})
                 self._orphans[trial.id] = trial
 
     def expire(self) -> None:
         """Fails the trials that have been out for longer than `trial_timeout`."""
-        if (limit := self._ledger.spec.trial_timeout) is None:
+        if (limit := self._sweep_state.spec.trial_timeout) is None:
             return
         reason = f"was not told within trial_timeout ({format_duration(limit)})"
-        for trial in list(self._ledger.running.values()):
+        for trial in list(self._sweep_state.running.values()):
             if trial.seconds_at(self._engine.now) > limit:
                 self._cut(trial, Exit("failed", reason))
 
     def _out(self, trial_id: int) -> TrialState | None:
         """None for one that was cut short, whose news comes too late to matter."""
-        if not 1 <= trial_id <= len(self._ledger.trials):
+        if not 1 <= trial_id <= len(self._sweep_state.trials):
             raise InputError(f"there is no trial {trial_id}. Give the `id` of one from `ask`.")
-        trial = self._ledger.trial(trial_id)
+        trial = self._sweep_state.trial(trial_id)
         if trial.status == "running":
             return trial
         if trial_id in self._cut_short:
@@ -134,7 +134,7 @@ class Desk:
         )
 
     def _check_objectives(self, trial: TrialState, metrics: Metrics) -> None:
-        for objective in self._ledger.spec.objectives:
+        for objective in self._sweep_state.spec.objectives:
             if objective.metric not in metrics:
                 match = nearest(objective.metric, metrics)
                 mend = f"Is it {match!r}?" if match else "Add it, or call `fail`."
@@ -143,7 +143,7 @@ class Desk:
                 )
 
     def _is_at_end(self, trial: TrialState) -> bool:
-        spec = self._ledger.spec
+        spec = self._sweep_state.spec
         is_scored = all(objective.metric in trial.metrics for objective in spec.objectives)
         return trial.is_at_end and is_scored
 

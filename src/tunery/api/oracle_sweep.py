@@ -18,7 +18,7 @@ from tunery.api.steering.helm import Helm
 from tunery.api.steering.inbox import Inbox
 from tunery.controller.on_demand import UNLIMITED, OnDemandEngine
 from tunery.controller.ports import Checkpoints
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.executors.outside import OutsideExecutor
 from tunery.model.errors import InputError, NotLiveError, SweepError
 from tunery.model.facts import Closed, Opened
@@ -45,7 +45,7 @@ class _OutsideSite(CodelessSite):
     def hold(self, lock: int) -> None:
         self.lock = lock
 
-    def open(self, ledger: Ledger, opened: Opened) -> Checkpoints:
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
         return self._checkpoints
 
 
@@ -72,7 +72,7 @@ class AskedSweep(Controlled):
                 self._cleanup = cleanup.pop_all()
             assert isinstance(self._controller.engine, OnDemandEngine)
             self._engine = self._controller.engine
-            self._warned = len(self._engine.ledger.warnings)
+            self._warned = len(self._engine.sweep_state.warnings)
             _live[self._key] = self
             with self._turn():
                 self._desk = Desk(self._engine)
@@ -82,7 +82,7 @@ class AskedSweep(Controlled):
         helm = Helm(plan, self._engine, self._commit)
         asking = Asking(self.call, plan.options.objectives)
         verbs = (asking.ask, asking.report, asking.tell, asking.fail)
-        inbox = Inbox(place, self._engine.ledger.epoch, helm, {v.__name__: v for v in verbs})
+        inbox = Inbox(place, self._engine.sweep_state.epoch, helm, {v.__name__: v for v in verbs})
         if not self.is_live:
             inbox.close()
         return inbox
@@ -95,7 +95,7 @@ class AskedSweep(Controlled):
 
     @property
     def now(self) -> float:
-        return self._controller.now if self.is_live else self._engine.ledger.time
+        return self._controller.now if self.is_live else self._engine.sweep_state.time
 
     def call(self, request: Callable[[Desk], T]) -> T:
         """Returns once what the request did is committed."""
@@ -134,7 +134,7 @@ class AskedSweep(Controlled):
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        ledger = self._engine.ledger
+        sweep_state = self._engine.sweep_state
         with _ctrl_c_held():
             try:
                 with self._controller.turn():
@@ -149,9 +149,9 @@ class AskedSweep(Controlled):
                     f"the sweep in {self.folder} can't go on: {error.strerror or error}. Earlier "
                     "calls are safe. Mend the cause, and make an Oracle on the same `path`."
                 ) from None
-            if ledger.closed:
+            if sweep_state.closed:
                 self._release()
-        for warning in ledger.warnings[self._warned :]:
+        for warning in sweep_state.warnings[self._warned :]:
             self._warned += 1
             self._notify(warning)
 

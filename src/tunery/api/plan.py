@@ -14,10 +14,10 @@ from tunery.api.scheduler_choice import POPULATIONS, SchedulerChoice, default_tr
 from tunery.api.search_choice import SearchChoice
 from tunery.api.sweep import Sweep
 from tunery.api.warm_start import WarmStart
-from tunery.core.engine import Engine
-from tunery.core.proposals import Proposal, Proposer
-from tunery.core.slots import Slots
-from tunery.core.stop_rules import StopRules
+from tunery.engine.engine import Engine
+from tunery.engine.proposals import Proposal, Proposer
+from tunery.engine.slots import Slots
+from tunery.engine.stop_rules import StopRules
 from tunery.listing.globs import list_files
 from tunery.model.configs import config_key, flatten, numeric_key
 from tunery.model.directions import doubt_about
@@ -29,12 +29,12 @@ from tunery.model.options import Options
 from tunery.model.resources import Capacity, Demand, Request
 from tunery.model.secrets import has_credential
 from tunery.model.seeds import derive_seed, uniform_point
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.region import Region
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm, Keep, Spec, Stopping, Stored, Target
 from tunery.model.units import counted
 from tunery.model.values import Config, Json
+from tunery.space.grid import Grid
+from tunery.space.region import Region
+from tunery.space.space import Space
 
 _TRIES_TO_COMPLETE = 1000
 _WALKS_TO_COMPLETE = 2

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tunery.core.ledger import Ledger
-from tunery.core.snapshot import restored
 from tunery.display.text import short_path
+from tunery.engine.snapshot import restored
+from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.facts import Fact, Reported
@@ -17,7 +17,7 @@ from tunery.store.reader import RecordReader, find_sweep
 
 _MEND = "Give the `path` that it was run with. If it was just launched, see `tunery jobs`."
 
-Observer = Callable[[Fact, Ledger], None]
+Observer = Callable[[Fact, SweepState], None]
 """It is told of each fact that the ledger has just taken in, under the reader's lock.
 
 Reports of trials that have ended may be left out. If the record is replaced, it gets a new ledger.
@@ -36,12 +36,16 @@ class Recorded:
         self.is_live = False
         self._read_at: int | None = None
         self._observe = observe
-        self._ledger, self._last = Ledger(), 0
-        if uses_snapshot and not observe and (ledger := restored(RecordReader(folder).snapshot())):
-            self._ledger, self._last = ledger, ledger.size
+        self._sweep_state, self._last = SweepState(), 0
+        if (
+            uses_snapshot
+            and not observe
+            and (sweep_state := restored(RecordReader(folder).snapshot()))
+        ):
+            self._sweep_state, self._last = sweep_state, sweep_state.size
         self._lock = threading.RLock()
         self._catch_up()
-        if not self._ledger.size:
+        if not self._sweep_state.size:
             raise FolderError(f"the sweep in {folder} has not begun. Run it first.")
 
     @property
@@ -67,14 +71,14 @@ class Recorded:
 
     @property
     def now(self) -> float:
-        return self._ledger.time
+        return self._sweep_state.time
 
     @contextmanager
-    def reading(self) -> Iterator[Ledger]:
+    def reading(self) -> Iterator[SweepState]:
         with self._lock:
             if self.is_live or self._changed_at() not in (None, self._read_at):
                 self._catch_up()
-            yield self._ledger
+            yield self._sweep_state
 
     def reports(self, trial: int) -> list[Reported]:
         return RecordReader(self._home()).reports(trial)
@@ -86,15 +90,19 @@ class Recorded:
         self._last = RecordReader(home).skim(self._take, after=self._last)
 
     def _take(self, fact: Fact) -> None:
-        self._ledger.apply(fact)
+        self._sweep_state.apply(fact)
         if self._observe:
-            self._observe(fact, self._ledger)
+            self._observe(fact, self._sweep_state)
 
     def _start_over(self) -> None:
-        self._ledger, self._last = Ledger(), 0
+        self._sweep_state, self._last = SweepState(), 0
 
     def _home(self) -> Path:
-        return find_sweep(self.folder, self._ledger.sweep) if self._ledger.size else self.folder
+        return (
+            find_sweep(self.folder, self._sweep_state.sweep)
+            if self._sweep_state.size
+            else self.folder
+        )
 
     def _changed_at(self) -> int | None:
         """Each controller signs the lock."""

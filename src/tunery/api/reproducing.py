@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunery.analysis.lineage import schedule_of
-from tunery.core.ledger import Ledger
+from tunery.command.command import Command
+from tunery.command.placeholders import CommandLine
+from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
-from tunery.model.commands.command import Command
-from tunery.model.commands.placeholders import CommandLine
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
 from tunery.model.spec import Recipe
@@ -21,19 +21,21 @@ from tunery.worker.commands.argument_parsers import parser_of
 _FROM_A_WORKER = ("trial.config", "trial.port", "trial.env.")
 
 
-def reproduction(ledger: Ledger, trial: TrialState, folder: Path | None = None) -> str | None:
+def reproduction(
+    sweep_state: SweepState, trial: TrialState, folder: Path | None = None
+) -> str | None:
     """None where the target has no name to call it by.
 
     Given the sweep's `folder`, the command begins by going to the trials' working directory.
     """
-    if (recipe := ledger.spec.target.recipe) is None:
+    if (recipe := sweep_state.spec.target.recipe) is None:
         return None
     directory = Path.cwd()
     if folder and recipe.directory:
         directory = Path(os.path.normpath(folder / recipe.directory))
     try:
-        own_line = _own_line(recipe, ledger, trial, directory)
-        steps = own_line or [_sweep_of_one(recipe, ledger, trial)]
+        own_line = _own_line(recipe, sweep_state, trial, directory)
+        steps = own_line or [_sweep_of_one(recipe, sweep_state, trial)]
     except InputError:
         return None  # Such as values that no longer suit a command which has been edited.
     if directory.is_dir() and directory != Path.cwd():
@@ -42,14 +44,14 @@ def reproduction(ledger: Ledger, trial: TrialState, folder: Path | None = None) 
 
 
 def _own_line(
-    recipe: Recipe, ledger: Ledger, trial: TrialState, directory: Path
+    recipe: Recipe, sweep_state: SweepState, trial: TrialState, directory: Path
 ) -> list[str] | None:
     """None if the program would need a sweep around it."""
-    spec = ledger.spec
+    spec = sweep_state.spec
     has_replicas = spec.resources.get("replicas", 1) != 1
-    if not recipe.command or recipe.uses_tunery or has_replicas or _schedule(ledger, trial):
+    if not recipe.command or recipe.uses_tunery or has_replicas or _schedule(sweep_state, trial):
         return None
-    paths = list(ledger.paths)
+    paths = list(sweep_state.paths)
     groups = {".".join(path[:depth]): None for path in paths for depth in range(1, len(path))}
     command = Command(**recipe.command)
     line = CommandLine(command, {}, [".".join(path) for path in paths], list(groups), paths)
@@ -70,17 +72,17 @@ def _own_line(
     return [shlex.join(["mkdir", "-p", *made]), run] if made else [run]
 
 
-def _sweep_of_one(recipe: Recipe, ledger: Ledger, trial: TrialState) -> str:
-    spec, schedule = ledger.spec, _schedule(ledger, trial)
+def _sweep_of_one(recipe: Recipe, sweep_state: SweepState, trial: TrialState) -> str:
+    spec, schedule = sweep_state.spec, _schedule(sweep_state, trial)
     settings = [
         *(recipe.command or {"function": recipe.function}).items(),
-        ("space", _constants(ledger, trial, with_inactive=recipe.command is not None)),
+        ("space", _constants(sweep_state, trial, with_inactive=recipe.command is not None)),
         *((objective.goal, objective.metric) for objective in spec.objectives),
         ("score", spec.score != "last" and spec.score),
         ("max_steps", str(trial.max_steps or "")),
         ("resources", spec.resources),
         ("scheduler", {"name": "replay", "schedule": schedule} if schedule else "fifo"),
-        ("trial_seed", str(_founder(ledger, trial).seed)),
+        ("trial_seed", str(_founder(sweep_state, trial).seed)),
         ("path", _place_for(trial)),
         ("fresh", True),
     ]
@@ -106,11 +108,11 @@ def _as_yaml(value: Json) -> str:
     return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
 
 
-def _constants(ledger: Ledger, trial: TrialState, with_inactive: bool) -> dict[str, Json]:
+def _constants(sweep_state: SweepState, trial: TrialState, with_inactive: bool) -> dict[str, Json]:
     """A command may name a parameter that is inactive, which must then still be in the space."""
     space: dict[str, Json] = {}
-    values = flatten(trial.config, ledger.paths)
-    for path in ledger.paths:
+    values = flatten(trial.config, sweep_state.paths)
+    for path in sweep_state.paths:
         if (name := ".".join(path)) in values:
             is_bare = isinstance(values[name], int | float | str) and path[-1] != "when"
             entry = values[name] if is_bare else {"value": values[name]}
@@ -147,18 +149,18 @@ def _is_shell_name(name: str) -> bool:
     return name.isidentifier() and name.isascii()
 
 
-def _schedule(ledger: Ledger, trial: TrialState) -> list[dict[str, Json]] | None:
+def _schedule(sweep_state: SweepState, trial: TrialState) -> list[dict[str, Json]] | None:
     """The configs that it was trained with, if there were several."""
-    schedule = schedule_of(trial, ledger.trials, with_seeds=True)
-    if ledger.spec.scheduler.name == "replay" and trial.origin == "scheduler":
-        schedule = ledger.spec.scheduler.arguments["schedule"]
+    schedule = schedule_of(trial, sweep_state.trials, with_seeds=True)
+    if sweep_state.spec.scheduler.name == "replay" and trial.origin == "scheduler":
+        schedule = sweep_state.spec.scheduler.arguments["schedule"]
     return schedule if len(schedule) > 1 else None
 
 
-def _founder(ledger: Ledger, trial: TrialState) -> TrialState:
+def _founder(sweep_state: SweepState, trial: TrialState) -> TrialState:
     """Return the trial that the weights began in, whose seed the set-up is drawn from."""
     while trial.parent and None not in trial.starts:
-        trial = ledger.trial(trial.parent)
+        trial = sweep_state.trial(trial.parent)
     return trial
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tunery.api.scheduler_choice import POPULATIONS
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.model.errors import FolderError
 from tunery.model.options import Options
 from tunery.model.spec import Spec, aim_of
@@ -24,35 +24,35 @@ _IDENTITY: dict[str, Callable[[Spec], object]] = {
 }
 
 
-def resumed_spec(ledger: Ledger, new: Spec, options: Options, folder: Path) -> Spec | None:
+def resumed_spec(sweep_state: SweepState, new: Spec, options: Options, folder: Path) -> Spec | None:
     """Returns the spec to go on with, or None if the old sweep is set aside.
 
     Raises if it may be neither continued nor set aside.
     """
-    target, edits = compare(ledger.spec.target, ledger.code, new.target)
-    if _starts_anew(ledger, new, edits, options, folder):
+    target, edits = compare(sweep_state.spec.target, sweep_state.code, new.target)
+    if _starts_anew(sweep_state, new, edits, options, folder):
         return None
     return replace(new, target=target)
 
 
 def _starts_anew(
-    ledger: Ledger, new: Spec, edits: list[str], options: Options, folder: Path
+    sweep_state: SweepState, new: Spec, edits: list[str], options: Options, folder: Path
 ) -> bool:
-    old = ledger.spec
+    old = sweep_state.spec
     # An argument that a later release has added is no difference.
     arguments = [key for key in old.scheduler.arguments if key != "require_attrs"]
     is_edited = (old.space, old.constraints) != (new.space, new.constraints)
     identity = _IDENTITY | {f"scheduler `{k}`": _argument(k) for k in arguments}
     differences = [name for name, read in identity.items() if read(old) != read(new)]
-    if not ledger.has_results:
+    if not sweep_state.has_results:
         # There is nothing to protect, and the old configs may be why nothing worked.
         # Failures run again in any case. Trials that ended with NaN would not.
-        has_nan = ledger.counts["completed"] or ledger.counts["stopped"]
+        has_nan = sweep_state.counts["completed"] or sweep_state.counts["stopped"]
         return bool(differences or is_edited or (has_nan and edits))
     _check_repeats(old, new, folder)
     is_set_aside = options.on_change == "fresh" and bool(edits)
     if not (is_set_aside or options.on_change == "continue"):
-        _check_storage(ledger, new, folder)
+        _check_storage(sweep_state, new, folder)
     if differences:
         name, read = differences[0], identity[differences[0]]
         raise FolderError(
@@ -60,7 +60,7 @@ def _starts_anew(
             "Nothing was changed. Give another `path`, with `warm_start` set to this one to learn "
             "from it; or use `fresh` to set the old sweep aside."
         )
-    is_unfinished = any(trial.status not in ENDED for trial in ledger.trials)
+    is_unfinished = any(trial.status not in ENDED for trial in sweep_state.trials)
     if is_edited and is_unfinished and old.scheduler.name in POPULATIONS:
         raise FolderError(
             f"the population in {folder} is half trained, and its members' configs are those of "
@@ -96,11 +96,11 @@ def _check_repeats(old: Spec, new: Spec, folder: Path) -> None:
         )
 
 
-def _check_storage(ledger: Ledger, new: Spec, folder: Path) -> None:
-    old = ledger.spec.storage
+def _check_storage(sweep_state: SweepState, new: Spec, folder: Path) -> None:
+    old = sweep_state.spec.storage
     if old is None or (new.storage and new.storage.url == old.url):
         return
-    if not all((folder / path).exists() for path in ledger.holders):
+    if not all((folder / path).exists() for path in sweep_state.holders):
         raise FolderError(
             f"some checkpoints of {folder} are only in {old.url}. Nothing was changed. Set "
             "`storage` to that. If they are lost, set `on_change` to `continue`."

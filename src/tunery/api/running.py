@@ -20,8 +20,8 @@ from tunery.api.plan import Plan
 from tunery.api.sites import LocalSite, Site
 from tunery.api.steering.helm import Helm
 from tunery.api.steering.inbox import Inbox
-from tunery.core.engine import SAVE_GRACE
 from tunery.display.text import short_path
+from tunery.engine.engine import SAVE_GRACE
 from tunery.model.errors import NotLiveError, SweepError
 from tunery.model.facts import Closed, Ending
 from tunery.model.trials import ENDED
@@ -54,17 +54,17 @@ class Running(Controlled):
             self._controller = launch.in_folder(folder, self.notices.append, chief)
             self._engine = self._controller.engine
             self.scheduler = self._engine.scheduler
-            self.ended_before = len(self._engine.ledger.endings)
-            counts = self._engine.ledger.counts
+            self.ended_before = len(self._engine.sweep_state.endings)
+            counts = self._engine.sweep_state.counts
             self.tried_before = counts["paused"] + sum(counts[status] for status in ENDED)
-            self._warned = len(self._engine.ledger.warnings)
+            self._warned = len(self._engine.sweep_state.warnings)
             # A lone worker has nothing to be served meanwhile, but a service may never answer.
             if plan.search.learns and (plan.options.workers != 1 or plan.search.recorded.is_own):
                 self._controller.search_in_background(cleanup)
             self._cleanup = cleanup.pop_all()
         self.helm = Helm(plan, self._engine, self._ask)
         place = chief.part.home.url if chief else str(folder)
-        self._inbox = Inbox(place, self._engine.ledger.epoch, self.helm)
+        self._inbox = Inbox(place, self._engine.sweep_state.epoch, self.helm)
         atexit.register(self.leave)
         threading.Thread(target=self._run, name="tunery", daemon=True).start()
 
@@ -78,12 +78,12 @@ class Running(Controlled):
 
     @property
     def now(self) -> float:
-        return self._controller.now if not self._left.done() else self._engine.ledger.time
+        return self._controller.now if not self._left.done() else self._engine.sweep_state.time
 
     def take_notices(self) -> Iterator[str]:
         while self.notices:
             yield self.notices.popleft()
-        warnings = self._engine.ledger.warnings[self._warned :]
+        warnings = self._engine.sweep_state.warnings[self._warned :]
         self._warned += len(warnings)
         yield from warnings
 

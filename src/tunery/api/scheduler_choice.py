@@ -8,11 +8,11 @@ from tunery.api.algorithms import Catalogue, own_algorithm
 from tunery.model.errors import InputError, under
 from tunery.model.interfaces import Scheduler
 from tunery.model.options import Options
-from tunery.model.spaces.parameters import Float
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm
 from tunery.model.units import parse_duration
 from tunery.schedulers.base import Comparing, Context
+from tunery.space.parameters import Float
+from tunery.space.space import Space
 
 SCHEDULERS = Catalogue(
     "scheduler",

@@ -9,11 +9,11 @@ from tunery.model.errors import InputError, under
 from tunery.model.functions import accepts
 from tunery.model.interfaces import Searcher
 from tunery.model.options import Options
-from tunery.model.spaces.plain import brief
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Algorithm
 from tunery.searchers import own
 from tunery.searchers.sampling import SobolSearch
+from tunery.space.plain import brief
+from tunery.space.space import Space
 
 SEARCHERS = Catalogue(
     "search",

@@ -14,8 +14,8 @@ from tunery.api.launch import Launch, audience_of
 from tunery.api.plan import Plan
 from tunery.api.sites import rules_of
 from tunery.controller.ports import Checkpoints
-from tunery.core.ledger import Ledger
-from tunery.core.slots import Room
+from tunery.engine.slots import Room
+from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve, SimulatedExecutor, Speedup
 from tunery.model.configs import revive
 from tunery.model.errors import InputError
@@ -46,8 +46,8 @@ class _SimulatedSite(CodelessSite):
         self.hosts = hosts
         self._checkpoints = executor
 
-    def open(self, ledger: Ledger, opened: Opened) -> Checkpoints:
-        self._checkpoints.saved.update(ledger.holders)
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
+        self._checkpoints.saved.update(sweep_state.holders)
         return self._checkpoints
 
 
@@ -76,17 +76,17 @@ class Simulated:
             launch = Launch(plan, _SimulatedSite(executor, hosts), cleanup, audience)
             controller = launch.in_folder(folder, _ignore) if folder else launch.on_record(memory)
             controller.run()
-        self._ledger = controller.engine.ledger
-        self.now = self._ledger.time
+        self._sweep_state = controller.engine.sweep_state
+        self.now = self._sweep_state.time
 
     @contextmanager
-    def reading(self) -> Iterator[Ledger]:
-        yield self._ledger
+    def reading(self) -> Iterator[SweepState]:
+        yield self._sweep_state
 
     def reports(self, trial: int) -> list[Reported]:
         if self.folder is None:
             return self._memory.reports(trial)
-        return RecordReader(find_sweep(self.folder, self._ledger.sweep)).reports(trial)
+        return RecordReader(find_sweep(self.folder, self._sweep_state.sweep)).reports(trial)
 
 
 def _nodes(plan: Plan, gpus: int) -> dict[str, Capacity]:

@@ -14,8 +14,8 @@ from msgspec import structs
 from tunery.api.plan import Plan
 from tunery.checkpoints.folders import CheckpointFolders
 from tunery.controller.ports import Checkpoints, Executor
-from tunery.core.ledger import Ledger
-from tunery.core.slots import excess
+from tunery.engine.slots import excess
+from tunery.engine.sweep_state import SweepState
 from tunery.executors.gangs import Gangs
 from tunery.executors.local.executor import LocalExecutor
 from tunery.executors.local.load_watch import LoadWatch
@@ -52,7 +52,7 @@ class Site(Protocol):
     def hold(self, lock: int) -> None:
         """Keeps the folder's lock taken for as long as any worker lives."""
 
-    def open(self, ledger: Ledger, opened: Opened) -> Checkpoints:
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
         """Once the folder is ours, and just before the controller takes over."""
 
 
@@ -167,5 +167,5 @@ class LocalSite:
     def hold(self, lock: int) -> None:
         self._executor.hold(lock)
 
-    def open(self, ledger: Ledger, opened: Opened) -> Checkpoints:
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
         return CheckpointFolders(self._folder)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tunery.checkpoints.own import OwnCheckpoints
 from tunery.controller.ports import Record
-from tunery.core.engine import Engine
+from tunery.engine.engine import Engine
 from tunery.model import layout
 from tunery.model.facts import Closed, Fact
 from tunery.model.units import format_size
@@ -31,7 +31,7 @@ class SizeLimit:
         notify: Callable[[str], None],
     ) -> None:
         self._record = record
-        self._ledger = engine.ledger
+        self._sweep_state = engine.sweep_state
         self._retention = engine.retention
         self._folder = folder
         self._storage = storage
@@ -46,10 +46,10 @@ class SizeLimit:
     @cached_property
     def _own(self) -> OwnCheckpoints:
         """Is made once the controller has taken over, which settles the place in `storage`."""
-        spec, depot = self._ledger.spec, None
+        spec, depot = self._sweep_state.spec, None
         if self._storage and spec.storage:
             depot = self._storage.below(
-                f"{spec.storage.name}/{layout.depot_of(self._ledger.sweep)}"
+                f"{spec.storage.name}/{layout.depot_of(self._sweep_state.sweep)}"
             )
         return OwnCheckpoints(self._folder, spec, depot)
 
@@ -66,7 +66,7 @@ class SizeLimit:
         self._record.commit(facts)
         while self._unwanted:
             self._own.remove(self._unwanted.pop())
-        limit, kept = self._ledger.spec.keep.size or 0, self._retention.size
+        limit, kept = self._sweep_state.spec.keep.size or 0, self._retention.size
         if not self._has_warned and (excess := excess_of(limit, kept, self._others_size)):
             self._has_warned = True
             self._notify(excess)

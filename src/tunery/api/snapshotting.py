@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from tunery.core.ledger import Ledger
-from tunery.core.snapshot import Snapshots
+from tunery.engine.snapshot import Snapshots
+from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Fact
 from tunery.store.writer import RecordWriter
 
 
 class Snapshotting:
-    def __init__(self, record: RecordWriter, ledger: Ledger) -> None:
+    def __init__(self, record: RecordWriter, sweep_state: SweepState) -> None:
         self._record = record
-        self._snapshots = Snapshots(ledger)
+        self._snapshots = Snapshots(sweep_state)
         self.tend = record.tend
 
     def commit(self, facts: Sequence[Fact]) -> None:

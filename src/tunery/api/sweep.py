@@ -8,7 +8,7 @@ from tunery.analysis.lineage import schedule_of
 from tunery.analysis.ranking import best_of, front_of
 from tunery.api.table import data_frame, table_of
 from tunery.api.trial import Source, Trial, snapshot
-from tunery.core.appearance import reason_of
+from tunery.engine.appearance import reason_of
 from tunery.model.bulk import uncollected
 from tunery.model.configs import revive
 from tunery.model.errors import InputError
@@ -44,10 +44,12 @@ class Sweep:
     @property
     def trials(self) -> list[Trial]:
         """In order of id. Ids begin at 1, so trial 1 is `trials[0]`."""
-        with self._source.reading() as ledger:
-            if (version := (ledger.size, self._source.is_live)) != self._trials_version:
+        with self._source.reading() as sweep_state:
+            if (version := (sweep_state.size, self._source.is_live)) != self._trials_version:
                 with uncollected():
-                    self._trials = [snapshot(each, ledger, self._source) for each in ledger.trials]
+                    self._trials = [
+                        snapshot(each, sweep_state, self._source) for each in sweep_state.trials
+                    ]
                 self._trials_version = version
             return list(self._trials)
 
@@ -60,9 +62,9 @@ class Sweep:
         Under `score="best"` unfinished trials compete too. None if no trial has a score. Under
         `repeats` it is the best config's first full run, with its means as `score` and `scores`.
         """
-        with self._source.reading() as ledger:
-            best = best_of(ledger.trials, ledger.spec)
-            return snapshot(best, ledger, self._source) if best else None
+        with self._source.reading() as sweep_state:
+            best = best_of(sweep_state.trials, sweep_state.spec)
+            return snapshot(best, sweep_state, self._source) if best else None
 
     @property
     def pareto(self) -> list[Trial]:
@@ -70,15 +72,15 @@ class Sweep:
 
         They are chosen among the same trials as `best`, and under `repeats` in the same way.
         """
-        with self._source.reading() as ledger:
-            front = front_of(ledger.trials, ledger.spec)
-            return [snapshot(trial, ledger, self._source) for trial in front]
+        with self._source.reading() as sweep_state:
+            front = front_of(sweep_state.trials, sweep_state.spec)
+            return [snapshot(trial, sweep_state, self._source) for trial in front]
 
     @property
     def reason(self) -> str | None:
         """Why the sweep ended, or None while it runs."""
-        with self._source.reading() as ledger:
-            return reason_of(ledger, self._source.is_live)
+        with self._source.reading() as sweep_state:
+            return reason_of(sweep_state, self._source.is_live)
 
     def importance(self) -> dict[str, float]:
         """Each parameter's share in the differences between scores, largest first.
@@ -87,18 +89,18 @@ class Sweep:
         """
         from tunery.analysis.importance import importance_of
 
-        with self._source.reading() as ledger:
-            return importance_of(ledger.trials, ledger.spec)
+        with self._source.reading() as sweep_state:
+            return importance_of(sweep_state.trials, sweep_state.spec)
 
     def schedule(self) -> list[dict[str, Any]]:
         """The configs that led to the best trial under PBT, as `{"step", "config"}` entries.
 
         Each holds after its step. The `replay` scheduler trains a fresh trial on them.
         """
-        with self._source.reading() as ledger:
-            best = best_of(ledger.trials, ledger.spec)
-            entries = schedule_of(best, ledger.trials) if best else []
-            entries = ledger.spec.scheduler.arguments.get("schedule", entries)
+        with self._source.reading() as sweep_state:
+            best = best_of(sweep_state.trials, sweep_state.spec)
+            entries = schedule_of(best, sweep_state.trials) if best else []
+            entries = sweep_state.spec.scheduler.arguments.get("schedule", entries)
         return [revive(entry, self._source.objects) for entry in entries]
 
     def to_pandas(self) -> "pandas.DataFrame":
@@ -120,8 +122,8 @@ class Sweep:
     def add_trial(self, config: Mapping[str, Any]) -> Trial:
         """Runs this config next, even if it has run before. Parameters left out are drawn."""
         trial_id = self._own().helm.add_trial(config)
-        with self._source.reading() as ledger:
-            return snapshot(ledger.trial(trial_id), ledger, self._source)
+        with self._source.reading() as sweep_state:
+            return snapshot(sweep_state.trial(trial_id), sweep_state, self._source)
 
     def stop_trial(self, id: int) -> None:
         """Has a trial end as `stopped`, at its next report or within a few seconds."""
@@ -139,18 +141,18 @@ class Sweep:
         return self
 
     def __repr__(self) -> str:
-        with self._source.reading() as ledger:
-            best = best_of(ledger.trials, ledger.spec)
+        with self._source.reading() as sweep_state:
+            best = best_of(sweep_state.trials, sweep_state.spec)
             score = f", best score {best.score:.6g} in trial {best.id}" if best else ""
-            return f"<Sweep at {self.path}: {len(ledger.trials)} trials{score}>"
+            return f"<Sweep at {self.path}: {len(sweep_state.trials)} trials{score}>"
 
     def _repr_html_(self) -> str:
         from tunery.display.markup import sweep_html
         from tunery.display.text import short_path
 
-        with self._source.reading() as ledger:
+        with self._source.reading() as sweep_state:
             place = short_path(self.path) if self.path else None
-            return sweep_html(ledger, place, self._source.is_live)
+            return sweep_html(sweep_state, place, self._source.is_live)
 
     @property
     def _must_wait(self) -> bool:

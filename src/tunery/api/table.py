@@ -17,8 +17,11 @@ _FIELDS = ("id", "status", "score", "step", "reason", "parent", "attempts")
 
 def table_of(trials: Sequence[Trial], source: Source) -> Columns:
     """Every parameter has a column, even one that was never active. None fills the gaps."""
-    with source.reading() as ledger:
-        paths, objectives = list(ledger.paths), [each.metric for each in ledger.spec.objectives]
+    with source.reading() as sweep_state:
+        paths, objectives = (
+            list(sweep_state.paths),
+            [each.metric for each in sweep_state.spec.objectives],
+        )
     configs = [flatten(trial.config, paths) for trial in trials]
     metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
     columns = {name: [getattr(trial, name) for trial in trials] for name in _FIELDS}

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from tunery.analysis.history import curve_of, history_of
 from tunery.api.recorded import Recorded
 from tunery.checkpoints.state import has_state, read_state
-from tunery.core.appearance import status_of
-from tunery.core.ledger import Ledger
+from tunery.engine.appearance import status_of
+from tunery.engine.sweep_state import SweepState
 from tunery.model.configs import copied, flatten, revive
 from tunery.model.errors import TuneryError, UnknownTrialError
 from tunery.model.facts import Reported, Status
@@ -49,7 +49,7 @@ class Source(Protocol):
     @property
     def now(self) -> float: ...
 
-    def reading(self) -> AbstractContextManager[Ledger]: ...
+    def reading(self) -> AbstractContextManager[SweepState]: ...
 
     def reports(self, trial: int) -> list[Reported]: ...
 
@@ -90,8 +90,8 @@ class Trial:
     @property
     def history(self) -> list[dict[str, Any]]:
         """`{"step", "time", "metrics"}` for each step, with `time` on the sweep's clock."""
-        with self._source.reading() as ledger:
-            state = replace(ledger.trial(self.id))
+        with self._source.reading() as sweep_state:
+            state = replace(sweep_state.trial(self.id))
         return history_of(state, self._source.reports(self.id))
 
     def restore(self) -> Any:
@@ -105,8 +105,12 @@ class Trial:
         folder = self._source.folder
         if (found := self.checkpoint) is None or folder is None:
             return None
-        with self._source.reading() as ledger:
-            home, stored, sweep = ledger.spec.target.home, ledger.spec.storage, ledger.sweep
+        with self._source.reading() as sweep_state:
+            home, stored, sweep = (
+                sweep_state.spec.target.home,
+                sweep_state.spec.storage,
+                sweep_state.sweep,
+            )
         path = found.relative_to(folder)
         checkpoint = find_sweep(folder, sweep) / path
         with ExitStack() as cleanup:
@@ -126,8 +130,8 @@ class Trial:
     def _repr_html_(self) -> str:
         from tunery.display.markup import trial_html
 
-        with self._source.reading() as ledger:
-            values = flatten(ledger.trial(self.id).config, ledger.paths)
+        with self._source.reading() as sweep_state:
+            values = flatten(sweep_state.trial(self.id).config, sweep_state.paths)
         metric = next(iter(self.scores), "")
         reason = f": {self.reason}" if self.reason else ""
         sections = {"Config": values, "Metrics": self.metrics, "Notes": self.notes}
@@ -154,21 +158,23 @@ def trial_as_json(trial: Trial) -> dict[str, Any]:
 
 
 def read_trial(source: Source, trial_id: int) -> Trial:
-    with source.reading() as ledger:
-        if not 1 <= trial_id <= len(ledger.trials):
-            raise UnknownTrialError.among(trial_id, len(ledger.trials))
-        return snapshot(ledger.trial(trial_id), ledger, source)
+    with source.reading() as sweep_state:
+        if not 1 <= trial_id <= len(sweep_state.trials):
+            raise UnknownTrialError.among(trial_id, len(sweep_state.trials))
+        return snapshot(sweep_state.trial(trial_id), sweep_state, source)
 
 
-def snapshot(state: TrialState, ledger: Ledger, source: Source) -> Trial:
-    status, reason = status_of(state, ledger, source.is_live)
+def snapshot(state: TrialState, sweep_state: SweepState, source: Source) -> Trial:
+    status, reason = status_of(state, sweep_state, source.is_live)
     return Trial(
         id=state.id,
         status=status,
         config=revive(state.config, source.objects),
         metrics=copied(state.metrics),
         score=state.score,
-        scores={o.metric: s for o, s in zip(ledger.spec.objectives, state.scores, strict=False)},
+        scores={
+            o.metric: s for o, s in zip(sweep_state.spec.objectives, state.scores, strict=False)
+        },
         step=state.step,
         reason=reason,
         parent=state.parent,

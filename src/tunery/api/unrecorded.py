@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunery.checkpoints.folders import CheckpointFolders, attempt_of, is_draft
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.facts import Discarded, Fact, Opened
 from tunery.store.reader import RecordReader
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from tunery.storage.place import Storage
 
 
-def unrecorded_in(folder: Path, ledger: Ledger) -> list[str]:
+def unrecorded_in(folder: Path, sweep_state: SweepState) -> list[str]:
     """Lists the folders of trials that never ran, and checkpoints that were never given up."""
     trials = folder / layout.TRIALS
-    unknown = set(_never_run(os.listdir(trials) if trials.is_dir() else (), ledger))
+    unknown = set(_never_run(os.listdir(trials) if trials.is_dir() else (), sweep_state))
     checkpoints = {
         path
         for path in CheckpointFolders(folder).stored()
-        if not (path in ledger.holders or is_draft(path) or Path(path).parts[1] in unknown)
+        if not (path in sweep_state.holders or is_draft(path) or Path(path).parts[1] in unknown)
     }
     if checkpoints:
         checkpoints -= _given_up(folder)
@@ -44,21 +44,21 @@ def move_aside(folder: Path, paths: list[str]) -> Path:
     return place
 
 
-def is_ahead(depot: "Storage", ledger: Ledger) -> bool:
+def is_ahead(depot: "Storage", sweep_state: SweepState) -> bool:
     """Tells whether `storage` has files of attempts that the record never began."""
     for path in depot.folders(layout.TRIALS, depth=3) + depot.folders(layout.TRIALS, depth=1):
         trial = path.partition("/")[0]
-        if _never_run([trial], ledger):
+        if _never_run([trial], sweep_state):
             return True
         attempt = attempt_of(f"{layout.TRIALS}/{path}")
-        if trial.isdecimal() and attempt > ledger.trial(int(trial)).attempts:
+        if trial.isdecimal() and attempt > sweep_state.trial(int(trial)).attempts:
             return True
     return False
 
 
-def _never_run(names: Iterable[str], ledger: Ledger) -> list[str]:
+def _never_run(names: Iterable[str], sweep_state: SweepState) -> list[str]:
     def has_run(trial: int) -> bool:
-        return 0 < trial <= len(ledger.trials) and ledger.trial(trial).attempts > 0
+        return 0 < trial <= len(sweep_state.trials) and sweep_state.trial(trial).attempts > 0
 
     return [name for name in names if name.isdecimal() and not has_run(int(name))]
 

@@ -51,10 +51,10 @@ class _Watcher:
         is_last = not running.is_live
         for notice in running.take_notices():
             self._progress.notice(notice)
-        with running.reading() as ledger:
-            self._progress.read(ledger, running.now)
+        with running.reading() as sweep_state:
+            self._progress.read(sweep_state, running.now)
             if self._cell:
-                self._cell.read(ledger, running.now, is_last)
+                self._cell.read(sweep_state, running.now, is_last)
         (self._cell or self._progress).draw()
         return not is_last
 
@@ -84,15 +84,15 @@ def wait_in_python(running: Running) -> None:
     if not interruption:
         raise_if_failed(running)
     if not (running.plan.options.quiet or is_in_notebook()):
-        with running.reading() as ledger:
+        with running.reading() as sweep_state:
             advice = None if running.mirror else Advice.for_python(path)
-            write(summary(ledger, path, False, advice, running.reports), sys.stderr)
+            write(summary(sweep_state, path, False, advice, running.reports), sys.stderr)
     elif interruption:
         _say_how_to_go_on(running)
     else:
         # Or the first sign of it would be that `best` is None.
-        with running.reading() as ledger:
-            write(lack_of_scores(ledger), sys.stderr)
+        with running.reading() as sweep_state:
+            write(lack_of_scores(sweep_state), sys.stderr)
     if interruption == signal.SIGINT:
         raise _without_traceback(KeyboardInterrupt())
     if interruption:

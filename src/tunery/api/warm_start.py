@@ -11,15 +11,15 @@ from tunery.analysis.history import history_of
 from tunery.analysis.ranking import front_of, leaders, spread_over
 from tunery.api.opening import open_sweep
 from tunery.api.recorded import Recorded
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.forecasts.sample import Sample
 from tunery.model import facts
 from tunery.model.configs import config_key, flatten
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
-from tunery.model.spaces.domains import Interval, Lattice, Scalar
-from tunery.model.spaces.space import Space
 from tunery.model.values import Json
+from tunery.space.domains import Interval, Lattice, Scalar
+from tunery.space.space import Space
 
 _MOST_CONFIGS = 10
 # A small budget gets only the best config of each sweep, since the others may be as wrong.
@@ -56,25 +56,25 @@ class WarmStart:
         for place in options.warm_start:
             with under("warm_start"):
                 earlier = open_sweep(place)
-            with earlier.reading() as ledger:
-                if not (common := ledger.paths.keys() & space.paths):
+            with earlier.reading() as sweep_state:
+                if not (common := sweep_state.paths.keys() & space.paths):
                     self.cautions.append(
                         f"The sweep in {earlier.place} has none of this one's parameters, so "
                         "`warm_start` passes it over."
                     )
                     continue
-                rankings.append(self._best_of(ledger, count, skips_near=trials is None))
-                if len(common) >= _LEAST_OVERLAP * len(ledger.paths.keys() | space.paths):
-                    trusts.append(_trust_of(earlier, ledger))
+                rankings.append(self._best_of(sweep_state, count, skips_near=trials is None))
+                if len(common) >= _LEAST_OVERLAP * len(sweep_state.paths.keys() | space.paths):
+                    trusts.append(_trust_of(earlier, sweep_state))
         in_turn = filter(None, chain.from_iterable(zip_longest(*rankings)))
         self.configs = list({config_key(values): values for values in in_turn}.values())[:count]
         """The values of the best earlier configs, as far as this space has them."""
         self.trust = _combined([each for each in trusts if each])
 
-    def _best_of(self, ledger: Ledger, count: int, skips_near: bool) -> list[Values]:
-        ranked = leaders(ledger.trials, ledger.spec, _RANKED if skips_near else count)
-        if len(ledger.spec.objectives) > 1:
-            ranked = [*spread_over(front_of(ledger.trials, ledger.spec), count), *ranked]
+    def _best_of(self, sweep_state: SweepState, count: int, skips_near: bool) -> list[Values]:
+        ranked = leaders(sweep_state.trials, sweep_state.spec, _RANKED if skips_near else count)
+        if len(sweep_state.spec.objectives) > 1:
+            ranked = [*spread_over(front_of(sweep_state.trials, sweep_state.spec), count), *ranked]
         chosen: list[Values] = []
         for trial in ranked:
             values = dict(self._fitted(flatten(trial.config, self._space.paths)))
@@ -107,18 +107,20 @@ class WarmStart:
         return True
 
 
-def _trust_of(earlier: Recorded, ledger: Ledger) -> list[tuple[float, float]]:
+def _trust_of(earlier: Recorded, sweep_state: SweepState) -> list[tuple[float, float]]:
     """Return the shares of a training at the sweep's rungs, each with the trust that it earned."""
-    spec = ledger.spec
-    completed = [t for t in ledger.trials if t.status == "completed" and t.score is not None]
-    others = [t for t in ledger.trials if t.status in ("paused", "stopped") and t.score is not None]
+    spec = sweep_state.spec
+    completed = [t for t in sweep_state.trials if t.status == "completed" and t.score is not None]
+    others = [
+        t for t in sweep_state.trials if t.status in ("paused", "stopped") and t.score is not None
+    ]
     if not (spec.max_steps and spec.objectives and len(completed) >= _LEAST_COMPLETED):
         return []
-    if ledger.children:
+    if sweep_state.children:
         return []  # A population's curves are of several configs each.
     groups = (Random(0).sample(each, min(len(each), _MOST_CURVES)) for each in (completed, others))
     sample, reports = Sample(), 0
-    sample.observe(ledger.opened)
+    sample.observe(sweep_state.opened)
     for trial in filter(None, chain.from_iterable(zip_longest(*groups))):
         history = history_of(trial, earlier.reports(trial.id))
         sample.observe(

@@ -10,10 +10,10 @@ from pathlib import Path
 from tunery.api.plan import Plan
 from tunery.cli.output import print_bytes
 from tunery.cli.reading import NativeSource, reading
+from tunery.command.command import Command
 from tunery.display.text import printable, write
 from tunery.formats.native import COMMAND_KEYS, overruled
 from tunery.formats.native_writer import write_sweep
-from tunery.model.commands.command import Command
 from tunery.model.options import GOALS
 from tunery.model.secrets import MASK, Redactor, is_secret, secrets_in
 from tunery.model.values import Json

@@ -41,11 +41,13 @@ _FOLLOW_INTERVAL = 0.2
 
 def status(arguments: Namespace) -> int:
     source = open_sweep(arguments.folder)
-    with source.reading() as ledger:
+    with source.reading() as sweep_state:
         if arguments.json:
-            print_json(status_as_json(ledger, source))
+            print_json(status_as_json(sweep_state, source))
         else:
-            write(summary(ledger, source.place, source.is_live, None, source.reports), sys.stdout)
+            write(
+                summary(sweep_state, source.place, source.is_live, None, source.reports), sys.stdout
+            )
     return 0
 
 
@@ -56,9 +58,9 @@ def best(arguments: Namespace) -> int:
     if arguments.json:
         print_json(trial_as_json(trial))
         return 0
-    with source.reading() as ledger:
-        spec, judged = ledger.spec, best_of(ledger.trials, ledger.spec)
-        sections = (rival_lines(judged, ledger) if judged else [], front_lines(ledger))
+    with source.reading() as sweep_state:
+        spec, judged = sweep_state.spec, best_of(sweep_state.trials, sweep_state.spec)
+        sections = (rival_lines(judged, sweep_state) if judged else [], front_lines(sweep_state))
     lines = _describe(read_trial(source, trial.id), source)
     if judged and judged.pooled:
         lines[:0] = [f"Best config: {named_scores(judged, spec)}, {runs_text(judged, spec)}", ""]
@@ -71,8 +73,8 @@ def best(arguments: Namespace) -> int:
 def trials(arguments: Namespace) -> int:
     source = open_sweep(arguments.folder)
     found = Sweep(source).pareto if arguments.pareto else Sweep(source).trials
-    with source.reading() as ledger:
-        paths, metrics = list(ledger.paths), metric_names(ledger.spec)
+    with source.reading() as sweep_state:
+        paths, metrics = list(sweep_state.paths), metric_names(sweep_state.spec)
     names = [".".join(path) for path in paths]
     if arguments.json or arguments.format == "json":
         print_json([trial_as_json(trial) for trial in found])
@@ -97,9 +99,9 @@ def trials(arguments: Namespace) -> int:
 def show(arguments: Namespace) -> int:
     source = open_sweep(arguments.folder)
     trial = read_trial(source, arguments.id)
-    with source.reading() as ledger:
-        state = ledger.trial(trial.id)
-        command = reproduction(ledger, state, source.folder)
+    with source.reading() as sweep_state:
+        state = sweep_state.trial(trial.id)
+        command = reproduction(sweep_state, state, source.folder)
     if arguments.json:
         checkpoint = state.checkpoint and source.address_of(state.checkpoint.path)
         more: dict[str, object] = {"notes": trial.notes, "history": trial.history}
@@ -146,9 +148,9 @@ def _print_from(log: Path, offset: int) -> int:
 
 
 def _describe(trial: Trial, source: Recorded) -> list[str]:
-    with source.reading() as ledger:
-        state, values = ledger.trial(trial.id), flatten(trial.config, ledger.paths)
-        mismatch = checkpoint_lines(state, ledger, source.reports)
+    with source.reading() as sweep_state:
+        state, values = sweep_state.trial(trial.id), flatten(trial.config, sweep_state.paths)
+        mismatch = checkpoint_lines(state, sweep_state, source.reports)
     source.fetch(log := layout.log_of(trial.id))
     details = {
         "score": trial.score,

@@ -28,8 +28,8 @@ def add(arguments: Namespace) -> int:
     if arguments.json:
         print_json(trial_as_json(trial))
     else:
-        with source.reading() as ledger:
-            values = flatten(trial.config, ledger.paths)
+        with source.reading() as sweep_state:
+            values = flatten(trial.config, sweep_state.paths)
         write([f"Added trial {trial_id} [{pairs(values)}]"], sys.stdout)
     return 0
 
@@ -46,8 +46,8 @@ def stop(arguments: Namespace) -> int:
         return 0
     remote.stop_trial(arguments.id)
     while (trial := sweep.trials[arguments.id - 1]).status not in ENDED and source.is_live:
-        with source.reading() as ledger:
-            if ledger.spec.target.is_outside:  # Whoever has it may never come back.
+        with source.reading() as sweep_state:
+            if sweep_state.spec.target.is_outside:  # Whoever has it may never come back.
                 break
         time.sleep(_INTERVAL)
     reason = printable(trial.reason or "it will stop at its next report")

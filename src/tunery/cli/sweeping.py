@@ -19,15 +19,15 @@ from tunery.cli.main import FAILED, INTERRUPTED
 from tunery.cli.output import print_json
 from tunery.cli.reading import reading
 from tunery.cli.sweep_flags import flag_of, flags_given
-from tunery.core.appearance import has_succeeded
-from tunery.core.ledger import Ledger
+from tunery.command.command import Command
+from tunery.command.placeholders import CommandLine
+from tunery.command.spelling import Parser
 from tunery.display.summary import Advice, summary
 from tunery.display.text import cells_of, printable, short_path, table, write
+from tunery.engine.appearance import has_succeeded
+from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.clones import clone_in
-from tunery.model.commands.command import Command
-from tunery.model.commands.placeholders import CommandLine
-from tunery.model.commands.spelling import Parser
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
 from tunery.model.lengths import Length
@@ -58,10 +58,10 @@ def run(arguments: Namespace) -> int:
     else:
         raise_if_failed(running)
     advice = _advice(arguments, file.runnable, checked)
-    with running.reading() as ledger:
-        lines = summary(ledger, running.place, False, advice, running.reports)
+    with running.reading() as sweep_state:
+        lines = summary(sweep_state, running.place, False, advice, running.reports)
         write(lines, sys.stderr if interruption else sys.stdout)
-        return INTERRUPTED if interruption else 0 if _has_result(ledger) else FAILED
+        return INTERRUPTED if interruption else 0 if _has_result(sweep_state) else FAILED
 
 
 def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advice:
@@ -80,8 +80,10 @@ def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advic
     return Advice(again)
 
 
-def _has_result(ledger: Ledger) -> bool:
-    return has_succeeded(ledger) and (ledger.has_results or ledger.spec.objective is None)
+def _has_result(sweep_state: SweepState) -> bool:
+    return has_succeeded(sweep_state) and (
+        sweep_state.has_results or sweep_state.spec.objective is None
+    )
 
 
 def plan(arguments: Namespace) -> int:

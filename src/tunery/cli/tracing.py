@@ -16,8 +16,10 @@ from tunery.display.text import printable, write
 def timeline(arguments: Namespace) -> int:
     folded = Timeline()
     source = open_sweep(arguments.folder, folded.observe)
-    with source.reading() as ledger:
-        trace = chrome_trace(folded, ledger.time, "running" if source.is_live else "interrupted")
+    with source.reading() as sweep_state:
+        trace = chrome_trace(
+            folded, sweep_state.time, "running" if source.is_live else "interrupted"
+        )
     text = msgspec.json.encode(trace) + b"\n"
     if arguments.output is None:
         print_bytes(text)

@@ -10,8 +10,8 @@ from itertools import chain
 from tunery.analysis.lineage import replayed_seed
 from tunery.controller.background import BackgroundProposer
 from tunery.controller.ports import Checkpoints, Executor, Record
-from tunery.core.endings import Exit
-from tunery.core.engine import SAVE_GRACE, STOP_GRACE, Engine
+from tunery.engine.endings import Exit
+from tunery.engine.engine import SAVE_GRACE, STOP_GRACE, Engine
 from tunery.model import facts
 from tunery.model.configs import flatten
 from tunery.model.facts import Fact, Tidings
@@ -59,14 +59,14 @@ class Controller:
         self, opened: facts.Opened, retry_failed: bool, fits: Callable[[Config], bool]
     ) -> None:
         """Takes over, once the engine has observed the recorded facts."""
-        ledger = self.engine.ledger
+        sweep_state = self.engine.sweep_state
         stored = set(self._checkpoints.stored())
-        self.engine.open(opened, retry_failed, fits, lost=ledger.holders.keys() - stored)
-        self._clock_offset = ledger.time - self._executor.now()
-        self._deadline = ledger.time + (opened.spec.timeout or math.inf)
+        self.engine.open(opened, retry_failed, fits, lost=sweep_state.holders.keys() - stored)
+        self._clock_offset = sweep_state.time - self._executor.now()
+        self._deadline = sweep_state.time + (opened.spec.timeout or math.inf)
         self._commit_and_act()
         # Drafts, and checkpoints that a crash left published but not recorded, or not yet removed.
-        for path in stored - ledger.holders.keys():
+        for path in stored - sweep_state.holders.keys():
             self._checkpoints.remove(path)
 
     @property
@@ -84,7 +84,7 @@ class Controller:
         while True:
             with self.lock:
                 self._step(envelopes)
-            if self.engine.ledger.closed:
+            if self.engine.sweep_state.closed:
                 return
             upkeep = self._record.tend()
             wait = min(self._commit_due, self._deadline, self.engine.budget_deadline) - self.now
@@ -102,8 +102,8 @@ class Controller:
 
     def place(self, timed: messages.Timed, origin: float, trial: int | None = None) -> None:
         """Records a span whose times count from `origin` on the sweep's clock."""
-        ledger = self.engine.ledger
-        earliest = ledger.opened_at if trial is None else origin
+        sweep_state = self.engine.sweep_state
+        earliest = sweep_state.opened_at if trial is None else origin
         start, end = (
             min(max(round(origin + moment, 6), earliest), self.now)
             for moment in (timed.start, timed.end)
@@ -151,7 +151,7 @@ class Controller:
         yield from self._executor.poll(0)
 
     def _time_out(self) -> None:
-        timeout = self.engine.ledger.spec.timeout or 0
+        timeout = self.engine.sweep_state.spec.timeout or 0
         self._deadline = math.inf
         closing = facts.Closed(f"the timeout of {format_duration(timeout)} was reached", "stopped")
         self.engine.wind_down(closing, grace=min(SAVE_GRACE, max(1.0, timeout / 20)))
@@ -159,7 +159,7 @@ class Controller:
     def _hear(self, tidings: Tidings) -> None:
         self.engine.hear(tidings)
         if isinstance(tidings, facts.Left) and tidings.grace:
-            for trial in self.engine.ledger.running.values():
+            for trial in self.engine.sweep_state.running.values():
                 seats = trial.allocation.seats if trial.allocation else ()
                 attempt = self._attempts.get(trial.id)
                 if attempt and any(seat.host == tidings.host for seat in seats):
@@ -181,7 +181,7 @@ class Controller:
         ):
             return
         attempt.heard += 1
-        engine, trial = self.engine, self.engine.ledger.trials[envelope.trial - 1]
+        engine, trial = self.engine, self.engine.sweep_state.trials[envelope.trial - 1]
         match envelope.news:
             case messages.Progress() as progress:
                 self._report(trial, attempt, progress)
@@ -216,7 +216,7 @@ class Controller:
     def _notify(self, notice: messages.Notice) -> None:
         if notice.is_fatal:
             self.engine.hear(facts.Closed(notice.text, "refused"))
-        elif notice.text not in self.engine.ledger.warnings:
+        elif notice.text not in self.engine.sweep_state.warnings:
             self.engine.hear(facts.Warned(notice.text))
 
     def _checked(self, exit: Exit, trial: TrialState) -> Exit:
@@ -230,7 +230,9 @@ class Controller:
         engine, loads = self.engine, not progress.never_loads
         attempt.resumable = progress.resumable
         # Saving only to keep the model is fine, unless the user has asked for pauses.
-        resumable = progress.resumable and (loads or not engine.ledger.spec.scheduler.automatic)
+        resumable = progress.resumable and (
+            loads or not engine.sweep_state.spec.scheduler.automatic
+        )
         if attempt.notice:
             self._heed_notice(trial, attempt)
         if engine.report(
@@ -253,16 +255,19 @@ class Controller:
             self._instruct(fact)
         # Last, since removing a large one is slow.
         for fact in weighty:
-            if isinstance(fact, facts.Discarded) and fact.path not in self.engine.ledger.holders:
+            if (
+                isinstance(fact, facts.Discarded)
+                and fact.path not in self.engine.sweep_state.holders
+            ):
                 self._checkpoints.remove(fact.path)
 
     def _instruct(self, fact: Fact) -> None:
         match fact:
             case facts.Launched():
                 self._attempts[fact.trial] = _Attempt(fact.attempt, self.now)
-                self._executor.start(self._start_message(self.engine.ledger.trial(fact.trial)))
+                self._executor.start(self._start_message(self.engine.sweep_state.trial(fact.trial)))
             case facts.Granted() if fact.trial in self._attempts:
-                trial = self.engine.ledger.trial(fact.trial)
+                trial = self.engine.sweep_state.trial(fact.trial)
                 # One that is interrupted as well must leave from the report at which it waits.
                 if not (trial.is_resizing or (trial.halt and trial.halt.outcome == "interrupted")):
                     until = self.engine.steps_granted(trial)
@@ -271,13 +276,13 @@ class Controller:
                 save = fact.save and attempt.resumable
                 enough = STOP_GRACE if fact.is_final else _NOTHING_TO_SAVE_GRACE
                 grace = fact.grace if save else min(fact.grace, enough)
-                step = self.engine.ledger.trial(fact.trial).step if fact.is_final else None
+                step = self.engine.sweep_state.trial(fact.trial).step if fact.is_final else None
                 if fact.is_final and grace == STOP_GRACE:
                     grace += 2 * attempt.seconds_to_save  # It saves its last step as it leaves.
                 self._executor.order(fact.trial, messages.Halt(save, grace, step))
 
     def _start_message(self, trial: TrialState) -> messages.Start:
-        limit, allocation = self.engine.ledger.spec.trial_timeout, trial.allocation
+        limit, allocation = self.engine.sweep_state.spec.trial_timeout, trial.allocation
         assert allocation is not None
         return messages.Start(
             trial=trial.id,
@@ -292,7 +297,7 @@ class Controller:
             metrics=trial.loaded.metrics if trial.loaded and trial.loaded.memo else {},
             memo=trial.loaded.memo if trial.loaded else None,
             kept_score=trial.kept_score,
-            steps_seed=replayed_seed(self.engine.ledger.spec, trial),
+            steps_seed=replayed_seed(self.engine.sweep_state.spec, trial),
             changed=self._changes(trial),
             max_steps=trial.max_steps,
             cpus=allocation.cpus,
@@ -302,9 +307,9 @@ class Controller:
 
     def _changes(self, trial: TrialState) -> dict[str, Json]:
         """What differs from the config that the trial's checkpoint was trained with."""
-        ledger = self.engine.ledger
+        sweep_state = self.engine.sweep_state
         if trial.loaded is None or trial.loaded.config is trial.config:
             return {}
-        before = flatten(trial.loaded.config, ledger.paths)
-        after = flatten(trial.config, ledger.paths)
+        before = flatten(trial.loaded.config, sweep_state.paths)
+        after = flatten(trial.config, sweep_state.paths)
         return {name: value for name, value in after.items() if before.get(name) != value}

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Container
 from contextlib import suppress
 
-from tunery.core.endings import Exit
-from tunery.core.engine import Engine
-from tunery.core.proposals import Lack
-from tunery.core.slots import Slots
+from tunery.engine.endings import Exit
+from tunery.engine.engine import Engine
+from tunery.engine.proposals import Lack
+from tunery.engine.slots import Slots
 from tunery.model import facts
 from tunery.model.resources import LOCAL, Allocation, Capacity, Request
 from tunery.model.trials import TrialState
@@ -52,7 +52,7 @@ class OnDemandEngine(Engine):
         self._gate.is_open = True
         self.advance()
         has_started, self._gate.is_open = not self._gate.is_open, False
-        return next(reversed(self.ledger.running.values())) if has_started else None
+        return next(reversed(self.sweep_state.running.values())) if has_started else None
 
     def start_over(self, trial: TrialState) -> None:
         """Begins a new attempt in the slot of the one that is out."""
@@ -78,11 +78,11 @@ class OnDemandEngine(Engine):
 
     def leave(self, closing: facts.Closed) -> None:
         """Closes now. The trials that are out stay so, for the next controller."""
-        if not self.ledger.closed:
+        if not self.sweep_state.closed:
             self._record(self._closing or closing)
 
     def advance(self) -> None:
-        if not self.ledger.closed:
+        if not self.sweep_state.closed:
             super().advance()
 
     def _close(self) -> None:
@@ -91,12 +91,16 @@ class OnDemandEngine(Engine):
             super()._close()
 
     def _has_nothing_left(self) -> bool:
-        ledger = self.ledger
-        if ledger.counts["pending"] or ledger.counts["paused"]:
+        sweep_state = self.sweep_state
+        if sweep_state.counts["pending"] or sweep_state.counts["paused"]:
             return False
         # A proposal is lost if there is one after all, so this never risks an `initial` config.
-        is_safe = ledger.epoch == 1 or not ledger.spec.initial
-        if self._view.can_create and len(ledger.trials) == ledger.spec.expected and is_safe:
+        is_safe = sweep_state.epoch == 1 or not sweep_state.spec.initial
+        if (
+            self._view.can_create
+            and len(sweep_state.trials) == sweep_state.spec.expected
+            and is_safe
+        ):
             with suppress(Exception):  # A searcher's error is for the next `ask`, not for a `tell`.
                 self._view.is_used_up = self.proposer.propose() is Lack.USED_UP
         return not self._view.can_create

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from tunery.model.facts import Fact, Tidings
-from tunery.model.resources import Wish
+from tunery.model.resources import CapacityRequest
 from tunery.protocol.messages import Envelope, Order, Start
 
 
@@ -22,7 +22,7 @@ class Executor(Protocol):
     def poll(self, timeout: float | None) -> Sequence[Envelope | Tidings]:
         """Waits for news, for at most `timeout` seconds. It may return early, with none."""
 
-    def supply(self, wish: Callable[[], Wish]) -> None:
+    def supply(self, wish: Callable[[], CapacityRequest]) -> None:
         """After each turn: one whose hosts come and go may ask what is wanted, and see to that."""
 
     def wake(self) -> None:

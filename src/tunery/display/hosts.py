@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tunery.core.ledger import Ledger
-from tunery.core.slots import Room
 from tunery.display.text import printable, table
+from tunery.engine.slots import Room
+from tunery.engine.sweep_state import SweepState
 from tunery.model.units import counted, format_number, format_size
 
 _MOST_SHOWN = 20
@@ -19,11 +19,11 @@ class Worker(NamedTuple):
     trials: list[int]
 
 
-def workers_of(ledger: Ledger) -> list[Worker]:
-    rooms = {name: Room(host) for name, host in ledger.hosts.items()}
+def workers_of(sweep_state: SweepState) -> list[Worker]:
+    rooms = {name: Room(host) for name, host in sweep_state.hosts.items()}
     totals = {name: _amounts(room) for name, room in rooms.items()}
     trials: defaultdict[str, dict[int, None]] = defaultdict(dict)
-    for trial in ledger.running.values():
+    for trial in sweep_state.running.values():
         assert trial.allocation is not None
         for seat in trial.allocation.seats:
             if seat.host in rooms:
@@ -32,17 +32,17 @@ def workers_of(ledger: Ledger) -> list[Worker]:
     return [Worker(name, totals[name], _amounts(rooms[name]), [*trials[name]]) for name in rooms]
 
 
-def waits_of(ledger: Ledger) -> Iterator[tuple[int, str]]:
+def waits_of(sweep_state: SweepState) -> Iterator[tuple[int, str]]:
     """Each trial that is ready to run and doesn't, with the reason."""
-    first = next(iter(ledger.queued), None)
-    for trial in ledger.queued.values():
+    first = next(iter(sweep_state.queued), None)
+    for trial in sweep_state.queued.values():
         yield trial.id, trial.reason if trial.id == first else f"in line behind trial {first}"
-    for trial in ledger.unstarted.values():
+    for trial in sweep_state.unstarted.values():
         yield trial.id, "waiting for the scheduler to start it, once there is room"
 
 
-def worker_lines(ledger: Ledger) -> list[str]:
-    workers = workers_of(ledger)
+def worker_lines(sweep_state: SweepState) -> list[str]:
+    workers = workers_of(sweep_state)
     kinds = [kind for kind in _TITLES if any(worker.total[kind] for worker in workers)]
     rows = [["worker", *(f"free {_TITLES[kind]}" for kind in kinds), "trials"]]
     for name, total, free, trials in workers[:_MOST_SHOWN]:
@@ -51,9 +51,9 @@ def worker_lines(ledger: Ledger) -> list[str]:
     if len(workers) > 1:
         sums = [[sum(w.free[k] for w in workers), sum(w.total[k] for w in workers)] for k in kinds]
         shares = [_share(kind, *both) for kind, both in zip(kinds, sums, strict=True)]
-        rows.append([f"all {len(workers)}", *shares, counted(len(ledger.running), "trial")])
+        rows.append([f"all {len(workers)}", *shares, counted(len(sweep_state.running), "trial")])
     lines = ["Workers:", *table(rows, "  ")] if workers else ["No worker has joined."]
-    return lines + [f"Asked for: {printable(ledger.awaited)}"] * bool(ledger.awaited)
+    return lines + [f"Asked for: {printable(sweep_state.awaited)}"] * bool(sweep_state.awaited)
 
 
 _TITLES = {"cpus": "CPUs", "gpus": "GPUs", "tpus": "TPUs", "memory": "memory"}

@@ -6,12 +6,12 @@ from itertools import islice
 
 from tunery.analysis.failures import causes
 from tunery.analysis.ranking import front_of, leaders, spread_over
-from tunery.core.appearance import counts_of, state_of, status_of
-from tunery.core.ledger import Ledger
 from tunery.display.budget import budget_lines
 from tunery.display.chart import ACCENT, Point, chart
 from tunery.display.scores import metric_names, named_scores, runs_text, score_cells
 from tunery.display.text import brief, cells_of, tally
+from tunery.engine.appearance import counts_of, state_of, status_of
+from tunery.engine.sweep_state import SweepState
 from tunery.model.configs import flatten
 from tunery.model.spec import aim_of
 from tunery.model.standings import tier
@@ -29,22 +29,27 @@ _RULE = "border-bottom:1px solid rgba(128,128,128,.3)"
 _CELL = f"padding:2px 14px 2px 0;text-align:left;white-space:nowrap;{_RULE}"
 
 
-def sweep_html(ledger: Ledger, place: str | None, is_live: bool, progress: str = "") -> str:
+def sweep_html(
+    sweep_state: SweepState, place: str | None, is_live: bool, progress: str = ""
+) -> str:
     """`progress` is HTML, in place of the sweep's running time."""
-    spec, state = ledger.spec, state_of(ledger, is_live)
+    spec, state = sweep_state.spec, state_of(sweep_state, is_live)
     aim = f", to {aim_of(spec.objectives)}" if spec.objectives else ""
-    counts = tally(counts_of(ledger, is_live))
-    ranked = leaders(ledger.trials, spec, len(ledger.trials))
-    running = list(islice(ledger.running.values(), _MOST_RUNNING)) if is_live else []
+    counts = tally(counts_of(sweep_state, is_live))
+    ranked = leaders(sweep_state.trials, spec, len(sweep_state.trials))
+    running = list(islice(sweep_state.running.values(), _MOST_RUNNING)) if is_live else []
     parts = [
         line(f"Sweep of {spec.target.name}{aim}" + (f", in {place}" if place else ""), bold=True),
-        line(f"{state}. {counts}" + ("." if progress else f", in {format_duration(ledger.time)}.")),
-        progress or "".join(map(line, budget_lines(ledger, ledger.time))),
-        *(_results(ranked, ledger, is_live) if ranked else ()),
-        _trials("Running", running, ledger, is_live),
+        line(
+            f"{state}. {counts}"
+            + ("." if progress else f", in {format_duration(sweep_state.time)}.")
+        ),
+        progress or "".join(map(line, budget_lines(sweep_state, sweep_state.time))),
+        *(_results(ranked, sweep_state, is_live) if ranked else ()),
+        _trials("Running", running, sweep_state, is_live),
         *(
             line(f"{counted(len(trials), 'trial')} failed, such as trial {trials[0]}: {cause}")
-            for cause, trials in causes(ledger.trials)[:_MOST_CAUSES]
+            for cause, trials in causes(sweep_state.trials)[:_MOST_CAUSES]
         ),
     ]
     return _card(parts)
@@ -74,8 +79,8 @@ def line(text: str, bold: bool = False) -> str:
     return f'<div style="{style}">{_text(text, _LONGEST_LINE)}</div>'
 
 
-def _results(ranked: list[TrialState], ledger: Ledger, is_live: bool) -> Iterator[str]:
-    spec, best = ledger.spec, ranked[0]
+def _results(ranked: list[TrialState], sweep_state: SweepState, is_live: bool) -> Iterator[str]:
+    spec, best = sweep_state.spec, ranked[0]
     runs = f", {runs_text(best, spec)}" if best.pooled else ""
     yield line(f"Best: trial {best.id}, {named_scores(best, spec)}{runs}")
     # Only those that got as far as the best, so that no lucky early stop is drawn as a record.
@@ -83,12 +88,12 @@ def _results(ranked: list[TrialState], ledger: Ledger, is_live: bool) -> Iterato
     if len(peers) > 1:
         dots = sorted((trial.id, trial.score or 0) for trial in peers)
         title = f"best {brief(metric_names(spec)[0], 40)} so far"
-        yield chart(title, "trial", _records(peers, len(ledger.trials)), dots)
+        yield chart(title, "trial", _records(peers, len(sweep_state.trials)), dots)
     if len(spec.objectives) > 1:
-        front = spread_over(front_of(ledger.trials, spec), 2 * _TOP)
-        yield _trials("Pareto front", front, ledger, is_live)
+        front = spread_over(front_of(sweep_state.trials, spec), 2 * _TOP)
+        yield _trials("Pareto front", front, sweep_state, is_live)
     else:
-        yield _trials("Top trials", ranked[:_TOP], ledger, is_live)
+        yield _trials("Top trials", ranked[:_TOP], sweep_state, is_live)
 
 
 def _records(ranked: list[TrialState], last: int) -> list[Point]:
@@ -102,13 +107,13 @@ def _records(ranked: list[TrialState], last: int) -> list[Point]:
     return corners[::-1]
 
 
-def _trials(title: str, trials: list[TrialState], ledger: Ledger, is_live: bool) -> str:
-    paths = list(islice(ledger.paths, _MOST_COLUMNS))
-    names, metrics = [".".join(path) for path in paths], metric_names(ledger.spec)
-    more = ["..."] if len(ledger.paths) > len(paths) else []
+def _trials(title: str, trials: list[TrialState], sweep_state: SweepState, is_live: bool) -> str:
+    paths = list(islice(sweep_state.paths, _MOST_COLUMNS))
+    names, metrics = [".".join(path) for path in paths], metric_names(sweep_state.spec)
+    more = ["..."] if len(sweep_state.paths) > len(paths) else []
     rows = []
     for trial in trials:
-        values, status = flatten(trial.config, paths), status_of(trial, ledger, is_live)[0]
+        values, status = flatten(trial.config, paths), status_of(trial, sweep_state, is_live)[0]
         cells = cells_of(values, names, 24)
         known = [f"trial {trial.id}", status, format_number(trial.step), *score_cells(trial)]
         rows.append([*known, *cells, *more])

@@ -4,9 +4,9 @@ import time
 
 from IPython.display import DisplayHandle
 
-from tunery.core.ledger import Ledger
 from tunery.display.markup import line, progress_bar, sweep_html
 from tunery.display.tracker import Tracker
+from tunery.engine.sweep_state import SweepState
 
 _INTERVAL = 0.5
 _PATIENCE = 20
@@ -23,14 +23,14 @@ class NotebookProgress:
         self._due = 0.0
         self._fresh: dict[str, str] | None = None
 
-    def read(self, ledger: Ledger, now: float, is_last: bool) -> None:
+    def read(self, sweep_state: SweepState, now: float, is_last: bool) -> None:
         if (began := time.monotonic()) < self._due and not is_last:
             return
-        frame = self._tracker.frame(ledger, now)
+        frame = self._tracker.frame(sweep_state, now)
         remarks = "".join(map(line, frame.remarks[:_MOST_REMARKS]))
         progress = "" if is_last else progress_bar(frame.share, frame.caption) + remarks
         self._fresh = {
-            "text/html": sweep_html(ledger, self._place, not is_last, progress),
+            "text/html": sweep_html(sweep_state, self._place, not is_last, progress),
             "text/plain": f"{frame.title}\n{frame.tally}",
         }
         self._due = began + max(_INTERVAL, _PATIENCE * (time.monotonic() - began))

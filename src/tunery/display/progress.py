@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 from typing import Protocol
 
-from tunery.core.ledger import Ledger
 from tunery.display.scores import metric_names
 from tunery.display.text import pairs, printable, write
 from tunery.display.tracker import Frame, Row, Tracker
+from tunery.engine.sweep_state import SweepState
 from tunery.model.units import format_number
 
 _HEARTBEAT = 60.0
@@ -36,9 +36,9 @@ class Progress:
         with suppress(OSError):
             self._screen.say(printable(text))
 
-    def read(self, ledger: Ledger, now: float) -> None:
+    def read(self, sweep_state: SweepState, now: float) -> None:
         """Apart from `draw`, since the controller waits while its ledger is read."""
-        self._frame = self._tracker.frame(ledger, now) if self._tracker else None
+        self._frame = self._tracker.frame(sweep_state, now) if self._tracker else None
 
     def draw(self) -> None:
         if self._frame:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from tunery.analysis.ranking import best_of
-from tunery.core.ledger import Ledger
 from tunery.display.budget import balances_of, budget_lines
 from tunery.display.scores import named_scores, runs_text, score_cells
 from tunery.display.text import printable, tally
+from tunery.engine.sweep_state import SweepState
 from tunery.model.configs import flatten
 from tunery.model.spec import Spec, aim_of
 from tunery.model.standings import pool, standing, winner
@@ -76,37 +76,37 @@ class Tracker:
         self._best: TrialState | None = None
         self._title = ""
 
-    def frame(self, ledger: Ledger, now: float) -> Frame:
-        spec = ledger.spec
+    def frame(self, sweep_state: SweepState, now: float) -> Frame:
+        spec = sweep_state.spec
         if not self._title:
-            self._title = self._describe(ledger)
-            self._best = best_of(map(ledger.trial, ledger.endings[: self._seen]), spec)
-        new = [ledger.trial(trial_id) for trial_id in ledger.endings[self._seen :]]
-        self._seen = len(ledger.endings)
+            self._title = self._describe(sweep_state)
+            self._best = best_of(map(sweep_state.trial, sweep_state.endings[: self._seen]), spec)
+        new = [sweep_state.trial(trial_id) for trial_id in sweep_state.endings[self._seen :]]
+        self._seen = len(sweep_state.endings)
         ended = []
         for index, trial in enumerate(new):
-            is_best = trial.status != "failed" and self._takes_lead(trial, ledger)
+            is_best = trial.status != "failed" and self._takes_lead(trial, sweep_state)
             if is_best or index >= len(new) - _MOST_RECENT:
-                row = _row(trial, ledger, now, is_best)
+                row = _row(trial, sweep_state, now, is_best)
                 if is_best and self._best and self._best.pooled:
                     mean = f"{runs_text(self._best, spec)} is {named_scores(self._best, spec)}"
                     row = replace(row, mean=mean)
                 ended.append(row)
 
-        done, total, share = _progress(ledger, self._share())
-        if spent := [min(1.0, each.spent / each.limit) for each in balances_of(ledger, now)]:
+        done, total, share = _progress(sweep_state, self._share())
+        if spent := [min(1.0, each.spent / each.limit) for each in balances_of(sweep_state, now)]:
             share = max(share or 0.0, *spent)
-        elapsed = now - ledger.opened_at
+        elapsed = now - sweep_state.opened_at
         shares = [each for each in (share, spec.timeout and elapsed / spec.timeout) if each]
         active = (
-            *islice(ledger.running.values(), _MOST_ACTIVE),
-            *islice(ledger.queued.values(), 1),
+            *islice(sweep_state.running.values(), _MOST_ACTIVE),
+            *islice(sweep_state.queued.values(), 1),
         )
         # One run that is under way says too little of its config.
         best = (
             self._best if spec.repeats > 1 else best_of(filter(None, (self._best, *active)), spec)
         )
-        remarks = (*budget_lines(ledger, now), *_supply(ledger), *self._remarks())
+        remarks = (*budget_lines(sweep_state, now), *_supply(sweep_state), *self._remarks())
         return Frame(
             spec=spec,
             title=self._title,
@@ -114,20 +114,22 @@ class Tracker:
             total=total,
             share=min(1.0, max(shares, default=0)) if total or spent or spec.timeout else None,
             timing=self._timing(spec, elapsed, share),
-            tally=tally(ledger.counts),
-            best=_row(best, ledger, now, is_best=True) if best else None,
-            active=[_row(trial, ledger, now) for trial in active if trial is not best],
+            tally=tally(sweep_state.counts),
+            best=_row(best, sweep_state, now, is_best=True) if best else None,
+            active=[_row(trial, sweep_state, now) for trial in active if trial is not best],
             ended=ended,
             skipped=len(new) - len(ended),
             remarks=[printable(line) for line in remarks],
         )
 
-    def _takes_lead(self, trial: TrialState, ledger: Ledger) -> bool:
-        spec, runs = ledger.spec, ledger.runs_of(trial)
+    def _takes_lead(self, trial: TrialState, sweep_state: SweepState) -> bool:
+        spec, runs = sweep_state.spec, sweep_state.runs_of(trial)
         judged = pool([run for run in runs if run.status in ENDED] or runs, spec)
         if self._best and len(runs) > spec.repeats and any(self._best.id == run.id for run in runs):
             # A run beyond `repeats` can make the best config's mean worse.
-            self._best = best_of((each for each in ledger.trials if each.status in ENDED), spec)
+            self._best = best_of(
+                (each for each in sweep_state.trials if each.status in ENDED), spec
+            )
         elif judged.score is not None and (
             self._best is None or _better_of(judged, self._best, spec) is judged
         ):
@@ -148,8 +150,8 @@ class Tracker:
         left = f", about {format_duration(max(1, round(min(estimates))))} left" if estimates else ""
         return f"{format_duration(round(elapsed))} elapsed{left}"
 
-    def _describe(self, ledger: Ledger) -> str:
-        spec = ledger.spec
+    def _describe(self, sweep_state: SweepState) -> str:
+        spec = sweep_state.spec
         aim = f" to {aim_of(spec.objectives)}" if spec.objective else ""
         tried = self._tried_before
         verb = f"Resuming after {counted(tried, 'trial')}: tuning" if tried else "Tuning"
@@ -157,30 +159,33 @@ class Tracker:
         return printable(f"{verb} {spec.target.name}{aim} ({how}), in {self._place}")
 
 
-def _supply(ledger: Ledger) -> list[str]:
-    if ledger.spec.executor == "local" and len(ledger.hosts) < 2:
+def _supply(sweep_state: SweepState) -> list[str]:
+    if sweep_state.spec.executor == "local" and len(sweep_state.hosts) < 2:
         return []
-    if not ledger.hosts:
-        return [f"Waiting for workers: {ledger.awaited}"] if ledger.awaited else []
-    return [f"Workers: {len(ledger.hosts)}" + f"; {ledger.awaited}" * bool(ledger.awaited)]
+    if not sweep_state.hosts:
+        return [f"Waiting for workers: {sweep_state.awaited}"] if sweep_state.awaited else []
+    return [
+        f"Workers: {len(sweep_state.hosts)}"
+        + f"; {sweep_state.awaited}" * bool(sweep_state.awaited)
+    ]
 
 
-def _progress(ledger: Ledger, share: float | None) -> tuple[int, int | None, float | None]:
+def _progress(sweep_state: SweepState, share: float | None) -> tuple[int, int | None, float | None]:
     """The trials that are done, those that there will be, and how much of the work is done."""
     # Each child stands in for a member that has ended.
-    done = max(0, sum(ledger.counts[status] for status in ENDED) - ledger.children)
-    if ledger.spec.expected is None:
+    done = max(0, sum(sweep_state.counts[status] for status in ENDED) - sweep_state.children)
+    if sweep_state.spec.expected is None:
         return done, None, None
-    total = max(ledger.spec.expected, ledger.originals)
+    total = max(sweep_state.spec.expected, sweep_state.originals)
     if share is not None:
         return done, total, min(1.0, share)
-    done += ledger.counts["paused"]  # Few of them will run again.
+    done += sweep_state.counts["paused"]  # Few of them will run again.
     return done, total, done / total
 
 
-def _row(trial: TrialState, ledger: Ledger, now: float, is_best: bool = False) -> Row:
-    values, seconds = flatten(trial.config, ledger.paths), trial.seconds_at(now)
-    scores = (trial.score, score_cells(trial), named_scores(trial, ledger.spec))
+def _row(trial: TrialState, sweep_state: SweepState, now: float, is_best: bool = False) -> Row:
+    values, seconds = flatten(trial.config, sweep_state.paths), trial.seconds_at(now)
+    scores = (trial.score, score_cells(trial), named_scores(trial, sweep_state.spec))
     reason = printable(trial.reason)
     place = (trial.id, trial.status, trial.step, trial.max_steps)
     return Row(*place, *scores, seconds, reason, values, is_best)

@@ -12,7 +12,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from tunery.model.facts import Tidings
-from tunery.model.resources import Wish
+from tunery.model.resources import CapacityRequest
 from tunery.model.trials import next_report
 from tunery.protocol.messages import (
     Continue,
@@ -53,7 +53,7 @@ class Replicas(Protocol):
 
     def poll(self, timeout: float | None) -> Sequence[Envelope | Tidings]: ...
 
-    def supply(self, wish: Callable[[], Wish]) -> None: ...
+    def supply(self, wish: Callable[[], CapacityRequest]) -> None: ...
 
     def wake(self) -> None: ...
 
@@ -99,7 +99,7 @@ class Gangs:
                     del self._gangs[each.trial]
         return heard
 
-    def supply(self, wish: Callable[[], Wish]) -> None:
+    def supply(self, wish: Callable[[], CapacityRequest]) -> None:
         self._inner.supply(wish)
 
     def wake(self) -> None:

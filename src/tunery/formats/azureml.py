@@ -9,8 +9,8 @@ from tunery.formats.azureml_section import Section
 from tunery.formats.azureml_space import read_space
 from tunery.formats.translation import Translation, is_grid
 from tunery.model.errors import InputError
-from tunery.model.spaces.plain import brief
 from tunery.model.values import Json
+from tunery.space.plain import brief
 
 IS_YAML_1_1 = True
 

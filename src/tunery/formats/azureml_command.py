@@ -6,12 +6,12 @@ import shlex
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tunery.command.braces import as_text, literal, refuse_unpassable
+from tunery.command.shell import Hole, UnsafeHoleError, split_at_holes
+from tunery.command.words import ASSIGNMENT, HOLE
 from tunery.formats.azureml_repairs import join_flag_lines, keep_import_path
 from tunery.formats.azureml_section import Section
 from tunery.formats.translation import Translation
-from tunery.model.commands.braces import as_text, literal, refuse_unpassable
-from tunery.model.commands.shell import Hole, UnsafeHoleError, split_at_holes
-from tunery.model.commands.words import ASSIGNMENT, HOLE
 from tunery.model.errors import InputError, Key, under, unknown
 
 _EXPRESSION = re.compile(r"\$\{\{([^{}]*+)\}\}")

@@ -2,7 +2,7 @@
 
 import re
 
-from tunery.model.commands.shell import assignments, program_of, script_place, simple_commands
+from tunery.command.shell import assignments, program_of, script_place, simple_commands
 from tunery.model.errors import InputError
 
 _NEW_IMPORT_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from tunery.formats.keywords import Keywords
 from tunery.model.errors import InputError, Key, under, unknown
-from tunery.model.spaces.plain import brief, number, whole_number
 from tunery.model.values import Json
+from tunery.space.plain import brief, number, whole_number
 
 
 class Section(Keywords):

@@ -8,8 +8,8 @@ from tunery.formats.exponents import powers
 from tunery.formats.translation import Translation
 from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError
-from tunery.model.spaces.plain import brief
 from tunery.model.values import Json
+from tunery.space.plain import brief
 
 _CONTINUOUS = ("uniform", "loguniform", "normal", "lognormal")
 _TYPES = ("choice", "randint", *_CONTINUOUS, *(f"q{name}" for name in _CONTINUOUS))

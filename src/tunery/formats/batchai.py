@@ -16,9 +16,9 @@ from tunery.formats.batchai_tokens import Tokens
 from tunery.formats.near_misses import refuse_near_miss
 from tunery.formats.translation import Translation, is_grid
 from tunery.model.errors import InputError, Key, under, unknown
-from tunery.model.spaces.notation import describe_space
-from tunery.model.spaces.parameters import Group
 from tunery.model.values import Json
+from tunery.space.notation import describe_space
+from tunery.space.parameters import Group
 
 IS_YAML_1_1 = False
 

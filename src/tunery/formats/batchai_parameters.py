@@ -11,12 +11,12 @@ from typing import Any
 from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.mounts import ROOTS
-from tunery.model.spaces import arguments
-from tunery.model.spaces.decimals import exact, spread
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.parameters import Choice, Float, Int, Parameter
-from tunery.model.spaces.plain import brief, native, number, whole_number
-from tunery.model.spaces.space import Space
+from tunery.space import arguments
+from tunery.space.decimals import exact, spread
+from tunery.space.grid import Grid
+from tunery.space.parameters import Choice, Float, Int, Parameter
+from tunery.space.plain import brief, native, number, whole_number
+from tunery.space.space import Space
 
 _MOST_ROUNDED = 100_000
 

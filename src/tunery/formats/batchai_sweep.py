@@ -6,19 +6,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+from tunery.command.command import Command
 from tunery.formats.batchai import native_space, read_specs
 from tunery.formats.batchai_parameters import ParameterSpec
 from tunery.formats.batchai_templates import JobMaker
 from tunery.formats.batchai_tokens import Substitution, Tokens
 from tunery.formats.translation import Translation, is_grid
-from tunery.model.commands.command import Command
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.seeds import uniform_point
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.parameters import Group
-from tunery.model.spaces.plain import whole_number
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config
+from tunery.space.grid import Grid
+from tunery.space.parameters import Group
+from tunery.space.plain import whole_number
+from tunery.space.space import Space
 
 Jobs = tuple[list[Any], list[dict[str, Any]]]
 

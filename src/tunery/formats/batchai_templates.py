@@ -8,10 +8,10 @@ from logging import Logger
 from types import FunctionType, ModuleType
 from typing import Any
 
+from tunery.command.braces import as_text
+from tunery.command.shell import Hole, UnsafeHoleError, script_place, split_at_holes
+from tunery.command.words import HOLE
 from tunery.formats.batchai_tokens import Substitution, Tokens
-from tunery.model.commands.braces import as_text
-from tunery.model.commands.shell import Hole, UnsafeHoleError, script_place, split_at_holes
-from tunery.model.commands.words import HOLE
 from tunery.model.configs import copied
 from tunery.model.errors import InputError
 from tunery.model.mounts import ROOT

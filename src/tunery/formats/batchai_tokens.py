@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
+from tunery.command.shell import assignments, simple_commands
 from tunery.formats.batchai_parameters import ParameterSpec
-from tunery.model.commands.shell import assignments, simple_commands
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.values import Config, Json
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from tunery.command.command import Command
 from tunery.model import layout
-from tunery.model.commands.command import Command
 from tunery.model.errors import InputError, Key, unknown
 from tunery.model.options import OPTIONS, Options
-from tunery.model.spaces.notation import parse_space
 from tunery.model.values import Json
+from tunery.space.notation import parse_space
 
 COMMAND_KEYS = tuple(field.name for field in fields(Command))
 _KEYS = ("function", "space", *COMMAND_KEYS, *OPTIONS)

@@ -10,8 +10,8 @@ import numpy as np
 
 from tunery.model.configs import config_key, merge_repeats
 from tunery.model.errors import InputError, under
-from tunery.model.spaces.parameters import Choice, Float, Int, Parameter
-from tunery.model.spaces.plain import brief, native
+from tunery.space.parameters import Choice, Float, Int, Parameter
+from tunery.space.plain import brief, native
 
 Decode = Callable[[Any], Any]
 

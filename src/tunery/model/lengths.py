@@ -7,9 +7,9 @@ from itertools import islice, product
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.seeds import uniform_point
-from tunery.model.spaces.expression import Expression, Inactive
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config, Json
+from tunery.space.expression import Expression, Inactive
+from tunery.space.space import Space
 
 _SAMPLES = 200
 _MOST_CORNERS = 64

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.functions import accepts
-from tunery.model.spaces.expression import Expression, Inactive
 from tunery.model.units import parse_size
 from tunery.model.values import Json
+from tunery.space.expression import Expression, Inactive
 
 
 class Request(Struct, frozen=True):
@@ -58,7 +58,7 @@ class Allocation(Request, frozen=True, omit_defaults=True):
     """By rank."""
 
 
-class Wish(Struct, frozen=True):
+class CapacityRequest(Struct, frozen=True):
     """The sweep could use room for `count` trials that each ask for `shape`."""
 
     count: int

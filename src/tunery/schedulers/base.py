@@ -8,11 +8,11 @@ from msgspec import Meta
 from tunery.model.decisions import Create, Decision, Run, Stop, Warn
 from tunery.model.errors import InputError
 from tunery.model.interfaces import View
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Objective
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration, format_number
 from tunery.model.values import Step
+from tunery.space.space import Space
 
 Positive = Annotated[int, Meta(gt=0)] | Annotated[float, Meta(gt=0, lt=1e18)]
 NonNegative = Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0, lt=1e18)]

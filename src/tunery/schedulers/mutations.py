@@ -7,11 +7,11 @@ from typing import Any
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError, unknown
 from tunery.model.functions import accepts
-from tunery.model.spaces.blocks import Leaf
-from tunery.model.spaces.domains import Constant, Point, Scalar
-from tunery.model.spaces.region import Region
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config, Json
+from tunery.space.blocks import Leaf
+from tunery.space.domains import Constant, Point, Scalar
+from tunery.space.region import Region
+from tunery.space.space import Space
 
 Mutation = Scalar | Callable[[], Json]
 

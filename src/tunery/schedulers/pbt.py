@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from tunery.model.errors import InputError, under
-from tunery.model.spaces.domains import Options, Scalar
-from tunery.model.spaces.plain import plain
 from tunery.model.trials import TrialState
 from tunery.model.values import Config, Json
 from tunery.schedulers.mutations import Mutation, read_mutations, vary
 from tunery.schedulers.population import Population
+from tunery.space.domains import Options, Scalar
+from tunery.space.plain import plain
 
 Factor = Annotated[float, Meta(gt=0, lt=1e9)]
 

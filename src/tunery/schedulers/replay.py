@@ -10,11 +10,11 @@ from tunery.model import facts
 from tunery.model.decisions import Create, Decision, Run, Suspend
 from tunery.model.errors import InputError, SweepError, under
 from tunery.model.interfaces import View
-from tunery.model.spaces.plain import plain
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
 from tunery.schedulers.base import Context
 from tunery.schedulers.population import NEEDS_CHECKPOINTS
+from tunery.space.plain import plain
 
 
 @dataclass(kw_only=True)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tunery.model.spaces.domains import Options
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config
 from tunery.numerics.density import Array
+from tunery.space.domains import Options
+from tunery.space.space import Space
 
 
 class Coding:

@@ -11,12 +11,12 @@ from threadpoolctl import ThreadpoolController
 
 from tunery.forecasts.forecast import Forecast
 from tunery.forecasts.sample import Observation
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config
 from tunery.numerics.acquisition import expected_improvement
 from tunery.numerics.matern import Array, Posterior, fit_kernel
 from tunery.searchers.results import Result, Results
 from tunery.searchers.terrain import Terrain
+from tunery.space.space import Space
 
 _MOST_TRIALS = 80
 _MOST_LEADERS = 40
@@ -27,7 +27,7 @@ _MARGINS = (0, 0.9)
 """By how much to beat the best. Only the second leaves a basin that has been refined to its end."""
 _EDGE_PENALTY = 0.4
 """Standard deviations. The model knows least at the bounds, and would go there for that alone."""
-_HOPELESS = 0.6
+_HOPELESS = 0.9
 """A check heeds a trial that was cut only if its forecast is worse than this."""
 
 

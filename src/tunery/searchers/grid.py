@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tunery.model.facts import Fact
 from tunery.model.interfaces import Suggestion
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config
+from tunery.space.grid import Grid
+from tunery.space.space import Space
 
 
 @dataclass

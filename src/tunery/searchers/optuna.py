@@ -8,13 +8,13 @@ from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
 from tunery.model.configs import flatten
-from tunery.model.spaces.blocks import Block, Domain, Repeated
-from tunery.model.spaces.domains import Scalar
-from tunery.model.spaces.expression import Values
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config, Json
 from tunery.searchers.optuna_ranges import Range, range_of
 from tunery.searchers.own import Outcome, Problem
+from tunery.space.blocks import Block, Domain, Repeated
+from tunery.space.domains import Scalar
+from tunery.space.expression import Values
+from tunery.space.space import Space
 
 
 class _Study(optuna.Study):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from tunery.model.spaces.decimals import exact
-from tunery.model.spaces.domains import Interval, Lattice, Options, Scalar
 from tunery.model.values import Json
+from tunery.space.decimals import exact
+from tunery.space.domains import Interval, Lattice, Options, Scalar
 
 _TAIL = 1e-9
 

@@ -7,9 +7,9 @@ from itertools import chain, repeat
 from typing import NamedTuple
 
 from tunery.model import facts
-from tunery.model.spaces.space import Space
 from tunery.model.spec import Objective
 from tunery.model.values import Config, Step
+from tunery.space.space import Space
 
 
 class Reading(NamedTuple):

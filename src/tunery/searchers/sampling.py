@@ -9,12 +9,12 @@ from random import Random
 from tunery.model.facts import Created, Fact
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import derive_seed, uniform_point
-from tunery.model.spaces.domains import Scalar
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.region import Region
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config
 from tunery.numerics.sobol import Sobol
+from tunery.space.domains import Scalar
+from tunery.space.grid import Grid
+from tunery.space.region import Region
+from tunery.space.space import Space
 
 _MOST_DRAWS = 20_000
 _MOST_REPEATS = 200

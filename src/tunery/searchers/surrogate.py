@@ -11,13 +11,13 @@ from itertools import chain, islice
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config
 from tunery.numerics.acquisition import FrontGain, expected_improvement
 from tunery.numerics.matern import Array, Posterior, fit_kernel
 from tunery.numerics.scaling import tamed
 from tunery.searchers.results import Reading, Result, Results
 from tunery.searchers.terrain import Terrain
+from tunery.space.space import Space
 
 _MOST_TRIALS = 100
 """In the model, so that a suggestion takes no longer as the sweep grows."""

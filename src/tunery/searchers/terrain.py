@@ -10,13 +10,13 @@ from random import Random
 
 import numpy as np
 
-from tunery.model.spaces.blocks import Repeated
-from tunery.model.spaces.domains import Scalar
-from tunery.model.spaces.region import Region
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config
 from tunery.numerics.matern import Array, Mask
 from tunery.searchers.coding import Coding
+from tunery.space.blocks import Repeated
+from tunery.space.domains import Scalar
+from tunery.space.region import Region
+from tunery.space.space import Space
 
 _MOST_LEVELS = 100
 """A parameter with more values is as good as continuous."""

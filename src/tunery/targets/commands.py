@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tunery.command.command import Command
+from tunery.command.placeholders import CommandLine
+from tunery.command.words import without_env
 from tunery.formats.base_config import BaseConfig
 from tunery.formats.digests import code_lines, digest, is_data, is_for_secrets, is_own, name_of
 from tunery.model.code import FILE, IMPORTS, short_hash
-from tunery.model.commands.command import Command
-from tunery.model.commands.placeholders import CommandLine
-from tunery.model.commands.words import without_env
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
 from tunery.model.secrets import Redactor
-from tunery.model.spaces.space import Space
+from tunery.space.space import Space
 from tunery.targets.functions import missing_file
 from tunery.targets.prepared import PreparedTarget, homes_of, own_import_path, without_homes
 from tunery.targets.recipes import command_recipe

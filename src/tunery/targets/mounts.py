@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunery.model.commands.command import Command
-from tunery.model.commands.words import split_words
+from tunery.command.command import Command
+from tunery.command.words import split_words
 from tunery.model.errors import InputError
 from tunery.model.mounts import ROOT, with_roots
-from tunery.model.spaces.space import Space
+from tunery.space.space import Space
 from tunery.targets.prepared import PreparedTarget
 from tunery.worker.mounted import MountedRunner
 

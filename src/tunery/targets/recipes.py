@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from tunery.model.commands.command import Command
-from tunery.model.commands.words import split_words
+from tunery.command.command import Command
+from tunery.command.words import split_words
 from tunery.model.secrets import MASK, Redactor, is_secret, secrets_in
 from tunery.model.spec import Recipe
 

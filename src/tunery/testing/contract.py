@@ -11,16 +11,16 @@ from typing import Any
 from tunery.analysis.history import history_of
 from tunery.analysis.ranking import best_of, front_of
 from tunery.api.scheduler_choice import POPULATIONS
-from tunery.core.appearance import status_of
-from tunery.core.engine import Engine
-from tunery.core.ledger import Ledger
+from tunery.engine.appearance import status_of
+from tunery.engine.engine import Engine
+from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve
 from tunery.model import facts
 from tunery.model.configs import config_key
-from tunery.model.spaces.parameters import Float, Int
-from tunery.model.spaces.space import Space
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.values import Config, Metrics
+from tunery.space.parameters import Float, Int
+from tunery.space.space import Space
 from tunery.store.schema import to_json
 from tunery.testing.world import Faults, World
 
@@ -129,34 +129,36 @@ def _random_curve(rng: random.Random, max_steps: int) -> Curve:
 
 def check(world: World) -> None:
     engine = world.run()
-    ledger = engine.ledger
-    assert ledger.closed is not None
-    assert ledger.closed.ending == "finished", f"{ledger.closed.reason}\n{ledger.closed.error}"
-    _check_trials(ledger, world.reports)
+    sweep_state = engine.sweep_state
+    assert sweep_state.closed is not None
+    assert sweep_state.closed.ending == "finished", (
+        f"{sweep_state.closed.reason}\n{sweep_state.closed.error}"
+    )
+    _check_trials(sweep_state, world.reports)
     _check_nothing_ran_again(world.facts)
     _check_resizes(world)
-    assert world.saved == set(ledger.holders), "checkpoints were left behind"
-    kept = [trial for trial in ledger.trials if trial.held]
-    keep = ledger.spec.keep
+    assert world.saved == set(sweep_state.holders), "checkpoints were left behind"
+    kept = [trial for trial in sweep_state.trials if trial.held]
+    keep = sweep_state.spec.keep
     assert len(kept) <= (math.inf if keep.best is None or keep.front else keep.best)
     _check_recovery(engine, world.recover())
 
 
-def _check_trials(ledger: Ledger, reports: Callable[[int], list[facts.Reported]]) -> None:
-    spec = ledger.spec
-    originals = [trial for trial in ledger.trials if trial.parent is None]
+def _check_trials(sweep_state: SweepState, reports: Callable[[int], list[facts.Reported]]) -> None:
+    spec = sweep_state.spec
+    originals = [trial for trial in sweep_state.trials if trial.parent is None]
     assert 0 < len(originals) <= (spec.trials or math.inf), "the budget was not kept to"
     # Each exploit follows a step of training, and few steps should be for nothing.
-    assert ledger.children <= 20 * len(originals) * (spec.max_steps or 1), "exploits run away"
+    assert sweep_state.children <= 20 * len(originals) * (spec.max_steps or 1), "exploits run away"
     searched = [config_key(trial.config) for trial in originals if trial.origin == "search"]
     assert len(set(searched)) == len(searched), "a config ran twice"
     runs = Counter(config_key(trial.config) for trial in originals if trial.origin != "scheduler")
-    assert max(runs.values(), default=0) <= spec.repeats or ledger.children, "too many repeats"
-    best = best_of(ledger.trials, spec)
+    assert max(runs.values(), default=0) <= spec.repeats or sweep_state.children, "too many repeats"
+    best = best_of(sweep_state.trials, spec)
     if best and None not in best.others:
-        assert front_of(ledger.trials, spec)[0].id == best.id, "the best is not on the front"
-    for trial in ledger.trials:
-        assert status_of(trial, ledger, is_live=False)[0] in ENDED
+        assert front_of(sweep_state.trials, spec)[0].id == best.id, "the best is not on the front"
+    for trial in sweep_state.trials:
+        assert status_of(trial, sweep_state, is_live=False)[0] in ENDED
         assert trial.status != "pending", f"trial {trial.id} was made, and never run"
         assert trial.reason, f"trial {trial.id} is {trial.status} with no reason"
         assert trial.step <= (trial.max_steps or math.inf)
@@ -188,9 +190,9 @@ def _check_resizes(world: World) -> None:
 
 
 def _check_recovery(live: Engine, rebuilt: Engine) -> None:
-    assert to_json(rebuilt.ledger.trials) == to_json(live.ledger.trials)
-    assert rebuilt.ledger.spending == live.ledger.spending
-    assert +rebuilt.ledger.counts == +live.ledger.counts
+    assert to_json(rebuilt.sweep_state.trials) == to_json(live.sweep_state.trials)
+    assert rebuilt.sweep_state.spending == live.sweep_state.spending
+    assert +rebuilt.sweep_state.counts == +live.sweep_state.counts
     assert _contents(rebuilt.scheduler) == _contents(live.scheduler), (
         "the scheduler differs from one that only observed the record. Change it in `observe` alone"
     )
@@ -215,7 +217,7 @@ def _contents(value: Any) -> object:
         return sorted(map(repr, value))
     if isinstance(value, list | tuple | deque):
         return [_contents(item) for item in value]
-    if isinstance(value, Space | Ledger) or callable(value):
+    if isinstance(value, Space | SweepState) or callable(value):
         return type(value).__name__
     if isinstance(value, random.Random):
         return value.getstate()

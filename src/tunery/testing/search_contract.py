@@ -5,13 +5,13 @@ import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve
 from tunery.model.configs import config_key
-from tunery.model.spaces.grid import Grid
-from tunery.model.spaces.parameters import Choice, Float, Int, Normal, Repeat, Value
-from tunery.model.spaces.space import Space
 from tunery.model.values import Config, Metrics
+from tunery.space.grid import Grid
+from tunery.space.parameters import Choice, Float, Int, Normal, Repeat, Value
+from tunery.space.space import Space
 from tunery.testing.world import Faults, World
 
 _SPACES: list[tuple[dict[str, Any], list[str]]] = [
@@ -86,9 +86,11 @@ def _run(search: object, seed: int) -> list[Config]:
     }
     faults = Faults(crash=rng.choice([0, 0.02]), kill=rng.choice([0, 0.02]))
     curve = _random_curve(rng.choice([0, 0.2, 0.2, 0.9]), options["max_steps"])
-    ledger = World(curve, space, options, faults, checkpoints=rng.random() < 0.8).run().ledger
-    _check(ledger, Space(space, constraints))
-    return [trial.config for trial in ledger.trials]
+    sweep_state = (
+        World(curve, space, options, faults, checkpoints=rng.random() < 0.8).run().sweep_state
+    )
+    _check(sweep_state, Space(space, constraints))
+    return [trial.config for trial in sweep_state.trials]
 
 
 def _random_curve(trouble: float, max_steps: int) -> Curve:
@@ -105,15 +107,17 @@ def _random_curve(trouble: float, max_steps: int) -> Curve:
     return curve
 
 
-def _check(ledger: Ledger, space: Space) -> None:
-    assert ledger.closed is not None
-    assert ledger.closed.ending == "finished", f"{ledger.closed.reason}\n{ledger.closed.error}"
-    configs = [trial.config for trial in ledger.trials]
+def _check(sweep_state: SweepState, space: Space) -> None:
+    assert sweep_state.closed is not None
+    assert sweep_state.closed.ending == "finished", (
+        f"{sweep_state.closed.reason}\n{sweep_state.closed.error}"
+    )
+    configs = [trial.config for trial in sweep_state.trials]
     for config in configs:
         whole = space.complete(config, [0.5] * space.dimensions)
         assert config_key(whole) == config_key(config), f"{config} is not in the space"
         assert space.allows(config), f"{config} breaks a constraint"
     assert len(set(map(config_key, configs))) == len(configs), "a config ran twice"
     size = Grid(space, every_value=True).size if space.finite else None
-    due = min(ledger.spec.trials or math.inf, size or math.inf)
+    due = min(sweep_state.spec.trials or math.inf, size or math.inf)
     assert len(configs) == due, f"the search ended after {len(configs)} of {due} trials"

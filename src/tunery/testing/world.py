@@ -14,8 +14,8 @@ from tunery.api.plan import Plan
 from tunery.api.sites import rules_of
 from tunery.api.sweep import Sweep
 from tunery.controller.loop import Controller
-from tunery.core.engine import Engine
-from tunery.core.ledger import Ledger
+from tunery.engine.engine import Engine
+from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve, SimulatedExecutor
 from tunery.model.facts import Fact, Joined, Left, Opened, Reported, Tidings
 from tunery.model.options import Options
@@ -103,9 +103,9 @@ class World:
         retry_failed = plan.options.retry_failed
         while True:
             engine = self.recover()
-            executor = _WatchedExecutor(self, engine.ledger, plan)
+            executor = _WatchedExecutor(self, engine.sweep_state, plan)
             controller = Controller(engine, executor, self, executor)
-            opened = Opened("", engine.ledger.epoch + 1, self._spec, "", "", self._commits)
+            opened = Opened("", engine.sweep_state.epoch + 1, self._spec, "", "", self._commits)
             try:
                 controller.open(opened, retry_failed, plan.has)
                 retry_failed = False
@@ -113,7 +113,7 @@ class World:
             except _Crash:
                 self.crashes += 1
             else:
-                self._ledger, self.now = engine.ledger, engine.ledger.time
+                self._sweep_state, self.now = engine.sweep_state, engine.sweep_state.time
                 return engine
 
     def recover(self) -> Engine:
@@ -145,8 +145,8 @@ class World:
     # As a `Sweep`'s source
 
     @contextmanager
-    def reading(self) -> Iterator[Ledger]:
-        yield self._ledger
+    def reading(self) -> Iterator[SweepState]:
+        yield self._sweep_state
 
     def reports(self, trial: int) -> list[Reported]:
         return self._memory.reports(trial)
@@ -155,12 +155,12 @@ class World:
 class _WatchedExecutor(SimulatedExecutor):
     """Checks the controller's promises from the workers' side, and makes trouble."""
 
-    def __init__(self, world: World, ledger: Ledger, plan: Plan) -> None:
+    def __init__(self, world: World, sweep_state: SweepState, plan: Plan) -> None:
         rules = rules_of(plan, None)
         super().__init__(world.curve, rules, world.checkpoints, _RESTART_SECONDS, _speedup)
         self.saved = world.saved
         self._world = world
-        self._ledger = ledger
+        self._sweep_state = sweep_state
         self._running: dict[int, Start] = {}
         self._heard: list[Envelope] = []
         self._demand = plan.demand
@@ -177,7 +177,7 @@ class _WatchedExecutor(SimulatedExecutor):
 
     def remove(self, path: str) -> None:
         in_use = {start.checkpoint for start in self._running.values()}
-        in_use |= {trial.latest.path for trial in self._ledger.trials if trial.latest}
+        in_use |= {trial.latest.path for trial in self._sweep_state.trials if trial.latest}
         assert path not in in_use, "a checkpoint in use was removed"
         super().remove(path)
 
@@ -210,7 +210,10 @@ class _WatchedExecutor(SimulatedExecutor):
         return Left(host, "its machine was taken away", grace)
 
     def _check_resources(self) -> None:
-        workers, sizes = self._ledger.spec.workers, [len(s.seats) for s in self._running.values()]
+        workers, sizes = (
+            self._sweep_state.spec.workers,
+            [len(s.seats) for s in self._running.values()],
+        )
         assert not workers or len(sizes) <= workers, "more trials run than there are workers"
         if most := self._demand.most_replicas:
             least = self._demand.least.replicas
@@ -219,7 +222,7 @@ class _WatchedExecutor(SimulatedExecutor):
         cpus: defaultdict[str, float] = defaultdict(float)
         gpus: defaultdict[tuple[str, str], float] = defaultdict(float)
         for trial, start in self._running.items():
-            allocation = self._ledger.trial(trial).allocation
+            allocation = self._sweep_state.trial(trial).allocation
             assert allocation is not None
             assert len(start.seats) == allocation.replicas, "only some replicas have a place"
             for host, devices in start.seats:

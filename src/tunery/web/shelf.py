@@ -103,9 +103,9 @@ def _stamp_of(place: str) -> tuple[int, int] | None:
 
 
 def _is_there(shown: Shown) -> bool:
-    with suppress(FolderError), shown.source.reading() as ledger:
+    with suppress(FolderError), shown.source.reading() as sweep_state:
         opened = RecordReader(shown.source.folder).first_opened()
-        return opened is not None and opened.sweep == ledger.sweep
+        return opened is not None and opened.sweep == sweep_state.sweep
     return False
 
 

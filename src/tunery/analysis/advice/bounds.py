@@ -6,12 +6,12 @@ from statistics import median
 
 from tunery.analysis.advice.evidence import correlated, normal_scores
 from tunery.model.configs import flatten
-from tunery.model.spaces.notation import parse_space
-from tunery.model.spaces.parameters import Float, Int, split_group
 from tunery.model.spec import Spec
 from tunery.model.standings import is_proven
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
+from tunery.space.notation import parse_space
+from tunery.space.parameters import Float, Int, split_group
 
 _LEAST_TRIALS = 20
 _TOP = 5

@@ -12,7 +12,7 @@ from tunery.api.callbacks.events import Event, Retelling
 from tunery.api.callbacks.loggers import Logger, prepare_logger
 from tunery.api.plan import Plan
 from tunery.controller.ports import Record
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.model.errors import under
 from tunery.model.facts import Fact, Reported
 from tunery.model.secrets import Redactor, secrets_in
@@ -44,10 +44,12 @@ class Audience:
         self._thread = threading.Thread(target=self._work, name="tunery-callbacks", daemon=True)
 
     def follow(
-        self, record: Record, ledger: Ledger, reports: Callable[[int], list[Reported]]
+        self, record: Record, sweep_state: SweepState, reports: Callable[[int], list[Reported]]
     ) -> Record:
-        """The record to commit to. `ledger` is the sweep before this run."""
-        self._retelling = Retelling(copy.deepcopy(ledger), self._folder, self._objects, reports)
+        """The record to commit to. `sweep_state` is the sweep before this run."""
+        self._retelling = Retelling(
+            copy.deepcopy(sweep_state), self._folder, self._objects, reports
+        )
         for callback in self._callbacks:
             if isinstance(callback, Logger):
                 callback.told = self._retelling

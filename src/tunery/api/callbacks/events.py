@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from tunery.api.sweep import Sweep
 from tunery.api.trial import Trial, snapshot
-from tunery.core.appearance import has_ended
-from tunery.core.ledger import Ledger
+from tunery.engine.appearance import has_ended
+from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.model.configs import copied
 from tunery.model.errors import InputError
@@ -26,12 +26,12 @@ class Retelling:
 
     def __init__(
         self,
-        ledger: Ledger,
+        sweep_state: SweepState,
         folder: Path | None,
         objects: Mapping[str, object],
         reports: Callable[[int], list[facts.Reported]],
     ) -> None:
-        self.ledger = ledger
+        self.sweep_state = sweep_state
         self.folder = folder
         self.objects = objects
         self.is_live = True
@@ -41,31 +41,31 @@ class Retelling:
         self._opened_on = time.time()
         self._started: dict[int, None] = {}
         # An interrupted run has left these open, and this one may end without coming to them.
-        left_open = () if has_ended(ledger) else ledger.trials
+        left_open = () if has_ended(sweep_state) else sweep_state.trials
         self._left_open = [t.id for t in left_open if t.attempts and t.status not in ENDED]
 
     @property
     def now(self) -> float:
-        return self.ledger.time
+        return self.sweep_state.time
 
     @property
     def timestamp(self) -> float:
         """When the latest event happened, in seconds since 1970."""
-        return self._opened_on + self.ledger.time - self.ledger.opened_at
+        return self._opened_on + self.sweep_state.time - self.sweep_state.opened_at
 
     @contextmanager
-    def reading(self) -> Iterator[Ledger]:
+    def reading(self) -> Iterator[SweepState]:
         with self._lock:
-            yield self.ledger
+            yield self.sweep_state
 
     def reports(self, trial: int) -> list[facts.Reported]:
-        state = self.ledger.trial(trial)
+        state = self.sweep_state.trial(trial)
         told = (state.attempts, state.step)
         return [each for each in self._reports(trial) if (each.attempt, each.step) <= told]
 
     def events_of(self, fact: facts.Fact) -> Iterator[Event]:
         with self._lock:
-            self.ledger.apply(fact)
+            self.sweep_state.apply(fact)
         match fact:
             case facts.Opened():
                 yield "on_sweep_start", lambda: (self._sweep,)
@@ -79,8 +79,8 @@ class Retelling:
     def last_events(self) -> Iterator[Event]:
         """Only now is it known that a paused trial won't go on."""
         self.is_live = False
-        given_up = self._left_open if has_ended(self.ledger) else []
-        unended = (id for id in given_up if self.ledger.trial(id).status not in ENDED)
+        given_up = self._left_open if has_ended(self.sweep_state) else []
+        unended = (id for id in given_up if self.sweep_state.trial(id).status not in ENDED)
         for trial in sorted({*self._started, *unended}):
             yield from self._end(trial)
         yield "on_sweep_end", lambda: (self._sweep,)
@@ -100,7 +100,7 @@ class Retelling:
         yield "on_trial_end", lambda: (self._trial(trial),)
 
     def _trial(self, trial: int) -> Trial:
-        return snapshot(self.ledger.trial(trial), self.ledger, self)
+        return snapshot(self.sweep_state.trial(trial), self.sweep_state, self)
 
 
 class _ToldSweep(Sweep):

@@ -53,14 +53,14 @@ class Logger(Callback):
 
     def parameters_of(self, trial: Trial) -> dict[str, Json]:
         """As recorded, so that a class is its import path."""
-        ledger = self.told.ledger
-        return flatten(ledger.trial(trial.id).config, ledger.paths)
+        sweep_state = self.told.sweep_state
+        return flatten(sweep_state.trial(trial.id).config, sweep_state.paths)
 
     @property
     def sweep_name(self) -> str:
         """With part of the sweep's id, since `fresh` starts another in the same folder."""
         folder = self.told.folder
-        return f"{folder.name if folder else 'simulation'}-{self.told.ledger.sweep[:6]}"
+        return f"{folder.name if folder else 'simulation'}-{self.told.sweep_state.sweep[:6]}"
 
 
 class Names:

@@ -44,7 +44,7 @@ class TensorBoard(Logger):
         if trial.status == "running" and self._attempts.get(trial.id) != trial.attempts:
             # This has TensorBoard forget the steps that the new attempt does again.
             self._attempts[trial.id] = trial.attempts
-            saved = self.told.ledger.trial(trial.id).starts[-1]
+            saved = self.told.sweep_state.trial(trial.id).starts[-1]
             first = 0 if saved is None else whole_step(math.floor(saved) + 1)
             self._write(trial, step=first, session_log=SessionLog(status=SessionLog.START))
         if values := [Summary.Value(tag=name, simple_value=v) for name, v in numbers.items()]:

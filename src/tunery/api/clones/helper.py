@@ -15,8 +15,8 @@ from tunery.api.plan import Plan
 from tunery.api.sweep import Sweep
 from tunery.api.verdict import raise_if_failed
 from tunery.api.waiting import handling
-from tunery.core.engine import SAVE_GRACE
 from tunery.display.text import printable, write
+from tunery.engine.engine import SAVE_GRACE
 from tunery.executors.host.host import Host
 from tunery.lines.mailbox import MailboxDialer
 from tunery.model import layout

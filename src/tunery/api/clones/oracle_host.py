@@ -29,8 +29,8 @@ _LAST_ANSWERS = 5.0
 class OracleHost:
     def __init__(self, part: Part, sweep: AskedSweep) -> None:
         if not part.begun:
-            with sweep.reading() as ledger:
-                sweep.call(lambda desk: desk.release([*ledger.running]))
+            with sweep.reading() as sweep_state:
+                sweep.call(lambda desk: desk.release([*sweep_state.running]))
         self._part = part
         self._sweep = sweep
         self._lock = threading.Lock()
@@ -99,8 +99,8 @@ class OracleHost:
         self._sweep.call(release)
 
     def _is_needed(self) -> bool:
-        with self._sweep.reading() as ledger:
-            owners = {trial.notes.get(OWNER) for trial in ledger.running.values()}
+        with self._sweep.reading() as sweep_state:
+            owners = {trial.notes.get(OWNER) for trial in sweep_state.running.values()}
         # One whose job is being restarted will be back for its trial.
         is_owed = any(str(owner).partition("/")[0] != self._part.tuner for owner in owners - {None})
         is_awaited = is_owed and time.monotonic() - self._heard_at < PATIENCE

@@ -75,8 +75,8 @@ class SharedOracle:
             return None
         if tuner is None:
             self._hands[trial] = hand
-        with self.source.reading() as ledger:
-            return ledger.trial(trial)
+        with self.source.reading() as sweep_state:
+            return sweep_state.trial(trial)
 
     def report(self, trial_id: int, metrics: Metrics, step: Step | None) -> bool:
         if not (goes_on := bool(self._send("report", trial_id, metrics, step))):

@@ -16,8 +16,10 @@ class PastSweep(Sweep):
     def __init__(self, part: Part, plan: Plan) -> None:
         part.await_chief()
         super().__init__(part.read(plan.space.objects))
-        with self._source.reading() as ledger:
-            self._added = iter([trial.id for trial in ledger.trials if trial.origin == "added"])
+        with self._source.reading() as sweep_state:
+            self._added = iter(
+                [trial.id for trial in sweep_state.trials if trial.origin == "added"]
+            )
 
     def wait(self) -> Sweep:
         raise_if_failed(self._source)

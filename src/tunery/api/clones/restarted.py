@@ -15,10 +15,10 @@ class RestartedSweep(Sweep):
 
     def __init__(self, running: Running, added_before: int) -> None:
         super().__init__(running, running)
-        with running.reading() as ledger:
-            added = (trial for trial in ledger.trials if trial.origin == "added")
+        with running.reading() as sweep_state:
+            added = (trial for trial in sweep_state.trials if trial.origin == "added")
             self._added = dict(islice(enumerate(added), added_before, None))
-            self._budget = ledger.spec.trials or 0
+            self._budget = sweep_state.spec.trials or 0
 
     def add_trial(self, config: Mapping[str, Any]) -> Trial:
         for number, trial in self._added.items():

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tunery.core.engine import SAVE_GRACE, Engine
+from tunery.engine.engine import SAVE_GRACE, Engine
 from tunery.model.decisions import Stop
 from tunery.model.errors import InputError, UnknownTrialError
 from tunery.model.facts import Amended, Closed
@@ -27,7 +27,7 @@ class Helm:
     ) -> None:
         self._plan = plan
         self._engine = engine
-        self._ledger = engine.ledger
+        self._sweep_state = engine.sweep_state
         self._commit = commit
         self._adding = threading.Lock()
 
@@ -43,7 +43,7 @@ class Helm:
 
         # The draw depends on how many were added before, so calls take turns.
         with self._adding:
-            whole = self.completed(config, self._ledger.added)
+            whole = self.completed(config, self._sweep_state.added)
             trial_id: int = self._commit(lambda: add(whole))
         return trial_id
 
@@ -51,11 +51,11 @@ class Helm:
         """With the parameters that it leaves out drawn, the same whenever this is asked."""
         if not isinstance(config, Mapping):
             raise InputError(f"a config is a dict of parameters, not a {type(config).__name__}.")
-        return self._plan.complete(config, self._ledger.spec.seed, f"added {added_before}")
+        return self._plan.complete(config, self._sweep_state.spec.seed, f"added {added_before}")
 
     def stop_trial(self, id: int) -> None:
-        if type(id) is not int or not 1 <= id <= len(self._ledger.trials):
-            raise UnknownTrialError.among(id, len(self._ledger.trials))
+        if type(id) is not int or not 1 <= id <= len(self._sweep_state.trials):
+            raise UnknownTrialError.among(id, len(self._sweep_state.trials))
         self._commit(lambda: self._engine.stop_trial(Stop(id, "stopped by the user")))
 
     def stop(self) -> None:
@@ -72,7 +72,7 @@ class Helm:
             self._check_budget(checked.trials)
 
         def amend() -> None:
-            spec = self._ledger.spec
+            spec = self._sweep_state.spec
             budget = checked.trials or spec.trials
             self._engine.amend(
                 Amended(budget, self._plan.expected(budget), checked.workers or spec.workers)
@@ -81,7 +81,7 @@ class Helm:
         self._commit(amend)
 
     def _check_budget(self, trials: int) -> None:
-        spec = self._ledger.spec
+        spec = self._sweep_state.spec
         if self._plan.is_population:
             cause = "it is the size of the population, which can't change while it trains."
         elif spec.trials is None:

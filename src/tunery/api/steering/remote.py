@@ -60,9 +60,9 @@ class Remote:
         self._send("fail", self._known(id), reason)
 
     def _known(self, id: int) -> int:
-        with self._source.reading() as ledger:
-            if not 1 <= id <= len(ledger.trials):
-                raise UnknownTrialError.among(id, len(ledger.trials))
+        with self._source.reading() as sweep_state:
+            if not 1 <= id <= len(sweep_state.trials):
+                raise UnknownTrialError.among(id, len(sweep_state.trials))
         return id
 
     def _send(self, verb: Verb, *arguments: Json) -> Any:
@@ -99,8 +99,8 @@ class Remote:
         )
 
     def _live_epoch(self) -> int | None:
-        with self._source.reading() as ledger:
-            return ledger.epoch if self._source.is_live and not ledger.closed else None
+        with self._source.reading() as sweep_state:
+            return sweep_state.epoch if self._source.is_live and not sweep_state.closed else None
 
     def _not_live(self) -> NotLiveError:
         return NotLiveError(

@@ -6,10 +6,10 @@ from typing import get_args
 from tunery.cli.json_schema import algorithms, shapes, space
 from tunery.cli.json_schema.shapes import DURATION, NUMBER, SIZE, SPACE, SWITCH, TEXT, Schema
 from tunery.cli.sweep_flags import split_help
+from tunery.command.command import CAPTURED, Command
+from tunery.command.styles import STYLES
 from tunery.formats.native import COMMAND_KEYS
 from tunery.model.callbacks import LOGGERS
-from tunery.model.commands.command import CAPTURED, Command
-from tunery.model.commands.styles import STYLES
 from tunery.model.options import OPTIONS, Options
 from tunery.model.resources import Request
 from tunery.model.spec import Budget, Stopping

@@ -2,8 +2,8 @@
 
 from tunery.cli.json_schema import shapes
 from tunery.cli.json_schema.shapes import ENTRY, NUMBER, POSITIVE, SPACE, SWITCH, TEXT, Schema
-from tunery.model.spaces.lookalikes import FOREIGN_BOUNDS, FOREIGN_KINDS
-from tunery.model.spaces.notation import KINDS
+from tunery.space.lookalikes import FOREIGN_BOUNDS, FOREIGN_KINDS
+from tunery.space.notation import KINDS
 
 _CONDITION = shapes.either(TEXT, {"type": "object"})
 CONTENTS: dict[str, tuple[Schema, str]] = {

@@ -20,7 +20,7 @@ from tunery.lines.base import Line
 from tunery.model import facts, layout
 from tunery.model.errors import TuneryError
 from tunery.model.facts import Tidings
-from tunery.model.resources import LOCAL, Capacity, Wish
+from tunery.model.resources import LOCAL, Capacity, CapacityRequest
 from tunery.model.secrets import Redactor
 from tunery.protocol import hosts
 from tunery.protocol.clock import AwakeClock
@@ -92,7 +92,7 @@ class Fleet:
         self._tidings, self._news = [], []
         return found
 
-    def supply(self, wish: Callable[[], Wish]) -> None:
+    def supply(self, wish: Callable[[], CapacityRequest]) -> None:
         if (now := self.now()) < self._tick_due:
             return
         self._tick_due = now + _TICK

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from tunery.executors.fleet.broker import Survey
 from tunery.executors.fleet.provider import LeaseState
-from tunery.model.resources import Request, Wish
+from tunery.model.resources import CapacityRequest, Request
 
 _FIRST_ASK = 8
 """With no `workers`, how many leases are asked for beyond twice those that have been granted."""
@@ -116,7 +116,7 @@ class Leases:
                     self._resume_at = now + min(2.0 ** (min(self.barren, 20) - 2), _LONGEST_PAUSE)
                 yield Ending(lease, survey.last_words.get(name, ""))
 
-    def meet(self, wish: Wish, seated: Mapping[str, int], now: float) -> Iterator[Lease]:
+    def meet(self, wish: CapacityRequest, seated: Mapping[str, int], now: float) -> Iterator[Lease]:
         """Yields the leases that it gives back.
 
         `seated` has each busy host, with its replicas that can stay there.

@@ -8,7 +8,7 @@ from tunery.executors.fleet.broker import Broker, Survey, Trouble
 from tunery.executors.fleet.leases import Ending, Leases
 from tunery.executors.fleet.provider import Berth, Provider
 from tunery.model.facts import Awaited, Tidings
-from tunery.model.resources import Request, Wish
+from tunery.model.resources import CapacityRequest, Request
 
 _MOST_BARREN = 3
 
@@ -48,7 +48,7 @@ class Supplier:
         self.leases = Leases(self._broker, tag, repr(provider), shape, provider.idle, is_capped)
         self.close = self._broker.close
 
-    def meet(self, wish: Wish, seated: Mapping[str, int], now: float) -> None:
+    def meet(self, wish: CapacityRequest, seated: Mapping[str, int], now: float) -> None:
         for lease in self.leases.meet(wish, seated, now):
             for host in list(lease.hosts):
                 self._fleet.drop(host, "it was no longer needed")

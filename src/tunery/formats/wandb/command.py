@@ -5,10 +5,10 @@ import re
 import shlex
 from collections.abc import Collection, Mapping
 
+from tunery.command.braces import literal
+from tunery.command.words import split_words
 from tunery.formats.translation import Translation
 from tunery.formats.wandb.section import Section
-from tunery.model.commands.braces import literal
-from tunery.model.commands.words import split_words
 from tunery.model.errors import InputError, Key, under, unknown
 from tunery.model.values import Json
 

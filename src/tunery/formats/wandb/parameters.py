@@ -8,9 +8,9 @@ from tunery.formats.translation import Translation
 from tunery.formats.wandb.section import Section
 from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError, Key, nearest, under
-from tunery.model.spaces.decimals import exact
-from tunery.model.spaces.plain import brief, number
 from tunery.model.values import Json
+from tunery.space.decimals import exact
+from tunery.space.plain import brief, number
 
 _BOUNDS, _BELL = ("min", "max"), ("mu", "sigma")
 _QUANTIZABLE = {

@@ -8,8 +8,8 @@ from tunery.formats.near_misses import refuse_near_miss
 from tunery.formats.translation import Translation
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError, Key, nearest, under, unknown
-from tunery.model.spaces.plain import brief, number
 from tunery.model.values import Json
+from tunery.space.plain import brief, number
 
 
 class Section(Keywords):

@@ -12,7 +12,7 @@ from keras_tuner.engine import hyperparameters as kinds
 from msgspec import Struct
 
 from tunery.model.errors import InputError, under
-from tunery.model.spaces.parameters import Choice, Float, Int, Parameter, Value
+from tunery.space.parameters import Choice, Float, Int, Parameter, Value
 
 
 def space_of(hyperparameters: Any) -> dict[str, Parameter]:

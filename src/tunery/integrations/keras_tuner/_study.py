@@ -18,7 +18,7 @@ from tunery.model import layout
 from tunery.model.clones import clone_in
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
-from tunery.model.spaces.parameters import Parameter
+from tunery.space.parameters import Parameter
 
 _SETTLED_ELSEWHERE = {"minimize": "objective", "maximize": "objective", "trials": "max_trials"}
 

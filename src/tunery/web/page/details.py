@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from tunery.analysis.history import history_of
 from tunery.api.reproducing import reproduction
-from tunery.core.ledger import Ledger
 from tunery.display.text import exact
+from tunery.engine.sweep_state import SweepState
 from tunery.model.configs import flatten
 from tunery.model.errors import UnknownTrialError
 from tunery.model.facts import Ended, Launched
@@ -25,10 +25,10 @@ _MOST_BARS = 30_000
 
 def trial_in_full(shown: Shown, id: int, folder: Path | None) -> dict[str, Json]:
     """Given the sweep's `folder`, its command begins by going to the working directory."""
-    with shown.source.reading() as ledger:
-        trial = _known(ledger, id)
+    with shown.source.reading() as sweep_state:
+        trial = _known(sweep_state, id)
         # As Python spells them, since JavaScript would round a long integer.
-        values, notes = flatten(trial.config, ledger.paths).items(), trial.notes.items()
+        values, notes = flatten(trial.config, sweep_state.paths).items(), trial.notes.items()
         return {
             "config": [(name, exact(value)) for name, value in values],
             "notes": [(name, exact(value)) for name, value in notes],
@@ -37,13 +37,13 @@ def trial_in_full(shown: Shown, id: int, folder: Path | None) -> dict[str, Json]
             "error": trial.error if trial.status == "failed" else "",
             "seed": str(trial.seed),
             "attempts": _attempts(trial, shown.digest.attempts.get(id, [])),
-            "command": reproduction(ledger, trial, folder),
+            "command": reproduction(sweep_state, trial, folder),
         }
 
 
 def history(shown: Shown, id: int) -> list[dict[str, Json]]:
-    with shown.source.reading() as ledger:
-        trial = replace(_known(ledger, id))
+    with shown.source.reading() as sweep_state:
+        trial = replace(_known(sweep_state, id))
     return history_of(trial, shown.source.reports(id))
 
 
@@ -67,11 +67,11 @@ def thinned(items: Sequence[_T], most: int) -> list[_T]:
 
 def timeline_of(shown: Shown, since: int = 0) -> dict[str, Json]:
     """The bars that were added or closed after the answer whose `next` was `since`."""
-    with shown.source.reading() as ledger:
-        timeline = shown.digest.timeline(ledger)
+    with shown.source.reading() as sweep_state:
+        timeline = shown.digest.timeline(sweep_state)
         changed = sorted(set(timeline.changes[since:]))
         first = max(0, len(timeline.bars) - _MOST_BARS)
-        now = shown.digest.now(ledger, shown.source.is_live)
+        now = shown.digest.now(sweep_state, shown.source.is_live)
         return {
             "now": now,
             "next": len(timeline.changes),
@@ -82,10 +82,10 @@ def timeline_of(shown: Shown, since: int = 0) -> dict[str, Json]:
         }
 
 
-def _known(ledger: Ledger, id: int) -> TrialState:
-    if not 1 <= id <= len(ledger.trials):
-        raise UnknownTrialError.among(id, len(ledger.trials))
-    return ledger.trial(id)
+def _known(sweep_state: SweepState, id: int) -> TrialState:
+    if not 1 <= id <= len(sweep_state.trials):
+        raise UnknownTrialError.among(id, len(sweep_state.trials))
+    return sweep_state.trial(id)
 
 
 def _attempts(trial: TrialState, events: list[Launched | Ended]) -> list[dict[str, Json]]:

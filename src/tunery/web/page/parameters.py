@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from tunery.core.ledger import Ledger
 from tunery.display.text import exact
-from tunery.model.spaces.notation import parse_space
-from tunery.model.spaces.parameters import (
+from tunery.engine.sweep_state import SweepState
+from tunery.model.values import Json
+from tunery.space.notation import parse_space
+from tunery.space.parameters import (
     Choice,
     Files,
     Float,
@@ -14,13 +15,12 @@ from tunery.model.spaces.parameters import (
     Repeat,
     split_group,
 )
-from tunery.model.values import Json
 
 
-def parameters_of(ledger: Ledger) -> list[dict[str, Json]]:
+def parameters_of(sweep_state: SweepState) -> list[dict[str, Json]]:
     """Those that an edit has taken out of the space are `removed`: older trials have them."""
-    current = dict(_members(parse_space(ledger.spec.space), "", []))
-    names = (".".join(path) for path in ledger.paths)
+    current = dict(_members(parse_space(sweep_state.spec.space), "", []))
+    names = (".".join(path) for path in sweep_state.paths)
     return [{"name": name, **current.get(name, {"kind": "removed"})} for name in names]
 
 

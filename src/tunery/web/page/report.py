@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from tunery.analysis.failures import causes
 from tunery.analysis.ranking import front_of, leaders, spread_over
-from tunery.core.ledger import Ledger
+from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.secrets import Redactor, secrets_in
@@ -28,9 +28,9 @@ _LOG_END = 6000
 def report_of(shown: Shown) -> str:
     changes = changes_of(shown)
     total = len(changes["trials"])
-    with shown.source.reading() as ledger:
-        ids = [id for id in _most_telling(ledger) if id <= total]  # A live sweep has moved on.
-        objectives = [objective.metric for objective in ledger.spec.objectives]
+    with shown.source.reading() as sweep_state:
+        ids = [id for id in _most_telling(sweep_state) if id <= total]  # A live sweep has moved on.
+        objectives = [objective.metric for objective in sweep_state.spec.objectives]
     every_metric = list(dict.fromkeys(objectives + changes["state"]["metrics"]))
     metrics = changes["state"]["metrics"] = every_metric[: max(_MOST_METRICS, len(objectives))]
     # A report is passed on, and its sweep may have been recorded with less hidden.
@@ -46,15 +46,15 @@ def report_of(shown: Shown) -> str:
     )
 
 
-def _most_telling(ledger: Ledger) -> list[int]:
+def _most_telling(sweep_state: SweepState) -> list[int]:
     """The best, the front, a failure of each cause, and an even spread of the rest."""
-    trials, spec = ledger.trials, ledger.spec
+    trials, spec = sweep_state.trials, sweep_state.spec
     best = [trial.id for trial in leaders(trials, spec, _MOST_OF_A_KIND)]
     front = front_of(trials, spec) if len(spec.objectives) > 1 else []
-    ancestors, parent = [], best and ledger.trial(best[0]).parent
+    ancestors, parent = [], best and sweep_state.trial(best[0]).parent
     while parent:
         ancestors.append(parent)
-        parent = ledger.trial(parent).parent
+        parent = sweep_state.trial(parent).parent
     chosen = {
         *best,
         *ancestors[:_MOST_OF_A_KIND],

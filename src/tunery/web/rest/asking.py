@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from fastapi import APIRouter
 
 from tunery.api.trial import read_trial, trial_as_json
-from tunery.core.appearance import has_ended, reason_of
+from tunery.engine.appearance import has_ended, reason_of
 from tunery.model.errors import NotLiveError
 from tunery.model.values import Json
 from tunery.web.dependencies import TheSweep
@@ -28,8 +28,8 @@ def ask(shown: TheSweep, asker: Asker | None = None) -> StrictJson:
     with _harmless_after_the_end(shown):
         if trial_id := shown.remote.ask(asker.tuner_id if asker else None):
             trial = trial_as_json(read_trial(shown.source, trial_id))
-    with shown.source.reading() as ledger:
-        return StrictJson({"trial": trial, "reason": reason_of(ledger, shown.source.is_live)})
+    with shown.source.reading() as sweep_state:
+        return StrictJson({"trial": trial, "reason": reason_of(sweep_state, shown.source.is_live)})
 
 
 @router.post("/trials/{id}/report", response_model=shapes.Verdict)
@@ -63,9 +63,9 @@ def _harmless_after_the_end(shown: Shown, trial_id: int | None = None) -> Iterat
     try:
         yield
     except NotLiveError:
-        with shown.source.reading() as ledger:
-            is_over = ledger.spec.target.is_outside and has_ended(ledger)
-            if not is_over or (trial_id and ledger.trial(trial_id).status != "stopped"):
+        with shown.source.reading() as sweep_state:
+            is_over = sweep_state.spec.target.is_outside and has_ended(sweep_state)
+            if not is_over or (trial_id and sweep_state.trial(trial_id).status != "stopped"):
                 raise
 
 
@@ -75,6 +75,6 @@ def _with_nan(metrics: Json, shown: Shown) -> Json:
         return [math.nan if value is None else value for value in metrics]
     if not isinstance(metrics, dict):
         return metrics
-    with shown.source.reading() as ledger:
-        names = [objective.metric for objective in ledger.spec.objectives]
+    with shown.source.reading() as sweep_state:
+        names = [objective.metric for objective in sweep_state.spec.objectives]
     return metrics | {name: math.nan for name in names if metrics.get(name, 0) is None}

@@ -23,8 +23,8 @@ def get_sweeps(shelf: TheShelf) -> StrictJson:
 @router.get("/sweep", response_model=shapes.Sweep, responses=errors(*READING))
 def get_sweep(shown: TheSweep) -> StrictJson:
     """What `tunery status --json` gives, with the sweep's name and settings."""
-    with shown.source.reading() as ledger:
-        status, settings = status_as_json(ledger, shown.source), _settings(ledger.spec)
+    with shown.source.reading() as sweep_state:
+        status, settings = status_as_json(sweep_state, shown.source), _settings(sweep_state.spec)
     return StrictJson({"name": shown.name, **status, "settings": settings})
 
 
@@ -45,8 +45,8 @@ def stop_sweep(shown: TheSweep) -> StrictJson:
 @router.get("/workers", response_model=shapes.Workers, responses=errors(*READING))
 def get_workers(shown: TheSweep) -> StrictJson:
     """What each worker has free and is running, and why trials wait."""
-    with shown.source.reading() as ledger:
-        return StrictJson(workers_as_json(ledger, shown.source.is_live))
+    with shown.source.reading() as sweep_state:
+        return StrictJson(workers_as_json(sweep_state, shown.source.is_live))
 
 
 def _settings(spec: Spec) -> dict[str, Json]:

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from tunery.api.trial import read_trial, snapshot, trial_as_json
-from tunery.core.appearance import status_of
+from tunery.engine.appearance import status_of
 from tunery.model import layout
 from tunery.model.facts import Status
 from tunery.web.dependencies import TheSweep
@@ -33,12 +33,14 @@ def get_trials(
 ) -> StrictJson:
     """A page of trials, by id. Under a `status`, a page may be short or empty and not the last."""
     source, after = shown.source, int(cursor)
-    with source.reading() as ledger:
-        scanned = ledger.trials[after : after + (_MOST_SCANNED if status else limit)]
-        matches = (t for t in scanned if status in (None, status_of(t, ledger, source.is_live)[0]))
-        page = [trial_as_json(snapshot(t, ledger, source)) for t in islice(matches, limit)]
+    with source.reading() as sweep_state:
+        scanned = sweep_state.trials[after : after + (_MOST_SCANNED if status else limit)]
+        matches = (
+            t for t in scanned if status in (None, status_of(t, sweep_state, source.is_live)[0])
+        )
+        page = [trial_as_json(snapshot(t, sweep_state, source)) for t in islice(matches, limit)]
         last = page[-1]["id"] if len(page) == limit else after + len(scanned)
-        has_more = last < len(ledger.trials)
+        has_more = last < len(sweep_state.trials)
     return StrictJson({"trials": page, "next": str(last) if has_more else None})
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from tunery.model.commands.command import Command
+from tunery.command.command import Command
 from tunery.protocol.local import Rules
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError
 from tunery.worker.commands.lines import LineSplitter

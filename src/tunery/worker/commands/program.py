@@ -15,8 +15,8 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path, PurePath
 
-from tunery.model.commands.shell import script_place
-from tunery.model.commands.words import without_env
+from tunery.command.shell import script_place
+from tunery.command.words import without_env
 from tunery.model.values import Step
 from tunery.protocol.channel import Channel
 from tunery.protocol.family import die_with_parent, kill_strays

@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 
 from tunery.checkpoints.folders import CANNOT_WRITE, Draft, make_inside
+from tunery.command.command import Command
+from tunery.command.placeholders import CommandLine, Invocation
 from tunery.model import layout
-from tunery.model.commands.command import Command
-from tunery.model.commands.placeholders import CommandLine, Invocation
 from tunery.model.configs import flatten
 from tunery.model.errors import InputError
 from tunery.model.secrets import secrets_in_settings

@@ -1,0 +1,283 @@
+"""Fills a command's placeholders with the values of one trial."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tunery.command.braces import Form, as_text
+from tunery.command.command import Command
+from tunery.command.programs import ARGS, PlainProgram, ShellProgram
+from tunery.command.spelling import Parser
+from tunery.command.styles import written_args
+from tunery.command.words import HOLE, split_words
+from tunery.model.errors import InputError, under, unknown
+from tunery.model.secrets import secrets_in
+from tunery.model.values import Config, Json
+
+_TRIAL_FIELDS = ("id", "dir", "seed", "max_steps", "port", "config", "until", "save", "load")
+_BUILT_IN = ("args", *(f"trial.{field}" for field in _TRIAL_FIELDS))
+_INHERITED = re.compile(r"\{trial\.env\.(\w+)[:}]", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What one attempt runs."""
+
+    argv: list[str]
+    env: dict[str, str]
+    """Only what is added to the environment."""
+    metric_files: dict[str, str]
+    """The file that a metric is read from, by the metric's name."""
+
+
+class CommandLine:
+    """A command whose placeholders have been checked against a space.
+
+    `names` are the dotted names of the space's parameters, and `groups` those of its groups.
+    `paths` say where each parameter is in a config, which a name with a dot of its own doesn't.
+    """
+
+    uses: frozenset[str]
+    """The names of the placeholders in the command, in `env` and in the metrics' files."""
+    words: tuple[str, ...]
+    """The words, unquoted but not filled. For a shell, each program followed by its arguments."""
+    length_flag: str | None
+    """The option or variable that tells the program how long to train, or None if none does."""
+    secrets: set[str]
+    """The values of secret-looking variables and flags."""
+
+    def __init__(
+        self,
+        command: Command,
+        environment: Mapping[str, str],
+        names: Sequence[str],
+        groups: Sequence[str] = (),
+        paths: Sequence[tuple[str, ...]] = (),
+    ) -> None:
+        self._style = command.args
+        self._groups = tuple(groups)
+        self._paths = {name: (name,) for name in names} | {".".join(path): path for path in paths}
+        # A script that is given its config by `capture` has no need of the variables.
+        self._variables = _variable_names(names, may_clash=bool(command.capture))
+        self._inherited = _INHERITED.findall(str((command.command, command.env, command.metrics)))
+        self._in_space = (*names, *groups)
+        self._known = dict.fromkeys((*self._in_space, *_BUILT_IN))
+        self._known |= dict.fromkeys(f"trial.env.{name}" for name in self._inherited)
+        with under("command"):
+            self._program = self._parse_program(command)
+        self._env = {name: self._parse(text, "env", name) for name, text in command.env.items()}
+        self._files = {
+            name: self._parse(source["file"], "metrics", name, "file")
+            for name, source in command.metrics.items()
+            if "file" in source
+        }
+        forms = (*self._program.forms, *self._env.values(), *self._files.values())
+        self.uses = frozenset(each.name for form in forms for each in form.placeholders)
+        self.words = tuple(map(str, self._program.words))
+        self.length_flag = _length_flag(self._program.forms, self._env)
+        self.secrets = self._find_secrets(command, environment)
+        _check_companions(command, self.uses)
+
+    def render(
+        self,
+        values: Mapping[str, Json],
+        trial: Mapping[str, object],
+        environment: Mapping[str, str],
+        parser: Parser | None = None,
+    ) -> Invocation:
+        """The invocation for the active parameters' `values`. None in `trial` is no value."""
+        active = {name: values[name] for name in self._paths if name in values}
+        with under("space"):
+            texts = {name: as_text(name, value) for name, value in active.items()}
+        available = {
+            **{f"trial.env.{name}": value for name, value in self._named_in(environment).items()},
+            **{f"trial.{field}": value for field, value in trial.items() if value is not None},
+            **self._members(active),
+            **self._group_values(active),
+            **active,
+        }
+        parser = parser or Parser()
+        written = written_args(self._style, active, self._nested(active))
+        args = [word for argument in written for word in parser.adjust(argument, active)]
+        with under("command"):
+            argv = self._program.argv(available, args, parser)
+        env = {variable: texts[name] for name, variable in self._variables.items() if name in texts}
+        with under("env"):
+            env |= _filled(self._env, available)
+        with under("metrics"):
+            return Invocation(argv, env, _filled(self._files, available))
+
+    def _named_in(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The variables that placeholders name, as far as they are set."""
+        return {name: environment[name] for name in self._inherited if name in environment}
+
+    def _find_secrets(self, command: Command, environment: Mapping[str, str]) -> set[str]:
+        inherited = self._named_in(environment)
+
+        def filled(text: str) -> str:
+            for name, value in inherited.items():
+                text = text.replace(f"{{trial.env.{name}}}", value)
+            return text
+
+        variables = inherited | {name: filled(text) for name, text in command.env.items()}
+        return secrets_in(variables, [filled(str(form)) for form in self._program.forms])
+
+    def _parse_program(self, command: Command) -> PlainProgram | ShellProgram:
+        program: PlainProgram | ShellProgram
+        if not isinstance(command.command, str):
+            program = PlainProgram(command.command, self._known)
+        elif command.shell:
+            program = ShellProgram(command.command, self._known)
+        else:
+            program = PlainProgram(split_words(command.command), self._known)
+        for form in program.forms:
+            self._check(form)
+        if sum(map(_count_args, program.forms)) > program.arguments.count(ARGS):
+            raise _misplaced_args()
+        return program
+
+    def _parse(self, text: str, *key: str) -> Form:
+        form = Form.parse(text, self._known)
+        with under(*key):
+            self._check(form)
+            if _count_args(form):
+                raise _misplaced_args()
+        return form
+
+    def _check(self, form: Form) -> None:
+        for placeholder in form.placeholders:
+            is_member = placeholder.name.rpartition(".")[0] in self._paths
+            placeholder.check([placeholder.name] if is_member else self._known)
+            if placeholder.name in _BUILT_IN and placeholder.name in self._in_space:
+                raise InputError(
+                    f"{placeholder} is one of Tunery's own placeholders, and also a name in the "
+                    "space. Rename it in the space."
+                )
+
+    def _nested(self, active: Mapping[str, Json]) -> Config:
+        config: Config = {}
+        for name, value in active.items():
+            *groups, last = self._paths[name]
+            inner = config
+            for group in groups:
+                inner = inner.setdefault(group, {})
+            inner[last] = value
+        return config
+
+    def _members(self, active: Mapping[str, Json]) -> dict[str, Json]:
+        """What placeholders such as `{model.width}` take from a joint choice."""
+        members = {}
+        for name in sorted(self.uses - self._known.keys()):
+            holder, _, key = name.rpartition(".")
+            if holder in active:
+                keys = value if isinstance(value := active[holder], dict) else {}
+                if key not in keys:
+                    known = [*(f"{holder}.{each}" for each in keys), *self._in_space]
+                    raise InputError(unknown("placeholder", name, known), ("command",))
+                members[name] = keys[key]
+        return members
+
+    def _group_values(self, active: Mapping[str, Json]) -> dict[str, Json]:
+        """The nested mapping of each group that has an active member."""
+        groups: dict[str, Json] = {}
+        for name, value in active.items():
+            owners = [group for group in self._groups if name.startswith(f"{group}.")]
+            member, content = name, value
+            for group in sorted(owners, key=len, reverse=True):
+                groups.setdefault(group, {})[member.removeprefix(f"{group}.")] = content
+                member, content = group, groups[group]
+        return groups
+
+
+def _variable_names(names: Sequence[str], may_clash: bool) -> dict[str, str]:
+    """The environment variable of each parameter. One that two would share is left out."""
+    owners: dict[str, str] = {}
+    shared = set()
+    for name in names:
+        variable = "PARAM_" + re.sub(r"[^A-Z0-9_]", "_", name.upper().replace(".", "__"))
+        if owners.setdefault(variable, name) != name and may_clash:
+            shared.add(variable)
+        elif owners[variable] != name:
+            raise InputError(
+                f"{owners[variable]!r} and {name!r} would both be {variable} in the command's "
+                "environment. Rename one of them.",
+                ("space", *name.split(".")),
+            )
+    return {name: variable for variable, name in owners.items() if variable not in shared}
+
+
+def _length_flag(words: Sequence[Form], env: Mapping[str, Form]) -> str | None:
+    """Return the name that `{trial.max_steps}` or `{trial.until}` is given under, perhaps empty."""
+    flags = [word.text if word.text.startswith("-") else "" for word in words]
+    found = [
+        word.text.partition(HOLE)[0] or name
+        for name, word in (*zip(["", *flags], words, strict=False), *env.items())
+        if any(each.name in ("trial.max_steps", "trial.until") for each in word.placeholders)
+    ]
+    return " ".join(found) if found else None
+
+
+def _filled(forms: Mapping[str, Form], values: Mapping[str, Json]) -> dict[str, str]:
+    filled = {}
+    for name, form in forms.items():
+        if form.has_values(values):
+            with under(name):
+                filled[name] = form.fill(values)
+    return filled
+
+
+def _count_args(form: Form) -> int:
+    return sum(placeholder.name == "args" for placeholder in form.placeholders)
+
+
+def _misplaced_args() -> InputError:
+    return InputError(
+        "{args} becomes several arguments, so it must stand alone as a word after the program, "
+        "as in `python train.py {args}`."
+    )
+
+
+def _check_companions(command: Command, uses: frozenset[str]) -> None:
+    """Refuses a placeholder or an option that would do nothing without another."""
+    loads = "trial.load" in uses
+    add_load = "Add an argument such as --resume={trial.load}"
+    if command.args and "args" not in uses:
+        raise InputError(
+            "it sets the style of {args}, which the command lacks. Add {args} to the command.",
+            ("args",),
+        )
+    if command.base_config and "trial.config" not in uses:
+        raise InputError(
+            "the command is never given its patched copy of this file. "
+            "Add an argument such as --config={trial.config}.",
+            ("base_config",),
+        )
+    if command.checkpoints and not loads:
+        raise InputError(
+            f"the command is never told which checkpoint to go on from. {add_load}.",
+            ("checkpoints",),
+        )
+    if command.checkpoints and "trial.save" in uses:
+        raise InputError(
+            "the command saves to {trial.save} as well. Remove `checkpoints`, or have the script "
+            "save in {trial.dir} instead.",
+            ("checkpoints",),
+        )
+    if "trial.save" in uses and not loads:
+        raise InputError(
+            f"what is saved to {{trial.save}} would never be loaded. {add_load}, or save to "
+            "{trial.dir} if the script cannot resume.",
+            ("command",),
+        )
+    if "trial.until" in uses and not loads:
+        raise InputError(
+            f"a trial that stops at {{trial.until}} could not go on. {add_load}, or use "
+            "{trial.max_steps} if the script cannot resume.",
+            ("command",),
+        )
+    if loads and "trial.save" not in uses and not command.checkpoints:
+        raise InputError(
+            "{trial.load} would never have a checkpoint to load. Add an argument such as "
+            '--save={trial.save}, or name what the script saves: `checkpoints: "checkpoint-*"`.',
+            ("command",),
+        )

@@ -1,0 +1,167 @@
+"""Enforces the `budget`: how far each running trial may go, and whether another may start.
+
+Workers run ahead of the controller, so trainings are set aside when steps are granted. A trial
+whose grant the budget can't cover gets a ceiling: the step at which it has to ask again.
+"""
+
+import math
+
+from tunery.engine.spending import ROUNDING, Meter, balances
+from tunery.engine.sweep_state import SweepState
+from tunery.model import facts
+from tunery.model.interfaces import Left
+from tunery.model.resources import Request
+from tunery.model.spec import amount_of
+from tunery.model.trials import TrialState
+
+# A clock is read to a microsecond, so a shorter wait would never end.
+_TICK = 1e-5
+
+
+def _whole(step: float) -> float:
+    return math.ceil(step) if math.isfinite(step) else step
+
+
+class Allowances:
+    def __init__(self, sweep_state: SweepState, least: Request) -> None:
+        self._sweep_state = sweep_state
+        self._least = least
+        self._promises: dict[int, float] = {}
+        """The trainings that each running trial's pass will count for, at the end of its grant."""
+        self._promised = 0.0
+        self._ceilings: dict[int, float] = {}
+
+    def observe(self, fact: facts.Fact) -> None:
+        sweep_state = self._sweep_state
+        if type(fact) is facts.Opened:
+            self._promises, self._promised, self._ceilings = {}, 0.0, {}
+            for trial in sweep_state.running.values() if fact.spec.budget else ():
+                self.renew(trial)
+        elif sweep_state.spec.budget is None:
+            return
+        elif type(fact) is facts.Ended:
+            self._promised -= self._promises.pop(fact.trial, 0.0)
+            self._ceilings.pop(fact.trial, None)
+            if not self._promises:
+                self._promised = 0.0
+        elif type(fact) is facts.Reported and fact.trial in self._promises:
+            # A sparse report, or a script that can't wait, may go past its grant.
+            spent = sweep_state.spending.running[fact.trial]
+            self._promise(fact.trial, max(self._promises[fact.trial], spent))
+        elif isinstance(fact, facts.Launched | facts.Granted) and fact.trial in sweep_state.running:
+            self.renew(sweep_state.trial(fact.trial))
+
+    def renew(self, trial: TrialState) -> None:
+        """Set aside as much of a running trial's grant as the budget still has.
+
+        Its worker must then be told, since it waits at the ceiling that it knows.
+        """
+        spending = self._sweep_state.spending
+        had, spent = self._promises.get(trial.id, 0.0), spending.running[trial.id]
+        due = self._sweep_state.due_step(trial)
+        wanted = 1.0 if due is None or not spending.usual else spending.cost(trial, _whole(due))
+        most = max(had + self._free, spent)
+        ceiling = math.inf if most >= wanted - ROUNDING else spending.step_at(trial, most)
+        self._ceilings[trial.id] = ceiling
+        promise = wanted if ceiling == math.inf else spending.cost(trial, ceiling)
+        self._promise(trial.id, max(promise, spent))
+
+    def _promise(self, trial: int, trainings: float) -> None:
+        self._promised += trainings - self._promises.get(trial, 0.0)
+        self._promises[trial] = trainings
+
+    def has_run_out(self, trial: TrialState) -> bool:
+        """Tell whether the budget's trainings allow a running trial no further step."""
+        if trial.step >= self.ceiling(trial):
+            return True
+        # A change in the usual length can use up what was set aside for a part of a training.
+        budget, spending = self._sweep_state.spec.budget, self._sweep_state.spending
+        if budget is None or spending.usual == 1 or self._promises[trial.id] >= 1:
+            return False
+        return spending.trainings > (budget.trainings or math.inf) - ROUNDING
+
+    def ceiling(self, trial: TrialState) -> float:
+        return self._ceilings.get(trial.id, math.inf)
+
+    @property
+    def _free(self) -> float:
+        """Return the trainings that are neither spent nor set aside."""
+        budget, spending = self._sweep_state.spec.budget, self._sweep_state.spending
+        if budget is None or budget.trainings is None:
+            return math.inf
+        return budget.trainings - spending.completed - spending.idle.trainings - self._promised
+
+    def has_room(self, now: float) -> bool:
+        """Tell whether the budget has anything beyond what the running trials will use."""
+        spending = self._sweep_state.spending
+        if self._sweep_state.spec.budget is None:
+            return True
+        if self._free <= ROUNDING:
+            return False
+        if not spending.completed:
+            return True
+        pace = spending.trial_seconds.at(now) / spending.trainings
+        return self._worker_seconds(now) > (self._promised - spending.under_way) * pace + ROUNDING
+
+    def is_paid_for(self, trial: TrialState) -> bool:
+        """Tell whether a waiting trial's checkpoint already counts as a whole training."""
+        return bool(trial.latest and self._sweep_state.spending.cost(trial, trial.latest.step) >= 1)
+
+    def used_up(self, now: float) -> str | None:
+        """Return the unit of a limit that has run out. Those of time come first."""
+        sweep_state = self._sweep_state
+        found = balances(sweep_state.spec.budget, sweep_state.spending, now)
+        is_due = min(self.seconds_to_go(now), self._worker_seconds(now)) < _TICK
+        timed = [each for each in found if each.unit != "trainings" and (is_due or not each.left)]
+        if timed:
+            return max(timed, key=lambda each: each.spent / each.limit).unit
+        return next((each.unit for each in found if not each.left), None)
+
+    def closing(self, unit: str) -> facts.Closed:
+        budget = self._sweep_state.spec.budget
+        assert budget is not None
+        limit = amount_of(unit, budget.limits[unit])
+        return facts.Closed(f"the budget of {limit} is used", "finished")
+
+    def seconds_to_go(self, now: float) -> float:
+        """Return the time until a limit runs out, if the same trials go on running."""
+        budget = self._sweep_state.spec.budget
+        if budget is None:
+            return math.inf
+        waits = [left / meter.rate for meter, left, _ in self._metered(now) if meter.rate]
+        return min([3600 * (budget.hours or math.inf) - now, *waits])
+
+    def left(self, now: float) -> Left:
+        sweep_state = self._sweep_state
+        spec, budget = sweep_state.spec, sweep_state.spec.budget
+        end = sweep_state.opened_at + (spec.timeout or math.inf)
+        trainings = math.inf
+        if budget:
+            end = min(end, 3600 * (budget.hours or math.inf))
+            trainings = (budget.trainings or math.inf) - sweep_state.spending.trainings
+        trials = (spec.expected or spec.trials or math.inf) - sweep_state.originals
+        amounts = (trainings, self._worker_seconds(now), end - now, trials)
+        return Left(*(float(amount) if amount > ROUNDING else 0.0 for amount in amounts))
+
+    def _worker_seconds(self, now: float) -> float:
+        """Return how long trials can still run in all, if they are as large as those so far."""
+        so_far, seconds = self._sweep_state.spending.trial_seconds.at(now), math.inf
+        for meter, left, least in self._metered(now):
+            size = meter.at(now) / so_far if so_far and meter.at(now) else least
+            seconds = min(seconds, left / size)
+        return seconds
+
+    def _metered(self, now: float) -> list[tuple[Meter, float, float]]:
+        """List the limits on running time: a meter, what is left on it, and a trial's rate."""
+        budget, spending, least = (
+            self._sweep_state.spec.budget,
+            self._sweep_state.spending,
+            self._least,
+        )
+        limits = []
+        if budget and budget.gpu_hours:
+            gpus = (least.gpus or 1) * least.replicas
+            limits.append((spending.gpu_seconds, budget.gpu_hours, gpus))
+        if budget and budget.cost and budget.per_hour:
+            limits.append((spending.replica_seconds, budget.cost / budget.per_hour, least.replicas))
+        return [(meter, 3600 * hours - meter.at(now), rate) for meter, hours, rate in limits]

@@ -1,0 +1,150 @@
+"""What the end of an attempt means for its trial, and for the sweep."""
+
+import math
+from copy import copy
+from typing import Literal, NamedTuple
+
+from tunery.engine.sweep_state import SweepState
+from tunery.model.errors import nearest
+from tunery.model.facts import Closed, Ended
+from tunery.model.spec import Spec
+from tunery.model.trials import TrialState, as_score
+from tunery.model.units import counted, format_number
+from tunery.model.values import Metrics
+
+# A machine that runs out of memory kills just as a person or a batch system does. Only repetition
+# without progress tells them apart.
+_MOST_KILLS = 3
+
+
+class Exit(NamedTuple):
+    """How an attempt ended, as its worker or its executor saw it."""
+
+    kind: Literal["returned", "stopped", "halted", "failed", "killed", "lost"]
+    reason: str = ""
+    """For one that returned, any advice of its own on how to give a missing objective."""
+    error: str = ""
+    result: Metrics | None = None
+    by_itself: bool = False
+    """The program ended before an order to halt could reach it."""
+    is_fatal: bool = False
+    """Every trial is likely to fail in the same way."""
+
+
+def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+    halt = None if exit.by_itself or exit.is_fatal else trial.halt
+    has_saved = trial.latest is not None and trial.latest.step >= trial.step
+    if trial.is_resizing and exit.kind != "halted" and not has_saved:
+        halt = None  # Or one that breaks whenever it saves would be resized for ever.
+    # An error on the way out means that the checkpoint which was asked for could not be written.
+    could_not_save = exit.kind == "failed" and halt and halt.save and halt.outcome != "interrupted"
+    has_ended_itself = exit.kind in ("returned", "stopped")
+    if halt and not could_not_save and (halt.is_final or not has_ended_itself):
+        if halt.outcome == "completed" and trial.others and (lack := _lack(trial.metrics, spec)):
+            return Ended(trial.id, "failed", f"{halt.reason}, but {lack}")
+        return obey(trial)
+    if exit.kind == "returned":
+        return _completion(trial, exit, spec)
+    if exit.kind == "stopped":
+        return Ended(trial.id, "stopped", exit.reason)
+    if exit.kind == "failed":
+        return _failure(trial, exit.reason, exit.error, spec)
+    if exit.kind == "lost":
+        return Ended(trial.id, "interrupted", _interruption(trial, exit.reason))
+    if trial.kills + 1 >= _MOST_KILLS:
+        reason = f"{exit.reason}, {_MOST_KILLS} times in a row with no checkpoint between"
+        if "out of memory" not in reason:
+            reason += ". It may have run out of memory"
+        return Ended(trial.id, "failed", reason, exit.error, killed=True)
+    return Ended(trial.id, "interrupted", _interruption(trial, exit.reason), killed=True)
+
+
+def obey(trial: TrialState) -> Ended:
+    """The end of an attempt that did as it was told, or that went down with its controller."""
+    halt = trial.halt
+    if halt and halt.outcome != "interrupted":
+        return Ended(trial.id, halt.outcome, halt.reason)
+    cause = halt.reason if halt else "the controller was killed"
+    return Ended(trial.id, "interrupted", _interruption(trial, cause))
+
+
+def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
+    """Fills in how far it came. An objective that the function returned overrules its reports."""
+    ended.score, ended.others = trial.score, trial.others
+    ended.step, ended.metrics = trial.step, dict(trial.metrics)
+    if trial.trend and trial.trend.count:
+        ended.trend = copy(trial.trend)
+    if (result := ended.result) and spec.objectives:
+        ended.score, *others = (
+            as_score(result.get(objective.metric, reported))
+            for objective, reported in zip(spec.objectives, trial.scores, strict=True)
+        )
+        ended.others = tuple(others)
+    return ended
+
+
+def abort_of(sweep_state: SweepState) -> Closed | None:
+    """If the first trials have all failed. By id, since quick failures say nothing of the rest."""
+    count = sweep_state.spec.abort_after * sweep_state.spec.repeats
+    first = sweep_state.trials[:count]
+    if not 0 < count <= len(first) or sweep_state.counts["completed"]:
+        return None
+    if any(trial.status != "failed" for trial in first):
+        return None
+    return Closed(f"the first {counted(count, 'trial')} failed", "aborted")
+
+
+def why_finished(sweep_state: SweepState, is_used_up: bool) -> str:
+    count = sweep_state.originals
+    if sweep_state.children:
+        return f"the population of {count} has finished, after {counted(sweep_state.children, 'exploit')}"
+    is_used_up = is_used_up and count != sweep_state.spec.trials
+    if is_used_up and sweep_state.spec.search.is_own and sweep_state.spec.expected != count:
+        return f"the searcher had no more configs after {counted(count, 'trial')}"
+    if is_used_up and sweep_state.spec.constraints and sweep_state.spec.expected != count:
+        return f"no more configs that meet the constraints were found, after {count}"
+    if is_used_up:
+        each = (
+            f", {sweep_state.spec.repeats} for each config" if sweep_state.spec.repeats > 1 else ""
+        )
+        return f"the space is used up after {counted(count, 'trial')}{each}"
+    if count < (sweep_state.spec.trials or math.inf):
+        return f"the scheduler asked for no more than {counted(count, 'trial')}"
+    return f"the budget of {counted(count, 'trial')} is used"
+
+
+def _interruption(trial: TrialState, cause: str) -> str:
+    if trial.latest:
+        return f"{cause}; it can go on from step {format_number(trial.latest.step)}"
+    return f"{cause}; it has no checkpoint, and would start over"
+
+
+def _completion(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+    metrics = trial.metrics | exit.result if exit.result else trial.metrics
+    if lack := _lack(metrics, spec, exit.reason):
+        return _failure(trial, lack, exit.error, spec)
+    reason = f"reached max_steps ({trial.max_steps})" if trial.is_at_end else "ran to its end"
+    for objective, score in zip(spec.objectives, trial.scores, strict=False):
+        if score is None and objective.metric not in (exit.result or ()):
+            reason += f", but has no score: {objective.metric} was NaN or infinite"
+            break
+    return Ended(trial.id, "completed", reason, result=exit.result)
+
+
+def _failure(trial: TrialState, reason: str, error: str, spec: Spec) -> Ended:
+    return Ended(trial.id, "failed", reason, error, retry=trial.failures < spec.retries)
+
+
+def _lack(seen: Metrics, spec: Spec, advice: str = "") -> str | None:
+    """Which objective is missing, if one is."""
+    wanted = [objective.metric for objective in spec.objectives]
+    if (metric := next((name for name in wanted if name not in seen), None)) is None:
+        return None
+    if not seen:
+        mend = advice or "A function must return or report it, and a command must print it"
+        return f"never gave {metric!r} or any other metric. {mend}"
+    names = ", ".join(list(seen)[:20])
+    match = nearest(metric, [name for name in seen if name not in wanted])
+    mend = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
+    mend = f"Did you mean {match!r}?" if match else advice or mend
+    return f"never gave {metric!r}, only: {names}. {mend}"

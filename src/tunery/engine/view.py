@@ -1,0 +1,120 @@
+"""What a scheduler sees of the sweep, and which of its decisions make sense."""
+
+import math
+from collections.abc import Callable
+from copy import copy
+
+from tunery.engine.sweep_state import SweepState
+from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
+from tunery.model.interfaces import Left
+from tunery.model.trials import ENDED, TrialState
+
+# Children are outside the budget, so nothing else would end a scheduler that only creates them.
+_MOST_UNSTARTED = 100_000
+
+
+class SweepView:
+    def __init__(
+        self,
+        sweep_state: SweepState,
+        has_room: Callable[[], bool],
+        slots: Callable[[], int],
+        now: Callable[[], float],
+        left: Callable[[float], Left],
+    ) -> None:
+        self.is_used_up = False
+        self._slots = slots
+        self._now = now
+        self._left = left
+        self._sweep_state = sweep_state
+        self._has_room = has_room
+
+    @property
+    def waiting(self) -> TrialState | None:
+        return next(iter(self._sweep_state.waiting.values()), None)
+
+    @property
+    def unstarted(self) -> TrialState | None:
+        return next(iter(self._sweep_state.unstarted.values()), None)
+
+    @property
+    def has_room(self) -> bool:
+        return self._has_room()
+
+    @property
+    def can_create(self) -> bool:
+        return _has_budget(self._sweep_state) and not self.is_used_up
+
+    @property
+    def running(self) -> int:
+        return len(self._sweep_state.running)
+
+    @property
+    def slots(self) -> int:
+        return self._slots()
+
+    @property
+    def now(self) -> float:
+        return self._now()
+
+    @property
+    def left(self) -> Left:
+        left = self._left(self._now())
+        return left._replace(trials=0.0) if self.is_used_up else left
+
+    def with_room(self) -> "SweepView":
+        """Return the view as it would be if a slot were free."""
+        roomy = copy(self)
+        roomy._has_room = lambda: True
+        return roomy
+
+    def trial(self, id: int) -> TrialState:
+        return self._sweep_state.trial(id)
+
+
+def objection(decision: Decision, sweep_state: SweepState, can_create: bool) -> str | None:
+    """Why a decision can't be carried out, if so. Those that can all change something."""
+    match decision:
+        case Warn(text):
+            return "it has said that before" if text in sweep_state.warnings else None
+        case Create(None, parent=None):
+            return None if can_create else "`view.can_create` is false"
+        case Create(parent=None):
+            return None if _has_budget(sweep_state) else "the budget is used"
+        case Create(config, parent=int(parent)):
+            if config is None or not 1 <= parent <= len(sweep_state.trials):
+                return "a child needs a config, and a parent that exists"
+            return "too many trials wait" if len(sweep_state.unstarted) >= _MOST_UNSTARTED else None
+        case Run() | Suspend() | Stop() | Release():
+            if type(decision.trial) is not int or not 1 <= decision.trial <= len(
+                sweep_state.trials
+            ):
+                return "there is no such trial"
+            trial = sweep_state.trial(decision.trial)
+            if _suits(decision, trial, sweep_state):
+                return None
+            return f"the trial is {'on its way out' if trial.halt else trial.status}"
+    return "that is not a decision"
+
+
+def _has_budget(sweep_state: SweepState) -> bool:
+    count = sweep_state.originals
+    # Added trials must not use up the runs that another config is still owed.
+    return count < (sweep_state.spec.trials or math.inf) or bool(
+        sweep_state.added and count % sweep_state.spec.repeats
+    )
+
+
+def _suits(
+    decision: Run | Suspend | Stop | Release, trial: TrialState, sweep_state: SweepState
+) -> bool:
+    is_waiting, is_paused = trial.id in sweep_state.waiting, trial.status == "paused"
+    match decision:
+        case Run(config=config):
+            return (is_waiting and config is None) or is_paused or trial.id in sweep_state.unstarted
+        case Suspend():
+            return is_waiting
+        case Stop():
+            return trial.status not in ENDED and not (trial.halt and trial.halt.is_final)
+        case Release():
+            return is_paused and not trial.released

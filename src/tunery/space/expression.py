@@ -1,0 +1,338 @@
+"""Arithmetic and logic over a config, in a small part of Python's syntax. Never `eval`."""
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from tunery.model.errors import InputError, unknown
+from tunery.model.values import Json
+from tunery.space import arithmetic
+from tunery.space.arithmetic import NUMBERS, as_json, as_written, calculate, compare
+from tunery.space.plain import brief
+
+Values = Mapping[str, Json]
+_Term = Callable[[Values], Any]
+_Gap = Callable[[Values], float]
+
+_MAX_LENGTH = 10_000
+_MAX_DEPTH = 150
+_FAULTS = (ArithmeticError, LookupError, TypeError, ValueError)
+_LEAST_GAP = 1e-30
+_WORDS = {"true": True, "false": False, "null": None}
+_ALLOWED = (
+    "Use names, numbers, quoted text, lists, + - * / // % **, == != < <= > >=, in, and, or, not, "
+    "`a if c else b` and indexing."
+)
+
+
+class Inactive(Exception):
+    """An expression needs a parameter that the config doesn't have."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+
+class Expression:
+    """Parsed once, evaluated often, and always quickly.
+
+    `names` are the parameters that it mentions, dotted, in the order written.
+
+    >>> Expression("model.width % heads == 0").evaluate({"model.width": 64, "heads": 8})
+    True
+    """
+
+    def __init__(self, text: str) -> None:
+        compiler = _Compiler(text)
+        self._term = compiler.term(tree := _parse(text), depth=0)
+        self._gap = compiler.gap(tree, wanted=True)
+        self.has_equality = compiler.has_equality
+        self.text = text
+        self.names = tuple(compiler.names)
+
+    def evaluate(self, values: Values) -> Json:
+        """The result for `values`, which may be nested or have dotted names.
+
+        Raises `Inactive` if it reads a name that is missing. `and`, `or` and `if` read only as
+        much as they need.
+        """
+        try:
+            return as_json(self._term(values))
+        except _FAULTS as fault:
+            raise self._failure(fault, values) from None
+
+    def gap(self, values: Values) -> float:
+        """Return 0 if the expression is true, and otherwise how far it is from being true.
+
+        The gap is negative where the left side of an equality is the smaller.
+        """
+        try:
+            return self._gap(values)
+        except _FAULTS as fault:
+            raise self._failure(fault, values) from None
+
+    def may_hold(self, values: Values) -> bool:
+        """Tell whether it could be true, where some values are only known by their `Bounds`."""
+        try:
+            return bool(self._term(values))
+        except (arithmetic.Undecided, *_FAULTS):
+            return True
+
+    def _failure(self, fault: Exception, values: Values) -> InputError:
+        return InputError(
+            f"{self.text!r} can't be worked out{self._where(values)}: {_cause(fault)}. "
+            "Change the expression so that it covers this case."
+        )
+
+    def _where(self, values: Values) -> str:
+        known = []
+        for name in self.names:
+            with suppress(Inactive):
+                known.append(f"{name} = {brief(look_up(values, name))}")
+        return f" for {', '.join(known)}" if known else ""
+
+    def __repr__(self) -> str:
+        return f"Expression({self.text!r})"
+
+    def __reduce__(self) -> tuple[type["Expression"], tuple[str]]:
+        return Expression, (self.text,)
+
+
+def look_up(values: Values, name: str) -> Json:
+    """The value of a dotted name, each of whose dots may be part of a key or lead a level down."""
+    if name in values:
+        return values[name]
+    dot = -1
+    while (dot := name.find(".", dot + 1)) >= 0:
+        if isinstance(inner := values.get(name[:dot]), dict):
+            with suppress(Inactive):
+                return look_up(inner, name[dot + 1 :])
+    raise Inactive(name)
+
+
+def _parse(text: object) -> ast.expr:
+    if not isinstance(text, str):
+        raise InputError(f"an expression must be text, such as 'layers >= 3', not {brief(text)}.")
+    if len(text) > _MAX_LENGTH:
+        raise InputError(f"the expression is over {_MAX_LENGTH:,} characters long. Shorten it.")
+    try:
+        return ast.parse(" ".join(text.splitlines()).strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise InputError(f"{brief(text)} is not a valid expression. {_ALLOWED}") from None
+
+
+def _cause(fault: Exception) -> str:
+    if isinstance(fault, OverflowError):
+        return "the result is too large"
+    if isinstance(fault, KeyError):
+        return f"there is no key {fault}"
+    return str(fault).replace("Fraction", "float")
+
+
+_ARITHMETIC: dict[type[ast.AST], Callable[..., Json]] = {
+    ast.Add: arithmetic.add,
+    ast.Sub: arithmetic.subtract,
+    ast.Mult: operator.mul,
+    ast.Div: arithmetic.divide,
+    ast.FloorDiv: arithmetic.floor_divide,
+    ast.Mod: arithmetic.remainder,
+    ast.Pow: arithmetic.power,
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+}
+_COMPARISONS: dict[type[ast.AST], Callable[[Json, Json], bool]] = {
+    ast.Eq: partial(compare, operator.eq),
+    ast.NotEq: partial(compare, operator.ne),
+    ast.Lt: partial(compare, operator.lt),
+    ast.LtE: partial(compare, operator.le),
+    ast.Gt: partial(compare, operator.gt),
+    ast.GtE: partial(compare, operator.ge),
+    ast.In: arithmetic.is_among,
+    ast.NotIn: lambda item, among: not arithmetic.is_among(item, among),
+}
+# Each with the most arguments that it takes.
+_FUNCTIONS: dict[str, tuple[Callable[..., Json], int]] = {
+    "min": (min, _MAX_LENGTH),
+    "max": (max, _MAX_LENGTH),
+    "abs": (abs, 1),
+    "len": (len, 1),
+    "sum": (arithmetic.total, 1),
+    "round": (arithmetic.rounded, 2),
+    "int": (arithmetic.whole, 1),
+}
+
+
+class _Compiler:
+    """Turns the syntax that it knows into closures, and refuses all the rest."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.names: dict[str, None] = {}
+        self.has_equality = False
+
+    def gap(self, node: ast.expr, wanted: bool) -> _Gap:
+        """Compile how far a valid `node` is from having the truth value `wanted`."""
+        match node:
+            case ast.UnaryOp(op=ast.Not()):
+                return self.gap(node.operand, not wanted)
+            case ast.BoolOp():
+                parts = [self.gap(each, wanted) for each in node.values]
+                return (_all if isinstance(node.op, ast.And) == wanted else _any)(parts)
+            case ast.Compare():
+                terms = self._terms([node.left, *node.comparators], depth=0)
+                links = zip(node.ops, terms, terms[1:], strict=False)
+                return (_all if wanted else _any)([self._link(*each, wanted) for each in links])
+            case ast.IfExp():
+                test = self.term(node.test, depth=0)
+                then, otherwise = self.gap(node.body, wanted), self.gap(node.orelse, wanted)
+                return lambda values: (then if test(values) else otherwise)(values)
+        claim = self.term(node, depth=0)
+        return lambda values: float(bool(claim(values)) != wanted)
+
+    def _link(self, op: ast.cmpop, first: _Term, second: _Term, wanted: bool) -> _Gap:
+        test = _COMPARISONS[type(op)]
+        is_equality = isinstance(op, ast.Eq if wanted else ast.NotEq)
+        self.has_equality |= is_equality
+
+        def gap(values: Values) -> float:
+            left, right = first(values), second(values)
+            if test(left, right) == wanted:
+                return 0.0
+            if not (isinstance(left, NUMBERS) and isinstance(right, NUMBERS)):
+                return 1.0
+            difference = float(left - right) or _LEAST_GAP
+            return difference if is_equality else abs(difference)
+
+        return gap
+
+    def term(self, node: ast.expr, depth: int) -> _Term:
+        if depth > _MAX_DEPTH:
+            raise InputError(f"{brief(self.text)} is nested too deeply. Make it simpler.")
+        match node:
+            case ast.Constant(value=None | int() | float() | str() as value):
+                written = as_written(value)
+                return lambda _: written
+            case ast.Name(id=word) if word in _WORDS:
+                return lambda _: _WORDS[word]
+            case ast.Name() | ast.Attribute():
+                name = self._dotted(node)
+                self.names[name] = None
+                return lambda values: as_written(look_up(values, name))
+            case ast.List(elts=nodes) | ast.Tuple(elts=nodes):
+                items = self._terms(nodes, depth)
+                return lambda values: [item(values) for item in items]
+            case ast.Subscript():
+                whole, index = self._terms([node.value, node.slice], depth)
+                return lambda values: whole(values)[index(values)]
+            case ast.Call(func=ast.Name(id=function), keywords=[]):
+                return self._call(function, self._terms(node.args, depth))
+        return self._operation(node, depth)
+
+    def _operation(self, node: ast.expr, depth: int) -> _Term:
+        match node:
+            case ast.BinOp() if calculation := _ARITHMETIC.get(type(node.op)):
+                left, right = self._terms([node.left, node.right], depth)
+                return lambda values: calculate(calculation, left(values), right(values))
+            case ast.UnaryOp() if sign := _ARITHMETIC.get(type(node.op)):
+                operand = self.term(node.operand, depth + 1)
+                return lambda values: calculate(sign, operand(values))
+            case ast.UnaryOp(op=ast.Not()):
+                claim = self.term(node.operand, depth + 1)
+                return lambda values: not claim(values)
+            case ast.BoolOp():
+                return _logic(self._terms(node.values, depth), stop_at=isinstance(node.op, ast.Or))
+            case ast.Compare() if all(type(op) in _COMPARISONS for op in node.ops):
+                first, *others = self._terms([node.left, *node.comparators], depth)
+                tests = [_COMPARISONS[type(op)] for op in node.ops]
+                return _chain(first, list(zip(tests, others, strict=True)))
+            case ast.IfExp():
+                then, test, otherwise = self._terms([node.body, node.test, node.orelse], depth)
+                return lambda values: then(values) if test(values) else otherwise(values)
+        raise self._refusal(node)
+
+    def _terms(self, nodes: list[ast.expr], depth: int) -> list[_Term]:
+        return [self.term(node, depth + 1) for node in nodes]
+
+    def _dotted(self, node: ast.expr) -> str:
+        parts = []
+        inner = node
+        while isinstance(inner, ast.Attribute):
+            parts.append(inner.attr)
+            inner = inner.value
+        if not isinstance(inner, ast.Name):
+            raise self._refusal(node)
+        return ".".join([inner.id, *reversed(parts)])
+
+    def _call(self, name: str, arguments: list[_Term]) -> _Term:
+        if name not in _FUNCTIONS:
+            raise InputError(f"in {brief(self.text)}: {unknown('function', name, _FUNCTIONS)}")
+        function, most = _FUNCTIONS[name]
+        if not 1 <= len(arguments) <= most:
+            raise InputError(
+                f"in {brief(self.text)}: {name} can't take {len(arguments)} arguments. "
+                f"Write {name}(x)."
+            )
+        return lambda values: function(*[argument(values) for argument in arguments])
+
+    def _refusal(self, node: ast.expr) -> InputError:
+        source = " ".join(self.text.splitlines()).strip()
+        part = ast.get_source_segment(source, node)
+        return InputError(f"{brief(part)} is not allowed in an expression. {_ALLOWED}")
+
+
+def _all(parts: list[_Gap]) -> _Gap:
+    """Add up the gaps of parts that must all hold. The sum has the sign of the first gap."""
+
+    def gap(values: Values) -> float:
+        found = 0.0
+        for part in parts:
+            if not found:
+                found = part(values)
+                continue
+            # A part may make sense only once those before it hold.
+            with suppress(*_FAULTS):
+                found += math.copysign(part(values), found)
+        return found
+
+    return parts[0] if len(parts) == 1 else gap
+
+
+def _any(parts: list[_Gap]) -> _Gap:
+    """Take the smallest gap of parts of which one must hold."""
+
+    def gap(values: Values) -> float:
+        least = math.inf
+        for part in parts:
+            if not (least := min(least, part(values), key=abs)):
+                break
+        return least
+
+    return gap
+
+
+def _logic(operands: list[_Term], stop_at: bool) -> _Term:
+    def evaluate(values: Values) -> Json:
+        for operand in operands:
+            result = operand(values)
+            if bool(result) is stop_at:
+                break
+        return result
+
+    return evaluate
+
+
+def _chain(first: _Term, links: list[tuple[Callable[[Json, Json], bool], _Term]]) -> _Term:
+    def evaluate(values: Values) -> bool:
+        left = first(values)
+        for test, operand in links:
+            right = operand(values)
+            if not test(left, right):
+                return False
+            left = right
+        return True
+
+    return evaluate

@@ -1,0 +1,171 @@
+"""The form that a space has in a sweep file and in the record, to and from the Python form."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+
+from tunery.model.errors import InputError, under, unknown
+from tunery.model.values import Json
+from tunery.space.lookalikes import GROUP_MEND, refuse_lookalike
+from tunery.space.parameters import (
+    Choice,
+    Entry,
+    Files,
+    Float,
+    Group,
+    Int,
+    Normal,
+    Parameter,
+    Repeat,
+    Value,
+    as_entry,
+    split_group,
+)
+from tunery.space.plain import MAX_DEPTH, brief, plain
+
+# Each kind's class, and the options that may stand beside it.
+KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
+    "float": (Float, ("log", "step", "count", "round", "beta", "when")),
+    "int": (Int, ("log", "step", "count", "when")),
+    "normal": (Normal, ("log", "step", "round", "when")),
+    "choice": (Choice, ("weights", "ordered", "when")),
+    "files": (Files, ("match", "when")),
+    "repeat": (Repeat, ("times", "when")),
+    "value": (Value, ("when",)),
+    "group": (None, ("when",)),
+}
+_PAIRS = {"float": "[low, high]", "int": "[low, high]", "normal": "[mean, sd]"}
+
+
+def parse_space(data: Json) -> dict[str, object]:
+    """The Python form of a space that is written as in a sweep file."""
+    with under("space"):
+        if not isinstance(data, Mapping):
+            raise InputError(
+                "must be a mapping of names to parameters, such as {lr: {float: [0, 1]}}, not "
+                f"{'nothing' if data is None else brief(data)}."
+            )
+        return _members(data, depth=0, explicit=True)
+
+
+def describe_space(group: Group) -> dict[str, Json]:
+    """The inverse of `parse_space`, with classes and functions as the text that stands for them."""
+    described = {name: _describe(entry) for name, entry in group.items()}
+    if isinstance(described.get("when"), str):  # Bare, it would be read as a condition.
+        described["when"] = {"value": described["when"]}
+    return described
+
+
+def _members(data: Mapping[str, Json], depth: int, *, explicit: bool) -> Group:
+    """`explicit` says that the mapping is surely a group, so `when` may be a parameter's name."""
+    members, when = split_group(data)
+    if explicit and _kinds(when):
+        members, when = dict(data), None
+    group: Group = {} if when is None else {"when": when}
+    for name, member in members.items():
+        with under(str(name)):
+            group[name] = _entry(member, depth + 1)
+    return group
+
+
+def _entry(data: Json, depth: int) -> Entry:
+    if depth > MAX_DEPTH:
+        raise InputError(f"the space is nested more than {MAX_DEPTH} deep. Make it flatter.")
+    if data is None:
+        raise InputError(
+            "has no value. Give it one, such as {float: [0, 1]}, and check the indentation. "
+            "For a constant null write {value: null}."
+        )
+    if isinstance(data, list):
+        _refuse_ranges_in(plain(data))
+    if not isinstance(data, Mapping):
+        return as_entry(data)
+    match _kinds(data):
+        case []:
+            refuse_lookalike(data)
+            return as_entry(_members(data, depth, explicit=False))
+        case [kind]:
+            return _of_kind(kind, data, depth)
+        case kinds:
+            raise InputError(
+                f"is {' and '.join(map(repr, kinds))} at once. Keep one. {GROUP_MEND}", (kinds[1],)
+            )
+
+
+def _of_kind(kind: str, data: Mapping[str, Json], depth: int) -> Entry:
+    parameter, known = KINDS[kind]
+    options = dict(data)
+    content = options.pop(kind)
+    for name in map(str, options):
+        if name not in known:
+            raise InputError(f"{unknown(f'{kind} option', name, known)} {GROUP_MEND}", (name,))
+    if parameter is None:
+        return _group(content, options.get("when"), depth)
+    if kind == "repeat" and "times" not in options:
+        raise InputError(f"`repeat` needs `times`: a number or a parameter's name. {GROUP_MEND}")
+    with under(kind):
+        if kind in _PAIRS and not (isinstance(content, list) and len(content) == 2):
+            raise InputError(f"must be {_PAIRS[kind]}, not {brief(content)}. {GROUP_MEND}")
+        if kind == "repeat":
+            content = _entry(content, depth + 1)
+    return parameter(*(content if kind in _PAIRS else [content]), **options)
+
+
+def _group(content: Json, when: Json, depth: int) -> Entry:
+    with under("group"):
+        if not isinstance(content, Mapping):
+            raise InputError(f"must be a mapping of parameters, not {brief(content)}. {GROUP_MEND}")
+        group = _members(content, depth, explicit=True)
+    if when is None:
+        return as_entry(group)
+    if "when" in group:
+        raise InputError("the group has a `when` inside it too. Keep one.", ("when",))
+    if not isinstance(when, str | Mapping):
+        raise InputError(
+            f"must be a mapping such as {{optimizer: sgd}} or an expression, not {brief(when)}.",
+            ("when",),
+        )
+    return as_entry({**group, "when": when})
+
+
+def _kinds(data: Json) -> list[str]:
+    return [key for key in data if key in KINDS] if isinstance(data, Mapping) else []
+
+
+def _refuse_ranges_in(values: Iterable[Json]) -> None:
+    for value in values:
+        if isinstance(value, dict):
+            if any(isinstance(value[kind], list) for kind in _kinds(value) if kind != "value"):
+                raise InputError(
+                    f"{brief(value)} is inside a choice, where nothing is tuned. Make it a "
+                    "parameter of its own, with `when` if it belongs to one choice. If it is "
+                    "meant as it stands, write {choice: [...]}."
+                )
+            _refuse_ranges_in(value.values())
+        elif isinstance(value, list):
+            _refuse_ranges_in(value)
+
+
+def _describe(entry: Entry) -> Json:
+    if isinstance(entry, dict):
+        # Always spelled out, so that no name in it can make it look like something else.
+        members, when = split_group(entry)
+        return {"group": describe_space(members)} | ({"when": plain(when)} if when else {})
+    kind = next(kind for kind, (cls, _) in KINDS.items() if cls and isinstance(entry, cls))
+    names = KINDS[kind][1]
+    given = [getattr(entry, each.name) for each in fields(entry) if each.name not in names]
+    if isinstance(entry, Repeat):
+        content = _describe(entry.parameter)
+    else:
+        content = plain(given if kind in _PAIRS else given[0])
+    options = {
+        name: plain(value)
+        for name in names
+        if (value := getattr(entry, name)) is not None and value is not False
+    }
+    return content if not options and _can_be_bare(kind, content) else {kind: content, **options}
+
+
+def _can_be_bare(kind: str, content: Json) -> bool:
+    if kind == "choice":
+        return not any(isinstance(value, list | dict) for value in content)
+    return kind == "value" and isinstance(content, int | float | str)

@@ -1,0 +1,151 @@
+"""Find configs that meet the constraints, where too few do for drawing them by chance."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from random import Random
+
+from tunery.model.errors import InputError
+from tunery.space.conditions import Formula
+from tunery.space.domains import Point
+from tunery.space.expression import Values
+from tunery.space.space import Space
+
+# Both are for each coordinate that a constraint depends on.
+_REPAIR_STEPS = 60
+_MIXING_MOVES = 12
+
+_MOST_SHRINKS = 8
+_SHARE_OF_RANDOM_STEPS = 0.02
+_TOP = 1 - 2**-53
+
+
+class Region:
+    """The points of the unit cube whose configs meet the constraints.
+
+    `values_at` gives a point's values, where they are not simply what the space decodes.
+    """
+
+    def __init__(self, space: Space, values_at: Callable[[Point], Values] | None = None) -> None:
+        self._values_at = values_at or self._constrained_values
+        self._offsets = space.block.offsets
+        self._coordinates: dict[Formula, list[int]] = {}
+        names: set[str] = set()
+        for constraint in space.constraints:
+            leaves = space.block.lineage(constraint.needs)
+            names.update(leaf.name for leaf in leaves)
+            self._coordinates[constraint] = [
+                self._offsets[leaf.name] + place
+                for leaf in leaves
+                for place in range(leaf.domain.dimensions)
+            ]
+        self._leaves = space.block.lineage(names)
+        self._movable = sorted({at for each in self._coordinates.values() for at in each})
+
+    def draw(self, start: Point, rng: Random) -> list[float] | None:
+        """Return a point from anywhere in the region, or None if none was found from `start`."""
+        point = self.repair(start, rng)
+        return point and self.walk(point, _MIXING_MOVES * len(self._movable), rng)
+
+    def repair(self, start: Point, rng: Random) -> list[float] | None:
+        """Move one coordinate at a time toward the region, until the point is in it."""
+        point = list(start)
+        gaps = self._gaps(point)
+        for _ in range(_REPAIR_STEPS * len(self._movable)):
+            if not gaps:
+                break
+            broken = rng.choice(list(gaps))
+            if not self._coordinates[broken]:
+                return None
+            at = rng.choice(self._coordinates[broken])
+            shares = [rng.random(), _nudged(point[at], rng), _nudged(point[at], rng)]
+            options = [_with(point, at, share) for share in shares]
+            if broken.has_equality and (solved := self._solved(point, at, broken)):
+                options.append(solved)
+            # A step that makes things worse is the only way out of a dead end.
+            is_random = rng.random() < _SHARE_OF_RANDOM_STEPS
+            for option in options[:1] if is_random else options:
+                if _size(option_gaps := self._gaps(option)) <= _size(gaps) or is_random:
+                    point, gaps = option, option_gaps
+        return None if gaps else point
+
+    def walk(self, start: Point, moves: int, rng: Random) -> list[float]:
+        """Walk at random within the region. A long walk ends anywhere in it about equally often."""
+        point = list(start)
+        for _ in range(moves if self._movable else 0):
+            point = self._move(point, rng)
+        return point
+
+    def _move(self, point: list[float], rng: Random) -> list[float]:
+        """Draw along a line through the point, and shorten the line after each miss."""
+        first, second = rng.choice(self._movable), rng.choice(self._movable)
+        # Moving two against each other follows a thin region, such as that of a fixed sum.
+        line = {second: -1, first: 1} if rng.random() < 0.5 else {first: 1}
+        low = max(-point[at] if sign > 0 else point[at] - _TOP for at, sign in line.items())
+        high = min(_TOP - point[at] if sign > 0 else point[at] for at, sign in line.items())
+        for _ in range(_MOST_SHRINKS):
+            distance, moved = rng.uniform(low, high), point.copy()
+            for at, sign in line.items():
+                moved[at] = min(max(point[at] + sign * distance, 0.0), _TOP)
+            if not (gaps := self._gaps(moved)):
+                return moved
+            if len(line) == 1 and (mended := self._mend_equalities(moved, gaps, first, rng)):
+                return mended
+            low, high = (distance, high) if distance < 0 else (low, distance)
+        return point
+
+    def _mend_equalities(
+        self, point: list[float], gaps: dict[Formula, float], moved: int, rng: Random
+    ) -> list[float] | None:
+        """Make up for a move by solving each broken equality for another coordinate."""
+        for broken in gaps:
+            others = [at for at in self._coordinates[broken] if at != moved]
+            if not (broken.has_equality and others):
+                return None
+            point = self._solved(point, rng.choice(others), broken) or point
+        return None if self._gaps(point) else point
+
+    def _solved(self, point: list[float], at: int, equality: Formula) -> list[float] | None:
+        """Return the point with one coordinate moved to where the equality's two sides cross."""
+        from scipy.optimize import brentq  # Slow to import, and few spaces need it.
+
+        def gap(share: float) -> float:
+            return equality.gap(self._values_at(_with(point, at, share)))
+
+        # An expression may have no value at the very end of a range, such as at 0.
+        for margin in (0.0, 1e-9):
+            with suppress(InputError):
+                ends = margin, _TOP - margin
+                if gap(ends[0]) * gap(ends[1]) > 0:
+                    return None
+                return _with(point, at, brentq(gap, *ends, xtol=1e-17, maxiter=30, disp=False))
+        return None
+
+    def _gaps(self, point: Point) -> dict[Formula, float]:
+        """Return the constraints that the point breaks, each with how far it is from holding."""
+        try:
+            values = self._values_at(point)
+            return {each: gap for each in self._coordinates if (gap := each.gap(values))}
+        except InputError:
+            return dict.fromkeys(self._coordinates, math.inf)
+
+    def _constrained_values(self, point: Point) -> Values:
+        known: dict[str, object] = {}
+        for leaf in self._leaves:
+            if leaf.is_active(known):
+                known[leaf.name] = leaf.domain.decode(point, self._offsets[leaf.name], known)
+        return known
+
+
+def _with(point: Sequence[float], at: int, share: float) -> list[float]:
+    return [*point[:at], share, *point[at + 1 :]]
+
+
+def _nudged(share: float, rng: Random) -> float:
+    """Move a share part of the way to an end. Small moves are as likely as large ones."""
+    return share + (rng.choice((0.0, _TOP)) - share) * 10 ** -(4 * rng.random() ** 2)
+
+
+def _size(gaps: dict[Formula, float]) -> float:
+    # The logarithm keeps a constraint on large numbers from drowning out the others.
+    return sum(math.log1p(abs(gap)) for gap in gaps.values())
