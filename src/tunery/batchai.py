@@ -5,9 +5,9 @@ from tunery.formats.batchai_parameters import (
     DiscreteParameter,
     FileParameter,
     NumericParameter,
+    Substitution,
 )
 from tunery.formats.batchai_sweep import ParameterSweep
-from tunery.formats.batchai_tokens import Substitution
 
 __all__ = [
     "DictParameter",

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft7Validator
 
-from tunery.cli.json_schema.settings import sweep_file_schema
 from tunery.cli.main import main
+from tunery.cli.schema import sweep_file_schema
 from tunery.formats.document import read_document
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.options import OPTIONS

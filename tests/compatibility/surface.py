@@ -12,7 +12,7 @@ from surface_manual import shows_line
 
 from tunery.api.executor_choice import JOB_SERVICES
 from tunery.cli import arguments
-from tunery.cli.json_schema.settings import sweep_file_schema
+from tunery.cli.schema import sweep_file_schema
 from tunery.cloud._calls import _OLDER_KEYWORDS
 from tunery.cloud._target import TARGETS
 from tunery.command.placeholders import _BUILT_IN
@@ -21,7 +21,7 @@ from tunery.model import layout
 from tunery.model.facts import Fact
 from tunery.model.resources import _KEYS as RESOURCES
 from tunery.store import schema
-from tunery.web.app import _routes
+from tunery.web.server import _routes
 
 PINNED = Path(__file__).with_name("surface.txt")
 # With these Tunery's processes talk to each other. Any other is public.

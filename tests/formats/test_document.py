@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tunery.formats.document import read_document
-from tunery.formats.faults import in_file
+from tunery.formats.errors import in_file
 from tunery.formats.source import Source
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError

@@ -7,8 +7,8 @@ import pytest
 from landscapes import advice, rate
 
 import tunery as tn
-from tunery.analysis.advice.survivors import correlation_among_all
-from tunery.analysis.savings import savings_of
+from tunery.analysis.advice import correlation_among_all
+from tunery.analysis.outcomes import savings_of
 
 ASHA = {"scheduler": "asha", "steps": 9}
 TRUE = {

@@ -8,8 +8,8 @@ import pytest
 
 import tunery as tn
 from tunery.cli.main import main
-from tunery.web.page.changes import changes_of
-from tunery.web.shelf import Shelf
+from tunery.web.page_data import changes_of
+from tunery.web.registry import Shelf
 
 
 @pytest.fixture

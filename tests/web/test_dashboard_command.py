@@ -15,10 +15,10 @@ from tunery.model import layout
 from tunery.storage.place import Storage
 from tunery.store.mirror.segments import pack
 from tunery.store.reader import RecordReader
-from tunery.web import listening
-from tunery.web.listening import Listener
+from tunery.web import listener as listening
+from tunery.web.listener import Listener
 from tunery.web.logs import ForeignLogError, read_log
-from tunery.web.shelf import Shelf
+from tunery.web.registry import Shelf
 
 from support.project import wait_until
 from support.serving import serving

@@ -8,9 +8,9 @@ import pytest
 
 import tunery as tn
 from tunery.cli.main import main
-from tunery.web.page import details
-from tunery.web.page.changes import changes_of
-from tunery.web.shelf import Shelf
+from tunery.web import page_data
+from tunery.web.page_data import changes_of
+from tunery.web.registry import Shelf
 
 SPACE = {
     "lr": tn.Float(1e-4, 1, log=True),
@@ -38,14 +38,14 @@ def test_an_update_has_only_what_changed(oracle):
     whole = changes_of(shown)
     assert [row["status"] for row in whole["trials"]] == ["completed", "running", "running"]
     assert list(changes_of(shown, whole["cursor"])) == ["cursor", "now"]
-    bars = details.timeline_of(shown)
+    bars = page_data.timeline_of(shown)
 
     oracle.tell(second, 1.0)
     update = changes_of(shown, whole["cursor"])
     assert "about" not in update
     assert [(row["id"], row["scores"]) for row in update["trials"]] == [(second, [1.0])]
     assert [lead[1:] for lead in update["leads"]] == [(second, 1.0)]
-    assert [bar[3] for bar in details.timeline_of(shown, bars["next"])["bars"]] == [second]
+    assert [bar[3] for bar in page_data.timeline_of(shown, bars["next"])["bars"]] == [second]
 
     # No fact names the third, but it no longer shows as running.
     oracle.close()
@@ -61,9 +61,9 @@ def test_nan_is_told_and_a_curve_goes_on_from_a_step(oracle):
         oracle.report(trial, {"loss": loss}, step=step)
     shown = Shelf(oracle.sweep.path).get()
     assert changes_of(shown)["trials"][0]["scores"] == ["NaN"]
-    history = details.history(shown, trial)
-    assert details.curve_in(history, "loss", 2) == [(2, "Infinity"), (3, "NaN")]
-    assert details.curve_in(history, "loss", most=2) == [(1, 3.0), (3, "NaN")]
+    history = page_data.history(shown, trial)
+    assert page_data.curve_in(history, "loss", 2) == [(2, "Infinity"), (3, "NaN")]
+    assert page_data.curve_in(history, "loss", most=2) == [(1, 3.0), (3, "NaN")]
 
 
 def test_the_form_knows_ranges_and_conditions(oracle):

@@ -1,10 +1,13 @@
 """A trial's learning curve, from its reports."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 from tunery.model.facts import Reported
-from tunery.model.trials import TrialState, as_score
+from tunery.model.seeds import seed_of_child
+from tunery.model.spec import Spec
+from tunery.model.trials import ENDED, TrialState, as_score
+from tunery.model.units import format_number
 from tunery.model.values import Json, Step
 
 
@@ -27,3 +30,60 @@ def curve_of(history: list[dict[str, Json]], objective: str) -> dict[Step, float
     """Its finite values, by step."""
     values = ((entry["step"], as_score(entry["metrics"].get(objective))) for entry in history)
     return {step: value for step, value in values if value is not None}
+
+
+Reports = Callable[[int], list[Reported]]
+"""Gives a trial's reports."""
+
+
+def checkpoint_mismatch(trial: TrialState, reports: Reports, spec: Spec) -> str | None:
+    """Returns a phrase that names the checkpoint's step, if the score is not that step's."""
+    kept, objective = trial.checkpoint, spec.objective
+    if kept is None or objective is None or trial.score is None:
+        return None
+    if spec.score in ("mean", "worst") or (trial.status not in ENDED and trial.status != "paused"):
+        return None
+    history = history_of(trial, reports(trial.id))
+    metric, curve = objective.metric, curve_of(history, objective.metric)
+    value = curve.get(kept.step, kept.metrics.get(metric) if kept.step <= trial.inherited else None)
+    scored = [step for step, each in curve.items() if each == trial.score]
+    is_latest = spec.score == "best" or kept.step >= max(curve, default=0)
+    if (value == trial.score and is_latest) or (value is None and kept.step <= trial.inherited):
+        return None
+    if len(history) <= 1 and kept.step in (0, trial.step) and value in (None, trial.score):
+        return None  # The trial has one result and one state.
+    text = f"from step {format_number(kept.step)}"
+    if value is not None:
+        text += f", where {metric} was {value:.6g}"
+    if scored:
+        step = scored[0] if spec.score == "best" else scored[-1]
+        return f"{text}, but the score is from step {format_number(step)}"
+    return f"{text}, but the score is {trial.score:.6g}"
+
+
+def schedule_of(
+    trial: TrialState, trials: Sequence[TrialState], with_seeds: bool = False
+) -> list[dict[str, Json]]:
+    """Return `{"step", "config"}` entries from step 0 up. Each config holds after its step.
+
+    `with_seeds` adds to each child's entry the `seed` from which its steps drew.
+    """
+    entries: list[dict[str, Json]] = []
+    while True:
+        # A child that lost its parent's checkpoint started over, and owes it nothing.
+        start = 0 if None in trial.starts else trial.inherited
+        if not entries or start < entries[0]["step"]:
+            entries.insert(0, {"step": start, "config": trial.config})
+            if with_seeds and start:
+                entries[0]["seed"] = seed_of_child(trial.seed, trial.id, start)
+        if trial.parent is None or not start:
+            return entries
+        trial = trials[trial.parent - 1]
+
+
+def replayed_seed(spec: Spec, trial: TrialState) -> int | None:
+    """Return the seed that a replayed schedule gives for the steps after the trial's, if any."""
+    if spec.scheduler.name != "replay" or trial.origin != "scheduler":
+        return None
+    schedule = spec.scheduler.arguments["schedule"]
+    return next((entry.get("seed") for entry in schedule if entry["step"] == trial.step), None)

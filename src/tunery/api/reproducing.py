@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunery.analysis.lineage import schedule_of
+from tunery.analysis.history import schedule_of
 from tunery.command.command import Command
 from tunery.command.placeholders import CommandLine
 from tunery.engine.sweep_state import SweepState

@@ -2,11 +2,10 @@
 
 from typing import get_args
 
-from tunery.analysis.failures import causes
+from tunery.analysis.outcomes import causes
 from tunery.analysis.ranking import best_of, front_of
 from tunery.api.trial import Source, snapshot, trial_as_json
-from tunery.display.budget import budget_as_json
-from tunery.display.hosts import waits_of, workers_of
+from tunery.display.status import budget_as_json, waits_of, workers_of
 from tunery.engine.appearance import counts_of, reason_of
 from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Status

@@ -4,7 +4,7 @@ from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunery.analysis.lineage import schedule_of
+from tunery.analysis.history import schedule_of
 from tunery.analysis.ranking import best_of, front_of
 from tunery.api.table import data_frame, table_of
 from tunery.api.trial import Source, Trial, snapshot
@@ -147,7 +147,7 @@ class Sweep:
             return f"<Sweep at {self.path}: {len(sweep_state.trials)} trials{score}>"
 
     def _repr_html_(self) -> str:
-        from tunery.display.markup import sweep_html
+        from tunery.display.notebook import sweep_html
         from tunery.display.text import short_path
 
         with self._source.reading() as sweep_state:

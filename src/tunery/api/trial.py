@@ -128,7 +128,7 @@ class Trial:
             return self._read_state(checkpoint, extra) if has_state(checkpoint) else None
 
     def _repr_html_(self) -> str:
-        from tunery.display.markup import trial_html
+        from tunery.display.notebook import trial_html
 
         with self._source.reading() as sweep_state:
             values = flatten(sweep_state.trial(self.id).config, sweep_state.paths)

@@ -1,6 +1,6 @@
 """Whether a sweep that has ended counts as a failure."""
 
-from tunery.analysis.failures import causes
+from tunery.analysis.outcomes import causes
 from tunery.api.trial import Source
 from tunery.display.text import short_path
 from tunery.engine.appearance import has_succeeded

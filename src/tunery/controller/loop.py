@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 
-from tunery.analysis.lineage import replayed_seed
+from tunery.analysis.history import replayed_seed
 from tunery.controller.background import BackgroundProposer
 from tunery.controller.ports import Checkpoints, Executor, Record
 from tunery.engine.endings import Exit

@@ -1,12 +1,27 @@
 """Progress in a Jupyter notebook: one output, which is replaced as the sweep goes on."""
 
+import math
 import time
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from itertools import islice
+from typing import TypeVar
 
 from IPython.display import DisplayHandle
 
-from tunery.display.markup import line, progress_bar, sweep_html
+from tunery.analysis.outcomes import causes
+from tunery.analysis.ranking import front_of, leaders, spread_over
+from tunery.display.status import budget_lines, metric_names, named_scores, runs_text, score_cells
+from tunery.display.text import brief, cells_of, score_text, tally
 from tunery.display.tracker import Tracker
+from tunery.engine.appearance import counts_of, state_of, status_of
 from tunery.engine.sweep_state import SweepState
+from tunery.model.configs import flatten
+from tunery.model.spec import aim_of
+from tunery.model.standings import tier
+from tunery.model.trials import TrialState
+from tunery.model.units import counted, format_duration, format_number
+from tunery.model.values import Json
 
 _INTERVAL = 0.5
 _PATIENCE = 20
@@ -39,3 +54,193 @@ class NotebookProgress:
         if self._fresh:
             self._publish(self._fresh, raw=True)
             self._publish, self._fresh = self._handle.update, None
+
+
+_TOP_TRIALS = 5
+_MOST_RUNNING = 8
+_MOST_CAUSES = 3
+_MOST_COLUMNS = 12
+_MOST_VALUES = 30
+_LONGEST_LINE = 300
+_RULE = "border-bottom:1px solid rgba(128,128,128,.3)"
+_CELL = f"padding:2px 14px 2px 0;text-align:left;white-space:nowrap;{_RULE}"
+
+
+def sweep_html(
+    sweep_state: SweepState, place: str | None, is_live: bool, progress: str = ""
+) -> str:
+    """`progress` is HTML, in place of the sweep's running time."""
+    spec, headline = sweep_state.spec, state_of(sweep_state, is_live)
+    aim = f", to {aim_of(spec.objectives)}" if spec.objectives else ""
+    counts = tally(counts_of(sweep_state, is_live))
+    ranked = leaders(sweep_state.trials, spec, len(sweep_state.trials))
+    running = list(islice(sweep_state.running.values(), _MOST_RUNNING)) if is_live else []
+    parts = [
+        line(f"Sweep of {spec.target.name}{aim}" + (f", in {place}" if place else ""), bold=True),
+        line(
+            f"{headline}. {counts}"
+            + ("." if progress else f", in {format_duration(sweep_state.time)}.")
+        ),
+        progress or "".join(map(line, budget_lines(sweep_state, sweep_state.time))),
+        *(_results(ranked, sweep_state, is_live) if ranked else ()),
+        _trials("Running", running, sweep_state, is_live),
+        *(
+            line(f"{counted(len(trials), 'trial')} failed, such as trial {trials[0]}: {cause}")
+            for cause, trials in causes(sweep_state.trials)[:_MOST_CAUSES]
+        ),
+    ]
+    return _card(parts)
+
+
+def trial_html(
+    heading: str, sections: dict[str, dict[str, Json]], metric: str, curve: Sequence[Point]
+) -> str:
+    parts = [line(heading, bold=True)]
+    if len(curve) > 1:
+        parts.append(chart(brief(metric, 60), "step", curve))
+    for title, values in sections.items():
+        rows = [[name, brief(value, 60)] for name, value in islice(values.items(), _MOST_VALUES)]
+        rest = [[f"and {len(values) - len(rows):,} more", ""]] if len(values) > len(rows) else []
+        parts.append(_table([title, ""], rows + rest))
+    return _card(parts)
+
+
+def progress_bar(share: float | None, caption: str) -> str:
+    filled = f'<div style="width:{share or 0:.1%};height:100%;background:{ACCENT}"></div>'
+    track = "max-width:520px;height:6px;margin:6px 0 2px;background:rgba(128,128,128,.25)"
+    return ("" if share is None else f'<div style="{track}">{filled}</div>') + line(caption)
+
+
+def line(text: str, bold: bool = False) -> str:
+    style = "overflow-wrap:anywhere" + (";font-weight:600" if bold else "")
+    return f'<div style="{style}">{_text(text, _LONGEST_LINE)}</div>'
+
+
+def _results(ranked: list[TrialState], sweep_state: SweepState, is_live: bool) -> Iterator[str]:
+    spec, best = sweep_state.spec, ranked[0]
+    runs = f", {runs_text(best, spec)}" if best.pooled else ""
+    yield line(f"Best: trial {best.id}, {named_scores(best, spec)}{runs}")
+    # Only those that got as far as the best, so that no lucky early stop is drawn as a record.
+    peers = [trial for trial in ranked if tier(trial, spec) == tier(best, spec)]
+    if len(peers) > 1:
+        dots = sorted((trial.id, trial.score or 0) for trial in peers)
+        title = f"best {brief(metric_names(spec)[0], 40)} so far"
+        yield chart(title, "trial", _records(peers, len(sweep_state.trials)), dots)
+    if len(spec.objectives) > 1:
+        front = spread_over(front_of(sweep_state.trials, spec), 2 * _TOP_TRIALS)
+        yield _trials("Pareto front", front, sweep_state, is_live)
+    else:
+        yield _trials("Top trials", ranked[:_TOP_TRIALS], sweep_state, is_live)
+
+
+def _records(ranked: list[TrialState], last: int) -> list[Point]:
+    """The corners of a staircase, whose steps are the trials that beat all before them."""
+    corners: list[Point] = []
+    until = last + 1
+    for trial in ranked:
+        if trial.id < until:
+            corners += [(min(until, last), trial.score or 0), (trial.id, trial.score or 0)]
+            until = trial.id
+    return corners[::-1]
+
+
+def _trials(title: str, trials: list[TrialState], sweep_state: SweepState, is_live: bool) -> str:
+    paths = list(islice(sweep_state.paths, _MOST_COLUMNS))
+    names, metrics = [".".join(path) for path in paths], metric_names(sweep_state.spec)
+    more = ["..."] if len(sweep_state.paths) > len(paths) else []
+    rows = []
+    for trial in trials:
+        values, status = flatten(trial.config, paths), status_of(trial, sweep_state, is_live)[0]
+        cells = cells_of(values, names, 24)
+        known = [f"trial {trial.id}", status, format_number(trial.step), *score_cells(trial)]
+        rows.append([*known, *cells, *more])
+    return _table([title, "status", "step", *metrics, *names, *more], rows)
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    def row(tag: str, cells: list[str]) -> str:
+        texts = (f'<{tag} style="{_CELL}">{_text(cell, 60)}</{tag}>' for cell in cells)
+        return f'<tr style="background:none">{"".join(texts)}</tr>'
+
+    style = (
+        "border-collapse:collapse;margin:8px 0;color:inherit;font-size:inherit;table-layout:auto"
+    )
+    body = row("th", head) + "".join(row("td", cells) for cells in rows)
+    return f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>' * bool(rows)
+
+
+def _card(parts: Iterable[str]) -> str:
+    # The classes keep MathJax from reading what is between two dollar signs as a formula.
+    style = "font:13px/1.5 system-ui,sans-serif;font-variant-numeric:tabular-nums"
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'
+
+
+def _text(text: str, width: int) -> str:
+    return escape(brief(text[: width + 1], width)).encode(errors="replace").decode()
+
+
+T = TypeVar("T")
+Point = tuple[float, float]
+
+ACCENT = "#3b82d6"
+_WIDTH, _HEIGHT = 520, 150
+_LEFT, _RIGHT, _TOP, _BOTTOM = 76, 510, 24, 126
+_MOST_POINTS = 200
+_LOG_FROM = 100
+"""The ratio of the largest value to the least."""
+
+
+def chart(title: str, x_name: str, line: Sequence[Point], dots: Sequence[Point] = ()) -> str:
+    """The values are finite."""
+    line, dots = _thinned(line), _thinned(dots)
+    xs, ys = zip(*line, *dots, strict=True)
+    left, right, low, high = min(xs), max(xs), min(ys), max(ys)
+    is_log = low > 0 and high / low > _LOG_FROM
+    scale = math.log if is_log else _halved
+
+    def place(x: float, y: float) -> tuple[str, str]:
+        across = _share(x, left, right)
+        up = _share(scale(y), scale(low), scale(high))
+        return f"{_LEFT + across * (_RIGHT - _LEFT):.1f}", f"{_BOTTOM - up * (_BOTTOM - _TOP):.1f}"
+
+    title += " (log scale)" if is_log else ""
+    path = " ".join(",".join(place(*point)) for point in line)
+    circles = "".join('<circle cx="{}" cy="{}" r="2.2"/>'.format(*place(*dot)) for dot in dots)
+    labels = [
+        _label(_LEFT, 12, "start", title),
+        *(
+            _label(_LEFT - 10, float(place(left, y)[1]) + 4, "end", score_text(y))
+            for y in {low, high}
+        ),
+        _label(_LEFT, _HEIGHT - 4, "start", f"{x_name} {format_number(left)}"),
+        _label(_RIGHT, _HEIGHT - 4, "end", format_number(right)),
+    ]
+    return (
+        f'<svg role="img" aria-label="{escape(title)}" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
+        f'width="{_WIDTH}" style="display:block;max-width:100%;height:auto;margin:8px 0" '
+        'fill="currentColor" font-size="11">'
+        f'<path d="M{_LEFT - 5} {_TOP - 5}V{_BOTTOM + 5}H{_RIGHT + 5}" fill="none" '
+        'stroke="currentColor" opacity=".3"/>'
+        f'<g opacity=".35">{circles}</g>'
+        f'<polyline points="{path}" fill="none" stroke="{ACCENT}" stroke-width="2"/>'
+        f'<g opacity=".8">{"".join(labels)}</g></svg>'
+    )
+
+
+def _label(x: float, y: float, anchor: str, text: str) -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _halved(value: float) -> float:
+    """So that the difference of two can't overflow."""
+    return value / 2
+
+
+def _share(value: float, low: float, high: float) -> float:
+    return (value - low) / (high - low) if high > low else 0.5
+
+
+def _thinned(points: Sequence[T]) -> list[T]:
+    """With the first and the last."""
+    stride = math.ceil(len(points) / _MOST_POINTS) or 1
+    return [*points[:-1:stride], *points[-1:]]

@@ -5,14 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from tunery.analysis.failures import causes
-from tunery.analysis.kept import Reports, checkpoint_mismatch
-from tunery.analysis.lineage import schedule_of
+from tunery.analysis.history import Reports, checkpoint_mismatch, schedule_of
+from tunery.analysis.outcomes import causes, savings_of
 from tunery.analysis.ranking import best_of, front_of, promising_rival, spread_over
-from tunery.analysis.savings import savings_of
-from tunery.display.budget import balances_of, budget_lines, is_used_up
-from tunery.display.hosts import waits_of, worker_lines
-from tunery.display.scores import metric_names, named_scores, runs_text, score_cells
+from tunery.display.status import (
+    balances_of,
+    budget_lines,
+    is_used_up,
+    metric_names,
+    named_scores,
+    runs_text,
+    score_cells,
+    waits_of,
+    worker_lines,
+)
 from tunery.display.text import cells_of, exact, printable, score_text, table, tally
 from tunery.engine.appearance import counts_of, has_ended, state_of
 from tunery.engine.sweep_state import SweepState
@@ -59,9 +65,9 @@ def summary(
 
 
 def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
-    spec, state = sweep_state.spec, state_of(sweep_state, is_live)
+    spec, headline = sweep_state.spec, state_of(sweep_state, is_live)
     lines = [
-        f"{state.removesuffix('.')}.",
+        f"{headline.removesuffix('.')}.",
         f"{tally(counts_of(sweep_state, is_live))}, in {format_duration(sweep_state.time)}.",
     ]
     lines += [f"{line}." for line in budget_lines(sweep_state, sweep_state.time)]

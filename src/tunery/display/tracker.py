@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from tunery.analysis.ranking import best_of
-from tunery.display.budget import balances_of, budget_lines
-from tunery.display.scores import named_scores, runs_text, score_cells
+from tunery.display.status import balances_of, budget_lines, named_scores, runs_text, score_cells
 from tunery.display.text import printable, tally
 from tunery.engine.sweep_state import SweepState
 from tunery.model.configs import flatten

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
-from tunery.formats.faults import LineError, in_file
+from tunery.formats.errors import LineError, in_file
 from tunery.formats.source import Format, Source
 from tunery.formats.templates import Changes, JsonTemplate, NewValue, Template
 from tunery.model.errors import Key

@@ -10,11 +10,10 @@ from tunery.formats.batchai_parameters import (
     FileParameter,
     NumericParameter,
     ParameterSpec,
+    Tokens,
     keyword,
 )
-from tunery.formats.batchai_tokens import Tokens
-from tunery.formats.near_misses import refuse_near_miss
-from tunery.formats.translation import Translation, is_grid
+from tunery.formats.translation import Translation, is_grid, refuse_near_miss
 from tunery.model.errors import InputError, Key, under, unknown
 from tunery.model.values import Json
 from tunery.space.notation import describe_space

@@ -1,11 +1,12 @@
 """The other tools whose sweep files are read, told apart by content."""
 
+import re
 from collections.abc import Mapping
 from importlib import import_module
 
 from tunery.formats.document import Document
 from tunery.formats.translation import Dialect, Translation
-from tunery.formats.yaml_1_1 import as_yaml_1_1
+from tunery.formats.yaml_nodes import MappingNode, Node, ScalarNode, SequenceNode
 from tunery.model.values import Json
 
 # Modules of this package, each a `Dialect`. The first to recognise a file reads it.
@@ -21,3 +22,36 @@ def translate(document: Document, flags: Mapping[str, Json]) -> Translation | No
         if dialect.recognises(data):
             return dialect.translate(as_yaml_1_1(document) if dialect.IS_YAML_1_1 else data, flags)
     return None
+
+
+_BOOLEANS = {
+    spelling: word in ("yes", "on")
+    for word in ("yes", "no", "on", "off")
+    for spelling in (word, word.capitalize(), word.upper())
+}
+_NUMBER_ONLY_IN_1_2 = re.compile(r"[-+]?(\d+[eE][-+]?|[\d.]+[eE])\d+")
+
+
+def as_yaml_1_1(document: Document) -> dict[str, Json]:
+    """Unquoted, `yes` and `off` are booleans. In a `command`, `1e-4` stays as it is written."""
+    if not isinstance(root := document.yaml_tree, MappingNode):
+        return document.data
+    return {
+        name: _reread(node, document.data[name], is_command=name.lower() == "command")
+        for name, (_, node) in root.entries().items()
+    }
+
+
+def _reread(node: Node, value: Json, is_command: bool) -> Json:
+    node = node.referent
+    if isinstance(node, MappingNode):
+        return {
+            name: _reread(n, value[name], is_command) for name, (_, n) in node.entries().items()
+        }
+    if isinstance(node, SequenceNode):
+        return [_reread(n, item, is_command) for n, item in zip(node.children, value, strict=True)]
+    if not (isinstance(node, ScalarNode) and node.is_plain):
+        return value
+    if is_command and _NUMBER_ONLY_IN_1_2.fullmatch(node.text):
+        return node.text
+    return _BOOLEANS.get(node.text, value)

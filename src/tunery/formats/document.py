@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from tunery.formats.faults import LineError, in_file, place
+from tunery.formats.errors import LineError, in_file, place
 from tunery.formats.json_reader import doubts_in_json, load_json
 from tunery.formats.outline import Lines
 from tunery.formats.source import Format, Source
 from tunery.formats.toml_reader import doubts_in_toml, load_toml
+from tunery.formats.typos import doubts_in
 from tunery.formats.yaml_nodes import Node
 from tunery.formats.yaml_reader import parse_yaml
-from tunery.formats.yaml_slips import doubts_in
 from tunery.model.errors import InputError, Key
 from tunery.model.values import Json
 

@@ -3,8 +3,8 @@
 import json
 import re
 
-from tunery.formats import limits, scalars, slips
-from tunery.formats.faults import LineError, excerpt, line_around, line_at
+from tunery.formats import limits, typos
+from tunery.formats.errors import LineError, excerpt, line_around, line_at
 from tunery.formats.outline import Lines, Outline, blank
 from tunery.model.values import Json
 
@@ -30,7 +30,7 @@ _PLAIN_WORDS = {
 
 
 def doubts_in_json(text: str) -> list[LineError]:
-    return list(slips.doubt_commas(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text))))
+    return list(typos.doubt_commas(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text))))
 
 
 def load_json(text: str) -> tuple[Json, Lines]:
@@ -67,11 +67,11 @@ def _check_scalar(written: str, line: int) -> None:
     if written.startswith('"'):
         _string(written, line)
     elif number := _NUMBER.fullmatch(written):
-        (scalars.real_number if number["real"] else scalars.whole_number)(written, line)
+        (limits.real_number if number["real"] else limits.whole_number)(written, line)
 
 
 def _string(written: str, line: int) -> str:
-    return scalars.whole_characters(json.loads(written), line)
+    return limits.whole_characters(json.loads(written), line)
 
 
 def _in_plain_words(error: json.JSONDecodeError) -> LineError:
@@ -85,5 +85,5 @@ def _in_plain_words(error: json.JSONDecodeError) -> LineError:
         (words for start, words in _PLAIN_WORDS.items() if error.msg.startswith(start)),
         "{} is not valid JSON. Check its quotes, commas and brackets.",
     )
-    slip = slips.explain(line_around(text, error.pos))
+    slip = typos.explain(line_around(text, error.pos))
     return LineError(slip or words.format(excerpt(rest)), error.lineno)

@@ -1,11 +1,13 @@
 """The most that a file may hold, so that no file can tie up the machine."""
 
+import math
 import re
+import sys
 from contextlib import suppress
 from itertools import accumulate
 from operator import indexOf
 
-from tunery.formats.faults import LineError
+from tunery.formats.errors import LineError, excerpt
 
 MAX_MEGABYTES = 10
 MAX_BYTES = MAX_MEGABYTES * 2**20
@@ -67,3 +69,34 @@ def _count_nodes(bare: str, is_json: bool) -> int:
     if nodes <= MAX_NODES < nodes + count("\n"):
         nodes += max(0, len(_KEY_LINE.findall(f"\n{bare}")) - count(",\n"))
     return nodes
+
+
+def whole_number(written: str, line: int) -> int:
+    if len(written) > sys.float_info.max_10_exp:
+        raise _out_of_range(written, line)
+    return int(written, 0)
+
+
+def real_number(written: str, line: int) -> float:
+    number = float(written)
+    if math.isinf(number):
+        raise _out_of_range(written, line)
+    return number
+
+
+def whole_characters(text: str, line: int) -> str:
+    """`text` with each pair of escaped surrogates made into the character that it stands for."""
+    if text.isascii():
+        return text
+    try:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise LineError(
+            "a `\\u` escape gives only half of a character. Type the character itself.", line
+        ) from None
+
+
+def _out_of_range(written: str, line: int) -> LineError:
+    return LineError(
+        f"{excerpt(written)} is too large for a number. If it is text, put it in quotes.", line
+    )

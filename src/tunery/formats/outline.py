@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tunery.formats import limits
-from tunery.formats.faults import duplicate_key
+from tunery.formats.errors import duplicate_key
 from tunery.model.errors import Key
 
 Lines = dict[Key, int]

@@ -5,8 +5,8 @@ import re
 import tomllib
 from collections import Counter
 
-from tunery.formats import limits, scalars, slips
-from tunery.formats.faults import LineError, excerpt, line_around, line_at
+from tunery.formats import limits, typos
+from tunery.formats.errors import LineError, excerpt, line_around, line_at
 from tunery.formats.outline import Lines, Outline
 from tunery.model.errors import Key
 from tunery.model.values import Json
@@ -47,7 +47,7 @@ _PLAIN_WORDS = {
 
 
 def doubts_in_toml(text: str) -> list[LineError]:
-    return list(slips.doubt_commas(_STRING_OR_COMMENT.sub(_hollow, text)))
+    return list(typos.doubt_commas(_STRING_OR_COMMENT.sub(_hollow, text)))
 
 
 def load_toml(text: str) -> tuple[Json, Lines]:
@@ -88,7 +88,7 @@ def _outline(text: str) -> Lines:
             outline.name(_names(token["key"]), line)
         elif token[0][0] not in "#\n":
             if number := _NUMBER.fullmatch(token[0]):
-                (scalars.real_number if number["real"] else scalars.whole_number)(token[0], line)
+                (limits.real_number if number["real"] else limits.whole_number)(token[0], line)
             outline.value(token[0], line)
         position, line = token.end(), line + token[0].count("\n")
         starts_line = token[0] == "\n" and not outline.in_brackets
@@ -123,4 +123,4 @@ def _in_plain_words(error: tomllib.TOMLDecodeError, text: str) -> LineError:
         "{} is not valid TOML. Write `name = value`, or `[name]` to start a table.",
     )
     line = line_around(text, offset)
-    return LineError(slips.explain(line) or words.format(excerpt(line)), line_at(text, offset))
+    return LineError(typos.explain(line) or words.format(excerpt(line)), line_at(text, offset))

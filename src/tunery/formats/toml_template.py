@@ -5,7 +5,7 @@ from typing import Any
 import tomlkit
 from tomlkit.items import AoT
 
-from tunery.formats.faults import LineError
+from tunery.formats.errors import LineError
 from tunery.formats.templates import Changes, NewValue, changed, created
 from tunery.formats.toml_reader import load_toml
 from tunery.model.values import Json

@@ -1,10 +1,13 @@
 """Another tool's sweep file, as the data of a native one."""
 
-from collections.abc import Mapping
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from typing import Protocol
 
-from tunery.model.errors import InputError, Key
+from tunery.model.errors import InputError, Key, nearest, unknown
 from tunery.model.values import Json
 
 
@@ -60,3 +63,68 @@ class Dialect(Protocol):
         need to be read only where they change the meaning of something else. A dialect that
         rewrites one, such as `command`, puts its new value into `data` and names it in `taken`.
         """
+
+
+class Section(ABC):
+    """Names are asked for in lower case. Errors are keyed as the file spells them."""
+
+    def __init__(self, data: Mapping[str, Json], key: Key) -> None:
+        self.key = key
+        self._data = data
+        self._written: dict[str, str] = {}
+        for name in data:
+            if (first := self._written.setdefault(name.lower(), name)) != name:
+                raise InputError(f"it is given as {first!r} too. Keep one.", (*key, name))
+
+    def get(self, name: str) -> Json:
+        return self._data.get(self._written.get(name, name))
+
+    def key_of(self, name: str) -> Key:
+        return (*self.key, self._written.get(name, name))
+
+    @abstractmethod
+    def number(self, name: str, default: float | None = None) -> float:
+        """Each tool has its own way with a number in quotes."""
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        if (value := self.number(name, default)) <= 0:
+            raise InputError(f"must be above 0, not {value}.", self.key_of(name))
+        return value
+
+
+# `filter` is this much like `filterStr`, and `description` is less like `distribution`.
+_LEAST_LIKENESS = 0.75
+
+
+def refuse_near_miss(name: str, absent: Iterable[str], key: Key) -> None:
+    """`absent` are the keys that would count, and that the mapping at `key` lacks."""
+    match = nearest(name, absent)
+    if match and SequenceMatcher(None, name.lower(), match.lower()).ratio() >= _LEAST_LIKENESS:
+        raise InputError(unknown("key", name, [match]), (*key, name))
+
+
+# Further out than this, an exponential is no float.
+_MOST_EXPONENT = 700
+_MOST_LIKELY_EXPONENT = math.log(1e9)
+
+
+def powers(
+    exponents: tuple[float, float],
+    into: Translation,
+    key: Key,
+    *,
+    subject: str,
+    mend: str,
+    base: float = math.e,
+    sign: int = 1,
+) -> list[float]:
+    """The values' bounds, in order. `mend` says how to have the bounds taken as values."""
+    low, high = exponents
+    scale, meaning = abs(math.log(base)), f"{subject} are exponents"
+    if max(-low, high) * scale > _MOST_EXPONENT:
+        raise InputError(f"{meaning}, and these are too large. {mend}", key)
+    power = math.exp if base == math.e else float(base).__pow__
+    ends = sorted(power(sign * each) for each in exponents)
+    if (low > 0 and (high <= 1 or low < 0.01)) or high * scale > _MOST_LIKELY_EXPONENT:
+        into.warn(f"{meaning}, so values run from {ends[0]:.6g} to {ends[1]:.6g}. {mend}", key)
+    return ends

@@ -35,7 +35,7 @@ class Node:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Scalar(Node):
+class ScalarNode(Node):
     text: str
     style: str | None
     """A quote, `|` or `>`; None for a plain scalar."""
@@ -50,7 +50,7 @@ class Scalar(Node):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Alias(Node):
+class AliasNode(Node):
     target: Node
 
     @property
@@ -59,7 +59,7 @@ class Alias(Node):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Collection(Node):
+class CollectionNode(Node):
     bracketed: bool
     children: list[Node] = field(default_factory=list)
 
@@ -69,11 +69,11 @@ class Collection(Node):
             yield from child.walk()
 
 
-class Sequence(Collection):
+class SequenceNode(CollectionNode):
     pass
 
 
-class Mapping(Collection):
+class MappingNode(CollectionNode):
     """Its children are keys and values in turn."""
 
     @property
@@ -86,7 +86,7 @@ class Mapping(Collection):
         for key, value in self.pairs:
             if is_merge(key):
                 for source in merge_sources(value):
-                    if isinstance(source, Mapping):
+                    if isinstance(source, MappingNode):
                         entries |= {n: e for n, e in source.entries().items() if n not in entries}
             elif (name := name_of(key)) is not None:
                 entries[name] = key, value
@@ -95,13 +95,13 @@ class Mapping(Collection):
 
 def name_of(key: Node) -> str | None:
     """A key's text, if it is a scalar."""
-    return key.referent.text if isinstance(key.referent, Scalar) else None
+    return key.referent.text if isinstance(key.referent, ScalarNode) else None
 
 
 def is_merge(key: Node) -> bool:
-    return isinstance(key, Scalar) and key.is_plain and key.text == "<<"
+    return isinstance(key, ScalarNode) and key.is_plain and key.text == "<<"
 
 
 def merge_sources(value: Node) -> list[Node]:
-    sources = value.referent.children if isinstance(value.referent, Sequence) else [value]
+    sources = value.referent.children if isinstance(value.referent, SequenceNode) else [value]
     return [source.referent for source in sources]

@@ -3,10 +3,17 @@
 import math
 import re
 
-from tunery.formats import scalars, yaml_slips
-from tunery.formats.faults import LineError, excerpt
+from tunery.formats import limits, typos
+from tunery.formats.errors import LineError, excerpt
 from tunery.formats.outline import Lines
-from tunery.formats.yaml_nodes import Mapping, Node, Scalar, Sequence, is_merge, merge_sources
+from tunery.formats.yaml_nodes import (
+    MappingNode,
+    Node,
+    ScalarNode,
+    SequenceNode,
+    is_merge,
+    merge_sources,
+)
 from tunery.model.errors import InputError, Key
 from tunery.model.values import Json
 
@@ -31,7 +38,7 @@ def parse_yaml(text: str) -> tuple[Json, Lines, Node | None]:
     root = _compose(text)
     if root is None:
         return None, {}, None
-    yaml_slips.refuse_cramped_entry(root)
+    typos.refuse_cramped_entry(root)
     reader = _Reader(root, text)
     return reader.value(root), reader.lines, root
 
@@ -46,7 +53,7 @@ def parse_value(text: str) -> Json:
 
 
 def _compose(text: str) -> Node | None:
-    from tunery.formats.yaml_composer import compose  # Loads ruamel.yaml.
+    from tunery.formats.yaml_parser import compose  # Loads ruamel.yaml.
 
     return compose(text)
 
@@ -57,23 +64,23 @@ class _Reader:
         for node in root.walk():
             _check_tag(node)
             _check_merges(node)
-        yaml_slips.refuse_slips(root, text)
+        typos.refuse_slips(root, text)
         # Read once each, however many aliases lead to them.
         self._scalars: dict[Node, Json] = {}
 
     def value(self, node: Node, key: Key = ()) -> Json:
         node = node.referent
-        if isinstance(node, Mapping):
+        if isinstance(node, MappingNode):
             return {
                 name: self._member(value, (*key, name), label.line)
                 for name, (label, value) in node.entries().items()
             }
-        if isinstance(node, Sequence):
+        if isinstance(node, SequenceNode):
             return [
                 self._member(item, (*key, index), item.line)
                 for index, item in enumerate(node.children)
             ]
-        if isinstance(node, Scalar) and node not in self._scalars:
+        if isinstance(node, ScalarNode) and node not in self._scalars:
             self._scalars[node] = _scalar(node)
         return self._scalars[node]
 
@@ -83,10 +90,10 @@ class _Reader:
 
 
 def _check_tag(node: Node) -> None:
-    if isinstance(node, Scalar):
+    if isinstance(node, ScalarNode):
         known = {"!!str", *_SCALAR_TAGS}
     else:
-        known = {"!!map" if isinstance(node, Mapping) else "!!seq"}
+        known = {"!!map" if isinstance(node, MappingNode) else "!!seq"}
     if node.tag and node.written_tag not in known:
         raise LineError(
             f"the YAML tag {excerpt(node.written_tag)} is not supported here. Write a plain "
@@ -96,14 +103,16 @@ def _check_tag(node: Node) -> None:
 
 
 def _check_merges(node: Node) -> None:
-    for key, value in node.pairs if isinstance(node, Mapping) else ():
-        if is_merge(key) and not all(isinstance(each, Mapping) for each in merge_sources(value)):
+    for key, value in node.pairs if isinstance(node, MappingNode) else ():
+        if is_merge(key) and not all(
+            isinstance(each, MappingNode) for each in merge_sources(value)
+        ):
             raise LineError(
                 "`<<` merges only mappings. Give it an alias of one, as in `<<: *base`.", key.line
             )
 
 
-def _scalar(node: Scalar) -> Json:
+def _scalar(node: ScalarNode) -> Json:
     if node.is_plain:
         return _plain(node.text, node.line)
     kind = _SCALAR_TAGS.get(node.written_tag)
@@ -111,7 +120,7 @@ def _scalar(node: Scalar) -> Json:
         return node.text
     value = _plain(node.text, node.line)
     if kind is float and type(value) is int:
-        return scalars.real_number(str(value), node.line)
+        return limits.real_number(str(value), node.line)
     if type(value) is not kind:
         raise LineError(
             f"{excerpt(node.text)} doesn't fit its tag `{node.written_tag}`. Remove the tag.",
@@ -122,7 +131,7 @@ def _scalar(node: Scalar) -> Json:
 
 def _plain(text: str, line: int) -> Json:
     if _INT.fullmatch(text):
-        return scalars.whole_number(text, line)
+        return limits.whole_number(text, line)
     if _FLOAT.fullmatch(text):
-        return scalars.real_number(text, line)
+        return limits.real_number(text, line)
     return _WORDS.get(text, text)

@@ -3,17 +3,17 @@
 import re
 
 from tunery.formats.templates import Changes, NewValue, created
-from tunery.formats.yaml_composer import UP_TO_COLON, compose
 from tunery.formats.yaml_nodes import (
-    Alias,
-    Collection,
-    Mapping,
+    AliasNode,
+    CollectionNode,
+    MappingNode,
     Node,
-    Scalar,
-    Sequence,
+    ScalarNode,
+    SequenceNode,
     is_merge,
     name_of,
 )
+from tunery.formats.yaml_parser import UP_TO_COLON, compose
 from tunery.formats.yaml_writer import write_key, write_mapping, write_sequence, write_value
 from tunery.model.values import Json
 
@@ -36,11 +36,11 @@ class YamlTemplate:
 
 def _shape(node: Node) -> Json:
     node = node.referent
-    if isinstance(node, Mapping):
+    if isinstance(node, MappingNode):
         return {name: _shape(value) for name, (_, value) in node.entries().items()}
-    if isinstance(node, Sequence):
+    if isinstance(node, SequenceNode):
         return [_shape(item) for item in node.children]
-    return node.text if isinstance(node, Scalar) and not node.is_null else None
+    return node.text if isinstance(node, ScalarNode) and not node.is_null else None
 
 
 class _Editor:
@@ -62,22 +62,22 @@ class _Editor:
         return "".join([*pieces, self._text[position:]])
 
     def visit(self, node: Node, change: Changes | NewValue, key: Node | None = None) -> None:
-        if isinstance(node, Alias):
+        if isinstance(node, AliasNode):
             if change or node.target in self._altered:
                 self._replace(node, self._copy(node, change), key)
-        elif isinstance(node, Collection) and not isinstance(change, NewValue):
+        elif isinstance(node, CollectionNode) and not isinstance(change, NewValue):
             self._visit_members(node, change)
-        elif isinstance(node, Scalar) and isinstance(change, NewValue) and node.anchor:
+        elif isinstance(node, ScalarNode) and isinstance(change, NewValue) and node.anchor:
             self._new_scalars[node] = write_value(change.value)
             self._replace(node, f"&{node.anchor} {self._new_scalars[node]}", key)
         elif change:
             self._altered.update(node.walk())
             self._replace(node, write_value(created(change)), key)
 
-    def _visit_members(self, node: Collection, changes: Changes) -> None:
+    def _visit_members(self, node: CollectionNode, changes: Changes) -> None:
         if changes:
             self._altered.add(node)
-        if isinstance(node, Mapping):
+        if isinstance(node, MappingNode):
             for key, value in node.pairs:
                 self.visit(key, {})
                 self.visit(value, _change_under(key, changes), key)
@@ -86,7 +86,7 @@ class _Editor:
             for index, item in enumerate(node.children):
                 self.visit(item, changes.get(index, {}))
 
-    def _added_entries(self, node: Mapping, changes: Changes) -> list[tuple[str, str]]:
+    def _added_entries(self, node: MappingNode, changes: Changes) -> list[tuple[str, str]]:
         """The entries for keys that the mapping lacks, or has only through `<<`."""
         if not changes:
             return []
@@ -102,17 +102,17 @@ class _Editor:
     def _copy(self, node: Node, change: Changes | NewValue) -> str:
         """What `node` stands for, changed, on one line and with no anchors or aliases."""
         node = node.referent
-        if isinstance(change, NewValue) or (change and isinstance(node, Scalar)):
+        if isinstance(change, NewValue) or (change and isinstance(node, ScalarNode)):
             return write_value(created(change))
         if node in self._new_scalars:
             return self._new_scalars[node]
-        if isinstance(node, Mapping):
+        if isinstance(node, MappingNode):
             entries = [
                 (self._copy(key, {}), self._copy(value, _change_under(key, change)))
                 for key, value in node.pairs
             ]
             copy = write_mapping(entries + self._added_entries(node, change))
-        elif isinstance(node, Sequence):
+        elif isinstance(node, SequenceNode):
             items = enumerate(node.children)
             copy = write_sequence(self._copy(item, change.get(index, {})) for index, item in items)
         else:
@@ -123,7 +123,7 @@ class _Editor:
         # A block of text ends with its last line break, which the next line still needs.
         line_break = "\n" if self._text.endswith("\n", node.start, node.end) else ""
         colon = UP_TO_COLON.match(self._text, key.end) if key else None
-        if colon and isinstance(node, Collection) and not node.bracketed:
+        if colon and isinstance(node, CollectionNode) and not node.bracketed:
             # The value moves up beside its key, since a list may be indented no further than that.
             gap = self._text[colon.end() : node.start].rstrip()
             self._edits.append((colon.end(), node.end, f" {text}{gap}{line_break}"))
@@ -133,7 +133,7 @@ class _Editor:
         else:
             self._edits.append((node.start, node.end, text + line_break))
 
-    def _append(self, node: Mapping, entries: list[tuple[str, str]]) -> None:
+    def _append(self, node: MappingNode, entries: list[tuple[str, str]]) -> None:
         if not entries:
             return
         if node.bracketed:
@@ -149,7 +149,7 @@ class _Editor:
         else:
             self._edits.append((at, at, "".join(f"\n{line}" for line in lines)))
 
-    def _append_in_brackets(self, node: Mapping, entries: str) -> None:
+    def _append_in_brackets(self, node: MappingNode, entries: str) -> None:
         if not node.children:
             self._edits.append((node.end - 1, node.end - 1, entries))
             return
@@ -166,7 +166,7 @@ def _change_under(key: Node, changes: Changes) -> Changes | NewValue:
 
 
 def _copy_scalar(node: Node) -> str:
-    assert isinstance(node, Scalar)
+    assert isinstance(node, ScalarNode)
     if node.is_null:
         return "null"
     is_safe = node.style is None and _SAFE_IN_BRACKETS.fullmatch(node.text)

@@ -1,0 +1,97 @@
+"""The commands that change a live sweep: `add`, `stop` and `set`."""
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterable
+
+from tunery.api import cleaning
+from tunery.api.opening import absolute, open_sweep
+from tunery.api.steering.remote import Remote
+from tunery.api.sweep import Sweep
+from tunery.api.trial import trial_as_json
+from tunery.cli.output import print_json
+from tunery.display.text import pairs, printable, write
+from tunery.formats.yaml_reader import parse_value
+from tunery.model.configs import flatten
+from tunery.model.errors import InputError, under, unknown
+from tunery.model.spec import Keep
+from tunery.model.trials import ENDED
+from tunery.model.units import counted, format_size
+from tunery.model.values import Json
+
+_SETTABLE = ("trials", "workers")
+_INTERVAL = 0.1
+
+
+def add(arguments: Namespace) -> int:
+    given, source = _assigned(arguments.values), open_sweep(arguments.folder)
+    trial_id = Remote(source).add_trial(given, arguments.label)
+    trial = Sweep(source).trials[trial_id - 1]
+    if arguments.json:
+        print_json(trial_as_json(trial))
+    else:
+        with source.reading() as sweep_state:
+            values = flatten(trial.config, sweep_state.paths)
+        write([f"Added trial {trial_id} [{pairs(values)}]"], sys.stdout)
+    return 0
+
+
+def stop(arguments: Namespace) -> int:
+    source = open_sweep(arguments.folder)
+    sweep, remote = Sweep(source), Remote(source)
+    if arguments.id is None:
+        remote.stop()
+        write(["Waiting for the running trials to save."], sys.stderr)
+        while sweep.reason is None or source.is_live:
+            time.sleep(_INTERVAL)
+        write(["The sweep has stopped. Running it again goes on."], sys.stdout)
+        return 0
+    remote.stop_trial(arguments.id)
+    while (trial := sweep.trials[arguments.id - 1]).status not in ENDED and source.is_live:
+        with source.reading() as sweep_state:
+            if sweep_state.spec.target.is_outside:  # Whoever has it may never come back.
+                break
+        time.sleep(_INTERVAL)
+    reason = printable(trial.reason or "it will stop at its next report")
+    write([f"Trial {trial.id}, {trial.status}: {reason}"], sys.stdout)
+    return 0
+
+
+def set(arguments: Namespace) -> int:
+    given, source = _assigned(arguments.values), open_sweep(arguments.folder)
+    for name, value in given.items():
+        if name not in _SETTABLE:
+            raise InputError(unknown("setting", name, _SETTABLE))
+        if value is None:
+            raise InputError(f"needs a number, as in {name}=8.", (name,))
+    Remote(source).update(**given)
+    write([f"The sweep now has {pairs(given)}."], sys.stdout)
+    return 0
+
+
+def _assigned(words: Iterable[str]) -> dict[str, Json]:
+    """Each value is read as it would be in a YAML file."""
+    values: dict[str, Json] = {}
+    for name, sign, text in (word.partition("=") for word in words):
+        if not (name and sign):
+            raise InputError(f"{name + sign + text!r} is not NAME=VALUE, as in lr=0.01.")
+        if name in values:
+            raise InputError("is given twice. Remove one.", (name,))
+        with under(name):
+            values[name] = parse_value(text)
+    return values
+
+
+def clean(arguments: Namespace) -> int:
+    if arguments.keep < 0:
+        raise InputError(f"must be 0 or more, not {arguments.keep}.", ("--keep",))
+    folder, keep = absolute(arguments.folder), Keep(best=arguments.keep)
+    removed, size, left = cleaning.clean(folder, keep, arguments.unfinished, _say)
+    freed = f"Removed {counted(removed, 'checkpoint')} ({format_size(size)})"
+    write([f"{freed if removed else 'Nothing to remove'}; {left} kept."], sys.stdout)
+    return 0
+
+
+def _say(notice: str) -> None:
+    write([printable(notice)], sys.stderr)

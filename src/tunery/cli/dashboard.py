@@ -1,0 +1,57 @@
+"""`tunery dashboard`."""
+
+import gc
+import os
+import secrets
+import signal
+import sys
+from argparse import Namespace
+from typing import NoReturn
+from urllib.parse import urlencode
+
+from tunery.api.opening import is_sweep, open_sweep
+from tunery.cli.output import write_file
+from tunery.display.text import printable, write
+from tunery.model.errors import InputError
+from tunery.store.token import TOKEN_VARIABLE
+from tunery.web.listener import Listener
+from tunery.web.registry import Shelf
+from tunery.web.report import report_of
+
+_EXPOSED = (
+    "warning: other machines can reach this dashboard, and nothing is encrypted. Whoever sees the "
+    "token can read and steer the sweep. An SSH tunnel to loopback is safer."
+)
+
+
+def dashboard(arguments: Namespace) -> NoReturn:
+    token, shelf = _token(), Shelf(arguments.folder)
+    shelf.check()
+    # Libraries and records load as objects that stay, so looking among them for garbage is waste.
+    gc.set_threshold(100_000)
+    listener = Listener(arguments.host, arguments.port)
+    # So that the copy of a launched sweep is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with listener.socket:
+        if not listener.is_private:
+            write([_EXPOSED], sys.stderr)
+        write([f"{listener.url}?{urlencode({'token': token})}"], sys.stdout)
+        from tunery.web.server import serve  # It is slow to load, and the URL need not wait.
+
+        serve(shelf, listener, token)
+
+
+def _token() -> str:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or secrets.token_urlsafe()
+    if not (token.isascii() and token.isprintable()):
+        raise InputError("goes in an HTTP header, so use only printable ASCII.", (TOKEN_VARIABLE,))
+    return token
+
+
+def report(arguments: Namespace) -> int:
+    shelf = Shelf(arguments.folder)
+    if len(shelf.names()) != 1 and not is_sweep(arguments.folder):
+        open_sweep(arguments.folder)  # It raises, naming the sweeps that are near.
+    write_file(arguments.output, report_of(shelf.get()).encode())
+    write([f"Wrote {printable(arguments.output)}. It opens in a browser, offline."], sys.stderr)
+    return 0

@@ -1,0 +1,214 @@
+"""The commands that read a sweep's folder: `status`, `best`, `trials`, `show` and `logs`."""
+
+import os
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import msgspec
+
+from tunery.analysis.ranking import best_of
+from tunery.analysis.timeline import Timeline, chrome_trace
+from tunery.api.opening import open_sweep
+from tunery.api.recorded import Recorded
+from tunery.api.reproducing import reproduction
+from tunery.api.status import status_as_json
+from tunery.api.sweep import Sweep
+from tunery.api.table import table_of
+from tunery.api.trial import Trial, read_trial, trial_as_json
+from tunery.cli.output import print_bytes, print_csv, print_json, write_file
+from tunery.display.status import metric_names, named_scores, runs_text
+from tunery.display.summary import checkpoint_lines, front_lines, rival_lines, summary
+from tunery.display.text import (
+    brief,
+    cells_of,
+    clipped,
+    exact,
+    printable,
+    score_text,
+    short_path,
+    table,
+    write,
+)
+from tunery.model import layout
+from tunery.model.configs import flatten
+from tunery.model.errors import SweepError
+from tunery.model.trials import ENDED
+from tunery.model.units import format_duration, format_number
+
+_HISTORY_ROWS = 30
+_HISTORY_COLUMNS = 6
+_FOLLOW_INTERVAL = 0.2
+
+
+def status(arguments: Namespace) -> int:
+    source = open_sweep(arguments.folder)
+    with source.reading() as sweep_state:
+        if arguments.json:
+            print_json(status_as_json(sweep_state, source))
+        else:
+            write(
+                summary(sweep_state, source.place, source.is_live, None, source.reports), sys.stdout
+            )
+    return 0
+
+
+def best(arguments: Namespace) -> int:
+    source = open_sweep(arguments.folder)
+    if (trial := Sweep(source).best) is None:
+        raise SweepError(f"no trial has a score. See `tunery status {source.place}`.")
+    if arguments.json:
+        print_json(trial_as_json(trial))
+        return 0
+    with source.reading() as sweep_state:
+        spec, judged = sweep_state.spec, best_of(sweep_state.trials, sweep_state.spec)
+        sections = (rival_lines(judged, sweep_state) if judged else [], front_lines(sweep_state))
+    lines = _describe(read_trial(source, trial.id), source)
+    if judged and judged.pooled:
+        lines[:0] = [f"Best config: {named_scores(judged, spec)}, {runs_text(judged, spec)}", ""]
+    for section in filter(None, sections):
+        lines += ["", *section]
+    write(lines, sys.stdout)
+    return 0
+
+
+def trials(arguments: Namespace) -> int:
+    source = open_sweep(arguments.folder)
+    found = Sweep(source).pareto if arguments.pareto else Sweep(source).trials
+    with source.reading() as sweep_state:
+        paths, metrics = list(sweep_state.paths), metric_names(sweep_state.spec)
+    names = [".".join(path) for path in paths]
+    if arguments.json or arguments.format == "json":
+        print_json([trial_as_json(trial) for trial in found])
+    elif arguments.format == "csv":
+        print_csv(table_of(found, source))
+    else:
+        head = ["trial", "status", "step", *metrics, *names]
+        rows = [[*map(printable, head), "reason"]]
+        for trial in found:
+            cells = cells_of(flatten(trial.config, paths), names)
+            facts = [
+                str(trial.id),
+                trial.status,
+                format_number(trial.step),
+                *map(score_text, trial.scores.values() or [None]),
+            ]
+            rows.append([*facts, *cells, printable(trial.reason)])
+        write(_fitted(table(rows)), sys.stdout)
+    return 0
+
+
+def show(arguments: Namespace) -> int:
+    source = open_sweep(arguments.folder)
+    trial = read_trial(source, arguments.id)
+    with source.reading() as sweep_state:
+        trial_state = sweep_state.trial(trial.id)
+        command = reproduction(sweep_state, trial_state, source.folder)
+    if arguments.json:
+        checkpoint = trial_state.checkpoint and source.address_of(trial_state.checkpoint.path)
+        more: dict[str, object] = {"notes": trial.notes, "history": trial.history}
+        more |= {"checkpoint": checkpoint, "checkpoint_step": trial.checkpoint_step}
+        error = trial_state.error if trial.status == "failed" else ""
+        more |= {"code": trial_state.code, "error": error or None, "command": command}
+        print_json(trial_as_json(trial) | more)
+        return 0
+    lines = _describe(trial, source) + _history(trial)
+    if command:
+        lines += ["", "To run it again", f"  {printable(command, multiline=True)}"]
+    if trial.status == "failed" and trial_state.error:
+        lines += ["", printable(trial_state.error.rstrip(), multiline=True)]
+    write(lines, sys.stdout)
+    return 0
+
+
+def logs(arguments: Namespace) -> int:
+    source = open_sweep(arguments.folder)
+    log, offset = layout.log_of(arguments.id, arguments.rank), 0
+    while True:
+        is_over = read_trial(source, arguments.id).status in ENDED or not source.is_live
+        source.fetch(log)
+        offset = _print_from(source.folder / log, offset)
+        if is_over or not arguments.follow:
+            break
+        time.sleep(_FOLLOW_INTERVAL)
+    if not offset:
+        whose = f"Rank {arguments.rank} of trial" if arguments.rank else "Trial"
+        write([f"{whose} {arguments.id} has printed nothing."], sys.stderr)
+    return 0
+
+
+def _print_from(log: Path, offset: int) -> int:
+    if not log.exists():
+        return 0
+    with log.open("rb") as file:
+        # A log shrinks when its middle is cut.
+        file.seek(min(offset, file.seek(0, os.SEEK_END)))
+        while chunk := file.read(1 << 20):
+            sys.stdout.buffer.write(chunk)
+        sys.stdout.flush()
+        return file.tell()
+
+
+def _describe(trial: Trial, source: Recorded) -> list[str]:
+    with source.reading() as sweep_state:
+        trial_state, values = sweep_state.trial(trial.id), flatten(trial.config, sweep_state.paths)
+        mismatch = checkpoint_lines(trial_state, sweep_state, source.reports)
+    source.fetch(log := layout.log_of(trial.id))
+    details = {
+        "score": trial.score,
+        "step": trial.step,
+        "time": format_duration(trial_state.seconds_at(source.now)),
+        "attempts": trial.attempts,
+        "parent": trial.parent,
+        "seed": trial_state.seed,
+        "code": trial_state.code,
+        "checkpoint": trial_state.checkpoint
+        and short_path(source.address_of(trial_state.checkpoint.path)),
+        "checkpoint step": trial.checkpoint_step if trial.checkpoint_step != trial.step else None,
+        "log": short_path(source.address_of(log)) if (source.folder / log).exists() else None,
+    }
+    reason = f": {printable(trial.reason)}" if trial.reason else ""
+    lines = [f"Trial {trial.id}, {trial.status}{reason}"]
+    lines += table([[name, exact(v)] for name, v in details.items() if v is not None], "  ")
+    lines += mismatch
+    for title, items in (("Config", values), ("Metrics", trial.metrics), ("Notes", trial.notes)):
+        if items:
+            lines += ["", title, *table([[printable(k), exact(v)] for k, v in items.items()], "  ")]
+    return lines
+
+
+def _history(trial: Trial) -> list[str]:
+    if len(history := trial.history) < 2:
+        return []
+    names = list(trial.metrics)[:_HISTORY_COLUMNS]
+    stride = -(-len(history) // _HISTORY_ROWS)
+    rows = [
+        [format_number(entry["step"]), *(brief(entry["metrics"].get(name, "")) for name in names)]
+        for entry in history[::-stride][::-1]
+    ]
+    title = "History" if stride == 1 else f"History (one step in {stride}; --json has all)"
+    return ["", title, *table([["step", *map(printable, names)], *rows], "  ")]
+
+
+def _fitted(lines: list[str]) -> list[str]:
+    """On a terminal, rows are cut at its edge: wrapped, they would be unreadable."""
+    width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+    return [clipped(line, width) for line in lines] if width > 3 else lines
+
+
+def timeline(arguments: Namespace) -> int:
+    folded = Timeline()
+    source = open_sweep(arguments.folder, folded.observe)
+    with source.reading() as sweep_state:
+        trace = chrome_trace(
+            folded, sweep_state.time, "running" if source.is_live else "interrupted"
+        )
+    text = msgspec.json.encode(trace) + b"\n"
+    if arguments.output is None:
+        print_bytes(text)
+    else:
+        write_file(arguments.output, text)
+        where = printable(arguments.output)
+        write([f"Wrote {where}. Open it in Perfetto, or at chrome://tracing."], sys.stderr)
+    return 0

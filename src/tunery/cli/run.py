@@ -1,0 +1,185 @@
+"""`tunery run` and `tunery plan`."""
+
+import os
+import shlex
+import signal
+import sys
+from argparse import Namespace
+from itertools import islice
+from pathlib import Path
+
+from msgspec import to_builtins
+
+from tunery.api.entry import begin
+from tunery.api.opening import absolute
+from tunery.api.plan import Plan
+from tunery.api.verdict import raise_if_failed
+from tunery.api.waiting import watch
+from tunery.cli.main import FAILED, INTERRUPTED
+from tunery.cli.output import print_json
+from tunery.cli.sweep_file import reading
+from tunery.cli.sweep_flags import flag_of, flags_given
+from tunery.command.command import Command
+from tunery.command.placeholders import CommandLine
+from tunery.command.spelling import Parser
+from tunery.display.summary import Advice, summary
+from tunery.display.text import cells_of, printable, short_path, table, write
+from tunery.engine.appearance import has_succeeded
+from tunery.engine.sweep_state import SweepState
+from tunery.model import layout
+from tunery.model.clones import clone_in
+from tunery.model.configs import flatten
+from tunery.model.errors import InputError
+from tunery.model.lengths import Length
+from tunery.model.secrets import Redactor
+from tunery.model.spec import Spec, Target, aim_of
+from tunery.model.units import counted
+from tunery.model.values import Config, Json
+from tunery.worker.commands.argument_parsers import parser_of
+
+_PLANNED_IN_TABLE = 20
+_PLANNED_IN_JSON = 10_000
+_FOR_ONE_RUN = ("fresh", "retry_failed", "on_change")
+
+
+def run(arguments: Namespace) -> int:
+    with reading(arguments) as source:
+        file = source.interpreted()
+        if clone := clone_in(os.environ):
+            from tunery.api.clones.sweeps import start_shared
+
+            start_shared(clone, file.runnable, file.space, file.options, file.directory).wait()
+            return 0
+        checked = Plan(file.space, file.options, file.directory)
+        running = begin(file.runnable, checked)
+    if interruption := watch(running):
+        # One more Ctrl-C must not cut off the advice on how to go on.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    else:
+        raise_if_failed(running)
+    advice = _advice(arguments, file.runnable, checked)
+    with running.reading() as sweep_state:
+        lines = summary(sweep_state, running.place, False, advice, running.reports)
+        write(lines, sys.stderr if interruption else sys.stdout)
+        return INTERRUPTED if interruption else 0 if _has_result(sweep_state) else FAILED
+
+
+def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advice:
+    secrets = set()
+    if isinstance(target, Command):
+        secrets = CommandLine(target, os.environ, checked.space.names, checked.space.groups).secrets
+    hidden = Redactor(secrets).text
+
+    def again(option: str | None, value: Json) -> str:
+        flags = flags_given(arguments, leaving_out=(*_FOR_ONE_RUN, option))
+        if option:
+            text = str(value).replace("'", "")  # A mapping of numbers is then plain YAML.
+            flags += [flag_of(option), text] if value else [flag_of(option)]
+        return shlex.join(["tunery", "run", *filter(None, [arguments.file]), *map(hidden, flags)])
+
+    return Advice(again)
+
+
+def _has_result(sweep_state: SweepState) -> bool:
+    return has_succeeded(sweep_state) and (
+        sweep_state.has_results or sweep_state.spec.objective is None
+    )
+
+
+def plan(arguments: Namespace) -> int:
+    from tunery.targets.commands import check_command, read_base_config
+    from tunery.targets.functions import parse_reference
+
+    limit = arguments.limit
+    if limit is None:
+        limit = _PLANNED_IN_JSON if arguments.json else _PLANNED_IN_TABLE
+    elif limit < 0:
+        raise InputError(f"must be 0 or more, not {limit}.", ("--limit",))
+    with reading(arguments) as source:
+        file = source.interpreted()
+        checked = Plan(file.space, file.options, file.directory)
+        line = None
+        if isinstance(file.target, Command):
+            line = check_command(file.target, checked.space, file.options)
+            read_base_config(file.target, checked.space, file.directory)
+        elif file.target is not None:
+            parse_reference(file.target, file.directory)
+        spec, folder = checked.spec(Target("", "")), absolute(file.options.path or "")
+        configs = islice(checked.configs(spec), limit)
+        parser = parser_of(line.words if line else (), file.directory)
+        jobs = [_job(n, config, line, parser, spec, folder) for n, config in enumerate(configs, 1)]
+    if checked.caution:
+        write([checked.caution], sys.stderr)
+    if arguments.json:
+        budget = {"budget": to_builtins(spec.budget)} if spec.budget else {}
+        print_json({"total": spec.expected, **budget, "jobs": jobs})
+    else:
+        write(_describe(spec, jobs, folder) + _caveats(checked, spec), sys.stdout)
+    return 0
+
+
+def _job(
+    trial: int, config: Config, line: CommandLine | None, parser: Parser, spec: Spec, folder: Path
+) -> dict[str, Json]:
+    if line is None:
+        return {"config": config, "argv": None, "env": {}}
+    values = flatten(config, spec.paths)
+    # What only a run can tell stays a placeholder.
+    known = {name: f"{{trial.{name}}}" for name in ("port", "config", "until", "save")} | {
+        "id": trial,
+        "seed": spec.seed_of(trial),
+        "dir": str(folder / layout.work_of(trial)),
+        "max_steps": Length(spec.length).of(values) if spec.length else spec.max_steps,
+    }
+    invocation = line.render(values, known, os.environ, parser)
+    hidden = Redactor(line.secrets).value
+    return {"config": config, "argv": hidden(invocation.argv), "env": hidden(invocation.env)}
+
+
+def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str]:
+    total = "trials until the timeout" if spec.timeout else "more trials than can be counted"
+    if spec.budget:
+        total = "trials until the budget is used"
+    if spec.expected is not None:
+        total = ("up to " if spec.budget else "") + counted(spec.expected, "trial")
+    if spec.repeats > 1:
+        total += f" ({spec.repeats} runs of each config)"
+    aim = f" to {aim_of(spec.objectives)}" if spec.objective else ""
+    lines = [
+        printable(f"{total.capitalize()}{aim}, in {short_path(folder)}"),
+        f"Search: {spec.search}. Scheduler: {spec.scheduler}.",
+        *_limits(spec),
+        "",
+    ]
+    if jobs and jobs[0]["argv"] is not None:
+        rows = [[str(n), printable(shlex.join(job["argv"]))] for n, job in enumerate(jobs, 1)]
+        lines += table([["trial", "command"], *rows])
+    elif jobs:
+        names = [".".join(path) for path in spec.paths]
+        values = (flatten(job["config"], spec.paths) for job in jobs)
+        rows = [[str(n), *cells_of(flat, names)] for n, flat in enumerate(values, 1)]
+        lines += table([["trial", *map(printable, names)], *rows])
+    if spec.expected is None or spec.expected > len(jobs):
+        lines.append("... and more, which --limit shows.")
+    return lines
+
+
+def _limits(spec: Spec) -> list[str]:
+    lines = []
+    if budget := spec.budget:
+        price = f", at {budget.per_hour:g} an hour for each worker" if budget.per_hour else ""
+        lines.append(f"Budget: {budget}{price}, over all runs.")
+    if spec.length:
+        lines.append(printable(f"Steps of a trial: {spec.length}, up to {spec.max_steps}."))
+    if spec.min_steps:
+        lines.append(f"No trial is stopped early before step {spec.min_steps}, but for NaN.")
+    return lines
+
+
+def _caveats(checked: Plan, spec: Spec) -> list[str]:
+    lines = []
+    if checked.search.learns:
+        lines.append("The search learns from results, so a run's later configs will differ.")
+    if checked.options.seed is None and spec.search.name != "grid":
+        lines.append(f"A run will draw other configs, unless it has --seed {spec.seed}.")
+    return ["", *lines] if lines else []

@@ -1,0 +1,283 @@
+"""Builds the tree of a YAML text from ruamel.yaml's events, within the limits."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scanner import Scanner
+
+from tunery.formats import limits, typos
+from tunery.formats.errors import LineError, duplicate_key, excerpt, line_around, line_at
+from tunery.formats.yaml_nodes import (
+    AliasNode,
+    CollectionNode,
+    MappingNode,
+    Node,
+    ScalarNode,
+    SequenceNode,
+    is_merge,
+    name_of,
+)
+from tunery.model.errors import nearest
+
+UP_TO_COLON = re.compile(r"(?:\s|#.*+)*+:")
+_END_OF_LINE = re.compile(r"[ \t]*+[#\n\0]")  # The scanner ends its text with a zero.
+
+
+def compose(text: str) -> Node | None:
+    """The tree of the one document in `text`; None if nothing is written there."""
+    if len(text) > limits.QUICKLY_PARSED and "&" in text and "*" in text:
+        _try_aliases_alone(text.split("\n"))
+    return _compose(text)
+
+
+def _try_aliases_alone(lines: list[str]) -> None:
+    """Aliases that pass a limit by themselves need not wait for all above them to be parsed."""
+    places = _places_around_aliases(lines)
+    part = "\n".join(lines[place] for place in places)
+    # A bracket whose end was left out would take in all that follows.
+    is_closed = part.count("[") == part.count("]") and part.count("{") == part.count("}")
+    if len(part) > limits.QUICKLY_PARSED or not is_closed:
+        return
+    try:
+        _compose(part)
+    except limits.LimitError as error:
+        error.line = error.line and places[error.line - 1] + 1
+        raise
+    except LineError:
+        pass  # It may come of what was left out.
+
+
+def _places_around_aliases(lines: list[str]) -> list[int]:
+    """Of the lines that may hold an anchor or an alias, and of those that they are nested in."""
+    places, inner = [], 0
+    for place in reversed(range(len(lines))):
+        if not (written := lines[place].lstrip(" ")) or written[0] == "#":
+            continue
+        # A list may be indented no further than its key.
+        level = 2 * (len(lines[place]) - len(written)) + (written[0] == "-")
+        if level < inner or "&" in written or "*" in written:
+            places.append(place)
+            inner = level
+    return places[::-1]
+
+
+def _compose(text: str) -> Node | None:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _Scanner
+    try:
+        return _Composer(text, yaml.parse(text)).only_document()
+    except MarkedYAMLError as error:
+        raise in_plain_words(error, text) from None
+    except ReaderError as error:
+        raise LineError(
+            f"the line holds the unprintable character U+{error.character:04X}. Remove it.",
+            line_at(text, error.position),
+        ) from None
+
+
+class _Scanner(Scanner):
+    def scan_to_next_token(self) -> None:
+        # YAML allows tabs between tokens. Only indenting with them is wrong.
+        super().scan_to_next_token()
+        while self.reader.peek() == "\t" and not self._is_indenting():
+            while self.reader.peek() in " \t":
+                self.reader.forward()
+            super().scan_to_next_token()
+
+    def _is_indenting(self) -> bool:
+        text, at = self.reader.buffer, self.reader.pointer
+        starts_line = not text[at - self.reader.column : at].strip()
+        return starts_line and not self.flow_level and not _END_OF_LINE.match(text, at)
+
+    def fetch_more_tokens(self) -> Any:
+        # Checked here too, since the scanner slowly reads far ahead of the events.
+        if self.flow_level > limits.MAX_DEPTH:
+            raise limits.too_deep(self.reader.line + 1)
+        try:
+            return super().fetch_more_tokens()
+        except (ValueError, OverflowError):
+            raise LineError(
+                "a number or an escape on this line is out of range. Put it in single quotes.",
+                self.reader.line + 1,
+            ) from None
+
+    def scan_yaml_directive_value(self, start_mark: Any) -> Any:
+        # Whatever version a file declares, it is read by the same rules.
+        super().scan_yaml_directive_value(start_mark)
+        self.yaml_version = (1, 2)
+        return self.yaml_version
+
+
+class _Composer:
+    def __init__(self, text: str, stream: Iterator[Any]) -> None:
+        self._text = text
+        self._events = stream
+        self._anchors: dict[str, Node] = {}
+        self._open: list[Node] = []
+
+    def only_document(self) -> Node | None:
+        root = None
+        for event in self._events:
+            if not isinstance(event, events.DocumentStartEvent):
+                continue
+            node = self._node(next(self._events))
+            if node.start == node.end:
+                continue
+            if root is not None:
+                raise LineError(
+                    "a second YAML document starts here. Keep one to a file, or remove the `---`.",
+                    event.start_mark.line + 1,
+                )
+            root = node
+        return root
+
+    def _node(self, event: Any) -> Node:
+        start, end = event.start_mark, event.end_mark
+        written: dict[str, Any] = {"line": start.line + 1, "start": start.index, "end": end.index}
+        if isinstance(event, events.AliasEvent):
+            target = self._target(event.anchor, written["line"])
+            return AliasNode(target=target, size=target.size, depth=target.depth, **written)
+        written |= {"anchor": event.anchor, "tag": event.tag}
+        node: Node
+        if isinstance(event, events.ScalarEvent):
+            text = limits.whole_characters(event.value, written["line"])
+            node = ScalarNode(text=text, style=event.style or None, **written)
+        else:
+            kind = MappingNode if isinstance(event, events.MappingStartEvent) else SequenceNode
+            node = kind(bracketed=bool(event.flow_style), depth=1, **written)
+        if node.anchor:
+            self._anchors[node.anchor] = node
+        if isinstance(node, CollectionNode):
+            self._fill(node)
+        return node
+
+    def _target(self, anchor: str, line: int) -> Node:
+        alias, target = excerpt(f"*{anchor}"), self._anchors.get(anchor)
+        if target is None:
+            match = nearest(anchor[:100], self._anchors)
+            mend = f"Did you mean `*{match}`?" if match else "If it is text, put it in quotes."
+            raise LineError(f"the alias {alias} has no anchor above it. {mend}", line)
+        if target in self._open:
+            raise LineError(
+                f"the alias {alias} is recursive: it is inside what it stands for. Remove it.", line
+            )
+        if len(self._open) + target.depth > limits.MAX_DEPTH:
+            raise limits.too_deep(line)
+        return target
+
+    def _fill(self, node: CollectionNode) -> None:
+        self._open.append(node)
+        if len(self._open) > limits.MAX_DEPTH:
+            raise limits.too_deep(node.line)
+        while not isinstance(event := next(self._events), events.CollectionEndEvent):
+            child = self._node(event)
+            is_key = isinstance(node, MappingNode) and len(node.children) % 2 == 0
+            if isinstance(node, MappingNode) and not is_key and child.start == child.end:
+                self._place_after_colon(child, key=node.children[-1])
+            node.children.append(child)
+            node.size += child.size - is_key
+            node.depth = max(node.depth, child.depth + 1)
+            if node.size > limits.MAX_NODES:
+                raise limits.too_many_nodes(child.line)
+        self._open.pop()
+        # A block's own end lies past the comments that follow it.
+        node.end = event.end_mark.index if node.bracketed else node.children[-1].end
+        if isinstance(node, MappingNode):
+            _refuse_duplicates(node)
+
+    def _place_after_colon(self, empty_value: Node, key: Node) -> None:
+        colon = UP_TO_COLON.match(self._text, key.end)
+        empty_value.start = empty_value.end = colon.end() if colon else key.end
+        empty_value.line = key.line
+
+
+def _refuse_duplicates(mapping: MappingNode) -> None:
+    first_lines: dict[str, int] = {}
+    for key, _ in mapping.pairs:
+        name = name_of(key)
+        if name is None or is_merge(key):
+            continue
+        if name in first_lines:
+            raise duplicate_key(name, key.line, first_lines[name])
+        first_lines[name] = key.line
+
+
+_TAB_INDENT = re.compile(r" *+\t")
+_CRAMPED_KEY = re.compile(r"(?:^[ -]*+|[{,] *+)(?P<entry>[A-Za-z_][\w.-]*+:(?!//)[^\s,}]++)")
+_PLACEHOLDER = re.compile(r"(?<![\"'])\$?\{[A-Za-z_][\w.]*+(?::[^\s{}\[\]]++)?\}(?![\"'])")
+_EQUALS = re.compile(r" *+[\w.-]++ *+=")
+
+_UNCLOSED = (
+    "the bracket opened in {} is not closed, or a comma is missing after it. Mend that, and put "
+    "in quotes any item that holds brackets or braces."
+)
+_MISALIGNED = "{} doesn't line up with the lines above. Indent it like the others at its level."
+_PLAIN_WORDS = {
+    "unknown escape|escape sequence": (
+        "a backslash in {} starts no escape. Use single quotes, which keep backslashes."
+    ),
+    "quoted scalar": "the quote opened in {} is not closed. Close it.",
+    "flow (sequence|mapping|node)": _UNCLOSED,
+    "simple key": "{} has no colon. Write it as `name: value`, or indent it to go on from above.",
+    "mapping values are not": (
+        "{} has a colon where no key can start. Line the key up with the others at its level, "
+        "or put a value that holds `: ` in quotes."
+    ),
+    "cannot start any token|alias|anchor|tag|directive": (
+        "a value in {} starts with a character that YAML reserves. Put the value in quotes."
+    ),
+    "sequence entries are not": "{} starts a list in mid-line. Give each `- item` its own line.",
+    "block scalar": "the text after `|` or `>` near {} must start on a new line, evenly indented.",
+}
+# These are noticed only later, so the fault lies where the construct began.
+_NOTICED_LATE = re.compile("quoted scalar|flow (sequence|mapping)|simple key")
+
+
+def in_plain_words(error: MarkedYAMLError, text: str) -> LineError:
+    complaint = f"{error.context} {error.problem}"
+    noticed = min(error.problem_mark.index, len(text.rstrip()))
+    is_late = _NOTICED_LATE.search(complaint) and "escape" not in complaint
+    offset = error.context_mark.index if is_late else noticed
+    for suspect in (offset, noticed):
+        if slip := _explain(line_around(text, suspect), complaint):
+            return LineError(slip, line_at(text, suspect))
+    # A line that lacks its colon runs on into the next, and only that one is refused.
+    if "mapping values are not" in complaint:
+        above = len(text[: text.rfind("\n", 0, noticed) + 1].rstrip())
+        line = line_around(text, above)
+        if not re.search(r":( |$)|#", line) and (slip := _explain(line, complaint)):
+            return LineError(slip, line_at(text, above))
+    line = line_around(text, offset)
+    return LineError(_describe(complaint, line, text, offset), line_at(text, offset))
+
+
+def _explain(line: str, complaint: str) -> str | None:
+    if _TAB_INDENT.match(line) and "flow" not in complaint:
+        return "the line is indented with a tab, which YAML doesn't allow. Indent with spaces."
+    if "quoted scalar" in complaint:
+        return None
+    if slip := typos.explain(line):
+        return slip
+    if (braces := _PLACEHOLDER.search(line)) and re.search("flow|found '(<scalar>|{)", complaint):
+        return typos.unquoted_braces(braces[0])
+    if cramped := _CRAMPED_KEY.search(line):
+        return typos.missing_space(cramped["entry"])
+    if _EQUALS.match(line):
+        return f"{excerpt(line)} has `=` where YAML needs a colon. Write it as `name: value`."
+    return None
+
+
+def _describe(complaint: str, line: str, text: str, offset: int) -> str:
+    for pattern, words in _PLAIN_WORDS.items():
+        if re.search(pattern, complaint):
+            return words.format(excerpt(line))
+    if text.startswith(line.lstrip(), offset):
+        return _MISALIGNED.format(excerpt(line))
+    return (
+        f"{excerpt(line)} goes on after its value has ended. Check its quotes and brackets, "
+        "or put the whole value in single quotes."
+    )

@@ -1,0 +1,328 @@
+"""What has changed in a sweep since the page last asked. At first that is everything."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from tunery.analysis.history import history_of
+from tunery.analysis.outcomes import causes, savings_of
+from tunery.analysis.ranking import best_of, front_of
+from tunery.api.reproducing import reproduction
+from tunery.display.status import budget_as_json
+from tunery.display.text import exact
+from tunery.engine.appearance import counts_of, has_ended, reason_of, status_of
+from tunery.engine.sweep_state import SweepState
+from tunery.model.configs import flatten
+from tunery.model.errors import UnknownTrialError
+from tunery.model.facts import Ended, Launched
+from tunery.model.trials import ENDED, TrialState
+from tunery.model.values import Json, Step
+from tunery.space.notation import parse_space
+from tunery.space.parameters import (
+    Choice,
+    Files,
+    Float,
+    Int,
+    Normal,
+    Repeat,
+    split_group,
+)
+from tunery.web.page_cache import Digest
+from tunery.web.registry import Shown
+
+_HALVING = ("adaptive", "asha", "hyperband", "bohb", "wandb_hyperband")
+_MOST_RUNGS = 16
+_MOST_METRICS = 500
+_MOST_METRICS_IN_ROW = 6
+_MOST_CAUSES = 5
+_MOST_EXAMPLES = 5
+_LONGEST_REASON = 300
+
+
+def changes_of(shown: Shown, cursor: str = "") -> dict[str, Json]:
+    """`cursor` is that of the last answer. With any other, the answer has `about` and is whole."""
+    digest = shown.digest
+    with shown.source.reading() as sweep_state:
+        is_live = shown.source.is_live
+        phase = _phase(sweep_state, is_live)
+        changes: dict[str, Json] = {
+            "cursor": f"{digest.edition}.{phase}.{sweep_state.size}",
+            "now": digest.now(sweep_state, is_live),
+        }
+        if cursor == changes["cursor"]:
+            return changes
+        edition, old_phase, version = _parsed(cursor)
+        if edition != digest.edition:
+            changes["about"], version = _about(shown.name, sweep_state), 0
+        changed = set(digest.changed_since(version))
+        if phase != old_phase:  # The status of one that hasn't ended depends on the sweep's.
+            changed.update(trial.id for trial in sweep_state.trials if trial.status not in ENDED)
+        return changes | {
+            "state": _state(sweep_state, digest, is_live),
+            "leads": [lead[1:] for lead in digest.leads if lead.version > version],
+            "trials": [
+                _row(sweep_state.trial(id), sweep_state, digest, is_live) for id in sorted(changed)
+            ],
+        }
+
+
+def glance_at(shown: Shown) -> dict[str, Json]:
+    """For the list of sweeps."""
+    with shown.source.reading() as sweep_state:
+        return {
+            "about": _about(shown.name, sweep_state) | {"parameters": []},
+            "state": _state(sweep_state, shown.digest, shown.source.is_live),
+            "now": shown.digest.now(sweep_state, shown.source.is_live),
+        }
+
+
+def spelled(value: Json) -> Json:
+    """JSON has no NaN or infinity, so they go as text that JavaScript's `Number` reads."""
+    if not isinstance(value, float) or math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def _parsed(cursor: str) -> tuple[str, str, int]:
+    match cursor.split("."):
+        case [edition, phase, version] if version.isdecimal() and len(version) < 20:
+            return edition, phase, int(version)
+    return "", "", 0
+
+
+def _phase(sweep_state: SweepState, is_live: bool) -> str:
+    if sweep_state.closed and has_ended(sweep_state):
+        return sweep_state.closed.ending
+    return "running" if is_live and not sweep_state.closed else "unfinished"
+
+
+def _about(name: str, sweep_state: SweepState) -> dict[str, Json]:
+    spec = sweep_state.spec
+    return {
+        "name": name,
+        "target": spec.target.name,
+        "objectives": spec.objectives,
+        "scoreMode": spec.score,
+        "search": spec.search.name,
+        "scheduler": spec.scheduler.name,
+        "maxSteps": spec.max_steps,
+        "parameters": parameters_of(sweep_state),
+    }
+
+
+def _state(sweep_state: SweepState, digest: Digest, is_live: bool) -> dict[str, Json]:
+    spec, best = sweep_state.spec, best_of(sweep_state.trials, sweep_state.spec)
+    front = front_of(sweep_state.trials, spec) if len(spec.objectives) > 1 else []
+    savings, failures = (
+        savings_of(sweep_state.trials, sweep_state.spec),
+        causes(sweep_state.trials)[:_MOST_CAUSES],
+    )
+    return {
+        "phase": _phase(sweep_state, is_live),
+        "reason": reason_of(sweep_state, is_live),
+        "awaited": sweep_state.awaited,
+        "warnings": sweep_state.warnings[-_MOST_CAUSES:],
+        "counts": counts_of(sweep_state, is_live),
+        "budget": spec.trials,
+        "balances": budget_as_json(sweep_state, sweep_state.time),
+        "expected": spec.expected,
+        "children": sweep_state.children,
+        "workers": spec.workers,
+        "best": best and {"id": best.id, "score": best.score, "runs": len(best.pooled)},
+        "front": [(trial.id, *trial.scores) for trial in front],
+        "savings": savings and savings._asdict(),
+        "failures": [
+            {"reason": why[:_LONGEST_REASON], "count": len(ids), "trials": ids[:_MOST_EXAMPLES]}
+            for why, ids in failures
+        ],
+        "metrics": list(islice(digest.metrics, _MOST_METRICS)),
+        "rungs": _rungs(sweep_state, digest),
+    }
+
+
+def _rungs(sweep_state: SweepState, digest: Digest) -> list[Step]:
+    spec = sweep_state.spec
+    if spec.scheduler.name not in _HALVING or spec.clock != "step" or spec.length:
+        return []
+    rungs = sorted(digest.pauses - {spec.max_steps})
+    return rungs if len(rungs) <= _MOST_RUNGS else []
+
+
+def _row(
+    trial: TrialState, sweep_state: SweepState, digest: Digest, is_live: bool
+) -> dict[str, Json]:
+    status, reason = status_of(trial, sweep_state, is_live)
+    metrics = islice(trial.metrics.items(), _MOST_METRICS_IN_ROW)
+    row = {
+        "id": trial.id,
+        "status": status,
+        "reason": reason[:_LONGEST_REASON],
+        "step": trial.step,
+        **({"maxSteps": trial.max_steps} if sweep_state.spec.length else {}),
+        "attempts": trial.attempts,
+        "seconds": round(trial.seconds_at(sweep_state.time), 2),
+        "scores": _scores(trial, sweep_state),
+        "metrics": {name: spelled(value) for name, value in metrics},
+        "values": flatten(trial.config, sweep_state.paths),
+    }
+    if status == "running":
+        row["runsSince"] = trial.launched_at - trial.seconds
+    elif events := digest.attempts.get(trial.id):
+        row["ended"] = round(events[-1].time, 3)
+    if trial.parent:
+        # One that lost its parent's checkpoint started over.
+        row |= {"parent": trial.parent, "start": 0 if None in trial.starts else trial.inherited}
+    if isinstance(name := trial.notes.get("name"), str):
+        row["name"] = name[:_LONGEST_REASON]
+    return row
+
+
+def _scores(trial: TrialState, sweep_state: SweepState) -> list[Json]:
+    """Where a NaN is why it has no score, that is told."""
+    scores = list(trial.scores)
+    for place, objective in enumerate(sweep_state.spec.objectives[: len(scores)]):
+        last = trial.metrics.get(objective.metric)
+        if scores[place] is None and isinstance(last, float) and not math.isfinite(last):
+            scores[place] = spelled(last)
+    return scores
+
+
+def parameters_of(sweep_state: SweepState) -> list[dict[str, Json]]:
+    """Those that an edit has taken out of the space are `removed`: older trials have them."""
+    current = dict(_members(parse_space(sweep_state.spec.space), "", []))
+    names = (".".join(path) for path in sweep_state.paths)
+    return [{"name": name, **current.get(name, {"kind": "removed"})} for name in names]
+
+
+def _members(
+    group: Mapping[str, object], prefix: str, conditions: list[object]
+) -> Iterator[tuple[str, dict[str, Json]]]:
+    members, when = split_group(group)
+    for name, entry in members.items():
+        if isinstance(entry, dict):
+            yield from _members(entry, f"{prefix}{name}.", [*conditions, when])
+        else:
+            every = filter(None, [*conditions, when, getattr(entry, "when", None)])
+            yield prefix + name, {**_domain(entry), "when": " and ".join(map(_in_words, every))}
+
+
+def _domain(entry: object) -> dict[str, Json]:
+    match entry:
+        case Float() | Int():
+            ends = {"low": entry.low, "high": entry.high, "step": entry.step}
+            return {"kind": "number", "log": entry.log, "whole": isinstance(entry, Int), **ends}
+        case Normal():
+            return {"kind": "number", "log": entry.log, "step": entry.step}
+        case Choice():
+            return {"kind": "choice", "choices": list(entry.values), **_twins(list(entry.values))}
+        case Files():
+            return {"kind": "file"}
+        case Repeat():
+            return {"kind": "list"}
+    return {"kind": "constant"}
+
+
+def _twins(values: list[Json]) -> dict[str, Json]:
+    """Spell out each choice such as 1.0, which JavaScript can't tell from the choice 1."""
+    ints = {value for value in values if type(value) is int}
+    texts = {str(at): exact(v) for at, v in enumerate(values) if type(v) is float and v in ints}
+    return {"spelled": texts} if texts else {}
+
+
+def _in_words(when: object) -> str:
+    if not isinstance(when, Mapping):
+        return str(when)
+    return " and ".join(
+        f"{name} is {' or '.join(map(exact, wanted if isinstance(wanted, list) else [wanted]))}"
+        for name, wanted in when.items()
+    )
+
+
+_T = TypeVar("_T")
+MOST_POINTS = 300
+_MOST_BARS = 30_000
+
+
+def trial_in_full(shown: Shown, id: int, folder: Path | None) -> dict[str, Json]:
+    """Given the sweep's `folder`, its command begins by going to the working directory."""
+    with shown.source.reading() as sweep_state:
+        trial = _known(sweep_state, id)
+        # As Python spells them, since JavaScript would round a long integer.
+        values, notes = flatten(trial.config, sweep_state.paths).items(), trial.notes.items()
+        return {
+            "config": [(name, exact(value)) for name, value in values],
+            "notes": [(name, exact(value)) for name, value in notes],
+            "metrics": [(name, spelled(value)) for name, value in trial.metrics.items()],
+            "reason": trial.reason,
+            "error": trial.error if trial.status == "failed" else "",
+            "seed": str(trial.seed),
+            "attempts": _attempts(trial, shown.digest.attempts.get(id, [])),
+            "command": reproduction(sweep_state, trial, folder),
+        }
+
+
+def history(shown: Shown, id: int) -> list[dict[str, Json]]:
+    with shown.source.reading() as sweep_state:
+        trial = replace(_known(sweep_state, id))
+    return history_of(trial, shown.source.reports(id))
+
+
+def curve_in(
+    entries: list[dict[str, Json]], metric: str, first_step: Step = 0, most: int = MOST_POINTS
+) -> list[tuple[Step, Json]]:
+    points = [
+        (entry["step"], spelled(entry["metrics"][metric]))
+        for entry in entries
+        if entry["step"] >= first_step and metric in entry["metrics"]
+    ]
+    return thinned(points, most)
+
+
+def thinned(items: Sequence[_T], most: int) -> list[_T]:
+    """Evenly, keeping both ends."""
+    if len(items) <= most:
+        return list(items)
+    return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
+
+
+def timeline_of(shown: Shown, since: int = 0) -> dict[str, Json]:
+    """The bars that were added or closed after the answer whose `next` was `since`."""
+    with shown.source.reading() as sweep_state:
+        timeline = shown.digest.timeline(sweep_state)
+        changed = sorted(set(timeline.changes[since:]))
+        first = max(0, len(timeline.bars) - _MOST_BARS)
+        now = shown.digest.now(sweep_state, shown.source.is_live)
+        return {
+            "now": now,
+            "next": len(timeline.changes),
+            "first": first,
+            "idle": timeline.idle_share(now),
+            "lanes": list(timeline.lanes),
+            "bars": [(index, *timeline.bars[index][:8]) for index in changed if index >= first],
+        }
+
+
+def _known(sweep_state: SweepState, id: int) -> TrialState:
+    if not 1 <= id <= len(sweep_state.trials):
+        raise UnknownTrialError.among(id, len(sweep_state.trials))
+    return sweep_state.trial(id)
+
+
+def _attempts(trial: TrialState, events: list[Launched | Ended]) -> list[dict[str, Json]]:
+    attempts: list[dict[str, Json]] = []
+    for event in events:
+        if isinstance(event, Launched):
+            attempts.append(
+                {
+                    "start": event.time,
+                    "from": trial.starts[len(attempts)],
+                    "replicas": event.allocation.replicas,
+                }
+            )
+        elif attempts and "end" not in attempts[-1]:
+            attempts[-1] |= {"end": event.time, "outcome": event.outcome, "reason": event.reason}
+    return attempts

@@ -1,1 +1,0 @@
-"""The public routes. Their docstrings and shapes are the OpenAPI description."""

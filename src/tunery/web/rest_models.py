@@ -1,0 +1,215 @@
+"""What the routes take. Only shapes are checked here: the sweep's controller judges the values."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Path
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+
+from tunery.model.facts import Status
+from tunery.model.spec import ScoreMode
+
+TrialId = Annotated[int, Path(description="The trial's id, from 1.", examples=[1])]
+
+_MOST = 1_000_000_000
+_METRICS = "By name; or the objective, or a list of the objectives. A null objective is NaN."
+
+
+def _one_of(*types: str) -> WithJsonSchema:
+    """A union would give an error for each of its members, where the controller gives one."""
+    return WithJsonSchema({"anyOf": [{"type": each} for each in types]})
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class NewTrial(_Body):
+    config: dict[str, Any] = Field(
+        description="Nested, or with dotted names. Parameters that are left out are drawn.",
+        examples=[{}],
+    )
+    name: str | None = Field(None, max_length=200, description="Kept as the trial's note `name`.")
+
+
+class Changes(_Body):
+    """At least one is needed."""
+
+    trials: int | None = Field(None, ge=1, le=_MOST, description="The budget. It can only rise.")
+    workers: int | None = Field(None, ge=1, le=_MOST, description="The most trials at once.")
+
+
+class Asker(_Body):
+    tuner_id: Annotated[Any, _one_of("string", "integer", "null")] = Field(
+        None, description="One id gets the same trial until that has ended, so a retry is safe."
+    )
+
+
+class Report(_Body):
+    metrics: Annotated[Any, _one_of("object", "number", "array")] = Field(
+        description=_METRICS, examples=[0.3]
+    )
+    step: Annotated[Any, _one_of("number", "null")] = Field(
+        None, description="Without it, each report that holds the objective is the next step."
+    )
+
+
+class Result(_Body):
+    metrics: Annotated[Any, _one_of("object", "number", "array", "null")] = Field(
+        None, description=f"{_METRICS} Without it, the trial's reports count.", examples=[0.3]
+    )
+
+
+class Mishap(_Body):
+    reason: str = Field(min_length=1, examples=["the sample was contaminated"])
+
+
+_ERRORS = {
+    401: "The token is missing or wrong.",
+    403: "The Host or the Origin is foreign, or a log is not a file of the sweep.",
+    404: "There is no such sweep or trial.",
+    409: "The sweep is not live, or this call is for an Oracle and the sweep has none.",
+    413: "The body is larger than 10 MB.",
+    415: "The body is not `application/json`.",
+    422: "A parameter or the body is wrong, as when a config is outside the space.",
+    503: "The sweep can't be read, or its controller did not answer. A change may have been made.",
+}
+READING = (404, 422, 503)
+CHANGING = (404, 409, 413, 415, 422, 503)
+
+
+class Error(BaseModel):
+    detail: str = Field(description="The cause and the mend, for a person to read.")
+
+
+def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Error, "description": _ERRORS[status]} for status in statuses}
+
+
+class Trial(BaseModel):
+    id: int = Field(description="From 1.")
+    status: Status
+    config: dict[str, Any]
+    metrics: dict[str, Any] = Field(description="The latest value of each.")
+    score: float | None = Field(description="On the first objective.")
+    step: float
+    reason: str = Field(description="Why it has its status. It may be empty.")
+    parent: int | None = Field(description="Under PBT, the trial that it goes on from.")
+    attempts: int
+
+
+class Trials(BaseModel):
+    trials: list[Trial]
+    next: str | None = Field(description="The `cursor` of the next page, or null after the last.")
+
+
+class Step(BaseModel):
+    step: float
+    time: float = Field(description="Seconds on the sweep's clock.")
+    metrics: dict[str, Any]
+
+
+class History(BaseModel):
+    history: list[Step]
+
+
+class Log(BaseModel):
+    text: str = Field(description="Bytes that are not UTF-8 are replaced.")
+    offset: int = Field(description="Where the text begins, in bytes.")
+    next: int = Field(description="The `offset` from which to go on.")
+    size: int = Field(description="Of the whole log, in bytes.")
+
+
+class Resources(BaseModel):
+    cpus: float | None
+    gpus: float | None
+    tpus: float | None
+    memory: float | None = Field(description="In bytes.")
+
+
+class Worker(BaseModel):
+    """A machine, or a share of one. An amount that is null has no limit."""
+
+    name: str
+    total: Resources
+    free: Resources
+    trials: list[int] = Field(description="Those that it is running.")
+
+
+class Wait(BaseModel):
+    id: int
+    reason: str
+
+
+class Workers(BaseModel):
+    workers: list[Worker] = Field(description="Empty unless the sweep is live.")
+    waiting: list[Wait] = Field(description="The trials that are ready to run, and why they don't.")
+
+
+class Counts(BaseModel):
+    pending: int
+    running: int
+    paused: int
+    completed: int
+    stopped: int
+    failed: int
+
+
+class Failure(BaseModel):
+    reason: str = Field(description="That of the first trial with this cause.")
+    trials: list[int]
+
+
+class Objective(BaseModel):
+    metric: str
+    goal: Literal["minimize", "maximize"]
+
+
+class Settings(BaseModel):
+    target: str = Field(description="What the trials run.")
+    space: dict[str, Any] = Field(description="As a sweep file would have it.")
+    constraints: list[str]
+    objectives: list[Objective]
+    score: ScoreMode
+    search: str
+    scheduler: str
+    executor: str
+    trials: int | None = Field(description="The most trials, if that is limited.")
+    workers: int | None = Field(description="The most trials at once, if that is limited.")
+    max_steps: int | str | None = Field(description="A number, or an expression over the config.")
+    min_steps: int | None
+    seed: int
+
+
+class Balance(BaseModel):
+    limit: float
+    spent: float
+    left: float
+
+
+class Sweep(Workers):
+    name: str
+    live: bool = Field(description="Whether a controller is running it.")
+    reason: str | None = Field(description="Why it ended, or null while it runs.")
+    counts: Counts
+    budget: dict[str, Balance] | None = Field(description="Each limit of `budget`, by its key.")
+    best: Trial | None
+    pareto: list[int] = Field([], description="Only with several objectives: the front's trials.")
+    failures: list[Failure] = Field(description="By cause, the most common first.")
+    settings: Settings
+
+
+class Listed(BaseModel):
+    name: str = Field(description="For the `sweep` parameter of the other routes.")
+
+
+class Sweeps(BaseModel):
+    sweeps: list[Listed]
+
+
+class Asked(BaseModel):
+    trial: Trial | None = Field(description="Null if there is none to give now.")
+    reason: str | None = Field(description="Why the sweep ended. While null, ask again later.")
+
+
+class Verdict(BaseModel):
+    go_on: bool = Field(description="If false, the trial has ended.")
