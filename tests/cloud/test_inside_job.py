@@ -11,9 +11,9 @@ import pytest
 
 import tunery as tn
 from tunery.cloud import wait_for_tpu
-from tunery.cloud._inside import distribution, for_tensorflow, for_torch, machines, tpu
+from tunery.cloud._inside import distribution, machines, tpu
 from tunery.cloud._inside.machines import machines_in, wait_for_names
-from tunery.cloud._inside.usage import Usage
+from tunery.cloud._script import Usage
 from tunery.model.clones import Clone
 
 INSIDE = ("-m", "tunery.cloud._inside")
@@ -207,7 +207,7 @@ def test_the_variables_suit_the_script(environ, usage_of):
 )
 def test_torch_has_a_process_for_each_gpu(environ, usage_of, source, job, gpus, processes):
     environ["CUDA_VISIBLE_DEVICES"] = gpus
-    assert for_torch.processes_for(usage_of(source), job) == processes
+    assert distribution.torchrun_process_count(usage_of(source), job) == processes
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_the_strategy_suits_the_machines(tf, usage_of, job, gpus, kind, argument
         "import tunery.cloud as tfc, tensorflow as tf\ntfc.run()\ntf.distribute.Strategy"
     )
     assert not usage.runs_trials
-    for_tensorflow.set_strategy(usage, job)
+    distribution.set_tensorflow_strategy(usage, job)
     strategy = getattr(tf.distribute, kind)
     strategy.assert_called_once_with(*arguments)
     tf.distribute.experimental_set_strategy.assert_called_once_with(strategy.return_value)
@@ -241,7 +241,7 @@ def test_the_strategy_suits_the_machines(tf, usage_of, job, gpus, kind, argument
     ],
 )
 def test_a_script_that_sets_tensorflow_up_is_left_to_it(tf, usage_of, capsys, line):
-    for_tensorflow.set_strategy(usage_of(f"import tensorflow as tf\n{line}"), PAIR)
+    distribution.set_tensorflow_strategy(usage_of(f"import tensorflow as tf\n{line}"), PAIR)
     assert not tf.mock_calls
     assert ("MultiWorkerMirroredStrategy()" in capsys.readouterr().err) == ("config" in line)
 
@@ -253,7 +253,7 @@ def test_a_tpu_node_is_awaited_and_used(tf, environ, usage_of, monkeypatch):
     make = tf.distribute.cluster_resolver.TPUClusterResolver
     workers = make.return_value.cluster_spec.return_value.as_dict
     workers.side_effect = [ValueError("no such node"), {"worker": []}, {"worker": ["tpu:8470"]}]
-    for_tensorflow.set_strategy(usage_of(""), PAIR)
+    distribution.set_tensorflow_strategy(usage_of(""), PAIR)
     assert make.call_args_list == [call(tpu="node", zone="z", project="p")] * 3
     tf.tpu.experimental.initialize_tpu_system.assert_called_once_with(make.return_value)
     tf.distribute.TPUStrategy.assert_called_once_with(make.return_value)

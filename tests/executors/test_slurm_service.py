@@ -8,8 +8,8 @@ import pytest
 
 from tunery.jobs.service import Chief, Job, JobStatus, Machine
 from tunery.jobs.slurm import commands, request
+from tunery.jobs.slurm.commands import read_statuses
 from tunery.jobs.slurm.service import Slurm
-from tunery.jobs.slurm.states import read_statuses
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
 

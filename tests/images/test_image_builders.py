@@ -16,8 +16,8 @@ import pytest
 
 import tunery as tn
 from tunery.api.executor_choice import JOB_SERVICES
+from tunery.images import LABEL, Context, Recipe, choose_builder, local_builder, publish
 from tunery.jobs.containers import ContainerService
-from tunery.jobs.images import LABEL, Context, Recipe, choose_builder, local_builder, publish
 from tunery.model.errors import InputError, SweepError
 
 PROGRAM = """#!/bin/sh

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import tunery
-from tunery.jobs.images import Context, Recipe, extras_for
-from tunery.jobs.images.requirements import Requirements
-from tunery.jobs.images.wheel import WHEEL, hollow_wheel, whole_wheel
+from tunery.images import Context, Recipe, extras_for
+from tunery.images.requirements import Requirements
+from tunery.images.wheel import WHEEL, hollow_wheel, whole_wheel
 from tunery.model.errors import InputError
 
 PLAIN = f"docker.io/library/python:3.{sys.version_info.minor}-slim"

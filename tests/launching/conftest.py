@@ -4,11 +4,11 @@ from typing import ClassVar
 
 import pytest
 
+from tunery import images
 from tunery.cli.main import main
 from tunery.cloud._target import TARGETS
-from tunery.jobs import images
+from tunery.images import context
 from tunery.jobs.containers import ContainerService
-from tunery.jobs.images import context
 from tunery.jobs.service import JobStatus
 
 _wheel = cache(context.whole_wheel)

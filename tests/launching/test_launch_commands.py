@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tunery.cloud import _records
+from tunery.cloud import _tracking
 from tunery.jobs.service import Machine
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
@@ -132,7 +132,7 @@ def test_jobs_lists_follows_and_cancels(cloud, command, monkeypatch):
     cloud.faults["statuses", cloud.calls.count("statuses") + 1] = OSError("no route")
     assert f"{older} is as last seen: no route" in command("jobs").err
     cloud.lives = {"id1": [], "id2": []}
-    monkeypatch.setattr(_records, "_SECONDS_TO_APPEAR", 0)
+    monkeypatch.setattr(_tracking, "_SECONDS_TO_APPEAR", 0)
     assert re.search(r"id1 +failed.*\n +id2 +unknown", command("jobs", older).out)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tunery import __version__
-from tunery.jobs import images as package
+from tunery import images as package
 
 from support.images import PARENT, PAUSE, REGISTRY, images_apart
 
@@ -23,7 +23,7 @@ ODD_WORDS = ["$HOME", 'say "é"; \\', ""]
 PUBLISH = """
 import json, sys
 from pathlib import Path
-from tunery.jobs.images import *
+from tunery.images import *
 from tunery.model.errors import InputError
 program, image, recipe = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 recipe["files"] = {name: text.encode() for name, text in recipe.get("files", {}).items()}

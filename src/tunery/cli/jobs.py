@@ -7,9 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tunery.cli.output import print_json
-from tunery.cloud._following import follow, standing_of
-from tunery.cloud._records import Record, records
 from tunery.cloud._target import Target
+from tunery.cloud._tracking import Record, follow, records, standing_of
 from tunery.display.text import printable, short_path, table, write
 from tunery.model.errors import InputError, TuneryError, unknown
 from tunery.model.units import counted

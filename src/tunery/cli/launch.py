@@ -10,10 +10,10 @@ from typing import Any
 from tunery.cli.output import print_json
 from tunery.cli.sweep_flags import flag_of
 from tunery.cloud._configs import COMMON_MACHINE_CONFIGS, DockerConfig, MachineConfig, has_tpu
-from tunery.cloud._following import follow
 from tunery.cloud._launch import Launch
 from tunery.cloud._settings import Settings
 from tunery.cloud._target import TARGETS
+from tunery.cloud._tracking import follow
 from tunery.display.text import printable, write
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError, Key, under, unknown

@@ -87,8 +87,8 @@ def run_cloudtuner(num_jobs: int = 1, **kwargs: Any) -> dict[str, Any] | None:
 
 def _launch(num_jobs: int, given: dict[str, Any]) -> dict[str, Any]:
     from tunery.cloud._errors import as_bad_values
-    from tunery.cloud._following import follow
     from tunery.cloud._launch import Launch
+    from tunery.cloud._tracking import follow
     from tunery.display.text import write
 
     with as_bad_values():

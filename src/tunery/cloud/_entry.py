@@ -1,13 +1,21 @@
 """What a launch runs, read and checked before anything is built."""
 
+import ast
+import json
+import os
+import re
+import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
-from tunery.cloud import _caller
-from tunery.cloud._notebook import HEADING, as_script
+from tunery.cloud._notebook import HEADING, as_script, code_cells
 from tunery.cloud._script import framework_of, parse_script, sweep_paths_in
 from tunery.display.text import short_path
+from tunery.formats.document import read_document
 from tunery.model.errors import InputError
 
 _SWEEP_FILES = (".yaml", ".yml", ".json", ".toml")
@@ -51,17 +59,17 @@ class Entry:
 
 def read_entry(file: Path | None, arguments: list[str] | None) -> Entry:
     if file is None:
-        if script := _caller.script():
-            entry = _script(script, sys.argv[1:] if arguments is None else arguments)
+        if script := _calling_script():
+            entry = _script_entry(script, sys.argv[1:] if arguments is None else arguments)
             return replace(entry, is_calling_script=True)
-        file, notebook, is_hosted = _caller.notebook()
-        return replace(_notebook(file, notebook, arguments or []), is_hosted=is_hosted)
+        file, notebook, is_hosted = _calling_notebook()
+        return replace(_notebook_entry(file, notebook, arguments or []), is_hosted=is_hosted)
     if file.suffix == ".py":
-        return _script(file, arguments or [])
+        return _script_entry(file, arguments or [])
     if file.suffix == ".ipynb":
-        return _notebook(file, file.read_bytes(), arguments or [])
+        return _notebook_entry(file, file.read_bytes(), arguments or [])
     if file.suffix.lower() in _SWEEP_FILES:
-        return _sweep_file(file, arguments or [])
+        return _sweep_file_entry(file, arguments or [])
     raise InputError(
         f"{short_path(file)} can't be launched. Name a script (.py), a notebook (.ipynb) or a "
         f"sweep file ({', '.join(_SWEEP_FILES)}).",
@@ -69,7 +77,7 @@ def read_entry(file: Path | None, arguments: list[str] | None) -> Entry:
     )
 
 
-def _script(file: Path, arguments: list[str], converted: bytes | None = None) -> Entry:
+def _script_entry(file: Path, arguments: list[str], converted: bytes | None = None) -> Entry:
     tree = parse_script(converted or file.read_bytes(), short_path(file))
     return Entry(
         file=file,
@@ -80,15 +88,135 @@ def _script(file: Path, arguments: list[str], converted: bytes | None = None) ->
     )
 
 
-def _notebook(file: Path, notebook: bytes, arguments: list[str]) -> Entry:
+def _notebook_entry(file: Path, notebook: bytes, arguments: list[str]) -> Entry:
     code = as_script(notebook, short_path(file))
-    return _script(file.with_name(f"{file.name}.py"), arguments, code.encode())
+    return _script_entry(file.with_name(f"{file.name}.py"), arguments, code.encode())
 
 
-def _sweep_file(file: Path, flags: list[str]) -> Entry:
-    from tunery.cloud._sweep_file import check_sweep_file
+def _sweep_file_entry(file: Path, flags: list[str]) -> Entry:
 
     path, framework, cautions = check_sweep_file(file, flags)
     return Entry(
         file=file, arguments=flags, sweep_paths=[path], framework=framework, cautions=cautions
     )
+
+
+_SECONDS_FOR_COLAB = 120
+
+
+class Notebook(NamedTuple):
+    file: Path
+    content: bytes
+    is_hosted: bool
+
+
+def _calling_script() -> Path | None:
+    main = sys.modules["__main__"]
+    file = getattr(main, "__file__", None)
+    if not file or not file.endswith(".py") or not os.path.isfile(file):
+        return None
+    if main.__package__:
+        raise _lost(f"this program is a module of the package {main.__package__}")
+    return Path(os.path.abspath(file))
+
+
+def _calling_notebook() -> Notebook:
+    ipython = sys.modules.get("IPython")
+    if (shell := ipython and ipython.get_ipython()) is None:
+        raise _lost("this code is in no script or notebook")
+    on_kaggle = "KAGGLE_CONTAINER_NAME" in os.environ
+    if not on_kaggle and "google.colab" not in sys.modules:
+        return _from_jupyter(shell)
+    try:
+        content = _from_kaggle() if on_kaggle else _from_colab()
+    except Exception as error:
+        host = "Kaggle" if on_kaggle else "Colab"
+        raise _lost(f"{host} did not hand over this notebook ({error!r:.200})") from None
+    return Notebook(Path.cwd() / "notebook.ipynb", content.encode(), is_hosted=True)
+
+
+def _from_kaggle() -> str:
+    from kaggle_session import UserSessionClient  # type: ignore[import-not-found]
+
+    return str(UserSessionClient().get_exportable_ipynb()["source"])
+
+
+def _from_colab() -> str:
+    from google.colab import _message
+
+    reply = _message.blocking_request("get_ipynb", request="", timeout_sec=_SECONDS_FOR_COLAB)
+    return json.dumps(reply["ipynb"])
+
+
+def _from_jupyter(shell: Any) -> Notebook:
+    names = [shell.user_ns.get("__vsc_ipynb_file__"), shell.user_ns.get("__session__")]
+    given = [Path(name) for name in (*names, os.environ.get("JPY_SESSION_NAME")) if name]
+    # Some servers give a path from their own root, and a kernel starts in its notebook's folder.
+    places = (place for name in given for place in (name, Path(name.name)))
+    file = next((each for each in places if each.suffix == ".ipynb" and each.is_file()), None)
+    if file is None:
+        raise _lost("this notebook's file can't be found")
+    content = file.read_bytes()
+    running = shell.history_manager.input_hist_raw[-1].strip()
+    if not any(running in cell for cell in code_cells(content, file.name)):
+        raise InputError(
+            f"the jobs would run {file.name} as it was last saved, and this cell has changed "
+            "since. Save the notebook, and run the cell again."
+        )
+    return Notebook(file.absolute(), content, is_hosted=False)
+
+
+def _lost(cause: str) -> InputError:
+    return InputError(f"{cause}. Name the file to launch.", ("entry_point",))
+
+
+_SCRIPT = re.compile(r"[\w./-]+\.py\b")
+
+
+def check_sweep_file(file: Path, flags: list[str]) -> tuple[str, str | None, tuple[str, ...]]:
+    """Gives the sweep's path, its framework, and warnings. `flags` are those of `tunery run`."""
+    # Only the command line knows its flags, and it is asked from where the jobs will run.
+    plan = [sys.executable, "-P", "-m", "tunery", "plan", f"./{file.name}", *flags]
+    done = subprocess.run(
+        [*plan, "--json", "--limit=1"], cwd=file.parent, capture_output=True, text=True
+    )
+    if done.returncode or not done.stdout.startswith("{"):
+        cause = done.stderr.rpartition("error: ")[2].strip()
+        raise InputError(cause or f"`tunery run` would not run {file.name} with these flags.")
+
+    data = read_document(file).data
+    settings = (data if "space" in data else {}) | _values_of(flags)
+    function = settings.get("function")
+    command = json.loads(done.stdout)["jobs"][0]["argv"]
+    if not (function or command):
+        raise InputError(
+            f"{file.name} names nothing to run. Give it arguments such as "
+            "--command 'python train.py {args}'."
+        )
+    cautions = tuple(line.removeprefix("warning: ") for line in done.stderr.splitlines())
+    target = " ".join(command) if command else str(function)
+    cautions += tuple(
+        f"{name} is outside the folder of {file.name}, so jobs on other disks won't have it."
+        for name in _SCRIPT.findall(target)
+        if os.path.normpath(name).startswith("..")
+    )
+    tree = _code_of(target, file.parent)
+    return settings.get("path") or file.stem, framework_of(tree, file.parent), cautions
+
+
+def _values_of(flags: list[str]) -> dict[str, str]:
+    words = [
+        part for word in flags for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    return {flag[2:]: value for flag, value in pairwise(words) if flag.startswith("--")}
+
+
+def _code_of(target: str, folder: Path) -> ast.Module:
+    """That of the scripts which a function or command names, as far as they are here."""
+    statements: list[ast.stmt] = []
+    for name in _SCRIPT.findall(target):
+        with suppress(OSError):
+            statements += parse_script((folder / name).read_bytes(), name).body
+    if module := re.fullmatch(r"([\w.]+)(?<!\.py):[\w.]+", target):
+        statements.append(ast.Import([ast.alias(module[1])]))
+    return ast.Module(statements, [])

@@ -8,13 +8,12 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
-from tunery.cloud._cargo import Cargo, InPlace, Upload
+from tunery.cloud._delivery import Cargo, InPlace, Upload
 from tunery.cloud._entry import read_entry
 from tunery.cloud._errors import LaunchError
-from tunery.cloud._following import ways_on
-from tunery.cloud._records import Record, whereabouts
 from tunery.cloud._settings import Settings
 from tunery.cloud._storage import Meeting
+from tunery.cloud._tracking import Record, ways_on, whereabouts
 from tunery.display.text import printable, write
 from tunery.executors.local.machine import capacity
 from tunery.jobs.containers import ContainerService
@@ -115,7 +114,7 @@ class Launch:
 
     def _choose_cargo(self) -> Cargo:
         if isinstance(self._service, ContainerService):
-            from tunery.cloud._image import Image
+            from tunery.cloud._delivery import Image
 
             return Image(self._settings, self.entry, self._service, self._command)
         return (InPlace if self._target.shares_files else Upload)(self._settings, self.entry)

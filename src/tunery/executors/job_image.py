@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from tunery.jobs import images
+from tunery import images
+from tunery.images.builders import PROGRAMS
+from tunery.images.registry import parse_reference
 from tunery.jobs.containers import ContainerService
-from tunery.jobs.images.building import PROGRAMS
-from tunery.jobs.images.references import parse_reference
 from tunery.jobs.service import JobService
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.resources import Request

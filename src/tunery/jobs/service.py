@@ -95,7 +95,7 @@ class Terms(NamedTuple):
     """How long a job waits for a controller that doesn't answer."""
 
 
-class Refusal(InputError):
+class ServiceRefusal(InputError):
     """A service understood a request, and said no with this HTTP status."""
 
     def __init__(self, message: str, status: int) -> None:

@@ -9,8 +9,8 @@ from azure.storage.blob import BlobServiceClient
 
 import tunery as tn
 import tunery.cloud
+from tunery import images
 from tunery.cli.main import main
-from tunery.jobs import images
 
 from support.azureml_runs import PREEMPTED
 from support.azureml_server import IMAGE, stand_in

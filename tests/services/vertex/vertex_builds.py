@@ -2,7 +2,7 @@
 
 import pytest
 
-from tunery.jobs.images import Context, Recipe, choose_builder, publish
+from tunery.images import Context, Recipe, choose_builder, publish
 from tunery.jobs.vertex import cloud_build
 from tunery.model.errors import InputError
 

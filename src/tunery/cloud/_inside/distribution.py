@@ -1,15 +1,26 @@
 """What `distribution_strategy="auto"` does before the script starts."""
 
+import importlib.util
+import inspect
 import os
+import signal
+import subprocess
 import sys
+from collections.abc import Callable, Collection
+from functools import wraps
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
 
-from tunery.cloud._inside import for_jax, for_tensorflow, for_torch
-from tunery.cloud._inside.imports import after_import
 from tunery.cloud._inside.machines import Machines, machines_in
-from tunery.cloud._inside.usage import Usage
+from tunery.cloud._inside.tpu import has_tpu, wait_for_tpu
+from tunery.cloud._script import Usage
+from tunery.executors.local.machine import capacity
 from tunery.worker.rendezvous import variables_for
 
-_KERAS = (*for_tensorflow.KERAS_3, "tensorflow.keras", "tf_keras")
+_KERAS = (*KERAS_3, "tensorflow.keras", "tf_keras")
 
 
 def set_up(usage: Usage, machines: Machines) -> None:
@@ -19,27 +30,248 @@ def set_up(usage: Usage, machines: Machines) -> None:
         keras = sys.modules.get("keras")
         backend = keras.backend.backend() if keras else "tensorflow"
         if backend == "tensorflow":
-            for_tensorflow.set_strategy(usage, machines)
+            set_tensorflow_strategy(usage, machines)
         elif backend == "jax":
-            for_jax.start(usage, machines)
+            start_jax(usage, machines)
 
     # TensorFlow comes last, since scripts for the others often read their data with it.
     if usage.has("jax"):
-        after_import(["jax"], lambda: for_jax.start(usage, machines))
+        after_import(["jax"], lambda: start_jax(usage, machines))
     elif usage.has(*_KERAS) or (usage.has("tensorflow") and not usage.has("torch")):
-        for_tensorflow.choose_keras(usage, machines)
+        choose_keras(usage, machines)
         after_import(["tensorflow", "keras", "tf_keras"], start_backend)
 
 
 def _variables(usage: Usage, machines: Machines) -> dict[str, str]:
     # Some libraries take these for a sign of a launcher, and would then use only one GPU.
-    if not (machines.are_several or for_torch.is_distributed(usage)):
+    if not (machines.are_several or _uses_torch_distributed(usage)):
         return {}
     variables = variables_for(machines.peers, machines.rank) | {"NODE_RANK": str(machines.rank)}
     # The service's own may name a `chief`, which scripts look for.
     own = {"TF_CONFIG": os.environ.get("TF_CONFIG", "")}
     if not machines.are_several or machines_in(own) == machines:
         del variables["TF_CONFIG"]
-    if for_torch.starts_own_processes(usage):
+    if _starts_own_processes(usage):
         del variables["LOCAL_RANK"], variables["LOCAL_WORLD_SIZE"]
     return variables
+
+
+KERAS_3 = ("keras", "keras_tuner", "tunery.integrations.keras", "tunery.integrations.keras_tuner")
+"""The modules that use the `keras` package, whatever `tf.keras` stands for."""
+
+_OWN_STRATEGY = ("tensorflow*.distribute.*[a-zU]Strategy", "tunery.cloud.wait_for_tpu")
+# TensorFlow refuses these once a strategy exists.
+_DEVICE_SETTINGS = (
+    "tensorflow.config*.set_memory_growth",
+    "tensorflow.config*.set_visible_devices",
+    "tensorflow.config*.set_*_device_configuration",
+    "tensorflow.config.threading.set_*",
+)
+
+
+def choose_keras(usage: Usage, machines: Machines) -> None:
+    """Only tf-keras can `fit` on several machines. It must be chosen before the import."""
+    fits_tf_keras = usage.has("tensorflow.keras") and "fit" in usage.attributes
+    is_free = "TF_USE_LEGACY_KERAS" not in os.environ and not usage.has(*KERAS_3)
+    if machines.are_several and fits_tf_keras and is_free and find_spec("tf_keras"):
+        os.environ["TF_USE_LEGACY_KERAS"] = "1"
+        _say("tf.keras is tf-keras in this job, since Keras 3 can't `fit` on several machines.")
+
+
+def keras_advice_for(error: BaseException) -> str | None:
+    """For what Keras 3 raises when it is made to `fit` on several machines."""
+    is_symptom = "value (PerReplica" in str(error) or "Invalid reduction dimension" in str(error)
+    if not (is_symptom and "keras" in sys.modules and "TF_CONFIG" in os.environ):
+        return None
+    return (
+        "\nKeras 3 can't `fit` on several machines with TensorFlow. Add tf-keras to the job's "
+        "requirements and reach Keras only as `tf.keras`, or train in a loop of your own, or "
+        "launch with worker_count=0 on one machine with several GPUs."
+    )
+
+
+def set_tensorflow_strategy(usage: Usage, machines: Machines) -> None:
+    import tensorflow as tf
+
+    if usage.has(*_OWN_STRATEGY):
+        return
+    if usage.has(*_DEVICE_SETTINGS):
+        kind = "MultiWorkerMirroredStrategy" if machines.are_several else "MirroredStrategy"
+        _say(
+            "No TensorFlow strategy is set, since the script's `tf.config` calls must come first. "
+            "To train on more than one device, follow them with "
+            f"tf.distribute.experimental_set_strategy(tf.distribute.{kind}())."
+        )
+        return
+    kind, *arguments = _choice_for(machines)
+    strategy = getattr(tf.distribute, kind)(*arguments)
+    tf.distribute.experimental_set_strategy(strategy)
+    _outlast_resets(strategy)
+    _say(f"TensorFlow's strategy is {kind}.")
+
+
+def _choice_for(machines: Machines) -> tuple[str] | tuple[str, Any]:
+    import tensorflow as tf
+
+    if resolver := wait_for_tpu():
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+        return "TPUStrategy", resolver
+    if machines.are_several:
+        return ("MultiWorkerMirroredStrategy",)
+    gpus = len(tf.config.list_physical_devices("GPU"))
+    if gpus > 1:
+        return ("MirroredStrategy",)
+    return "OneDeviceStrategy", "/gpu:0" if gpus else "/cpu:0"
+
+
+def _outlast_resets(strategy: Any) -> None:
+    """The default graph holds the strategy, and Keras's `clear_session` throws that graph away."""
+    import tensorflow as tf
+
+    reset = tf.compat.v1.reset_default_graph
+
+    def reset_and_keep_strategy() -> None:
+        tf.distribute.experimental_set_strategy(None)
+        reset()
+        tf.distribute.experimental_set_strategy(strategy)
+
+    for module in (tf.compat.v1, tf.compat.v2.compat.v1):  # For Keras 3, and for tf-keras.
+        module.reset_default_graph = reset_and_keep_strategy
+
+
+def _say(notice: str) -> None:
+    print(notice, file=sys.stderr)
+
+
+def _uses_torch_distributed(usage: Usage) -> bool:
+    return usage.has(
+        "torch.distributed",
+        "torch.nn.parallel.DistributedDataParallel",
+        "tunery.integrations.torch.distribute",
+    )
+
+
+def _starts_own_processes(usage: Usage) -> bool:
+    return usage.has(
+        "torch.multiprocessing.spawn",
+        "torch.multiprocessing.start_processes",
+        "torch.multiprocessing.Process",
+        "lightning",
+        "pytorch_lightning",
+    )
+
+
+def torchrun_process_count(usage: Usage, machines: Machines) -> int | None:
+    """How many torchrun is to start here. None if the script is to run in this process."""
+    # A shared Oracle keeps one process of each machine in step.
+    if (
+        not _uses_torch_distributed(usage)
+        or _starts_own_processes(usage)
+        or usage.has("tunery.Oracle")
+    ):
+        return None
+    gpus = len(capacity().devices)
+    # Even for one, if other machines may have more: their torchruns count the processes together.
+    return gpus if gpus > 1 or (gpus and machines.are_several) else None
+
+
+def run_with_torchrun(count: int, command: list[str], machines: Machines) -> int:
+    options = {
+        "nnodes": len(machines.peers),
+        "node-rank": machines.rank,
+        "nproc-per-node": count,
+        "master-addr": machines.peers[0].host,
+        "master-port": machines.peers[0].port,
+    }
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    torchrun = subprocess.Popen(
+        [sys.executable, "-m", "torch.distributed.run", *flags, "--", *command]
+    )
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        torchrun.send_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, pass_on)
+    status = torchrun.wait()
+    if received:
+        return 128 + received[0]
+    return status if status >= 0 else 128 - status
+
+
+def start_jax(usage: Usage, machines: Machines) -> None:
+    import jax
+
+    if has_tpu() and not machines.are_several:
+        return  # JAX knows a TPU's hosts better.
+    initialize = jax.distributed.initialize
+    known = {
+        "coordinator_address": variables_for(machines.peers, 0)["JAX_COORDINATOR_ADDRESS"],
+        "num_processes": len(machines.peers),
+        "process_id": machines.rank,
+        # Under Slurm it would take a process for each GPU, and leave the other GPUs idle.
+        "cluster_detection_method": "deactivate",
+    }
+
+    @wraps(initialize)
+    def initialize_in_job(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(initialize).bind(*args, **kwargs).arguments
+        initialize(**known | {name: value for name, value in given.items() if value is not None})
+
+    if usage.has("jax.distributed.initialize", "keras.distribution.initialize"):
+        jax.distributed.initialize = initialize_in_job
+    elif machines.are_several:
+        initialize(**known)
+
+
+def exit_now_if_jax_would_hang(status: int) -> None:
+    """At exit JAX waits five minutes for the other machines, which are waiting for this one."""
+    distributed = sys.modules.get("jax.distributed")
+    if status and distributed and distributed.is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def after_import(names: Collection[str], act: Callable[[], None]) -> None:
+    """Calls `act` once, when the first of these packages to be imported is whole."""
+    if any(name in sys.modules for name in names):
+        act()
+    else:
+        sys.meta_path.insert(0, _Watcher(names, act))
+
+
+class _Watcher:
+    def __init__(self, names: Collection[str], act: Callable[[], None]) -> None:
+        self.act = act
+        self.is_idle = False
+        self._names = names
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if self.is_idle or name not in self._names:
+            return None
+        self.is_idle = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.is_idle = False
+        # To be found is not yet to be imported: libraries often just look for a framework.
+        if spec and spec.loader:
+            spec.loader = _WatchedLoader(spec, spec.loader, self)
+        return spec
+
+
+class _WatchedLoader(Loader):
+    def __init__(self, spec: ModuleSpec, loader: Loader, watcher: _Watcher) -> None:
+        self._spec = spec
+        self._loader = loader
+        self._watcher = watcher
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._watcher.is_idle = True  # These packages import each other.
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        self._watcher.act()

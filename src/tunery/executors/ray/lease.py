@@ -12,7 +12,7 @@ from tunery.executors.ray.items import End
 from tunery.executors.ray.tether import Tether, persist, result_of
 from tunery.jobs.ray_jobs.bundles import Amounts
 from tunery.jobs.ray_jobs.errors import gist
-from tunery.jobs.ray_jobs.placing import actor_options
+from tunery.jobs.ray_jobs.replicas import actor_options
 from tunery.model.errors import SweepError
 from tunery.model.resources import Request
 

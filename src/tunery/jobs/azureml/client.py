@@ -1,26 +1,81 @@
 """The calls that are made of Azure, each tried again after a passing fault."""
 
+import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from azure.ai.ml import MLClient
+from azure.ai.ml import MLClient, TensorFlowDistribution, command
 from azure.ai.ml.constants import ListViewType
-from azure.ai.ml.entities import Environment
+from azure.ai.ml.entities import Environment, ManagedIdentityConfiguration
+from azure.ai.ml.exceptions import JobParsingError, MlException
 from azure.core import PipelineClient
+from azure.core.exceptions import AzureError, ClientAuthenticationError, HttpResponseError
 from azure.core.pipeline.policies import BearerTokenCredentialPolicy, RetryPolicy
 from azure.core.rest import HttpRequest
 from azure.identity import DefaultAzureCredential
 
-from tunery.jobs.azureml import entities, faults, request, states
+from tunery.jobs.azureml import request, states
 from tunery.jobs.azureml.workspace import Workspace
-from tunery.jobs.retrying import persistently
-from tunery.jobs.service import Refusal
+from tunery.jobs.retrying import Transient, persistently, retry_after
+from tunery.jobs.service import ServiceRefusal
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Json
+
+
+class Listed(NamedTuple):
+    name: str
+    state: str | None
+    created: float
+    limit: float | None
+
+
+class Compute(NamedTuple):
+    size: str | None
+    most_nodes: int | None
+
+
+def _command_job_from(body: Mapping[str, Json]) -> Any:
+    """The SDK takes no REST JSON, so this is the entity from which it makes `body` again."""
+    job = body["properties"]
+    resources, spread = job["resources"], job.get("distribution")
+    limits, identity = job.get("limits"), job.get("identity")
+    return command(
+        name=body["name"],
+        display_name=job["displayName"],
+        experiment_name=job["experimentName"],
+        tags=job["tags"],
+        command=job["command"],
+        environment=job["environmentId"],
+        environment_variables=job.get("environmentVariables"),
+        _compute_from=job.get("computeId"),
+        instance_count=resources["instanceCount"],
+        instance_type=resources.get("instanceType"),
+        shm_size=resources.get("shmSize"),
+        job_tier=job.get("queueSettings", {}).get("jobTier"),
+        distribution=spread and TensorFlowDistribution(worker_count=spread["workerCount"]),
+        timeout=limits and int(limits["timeout"].strip("PTS")),
+        identity=identity and ManagedIdentityConfiguration(client_id=identity.get("clientId")),
+    )
+
+
+def _summary_from(job: Any) -> Listed:
+    created = job.creation_context and job.creation_context.created_at
+    state = getattr(job.status, "value", job.status)
+    limit = job.limits and job.limits.timeout
+    return Listed(job.name, state, created.timestamp() if created else 0, limit)
+
+
+def _compute_from(entity: Any) -> Compute:
+    is_instance = entity.type == "computeinstance"
+    most_nodes = 1 if is_instance else getattr(entity, "max_instances", None)
+    return Compute(getattr(entity, "size", None), most_nodes)
+
 
 T = TypeVar("T")
 
@@ -58,7 +113,7 @@ class Client:
             "connection_timeout": SECONDS_TO_ANSWER,
             "read_timeout": SECONDS_TO_ANSWER,
         }
-        own = {"enable_telemetry": False, "raw_response_hook": faults.refuse_emptiness}
+        own = {"enable_telemetry": False, "raw_response_hook": _reject_empty_reply}
         self._sdk = MLClient(credential, *place, **own, **where, **options)
         # The SDK has put the name there, and a child process would look it up on the internet.
         os.environ["AZUREML_CURRENT_CLOUD"] = cloud
@@ -79,8 +134,8 @@ class Client:
     def region(self) -> str:
         return str(self._workspace.location)
 
-    def compute(self, name: str) -> entities.Compute | None:
-        return self._found(lambda: entities.compute(self._sdk.compute.get(name)))
+    def compute(self, name: str) -> Compute | None:
+        return self._found(lambda: _compute_from(self._sdk.compute.get(name)))
 
     def compute_names(self) -> list[str]:
         return self._call(lambda: [each.name for each in self._sdk.compute.list()])
@@ -99,23 +154,23 @@ class Client:
     def create(self, body: Mapping[str, Json]) -> None:
         self._make(
             lambda: self._sdk.jobs.get(body["name"]),
-            lambda: self._sdk.jobs.create_or_update(entities.command_job(body)),
+            lambda: self._sdk.jobs.create_or_update(_command_job_from(body)),
         )
 
-    def job(self, name: str) -> entities.Listed | None:
-        return self._found(lambda: entities.listed(self._sdk.jobs.get(name)))
+    def job(self, name: str) -> Listed | None:
+        return self._found(lambda: _summary_from(self._sdk.jobs.get(name)))
 
-    def tagged(self, key: str) -> list[entities.Listed]:
+    def tagged(self, key: str) -> list[Listed]:
         jobs = self._call(
             lambda: list(self._sdk.jobs.list(tag=key, list_view_type=ListViewType.ALL))
         )
         # The SDK gives None for a job that it can't read.
-        return [entities.listed(job) for job in jobs if job and key in (job.tags or ())]
+        return [_summary_from(job) for job in jobs if job and key in (job.tags or ())]
 
     def cancel(self, name: str) -> None:
         try:
             self._call(lambda: self._sdk.jobs.begin_cancel(name, polling=False))
-        except Refusal:
+        except ServiceRefusal:
             if (job := self.job(name)) and not states.status_of(name, job.state).has_ended:
                 raise
 
@@ -128,7 +183,7 @@ class Client:
                 page = self._json(url)
                 items += page.get("value") or []
                 url = page.get("nextLink")
-        except Refusal:
+        except ServiceRefusal:
             return []
         return items
 
@@ -160,7 +215,7 @@ class Client:
         return self._call(lambda: _send(self._signed, "GET", url).json())
 
     def _once(self, call: Callable[[], T]) -> T:
-        with faults.sorting(self.shown, self._is_signed_in):
+        with _translating_errors(self.shown, self._is_signed_in):
             result = call()
         self._is_signed_in = True
         return result
@@ -175,7 +230,7 @@ class Client:
         """Each try looks first, since the one before may have arrived, or be about to."""
         try:
             persistently(lambda: _unless_missing(lambda: self._once(look)) or self._once(make))
-        except Refusal:
+        except ServiceRefusal:
             if not self._found(look):
                 raise
 
@@ -191,7 +246,7 @@ def _credential(authority: str | None) -> Any:
 def _unless_missing(call: Callable[[], T]) -> T | None:
     try:
         return call()
-    except Refusal as refusal:
+    except ServiceRefusal as refusal:
         if refusal.status == 404:
             return None
         raise
@@ -203,3 +258,58 @@ def _send(client: Any, method: str, url: str, headers: dict[str, str] | None = N
     reply.read()
     reply.raise_for_status()
     return reply
+
+
+_LONGEST_QUOTE = 600
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_USUAL_MEND = "Check `resources` and the arguments for `azureml`."
+_MENDS = {
+    401: "Run `az login`, with `--tenant` if the subscription is in another tenant.",
+    403: "Ask for the role AzureML Data Scientist, and check the workspace's network rules.",
+    404: "Check `subscription`, `resource_group` and `workspace`.",
+}
+
+
+@contextmanager
+def _translating_errors(shown: Callable[[str], str], was_signed_in: bool) -> Iterator[None]:
+    try:
+        yield
+    except (json.JSONDecodeError, JobParsingError):
+        raise Transient("Azure's reply could not be read") from None
+    except AzureError as error:
+        status = getattr(error, "status_code", None)
+        said = " ".join(shown(_COLOUR.sub("", _said(error))).split())[:_LONGEST_QUOTE].rstrip(".")
+        if isinstance(error, MlException):
+            raise InputError(f"Azure ML's SDK refuses: {said}. {_USUAL_MEND}") from None
+        if isinstance(error, ClientAuthenticationError) and status is None:
+            raise _no_token(was_signed_in) from None
+        if status is None or status < 400 or status in (408, 429) or status >= 500:
+            headers = getattr(getattr(error, "response", None), "headers", None)
+            raise Transient(said, retry_after(headers)) from None
+        raise ServiceRefusal(
+            f"Azure refuses: {said}. {_MENDS.get(status, _USUAL_MEND)}", status
+        ) from None
+
+
+def _reject_empty_reply(reply: Any) -> None:
+    """A hook for replies. The SDK stumbles over one that should have a body and has none."""
+    response = reply.http_response
+    needs_body = response.status_code < 300 and reply.http_request.method in ("GET", "PUT")
+    if needs_body and response.text().strip() in ("", "{}"):
+        raise Transient("Azure's reply was empty")
+
+
+def _no_token(was_signed_in: bool) -> Exception:
+    if was_signed_in:
+        # The token service may only be away, which must not end a sweep.
+        return OSError("the Azure sign-in could not be renewed. If this lasts, run `az login`")
+    return InputError(
+        "no Azure credential works here. Run `az login`, or set AZURE_TENANT_ID, AZURE_CLIENT_ID "
+        "and AZURE_CLIENT_SECRET to a service principal's."
+    )
+
+
+def _said(error: AzureError) -> str:
+    if isinstance(error, HttpResponseError) and error.error and error.error.message:
+        return str(error.error.message)
+    return str(error.message)

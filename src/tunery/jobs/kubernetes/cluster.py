@@ -1,21 +1,95 @@
 """Calls to one namespace of one cluster, with failures sorted into the passing and the lasting."""
 
 import json
+import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from tunery.jobs.kubernetes.connecting import Connection, connect
 from tunery.jobs.retrying import Transient, persistently, retry_after
-from tunery.model.errors import InputError
+from tunery.model.errors import InputError, not_installed, unknown
 from tunery.model.values import Json
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class Connection(NamedTuple):
+    client: Any
+    """The SDK's `DynamicClient`, which takes and gives plain JSON."""
+    server: str
+    context: str | None
+    namespace: str
+
+
+def connect(kubeconfig: str | None, context: str | None) -> Connection:
+    """It reads files, and may run the kubeconfig's login command. The cluster isn't asked."""
+    if find_spec("kubernetes") is None:
+        raise not_installed("the Kubernetes client", "kubernetes")
+    from kubernetes import client, dynamic
+
+    settings = client.Configuration()
+    files = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    if any(os.path.exists(os.path.expanduser(file)) for file in files.split(os.pathsep)):
+        context, namespace = _from_kubeconfig(settings, files, context)
+    elif "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or context):
+        namespace = _from_pod(settings)
+    else:
+        raise InputError(
+            f"there is no kubeconfig at {files}. Get one for your cluster, and name it with "
+            "`kubeconfig` or KUBECONFIG."
+        )
+    settings.retries = False
+    # Every path is known, so the SDK need not discover the API.
+    api = dynamic.DynamicClient(client.ApiClient(settings), discoverer=lambda *_: None)
+    return Connection(api, settings.host, context, namespace)
+
+
+def _from_kubeconfig(settings: Any, files: str, context: str | None) -> tuple[str, str]:
+    from kubernetes.config import kube_config
+
+    try:
+        merged = kube_config.KubeConfigMerger(files).config
+        contexts = {each["name"]: each["context"].value for each in merged.value["contexts"]}
+        if not (name := context or merged.safe_get("current-context")):
+            raise InputError(
+                f"{files} has no current context. Set `context` to one of: {', '.join(contexts)}."
+            )
+        if name not in contexts:
+            raise InputError(unknown("context", name, contexts), ("context",))
+        kube_config.load_kube_config(files, name, settings)
+    except InputError:
+        raise
+    except Exception:
+        # The SDK's messages quote the file, keys and all.
+        raise InputError(
+            f"the kubeconfig {files} is damaged, or names a file that is missing. "
+            "`kubectl version` says more."
+        ) from None
+    return name, contexts[name].get("namespace") or "default"
+
+
+def _from_pod(settings: Any) -> str:
+    from kubernetes import config
+
+    try:
+        config.load_incluster_config(settings)
+        return _OWN_NAMESPACE.read_text().strip()
+    except (config.ConfigException, OSError):
+        raise InputError(
+            "this pod has no service account's token, and no kubeconfig. Set its "
+            "`automountServiceAccountToken` to true."
+        ) from None
+
 
 PAGE = 500
 _TIMEOUTS = (5, 40)
 """Seconds to connect, and to wait for an answer."""
 
 
-class Refusal(OSError):
+class KubernetesRefusal(OSError):
     """The cluster understood, and said no."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -60,7 +134,7 @@ class Cluster:
         """With all that it owns. Left to itself, a Job would leave its pods running."""
         try:
             self._call("DELETE", self._path(resource, name), {"propagationPolicy": "Background"})
-        except Refusal as refusal:
+        except KubernetesRefusal as refusal:
             if refusal.status != 404:
                 raise
 
@@ -128,7 +202,7 @@ class Cluster:
         elif status == 0:
             cause = f"no secure connection to {self} can be made. Renew its kubeconfig: {message}"
         else:
-            return Refusal(status, message)
+            return KubernetesRefusal(status, message)
         self._connection = None  # The kubeconfig may have been renewed by the next call.
         return OSError(cause) if self._has_answered else InputError(" ".join(cause.split()))
 
@@ -137,3 +211,19 @@ def _innermost(error: BaseException) -> str:
     while cause := error.__cause__:
         error = cause
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+_EXCEEDED = re.compile(r"exceeded quota: \S+, requested: (\S+), used: \S+, limited: (\S+)")
+
+
+def is_only_full(refusal: str, count: int = 1) -> bool:
+    """Whether `count` objects like the one refused would be let in once others have ended."""
+    from kubernetes.utils import parse_quantity
+
+    if not (match := _EXCEEDED.search(refusal)):
+        return "status unknown for quota" in refusal
+    requested, limited = (dict(re.findall(r"([^,=]+)=([^,]+)", each)) for each in match.groups())
+    return all(
+        parse_quantity(amount) * count <= parse_quantity(limited[name])
+        for name, amount in requested.items()
+    )

@@ -1,13 +1,16 @@
 """The objects that make up one job: a Job, and the Secret and the Service that it owns."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tunery.jobs.kubernetes import entrypoint, names
-from tunery.jobs.service import Job, Terms
+from tunery.jobs.kubernetes import entrypoint
+from tunery.jobs.service import Job, Machine, Terms
 from tunery.jobs.supervision import PEERS
 from tunery.model.clones import RANK
+from tunery.model.errors import InputError
+from tunery.model.resources import Request
 from tunery.model.secrets import Redactor, secrets_in, shown_variables
 from tunery.model.values import Json
 
@@ -50,7 +53,7 @@ def container(job: Job, terms: Terms, variables: Mapping[str, str], secrets: Seq
     ]
     if (replicas := job.resources.replicas) > 1:
         hosts = (f"{job.name}-{rank}.{subdomain(job)}" for rank in range(replicas))
-        rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{names.RANK}']"}}
+        rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{RANK_ANNOTATION}']"}}
         env += [
             {"name": RANK, "valueFrom": rank},
             {"name": PEERS, "value": ",".join(f"{host}:{_PEER_PORT}" for host in hosts)},
@@ -58,7 +61,7 @@ def container(job: Job, terms: Terms, variables: Mapping[str, str], secrets: Seq
     command = [*terms.python, "-P", "-m", entrypoint.__name__, f"{terms.notice:g}"]
     sources = [*secrets, job.name] if variables else secrets
     return {
-        "name": names.CONTAINER,
+        "name": CONTAINER,
         "command": [word.replace("$", "$$") for word in command],
         "args": [word.replace("$", "$$") for word in job.argv],
         "env": env,
@@ -99,7 +102,7 @@ def service(metadata: Json, job: Job) -> Json | None:
     spec = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
-        "selector": {names.JOB: job.name},
+        "selector": {JOB_LABEL: job.name},
         "ports": [{"name": "peers", "port": _PEER_PORT}],
     }
     body = {"metadata": metadata | {"name": name}, "spec": spec}
@@ -112,7 +115,7 @@ def subdomain(job: Job) -> str | None:
 
 
 def _exits(operator: str, status: int) -> Json:
-    return {"containerName": names.CONTAINER, "operator": operator, "values": [int(status)]}
+    return {"containerName": CONTAINER, "operator": operator, "values": [int(status)]}
 
 
 def _plain_variables(container: Json) -> dict[str, str]:
@@ -122,3 +125,146 @@ def _plain_variables(container: Json) -> dict[str, str]:
             named = (entry for entry in entries if isinstance(entry, dict))
             return {str(entry.get("name")): str(entry.get("value", "")) for entry in named}
     return {}
+
+
+GKE = "cloud.google.com/"
+
+_GPU, _TPU, _SPOT = "nvidia.com/gpu", "google.com/tpu", f"{GKE}gke-spot"
+# The others differ from Vertex AI's names only in case and dashes.
+_ACCELERATORS = {
+    "tpu-v4-pod": "tpu-v4-podslice",
+    "tpu-v5-litepod": "tpu-v5-lite-podslice",
+    "tpu-v5e": "tpu-v5-lite-podslice",
+    "tpu-v6e": "tpu-v6e-slice",
+}
+# GKE wants a topology beside every TPU. These are of one machine, by its chips.
+_FLAT_TPUS = ("tpu-v5-lite-podslice", "tpu-v6e-slice")
+_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
+
+
+def resource_spec(resources: Request) -> Json:
+    """CPUs have no limit, which would throttle a trial beside idle cores."""
+    limits = {
+        "memory": resources.memory,
+        _GPU: math.ceil(resources.gpus or 0),
+        _TPU: resources.tpus,
+    }
+    limited = {name: str(amount) for name, amount in limits.items() if amount}
+    return {"requests": {"cpu": f"{round(resources.cpus * 1000)}m", **limited}, "limits": limited}
+
+
+def node_selector(resources: Request, machine: Machine, is_spot: bool) -> dict[str, str]:
+    given = (machine.accelerator or "").lower().replace("_", "-")
+    accelerator = _ACCELERATORS.get(given, given)
+    if accelerator in ("tpu-v2", "tpu-v3"):
+        raise InputError(
+            f"{machine.accelerator} is a machine of Vertex AI. Name a TPU of the cluster's, such "
+            "as TPU_V5_LITEPOD or tpu-v6e-slice, and count its chips.",
+            ("accelerator",),
+        )
+    kind = "tpus" if accelerator.startswith("tpu") else "gpus"
+    if accelerator and not getattr(resources, kind):
+        raise InputError(
+            f"none of {machine.accelerator} is asked for. Set `{kind}` in `resources`.",
+            ("accelerator",),
+        )
+    is_one_machine = accelerator in _FLAT_TPUS and resources.replicas == 1
+    topology = machine.topology or (_TOPOLOGIES.get(resources.tpus) if is_one_machine else None)
+    labels = {
+        "node.kubernetes.io/instance-type": machine.type,
+        f"{GKE}gke-tpu-accelerator" if kind == "tpus" else f"{GKE}gke-accelerator": accelerator,
+        f"{GKE}gke-tpu-topology": topology,
+        _SPOT: "true" if is_spot else None,
+    }
+    return {key: value for key, value in labels.items() if value}
+
+
+def tolerations(resources: Request, is_spot: bool) -> list[Json]:
+    """Such nodes are usually tainted, to keep other pods off them."""
+    taints = {_GPU: resources.gpus, _TPU: resources.tpus, _SPOT: is_spot}
+    return [
+        {"key": key, "operator": "Exists", "effect": "NoSchedule"}
+        for key, is_wanted in taints.items()
+        if is_wanted
+    ]
+
+
+_DECIDED = "Tunery decides this. Remove it."
+_RESERVED = {
+    "spec": "give the pod's spec itself, with keys such as `volumes` and `containers`.",
+    "metadata": "give `labels` and `annotations` beside `pod`.",
+    "activeDeadlineSeconds": "give `time` beside `pod`.",
+    "terminationGracePeriodSeconds": "give `notice` beside `pod`.",
+    **dict.fromkeys(("restartPolicy", "hostname", "subdomain"), _DECIDED),
+}
+
+
+def check_patch(patch: dict[str, Json]) -> None:
+    for key in patch:
+        if key in _RESERVED:
+            raise InputError(_RESERVED[key], (key,))
+    match patch.get("containers", []):
+        case []:
+            pass
+        case [{"name": name, **container}] if name == CONTAINER:
+            for key in ("command", "args", "image"):
+                if key in container:
+                    raise InputError(_DECIDED, ("containers", 0, key))
+        case _:
+            raise InputError(
+                f"must be a list of one container, with `name: {CONTAINER}`. Put a sidecar in "
+                "`initContainers` with `restartPolicy: Always`, so that it ends with the job.",
+                ("containers",),
+            )
+
+
+def patched(base: Json, patch: Json) -> Json:
+    """Null removes a key. An item of a list is merged into one of its name, or else added."""
+    if isinstance(base, dict) and isinstance(patch, dict):
+        merged = base | {key: patched(base.get(key), value) for key, value in patch.items()}
+        return {key: value for key, value in merged.items() if value is not None}
+    if isinstance(base, list) and isinstance(patch, list):
+        items, names = list(base), [_name(item) for item in base]
+        for item in patch:
+            if (name := _name(item)) and name in names:
+                items[names.index(name)] = patched(items[names.index(name)], item)
+            else:
+                items.append(item)
+        return items
+    return patch
+
+
+def _name(item: Json) -> Json:
+    return item.get("name") if isinstance(item, dict) else None
+
+
+GROUP_LABEL = "tunery/group"
+"""The label that a group's Jobs and pods are found by."""
+JOB_LABEL = "batch.kubernetes.io/job-name"
+RANK_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+CONTAINER = "main"
+
+_PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_NAME = rf"{_PART}(\.{_PART})*"
+_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_WORD_RULE = "up to 63 letters, digits, `-`, `_` and `.`, with a letter or a digit at each end"
+
+
+def check_name(name: str, kind: str) -> None:
+    if len(name) > 253 or not re.fullmatch(_NAME, name):
+        # It may be a NAME=VALUE, whose value is a secret.
+        shown = name.partition("=")[0]
+        raise InputError(
+            f"{shown!r} can't be the name of a Kubernetes {kind}. Give one of small letters, "
+            f"digits and `-`, as `kubectl get {kind.lower()}` lists them."
+        )
+
+
+def check_labels(labels: Mapping[str, str | None]) -> None:
+    for key, value in labels.items():
+        if key == GROUP_LABEL:
+            raise InputError("Tunery sets this label. Remove it.", (key,))
+        if not re.fullmatch(f"({_NAME}/)?{_WORD}", key):
+            raise InputError(f"{key!r} is no label. Give {_WORD_RULE}, after any `domain/`.")
+        if value and not re.fullmatch(_WORD, value):
+            raise InputError(f"{value!r} is no label's value. Give {_WORD_RULE}.", (key,))

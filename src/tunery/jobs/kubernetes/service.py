@@ -2,20 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar
 
 from tunery.jobs.containers import ContainerService
-from tunery.jobs.kubernetes import checking, entrypoint, manifests, names, output, placement
-from tunery.jobs.kubernetes.cluster import Cluster, Refusal
-from tunery.jobs.kubernetes.manifests import Manifests
-from tunery.jobs.kubernetes.patching import check_patch, patched
-from tunery.jobs.kubernetes.quotas import is_only_full
-from tunery.jobs.kubernetes.states import status_of
-from tunery.jobs.kubernetes.waiting import Waits
+from tunery.jobs.kubernetes import entrypoint, manifests, pod_logs
+from tunery.jobs.kubernetes.cluster import Cluster, KubernetesRefusal, is_only_full
+from tunery.jobs.kubernetes.manifests import Manifests, check_patch, patched
+from tunery.jobs.kubernetes.states import Waits, status_of
 from tunery.jobs.service import Job, JobStatus, seconds_of
 from tunery.model.errors import InputError, under
 from tunery.model.values import Json
@@ -49,9 +46,9 @@ class Kubernetes(ContainerService):
         ):
             with under(key):
                 for name in given:
-                    names.check_name(name, kind)
+                    manifests.check_name(name, kind)
         with under("node_selector"):
-            names.check_labels(self.node_selector)
+            manifests.check_labels(self.node_selector)
         with under("pod"):
             check_patch(self.pod)
         self._cluster = Cluster(self.kubeconfig, self.context, self.namespace)
@@ -66,17 +63,17 @@ class Kubernetes(ContainerService):
             f"Only nodes labelled {key}={value} will do, as on GKE. On another cluster, set that "
             "key to null in `node_selector`."
             for key, value in labels.items()
-            if key.startswith(placement.GKE) and key not in self.node_selector
+            if key.startswith(manifests.GKE) and key not in self.node_selector
         ]
 
     def check(self, job: Job) -> None:
         made, cluster = self._manifests(job), self._cluster
-        checking.check_permissions(cluster, made)
-        checking.rehearse(cluster, made)
+        _check_permissions(cluster, made)
+        _dry_run_all(cluster, made)
         # A later process must find the jobs, whichever context is current by then.
         self.context, self.namespace = cluster.context, cluster.namespace
         for key in ("secrets", "pull_secrets"):
-            for name in checking.missing_secrets(cluster, getattr(self, key)):
+            for name in _missing_secrets(cluster, getattr(self, key)):
                 raise InputError(
                     f"the namespace {cluster.namespace} has no Secret {name}. Make it with "
                     "`kubectl create secret`.",
@@ -101,7 +98,7 @@ class Kubernetes(ContainerService):
         return job.name
 
     def statuses(self, group: str) -> list[JobStatus]:
-        cluster, selector = self._cluster, f"{names.GROUP}={group}"
+        cluster, selector = self._cluster, f"{manifests.GROUP_LABEL}={group}"
         jobs = cluster.list("jobs", labelSelector=selector)
         jobs.sort(key=lambda job: job["metadata"]["creationTimestamp"])
         pods = defaultdict(list)
@@ -116,10 +113,10 @@ class Kubernetes(ContainerService):
         return [JobStatus(name, name, "cancelled", "it was deleted") for name in gone] + found
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
-        return output.tail(self._cluster, job.id)
+        return pod_logs.tail(self._cluster, job.id)
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return output.since(self._cluster, job.id, cursor or {})
+        return pod_logs.since(self._cluster, job.id, cursor or {})
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         for job in jobs:
@@ -129,12 +126,12 @@ class Kubernetes(ContainerService):
         """None if it is there already, as after an answer that was lost."""
         try:
             return self._cluster.create(manifest)
-        except Refusal as refusal:
+        except KubernetesRefusal as refusal:
             if refusal.status == 409 and "already exists" in str(refusal):
                 return None
             if refusal.status == 409 or is_only_full(str(refusal)):
                 raise
-            raise checking.refused(self._cluster, manifest, refusal) from None
+            raise _explain_refusal(self._cluster, manifest, refusal) from None
 
     def _manifests(self, job: Job) -> Manifests:
         if job.chief and job.chief != (job.resources, job.machine):
@@ -143,8 +140,8 @@ class Kubernetes(ContainerService):
                 "the same machine."
             )
         with under("labels"):
-            names.check_labels(labels := self.labels_of(job))
-        labels[names.GROUP] = job.group
+            manifests.check_labels(labels := self.labels_of(job))
+        labels[manifests.GROUP_LABEL] = job.group
         marks = _filled({"labels": labels, "annotations": self.annotations})
         metadata = _filled({"name": job.name, "namespace": self.namespace, **marks})
         template = {"metadata": marks, "spec": self._pod_spec(job)}
@@ -158,13 +155,13 @@ class Kubernetes(ContainerService):
     def _pod_spec(self, job: Job) -> Json:
         if account := job.service_account or self.service_account:
             with under("service_account"):
-                names.check_name(account, "ServiceAccount")
+                manifests.check_name(account, "ServiceAccount")
         container = manifests.container(job, self.terms, self.variables_of(job), self.secrets) | {
             "image": self.image_of(job),
             "imagePullPolicy": "Always",  # A tag may have been built anew.
-            "resources": placement.amounts(job.resources),
+            "resources": manifests.resource_spec(job.resources),
         }
-        nodes = placement.node_selector(job.resources, self.machine_of(job.machine), self.spot)
+        nodes = manifests.node_selector(job.resources, self.machine_of(job.machine), self.spot)
         spec = {
             "containers": [container],
             "restartPolicy": "Never",
@@ -172,7 +169,7 @@ class Kubernetes(ContainerService):
             "serviceAccountName": account,
             "imagePullSecrets": [{"name": name} for name in self.pull_secrets],
             "nodeSelector": patched(nodes, self.node_selector),
-            "tolerations": placement.tolerations(job.resources, self.spot) + self.tolerations,
+            "tolerations": manifests.tolerations(job.resources, self.spot) + self.tolerations,
             "subdomain": manifests.subdomain(job),
         }
         return patched(_filled(spec), self.pod)
@@ -180,3 +177,68 @@ class Kubernetes(ContainerService):
 
 def _filled(fields: dict[str, Json]) -> dict[str, Json]:
     return {key: value for key, value in fields.items() if value}
+
+
+_ALWAYS = [
+    *((verb, "jobs") for verb in ("create", "get", "list", "delete")),
+    ("list", "pods"),
+    ("get", "pods/log"),
+    ("list", "events"),
+]
+_MENDS = {
+    "quota": "Ask for less, or have the quota raised: `kubectl describe quota` shows it.",
+    "must specify": "Give that in `resources`, or under the container in `pod`.",
+    "serviceaccount": "Check `service_account`: `kubectl get serviceaccounts` lists them.",
+    "podsecurity": "Give that `securityContext` in `pod`.",
+    "unknown field": "Check `pod` and `tolerations` against `kubectl explain pod.spec`.",
+}
+
+
+def _check_permissions(cluster: Cluster, manifests: Manifests) -> None:
+    needed = _ALWAYS + [("create", f"{each['kind'].lower()}s") for each in manifests.owned]
+    if missing := [" ".join(each) for each in needed if not cluster.allows(*each)]:
+        raise InputError(
+            f"in the namespace {cluster.namespace} of {cluster}, you may not "
+            f"{', '.join(missing)}. Check `namespace` and `context`, or ask for a Role with that."
+        )
+
+
+def _dry_run_all(cluster: Cluster, manifests: Manifests) -> None:
+    for manifest in (manifests.job, *manifests.owned):
+        _dry_run(cluster, manifest)
+    # Quotas, limit ranges, service accounts and security standards are applied to pods, not Jobs.
+    if cluster.allows("create", "pods"):
+        metadata = manifests.pod["metadata"] | {"name": manifests.job["metadata"]["name"]}
+        pod = {"apiVersion": "v1", "kind": "Pod", **manifests.pod, "metadata": metadata}
+        _dry_run(cluster, pod, count=manifests.job["spec"].get("parallelism", 1))
+
+
+def _missing_secrets(cluster: Cluster, names: list[str]) -> Iterator[str]:
+    """A dry run of making one tells whether it is there, so no right to read Secrets is needed."""
+    for name in names:
+        try:
+            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}}
+            cluster.create(secret, is_dry=True)
+        except KubernetesRefusal:
+            continue
+        yield name
+
+
+def _explain_refusal(cluster: Cluster, manifest: Json, refusal: KubernetesRefusal) -> InputError:
+    cause = str(refusal).rstrip(".")
+    if refusal.status == 404 and cause.startswith("namespaces"):
+        return InputError(
+            f"{cluster} has no namespace {cluster.namespace}. `kubectl get namespaces` lists them.",
+            ("namespace",),
+        )
+    mends = (mend for word, mend in reversed(_MENDS.items()) if word in cause.lower())
+    mend = next(mends, "Check `resources` and the arguments for Kubernetes.")
+    return InputError(f"Kubernetes refuses the {manifest['kind']}: {cause}. {mend}")
+
+
+def _dry_run(cluster: Cluster, manifest: Json, count: int = 1) -> None:
+    try:
+        cluster.create(manifest, is_dry=True)
+    except KubernetesRefusal as refusal:
+        if refusal.status != 409 and not is_only_full(str(refusal), count):
+            raise _explain_refusal(cluster, manifest, refusal) from None

@@ -13,10 +13,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tunery.jobs import log_files, plain
-from tunery.jobs.local.folder import JobFolder, jobs_home
+from tunery.jobs import containerless
 from tunery.jobs.local.gpus import deal, visible_gpus
-from tunery.jobs.local.supervisor import Order
+from tunery.jobs.local.supervisor import JobFolder, Order, jobs_home
 from tunery.jobs.service import Job, JobStatus, Terms, seconds_of
 from tunery.jobs.supervision import PEERS, RANK
 from tunery.model.errors import InputError
@@ -39,17 +38,17 @@ class Local:
         self.terms = Terms(python, "direct", poll=0.5, idle=60, notice=notice, patience=300)
 
     def request(self, job: Job) -> Json:
-        plain.check_text(job)
+        containerless.check_text(job)
         return {
             "name": job.name,
-            "argv": [*plain.shown_argv(job)],
+            "argv": [*containerless.shown_argv(job)],
             "directory": job.directory or os.getcwd(),
             "env": {**shown_variables(job.env)},
             "replicas": job.resources.replicas,
         }
 
     def cautions(self, job: Job) -> list[str]:
-        cautions = plain.ignored(job, "A local job")
+        cautions = containerless.warnings_for_ignored_settings(job, "A local job")
         asked = job.resources
         if asked.gpus or asked.tpus or asked.memory or asked.cpus > 1 or job.chief:
             cautions.append(
@@ -59,7 +58,7 @@ class Local:
         return cautions
 
     def check(self, job: Job) -> None:
-        plain.check_text(job)
+        containerless.check_text(job)
         if self.python and shutil.which(self.python) is None:
             raise InputError(f"{self.python!r} is no program here. Give its path.", ("python",))
         if job.directory and not os.path.isdir(job.directory):
@@ -80,11 +79,11 @@ class Local:
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
         with suppress(FileNotFoundError):
-            return log_files.end_of(_folder_of(job).log)
+            return containerless.read_log_tail(_folder_of(job).log)
         return ""
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return log_files.since(_folder_of(job).log, cursor)
+        return containerless.read_log_from(_folder_of(job).log, cursor)
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         for folder in map(_folder_of, jobs):

@@ -1,16 +1,79 @@
 """The process that outlives the launcher, runs a job's replicas, and notes how they ended."""
 
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
-from tunery.jobs import keeper, supervision
-from tunery.jobs.local.folder import JobFolder
+from tunery.jobs import supervision
+from tunery.jobs.supervision import cause_of
 from tunery.protocol import family
+from tunery.storage.folder import Folder
+from tunery.storage.user_state import state_folder
+
+
+def jobs_home() -> Path:
+    return state_folder("local-jobs")
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "log"
+
+    def create(self, group: str, gpus: list[str]) -> IO[bytes]:
+        """Returns the lock, which is held before the job can be seen."""
+        self.path.mkdir(exist_ok=True)
+        lock = (self.path / "lock").open("wb")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        self.log.touch()
+        self._write("job.json", {"group": group, "submitted": time.time(), "gpus": gpus})
+        return lock
+
+    def description(self) -> dict[str, Any] | None:
+        return self._read("job.json")
+
+    def is_supervised(self) -> bool:
+        try:
+            with (self.path / "lock").open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def cancel(self) -> None:
+        (self.path / "cancelled").touch()
+
+    def is_cancelled(self) -> bool:
+        return (self.path / "cancelled").exists()
+
+    def end(self, status: int) -> None:
+        phase, cause = "failed" if status else "succeeded", cause_of(status)
+        if self.is_cancelled():
+            phase, cause = "cancelled", "it was cancelled"
+        self._write("ending.json", {"phase": phase, "cause": cause})
+
+    def ending(self) -> dict[str, Any]:
+        """Of a job that is no longer supervised."""
+        lost = {"phase": "failed", "cause": "its supervisor was killed, or the machine restarted"}
+        return self._read("ending.json") or lost
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        Folder().write(str(self.path / name), json.dumps(content).encode())
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        try:
+            content: dict[str, Any] = json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        return content
 
 
 class Order(NamedTuple):
@@ -34,7 +97,7 @@ def supervise(order: Order) -> None:
         peers = [supervision.address("127.0.0.1", port) for port in ports]
         replicas = [
             subprocess.Popen(
-                keeper.command(order.argv, order.grace),
+                supervision.wrapper_command(order.argv, order.grace),
                 env={**os.environ, **own, **supervision.replica_variables(rank, peers)},
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # A program may signal its whole group.

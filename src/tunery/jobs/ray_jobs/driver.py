@@ -6,7 +6,7 @@ import signal
 import threading
 from functools import partial
 
-from tunery.jobs import keeper, supervision
+from tunery.jobs import supervision
 from tunery.jobs.ray_jobs import node
 
 
@@ -29,10 +29,10 @@ def main() -> int:
         return 1
     else:
         # Ray signals every process of a job that it stops, so there is nothing to pass on.
-        run = partial(keeper.keep, argv, node.environment())
+        run = partial(supervision.run_program, argv, node.environment())
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     return supervision.with_restarts(run, lambda: given.restart and not stopped.is_set())
 
 
 if __name__ == "__main__":
-    keeper.exit_as(main())
+    supervision.exit_as(main())

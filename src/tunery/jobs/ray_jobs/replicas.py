@@ -11,11 +11,11 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tunery.jobs import keeper, supervision
+from tunery.jobs import supervision
 from tunery.jobs.ray_jobs import node
 from tunery.jobs.ray_jobs.errors import gist
-from tunery.jobs.ray_jobs.placing import actor_options
 
 _LOST = -signal.SIGKILL
 _QUIET_WAIT = 5
@@ -35,7 +35,7 @@ class TuneryReplica:
         with open(name, "ab") as output:
             os.unlink(name)
             self._keeper = subprocess.Popen(
-                keeper.command(argv, grace),
+                supervision.wrapper_command(argv, grace),
                 env={"PYTHONUNBUFFERED": "1", **node.environment(), **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -127,3 +127,14 @@ def _actor(group: Any, rank: int, bundle: Mapping[str, float]) -> Any:
 def _lost(error: RayActorError) -> int:
     supervision.say(f"a replica was lost: {gist(error)}")
     return _LOST
+
+
+def actor_options(group: Any, rank: int, bundle: Mapping[str, float]) -> dict[str, Any]:
+    rest = dict(bundle)
+    return {
+        "num_cpus": rest.pop("CPU"),
+        "num_gpus": rest.pop("GPU", None),
+        "memory": rest.pop("memory", None),
+        "resources": rest,
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank),
+    }

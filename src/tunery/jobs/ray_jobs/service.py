@@ -2,22 +2,70 @@
 
 import json
 import math
+import os
 import shlex
-from collections.abc import Mapping, Sequence
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-from tunery.jobs import plain
-from tunery.jobs.ray_jobs import node, package
+import tunery
+from tunery.jobs import containerless
+from tunery.jobs.ray_jobs import node
 from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES, bundle_for, excess
-from tunery.jobs.ray_jobs.dashboard import Dashboard, resolve
-from tunery.jobs.ray_jobs.states import status_of
+from tunery.jobs.ray_jobs.dashboard import Dashboard, resolve, status_of
 from tunery.jobs.retrying import Transient, persistently
-from tunery.jobs.service import Job, JobStatus, Refusal, Terms, seconds_of
+from tunery.jobs.service import Job, JobStatus, ServiceRefusal, Terms, seconds_of
 from tunery.model.errors import InputError, under
 from tunery.model.secrets import Redactor, secrets_in, shown_variables
+from tunery.model.units import format_size
 from tunery.model.values import Json
+from tunery.storage.temporary import temporary_folder
+
+_MAX_UPLOAD_BYTES = 100 * 2**20  # What the dashboard takes in one request.
+
+
+class Uploads(NamedTuple):
+    working_dir: str
+    tunery: str
+
+
+@contextmanager
+def _stage_uploads(files: Mapping[str, Path | bytes]) -> Iterator[Uploads]:
+    """Copies, since Ray reads a folder several times, and loses one that changes meanwhile."""
+    with temporary_folder() as folder:
+        write_archive(files, archive := Path(folder, "project.zip"))
+        own, compiled = Path(tunery.__file__).parent, shutil.ignore_patterns("__pycache__")
+        copy = shutil.copytree(own, Path(folder, "tunery"), ignore=compiled)
+        yield Uploads(str(archive), str(copy))
+
+
+def _check_upload_size(files: Mapping[str, Path | bytes]) -> None:
+    sizes = {
+        name: len(file) if isinstance(file, bytes) else file.stat().st_size
+        for name, file in files.items()
+    }
+    if (total := sum(sizes.values())) > _MAX_UPLOAD_BYTES:
+        raise InputError(
+            f"the project's files are {format_size(total)}, and Ray takes {format_size(_MAX_UPLOAD_BYTES)}. "
+            f"List the large ones, such as {max(sizes, key=sizes.__getitem__)}, in an ignore file."
+        )
+
+
+def write_archive(files: Mapping[str, Path | bytes], archive: Path) -> None:
+    """The same files give the same bytes, which Ray uploads once. It filters no archive."""
+    with zipfile.ZipFile(archive, "w") as packed:
+        for name, file in sorted(files.items()):
+            entry = zipfile.ZipInfo(name)
+            is_program = isinstance(file, Path) and os.access(file, os.X_OK)
+            entry.external_attr = (0o100755 if is_program else 0o100644) << 16
+            content = file if isinstance(file, bytes) else file.read_bytes()
+            packed.writestr(entry, content, zipfile.ZIP_DEFLATED)
+
 
 _GROUP = "tunery.group"
 _NO_LOG = "Ray can't fetch its log: the node that ran it is gone, or the log is not UTF-8."
@@ -49,16 +97,16 @@ class RayJobs:
         self._dashboard = Dashboard(self.address)
 
     def request(self, job: Job) -> Json:
-        plain.check_text(job)
-        package.check_size(job.files)
+        containerless.check_text(job)
+        _check_upload_size(job.files)
         variables = shown_variables(self._variables(job))
-        uploads = package.Uploads("PROJECT", "TUNERY")
-        request = self._request(job, plain.shown_argv(job), variables, uploads)
+        uploads = Uploads("PROJECT", "TUNERY")
+        request = self._request(job, containerless.shown_argv(job), variables, uploads)
         texts = {"runtime_env": json.dumps(self.runtime_env)}
         return Redactor(secrets_in(texts)).value(request)
 
     def cautions(self, job: Job) -> list[str]:
-        cautions = plain.ignored(job, "A Ray job", keeps_labels=True)
+        cautions = containerless.warnings_for_ignored_settings(job, "A Ray job", keeps_labels=True)
         if job.machine.accelerator and not self.resources:
             cautions.append(
                 f"Ray gives any type of accelerator, not only {job.machine.accelerator}. To choose "
@@ -86,12 +134,12 @@ class RayJobs:
 
     def submit(self, job: Job) -> str:
         self.request(job)
-        with package.staged(job.files) as uploads:
+        with _stage_uploads(job.files) as uploads:
             variables = {**self.runtime_env.get("env_vars", {}), **node.escaped(job.env)}
             request = self._request(job, job.argv, variables, uploads)
             try:
                 persistently(partial(self._submit_once, request))
-            except Refusal as refusal:
+            except ServiceRefusal as refusal:
                 hide = Redactor(secrets_in(self._variables(job), job.argv)).text
                 raise InputError(f"{hide(refusal.message)} Check `runtime_env`.") from None
         return job.name
@@ -135,7 +183,7 @@ class RayJobs:
         return [bundle_for(shape, self.resources) for shape in job.resources_by_rank]
 
     def _request(
-        self, job: Job, argv: Sequence[str], variables: Mapping[str, str], uploads: package.Uploads
+        self, job: Job, argv: Sequence[str], variables: Mapping[str, str], uploads: Uploads
     ) -> dict[str, Any]:
         driver = [self.python, "-m", "tunery.jobs.ray_jobs.driver"]
         driver += ["--restart"] if job.is_restarted else []

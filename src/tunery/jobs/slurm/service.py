@@ -10,12 +10,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from tunery.jobs import log_files, plain
+from tunery.jobs import containerless
 from tunery.jobs.service import Job, JobStatus, Terms, seconds_of
 from tunery.jobs.slurm import request
-from tunery.jobs.slurm.commands import Refusal, call, require
+from tunery.jobs.slurm.commands import (
+    QUEUE_FORMAT,
+    SlurmRefusal,
+    call,
+    endings,
+    read_statuses,
+    require,
+)
 from tunery.jobs.slurm.request import Setting, names_gpu_type
-from tunery.jobs.slurm.states import QUEUE_FORMAT, endings, read_statuses
 from tunery.model.errors import InputError, under
 from tunery.model.secrets import shown_variables
 from tunery.model.units import format_duration
@@ -80,12 +86,12 @@ class Slurm:
     def request(self, job: Job) -> Json:
         return {
             "argv": ["sbatch", *self._flags(job)],
-            "script": self._script(replace(job, argv=plain.shown_argv(job))),
+            "script": self._script(replace(job, argv=containerless.shown_argv(job))),
             "env": {**shown_variables(job.env)},
         }
 
     def cautions(self, job: Job) -> list[str]:
-        cautions = plain.ignored(job, "A Slurm job")
+        cautions = containerless.warnings_for_ignored_settings(job, "A Slurm job")
         if job.resources.gpus and job.machine.accelerator and not names_gpu_type(self._options):
             cautions.append(
                 f"Slurm gives any type of GPU, not only {job.machine.accelerator}, since each site "
@@ -101,11 +107,11 @@ class Slurm:
         except OSError as error:
             if _NOT_NOW.search(str(error)):
                 return
-            if isinstance(error, Refusal):
+            if isinstance(error, SlurmRefusal):
                 raise self._refused(job, error) from None
             raise
         if partition := re.search(r"in partition (\S+)", forecast):
-            with suppress(Refusal):
+            with suppress(SlurmRefusal):
                 self._check_time(partition[1])
 
     def submit(self, job: Job) -> str:
@@ -117,7 +123,7 @@ class Slurm:
             Path(job.logs).mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             answer = self._sbatch(job, "--parsable")[0]
-        except Refusal as error:
+        except SlurmRefusal as error:
             if _NOT_NOW.search(str(error)):
                 raise
             raise self._refused(job, error) from None
@@ -141,20 +147,20 @@ class Slurm:
     def logs(self, job: JobStatus, folder: str | None) -> str:
         file = request.log_file(job.name, folder or ".")
         try:
-            return log_files.end_of(file)
+            return containerless.read_log_tail(file)
         except FileNotFoundError:
             if job.phase != "failed":
                 return ""
             return f"It never wrote {file}. Check that the nodes can write to that folder."
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return log_files.since(request.log_file(job.name, folder or "."), cursor)
+        return containerless.read_log_from(request.log_file(job.name, folder or "."), cursor)
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         if numbers := [job.id for job in jobs if not job.has_ended]:
             try:
                 call("scancel", "--quiet", *numbers)
-            except Refusal as error:
+            except SlurmRefusal as error:
                 if not re.search("already complet|Invalid job id", str(error)):
                     raise
 
@@ -181,8 +187,8 @@ class Slurm:
         }
 
     def _flags(self, job: Job) -> list[str]:
-        plain.check_text(job)
-        plain.refuse_chief(job, self.title)
+        containerless.check_text(job)
+        containerless.refuse_chief(job, self.title)
         fixed = {
             "job-name": job.name,
             "chdir": job.directory,

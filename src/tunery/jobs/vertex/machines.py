@@ -1,14 +1,83 @@
 """From the amounts that a replica asks for to a `machineSpec`."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tunery.jobs.service import Machine
-from tunery.jobs.vertex.shapes import DOUBTS, GPUS, RETIRED, SHAPES, T4, TYPES, Shape
 from tunery.model.errors import InputError, nearest
 from tunery.model.resources import Request
 from tunery.model.values import Json
+
+T4 = "NVIDIA_TESLA_T4"
+RETIRED = {"NVIDIA_TESLA_K80": T4}
+"""With a successor for each."""
+DOUBTS = {
+    "NVIDIA_TESLA_P100": f"Google may have retired the P100. If it is refused, use {T4}.",
+    "NVIDIA_GB200": "Machines with NVIDIA_GB200 have Arm processors, and need an image for those.",
+}
+ON_HYPERDISK = ("g4-", "a4-", "a4x-", "ct6e-")
+"""These families take no other boot disk."""
+
+
+class Shape(NamedTuple):
+    type: str
+    cores: int
+    memory: float
+    """In GiB, which Google calls GB."""
+    accelerator: str | None = None
+    gpus: int = 0
+
+    def __str__(self) -> str:
+        gpus = f", {self.gpus} of {self.accelerator}" if self.gpus else ""
+        return f"{self.type} ({self.cores} cores, {self.memory:g} GB{gpus})"
+
+
+_N1_FAMILIES = {
+    "standard": (3.75, (4, 8, 16, 32, 64, 96)),
+    "highmem": (6.5, (2, 4, 8, 16, 32, 64, 96)),
+    "highcpu": (0.9, (16, 32, 64, 96)),
+}
+# For each number of GPUs, the most cores that an n1 machine may have.
+_N1_GPUS = {
+    T4: {1: 16, 2: 32, 4: 96},
+    "NVIDIA_TESLA_P4": {1: 16, 2: 32, 4: 96},
+    "NVIDIA_TESLA_P100": {1: 16, 2: 32, 4: 32},
+    "NVIDIA_TESLA_V100": {1: 8, 2: 16, 4: 32, 8: 96},
+}
+
+
+def _n1() -> Iterator[Shape]:
+    for family, (memory, sizes) in _N1_FAMILIES.items():
+        for cores in sizes:
+            bare = Shape(f"n1-{family}-{cores}", cores, round(cores * memory, 1))
+            yield bare
+            for name, limits in _N1_GPUS.items():
+                counts = (gpus for gpus, most in limits.items() if cores <= most)
+                yield from (bare._replace(accelerator=name, gpus=gpus) for gpus in counts)
+    yield Shape("n1-highcpu-64", 64, 57.6, "NVIDIA_TESLA_P100", 4)
+
+
+_G2 = {4: 1, 8: 1, 12: 1, 16: 1, 32: 1, 24: 2, 48: 4, 96: 8}
+_COUNTS = (1, 2, 4, 8)
+SHAPES = (
+    *_n1(),
+    *(Shape(f"g2-standard-{cores}", cores, 4 * cores, "NVIDIA_L4", n) for cores, n in _G2.items()),
+    *(Shape(f"g4-standard-{48 * n}", 48 * n, 180 * n, "NVIDIA_RTX_PRO_6000", n) for n in _COUNTS),
+    *(Shape(f"a2-highgpu-{n}g", 12 * n, 85 * n, "NVIDIA_TESLA_A100", n) for n in _COUNTS),
+    Shape("a2-megagpu-16g", 96, 1360, "NVIDIA_TESLA_A100", 16),
+    *(Shape(f"a2-ultragpu-{n}g", 12 * n, 170 * n, "NVIDIA_A100_80GB", n) for n in _COUNTS),
+    *(Shape(f"a3-highgpu-{n}g", 26 * n, 234 * n, "NVIDIA_H100_80GB", n) for n in _COUNTS),
+    Shape("a3-megagpu-8g", 208, 1872, "NVIDIA_H100_MEGA_80GB", 8),
+    Shape("a3-ultragpu-8g", 224, 2952, "NVIDIA_H200_141GB", 8),
+    Shape("a4-highgpu-8g", 224, 3968, "NVIDIA_B200", 8),
+    Shape("a4x-highgpu-4g", 140, 884, "NVIDIA_GB200", 4),
+)
+TYPES = {shape.type: shape for shape in reversed(SHAPES)}
+"""Each with the fewest GPUs that it comes with."""
+GPUS = tuple(dict.fromkeys(shape.accelerator for shape in SHAPES if shape.accelerator))
+
 
 _GIB = 2**30
 _CORE_PRICE = 7.5
@@ -118,3 +187,72 @@ def _distance(shape: Shape, resources: Request, gpus: int) -> tuple[int, float]:
     memory = _gigabytes(resources.memory) or shape.memory
     ratios = (shape.cores / resources.cpus, shape.memory / memory)
     return abs(shape.gpus - gpus), sum(abs(math.log(ratio)) for ratio in ratios)
+
+
+_BOARDS = ("TPU_V2", "TPU_V3")
+_BOARD_TYPE, _BOARD_CORES = "cloud-tpu", 8
+_V5E = "TPU_V5_LITEPOD"
+_TPU_FAMILIES = {_V5E: "ct5lp-hightpu", "TPU_V6E": "ct6e-standard"}
+_ONE_VM = {1: "1x1", 4: "2x2", 8: "2x4"}
+_TOPOLOGIES = _ONE_VM | {16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CHIPS_IN_A_SLICES_VM = 4
+_TPU_TYPES = {
+    f"{family}-{chips}t": (name, chips)
+    for name, family in _TPU_FAMILIES.items()
+    for chips in _ONE_VM
+}
+
+
+def is_tpu(resources: Request, machine: Machine) -> bool:
+    is_named = (machine.accelerator or "").startswith("TPU") or bool(
+        re.match(r"cloud-tpu|ct\d|tpu", machine.type or "")
+    )
+    return bool(resources.tpus) or is_named
+
+
+def choose_tpu(resources: Request, machine: Machine) -> Choice:
+    if resources.gpus or (machine.accelerator or "").startswith("NVIDIA"):
+        raise InputError("no machine has both GPUs and TPUs. Ask for one kind.")
+    if machine.topology and not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", machine.topology):
+        raise InputError(f"{machine.topology!r} is no topology. Give one like 2x2.", ("topology",))
+    name = _V5E if machine.accelerator == "TPU_V5E" else machine.accelerator
+    if name in _BOARDS or (not name and machine.type == _BOARD_TYPE):
+        return _board(name or _BOARDS[-1], resources.tpus, machine)
+    if machine.type and machine.type not in (*_TPU_TYPES, _BOARD_TYPE, *TYPES):
+        caution = unheard_of("TPU machine type", machine.type, list(_TPU_TYPES))
+    elif name and name not in _TPU_FAMILIES:
+        caution = unheard_of("accelerator", name, [*_BOARDS, *_TPU_FAMILIES])
+    else:
+        return _slice(name, resources.tpus, machine)
+    count = resources.tpus or _BOARD_CORES
+    return Choice(machine.type or _BOARD_TYPE, name, count, machine.topology, [caution])
+
+
+def _board(name: str, count: int, machine: Machine) -> Choice:
+    if machine.topology or machine.type not in (None, _BOARD_TYPE):
+        raise InputError(f"{name} comes in one form only. Remove `machine` and `topology`.")
+    if count > _BOARD_CORES or (machine.is_exact and count not in (0, _BOARD_CORES)):
+        raise InputError(f"a {name} has {_BOARD_CORES} cores, not {count}. Ask for {_BOARD_CORES}.")
+    return Choice(_BOARD_TYPE, name, _BOARD_CORES)
+
+
+def _slice(name: str | None, count: int, machine: Machine) -> Choice:
+    built_in, least = _TPU_TYPES.get(machine.type or "", (_V5E, 1))
+    name = name or built_in
+    if topology := machine.topology:
+        chips = math.prod(map(int, topology.split("x")))
+        if topology not in _TOPOLOGIES.values():
+            known = ", ".join(_TOPOLOGIES.values())
+            raise InputError(f"{name} has no {topology}. Use one of: {known}.", ("topology",))
+    else:
+        chips = min((n for n in _TOPOLOGIES if n >= max(count, least)), default=max(_TOPOLOGIES))
+        topology = _TOPOLOGIES[chips]
+    if count > chips or (machine.is_exact and count not in (0, chips)):
+        raise InputError(f"{name} has {chips} chips as {topology}, not {count}. Ask for {chips}.")
+    is_spread = chips not in _ONE_VM or least == _CHIPS_IN_A_SLICES_VM < chips
+    each = _CHIPS_IN_A_SLICES_VM if is_spread else chips
+    needed = f"{_TPU_FAMILIES[name]}-{each}t"
+    if machine.type not in (None, needed):
+        raise InputError(f"{name} as {topology} needs {needed}. Use that, or remove `machine`.")
+    spread = f"A {topology} TPU is {chips // each} VMs, and each of them runs the job's command."
+    return Choice(needed, name, chips, topology, [spread] if is_spread else [])

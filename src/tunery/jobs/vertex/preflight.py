@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-from tunery.jobs.service import Refusal
-from tunery.jobs.vertex.account import Account, call_once
-from tunery.jobs.vertex.faults import QUOTAS
+from tunery.jobs.service import ServiceRefusal
+from tunery.jobs.vertex.account import QUOTAS, Account, call_once
+from tunery.jobs.vertex.machines import TYPES
 from tunery.jobs.vertex.request import Pool
-from tunery.jobs.vertex.shapes import TYPES
 from tunery.model.errors import InputError
 
 _API = "aiplatform.googleapis.com"
@@ -94,5 +93,5 @@ def _limit(account: Account, metric: str, region: str) -> int | None:
 def _ask(account: Account, method: str, url: str, **options: Any) -> Any:
     try:
         return call_once("check the project", lambda: account.ask(method, url, **options))
-    except (Refusal, OSError):
+    except (ServiceRefusal, OSError):
         return None

@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tunery.jobs.service import Chief, Machine
-from tunery.jobs.vertex.machines import Choice, choose_machine
-from tunery.jobs.vertex.shapes import ON_HYPERDISK
-from tunery.jobs.vertex.tpus import choose_tpu, is_tpu
+from tunery.jobs.vertex.machines import ON_HYPERDISK, Choice, choose_machine, choose_tpu, is_tpu
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
 from tunery.model.values import Json

@@ -6,16 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tunery.images import Builder
 from tunery.jobs.containers import ContainerService
-from tunery.jobs.images import Builder
-from tunery.jobs.service import Job, JobStatus, Refusal
+from tunery.jobs.service import Job, JobStatus, ServiceRefusal
 from tunery.jobs.vertex import preflight, request
 from tunery.jobs.vertex.account import PUBLIC_ENDPOINT, Account
-from tunery.jobs.vertex.cloud_build import CloudBuild
+from tunery.jobs.vertex.cloud_build import CloudBuild, Staging
 from tunery.jobs.vertex.custom_jobs import CustomJobs
 from tunery.jobs.vertex.logs import Cursor, Logs
 from tunery.jobs.vertex.request import Pool
-from tunery.jobs.vertex.staging import Staging
 from tunery.model.errors import InputError, under
 from tunery.model.secrets import Redactor, shown_variables
 from tunery.model.units import parse_size
@@ -93,7 +92,7 @@ class Vertex(ContainerService):
     def submit(self, job: Job) -> str:
         try:
             return self._jobs.create(self._body(job, job.argv, self.variables_of(job)))
-        except Refusal as refusal:
+        except ServiceRefusal as refusal:
             # Google may quote what it refuses.
             hide = Redactor(self.secrets_of(job)).text
             raise InputError(hide(refusal.message)) from None
@@ -104,7 +103,7 @@ class Vertex(ContainerService):
     def logs(self, job: JobStatus, folder: str | None) -> str:
         try:
             return self._logs.end(_source(job), self._jobs.created(job.id), _LOG_LINES)
-        except Refusal as refusal:
+        except ServiceRefusal as refusal:
             return f"Its log can't be read: {refusal}"
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from tunery.jobs.kubernetes import names
+from tunery.jobs.kubernetes import manifests
 from tunery.jobs.kubernetes.cluster import Cluster
 from tunery.model.values import Json
 
@@ -43,7 +43,7 @@ def since(cluster: Cluster, job: str, cursor: Cursor) -> tuple[str, Cursor]:
 
 def _pods(cluster: Cluster, job: str) -> list[Json]:
     """Those that have started, oldest first."""
-    pods = cluster.list("pods", labelSelector=f"{names.JOB}={job}")
+    pods = cluster.list("pods", labelSelector=f"{manifests.JOB_LABEL}={job}")
     pods.sort(key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"]))
     return [pod for pod in pods if pod["status"].get("phase") != "Pending"]
 
@@ -51,7 +51,7 @@ def _pods(cluster: Cluster, job: str) -> list[Json]:
 def _lines(cluster: Cluster, pod: Json, query: dict[str, str]) -> list[str]:
     """A pod or a node that is gone has none, and must not hide those of the others."""
     with suppress(OSError):
-        text = cluster.log(pod["metadata"]["name"], query | {"container": names.CONTAINER})
+        text = cluster.log(pod["metadata"]["name"], query | {"container": manifests.CONTAINER})
         *whole, rest = text.split("\n")
         return [*whole, rest] if rest and pod["status"].get("phase") != "Running" else whole
     return []
@@ -66,5 +66,5 @@ def _unstamped(line: str) -> tuple[str, str] | None:
 
 
 def _labelled(pod: Json, lines: list[str]) -> str:
-    rank = pod["metadata"].get("annotations", {}).get(names.RANK)
+    rank = pod["metadata"].get("annotations", {}).get(manifests.RANK_ANNOTATION)
     return "".join(f"{line}\n" if rank is None else f"[{rank}] {line}\n" for line in lines)

@@ -1,6 +1,9 @@
 """What the services that run no image have in common."""
 
+import codecs
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from tunery.jobs.service import Job
 from tunery.model.errors import InputError
@@ -20,7 +23,7 @@ def refuse_chief(job: Job, title: str) -> None:
         )
 
 
-def ignored(job: Job, title: str, *, keeps_labels: bool = False) -> list[str]:
+def warnings_for_ignored_settings(job: Job, title: str, *, keeps_labels: bool = False) -> list[str]:
     settings = {
         "the image": job.image,
         "the machine type": job.machine.type,
@@ -37,3 +40,26 @@ def shown_argv(job: Job) -> list[str]:
 
 def _listed(names: Sequence[str]) -> str:
     return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+_LOG_TAIL_BYTES = 64_000
+
+
+def read_log_tail(file: Path) -> str:
+    with file.open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        return log.read().decode(errors="replace")
+
+
+def read_log_from(file: Path, offset: int | None) -> tuple[str, int]:
+    """The text from `offset`, and the next offset. Half a character is left for the next call."""
+    start = offset or 0
+    try:
+        with file.open("rb") as log:
+            log.seek(start)
+            data = log.read()
+    except FileNotFoundError:
+        return "", start
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    text = decoder.decode(data)
+    return text, start + len(data) - len(decoder.getstate()[0])

@@ -1,0 +1,247 @@
+"""Choosing who builds an image, and building it only if the registry lacks it."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from tunery.images.context import LABEL, Context
+from tunery.images.registry import (
+    Reference,
+    Repository,
+    containers_files,
+    docker_files,
+    login_for,
+    parse_reference,
+)
+from tunery.jobs.service import JobService
+from tunery.model.errors import InputError, unknown
+from tunery.model.secrets import Redactor, secrets_in
+from tunery.storage.temporary import temporary_folder
+
+PROGRAMS = ("docker", "podman", "buildah")
+
+
+class Builder(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    def check(self, image: str) -> None:
+        """Raises if the image could not be pushed, as far as that can be known beforehand."""
+
+    def has(self, image: str, digest: str) -> bool:
+        """Whether the registry has it already, built from the context with this digest."""
+
+    def build(
+        self, context: Context, image: str, cache_from: str | None, say: Callable[[str], None]
+    ) -> None:
+        """And pushes it."""
+
+
+def local_builder(name: str | None = None) -> Builder | None:
+    """The first program that works here. One that is asked for by name has to."""
+    if name is None:
+        return next((each for each in map(Program, PROGRAMS) if not each.fault()), None)
+    if name not in PROGRAMS:
+        raise InputError(unknown("builder", name, PROGRAMS))
+    if fault := (program := Program(name)).fault():
+        raise InputError(f"{fault}. Mend that, or name another builder.")
+    return program
+
+
+def choose_builder(service: JobService, bucket: str | None, name: str | None = None) -> Builder:
+    """A bucket asks for the service's own builder, which also serves where no program works."""
+    own: Callable[[str | None], Builder] | None = getattr(service, "builder", None)
+    if bucket and not own:
+        raise InputError(
+            f"{service.title} builds no images, so it has no use for a bucket. Remove that, and "
+            "Docker, Podman or Buildah will build here."
+        )
+    if bucket and name:
+        raise InputError(f"{name} builds here, and a bucket is for the cloud. Give only one.")
+    if not bucket and (local := local_builder(name)):
+        return local
+    if own:
+        return own(bucket)
+    faults = "; ".join(filter(None, (Program(each).fault() for each in PROGRAMS)))
+    raise InputError(f"nothing here can build an image: {faults}. Install or start one of them.")
+
+
+def publish(
+    context: Context,
+    image: str,
+    builder: Builder,
+    cache_from: str | None,
+    say: Callable[[str], None],
+) -> str:
+    """Returns the image, with its tag."""
+    image = context.image_in(image)
+    if builder.has(image, context.digest):
+        say(f"Nothing has changed, so the image {image} is used again.")
+    else:
+        say(f"Building {image} with {builder.title}.")
+        builder.build(context, image, cache_from or image, say)
+    return image
+
+
+_LAST_LINES = 30
+_PATIENCE = 60
+# "STEP 2/9: RUN" from Buildah, "Step 2/9 : RUN" from Docker, and "#6 [2/9] RUN" from BuildKit.
+_STEP = re.compile(r"(?:STEP |Step |#\d+ \[ ?)(\d+/\d+)(?: ?:|\]) ((?:FROM|COPY|RUN) .*)")
+_BUILDKIT = {"BUILDKIT_PROGRESS": "plain", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
+
+
+class Program:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.title = name.capitalize()
+
+    def fault(self) -> str | None:
+        """Why it can't build, if so."""
+        if not shutil.which(self._name):
+            return f"{self.title} is not installed"
+        try:
+            done = subprocess.run(
+                [self._name, "info"], capture_output=True, errors="replace", timeout=_PATIENCE
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            return f"{self.title} does not answer"
+        said = done.stderr.strip().rpartition("\n")[2].rstrip(".")
+        return f"{self.title} does not work ({said})" if done.returncode else None
+
+    def check(self, image: str) -> None:
+        target = parse_reference(image)
+        try:
+            access = self._repository(target).access()
+        except OSError as error:
+            raise InputError(
+                f"the registry {target.registry} can't be reached: {error.strerror or error}. "
+                "Check the image's name and the network."
+            ) from None
+        if access == "denied":
+            raise InputError(f"{target.registry} denies the push. {login_mend(target, self._name)}")
+        if access == "missing":
+            raise InputError(f"{target.registry} has no repository for {target.path}. Create it.")
+
+    def has(self, image: str, digest: str) -> bool:
+        return self._repository(parse_reference(image)).label(LABEL) == digest
+
+    def build(
+        self, context: Context, image: str, cache_from: str | None, say: Callable[[str], None]
+    ) -> None:
+        target = parse_reference(image)
+        flags = [f"--platform={context.platform}", f"--tag={target}"]
+        flags += self._caching(parse_reference(cache_from or image), target)
+        with temporary_folder() as folder:
+            try:
+                context.write(folder)
+            except OSError as error:
+                raise not_copied(str(folder), error) from None
+            if output := self._run(["build", *flags, str(folder)], say):
+                mend = build_mend(output, context.platform)
+                raise InputError(f"{self.title} could not build the image. {mend}\n{output}")
+        say(f"Pushing {image}.")
+        if output := self._run(["push", str(target)], say):
+            mend = push_mend(output, target, self._name)
+            raise InputError(f"{self.title} could not push {image}. {mend}\n{output}")
+
+    def _repository(self, image: Reference) -> Repository:
+        files = docker_files() if self._name == "docker" else containers_files()
+        return Repository(image, login_for(image, files))
+
+    def _caching(self, cache: Reference, target: Reference) -> list[str]:
+        if self._name == "docker":
+            return [f"--cache-from={cache}", "--build-arg=BUILDKIT_INLINE_CACHE=1"]
+        # These keep each layer under a tag of its own, which only a repository apart should get.
+        is_apart = not (cache.tag or cache.digest) and cache.repository != target.repository
+        flags = ["--layers", f"--cache-from={cache.repository}"]
+        return [*flags, f"--cache-to={cache.repository}"] if is_apart else flags
+
+    def _run(self, arguments: list[str], say: Callable[[str], None]) -> str | None:
+        """The end of the output, if it fails."""
+        hide = Redactor(secrets_in(os.environ)).text
+        last: deque[str] = deque(maxlen=_LAST_LINES)
+        with subprocess.Popen(
+            [self._name, *arguments],
+            env=os.environ | _BUILDKIT,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        ) as process:
+            try:
+                for line in process.stdout or ():
+                    last.append(hide(line.rstrip()))
+                    if step := _STEP.match(last[-1]):
+                        say(f"Step {step[1]}: {step[2]}")
+            except BaseException:
+                process.terminate()
+                raise
+        if not process.returncode:
+            return None
+        return "\n".join([*last, f"(exit status {process.returncode})"])
+
+
+_DENIED = r"denied|unauthorized|authentication required|no basic auth|forbidden|invalid username"
+_AWAY = r"no such host|connection refused|i/o timeout|unreachable|server misbehaving|dial tcp"
+_NO_TLS = r"HTTP response to HTTPS|x509:"
+_PULLING = (
+    r"initializing source|resolve source metadata|pull access denied|manifest for .* not found"
+)
+_BUILD_MENDS = {
+    r"no space left on device": "The disk is full. Remove images that you no longer need.",
+    r"exec format error": (
+        "This machine can't run {platform} programs. Install QEMU's emulators (qemu-user-static), "
+        "or set DOCKER_DEFAULT_PLATFORM to the platform of the jobs' machines."
+    ),
+    _PULLING: (
+        "The parent image can't be pulled. Check its name and tag, that it is made for "
+        "{platform}, and that you are logged in to its registry."
+    ),
+    r"NewConnectionError|ProxyError": (
+        "pip can't reach its package index. Check the network, or name another index in the "
+        "requirements file."
+    ),
+    r"No matching distribution|ResolutionImpossible|Invalid requirement": (
+        "pip can't install the requirements in that parent image. Mend the line that it names."
+    ),
+}
+
+
+def not_copied(folder: object, error: OSError) -> InputError:
+    return InputError(
+        f"the image's files can't be copied to {folder}: {error.strerror}. Make room there, or set "
+        "TMPDIR."
+    )
+
+
+def build_mend(output: str, platform: str) -> str:
+    if refusal := re.search(r"^(?:#\d+ [\d.]+ )?tunery: (.)(.*)", output, re.MULTILINE):
+        return refusal[1].upper() + refusal[2]
+    mends = (mend for sign, mend in _BUILD_MENDS.items() if re.search(sign, output, re.IGNORECASE))
+    return next(mends, "Mend what its output names, and run again.").format(platform=platform)
+
+
+def push_mend(output: str, image: Reference, program: str) -> str:
+    if re.search(_NO_TLS, output):
+        return (
+            f"{image.registry} has no certificate that {program} trusts. Install its certificate, "
+            f"or list it among {program}'s insecure registries."
+        )
+    if re.search(_DENIED, output, re.IGNORECASE):
+        return login_mend(image, program)
+    if re.search(_AWAY, output, re.IGNORECASE):
+        return f"{image.registry} can't be reached. Check its name and the network, and run again."
+    return "Mend what its output names, and run again."
+
+
+def login_mend(image: Reference, program: str) -> str:
+    command = f"{program} login {image.registry}"
+    if image.registry.endswith((".pkg.dev", "gcr.io")):
+        command = f"gcloud auth configure-docker {image.registry}"
+    elif image.registry.endswith(".azurecr.io") and program == "docker":
+        command = f"az acr login --name {image.registry.partition('.')[0]}"
+    return f"Run `{command}` as someone who may push to {image.path}, or name another repository."
