@@ -28,11 +28,18 @@ from harness import scratch_folder
 from msgspec import msgpack
 
 import tunery as tn
-from tunery.lines.base import Line
-from tunery.lines.tcp import TcpDialer
-from tunery.lines.tcp.door import allow_many_descriptors
-from tunery.protocol import hosts
-from tunery.protocol.messages import Continue, Envelope, Finished, Halt, News, Progress, Start
+from tunery.transport import agent_messages
+from tunery.transport.connection import Connection
+from tunery.transport.messages import (
+    Continue,
+    Envelope,
+    Finished,
+    Halt,
+    Progress,
+    Start,
+    WorkerMessage,
+)
+from tunery.transport.tcp import TcpConnector, allow_many_descriptors
 
 MAX_STEPS = 27
 WARM_UP = 5.0
@@ -76,7 +83,7 @@ class Farm:
 class Worker:
     """A host with one CPU, whose trials can't pause."""
 
-    def __init__(self, farm: Farm, dialer: TcpDialer, node: str) -> None:
+    def __init__(self, farm: Farm, dialer: TcpConnector, node: str) -> None:
         self._farm = farm
         self._start: Start | None = None
         self._step = 0
@@ -84,25 +91,31 @@ class Worker:
         self._is_halted = self._is_working = False
         self._idle_since = time.monotonic()
         self._line = dialer.dial(self)
-        offer = msgpack.encode(hosts.Offer(node, "127.0.0.1", cpus=1, memory=1 << 30))
-        self._line.send(hosts.frame(hosts.Hello(tn.__version__, hosts.PYTHON, node, None, offer)))
+        offer = msgpack.encode(agent_messages.Offer(node, "127.0.0.1", cpus=1, memory=1 << 30))
+        self._line.send(
+            agent_messages.frame(
+                agent_messages.Hello(tn.__version__, agent_messages.PYTHON, node, None, offer)
+            )
+        )
 
-    def heard(self, line: Line, frame: bytes) -> None:
-        for message in hosts.TO_HOST.decode(frame):
+    def heard(self, line: Connection, frame: bytes) -> None:
+        for message in agent_messages.TO_AGENT.decode(frame):
             self._farm.inbox.put(partial(self._obey, message))
 
-    def lost(self, line: Line, cause: str) -> None:
+    def lost(self, line: Connection, cause: str) -> None:
         """It then stays idle, which the figure shows."""
 
-    def _obey(self, message: hosts.ToHost) -> None:
+    def _obey(self, message: agent_messages.ToAgent) -> None:
         match message:
-            case hosts.Welcome():
-                self._line.send(hosts.frame(hosts.Fit()))
+            case agent_messages.Welcome():
+                self._line.send(agent_messages.frame(agent_messages.TargetLoaded()))
             case Start():
                 self._start, self._step, self._until = message, 0, message.until
                 self._is_halted = False
                 self._farm.starts.append(time.monotonic())
-            case hosts.Ordered(trial, _, order) if self._start and trial == self._start.trial:
+            case agent_messages.ToAttempt(trial, _, order) if (
+                self._start and trial == self._start.trial
+            ):
                 self._until = order.until if isinstance(order, Continue) else self._until
                 self._is_halted |= isinstance(order, Halt)
         if not self._is_working:
@@ -130,10 +143,10 @@ class Worker:
         self._say(Progress(self._step, {"loss": loss}))
         self._go_on()
 
-    def _say(self, news: News) -> None:
+    def _say(self, news: WorkerMessage) -> None:
         assert self._start is not None
         envelope = Envelope(self._start.trial, self._start.attempt, 0, news)
-        self._line.send(hosts.frame(hosts.Heard(envelope)))
+        self._line.send(agent_messages.frame(agent_messages.FromAttempt(envelope)))
 
 
 def port_in(log: Path, controller: subprocess.Popen[bytes]) -> int:
@@ -156,7 +169,7 @@ def measure(folder: Path, search: str, workers: int, seconds: float) -> list[str
             stderr=output,
         )
     try:
-        with closing(TcpDialer("127.0.0.1", port_in(log, controller), token)) as dialer:
+        with closing(TcpConnector("127.0.0.1", port_in(log, controller), token)) as dialer:
             for number in range(workers):
                 Worker(farm, dialer, f"node{number}")
                 farm.run_for(1 / workers)

@@ -16,11 +16,11 @@ from tunery.cli.schema import sweep_file_schema
 from tunery.cloud._calls import _OLDER_KEYWORDS
 from tunery.cloud._target import TARGETS
 from tunery.command.placeholders import _BUILT_IN
-from tunery.executors.job_image import _SETTINGS as BUILD_SETTINGS
+from tunery.executors.remote.job_image import _SETTINGS as BUILD_SETTINGS
 from tunery.model import layout
 from tunery.model.facts import Fact
 from tunery.model.resources import _KEYS as RESOURCES
-from tunery.store import schema
+from tunery.record import schema
 from tunery.web.server import _routes
 
 PINNED = Path(__file__).with_name("surface.txt")

@@ -9,11 +9,10 @@ import pytest
 
 import tunery as tn
 from tunery.model.facts import Reported, Warned
-from tunery.storage.place import Storage
-from tunery.store import migrations
-from tunery.store.mirror import segments
-from tunery.store.mirror.reader import MirrorReader
-from tunery.store.reader import RecordReader
+from tunery.record import migrations, mirror
+from tunery.record.mirror import MirrorReader
+from tunery.record.reader import RecordReader
+from tunery.storage.location import Storage
 
 
 def rename_metric(entry):
@@ -22,7 +21,7 @@ def rename_metric(entry):
     return dict(reversed(entry.items()))
 
 
-STEP = migrations.Step(
+STEP = migrations.Migration(
     rename_metric, ("""UPDATE reports SET metrics = replace(metrics, '"cost"', '"price"')""",)
 )
 
@@ -62,7 +61,7 @@ def test_a_reader_migrates_a_copy(tmp_path, upgrade):
 def test_a_controller_migrates_the_record_once(tmp_path, upgrade):
     configs = [trial.config for trial in simulate(tmp_path, 2).trials]
     seen = []
-    upgrade(STEP, migrations.Step(lambda entry: seen.append(entry) or entry))
+    upgrade(STEP, migrations.Migration(lambda entry: seen.append(entry) or entry))
     simulate(tmp_path, 3, "price")
     assert contents(tmp_path)[0] == migrations.current_format()
     assert any("price" in entry.get("metrics", ()) for entry in seen), "steps go in order"
@@ -88,7 +87,7 @@ def test_a_migration_that_fails_leaves_the_old_format_whole(tmp_path, upgrade):
     before = contents(tmp_path)
     # Only the record itself is in WAL mode, so the readers' copies pass.
     fails = "INSERT INTO facts SELECT 1, 1, '' FROM pragma_journal_mode WHERE journal_mode = 'wal'"
-    upgrade(STEP, migrations.Step(statements=("CREATE TABLE extra (a)", fails)))
+    upgrade(STEP, migrations.Migration(statements=("CREATE TABLE extra (a)", fails)))
     with pytest.raises(tn.TuneryError, match="can't be written to"):
         simulate(tmp_path, 3)
     assert contents(tmp_path) == before
@@ -99,7 +98,7 @@ def test_a_mirror_may_hold_several_formats(tmp_path, upgrade):
 
     def send(number):
         report = Reported(1, 1, number, {"cost": math.inf})
-        segment, body = segments.pack(number, number, [[report]])
+        segment, body = mirror.pack(number, number, [[report]])
         home.write(f"record/{segment.name}", body)
 
     send(1)
@@ -111,7 +110,7 @@ def test_a_mirror_may_hold_several_formats(tmp_path, upgrade):
 
 
 def test_a_newer_mirror_is_refused_though_its_facts_are_unknown(tmp_path):
-    segment, _ = segments.pack(1, 1, [[Warned("")]])
+    segment, _ = mirror.pack(1, 1, [[Warned("")]])
     body = {"format": migrations.current_format() + 1, "commits": [[{"fact": "invented"}]]}
     Storage(tmp_path).write(f"record/{segment.name}", json.dumps(body).encode())
     with pytest.raises(tn.TuneryError, match=r"newer Tunery \(format .*Upgrade"):

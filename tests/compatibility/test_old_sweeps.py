@@ -11,10 +11,9 @@ from make_old_sweeps import ARCHIVES, launched, place_in
 import tunery as tn
 from tunery.api.opening import open_sweep
 from tunery.api.scheduler_choice import SCHEDULERS
-from tunery.checkpoints.randomness import read_states
-from tunery.checkpoints.state import read_state, write_state
 from tunery.cli.main import main
-from tunery.store.migrations import current_format
+from tunery.record.migrations import current_format
+from tunery.storage.checkpoints.state import read_state, read_states, write_state
 
 ENDED = ("completed", "stopped", "failed")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tunery.executors.fleet.provider import Berth, LeaseState
-from tunery.executors.job_provider import JobProvider
+from tunery.executors.remote.job_provider import JobProvider
+from tunery.executors.remote.provider import ConnectionInfo, LeaseState
 from tunery.jobs.service import JobStatus, Terms
 from tunery.jobs.slurm.service import Slurm
 from tunery.model.errors import InputError, SweepError
@@ -42,7 +42,7 @@ def service():
 @pytest.fixture
 def provider(service):
     provider = JobProvider(service)
-    provider.open("tag", Berth(None, "s3://bucket/sweep", "/runs/a", {}))
+    provider.open("tag", ConnectionInfo(None, "s3://bucket/sweep", "/runs/a", {}))
     return provider
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tunery.executors.fleet.broker import Survey
-from tunery.executors.fleet.leases import Leases
-from tunery.executors.fleet.provider import LeaseState
+from tunery.executors.remote.leases import Leases
+from tunery.executors.remote.provider import LeaseState
+from tunery.executors.remote.provisioner import Survey
 from tunery.model.resources import CapacityRequest, Request
 
 ONE = Request()

@@ -52,5 +52,5 @@ def test_a_wrong_argument_is_named_with_its_mend(arguments, message):
 def test_silence_is_put_down_to_ray_client_only_where_that_is_used(address, is_client, monkeypatch):
     monkeypatch.setattr(connecting, "_ATTACH_WAIT", 0)
     with pytest.raises(InputError, match="did not answer") as refusal:
-        connecting.await_answer(connecting.Settings(address, {}, {}, is_users=False), Future())
+        connecting.await_answer(connecting.RaySettings(address, {}, {}, is_users=False), Future())
     assert ("GRPC_ENABLE_FORK_SUPPORT=0" in str(refusal.value)) == is_client

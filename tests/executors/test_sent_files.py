@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from tunery.executors.pieces import Assembly, batches_of
-from tunery.listing.project import Project
-from tunery.protocol.hosts import Piece
+from tunery.executors.remote.file_transfer import FolderReceiver, batches_of
+from tunery.storage.project import Project
+from tunery.transport.agent_messages import Chunk
 
 
 def sent(project, *names, root="."):
@@ -118,7 +118,7 @@ def test_a_folder_arrives_as_it_was_in_batches_of_bounded_size(project):
     project.write("from/in/nothing", "")
     project.write("from/run.sh", "true").chmod(0o755)
     (project / "from/large").write_bytes(data := os.urandom(13_000_000))
-    assembly, batches = Assembly(project / "to"), list(batches_of(project / "from"))
+    assembly, batches = FolderReceiver(project / "to"), list(batches_of(project / "from"))
     for pieces, _ in batches:
         assert sum(len(piece.data) for piece in pieces) <= 8_000_000
         assembly.add(pieces)
@@ -134,4 +134,4 @@ def test_a_folder_arrives_as_it_was_in_batches_of_bounded_size(project):
 @pytest.mark.parametrize("name", ["../escaped", "in/../../escaped"])
 def test_a_piece_cannot_leave_its_folder(project, name):
     with pytest.raises(OSError, match="outside its folder"):
-        Assembly(project / "to").add([Piece(name)])
+        FolderReceiver(project / "to").add([Chunk(name)])

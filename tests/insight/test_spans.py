@@ -7,7 +7,7 @@ from traces import trace_of
 
 import tunery as tn
 from tunery.model import facts
-from tunery.store.reader import RecordReader
+from tunery.record.reader import RecordReader
 
 from support.project import wait_until
 

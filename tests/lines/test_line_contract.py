@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from tunery.lines.base import LARGEST_FRAME, Unreachable
-from tunery.storage import place
+from tunery.storage import location
+from tunery.transport.connection import MAX_FRAME_BYTES, Unreachable
 
 from support.lines import Ear, Mailbox, Memory, Tcp
 from support.project import wait_until
@@ -22,7 +22,7 @@ def patience():
 
 @pytest.fixture
 def transport(kind, patience, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(place, "PAUSES", ())
+    monkeypatch.setattr(location, "PAUSES", ())
     transport = kind(tmp_path, patience)
     yield transport
     transport.close()
@@ -97,7 +97,7 @@ def test_a_closed_dialer_has_delivered_and_an_unheard_line_is_never_reported(tra
 def test_a_frame_that_is_too_large_is_refused(transport):
     near, _ = transport.connect()
     with pytest.raises(ValueError, match="over 64,000,000"):
-        near.send(bytes(LARGEST_FRAME + 1))
+        near.send(bytes(MAX_FRAME_BYTES + 1))
 
 
 @every

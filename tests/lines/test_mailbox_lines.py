@@ -5,19 +5,19 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tunery.lines.base import Unreachable
-from tunery.lines.mailbox import MailboxDialer, MailboxDoor
-from tunery.lines.tcp import TcpDoor
 from tunery.model.errors import SweepError
-from tunery.storage.place import Storage
+from tunery.storage.location import Storage
+from tunery.transport.connection import Unreachable
+from tunery.transport.mailbox import MailboxConnector, MailboxListener
+from tunery.transport.tcp import TcpListener
 
 from support.lines import TOKEN, Ear, Watched
 from support.project import wait_until
 
 DOOR = """
 import sys
-from tunery.lines.mailbox import MailboxDoor
-from tunery.storage.place import Storage
+from tunery.transport.mailbox import MailboxDoor
+from tunery.storage.location import Storage
 
 MailboxDoor(Storage("mailbox"), None, "tag")
 print(flush=True)
@@ -37,8 +37,8 @@ def files_in(folder):
 
 @pytest.mark.parametrize("door_first", [True, False])
 def test_what_was_read_is_removed_and_closing_leaves_nothing(tmp_path, door_first):
-    door, ear = MailboxDoor(Storage(tmp_path), Ear(echoes=True), "tag"), Ear()
-    dialers = [MailboxDialer(Storage(tmp_path)) for _ in range(3)]
+    door, ear = MailboxListener(Storage(tmp_path), Ear(echoes=True), "tag"), Ear()
+    dialers = [MailboxConnector(Storage(tmp_path)) for _ in range(3)]
     for dialer in dialers:
         line = dialer.dial(ear)
         line.send(b"1")
@@ -51,28 +51,28 @@ def test_what_was_read_is_removed_and_closing_leaves_nothing(tmp_path, door_firs
 
 def test_only_a_door_with_the_dialers_tag_is_taken(tmp_path, keep):
     with pytest.raises(Unreachable, match="no controller has opened"):
-        MailboxDialer(Storage(tmp_path / "absent")).dial(Ear())
-    keep(MailboxDoor(Storage(tmp_path), Ear(), "mine"))
+        MailboxConnector(Storage(tmp_path / "absent")).dial(Ear())
+    keep(MailboxListener(Storage(tmp_path), Ear(), "mine"))
     with pytest.raises(Unreachable, match="belongs to another sweep"):
-        MailboxDialer(Storage(tmp_path), "yours").dial(Ear())
+        MailboxConnector(Storage(tmp_path), "yours").dial(Ear())
     assert not (tmp_path / "absent").exists()
 
 
 def test_a_dead_door_is_unreachable_and_the_next_clears_up_after_it(project, keep, monkeypatch):
     storage, ear = Storage(project / "mailbox"), Ear()
-    dialer = keep(MailboxDialer(storage, "tag"))
+    dialer = keep(MailboxConnector(storage, "tag"))
     with project.spawn("-c", DOOR, stdin=-1) as first:
         first.stdout.readline()
         line = dialer.dial(ear)
         first.kill()
     with monkeypatch.context() as patch:
-        patch.setattr("tunery.lines.mailbox.dialer._SECONDS_TO_ANSWER", 0.05)
+        patch.setattr("tunery.transport.mailbox._SECONDS_TO_ANSWER", 0.05)
         for _ in range(2):
             with pytest.raises(Unreachable, match="no controller answers"):
                 dialer.dial(ear)
     storage.write("notes.txt", b"the user's own")
 
-    door = MailboxDoor(storage, Ear(echoes=True), "tag")
+    door = MailboxListener(storage, Ear(echoes=True), "tag")
     assert ear.cause(line) == "another controller has taken over"
     (line := dialer.dial(ear)).send(b"again")
     assert ear.wait_for(line, 1) == [b"again"]
@@ -84,11 +84,11 @@ def test_a_dead_door_is_unreachable_and_the_next_clears_up_after_it(project, kee
 def test_a_door_that_is_replaced_gives_way(tmp_path, keep):
     old, host = Ear(), Ear()
     replaced = threading.Event()
-    first = MailboxDoor(Storage(tmp_path), old, "tag", patience=3, on_replaced=replaced.set)
-    dialer = keep(MailboxDialer(Storage(tmp_path)))
+    first = MailboxListener(Storage(tmp_path), old, "tag", patience=3, on_replaced=replaced.set)
+    dialer = keep(MailboxConnector(Storage(tmp_path)))
     dialer.dial(host).send(b"hello")
     far = old.line_that_said(b"hello")
-    keep(MailboxDoor(Storage(tmp_path), Ear(echoes=True), "tag"))
+    keep(MailboxListener(Storage(tmp_path), Ear(echoes=True), "tag"))
     assert replaced.wait(30)
     # The host may be the first to notice.
     assert old.cause(far) in ("another controller has taken over", "it closed the connection")
@@ -102,17 +102,17 @@ def test_a_direct_connection_is_tried_first(tmp_path, keep, is_reachable):
     by_tcp, by_mail = Ear(), Ear()
     deaf = keep(socket.socket())
     deaf.bind(("127.0.0.1", 0))
-    port = keep(TcpDoor("127.0.0.1", 0, TOKEN, by_tcp)).port
+    port = keep(TcpListener("127.0.0.1", 0, TOKEN, by_tcp)).port
     direct = (["127.0.0.1"], port if is_reachable else deaf.getsockname()[1], TOKEN)
-    keep(MailboxDoor(Storage(tmp_path), by_mail, "tag", direct))
-    keep(MailboxDialer(Storage(tmp_path))).dial(Ear()).send(b"hello")
+    keep(MailboxListener(Storage(tmp_path), by_mail, "tag", direct))
+    keep(MailboxConnector(Storage(tmp_path))).dial(Ear()).send(b"hello")
     assert (by_tcp if is_reachable else by_mail).line_that_said(b"hello")
 
 
 def test_a_poll_is_one_listing_however_many_hosts_are_idle(tmp_path, keep):
     calls = Counter()
-    keep(MailboxDoor(Watched(tmp_path, calls), Ear(), "tag", patience=10_000))
-    dialer = keep(MailboxDialer(Storage(tmp_path)))
+    keep(MailboxListener(Watched(tmp_path, calls), Ear(), "tag", patience=10_000))
+    dialer = keep(MailboxConnector(Storage(tmp_path)))
     for _ in range(5):
         dialer.dial(Ear())
     wait_until(lambda: len(files_in(tmp_path)) == 8)
@@ -131,8 +131,8 @@ def test_a_write_that_only_seemed_to_fail_repeats_no_frame(tmp_path, keep):
                 raise OSError("the answer was lost")
 
     seen, ear = set(), Ear()
-    keep(MailboxDoor(Storage(tmp_path), Ear(echoes=True), "tag"))
-    line = keep(MailboxDialer(Doubtful(tmp_path))).dial(ear)
+    keep(MailboxListener(Storage(tmp_path), Ear(echoes=True), "tag"))
+    line = keep(MailboxConnector(Doubtful(tmp_path))).dial(ear)
     for count in range(1, 4):
         line.send(bytes([count]))
         ear.wait_for(line, count)
@@ -147,8 +147,8 @@ def test_storage_that_hangs_loses_the_line_too(tmp_path, keep):
 
     answers, ear = threading.Event(), Ear()
     answers.set()
-    keep(MailboxDoor(Storage(tmp_path), Ear(), "tag", patience=1))
-    line = keep(MailboxDialer(Hanging(tmp_path))).dial(ear)
+    keep(MailboxListener(Storage(tmp_path), Ear(), "tag", patience=1))
+    line = keep(MailboxConnector(Hanging(tmp_path))).dial(ear)
     answers.clear()
     assert ear.cause(line) == "it fell silent"
     answers.set()
@@ -157,4 +157,4 @@ def test_storage_that_hangs_loses_the_line_too(tmp_path, keep):
 def test_a_mailbox_that_cannot_be_opened_says_so(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SweepError, match="mailbox could not be opened"):
-        MailboxDoor(Storage(tmp_path / "file"), Ear(), "tag")
+        MailboxListener(Storage(tmp_path / "file"), Ear(), "tag")

@@ -6,10 +6,11 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tunery.lines.addresses import own_addresses, parse_address
-from tunery.lines.base import Unreachable
-from tunery.lines.tcp import TcpDialer, TcpDoor, handshake
 from tunery.model.errors import InputError
+from tunery.transport import tcp_packets
+from tunery.transport.addresses import own_addresses, parse_address
+from tunery.transport.connection import Unreachable
+from tunery.transport.tcp import TcpConnector, TcpListener
 
 from support.lines import TOKEN, Ear, Tcp
 from support.project import wait_until
@@ -17,7 +18,7 @@ from support.project import wait_until
 # Each forks a child that outlives it, and that must not keep its sockets open.
 PEER = """
 import os, sys
-from tunery.lines.tcp import TcpDialer, TcpDoor
+from tunery.transport.tcp import TcpDialer, TcpDoor
 
 class Deaf:
     def heard(self, line, frame): pass
@@ -42,8 +43,8 @@ def tcp(tmp_path):
 def test_a_wrong_token_is_bad_input_and_no_token_travels(tcp):
     tcp.connect()
     with pytest.raises(InputError, match=r"has another token\. Set TUNERY_TOKEN"):
-        TcpDialer("127.0.0.1", tcp.proxy.port, "not-the-token").dial(Ear())
-    assert handshake.GREETING in tcp.proxy.carried
+        TcpConnector("127.0.0.1", tcp.proxy.port, "not-the-token").dial(Ear())
+    assert tcp_packets.GREETING in tcp.proxy.carried
     assert TOKEN.encode() not in tcp.proxy.carried
     assert b"not-the-token" not in tcp.proxy.carried
     assert len(tcp.controller.frames) == 1
@@ -53,7 +54,11 @@ def test_a_wrong_token_is_bad_input_and_no_token_travels(tcp):
     ("says", "error", "message"),
     [
         (b"HTTP/1.1 400 Bad Request\r\n", InputError, "is no controller of this version"),
-        (handshake.new_challenge() + b"\1" * handshake.ANSWER_SIZE, InputError, "another token"),
+        (
+            tcp_packets.new_challenge() + b"\1" * tcp_packets.ANSWER_SIZE,
+            InputError,
+            "another token",
+        ),
         (b"", Unreachable, "timed out"),
     ],
     ids=["another service", "no proof", "silence"],
@@ -64,30 +69,33 @@ def test_a_dialer_takes_nothing_else_for_a_door(says, error, message):
             threading.Thread(
                 target=lambda: held.enter_context(server.accept()[0]).sendall(says)
             ).start()
-        dialer = TcpDialer(*server.getsockname(), TOKEN, timeout=10 if says else 0.05)
+        dialer = TcpConnector(*server.getsockname(), TOKEN, timeout=10 if says else 0.05)
         with pytest.raises(error, match=message):
             dialer.dial(Ear())
 
 
 def test_strangers_are_turned_away_and_keep_nobody_out(tcp, monkeypatch):
-    monkeypatch.setattr("tunery.lines.tcp.door._MOST_STRANGERS", 8)
+    monkeypatch.setattr("tunery.transport.tcp._MAX_UNVERIFIED", 8)
     with ExitStack() as held:
         strangers = []
-        for said in [b"", b"GET / HTTP/1.1\r\n\r\n"] * 10 + [b"x" * handshake.REQUEST_SIZE]:
+        for said in [b"", b"GET / HTTP/1.1\r\n\r\n"] * 10 + [b"x" * tcp_packets.REQUEST_SIZE]:
             strangers.append(socket.create_connection(("127.0.0.1", tcp.door.port), 60))
             held.enter_context(strangers[-1]).sendall(said)
         tcp.connect()
         oldest, garbage = (each.makefile("rb").read() for each in (strangers[0], strangers[-1]))
-    assert len(oldest) == handshake.CHALLENGE_SIZE
-    assert garbage[handshake.CHALLENGE_SIZE :] == handshake.REFUSAL
+    assert len(oldest) == tcp_packets.CHALLENGE_SIZE
+    assert garbage[tcp_packets.CHALLENGE_SIZE :] == tcp_packets.REFUSAL
     assert (len(tcp.controller.frames), tcp.controller.causes) == (1, {})
 
 
 def test_a_request_proves_nothing_under_another_challenge():
-    challenge, request = handshake.new_challenge(), handshake.Request(bytes(16), True, 0)
-    said = handshake.Handshake(TOKEN, challenge).write_request(request)
-    assert handshake.Handshake(TOKEN, challenge).read_request(said) == request
-    assert handshake.Handshake(TOKEN, handshake.new_challenge()).read_request(said) is None
+    challenge, request = (
+        tcp_packets.new_challenge(),
+        tcp_packets.HandshakeRequest(bytes(16), True, 0),
+    )
+    said = tcp_packets.Handshake(TOKEN, challenge).write_request(request)
+    assert tcp_packets.Handshake(TOKEN, challenge).read_request(said) == request
+    assert tcp_packets.Handshake(TOKEN, tcp_packets.new_challenge()).read_request(said) is None
 
 
 def test_a_frame_that_is_damaged_on_the_way_is_sent_again(tcp):
@@ -95,12 +103,12 @@ def test_a_frame_that_is_damaged_on_the_way_is_sent_again(tcp):
     tcp.proxy.damage()
     near.send(b"whole")
     assert tcp.controller.wait_for(far, 2)[1:] == [b"whole"]
-    assert tcp.proxy.carried.count(handshake.GREETING) == 2
+    assert tcp.proxy.carried.count(tcp_packets.GREETING) == 2
 
 
 def test_a_dead_controller_is_noticed_without_the_wait(project):
     with project.spawn("-c", PEER, TOKEN, stdin=-1) as door:
-        dialer, ear = TcpDialer("127.0.0.1", int(door.stdout.readline()), TOKEN), Ear()
+        dialer, ear = TcpConnector("127.0.0.1", int(door.stdout.readline()), TOKEN), Ear()
         with closing(dialer):
             line = dialer.dial(ear)
             door.kill()
@@ -108,7 +116,7 @@ def test_a_dead_controller_is_noticed_without_the_wait(project):
 
 
 def test_a_dead_host_is_noticed_without_the_wait(project, tcp, monkeypatch):
-    monkeypatch.setattr("tunery.lines.tcp.line._SECONDS_TO_COME_BACK", 0.0)
+    monkeypatch.setattr("tunery.transport.tcp_connection._SECONDS_TO_RECONNECT", 0.0)
     with project.spawn("-c", PEER, TOKEN, tcp.door.port, stdin=-1) as host:
         host.stdout.readline()
         line = tcp.controller.line_that_said(b"hello")
@@ -117,9 +125,9 @@ def test_a_dead_host_is_noticed_without_the_wait(project, tcp, monkeypatch):
 
 
 def test_a_new_door_at_the_same_address_does_not_know_the_line(tcp, monkeypatch):
-    monkeypatch.setattr("tunery.lines.tcp.door.SECONDS_TO_CLOSE", 0.0)
+    monkeypatch.setattr("tunery.transport.tcp.SECONDS_TO_CLOSE", 0.0)
     near, _ = tcp.connect()
-    with closing(TcpDoor("127.0.0.1", 0, TOKEN, Ear())) as successor:
+    with closing(TcpListener("127.0.0.1", 0, TOKEN, Ear())) as successor:
         tcp.proxy.target = successor.port
         tcp.proxy.restore()
         assert tcp.host.cause(near) == "it had given this worker up"
@@ -129,8 +137,8 @@ def test_a_new_door_at_the_same_address_does_not_know_the_line(tcp, monkeypatch)
 def test_one_thread_serves_a_thousand_lines():
     threads, ear = threading.active_count(), Ear()
     with (
-        closing(TcpDoor("127.0.0.1", 0, TOKEN, Ear(echoes=True))) as door,
-        closing(TcpDialer("127.0.0.1", door.port, TOKEN)) as dialer,
+        closing(TcpListener("127.0.0.1", 0, TOKEN, Ear(echoes=True))) as door,
+        closing(TcpConnector("127.0.0.1", door.port, TOKEN)) as dialer,
     ):
         lines = {dialer.dial(ear): os.urandom(8) for _ in range(1000)}
         for line, frame in lines.items():
@@ -142,9 +150,9 @@ def test_one_thread_serves_a_thousand_lines():
 
 def test_an_address_that_cannot_be_bound_is_bad_input(tcp):
     with pytest.raises(InputError, match=f"127.0.0.1:{tcp.door.port}: the port is in use"):
-        TcpDoor("127.0.0.1", tcp.door.port, TOKEN, Ear())
+        TcpListener("127.0.0.1", tcp.door.port, TOKEN, Ear())
     with pytest.raises(InputError, match="no address of this machine"):
-        TcpDoor("a..b", 0, TOKEN, Ear())
+        TcpListener("a..b", 0, TOKEN, Ear())
 
 
 def test_addresses():

@@ -7,15 +7,15 @@ import fsspec
 import pytest
 
 import tunery as tn
-from tunery.listing import azure
-from tunery.listing.globs import list_files
+from tunery.storage import cloud_clients
+from tunery.storage.globs import list_files
 
 KEY, OTHER_KEY = "a2V5LW9uZQ==", "a2V5LXR3bw=="
 
 
 @pytest.fixture(autouse=True)
 def no_azure_account(monkeypatch):
-    for name in (azure._CONNECTION, *azure._KEYS, *azure._ACCOUNTS):
+    for name in (cloud_clients._CONNECTION, *cloud_clients._KEYS, *cloud_clients._ACCOUNTS):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -73,15 +73,17 @@ def test_a_missing_extra_gives_the_command(monkeypatch, scheme, extra):
 
 def test_an_azure_key_is_taken_only_for_its_own_account(monkeypatch):
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"AccountName=one;AccountKey={KEY}")
-    assert azure.Connection("").secrets == azure.Connection("one").secrets == {KEY}
-    assert azure.Connection("one", OTHER_KEY).secrets == {OTHER_KEY}
+    assert (
+        cloud_clients.AzureAccount("").secrets == cloud_clients.AzureAccount("one").secrets == {KEY}
+    )
+    assert cloud_clients.AzureAccount("one", OTHER_KEY).secrets == {OTHER_KEY}
     with pytest.raises(tn.TuneryError, match="no key for the storage account 'two'"):
-        azure.Connection("two").blob_options()
+        cloud_clients.AzureAccount("two").blob_options()
 
     monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", OTHER_KEY)
-    assert azure.Connection("two.blob.core.chinacloudapi.cn").string() == (
+    assert cloud_clients.AzureAccount("two.blob.core.chinacloudapi.cn").string() == (
         "defaultendpointsprotocol=https;accountname=two;endpointsuffix=core.chinacloudapi.cn;"
         f"accountkey={OTHER_KEY}"
     )
     monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "three")
-    assert azure.Connection("two").secrets == set()
+    assert cloud_clients.AzureAccount("two").secrets == set()

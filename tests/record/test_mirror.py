@@ -5,13 +5,12 @@ import pytest
 
 from tunery.model.errors import FolderError
 from tunery.model.facts import Reported, Warned
-from tunery.storage.place import Storage
-from tunery.store.mirror import claims, writer
-from tunery.store.mirror.claims import Claim, is_claimed
-from tunery.store.mirror.reader import MirrorReader
-from tunery.store.mirror.writer import MirrorWriter, Superseded
-from tunery.store.reader import RecordReader
-from tunery.store.writer import RecordWriter
+from tunery.record import mirror, mirror_claims
+from tunery.record.mirror import MirrorReader, MirrorWriter, Superseded
+from tunery.record.mirror_claims import Claim, is_claimed
+from tunery.record.reader import RecordReader
+from tunery.record.writer import RecordWriter
+from tunery.storage.location import Storage
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ def test_a_superseded_controller_can_add_nothing(take_over, home, tmp_path):
 
 
 def test_segments_are_merged_under_a_reader(take_over, home, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_MERGED", 5)
+    monkeypatch.setattr(mirror, "_MERGED", 5)
     record, reader = take_over("own"), MirrorReader(home, tmp_path / "read")
     for number in range(42):
         record.commit([Warned(str(number))])
@@ -94,7 +93,7 @@ def test_starting_anew_keeps_the_old_record(take_over, home, tmp_path):
 
 
 def test_another_launch_is_refused_until_the_first_lets_go(home, monkeypatch):
-    monkeypatch.setattr(claims, "_BEAT", 0.01)
+    monkeypatch.setattr(mirror_claims, "_BEAT", 0.01)
     first = Claim(home, "first")
     with pytest.raises(FolderError, match="launch first is running this sweep"):
         Claim(home, "second")

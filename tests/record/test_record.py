@@ -7,11 +7,9 @@ import pytest
 
 import tunery as tn
 from tunery.model import facts
-from tunery.store import writer
-from tunery.store.lock import FolderLock
-from tunery.store.mirror import segments
-from tunery.store.mounts import is_on_network
-from tunery.store.reader import RecordReader
+from tunery.record import mirror, writer
+from tunery.record.lock import FolderLock, is_on_network
+from tunery.record.reader import RecordReader
 
 
 def curve(config):
@@ -148,16 +146,16 @@ def test_on_a_network_file_system_readers_get_a_copy_and_never_block_a_commit(
 def test_segments_carry_facts_unchanged(tmp_path):
     simulate(tmp_path, trials=3)
     commits = [replayed(tmp_path)[:4], replayed(tmp_path)[4:]]
-    segment, data = segments.pack(epoch=2, first=7, commits=commits)
+    segment, data = mirror.pack(epoch=2, first=7, commits=commits)
     assert segment.name == "000002-000000000007-000000000008.json"
-    assert repr(segments.unpack(data)) == repr(commits)
+    assert repr(mirror.unpack(data)) == repr(commits)
 
 
 def test_a_takeover_rules_out_what_the_older_controller_writes_later():
-    old = [segments.Segment(1, *commits) for commits in [(1, 3), (4, 4), (5, 9), (10, 12)]]
-    new = [segments.Segment(2, *commits) for commits in [(5, 6), (7, 7), (9, 9)]]
+    old = [mirror.Segment(1, *commits) for commits in [(1, 3), (4, 4), (5, 9), (10, 12)]]
+    new = [mirror.Segment(2, *commits) for commits in [(5, 6), (7, 7), (9, 9)]]
     names = ["notes.txt", *(segment.name for segment in new + old)]
-    assert segments.accepted(names) == old[:2] + new[:2]
+    assert mirror.accepted(names) == old[:2] + new[:2]
 
 
 def test_a_folder_with_the_users_own_trials_is_refused(tmp_path):

@@ -10,11 +10,10 @@ import pytest
 
 from tunery.model import facts
 from tunery.model.errors import FolderError
-from tunery.store import lock
-from tunery.store.lock import FolderLock, is_locked
-from tunery.store.reader import RecordReader
-from tunery.store.signature import Signature
-from tunery.store.writer import RecordWriter
+from tunery.record import lock
+from tunery.record.lock import FolderLock, LockHolder, is_locked
+from tunery.record.reader import RecordReader
+from tunery.record.writer import RecordWriter
 
 from support.project import wait_until
 
@@ -42,7 +41,7 @@ def move_to(monkeypatch):
 
 def sign(folder, node, age):
     with (folder / "sweep.lock").open("r+b" if (folder / "sweep.lock").exists() else "wb") as file:
-        Signature("77", node, "theirs", int((time.time() - age) * 1000)).write(file.fileno())
+        LockHolder("77", node, "theirs", int((time.time() - age) * 1000)).write(file.fileno())
 
 
 def count(folder):
@@ -69,7 +68,7 @@ def test_the_folder_of_a_node_that_has_died_is_taken_over(tmp_path, locks):
     sign(tmp_path, "n1", age=100)
     assert not is_locked(tmp_path)
     FolderLock(tmp_path).release()
-    assert Signature.read(tmp_path).pid == str(os.getpid())
+    assert LockHolder.read(tmp_path).pid == str(os.getpid())
 
 
 def test_a_controller_that_was_taken_for_dead_commits_no_more(tmp_path, locks, monkeypatch):
@@ -114,7 +113,7 @@ def test_recovery_reads_the_record_and_not_the_copy_that_a_crash_has_left(tmp_pa
 
 def test_the_holder_keeps_signing(tmp_path, locks):
     held = FolderLock(tmp_path)
-    first = Signature.read(tmp_path)
-    wait_until(lambda: Signature.read(tmp_path).beat > first.beat)
+    first = LockHolder.read(tmp_path)
+    wait_until(lambda: LockHolder.read(tmp_path).beat > first.beat)
     held.release()
-    assert Signature.read(tmp_path).beat == 0
+    assert LockHolder.read(tmp_path).beat == 0

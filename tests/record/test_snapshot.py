@@ -12,8 +12,8 @@ from tunery.api.recorded import Recorded
 from tunery.engine import snapshot
 from tunery.engine.retention import Retention
 from tunery.engine.sweep_state import SweepState
-from tunery.store.reader import RecordReader
-from tunery.store.writer import RecordWriter
+from tunery.record.reader import RecordReader
+from tunery.record.writer import RecordWriter
 
 SPACE = {"x": tn.Float(0, 1), "size": tn.Int(1, 9)}
 SWEEPS = {

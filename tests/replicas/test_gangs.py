@@ -4,16 +4,16 @@ import pytest
 
 from tunery.executors.gangs import Gangs
 from tunery.model.trials import next_report
-from tunery.protocol.messages import (
+from tunery.transport.messages import (
     Continue,
     Envelope,
     Finished,
     Halt,
-    Leaving,
     Listening,
     Passed,
     Peers,
     Progress,
+    ReplicaLeaving,
     Start,
 )
 
@@ -71,7 +71,7 @@ def test_during_a_halt_the_others_keep_behind_rank_0_until_it_has_saved():
     three.say(0, Passed(4))
     assert three.orders[0] == [Continue(9, save=True), Halt(save=True, grace=30)]
     assert three.orders[2] == [Continue(9), Continue(next_report(3)), Continue(next_report(4))]
-    three.say(0, Leaving())
+    three.say(0, ReplicaLeaving())
     assert three.orders[2][3:] == [Halt(save=False, grace=5)]
 
 

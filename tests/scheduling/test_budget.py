@@ -10,8 +10,8 @@ import pytest
 import tunery as tn
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
+from tunery.record.reader import RecordReader
 from tunery.scheduling import Create, Run
-from tunery.store.reader import RecordReader
 from tunery.testing.world import Faults, World
 
 SPACE = {"x": tn.Float(0, 1)}

@@ -24,7 +24,7 @@ CHECK = """
 import os, sys
 import tunery as tn
 from tunery.listing import stores
-from tunery.storage.place import Storage
+from tunery.storage.location import Storage
 
 stores.SECONDS_TO_ANSWER = float(os.getenv("PATIENCE", 60))
 for url in sys.argv[1:]:
@@ -36,8 +36,8 @@ for url in sys.argv[1:]:
 """
 CUT = """
 import os
-from tunery.lines.mailbox import MailboxDialer, MailboxDoor
-from tunery.storage.place import Storage
+from tunery.transport.mailbox import MailboxDialer, MailboxDoor
+from tunery.storage.location import Storage
 from support.lines import Ear
 from support.project import wait_until
 from support.proxy import Proxy

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import tunery as tn
 from soak.programs import model
-from tunery.store.reader import RecordReader
+from tunery.record.reader import RecordReader
 
 ENDED = ("completed", "stopped", "failed")
 MOST_KILLS = 3

@@ -9,15 +9,15 @@ import uuid
 import pytest
 
 from tunery.model.errors import InputError
-from tunery.storage import place
-from tunery.storage.place import Storage
+from tunery.storage import location
+from tunery.storage.location import Storage
 
 from support.storage_contract import CHECKS, FILES, files_in, fill
 
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(place, "PAUSES", (0, 0))
+    monkeypatch.setattr(location, "PAUSES", (0, 0))
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_the_contract(check, is_folder, remote, tmp_path):
 def test_making_one_touches_nothing_and_a_folder_needs_no_fsspec(project):
     script = """
 import os, sys
-from tunery.storage.place import Storage
+from tunery.storage.location import Storage
 Storage("s3://bucket/runs").below("a"), Storage("untouched")
 Storage("used").write("a", b"")
 print(os.listdir(), "fsspec" in sys.modules)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tunery.executors.local import scratch
+from tunery.storage import temporary as scratch
 from tunery.storage.temporary import TemporaryFolder
 
 HOLDER = """
@@ -49,7 +49,7 @@ def test_a_folder_lasts_as_long_as_its_process_and_the_next_removes_it(tmp_path)
 def test_the_next_run_removes_the_scratch_folder_of_a_killed_one(tmp_path_factory):
     parent = str(tmp_path_factory.mktemp("t"))
     with ExitStack() as cleanup, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scratch, "_LONGEST_PARENT", len(parent))
+        patch.setattr(scratch, "_MAX_PARENT_LENGTH", len(parent))
         patch.setattr(tempfile, "tempdir", parent)
         dead = TemporaryFolder()
         (dead.root / "shared-1.pkl").touch()

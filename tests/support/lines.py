@@ -3,10 +3,10 @@
 import os
 from collections import Counter
 
-from tunery.lines.mailbox import MailboxDialer, MailboxDoor
-from tunery.lines.memory import MemoryDialer
-from tunery.lines.tcp import TcpDialer, TcpDoor
-from tunery.storage.place import Storage
+from tunery.storage.location import Storage
+from tunery.transport.mailbox import MailboxConnector, MailboxListener
+from tunery.transport.memory import MemoryConnector
+from tunery.transport.tcp import TcpConnector, TcpListener
 
 from support.project import wait_until
 from support.proxy import Proxy
@@ -82,22 +82,22 @@ class Memory(Transport):
         super().__init__()
 
     def dialer(self):
-        return MemoryDialer(self.controller)
+        return MemoryConnector(self.controller)
 
 
 class Tcp(Transport):
     def __init__(self, folder, patience):
         super().__init__()
-        self.door = TcpDoor("127.0.0.1", 0, TOKEN, self.controller, patience=patience)
+        self.door = TcpListener("127.0.0.1", 0, TOKEN, self.controller, patience=patience)
         self.proxy = Proxy(self.door.port)
         self.cut, self.restore = self.proxy.cut, self.proxy.restore
 
     def dialer(self):
-        return TcpDialer("127.0.0.1", self.proxy.port, TOKEN)
+        return TcpConnector("127.0.0.1", self.proxy.port, TOKEN)
 
     def direct_dialer(self):
         """One that no cut affects."""
-        return TcpDialer("127.0.0.1", self.door.port, TOKEN)
+        return TcpConnector("127.0.0.1", self.door.port, TOKEN)
 
     def wait_for_harm(self):
         wait_until(lambda: self.proxy.dropped)
@@ -115,14 +115,14 @@ class Mailbox(Transport):
         super().__init__()
         self.folder, self._link = folder / "mailbox", folder / "mount"
         self._calls = Counter()
-        self.door = MailboxDoor(Storage(self.folder), self.controller, "tag", patience=patience)
+        self.door = MailboxListener(Storage(self.folder), self.controller, "tag", patience=patience)
         self.restore()
 
     def dialer(self):
-        return MailboxDialer(Watched(self._link, self._calls), "tag")
+        return MailboxConnector(Watched(self._link, self._calls), "tag")
 
     def direct_dialer(self):
-        return MailboxDialer(Storage(self.folder), "tag")
+        return MailboxConnector(Storage(self.folder), "tag")
 
     def wait_for_harm(self):
         wait_until(lambda: self._calls["failed"] > 2)

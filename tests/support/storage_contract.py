@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tunery.lines.mailbox import MailboxDialer, MailboxDoor
-from tunery.storage.place import Storage
+from tunery.storage.location import Storage
+from tunery.transport.mailbox import MailboxConnector, MailboxListener
 
 from support.lines import Ear
 
@@ -103,8 +103,8 @@ def threads_share_it(storage, _):
 
 
 def it_serves_as_a_mailbox(storage, _):
-    door, ear = MailboxDoor(storage, Ear(echoes=True), "tag"), Ear()
-    dialers = [MailboxDialer(Storage(storage.url), "tag") for _ in range(2)]
+    door, ear = MailboxListener(storage, Ear(echoes=True), "tag"), Ear()
+    dialers = [MailboxConnector(Storage(storage.url), "tag") for _ in range(2)]
     lines = [dialer.dial(ear) for dialer in dialers]
     sent = [b"", os.urandom(300_000), *(bytes([number]) for number in range(50)), b"\r"]
     for frame in sent:

@@ -167,7 +167,7 @@ def test_what_is_not_committed_is_not_told(project, monkeypatch):
     def refuse(self, facts):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr("tunery.store.writer.RecordWriter.commit", refuse)
+    monkeypatch.setattr("tunery.record.writer.RecordWriter.commit", refuse)
     with pytest.raises(tn.TuneryError, match="disk is full"):
         oracle.tell(1, 0.5)
     assert diary.of(1) == [("start", "running"), ("end", "pending")]

@@ -10,7 +10,7 @@ import pytest
 
 import tunery as tn
 from tunery.model import facts
-from tunery.store.reader import RecordReader
+from tunery.record.reader import RecordReader
 
 from support.project import wait_until
 

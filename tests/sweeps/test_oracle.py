@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tunery as tn
-from tunery.store.writer import RecordWriter
+from tunery.record.writer import RecordWriter
 
 SPACE = {"x": tn.Float(0, 1)}
 

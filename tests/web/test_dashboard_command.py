@@ -12,9 +12,9 @@ import tunery as tn
 from tunery.api.steering.inbox import Inbox
 from tunery.cli.main import main
 from tunery.model import layout
-from tunery.storage.place import Storage
-from tunery.store.mirror.segments import pack
-from tunery.store.reader import RecordReader
+from tunery.record.mirror import pack
+from tunery.record.reader import RecordReader
+from tunery.storage.location import Storage
 from tunery.web import listener as listening
 from tunery.web.listener import Listener
 from tunery.web.logs import ForeignLogError, read_log

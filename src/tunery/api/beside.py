@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tunery.controller.loop import Controller
 from tunery.model.secrets import Redactor, secrets_in
-from tunery.protocol.messages import Timed
+from tunery.transport.messages import TimedSpan
 from tunery.worker import context
 from tunery.worker.spans import SpanRecorder
 
@@ -17,7 +17,7 @@ def recording_spans(controller: Controller, secrets: set[str]) -> Iterator[None]
     hide = Redactor(secrets_in(os.environ) | secrets).value
     origin = controller.now - time.monotonic()
 
-    def send(timed: Timed) -> None:
+    def send(timed: TimedSpan) -> None:
         controller.submit(lambda: controller.place(timed.redacted(hide), origin))
 
     context.controller_recorders.append(recorder := SpanRecorder(send))

@@ -8,8 +8,6 @@ from tunery.analysis.ranking import leaders
 from tunery.api.recorded import Recorded
 from tunery.api.size_limit import excess_of
 from tunery.api.unrecorded import is_ahead, unrecorded_in
-from tunery.checkpoints.folders import CheckpointFolders
-from tunery.checkpoints.own import OwnCheckpoints, size_of
 from tunery.engine.retention import Retention
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
@@ -18,9 +16,11 @@ from tunery.model.facts import Fact, Released
 from tunery.model.spec import Keep
 from tunery.model.trials import ENDED
 from tunery.model.units import counted
-from tunery.store.folder import check_writable, identity_of
-from tunery.store.lock import FolderLock
-from tunery.store.writer import RecordWriter
+from tunery.record.folder import check_writable, identity_of
+from tunery.record.lock import FolderLock
+from tunery.record.writer import RecordWriter
+from tunery.storage.checkpoints.folders import CheckpointFolders
+from tunery.storage.checkpoints.script import ScriptCheckpoints, size_of
 
 
 def clean(
@@ -47,7 +47,7 @@ def clean(
         sizes = {path: size_of(folder / path) for path in unheld}
         for path in unheld:
             checkpoints.remove(path)
-        sizes |= _clean_own(OwnCheckpoints(folder, sweep_state.spec), sweep_state, keep)
+        sizes |= _clean_own(ScriptCheckpoints(folder, sweep_state.spec), sweep_state, keep)
         try:
             if changes:
                 with closing(RecordWriter(folder)) as record:
@@ -70,9 +70,9 @@ def _clean_storage(sweep_state: SweepState, folder: Path, keep: Keep) -> dict[st
     """Not for a copy of the folder, whose record doesn't know what the original has saved since."""
     if (stored := sweep_state.spec.storage) is None or not stored.belongs_to(identity_of(folder)):
         return {}
-    from tunery.checkpoints.stored import depot_of, stored_in
+    from tunery.storage.checkpoints.stored import stored_in, sweep_storage
 
-    depot = depot_of(stored, sweep_state.sweep)
+    depot = sweep_storage(stored, sweep_state.sweep)
     try:
         if is_ahead(depot, sweep_state):
             return {}
@@ -80,7 +80,7 @@ def _clean_storage(sweep_state: SweepState, folder: Path, keep: Keep) -> dict[st
         depot.remove(*unheld)
     except OSError as error:
         raise SweepError(f"the folder is clean, but {stored.url} is not: {error}") from None
-    own = _clean_own(OwnCheckpoints(folder, sweep_state.spec, depot), sweep_state, keep)
+    own = _clean_own(ScriptCheckpoints(folder, sweep_state.spec, depot), sweep_state, keep)
     return dict.fromkeys(unheld, 0) | own
 
 
@@ -92,7 +92,7 @@ def _changes(sweep_state: SweepState, keep: Keep, unfinished: bool) -> Iterator[
         yield from retention.review(trial, keep)
 
 
-def _clean_own(own: OwnCheckpoints, sweep_state: SweepState, keep: Keep) -> dict[str, int]:
+def _clean_own(own: ScriptCheckpoints, sweep_state: SweepState, keep: Keep) -> dict[str, int]:
     """Removes what scripts have saved for trials that keep no checkpoint, and returns the sizes."""
     count = len(sweep_state.trials) if keep.best is None else keep.best
     best = (
@@ -112,7 +112,7 @@ def _clean_own(own: OwnCheckpoints, sweep_state: SweepState, keep: Keep) -> dict
 def _excess(sweep_state: SweepState, folder: Path) -> str | None:
     if (limit := sweep_state.spec.keep.size) is None:
         return None
-    own, checkpoints, others = OwnCheckpoints(folder, sweep_state.spec), 0, 0
+    own, checkpoints, others = ScriptCheckpoints(folder, sweep_state.spec), 0, 0
     for trial in sweep_state.trials:
         checkpoints += sum(own.sizes(trial.id).values()) + sum(each.size for each in trial.held)
         others += own.size_of_other_files(trial.id)

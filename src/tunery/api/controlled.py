@@ -7,7 +7,7 @@ from pathlib import Path
 from tunery.controller.loop import Controller
 from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Reported
-from tunery.store.reader import RecordReader, find_sweep
+from tunery.record.reader import RecordReader, find_sweep
 
 
 class Controlled:

@@ -49,9 +49,9 @@ def start(target: Target, space: Space, **options: Any) -> "Sweep":
     """As `run`, but returns once the sweep has begun. It can be steered, waited for or awaited."""
     if os.name != "posix":
         raise InputError("Tunery runs sweeps on Linux and macOS. On Windows, use it in WSL.")
-    from tunery.executors.local.template_handle import head_start
+    from tunery.executors.local.fork_server_handle import prestart_fork_server
 
-    with nullcontext() if "executor" in options else head_start():
+    with nullcontext() if "executor" in options else prestart_fork_server():
         return _start(target, space, options)
 
 

@@ -14,10 +14,10 @@ from tunery.model.resources import Request
 from tunery.model.spec import Algorithm
 
 if TYPE_CHECKING:
-    from tunery.executors.fleet.provider import Provider
-    from tunery.executors.job_image import JobImage
-    from tunery.executors.job_provider import JobProvider
-    from tunery.storage.place import Storage
+    from tunery.executors.remote.job_image import JobImage
+    from tunery.executors.remote.job_provider import JobProvider
+    from tunery.executors.remote.provider import Provider
+    from tunery.storage.location import Storage
 
 WITHOUT_PROVIDER = ("local", "lent")
 PROVIDERS = Catalogue("executor", "executors.ray", {"ray": "provider.RayProvider"})
@@ -51,7 +51,7 @@ class ExecutorChoice:
         with under("executor"):
             made = _make(options.executor)
             if self.name in JOB_SERVICES.places:
-                from tunery.executors import job_provider
+                from tunery.executors.remote import job_provider
 
                 self._image = _image(made, options.storage, directory)
                 made = self._jobs = job_provider.JobProvider(made, self._image)
@@ -72,7 +72,7 @@ class ExecutorChoice:
             with under("storage"):
                 self.storage = storage_at(options.storage, directory)
         if options.listen:
-            from tunery.lines.addresses import parse_address
+            from tunery.transport.addresses import parse_address
 
             with under("listen"):
                 self.listen = parse_address(options.listen)
@@ -98,7 +98,7 @@ class ExecutorChoice:
 
 
 def storage_at(url: str, directory: Path) -> "Storage":
-    from tunery.storage.place import Storage
+    from tunery.storage.location import Storage
 
     if _DATABASE.match(url):
         raise InputError(
@@ -121,6 +121,6 @@ def _make(executor: Algorithm) -> Any:
 def _image(service: Any, storage: str | None, directory: Path) -> "JobImage | None":
     if getattr(service, "build", False) is False:
         return None
-    from tunery.executors.job_image import JobImage
+    from tunery.executors.remote.job_image import JobImage
 
     return JobImage(service, storage, directory)

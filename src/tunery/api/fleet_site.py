@@ -19,23 +19,17 @@ from tunery.api.doors import open_doors
 from tunery.api.plan import Plan
 from tunery.api.sites import check_machine, check_target, secrets_of, setup_of, target_of
 from tunery.api.unrecorded import is_ahead
-from tunery.checkpoints.folders import CheckpointFolders
-from tunery.checkpoints.stored import StoredCheckpoints
 from tunery.controller.ports import Checkpoints, Executor
 from tunery.engine.appearance import has_ended
 from tunery.engine.sweep_state import SweepState
-from tunery.executors.fleet.executor import Fleet
-from tunery.executors.fleet.provider import Berth
-from tunery.executors.fleet.supplier import Supplier
 from tunery.executors.gangs import Gangs
-from tunery.executors.host.host import Host
-from tunery.executors.host.offers import own_offer
-from tunery.executors.host.workplace import landmark
 from tunery.executors.local.executor import LocalExecutor
 from tunery.executors.local.machine import capacity
-from tunery.executors.local.scratch import make_scratch
-from tunery.lines.memory import MemoryDialer
-from tunery.listing.project import Project
+from tunery.executors.remote.agent import Agent, own_offer
+from tunery.executors.remote.executor import RemoteExecutor
+from tunery.executors.remote.provider import ConnectionInfo
+from tunery.executors.remote.provisioner import Provisioner
+from tunery.executors.remote.workspace import file_stamp
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.facts import Opened
@@ -43,11 +37,15 @@ from tunery.model.resources import LOCAL
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Stored
 from tunery.model.trials import ENDED
-from tunery.protocol.hosts import PROJECT, PYTHON, RUNNER, SHARED, Welcome
-from tunery.storage.place import Storage
-from tunery.storage.temporary import TemporaryFolder
+from tunery.storage.checkpoints.folders import CheckpointFolders
+from tunery.storage.checkpoints.stored import StoredCheckpoints
+from tunery.storage.location import Storage
+from tunery.storage.project import Project
+from tunery.storage.temporary import TemporaryFolder, make_scratch
 from tunery.targets.bundles import LazyBundle, pack_project, pack_shared
 from tunery.targets.prepared import PreparedTarget
+from tunery.transport.agent_messages import PROJECT, PYTHON, RUNNER, SHARED, Welcome
+from tunery.transport.memory import MemoryConnector
 
 if TYPE_CHECKING:
     from tunery.api.clones.chief import Chief
@@ -98,7 +96,7 @@ class FleetSite:
         if self._shared:
             self._parcels[SHARED] = LazyBundle(scratch / SHARED, partial(pack_shared, self._shared))
         python = PYTHON if self._prepared.can_reuse else None
-        self._fleet = Fleet(self._folder, self._parcels, self._redactor, python)
+        self._fleet = RemoteExecutor(self._folder, self._parcels, self._redactor, python)
         if provider := self._choice.provider:
             cleanup.callback(provider.close)
         self._cleanup = cleanup.enter_context(ExitStack())
@@ -153,9 +151,9 @@ class FleetSite:
             choice, transport, self._folder, home, tag, fleet, cleanup, self._notify
         )
         if choice.provider:
-            berth = Berth(fleet, address, str(self._folder), self._parcels)
+            berth = ConnectionInfo(fleet, address, str(self._folder), self._parcels)
             shape, is_capped = self._plan.usual_request(), self._plan.options.workers is not None
-            fleet.supplier = Supplier(fleet, choice.provider, tag, berth, shape, is_capped)
+            fleet.supplier = Provisioner(fleet, choice.provider, tag, berth, shape, is_capped)
             releases.callback(self._release, fleet.supplier)
         if choice.name == "local":
             self._lend_this_machine()
@@ -225,7 +223,7 @@ class FleetSite:
             # As without `storage`, a worker count that is given outright may exceed the cores.
             least = self._plan.demand.least
             offer = replace(offer, cpus=max(offer.cpus, workers * least.replicas * least.cpus))
-        host = Host(MemoryDialer(self._fleet), offer)
+        host = Agent(MemoryConnector(self._fleet), offer)
 
         def serve() -> None:
             with suppress(TuneryError):  # The controller has been told.
@@ -236,7 +234,7 @@ class FleetSite:
         self._cleanup.callback(thread.join)
         self._cleanup.callback(host.stop)
 
-    def _release(self, supplier: Supplier) -> None:
+    def _release(self, supplier: Provisioner) -> None:
         if cause := supplier.close():
             self._notify(
                 f"Some workers could not be ended: {self._redactor.text(cause).rstrip('.')}. "
@@ -263,5 +261,5 @@ def _copy(path: str, source: Storage, target: Storage) -> None:
 def _landmarks(directory: Path) -> dict[str, tuple[int, int]]:
     """The oldest files, which trials are the least likely to change."""
     files = filter(Path.is_file, islice(directory.iterdir(), _ENTRIES_SEEN))
-    marks = {file.name: landmark(file) for file in files if file.name.isprintable()}
+    marks = {file.name: file_stamp(file) for file in files if file.name.isprintable()}
     return dict(sorted(marks.items(), key=lambda mark: mark[1][1])[:_LANDMARKS])

@@ -26,11 +26,10 @@ from tunery.model.errors import FolderError
 from tunery.model.facts import Opened, Reported
 from tunery.model.spec import Spec, amount_of
 from tunery.model.units import counted
-from tunery.store import folder as folders
-from tunery.store.lock import FolderLock
-from tunery.store.memory import MemoryRecord
-from tunery.store.reader import RecordReader, find_sweep
-from tunery.store.writer import RecordWriter
+from tunery.record import folder as folders
+from tunery.record.lock import FolderLock
+from tunery.record.reader import RecordReader, find_sweep
+from tunery.record.writer import MemoryRecord, RecordWriter
 
 if TYPE_CHECKING:
     from tunery.api.callbacks.audience import Audience

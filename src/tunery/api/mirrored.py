@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from tunery.api.recorded import Observer, Recorded
-from tunery.checkpoints.folders import is_checkpoint
 from tunery.display.text import short_path
 from tunery.engine.appearance import has_ended
 from tunery.model import layout
 from tunery.model.errors import FolderError
-from tunery.storage.place import Storage
+from tunery.record.mirror import MirrorReader
+from tunery.record.mirror_claims import is_claimed
+from tunery.record.mirror_logs import fetch_log
+from tunery.storage.checkpoints.folders import is_checkpoint
+from tunery.storage.location import Storage
 from tunery.storage.temporary import TemporaryFolder
-from tunery.store.mirror.claims import is_claimed
-from tunery.store.mirror.logs import fetch_log
-from tunery.store.mirror.reader import MirrorReader
 
 
 class Mirrored(Recorded):

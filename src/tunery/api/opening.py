@@ -6,7 +6,7 @@ from pathlib import Path
 from tunery.api.recorded import Observer, Recorded
 from tunery.model import layout
 from tunery.model.errors import InputError
-from tunery.store.folder import has_record
+from tunery.record.folder import has_record
 
 _LONGEST_NAME = 255
 
@@ -30,7 +30,7 @@ def open_sweep(place: str | os.PathLike[str], observe: Observer | None = None) -
     if not _is_url(place) and not _is_mirror(folder := absolute(place)):
         return Recorded(folder, observe)
     from tunery.api.mirrored import Mirrored
-    from tunery.storage.place import Storage
+    from tunery.storage.location import Storage
 
     return Mirrored(Storage(str(place)), observe=observe)
 

@@ -18,7 +18,6 @@ from tunery.engine.engine import Engine
 from tunery.engine.proposals import Proposal, Proposer
 from tunery.engine.slots import Slots
 from tunery.engine.stop_rules import StopRules
-from tunery.listing.globs import list_files
 from tunery.model.configs import config_key, flatten, numeric_key
 from tunery.model.directions import doubt_about
 from tunery.model.errors import InputError, under
@@ -35,6 +34,7 @@ from tunery.model.values import Config, Json
 from tunery.space.grid import Grid
 from tunery.space.region import Region
 from tunery.space.space import Space
+from tunery.storage.globs import list_files
 
 _TRIES_TO_COMPLETE = 1000
 _WALKS_TO_COMPLETE = 2

@@ -11,9 +11,9 @@ from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.facts import Fact, Reported
-from tunery.store.folder import check_whole, has_record
-from tunery.store.lock import is_locked
-from tunery.store.reader import RecordReader, find_sweep
+from tunery.record.folder import check_whole, has_record
+from tunery.record.lock import is_locked
+from tunery.record.reader import RecordReader, find_sweep
 
 _MEND = "Give the `path` that it was run with. If it was just launched, see `tunery jobs`."
 

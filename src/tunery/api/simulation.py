@@ -22,8 +22,8 @@ from tunery.model.errors import InputError
 from tunery.model.facts import Joined, Opened, Reported
 from tunery.model.resources import LOCAL, Capacity
 from tunery.model.spec import Target
-from tunery.store.memory import MemoryRecord
-from tunery.store.reader import RecordReader, find_sweep
+from tunery.record.reader import RecordReader, find_sweep
+from tunery.record.writer import MemoryRecord
 
 # Only `workers` limits a simulation.
 _AMPLE = {LOCAL: Capacity(1e6, memory=2**60, devices=tuple(map(str, range(1024))), tpus=1024)}

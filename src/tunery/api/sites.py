@@ -12,24 +12,23 @@ from typing import Protocol
 from msgspec import structs
 
 from tunery.api.plan import Plan
-from tunery.checkpoints.folders import CheckpointFolders
 from tunery.controller.ports import Checkpoints, Executor
 from tunery.engine.slots import excess
 from tunery.engine.sweep_state import SweepState
 from tunery.executors.gangs import Gangs
-from tunery.executors.local.executor import LocalExecutor
-from tunery.executors.local.load_watch import LoadWatch
+from tunery.executors.local.executor import LocalExecutor, SlowImportWatch
 from tunery.executors.local.machine import capacity
-from tunery.executors.local.scratch import make_scratch
-from tunery.listing.secrets import secrets_around
 from tunery.model.errors import InputError
 from tunery.model.facts import Opened
 from tunery.model.resources import LOCAL, Capacity, Request
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Target
 from tunery.model.units import counted
-from tunery.protocol.local import Rules, Setup
+from tunery.storage.checkpoints.folders import CheckpointFolders
+from tunery.storage.secret_files import secrets_around
+from tunery.storage.temporary import make_scratch
 from tunery.targets.prepared import PreparedTarget, calling_script
+from tunery.transport.local_messages import Rules, Setup
 
 
 class Site(Protocol):
@@ -128,7 +127,9 @@ def check_target(
 ) -> None:
     """Raises if the target won't load, or `only` if it fails with one of these exceptions."""
     limits = {"trial_timeout": plan.options.trial_timeout, "timeout": plan.options.timeout}
-    finished = executor.check(while_loading=LoadWatch(prepared.name, prepared.key, limits).after)
+    finished = executor.check(
+        while_loading=SlowImportWatch(prepared.name, prepared.key, limits).after
+    )
     is_blamed = only is None or any(line.startswith(only) for line in finished.error.splitlines())
     if finished.kind != "returned" and is_blamed:
         reason = finished.reason.removesuffix(".")

@@ -5,15 +5,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tunery.checkpoints.own import OwnCheckpoints
 from tunery.controller.ports import Record
 from tunery.engine.engine import Engine
 from tunery.model import layout
 from tunery.model.facts import Closed, Fact
 from tunery.model.units import format_size
+from tunery.storage.checkpoints.script import ScriptCheckpoints
 
 if TYPE_CHECKING:
-    from tunery.storage.place import Storage
+    from tunery.storage.location import Storage
 
 
 class SizeLimit:
@@ -44,14 +44,14 @@ class SizeLimit:
         engine.retention.own = self
 
     @cached_property
-    def _own(self) -> OwnCheckpoints:
+    def _own(self) -> ScriptCheckpoints:
         """Is made once the controller has taken over, which settles the place in `storage`."""
         spec, depot = self._sweep_state.spec, None
         if self._storage and spec.storage:
             depot = self._storage.below(
                 f"{spec.storage.name}/{layout.depot_of(self._sweep_state.sweep)}"
             )
-        return OwnCheckpoints(self._folder, spec, depot)
+        return ScriptCheckpoints(self._folder, spec, depot)
 
     def size_of(self, trial: int) -> int:
         others = self._own.size_of_other_files(trial)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tunery.engine.snapshot import Snapshots
 from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Fact
-from tunery.store.writer import RecordWriter
+from tunery.record.writer import RecordWriter
 
 
 class Snapshotting:

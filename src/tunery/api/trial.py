@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from tunery.analysis.history import curve_of, history_of
 from tunery.api.recorded import Recorded
-from tunery.checkpoints.state import has_state, read_state
 from tunery.engine.appearance import status_of
 from tunery.engine.sweep_state import SweepState
 from tunery.model.configs import copied, flatten, revive
 from tunery.model.errors import TuneryError, UnknownTrialError
 from tunery.model.facts import Reported, Status
 from tunery.model.trials import TrialState
-from tunery.store.reader import find_sweep
+from tunery.record.reader import find_sweep
+from tunery.storage.checkpoints.state import has_state, read_state
 
 _JSON_FIELDS = [
     "id",
@@ -115,9 +115,9 @@ class Trial:
         checkpoint = find_sweep(folder, sweep) / path
         with ExitStack() as cleanup:
             if stored and not checkpoint.exists():
-                from tunery.checkpoints.stored import borrowed
+                from tunery.storage.checkpoints.stored import temporary_copy
 
-                checkpoint = cleanup.enter_context(borrowed(stored, sweep, path.as_posix()))
+                checkpoint = cleanup.enter_context(temporary_copy(stored, sweep, path.as_posix()))
             if not checkpoint.exists():
                 raise TuneryError(
                     f"trial {self.id}'s checkpoint, {checkpoint}, has been removed. If the sweep "

@@ -10,14 +10,14 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tunery.checkpoints.folders import CheckpointFolders, attempt_of, is_draft
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.facts import Discarded, Fact, Opened
-from tunery.store.reader import RecordReader
+from tunery.record.reader import RecordReader
+from tunery.storage.checkpoints.folders import CheckpointFolders, attempt_of, is_draft
 
 if TYPE_CHECKING:
-    from tunery.storage.place import Storage
+    from tunery.storage.location import Storage
 
 
 def unrecorded_in(folder: Path, sweep_state: SweepState) -> list[str]:

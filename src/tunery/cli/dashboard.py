@@ -13,7 +13,7 @@ from tunery.api.opening import is_sweep, open_sweep
 from tunery.cli.output import write_file
 from tunery.display.text import printable, write
 from tunery.model.errors import InputError
-from tunery.store.token import TOKEN_VARIABLE
+from tunery.record.token import TOKEN_VARIABLE
 from tunery.web.listener import Listener
 from tunery.web.registry import Shelf
 from tunery.web.report import report_of

@@ -14,7 +14,7 @@ import msgspec
 from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.model.values import Json
-from tunery.store.folder import has_record
+from tunery.record.folder import has_record
 
 # In many locales a spreadsheet also starts a cell after a semicolon, or is set to after a tab.
 _BEFORE_FORMULA = re.compile(

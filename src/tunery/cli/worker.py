@@ -11,19 +11,18 @@ from msgspec.structs import replace
 
 from tunery.api.executor_choice import storage_at
 from tunery.display.text import printable, write
-from tunery.executors.host.host import Host
-from tunery.executors.host.offers import own_offer
 from tunery.executors.local.machine import capacity
-from tunery.lines.addresses import parse_address
-from tunery.lines.base import Dialer
-from tunery.lines.mailbox import MailboxDialer
-from tunery.lines.tcp import TcpDialer
+from tunery.executors.remote.agent import Agent, own_offer
 from tunery.model import layout
 from tunery.model.errors import InputError, under
 from tunery.model.resources import Capacity
 from tunery.model.units import counted, parse_duration, parse_size
-from tunery.protocol.hosts import ADDRESS_VARIABLE
-from tunery.store.token import TOKEN_VARIABLE
+from tunery.record.token import TOKEN_VARIABLE
+from tunery.transport.addresses import parse_address
+from tunery.transport.agent_messages import ADDRESS_VARIABLE
+from tunery.transport.connection import Connector
+from tunery.transport.mailbox import MailboxConnector
+from tunery.transport.tcp import TcpConnector
 
 
 def worker(arguments: Namespace) -> int:
@@ -34,7 +33,7 @@ def worker(arguments: Namespace) -> int:
     lease = arguments.lease
     if not (address := arguments.address or os.environ.pop(ADDRESS_VARIABLE, None)):
         raise InputError("give the sweep's ADDRESS. See `tunery worker --help`.")
-    host = Host(_dialer(address, lease), own_offer(_lent(arguments), lease), say=_say)
+    host = Agent(_dialer(address, lease), own_offer(_lent(arguments), lease), say=_say)
     interrupts = 0
 
     def warn(number: int, _: object) -> None:
@@ -56,7 +55,7 @@ def _say(text: str) -> None:
     write([printable(text)], sys.stderr)
 
 
-def _dialer(address: str, lease: str | None) -> Dialer:
+def _dialer(address: str, lease: str | None) -> Connector:
     if "/" in address or ":" not in address or os.path.isdir(address):
         storage = storage_at(address, Path.cwd())
         if storage.is_folder and not os.path.isdir(storage.url):
@@ -67,7 +66,7 @@ def _dialer(address: str, lease: str | None) -> Dialer:
         if not storage.is_folder:
             storage.check()
         # A lease's name is its sweep's tag and two more parts.
-        return MailboxDialer(storage.below(layout.MAILBOX), lease and lease.rsplit("-", 2)[0])
+        return MailboxConnector(storage.below(layout.MAILBOX), lease and lease.rsplit("-", 2)[0])
     host, port = parse_address(address)
     # Trials have no use for it.
     if not (token := os.environ.pop(TOKEN_VARIABLE, "").strip()):
@@ -75,7 +74,7 @@ def _dialer(address: str, lease: str | None) -> Dialer:
             f"{TOKEN_VARIABLE} is not set. Set it as it is for the sweep, or else to the text of "
             f"the file `{layout.TOKEN}` in the sweep's folder."
         )
-    return TcpDialer(host, port, token)
+    return TcpConnector(host, port, token)
 
 
 def _lent(arguments: Namespace) -> Capacity:

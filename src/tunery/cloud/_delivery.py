@@ -10,10 +10,10 @@ from tunery.cloud._configs import DockerConfig
 from tunery.cloud._entry import Entry
 from tunery.cloud._settings import Settings
 from tunery.jobs.containers import ContainerService
-from tunery.listing.project import Project
-from tunery.listing.withheld import Withheld
 from tunery.model.errors import InputError, under
 from tunery.model.units import counted, format_size
+from tunery.storage.project import Project
+from tunery.storage.withheld import Withheld
 
 Say = Callable[[str], None]
 

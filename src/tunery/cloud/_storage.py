@@ -8,8 +8,8 @@ from tunery.api.executor_choice import storage_at
 from tunery.cloud._target import Target
 from tunery.model import layout
 from tunery.model.errors import InputError, under
-from tunery.storage.place import Storage
-from tunery.store.mirror.claims import is_claimed
+from tunery.record.mirror_claims import is_claimed
+from tunery.storage.location import Storage
 
 _BY_DEFAULT = f"{layout.RUNS}/launched"
 _BUCKETS_ON_VERTEX = "/gcs/"

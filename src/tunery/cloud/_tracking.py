@@ -16,12 +16,12 @@ from tunery.cloud._errors import LaunchError
 from tunery.cloud._target import Target
 from tunery.display.text import printable, write
 from tunery.jobs.service import JobStatus
-from tunery.listing.withheld import Withheld
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, is_secret, secrets_in
 from tunery.model.values import Json
-from tunery.storage.place import Storage
-from tunery.storage.user_state import state_folder
+from tunery.storage.files import state_folder
+from tunery.storage.location import Storage
+from tunery.storage.withheld import Withheld
 
 # A job that was just submitted may not be listed yet.
 _SECONDS_TO_APPEAR = 60

@@ -18,8 +18,8 @@ from tunery.model.facts import Fact, Tidings
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
 from tunery.model.values import Config, Json
-from tunery.protocol import messages
-from tunery.protocol.messages import Envelope
+from tunery.transport import messages
+from tunery.transport.messages import Envelope
 
 _NOTHING_TO_SAVE_GRACE = 1.0
 _PLAIN = (facts.Reported, facts.Timed)
@@ -100,7 +100,7 @@ class Controller:
         """For a request: makes what it did durable before it answers."""
         self._commit_and_act(now=True)
 
-    def place(self, timed: messages.Timed, origin: float, trial: int | None = None) -> None:
+    def place(self, timed: messages.TimedSpan, origin: float, trial: int | None = None) -> None:
         """Records a span whose times count from `origin` on the sweep's clock."""
         sweep_state = self.engine.sweep_state
         earliest = sweep_state.opened_at if trial is None else origin
@@ -193,9 +193,9 @@ class Controller:
                 engine.cap(trial, steps)
             case messages.Notes(values):
                 engine.note(trial, values)
-            case messages.Loaded(parts):
+            case messages.FilesLoaded(parts):
                 engine.load(trial, parts)
-            case messages.Timed() as timed:
+            case messages.TimedSpan() as timed:
                 self.place(timed, attempt.started_at, trial.id)
                 if timed.kind == "save":
                     attempt.seconds_to_save = timed.end - timed.start

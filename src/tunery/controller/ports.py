@@ -5,7 +5,7 @@ from typing import Protocol
 
 from tunery.model.facts import Fact, Tidings
 from tunery.model.resources import CapacityRequest
-from tunery.protocol.messages import Envelope, Order, Start
+from tunery.transport.messages import ControlMessage, Envelope, Start
 
 
 class Executor(Protocol):
@@ -16,7 +16,7 @@ class Executor(Protocol):
 
     def start(self, start: Start) -> None: ...
 
-    def order(self, trial: int, order: Order) -> None:
+    def order(self, trial: int, order: ControlMessage) -> None:
         """Passes an order to the trial's attempt. One that comes too late is dropped."""
 
     def poll(self, timeout: float | None) -> Sequence[Envelope | Tidings]:

@@ -14,19 +14,19 @@ from msgspec.structs import replace
 from tunery.model.facts import Tidings
 from tunery.model.resources import CapacityRequest
 from tunery.model.trials import next_report
-from tunery.protocol.messages import (
+from tunery.transport.messages import (
     Continue,
+    ControlMessage,
     Envelope,
     Finished,
     Halt,
-    Leaving,
     Listening,
-    News,
-    Order,
     Passed,
     Peers,
+    ReplicaLeaving,
     Start,
-    Timed,
+    TimedSpan,
+    WorkerMessage,
 )
 
 _GRACE = 5.0
@@ -49,7 +49,7 @@ class Replicas(Protocol):
 
     def start(self, start: Start) -> None: ...
 
-    def order(self, trial: int, order: Order, rank: int = 0) -> None: ...
+    def order(self, trial: int, order: ControlMessage, rank: int = 0) -> None: ...
 
     def poll(self, timeout: float | None) -> Sequence[Envelope | Tidings]: ...
 
@@ -77,7 +77,7 @@ class Gangs:
             # One limit for all, or they would race to be the cause.
             self._inner.start(replace(start, rank=rank, time_limit=None))
 
-    def order(self, trial: int, order: Order) -> None:
+    def order(self, trial: int, order: ControlMessage) -> None:
         if gang := self._gangs.get(trial):
             gang.obey(order)
         else:
@@ -140,7 +140,7 @@ class _Gang:
         self._causes: dict[int, Finished] = {}
         """By rank, in the order in which they came."""
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: ControlMessage) -> None:
         if isinstance(order, Halt):
             self._is_halted_by_order = True
             self._halt_leader(order)
@@ -163,7 +163,7 @@ class _Gang:
         self._is_dismissed = True
         self._tell_followers(Halt(False, min(self._halt.grace, _GRACE) if self._halt else _GRACE))
 
-    def _take(self, rank: int, news: News) -> News | None:
+    def _take(self, rank: int, news: WorkerMessage) -> WorkerMessage | None:
         """Returns what the controller is to hear of it."""
         match news:
             case Listening():
@@ -175,17 +175,17 @@ class _Gang:
             case Passed():
                 self._passed = news.step
                 self._hold_followers()
-            case Leaving() if rank == 0:
+            case ReplicaLeaving() if rank == 0:
                 self._is_settled = not self._causes
                 self.dismiss_followers()
-            case Leaving():
+            case ReplicaLeaving():
                 self._causes[rank] = Finished("killed", "killed by SIGTERM")
                 if self._halt is None:
                     self._halt_leader(Halt(True, _SAVE_GRACE))
             case Finished():
                 self._on_finished(rank, news)
                 return self._verdict() if len(self._ended) == self._size else None
-            case _ if rank == 0 or isinstance(news, Timed):
+            case _ if rank == 0 or isinstance(news, TimedSpan):
                 return news
         return None
 
@@ -238,11 +238,11 @@ class _Gang:
                     return replace(finished, reason=f"rank {other}: {finished.reason}")
         return replace(cause, reason=f"rank {rank}: {cause.reason}")
 
-    def _tell(self, rank: int, order: Order) -> None:
+    def _tell(self, rank: int, order: ControlMessage) -> None:
         if rank not in self._ended:
             self._inner.order(self._start.trial, order, rank)
 
-    def _tell_followers(self, order: Order) -> None:
+    def _tell_followers(self, order: ControlMessage) -> None:
         for rank in range(1, self._size):
             self._tell(rank, order)
 

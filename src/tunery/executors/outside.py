@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from tunery.protocol.messages import Envelope, Order, Start
+from tunery.transport.messages import ControlMessage, Envelope, Start
 
 
 class OutsideExecutor:
@@ -15,7 +15,7 @@ class OutsideExecutor:
     def start(self, start: Start) -> None:
         pass
 
-    def order(self, trial: int, order: Order) -> None:
+    def order(self, trial: int, order: ControlMessage) -> None:
         pass
 
     def poll(self, timeout: float | None) -> list[Envelope]:

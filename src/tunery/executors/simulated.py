@@ -12,17 +12,17 @@ from typing import Any
 from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.model.values import Config
-from tunery.protocol.local import Rules
-from tunery.protocol.messages import (
+from tunery.transport.local_messages import Rules
+from tunery.transport.messages import (
     Continue,
+    ControlMessage,
     Envelope,
     Finished,
     Halt,
-    News,
-    Order,
     Progress,
     Published,
     Start,
+    WorkerMessage,
 )
 from tunery.worker.json_values import plain_metrics
 
@@ -77,7 +77,7 @@ class SimulatedExecutor:
         if (limit := start.time_limit) is not None:
             self._plan(limit, attempt, Finished("failed", "ran past trial_timeout, and was killed"))
 
-    def order(self, trial: int, order: Order) -> None:
+    def order(self, trial: int, order: ControlMessage) -> None:
         if (attempt := self._attempts.get(trial)) is None:
             return
         if isinstance(order, Continue):
@@ -190,7 +190,7 @@ class SimulatedExecutor:
             self._send(attempt, Published(step, path, size=1))
         return step
 
-    def _send(self, attempt: _Attempt, news: News) -> None:
+    def _send(self, attempt: _Attempt, news: WorkerMessage) -> None:
         attempt.sent += 1
         start = attempt.start
         self._outbox.append(Envelope(start.trial, start.attempt, attempt.sent, news))

@@ -205,7 +205,7 @@ class FileParameter(_Listed):
         directory: str | None = None,
         filter_str: str | None = None,
     ) -> None:
-        from tunery.listing.stores import Store
+        from tunery.storage.cloud_clients import CloudStore
 
         super().__init__(parameter_name)
         account = _storage_name("storage_account_name", storage_account_name)
@@ -221,7 +221,7 @@ class FileParameter(_Listed):
                 arguments.regex(pattern)
 
         key = _text("storage_account_key", storage_account_key)
-        found = sorted(Store(scheme, f"{name}@{account}", key).files(folder, is_deep=True))
+        found = sorted(CloudStore(scheme, f"{name}@{account}", key).files(folder, is_deep=True))
         if not found:
             place = f"{name}/{folder}".rstrip("/")
             raise InputError(f"there is no file in {place!r}. Check the name and the directory.")

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from tunery.images.registry import parse_reference
 from tunery.images.requirements import Requirements, canonical
 from tunery.images.wheel import WHEEL, hollow_wheel, own_extras, whole_wheel
-from tunery.listing.stores import EXTRAS
 from tunery.model.errors import InputError, unknown
+from tunery.storage.cloud_clients import EXTRAS
 
 Files = Mapping[str, Path | bytes]
 """By relative POSIX path."""

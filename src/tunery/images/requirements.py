@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from tunery.listing.project import Project
 from tunery.model.errors import InputError
 from tunery.model.secrets import has_credential
+from tunery.storage.project import Project
 
 _COMMENT = re.compile(r"(^|\s+)#.*")
 _INCLUDE = re.compile(r"(?:(-r|--requirement)|-c|--constraint)[\s=]*(.+)")

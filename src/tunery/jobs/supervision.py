@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NoReturn, Protocol
 
-from tunery.protocol import family
+from tunery.transport import process_tree
 
 RANK, PEERS = "TUNERY_RANK", "TUNERY_PEERS"
 
@@ -98,7 +98,7 @@ def wrapper_command(argv: Sequence[str], grace: float) -> list[str]:
 
 def run_program(argv: Sequence[str], env: Mapping[str, str], grace: float | None = None) -> int:
     """Returns a status as `subprocess` does. With no `grace`, SIGTERM is left to the caller."""
-    family.adopt_orphans()
+    process_tree.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})
     try:
         program = subprocess.Popen(argv, env=env, preexec_fn=_prepare_child)
@@ -112,7 +112,7 @@ def run_program(argv: Sequence[str], env: Mapping[str, str], grace: float | None
     while (ended := os.wait())[0] != program.pid:
         pass
     program.returncode = os.waitstatus_to_exitcode(ended[1])
-    family.kill_strays(spared=())
+    process_tree.kill_other_children(spared=())
     return program.returncode
 
 
@@ -125,7 +125,7 @@ def exit_as(status: int) -> NoReturn:
 
 
 def _prepare_child() -> None:
-    family.die_with_parent()
+    process_tree.die_with_parent()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
@@ -144,5 +144,5 @@ def _pass_on_sigterm(pid: int, grace: float) -> None:
 
 
 if __name__ == "__main__":
-    family.take_family_along()
+    process_tree.die_with_parent_and_kill_descendants()
     exit_as(run_program(sys.argv[2:], os.environ, float(sys.argv[1])))

@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunery.model.errors import InputError
-from tunery.storage import trees
+from tunery.storage import files
 from tunery.storage.syncing import sync
 
 _PRIVATE = 0o700
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
 
-class Folder:
+class FolderStorage:
     """Its paths are absolute."""
 
     def check(self, path: str, probe: Callable[[], None]) -> None:
@@ -36,8 +36,8 @@ class Folder:
 
     def write(self, path: str, data: bytes) -> None:
         final = Path(path)
-        trees.make_folders(final.parent, _PRIVATE)
-        draft = final.with_name(trees.draft_name())
+        files.make_folders(final.parent, _PRIVATE)
+        draft = final.with_name(files.draft_name())
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.write(data)
@@ -45,7 +45,7 @@ class Folder:
                 os.fsync(file.fileno())
             draft.rename(final)
         except BaseException:
-            trees.remove(draft)
+            files.remove(draft)
             raise
         with suppress(FileNotFoundError):  # Its reader may have cleared up already.
             sync(final.parent)
@@ -69,12 +69,12 @@ class Folder:
 
     def remove(self, paths: Sequence[str]) -> None:
         for path in paths:
-            trees.remove(Path(path))
+            files.remove(Path(path))
 
     remove_files = remove
 
-    def contents(self, path: str) -> trees.Contents:
-        return trees.contents_of(Path(path)) if os.path.isdir(path) else trees.Contents([], [])
+    def contents(self, path: str) -> files.Contents:
+        return files.contents_of(Path(path)) if os.path.isdir(path) else files.Contents([], [])
 
     def remove_within(self, path: str, names: Collection[str]) -> None:
         self.remove([f"{path}/{name}" for name in names])
@@ -91,7 +91,7 @@ class Folder:
 def _copy(source: Path, target: Path, mode: int) -> None:
     if target.exists() and source.samefile(target):
         return
-    contents = trees.contents_of(source)
-    with trees.appearing(target, contents, mode) as draft:
+    contents = files.contents_of(source)
+    with files.atomic_folder(target, contents, mode) as draft:
         for file in contents.files:
             shutil.copyfile(source / file.path, draft / file.path)

@@ -7,11 +7,11 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
-from tunery.storage import trees
+from tunery.storage import files
 
 _USERS, _FILES = "users.lock", "files"
 
@@ -77,7 +77,7 @@ def _remove_if_unused(root: Path) -> None:
             if os.fstat(users.fileno()).st_nlink:
                 # The lock goes last, so that the next process finishes what this one can't.
                 for name in set(os.listdir(root)) - {_USERS}:
-                    trees.remove(root / name)
+                    files.remove(root / name)
                 (root / _USERS).unlink()
                 root.rmdir()
 
@@ -85,3 +85,14 @@ def _remove_if_unused(root: Path) -> None:
 def _check_owner(root: Path) -> None:
     if root.lstat().st_uid != os.getuid():
         raise PermissionError(f"{root} belongs to another user")
+
+
+# Workers listen on sockets in it, and a socket's path holds about 100 bytes.
+_MAX_PARENT_LENGTH = 50
+
+
+def make_scratch(cleanup: ExitStack) -> Path:
+    """Makes one that the next run removes, should this process be killed with its template."""
+    fits = len(tempfile.gettempdir()) <= _MAX_PARENT_LENGTH
+    # With its lock, so that a template which removes it leaves nothing behind.
+    return cleanup.enter_context(closing(TemporaryFolder(parent=None if fits else "/tmp"))).root

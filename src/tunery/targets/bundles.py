@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tunery.model.errors import SweepError
 from tunery.model.units import counted, format_size
-from tunery.protocol.hosts import PARCEL_FILE
+from tunery.transport.agent_messages import BUNDLE_FILE
 
 _LARGEST_PROJECT = 1_000_000_000
 _WORTH_A_NOTICE = 20_000_000
@@ -18,7 +18,7 @@ class LazyBundle:
     """It is packed when a host first asks for it. Any thread may call it for its file."""
 
     def __init__(self, folder: Path, pack: Callable[[tarfile.TarFile], None]) -> None:
-        self._file = folder / PARCEL_FILE
+        self._file = folder / BUNDLE_FILE
         self._pack = pack
         self._is_packed = False
         self._lock = threading.Lock()
@@ -46,7 +46,7 @@ def pack_project(
     archive: tarfile.TarFile,
 ) -> None:
     """Each file goes under its whole path. The modules go as they were when the sweep started."""
-    from tunery.listing.project import project_files
+    from tunery.storage.project import project_files
 
     archive.add(directory, recursive=False)
     size = count = 0

@@ -18,8 +18,8 @@ from typing import Any
 
 import cloudpickle
 
-from tunery.checkpoints.randomness import name_of_generator
 from tunery.model.errors import InputError
+from tunery.storage.checkpoints.state import name_of_generator
 from tunery.targets.introspection import closure_of, globals_of
 from tunery.targets.script_changes import ScriptChanges, Use, own_modules
 from tunery.worker.libraries import is_library

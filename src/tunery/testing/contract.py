@@ -19,9 +19,9 @@ from tunery.model import facts
 from tunery.model.configs import config_key
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.values import Config, Metrics
+from tunery.record.schema import to_json
 from tunery.space.parameters import Float, Int
 from tunery.space.space import Space
-from tunery.store.schema import to_json
 from tunery.testing.world import Faults, World
 
 SPACE = {"x": Float(0, 1), "size": Int(1, 3)}

@@ -22,9 +22,9 @@ from tunery.model.options import Options
 from tunery.model.resources import LOCAL, Capacity
 from tunery.model.spec import Target
 from tunery.model.values import Config
-from tunery.protocol.messages import Envelope, Finished, Start
-from tunery.store import schema
-from tunery.store.memory import MemoryRecord
+from tunery.record import schema
+from tunery.record.writer import MemoryRecord
+from tunery.transport.messages import Envelope, Finished, Start
 
 MACHINE = Capacity(cpus=8, memory=2**34, devices=("2", "3", "6", "7"))
 _HOST = Capacity(cpus=4, memory=2**33, devices=("0", "1"))

@@ -9,8 +9,8 @@ from tunery.api.opening import absolute, is_sweep, open_sweep
 from tunery.api.steering.remote import Remote
 from tunery.model import layout
 from tunery.model.errors import FolderError, InputError, nearest
-from tunery.store.folder import has_record
-from tunery.store.reader import RecordReader
+from tunery.record.folder import has_record
+from tunery.record.reader import RecordReader
 from tunery.web.page_cache import Digest
 
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tunery.checkpoints.folders import Save
-from tunery.protocol.messages import Finished, Leaving, Progress
+from tunery.storage.checkpoints.folders import Save
+from tunery.transport.messages import Finished, Progress, ReplicaLeaving
 from tunery.worker.context import TrialExit
 from tunery.worker.session import Session
 
@@ -52,7 +52,7 @@ class Follower(Session):
     def _keep_in_step(self, may_wait: bool) -> None:
         if self._is_warned:
             self._is_warned = False
-            self._link.send(Leaving())
+            self._link.send(ReplicaLeaving())
         if may_wait:
             self._link.await_grant(self._step)
         else:

@@ -16,27 +16,26 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from tunery.checkpoints.folders import remove_folder
-from tunery.protocol.channel import Channel
-from tunery.protocol.family import adopt_orphans, kill_group, kill_strays
-from tunery.protocol.local import (
-    TO_TEMPLATE,
+from tunery.storage.checkpoints.folders import remove_folder
+from tunery.transport.channel import Channel, Poller
+from tunery.transport.local_messages import (
+    TO_FORK_SERVER,
     CannotFork,
     Exited,
     HoldLock,
     Imported,
     NewWorker,
     Prepare,
-    ToTemplate,
+    ToForkServer,
 )
-from tunery.protocol.poller import Poller
+from tunery.transport.process_tree import adopt_orphans, kill_group, kill_other_children
 from tunery.worker.libraries import has_threads, holds_cuda, preload
 from tunery.worker.process import prepare, python_calling, serve
 from tunery.worker.signals import SignalPipe
 
 
 class ForkServer:
-    def __init__(self, channel: Channel[ToTemplate], scratch: Path, forks: bool) -> None:
+    def __init__(self, channel: Channel[ToForkServer], scratch: Path, forks: bool) -> None:
         adopt_orphans()
         self._scratch = scratch
         self._controller = os.getppid()
@@ -63,7 +62,7 @@ class ForkServer:
     def close(self) -> None:
         for pid in self._workers:
             kill_group(pid)
-        kill_strays(spared=())
+        kill_other_children(spared=())
         remove_folder(self._scratch)
 
     def _obey(self) -> None:
@@ -139,7 +138,7 @@ class ForkServer:
                 pid, status = ended
                 if (worker := self._workers.pop(pid, None)) is not None:
                     kill_group(pid)
-                    kill_strays(spared=self._workers)
+                    kill_other_children(spared=self._workers)
                     self._channel.send(Exited(worker, os.waitstatus_to_exitcode(status)))
 
 
@@ -147,7 +146,7 @@ def main(descriptor: str) -> NoReturn:
     # Most sweeps need it, and the controller is still starting.
     import_module("tunery.worker.function")
     os.set_inheritable(int(descriptor), False)
-    channel = Channel(socket.socket(fileno=int(descriptor)), TO_TEMPLATE, takes_files=True)
+    channel = Channel(socket.socket(fileno=int(descriptor)), TO_FORK_SERVER, takes_files=True)
     if not isinstance(first := channel.receive(), Prepare):
         os._exit(0)
     template = ForkServer(channel, Path(first.scratch), first.forks)

@@ -12,8 +12,8 @@ from tunery.model.configs import revive
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Metrics
-from tunery.protocol.local import Rules
-from tunery.protocol.messages import Finished
+from tunery.transport.local_messages import Rules
+from tunery.transport.messages import Finished
 from tunery.worker import calls
 from tunery.worker.context import TrialExit
 from tunery.worker.follower import Follower

@@ -7,9 +7,17 @@ from msgspec import msgpack, structs
 from tunery.model.errors import InputError
 from tunery.model.units import format_size
 from tunery.model.values import Step
-from tunery.protocol.channel import Channel
-from tunery.protocol.local import Rules, ToWorker
-from tunery.protocol.messages import Continue, Halt, Listening, News, Order, Peers, Start
+from tunery.transport.channel import Channel
+from tunery.transport.local_messages import Rules, ToWorker
+from tunery.transport.messages import (
+    Continue,
+    ControlMessage,
+    Halt,
+    Listening,
+    Peers,
+    Start,
+    WorkerMessage,
+)
 
 _LARGEST_REPORT = 1_000_000
 _encode = msgpack.Encoder().encode
@@ -34,13 +42,13 @@ class Link:
         self.halt: Halt | None = None
         self.save_asked = False
         self.peers: list[Listening] = []
-        self.relay: Callable[[Order], None] | None = None
+        self.relay: Callable[[ControlMessage], None] | None = None
         """Told of each order, where another process has to obey it."""
 
-    def send(self, news: News) -> None:
+    def send(self, news: WorkerMessage) -> None:
         self.channel.send(news)
 
-    def send_limited(self, news: News) -> None:
+    def send_limited(self, news: WorkerMessage) -> None:
         """For news whose size is the user's doing."""
         self.channel.send_encoded(encode_within_limit(news))
 
@@ -61,7 +69,9 @@ class Link:
             channel.fill(wait)
         while channel.inbox:
             order = channel.inbox.popleft()
-            assert isinstance(order, Order), "an attempt starts only when the last one is over"
+            assert isinstance(order, ControlMessage), (
+                "an attempt starts only when the last one is over"
+            )
             if isinstance(order, Continue):
                 self.until = order.until
                 self.save_asked |= order.save

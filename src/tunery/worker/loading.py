@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from msgspec import msgpack
 
 from tunery.model.errors import InputError, unknown
-from tunery.protocol.local import SETUP_FILE, Setup
+from tunery.transport.local_messages import SETUP_FILE, Setup
 from tunery.worker import folders
 from tunery.worker.import_hooks import PinnedLoader, call_waiting, pin
 from tunery.worker.script_state import Variable, apply_library_settings, apply_variables

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from tunery.model.mounts import with_roots
-from tunery.protocol.messages import Finished
+from tunery.transport.messages import Finished
 from tunery.worker.link import Link
 
 if TYPE_CHECKING:

@@ -16,20 +16,20 @@ from typing import NoReturn, Protocol
 
 from msgspec import msgpack
 
-from tunery.checkpoints.folders import damage_to
-from tunery.protocol.channel import Channel
-from tunery.protocol.family import adopt_orphans, die_with_parent, has_children
-from tunery.protocol.local import (
+from tunery.storage.checkpoints.folders import damage_to
+from tunery.transport.channel import Channel
+from tunery.transport.local_messages import (
     SETUP_FILE,
     TO_WORKER,
     Check,
-    Emptied,
     Imported,
+    NoChildren,
     Ready,
     Setup,
     ToWorker,
 )
-from tunery.protocol.messages import Finished, Start
+from tunery.transport.messages import Finished, Start
+from tunery.transport.process_tree import adopt_orphans, die_with_parent, has_children
 from tunery.worker import folders
 from tunery.worker.import_hooks import pin, pinned_modules
 from tunery.worker.libraries import imported_after, preload, use_threads
@@ -69,7 +69,7 @@ def serve(descriptor: int, setup: Setup, runner: Runner) -> NoReturn:
         _serve(channel, setup, runner)
         _clean_up()
         if not has_children():
-            channel.send(Emptied())
+            channel.send(NoChildren())
         status = 0
     except BaseException:
         traceback.print_exc()

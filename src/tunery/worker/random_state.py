@@ -16,9 +16,9 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from tunery.checkpoints.randomness import (
-    Origin,
-    Place,
+from tunery.storage.checkpoints.state import (
+    CodeLocation,
+    RandomOrigin,
     generator_types,
     get_states,
     read_origin,
@@ -26,7 +26,7 @@ from tunery.checkpoints.randomness import (
     reseed,
     set_states,
 )
-from tunery.protocol.messages import Start
+from tunery.transport.messages import Start
 from tunery.worker.import_hooks import after_import
 from tunery.worker.loops import is_in_reporting_loop, is_users, loops_around, users_frames
 
@@ -55,11 +55,11 @@ class Generators:
         self._checkpoint = checkpoint
         self._saved = read_origin(checkpoint) if checkpoint else None
         self._lines = self._saved.lines if self._saved else {}
-        self._loop: Place | None = None
+        self._loop: CodeLocation | None = None
         self._named: dict[str, Any] | None = None
         self.has_begun = False
         self._restored_at: dict[CodeType, int] = {}
-        self._passed: set[Place] = set()
+        self._passed: set[CodeLocation] = set()
         self._checksums: dict[CodeType, int] = {}
         self._is_tracing = False
 
@@ -69,9 +69,9 @@ class Generators:
         return self._saved is not None and self._saved.trial != self._start.trial
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> RandomOrigin:
         seed = self._saved.seed if self._saved else self._start.seed
-        return Origin(self._start.trial, seed, self._lines, self._loop)
+        return RandomOrigin(self._start.trial, seed, self._lines, self._loop)
 
     def seed(self) -> None:
         _seed_generators(self._saved.seed if self._saved else self._start.seed)
@@ -163,13 +163,13 @@ class Generators:
             set_states(self._lines[place], {})
         return self._on_line
 
-    def _place(self, frame: FrameType, offset: int | None = None) -> Place:
+    def _place(self, frame: FrameType, offset: int | None = None) -> CodeLocation:
         code = frame.f_code
         if code not in self._checksums:
             self._checksums[code] = zlib.crc32(code.co_code)
         return self._checksums[code], frame.f_lasti if offset is None else offset
 
-    def _start_of_loop(self) -> Place | None:
+    def _start_of_loop(self) -> CodeLocation | None:
         """Finds the outermost loop around the running report that began after `tn.restore()`."""
         frames = users_frames()
         shared = [at for at, frame in enumerate(frames) if frame.f_code in self._restored_at]

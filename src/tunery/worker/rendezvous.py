@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from tunery.protocol.messages import Listening
+from tunery.transport.messages import Listening
 from tunery.worker.link import Link
 
 

@@ -14,13 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from tunery.checkpoints.folders import CANNOT_WRITE, Draft, Save
-from tunery.checkpoints.randomness import write_generators
-from tunery.checkpoints.state import AS_REPORTED, AT_END_OF_STEP, dump_state, write_state
-from tunery.checkpoints.timer import CopyBudget, SafetyTimer
 from tunery.model.errors import TuneryError
 from tunery.model.values import Step
-from tunery.protocol.messages import Published, Timed
+from tunery.storage.checkpoints.folders import CANNOT_WRITE, CheckpointDraft, Save
+from tunery.storage.checkpoints.state import (
+    AS_REPORTED,
+    AT_END_OF_STEP,
+    dump_state,
+    write_generators,
+    write_state,
+)
+from tunery.storage.checkpoints.timer import CopyBudget, SafetyTimer
+from tunery.transport.messages import Published, TimedSpan
 from tunery.worker.link import Link
 from tunery.worker.random_state import Generators
 
@@ -35,7 +40,7 @@ class _Copy:
     generators: bytes = b""
     files: dict[str, IO[bytes]] | None = None
     """The pickled state by file name, unless it is in `draft`."""
-    draft: Draft | None = None
+    draft: CheckpointDraft | None = None
     """The folder that `save` has filled."""
     is_published: bool = False
 
@@ -129,7 +134,7 @@ class Saver:
         ended, about = time.monotonic(), {"step": copy.step, "bytes": size}
         self.timer.note_save(ended - began + self._copied_in)
         began -= self._copied_in if is_just_copied else 0
-        self._link.send(Timed("save checkpoint", began, ended, "save", "", about))
+        self._link.send(TimedSpan("save checkpoint", began, ended, "save", "", about))
         self._link.send(Published(copy.step, path, size, is_best))
 
     def drop(self) -> None:
@@ -146,9 +151,9 @@ class Saver:
         dump_state(state, file)
         return file
 
-    def _new_draft(self) -> Draft:
+    def _new_draft(self) -> CheckpointDraft:
         start = self._link.start
-        return Draft(Path(self._link.rules.folder), start.trial, start.attempt)
+        return CheckpointDraft(Path(self._link.rules.folder), start.trial, start.attempt)
 
     @contextmanager
     def _writing(self, is_pickling: bool) -> Iterator[None]:

@@ -12,9 +12,9 @@ from pathlib import Path
 from msgspec import msgpack
 
 from tunery.model.errors import TuneryError
-from tunery.protocol.channel import Channel
-from tunery.protocol.local import TO_WORKER, Invitation
-from tunery.protocol.messages import Finished
+from tunery.transport.channel import Channel
+from tunery.transport.local_messages import TO_WORKER, AttachInfo
+from tunery.transport.messages import Finished
 from tunery.worker.follower import Follower
 from tunery.worker.link import Link
 from tunery.worker.session import Session
@@ -31,7 +31,7 @@ def join(invitation_file: str) -> Session:
 
 @cache
 def _connect(invitation_file: str) -> Session:
-    invitation = msgpack.decode(Path(invitation_file).read_bytes(), type=Invitation)
+    invitation = msgpack.decode(Path(invitation_file).read_bytes(), type=AttachInfo)
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(invitation.address)
     link = Link(Channel(connection, TO_WORKER), invitation.rules, invitation.start)

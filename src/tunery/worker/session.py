@@ -10,20 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tunery.checkpoints.folders import Save, make_inside
-from tunery.checkpoints.state import has_state, read_state
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.values import Metrics, Step
-from tunery.protocol.messages import (
+from tunery.storage.checkpoints.folders import Save, make_inside
+from tunery.storage.checkpoints.state import has_state, read_state
+from tunery.transport.messages import (
     Capped,
     Finished,
     Halt,
-    Leaving,
     Notes,
     Notice,
     Passed,
     Progress,
+    ReplicaLeaving,
 )
 from tunery.worker.context import TrialExit
 from tunery.worker.json_values import plain_metrics, plain_text, plain_value
@@ -458,6 +458,6 @@ class Session:
     def _leave(self, exit: Finished) -> NoReturn:
         if self._leads and self.exit is None and os.getpid() == self._reporter:
             with self._lock:
-                self._link.send(Leaving())
+                self._link.send(ReplicaLeaving())
         self.exit = self.exit or exit
         raise TrialExit

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from typing import Literal
 
-from tunery.protocol.messages import Finished
+from tunery.transport.messages import Finished
 
 # What people, batch systems and the kernel send from outside. Any other is the program's own fault.
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}

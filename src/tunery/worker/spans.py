@@ -11,7 +11,7 @@ from msgspec import msgpack
 from tunery.model.errors import InputError
 from tunery.model.secrets import MASK, is_secret
 from tunery.model.values import Json
-from tunery.protocol.messages import Timed
+from tunery.transport.messages import TimedSpan
 from tunery.worker.json_values import plain_text, plain_value
 from tunery.worker.link import encode_within_limit
 
@@ -27,7 +27,7 @@ _THINNED = "from here on, most short spans are left out"
 class SpanRecorder:
     """Any thread may use it. In a fork it does nothing, since `send` is the parent's."""
 
-    def __init__(self, send: Callable[[Timed], None]) -> None:
+    def __init__(self, send: Callable[[TimedSpan], None]) -> None:
         self._send = send
         self._pid = os.getpid()
         self._began = time.monotonic()
@@ -61,10 +61,10 @@ class SpanRecorder:
         if self._spent < _ALLOWANCE + age or (end - start) * _ALLOWANCE >= cost * max(age, 1):
             self._spent += cost
             thread, fault = _thread_name(), _described(error) if error else ""
-            self._send(Timed(plain_text(name), start, end, "span", thread, attributes, fault))
+            self._send(TimedSpan(plain_text(name), start, end, "span", thread, attributes, fault))
         elif not self._is_thinning:
             self._is_thinning = True
-            self._send(Timed(_THINNED, start, end, thread=_thread_name()))
+            self._send(TimedSpan(_THINNED, start, end, thread=_thread_name()))
 
 
 def _plain(name: str, value: object) -> Json:

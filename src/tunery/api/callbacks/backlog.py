@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from tunery.model.facts import Fact
-from tunery.store.schema import from_json, to_json
+from tunery.record.schema import from_json, to_json
 
 _MOST_IN_MEMORY = 4 << 20
 _COMMIT: "msgspec.json.Decoder[list[Fact]]" = msgspec.json.Decoder(list[Fact])

@@ -12,12 +12,11 @@ from tunery.model import layout
 from tunery.model.errors import InputError, SweepError, under
 from tunery.model.facts import Closed, Fact
 from tunery.model.secrets import Redactor, secrets_in
+from tunery.record.mirror import MirrorReader, MirrorWriter
+from tunery.record.mirror_claims import Claim
+from tunery.record.mirror_logs import LogSender
+from tunery.record.writer import RecordWriter
 from tunery.storage.temporary import TemporaryFolder
-from tunery.store.mirror.claims import Claim
-from tunery.store.mirror.logs import LogSender
-from tunery.store.mirror.reader import MirrorReader
-from tunery.store.mirror.writer import MirrorWriter
-from tunery.store.writer import RecordWriter
 
 
 class Chief:

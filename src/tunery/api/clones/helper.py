@@ -17,10 +17,10 @@ from tunery.api.verdict import raise_if_failed
 from tunery.api.waiting import handling
 from tunery.display.text import printable, write
 from tunery.engine.engine import SAVE_GRACE
-from tunery.executors.host.host import Host
-from tunery.lines.mailbox import MailboxDialer
+from tunery.executors.remote.agent import Agent
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
+from tunery.transport.mailbox import MailboxConnector
 
 
 class HelpedSweep(Sweep):
@@ -30,7 +30,7 @@ class HelpedSweep(Sweep):
         self._offer = part.offer(part.await_chief(), plan.usual_request())
         self._mirrored = part.read(plan.space.objects)
         super().__init__(self._mirrored, is_chief=False)
-        self._host: Host | None = None
+        self._host: Agent | None = None
         self._is_going = threading.Event()
         self._failure: BaseException | None = None
         self._done: Future[None] = Future()
@@ -73,7 +73,7 @@ class HelpedSweep(Sweep):
         mailbox = self._part.home.below(layout.MAILBOX)
         try:
             while not self._is_going.is_set():
-                self._host = Host(MailboxDialer(mailbox), self._offer, say=self._say)
+                self._host = Agent(MailboxConnector(mailbox), self._offer, say=self._say)
                 if not self._is_going.is_set():
                     self._host.run(PATIENCE)
                 self._is_going.wait(2 * self._part.interval)

@@ -12,7 +12,7 @@ import msgspec
 
 from tunery.model import layout
 from tunery.model.clones import RANK, Clone, clone_in
-from tunery.storage.place import Storage
+from tunery.storage.location import Storage
 
 _EXITED = "exited"
 

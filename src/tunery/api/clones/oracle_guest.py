@@ -8,11 +8,11 @@ from msgspec import msgpack
 
 from tunery.api.clones.oracle_calls import Answer, Call
 from tunery.api.clones.part import PATIENCE, Part
-from tunery.lines.base import Line, Unreachable
-from tunery.lines.mailbox import MailboxDialer
 from tunery.model import layout
 from tunery.model.errors import SweepError
 from tunery.model.units import format_duration
+from tunery.transport.connection import Connection, Unreachable
+from tunery.transport.mailbox import MailboxConnector
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -20,8 +20,8 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 class OracleGuest:
     def __init__(self, part: Part) -> None:
         self._part = part
-        self._dialer = MailboxDialer(part.home.below(layout.MAILBOX))
-        self._line: Line | None = None
+        self._dialer = MailboxConnector(part.home.below(layout.MAILBOX))
+        self._line: Connection | None = None
         self._answers: SimpleQueue[Answer | None] = SimpleQueue()
         self._is_over = False
 
@@ -50,10 +50,10 @@ class OracleGuest:
     def close(self) -> None:
         self._dialer.close()
 
-    def heard(self, line: Line, frame: bytes) -> None:
+    def heard(self, line: Connection, frame: bytes) -> None:
         self._answers.put(msgpack.decode(frame, type=Answer))
 
-    def lost(self, line: Line, cause: str) -> None:
+    def lost(self, line: Connection, cause: str) -> None:
         self._answers.put(None)
 
     def _answer_to(self, call: Call, deadline: float) -> Answer | None:

@@ -14,11 +14,11 @@ from tunery.api.clones.oracle_calls import Answer, Call
 from tunery.api.clones.part import PATIENCE, Part
 from tunery.api.oracle_desk import OWNER, Desk
 from tunery.api.oracle_sweep import AskedSweep
-from tunery.lines.base import Line
-from tunery.lines.mailbox import MailboxDoor
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.trials import TrialState
+from tunery.transport.connection import Connection
+from tunery.transport.mailbox import MailboxListener
 
 _Seat = tuple[str, int, int]
 """A tuner, a rank and a call's number."""
@@ -35,18 +35,18 @@ class OracleHost:
         self._sweep = sweep
         self._lock = threading.Lock()
         self._kept: dict[_Seat, Answer] = {}
-        self._waiting: dict[_Seat, Line] = {}
-        self._lines: set[Line] = set()
+        self._waiting: dict[_Seat, Connection] = {}
+        self._lines: set[Connection] = set()
         """Of each job's first machine."""
-        self._holders: dict[int, Line | None] = {}
+        self._holders: dict[int, Connection | None] = {}
         """By trial, the line that it was last handed out over. None is this job."""
         self._heard_at = time.monotonic()
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._door = MailboxDoor(part.home.below(layout.MAILBOX), self, tag=None)
+        self._door = MailboxListener(part.home.below(layout.MAILBOX), self, tag=None)
         self._server = threading.Thread(target=self._serve, name="tunery-oracle", daemon=True)
         self._server.start()
 
-    def send(self, call: Call, caller: Line | None = None) -> Answer:
+    def send(self, call: Call, caller: Connection | None = None) -> Answer:
         try:
             answer = Answer(call.number, self._sweep.call(partial(self._obey, call, caller)))
         except InputError as error:
@@ -75,23 +75,23 @@ class OracleHost:
                 self._part.notices.post(Finished())
         self._door.close()
 
-    def heard(self, line: Line, frame: bytes) -> None:
+    def heard(self, line: Connection, frame: bytes) -> None:
         call, self._heard_at = msgpack.decode(frame, type=Call), time.monotonic()
         if not call.rank:
             self._lines.add(line)
         self._work.put(partial(self._reply, line, call))
 
-    def lost(self, line: Line, cause: str) -> None:
+    def lost(self, line: Connection, cause: str) -> None:
         self._work.put(partial(self._release, line))
 
-    def _obey(self, call: Call, caller: Line | None, desk: Desk) -> int | None:
+    def _obey(self, call: Call, caller: Connection | None, desk: Desk) -> int | None:
         value: TrialState | bool | None = getattr(desk, call.verb)(*call.arguments)
         if not isinstance(value, TrialState):
             return value
         self._holders[value.id] = caller
         return value.id
 
-    def _release(self, gone: Line | None) -> None:
+    def _release(self, gone: Connection | None) -> None:
         def release(desk: Desk) -> None:
             desk.release([trial for trial, holder in self._holders.items() if holder is gone])
 
@@ -111,12 +111,12 @@ class OracleHost:
             with suppress(TuneryError):  # The caller learns of it from the chief's notice.
                 work()
 
-    def _reply(self, line: Line, call: Call) -> None:
+    def _reply(self, line: Connection, call: Call) -> None:
         if call.rank:
             return self._reply_as_to_the_first(line, call)
         return line.send(msgpack.encode(self.send(call, line)))
 
-    def _reply_as_to_the_first(self, line: Line, call: Call) -> None:
+    def _reply_as_to_the_first(self, line: Connection, call: Call) -> None:
         with self._lock:
             if answer := self._kept.pop(seat := (call.tuner, call.rank, call.number), None):
                 line.send(msgpack.encode(answer))

@@ -13,17 +13,17 @@ from msgspec.structs import replace
 
 from tunery.api.clones.notices import Begun, Finished, Notices
 from tunery.api.mirrored import Mirrored
-from tunery.executors.host.offers import own_offer
 from tunery.executors.local.machine import capacity
+from tunery.executors.remote.agent import own_offer
 from tunery.model import layout
 from tunery.model.clones import RANK, REPLICAS, TUNER_ID, Clone
 from tunery.model.errors import InputError, SweepError
 from tunery.model.options import Options
 from tunery.model.resources import Request
 from tunery.model.units import format_duration
-from tunery.protocol.hosts import Offer
-from tunery.storage.place import Storage
-from tunery.store.mirror.claims import is_claimed
+from tunery.record.mirror_claims import is_claimed
+from tunery.storage.location import Storage
+from tunery.transport.agent_messages import Offer
 
 PATIENCE = 1800.0
 """Seconds that the others wait for the first job, which may be queued or restarting."""

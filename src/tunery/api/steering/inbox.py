@@ -13,7 +13,7 @@ from tunery.model import layout
 from tunery.model.errors import InputError, NotLiveError, TuneryError
 
 if TYPE_CHECKING:
-    from tunery.storage.place import Storage
+    from tunery.storage.location import Storage
 
 _QUICKEST, _SLOWEST, _SLOWEST_IN_A_BUCKET = 0.002, 0.2, 2.0
 
@@ -53,7 +53,7 @@ class Inbox:
             # Most sweeps never get a request, and so never load this.
             if not ("://" in self._place or os.path.isdir(f"{self._place}/{layout.REQUESTS}")):
                 return []
-            from tunery.storage.place import Storage
+            from tunery.storage.location import Storage
 
             self._storage = Storage(self._place).below(layout.REQUESTS)
         return [name for name in self._storage.names() if name.endswith(ASKED)]

@@ -13,7 +13,7 @@ from tunery.model import layout
 from tunery.model.errors import NotLiveError, SweepError, UnknownTrialError
 from tunery.model.units import format_duration
 from tunery.model.values import Json
-from tunery.storage.place import Storage
+from tunery.storage.location import Storage
 
 _PATIENCE = 90.0
 """NFS may take a minute to show a new file."""

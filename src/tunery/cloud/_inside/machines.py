@@ -11,7 +11,7 @@ import msgspec
 from tunery.jobs.supervision import PEERS
 from tunery.model.clones import RANK
 from tunery.model.errors import InputError
-from tunery.protocol.messages import Listening
+from tunery.transport.messages import Listening
 from tunery.worker.rendezvous import free_port
 
 # The pools that train, in the order of their ranks. The first three are names for the primary.

@@ -6,8 +6,9 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -15,49 +16,49 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from tunery.checkpoints.folders import CANNOT_WRITE, draft_of
-from tunery.executors.local.loaded import LoadedFiles
-from tunery.executors.local.logs import Log
-from tunery.executors.local.memory_watch import MemoryWatch
-from tunery.executors.local.template_handle import forking_is_allowed, start_template
-from tunery.executors.local.worker_handle import Attempt, WorkerHandle
+from tunery.executors.clock import AwakeClock
+from tunery.executors.local.fork_server_handle import forking_is_allowed, start_fork_server
+from tunery.executors.local.loaded_files import LoadedFiles
+from tunery.executors.local.logs import TrialLog
+from tunery.executors.local.worker_handle import Attempt, MemoryWatch, WorkerHandle
 from tunery.model import layout
-from tunery.model.errors import SweepError
+from tunery.model.errors import InputError, Key, SweepError
 from tunery.model.secrets import Redactor
-from tunery.protocol.clock import AwakeClock
-from tunery.protocol.family import kill_group
-from tunery.protocol.local import (
+from tunery.model.units import format_duration
+from tunery.storage.checkpoints.folders import CANNOT_WRITE, draft_of
+from tunery.transport.channel import Poller
+from tunery.transport.local_messages import (
     SETUP_FILE,
     CannotFork,
     Check,
-    Emptied,
     HoldLock,
     Imported,
+    NoChildren,
     Ready,
     Setup,
 )
-from tunery.protocol.messages import (
+from tunery.transport.messages import (
+    ControlMessage,
     Envelope,
+    FilesLoaded,
     Finished,
     Halt,
-    Loaded,
-    News,
     Notes,
-    Order,
     Progress,
     Start,
-    Timed,
+    TimedSpan,
+    WorkerMessage,
 )
-from tunery.protocol.poller import Poller
+from tunery.transport.process_tree import kill_group
 from tunery.worker.process import is_reusable
 
-_LINGER = 10.0
+_EXIT_GRACE = 10.0
 """Seconds for a worker's exit handlers."""
 _BRIEF = 0.05
 """Seconds in which an attempt takes no GPU and little memory, so the next needn't wait for them."""
-_GLANCE = 0.1
-_MOST_SPARES = 4
-_MOST_BARREN_TEMPLATES = 3
+_CHECK_INTERVAL = 0.1
+_MAX_SPARES = 4
+_MAX_FORK_SERVER_FAILURES = 3
 
 
 class LocalExecutor:
@@ -70,7 +71,7 @@ class LocalExecutor:
         redactor: Redactor,
         notify: Callable[[str], None],
         *,
-        open_log: Callable[[Start], Log] | None = None,
+        open_log: Callable[[Start], TrialLog] | None = None,
     ) -> None:
         self._scratch = scratch
         self._setup = setup
@@ -111,12 +112,12 @@ class LocalExecutor:
         while True:
             worker = self._new_worker()
             attempt = worker.attempt = Attempt(
-                Start(0, 0, {}, 0), Log(None, self._redactor), self.now
+                Start(0, 0, {}, 0), TrialLog(None, self._redactor), self.now
             )
             worker.channel.send(Check())
             self._busy[0, 0] = worker
             template, began = self._template, self.now()
-            while not (envelopes := self.poll(_GLANCE)):
+            while not (envelopes := self.poll(_CHECK_INTERVAL)):
                 if worker.pid is None:
                     began = self.now()  # The libraries are still being imported.
                 elif not attempt.finished:
@@ -144,11 +145,11 @@ class LocalExecutor:
         if worker.pid is not None:
             worker.attempt.begin_timing()
         # Starting a process ahead of need takes it off the next trial's path.
-        spares = 0 if self._setup.reuse else min(len(self._busy), _MOST_SPARES)
+        spares = 0 if self._setup.reuse else min(len(self._busy), _MAX_SPARES)
         while len(self._idle) < spares:
             self._idle.append(self._new_worker())
 
-    def order(self, trial: int, order: Order, rank: int = 0) -> None:
+    def order(self, trial: int, order: ControlMessage, rank: int = 0) -> None:
         if (worker := self._busy.get((trial, rank))) and worker.attempt:
             worker.channel.send(order)
             worker.attempt.note_order(order)
@@ -189,9 +190,9 @@ class LocalExecutor:
             resource.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _log_in_folder(self, start: Start) -> Log:
+    def _log_in_folder(self, start: Start) -> TrialLog:
         path = layout.log_of(start.trial, start.rank)
-        return Log(f"{self._setup.rules.folder}/{path}", self._redactor)
+        return TrialLog(f"{self._setup.rules.folder}/{path}", self._redactor)
 
     # Workers
 
@@ -220,7 +221,7 @@ class LocalExecutor:
     def _let_reused_workers_exit(self) -> None:
         used = [worker.number for worker in self._idle if worker.has_run]
         self._dismiss_idle()
-        deadline = self.now() + _LINGER
+        deadline = self.now() + _EXIT_GRACE
         while any(number in self._workers for number in used) and self.now() < deadline:
             self._poller.dispatch(deadline - self.now())
 
@@ -255,18 +256,20 @@ class LocalExecutor:
     def _tell_of_files(self, worker: WorkerHandle, attempt: Attempt, is_last: bool = False) -> None:
         """Passes on what the attempt has loaded, ahead of the results that came from it."""
         if worker.pid and (parts := self._loaded.take(worker.pid, attempt.began, is_last)):
-            self._outbox.append(attempt.wrap(Loaded(parts)))
+            self._outbox.append(attempt.wrap(FilesLoaded(parts)))
 
-    def _on_news(self, worker: WorkerHandle, attempt: Attempt, news: News | Emptied) -> None:
+    def _on_news(
+        self, worker: WorkerHandle, attempt: Attempt, news: WorkerMessage | NoChildren
+    ) -> None:
         if isinstance(news, Finished):
             self._on_finished(worker, attempt, news)
-        elif isinstance(news, Emptied):
+        elif isinstance(news, NoChildren):
             is_light = not self._setup.reuse and time.monotonic() - attempt.began < _BRIEF
             if attempt.finished and is_light:
                 self._finish(worker, attempt.finished)
         elif isinstance(news, Notes):
             self._outbox.append(attempt.wrap(Notes(self._redactor.value(news.values))))
-        elif isinstance(news, Timed):
+        elif isinstance(news, TimedSpan):
             timed = news.since(attempt.began, attempt.start.rank)
             self._outbox.append(attempt.wrap(timed.redacted(self._redactor.value)))
         else:
@@ -279,7 +282,7 @@ class LocalExecutor:
             self._idle.append(worker)
         else:
             attempt.finished, attempt.deadline, attempt.waiting_since = finished, math.inf, None
-            attempt.end_within(_LINGER, finished)
+            attempt.end_within(_EXIT_GRACE, finished)
 
     def _on_exit(self, worker: WorkerHandle, status: int) -> None:
         while worker.attempt and self._on_messages(worker):
@@ -333,7 +336,7 @@ class LocalExecutor:
     # The template
 
     def _start_template(self) -> None:
-        self._template = start_template(self._scratch, self._forks)
+        self._template = start_fork_server(self._scratch, self._forks)
         self._learned.clear()
         self._poller.listen(self._template.channel.fileno(), self._on_template)
         if self._lock is not None:
@@ -360,7 +363,7 @@ class LocalExecutor:
                 kill_group(worker.pid)
             self._on_exit(worker, -signal.SIGKILL)
         self._barren_templates += 1
-        if self._barren_templates == _MOST_BARREN_TEMPLATES or not self._scratch.exists():
+        if self._barren_templates == _MAX_FORK_SERVER_FAILURES or not self._scratch.exists():
             raise SweepError(f"workers can't be started (status {status}).\n{last_words}".strip())
         # If it crashed, a library did that, and is better left to processes that can be spared.
         self._forks = self._forks and status == -signal.SIGKILL
@@ -385,3 +388,39 @@ def _raise_if_disk_is_full(error: str, folder: str) -> None:
             CANNOT_WRITE in error or shutil.disk_usage(folder).free < 10_000_000
         ):
             raise OSError(number, os.strerror(number))
+
+
+_SLOW_IMPORT_SECONDS = 5.0
+_SLOW_IMPORT_FIX = (
+    'If it trains or waits when imported, put that code under `if __name__ == "__main__":`.'
+)
+
+
+class SlowImportWatch:
+    """`limits` are seconds, by the name of their option."""
+
+    def __init__(self, target: str, key: Key, limits: Mapping[str, float | None]) -> None:
+        self._target = target
+        self._key = key
+        self._limits = {name: limit for name, limit in limits.items() if limit is not None}
+        self._has_spoken = False
+
+    def after(self, seconds: float) -> None:
+        # However short a limit is: the first load imports libraries that trials will find ready.
+        if seconds < _SLOW_IMPORT_SECONDS:
+            return
+        for name, limit in self._limits.items():
+            if seconds >= limit:
+                raise InputError(
+                    f"can't load {self._target}: it was still being imported when `{name}` "
+                    f"({format_duration(limit)}) had passed. {_SLOW_IMPORT_FIX}",
+                    self._key,
+                )
+        if not self._has_spoken:
+            self._has_spoken = True
+            # Not a notice: those are shown only once the sweep has begun.
+            print(
+                f"Waiting for {self._target} to be imported. {_SLOW_IMPORT_FIX}",
+                file=sys.stderr,
+                flush=True,
+            )

@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from tunery.checkpoints.folders import make_inside
 from tunery.model.secrets import Redactor
+from tunery.storage.checkpoints.folders import make_inside
 
 CAP = 100_000_000
 _GAP = b"\n[tunery: output is left out here, to keep this log small]\n"
 _REMEMBERED = 4000
 
 
-class Log:
+class TrialLog:
     """With no path, it only remembers the end of the output."""
 
     def __init__(self, path: str | None, redactor: Redactor, cap: int = CAP) -> None:

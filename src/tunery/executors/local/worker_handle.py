@@ -2,36 +2,38 @@
 
 import math
 import os
+import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
-from tunery.executors.local.logs import Log
+from tunery.executors.local.logs import TrialLog
 from tunery.model.values import Step
-from tunery.protocol.channel import Channel
-from tunery.protocol.local import FROM_WORKER, FromTemplate, NewWorker, Rules
-from tunery.protocol.messages import (
+from tunery.transport.channel import Channel
+from tunery.transport.local_messages import FROM_WORKER, FromForkServer, NewWorker, Rules
+from tunery.transport.messages import (
     Continue,
+    ControlMessage,
     Envelope,
     Finished,
     Halt,
-    News,
-    Order,
     Progress,
     Start,
+    WorkerMessage,
 )
 from tunery.worker.signals import death_by
 
 _CHUNK = 1 << 16
 # A process that escaped the kill could otherwise keep the executor reading for ever.
-_MOST_CHUNKS = 64
+_MAX_CHUNKS = 64
 
 
 @dataclass
 class Attempt:
     start: Start
-    log: Log
+    log: TrialLog
     now: Callable[[], float]
     """The clock of its deadline."""
     began: float = 0.0
@@ -47,7 +49,7 @@ class Attempt:
     """The step at which it next waits for the controller. It is kept only under a time limit."""
     waiting_since: float | None = None
 
-    def wrap(self, news: News) -> Envelope:
+    def wrap(self, news: WorkerMessage) -> Envelope:
         self.sent += 1
         return Envelope(self.start.trial, self.start.attempt, self.sent, news, self.start.rank)
 
@@ -65,7 +67,7 @@ class Attempt:
         if self.waiting_since is None and (rules.metric is None or rules.metric in report.metrics):
             self.waiting_since = self.now()
 
-    def note_order(self, order: Order) -> None:
+    def note_order(self, order: ControlMessage) -> None:
         if self.waiting_since is not None:
             self.deadline += self.now() - self.waiting_since
             self.waiting_since = None
@@ -92,7 +94,7 @@ class Attempt:
 
 
 class WorkerHandle:
-    def __init__(self, number: int, template: Channel[FromTemplate]) -> None:
+    def __init__(self, number: int, template: Channel[FromForkServer]) -> None:
         self.number = number
         self.pid: int | None = None
         self.attempt: Attempt | None = None
@@ -116,10 +118,31 @@ class WorkerHandle:
         return None
 
     def drain_output(self) -> None:
-        for _ in range(_MOST_CHUNKS):
+        for _ in range(_MAX_CHUNKS):
             if not self.read_output():
                 return
 
     def close(self) -> None:
         self.channel.close()
         os.close(self.output)
+
+
+_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+
+
+class MemoryWatch:
+    def __init__(self) -> None:
+        self._explained = _kills()
+
+    def explain(self, finished: Finished) -> None:
+        if finished.reason.startswith("killed by SIGKILL") and _kills() > self._explained:
+            self._explained += 1
+            finished.reason = f"ran out of memory, and was {finished.reason}"
+
+
+def _kills() -> int:
+    for file in _COUNTS:
+        with suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0

@@ -29,11 +29,11 @@ def actor_class() -> type:
             self._lack = ""
             self._code = None if self._has_tunery() else self._unpack(code[0])
             try:
-                from tunery.executors.ray.station import Station
+                from tunery.executors.ray.actor_agent import ActorAgent
             except ImportError as error:
                 self._lack = str(error)
             else:
-                self._station = Station(self._clean_up, *arguments)
+                self._station = ActorAgent(self._clean_up, *arguments)
 
         def lack(self) -> tuple[str, str]:
             """What could not be imported, if anything, and where."""

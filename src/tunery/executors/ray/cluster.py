@@ -2,29 +2,192 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Literal
 
 import ray
+from ray.exceptions import ActorUnavailableError, RayError, RuntimeEnvSetupError
 
-from tunery.executors.fleet.provider import LeaseState
 from tunery.executors.ray.actor import actor_class, own_code
-from tunery.executors.ray.connecting import Settings, has_fixed_size
-from tunery.executors.ray.items import Delivery, End
-from tunery.executors.ray.lease import Lease
+from tunery.executors.ray.connecting import RaySettings, has_fixed_size
+from tunery.executors.ray.items import MAX_SILENCE, BundleDelivery, BundleRequest, End, Item, Outbox
 from tunery.executors.ray.pipe import Message, Pipe
-from tunery.executors.ray.tether import Tether
+from tunery.executors.remote.provider import LeaseState
 from tunery.jobs.ray_jobs.bundles import Amounts, bundle_for, describe, excess
 from tunery.jobs.ray_jobs.errors import gist
+from tunery.jobs.ray_jobs.replicas import actor_options
 from tunery.model.errors import InputError, SweepError
 from tunery.model.resources import Request
+
+_RETRY_PAUSE = 0.2
+
+
+class ActorConnection:
+    def __init__(
+        self,
+        number: int,
+        actor: Any,
+        pipe: Pipe,
+        parcel: Callable[[str], Awaitable[BundleDelivery]],
+    ) -> None:
+        self.number = number
+        self._actor = actor
+        self._pipe = pipe
+        self._parcel = parcel
+        self._outbox = Outbox()
+        self._has_mail = asyncio.Event()
+
+    def send(self, item: Item) -> None:
+        self._outbox.put(item)
+        self._has_mail.set()
+
+    async def carry(self) -> End:
+        """Until the host ends. Raises Ray's error if the actor dies, or `TimeoutError`."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                pushing = tasks.create_task(self._push())
+                end = await self._pull(tasks)
+                pushing.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return end
+
+    async def _push(self) -> None:
+        outbox = self._outbox
+        while await self._has_mail.wait():
+            items = outbox.batch()
+            await call_with_retries(self._actor.push, outbox.arrived, items)
+            before = outbox.backlog
+            outbox.acknowledge(outbox.arrived + len(items))
+            self._pipe.send("arrived", self.number, before - outbox.backlog)
+            if not outbox:
+                self._has_mail.clear()
+
+    async def _pull(self, tasks: asyncio.TaskGroup) -> End:
+        heard = 0
+        while True:
+            items = await call_with_retries(self._actor.pull, heard)
+            heard += len(items)
+            if frames := [item for item in items if isinstance(item, bytes)]:
+                self._pipe.send("heard", self.number, frames)
+            for item in items:
+                if isinstance(item, End):
+                    return item
+                if isinstance(item, BundleRequest):
+                    tasks.create_task(self._deliver(item.parcel))
+
+    async def _deliver(self, name: str) -> None:
+        self.send(await self._parcel(name))
+
+
+async def call_with_retries(
+    method: Any, *arguments: object, patience: float | None = MAX_SILENCE
+) -> Any:
+    """Makes a call that is safe to repeat, through a break in the network."""
+    async with asyncio.timeout(patience):
+        while True:
+            try:
+                return await result_of(method.remote(*arguments))
+            except ActorUnavailableError:
+                await asyncio.sleep(_RETRY_PAUSE)
+
+
+async def result_of(reference: Any) -> Any:
+    """If this is cancelled, the result or error that comes later is dropped without a word."""
+    result = asyncio.ensure_future(reference)
+    result.add_done_callback(lambda _: result.cancelled() or result.exception())
+    return await asyncio.shield(result)
+
+
+_STOP_WAIT = 10
+
+
+class RayLease:
+    def __init__(self, name: str, shape: Request, bundle: Amounts) -> None:
+        self.name, self.shape, self.bundle = name, shape, bundle
+        self.stage: Literal["pending", "starting", "running", "ended"] = "pending"
+        self.cause = self.last_words = ""
+        self.fault: SweepError | None = None
+        """What would go wrong with any other lease too."""
+        self._ending = asyncio.Event()
+        self._tethers: list[ActorConnection] = []
+
+    def end(self, cause: str, last_words: str = "") -> None:
+        if self.stage != "ended":
+            self.stage, self.cause, self.last_words = "ended", cause, last_words
+            self._ending.set()
+
+    async def hold(
+        self,
+        make_actor: Callable[["RayLease", dict[str, Any]], Any],
+        tie: Callable[[Any], ActorConnection],
+        untie: Callable[[ActorConnection, str], None],
+    ) -> None:
+        group = ray.util.placement_group([dict(self.bundle)] * self.shape.replicas, strategy="PACK")
+
+        async def host(rank: int) -> None:
+            tether, cause = None, "its Ray actor was released"
+            try:
+                await result_of(group.ready())
+                self._reach("starting")
+                actor = make_actor(self, actor_options(group, rank, self.bundle))
+                self._refuse_if_lacking(*await call_with_retries(actor.lack, patience=None))
+                self._reach("running")
+                self._tethers.append(tether := tie(actor))
+                end = await tether.carry()
+                self.end(cause := "its Ray actor ended", end.error)
+            except Exception as error:
+                self.end(cause := self._explain(error), gist(error))
+            finally:
+                if tether:
+                    untie(tether, cause)
+
+        hosts = [asyncio.create_task(host(rank)) for rank in range(self.shape.replicas)]
+        try:
+            await self._ending.wait()
+            # Ray would kill the actors outright, and miss what their trials had started.
+            for tether in self._tethers:
+                tether.send(End())
+            if self._tethers:
+                await asyncio.wait(hosts, timeout=_STOP_WAIT)
+        finally:
+            for task in hosts:
+                task.cancel()
+            with suppress(RayError, OSError):
+                ray.util.remove_placement_group(group)
+
+    def _reach(self, stage: Literal["starting", "running"]) -> None:
+        if self.stage == "ended":
+            raise asyncio.CancelledError
+        if self.stage != "running":
+            self.stage = stage
+
+    def _refuse_if_lacking(self, lack: str, node: str) -> None:
+        if lack:
+            raise SweepError(
+                f"the Ray node at {node} can't run Tunery: {lack}. Run `pip install tunery` on "
+                "the nodes, or give the executor `runtime_env: {pip: [tunery]}`."
+            )
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, SweepError):
+            self.fault = error
+        elif isinstance(error, RuntimeEnvSetupError | ValueError | TypeError):
+            self.fault = SweepError(f"Ray could not set up a worker: {gist(error)}")
+        if isinstance(error, TimeoutError):
+            return "its Ray actor fell silent"
+        if getattr(error, "preempted", False):
+            return "its Ray node was preempted"
+        return "its Ray node died" if "node has died" in str(error) else "its Ray actor died"
+
 
 _CHUNK = 16_000_000
 
 
-class Cluster:
+class RayCluster:
     def __init__(
-        self, settings: Settings, pipe: Pipe, is_refused: Callable[[Amounts], bool]
+        self, settings: RaySettings, pipe: Pipe, is_refused: Callable[[Amounts], bool]
     ) -> None:
         self._custom = settings.resources
         self._pipe = pipe
@@ -35,14 +198,14 @@ class Cluster:
             options["runtime_env"] = settings.runtime_env
         self._actors = ray.remote(**options)(actor_class())
         self._code = ray.put(own_code())
-        self._leases: dict[str, Lease] = {}
+        self._leases: dict[str, RayLease] = {}
         self._holding: set[asyncio.Task[None]] = set()
-        self._tethers: dict[int, Tether] = {}
+        self._tethers: dict[int, ActorConnection] = {}
         self._numbers = itertools.count()
         self._has_started = False
         self._has_fitted: set[Request] = set()
         self._packed: dict[str, asyncio.Future[str | Exception]] = {}
-        self._parcels: dict[str, asyncio.Task[Delivery]] = {}
+        self._parcels: dict[str, asyncio.Task[BundleDelivery]] = {}
 
     # The provider's calls
 
@@ -54,7 +217,7 @@ class Cluster:
 
     async def request(self, name: str, shape: Request) -> None:
         if name not in self._leases:
-            lease = self._leases[name] = Lease(name, shape, bundle_for(shape, self._custom))
+            lease = self._leases[name] = RayLease(name, shape, bundle_for(shape, self._custom))
             self._holding.add(task := asyncio.create_task(self._hold(lease)))
             task.add_done_callback(self._holding.discard)
 
@@ -96,7 +259,7 @@ class Cluster:
             self._has_fitted.add(shape)
         return reason
 
-    def _state(self, lease: Lease, nodes: list[Amounts]) -> LeaseState:
+    def _state(self, lease: RayLease, nodes: list[Amounts]) -> LeaseState:
         if lease.stage == "starting":
             return LeaseState("waiting", "Ray is starting its actor")
         if lease.stage != "pending":
@@ -110,43 +273,43 @@ class Cluster:
             raise SweepError(f"{reason}. Ray can add no node that would do. {mend}")
         return LeaseState("waiting", f"{reason}, so Ray has to add a node")
 
-    async def _hold(self, lease: Lease) -> None:
+    async def _hold(self, lease: RayLease) -> None:
         try:
             await lease.hold(self._make_actor, self._tie, self._untie)
         except Exception as error:
             lease.fault = SweepError(f"Ray refused a placement group: {gist(error)}")
             lease.end(str(lease.fault))
 
-    def _make_actor(self, lease: Lease, options: dict[str, Any]) -> Any:
+    def _make_actor(self, lease: RayLease, options: dict[str, Any]) -> Any:
         # Plain values, since the actor may have no Tunery until it has unpacked the code.
         offer = lease.name, lease.shape.cpus, lease.shape.memory, lease.shape.tpus
         return self._actors.options(**options).remote([self._code], *offer)
 
-    def _tie(self, actor: Any) -> Tether:
-        tether = Tether(next(self._numbers), actor, self._pipe, self._parcel)
+    def _tie(self, actor: Any) -> ActorConnection:
+        tether = ActorConnection(next(self._numbers), actor, self._pipe, self._parcel)
         self._tethers[tether.number], self._has_started = tether, True
         return tether
 
-    def _untie(self, tether: Tether, cause: str) -> None:
+    def _untie(self, tether: ActorConnection, cause: str) -> None:
         del self._tethers[tether.number]
         self._pipe.send("lost", tether.number, cause)
 
     # Parcels
 
-    async def _parcel(self, name: str) -> Delivery:
+    async def _parcel(self, name: str) -> BundleDelivery:
         if name not in self._parcels:
             self._parcels[name] = asyncio.create_task(self._store(name))
         return await asyncio.shield(self._parcels[name])
 
-    async def _store(self, name: str) -> Delivery:
+    async def _store(self, name: str) -> BundleDelivery:
         packed = self._packed[name] = asyncio.get_running_loop().create_future()
         self._pipe.send("wanted", name)
         try:
             if isinstance(path := await packed, Exception):
                 raise path
-            return Delivery(name, await asyncio.to_thread(_put, path))
+            return BundleDelivery(name, await asyncio.to_thread(_put, path))
         except Exception as error:
-            return Delivery(name, [], f"the {name} files can't be sent: {gist(error)}")
+            return BundleDelivery(name, [], f"the {name} files can't be sent: {gist(error)}")
 
 
 def _put(path: str) -> list[Any]:

@@ -14,14 +14,14 @@ from tunery.model.errors import InputError, under
 
 _CLIENT = "ray://"
 _CLIENT_PORT = 10001
-_KNOCK_WAIT, _ATTACH_WAIT, _SETUP_WAIT = 5, 40, 900
+_PROBE_WAIT, _ATTACH_WAIT, _SETUP_WAIT = 5, 40, 900
 _CLIENT_CRASH = (
     " If so, Ray Client's server may have crashed as it forked: try again, or start the head with "
     "GRPC_ENABLE_FORK_SUPPORT=0."
 )
 
 
-class Settings(NamedTuple):
+class RaySettings(NamedTuple):
     address: str | None
     runtime_env: dict[str, Any]
     resources: dict[str, float]
@@ -50,7 +50,7 @@ def endpoint(address: str) -> tuple[str, int] | None:
     )
 
 
-def connect(settings: Settings) -> None:
+def connect(settings: RaySettings) -> None:
     """In the driver's process, in a thread that lasts: a Ray that it starts dies with it."""
     with under("address"):
         address = _reachable(settings.target)
@@ -66,7 +66,7 @@ def connect(settings: Settings) -> None:
         raise InputError(f"could not {place}: {gist(error)}") from None
 
 
-def await_answer(settings: Settings, connected: Future[object]) -> None:
+def await_answer(settings: RaySettings, connected: Future[object]) -> None:
     """`ray.init` tries for many minutes, and can't be told otherwise."""
     is_plain = settings.target not in (None, "local") and not settings.runtime_env
     seconds = _ATTACH_WAIT if is_plain else _SETUP_WAIT
@@ -108,7 +108,7 @@ def _reachable(address: str | None) -> str | None:
         return address
     if address and (place := endpoint(address)):
         try:
-            socket.create_connection(place, _KNOCK_WAIT).close()
+            socket.create_connection(place, _PROBE_WAIT).close()
         except OSError as error:
             raise InputError(
                 f"no Ray cluster answers at {address} ({error.strerror or error}). Start it, or "

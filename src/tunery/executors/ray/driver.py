@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import sys
@@ -11,22 +12,21 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from tunery.executors.ray.connecting import Settings, connect
+from tunery.executors.ray.connecting import RaySettings, connect
 from tunery.executors.ray.pipe import Message, Pipe
-from tunery.executors.ray.refusals import Refusals
 from tunery.jobs.ray_jobs.bundles import Amounts
 from tunery.jobs.ray_jobs.errors import gist
 from tunery.model.errors import InputError, TuneryError
 
 if TYPE_CHECKING:
-    from tunery.executors.ray.cluster import Cluster
+    from tunery.executors.ray.cluster import RayCluster
 
 
 def main(descriptor: str) -> None:
     """In a process of its own, whose output goes to a file."""
     os.set_inheritable(int(descriptor), False)
     end = socket.socket(fileno=int(descriptor))
-    asyncio.run(_Driver(Refusals(sys.stdout.fileno()).covers, _leave).serve(end))
+    asyncio.run(_Driver(AutoscalerRefusals(sys.stdout.fileno()).covers, _leave).serve(end))
     if ray := sys.modules.get("ray"):
         ray.shutdown()
     _leave()
@@ -50,7 +50,7 @@ class _Driver:
     def __init__(self, is_refused: Callable[[Amounts], bool], give_up: Callable[[], None]) -> None:
         self._is_refused = is_refused
         self._give_up = give_up
-        self._cluster: Cluster | None = None
+        self._cluster: RayCluster | None = None
         self._calls: set[asyncio.Task[None]] = set()
         self._is_over = asyncio.Event()
 
@@ -91,9 +91,31 @@ class _Driver:
             answer = kind(f"Ray failed: {gist(error)}")
         self._pipe.send("answer", number, answer)
 
-    async def _connect(self, settings: Settings) -> None:
+    async def _connect(self, settings: RaySettings) -> None:
         if not settings.is_users:
             connect(settings)
-        from tunery.executors.ray.cluster import Cluster
+        from tunery.executors.ray.cluster import RayCluster
 
-        self._cluster = Cluster(settings, self._pipe, self._is_refused)
+        self._cluster = RayCluster(settings, self._pipe, self._is_refused)
+
+
+_REFUSAL = b"No available node types can fulfill"
+_AMOUNTS = re.compile(r"\{[^{}]*\}")
+_AMOUNT = re.compile(r"'([^']+)': ([\d.e+]+)")
+
+
+class AutoscalerRefusals:
+    def __init__(self, output: int) -> None:
+        self._output = output
+        self._read = 0
+        self._refused: list[Amounts] = []
+
+    def covers(self, bundle: Amounts) -> bool:
+        """Other jobs' refusals are heard too, so the amounts have to match."""
+        news = os.pread(self._output, os.fstat(self._output).st_size - self._read, self._read)
+        lines = news[: news.rfind(b"\n") + 1]
+        self._read += len(lines)
+        for line in lines.splitlines():
+            for amounts in _AMOUNTS.findall(line.partition(_REFUSAL)[2].decode(errors="replace")):
+                self._refused.append({name: float(n) for name, n in _AMOUNT.findall(amounts)})
+        return bundle in self._refused

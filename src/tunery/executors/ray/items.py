@@ -3,17 +3,17 @@
 from collections import deque
 from typing import Any, NamedTuple
 
-LONGEST_POLL = 5.0
-LONGEST_SILENCE = 60.0
+MAX_POLL = 5.0
+MAX_SILENCE = 60.0
 """A line that has carried nothing for this long, not even an empty answer, is lost."""
-_LARGEST_BATCH = 16_000_000
+_MAX_BATCH_BYTES = 16_000_000
 
 
-class Wanted(NamedTuple):
+class BundleRequest(NamedTuple):
     parcel: str
 
 
-class Delivery(NamedTuple):
+class BundleDelivery(NamedTuple):
     parcel: str
     chunks: list[Any]
     """References into the object store."""
@@ -26,7 +26,7 @@ class End(NamedTuple):
     error: str = ""
 
 
-Item = bytes | Wanted | Delivery | End
+Item = bytes | BundleRequest | BundleDelivery | End
 
 
 class Outbox:
@@ -49,7 +49,7 @@ class Outbox:
         items, size = [], 0
         for item in self._items:
             items.append(item)
-            if (size := size + _size(item)) >= _LARGEST_BATCH:
+            if (size := size + _size(item)) >= _MAX_BATCH_BYTES:
                 break
         return items
 

@@ -12,9 +12,9 @@ from typing import IO, Any, NamedTuple
 
 from tunery.jobs import supervision
 from tunery.jobs.supervision import cause_of
-from tunery.protocol import family
-from tunery.storage.folder import Folder
-from tunery.storage.user_state import state_folder
+from tunery.storage.files import state_folder
+from tunery.storage.folder import FolderStorage
+from tunery.transport import process_tree
 
 
 def jobs_home() -> Path:
@@ -66,7 +66,7 @@ class JobFolder:
         return self._read("ending.json") or lost
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        Folder().write(str(self.path / name), json.dumps(content).encode())
+        FolderStorage().write(str(self.path / name), json.dumps(content).encode())
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:
@@ -90,7 +90,7 @@ class Order(NamedTuple):
 def supervise(order: Order) -> None:
     folder = JobFolder(Path(order.folder))
     signal.signal(signal.SIGTERM, lambda *_: folder.cancel())
-    family.adopt_orphans()
+    process_tree.adopt_orphans()
 
     def run() -> int:
         ports = supervision.free_ports(len(order.variables))
@@ -105,7 +105,7 @@ def supervise(order: Order) -> None:
             for rank, own in enumerate(order.variables)
         ]
         status = supervision.run_together(replicas, folder.is_cancelled)
-        family.kill_strays(spared=())
+        process_tree.kill_other_children(spared=())
         return status
 
     def is_wanted() -> bool:

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import msgspec
 
-from tunery.checkpoints.folders import Draft
-from tunery.checkpoints.timer import SafetyTimer
 from tunery.model.values import Metrics, Step
-from tunery.protocol.messages import Published
+from tunery.storage.checkpoints.folders import CheckpointDraft
+from tunery.storage.checkpoints.timer import SafetyTimer
+from tunery.transport.messages import Published
 from tunery.worker.commands.steps import ScriptPosition, StepReport
 from tunery.worker.link import Link
 
@@ -318,7 +318,7 @@ class CheckpointWatcher:
         if self._known.get(save.path) != save.changed or _is_open(save.path):
             return
         start = self._link.start
-        draft = Draft(Path(self._link.rules.folder), start.trial, start.attempt)
+        draft = CheckpointDraft(Path(self._link.rules.folder), start.trial, start.attempt)
         if not _copy(save, draft.folder):
             draft.abandon()
             return

@@ -15,9 +15,9 @@ import msgspec
 from msgspec import msgpack, structs
 
 from tunery.model.values import Config, Step
-from tunery.protocol.channel import Channel
-from tunery.protocol.local import FROM_WORKER, FromWorker, Invitation
-from tunery.protocol.messages import Continue, News, Order, Progress
+from tunery.transport.channel import Channel
+from tunery.transport.local_messages import FROM_WORKER, AttachInfo, FromWorker
+from tunery.transport.messages import Continue, ControlMessage, Progress, WorkerMessage
 from tunery.worker import shims
 from tunery.worker.link import Link
 from tunery.worker.shims import channel
@@ -43,7 +43,7 @@ class ScriptListener:
         start = structs.replace(link.start, step=step, until=link.until)
         if not are_in_charge:
             start = structs.replace(start, until=None, checkpoint=None)
-        invitation = Invitation(link.rules, start, str(self._address))
+        invitation = AttachInfo(link.rules, start, str(self._address))
         self.invitation = scratch / f"{os.getpid()}.invitation"
         self.invitation.write_bytes(msgpack.encode(invitation))
         link.relay = self._pass_on
@@ -60,11 +60,11 @@ class ScriptListener:
         self.channels.append(Channel(self.door.accept()[0], FROM_WORKER))
         return self.channels[-1]
 
-    def news(self, channel: Channel[FromWorker]) -> Iterator[News]:
+    def news(self, channel: Channel[FromWorker]) -> Iterator[WorkerMessage]:
         link = self._link
         while channel.inbox:
             news = channel.inbox.popleft()
-            assert isinstance(news, News)
+            assert isinstance(news, WorkerMessage)
             if isinstance(news, Progress) and self._speaker is not channel:
                 self._speaker = channel
                 # Orders may have come before the script was there to hear them.
@@ -79,7 +79,7 @@ class ScriptListener:
         self._address.unlink(missing_ok=True)
         self.invitation.unlink(missing_ok=True)
 
-    def _pass_on(self, order: Order) -> None:
+    def _pass_on(self, order: ControlMessage) -> None:
         if self._speaker and self.are_in_charge:
             self._speaker.send(order)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from tunery.command.command import Command
-from tunery.protocol.local import Rules
+from tunery.transport.local_messages import Rules
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.listeners import LoggedCall

@@ -18,11 +18,10 @@ from pathlib import Path, PurePath
 from tunery.command.shell import script_place
 from tunery.command.words import without_env
 from tunery.model.values import Step
-from tunery.protocol.channel import Channel
-from tunery.protocol.family import die_with_parent, kill_strays
-from tunery.protocol.local import FromWorker
-from tunery.protocol.messages import Finished, Halt, Progress
-from tunery.protocol.poller import Poller
+from tunery.transport.channel import Channel, Poller
+from tunery.transport.local_messages import FromWorker
+from tunery.transport.messages import Finished, Halt, Progress
+from tunery.transport.process_tree import die_with_parent, kill_other_children
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError, OutputError
 from tunery.worker.commands.lines import LineSplitter
@@ -157,7 +156,7 @@ class ProgramProcess:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        kill_strays(spared=())
+        kill_other_children(spared=())
         for stream in self._ends:
             os.close(stream)
 

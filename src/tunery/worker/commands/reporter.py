@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import structs
 
 from tunery.model.values import Metrics, Step
-from tunery.protocol.messages import Progress
+from tunery.transport.messages import Progress
 from tunery.worker.commands.steps import ScriptPosition, StepReport
 from tunery.worker.link import Link
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import msgspec
 
-from tunery.checkpoints.folders import CANNOT_WRITE, Draft, make_inside
 from tunery.command.command import Command
 from tunery.command.placeholders import CommandLine, Invocation
 from tunery.model import layout
@@ -21,9 +20,10 @@ from tunery.model.configs import flatten
 from tunery.model.errors import InputError
 from tunery.model.secrets import secrets_in_settings
 from tunery.model.values import Config, Json, Step
-from tunery.protocol.family import take_family_along
-from tunery.protocol.local import INVITATION_VARIABLE
-from tunery.protocol.messages import Finished, Published
+from tunery.storage.checkpoints.folders import CANNOT_WRITE, CheckpointDraft, make_inside
+from tunery.transport.local_messages import ATTACH_VARIABLE
+from tunery.transport.messages import Finished, Published
+from tunery.transport.process_tree import die_with_parent_and_kill_descendants
 from tunery.worker import folders
 from tunery.worker.commands.argument_parsers import parser_of
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
@@ -58,7 +58,7 @@ class CommandRunner:
         return Finished("returned")
 
     def run(self, link: Link) -> Finished:
-        take_family_along()
+        die_with_parent_and_kill_descendants()
         try:
             return _Attempt(self, link).run()
         except InputError as error:
@@ -124,7 +124,7 @@ class _Attempt:
         runner, link, start = self._runner, self._link, self._link.start
         draft = None
         if "trial.save" in self._uses:
-            draft = Draft(self._folder, start.trial, start.attempt, start.rank)
+            draft = CheckpointDraft(self._folder, start.trial, start.attempt, start.rank)
         invocation = self._invocation(reporter.until, draft)
         length = TrainingLength(link.rules.max_steps, runner.line.length_flag, reporter.until)
         files, argv, cwd = invocation.metric_files, with_pipefail(invocation.argv), None
@@ -146,7 +146,7 @@ class _Attempt:
 
         guests = ScriptListener(link, folders.scratch, self._step, "trial.load" not in self._uses)
         with closing(guests), ExitStack() as stack:
-            env = {**os.environ, **invocation.env, INVITATION_VARIABLE: str(guests.invitation)}
+            env = {**os.environ, **invocation.env, ATTACH_VARIABLE: str(guests.invitation)}
             capture = None
             if libraries := runner.command.capture:
                 capture = CaptureListener(libraries, folders.scratch, start.trial, start.config)
@@ -164,7 +164,7 @@ class _Attempt:
             return self._keep(draft, is_whole and not start.rank) or finished
         return finished
 
-    def _keep(self, draft: Draft, is_whole: bool) -> Finished | None:
+    def _keep(self, draft: CheckpointDraft, is_whole: bool) -> Finished | None:
         """Publishes what the program wrote to `{trial.save}`, or says why that failed."""
         if not (is_whole and draft.folder.is_dir() and any(draft.folder.iterdir())):
             draft.abandon()
@@ -187,7 +187,7 @@ class _Attempt:
             "Have the script save there before it exits",
         )
 
-    def _invocation(self, until: Step | None, draft: Draft | None) -> Invocation:
+    def _invocation(self, until: Step | None, draft: CheckpointDraft | None) -> Invocation:
         start = self._link.start
         if "trial.dir" in self._uses or self._runner.command.checkpoints:
             make_inside(self._folder, self._work)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunery.protocol.messages import Finished
+from tunery.transport.messages import Finished
 from tunery.worker import folders
 from tunery.worker.link import Link
 from tunery.worker.observer._tunery_observer import Observer

@@ -1,1 +1,0 @@
-"""A host: the process that runs a sweep's attempts on another machine."""

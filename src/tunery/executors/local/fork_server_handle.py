@@ -1,0 +1,103 @@
+"""The executor's side of the template process."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import get_ident
+
+from tunery.model.clones import without_clone
+from tunery.transport.channel import Channel
+from tunery.transport.local_messages import ATTACH_VARIABLE, FROM_FORK_SERVER, Prepare
+from tunery.transport.process_tree import kill_marked
+from tunery.worker.libraries import THREAD_VARIABLES
+from tunery.worker.process import python_calling
+
+_ENTRY = "tunery.worker.fork_server.main"
+_EXIT_WAIT = 30
+_FAMILY_VARIABLE = "TUNERY_FAMILY"
+"""Marks a template's descendants, which have no other tie to it once it has been killed."""
+
+
+def forking_is_allowed() -> bool:
+    return sys.platform == "linux" and os.environ.get("TUNERY_FORK") != "0"
+
+
+class ForkServerHandle:
+    def __init__(self) -> None:
+        # Not in the scratch folder, which a template removes as it leaves.
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._last_words = ""
+        self._is_prepared = False
+        self._family = os.urandom(8).hex()
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours, FROM_FORK_SERVER)
+        with theirs:
+            self._process = subprocess.Popen(
+                python_calling(_ENTRY, theirs.fileno()),
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                env=_environment() | {_FAMILY_VARIABLE: self._family},
+                pass_fds=[theirs.fileno()],
+                # Ctrl-C is for the controller, which then asks the trials to save.
+                start_new_session=True,
+            )
+
+    def prepare(self, scratch: Path, forks: bool) -> None:
+        self._is_prepared = True
+        self.channel.send(Prepare(str(scratch), forks))
+
+    def close(self) -> tuple[int, str]:
+        """Has it kill the workers and leave. Returns its exit status and its last words."""
+        self.channel.hang_up()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT)
+        self.kill()
+        if not self._output.closed:
+            if self._process.wait() and self._is_prepared:
+                kill_marked(_FAMILY_VARIABLE, self._family)
+            with self._output as output:
+                output.seek(0)
+                self._last_words = output.read()[-2000:].decode(errors="replace").strip()
+        return self._process.wait(), self._last_words
+
+    def kill(self) -> None:
+        self._process.kill()
+
+
+_early: dict[int, ForkServerHandle] = {}
+"""By the thread that started it."""
+
+
+@contextmanager
+def prestart_fork_server() -> Iterator[None]:
+    """Has a template's interpreter load while this one does, for a sweep begun in the block."""
+    _early[get_ident()] = ForkServerHandle()
+    try:
+        yield
+    finally:
+        if unused := _early.pop(get_ident(), None):
+            unused.kill()
+            unused.close()
+
+
+def start_fork_server(scratch: Path, forks: bool) -> ForkServerHandle:
+    template = _early.pop(get_ident(), None) or ForkServerHandle()
+    template.prepare(scratch, forks)
+    return template
+
+
+def _environment() -> dict[str, str]:
+    environment = without_clone(os.environ)
+    environment.pop(ATTACH_VARIABLE, None)
+    # A library that starts a thread pool on import would make forking unsafe.
+    environment.update(dict.fromkeys(THREAD_VARIABLES, "1"))
+    environment.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
+    # Output reaches the log as it is printed, and a crash loses none.
+    environment["PYTHONUNBUFFERED"] = "1"
+    return environment

@@ -1,1 +1,0 @@
-"""How a controller and the hosts on other machines reach each other."""

@@ -1,1 +1,0 @@
-"""What a controller and its workers say to each other, and how it travels."""

@@ -1,0 +1,84 @@
+"""Collects the secrets that a trial may come by, so that they can be hidden in its output."""
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatch
+from itertools import islice
+from pathlib import Path
+
+from tunery.model.secrets import secrets_in, secrets_in_settings
+
+_DOTENV = (".env", ".env.*", "*.env", ".envrc")
+_PRIVATE = (*_DOTENV, "*secret*", "*credential*")
+_SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".properties")
+_SETTINGS_FOLDERS = ("conf", "config", "configs", ".streamlit")
+_SCRIPTS = (".py", ".sh")
+# Such as token.txt or .openai_key, which may hold a secret and nothing else.
+_FOR_ONE_SECRET = re.compile(r"[\w.-]*(token|key|secret|password)(\.txt)?", re.IGNORECASE)
+_EXAMPLES = (".example", ".sample", ".template")
+_MAX_ENTRIES = 2000
+_MAX_FILES = 100
+_MAX_FILE_BYTES = 100_000
+
+
+def secrets_around(directory: Path, named: Iterable[str] = ()) -> set[str]:
+    """Returns the secrets in the environment, and in the settings files that a trial may read.
+
+    Those are the files in `named` and those that a script among them names, the files beside
+    them, in the working directory and in its usual folders for settings, and any .env above it.
+    """
+    found = secrets_in(os.environ)
+    found |= secrets_in_settings("\n".join(f"{name}={text}" for name, text in os.environ.items()))
+    files = _existing(named, directory)
+    folders = [directory, *(file.parent for file in files)]
+    folders += [directory / name for name in _SETTINGS_FOLDERS]
+    candidates = [*(folder / ".env" for folder in (directory, *directory.parents)), *files]
+    for script in (file for file in files if file.suffix in _SCRIPTS):
+        words = set(re.findall(r"[\w~-]*[./][\w./-]+", _text_of(script)))
+        names = [word for word in words if _holds_settings(Path(word))]
+        candidates += [*_existing(names, directory), *_existing(names, script.parent)]
+    for folder in dict.fromkeys(folders):
+        entries = sorted(_settings_in(folder), key=lambda file: not _is_for_secrets(file))
+        candidates += entries[:_MAX_FILES]
+    for file in filter(_holds_settings, dict.fromkeys(candidates)):
+        found |= _secrets_of(file)
+    return found
+
+
+def _existing(names: Iterable[str], folder: Path) -> list[Path]:
+    return list(filter(os.path.isfile, (folder / os.path.expanduser(name) for name in names)))
+
+
+def _settings_in(folder: Path) -> Iterator[Path]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from filter(_holds_settings, map(Path, islice(entries, _MAX_ENTRIES)))
+
+
+def _holds_settings(file: Path) -> bool:
+    is_dotenv = any(fnmatch(file.name, pattern) for pattern in _DOTENV)
+    is_known = is_dotenv or file.suffix in _SETTINGS or _FOR_ONE_SECRET.fullmatch(file.name)
+    return bool(is_known) and file.suffix not in _EXAMPLES
+
+
+def _is_for_secrets(file: Path) -> bool:
+    return any(fnmatch(file.name, pattern) for pattern in _PRIVATE)
+
+
+def _secrets_of(file: Path) -> set[str]:
+    if not (text := _text_of(file)):
+        return set()
+    if _FOR_ONE_SECRET.fullmatch(file.name) and len(text.split()) == 1:
+        text += f"\nsecret={text.strip()}"
+    is_private = _is_for_secrets(file) or not file.stat().st_mode & stat.S_IROTH
+    return secrets_in_settings(text, is_private)
+
+
+def _text_of(file: Path) -> str:
+    """Reads a plain file, unless it is too large to be settings."""
+    with suppress(OSError):
+        if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES:
+            return file.read_text(encoding="utf-8-sig", errors="replace")
+    return ""

@@ -1,1 +1,0 @@
-"""A sweep's record and logs in `storage`, for where its folder may vanish with its machine."""
