@@ -14,7 +14,7 @@ from tunery.model.options import Options
 from tunery.space.space import Space
 from tunery.targets.commands import prepare_command
 from tunery.targets.functions import prepare_function
-from tunery.targets.introspection import spelled_body
+from tunery.targets.introspection import canonical_body
 
 SCRIPT = """
 from __future__ import annotations
@@ -132,7 +132,7 @@ def test_a_notebooks_function_has_a_source(monkeypatch):
     monkeypatch.setitem(linecache.cache, "cell-1", (0, None, lines, "cell-1"))
     for statement in ast.parse("".join(lines)).body:
         exec(compile(ast.Module([statement], []), "cell-1", "exec"), variables)
-    assert "sqrt" in spelled_body(variables["train"].__code__)
+    assert "sqrt" in canonical_body(variables["train"].__code__)
 
 
 def test_a_command_has_the_hash_of_format_1(tmp_path):

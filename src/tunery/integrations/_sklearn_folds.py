@@ -16,8 +16,8 @@ from tunery.worker.sharing import Shared
 
 OBJECTIVE = "objective"
 _TIMES = ("fit_time", "score_time")
-_LONGEST_TEXT = 2000
-_MOST_WARNINGS = 10
+_MAX_TEXT_LENGTH = 2000
+_MAX_WARNINGS = 10
 
 
 @dataclass
@@ -44,10 +44,10 @@ class Folds:
                     if not self._is_failed_fit(error):
                         note(fatal_fold=step - 1)
                         raise
-                    failures.append(str(error).strip().splitlines()[-1][:_LONGEST_TEXT])
+                    failures.append(str(error).strip().splitlines()[-1][:_MAX_TEXT_LENGTH])
                     metrics = {OBJECTIVE: float(self.settings["error_score"])}
-            for warning in caught[: _MOST_WARNINGS - len(warned)]:
-                warned[str(warning.message)[:_LONGEST_TEXT]] = warning.category.__name__
+            for warning in caught[: _MAX_WARNINGS - len(warned)]:
+                warned[str(warning.message)[:_MAX_TEXT_LENGTH]] = warning.category.__name__
             if caught or failures:
                 note(warnings=warned, failures=failures)
             report(metrics)

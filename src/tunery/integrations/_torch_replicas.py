@@ -121,7 +121,7 @@ class Batches:
 # In a parameter group, so that it travels with a pickle and with a state dict alike.
 _MEMORY = "tunery_batches"
 _SMOOTHING = 0.999
-_LARGEST_NOISE = 1e9
+_MAX_NOISE = 1e9
 
 
 class AdaptiveBatches(Batches):
@@ -180,7 +180,7 @@ class AdaptiveBatches(Batches):
     def _noise(self) -> float:
         """The two moving averages began at zero together, so their ratio has no bias from that."""
         signal, variance = self._memory["signal"], self._memory["variance"]
-        return float(variance / max(signal, variance / _LARGEST_NOISE)) if variance > 0 else 0.0
+        return float(variance / max(signal, variance / _MAX_NOISE)) if variance > 0 else 0.0
 
     # The size
 

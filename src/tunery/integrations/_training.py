@@ -60,12 +60,12 @@ class Training:
             session.announce_reports()  # Frameworks print a step's metrics before it is whole.
         self.step, self._max_steps = int(session.start.step), session.max_steps
         session.generators.begin_steps()
-        self.checkpoint = session.claim_checkpoint()
+        self.checkpoint = session.use_checkpoint()
         self.is_child = session.generators.is_inherited
         """The checkpoint is a donor's, whose random numbers this trial must not repeat."""
         self._skips_objective = False
         self.saved: dict[str, Any] = {}
-        """The `memory` of the report that the trial resumes from."""
+        """The `extra_state` of the report that the trial resumes from."""
         self.is_over = session.is_at_end
         """The framework is to train no further."""
         if self.checkpoint:
@@ -92,7 +92,7 @@ class Training:
         metrics: Mapping[str, Any],
         *,
         has_ended: bool,
-        memory: Callable[[], dict[str, Any]] | None,
+        extra_state: Callable[[], dict[str, Any]] | None,
         save: Callable[[Path], object] | None = None,
         state: object = None,
         may_be_last: bool = False,
@@ -105,15 +105,15 @@ class Training:
         assert session is not None
 
         def write(folder: Path) -> None:
-            assert memory is not None
+            assert extra_state is not None
             if save:
                 save(folder)
-            (folder / _FILE).write_bytes(cloudpickle.dumps((has_ended, memory())))
+            (folder / _FILE).write_bytes(cloudpickle.dumps((has_ended, extra_state())))
 
         self.step += 1
         self._skips_objective |= not session.is_scored(metrics)
         may_be_last |= has_ended or self._skips_objective
-        session.report(metrics, self.step, state, write if memory else None, may_be_last)
+        session.report(metrics, self.step, state, write if extra_state else None, may_be_last)
         self.is_over = has_ended or session.is_at_end
         if has_ended:
             session.keep_last_state()
@@ -125,5 +125,5 @@ def _read(checkpoint: Path) -> tuple[bool, dict[str, Any]]:
             "the trial's checkpoint was not written by TuneryCallback. Leave `state` and `save` "
             "out of your own tn.report calls, and start the sweep anew with `fresh`."
         )
-    has_ended, memory = pickle.loads((checkpoint / _FILE).read_bytes())
-    return has_ended, memory
+    has_ended, extra_state = pickle.loads((checkpoint / _FILE).read_bytes())
+    return has_ended, extra_state

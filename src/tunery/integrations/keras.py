@@ -67,7 +67,7 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._training.report(
             logs or {},
             has_ended=self.model.stop_training or epoch + 1 >= self.params["epochs"],
-            memory=lambda: self._memory(epoch, shuffles),
+            extra_state=lambda: self._extra_state(epoch, shuffles),
             save=self._save,
         )
         self.model.stop_training |= self._training.is_over
@@ -83,7 +83,7 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
             (folder / _MODEL).unlink(missing_ok=True)
             self.model.save_weights(folder / _WEIGHTS)
 
-    def _memory(self, epoch: int, shuffles: int | None) -> dict[str, Any]:
+    def _extra_state(self, epoch: int, shuffles: int | None) -> dict[str, Any]:
         return {
             "epoch": epoch,
             "built_rates": self._built_rates,
@@ -91,7 +91,7 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
             "seeds": [seed.numpy() for seed in _seeds_of(self.model)],
             "progress": [
                 {name: getattr(callback, name) for name in names}
-                for callback, names in self._learners()
+                for callback, names in self._stateful_callbacks()
             ],
         }
 
@@ -104,7 +104,9 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
             _data_adapter()._epoch = saved["shuffles"]
         for seed, value in zip(_seeds_of(model), saved["seeds"], strict=False):
             seed.assign(value)
-        for (callback, _), progress in zip(self._learners(), saved["progress"], strict=False):
+        for (callback, _), progress in zip(
+            self._stateful_callbacks(), saved["progress"], strict=False
+        ):
             vars(callback).update(progress)
         # Of an optimizer's settings only a plain rate is loaded. The rest are as newly built.
         rates = zip(_rates_of(model), saved["built_rates"], self._built_rates, strict=False)
@@ -112,7 +114,7 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
             if old != new:
                 rate.assign(float(rate.numpy()) / old * new if old else new)
 
-    def _learners(self) -> list[tuple[Any, tuple[str, ...]]]:
+    def _stateful_callbacks(self) -> list[tuple[Any, tuple[str, ...]]]:
         return [
             (callback, names)
             for callback in self._others

@@ -99,11 +99,11 @@ class _Rounds:
         training.report(
             {f"{result[0]}-{result[1]}": result[2] for result in results},
             has_ended=has_ended,
-            memory=partial(self._memory, env.model) if offers else None,
+            extra_state=partial(self._extra_state, env.model) if offers else None,
             state=env.model if offers else None,
         )
 
-    def _memory(self, booster: Any) -> dict[str, Any]:
+    def _extra_state(self, booster: Any) -> dict[str, Any]:
         return {
             "trees": booster.current_iteration(),
             "first": self._first,

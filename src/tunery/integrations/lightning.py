@@ -71,7 +71,7 @@ class TuneryCallback(*_callback_classes()):  # type: ignore[misc]
         training.report(
             {name: new for name, new in self._reported.items() if new is not earlier.get(name)},
             has_ended=trainer.should_stop and trainer.fit_loop._can_stop_early,
-            memory=lambda: {"built": self._built},
+            extra_state=lambda: {"built": self._built},
             save=lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False),
             may_be_last=_is_at_limit(trainer),
         )

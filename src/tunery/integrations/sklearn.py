@@ -162,7 +162,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
     def _sweep(self, folds: Folds, splits: int, folder: Path) -> Sweep:
         workers = min(joblib.effective_n_jobs(self.n_jobs), self.n_iter)
         is_unseeded = self.random_state is None
-        guard = _StopAtFault()
+        guard = _StopOnFatalError()
         sweep = start(
             folds,
             folds.candidates.space,
@@ -187,7 +187,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
         # Not `wait`, whose advice on how to go on is for those who called `tn.run`.
         if interruption := watch(running := sweep._own()):
             raise KeyboardInterrupt if interruption == SIGINT else SystemExit(128 + interruption)
-        for trial in filter(_has_fault, sweep.trials):
+        for trial in filter(_has_fatal_error, sweep.trials):
             # Again in this process, so that the caller gets the error itself and can debug it.
             folds.evaluate(trial.config, trial.notes["fatal_fold"])
             raise SweepError(f"a candidate failed, but not when it was tried again: {trial.reason}")
@@ -204,7 +204,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
                     raise SweepError(f"the candidate {trial.config} failed: {trial.reason}")
                 failures[trial.reason] += splits - len(done)
                 done += [{}] * (splits - len(done))
-        _pass_on(trials, failures, fits=sum(map(len, metrics)))
+        _repeat_warnings(trials, failures, fits=sum(map(len, metrics)))
         parameters = [folds.candidates.parameters(trial.config) for trial in trials]
         error_score = math.nan if self.error_score == "raise" else self.error_score
         return results_of(parameters, metrics, splits, error_score)
@@ -237,20 +237,20 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
             self.feature_names_in_ = best.feature_names_in_
 
 
-class _StopAtFault:
+class _StopOnFatalError:
     def __init__(self) -> None:
         self.sweep: Future[Sweep] = Future()
 
     def on_trial_end(self, trial: Trial) -> None:
-        if _has_fault(trial):
+        if _has_fatal_error(trial):
             self.sweep.result().stop()
 
 
-def _has_fault(trial: Trial) -> bool:
+def _has_fatal_error(trial: Trial) -> bool:
     return trial.status == "failed" and "fatal_fold" in trial.notes
 
 
-def _pass_on(trials: list[Trial], failures: Counter[str], fits: int) -> None:
+def _repeat_warnings(trials: list[Trial], failures: Counter[str], fits: int) -> None:
     """Warns as the fits did in their own processes, and raises if none succeeded."""
     causes = "".join(f"\n{count} with {cause}" for cause, count in failures.most_common())
     if failures.total() >= fits:

@@ -59,7 +59,9 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Only now, or `eval_on_start` would use up patience at each resume.
         if self._progress:
-            for callback, attributes in zip(self._learners(), self._progress, strict=False):
+            for callback, attributes in zip(
+                self._stateful_callbacks(), self._progress, strict=False
+            ):
                 vars(callback).update(attributes)
             self._progress = []
 
@@ -116,7 +118,7 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
         training.report(
             logs,
             has_ended=trainer.control.should_training_stop,
-            memory=self._memory,
+            extra_state=self._extra_state,
             save=self._save,
             may_be_last=2 * done - before > trainer.state.max_steps,
         )
@@ -131,11 +133,13 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
         trainer._save_rng_state(str(folder))
         trainer.state.save_to_json(str(folder / TRAINER_STATE_NAME))
 
-    def _memory(self) -> dict[str, Any]:
-        progress = [callback.state().get("attributes", {}) for callback in self._learners()]
+    def _extra_state(self) -> dict[str, Any]:
+        progress = [
+            callback.state().get("attributes", {}) for callback in self._stateful_callbacks()
+        ]
         return {"built": self._built, "progress": progress}
 
-    def _learners(self) -> list[Any]:
+    def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
         return [callback for callback in callbacks if isinstance(callback, ExportableState)]
 

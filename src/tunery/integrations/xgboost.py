@@ -75,11 +75,11 @@ class _Rounds:
             metrics,
             # XGBoost counts from 0 again in each attempt.
             has_ended=has_ended or training.step + 1 >= self._total,
-            memory=None if is_cv else self._memory,
+            extra_state=None if is_cv else self._extra_state,
             state=None if is_cv else self.model,
         )
 
-    def _memory(self) -> dict[str, Any]:
+    def _extra_state(self) -> dict[str, Any]:
         return {
             "history": self._container.history,
             "patience": [

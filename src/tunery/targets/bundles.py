@@ -10,8 +10,8 @@ from tunery.model.errors import SweepError
 from tunery.model.units import counted, format_size
 from tunery.transport.agent_messages import BUNDLE_FILE
 
-_LARGEST_PROJECT = 1_000_000_000
-_WORTH_A_NOTICE = 20_000_000
+_MAX_PROJECT_BYTES = 1_000_000_000
+_NOTICE_SIZE = 20_000_000
 
 
 class LazyBundle:
@@ -55,10 +55,10 @@ def pack_project(
         if left_out in file.parents:
             continue
         size, count = size + file.stat().st_size, count + 1
-        if size > _LARGEST_PROJECT:
+        if size > _MAX_PROJECT_BYTES:
             raise SweepError(
                 f"a worker doesn't see {directory}, which holds over "
-                f"{format_size(_LARGEST_PROJECT)} and so is too large to send. List what trials "
+                f"{format_size(_MAX_PROJECT_BYTES)} and so is too large to send. List what trials "
                 "don't need in a .tuneryignore file there, or put it on a disk that workers share."
             )
         if str(file) not in sources:
@@ -67,7 +67,7 @@ def pack_project(
         entry = archive.gettarinfo(path) if Path(path).exists() else tarfile.TarInfo(path[1:])
         entry.size = len(source)
         archive.addfile(entry, io.BytesIO(source))
-    if size > _WORTH_A_NOTICE:
+    if size > _NOTICE_SIZE:
         notify(
             f"Workers are sent {counted(count, 'file')} ({format_size(size)}) from {directory}. "
             "A .tuneryignore file there can leave some out."

@@ -27,33 +27,33 @@ from tunery.targets.introspection import (
     NOT_CODE,
     Definition,
     attributes_of,
+    canonical_body,
     closure_of,
     definitions_in,
     globals_of,
     instructions,
-    is_about_the_sweep,
-    is_own,
     is_standard,
+    is_sweep_setting,
+    is_user_defined,
     members_of,
     settings_among,
     settings_of,
-    spelled_body,
 )
-from tunery.targets.prepared import without_homes
+from tunery.targets.prepared import without_project_dirs
 from tunery.targets.sources import Sources, attributes_in
 from tunery.worker.libraries import is_library
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 # Anything longer is data.
-_MOST_ITEMS = 1000
+_MAX_ITEMS = 1000
 
 
 class Fingerprint:
     """Follows what the callable refers to, and adds the modules that it meets to `sources`."""
 
-    def __init__(self, target: object, sources: Sources, homes: Sequence[str] = ()) -> None:
+    def __init__(self, target: object, sources: Sources, project_dirs: Sequence[str] = ()) -> None:
         self._sources = sources
-        self._homes = homes
+        self._project_dirs = project_dirs
         self._hash, self._movable_hash = sha256(), sha256()
         self._seen: dict[int, object] = {}
         self._unimportable: set[ModuleType] = set()
@@ -84,7 +84,9 @@ class Fingerprint:
 
     def _feed(self, *parts: object) -> None:
         self._hash.update(ascii(parts).encode())
-        movable = (without_homes(p, self._homes) if type(p) is str else p for p in parts)
+        movable = (
+            without_project_dirs(p, self._project_dirs) if type(p) is str else p for p in parts
+        )
         self._movable_hash.update(ascii(tuple(movable)).encode())
 
     def _visit(self, obj: Any, with_values: bool = True) -> None:
@@ -120,9 +122,9 @@ class Fingerprint:
             yield from _operations(obj)
         elif (wrapped := _wrapped_by(obj)) is not None:
             yield from wrapped
-        elif type(obj) in (list, tuple, dict) and len(obj) <= _MOST_ITEMS:
+        elif type(obj) in (list, tuple, dict) and len(obj) <= _MAX_ITEMS:
             yield from obj.items() if isinstance(obj, dict) else obj
-        elif type(obj) in (set, frozenset) and len(obj) <= _MOST_ITEMS:
+        elif type(obj) in (set, frozenset) and len(obj) <= _MAX_ITEMS:
             yield from sorted((item for item in obj if type(item) in _SCALARS), key=repr)
             yield from _own_code_in(obj)
         else:
@@ -144,7 +146,7 @@ class Fingerprint:
             return
         yield tuple(inspect.getargs(obj.__code__))
         yield from (
-            spelled_body(obj.__code__) or obj.__code__,
+            canonical_body(obj.__code__) or obj.__code__,
             obj.__defaults__,
             obj.__kwdefaults__,
         )
@@ -345,7 +347,7 @@ def _changed_by_call(node: ast.AST, variables: Mapping[str, Any]) -> list[str]:
     function = variables.get(first)
     for name in rest:
         function = vars(function).get(name) if isinstance(function, ModuleType) else None
-    if not (isinstance(function, FunctionType) and is_own(function)):
+    if not (isinstance(function, FunctionType) and is_user_defined(function)):
         return []
     changed = _changed_by_function(function, set())
     given = dict(zip(function.__code__.co_varnames, call.args, strict=False))
@@ -414,7 +416,7 @@ def _changes_in(node: ast.AST, loop: int | None) -> Iterator[_Change]:
                 for name in _changed_by(target):
                     yield _Change(name, node.value, loop or node.end_lineno or node.lineno)
         case ast.Expr(ast.Call(ast.Attribute(owner, method)) as call):
-            if method not in _OUTPUTS and not _declares_option_of_the_sweep(call):
+            if method not in _OUTPUTS and not _declares_sweep_option(call):
                 for name in _changed_by(owner):
                     yield _Change(name, call, loop or node.end_lineno or node.lineno, is_call=True)
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
@@ -426,9 +428,9 @@ def _changes_in(node: ast.AST, loop: int | None) -> Iterator[_Change]:
                 yield from _changes_in(child, loop)
 
 
-def _declares_option_of_the_sweep(call: ast.Call) -> bool:
+def _declares_sweep_option(call: ast.Call) -> bool:
     flags = (arg.value for arg in call.args if isinstance(arg, ast.Constant))
-    return any(str(flag).startswith("--") and is_about_the_sweep(str(flag)[2:]) for flag in flags)
+    return any(str(flag).startswith("--") and is_sweep_setting(str(flag)[2:]) for flag in flags)
 
 
 def _changed_by(target: ast.expr) -> Iterator[str]:

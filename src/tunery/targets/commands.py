@@ -19,11 +19,16 @@ from tunery.model.options import Options
 from tunery.model.secrets import Redactor
 from tunery.space.space import Space
 from tunery.targets.functions import missing_file
-from tunery.targets.prepared import PreparedTarget, homes_of, own_import_path, without_homes
+from tunery.targets.prepared import (
+    PreparedTarget,
+    own_import_path,
+    project_dirs_of,
+    without_project_dirs,
+)
 from tunery.targets.recipes import command_recipe
 from tunery.targets.sources import Sources
 from tunery.worker.commands.runner import CommandRunner
-from tunery.worker.observer._tunery_observer import CONFIGS, LARGEST_CONFIG, OUTPUT_FLAGS, SOURCES
+from tunery.worker.observer._tunery_observer import CONFIGS, MAX_CONFIG_BYTES, OUTPUT_FLAGS, SOURCES
 
 _KEY = ("command",)
 _SCRIPT = re.compile(r"[^-{][^{=\n]*\.(py|sh|bash|R|r|jl|js|mjs|ts|rb|pl|lua|awk|php|m|jar|ipynb)")
@@ -102,14 +107,14 @@ def _check_program(words: Sequence[str], command: Command, directory: Path) -> N
         if not (directory / program).is_file():
             raise InputError(missing_file(directory / program), _KEY)
         if not os.access(directory / program, os.X_OK):
-            mend = f"Run `chmod +x {program}`, or put its interpreter before it."
-            raise InputError(f"{program} is not executable. {mend}", _KEY)
+            fix = f"Run `chmod +x {program}`, or put its interpreter before it."
+            raise InputError(f"{program} is not executable. {fix}", _KEY)
     elif not shutil.which(program, path=command.env.get("PATH")):
         if (directory / program).is_file():
-            mend = f"Write ./{program}, or put its interpreter before it."
+            fix = f"Write ./{program}, or put its interpreter before it."
         else:
-            mend = "Install it, activate its environment, or give its full path."
-        raise InputError(f"the program {program!r} is not on PATH. {mend}", _KEY)
+            fix = "Install it, activate its environment, or give its full path."
+        raise InputError(f"the program {program!r} is not on PATH. {fix}", _KEY)
     script = next((word for word in words[1:] if word != "-u"), "")
     is_interpreted = _INTERPRETER.fullmatch(Path(program).name) and _SCRIPT.fullmatch(script)
     if is_interpreted and not (directory / script).is_file():
@@ -145,7 +150,10 @@ class _Code:
 
         # A script counts by its path or by its text, so that it may be either edited or moved.
         texts = {word: digest(FILE, word, _contents(file)) for word, file in found}
-        forms = (settings(str), without_homes(settings(texts.__getitem__), homes_of(directory)))
+        forms = (
+            settings(str),
+            without_project_dirs(settings(texts.__getitem__), project_dirs_of(directory)),
+        )
         self.parts = {"command": " ".join(short_hash(ascii(form).encode()) for form in forms)}
         base_text = _contents(base.path) if base else b""
         self.parts["base config"] = digest(FILE, str(base.path) if base else "", base_text)
@@ -195,7 +203,7 @@ _CONFIG = re.compile(
 )
 _FOLDERS = re.compile(r"(?:\b(?:cd|pushd) +|\bPYTHONPATH\+?=)((?:\$\([^)]*\)|[^\s;&|()])+)")
 _MODULE = re.compile(r"\s(?:-m|--module) +([\w.]+)")
-_MOST_FILES = 200
+_MAX_FILES = 200
 
 
 class NamedFiles:
@@ -241,23 +249,23 @@ class NamedFiles:
             for place in re.sub("[\"']", "", places).rpartition(")")[2].split(os.pathsep):
                 # A default, as in ${PYTHONPATH:-src}, is a folder too.
                 folder = place.lstrip("-=").removesuffix("}") or "."
-                self._folders += filter(os.path.isdir, self._readings(folder, home))
+                self._folders += filter(os.path.isdir, self._candidates(folder, home))
         self._folders = list(dict.fromkeys(self._folders))
         self._modules += _MODULE.findall(text)
         self._outputs.update(_REDIRECTED.findall(text))
         self._outputs.update(word for word in _OUTPUT.findall(text) if word.endswith(CONFIGS))
         for flag, word in _CONFIG.findall(text):
-            found = next(filter(os.path.isfile, self._readings(word, home)), None)
+            found = next(filter(os.path.isfile, self._candidates(word, home)), None)
             if found and word not in self._outputs and not any(n in flag for n in OUTPUT_FLAGS):
                 self._add(found, is_config=True)
         for word in (word for word in _WORD.findall(text) if word not in self._outputs):
             word = "Makefile" if word == "make" else word
             if "/" in word or word.endswith((*SOURCES, *CONFIGS, "Makefile")):
-                found = next(filter(os.path.isfile, self._readings(word, home)), None)
+                found = next(filter(os.path.isfile, self._candidates(word, home)), None)
                 if found:
                     self._add(found)
 
-    def _readings(self, word: str, home: Path) -> list[Path]:
+    def _candidates(self, word: str, home: Path) -> list[Path]:
         """Returns what a path may mean. A variable at its start stands for a known folder."""
         paths = dict.fromkeys([os.path.expanduser(word), _VARIABLE.sub("", word)])
         folders = (*reversed(self._folders), home)
@@ -266,14 +274,14 @@ class NamedFiles:
     def _add(self, file: Path, is_config: bool = False) -> None:
         """Count a file if it is code. `is_config` says that its flag calls it a config."""
         name = self._name(file)
-        if file in self._texts or len(self._texts) == _MOST_FILES or not is_own(str(file), name):
+        if file in self._texts or len(self._texts) == _MAX_FILES or not is_own(str(file), name):
             return
         with suppress(OSError), open(file, "rb") as stream:
             text, is_source = stream.read(2), name.endswith((*SOURCES, "Makefile"))
             if not (is_config or is_source or text == b"#!" or name.endswith(CONFIGS)):
                 return
-            text += stream.read(-1 if is_source else LARGEST_CONFIG)
-            if (len(text) > LARGEST_CONFIG and not is_source) or is_for_secrets(name, text):
+            text += stream.read(-1 if is_source else MAX_CONFIG_BYTES)
+            if (len(text) > MAX_CONFIG_BYTES and not is_source) or is_for_secrets(name, text):
                 return
             if is_config and not is_source and not name.endswith(CONFIGS):
                 self._texts |= {} if b"\0" in text else {file: text}

@@ -10,9 +10,9 @@ from tunery.model.code import short_hash
 from tunery.model.errors import InputError, nearest
 from tunery.model.spec import Recipe
 from tunery.targets.code_hash import Fingerprint
-from tunery.targets.prepared import PreparedTarget, homes_of, own_import_path
+from tunery.targets.prepared import PreparedTarget, own_import_path, project_dirs_of
 from tunery.targets.recipes import function_recipe
-from tunery.targets.shipping import ship
+from tunery.targets.serialization import serialize_function
 from tunery.targets.sources import Sources
 from tunery.targets.variable_hashes import setting_parts, variable_parts
 from tunery.worker.function import FunctionRunner
@@ -44,16 +44,16 @@ def prepare_function(
             f"the target is a {type(target).__name__}. Give a function, 'file.py:name', "
             "'package.module:name' or a tn.Command."
         )
-    homes = homes_of(directory)
+    project_dirs = project_dirs_of(directory)
     fingerprint = Fingerprint(
-        None if isinstance(target, FunctionReference) else target, sources, homes
+        None if isinstance(target, FunctionReference) else target, sources, project_dirs
     )
     code = short_hash(fingerprint.digest(), sources.fingerprint)
     # The second stays the same when the project is moved, and with it the paths in variables.
     parts = {"function": f"{code} {short_hash(fingerprint.movable_digest(), sources.fingerprint)}"}
     if not isinstance(target, FunctionReference):
-        parts |= variable_parts(target, fingerprint, sources, homes)
-    parts |= setting_parts(target, sources, homes)
+        parts |= variable_parts(target, fingerprint, sources, project_dirs)
+    parts |= setting_parts(target, sources, project_dirs)
     pinned = tuple(os.path.relpath(file, directory) for file in sources.files)
     # After the hash: adding a choice is an edit to the space, not to the code.
     by_value = fingerprint.unimportable | Fingerprint(dict(objects), sources).unimportable
@@ -63,7 +63,7 @@ def prepare_function(
         code=lambda: code,
         parts=parts,
         runner=lambda scratch: ObservedRunner(
-            FunctionRunner(ship(target, objects, by_value, scratch)), pinned
+            FunctionRunner(serialize_function(target, objects, by_value, scratch)), pinned
         ),
         import_path=import_path,
         directory=directory,
@@ -94,8 +94,8 @@ def parse_reference(text: str, directory: Path) -> FunctionReference:
 def missing_file(file: Path) -> str:
     neighbours = os.listdir(file.parent) if file.parent.is_dir() else []
     match = nearest(file.name, neighbours)
-    mend = f"Did you mean {match}?" if match else "Check the path."
-    return f"there is no file {file.name} in {file.parent}. {mend}"
+    fix = f"Did you mean {match}?" if match else "Check the path."
+    return f"there is no file {file.name} in {file.parent}. {fix}"
 
 
 def _add_reference(reference: FunctionReference, sources: Sources) -> None:

@@ -78,7 +78,7 @@ def keys_read(function: FunctionType, name: str) -> set[object] | None:
     return keys
 
 
-def is_own(obj: object) -> bool:
+def is_user_defined(obj: object) -> bool:
     """Says whether an object is a function, a class or a module of the user's."""
     if isinstance(obj, FunctionType):
         variables = obj.__globals__
@@ -160,8 +160,8 @@ def _is_generated(name: str, member: object) -> bool:
 
 def _is_enum_machinery(name: str, member: object) -> bool:
     function = getattr(member, "__func__", member)
-    is_own = isinstance(function, FunctionType) and not is_standard(function)
-    return name.startswith("_") and name.endswith("_") and not is_own
+    is_user_defined = isinstance(function, FunctionType) and not is_standard(function)
+    return name.startswith("_") and name.endswith("_") and not is_user_defined
 
 
 def settings_of(obj: object) -> dict[str, object]:
@@ -175,15 +175,15 @@ def settings_among(obj: object, names: Container[str]) -> dict[str, object]:
     return {
         name: str(value) if isinstance(value, PurePath) else value
         for name, value in sorted(attributes.items())
-        if not is_about_the_sweep(name) and not _is_circumstance(name, value)
+        if not is_sweep_setting(name) and not _is_path_or_secret(name, value)
     }
 
 
-def is_about_the_sweep(name: str) -> bool:
+def is_sweep_setting(name: str) -> bool:
     return name.endswith("trials") or name == "path"
 
 
-def _is_circumstance(name: str, value: object) -> bool:
+def _is_path_or_secret(name: str, value: object) -> bool:
     """Neither where the files are nor a renewed secret is an edit."""
     return isinstance(value, str | PurePath) and (
         os.path.isabs(value) or bool(secrets_in({name: str(value)}))
@@ -200,7 +200,7 @@ def _parameters_of(kind: type) -> Container[str]:
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
-def spelled_body(code: CodeType) -> str | None:
+def canonical_body(code: CodeType) -> str | None:
     """None without a source that compiles to this function: a file may have been edited since."""
     linecache.checkcache(code.co_filename)
     source = "".join(linecache.getlines(code.co_filename))

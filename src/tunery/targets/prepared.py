@@ -40,15 +40,15 @@ def calling_script() -> str | None:
     return os.path.realpath(file) if file and not is_library(file) else None
 
 
-def homes_of(directory: Path) -> list[str]:
+def project_dirs_of(directory: Path) -> list[str]:
     """Returns the folders that move with the project, the deepest first."""
     folders = {str(directory), os.path.realpath(directory), os.path.dirname(calling_script() or "")}
     return sorted(folders - {"", os.sep}, key=len, reverse=True)
 
 
-def without_homes(text: str, homes: Sequence[str]) -> str:
+def without_project_dirs(text: str, project_dirs: Sequence[str]) -> str:
     """Rewrites the paths in a text so that they stay the same when the project is moved."""
-    for home in homes:
+    for home in project_dirs:
         if home in text:
             text = re.sub(rf"{re.escape(home)}(?![\w.-])", "<project>", text)
     return text

@@ -17,9 +17,9 @@ from typing import Any
 
 from tunery.targets.introspection import closure_of
 from tunery.worker.libraries import is_library
-from tunery.worker.loops import is_users, loops_around
+from tunery.worker.loops import is_user_frame, loops_around
 
-Path = tuple[str, ...]
+VariablePath = tuple[str, ...]
 """A module's name, a variable's, and for a class an attribute's."""
 
 _UNKNOWN: Any = object()
@@ -27,7 +27,7 @@ _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), frozenset, rang
 _LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 
 
-class Use(IntEnum):
+class VariableUse(IntEnum):
     NAMED = 1
     """It was read or passed on, so it may have been changed."""
     CHANGED = 2
@@ -35,7 +35,7 @@ class Use(IntEnum):
     ASSIGNED = 4
 
 
-def own_modules() -> dict[str, ModuleType]:
+def user_modules() -> dict[str, ModuleType]:
     main = sys.modules["__main__"]
     return {
         name: module
@@ -50,16 +50,16 @@ def own_modules() -> dict[str, ModuleType]:
 
 class ScriptChanges:
     def __init__(self, target: object, modules: Mapping[str, ModuleType]) -> None:
-        self._uses: dict[Path, Use] = {}
+        self._uses: dict[VariablePath, VariableUse] = {}
         self._imports: list[str] = []
         self._imports_before: dict[bool, int] = {}
         """How many imports came before the first use, and before the first that surely changes."""
         self._modules = modules
-        self._homes: dict[int, list[Path]] = {}
+        self._paths_by_id: dict[int, list[VariablePath]] = {}
         for name, module in modules.items():
             for key, value in vars(module).items():
                 if _is_data(key, value) and not isinstance(value, _IMMUTABLE):
-                    self._homes.setdefault(id(value), []).append((name, key))
+                    self._paths_by_id.setdefault(id(value), []).append((name, key))
 
         frames = _script_frames()
         while isinstance(target, functools.partial):
@@ -67,12 +67,12 @@ class ScriptChanges:
         self._read = {frame.f_code for frame in frames} | {getattr(target, "__code__", None)}
         main = vars(sys.modules["__main__"])
         for cell in _earlier_cells(main):
-            self._scan(cell, main, {}, Use.ASSIGNED)
+            self._scan(cell, main, {}, VariableUse.ASSIGNED)
         for frame in frames:
             end = max([frame.f_lasti, *(loop.end for loop in loops_around(frame))])
-            self._scan(frame.f_code, frame.f_globals, frame.f_locals, Use.ASSIGNED, end)
+            self._scan(frame.f_code, frame.f_globals, frame.f_locals, VariableUse.ASSIGNED, end)
 
-    def variables(self) -> Iterator[tuple[Path, object, Use]]:
+    def variables(self) -> Iterator[tuple[VariablePath, object, VariableUse]]:
         """Yields each variable that may have changed, with its value now."""
         for path, use in self._uses.items():
             value: Any = self._modules[path[0]]
@@ -86,16 +86,16 @@ class ScriptChanges:
         """Returns the modules that the script imported before it changed anything."""
         return self._imports[: self._imports_before.get(True, self._imports_before.get(False, 0))]
 
-    def _note(self, path: Path, use: Use) -> None:
+    def _note(self, path: VariablePath, use: VariableUse) -> None:
         self._uses[path] = max(use, self._uses.get(path, use))
-        self._imports_before.setdefault(use > Use.NAMED, len(self._imports))
+        self._imports_before.setdefault(use > VariableUse.NAMED, len(self._imports))
 
     def _scan(
         self,
         code: CodeType,
         variables: dict[str, Any],
         local: Mapping[str, Any],
-        assigning: Use,
+        assigning: VariableUse,
         end: int = sys.maxsize,
     ) -> None:
         home = variables.get("__name__", "")
@@ -117,7 +117,7 @@ class ScriptChanges:
                 imported = self._note_import(name, operations[at - 1].argval or (), assigning)
             elif kind in ("LOAD_ATTR", "LOAD_METHOD"):
                 value = self._member(owner, name)
-            elif kind == "IMPORT_FROM" and assigning is Use.ASSIGNED_BY_FUNCTION:
+            elif kind == "IMPORT_FROM" and assigning is VariableUse.ASSIGNED_BY_FUNCTION:
                 value = self._member(imported, name)
                 local = {**local, name: value}
             elif kind in ("COPY", "SWAP"):  # As around the sum in `settings.N += 1`.
@@ -125,7 +125,7 @@ class ScriptChanges:
             elif kind == "STORE_ATTR" and (path := self._path_of(owner)):
                 self._note((*path, name), assigning)
             elif kind == "STORE_GLOBAL" and home in self._modules:
-                self._note((home, name), Use.ASSIGNED_BY_FUNCTION)
+                self._note((home, name), VariableUse.ASSIGNED_BY_FUNCTION)
             elif isinstance(name, CodeType) and name.co_name.endswith("comp>"):
                 self._scan(name, variables, local, assigning)
             if value is not _UNKNOWN and at + 1 < len(operations):
@@ -140,8 +140,8 @@ class ScriptChanges:
             self._follow(inspect.getattr_static(value, "__init__"))
         self._follow(value)
         is_changed |= has_member and not hasattr(type(value), "__array__")
-        for path in self._homes.get(id(value), ()):
-            self._note(path, Use.CHANGED if is_changed else Use.NAMED)
+        for path in self._paths_by_id.get(id(value), ()):
+            self._note(path, VariableUse.CHANGED if is_changed else VariableUse.NAMED)
 
     def _member(self, owner: Any, name: str) -> Any:
         if owner is _UNKNOWN:
@@ -152,7 +152,7 @@ class ScriptChanges:
             if isinstance(member, classmethod):
                 self._note_all(kind)
             elif _is_data(name, member) and not isinstance(member, _IMMUTABLE):
-                self._note((*path, name), Use.CHANGED)
+                self._note((*path, name), VariableUse.CHANGED)
         return member
 
     def _follow(self, function: object) -> None:
@@ -166,14 +166,18 @@ class ScriptChanges:
         self._follow(vars(function).get("__wrapped__"))
         if not (is_library(code.co_filename) or code.co_filename.startswith("<frozen ")):
             closure = closure_of(function)
-            self._scan(code, function.__globals__, closure, Use.ASSIGNED_BY_FUNCTION)
+            self._scan(code, function.__globals__, closure, VariableUse.ASSIGNED_BY_FUNCTION)
             # A decorator with arguments does its work in an inner function.
             for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-                self._scan(inner, function.__globals__, closure, Use.ASSIGNED_BY_FUNCTION)
+                self._scan(inner, function.__globals__, closure, VariableUse.ASSIGNED_BY_FUNCTION)
 
-    def _note_import(self, name: str, members: Iterable[str], assigning: Use) -> Any:
+    def _note_import(self, name: str, members: Iterable[str], assigning: VariableUse) -> Any:
         for each in (name, *(f"{name}.{member}" for member in members)):
-            if assigning is Use.ASSIGNED and each in self._modules and each not in self._imports:
+            if (
+                assigning is VariableUse.ASSIGNED
+                and each in self._modules
+                and each not in self._imports
+            ):
                 self._imports.append(each)
                 self._note_overrides(self._modules[each])
         return self._modules.get(name, _UNKNOWN)
@@ -184,7 +188,7 @@ class ScriptChanges:
             owner = None
             for each in dis.get_instructions(module.__loader__.get_code(module.__name__)):  # type: ignore[union-attr]
                 if each.opname == "STORE_ATTR" and (path := self._path_of(owner)):
-                    self._note((*path, each.argval), Use.ASSIGNED_BY_FUNCTION)
+                    self._note((*path, each.argval), VariableUse.ASSIGNED_BY_FUNCTION)
                 owner = vars(module).get(each.argval) if each.opname == "LOAD_NAME" else None
                 if isinstance(owner, type) and owner.__module__ == module.__name__:
                     owner = None
@@ -193,9 +197,9 @@ class ScriptChanges:
         if (path := self._path_of(owner)) and not isinstance(owner, type(Enum)):
             for name, value in vars(owner).items():
                 if _is_data(name, value):
-                    self._note((*path, name), Use.NAMED)
+                    self._note((*path, name), VariableUse.NAMED)
 
-    def _path_of(self, owner: object) -> Path | None:
+    def _path_of(self, owner: object) -> VariablePath | None:
         """Returns where one of the user's modules or classes is."""
         if type(owner) is ModuleType and owner.__name__ in self._modules:
             return (owner.__name__,)
@@ -225,7 +229,7 @@ def _script_frames() -> list[FrameType]:
     frames, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         frames.append(frame)
-    return [frame for frame in reversed(frames) if is_users(frame)]
+    return [frame for frame in reversed(frames) if is_user_frame(frame)]
 
 
 def _earlier_cells(main: Mapping[str, Any]) -> Iterator[CodeType]:

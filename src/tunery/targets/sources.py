@@ -16,7 +16,7 @@ from tunery.model.syntax import is_main_guard, parse_quietly, spelled
 from tunery.worker.libraries import is_library
 
 # A large library that is installed from a checkout looks like the user's own code.
-_MOST_FILES = 400
+_MAX_FILES = 400
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -55,7 +55,7 @@ class Sources:
         return found[-1][0] if found and name in (found[-1][1], _module_of(*found[-1])) else None
 
     def _follow(self) -> None:
-        while self._unread and len(self.files) < _MOST_FILES:
+        while self._unread and len(self.files) < _MAX_FILES:
             self._read(*self._unread.popleft())
 
     def _read(
@@ -122,7 +122,7 @@ class _Scan(NamedTuple):
     attributes: Set[str] = frozenset()
 
 
-@functools.lru_cache(maxsize=_MOST_FILES)
+@functools.lru_cache(maxsize=_MAX_FILES)
 def _scan(source: bytes, package: str, is_script: bool) -> _Scan:
     if (tree := parse_quietly(source)) is None:
         return _Scan(sha256(source).digest())

@@ -34,14 +34,14 @@ from tunery.targets.introspection import (
     NOT_CODE,
     closure_of,
     globals_of,
-    is_about_the_sweep,
-    is_own,
+    is_sweep_setting,
+    is_user_defined,
     keys_read,
     settings_of,
     words_of,
 )
-from tunery.targets.prepared import calling_script, without_homes
-from tunery.targets.script_changes import ScriptChanges, Use, own_modules
+from tunery.targets.prepared import calling_script, without_project_dirs
+from tunery.targets.script_changes import ScriptChanges, VariableUse, user_modules
 from tunery.targets.sources import Sources
 
 _NUMBERS = (bool, int, float, complex, Decimal, Fraction)
@@ -52,11 +52,13 @@ _OPTIONS = frozenset(
     | {"on_change", "fresh", "retry_failed"}
 )
 # Anything larger is data.
-_MOST_ITEMS, _MOST_IN_ALL, _MOST_IN_ARRAY, _MOST_DEPTH = 1000, 10_000, 16, 12
+_MAX_ITEMS, _MAX_OBJECTS, _MAX_ARRAY_ITEMS, _MAX_DEPTH = 1000, 10_000, 16, 12
 
 
 class ValueDescriber:
-    def __init__(self, homes: Sequence[str], mentioned: Set[str], arrays: bool = False) -> None:
+    def __init__(
+        self, project_dirs: Sequence[str], mentioned: Set[str], arrays: bool = False
+    ) -> None:
         """`mentioned` holds the names and strings in the code that reads the value.
 
         With `arrays`, a short array of round numbers counts, as one that was typed in.
@@ -64,7 +66,7 @@ class ValueDescriber:
         self._arrays = arrays
         self.is_whole = True
         """False once a part of the value has been left out, or is a library's object."""
-        self._homes = homes
+        self._project_dirs = project_dirs
         self._mentioned = mentioned
         self._hide = Redactor(secrets_in(os.environ)).known
         self._above: list[int] = []
@@ -75,10 +77,10 @@ class ValueDescriber:
         if value is None or isinstance(value, _NUMBERS):
             return str(value)
         if isinstance(value, str | PurePath):
-            text = self._hide(without_homes(str(value), self._homes))
+            text = self._hide(without_project_dirs(str(value), self._project_dirs))
             return None if os.path.isabs(text) or is_secret(str(name)) else [text]
         self._count += 1
-        is_too_much = self._count > _MOST_IN_ALL or len(self._above) > _MOST_DEPTH
+        is_too_much = self._count > _MAX_OBJECTS or len(self._above) > _MAX_DEPTH
         if is_too_much or id(value) in self._above:
             self.is_whole = False
             return None
@@ -106,13 +108,13 @@ class ValueDescriber:
             return value.__name__, self.of(value.__self__)
         if isinstance(value, ModuleType) or (callable(value) and hasattr(value, "__name__")):
             return self._of_definition(value)
-        if (entries := entries_of(value)) is not None and len(entries) <= _MOST_ITEMS:
+        if (entries := entries_of(value)) is not None and len(entries) <= _MAX_ITEMS:
             return self._of_entries(entries, is_arguments=isinstance(value, Namespace))
         return self._of_other(value, library)
 
     def _of_other(self, value: Any, library: str) -> object:
         if isinstance(value, list | tuple | deque | set | frozenset) or library == "omegaconf":
-            if len(value) <= _MOST_ITEMS:
+            if len(value) <= _MAX_ITEMS:
                 items = [self.of(item) for item in value]
                 return sorted(items, key=ascii) if isinstance(value, Set) else items
         elif library in ("numpy", "torch") and hasattr(value, "tolist"):
@@ -129,7 +131,7 @@ class ValueDescriber:
         if isinstance(value, ModuleType):
             return _public(value.__name__)
         module = getattr(value, "__module__", None)
-        if is_own(value):
+        if is_user_defined(value):
             return module, value.__name__
         # Some versions of NumPy give their functions no module.
         module = type(value).__module__ if type(value).__name__ == "ufunc" else module
@@ -154,7 +156,7 @@ def entries_of(value: Any) -> Mapping[Any, Any] | None:
         return value  # type: ignore[no-any-return]
     if isinstance(value, Namespace | SimpleNamespace):
         return vars(value)
-    if is_own(kind) and not isinstance(value, list | tuple | set):
+    if is_user_defined(kind) and not isinstance(value, list | tuple | set):
         slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
         # What begins with an underscore is mostly a base class's own state.
         attributes = slots | getattr(value, "__dict__", {})
@@ -163,17 +165,17 @@ def entries_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def is_data(value: object) -> bool:
-    is_long = isinstance(value, list | tuple | dict | set) and len(value) > _MOST_ITEMS
+    is_long = isinstance(value, list | tuple | dict | set) and len(value) > _MAX_ITEMS
     return is_long or hasattr(type(value), "__array__")
 
 
 def is_option(name: object) -> bool:
     """Says whether a name looks like that of an option of `tn.run`."""
-    return isinstance(name, str) and (is_about_the_sweep(name.lower()) or name.lower() in _OPTIONS)
+    return isinstance(name, str) and (is_sweep_setting(name.lower()) or name.lower() in _OPTIONS)
 
 
 def _looks_typed(array: Any) -> bool:
-    if not 0 < math.prod(array.shape) <= _MOST_IN_ARRAY:
+    if not 0 < math.prod(array.shape) <= _MAX_ARRAY_ITEMS:
         return False
     return all(math.isclose(x, round(x, 3), rel_tol=1e-7) for x in array.reshape(-1).tolist())
 
@@ -204,27 +206,27 @@ Keys = Set[object] | None
 
 
 def variable_parts(
-    target: object, fingerprint: Fingerprint, sources: Sources, homes: Sequence[str]
+    target: object, fingerprint: Fingerprint, sources: Sources, project_dirs: Sequence[str]
 ) -> dict[str, str]:
     """Returns the hash of each variable that the target and the functions in its hash read."""
-    functions = list(filter(is_own, fingerprint.functions))
+    functions = list(filter(is_user_defined, fingerprint.functions))
     mentioned = sources.attributes.union(*map(words_of, functions))
     scripts: dict[int, TopLevel] = {}
     found: dict[str, list[object]] = defaultdict(list)
     for function in functions:
         if (script := scripts.get(id(function.__globals__))) is None:
-            script = TopLevel(function.__globals__, sources.import_path, homes, mentioned)
+            script = TopLevel(function.__globals__, sources.import_path, project_dirs, mentioned)
             scripts[id(function.__globals__)] = script
         for name in sorted(globals_of(function).keys() - NOT_CODE):
             found[name].append(script.describe(name, keys_read(function, name)))
         for name, value in closure_of(function).items():
-            found[name].append(ValueDescriber(homes, mentioned).of(value, name))
+            found[name].append(ValueDescriber(project_dirs, mentioned).of(value, name))
     # The other defaults are in the function's own hash.
     defaults = [
         _definitions_among([*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()])
         for each in functions
     ]
-    parts = {"arguments": _hash(ValueDescriber(homes, mentioned).of([target, defaults]))}
+    parts = {"arguments": _hash(ValueDescriber(project_dirs, mentioned).of([target, defaults]))}
     for module in fingerprint.modules:
         parts[f"loaded module:{module.__name__}"] = _module_hash(module, sources.import_path)
     return parts | {f"{VARIABLE}:{name}": _hash(each) for name, each in found.items()}
@@ -237,12 +239,12 @@ class TopLevel:
         self,
         variables: dict[str, Any],
         import_path: list[str],
-        homes: Sequence[str],
+        project_dirs: Sequence[str],
         mentioned: Set[str],
     ) -> None:
         self._variables = variables
         self._import_path = import_path
-        self._homes = homes
+        self._project_dirs = project_dirs
         self._mentioned = mentioned
         self._assigned = assignments_in(variables)
         self._influences = influences_in(variables)
@@ -255,25 +257,27 @@ class TopLevel:
         value = self._variables[name]
         if name not in self._steps:
             is_notebook = "__file__" not in self._variables
-            return ValueDescriber(self._homes, self._mentioned, is_notebook).of(value, name)
+            return ValueDescriber(self._project_dirs, self._mentioned, is_notebook).of(value, name)
         steps, names = self._derivation(name)
         values = [self._variables.get(each) for each in names]
         influences = [step for each in names for step in self._influences.get(each, ())]
         called = (self._variables.get(each) for step in influences for each in names_in(step))
         code = (
             [spelled(step) for step in (steps if influences else ())],
-            [self._digest(each) for each in called if is_own(each)],
-            ValueDescriber(self._homes, set()).of(_definitions_among(values)),
+            [self._digest(each) for each in called if is_user_defined(each)],
+            ValueDescriber(self._project_dirs, set()).of(_definitions_among(values)),
         )
         words = set().union(*map(words_in, steps))
         imported = sorted(words) if words & {"import_module", "__import__"} else []
-        modules = (sys.modules[word] for word in imported if is_own(sys.modules.get(word)))
+        modules = (sys.modules[word] for word in imported if is_user_defined(sys.modules.get(word)))
         hashes = [_module_hash(module, self._import_path) for module in modules]
         described, is_whole = self._value(name, keys)
         return code, hashes, described, None if is_whole else list(self._inputs(steps, names))
 
     def _digest(self, function: object) -> bytes:
-        return Fingerprint(function, Sources(self._import_path), self._homes).movable_digest()
+        return Fingerprint(
+            function, Sources(self._import_path), self._project_dirs
+        ).movable_digest()
 
     def _derivation(self, name: str) -> tuple[list[ast.expr], list[str]]:
         """Returns the expressions that lead to a variable, and all the variables in them."""
@@ -301,8 +305,8 @@ class TopLevel:
                     return None, False
                 # An entry that the code doesn't name has come from the config file.
                 keys = {key for key in (entries if keys is None else keys) if key not in words}
-        description = ValueDescriber(self._homes, {*self._mentioned, *map(str, keys or ())})
-        if keys is not None and entries is not None and not is_own(type(value)):
+        description = ValueDescriber(self._project_dirs, {*self._mentioned, *map(str, keys or ())})
+        if keys is not None and entries is not None and not is_user_defined(type(value)):
             with suppress(Exception):
                 value = {key: entries[key] for key in keys if key in entries and key != "path"}
         return description.of(value, name), description.is_whole
@@ -321,11 +325,13 @@ class TopLevel:
         yield self._items(sys.argv, (_keys_in(steps, "argv") or set()) - {0})
         given = (_keys_in(steps, "environ") or set()) | _getenv_keys(steps)
         chosen = {str(key) for key in given if not _VARYING.fullmatch(str(key))}
-        yield ValueDescriber(self._homes, chosen).of({key: os.environ.get(key) for key in chosen})
+        yield ValueDescriber(self._project_dirs, chosen).of(
+            {key: os.environ.get(key) for key in chosen}
+        )
 
     def _items(self, items: list[Any], keys: Set[object]) -> object:
         places = sorted(k for k in keys if isinstance(k, int) and k < len(items))
-        return ValueDescriber(self._homes, set()).of([items[place] for place in places])
+        return ValueDescriber(self._project_dirs, set()).of([items[place] for place in places])
 
     def words_behind(self, names: list[str]) -> set[str]:
         """Returns the names and strings in the code that computes these variables."""
@@ -341,9 +347,9 @@ class TopLevel:
                     words |= (found := words_in(step))
                     unread += [(variables, word) for word in found]
                     modules = (variables.get(word) for word in found)
-                    own = (m for m in modules if isinstance(m, ModuleType) and is_own(m))
+                    own = (m for m in modules if isinstance(m, ModuleType) and is_user_defined(m))
                     unread += [(vars(module), word) for module in own for word in found]
-            if is_own(value := variables.get(name)):
+            if is_user_defined(value := variables.get(name)):
                 for function in vars(value).values() if isinstance(value, type) else [value]:
                     if isinstance(
                         function := getattr(function, "__func__", function), FunctionType
@@ -378,7 +384,7 @@ def _definitions_among(values: Iterable[object]) -> list[object]:
         value
         for value in values
         if isinstance(value, ModuleType)
-        or (callable(value) and hasattr(value, "__name__") and not is_own(value))
+        or (callable(value) and hasattr(value, "__name__") and not is_user_defined(value))
     ]
 
 
@@ -416,21 +422,21 @@ _UNTOUCHED = "untouched"
 """A second hash, so that a variable which the script leaves alone in both runs never differs."""
 
 
-def setting_parts(target: object, sources: Sources, homes: Sequence[str]) -> dict[str, str]:
+def setting_parts(target: object, sources: Sources, project_dirs: Sequence[str]) -> dict[str, str]:
     """Returns a hash for each variable of those modules, since a later script may set any."""
-    loaded = own_modules()
+    loaded = user_modules()
     modules = {name: each for name, each in loaded.items() if each.__file__ in sources.files}
     if not modules:
         return {}
     touched = {path: use for path, _, use in ScriptChanges(target, loaded).variables()}
-    script = _Script(sources, homes) if touched else None
+    script = _Script(sources, project_dirs) if touched else None
     parts = {}
     for module in modules.values():
         for path, value in _variables_of(module):
             use = touched.get(path)
             if script and use and may_vary(script.words_behind(module, path[-1], use)):
                 continue
-            described = ValueDescriber(homes, sources.attributes).of(value, path[-1])
+            described = ValueDescriber(project_dirs, sources.attributes).of(value, path[-1])
             if described is not None or value is None or path in touched:
                 found = short_hash(ascii(described).encode())
                 name = f"{SETTING}:{'.'.join(path)}"
@@ -453,8 +459,8 @@ def _variables_of(module: ModuleType) -> Iterator[tuple[tuple[str, ...], object]
 
 
 class _Script:
-    def __init__(self, sources: Sources, homes: Sequence[str]) -> None:
-        self._import_path, self._homes = sources.import_path, homes
+    def __init__(self, sources: Sources, project_dirs: Sequence[str]) -> None:
+        self._import_path, self._project_dirs = sources.import_path, project_dirs
         self._top_levels: dict[ModuleType, TopLevel] = {}
         self._statements: list[tuple[set[str], set[str]]] = []
         """The words of what each statement changes, and all of its words."""
@@ -474,7 +480,7 @@ class _Script:
                 case ast.Expr(ast.Call(function) as call):
                     self._add([function], call)
 
-    def words_behind(self, module: ModuleType, name: str, use: Use) -> set[str]:
+    def words_behind(self, module: ModuleType, name: str, use: VariableUse) -> set[str]:
         """Returns the names and strings in the code that may have set a module's variable."""
         functions = (each for each in vars(module).values() if isinstance(each, FunctionType))
         setters = [each.__name__ for each in functions if name in words_of(each)]
@@ -484,7 +490,7 @@ class _Script:
                 if each in changed:
                     words |= all_words
                     names += all_words - changed - {*names, *sys.modules}
-        called = [*(words & {*setters}), *([] if use is Use.ASSIGNED else [name])]
+        called = [*(words & {*setters}), *([] if use is VariableUse.ASSIGNED else [name])]
         return words | self._words(sys.modules["__main__"], names) | self._words(module, called)
 
     def _add(self, targets: list[ast.expr], value: ast.expr) -> None:
@@ -492,5 +498,7 @@ class _Script:
 
     def _words(self, module: ModuleType, names: list[str]) -> set[str]:
         if module not in self._top_levels:
-            self._top_levels[module] = TopLevel(vars(module), self._import_path, self._homes, set())
+            self._top_levels[module] = TopLevel(
+                vars(module), self._import_path, self._project_dirs, set()
+            )
         return self._top_levels[module].words_behind(names)

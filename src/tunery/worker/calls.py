@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 _session: "Session | None" = None
 
 
-def enter(session: "Session | None") -> None:
+def set_session(session: "Session | None") -> None:
     global _session
     _session = session
 
 
 def current() -> "Session | None":
     if _session is None and "TUNERY_TRIAL" in os.environ:
-        from tunery.worker.script_client import join
+        from tunery.worker.script_client import connect_to_worker
 
-        enter(join(os.environ["TUNERY_TRIAL"]))
+        set_session(connect_to_worker(os.environ["TUNERY_TRIAL"]))
     return _session
 
 

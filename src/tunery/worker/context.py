@@ -46,7 +46,7 @@ class TrialContext:
     @property
     def checkpoint(self) -> Path | None:
         """The folder that `save=` wrote, if the trial is resuming. Treat it as read-only."""
-        return self._session.claim_checkpoint() if self._session else None
+        return self._session.use_checkpoint() if self._session else None
 
     @property
     def changed(self) -> dict[str, Any]:
@@ -98,11 +98,13 @@ class Span:
         trace: TracebackType | None,
     ) -> None:
         end = time.monotonic()
-        fault = None if isinstance(error, TrialExit | GeneratorExit) else error
+        failure = None if isinstance(error, TrialExit | GeneratorExit) else error
         for recorder in self._recorders:
-            recorder.record(self._name, self._start, end, self._attributes, fault)
+            recorder.record(self._name, self._start, end, self._attributes, failure)
 
     def _add(self, attributes: Mapping[str, Any]) -> None:
         """Bad input is refused here, so that leaving the block never hides the block's error."""
         if self._recorders:
-            self._attributes = self._recorders[0].joined(self._name, self._attributes, attributes)
+            self._attributes = self._recorders[0].merge_attributes(
+                self._name, self._attributes, attributes
+            )

@@ -11,7 +11,7 @@ from tunery.worker.session import Session
 
 
 class Follower(Session):
-    _is_warned = False
+    _has_sigterm = False
     """It has had SIGTERM, and has yet to say so."""
 
     def report(
@@ -22,7 +22,7 @@ class Follower(Session):
         save: Save | None,
         may_be_last: bool | None = None,
     ) -> None:
-        if os.getpid() != self._reporter:
+        if os.getpid() != self._reporter_pid:
             return
         with self._lock:
             if self.exit:
@@ -39,30 +39,30 @@ class Follower(Session):
             )
             self._advance(step, is_scored)
             self.resumable |= state is not None or save is not None
-            self._keep_in_step(may_wait=is_scored)
+            self._synchronize(may_wait=is_scored)
 
     def _loop(self, last: int, site: tuple[object, int]) -> Iterator[int]:
         for step in super()._loop(last, site):
             # Where only rank 0 reports, this is the one place to hear that it has left.
-            if os.getpid() == self._reporter:
+            if os.getpid() == self._reporter_pid:
                 with self._lock:
-                    self._keep_in_step(may_wait=False)
+                    self._synchronize(may_wait=False)
             yield step
 
-    def _keep_in_step(self, may_wait: bool) -> None:
-        if self._is_warned:
-            self._is_warned = False
+    def _synchronize(self, may_wait: bool) -> None:
+        if self._has_sigterm:
+            self._has_sigterm = False
             self._link.send(ReplicaLeaving())
         if may_wait:
             self._link.await_grant(self._step)
         else:
-            self._link.take_orders()
+            self._link.receive_messages()
         if self._link.halt:
-            self._leave(Finished("halted"))
+            self._end_attempt(Finished("halted"))
 
     def halt_to_save(self) -> bool:
         """If it left by itself, rank 0 might never reach the report at which it would save."""
-        self._is_warned = self.resumable
+        self._has_sigterm = self.resumable
         return self.resumable
 
     def note(self, values: dict[str, Any]) -> None:

@@ -30,7 +30,7 @@ from tunery.transport.local_messages import (
 )
 from tunery.transport.process_tree import adopt_orphans, kill_group, kill_other_children
 from tunery.worker.libraries import has_threads, holds_cuda, preload
-from tunery.worker.process import prepare, python_calling, serve
+from tunery.worker.process import prepare, python_command, serve
 from tunery.worker.signals import SignalPipe
 
 
@@ -45,16 +45,16 @@ class ForkServer:
         self._setup, self._runner = prepare(scratch)
         self._environment = dict(os.environ)
         self._forks = forks
-        self._spawns_warm = True
+        self._spawned_workers_preload = True
         self._locks: list[int] = []
         self._workers: dict[int, int] = {}
 
     def run(self) -> None:
-        self._warm(self._setup.libraries or ())
-        self._obey()  # What came with the first message.
+        self._preload(self._setup.libraries or ())
+        self._handle_messages()  # What came with the first message.
         poller = Poller()
         poller.listen(self._signals.fileno(), self._reap)
-        poller.listen(self._channel.fileno(), self._obey)
+        poller.listen(self._channel.fileno(), self._handle_messages)
         # The socket stays open if the controller has forked, so look at the parent as well.
         while not self._channel.ended and os.getppid() == self._controller:
             poller.dispatch(timeout=1)
@@ -65,7 +65,7 @@ class ForkServer:
         kill_other_children(spared=())
         remove_folder(self._scratch)
 
-    def _obey(self) -> None:
+    def _handle_messages(self) -> None:
         self._channel.fill()
         files = self._channel.files
         for descriptor in files:
@@ -77,15 +77,15 @@ class ForkServer:
                 case HoldLock():
                     self._locks.append(files.popleft())
                 case Imported(modules):
-                    self._warm(modules)
+                    self._preload(modules)
 
-    def _warm(self, modules: Iterable[str]) -> None:
+    def _preload(self, modules: Iterable[str]) -> None:
         if not self._forks:
             return
         preload(modules)
         if holds_cuda():
             # A spawned worker must not import them ahead either, before its GPUs are known.
-            self._forks = self._spawns_warm = False
+            self._forks = self._spawned_workers_preload = False
             self._channel.send(CannotFork("a library starts CUDA when it is imported"))
         elif has_threads():
             self._forks = False
@@ -121,11 +121,11 @@ class ForkServer:
 
     def _spawn(self, connection: int, output: int) -> int:
         os.set_inheritable(connection, True)
-        warmth = "warm" if self._spawns_warm else "cold"
+        warmth = "warm" if self._spawned_workers_preload else "cold"
         arguments = (self._scratch, connection, os.getpid(), warmth)
         return os.posix_spawn(
             sys.executable,
-            python_calling("tunery.worker.process.run_spawned", *arguments),
+            python_command("tunery.worker.process.run_spawned", *arguments),
             self._environment,
             file_actions=[(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)],
             setpgroup=0,

@@ -22,7 +22,7 @@ from tunery.worker.libraries import is_library
 from tunery.worker.link import Link, encode_within_limit
 from tunery.worker.loading import Function, load
 from tunery.worker.session import Session
-from tunery.worker.signals import SigtermHandler, death_by
+from tunery.worker.signals import SigtermHandler, killed_by
 
 _SKIPPED_LOOP = (
     ". The trial resumed after its last step, so its tn.steps() loop did not run. "
@@ -31,66 +31,66 @@ _SKIPPED_LOOP = (
 
 
 class FunctionRunner:
-    def __init__(self, shipped: bytes) -> None:
-        self.shipped = shipped
+    def __init__(self, payload: bytes) -> None:
+        self.payload = payload
         self._loaded: tuple[Function, dict[str, object]] | None = None
-        self._termination: SigtermHandler | None = None
+        self._sigterm: SigtermHandler | None = None
 
     def check(self) -> Finished:
         try:
-            _check_signature(load(self.shipped)[0])
+            _check_signature(load(self.payload)[0])
         except BaseException as error:
             return failure(error)
         return Finished("returned")
 
     def run(self, link: Link) -> Finished:
-        termination = self._termination = self._termination or SigtermHandler()
+        sigterm = self._sigterm = self._sigterm or SigtermHandler()
         session = (Follower if link.start.rank else Session)(link, link.start.config)
-        calls.enter(session)
-        termination.watch(defer=session.halt_to_save)
+        calls.set_session(session)
+        sigterm.watch(defer=session.halt_to_save)
         pid, status = os.getpid(), 0
         try:
-            finished = self._call(link, session, termination)
+            finished = self._call(link, session, sigterm)
         except BaseException as error:
-            finished = _ending_by(error, session, termination)
+            finished = _ending_by(error, session, sigterm)
             status = error.code if isinstance(error, SystemExit) and type(error.code) is int else 1
         if os.getpid() != pid:
             os._exit(status)  # The function forked, and its child has come back here too.
         session.close()
-        termination.watch(defer=lambda: False)
+        sigterm.watch(defer=lambda: False)
         return finished
 
-    def _call(self, link: Link, session: Session, termination: SigtermHandler) -> Finished:
+    def _call(self, link: Link, session: Session, sigterm: SigtermHandler) -> Finished:
         # Before loading, so that a seed set at the top of the user's module has the last word.
         session.generators.seed()
-        function, objects = self._loaded = self._loaded or load(self.shipped)
+        function, objects = self._loaded = self._loaded or load(self.payload)
         if objects:
             session.config = revive(session.config, objects)
         try:
             returned = function(session.config)
         except SystemExit as exit:
-            if termination.has_come() or (exit.code and not isinstance(exit, TrialExit)):
+            if sigterm.was_received() or (exit.code and not isinstance(exit, TrialExit)):
                 raise
             returned = None
         # A handler of the user's own may have left in mid-step, with a state that is not whole.
-        if termination.has_come() and not session.is_at_end:
-            return death_by(signal.SIGTERM)
+        if sigterm.was_received() and not session.is_at_end:
+            return killed_by(signal.SIGTERM)
         if session.exit:
             return session.exit
         result = None if link.start.rank else _result(returned, link.rules)
         if result is not None:
-            session.check_claimed()
+            session.require_checkpoint_loaded()
         encode_within_limit(result)
         session.keep_last_state()
         return Finished("returned", result=result)
 
 
-def _ending_by(error: BaseException, session: Session, termination: SigtermHandler) -> Finished:
+def _ending_by(error: BaseException, session: Session, sigterm: SigtermHandler) -> Finished:
     # A batch system signals the trial's children too, and an error follows from their death.
-    if termination.has_come():
-        return death_by(signal.SIGTERM)
+    if sigterm.was_received():
+        return killed_by(signal.SIGTERM)
     if isinstance(error, KeyboardInterrupt):
-        return death_by(signal.SIGINT)
+        return killed_by(signal.SIGINT)
     finished = session.exit or failure(error)
     if isinstance(error, NameError) and session.has_skipped_loop:
         finished.reason += _SKIPPED_LOOP
@@ -146,8 +146,8 @@ def _named(returned: object, rules: Rules) -> dict[str | None, object]:
 
 
 _MACHINERY = (str(Path(__file__).parents[1]) + os.sep, "<frozen ")
-_LONGEST_REASON = 500
-_LONGEST_TRACEBACK = 20_000
+_MAX_REASON_LENGTH = 500
+_MAX_TRACEBACK_LENGTH = 20_000
 
 
 def failure(error: BaseException) -> Finished:
@@ -161,8 +161,8 @@ def failure(error: BaseException) -> Finished:
         reason = f"{name}{str(details).strip()}".removesuffix(": ")
     # Before cutting: the executor would not know half of a secret.
     hide = Redactor(secrets_in(os.environ)).text
-    reason = hide(reason).partition("\n")[0][:_LONGEST_REASON]
+    reason = hide(reason).partition("\n")[0][:_MAX_REASON_LENGTH]
     if own := [frame for frame in frames if not is_library(frame.filename)]:
         reason += f" ({Path(own[-1].filename).name}:{own[-1].lineno})"
-    text = hide("".join(details.format()))[-_LONGEST_TRACEBACK:]
+    text = hide("".join(details.format()))[-_MAX_TRACEBACK_LENGTH:]
     return Finished("failed", plain_text(reason), plain_text(text))

@@ -9,7 +9,7 @@ from typing import Any
 from tunery.model.errors import InputError
 from tunery.model.values import Json, Metrics
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 def plain_metrics(metrics: object, objective: str | None, others: Sequence[str] = ()) -> Metrics:
@@ -30,8 +30,8 @@ def plain_metrics(metrics: object, objective: str | None, others: Sequence[str] 
 
 
 def plain_value(value: Any, name: str, depth: int = 0) -> Json:
-    if depth > _DEEPEST:
-        raise InputError(f"{name!r} is nested more than {_DEEPEST} deep. Flatten it.")
+    if depth > _MAX_DEPTH:
+        raise InputError(f"{name!r} is nested more than {_MAX_DEPTH} deep. Flatten it.")
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):

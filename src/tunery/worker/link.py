@@ -19,13 +19,13 @@ from tunery.transport.messages import (
     WorkerMessage,
 )
 
-_LARGEST_REPORT = 1_000_000
+_MAX_REPORT_BYTES = 1_000_000
 _encode = msgpack.Encoder().encode
 
 
 def encode_within_limit(report: object, what: str = "report") -> bytes:
     body = _encode(report)
-    if len(body) > _LARGEST_REPORT:
+    if len(body) > _MAX_REPORT_BYTES:
         raise InputError(
             f"a {what} may hold 1 MB, and this one has {format_size(len(body))}. "
             "Write large values to a file in tn.trial().dir."
@@ -45,41 +45,41 @@ class Link:
         self.relay: Callable[[ControlMessage], None] | None = None
         """Told of each order, where another process has to obey it."""
 
-    def send(self, news: WorkerMessage) -> None:
-        self.channel.send(news)
+    def send(self, message: WorkerMessage) -> None:
+        self.channel.send(message)
 
-    def send_limited(self, news: WorkerMessage) -> None:
+    def send_limited(self, message: WorkerMessage) -> None:
         """For news whose size is the user's doing."""
-        self.channel.send_encoded(encode_within_limit(news))
+        self.channel.send_encoded(encode_within_limit(message))
 
     def is_last(self, step: Step) -> bool:
         return self.rules.max_steps is not None and step >= self.rules.max_steps
 
     def await_grant(self, step: Step) -> None:
         """After a report of the objective: returns once the trial may go on, or must not."""
-        self.take_orders()
+        self.receive_messages()
         while self.until is not None and step >= self.until:
             if self.halt or self.is_last(step):
                 return
-            self.take_orders(wait=True)
+            self.receive_messages(wait=True)
 
-    def take_orders(self, wait: bool = False) -> None:
+    def receive_messages(self, wait: bool = False) -> None:
         channel = self.channel
         if not channel.inbox:
             channel.fill(wait)
         while channel.inbox:
-            order = channel.inbox.popleft()
-            assert isinstance(order, ControlMessage), (
+            message = channel.inbox.popleft()
+            assert isinstance(message, ControlMessage), (
                 "an attempt starts only when the last one is over"
             )
-            if isinstance(order, Continue):
-                self.until = order.until
-                self.save_asked |= order.save
-            elif isinstance(order, Peers):
-                self.peers = order.replicas
+            if isinstance(message, Continue):
+                self.until = message.until
+                self.save_asked |= message.save
+            elif isinstance(message, Peers):
+                self.peers = message.replicas
             else:
-                self.halt = order
+                self.halt = message
             if self.relay:
-                self.relay(order)
+                self.relay(message)
         if channel.ended:
             self.halt = Halt(save=False, grace=0)

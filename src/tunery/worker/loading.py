@@ -53,12 +53,12 @@ class ScriptState(NamedTuple):
     variables: list[Variable]
 
 
-def load(shipped: bytes) -> tuple[Function, dict[str, object]]:
+def load(payload: bytes) -> tuple[Function, dict[str, object]]:
     """Returns the function, and the classes and functions that its space offers as choices."""
     global is_loading
     is_loading = True
     try:
-        target, objects, keeps_argv = _unpickle(shipped)
+        target, objects, keeps_argv = _unpickle(payload)
         return _resolve(target, keeps_argv) if isinstance(
             target, FunctionReference
         ) else target, objects
@@ -75,24 +75,24 @@ def load_for_pool() -> dict[str, object]:
     runner = pickle.loads(setup.runner)
     while hasattr(runner, "inner"):
         runner = runner.inner
-    _unpickle(runner.shipped)
+    _unpickle(runner.payload)
     return {k: v for k, v in vars(sys.modules["__main__"]).items() if not k.startswith("__")}
 
 
-def _unpickle(shipped: bytes) -> tuple[Any, dict[str, object], bool]:
+def _unpickle(payload: bytes) -> tuple[Any, dict[str, object], bool]:
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__spec__ = _POOL_MAIN
-    file = io.BytesIO(shipped)
-    surroundings: ScriptState = pickle.load(file)
-    if surroundings.argv is not None:
-        sys.argv[:] = surroundings.argv
-    apply_library_settings(surroundings.library_settings)
-    apply_variables(surroundings.imported_before, surroundings.variables)
+    file = io.BytesIO(payload)
+    script_state: ScriptState = pickle.load(file)
+    if script_state.argv is not None:
+        sys.argv[:] = script_state.argv
+    apply_library_settings(script_state.library_settings)
+    apply_variables(script_state.imported_before, script_state.variables)
     unpickler = pickle.Unpickler(file)
     target, objects = unpickler.load()
     # What the user's script defined came by value. Pickle and torch.save look for it here.
     vars(main).update(unpickler.load())
-    return target, objects, surroundings.argv is not None
+    return target, objects, script_state.argv is not None
 
 
 def rebuild_code(marshalled: bytes, cell: list[str]) -> CodeType:
@@ -113,8 +113,8 @@ def _resolve(reference: FunctionReference, keeps_argv: bool) -> Any:
         if not hasattr(found, name):
             own = vars(found).items()
             functions = [key for key, value in own if callable(value) and key[0] != "_"]
-            mend = f"there is no function {name!r} in it. Define one, which takes the config."
-            raise InputError(unknown("function", name, functions) if functions else mend)
+            fix = f"there is no function {name!r} in it. Define one, which takes the config."
+            raise InputError(unknown("function", name, functions) if functions else fix)
         found = getattr(found, name)
     return found
 

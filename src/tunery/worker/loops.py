@@ -80,7 +80,7 @@ def is_in_reporting_loop(frame: FrameType) -> bool:
     )
 
 
-def is_users(frame: FrameType) -> bool:
+def is_user_frame(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     return not (is_library(file) or file.startswith("<frozen "))
 
@@ -93,9 +93,9 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_frames() -> list[FrameType]:
+def user_frames() -> list[FrameType]:
     """Returns the running frames of the user's code, the outermost first."""
-    return [frame for frame in callers() if is_users(frame)][::-1]
+    return [frame for frame in callers() if is_user_frame(frame)][::-1]
 
 
 def may_be_in_a_fold() -> bool:
@@ -106,7 +106,7 @@ def may_be_in_a_fold() -> bool:
     frames = [
         each for each in callers() if not each.f_globals.get("__name__", "").startswith("tunery.")
     ]
-    own = [(frame, loops_around(frame)) for frame in reversed(frames) if is_users(frame)]
+    own = [(frame, loops_around(frame)) for frame in reversed(frames) if is_user_frame(frame)]
     if sum(len(loops) for _, loops in own) + (len(own) < len(frames)) < 2:
         return False
     for frame, loops in own:
@@ -137,7 +137,7 @@ class StepLoop:
     """The `for` statement that takes its values from `tn.steps()`. Make it at the first value."""
 
     def __init__(self) -> None:
-        frame = next(filter(is_users, callers()), None)
+        frame = next(filter(is_user_frame, callers()), None)
         # Not the frame itself, whose variables would then outlive it.
         self._frame_id, self._start = id(frame), frame.f_lasti if frame else -1
         self._positions: dict[tuple[int, bool], Position] = {}
@@ -147,7 +147,7 @@ class StepLoop:
         """Says where the running report is. One in a loop of another form counts as the last."""
         if (frame := self._find_frame()) is None:
             return "last"
-        key = (frame.f_lasti, next(filter(is_users, callers()), None) is frame)
+        key = (frame.f_lasti, next(filter(is_user_frame, callers()), None) is frame)
         if key not in self._positions:
             self._positions[key] = self._position(frame, is_direct=key[1])
         return self._positions[key]

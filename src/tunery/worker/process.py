@@ -34,7 +34,7 @@ from tunery.worker import folders
 from tunery.worker.import_hooks import pin, pinned_modules
 from tunery.worker.libraries import imported_after, preload, use_threads
 from tunery.worker.link import Link
-from tunery.worker.rendezvous import meet, stand_alone
+from tunery.worker.rendezvous import await_replicas, set_single_replica_variables
 
 
 class Runner(Protocol):
@@ -87,7 +87,9 @@ def _serve(channel: Channel[ToWorker], setup: Setup, runner: Runner) -> None:
             finished = _run(Link(channel, setup.rules, message), runner)
         elif isinstance(message, Check):
             if setup.rules.has_replicas:
-                stand_alone(setup.rules.address)  # A module may read the variables as it loads.
+                set_single_replica_variables(
+                    setup.rules.address
+                )  # A module may read the variables as it loads.
             finished = runner.check()
         else:
             continue  # An order for an attempt that had ended by the time it came.
@@ -103,7 +105,7 @@ def _run(link: Link, runner: Runner) -> Finished:
     path, size = link.start.checkpoint, link.start.checkpoint_size
     if path and (damage := damage_to(Path(link.rules.folder, path), size)):
         return Finished("lost", f"its checkpoint {path} {damage}")
-    if link.rules.has_replicas and not meet(link):
+    if link.rules.has_replicas and not await_replicas(link):
         return Finished("halted")
     return runner.run(link)
 
@@ -141,7 +143,7 @@ def _flush(*files: object) -> None:
             file.flush()  # type: ignore[attr-defined]
 
 
-def python_calling(function: str, *arguments: object) -> list[str]:
+def python_command(function: str, *arguments: object) -> list[str]:
     """The command for a new interpreter that finds Tunery wherever this one did."""
     module, name = function.rsplit(".", 1)
     search = os.pathsep.join(filter(os.path.isabs, sys.path))

@@ -28,7 +28,7 @@ from tunery.storage.checkpoints.state import (
 )
 from tunery.transport.messages import Start
 from tunery.worker.import_hooks import after_import
-from tunery.worker.loops import is_in_reporting_loop, is_users, loops_around, users_frames
+from tunery.worker.loops import is_in_reporting_loop, is_user_frame, loops_around, user_frames
 
 _seed = 0
 
@@ -49,7 +49,7 @@ def _seed_torch(torch: ModuleType) -> None:
     torch.manual_seed(_seed)
 
 
-class Generators:
+class RandomGenerators:
     def __init__(self, start: Start, checkpoint: Path | None) -> None:
         self._start = start
         self._checkpoint = checkpoint
@@ -80,7 +80,7 @@ class Generators:
         """Follows the code that has just asked for its checkpoint, until its steps begin."""
         if self.has_begun or self._restored_at:
             return
-        frames = users_frames()
+        frames = user_frames()
         self._restored_at = {frame.f_code: frame.f_lasti for frame in frames}
         if self._checkpoint and not self._saved:
             # A checkpoint of format 1 doesn't say where a loop of the user's own begins.
@@ -111,7 +111,7 @@ class Generators:
     def stop_following(self) -> None:
         if self._is_tracing and sys.gettrace() == self._on_call:
             sys.settrace(None)
-            for frame in users_frames():
+            for frame in user_frames():
                 frame.f_trace = None
         self._is_tracing = False
 
@@ -139,7 +139,7 @@ class Generators:
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         loop = self._saved.loop if self._saved else None
-        is_awaited = loop and is_users(frame) and self._place(frame)[0] == loop[0]
+        is_awaited = loop and is_user_frame(frame) and self._place(frame)[0] == loop[0]
         return self._on_line if is_awaited else None
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -171,7 +171,7 @@ class Generators:
 
     def _start_of_loop(self) -> CodeLocation | None:
         """Finds the outermost loop around the running report that began after `tn.restore()`."""
-        frames = users_frames()
+        frames = user_frames()
         shared = [at for at, frame in enumerate(frames) if frame.f_code in self._restored_at]
         if not shared:
             return None
@@ -189,7 +189,7 @@ def _named_generators() -> dict[str, Any]:
     """Finds the generators that the running code holds in variables, or in data loaders."""
     types, found = generator_types(), {}
     loader = getattr(sys.modules.get("torch.utils.data"), "DataLoader", None)
-    for frame in users_frames():
+    for frame in user_frames():
         scopes = {frame.f_globals.get("__name__"): frame.f_globals}
         if frame.f_code.co_name != "<module>":
             scopes[frame.f_code.co_qualname] = frame.f_locals

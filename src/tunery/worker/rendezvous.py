@@ -10,22 +10,22 @@ from tunery.transport.messages import Listening
 from tunery.worker.link import Link
 
 
-def meet(link: Link) -> bool:
+def await_replicas(link: Link) -> bool:
     """Waits until every replica has a process. False if the attempt was halted first."""
     if len(link.start.seats) == 1:
-        stand_alone(link.rules.address)
+        set_single_replica_variables(link.rules.address)
         return True
     # Held meanwhile, so that no two of them pick the same port.
     with closing(_bound()) as placeholder:
         link.send(Listening(link.rules.address, placeholder.getsockname()[1]))
         while not (link.peers or link.halt):
-            link.take_orders(wait=True)
+            link.receive_messages(wait=True)
     if link.peers:
         os.environ.update(variables_for(link.peers, link.start.rank))
     return bool(link.peers)
 
 
-def stand_alone(address: str) -> None:
+def set_single_replica_variables(address: str) -> None:
     os.environ.update(variables_for([Listening(address, free_port())], 0))
 
 

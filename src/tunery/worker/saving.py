@@ -27,9 +27,9 @@ from tunery.storage.checkpoints.state import (
 from tunery.storage.checkpoints.timer import CopyBudget, SafetyTimer
 from tunery.transport.messages import Published, TimedSpan
 from tunery.worker.link import Link
-from tunery.worker.random_state import Generators
+from tunery.worker.random_state import RandomGenerators
 
-_MOST_IN_MEMORY = 64_000_000
+_MAX_BYTES_IN_MEMORY = 64_000_000
 _CHUNK = 1 << 20
 
 
@@ -46,7 +46,7 @@ class _Copy:
 
 
 class Saver:
-    def __init__(self, link: Link, generators: Generators, began: float) -> None:
+    def __init__(self, link: Link, generators: RandomGenerators, began: float) -> None:
         self.timer = SafetyTimer(began)
         self.copy_budget = CopyBudget(began)
         self.changes_late = False
@@ -147,7 +147,7 @@ class Saver:
 
     def _pickled(self, state: object) -> IO[bytes]:
         folder = self._link.rules.folder
-        file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, dir=folder)  # noqa: SIM115
+        file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
         dump_state(state, file)
         return file
 
@@ -164,8 +164,8 @@ class Saver:
             if not isinstance(error, Exception):
                 raise
             is_unpicklable = is_pickling and not isinstance(error, OSError)
-            mend = ". Give a `state` that can be pickled, or use `save=`." if is_unpicklable else ""
-            raise TuneryError(f"{CANNOT_WRITE}: {error}{mend}") from error
+            fix = ". Give a `state` that can be pickled, or use `save=`." if is_unpicklable else ""
+            raise TuneryError(f"{CANNOT_WRITE}: {error}{fix}") from error
 
 
 def _are_equal(first: IO[bytes], second: IO[bytes]) -> bool:

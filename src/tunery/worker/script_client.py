@@ -20,12 +20,12 @@ from tunery.worker.link import Link
 from tunery.worker.session import Session
 from tunery.worker.signals import SigtermHandler
 
-_joining = threading.RLock()
+_connect_lock = threading.RLock()
 
 
-def join(invitation_file: str) -> Session:
+def connect_to_worker(invitation_file: str) -> Session:
     """Connects to the worker that started this script, once, however many threads ask."""
-    with _joining:
+    with _connect_lock:
         return _connect(invitation_file)
 
 
@@ -38,7 +38,7 @@ def _connect(invitation_file: str) -> Session:
     # Under torchrun and its kin, several processes of one replica run the same calls.
     kind, place = (Follower, "LOCAL_RANK") if link.start.rank else (Session, "RANK")
     session = kind(link, link.start.config, reports=os.environ.get(place, "0") == "0")
-    atexit.register(_leave, link, session, _watch_for_sigterm(session))
+    atexit.register(_on_exit, link, session, _watch_for_sigterm(session))
     return session
 
 
@@ -46,16 +46,16 @@ def _watch_for_sigterm(session: Session) -> SigtermHandler | None:
     if threading.current_thread() is not threading.main_thread():
         return None
     own_handler = signal.getsignal(signal.SIGTERM)
-    termination = SigtermHandler()
-    termination.watch(defer=session.halt_to_save)
+    sigterm = SigtermHandler()
+    sigterm.watch(defer=session.halt_to_save)
     if own_handler != signal.SIG_DFL:
         signal.signal(signal.SIGTERM, own_handler)
-    return termination
+    return sigterm
 
 
-def _leave(link: Link, session: Session, termination: SigtermHandler | None) -> None:
+def _on_exit(link: Link, session: Session, sigterm: SigtermHandler | None) -> None:
     # After an error, or a handler of the script's own, the state may be that of half a step.
-    is_whole = not hasattr(sys, "last_value") and not (termination and termination.has_come())
+    is_whole = not hasattr(sys, "last_value") and not (sigterm and sigterm.was_received())
     try:
         if is_whole:
             session.keep_last_state()

@@ -14,7 +14,7 @@ import cloudpickle
 from tunery.model.errors import InputError
 from tunery.worker.import_hooks import after_import, is_pinned
 
-_MOST_TO_COMPARE = 1_000_000
+_MAX_BYTES_TO_COMPARE = 1_000_000
 _MISSING = object()
 
 
@@ -57,7 +57,7 @@ def _apply_variable(variable: Variable, module: ModuleType) -> None:
             "can't be sent to a trial. Set it inside the function, or when its module is imported."
         )
     value = pickle.loads(variable.pickled)
-    if len(variable.pickled) <= _MOST_TO_COMPARE and _are_alike(current, value):
+    if len(variable.pickled) <= _MAX_BYTES_TO_COMPARE and _are_alike(current, value):
         return
     if variable.is_assigned or not _change_in_place(current, value):
         if isinstance(holder, dict):

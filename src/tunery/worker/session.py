@@ -31,18 +31,18 @@ from tunery.worker.link import Link
 from tunery.worker.loops import (
     Position,
     StepLoop,
-    is_users,
+    is_user_frame,
     loops_around,
     may_be_in_a_fold,
-    users_frames,
+    user_frames,
 )
-from tunery.worker.random_state import Generators
+from tunery.worker.random_state import RandomGenerators
 from tunery.worker.spans import SpanRecorder
 
 if TYPE_CHECKING:
     from tunery.worker.saving import Saver
 
-FOR_FOLDS = (
+_CROSS_VALIDATION_ADVICE = (
     "For cross-validation, train each fold in a plain loop with no tn.report, and return the "
     "mean. Or advance all folds in each step of one tn.steps() loop, and report their mean"
 )
@@ -66,9 +66,9 @@ class Session:
         self._link = link
         self._metric = link.rules.metric
         # Of the processes in a trial, only one speaks for it.
-        self._reporter = os.getpid() if reports else None
+        self._reporter_pid = os.getpid() if reports else None
         self._has_reported = False
-        self._leads = len(self.start.seats) > 1 and self.start.rank == 0
+        self._is_leader = len(self.start.seats) > 1 and self.start.rank == 0
         self._lock = threading.RLock()
 
         self._step = self.start.step
@@ -84,14 +84,14 @@ class Session:
         self._repeats_objective = False
 
         self._checkpoint = self.folder / self.start.checkpoint if self.start.checkpoint else None
-        self._claimed = False
-        self._has_looked = False
-        self.generators = Generators(self.start, self._checkpoint)
+        self._has_loaded = False
+        self._has_asked_for_checkpoint = False
+        self.generators = RandomGenerators(self.start, self._checkpoint)
 
         self._saver: Saver | None = None
         """Made when a report first offers something to save."""
         self._began = time.monotonic()
-        self._offered_step: Step | None = None
+        self._last_state_step: Step | None = None
         """The last step whose state was offered together with its objective, or after it."""
         self._skips_steps = False
         self._live_state: object = None
@@ -117,8 +117,8 @@ class Session:
 
     # Resuming
 
-    def claim_checkpoint(self) -> Path | None:
-        self._has_looked = self._claimed = True
+    def use_checkpoint(self) -> Path | None:
+        self._has_asked_for_checkpoint = self._has_loaded = True
         self.generators.follow_setup()
         return self._checkpoint
 
@@ -127,7 +127,7 @@ class Session:
         state = None
         if self._checkpoint and has_state(self._checkpoint):
             state = read_state(self._checkpoint, to_resume=True)
-            self._has_looked = self._claimed = True
+            self._has_asked_for_checkpoint = self._has_loaded = True
         self.generators.follow_setup()
         return state
 
@@ -149,10 +149,10 @@ class Session:
         if has_used_steps and (n is not None or site == self._loop_site or self._step >= last):
             self._refuse(
                 f"tn.steps() was called again after step {self._step}, but a trial's steps are "
-                f"counted only once. {FOR_FOLDS}. For a further phase of one training, use "
+                f"counted only once. {_CROSS_VALIDATION_ADVICE}. For a further phase of one training, use "
                 "tn.steps() with no count, which goes on to `max_steps`."
             )
-        if most is not None and last < most and is_users(caller) and self.start.rank == 0:
+        if most is not None and last < most and is_user_frame(caller) and self.start.rank == 0:
             self._link.send(Capped(last))
         return self._loop(last, site)
 
@@ -190,24 +190,24 @@ class Session:
         may_be_last: bool | None = None,
     ) -> None:
         """Reports metrics. A framework's callback knows whether the step `may_be_last`."""
-        if os.getpid() != self._reporter:
+        if os.getpid() != self._reporter_pid:
             return
         with self._lock:
             if self.exit:
                 raise TrialExit
             if not self._has_reported:
-                self.check_claimed()
+                self.require_checkpoint_loaded()
             if not self.generators.has_begun:
                 self.generators.note_report()
             plain = plain_metrics(metrics, self._metric, self._link.rules.others)
             is_scored = self._metric is None or self._metric in plain
             scored_before = self._scored_step
             self._advance(step, is_scored)
-            if offers := state is not None or save is not None:
+            if gives_state := state is not None or save is not None:
                 if save is not None and not callable(save):
                     raise InputError(f"`save` must be a function of a folder, not {save!r:.60}.")
                 self.resumable = True
-            never_loads = not (self._has_looked or self.was_asked_to_restore)
+            never_loads = not (self._has_asked_for_checkpoint or self.was_asked_to_restore)
             self._link.send_limited(Progress(self._step, plain, self.resumable, never_loads))
             self._has_reported, is_idle = True, False
             if is_scored:
@@ -217,12 +217,12 @@ class Session:
                 self._scored = plain
                 self._link.await_grant(self._step)
             else:
-                self._link.take_orders()
+                self._link.receive_messages()
             # Before a step's objective is known, the step may be only half done.
             is_whole = is_scored or self._scored_step == self._loop_step is not None
-            if offers or self._link.halt:
-                self._save_or_leave(state, save, is_whole, may_be_last, is_idle)
-            if self._leads and is_scored:
+            if gives_state or self._link.halt:
+                self._save_or_end(state, save, is_whole, may_be_last, is_idle)
+            if self._is_leader and is_scored:
                 self._link.send(Passed(self._step))
 
     def is_scored(self, metrics: Mapping[str, Any]) -> bool:
@@ -230,16 +230,16 @@ class Session:
 
     def announce_reports(self) -> None:
         """In a command, what is printed counts as steps until the first report. This is that."""
-        if os.getpid() != self._reporter or self._has_reported or self._metric is None:
+        if os.getpid() != self._reporter_pid or self._has_reported or self._metric is None:
             return
         self._has_reported = True
         self._link.send(Progress(self._step, {}))
         if self._link.until is not None:
             # The worker answers a first report with its orders, and from then on reads no output.
-            self._link.take_orders(wait=True)
+            self._link.receive_messages(wait=True)
 
-    def check_claimed(self) -> None:
-        if self._checkpoint and not self._claimed:
+    def require_checkpoint_loaded(self) -> None:
+        if self._checkpoint and not self._has_loaded:
             call = "tn.restore()" if has_state(self._checkpoint) else "tn.trial().checkpoint"
             raise InputError(
                 f"the trial resumed at step {self.start.step} but gave a result without loading "
@@ -262,11 +262,11 @@ class Session:
             if given is None and may_be_in_a_fold():
                 self._refuse(
                     f"it reported more than `max_steps` ({self._step}) times from a loop within a "
-                    f"loop, and ending it there would lose the result that comes after. {FOR_FOLDS}"
+                    f"loop, and ending it there would lose the result that comes after. {_CROSS_VALIDATION_ADVICE}"
                     ". For one long training, loop over tn.steps()."
                 )
             self.keep_last_state()
-            self._leave(Finished("returned"))
+            self._end_attempt(Finished("returned"))
         self._step = step
         if is_scored:
             self._scored_step = step
@@ -282,13 +282,13 @@ class Session:
         if step < self._step:
             self._refuse(
                 f"step {step} was reported after step {self._step}. Steps can't go back: "
-                f"loop over tn.steps(), or count on from tn.trial().step. {FOR_FOLDS}."
+                f"loop over tn.steps(), or count on from tn.trial().step. {_CROSS_VALIDATION_ADVICE}."
             )
         return step
 
     # Saving
 
-    def _save_or_leave(
+    def _save_or_end(
         self,
         state: object,
         save: Save | None,
@@ -296,24 +296,24 @@ class Session:
         may_be_last: bool | None,
         is_idle: bool,
     ) -> None:
-        halt, offers = self._link.halt, state is not None or save is not None
-        if offers and not is_whole:
-            self._take_unscored(state, save, may_be_last)
+        halt, gives_state = self._link.halt, state is not None or save is not None
+        if gives_state and not is_whole:
+            self._save_unscored(state, save, may_be_last)
         if halt and not halt.save:
             self._obey_stop(halt, state if is_whole else None, save if is_whole else None)
-        elif offers and is_whole:
-            self._take_offer(state, save, may_be_last, is_idle)
+        elif gives_state and is_whole:
+            self._save_step(state, save, may_be_last, is_idle)
         elif halt and not (self.resumable or self.is_at_end):
-            self._leave(Finished("halted"))
+            self._end_attempt(Finished("halted"))
 
-    def _take_offer(
+    def _save_step(
         self, state: object, save: Save | None, may_be_last: bool | None, is_idle: bool
     ) -> None:
         """Copies and publishes a whole step's state as needed, and leaves if the trial must."""
         link, saver = self._link, self._get_saver()
-        previous = self.start.step if self._offered_step is None else self._offered_step
+        previous = self.start.step if self._last_state_step is None else self._last_state_step
         self._skips_steps |= self._step > previous + 1
-        self._offered_step = self._step
+        self._last_state_step = self._step
         is_ending = self._step >= self._last_of_loop if self._step_loop else self.is_at_end
         is_needed = (
             link.halt is not None
@@ -341,7 +341,7 @@ class Session:
         saver.publish(is_just_copied=True)
         # With nothing left but the code after its loop, a trial may as well finish.
         if link.halt and not (is_ending or self.is_at_end):
-            self._leave(Finished("halted"))
+            self._end_attempt(Finished("halted"))
 
     def _awaits_end(self) -> bool:
         """Tells whether a checkpoint must wait for the statements that follow its report."""
@@ -361,14 +361,14 @@ class Session:
 
     def _position(self, is_idle: bool) -> Position:
         # Replicas leave together, at a report. A report that only repeats itself has done no work.
-        if self._step_loop is None or self._leads or is_idle:
+        if self._step_loop is None or self._is_leader or is_idle:
             return "last"
         position = self._step_loop.position_of_report()
         return "inner" if self._repeats_objective and position == "earlier" else position
 
     def _end_step(self) -> None:
         """Saves and pauses where a report came before the end of its step."""
-        if os.getpid() != self._reporter or self.exit:
+        if os.getpid() != self._reporter_pid or self.exit:
             return
         with self._lock:
             saver, state = self._get_saver(), self._live_state
@@ -386,12 +386,12 @@ class Session:
             if is_needed:
                 saver.publish()
                 if self._link.halt and not is_last:
-                    self._leave(Finished("halted"))
+                    self._end_attempt(Finished("halted"))
 
-    def _take_unscored(self, state: object, save: Save | None, may_be_last: bool | None) -> None:
+    def _save_unscored(self, state: object, save: Save | None, may_be_last: bool | None) -> None:
         """Keeps a state that comes with no objective, unless it is from the middle of a step."""
-        is_first = self._offered_step is None and not (self._checkpoint and may_be_last)
-        if is_first or (may_be_last is None and not any(map(loops_around, users_frames()))):
+        is_first = self._last_state_step is None and not (self._checkpoint and may_be_last)
+        if is_first or (may_be_last is None and not any(map(loops_around, user_frames()))):
             self._copy(state, save)
 
     def _obey_stop(self, halt: Halt, state: object, save: Save | None) -> NoReturn:
@@ -402,7 +402,7 @@ class Session:
                 self._copy(state, save)
         if self._saver and halt.step is not None and (self._saver.step or 0) <= halt.step:
             self._saver.publish()
-        self._leave(Finished("halted"))
+        self._end_attempt(Finished("halted"))
 
     @property
     def _score(self) -> float | None:
@@ -427,7 +427,7 @@ class Session:
             self._link.send(Notice(_COSTLY_COPIES))
 
     def note(self, values: dict[str, Any]) -> None:
-        if os.getpid() == self._reporter:
+        if os.getpid() == self._reporter_pid:
             with self._lock:
                 self._link.send_limited(Notes(plain_metrics(values, None)))
 
@@ -435,7 +435,7 @@ class Session:
 
     def stop(self, reason: str) -> NoReturn:
         self.keep_last_state()
-        self._leave(Finished("stopped", plain_text(str(reason))[:1000]))
+        self._end_attempt(Finished("stopped", plain_text(str(reason))[:1000]))
 
     def halt_to_save(self) -> bool:
         """Has the next report save and leave. False if the trial has offered nothing to save."""
@@ -444,7 +444,7 @@ class Session:
         return self.resumable
 
     def keep_last_state(self) -> None:
-        if self._saver and self.exit is None and os.getpid() == self._reporter:
+        if self._saver and self.exit is None and os.getpid() == self._reporter_pid:
             with self._lock:
                 if self._needs_copy:
                     self._copy(self._live_state, None)
@@ -452,11 +452,11 @@ class Session:
 
     def close(self) -> None:
         self.generators.stop_following()
-        if self._saver and os.getpid() == self._reporter:
+        if self._saver and os.getpid() == self._reporter_pid:
             self._saver.drop()
 
-    def _leave(self, exit: Finished) -> NoReturn:
-        if self._leads and self.exit is None and os.getpid() == self._reporter:
+    def _end_attempt(self, exit: Finished) -> NoReturn:
+        if self._is_leader and self.exit is None and os.getpid() == self._reporter_pid:
             with self._lock:
                 self._link.send(ReplicaLeaving())
         self.exit = self.exit or exit

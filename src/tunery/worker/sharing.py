@@ -35,7 +35,7 @@ def share(obj: T) -> Shared[T]:
     return Shared(obj)
 
 
-def spill(handle: Shared[Any], file: Path) -> tuple[Any, ...]:
+def write_shared(handle: Shared[Any], file: Path) -> tuple[Any, ...]:
     """Writes the data to a file, and returns how to pickle the handle as a reference to it."""
     import cloudpickle
 

@@ -15,7 +15,7 @@ _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 set_handler: Callable[[int, object], object] = _signal.signal
 
 
-def death_by(number: int) -> Finished:
+def killed_by(number: int) -> Finished:
     kind: Literal["killed", "failed"] = "killed" if number in _FROM_OUTSIDE else "failed"
     try:
         return Finished(kind, f"killed by {signal.Signals(number).name}")
@@ -58,7 +58,7 @@ class SigtermHandler:
     def __init__(self) -> None:
         self._pipe = SignalPipe()
         self._defer: Callable[[], bool] = lambda: False
-        self._has_come = False
+        self._was_received = False
         self._mask: set[int | signal.Signals] = set()
         set_handler(signal.SIGTERM, self._handle)
         # A child that is terminated at once would miss the signal, and we would take it as ours.
@@ -68,14 +68,14 @@ class SigtermHandler:
 
     def watch(self, defer: Callable[[], bool]) -> None:
         """On the signal, the process dies unless `defer()` says that it will leave by itself."""
-        self._defer, self._has_come = defer, False
+        self._defer, self._was_received = defer, False
 
-    def has_come(self) -> bool:
-        self._has_come |= signal.SIGTERM in self._pipe.take()
-        return self._has_come
+    def was_received(self) -> bool:
+        self._was_received |= signal.SIGTERM in self._pipe.take()
+        return self._was_received
 
     def _handle(self, *_: object) -> None:
-        self._has_come = True
+        self._was_received = True
         if not self._defer():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)

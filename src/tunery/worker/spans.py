@@ -15,11 +15,11 @@ from tunery.transport.messages import TimedSpan
 from tunery.worker.json_values import plain_text, plain_value
 from tunery.worker.link import encode_within_limit
 
-_LONGEST_NAME = 200
-_LONGEST_ERROR = 1000
-_ALLOWANCE = 1000
+_MAX_NAME_LENGTH = 200
+_MAX_ERROR_LENGTH = 1000
+_BUDGET = 1000
 """Spans that are kept whatever their length. It grows by one a second."""
-_BYTES_OF_ONE = 1000
+_BYTES_PER_SPAN = 1000
 """A larger span counts as several."""
 _THINNED = "from here on, most short spans are left out"
 
@@ -35,11 +35,13 @@ class SpanRecorder:
         self._is_thinning = False
 
     @staticmethod
-    def joined(name: object, known: dict[str, Json], new: Mapping[str, object]) -> dict[str, Json]:
+    def merge_attributes(
+        name: object, known: dict[str, Json], new: Mapping[str, object]
+    ) -> dict[str, Json]:
         """A span's attributes as plain values, if it is one that the record can hold."""
-        if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
+        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_LENGTH:
             raise InputError(
-                f"a span's name must be text of 1 to {_LONGEST_NAME} characters, not "
+                f"a span's name must be text of 1 to {_MAX_NAME_LENGTH} characters, not "
                 f"{name!r:.60}. Give details as attributes, as in tn.span('load', fold=3)."
             )
         attributes = known | {plain_text(key): _plain(key, value) for key, value in new.items()}
@@ -56,12 +58,12 @@ class SpanRecorder:
     ) -> None:
         if os.getpid() != self._pid:
             return
-        age, cost = end - self._began, 1 + len(msgpack.encode(attributes)) // _BYTES_OF_ONE
+        age, cost = end - self._began, 1 + len(msgpack.encode(attributes)) // _BYTES_PER_SPAN
         # A thread's spans that each take a share of the time so far can grow only as its logarithm.
-        if self._spent < _ALLOWANCE + age or (end - start) * _ALLOWANCE >= cost * max(age, 1):
+        if self._spent < _BUDGET + age or (end - start) * _BUDGET >= cost * max(age, 1):
             self._spent += cost
-            thread, fault = _thread_name(), _described(error) if error else ""
-            self._send(TimedSpan(plain_text(name), start, end, "span", thread, attributes, fault))
+            thread, failure = _thread_name(), _described(error) if error else ""
+            self._send(TimedSpan(plain_text(name), start, end, "span", thread, attributes, failure))
         elif not self._is_thinning:
             self._is_thinning = True
             self._send(TimedSpan(_THINNED, start, end, thread=_thread_name()))
@@ -73,10 +75,10 @@ def _plain(name: str, value: object) -> Json:
 
 def _thread_name() -> str:
     thread = threading.current_thread()
-    return "" if thread is threading.main_thread() else plain_text(thread.name)[:_LONGEST_NAME]
+    return "" if thread is threading.main_thread() else plain_text(thread.name)[:_MAX_NAME_LENGTH]
 
 
 def _described(error: BaseException) -> str:
     text = plain_text("".join(traceback.format_exception_only(error)).strip())
     # At a space, since part of a secret would no longer be recognized.
-    return text if len(text) <= _LONGEST_ERROR else text[:_LONGEST_ERROR].rpartition(" ")[0]
+    return text if len(text) <= _MAX_ERROR_LENGTH else text[:_MAX_ERROR_LENGTH].rpartition(" ")[0]

@@ -15,7 +15,7 @@ from tunery.transport.channel import Channel
 from tunery.transport.local_messages import ATTACH_VARIABLE, FROM_FORK_SERVER, Prepare
 from tunery.transport.process_tree import kill_marked
 from tunery.worker.libraries import THREAD_VARIABLES
-from tunery.worker.process import python_calling
+from tunery.worker.process import python_command
 
 _ENTRY = "tunery.worker.fork_server.main"
 _EXIT_WAIT = 30
@@ -38,7 +38,7 @@ class ForkServerHandle:
         self.channel = Channel(ours, FROM_FORK_SERVER)
         with theirs:
             self._process = subprocess.Popen(
-                python_calling(_ENTRY, theirs.fileno()),
+                python_command(_ENTRY, theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

@@ -23,7 +23,7 @@ from tunery.transport.messages import (
     Start,
     WorkerMessage,
 )
-from tunery.worker.signals import death_by
+from tunery.worker.signals import killed_by
 
 _CHUNK = 1 << 16
 # A process that escaped the kill could otherwise keep the executor reading for ever.
@@ -87,7 +87,7 @@ class Attempt:
         if self.was_killed and self.on_deadline:
             finished = self.on_deadline
         elif status < 0:
-            finished = death_by(-status)
+            finished = killed_by(-status)
         else:
             finished = Finished("failed", f"its process exited with status {status} mid-trial")
         return Finished(finished.kind, finished.reason, "\n".join(self.log.end.splitlines()[-30:]))

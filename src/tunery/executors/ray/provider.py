@@ -23,7 +23,7 @@ from tunery.model.errors import InputError, SweepError, TuneryError, not_install
 from tunery.model.resources import Request
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.units import parse_duration
-from tunery.worker.process import python_calling
+from tunery.worker.process import python_command
 
 
 @dataclass(kw_only=True)
@@ -124,7 +124,7 @@ class DriverHandle:
         else:
             with theirs:
                 self._process = subprocess.Popen(
-                    python_calling("tunery.executors.ray.driver.main", theirs.fileno()),
+                    python_command("tunery.executors.ray.driver.main", theirs.fileno()),
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,
                     stderr=self._output,

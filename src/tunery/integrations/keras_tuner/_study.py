@@ -59,7 +59,7 @@ class Study:
         if self._oracle and (space, trials) == (self._space, self._trials):
             return
         if self._oracle and self._is_shared:
-            self._tell_of_late(space.keys() - self._space.keys() - self._late)
+            self._warn_of_late_names(space.keys() - self._space.keys() - self._late)
             return
         if self._is_shared and not space:
             raise InputError(
@@ -84,7 +84,7 @@ class Study:
         owners = (trial.notes.get(OWNER) for trial in left if str(trial.id) not in out)
         return next(map(self.oracle.ask, owners), None)
 
-    def _tell_of_late(self, names: set[str]) -> None:
+    def _warn_of_late_names(self, names: set[str]) -> None:
         self._late |= names
         if names:
             print(

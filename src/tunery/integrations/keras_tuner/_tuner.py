@@ -98,9 +98,9 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
             discover(self.hypermodel, self.oracle)
 
 
-_MOST_BUILDS = 200
+_MAX_BUILDS = 200
 # A larger number is a size and no count of parts, and a model of that size is dear to build.
-_LARGEST_COUNT = 64
+_MAX_COUNT = 64
 _FEW = 8
 
 _Values = dict[str, Any]
@@ -114,7 +114,7 @@ def discover(hypermodel: Any, oracle: Any) -> None:
     probes: list[_Values] = [{}]
     built: list[_Values] = []
     known = 0
-    for probe in islice(probes, _MOST_BUILDS):  # It grows meanwhile.
+    for probe in islice(probes, _MAX_BUILDS):  # It grows meanwhile.
         hyperparameters = with_values(oracle.get_space(), probe)
         if any(hyperparameters.values.items() <= values.items() for values in built):
             continue
@@ -126,31 +126,34 @@ def discover(hypermodel: Any, oracle: Any) -> None:
         built.append(hyperparameters.values)
         oracle.update_space(hyperparameters)
         space = oracle.get_space().space
-        leads = [*_scopes(hyperparameters), *(v for each in space[known:] for v in _leads(each))]
+        next_probes = [
+            *_scopes(hyperparameters),
+            *(v for each in space[known:] for v in _probes_for(each)),
+        ]
         known = len(space)
-        for lead in leads:
-            if not any(lead.items() <= other.items() for other in probes):
-                probes.append(probe | lead)
+        for next_probe in next_probes:
+            if not any(next_probe.items() <= other.items() for other in probes):
+                probes.append(probe | next_probe)
 
 
 def _scopes(hyperparameters: Any) -> Iterator[_Values]:
-    return map(_meeting, hyperparameters.inactive_scopes)
+    return map(_values_satisfying, hyperparameters.inactive_scopes)
 
 
-def _leads(each: Any) -> Iterator[_Values]:
+def _probes_for(each: Any) -> Iterator[_Values]:
     if isinstance(each, kinds.Float):
         return
-    first = islice(each.values, _LARGEST_COUNT + 1)
+    first = islice(each.values, _MAX_COUNT + 1)
     values = [v for v in first if isinstance(v, str) or _is_count(v)]
     if isinstance(each, kinds.Int) and len(values) > _FEW:
         values = [min(values), max(values)]
     for value in values:
-        yield _meeting(each.conditions) | {each.name: value}
+        yield _values_satisfying(each.conditions) | {each.name: value}
 
 
 def _is_count(value: object) -> bool:
-    return isinstance(value, int) and value <= _LARGEST_COUNT
+    return isinstance(value, int) and value <= _MAX_COUNT
 
 
-def _meeting(conditions: list[Any]) -> _Values:
+def _values_satisfying(conditions: list[Any]) -> _Values:
     return {condition.name: condition.values[0] for condition in conditions}

@@ -33,7 +33,7 @@ _JITTER = 0.03
 """Seconds by which reading a line may come after printing it."""
 _NEAR = 1 / 25
 """A save is made right at an evaluation if it is within this share of the time between two."""
-_SHARE_FOR_LOOKING = 0.02
+_POLLING_TIME_SHARE = 0.02
 _REMEMBERED = 10_000
 # The 3 of `ck-3`, `3.pt` and `epoch3`, but not of `resnet3` or `loss=0.3`.
 _NUMBER_IN_NAME = re.compile(
@@ -81,7 +81,7 @@ class CheckpointWatcher:
         self._work = work.resolve()
         self._pattern = pattern
         self._timer = SafetyTimer()
-        self._began_at = self._next_look = time.monotonic()
+        self._began_at = self._next_poll = time.monotonic()
         self._start = _Evaluated(start, -math.inf, link.start.metrics)
         self._evaluations: list[_Evaluated] = []
         self._saves: list[_Save] = []
@@ -91,7 +91,7 @@ class CheckpointWatcher:
         # By their times, which a rename keeps. A later one's is smaller if the clock was set back.
         self._known = {path: _changed(path) for path in self._work.glob(pattern)}
 
-    def saw(self, report: StepReport) -> None:
+    def add_report(self, report: StepReport) -> None:
         last = (self._evaluations or [self._start])[-1]
         place, seen_at = (
             report.place or ScriptPosition(report.step),
@@ -114,13 +114,13 @@ class CheckpointWatcher:
             return False
         return not any(self._work.glob(self._pattern))
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Note what is new, and copy what is complete and wanted now."""
         link, now = self._link, time.monotonic()
-        if now < self._next_look:
+        if now < self._next_poll:
             return
         self._scan()
-        self._next_look = now + (time.monotonic() - now) / _SHARE_FOR_LOOKING
+        self._next_poll = now + (time.monotonic() - now) / _POLLING_TIME_SHARE
         self._take_best(self._complete())
         if link.halt or link.save_asked or self._timer.is_due:
             self._take_newest(self._complete())

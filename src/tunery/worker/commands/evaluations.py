@@ -55,7 +55,7 @@ class EvaluationRules:
     """The length of training is in steps or iterations, so a row for a batch is an evaluation."""
     pools_folds: bool = False
     """The score is a mean or a worst value, which may be taken over folds."""
-    stretch: Number | None = None
+    added_steps: Number | None = None
     """How many steps the script was told to add to those of its checkpoint."""
 
 
@@ -65,14 +65,14 @@ class EvaluationFilter:
     `resumed` is the evaluation of the checkpoint that the script goes on from.
     """
 
-    def __init__(self, purpose: EvaluationRules, resumed: MetricRow | None = None) -> None:
+    def __init__(self, rules: EvaluationRules, resumed: MetricRow | None = None) -> None:
         self.untrained: MetricRow | None = None
         """The latest row from before any training."""
-        self._objective = purpose.objective
-        self._names = _Names(purpose.objective)
-        self._batches = _Batches(purpose)
-        self._zero = _Zero(purpose.max_steps, is_fresh=resumed is None)
-        self._series = _Series(purpose, resumed)
+        self._objective = rules.objective
+        self._names = _NameFilter(rules.objective)
+        self._batches = _BatchFilter(rules)
+        self._zero = _EpochZeroFilter(rules.max_steps, is_fresh=resumed is None)
+        self._series = _Series(rules, resumed)
         self._has_trained = False
 
     def add(self, row: MetricRow) -> list[Evaluation]:
@@ -123,7 +123,7 @@ def _counts_nothing(row: MetricRow) -> bool:
 _WITHIN_EPOCH = frozenset((*STEPS, *BATCHES))
 
 
-class _Zero:
+class _EpochZeroFilter:
     """Holds a first row such as `epoch 0/10`, which may be from before any training.
 
     The next count may show that it is. If not, it is released late, and so can't stop the trial.
@@ -158,7 +158,7 @@ class _Zero:
         return held
 
 
-class _Names:
+class _NameFilter:
     """Lets a longer name, such as `Average loss`, stand for an objective that is never printed."""
 
     def __init__(self, objective: str) -> None:
@@ -192,17 +192,17 @@ class _Names:
         return rows
 
 
-class _Batches:
+class _BatchFilter:
     """Drops the rows for single batches, if the script also prints a row for each epoch.
 
     The first epoch's rows are held until that is known.
     """
 
-    def __init__(self, purpose: EvaluationRules) -> None:
-        self._objective = purpose.objective
+    def __init__(self, rules: EvaluationRules) -> None:
+        self._objective = rules.objective
         # Nobody validates on a single batch.
-        is_held_out = _data_sets([purpose.objective]) - {"train"}
-        self._is_deciding = not (purpose.counts_batches or is_held_out)
+        is_held_out = _data_sets([rules.objective]) - {"train"}
+        self._is_deciding = not (rules.counts_batches or is_held_out)
         self._drops = False
         self._held: list[MetricRow] = []
 
@@ -256,16 +256,16 @@ def _is_in_next_epoch(row: MetricRow, last: MetricRow) -> bool:
 class _Series:
     """Follows one series of evaluations, and tells a new one from a repeat or a stranger."""
 
-    def __init__(self, purpose: EvaluationRules, resumed: MetricRow | None) -> None:
-        self._purpose = purpose
-        self._objective = purpose.objective
+    def __init__(self, rules: EvaluationRules, resumed: MetricRow | None) -> None:
+        self._rules = rules
+        self._objective = rules.objective
         self._resumed = self._last = resumed
         self._count = 0
         self._recent: deque[MetricRow] = deque([resumed] if resumed else [], maxlen=_REMEMBERED)
         self._first: Counters = {}
         self._shapes: set[object] = set()
         self._folds: set[Number] = set()
-        self._strangers: list[MetricRow] = []
+        self._outliers: list[MetricRow] = []
         """Rows of another shape, with new values. What follows them shows what they are."""
         self._unconfirmed: MetricRow | None = None
         """A first row without counters that has the value of the resumed evaluation."""
@@ -290,16 +290,16 @@ class _Series:
         if self._unconfirmed:
             yield from self._accept(Evaluation(self._unconfirmed, replaces=True))
         if self._last and _is_remark(self._last) and not self._last.counters:
-            yield from self._take_in_strangers(self._last)
+            yield from self._accept_outliers(self._last)
         yield from self._close()
         if (last := self._last) is None:
             return
-        summaries = [row for row in self._strangers if self._is_summary(row, last)]
+        summaries = [row for row in self._outliers if self._is_summary(row, last)]
         if any(not self._agree(row, summaries[0]) for row in summaries):
             raise _two_kinds(self._objective, summaries[0], summaries[-1])
         if summaries:
             yield Evaluation(summaries[-1], replaces=True, is_summary=True)
-        elif len(self._folds) > 1 and FOLD in _counters(last) and not self._purpose.pools_folds:
+        elif len(self._folds) > 1 and FOLD in _counters(last) and not self._rules.pools_folds:
             raise AmbiguousObjectiveError(
                 f"it prints {self._objective} for each fold, as in {last.text!r}, so one fold "
                 "would give the score. Make the objective a mean that it prints under another "
@@ -315,7 +315,7 @@ class _Series:
         values = [now[name].value for name in shared], [before[name].value for name in shared]
         # Keras numbers its epochs from 1 again, unless it is given `initial_epoch`.
         is_renumbered = any(
-            now[name].value <= 1 and now[name].total == (self._purpose.stretch or -1)
+            now[name].value <= 1 and now[name].total == (self._rules.added_steps or -1)
             for name in shared
         )
         restarts = is_renumbered or values[0] < values[1]
@@ -337,22 +337,22 @@ class _Series:
         )
 
     def _after(self, row: MetricRow, last: MetricRow) -> Iterator[Evaluation]:
-        self._strangers = [each for each in self._strangers if not self._agree(row, each)]
+        self._outliers = [each for each in self._outliers if not self._agree(row, each)]
         if self._count == 1 and not _counters(last) and _is_first_counted(row):
             self._shapes = set()  # The last was from before training.
             yield from self._accept(Evaluation(row, replaces=True))
         elif self._belongs(row, last):
-            yield from self._take_in_strangers(row)
+            yield from self._accept_outliers(row)
             yield from self._accept_next(row)
-        elif self._strangers and _shape(row) == _shape(self._strangers[-1]):
+        elif self._outliers and _shape(row) == _shape(self._outliers[-1]):
             # The series has changed its wording, as at midnight a date does.
             if self._is_of_other_data(row, last):
                 raise _two_kinds(self._objective, last, row)
-            strangers, self._strangers = self._strangers, []
-            for each in (*strangers, row):
+            outliers, self._outliers = self._outliers, []
+            for each in (*outliers, row):
                 yield from self._accept_next(each)
         else:
-            self._strangers.append(row)
+            self._outliers.append(row)
 
     def _belongs(self, row: MetricRow, last: MetricRow) -> bool:
         if row.is_call:
@@ -366,14 +366,14 @@ class _Series:
         is_held_out = bool(_data_sets([self._objective]) - {"train"})
         return is_held_out or row.counters.keys() == last.counters.keys()
 
-    def _take_in_strangers(self, row: MetricRow) -> Iterator[Evaluation]:
+    def _accept_outliers(self, row: MetricRow) -> Iterator[Evaluation]:
         """Accept rows that stood in for the usual one, as `New best: ...` does in some scripts."""
-        strangers, self._strangers = self._strangers, []
-        for stranger in strangers:
-            if not (_is_remark(stranger) or _is_remark(row)):
-                raise _two_kinds(self._objective, row, stranger)
-            if not stranger.counters and not row.counters:
-                yield from self._accept_next(stranger)
+        outliers, self._outliers = self._outliers, []
+        for outlier in outliers:
+            if not (_is_remark(outlier) or _is_remark(row)):
+                raise _two_kinds(self._objective, row, outlier)
+            if not outlier.counters and not row.counters:
+                yield from self._accept_next(outlier)
 
     def _accept_next(self, row: MetricRow) -> Iterator[Evaluation]:
         assert self._last is not None
@@ -425,7 +425,7 @@ class _Series:
         if not is_other and (self._count > 1 or self._resumed or last.counters):
             return True
         # With `max_steps` the user has asked for the curve, and not for what follows it.
-        if self._purpose.max_steps is not None:
+        if self._rules.max_steps is not None:
             return False
         raise _two_kinds(self._objective, last, row)
 

@@ -6,7 +6,7 @@ import re
 MAX_LINE = 1_000_000
 """The characters kept of one line. Its end is kept, since that is where a result would be."""
 
-_LONGEST_BAR = 1000
+_MAX_BAR_LENGTH = 1000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _TO_FIRST_COLUMN = re.compile(r"\x1b\[[01]?G")
 _INVISIBLE = re.compile(
@@ -60,7 +60,7 @@ class LineSplitter:
         ended, latest = "", ""
         for redraw in filter(None, finished):
             latest = f"{redraw}\r"
-            if bar := _EPOCH_BAR.match(_INVISIBLE.sub("", redraw[:_LONGEST_BAR])):
+            if bar := _EPOCH_BAR.match(_INVISIBLE.sub("", redraw[:_MAX_BAR_LENGTH])):
                 (epoch, batch), self._bar = self._bar, (bar[1], bar[2])
                 if (
                     epoch not in ("", bar[1])

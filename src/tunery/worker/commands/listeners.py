@@ -29,63 +29,63 @@ class ScriptListener:
     Where the command takes `{trial.load}` they are not: their reports count as printed lines do.
     """
 
-    def __init__(self, link: Link, scratch: Path, step: Step, are_in_charge: bool) -> None:
-        self.are_in_charge = are_in_charge
+    def __init__(self, link: Link, scratch: Path, step: Step, script_has_control: bool) -> None:
+        self.script_has_control = script_has_control
         self.channels: list[Channel[FromWorker]] = []
         self._link = link
-        self._speaker: Channel[FromWorker] | None = None
+        self._reporting_channel: Channel[FromWorker] | None = None
 
         self._address = scratch / f"{os.getpid()}.socket"
-        self.door = socket.socket(socket.AF_UNIX)
-        self.door.bind(str(self._address))
-        self.door.listen(socket.SOMAXCONN)
+        self.server = socket.socket(socket.AF_UNIX)
+        self.server.bind(str(self._address))
+        self.server.listen(socket.SOMAXCONN)
 
         start = structs.replace(link.start, step=step, until=link.until)
-        if not are_in_charge:
+        if not script_has_control:
             start = structs.replace(start, until=None, checkpoint=None)
         invitation = AttachInfo(link.rules, start, str(self._address))
         self.invitation = scratch / f"{os.getpid()}.invitation"
         self.invitation.write_bytes(msgpack.encode(invitation))
-        link.relay = self._pass_on
+        link.relay = self._forward
 
     @property
-    def has_caller(self) -> bool:
-        return bool(select.select([self.door], [], [], 0)[0])
+    def has_pending_connection(self) -> bool:
+        return bool(select.select([self.server], [], [], 0)[0])
 
     @property
-    def have_reported(self) -> bool:
-        return self._speaker is not None
+    def has_reported(self) -> bool:
+        return self._reporting_channel is not None
 
-    def admit(self) -> Channel[FromWorker]:
-        self.channels.append(Channel(self.door.accept()[0], FROM_WORKER))
+    def accept(self) -> Channel[FromWorker]:
+        self.channels.append(Channel(self.server.accept()[0], FROM_WORKER))
         return self.channels[-1]
 
-    def news(self, channel: Channel[FromWorker]) -> Iterator[WorkerMessage]:
+    def message(self, channel: Channel[FromWorker]) -> Iterator[WorkerMessage]:
         link = self._link
         while channel.inbox:
-            news = channel.inbox.popleft()
-            assert isinstance(news, WorkerMessage)
-            if isinstance(news, Progress) and self._speaker is not channel:
-                self._speaker = channel
+            message = channel.inbox.popleft()
+            assert isinstance(message, WorkerMessage)
+            if isinstance(message, Progress) and self._reporting_channel is not channel:
+                self._reporting_channel = channel
                 # Orders may have come before the script was there to hear them.
-                self._pass_on(link.halt or Continue(link.until, link.save_asked))
-            yield news
+                self._forward(link.halt or Continue(link.until, link.save_asked))
+            yield message
 
     def close(self) -> None:
         self._link.relay = None
-        self.door.close()
+        self.server.close()
         for channel in self.channels:
             channel.close()
         self._address.unlink(missing_ok=True)
         self.invitation.unlink(missing_ok=True)
 
-    def _pass_on(self, order: ControlMessage) -> None:
-        if self._speaker and self.are_in_charge:
-            self._speaker.send(order)
+    def _forward(self, message: ControlMessage) -> None:
+        if self._reporting_channel and self.script_has_control:
+            self._reporting_channel.send(message)
 
 
-_PATIENCE = 5.0
-_LONGEST_MESSAGE = 1 << 24
+_READ_TIMEOUT = 5.0
+_MAX_MESSAGE_LENGTH = 1 << 24
 _LOADER = """\
 import importlib.util, sys
 if "_tunery_standins" not in sys.modules:
@@ -114,33 +114,35 @@ class CaptureListener:
         self._variables = {channel.FOLDER_VARIABLE: str(self._folder)}
         (self._folder / channel.CONFIG).write_text(json.dumps(config))
         for library in libraries:
-            standin = import_module(f"{shims.__name__}.{library}")
-            self._lay_out(library, standin.__version__)
-            self._variables |= standin.environment(trial, config, self._folder)
-        self.door = socket.socket(socket.AF_UNIX)
-        self.door.bind(str(self._folder / channel.SOCKET))
-        self.door.listen(socket.SOMAXCONN)
+            shim = import_module(f"{shims.__name__}.{library}")
+            self._write_loader(library, shim.__version__)
+            self._variables |= shim.environment(trial, config, self._folder)
+        self.server = socket.socket(socket.AF_UNIX)
+        self.server.bind(str(self._folder / channel.SOCKET))
+        self.server.listen(socket.SOMAXCONN)
 
-    def added_to(self, env: Mapping[str, str]) -> dict[str, str]:
+    def extend_environment(self, env: Mapping[str, str]) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [str(self._folder), env.get("PYTHONPATH")]))
         return {**env, **self._variables, "PYTHONPATH": path}
 
     @contextmanager
-    def hearing(self) -> Iterator[LoggedCall | None]:
+    def receiving(self) -> Iterator[LoggedCall | None]:
         """The script waits until the block ends. None if it died in mid-sentence."""
-        with self.door.accept()[0] as connection, connection.makefile("rb") as stream:
-            connection.settimeout(_PATIENCE)
+        with self.server.accept()[0] as connection, connection.makefile("rb") as stream:
+            connection.settimeout(_READ_TIMEOUT)
             logged = None
             with suppress(OSError, ValueError, msgspec.ValidationError):
                 # Unlike msgspec, json reads NaN.
-                logged = msgspec.convert(json.loads(stream.readline(_LONGEST_MESSAGE)), LoggedCall)
+                logged = msgspec.convert(
+                    json.loads(stream.readline(_MAX_MESSAGE_LENGTH)), LoggedCall
+                )
             yield logged
 
     def close(self) -> None:
-        self.door.close()
+        self.server.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _lay_out(self, library: str, version: str) -> None:
+    def _write_loader(self, library: str, version: str) -> None:
         installer = _INSTALLERS.get(library, "facade")
         loader = _LOADER.format(package=shims.__file__, installer=installer, library=library)
         (self._folder / f"{library}.py").write_text(loader, encoding="utf-8")

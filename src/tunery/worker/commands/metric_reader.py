@@ -42,11 +42,11 @@ class MetricReader:
         self._steps = StepBuilder(
             rules.metric, command.step_metric, start, length, rules.others, rules.pools_steps
         )
-        self._tails = {path: _Tail(path) for path in files.values()}
+        self._tails = {path: _FileTail(path) for path in files.values()}
         self._parsers = {path: self._parser(path) for path in (None, *self._tails)}
         self._streams: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
         self._contexts: defaultdict[int | str | None, CounterContext] = defaultdict(CounterContext)
-        self._runs = _Runs(rules.metric)
+        self._runs = _RunFilter(rules.metric)
         self._is_stopped = False
         self._is_captured = False
         self._row_of_step: str | None = None
@@ -151,7 +151,7 @@ class MetricReader:
         return self._files.get(name) == path if is_objective or name in self._files else True
 
 
-class _Runs:
+class _RunFilter:
     """Keeps a tracking library's runs apart, such as one for each fold and one for their mean.
 
     The trial's run is the first outer one that logs the objective. The others' calls are held.
@@ -191,7 +191,7 @@ class _Runs:
         )
 
 
-class _Tail:
+class _FileTail:
     """The lines that a file gains. What it held before the program started is another run's."""
 
     def __init__(self, path: str) -> None:

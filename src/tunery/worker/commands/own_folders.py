@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tunery.worker.observer._tunery_observer import LINK_TREE
 
-_MOST_ENTRIES = 2000
+_MAX_ENTRIES = 2000
 """A larger folder above the working directory, such as a crowded /tmp, gets no links."""
 
 
@@ -25,8 +25,8 @@ class LinkTree:
         self._root = Path(tempfile.mkdtemp(suffix=LINK_TREE, dir=scratch))
         self._work = work
         own = [Path(os.path.abspath(folder)) for folder in own_folders]
-        self._homes = {Path.cwd(), *(folder.parent for folder in own)}
-        self._folders = {each for home in self._homes for each in (home, *home.parents)}
+        self._parents = {Path.cwd(), *(folder.parent for folder in own)}
+        self._folders = {each for parent in self._parents for each in (parent, *parent.parents)}
         self._links: set[Path] = set()
         for folder in self._folders:
             self.path_of(folder).mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ class LinkTree:
                 self._link(folder, work / folder.name)
         for folder in self._folders:
             names = _names_in(folder)
-            for name in names if folder in self._homes or len(names) <= _MOST_ENTRIES else ():
+            for name in names if folder in self._parents or len(names) <= _MAX_ENTRIES else ():
                 self._link(folder / name, folder / name)
 
     def path_of(self, real: str | Path) -> Path:
@@ -46,8 +46,10 @@ class LinkTree:
 
     def entering(self, argv: list[str]) -> list[str]:
         """Return `argv`, changed so that a `cd` to an own folder's parent stays in the tree."""
-        for home in self._homes:
-            old, new = (f"cd {shlex.quote(str(path))} &&" for path in (home, self.path_of(home)))
+        for parent in self._parents:
+            old, new = (
+                f"cd {shlex.quote(str(path))} &&" for path in (parent, self.path_of(parent))
+            )
             argv = [word.replace(old, new) for word in argv]
         return argv
 

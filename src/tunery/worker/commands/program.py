@@ -30,10 +30,10 @@ from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.steps import StepReport
 from tunery.worker.link import Link
-from tunery.worker.signals import SignalPipe, death_by
+from tunery.worker.signals import SignalPipe, killed_by
 
 _CHUNK = 1 << 16
-_MOST_CHUNKS = 64
+_MAX_CHUNKS = 64
 _REMEMBERED = 4000
 _SHELLS = re.compile(r"(?:ba|da|z|k)?sh|.*\.(?:ba)?sh")
 # Python prints the first as it dies, and the shell the others of a child that was killed.
@@ -118,7 +118,7 @@ class ProgramProcess:
     def drain(self) -> Iterator[tuple[int, bytes]]:
         """The output that is left. Its children may go on writing, so there is a bound."""
         for stream in list(self.streams):
-            for _ in range(_MOST_CHUNKS):
+            for _ in range(_MAX_CHUNKS):
                 if not (data := self.read(stream)):
                     break
                 yield stream, data
@@ -146,10 +146,10 @@ class ProgramProcess:
         elif status == 0:
             finished = Finished("returned")
         elif status < 0 or status in _SIGNAL_OF_STATUS:
-            finished = death_by(_SIGNAL_OF_STATUS.get(status, -status))
+            finished = killed_by(_SIGNAL_OF_STATUS.get(status, -status))
         else:
-            last_words = f": {_cause_among(lines)}" if lines else ""
-            finished = Finished("failed", f"{self._name} exited with status {status}{last_words}")
+            cause = f": {_cause_among(lines)}" if lines else ""
+            finished = Finished("failed", f"{self._name} exited with status {status}{cause}")
         finished.error = "\n".join(lines[-30:])
         return finished
 
@@ -194,7 +194,7 @@ _TICK = 0.1
 _TERMINATION_GRACE = 4.0
 _LINGER = 1.0
 """Seconds for the children of a program that has exited, such as `tee`, to finish writing."""
-_WARNINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SAVES_TWO_WAYS = (
     "it gives tn.report something to save, and the command takes {trial.load} too. Keep one of them"
 )
@@ -205,9 +205,9 @@ class ProgramRun:
         self,
         link: Link,
         reporter: Reporter,
-        readings: MetricReader,
-        guests: ScriptListener,
-        self_saved: CheckpointWatcher | None,
+        reader: MetricReader,
+        script_listener: ScriptListener,
+        watcher: CheckpointWatcher | None,
         capture: CaptureListener | None,
     ) -> None:
         self.was_cut_short = False
@@ -215,12 +215,12 @@ class ProgramRun:
 
         self._link = link
         self._reporter = reporter
-        self._readings = readings
-        self._guests = guests
-        self._self_saved = self_saved
+        self._reader = reader
+        self._script_listener = script_listener
+        self._watcher = watcher
         self._capture = capture
         self._poller = Poller()
-        self._verdict: Finished | None = None
+        self._outcome: Finished | None = None
         """How the stretch ended, where the exit status doesn't tell. The first one stands."""
         self._halted_at: Step | None = None
         self._deadline = math.inf
@@ -230,21 +230,21 @@ class ProgramRun:
 
     def run(self, argv: list[str], env: dict[str, str], cwd: Path | None = None) -> Finished:
         with (
-            closing(SignalPipe(signal.SIGCHLD, *_WARNINGS)) as self._signals,
+            closing(SignalPipe(signal.SIGCHLD, *_STOP_SIGNALS)) as self._signals,
             closing(ProgramProcess(argv, env, cwd)) as self._program,
         ):
             self._watch()
             self._read_the_rest()
-            finished = self._verdict or self._program.outcome(self._unfinished_since)
+            finished = self._outcome or self._program.outcome(self._unfinished_since)
         self._reporter.finish(finished.kind == "returned" and not self.was_cut_short)
         if finished.kind == "returned":
             is_whole = self._has_ended_by_itself and not self._has_skipped
             is_midway = self._reporter.until and not self._link.is_last(self._reporter.step)
-            finished.by_itself = is_whole and not (is_midway or self._guests.have_reported)
-        if self._self_saved:
+            finished.by_itself = is_whole and not (is_midway or self._script_listener.has_reported)
+        if self._watcher:
             has_succeeded = self._program.has_succeeded and finished.kind != "failed"
             self._note_final_halt()
-            self._self_saved.take_last(has_succeeded, self.was_cut_short)
+            self._watcher.take_last(has_succeeded, self.was_cut_short)
         return finished
 
     @property
@@ -262,18 +262,18 @@ class ProgramRun:
 
     def _watch(self) -> None:
         self._poller.listen(self._signals.fileno(), self._on_signals)
-        self._poller.listen(self._link.channel.fileno(), self._link.take_orders)
-        self._poller.listen(self._guests.door.fileno(), self._on_guest)
+        self._poller.listen(self._link.channel.fileno(), self._link.receive_messages)
+        self._poller.listen(self._script_listener.server.fileno(), self._on_script_connect)
         if self._capture:
-            self._poller.listen(self._capture.door.fileno(), partial(self._on_log, self._capture))
+            self._poller.listen(self._capture.server.fileno(), partial(self._on_log, self._capture))
         for stream in self._program.streams:
             self._poller.listen(stream, partial(self._on_output, stream))
         while not self._is_over():
             self._poller.dispatch(_TICK)
-            self._take(self._readings.from_files())
-            if self._self_saved:
+            self._take(self._reader.from_files())
+            if self._watcher:
                 self._note_final_halt()
-                self._self_saved.look()
+                self._watcher.poll()
             self._end_if_due()
 
     def _is_over(self) -> bool:
@@ -290,59 +290,59 @@ class ProgramRun:
 
     def _read_the_rest(self) -> None:
         self._on_signals()
-        while self._guests.has_caller:
-            self._on_guest()
-        for channel in self._guests.channels:
-            while self._on_news(channel):
+        while self._script_listener.has_pending_connection:
+            self._on_script_connect()
+        for channel in self._script_listener.channels:
+            while self._on_script_messages(channel):
                 pass
         for stream, data in self._program.drain():
-            self._take(self._readings.from_output(stream, data))
-        self._take(self._readings.rest(self._has_ended_by_itself))
+            self._take(self._reader.from_output(stream, data))
+        self._take(self._reader.rest(self._has_ended_by_itself))
 
     # Events
 
     def _on_signals(self) -> None:
         for number in self._signals.take():
-            if number in _WARNINGS:  # They go to the whole group, so the program had it too.
-                self._conclude(death_by(number))
+            if number in _STOP_SIGNALS:  # They go to the whole group, so the program had it too.
+                self._conclude(killed_by(number))
                 self.was_cut_short = True
 
     def _on_output(self, stream: int) -> None:
         if data := self._program.read(stream):
-            self._take(self._readings.from_output(stream, data))
+            self._take(self._reader.from_output(stream, data))
         elif stream not in self._program.streams:
             self._poller.ignore(stream)
 
     def _on_log(self, capture: CaptureListener) -> None:
-        with capture.hearing() as logged:
+        with capture.receiving() as logged:
             if logged:
-                self._take(self._readings.from_capture(logged))
+                self._take(self._reader.from_capture(logged))
 
-    def _on_guest(self) -> None:
-        channel = self._guests.admit()
-        self._poller.listen(channel.fileno(), partial(self._on_news, channel))
+    def _on_script_connect(self) -> None:
+        channel = self._script_listener.accept()
+        self._poller.listen(channel.fileno(), partial(self._on_script_messages, channel))
 
-    def _on_news(self, channel: Channel[FromWorker]) -> bool:
+    def _on_script_messages(self, channel: Channel[FromWorker]) -> bool:
         """Says whether there was any."""
         if channel.ended:
             return False
         had_any = channel.fill()
         if channel.ended:
             self._poller.ignore(channel.fileno())
-        for news in self._guests.news(channel):
-            if isinstance(news, Finished):
-                self._conclude(news)
-            elif isinstance(news, Progress):
-                self._on_guest_report(news)
+        for message in self._script_listener.message(channel):
+            if isinstance(message, Finished):
+                self._conclude(message)
+            elif isinstance(message, Progress):
+                self._on_script_report(message)
             else:
-                self._link.send(news)
+                self._link.send(message)
         return had_any
 
-    def _on_guest_report(self, report: Progress) -> None:
-        self._readings.stop()  # What the script prints as well would count twice.
+    def _on_script_report(self, report: Progress) -> None:
+        self._reader.stop()  # What the script prints as well would count twice.
         if not report.metrics and not report.resumable:
             return  # It only says that reports will follow.
-        if self._guests.are_in_charge:
+        if self._script_listener.script_has_control:
             self._link.send(report)
         elif report.resumable:
             self._end(Finished("failed", _SAVES_TWO_WAYS))
@@ -355,7 +355,7 @@ class ProgramRun:
         try:
             batch.extend(rows)
         except OutputError as error:
-            self._readings.stop()
+            self._reader.stop()
             is_fatal = isinstance(error, AmbiguousObjectiveError)
             self._end(Finished("failed", str(error), is_fatal=is_fatal))
         scoring = [reports for reports in batch if any(report.place for report in reports)]
@@ -373,17 +373,17 @@ class ProgramRun:
         if halt and halt.step is not None and (self._has_skipped or not self._has_ended_by_itself):
             self._has_skipped |= report.place is not None
             report.is_past_end = True
-            if self._self_saved and report.place:
-                self._self_saved.saw(report)
+            if self._watcher and report.place:
+                self._watcher.add_report(report)
         # After a signal, steps matter only to a checkpoint that the script may still save.
-        elif not self.was_cut_short or self._self_saved:
+        elif not self.was_cut_short or self._watcher:
             self._reporter.take(report, is_late)
 
     def _note_final_halt(self) -> None:
         """Keep a state from after the trial's last step from becoming its checkpoint."""
         halt = self._link.halt
-        if self._self_saved and halt and halt.step is not None and not self._has_ended_by_itself:
-            self._self_saved.last_wanted = halt.step
+        if self._watcher and halt and halt.step is not None and not self._has_ended_by_itself:
+            self._watcher.last_wanted = halt.step
 
     # Ending
 
@@ -402,8 +402,8 @@ class ProgramRun:
     def _is_worth_waiting(self, halt: Halt) -> bool:
         """Whether the program, if it is left alone, is about to save or to exit."""
         step = self._reporter.step
-        if self._guests.are_in_charge:
-            return self._guests.have_reported
+        if self._script_listener.script_has_control:
+            return self._script_listener.has_reported
         if halt.step is None and self._link.is_last(step):
             return True
         if not halt.save or self._has_skipped:
@@ -413,14 +413,14 @@ class ProgramRun:
         if self._halted_at is None:
             self._halted_at = step
         # For this step's checkpoint, though not past the next step.
-        return step == self._halted_at and bool(self._self_saved and self._self_saved.lacks(step))
+        return step == self._halted_at and bool(self._watcher and self._watcher.lacks(step))
 
-    def _end(self, verdict: Finished) -> None:
-        self._conclude(verdict)
+    def _end(self, outcome: Finished) -> None:
+        self._conclude(outcome)
         if not (self.was_cut_short or self._has_ended_by_itself):
             self.was_cut_short = True
             self._wait_at_most(_TERMINATION_GRACE)
             self._program.terminate()
 
-    def _conclude(self, verdict: Finished) -> None:
-        self._verdict = self._verdict or verdict
+    def _conclude(self, outcome: Finished) -> None:
+        self._outcome = self._outcome or outcome

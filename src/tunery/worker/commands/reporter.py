@@ -133,7 +133,7 @@ class Reporter:
             Progress(report.step, report.metrics, self._resumable, never_loads, is_late)
         )
         if is_late:
-            self._link.take_orders()
+            self._link.receive_messages()
         else:
             self._link.await_grant(report.step)
 

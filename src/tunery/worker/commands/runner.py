@@ -64,8 +64,8 @@ class CommandRunner:
         except InputError as error:
             return Finished("failed", str(error))
         except OSError as error:
-            mend = ". Begin the script with a #! line" if error.errno == errno.ENOEXEC else ""
-            return Finished("failed", f"could not run the command: {error}{mend}", str(error))
+            fix = ". Begin the script with a #! line" if error.errno == errno.ENOEXEC else ""
+            return Finished("failed", f"could not run the command: {error}{fix}", str(error))
 
 
 class _Attempt:
@@ -98,7 +98,7 @@ class _Attempt:
                     work = make_inside(self._folder, self._work)
                     tree = LinkTree(own_folders, work, folders.scratch)
                     stack.callback(tree.close)
-                finished = self._stretch(reporter, tree)
+                finished = self._run_program(reporter, tree)
             is_midway = until is not None and reporter.scored and not link.is_last(self._step)
             if finished.kind != "returned" or not is_midway:
                 return finished
@@ -120,7 +120,7 @@ class _Attempt:
         ends = (self._link.until, self._link.rules.max_steps)
         return max(math.ceil(min(end for end in ends if end is not None)), int(self._step) + 1)
 
-    def _stretch(self, reporter: Reporter, tree: LinkTree | None) -> Finished:
+    def _run_program(self, reporter: Reporter, tree: LinkTree | None) -> Finished:
         runner, link, start = self._runner, self._link, self._link.start
         draft = None
         if "trial.save" in self._uses:
@@ -131,36 +131,36 @@ class _Attempt:
         if tree:
             argv, cwd = tree.entering(argv), tree.path_of(".")
             files = {name: str(cwd / file) for name, file in files.items()}
-        readings = MetricReader(runner.command, files, link.rules, self._place, length)
+        reader = MetricReader(runner.command, files, link.rules, self._place, length)
         if start.rank or not runner.reads_output:
-            readings.stop()
-        self_saved = None
+            reader.stop()
+        watcher = None
         if runner.command.checkpoints and not start.rank:
             pattern = runner.command.checkpoints
-            self_saved = CheckpointWatcher(
-                link, self._work, pattern, self._place, reporter.best_score
-            )
-            reporter.on_step = self_saved.saw
+            watcher = CheckpointWatcher(link, self._work, pattern, self._place, reporter.best_score)
+            reporter.on_step = watcher.add_report
             if reporter.until is None:  # Otherwise it saves as it exits.
-                reporter.has_yet_to_save = self_saved.has_yet_to_save
+                reporter.has_yet_to_save = watcher.has_yet_to_save
 
-        guests = ScriptListener(link, folders.scratch, self._step, "trial.load" not in self._uses)
-        with closing(guests), ExitStack() as stack:
-            env = {**os.environ, **invocation.env, ATTACH_VARIABLE: str(guests.invitation)}
+        script_listener = ScriptListener(
+            link, folders.scratch, self._step, "trial.load" not in self._uses
+        )
+        with closing(script_listener), ExitStack() as stack:
+            env = {**os.environ, **invocation.env, ATTACH_VARIABLE: str(script_listener.invitation)}
             capture = None
             if libraries := runner.command.capture:
                 capture = CaptureListener(libraries, folders.scratch, start.trial, start.config)
-                env = stack.enter_context(closing(capture)).added_to(env)
-            stretch = ProgramRun(link, reporter, readings, guests, self_saved, capture)
-            finished = stretch.run(argv, observed(invocation.argv, runner.named, env), cwd)
+                env = stack.enter_context(closing(capture)).extend_environment(env)
+            run = ProgramRun(link, reporter, reader, script_listener, watcher, capture)
+            finished = run.run(argv, observed(invocation.argv, runner.named, env), cwd)
 
         self._place, self._best_score = reporter.place, reporter.best_score
         if finished.kind == "returned":
-            finished.reason = readings.advice
-        if self_saved and self_saved.latest:
-            self._checkpoint = self_saved.latest.path
+            finished.reason = reader.advice
+        if watcher and watcher.latest:
+            self._checkpoint = watcher.latest.path
         if draft:
-            is_whole = finished.kind == "returned" and not stretch.was_cut_short
+            is_whole = finished.kind == "returned" and not run.was_cut_short
             return self._keep(draft, is_whole and not start.rank) or finished
         return finished
 

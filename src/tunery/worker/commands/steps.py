@@ -370,11 +370,11 @@ class StepBuilder:
         self._evaluations = None
         if objective:
             unit = counter_named(step_metric) if step_metric else (*length.counters, EPOCH)[0]
-            stretch = length.until and start.step and length.until - start.step
-            purpose = EvaluationRules(
-                objective, length.max_steps, unit not in EPOCHS, pools_folds, stretch
+            added_steps = length.until and start.step and length.until - start.step
+            rules = EvaluationRules(
+                objective, length.max_steps, unit not in EPOCHS, pools_folds, added_steps
             )
-            self._evaluations = EvaluationFilter(purpose, _row_at(start, objective))
+            self._evaluations = EvaluationFilter(rules, _row_at(start, objective))
 
     @property
     def untrained(self) -> MetricRow | None:
@@ -394,7 +394,11 @@ class StepBuilder:
         if self._objective not in row.metrics:
             self._carried.add(row.metrics, _MAX_NAMES_BETWEEN_STEPS)
             released = self._reports(self._evaluations.see(row.counters))
-            return [*released, *self._reports_of(self._numbering.see(row)), *self._latecomers()]
+            return [
+                *released,
+                *self._reports_of(self._numbering.see(row)),
+                *self._late_objectives(),
+            ]
         self._blanks.saw_number(row)
         return self._add_evaluation(row)
 
@@ -429,9 +433,9 @@ class StepBuilder:
         reports += self._reports_of(self._numbering.finish())
         if self._has_steps and self._step_metric and self._counter is None:
             match = nearest(self._step_metric, self._carried.names)
-            mend = f"Did you mean {match!r}?" if match else "Print it, or remove `step_metric`"
+            fix = f"Did you mean {match!r}?" if match else "Print it, or remove `step_metric`"
             raise OutputError(
-                f"never gave {self._step_metric!r}, which is the `step_metric`. {mend}"
+                f"never gave {self._step_metric!r}, which is the `step_metric`. {fix}"
             )
         if not (self._has_steps or self._last_step) and (untrained := self.untrained):
             reports += self._only_result(untrained)
@@ -487,7 +491,7 @@ class StepBuilder:
             reports.append(report)
         return reports
 
-    def _latecomers(self) -> list[StepReport]:
+    def _late_objectives(self) -> list[StepReport]:
         if self._step_metric and self._counter != self._last_step:
             return []
         arrived = self._awaited & self._carried.metrics.keys()

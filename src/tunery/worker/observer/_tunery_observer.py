@@ -27,7 +27,7 @@ SOURCES = (
     *(".py", ".sh", ".bash", ".zsh", ".R", ".r", ".jl", ".js", ".mjs", ".ts", ".rb", ".pl", ".lua"),
     *(".awk", ".php", ".m", ".jar", ".ipynb", ".sql", ".c", ".cpp", ".cu", ".h", ".pyx"),
 )
-LARGEST_CONFIG = 1_000_000
+MAX_CONFIG_BYTES = 1_000_000
 OUTPUT_FLAGS = ("out", "save", "log", "result", "metric")
 """A config that follows a flag with one of these in its name is for the program to write."""
 LINK_TREE = ".tunery-links"
@@ -56,8 +56,8 @@ _NOT_READERS = (
 )
 _CONFIG_READERS = (("argparse", "_read_args_from_files"), ("configparser", "read"))
 # A process that opens more than so many of one kind is reading a data set.
-_MOST_OPENED = {".json": 20}
-_MOST_OPENED_OF_OTHERS = 300
+_MAX_OPENED = {".json": 20}
+_MAX_OPENED_OF_OTHERS = 300
 # A shell script that asks whether PYTHONPATH is set would get another answer.
 _TESTS_OF_PYTHONPATH = (
     *(b"{PYTHONPATH:-", b"{PYTHONPATH-", b"{PYTHONPATH:=", b"{PYTHONPATH:+", b"{PYTHONPATH+"),
@@ -174,7 +174,7 @@ class Observer:
             if not os.path.isfile(path) or (event == OPENED and self._is_in_data_set(path)):
                 return
             status = os.stat(path)
-            if status.st_size > LARGEST_CONFIG and not path.endswith(SOURCES):
+            if status.st_size > MAX_CONFIG_BYTES and not path.endswith(SOURCES):
                 return
             text, modified = _read(path), status.st_mtime
         self._seen.add((event, path))
@@ -189,7 +189,7 @@ class Observer:
     def _is_in_data_set(self, path: str) -> bool:
         suffix = os.path.splitext(path)[1]
         self._opened[suffix] = self._opened.get(suffix, 0) + 1
-        return self._opened[suffix] > _MOST_OPENED.get(suffix, _MOST_OPENED_OF_OTHERS)
+        return self._opened[suffix] > _MAX_OPENED.get(suffix, _MAX_OPENED_OF_OTHERS)
 
 
 def start_in_program() -> None:

@@ -12,40 +12,40 @@ from .inert import Inert, inert_class, refuse_private
 
 
 class _Facade(ModuleType):
-    _standin: ModuleType
+    _shim: ModuleType
 
     def __getattr__(self, name: str) -> Any:
-        standin = self._standin
-        if name in standin.__all__ or name == "__version__":
-            return getattr(standin, name)
+        shim = self._shim
+        if name in shim.__all__ or name == "__version__":
+            return getattr(shim, name)
         refuse_private(name)
-        found = standin.find(self.__name__, name) if hasattr(standin, "find") else None
+        found = shim.find(self.__name__, name) if hasattr(shim, "find") else None
         if found is None:
             is_class = name[0].isupper()
-            found = inert_class(name) if is_class else _facade(f"{self.__name__}.{name}", standin)
+            found = inert_class(name) if is_class else _facade(f"{self.__name__}.{name}", shim)
         vars(self)[name] = found
         return found
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name not in self._standin.__all__:
+        if name not in self._shim.__all__:
             super().__setattr__(name, value)
         elif not isinstance(value, _Facade):  # Importing a submodule must not hide a function.
-            setattr(self._standin, name, value)
+            setattr(self._shim, name, value)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """An unknown name in lower case may be a submodule or a function."""
         return Inert()
 
 
-def _facade(name: str, standin: ModuleType) -> _Facade:
+def _facade(name: str, shim: ModuleType) -> _Facade:
     facade = _Facade(name)
-    vars(facade).update(_standin=standin, __file__=standin.__file__)
+    vars(facade).update(_shim=shim, __file__=shim.__file__)
     return facade
 
 
 class _Finder:
-    def __init__(self, library: str, standin: ModuleType) -> None:
-        self._library, self._standin = library, standin
+    def __init__(self, library: str, shim: ModuleType) -> None:
+        self._library, self._shim = library, shim
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] != self._library:
@@ -53,7 +53,7 @@ class _Finder:
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _facade(spec.name, self._standin)
+        return _facade(spec.name, self._shim)
 
     def exec_module(self, module: ModuleType) -> None:
         pass
@@ -61,7 +61,7 @@ class _Finder:
 
 def install(library: str) -> None:
     """Called while the script imports `library`, which then turns out to be the facade."""
-    standin = import_module(f".{library}", __package__)
-    sys.meta_path.insert(0, _Finder(library, standin))
+    shim = import_module(f".{library}", __package__)
+    sys.meta_path.insert(0, _Finder(library, shim))
     del sys.modules[library]
     import_module(library)

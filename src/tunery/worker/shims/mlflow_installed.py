@@ -13,7 +13,7 @@ from importlib.util import module_from_spec
 from typing import Any
 
 from . import channel, facade
-from . import mlflow as standin
+from . import mlflow as shim
 
 # These would name things on a server that the script no longer reaches.
 _REMOTE = ("RUN_ID", "EXPERIMENT_ID", "REGISTRY_URI")
@@ -28,15 +28,15 @@ def install(library: str) -> None:
         facade.install(library)
         return
     # MLflow writes its own version into the models that it saves.
-    shutil.rmtree(f"{folder}/mlflow-{standin.__version__}.dist-info", ignore_errors=True)
-    os.environ["MLFLOW_TRACKING_URI"] = standin.get_tracking_uri()
+    shutil.rmtree(f"{folder}/mlflow-{shim.__version__}.dist-info", ignore_errors=True)
+    os.environ["MLFLOW_TRACKING_URI"] = shim.get_tracking_uri()
     for name in _REMOTE:
         os.environ.pop(f"MLFLOW_{name}", None)
     sys.modules["mlflow"] = real = module_from_spec(spec)
     spec.loader.exec_module(real)
     _keep_local(real)
     client = real.tracking.MlflowClient
-    client.log_metric = _followed_by(client.log_metric, standin.log_metric)
+    client.log_metric = _followed_by(client.log_metric, shim.log_metric)
     client.create_run = _noting_parent(client.create_run)
     client.log_batch = _followed_by(client.log_batch, _send_batch)
 
@@ -50,7 +50,7 @@ def _keep_local(real: Any) -> None:
 
 
 def _send_batch(run_id: str, metrics: Any = (), **_: Any) -> None:
-    standin.send_batch(run_id, metrics)
+    shim.send_batch(run_id, metrics)
 
 
 def _noting_parent(create_run: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +58,7 @@ def _noting_parent(create_run: Callable[..., Any]) -> Callable[..., Any]:
     def create(*arguments: Any, **keywords: Any) -> Any:
         run = create_run(*arguments, **keywords)
         if "mlflow.parentRunId" in run.data.tags:
-            standin.inner_runs.add(run.info.run_id)
+            shim.inner_runs.add(run.info.run_id)
         return run
 
     return create

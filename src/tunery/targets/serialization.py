@@ -21,16 +21,16 @@ import cloudpickle
 from tunery.model.errors import InputError
 from tunery.storage.checkpoints.state import name_of_generator
 from tunery.targets.introspection import closure_of, globals_of
-from tunery.targets.script_changes import ScriptChanges, Use, own_modules
+from tunery.targets.script_changes import ScriptChanges, VariableUse, user_modules
 from tunery.worker.libraries import is_library
 from tunery.worker.loading import FunctionReference, ScriptState, rebuild_cached, rebuild_code
 from tunery.worker.script_state import Variable, read_library_settings
-from tunery.worker.sharing import Shared, spill
+from tunery.worker.sharing import Shared, write_shared
 
 _Cached = functools._lru_cache_wrapper
-_MOST_IF_ONLY_NAMED = 20_000_000
+_MAX_NAMED_BYTES = 20_000_000
 """Bytes. A larger variable that the script has only read or passed on is taken for data."""
-_DEEPEST = 5
+_MAX_DEPTH = 5
 
 
 class _TooLargeError(Exception):
@@ -53,10 +53,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     ) -> None:
         super().__init__(file, protocol=5)
         self._scratch = scratch
-        self._spilled: dict[int, tuple[Any, ...]] = parent._spilled if parent else {}
+        self._shared_files: dict[int, tuple[Any, ...]] = parent._shared_files if parent else {}
         self.definitions: dict[str, object] = parent.definitions if parent else {}
 
-    def dump_apart(self, obj: object, most: float) -> bytes:
+    def dump_separately(self, obj: object, most: float) -> bytes:
         """Pickles an object that a worker will load by itself, later."""
         file = _LimitedFile(most)
         _Pickler(file, self._scratch, self).dump(obj)
@@ -64,10 +64,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Shared) and self._scratch:
-            if id(obj) not in self._spilled:
-                file = self._scratch / f"shared-{len(self._spilled) + 1}.pkl"
-                self._spilled[id(obj)] = spill(obj, file)
-            return self._spilled[id(obj)]
+            if id(obj) not in self._shared_files:
+                file = self._scratch / f"shared-{len(self._shared_files) + 1}.pkl"
+                self._shared_files[id(obj)] = write_shared(obj, file)
+            return self._shared_files[id(obj)]
         if isinstance(obj, type | FunctionType | _Cached) and obj.__module__ == "__main__":
             self._define(obj.__qualname__, obj)
         return _reduce(obj) or super().reducer_override(obj)
@@ -95,7 +95,7 @@ def _reduce(obj: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def ship(
+def serialize_function(
     target: object, objects: Mapping[str, object], by_value: Iterable[ModuleType], scratch: Path
 ) -> bytes:
     """Returns what `worker.loading.load` takes. Shared data is written to `scratch`."""
@@ -113,12 +113,12 @@ def ship(
             raise
         except Exception as error:
             raise InputError(_explain((target, *objects.values()), error)) from None
-        surroundings = _surroundings(target, by_value, pickler)
+        script_state = _script_state(target, by_value, pickler)
         pickler.dump(dict(pickler.definitions))
-    return pickle.dumps(surroundings, protocol=5) + file.getvalue()
+    return pickle.dumps(script_state, protocol=5) + file.getvalue()
 
 
-def _surroundings(target: object, by_value: list[ModuleType], pickler: _Pickler) -> ScriptState:
+def _script_state(target: object, by_value: list[ModuleType], pickler: _Pickler) -> ScriptState:
     # The arguments of `tunery run` or of a notebook's kernel are not meant for a named target.
     script = getattr(sys.modules["__main__"], "__file__", "")
     is_script = script.endswith(".py") and not is_library(script)
@@ -126,23 +126,27 @@ def _surroundings(target: object, by_value: list[ModuleType], pickler: _Pickler)
         is_script or sys.argv[:1] in (["-c"], ["-"]) or not isinstance(target, FunctionReference)
     )
     argv = list(sys.argv) if has_arguments else None
-    modules = {name: each for name, each in own_modules().items() if each not in by_value}
+    modules = {name: each for name, each in user_modules().items() if each not in by_value}
     if not modules:
         return ScriptState(argv, read_library_settings(), [], [])
     changes = ScriptChanges(target, modules)
     variables = [
         variable
         for path, value, use in changes.variables()
-        for variable in _carried(path, value, use, pickler)
+        for variable in _pickled_variables(path, value, use, pickler)
     ]
     return ScriptState(argv, read_library_settings(), changes.imported_before, variables)
 
 
-def _carried(path: tuple[Any, ...], value: object, use: Use, pickler: _Pickler) -> list[Variable]:
+def _pickled_variables(
+    path: tuple[Any, ...], value: object, use: VariableUse, pickler: _Pickler
+) -> list[Variable]:
     """Pickles a module's variable, or else those of its parts that can be pickled."""
-    is_assigned, pickled = use >= Use.ASSIGNED_BY_FUNCTION, None
+    is_assigned, pickled = use >= VariableUse.ASSIGNED_BY_FUNCTION, None
     try:
-        pickled = pickler.dump_apart(value, _MOST_IF_ONLY_NAMED if use is Use.NAMED else math.inf)
+        pickled = pickler.dump_separately(
+            value, _MAX_NAMED_BYTES if use is VariableUse.NAMED else math.inf
+        )
     except OSError:
         raise
     except Exception:
@@ -153,11 +157,11 @@ def _carried(path: tuple[Any, ...], value: object, use: Use, pickler: _Pickler) 
             )
             return [
                 variable
-                for key, part in (members.items() if is_own and len(path) < _DEEPEST else ())
+                for key, part in (members.items() if is_own and len(path) < _MAX_DEPTH else ())
                 if isinstance(key, str | int)
-                for variable in _carried((*path, key), part, use, pickler)
+                for variable in _pickled_variables((*path, key), part, use, pickler)
             ]
-    may_be_cache = use is Use.ASSIGNED_BY_FUNCTION
+    may_be_cache = use is VariableUse.ASSIGNED_BY_FUNCTION
     return [Variable(path[0], path[1:], pickled, type(value).__name__, is_assigned, may_be_cache)]
 
 
