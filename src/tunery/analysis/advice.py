@@ -30,6 +30,42 @@ if TYPE_CHECKING:
 
 History = Callable[[int], list[dict[str, Json]]]
 
+_LEAST_TRIALS = 20
+_BOUNDS_TOP = 5
+# Distances are shares of the range, on the parameter's own scale.
+_ON_THE_BOUND = 0.02
+_AT_THE_END = 0.1
+_NEAR = 0.25
+_SLOPE_STANDARD_ERRORS = 2.5
+"""Standard errors."""
+
+_MOST_LEVELS = 8
+
+_LEAST_PAIRS = 20
+_MOST_HISTORIES = 100
+_MOST_ENTRIES = 50_000
+"""Like the histories, for each step that is looked at."""
+_MOST_RUNGS = 2
+"""Between the early step and the late one."""
+_WEAK = 0.3
+_USEFUL = 0.6
+"""A correlation that has to be ruled out."""
+_RANK_STANDARD_ERRORS = 2.0
+"""Standard errors."""
+
+Sample = Sequence[Sequence[float]]
+"""For each of some trials that reached a step, its losses at the steps up to that one."""
+
+_LEAST_SPREAD = 1e-6
+
+_NOISE_TOP = 3
+_MEASURED = 10
+"""The noise is that of so many of the best, since bad configs are often the noisier."""
+_LEAST_STEPS = 10
+_MOST_STEPS = 50
+_ZIGZAG = -0.3
+"""Successive bends of a curve correlate by -2/3 in pure noise, and positively in a smooth one."""
+
 
 def normal_scores(values: Sequence[float], among: Sequence[float]) -> list[float]:
     """Each value's rank, as a quantile of the bell curve, so that no scale or outlier matters."""
@@ -64,16 +100,6 @@ def advice_on(sweep_state: "SweepState", history: History) -> list[str]:
         *misleading_early_ranks(sound, spec, history),
         *within_noise(ranked, spec, history),
     ]
-
-
-_LEAST_TRIALS = 20
-_BOUNDS_TOP = 5
-# Distances are shares of the range, on the parameter's own scale.
-_ON_THE_BOUND = 0.02
-_AT_THE_END = 0.1
-_NEAR = 0.25
-_SLOPE_STANDARD_ERRORS = 2.5
-"""Standard errors."""
 
 
 def at_bounds(ranked: list[TrialState], lost: list[TrialState], spec: Spec) -> Iterator[str]:
@@ -146,9 +172,6 @@ def _gains_at_the_end(
     return certainty_of_slope(trials, losses, distances, near, name, spec) >= _SLOPE_STANDARD_ERRORS
 
 
-_MOST_LEVELS = 8
-
-
 def certainty_of_slope(
     trials: Sequence[TrialState],
     losses: Sequence[float],
@@ -190,19 +213,6 @@ def _other_causes(
             yield from (known, (known - best) ** 2, np.abs(known - best))
         else:
             yield from ((shares == each).astype(float) for each in np.unique(shares)[:_MOST_LEVELS])
-
-
-_LEAST_PAIRS = 20
-_MOST_HISTORIES = 100
-_MOST_ENTRIES = 50_000
-"""Like the histories, for each step that is looked at."""
-_MOST_RUNGS = 2
-"""Between the early step and the late one."""
-_WEAK = 0.3
-_USEFUL = 0.6
-"""A correlation that has to be ruled out."""
-_RANK_STANDARD_ERRORS = 2.0
-"""Standard errors."""
 
 
 def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: History) -> Iterator[str]:
@@ -262,12 +272,6 @@ def _score_at(step: Step, values: dict[Step, float], spec: Spec) -> float | None
     return None
 
 
-Sample = Sequence[Sequence[float]]
-"""For each of some trials that reached a step, its losses at the steps up to that one."""
-
-_LEAST_SPREAD = 1e-6
-
-
 class Estimate(NamedTuple):
     likely: float
     at_most: float
@@ -292,15 +296,6 @@ def correlation_among_all(samples: Sequence[Sample], errors: float) -> Estimate 
         margin = errors * spread * math.hypot(*np.linalg.pinv(causes)[0])
     first, *later = map(float, weights[-1])
     return Estimate(*(slope / math.hypot(slope, *later) for slope in (first, first + margin)))
-
-
-_NOISE_TOP = 3
-_MEASURED = 10
-"""The noise is that of so many of the best, since bad configs are often the noisier."""
-_LEAST_STEPS = 10
-_MOST_STEPS = 50
-_ZIGZAG = -0.3
-"""Successive bends of a curve correlate by -2/3 in pure noise, and positively in a smooth one."""
 
 
 def within_noise(ranked: list[TrialState], spec: Spec, history: History) -> Iterator[str]:

@@ -10,6 +10,9 @@ from tunery.model.trials import ENDED, TrialState, as_score
 from tunery.model.units import format_number
 from tunery.model.values import Json, Step
 
+Reports = Callable[[int], list[Reported]]
+"""Gives a trial's reports."""
+
 
 def history_of(trial: TrialState, reports: Iterable[Reported]) -> list[dict[str, Json]]:
     """One entry for each step. What an attempt did again replaces what the one before reported."""
@@ -30,10 +33,6 @@ def curve_of(history: list[dict[str, Json]], objective: str) -> dict[Step, float
     """Its finite values, by step."""
     values = ((entry["step"], as_score(entry["metrics"].get(objective))) for entry in history)
     return {step: value for step, value in values if value is not None}
-
-
-Reports = Callable[[int], list[Reported]]
-"""Gives a trial's reports."""
 
 
 def checkpoint_mismatch(trial: TrialState, reports: Reports, spec: Spec) -> str | None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 BESIDE = ""
 """The host of the one lane that has the spans from beside the sweep."""
 
+Event = dict[str, Json]
+
 
 class Lane(NamedTuple):
     """A place where one replica runs at a time. The gaps between its attempts are idle time."""
@@ -172,9 +174,6 @@ class _Integral:
 
     def until(self, now: float) -> float:
         return self._total + self._count * max(0.0, now - self._since)
-
-
-Event = dict[str, Json]
 
 
 def chrome_trace(timeline: Timeline, now: float, open_outcome: str) -> dict[str, Json]:

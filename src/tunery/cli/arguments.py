@@ -14,6 +14,36 @@ _WITH_JSON = ("plan", "status", "best", "trials", "show", "add", "launch", "jobs
 _Add = Callable[[str, str, str], ArgumentParser]
 """Adds a command, given its name, its module in this package, and its help."""
 
+# By heading: each flag, the word for its value and its help.
+_LAUNCH = {
+    "where": (
+        ("--target", "NAME", "vertex (the default), azureml, kubernetes, slurm, ray or local"),
+        ("--set", "KEY=VALUE", "an argument of the target, as in project=mine or env.DEBUG=1"),
+        ("--num-jobs", "N", "clones that share one sweep (1)"),
+        ("--storage", "URL", "a bucket or folder that the jobs and this machine reach"),
+        ("--label", "KEY=VALUE", "a label for the jobs"),
+        ("--service-account", "NAME", "whom the jobs run as"),
+    ),
+    "each job's machines (by default one, with a T4 in a cloud and one CPU elsewhere)": (
+        ("--machine", "PRESET", "such as CPU, T4_1X, V100_4X or TPU"),
+        ("--cpus", "N", "or else: at least N CPUs"),
+        ("--gpus", "N", "N GPUs, whose kind is --set accelerator=NAME"),
+        ("--tpus", "N", "N TPU chips"),
+        ("--memory", "SIZE", "at least this much memory, as in 16GB"),
+        ("--worker-count", "N", "more machines besides the first (0)"),
+        ("--worker-machine", "PRESET", "for those, if they differ from the first"),
+        ("--distribution", "MODE", "auto sets up what the framework needs (the default); or none"),
+    ),
+    "the image, on vertex, azureml and kubernetes": (
+        ("--image", "NAME", "where it is pushed"),
+        ("--requirements", "FILE", "packages to install in it"),
+        ("--parent-image", "NAME", "what it starts from"),
+        ("--cache-from", "NAME", "an image whose layers may be used again"),
+        ("--build-bucket", "NAME", "have Cloud Build make it, through this bucket"),
+    ),
+}
+_FOLLOW = "print the jobs' output until they end; exit 1 unless they succeed"
+
 
 class _Parser(ArgumentParser):
     def __init__(self, **settings: Any) -> None:
@@ -78,52 +108,52 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         command.add_argument("folder", metavar="DIR", help="the sweep's folder")
         return command
 
-    on_file("run", "sweeping", "run a sweep, or go on with it")
-    plan = on_file("plan", "sweeping", "check a sweep file and show what would run")
+    on_file("run", "run", "run a sweep, or go on with it")
+    plan = on_file("plan", "run", "check a sweep file and show what would run")
     plan.add_argument("--limit", metavar="N", type=int, help="show at most N trials")
-    on_file("convert", "converting", "print a sweep file in Tunery's own form")
+    on_file("convert", "convert", "print a sweep file in Tunery's own form")
     _add_looking(on_folder)
     _add_steering(on_folder)
-    _add_worker_flags(add("worker", "lending", "lend this machine to a sweep"))
+    _add_worker_flags(add("worker", "worker", "lend this machine to a sweep"))
     add_commands(add)
-    add("schema", "json_schema", "print a JSON Schema of sweep files, for editors")
+    add("schema", "schema", "print a JSON Schema of sweep files, for editors")
     return parser, dict(group.choices)
 
 
 def _add_looking(add: _Add) -> None:
-    add("status", "inspecting", "show how a sweep stands, and why trials failed")
-    add("best", "inspecting", "show the best trial")
-    trials = add("trials", "inspecting", "list the trials")
+    add("status", "results", "show how a sweep stands, and why trials failed")
+    add("best", "results", "show the best trial")
+    trials = add("trials", "results", "list the trials")
     trials.add_argument("--format", choices=("table", "json", "csv"), default="table")
     about = "only those that no other beats on every objective"
     trials.add_argument("--pareto", action="store_true", help=about)
-    show = add("show", "inspecting", "show all about one trial")
-    logs = add("logs", "inspecting", "print a trial's output")
+    show = add("show", "results", "show all about one trial")
+    logs = add("logs", "results", "print a trial's output")
     for command in (show, logs):
         command.add_argument("id", metavar="ID", type=int, help="the trial's id")
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the trial ends")
     logs.add_argument("--rank", metavar="N", type=int, default=0, help="of that replica (0)")
-    report = add("report", "reporting", "write the dashboard's views as one HTML file")
+    report = add("report", "dashboard", "write the dashboard's views as one HTML file")
     report.add_argument("-o", "--output", metavar="FILE", required=True, help="where to write it")
-    trace = add("timeline", "tracing", "write what ran when, as a Chrome trace")
+    trace = add("timeline", "results", "write what ran when, as a Chrome trace")
     trace.add_argument("-o", "--output", metavar="FILE", help="where to write it (stdout)")
 
 
 def _add_steering(add: _Add) -> None:
-    added = add("add", "steering", "have a live sweep run a config next")
+    added = add("add", "control", "have a live sweep run a config next")
     about = "as in a sweep file; the other parameters are drawn"
     added.add_argument("values", metavar="NAME=VALUE", nargs="*", help=about)
     added.add_argument("--name", dest="label", metavar="TEXT", help="a note to know the trial by")
-    stop = add("stop", "steering", "stop a live sweep, or one of its trials")
+    stop = add("stop", "control", "stop a live sweep, or one of its trials")
     stop.add_argument("id", metavar="ID", type=int, nargs="?", help="the trial's id")
-    change = add("set", "steering", "raise a live sweep's budget, or change its workers")
+    change = add("set", "control", "raise a live sweep's budget, or change its workers")
     change.add_argument("values", metavar="NAME=N", nargs="+", help="trials=N or workers=N")
-    shown = add("dashboard", "serving", "serve a live page and the REST API")
+    shown = add("dashboard", "dashboard", "serve a live page and the REST API")
     about = "0 for any free one (8642, or else any)"
     shown.add_argument("--port", metavar="N", type=int, help=about)
     about = "the address to listen at; 0.0.0.0 lets other machines in (127.0.0.1)"
     shown.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help=about)
-    clean = add("clean", "cleaning", "remove checkpoints that the sweep no longer needs")
+    clean = add("clean", "control", "remove checkpoints that the sweep no longer needs")
     clean.add_argument("--keep", metavar="N", type=int, default=1, help="keep the best N (1)")
     about = "also those of unfinished trials, which would then start over"
     clean.add_argument("--unfinished", action="store_true", help=about)
@@ -144,39 +174,8 @@ def _add_worker_flags(command: ArgumentParser) -> None:
     command.add_argument("--lease", help=argparse.SUPPRESS)
 
 
-# By heading: each flag, the word for its value and its help.
-_LAUNCH = {
-    "where": (
-        ("--target", "NAME", "vertex (the default), azureml, kubernetes, slurm, ray or local"),
-        ("--set", "KEY=VALUE", "an argument of the target, as in project=mine or env.DEBUG=1"),
-        ("--num-jobs", "N", "clones that share one sweep (1)"),
-        ("--storage", "URL", "a bucket or folder that the jobs and this machine reach"),
-        ("--label", "KEY=VALUE", "a label for the jobs"),
-        ("--service-account", "NAME", "whom the jobs run as"),
-    ),
-    "each job's machines (by default one, with a T4 in a cloud and one CPU elsewhere)": (
-        ("--machine", "PRESET", "such as CPU, T4_1X, V100_4X or TPU"),
-        ("--cpus", "N", "or else: at least N CPUs"),
-        ("--gpus", "N", "N GPUs, whose kind is --set accelerator=NAME"),
-        ("--tpus", "N", "N TPU chips"),
-        ("--memory", "SIZE", "at least this much memory, as in 16GB"),
-        ("--worker-count", "N", "more machines besides the first (0)"),
-        ("--worker-machine", "PRESET", "for those, if they differ from the first"),
-        ("--distribution", "MODE", "auto sets up what the framework needs (the default); or none"),
-    ),
-    "the image, on vertex, azureml and kubernetes": (
-        ("--image", "NAME", "where it is pushed"),
-        ("--requirements", "FILE", "packages to install in it"),
-        ("--parent-image", "NAME", "what it starts from"),
-        ("--cache-from", "NAME", "an image whose layers may be used again"),
-        ("--build-bucket", "NAME", "have Cloud Build make it, through this bucket"),
-    ),
-}
-_FOLLOW = "print the jobs' output until they end; exit 1 unless they succeed"
-
-
 def add_commands(add: Callable[[str, str, str], ArgumentParser]) -> None:
-    launch = add("launch", "launching", "run a script as jobs on a cluster or in a cloud")
+    launch = add("launch", "launch", "run a script as jobs on a cluster or in a cloud")
     launch.usage = "%(prog)s SCRIPT [flags] [-- ARGS]"
     about = "a script, a notebook or a sweep file. ARGS are passed to it"
     launch.add_argument("script", metavar="SCRIPT", help=about)
@@ -193,7 +192,7 @@ def add_commands(add: Callable[[str, str, str], ArgumentParser]) -> None:
                 group.add_argument(flag, metavar=word, help=about)
     launch.set_defaults(target="vertex", num_jobs="1", worker_count="0", distribution="auto")
 
-    jobs = add("jobs", "launched", "list, follow or cancel what was launched")
+    jobs = add("jobs", "jobs", "list, follow or cancel what was launched")
     about = "a launch's id or the end of that, or the id of one of its jobs"
     jobs.add_argument("launch", metavar="LAUNCH", nargs="?", help=about)
     doing = jobs.add_mutually_exclusive_group()

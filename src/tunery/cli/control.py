@@ -5,7 +5,6 @@ import time
 from argparse import Namespace
 from collections.abc import Iterable
 
-from tunery.api import cleaning
 from tunery.api.opening import absolute, open_sweep
 from tunery.api.steering.remote import Remote
 from tunery.api.sweep import Sweep
@@ -84,6 +83,8 @@ def _assigned(words: Iterable[str]) -> dict[str, Json]:
 
 
 def clean(arguments: Namespace) -> int:
+    from tunery.api import cleaning  # No other command here needs it.
+
     if arguments.keep < 0:
         raise InputError(f"must be 0 or more, not {arguments.keep}.", ("--keep",))
     folder, keep = absolute(arguments.folder), Keep(best=arguments.keep)

@@ -10,13 +10,11 @@ from typing import NoReturn
 from urllib.parse import urlencode
 
 from tunery.api.opening import is_sweep, open_sweep
-from tunery.cli.output import write_file
 from tunery.display.text import printable, write
 from tunery.model.errors import InputError
 from tunery.record.token import TOKEN_VARIABLE
 from tunery.web.listener import Listener
 from tunery.web.registry import Shelf
-from tunery.web.report import report_of
 
 _EXPOSED = (
     "warning: other machines can reach this dashboard, and nothing is encrypted. Whoever sees the "
@@ -49,6 +47,10 @@ def _token() -> str:
 
 
 def report(arguments: Namespace) -> int:
+    # The dashboard prints its URL sooner without these.
+    from tunery.cli.output import write_file
+    from tunery.web.report import report_of
+
     shelf = Shelf(arguments.folder)
     if len(shelf.names()) != 1 and not is_sweep(arguments.folder):
         open_sweep(arguments.folder)  # It raises, naming the sweeps that are near.

@@ -14,12 +14,14 @@ import msgspec
 from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.model.values import Json
-from tunery.record.folder import has_record
 
 # In many locales a spreadsheet also starts a cell after a semicolon, or is set to after a tab.
 _BEFORE_FORMULA = re.compile(
     r'\A(?=[\t\r\n])|(?:\A|(?<=[;\t]))(?=[ "]*+[=+@\uff1d\uff0b\uff20\uff0d-])'
 )
+
+_SQLITE = b"SQLite format 3\0"
+_OWN = (layout.RECORD_COPY, layout.LOCK, layout.TOKEN, layout.TRIALS, layout.EARLIER)
 
 
 def print_json(value: object) -> None:
@@ -51,10 +53,6 @@ def _cell(value: Json) -> Json:
     return _BEFORE_FORMULA.sub("'", value) if isinstance(value, str) else value
 
 
-_SQLITE = b"SQLite format 3\0"
-_OWN = (layout.RECORD_COPY, layout.LOCK, layout.TOKEN, layout.TRIALS, layout.EARLIER)
-
-
 def write_file(name: str, data: bytes) -> None:
     file = Path(os.path.expanduser(name))
     try:
@@ -80,6 +78,8 @@ def _is_database(file: Path) -> bool:
 
 def _belongs_to_a_sweep(file: Path) -> bool:
     """SQLite's journals are named after the record."""
+    from tunery.store.folder import has_record  # Only the commands that take -o need this.
+
     return file.name.startswith(layout.RECORD) or any(
         path.name in _OWN and has_record(path.parent) for path in (file, *file.parents)
     )

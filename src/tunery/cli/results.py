@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 
 from tunery.analysis.ranking import best_of
-from tunery.analysis.timeline import Timeline, chrome_trace
 from tunery.api.opening import open_sweep
 from tunery.api.recorded import Recorded
 from tunery.api.reproducing import reproduction
@@ -198,6 +197,8 @@ def _fitted(lines: list[str]) -> list[str]:
 
 
 def timeline(arguments: Namespace) -> int:
+    from tunery.analysis.timeline import Timeline, chrome_trace  # No other command here needs it.
+
     folded = Timeline()
     source = open_sweep(arguments.folder, folded.observe)
     with source.reading() as sweep_state:

@@ -36,6 +36,57 @@ SPACE: Schema = {"$ref": "#/definitions/space"}
 
 _ARGUMENT = re.compile(r"^    (\w+): (.+(?:\n        .+)*)", re.MULTILINE)
 
+_TYPES = {field.name: field.type for field in fields(Options)}
+_WORD: Schema = {"type": ["string", "number"]}
+
+_AMOUNT: Schema = {"type": "number", "exclusiveMinimum": 0}
+_PRICED: Schema = {"minProperties": 1, "dependencies": {"cost": ["per_hour"], "per_hour": ["cost"]}}
+
+_LOGGERS = {name: dict.fromkeys(arguments, TEXT) for name, arguments in LOGGERS.items()}
+
+_ABOUT = {
+    "time_attr": "The clock for the other arguments: step, time or a metric's name",
+    "max_t": "Where a trial counts as completed. By default, max_steps",
+    "stop_last_trials": "If false, trials go on past max_t unjudged",
+    "grace_period": "No trial is judged before this",
+    "reduction_factor": "One trial in this many goes on from each rung",
+    "brackets": "Each further bracket begins a rung later",
+    "promote": "Pause trials in place of stopping them",
+    "taper": "Let fewer trials go on from later rungs",
+    "min_samples_required": "The fewest other trials to compare with",
+    "min_time_slice": "The least progress between two pauses for want of others",
+    "hard_stop": "If false, a poor trial is paused, and finishes when nothing else waits",
+    "evaluation_interval": "Trials are judged at the multiples of this",
+    "delay_evaluation": "No trial is judged before this",
+    "slack_factor": "How far behind the best trial another may be, as a ratio",
+    "slack_amount": "How far behind the best trial another may be, in the metric's units",
+    "truncation_percentage": "The share of trials that count as the worst, and are stopped",
+    "exclude_finished_jobs": "Compare only with trials that have not ended",
+    "min_iter": "The first rung, in logs of the metric",
+    "max_iter": "The rungs lie below this, in logs of the metric",
+    "s": "How many rungs lie below max_iter",
+    "eta": "The ratio between rungs. One trial in this many goes on",
+    "strict": "Compare the value at the rung, not the best so far",
+    "perturbation_interval": "How often a member is judged and saved",
+    "burn_in_period": "No member is replaced before this",
+    "quantile_fraction": "The share that counts as the best, and as the worst",
+    "custom_explore_fn": "In Python: a function that changes a child's config last of all",
+    "require_attrs": "Halt if reports lack the clock or the objective",
+    "synch": "All members pause at each interval, and are compared at the same step",
+    "hyperparam_mutations": "What may change during training: names, or a mapping to parameters",
+    "resample_probability": "The chance that a value is drawn anew",
+    "perturbation_factors": "A number that isn't drawn anew is multiplied by one of these",
+    "hyperparam_bounds": "What may change during training, each with its [low, high]",
+    "schedule": "A PBT sweep's folder, or a list of steps and configs",
+    "n_startup_trials": "How many trials are drawn before a model is fitted",
+    "n_ei_candidates": "How many candidates are weighed for each trial",
+    "gamma": "The share of results that count as good",
+    "population_size": "How many trials make up a generation",
+    "keep_top_ratio": "The share of a generation that may be parents",
+    "selection_bound": "The chance that a child takes one gene from a second parent",
+    "crossover_bound": "The chance that a child is a crossover of two parents",
+}
+
 
 def whole(least: int) -> Schema:
     return {"type": "integer", "minimum": least}
@@ -109,16 +160,11 @@ def documented_arguments(kind: type) -> dict[str, str]:
     return {name: " ".join(text.split()) for name, text in found}
 
 
-_TYPES = {field.name: field.type for field in fields(Options)}
-_WORD: Schema = {"type": ["string", "number"]}
 _COUNT = whole(1)
-_AMOUNT: Schema = {"type": "number", "exclusiveMinimum": 0}
-_PRICED: Schema = {"minProperties": 1, "dependencies": {"cost": ["per_hour"], "per_hour": ["cost"]}}
 _REPLICAS = {"replicas": either(_WORD, pair_of(_COUNT))}
 _KEPT = either(whole(0), one_of(["all"]))
 _SOURCE = closed({"regex": TEXT, "file": TEXT}) | {"minProperties": 1}
 _RULES = {name: NUMBER if name == "target" else _COUNT for name in Stopping.__struct_fields__}
-_LOGGERS = {name: dict.fromkeys(arguments, TEXT) for name, arguments in LOGGERS.items()}
 
 SHAPES: dict[str, Schema] = {
     "command": either(TEXT, list_of(_WORD) | {"minItems": 1}),
@@ -231,50 +277,6 @@ def _other_tuners() -> list[Schema]:
     ranges = [closed(dict.fromkeys(ends, NUMBER), *ends) for ends in FOREIGN_BOUNDS]
     kinds = closed({name: {"type": "array"} for name in FOREIGN_KINDS})
     return [*ranges, kinds | {"maxProperties": 1}]
-
-
-_ABOUT = {
-    "time_attr": "The clock for the other arguments: step, time or a metric's name",
-    "max_t": "Where a trial counts as completed. By default, max_steps",
-    "stop_last_trials": "If false, trials go on past max_t unjudged",
-    "grace_period": "No trial is judged before this",
-    "reduction_factor": "One trial in this many goes on from each rung",
-    "brackets": "Each further bracket begins a rung later",
-    "promote": "Pause trials in place of stopping them",
-    "taper": "Let fewer trials go on from later rungs",
-    "min_samples_required": "The fewest other trials to compare with",
-    "min_time_slice": "The least progress between two pauses for want of others",
-    "hard_stop": "If false, a poor trial is paused, and finishes when nothing else waits",
-    "evaluation_interval": "Trials are judged at the multiples of this",
-    "delay_evaluation": "No trial is judged before this",
-    "slack_factor": "How far behind the best trial another may be, as a ratio",
-    "slack_amount": "How far behind the best trial another may be, in the metric's units",
-    "truncation_percentage": "The share of trials that count as the worst, and are stopped",
-    "exclude_finished_jobs": "Compare only with trials that have not ended",
-    "min_iter": "The first rung, in logs of the metric",
-    "max_iter": "The rungs lie below this, in logs of the metric",
-    "s": "How many rungs lie below max_iter",
-    "eta": "The ratio between rungs. One trial in this many goes on",
-    "strict": "Compare the value at the rung, not the best so far",
-    "perturbation_interval": "How often a member is judged and saved",
-    "burn_in_period": "No member is replaced before this",
-    "quantile_fraction": "The share that counts as the best, and as the worst",
-    "custom_explore_fn": "In Python: a function that changes a child's config last of all",
-    "require_attrs": "Halt if reports lack the clock or the objective",
-    "synch": "All members pause at each interval, and are compared at the same step",
-    "hyperparam_mutations": "What may change during training: names, or a mapping to parameters",
-    "resample_probability": "The chance that a value is drawn anew",
-    "perturbation_factors": "A number that isn't drawn anew is multiplied by one of these",
-    "hyperparam_bounds": "What may change during training, each with its [low, high]",
-    "schedule": "A PBT sweep's folder, or a list of steps and configs",
-    "n_startup_trials": "How many trials are drawn before a model is fitted",
-    "n_ei_candidates": "How many candidates are weighed for each trial",
-    "gamma": "The share of results that count as good",
-    "population_size": "How many trials make up a generation",
-    "keep_top_ratio": "The share of a generation that may be parents",
-    "selection_bound": "The chance that a child takes one gene from a second parent",
-    "crossover_bound": "The chance that a child is a crossover of two parents",
-}
 
 
 def search() -> Schema:

@@ -7,8 +7,6 @@ from html import escape
 from itertools import islice
 from typing import TypeVar
 
-from IPython.display import DisplayHandle
-
 from tunery.analysis.outcomes import causes
 from tunery.analysis.ranking import front_of, leaders, spread_over
 from tunery.display.status import budget_lines, metric_names, named_scores, runs_text, score_cells
@@ -28,9 +26,30 @@ _PATIENCE = 20
 """The controller waits while its ledger is read, so that gets at most one part in so many."""
 _MOST_REMARKS = 8
 
+_TOP_TRIALS = 5
+_MOST_RUNNING = 8
+_MOST_CAUSES = 3
+_MOST_COLUMNS = 12
+_MOST_VALUES = 30
+_LONGEST_LINE = 300
+_RULE = "border-bottom:1px solid rgba(128,128,128,.3)"
+_CELL = f"padding:2px 14px 2px 0;text-align:left;white-space:nowrap;{_RULE}"
+
+T = TypeVar("T")
+Point = tuple[float, float]
+
+ACCENT = "#3b82d6"
+_WIDTH, _HEIGHT = 520, 150
+_LEFT, _RIGHT, _TOP, _BOTTOM = 76, 510, 24, 126
+_MOST_POINTS = 200
+_LOG_FROM = 100
+"""The ratio of the largest value to the least."""
+
 
 class NotebookProgress:
     def __init__(self, tracker: Tracker, place: str) -> None:
+        from IPython.display import DisplayHandle  # The HTML below also works without IPython.
+
         self._tracker = tracker
         self._place = place
         self._handle = DisplayHandle()
@@ -54,16 +73,6 @@ class NotebookProgress:
         if self._fresh:
             self._publish(self._fresh, raw=True)
             self._publish, self._fresh = self._handle.update, None
-
-
-_TOP_TRIALS = 5
-_MOST_RUNNING = 8
-_MOST_CAUSES = 3
-_MOST_COLUMNS = 12
-_MOST_VALUES = 30
-_LONGEST_LINE = 300
-_RULE = "border-bottom:1px solid rgba(128,128,128,.3)"
-_CELL = f"padding:2px 14px 2px 0;text-align:left;white-space:nowrap;{_RULE}"
 
 
 def sweep_html(
@@ -177,17 +186,6 @@ def _card(parts: Iterable[str]) -> str:
 
 def _text(text: str, width: int) -> str:
     return escape(brief(text[: width + 1], width)).encode(errors="replace").decode()
-
-
-T = TypeVar("T")
-Point = tuple[float, float]
-
-ACCENT = "#3b82d6"
-_WIDTH, _HEIGHT = 520, 150
-_LEFT, _RIGHT, _TOP, _BOTTOM = 76, 510, 24, 126
-_MOST_POINTS = 200
-_LOG_FROM = 100
-"""The ratio of the largest value to the least."""
 
 
 def chart(title: str, x_name: str, line: Sequence[Point], dots: Sequence[Point] = ()) -> str:

@@ -14,6 +14,10 @@ from tunery.model.trials import TrialState
 from tunery.model.units import counted, format_number, format_size
 from tunery.model.values import Json
 
+_MOST_SHOWN = 20
+
+_TITLES = {"cpus": "CPUs", "gpus": "GPUs", "tpus": "TPUs", "memory": "memory"}
+
 
 def metric_names(spec: Spec) -> list[str]:
     return [printable(objective.metric) for objective in spec.objectives] or ["score"]
@@ -74,9 +78,6 @@ def _figure(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
-_MOST_SHOWN = 20
-
-
 class Worker(NamedTuple):
     name: str
     total: dict[str, float]
@@ -119,9 +120,6 @@ def worker_lines(sweep_state: SweepState) -> list[str]:
         rows.append([f"all {len(workers)}", *shares, counted(len(sweep_state.running), "trial")])
     lines = ["Workers:", *table(rows, "  ")] if workers else ["No worker has joined."]
     return lines + [f"Asked for: {printable(sweep_state.awaited)}"] * bool(sweep_state.awaited)
-
-
-_TITLES = {"cpus": "CPUs", "gpus": "GPUs", "tpus": "TPUs", "memory": "memory"}
 
 
 def _amounts(room: Room) -> dict[str, float]:

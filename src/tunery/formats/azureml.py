@@ -25,6 +25,52 @@ from tunery.model.errors import InputError, Key, under, unknown
 from tunery.model.values import Json
 from tunery.space.plain import brief, number, whole_number
 
+IS_YAML_1_1 = True
+
+_SEARCH = ("search_space", "sampling_algorithm", "objective", "early_termination", "limits")
+_LABELS = ("$schema", "name", "display_name", "experiment_name", "description", "tags")
+# A job that was fetched from the service has these too.
+_STATE = ("properties", "id", "status", "creation_context", "log_files")
+_CLOUD = ("compute", "identity", "queue_settings", "resources", "services")
+_TRIAL_CLOUD = ("environment", "resources")
+# Azure ML keeps these folders of each trial.
+_KEPT_FOLDERS = ("outputs", "logs")
+_SLACKS = ("slack_factor", "slack_amount")
+_POLICIES = {
+    "bandit": _SLACKS,
+    "median_stopping": (),
+    "truncation_selection": ("truncation_percentage", "exclude_finished_jobs"),
+}
+_LIMITS = {
+    "max_total_trials": "trials",
+    "max_concurrent_trials": "workers",
+    "timeout": "timeout",
+    "trial_timeout": "trial_timeout",
+}
+_DEFAULT_TRIALS = 1000
+_PROCESS_COUNTS = ("process_count_per_instance", "worker_count")
+_LONE_TORCH_PROCESS = {
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "{trial.port}",
+    "WORLD_SIZE": "1",
+    **dict.fromkeys(("RANK", "LOCAL_RANK", "NODE_RANK"), "0"),
+}
+
+_CONTINUOUS = ("uniform", "loguniform", "normal", "lognormal")
+_TYPES = ("choice", "randint", *_CONTINUOUS, *(f"q{name}" for name in _CONTINUOUS))
+_IN_A_GRID = ("choice", "randint", "quniform", "qloguniform")
+_NAME = re.compile(r"[\w.-]+")
+
+_EXPRESSION = re.compile(r"\$\{\{([^{}]*+)\}\}")
+_OPTIONAL = re.compile(r"\$\[\[((?:[^\]$]|\](?!\])|\$(?!\[\[))*+)\]\]")
+_SCHEME = re.compile(r"[a-z][a-z+]+:", re.IGNORECASE)
+_PREVIEW_SYNTAX = re.compile(r"(?<!\{)\{(?:search_space|inputs|outputs)\.\w+\}")
+_OUTPUT_NAME = re.compile(r"\w[\w.-]*")
+# The shell variable that keeps the file's folder, since the command may run in another.
+_HOME = "sweep_file_dir"
+
+_NEW_IMPORT_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
+
 
 class AzureSection(Section):
     """A key whose value is null counts as absent."""
@@ -84,38 +130,6 @@ class AzureSection(Section):
             if (whole := whole_number(value, "it")) < least:
                 raise InputError(f"must be {least} or more, not {whole}.")
         return whole
-
-
-IS_YAML_1_1 = True
-
-_SEARCH = ("search_space", "sampling_algorithm", "objective", "early_termination", "limits")
-_LABELS = ("$schema", "name", "display_name", "experiment_name", "description", "tags")
-# A job that was fetched from the service has these too.
-_STATE = ("properties", "id", "status", "creation_context", "log_files")
-_CLOUD = ("compute", "identity", "queue_settings", "resources", "services")
-_TRIAL_CLOUD = ("environment", "resources")
-# Azure ML keeps these folders of each trial.
-_KEPT_FOLDERS = ("outputs", "logs")
-_SLACKS = ("slack_factor", "slack_amount")
-_POLICIES = {
-    "bandit": _SLACKS,
-    "median_stopping": (),
-    "truncation_selection": ("truncation_percentage", "exclude_finished_jobs"),
-}
-_LIMITS = {
-    "max_total_trials": "trials",
-    "max_concurrent_trials": "workers",
-    "timeout": "timeout",
-    "trial_timeout": "trial_timeout",
-}
-_DEFAULT_TRIALS = 1000
-_PROCESS_COUNTS = ("process_count_per_instance", "worker_count")
-_LONE_TORCH_PROCESS = {
-    "MASTER_ADDR": "127.0.0.1",
-    "MASTER_PORT": "{trial.port}",
-    "WORLD_SIZE": "1",
-    **dict.fromkeys(("RANK", "LOCAL_RANK", "NODE_RANK"), "0"),
-}
 
 
 def recognises(data: Mapping[str, Json]) -> bool:
@@ -242,12 +256,6 @@ def _read_limits(job: AzureSection, into: Translation) -> None:
             into.put(option, limits.whole(name, least=1), limits.key_of(name))
 
 
-_CONTINUOUS = ("uniform", "loguniform", "normal", "lognormal")
-_TYPES = ("choice", "randint", *_CONTINUOUS, *(f"q{name}" for name in _CONTINUOUS))
-_IN_A_GRID = ("choice", "randint", "quniform", "qloguniform")
-_NAME = re.compile(r"[\w.-]+")
-
-
 def read_space(job: AzureSection, base: float, is_grid: bool, into: Translation) -> None:
     """`base` is that of the logarithmic types' exponents."""
     key, space = job.key_of("search_space"), {}
@@ -325,15 +333,6 @@ def _choice(expression: AzureSection) -> Json:
     if len(distinct) == len(values):
         return {"choice": values}
     return {"choice": distinct, "weights": weights}
-
-
-_EXPRESSION = re.compile(r"\$\{\{([^{}]*+)\}\}")
-_OPTIONAL = re.compile(r"\$\[\[((?:[^\]$]|\](?!\])|\$(?!\[\[))*+)\]\]")
-_SCHEME = re.compile(r"[a-z][a-z+]+:", re.IGNORECASE)
-_PREVIEW_SYNTAX = re.compile(r"(?<!\{)\{(?:search_space|inputs|outputs)\.\w+\}")
-_OUTPUT_NAME = re.compile(r"\w[\w.-]*")
-# The shell variable that keeps the file's folder, since the command may run in another.
-_HOME = "sweep_file_dir"
 
 
 class _Value(NamedTuple):
@@ -495,9 +494,6 @@ def code_folder(trial: AzureSection) -> str:
         )
     code = os.path.normpath(code)
     return f"./{code}" if code.startswith("-") else code
-
-
-_NEW_IMPORT_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 
 
 def join_flag_lines(script: str) -> str:

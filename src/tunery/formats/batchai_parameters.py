@@ -22,6 +22,13 @@ from tunery.space.space import Space
 
 _MOST_ROUNDED = 100_000
 
+PREFIX = "PARAM_"
+
+# A whole word, and not a shell's variable.
+_TOKEN = re.compile(rf"(?<![\w$])(?<!\$\{{){PREFIX}\w+", re.ASCII)
+_SET = re.compile(rf"\b{PREFIX}\w+=", re.ASCII)
+_BRACED = re.compile(rf"(?<!\$)\{{({PREFIX}\w+)\}}", re.ASCII)
+
 
 class ParameterSpec(ABC):
     """The base of the four kinds."""
@@ -284,14 +291,6 @@ def _storage_name(argument: str, given: object) -> str:
         cause = "it is no name in Azure Storage" if name else "it is missing"
         raise InputError(f"{cause}. Give the name alone, in lower case.", (argument,))
     return name
-
-
-PREFIX = "PARAM_"
-
-# A whole word, and not a shell's variable.
-_TOKEN = re.compile(rf"(?<![\w$])(?<!\$\{{){PREFIX}\w+", re.ASCII)
-_SET = re.compile(rf"\b{PREFIX}\w+=", re.ASCII)
-_BRACED = re.compile(rf"(?<!\$)\{{({PREFIX}\w+)\}}", re.ASCII)
 
 
 class Tokens:

@@ -30,6 +30,12 @@ from tunery.space.space import Space
 
 Jobs = tuple[list[Any], list[dict[str, Any]]]
 
+# Fields by their names in lower case and without underscores, since each SDK has its own style.
+_ENVIRONMENT = "environmentvariables"
+_SHELL_LINES = ("command", "commandline", "commandlineargs")
+# A deep copy shares these with the template.
+_SHARED = (type, ModuleType, FunctionType, Enum, Logger)
+
 
 class ParameterSweep:
     """Parameters that jobs are made from. It also serves as the space of `tn.run`.
@@ -104,13 +110,6 @@ def as_native(
         target = replace(target, **sweep._tokens.native_settings(vars(target)))
     search = options.get("search") or "grid"
     return target, sweep._space(is_grid(search)), {**options, "search": search}
-
-
-# Fields by their names in lower case and without underscores, since each SDK has its own style.
-_ENVIRONMENT = "environmentvariables"
-_SHELL_LINES = ("command", "commandline", "commandlineargs")
-# A deep copy shares these with the template.
-_SHARED = (type, ModuleType, FunctionType, Enum, Logger)
 
 
 class JobMaker:

@@ -12,6 +12,13 @@ from tunery.model.values import Json
 # Modules of this package, each a `Dialect`. The first to recognise a file reads it.
 _DIALECTS = ("batchai", "azureml", "wandb")
 
+_BOOLEANS = {
+    spelling: word in ("yes", "on")
+    for word in ("yes", "no", "on", "off")
+    for spelling in (word, word.capitalize(), word.upper())
+}
+_NUMBER_ONLY_IN_1_2 = re.compile(r"[-+]?(\d+[eE][-+]?|[\d.]+[eE])\d+")
+
 
 def translate(document: Document, flags: Mapping[str, Json]) -> Translation | None:
     """None for a native file, which is one that has a `space` or that no dialect knows."""
@@ -22,14 +29,6 @@ def translate(document: Document, flags: Mapping[str, Json]) -> Translation | No
         if dialect.recognises(data):
             return dialect.translate(as_yaml_1_1(document) if dialect.IS_YAML_1_1 else data, flags)
     return None
-
-
-_BOOLEANS = {
-    spelling: word in ("yes", "on")
-    for word in ("yes", "no", "on", "off")
-    for spelling in (word, word.capitalize(), word.upper())
-}
-_NUMBER_ONLY_IN_1_2 = re.compile(r"[-+]?(\d+[eE][-+]?|[\d.]+[eE])\d+")
 
 
 def as_yaml_1_1(document: Document) -> dict[str, Json]:

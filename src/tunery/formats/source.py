@@ -12,6 +12,18 @@ from tunery.formats.errors import LineError, excerpt, line_at
 from tunery.model.errors import nearest
 from tunery.model.values import Json
 
+_PREAMBLE = re.compile(r"(?:\s++|#.*+)*+")
+_PYTHON = re.compile(r'import \w|from [\w.]+ import |def \w+\(|class \w+[:(]|"""')
+_JSON = re.compile(r'/[/*]|\{\s*["}/]')
+_TOML = re.compile(r"""\[\[?[\w.\-"' ]+\]|[\w.\-"' \t]+=""")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_COMMENT = re.compile(r"""^([^"'#\n]*+)(?<!\S)#.*""", re.MULTILINE)
+# These have the same bytes in Western and Central European Windows. Other alphabets use those
+# bytes too, but for whole words, which show as longer runs.
+_WESTERN = "ÁÂÄÇÉËÍÎÓÔÖÚÜßáâäçéëíîóôöúü€°µ±§©«»…\xa0\xd7\u2013\u2014\u2018\u2019\u201c\u201d"
+_NOT_SURELY_WESTERN = re.compile(rf"[^\x00-\x7f{_WESTERN}]|[{_WESTERN}]{{3}}")
+
 
 class Format(StrEnum):
     YAML = "yaml"
@@ -31,10 +43,6 @@ _EXAMPLES = {
     Format.JSON: '`{"name": value}`',
     Format.TOML: "`name = value`, one to a line",
 }
-_PREAMBLE = re.compile(r"(?:\s++|#.*+)*+")
-_PYTHON = re.compile(r'import \w|from [\w.]+ import |def \w+\(|class \w+[:(]|"""')
-_JSON = re.compile(r'/[/*]|\{\s*["}/]')
-_TOML = re.compile(r"""\[\[?[\w.\-"' ]+\]|[\w.\-"' \t]+=""")
 
 
 @dataclass(frozen=True)
@@ -80,14 +88,6 @@ def _format_of(opening: str) -> Format:
     if _JSON.match(opening):
         return Format.JSON
     return Format.TOML if _TOML.match(opening) else Format.YAML
-
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
-_COMMENT = re.compile(r"""^([^"'#\n]*+)(?<!\S)#.*""", re.MULTILINE)
-# These have the same bytes in Western and Central European Windows. Other alphabets use those
-# bytes too, but for whole words, which show as longer runs.
-_WESTERN = "ÁÂÄÇÉËÍÎÓÔÖÚÜßáâäçéëíîóôöúü€°µ±§©«»…\xa0\xd7\u2013\u2014\u2018\u2019\u201c\u201d"
-_NOT_SURELY_WESTERN = re.compile(rf"[^\x00-\x7f{_WESTERN}]|[{_WESTERN}]{{3}}")
 
 
 def read_text(path: Path) -> str:

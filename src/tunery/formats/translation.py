@@ -10,6 +10,13 @@ from typing import Protocol
 from tunery.model.errors import InputError, Key, nearest, unknown
 from tunery.model.values import Json
 
+# `filter` is this much like `filterStr`, and `description` is less like `distribution`.
+_LEAST_LIKENESS = 0.75
+
+# Further out than this, an exponential is no float.
+_MOST_EXPONENT = 700
+_MOST_LIKELY_EXPONENT = math.log(1e9)
+
 
 @dataclass
 class Translation:
@@ -92,20 +99,11 @@ class Section(ABC):
         return value
 
 
-# `filter` is this much like `filterStr`, and `description` is less like `distribution`.
-_LEAST_LIKENESS = 0.75
-
-
 def refuse_near_miss(name: str, absent: Iterable[str], key: Key) -> None:
     """`absent` are the keys that would count, and that the mapping at `key` lacks."""
     match = nearest(name, absent)
     if match and SequenceMatcher(None, name.lower(), match.lower()).ratio() >= _LEAST_LIKENESS:
         raise InputError(unknown("key", name, [match]), (*key, name))
-
-
-# Further out than this, an exponential is no float.
-_MOST_EXPONENT = 700
-_MOST_LIKELY_EXPONENT = math.log(1e9)
 
 
 def powers(

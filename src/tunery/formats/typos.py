@@ -23,6 +23,13 @@ _COMMA_NUMBER_VALUE = re.compile(rf"[:=]\s*+(?P<number>{_COMMA_NUMBER.pattern})"
 _LARGE_NUMBER = re.compile(r"[1-9]\d{4,}")
 _SPACED_SEPARATOR = re.compile(r",\s|;")
 
+# A dotted name before a word is left alone, since `train.py:main` names a function.
+_CRAMPED_ENTRY = re.compile(r"""[^\W\d][\w-]*+(?::(?!//|\\)\S|[\w.-]*+:[-\d\[{"'])""")
+_NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
+_DEVICE_LIST = re.compile("gpu|device|cuda|cpu", re.IGNORECASE)
+_TYPESET_NEGATIVE = re.compile(r"[\u2212\u2013][\d.]++(?:[eE]\S++)?|[\d.]++[eE][\u2212\u2013]\d++")
+_CURLY_QUOTED = re.compile(f"[{CURLY_QUOTES}](?:[^{CURLY_QUOTES}]*+|.*[{CURLY_QUOTES}])")
+
 
 def curly_quotes(text: str) -> str:
     return f'{excerpt(text)} has curly (smart) quotes. Type straight ones (") in their place.'
@@ -94,14 +101,6 @@ def padded_comma_number(text: str) -> str | None:
     is_numbers = _COMMA_NUMBER.fullmatch(text) or _NUMBER_LIST.fullmatch(text)
     found = is_numbers and re.search(r"(?<![\d.])(?:0|[1-9]\d*+),0\d++", text)
     return found[0] if found else None
-
-
-# A dotted name before a word is left alone, since `train.py:main` names a function.
-_CRAMPED_ENTRY = re.compile(r"""[^\W\d][\w-]*+(?::(?!//|\\)\S|[\w.-]*+:[-\d\[{"'])""")
-_NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
-_DEVICE_LIST = re.compile("gpu|device|cuda|cpu", re.IGNORECASE)
-_TYPESET_NEGATIVE = re.compile(r"[\u2212\u2013][\d.]++(?:[eE]\S++)?|[\d.]++[eE][\u2212\u2013]\d++")
-_CURLY_QUOTED = re.compile(f"[{CURLY_QUOTES}](?:[^{CURLY_QUOTES}]*+|.*[{CURLY_QUOTES}])")
 
 
 def missing_space(entry: str) -> str:

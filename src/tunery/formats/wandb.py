@@ -18,6 +18,55 @@ from tunery.model.values import Json
 from tunery.space.decimals import exact
 from tunery.space.plain import brief, number
 
+_READ = ("method", "program", "command", "parameters", "metric", "metrics", "early_terminate")
+# They concern W&B's own service.
+_PASSED_OVER = ("name", "description", "project", "entity", "controller", "apiversion", "kind")
+_FOR_LAUNCH = ("job", "image_uri")
+_KEYS = (*_READ, "run_cap", "scheduler", *_PASSED_OVER, *_FOR_LAUNCH)
+_SEARCHES = {"grid": "grid", "random": "random", "bayes": "auto", "custom": "auto"}
+_RUNG_KEYS = ("min_iter", "max_iter", "s", "eta", "strict")
+
+_BOUNDS, _BELL = ("min", "max"), ("mu", "sigma")
+_QUANTIZABLE = {
+    "uniform": _BOUNDS,
+    "log_uniform": _BOUNDS,
+    "log_uniform_values": _BOUNDS,
+    "normal": _BELL,
+    "log_normal": _BELL,
+    "beta": ("a", "b"),
+}
+# The keys that each distribution takes.
+_DISTRIBUTIONS: dict[str, tuple[str, ...]] = {
+    "constant": ("value",),
+    "categorical": ("values", "probabilities"),
+    "categorical_w_probabilities": ("values", "probabilities"),
+    "int_uniform": _BOUNDS,
+    "inv_log_uniform": _BOUNDS,
+    "inv_log_uniform_values": _BOUNDS,
+    **_QUANTIZABLE,
+    **{f"q_{name}": (*keys, "q") for name, keys in _QUANTIZABLE.items()},
+}
+_DEFINING = ("distribution", "value", "values", "min", "max")
+_EXAMPLE = "{values: [1, 2]}, {min: 0.1, max: 0.9} or {value: 1}"
+
+_DEFAULT = ["${env}", "${interpreter}", "${program}", "${args}"]
+_FIXED = {"env": "/usr/bin/env", "interpreter": "python", "args_json_file": "{trial.config}"}
+_VARIANTS = (
+    "no_equals",
+    "no_hyphens",
+    "append_hydra",
+    "override_hydra",
+    "no_boolean_flags",
+    "json",
+)
+_STYLES = {"args": "wandb", **{f"args_{variant}": f"wandb_{variant}" for variant in _VARIANTS}}
+_MACROS = ("program", *_FIXED, *_STYLES)
+_MACRO = re.compile(r"\$\{(\w+)\}")
+_VARIABLE = re.compile(r"\$\{envvar:([A-Z0-9_]+)\}")
+
+
+IS_YAML_1_1 = True
+
 
 class WandbSection(Section):
     def __init__(self, data: Json, key: Key, example: str) -> None:
@@ -71,15 +120,6 @@ def _unquoted(given: Json) -> Json:
             if type(read := parse_value(given)) in (int, float):
                 return read
     return given
-
-
-_READ = ("method", "program", "command", "parameters", "metric", "metrics", "early_terminate")
-# They concern W&B's own service.
-_PASSED_OVER = ("name", "description", "project", "entity", "controller", "apiversion", "kind")
-_FOR_LAUNCH = ("job", "image_uri")
-_KEYS = (*_READ, "run_cap", "scheduler", *_PASSED_OVER, *_FOR_LAUNCH)
-_SEARCHES = {"grid": "grid", "random": "random", "bayes": "auto", "custom": "auto"}
-_RUNG_KEYS = ("min_iter", "max_iter", "s", "eta", "strict")
 
 
 def recognises(data: Mapping[str, Json]) -> bool:
@@ -223,30 +263,6 @@ def _warn_of_the_rest(sweep: WandbSection, method: str, translation: Translation
                 "only W&B's service can use this, so it is ignored.", sweep.key_of(name)
             )
     sweep.warn_of_others(_KEYS, translation, idle=("scheduler", *_PASSED_OVER, *_FOR_LAUNCH))
-
-
-_BOUNDS, _BELL = ("min", "max"), ("mu", "sigma")
-_QUANTIZABLE = {
-    "uniform": _BOUNDS,
-    "log_uniform": _BOUNDS,
-    "log_uniform_values": _BOUNDS,
-    "normal": _BELL,
-    "log_normal": _BELL,
-    "beta": ("a", "b"),
-}
-# The keys that each distribution takes.
-_DISTRIBUTIONS: dict[str, tuple[str, ...]] = {
-    "constant": ("value",),
-    "categorical": ("values", "probabilities"),
-    "categorical_w_probabilities": ("values", "probabilities"),
-    "int_uniform": _BOUNDS,
-    "inv_log_uniform": _BOUNDS,
-    "inv_log_uniform_values": _BOUNDS,
-    **_QUANTIZABLE,
-    **{f"q_{name}": (*keys, "q") for name, keys in _QUANTIZABLE.items()},
-}
-_DEFINING = ("distribution", "value", "values", "min", "max")
-_EXAMPLE = "{values: [1, 2]}, {min: 0.1, max: 0.9} or {value: 1}"
 
 
 class SpaceWriter:
@@ -409,22 +425,6 @@ def _bounds(section: WandbSection) -> list[float]:
     return [low, high]
 
 
-_DEFAULT = ["${env}", "${interpreter}", "${program}", "${args}"]
-_FIXED = {"env": "/usr/bin/env", "interpreter": "python", "args_json_file": "{trial.config}"}
-_VARIANTS = (
-    "no_equals",
-    "no_hyphens",
-    "append_hydra",
-    "override_hydra",
-    "no_boolean_flags",
-    "json",
-)
-_STYLES = {"args": "wandb", **{f"args_{variant}": f"wandb_{variant}" for variant in _VARIANTS}}
-_MACROS = ("program", *_FIXED, *_STYLES)
-_MACRO = re.compile(r"\$\{(\w+)\}")
-_VARIABLE = re.compile(r"\$\{envvar:([A-Z0-9_]+)\}")
-
-
 class CommandWriter:
     """`names` are the space's, so that braces around one of them can be kept as text."""
 
@@ -516,8 +516,3 @@ class CommandWriter:
             return f"{{trial.env.{name}}}"
         self._translation.warn(f"{name} is not set, so its name is passed instead, as by W&B.", key)
         return name
-
-
-__all__ = ["IS_YAML_1_1", "recognises", "translate"]
-
-IS_YAML_1_1 = True

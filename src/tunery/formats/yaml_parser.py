@@ -26,6 +26,36 @@ from tunery.model.errors import nearest
 UP_TO_COLON = re.compile(r"(?:\s|#.*+)*+:")
 _END_OF_LINE = re.compile(r"[ \t]*+[#\n\0]")  # The scanner ends its text with a zero.
 
+_TAB_INDENT = re.compile(r" *+\t")
+_CRAMPED_KEY = re.compile(r"(?:^[ -]*+|[{,] *+)(?P<entry>[A-Za-z_][\w.-]*+:(?!//)[^\s,}]++)")
+_PLACEHOLDER = re.compile(r"(?<![\"'])\$?\{[A-Za-z_][\w.]*+(?::[^\s{}\[\]]++)?\}(?![\"'])")
+_EQUALS = re.compile(r" *+[\w.-]++ *+=")
+
+_UNCLOSED = (
+    "the bracket opened in {} is not closed, or a comma is missing after it. Mend that, and put "
+    "in quotes any item that holds brackets or braces."
+)
+_MISALIGNED = "{} doesn't line up with the lines above. Indent it like the others at its level."
+_PLAIN_WORDS = {
+    "unknown escape|escape sequence": (
+        "a backslash in {} starts no escape. Use single quotes, which keep backslashes."
+    ),
+    "quoted scalar": "the quote opened in {} is not closed. Close it.",
+    "flow (sequence|mapping|node)": _UNCLOSED,
+    "simple key": "{} has no colon. Write it as `name: value`, or indent it to go on from above.",
+    "mapping values are not": (
+        "{} has a colon where no key can start. Line the key up with the others at its level, "
+        "or put a value that holds `: ` in quotes."
+    ),
+    "cannot start any token|alias|anchor|tag|directive": (
+        "a value in {} starts with a character that YAML reserves. Put the value in quotes."
+    ),
+    "sequence entries are not": "{} starts a list in mid-line. Give each `- item` its own line.",
+    "block scalar": "the text after `|` or `>` near {} must start on a new line, evenly indented.",
+}
+# These are noticed only later, so the fault lies where the construct began.
+_NOTICED_LATE = re.compile("quoted scalar|flow (sequence|mapping)|simple key")
+
 
 def compose(text: str) -> Node | None:
     """The tree of the one document in `text`; None if nothing is written there."""
@@ -204,37 +234,6 @@ def _refuse_duplicates(mapping: MappingNode) -> None:
         if name in first_lines:
             raise duplicate_key(name, key.line, first_lines[name])
         first_lines[name] = key.line
-
-
-_TAB_INDENT = re.compile(r" *+\t")
-_CRAMPED_KEY = re.compile(r"(?:^[ -]*+|[{,] *+)(?P<entry>[A-Za-z_][\w.-]*+:(?!//)[^\s,}]++)")
-_PLACEHOLDER = re.compile(r"(?<![\"'])\$?\{[A-Za-z_][\w.]*+(?::[^\s{}\[\]]++)?\}(?![\"'])")
-_EQUALS = re.compile(r" *+[\w.-]++ *+=")
-
-_UNCLOSED = (
-    "the bracket opened in {} is not closed, or a comma is missing after it. Mend that, and put "
-    "in quotes any item that holds brackets or braces."
-)
-_MISALIGNED = "{} doesn't line up with the lines above. Indent it like the others at its level."
-_PLAIN_WORDS = {
-    "unknown escape|escape sequence": (
-        "a backslash in {} starts no escape. Use single quotes, which keep backslashes."
-    ),
-    "quoted scalar": "the quote opened in {} is not closed. Close it.",
-    "flow (sequence|mapping|node)": _UNCLOSED,
-    "simple key": "{} has no colon. Write it as `name: value`, or indent it to go on from above.",
-    "mapping values are not": (
-        "{} has a colon where no key can start. Line the key up with the others at its level, "
-        "or put a value that holds `: ` in quotes."
-    ),
-    "cannot start any token|alias|anchor|tag|directive": (
-        "a value in {} starts with a character that YAML reserves. Put the value in quotes."
-    ),
-    "sequence entries are not": "{} starts a list in mid-line. Give each `- item` its own line.",
-    "block scalar": "the text after `|` or `>` near {} must start on a new line, evenly indented.",
-}
-# These are noticed only later, so the fault lies where the construct began.
-_NOTICED_LATE = re.compile("quoted scalar|flow (sequence|mapping)|simple key")
 
 
 def in_plain_words(error: MarkedYAMLError, text: str) -> LineError:

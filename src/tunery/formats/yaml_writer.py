@@ -10,6 +10,8 @@ from tunery.model.values import Json
 _NAME = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z][\w.-]*", re.ASCII)
 _NEEDS_ESCAPE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
 
+_WIDTH = 100
+
 
 def write_value(value: Json) -> str:
     if isinstance(value, dict):
@@ -39,9 +41,6 @@ def _write_float(number: float) -> str:
         return repr(number).replace("inf", ".inf").replace("nan", ".nan")
     # Without a point, version 1.1 takes 1e-05 for text.
     return repr(number) if "." in repr(number) else repr(number).replace("e", ".0e")
-
-
-_WIDTH = 100
 
 
 def write_sweep(data: Mapping[str, Json]) -> str:

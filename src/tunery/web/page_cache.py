@@ -18,6 +18,10 @@ from tunery.model.standings import pool, standing
 from tunery.model.trials import ENDED
 from tunery.model.values import Json, Step
 
+_LEAST_REST = 5.0
+_REST_PER_WORK = 20
+"""So that they take a twentieth of a core at most."""
+
 
 class Lead(NamedTuple):
     """A trial became the best."""
@@ -101,11 +105,6 @@ class Digest:
         if judged.score is not None and (self._lead is None or place < self._lead):
             self._lead = place
             self.leads.append(Lead(sweep_state.size, fact.time, judged.id, judged.score))
-
-
-_LEAST_REST = 5.0
-_REST_PER_WORK = 20
-"""So that they take a twentieth of a core at most."""
 
 
 class Findings:

@@ -42,6 +42,10 @@ _MOST_CAUSES = 5
 _MOST_EXAMPLES = 5
 _LONGEST_REASON = 300
 
+_T = TypeVar("_T")
+MOST_POINTS = 300
+_MOST_BARS = 30_000
+
 
 def changes_of(shown: Shown, cursor: str = "") -> dict[str, Json]:
     """`cursor` is that of the last answer. With any other, the answer has `about` and is whole."""
@@ -240,11 +244,6 @@ def _in_words(when: object) -> str:
         f"{name} is {' or '.join(map(exact, wanted if isinstance(wanted, list) else [wanted]))}"
         for name, wanted in when.items()
     )
-
-
-_T = TypeVar("_T")
-MOST_POINTS = 300
-_MOST_BARS = 30_000
 
 
 def trial_in_full(shown: Shown, id: int, folder: Path | None) -> dict[str, Json]:

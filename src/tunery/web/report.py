@@ -30,6 +30,27 @@ _MOST_METRICS = 8
 _MOST_POINTS = 100
 _LOG_END = 6000
 
+_STATIC = Path(__file__).parent / "page/static"
+_STYLE_SHEETS = ("base.css", "views.css")
+_IMPORT = re.compile(r'(?<= from ")\.\.?/[^"]+(?=";$)', re.MULTILINE)
+_PAGE = """<!doctype html>
+<!-- This file includes Apache ECharts, under the Apache License 2.0: https://echarts.apache.org -->
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Tunery</title>
+<link rel="icon" href="{icon}">
+<style>{style}</style>
+<script type="importmap">{imports}</script>
+<script type="application/json" id="data">{data}</script>
+<script type="module" src="{entry}"></script>
+</head>
+<body><noscript>This report needs JavaScript.</noscript></body>
+</html>
+"""
+
 
 def report_of(shown: Shown) -> str:
     changes = changes_of(shown)
@@ -106,28 +127,6 @@ def _note(in_full: int, trials: int, metrics: int, all_metrics: int) -> str:
         f"{note} A curve has {_MOST_POINTS} points at most, and a log its last {_LOG_END:,} "
         "characters."
     )
-
-
-_STATIC = Path(__file__).parent / "static"
-_STYLE_SHEETS = ("base.css", "views.css")
-_IMPORT = re.compile(r'(?<= from ")\.\.?/[^"]+(?=";$)', re.MULTILINE)
-_PAGE = """<!doctype html>
-<!-- This file includes Apache ECharts, under the Apache License 2.0: https://echarts.apache.org -->
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Tunery</title>
-<link rel="icon" href="{icon}">
-<style>{style}</style>
-<script type="importmap">{imports}</script>
-<script type="application/json" id="data">{data}</script>
-<script type="module" src="{entry}"></script>
-</head>
-<body><noscript>This report needs JavaScript.</noscript></body>
-</html>
-"""
 
 
 def bundle(data: object) -> str:

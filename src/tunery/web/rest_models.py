@@ -13,6 +13,19 @@ TrialId = Annotated[int, Path(description="The trial's id, from 1.", examples=[1
 _MOST = 1_000_000_000
 _METRICS = "By name; or the objective, or a list of the objectives. A null objective is NaN."
 
+_ERRORS = {
+    401: "The token is missing or wrong.",
+    403: "The Host or the Origin is foreign, or a log is not a file of the sweep.",
+    404: "There is no such sweep or trial.",
+    409: "The sweep is not live, or this call is for an Oracle and the sweep has none.",
+    413: "The body is larger than 10 MB.",
+    415: "The body is not `application/json`.",
+    422: "A parameter or the body is wrong, as when a config is outside the space.",
+    503: "The sweep can't be read, or its controller did not answer. A change may have been made.",
+}
+READING = (404, 422, 503)
+CHANGING = (404, 409, 413, 415, 422, 503)
+
 
 def _one_of(*types: str) -> WithJsonSchema:
     """A union would give an error for each of its members, where the controller gives one."""
@@ -61,20 +74,6 @@ class Result(_Body):
 
 class Mishap(_Body):
     reason: str = Field(min_length=1, examples=["the sample was contaminated"])
-
-
-_ERRORS = {
-    401: "The token is missing or wrong.",
-    403: "The Host or the Origin is foreign, or a log is not a file of the sweep.",
-    404: "There is no such sweep or trial.",
-    409: "The sweep is not live, or this call is for an Oracle and the sweep has none.",
-    413: "The body is larger than 10 MB.",
-    415: "The body is not `application/json`.",
-    422: "A parameter or the body is wrong, as when a config is outside the space.",
-    503: "The sweep can't be read, or its controller did not answer. A change may have been made.",
-}
-READING = (404, 422, 503)
-CHANGING = (404, 409, 413, 415, 422, 503)
 
 
 class Error(BaseModel):

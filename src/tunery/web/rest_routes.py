@@ -35,6 +35,18 @@ from tunery.web.routing import StrictJson, TheShelf, TheSweep
 
 sweep_router = APIRouter(tags=["sweep"])
 
+trial_router = APIRouter(tags=["trials"])
+
+_MOST_SCANNED = 20_000
+
+_Cursor = Annotated[str, Query(pattern="^[0-9]{1,18}$", description="A page's `next`.")]
+_Limit = Annotated[int, Query(ge=1, le=1000, description="The most trials in a page.")]
+_Filter = Annotated[Status | None, Query(description="Only the trials that have it.")]
+_Rank = Annotated[int, Query(ge=0, le=1_000_000, description="Of the replica.")]
+_Offset = Annotated[int | None, Query(ge=0, description="In bytes. Without it, the log's tail.")]
+
+ask_tell_router = APIRouter(tags=["ask and tell"], responses=errors(*CHANGING))
+
 
 @sweep_router.get("/sweeps", response_model=rest_models.Sweeps)
 def get_sweeps(shelf: TheShelf) -> StrictJson:
@@ -87,17 +99,6 @@ def _settings(spec: Spec) -> dict[str, Json]:
         "min_steps": spec.min_steps,
         "seed": spec.seed,
     }
-
-
-trial_router = APIRouter(tags=["trials"])
-
-_MOST_SCANNED = 20_000
-
-_Cursor = Annotated[str, Query(pattern="^[0-9]{1,18}$", description="A page's `next`.")]
-_Limit = Annotated[int, Query(ge=1, le=1000, description="The most trials in a page.")]
-_Filter = Annotated[Status | None, Query(description="Only the trials that have it.")]
-_Rank = Annotated[int, Query(ge=0, le=1_000_000, description="Of the replica.")]
-_Offset = Annotated[int | None, Query(ge=0, description="In bytes. Without it, the log's tail.")]
 
 
 @trial_router.get("/trials", response_model=rest_models.Trials, responses=errors(*READING))
@@ -157,9 +158,6 @@ def get_log(shown: TheSweep, id: TrialId, rank: _Rank = 0, offset: _Offset = Non
     """Up to 256 KiB of what the trial has printed. To follow it, ask again from `next`."""
     may_grow = read_trial(shown.source, id).status == "running"
     return StrictJson(read_log(shown.source, layout.log_of(id, rank), offset, may_grow)._asdict())
-
-
-ask_tell_router = APIRouter(tags=["ask and tell"], responses=errors(*CHANGING))
 
 
 @ask_tell_router.post("/ask", response_model=rest_models.Asked)

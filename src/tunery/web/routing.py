@@ -23,6 +23,17 @@ from tunery.worker.json_values import plain_text
 
 _WHICH = "The sweep's name, from `GET /sweeps`. It is needed only where there are several."
 
+_STATUSES = {
+    ForeignLogError: 403,
+    UnknownTrialError: 404,
+    UnknownSweepError: 404,
+    NotLiveError: 409,
+    FolderError: 503,
+    InputError: 422,
+    TuneryError: 503,
+}
+_LONGEST_CAUSE = 2000
+
 
 async def shelf(request: Request) -> Shelf:
     found: Shelf = request.app.state.shelf
@@ -37,18 +48,6 @@ def shown(shelf: TheShelf, sweep: Annotated[str | None, Query(description=_WHICH
 
 
 TheSweep = Annotated[Shown, Depends(shown)]
-
-
-_STATUSES = {
-    ForeignLogError: 403,
-    UnknownTrialError: 404,
-    UnknownSweepError: 404,
-    NotLiveError: 409,
-    FolderError: 503,
-    InputError: 422,
-    TuneryError: 503,
-}
-_LONGEST_CAUSE = 2000
 
 
 class StrictJson(JSONResponse):

@@ -14,8 +14,7 @@ from starlette.types import ASGIApp
 
 from tunery import __version__
 from tunery.model.errors import TuneryError
-from tunery.web import page_routes as page
-from tunery.web import rest_routes
+from tunery.web import page_routes, rest_routes
 from tunery.web.guard import Guard
 from tunery.web.listener import Listener
 from tunery.web.registry import Shelf
@@ -24,6 +23,16 @@ from tunery.web.routing import StrictJson, explain_errors
 
 _LAST_ANSWERS = 2
 """Seconds that requests get to finish after Ctrl-C."""
+
+_PREFIX = "/api/v1"
+_ABOUT = """Reads and steers the sweeps that `tunery dashboard` shows.
+
+Bodies are strict JSON of up to 10 MB, nested up to 32 deep. In answers, NaN and infinity are null.
+A change is on the disk when its call returns, and a call that gets a 4xx has changed nothing."""
+# This only describes the token. The guard has checked it.
+_BEARER = HTTPBearer(
+    scheme_name="token", description="The `token` in the dashboard's URL.", auto_error=False
+)
 
 
 def serve(shelf: Shelf, listener: Listener, token: str) -> NoReturn:
@@ -62,17 +71,6 @@ def _open_ahead(shelf: Shelf) -> None:
         shelf.get()
 
 
-_PREFIX = "/api/v1"
-_ABOUT = """Reads and steers the sweeps that `tunery dashboard` shows.
-
-Bodies are strict JSON of up to 10 MB, nested up to 32 deep. In answers, NaN and infinity are null.
-A change is on the disk when its call returns, and a call that gets a 4xx has changed nothing."""
-# This only describes the token. The guard has checked it.
-_BEARER = HTTPBearer(
-    scheme_name="token", description="The `token` in the dashboard's URL.", auto_error=False
-)
-
-
 def make_app(shelf: Shelf, token: str, answers_to: Callable[[str], bool]) -> ASGIApp:
     return Guard(_routes(shelf), _files(), token, answers_to)
 
@@ -96,7 +94,7 @@ def _routes(shelf: Shelf) -> FastAPI:
         app.include_router(
             router, prefix=_PREFIX, dependencies=[Security(_BEARER)], responses=errors(401, 403)
         )
-    app.include_router(page.router, prefix="/page", include_in_schema=False)
+    app.include_router(page_routes.router, prefix="/page", include_in_schema=False)
     return app
 
 
