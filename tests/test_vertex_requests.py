@@ -44,7 +44,7 @@ def test_a_whole_request():
         service_account=ROBOT, network=network, disk="1TB", spot=True, time="2h", labels={"a": "1"}
     )
     chief = Chief(Request(4, 0), Machine())
-    asked = job(Request(8, 1, replicas=3), chief=chief, env={"A": "b"}, is_restarted=True)
+    asked = job(Request(8, 1, replicas=3), chief=chief, env={"A": "b"}, is_restartable=True)
     shared = {
         "containerSpec": {
             "imageUri": "r.io/train:1",
@@ -72,7 +72,7 @@ def test_a_whole_request():
             "network": network,
         },
     }
-    assert service.cautions(asked) == []
+    assert service.warnings(asked) == []
     scheduling = Vertex().request(job())["jobSpec"]["scheduling"]
     assert scheduling == {"strategy": "STANDARD", "disableRetries": True}
 
@@ -165,10 +165,10 @@ def test_a_machine_that_cannot_be_is_refused(resources, asked, message):
         (Request(tpus=16), Machine(), "ct5lp-hightpu-4t 4x4", "is 4 VMs"),
     ],
 )
-def test_what_is_unknown_passes_with_a_caution(resources, asked, expected, caution):
+def test_what_is_unknown_passes_with_a_caution(resources, asked, expected, warning):
     assert machine(resources, asked) == expected
-    [said] = Vertex().cautions(job(resources, machine=asked))
-    assert caution in said
+    [said] = Vertex().warnings(job(resources, machine=asked))
+    assert warning in said
 
 
 def test_a_tpu_worker_becomes_the_whole_job():
@@ -176,7 +176,7 @@ def test_a_tpu_worker_becomes_the_whole_job():
     asked = job(Request(tpus=8, replicas=2), machine=exactly("TPU_V3"), chief=chief)
     [pool] = pools(asked)
     assert (pool["machineSpec"]["machineType"], pool["replicaCount"]) == ("cloud-tpu", 1)
-    assert "no machine is made for the chief" in Vertex().cautions(asked)[0]
+    assert "no machine is made for the chief" in Vertex().warnings(asked)[0]
     with pytest.raises(InputError, match="can't be a TPU"):
         pools(job(Request(replicas=2), chief=Chief(Request(tpus=8), Machine())))
 
@@ -191,7 +191,7 @@ def test_text_stays_text_and_secrets_are_hidden():
     assert job_rules.expand(odd["value"], {"HOME": "/root"}) == env["ODD"]
     assert token["value"] == "[hidden]"
     assert "hunter2" not in json.dumps(container)
-    assert Vertex().cautions(asked) == ["Vertex AI takes no empty variable, so EMPTY is not set."]
+    assert Vertex().warnings(asked) == ["Vertex AI takes no empty variable, so EMPTY is not set."]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import tunery as tn
 from tunery.cloud import wait_for_tpu
 from tunery.cloud._inside import distribution, machines, tpu
 from tunery.cloud._inside.machines import machines_in, wait_for_names
-from tunery.cloud._script import Usage
+from tunery.cloud._script import LibraryUsage
 from tunery.model.clones import Clone
 
 INSIDE = ("-m", "tunery.cloud._inside")
@@ -44,7 +44,7 @@ def tf(monkeypatch, environ):
 def usage_of(tmp_path):
     def read(source):
         (tmp_path / "script.py").write_text(source)
-        return Usage.of(tmp_path / "script.py")
+        return LibraryUsage.of(tmp_path / "script.py")
 
     return read
 

@@ -68,7 +68,7 @@ def test_a_request_with_everything():
             "identity": {"identityType": "Managed", "clientId": GUID},
         },
     }
-    assert ["can read API_KEY." in caution for caution in service.cautions(asked)] == [True]
+    assert ["can read API_KEY." in warning for warning in service.warnings(asked)] == [True]
 
 
 def test_a_cluster_has_its_own_size_and_tier():
@@ -77,7 +77,7 @@ def test_a_cluster_has_its_own_size_and_tier():
     assert properties["computeId"].endswith("/workspaces/WORKSPACE/computes/gpus")
     assert properties["resources"] == {"instanceCount": 1}
     assert "queueSettings" not in properties
-    assert len(service.cautions(job())) == 2
+    assert len(service.warnings(job())) == 2
     assert AzureML(compute="serverless").request(job()) == AzureML().request(job())
 
 
@@ -107,10 +107,10 @@ def test_a_shell_gets_back_every_word_and_azure_sees_no_expression():
         (Request(gpus=4), Machine("Standard_ND9_v9", "B900"), "ND9_v9", "doesn't know the size"),
     ],
 )
-def test_sizes(resources, machine, size, caution):
+def test_sizes(resources, machine, size, warning):
     asked = job(resources=resources, machine=machine)
     assert AzureML().request(asked)["properties"]["resources"]["instanceType"] == f"Standard_{size}"
-    assert [caution in each for each in AzureML().cautions(asked)] == [True] * bool(caution)
+    assert [warning in each for each in AzureML().warnings(asked)] == [True] * bool(warning)
 
 
 ONE_GPU = {"resources": Request(gpus=1)}

@@ -4,7 +4,7 @@ import pytest
 
 from tunery.executors.remote.job_provider import JobProvider
 from tunery.executors.remote.provider import ConnectionInfo, LeaseState
-from tunery.jobs.service import JobStatus, Terms
+from tunery.jobs.service import JobStatus, ServiceSettings
 from tunery.jobs.slurm.service import Slurm
 from tunery.model.errors import InputError, SweepError
 from tunery.model.resources import Request
@@ -12,7 +12,7 @@ from tunery.model.resources import Request
 
 class Service:
     title = "Toy"
-    terms = Terms(["/opt/python"], "mailbox", poll=1, idle=2, notice=3, patience=4)
+    settings = ServiceSettings(["/opt/python"], "mailbox", poll=1, idle=2, notice=3, patience=4)
 
     def __init__(self):
         self.submitted, self.listed, self.cancelled = [], [], []

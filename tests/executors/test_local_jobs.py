@@ -63,7 +63,7 @@ def test_a_killed_supervisor_takes_its_job_along_and_is_reported(jobs):
 
 def test_a_killed_job_starts_again_a_few_times_if_it_may(jobs):
     dies = "tell(); sys.exit(143) if is_first(sys.argv[1]) else os.kill(os.getpid(), 9)"
-    jobs.submit("often", dies, ["a"], is_restarted=True)
+    jobs.submit("often", dies, ["a"], is_restartable=True)
     jobs.submit("once", dies, ["b"])
     assert jobs.ended("often")[2:4] == ("failed", "it was killed by SIGKILL")
     assert len(jobs.told("often")) == 4
@@ -101,7 +101,7 @@ def test_a_missing_program_is_named_and_old_jobs_are_forgotten(jobs, project):
 def test_what_is_ignored_or_wrong_is_said(project, monkeypatch):
     settings = {"image": "a", "machine": Machine("n1"), "resources": Request(cpus=8)}
     job = Job(name="g-a", group="g", argv=["true"], **settings)
-    unused, hardware = Local().cautions(job)
+    unused, hardware = Local().warnings(job)
     assert "no use for the image or the machine type" in unused
     assert "whatever hardware they ask for" in hardware
     with pytest.raises(InputError, match="python: 'nope' is no program"):

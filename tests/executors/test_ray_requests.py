@@ -6,7 +6,7 @@ import pytest
 
 from tunery.executors.ray import connecting
 from tunery.executors.ray.provider import RayProvider
-from tunery.jobs.ray_jobs.bundles import bundle_for, excess
+from tunery.jobs.ray_jobs.bundles import bundle_for, why_unschedulable
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
 
@@ -29,7 +29,7 @@ NODES = [{"CPU": 16, "memory": 8e9}, {"CPU": 4, "GPU": 2, "memory": 8e9, "fast":
     ],
 )
 def test_a_request_is_measured_against_idle_nodes(shape, custom, reason):
-    found = excess(bundle_for(shape, custom), shape.replicas, NODES)
+    found = why_unschedulable(bundle_for(shape, custom), shape.replicas, NODES)
     assert found.endswith(reason) if reason else found is None
 
 

@@ -118,7 +118,7 @@ def test_a_request_needs_no_slurm_and_requeues_only_what_is_restarted(command):
     assert {"--partition=p", "--no-requeue"} <= set(shown["argv"])
     assert "a-secret" not in shown["script"]
     assert shown["env"] == {"API_KEY": "[hidden]"}
-    restarted = Slurm().request(replace(JOB, is_restarted=True))["argv"]
+    restarted = Slurm().request(replace(JOB, is_restartable=True))["argv"]
     assert restarted[1:3] == ["--requeue", "--open-mode=append"]
     with pytest.raises(InputError, match="every replica of a job the same resources"):
         Slurm().request(replace(JOB, chief=Chief(Request(cpus=2), Machine())))
@@ -126,10 +126,10 @@ def test_a_request_needs_no_slurm_and_requeues_only_what_is_restarted(command):
 
 def test_a_type_of_gpu_is_a_caution_until_options_name_one():
     job = replace(JOB, resources=Request(gpus=1), machine=Machine(accelerator="NVIDIA_L4"))
-    [caution] = Slurm(options={"gres": "gpu:1"}).cautions(job)
-    assert "not only NVIDIA_L4" in caution
-    assert Slurm(options={"gres": "gpu:l4:1"}).cautions(job) == []
-    assert Slurm(options={"gpus-per-task": "l4:1"}).cautions(job) == []
+    [warning] = Slurm(options={"gres": "gpu:1"}).warnings(job)
+    assert "not only NVIDIA_L4" in warning
+    assert Slurm(options={"gres": "gpu:l4:1"}).warnings(job) == []
+    assert Slurm(options={"gpus-per-task": "l4:1"}).warnings(job) == []
 
 
 def test_an_enclosing_jobs_settings_are_not_passed_on():

@@ -16,7 +16,7 @@ import pytest
 
 import tunery as tn
 from tunery.api.executor_choice import JOB_SERVICES
-from tunery.images import LABEL, Context, Recipe, choose_builder, local_builder, publish
+from tunery.images import LABEL, BuildContext, Recipe, choose_builder, local_builder, publish
 from tunery.jobs.containers import ContainerService
 from tunery.model.errors import InputError, SweepError
 
@@ -162,7 +162,7 @@ def machine(tmp_path, monkeypatch, registry, certificate):
 
 @pytest.fixture(scope="module")
 def context():
-    return Context(Recipe())
+    return BuildContext(Recipe())
 
 
 @dataclass(kw_only=True)
@@ -173,7 +173,7 @@ class Cluster(ContainerService):
         if self.spot:
             raise InputError("it has no spot machines.")
 
-    def cautions(self, job):
+    def warnings(self, job):
         return []
 
     def statuses(self, group):

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import tunery
-from tunery.images import Context, Recipe, extras_for
+from tunery.images import BuildContext, Recipe, extras_for
 from tunery.images.requirements import Requirements
-from tunery.images.wheel import WHEEL, hollow_wheel, whole_wheel
+from tunery.images.wheel import WHEEL, full_wheel, metadata_wheel
 from tunery.model.errors import InputError
 
 PLAIN = f"docker.io/library/python:3.{sys.version_info.minor}-slim"
@@ -26,7 +26,7 @@ def plain_environment(monkeypatch):
 
 
 def context(**recipe):
-    return Context(Recipe(**recipe))
+    return BuildContext(Recipe(**recipe))
 
 
 def write(folder, files):
@@ -53,7 +53,7 @@ def test_the_digest_depends_on_content_alone(tmp_path, monkeypatch):
 
 
 def test_tunery_installed_from_its_wheel_makes_the_same_image(tmp_path):
-    zipfile.ZipFile(io.BytesIO(whole_wheel())).extractall(tmp_path)
+    zipfile.ZipFile(io.BytesIO(full_wheel())).extractall(tmp_path)
     code = "from tunery.jobs import images as i; print(i.__file__, i.Context(i.Recipe()).digest)"
 
     def digest():
@@ -68,7 +68,7 @@ def test_tunery_installed_from_its_wheel_makes_the_same_image(tmp_path):
 
 
 def test_the_wheel_that_brings_the_dependencies_has_no_code():
-    hollow, whole = (zipfile.ZipFile(io.BytesIO(wheel())) for wheel in (hollow_wheel, whole_wheel))
+    hollow, whole = (zipfile.ZipFile(io.BytesIO(wheel())) for wheel in (metadata_wheel, full_wheel))
     info = f"tunery-{tunery.__version__}.dist-info"
     assert all(name.startswith(info) for name in hollow.namelist())
     assert b"s3fs" in hollow.read(f"{info}/METADATA") == whole.read(f"{info}/METADATA")

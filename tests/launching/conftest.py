@@ -11,12 +11,12 @@ from tunery.images import context
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.service import JobStatus
 
-_wheel = cache(context.whole_wheel)
+_wheel = cache(context.full_wheel)
 
 
 @pytest.fixture(autouse=True)
 def _pack_tunery_once(monkeypatch):
-    monkeypatch.setattr(context, "whole_wheel", _wheel)
+    monkeypatch.setattr(context, "full_wheel", _wheel)
 
 
 @dataclass
@@ -68,7 +68,7 @@ def cloud(project, monkeypatch):
         def request(self, job):
             return {"argv": list(job.argv), "image": job.image}
 
-        def cautions(self, job):
+        def warnings(self, job):
             return []
 
         def check(self, job):

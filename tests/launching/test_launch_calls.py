@@ -78,7 +78,7 @@ def test_run_gives_one_job(cloud, script, project):
     assert (job.image, built, cache_from, cloud.bucket) == (image, image, image, "builds")
     assert (job.labels, job.service_account) == ({"team": "vision"}, "trainer")
     assert job.resources == Request(cpus=1)
-    assert job.is_restarted
+    assert job.is_restartable
     assert clone_in(job.env) is None
     assert "FROM example.com/base:2" in context.dockerfile
 

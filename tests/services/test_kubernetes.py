@@ -172,11 +172,11 @@ class TestRequests:
         }
         tolerated = [each["key"] for each in spec["tolerations"]]
         assert tolerated == ["nvidia.com/gpu", "cloud.google.com/gke-spot"]
-        assert "gke-accelerator=nvidia-tesla-t4" in kubernetes().cautions(new_job(**gpus))[0]
+        assert "gke-accelerator=nvidia-tesla-t4" in kubernetes().warnings(new_job(**gpus))[0]
 
         elsewhere = kubernetes(node_selector={"cloud.google.com/gke-accelerator": None, "a": "b"})
         assert pod(elsewhere, **gpus)["nodeSelector"] == {"a": "b"}
-        assert not elsewhere.cautions(new_job(**gpus))
+        assert not elsewhere.warnings(new_job(**gpus))
 
         tpus = kubernetes(accelerator="TPU_V5_LITEPOD", topology="2x2")
         spec = pod(tpus, resources=Request(tpus=4))
@@ -382,8 +382,8 @@ class TestJobs:
             "it ran out of memory, at its limit of 60 MB": greedy,
         }
         for job in endings.values():
-            service.submit(replace(job, is_restarted=True))
-        kubernetes(time=1).submit(late := new_job(sleep, is_restarted=True))
+            service.submit(replace(job, is_restartable=True))
+        kubernetes(time=1).submit(late := new_job(sleep, is_restartable=True))
         kubernetes(keep=0.1).submit(brief := new_job(env={"A": "b"}))
         service.submit(deleted := new_job(sleep))
 
@@ -407,7 +407,7 @@ class TestJobs:
         """
         service = kubernetes(notice=2)
         jobs = saves, lingers, evicted = [
-            new_job(code, how, is_restarted=True) for how in ("saves", "lingers", "saves")
+            new_job(code, how, is_restartable=True) for how in ("saves", "lingers", "saves")
         ]
         for job in jobs:
             service.submit(job)

@@ -277,7 +277,7 @@ class TestRayJobs(JobContract, LaunchContract):
             if is_first("run"):
                 os.kill(os.getpid(), signal.SIGKILL)
         """
-        jobs.submit("a", source, resources=Request(gpus=2, memory=10**9), is_restarted=True)
+        jobs.submit("a", source, resources=Request(gpus=2, memory=10**9), is_restartable=True)
         assert jobs.ended("a").phase == "succeeded"
         first, _ = jobs.told("a")
         assert sorted(first["gpus"].split(",")) == ["0", "1"]
@@ -305,7 +305,7 @@ class TestRayJobs(JobContract, LaunchContract):
             tell(node=socket.gethostname())
             wait_for("never")
         """
-        jobs.call("submit", jobs.job("a", source, is_restarted=True), spot=True, notice=60)
+        jobs.call("submit", jobs.job("a", source, is_restartable=True), spot=True, notice=60)
         on_cluster.lose_machine(jobs.told("a")[0]["node"])
         first, second = jobs.told("a", 2)
         assert first != second

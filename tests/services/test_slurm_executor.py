@@ -271,7 +271,7 @@ class TestSlurmJobs(JobContract, LaunchContract):
             tell(rank=os.environ["TUNERY_RANK"], node=os.environ["SLURMD_NODENAME"])
             wait_for("go")
         """
-        job = jobs.submit("a", source, resources=Request(gpus=2, replicas=2), is_restarted=True)
+        job = jobs.submit("a", source, resources=Request(gpus=2, replicas=2), is_restartable=True)
         assert {told["node"] for told in jobs.told("a", 2)} == {"n1", "n2"}
         cluster.run("scontrol", "requeue", job)
         wait_until(lambda: hurry(cluster, job) or len(jobs.told("a")) == 4)

@@ -184,7 +184,7 @@ class JobContract:
         assert not os.path.exists(project / "owned")
 
     def test_a_failure_has_its_cause_and_is_not_repeated(self, jobs):
-        jobs.submit("fails", "tell(); print('last words'); sys.exit(3)", is_restarted=True)
+        jobs.submit("fails", "tell(); print('last words'); sys.exit(3)", is_restartable=True)
         assert jobs.ended("fails")[2:4] == ("failed", "it exited with status 3")
         assert "last words" in jobs.log("fails")
         assert jobs.told("fails") == [{}]
@@ -217,7 +217,7 @@ class JobContract:
             tell()
             wait_for("never")
         """
-        jobs.submit("long", source, [self.stray], is_restarted=True)
+        jobs.submit("long", source, [self.stray], is_restartable=True)
         jobs.told("long")
         assert jobs.is_alive()
         jobs.call("cancel", [jobs.status("long")])

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tunery.cli.output import print_json
-from tunery.cloud._target import Target
-from tunery.cloud._tracking import Record, follow, records, standing_of
+from tunery.cloud._target import LaunchTarget
+from tunery.cloud._tracking import LaunchRecord, follow, load_records, phase_and_cause
 from tunery.display.text import printable, short_path, table, write
 from tunery.model.errors import InputError, TuneryError, unknown
 from tunery.model.units import counted
@@ -22,12 +22,14 @@ def jobs(arguments: Namespace) -> int:
         raise InputError(f"must be 1 or more, not {arguments.limit}.", ("--limit",))
     if arguments.cancel and not arguments.launch:
         raise InputError("name the launch to cancel. `tunery jobs` lists them.")
-    known = [_find(arguments.launch, records())] if arguments.launch else records()
+    known = [_find(arguments.launch, load_records())] if arguments.launch else load_records()
     if arguments.follow:
         if not known:
             raise InputError(_NONE)
         known = known[:1]
-        follow(known[0], Target(known[0].target), sys.stderr if arguments.json else sys.stdout)
+        follow(
+            known[0], LaunchTarget(known[0].target), sys.stderr if arguments.json else sys.stdout
+        )
     elif arguments.cancel:
         _cancel(known[0])
     if arguments.json or not (arguments.follow or arguments.cancel):
@@ -35,7 +37,7 @@ def jobs(arguments: Namespace) -> int:
     return 0
 
 
-def _find(name: str, known: Sequence[Record]) -> Record:
+def _find(name: str, known: Sequence[LaunchRecord]) -> LaunchRecord:
     found = [each for each in known if name in (each.id, *(job.id for job in each.jobs))]
     found = found or [each for each in known if each.id.endswith(name)]
     if not found:
@@ -46,8 +48,8 @@ def _find(name: str, known: Sequence[Record]) -> Record:
     return found[0]
 
 
-def _cancel(record: Record) -> None:
-    target = Target(record.target)
+def _cancel(record: LaunchRecord) -> None:
+    target = LaunchTarget(record.target)
     with target.reaching():
         record.refresh(target)
         if live := record.live_jobs():
@@ -62,13 +64,13 @@ def _cancel(record: Record) -> None:
     write(lines, sys.stderr)
 
 
-def _list(known: Sequence[Record], limit: int, as_json: bool) -> None:
+def _list(known: Sequence[LaunchRecord], limit: int, as_json: bool) -> None:
     shown = known[:limit]
     for record in shown:
         # One that was cut short before its first job's id came may still have that job.
         if not (record.jobs and all(job.has_ended for job in record.jobs)):
             try:
-                record.refresh(Target(record.target))
+                record.refresh(LaunchTarget(record.target))
             except (TuneryError, OSError) as error:
                 write([printable(f"warning: {record.id} is as last seen: {error}")], sys.stderr)
     if as_json:
@@ -82,16 +84,16 @@ def _list(known: Sequence[Record], limit: int, as_json: bool) -> None:
         write([_NONE.capitalize()], sys.stderr)
 
 
-def _lines(record: Record) -> list[str]:
+def _lines(record: LaunchRecord) -> list[str]:
     when = f"{datetime.fromtimestamp(record.time):%Y-%m-%d %H:%M}"
     what = f"{short_path(Path(record.entry_point))} on {record.target['name']}"
-    rows = [[*map(printable, (job.id, *standing_of(job, record)))] for job in record.jobs]
+    rows = [[*map(printable, (job.id, *phase_and_cause(job, record)))] for job in record.jobs]
     sweep = [printable(f"  sweep_url: {record.sweep_url}")] if record.sweep_url else []
     return [printable(f"{record.id}  {when}  {what}"), *table(rows, "  "), *sweep, ""]
 
 
-def _as_json(record: Record) -> dict[str, Json]:
-    standings = ((job.id, *standing_of(job, record)) for job in record.jobs)
+def _as_json(record: LaunchRecord) -> dict[str, Json]:
+    standings = ((job.id, *phase_and_cause(job, record)) for job in record.jobs)
     return {
         "launch": record.id,
         "time": datetime.fromtimestamp(record.time, UTC).isoformat(timespec="seconds"),

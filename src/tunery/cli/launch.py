@@ -11,7 +11,7 @@ from tunery.cli.output import print_json
 from tunery.cli.sweep_flags import flag_of
 from tunery.cloud._configs import COMMON_MACHINE_CONFIGS, DockerConfig, MachineConfig, has_tpu
 from tunery.cloud._launch import Launch
-from tunery.cloud._settings import Settings
+from tunery.cloud._settings import LaunchSettings
 from tunery.cloud._target import TARGETS
 from tunery.cloud._tracking import follow
 from tunery.display.text import printable, write
@@ -43,7 +43,7 @@ _FLAGS: dict[Key, str] = {
 
 def launch(arguments: Namespace) -> int:
     with _naming_flags():
-        settings = Settings.parse(_given(arguments))
+        settings = LaunchSettings.parse(_given(arguments))
         checked = Launch(settings)
         write([printable(f"warning: {caution}") for caution in checked.cautions], sys.stderr)
         if settings.is_dry:

@@ -10,7 +10,7 @@ from tunery.model.clones import REMOTE
 
 if TYPE_CHECKING:
     from tunery.cloud._configs import DockerConfig, MachineConfig
-    from tunery.cloud._settings import Settings
+    from tunery.cloud._settings import LaunchSettings
 
 File = str | os.PathLike[str]
 
@@ -94,8 +94,8 @@ def _launch(num_jobs: int, given: dict[str, Any]) -> dict[str, Any]:
     with as_bad_values():
         settings = _settings(num_jobs, given)
         launch = Launch(settings)
-        for caution in launch.cautions:
-            warnings.warn(caution, stacklevel=3)
+        for warning in launch.warnings:
+            warnings.warn(warning, stacklevel=3)
         if settings.is_dry:
             return launch.preview()
         record = launch.submit()
@@ -108,12 +108,12 @@ def _launch(num_jobs: int, given: dict[str, Any]) -> dict[str, Any]:
     return record.result()
 
 
-def _settings(num_jobs: int, given: dict[str, Any]) -> "Settings":
+def _settings(num_jobs: int, given: dict[str, Any]) -> "LaunchSettings":
     import inspect
     from dataclasses import replace
 
     from tunery.cloud._errors import UnknownKeyword
-    from tunery.cloud._settings import Settings
+    from tunery.cloud._settings import LaunchSettings
     from tunery.model.errors import unknown
 
     parameters = inspect.signature(run).parameters
@@ -123,7 +123,7 @@ def _settings(num_jobs: int, given: dict[str, Any]) -> "Settings":
             raise UnknownKeyword("`run` launches one job. For `num_jobs`, call `run_cloudtuner`.")
         if name not in defaults and name not in _OLDER_KEYWORDS:
             raise UnknownKeyword(unknown("keyword", name, defaults))
-    settings = Settings.parse({**defaults, **given, "num_jobs": num_jobs})
+    settings = LaunchSettings.parse({**defaults, **given, "num_jobs": num_jobs})
     docker = settings.docker
     older = {new: getattr(docker, new) or given.get(old) for old, new in _OLDER_KEYWORDS.items()}
     return replace(settings, docker=replace(docker, **older))

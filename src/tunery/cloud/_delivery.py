@@ -7,8 +7,8 @@ from typing import Protocol
 
 from tunery import images
 from tunery.cloud._configs import DockerConfig
-from tunery.cloud._entry import Entry
-from tunery.cloud._settings import Settings
+from tunery.cloud._entry import EntryPoint
+from tunery.cloud._settings import LaunchSettings
 from tunery.jobs.containers import ContainerService
 from tunery.model.errors import InputError, under
 from tunery.model.units import counted, format_size
@@ -17,11 +17,11 @@ from tunery.storage.withheld import Withheld
 
 Say = Callable[[str], None]
 
-_HUGE = 200_000_000
-_NAMED = 8
+_LARGE_PROJECT_BYTES = 200_000_000
+_MAX_NAMES_SHOWN = 8
 
 
-class Cargo(Protocol):
+class CodeDelivery(Protocol):
     """Making one asks no one and writes nothing. The first three are as in a `Job`."""
 
     image: str | None
@@ -31,23 +31,23 @@ class Cargo(Protocol):
     names: list[str]
     """Of the files that the jobs are sent."""
     withheld: Withheld
-    cautions: list[str]
+    warnings: list[str]
 
     def prepare(self, say: Say) -> str | None:
         """Does what must precede the first job. Returns the image, if there is one."""
 
 
-class InPlace:
+class InPlaceDelivery:
     image: str | None = None
     dockerfile: str | None = None
 
-    def __init__(self, settings: Settings, entry: Entry) -> None:
+    def __init__(self, settings: LaunchSettings, entry: EntryPoint) -> None:
         self._entry = entry
         self.directory: str | None = str(entry.file.parent)
         self.files: Mapping[str, Path | bytes] = {}
         self.names = [entry.file.name]
         self.withheld = Withheld()
-        self.cautions = _unused(settings)
+        self.warnings = _unused_image_warnings(settings)
 
     def prepare(self, say: Say) -> str | None:
         self._entry.write()
@@ -55,27 +55,27 @@ class InPlace:
         return None
 
 
-class Upload:
+class UploadDelivery:
     image: str | None = None
     dockerfile: str | None = None
     directory: str | None = None
 
-    def __init__(self, settings: Settings, entry: Entry) -> None:
-        self._taken = Taken(entry)
-        self.files: Mapping[str, Path | bytes] = self._taken.files
+    def __init__(self, settings: LaunchSettings, entry: EntryPoint) -> None:
+        self._project = DeliveredFiles(entry)
+        self.files: Mapping[str, Path | bytes] = self._project.files
         self.names = list(self.files)
-        self.withheld = self._taken.withheld
-        self.cautions = [*_unused(settings), *self._taken.cautions()]
+        self.withheld = self._project.withheld
+        self.warnings = [*_unused_image_warnings(settings), *self._project.warnings()]
 
     def prepare(self, say: Say) -> str | None:
-        say(str(self._taken))
+        say(str(self._project))
         return None
 
 
-class Taken:
+class DeliveredFiles:
     """The entry point, and what belongs with it of its folder."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: EntryPoint) -> None:
         self._folder = folder = entry.file.parent
         try:
             project = Project(folder)
@@ -96,12 +96,12 @@ class Taken:
 
     def __str__(self) -> str:
         names = sorted(self._sizes)
-        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        more = f" and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else ""
         amount = f"{counted(len(self.files), 'file')} ({format_size(self._sizes.total())})"
-        return f"Taking {amount} from {self._folder}: {', '.join(names[:_NAMED])}{more}."
+        return f"Taking {amount} from {self._folder}: {', '.join(names[:_MAX_NAMES_SHOWN])}{more}."
 
-    def cautions(self) -> list[str]:
-        if (total := self._sizes.total()) < _HUGE:
+    def warnings(self) -> list[str]:
+        if (total := self._sizes.total()) < _LARGE_PROJECT_BYTES:
             return []
         largest = (f"{name} ({format_size(size)})" for name, size in self._sizes.most_common(3))
         return [
@@ -110,7 +110,7 @@ class Taken:
         ]
 
 
-def _unused(settings: Settings) -> list[str]:
+def _unused_image_warnings(settings: LaunchSettings) -> list[str]:
     if settings.requirements is None and settings.docker == DockerConfig():
         return []
     return [
@@ -119,14 +119,18 @@ def _unused(settings: Settings) -> list[str]:
     ]
 
 
-_SOME_REPOSITORY = "registry.invalid/tunery"
+_PLACEHOLDER_REPOSITORY = "registry.invalid/tunery"
 
 
-class Image:
+class ImageDelivery:
     directory: str | None = None
 
     def __init__(
-        self, settings: Settings, entry: Entry, service: ContainerService, command: Sequence[str]
+        self,
+        settings: LaunchSettings,
+        entry: EntryPoint,
+        service: ContainerService,
+        command: Sequence[str],
     ) -> None:
         for name in ("image", "build"):
             if getattr(service, name):
@@ -137,10 +141,10 @@ class Image:
                 )
         self._target, self._docker = settings.target, settings.docker
         self._repository = service.repository
-        self._taken = Taken(entry)
+        self._project = DeliveredFiles(entry)
         requests = settings.hardware.requests
         recipe = images.Recipe(
-            files=self._taken.files,
+            files=self._project.files,
             parent=self._docker.parent_image,
             requirements=settings.requirements,
             extras=sorted({*service.extras, *images.extras_for(settings.storage)}),
@@ -150,15 +154,15 @@ class Image:
             entrypoint=command,
             python=service.python,
         )
-        self._context = images.Context(recipe)
+        self._context = images.BuildContext(recipe)
         self.dockerfile: str | None = self._context.dockerfile
         self.files: Mapping[str, Path | bytes] = {}
         self.names = list(self._context.files)
-        self.withheld = self._taken.withheld
-        self.cautions = self._taken.cautions()
+        self.withheld = self._project.withheld
+        self.warnings = self._project.warnings()
         if settings.is_dry and not (self._docker.image or service.repository()):
-            self.cautions.append(f"a real launch would be refused. {_nowhere()}")
-            self.image: str | None = self._context.image_in(_SOME_REPOSITORY)
+            self.warnings.append(f"a real launch would be refused. {_no_repository_error()}")
+            self.image: str | None = self._context.image_in(_PLACEHOLDER_REPOSITORY)
         else:
             self.image = self._destination()
 
@@ -167,17 +171,17 @@ class Image:
         with under("docker_config"):
             builder = images.choose_builder(self._target.service, docker.image_build_bucket)
             builder.check(image)
-        say(str(self._taken))
+        say(str(self._project))
         return images.publish(self._context, image, builder, docker.cache_from, say)
 
     def _destination(self) -> str:
         if not (repository := self._docker.image or self._repository()):
-            raise _nowhere()
+            raise _no_repository_error()
         with under("docker_config", "image"):
             return self._context.image_in(repository)
 
 
-def _nowhere() -> InputError:
+def _no_repository_error() -> InputError:
     return InputError(
         "say where the jobs' image is to be pushed, such as registry.example.com/team/train.",
         ("docker_config", "image"),

@@ -22,7 +22,7 @@ _SWEEP_FILES = (".yaml", ".yml", ".json", ".toml")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class EntryPoint:
     file: Path
     """Its folder is what the jobs get, and where they run."""
     arguments: list[str]
@@ -33,7 +33,7 @@ class Entry:
     is_calling_script: bool = False
     is_hosted: bool = False
     """On Colab or Kaggle, whose folders hold mounted drives and credentials."""
-    cautions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def sweep_name(self) -> str | None:
@@ -57,7 +57,7 @@ class Entry:
             ) from None
 
 
-def read_entry(file: Path | None, arguments: list[str] | None) -> Entry:
+def read_entry(file: Path | None, arguments: list[str] | None) -> EntryPoint:
     if file is None:
         if script := _calling_script():
             entry = _script_entry(script, sys.argv[1:] if arguments is None else arguments)
@@ -77,9 +77,9 @@ def read_entry(file: Path | None, arguments: list[str] | None) -> Entry:
     )
 
 
-def _script_entry(file: Path, arguments: list[str], converted: bytes | None = None) -> Entry:
+def _script_entry(file: Path, arguments: list[str], converted: bytes | None = None) -> EntryPoint:
     tree = parse_script(converted or file.read_bytes(), short_path(file))
-    return Entry(
+    return EntryPoint(
         file=file,
         arguments=arguments,
         sweep_paths=sweep_paths_in(tree),
@@ -88,16 +88,16 @@ def _script_entry(file: Path, arguments: list[str], converted: bytes | None = No
     )
 
 
-def _notebook_entry(file: Path, notebook: bytes, arguments: list[str]) -> Entry:
+def _notebook_entry(file: Path, notebook: bytes, arguments: list[str]) -> EntryPoint:
     code = as_script(notebook, short_path(file))
     return _script_entry(file.with_name(f"{file.name}.py"), arguments, code.encode())
 
 
-def _sweep_file_entry(file: Path, flags: list[str]) -> Entry:
+def _sweep_file_entry(file: Path, flags: list[str]) -> EntryPoint:
 
-    path, framework, cautions = check_sweep_file(file, flags)
-    return Entry(
-        file=file, arguments=flags, sweep_paths=[path], framework=framework, cautions=cautions
+    path, framework, warnings = check_sweep_file(file, flags)
+    return EntryPoint(
+        file=file, arguments=flags, sweep_paths=[path], framework=framework, warnings=warnings
     )
 
 
@@ -116,14 +116,14 @@ def _calling_script() -> Path | None:
     if not file or not file.endswith(".py") or not os.path.isfile(file):
         return None
     if main.__package__:
-        raise _lost(f"this program is a module of the package {main.__package__}")
+        raise _no_entry_point_error(f"this program is a module of the package {main.__package__}")
     return Path(os.path.abspath(file))
 
 
 def _calling_notebook() -> Notebook:
     ipython = sys.modules.get("IPython")
     if (shell := ipython and ipython.get_ipython()) is None:
-        raise _lost("this code is in no script or notebook")
+        raise _no_entry_point_error("this code is in no script or notebook")
     on_kaggle = "KAGGLE_CONTAINER_NAME" in os.environ
     if not on_kaggle and "google.colab" not in sys.modules:
         return _from_jupyter(shell)
@@ -131,7 +131,9 @@ def _calling_notebook() -> Notebook:
         content = _from_kaggle() if on_kaggle else _from_colab()
     except Exception as error:
         host = "Kaggle" if on_kaggle else "Colab"
-        raise _lost(f"{host} did not hand over this notebook ({error!r:.200})") from None
+        raise _no_entry_point_error(
+            f"{host} did not hand over this notebook ({error!r:.200})"
+        ) from None
     return Notebook(Path.cwd() / "notebook.ipynb", content.encode(), is_hosted=True)
 
 
@@ -155,7 +157,7 @@ def _from_jupyter(shell: Any) -> Notebook:
     places = (place for name in given for place in (name, Path(name.name)))
     file = next((each for each in places if each.suffix == ".ipynb" and each.is_file()), None)
     if file is None:
-        raise _lost("this notebook's file can't be found")
+        raise _no_entry_point_error("this notebook's file can't be found")
     content = file.read_bytes()
     running = shell.history_manager.input_hist_raw[-1].strip()
     if not any(running in cell for cell in code_cells(content, file.name)):
@@ -166,7 +168,7 @@ def _from_jupyter(shell: Any) -> Notebook:
     return Notebook(file.absolute(), content, is_hosted=False)
 
 
-def _lost(cause: str) -> InputError:
+def _no_entry_point_error(cause: str) -> InputError:
     return InputError(f"{cause}. Name the file to launch.", ("entry_point",))
 
 
@@ -193,15 +195,15 @@ def check_sweep_file(file: Path, flags: list[str]) -> tuple[str, str | None, tup
             f"{file.name} names nothing to run. Give it arguments such as "
             "--command 'python train.py {args}'."
         )
-    cautions = tuple(line.removeprefix("warning: ") for line in done.stderr.splitlines())
+    warnings = tuple(line.removeprefix("warning: ") for line in done.stderr.splitlines())
     target = " ".join(command) if command else str(function)
-    cautions += tuple(
+    warnings += tuple(
         f"{name} is outside the folder of {file.name}, so jobs on other disks won't have it."
         for name in _SCRIPT.findall(target)
         if os.path.normpath(name).startswith("..")
     )
     tree = _code_of(target, file.parent)
-    return settings.get("path") or file.stem, framework_of(tree, file.parent), cautions
+    return settings.get("path") or file.stem, framework_of(tree, file.parent), warnings
 
 
 def _values_of(flags: list[str]) -> dict[str, str]:

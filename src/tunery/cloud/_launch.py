@@ -8,12 +8,12 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
-from tunery.cloud._delivery import Cargo, InPlace, Upload
+from tunery.cloud._delivery import CodeDelivery, InPlaceDelivery, UploadDelivery
 from tunery.cloud._entry import read_entry
 from tunery.cloud._errors import LaunchError
-from tunery.cloud._settings import Settings
-from tunery.cloud._storage import Meeting
-from tunery.cloud._tracking import Record, ways_on, whereabouts
+from tunery.cloud._settings import LaunchSettings
+from tunery.cloud._storage import LaunchStorage
+from tunery.cloud._tracking import LaunchRecord, locating_arguments, next_steps_hint
 from tunery.display.text import printable, write
 from tunery.executors.local.machine import capacity
 from tunery.jobs.containers import ContainerService
@@ -27,63 +27,63 @@ from tunery.model.secrets import Redactor, secrets_in
 class Launch:
     """Making one checks all that needs no credentials or network, and writes nothing."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: LaunchSettings) -> None:
         self._settings, self._target = settings, settings.target
         self._service = settings.target.service
         self._id = f"launch-{date.today():%Y%m%d}-{os.urandom(4).hex()}"
         self.entry = read_entry(settings.entry_point, settings.arguments)
         self._sweep = self.entry.sweep_name or self._id
-        self._meeting = Meeting(settings.storage, self._target, settings.num_jobs)
+        self._storage = LaunchStorage(settings.storage, self._target, settings.num_jobs)
         distribution = f"--distribution={'auto' if settings.is_distributed else 'none'}"
         inside = ("-m", "tunery.cloud._inside", distribution, "--", self.entry.file.name)
-        self._command = [*self._service.terms.python, *inside]
-        self._cargo = self._choose_cargo()
+        self._command = [*self._service.settings.python, *inside]
+        self._delivery = self._choose_delivery()
         self._jobs = [self._job(index) for index in range(settings.num_jobs)]
         self._requests = list(map(self._service.request, self._jobs))
 
-        self.cautions = [*settings.cautions, *self.entry.cautions, *self._cargo.cautions]
-        self.cautions += self._service.cautions(self._jobs[0])
-        if self.entry.sweep_paths and self._meeting.inside is None:
-            self.cautions.append("without `storage`, the results go when the job's machine does.")
-        if fault := self._meeting.fault():
+        self.warnings = [*settings.warnings, *self.entry.warnings, *self._delivery.warnings]
+        self.warnings += self._service.warnings(self._jobs[0])
+        if self.entry.sweep_paths and self._storage.inside is None:
+            self.warnings.append("without `storage`, the results go when the job's machine does.")
+        if problem := self._storage.problem():
             if not settings.is_dry:
-                raise fault
-            self.cautions.append(f"a real launch would be refused. {fault}")
+                raise problem
+            self.warnings.append(f"a real launch would be refused. {problem}")
 
     def preview(self) -> dict[str, Any]:
         hidden = Redactor(secrets_in(self._jobs[0].env, self.entry.arguments)).value
-        cargo, requests = self._cargo, hidden(self._requests)
-        self._tell_of_withheld()
-        return {"dockerfile": cargo.dockerfile, "files": cargo.names, "requests": requests}
+        delivery, requests = self._delivery, hidden(self._requests)
+        self._report_withheld()
+        return {"dockerfile": delivery.dockerfile, "files": delivery.names, "requests": requests}
 
-    def submit(self) -> Record:
+    def submit(self) -> LaunchRecord:
         with self._target.reaching():
             self._service.check(self._jobs[0])
-        self._meeting.check(self._sweep)
-        self._tell_of_withheld()
+        self._storage.check(self._sweep)
+        self._report_withheld()
         with self._target.reaching():
-            image = self._cargo.prepare(_say)
-        outside = self._meeting.outside
-        record = Record(
+            image = self._delivery.prepare(_say)
+        outside = self._storage.outside
+        record = LaunchRecord(
             id=self._id,
             time=time.time(),
             entry_point=str(self._settings.entry_point or self.entry.file),
-            target=whereabouts(self._target),
+            target=locating_arguments(self._target),
             image=image,
             sweep_url=outside.below(self._sweep).shown if outside else None,
             logs=self._jobs[0].logs,
-            withheld=self._cargo.withheld,
+            withheld=self._delivery.withheld,
         )
         self._submit_all(record)
         if not self._settings.is_followed:
-            _say(ways_on(record))
+            _say(next_steps_hint(record))
         return record
 
-    def _tell_of_withheld(self) -> None:
-        if notice := self._cargo.withheld.notice():
+    def _report_withheld(self) -> None:
+        if notice := self._delivery.withheld.notice():
             _say(notice)
 
-    def _submit_all(self, record: Record) -> None:
+    def _submit_all(self, record: LaunchRecord) -> None:
         # It is saved first, since even a submission that seems to fail may arrive.
         is_saved = _saved(record)
         try:
@@ -94,7 +94,7 @@ class Launch:
                 is_saved = is_saved and _saved(record)
                 _say(f"Submitted {self._service.title} job {number}.")
         except KeyboardInterrupt:
-            _say(f"Interrupted. {self._aftermath(record)}")
+            _say(f"Interrupted. {self._describe_submitted(record)}")
             raise
         except (TuneryError, OSError) as error:
             if not record.jobs and isinstance(error, TuneryError):
@@ -102,35 +102,37 @@ class Launch:
                 raise
             raise LaunchError(
                 f"job {len(record.jobs) + 1} of {len(self._jobs)} could not be submitted: "
-                f"{str(error).rstrip('.')}.\n{self._aftermath(record)}"
+                f"{str(error).rstrip('.')}.\n{self._describe_submitted(record)}"
             ) from None
 
-    def _aftermath(self, record: Record) -> str:
+    def _describe_submitted(self, record: LaunchRecord) -> str:
         cancel = f"`tunery jobs {record.id} --cancel`"
         if not record.jobs:
             return f"No job is known to be running. If one arrived all the same, {cancel} ends it."
         running = ", ".join(job.id for job in record.jobs)
         return f"These {self._service.title} jobs are running: {running}. {cancel} ends them."
 
-    def _choose_cargo(self) -> Cargo:
+    def _choose_delivery(self) -> CodeDelivery:
         if isinstance(self._service, ContainerService):
-            from tunery.cloud._delivery import Image
+            from tunery.cloud._delivery import ImageDelivery
 
-            return Image(self._settings, self.entry, self._service, self._command)
-        return (InPlace if self._target.shares_files else Upload)(self._settings, self.entry)
+            return ImageDelivery(self._settings, self.entry, self._service, self._command)
+        return (InPlaceDelivery if self._target.shares_files else UploadDelivery)(
+            self._settings, self.entry
+        )
 
     def _job(self, index: int) -> Job:
         settings, folder = self._settings, self.entry.file.parent
         variables = dict.fromkeys(REMOTE, "1")
         variables |= dict.fromkeys(TUNER_ID, f"TUNER_ID_{uuid.uuid4().hex}")
-        if storage := self._meeting.inside:
+        if storage := self._storage.inside:
             variables |= Clone(
                 launch=self._id,
                 index=index,
                 count=settings.num_jobs,
                 announced=self._sweep,
                 cpus=self._share_of_cpus(),
-                transport=self._service.terms.transport,
+                transport=self._service.settings.transport,
                 storage=storage.url,
             ).variables()
         logs = folder / layout.RUNS / layout.JOBS
@@ -139,13 +141,13 @@ class Launch:
             group=self._id,
             argv=[*self._command, *self.entry.arguments],
             env=variables,
-            directory=self._cargo.directory,
-            files=self._cargo.files,
+            directory=self._delivery.directory,
+            files=self._delivery.files,
             logs=str(logs) if self._target.shares_files else None,
-            image=self._cargo.image,
+            image=self._delivery.image,
             labels=settings.labels,
             service_account=settings.service_account,
-            is_restarted=True,
+            is_restartable=True,
             **settings.hardware._asdict(),
         )
 
@@ -157,7 +159,7 @@ class Launch:
         return min(request.cpus for request in self._settings.hardware.requests)
 
 
-def _saved(record: Record) -> bool:
+def _saved(record: LaunchRecord) -> bool:
     try:
         record.save()
     except OSError as error:

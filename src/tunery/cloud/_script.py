@@ -94,7 +94,7 @@ def _modules(tree: ast.Module) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class Usage:
+class LibraryUsage:
     names: frozenset[str]
     """In full, so that `tf.keras.Model` gives `tensorflow.keras.Model` and its two parents."""
     attributes: frozenset[str]
@@ -106,7 +106,9 @@ class Usage:
         sources.add_file(script, is_script=True)
         trees = list(filter(None, map(parse_quietly, sources.files.values())))
         return cls(
-            frozenset(part for tree in trees for name in _names(tree) for part in _lineage(name)),
+            frozenset(
+                part for tree in trees for name in _names(tree) for part in _with_parents(name)
+            ),
             frozenset(attribute for tree in trees for attribute in attributes_in(tree)),
         )
 
@@ -142,7 +144,7 @@ def _dotted(node: ast.AST) -> tuple[str, str] | None:
     return (node.id, rest) if isinstance(node, ast.Name) else None
 
 
-def _lineage(name: str) -> Iterator[str]:
+def _with_parents(name: str) -> Iterator[str]:
     while name:
         yield name
         name = name.rpartition(".")[0]

@@ -17,7 +17,7 @@ from tunery.cloud._configs import (
     accelerator_of,
     has_tpu,
 )
-from tunery.cloud._target import Target
+from tunery.cloud._target import LaunchTarget
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.service import Chief, Machine
 from tunery.model.errors import InputError, under
@@ -40,7 +40,9 @@ class Hardware(NamedTuple):
         return [self.resources, *([self.chief.resources] if self.chief else [])]
 
 
-def hardware_for(chief: object, worker: object, worker_count: int, target: Target) -> Hardware:
+def hardware_for(
+    chief: object, worker: object, worker_count: int, target: LaunchTarget
+) -> Hardware:
     """Each config is a `MachineConfig`, "auto", or a `Request` that the service may round up."""
     with under("chief_config"):
         first = _described(chief, target)
@@ -58,13 +60,13 @@ def hardware_for(chief: object, worker: object, worker_count: int, target: Targe
     return Hardware(resources, others.machine, None if first == others else first)
 
 
-def cautions_on(chief: object, worker: object) -> list[str]:
+def _hardware_warnings(chief: object, worker: object) -> list[str]:
     if chief != "auto" and isinstance(worker, MachineConfig) and has_tpu(worker):
         return ["`chief_config` is not used, since the script runs on the TPU's own machine."]
     return []
 
 
-def _described(config: object, target: Target) -> Chief:
+def _described(config: object, target: LaunchTarget) -> Chief:
     if isinstance(config, Request):
         return Chief(config, Machine())
     if isinstance(config, MachineConfig):
@@ -76,20 +78,20 @@ def _described(config: object, target: Target) -> Chief:
         )
     service = target.service
     if isinstance(service, ContainerService) and service.names_hardware:
-        return Chief(_least_of(service), Machine())
+        return Chief(_minimum_request(service), Machine())
     if target.is_cloud:
         return _exactly(COMMON_MACHINE_CONFIGS["T4_1X"], target)
     return Chief(Request(), Machine())
 
 
-def _least_of(service: ContainerService) -> Request:
+def _minimum_request(service: ContainerService) -> Request:
     """For a target whose own arguments name the hardware."""
     if not service.accelerator:
         return Request()
     return Request(tpus=1) if service.accelerator.upper().startswith("TPU") else Request(gpus=1)
 
 
-def _exactly(config: MachineConfig, target: Target) -> Chief:
+def _exactly(config: MachineConfig, target: LaunchTarget) -> Chief:
     count = int(config.accelerator_count)
     machine = Machine(config.machine_type, accelerator_of(config), config.tpu_topology, True)
     if has_tpu(config):
@@ -102,8 +104,8 @@ def _exactly(config: MachineConfig, target: Target) -> Chief:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    target: Target
+class LaunchSettings:
+    target: LaunchTarget
     num_jobs: int
     entry_point: Path | None
     """None for whatever is calling."""
@@ -117,16 +119,16 @@ class Settings:
     storage: str | None
     is_followed: bool
     is_dry: bool
-    cautions: list[str]
+    warnings: list[str]
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Settings":
+    def parse(cls, given: Mapping[str, Any]) -> "LaunchSettings":
         """`given` has `num_jobs` and every argument of `run`."""
         values = {}
         for name, parse in _PARSERS.items():
             with under(name):
                 values[name] = parse(given[name])
-        target = Target(given["target"])
+        target = LaunchTarget(given["target"])
         chief, worker = given["chief_config"], given["worker_config"]
         return cls(
             target=target,
@@ -142,19 +144,19 @@ class Settings:
             storage=values["storage"],
             is_followed=values["stream_logs"],
             is_dry=values["dry_run"],
-            cautions=cautions_on(chief, worker),
+            warnings=_hardware_warnings(chief, worker),
         )
 
 
-def _whole(value: object, least: int) -> int:
+def _whole_number(value: object, minimum: int) -> int:
     number = int(value) if isinstance(value, str) and value.isdecimal() else value
     amount = float(number) if isinstance(number, Real) else math.nan
-    if isinstance(value, bool) or not amount.is_integer() or amount < least:
-        raise InputError(f"must be a whole number, {least} or more, not {value!r}.")
+    if isinstance(value, bool) or not amount.is_integer() or amount < minimum:
+        raise InputError(f"must be a whole number, {minimum} or more, not {value!r}.")
     return int(amount)
 
 
-def _switch(value: object) -> bool:
+def _boolean(value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"must be True or False, not {value!r}.")
     return value
@@ -218,16 +220,16 @@ def _labels(value: object) -> dict[str, str]:
 
 
 _PARSERS: dict[str, Any] = {
-    "num_jobs": lambda value: _whole(value, 1),
+    "num_jobs": lambda value: _whole_number(value, 1),
     "entry_point": _file,
     "requirements_txt": _file,
     "docker_config": _docker,
     "distribution_strategy": _is_auto,
-    "worker_count": lambda value: _whole(value, 0),
+    "worker_count": lambda value: _whole_number(value, 0),
     "entry_point_args": _words,
-    "stream_logs": _switch,
+    "stream_logs": _boolean,
     "job_labels": _labels,
     "service_account": _text,
     "storage": _text,
-    "dry_run": _switch,
+    "dry_run": _boolean,
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 import fsspec
 
 from tunery.api.executor_choice import storage_at
-from tunery.cloud._target import Target
+from tunery.cloud._target import LaunchTarget
 from tunery.model import layout
 from tunery.model.errors import InputError, under
 from tunery.record.mirror_claims import is_claimed
@@ -16,10 +16,10 @@ _BUCKETS_ON_VERTEX = "/gcs/"
 _EXAMPLES = {"vertex": "gs", "azureml": "az"}
 
 
-class Meeting:
+class LaunchStorage:
     """`inside` is the storage as jobs name it, and `outside` as this machine does."""
 
-    def __init__(self, given: str | None, target: Target, num_jobs: int) -> None:
+    def __init__(self, given: str | None, target: LaunchTarget, num_jobs: int) -> None:
         self._target, self._num_jobs = target, num_jobs
         url = given or (_BY_DEFAULT if target.shares_files else None)
         with under("storage"):
@@ -27,7 +27,7 @@ class Meeting:
             if self.inside and self._is_bucket_mount(self.inside):
                 self.outside = Storage(f"gs://{self.inside.url.removeprefix(_BUCKETS_ON_VERTEX)}")
 
-    def fault(self) -> InputError | None:
+    def problem(self) -> InputError | None:
         """Why the jobs could not meet there. It asks no one."""
         example = f"such as {_EXAMPLES.get(self._target.name, 's3')}://bucket/runs"
         if self.outside is None:

@@ -17,7 +17,7 @@ TARGETS = Catalogue(
 )
 
 
-class Target:
+class LaunchTarget:
     """Making one contacts nothing."""
 
     def __init__(self, given: object) -> None:

@@ -13,7 +13,7 @@ from typing import Any, TextIO, cast
 import msgspec
 
 from tunery.cloud._errors import LaunchError
-from tunery.cloud._target import Target
+from tunery.cloud._target import LaunchTarget
 from tunery.display.text import printable, write
 from tunery.jobs.service import JobStatus
 from tunery.model.errors import InputError
@@ -27,7 +27,7 @@ from tunery.storage.withheld import Withheld
 _SECONDS_TO_APPEAR = 60
 
 
-class Record(msgspec.Struct, kw_only=True):
+class LaunchRecord(msgspec.Struct, kw_only=True):
     id: str
     """The group of its jobs."""
     time: float
@@ -54,7 +54,7 @@ class Record(msgspec.Struct, kw_only=True):
     def live_jobs(self) -> list[JobStatus]:
         return [job for job in self.jobs if not (job.has_ended or job.id in self.forgotten)]
 
-    def refresh(self, target: Target) -> None:
+    def refresh(self, target: LaunchTarget) -> None:
         listed = {job.id: job for job in target.service.statuses(self.id)}
         # A service that has cleared a job away may know less of its end than is known here.
         ended = {job.id: job for job in self.jobs if job.has_ended}
@@ -79,16 +79,16 @@ def _folder() -> Path:
     return state_folder("launches")
 
 
-def records() -> list[Record]:
+def load_records() -> list[LaunchRecord]:
     """Newest first, without those that can't be read."""
     found = []
     for file in _folder().glob("*.json"):
         with suppress(OSError, msgspec.DecodeError):
-            found.append(msgspec.json.decode(file.read_bytes(), type=Record))
+            found.append(msgspec.json.decode(file.read_bytes(), type=LaunchRecord))
     return sorted(found, key=lambda record: record.time, reverse=True)
 
 
-def whereabouts(target: Target) -> dict[str, Json]:
+def locating_arguments(target: LaunchTarget) -> dict[str, Json]:
     """The arguments that say where the jobs are. Those that fill a job may hold secrets."""
     kept: dict[str, Json] = {"name": target.name}
     for field in dataclasses.fields(cast("Any", target.service)):
@@ -103,8 +103,8 @@ def whereabouts(target: Target) -> dict[str, Json]:
     return kept
 
 
-_LAST_LINES = 20
-_LONGEST_PAUSE = 5.0
+_LOG_TAIL_LINES = 20
+_MAX_PAUSE = 5.0
 _VERBS = {
     "queued": "is queued",
     "running": "is running",
@@ -114,12 +114,12 @@ _VERBS = {
 
 
 @dataclass
-class _Log:
+class _JobLog:
     prefix: str
     cursor: Any = None
     unfinished: str = ""
-    end: deque[str] = field(default_factory=lambda: deque(maxlen=_LAST_LINES))
-    standing: str = ""
+    end: deque[str] = field(default_factory=lambda: deque(maxlen=_LOG_TAIL_LINES))
+    status_line: str = ""
     is_read: bool = False
 
     def lines_of(self, text: str, is_last: bool) -> list[str]:
@@ -130,87 +130,87 @@ class _Log:
         return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
 
 
-def follow(record: Record, target: Target, output: TextIO) -> None:
+def follow(record: LaunchRecord, target: LaunchTarget, output: TextIO) -> None:
     """Raises unless every job succeeds. Leaving it cancels nothing."""
     try:
-        _Follower(record, target, output).run()
+        _LaunchFollower(record, target, output).run()
     except KeyboardInterrupt:
-        write([f"The jobs go on. {ways_on(record)}"], sys.stderr)
+        write([f"The jobs go on. {next_steps_hint(record)}"], sys.stderr)
         raise
     except InputError as error:
         raise LaunchError(f"the jobs go on, but can't be followed: {error}") from None
 
 
-def ways_on(record: Record) -> str:
+def next_steps_hint(record: LaunchRecord) -> str:
     command = f"tunery jobs {record.id}"
     return f"`{command} --follow` shows their output, and `{command} --cancel` ends them."
 
 
-def standing_of(job: JobStatus, record: Record) -> tuple[str, str]:
+def phase_and_cause(job: JobStatus, record: LaunchRecord) -> tuple[str, str]:
     """Its phase, and the cause of that."""
     if job.id in record.forgotten:
         return "unknown", "it is no longer listed"
     return job.phase, job.cause
 
 
-class _Follower:
-    def __init__(self, record: Record, target: Target, output: TextIO) -> None:
+class _LaunchFollower:
+    def __init__(self, record: LaunchRecord, target: LaunchTarget, output: TextIO) -> None:
         self._record, self._target, self._output = record, target, output
         self._service = target.service
         self._hidden = Redactor(secrets_in(os.environ)).text
-        self._logs: dict[str, _Log] = {}
+        self._logs: dict[str, _JobLog] = {}
 
     def run(self) -> None:
-        terms = self._service.terms
+        settings = self._service.settings
         answered = time.monotonic()
         while True:
             try:
-                if not self._look():
+                if not self._poll():
                     break
                 answered = time.monotonic()
             except BrokenPipeError:
                 raise
             except OSError as error:
-                if time.monotonic() - answered > terms.patience:
+                if time.monotonic() - answered > settings.patience:
                     raise LaunchError(
                         f"{self._service.title} can't be reached: {error}. The jobs go on. "
-                        + ways_on(self._record)
+                        + next_steps_hint(self._record)
                     ) from None
-            time.sleep(min(terms.poll, _LONGEST_PAUSE))
-        self._judge()
+            time.sleep(min(settings.poll, _MAX_PAUSE))
+        self._raise_unless_succeeded()
 
-    def _look(self) -> bool:
+    def _poll(self) -> bool:
         """Whether there is more to wait for."""
         self._record.refresh(self._target)
         live = self._record.live_jobs()
         for number, job in enumerate(self._record.jobs):
-            log = self._logs.setdefault(job.id, _Log(f"[{number}]"))
+            log = self._logs.setdefault(job.id, _JobLog(f"[{number}]"))
             if job in live:
-                self._tell(job, log)
+                self._report_status(job, log)
             if not log.is_read and (job not in live or job.phase != "queued"):
                 text, log.cursor = self._service.follow(job, self._record.logs, log.cursor)
                 log.is_read = job not in live
                 self._print(log.lines_of(text, log.is_read), log)
-                self._tell(job, log)
+                self._report_status(job, log)
         return bool(live) and not any(job.is_stuck for job in live)
 
-    def _print(self, lines: list[str], log: _Log) -> None:
+    def _print(self, lines: list[str], log: _JobLog) -> None:
         shown = [printable(self._hidden(line), multiline=True) for line in lines]
         log.end.extend(shown)
         write([f"{log.prefix} {line}" for line in shown], self._output)
 
-    def _tell(self, job: JobStatus, log: _Log) -> None:
-        if (standing := self._described(job)) != log.standing:
-            log.standing = standing
-            write([f"{log.prefix} {standing}."], sys.stderr)
+    def _report_status(self, job: JobStatus, log: _JobLog) -> None:
+        if (status_line := self._described(job)) != log.status_line:
+            log.status_line = status_line
+            write([f"{log.prefix} {status_line}."], sys.stderr)
 
     def _described(self, job: JobStatus) -> str:
-        phase, cause = standing_of(job, self._record)
+        phase, cause = phase_and_cause(job, self._record)
         verb = "can never start" if job.is_stuck else _VERBS.get(phase, phase)
         reason = f": {cause.rstrip('.')}" if cause else ""
         return printable(f"{self._service.title} job {job.id} {verb}{reason}")
 
-    def _judge(self) -> None:
+    def _raise_unless_succeeded(self) -> None:
         jobs = self._record.jobs
         bad = [job for job in jobs if job.is_stuck or job.phase in ("failed", "cancelled")]
         if not bad:

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from tunery.images.context import LABEL, Context
+from tunery.images.context import LABEL, BuildContext
 from tunery.images.registry import (
-    Reference,
+    ImageReference,
     Repository,
     containers_files,
     docker_files,
@@ -36,7 +36,7 @@ class Builder(Protocol):
         """Whether the registry has it already, built from the context with this digest."""
 
     def build(
-        self, context: Context, image: str, cache_from: str | None, say: Callable[[str], None]
+        self, context: BuildContext, image: str, cache_from: str | None, say: Callable[[str], None]
     ) -> None:
         """And pushes it."""
 
@@ -44,11 +44,11 @@ class Builder(Protocol):
 def local_builder(name: str | None = None) -> Builder | None:
     """The first program that works here. One that is asked for by name has to."""
     if name is None:
-        return next((each for each in map(Program, PROGRAMS) if not each.fault()), None)
+        return next((each for each in map(LocalBuilder, PROGRAMS) if not each.problem()), None)
     if name not in PROGRAMS:
         raise InputError(unknown("builder", name, PROGRAMS))
-    if fault := (program := Program(name)).fault():
-        raise InputError(f"{fault}. Mend that, or name another builder.")
+    if problem := (program := LocalBuilder(name)).problem():
+        raise InputError(f"{problem}. Mend that, or name another builder.")
     return program
 
 
@@ -66,12 +66,12 @@ def choose_builder(service: JobService, bucket: str | None, name: str | None = N
         return local
     if own:
         return own(bucket)
-    faults = "; ".join(filter(None, (Program(each).fault() for each in PROGRAMS)))
-    raise InputError(f"nothing here can build an image: {faults}. Install or start one of them.")
+    problems = "; ".join(filter(None, (LocalBuilder(each).problem() for each in PROGRAMS)))
+    raise InputError(f"nothing here can build an image: {problems}. Install or start one of them.")
 
 
 def publish(
-    context: Context,
+    context: BuildContext,
     image: str,
     builder: Builder,
     cache_from: str | None,
@@ -87,25 +87,25 @@ def publish(
     return image
 
 
-_LAST_LINES = 30
-_PATIENCE = 60
+_LOG_TAIL_LINES = 30
+_INFO_TIMEOUT = 60
 # "STEP 2/9: RUN" from Buildah, "Step 2/9 : RUN" from Docker, and "#6 [2/9] RUN" from BuildKit.
 _STEP = re.compile(r"(?:STEP |Step |#\d+ \[ ?)(\d+/\d+)(?: ?:|\]) ((?:FROM|COPY|RUN) .*)")
 _BUILDKIT = {"BUILDKIT_PROGRESS": "plain", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
 
 
-class Program:
+class LocalBuilder:
     def __init__(self, name: str) -> None:
         self._name = name
         self.title = name.capitalize()
 
-    def fault(self) -> str | None:
+    def problem(self) -> str | None:
         """Why it can't build, if so."""
         if not shutil.which(self._name):
             return f"{self.title} is not installed"
         try:
             done = subprocess.run(
-                [self._name, "info"], capture_output=True, errors="replace", timeout=_PATIENCE
+                [self._name, "info"], capture_output=True, errors="replace", timeout=_INFO_TIMEOUT
             )
         except (OSError, subprocess.TimeoutExpired):
             return f"{self.title} does not answer"
@@ -122,7 +122,7 @@ class Program:
                 "Check the image's name and the network."
             ) from None
         if access == "denied":
-            raise InputError(f"{target.registry} denies the push. {login_mend(target, self._name)}")
+            raise InputError(f"{target.registry} denies the push. {login_fix(target, self._name)}")
         if access == "missing":
             raise InputError(f"{target.registry} has no repository for {target.path}. Create it.")
 
@@ -130,7 +130,7 @@ class Program:
         return self._repository(parse_reference(image)).label(LABEL) == digest
 
     def build(
-        self, context: Context, image: str, cache_from: str | None, say: Callable[[str], None]
+        self, context: BuildContext, image: str, cache_from: str | None, say: Callable[[str], None]
     ) -> None:
         target = parse_reference(image)
         flags = [f"--platform={context.platform}", f"--tag={target}"]
@@ -139,20 +139,20 @@ class Program:
             try:
                 context.write(folder)
             except OSError as error:
-                raise not_copied(str(folder), error) from None
+                raise copy_error(str(folder), error) from None
             if output := self._run(["build", *flags, str(folder)], say):
-                mend = build_mend(output, context.platform)
-                raise InputError(f"{self.title} could not build the image. {mend}\n{output}")
+                fix = build_fix(output, context.platform)
+                raise InputError(f"{self.title} could not build the image. {fix}\n{output}")
         say(f"Pushing {image}.")
         if output := self._run(["push", str(target)], say):
-            mend = push_mend(output, target, self._name)
-            raise InputError(f"{self.title} could not push {image}. {mend}\n{output}")
+            fix = push_fix(output, target, self._name)
+            raise InputError(f"{self.title} could not push {image}. {fix}\n{output}")
 
-    def _repository(self, image: Reference) -> Repository:
+    def _repository(self, image: ImageReference) -> Repository:
         files = docker_files() if self._name == "docker" else containers_files()
         return Repository(image, login_for(image, files))
 
-    def _caching(self, cache: Reference, target: Reference) -> list[str]:
+    def _caching(self, cache: ImageReference, target: ImageReference) -> list[str]:
         if self._name == "docker":
             return [f"--cache-from={cache}", "--build-arg=BUILDKIT_INLINE_CACHE=1"]
         # These keep each layer under a tag of its own, which only a repository apart should get.
@@ -163,7 +163,7 @@ class Program:
     def _run(self, arguments: list[str], say: Callable[[str], None]) -> str | None:
         """The end of the output, if it fails."""
         hide = Redactor(secrets_in(os.environ)).text
-        last: deque[str] = deque(maxlen=_LAST_LINES)
+        last: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
         with subprocess.Popen(
             [self._name, *arguments],
             env=os.environ | _BUILDKIT,
@@ -186,12 +186,14 @@ class Program:
 
 
 _DENIED = r"denied|unauthorized|authentication required|no basic auth|forbidden|invalid username"
-_AWAY = r"no such host|connection refused|i/o timeout|unreachable|server misbehaving|dial tcp"
+_UNREACHABLE = (
+    r"no such host|connection refused|i/o timeout|unreachable|server misbehaving|dial tcp"
+)
 _NO_TLS = r"HTTP response to HTTPS|x509:"
 _PULLING = (
     r"initializing source|resolve source metadata|pull access denied|manifest for .* not found"
 )
-_BUILD_MENDS = {
+_BUILD_FIXES = {
     r"no space left on device": "The disk is full. Remove images that you no longer need.",
     r"exec format error": (
         "This machine can't run {platform} programs. Install QEMU's emulators (qemu-user-static), "
@@ -211,34 +213,34 @@ _BUILD_MENDS = {
 }
 
 
-def not_copied(folder: object, error: OSError) -> InputError:
+def copy_error(folder: object, error: OSError) -> InputError:
     return InputError(
         f"the image's files can't be copied to {folder}: {error.strerror}. Make room there, or set "
         "TMPDIR."
     )
 
 
-def build_mend(output: str, platform: str) -> str:
+def build_fix(output: str, platform: str) -> str:
     if refusal := re.search(r"^(?:#\d+ [\d.]+ )?tunery: (.)(.*)", output, re.MULTILINE):
         return refusal[1].upper() + refusal[2]
-    mends = (mend for sign, mend in _BUILD_MENDS.items() if re.search(sign, output, re.IGNORECASE))
-    return next(mends, "Mend what its output names, and run again.").format(platform=platform)
+    fixes = (fix for sign, fix in _BUILD_FIXES.items() if re.search(sign, output, re.IGNORECASE))
+    return next(fixes, "Mend what its output names, and run again.").format(platform=platform)
 
 
-def push_mend(output: str, image: Reference, program: str) -> str:
+def push_fix(output: str, image: ImageReference, program: str) -> str:
     if re.search(_NO_TLS, output):
         return (
             f"{image.registry} has no certificate that {program} trusts. Install its certificate, "
             f"or list it among {program}'s insecure registries."
         )
     if re.search(_DENIED, output, re.IGNORECASE):
-        return login_mend(image, program)
-    if re.search(_AWAY, output, re.IGNORECASE):
+        return login_fix(image, program)
+    if re.search(_UNREACHABLE, output, re.IGNORECASE):
         return f"{image.registry} can't be reached. Check its name and the network, and run again."
     return "Mend what its output names, and run again."
 
 
-def login_mend(image: Reference, program: str) -> str:
+def login_fix(image: ImageReference, program: str) -> str:
     command = f"{program} login {image.registry}"
     if image.registry.endswith((".pkg.dev", "gcr.io")):
         command = f"gcloud auth configure-docker {image.registry}"

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tunery.images.registry import parse_reference
 from tunery.images.requirements import Requirements, canonical
-from tunery.images.wheel import WHEEL, hollow_wheel, own_extras, whole_wheel
+from tunery.images.wheel import WHEEL, full_wheel, metadata_wheel, own_extras
 from tunery.model.errors import InputError, unknown
 from tunery.storage.cloud_clients import EXTRAS
 
@@ -51,27 +51,27 @@ _LAST_TORCH_XLA = (2, 9)
 _LIBTPU = "--find-links=https://storage.googleapis.com/libtpu-tf-releases/index.html"
 
 
-class Parent(NamedTuple):
+class ParentImage(NamedTuple):
     image: str
     packages: tuple[str, ...] = ()
     """Arguments for pip that install the framework, where the image lacks it."""
 
 
-def parent_of(recipe: Recipe) -> Parent:
+def parent_of(recipe: Recipe) -> ParentImage:
     """Never a framework's own image: some releases have none, or one that can't use its GPU."""
     if given := recipe.parent or os.environ.get("KAGGLE_DOCKER_IMAGE"):
-        return Parent(str(parse_reference(given)))
+        return ParentImage(str(parse_reference(given)))
     release = _release(recipe.framework) if recipe.framework else None
     if recipe.framework == "tensorflow" and recipe.has_tpu:
         # With no release, since it lags behind TensorFlow's.
-        return Parent(_plain(), ("tensorflow-tpu", _LIBTPU))
+        return ParentImage(_python_image(), ("tensorflow-tpu", _LIBTPU))
     if recipe.framework == "torch" and recipe.has_tpu:
         release = _with_xla(release)
     pin = f"=={release}" if release else ""
-    return Parent(_plain(), tuple(package + pin for package in _packages(recipe)))
+    return ParentImage(_python_image(), tuple(package + pin for package in _packages(recipe)))
 
 
-def _plain() -> str:
+def _python_image() -> str:
     return f"docker.io/library/python:{sys.version_info.major}.{sys.version_info.minor}-slim"
 
 
@@ -104,12 +104,12 @@ def _packages(recipe: Recipe) -> list[str]:
 _DIGEST_LENGTH = 20
 
 
-class _Stamp(NamedTuple):
+class _FileDigest(NamedTuple):
     hash: str
     mode: int
 
 
-class Context:
+class BuildContext:
     """Making one reads files, and asks no one. `files` names the user's own."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -119,19 +119,19 @@ class Context:
         file = recipe.requirements
         requirements = Requirements(file, f"{HOME}/requirements") if file else None
         extras = {*recipe.extras, *(requirements.extras if requirements else ())}
-        if strange := sorted(extras.difference(own_extras())):
-            raise InputError(unknown("extra of Tunery", strange[0], own_extras()))
+        if unknown_extras := sorted(extras.difference(own_extras())):
+            raise InputError(unknown("extra of Tunery", unknown_extras[0], own_extras()))
         self._sources = {
             f"{LIBRARIES}/prepare.sh": Path(__file__).with_name("prepare.sh").read_bytes(),
-            f"{LIBRARIES}/needs/{WHEEL}": hollow_wheel(),
+            f"{LIBRARIES}/needs/{WHEEL}": metadata_wheel(),
             **_below(f"{LIBRARIES}/requirements", requirements.files if requirements else {}),
-            f"{TUNERY}/{WHEEL}": whole_wheel(),
+            f"{TUNERY}/{WHEEL}": full_wheel(),
             **_below(APP, recipe.files),
         }
-        self._stamps = {name: _stamp(source) for name, source in sorted(self._sources.items())}
+        self._digests = {name: _digest_of(source) for name, source in sorted(self._sources.items())}
         steps = dockerfile(recipe, parent_of(recipe), requirements, extras)
         self.platform = os.environ.get("DOCKER_DEFAULT_PLATFORM") or "linux/amd64"
-        content = json.dumps([self.platform, steps, self._stamps])
+        content = json.dumps([self.platform, steps, self._digests])
         self.digest = hashlib.sha256(content.encode()).hexdigest()[:_DIGEST_LENGTH]
         self.dockerfile = f"{steps}LABEL {LABEL}={self.digest}\n"
         self.files = sorted(recipe.files)
@@ -145,12 +145,14 @@ class Context:
             copy.parent.mkdir(parents=True, exist_ok=True)
             if isinstance(source, bytes):
                 copy.write_bytes(source)
-            elif not source.exists() or _stamp(shutil.copy(source, copy)) != self._stamps[name]:
+            elif (
+                not source.exists() or _digest_of(shutil.copy(source, copy)) != self._digests[name]
+            ):
                 raise InputError(
                     f"{source} changed while the image was being made. Run again, or list it in "
                     ".tuneryignore if it keeps changing."
                 )
-            copy.chmod(self._stamps[name].mode)
+            copy.chmod(self._digests[name].mode)
         for each in filter(Path.is_dir, folder.rglob("*")):
             each.chmod(0o777)
 
@@ -169,13 +171,13 @@ def _below(folder: str, files: Files) -> Files:
     return {f"{folder}/{name}": source for name, source in files.items()}
 
 
-def _stamp(source: str | Path | bytes) -> _Stamp:
+def _digest_of(source: str | Path | bytes) -> _FileDigest:
     if isinstance(source, bytes):
-        return _Stamp(hashlib.sha256(source).hexdigest(), 0o644)
+        return _FileDigest(hashlib.sha256(source).hexdigest(), 0o644)
     try:
         with open(source, "rb") as file:
             mode = 0o755 if os.fstat(file.fileno()).st_mode & 0o100 else 0o644
-            return _Stamp(hashlib.file_digest(file, "sha256").hexdigest(), mode)
+            return _FileDigest(hashlib.file_digest(file, "sha256").hexdigest(), mode)
     except OSError as error:
         raise InputError(
             f"{source} can't be read: {error.strerror}. Mend that, or list it in .tuneryignore."
@@ -205,7 +207,7 @@ _DRIVER = (
 
 
 def dockerfile(
-    recipe: Recipe, parent: Parent, requirements: Requirements | None, extras: Iterable[str]
+    recipe: Recipe, parent: ParentImage, requirements: Requirements | None, extras: Iterable[str]
 ) -> str:
     install = [
         recipe.python,

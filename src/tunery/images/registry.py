@@ -28,10 +28,10 @@ _REST = re.compile(
     r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
     re.ASCII,
 )
-_LONGEST = 255
+_MAX_PATH_LENGTH = 255
 
 
-class Reference(NamedTuple):
+class ImageReference(NamedTuple):
     registry: str
     path: str
     tag: str | None
@@ -47,12 +47,12 @@ class Reference(NamedTuple):
         return f"{self.repository}{tag or ''}{digest or ''}"
 
 
-def parse_reference(text: str) -> Reference:
+def parse_reference(text: str) -> ImageReference:
     registry, slash, rest = text.partition("/")
     if not slash or not (registry == "localhost" or re.search("[.:]", registry)):
         registry, rest = DOCKER_HUB, text
     match = _REST.fullmatch(rest)
-    if not match or not re.fullmatch(_HOST, registry) or len(match["path"]) > _LONGEST:
+    if not match or not re.fullmatch(_HOST, registry) or len(match["path"]) > _MAX_PATH_LENGTH:
         shown = re.sub(r"[^/]*:[^/]*@(?!sha256:)", "", text)  # It may hold a password.
         raise InputError(
             f"{shown!r} is no image's name. Write it as registry.example.com/team/name, in small "
@@ -61,7 +61,7 @@ def parse_reference(text: str) -> Reference:
     path = match["path"]
     if registry == DOCKER_HUB and "/" not in path:
         path = f"library/{path}"
-    return Reference(registry, path, match["tag"], match["digest"])
+    return ImageReference(registry, path, match["tag"], match["digest"])
 
 
 _HUB_ALIAS = "https://index.docker.io/v1/"
@@ -89,7 +89,7 @@ def containers_files() -> list[Path]:
     return [first / "auth.json", Path(config, "containers/auth.json"), *docker_files()]
 
 
-def login_for(image: Reference, files: Iterable[Path]) -> Login | None:
+def login_for(image: ImageReference, files: Iterable[Path]) -> Login | None:
     for file in files:
         # What can't be read here, the builder can't read either.
         with suppress(OSError, ValueError, LookupError, AttributeError, subprocess.SubprocessError):
@@ -98,7 +98,7 @@ def login_for(image: Reference, files: Iterable[Path]) -> Login | None:
     return None
 
 
-def _find(image: Reference, config: dict[str, Any]) -> Login | None:
+def _find(image: ImageReference, config: dict[str, Any]) -> Login | None:
     server = _HUB_ALIAS if image.registry == DOCKER_HUB else image.registry
     if helper := config.get("credHelpers", {}).get(server) or config.get("credsStore"):
         return _ask(helper, server)
@@ -138,7 +138,7 @@ _MANIFESTS = (
     "application/vnd.docker.distribution.manifest.v2+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
-_ODD_REPLY = (HTTPException, ValueError, LookupError, TypeError)
+_MALFORMED_REPLY = (HTTPException, ValueError, LookupError, TypeError)
 
 
 class _Reply(NamedTuple):
@@ -154,7 +154,7 @@ class _Untrusted(Exception):
 
 
 class Repository:
-    def __init__(self, image: Reference, login: Login | None) -> None:
+    def __init__(self, image: ImageReference, login: Login | None) -> None:
         host = "registry-1.docker.io" if image.registry == DOCKER_HUB else image.registry
         self._url = f"https://{host}/v2/{image.path}/"
         self._image = image
@@ -165,10 +165,10 @@ class Repository:
         """Whether a push would be taken. An `OSError` means that the registry can't be reached."""
         try:
             reply = self._ask("POST", "blobs/uploads/")
-        except (_Untrusted, *_ODD_REPLY):
+        except (_Untrusted, *_MALFORMED_REPLY):
             return "unknown"
         if reply.status == 202:
-            with suppress(OSError, _Untrusted, *_ODD_REPLY):
+            with suppress(OSError, _Untrusted, *_MALFORMED_REPLY):
                 upload = urljoin(self._url, reply.headers["Location"])
                 if urlsplit(upload)[:2] == urlsplit(self._url)[:2]:
                     _send("DELETE", upload, self._authorization)
@@ -179,7 +179,7 @@ class Repository:
 
     def label(self, name: str) -> str | None:
         """None too if that can't be told."""
-        with suppress(OSError, _Untrusted, *_ODD_REPLY):
+        with suppress(OSError, _Untrusted, *_MALFORMED_REPLY):
             manifest = self._read(f"manifests/{self._image.tag}")
             if "manifests" in manifest:  # An index, in which attestations follow the image.
                 manifest = self._read(f"manifests/{manifest['manifests'][0]['digest']}")

@@ -34,9 +34,9 @@ class Requirements:
         self.has_hashes = False
         self._home = home
         self._count = 0
-        self.main = self._take(Path(os.path.abspath(file)), is_wanted=True, above=())
+        self.main = self._add_file(Path(os.path.abspath(file)), is_wanted=True, above=())
 
-    def _take(self, file: Path, is_wanted: bool, above: tuple[Path, ...]) -> str:
+    def _add_file(self, file: Path, is_wanted: bool, above: tuple[Path, ...]) -> str:
         if file.resolve() in above:
             raise InputError(f"{file} includes itself. Remove that line.")
         name = f"{self._new_folder()}/requirements.txt"
@@ -54,7 +54,9 @@ class Requirements:
                     "on this machine."
                 )
             if (match := _INCLUDE.fullmatch(line)) and (other := _local(match[2], file)):
-                taken = self._take(other, is_wanted and bool(match[1]), (*above, file.resolve()))
+                taken = self._add_file(
+                    other, is_wanted and bool(match[1]), (*above, file.resolve())
+                )
                 line = f"{'-r' if match[1] else '-c'} {taken}"
             elif (match := _LINKS.fullmatch(line)) and (links := _local(match[1], file)):
                 line = f"--find-links {self._copy(links, file)}"
@@ -74,7 +76,7 @@ class Requirements:
             if is_wanted:
                 self.names.add(name)
         parts = _PLACE.fullmatch(line)
-        if parts and _is_place(parts["place"]) and (path := _local(parts["place"], file)):
+        if parts and _is_path(parts["place"]) and (path := _local(parts["place"], file)):
             if path.match("tunery-*.whl") or (path / "src/tunery/__init__.py").is_file():
                 return ""
             rest = re.sub(r"\s*;", " ;", parts["rest"], count=1)  # Or it would belong to the URL.
@@ -122,7 +124,7 @@ def _lines(file: Path) -> list[str]:
     return [line.strip() for line in bare.replace("\\\n", "").splitlines() if line.strip()]
 
 
-def _is_place(text: str) -> bool:
+def _is_path(text: str) -> bool:
     return "/" in text or text.startswith((".", "file:")) or text.endswith(_ARCHIVES)
 
 

@@ -21,13 +21,13 @@ def own_extras() -> list[str]:
     return _installed().metadata.get_all("Provides-Extra") or []
 
 
-def hollow_wheel() -> bytes:
+def metadata_wheel() -> bytes:
     """It has no code. With it, pip installs what Tunery needs, and seeks no `tunery` elsewhere."""
     return _pack({})
 
 
 @cache
-def whole_wheel() -> bytes:
+def full_wheel() -> bytes:
     package, installed = Path(tunery.__file__).parent, _installed()
     files = {
         path.relative_to(package.parent).as_posix(): path.read_bytes()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from tunery.jobs.service import Job, Machine, Terms, seconds_of
+from tunery.jobs.service import Job, Machine, ServiceSettings, seconds_of
 from tunery.model.errors import InputError, under
 from tunery.model.secrets import secrets_in
 
@@ -41,7 +41,7 @@ class ContainerService:
         with under("env"):
             self._variables = _variables(self.env)
         self.time_limit = None if self.time is None else seconds_of(self, "time")
-        self.terms = Terms(
+        self.settings = ServiceSettings(
             python=(self.python,),
             transport=self.transport,
             poll=seconds_of(self, "poll"),

@@ -8,10 +8,10 @@ from typing import TypeVar
 T = TypeVar("T")
 
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
-_LONGEST_PAUSE = 60.0
+_MAX_PAUSE = 60.0
 
 
-class Transient(OSError):
+class TransientError(OSError):
     """Throttling, a server's error or a timeout. `after` is how long the service asks to wait."""
 
     def __init__(self, cause: str, after: float = 0) -> None:
@@ -25,11 +25,11 @@ def retry_after(headers: Mapping[str, object] | None) -> float:
     return int(seconds) if seconds.isdecimal() else 0
 
 
-def persistently(call: Callable[[], T]) -> T:
+def retry(call: Callable[[], T]) -> T:
     """A call that makes something has to look first whether an earlier try did."""
     for pause in PAUSES:
         try:
             return call()
-        except Transient as fault:
-            time.sleep(min(max(fault.after, pause * random.uniform(0.5, 1)), _LONGEST_PAUSE))
+        except TransientError as error:
+            time.sleep(min(max(error.after, pause * random.uniform(0.5, 1)), _MAX_PAUSE))
     return call()

@@ -55,7 +55,7 @@ class Job:
     """What the first replica gets, where that differs. Most services refuse it."""
     labels: Mapping[str, str] = field(default_factory=dict)
     service_account: str | None = None
-    is_restarted: bool = False
+    is_restartable: bool = False
     """The service starts it again after losing its machine, though not after its own failure."""
 
     @property
@@ -79,7 +79,7 @@ class JobStatus(NamedTuple):
         return self.phase not in ("queued", "running")
 
 
-class Terms(NamedTuple):
+class ServiceSettings(NamedTuple):
     """How a sweep's workers are run on a service. Times are in seconds."""
 
     python: Sequence[str]
@@ -117,12 +117,12 @@ class JobService(Protocol):
         """As in "Slurm job 12"."""
 
     @property
-    def terms(self) -> Terms: ...
+    def settings(self) -> ServiceSettings: ...
 
     def request(self, job: Job) -> Json:
         """What `submit` would send, with secrets hidden. It raises as `check`, but asks no one."""
 
-    def cautions(self, job: Job) -> list[str]:
+    def warnings(self, job: Job) -> list[str]:
         """Sentences on what is passed through unchecked, or ignored. It asks no one."""
 
     def check(self, job: Job) -> None:

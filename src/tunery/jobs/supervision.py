@@ -17,12 +17,12 @@ from tunery.transport import process_tree
 
 RANK, PEERS = "TUNERY_RANK", "TUNERY_PEERS"
 
-_RESTARTS = 3
+_MAX_RESTARTS = 3
 
-_LOOK_AGAIN = 0.1
+_POLL_INTERVAL = 0.1
 
 
-class Replica(Protocol):
+class ReplicaProcess(Protocol):
     """As a `subprocess.Popen` of a keeper, which is sure to end after `terminate`."""
 
     def poll(self) -> int | None: ...
@@ -30,26 +30,26 @@ class Replica(Protocol):
     def terminate(self) -> None: ...
 
 
-def run_together(replicas: Sequence[Replica], is_cancelled: Callable[[], bool]) -> int:
+def run_together(replicas: Sequence[ReplicaProcess], is_cancelled: Callable[[], bool]) -> int:
     """Waits for them all, and returns the status of the one that failed first."""
     while None in (statuses := [replica.poll() for replica in replicas]):
         if any(statuses) or is_cancelled():
             break
-        time.sleep(_LOOK_AGAIN)
+        time.sleep(_POLL_INTERVAL)
     for replica in replicas:
         replica.terminate()
     while None in (final := [replica.poll() for replica in replicas]):
-        time.sleep(_LOOK_AGAIN)
+        time.sleep(_POLL_INTERVAL)
     # The peers of one that was killed may fail in the same instant, for its loss.
     return max(filter(None, statuses if any(statuses) else final), key=was_killed, default=0)
 
 
-def with_restarts(run: Callable[[], int], is_wanted: Callable[[], bool]) -> int:
+def with_restarts(run: Callable[[], int], should_restart: Callable[[], bool]) -> int:
     status = run()
-    for restart in range(1, _RESTARTS + 1):
-        if not (was_killed(status) and is_wanted()):
+    for restart in range(1, _MAX_RESTARTS + 1):
+        if not (was_killed(status) and should_restart()):
             break
-        say(f"{cause_of(status)}, and starts again ({restart} of {_RESTARTS}).")
+        log_message(f"{describe_exit(status)}, and starts again ({restart} of {_MAX_RESTARTS}).")
         status = run()
     return status
 
@@ -59,7 +59,7 @@ def was_killed(status: int) -> bool:
     return status < 0 or status == 128 + signal.SIGTERM
 
 
-def cause_of(status: int) -> str:
+def describe_exit(status: int) -> str:
     if status >= 0:
         return f"it exited with status {status}" if status else "it finished"
     with suppress(ValueError):
@@ -67,9 +67,9 @@ def cause_of(status: int) -> str:
     return f"it was killed by signal {-status}"
 
 
-def say(news: str) -> None:
+def log_message(message: str) -> None:
     """In the job's log."""
-    print(f"tunery: {news}", file=sys.stderr, flush=True)
+    print(f"tunery: {message}", file=sys.stderr, flush=True)
 
 
 def free_ports(count: int) -> list[int]:

@@ -123,7 +123,7 @@ def test_two_clones_share_a_sweep(azure, project, tmp_path_factory, monkeypatch,
     builder = Unpacker(azure.service, tmp_path_factory.mktemp("image"))
     monkeypatch.setattr(images, "choose_builder", lambda service, bucket: builder)
     BlobServiceClient.from_connection_string(os.environ[CONNECTION]).create_container("runs")
-    with pytest.warns(UserWarning, match="Standard_NC8as_T4_v3|can read AZURE_STORAGE") as cautions:
+    with pytest.warns(UserWarning, match="Standard_NC8as_T4_v3|can read AZURE_STORAGE") as warnings:
         launch = tunery.cloud.run_cloudtuner(
             num_jobs=2,
             entry_point="tune.py",
@@ -131,7 +131,7 @@ def test_two_clones_share_a_sweep(azure, project, tmp_path_factory, monkeypatch,
             docker_config=tunery.cloud.DockerConfig(image="lab.azurecr.io/tune"),
             storage="az://runs/all",
         )
-    assert sum(each.category is UserWarning for each in cautions) == 2
+    assert sum(each.category is UserWarning for each in warnings) == 2
     assert launch["job_ids"] == list(azure.service.runs)
 
     status, said = main(["jobs", "--follow"]), capsys.readouterr()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tunery.images import Context, Recipe, choose_builder, publish
+from tunery.images import BuildContext, Recipe, choose_builder, publish
 from tunery.jobs.vertex import cloud_build
 from tunery.model.errors import InputError
 
@@ -12,7 +12,7 @@ from support.google_cloud.wire import ApiError
 
 @pytest.fixture(scope="module")
 def context():
-    return Context(Recipe(files={"train.py": b"print(1)"}, parent="parent.invalid/python:3"))
+    return BuildContext(Recipe(files={"train.py": b"print(1)"}, parent="parent.invalid/python:3"))
 
 
 @pytest.fixture

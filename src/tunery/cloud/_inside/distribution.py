@@ -14,16 +14,16 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from tunery.cloud._inside.machines import Machines, machines_in
+from tunery.cloud._inside.machines import JobMachines, machines_in
 from tunery.cloud._inside.tpu import has_tpu, wait_for_tpu
-from tunery.cloud._script import Usage
+from tunery.cloud._script import LibraryUsage
 from tunery.executors.local.machine import capacity
 from tunery.worker.rendezvous import variables_for
 
 _KERAS = (*KERAS_3, "tensorflow.keras", "tf_keras")
 
 
-def set_up(usage: Usage, machines: Machines) -> None:
+def set_up(usage: LibraryUsage, machines: JobMachines) -> None:
     os.environ.update(_variables(usage, machines))
 
     def start_backend() -> None:
@@ -42,7 +42,7 @@ def set_up(usage: Usage, machines: Machines) -> None:
         after_import(["tensorflow", "keras", "tf_keras"], start_backend)
 
 
-def _variables(usage: Usage, machines: Machines) -> dict[str, str]:
+def _variables(usage: LibraryUsage, machines: JobMachines) -> dict[str, str]:
     # Some libraries take these for a sign of a launcher, and would then use only one GPU.
     if not (machines.are_several or _uses_torch_distributed(usage)):
         return {}
@@ -69,7 +69,7 @@ _DEVICE_SETTINGS = (
 )
 
 
-def choose_keras(usage: Usage, machines: Machines) -> None:
+def choose_keras(usage: LibraryUsage, machines: JobMachines) -> None:
     """Only tf-keras can `fit` on several machines. It must be chosen before the import."""
     fits_tf_keras = usage.has("tensorflow.keras") and "fit" in usage.attributes
     is_free = "TF_USE_LEGACY_KERAS" not in os.environ and not usage.has(*KERAS_3)
@@ -90,7 +90,7 @@ def keras_advice_for(error: BaseException) -> str | None:
     )
 
 
-def set_tensorflow_strategy(usage: Usage, machines: Machines) -> None:
+def set_tensorflow_strategy(usage: LibraryUsage, machines: JobMachines) -> None:
     import tensorflow as tf
 
     if usage.has(*_OWN_STRATEGY):
@@ -106,11 +106,11 @@ def set_tensorflow_strategy(usage: Usage, machines: Machines) -> None:
     kind, *arguments = _choice_for(machines)
     strategy = getattr(tf.distribute, kind)(*arguments)
     tf.distribute.experimental_set_strategy(strategy)
-    _outlast_resets(strategy)
+    _keep_strategy_across_resets(strategy)
     _say(f"TensorFlow's strategy is {kind}.")
 
 
-def _choice_for(machines: Machines) -> tuple[str] | tuple[str, Any]:
+def _choice_for(machines: JobMachines) -> tuple[str] | tuple[str, Any]:
     import tensorflow as tf
 
     if resolver := wait_for_tpu():
@@ -125,7 +125,7 @@ def _choice_for(machines: Machines) -> tuple[str] | tuple[str, Any]:
     return "OneDeviceStrategy", "/gpu:0" if gpus else "/cpu:0"
 
 
-def _outlast_resets(strategy: Any) -> None:
+def _keep_strategy_across_resets(strategy: Any) -> None:
     """The default graph holds the strategy, and Keras's `clear_session` throws that graph away."""
     import tensorflow as tf
 
@@ -144,7 +144,7 @@ def _say(notice: str) -> None:
     print(notice, file=sys.stderr)
 
 
-def _uses_torch_distributed(usage: Usage) -> bool:
+def _uses_torch_distributed(usage: LibraryUsage) -> bool:
     return usage.has(
         "torch.distributed",
         "torch.nn.parallel.DistributedDataParallel",
@@ -152,7 +152,7 @@ def _uses_torch_distributed(usage: Usage) -> bool:
     )
 
 
-def _starts_own_processes(usage: Usage) -> bool:
+def _starts_own_processes(usage: LibraryUsage) -> bool:
     return usage.has(
         "torch.multiprocessing.spawn",
         "torch.multiprocessing.start_processes",
@@ -162,7 +162,7 @@ def _starts_own_processes(usage: Usage) -> bool:
     )
 
 
-def torchrun_process_count(usage: Usage, machines: Machines) -> int | None:
+def torchrun_process_count(usage: LibraryUsage, machines: JobMachines) -> int | None:
     """How many torchrun is to start here. None if the script is to run in this process."""
     # A shared Oracle keeps one process of each machine in step.
     if (
@@ -176,7 +176,7 @@ def torchrun_process_count(usage: Usage, machines: Machines) -> int | None:
     return gpus if gpus > 1 or (gpus and machines.are_several) else None
 
 
-def run_with_torchrun(count: int, command: list[str], machines: Machines) -> int:
+def run_with_torchrun(count: int, command: list[str], machines: JobMachines) -> int:
     options = {
         "nnodes": len(machines.peers),
         "node-rank": machines.rank,
@@ -202,7 +202,7 @@ def run_with_torchrun(count: int, command: list[str], machines: Machines) -> int
     return status if status >= 0 else 128 - status
 
 
-def start_jax(usage: Usage, machines: Machines) -> None:
+def start_jax(usage: LibraryUsage, machines: JobMachines) -> None:
     import jax
 
     if has_tpu() and not machines.are_several:
@@ -241,10 +241,10 @@ def after_import(names: Collection[str], act: Callable[[], None]) -> None:
     if any(name in sys.modules for name in names):
         act()
     else:
-        sys.meta_path.insert(0, _Watcher(names, act))
+        sys.meta_path.insert(0, _ImportHook(names, act))
 
 
-class _Watcher:
+class _ImportHook:
     def __init__(self, names: Collection[str], act: Callable[[], None]) -> None:
         self.act = act
         self.is_idle = False
@@ -260,18 +260,18 @@ class _Watcher:
             self.is_idle = False
         # To be found is not yet to be imported: libraries often just look for a framework.
         if spec and spec.loader:
-            spec.loader = _WatchedLoader(spec, spec.loader, self)
+            spec.loader = _HookedLoader(spec, spec.loader, self)
         return spec
 
 
-class _WatchedLoader(Loader):
-    def __init__(self, spec: ModuleSpec, loader: Loader, watcher: _Watcher) -> None:
+class _HookedLoader(Loader):
+    def __init__(self, spec: ModuleSpec, loader: Loader, hook: _ImportHook) -> None:
         self._spec = spec
         self._loader = loader
-        self._watcher = watcher
+        self._hook = hook
 
     def exec_module(self, module: ModuleType) -> None:
-        self._watcher.is_idle = True  # These packages import each other.
+        self._hook.is_idle = True  # These packages import each other.
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        self._watcher.act()
+        self._hook.act()

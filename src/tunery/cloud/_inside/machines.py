@@ -18,7 +18,7 @@ from tunery.worker.rendezvous import free_port
 _POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
 
 
-class Machines(NamedTuple):
+class JobMachines(NamedTuple):
     rank: int
     peers: list[Listening]
     """By rank, with this one among them."""
@@ -28,17 +28,17 @@ class Machines(NamedTuple):
         return len(self.peers) > 1
 
 
-class _Task(msgspec.Struct):
+class _TfTask(msgspec.Struct):
     type: str = ""
     index: int = 0
 
 
-class _Cluster(msgspec.Struct):
+class _TfCluster(msgspec.Struct):
     cluster: dict[str, list[str]] = {}
-    task: _Task = msgspec.field(default_factory=_Task)
+    task: _TfTask = msgspec.field(default_factory=_TfTask)
 
 
-def machines_in(variables: Mapping[str, str]) -> Machines:
+def machines_in(variables: Mapping[str, str]) -> JobMachines:
     name = next((name for name in (PEERS, "CLUSTER_SPEC", "TF_CONFIG") if variables.get(name)), "")
     try:
         if name == PEERS:
@@ -54,11 +54,11 @@ def machines_in(variables: Mapping[str, str]) -> Machines:
             f"the job's machines can't be read from {named}: {error}. That is for the service "
             "to set, so leave it out of the job's and the image's variables."
         ) from None
-    return Machines(rank, peers)
+    return JobMachines(rank, peers)
 
 
 def _read_cluster(text: str) -> tuple[int, list[str]]:
-    spec = msgspec.json.decode(text, type=_Cluster)
+    spec = msgspec.json.decode(text, type=_TfCluster)
     tasks = {
         (pool, index): address
         for pool in _POOLS
@@ -77,7 +77,7 @@ def _peer(address: str) -> Listening:
     return Listening(host.strip("[]"), int(port))
 
 
-def wait_for_names(machines: Machines, patience: float = 600, interval: float = 1) -> None:
+def wait_for_names(machines: JobMachines, patience: float = 600, interval: float = 1) -> None:
     """A cluster publishes a machine's name only once it has started, and gloo asks just once."""
     missing = [peer.host for peer in machines.peers if not _resolves(peer.host)]
     if missing:

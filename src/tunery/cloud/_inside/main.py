@@ -17,7 +17,7 @@ from tunery.cloud._inside import distribution
 from tunery.cloud._inside.distribution import keras_advice_for, set_up
 from tunery.cloud._inside.machines import machines_in, wait_for_names
 from tunery.cloud._inside.tpu import has_tpu
-from tunery.cloud._script import Usage
+from tunery.cloud._script import LibraryUsage
 from tunery.model.clones import RANK, REPLICAS, clone_in
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.secrets import Redactor, secrets_in
@@ -65,7 +65,7 @@ def _run(command: list[str], is_distributed: bool) -> int:
     is_script = file.suffix == ".py"
     if is_script:
         sys.path.insert(0, str(file.resolve().parent))
-    if not is_script or (usage := Usage.of(file)).runs_trials:
+    if not is_script or (usage := LibraryUsage.of(file)).runs_trials:
         # Trials are other processes, which meet by themselves and must not inherit a cluster.
         os.environ.pop("TF_CONFIG", None)
     else:
@@ -80,7 +80,7 @@ def _run(command: list[str], is_distributed: bool) -> int:
 TERMINATED = 128 + signal.SIGTERM
 _INTERRUPTED = 128 + signal.SIGINT
 _HERE = os.path.dirname(__file__) + os.sep
-_MACHINERY = (str(Path(__file__).parents[2]) + os.sep, "<string>")
+_INTERNAL_PATHS = (str(Path(__file__).parents[2]) + os.sep, "<string>")
 
 
 def run_script(command: list[str]) -> int:
@@ -132,6 +132,8 @@ def _show(error: BaseException) -> None:
         return
     details = traceback.TracebackException(type(error), error, trace)
     stack = details.stack
-    while isinstance(error, TuneryError) and stack and stack[-1].filename.startswith(_MACHINERY):
+    while (
+        isinstance(error, TuneryError) and stack and stack[-1].filename.startswith(_INTERNAL_PATHS)
+    ):
         stack.pop()
     sys.stderr.write(Redactor(secrets_in(os.environ)).text("".join(details.format())))

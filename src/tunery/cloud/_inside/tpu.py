@@ -21,7 +21,7 @@ class TpuError(TuneryError, RuntimeError):
     """The TPU did not become ready."""
 
 
-class _Node(msgspec.Struct):
+class _TpuNode(msgspec.Struct):
     tpu_node_name: str
     zone: str | None = None
     project: str | None = None
@@ -76,11 +76,11 @@ def _is_chip(device: Path) -> bool:
     return False
 
 
-def _node() -> _Node | None:
+def _node() -> _TpuNode | None:
     if not (text := os.environ.get("TPU_CONFIG")):
         return None
     try:
-        return msgspec.json.decode(text, type=_Node)
+        return msgspec.json.decode(text, type=_TpuNode)
     except msgspec.DecodeError as error:
         raise InputError(
             f"TPU_CONFIG can't be read: {error}. It must be JSON with tpu_node_name, zone and "

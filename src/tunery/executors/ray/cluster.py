@@ -14,8 +14,8 @@ from tunery.executors.ray.connecting import RaySettings, has_fixed_size
 from tunery.executors.ray.items import MAX_SILENCE, BundleDelivery, BundleRequest, End, Item, Outbox
 from tunery.executors.ray.pipe import Message, Pipe
 from tunery.executors.remote.provider import LeaseState
-from tunery.jobs.ray_jobs.bundles import Amounts, bundle_for, describe, excess
-from tunery.jobs.ray_jobs.errors import gist
+from tunery.jobs.ray_jobs.bundles import Amounts, bundle_for, describe, why_unschedulable
+from tunery.jobs.ray_jobs.errors import summarize_error
 from tunery.jobs.ray_jobs.replicas import actor_options
 from tunery.model.errors import InputError, SweepError
 from tunery.model.resources import Request
@@ -138,7 +138,7 @@ class RayLease:
                 end = await tether.carry()
                 self.end(cause := "its Ray actor ended", end.error)
             except Exception as error:
-                self.end(cause := self._explain(error), gist(error))
+                self.end(cause := self._explain(error), summarize_error(error))
             finally:
                 if tether:
                     untie(tether, cause)
@@ -174,7 +174,7 @@ class RayLease:
         if isinstance(error, SweepError):
             self.fault = error
         elif isinstance(error, RuntimeEnvSetupError | ValueError | TypeError):
-            self.fault = SweepError(f"Ray could not set up a worker: {gist(error)}")
+            self.fault = SweepError(f"Ray could not set up a worker: {summarize_error(error)}")
         if isinstance(error, TimeoutError):
             return "its Ray actor fell silent"
         if getattr(error, "preempted", False):
@@ -254,7 +254,7 @@ class RayCluster:
     # Leases
 
     def _excess(self, shape: Request, nodes: list[Amounts]) -> str | None:
-        reason = excess(bundle_for(shape, self._custom), shape.replicas, nodes)
+        reason = why_unschedulable(bundle_for(shape, self._custom), shape.replicas, nodes)
         if not reason:
             self._has_fitted.add(shape)
         return reason
@@ -277,7 +277,7 @@ class RayCluster:
         try:
             await lease.hold(self._make_actor, self._tie, self._untie)
         except Exception as error:
-            lease.fault = SweepError(f"Ray refused a placement group: {gist(error)}")
+            lease.fault = SweepError(f"Ray refused a placement group: {summarize_error(error)}")
             lease.end(str(lease.fault))
 
     def _make_actor(self, lease: RayLease, options: dict[str, Any]) -> Any:
@@ -309,7 +309,9 @@ class RayCluster:
                 raise path
             return BundleDelivery(name, await asyncio.to_thread(_put, path))
         except Exception as error:
-            return BundleDelivery(name, [], f"the {name} files can't be sent: {gist(error)}")
+            return BundleDelivery(
+                name, [], f"the {name} files can't be sent: {summarize_error(error)}"
+            )
 
 
 def _put(path: str) -> list[Any]:

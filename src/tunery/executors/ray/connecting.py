@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tunery.jobs.ray_jobs.errors import gist
+from tunery.jobs.ray_jobs.errors import summarize_error
 from tunery.model.errors import InputError, under
 
 _CLIENT = "ray://"
@@ -63,7 +63,7 @@ def connect(settings: RaySettings) -> None:
         ray.init(address, **options)
     except Exception as error:
         place = "start Ray" if address == "local" else f"connect to Ray at {address or 'auto'}"
-        raise InputError(f"could not {place}: {gist(error)}") from None
+        raise InputError(f"could not {place}: {summarize_error(error)}") from None
 
 
 def await_answer(settings: RaySettings, connected: Future[object]) -> None:

@@ -15,7 +15,7 @@ import psutil
 from tunery.executors.ray.connecting import RaySettings, connect
 from tunery.executors.ray.pipe import Message, Pipe
 from tunery.jobs.ray_jobs.bundles import Amounts
-from tunery.jobs.ray_jobs.errors import gist
+from tunery.jobs.ray_jobs.errors import summarize_error
 from tunery.model.errors import InputError, TuneryError
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class _Driver:
         except Exception as error:
             # Not Ray's own error, since unpickling that would import Ray.
             kind = InputError if name in ("connect", "check") else OSError
-            answer = kind(f"Ray failed: {gist(error)}")
+            answer = kind(f"Ray failed: {summarize_error(error)}")
         self._pipe.send("answer", number, answer)
 
     async def _connect(self, settings: RaySettings) -> None:

@@ -18,7 +18,7 @@ from tunery.executors.ray.connecting import RaySettings, await_answer, endpoint
 from tunery.executors.ray.pipe import Message, Pipe
 from tunery.executors.remote.provider import ConnectionInfo, LeaseState
 from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES
-from tunery.jobs.ray_jobs.errors import gist
+from tunery.jobs.ray_jobs.errors import summarize_error
 from tunery.model.errors import InputError, SweepError, TuneryError, not_installed, under
 from tunery.model.resources import Request
 from tunery.model.secrets import Redactor, secrets_in
@@ -213,7 +213,7 @@ class DriverHandle:
             words = os.pread(descriptor, 20_000, max(os.fstat(descriptor).st_size - 20_000, 0))
         text = Redactor(secrets_in(os.environ)).text(words.decode(errors="replace"))
         last = "".join(
-            f" Ray's last words: {gist(line)}" for line in text.strip().splitlines()[-1:]
+            f" Ray's last words: {summarize_error(line)}" for line in text.strip().splitlines()[-1:]
         )
         return SweepError(
             "the connection to Ray was lost. See that the cluster's head is up (`ray status`), "

@@ -32,7 +32,7 @@ class JobImage:
                 extras=sorted({*service.extras, *images.extras_for(storage)}),
                 python=service.python,
             )
-            self._context = images.Context(self._recipe)
+            self._context = images.BuildContext(self._recipe)
         with under("image"):
             self._context.image_in(self._repository())
 
@@ -41,7 +41,7 @@ class JobImage:
 
     def fit(self, shape: Request) -> None:
         if shape.gpus:
-            self._context = images.Context(replace(self._recipe, has_gpu=True))
+            self._context = images.BuildContext(replace(self._recipe, has_gpu=True))
 
     @property
     def name(self) -> str:

@@ -22,9 +22,9 @@ class JobProvider:
     def __init__(self, service: JobService, image: "JobImage | None" = None) -> None:
         self._service = service
         self._image = image
-        self.interval = service.terms.poll
-        self.idle = service.terms.idle
-        self.transport: Literal["own", "mailbox", "direct"] = service.terms.transport
+        self.interval = service.settings.poll
+        self.idle = service.settings.idle
+        self.transport: Literal["own", "mailbox", "direct"] = service.settings.transport
         self._directory = os.getcwd()
         self._tag = "tunery"
         self._mailbox = ""
@@ -97,8 +97,8 @@ class JobProvider:
         self._jobs.clear()
 
     def _job(self, name: str, shape: Request) -> Job:
-        terms = self._service.terms
-        argv = [*terms.python, "-P", "-m", "tunery", "worker", f"--lease={name}"]
+        settings = self._service.settings
+        argv = [*settings.python, "-P", "-m", "tunery", "worker", f"--lease={name}"]
         argv.append(f"--cpus={shape.cpus}")
         if shape.gpus is not None:
             argv.append(f"--gpus={math.ceil(shape.gpus)}")
@@ -106,7 +106,7 @@ class JobProvider:
             argv.append(f"--tpus={shape.tpus}")
         if shape.memory:
             argv.append(f"--memory={shape.memory}")
-        argv += [f"--notice={terms.notice:f}", f"--patience={terms.patience:f}"]
+        argv += [f"--notice={settings.notice:f}", f"--patience={settings.patience:f}"]
         return Job(
             name=name,
             group=self._tag,

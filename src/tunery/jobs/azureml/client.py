@@ -20,15 +20,15 @@ from azure.core.rest import HttpRequest
 from azure.identity import DefaultAzureCredential
 
 from tunery.jobs.azureml import request, states
-from tunery.jobs.azureml.workspace import Workspace
-from tunery.jobs.retrying import Transient, persistently, retry_after
+from tunery.jobs.azureml.workspace import AzureWorkspace
+from tunery.jobs.retrying import TransientError, retry, retry_after
 from tunery.jobs.service import ServiceRefusal
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Json
 
 
-class Listed(NamedTuple):
+class JobSummary(NamedTuple):
     name: str
     state: str | None
     created: float
@@ -37,7 +37,7 @@ class Listed(NamedTuple):
 
 class Compute(NamedTuple):
     size: str | None
-    most_nodes: int | None
+    max_nodes: int | None
 
 
 def _command_job_from(body: Mapping[str, Json]) -> Any:
@@ -64,17 +64,17 @@ def _command_job_from(body: Mapping[str, Json]) -> Any:
     )
 
 
-def _summary_from(job: Any) -> Listed:
+def _summary_from(job: Any) -> JobSummary:
     created = job.creation_context and job.creation_context.created_at
     state = getattr(job.status, "value", job.status)
     limit = job.limits and job.limits.timeout
-    return Listed(job.name, state, created.timestamp() if created else 0, limit)
+    return JobSummary(job.name, state, created.timestamp() if created else 0, limit)
 
 
 def _compute_from(entity: Any) -> Compute:
     is_instance = entity.type == "computeinstance"
-    most_nodes = 1 if is_instance else getattr(entity, "max_instances", None)
-    return Compute(getattr(entity, "size", None), most_nodes)
+    max_nodes = 1 if is_instance else getattr(entity, "max_instances", None)
+    return Compute(getattr(entity, "size", None), max_nodes)
 
 
 T = TypeVar("T")
@@ -98,10 +98,10 @@ logging.getLogger("azure.ai.ml._utils._experimental").setLevel(logging.ERROR)
 logging.getLogger("azure.ai.ml._schema.core.fields").setLevel(logging.ERROR)
 
 
-class Client:
-    def __init__(self, place: Workspace, cloud: str, endpoint: str | None) -> None:
+class AzureClient:
+    def __init__(self, place: AzureWorkspace, cloud: str, endpoint: str | None) -> None:
         usual, authority = _CLOUDS[cloud]
-        self._place, self._manager = place, (endpoint or usual).rstrip("/")
+        self._location, self._manager = place, (endpoint or usual).rstrip("/")
         credential = _credential(authority)
         where: dict[str, Any] = {"cloud": cloud}
         if endpoint:
@@ -135,7 +135,7 @@ class Client:
         return str(self._workspace.location)
 
     def compute(self, name: str) -> Compute | None:
-        return self._found(lambda: _compute_from(self._sdk.compute.get(name)))
+        return self._call_or_none(lambda: _compute_from(self._sdk.compute.get(name)))
 
     def compute_names(self) -> list[str]:
         return self._call(lambda: [each.name for each in self._sdk.compute.list()])
@@ -143,7 +143,7 @@ class Client:
     def ensure_environment(self, image: str) -> None:
         name, version = request.ENVIRONMENT, request.environment_version(image)
         if image not in self._images:
-            self._make(
+            self._create_if_missing(
                 lambda: self._sdk.environments.get(name, version),
                 lambda: self._sdk.environments.create_or_update(
                     Environment(name=name, version=version, image=image)
@@ -152,15 +152,15 @@ class Client:
             self._images.add(image)
 
     def create(self, body: Mapping[str, Json]) -> None:
-        self._make(
+        self._create_if_missing(
             lambda: self._sdk.jobs.get(body["name"]),
             lambda: self._sdk.jobs.create_or_update(_command_job_from(body)),
         )
 
-    def job(self, name: str) -> Listed | None:
-        return self._found(lambda: _summary_from(self._sdk.jobs.get(name)))
+    def job(self, name: str) -> JobSummary | None:
+        return self._call_or_none(lambda: _summary_from(self._sdk.jobs.get(name)))
 
-    def tagged(self, key: str) -> list[Listed]:
+    def tagged(self, key: str) -> list[JobSummary]:
         jobs = self._call(
             lambda: list(self._sdk.jobs.list(tag=key, list_view_type=ListViewType.ALL))
         )
@@ -189,11 +189,11 @@ class Client:
 
     def details(self, name: str) -> dict[str, Json]:
         """A job's error and log files. The SDK's public calls only print these, and block."""
-        url = f"{self._history}/history/v1.0{self._place.id}/runs/{name}/details"
-        return self._found(lambda: _send(self._signed, "GET", url).json()) or {}
+        url = f"{self._history}/history/v1.0{self._location.id}/runs/{name}/details"
+        return self._call_or_none(lambda: _send(self._signed, "GET", url).json()) or {}
 
     def size(self, url: str) -> int:
-        reply = self._found(lambda: _send(self._unsigned, "HEAD", url))
+        reply = self._call_or_none(lambda: _send(self._unsigned, "HEAD", url))
         return 0 if reply is None else int(reply.headers["Content-Length"])
 
     def read(self, url: str, start: int, end: int) -> bytes:
@@ -204,7 +204,7 @@ class Client:
 
     @cached_property
     def _workspace(self) -> Any:
-        return self._call(lambda: self._sdk.workspaces.get(self._place.workspace))
+        return self._call(lambda: self._sdk.workspaces.get(self._location.workspace))
 
     @cached_property
     def _history(self) -> str:
@@ -221,17 +221,17 @@ class Client:
         return result
 
     def _call(self, call: Callable[[], T]) -> T:
-        return persistently(lambda: self._once(call))
+        return retry(lambda: self._once(call))
 
-    def _found(self, call: Callable[[], T]) -> T | None:
+    def _call_or_none(self, call: Callable[[], T]) -> T | None:
         return _unless_missing(lambda: self._call(call))
 
-    def _make(self, look: Callable[[], object], make: Callable[[], object]) -> None:
+    def _create_if_missing(self, look: Callable[[], object], make: Callable[[], object]) -> None:
         """Each try looks first, since the one before may have arrived, or be about to."""
         try:
-            persistently(lambda: _unless_missing(lambda: self._once(look)) or self._once(make))
+            retry(lambda: _unless_missing(lambda: self._once(look)) or self._once(make))
         except ServiceRefusal:
-            if not self._found(look):
+            if not self._call_or_none(look):
                 raise
 
 
@@ -260,10 +260,10 @@ def _send(client: Any, method: str, url: str, headers: dict[str, str] | None = N
     return reply
 
 
-_LONGEST_QUOTE = 600
+_MAX_QUOTE_LENGTH = 600
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_USUAL_MEND = "Check `resources` and the arguments for `azureml`."
-_MENDS = {
+_DEFAULT_FIX = "Check `resources` and the arguments for `azureml`."
+_FIXES = {
     401: "Run `az login`, with `--tenant` if the subscription is in another tenant.",
     403: "Ask for the role AzureML Data Scientist, and check the workspace's network rules.",
     404: "Check `subscription`, `resource_group` and `workspace`.",
@@ -275,19 +275,21 @@ def _translating_errors(shown: Callable[[str], str], was_signed_in: bool) -> Ite
     try:
         yield
     except (json.JSONDecodeError, JobParsingError):
-        raise Transient("Azure's reply could not be read") from None
+        raise TransientError("Azure's reply could not be read") from None
     except AzureError as error:
         status = getattr(error, "status_code", None)
-        said = " ".join(shown(_COLOUR.sub("", _said(error))).split())[:_LONGEST_QUOTE].rstrip(".")
+        said = " ".join(shown(_COLOUR.sub("", _error_text(error))).split())[
+            :_MAX_QUOTE_LENGTH
+        ].rstrip(".")
         if isinstance(error, MlException):
-            raise InputError(f"Azure ML's SDK refuses: {said}. {_USUAL_MEND}") from None
+            raise InputError(f"Azure ML's SDK refuses: {said}. {_DEFAULT_FIX}") from None
         if isinstance(error, ClientAuthenticationError) and status is None:
             raise _no_token(was_signed_in) from None
         if status is None or status < 400 or status in (408, 429) or status >= 500:
             headers = getattr(getattr(error, "response", None), "headers", None)
-            raise Transient(said, retry_after(headers)) from None
+            raise TransientError(said, retry_after(headers)) from None
         raise ServiceRefusal(
-            f"Azure refuses: {said}. {_MENDS.get(status, _USUAL_MEND)}", status
+            f"Azure refuses: {said}. {_FIXES.get(status, _DEFAULT_FIX)}", status
         ) from None
 
 
@@ -296,7 +298,7 @@ def _reject_empty_reply(reply: Any) -> None:
     response = reply.http_response
     needs_body = response.status_code < 300 and reply.http_request.method in ("GET", "PUT")
     if needs_body and response.text().strip() in ("", "{}"):
-        raise Transient("Azure's reply was empty")
+        raise TransientError("Azure's reply was empty")
 
 
 def _no_token(was_signed_in: bool) -> Exception:
@@ -309,7 +311,7 @@ def _no_token(was_signed_in: bool) -> Exception:
     )
 
 
-def _said(error: AzureError) -> str:
+def _error_text(error: AzureError) -> str:
     if isinstance(error, HttpResponseError) and error.error and error.error.message:
         return str(error.error.message)
     return str(error.message)

@@ -7,19 +7,19 @@ from tunery.jobs.service import JobStatus
 from tunery.model.errors import InputError
 
 if TYPE_CHECKING:
-    from tunery.jobs.azureml.client import Client
+    from tunery.jobs.azureml.client import AzureClient
 
 Cursor = dict[str, int]
 """How many bytes of each file have been given out."""
 
-_TAIL = 64_000
+_LOG_TAIL_BYTES = 64_000
 _OUTPUT = re.compile(r"user_logs/(?:.*/)?std_log_?(.*)\.txt$")
 
 
-def tail(client: "Client", job: JobStatus) -> str:
+def tail(client: "AzureClient", job: JobStatus) -> str:
     try:
         ends = (
-            _labelled(name, client.read(url, max(0, size - _TAIL), size))
+            _labelled(name, client.read(url, max(0, size - _LOG_TAIL_BYTES), size))
             for name, url, size in _files(client, job)
         )
         return client.shown("".join(ends))
@@ -27,7 +27,7 @@ def tail(client: "Client", job: JobStatus) -> str:
         return f"Its output can't be read from here: {error}"
 
 
-def since(client: "Client", job: JobStatus, cursor: Cursor) -> tuple[str, Cursor]:
+def since(client: "AzureClient", job: JobStatus, cursor: Cursor) -> tuple[str, Cursor]:
     text, cursor = "", dict(cursor)
     for name, url, size in _files(client, job):
         start = cursor.get(name, 0)
@@ -42,7 +42,7 @@ def since(client: "Client", job: JobStatus, cursor: Cursor) -> tuple[str, Cursor
     return client.shown(text), cursor
 
 
-def _files(client: "Client", job: JobStatus) -> list[tuple[str, str, int]]:
+def _files(client: "AzureClient", job: JobStatus) -> list[tuple[str, str, int]]:
     urls = client.details(job.id).get("logFiles") or {}
     names = sorted(filter(_OUTPUT.search, urls))
     return [(name, urls[name], client.size(urls[name])) for name in names]

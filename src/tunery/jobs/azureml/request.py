@@ -11,7 +11,7 @@ from tunery.model.values import Json
 
 ENVIRONMENT = "tunery"
 
-_MOST_TAGS, _LONGEST_KEY, _LONGEST_VALUE = 50, 100, 1000
+_MAX_TAGS, _MAX_KEY_LENGTH, _MAX_VALUE_LENGTH = 50, 100, 1000
 # Azure ML starts a job in a folder of its own, whatever the image's WORKDIR is.
 _INTO_IMAGE = "if [ -d /app ]; then cd /app; fi"
 
@@ -48,15 +48,15 @@ def group_tag(group: str) -> str:
 
 
 def tags(labels: Mapping[str, str], group: str) -> dict[str, str]:
-    if len(labels) >= _MOST_TAGS:
+    if len(labels) >= _MAX_TAGS:
         raise InputError(
-            f"a job may have {_MOST_TAGS} tags, and Tunery needs one. Give fewer.", ("labels",)
+            f"a job may have {_MAX_TAGS} tags, and Tunery needs one. Give fewer.", ("labels",)
         )
     for key, value in labels.items():
-        if not 0 < len(key) <= _LONGEST_KEY or len(value) > _LONGEST_VALUE:
+        if not 0 < len(key) <= _MAX_KEY_LENGTH or len(value) > _MAX_VALUE_LENGTH:
             raise InputError(
-                f"{key[:40]!r} won't do as a tag. Keep its key within 1 to {_LONGEST_KEY} "
-                f"characters, and its value within {_LONGEST_VALUE}.",
+                f"{key[:40]!r} won't do as a tag. Keep its key within 1 to {_MAX_KEY_LENGTH} "
+                f"characters, and its value within {_MAX_VALUE_LENGTH}.",
                 ("labels",),
             )
     return {**labels, group_tag(group): "true"}

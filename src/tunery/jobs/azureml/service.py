@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from tunery.jobs.azureml import job_logs, request, sizes, states
-from tunery.jobs.azureml.sizes import Size, described
-from tunery.jobs.azureml.workspace import Workspace
+from tunery.jobs.azureml.sizes import VmSize, described
+from tunery.jobs.azureml.workspace import AzureWorkspace
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.service import Job, JobStatus, Machine
 from tunery.model.errors import InputError, nearest, not_installed, under, unknown
@@ -22,7 +22,7 @@ from tunery.model.units import counted, parse_size
 from tunery.model.values import Json
 
 if TYPE_CHECKING:
-    from tunery.jobs.azureml.client import Client
+    from tunery.jobs.azureml.client import AzureClient
 
 
 _NAMES = {
@@ -51,17 +51,19 @@ class AzureML(ContainerService):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._place = Workspace(self.subscription, self.resource_group, self.workspace).completed()
-        self.subscription, self.resource_group, self.workspace = self._place
-        for name, (pattern, mend) in _NAMES.items():
+        self._location = AzureWorkspace(
+            self.subscription, self.resource_group, self.workspace
+        ).completed()
+        self.subscription, self.resource_group, self.workspace = self._location
+        for name, (pattern, fix) in _NAMES.items():
             if (value := getattr(self, name)) is not None and not re.fullmatch(pattern, value):
-                raise InputError(f"is not as Azure writes one. {mend}", (name,))
+                raise InputError(f"is not as Azure writes one. {fix}", (name,))
         self._cluster = None if self.compute == "serverless" else self.compute
         with under("identity"):
             self._identity = None if self.identity is None else request.identity(self.identity)
         with under("shared_memory"):
             self._shared = None if self.shared_memory is None else parse_size(self.shared_memory)
-        self._unended: defaultdict[str, set[str]] = defaultdict(set)
+        self._active: defaultdict[str, set[str]] = defaultdict(set)
         self._endings: dict[str, JobStatus] = {}
 
     @property
@@ -74,44 +76,44 @@ class AzureML(ContainerService):
         argv = [hide(word) for word in job.argv]
         return self._body(replace(job, argv=argv, env=shown_variables(variables)))
 
-    def cautions(self, job: Job) -> list[str]:
-        cautions = self._size(job).cautions
+    def warnings(self, job: Job) -> list[str]:
+        warnings = self._size(job).warnings
         if self._cluster and self.spot:
-            cautions.append(f"`spot` is ignored: the tier of {self._cluster} was set with it.")
+            warnings.append(f"`spot` is ignored: the tier of {self._cluster} was set with it.")
         variables = self.variables_of(job)
         shown = shown_variables(variables)
         if secret := [name for name, value in variables.items() if value != shown[name]]:
-            cautions.append(
+            warnings.append(
                 f"Whoever may read the workspace's jobs can read {', '.join(secret)}. "
                 "With `identity`, a job needs no key."
             )
-        return cautions
+        return warnings
 
     def check(self, job: Job) -> None:
         self.request(job)
-        _check_permissions(self._client, self._place)
+        _check_permissions(self._client, self._location)
         if self._cluster:
-            _check_cluster(self._client, self._place, self._cluster, job.resources)
+            _check_cluster(self._client, self._location, self._cluster, job.resources)
         elif size := self._size(job).size:
-            _check_serverless(self._client, self._place, size, job.resources, self.spot)
+            _check_serverless(self._client, self._location, size, job.resources, self.spot)
 
     def submit(self, job: Job) -> str:
         body = self._body(job)
         self._client.hide(self.secrets_of(job))
         self._client.ensure_environment(self.image_of(job))
         self._client.create(body)
-        self._unended[job.group].add(job.name)
+        self._active[job.group].add(job.name)
         return job.name
 
     def statuses(self, group: str) -> list[JobStatus]:
         found = {job.name: job for job in self._client.tagged(request.group_tag(group))}
         # The list comes from an index, which may not have the newest jobs yet.
-        for name in self._unended[group] - found.keys():
+        for name in self._active[group] - found.keys():
             if late := self._client.job(name):
                 found[name] = late
         oldest_first = sorted(found.values(), key=lambda job: (job.created, job.name))
         jobs = [self._status(job.name, job.state, job.limit) for job in oldest_first]
-        self._unended[group] = {job.name for job in jobs if not job.has_ended}
+        self._active[group] = {job.name for job in jobs if not job.has_ended}
         return jobs
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
@@ -135,32 +137,32 @@ class AzureML(ContainerService):
             raise failures[0]
 
     @cached_property
-    def _client(self) -> "Client":
-        self._place.insist()
+    def _client(self) -> "AzureClient":
+        self._location.require_complete()
         try:
-            from tunery.jobs.azureml.client import Client
+            from tunery.jobs.azureml.client import AzureClient
         except ImportError:
             raise not_installed("Azure ML's SDK", "azureml") from None
-        return Client(self._place, self.cloud, self.endpoint)
+        return AzureClient(self._location, self.cloud, self.endpoint)
 
     def _status(self, name: str, state: str | None, limit: float | None) -> JobStatus:
         job = states.status_of(name, state)
-        has_story = job.phase == "failed" or (job.phase == "cancelled" and limit)
-        if has_story and name not in self._endings:
+        has_details = job.phase == "failed" or (job.phase == "cancelled" and limit)
+        if has_details and name not in self._endings:
             with suppress(OSError, InputError):
                 details = self._client.details(name)
                 self._endings[name] = states.explained(job, details, limit, self._client.shown)
         return self._endings.get(name, job)
 
-    def _size(self, job: Job) -> sizes.Choice:
+    def _size(self, job: Job) -> sizes.SizeChoice:
         machine = self.machine_of(job.machine)
-        _refuse_what_azure_lacks(job, machine)
+        _reject_unsupported(job, machine)
         if not self._cluster:
             return sizes.choose(job.resources, machine)
         # Of the computes, only Kubernetes has sizes to choose from, under names of its own.
         is_ignored = machine.accelerator and not machine.type
-        caution = f"The accelerator is ignored: jobs get whatever {self._cluster} has."
-        return sizes.Choice(machine.type, [caution] if is_ignored else [])
+        warning = f"The accelerator is ignored: jobs get whatever {self._cluster} has."
+        return sizes.SizeChoice(machine.type, [warning] if is_ignored else [])
 
     def _body(self, job: Job) -> dict[str, Json]:
         count, variables = job.resources.replicas, self.variables_of(job)
@@ -179,10 +181,10 @@ class AzureML(ContainerService):
             "experimentName": self.experiment,
             "tags": request.tags(self.labels_of(job), job.group),
             "command": request.command(job.argv),
-            "environmentId": f"{self._place.id}/environments/{request.ENVIRONMENT}"
+            "environmentId": f"{self._location.id}/environments/{request.ENVIRONMENT}"
             f"/versions/{version}",
             "environmentVariables": request.variables(variables),
-            "computeId": self._cluster and f"{self._place.id}/computes/{self._cluster}",
+            "computeId": self._cluster and f"{self._location.id}/computes/{self._cluster}",
             "resources": {key: value for key, value in resources.items() if value},
             "queueSettings": self.spot and not self._cluster and {"jobTier": "Spot"},
             "distribution": count > 1 and {"distributionType": "TensorFlow", "workerCount": count},
@@ -193,7 +195,7 @@ class AzureML(ContainerService):
         return {"name": job.name, "properties": given}
 
 
-def _refuse_what_azure_lacks(job: Job, machine: Machine) -> None:
+def _reject_unsupported(job: Job, machine: Machine) -> None:
     has_tpu = (machine.accelerator or "").upper().startswith("TPU")
     if job.resources.tpus or machine.topology or has_tpu:
         raise InputError("Azure has no TPUs. Ask for GPUs, or run on `vertex`.")
@@ -209,7 +211,7 @@ _PROVIDER = "Microsoft.MachineLearningServices"
 _ACTIONS = ("jobs/read", "jobs/write", "jobs/cancel/action", "environments/write")
 
 
-def _check_permissions(client: "Client", place: Workspace) -> None:
+def _check_permissions(client: "AzureClient", place: AzureWorkspace) -> None:
     client.region()  # It fails for a missing sign-in or workspace.
     roles = client.listed(f"{place.id}/providers/Microsoft.Authorization/permissions", "2022-04-01")
     actions = (f"{_PROVIDER}/workspaces/{action}" for action in _ACTIONS)
@@ -221,23 +223,23 @@ def _check_permissions(client: "Client", place: Workspace) -> None:
         )
 
 
-def _check_cluster(client: "Client", place: Workspace, name: str, asked: Request) -> None:
+def _check_cluster(client: "AzureClient", place: AzureWorkspace, name: str, asked: Request) -> None:
     if (compute := client.compute(name)) is None:
         raise InputError(unknown("compute", name, client.compute_names()), ("compute",))
-    if compute.most_nodes is not None and compute.most_nodes < asked.replicas:
+    if compute.max_nodes is not None and compute.max_nodes < asked.replicas:
         raise InputError(
-            f"{name} has at most {counted(compute.most_nodes, 'node')}, and a job needs "
+            f"{name} has at most {counted(compute.max_nodes, 'node')}, and a job needs "
             f"{asked.replicas}. Raise its maximum, or remove `compute` to run serverless.",
             ("compute",),
         )
-    if offer := _offers(client, place).get((compute.size or "").lower()):
-        _check_room(offer, asked, "compute")
+    if offer := _available_sizes(client, place).get((compute.size or "").lower()):
+        _check_size_fits(offer, asked, "compute")
 
 
 def _check_serverless(
-    client: "Client", place: Workspace, size: str, asked: Request, spot: bool
+    client: "AzureClient", place: AzureWorkspace, size: str, asked: Request, spot: bool
 ) -> None:
-    if not (offers := _offers(client, place)):
+    if not (offers := _available_sizes(client, place)):
         return
     if (offer := offers.get(size.lower())) is None:
         like = nearest(size, (each["name"] for each in offers.values()))
@@ -246,7 +248,7 @@ def _check_serverless(
             f"list-sizes` shows{f', such as {like}' if like else ''}.",
             ("machine",),
         )
-    _check_room(offer, asked, "machine")
+    _check_size_fits(offer, asked, "machine")
     if spot and offer.get("lowPriorityCapable") is False:
         raise InputError(f"{size} has no spot machines. Choose another size.", ("spot",))
     tier, cores = "LowPriority" if spot else "Dedicated", offer["vCPUs"] * asked.replicas
@@ -271,18 +273,18 @@ def _allows(role: Mapping[str, Json], action: str) -> bool:
     return names("actions") and not names("notActions")
 
 
-def _regional(client: "Client", place: Workspace, kind: str) -> list[Json]:
+def _regional(client: "AzureClient", place: AzureWorkspace, kind: str) -> list[Json]:
     """Not through the SDK's entities, whose attributes are spelt differently by release."""
     scope = f"/subscriptions/{place.subscription}/providers/{_PROVIDER}"
     return client.listed(f"{scope}/locations/{client.region()}/{kind}", "2024-10-01")
 
 
-def _offers(client: "Client", place: Workspace) -> dict[str, Json]:
+def _available_sizes(client: "AzureClient", place: AzureWorkspace) -> dict[str, Json]:
     return {offer["name"].lower(): offer for offer in _regional(client, place, "vmSizes")}
 
 
-def _check_room(offer: Mapping[str, Json], asked: Request, argument: str) -> None:
-    size = Size(offer["name"], offer["vCPUs"], offer["memoryGB"], offer.get("gpus") or 0)
+def _check_size_fits(offer: Mapping[str, Json], asked: Request, argument: str) -> None:
+    size = VmSize(offer["name"], offer["vCPUs"], offer["memoryGB"], offer.get("gpus") or 0)
     if not size.holds(asked):
         raise InputError(
             f"{size} is too small for {described(asked)}. Ask for less, or name another.",

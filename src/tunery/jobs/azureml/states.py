@@ -36,12 +36,12 @@ _FAILURES = {
 _BEFORE_OUTPUT = re.compile(r" Please check log file|(?<=\d\.) Error:")
 _EXIT = re.compile(r"exited with status code (\d+)")
 _SIGNAL = re.compile(r"\bSIG[A-Z]+\b")
-_LONGEST_QUOTE = 300
+_MAX_QUOTE_LENGTH = 300
 
 
 def status_of(name: str, state: str | None) -> JobStatus:
-    strange: tuple[Phase, str] = ("queued", f"its state is {state or 'Unknown'}")
-    return JobStatus(name, name, *_STATES.get(state or "", strange))
+    unrecognized: tuple[Phase, str] = ("queued", f"its state is {state or 'Unknown'}")
+    return JobStatus(name, name, *_STATES.get(state or "", unrecognized))
 
 
 def explained(
@@ -59,7 +59,7 @@ def explained(
 
 def _failure(message: str) -> str:
     said = _BEFORE_OUTPUT.split(message)[0]
-    quote = said[:_LONGEST_QUOTE].rstrip(".")
+    quote = said[:_MAX_QUOTE_LENGTH].rstrip(".")
     for pattern, cause in _FAILURES.items():
         if re.search(pattern, said, re.IGNORECASE):
             return cause.format(quote)

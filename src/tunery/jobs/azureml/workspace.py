@@ -12,27 +12,27 @@ from tunery.model.errors import InputError
 GUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 
 
-class _Part(NamedTuple):
+class _WorkspaceField(NamedTuple):
     variables: tuple[str, ...]
     key_in_config: str
     pattern: str
-    mend: str
+    fix: str
 
 
 _PARTS = {
-    "subscription": _Part(
+    "subscription": _WorkspaceField(
         ("AZUREML_ARM_SUBSCRIPTION", "AZURE_SUBSCRIPTION_ID"),
         "subscription_id",
         GUID,
         "Give the id that `az account show` prints, not the name.",
     ),
-    "resource_group": _Part(
+    "resource_group": _WorkspaceField(
         ("AZUREML_ARM_RESOURCEGROUP",),
         "resource_group",
         r"[\w().-]{0,89}[\w()-]",
         "`az group list` shows yours.",
     ),
-    "workspace": _Part(
+    "workspace": _WorkspaceField(
         ("AZUREML_ARM_WORKSPACE_NAME",),
         "workspace_name",
         r"[A-Za-z0-9][A-Za-z0-9_-]{1,32}",
@@ -41,7 +41,7 @@ _PARTS = {
 }
 
 
-class Workspace(NamedTuple):
+class AzureWorkspace(NamedTuple):
     subscription: str | None
     resource_group: str | None
     workspace: str | None
@@ -55,18 +55,18 @@ class Workspace(NamedTuple):
             f"/providers/Microsoft.MachineLearningServices/workspaces/{name}"
         )
 
-    def completed(self) -> "Workspace":
+    def completed(self) -> "AzureWorkspace":
         config = {} if all(self) else _config()
         found = []
         for (name, part), given in zip(_PARTS.items(), self, strict=True):
             offers = (given, *map(os.getenv, part.variables), config.get(part.key_in_config))
             value = next((str(offer) for offer in offers if offer), None)
             if value and not re.fullmatch(part.pattern, value):
-                raise InputError(f"Azure has none like {value!r}. {part.mend}", (name,))
+                raise InputError(f"Azure has none like {value!r}. {part.fix}", (name,))
             found.append(value)
-        return Workspace(*found)
+        return AzureWorkspace(*found)
 
-    def insist(self) -> None:
+    def require_complete(self) -> None:
         for (name, part), value in zip(_PARTS.items(), self, strict=True):
             if not value:
                 raise InputError(

@@ -9,14 +9,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunery.jobs.retrying import Transient, persistently, retry_after
+from tunery.jobs.retrying import TransientError, retry, retry_after
 from tunery.model.errors import InputError, not_installed, unknown
 from tunery.model.values import Json
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-class Connection(NamedTuple):
+class ClusterConnection(NamedTuple):
     client: Any
     """The SDK's `DynamicClient`, which takes and gives plain JSON."""
     server: str
@@ -24,7 +24,7 @@ class Connection(NamedTuple):
     namespace: str
 
 
-def connect(kubeconfig: str | None, context: str | None) -> Connection:
+def connect(kubeconfig: str | None, context: str | None) -> ClusterConnection:
     """It reads files, and may run the kubeconfig's login command. The cluster isn't asked."""
     if find_spec("kubernetes") is None:
         raise not_installed("the Kubernetes client", "kubernetes")
@@ -44,7 +44,7 @@ def connect(kubeconfig: str | None, context: str | None) -> Connection:
     settings.retries = False
     # Every path is known, so the SDK need not discover the API.
     api = dynamic.DynamicClient(client.ApiClient(settings), discoverer=lambda *_: None)
-    return Connection(api, settings.host, context, namespace)
+    return ClusterConnection(api, settings.host, context, namespace)
 
 
 def _from_kubeconfig(settings: Any, files: str, context: str | None) -> tuple[str, str]:
@@ -97,12 +97,12 @@ class KubernetesRefusal(OSError):
         self.status = status
 
 
-class Cluster:
+class ClusterClient:
     """Making one contacts nothing."""
 
     def __init__(self, kubeconfig: str | None, context: str | None, namespace: str | None) -> None:
         self._kubeconfig, self.context, self._namespace = kubeconfig, context, namespace
-        self._connection: Connection | None = None
+        self._connection: ClusterConnection | None = None
         self._has_answered = False
 
     @property
@@ -159,7 +159,7 @@ class Cluster:
         api = "/apis/batch/v1" if resource == "jobs" else "/api/v1"
         return "/".join([api, "namespaces", self.namespace, resource, *rest])
 
-    def _connected(self) -> Connection:
+    def _connected(self) -> ClusterConnection:
         if self._connection is None:
             self._connection = connect(self._kubeconfig, self.context)
             # The user may switch to another while the sweep runs.
@@ -168,7 +168,7 @@ class Cluster:
         return self._connection
 
     def _call(self, method: str, path: str, query: Mapping[str, str], body: Json = None) -> Json:
-        answer = persistently(lambda: self._once(method, path, query, body))
+        answer = retry(lambda: self._once(method, path, query, body))
         try:
             return json.loads(answer)
         except ValueError:
@@ -183,20 +183,22 @@ class Cluster:
         try:
             answer: bytes = client.request(method, path, body, serialize=False, **options).data
         except ApiException as error:
-            raise self._fault(error) from None
+            raise self._translate_error(error) from None
         except HTTPError as error:
             # One that has never answered is more likely wrong than away, and is told at once.
-            kind = Transient if self._has_answered else OSError
+            kind = TransientError if self._has_answered else OSError
             raise kind(f"{self} does not answer: {_innermost(error)}") from None
         self._has_answered = True
         return answer
 
-    def _fault(self, error: Any) -> Exception:
+    def _translate_error(self, error: Any) -> Exception:
         status, message = error.status, str(error.reason).strip()
         with suppress(ValueError, TypeError, KeyError):
             message = json.loads(error.body)["message"]
         if status in (408, 429) or status >= 500:
-            return Transient(f"{self} answered {status}: {message}", retry_after(error.headers))
+            return TransientError(
+                f"{self} answered {status}: {message}", retry_after(error.headers)
+            )
         if status == 401 or '"system:anonymous"' in message:
             cause = f"{self} does not accept your credentials. Log in to it again."
         elif status == 0:
@@ -216,7 +218,7 @@ def _innermost(error: BaseException) -> str:
 _EXCEEDED = re.compile(r"exceeded quota: \S+, requested: (\S+), used: \S+, limited: (\S+)")
 
 
-def is_only_full(refusal: str, count: int = 1) -> bool:
+def is_quota_only_in_use(refusal: str, count: int = 1) -> bool:
     """Whether `count` objects like the one refused would be let in once others have ended."""
     from kubernetes.utils import parse_quantity
 

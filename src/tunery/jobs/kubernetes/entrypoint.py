@@ -9,20 +9,20 @@ import signal
 import sys
 from contextlib import suppress
 
-TOLD_TO_STOP = 128 + signal.SIGTERM
+TERMINATED_STATUS = 128 + signal.SIGTERM
 """The status if, and only if, the pod was told to stop."""
 MARGIN = 3
 """Seconds between the end of the command's grace and the end of the pod's."""
 
 
 def supervise(grace: float, command: list[str]) -> int:
-    is_told = False
+    was_terminated = False
 
     def pass_on(number: int, _: object) -> None:
-        nonlocal is_told
-        if not is_told:
+        nonlocal was_terminated
+        if not was_terminated:
             signal.setitimer(signal.ITIMER_REAL, grace)
-        is_told = True
+        was_terminated = True
         with suppress(ProcessLookupError):
             os.kill(child, signal.SIGKILL if number == signal.SIGALRM else number)
 
@@ -37,13 +37,13 @@ def supervise(grace: float, command: list[str]) -> int:
     signal.signal(signal.SIGTERM, pass_on)
     signal.signal(signal.SIGALRM, pass_on)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    while (ended := os.wait())[0] != child:
+    while (ended := os.pending_cause())[0] != child:
         pass  # Orphans fall to this process.
-    if is_told:
-        return TOLD_TO_STOP
+    if was_terminated:
+        return TERMINATED_STATUS
     code = os.waitstatus_to_exitcode(ended[1])
     status = code if code >= 0 else 128 - code
-    return 1 if status == TOLD_TO_STOP else status
+    return 1 if status == TERMINATED_STATUS else status
 
 
 if __name__ == "__main__":

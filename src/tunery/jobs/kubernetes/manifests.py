@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tunery.jobs.kubernetes import entrypoint
-from tunery.jobs.service import Job, Machine, Terms
+from tunery.jobs.service import Job, Machine, ServiceSettings
 from tunery.jobs.supervision import PEERS
 from tunery.model.clones import RANK
 from tunery.model.errors import InputError
@@ -16,7 +16,7 @@ from tunery.model.values import Json
 
 _PEER_PORT = 2222
 # For pods that fail with no exit status, as when a node turns them away.
-_MOST_FALSE_STARTS = 6
+_MAX_FAILED_STARTS = 6
 
 
 class Manifests(NamedTuple):
@@ -42,7 +42,9 @@ class Manifests(NamedTuple):
         return Redactor(hidden).value({"apiVersion": "v1", "kind": "List", "items": items})
 
 
-def container(job: Job, terms: Terms, variables: Mapping[str, str], secrets: Sequence[str]) -> Json:
+def container(
+    job: Job, settings: ServiceSettings, variables: Mapping[str, str], secrets: Sequence[str]
+) -> Json:
     """Kubernetes expands `$(VAR)` in a command, and not in what comes from a Secret."""
     own = {"PYTHONUNBUFFERED": "1"}
     if gpus := math.ceil(job.resources.gpus or 0):
@@ -58,7 +60,7 @@ def container(job: Job, terms: Terms, variables: Mapping[str, str], secrets: Seq
             {"name": RANK, "valueFrom": rank},
             {"name": PEERS, "value": ",".join(f"{host}:{_PEER_PORT}" for host in hosts)},
         ]
-    command = [*terms.python, "-P", "-m", entrypoint.__name__, f"{terms.notice:g}"]
+    command = [*settings.python, "-P", "-m", entrypoint.__name__, f"{settings.notice:g}"]
     sources = [*secrets, job.name] if variables else secrets
     return {
         "name": CONTAINER,
@@ -70,14 +72,17 @@ def container(job: Job, terms: Terms, variables: Mapping[str, str], secrets: Seq
 
 
 def job_spec(job: Job, template: Json, time_limit: float | None, keep: float) -> Json:
-    when_taken = "Ignore" if job.is_restarted else "FailJob"
+    on_disruption = "Ignore" if job.is_restartable else "FailJob"
     rules = [
-        {"action": when_taken, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        {"action": when_taken, "onExitCodes": _exits("In", entrypoint.TOLD_TO_STOP)},
+        {
+            "action": on_disruption,
+            "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
+        },
+        {"action": on_disruption, "onExitCodes": _exits("In", entrypoint.TERMINATED_STATUS)},
         {"action": "FailJob", "onExitCodes": _exits("NotIn", 0)},
     ]
     spec = {
-        "backoffLimit": _MOST_FALSE_STARTS if job.is_restarted else 0,
+        "backoffLimit": _MAX_FAILED_STARTS if job.is_restartable else 0,
         "podFailurePolicy": {"rules": rules},
         "podReplacementPolicy": "Failed",  # Not while the old one still saves.
         "ttlSecondsAfterFinished": math.ceil(keep),
@@ -189,13 +194,13 @@ def tolerations(resources: Request, is_spot: bool) -> list[Json]:
     ]
 
 
-_DECIDED = "Tunery decides this. Remove it."
+_SET_BY_TUNERY = "Tunery decides this. Remove it."
 _RESERVED = {
     "spec": "give the pod's spec itself, with keys such as `volumes` and `containers`.",
     "metadata": "give `labels` and `annotations` beside `pod`.",
     "activeDeadlineSeconds": "give `time` beside `pod`.",
     "terminationGracePeriodSeconds": "give `notice` beside `pod`.",
-    **dict.fromkeys(("restartPolicy", "hostname", "subdomain"), _DECIDED),
+    **dict.fromkeys(("restartPolicy", "hostname", "subdomain"), _SET_BY_TUNERY),
 }
 
 
@@ -209,7 +214,7 @@ def check_patch(patch: dict[str, Json]) -> None:
         case [{"name": name, **container}] if name == CONTAINER:
             for key in ("command", "args", "image"):
                 if key in container:
-                    raise InputError(_DECIDED, ("containers", 0, key))
+                    raise InputError(_SET_BY_TUNERY, ("containers", 0, key))
         case _:
             raise InputError(
                 f"must be a list of one container, with `name: {CONTAINER}`. Put a sidecar in "

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.kubernetes import entrypoint, manifests, pod_logs
-from tunery.jobs.kubernetes.cluster import Cluster, KubernetesRefusal, is_only_full
+from tunery.jobs.kubernetes.cluster import ClusterClient, KubernetesRefusal, is_quota_only_in_use
 from tunery.jobs.kubernetes.manifests import Manifests, check_patch, patched
-from tunery.jobs.kubernetes.states import Waits, status_of
+from tunery.jobs.kubernetes.states import PendingExplainer, status_of
 from tunery.jobs.service import Job, JobStatus, seconds_of
 from tunery.model.errors import InputError, under
 from tunery.model.values import Json
@@ -51,13 +51,13 @@ class Kubernetes(ContainerService):
             manifests.check_labels(self.node_selector)
         with under("pod"):
             check_patch(self.pod)
-        self._cluster = Cluster(self.kubeconfig, self.context, self.namespace)
-        self._unended: dict[str, set[str]] = defaultdict(set)
+        self._cluster = ClusterClient(self.kubeconfig, self.context, self.namespace)
+        self._active: dict[str, set[str]] = defaultdict(set)
 
     def request(self, job: Job) -> Json:
         return self._manifests(job).shown()
 
-    def cautions(self, job: Job) -> list[str]:
+    def warnings(self, job: Job) -> list[str]:
         labels = self._manifests(job).pod["spec"].get("nodeSelector", {})
         return [
             f"Only nodes labelled {key}={value} will do, as on GKE. On another cluster, set that "
@@ -94,7 +94,7 @@ class Kubernetes(ContainerService):
                 with suppress(OSError):
                     self._cluster.delete("jobs", job.name)
             raise
-        self._unended[job.group].add(job.name)
+        self._active[job.group].add(job.name)
         return job.name
 
     def statuses(self, group: str) -> list[JobStatus]:
@@ -106,10 +106,10 @@ class Kubernetes(ContainerService):
             for owner in pod["metadata"].get("ownerReferences", ()):
                 pods[owner["uid"]].append(pod)
         events = cache(lambda reason: cluster.list("events", fieldSelector=f"reason={reason}"))
-        waits = Waits(events, self._start_timeout)
-        found = [status_of(job, pods[job["metadata"]["uid"]], waits) for job in jobs]
-        gone = sorted(self._unended[group] - {job.name for job in found})
-        self._unended[group] = {job.name for job in found if not job.has_ended}
+        explainer = PendingExplainer(events, self._start_timeout)
+        found = [status_of(job, pods[job["metadata"]["uid"]], explainer) for job in jobs]
+        gone = sorted(self._active[group] - {job.name for job in found})
+        self._active[group] = {job.name for job in found if not job.has_ended}
         return [JobStatus(name, name, "cancelled", "it was deleted") for name in gone] + found
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
@@ -129,7 +129,7 @@ class Kubernetes(ContainerService):
         except KubernetesRefusal as refusal:
             if refusal.status == 409 and "already exists" in str(refusal):
                 return None
-            if refusal.status == 409 or is_only_full(str(refusal)):
+            if refusal.status == 409 or is_quota_only_in_use(str(refusal)):
                 raise
             raise _explain_refusal(self._cluster, manifest, refusal) from None
 
@@ -142,9 +142,9 @@ class Kubernetes(ContainerService):
         with under("labels"):
             manifests.check_labels(labels := self.labels_of(job))
         labels[manifests.GROUP_LABEL] = job.group
-        marks = _filled({"labels": labels, "annotations": self.annotations})
-        metadata = _filled({"name": job.name, "namespace": self.namespace, **marks})
-        template = {"metadata": marks, "spec": self._pod_spec(job)}
+        common = _without_empty({"labels": labels, "annotations": self.annotations})
+        metadata = _without_empty({"name": job.name, "namespace": self.namespace, **common})
+        template = {"metadata": common, "spec": self._pod_spec(job)}
         spec = manifests.job_spec(job, template, self.time_limit, self._keep)
         return Manifests(
             {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec},
@@ -156,7 +156,9 @@ class Kubernetes(ContainerService):
         if account := job.service_account or self.service_account:
             with under("service_account"):
                 manifests.check_name(account, "ServiceAccount")
-        container = manifests.container(job, self.terms, self.variables_of(job), self.secrets) | {
+        container = manifests.container(
+            job, self.settings, self.variables_of(job), self.secrets
+        ) | {
             "image": self.image_of(job),
             "imagePullPolicy": "Always",  # A tag may have been built anew.
             "resources": manifests.resource_spec(job.resources),
@@ -165,27 +167,27 @@ class Kubernetes(ContainerService):
         spec = {
             "containers": [container],
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": math.ceil(self.terms.notice) + entrypoint.MARGIN,
+            "terminationGracePeriodSeconds": math.ceil(self.settings.notice) + entrypoint.MARGIN,
             "serviceAccountName": account,
             "imagePullSecrets": [{"name": name} for name in self.pull_secrets],
             "nodeSelector": patched(nodes, self.node_selector),
             "tolerations": manifests.tolerations(job.resources, self.spot) + self.tolerations,
             "subdomain": manifests.subdomain(job),
         }
-        return patched(_filled(spec), self.pod)
+        return patched(_without_empty(spec), self.pod)
 
 
-def _filled(fields: dict[str, Json]) -> dict[str, Json]:
+def _without_empty(fields: dict[str, Json]) -> dict[str, Json]:
     return {key: value for key, value in fields.items() if value}
 
 
-_ALWAYS = [
+_REQUIRED_PERMISSIONS = [
     *((verb, "jobs") for verb in ("create", "get", "list", "delete")),
     ("list", "pods"),
     ("get", "pods/log"),
     ("list", "events"),
 ]
-_MENDS = {
+_FIXES = {
     "quota": "Ask for less, or have the quota raised: `kubectl describe quota` shows it.",
     "must specify": "Give that in `resources`, or under the container in `pod`.",
     "serviceaccount": "Check `service_account`: `kubectl get serviceaccounts` lists them.",
@@ -194,8 +196,10 @@ _MENDS = {
 }
 
 
-def _check_permissions(cluster: Cluster, manifests: Manifests) -> None:
-    needed = _ALWAYS + [("create", f"{each['kind'].lower()}s") for each in manifests.owned]
+def _check_permissions(cluster: ClusterClient, manifests: Manifests) -> None:
+    needed = _REQUIRED_PERMISSIONS + [
+        ("create", f"{each['kind'].lower()}s") for each in manifests.owned
+    ]
     if missing := [" ".join(each) for each in needed if not cluster.allows(*each)]:
         raise InputError(
             f"in the namespace {cluster.namespace} of {cluster}, you may not "
@@ -203,7 +207,7 @@ def _check_permissions(cluster: Cluster, manifests: Manifests) -> None:
         )
 
 
-def _dry_run_all(cluster: Cluster, manifests: Manifests) -> None:
+def _dry_run_all(cluster: ClusterClient, manifests: Manifests) -> None:
     for manifest in (manifests.job, *manifests.owned):
         _dry_run(cluster, manifest)
     # Quotas, limit ranges, service accounts and security standards are applied to pods, not Jobs.
@@ -213,7 +217,7 @@ def _dry_run_all(cluster: Cluster, manifests: Manifests) -> None:
         _dry_run(cluster, pod, count=manifests.job["spec"].get("parallelism", 1))
 
 
-def _missing_secrets(cluster: Cluster, names: list[str]) -> Iterator[str]:
+def _missing_secrets(cluster: ClusterClient, names: list[str]) -> Iterator[str]:
     """A dry run of making one tells whether it is there, so no right to read Secrets is needed."""
     for name in names:
         try:
@@ -224,21 +228,23 @@ def _missing_secrets(cluster: Cluster, names: list[str]) -> Iterator[str]:
         yield name
 
 
-def _explain_refusal(cluster: Cluster, manifest: Json, refusal: KubernetesRefusal) -> InputError:
+def _explain_refusal(
+    cluster: ClusterClient, manifest: Json, refusal: KubernetesRefusal
+) -> InputError:
     cause = str(refusal).rstrip(".")
     if refusal.status == 404 and cause.startswith("namespaces"):
         return InputError(
             f"{cluster} has no namespace {cluster.namespace}. `kubectl get namespaces` lists them.",
             ("namespace",),
         )
-    mends = (mend for word, mend in reversed(_MENDS.items()) if word in cause.lower())
-    mend = next(mends, "Check `resources` and the arguments for Kubernetes.")
-    return InputError(f"Kubernetes refuses the {manifest['kind']}: {cause}. {mend}")
+    fixes = (fix for word, fix in reversed(_FIXES.items()) if word in cause.lower())
+    fix = next(fixes, "Check `resources` and the arguments for Kubernetes.")
+    return InputError(f"Kubernetes refuses the {manifest['kind']}: {cause}. {fix}")
 
 
-def _dry_run(cluster: Cluster, manifest: Json, count: int = 1) -> None:
+def _dry_run(cluster: ClusterClient, manifest: Json, count: int = 1) -> None:
     try:
         cluster.create(manifest, is_dry=True)
     except KubernetesRefusal as refusal:
-        if refusal.status != 409 and not is_only_full(str(refusal), count):
+        if refusal.status != 409 and not is_quota_only_in_use(str(refusal), count):
             raise _explain_refusal(cluster, manifest, refusal) from None

@@ -8,8 +8,8 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from tunery.jobs.kubernetes.cluster import is_only_full
-from tunery.jobs.kubernetes.entrypoint import TOLD_TO_STOP
+from tunery.jobs.kubernetes.cluster import is_quota_only_in_use
+from tunery.jobs.kubernetes.entrypoint import TERMINATED_STATUS
 from tunery.jobs.service import JobStatus, Phase
 from tunery.model.units import format_duration, format_size
 from tunery.model.values import Json
@@ -24,7 +24,9 @@ _PULL_IS_REFUSED = re.compile(
     r"|no basic auth|no match for platform",
     re.IGNORECASE,
 )
-_PULL_MAY_PASS = re.compile(r"time(d )?out|too ?many ?requests|QPS|\b5\d\d [A-Z]", re.IGNORECASE)
+_PULL_IS_TRANSIENT = re.compile(
+    r"time(d )?out|too ?many ?requests|QPS|\b5\d\d [A-Z]", re.IGNORECASE
+)
 # The scheduler says this of a node that could not hold the pod even if it were empty.
 _FITS_NO_NODE = re.compile(
     r"preemption: 0/(\d+) nodes are available: \1 Preemption is not helpful|no nodes available"
@@ -35,27 +37,29 @@ _SCALING = ("TriggeredScaleUp", "NotTriggerScaleUp", "Nominated")
 _MAY_SCALE_LATER = re.compile(r"\bmax\b|backoff|not ready|exceeded")
 
 
-class Wait(NamedTuple):
+class PendingCause(NamedTuple):
     cause: str
     is_stuck: bool = False
 
 
-class Waits:
+class PendingExplainer:
     """`timeout` is how long a fault that seldom clears is given to do so."""
 
     def __init__(self, events: Events, timeout: float) -> None:
         self._events = events
         self._timeout = timeout
 
-    def of_missing_pod(self, job: Json) -> Wait | None:
+    def of_missing_pod(self, job: Json) -> PendingCause | None:
         if not (event := self._latest(job, "FailedCreate")):
             return None
         refusal = event["message"].removeprefix("Error creating: ")
-        is_full = is_only_full(refusal, job["spec"].get("parallelism", 1))
-        may_pass = is_full or "forbidden" not in refusal
-        return Wait(f"its pod is refused: {refusal}", not may_pass and self._is_overdue(job))
+        is_full = is_quota_only_in_use(refusal, job["spec"].get("parallelism", 1))
+        is_transient = is_full or "forbidden" not in refusal
+        return PendingCause(
+            f"its pod is refused: {refusal}", not is_transient and self._is_overdue(job)
+        )
 
-    def of_pod(self, pod: Json) -> Wait:
+    def of_pod(self, pod: Json) -> PendingCause:
         scheduled = condition(pod, "PodScheduled", "False")
         if scheduled and scheduled.get("reason") == "Unschedulable":
             return self._unschedulable(pod, scheduled.get("message", ""))
@@ -63,37 +67,43 @@ class Waits:
             waiting = container.get("state", {}).get("waiting") or {}
             reason, message = waiting.get("reason", ""), waiting.get("message", "")
             if reason in (*_NO_IMAGE, *_PULLING):
-                return self._unpulled(pod, container["image"], reason, message)
+                return self._pull_failure(pod, container["image"], reason, message)
             if reason.endswith("Error"):
-                return Wait(f"its container can't be made: {message}", self._is_overdue(pod))
+                return PendingCause(
+                    f"its container can't be made: {message}", self._is_overdue(pod)
+                )
         if event := self._latest(pod, "FailedMount"):
-            return Wait(f"a volume is not mounted: {event['message']}")
-        return Wait("its pod is starting" if pod["spec"].get("nodeName") else "it awaits a node")
+            return PendingCause(f"a volume is not mounted: {event['message']}")
+        return PendingCause(
+            "its pod is starting" if pod["spec"].get("nodeName") else "it awaits a node"
+        )
 
-    def _unpulled(self, pod: Json, image: str, reason: str, message: str) -> Wait:
+    def _pull_failure(self, pod: Json, image: str, reason: str, message: str) -> PendingCause:
         # Each layer of the runtime repeats the image's name ahead of the registry's own words.
         said = message.rpartition(f'"{image}": ')[2].removeprefix(f"{image}: ")
         is_refused = reason in _NO_IMAGE or bool(_PULL_IS_REFUSED.search(said))
-        is_stuck = is_refused or (self._is_overdue(pod) and not _PULL_MAY_PASS.search(said))
-        return Wait(f"the image {image} can't be pulled: {said}", is_stuck)
+        is_stuck = is_refused or (self._is_overdue(pod) and not _PULL_IS_TRANSIENT.search(said))
+        return PendingCause(f"the image {image} can't be pulled: {said}", is_stuck)
 
-    def _unschedulable(self, pod: Json, message: str) -> Wait:
+    def _unschedulable(self, pod: Json, message: str) -> PendingCause:
         why = re.split(r"\.? (?:no new claims|preemption:)", message)[0].rstrip(".,")
         if "selector" in why and (labels := pod["spec"].get("nodeSelector")):
             why += "; it selects " + ", ".join(f"{key}={value}" for key, value in labels.items())
         cause = f"its pod is unschedulable: {why}"
         if event := self._latest(pod, *_SCALING):
             if event["reason"] != "NotTriggerScaleUp":
-                return Wait(f"{cause}; the autoscaler is adding a node")
+                return PendingCause(f"{cause}; the autoscaler is adding a node")
             cause += f"; {event['message']}"
             if _MAY_SCALE_LATER.search(event["message"]):
-                return Wait(cause)
+                return PendingCause(cause)
         if not _FITS_NO_NODE.search(message) or _NODE_MAY_RETURN.search(message):
-            return Wait(cause)
+            return PendingCause(cause)
         if self._is_overdue(pod):
-            wait = format_duration(self._timeout)
-            return Wait(f"{cause}; no node suits it, and no autoscaler offered one in {wait}", True)
-        return Wait(f"{cause}; an autoscaler may yet add a node")
+            pending_cause = format_duration(self._timeout)
+            return PendingCause(
+                f"{cause}; no node suits it, and no autoscaler offered one in {pending_cause}", True
+            )
+        return PendingCause(f"{cause}; an autoscaler may yet add a node")
 
     def _latest(self, subject: Json, *reasons: str) -> Json | None:
         uid = subject["metadata"]["uid"]
@@ -126,12 +136,12 @@ _DISRUPTIONS = {
 }
 
 
-def status_of(job: Json, pods: list[Json], waits: Waits) -> JobStatus:
+def status_of(job: Json, pods: list[Json], explainer: PendingExplainer) -> JobStatus:
     name = job["metadata"]["name"]
     if ending := _ending(job, pods):
         return JobStatus(name, name, *ending)
-    if wait := _wait(job, pods, waits):
-        return JobStatus(name, name, "queued", *wait)
+    if pending_cause := _pending_cause(job, pods, explainer):
+        return JobStatus(name, name, "queued", *pending_cause)
     return JobStatus(name, name, "running")
 
 
@@ -145,35 +155,35 @@ def _ending(job: Json, pods: list[Json]) -> tuple[Phase, str] | None:
     return None
 
 
-def _wait(job: Json, pods: list[Json], waits: Waits) -> Wait | None:
+def _pending_cause(job: Json, pods: list[Json], explainer: PendingExplainer) -> PendingCause | None:
     if condition(job, "FailureTarget"):
         return None  # Its pods may still be saving.
     if job["spec"].get("suspend"):
-        return Wait("it is suspended, as until a queue admits it")
-    present = [pod for pod in pods if not _loss(pod)]
-    pending = [waits.of_pod(pod) for pod in present if pod["status"].get("phase") == "Pending"]
+        return PendingCause("it is suspended, as until a queue admits it")
+    present = [pod for pod in pods if not _disruption_cause(pod)]
+    pending = [explainer.of_pod(pod) for pod in present if pod["status"].get("phase") == "Pending"]
     if len(present) < job["spec"].get("parallelism", 1) and not job["status"].get("succeeded"):
-        pending.insert(0, waits.of_missing_pod(job) or Wait("its pod is being made"))
-    return max(pending, key=lambda wait: wait.is_stuck, default=None)
+        pending.insert(0, explainer.of_missing_pod(job) or PendingCause("its pod is being made"))
+    return max(pending, key=lambda pending_cause: pending_cause.is_stuck, default=None)
 
 
 def _failure(failed: Json, pods: list[Json]) -> str:
     if failed.get("reason") == "DeadlineExceeded":
         return "it reached its time limit"
     message = failed.get("message", "")
-    culprits = [pod for pod in pods if f"/{pod['metadata']['name']} " in message]
-    for pod in culprits or reversed(pods):
-        if cause := _loss(pod) or _own_failure(pod):
+    named = [pod for pod in pods if f"/{pod['metadata']['name']} " in message]
+    for pod in named or reversed(pods):
+        if cause := _disruption_cause(pod) or _own_failure(pod):
             return cause
     # A deleted pod has left only the Job's word.
     if "DisruptionTarget" in message:
         return "its pod was evicted or preempted"
     if status := re.search(r"exit code (\d+)", message):
-        return _exit(int(status[1]))
+        return _describe_exit(int(status[1]))
     return f"it failed: {message or failed.get('reason')}".rstrip(".")
 
 
-def _loss(pod: Json) -> str | None:
+def _disruption_cause(pod: Json) -> str | None:
     """How a pod that has ended was taken away, if it was."""
     status = pod["status"]
     if status.get("phase") != "Failed":
@@ -184,8 +194,10 @@ def _loss(pod: Json) -> str | None:
         return _DISRUPTIONS.get(disruption.get("reason"), evicted)
     if status.get("reason"):
         return f"its node turned it away: {status.get('message') or status['reason']}".rstrip(".")
-    is_told = any(ending["exitCode"] == TOLD_TO_STOP for ending in _terminations(pod)[-1:])
-    return _exit(TOLD_TO_STOP) if is_told else None
+    was_terminated = any(
+        ending["exitCode"] == TERMINATED_STATUS for ending in _terminations(pod)[-1:]
+    )
+    return _describe_exit(TERMINATED_STATUS) if was_terminated else None
 
 
 def _own_failure(pod: Json) -> str | None:
@@ -196,7 +208,7 @@ def _own_failure(pod: Json) -> str | None:
             return f"it ran out of memory{_memory_limit(pod)}"
         if ending.get("reason") in ("StartError", "ContainerCannotRun"):
             return f"its command could not be started: {ending.get('message')}"
-        return _exit(ending["exitCode"])
+        return _describe_exit(ending["exitCode"])
     return None
 
 
@@ -212,8 +224,8 @@ def _memory_limit(pod: Json) -> str:
     return f", at its limit of {format_size(float(parse_quantity(limit)))}" if limit else ""
 
 
-def _exit(status: int) -> str:
-    if status == TOLD_TO_STOP:
+def _describe_exit(status: int) -> str:
+    if status == TERMINATED_STATUS:
         return "its pod was deleted"
     with suppress(ValueError):
         return f"it was killed by {signal.Signals(status - 128).name}"

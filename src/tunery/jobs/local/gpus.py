@@ -24,10 +24,12 @@ def visible_gpus() -> tuple[str, ...]:
     return ()
 
 
-def deal(counts: Sequence[int], gpus: Sequence[str], in_use: Iterable[str]) -> list[list[str]]:
+def assign_gpus(
+    counts: Sequence[int], gpus: Sequence[str], in_use: Iterable[str]
+) -> list[list[str]]:
     """For each count, as many of the least used as there are."""
-    users, hands = Counter(in_use), []
+    users, assigned = Counter(in_use), []
     for count in counts:
-        hands.append(sorted(gpus, key=users.__getitem__)[:count])
-        users.update(hands[-1])
-    return hands
+        assigned.append(sorted(gpus, key=users.__getitem__)[:count])
+        users.update(assigned[-1])
+    return assigned

@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tunery.jobs import containerless
-from tunery.jobs.local.gpus import deal, visible_gpus
-from tunery.jobs.local.supervisor import JobFolder, Order, jobs_home
-from tunery.jobs.service import Job, JobStatus, Terms, seconds_of
+from tunery.jobs.local.gpus import assign_gpus, visible_gpus
+from tunery.jobs.local.supervisor import JobFolder, SupervisorRequest, jobs_home
+from tunery.jobs.service import Job, JobStatus, ServiceSettings, seconds_of
 from tunery.jobs.supervision import PEERS, RANK
 from tunery.model.errors import InputError
 from tunery.model.secrets import shown_variables
 from tunery.model.values import Json
 
-_KEPT_FOR = 30 * 24 * 3600
+_RETENTION_SECONDS = 30 * 24 * 3600
 
 
 @dataclass(kw_only=True)
@@ -35,7 +35,9 @@ class Local:
     def __post_init__(self) -> None:
         notice = seconds_of(self, "notice")
         python = (self.python or sys.executable,)
-        self.terms = Terms(python, "direct", poll=0.5, idle=60, notice=notice, patience=300)
+        self.settings = ServiceSettings(
+            python, "direct", poll=0.5, idle=60, notice=notice, patience=300
+        )
 
     def request(self, job: Job) -> Json:
         containerless.check_text(job)
@@ -47,15 +49,15 @@ class Local:
             "replicas": job.resources.replicas,
         }
 
-    def cautions(self, job: Job) -> list[str]:
-        cautions = containerless.warnings_for_ignored_settings(job, "A local job")
+    def warnings(self, job: Job) -> list[str]:
+        warnings = containerless.warnings_for_ignored_settings(job, "A local job")
         asked = job.resources
         if asked.gpus or asked.tpus or asked.memory or asked.cpus > 1 or job.chief:
-            cautions.append(
+            warnings.append(
                 "Local jobs share this machine as it is, whatever hardware they ask for. Those "
                 "that ask for GPUs get different ones while there are enough."
             )
-        return cautions
+        return warnings
 
     def check(self, job: Job) -> None:
         containerless.check_text(job)
@@ -67,14 +69,14 @@ class Local:
     def submit(self, job: Job) -> str:
         self.check(job)
         folder = JobFolder(jobs_home() / job.name)
-        with _one_at_a_time():
+        with _submission_lock():
             if folder.description() is None:
                 _forget_old_jobs()
                 self._start(job, folder)
         return job.name
 
     def statuses(self, group: str) -> list[JobStatus]:
-        jobs = sorted(_known(f"{group}*"), key=lambda job: job[1]["submitted"])
+        jobs = sorted(_stored_jobs(f"{group}*"), key=lambda job: job[1]["submitted"])
         return [_status(folder) for folder, description in jobs if description["group"] == group]
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
@@ -94,13 +96,15 @@ class Local:
         gpus = _gpus_for(job)
         masks = [{"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {} for own in gpus]
         variables = [{**mask, **job.env} for mask in masks]
-        order = Order(str(folder.path), [*job.argv], variables, self.terms.notice, job.is_restarted)
+        request = SupervisorRequest(
+            str(folder.path), [*job.argv], variables, self.settings.notice, job.is_restartable
+        )
         inherited = {name: text for name, text in os.environ.items() if name not in (RANK, PEERS)}
         taken = [gpu for own in gpus for gpu in own]
         with folder.create(job.group, taken) as lock, folder.log.open("ab") as log:
             subprocess.run(
                 [sys.executable, "-P", "-m", "tunery.jobs.local.supervisor"],
-                input=json.dumps(order).encode(),
+                input=json.dumps(request).encode(),
                 stdout=log,
                 stderr=log,
                 cwd=job.directory,
@@ -111,7 +115,7 @@ class Local:
 
 
 @contextmanager
-def _one_at_a_time() -> Iterator[None]:
+def _submission_lock() -> Iterator[None]:
     """So that two launchers give no name and no GPU twice."""
     home = jobs_home()
     try:
@@ -127,7 +131,7 @@ def _one_at_a_time() -> Iterator[None]:
         yield
 
 
-def _known(pattern: str = "*") -> Iterator[tuple[JobFolder, dict[str, Any]]]:
+def _stored_jobs(pattern: str = "*") -> Iterator[tuple[JobFolder, dict[str, Any]]]:
     for folder in map(JobFolder, jobs_home().glob(pattern)):
         if description := folder.description():
             yield folder, description
@@ -147,11 +151,16 @@ def _status(folder: JobFolder) -> JobStatus:
 def _gpus_for(job: Job) -> list[list[str]]:
     """By rank."""
     counts = [math.ceil(each.gpus or 0) for each in job.resources_by_rank]
-    in_use = (gpu for folder, other in _known() if folder.is_supervised() for gpu in other["gpus"])
-    return deal(counts, visible_gpus() if any(counts) else (), in_use)
+    in_use = (
+        gpu for folder, other in _stored_jobs() if folder.is_supervised() for gpu in other["gpus"]
+    )
+    return assign_gpus(counts, visible_gpus() if any(counts) else (), in_use)
 
 
 def _forget_old_jobs() -> None:
-    for folder, _ in _known():
-        if time.time() - folder.path.stat().st_mtime > _KEPT_FOR and not folder.is_supervised():
+    for folder, _ in _stored_jobs():
+        if (
+            time.time() - folder.path.stat().st_mtime > _RETENTION_SECONDS
+            and not folder.is_supervised()
+        ):
             shutil.rmtree(folder.path, ignore_errors=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from tunery.jobs import supervision
-from tunery.jobs.supervision import cause_of
+from tunery.jobs.supervision import describe_exit
 from tunery.storage.files import state_folder
 from tunery.storage.folder import FolderStorage
 from tunery.transport import process_tree
@@ -55,7 +55,7 @@ class JobFolder:
         return (self.path / "cancelled").exists()
 
     def end(self, status: int) -> None:
-        phase, cause = "failed" if status else "succeeded", cause_of(status)
+        phase, cause = "failed" if status else "succeeded", describe_exit(status)
         if self.is_cancelled():
             phase, cause = "cancelled", "it was cancelled"
         self._write("ending.json", {"phase": phase, "cause": cause})
@@ -76,7 +76,7 @@ class JobFolder:
         return content
 
 
-class Order(NamedTuple):
+class SupervisorRequest(NamedTuple):
     """It comes through a pipe, since it may hold secrets."""
 
     folder: str
@@ -84,38 +84,38 @@ class Order(NamedTuple):
     variables: list[dict[str, str]]
     """By rank."""
     grace: float
-    is_restarted: bool
+    is_restartable: bool
 
 
-def supervise(order: Order) -> None:
-    folder = JobFolder(Path(order.folder))
+def supervise(request: SupervisorRequest) -> None:
+    folder = JobFolder(Path(request.folder))
     signal.signal(signal.SIGTERM, lambda *_: folder.cancel())
     process_tree.adopt_orphans()
 
     def run() -> int:
-        ports = supervision.free_ports(len(order.variables))
+        ports = supervision.free_ports(len(request.variables))
         peers = [supervision.address("127.0.0.1", port) for port in ports]
         replicas = [
             subprocess.Popen(
-                supervision.wrapper_command(order.argv, order.grace),
+                supervision.wrapper_command(request.argv, request.grace),
                 env={**os.environ, **own, **supervision.replica_variables(rank, peers)},
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # A program may signal its whole group.
             )
-            for rank, own in enumerate(order.variables)
+            for rank, own in enumerate(request.variables)
         ]
         status = supervision.run_together(replicas, folder.is_cancelled)
         process_tree.kill_other_children(spared=())
         return status
 
-    def is_wanted() -> bool:
-        return order.is_restarted and not folder.is_cancelled()
+    def should_restart() -> bool:
+        return request.is_restartable and not folder.is_cancelled()
 
-    folder.end(supervision.with_restarts(run, is_wanted))
+    folder.end(supervision.with_restarts(run, should_restart))
 
 
 if __name__ == "__main__":
-    given = Order(*json.load(sys.stdin))
+    given = SupervisorRequest(*json.load(sys.stdin))
     # The launcher waits for its child, and so is left with none.
     if os.fork() == 0:
         supervise(given)

@@ -21,15 +21,15 @@ def describe(bundle: Amounts, replicas: int = 1) -> str:
     return each if replicas == 1 else f"{replicas} replicas of {each}"
 
 
-def excess(
+def why_unschedulable(
     bundle: Amounts, replicas: int, nodes: Sequence[Amounts], asker: str = "a trial"
 ) -> str | None:
     """Why these nodes could not meet the request even if they were idle, if so."""
     if not (nodes := [node for node in nodes if node.get("CPU")]):
         return f"{asker} asks for {describe(bundle, replicas)}, and no Ray node has a CPU"
     for name, amount in bundle.items():
-        if amount > (most := max(node.get(name, 0) for node in nodes)):
-            has = format_size(most) if name == "memory" else f"{most:g}"
+        if amount > (maximum := max(node.get(name, 0) for node in nodes)):
+            has = format_size(maximum) if name == "memory" else f"{maximum:g}"
             return f"{asker} asks for {_amount(name, amount)}, and the largest Ray node has {has}"
     places = sum(_places(bundle, node) for node in nodes)
     if places >= replicas:

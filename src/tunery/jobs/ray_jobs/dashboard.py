@@ -10,20 +10,20 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tunery.jobs.ray_jobs.bundles import Amounts
-from tunery.jobs.ray_jobs.errors import gist
-from tunery.jobs.retrying import Transient
+from tunery.jobs.ray_jobs.errors import summarize_error
+from tunery.jobs.retrying import TransientError
 from tunery.jobs.service import JobStatus, ServiceRefusal
-from tunery.jobs.supervision import cause_of
+from tunery.jobs.supervision import describe_exit
 from tunery.model.errors import InputError, not_installed
 
 _VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
 _DEFAULT = "http://127.0.0.1:8265"
-_TALKATIVE = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging")
+_NOISY_LOGGERS = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging")
 _TIMEOUTS = (10, 120)
 _UPLOAD_TIMEOUT = 900  # A body is sent under the timeout for connecting.
 
 
-def resolve(given: str | None) -> str:
+def resolve_address(given: str | None) -> str:
     if given is not None:
         return _checked(given, "this")
     for name in filter(os.environ.get, _VARIABLES):
@@ -45,7 +45,7 @@ def _checked(address: str, source: str) -> str:
     )
 
 
-class Dashboard:
+class RayDashboard:
     def __init__(self, address: str) -> None:
         self.address = address
 
@@ -79,15 +79,15 @@ class Dashboard:
             raise not_installed("Ray", "ray") from None
         base: Any = JobSubmissionClient
 
-        class Impatient(base):  # type: ignore[misc]
+        class ClientWithTimeouts(base):  # type: ignore[misc]
             def _do_request(self, *arguments: Any, **keywords: Any) -> Any:
                 timeout = _UPLOAD_TIMEOUT if keywords.get("data") else _TIMEOUTS
                 return super()._do_request(*arguments, **{"timeout": timeout, **keywords})
 
-        for name in _TALKATIVE:
+        for name in _NOISY_LOGGERS:
             logging.getLogger(name).setLevel(logging.WARNING)
         with _without_variables():
-            return Impatient(self.address)
+            return ClientWithTimeouts(self.address)
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
@@ -107,12 +107,12 @@ class Dashboard:
                 "Set RAY_AUTH_MODE and RAY_AUTH_TOKEN as on the cluster."
             )
         if status >= 500 or status == 429:
-            return Transient(f"Ray at {self.address} failed: {gist(error)}")
+            return TransientError(f"Ray at {self.address} failed: {summarize_error(error)}")
         if status or not isinstance(error, OSError):
             return ServiceRefusal(
-                f"Ray at {self.address} refuses the request: {gist(error)}", status
+                f"Ray at {self.address} refuses the request: {summarize_error(error)}", status
             )
-        return Transient(f"no Ray dashboard answers at {self.address}")
+        return TransientError(f"no Ray dashboard answers at {self.address}")
 
 
 @contextmanager
@@ -142,7 +142,7 @@ def status_of(details: Any) -> JobStatus:
         case "RUNNING":
             return JobStatus(name, name, "running")
         case "SUCCEEDED":
-            return JobStatus(name, name, "succeeded", cause_of(0))
+            return JobStatus(name, name, "succeeded", describe_exit(0))
         case "STOPPED":
             return JobStatus(name, name, "cancelled", "it was cancelled")
         case "FAILED":
@@ -153,9 +153,9 @@ def status_of(details: Any) -> JobStatus:
 
 def _failure(status: int | None, message: str) -> str:
     if status:
-        return cause_of(status)
+        return describe_exit(status)
     if message.startswith(_SETUP):
         errors = re.findall(r"^\s*(ERROR: .*)", message, re.MULTILINE)  # Those of pip.
-        return f"its runtime_env could not be set up: {errors[-1] if errors else gist(message)}"
+        return f"its runtime_env could not be set up: {errors[-1] if errors else summarize_error(message)}"
     known = (cause for start, cause in _FAILURES.items() if message.startswith(start))
-    return next(known, f"it failed ({gist(message)})" if message else "it failed")
+    return next(known, f"it failed ({summarize_error(message)})" if message else "it failed")

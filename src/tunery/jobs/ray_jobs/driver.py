@@ -24,8 +24,8 @@ def main() -> int:
 
         replicas.connect()
         run = partial(replicas.run, given.bundles, argv, given.grace, stopped.is_set)
-    elif lack := node.lack():
-        supervision.say(lack)
+    elif missing_libraries_error := node.missing_libraries_error():
+        supervision.log_message(missing_libraries_error)
         return 1
     else:
         # Ray signals every process of a job that it stops, so there is nothing to pass on.

@@ -3,7 +3,7 @@
 import re
 
 
-def gist(error: BaseException | str) -> str:
+def summarize_error(error: BaseException | str) -> str:
     """Ray's messages hold tracebacks, colours, and full stops on lines of their own."""
     lines = re.sub(r"\x1b\[[\d;]*m|\n\.(?=\n|$)", "", str(error)).strip().splitlines()
     lines = lines or [repr(error)]

@@ -29,7 +29,7 @@ def environment() -> dict[str, str]:
     return variables | others
 
 
-def lack() -> str | None:
+def missing_libraries_error() -> str | None:
     """Why this node can't run Tunery, if so."""
     if not (missing := [name for name in LIBRARIES if not _has(name)]):
         return None

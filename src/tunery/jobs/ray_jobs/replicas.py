@@ -15,26 +15,28 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tunery.jobs import supervision
 from tunery.jobs.ray_jobs import node
-from tunery.jobs.ray_jobs.errors import gist
+from tunery.jobs.ray_jobs.errors import summarize_error
 
-_LOST = -signal.SIGKILL
-_QUIET_WAIT = 5
+_LOST_STATUS = -signal.SIGKILL
+_SILENT_WAIT_SECONDS = 5
 
 
 class TuneryReplica:
     """The actor."""
 
-    def introduce(self) -> tuple[str, str | None]:
+    def describe_node(self) -> tuple[str, str | None]:
         """Its address, and what its node lacks."""
         [port] = supervision.free_ports(1)
-        return supervision.address(ray.util.get_node_ip_address(), port), node.lack()
+        return supervision.address(
+            ray.util.get_node_ip_address(), port
+        ), node.missing_libraries_error()
 
     def start(self, argv: Sequence[str], grace: float, variables: Mapping[str, str]) -> None:
         self._log, name = tempfile.mkstemp(prefix="tunery-replica-")
         self._read = 0
         with open(name, "ab") as output:
             os.unlink(name)
-            self._keeper = subprocess.Popen(
+            self._process = subprocess.Popen(
                 supervision.wrapper_command(argv, grace),
                 env={"PYTHONUNBUFFERED": "1", **node.environment(), **variables},
                 stdin=subprocess.DEVNULL,
@@ -45,7 +47,7 @@ class TuneryReplica:
 
     def poll(self) -> tuple[int | None, bytes]:
         """Its status, and its new output. Half a line is held back, or lines would be mixed."""
-        status = self._keeper.poll()
+        status = self._process.poll()
         output = os.pread(self._log, os.fstat(self._log).st_size - self._read, self._read)
         if status is None:
             output = output[: max(output.rfind(b"\n"), output.rfind(b"\r")) + 1]
@@ -53,10 +55,10 @@ class TuneryReplica:
         return status, output
 
     def terminate(self) -> None:
-        self._keeper.terminate()
+        self._process.terminate()
 
 
-class _Handle:
+class _ReplicaHandle:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
         self._status: int | None = None
@@ -90,8 +92,8 @@ def run(
 ) -> int:
     group = ray.util.placement_group(bundles, strategy="PACK")
     try:
-        if not group.wait(_QUIET_WAIT):
-            supervision.say("the job waits for room in the Ray cluster.")
+        if not group.wait(_SILENT_WAIT_SECONDS):
+            supervision.log_message("the job waits for room in the Ray cluster.")
         while not (is_stopped() or group.wait(1)):
             pass
         if is_stopped():
@@ -101,7 +103,7 @@ def run(
     except RayActorError as error:
         return _lost(error)
     except RayError as error:
-        supervision.say(f"Ray could not set up a replica: {gist(error)}")
+        supervision.log_message(f"Ray could not set up a replica: {summarize_error(error)}")
         return 1
     finally:
         ray.util.remove_placement_group(group)
@@ -110,13 +112,13 @@ def run(
 def _run_on(
     actors: list[Any], argv: Sequence[str], grace: float, is_stopped: Callable[[], bool]
 ) -> int:
-    peers, lacks = zip(*ray.get([actor.introduce.remote() for actor in actors]), strict=True)
-    if lack := next(filter(None, lacks), None):
-        supervision.say(lack)
+    peers, problems = zip(*ray.get([actor.describe_node.remote() for actor in actors]), strict=True)
+    if missing_libraries_error := next(filter(None, problems), None):
+        supervision.log_message(missing_libraries_error)
         return 1
     for rank, actor in enumerate(actors):
         ray.get(actor.start.remote(argv, grace, supervision.replica_variables(rank, peers)))
-    return supervision.run_together([_Handle(actor) for actor in actors], is_stopped)
+    return supervision.run_together([_ReplicaHandle(actor) for actor in actors], is_stopped)
 
 
 def _actor(group: Any, rank: int, bundle: Mapping[str, float]) -> Any:
@@ -125,8 +127,8 @@ def _actor(group: Any, rank: int, bundle: Mapping[str, float]) -> Any:
 
 
 def _lost(error: RayActorError) -> int:
-    supervision.say(f"a replica was lost: {gist(error)}")
-    return _LOST
+    supervision.log_message(f"a replica was lost: {summarize_error(error)}")
+    return _LOST_STATUS
 
 
 def actor_options(group: Any, rank: int, bundle: Mapping[str, float]) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from typing import Any, ClassVar, NamedTuple
 import tunery
 from tunery.jobs import containerless
 from tunery.jobs.ray_jobs import node
-from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES, bundle_for, excess
-from tunery.jobs.ray_jobs.dashboard import Dashboard, resolve, status_of
-from tunery.jobs.retrying import Transient, persistently
-from tunery.jobs.service import Job, JobStatus, ServiceRefusal, Terms, seconds_of
+from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES, bundle_for, why_unschedulable
+from tunery.jobs.ray_jobs.dashboard import RayDashboard, resolve_address, status_of
+from tunery.jobs.retrying import TransientError, retry
+from tunery.jobs.service import Job, JobStatus, ServiceRefusal, ServiceSettings, seconds_of
 from tunery.model.errors import InputError, under
 from tunery.model.secrets import Redactor, secrets_in, shown_variables
 from tunery.model.units import format_size
@@ -85,7 +85,7 @@ class RayJobs:
 
     def __post_init__(self) -> None:
         with under("address"):
-            self.address = resolve(self.address)
+            self.address = resolve_address(self.address)
         with under("runtime_env"):
             _check_runtime_env(self.runtime_env)
         for name, amount in self.resources.items():
@@ -93,8 +93,10 @@ class RayJobs:
                 message = "give only Ray's custom resources here, each with an amount above 0."
                 raise InputError(message, ("resources", name))
         notice = seconds_of(self, "notice")
-        self.terms = Terms((self.python,), "direct", poll=2, idle=60, notice=notice, patience=300)
-        self._dashboard = Dashboard(self.address)
+        self.settings = ServiceSettings(
+            (self.python,), "direct", poll=2, idle=60, notice=notice, patience=300
+        )
+        self._dashboard = RayDashboard(self.address)
 
     def request(self, job: Job) -> Json:
         containerless.check_text(job)
@@ -105,28 +107,28 @@ class RayJobs:
         texts = {"runtime_env": json.dumps(self.runtime_env)}
         return Redactor(secrets_in(texts)).value(request)
 
-    def cautions(self, job: Job) -> list[str]:
-        cautions = containerless.warnings_for_ignored_settings(job, "A Ray job", keeps_labels=True)
+    def warnings(self, job: Job) -> list[str]:
+        warnings = containerless.warnings_for_ignored_settings(job, "A Ray job", keeps_labels=True)
         if job.machine.accelerator and not self.resources:
-            cautions.append(
+            warnings.append(
                 f"Ray gives any type of accelerator, not only {job.machine.accelerator}. To choose "
                 'one, give the target `resources: {"accelerator_type:T4": 0.001}` or the like.'
             )
-        return cautions
+        return warnings
 
     def check(self, job: Job) -> None:
         self.request(job)
         try:
             nodes = self._dashboard.nodes()
-        except Transient as fault:
+        except TransientError as error:
             raise InputError(
-                f"{fault}. Start the cluster, forward its dashboard's port, or mend `address`."
+                f"{error}. Start the cluster, forward its dashboard's port, or mend `address`."
             ) from None
         if nodes is None or self.autoscaling:
             return
         bundles = self._bundles(job)
         for bundle in bundles:
-            if reason := excess(bundle, bundles.count(bundle), nodes, "a job"):
+            if reason := why_unschedulable(bundle, bundles.count(bundle), nodes, "a job"):
                 raise InputError(
                     f"{reason}. Ask for less, or give the target `autoscaling: true` if the "
                     "cluster adds larger nodes on demand."
@@ -138,7 +140,7 @@ class RayJobs:
             variables = {**self.runtime_env.get("env_vars", {}), **node.escaped(job.env)}
             request = self._request(job, job.argv, variables, uploads)
             try:
-                persistently(partial(self._submit_once, request))
+                retry(partial(self._submit_once, request))
             except ServiceRefusal as refusal:
                 hide = Redactor(secrets_in(self._variables(job), job.argv)).text
                 raise InputError(f"{hide(refusal.message)} Check `runtime_env`.") from None
@@ -156,13 +158,13 @@ class RayJobs:
         return _NO_LOG if log is None else log
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        news = (self._log(job) or "")[cursor or 0 :]
-        return news, (cursor or 0) + len(news)
+        text = (self._log(job) or "")[cursor or 0 :]
+        return text, (cursor or 0) + len(text)
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         for job in jobs:
             if not job.has_ended:
-                persistently(partial(self._dashboard.call, "stop_job", job.id))
+                retry(partial(self._dashboard.call, "stop_job", job.id))
 
     def _submit_once(self, request: dict[str, Any]) -> None:
         if not self._dashboard.has(request["submission_id"]):
@@ -171,8 +173,8 @@ class RayJobs:
     def _log(self, job: JobStatus) -> str | None:
         try:
             return str(self._dashboard.call("get_job_logs", job.id))
-        except Transient as fault:
-            if job.has_ended or "UnicodeDecodeError" in str(fault):
+        except TransientError as error:
+            if job.has_ended or "UnicodeDecodeError" in str(error):
                 return None
             raise
 
@@ -186,16 +188,16 @@ class RayJobs:
         self, job: Job, argv: Sequence[str], variables: Mapping[str, str], uploads: Uploads
     ) -> dict[str, Any]:
         driver = [self.python, "-m", "tunery.jobs.ray_jobs.driver"]
-        driver += ["--restart"] if job.is_restarted else []
+        driver += ["--restart"] if job.is_restartable else []
         bundles, amounts = self._bundles(job), {}
         if len(bundles) > 1 or self.spot:
             # An entrypoint that asks for nothing runs on the head, and outlives other nodes.
-            driver += [f"--bundles={json.dumps(bundles)}", f"--grace={self.terms.notice:g}"]
+            driver += [f"--bundles={json.dumps(bundles)}", f"--grace={self.settings.notice:g}"]
         else:
             amounts = _entrypoint_amounts(bundles[0])
         own = self.runtime_env
         settings = {
-            "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(self.terms.notice)),
+            "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(self.settings.notice)),
             # Or a job that was given no GPU would see those of the other jobs on its node.
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
         }

@@ -13,7 +13,7 @@ from tunery.model.errors import InputError
 
 _TIMEOUT = 60.0
 
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"timed out|unable to contact|temporarily|zero bytes|connection (refused|reset|failure)"
     r"|communication|standby mode|try again|unexpected message|i/o error|MaxSubmitJob|GrpSubmitJob",
     re.IGNORECASE,
@@ -58,9 +58,9 @@ def call(
         raise TimeoutError(f"{argv[0]} gave no answer in {_TIMEOUT:g}s") from None
     if done.returncode == 0:
         return done
-    complaint = _complaint(done.stderr) or f"{argv[0]} ended with status {done.returncode}"
-    is_passing = done.returncode < 0 or _PASSING.search(complaint)
-    raise OSError(complaint) if is_passing else SlurmRefusal(complaint)
+    message = _error_text(done.stderr) or f"{argv[0]} ended with status {done.returncode}"
+    is_transient = done.returncode < 0 or _TRANSIENT.search(message)
+    raise OSError(message) if is_transient else SlurmRefusal(message)
 
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
@@ -74,7 +74,7 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _complaint(errors: str) -> str:
+def _error_text(errors: str) -> str:
     preamble = r"^(s[a-z]+: )?(error: )?(Batch job submission failed: |allocation failure: )?"
     lines = (re.sub(preamble, "", line).strip(" .") for line in errors.splitlines())
     return "; ".join(dict.fromkeys(line for line in lines if line and not line.startswith("Try ")))
@@ -109,7 +109,7 @@ def read_statuses(output: str, group: str) -> list[JobStatus]:
     return sorted(_statuses(output, group), key=lambda job: int(job.id))
 
 
-def endings(gone: list[JobStatus], group: str) -> list[JobStatus]:
+def final_statuses(gone: list[JobStatus], group: str) -> list[JobStatus]:
     """Of jobs that left the queue between two polls."""
     recorded = {}
     if gone:

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from tunery.jobs import containerless
-from tunery.jobs.service import Job, JobStatus, Terms, seconds_of
+from tunery.jobs.service import Job, JobStatus, ServiceSettings, seconds_of
 from tunery.jobs.slurm import request
 from tunery.jobs.slurm.commands import (
     QUEUE_FORMAT,
     SlurmRefusal,
     call,
-    endings,
+    final_statuses,
     read_statuses,
     require,
 )
@@ -27,13 +27,13 @@ from tunery.model.secrets import shown_variables
 from tunery.model.units import format_duration
 from tunery.model.values import Json
 
-_NOTICE = 120.0
-_MOST_NOTICE = 65535
+_DEFAULT_NOTICE = 120.0
+_MAX_NOTICE = 65535
 # A trial submission fails for these too, though a real one would only have to wait.
-_NOT_NOW = re.compile(r"nodes are busy|down, drained|(Max|Grp)SubmitJob")
+_WOULD_ONLY_WAIT = re.compile(r"nodes are busy|down, drained|(Max|Grp)SubmitJob")
 # Lightning and JAX would take a task's rank for the trial's, which may be another.
 _WITHOUT_RANK = ("env", "-u", "SLURM_NTASKS", "-u", "SLURM_PROCID", "-u", "SLURM_LOCALID")
-_MENDS = {
+_FIXES = {
     "partition": "`sinfo -s` lists the partitions.",
     "account": "Check `account`: `sacctmgr show associations user=$USER` lists yours.",
     "node configuration": 'Ask for less: `sinfo -o "%P %c %m %G"` shows what the nodes have.',
@@ -73,7 +73,7 @@ class Slurm:
         for name, text in (texts | {"setup": "".join(self._setup)}).items():
             if "\0" in text:
                 raise InputError("holds a NUL character. Remove it.", (name,))
-        self.terms = Terms(
+        self.settings = ServiceSettings(
             python=(*_WITHOUT_RANK, self.python or sys.executable),
             transport=self.transport,
             poll=seconds_of(self, "poll"),
@@ -81,7 +81,7 @@ class Slurm:
             notice=self._notice(),
             patience=seconds_of(self, "patience"),
         )
-        self._unended: dict[str, JobStatus] = {}
+        self._active: dict[str, JobStatus] = {}
 
     def request(self, job: Job) -> Json:
         return {
@@ -90,27 +90,27 @@ class Slurm:
             "env": {**shown_variables(job.env)},
         }
 
-    def cautions(self, job: Job) -> list[str]:
-        cautions = containerless.warnings_for_ignored_settings(job, "A Slurm job")
+    def warnings(self, job: Job) -> list[str]:
+        warnings = containerless.warnings_for_ignored_settings(job, "A Slurm job")
         if job.resources.gpus and job.machine.accelerator and not names_gpu_type(self._options):
-            cautions.append(
+            warnings.append(
                 f"Slurm gives any type of GPU, not only {job.machine.accelerator}, since each site "
                 'has its own names. Choose one as in `options: {gpus-per-task: "a100:1"}`.'
             )
-        return cautions
+        return warnings
 
     def check(self, job: Job) -> None:
         self.request(job)
         require("sbatch", "squeue", "scancel", "sinfo")
         try:
-            forecast = self._sbatch(job, "--test-only")[1]
+            estimate = self._sbatch(job, "--test-only")[1]
         except OSError as error:
-            if _NOT_NOW.search(str(error)):
+            if _WOULD_ONLY_WAIT.search(str(error)):
                 return
             if isinstance(error, SlurmRefusal):
-                raise self._refused(job, error) from None
+                raise self._explain_refusal(job, error) from None
             raise
-        if partition := re.search(r"in partition (\S+)", forecast):
+        if partition := re.search(r"in partition (\S+)", estimate):
             with suppress(SlurmRefusal):
                 self._check_time(partition[1])
 
@@ -124,24 +124,24 @@ class Slurm:
         try:
             answer = self._sbatch(job, "--parsable")[0]
         except SlurmRefusal as error:
-            if _NOT_NOW.search(str(error)):
+            if _WOULD_ONLY_WAIT.search(str(error)):
                 raise
-            raise self._refused(job, error) from None
+            raise self._explain_refusal(job, error) from None
         # A site's own wrapper may print more.
         if not (number := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
             raise OSError("sbatch gave no job id")
-        self._unended[number[1]] = JobStatus(job.name, number[1], "queued")
+        self._active[number[1]] = JobStatus(job.name, number[1], "queued")
         return number[1]
 
     def statuses(self, group: str) -> list[JobStatus]:
         jobs = self._queue(group)
         listed = {job.id for job in jobs}
-        ours = (job for job in self._unended.values() if job.name.startswith(group))
-        jobs += endings([job for job in ours if job.id not in listed], group)
+        ours = (job for job in self._active.values() if job.name.startswith(group))
+        jobs += final_statuses([job for job in ours if job.id not in listed], group)
         for job in jobs:
-            self._unended[job.id] = job
+            self._active[job.id] = job
             if job.has_ended:
-                del self._unended[job.id]
+                del self._active[job.id]
         return sorted(jobs, key=lambda job: int(job.id))
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
@@ -167,10 +167,10 @@ class Slurm:
     def _notice(self) -> float:
         limit = self._limit or math.inf
         if self.notice is None:
-            return min(_NOTICE, limit / 4)
+            return min(_DEFAULT_NOTICE, limit / 4)
         notice = seconds_of(self, "notice")
-        if notice >= (most := min(limit, _MOST_NOTICE)):
-            raise InputError(f"must be less than {format_duration(most)}.", ("notice",))
+        if notice >= (maximum := min(limit, _MAX_NOTICE)):
+            raise InputError(f"must be less than {format_duration(maximum)}.", ("notice",))
         return notice
 
     def _queue(self, group: str, *filters: str) -> list[JobStatus]:
@@ -178,7 +178,7 @@ class Slurm:
         everything = ("--me", "--all", "--states=all", "--noheader", f"--Format={QUEUE_FORMAT}")
         return read_statuses(call("squeue", *everything, *filters).stdout, group)
 
-    def _asked(self, job: Job) -> dict[str, Setting | None]:
+    def _requested_options(self, job: Job) -> dict[str, Setting | None]:
         return {
             "partition": self.partition,
             "account": self.account,
@@ -195,14 +195,14 @@ class Slurm:
             "output": request.output_pattern(request.log_file(job.name, job.logs or ".")),
             "export": "ALL",
             # Many sites signal every process of a task. One that expects no SIGURG ignores it.
-            "signal": f"URG@{math.ceil(self.terms.notice)}",
+            "signal": f"URG@{math.ceil(self.settings.notice)}",
         }
         # A requeued job waits for minutes, so a worker is better replaced by a new one.
         restart: dict[str, Setting] = {"no-requeue": True}
-        if job.is_restarted:
+        if job.is_restartable:
             restart = {"requeue": True, "open-mode": "append"}
         # Later flags win.
-        return request.flags({**restart, **self._asked(job), **self._options, **fixed})
+        return request.flags({**restart, **self._requested_options(job), **self._options, **fixed})
 
     def _script(self, job: Job) -> str:
         return request.script(job, self._setup, self.python or sys.executable)
@@ -211,11 +211,11 @@ class Slurm:
         done = call("sbatch", mode, *self._flags(job), script=self._script(job), env=job.env)
         return done.stdout, done.stderr
 
-    def _refused(self, job: Job, error: OSError) -> InputError:
-        cause, asked = str(error), " ".join(request.flags(self._asked(job)))
-        mends = (mend for word, mend in reversed(_MENDS.items()) if word in cause.lower())
-        mend = next(mends, "Check `resources` and the executor's arguments.")
-        return InputError(f"Slurm refuses a job with {asked}: {cause}. {mend}")
+    def _explain_refusal(self, job: Job, error: OSError) -> InputError:
+        cause, asked = str(error), " ".join(request.flags(self._requested_options(job)))
+        fixes = (fix for word, fix in reversed(_FIXES.items()) if word in cause.lower())
+        fix = next(fixes, "Check `resources` and the executor's arguments.")
+        return InputError(f"Slurm refuses a job with {asked}: {cause}. {fix}")
 
     def _check_time(self, partition: str) -> None:
         """Most sites accept a job that asks for too long, and leave it queued for good."""
@@ -226,10 +226,10 @@ class Slurm:
         shown = call("sinfo", "--noheader", f"--partition={partition}", "--format=%l")
         if not (match := re.search(r"^(\d+-)?(\d+:)?\d+:\d\d$", shown.stdout, re.MULTILINE)):
             return
-        most = request.parse_time(match[0] if match[2] else f"0:{match[0].zfill(5)}")
-        if self._limit > most:
+        maximum = request.parse_time(match[0] if match[2] else f"0:{match[0].zfill(5)}")
+        if self._limit > maximum:
             raise InputError(
-                f"partition {partition} allows {format_duration(most)} at most. Ask for less: "
+                f"partition {partition} allows {format_duration(maximum)} at most. Ask for less: "
                 "trials go on in a new job when one ends.",
                 ("time",),
             )

@@ -7,7 +7,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeVar
 
-from tunery.jobs.retrying import Transient, persistently, retry_after
+from tunery.jobs.retrying import TransientError, retry, retry_after
 from tunery.jobs.service import ServiceRefusal
 from tunery.model.errors import InputError, not_installed
 
@@ -23,7 +23,7 @@ _PROJECT = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*[a-z0-9]|\d+")
 _ENDPOINT = re.compile(r"(https://(\{api\}|[\w.-])+|http://(127\.0\.0\.1|localhost))(:\d+)?/?")
 
 
-class Account:
+class GoogleAccount:
     def __init__(self, project: str | None, endpoint: str) -> None:
         named = filter(None, (project, *map(os.environ.get, _PROJECT_VARIABLES)))
         self.known_project = next(named, None)
@@ -92,7 +92,7 @@ def sdk(module: str) -> Any:
 
 def call(purpose: str, function: Callable[[], T]) -> T:
     """Tries again after passing faults. `purpose` completes "Google refuses to ..."."""
-    return persistently(lambda: call_once(purpose, function))
+    return retry(lambda: call_once(purpose, function))
 
 
 def call_once(purpose: str, function: Callable[[], T]) -> T:
@@ -101,17 +101,17 @@ def call_once(purpose: str, function: Callable[[], T]) -> T:
     except InputError:
         raise
     except Exception as error:
-        if fault := _translate_error(error, purpose):
-            raise fault from None
+        if translated := _translate_error(error, purpose):
+            raise translated from None
         raise
 
 
-QUOTAS = "Ask for more under IAM & Admin > Quotas in Google's console, or choose another region."
+QUOTA_FIX = "Ask for more under IAM & Admin > Quotas in Google's console, or choose another region."
 _SIGN_IN = (
     "Run `gcloud auth application-default login`, or point GOOGLE_APPLICATION_CREDENTIALS at a "
     "credentials file."
 )
-_PASSING = (408, 429, 499, 500, 502, 503, 504)
+_TRANSIENT = (408, 429, 499, 500, 502, 503, 504)
 
 
 def _translate_error(error: Exception, purpose: str) -> Exception | None:
@@ -123,11 +123,11 @@ def _translate_error(error: Exception, purpose: str) -> Exception | None:
     if isinstance(error, GoogleAPICallError):
         return _from_reply(error, purpose)
     if isinstance(error, OSError | RetryError | TransportError | ParseError):
-        return Transient(f"a call to {purpose} got no proper answer ({type(error).__name__})")
+        return TransientError(f"a call to {purpose} got no proper answer ({type(error).__name__})")
     if isinstance(error, GoogleAuthError):
         cause = str(error.args[0] if error.args else "").partition(". ")[0].removesuffix(".")
         if error.retryable:
-            return Transient(f"Google can't sign you in just now: {cause}")
+            return TransientError(f"Google can't sign you in just now: {cause}")
         return InputError(f"there are no usable Google credentials: {cause}. {_SIGN_IN}")
     return None
 
@@ -139,20 +139,20 @@ def _from_reply(error: Any, purpose: str) -> Exception:
     # Throttling has the same status, but names a quota of requests.
     if lacking := re.findall(r"[\w.]+/custom_model_training\w+", words):
         return ServiceRefusal(
-            f"the project has too little of {', '.join(lacking)}. {QUOTAS}", status
+            f"the project has too little of {', '.join(lacking)}. {QUOTA_FIX}", status
         )
-    if status in _PASSING:
+    if status in _TRANSIENT:
         after = retry_after(getattr(error.response, "headers", None))
-        return Transient(f"Google failed to {purpose}: {words}", after)
+        return TransientError(f"Google failed to {purpose}: {words}", after)
     details = (each for each in error.details if isinstance(each, dict))
     if disabled := next((d for d in details if d.get("reason") == "SERVICE_DISABLED"), None):
         about = disabled.get("metadata", {})
         api, project = about.get("service"), about.get("consumer", "").removeprefix("projects/")
-        mend = f"Run `gcloud services enable {api} --project {project}`."
-        return ServiceRefusal(f"the API {api} is off in project {project}. {mend}", status)
-    mend = {
+        fix = f"Run `gcloud services enable {api} --project {project}`."
+        return ServiceRefusal(f"the API {api} is off in project {project}. {fix}", status)
+    fix = {
         401: _SIGN_IN,
         403: "Check `project`, and ask its owner for that permission.",
         404: "Check `project` and `region`.",
     }.get(status, "Change what it names, and run again.")
-    return ServiceRefusal(f"Google refuses to {purpose}: {words}. {mend}", status)
+    return ServiceRefusal(f"Google refuses to {purpose}: {words}. {fix}", status)

@@ -12,12 +12,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunery.images import LABEL, Context
-from tunery.images.builders import build_mend, not_copied
+from tunery.images import LABEL, BuildContext
+from tunery.images.builders import build_fix, copy_error
 from tunery.images.registry import Login, Repository, parse_reference
 from tunery.jobs.service import ServiceRefusal
-from tunery.jobs.vertex.account import ONCE, Account, call, sdk
-from tunery.jobs.vertex.logs import Logs
+from tunery.jobs.vertex.account import ONCE, GoogleAccount, call, sdk
+from tunery.jobs.vertex.logs import CloudLogReader
 from tunery.jobs.vertex.preflight import require_permissions
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in
@@ -26,8 +26,8 @@ from tunery.model.values import Json
 from tunery.storage.temporary import temporary_folder
 
 
-class Staging:
-    def __init__(self, account: Account, bucket: str | None, region: str) -> None:
+class StagingBucket:
+    def __init__(self, account: GoogleAccount, bucket: str | None, region: str) -> None:
         self._account = account
         self._region = region
         self._given = bucket and bucket.removeprefix("gs://").removesuffix("/")
@@ -42,7 +42,7 @@ class Staging:
         if not self._exists():
             require_permissions(self._account, ["storage.buckets.create"], "roles/storage.admin")
 
-    def upload(self, context: Context, name: str) -> None:
+    def upload(self, context: BuildContext, name: str) -> None:
         with temporary_folder() as folder:
             archive = _pack(context, folder)
             if not self._exists():
@@ -94,7 +94,7 @@ class Staging:
         return client(project=self._account.project, **self._account.client_arguments("storage"))
 
 
-def _pack(context: Context, folder: Path) -> str:
+def _pack(context: BuildContext, folder: Path) -> str:
     files, archive = folder / "context", folder / "context.tgz"
     try:
         context.write(files)
@@ -102,7 +102,7 @@ def _pack(context: Context, folder: Path) -> str:
             for path in sorted(files.iterdir()):
                 tar.add(path, path.name)
     except OSError as error:
-        raise not_copied(folder, error) from None
+        raise copy_error(folder, error) from None
     return str(archive)
 
 
@@ -111,8 +111,8 @@ DEADLINE = 3600.0
 _SDK = "google.cloud.devtools.cloudbuild_v1"
 _DOCKER = "gcr.io/cloud-builders/docker"
 _GOOGLE_REGISTRY = re.compile(r"(\w+\.)?gcr\.io|[\w-]+-docker\.pkg\.dev")
-_LAST_LINES = 30
-_WAITS = {"PENDING": "is pending", "QUEUED": "is queued", "WORKING": "is running"}
+_LOG_TAIL_LINES = 30
+_PROGRESS = {"PENDING": "is pending", "QUEUED": "is queued", "WORKING": "is running"}
 _FAILURES = {
     "FAILURE": "failed",
     "INTERNAL_ERROR": "failed through a fault of Google's",
@@ -120,10 +120,10 @@ _FAILURES = {
     "EXPIRED": "waited too long in the queue",
     "CANCELLED": "was cancelled",
 }
-_MAY_PUSH = "Check that the repository exists, and that Cloud Build's account may push to it."
-_MENDS = {
-    "PUSH_FAILED": _MAY_PUSH,
-    "PUSH_NOT_AUTHORIZED": _MAY_PUSH,
+_PUSH_FIX = "Check that the repository exists, and that Cloud Build's account may push to it."
+_FIXES = {
+    "PUSH_FAILED": _PUSH_FIX,
+    "PUSH_NOT_AUTHORIZED": _PUSH_FIX,
     "FETCH_SOURCE_FAILED": "Check that Cloud Build's account may read the bucket.",
 }
 
@@ -131,7 +131,7 @@ _MENDS = {
 class CloudBuild:
     title = "Cloud Build"
 
-    def __init__(self, account: Account, staging: Staging, poll: float) -> None:
+    def __init__(self, account: GoogleAccount, staging: StagingBucket, poll: float) -> None:
         self._account = account
         self._staging = staging
         self._poll = poll
@@ -155,7 +155,7 @@ class CloudBuild:
         return self._repository(image).label(LABEL) == digest
 
     def build(
-        self, context: Context, image: str, cache_from: str | None, say: Callable[[str], None]
+        self, context: BuildContext, image: str, cache_from: str | None, say: Callable[[str], None]
     ) -> None:
         tag = f"tunery-{uuid.uuid4().hex}"
         source = {"bucket": self._staging.bucket, "object": f"source/{tag}.tgz"}
@@ -175,13 +175,13 @@ class CloudBuild:
     def _start(self, body: Json, tag: str) -> str:
         build = sdk(_SDK).Build.from_json(json.dumps(body))
 
-        def unless_there() -> Any:
+        def create_if_missing() -> Any:
             for earlier in self._tagged(tag):
                 return earlier
             asked = {"project_id": self._account.project, "build": build}
             return self._client.create_build(asked, **ONCE).metadata.build
 
-        return str(call("start a build", unless_there).id)
+        return str(call("start a build", create_if_missing).id)
 
     def _await(self, number: str, say: Callable[[str], None]) -> Any:
         asked = {"project_id": self._account.project, "id": number}
@@ -191,7 +191,9 @@ class CloudBuild:
             if (status := _status(build)) == "SUCCESS" or status in _FAILURES:
                 return build
             if status != told:
-                say(f"The build {_WAITS.get(status, f'has the status {status}')}: {build.log_url}")
+                say(
+                    f"The build {_PROGRESS.get(status, f'has the status {status}')}: {build.log_url}"
+                )
                 told = status
             if time.monotonic() > deadline:
                 raise InputError(
@@ -218,15 +220,15 @@ class CloudBuild:
     def _explain(self, build: Any, platform: str) -> str:
         source = f'resource.type="build" AND resource.labels.build_id="{build.id}"'
         try:
-            output = Logs(self._account).end(source, build.create_time, _LAST_LINES)
+            output = CloudLogReader(self._account).end(source, build.create_time, _LOG_TAIL_LINES)
         except (ServiceRefusal, OSError) as error:
             output = f"Its log can't be read: {error}\n"
         kind = getattr(build.failure_info.type_, "name", "")
         is_step = kind == "USER_BUILD_STEP"
-        mend = build_mend(output, platform) if is_step else _MENDS.get(kind, "Run again.")
+        fix = build_fix(output, platform) if is_step else _FIXES.get(kind, "Run again.")
         detail = (build.failure_info.detail or build.status_detail).removesuffix(".")
         cause = f"the build {_FAILURES[_status(build)]}{detail and f' ({detail})'}"
-        text = f"{cause}. {mend}\n{output}Its whole log: {build.log_url}"
+        text = f"{cause}. {fix}\n{output}Its whole log: {build.log_url}"
         return Redactor(secrets_in(os.environ)).text(text)
 
     def _repository(self, image: str) -> Repository:

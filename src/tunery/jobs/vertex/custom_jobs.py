@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tunery.jobs.service import JobStatus, Phase, ServiceRefusal
-from tunery.jobs.vertex.account import ONCE, Account, call, sdk
+from tunery.jobs.vertex.account import ONCE, GoogleAccount, call, sdk
 from tunery.jobs.vertex.request import GROUP_LABEL
 from tunery.model.errors import InputError
 from tunery.model.values import Json
@@ -20,7 +20,7 @@ _FIELDS = {"paths": ["name", "display_name", "state", "error", "create_time"]}
 
 
 class CustomJobs:
-    def __init__(self, account: Account, region: str) -> None:
+    def __init__(self, account: GoogleAccount, region: str) -> None:
         self._account = account
         self._region = region
 
@@ -34,14 +34,14 @@ class CustomJobs:
         job = _message(body)
         same = f'{_in_group(job.labels[GROUP_LABEL])} AND display_name="{job.display_name}"'
 
-        def unless_there() -> Any:
+        def create_if_missing() -> Any:
             # The server picks the id, so only a look tells whether an earlier try arrived.
             for earlier in self._matching(same):
                 return earlier
             asked = {"parent": self._parent, "custom_job": job}
             return self._client.create_custom_job(asked, **ONCE)
 
-        return _number(call("create a job", unless_there))
+        return _number(call("create a job", create_if_missing))
 
     def statuses(self, group: str) -> list[JobStatus]:
         return list(map(_status, call("list jobs", lambda: self._matching(_in_group(group)))))

@@ -13,7 +13,7 @@ from tunery.model.values import Json
 T4 = "NVIDIA_TESLA_T4"
 RETIRED = {"NVIDIA_TESLA_K80": T4}
 """With a successor for each."""
-DOUBTS = {
+_GPU_WARNINGS = {
     "NVIDIA_TESLA_P100": f"Google may have retired the P100. If it is refused, use {T4}.",
     "NVIDIA_GB200": "Machines with NVIDIA_GB200 have Arm processors, and need an image for those.",
 }
@@ -21,7 +21,7 @@ ON_HYPERDISK = ("g4-", "a4-", "a4x-", "ct6e-")
 """These families take no other boot disk."""
 
 
-class Shape(NamedTuple):
+class MachineShape(NamedTuple):
     type: str
     cores: int
     memory: float
@@ -48,31 +48,37 @@ _N1_GPUS = {
 }
 
 
-def _n1() -> Iterator[Shape]:
+def _n1() -> Iterator[MachineShape]:
     for family, (memory, sizes) in _N1_FAMILIES.items():
         for cores in sizes:
-            bare = Shape(f"n1-{family}-{cores}", cores, round(cores * memory, 1))
+            bare = MachineShape(f"n1-{family}-{cores}", cores, round(cores * memory, 1))
             yield bare
             for name, limits in _N1_GPUS.items():
-                counts = (gpus for gpus, most in limits.items() if cores <= most)
+                counts = (gpus for gpus, maximum in limits.items() if cores <= maximum)
                 yield from (bare._replace(accelerator=name, gpus=gpus) for gpus in counts)
-    yield Shape("n1-highcpu-64", 64, 57.6, "NVIDIA_TESLA_P100", 4)
+    yield MachineShape("n1-highcpu-64", 64, 57.6, "NVIDIA_TESLA_P100", 4)
 
 
 _G2 = {4: 1, 8: 1, 12: 1, 16: 1, 32: 1, 24: 2, 48: 4, 96: 8}
 _COUNTS = (1, 2, 4, 8)
 SHAPES = (
     *_n1(),
-    *(Shape(f"g2-standard-{cores}", cores, 4 * cores, "NVIDIA_L4", n) for cores, n in _G2.items()),
-    *(Shape(f"g4-standard-{48 * n}", 48 * n, 180 * n, "NVIDIA_RTX_PRO_6000", n) for n in _COUNTS),
-    *(Shape(f"a2-highgpu-{n}g", 12 * n, 85 * n, "NVIDIA_TESLA_A100", n) for n in _COUNTS),
-    Shape("a2-megagpu-16g", 96, 1360, "NVIDIA_TESLA_A100", 16),
-    *(Shape(f"a2-ultragpu-{n}g", 12 * n, 170 * n, "NVIDIA_A100_80GB", n) for n in _COUNTS),
-    *(Shape(f"a3-highgpu-{n}g", 26 * n, 234 * n, "NVIDIA_H100_80GB", n) for n in _COUNTS),
-    Shape("a3-megagpu-8g", 208, 1872, "NVIDIA_H100_MEGA_80GB", 8),
-    Shape("a3-ultragpu-8g", 224, 2952, "NVIDIA_H200_141GB", 8),
-    Shape("a4-highgpu-8g", 224, 3968, "NVIDIA_B200", 8),
-    Shape("a4x-highgpu-4g", 140, 884, "NVIDIA_GB200", 4),
+    *(
+        MachineShape(f"g2-standard-{cores}", cores, 4 * cores, "NVIDIA_L4", n)
+        for cores, n in _G2.items()
+    ),
+    *(
+        MachineShape(f"g4-standard-{48 * n}", 48 * n, 180 * n, "NVIDIA_RTX_PRO_6000", n)
+        for n in _COUNTS
+    ),
+    *(MachineShape(f"a2-highgpu-{n}g", 12 * n, 85 * n, "NVIDIA_TESLA_A100", n) for n in _COUNTS),
+    MachineShape("a2-megagpu-16g", 96, 1360, "NVIDIA_TESLA_A100", 16),
+    *(MachineShape(f"a2-ultragpu-{n}g", 12 * n, 170 * n, "NVIDIA_A100_80GB", n) for n in _COUNTS),
+    *(MachineShape(f"a3-highgpu-{n}g", 26 * n, 234 * n, "NVIDIA_H100_80GB", n) for n in _COUNTS),
+    MachineShape("a3-megagpu-8g", 208, 1872, "NVIDIA_H100_MEGA_80GB", 8),
+    MachineShape("a3-ultragpu-8g", 224, 2952, "NVIDIA_H200_141GB", 8),
+    MachineShape("a4-highgpu-8g", 224, 3968, "NVIDIA_B200", 8),
+    MachineShape("a4x-highgpu-4g", 140, 884, "NVIDIA_GB200", 4),
 )
 TYPES = {shape.type: shape for shape in reversed(SHAPES)}
 """Each with the fewest GPUs that it comes with."""
@@ -84,12 +90,12 @@ _CORE_PRICE = 7.5
 """Roughly, in GiB of memory."""
 
 
-class Choice(NamedTuple):
+class MachineChoice(NamedTuple):
     type: str
     accelerator: str | None = None
     devices: int = 0
     topology: str | None = None
-    cautions: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
     def spec(self) -> dict[str, Json]:
         spec: dict[str, Json] = {"machineType": self.type}
@@ -100,29 +106,31 @@ class Choice(NamedTuple):
         return spec
 
 
-def choose_machine(resources: Request, machine: Machine) -> Choice:
+def choose_machine(resources: Request, machine: Machine) -> MachineChoice:
     """One with CPUs alone, or with GPUs."""
     if successor := RETIRED.get(machine.accelerator or ""):
         raise InputError(f"Google has retired {machine.accelerator}. Use {successor} instead.")
     if machine.topology:
         raise InputError("only a TPU has a topology. Remove it, or ask for `tpus`.", ("topology",))
     accelerator, gpus = _gpus(resources, machine)
-    cautions = []
+    warnings = []
     if machine.type and machine.type not in TYPES:
-        cautions.append(unheard_of("machine type", machine.type, list(TYPES)))
+        warnings.append(_unknown_name_warning("machine type", machine.type, list(TYPES)))
     if accelerator and accelerator not in GPUS:
-        cautions.append(unheard_of("accelerator", accelerator, GPUS))
-    if not cautions:
+        warnings.append(_unknown_name_warning("accelerator", accelerator, GPUS))
+    if not warnings:
         shape = _shape(resources, machine, accelerator, gpus)
-        doubt = DOUBTS.get(shape.accelerator or "")
-        return Choice(shape.type, shape.accelerator, shape.gpus, cautions=[doubt] if doubt else ())
+        warning = _GPU_WARNINGS.get(shape.accelerator or "")
+        return MachineChoice(
+            shape.type, shape.accelerator, shape.gpus, warnings=[warning] if warning else ()
+        )
     if not (name := machine.type):
         name = _shape(resources, machine._replace(is_exact=False), None, 0).type
-        cautions.append(f"It is put on {name}. Give `machine` if it needs another type.")
-    return Choice(name, accelerator, gpus, cautions=[" ".join(cautions)])
+        warnings.append(f"It is put on {name}. Give `machine` if it needs another type.")
+    return MachineChoice(name, accelerator, gpus, warnings=[" ".join(warnings)])
 
 
-def unheard_of(kind: str, name: str, known: Sequence[str]) -> str:
+def _unknown_name_warning(kind: str, name: str, known: Sequence[str]) -> str:
     within = (each for each in known if f"_{name.upper()}_" in f"_{each}_")
     match = next(within, None) or nearest(name, known)
     hint = f" The nearest that it knows is {match}." if match else ""
@@ -144,15 +152,17 @@ def _gpus(resources: Request, machine: Machine) -> tuple[str | None, int]:
     return None, 0
 
 
-def _shape(resources: Request, machine: Machine, accelerator: str | None, gpus: int) -> Shape:
+def _shape(
+    resources: Request, machine: Machine, accelerator: str | None, gpus: int
+) -> MachineShape:
     shapes = [shape for shape in SHAPES if shape.accelerator == accelerator]
     shapes.sort(key=lambda shape: (shape.gpus, shape.cores * _CORE_PRICE + shape.memory))
     if machine.type:
         if not (named := [shape for shape in shapes if shape.type == machine.type]):
-            least = next((shape for shape in shapes if shape.gpus >= gpus), shapes[-1])
+            minimum = next((shape for shape in shapes if shape.gpus >= gpus), shapes[-1])
             raise InputError(
                 f"{machine.type} can't have {accelerator}. Remove `machine`, or use one that can, "
-                f"such as {least}."
+                f"such as {minimum}."
             )
         shapes = named
     for shape in shapes:
@@ -168,7 +178,7 @@ def _shape(resources: Request, machine: Machine, accelerator: str | None, gpus: 
     )
 
 
-def _suits(shape: Shape, resources: Request, machine: Machine, gpus: int) -> bool:
+def _suits(shape: MachineShape, resources: Request, machine: Machine, gpus: int) -> bool:
     if not machine.is_exact:
         has_memory = shape.memory * _GIB >= resources.memory
         return shape.gpus >= gpus and shape.cores >= resources.cpus and has_memory
@@ -183,7 +193,7 @@ def _gigabytes(size: int) -> float:
     return size / 10**9 if size % 10**7 == 0 else size / _GIB
 
 
-def _distance(shape: Shape, resources: Request, gpus: int) -> tuple[int, float]:
+def _distance(shape: MachineShape, resources: Request, gpus: int) -> tuple[int, float]:
     memory = _gigabytes(resources.memory) or shape.memory
     ratios = (shape.cores / resources.cpus, shape.memory / memory)
     return abs(shape.gpus - gpus), sum(abs(math.log(ratio)) for ratio in ratios)
@@ -210,7 +220,7 @@ def is_tpu(resources: Request, machine: Machine) -> bool:
     return bool(resources.tpus) or is_named
 
 
-def choose_tpu(resources: Request, machine: Machine) -> Choice:
+def choose_tpu(resources: Request, machine: Machine) -> MachineChoice:
     if resources.gpus or (machine.accelerator or "").startswith("NVIDIA"):
         raise InputError("no machine has both GPUs and TPUs. Ask for one kind.")
     if machine.topology and not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", machine.topology):
@@ -219,25 +229,25 @@ def choose_tpu(resources: Request, machine: Machine) -> Choice:
     if name in _BOARDS or (not name and machine.type == _BOARD_TYPE):
         return _board(name or _BOARDS[-1], resources.tpus, machine)
     if machine.type and machine.type not in (*_TPU_TYPES, _BOARD_TYPE, *TYPES):
-        caution = unheard_of("TPU machine type", machine.type, list(_TPU_TYPES))
+        warning = _unknown_name_warning("TPU machine type", machine.type, list(_TPU_TYPES))
     elif name and name not in _TPU_FAMILIES:
-        caution = unheard_of("accelerator", name, [*_BOARDS, *_TPU_FAMILIES])
+        warning = _unknown_name_warning("accelerator", name, [*_BOARDS, *_TPU_FAMILIES])
     else:
         return _slice(name, resources.tpus, machine)
     count = resources.tpus or _BOARD_CORES
-    return Choice(machine.type or _BOARD_TYPE, name, count, machine.topology, [caution])
+    return MachineChoice(machine.type or _BOARD_TYPE, name, count, machine.topology, [warning])
 
 
-def _board(name: str, count: int, machine: Machine) -> Choice:
+def _board(name: str, count: int, machine: Machine) -> MachineChoice:
     if machine.topology or machine.type not in (None, _BOARD_TYPE):
         raise InputError(f"{name} comes in one form only. Remove `machine` and `topology`.")
     if count > _BOARD_CORES or (machine.is_exact and count not in (0, _BOARD_CORES)):
         raise InputError(f"a {name} has {_BOARD_CORES} cores, not {count}. Ask for {_BOARD_CORES}.")
-    return Choice(_BOARD_TYPE, name, _BOARD_CORES)
+    return MachineChoice(_BOARD_TYPE, name, _BOARD_CORES)
 
 
-def _slice(name: str | None, count: int, machine: Machine) -> Choice:
-    built_in, least = _TPU_TYPES.get(machine.type or "", (_V5E, 1))
+def _slice(name: str | None, count: int, machine: Machine) -> MachineChoice:
+    built_in, minimum = _TPU_TYPES.get(machine.type or "", (_V5E, 1))
     name = name or built_in
     if topology := machine.topology:
         chips = math.prod(map(int, topology.split("x")))
@@ -245,14 +255,14 @@ def _slice(name: str | None, count: int, machine: Machine) -> Choice:
             known = ", ".join(_TOPOLOGIES.values())
             raise InputError(f"{name} has no {topology}. Use one of: {known}.", ("topology",))
     else:
-        chips = min((n for n in _TOPOLOGIES if n >= max(count, least)), default=max(_TOPOLOGIES))
+        chips = min((n for n in _TOPOLOGIES if n >= max(count, minimum)), default=max(_TOPOLOGIES))
         topology = _TOPOLOGIES[chips]
     if count > chips or (machine.is_exact and count not in (0, chips)):
         raise InputError(f"{name} has {chips} chips as {topology}, not {count}. Ask for {chips}.")
-    is_spread = chips not in _ONE_VM or least == _CHIPS_IN_A_SLICES_VM < chips
+    is_spread = chips not in _ONE_VM or minimum == _CHIPS_IN_A_SLICES_VM < chips
     each = _CHIPS_IN_A_SLICES_VM if is_spread else chips
     needed = f"{_TPU_FAMILIES[name]}-{each}t"
     if machine.type not in (None, needed):
         raise InputError(f"{name} as {topology} needs {needed}. Use that, or remove `machine`.")
     spread = f"A {topology} TPU is {chips // each} VMs, and each of them runs the job's command."
-    return Choice(needed, name, chips, topology, [spread] if is_spread else [])
+    return MachineChoice(needed, name, chips, topology, [spread] if is_spread else [])

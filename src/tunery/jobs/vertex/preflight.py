@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import quote
 
 from tunery.jobs.service import ServiceRefusal
-from tunery.jobs.vertex.account import QUOTAS, Account, call_once
+from tunery.jobs.vertex.account import QUOTA_FIX, GoogleAccount, call_once
 from tunery.jobs.vertex.machines import TYPES
-from tunery.jobs.vertex.request import Pool
+from tunery.jobs.vertex.request import WorkerPool
 from tunery.model.errors import InputError
 
 _API = "aiplatform.googleapis.com"
@@ -34,7 +34,7 @@ _QUOTA_NAMES = {
 }
 
 
-def require_permissions(account: Account, permissions: Sequence[str], role: str) -> None:
+def require_permissions(account: GoogleAccount, permissions: Sequence[str], role: str) -> None:
     project = f"{account.address('cloudresourcemanager')}/v3/projects/{account.project}"
     if missing := _missing(account, project, permissions):
         raise InputError(
@@ -43,7 +43,7 @@ def require_permissions(account: Account, permissions: Sequence[str], role: str)
         )
 
 
-def require_acting_as(account: Account, address: str) -> None:
+def require_acting_as(account: GoogleAccount, address: str) -> None:
     resource = f"{account.address('iam')}/v1/projects/-/serviceAccounts/{address}"
     if _missing(account, resource, ["iam.serviceAccounts.actAs"]):
         raise InputError(
@@ -53,7 +53,9 @@ def require_acting_as(account: Account, address: str) -> None:
         )
 
 
-def require_quota(account: Account, region: str, pools: Sequence[Pool], is_spot: bool) -> None:
+def require_quota(
+    account: GoogleAccount, region: str, pools: Sequence[WorkerPool], is_spot: bool
+) -> None:
     """For one job. Vertex AI queues a job whose quota is merely in use."""
     needs: Counter[str] = Counter()
     for machine, replicas in pools:
@@ -66,18 +68,18 @@ def require_quota(account: Account, region: str, pools: Sequence[Pool], is_spot:
         if (limit := _limit(account, metric, region)) is not None and 0 <= limit < need:
             raise InputError(
                 f"a job needs {need} of the quota {metric}, and project {account.project} has "
-                f"{limit} in {region}. {QUOTAS}"
+                f"{limit} in {region}. {QUOTA_FIX}"
             )
 
 
-def _missing(account: Account, resource: str, permissions: Sequence[str]) -> list[str]:
+def _missing(account: GoogleAccount, resource: str, permissions: Sequence[str]) -> list[str]:
     asked = {"permissions": list(permissions)}
     if (reply := _ask(account, "POST", f"{resource}:testIamPermissions", json=asked)) is None:
         return []
     return [name for name in permissions if name not in reply.get("permissions", ())]
 
 
-def _limit(account: Account, metric: str, region: str) -> int | None:
+def _limit(account: GoogleAccount, metric: str, region: str) -> int | None:
     project = f"{account.address('serviceusage')}/v1beta1/projects/{account.project}"
     url = f"{project}/services/{_API}/consumerQuotaMetrics/{quote(metric, safe='')}"
     reply = _ask(account, "GET", url) or {}
@@ -90,7 +92,7 @@ def _limit(account: Account, metric: str, region: str) -> int | None:
     return limits.get(region, limits.get(None))
 
 
-def _ask(account: Account, method: str, url: str, **options: Any) -> Any:
+def _ask(account: GoogleAccount, method: str, url: str, **options: Any) -> Any:
     try:
         return call_once("check the project", lambda: account.ask(method, url, **options))
     except (ServiceRefusal, OSError):

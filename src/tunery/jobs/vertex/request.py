@@ -5,26 +5,32 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tunery.jobs.service import Chief, Machine
-from tunery.jobs.vertex.machines import ON_HYPERDISK, Choice, choose_machine, choose_tpu, is_tpu
+from tunery.jobs.vertex.machines import (
+    ON_HYPERDISK,
+    MachineChoice,
+    choose_machine,
+    choose_tpu,
+    is_tpu,
+)
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
 from tunery.model.values import Json
 
 GROUP_LABEL = "tunery_group"
-_MOST_LABELS = 64
-_MOST_VARIABLES = 100
+_MAX_LABELS = 64
+_MAX_VARIABLES = 100
 _ACCOUNT = re.compile(
     r"[a-z0-9][a-z0-9-]*@([a-z][a-z0-9-]{4,28}[a-z0-9](\.[a-z0-9-]+)*\.iam|developer|appspot)"
     r"\.gserviceaccount\.com"
 )
 
 
-class Pool(NamedTuple):
-    machine: Choice
+class WorkerPool(NamedTuple):
+    machine: MachineChoice
     replicas: int
 
 
-def pools(resources: Request, machine: Machine, chief: Chief | None) -> list[Pool]:
+def pools(resources: Request, machine: Machine, chief: Chief | None) -> list[WorkerPool]:
     """The first has exactly one replica."""
     workers = resources.replicas - 1
     if chief and not workers:
@@ -38,20 +44,20 @@ def pools(resources: Request, machine: Machine, chief: Chief | None) -> list[Poo
         tpu = choose_tpu(resources, machine)
         if chief:
             alone = "The script runs on the TPU's own VM, so no machine is made for the chief."
-            tpu = tpu._replace(cautions=[*tpu.cautions, alone])
-        return [Pool(tpu, 1)]
+            tpu = tpu._replace(warnings=[*tpu.warnings, alone])
+        return [WorkerPool(tpu, 1)]
     if chief and is_tpu(*chief):
         raise InputError("a chief with workers can't be a TPU. Give it CPUs or GPUs.")
     rest = choose_machine(resources, machine)
-    first = Pool(choose_machine(*chief) if chief else rest, 1)
-    return [first, Pool(rest, workers)] if workers else [first]
+    first = WorkerPool(choose_machine(*chief) if chief else rest, 1)
+    return [first, WorkerPool(rest, workers)] if workers else [first]
 
 
 def labels(given: Mapping[str, str], group: str) -> dict[str, str]:
-    if len(given) >= _MOST_LABELS:
+    if len(given) >= _MAX_LABELS:
         raise InputError(
-            f"a job can have {_MOST_LABELS} labels, of which one is Tunery's. Remove "
-            f"{len(given) - _MOST_LABELS + 1} of these {len(given)}."
+            f"a job can have {_MAX_LABELS} labels, of which one is Tunery's. Remove "
+            f"{len(given) - _MAX_LABELS + 1} of these {len(given)}."
         )
     for key, value in given.items():
         if key == GROUP_LABEL:
@@ -72,9 +78,9 @@ def labels(given: Mapping[str, str], group: str) -> dict[str, str]:
 def container(image: str, argv: Sequence[str], variables: Mapping[str, str]) -> dict[str, Json]:
     # Vertex AI takes an empty value for a missing one, and refuses the job.
     env = [{"name": name, "value": _literal(value)} for name, value in variables.items() if value]
-    if len(env) > _MOST_VARIABLES:
+    if len(env) > _MAX_VARIABLES:
         raise InputError(
-            f"Vertex AI takes {_MOST_VARIABLES} variables, and with Tunery's own these are "
+            f"Vertex AI takes {_MAX_VARIABLES} variables, and with Tunery's own these are "
             f"{len(env)}. Pass fewer.",
             ("env",),
         )

@@ -10,11 +10,11 @@ from tunery.images import Builder
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.service import Job, JobStatus, ServiceRefusal
 from tunery.jobs.vertex import preflight, request
-from tunery.jobs.vertex.account import PUBLIC_ENDPOINT, Account
-from tunery.jobs.vertex.cloud_build import CloudBuild, Staging
+from tunery.jobs.vertex.account import PUBLIC_ENDPOINT, GoogleAccount
+from tunery.jobs.vertex.cloud_build import CloudBuild, StagingBucket
 from tunery.jobs.vertex.custom_jobs import CustomJobs
-from tunery.jobs.vertex.logs import Cursor, Logs
-from tunery.jobs.vertex.request import Pool
+from tunery.jobs.vertex.logs import CloudLogReader, LogCursor
+from tunery.jobs.vertex.request import WorkerPool
 from tunery.model.errors import InputError, under
 from tunery.model.secrets import Redactor, shown_variables
 from tunery.model.units import parse_size
@@ -57,29 +57,29 @@ class Vertex(ContainerService):
             self._disk = math.ceil(parse_size(self.disk) / 10**9) if self.disk else None
             if self._disk and self._disk not in _DISK_GB:
                 raise InputError(f"{self.disk} is not a boot disk's size. Give 100GB to 64TB.")
-        self._account = Account(self.project, self.endpoint)
+        self._account = GoogleAccount(self.project, self.endpoint)
         self.project = self._account.known_project
         self._jobs = CustomJobs(self._account, self.region)
-        self._logs = Logs(self._account, gap=self.terms.poll / _LOG_READS_A_POLL)
+        self._logs = CloudLogReader(self._account, gap=self.settings.poll / _LOG_READS_A_POLL)
 
     def repository(self) -> str:
         """Artifact Registry makes it on the first push. `check` finds a project not given."""
         return f"gcr.io/{(self.project or 'project').replace(':', '/')}/tunery"
 
     def builder(self, bucket: str | None) -> Builder:
-        staging = Staging(self._account, bucket, self.region)
-        return CloudBuild(self._account, staging, min(self.terms.poll, _BUILD_POLL))
+        staging = StagingBucket(self._account, bucket, self.region)
+        return CloudBuild(self._account, staging, min(self.settings.poll, _BUILD_POLL))
 
     def request(self, job: Job) -> Json:
         variables = self.variables_of(job)
         hide = Redactor(self.secrets_of(job)).text
         return self._body(job, [hide(word) for word in job.argv], shown_variables(variables))
 
-    def cautions(self, job: Job) -> list[str]:
-        cautions = [caution for pool in self._pools(job) for caution in pool.machine.cautions]
+    def warnings(self, job: Job) -> list[str]:
+        warnings = [warning for pool in self._pools(job) for warning in pool.machine.warnings]
         if empty := [name for name, value in self.variables_of(job).items() if not value]:
-            cautions.append(f"Vertex AI takes no empty variable, so {', '.join(empty)} is not set.")
-        return list(dict.fromkeys(cautions))
+            warnings.append(f"Vertex AI takes no empty variable, so {', '.join(empty)} is not set.")
+        return list(dict.fromkeys(warnings))
 
     def check(self, job: Job) -> None:
         self._jobs.check(self.request(job))
@@ -107,12 +107,12 @@ class Vertex(ContainerService):
             return f"Its log can't be read: {refusal}"
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return self._logs.after(_source(job), cursor or Cursor(self._jobs.created(job.id)))
+        return self._logs.after(_source(job), cursor or LogCursor(self._jobs.created(job.id)))
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         self._jobs.cancel([job.id for job in jobs if not job.has_ended])
 
-    def _pools(self, job: Job) -> list[Pool]:
+    def _pools(self, job: Job) -> list[WorkerPool]:
         chief = job.chief and job.chief._replace(machine=self.machine_of(job.chief.machine))
         return request.pools(job.resources, self.machine_of(job.machine), chief)
 
@@ -140,7 +140,7 @@ class Vertex(ContainerService):
         scheduling: dict[str, Json] = {"strategy": "SPOT" if self.spot else "STANDARD"}
         if self.time_limit:
             scheduling["timeout"] = f"{math.ceil(self.time_limit)}s"
-        if not job.is_restarted:
+        if not job.is_restartable:
             scheduling["disableRetries"] = True
         elif has_workers:  # They can't take in one that has started anew.
             scheduling["restartJobOnWorkerRestart"] = True
