@@ -72,7 +72,7 @@ $(TABLES)/.made: benchmarks/make_tables.py $(wildcard benchmarks/tables/*.py) | 
 
 pins: $(BIN)/uv
 	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group dev --group services --group bench --group bench-search \
+		--all-extras --group dev --group docs --group services --group bench --group bench-search \
 		pyproject.toml -o requirements/pins.txt
 
 $(BIN)/uv:

@@ -158,7 +158,7 @@ class JobContract:
         shown = json.dumps(jobs.call("request", job))
         assert job.name in shown
         assert "hunter2" not in shown
-        assert jobs.call("cautions", job) == []
+        assert jobs.call("warnings", job) == []
         jobs.call("check", job)
         assert jobs.call("statuses", jobs.group) == []
 

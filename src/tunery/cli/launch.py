@@ -45,7 +45,7 @@ def launch(arguments: Namespace) -> int:
     with _naming_flags():
         settings = LaunchSettings.parse(_given(arguments))
         checked = Launch(settings)
-        write([printable(f"warning: {caution}") for caution in checked.cautions], sys.stderr)
+        write([printable(f"warning: {caution}") for caution in checked.warnings], sys.stderr)
         if settings.is_dry:
             _show(checked.preview(), arguments.json)
             return 0

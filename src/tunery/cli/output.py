@@ -78,7 +78,7 @@ def _is_database(file: Path) -> bool:
 
 def _belongs_to_a_sweep(file: Path) -> bool:
     """SQLite's journals are named after the record."""
-    from tunery.store.folder import has_record  # Only the commands that take -o need this.
+    from tunery.record.folder import has_record  # Only the commands that take -o need this.
 
     return file.name.startswith(layout.RECORD) or any(
         path.name in _OWN and has_record(path.parent) for path in (file, *file.parents)

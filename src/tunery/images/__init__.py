@@ -5,8 +5,8 @@ from tunery.images.context import LABEL, BuildContext, Recipe, extras_for
 
 __all__ = [
     "LABEL",
-    "Builder",
     "BuildContext",
+    "Builder",
     "Recipe",
     "choose_builder",
     "extras_for",

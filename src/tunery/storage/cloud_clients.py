@@ -93,7 +93,7 @@ class CloudStore:
 
         return connect
 
-    def _azure(self) -> tuple[str, AzureAccount]:
+    def _azure(self) -> tuple[str, "AzureAccount"]:
         name, _, host = self._bucket.partition("@")
         connection = AzureAccount(host, self._key)
         self._secrets |= connection.secrets

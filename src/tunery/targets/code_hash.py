@@ -165,7 +165,7 @@ class Fingerprint:
                 self._visit(value, with_values=name not in assignments)
 
     def _visit_derivation(
-        self, name: str, assignments: Assignments, variables: dict[str, object]
+        self, name: str, assignments: "Assignments", variables: dict[str, object]
     ) -> None:
         steps, origins = derivation(
             name, assignments, is_given=lambda name: isinstance(variables.get(name), Namespace)

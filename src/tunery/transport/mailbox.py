@@ -349,6 +349,3 @@ class _ConnectionPoller:
         beats = [name for name in names if name.startswith(f"{self.door}.")]
         if beats and beats != self._beats:
             self._beats, self.line.heard_at = beats, self._looked_at
-
-
-__all__ = ["MailboxConnector", "MailboxDoor", "is_taken"]

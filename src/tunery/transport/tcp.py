@@ -298,6 +298,3 @@ def _receive(connection: socket.socket, size: int) -> bytes:
             raise ConnectionResetError("the connection was closed")
         data += more
     return data
-
-
-__all__ = ["TcpConnector", "TcpDoor"]

@@ -20,6 +20,7 @@ from tunery.cloud._script import LibraryUsage
 from tunery.executors.local.machine import capacity
 from tunery.worker.rendezvous import variables_for
 
+KERAS_3 = ("keras", "keras_tuner", "tunery.integrations.keras", "tunery.integrations.keras_tuner")
 _KERAS = (*KERAS_3, "tensorflow.keras", "tf_keras")
 
 
@@ -56,7 +57,6 @@ def _variables(usage: LibraryUsage, machines: JobMachines) -> dict[str, str]:
     return variables
 
 
-KERAS_3 = ("keras", "keras_tuner", "tunery.integrations.keras", "tunery.integrations.keras_tuner")
 """The modules that use the `keras` package, whatever `tf.keras` stands for."""
 
 _OWN_STRATEGY = ("tensorflow*.distribute.*[a-zU]Strategy", "tunery.cloud.wait_for_tpu")

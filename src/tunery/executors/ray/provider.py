@@ -84,7 +84,7 @@ class RayProvider:
         if bridge:
             bridge.close()
 
-    def _connected(self) -> DriverHandle:
+    def _connected(self) -> "DriverHandle":
         if self._bridge is None:
             if find_spec("ray") is None:
                 raise not_installed("Ray", "ray")

@@ -49,7 +49,7 @@ class JobProvider:
             ) from None
 
     def cautions(self, shape: Request) -> list[str]:
-        return self._service.cautions(self._job(f"{self._tag}-check", shape))
+        return self._service.warnings(self._job(f"{self._tag}-check", shape))
 
     def open(self, tag: str, berth: ConnectionInfo) -> None:
         assert berth.mailbox, "jobs have no other way to find the controller"

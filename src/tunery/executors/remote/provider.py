@@ -22,7 +22,7 @@ class ConnectionInfo(NamedTuple):
     """Where a host of `tunery worker` finds the controller."""
     folder: str
     """The sweep's."""
-    parcels: Mapping[str, "Parcel"]
+    parcels: Mapping[str, "BundleSource"]
     """What a host would otherwise fetch over its line, by name."""
 
 

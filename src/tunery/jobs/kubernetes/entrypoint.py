@@ -37,7 +37,7 @@ def supervise(grace: float, command: list[str]) -> int:
     signal.signal(signal.SIGTERM, pass_on)
     signal.signal(signal.SIGALRM, pass_on)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    while (ended := os.pending_cause())[0] != child:
+    while (ended := os.wait())[0] != child:
         pass  # Orphans fall to this process.
     if was_terminated:
         return TERMINATED_STATUS

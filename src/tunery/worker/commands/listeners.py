@@ -74,8 +74,8 @@ class ScriptListener:
     def close(self) -> None:
         self._link.relay = None
         self.server.close()
-        for channel in self.channels:
-            channel.close()
+        for connected in self.channels:
+            connected.close()
         self._address.unlink(missing_ok=True)
         self.invitation.unlink(missing_ok=True)
 
