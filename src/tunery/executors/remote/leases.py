@@ -8,7 +8,6 @@ from hashlib import sha256
 from typing import NamedTuple, Protocol
 
 from tunery.executors.remote.provider import LeaseState
-from tunery.executors.remote.provisioner import Survey
 from tunery.model.resources import CapacityRequest, Request
 
 _EXTRA_REQUESTS = 8
@@ -16,6 +15,13 @@ _EXTRA_REQUESTS = 8
 _START_TIMEOUT = 1800.0
 """Seconds for a running lease to have all its hosts here."""
 _MAX_PAUSE = 300.0
+
+
+class Survey(NamedTuple):
+    leases: Mapping[str, LeaseState]
+    requested: frozenset[str]
+    """Those that had been asked for by then. One that is missing from `leases` has ended."""
+    last_words: Mapping[str, str]
 
 
 class LeaseRequests(Protocol):

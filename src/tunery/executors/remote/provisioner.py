@@ -8,21 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from tunery.executors.remote.leases import EndedLease, Leases
-from tunery.executors.remote.provider import ConnectionInfo, LeaseState, Provider
+from tunery.executors.remote.leases import EndedLease, Leases, Survey
+from tunery.executors.remote.provider import ConnectionInfo, Provider
 from tunery.model.errors import TuneryError
 from tunery.model.facts import Awaited, Tidings
 from tunery.model.resources import CapacityRequest, Request
 
 _MAX_PAUSE = 30.0
 _TRIES_AT_CLOSE = 3
-
-
-class Survey(NamedTuple):
-    leases: Mapping[str, LeaseState]
-    requested: frozenset[str]
-    """Those that had been asked for by then. One that is missing from `leases` has ended."""
-    last_words: Mapping[str, str]
 
 
 class ProviderOutage(NamedTuple):
