@@ -13,12 +13,14 @@ BENCH_VENV ?= .venv-bench
 BENCH_PYTHON := $(abspath $(BENCH_VENV))/bin/python
 SEARCH_VENV ?= .venv-search
 SEARCH_PYTHON := $(abspath $(SEARCH_VENV))/bin/python
+DOCS_VENV ?= .venv-docs
+DOCS_BIN := $(abspath $(DOCS_VENV))/bin
 
 export PATH := $(BIN):$(PATH)
 # Without bytecode, every process that a test starts would compile its libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-services soak bench bench-tables bench-search pins
+.PHONY: demo test lint docs test-services soak bench bench-tables bench-search pins
 
 demo: $(VENV)/.demo
 	tunery run examples/digits/sweep.yaml --fresh
@@ -31,6 +33,10 @@ lint: $(VENV)/.dev
 	ruff format --check .
 	mypy
 	lint-imports --no-logo
+
+docs: $(DOCS_VENV)/.installed
+	NO_MKDOCS_2_WARNING=1 PATH="$(DOCS_BIN):$$PATH" $(DOCS_BIN)/mkdocs build --strict
+	@echo "To read the site, run: $(PYTHON) -m http.server --bind 127.0.0.1 --directory site"
 
 test-services: $(SERVICES_VENV)/.installed $(TENSORFLOW_VENV)/.installed
 	PATH="$(SERVICES_BIN):$$PATH" $(SERVICES_BIN)/pytest -q -n 2 --dist loadfile -m services
@@ -85,6 +91,11 @@ $(VENV)/.demo: pyproject.toml requirements/pins.txt | $(BIN)/uv
 
 $(VENV)/.dev: $(VENV)/.demo
 	$(INSTALL) --group dev
+	@touch $@
+
+$(DOCS_VENV)/.installed: pyproject.toml requirements/pins.txt | $(BIN)/uv
+	$(PYTHON) -m venv $(DOCS_VENV)
+	$(UV_INSTALL) --python $(DOCS_BIN)/python --group docs
 	@touch $@
 
 # pip, unlike uv, follows the machine's pip settings, which may point to a CPU build of torch.

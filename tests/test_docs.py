@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+import tunery as tn
 from tunery.cli.main import main
 from tunery.model.options import OPTIONS
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+NEED_TORCH = {"tutorial.md"}
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```$', re.MULTILINE)
 
 
@@ -19,7 +21,15 @@ def name_of(page):
     return page.name
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if "```" in p.read_text()], ids=name_of)
+def pages_with_examples():
+    for page in PAGES:
+        if page.name in NEED_TORCH:
+            yield pytest.param(page, marks=[pytest.mark.services, pytest.mark.timeout(600)])
+        elif "```" in page.read_text():
+            yield page
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()), ids=name_of)
 def test_examples_run(page, project):
     blocks = BLOCK.findall(page.read_text())
     script = ""
@@ -48,9 +58,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
-def test_the_readme_lists_every_page():
-    contents = (ROOT / "README.md").read_text().partition("## Manual")[2]
-    assert set(re.findall(r"\(docs/(.+?)\)", contents)) == {page.name for page in MANUAL}
+def test_the_site_lists_every_page_once():
+    nav = (ROOT / "mkdocs.yml").read_text().partition("\nnav:")[2]
+    assert sorted(re.findall(r"[\w-]+\.md", nav)) == sorted(page.name for page in MANUAL)
+
+
+def test_the_api_reference_has_every_name_of_the_package():
+    listed = re.findall(r"^::: tunery\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(tn.__all__)
 
 
 def test_every_option_is_documented():
