@@ -73,7 +73,7 @@ def seconds_to_import(setup: Setup, then: str = "pass") -> float:
 
 def seconds_to_import_all(setup: Setup) -> float:
     """`import tunery` puts off most of its work, so this is the fairer figure."""
-    rest = "from tunery import *; import tunery.api.running" if setup == FRESH else "pass"
+    rest = "from tunery import *; import tunery.runtime.live_sweep" if setup == FRESH else "pass"
     return seconds_to_import(setup, rest)
 
 

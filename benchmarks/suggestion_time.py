@@ -17,11 +17,11 @@ from threadpoolctl import threadpool_limits
 from workloads.functions import Config, offsets, tunery_space, unit_axes
 from workloads.peers import Optuna
 
-from tunery.api.plan import Plan
 from tunery.engine.proposals import Proposer
 from tunery.model.facts import Created, Ended, Opened
 from tunery.model.options import Options
 from tunery.model.spec import Target
+from tunery.runtime.plan import Plan
 from tunery.searchers import surrogate  # noqa: F401  Or the first timed suggestion would import it.
 
 AXES = unit_axes(10)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tunery.api.callbacks.base import Callback
     from tunery.api.client import Client
     from tunery.api.entry import load, run, simulate, start
     from tunery.api.oracle import Oracle
-    from tunery.api.sweep import Sweep
-    from tunery.api.trial import Trial
+    from tunery.callbacks.base import Callback
     from tunery.command.command import Command
     from tunery.model.errors import TuneryError
+    from tunery.results.sweep import Sweep
+    from tunery.results.trial import Trial
     from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
     from tunery.worker.calls import config, note, report, restore, span, steps, stop, trial
     from tunery.worker.context import TrialExit
@@ -55,12 +55,12 @@ __all__ = [
 
 # Each name loads its module when first used, so a training script pays only for the calls it makes.
 _HOMES = {
-    "api.callbacks.base": ("Callback",),
+    "callbacks.base": ("Callback",),
     "api.client": ("Client",),
     "api.entry": ("load", "run", "simulate", "start"),
     "api.oracle": ("Oracle",),
-    "api.sweep": ("Sweep",),
-    "api.trial": ("Trial",),
+    "results.sweep": ("Sweep",),
+    "results.trial": ("Trial",),
     "command.command": ("Command",),
     "model.errors": ("TuneryError",),
     "space.parameters": ("Choice", "Files", "Float", "Int", "Normal", "Repeat", "Value"),

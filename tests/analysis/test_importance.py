@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 import tunery as tn
 from tunery.analysis.importance import importance_of
-from tunery.api.recorded import Recorded
 from tunery.model.spec import Algorithm, Objective, Spec, Target
 from tunery.model.trials import TrialState
+from tunery.results.folder_source import Recorded
 from tunery.space.space import Space
 
 UNIT = tn.Float(0, 1)

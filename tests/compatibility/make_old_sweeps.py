@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import tunery as tn
-from tunery.api.opening import open_sweep
 from tunery.model.clones import Clone
 from tunery.record.migrations import current_format
+from tunery.results.opening import open_sweep
 
 ARCHIVES = Path(__file__).parent / "old_sweeps"
 # A mirror's record holds its own path, so that must tell nothing of this machine.

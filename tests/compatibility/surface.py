@@ -10,13 +10,12 @@ import msgspec.inspect
 import python_surface
 from surface_manual import shows_line
 
-from tunery.api.executor_choice import JOB_SERVICES
 from tunery.cli import arguments
 from tunery.cli.schema import sweep_file_schema
 from tunery.cloud._calls import _OLDER_KEYWORDS
-from tunery.cloud._target import TARGETS
 from tunery.command.placeholders import _BUILT_IN
 from tunery.executors.remote.job_image import _SETTINGS as BUILD_SETTINGS
+from tunery.jobs.registry import JOB_SERVICES, TARGETS
 from tunery.model import layout
 from tunery.model.facts import Fact
 from tunery.model.resources import _KEYS as RESOURCES

@@ -9,10 +9,10 @@ import pytest
 from make_old_sweeps import ARCHIVES, launched, place_in
 
 import tunery as tn
-from tunery.api.opening import open_sweep
-from tunery.api.scheduler_choice import SCHEDULERS
 from tunery.cli.main import main
 from tunery.record.migrations import current_format
+from tunery.results.opening import open_sweep
+from tunery.schedulers.registry import SCHEDULERS
 from tunery.storage.checkpoints.state import read_state, read_states, write_state
 
 ENDED = ("completed", "stopped", "failed")

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from tunery.api.plan import Plan
 from tunery.cli.main import main
 from tunery.formats.azureml import translate
 from tunery.formats.native import interpret
 from tunery.model.seeds import uniform_point
+from tunery.runtime.plan import Plan
 
 JOB = """\
 $schema: https://azuremlschemas.azureedge.net/latest/sweepJob.schema.json

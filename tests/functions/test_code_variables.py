@@ -8,7 +8,7 @@ from types import ModuleType
 
 import pytest
 
-from tunery.api.sites import target_of
+from tunery.runtime.backends import target_of
 from tunery.targets.comparing import compare
 from tunery.targets.functions import prepare_function
 

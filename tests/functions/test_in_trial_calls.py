@@ -234,4 +234,4 @@ def test_a_trial_holds_none_of_the_engine_and_no_heavy_library():
 
     loaded = set(run_one(train).metrics["modules"])
 
-    assert not loaded & {"numpy", "rich", "psutil", "sqlite3", "tunery.api", "tunery.engine"}
+    assert not loaded & {"numpy", "rich", "psutil", "sqlite3", "tunery.runtime", "tunery.engine"}

@@ -15,9 +15,9 @@ from urllib.parse import parse_qs
 import pytest
 
 import tunery as tn
-from tunery.api.executor_choice import JOB_SERVICES
 from tunery.images import LABEL, BuildContext, Recipe, choose_builder, local_builder, publish
 from tunery.jobs.containers import ContainerService
+from tunery.jobs.registry import JOB_SERVICES
 from tunery.model.errors import InputError, SweepError
 
 PROGRAM = """#!/bin/sh

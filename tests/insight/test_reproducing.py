@@ -8,9 +8,9 @@ import subprocess
 import pytest
 
 import tunery as tn
-from tunery.api.opening import open_sweep
-from tunery.api.reproducing import reproduction
 from tunery.cli.main import main
+from tunery.results.opening import open_sweep
+from tunery.results.reproduction import reproduction
 
 ODD = 'it\'s $(touch pwned) "a"\n\\ \U0001f600 {x}'
 TRAIN = """

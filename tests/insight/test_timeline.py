@@ -6,10 +6,10 @@ from traces import trace_of
 
 import tunery as tn
 from tunery.analysis.timeline import Timeline
-from tunery.api.opening import open_sweep
 from tunery.cli.main import main
 from tunery.model import facts
 from tunery.model.resources import Allocation, Seat
+from tunery.results.opening import open_sweep
 
 from support.project import wait_until
 from support.sweeping import COUNTING

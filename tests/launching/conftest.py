@@ -6,9 +6,9 @@ import pytest
 
 from tunery import images
 from tunery.cli.main import main
-from tunery.cloud._target import TARGETS
 from tunery.images import context
 from tunery.jobs.containers import ContainerService
+from tunery.jobs.registry import TARGETS
 from tunery.jobs.service import JobStatus
 
 _wheel = cache(context.full_wheel)

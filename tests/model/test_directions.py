@@ -1,7 +1,7 @@
 import pytest
 
-from tunery.model.directions import doubt_about
 from tunery.model.spec import Objective
+from tunery.runtime.plan import doubt_about
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ from contextlib import closing
 import pytest
 
 import tunery as tn
-from tunery.api.cleaning import clean
-from tunery.api.recorded import Recorded
 from tunery.engine import snapshot
 from tunery.engine.retention import Retention
 from tunery.engine.sweep_state import SweepState
 from tunery.record.reader import RecordReader
 from tunery.record.writer import RecordWriter
+from tunery.results.folder_source import Recorded
+from tunery.runtime.disk_space import clean
 
 SPACE = {"x": tn.Float(0, 1), "size": tn.Int(1, 9)}
 SWEEPS = {

@@ -186,12 +186,12 @@ def test_with_two_objectives_it_cuts_the_dominated_and_completes_the_front():
 
 
 def test_a_sweep_that_began_under_another_default_keeps_it(tmp_path, monkeypatch):
-    from tunery.api import scheduler_choice
     from tunery.model.spec import Algorithm
+    from tunery.schedulers import registry
 
     with monkeypatch.context() as patch:
         old = Algorithm("asha", {"promote": True, "taper": True})
-        patch.setattr(scheduler_choice, "_meaning_of_auto", lambda options: old)
+        patch.setattr(registry, "_meaning_of_auto", lambda options: old)
         simulate(trials=6, path=tmp_path, search="auto")
     trials = simulate(trials=20, path=tmp_path, search="auto").trials
     assert any("outside the best" in trial.reason for trial in trials[6:])

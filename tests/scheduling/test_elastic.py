@@ -5,13 +5,13 @@ from collections import Counter
 import pytest
 
 import tunery as tn
-from tunery.api.plan import Plan
 from tunery.engine.elastic import speeds
 from tunery.engine.endings import Exit
 from tunery.model import facts
 from tunery.model.options import Options
 from tunery.model.resources import Capacity
 from tunery.model.spec import Target
+from tunery.runtime.plan import Plan
 from tunery.testing.world import World
 
 ELASTIC = {"gpus": 1, "replicas": [1, 4]}

@@ -3,9 +3,9 @@ import math
 import pytest
 
 import tunery as tn
-from tunery.api.plan import Plan
 from tunery.model import facts
 from tunery.model.options import Options
+from tunery.runtime.plan import Plan
 from tunery.testing.world import World
 
 BOTH = {"minimize": ["loss", "cost"], "search": "grid"}

@@ -3,9 +3,9 @@ from collections import Counter
 import pytest
 
 import tunery as tn
-from tunery.api.plan import Plan
 from tunery.model.options import Options
 from tunery.model.spec import Target
+from tunery.runtime.plan import Plan
 from tunery.testing.world import Faults, World
 
 OPTIONS = {"minimize": "loss", "search": "grid", "repeats": 3, "workers": 1}

@@ -34,7 +34,7 @@ LIST = """
 import json, os, sys
 from pathlib import Path
 import tunery as tn
-from tunery.api.plan import Plan
+from tunery.runtime.plan import Plan
 from tunery.model.options import Options
 from tunery.space.grid import Grid
 from tunery.listing import stores

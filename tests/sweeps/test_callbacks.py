@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 import tunery as tn
-from tunery.api.callbacks.backlog import Backlog
+from tunery.callbacks.dispatcher import Backlog
 from tunery.model.facts import Reported
 
 from support.project import wait_until
@@ -214,7 +214,7 @@ class Misshapen:
     ],
 )
 def test_a_bad_one_is_refused_before_anything_is_written(project, monkeypatch, callback, message):
-    monkeypatch.setattr("tunery.api.callbacks.loggers.find_spec", lambda name: None)
+    monkeypatch.setattr("tunery.callbacks.dispatcher.find_spec", lambda name: None)
     with pytest.raises(tn.TuneryError, match=rf"callbacks\[0\].*{message}"):
         tn.run(tn.Command("true"), SPACE, callbacks=[callback])
     assert not list(project.folder.iterdir())

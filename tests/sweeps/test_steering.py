@@ -6,11 +6,11 @@ import threading
 import pytest
 
 import tunery as tn
-from tunery.api.opening import open_sweep
-from tunery.api.steering.remote import Remote
 from tunery.cli.main import main
 from tunery.model.errors import InputError, NotLiveError, UnknownTrialError
 from tunery.model.facts import Opened, Reported
+from tunery.results.opening import open_sweep
+from tunery.runtime.remote_steering import Remote
 
 from support.project import wait_until
 from support.sweeping import Sweeping

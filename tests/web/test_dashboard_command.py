@@ -9,11 +9,11 @@ from http.client import HTTPConnection
 import pytest
 
 import tunery as tn
-from tunery.api.steering.inbox import Inbox
 from tunery.cli.main import main
 from tunery.model import layout
 from tunery.record.mirror import pack
 from tunery.record.reader import RecordReader
+from tunery.runtime.steering import Inbox
 from tunery.storage.location import Storage
 from tunery.web import listener as listening
 from tunery.web.listener import Listener

@@ -1,1 +1,1 @@
-"""The public functions and classes, which wire the other parts together."""
+"""The public ways to run a sweep: `run`, `start`, `load`, `simulate`, `Oracle` and `Client`."""

@@ -2,27 +2,22 @@
 
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from datetime import datetime
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tunery.model import layout
 from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
+from tunery.runtime.start import begin
 
 if TYPE_CHECKING:
-    from tunery.api.plan import Plan
-    from tunery.api.running import Running
-    from tunery.api.sweep import Sweep
     from tunery.command.command import Command
     from tunery.formats.batchai_sweep import ParameterSweep
-    from tunery.targets.prepared import PreparedTarget
+    from tunery.results.sweep import Sweep
 
 Target: TypeAlias = "Callable[[dict[str, Any]], Any] | str | Command"
 Space: TypeAlias = "Mapping[str, Any] | ParameterSweep"
@@ -56,13 +51,13 @@ def start(target: Target, space: Space, **options: Any) -> "Sweep":
 
 
 def _start(target: Target, space: Space, options: dict[str, Any]) -> "Sweep":
-    from tunery.api.plan import Plan
-    from tunery.api.sweep import Sweep
     from tunery.model.options import Options
+    from tunery.results.sweep import Sweep
+    from tunery.runtime.plan import Plan
 
     native_target, parameters, options = _native(target, space, options)
     if clone := clone_in(os.environ):
-        from tunery.api.clones.sweeps import start_shared
+        from tunery.runtime.shared_sweep import start_shared
 
         return start_shared(clone, native_target, parameters, Options.parse(options), Path.cwd())
     running = begin(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
@@ -71,8 +66,8 @@ def _start(target: Target, space: Space, options: dict[str, Any]) -> "Sweep":
 
 def load(path: str | os.PathLike[str]) -> "Sweep":
     """Opens the sweep in a folder or at a launch's URL, live or ended. It runs none of its code."""
-    from tunery.api.opening import open_sweep
-    from tunery.api.sweep import Sweep
+    from tunery.results.opening import open_sweep
+    from tunery.results.sweep import Sweep
 
     return Sweep(open_sweep(path), is_chief=False)
 
@@ -100,13 +95,13 @@ def simulate(
         options: As for `run`. There is one worker unless `workers` is given, and nothing is
             written unless `path` is.
     """
-    from tunery.api.opening import absolute
-    from tunery.api.plan import Plan
-    from tunery.api.simulation import Conditions, Simulated
-    from tunery.api.sweep import Sweep
-    from tunery.api.verdict import raise_if_failed
     from tunery.model.functions import accepts
     from tunery.model.options import Options
+    from tunery.results.opening import absolute
+    from tunery.results.status import raise_if_failed
+    from tunery.results.sweep import Sweep
+    from tunery.runtime.plan import Plan
+    from tunery.runtime.simulation import Conditions, Simulated
 
     if not callable(curve):
         raise InputError(f"must be a function of the config, not {curve!r:.60}.", ("curve",))
@@ -127,37 +122,6 @@ def simulate(
     return Sweep(simulated)
 
 
-def begin(target: object, plan: "Plan") -> "Running":
-    from tunery.api.opening import absolute
-    from tunery.api.running import Running
-
-    prepared = prepare(target, plan)
-    return Running(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
-
-
-def prepare(target: object, plan: "Plan") -> "PreparedTarget":
-    from tunery.command.command import Command
-    from tunery.targets.mounts import mounted, mounted_command
-
-    _refuse_recursion()
-    if isinstance(target, Command):
-        from tunery.targets.commands import prepare_command
-
-        prepared = prepare_command(
-            mounted_command(target), plan.space, plan.options, plan.directory
-        )
-    else:
-        from tunery.targets.functions import prepare_function
-
-        prepared = prepare_function(target, plan.space.objects, plan.directory)
-    return mounted(prepared, plan.space)
-
-
-def dated_path(target: str) -> str:
-    name = re.sub(r"\W+", "", re.split("[:.]", target.removesuffix(".py"))[-1]) or "sweep"
-    return f"{layout.RUNS}/{name}-{datetime.now():%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
-
-
 def _native(
     target: object, space: Any, options: dict[str, Any]
 ) -> tuple[object, Mapping[str, Any], dict[str, Any]]:
@@ -166,11 +130,3 @@ def _native(
     if batchai and isinstance(space, batchai.ParameterSweep):
         target, space, options = batchai.as_native(target, space, options)
     return target, space, options
-
-
-def _refuse_recursion() -> None:
-    if (loading := sys.modules.get("tunery.worker.loading")) and loading.is_loading:
-        raise InputError(
-            "it starts a sweep when it is imported, and each trial imports it. "
-            'Move that call under `if __name__ == "__main__":`.'
-        )

@@ -8,20 +8,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsFloat
 
-from tunery.api import oracle_input
-from tunery.api.entry import dated_path
-from tunery.api.opening import absolute
-from tunery.api.oracle_sweep import AskedSweep
-from tunery.api.plan import Plan
-from tunery.api.steering.asking import Asking
-from tunery.api.sweep import Sweep
-from tunery.api.trial import Source, Trial, snapshot
-from tunery.api.verdict import raise_if_failed
 from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
+from tunery.results.opening import absolute
+from tunery.results.status import raise_if_failed
+from tunery.results.sweep import Sweep
+from tunery.results.trial import Source, Trial, snapshot
+from tunery.runtime import ask_tell
+from tunery.runtime.ask_tell import Asking
+from tunery.runtime.oracle_sweep import AskedSweep
+from tunery.runtime.plan import Plan
+from tunery.runtime.start import dated_path
 
 if TYPE_CHECKING:
-    from tunery.api.clones.oracles import SharedOracle
+    from tunery.runtime.shared_oracle import SharedOracle
 
 Result = Mapping[str, Any] | SupportsFloat | Sequence[SupportsFloat]
 
@@ -39,13 +39,13 @@ class Oracle:
     """
 
     def __init__(self, space: Mapping[str, Any], **options: Any) -> None:
-        parsed = oracle_input.options_from(options)
+        parsed = ask_tell.options_from(options)
         self._source: Source
         self._office: AskedSweep | SharedOracle
         if clone := clone_in(os.environ):
-            from tunery.api.clones import oracles
+            from tunery.runtime import shared_oracle
 
-            shared = self._office = oracles.SharedOracle(clone, space, parsed, _notify)
+            shared = self._office = shared_oracle.SharedOracle(clone, space, parsed, _notify)
             plan, self._source = shared.plan, shared.source
             self._sweep = _ReadOnlySweep(self._source, is_chief=shared.is_chief)
         else:

@@ -5,10 +5,6 @@ import time
 from argparse import Namespace
 from collections.abc import Iterable
 
-from tunery.api.opening import absolute, open_sweep
-from tunery.api.steering.remote import Remote
-from tunery.api.sweep import Sweep
-from tunery.api.trial import trial_as_json
 from tunery.cli.output import print_json
 from tunery.display.text import pairs, printable, write
 from tunery.formats.yaml_reader import parse_value
@@ -18,6 +14,10 @@ from tunery.model.spec import Keep
 from tunery.model.trials import ENDED
 from tunery.model.units import counted, format_size
 from tunery.model.values import Json
+from tunery.results.opening import absolute, open_sweep
+from tunery.results.sweep import Sweep
+from tunery.results.trial import trial_as_json
+from tunery.runtime.remote_steering import Remote
 
 _SETTABLE = ("trials", "workers")
 _INTERVAL = 0.1
@@ -83,12 +83,12 @@ def _assigned(words: Iterable[str]) -> dict[str, Json]:
 
 
 def clean(arguments: Namespace) -> int:
-    from tunery.api import cleaning  # No other command here needs it.
+    from tunery.runtime import disk_space
 
     if arguments.keep < 0:
         raise InputError(f"must be 0 or more, not {arguments.keep}.", ("--keep",))
     folder, keep = absolute(arguments.folder), Keep(best=arguments.keep)
-    removed, size, left = cleaning.clean(folder, keep, arguments.unfinished, _say)
+    removed, size, left = disk_space.clean(folder, keep, arguments.unfinished, _say)
     freed = f"Removed {counted(removed, 'checkpoint')} ({format_size(size)})"
     write([f"{freed if removed else 'Nothing to remove'}; {left} kept."], sys.stdout)
     return 0

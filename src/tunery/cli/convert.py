@@ -7,7 +7,6 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tunery.api.plan import Plan
 from tunery.cli.output import print_bytes
 from tunery.cli.sweep_file import NativeSource, reading
 from tunery.command.command import Command
@@ -17,6 +16,7 @@ from tunery.formats.yaml_writer import write_sweep
 from tunery.model.options import GOALS
 from tunery.model.secrets import MASK, Redactor, is_secret, secrets_in
 from tunery.model.values import Json
+from tunery.runtime.plan import Plan
 from tunery.targets.commands import check_command
 
 _FIRST = ("function", *COMMAND_KEYS, "space")

@@ -9,10 +9,10 @@ from argparse import Namespace
 from typing import NoReturn
 from urllib.parse import urlencode
 
-from tunery.api.opening import is_sweep, open_sweep
 from tunery.display.text import printable, write
 from tunery.model.errors import InputError
 from tunery.record.token import TOKEN_VARIABLE
+from tunery.results.opening import is_sweep, open_sweep
 from tunery.web.listener import Listener
 from tunery.web.registry import Shelf
 

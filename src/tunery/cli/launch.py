@@ -12,10 +12,10 @@ from tunery.cli.sweep_flags import flag_of
 from tunery.cloud._configs import COMMON_MACHINE_CONFIGS, DockerConfig, MachineConfig, has_tpu
 from tunery.cloud._launch import Launch
 from tunery.cloud._settings import LaunchSettings
-from tunery.cloud._target import TARGETS
 from tunery.cloud._tracking import follow
 from tunery.display.text import printable, write
 from tunery.formats.yaml_reader import parse_value
+from tunery.jobs.registry import TARGETS
 from tunery.model.errors import InputError, Key, under, unknown
 from tunery.model.resources import Demand, Request
 from tunery.model.values import Json

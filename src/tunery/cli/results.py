@@ -9,13 +9,6 @@ from pathlib import Path
 import msgspec
 
 from tunery.analysis.ranking import best_of
-from tunery.api.opening import open_sweep
-from tunery.api.recorded import Recorded
-from tunery.api.reproducing import reproduction
-from tunery.api.status import status_as_json
-from tunery.api.sweep import Sweep
-from tunery.api.table import table_of
-from tunery.api.trial import Trial, read_trial, trial_as_json
 from tunery.cli.output import print_bytes, print_csv, print_json, write_file
 from tunery.display.status import metric_names, named_scores, runs_text
 from tunery.display.summary import checkpoint_lines, front_lines, rival_lines, summary
@@ -35,6 +28,12 @@ from tunery.model.configs import flatten
 from tunery.model.errors import SweepError
 from tunery.model.trials import ENDED
 from tunery.model.units import format_duration, format_number
+from tunery.results.folder_source import Recorded
+from tunery.results.opening import open_sweep
+from tunery.results.reproduction import reproduction
+from tunery.results.status import status_as_json
+from tunery.results.sweep import Sweep
+from tunery.results.trial import Trial, read_trial, table_of, trial_as_json
 
 _HISTORY_ROWS = 30
 _HISTORY_COLUMNS = 6

@@ -10,11 +10,6 @@ from pathlib import Path
 
 from msgspec import to_builtins
 
-from tunery.api.entry import begin
-from tunery.api.opening import absolute
-from tunery.api.plan import Plan
-from tunery.api.verdict import raise_if_failed
-from tunery.api.waiting import watch
 from tunery.cli.main import FAILED, INTERRUPTED
 from tunery.cli.output import print_json
 from tunery.cli.sweep_file import reading
@@ -35,6 +30,11 @@ from tunery.model.secrets import Redactor
 from tunery.model.spec import Spec, Target, aim_of
 from tunery.model.units import counted
 from tunery.model.values import Config, Json
+from tunery.results.opening import absolute
+from tunery.results.status import raise_if_failed
+from tunery.runtime.plan import Plan
+from tunery.runtime.start import begin
+from tunery.runtime.waiting import watch
 from tunery.worker.commands.argument_parsers import parser_of
 
 _PLANNED_IN_TABLE = 20
@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> int:
     with reading(arguments) as source:
         file = source.interpreted()
         if clone := clone_in(os.environ):
-            from tunery.api.clones.sweeps import start_shared
+            from tunery.runtime.shared_sweep import start_shared
 
             start_shared(clone, file.runnable, file.space, file.options, file.directory).wait()
             return 0

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tunery.api.executor_choice import storage_at
 from tunery.display.text import printable, write
 from tunery.executors.local.machine import capacity
+from tunery.executors.registry import storage_at
 from tunery.executors.remote.agent import Agent, own_offer
 from tunery.model import layout
 from tunery.model.errors import InputError, under

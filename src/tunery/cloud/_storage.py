@@ -4,8 +4,8 @@ from pathlib import Path
 
 import fsspec
 
-from tunery.api.executor_choice import storage_at
 from tunery.cloud._target import LaunchTarget
+from tunery.executors.registry import storage_at
 from tunery.model import layout
 from tunery.model.errors import InputError, under
 from tunery.record.mirror_claims import is_claimed

@@ -3,18 +3,11 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from tunery.api.algorithms import Catalogue
-from tunery.api.executor_choice import JOB_SERVICES
 from tunery.cloud._errors import LaunchError
+from tunery.jobs.registry import TARGETS
 from tunery.jobs.service import JobService
 from tunery.model.errors import InputError, under
 from tunery.model.spec import Algorithm
-
-TARGETS = Catalogue(
-    "target",
-    "jobs",
-    {**JOB_SERVICES.places, "ray": "ray_jobs.service.RayJobs", "local": "local.service.Local"},
-)
 
 
 class LaunchTarget:

@@ -19,13 +19,13 @@ from typing import Any, Self
 import cloudpickle
 
 from tunery.api.entry import start
-from tunery.api.opening import absolute
-from tunery.api.sweep import Sweep
-from tunery.api.trial import Trial
-from tunery.api.verdict import raise_if_failed
-from tunery.api.waiting import watch
 from tunery.executors.local.machine import capacity
 from tunery.model.errors import SweepError, not_installed, under
+from tunery.results.opening import absolute
+from tunery.results.status import raise_if_failed
+from tunery.results.sweep import Sweep
+from tunery.results.trial import Trial
+from tunery.runtime.waiting import watch
 from tunery.worker.sharing import share
 
 try:

@@ -12,6 +12,8 @@ from tunery.model.values import Config, Json, Step
 
 ScoreMode = Literal["last", "best", "worst", "mean"]
 
+POPULATIONS = {"pbt": 8, "pb2": 8, "replay": 1}
+
 
 class Objective(Struct, frozen=True):
     metric: str

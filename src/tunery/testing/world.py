@@ -10,9 +10,6 @@ from typing import Any
 
 import msgspec
 
-from tunery.api.plan import Plan
-from tunery.api.sites import rules_of
-from tunery.api.sweep import Sweep
 from tunery.controller.loop import Controller
 from tunery.engine.engine import Engine
 from tunery.engine.sweep_state import SweepState
@@ -24,6 +21,9 @@ from tunery.model.spec import Target
 from tunery.model.values import Config
 from tunery.record import schema
 from tunery.record.writer import MemoryRecord
+from tunery.results.sweep import Sweep
+from tunery.runtime.backends import rules_of
+from tunery.runtime.plan import Plan
 from tunery.transport.messages import Envelope, Finished, Start
 
 MACHINE = Capacity(cpus=8, memory=2**34, devices=("2", "3", "6", "7"))

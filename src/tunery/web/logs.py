@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from tunery.api.recorded import Recorded
 from tunery.model.errors import FolderError
+from tunery.results.folder_source import Recorded
 
 PIECE = 256 * 1024
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tunery.analysis.timeline import Timeline
-from tunery.api.recorded import Recorded
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.model.standings import pool, standing
 from tunery.model.trials import ENDED
 from tunery.model.values import Json, Step
+from tunery.results.folder_source import Recorded
 
 _LEAST_REST = 5.0
 _REST_PER_WORK = 20

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from tunery.analysis.history import history_of
 from tunery.analysis.outcomes import causes, savings_of
 from tunery.analysis.ranking import best_of, front_of
-from tunery.api.reproducing import reproduction
 from tunery.display.status import budget_as_json
 from tunery.display.text import exact
 from tunery.engine.appearance import counts_of, has_ended, reason_of, status_of
@@ -21,6 +20,7 @@ from tunery.model.errors import UnknownTrialError
 from tunery.model.facts import Ended, Launched
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.values import Json, Step
+from tunery.results.reproduction import reproduction
 from tunery.space.notation import parse_space
 from tunery.space.parameters import (
     Choice,

@@ -5,12 +5,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from tunery.api.opening import absolute, is_sweep, open_sweep
-from tunery.api.steering.remote import Remote
 from tunery.model import layout
 from tunery.model.errors import FolderError, InputError, nearest
 from tunery.record.folder import has_record
 from tunery.record.reader import RecordReader
+from tunery.results.opening import absolute, is_sweep, open_sweep
+from tunery.runtime.remote_steering import Remote
 from tunery.web.page_cache import Digest
 
 

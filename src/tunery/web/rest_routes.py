@@ -8,14 +8,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from tunery.api.status import status_as_json, workers_as_json
-from tunery.api.trial import read_trial, snapshot, trial_as_json
 from tunery.engine.appearance import has_ended, reason_of, status_of
 from tunery.model import layout
 from tunery.model.errors import NotLiveError
 from tunery.model.facts import Status
 from tunery.model.spec import Spec
 from tunery.model.values import Json
+from tunery.results.status import status_as_json, workers_as_json
+from tunery.results.trial import read_trial, snapshot, trial_as_json
 from tunery.web import rest_models
 from tunery.web.logs import read_log
 from tunery.web.registry import Shown

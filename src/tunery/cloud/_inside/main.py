@@ -42,7 +42,7 @@ def main() -> int:
         status = _BAD_INPUT
     # After SIGTERM the service may start the job again, so the others are to wait for it.
     if clone and status != TERMINATED:
-        from tunery.api.clones.notices import announce_exit
+        from tunery.runtime.job_notices import announce_exit
 
         announce_exit(status)
     distribution.exit_now_if_jax_would_hang(status)
@@ -106,7 +106,7 @@ def _status_of(program: Callable[[], object]) -> int:
         program()
     except SystemExit as exit:
         if exit.code == TERMINATED:
-            from tunery.api.clones.notices import terminated
+            from tunery.runtime.job_notices import terminated
 
             terminated.set()  # Now, since the script's Oracles close as its frames are freed.
         if exit.code is None or isinstance(exit.code, int):

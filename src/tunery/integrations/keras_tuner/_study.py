@@ -11,13 +11,13 @@ from typing import Any
 from keras_tuner.engine import trial as theirs
 
 from tunery.api.oracle import Oracle
-from tunery.api.oracle_desk import OWNER
-from tunery.api.trial import Trial
 from tunery.integrations.keras_tuner._space import values_of, with_values
 from tunery.model import layout
 from tunery.model.clones import clone_in
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
+from tunery.results.trial import Trial
+from tunery.runtime.ask_tell import OWNER
 from tunery.space.parameters import Parameter
 
 _SETTLED_ELSEWHERE = {"minimize": "objective", "maximize": "objective", "trials": "max_trials"}

@@ -1,0 +1,111 @@
+"""Turns facts into the events that callbacks hear of."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from tunery.engine.appearance import has_ended
+from tunery.engine.sweep_state import SweepState
+from tunery.model import facts
+from tunery.model.configs import copied
+from tunery.model.errors import InputError
+from tunery.model.trials import ENDED
+from tunery.model.values import Metrics
+from tunery.results.sweep import Sweep
+from tunery.results.trial import Trial, snapshot
+
+Event = tuple[str, Callable[[], tuple[object, ...]]]
+"""A method's name, and what makes its arguments, so that each callback has its own."""
+
+
+class Retelling:
+    """The sweep as far as callbacks have been told of it, which may be well behind the record."""
+
+    def __init__(
+        self,
+        sweep_state: SweepState,
+        folder: Path | None,
+        objects: Mapping[str, object],
+        reports: Callable[[int], list[facts.Reported]],
+    ) -> None:
+        self.sweep_state = sweep_state
+        self.folder = folder
+        self.objects = objects
+        self.is_live = True
+        self._reports = reports
+        self._lock = threading.RLock()
+        self._sweep = _ToldSweep(self)
+        self._opened_on = time.time()
+        self._started: dict[int, None] = {}
+        # An interrupted run has left these open, and this one may end without coming to them.
+        left_open = () if has_ended(sweep_state) else sweep_state.trials
+        self._left_open = [t.id for t in left_open if t.attempts and t.status not in ENDED]
+
+    @property
+    def now(self) -> float:
+        return self.sweep_state.time
+
+    @property
+    def timestamp(self) -> float:
+        """When the latest event happened, in seconds since 1970."""
+        return self._opened_on + self.sweep_state.time - self.sweep_state.opened_at
+
+    @contextmanager
+    def reading(self) -> Iterator[SweepState]:
+        with self._lock:
+            yield self.sweep_state
+
+    def reports(self, trial: int) -> list[facts.Reported]:
+        state = self.sweep_state.trial(trial)
+        told = (state.attempts, state.step)
+        return [each for each in self._reports(trial) if (each.attempt, each.step) <= told]
+
+    def events_of(self, fact: facts.Fact) -> Iterator[Event]:
+        with self._lock:
+            self.sweep_state.apply(fact)
+        match fact:
+            case facts.Opened():
+                yield "on_sweep_start", lambda: (self._sweep,)
+            case facts.Launched():
+                yield from self._start(fact.trial)
+            case facts.Reported():
+                yield from self._report(fact.trial, fact.metrics)
+            case facts.Ended() if fact.status in ENDED:
+                yield from self._end(fact.trial)
+
+    def last_events(self) -> Iterator[Event]:
+        """Only now is it known that a paused trial won't go on."""
+        self.is_live = False
+        given_up = self._left_open if has_ended(self.sweep_state) else []
+        unended = (id for id in given_up if self.sweep_state.trial(id).status not in ENDED)
+        for trial in sorted({*self._started, *unended}):
+            yield from self._end(trial)
+        yield "on_sweep_end", lambda: (self._sweep,)
+
+    def _start(self, trial: int) -> Iterator[Event]:
+        if trial not in self._started:
+            self._started[trial] = None
+            yield "on_trial_start", lambda: (self._trial(trial),)
+
+    def _report(self, trial: int, metrics: Metrics) -> Iterator[Event]:
+        yield from self._start(trial)  # An earlier Oracle may have handed it out.
+        yield "on_trial_report", lambda: (self._trial(trial), copied(metrics))
+
+    def _end(self, trial: int) -> Iterator[Event]:
+        yield from self._start(trial)
+        del self._started[trial]
+        yield "on_trial_end", lambda: (self._trial(trial),)
+
+    def _trial(self, trial: int) -> Trial:
+        return snapshot(self.sweep_state.trial(trial), self.sweep_state, self)
+
+
+class _ToldSweep(Sweep):
+    def _own(self) -> NoReturn:
+        raise InputError(
+            "a callback's sweep is read-only. Use the `stop` option, or steer the sweep that "
+            "tn.start returned."
+        )

@@ -1,0 +1,118 @@
+"""From the `executor`, `storage` and `listen` options to where a sweep's hosts come from."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunery.jobs.registry import JOB_SERVICES
+from tunery.model.errors import InputError, under
+from tunery.model.options import Options
+from tunery.model.registry import Catalogue
+from tunery.model.resources import Request
+from tunery.model.spec import Algorithm
+
+if TYPE_CHECKING:
+    from tunery.executors.remote.job_image import JobImage
+    from tunery.executors.remote.job_provider import JobProvider
+    from tunery.executors.remote.provider import Provider
+    from tunery.storage.location import Storage
+
+WITHOUT_PROVIDER = ("local", "lent")
+PROVIDERS = Catalogue("executor", "executors.ray", {"ray": "provider.RayProvider"})
+
+# As Optuna's `storage` names one.
+_DATABASE = re.compile(r"(sqlite|mysql|postgres(ql)?|redis)(\+\w+)?://")
+_WITHOUT_SHARED_DISK = ("kubernetes", "vertex", "azureml")
+
+
+class ExecutorChoice:
+    """Making one checks the options, and contacts nothing."""
+
+    def __init__(self, options: Options, directory: Path) -> None:
+        self.name = options.executor.name
+        self.is_one_machine = self.name == "local" and not (options.storage or options.listen)
+        self.provider: Provider | None = None
+        self._image: JobImage | None = None
+        self._jobs: JobProvider | None = None
+        self._is_quiet = options.quiet
+        self.storage: Storage | None = None
+        self.listen: tuple[str, int] | None = None
+        with under("executor"):
+            made = _make(options.executor)
+            if self.name in JOB_SERVICES.places:
+                from tunery.executors.remote import job_provider
+
+                self._image = _image(made, options.storage, directory)
+                made = self._jobs = job_provider.JobProvider(made, self._image)
+            self.provider = made
+        if self.name in JOB_SERVICES.places and options.workers is None:
+            raise InputError(
+                f"on {self.name}, each worker is a job that takes queue time or money. "
+                "Set `workers` to the number of trials that may run at once.",
+                ("executor",),
+            )
+        if self.name in _WITHOUT_SHARED_DISK and not options.storage:
+            raise InputError(
+                f"workers on {self.name} find the sweep through `storage`. Set that to a bucket "
+                "that they and this machine can reach.",
+                ("executor",),
+            )
+        if options.storage:
+            with under("storage"):
+                self.storage = storage_at(options.storage, directory)
+        if options.listen:
+            from tunery.transport.addresses import parse_address
+
+            with under("listen"):
+                self.listen = parse_address(options.listen)
+
+    def check(self, usual: Request, notify: Callable[[str], None]) -> None:
+        if self.storage:
+            with under("storage"):
+                self.storage.check()
+        if self.provider:
+            self.provider.check(usual)
+        for caution in self._jobs.cautions(usual) if self._jobs else ():
+            notify(caution)
+
+    def publish_image(self) -> None:
+        """Builds the workers' image, if `build` asks for one. It may cost, so check all first."""
+        if self._image:
+            with under("executor"):
+                self._image.publish(self._say)
+
+    def _say(self, line: str) -> None:
+        if not self._is_quiet:
+            print(line, file=sys.stderr)
+
+
+def storage_at(url: str, directory: Path) -> "Storage":
+    from tunery.storage.location import Storage
+
+    if _DATABASE.match(url):
+        raise InputError(
+            "it is a folder or a bucket that a cluster's machines share, not a database. To keep "
+            "a sweep and resume it, give `path`, a folder."
+        )
+    is_path = "://" not in url
+    return Storage(os.path.abspath(directory / os.path.expanduser(url)) if is_path else url)
+
+
+def _make(executor: Algorithm) -> Any:
+    """A provider, a job service, or None."""
+    for catalogue in (PROVIDERS, JOB_SERVICES):
+        if executor.name in catalogue.places:
+            return catalogue.make(executor)
+    JOB_SERVICES.check(executor, [*WITHOUT_PROVIDER, *PROVIDERS.places])
+    return None
+
+
+def _image(service: Any, storage: str | None, directory: Path) -> "JobImage | None":
+    if getattr(service, "build", False) is False:
+        return None
+    from tunery.executors.remote.job_image import JobImage
+
+    return JobImage(service, storage, directory)

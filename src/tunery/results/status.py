@@ -1,0 +1,57 @@
+"""How a sweep stands: its status as JSON, and whether it counts as a failure."""
+
+from typing import get_args
+
+from tunery.analysis.outcomes import causes
+from tunery.analysis.ranking import best_of, front_of
+from tunery.display.status import budget_as_json, waits_of, workers_of
+from tunery.display.text import short_path
+from tunery.engine.appearance import counts_of, has_succeeded, reason_of
+from tunery.engine.sweep_state import SweepState
+from tunery.model import layout
+from tunery.model.errors import SweepError
+from tunery.model.facts import Status
+from tunery.model.units import counted
+from tunery.model.values import Json
+from tunery.results.trial import Source, snapshot, trial_as_json
+
+
+def status_as_json(sweep_state: SweepState, source: Source) -> dict[str, Json]:
+    trials, spec = sweep_state.trials, sweep_state.spec
+    counts, best = counts_of(sweep_state, source.is_live), best_of(trials, spec)
+    is_several = len(spec.objectives) > 1
+    return {
+        "live": source.is_live,
+        "reason": reason_of(sweep_state, source.is_live),
+        "counts": {name: counts[name] for name in get_args(Status)},
+        "budget": budget_as_json(sweep_state, source.now),
+        "best": best and trial_as_json(snapshot(best, sweep_state, source)),
+        **({"pareto": [trial.id for trial in front_of(trials, spec)]} if is_several else {}),
+        "failures": [cause._asdict() for cause in causes(trials)],
+        **workers_as_json(sweep_state, source.is_live),
+    }
+
+
+def workers_as_json(sweep_state: SweepState, is_live: bool) -> dict[str, Json]:
+    return {
+        "workers": [each._asdict() for each in workers_of(sweep_state) if is_live],
+        "waiting": [{"id": id, "reason": why} for id, why in waits_of(sweep_state) if is_live],
+    }
+
+
+def raise_if_failed(source: Source) -> None:
+    with source.reading() as sweep_state:
+        if (closed := sweep_state.closed) and closed.ending == "refused":
+            raise SweepError(f"{closed.reason}\n\n{closed.error}".rstrip())
+        found = causes(sweep_state.trials)
+        is_aborted = sweep_state.closed is not None and sweep_state.closed.ending == "aborted"
+        if not found or (has_succeeded(sweep_state) and not is_aborted):
+            return
+        first = sweep_state.trial(min(cause.trials[0] for cause in found))
+        failed = counted(sweep_state.counts["failed"], "trial")
+    lines = [f"no trial succeeded: {failed} failed. The first was trial {first.id}: {first.reason}"]
+    if first.error.strip():
+        lines += ["", first.error.rstrip(), ""]
+    if source.folder and (log := source.folder / layout.log_of(first.id)).exists():
+        lines.append(f"Its output is in {short_path(log)}.")
+    raise SweepError("\n".join(lines).rstrip())

@@ -1,0 +1,172 @@
+"""A sweep, as users see it."""
+
+from collections.abc import Generator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunery.analysis.history import schedule_of
+from tunery.analysis.ranking import best_of, front_of
+from tunery.engine.appearance import reason_of
+from tunery.model.bulk import uncollected
+from tunery.model.configs import revive
+from tunery.model.errors import InputError
+from tunery.results.trial import Source, Trial, data_frame, snapshot, table_of
+
+if TYPE_CHECKING:
+    import pandas
+
+    from tunery.runtime.live_sweep import Running
+
+
+class Sweep:
+    """What `tn.run`, `tn.start` and `tn.load` return. While the sweep runs, it stays current."""
+
+    def __init__(
+        self, source: Source, running: "Running | None" = None, is_chief: bool = True
+    ) -> None:
+        self._is_chief = is_chief
+        self._source = source
+        self._running = running
+        self._trials: list[Trial] = []
+        self._trials_version: tuple[int, bool] | None = None
+
+    @property
+    def path(self) -> Path | None:
+        """The sweep's folder. Only a simulation may have none."""
+        return self._source.folder
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process is the one that runs it. Of a launch's jobs, only the first is."""
+        return self._is_chief
+
+    @property
+    def trials(self) -> list[Trial]:
+        """In order of id. Ids begin at 1, so trial 1 is `trials[0]`."""
+        with self._source.reading() as sweep_state:
+            if (version := (sweep_state.size, self._source.is_live)) != self._trials_version:
+                with uncollected():
+                    self._trials = [
+                        snapshot(each, sweep_state, self._source) for each in sweep_state.trials
+                    ]
+                self._trials_version = version
+            return list(self._trials)
+
+    @property
+    def best(self) -> Trial | None:
+        """The best completed trial, or else the best of those that went furthest.
+
+        One that has collapsed gives way to a better one, even if that is unfinished.
+
+        Under `score="best"` unfinished trials compete too. None if no trial has a score. Under
+        `repeats` it is the best config's first full run, with its means as `score` and `scores`.
+        """
+        with self._source.reading() as sweep_state:
+            best = best_of(sweep_state.trials, sweep_state.spec)
+            return snapshot(best, sweep_state, self._source) if best else None
+
+    @property
+    def pareto(self) -> list[Trial]:
+        """The trials that no other beats on every objective, in order of the first objective.
+
+        They are chosen among the same trials as `best`, and under `repeats` in the same way.
+        """
+        with self._source.reading() as sweep_state:
+            front = front_of(sweep_state.trials, sweep_state.spec)
+            return [snapshot(trial, sweep_state, self._source) for trial in front]
+
+    @property
+    def reason(self) -> str | None:
+        """Why the sweep ended, or None while it runs."""
+        with self._source.reading() as sweep_state:
+            return reason_of(sweep_state, self._source.is_live)
+
+    def importance(self) -> dict[str, float]:
+        """Each parameter's share in the differences between scores, largest first.
+
+        The shares sum to 1. It is empty if too few trials have a score.
+        """
+        from tunery.analysis.importance import importance_of
+
+        with self._source.reading() as sweep_state:
+            return importance_of(sweep_state.trials, sweep_state.spec)
+
+    def schedule(self) -> list[dict[str, Any]]:
+        """The configs that led to the best trial under PBT, as `{"step", "config"}` entries.
+
+        Each holds after its step. The `replay` scheduler trains a fresh trial on them.
+        """
+        with self._source.reading() as sweep_state:
+            best = best_of(sweep_state.trials, sweep_state.spec)
+            entries = schedule_of(best, sweep_state.trials) if best else []
+            entries = sweep_state.spec.scheduler.arguments.get("schedule", entries)
+        return [revive(entry, self._source.objects) for entry in entries]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each trial, with columns such as `score`, `config.lr` and `metrics.loss`."""
+        return data_frame(table_of(self.trials, self._source))
+
+    def wait(self) -> "Sweep":
+        """Shows progress until the sweep ends, and raises as `tn.run` would."""
+        from tunery.runtime.waiting import wait_in_python
+
+        if self._must_wait:
+            wait_in_python(self._own())
+        return self
+
+    def stop(self) -> None:
+        """Ends the sweep once its running trials have saved. Running it again goes on."""
+        self._own().stop()
+
+    def add_trial(self, config: Mapping[str, Any]) -> Trial:
+        """Runs this config next, even if it has run before. Parameters left out are drawn."""
+        trial_id = self._own().helm.add_trial(config)
+        with self._source.reading() as sweep_state:
+            return snapshot(sweep_state.trial(trial_id), sweep_state, self._source)
+
+    def stop_trial(self, id: int) -> None:
+        """Has a trial end as `stopped`, at its next report or within a few seconds."""
+        self._own().helm.stop_trial(id)
+
+    def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
+        """Raises the budget, or changes how many trials run at once."""
+        self._own().helm.update(trials, workers)
+
+    def __await__(self) -> Generator[Any, None, "Sweep"]:
+        from tunery.runtime.waiting import wait_in_loop
+
+        if self._must_wait:
+            yield from wait_in_loop(self._own()).__await__()
+        return self
+
+    def __repr__(self) -> str:
+        with self._source.reading() as sweep_state:
+            best = best_of(sweep_state.trials, sweep_state.spec)
+            score = f", best score {best.score:.6g} in trial {best.id}" if best else ""
+            return f"<Sweep at {self.path}: {len(sweep_state.trials)} trials{score}>"
+
+    def _repr_html_(self) -> str:
+        from tunery.display.notebook import sweep_html
+        from tunery.display.text import short_path
+
+        with self._source.reading() as sweep_state:
+            place = short_path(self.path) if self.path else None
+            return sweep_html(sweep_state, place, self._source.is_live)
+
+    @property
+    def _must_wait(self) -> bool:
+        """Tell whether it is this process's sweep, or another's that has not ended."""
+        if self._running is not None:
+            return True
+        with self._source.reading():  # It brings `is_live` up to date.
+            return self._source.is_live
+
+    def _own(self) -> "Running":
+        if self._running is None:
+            if not self._must_wait:
+                raise InputError("this sweep has ended, and is read-only. Run it again to go on.")
+            raise InputError(
+                "this sweep is read-only. Only the one that tn.start returns can be steered or "
+                "waited for."
+            )
+        return self._running

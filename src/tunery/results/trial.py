@@ -1,0 +1,236 @@
+"""One trial as users see it, and trials as JSON or as a table."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec.structs import replace
+
+from tunery.analysis.history import curve_of, history_of
+from tunery.engine.appearance import status_of
+from tunery.engine.sweep_state import SweepState
+from tunery.model.configs import copied, flatten, revive
+from tunery.model.errors import TuneryError, UnknownTrialError, not_installed
+from tunery.model.facts import Reported, Status
+from tunery.model.trials import TrialState
+from tunery.record.reader import find_sweep
+from tunery.results.folder_source import Recorded
+from tunery.storage.checkpoints.state import has_state, read_state
+
+if TYPE_CHECKING:
+    import pandas
+
+_JSON_FIELDS = [
+    "id",
+    "status",
+    "config",
+    "metrics",
+    "score",
+    "step",
+    "reason",
+    "parent",
+    "attempts",
+]
+
+Columns = dict[str, list[Any]]
+_FIELDS = ("id", "status", "score", "step", "reason", "parent", "attempts")
+
+
+class Source(Protocol):
+    """Where a sweep's state comes from: its controller, or its folder."""
+
+    @property
+    def folder(self) -> Path | None: ...
+
+    @property
+    def objects(self) -> Mapping[str, object]: ...
+
+    @property
+    def is_live(self) -> bool: ...
+
+    @property
+    def now(self) -> float: ...
+
+    def reading(self) -> AbstractContextManager[SweepState]: ...
+
+    def reports(self, trial: int) -> list[Reported]: ...
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial as it was when it was read from its `Sweep`."""
+
+    id: int
+    status: Status
+    config: dict[str, Any]
+    metrics: dict[str, Any]
+    """The latest value of each."""
+    score: float | None
+    scores: dict[str, float | None] = field(repr=False)
+    """By objective. The first is `score`."""
+    step: int | float
+    reason: str = field(repr=False)
+    parent: int | None = field(repr=False)
+    attempts: int = field(repr=False)
+    notes: dict[str, Any] = field(repr=False)
+    checkpoint_step: int | float | None = field(repr=False)
+    """The step that the kept checkpoint is from, or None if there is none."""
+    max_steps: int | None = field(repr=False)
+    """The steps of its full training, if the sweep sets them."""
+    _checkpoint: str | None = field(repr=False)
+    _source: Source = field(repr=False, compare=False)
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """Its folder, if one was kept. `checkpoint_step` says which step it is from."""
+        if self._checkpoint is None or self._source.folder is None:
+            return None
+        if isinstance(self._source, Recorded):
+            self._source.fetch(self._checkpoint)
+        return self._source.folder / self._checkpoint
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """`{"step", "time", "metrics"}` for each step, with `time` on the sweep's clock."""
+        with self._source.reading() as sweep_state:
+            state = replace(sweep_state.trial(self.id))
+        return history_of(state, self._source.reports(self.id))
+
+    def restore(self) -> Any:
+        """The `state` in the trial's checkpoint, or None if it has none.
+
+        This unpickles, which can run code: restore only from a sweep that you trust.
+
+        Raises:
+            TuneryError: Its checkpoint has been removed.
+        """
+        folder = self._source.folder
+        if (found := self.checkpoint) is None or folder is None:
+            return None
+        with self._source.reading() as sweep_state:
+            home, stored, sweep = (
+                sweep_state.spec.target.home,
+                sweep_state.spec.storage,
+                sweep_state.sweep,
+            )
+        path = found.relative_to(folder)
+        checkpoint = find_sweep(folder, sweep) / path
+        with ExitStack() as cleanup:
+            if stored and not checkpoint.exists():
+                from tunery.storage.checkpoints.stored import temporary_copy
+
+                checkpoint = cleanup.enter_context(temporary_copy(stored, sweep, path.as_posix()))
+            if not checkpoint.exists():
+                raise TuneryError(
+                    f"trial {self.id}'s checkpoint, {checkpoint}, has been removed. If the sweep "
+                    "has gone on since, read the trial again. Otherwise put the folder back, or "
+                    "train its config anew."
+                )
+            extra = [os.path.normpath(folder / home)] if home else []
+            return self._read_state(checkpoint, extra) if has_state(checkpoint) else None
+
+    def _repr_html_(self) -> str:
+        from tunery.display.notebook import trial_html
+
+        with self._source.reading() as sweep_state:
+            values = flatten(sweep_state.trial(self.id).config, sweep_state.paths)
+        metric = next(iter(self.scores), "")
+        reason = f": {self.reason}" if self.reason else ""
+        sections = {"Config": values, "Metrics": self.metrics, "Notes": self.notes}
+        curve = list(curve_of(self.history, metric).items())
+        return trial_html(f"Trial {self.id}, {self.status}{reason}", sections, metric, curve)
+
+    def _read_state(self, checkpoint: Path, extra: list[str]) -> Any:
+        sys.path += extra
+        try:
+            return read_state(checkpoint)
+        except (AttributeError, ImportError) as error:
+            raise TuneryError(
+                f"trial {self.id} saved an object whose class can't be found here ({error}). "
+                "Define or import that class first, as the script that ran the sweep did."
+            ) from error
+        finally:
+            for entry in extra:
+                sys.path.remove(entry)
+
+
+def trial_as_json(trial: Trial) -> dict[str, Any]:
+    """As the CLI and the REST API give it."""
+    return {name: getattr(trial, name) for name in _JSON_FIELDS}
+
+
+def read_trial(source: Source, trial_id: int) -> Trial:
+    with source.reading() as sweep_state:
+        if not 1 <= trial_id <= len(sweep_state.trials):
+            raise UnknownTrialError.among(trial_id, len(sweep_state.trials))
+        return snapshot(sweep_state.trial(trial_id), sweep_state, source)
+
+
+def snapshot(state: TrialState, sweep_state: SweepState, source: Source) -> Trial:
+    status, reason = status_of(state, sweep_state, source.is_live)
+    return Trial(
+        id=state.id,
+        status=status,
+        config=revive(state.config, source.objects),
+        metrics=copied(state.metrics),
+        score=state.score,
+        scores={
+            o.metric: s for o, s in zip(sweep_state.spec.objectives, state.scores, strict=False)
+        },
+        step=state.step,
+        reason=reason,
+        parent=state.parent,
+        attempts=state.attempts,
+        notes=copied(state.notes),
+        checkpoint_step=state.checkpoint.step if state.checkpoint else None,
+        max_steps=state.max_steps,
+        _checkpoint=state.checkpoint.path if state.checkpoint else None,
+        _source=source,
+    )
+
+
+def table_of(trials: Sequence[Trial], source: Source) -> Columns:
+    """Every parameter has a column, even one that was never active. None fills the gaps."""
+    with source.reading() as sweep_state:
+        paths, objectives = (
+            list(sweep_state.paths),
+            [each.metric for each in sweep_state.spec.objectives],
+        )
+    configs = [flatten(trial.config, paths) for trial in trials]
+    metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
+    columns = {name: [getattr(trial, name) for trial in trials] for name in _FIELDS}
+    # Under `score: best` or `mean`, these are not the latest metrics.
+    for name in objectives if len(objectives) > 1 else ():
+        columns[f"scores.{name}"] = [trial.scores.get(name) for trial in trials]
+    for name in map(".".join, paths):
+        columns[f"config.{name}"] = [config.get(name) for config in configs]
+    for name in metrics:
+        columns[f"metrics.{name}"] = [trial.metrics.get(name) for trial in trials]
+    return columns
+
+
+def data_frame(columns: Columns) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError:
+        raise not_installed("pandas", "pandas") from None
+    return pandas.DataFrame(
+        {name: pandas.Series(cells, dtype=_dtype(name, cells)) for name, cells in columns.items()}
+    )
+
+
+def _dtype(name: str, cells: list[Any]) -> str | None:
+    """Left to itself, pandas would turn a parameter's 3 into 3.0 wherever there is a gap."""
+    if name == "score" or name.startswith("scores."):
+        return "float64"
+    if name == "parent":
+        return "Int64"
+    if name.startswith("config.") and set(map(type, cells)) == {int, type(None)}:
+        return "Int64" if all(cell is None or cell < 2**63 for cell in cells) else "object"
+    if name.startswith("config.") and {int, float} <= set(map(type, cells)):
+        return "object"
+    return None

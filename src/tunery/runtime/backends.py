@@ -1,0 +1,189 @@
+"""Backends, which join a target to the executor that runs it."""
+
+import os
+import pickle
+import re
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import structs
+
+from tunery.controller.ports import Checkpoints, Executor
+from tunery.engine.slots import excess
+from tunery.engine.sweep_state import SweepState
+from tunery.executors.gangs import Gangs
+from tunery.executors.local.executor import LocalExecutor, SlowImportWatch
+from tunery.executors.local.machine import capacity
+from tunery.model.errors import InputError
+from tunery.model.facts import Opened
+from tunery.model.resources import LOCAL, Capacity, Request
+from tunery.model.secrets import Redactor
+from tunery.model.spec import Target
+from tunery.model.units import counted
+from tunery.runtime.plan import Plan
+from tunery.storage.checkpoints.folders import CheckpointFolders
+from tunery.storage.secret_files import secrets_around
+from tunery.storage.temporary import make_scratch
+from tunery.targets.prepared import PreparedTarget, calling_script
+from tunery.transport.local_messages import Rules, Setup
+
+
+class Site(Protocol):
+    @property
+    def hosts(self) -> Mapping[str, Capacity] | None:
+        """None where they come and go, as the executor will tell."""
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def secrets(self) -> set[str] | None:
+        """The target's, to hide in spans beside the sweep. None in virtual time, which has none."""
+
+    def start(self, cleanup: ExitStack) -> Executor: ...
+
+    def check(self) -> None:
+        """Raises if no trial could run."""
+
+    def hold(self, lock: int) -> None:
+        """Keeps the folder's lock taken for as long as any worker lives."""
+
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
+        """Once the folder is ours, and just before the controller takes over."""
+
+
+def rules_of(plan: Plan, folder: Path | None) -> Rules:
+    options, objectives = plan.options, plan.options.objectives
+    return Rules(
+        folder=str(folder or ""),
+        metric=objectives[0].metric if objectives else None,
+        maximize=bool(objectives) and objectives[0].goal == "maximize",
+        keeps_best=options.score == "best",
+        pools_steps=options.score in ("mean", "worst"),
+        max_steps=options.max_steps,
+        others=tuple(objective.metric for objective in objectives[1:]),
+        has_one_goal=not (options.minimize and options.maximize),
+        has_replicas=plan.demand.has_replicas,
+    )
+
+
+def target_of(prepared: PreparedTarget, folder: Path, directory: Path | None) -> Target:
+    """`directory` is where trials run, unless that is in a job which will be gone."""
+    home = os.path.relpath(prepared.home, folder) if prepared.home else None
+    if (recipe := prepared.recipe) and directory:
+        recipe = structs.replace(recipe, directory=os.path.relpath(directory, folder))
+    return Target(
+        prepared.name,
+        prepared.code(),
+        home,
+        recipe=recipe,
+        parts=prepared.parts,
+        directory=os.path.realpath(prepared.directory),
+        script=calling_script(),
+    )
+
+
+def secrets_of(prepared: PreparedTarget, directory: Path) -> set[str]:
+    """Collects the secrets that the target is given, or may read from a file."""
+    command = (prepared.recipe and prepared.recipe.command) or {}
+    given = f"{command.get('command')} {command.get('env')}" if command else " ".join(sys.argv)
+    named = [*re.findall(r"[\w./~-]+", given), command.get("base_config") or "", *prepared.sources]
+    return prepared.secrets | secrets_around(directory, named)
+
+
+def setup_of(plan: Plan, prepared: PreparedTarget, folder: Path, scratch: Path) -> Setup:
+    """Shared data is written to `scratch`."""
+    return Setup(
+        rules=rules_of(plan, folder),
+        runner=pickle.dumps(prepared.runner(scratch)),
+        directory=str(plan.directory),
+        import_path=prepared.import_path,
+        sources=prepared.sources,
+        libraries=prepared.libraries,
+        reuse=plan.options.reuse and prepared.can_reuse,
+    )
+
+
+def check_machine(
+    request: Request, machine: Capacity, plan: Plan, notify: Callable[[str], None]
+) -> None:
+    if too_much := excess(request, machine, plan.options.workers):
+        raise InputError(too_much, ("resources",))
+    if machine.devices and "gpus" not in (plan.options.resources or {}):
+        notify(
+            f"This machine has {counted(len(machine.devices), 'GPU')}, which all trials "
+            "will see. To give each its own, set `resources` to {gpus: 1} or a fraction."
+        )
+
+
+def check_target(
+    executor: LocalExecutor,
+    plan: Plan,
+    prepared: PreparedTarget,
+    only: tuple[str, ...] | None = None,
+) -> None:
+    """Raises if the target won't load, or `only` if it fails with one of these exceptions."""
+    limits = {"trial_timeout": plan.options.trial_timeout, "timeout": plan.options.timeout}
+    finished = executor.check(
+        while_loading=SlowImportWatch(prepared.name, prepared.key, limits).after
+    )
+    is_blamed = only is None or any(line.startswith(only) for line in finished.error.splitlines())
+    if finished.kind != "returned" and is_blamed:
+        reason = finished.reason.removesuffix(".")
+        raise InputError(f"can't load {prepared.name}: {reason}.", prepared.key)
+
+
+class LocalSite:
+    def __init__(
+        self, plan: Plan, prepared: PreparedTarget, folder: Path, notify: Callable[[str], None]
+    ) -> None:
+        self._plan = plan
+        self._prepared = prepared
+        self._folder = folder
+        self._notify = notify
+        self.secrets = secrets_of(prepared, plan.directory)
+        self.target = target_of(prepared, folder, plan.directory)
+        self.hosts = {LOCAL: capacity()}
+        check_machine(plan.demand.least, self.hosts[LOCAL], plan, notify)
+        if prepared.libraries is None:
+            notify(
+                "Each trial imports its libraries itself, since the code sets environment "
+                "variables first. Set those in the shell, and trials will start faster."
+            )
+
+    def start(self, cleanup: ExitStack) -> Executor:
+        scratch = make_scratch(cleanup)
+        setup = setup_of(self._plan, self._prepared, self._folder, scratch)
+        redactor = Redactor(self.secrets)
+        self._executor = LocalExecutor(scratch, setup, redactor, self._notify)
+        cleanup.callback(self._executor.close)
+        return Gangs(self._executor) if self._plan.demand.has_replicas else self._executor
+
+    def check(self) -> None:
+        check_target(self._executor, self._plan, self._prepared)
+
+    def hold(self, lock: int) -> None:
+        self._executor.hold(lock)
+
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
+        return CheckpointFolders(self._folder)
+
+
+class CodelessSite:
+    """Most of a `Site`."""
+
+    def __init__(self, target: Target, executor: Executor) -> None:
+        self.target = target
+        self._executor = executor
+
+    def start(self, cleanup: ExitStack) -> Executor:
+        return self._executor
+
+    def check(self) -> None:
+        pass
+
+    def hold(self, lock: int) -> None:
+        pass

@@ -1,0 +1,203 @@
+"""The role of this job in a sweep that the jobs of a launch share.
+
+All jobs run the same script. The first is the chief. It runs the controller in a folder of its
+own, which is mirrored to `storage`.
+"""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace as replace_options
+from itertools import chain, count
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from tunery.controller.ports import Record
+from tunery.executors.local.machine import capacity
+from tunery.executors.remote.agent import own_offer
+from tunery.model import layout
+from tunery.model.clones import RANK, REPLICAS, TUNER_ID, Clone
+from tunery.model.errors import InputError, SweepError, under
+from tunery.model.facts import Closed, Fact
+from tunery.model.options import Options
+from tunery.model.resources import Request
+from tunery.model.secrets import Redactor, secrets_in
+from tunery.model.units import format_duration
+from tunery.record.mirror import MirrorReader, MirrorWriter
+from tunery.record.mirror_claims import Claim, is_claimed
+from tunery.record.mirror_logs import LogSender
+from tunery.record.writer import RecordWriter
+from tunery.results.mirror_source import Mirrored
+from tunery.runtime.job_notices import Begun, Finished, Notices
+from tunery.storage.location import Storage
+from tunery.storage.temporary import TemporaryFolder
+from tunery.transport.agent_messages import Offer
+
+PATIENCE = 1800.0
+"""Seconds that the others wait for the first job, which may be queued or restarting."""
+
+_SECONDS_UNSAID = 10.0
+
+# Every job runs the same script, so its sweeps come in the same order in all.
+_numbers = count(1)
+_names: dict[str, str] = {}
+"""Of the sweeps so far, by their absolute `path`."""
+
+
+class Part:
+    def __init__(self, clone: Clone, path: str | os.PathLike[str] | None) -> None:
+        self.clone = clone
+        self.number = next(_numbers)
+        self.rank = int(os.environ.get(RANK, 0))
+        self.replicas = int(os.environ.get(REPLICAS, 1))
+        self.tuner = os.environ.get(TUNER_ID[0], f"job-{clone.index}")
+        self.is_chief = not (clone.index or self.rank)
+        self.notices = Notices(clone, self.number)
+        self.storage = Storage(clone.storage)
+        self.interval = 0.1 if self.storage.is_folder else 1.0
+        self._path = os.path.abspath(path) if path else None
+        self.name = clone.launch + (f"-{self.number}" if self.number > 1 else "")
+        self.begun = self.notices.read(Begun)
+        """Earlier in this launch. To the chief it means that its job was started again."""
+        if self.begun:
+            self._adopt(self.begun)
+        elif self._path:
+            self.name = _name_for(self._path)
+        if self.name in ("", layout.LAUNCHES):
+            raise InputError("its last part names the shared sweep. Give another.", ("path",))
+
+    @property
+    def home(self) -> Storage:
+        return self.storage.below(self.name)
+
+    def adapted(self, options: Options) -> Options:
+        """What was written for one run on one machine, for this job."""
+        places = (
+            self.storage.below(name).url if (name := _names.get(os.path.abspath(path))) else path
+            for path in options.warm_start
+        )
+        options = replace_options(options, warm_start=tuple(places))
+        if self.begun:  # A chief that was started again goes on with what it began.
+            options = replace_options(options, fresh=False, retry_failed=False)
+        return options
+
+    def offer(self, begun: Begun, usual: Request) -> Offer:
+        has = capacity()
+        cpus = begun.cpus or max(self.clone.cpus or has.cpus, usual.cpus)
+        return replace(own_offer(has), node=self.tuner, cpus=cpus, team=self.replicas)
+
+    def await_chief(self) -> Begun:
+        deadline = time.monotonic() + PATIENCE
+        for turn in count():
+            if turn == round(_SECONDS_UNSAID / self.interval):
+                print("Waiting for the first job to begin the sweep.", file=sys.stderr)
+            is_over = self.is_over()
+            with suppress(OSError):
+                if begun := self.notices.read(Begun):
+                    self._adopt(begun)
+                    return begun
+            if is_over or time.monotonic() > deadline:
+                break
+            time.sleep(self.interval)
+        raise SweepError(
+            f"the first job has not begun the sweep in {format_duration(PATIENCE)}. "
+            "`tunery jobs` says how it stands."
+        )
+
+    def is_over(self) -> bool:
+        """Raises if the chief has failed."""
+        with suppress(OSError):  # The chief waits for `storage` too.
+            status = self.notices.exit_status()
+            if finished := self.notices.read(Finished):
+                if finished.error:
+                    raise SweepError(f"the first job could not run the sweep: {finished.error}")
+                return True
+            if status is not None and not is_claimed(self.home):
+                raise SweepError(
+                    f"the first job's script exited with status {status} before the sweep had "
+                    "ended. See its log with `tunery jobs`, and launch again to go on."
+                )
+        return False
+
+    def read(self, objects: Mapping[str, object]) -> Mirrored:
+        return Mirrored(self.home, objects)
+
+    def _adopt(self, begun: Begun) -> None:
+        """The name that the sweep began with holds, since a `path` may have the time in it."""
+        self.name = begun.name
+        if self._path:
+            _names[self._path] = begun.name
+
+
+def _name_for(path: str) -> str:
+    """Two paths that end alike are two sweeps."""
+    last = PurePath(path).name
+    names = chain([last], (f"{last}-{number}" for number in count(2)))
+    return _names.setdefault(path, next(name for name in names if name not in _names.values()))
+
+
+class Chief:
+    """It stands between the controller and its record."""
+
+    def __init__(self, part: Part, begun: Begun, report_delay: float) -> None:
+        self.part = part
+        self.begun = begun
+        self._report_delay = report_delay
+        self._claim: Claim | None = None
+        self._closed: Closed | None = None
+        self._cleanup = ExitStack()
+        # Never `path`, which may hold a sweep that ran without a launch.
+        scratch = TemporaryFolder()
+        atexit.register(scratch.close)
+        self.folder = scratch.path / part.name
+
+    def take_over(self, cleanup: ExitStack) -> None:
+        """Brings the record here. `cleanup` will tell the other jobs how the sweep has ended."""
+        cleanup.push(self._leave)
+        home = self.part.home
+        with under("storage"):
+            self.part.storage.check()
+        try:
+            self._claim = Claim(home, self.part.clone.launch)
+            self._cleanup.callback(self._claim.release)
+            MirrorReader(home, self.folder).pull()
+        except OSError as error:
+            raise SweepError(f"the sweep at {home.shown} can't be taken over: {error}.") from None
+
+    def mirrored(self, record: RecordWriter) -> Record:
+        assert self._claim is not None
+        self._writer = MirrorWriter(record, self.part.home, self._claim, self._report_delay)
+        self._logs = self._cleanup.enter_context(closing(LogSender(self.part.home, self.folder)))
+        return self
+
+    def commit(self, facts: Sequence[Fact]) -> None:
+        self._writer.commit(facts)
+        self._logs.observe(facts)
+        self._closed = next((fact for fact in facts if isinstance(fact, Closed)), self._closed)
+
+    def tend(self) -> float | None:
+        return self._writer.tend()
+
+    def announce(self, added: int) -> None:
+        """Once the mirror has this controller's first commit."""
+        part = self.part
+        if part.number == 1 and part.clone.announced != part.name:
+            part.storage.below(part.clone.announced).write(layout.POINTER, part.name.encode())
+        self.begun.added = part.begun.added if part.begun else added
+        part.notices.post(self.begun)
+
+    def _leave(self, _: object, error: BaseException | None, __: object) -> None:
+        self._cleanup.close()
+        if isinstance(error, InputError):
+            error.message = error.message.replace(str(self.folder), self.part.home.shown)
+        # After a signal the job is started again, and the others wait for that.
+        is_interrupted = self._closed is None or self._closed.ending == "interrupted"
+        if isinstance(error, Exception) or not (error or is_interrupted):
+            with suppress(OSError):
+                if self._claim is None or self._claim.is_held():
+                    text = Redactor(secrets_in(os.environ)).text(str(error or ""))
+                    self.part.notices.post(Finished(text))

@@ -1,0 +1,242 @@
+"""The sweep behind an `Oracle`. Each call is one turn of the controller, in the caller's thread."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from tunery.controller.on_demand import UNLIMITED, OnDemandEngine
+from tunery.controller.ports import Checkpoints
+from tunery.engine.sweep_state import SweepState
+from tunery.model.errors import InputError, NotLiveError, SweepError
+from tunery.model.facts import Closed, Opened
+from tunery.model.spec import Target
+from tunery.runtime.ask_tell import Asking, Desk
+from tunery.runtime.backends import CodelessSite
+from tunery.runtime.plan import Plan
+from tunery.runtime.startup import Controlled, Launch, audience_of
+from tunery.runtime.steering import Helm, Inbox
+from tunery.transport.messages import ControlMessage, Envelope, Start
+
+if TYPE_CHECKING:
+    from tunery.runtime.job_role import Chief
+
+T = TypeVar("T")
+_live: dict[Path, "AskedSweep"] = {}
+_opening = threading.Lock()
+
+
+class OutsideExecutor:
+    """It also stands for the checkpoints' storage, of which there is none."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def start(self, start: Start) -> None:
+        pass
+
+    def order(self, trial: int, order: ControlMessage) -> None:
+        pass
+
+    def poll(self, timeout: float | None) -> list[Envelope]:
+        return []
+
+    def supply(self, wish: object) -> None:
+        pass
+
+    def wake(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def stored(self) -> Iterable[str]:
+        return ()
+
+    def is_whole(self, path: str, size: int) -> bool:
+        return False
+
+    def remove(self, path: str) -> None:
+        pass
+
+
+class _OutsideSite(CodelessSite):
+    hosts = UNLIMITED
+    lock: int
+
+    def __init__(self) -> None:
+        self._checkpoints = executor = OutsideExecutor()
+        super().__init__(Target("ask and tell", code="", is_outside=True), executor)
+        self.secrets: set[str] = set()
+
+    def hold(self, lock: int) -> None:
+        self.lock = lock
+
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
+        return self._checkpoints
+
+
+class AskedSweep(Controlled):
+    def __init__(
+        self, plan: Plan, folder: Path, notify: Callable[[str], None], chief: "Chief | None" = None
+    ) -> None:
+        self.folder = folder
+        self.objects: Mapping[str, object] = plan.space.objects
+        self.is_live = True
+        self._notify = notify
+        self._key = folder.resolve()
+        self._site = _OutsideSite()
+        self._unusable: str | None = None
+        self._inbox: Inbox | None = None
+        self._audience = audience_of(plan, folder, notify)
+        with _opening:
+            # As when a notebook's cell runs again, and its variable still holds the last one.
+            if earlier := _live.get(self._key):
+                earlier.close("a newer Oracle has taken this one's `path` over. Use that one.")
+            with ExitStack() as cleanup:
+                launch = Launch(plan, self._site, cleanup, self._audience)
+                self._controller = launch.in_folder(folder, notify, chief)
+                self._cleanup = cleanup.pop_all()
+            assert isinstance(self._controller.engine, OnDemandEngine)
+            self._engine = self._controller.engine
+            self._warned = len(self._engine.sweep_state.warnings)
+            _live[self._key] = self
+            with self._turn():
+                self._desk = Desk(self._engine)
+        self._inbox = self._listen(plan, chief.part.home.url if chief else str(folder))
+
+    def _listen(self, plan: Plan, place: str) -> Inbox:
+        helm = Helm(plan, self._engine, self._commit)
+        asking = Asking(self.call, plan.options.objectives)
+        verbs = (asking.ask, asking.report, asking.tell, asking.fail)
+        inbox = Inbox(place, self._engine.sweep_state.epoch, helm, {v.__name__: v for v in verbs})
+        if not self.is_live:
+            inbox.close()
+        return inbox
+
+    def _commit(self, change: Callable[[], T]) -> T:
+        with self._controller.lock:
+            if not self.is_live or self._engine.is_closing:
+                raise NotLiveError("the sweep has ended. Make another Oracle on its `path`.")
+            return self.call(lambda _: change())
+
+    @property
+    def now(self) -> float:
+        return self._controller.now if self.is_live else self._engine.sweep_state.time
+
+    def call(self, request: Callable[[Desk], T]) -> T:
+        """Returns once what the request did is committed."""
+        with self._locked():
+            if self._unusable:
+                raise InputError(self._unusable)
+            if not self.is_live:
+                return request(self._desk)  # No trial is out and none can start.
+            with self._turn():
+                self._desk.expire()
+                try:
+                    return request(self._desk)
+                except InputError as error:
+                    refusal = error
+            raise refusal
+
+    def close(self, then: str = "this Oracle is closed. Make another on the same `path`.") -> None:
+        """`then` is the answer to later calls, unless the sweep has ended by itself."""
+        with self._locked():
+            if self.is_live:
+                self._unusable = then
+                with self._turn():
+                    self._engine.leave(Closed("its Oracle was closed", "interrupted"))
+        if self._inbox:
+            self._inbox.close()  # Its last reply may be on its way.
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """At the sweep's end it waits for the callbacks, but not with the lock: they may read."""
+        try:
+            with self._controller.lock:
+                yield
+        finally:
+            if self._audience and not self.is_live:
+                self._audience.wait()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        sweep_state = self._engine.sweep_state
+        with _ctrl_c_held():
+            try:
+                with self._controller.turn():
+                    yield
+            except BaseException as error:
+                # What is in memory may now be ahead of the record, so it must not be built on.
+                self._unusable = "this Oracle broke off a call. Make another on the same `path`."
+                self._release()
+                if not isinstance(error, OSError):
+                    raise
+                raise SweepError(
+                    f"the sweep in {self.folder} can't go on: {error.strerror or error}. Earlier "
+                    "calls are safe. Mend the cause, and make an Oracle on the same `path`."
+                ) from None
+            if sweep_state.closed:
+                self._release()
+        for warning in sweep_state.warnings[self._warned :]:
+            self._warned += 1
+            self._notify(warning)
+
+    def _release(self) -> None:
+        self.is_live = False
+        self._cleanup.close()
+        _live.pop(self._key, None)
+        if self._inbox:
+            self._inbox.close(wait=False)
+
+    def disown(self) -> None:
+        """In a fork, which must neither write to the record nor keep the folder locked."""
+        self.is_live, self._inbox = False, None
+        self._unusable = (
+            "an Oracle serves only the process that made it. "
+            "Send `trial.config` to other processes, and tell their results from that one."
+        )
+        self._controller.lock = threading.RLock()
+        os.close(self._site.lock)
+
+
+@contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """A first Ctrl-C waits for the commit. A second doesn't, in case a searcher hangs."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    presses: list[int] = []
+
+    def hold(number: int, *_: object) -> None:
+        presses.append(number)
+        if len(presses) > 1:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if presses:
+        raise KeyboardInterrupt
+
+
+def _disown_all() -> None:
+    global _opening
+    _opening = threading.Lock()
+    while _live:
+        _inherited.append(sweep := _live.popitem()[1])
+        sweep.disown()
+
+
+# Kept from the garbage collector: closing a forked SQLite connection could harm the record.
+_inherited: list[AskedSweep] = []
+
+
+os.register_at_fork(after_in_child=_disown_all)

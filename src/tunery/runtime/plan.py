@@ -1,0 +1,358 @@
+"""A space and options that have been checked against each other. Making one writes nothing."""
+
+import os
+import random
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tunery.engine.engine import Engine
+from tunery.engine.proposals import Proposal, Proposer
+from tunery.engine.slots import Slots
+from tunery.engine.stop_rules import StopRules
+from tunery.executors.registry import ExecutorChoice
+from tunery.model.configs import config_key, flatten, numeric_key
+from tunery.model.errors import InputError, under
+from tunery.model.facts import Created, Opened
+from tunery.model.functions import accepts
+from tunery.model.lengths import Length
+from tunery.model.options import Options
+from tunery.model.resources import Capacity, Demand, Request
+from tunery.model.secrets import has_credential
+from tunery.model.seeds import derive_seed, uniform_point
+from tunery.model.spec import (
+    POPULATIONS,
+    Algorithm,
+    Keep,
+    Objective,
+    Spec,
+    Stopping,
+    Stored,
+    Target,
+)
+from tunery.model.units import counted
+from tunery.model.values import Config, Json
+from tunery.results.opening import open_sweep
+from tunery.results.sweep import Sweep
+from tunery.runtime.warm_start import WarmStart
+from tunery.schedulers.registry import SchedulerChoice, default_trials, with_mutated
+from tunery.searchers.registry import SearchChoice
+from tunery.space.grid import Grid
+from tunery.space.region import Region
+from tunery.space.space import Space
+from tunery.storage.globs import list_files
+
+_TRIES_TO_COMPLETE = 1000
+_WALKS_TO_COMPLETE = 2
+_CONFIGS_SIZED = 100
+
+_USUAL_GOALS = {
+    **dict.fromkeys(("acc", "accuracy", "auc", "auroc", "f1", "reward"), "maximize"),
+    **dict.fromkeys(("loss", "error", "mae", "mse", "rmse", "perplexity"), "minimize"),
+}
+# As in scikit-learn's neg_log_loss, or 1-acc.
+_TURNING = {"neg", "negative", "negated", "minus", "inv", "inverse", "-", "1-"}
+
+
+class Plan:
+    """`directory` is where trials run, and what relative paths start from."""
+
+    def __init__(self, space: Mapping[str, object], options: Options, directory: Path) -> None:
+        self.options = options = _with_schedule_read(options)
+        self.directory = directory
+        space = with_mutated(space, options)
+        self.space = Space(space, options.constraints, partial(list_files, directory))
+        self.demand = Demand(options.resources or {}, self.space.names)
+        self.options = options = _with_length_read(options, self.space)
+        _check_budget(options, self.demand)
+        self._scheduler = SchedulerChoice(options, self.space)
+        self._choices = {options.max_steps: self._scheduler}
+        self.search = SearchChoice(options, self.space, self._scheduler.recorded)
+        self._seed = random.SystemRandom().randrange(2**31)
+        self.executor = ExecutorChoice(options, directory)
+        self.is_population = self._scheduler.recorded.name in POPULATIONS
+        _check_stop(options, self.is_population)
+        if self.is_population and options.repeats > 1:
+            mend = "Remove it, and run the sweep again with other seeds."
+            raise InputError(
+                f"a population's members change configs as they train. {mend}", ("repeats",)
+            )
+
+        usual = default_trials(options, self.search.recorded, self._scheduler.recorded)
+        self._trials = _whole_configs(options, usual)
+        cautions = [*filter(None, map(doubt_about, options.objectives)), *self._scheduler.cautions]
+        if options.trials and options.trials != self._trials:
+            cautions.append(
+                f"`trials` counts runs, and each config has {options.repeats}, so there will be "
+                f"{self._trials}, not {options.trials}."
+            )
+        self._warm_start = WarmStart(options, self.space, self._trials)
+        self.caution = " ".join([*cautions, *self._warm_start.cautions]) or None
+        # A population is filled up however small its space is.
+        self._size = None if self.is_population and self._trials else self._count_configs()
+
+        if next(self.configs(self.spec(Target("", ""))), None) is None:
+            raise InputError("no config was found that meets them. Loosen one.", ("constraints",))
+
+    def spec(
+        self, target: Target, earlier: Spec | None = None, name: str = "", owner: int = 0
+    ) -> Spec:
+        """For a new sweep, or for going on with an `earlier` one.
+
+        `name` is its folder's, and `owner` tells that folder from its copies.
+        """
+        options = self.options
+        if earlier and options.length and earlier.length == options.length:
+            # Recorded positions are on the clock that the sweep began with.
+            options = replace(options, max_steps=earlier.max_steps)
+        scheduler = self._choice_for(options.max_steps).recorded
+        aim = (options.objectives, options.max_steps, options.repeats)
+        has_same_aim = earlier and (earlier.objectives, earlier.max_steps, earlier.repeats) == aim
+        if earlier and has_same_aim and earlier.scheduler.automatic and scheduler.automatic:
+            scheduler = earlier.scheduler
+        seed = options.seed if options.seed is not None else earlier.seed if earlier else self._seed
+        initial = self._initial(seed)
+        storage = self.executor.storage
+        if earlier and (stored := earlier.storage) and stored.belongs_to(owner):
+            name = stored.name
+        elif earlier and owner:
+            # It may be a copy. In one place, it and its original would remove each other's files.
+            name = f"{name}-{owner:x}"
+        return Spec(
+            target=target,
+            space=self.space.describe(),
+            paths=self.space.paths,
+            constraints=options.constraints,
+            initial=initial,
+            objectives=options.objectives,
+            score=options.score,
+            search=self.search.recorded,
+            scheduler=scheduler,
+            clock=self._scheduler.clock,
+            stop=options.stop if isinstance(options.stop, Stopping) else Stopping(),
+            seed=seed,
+            trial_seed=options.trial_seed,
+            trials=self._trials,
+            expected=self.expected(self._trials),
+            repeats=options.repeats,
+            max_steps=options.max_steps,
+            length=options.length,
+            earlier_trust=self._warm_start.trust,
+            min_steps=options.min_steps,
+            budget=options.budget,
+            timeout=options.timeout,
+            trial_timeout=options.trial_timeout,
+            executor=self.executor.name,
+            storage=Stored(storage.shown, name, owner) if storage else None,
+            workers=options.workers,
+            resources=self.demand.recorded,
+            retries=options.retries,
+            abort_after=options.abort_after,
+            keep=options.keep or _usual_keep(options, earlier),
+        )
+
+    def _choice_for(self, max_steps: int | None) -> SchedulerChoice:
+        if max_steps not in self._choices:
+            options = replace(self.options, max_steps=max_steps)
+            self._choices[max_steps] = SchedulerChoice(options, self.space)
+        return self._choices[max_steps]
+
+    def refuse_secrets(self) -> None:
+        """Raises if a parameter's value is a secret, since configs are recorded as they are."""
+        if key := next(_secrets_at(self.space.describe(), ("space",)), None):
+            raise InputError(
+                "this holds a password or a token, and configs are recorded and shown as they are. "
+                "Pass it in an environment variable instead.",
+                key[:2],
+            )
+
+    def expected(self, trials: int | None) -> int | None:
+        """How many trials there will be with that budget, where it or the space tells."""
+        runs = self._size and self._size * self.options.repeats
+        return min((limit for limit in (trials, runs) if limit is not None), default=None)
+
+    def engine(
+        self,
+        spec: Spec,
+        hosts: Mapping[str, Capacity] | None,
+        code: Callable[[], str],
+        kind: type[Engine] = Engine,
+    ) -> Engine:
+        """One that has yet to observe any fact."""
+        stop = self.options.stop
+        return kind(
+            self._choice_for(spec.max_steps).build(spec.scheduler),
+            self.search.build(spec.seed),
+            StopRules(spec, stop if callable(stop) else None),
+            Slots(hosts, spec.workers, self.demand.least),
+            self.demand,
+            code,
+        )
+
+    def usual_request(self) -> Request:
+        """One that is as large as most trials', for asking for machines ahead of any trial."""
+        request = self.demand.least
+        for draw in range(_CONFIGS_SIZED if self.demand.varies else 0):
+            point = uniform_point(0, "size", draw, self.space.dimensions)
+            if self.space.allows(config := self.space.complete({}, point)):
+                with suppress(InputError):
+                    request = request.covering(
+                        self.demand.request(flatten(config, self.space.paths))
+                    )
+        return request
+
+    def configs(self, spec: Spec) -> Iterator[Config]:
+        """What a new sweep would try, in order."""
+        proposer = Proposer(self.search.build_preview(spec.seed))
+        proposer.observe(_opening(spec))
+        count = 0
+        while count != spec.trials and isinstance(proposal := proposer.propose(), Proposal):
+            count += 1
+            proposer.observe(Created(count, proposal.config, 0, proposal.origin, proposal.position))
+            yield proposal.config
+
+    def complete(self, given: Mapping[str, object], seed: int, purpose: str) -> Config:
+        """A config with the `given` values, and others drawn so that the constraints hold."""
+        for attempt in range(_TRIES_TO_COMPLETE):
+            point = uniform_point(seed, purpose, attempt, self.space.dimensions)
+            if self.space.allows(config := self.space.complete(given, point)):
+                return config
+        region = Region(self.space, partial(self.space.complete, given))
+        rng = random.Random(derive_seed(seed, purpose, 0))
+        for _ in range(_WALKS_TO_COMPLETE):
+            found = region.draw([rng.random() for _ in point], rng)
+            if found and self.space.allows(config := self.space.complete(given, found)):
+                return config
+        constraints = "; ".join(self.options.constraints)
+        raise InputError(f"it breaks the constraints ({constraints}). Change it, or them.")
+
+    def has(self, config: Config) -> bool:
+        """Whether the config is one of the space's, which may have been edited since."""
+        try:
+            completed = self.space.complete(config, [0.5] * self.space.dimensions)
+        except InputError:
+            return False
+        return numeric_key(completed) == numeric_key(config) and self.space.allows(config)
+
+    def _initial(self, seed: int) -> tuple[Config, ...]:
+        configs = []
+        for index, given in enumerate(self.options.initial):
+            with under("initial", index):
+                configs.append(self.complete(given, seed, f"initial {index}"))
+        for index, given in enumerate(self._warm_start.configs):
+            # It may break a constraint or a condition that the earlier sweep didn't have.
+            with suppress(InputError):
+                configs.append(self.complete(given, seed, f"warm start {index}"))
+        return tuple(configs)
+
+    def _count_configs(self) -> int | None:
+        if self.search.recorded.name != "grid":
+            return Grid(self.space, every_value=True).size if self.space.finite else None
+        grid = Grid(self.space)
+        if (
+            not (self.options.initial or self._warm_start.configs)
+            or grid.size is None
+            or grid.size > 100_000
+        ):
+            return grid.size
+        initial = self._initial(self._seed if self.options.seed is None else self.options.seed)
+        return len({config_key(config) for config in (*initial, *grid)})
+
+
+def _secrets_at(value: Json, key: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    if isinstance(value, dict):
+        for name, member in value.items():
+            yield from _secrets_at(member, (*key, str(name)))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets_at(item, key)
+    # The last part of the key may be the parameter's kind, such as `choice`.
+    elif isinstance(value, str) and any(has_credential(name, value) for name in key[-2:]):
+        yield key
+
+
+def _usual_keep(options: Options, earlier: Spec | None) -> Keep:
+    """Goes on with an earlier run's `keep`, unless the default keeps at least as much."""
+    usual = Keep(front=len(options.objectives) > 1)
+    return earlier.keep if earlier and earlier.keep.exceeds(usual) else usual
+
+
+def _whole_configs(options: Options, usual: int | None) -> int | None:
+    """The budget, less the runs of a last config that could not have all of its `repeats`."""
+    repeats = options.repeats
+    if options.trials and options.trials < repeats:
+        raise InputError(
+            f"it counts runs, and one config takes {repeats}, which is `repeats`. "
+            f"For {counted(options.trials, 'config')}, give {options.trials * repeats}.",
+            ("trials",),
+        )
+    trials = options.trials or usual
+    return trials and max(repeats, trials - trials % repeats)
+
+
+def _with_schedule_read(options: Options) -> Options:
+    """A replay may name the sweep whose winning schedule it follows."""
+    scheduler = options.scheduler
+    if not isinstance(scheduler, Algorithm) or scheduler.name != "replay":
+        return options
+    if not isinstance(folder := scheduler.arguments.get("schedule"), str | os.PathLike):
+        return options
+    with under("scheduler", "schedule"):
+        schedule = Sweep(open_sweep(folder)).schedule()
+    arguments = scheduler.arguments | {"schedule": schedule}
+    return replace(options, scheduler=Algorithm(scheduler.name, arguments))
+
+
+def _with_length_read(options: Options, space: Space) -> Options:
+    """Return the options with the greatest length that an expression in `max_steps` gives."""
+    if options.length:
+        options = replace(options, max_steps=Length(options.length).greatest(space))
+    if options.min_steps and options.max_steps and options.min_steps > options.max_steps:
+        most = f"at most {options.max_steps}" if options.length else options.max_steps
+        raise InputError(
+            f"it is {options.min_steps}, and `max_steps` is {most}. Lower it.", ("min_steps",)
+        )
+    return options
+
+
+def _check_budget(options: Options, demand: Demand) -> None:
+    if options.budget and options.budget.gpu_hours and not demand.recorded.get("gpus"):
+        raise InputError(
+            "trials ask for no GPU, so none would be counted. Set `resources` to {gpus: 1} or a "
+            "fraction, or use `hours`.",
+            ("budget", "gpu_hours"),
+        )
+
+
+def _check_stop(options: Options, is_population: bool) -> None:
+    if callable(stop := options.stop):
+        if not accepts(stop, 1, {}):
+            mend = "Write `def stop(trial_id, metrics):`, and return true to stop that trial."
+            raise InputError(f"it is called with two arguments. {mend}", ("stop",))
+    elif stop != Stopping() and not options.objectives:
+        raise InputError("these rules watch a metric. Set `minimize` or `maximize`.", ("stop",))
+    elif stop.target is not None and len(options.objectives) > 1:
+        mend = "Use `plateau`, which watches the Pareto front."
+        raise InputError(
+            f"it is one score, and there are several objectives. {mend}", ("stop", "target")
+        )
+    elif stop.plateau and is_population:
+        mend = "Use `target` or `trial_plateau`."
+        raise InputError(f"a population trains as one, so it has none. {mend}", ("stop", "plateau"))
+
+
+def _opening(spec: Spec) -> Opened:
+    return Opened(sweep="", epoch=1, spec=spec, release="", date="", follows=0)
+
+
+def doubt_about(objective: Objective) -> str | None:
+    """It goes by the name's last word, since reward_loss is a loss and acc_gap is neither."""
+    words = re.findall(r"^1?-|[a-z]+\d*", objective.metric.lower())
+    usual = _USUAL_GOALS.get(words[-1]) if words and _TURNING.isdisjoint(words) else None
+    if usual in (None, objective.goal):
+        return None
+    better = "more" if usual == "maximize" else "less"
+    return f"The sweep will {objective}. If {better} is better, use `{usual}`."

@@ -1,0 +1,323 @@
+"""The backend whose hosts come and go: Ray's, a job service's, lent ones and this machine."""
+
+import os
+import secrets
+import shlex
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from hashlib import sha256
+from itertools import islice
+from pathlib import Path
+from tarfile import TarFile
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tunery.controller.ports import Checkpoints, Executor
+from tunery.display.text import short_path
+from tunery.engine.appearance import has_ended
+from tunery.engine.sweep_state import SweepState
+from tunery.executors.gangs import Gangs
+from tunery.executors.local.executor import LocalExecutor
+from tunery.executors.local.machine import capacity
+from tunery.executors.registry import ExecutorChoice
+from tunery.executors.remote.agent import Agent, own_offer
+from tunery.executors.remote.executor import RemoteExecutor
+from tunery.executors.remote.provider import ConnectionInfo
+from tunery.executors.remote.provisioner import Provisioner
+from tunery.executors.remote.workspace import file_stamp
+from tunery.model import layout
+from tunery.model.errors import InputError, SweepError, TuneryError, under
+from tunery.model.facts import Opened
+from tunery.model.resources import LOCAL
+from tunery.model.secrets import Redactor
+from tunery.model.spec import Stored
+from tunery.model.trials import ENDED
+from tunery.record.token import TOKEN_VARIABLE, token_of
+from tunery.runtime.backends import check_machine, check_target, secrets_of, setup_of, target_of
+from tunery.runtime.plan import Plan
+from tunery.runtime.resume import is_ahead
+from tunery.storage.checkpoints.folders import CheckpointFolders
+from tunery.storage.checkpoints.stored import StoredCheckpoints
+from tunery.storage.location import Storage
+from tunery.storage.project import Project
+from tunery.storage.temporary import TemporaryFolder, make_scratch
+from tunery.targets.bundles import LazyBundle, pack_project, pack_shared
+from tunery.targets.prepared import PreparedTarget
+from tunery.transport.addresses import format_address, own_addresses
+from tunery.transport.agent_messages import PROJECT, PYTHON, RUNNER, SHARED, Welcome
+from tunery.transport.mailbox import MailboxListener, is_taken
+from tunery.transport.mailbox_connection import LISTENERS
+from tunery.transport.memory import MemoryConnector
+from tunery.transport.tcp import TcpListener
+
+if TYPE_CHECKING:
+    from tunery.runtime.job_role import Chief
+
+_LARGEST_INLINE = 1_000_000
+_LANDMARKS = 5
+_ENTRIES_SEEN = 1000
+# Whatever else keeps the target from loading here may be due to this machine alone.
+_FAULTS_ANYWHERE = ("SyntaxError", "IndentationError", "TabError", "tunery.model.errors.InputError")
+
+_EVERYWHERE = ("", "0.0.0.0", "::")
+
+
+class FleetSite:
+    hosts = None
+
+    def __init__(
+        self,
+        plan: Plan,
+        prepared: PreparedTarget,
+        folder: Path,
+        notify: Callable[[str], None],
+        chief: "Chief | None" = None,
+    ) -> None:
+        self._chief = chief
+        self._plan = plan
+        self._choice = plan.executor
+        self._prepared = prepared
+        self._folder = folder
+        self._notify = notify
+        self.secrets = secrets_of(prepared, plan.directory)
+        self._redactor = Redactor(self.secrets)
+        self.target = target_of(prepared, folder, None if chief else plan.directory)
+        if self._choice.name == "local":
+            check_machine(replace(plan.demand.least, replicas=1), capacity(), plan, notify)
+
+    def start(self, cleanup: ExitStack) -> Executor:
+        scratch = cleanup.enter_context(closing(TemporaryFolder())).path
+        setup = self._setup = setup_of(self._plan, self._prepared, self._folder, scratch)
+        self._sent_setup = setup
+        if len(setup.runner) > _LARGEST_INLINE:
+            (scratch / RUNNER).write_bytes(setup.runner)
+            self._sent_setup = replace(setup, runner=b"")
+        self._shared = list(scratch.iterdir())
+        storage = Path(self._choice.storage.url) if self._choice.storage else None
+        project = Project(self._plan.directory)
+        self._sent_sources = self._sources_to_send(project)
+        pack = partial(self._pack, project, storage)
+        self._parcels = {PROJECT: LazyBundle(scratch / PROJECT, pack)}
+        if self._shared:
+            self._parcels[SHARED] = LazyBundle(scratch / SHARED, partial(pack_shared, self._shared))
+        python = PYTHON if self._prepared.can_reuse else None
+        self._fleet = RemoteExecutor(self._folder, self._parcels, self._redactor, python)
+        if provider := self._choice.provider:
+            cleanup.callback(provider.close)
+        self._cleanup = cleanup.enter_context(ExitStack())
+        cleanup.callback(self._fleet.close)
+        return Gangs(self._fleet) if self._plan.demand.has_replicas else self._fleet
+
+    def check(self) -> None:
+        choice, is_local = self._choice, self._choice.name == "local"
+        with ExitStack() as cleanup:
+            # The user's modules are left to the hosts, which may have libraries that aren't here.
+            setup = replace(self._setup, libraries=None)
+            probe = LocalExecutor(make_scratch(cleanup), setup, self._redactor, lambda _: None)
+            cleanup.callback(probe.close)
+            choice.check(self._plan.usual_request(), self._notify)
+            check_target(probe, self._plan, self._prepared, None if is_local else _FAULTS_ANYWHERE)
+        choice.publish_image()
+
+    def hold(self, lock: int) -> None:
+        """A host may outlive the controller, but the next one heeds none of its attempts."""
+
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
+        choice, fleet, cleanup, sweep = self._choice, self._fleet, self._cleanup, opened.sweep
+        if sweep_state.size and not self._chief:
+            self._leave_unrecorded(sweep_state, opened)
+        stored = opened.spec.storage
+        home = choice.storage.below(stored.name) if choice.storage and stored else None
+        # A copy of the folder must not take the original's jobs, which call another mailbox.
+        own = f"{sweep} {self._folder} {home.shown if home else ''}"
+        identity = self._chief.part.home.shown if self._chief else own
+        tag = f"tunery-{sha256(identity.encode()).hexdigest()[:10]}"
+        depot = home.below(layout.depot_of(sweep)) if home else None
+        checkpoints: Checkpoints = CheckpointFolders(self._folder)
+        if stored and depot and sweep_state.size:
+            self._take_along(sweep_state, stored, depot)
+        if depot:
+            checkpoints = cleanup.enter_context(closing(StoredCheckpoints(self._folder, depot)))
+            cleanup.callback(self._gather, checkpoints, sweep_state)
+        welcome = Welcome(
+            self._sent_setup,
+            self._mark_folder(),
+            _landmarks(self._plan.directory),
+            depot.url if depot else None,
+            has_shared=bool(self._shared),
+        )
+        fleet.welcome = replace(welcome, setup=replace(welcome.setup, sources=self._sent_sources))
+        fleet.welcome_here, fleet.jobs_are_here = welcome, choice.name == "slurm"
+        releases = cleanup.enter_context(ExitStack())
+        transport = choice.provider.transport if choice.provider else "own"
+        if self._chief and not choice.provider:
+            transport = self._chief.part.clone.transport
+        address = open_doors(
+            choice, transport, self._folder, home, tag, fleet, cleanup, self._notify
+        )
+        if choice.provider:
+            berth = ConnectionInfo(fleet, address, str(self._folder), self._parcels)
+            shape, is_capped = self._plan.usual_request(), self._plan.options.workers is not None
+            fleet.supplier = Provisioner(fleet, choice.provider, tag, berth, shape, is_capped)
+            releases.callback(self._release, fleet.supplier)
+        if choice.name == "local":
+            self._lend_this_machine()
+        return checkpoints
+
+    def _sources_to_send(self, project: Project) -> dict[str, bytes]:
+        """Leaves out the imported modules that git ignores, but never the target's own."""
+        own = self._prepared.name.partition(":")[0].rpartition(".")[2]
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        return {
+            path: source
+            for path, source in self._setup.sources.items()
+            # A launch has chosen its files already.
+            if self._chief
+            or path == script
+            or Path(path).stem == own
+            or project.allows_module(Path(path))
+        }
+
+    def _pack(self, project: Project, storage: Path | None, archive: TarFile) -> None:
+        """Packs the user's files for a host that doesn't see them, and says what is withheld."""
+        pack_project(project.root, storage, self._sent_sources, self._notify, archive)
+        sent = [*project.files(), *map(Path, self._sent_sources)]
+        withheld = project.withheld.without({os.path.relpath(file, project.root) for file in sent})
+        self._fleet.hint = withheld.hint
+        if notice := withheld.notice():
+            self._notify(f"A worker doesn't see {project.root}, and gets a copy. {notice}")
+
+    def _leave_unrecorded(self, sweep_state: SweepState, opened: Opened) -> None:
+        """Treats a restored record as a copy, if `storage` has files that it doesn't know."""
+        storage, stored = self._choice.storage, opened.spec.storage
+        if storage and stored:
+            depot = storage.below(f"{stored.name}/{layout.depot_of(opened.sweep)}")
+            if is_ahead(depot, sweep_state):
+                name = f"{self._folder.name}-{secrets.token_hex(4)}"
+                opened.spec = replace(opened.spec, storage=replace(stored, name=name))
+
+    def _take_along(self, sweep_state: SweepState, stored: Stored, own_depot: Storage) -> None:
+        """A copy of a folder leaves the original's place in `storage`, with what trials need."""
+        storage, before = self._choice.storage, sweep_state.spec.storage
+        if storage and before and before.url == stored.url and before.name != stored.name:
+            depot = storage.below(f"{before.name}/{layout.depot_of(sweep_state.sweep)}")
+            with closing(StoredCheckpoints(self._folder, depot)) as checkpoints:
+                checkpoints.gather(sweep_state.holders)
+            for trial in sweep_state.trials:
+                if trial.status not in ENDED:
+                    _copy(layout.work_of(trial.id), depot, own_depot)
+            self._notify(
+                f"This folder is a copy, so it goes on in {storage.below(stored.name).shown} and "
+                f"leaves {depot.shown} to the original."
+            )
+
+    def _mark_folder(self) -> str:
+        for earlier in self._folder.glob(f"{layout.CONTROLLER}*"):
+            earlier.unlink()
+        mark = self._folder / f"{layout.CONTROLLER}{secrets.token_hex(8)}"
+        mark.touch()
+        self._cleanup.callback(mark.unlink, missing_ok=True)
+        return mark.name
+
+    def _lend_this_machine(self) -> None:
+        offer = replace(own_offer(capacity()), node=LOCAL)
+        usual, workers = self._plan.usual_request(), self._plan.options.workers
+        if chief := self._chief:
+            offer = chief.part.offer(chief.begun, usual)
+        elif workers and not self._choice.listen:
+            # As without `storage`, a worker count that is given outright may exceed the cores.
+            least = self._plan.demand.least
+            offer = replace(offer, cpus=max(offer.cpus, workers * least.replicas * least.cpus))
+        host = Agent(MemoryConnector(self._fleet), offer)
+
+        def serve() -> None:
+            with suppress(TuneryError):  # The controller has been told.
+                host.run(patience=0)
+
+        thread = threading.Thread(target=serve, name="tunery-host", daemon=True)
+        thread.start()
+        self._cleanup.callback(thread.join)
+        self._cleanup.callback(host.stop)
+
+    def _release(self, supplier: Provisioner) -> None:
+        if cause := supplier.close():
+            self._notify(
+                f"Some workers could not be ended: {self._redactor.text(cause).rstrip('.')}. "
+                "Each gives up by itself once it finds the sweep gone."
+            )
+
+    def _gather(self, checkpoints: StoredCheckpoints, sweep_state: SweepState) -> None:
+        """An interrupted sweep leaves at once, and needs its `storage` to go on in any case."""
+        if not has_ended(sweep_state):
+            return
+        kept = (trial for trial in sweep_state.trials if trial.status in ENDED or trial.released)
+        try:
+            checkpoints.gather(checkpoint.path for trial in kept for checkpoint in trial.held)
+        except (OSError, InputError) as error:
+            self._notify(f"The best checkpoints are still only in `storage`: {error}")
+
+
+def _copy(path: str, source: Storage, target: Storage) -> None:
+    with closing(TemporaryFolder()) as scratch:
+        if source.download(path, folder := scratch.path / "copy"):
+            target.upload(folder, path)
+
+
+def _landmarks(directory: Path) -> dict[str, tuple[int, int]]:
+    """The oldest files, which trials are the least likely to change."""
+    files = filter(Path.is_file, islice(directory.iterdir(), _ENTRIES_SEEN))
+    marks = {file.name: file_stamp(file) for file in files if file.name.isprintable()}
+    return dict(sorted(marks.items(), key=lambda mark: mark[1][1])[:_LANDMARKS])
+
+
+def open_doors(
+    choice: ExecutorChoice,
+    transport: str,
+    folder: Path,
+    home: Storage | None,
+    tag: str,
+    fleet: RemoteExecutor,
+    cleanup: ExitStack,
+    notify: Callable[[str], None],
+) -> str | None:
+    """`home` is the sweep's place in `storage`. Returns where the mailbox is, if anywhere."""
+    if choice.listen:
+        (host, port), (token, file) = choice.listen, token_of(folder)
+        with under("listen"):
+            door = cleanup.enter_context(closing(TcpListener(host, port, token, fleet)))
+        address = format_address(socket.gethostname() if host in _EVERYWHERE else host, door.port)
+        source = f"to the text of {short_path(file)}" if file else "as it is here"
+        notify(
+            f"To lend a machine, run `tunery worker {address}` on it, with "
+            f"{TOKEN_VARIABLE} set {source}."
+        )
+    needs_mailbox = transport != "own" or (choice.name == "lent" and not choice.listen)
+    if home is None and not needs_mailbox:
+        return None
+    usual, direct = home or Storage(str(folder)), None
+    home = _unshared(usual, tag)
+    if transport == "direct":
+        token = secrets.token_urlsafe()
+        door = cleanup.enter_context(closing(TcpListener("0.0.0.0", 0, token, fleet)))
+        direct = (own_addresses(), door.port, token)
+    taken = SweepError(f"another controller has taken the mailbox at {home.shown}. Run again.")
+    mailbox, on_replaced = home.below(layout.MAILBOX), partial(fleet.fail, taken)
+    cleanup.callback(MailboxListener(mailbox, fleet, tag, direct, on_replaced=on_replaced).close)
+    if not (choice.listen or choice.provider) and (choice.name == "lent" or home is not usual):
+        notify(f"To lend a machine, run `tunery worker {shlex.quote(home.shown)}` on it.")
+    return home.url
+
+
+def _unshared(usual: Storage, tag: str) -> Storage:
+    """Sweeps whose folders have the same name have the same place in `storage`."""
+    own = usual.below(tag)
+    with suppress(OSError):
+        # Workers of a controller that was killed are still waiting there.
+        if own.names(f"{layout.MAILBOX}/{LISTENERS}"):
+            return own
+    return own if is_taken(usual.below(layout.MAILBOX), tag) else usual

@@ -1,0 +1,109 @@
+"""Steers a sweep whose controller is in another process."""
+
+import json
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from tunery.model import layout
+from tunery.model.errors import NotLiveError, SweepError, UnknownTrialError
+from tunery.model.units import format_duration
+from tunery.model.values import Json
+from tunery.results.folder_source import Recorded
+from tunery.runtime.steering import ANSWERED, ASKED, Request, Verb, decode_reply
+from tunery.storage.location import Storage
+
+_PATIENCE = 90.0
+"""NFS may take a minute to show a new file."""
+_LAST_WAIT = 5.0
+"""For the reply to a request that has itself ended the sweep."""
+
+
+class Remote:
+    """When a call returns, `source` shows the change. Any thread may call.
+
+    Raises `UnknownTrialError`, `NotLiveError`, another `InputError`, or `SweepError` if it is
+    unknown whether the change was made.
+    """
+
+    def __init__(self, source: Recorded) -> None:
+        self._source = source
+        self._requests = Storage(source.url).below(layout.REQUESTS)
+
+    def add_trial(self, config: Mapping[str, Json], name: str | None = None) -> int:
+        trial_id: int = self._send("add_trial", config, name)
+        return trial_id
+
+    def stop_trial(self, id: int) -> None:
+        self._send("stop_trial", self._known(id))
+
+    def stop(self) -> None:
+        """It doesn't wait for the running trials to save."""
+        self._send("stop")
+
+    def update(self, trials: int | None = None, workers: int | None = None) -> None:
+        self._send("update", trials, workers)
+
+    def ask(self, tuner_id: str | int | None = None) -> int | None:
+        trial_id: int | None = self._send("ask", tuner_id)
+        return trial_id
+
+    def report(self, id: int, metrics: Json, step: float | None = None) -> bool:
+        return bool(self._send("report", self._known(id), metrics, step))
+
+    def tell(self, id: int, metrics: Json = None) -> None:
+        self._send("tell", self._known(id), metrics)
+
+    def fail(self, id: int, reason: str) -> None:
+        self._send("fail", self._known(id), reason)
+
+    def _known(self, id: int) -> int:
+        with self._source.reading() as sweep_state:
+            if not 1 <= id <= len(sweep_state.trials):
+                raise UnknownTrialError.among(id, len(sweep_state.trials))
+        return id
+
+    def _send(self, verb: Verb, *arguments: Json) -> Any:
+        if (epoch := self._live_epoch()) is None:
+            raise self._not_live()
+        name = f"{time.time_ns()}-{secrets.token_hex(4)}"
+        try:
+            request = json.dumps(Request(epoch, verb, list(arguments))).encode()
+            self._requests.write(name + ASKED, request)
+            reply = self._await_reply(name)
+        except OSError as error:
+            raise SweepError(f"the sweep can't be steered from here: {error}.") from None
+        finally:
+            with suppress(OSError):
+                self._requests.remove_files(name + ASKED, name + ANSWERED)
+        self._source.refresh()
+        return decode_reply(reply)
+
+    def _await_reply(self, name: str) -> bytes:
+        deadline, pause = time.monotonic() + _PATIENCE, 0.002
+        while time.monotonic() < deadline:
+            time.sleep(pause := min(1.2 * pause, 0.2))
+            is_live = pause < 0.05 or self._live_epoch() is not None
+            names = self._requests.names()
+            if name + ANSWERED in names:
+                return self._requests.read(name + ANSWERED)
+            if not is_live and name + ASKED in names:
+                raise self._not_live()
+            if not is_live:
+                deadline = min(deadline, time.monotonic() + _LAST_WAIT)
+        raise SweepError(
+            f"the sweep's controller ended, or gave no answer in {format_duration(_PATIENCE)}. "
+            f"See with `tunery status {self._source.place}` whether the change was made."
+        )
+
+    def _live_epoch(self) -> int | None:
+        with self._source.reading() as sweep_state:
+            return sweep_state.epoch if self._source.is_live and not sweep_state.closed else None
+
+    def _not_live(self) -> NotLiveError:
+        return NotLiveError(
+            f"the sweep in {self._source.place} is not running, and only a live one can be "
+            "changed. Run it again first."
+        )

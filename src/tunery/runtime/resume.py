@@ -1,0 +1,184 @@
+"""Decides how a sweep goes on in a folder that it has used before.
+
+Files that the record doesn't know are never deleted or reused. A record that was restored from an
+older copy has such files, and so may one whose controller was killed.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tunery.engine.sweep_state import SweepState
+from tunery.model import layout
+from tunery.model.errors import FolderError
+from tunery.model.facts import Discarded, Fact, Opened
+from tunery.model.options import Options
+from tunery.model.spec import POPULATIONS, Spec, aim_of
+from tunery.model.trials import ENDED
+from tunery.record.reader import RecordReader
+from tunery.storage.checkpoints.folders import CheckpointFolders, attempt_of, is_draft
+from tunery.targets.comparing import compare
+
+if TYPE_CHECKING:
+    from tunery.storage.location import Storage
+
+_MOST_SHOWN = 3
+# With any of these changed, old scores and new ones could not be compared.
+_IDENTITY: dict[str, Callable[[Spec], object]] = {
+    "target": lambda spec: spec.target.name,
+    "objective": lambda spec: aim_of(spec.objectives) if spec.objectives else "none",
+    "`score`": lambda spec: spec.score,
+    "`max_steps`": lambda spec: str(spec.length or spec.max_steps or "none"),
+    "scheduler": lambda spec: spec.scheduler.name,
+}
+
+
+def resumed_spec(sweep_state: SweepState, new: Spec, options: Options, folder: Path) -> Spec | None:
+    """Returns the spec to go on with, or None if the old sweep is set aside.
+
+    Raises if it may be neither continued nor set aside.
+    """
+    target, edits = compare(sweep_state.spec.target, sweep_state.code, new.target)
+    if _starts_anew(sweep_state, new, edits, options, folder):
+        return None
+    return replace(new, target=target)
+
+
+def _starts_anew(
+    sweep_state: SweepState, new: Spec, edits: list[str], options: Options, folder: Path
+) -> bool:
+    old = sweep_state.spec
+    # An argument that a later release has added is no difference.
+    arguments = [key for key in old.scheduler.arguments if key != "require_attrs"]
+    is_edited = (old.space, old.constraints) != (new.space, new.constraints)
+    identity = _IDENTITY | {f"scheduler `{k}`": _argument(k) for k in arguments}
+    differences = [name for name, read in identity.items() if read(old) != read(new)]
+    if not sweep_state.has_results:
+        # There is nothing to protect, and the old configs may be why nothing worked.
+        # Failures run again in any case. Trials that ended with NaN would not.
+        has_nan = sweep_state.counts["completed"] or sweep_state.counts["stopped"]
+        return bool(differences or is_edited or (has_nan and edits))
+    _check_repeats(old, new, folder)
+    is_set_aside = options.on_change == "fresh" and bool(edits)
+    if not (is_set_aside or options.on_change == "continue"):
+        _check_storage(sweep_state, new, folder)
+    if differences:
+        name, read = differences[0], identity[differences[0]]
+        raise FolderError(
+            f"{folder} holds a sweep with another {name}: {read(old)}, not {read(new)}. "
+            "Nothing was changed. Give another `path`, with `warm_start` set to this one to learn "
+            "from it; or use `fresh` to set the old sweep aside."
+        )
+    is_unfinished = any(trial.status not in ENDED for trial in sweep_state.trials)
+    if is_edited and is_unfinished and old.scheduler.name in POPULATIONS:
+        raise FolderError(
+            f"the population in {folder} is half trained, and its members' configs are those of "
+            "another space. Nothing was changed. Undo the edit until it has finished, give "
+            "another `path`, or use `fresh` to set it aside."
+        )
+    if not edits or options.on_change == "continue":
+        return False
+    if is_set_aside:
+        return True
+    more = f" and {len(edits) - _MOST_SHOWN} more" if len(edits) > _MOST_SHOWN else ""
+    where = f" ({', '.join(edits[:_MOST_SHOWN])}{more})" if old.target.parts else ""
+    raise FolderError(
+        f"the code or the command of {new.target.name} has changed since the trials in {folder} "
+        f"ran{where}, so old and new scores may not be comparable. Set `on_change` (--on-change) "
+        "to `continue` to keep them together, or to `fresh` to set the old ones aside."
+    )
+
+
+def _check_repeats(old: Spec, new: Spec, folder: Path) -> None:
+    """It may be raised, and earlier configs then get their further runs."""
+    mend = "give another `path`, with `warm_start` set to this one; or use `fresh`."
+    if new.repeats < old.repeats:
+        raise FolderError(
+            f"{folder} holds a sweep with `repeats` of {old.repeats}, not {new.repeats}, and with "
+            f"fewer runs a lucky config could beat its others. Nothing was changed. Keep it; "
+            f"or {mend}"
+        )
+    if new.repeats > old.repeats and new.scheduler.automatic and old.scheduler.name != "fifo":
+        raise FolderError(
+            f"{folder} holds a sweep that stopped trials early, and with `repeats` all would run "
+            f"in full. Nothing was changed. To repeat its best configs, {mend}"
+        )
+
+
+def _check_storage(sweep_state: SweepState, new: Spec, folder: Path) -> None:
+    old = sweep_state.spec.storage
+    if old is None or (new.storage and new.storage.url == old.url):
+        return
+    if not all((folder / path).exists() for path in sweep_state.holders):
+        raise FolderError(
+            f"some checkpoints of {folder} are only in {old.url}. Nothing was changed. Set "
+            "`storage` to that. If they are lost, set `on_change` to `continue`."
+        )
+
+
+def _argument(key: str) -> Callable[[Spec], object]:
+    return lambda spec: spec.scheduler.arguments.get(key)
+
+
+def unrecorded_in(folder: Path, sweep_state: SweepState) -> list[str]:
+    """Lists the folders of trials that never ran, and checkpoints that were never given up."""
+    trials = folder / layout.TRIALS
+    unknown = set(_never_run(os.listdir(trials) if trials.is_dir() else (), sweep_state))
+    checkpoints = {
+        path
+        for path in CheckpointFolders(folder).stored()
+        if not (path in sweep_state.holders or is_draft(path) or Path(path).parts[1] in unknown)
+    }
+    if checkpoints:
+        checkpoints -= _given_up(folder)
+    return sorted([*(f"{layout.TRIALS}/{name}" for name in unknown), *checkpoints])
+
+
+def move_aside(folder: Path, paths: list[str]) -> Path:
+    """Moves those paths to a new folder in the sweep's, and returns that."""
+    places = (folder / layout.UNRECORDED / str(number) for number in count(1))
+    place = next(place for place in places if not place.exists())
+    for path in paths:
+        (place / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(folder / path, place / path)
+    return place
+
+
+def is_ahead(depot: "Storage", sweep_state: SweepState) -> bool:
+    """Tells whether `storage` has files of attempts that the record never began."""
+    for path in depot.folders(layout.TRIALS, depth=3) + depot.folders(layout.TRIALS, depth=1):
+        trial = path.partition("/")[0]
+        if _never_run([trial], sweep_state):
+            return True
+        attempt = attempt_of(f"{layout.TRIALS}/{path}")
+        if trial.isdecimal() and attempt > sweep_state.trial(int(trial)).attempts:
+            return True
+    return False
+
+
+def _never_run(names: Iterable[str], sweep_state: SweepState) -> list[str]:
+    def has_run(trial: int) -> bool:
+        return 0 < trial <= len(sweep_state.trials) and sweep_state.trial(trial).attempts > 0
+
+    return [name for name in names if name.isdecimal() and not has_run(int(name))]
+
+
+def _given_up(folder: Path) -> set[str]:
+    """Returns the checkpoints that a controller meant to remove, and not those that it missed."""
+    paths: set[str] = set()
+    opened_at = 0.0
+
+    def observe(fact: Fact) -> None:
+        nonlocal opened_at
+        if isinstance(fact, Opened):
+            opened_at = fact.time
+        elif isinstance(fact, Discarded) and fact.time > opened_at:
+            paths.add(fact.path)
+
+    RecordReader(folder).skim(observe, after=0)
+    return paths

@@ -1,0 +1,209 @@
+"""`tn.start` in a launched job, where all the jobs share one sweep."""
+
+import asyncio
+import math
+import signal
+import sys
+import threading
+from collections.abc import Generator, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tunery.display.text import printable, write
+from tunery.engine.engine import SAVE_GRACE
+from tunery.executors.local.machine import capacity
+from tunery.executors.remote.agent import Agent
+from tunery.model import layout
+from tunery.model.clones import Clone
+from tunery.model.configs import config_key
+from tunery.model.errors import InputError, TuneryError
+from tunery.model.options import Options
+from tunery.results.status import raise_if_failed
+from tunery.results.sweep import Sweep
+from tunery.results.trial import Trial
+from tunery.runtime.job_notices import Begun, Finished, before_exit
+from tunery.runtime.job_role import PATIENCE, Chief, Part
+from tunery.runtime.live_sweep import Running
+from tunery.runtime.plan import Plan
+from tunery.runtime.waiting import handling
+from tunery.targets.preparation import prepare
+from tunery.transport.mailbox import MailboxConnector
+
+_REPORT_DELAY = 2.0
+
+
+class HelpedSweep(Sweep):
+    def __init__(self, part: Part, plan: Plan) -> None:
+        self._part = part
+        self._is_quiet = plan.options.quiet
+        self._offer = part.offer(part.await_chief(), plan.usual_request())
+        self._mirrored = part.read(plan.space.objects)
+        super().__init__(self._mirrored, is_chief=False)
+        self._host: Agent | None = None
+        self._is_going = threading.Event()
+        self._failure: BaseException | None = None
+        self._done: Future[None] = Future()
+        self._done.set_running_or_notify_cancel()
+        for work in (self._work, self._watch):
+            threading.Thread(target=work, name="tunery-clone", daemon=True).start()
+        before_exit.append(self._leave)
+
+    def wait(self) -> Sweep:
+        received: list[int] = []
+
+        def interrupt(number: int, *_: object) -> None:
+            received.append(number)
+            self._go(f"was told to leave by {signal.Signals(number).name}")
+
+        with handling(interrupt):
+            self._done.result()
+        if signal.SIGINT in received:
+            raise KeyboardInterrupt
+        if received:
+            raise SystemExit(128 + received[0])
+        return self._ended()
+
+    def __await__(self) -> Generator[Any, None, Sweep]:
+        yield from asyncio.wrap_future(self._done).__await__()
+        return self._ended()
+
+    def _own(self) -> NoReturn:
+        raise InputError("only the first job can steer a shared sweep. Check `sweep.is_chief`.")
+
+    def _ended(self) -> Sweep:
+        if self._failure:
+            raise self._failure
+        self._mirrored.refresh()
+        raise_if_failed(self._mirrored)
+        return self
+
+    def _work(self) -> None:
+        """It is dismissed by a chief that is preempted too, and then waits for the next."""
+        mailbox = self._part.home.below(layout.MAILBOX)
+        try:
+            while not self._is_going.is_set():
+                self._host = Agent(MailboxConnector(mailbox), self._offer, say=self._say)
+                if not self._is_going.is_set():
+                    self._host.run(PATIENCE)
+                self._is_going.wait(2 * self._part.interval)
+        except BaseException as error:
+            self._failure = self._failure or error
+        self._is_going.set()
+        self._done.set_result(None)
+
+    def _watch(self) -> None:
+        try:
+            while not (self._part.is_over() or self._is_going.wait(self._part.interval)):
+                pass
+        except TuneryError as error:
+            self._failure = error
+        if not self._is_going.is_set():
+            self._go("is needed no more")
+
+    def _go(self, reason: str) -> None:
+        self._is_going.set()
+        if self._host:
+            self._host.warn(reason, SAVE_GRACE)
+
+    def _leave(self) -> None:
+        self._go("has come to the end of its script")
+        with suppress(TimeoutError):
+            self._done.result(2 * SAVE_GRACE)
+
+    def _say(self, text: str) -> None:
+        if not (self._is_quiet or self._is_going.is_set()):
+            write([printable(text)], sys.stderr)
+
+
+class PastSweep(Sweep):
+    """The script steers it as it did before, and all that has been done already."""
+
+    def __init__(self, part: Part, plan: Plan) -> None:
+        part.await_chief()
+        super().__init__(part.read(plan.space.objects))
+        with self._source.reading() as sweep_state:
+            self._added = iter(
+                [trial.id for trial in sweep_state.trials if trial.origin == "added"]
+            )
+
+    def wait(self) -> Sweep:
+        raise_if_failed(self._source)
+        return self
+
+    def stop(self) -> None:
+        pass
+
+    def add_trial(self, config: Mapping[str, Any]) -> Trial:
+        trials = self.trials
+        return trials[next(self._added, len(trials)) - 1]
+
+    def stop_trial(self, id: int) -> None:
+        pass
+
+    def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
+        pass
+
+    def __await__(self) -> Generator[Any, None, Sweep]:
+        yield from ()
+        return self.wait()
+
+
+class RestartedSweep(Sweep):
+    """The script steers it as it did before, and some of that has been done already."""
+
+    def __init__(self, running: Running, added_before: int) -> None:
+        super().__init__(running, running)
+        with running.reading() as sweep_state:
+            added = (trial for trial in sweep_state.trials if trial.origin == "added")
+            self._added = dict(islice(enumerate(added), added_before, None))
+            self._budget = sweep_state.spec.trials or 0
+
+    def add_trial(self, config: Mapping[str, Any]) -> Trial:
+        for number, trial in self._added.items():
+            if config_key(self._own().helm.completed(config, number)) == config_key(trial.config):
+                del self._added[number]
+                return self.trials[trial.id - 1]
+        return super().add_trial(config)
+
+    def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
+        if not (isinstance(trials, int) and trials < self._budget):
+            super().update(trials=trials, workers=workers)
+        elif workers is not None:
+            super().update(workers=workers)
+
+
+def start_shared(
+    clone: Clone, target: object, space: Mapping[str, object], options: Options, directory: Path
+) -> Sweep:
+    part = Part(clone, options.path)
+    is_team = part.replicas > 1 and "replicas" not in (options.resources or {})
+    if is_team:
+        whole = {"cpus": clone.cpus or capacity().cpus, "replicas": part.replicas}
+        options = replace(options, resources=whole | dict(options.resources or {}))
+    plan = Plan(space, part.adapted(replace(options, storage=clone.storage)), directory)
+    if not part.is_chief:
+        return HelpedSweep(part, plan)
+    if part.notices.read(Finished):
+        return PastSweep(part, plan)
+    chief = Chief(part, Begun(part.name, _cpus_of_each(plan, part, is_team)), _REPORT_DELAY)
+    running = Running(plan, prepare(target, plan), chief.folder, chief)
+    before_exit.append(running.leave)
+    if (workers := plan.options.workers) and workers < clone.count:
+        running.notices.append(
+            f"`workers` is {workers} for the whole sweep, so not all {clone.count} jobs will work."
+        )
+    return RestartedSweep(running, part.begun.added) if part.begun else Sweep(running, running)
+
+
+def _cpus_of_each(plan: Plan, part: Part, is_team: bool) -> float | None:
+    request = plan.usual_request()
+    if is_team:
+        return request.cpus
+    if (workers := plan.options.workers) is None or plan.executor.name != "local":
+        return None
+    machines = part.clone.count * part.replicas
+    return request.cpus * math.ceil(workers * request.replicas / machines)

@@ -1,0 +1,111 @@
+"""A sweep in virtual time, under the real controller."""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tunery.controller.ports import Checkpoints
+from tunery.engine.slots import Room
+from tunery.engine.sweep_state import SweepState
+from tunery.executors.simulated import Curve, SimulatedExecutor, Speedup
+from tunery.model.configs import revive
+from tunery.model.errors import InputError
+from tunery.model.facts import Joined, Opened, Reported
+from tunery.model.resources import LOCAL, Capacity
+from tunery.model.spec import Target
+from tunery.record.reader import RecordReader, find_sweep
+from tunery.record.writer import MemoryRecord
+from tunery.runtime.backends import CodelessSite, rules_of
+from tunery.runtime.plan import Plan
+from tunery.runtime.startup import Launch, audience_of
+
+# Only `workers` limits a simulation.
+_AMPLE = {LOCAL: Capacity(1e6, memory=2**60, devices=tuple(map(str, range(1024))), tpus=1024)}
+
+
+class Conditions(NamedTuple):
+    """The arguments of `tn.simulate` that are not a sweep's options."""
+
+    checkpoints: bool
+    restart: float
+    speedup: Speedup | None
+    gpus_per_node: int | None
+
+
+class _SimulatedSite(CodelessSite):
+    secrets = None
+
+    def __init__(self, executor: SimulatedExecutor, hosts: Mapping[str, Capacity]) -> None:
+        super().__init__(Target("a simulation", code=""), executor)
+        self.hosts = hosts
+        self._checkpoints = executor
+
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
+        self._checkpoints.saved.update(sweep_state.holders)
+        return self._checkpoints
+
+
+class Simulated:
+    """Making one runs it."""
+
+    is_live = False
+
+    def __init__(self, curve: Curve, plan: Plan, folder: Path | None, given: Conditions) -> None:
+        self.folder = folder
+        speedup = given.speedup
+        hosts = _nodes(plan, given.gpus_per_node) if given.gpus_per_node else _AMPLE
+        self.objects: Mapping[str, object] = plan.space.objects
+        executor = SimulatedExecutor(
+            lambda config: curve(revive(config, self.objects)),
+            rules_of(plan, folder),
+            given.checkpoints,
+            given.restart,
+            speedup and (lambda config, *shape: speedup(revive(config, self.objects), *shape)),
+        )
+        memory = self._memory = MemoryRecord()
+        audience = audience_of(plan, folder, _show)
+        with ExitStack() as cleanup:
+            if audience:
+                cleanup.callback(audience.wait)
+            launch = Launch(plan, _SimulatedSite(executor, hosts), cleanup, audience)
+            controller = launch.in_folder(folder, _ignore) if folder else launch.on_record(memory)
+            controller.run()
+        self._sweep_state = controller.engine.sweep_state
+        self.now = self._sweep_state.time
+
+    @contextmanager
+    def reading(self) -> Iterator[SweepState]:
+        yield self._sweep_state
+
+    def reports(self, trial: int) -> list[Reported]:
+        if self.folder is None:
+            return self._memory.reports(trial)
+        return RecordReader(find_sweep(self.folder, self._sweep_state.sweep)).reports(trial)
+
+
+def _nodes(plan: Plan, gpus: int) -> dict[str, Capacity]:
+    """As many as the workers' replicas fill."""
+    least = plan.demand.least
+    if plan.demand.varies or not least.gpus or least.gpus > gpus:
+        raise InputError(
+            f"a replica must ask for a fixed number of GPUs, up to {gpus}. "
+            "Give `resources` such as {gpus: 1, replicas: [1, 8]}.",
+            ("gpus_per_node",),
+        )
+    node = replace(_AMPLE[LOCAL], devices=tuple(map(str, range(gpus))))
+    places = Room(Joined("", "", node)).places(least)
+    count = math.ceil((plan.options.workers or 1) * least.replicas / places)
+    return {f"node-{number}": node for number in range(1, count + 1)}
+
+
+def _show(notice: str) -> None:
+    print(notice, file=sys.stderr)
+
+
+def _ignore(notice: str) -> None:
+    pass

@@ -1,0 +1,26 @@
+"""Starts a sweep in this process."""
+
+import os
+import re
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from tunery.model import layout
+from tunery.targets.preparation import prepare
+
+if TYPE_CHECKING:
+    from tunery.runtime.live_sweep import Running
+    from tunery.runtime.plan import Plan
+
+
+def begin(target: object, plan: "Plan") -> "Running":
+    from tunery.results.opening import absolute
+    from tunery.runtime.live_sweep import Running
+
+    prepared = prepare(target, plan)
+    return Running(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
+
+
+def dated_path(target: str) -> str:
+    name = re.sub(r"\W+", "", re.split("[:.]", target.removesuffix(".py"))[-1]) or "sweep"
+    return f"{layout.RUNS}/{name}-{datetime.now():%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"

@@ -1,0 +1,151 @@
+"""Reads what a new sweep can learn from earlier ones: configs to begin with, and trust."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, zip_longest
+from random import Random
+from statistics import fmean
+
+from tunery.analysis.history import history_of
+from tunery.analysis.ranking import front_of, leaders, spread_over
+from tunery.engine.sweep_state import SweepState
+from tunery.forecasts.sample import Sample
+from tunery.model import facts
+from tunery.model.configs import config_key, flatten
+from tunery.model.errors import InputError, under
+from tunery.model.options import Options
+from tunery.model.values import Json
+from tunery.results.folder_source import Recorded
+from tunery.results.opening import open_sweep
+from tunery.space.domains import Interval, Lattice, Scalar
+from tunery.space.space import Space
+
+_MOST_CONFIGS = 10
+# A small budget gets only the best config of each sweep, since the others may be as wrong.
+_TRAININGS_PER_CONFIG = 10
+# Trust is carried over from a sweep that has this share of the parameters of the two in common.
+_LEAST_OVERLAP = 0.5
+_RANKED = 40
+# Configs are as good as the same if no parameter differs by this share of its range.
+_NEAR = 0.1
+_LEAST_COMPLETED = 3
+_MOST_CURVES = 60
+"""Of the completed trials, and again of the others."""
+_MOST_REPORTS = 300_000
+_SHARES = (0.02, 0.04, 0.075, 0.15, 0.3, 0.6)
+
+Values = dict[str, Json]
+
+
+class WarmStart:
+    """An earlier sweep that has no parameter in common with the space is passed over."""
+
+    def __init__(self, options: Options, space: Space, trials: int | None) -> None:
+        self._space = space
+        self.cautions: list[str] = []
+        if trials is None:
+            trainings = (options.budget and options.budget.trainings) or math.inf
+            further = 1 if trainings == math.inf else min(trainings // _TRAININGS_PER_CONFIG, 2)
+            count = int(len(options.warm_start) + further)
+            count = math.ceil(min(count, _MOST_CONFIGS, trainings / 2 / options.repeats))
+        else:
+            count = min(_MOST_CONFIGS, max(1, trials // options.repeats // 5))
+
+        rankings, trusts = [], []
+        for place in options.warm_start:
+            with under("warm_start"):
+                earlier = open_sweep(place)
+            with earlier.reading() as sweep_state:
+                if not (common := sweep_state.paths.keys() & space.paths):
+                    self.cautions.append(
+                        f"The sweep in {earlier.place} has none of this one's parameters, so "
+                        "`warm_start` passes it over."
+                    )
+                    continue
+                rankings.append(self._best_of(sweep_state, count, skips_near=trials is None))
+                if len(common) >= _LEAST_OVERLAP * len(sweep_state.paths.keys() | space.paths):
+                    trusts.append(_trust_of(earlier, sweep_state))
+        in_turn = filter(None, chain.from_iterable(zip_longest(*rankings)))
+        self.configs = list({config_key(values): values for values in in_turn}.values())[:count]
+        """The values of the best earlier configs, as far as this space has them."""
+        self.trust = _combined([each for each in trusts if each])
+
+    def _best_of(self, sweep_state: SweepState, count: int, skips_near: bool) -> list[Values]:
+        ranked = leaders(sweep_state.trials, sweep_state.spec, _RANKED if skips_near else count)
+        if len(sweep_state.spec.objectives) > 1:
+            ranked = [*spread_over(front_of(sweep_state.trials, sweep_state.spec), count), *ranked]
+        chosen: list[Values] = []
+        for trial in ranked:
+            values = dict(self._fitted(flatten(trial.config, self._space.paths)))
+            if not (skips_near and any(self._are_near(values, other) for other in chosen)):
+                chosen.append(values)
+        return chosen
+
+    def _fitted(self, values: Mapping[str, Json]) -> Iterator[tuple[str, Json]]:
+        """Move each number into its new range, and leave out any other value that is gone."""
+        for leaf in self._space.block.leaves:
+            if leaf.name not in values:
+                continue
+            value, domain = values[leaf.name], leaf.domain
+            if isinstance(domain, Interval | Lattice) and type(value) in (int, float):
+                value = min(max(value, domain.low), domain.high)
+                if isinstance(domain, Lattice):
+                    value = domain.nearest(value)
+            with suppress(InputError):
+                yield leaf.name, domain.accept(value) if isinstance(domain, Scalar) else value
+
+    def _are_near(self, values: Values, others: Values) -> bool:
+        for leaf in self._space.block.leaves:
+            pair = values.get(leaf.name), others.get(leaf.name)
+            if pair[0] != pair[1]:
+                if None in pair or not isinstance(leaf.domain, Interval | Lattice):
+                    return False
+                first, second = (leaf.domain.share(value) or 0 for value in pair)
+                if abs(first - second) >= _NEAR:
+                    return False
+        return True
+
+
+def _trust_of(earlier: Recorded, sweep_state: SweepState) -> list[tuple[float, float]]:
+    """Return the shares of a training at the sweep's rungs, each with the trust that it earned."""
+    spec = sweep_state.spec
+    completed = [t for t in sweep_state.trials if t.status == "completed" and t.score is not None]
+    others = [
+        t for t in sweep_state.trials if t.status in ("paused", "stopped") and t.score is not None
+    ]
+    if not (spec.max_steps and spec.objectives and len(completed) >= _LEAST_COMPLETED):
+        return []
+    if sweep_state.children:
+        return []  # A population's curves are of several configs each.
+    groups = (Random(0).sample(each, min(len(each), _MOST_CURVES)) for each in (completed, others))
+    sample, reports = Sample(), 0
+    sample.observe(sweep_state.opened)
+    for trial in filter(None, chain.from_iterable(zip_longest(*groups))):
+        history = history_of(trial, earlier.reports(trial.id))
+        sample.observe(
+            facts.Created(trial.id, trial.config, 0, "search", max_steps=trial.max_steps)
+        )
+        for entry in history:
+            sample.observe(facts.Reported(trial.id, 1, entry["step"], entry["metrics"]))
+        if trial.status == "completed":
+            ended = facts.Ended(trial.id, "completed", "", score=trial.score, step=trial.step)
+            ended.others = trial.others
+            sample.observe(ended)
+        else:
+            position = spec.scaled(trial.step, trial.max_steps)
+            sample.observe(facts.Reached(trial.id, 0, position, trial.score, False, trial.others))
+        if (reports := reports + len(history)) > _MOST_REPORTS:
+            break
+    snapshot = sample.snapshot
+    return list(zip(snapshot.rungs.shares[:-1], snapshot.forecast.trust, strict=False))
+
+
+def _combined(trusts: Sequence[list[tuple[float, float]]]) -> tuple[tuple[float, float], ...]:
+    """Return the geometric mean of the sweeps' trust, at the shares that any of them reaches."""
+    combined = []
+    for share in _SHARES:
+        nearest = (min(each, key=lambda pair: abs(math.log(pair[0] / share))) for each in trusts)
+        if logs := [math.log(trust) for found, trust in nearest if found < 1.5 * share]:
+            combined.append((share, round(math.exp(fmean(logs)), 6)))
+    return tuple(combined)

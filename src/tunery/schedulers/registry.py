@@ -1,0 +1,160 @@
+"""Schedulers by name, and what `auto` stands for."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tunery.model.errors import InputError, under
+from tunery.model.interfaces import Scheduler
+from tunery.model.options import Options
+from tunery.model.registry import Catalogue, own_algorithm
+from tunery.model.spec import POPULATIONS, Algorithm
+from tunery.model.units import parse_duration
+from tunery.schedulers.base import Comparing, Context
+from tunery.space.parameters import Float
+from tunery.space.space import Space
+
+SCHEDULERS = Catalogue(
+    "scheduler",
+    "schedulers",
+    {
+        "adaptive": "adaptive.Adaptive",
+        "fifo": "fifo.Fifo",
+        "asha": "asha.Asha",
+        "hyperband": "hyperband.HyperBand",
+        "bohb": "hyperband.Bohb",
+        "median": "median.MedianRule",
+        "bandit": "policies.Bandit",
+        "median_stopping": "policies.MedianStopping",
+        "truncation_selection": "policies.TruncationSelection",
+        "pbt": "pbt.Pbt",
+        "pb2": "pb2.Pb2",
+        "replay": "replay.Replay",
+        "wandb_hyperband": "wandb_hyperband.WandbHyperband",
+    },
+)
+ON_THE_CLOCK = {
+    "grace_period",
+    "max_t",
+    "min_time_slice",
+    "perturbation_interval",
+    "burn_in_period",
+    "evaluation_interval",
+    "delay_evaluation",
+}
+_DEFAULT_TRIALS = 100
+
+
+class SchedulerChoice:
+    """The `scheduler` option, checked. It makes a new scheduler for each controller."""
+
+    def __init__(self, options: Options, space: Space) -> None:
+        first, others = next(iter(options.objectives), None), options.objectives[1:]
+        self._context = Context(
+            space, first, options.max_steps, others, options.min_steps, options.length
+        )
+        self._own: Scheduler | None = None
+        self._arguments: dict[str, Any] = {}
+        with under("scheduler"):
+            if isinstance(options.scheduler, Algorithm):
+                self.recorded = self._resolve(options.scheduler, options)
+            else:
+                self._own, self.recorded = options.scheduler, own_algorithm(options.scheduler)
+            built = self.build(self.recorded)
+        self.clock = str(getattr(built, "time_attr", "step"))
+        self.cautions = list(_cautions(built, options)) if isinstance(built, Comparing) else []
+
+    def build(self, algorithm: Algorithm) -> Scheduler:
+        """`algorithm` is `recorded`, or what `auto` meant when the sweep began."""
+        if self._own is not None:
+            try:
+                return copy.deepcopy(self._own)
+            except Exception as error:
+                raise InputError(
+                    f"each run takes a copy of it, which failed: {error}. Let it hold plain data."
+                ) from None
+        arguments = self._arguments if algorithm is self.recorded else algorithm.arguments
+        built: Scheduler = SCHEDULERS.load(algorithm.name)(context=self._context, **arguments)
+        return built
+
+    def _resolve(self, asked: Algorithm, options: Options) -> Algorithm:
+        SCHEDULERS.check(asked, ["auto"])
+        meant = _meaning_of_auto(options) if asked.name == "auto" else asked
+        name = meant.name
+        self._arguments = SCHEDULERS.convert(name, _with_durations_read(meant.arguments))
+        built = SCHEDULERS.load(name)(context=self._context, **self._arguments)
+        return Algorithm(name, SCHEDULERS.arguments_of(name, built), asked.name == "auto")
+
+
+def _meaning_of_auto(options: Options) -> Algorithm:
+    is_grid = isinstance(options.search, Algorithm) and options.search.name == "grid"
+    if not (options.max_steps and options.objectives) or is_grid or options.repeats > 1:
+        return Algorithm("fifo")
+    return Algorithm("adaptive")
+
+
+def _cautions(scheduler: Comparing, options: Options) -> Iterator[str]:
+    if scheduler.caution:
+        yield scheduler.caution
+    if len(options.objectives) > 1 and not scheduler.weighs_all_objectives:
+        yield (
+            f"{scheduler.name} judges trials by {options.objectives[0].metric} alone, so it may "
+            "end some that belong on the Pareto front. asha weighs every objective."
+        )
+    if options.repeats > 1:
+        yield (
+            f"{scheduler.name} judges each run by itself, and a config with a run cut short ranks "
+            "behind those with all. Use fifo to compare every config by its full mean."
+        )
+
+
+def default_trials(options: Options, search: Algorithm, scheduler: Algorithm) -> int | None:
+    if search.name == "grid" and scheduler.name != "replay":
+        return None
+    is_limited = options.timeout or options.budget
+    return POPULATIONS.get(scheduler.name, None if is_limited else _DEFAULT_TRIALS)
+
+
+def with_mutated(space: Mapping[str, object], options: Options) -> Mapping[str, object]:
+    """The space, with the parameters that only a population's arguments name."""
+    if not isinstance(options.scheduler, Algorithm) or not isinstance(space, Mapping):
+        return space
+    arguments = options.scheduler.arguments
+    if isinstance(bounds := arguments.get("hyperparam_bounds"), Mapping):
+        with under("scheduler", "hyperparam_bounds"):
+            return _merged(space, bounds, _as_range)
+    mutations = arguments.get("hyperparam_mutations")
+    return (
+        _merged(space, mutations, lambda entry: entry) if isinstance(mutations, Mapping) else space
+    )
+
+
+def _merged(
+    space: Mapping[str, object], extra: Mapping[str, object], convert: Callable[[object], object]
+) -> dict[str, object]:
+    merged = dict(space)
+    for name, entry in extra.items():
+        own = space.get(name, {})
+        if isinstance(entry, Mapping) and isinstance(own, Mapping):
+            merged[name] = _merged(own, entry, convert)
+        elif name not in space and "." not in str(name) and not callable(entry):
+            with under(name):
+                merged[name] = convert(entry)
+    return merged
+
+
+def _as_range(bounds: object) -> Float:
+    if not isinstance(bounds, list | tuple) or len(bounds) != 2:
+        raise InputError(f"must be [low, high], not {bounds!r}.")
+    return Float(*bounds)
+
+
+def _with_durations_read(arguments: dict[str, Any]) -> dict[str, Any]:
+    """On the `time` clock, an argument may be written as `10m`."""
+    read = dict(arguments)
+    if str(arguments.get("time_attr")).startswith("time"):
+        for key in ON_THE_CLOCK.intersection(arguments):
+            if isinstance(arguments[key], str):
+                with under(key):
+                    read[key] = parse_duration(arguments[key])
+    return read

@@ -1,0 +1,75 @@
+"""Prepares a function or a command to run as trials, with any mount roots filled in."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunery.command.command import Command
+from tunery.command.words import split_words
+from tunery.model.errors import InputError
+from tunery.model.mounts import ROOT, with_roots
+from tunery.space.space import Space
+from tunery.targets.prepared import PreparedTarget
+from tunery.worker.mounted import MountedRunner
+
+if TYPE_CHECKING:
+    from tunery.runtime.plan import Plan
+
+
+def mounted_command(command: Command) -> Command:
+    """With the roots filled in wherever no shell would do that."""
+    if not _names_roots((command.command, command.env, command.metrics)):
+        return command
+    words = command.command
+    if not command.shell:
+        words = with_roots(split_words(words) if isinstance(words, str) else words, os.environ)
+    env, metrics = (with_roots(each, os.environ) for each in (command.env, command.metrics))
+    return replace(command, command=words, env=env, metrics=metrics)
+
+
+def mounted(prepared: PreparedTarget, space: Space) -> PreparedTarget:
+    if not _names_roots(space.describe()):
+        return prepared
+
+    def runner(scratch: Path) -> MountedRunner:
+        inner: Any = prepared.runner(scratch)
+        return MountedRunner(inner)
+
+    return replace(prepared, runner=runner)
+
+
+def _names_roots(settings: object) -> bool:
+    """Raises `InputError` if one of them has no value."""
+    names = {root["name"] for root in ROOT.finditer(str(settings))}
+    for name in sorted(names):
+        if not os.environ.get(name):
+            raise InputError(
+                f"the sweep has paths under ${name}, which is not set. Set it to the folder that "
+                f"your storage is mounted in, as in `export {name}=/mnt`."
+            )
+    return bool(names)
+
+
+def prepare(target: object, plan: "Plan") -> "PreparedTarget":
+    _refuse_recursion()
+    if isinstance(target, Command):
+        from tunery.targets.commands import prepare_command
+
+        prepared = prepare_command(
+            mounted_command(target), plan.space, plan.options, plan.directory
+        )
+    else:
+        from tunery.targets.functions import prepare_function
+
+        prepared = prepare_function(target, plan.space.objects, plan.directory)
+    return mounted(prepared, plan.space)
+
+
+def _refuse_recursion() -> None:
+    if (loading := sys.modules.get("tunery.worker.loading")) and loading.is_loading:
+        raise InputError(
+            "it starts a sweep when it is imported, and each trial imports it. "
+            'Move that call under `if __name__ == "__main__":`.'
+        )
