@@ -8,7 +8,7 @@ import tunery as tn
 from tunery.analysis.importance import importance_of
 from tunery.model.spec import Algorithm, Objective, Spec, Target
 from tunery.model.trials import TrialState
-from tunery.results.folder_source import Recorded
+from tunery.results.folder_source import FolderSource
 from tunery.space.space import Space
 
 UNIT = tn.Float(0, 1)
@@ -167,5 +167,5 @@ def test_early_stopped_trials_from_a_record(tmp_path):
     options = {"maximize": "acc", "max_steps": 9, "search": "random", "scheduler": "asha"}
     sweep = tn.simulate(curve, XYZ, trials=60, seed=0, path=tmp_path, **options)
     assert sum(trial.status == "stopped" for trial in sweep.trials) > 30
-    with Recorded(tmp_path).reading() as sweep_state:
+    with FolderSource(tmp_path).reading() as sweep_state:
         assert importance_of(sweep_state.trials, sweep_state.spec)["y"] > 0.9

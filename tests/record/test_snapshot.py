@@ -12,7 +12,7 @@ from tunery.engine.retention import Retention
 from tunery.engine.sweep_state import SweepState
 from tunery.record.reader import RecordReader
 from tunery.record.writer import RecordWriter
-from tunery.results.folder_source import Recorded
+from tunery.results.folder_source import FolderSource
 from tunery.runtime.disk_space import clean
 
 SPACE = {"x": tn.Float(0, 1), "size": tn.Int(1, 9)}
@@ -114,7 +114,7 @@ def test_a_snapshot_that_could_not_be_stored_is_made_up_for(tmp_path, monkeypatc
 
     monkeypatch.setattr(RecordWriter, "update_snapshot", fail_once)
     simulate(tmp_path)
-    with Recorded(tmp_path).reading() as sweep_state:
+    with FolderSource(tmp_path).reading() as sweep_state:
         assert state_of(sweep_state) == state_of(folded(tmp_path, math.inf))
 
 

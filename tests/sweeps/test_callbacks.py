@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 import tunery as tn
-from tunery.callbacks.dispatcher import Backlog
+from tunery.callbacks.dispatcher import CommitQueue
 from tunery.model.facts import Reported
 
 from support.project import wait_until
@@ -175,7 +175,7 @@ def test_what_is_not_committed_is_not_told(project, monkeypatch):
 
 
 def test_a_backlog_waits_on_the_disk():
-    backlog, padding = Backlog(), "x" * 100_000
+    backlog, padding = CommitQueue(), "x" * 100_000
     tracemalloc.start()
     for step in range(300):
         backlog.put([Reported(1, 1, step, {"padding": padding})])

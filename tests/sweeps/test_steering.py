@@ -10,7 +10,7 @@ from tunery.cli.main import main
 from tunery.model.errors import InputError, NotLiveError, UnknownTrialError
 from tunery.model.facts import Opened, Reported
 from tunery.results.opening import open_sweep
-from tunery.runtime.remote_steering import Remote
+from tunery.runtime.remote_steering import RemoteSteering
 
 from support.project import wait_until
 from support.sweeping import Sweeping
@@ -95,7 +95,7 @@ def test_another_process_can_ask_and_tell(project):
     with tn.Oracle(SPACE, minimize="loss", trials=3, search="sobol", path="study") as oracle:
         waiter = threading.Thread(target=oracle.sweep.wait)
         waiter.start()
-        remote = Remote(open_sweep("study"))
+        remote = RemoteSteering(open_sweep("study"))
         assert (remote.ask("a"), remote.ask("a"), remote.add_trial({"x": 0.5})) == (1, 1, 2)
         assert remote.report(1, {"loss": 0.4})
         with pytest.raises(UnknownTrialError):

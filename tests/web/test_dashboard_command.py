@@ -13,7 +13,7 @@ from tunery.cli.main import main
 from tunery.model import layout
 from tunery.record.mirror import pack
 from tunery.record.reader import RecordReader
-from tunery.runtime.steering import Inbox
+from tunery.runtime.steering import RequestInbox
 from tunery.storage.location import Storage
 from tunery.web import listener as listening
 from tunery.web.listener import Listener
@@ -53,7 +53,7 @@ def test_it_serves_one_sweep_with_a_given_token_and_writes_nothing(project, fold
 
 
 def test_a_controller_that_never_answers_holds_up_neither_readers_nor_ctrl_c(project, monkeypatch):
-    monkeypatch.setattr(Inbox, "_names", lambda _: [])
+    monkeypatch.setattr(RequestInbox, "_names", lambda _: [])
     with (
         tn.Oracle({"x": [1, 2]}, path="sweep"),
         serving(project, "sweep", "--port", 0) as served,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
-from tunery.runtime.start import begin
+from tunery.runtime.start import start_sweep
 
 if TYPE_CHECKING:
     from tunery.command.command import Command
@@ -60,7 +60,7 @@ def _start(target: Target, space: Space, options: dict[str, Any]) -> "Sweep":
         from tunery.runtime.shared_sweep import start_shared
 
         return start_shared(clone, native_target, parameters, Options.parse(options), Path.cwd())
-    running = begin(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
+    running = start_sweep(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
     return Sweep(running, running)
 
 

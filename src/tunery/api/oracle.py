@@ -13,10 +13,10 @@ from tunery.model.errors import InputError
 from tunery.results.opening import absolute
 from tunery.results.status import raise_if_failed
 from tunery.results.sweep import Sweep
-from tunery.results.trial import Source, Trial, snapshot
+from tunery.results.trial import SweepSource, Trial, trial_from_state
 from tunery.runtime import ask_tell
-from tunery.runtime.ask_tell import Asking
-from tunery.runtime.oracle_sweep import AskedSweep
+from tunery.runtime.ask_tell import CheckedAskTell
+from tunery.runtime.oracle_sweep import OracleSweep
 from tunery.runtime.plan import Plan
 from tunery.runtime.start import dated_path
 
@@ -40,22 +40,22 @@ class Oracle:
 
     def __init__(self, space: Mapping[str, Any], **options: Any) -> None:
         parsed = ask_tell.options_from(options)
-        self._source: Source
-        self._office: AskedSweep | SharedOracle
+        self._source: SweepSource
+        self._service: OracleSweep | SharedOracle
         if clone := clone_in(os.environ):
             from tunery.runtime import shared_oracle
 
-            shared = self._office = shared_oracle.SharedOracle(clone, space, parsed, _notify)
+            shared = self._service = shared_oracle.SharedOracle(clone, space, parsed, _notify)
             plan, self._source = shared.plan, shared.source
             self._sweep = _ReadOnlySweep(self._source, is_chief=shared.is_chief)
         else:
             plan = Plan(space, parsed, Path.cwd())
             folder = absolute(parsed.path or dated_path("oracle"))
-            self._source = self._office = AskedSweep(plan, folder, _notify)
+            self._source = self._service = OracleSweep(plan, folder, _notify)
             self._sweep = _ReadOnlySweep(self._source)
-        self._asking = Asking(self._office.call, parsed.objectives)
+        self._calls = CheckedAskTell(self._service.call, parsed.objectives)
         # When it is dropped, or else when the program exits.
-        weakref.finalize(self, self._office.close)
+        weakref.finalize(self, self._service.close)
         if plan.caution:
             _notify(plan.caution)
 
@@ -73,12 +73,12 @@ class Oracle:
         Raises:
             TuneryError: The sweep gave up, as after `abort_after` failures.
         """
-        trial_id = self._asking.ask(tuner_id)
+        trial_id = self._calls.ask(tuner_id)
         with self._source.reading() as sweep_state:
             if sweep_state.closed and sweep_state.closed.ending in ("aborted", "refused"):
                 raise_if_failed(self._source)
             return (
-                snapshot(sweep_state.trial(trial_id), sweep_state, self._source)
+                trial_from_state(sweep_state.trial(trial_id), sweep_state, self._source)
                 if trial_id
                 else None
             )
@@ -88,22 +88,22 @@ class Oracle:
 
         Without `step`, each report that holds the objective is the next one.
         """
-        return self._asking.report(id, metrics, step)
+        return self._calls.report(id, metrics, step)
 
     def tell(self, id: int, metrics: Result | None = None) -> None:
         """Completes a trial with its objective or a dict of metrics, or else with its reports.
 
         For a trial that `report` has ended, this does nothing.
         """
-        self._asking.tell(id, metrics)
+        self._calls.tell(id, metrics)
 
     def fail(self, id: int, reason: str | BaseException) -> None:
         """Ends a trial as failed. While it has `retries` left, it is handed out again."""
-        self._asking.fail(id, reason)
+        self._calls.fail(id, reason)
 
     def close(self) -> None:
         """Frees the folder. Trials that are out can be told to the next Oracle on its `path`."""
-        self._office.close()
+        self._service.close()
 
     def __enter__(self) -> Self:
         return self

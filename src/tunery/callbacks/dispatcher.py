@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from tunery.callbacks.events import Event, Retelling
+from tunery.callbacks.events import Event, EventTranslator
 from tunery.callbacks.logger import Logger
 from tunery.controller.ports import Record
 from tunery.engine.sweep_state import SweepState
@@ -32,7 +32,7 @@ _GLANCE = 0.1
 _LIBRARIES = {"tensorboard": "tensorboardX", "mlflow": "mlflow"}
 
 
-class Backlog:
+class CommitQueue:
     """One thread puts, and never waits for the other, which takes."""
 
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ class Backlog:
         return line
 
 
-class Audience:
+class CallbackDispatcher:
     """Making one checks the callbacks, and writes nothing."""
 
     def __init__(self, plan: Plan, folder: Path | None, notify: Callable[[str], None]) -> None:
@@ -105,11 +105,11 @@ class Audience:
             with under("callbacks", index):
                 is_named = isinstance(given, Algorithm)
                 self._callbacks.append(
-                    prepare_logger(given, plan.directory, folder) if is_named else given
+                    _make_logger(given, plan.directory, folder) if is_named else given
                 )
         self._have_raised: set[int] = set()
         self._is_dismissed = False
-        self._backlog = Backlog()
+        self._backlog = CommitQueue()
         # A daemon, since a callback may never return.
         self._thread = threading.Thread(target=self._work, name="tunery-callbacks", daemon=True)
 
@@ -117,13 +117,13 @@ class Audience:
         self, record: Record, sweep_state: SweepState, reports: Callable[[int], list[Reported]]
     ) -> Record:
         """The record to commit to. `sweep_state` is the sweep before this run."""
-        self._retelling = Retelling(
+        self._translator = EventTranslator(
             copy.deepcopy(sweep_state), self._folder, self._objects, reports
         )
         for callback in self._callbacks:
             if isinstance(callback, Logger):
-                callback.told = self._retelling
-        return _Overheard(record, self._backlog)
+                callback.translator = self._translator
+        return _QueueingRecord(record, self._backlog)
 
     def begin(self) -> None:
         self._thread.start()
@@ -156,7 +156,7 @@ class Audience:
     def _work(self) -> None:
         while (commit := self._backlog.take()) is not None:
             for fact in commit:
-                self._tell(self._retelling.events_of(fact))
+                self._tell(self._translator.events_of(fact))
             if self._backlog.is_empty:
                 loggers = [each for each in self._callbacks if isinstance(each, Logger)]
                 self._tell([("flush", tuple)], loggers)
@@ -165,7 +165,7 @@ class Audience:
                 "The callbacks will hear no more of this run, since its events can't be kept in "
                 f"the temporary folder: {error.strerror or error}. The sweep is unharmed."
             )
-        self._tell(self._retelling.last_events())
+        self._tell(self._translator.last_events())
 
     def _tell(self, events: Iterable[Event], only: Sequence[object] | None = None) -> None:
         for name, arguments in events:
@@ -191,8 +191,8 @@ class Audience:
         self._notify(Redactor(secrets_in(os.environ, [text])).text(text))
 
 
-class _Overheard:
-    def __init__(self, record: Record, backlog: Backlog) -> None:
+class _QueueingRecord:
+    def __init__(self, record: Record, backlog: CommitQueue) -> None:
         self._record = record
         self._backlog = backlog
 
@@ -204,7 +204,7 @@ class _Overheard:
         return self._record.tend()
 
 
-def prepare_logger(named: Algorithm, directory: Path, folder: Path | None) -> Logger:
+def _make_logger(named: Algorithm, directory: Path, folder: Path | None) -> Logger:
     if find_spec(library := _LIBRARIES[named.name]) is None:
         raise not_installed(library, named.name)
     if named.name == "mlflow":

@@ -15,13 +15,13 @@ from tunery.model.errors import InputError
 from tunery.model.trials import ENDED
 from tunery.model.values import Metrics
 from tunery.results.sweep import Sweep
-from tunery.results.trial import Trial, snapshot
+from tunery.results.trial import Trial, trial_from_state
 
 Event = tuple[str, Callable[[], tuple[object, ...]]]
 """A method's name, and what makes its arguments, so that each callback has its own."""
 
 
-class Retelling:
+class EventTranslator:
     """The sweep as far as callbacks have been told of it, which may be well behind the record."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Retelling:
         yield "on_trial_end", lambda: (self._trial(trial),)
 
     def _trial(self, trial: int) -> Trial:
-        return snapshot(self.sweep_state.trial(trial), self.sweep_state, self)
+        return trial_from_state(self.sweep_state.trial(trial), self.sweep_state, self)
 
 
 class _ToldSweep(Sweep):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tunery.callbacks.base import Callback
-from tunery.callbacks.events import Retelling
+from tunery.callbacks.events import EventTranslator
 from tunery.model.configs import flatten
 from tunery.model.values import Json, Metrics
 from tunery.results.trial import Trial
@@ -21,7 +21,7 @@ _LARGEST_STEP = 2**63 - 2
 class Logger(Callback):
     """It imports its library only in the callbacks' thread, since that takes seconds."""
 
-    told: Retelling
+    translator: EventTranslator
 
     def __init__(self) -> None:
         self._last: dict[int, dict[str, float]] = {}
@@ -49,14 +49,14 @@ class Logger(Callback):
 
     def parameters_of(self, trial: Trial) -> dict[str, Json]:
         """As recorded, so that a class is its import path."""
-        sweep_state = self.told.sweep_state
+        sweep_state = self.translator.sweep_state
         return flatten(sweep_state.trial(trial.id).config, sweep_state.paths)
 
     @property
     def sweep_name(self) -> str:
         """With part of the sweep's id, since `fresh` starts another in the same folder."""
-        folder = self.told.folder
-        return f"{folder.name if folder else 'simulation'}-{self.told.sweep_state.sweep[:6]}"
+        folder = self.translator.folder
+        return f"{folder.name if folder else 'simulation'}-{self.translator.sweep_state.sweep[:6]}"
 
 
 class Names:

@@ -120,7 +120,7 @@ class MLflow(Logger):
     def _create_run(self, trial: Trial) -> None:
         from mlflow.entities import Param
 
-        tags = {"tunery.sweep": self.told.sweep_state.sweep, "tunery.trial": str(trial.id)}
+        tags = {"tunery.sweep": self.translator.sweep_state.sweep, "tunery.trial": str(trial.id)}
         if trial.parent:
             tags["tunery.parent"] = str(trial.parent)
         name = f"{self.sweep_name}/trial-{trial.id:04}"
@@ -133,7 +133,7 @@ class MLflow(Logger):
         self._call("log_batch", run.info.run_id, params=parameters)
 
     def _find(self, condition: str) -> Any:
-        query = f"tags.`tunery.sweep` = '{self.told.sweep_state.sweep}' and {condition}"
+        query = f"tags.`tunery.sweep` = '{self.translator.sweep_state.sweep}' and {condition}"
         return self._call("search_runs", [self._experiment], query)
 
     def _call(self, method: str, *arguments: object, **keywords: object) -> Any:
@@ -146,7 +146,7 @@ class MLflow(Logger):
 
     @property
     def _milliseconds(self) -> int:
-        return int(self.told.timestamp * 1000)
+        return int(self.translator.timestamp * 1000)
 
 
 def _clean(name: str) -> str:

@@ -44,7 +44,7 @@ class TensorBoard(Logger):
         if trial.status == "running" and self._attempts.get(trial.id) != trial.attempts:
             # This has TensorBoard forget the steps that the new attempt does again.
             self._attempts[trial.id] = trial.attempts
-            saved = self.told.sweep_state.trial(trial.id).starts[-1]
+            saved = self.translator.sweep_state.trial(trial.id).starts[-1]
             first = 0 if saved is None else whole_step(math.floor(saved) + 1)
             self._write(trial, step=first, session_log=SessionLog(status=SessionLog.START))
         if values := [Summary.Value(tag=name, simple_value=v) for name, v in numbers.items()]:
@@ -60,7 +60,7 @@ class TensorBoard(Logger):
             return
         self.log_outcome(trial)
         status = Status.Value("STATUS_FAILURE" if trial.status == "failed" else "STATUS_SUCCESS")
-        info = SessionEndInfo(status=status, end_time_secs=self.told.timestamp)
+        info = SessionEndInfo(status=status, end_time_secs=self.translator.timestamp)
         _, _, end = hparams({}, {})
         content = HParamsPluginData(session_end_info=info).SerializeToString()
         end.value[0].metadata.plugin_data.content = content
@@ -78,6 +78,6 @@ class TensorBoard(Logger):
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
 
-        event = Event(wall_time=self.told.timestamp, **fields).SerializeToString()
+        event = Event(wall_time=self.translator.timestamp, **fields).SerializeToString()
         parts = (struct.pack("<Q", len(event)), event)
         return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

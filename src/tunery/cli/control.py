@@ -17,7 +17,7 @@ from tunery.model.values import Json
 from tunery.results.opening import absolute, open_sweep
 from tunery.results.sweep import Sweep
 from tunery.results.trial import trial_as_json
-from tunery.runtime.remote_steering import Remote
+from tunery.runtime.remote_steering import RemoteSteering
 
 _SETTABLE = ("trials", "workers")
 _INTERVAL = 0.1
@@ -25,7 +25,7 @@ _INTERVAL = 0.1
 
 def add(arguments: Namespace) -> int:
     given, source = _assigned(arguments.values), open_sweep(arguments.folder)
-    trial_id = Remote(source).add_trial(given, arguments.label)
+    trial_id = RemoteSteering(source).add_trial(given, arguments.label)
     trial = Sweep(source).trials[trial_id - 1]
     if arguments.json:
         print_json(trial_as_json(trial))
@@ -38,7 +38,7 @@ def add(arguments: Namespace) -> int:
 
 def stop(arguments: Namespace) -> int:
     source = open_sweep(arguments.folder)
-    sweep, remote = Sweep(source), Remote(source)
+    sweep, remote = Sweep(source), RemoteSteering(source)
     if arguments.id is None:
         remote.stop()
         write(["Waiting for the running trials to save."], sys.stderr)
@@ -64,7 +64,7 @@ def set(arguments: Namespace) -> int:
             raise InputError(unknown("setting", name, _SETTABLE))
         if value is None:
             raise InputError(f"needs a number, as in {name}=8.", (name,))
-    Remote(source).update(**given)
+    RemoteSteering(source).update(**given)
     write([f"The sweep now has {pairs(given)}."], sys.stdout)
     return 0
 

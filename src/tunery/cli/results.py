@@ -28,7 +28,7 @@ from tunery.model.configs import flatten
 from tunery.model.errors import SweepError
 from tunery.model.trials import ENDED
 from tunery.model.units import format_duration, format_number
-from tunery.results.folder_source import Recorded
+from tunery.results.folder_source import FolderSource
 from tunery.results.opening import open_sweep
 from tunery.results.reproduction import reproduction
 from tunery.results.status import status_as_json
@@ -148,7 +148,7 @@ def _print_from(log: Path, offset: int) -> int:
         return file.tell()
 
 
-def _describe(trial: Trial, source: Recorded) -> list[str]:
+def _describe(trial: Trial, source: FolderSource) -> list[str]:
     with source.reading() as sweep_state:
         trial_state, values = sweep_state.trial(trial.id), flatten(trial.config, sweep_state.paths)
         mismatch = checkpoint_lines(trial_state, sweep_state, source.reports)

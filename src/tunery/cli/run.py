@@ -33,7 +33,7 @@ from tunery.model.values import Config, Json
 from tunery.results.opening import absolute
 from tunery.results.status import raise_if_failed
 from tunery.runtime.plan import Plan
-from tunery.runtime.start import begin
+from tunery.runtime.start import start_sweep
 from tunery.runtime.waiting import watch
 from tunery.worker.commands.argument_parsers import parser_of
 
@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> int:
             start_shared(clone, file.runnable, file.space, file.options, file.directory).wait()
             return 0
         checked = Plan(file.space, file.options, file.directory)
-        running = begin(file.runnable, checked)
+        running = start_sweep(file.runnable, checked)
     if interruption := watch(running):
         # One more Ctrl-C must not cut off the advice on how to go on.
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -24,7 +24,7 @@ Reports of trials that have ended may be left out. If the record is replaced, it
 """
 
 
-class Recorded:
+class FolderSource:
     def __init__(
         self, folder: Path, observe: Observer | None = None, uses_snapshot: bool = True
     ) -> None:

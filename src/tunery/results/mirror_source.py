@@ -13,13 +13,13 @@ from tunery.model.errors import FolderError
 from tunery.record.mirror import MirrorReader
 from tunery.record.mirror_claims import is_claimed
 from tunery.record.mirror_logs import fetch_log
-from tunery.results.folder_source import Observer, Recorded
+from tunery.results.folder_source import FolderSource, Observer
 from tunery.storage.checkpoints.folders import is_checkpoint
 from tunery.storage.location import Storage
 from tunery.storage.temporary import TemporaryFolder
 
 
-class Mirrored(Recorded):
+class MirrorSource(FolderSource):
     def __init__(
         self,
         home: Storage,

@@ -6,7 +6,7 @@ from pathlib import Path
 from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.record.folder import has_record
-from tunery.results.folder_source import Observer, Recorded
+from tunery.results.folder_source import FolderSource, Observer
 
 _LONGEST_NAME = 255
 
@@ -25,14 +25,14 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def open_sweep(place: str | os.PathLike[str], observe: Observer | None = None) -> Recorded:
+def open_sweep(place: str | os.PathLike[str], observe: Observer | None = None) -> FolderSource:
     """`place` is its folder, or its mirror's."""
     if not _is_url(place) and not _is_mirror(folder := absolute(place)):
-        return Recorded(folder, observe)
-    from tunery.results.mirror_source import Mirrored
+        return FolderSource(folder, observe)
+    from tunery.results.mirror_source import MirrorSource
     from tunery.storage.location import Storage
 
-    return Mirrored(Storage(str(place)), observe=observe)
+    return MirrorSource(Storage(str(place)), observe=observe)
 
 
 def is_sweep(place: str | os.PathLike[str]) -> bool:

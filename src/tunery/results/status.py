@@ -13,10 +13,10 @@ from tunery.model.errors import SweepError
 from tunery.model.facts import Status
 from tunery.model.units import counted
 from tunery.model.values import Json
-from tunery.results.trial import Source, snapshot, trial_as_json
+from tunery.results.trial import SweepSource, trial_as_json, trial_from_state
 
 
-def status_as_json(sweep_state: SweepState, source: Source) -> dict[str, Json]:
+def status_as_json(sweep_state: SweepState, source: SweepSource) -> dict[str, Json]:
     trials, spec = sweep_state.trials, sweep_state.spec
     counts, best = counts_of(sweep_state, source.is_live), best_of(trials, spec)
     is_several = len(spec.objectives) > 1
@@ -25,7 +25,7 @@ def status_as_json(sweep_state: SweepState, source: Source) -> dict[str, Json]:
         "reason": reason_of(sweep_state, source.is_live),
         "counts": {name: counts[name] for name in get_args(Status)},
         "budget": budget_as_json(sweep_state, source.now),
-        "best": best and trial_as_json(snapshot(best, sweep_state, source)),
+        "best": best and trial_as_json(trial_from_state(best, sweep_state, source)),
         **({"pareto": [trial.id for trial in front_of(trials, spec)]} if is_several else {}),
         "failures": [cause._asdict() for cause in causes(trials)],
         **workers_as_json(sweep_state, source.is_live),
@@ -39,7 +39,7 @@ def workers_as_json(sweep_state: SweepState, is_live: bool) -> dict[str, Json]:
     }
 
 
-def raise_if_failed(source: Source) -> None:
+def raise_if_failed(source: SweepSource) -> None:
     with source.reading() as sweep_state:
         if (closed := sweep_state.closed) and closed.ending == "refused":
             raise SweepError(f"{closed.reason}\n\n{closed.error}".rstrip())

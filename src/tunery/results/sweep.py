@@ -10,19 +10,19 @@ from tunery.engine.appearance import reason_of
 from tunery.model.bulk import uncollected
 from tunery.model.configs import revive
 from tunery.model.errors import InputError
-from tunery.results.trial import Source, Trial, data_frame, snapshot, table_of
+from tunery.results.trial import SweepSource, Trial, data_frame, table_of, trial_from_state
 
 if TYPE_CHECKING:
     import pandas
 
-    from tunery.runtime.live_sweep import Running
+    from tunery.runtime.live_sweep import LiveSweep
 
 
 class Sweep:
     """What `tn.run`, `tn.start` and `tn.load` return. While the sweep runs, it stays current."""
 
     def __init__(
-        self, source: Source, running: "Running | None" = None, is_chief: bool = True
+        self, source: SweepSource, running: "LiveSweep | None" = None, is_chief: bool = True
     ) -> None:
         self._is_chief = is_chief
         self._source = source
@@ -47,7 +47,8 @@ class Sweep:
             if (version := (sweep_state.size, self._source.is_live)) != self._trials_version:
                 with uncollected():
                     self._trials = [
-                        snapshot(each, sweep_state, self._source) for each in sweep_state.trials
+                        trial_from_state(each, sweep_state, self._source)
+                        for each in sweep_state.trials
                     ]
                 self._trials_version = version
             return list(self._trials)
@@ -63,7 +64,7 @@ class Sweep:
         """
         with self._source.reading() as sweep_state:
             best = best_of(sweep_state.trials, sweep_state.spec)
-            return snapshot(best, sweep_state, self._source) if best else None
+            return trial_from_state(best, sweep_state, self._source) if best else None
 
     @property
     def pareto(self) -> list[Trial]:
@@ -73,7 +74,7 @@ class Sweep:
         """
         with self._source.reading() as sweep_state:
             front = front_of(sweep_state.trials, sweep_state.spec)
-            return [snapshot(trial, sweep_state, self._source) for trial in front]
+            return [trial_from_state(trial, sweep_state, self._source) for trial in front]
 
     @property
     def reason(self) -> str | None:
@@ -120,17 +121,17 @@ class Sweep:
 
     def add_trial(self, config: Mapping[str, Any]) -> Trial:
         """Runs this config next, even if it has run before. Parameters left out are drawn."""
-        trial_id = self._own().helm.add_trial(config)
+        trial_id = self._own().steering.add_trial(config)
         with self._source.reading() as sweep_state:
-            return snapshot(sweep_state.trial(trial_id), sweep_state, self._source)
+            return trial_from_state(sweep_state.trial(trial_id), sweep_state, self._source)
 
     def stop_trial(self, id: int) -> None:
         """Has a trial end as `stopped`, at its next report or within a few seconds."""
-        self._own().helm.stop_trial(id)
+        self._own().steering.stop_trial(id)
 
     def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
         """Raises the budget, or changes how many trials run at once."""
-        self._own().helm.update(trials, workers)
+        self._own().steering.update(trials, workers)
 
     def __await__(self) -> Generator[Any, None, "Sweep"]:
         from tunery.runtime.waiting import wait_in_loop
@@ -161,7 +162,7 @@ class Sweep:
         with self._source.reading():  # It brings `is_live` up to date.
             return self._source.is_live
 
-    def _own(self) -> "Running":
+    def _own(self) -> "LiveSweep":
         if self._running is None:
             if not self._must_wait:
                 raise InputError("this sweep has ended, and is read-only. Run it again to go on.")

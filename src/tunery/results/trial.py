@@ -18,7 +18,7 @@ from tunery.model.errors import TuneryError, UnknownTrialError, not_installed
 from tunery.model.facts import Reported, Status
 from tunery.model.trials import TrialState
 from tunery.record.reader import find_sweep
-from tunery.results.folder_source import Recorded
+from tunery.results.folder_source import FolderSource
 from tunery.storage.checkpoints.state import has_state, read_state
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ Columns = dict[str, list[Any]]
 _FIELDS = ("id", "status", "score", "step", "reason", "parent", "attempts")
 
 
-class Source(Protocol):
+class SweepSource(Protocol):
     """Where a sweep's state comes from: its controller, or its folder."""
 
     @property
@@ -82,14 +82,14 @@ class Trial:
     max_steps: int | None = field(repr=False)
     """The steps of its full training, if the sweep sets them."""
     _checkpoint: str | None = field(repr=False)
-    _source: Source = field(repr=False, compare=False)
+    _source: SweepSource = field(repr=False, compare=False)
 
     @property
     def checkpoint(self) -> Path | None:
         """Its folder, if one was kept. `checkpoint_step` says which step it is from."""
         if self._checkpoint is None or self._source.folder is None:
             return None
-        if isinstance(self._source, Recorded):
+        if isinstance(self._source, FolderSource):
             self._source.fetch(self._checkpoint)
         return self._source.folder / self._checkpoint
 
@@ -163,14 +163,14 @@ def trial_as_json(trial: Trial) -> dict[str, Any]:
     return {name: getattr(trial, name) for name in _JSON_FIELDS}
 
 
-def read_trial(source: Source, trial_id: int) -> Trial:
+def read_trial(source: SweepSource, trial_id: int) -> Trial:
     with source.reading() as sweep_state:
         if not 1 <= trial_id <= len(sweep_state.trials):
             raise UnknownTrialError.among(trial_id, len(sweep_state.trials))
-        return snapshot(sweep_state.trial(trial_id), sweep_state, source)
+        return trial_from_state(sweep_state.trial(trial_id), sweep_state, source)
 
 
-def snapshot(state: TrialState, sweep_state: SweepState, source: Source) -> Trial:
+def trial_from_state(state: TrialState, sweep_state: SweepState, source: SweepSource) -> Trial:
     status, reason = status_of(state, sweep_state, source.is_live)
     return Trial(
         id=state.id,
@@ -193,7 +193,7 @@ def snapshot(state: TrialState, sweep_state: SweepState, source: Source) -> Tria
     )
 
 
-def table_of(trials: Sequence[Trial], source: Source) -> Columns:
+def table_of(trials: Sequence[Trial], source: SweepSource) -> Columns:
     """Every parameter has a column, even one that was never active. None fills the gaps."""
     with source.reading() as sweep_state:
         paths, objectives = (

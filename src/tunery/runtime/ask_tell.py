@@ -45,8 +45,8 @@ _PAUSING_SCHEDULERS = {
 }
 
 
-class AskAndTell(Protocol):
-    """A `Desk`, or what stands in for one that is in another job."""
+class AskTell(Protocol):
+    """A `AskTellService`, or what stands in for one that is in another job."""
 
     def ask(self, tuner: TunerId | None) -> TrialState | None: ...
 
@@ -57,7 +57,7 @@ class AskAndTell(Protocol):
     def fail(self, trial_id: int, reason: str, error: str) -> None: ...
 
 
-class Desk:
+class AskTellService:
     def __init__(self, engine: OnDemandEngine) -> None:
         self._engine = engine
         self._sweep_state = sweep_state = engine.sweep_state
@@ -271,9 +271,9 @@ def failure_from(given: object, hide: Callable[[str], str]) -> tuple[str, str]:
     return plain_text(hide(reason))[:_LONGEST_TEXT], plain_text(hide(error))[-_LONGEST_TRACEBACK:]
 
 
-class Asking:
+class CheckedAskTell:
     def __init__(
-        self, call: Callable[[Callable[[AskAndTell], Any]], Any], objectives: Sequence[Objective]
+        self, call: Callable[[Callable[[AskTell], Any]], Any], objectives: Sequence[Objective]
     ) -> None:
         self._call = call
         self._objectives = objectives
@@ -281,21 +281,21 @@ class Asking:
 
     def ask(self, tuner_id: object) -> int | None:
         tuner = tuner_from(tuner_id)
-        trial = self._call(lambda desk: desk.ask(tuner))
+        trial = self._call(lambda service: service.ask(tuner))
         return int(trial.id) if trial else None
 
     def report(self, id: object, metrics: object, step: object) -> bool:
         checked = id_from(id), self._metrics(metrics), step_from(step)
-        return bool(self._call(lambda desk: desk.report(*checked)))
+        return bool(self._call(lambda service: service.report(*checked)))
 
     def tell(self, id: object, metrics: object) -> None:
         checked = id_from(id), {} if metrics is None else self._metrics(metrics)
-        self._call(lambda desk: desk.tell(*checked))
+        self._call(lambda service: service.tell(*checked))
 
     def fail(self, id: object, reason: object) -> None:
         trial_id = id_from(id)
         failure = failure_from(reason, self._redactor.text)
-        self._call(lambda desk: desk.fail(trial_id, *failure))
+        self._call(lambda service: service.fail(trial_id, *failure))
 
     def _metrics(self, given: object) -> Metrics:
         hidden: Metrics = self._redactor.value(metrics_from(given, self._objectives))

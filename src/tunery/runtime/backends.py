@@ -31,7 +31,7 @@ from tunery.targets.prepared import PreparedTarget, calling_script
 from tunery.transport.local_messages import Rules, Setup
 
 
-class Site(Protocol):
+class Backend(Protocol):
     @property
     def hosts(self) -> Mapping[str, Capacity] | None:
         """None where they come and go, as the executor will tell."""
@@ -136,7 +136,7 @@ def check_target(
         raise InputError(f"can't load {prepared.name}: {reason}.", prepared.key)
 
 
-class LocalSite:
+class LocalBackend:
     def __init__(
         self, plan: Plan, prepared: PreparedTarget, folder: Path, notify: Callable[[str], None]
     ) -> None:
@@ -172,8 +172,8 @@ class LocalSite:
         return CheckpointFolders(self._folder)
 
 
-class CodelessSite:
-    """Most of a `Site`."""
+class InProcessBackend:
+    """Most of a `Backend`."""
 
     def __init__(self, target: Target, executor: Executor) -> None:
         self.target = target

@@ -20,7 +20,7 @@ from tunery.model.units import counted, format_size
 from tunery.record.folder import check_writable, identity_of
 from tunery.record.lock import FolderLock
 from tunery.record.writer import RecordWriter
-from tunery.results.folder_source import Recorded
+from tunery.results.folder_source import FolderSource
 from tunery.runtime.resume import is_ahead, unrecorded_in
 from tunery.storage.checkpoints.folders import CheckpointFolders
 from tunery.storage.checkpoints.script import ScriptCheckpoints, size_of
@@ -105,7 +105,7 @@ def clean(
     folder: Path, keep: Keep, unfinished: bool, notify: Callable[[str], None] = print
 ) -> tuple[int, int, int]:
     """Returns how many checkpoints were removed, their bytes, and how many are left."""
-    source = Recorded(folder, uses_snapshot=False)  # What deletes should not go by a cache.
+    source = FolderSource(folder, uses_snapshot=False)  # What deletes should not go by a cache.
     check_writable(folder)
     with ExitStack() as stack:
         stack.callback(FolderLock(folder).release)

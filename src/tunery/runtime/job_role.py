@@ -31,7 +31,7 @@ from tunery.record.mirror import MirrorReader, MirrorWriter
 from tunery.record.mirror_claims import Claim, is_claimed
 from tunery.record.mirror_logs import LogSender
 from tunery.record.writer import RecordWriter
-from tunery.results.mirror_source import Mirrored
+from tunery.results.mirror_source import MirrorSource
 from tunery.runtime.job_notices import Begun, Finished, Notices
 from tunery.storage.location import Storage
 from tunery.storage.temporary import TemporaryFolder
@@ -48,7 +48,7 @@ _names: dict[str, str] = {}
 """Of the sweeps so far, by their absolute `path`."""
 
 
-class Part:
+class JobRole:
     def __init__(self, clone: Clone, path: str | os.PathLike[str] | None) -> None:
         self.clone = clone
         self.number = next(_numbers)
@@ -123,8 +123,8 @@ class Part:
                 )
         return False
 
-    def read(self, objects: Mapping[str, object]) -> Mirrored:
-        return Mirrored(self.home, objects)
+    def read(self, objects: Mapping[str, object]) -> MirrorSource:
+        return MirrorSource(self.home, objects)
 
     def _adopt(self, begun: Begun) -> None:
         """The name that the sweep began with holds, since a `path` may have the time in it."""
@@ -143,8 +143,8 @@ def _name_for(path: str) -> str:
 class Chief:
     """It stands between the controller and its record."""
 
-    def __init__(self, part: Part, begun: Begun, report_delay: float) -> None:
-        self.part = part
+    def __init__(self, role: JobRole, begun: Begun, report_delay: float) -> None:
+        self.role = role
         self.begun = begun
         self._report_delay = report_delay
         self._claim: Claim | None = None
@@ -153,16 +153,16 @@ class Chief:
         # Never `path`, which may hold a sweep that ran without a launch.
         scratch = TemporaryFolder()
         atexit.register(scratch.close)
-        self.folder = scratch.path / part.name
+        self.folder = scratch.path / role.name
 
     def take_over(self, cleanup: ExitStack) -> None:
         """Brings the record here. `cleanup` will tell the other jobs how the sweep has ended."""
         cleanup.push(self._leave)
-        home = self.part.home
+        home = self.role.home
         with under("storage"):
-            self.part.storage.check()
+            self.role.storage.check()
         try:
-            self._claim = Claim(home, self.part.clone.launch)
+            self._claim = Claim(home, self.role.clone.launch)
             self._cleanup.callback(self._claim.release)
             MirrorReader(home, self.folder).pull()
         except OSError as error:
@@ -170,8 +170,8 @@ class Chief:
 
     def mirrored(self, record: RecordWriter) -> Record:
         assert self._claim is not None
-        self._writer = MirrorWriter(record, self.part.home, self._claim, self._report_delay)
-        self._logs = self._cleanup.enter_context(closing(LogSender(self.part.home, self.folder)))
+        self._writer = MirrorWriter(record, self.role.home, self._claim, self._report_delay)
+        self._logs = self._cleanup.enter_context(closing(LogSender(self.role.home, self.folder)))
         return self
 
     def commit(self, facts: Sequence[Fact]) -> None:
@@ -184,20 +184,20 @@ class Chief:
 
     def announce(self, added: int) -> None:
         """Once the mirror has this controller's first commit."""
-        part = self.part
-        if part.number == 1 and part.clone.announced != part.name:
-            part.storage.below(part.clone.announced).write(layout.POINTER, part.name.encode())
-        self.begun.added = part.begun.added if part.begun else added
-        part.notices.post(self.begun)
+        role = self.role
+        if role.number == 1 and role.clone.announced != role.name:
+            role.storage.below(role.clone.announced).write(layout.POINTER, role.name.encode())
+        self.begun.added = role.begun.added if role.begun else added
+        role.notices.post(self.begun)
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         self._cleanup.close()
         if isinstance(error, InputError):
-            error.message = error.message.replace(str(self.folder), self.part.home.shown)
+            error.message = error.message.replace(str(self.folder), self.role.home.shown)
         # After a signal the job is started again, and the others wait for that.
         is_interrupted = self._closed is None or self._closed.ending == "interrupted"
         if isinstance(error, Exception) or not (error or is_interrupted):
             with suppress(OSError):
                 if self._claim is None or self._claim.is_held():
                     text = Redactor(secrets_in(os.environ)).text(str(error or ""))
-                    self.part.notices.post(Finished(text))
+                    self.role.notices.post(Finished(text))

@@ -19,10 +19,10 @@ from tunery.engine.engine import SAVE_GRACE
 from tunery.model.errors import NotLiveError, SweepError
 from tunery.model.facts import Closed, Ending
 from tunery.model.trials import ENDED
-from tunery.runtime.backends import LocalSite, Site
+from tunery.runtime.backends import Backend, LocalBackend
 from tunery.runtime.plan import Plan
-from tunery.runtime.startup import Controlled, Launch, audience_of
-from tunery.runtime.steering import Helm, Inbox
+from tunery.runtime.startup import ControllerSource, Launch, dispatcher_for
+from tunery.runtime.steering import RequestInbox, Steering
 from tunery.targets.prepared import PreparedTarget
 
 if TYPE_CHECKING:
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Running(Controlled):
+class LiveSweep(ControllerSource):
     def __init__(
         self, plan: Plan, target: PreparedTarget, folder: Path, chief: "Chief | None" = None
     ) -> None:
         self.folder = folder
-        self.mirror = chief.part.home.shown if chief else None
+        self.mirror = chief.role.home.shown if chief else None
         self.place = short_path(self.mirror or folder)
         self.plan = plan
         self.notices = deque([plan.caution] if plan.caution else [])
@@ -46,9 +46,9 @@ class Running(Controlled):
         self.is_watched = False
         # Before `done`, which also waits for the callbacks.
         self._left: Future[None] = Future()
-        self._audience = audience_of(plan, folder, self._notify_at_once)
+        self._dispatcher = dispatcher_for(plan, folder, self._notify_at_once)
         with ExitStack() as cleanup:
-            launch = Launch(plan, self._site(target, chief), cleanup, self._audience)
+            launch = Launch(plan, self._backend(target, chief), cleanup, self._dispatcher)
             self._controller = launch.in_folder(folder, self.notices.append, chief)
             self._engine = self._controller.engine
             self.scheduler = self._engine.scheduler
@@ -60,9 +60,9 @@ class Running(Controlled):
             if plan.search.learns and (plan.options.workers != 1 or plan.search.recorded.is_own):
                 self._controller.search_in_background(cleanup)
             self._cleanup = cleanup.pop_all()
-        self.helm = Helm(plan, self._engine, self._ask)
-        place = chief.part.home.url if chief else str(folder)
-        self._inbox = Inbox(place, self._engine.sweep_state.epoch, self.helm)
+        self.steering = Steering(plan, self._engine, self._ask)
+        place = chief.role.home.url if chief else str(folder)
+        self._inbox = RequestInbox(place, self._engine.sweep_state.epoch, self.steering)
         atexit.register(self.leave)
         threading.Thread(target=self._run, name="tunery", daemon=True).start()
 
@@ -87,25 +87,25 @@ class Running(Controlled):
 
     def wind_down(self, reason: str, ending: Ending, grace: float = SAVE_GRACE) -> None:
         """Safe in a signal handler. With no `grace`, the callbacks get none either."""
-        if self._audience and not grace:
-            self._audience.dismiss()
+        if self._dispatcher and not grace:
+            self._dispatcher.dismiss()
         self._controller.submit(lambda: self._engine.wind_down(Closed(reason, ending), grace))
 
     def stop(self) -> None:
         self.wind_down("the sweep was stopped by the user", "stopped")
-        is_callback = self._audience is not None and self._audience.is_calling
+        is_callback = self._dispatcher is not None and self._dispatcher.is_calling
         (self._left if is_callback else self.done).result()
 
     def leave(self) -> None:
         self.wind_down("the program that started the sweep exited", "interrupted")
         self.done.exception()
 
-    def _site(self, target: PreparedTarget, chief: "Chief | None") -> Site:
+    def _backend(self, target: PreparedTarget, chief: "Chief | None") -> Backend:
         if self.plan.executor.is_one_machine:
-            return LocalSite(self.plan, target, self.folder, self.notices.append)
-        from tunery.runtime.remote_backend import FleetSite
+            return LocalBackend(self.plan, target, self.folder, self.notices.append)
+        from tunery.runtime.remote_backend import RemoteBackend
 
-        return FleetSite(self.plan, target, self.folder, self.notices.append, chief)
+        return RemoteBackend(self.plan, target, self.folder, self.notices.append, chief)
 
     def _ask(self, change: Callable[[], T]) -> T:
         """Makes a change in the controller's thread, and returns once it is committed."""
@@ -140,8 +140,8 @@ class Running(Controlled):
             failure = error
         self._left.set_result(None)
         self._inbox.close()
-        if self._audience:
-            self._audience.wait()
+        if self._dispatcher:
+            self._dispatcher.wait()
         atexit.unregister(self.leave)
         if failure:
             self.done.set_exception(failure)

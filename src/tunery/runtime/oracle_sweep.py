@@ -15,18 +15,18 @@ from tunery.engine.sweep_state import SweepState
 from tunery.model.errors import InputError, NotLiveError, SweepError
 from tunery.model.facts import Closed, Opened
 from tunery.model.spec import Target
-from tunery.runtime.ask_tell import Asking, Desk
-from tunery.runtime.backends import CodelessSite
+from tunery.runtime.ask_tell import AskTellService, CheckedAskTell
+from tunery.runtime.backends import InProcessBackend
 from tunery.runtime.plan import Plan
-from tunery.runtime.startup import Controlled, Launch, audience_of
-from tunery.runtime.steering import Helm, Inbox
+from tunery.runtime.startup import ControllerSource, Launch, dispatcher_for
+from tunery.runtime.steering import RequestInbox, Steering
 from tunery.transport.messages import ControlMessage, Envelope, Start
 
 if TYPE_CHECKING:
     from tunery.runtime.job_role import Chief
 
 T = TypeVar("T")
-_live: dict[Path, "AskedSweep"] = {}
+_live: dict[Path, "OracleSweep"] = {}
 _opening = threading.Lock()
 
 
@@ -64,7 +64,7 @@ class OutsideExecutor:
         pass
 
 
-class _OutsideSite(CodelessSite):
+class _OracleBackend(InProcessBackend):
     hosts = UNLIMITED
     lock: int
 
@@ -80,7 +80,7 @@ class _OutsideSite(CodelessSite):
         return self._checkpoints
 
 
-class AskedSweep(Controlled):
+class OracleSweep(ControllerSource):
     def __init__(
         self, plan: Plan, folder: Path, notify: Callable[[str], None], chief: "Chief | None" = None
     ) -> None:
@@ -89,16 +89,16 @@ class AskedSweep(Controlled):
         self.is_live = True
         self._notify = notify
         self._key = folder.resolve()
-        self._site = _OutsideSite()
+        self._backend = _OracleBackend()
         self._unusable: str | None = None
-        self._inbox: Inbox | None = None
-        self._audience = audience_of(plan, folder, notify)
+        self._inbox: RequestInbox | None = None
+        self._dispatcher = dispatcher_for(plan, folder, notify)
         with _opening:
             # As when a notebook's cell runs again, and its variable still holds the last one.
             if earlier := _live.get(self._key):
                 earlier.close("a newer Oracle has taken this one's `path` over. Use that one.")
             with ExitStack() as cleanup:
-                launch = Launch(plan, self._site, cleanup, self._audience)
+                launch = Launch(plan, self._backend, cleanup, self._dispatcher)
                 self._controller = launch.in_folder(folder, notify, chief)
                 self._cleanup = cleanup.pop_all()
             assert isinstance(self._controller.engine, OnDemandEngine)
@@ -106,14 +106,16 @@ class AskedSweep(Controlled):
             self._warned = len(self._engine.sweep_state.warnings)
             _live[self._key] = self
             with self._turn():
-                self._desk = Desk(self._engine)
-        self._inbox = self._listen(plan, chief.part.home.url if chief else str(folder))
+                self._service = AskTellService(self._engine)
+        self._inbox = self._listen(plan, chief.role.home.url if chief else str(folder))
 
-    def _listen(self, plan: Plan, place: str) -> Inbox:
-        helm = Helm(plan, self._engine, self._commit)
-        asking = Asking(self.call, plan.options.objectives)
+    def _listen(self, plan: Plan, place: str) -> RequestInbox:
+        steering = Steering(plan, self._engine, self._commit)
+        asking = CheckedAskTell(self.call, plan.options.objectives)
         verbs = (asking.ask, asking.report, asking.tell, asking.fail)
-        inbox = Inbox(place, self._engine.sweep_state.epoch, helm, {v.__name__: v for v in verbs})
+        inbox = RequestInbox(
+            place, self._engine.sweep_state.epoch, steering, {v.__name__: v for v in verbs}
+        )
         if not self.is_live:
             inbox.close()
         return inbox
@@ -128,17 +130,17 @@ class AskedSweep(Controlled):
     def now(self) -> float:
         return self._controller.now if self.is_live else self._engine.sweep_state.time
 
-    def call(self, request: Callable[[Desk], T]) -> T:
+    def call(self, request: Callable[[AskTellService], T]) -> T:
         """Returns once what the request did is committed."""
         with self._locked():
             if self._unusable:
                 raise InputError(self._unusable)
             if not self.is_live:
-                return request(self._desk)  # No trial is out and none can start.
+                return request(self._service)  # No trial is out and none can start.
             with self._turn():
-                self._desk.expire()
+                self._service.expire()
                 try:
-                    return request(self._desk)
+                    return request(self._service)
                 except InputError as error:
                     refusal = error
             raise refusal
@@ -160,8 +162,8 @@ class AskedSweep(Controlled):
             with self._controller.lock:
                 yield
         finally:
-            if self._audience and not self.is_live:
-                self._audience.wait()
+            if self._dispatcher and not self.is_live:
+                self._dispatcher.wait()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -201,7 +203,7 @@ class AskedSweep(Controlled):
             "Send `trial.config` to other processes, and tell their results from that one."
         )
         self._controller.lock = threading.RLock()
-        os.close(self._site.lock)
+        os.close(self._backend.lock)
 
 
 @contextmanager
@@ -236,7 +238,7 @@ def _disown_all() -> None:
 
 
 # Kept from the garbage collector: closing a forked SQLite connection could harm the record.
-_inherited: list[AskedSweep] = []
+_inherited: list[OracleSweep] = []
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -67,7 +67,7 @@ _FAULTS_ANYWHERE = ("SyntaxError", "IndentationError", "TabError", "tunery.model
 _EVERYWHERE = ("", "0.0.0.0", "::")
 
 
-class FleetSite:
+class RemoteBackend:
     hosts = None
 
     def __init__(
@@ -135,7 +135,7 @@ class FleetSite:
         home = choice.storage.below(stored.name) if choice.storage and stored else None
         # A copy of the folder must not take the original's jobs, which call another mailbox.
         own = f"{sweep} {self._folder} {home.shown if home else ''}"
-        identity = self._chief.part.home.shown if self._chief else own
+        identity = self._chief.role.home.shown if self._chief else own
         tag = f"tunery-{sha256(identity.encode()).hexdigest()[:10]}"
         depot = home.below(layout.depot_of(sweep)) if home else None
         checkpoints: Checkpoints = CheckpointFolders(self._folder)
@@ -156,8 +156,8 @@ class FleetSite:
         releases = cleanup.enter_context(ExitStack())
         transport = choice.provider.transport if choice.provider else "own"
         if self._chief and not choice.provider:
-            transport = self._chief.part.clone.transport
-        address = open_doors(
+            transport = self._chief.role.clone.transport
+        address = _open_listeners(
             choice, transport, self._folder, home, tag, fleet, cleanup, self._notify
         )
         if choice.provider:
@@ -228,7 +228,7 @@ class FleetSite:
         offer = replace(own_offer(capacity()), node=LOCAL)
         usual, workers = self._plan.usual_request(), self._plan.options.workers
         if chief := self._chief:
-            offer = chief.part.offer(chief.begun, usual)
+            offer = chief.role.offer(chief.begun, usual)
         elif workers and not self._choice.listen:
             # As without `storage`, a worker count that is given outright may exceed the cores.
             least = self._plan.demand.least
@@ -275,7 +275,7 @@ def _landmarks(directory: Path) -> dict[str, tuple[int, int]]:
     return dict(sorted(marks.items(), key=lambda mark: mark[1][1])[:_LANDMARKS])
 
 
-def open_doors(
+def _open_listeners(
     choice: ExecutorChoice,
     transport: str,
     folder: Path,

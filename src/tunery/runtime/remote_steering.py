@@ -11,8 +11,8 @@ from tunery.model import layout
 from tunery.model.errors import NotLiveError, SweepError, UnknownTrialError
 from tunery.model.units import format_duration
 from tunery.model.values import Json
-from tunery.results.folder_source import Recorded
-from tunery.runtime.steering import ANSWERED, ASKED, Request, Verb, decode_reply
+from tunery.results.folder_source import FolderSource
+from tunery.runtime.steering import ANSWERED, ASKED, SteeringRequest, Verb, decode_reply
 from tunery.storage.location import Storage
 
 _PATIENCE = 90.0
@@ -21,14 +21,14 @@ _LAST_WAIT = 5.0
 """For the reply to a request that has itself ended the sweep."""
 
 
-class Remote:
+class RemoteSteering:
     """When a call returns, `source` shows the change. Any thread may call.
 
     Raises `UnknownTrialError`, `NotLiveError`, another `InputError`, or `SweepError` if it is
     unknown whether the change was made.
     """
 
-    def __init__(self, source: Recorded) -> None:
+    def __init__(self, source: FolderSource) -> None:
         self._source = source
         self._requests = Storage(source.url).below(layout.REQUESTS)
 
@@ -70,7 +70,7 @@ class Remote:
             raise self._not_live()
         name = f"{time.time_ns()}-{secrets.token_hex(4)}"
         try:
-            request = json.dumps(Request(epoch, verb, list(arguments))).encode()
+            request = json.dumps(SteeringRequest(epoch, verb, list(arguments))).encode()
             self._requests.write(name + ASKED, request)
             reply = self._await_reply(name)
         except OSError as error:

@@ -19,11 +19,11 @@ from tunery.model.options import Options
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
 from tunery.model.values import Metrics, Step
-from tunery.results.mirror_source import Mirrored
-from tunery.runtime.ask_tell import OWNER, AskAndTell, Desk, TunerId
+from tunery.results.mirror_source import MirrorSource
+from tunery.runtime.ask_tell import OWNER, AskTell, AskTellService, TunerId
 from tunery.runtime.job_notices import Begun, Finished, before_exit, is_terminated
-from tunery.runtime.job_role import PATIENCE, Chief, Part
-from tunery.runtime.oracle_sweep import AskedSweep
+from tunery.runtime.job_role import PATIENCE, Chief, JobRole
+from tunery.runtime.oracle_sweep import OracleSweep
 from tunery.runtime.plan import Plan
 from tunery.transport.connection import Connection, Unreachable
 from tunery.transport.mailbox import MailboxConnector, MailboxListener
@@ -58,10 +58,10 @@ class Answer(Struct):
     refusal: str = ""
 
 
-class OracleGuest:
-    def __init__(self, part: Part) -> None:
-        self._part = part
-        self._dialer = MailboxConnector(part.home.below(layout.MAILBOX))
+class OracleClient:
+    def __init__(self, role: JobRole) -> None:
+        self._role = role
+        self._dialer = MailboxConnector(role.home.below(layout.MAILBOX))
         self._line: Connection | None = None
         self._answers: SimpleQueue[Answer | None] = SimpleQueue()
         self._is_over = False
@@ -69,13 +69,13 @@ class OracleGuest:
     def send(self, call: Call) -> Answer:
         deadline, is_repeated = time.monotonic() + PATIENCE, False
         while time.monotonic() < deadline:
-            self._is_over = self._is_over or (self._line is None and self._part.is_over())
+            self._is_over = self._is_over or (self._line is None and self._role.is_over())
             if self._is_over:
                 return Answer(call.number, False if call.verb == "report" else None)
             try:
                 line = self._line = self._line or self._dialer.dial(self)
             except Unreachable:
-                time.sleep(self._part.interval)
+                time.sleep(self._role.interval)
                 continue
             line.send(msgpack.encode(call))
             if answer := self._answer_to(call, deadline):
@@ -105,17 +105,17 @@ class OracleGuest:
                 if answer is None or answer.number == call.number:
                     return answer
                 continue
-            if self._part.is_over():
+            if self._role.is_over():
                 break
         return None
 
 
-class OracleHost:
-    def __init__(self, part: Part, sweep: AskedSweep) -> None:
-        if not part.begun:
+class OracleServer:
+    def __init__(self, role: JobRole, sweep: OracleSweep) -> None:
+        if not role.begun:
             with sweep.reading() as sweep_state:
-                sweep.call(lambda desk: desk.release([*sweep_state.running]))
-        self._part = part
+                sweep.call(lambda service: service.release([*sweep_state.running]))
+        self._role = role
         self._sweep = sweep
         self._lock = threading.Lock()
         self._kept: dict[_Seat, Answer] = {}
@@ -126,7 +126,7 @@ class OracleHost:
         """By trial, the line that it was last handed out over. None is this job."""
         self._heard_at = time.monotonic()
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._door = MailboxListener(part.home.below(layout.MAILBOX), self, tag=None)
+        self._door = MailboxListener(role.home.below(layout.MAILBOX), self, tag=None)
         self._server = threading.Thread(target=self._serve, name="tunery-oracle", daemon=True)
         self._server.start()
 
@@ -149,14 +149,14 @@ class OracleHost:
             with suppress(TuneryError):
                 self._release(None)
             while self._is_needed():
-                time.sleep(self._part.interval)
+                time.sleep(self._role.interval)
         self._work.put(None)
         # Or a call that has come in would be refused, where it should be sent again.
         self._server.join(_LAST_ANSWERS)
         self._sweep.close()
         if is_final:
             with suppress(OSError):
-                self._part.notices.post(Finished())
+                self._role.notices.post(Finished())
         self._door.close()
 
     def heard(self, line: Connection, frame: bytes) -> None:
@@ -168,16 +168,16 @@ class OracleHost:
     def lost(self, line: Connection, cause: str) -> None:
         self._work.put(partial(self._release, line))
 
-    def _obey(self, call: Call, caller: Connection | None, desk: Desk) -> int | None:
-        value: TrialState | bool | None = getattr(desk, call.verb)(*call.arguments)
+    def _obey(self, call: Call, caller: Connection | None, service: AskTellService) -> int | None:
+        value: TrialState | bool | None = getattr(service, call.verb)(*call.arguments)
         if not isinstance(value, TrialState):
             return value
         self._holders[value.id] = caller
         return value.id
 
     def _release(self, gone: Connection | None) -> None:
-        def release(desk: Desk) -> None:
-            desk.release([trial for trial, holder in self._holders.items() if holder is gone])
+        def release(service: AskTellService) -> None:
+            service.release([trial for trial, holder in self._holders.items() if holder is gone])
 
         self._lines.discard(gone)
         self._sweep.call(release)
@@ -186,7 +186,7 @@ class OracleHost:
         with self._sweep.reading() as sweep_state:
             owners = {trial.notes.get(OWNER) for trial in sweep_state.running.values()}
         # One whose job is being restarted will be back for its trial.
-        is_owed = any(str(owner).partition("/")[0] != self._part.tuner for owner in owners - {None})
+        is_owed = any(str(owner).partition("/")[0] != self._role.tuner for owner in owners - {None})
         is_awaited = is_owed and time.monotonic() - self._heard_at < PATIENCE
         return self._sweep.is_live and (bool(self._lines) or is_awaited)
 
@@ -218,18 +218,18 @@ class SharedOracle:
         options: Options,
         notify: Callable[[str], None],
     ) -> None:
-        part = self._part = Part(clone, options.path)
-        plan = self.plan = Plan(space, part.adapted(options), Path.cwd())
-        self.is_chief = part.is_chief
-        self.source: AskedSweep | Mirrored
-        self._way: OracleHost | OracleGuest
-        if part.is_chief and not part.notices.read(Finished):
-            chief = Chief(part, Begun(part.name), report_delay=0)
-            self.source = AskedSweep(plan, chief.folder, notify, chief)
-            self._way = OracleHost(part, self.source)
+        role = self._role = JobRole(clone, options.path)
+        plan = self.plan = Plan(space, role.adapted(options), Path.cwd())
+        self.is_chief = role.is_chief
+        self.source: OracleSweep | MirrorSource
+        self._way: OracleServer | OracleClient
+        if role.is_chief and not role.notices.read(Finished):
+            chief = Chief(role, Begun(role.name), report_delay=0)
+            self.source = OracleSweep(plan, chief.folder, notify, chief)
+            self._way = OracleServer(role, self.source)
         else:
-            part.await_chief()
-            self.source, self._way = part.read(plan.space.objects), OracleGuest(part)
+            role.await_chief()
+            self.source, self._way = role.read(plan.space.objects), OracleClient(role)
         self._lock = threading.RLock()
         self._numbers = count(1)
         self._hands: dict[int, int] = {}
@@ -237,7 +237,7 @@ class SharedOracle:
         self._is_closed = False
         before_exit.append(self.close)
 
-    def call(self, request: Callable[[AskAndTell], T]) -> T:
+    def call(self, request: Callable[[AskTell], T]) -> T:
         with self._lock:
             if self._is_closed and self.source.is_live:
                 raise InputError("this Oracle is closed.")
@@ -252,7 +252,7 @@ class SharedOracle:
     def ask(self, tuner: TunerId | None) -> TrialState | None:
         # Each trial has an owner, or a chief that is started again would hand it out twice.
         hand = next(hand for hand in count() if hand not in self._hands.values())
-        trial = self._send("ask", f"{self._part.tuner}/{hand}" if tuner is None else tuner)
+        trial = self._send("ask", f"{self._role.tuner}/{hand}" if tuner is None else tuner)
         self._refresh()
         if trial is None:
             return None
@@ -279,12 +279,12 @@ class SharedOracle:
         self._refresh()
 
     def _refresh(self) -> None:
-        if isinstance(self.source, Mirrored):
+        if isinstance(self.source, MirrorSource):
             self.source.refresh()
 
     def _send(self, verb: Verb, *arguments: object) -> int | None:
-        part = self._part
-        call = Call(part.tuner, part.rank, part.replicas, next(self._numbers), verb, [*arguments])
+        role = self._role
+        call = Call(role.tuner, role.rank, role.replicas, next(self._numbers), verb, [*arguments])
         if (answer := self._way.send(call)).refusal:
             raise InputError(answer.refusal)
         return answer.value

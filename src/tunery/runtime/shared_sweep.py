@@ -26,22 +26,22 @@ from tunery.results.status import raise_if_failed
 from tunery.results.sweep import Sweep
 from tunery.results.trial import Trial
 from tunery.runtime.job_notices import Begun, Finished, before_exit
-from tunery.runtime.job_role import PATIENCE, Chief, Part
-from tunery.runtime.live_sweep import Running
+from tunery.runtime.job_role import PATIENCE, Chief, JobRole
+from tunery.runtime.live_sweep import LiveSweep
 from tunery.runtime.plan import Plan
 from tunery.runtime.waiting import handling
-from tunery.targets.preparation import prepare
+from tunery.targets.preparation import prepare_target
 from tunery.transport.mailbox import MailboxConnector
 
 _REPORT_DELAY = 2.0
 
 
 class HelpedSweep(Sweep):
-    def __init__(self, part: Part, plan: Plan) -> None:
-        self._part = part
+    def __init__(self, role: JobRole, plan: Plan) -> None:
+        self._role = role
         self._is_quiet = plan.options.quiet
-        self._offer = part.offer(part.await_chief(), plan.usual_request())
-        self._mirrored = part.read(plan.space.objects)
+        self._offer = role.offer(role.await_chief(), plan.usual_request())
+        self._mirrored = role.read(plan.space.objects)
         super().__init__(self._mirrored, is_chief=False)
         self._host: Agent | None = None
         self._is_going = threading.Event()
@@ -83,13 +83,13 @@ class HelpedSweep(Sweep):
 
     def _work(self) -> None:
         """It is dismissed by a chief that is preempted too, and then waits for the next."""
-        mailbox = self._part.home.below(layout.MAILBOX)
+        mailbox = self._role.home.below(layout.MAILBOX)
         try:
             while not self._is_going.is_set():
                 self._host = Agent(MailboxConnector(mailbox), self._offer, say=self._say)
                 if not self._is_going.is_set():
                     self._host.run(PATIENCE)
-                self._is_going.wait(2 * self._part.interval)
+                self._is_going.wait(2 * self._role.interval)
         except BaseException as error:
             self._failure = self._failure or error
         self._is_going.set()
@@ -97,7 +97,7 @@ class HelpedSweep(Sweep):
 
     def _watch(self) -> None:
         try:
-            while not (self._part.is_over() or self._is_going.wait(self._part.interval)):
+            while not (self._role.is_over() or self._is_going.wait(self._role.interval)):
                 pass
         except TuneryError as error:
             self._failure = error
@@ -122,9 +122,9 @@ class HelpedSweep(Sweep):
 class PastSweep(Sweep):
     """The script steers it as it did before, and all that has been done already."""
 
-    def __init__(self, part: Part, plan: Plan) -> None:
-        part.await_chief()
-        super().__init__(part.read(plan.space.objects))
+    def __init__(self, role: JobRole, plan: Plan) -> None:
+        role.await_chief()
+        super().__init__(role.read(plan.space.objects))
         with self._source.reading() as sweep_state:
             self._added = iter(
                 [trial.id for trial in sweep_state.trials if trial.origin == "added"]
@@ -155,7 +155,7 @@ class PastSweep(Sweep):
 class RestartedSweep(Sweep):
     """The script steers it as it did before, and some of that has been done already."""
 
-    def __init__(self, running: Running, added_before: int) -> None:
+    def __init__(self, running: LiveSweep, added_before: int) -> None:
         super().__init__(running, running)
         with running.reading() as sweep_state:
             added = (trial for trial in sweep_state.trials if trial.origin == "added")
@@ -164,7 +164,9 @@ class RestartedSweep(Sweep):
 
     def add_trial(self, config: Mapping[str, Any]) -> Trial:
         for number, trial in self._added.items():
-            if config_key(self._own().helm.completed(config, number)) == config_key(trial.config):
+            if config_key(self._own().steering.completed(config, number)) == config_key(
+                trial.config
+            ):
                 del self._added[number]
                 return self.trials[trial.id - 1]
         return super().add_trial(config)
@@ -179,31 +181,31 @@ class RestartedSweep(Sweep):
 def start_shared(
     clone: Clone, target: object, space: Mapping[str, object], options: Options, directory: Path
 ) -> Sweep:
-    part = Part(clone, options.path)
-    is_team = part.replicas > 1 and "replicas" not in (options.resources or {})
+    role = JobRole(clone, options.path)
+    is_team = role.replicas > 1 and "replicas" not in (options.resources or {})
     if is_team:
-        whole = {"cpus": clone.cpus or capacity().cpus, "replicas": part.replicas}
+        whole = {"cpus": clone.cpus or capacity().cpus, "replicas": role.replicas}
         options = replace(options, resources=whole | dict(options.resources or {}))
-    plan = Plan(space, part.adapted(replace(options, storage=clone.storage)), directory)
-    if not part.is_chief:
-        return HelpedSweep(part, plan)
-    if part.notices.read(Finished):
-        return PastSweep(part, plan)
-    chief = Chief(part, Begun(part.name, _cpus_of_each(plan, part, is_team)), _REPORT_DELAY)
-    running = Running(plan, prepare(target, plan), chief.folder, chief)
+    plan = Plan(space, role.adapted(replace(options, storage=clone.storage)), directory)
+    if not role.is_chief:
+        return HelpedSweep(role, plan)
+    if role.notices.read(Finished):
+        return PastSweep(role, plan)
+    chief = Chief(role, Begun(role.name, _cpus_of_each(plan, role, is_team)), _REPORT_DELAY)
+    running = LiveSweep(plan, prepare_target(target, plan), chief.folder, chief)
     before_exit.append(running.leave)
     if (workers := plan.options.workers) and workers < clone.count:
         running.notices.append(
             f"`workers` is {workers} for the whole sweep, so not all {clone.count} jobs will work."
         )
-    return RestartedSweep(running, part.begun.added) if part.begun else Sweep(running, running)
+    return RestartedSweep(running, role.begun.added) if role.begun else Sweep(running, running)
 
 
-def _cpus_of_each(plan: Plan, part: Part, is_team: bool) -> float | None:
+def _cpus_of_each(plan: Plan, role: JobRole, is_team: bool) -> float | None:
     request = plan.usual_request()
     if is_team:
         return request.cpus
     if (workers := plan.options.workers) is None or plan.executor.name != "local":
         return None
-    machines = part.clone.count * part.replicas
+    machines = role.clone.count * role.replicas
     return request.cpus * math.ceil(workers * request.replicas / machines)

@@ -20,9 +20,9 @@ from tunery.model.resources import LOCAL, Capacity
 from tunery.model.spec import Target
 from tunery.record.reader import RecordReader, find_sweep
 from tunery.record.writer import MemoryRecord
-from tunery.runtime.backends import CodelessSite, rules_of
+from tunery.runtime.backends import InProcessBackend, rules_of
 from tunery.runtime.plan import Plan
-from tunery.runtime.startup import Launch, audience_of
+from tunery.runtime.startup import Launch, dispatcher_for
 
 # Only `workers` limits a simulation.
 _AMPLE = {LOCAL: Capacity(1e6, memory=2**60, devices=tuple(map(str, range(1024))), tpus=1024)}
@@ -37,7 +37,7 @@ class Conditions(NamedTuple):
     gpus_per_node: int | None
 
 
-class _SimulatedSite(CodelessSite):
+class _SimulatedBackend(InProcessBackend):
     secrets = None
 
     def __init__(self, executor: SimulatedExecutor, hosts: Mapping[str, Capacity]) -> None:
@@ -68,11 +68,11 @@ class Simulated:
             speedup and (lambda config, *shape: speedup(revive(config, self.objects), *shape)),
         )
         memory = self._memory = MemoryRecord()
-        audience = audience_of(plan, folder, _show)
+        dispatcher = dispatcher_for(plan, folder, _show)
         with ExitStack() as cleanup:
-            if audience:
-                cleanup.callback(audience.wait)
-            launch = Launch(plan, _SimulatedSite(executor, hosts), cleanup, audience)
+            if dispatcher:
+                cleanup.callback(dispatcher.wait)
+            launch = Launch(plan, _SimulatedBackend(executor, hosts), cleanup, dispatcher)
             controller = launch.in_folder(folder, _ignore) if folder else launch.on_record(memory)
             controller.run()
         self._sweep_state = controller.engine.sweep_state

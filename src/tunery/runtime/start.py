@@ -6,19 +6,19 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from tunery.model import layout
-from tunery.targets.preparation import prepare
+from tunery.targets.preparation import prepare_target
 
 if TYPE_CHECKING:
-    from tunery.runtime.live_sweep import Running
+    from tunery.runtime.live_sweep import LiveSweep
     from tunery.runtime.plan import Plan
 
 
-def begin(target: object, plan: "Plan") -> "Running":
+def start_sweep(target: object, plan: "Plan") -> "LiveSweep":
     from tunery.results.opening import absolute
-    from tunery.runtime.live_sweep import Running
+    from tunery.runtime.live_sweep import LiveSweep
 
-    prepared = prepare(target, plan)
-    return Running(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
+    prepared = prepare_target(target, plan)
+    return LiveSweep(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
 
 
 def dated_path(target: str) -> str:

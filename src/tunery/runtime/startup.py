@@ -27,7 +27,7 @@ from tunery.record import folder as folders
 from tunery.record.lock import FolderLock
 from tunery.record.reader import RecordReader, find_sweep
 from tunery.record.writer import MemoryRecord, RecordWriter
-from tunery.runtime.backends import Site
+from tunery.runtime.backends import Backend
 from tunery.runtime.disk_space import SizeLimit
 from tunery.runtime.plan import Plan
 from tunery.runtime.resume import move_aside, resumed_spec, unrecorded_in
@@ -36,33 +36,37 @@ from tunery.worker import context
 from tunery.worker.spans import SpanRecorder
 
 if TYPE_CHECKING:
-    from tunery.callbacks.dispatcher import Audience
+    from tunery.callbacks.dispatcher import CallbackDispatcher
     from tunery.runtime.job_role import Chief
 
 
-def audience_of(
+def dispatcher_for(
     plan: Plan, folder: Path | None, notify: Callable[[str], None]
-) -> "Audience | None":
+) -> "CallbackDispatcher | None":
     """None for a sweep without callbacks, which then loads none of their code."""
     if not plan.options.callbacks:
         return None
-    from tunery.callbacks.dispatcher import Audience
+    from tunery.callbacks.dispatcher import CallbackDispatcher
 
-    return Audience(plan, folder, notify)
+    return CallbackDispatcher(plan, folder, notify)
 
 
 class Launch:
     """`cleanup` gets what has to be closed when the controller is done, or when this raises."""
 
     def __init__(
-        self, plan: Plan, site: Site, cleanup: ExitStack, audience: "Audience | None" = None
+        self,
+        plan: Plan,
+        backend: Backend,
+        cleanup: ExitStack,
+        dispatcher: "CallbackDispatcher | None" = None,
     ) -> None:
         self._plan = plan
-        self._site = site
+        self._backend = backend
         self._cleanup = cleanup
-        self._audience = audience
-        if audience:
-            cleanup.callback(audience.close)
+        self._dispatcher = dispatcher
+        if dispatcher:
+            cleanup.callback(dispatcher.close)
         # Closed after the rest: the workers must be gone before the folder is free for others.
         self._folder_cleanup = cleanup.enter_context(ExitStack())
         self._lock: FolderLock | None = None
@@ -73,7 +77,7 @@ class Launch:
         """For a new sweep that has no folder."""
         engine, spec = self._engine(None)
         heard = self._overheard(record, engine, record.reports)
-        return self._open(engine, spec, self._site.start(self._cleanup), heard, follows=0)
+        return self._open(engine, spec, self._backend.start(self._cleanup), heard, follows=0)
 
     def in_folder(
         self, folder: Path, notify: Callable[[str], None], chief: "Chief | None" = None
@@ -83,15 +87,15 @@ class Launch:
         folders.check_writable(folder)
         self._name, self._lasting_folder = folder.name, None if chief else folder
         # First, so that libraries are being imported while the record is read.
-        executor = self._site.start(self._cleanup)
+        executor = self._backend.start(self._cleanup)
         try:
             resumed = self._recover(folder)
             if resumed is None:
                 self._plan.refuse_secrets()
-            self._site.check()
+            self._backend.check()
             self._claim(folder)
             if resumed is None and (earlier := folders.set_aside(folder)):
-                where = f"{chief.part.home.shown}/{layout.EARLIER}" if chief else earlier
+                where = f"{chief.role.home.shown}/{layout.EARLIER}" if chief else earlier
                 notify(f"The sweep that was here is now in {where}.")
             if resumed:
                 _protect(folder, resumed[0].sweep_state, resumed[1], notify)
@@ -100,7 +104,9 @@ class Launch:
             self._folder_cleanup.callback(record.close)
             engine, spec = resumed or self._engine(None)
             heard = self._overheard(
-                chief.mirrored(record) if chief else Snapshotting(record, engine.sweep_state),
+                chief.mirrored(record)
+                if chief
+                else _SnapshottingRecord(record, engine.sweep_state),
                 engine,
                 lambda trial: RecordReader(find_sweep(folder, engine.sweep_state.sweep)).reports(
                     trial
@@ -130,19 +136,21 @@ class Launch:
         retry_failed = self._plan.options.retry_failed or may_be_mended
         sweep = sweep_state.sweep or uuid.uuid4().hex
         opened = Opened(sweep, sweep_state.epoch + 1, spec, __version__, date, follows)
-        controller = Controller(engine, executor, record, self._site.open(sweep_state, opened))
+        controller = Controller(engine, executor, record, self._backend.open(sweep_state, opened))
         controller.open(opened, retry_failed, self._plan.has)
-        if (secrets := self._site.secrets) is not None:
-            self._cleanup.enter_context(recording_spans(controller, secrets))
-        if self._audience:
-            self._audience.begin()
+        if (secrets := self._backend.secrets) is not None:
+            self._cleanup.enter_context(_recording_controller_spans(controller, secrets))
+        if self._dispatcher:
+            self._dispatcher.begin()
         return controller
 
     def _overheard(
         self, record: Record, engine: Engine, reports: Callable[[int], list[Reported]]
     ) -> Record:
         return (
-            self._audience.follow(record, engine.sweep_state, reports) if self._audience else record
+            self._dispatcher.follow(record, engine.sweep_state, reports)
+            if self._dispatcher
+            else record
         )
 
     def _recover(self, folder: Path) -> tuple[Engine, Spec] | None:
@@ -166,10 +174,10 @@ class Launch:
 
     def _engine(self, earlier: Spec | None) -> tuple[Engine, Spec]:
         owner = folders.identity_of(self._lasting_folder) if self._lasting_folder else 0
-        spec = self._plan.spec(self._site.target, earlier, self._name, owner)
+        spec = self._plan.spec(self._backend.target, earlier, self._name, owner)
         kind = OnDemandEngine if spec.target.is_outside else Engine
         engine: Engine = self._plan.engine(
-            spec, self._site.hosts, lambda: engine.sweep_state.spec.target.code, kind
+            spec, self._backend.hosts, lambda: engine.sweep_state.spec.target.code, kind
         )
         return engine, spec
 
@@ -180,7 +188,7 @@ class Launch:
             if folders.has_record(folder):
                 raise FolderError(f"another sweep has just begun in {folder}. Run again.")
         lock.sign()
-        self._site.hold(lock.descriptor)
+        self._backend.hold(lock.descriptor)
 
     def _take_lock(self, folder: Path) -> FolderLock:
         self._lock = FolderLock(folder)
@@ -215,7 +223,7 @@ def _protect(
         )
 
 
-class Snapshotting:
+class _SnapshottingRecord:
     def __init__(self, record: RecordWriter, sweep_state: SweepState) -> None:
         self._record = record
         self._snapshots = Snapshots(sweep_state)
@@ -232,7 +240,7 @@ class Snapshotting:
 
 
 @contextmanager
-def recording_spans(controller: Controller, secrets: set[str]) -> Iterator[None]:
+def _recording_controller_spans(controller: Controller, secrets: set[str]) -> Iterator[None]:
     hide = Redactor(secrets_in(os.environ) | secrets).value
     origin = controller.now - time.monotonic()
 
@@ -246,7 +254,7 @@ def recording_spans(controller: Controller, secrets: set[str]) -> Iterator[None]
         context.controller_recorders.remove(recorder)
 
 
-class Controlled:
+class ControllerSource:
     """The part of a `Source` that doesn't depend on who turns the controller."""
 
     folder: Path

@@ -34,7 +34,7 @@ _QUICKEST, _SLOWEST, _SLOWEST_IN_A_BUCKET = 0.002, 0.2, 2.0
 Handlers = Mapping[str, Callable[..., object]]
 
 
-class Helm:
+class Steering:
     """`commit` calls a change in the controller's turn, and returns once that is durable."""
 
     def __init__(
@@ -110,7 +110,7 @@ class Helm:
         raise InputError(cause, ("trials",))
 
 
-class Request(NamedTuple):
+class SteeringRequest(NamedTuple):
     epoch: int
     """Of the controller that it is for. A later one must not do it a second time."""
     verb: Verb
@@ -133,13 +133,15 @@ def decode_reply(data: bytes) -> Any:
     return reply["value"]
 
 
-class Inbox:
+class RequestInbox:
     """`place` is the sweep's folder, or its mirror. `more` are verbs besides the helm's."""
 
-    def __init__(self, place: str, epoch: int, helm: Helm, more: Handlers | None = None) -> None:
+    def __init__(
+        self, place: str, epoch: int, steering: Steering, more: Handlers | None = None
+    ) -> None:
         self._place = place
         self._epoch = epoch
-        own = (helm.add_trial, helm.stop_trial, helm.stop, helm.update)
+        own = (steering.add_trial, steering.stop_trial, steering.stop, steering.update)
         self._handlers = {method.__name__: method for method in own} | dict(more or {})
         self._storage: Storage | None = None
         self._closed = threading.Event()
@@ -177,14 +179,14 @@ class Inbox:
         self._storage.remove_files(name)
         reply: object
         try:
-            reply = self._obey(Request(*json.loads(data)))
+            reply = self._obey(SteeringRequest(*json.loads(data)))
         except TuneryError as error:
             reply = error
         except Exception as error:  # Whatever is in the file, the sweep goes on.
             reply = InputError(f"the request could not be understood ({type(error).__name__}).")
         self._storage.write(name.removesuffix(ASKED) + ANSWERED, encode_reply(reply))
 
-    def _obey(self, request: Request) -> object:
+    def _obey(self, request: SteeringRequest) -> object:
         if request.epoch != self._epoch:
             raise NotLiveError("the sweep has just been run anew, and nothing was changed. Retry.")
         if (handler := self._handlers.get(request.verb)) is None:

@@ -12,14 +12,14 @@ from tunery.display.summary import Advice, lack_of_scores, summary
 from tunery.display.text import write
 from tunery.display.tracker import Tracker
 from tunery.results.status import raise_if_failed
-from tunery.runtime.live_sweep import Running
+from tunery.runtime.live_sweep import LiveSweep
 
 _FRAME = 0.2
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 
 
 class _Watcher:
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: LiveSweep) -> None:
         self.received: list[signal.Signals] = []
         self._running = running
         running.is_watched = True
@@ -62,7 +62,7 @@ class _Watcher:
         self._progress.close()
 
 
-def watch(running: Running) -> signal.Signals | None:
+def watch(running: LiveSweep) -> signal.Signals | None:
     """Shows progress until the sweep ends. Returns the signal that interrupted it, if one did."""
     watcher = _Watcher(running)
     with handling(watcher.interrupt), closing(watcher):
@@ -78,7 +78,7 @@ def watch(running: Running) -> signal.Signals | None:
     return next(iter(watcher.received), None)
 
 
-def wait_in_python(running: Running) -> None:
+def wait_in_python(running: LiveSweep) -> None:
     interruption = watch(running)
     path = running.place
     if not interruption:
@@ -99,7 +99,7 @@ def wait_in_python(running: Running) -> None:
         raise SystemExit(128 + interruption)
 
 
-async def wait_in_loop(running: Running) -> None:
+async def wait_in_loop(running: LiveSweep) -> None:
     """Cancelling it leaves the sweep running."""
     import asyncio
 
@@ -121,7 +121,7 @@ async def wait_in_loop(running: Running) -> None:
     raise_if_failed(running)
 
 
-def _say_how_to_go_on(running: Running) -> None:
+def _say_how_to_go_on(running: LiveSweep) -> None:
     if not running.mirror:
         print(f"Interrupted. To go on, run again with path={running.place!r}", file=sys.stderr)
 

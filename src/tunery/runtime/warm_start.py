@@ -16,7 +16,7 @@ from tunery.model.configs import config_key, flatten
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
 from tunery.model.values import Json
-from tunery.results.folder_source import Recorded
+from tunery.results.folder_source import FolderSource
 from tunery.results.opening import open_sweep
 from tunery.space.domains import Interval, Lattice, Scalar
 from tunery.space.space import Space
@@ -107,7 +107,7 @@ class WarmStart:
         return True
 
 
-def _trust_of(earlier: Recorded, sweep_state: SweepState) -> list[tuple[float, float]]:
+def _trust_of(earlier: FolderSource, sweep_state: SweepState) -> list[tuple[float, float]]:
     """Return the shares of a training at the sweep's rungs, each with the trust that it earned."""
     spec = sweep_state.spec
     completed = [t for t in sweep_state.trials if t.status == "completed" and t.score is not None]

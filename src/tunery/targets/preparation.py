@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tunery.runtime.plan import Plan
 
 
-def mounted_command(command: Command) -> Command:
+def _mounted_command(command: Command) -> Command:
     """With the roots filled in wherever no shell would do that."""
     if not _names_roots((command.command, command.env, command.metrics)):
         return command
@@ -29,7 +29,7 @@ def mounted_command(command: Command) -> Command:
     return replace(command, command=words, env=env, metrics=metrics)
 
 
-def mounted(prepared: PreparedTarget, space: Space) -> PreparedTarget:
+def _mounted(prepared: PreparedTarget, space: Space) -> PreparedTarget:
     if not _names_roots(space.describe()):
         return prepared
 
@@ -52,19 +52,19 @@ def _names_roots(settings: object) -> bool:
     return bool(names)
 
 
-def prepare(target: object, plan: "Plan") -> "PreparedTarget":
+def prepare_target(target: object, plan: "Plan") -> "PreparedTarget":
     _refuse_recursion()
     if isinstance(target, Command):
         from tunery.targets.commands import prepare_command
 
         prepared = prepare_command(
-            mounted_command(target), plan.space, plan.options, plan.directory
+            _mounted_command(target), plan.space, plan.options, plan.directory
         )
     else:
         from tunery.targets.functions import prepare_function
 
         prepared = prepare_function(target, plan.space.objects, plan.directory)
-    return mounted(prepared, plan.space)
+    return _mounted(prepared, plan.space)
 
 
 def _refuse_recursion() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tunery.model.errors import FolderError
-from tunery.results.folder_source import Recorded
+from tunery.results.folder_source import FolderSource
 
 PIECE = 256 * 1024
 
@@ -28,7 +28,7 @@ class ForeignLogError(FolderError):
     """What stands in a log's place is not a file of the sweep."""
 
 
-def read_log(source: Recorded, log: str, offset: int | None, may_grow: bool) -> Piece:
+def read_log(source: FolderSource, log: str, offset: int | None, may_grow: bool) -> Piece:
     """With no `offset`, the tail."""
     if "://" not in (address := source.address_of(log)):
         top = Path(os.path.commonpath([source.url, address]))

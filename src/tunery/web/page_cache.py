@@ -16,7 +16,7 @@ from tunery.model import facts
 from tunery.model.standings import pool, standing
 from tunery.model.trials import ENDED
 from tunery.model.values import Json, Step
-from tunery.results.folder_source import Recorded
+from tunery.results.folder_source import FolderSource
 
 _LEAST_REST = 5.0
 _REST_PER_WORK = 20
@@ -114,7 +114,7 @@ class Findings:
         self._rest_until = 0.0
         self._lock = threading.Lock()
 
-    def of(self, source: Recorded) -> dict[str, Json]:
+    def of(self, source: FolderSource) -> dict[str, Json]:
         """With `stale`, it is worth asking again though nothing more happens."""
         with self._lock:
             with source.reading() as sweep_state:
@@ -140,7 +140,7 @@ def _still(sweep_state: SweepState) -> SweepState:
     return still
 
 
-def _analyse(sweep_state: SweepState, source: Recorded) -> dict[str, Json]:
+def _analyse(sweep_state: SweepState, source: FolderSource) -> dict[str, Json]:
     # These load scipy, which the first page must not wait for.
     from tunery.analysis.advice import advice_on
     from tunery.analysis.history import history_of

@@ -10,7 +10,7 @@ from tunery.model.errors import FolderError, InputError, nearest
 from tunery.record.folder import has_record
 from tunery.record.reader import RecordReader
 from tunery.results.opening import absolute, is_sweep, open_sweep
-from tunery.runtime.remote_steering import Remote
+from tunery.runtime.remote_steering import RemoteSteering
 from tunery.web.page_cache import Digest
 
 
@@ -25,7 +25,7 @@ class Shown:
         self.name = name
         self.digest = Digest()
         self.source = open_sweep(place, self.digest.observe)
-        self.remote = Remote(self.source)
+        self.remote = RemoteSteering(self.source)
 
 
 class Shelf:

@@ -15,7 +15,7 @@ from tunery.model.facts import Status
 from tunery.model.spec import Spec
 from tunery.model.values import Json
 from tunery.results.status import status_as_json, workers_as_json
-from tunery.results.trial import read_trial, snapshot, trial_as_json
+from tunery.results.trial import read_trial, trial_as_json, trial_from_state
 from tunery.web import rest_models
 from tunery.web.logs import read_log
 from tunery.web.registry import Shown
@@ -112,7 +112,9 @@ def get_trials(
         matches = (
             t for t in scanned if status in (None, status_of(t, sweep_state, source.is_live)[0])
         )
-        page = [trial_as_json(snapshot(t, sweep_state, source)) for t in islice(matches, limit)]
+        page = [
+            trial_as_json(trial_from_state(t, sweep_state, source)) for t in islice(matches, limit)
+        ]
         last = page[-1]["id"] if len(page) == limit else after + len(scanned)
         has_more = last < len(sweep_state.trials)
     return StrictJson({"trials": page, "next": str(last) if has_more else None})
