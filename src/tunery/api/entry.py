@@ -2,25 +2,33 @@
 
 import math
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
-from tunery.runtime.start import start_sweep
 
 if TYPE_CHECKING:
     from tunery.command.command import Command
-    from tunery.formats.batchai_sweep import ParameterSweep
     from tunery.results.sweep import Sweep
 
 Target: TypeAlias = "Callable[[dict[str, Any]], Any] | str | Command"
-Space: TypeAlias = "Mapping[str, Any] | ParameterSweep"
+NativeArguments: TypeAlias = tuple[object, Mapping[str, Any], Mapping[str, Any]]
+"""A target, a space and options."""
+
+
+class ForeignSpace(Protocol):
+    """Another tool's search space, such as `tunery.batchai.ParameterSweep`."""
+
+    def as_native(self, target: object, options: Mapping[str, Any]) -> NativeArguments:
+        """Return the arguments of `tn.run` that a call with this space stands for."""
+
+
+Space: TypeAlias = Mapping[str, Any] | ForeignSpace
 
 
 def run(target: Target, space: Space, **options: Any) -> "Sweep":
@@ -50,18 +58,20 @@ def start(target: Target, space: Space, **options: Any) -> "Sweep":
         return _start(target, space, options)
 
 
-def _start(target: Target, space: Space, options: dict[str, Any]) -> "Sweep":
+def _start(target: Target, space: Space, options: Mapping[str, Any]) -> "Sweep":
+    # These load only now, while the fork server is starting beside them.
     from tunery.model.options import Options
     from tunery.results.sweep import Sweep
     from tunery.runtime.plan import Plan
+    from tunery.runtime.start import LiveControl, start_sweep
 
     native_target, parameters, options = _native(target, space, options)
     if clone := clone_in(os.environ):
         from tunery.runtime.shared_sweep import start_shared
 
         return start_shared(clone, native_target, parameters, Options.parse(options), Path.cwd())
-    running = start_sweep(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
-    return Sweep(running, running)
+    live = start_sweep(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
+    return Sweep(live, LiveControl(live))
 
 
 def load(path: str | os.PathLike[str]) -> "Sweep":
@@ -112,8 +122,8 @@ def simulate(
     if gpus_per_node is not None and (type(gpus_per_node) is not int or gpus_per_node < 1):
         cause = f"must be a whole number, 1 or more, not {gpus_per_node!r}."
         raise InputError(cause, ("gpus_per_node",))
-    _, parameters, options = _native(curve, space, options)
-    parsed = Options.parse(options)
+    _, parameters, native_options = _native(curve, space, options)
+    parsed = Options.parse(native_options)
     plan = Plan(parameters, replace(parsed, workers=parsed.workers or 1), Path.cwd())
     folder = absolute(parsed.path) if parsed.path else None
     conditions = Conditions(checkpoints, float(restart_seconds), speedup, gpus_per_node)
@@ -122,11 +132,10 @@ def simulate(
     return Sweep(simulated)
 
 
-def _native(
-    target: object, space: Any, options: dict[str, Any]
-) -> tuple[object, Mapping[str, Any], dict[str, Any]]:
-    # Whoever has a ParameterSweep has loaded its module, and no one else should wait for that.
-    batchai = sys.modules.get("tunery.formats.batchai_sweep")
-    if batchai and isinstance(space, batchai.ParameterSweep):
-        target, space, options = batchai.as_native(target, space, options)
+def _native(target: object, space: Any, options: Mapping[str, Any]) -> NativeArguments:
+    """Translate the arguments if the space is a `ForeignSpace`."""
+    # The type is asked, since some mappings make up any attribute.
+    if hasattr(type(space), "as_native"):
+        translated: NativeArguments = space.as_native(target, options)
+        return translated
     return target, space, options

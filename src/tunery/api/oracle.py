@@ -12,7 +12,7 @@ from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
 from tunery.results.opening import absolute
 from tunery.results.status import raise_if_failed
-from tunery.results.sweep import Sweep
+from tunery.results.sweep import ReadOnlyControl, Sweep
 from tunery.results.trial import SweepSource, Trial, trial_from_state
 from tunery.runtime import ask_tell
 from tunery.runtime.ask_tell import CheckedAskTell
@@ -47,12 +47,13 @@ class Oracle:
 
             shared = self._service = shared_oracle.SharedOracle(clone, space, parsed, _notify)
             plan, self._source = shared.plan, shared.source
-            self._sweep = _ReadOnlySweep(self._source, is_chief=shared.is_chief)
+            is_chief = shared.is_chief
         else:
             plan = Plan(space, parsed, Path.cwd())
             folder = absolute(parsed.path or dated_path("oracle"))
             self._source = self._service = OracleSweep(plan, folder, _notify)
-            self._sweep = _ReadOnlySweep(self._source)
+            is_chief = True
+        self._sweep = Sweep(self._source, _OracleControl(self._source), is_chief)
         self._calls = CheckedAskTell(self._service.call, parsed.objectives)
         # When it is dropped, or else when the program exits.
         weakref.finalize(self, self._service.close)
@@ -121,16 +122,20 @@ class Oracle:
         )
 
 
-class _ReadOnlySweep(Sweep):
-    def wait(self) -> Sweep:
-        """While other threads, or callers of the REST API, ask and tell."""
-        while self.reason is None:
+class _OracleControl(ReadOnlyControl):
+    """The control of an Oracle's sweep, which can be waited for but not steered."""
+
+    def __init__(self, source: SweepSource) -> None:
+        super().__init__(
+            source, "an Oracle's sweep is read-only. Use its `ask`, `fail` and `close`."
+        )
+
+    def wait(self) -> None:
+        """Block while other threads, or callers of the REST API, ask and tell."""
+        sweep = Sweep(self._source)
+        while sweep.reason is None:
             time.sleep(0.1)
         raise_if_failed(self._source)
-        return self
-
-    def _own(self) -> NoReturn:
-        raise InputError("an Oracle's sweep is read-only. Use its `ask`, `fail` and `close`.")
 
 
 def _notify(notice: str) -> None:

@@ -5,7 +5,7 @@ import os
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,7 +20,6 @@ from tunery.model.facts import Fact, Reported
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.spec import Algorithm
 from tunery.record.schema import from_json, to_json
-from tunery.runtime.plan import Plan
 
 _MOST_IN_MEMORY = 4 << 20
 _COMMIT: "msgspec.json.Decoder[list[Fact]]" = msgspec.json.Decoder(list[Fact])
@@ -96,17 +95,23 @@ class CommitQueue:
 class CallbackDispatcher:
     """Making one checks the callbacks, and writes nothing."""
 
-    def __init__(self, plan: Plan, folder: Path | None, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        callbacks: Sequence[object],
+        objects: Mapping[str, object],
+        directory: Path,
+        folder: Path | None,
+        notify: Callable[[str], None],
+    ) -> None:
         self._folder = folder
-        self._objects = plan.space.objects
+        self._objects = objects
         self._notify = notify
         self._callbacks: list[object] = []
-        for index, given in enumerate(plan.options.callbacks):
+        for index, given in enumerate(callbacks):
             with under("callbacks", index):
-                is_named = isinstance(given, Algorithm)
-                self._callbacks.append(
-                    _make_logger(given, plan.directory, folder) if is_named else given
-                )
+                if isinstance(given, Algorithm):
+                    given = _make_logger(given, directory, folder)
+                self._callbacks.append(given)
         self._have_raised: set[int] = set()
         self._is_dismissed = False
         self._backlog = CommitQueue()

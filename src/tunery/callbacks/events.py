@@ -5,20 +5,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 from tunery.engine.appearance import has_ended
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.model.configs import copied
-from tunery.model.errors import InputError
 from tunery.model.trials import ENDED
 from tunery.model.values import Metrics
-from tunery.results.sweep import Sweep
+from tunery.results.sweep import ReadOnlyControl, Sweep
 from tunery.results.trial import Trial, trial_from_state
 
 Event = tuple[str, Callable[[], tuple[object, ...]]]
 """A method's name, and what makes its arguments, so that each callback has its own."""
+
+_READ_ONLY = (
+    "a callback's sweep is read-only. Use the `stop` option, or steer the sweep that "
+    "tn.start returned."
+)
 
 
 class EventTranslator:
@@ -37,7 +40,7 @@ class EventTranslator:
         self.is_live = True
         self._reports = reports
         self._lock = threading.RLock()
-        self._sweep = _ToldSweep(self)
+        self._sweep = Sweep(self, ReadOnlyControl(self, _READ_ONLY))
         self._opened_on = time.time()
         self._started: dict[int, None] = {}
         # An interrupted run has left these open, and this one may end without coming to them.
@@ -101,11 +104,3 @@ class EventTranslator:
 
     def _trial(self, trial: int) -> Trial:
         return trial_from_state(self.sweep_state.trial(trial), self.sweep_state, self)
-
-
-class _ToldSweep(Sweep):
-    def _own(self) -> NoReturn:
-        raise InputError(
-            "a callback's sweep is read-only. Use the `stop` option, or steer the sweep that "
-            "tn.start returned."
-        )

@@ -93,6 +93,15 @@ class ParameterSweep:
         points = (uniform_point(seed, "job", index, space.dimensions) for index in range(count))
         return self._jobs(template, map(space.decode, points))
 
+    def as_native(
+        self, target: object, options: Mapping[str, Any]
+    ) -> tuple[object, Group, dict[str, Any]]:
+        """Return the arguments of `tn.run` that a call with this sweep as its space stands for."""
+        if isinstance(target, Command):
+            target = replace(target, **self._tokens.native_settings(vars(target)))
+        search = options.get("search") or "grid"
+        return target, self._space(is_grid(search)), {**options, "search": search}
+
     def _space(self, grid: bool) -> Group:
         with under("param_specs"):
             return native_space(self.param_specs, grid)
@@ -100,16 +109,6 @@ class ParameterSweep:
     def _jobs(self, template: object, configs: Iterable[Config]) -> Jobs:
         makers = [JobMaker(self._tokens, config) for config in configs]
         return [maker.job(template) for maker in makers], [maker.params for maker in makers]
-
-
-def as_native(
-    target: object, sweep: ParameterSweep, options: Mapping[str, Any]
-) -> tuple[object, Group, dict[str, Any]]:
-    """The arguments of `tn.run` that a call with a `ParameterSweep` stands for."""
-    if isinstance(target, Command):
-        target = replace(target, **sweep._tokens.native_settings(vars(target)))
-    search = options.get("search") or "grid"
-    return target, sweep._space(is_grid(search)), {**options, "search": search}
 
 
 class JobMaker:

@@ -20,11 +20,12 @@ import cloudpickle
 
 from tunery.api.entry import start
 from tunery.executors.local.machine import capacity
-from tunery.model.errors import SweepError, not_installed, under
+from tunery.model.errors import InputError, SweepError, not_installed, under
 from tunery.results.opening import absolute
 from tunery.results.status import raise_if_failed
 from tunery.results.sweep import Sweep
 from tunery.results.trial import Trial
+from tunery.runtime.start import LiveControl
 from tunery.runtime.waiting import watch
 from tunery.worker.sharing import share
 
@@ -185,7 +186,9 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
         )
         guard.sweep.set_result(sweep)
         # Not `wait`, whose advice on how to go on is for those who called `tn.run`.
-        if interruption := watch(running := sweep._own()):
+        if not isinstance(control := sweep._control, LiveControl):
+            raise InputError("only the first job can steer a shared sweep. Check `sweep.is_chief`.")
+        if interruption := watch(running := control.live):
             raise KeyboardInterrupt if interruption == SIGINT else SystemExit(128 + interruption)
         for trial in filter(_has_fatal_error, sweep.trials):
             # Again in this process, so that the caller gets the error itself and can debug it.

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from tunery.analysis.history import schedule_of
 from tunery.analysis.ranking import best_of, front_of
@@ -15,18 +15,85 @@ from tunery.results.trial import SweepSource, Trial, data_frame, table_of, trial
 if TYPE_CHECKING:
     import pandas
 
-    from tunery.runtime.live_sweep import LiveSweep
+
+class SweepControl(Protocol):
+    """Waits for a sweep and steers it, on behalf of a `Sweep`."""
+
+    def wait(self) -> None:
+        """Block until the sweep has ended. Raise if it failed or was interrupted."""
+
+    async def wait_async(self) -> None:
+        """Wait as `wait` does, without blocking the event loop."""
+
+    def stop(self) -> None:
+        """End the sweep, and return once its running trials have saved."""
+
+    def add_trial(self, config: Mapping[str, Any]) -> int:
+        """Queue a config to run next, and return the new trial's id."""
+
+    def stop_trial(self, id: int) -> None:
+        """Ask a trial to stop."""
+
+    def update(self, trials: int | None, workers: int | None) -> None:
+        """Change the number of trials or workers. None leaves one as it is."""
+
+
+class ReadOnlyControl:
+    """The control of a sweep that can't be steered from here.
+
+    Args:
+        source: The sweep's data. Waiting is allowed only if it says that the sweep has ended.
+        message: The error's text, if the usual one doesn't fit.
+    """
+
+    def __init__(self, source: SweepSource, message: str | None = None) -> None:
+        self._source = source
+        self._message = message
+
+    def wait(self) -> None:
+        if self._is_live():
+            self._refuse()
+
+    async def wait_async(self) -> None:
+        if self._is_live():
+            self._refuse()
+
+    def stop(self) -> None:
+        self._refuse()
+
+    def add_trial(self, config: Mapping[str, Any]) -> int:
+        self._refuse()
+
+    def stop_trial(self, id: int) -> None:
+        self._refuse()
+
+    def update(self, trials: int | None, workers: int | None) -> None:
+        self._refuse()
+
+    def _is_live(self) -> bool:
+        with self._source.reading():  # Reading brings `is_live` up to date.
+            return self._source.is_live
+
+    def _refuse(self) -> NoReturn:
+        if self._message:
+            raise InputError(self._message)
+        if not self._is_live():
+            raise InputError("this sweep has ended, and is read-only. Run it again to go on.")
+        raise InputError(
+            "this sweep is read-only. Only the one that tn.start returns can be steered or "
+            "waited for."
+        )
 
 
 class Sweep:
     """What `tn.run`, `tn.start` and `tn.load` return. While the sweep runs, it stays current."""
 
     def __init__(
-        self, source: SweepSource, running: "LiveSweep | None" = None, is_chief: bool = True
+        self, source: SweepSource, control: SweepControl | None = None, is_chief: bool = True
     ) -> None:
         self._is_chief = is_chief
         self._source = source
-        self._running = running
+        self._control = control or ReadOnlyControl(source)
         self._trials: list[Trial] = []
         self._trials_version: tuple[int, bool] | None = None
 
@@ -109,35 +176,29 @@ class Sweep:
 
     def wait(self) -> "Sweep":
         """Shows progress until the sweep ends, and raises as `tn.run` would."""
-        from tunery.runtime.waiting import wait_in_python
-
-        if self._must_wait:
-            wait_in_python(self._own())
+        self._control.wait()
         return self
 
     def stop(self) -> None:
         """Ends the sweep once its running trials have saved. Running it again goes on."""
-        self._own().stop()
+        self._control.stop()
 
     def add_trial(self, config: Mapping[str, Any]) -> Trial:
         """Runs this config next, even if it has run before. Parameters left out are drawn."""
-        trial_id = self._own().steering.add_trial(config)
+        trial_id = self._control.add_trial(config)
         with self._source.reading() as sweep_state:
             return trial_from_state(sweep_state.trial(trial_id), sweep_state, self._source)
 
     def stop_trial(self, id: int) -> None:
         """Has a trial end as `stopped`, at its next report or within a few seconds."""
-        self._own().steering.stop_trial(id)
+        self._control.stop_trial(id)
 
     def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
         """Raises the budget, or changes how many trials run at once."""
-        self._own().steering.update(trials, workers)
+        self._control.update(trials, workers)
 
     def __await__(self) -> Generator[Any, None, "Sweep"]:
-        from tunery.runtime.waiting import wait_in_loop
-
-        if self._must_wait:
-            yield from wait_in_loop(self._own()).__await__()
+        yield from self._control.wait_async().__await__()
         return self
 
     def __repr__(self) -> str:
@@ -153,21 +214,3 @@ class Sweep:
         with self._source.reading() as sweep_state:
             place = short_path(self.path) if self.path else None
             return sweep_html(sweep_state, place, self._source.is_live)
-
-    @property
-    def _must_wait(self) -> bool:
-        """Tell whether it is this process's sweep, or another's that has not ended."""
-        if self._running is not None:
-            return True
-        with self._source.reading():  # It brings `is_live` up to date.
-            return self._source.is_live
-
-    def _own(self) -> "LiveSweep":
-        if self._running is None:
-            if not self._must_wait:
-                raise InputError("this sweep has ended, and is read-only. Run it again to go on.")
-            raise InputError(
-                "this sweep is read-only. Only the one that tn.start returns can be steered or "
-                "waited for."
-            )
-        return self._running

@@ -21,7 +21,7 @@ from tunery.model.facts import Closed, Ending
 from tunery.model.trials import ENDED
 from tunery.runtime.backends import Backend, LocalBackend
 from tunery.runtime.plan import Plan
-from tunery.runtime.startup import ControllerSource, Launch, dispatcher_for
+from tunery.runtime.startup import ControllerSource, build_controller, dispatcher_for
 from tunery.runtime.steering import RequestInbox, Steering
 from tunery.targets.prepared import PreparedTarget
 
@@ -48,8 +48,10 @@ class LiveSweep(ControllerSource):
         self._left: Future[None] = Future()
         self._dispatcher = dispatcher_for(plan, folder, self._notify_at_once)
         with ExitStack() as cleanup:
-            launch = Launch(plan, self._backend(target, chief), cleanup, self._dispatcher)
-            self._controller = launch.in_folder(folder, self.notices.append, chief)
+            backend = self._backend(target, chief)
+            self._controller = build_controller(
+                plan, backend, folder, cleanup, self.notices.append, self._dispatcher, chief
+            )
             self._engine = self._controller.engine
             self.scheduler = self._engine.scheduler
             self.ended_before = len(self._engine.sweep_state.endings)

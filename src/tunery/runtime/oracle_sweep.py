@@ -18,7 +18,7 @@ from tunery.model.spec import Target
 from tunery.runtime.ask_tell import AskTellService, CheckedAskTell
 from tunery.runtime.backends import InProcessBackend
 from tunery.runtime.plan import Plan
-from tunery.runtime.startup import ControllerSource, Launch, dispatcher_for
+from tunery.runtime.startup import ControllerSource, build_controller, dispatcher_for
 from tunery.runtime.steering import RequestInbox, Steering
 from tunery.transport.messages import ControlMessage, Envelope, Start
 
@@ -98,8 +98,9 @@ class OracleSweep(ControllerSource):
             if earlier := _live.get(self._key):
                 earlier.close("a newer Oracle has taken this one's `path` over. Use that one.")
             with ExitStack() as cleanup:
-                launch = Launch(plan, self._backend, cleanup, self._dispatcher)
-                self._controller = launch.in_folder(folder, notify, chief)
+                self._controller = build_controller(
+                    plan, self._backend, folder, cleanup, notify, self._dispatcher, chief
+                )
                 self._cleanup = cleanup.pop_all()
             assert isinstance(self._controller.engine, OnDemandEngine)
             self._engine = self._controller.engine

@@ -5,13 +5,13 @@ import math
 import signal
 import sys
 import threading
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from tunery.display.text import printable, write
 from tunery.engine.engine import SAVE_GRACE
@@ -20,15 +20,16 @@ from tunery.executors.remote.agent import Agent
 from tunery.model import layout
 from tunery.model.clones import Clone
 from tunery.model.configs import config_key
-from tunery.model.errors import InputError, TuneryError
+from tunery.model.errors import TuneryError
 from tunery.model.options import Options
+from tunery.results.mirror_source import MirrorSource
 from tunery.results.status import raise_if_failed
-from tunery.results.sweep import Sweep
-from tunery.results.trial import Trial
+from tunery.results.sweep import ReadOnlyControl, Sweep
 from tunery.runtime.job_notices import Begun, Finished, before_exit
 from tunery.runtime.job_role import PATIENCE, Chief, JobRole
 from tunery.runtime.live_sweep import LiveSweep
 from tunery.runtime.plan import Plan
+from tunery.runtime.start import LiveControl
 from tunery.runtime.waiting import handling
 from tunery.targets.preparation import prepare_target
 from tunery.transport.mailbox import MailboxConnector
@@ -36,13 +37,17 @@ from tunery.transport.mailbox import MailboxConnector
 _REPORT_DELAY = 2.0
 
 
-class HelpedSweep(Sweep):
+class _HelperControl(ReadOnlyControl):
+    """The control in every job but the chief. This machine runs trials until the sweep ends."""
+
     def __init__(self, role: JobRole, plan: Plan) -> None:
         self._role = role
         self._is_quiet = plan.options.quiet
         self._offer = role.offer(role.await_chief(), plan.usual_request())
-        self._mirrored = role.read(plan.space.objects)
-        super().__init__(self._mirrored, is_chief=False)
+        self.mirror = role.read(plan.space.objects)
+        super().__init__(
+            self.mirror, "only the first job can steer a shared sweep. Check `sweep.is_chief`."
+        )
         self._host: Agent | None = None
         self._is_going = threading.Event()
         self._failure: BaseException | None = None
@@ -52,7 +57,7 @@ class HelpedSweep(Sweep):
             threading.Thread(target=work, name="tunery-clone", daemon=True).start()
         before_exit.append(self._leave)
 
-    def wait(self) -> Sweep:
+    def wait(self) -> None:
         received: list[int] = []
 
         def interrupt(number: int, *_: object) -> None:
@@ -65,21 +70,17 @@ class HelpedSweep(Sweep):
             raise KeyboardInterrupt
         if received:
             raise SystemExit(128 + received[0])
-        return self._ended()
+        self._raise_if_failed()
 
-    def __await__(self) -> Generator[Any, None, Sweep]:
-        yield from asyncio.wrap_future(self._done).__await__()
-        return self._ended()
+    async def wait_async(self) -> None:
+        await asyncio.wrap_future(self._done)
+        self._raise_if_failed()
 
-    def _own(self) -> NoReturn:
-        raise InputError("only the first job can steer a shared sweep. Check `sweep.is_chief`.")
-
-    def _ended(self) -> Sweep:
+    def _raise_if_failed(self) -> None:
         if self._failure:
             raise self._failure
-        self._mirrored.refresh()
-        raise_if_failed(self._mirrored)
-        return self
+        self.mirror.refresh()
+        raise_if_failed(self.mirror)
 
     def _work(self) -> None:
         """It is dismissed by a chief that is preempted too, and then waits for the next."""
@@ -119,63 +120,63 @@ class HelpedSweep(Sweep):
             write([printable(text)], sys.stderr)
 
 
-class PastSweep(Sweep):
-    """The script steers it as it did before, and all that has been done already."""
+class _FinishedControl:
+    """The control of a sweep that had ended before the chief was started again.
 
-    def __init__(self, role: JobRole, plan: Plan) -> None:
-        role.await_chief()
-        super().__init__(role.read(plan.space.objects))
-        with self._source.reading() as sweep_state:
-            self._added = iter(
-                [trial.id for trial in sweep_state.trials if trial.origin == "added"]
-            )
+    The script steers the sweep as it did before. All of that has been done already.
+    """
 
-    def wait(self) -> Sweep:
+    def __init__(self, source: MirrorSource) -> None:
+        self._source = source
+        with source.reading() as sweep_state:
+            trials = sweep_state.trials
+            self._added = iter([trial.id for trial in trials if trial.origin == "added"])
+            self._last_id = len(trials)
+
+    def wait(self) -> None:
         raise_if_failed(self._source)
-        return self
+
+    async def wait_async(self) -> None:
+        self.wait()
 
     def stop(self) -> None:
         pass
 
-    def add_trial(self, config: Mapping[str, Any]) -> Trial:
-        trials = self.trials
-        return trials[next(self._added, len(trials)) - 1]
+    def add_trial(self, config: Mapping[str, Any]) -> int:
+        return next(self._added, self._last_id)
 
     def stop_trial(self, id: int) -> None:
         pass
 
-    def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
+    def update(self, trials: int | None, workers: int | None) -> None:
         pass
 
-    def __await__(self) -> Generator[Any, None, Sweep]:
-        yield from ()
-        return self.wait()
 
+class _RestartedControl(LiveControl):
+    """The control of a sweep that had begun, and not ended, before the chief was started again.
 
-class RestartedSweep(Sweep):
-    """The script steers it as it did before, and some of that has been done already."""
+    The script steers the sweep as it did before. Some of that has been done already.
+    """
 
-    def __init__(self, running: LiveSweep, added_before: int) -> None:
-        super().__init__(running, running)
-        with running.reading() as sweep_state:
+    def __init__(self, live: LiveSweep, added_before: int) -> None:
+        super().__init__(live)
+        with live.reading() as sweep_state:
             added = (trial for trial in sweep_state.trials if trial.origin == "added")
             self._added = dict(islice(enumerate(added), added_before, None))
             self._budget = sweep_state.spec.trials or 0
 
-    def add_trial(self, config: Mapping[str, Any]) -> Trial:
+    def add_trial(self, config: Mapping[str, Any]) -> int:
         for number, trial in self._added.items():
-            if config_key(self._own().steering.completed(config, number)) == config_key(
-                trial.config
-            ):
+            if config_key(self.live.steering.completed(config, number)) == config_key(trial.config):
                 del self._added[number]
-                return self.trials[trial.id - 1]
+                return trial.id
         return super().add_trial(config)
 
-    def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
+    def update(self, trials: int | None, workers: int | None) -> None:
         if not (isinstance(trials, int) and trials < self._budget):
-            super().update(trials=trials, workers=workers)
+            super().update(trials, workers)
         elif workers is not None:
-            super().update(workers=workers)
+            super().update(None, workers)
 
 
 def start_shared(
@@ -188,17 +189,22 @@ def start_shared(
         options = replace(options, resources=whole | dict(options.resources or {}))
     plan = Plan(space, role.adapted(replace(options, storage=clone.storage)), directory)
     if not role.is_chief:
-        return HelpedSweep(role, plan)
+        helper = _HelperControl(role, plan)
+        return Sweep(helper.mirror, helper, is_chief=False)
     if role.notices.read(Finished):
-        return PastSweep(role, plan)
+        role.await_chief()
+        mirror = role.read(plan.space.objects)
+        return Sweep(mirror, _FinishedControl(mirror))
     chief = Chief(role, Begun(role.name, _cpus_of_each(plan, role, is_team)), _REPORT_DELAY)
-    running = LiveSweep(plan, prepare_target(target, plan), chief.folder, chief)
+    prepared = prepare_target(target, plan.space, plan.options, plan.directory)
+    running = LiveSweep(plan, prepared, chief.folder, chief)
     before_exit.append(running.leave)
     if (workers := plan.options.workers) and workers < clone.count:
         running.notices.append(
             f"`workers` is {workers} for the whole sweep, so not all {clone.count} jobs will work."
         )
-    return RestartedSweep(running, role.begun.added) if role.begun else Sweep(running, running)
+    control = _RestartedControl(running, role.begun.added) if role.begun else LiveControl(running)
+    return Sweep(running, control)
 
 
 def _cpus_of_each(plan: Plan, role: JobRole, is_team: bool) -> float | None:

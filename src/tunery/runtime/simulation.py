@@ -22,7 +22,7 @@ from tunery.record.reader import RecordReader, find_sweep
 from tunery.record.writer import MemoryRecord
 from tunery.runtime.backends import InProcessBackend, rules_of
 from tunery.runtime.plan import Plan
-from tunery.runtime.startup import Launch, dispatcher_for
+from tunery.runtime.startup import build_controller, build_memory_controller, dispatcher_for
 
 # Only `workers` limits a simulation.
 _AMPLE = {LOCAL: Capacity(1e6, memory=2**60, devices=tuple(map(str, range(1024))), tpus=1024)}
@@ -72,8 +72,11 @@ class Simulated:
         with ExitStack() as cleanup:
             if dispatcher:
                 cleanup.callback(dispatcher.wait)
-            launch = Launch(plan, _SimulatedBackend(executor, hosts), cleanup, dispatcher)
-            controller = launch.in_folder(folder, _ignore) if folder else launch.on_record(memory)
+            backend = _SimulatedBackend(executor, hosts)
+            if folder:
+                controller = build_controller(plan, backend, folder, cleanup, _ignore, dispatcher)
+            else:
+                controller = build_memory_controller(plan, backend, memory, cleanup, dispatcher)
             controller.run()
         self._sweep_state = controller.engine.sweep_state
         self.now = self._sweep_state.time

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.facts import Fact, Opened, Reported
+from tunery.model.options import Options
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.spec import Spec, amount_of
 from tunery.model.units import counted
@@ -48,152 +50,188 @@ def dispatcher_for(
         return None
     from tunery.callbacks.dispatcher import CallbackDispatcher
 
-    return CallbackDispatcher(plan, folder, notify)
+    return CallbackDispatcher(
+        plan.options.callbacks, plan.space.objects, plan.directory, folder, notify
+    )
 
 
-class Launch:
-    """`cleanup` gets what has to be closed when the controller is done, or when this raises."""
+def build_controller(
+    plan: Plan,
+    backend: Backend,
+    folder: Path,
+    cleanup: ExitStack,
+    notify: Callable[[str], None],
+    dispatcher: "CallbackDispatcher | None" = None,
+    chief: "Chief | None" = None,
+) -> Controller:
+    """Start a new sweep in `folder`, or resume the one there. Return its controller, ready to run.
 
-    def __init__(
-        self,
-        plan: Plan,
-        backend: Backend,
-        cleanup: ExitStack,
-        dispatcher: "CallbackDispatcher | None" = None,
-    ) -> None:
-        self._plan = plan
-        self._backend = backend
-        self._cleanup = cleanup
-        self._dispatcher = dispatcher
-        if dispatcher:
-            cleanup.callback(dispatcher.close)
-        # Closed after the rest: the workers must be gone before the folder is free for others.
-        self._folder_cleanup = cleanup.enter_context(ExitStack())
-        self._lock: FolderLock | None = None
-        self._name = ""
-        self._lasting_folder: Path | None = None
+    Args:
+        plan: The checked space and options.
+        backend: Where the trials run.
+        folder: The sweep's folder.
+        cleanup: Gets all that must be closed when the controller is done, or when this raises.
+        notify: Shows a message to the user.
+        dispatcher: Calls the sweep's callbacks, if it has any.
+        chief: Mirrors the record to `storage`, in the first job of a launch.
+    """
+    if dispatcher:
+        cleanup.callback(dispatcher.close)
+    # This closes after the rest: the workers must be gone before the folder is free for others.
+    folder_cleanup = cleanup.enter_context(ExitStack())
+    if chief:
+        chief.take_over(folder_cleanup)
+    folders.check_writable(folder)
+    # The executor starts first, so that it imports libraries while the record is read.
+    executor = backend.start(cleanup)
 
-    def on_record(self, record: MemoryRecord) -> Controller:
-        """For a new sweep that has no folder."""
-        engine, spec = self._engine(None)
-        heard = self._overheard(record, engine, record.reports)
-        return self._open(engine, spec, self._backend.start(self._cleanup), heard, follows=0)
+    def new_engine(earlier: Spec | None) -> tuple[Engine, Spec]:
+        owner = 0 if chief else folders.identity_of(folder)
+        return _new_engine(plan, backend, plan.spec(backend.target, earlier, folder.name, owner))
 
-    def in_folder(
-        self, folder: Path, notify: Callable[[str], None], chief: "Chief | None" = None
-    ) -> Controller:
-        if chief:
-            chief.take_over(self._folder_cleanup)
-        folders.check_writable(folder)
-        self._name, self._lasting_folder = folder.name, None if chief else folder
-        # First, so that libraries are being imported while the record is read.
-        executor = self._backend.start(self._cleanup)
-        try:
-            resumed = self._recover(folder)
-            if resumed is None:
-                self._plan.refuse_secrets()
-            self._backend.check()
-            self._claim(folder)
-            if resumed is None and (earlier := folders.set_aside(folder)):
-                where = f"{chief.role.home.shown}/{layout.EARLIER}" if chief else earlier
-                notify(f"The sweep that was here is now in {where}.")
-            if resumed:
-                _protect(folder, resumed[0].sweep_state, resumed[1], notify)
-                _say_if_spent(resumed[0].sweep_state, resumed[1], notify)
-            record = RecordWriter(folder)
-            self._folder_cleanup.callback(record.close)
-            engine, spec = resumed or self._engine(None)
-            heard = self._overheard(
-                chief.mirrored(record)
-                if chief
-                else _SnapshottingRecord(record, engine.sweep_state),
-                engine,
-                lambda trial: RecordReader(find_sweep(folder, engine.sweep_state.sweep)).reports(
-                    trial
-                ),
-            )
-            if spec.keep.size is not None:
-                heard = SizeLimit(heard, engine, folder, self._plan.executor.storage, notify)
-            controller = self._open(engine, spec, executor, heard, record.last_commit)
-            if chief:
-                chief.announce(engine.sweep_state.added)
-            return controller
-        except OSError as error:
-            raise FolderError(
-                f"{folder} can't be written to: {error.strerror or error}. "
-                "Mend that, or give another `path`."
-            ) from None
+    with _explaining_write_errors(folder):
+        # Read what is there, and check that the sweep can run.
+        lock = _lock(folder, folder_cleanup) if folders.has_record(folder) else None
+        resumed = _recover(folder, plan.options, new_engine, has_record=lock is not None)
+        if resumed is None:
+            plan.refuse_secrets()
+        backend.check()
 
-    def _open(
-        self, engine: Engine, spec: Spec, executor: Executor, record: Record, follows: int
-    ) -> Controller:
+        # Take the folder. This is the first write.
+        lock = lock or _lock_new(folder, folder_cleanup)
+        lock.sign()
+        backend.hold(lock.descriptor)
+        if resumed:
+            _protect(folder, resumed[0].sweep_state, resumed[1], notify)
+            _say_if_spent(resumed[0].sweep_state, resumed[1], notify)
+        elif earlier := folders.set_aside(folder):
+            where = f"{chief.role.home.shown}/{layout.EARLIER}" if chief else earlier
+            notify(f"The sweep that was here is now in {where}.")
+        writer = RecordWriter(folder)
+        folder_cleanup.callback(writer.close)
+        engine, spec = resumed or new_engine(None)
         sweep_state = engine.sweep_state
-        date = datetime.now(UTC).isoformat(timespec="seconds")
-        # Until something has a score, what failed did so for a cause that may now be mended.
-        # Not so under ask and tell, where each call may come from a new controller.
-        has_given_up = sweep_state.closed is not None and sweep_state.closed.ending == "aborted"
-        may_be_mended = not sweep_state.has_results and (has_given_up or not spec.target.is_outside)
-        retry_failed = self._plan.options.retry_failed or may_be_mended
-        sweep = sweep_state.sweep or uuid.uuid4().hex
-        opened = Opened(sweep, sweep_state.epoch + 1, spec, __version__, date, follows)
-        controller = Controller(engine, executor, record, self._backend.open(sweep_state, opened))
-        controller.open(opened, retry_failed, self._plan.has)
-        if (secrets := self._backend.secrets) is not None:
-            self._cleanup.enter_context(_recording_controller_spans(controller, secrets))
-        if self._dispatcher:
-            self._dispatcher.begin()
+
+        # Wrap the record in all that must follow its commits.
+        record = chief.mirrored(writer) if chief else _SnapshottingRecord(writer, sweep_state)
+        if dispatcher:
+            record = dispatcher.follow(record, sweep_state, partial(_reports, folder, sweep_state))
+        if spec.keep.size is not None:
+            record = SizeLimit(record, engine, folder, plan.executor.storage, notify)
+
+        controller = _open(
+            plan, backend, engine, spec, executor, record, writer.last_commit, cleanup
+        )
+        if dispatcher:
+            dispatcher.begin()
+        if chief:
+            chief.announce(sweep_state.added)
         return controller
 
-    def _overheard(
-        self, record: Record, engine: Engine, reports: Callable[[int], list[Reported]]
-    ) -> Record:
-        return (
-            self._dispatcher.follow(record, engine.sweep_state, reports)
-            if self._dispatcher
-            else record
-        )
 
-    def _recover(self, folder: Path) -> tuple[Engine, Spec] | None:
-        """An engine with the recorded sweep in it, if there is one and it is to go on."""
-        options = self._plan.options
-        if not folders.has_record(folder):
-            if not options.fresh:
-                folders.check_whole(folder)
-            return None
-        self._take_lock(folder)
-        reader = RecordReader(folder)
-        if options.fresh:
-            return None
-        if (opened := reader.last_opened()) is None:
-            reader.replay(SweepState().apply)  # Which raises, unless the record is merely empty.
-            return None
-        engine, spec = self._engine(opened.spec)
-        reader.replay(engine.observe)
-        resumed = resumed_spec(engine.sweep_state, spec, options, folder)
-        return (engine, resumed) if resumed else None
+def build_memory_controller(
+    plan: Plan,
+    backend: Backend,
+    memory: MemoryRecord,
+    cleanup: ExitStack,
+    dispatcher: "CallbackDispatcher | None" = None,
+) -> Controller:
+    """Return the controller of a new sweep that has no folder, such as a simulation."""
+    if dispatcher:
+        cleanup.callback(dispatcher.close)
+    engine, spec = _new_engine(plan, backend, plan.spec(backend.target))
+    record = dispatcher.follow(memory, engine.sweep_state, memory.reports) if dispatcher else memory
+    controller = _open(plan, backend, engine, spec, backend.start(cleanup), record, 0, cleanup)
+    if dispatcher:
+        dispatcher.begin()
+    return controller
 
-    def _engine(self, earlier: Spec | None) -> tuple[Engine, Spec]:
-        owner = folders.identity_of(self._lasting_folder) if self._lasting_folder else 0
-        spec = self._plan.spec(self._backend.target, earlier, self._name, owner)
-        kind = OnDemandEngine if spec.target.is_outside else Engine
-        engine: Engine = self._plan.engine(
-            spec, self._backend.hosts, lambda: engine.sweep_state.spec.target.code, kind
-        )
-        return engine, spec
 
-    def _claim(self, folder: Path) -> None:
-        if (lock := self._lock) is None:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = self._take_lock(folder)
-            if folders.has_record(folder):
-                raise FolderError(f"another sweep has just begun in {folder}. Run again.")
-        lock.sign()
-        self._backend.hold(lock.descriptor)
+def _new_engine(plan: Plan, backend: Backend, spec: Spec) -> tuple[Engine, Spec]:
+    kind = OnDemandEngine if spec.target.is_outside else Engine
+    engine: Engine = plan.engine(
+        spec, backend.hosts, lambda: engine.sweep_state.spec.target.code, kind
+    )
+    return engine, spec
 
-    def _take_lock(self, folder: Path) -> FolderLock:
-        self._lock = FolderLock(folder)
-        self._folder_cleanup.callback(self._lock.release)
-        return self._lock
+
+def _recover(
+    folder: Path,
+    options: Options,
+    new_engine: Callable[[Spec], tuple[Engine, Spec]],
+    has_record: bool,
+) -> tuple[Engine, Spec] | None:
+    """Replay the recorded sweep into an engine. Return None if there is none to go on with."""
+    if not has_record:
+        if not options.fresh:
+            folders.check_whole(folder)
+        return None
+    reader = RecordReader(folder)
+    if options.fresh:
+        return None
+    if (opened := reader.last_opened()) is None:
+        reader.replay(SweepState().apply)  # This raises, unless the record is merely empty.
+        return None
+    engine, spec = new_engine(opened.spec)
+    reader.replay(engine.observe)
+    resumed = resumed_spec(engine.sweep_state, spec, options, folder)
+    return (engine, resumed) if resumed else None
+
+
+def _open(
+    plan: Plan,
+    backend: Backend,
+    engine: Engine,
+    spec: Spec,
+    executor: Executor,
+    record: Record,
+    last_commit: int,
+    cleanup: ExitStack,
+) -> Controller:
+    """Make the controller, and commit the `Opened` fact with which it takes over."""
+    sweep_state = engine.sweep_state
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    # Until something has a score, what failed did so for a cause that may now be fixed.
+    # Not so under ask and tell, where each call may come from a new controller.
+    has_given_up = sweep_state.closed is not None and sweep_state.closed.ending == "aborted"
+    may_be_fixed = not sweep_state.has_results and (has_given_up or not spec.target.is_outside)
+    sweep = sweep_state.sweep or uuid.uuid4().hex
+    opened = Opened(sweep, sweep_state.epoch + 1, spec, __version__, date, last_commit)
+    controller = Controller(engine, executor, record, backend.open(sweep_state, opened))
+    controller.open(opened, plan.options.retry_failed or may_be_fixed, plan.has)
+    if (secrets := backend.secrets) is not None:
+        cleanup.enter_context(_recording_controller_spans(controller, secrets))
+    return controller
+
+
+def _lock(folder: Path, cleanup: ExitStack) -> FolderLock:
+    lock = FolderLock(folder)
+    cleanup.callback(lock.release)
+    return lock
+
+
+def _lock_new(folder: Path, cleanup: ExitStack) -> FolderLock:
+    """Make and lock a folder that had no record when it was last looked at."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = _lock(folder, cleanup)
+    if folders.has_record(folder):
+        raise FolderError(f"another sweep has just begun in {folder}. Run again.")
+    return lock
+
+
+def _reports(folder: Path, sweep_state: SweepState, trial: int) -> list[Reported]:
+    return RecordReader(find_sweep(folder, sweep_state.sweep)).reports(trial)
+
+
+@contextmanager
+def _explaining_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FolderError(
+            f"{folder} can't be written to: {error.strerror or error}. "
+            "Mend that, or give another `path`."
+        ) from None
 
 
 def _say_if_spent(sweep_state: SweepState, spec: Spec, notify: Callable[[str], None]) -> None:
@@ -266,5 +304,4 @@ class ControllerSource:
             yield self._controller.engine.sweep_state
 
     def reports(self, trial: int) -> list[Reported]:
-        home = find_sweep(self.folder, self._controller.engine.sweep_state.sweep)
-        return RecordReader(home).reports(trial)
+        return _reports(self.folder, self._controller.engine.sweep_state, trial)

@@ -4,18 +4,32 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tunery.command.command import Command
 from tunery.command.words import split_words
 from tunery.model.errors import InputError
 from tunery.model.mounts import ROOT, with_roots
+from tunery.model.options import Options
 from tunery.space.space import Space
 from tunery.targets.prepared import PreparedTarget
 from tunery.worker.mounted import MountedRunner
 
-if TYPE_CHECKING:
-    from tunery.runtime.plan import Plan
+
+def prepare_target(
+    target: object, space: Space, options: Options, directory: Path
+) -> PreparedTarget:
+    """Check a function or a command, and make it ready to run as trials in `directory`."""
+    _refuse_recursion()
+    if isinstance(target, Command):
+        from tunery.targets.commands import prepare_command
+
+        prepared = prepare_command(_mounted_command(target), space, options, directory)
+    else:
+        from tunery.targets.functions import prepare_function
+
+        prepared = prepare_function(target, space.objects, directory)
+    return _mounted(prepared, space)
 
 
 def _mounted_command(command: Command) -> Command:
@@ -50,21 +64,6 @@ def _names_roots(settings: object) -> bool:
                 f"your storage is mounted in, as in `export {name}=/mnt`."
             )
     return bool(names)
-
-
-def prepare_target(target: object, plan: "Plan") -> "PreparedTarget":
-    _refuse_recursion()
-    if isinstance(target, Command):
-        from tunery.targets.commands import prepare_command
-
-        prepared = prepare_command(
-            _mounted_command(target), plan.space, plan.options, plan.directory
-        )
-    else:
-        from tunery.targets.functions import prepare_function
-
-        prepared = prepare_function(target, plan.space.objects, plan.directory)
-    return _mounted(prepared, plan.space)
 
 
 def _refuse_recursion() -> None:
