@@ -8,8 +8,7 @@ from itertools import product
 import pytest
 
 from tunery.jobs.service import Chief, Job, Machine
-from tunery.jobs.vertex.custom_jobs import read_status
-from tunery.jobs.vertex.service import Vertex
+from tunery.jobs.vertex.service import Vertex, read_status
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
 

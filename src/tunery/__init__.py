@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. The modules beneath are private
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from tunery.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tunery.api.client import Client

@@ -1,5 +1,6 @@
 """Azure Batch AI's parameter sweeps under their original names. See docs/batch-ai.md."""
 
+from tunery.formats.batchai import ParameterSweep
 from tunery.formats.batchai_parameters import (
     DictParameter,
     DiscreteParameter,
@@ -7,7 +8,6 @@ from tunery.formats.batchai_parameters import (
     NumericParameter,
     Substitution,
 )
-from tunery.formats.batchai_sweep import ParameterSweep
 
 __all__ = [
     "DictParameter",

@@ -11,10 +11,10 @@ import pytest
 
 import tunery as tn
 from tunery.cloud import wait_for_tpu
-from tunery.cloud._inside import distribution, machines, tpu
-from tunery.cloud._inside.machines import machines_in, wait_for_names
+from tunery.cloud._inside import distribution, tpu
+from tunery.cloud._inside.distribution import machines_in, wait_for_names
 from tunery.cloud._script import LibraryUsage
-from tunery.model.clones import Clone
+from tunery.model.launched_job import Clone
 
 INSIDE = ("-m", "tunery.cloud._inside")
 SECOND_OF_TWO = {"TUNERY_RANK": "1", "TUNERY_PEERS": "127.0.0.1:7001,127.0.0.1:7002"}
@@ -167,7 +167,7 @@ def test_garbled_machines_are_refused(variables, cause):
 
 def test_names_are_awaited_but_not_for_ever(monkeypatch, capsys):
     look_up = MagicMock(side_effect=[[], socket.gaierror, socket.gaierror, [], [], socket.gaierror])
-    monkeypatch.setattr(machines.socket, "getaddrinfo", look_up)
+    monkeypatch.setattr(distribution.socket, "getaddrinfo", look_up)
     pods = machines_in({"TUNERY_RANK": "0", "TUNERY_PEERS": "a:1,b:1"})
     wait_for_names(pods, interval=0)
     assert [each.args[0] for each in look_up.call_args_list] == ["a", "b", "b", "b"]

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import tunery as tn
-from tunery.model.clones import Clone
+from tunery.model.launched_job import Clone
 from tunery.record.migrations import current_format
 from tunery.results.opening import open_sweep
 

@@ -15,7 +15,8 @@ import tunery as tn
 from tunery.cloud import COMMON_MACHINE_CONFIGS
 from tunery.model.spec import Objective, Spec
 from tunery.model.trials import TrialState
-from tunery.worker.context import Span, TrialContext
+from tunery.worker.calls import TrialContext
+from tunery.worker.context import Span
 from tunery.worker.sharing import Shared
 
 SOURCE = Path(tn.__file__).parent

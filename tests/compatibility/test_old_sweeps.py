@@ -13,7 +13,7 @@ from tunery.cli.main import main
 from tunery.record.migrations import current_format
 from tunery.results.opening import open_sweep
 from tunery.schedulers.registry import SCHEDULERS
-from tunery.storage.checkpoints.state import read_state, read_states, write_state
+from tunery.storage.saved_state import read_state, read_states, write_state
 
 ENDED = ("completed", "stopped", "failed")
 

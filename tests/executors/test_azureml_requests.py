@@ -83,7 +83,7 @@ def test_a_cluster_has_its_own_size_and_tier():
 
 def test_a_shell_gets_back_every_word_and_azure_sees_no_expression():
     words = ["${{inputs.x}}", "{outputs.y}", "$[[a]]", "$(exit 1)`id`", "it's '$'{", "", "a\n\\"]
-    command = request.command(["printf", r"%s\0", *words])
+    command = request.job_command(["printf", r"%s\0", *words])
     assert not any(opening in command for opening in ("${", "{{", "$[", "{outputs"))
     printed = subprocess.run(["sh", "-c", command], capture_output=True, text=True, check=True)
     assert printed.stdout.split("\0")[:-1] == words

@@ -8,7 +8,7 @@ from textwrap import dedent
 import pytest
 
 import tunery as tn
-from tunery.model.clones import Clone
+from tunery.model.launched_job import Clone
 
 from support.project import wait_until
 

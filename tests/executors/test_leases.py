@@ -2,9 +2,8 @@
 
 import pytest
 
-from tunery.executors.remote.leases import Leases
 from tunery.executors.remote.provider import LeaseState
-from tunery.executors.remote.provisioner import Survey
+from tunery.executors.remote.provisioner import Leases, Survey
 from tunery.model.resources import CapacityRequest, Request
 
 ONE = Request()

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tunery.jobs import containerless
+from tunery.jobs import service
 from tunery.jobs.local.service import Local
 from tunery.jobs.service import Job, Machine
 from tunery.model.errors import InputError
@@ -113,6 +113,6 @@ def test_what_is_ignored_or_wrong_is_said(project, monkeypatch):
 
 def test_following_never_splits_a_character(tmp_path):
     (log := tmp_path / "log").write_bytes("aé".encode()[:2])
-    assert containerless.read_log_from(log, None) == ("a", 1)
+    assert service.read_log_from(log, None) == ("a", 1)
     log.write_bytes("aé".encode())
-    assert containerless.read_log_from(log, 1) == ("é", 3)
+    assert service.read_log_from(log, 1) == ("é", 3)

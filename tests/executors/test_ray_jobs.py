@@ -11,9 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tunery.jobs.ray_jobs import node
-from tunery.jobs.ray_jobs import service as package
-from tunery.jobs.ray_jobs.dashboard import status_of
-from tunery.jobs.ray_jobs.service import RayJobs
+from tunery.jobs.ray_jobs.service import RayJobs, status_of, write_archive
 from tunery.jobs.service import Chief, Job, Machine
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
@@ -88,8 +86,8 @@ def test_a_status_becomes_a_phase_and_a_cause(status, code, message, phase, caus
 def test_the_same_files_give_the_same_archive_and_too_many_are_refused(tmp_path):
     (program := tmp_path / "run.sh").write_text("true")
     program.chmod(0o755)
-    package.write_archive({"a/b.py": b"pass", "run.sh": program}, tmp_path / "1.zip")
-    package.write_archive({"run.sh": program, "a/b.py": b"pass"}, tmp_path / "2.zip")
+    write_archive({"a/b.py": b"pass", "run.sh": program}, tmp_path / "1.zip")
+    write_archive({"run.sh": program, "a/b.py": b"pass"}, tmp_path / "2.zip")
     assert (tmp_path / "1.zip").read_bytes() == (tmp_path / "2.zip").read_bytes()
     with zipfile.ZipFile(tmp_path / "1.zip") as archive:
         assert archive.getinfo("run.sh").external_attr >> 16 & 0o111

@@ -7,9 +7,8 @@ from dataclasses import replace
 import pytest
 
 from tunery.jobs.service import Chief, Job, JobStatus, Machine
-from tunery.jobs.slurm import commands, request
-from tunery.jobs.slurm.commands import read_statuses
-from tunery.jobs.slurm.service import Slurm
+from tunery.jobs.slurm import service
+from tunery.jobs.slurm.service import Slurm, read_statuses
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
 
@@ -98,16 +97,16 @@ def test_setup_may_spell_out_a_nul():
 def test_amounts_are_for_each_task_unless_options_name_them():
     shape = Request(cpus=1.5, gpus=0.5, memory=2**30, replicas=2)
     tasks = {"ntasks": 2, "cpus-per-task": 2}
-    assert request.amounts(shape, {}) == tasks | {"mem-per-cpu": "512M", "gpus-per-task": 1}
-    assert request.amounts(shape, {"mem": 0, "gres": "gpu:1", "ntasks-per-node": 1}) == tasks
+    assert service.amounts(shape, {}) == tasks | {"mem-per-cpu": "512M", "gpus-per-task": 1}
+    assert service.amounts(shape, {"mem": 0, "gres": "gpu:1", "ntasks-per-node": 1}) == tasks
     with pytest.raises(InputError, match="replicas on one node would share them"):
-        request.amounts(shape, {"gres": "gpu:1"})
+        service.amounts(shape, {"gres": "gpu:1"})
 
 
 def test_arguments_stay_text_in_the_script(command):
     command("srun", 'while [ "$1" != -- ]; do shift; done; shift; printf "[%s]" "$@"')
     argv = ["$(touch a)", "it's\n#SBATCH --hold", "; exit 1"]
-    script = request.script(Job(name="a", group="a", argv=argv, resources=Request()), [], "py")
+    script = service.script(Job(name="a", group="a", argv=argv, resources=Request()), [], "py")
     done = subprocess.run(["/bin/bash"], input=script, text=True, capture_output=True, check=True)
     assert done.stdout == "".join(f"[{word}]" for word in argv)
 
@@ -135,7 +134,7 @@ def test_a_type_of_gpu_is_a_caution_until_options_name_one():
 def test_an_enclosing_jobs_settings_are_not_passed_on():
     kept = {"SLURM_CONF": "a", "SBATCH_ACCOUNT": "b", "HOME": "c"}
     names = "SLURM_JOB_ID SLURM_MEM_PER_NODE SRUN_CPUS_PER_TASK CUDA_VISIBLE_DEVICES SQUEUE_STATES"
-    assert commands.inherited(kept | dict.fromkeys(names.split(), "1")) == kept
+    assert service.inherited(kept | dict.fromkeys(names.split(), "1")) == kept
 
 
 def test_a_missing_command_is_named(command):

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tunery.formats.document import read_document
+from tunery.formats.document import Source, read_document
 from tunery.formats.errors import in_file
-from tunery.formats.source import Source
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError
 

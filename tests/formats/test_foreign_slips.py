@@ -7,8 +7,8 @@ import pytest
 from tunery.batchai import DiscreteParameter, ParameterSweep
 from tunery.cli.main import main
 from tunery.formats import batchai, wandb
-from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError
+from tunery.model.values import merge_repeats
 
 SWEEP = {"method": "random", "program": "my fit.py", "parameters": {"x": {"values": [1]}}}
 

@@ -12,7 +12,7 @@ import pytest
 from function_sweeps import is_first_time, run, run_one, started, wait_for
 
 import tunery as tn
-from tunery.storage.checkpoints.folders import CheckpointFolders
+from tunery.storage.checkpoints import CheckpointFolders
 
 from support.project import wait_until
 

@@ -15,7 +15,8 @@ from urllib.parse import parse_qs
 import pytest
 
 import tunery as tn
-from tunery.images import LABEL, BuildContext, Recipe, choose_builder, local_builder, publish
+from tunery.images.builders import choose_builder, local_builder, publish
+from tunery.images.context import LABEL, BuildContext, Recipe
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.registry import JOB_SERVICES
 from tunery.model.errors import InputError, SweepError

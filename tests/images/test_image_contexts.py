@@ -11,9 +11,15 @@ from pathlib import Path
 import pytest
 
 import tunery
-from tunery.images import BuildContext, Recipe, extras_for
-from tunery.images.requirements import Requirements
-from tunery.images.wheel import WHEEL, full_wheel, metadata_wheel
+from tunery.images.context import (
+    WHEEL,
+    BuildContext,
+    Recipe,
+    Requirements,
+    extras_for,
+    full_wheel,
+    metadata_wheel,
+)
 from tunery.model.errors import InputError
 
 PLAIN = f"docker.io/library/python:3.{sys.version_info.minor}-slim"
@@ -54,7 +60,7 @@ def test_the_digest_depends_on_content_alone(tmp_path, monkeypatch):
 
 def test_tunery_installed_from_its_wheel_makes_the_same_image(tmp_path):
     zipfile.ZipFile(io.BytesIO(full_wheel())).extractall(tmp_path)
-    code = "from tunery.jobs import images as i; print(i.__file__, i.Context(i.Recipe()).digest)"
+    code = "import tunery.images.context as i; print(i.__file__, i.BuildContext(i.Recipe()).digest)"
 
     def digest():
         env = os.environ | {"PYTHONPATH": str(tmp_path)}

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 import pytest
 
-from tunery import images
 from tunery.cli.main import main
+from tunery.cloud import _launch
 from tunery.images import context
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.registry import TARGETS
@@ -104,7 +104,7 @@ def cloud(project, monkeypatch):
 
     load = TARGETS.load
     monkeypatch.setattr(TARGETS, "load", lambda name: Fake if name == "kubernetes" else load(name))
-    monkeypatch.setattr(images, "choose_builder", choose_builder)
+    monkeypatch.setattr(_launch, "choose_builder", choose_builder)
     return cloud
 
 

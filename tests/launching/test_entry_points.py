@@ -6,8 +6,8 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from tunery.cloud._notebook import as_script
-from tunery.model.clones import clone_in
+from tunery.cloud._entry import as_script
+from tunery.model.launched_job import clone_in
 
 SWEEP = "function: train.py:train\nspace: {x: [1, 2]}\nminimize: loss\n"
 

@@ -11,8 +11,8 @@ import tunery.cloud as tfc
 from tunery.cloud import COMMON_MACHINE_CONFIGS as MACHINES
 from tunery.cloud import AcceleratorType, DockerConfig, MachineConfig
 from tunery.jobs.service import Machine
-from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
+from tunery.model.launched_job import clone_in
 from tunery.model.resources import Request
 
 

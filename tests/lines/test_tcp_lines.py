@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tunery.model.errors import InputError
-from tunery.transport import tcp_packets
+from tunery.transport import tcp_connection
 from tunery.transport.addresses import own_addresses, parse_address
 from tunery.transport.connection import Unreachable
 from tunery.transport.tcp import TcpConnector, TcpListener
@@ -44,7 +44,7 @@ def test_a_wrong_token_is_bad_input_and_no_token_travels(tcp):
     tcp.connect()
     with pytest.raises(InputError, match=r"has another token\. Set TUNERY_TOKEN"):
         TcpConnector("127.0.0.1", tcp.proxy.port, "not-the-token").dial(Ear())
-    assert tcp_packets.GREETING in tcp.proxy.carried
+    assert tcp_connection.GREETING in tcp.proxy.carried
     assert TOKEN.encode() not in tcp.proxy.carried
     assert b"not-the-token" not in tcp.proxy.carried
     assert len(tcp.controller.frames) == 1
@@ -55,7 +55,7 @@ def test_a_wrong_token_is_bad_input_and_no_token_travels(tcp):
     [
         (b"HTTP/1.1 400 Bad Request\r\n", InputError, "is no controller of this version"),
         (
-            tcp_packets.new_challenge() + b"\1" * tcp_packets.ANSWER_SIZE,
+            tcp_connection.new_challenge() + b"\1" * tcp_connection.ANSWER_SIZE,
             InputError,
             "another token",
         ),
@@ -78,24 +78,26 @@ def test_strangers_are_turned_away_and_keep_nobody_out(tcp, monkeypatch):
     monkeypatch.setattr("tunery.transport.tcp._MAX_UNVERIFIED", 8)
     with ExitStack() as held:
         strangers = []
-        for said in [b"", b"GET / HTTP/1.1\r\n\r\n"] * 10 + [b"x" * tcp_packets.REQUEST_SIZE]:
+        for said in [b"", b"GET / HTTP/1.1\r\n\r\n"] * 10 + [b"x" * tcp_connection.REQUEST_SIZE]:
             strangers.append(socket.create_connection(("127.0.0.1", tcp.door.port), 60))
             held.enter_context(strangers[-1]).sendall(said)
         tcp.connect()
         oldest, garbage = (each.makefile("rb").read() for each in (strangers[0], strangers[-1]))
-    assert len(oldest) == tcp_packets.CHALLENGE_SIZE
-    assert garbage[tcp_packets.CHALLENGE_SIZE :] == tcp_packets.REFUSAL
+    assert len(oldest) == tcp_connection.CHALLENGE_SIZE
+    assert garbage[tcp_connection.CHALLENGE_SIZE :] == tcp_connection.REFUSAL
     assert (len(tcp.controller.frames), tcp.controller.causes) == (1, {})
 
 
 def test_a_request_proves_nothing_under_another_challenge():
     challenge, request = (
-        tcp_packets.new_challenge(),
-        tcp_packets.HandshakeRequest(bytes(16), True, 0),
+        tcp_connection.new_challenge(),
+        tcp_connection.HandshakeRequest(bytes(16), True, 0),
     )
-    said = tcp_packets.Handshake(TOKEN, challenge).write_request(request)
-    assert tcp_packets.Handshake(TOKEN, challenge).read_request(said) == request
-    assert tcp_packets.Handshake(TOKEN, tcp_packets.new_challenge()).read_request(said) is None
+    said = tcp_connection.Handshake(TOKEN, challenge).write_request(request)
+    assert tcp_connection.Handshake(TOKEN, challenge).read_request(said) == request
+    assert (
+        tcp_connection.Handshake(TOKEN, tcp_connection.new_challenge()).read_request(said) is None
+    )
 
 
 def test_a_frame_that_is_damaged_on_the_way_is_sent_again(tcp):
@@ -103,7 +105,7 @@ def test_a_frame_that_is_damaged_on_the_way_is_sent_again(tcp):
     tcp.proxy.damage()
     near.send(b"whole")
     assert tcp.controller.wait_for(far, 2)[1:] == [b"whole"]
-    assert tcp.proxy.carried.count(tcp_packets.GREETING) == 2
+    assert tcp.proxy.carried.count(tcp_connection.GREETING) == 2
 
 
 def test_a_dead_controller_is_noticed_without_the_wait(project):

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.configs import flatten
 from tunery.model.errors import InputError
+from tunery.model.values import flatten
 from tunery.space.parameters import Choice, Float, Int, Normal, Repeat, Value
 from tunery.space.space import Space
 

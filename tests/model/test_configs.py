@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.configs import config_key, flatten, revive
+from tunery.model.values import config_key, flatten, revive
 
 values = st.recursive(
     st.sampled_from([None, True, False, 0, 1, 0.5, "", "a", "1"]),

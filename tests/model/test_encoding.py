@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.configs import flatten
 from tunery.model.seeds import uniform_point
+from tunery.model.values import flatten
 from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
 from tunery.space.space import Space
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunery.model.errors import InputError
-from tunery.space.expression import Expression, Inactive
+from tunery.model.expression import Expression, Inactive
 
 VALUES = {"a": 6, "b": 4, "kind": "resnet", "widths": [8, 16], "model.width": 64, "off": None}
 

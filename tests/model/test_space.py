@@ -8,8 +8,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from tunery.model.configs import revive
 from tunery.model.errors import InputError
+from tunery.model.values import revive
 from tunery.space.grid import Grid
 from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
 from tunery.space.space import Space

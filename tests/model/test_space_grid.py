@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunery.model.configs import config_key
 from tunery.model.errors import InputError
+from tunery.model.values import config_key
 from tunery.space.grid import Grid
 from tunery.space.parameters import Choice, Float, Int, Normal, Repeat, Value
 from tunery.space.space import Space

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.optimize import approx_fprime
 
-from tunery.numerics import matern
-from tunery.numerics.acquisition import FrontGain, expected_improvement
+from tunery.numerics import gaussian_process
+from tunery.numerics.gaussian_process import FrontGain, expected_improvement
 from tunery.numerics.scaling import tamed
 
 IS_CATEGORY = np.array([False, False, True])
@@ -18,15 +18,17 @@ def sample(size, seed=0):
 
 
 def fitted(inputs, outputs, pending=()):
-    kernel = matern.fit_kernel(inputs, IS_CATEGORY, outputs, None)
-    return matern.Posterior(kernel, np.vstack([inputs, *pending]), IS_CATEGORY, outputs)
+    kernel = gaussian_process.fit_kernel(inputs, IS_CATEGORY, outputs, None)
+    return gaussian_process.Posterior(kernel, np.vstack([inputs, *pending]), IS_CATEGORY, outputs)
 
 
 def test_the_gradient_is_that_of_the_misfit():
     inputs, outputs = sample(25)
     kernel = np.log([0.3, 1.2, 0.8, 1.5, 0.1])
-    numeric = approx_fprime(kernel, lambda k: matern._misfit(k, inputs, IS_CATEGORY, outputs)[0])
-    assert matern._misfit(kernel, inputs, IS_CATEGORY, outputs)[1] == pytest.approx(
+    numeric = approx_fprime(
+        kernel, lambda k: gaussian_process._misfit(k, inputs, IS_CATEGORY, outputs)[0]
+    )
+    assert gaussian_process._misfit(kernel, inputs, IS_CATEGORY, outputs)[1] == pytest.approx(
         numeric, abs=1e-3
     )
 
@@ -40,7 +42,7 @@ def test_it_forecasts_new_points_and_knows_how_well():
 
 def test_an_input_that_does_not_matter_gets_a_long_scale():
     inputs, outputs = sample(60)
-    lengths = np.exp(matern.fit_kernel(inputs, IS_CATEGORY, outputs, None))
+    lengths = np.exp(gaussian_process.fit_kernel(inputs, IS_CATEGORY, outputs, None))
     assert lengths[1] > 5 * lengths[0]
 
 

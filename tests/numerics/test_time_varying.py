@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tunery.numerics.time_varying import Kernel, Posterior, fit_kernel
+from tunery.numerics.bandit import Kernel, Posterior, fit_kernel
 
 KERNEL = Kernel(variance=1, length=0.3, forgetting=1, noise=1e-3)
 INPUTS = np.random.default_rng(0).random((60, 3))

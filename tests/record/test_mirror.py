@@ -5,9 +5,8 @@ import pytest
 
 from tunery.model.errors import FolderError
 from tunery.model.facts import Reported, Warned
-from tunery.record import mirror, mirror_claims
-from tunery.record.mirror import MirrorReader, MirrorWriter, Superseded
-from tunery.record.mirror_claims import Claim, is_claimed
+from tunery.record import mirror
+from tunery.record.mirror import Claim, MirrorReader, MirrorWriter, Superseded, is_claimed
 from tunery.record.reader import RecordReader
 from tunery.record.writer import RecordWriter
 from tunery.storage.location import Storage
@@ -93,7 +92,7 @@ def test_starting_anew_keeps_the_old_record(take_over, home, tmp_path):
 
 
 def test_another_launch_is_refused_until_the_first_lets_go(home, monkeypatch):
-    monkeypatch.setattr(mirror_claims, "_BEAT", 0.01)
+    monkeypatch.setattr(mirror, "_BEAT", 0.01)
     first = Claim(home, "first")
     with pytest.raises(FolderError, match="launch first is running this sweep"):
         Claim(home, "second")

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import tunery as tn
-from tunery.engine.elastic import speeds
+from tunery.engine import step_times
 from tunery.engine.endings import Exit
 from tunery.model import facts
 from tunery.model.options import Options
@@ -120,8 +120,8 @@ def test_200_resizable_trials_on_4_gpus_all_have_their_turn(scheduler):
 
 def test_noisier_gradients_make_more_replicas_worth_having():
     def seconds(noise_scale):
-        batch = speeds.Batch(first=100, noise_scale=noise_scale, most_per_replica=100)
-        return speeds.Speed(speeds.StepTime(1.0, 0.1, 0.1), 1.0, batch).seconds(4, 1)
+        batch = step_times.Batch(first=100, noise_scale=noise_scale, most_per_replica=100)
+        return step_times.Speed(step_times.StepTime(1.0, 0.1, 0.1), 1.0, batch).seconds(4, 1)
 
     assert seconds(1e6) == pytest.approx(1.2 / 4, rel=0.01)
     assert seconds(300) == pytest.approx(1.2 / 4 / (400 / 700), rel=0.02)

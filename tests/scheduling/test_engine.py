@@ -7,7 +7,7 @@ import pytest
 
 import tunery as tn
 from tunery.model import facts
-from tunery.model.decisions import Create, Run
+from tunery.model.interfaces import Create, Run
 from tunery.testing.world import Faults, World
 
 

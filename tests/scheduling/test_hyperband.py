@@ -4,7 +4,7 @@ import pytest
 
 import tunery as tn
 from tunery.model import facts
-from tunery.schedulers.brackets import band
+from tunery.schedulers.hyperband import band
 from tunery.testing.world import Faults, World
 
 SPACE = {"x": tn.Float(0, 1)}

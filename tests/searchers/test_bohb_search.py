@@ -3,9 +3,9 @@ from statistics import median
 
 import pytest
 
-from tunery.model.configs import config_key
 from tunery.model.facts import Created, Ended, Granted, Opened, Reached, Reopened
 from tunery.model.spec import Algorithm, Objective, Spec, Target
+from tunery.model.values import config_key
 from tunery.searchers.bohb import BohbSearch
 from tunery.searchers.sampling import RandomSearch
 from tunery.space.parameters import Choice, Float, Int

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 import tunery as tn
-from tunery.space.expression import Expression
+from tunery.model.expression import Expression
 from tunery.space.grid import Grid
 from tunery.space.notation import parse_space
 from tunery.space.space import Space

@@ -120,7 +120,7 @@ def test_a_changed_schedule_keeps_its_place(project):
     script = """
         import pickle, pytest, torch
         from torch.optim import lr_scheduler as lrs
-        from tunery.integrations._optimizer_settings import apply_changes, settings_of
+        from tunery.integrations._training import apply_changes, settings_of
 
         SCHEDULES = [
             lambda o, lr: lrs.CosineAnnealingLR(o, 10),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tunery as tn
-from tunery.command.hydra import override_value
+from tunery.command.arguments import override_value
 
 pytestmark = pytest.mark.services
 

@@ -19,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 import tunery as tn
-from tunery.integrations._sklearn_space import Candidates
+from tunery.integrations._sklearn_trials import Candidates
 from tunery.integrations.sklearn import TunerySearchCV
 
 pytestmark = pytest.mark.services

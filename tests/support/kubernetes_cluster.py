@@ -111,10 +111,11 @@ _KUBELET = {
     "volumePluginDir": "/var/lib/volume-plugins",
 }
 _BUILD = f"""
-from tunery.jobs import images
-context = images.Context(images.Recipe(parent="{images.PARENT}", extras=["s3"]))
+from tunery.images.builders import local_builder, publish
+from tunery.images.context import BuildContext, Recipe
+context = BuildContext(Recipe(parent="{images.PARENT}", extras=["s3"]))
 image = context.image_in("{images.REGISTRY}/worker")
-print(images.publish(context, image, images.local_builder("buildah"), None, lambda line: None))
+print(publish(context, image, local_builder("buildah"), None, lambda line: None))
 """
 _COREFILE = f"""\
 . {{

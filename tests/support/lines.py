@@ -4,8 +4,8 @@ import os
 from collections import Counter
 
 from tunery.storage.location import Storage
+from tunery.transport.connection import MemoryConnector
 from tunery.transport.mailbox import MailboxConnector, MailboxListener
-from tunery.transport.memory import MemoryConnector
 from tunery.transport.tcp import TcpConnector, TcpListener
 
 from support.project import wait_until

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunery.command.command import Command
-from tunery.transport.local_messages import Rules
+from tunery.transport.messages import Rules
 from tunery.worker.commands.evaluations import OutputError
 from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.steps import MAX_NAMES, ScriptPosition, TrainingLength

@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunery.analysis.columns import columns_of
 from tunery.analysis.history import curve_of
-from tunery.analysis.ranking import leaders
-from tunery.model.configs import flatten
+from tunery.analysis.importance import columns_of
+from tunery.analysis.outcomes import leaders
+from tunery.model.ranking import is_proven
 from tunery.model.spec import Spec
-from tunery.model.standings import is_proven
 from tunery.model.trials import Curve, TrialState
 from tunery.model.units import format_number
-from tunery.model.values import Json, Step
+from tunery.model.values import Json, Step, flatten
 from tunery.space.notation import parse_space
 from tunery.space.parameters import Float, Int, split_group
 

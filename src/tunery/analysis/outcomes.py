@@ -1,12 +1,84 @@
-"""Failures, grouped by cause."""
+"""How a sweep's trials came out: which are the best, why others failed, and what was saved."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from heapq import nsmallest
 from typing import NamedTuple
 
+from tunery.model.ranking import losses, pool, reach, standing, tier, winner
 from tunery.model.spec import Spec
-from tunery.model.standings import reach
 from tunery.model.trials import TrialState
+from tunery.model.values import config_key
+from tunery.numerics.front import non_dominated
+
+
+def leaders(trials: Iterable[TrialState], spec: Spec, count: int) -> list[TrialState]:
+    """Return the winner, and then the completed, and then those that went furthest."""
+    contenders = list(_contenders(trials, spec))
+    ranked = nsmallest(count, _shortlist(contenders, spec, count), key=lambda t: standing(t, spec))
+    if not ranked:
+        return []
+    best = winner(ranked[0], contenders, spec)
+    return [best, *(trial for trial in ranked if trial is not best)][:count]
+
+
+def _shortlist(contenders: list[TrialState], spec: Spec, count: int) -> list[TrialState]:
+    """Drops those that `count` completed ones beat outright, as a standing is slow to work out."""
+    if spec.objective is None or spec.repeats > 1:
+        return contenders
+    loss = spec.objective.loss
+    least = nsmallest(count, [loss(t.score) for t in contenders if t.status == "completed"])
+    if len(least) < count or not least:
+        return contenders
+    return [trial for trial in contenders if loss(trial.score) <= least[-1]]
+
+
+def best_of(trials: Iterable[TrialState], spec: Spec) -> TrialState | None:
+    return next(iter(leaders(trials, spec, 1)), None)
+
+
+def front_of(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
+    """Those that no other which went as far dominates, in order of the first objective."""
+    scored = [trial for trial in _contenders(trials, spec) if None not in trial.others]
+    if not scored:
+        return []
+    best = winner(min(scored, key=lambda trial: standing(trial, spec)), scored, spec)
+    lowest, least = tier(best, spec), losses(best, spec)
+    # One that is ahead of the winner in its score, but did not overtake, is no rival.
+    rivals = [t for t in scored if tier(t, spec) <= lowest and losses(t, spec) >= least]
+    points = [losses(trial, spec) for trial in rivals]
+    front = non_dominated(points)
+    members = (trial for trial, point in zip(rivals, points, strict=True) if point in front)
+    return sorted(members, key=lambda trial: (*losses(trial, spec), trial is not best, trial.id))
+
+
+def spread_over(front: list[TrialState], count: int) -> list[TrialState]:
+    """At most `count` of a front, from end to end."""
+    if len(front) <= count:
+        return front
+    return [front[round(place * (len(front) - 1) / max(1, count - 1))] for place in range(count)]
+
+
+def promising_rival(
+    trials: Iterable[TrialState], best: TrialState, spec: Spec
+) -> TrialState | None:
+    """The unfinished trial with the best score, if that beats the best trial's."""
+    if (objective := spec.objective) is None:
+        return None
+    contenders = _contenders(trials, spec)
+    unfinished = (trial for trial in contenders if trial.status not in ("completed", "failed"))
+    rival = min(unfinished, key=lambda trial: objective.loss(trial.score), default=None)
+    return rival if rival and objective.loss(rival.score) < objective.loss(best.score) else None
+
+
+def _contenders(trials: Iterable[TrialState], spec: Spec) -> Iterable[TrialState]:
+    scored = (trial for trial in trials if trial.score is not None)
+    if spec.repeats == 1:
+        return scored
+    by_config: dict[Hashable, list[TrialState]] = {}
+    for trial in scored:
+        by_config.setdefault(config_key(trial.config), []).append(trial)
+    return (pool(runs, spec) for runs in by_config.values())
 
 
 class Cause(NamedTuple):

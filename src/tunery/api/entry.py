@@ -9,8 +9,8 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
+from tunery.model.launched_job import clone_in
 
 if TYPE_CHECKING:
     from tunery.command.command import Command
@@ -105,8 +105,8 @@ def simulate(
         options: As for `run`. There is one worker unless `workers` is given, and nothing is
             written unless `path` is.
     """
-    from tunery.model.functions import accepts
     from tunery.model.options import Options
+    from tunery.model.user_values import accepts
     from tunery.results.opening import absolute
     from tunery.results.status import raise_if_failed
     from tunery.results.sweep import Sweep

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsFloat
 
-from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
+from tunery.model.launched_job import clone_in
 from tunery.results.opening import absolute
 from tunery.results.status import raise_if_failed
 from tunery.results.sweep import ReadOnlyControl, Sweep

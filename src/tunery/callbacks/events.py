@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunery.engine.appearance import has_ended
+from tunery.engine.status import has_ended
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
-from tunery.model.configs import copied
 from tunery.model.trials import ENDED
-from tunery.model.values import Metrics
+from tunery.model.values import Metrics, copied
 from tunery.results.sweep import ReadOnlyControl, Sweep
 from tunery.results.trial import Trial, trial_from_state
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from tunery.callbacks.base import Callback
 from tunery.callbacks.events import EventTranslator
-from tunery.model.configs import flatten
-from tunery.model.values import Json, Metrics
+from tunery.model.values import Json, Metrics, flatten
 from tunery.results.trial import Trial
 
 _SCORE = "tunery/score"

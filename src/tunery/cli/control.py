@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from tunery.cli.output import print_json
 from tunery.display.text import pairs, printable, write
 from tunery.formats.yaml_reader import parse_value
-from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.spec import Keep
 from tunery.model.trials import ENDED
 from tunery.model.units import counted, format_size
-from tunery.model.values import Json
+from tunery.model.values import Json, flatten
 from tunery.results.opening import absolute, open_sweep
 from tunery.results.sweep import Sweep
 from tunery.results.trial import trial_as_json

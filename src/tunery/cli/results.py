@@ -8,10 +8,17 @@ from pathlib import Path
 
 import msgspec
 
-from tunery.analysis.ranking import best_of
+from tunery.analysis.outcomes import best_of
 from tunery.cli.output import print_bytes, print_csv, print_json, write_file
-from tunery.display.status import metric_names, named_scores, runs_text
-from tunery.display.summary import checkpoint_lines, front_lines, rival_lines, summary
+from tunery.display.summary import (
+    checkpoint_lines,
+    front_lines,
+    metric_names,
+    named_scores,
+    rival_lines,
+    runs_text,
+    summary,
+)
 from tunery.display.text import (
     brief,
     cells_of,
@@ -24,10 +31,10 @@ from tunery.display.text import (
     write,
 )
 from tunery.model import layout
-from tunery.model.configs import flatten
 from tunery.model.errors import SweepError
 from tunery.model.trials import ENDED
 from tunery.model.units import format_duration, format_number
+from tunery.model.values import flatten
 from tunery.results.folder_source import FolderSource
 from tunery.results.opening import open_sweep
 from tunery.results.reproduction import reproduction

@@ -10,31 +10,30 @@ from pathlib import Path
 
 from msgspec import to_builtins
 
+from tunery.cli.arguments import flag_of, flags_given
 from tunery.cli.main import FAILED, INTERRUPTED
 from tunery.cli.output import print_json
 from tunery.cli.sweep_file import reading
-from tunery.cli.sweep_flags import flag_of, flags_given
+from tunery.command.arguments import Parser
 from tunery.command.command import Command
 from tunery.command.placeholders import CommandLine
-from tunery.command.spelling import Parser
 from tunery.display.summary import Advice, summary
 from tunery.display.text import cells_of, printable, short_path, table, write
-from tunery.engine.appearance import has_succeeded
+from tunery.engine.status import has_succeeded
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
-from tunery.model.clones import clone_in
-from tunery.model.configs import flatten
 from tunery.model.errors import InputError
-from tunery.model.lengths import Length
+from tunery.model.launched_job import clone_in
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Spec, Target, aim_of
 from tunery.model.units import counted
-from tunery.model.values import Config, Json
+from tunery.model.values import Config, Json, flatten
 from tunery.results.opening import absolute
 from tunery.results.status import raise_if_failed
 from tunery.runtime.plan import Plan
 from tunery.runtime.start import start_sweep
 from tunery.runtime.waiting import watch
+from tunery.space.lengths import Length
 from tunery.worker.commands.argument_parsers import parser_of
 
 _PLANNED_IN_TABLE = 20

@@ -9,22 +9,20 @@ from typing import Any, get_args
 
 import msgspec
 
+from tunery.cli.arguments import split_help
 from tunery.cli.output import print_json
-from tunery.cli.sweep_flags import split_help
+from tunery.command.arguments import STYLES
 from tunery.command.command import CAPTURED, Command
-from tunery.command.styles import STYLES
 from tunery.executors.registry import PROVIDERS, WITHOUT_PROVIDER
 from tunery.formats.native import COMMAND_KEYS
 from tunery.jobs.registry import JOB_SERVICES
-from tunery.model.callbacks import LOGGERS
-from tunery.model.options import OPTIONS, Options
+from tunery.model.options import LOGGERS, OPTIONS, Options
 from tunery.model.registry import Catalogue
 from tunery.model.resources import Request
 from tunery.model.spec import Budget, Stopping
 from tunery.schedulers.registry import ON_THE_CLOCK, SCHEDULERS
 from tunery.searchers.registry import SEARCHERS
-from tunery.space.lookalikes import FOREIGN_BOUNDS, FOREIGN_KINDS
-from tunery.space.notation import KINDS
+from tunery.space.notation import FOREIGN_BOUNDS, FOREIGN_KINDS, KINDS
 
 Schema = dict[str, Any]
 

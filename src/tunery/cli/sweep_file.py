@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunery.cli.sweep_flags import flag_of, settings_from
+from tunery.cli.arguments import flag_of, settings_from
 from tunery.display.text import printable, write
 from tunery.formats.dialects import translate
 from tunery.formats.document import Document, read_document

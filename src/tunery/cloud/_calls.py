@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from tunery.model.clones import REMOTE
+from tunery.model.launched_job import REMOTE
 
 if TYPE_CHECKING:
     from tunery.cloud._configs import DockerConfig, MachineConfig

@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
 
+from tunery.model.code import parse_quietly
 from tunery.model.errors import InputError
-from tunery.model.syntax import parse_quietly
 from tunery.targets.sources import Sources, attributes_in
 
 _SWEEP_CALLS = ("tunery.run", "tunery.start", "tunery.Oracle")

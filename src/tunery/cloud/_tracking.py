@@ -21,7 +21,7 @@ from tunery.model.secrets import Redactor, is_secret, secrets_in
 from tunery.model.values import Json
 from tunery.storage.files import state_folder
 from tunery.storage.location import Storage
-from tunery.storage.withheld import Withheld
+from tunery.storage.project import Withheld
 
 # A job that was just submitted may not be listed yet.
 _SECONDS_TO_APPEAR = 60
@@ -91,15 +91,15 @@ def load_records() -> list[LaunchRecord]:
 def locating_arguments(target: LaunchTarget) -> dict[str, Json]:
     """The arguments that say where the jobs are. Those that fill a job may hold secrets."""
     kept: dict[str, Json] = {"name": target.name}
-    for field in dataclasses.fields(cast("Any", target.service)):
+    for setting in dataclasses.fields(cast("Any", target.service)):
         # A service may have completed it from this environment, which a later process may lack.
-        value = getattr(target.service, field.name)
-        is_plain = isinstance(value, str) and value != field.default and field.name != "setup"
-        if is_plain and not (is_secret(field.name) or secrets_in({field.name: value})):
-            is_file = field.name == "kubeconfig" and os.path.isfile(value)
-            kept[field.name] = os.path.abspath(value) if is_file else value
-        elif isinstance(value, int | float) and field.name in target.arguments:
-            kept[field.name] = value
+        value = getattr(target.service, setting.name)
+        is_plain = isinstance(value, str) and value != setting.default and setting.name != "setup"
+        if is_plain and not (is_secret(setting.name) or secrets_in({setting.name: value})):
+            is_file = setting.name == "kubeconfig" and os.path.isfile(value)
+            kept[setting.name] = os.path.abspath(value) if is_file else value
+        elif isinstance(value, int | float) and setting.name in target.arguments:
+            kept[setting.name] = value
     return kept
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from pathlib import PurePosixPath
 
+from tunery.command.arguments import STYLES
 from tunery.command.braces import refuse_unpassable
 from tunery.command.shell import simple_commands
-from tunery.command.styles import STYLES
 from tunery.command.words import split_words
 from tunery.model.errors import InputError, under, unknown
 

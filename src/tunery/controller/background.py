@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from queue import Queue
 
+from tunery.engine.endings import refusal
 from tunery.engine.proposals import Lack, Proposal, Proposer
-from tunery.engine.refusals import refusal
 from tunery.model.errors import SweepError
 from tunery.model.facts import Closed, Ended, Fact
 

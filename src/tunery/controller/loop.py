@@ -13,11 +13,10 @@ from tunery.controller.ports import Checkpoints, Executor, Record
 from tunery.engine.endings import Exit
 from tunery.engine.engine import SAVE_GRACE, STOP_GRACE, Engine
 from tunery.model import facts
-from tunery.model.configs import flatten
 from tunery.model.facts import Fact, Tidings
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
-from tunery.model.values import Config, Json
+from tunery.model.values import Config, Json, flatten
 from tunery.transport import messages
 from tunery.transport.messages import Envelope
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tunery.analysis.outcomes import cause_of
-from tunery.display.status import metric_names
+from tunery.display.summary import metric_names
 from tunery.display.text import cells_of, printable, table
 from tunery.display.tracker import Frame, Row
 from tunery.model.units import format_duration, format_number

@@ -7,19 +7,17 @@ from html import escape
 from itertools import islice
 from typing import TypeVar
 
-from tunery.analysis.outcomes import causes
-from tunery.analysis.ranking import front_of, leaders, spread_over
-from tunery.display.status import budget_lines, metric_names, named_scores, runs_text, score_cells
+from tunery.analysis.outcomes import causes, front_of, leaders, spread_over
+from tunery.display.summary import budget_lines, metric_names, named_scores, runs_text, score_cells
 from tunery.display.text import brief, cells_of, score_text, tally
 from tunery.display.tracker import Tracker
-from tunery.engine.appearance import counts_of, state_of, status_of
+from tunery.engine.status import counts_of, state_of, status_of
 from tunery.engine.sweep_state import SweepState
-from tunery.model.configs import flatten
+from tunery.model.ranking import tier
 from tunery.model.spec import aim_of
-from tunery.model.standings import tier
 from tunery.model.trials import TrialState
 from tunery.model.units import counted, format_duration, format_number
-from tunery.model.values import Json
+from tunery.model.values import Json, flatten
 
 _INTERVAL = 0.5
 _PATIENCE = 20

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import Protocol
 
-from tunery.display.status import metric_names
+from tunery.display.summary import metric_names
 from tunery.display.text import pairs, printable, write
 from tunery.display.tracker import Frame, Row, Tracker
 from tunery.engine.sweep_state import SweepState

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tunery.analysis.ranking import best_of
-from tunery.display.status import balances_of, budget_lines, named_scores, runs_text, score_cells
+from tunery.analysis.outcomes import best_of
+from tunery.display.summary import balances_of, budget_lines, named_scores, runs_text, score_cells
 from tunery.display.text import printable, tally
 from tunery.engine.sweep_state import SweepState
-from tunery.model.configs import flatten
+from tunery.model.ranking import pool, standing, winner
 from tunery.model.spec import Spec, aim_of
-from tunery.model.standings import pool, standing, winner
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_duration
-from tunery.model.values import Json, Step
+from tunery.model.values import Json, Step, flatten
 
 _MOST_ACTIVE = 200
 _MOST_RECENT = 200

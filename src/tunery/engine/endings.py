@@ -1,16 +1,17 @@
 """What the end of an attempt means for its trial, and for the sweep."""
 
 import math
+import traceback
 from copy import copy
 from typing import Literal, NamedTuple
 
 from tunery.engine.sweep_state import SweepState
-from tunery.model.errors import nearest
-from tunery.model.facts import Closed, Ended
+from tunery.model.errors import TuneryError, nearest
+from tunery.model.facts import Closed, Ended, Warned
 from tunery.model.spec import Spec
 from tunery.model.trials import TrialState, as_score
 from tunery.model.units import counted, format_number
-from tunery.model.values import Metrics
+from tunery.model.values import Metrics, flatten
 
 # A machine that runs out of memory kills just as a person or a batch system does. Only repetition
 # without progress tells them apart.
@@ -148,3 +149,39 @@ def _lack(seen: Metrics, spec: Spec, advice: str = "") -> str | None:
     mend = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
     mend = f"Did you mean {match!r}?" if match else advice or mend
     return f"never gave {metric!r}, only: {names}. {mend}"
+
+
+def refusal(error: Exception, culprit: str) -> Closed:
+    if isinstance(error, TuneryError):
+        return Closed(str(error).removesuffix("."), "refused")
+    reason = f"{culprit} raised {type(error).__name__}: {error}. Mend it and run again to go on"
+    return Closed(reason, "refused", "".join(traceback.format_exception(error)))
+
+
+class StepCaps:
+    def __init__(self, sweep_state: SweepState) -> None:
+        self._sweep_state = sweep_state
+        self._caps: dict[int, int] = {}
+        self._has_warned = False
+
+    def note(self, trial: TrialState, steps: int) -> Warned | None:
+        """Notes a trial's `n`. The warning comes early if the first three have the same one."""
+        self._caps[trial.id] = steps
+        if len(self._caps) != 3 or len(set(self._caps.values())) > 1:
+            return None
+        is_tuned = steps in flatten(trial.config, self._sweep_state.paths).values()
+        has_ended_one = any(self._sweep_state.trial(id).status == "completed" for id in self._caps)
+        return self.warning() if has_ended_one and not is_tuned else None
+
+    def warning(self) -> Warned | None:
+        if self._has_warned or not self._caps:
+            return None
+        most, max_steps = max(self._caps.values()), self._sweep_state.spec.max_steps
+        if any(trial.step > most for trial in self._sweep_state.trials):
+            return None
+        self._has_warned = True
+        return Warned(
+            f"tn.steps(n) ends every trial by step {most}, before `max_steps` ({max_steps}). To "
+            f"train for {max_steps} steps, call tn.steps() with no count, or raise the count. "
+            f"Otherwise set `max_steps` to {most}."
+        )

@@ -9,30 +9,44 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from random import Random
 
+from tunery.engine.admission import Admission
 from tunery.engine.allowances import Allowances
-from tunery.engine.amendments import carried_over
-from tunery.engine.appetite import startable
-from tunery.engine.endings import Exit, abort_of, final_score, judge, obey, why_finished
-from tunery.engine.launcher import Admission
+from tunery.engine.endings import (
+    Exit,
+    StepCaps,
+    abort_of,
+    final_score,
+    judge,
+    obey,
+    refusal,
+    why_finished,
+)
 from tunery.engine.proposals import Lack, Proposal, Proposals, Proposer
-from tunery.engine.refusals import refusal
 from tunery.engine.retention import Retention
 from tunery.engine.slots import Slots
-from tunery.engine.step_caps import StepCaps
 from tunery.engine.stop_rules import StopRules
-from tunery.engine.sweep_state import SweepState
-from tunery.engine.view import SweepView, objection
+from tunery.engine.sweep_state import SweepState, carried_over
+from tunery.engine.view import SweepView, objection, startable
 from tunery.model import facts
 from tunery.model.code import WRITTEN
-from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
 from tunery.model.errors import InputError, SweepError
 from tunery.model.facts import Fact
-from tunery.model.interfaces import Scheduler, Searcher
+from tunery.model.interfaces import (
+    Create,
+    Decision,
+    Release,
+    Run,
+    Scheduler,
+    Searcher,
+    Stop,
+    Suspend,
+    Warn,
+)
 from tunery.model.resources import CapacityRequest, Demand
 from tunery.model.seeds import derive_seed
 from tunery.model.trials import ENDED, TrialState, next_report
+from tunery.model.user_values import plain
 from tunery.model.values import Config, Metrics, Step
-from tunery.space.plain import plain
 
 STOP_GRACE = 5.0
 """Seconds for a stopped trial to run its `finally` blocks."""

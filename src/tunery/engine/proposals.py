@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from tunery.model.configs import config_key
 from tunery.model.facts import Created, Ended, Fact, Opened, Origin
 from tunery.model.interfaces import Searcher
 from tunery.model.spec import Objective
-from tunery.model.values import Config
+from tunery.model.values import Config, config_key
 
 
 class Proposal(NamedTuple):

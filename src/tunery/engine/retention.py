@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Discarded
+from tunery.model.ranking import have_all_run, is_proven, losses, pool, standing, tier, winner
 from tunery.model.spec import Keep
-from tunery.model.standings import have_all_run, is_proven, losses, pool, standing, tier, winner
 from tunery.model.trials import ENDED, TrialState
 from tunery.numerics.front import Front, Point, non_dominated, room_around
 

@@ -11,7 +11,7 @@ from msgspec import DecodeError, Struct, msgpack
 from tunery.engine.spending import Spending
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
-from tunery.model.bulk import uncollected
+from tunery.model.gc_pause import uncollected
 from tunery.model.spec import Spec
 from tunery.model.trends import Trend
 from tunery.model.trials import Checkpoint, Curve, TrialState

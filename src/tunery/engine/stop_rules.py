@@ -2,13 +2,12 @@
 
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
-from tunery.model.configs import copied
-from tunery.model.decisions import Stop
-from tunery.model.interfaces import StopFunction
+from tunery.model.interfaces import Stop, StopFunction
+from tunery.model.ranking import have_all_run, is_proven, losses, pool
 from tunery.model.spec import Objective, Spec, Stopping
-from tunery.model.standings import have_all_run, is_proven, losses, pool
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_number
+from tunery.model.values import copied
 from tunery.numerics.front import Front
 
 

@@ -11,12 +11,11 @@ from msgspec.structs import replace
 from tunery.engine.spending import Spending
 from tunery.model import facts
 from tunery.model.code import WRITTEN, edited
-from tunery.model.configs import config_key
-from tunery.model.facts import Fact, Status
+from tunery.model.facts import Amended, Fact, Status
 from tunery.model.spec import Objective, Spec
 from tunery.model.trends import Trend
 from tunery.model.trials import ENDED, Checkpoint, Curve, TrialState, as_score, next_report
-from tunery.model.values import Step
+from tunery.model.values import Step, config_key
 
 
 class SweepState:
@@ -351,3 +350,16 @@ _UPDATES: dict[type, Callable[[SweepState, TrialState, Any], None]] = {
     facts.Ended: SweepState._end,
     facts.Reopened: SweepState._reopen,
 }
+
+
+def carried_over(sweep_state: SweepState, new: Spec) -> Amended | None:
+    """Each holds for as long as the sweep is run with the value that it overruled."""
+    if not sweep_state.size:
+        return None
+    given, amended = sweep_state.opened.spec, sweep_state.spec
+    is_same_budget = (new.trials, new.expected) == (given.trials, given.expected)
+    budget = amended if is_same_budget else new
+    workers = amended.workers if new.workers == given.workers else new.workers
+    if (budget.trials, workers) == (new.trials, new.workers):
+        return None
+    return Amended(budget.trials, budget.expected, workers)

@@ -2,15 +2,28 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
+from random import Random
 
 from tunery.engine.sweep_state import SweepState
-from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend, Warn
-from tunery.model.interfaces import Left
+from tunery.model.interfaces import (
+    Create,
+    Decision,
+    Left,
+    Release,
+    Run,
+    Scheduler,
+    Stop,
+    Suspend,
+    Warn,
+)
 from tunery.model.trials import ENDED, TrialState
 
 # Children are outside the budget, so nothing else would end a scheduler that only creates them.
 _MOST_UNSTARTED = 100_000
+
+_ENDLESS = 1_000_000
 
 
 class SweepView:
@@ -118,3 +131,23 @@ def _suits(
             return trial.status not in ENDED and not (trial.halt and trial.halt.is_final)
         case Release():
             return is_paused and not trial.released
+
+
+def startable(scheduler: Scheduler, sweep_state: SweepState, view: SweepView) -> int:
+    """About how many more trials would start if there were room.
+
+    Paused trials and a budget don't tell: they may be waiting for a rung to fill. So the scheduler
+    is asked what it would do, which changes nothing.
+    """
+    roomy = view.with_room()
+    decision = None
+    with suppress(Exception):  # The scheduler's error is for when it is asked in earnest.
+        decision = scheduler.decide(roomy, Random(0))
+    if not isinstance(decision, Create | Run):
+        return 0
+    unmade = (
+        (sweep_state.spec.expected or math.inf) - sweep_state.originals if roomy.can_create else 0
+    )
+    return int(
+        min(len(sweep_state.unstarted) + sweep_state.counts["paused"] + max(unmade, 0), _ENDLESS)
+    )

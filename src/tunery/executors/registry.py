@@ -15,8 +15,7 @@ from tunery.model.resources import Request
 from tunery.model.spec import Algorithm
 
 if TYPE_CHECKING:
-    from tunery.executors.remote.job_image import JobImage
-    from tunery.executors.remote.job_provider import JobProvider
+    from tunery.executors.remote.job_provider import JobImage, JobProvider
     from tunery.executors.remote.provider import Provider
     from tunery.storage.location import Storage
 
@@ -113,6 +112,6 @@ def _make(executor: Algorithm) -> Any:
 def _image(service: Any, storage: str | None, directory: Path) -> "JobImage | None":
     if getattr(service, "build", False) is False:
         return None
-    from tunery.executors.remote.job_image import JobImage
+    from tunery.executors.remote.job_provider import JobImage
 
     return JobImage(service, storage, directory)

@@ -12,7 +12,6 @@ from typing import Any
 from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.model.values import Config
-from tunery.transport.local_messages import Rules
 from tunery.transport.messages import (
     Continue,
     ControlMessage,
@@ -21,10 +20,11 @@ from tunery.transport.messages import (
     Halt,
     Progress,
     Published,
+    Rules,
     Start,
     WorkerMessage,
 )
-from tunery.worker.json_values import plain_metrics
+from tunery.worker.link import plain_metrics
 
 Curve = Callable[[Config], Iterable[tuple[float, Mapping[str, Any]]]]
 Speedup = Callable[[Config, int, int], float]

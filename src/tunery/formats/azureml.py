@@ -20,10 +20,9 @@ from tunery.command.shell import (
 )
 from tunery.command.words import ASSIGNMENT, HOLE
 from tunery.formats.translation import Section, Translation, is_grid, powers
-from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError, Key, under, unknown
-from tunery.model.values import Json
-from tunery.space.plain import brief, number, whole_number
+from tunery.model.user_values import brief, number, whole_number
+from tunery.model.values import Json, merge_repeats
 
 IS_YAML_1_1 = True
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
+from tunery.formats.document import Format, Source
 from tunery.formats.errors import LineError, in_file
-from tunery.formats.source import Format, Source
 from tunery.formats.templates import Changes, JsonTemplate, NewValue, Template
 from tunery.model.errors import Key
 from tunery.model.values import Json
@@ -44,7 +44,7 @@ class BaseConfig:
 def _template(source: Source) -> Template:
     # Each of these imports loads a library that the other formats don't need.
     if source.format is Format.YAML:
-        from tunery.formats.yaml_template import YamlTemplate
+        from tunery.formats.yaml_writer import YamlTemplate
 
         return YamlTemplate(source.text)
     if source.format is Format.TOML:

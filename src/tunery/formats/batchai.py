@@ -1,23 +1,42 @@
-"""Azure Batch AI's parameter files, which hold a space and nothing else."""
+"""Azure Batch AI's sweeps: its parameter files, and the `ParameterSweep` of `tunery.batchai`."""
 
+import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import random
+import shlex
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from enum import Enum
+from logging import Logger
+from types import FunctionType, ModuleType
+from typing import Any, Self
 
+from tunery.command.braces import as_text
+from tunery.command.command import Command
+from tunery.command.shell import Hole, UnsafeHoleError, script_place, split_at_holes
+from tunery.command.words import HOLE
 from tunery.formats.batchai_parameters import (
     DictParameter,
     DiscreteParameter,
     FileParameter,
     NumericParameter,
     ParameterSpec,
+    Substitution,
     Tokens,
     keyword,
 )
 from tunery.formats.translation import Translation, is_grid, refuse_near_miss
 from tunery.model.errors import InputError, Key, under, unknown
-from tunery.model.values import Json
+from tunery.model.mounts import ROOT
+from tunery.model.seeds import uniform_point
+from tunery.model.user_values import whole_number
+from tunery.model.values import Config, Json, copied
+from tunery.space.grid import Grid
 from tunery.space.notation import describe_space
 from tunery.space.parameters import Group
+from tunery.space.space import Space
 
 IS_YAML_1_1 = False
 
@@ -29,6 +48,14 @@ _KINDS: dict[str, type[ParameterSpec]] = {
     "FileParam": FileParameter,
 }
 _EXAMPLE = '{"paramType": "DiscreteParam", "parameterName": "LR", "values": [0.1, 0.01]}'
+
+Jobs = tuple[list[Any], list[dict[str, Any]]]
+
+# Fields by their names in lower case and without underscores, since each SDK has its own style.
+_ENVIRONMENT = "environmentvariables"
+_SHELL_LINES = ("command", "commandline", "commandlineargs")
+# A deep copy shares these with the template.
+_SHARED = (type, ModuleType, FunctionType, Enum, Logger)
 
 
 def recognises(data: Mapping[str, Json]) -> bool:
@@ -142,3 +169,208 @@ def _folded(key: str) -> str:
 def _camel(argument: str) -> str:
     first, *rest = argument.split("_")
     return first + "".join(map(str.capitalize, rest))
+
+
+class ParameterSweep:
+    """Parameters that jobs are made from. It also serves as the space of `tn.run`.
+
+    `sweep.LR`, `sweep["LR"]` and `sweep.GROUP["key"]` are placeholders for a template.
+    """
+
+    def __init__(self, param_specs: Iterable[ParameterSpec]) -> None:
+        specs = list(param_specs) if isinstance(param_specs, Iterable) else []
+        with under("param_specs"):
+            if not specs or not all(isinstance(spec, ParameterSpec) for spec in specs):
+                raise InputError(
+                    "must be a list of one or more parameters, such as "
+                    "[DiscreteParameter('LR', [0.1, 0.01])]. For a parsed file, use from_json."
+                )
+            self._tokens = Tokens(specs)
+        self.param_specs = specs
+
+    @classmethod
+    def from_json(cls, parsed: Mapping[str, Any]) -> Self:
+        """The sweep of a parameter file, as `json.load` gives it."""
+        notes = Translation()
+        specs, _ = read_specs(parsed, notes)
+        for warning in notes.warnings:
+            warnings.warn(str(warning), stacklevel=2)
+        return cls(specs)
+
+    def __contains__(self, name: object) -> bool:
+        return any(spec.parameter_name == name for spec in self.param_specs)
+
+    def __getitem__(self, name: str) -> Substitution:
+        names = [spec.parameter_name for spec in vars(self).get("param_specs", ())]
+        if name not in names:
+            raise KeyError(unknown("parameter", str(name), names))
+        return Substitution(name)
+
+    def __getattr__(self, name: str) -> Substitution:
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+    def generate_jobs(self, template: Any) -> Jobs:
+        """A filled copy of `template` for each point of the grid, and its values by token."""
+        return self._jobs(template, Grid(Space(self._space(grid=True))))
+
+    def generate_jobs_random_search(
+        self, template: Any, num_jobs: int, seed: int | None = None
+    ) -> Jobs:
+        """As `generate_jobs`, for `num_jobs` independent draws."""
+        if (count := whole_number(num_jobs, "num_jobs")) < 1:
+            raise InputError(f"num_jobs must be 1 or more, not {count}.")
+        seed = random.getrandbits(63) if seed is None else whole_number(seed, "the seed")
+        space = Space(self._space(grid=False))
+        points = (uniform_point(seed, "job", index, space.dimensions) for index in range(count))
+        return self._jobs(template, map(space.decode, points))
+
+    def as_native(
+        self, target: object, options: Mapping[str, Any]
+    ) -> tuple[object, Group, dict[str, Any]]:
+        """Return the arguments of `tn.run` that a call with this sweep as its space stands for."""
+        if isinstance(target, Command):
+            target = replace(target, **self._tokens.native_settings(vars(target)))
+        search = options.get("search") or "grid"
+        return target, self._space(is_grid(search)), {**options, "search": search}
+
+    def _space(self, grid: bool) -> Group:
+        with under("param_specs"):
+            return native_space(self.param_specs, grid)
+
+    def _jobs(self, template: object, configs: Iterable[Config]) -> Jobs:
+        makers = [JobMaker(self._tokens, config) for config in configs]
+        return [maker.job(template) for maker in makers], [maker.params for maker in makers]
+
+
+class JobMaker:
+    """Makes one job. `params` are the values by token, with a dict as its members."""
+
+    def __init__(self, tokens: Tokens, config: Config) -> None:
+        self._tokens = tokens
+        self._values = tokens.values(config)
+        self.params = {token: v for token, v in self._values.items() if not isinstance(v, dict)}
+        self._seen: dict[int, object] = {}
+
+    def job(self, template: object) -> Any:
+        try:
+            own = copy.deepcopy(template)
+        except TypeError as error:
+            mend = "Leave clients and open files out of it."
+            raise InputError(f"the template can't be copied: {error}. {mend}") from None
+        return self._filled(own)
+
+    def _filled(self, value: Any) -> Any:
+        if isinstance(value, Substitution):
+            self._tokens.check(str(value))
+            return copied(self._values[str(value)])
+        if isinstance(value, _SHARED) or id(value) in self._seen:
+            return value
+        if isinstance(value, str):
+            return self._tokens.replaced(value, self._text)
+        if isinstance(value, tuple | set | frozenset):
+            return getattr(value, "_make", type(value))(self._items(list(value)))
+        # Kept alive, so that no later object gets its id.
+        self._seen[id(value)] = value
+        if isinstance(value, list):
+            value[:] = self._items(value)
+        if isinstance(value, dict):
+            for name, old in list(value.items()):
+                value[name] = self._field(value, str(name), old)
+        for name, old in list(_attributes(value)):
+            if (new := self._field(value, name, old)) is not old:
+                object.__setattr__(value, name, new)  # Frozen dataclasses too.
+        return value
+
+    def _items(self, items: list[Any]) -> list[Any]:
+        script = script_place(items) if items and type(items[0]) is str else None
+        return [
+            self._shell_line(item) if place == script and type(item) is str else self._filled(item)
+            for place, item in enumerate(items)
+        ]
+
+    def _field(self, owner: object, name: str, value: Any) -> Any:
+        kind = name.replace("_", "").lower()
+        if kind == _ENVIRONMENT:
+            return self._environment(owner, name, value)
+        if kind in _SHELL_LINES and type(value) is str:
+            return self._shell_line(value)
+        return self._filled(value)
+
+    def _text(self, token: str) -> str:
+        return as_text(token, self._values[token])
+
+    def _shell_line(self, line: str) -> str:
+        texts: list[str] = []
+
+        def hole(token: str) -> str:
+            text = self._text(token)
+            # A mount root is there for the shell to expand.
+            root = found[0] if (found := ROOT.match(text)) else ""
+            if shlex.quote(rest := text.removeprefix(root)) == rest:
+                return text
+            texts.append(rest)
+            return root + HOLE
+
+        holed = self._tokens.replaced(line, hole, is_script=True)
+        if not texts:
+            return holed
+        first, rest = _split(holed)
+        for text, (place, following) in zip(texts, rest, strict=True):
+            first += (place.quoted(text) if place else ascii(text)) + following
+        return first
+
+    def _environment(self, owner: object, name: str, given: Any) -> Any:
+        """The template's variables and the tokens, in the form that the template has."""
+        texts = {token: self._text(token) for token in self.params}
+        if given is None:
+            # The models of Azure's older SDKs declare their fields' types.
+            declared = getattr(owner, "_attribute_map", {}).get(name, {}).get("type", "")
+            given = [] if declared.startswith("[") else {}
+        if isinstance(given, MutableMapping):
+            _put_tokens(given)
+            self._filled(given).update(texts)
+            return given
+        if not isinstance(given, MutableSequence | tuple):
+            return self._filled(given)
+        for entry in given:
+            _put_tokens(entry)
+        own = [self._filled(entry) for entry in given if _name_of(entry) not in texts]
+        is_object = bool(given) and hasattr(given[0], "name")
+        kind: Any = type(given[0]) if is_object else dict
+        added = [kind(name=token, value=text) for token, text in texts.items()]
+        self._seen |= {id(entry): entry for entry in added}
+        return (*own, *added) if isinstance(given, tuple) else [*own, *added]
+
+
+def _split(line: str) -> tuple[str, list[tuple[Hole | None, str]]]:
+    try:
+        return split_at_holes(line)
+    except UnsafeHoleError as error:
+        raise InputError(
+            f"a token in the command line is {error.place}, where its value can't be quoted. "
+            "Use its variable there, as in $PARAM_NAME."
+        ) from None
+
+
+def _put_tokens(holder: object) -> None:
+    """In the place of placeholders, since a variable's value is text."""
+    if isinstance(holder, MutableMapping):
+        holder.update({name: str(v) for name, v in holder.items() if isinstance(v, Substitution)})
+    elif isinstance(value := dict(_attributes(holder)).get("value"), Substitution):
+        object.__setattr__(holder, "value", str(value))
+
+
+def _attributes(value: object) -> Iterator[tuple[str, object]]:
+    yield from getattr(value, "__dict__", {}).items()
+    for kind in type(value).__mro__:
+        slots = vars(kind).get("__slots__", ())
+        for name in [slots] if isinstance(slots, str) else slots:
+            if not name.startswith("__") and hasattr(value, name):
+                yield name, getattr(value, name)
+
+
+def _name_of(entry: Json) -> object:
+    return entry.get("name") if isinstance(entry, Mapping) else getattr(entry, "name", None)

@@ -9,15 +9,22 @@ from fractions import Fraction
 from typing import Any
 
 from tunery.command.shell import assignments, simple_commands
-from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.mounts import ROOTS
-from tunery.model.values import Config, Json
-from tunery.space import arguments
-from tunery.space.decimals import exact, spread
+from tunery.model.user_values import brief, native, number, whole_number
+from tunery.model.values import Config, Json, merge_repeats
+from tunery.space.domains import exact, spread
 from tunery.space.grid import Grid
-from tunery.space.parameters import Choice, Float, Int, Parameter
-from tunery.space.plain import brief, native, number, whole_number
+from tunery.space.parameters import (
+    Choice,
+    Float,
+    Int,
+    Parameter,
+    check_bounds,
+    check_choices,
+    check_regex,
+    real_number,
+)
 from tunery.space.space import Space
 
 _MOST_ROUNDED = 100_000
@@ -87,7 +94,7 @@ class NumericParameter(ParameterSpec):
             if self.scale == "LOG" and self.start <= 0:
                 mend = "Give the value itself, not its exponent."
                 raise InputError(f"a LOG scale must start above 0, not at {self.start}. {mend}")
-            arguments.bounds(self.start, self.end, False, arguments.real_number)
+            check_bounds(self.start, self.end, False, real_number)
         with under("step"):
             self.step = None if step is None else _positive(number(step, "it"))
         with under("num_values"):
@@ -225,7 +232,7 @@ class FileParameter(_Listed):
         folder = _text("directory", directory).strip("/")
         if pattern := _text("filter_str", filter_str):
             with under("filter_str"):
-                arguments.regex(pattern)
+                check_regex(pattern)
 
         key = _text("storage_account_key", storage_account_key)
         found = sorted(CloudStore(scheme, f"{name}@{account}", key).files(folder, is_deep=True))
@@ -268,7 +275,7 @@ def _listed(values: object) -> list[object]:
     with under("values"):
         if isinstance(values, list | tuple) and not values:
             raise InputError("there is nothing to choose among. Give at least one value.")
-        return arguments.choices(values)
+        return check_choices(values)
 
 
 def _scalar(given: object) -> object:

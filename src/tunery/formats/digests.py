@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from tunery.model.code import MODULE, SCRIPT, short_hash
+from tunery.model.code import MODULE, SCRIPT, is_main_guard, parse_quietly, short_hash, spelled
 from tunery.model.secrets import Redactor, secrets_in, secrets_in_settings
-from tunery.model.syntax import is_main_guard, parse_quietly, spelled
 
 _SYSTEM = ("/etc/", "/proc/", "/sys/", "/usr/lib", "/usr/share/", "/usr/bin/", "/usr/local/")
 _ENVIRONMENT_MARKS = ("../pyvenv.cfg", "../conda-meta")

@@ -1,23 +1,178 @@
 """A YAML, JSON or TOML file as plain data that knows which line each part came from."""
 
+import json
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import StrEnum
 from itertools import islice
 from pathlib import Path
 
-from tunery.formats.errors import LineError, in_file, place
+from tunery.formats import typos
+from tunery.formats.errors import (
+    MAX_BYTES,
+    LineError,
+    Lines,
+    excerpt,
+    in_file,
+    line_at,
+    place,
+    refuse_at_a_glance,
+    too_large,
+)
 from tunery.formats.json_reader import doubts_in_json, load_json
-from tunery.formats.outline import Lines
-from tunery.formats.source import Format, Source
 from tunery.formats.toml_reader import doubts_in_toml, load_toml
 from tunery.formats.typos import doubts_in
 from tunery.formats.yaml_nodes import Node
 from tunery.formats.yaml_reader import parse_yaml
-from tunery.model.errors import InputError, Key
+from tunery.model.errors import InputError, Key, nearest
 from tunery.model.values import Json
 
+_PREAMBLE = re.compile(r"(?:\s++|#.*+)*+")
+_PYTHON = re.compile(r'import \w|from [\w.]+ import |def \w+\(|class \w+[:(]|"""')
+_JSON = re.compile(r'/[/*]|\{\s*["}/]')
+_TOML = re.compile(r"""\[\[?[\w.\-"' ]+\]|[\w.\-"' \t]+=""")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_COMMENT = re.compile(r"""^([^"'#\n]*+)(?<!\S)#.*""", re.MULTILINE)
+
+# These have the same bytes in Western and Central European Windows. Other alphabets use those
+# bytes too, but for whole words, which show as longer runs.
+_WESTERN = "ÁÂÄÇÉËÍÎÓÔÖÚÜßáâäçéëíîóôöúü€°µ±§©«»…\xa0\xd7\u2013\u2014\u2018\u2019\u201c\u201d"
+_NOT_SURELY_WESTERN = re.compile(rf"[^\x00-\x7f{_WESTERN}]|[{_WESTERN}]{{3}}")
+
 _MOST_DOUBTS = 5
+
+
+class Format(StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+    TOML = "toml"
+
+
+_BY_SUFFIX = {
+    ".yaml": Format.YAML,
+    ".yml": Format.YAML,
+    ".json": Format.JSON,
+    ".jsonc": Format.JSON,
+    ".toml": Format.TOML,
+}
+
+
+_EXAMPLES = {
+    Format.YAML: "`name: value`, one to a line",
+    Format.JSON: '`{"name": value}`',
+    Format.TOML: "`name = value`, one to a line",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    format: Format
+
+    @classmethod
+    def read(cls, path: Path) -> "Source":
+        text, suffix = read_text(path), path.suffix.lower()
+        line, opening = _opening(text)
+        if suffix in (".py", ".ipynb") or _PYTHON.match(opening):
+            raise LineError(
+                "this is a Python script, not a YAML, JSON or TOML file. To tune a script, write "
+                f"a sweep file that names it, as in `command: python {path.stem}.py --lr {{lr}}`."
+            )
+        if opening.startswith("```"):
+            raise LineError("this is a Markdown code fence. Remove both ``` lines.", line)
+        kind = _BY_SUFFIX.get(suffix) or _format_of(opening)
+        refuse_at_a_glance(text, is_json=kind is Format.JSON)
+        return cls(text, kind)
+
+    def require_settings(self, data: Json) -> dict[str, Json]:
+        """`data`, as read from this text, if it is a mapping."""
+        mend = f"Write settings as {_EXAMPLES[self.format]}."
+        line, opening = _opening(self.text)
+        if data is None or not opening:
+            raise LineError(f"the file is empty. {mend}")
+        if isinstance(data, dict):
+            return data
+        found = "a list" if isinstance(data, list) else f"just {excerpt(opening)}"
+        slip = typos.explain(opening.partition("\n")[0])
+        raise LineError(slip or f"the file holds {found}, not a mapping of settings. {mend}", line)
+
+
+def _opening(text: str) -> tuple[int, str]:
+    """The first line that is neither blank nor a comment: its number, and how it goes on."""
+    start = _PREAMBLE.sub("", text, count=1)
+    return line_at(text, len(text) - len(start)), start[:200]
+
+
+def _format_of(opening: str) -> Format:
+    if _JSON.match(opening):
+        return Format.JSON
+    return Format.TOML if _TOML.match(opening) else Format.YAML
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with no byte-order mark and with every line ending as a line feed."""
+    content = _read_bytes(path)
+    if len(content) > MAX_BYTES:
+        raise too_large()
+    text = _decode(content)
+    if control := _CONTROL.search(text):
+        raise LineError(
+            f"the line holds the control character U+{ord(control[0]):04X}. Remove it.",
+            line_at(text, control.start()),
+        )
+    return text
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        # Opened in the usual way, a pipe that nobody writes to would wait for ever.
+        with open(path, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
+            os.set_blocking(file.fileno(), True)
+            return file.read(MAX_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        raise LineError(f"there is no such file. {_suggest_file(path)}") from None
+    except IsADirectoryError:
+        raise LineError("this is a folder. Name a YAML, JSON or TOML file.") from None
+    except OSError as error:
+        raise LineError(
+            f"the file can't be read ({error.strerror}). Check its path and its permissions."
+        ) from None
+    except ValueError:
+        raise LineError("no file can have this name. Check the path.") from None
+
+
+def _suggest_file(path: Path) -> str:
+    try:
+        match = nearest(path.name, sorted(set(os.listdir(path.parent)) - {path.name}))
+    except OSError:
+        return f"Check the path: there is no folder {path.parent} to look in."
+    return f"Did you mean {path.with_name(match)}?" if match else "Check the path."
+
+
+def _decode(content: bytes) -> str:
+    encoding = json.detect_encoding(content)  # UTF-8, 16 or 32, by the mark or by the zero bytes
+    try:
+        text, is_unicode = content.decode(encoding), True
+    except UnicodeDecodeError:
+        text, is_unicode = content.decode("cp1252", errors="replace"), False
+    if "\0" in text or (not is_unicode and _CONTROL.search(text)):
+        raise LineError("this is a binary file. Name a YAML, JSON or TOML file, saved as UTF-8.")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if not is_unicode:
+        _refuse_unsure_letters(text)
+    return text
+
+
+def _refuse_unsure_letters(text: str) -> None:
+    uncommented = _COMMENT.sub(r"\1", text)
+    if unsure := _NOT_SURELY_WESTERN.search(uncommented):
+        raise LineError(
+            "the file's encoding can't be told, so this line might be misread. Save it as UTF-8.",
+            line_at(uncommented, unsure.start()),
+        )
 
 
 @dataclass(frozen=True)

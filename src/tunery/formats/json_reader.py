@@ -3,9 +3,8 @@
 import json
 import re
 
-from tunery.formats import limits, typos
-from tunery.formats.errors import LineError, excerpt, line_around, line_at
-from tunery.formats.outline import Lines, Outline, blank
+from tunery.formats import errors, typos
+from tunery.formats.errors import LineError, Lines, Outline, blank, excerpt, line_around, line_at
 from tunery.model.values import Json
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
@@ -43,7 +42,7 @@ def load_json(text: str) -> tuple[Json, Lines]:
         raise _in_plain_words(error) from None
     except (RecursionError, ValueError):
         _outline(strict)  # Finds the line that nests too deep, or that has an endless number.
-        raise limits.too_deep(None) from None
+        raise errors.too_deep(None) from None
     return data, _outline(strict)
 
 
@@ -67,11 +66,11 @@ def _check_scalar(written: str, line: int) -> None:
     if written.startswith('"'):
         _string(written, line)
     elif number := _NUMBER.fullmatch(written):
-        (limits.real_number if number["real"] else limits.whole_number)(written, line)
+        (errors.real_number if number["real"] else errors.whole_number)(written, line)
 
 
 def _string(written: str, line: int) -> str:
-    return limits.whole_characters(json.loads(written), line)
+    return errors.whole_characters(json.loads(written), line)
 
 
 def _in_plain_words(error: json.JSONDecodeError) -> LineError:

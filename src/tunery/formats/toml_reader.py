@@ -5,9 +5,8 @@ import re
 import tomllib
 from collections import Counter
 
-from tunery.formats import limits, typos
-from tunery.formats.errors import LineError, excerpt, line_around, line_at
-from tunery.formats.outline import Lines, Outline
+from tunery.formats import errors, typos
+from tunery.formats.errors import LineError, Lines, Outline, excerpt, line_around, line_at
 from tunery.model.errors import Key
 from tunery.model.values import Json
 
@@ -21,7 +20,7 @@ _BARE_VALUE = r"[-+.:\w]++(?: \d[-+.:\w]*+)?"  # A date and its time may have a 
 _TOKEN = re.compile(
     rf"(?P<key>{_KEY})[ \t]*+=|{_STRING_OR_COMMENT.pattern}|[\[\]{{}}\n]|{_BARE_VALUE}"
 )
-_ENDLESS_KEY = re.compile(rf'(?:\.[-\w" \t]++){{{limits.MAX_DEPTH}}}')
+_ENDLESS_KEY = re.compile(rf'(?:\.[-\w" \t]++){{{errors.MAX_DEPTH}}}')
 _NUMBER = re.compile(r"[-+]?[0-9][0-9_]*+(?P<real>[.eE][-+0-9_eE]++)?|0[xob][0-9a-fA-F_]++")
 _POSITION = re.compile(r" \(at (?:line (?P<line>\d+), column (?P<column>\d+)|end of document)\)")
 
@@ -53,14 +52,14 @@ def doubts_in_toml(text: str) -> list[LineError]:
 def load_toml(text: str) -> tuple[Json, Lines]:
     bare = _STRING_OR_COMMENT.sub(_hollow, text)
     if endless := _ENDLESS_KEY.search(bare):  # tomllib's time grows with the square of its length.
-        raise limits.too_deep(line_at(bare, endless.start()))
+        raise errors.too_deep(line_at(bare, endless.start()))
     try:
         data = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise _in_plain_words(error, text) from None
     except (RecursionError, ValueError):
         _outline(text)  # Finds the line that nests too deep, or that has an endless number.
-        raise limits.too_deep(None) from None
+        raise errors.too_deep(None) from None
     lines = _outline(text)
     return _with_dates_as_text(data), lines
 
@@ -88,7 +87,7 @@ def _outline(text: str) -> Lines:
             outline.name(_names(token["key"]), line)
         elif token[0][0] not in "#\n":
             if number := _NUMBER.fullmatch(token[0]):
-                (limits.real_number if number["real"] else limits.whole_number)(token[0], line)
+                (errors.real_number if number["real"] else errors.whole_number)(token[0], line)
             outline.value(token[0], line)
         position, line = token.end(), line + token[0].count("\n")
         starts_line = token[0] == "\n" and not outline.in_brackets

@@ -11,12 +11,11 @@ from tunery.command.braces import literal
 from tunery.command.words import split_words
 from tunery.formats.translation import Section, Translation, is_grid, powers, refuse_near_miss
 from tunery.formats.yaml_reader import parse_value
-from tunery.model.configs import merge_repeats
 from tunery.model.errors import InputError, Key, nearest, under, unknown
 from tunery.model.options import GOALS, OPTIONS
-from tunery.model.values import Json
-from tunery.space.decimals import exact
-from tunery.space.plain import brief, number
+from tunery.model.user_values import brief, number
+from tunery.model.values import Json, merge_repeats
+from tunery.space.domains import exact
 
 _READ = ("method", "program", "command", "parameters", "metric", "metrics", "early_terminate")
 # They concern W&B's own service.

@@ -9,7 +9,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.scanner import Scanner
 
-from tunery.formats import limits, typos
+from tunery.formats import errors, typos
 from tunery.formats.errors import LineError, duplicate_key, excerpt, line_around, line_at
 from tunery.formats.yaml_nodes import (
     AliasNode,
@@ -59,7 +59,7 @@ _NOTICED_LATE = re.compile("quoted scalar|flow (sequence|mapping)|simple key")
 
 def compose(text: str) -> Node | None:
     """The tree of the one document in `text`; None if nothing is written there."""
-    if len(text) > limits.QUICKLY_PARSED and "&" in text and "*" in text:
+    if len(text) > errors.QUICKLY_PARSED and "&" in text and "*" in text:
         _try_aliases_alone(text.split("\n"))
     return _compose(text)
 
@@ -70,11 +70,11 @@ def _try_aliases_alone(lines: list[str]) -> None:
     part = "\n".join(lines[place] for place in places)
     # A bracket whose end was left out would take in all that follows.
     is_closed = part.count("[") == part.count("]") and part.count("{") == part.count("}")
-    if len(part) > limits.QUICKLY_PARSED or not is_closed:
+    if len(part) > errors.QUICKLY_PARSED or not is_closed:
         return
     try:
         _compose(part)
-    except limits.LimitError as error:
+    except errors.LimitError as error:
         error.line = error.line and places[error.line - 1] + 1
         raise
     except LineError:
@@ -125,8 +125,8 @@ class _Scanner(Scanner):
 
     def fetch_more_tokens(self) -> Any:
         # Checked here too, since the scanner slowly reads far ahead of the events.
-        if self.flow_level > limits.MAX_DEPTH:
-            raise limits.too_deep(self.reader.line + 1)
+        if self.flow_level > errors.MAX_DEPTH:
+            raise errors.too_deep(self.reader.line + 1)
         try:
             return super().fetch_more_tokens()
         except (ValueError, OverflowError):
@@ -174,7 +174,7 @@ class _Composer:
         written |= {"anchor": event.anchor, "tag": event.tag}
         node: Node
         if isinstance(event, events.ScalarEvent):
-            text = limits.whole_characters(event.value, written["line"])
+            text = errors.whole_characters(event.value, written["line"])
             node = ScalarNode(text=text, style=event.style or None, **written)
         else:
             kind = MappingNode if isinstance(event, events.MappingStartEvent) else SequenceNode
@@ -195,14 +195,14 @@ class _Composer:
             raise LineError(
                 f"the alias {alias} is recursive: it is inside what it stands for. Remove it.", line
             )
-        if len(self._open) + target.depth > limits.MAX_DEPTH:
-            raise limits.too_deep(line)
+        if len(self._open) + target.depth > errors.MAX_DEPTH:
+            raise errors.too_deep(line)
         return target
 
     def _fill(self, node: CollectionNode) -> None:
         self._open.append(node)
-        if len(self._open) > limits.MAX_DEPTH:
-            raise limits.too_deep(node.line)
+        if len(self._open) > errors.MAX_DEPTH:
+            raise errors.too_deep(node.line)
         while not isinstance(event := next(self._events), events.CollectionEndEvent):
             child = self._node(event)
             is_key = isinstance(node, MappingNode) and len(node.children) % 2 == 0
@@ -211,8 +211,8 @@ class _Composer:
             node.children.append(child)
             node.size += child.size - is_key
             node.depth = max(node.depth, child.depth + 1)
-            if node.size > limits.MAX_NODES:
-                raise limits.too_many_nodes(child.line)
+            if node.size > errors.MAX_NODES:
+                raise errors.too_many_nodes(child.line)
         self._open.pop()
         # A block's own end lies past the comments that follow it.
         node.end = event.end_mark.index if node.bracketed else node.children[-1].end

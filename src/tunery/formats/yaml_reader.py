@@ -3,9 +3,8 @@
 import math
 import re
 
-from tunery.formats import limits, typos
-from tunery.formats.errors import LineError, excerpt
-from tunery.formats.outline import Lines
+from tunery.formats import errors, typos
+from tunery.formats.errors import LineError, Lines, excerpt
 from tunery.formats.yaml_nodes import (
     MappingNode,
     Node,
@@ -120,7 +119,7 @@ def _scalar(node: ScalarNode) -> Json:
         return node.text
     value = _plain(node.text, node.line)
     if kind is float and type(value) is int:
-        return limits.real_number(str(value), node.line)
+        return errors.real_number(str(value), node.line)
     if type(value) is not kind:
         raise LineError(
             f"{excerpt(node.text)} doesn't fit its tag `{node.written_tag}`. Remove the tag.",
@@ -131,7 +130,7 @@ def _scalar(node: ScalarNode) -> Json:
 
 def _plain(text: str, line: int) -> Json:
     if _INT.fullmatch(text):
-        return limits.whole_number(text, line)
+        return errors.whole_number(text, line)
     if _FLOAT.fullmatch(text):
-        return limits.real_number(text, line)
+        return errors.real_number(text, line)
     return _WORDS.get(text, text)

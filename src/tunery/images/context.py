@@ -1,25 +1,251 @@
 """All that a builder is given, and the digest by which an image is known to hold it."""
 
+import base64
+import codecs
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
 import sys
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from hashlib import sha256
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
 
 from tunery.images.registry import parse_reference
-from tunery.images.requirements import Requirements, canonical
-from tunery.images.wheel import WHEEL, full_wheel, metadata_wheel, own_extras
 from tunery.model.errors import InputError, unknown
+from tunery.model.secrets import has_credential
 from tunery.storage.cloud_clients import EXTRAS
+from tunery.storage.project import Project
+from tunery.version import __version__
 
+_COMMENT = re.compile(r"(^|\s+)#.*")
+_INCLUDE = re.compile(r"(?:(-r|--requirement)|-c|--constraint)[\s=]*(.+)")
+_LINKS = re.compile(r"(?:-f|--find-links)[\s=]*(.+)")
+_EDITABLE = re.compile(r"^(?:-e|--editable)[\s=]*")
+_NAME = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[([^\]]*)\])?\s*(?:$|[<>=!~;@(]|\s--)")
+_EGG = re.compile(r"[#&]egg=([\w.-]+)(?:\[([^\]]*)\])?")
+_PLACE = re.compile(
+    r"(?P<name>[\w.-]+\s*(?:\[[^\]]*\])?\s*@\s*)?(?P<place>.+?)"
+    r"(?P<rest>(?:\[[^\]]*\])?(?:\s*;.*|\s+--.*)?)"
+)
+_ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+WHEEL = f"tunery-{__version__}-py3-none-any.whl"
+_INFO = f"tunery-{__version__}.dist-info"
+_FORMAT = "Wheel-Version: 1.0\nGenerator: tunery\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 Files = Mapping[str, Path | bytes]
 """By relative POSIX path."""
+
+_DISTRIBUTIONS = {"tensorflow": ("tensorflow", "tensorflow-cpu", "tensorflow-macos")}
+_LAST_TORCH_XLA = (2, 9)
+_LIBTPU = "--find-links=https://storage.googleapis.com/libtpu-tf-releases/index.html"
+_DIGEST_LENGTH = 20
+LABEL = "tunery.context"
+"""Its value is the digest of the context that an image was built from."""
+
+HOME = "/opt/tunery"
+# Folders of the context. COPY keeps the modes only of those below the one that it is given.
+LIBRARIES = "libraries/tunery"
+TUNERY = "tunery"
+APP = "project/app"
+_ENVIRONMENT = (
+    f"PATH=${{PATH}}:{HOME}/bin:{HOME}/user/bin",
+    f"PYTHONUSERBASE=${{PYTHONUSERBASE:-{HOME}/user}}",
+    "PYTHONUNBUFFERED=1",
+)
+# Google's clouds mount NVIDIA's driver there, and leave it to the image to look.
+_DRIVER = (
+    "PATH=${PATH}:/usr/local/nvidia/bin",
+    "LD_LIBRARY_PATH=${LD_LIBRARY_PATH:-/usr/local/lib}:/usr/local/nvidia/lib64",
+    "NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}",
+)
+
+
+class Requirements:
+    """`files` are to lie in the folder `home` of the image, and pip is to read `main`."""
+
+    def __init__(self, file: Path, home: str) -> None:
+        self.files: dict[str, Path | bytes] = {}
+        self.names: set[str] = set()
+        self.extras: set[str] = set()
+        """Those that it asks of Tunery, whose own line is dropped."""
+        self.has_hashes = False
+        self._home = home
+        self._count = 0
+        self.main = self._add_file(Path(os.path.abspath(file)), is_wanted=True, above=())
+
+    def _add_file(self, file: Path, is_wanted: bool, above: tuple[Path, ...]) -> str:
+        if file.resolve() in above:
+            raise InputError(f"{file} includes itself. Remove that line.")
+        name = f"{self._new_folder()}/requirements.txt"
+        lines = []
+        for line in _lines(file):
+            if "${" in line:
+                raise InputError(
+                    f"{file} uses an environment variable, and a build gets none of yours. "
+                    "Install that package in a parent image, or name a wheel on this machine."
+                )
+            if "://" in line and has_credential("", line):
+                raise InputError(
+                    f"{file} has a password or a token in a URL, which anyone who may pull the "
+                    "image could read. Install that package in a parent image, or name a wheel "
+                    "on this machine."
+                )
+            if (match := _INCLUDE.fullmatch(line)) and (other := _local(match[2], file)):
+                taken = self._add_file(
+                    other, is_wanted and bool(match[1]), (*above, file.resolve())
+                )
+                line = f"{'-r' if match[1] else '-c'} {taken}"
+            elif (match := _LINKS.fullmatch(line)) and (links := _local(match[1], file)):
+                line = f"--find-links {self._copy(links, file)}"
+            elif _EDITABLE.match(line) or not line.startswith("-"):
+                line = self._package(_EDITABLE.sub("", line), file, is_wanted)
+            self.has_hashes |= "--hash" in line
+            lines.append(line)
+        self.files[name] = "".join(f"{line}\n" for line in lines if line).encode()
+        return f"{self._home}/{name}"
+
+    def _package(self, line: str, file: Path, is_wanted: bool) -> str:
+        if named := _NAME.match(line) or _EGG.search(line):
+            name = canonical(named[1])
+            if name == "tunery":
+                self.extras.update(re.findall(r"[\w-]+", named[2] or ""))
+                return ""
+            if is_wanted:
+                self.names.add(name)
+        parts = _PLACE.fullmatch(line)
+        if parts and _is_path(parts["place"]) and (path := _local(parts["place"], file)):
+            if path.match("tunery-*.whl") or (path / "src/tunery/__init__.py").is_file():
+                return ""
+            rest = re.sub(r"\s*;", " ;", parts["rest"], count=1)  # Or it would belong to the URL.
+            if parts["name"]:
+                return f"{parts['name']}{self._copy(path, file)}{rest}"
+            return unquote(urlsplit(self._copy(path, file)).path) + rest
+        return line
+
+    def _copy(self, path: Path, file: Path) -> str:
+        """Returns its URL in the image."""
+        folder = self._new_folder()
+        if path.is_file():
+            self.files[f"{folder}/{path.name}"] = path
+            return f"file://{self._home}/{folder}/{quote(path.name)}"
+        if not path.is_dir():
+            raise InputError(f"{file} names {path}, which is not there. Mend that line.")
+        # Wheels are wanted even where an ignore file leaves them out of the project.
+        project = Project(path)
+        wanted = [*project.files(), *path.glob("*.whl")]
+        if not wanted and (notice := project.withheld.notice()):
+            raise InputError(f"{file} names {path}, of which nothing may be sent. {notice}")
+        for each in wanted:
+            self.files[f"{folder}/{each.relative_to(path).as_posix()}"] = each
+        return f"file://{self._home}/{folder}"
+
+    def _new_folder(self) -> str:
+        self._count += 1
+        return str(self._count)
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        data = file.read_bytes()
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{file} can't be read: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not text in UTF-8. Save it as that.") from None
+    bare = "\n".join(_COMMENT.sub("", line) for line in text.splitlines())
+    return [line.strip() for line in bare.replace("\\\n", "").splitlines() if line.strip()]
+
+
+def _is_path(text: str) -> bool:
+    return "/" in text or text.startswith((".", "file:")) or text.endswith(_ARCHIVES)
+
+
+def _local(place: str, file: Path) -> Path | None:
+    """None for what pip fetches. A relative path starts at the file, or else here, as in pip."""
+    place = place.strip("'\"")
+    if place.startswith("file:"):
+        place = unquote(urlsplit(place).path)
+    elif re.match(r"[\w+.-]+://", place):
+        return None
+    paths = [
+        Path(os.path.abspath(start / os.path.expanduser(place))) for start in (file.parent, Path())
+    ]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def own_extras() -> list[str]:
+    return _installed().metadata.get_all("Provides-Extra") or []
+
+
+def metadata_wheel() -> bytes:
+    """It has no code. With it, pip installs what Tunery needs, and seeks no `tunery` elsewhere."""
+    return _pack({})
+
+
+@cache
+def full_wheel() -> bytes:
+    package, installed = Path(__file__).parents[1], _installed()
+    files = {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for path in package.rglob("[!.]*")
+        if path.is_file() and "__pycache__" not in path.relative_to(package).parts
+    }
+    for name in ("entry_points.txt", "licenses/LICENSE", "licenses/NOTICE"):
+        if text := installed.read_text(name):
+            files[f"{_INFO}/{name}"] = text.encode()
+    return _pack(files)
+
+
+@cache
+def _installed() -> metadata.Distribution:
+    try:
+        return metadata.distribution("tunery")
+    except metadata.PackageNotFoundError:
+        raise InputError(
+            "Tunery is on Python's path but is not installed, so what it needs is unknown. "
+            "Run `pip install -e .` in its folder."
+        ) from None
+
+
+def _metadata() -> str:
+    known = _installed().metadata
+    lines = ["Metadata-Version: 2.1", "Name: tunery", f"Version: {__version__}"]
+    for key in ("Requires-Python", "Provides-Extra", "Requires-Dist"):
+        lines += [f"{key}: {value}" for value in sorted(known.get_all(key) or [])]
+    return "\n".join(lines) + "\n"
+
+
+def _pack(code: dict[str, bytes]) -> bytes:
+    info = {f"{_INFO}/METADATA": _metadata().encode(), f"{_INFO}/WHEEL": _FORMAT.encode()}
+    files = dict(sorted((code | info).items()))
+    record = [f"{name},sha256={_hash(data)},{len(data)}\n" for name, data in files.items()]
+    files[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
+    packed = io.BytesIO()
+    # Not compressed, since builds of zlib differ in their output.
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, data)
+    return packed.getvalue()
+
+
+def _hash(data: bytes) -> str:
+    return base64.urlsafe_b64encode(sha256(data).digest()).decode().rstrip("=")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +270,6 @@ def extras_for(storage_url: str | None) -> tuple[str, ...]:
     """Those of Tunery's extras that it takes to reach the storage."""
     scheme, is_url, _ = (storage_url or "").partition("://")
     return (EXTRAS[scheme],) if is_url and scheme in EXTRAS else ()
-
-
-_DISTRIBUTIONS = {"tensorflow": ("tensorflow", "tensorflow-cpu", "tensorflow-macos")}
-_LAST_TORCH_XLA = (2, 9)
-_LIBTPU = "--find-links=https://storage.googleapis.com/libtpu-tf-releases/index.html"
 
 
 class ParentImage(NamedTuple):
@@ -99,9 +320,6 @@ def _packages(recipe: Recipe) -> list[str]:
         case "jax":
             return ["jax[tpu]" if recipe.has_tpu else "jax[cuda12]" if recipe.has_gpu else "jax"]
     return []
-
-
-_DIGEST_LENGTH = 20
 
 
 class _FileDigest(NamedTuple):
@@ -182,28 +400,6 @@ def _digest_of(source: str | Path | bytes) -> _FileDigest:
         raise InputError(
             f"{source} can't be read: {error.strerror}. Mend that, or list it in .tuneryignore."
         ) from None
-
-
-LABEL = "tunery.context"
-"""Its value is the digest of the context that an image was built from."""
-
-HOME = "/opt/tunery"
-# Folders of the context. COPY keeps the modes only of those below the one that it is given.
-LIBRARIES = "libraries/tunery"
-TUNERY = "tunery"
-APP = "project/app"
-
-_ENVIRONMENT = (
-    f"PATH=${{PATH}}:{HOME}/bin:{HOME}/user/bin",
-    f"PYTHONUSERBASE=${{PYTHONUSERBASE:-{HOME}/user}}",
-    "PYTHONUNBUFFERED=1",
-)
-# Google's clouds mount NVIDIA's driver there, and leave it to the image to look.
-_DRIVER = (
-    "PATH=${PATH}:/usr/local/nvidia/bin",
-    "LD_LIBRARY_PATH=${LD_LIBRARY_PATH:-/usr/local/lib}:/usr/local/nvidia/lib64",
-    "NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}",
-)
 
 
 def dockerfile(

@@ -4,8 +4,14 @@ import importlib
 import importlib.util
 from typing import Any
 
-from tunery.integrations._optimizer_settings import Settings, apply_changes, settings_of
-from tunery.integrations._training import Training, is_in_trial, require_one_process
+from tunery.integrations._training import (
+    Settings,
+    Training,
+    apply_changes,
+    is_in_trial,
+    require_one_process,
+    settings_of,
+)
 
 __all__ = ["TuneryCallback"]
 

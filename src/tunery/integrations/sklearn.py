@@ -41,8 +41,7 @@ from sklearn.model_selection import RandomizedSearchCV, check_cv
 from sklearn.utils import check_random_state, indexable
 from sklearn.utils.metadata_routing import process_routing
 
-from tunery.integrations._sklearn_folds import OBJECTIVE, Folds, results_of
-from tunery.integrations._sklearn_space import Candidates
+from tunery.integrations._sklearn_trials import OBJECTIVE, Candidates, Folds, results_of
 
 __all__ = ["TunerySearchCV"]
 

@@ -12,8 +12,15 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
-from tunery.integrations._optimizer_settings import Settings, apply_changes, settings_of
-from tunery.integrations._training import Training, is_in_trial, locals_of, require_one_process
+from tunery.integrations._training import (
+    Settings,
+    Training,
+    apply_changes,
+    is_in_trial,
+    locals_of,
+    require_one_process,
+    settings_of,
+)
 from tunery.model.errors import InputError
 from tunery.worker import calls
 

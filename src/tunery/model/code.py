@@ -1,28 +1,44 @@
 """The parts of a target's code. Each has a name, such as `module:src/net.py`, and a hash.
 
 Sweeps record both, so they are part of the format.
+
+Neither bytecode, `ast.dump` nor `ast.unparse` is. Hashes of this form are in sweeps' records, so it
+is part of the format.
 """
 
+import ast
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
+from itertools import groupby
 
 # Kinds of part that are a file. Its path follows the colon, relative to where trials run.
 SCRIPT = "script"
 """A file that Python ran as a program."""
+
 MODULE = "module"
 """A file that Python imported, so its `if __name__ == "__main__":` block doesn't count."""
+
 FILE = "file"
 """A file that a trial opened, or that its command names."""
+
 IMPORTS = "imports"
 """What a script's import statements lead to. It counts until the script has been seen to run."""
-FILE_KINDS = (SCRIPT, MODULE, FILE)
 
+FILE_KINDS = (SCRIPT, MODULE, FILE)
 VARIABLE = "variable"
 """One of a script or a notebook, which the function reads."""
+
 SETTING = "setting"
 """A variable of one of the user's modules, which a script may set."""
 
 WRITTEN = ""
 """In place of a hash: trials write this file, so it is no part of the code."""
+
+_DOCUMENTED = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+_NOT_CODE = ("ctx", "kind", "type_comment")
 
 
 def short_hash(*parts: bytes) -> str:
@@ -36,3 +52,53 @@ def edited(code: str, old: str, new: str) -> str:
     """
     change = int(short_hash(old.encode()), 16) ^ int(short_hash(new.encode()), 16)
     return f"{int(code, 16) ^ change:012x}"
+
+
+def parse_quietly(source: bytes | str) -> ast.Module | None:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        suppress(SyntaxError, ValueError, RecursionError),
+    ):
+        return ast.parse(source)
+    return None
+
+
+def spelled(tree: ast.AST | list[ast.stmt]) -> str:
+    """Without docstrings, comments or layout."""
+    words: list[object] = []
+    unread: deque[object] = deque([tree])
+    while unread:
+        part = unread.popleft()
+        if isinstance(part, ast.AST):
+            fields = fields_of(part)
+            words.append([type(part).__name__, *fields])
+            unread += fields.values()
+        elif isinstance(part, list):
+            words.append([len(part)])
+            unread += part
+        else:
+            words.append(part)
+    return ascii(words)
+
+
+def is_main_guard(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
+def fields_of(node: ast.AST) -> dict[str, "ast.AST | list[ast.stmt]"]:
+    """Empty ones are left out, since a later Python has more."""
+    fields = dict(sorted(ast.iter_fields(node)))
+    if isinstance(node, _DOCUMENTED) and ast.get_docstring(node, clean=False) is not None:
+        fields["body"] = node.body[1:]
+    if isinstance(node, ast.JoinedStr):
+        fields["values"] = list(_joined(node.values))
+    return {k: v for k, v in fields.items() if k not in _NOT_CODE and v is not None and v != []}
+
+
+def _joined(pieces: list[ast.expr]) -> Iterator[object]:
+    """Versions differ in where they cut an f-string's text."""
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, ast.Constant)):
+        if not is_text:
+            yield from run
+        elif text := "".join(map(ast.literal_eval, run)):
+            yield text

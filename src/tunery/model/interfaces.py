@@ -1,17 +1,93 @@
-"""What the engine expects of schedulers and searchers.
+"""What the engine expects of schedulers and searchers, and the decisions of a scheduler.
 
 Both learn only from facts. Recovery hands them the recorded facts and asks nothing, so a later
 release that would have decided otherwise still resumes an old sweep.
+
+A `memo` is any JSON value. It comes back in the fact, which is how a scheduler remembers what the
+outcome alone wouldn't tell it, such as a trial's bracket.
 """
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from tunery.model.decisions import Decision
 from tunery.model.facts import Fact
 from tunery.model.trials import TrialState
-from tunery.model.values import Config, Metrics
+from tunery.model.values import Config, Json, Metrics, Step
+
+StopFunction = Callable[[int, Metrics], object]
+"""Given a trial's id and its latest metrics, says whether to stop it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Create:
+    """Make a trial: the searcher's next, or one with `config`.
+
+    One with a `parent` starts from that trial's latest checkpoint, and is outside the budget.
+    """
+
+    config: Config | None = None
+    _: KW_ONLY
+    parent: int | None = None
+    is_check: bool = False
+    """It will be trained in full, so the searcher should not go by early values."""
+    reason: str = ""
+    memo: Json = None
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Start, resume or continue a trial, until it reports the objective at or past `until`."""
+
+    trial: int
+    until: Step | None = None
+    _: KW_ONLY
+    save: bool = False
+    """A waiting trial writes a checkpoint first."""
+    config: Config | None = None
+    """A paused trial goes on with this config."""
+    memo: Json = None
+
+
+@dataclass(frozen=True, slots=True)
+class Suspend:
+    """Have a waiting trial write a checkpoint and give up its slot."""
+
+    trial: int
+    reason: str
+    _: KW_ONLY
+    memo: Json = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    trial: int
+    reason: str
+    _: KW_ONLY
+    completed: bool = False
+    """It has done all that was wanted of it, and keeps a checkpoint."""
+
+    @property
+    def outcome(self) -> Literal["completed", "stopped"]:
+        return "completed" if self.completed else "stopped"
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """A paused trial is unlikely to go on. It may lose its checkpoint, and then starts over."""
+
+    trial: int
+
+
+@dataclass(frozen=True, slots=True)
+class Warn:
+    """Tell the user something. It comes back as `Warned`, and may not be said again."""
+
+    text: str
+
+
+Decision = Create | Run | Suspend | Stop | Release | Warn
 
 
 class Left(NamedTuple):
@@ -70,10 +146,6 @@ class Scheduler(Protocol):
 
     def decide(self, view: View, rng: Random) -> Decision | None:
         """The next thing to do. After the resulting facts it is asked again, until None."""
-
-
-StopFunction = Callable[[int, Metrics], object]
-"""Given a trial's id and its latest metrics, says whether to stop it."""
 
 
 class Suggestion(NamedTuple):

@@ -10,7 +10,7 @@ import msgspec
 
 from tunery.model.errors import InputError, unknown
 from tunery.model.spec import Algorithm
-from tunery.space.plain import plain
+from tunery.model.user_values import plain
 
 
 class Catalogue:

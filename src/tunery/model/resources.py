@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from tunery.model.errors import InputError, under, unknown
-from tunery.model.functions import accepts
+from tunery.model.expression import Expression, Inactive
 from tunery.model.units import parse_size
+from tunery.model.user_values import accepts
 from tunery.model.values import Json
-from tunery.space.expression import Expression, Inactive
 
 
 class Request(Struct, frozen=True):

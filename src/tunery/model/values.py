@@ -1,9 +1,77 @@
-"""The plain values that configs and metrics are made of."""
+"""The plain values that configs and metrics are made of, and operations on a config."""
 
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 Json = Any
 Config = dict[str, Json]
 """Nested as the space is. A class or function stands in it as the text `module:name`."""
+
 Metrics = dict[str, Json]
 Step = int | float
+
+
+def flatten(config: Config, paths: Iterable[Sequence[str]]) -> dict[str, Json]:
+    """The active parameters by dotted name. A mapping that is one joint choice stays whole."""
+    flat = {}
+    for path in paths:
+        value: Json = config
+        for part in path:
+            if not isinstance(value, dict) or part not in value:
+                break
+            value = value[part]
+        else:
+            flat[".".join(path)] = value
+    return flat
+
+
+def config_key(config: Json) -> Hashable:
+    """Return a key for a config or a value, whatever its key order. 1, 1.0 and True all differ."""
+    if isinstance(config, dict):
+        return frozenset([(name, config_key(value)) for name, value in config.items()])
+    if isinstance(config, list):
+        return tuple([config_key(item) for item in config])
+    if isinstance(config, bool) or (isinstance(config, float) and config.is_integer()):
+        return (bool if isinstance(config, bool) else float, config)
+    scalar: Hashable = config
+    return scalar
+
+
+def numeric_key(config: Json) -> Hashable:
+    """Return a key like `config_key`, but one under which 1.0 is 1."""
+    if isinstance(config, dict):
+        return frozenset([(name, numeric_key(value)) for name, value in config.items()])
+    if isinstance(config, list):
+        return tuple([numeric_key(item) for item in config])
+    scalar: Hashable = (bool, config) if isinstance(config, bool) else config
+    return scalar
+
+
+def merge_repeats(
+    values: Sequence[Json], odds: Sequence[float] | None = None
+) -> tuple[list[Json], list[float]]:
+    """Each value once, as it is first spelt, and its weight: the odds of all its places."""
+    firsts: dict[Hashable, Json] = {}
+    weights: dict[Hashable, float] = {}
+    for value, share in zip(values, odds or [1] * len(values), strict=True):
+        firsts.setdefault(key := config_key(value), value)
+        weights[key] = weights.get(key, 0) + share
+    return list(firsts.values()), list(weights.values())
+
+
+def revive(config: Config, objects: Mapping[str, object]) -> Config:
+    """A deep copy in which the classes and functions stand where their names were recorded."""
+    return {name: _revive(value, objects) for name, value in config.items()}
+
+
+def copied(value: Json) -> Json:
+    """A deep copy of a plain value."""
+    return _revive(value, {})
+
+
+def _revive(value: Json, objects: Mapping[str, object]) -> Json:
+    if isinstance(value, dict):
+        return revive(value, objects)
+    if isinstance(value, list):
+        return [_revive(item, objects) for item in value]
+    return objects.get(value, value) if isinstance(value, str) else value

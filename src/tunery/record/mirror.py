@@ -1,12 +1,18 @@
-"""The record as immutable files.
+"""A sweep's mirror in `storage`: the record as immutable files, who may add to it, and the logs.
 
 A segment is a run of commits by one controller. Its name has that controller's epoch, so two that
 both believe they are in charge never write the same name. The later one's first segment begins
 right after the last commit that it accepted, which rules out whatever the earlier one adds.
+
+Buckets have no locks. A new controller claims first and reads the record after, and the old one
+writes first and looks at the claims after. So whatever the old one acts on, the new one has read.
 """
 
 import json
+import random
 import re
+import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -18,14 +24,115 @@ import msgspec
 
 from tunery.model import layout
 from tunery.model.errors import FolderError
-from tunery.model.facts import Fact, Reported
+from tunery.model.facts import Ended, Fact, Launched, Opened, Reported
 from tunery.record import migrations, schema
-from tunery.record.mirror_claims import Claim
 from tunery.record.writer import RecordWriter
+from tunery.storage.bucket import for_each
 from tunery.storage.location import Storage
-from tunery.storage.parallel import for_each
+
+_BEAT = 5.0
+_SILENCE = 45.0
+"""Seconds without a beat after which the holder is taken for dead."""
+
+_CLAIM_NAME = re.compile(r"\d{6,}-\w+")
 
 _NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.json")
+
+_MERGED = 100
+"""So many segments become one, since each costs a reader a request."""
+
+_OUTAGE = 300.0
+_LONGEST_PAUSE = 10.0
+
+_AT_ONCE = 16
+_HELD_IN_MEMORY = 256
+_TRIES = 3
+
+_INTERVAL = 10.0
+_BYTES_A_SECOND = 100_000
+"""A running trial's log is sent whole, so a long one is sent less often."""
+
+
+class _Heartbeat(msgspec.Struct):
+    owner: str
+    time: float
+    """0 once it is given up."""
+
+    @property
+    def is_recent(self) -> bool:
+        return time.time() - self.time < _SILENCE
+
+
+class Claim:
+    """It takes over at once from the same `owner`, which has been started again."""
+
+    def __init__(self, home: Storage, owner: str) -> None:
+        self._claims = home.below(layout.CLAIMS)
+        self._owner = owner
+        self._released = threading.Event()
+        self._outwait_others(home)
+        while not self._try():
+            time.sleep(random.random())
+        self._heart = threading.Thread(target=self._keep_beating, name="tunery-claim", daemon=True)
+        self._heart.start()
+
+    def is_held(self) -> bool:
+        return all(name == self._name or _epoch(name) < self.epoch for name in _names(self._claims))
+
+    def release(self) -> None:
+        self._released.set()
+        self._heart.join()
+        with suppress(OSError):
+            self._write(0)
+
+    def _outwait_others(self, home: Storage) -> None:
+        first = latest = _latest(self._claims)
+        deadline = time.monotonic() + _SILENCE
+        while latest and latest.owner != self._owner and latest.is_recent:
+            if latest != first:
+                raise FolderError(
+                    f"{home.shown} is in use: launch {latest.owner} is running this sweep. Wait "
+                    "for it, cancel it with `tunery jobs`, or give the sweep another `path`."
+                )
+            if time.monotonic() > deadline:
+                return  # Its clock was ahead.
+            time.sleep(_BEAT / 10)
+            latest = _latest(self._claims)
+
+    def _try(self) -> bool:
+        """False if another claimed at the same moment."""
+        self.epoch = max(map(_epoch, _names(self._claims)), default=0) + 1
+        self._name = f"{self.epoch:06}-{secrets.token_hex(4)}"
+        self._write(time.time())
+        return self.is_held()
+
+    def _keep_beating(self) -> None:
+        while not self._released.wait(_BEAT):
+            with suppress(OSError):
+                self._write(time.time())
+
+    def _write(self, beat: float) -> None:
+        self._claims.write(self._name, msgspec.json.encode(_Heartbeat(self._owner, beat)))
+
+
+def is_claimed(home: Storage) -> bool:
+    latest = _latest(home.below(layout.CLAIMS))
+    return latest is not None and latest.is_recent
+
+
+def _latest(claims: Storage) -> _Heartbeat | None:
+    for name in _names(claims)[-1:]:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(claims.read(name), type=_Heartbeat)
+    return None
+
+
+def _names(claims: Storage) -> list[str]:
+    return sorted(filter(_CLAIM_NAME.fullmatch, claims.names()), key=_epoch)
+
+
+def _epoch(name: str) -> int:
+    return int(name.partition("-")[0])
 
 
 class Segment(NamedTuple):
@@ -47,6 +154,8 @@ class _Body(_Head):
 
 
 _HEAD = msgspec.json.Decoder(_Head)
+
+
 _BODY = msgspec.json.Decoder(_Body)
 
 
@@ -78,12 +187,6 @@ def accepted(names: Iterable[str]) -> list[Segment]:
         if segment.first == (chain[-1].last + 1 if chain else 1):
             chain.append(segment)
     return chain
-
-
-_MERGED = 100
-"""So many segments become one, since each costs a reader a request."""
-_OUTAGE = 300.0
-_LONGEST_PAUSE = 10.0
 
 
 class Superseded(OSError):
@@ -167,11 +270,6 @@ def _persistently(work: Callable[[], None]) -> None:
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-_AT_ONCE = 16
-_HELD_IN_MEMORY = 256
-_TRIES = 3
-
-
 class MirrorReader:
     """Its errors are `OSError`s, unless the mirror is damaged."""
 
@@ -232,3 +330,73 @@ class MirrorReader:
                 "give the sweep another `path`."
             ) from None
         return commits
+
+
+def fetch_log(depot: Storage, folder: Path, path: str) -> None:
+    with suppress(FileNotFoundError):
+        text = depot.read(path)
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(text)
+
+
+class LogSender:
+    """It works in the background. A log that can't be sent holds nothing up."""
+
+    def __init__(self, home: Storage, folder: Path) -> None:
+        self._home = self._depot = home
+        self._folder = folder
+        self._open: dict[int, list[str]] = {}
+        self._ended: list[str] = []
+        self._sent: dict[str, tuple[int, float]] = {}
+        self._stirred = threading.Event()
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._run, name="tunery-logs", daemon=True)
+        self._thread.start()
+
+    def observe(self, facts: Sequence[Fact]) -> None:
+        """Before they are acted on."""
+        for fact in facts:
+            match fact:
+                case Opened():
+                    self._depot = self._home.below(layout.depot_of(fact.sweep))
+                case Launched():
+                    ranks = range(fact.allocation.replicas)
+                    logs = self._open[fact.trial] = [layout.log_of(fact.trial, r) for r in ranks]
+                    for path in logs if fact.attempt > 1 else ():
+                        self._go_on_with(path)
+                case Ended():
+                    self._ended += self._open.pop(fact.trial, ())
+                    self._stirred.set()
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._stirred.set()
+        self._thread.join()
+
+    def _go_on_with(self, path: str) -> None:
+        """It may have been begun under another controller."""
+        if not (self._folder / path).exists():
+            with suppress(OSError):
+                fetch_log(self._depot, self._folder, path)
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            self._stirred.wait(_INTERVAL)
+            self._stirred.clear()
+            is_last = self._is_closing
+            ended = {self._ended.pop() for _ in range(len(self._ended))}
+            running = (path for paths in list(self._open.values()) for path in paths)
+            for_each(ended.union(filter(self._is_due, running)), self._send, at_once=8)
+            for path in ended:
+                self._sent.pop(path, None)
+
+    def _is_due(self, path: str) -> bool:
+        size, when = self._sent.get(path, (0, 0.0))
+        return time.monotonic() - when > max(_INTERVAL, size / _BYTES_A_SECOND)
+
+    def _send(self, path: str) -> None:
+        with suppress(OSError):
+            if (self._folder / path).stat().st_size != self._sent.get(path, (0, 0.0))[0]:
+                self._depot.write(path, text := (self._folder / path).read_bytes())
+                self._sent[path] = (len(text), time.monotonic())

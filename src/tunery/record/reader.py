@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 
 from tunery.model import layout
-from tunery.model.bulk import uncollected
 from tunery.model.errors import FolderError
 from tunery.model.facts import Fact, Opened, Reported
+from tunery.model.gc_pause import uncollected
 from tunery.record import migrations, schema
 from tunery.record.lock import has_byte_locks, is_locked
 

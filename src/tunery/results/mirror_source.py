@@ -7,14 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from tunery.display.text import short_path
-from tunery.engine.appearance import has_ended
+from tunery.engine.status import has_ended
 from tunery.model import layout
 from tunery.model.errors import FolderError
-from tunery.record.mirror import MirrorReader
-from tunery.record.mirror_claims import is_claimed
-from tunery.record.mirror_logs import fetch_log
+from tunery.record.mirror import MirrorReader, fetch_log, is_claimed
 from tunery.results.folder_source import FolderSource, Observer
-from tunery.storage.checkpoints.folders import is_checkpoint
+from tunery.storage.checkpoints import is_checkpoint
 from tunery.storage.location import Storage
 from tunery.storage.temporary import TemporaryFolder
 

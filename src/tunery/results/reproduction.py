@@ -11,11 +11,10 @@ from tunery.command.command import Command
 from tunery.command.placeholders import CommandLine
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
-from tunery.model.configs import flatten
 from tunery.model.errors import InputError
 from tunery.model.spec import Recipe
 from tunery.model.trials import TrialState
-from tunery.model.values import Json
+from tunery.model.values import Json, flatten
 from tunery.worker.commands.argument_parsers import parser_of
 
 _FROM_A_WORKER = ("trial.config", "trial.port", "trial.env.")

@@ -2,11 +2,10 @@
 
 from typing import get_args
 
-from tunery.analysis.outcomes import causes
-from tunery.analysis.ranking import best_of, front_of
-from tunery.display.status import budget_as_json, waits_of, workers_of
+from tunery.analysis.outcomes import best_of, causes, front_of
+from tunery.display.summary import budget_as_json, waits_of, workers_of
 from tunery.display.text import short_path
-from tunery.engine.appearance import counts_of, has_succeeded, reason_of
+from tunery.engine.status import counts_of, has_succeeded, reason_of
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import SweepError

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from tunery.analysis.history import schedule_of
-from tunery.analysis.ranking import best_of, front_of
-from tunery.engine.appearance import reason_of
-from tunery.model.bulk import uncollected
-from tunery.model.configs import revive
+from tunery.analysis.outcomes import best_of, front_of
+from tunery.engine.status import reason_of
 from tunery.model.errors import InputError
+from tunery.model.gc_pause import uncollected
+from tunery.model.values import revive
 from tunery.results.trial import SweepSource, Trial, data_frame, table_of, trial_from_state
 
 if TYPE_CHECKING:

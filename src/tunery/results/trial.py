@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec.structs import replace
 
 from tunery.analysis.history import curve_of, history_of
-from tunery.engine.appearance import status_of
+from tunery.engine.status import status_of
 from tunery.engine.sweep_state import SweepState
-from tunery.model.configs import copied, flatten, revive
 from tunery.model.errors import TuneryError, UnknownTrialError, not_installed
 from tunery.model.facts import Reported, Status
 from tunery.model.trials import TrialState
+from tunery.model.values import copied, flatten, revive
 from tunery.record.reader import find_sweep
 from tunery.results.folder_source import FolderSource
-from tunery.storage.checkpoints.state import has_state, read_state
+from tunery.storage.saved_state import has_state, read_state
 
 if TYPE_CHECKING:
     import pandas
@@ -121,7 +121,7 @@ class Trial:
         checkpoint = find_sweep(folder, sweep) / path
         with ExitStack() as cleanup:
             if stored and not checkpoint.exists():
-                from tunery.storage.checkpoints.stored import temporary_copy
+                from tunery.storage.stored_checkpoints import temporary_copy
 
                 checkpoint = cleanup.enter_context(temporary_copy(stored, sweep, path.as_posix()))
             if not checkpoint.exists():

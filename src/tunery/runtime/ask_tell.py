@@ -19,8 +19,7 @@ from tunery.model.spec import Algorithm, Objective
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
 from tunery.model.values import Metrics, Step
-from tunery.worker.json_values import plain_metrics, plain_text, plain_value
-from tunery.worker.link import encode_within_limit
+from tunery.worker.link import encode_within_limit, plain_metrics, plain_text, plain_value
 
 TunerId = str | int
 OWNER = "tuner_id"

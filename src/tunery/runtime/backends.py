@@ -24,11 +24,11 @@ from tunery.model.secrets import Redactor
 from tunery.model.spec import Target
 from tunery.model.units import counted
 from tunery.runtime.plan import Plan
-from tunery.storage.checkpoints.folders import CheckpointFolders
+from tunery.storage.checkpoints import CheckpointFolders
 from tunery.storage.secret_files import secrets_around
 from tunery.storage.temporary import make_scratch
 from tunery.targets.prepared import PreparedTarget, calling_script
-from tunery.transport.local_messages import Rules, Setup
+from tunery.transport.messages import Rules, Setup
 
 
 class Backend(Protocol):

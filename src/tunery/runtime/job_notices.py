@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from tunery.model import layout
-from tunery.model.clones import RANK, Clone, clone_in
+from tunery.model.launched_job import RANK, Clone, clone_in
 from tunery.storage.location import Storage
 
 _EXITED = "exited"

@@ -20,16 +20,14 @@ from tunery.controller.ports import Record
 from tunery.executors.local.machine import capacity
 from tunery.executors.remote.agent import own_offer
 from tunery.model import layout
-from tunery.model.clones import RANK, REPLICAS, TUNER_ID, Clone
 from tunery.model.errors import InputError, SweepError, under
 from tunery.model.facts import Closed, Fact
+from tunery.model.launched_job import RANK, REPLICAS, TUNER_ID, Clone
 from tunery.model.options import Options
 from tunery.model.resources import Request
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.units import format_duration
-from tunery.record.mirror import MirrorReader, MirrorWriter
-from tunery.record.mirror_claims import Claim, is_claimed
-from tunery.record.mirror_logs import LogSender
+from tunery.record.mirror import Claim, LogSender, MirrorReader, MirrorWriter, is_claimed
 from tunery.record.writer import RecordWriter
 from tunery.results.mirror_source import MirrorSource
 from tunery.runtime.job_notices import Begun, Finished, Notices

@@ -14,11 +14,8 @@ from tunery.engine.proposals import Proposal, Proposer
 from tunery.engine.slots import Slots
 from tunery.engine.stop_rules import StopRules
 from tunery.executors.registry import ExecutorChoice
-from tunery.model.configs import config_key, flatten, numeric_key
 from tunery.model.errors import InputError, under
 from tunery.model.facts import Created, Opened
-from tunery.model.functions import accepts
-from tunery.model.lengths import Length
 from tunery.model.options import Options
 from tunery.model.resources import Capacity, Demand, Request
 from tunery.model.secrets import has_credential
@@ -34,13 +31,15 @@ from tunery.model.spec import (
     Target,
 )
 from tunery.model.units import counted
-from tunery.model.values import Config, Json
+from tunery.model.user_values import accepts
+from tunery.model.values import Config, Json, config_key, flatten, numeric_key
 from tunery.results.opening import open_sweep
 from tunery.results.sweep import Sweep
 from tunery.runtime.warm_start import WarmStart
 from tunery.schedulers.registry import SchedulerChoice, default_trials, with_mutated
 from tunery.searchers.registry import SearchChoice
 from tunery.space.grid import Grid
+from tunery.space.lengths import Length
 from tunery.space.region import Region
 from tunery.space.space import Space
 from tunery.storage.globs import list_files

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from tunery.controller.ports import Checkpoints, Executor
 from tunery.display.text import short_path
-from tunery.engine.appearance import has_ended
+from tunery.engine.status import has_ended
 from tunery.engine.sweep_state import SweepState
 from tunery.executors.gangs import Gangs
 from tunery.executors.local.executor import LocalExecutor
@@ -29,7 +29,7 @@ from tunery.executors.remote.agent import Agent, own_offer
 from tunery.executors.remote.executor import RemoteExecutor
 from tunery.executors.remote.provider import ConnectionInfo
 from tunery.executors.remote.provisioner import Provisioner
-from tunery.executors.remote.workspace import file_stamp
+from tunery.executors.remote.relay import file_stamp
 from tunery.model import layout
 from tunery.model.errors import InputError, SweepError, TuneryError, under
 from tunery.model.facts import Opened
@@ -37,22 +37,21 @@ from tunery.model.resources import LOCAL
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Stored
 from tunery.model.trials import ENDED
-from tunery.record.token import TOKEN_VARIABLE, token_of
+from tunery.record.folder import TOKEN_VARIABLE, token_of
 from tunery.runtime.backends import check_machine, check_target, secrets_of, setup_of, target_of
 from tunery.runtime.plan import Plan
 from tunery.runtime.resume import is_ahead
-from tunery.storage.checkpoints.folders import CheckpointFolders
-from tunery.storage.checkpoints.stored import StoredCheckpoints
+from tunery.storage.checkpoints import CheckpointFolders
 from tunery.storage.location import Storage
 from tunery.storage.project import Project
+from tunery.storage.stored_checkpoints import StoredCheckpoints
 from tunery.storage.temporary import TemporaryFolder, make_scratch
 from tunery.targets.bundles import LazyBundle, pack_project, pack_shared
 from tunery.targets.prepared import PreparedTarget
 from tunery.transport.addresses import format_address, own_addresses
 from tunery.transport.agent_messages import PROJECT, PYTHON, RUNNER, SHARED, Welcome
-from tunery.transport.mailbox import MailboxListener, is_taken
-from tunery.transport.mailbox_connection import LISTENERS
-from tunery.transport.memory import MemoryConnector
+from tunery.transport.connection import MemoryConnector
+from tunery.transport.mailbox import LISTENERS, MailboxListener, is_taken
 from tunery.transport.tcp import TcpListener
 
 if TYPE_CHECKING:

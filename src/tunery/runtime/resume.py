@@ -21,7 +21,7 @@ from tunery.model.options import Options
 from tunery.model.spec import POPULATIONS, Spec, aim_of
 from tunery.model.trials import ENDED
 from tunery.record.reader import RecordReader
-from tunery.storage.checkpoints.folders import CheckpointFolders, attempt_of, is_draft
+from tunery.storage.checkpoints import CheckpointFolders, attempt_of, is_draft
 from tunery.targets.comparing import compare
 
 if TYPE_CHECKING:

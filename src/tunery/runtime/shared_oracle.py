@@ -13,8 +13,8 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct, msgpack
 
 from tunery.model import layout
-from tunery.model.clones import Clone
 from tunery.model.errors import InputError, SweepError, TuneryError
+from tunery.model.launched_job import Clone
 from tunery.model.options import Options
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration

@@ -18,10 +18,10 @@ from tunery.engine.engine import SAVE_GRACE
 from tunery.executors.local.machine import capacity
 from tunery.executors.remote.agent import Agent
 from tunery.model import layout
-from tunery.model.clones import Clone
-from tunery.model.configs import config_key
 from tunery.model.errors import TuneryError
+from tunery.model.launched_job import Clone
 from tunery.model.options import Options
+from tunery.model.values import config_key
 from tunery.results.mirror_source import MirrorSource
 from tunery.results.status import raise_if_failed
 from tunery.results.sweep import ReadOnlyControl, Sweep

@@ -13,11 +13,11 @@ from tunery.controller.ports import Checkpoints
 from tunery.engine.slots import Room
 from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve, SimulatedExecutor, Speedup
-from tunery.model.configs import revive
 from tunery.model.errors import InputError
 from tunery.model.facts import Joined, Opened, Reported
 from tunery.model.resources import LOCAL, Capacity
 from tunery.model.spec import Target
+from tunery.model.values import revive
 from tunery.record.reader import RecordReader, find_sweep
 from tunery.record.writer import MemoryRecord
 from tunery.runtime.backends import InProcessBackend, rules_of

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tunery import __version__
 from tunery.controller.loop import Controller
 from tunery.controller.on_demand import OnDemandEngine
 from tunery.controller.ports import Executor, Record
@@ -34,6 +33,7 @@ from tunery.runtime.disk_space import SizeLimit
 from tunery.runtime.plan import Plan
 from tunery.runtime.resume import move_aside, resumed_spec, unrecorded_in
 from tunery.transport.messages import TimedSpan
+from tunery.version import __version__
 from tunery.worker import context
 from tunery.worker.spans import SpanRecorder
 

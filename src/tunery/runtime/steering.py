@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tunery.engine.engine import SAVE_GRACE, Engine
 from tunery.model import layout
-from tunery.model.decisions import Stop
 from tunery.model.errors import InputError, NotLiveError, SweepError, TuneryError, UnknownTrialError
 from tunery.model.facts import Amended, Closed
+from tunery.model.interfaces import Stop
 from tunery.model.options import Options
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Config

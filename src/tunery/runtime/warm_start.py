@@ -8,14 +8,13 @@ from random import Random
 from statistics import fmean
 
 from tunery.analysis.history import history_of
-from tunery.analysis.ranking import front_of, leaders, spread_over
+from tunery.analysis.outcomes import front_of, leaders, spread_over
 from tunery.engine.sweep_state import SweepState
 from tunery.forecasts.sample import Sample
 from tunery.model import facts
-from tunery.model.configs import config_key, flatten
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
-from tunery.model.values import Json
+from tunery.model.values import Json, config_key, flatten
 from tunery.results.folder_source import FolderSource
 from tunery.results.opening import open_sweep
 from tunery.space.domains import Interval, Lattice, Scalar

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tunery.forecasts.sample import Observation, Sample
 from tunery.model import facts
-from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Create, Decision, Release, Run, Stop, Suspend, View
 from tunery.model.trials import TrialState
 from tunery.model.values import Step
 from tunery.numerics.front import Point, gap_to

@@ -11,18 +11,24 @@ from typing import Annotated
 from msgspec import Meta
 
 from tunery.model import facts
-from tunery.model.decisions import Create, Decision, Release, Run, Stop, Suspend
 from tunery.model.errors import InputError
-from tunery.model.interfaces import View
-from tunery.model.spec import Spec
-from tunery.model.standings import has_collapsed, overtakes
+from tunery.model.interfaces import Create, Decision, Release, Run, Stop, Suspend, View
+from tunery.model.ranking import has_collapsed, overtakes
+from tunery.model.spec import Objective, Spec
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
 from tunery.model.values import Step
+from tunery.numerics.front import Point, is_no_worse
 from tunery.numerics.ranking import Ranking
 from tunery.schedulers.base import Halving, Positive
-from tunery.schedulers.contest import Contest
-from tunery.schedulers.deadline import lacks_trainings, presses
+
+# An arrival is ranked among this many, which bounds the work.
+_MOST_RIVALS = 64
+# So many of a front tie for first place. Were there no limit, a wide one would stop nothing.
+_MOST_LEADERS = 10
+
+# A slot may not be free at once, and the first steps say only so much of the pace.
+_CAUTION = 2
 
 _MOST_RUNGS = 200
 # A paused trial keeps its checkpoint until it is this much further down than promotion reaches.
@@ -31,6 +37,78 @@ _MARGIN = 1.5
 _LEAST_LEFT = 0.33
 # Where every run overfits, looking for one that doesn't would train them all in full.
 _MOST_SECOND_TRIES = 3
+
+
+class Contest:
+    """A trial's loss is the share of its rivals that are ahead of it, and 0 for a leader.
+
+    The rivals are the latest arrivals and the leaders. An objective that none has is left out.
+    """
+
+    def __init__(self, objectives: Sequence[Objective]) -> None:
+        self._objectives = objectives
+        self._points: dict[int, Point] = {}
+        self._losses: dict[int, float] = {}
+        self._is_full = False
+
+    def enter(self, trial: int, scores: Sequence[float | None]) -> dict[int, float]:
+        """The trial's loss and, while every arrival is still a rival, the others' new ones."""
+        self.leave(trial)
+        if scores[0] is None:
+            return {trial: math.inf}
+        if len(self._points) == _MOST_RIVALS:
+            oldest = next(iter(self._points))
+            self.leave(next((rival for rival in self._points if self._losses[rival]), oldest))
+            self._is_full = True
+        self._points[trial] = tuple(map(Objective.loss, self._objectives, scores))
+        self._losses = self._rank()
+        return {trial: self._losses[trial]} if self._is_full else self._losses
+
+    def leave(self, trial: int) -> None:
+        self._points.pop(trial, None)
+
+    def beater_of(self, trial: int) -> tuple[int, list[float | None]] | None:
+        """The best rival that dominates the trial, and its scores."""
+        if (own := self._points.get(trial)) is None:
+            return None
+        beaters = (
+            r for r, point in self._points.items() if point != own and is_no_worse(point, own)
+        )
+        if (rival := min(beaters, key=self._losses.__getitem__, default=None)) is None:
+            return None
+        pairs = zip(self._objectives, self._points[rival], strict=True)
+        return rival, [each.score(loss) if loss < math.inf else None for each, loss in pairs]
+
+    def _rank(self) -> dict[int, float]:
+        import numpy as np
+
+        from tunery.numerics.pareto import fronts, pareto_order
+
+        distinct = list(dict.fromkeys(self._points.values()))
+        rows = np.array(distinct, dtype=float)
+        rows = rows[:, np.isfinite(rows).any(axis=0)]
+        numbers = fronts(rows)
+        leaders = min(_MOST_LEADERS, int((numbers == 0).sum()))
+        losses = {
+            distinct[row]: 0.0 if place < leaders else place / len(distinct)
+            for place, row in enumerate(pareto_order(rows, numbers).tolist())
+        }
+        return {trial: losses[point] for trial, point in self._points.items()}
+
+
+def presses(trial: TrialState, end: Step | None, view: View) -> bool:
+    """Tell whether the trial must go on now, if it is to reach `end` at all."""
+    if end is None or not trial.position:
+        return False
+    left, needed = view.left, trial.seconds_at(view.now) * (end / trial.position - 1)
+    if left.seconds < _CAUTION * needed or left.worker_seconds < _CAUTION * needed * view.slots:
+        return True
+    return lacks_trainings(trial, end, view)
+
+
+def lacks_trainings(trial: TrialState, end: Step | None, view: View) -> bool:
+    """Tell whether the next grants, of a training at most for each slot, could leave too little."""
+    return end is not None and view.left.trainings < 1 - trial.position / end + view.slots
 
 
 @dataclass

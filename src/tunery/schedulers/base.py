@@ -5,9 +5,8 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from msgspec import Meta
 
-from tunery.model.decisions import Create, Decision, Run, Stop, Warn
 from tunery.model.errors import InputError
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Create, Decision, Run, Stop, View, Warn
 from tunery.model.spec import Objective
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration, format_number

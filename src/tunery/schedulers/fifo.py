@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from random import Random
 
-from tunery.model.decisions import Decision
 from tunery.model.facts import Fact
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Decision, View
 from tunery.schedulers.base import Context, start_next
 
 

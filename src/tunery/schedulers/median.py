@@ -11,8 +11,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from tunery.model import facts
-from tunery.model.decisions import Decision, Run, Stop, Suspend
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Decision, Run, Stop, Suspend, View
 from tunery.model.spec import Spec
 from tunery.model.trials import TrialState, as_score, next_report
 from tunery.model.units import format_number

@@ -9,13 +9,11 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from tunery.model import facts
-from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under
 from tunery.model.trials import TrialState
-from tunery.model.values import Config, Json, Step
+from tunery.model.values import Config, Json, Step, flatten
 from tunery.numerics.bandit import MOST_ROWS, Row, choose
-from tunery.schedulers.mutations import domain_of, dotted, leaf_of, vary
-from tunery.schedulers.population import Population
+from tunery.schedulers.pbt import Population, domain_of, dotted, leaf_of, vary
 from tunery.space.domains import Interval, Lattice, Scalar
 from tunery.space.parameters import Float, Int
 from tunery.space.space import Space

@@ -9,9 +9,8 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta
 
 from tunery.model import facts
-from tunery.model.decisions import Decision, Run, Stop
 from tunery.model.errors import InputError
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Decision, Run, Stop, View
 from tunery.model.trials import ENDED, TrialState, as_score, next_report
 from tunery.model.units import counted, format_number
 from tunery.model.values import Step

@@ -7,14 +7,13 @@ from random import Random
 from typing import Any
 
 from tunery.model import facts
-from tunery.model.decisions import Create, Decision, Run, Suspend
 from tunery.model.errors import InputError, SweepError, under
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Create, Decision, Run, Suspend, View
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
+from tunery.model.user_values import plain
 from tunery.schedulers.base import Context
-from tunery.schedulers.population import NEEDS_CHECKPOINTS
-from tunery.space.plain import plain
+from tunery.schedulers.pbt import NEEDS_CHECKPOINTS
 
 
 @dataclass(kw_only=True)

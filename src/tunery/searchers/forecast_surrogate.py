@@ -12,10 +12,9 @@ from threadpoolctl import ThreadpoolController
 from tunery.forecasts.forecast import Forecast
 from tunery.forecasts.sample import Observation
 from tunery.model.values import Config
-from tunery.numerics.acquisition import expected_improvement
-from tunery.numerics.matern import Array, Posterior, fit_kernel
-from tunery.searchers.results import Result, Results
-from tunery.searchers.terrain import Terrain
+from tunery.numerics.gaussian_process import Array, Posterior, expected_improvement, fit_kernel
+from tunery.searchers.learning import Result, Results
+from tunery.searchers.surrogate import Terrain
 from tunery.space.space import Space
 
 _MOST_TRIALS = 80

@@ -11,8 +11,7 @@ from msgspec import Meta
 from tunery.model.errors import InputError
 from tunery.model.values import Config
 from tunery.numerics.density import Array, reflect
-from tunery.searchers.learning import Learning
-from tunery.searchers.results import Result
+from tunery.searchers.learning import Learning, Result
 
 _TRIES = 50
 _NUDGES = (0.02, 0.4)

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from tunery.model import facts
-from tunery.model.configs import config_key, copied, flatten
 from tunery.model.errors import InputError, SweepError
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import derive_seed
 from tunery.model.spec import Algorithm, Spec, losses_of
-from tunery.model.values import Config, Json, Step
+from tunery.model.user_values import brief
+from tunery.model.values import Config, Json, Step, config_key, copied, flatten
 from tunery.searchers.sampling import SobolSearch
 from tunery.space.domains import Scalar
-from tunery.space.plain import brief
 from tunery.space.space import Space
 
 _MOST_REJECTIONS = 50

@@ -4,14 +4,13 @@ import sys
 from typing import Any
 
 from tunery.model.errors import InputError, under
-from tunery.model.functions import accepts
 from tunery.model.interfaces import Searcher
 from tunery.model.options import Options
 from tunery.model.registry import Catalogue, own_algorithm
 from tunery.model.spec import POPULATIONS, Algorithm
+from tunery.model.user_values import accepts, brief
 from tunery.searchers import own
 from tunery.searchers.sampling import SobolSearch
-from tunery.space.plain import brief
 from tunery.space.space import Space
 
 SEARCHERS = Catalogue(

@@ -1,4 +1,4 @@
-"""Searchers that walk a fixed sequence of points in the unit cube: random and Sobol."""
+"""Searchers that walk a fixed sequence of configs: random, Sobol and grid."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,6 +20,7 @@ _MOST_DRAWS = 20_000
 _MOST_REPEATS = 200
 _DRAWS_BEFORE_WALKING = 300
 """If so many draws in a row break the constraints, a walk in their region is quicker."""
+
 _MOST_FAILED_WALKS = 3
 _MOST_REPEATED_WALKS = 30
 _MOST_CELLS = 1_000_000
@@ -119,3 +120,23 @@ class SobolSearch(_Sampler):
 
     def _point(self, position: int) -> list[float]:
         return self._sequence.point(position)
+
+
+@dataclass
+class GridSearch:
+    """Each controller walks from the first cell and skips what has run, which allows edits."""
+
+    space: Space
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._cells = enumerate(Grid(self.space))
+
+    def observe(self, fact: Fact) -> None:
+        pass
+
+    def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        for position, config in self._cells:
+            if is_new(config):
+                return Suggestion(config, position)
+        return None

@@ -12,8 +12,7 @@ from msgspec import Meta
 from tunery.model.values import Config
 from tunery.numerics.density import Array, Parzen
 from tunery.searchers.coding import Coding
-from tunery.searchers.learning import Learning
-from tunery.searchers.results import Result
+from tunery.searchers.learning import Learning, Result
 
 # So that a suggestion takes no longer as the sweep grows.
 _MOST_GOOD = 25

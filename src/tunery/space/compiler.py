@@ -6,11 +6,21 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tunery.model.errors import InputError, Key, unknown
+from tunery.model.expression import Expression
+from tunery.model.user_values import Objects, brief, plain
 from tunery.model.values import Json
-from tunery.space.blocks import Block, Domain, Leaf, Repeated
-from tunery.space.conditions import Condition, Formula, OneOf, Present, Reference
-from tunery.space.domains import Constant, Lattice, Options, Scalar
-from tunery.space.expression import Expression
+from tunery.space.blocks import (
+    Block,
+    Condition,
+    Domain,
+    Formula,
+    Leaf,
+    OneOf,
+    Present,
+    Reference,
+    Repeated,
+)
+from tunery.space.domains import Constant, Lattice, Options, Scalar, shaped
 from tunery.space.parameters import (
     Choice,
     Entry,
@@ -25,8 +35,6 @@ from tunery.space.parameters import (
     When,
     split_group,
 )
-from tunery.space.plain import Objects, brief, plain
-from tunery.space.shaped import shaped
 
 ListFiles = Callable[[str], Sequence[str]]
 

@@ -9,18 +9,56 @@ from fractions import Fraction
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from tunery.model.configs import config_key, copied, numeric_key
 from tunery.model.errors import InputError, nearest
-from tunery.model.values import Json
-from tunery.space.decimals import SLACK, clipped, exact, spread, steps_to_product
-from tunery.space.expression import Values
+from tunery.model.expression import Values
+from tunery.model.user_values import brief, number, plain, whole_number
+from tunery.model.values import Json, config_key, copied, numeric_key
 from tunery.space.parameters import Float, Int, Normal
-from tunery.space.plain import brief, number, plain, whole_number
+
+# The share of a step that is put down to rounding, so that 0.1 + 0.2 is on a step of 0.1.
+SLACK = Fraction(1, 10**9)
 
 Point = Sequence[float]
-
 _LAST_SHARE = 1 - 2**-53
 _MOST_POINTS_COUNTED = 10_000
+
+_HALF = Fraction(1, 2)
+
+
+def exact(value: float) -> Fraction:
+    """The decimal that was written, rather than the binary fraction nearest to it."""
+    return Fraction(repr(value))
+
+
+def spread(low: Fraction, high: Fraction, count: int, log: bool) -> Iterator[Fraction]:
+    yield low
+    if log:
+        start, gap = math.log(low), (math.log(high) - math.log(low)) / (count - 1)
+        for index in range(1, count - 1):
+            # Twelve digits drop the noise that would make 0.001 into 0.0010000000000000002.
+            point = float(f"{math.exp(start + index * gap):.12g}")
+            yield min(max(Fraction(point), low), high)
+    else:
+        exact_gap = (high - low) / (count - 1)
+        for index in range(1, count - 1):
+            yield low + index * exact_gap
+    yield high
+
+
+def clipped(value: Fraction, low: float, high: float) -> float:
+    """The nearest float within the bounds, even to a value that would overflow."""
+    return low if value < low else high if value > high else float(value)
+
+
+def steps_to_product(value: float, factor: float, origin: Fraction, step: Fraction) -> int:
+    """The steps from `origin` to `value * factor`. Rounding never takes it back to `value`."""
+    start = (exact(value) - origin) / step
+    nearest = round((exact(value) * exact(factor) - origin) / step)
+    if factor == 1:
+        return nearest
+    if (factor > 1) == (value >= 0):
+        return max(nearest, math.floor(start + SLACK) + 1)
+    return min(nearest, math.ceil(start - SLACK) - 1)
 
 
 class Axis(NamedTuple):
@@ -314,3 +352,91 @@ def _outside(value: float, low: float, high: float) -> InputError:
 
 def _off_step(value: float, closest: float) -> InputError:
     return InputError(f"{value} is between two steps. The nearest value is {closest}.")
+
+
+class Skewed(Scalar):
+    """A `Float` whose draws follow a beta distribution over its range."""
+
+    def __init__(self, interval: Interval, shape: tuple[float, float]) -> None:
+        self._interval, self._shape = interval, shape
+        self.low, self.high = interval.low, interval.high
+
+    def quantile(self, share: float) -> float:
+        from scipy.special import betaincinv  # Slow to import, and few spaces need it.
+
+        return self._interval.quantile(float(betaincinv(*self._shape, share)))
+
+    def _share(self, accepted: float) -> float:
+        from scipy.special import betainc
+
+        return float(betainc(*self._shape, self._interval._share(accepted)))
+
+    def scaled(self, value: float, factor: float) -> float:
+        return self._interval.scaled(value, factor)
+
+    def accept(self, given: object) -> float:
+        return self._interval.accept(given)
+
+    def axis(self, every_value: bool) -> Axis:
+        raise InputError("a grid can't take every number in a range. Add `round`, or drop `beta`.")
+
+
+class Rounded(Scalar):
+    """Draws that go to the nearest multiple of `unit`, even one outside their bounds."""
+
+    def __init__(self, draws: Interval | Skewed | Bell, unit: float) -> None:
+        self._draws, self._unit = draws, exact(unit)
+        self._kind, self.reach = type(unit), draws.reach
+        if isinstance(draws, Bell):
+            self._least = 0.0 if draws.log else -sys.float_info.max / 2
+            self._most = sys.float_info.max / 2
+        else:
+            self._least, self._most, self.finite = draws.low, draws.high, True
+        # A multiple that only a bound itself would round to is never drawn.
+        self._first = math.floor(exact(self._least) / self._unit + _HALF)
+        self._last = math.ceil(exact(self._most) / self._unit - _HALF)
+        self.low, self.high = self._value(self._first), self._value(self._last)
+
+    def quantile(self, share: float) -> float:
+        return self._value(round(Fraction(self._draws.quantile(share)) / self._unit))
+
+    def _share(self, accepted: float) -> float:
+        middle = exact(accepted)
+        return sum(self._cdf(float(middle + side * self._unit / 2)) for side in (-1, 1)) / 2
+
+    def scaled(self, value: float, factor: float) -> float:
+        return self._value(steps_to_product(value, factor, Fraction(0), self._unit))
+
+    def accept(self, given: object) -> float:
+        value = number(given, "the value")
+        multiple = exact(value) / self._unit
+        nearest = self._value(round(multiple))
+        if abs(exact(nearest) / self._unit - multiple) > SLACK and nearest != value:
+            raise InputError(f"{value} is never drawn. The nearest value is {nearest}.")
+        return nearest
+
+    def axis(self, every_value: bool) -> Axis:
+        if not self.finite:
+            return self._draws.axis(every_value)
+        multiples = range(self._first, self._last + 1)
+        return Axis(self._last - self._first + 1, lambda: map(self._value, multiples))
+
+    def _value(self, multiple: int) -> float:
+        return self._kind(min(max(multiple, self._first), self._last) * self._unit)
+
+    def _cdf(self, value: float) -> float:
+        if self._least < value < self._most:
+            return self._draws._share(value)
+        return 0.0 if value <= self._least else 1.0
+
+
+def shaped(parameter: Float | Normal) -> Interval | Bell | Skewed | Rounded:
+    """The domain of a `Normal`, or of a `Float` without a step."""
+    draws: Interval | Bell | Skewed
+    if isinstance(parameter, Normal):
+        draws = Bell(parameter)
+    elif parameter.beta:
+        draws = Skewed(Interval(parameter), (parameter.beta[0], parameter.beta[1]))
+    else:
+        draws = Interval(parameter)
+    return draws if parameter.round is None else Rounded(draws, parameter.round)

@@ -6,12 +6,10 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from tunery.model.configs import copied
 from tunery.model.errors import Key, under
-from tunery.model.values import Config, Json
-from tunery.space.arithmetic import Bounds
-from tunery.space.blocks import Block, Domain, Leaf, Repeated
-from tunery.space.conditions import Formula
+from tunery.model.expression import Bounds
+from tunery.model.values import Config, Json, copied
+from tunery.space.blocks import Block, Domain, Formula, Leaf, Repeated
 from tunery.space.domains import Axis, Interval, Lattice, Options, Scalar
 from tunery.space.space import Space
 

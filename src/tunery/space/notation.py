@@ -1,11 +1,11 @@
 """The form that a space has in a sweep file and in the record, to and from the Python form."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 
 from tunery.model.errors import InputError, under, unknown
+from tunery.model.user_values import MAX_DEPTH, brief, plain
 from tunery.model.values import Json
-from tunery.space.lookalikes import GROUP_MEND, refuse_lookalike
 from tunery.space.parameters import (
     Choice,
     Entry,
@@ -20,7 +20,6 @@ from tunery.space.parameters import (
     as_entry,
     split_group,
 )
-from tunery.space.plain import MAX_DEPTH, brief, plain
 
 # Each kind's class, and the options that may stand beside it.
 KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
@@ -34,6 +33,24 @@ KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
     "group": (None, ("when",)),
 }
 _PAIRS = {"float": "[low, high]", "int": "[low, high]", "normal": "[mean, sd]"}
+
+GROUP_MEND = "For a group of parameters with these names, write {group: {...}}."
+_FLOAT = "{float: [low, high]}"
+_LOG_FLOAT = "{float: [low, high], log: true}"
+_INT = "{int: [low, high]}"
+_CHOICE = "[a, b, c]"
+
+# How other tuners write a parameter, and how it is written here.
+FOREIGN_KINDS = {
+    **dict.fromkeys(["values", "choices", "options", "categorical", "grid_search"], _CHOICE),
+    **dict.fromkeys(["uniform", "quniform", "range", "bounds", "real"], _FLOAT),
+    **dict.fromkeys(["loguniform", "log_uniform", "logfloat", "log_float"], _LOG_FLOAT),
+    **dict.fromkeys(["integer", "randint", "int_uniform"], _INT),
+    "gaussian": "{normal: [mean, sd]}",
+}
+FOREIGN_BOUNDS = [("min", "max"), ("low", "high"), ("lower", "upper"), ("min_value", "max_value")]
+_OPTIONS = {"log", "step", "count", "weights", "ordered", "when"}
+_FOREIGN_OPTIONS = {"type", "distribution", "scale", "sampling", "q", "probabilities", "default"}
 
 
 def parse_space(data: Json) -> dict[str, object]:
@@ -169,3 +186,73 @@ def _can_be_bare(kind: str, content: Json) -> bool:
     if kind == "choice":
         return not any(isinstance(value, list | dict) for value in content)
     return kind == "value" and isinstance(content, int | float | str)
+
+
+def refuse_lookalike(data: Mapping[str, Json]) -> None:
+    """Raises `InputError` if a mapping that names no kind of parameter seems to try to."""
+    names = [key for key in data if key not in _OPTIONS and key not in _FOREIGN_OPTIONS]
+    # Beside other members, as in {in: [32, 64], out: [8, 16]}, a name is no misspelt kind.
+    members = [key for key in names if not any(_is_slip(str(key), each) for each in _OPTIONS)]
+    for key in members if len(members) == 1 else ():
+        for kind, fits in _CONTENTS.items():
+            if _is_slip(str(key).lower(), kind) and fits(data[key]):
+                raise InputError(
+                    f"unknown kind of parameter {key!r}. Did you mean {kind!r}? {GROUP_MEND}",
+                    (key,),
+                )
+    if len(names) == 1 and names[0] in FOREIGN_KINDS and isinstance(data[names[0]], list):
+        raise InputError(
+            f"unknown kind of parameter {names[0]!r}. Write {FOREIGN_KINDS[names[0]]}. "
+            f"{GROUP_MEND}",
+            (names[0],),
+        )
+    for low, high in FOREIGN_BOUNDS:
+        if set(names) == {low, high} and _is_pair([data[low], data[high]]):
+            ends = f"[{data[low]}, {data[high]}]"
+            raise InputError(
+                f"a range is written {{float: {ends}}} or {{int: {ends}}}, not with {low!r} and "
+                f"{high!r}. {GROUP_MEND}"
+            )
+    if len(names) == 2 and "times" in names and any(_is_slip(str(n), "repeat") for n in names):
+        raise InputError(f"a list of draws is written {{repeat: ..., times: ...}}. {GROUP_MEND}")
+    if "distribution" in data and set(names) == {"mu", "sigma"}:
+        raise InputError(f"a normal distribution is written {{normal: [mean, sd]}}. {GROUP_MEND}")
+
+
+def _is_slip(word: str, kind: str) -> bool:
+    """Whether `word` is `kind` with its letters mixed up, or with one added, lost or changed."""
+    if word in ("init", "values"):  # Words in their own right.
+        return False
+    return (
+        sorted(word) == sorted(kind)
+        or word in _less_one_letter(kind)
+        or kind in _less_one_letter(word)
+        or (len(word) == len(kind) > 3 and sum(map(str.__ne__, word, kind)) == 1)
+    )
+
+
+def _less_one_letter(word: str) -> list[str]:
+    return [word[:place] + word[place + 1 :] for place in range(len(word))]
+
+
+def _is_pair(value: Json) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(map(_is_number, value))
+
+
+def _is_number(value: Json) -> bool:
+    try:
+        float(value)  # Quoted numbers too: that is a second mistake, not a sign of a group.
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return not isinstance(value, bool)
+
+
+# What each kind holds. Without that, `file: data.csv` or `repeats: 3` is just a member.
+_CONTENTS: dict[str, Callable[[Json], bool]] = {
+    "float": _is_pair,
+    "int": _is_pair,
+    "normal": _is_pair,
+    "choice": lambda value: isinstance(value, list),
+    "files": lambda value: isinstance(value, str) and "*" in value,
+    "value": lambda value: True,
+}

@@ -2,16 +2,33 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
-from typing import Any
+from itertools import product
+from typing import Any, TypeVar
 
 from tunery.model.errors import InputError, under
-from tunery.space import arguments
-from tunery.space.expression import Expression
-from tunery.space.plain import MAX_DEPTH, brief, import_path, native, plain, whole_number
+from tunery.model.expression import Expression
+from tunery.model.user_values import (
+    MAX_DEPTH,
+    Objects,
+    brief,
+    import_path,
+    native,
+    number,
+    plain,
+    whole_number,
+)
+from tunery.model.values import config_key
 
 When = str | Mapping[str, Any]
+
+Group = dict[str, Any]
+"""Entries by name, and perhaps the group's own condition under `when`."""
+
+_MAX_CHOICES = 1_000_000
+_Number = TypeVar("_Number", int, float)
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,14 +84,14 @@ class Float(Parameter):
     beta: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        log = arguments.flag("log", self.log)
-        low, high = arguments.bounds(self.low, self.high, log, arguments.real_number)
-        step = arguments.step(self.step, arguments.real_number, span=high - low)
+        log = _check_flag("log", self.log)
+        low, high = check_bounds(self.low, self.high, log, real_number)
+        step = _check_step(self.step, real_number, span=high - low)
         if step is not None and step < math.ulp(max(-low, high)):
             raise InputError(f"floats can't tell steps of {step} apart. Drop `step`.", ("step",))
-        self._settle(low=low, high=high, log=log, step=step, count=arguments.count(self.count))
-        self._settle(round=arguments.unit(self.round), beta=arguments.beta(self.beta))
-        arguments.refuse_together(self, ("round", "beta"), ("step", "count"))
+        self._settle(low=low, high=high, log=log, step=step, count=_check_count(self.count))
+        self._settle(round=_check_unit(self.round), beta=_check_beta(self.beta))
+        refuse_together(self, ("round", "beta"), ("step", "count"))
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,10 +116,10 @@ class Int(Parameter):
     count: int | None = None
 
     def __post_init__(self) -> None:
-        log = arguments.flag("log", self.log)
-        low, high = arguments.bounds(self.low, self.high, log, whole_number)
-        step = arguments.step(self.step, whole_number, span=high - low)
-        self._settle(low=low, high=high, log=log, step=step, count=arguments.count(self.count))
+        log = _check_flag("log", self.log)
+        low, high = check_bounds(self.low, self.high, log, whole_number)
+        step = _check_step(self.step, whole_number, span=high - low)
+        self._settle(low=low, high=high, log=log, step=step, count=_check_count(self.count))
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,9 +141,9 @@ class Normal(Parameter):
     round: float | None = None
 
     def __post_init__(self) -> None:
-        log = arguments.flag("log", self.log)
-        mean = arguments.real_number(self.mean, "the mean")
-        sd = arguments.real_number(self.sd, "the standard deviation")
+        log = _check_flag("log", self.log)
+        mean = real_number(self.mean, "the mean")
+        sd = real_number(self.sd, "the standard deviation")
         if sd <= 0:
             raise InputError(f"the standard deviation must be above 0, not {sd}.")
         reach = abs(mean) + 9 * sd  # No float below 1 is a quantile further out than this.
@@ -135,9 +152,9 @@ class Normal(Parameter):
                 "some draws wouldn't fit a float. Give a smaller mean or standard deviation: "
                 "with `log`, they are those of the value's natural logarithm."
             )
-        step = arguments.step(self.step, arguments.real_number, span=math.inf)
-        self._settle(mean=mean, sd=sd, log=log, step=step, round=arguments.unit(self.round))
-        arguments.refuse_together(self, ("round",), ("step",))
+        step = _check_step(self.step, real_number, span=math.inf)
+        self._settle(mean=mean, sd=sd, log=log, step=step, round=_check_unit(self.round))
+        refuse_together(self, ("round",), ("step",))
 
 
 @dataclass(frozen=True, repr=False)
@@ -161,16 +178,16 @@ class Choice(Parameter):
     ordered: bool = False
 
     def __post_init__(self) -> None:
-        values = tuple(_fixed(value) for value in arguments.choices(self.values))
-        if (place := arguments.first_repeat(values)) is not None:
+        values = tuple(_fixed(value) for value in check_choices(self.values))
+        if (place := first_repeat(values)) is not None:
             raise InputError(
                 f"{brief(values[place])} is among the choices twice. Give it once, and use "
                 "`weights` to make it likelier."
             )
         self._settle(
             values=values,
-            weights=arguments.weights(self.weights, len(values)),
-            ordered=arguments.flag("ordered", self.ordered),
+            weights=_check_weights(self.weights, len(values)),
+            ordered=_check_flag("ordered", self.ordered),
         )
 
 
@@ -194,7 +211,7 @@ class Files(Parameter):
             )
         if self.match is not None:
             with under("match"):
-                arguments.regex(self.match)
+                check_regex(self.match)
         self._settle(pattern=os.fspath(self.pattern))
 
 
@@ -244,8 +261,6 @@ class Value(Parameter):
         self._settle(value=_fixed(self.value))
 
 
-Group = dict[str, Any]
-"""Entries by name, and perhaps the group's own condition under `when`."""
 Entry = Parameter | Group
 
 
@@ -263,7 +278,7 @@ def as_entry(written: object, depth: int = 0) -> Entry:
     written = native(written)
     if isinstance(written, tuple):
         raise _ambiguous(f"the tuple {brief(written)} could mean several things")
-    if isinstance(written, list) and arguments.first_repeat(_fixed(written)) is not None:
+    if isinstance(written, list) and first_repeat(_fixed(written)) is not None:
         raise _ambiguous(f"{brief(written)} repeats an item, so it is probably not a choice")
     return Choice(written) if isinstance(written, list | range) else Value(written)
 
@@ -319,3 +334,141 @@ def _recordable(value: object) -> object:
         )
     import_path(value)
     return value
+
+
+def real_number(value: object, what: str) -> float:
+    return float(number(value, what))
+
+
+def _check_flag(name: str, value: object) -> bool:
+    value = native(value)
+    if not isinstance(value, bool):
+        raise InputError(f"must be true or false, not {brief(value)}.", (name,))
+    return value
+
+
+def check_bounds(
+    low: object, high: object, log: bool, read: Callable[[object, str], _Number]
+) -> tuple[_Number, _Number]:
+    least, most = read(low, "the lower bound"), read(high, "the upper bound")
+    if least > most:
+        raise InputError(f"the lower bound {least} is above the upper bound {most}. Swap them.")
+    if least == most:
+        raise InputError(f"both bounds are {least}. Widen the range, or write the constant alone.")
+    if math.isinf(float(most) - float(least)):
+        raise InputError("the range is too wide to draw from. Narrow it.")
+    if log and least <= 0:
+        raise InputError(
+            f"a log scale needs a lower bound above 0, not {least}. Raise the bound (give the "
+            "values themselves, not their exponents), or drop `log`.",
+            ("log",),
+        )
+    return least, most
+
+
+def _check_step(
+    value: object, read: Callable[[object, str], _Number], span: float
+) -> _Number | None:
+    if value is None:
+        return None
+    with under("step"):
+        size = read(value, "the step")
+        if size <= 0:
+            raise InputError(f"the step must be above 0, not {size}.")
+        if size > span and not math.isclose(size, span):
+            raise InputError(f"a step of {size} is wider than the whole range. Make it smaller.")
+    return size
+
+
+def _check_unit(value: object) -> int | float | None:
+    """It keeps its type, which the rounded values then have."""
+    if value is None:
+        return None
+    with under("round"):
+        if (size := number(value, "the unit to round to")) <= 0:
+            raise InputError(f"the unit to round to must be above 0, not {size}.")
+    return size
+
+
+def _check_beta(value: object) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    with under("beta"):
+        pair = native(value)
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError(f"must be [a, b], the distribution's two shapes, not {brief(pair)}.")
+        shapes = tuple(real_number(shape, "a shape") for shape in pair)
+        if not 1e-6 <= min(shapes) <= max(shapes) <= 1e9:
+            raise InputError(f"a and b must be above 0 (from 1e-6 to 1e9), not {list(shapes)}.")
+    return shapes
+
+
+def refuse_together(parameter: object, some: Sequence[str], others: Sequence[str]) -> None:
+    for one, other in product(some, others):
+        if getattr(parameter, one) is not None and getattr(parameter, other) is not None:
+            raise InputError(f"`{one}` and `{other}` don't go together. Keep one.", (one,))
+
+
+def _check_count(value: object) -> int | None:
+    if value is None:
+        return None
+    with under("count"):
+        points = whole_number(value, "the number of grid points")
+        if points < 2:
+            raise InputError(f"a grid has both ends, so it needs at least 2 points, not {points}.")
+    return points
+
+
+def check_choices(values: object) -> list[object]:
+    values = native(values)
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"the choices must be a list, such as [a, b], not {brief(values)}.")
+    if isinstance(values, set | frozenset):
+        raise InputError("a set has no order, so a seeded sweep wouldn't repeat. Use a list.")
+    if isinstance(values, range) and values[_MAX_CHOICES:]:
+        raise InputError(f"{values} has over {_MAX_CHOICES:,} values to choose among. Use Int.")
+    if not (listed := list(values)):
+        raise InputError(
+            "there is nothing to choose among. Give at least one value. For a constant empty "
+            "list write Value([]), or {value: []} in a file."
+        )
+    return listed
+
+
+def first_repeat(values: Sequence[object]) -> int | None:
+    """The place of the first value that equals an earlier one."""
+    objects = Objects()
+    first_places: dict[object, int] = {}
+    for place, value in enumerate(values):
+        if first_places.setdefault(config_key(objects.record(value)), place) != place:
+            return place
+    return None
+
+
+def _check_weights(value: object, choice_count: int) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    with under("weights"):
+        listed = native(value)
+        if not isinstance(listed, list | tuple | range) or len(listed) != choice_count:
+            raise InputError(
+                f"must be a list of {choice_count} numbers, one for each choice, not "
+                f"{brief(listed)}."
+            )
+        odds = tuple(number(weight, "a weight") for weight in listed)
+        if min(odds) <= 0:
+            raise InputError(
+                f"a weight must be above 0, not {min(odds)}. To rule a choice out, remove it."
+            )
+    return odds
+
+
+def check_regex(value: object) -> None:
+    if not isinstance(value, str):
+        raise InputError(f"must be a regular expression, as text, not {brief(value)}.")
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise InputError(
+            f"{value!r} is not a regular expression: {error}. Unlike in a glob, any text is '.*'."
+        ) from None

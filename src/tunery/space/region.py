@@ -6,9 +6,9 @@ from contextlib import suppress
 from random import Random
 
 from tunery.model.errors import InputError
-from tunery.space.conditions import Formula
+from tunery.model.expression import Values
+from tunery.space.blocks import Formula
 from tunery.space.domains import Point
-from tunery.space.expression import Values
 from tunery.space.space import Space
 
 # Both are for each coordinate that a constraint depends on.

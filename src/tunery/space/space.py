@@ -1,17 +1,25 @@
 """A search space, checked and compiled: a map from points of the unit cube to configs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice, product
+from typing import NamedTuple
 
-from tunery.model.errors import InputError, under
-from tunery.model.values import Config, Json
+from tunery.model.errors import InputError, Key, under, unknown
+from tunery.model.expression import Inactive, Values, look_up
+from tunery.model.user_values import brief, native
+from tunery.model.values import Config, Json, config_key, copied, flatten
+from tunery.space.blocks import Block, Domain, Leaf, OneOf, Repeated
 from tunery.space.compiler import Compiler, ListFiles
-from tunery.space.completion import complete
-from tunery.space.domains import Point
-from tunery.space.encoding import coordinates, encode
+from tunery.space.domains import Options, Point, Scalar
 from tunery.space.notation import describe_space
 from tunery.space.parameters import Group, as_group, split_group
-from tunery.space.plain import brief
-from tunery.space.reconciliation import reconcile_block
+
+_MOST_TRIES = 2_000
+# From the middle outwards, so that a parameter picked to meet a condition is seldom extreme.
+_SHARES = (*(odd / 2**n for n in range(1, 6) for odd in range(1, 2**n, 2)), 0.0, 1 - 2**-53)
+
+_MISSING = object()  # None is a value like any other.
 
 
 def _no_files(pattern: str) -> Sequence[str]:
@@ -112,3 +120,210 @@ def _listed(constraints: object) -> Sequence[str]:
             ("constraints",),
         )
     return constraints
+
+
+def complete(domain: Domain, given: object, point: Point, at: int, values: Values) -> Json:
+    """`given` as a value of `domain`, with whatever it leaves out drawn from `point`."""
+    if isinstance(domain, Scalar):
+        return domain.accept(given)
+    if isinstance(domain, Block):
+        return _Completion(domain, given, point, at, values).config()
+    items, length = native(given), domain.length(values)
+    if not isinstance(items, list | tuple) or len(items) != length:
+        reason = f", since {domain.times.name} is {length}" if domain.times else ""
+        raise InputError(f"must be a list of length {length}{reason}, not {brief(items)}.")
+    completed = []
+    for place, item in enumerate(items):
+        with under(place):
+            start = at + place * domain.item.dimensions
+            completed.append(complete(domain.item, item, point, start, values))
+    return completed
+
+
+class _Given(NamedTuple):
+    value: object
+    key: Key
+
+
+class _Misfit(NamedTuple):
+    """A given value that doesn't go with those before it, and its place in the block's order."""
+
+    place: int
+    error: InputError
+
+
+class _Completion:
+    """Completes one block. Where a given value needs it, a parameter is picked instead of drawn."""
+
+    def __init__(self, block: Block, given: object, point: Point, at: int, outer: Values) -> None:
+        if not isinstance(given, Mapping):
+            raise InputError(f"must be a mapping of names to values, not {brief(given)}.")
+        self._block, self._point, self._at, self._outer = block, point, at, outer
+        self._leaves = {".".join(leaf.path): leaf for leaf in block.leaves}
+        self._given: dict[str, _Given] = {}
+        self._read(given, ())
+
+    def config(self) -> Config:
+        picks: dict[str, Json] = {}
+        outcome = self._fill(picks)
+        while isinstance(outcome, _Misfit):
+            picks, outcome = self._get_past(outcome, picks)
+        return outcome
+
+    def _read(self, given: Mapping[object, object], above: tuple[str, ...]) -> None:
+        for part, value in given.items():
+            key = (*above, str(part))
+            name = ".".join(key)
+            if leaf := self._leaves.get(name):
+                if leaf.name in self._given:
+                    raise InputError(f"{name} is given twice. Remove one.", key)
+                with under(*key):
+                    checked = (
+                        leaf.domain.accept(value) if isinstance(leaf.domain, Scalar) else value
+                    )
+                self._given[leaf.name] = _Given(checked, key)
+            elif not any(known.startswith(f"{name}.") for known in self._leaves):
+                raise InputError(unknown("parameter", name, self._leaves), key)
+            elif isinstance(value, Mapping):
+                self._read(value, key)
+            else:
+                raise InputError(f"a group takes a mapping of values, not {brief(value)}.", key)
+
+    def _fill(self, picks: Values) -> Config | _Misfit:
+        values = dict(self._outer)
+        for place, leaf in enumerate(self._block.order):
+            at = self._at + self._block.offsets[leaf.name]
+            if given := self._given.get(leaf.name):
+                try:
+                    with under(*given.key):
+                        self._require_active(leaf, values)
+                        values[leaf.name] = complete(
+                            leaf.domain, given.value, self._point, at, values
+                        )
+                except InputError as error:
+                    return _Misfit(place, error)
+            elif leaf.is_active(values):
+                drawn = leaf.domain.decode(self._point, at, values)
+                values[leaf.name] = picks.get(leaf.name, drawn)
+        return self._block.nest(values)
+
+    def _require_active(self, leaf: Leaf, values: Values) -> None:
+        for condition in leaf.conditions:
+            if not condition.holds(values):
+                raise InputError(
+                    f"is active only when {condition}. Leave it out, or give "
+                    f"{' and '.join(sorted(condition.needs))} so as to make it active."
+                )
+
+    def _get_past(self, misfit: _Misfit, picks: Values) -> tuple[dict[str, Json], Config | _Misfit]:
+        """Picks values for the parameters that a misfit depends on, until it fits."""
+        lineage = self._block.lineage([self._block.order[misfit.place].name])
+        candidates = {
+            leaf.name: self._candidates(leaf.name, leaf.domain, lineage)
+            for leaf in lineage
+            if leaf.name not in self._given and isinstance(leaf.domain, Scalar)
+        }
+        errors = []
+        for values in islice(product(*candidates.values()), _MOST_TRIES):
+            tried = {**picks, **dict(zip(candidates, values, strict=True))}
+            outcome = self._fill(tried)
+            if not isinstance(outcome, _Misfit) or outcome.place > misfit.place:
+                return tried, outcome
+            if outcome.place == misfit.place:
+                errors.append(outcome.error)
+        # The first try was the likeliest to fit, so its error says best what is wrong.
+        raise errors[0] if errors else misfit.error
+
+    def _candidates(self, name: str, domain: Scalar, lineage: list[Leaf]) -> list[Json]:
+        """Values worth trying: those that are asked for, or else a spread of all."""
+        found = []
+        for value in self._asked_for(name, lineage):
+            with suppress(InputError):
+                found.append(domain.accept(value))
+        if not found and isinstance(domain, Options):
+            found = [domain.accept(value) for value in domain.values[:_MOST_TRIES]]
+        found = found or [domain.quantile(share) for share in _SHARES]
+        return list({config_key(value): value for value in found}.values())
+
+    def _asked_for(self, name: str, lineage: list[Leaf]) -> Iterator[Json]:
+        for leaf in lineage:
+            for condition in leaf.conditions:
+                if isinstance(condition, OneOf) and condition.other.name == name:
+                    yield from condition.options
+            domain, given = leaf.domain, self._given.get(leaf.name)
+            if given and isinstance(domain, Repeated) and domain.times == (name, name):
+                items = native(given.value)
+                yield len(items) if isinstance(items, list | tuple) else None
+
+
+def coordinates(domain: Domain) -> list[Scalar]:
+    """The domain that each coordinate of a point is a share of."""
+    if isinstance(domain, Block):
+        return [scalar for leaf in domain.leaves for scalar in coordinates(leaf.domain)]
+    if isinstance(domain, Repeated):
+        return coordinates(domain.item) * domain.longest
+    return [domain] * domain.dimensions
+
+
+def encode(domain: Domain, value: Json, outer: Values) -> list[float | None]:
+    """The coordinates of `value`, with None for those that it says nothing about."""
+    if isinstance(domain, Block):
+        return _encode_block(domain, value if isinstance(value, dict) else {}, outer)
+    if isinstance(domain, Repeated):
+        items = value[: domain.longest] if isinstance(value, list) else []
+        used = [share for item in items for share in encode(domain.item, item, outer)]
+        return used + [None] * (domain.dimensions - len(used))
+    return [domain.share(value)] * domain.dimensions
+
+
+def _encode_block(block: Block, config: Config, outer: Values) -> list[float | None]:
+    given = flatten(config, (leaf.path for leaf in block.leaves))
+    known = dict(outer)
+    point: list[float | None] = [None] * block.dimensions
+    for leaf in block.order:
+        if (name := ".".join(leaf.path)) in given and _is_active(leaf, known):
+            known[leaf.name] = given[name]
+            at = block.offsets[leaf.name]
+            point[at : at + leaf.domain.dimensions] = encode(leaf.domain, given[name], known)
+    return point
+
+
+def _is_active(leaf: Leaf, known: Values) -> bool:
+    try:
+        return leaf.is_active(known)
+    except InputError:  # Today's condition makes no sense of an older value.
+        return False
+
+
+def reconcile_block(block: Block, given: Values, point: Point, at: int, outer: Values) -> Config:
+    """The active leaves of `block`: as given, unchecked, or else drawn from `point`."""
+    known = dict(outer)
+    for leaf in block.order:
+        if leaf.is_active(known):
+            try:
+                value = look_up(given, ".".join(leaf.path))
+            except Inactive:
+                value = _MISSING
+            start = at + block.offsets[leaf.name]
+            known[leaf.name] = _reconcile(leaf.domain, value, point, start, known)
+    return block.nest(known)
+
+
+def _reconcile(domain: Domain, given: Json, point: Point, at: int, known: Values) -> Json:
+    if isinstance(domain, Block):
+        return reconcile_block(domain, given if isinstance(given, dict) else {}, point, at, known)
+    if isinstance(domain, Repeated):
+        return _reconcile_list(domain, given if isinstance(given, list) else [], point, at, known)
+    return domain.decode(point, at, known) if given is _MISSING else copied(given)
+
+
+def _reconcile_list(
+    domain: Repeated, given: list[Json], point: Point, at: int, known: Values
+) -> list[Json]:
+    length, width = domain.length(known), domain.item.dimensions
+    # An unchecked length can outrun the list's coordinates. The places past them get medians.
+    own = [*point[at : at + domain.dimensions], *[0.5] * width * (length - domain.longest)]
+    items = given + [_MISSING] * (length - len(given))
+    return [
+        _reconcile(domain.item, items[place], own, place * width, known) for place in range(length)
+    ]

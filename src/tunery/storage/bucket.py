@@ -6,10 +6,11 @@ A folder is uploaded as its files and then a list of them. Without the list, it 
 import logging
 import os
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
@@ -17,13 +18,41 @@ import msgspec
 from tunery.model.errors import InputError
 from tunery.storage import cloud_clients
 from tunery.storage import files as trees
-from tunery.storage.parallel import for_each
+
+T = TypeVar("T")
 
 _LIST = "@contents.json"
 _SECONDS_FOR_A_REQUEST = 60.0
 _SLOWEST_BYTES_A_SECOND = 100_000
 _LARGE = 8_000_000
 _PARTS_IN_MEMORY = 4
+
+
+def for_each(items: Iterable[T], work: Callable[[T], object], at_once: int) -> None:
+    """Raises the first error. Unlike a pool's, these threads never hold up a program's exit."""
+    left = deque(items)
+    errors: list[BaseException] = []
+
+    def serve() -> None:
+        while not errors:
+            try:
+                item = left.popleft()
+            except IndexError:
+                return
+            try:
+                work(item)
+            except BaseException as error:
+                errors.append(error)
+
+    count = min(at_once, len(left)) - 1
+    helpers = [threading.Thread(target=serve, daemon=True) for _ in range(count)]
+    for helper in helpers:
+        helper.start()
+    serve()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
 
 
 class BucketStorage:

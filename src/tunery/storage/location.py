@@ -13,7 +13,7 @@ from tunery.model.errors import InputError
 from tunery.storage import files
 from tunery.storage.bucket import BucketStorage
 from tunery.storage.cloud_clients import BLOB, without_password
-from tunery.storage.folder import FolderStorage
+from tunery.storage.files import FolderStorage
 
 PAUSES = (0.1, 0.5, 2.0)
 """Seconds before each further try. The clouds' clients also try again by themselves."""

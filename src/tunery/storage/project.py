@@ -1,18 +1,20 @@
-"""Recognizes the files in which well-known tools keep credentials."""
+"""Chooses which of the user's files go to another machine, and says which were withheld."""
 
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from fnmatch import fnmatch, translate
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
 from pathspec import GitIgnoreSpec
 
 from tunery.model import layout
-from tunery.storage.withheld import Withheld
+
+_NAMED = 8
 
 _CREDENTIAL_NAMES = (
     *(".env", ".env.*", "*.env", ".envrc", ".secrets", ".secrets.*"),
@@ -41,6 +43,50 @@ _KEY = re.compile(
 )
 _MAX_KEY_BYTES = 20_000
 
+_GIT_TIMEOUT = 120
+# In a hook these name one repository, and a project may have several.
+_GIT_OVERRIDES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+
+_IGNORE_FILE = ".tuneryignore"
+_CLUTTER = (".git", "__pycache__", "node_modules", ".ipynb_checkpoints", ".*_cache", layout.RUNS)
+# A folder with one of these in it is an environment or a sweep.
+_MARKS = ("pyvenv.cfg", "conda-meta", layout.RECORD, layout.LOCK)
+
+
+class Withheld(Struct):
+    ignore_file: str = ""
+    names: list[str] = []
+    """Relative to the folder of `ignore_file`. A folder's ends in a slash."""
+
+    def without(self, sent: Container[str]) -> "Withheld":
+        return Withheld(self.ignore_file, [name for name in self.names if name not in sent])
+
+    def notice(self) -> str | None:
+        """Says what was withheld, and how to have it sent."""
+        if not (names := sorted(set(self.names))):
+            return None
+        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        return (
+            f"Not sent, as ignored files or credentials: {', '.join(names[:_NAMED])}{more}. "
+            f"To send one, add a line such as `!{names[0]}` to {self.ignore_file}."
+        )
+
+    def hint(self, error: str) -> str | None:
+        """Gives the cause and the fix, if an error from another machine names a withheld file."""
+        paths = re.findall(r"[\w./-]+", error)
+        files = {os.path.basename(path.rstrip(".")) for path in paths}
+        folders = {part for path in paths if "/" in path for part in path.split("/")}
+        folders.update(re.findall(r"['\"]([\w.-]+)['\"]", error))
+        modules = " ".join(re.findall(r"(?:No module named|import name) '([\w.]+)'", error))
+        files.update(f"{module}.py" for module in re.findall(r"\w+", modules))
+        for name in self.names:
+            if Path(name).name in (folders if name.endswith("/") else files):
+                return (
+                    f"{name} was not sent, since it is ignored or holds credentials. To send it, "
+                    f"add the line `!{name}` to {self.ignore_file}"
+                )
+        return None
+
 
 def is_credentials_name(name: str) -> bool:
     return _NAME_PATTERN.match(name) is not None
@@ -57,11 +103,6 @@ def holds_credentials(path: Path) -> bool:
         if is_small_file and path.suffix not in (".py", ".ipynb"):
             return _KEY.search(path.read_bytes()) is not None
     return False
-
-
-_GIT_TIMEOUT = 120
-# In a hook these name one repository, and a project may have several.
-_GIT_OVERRIDES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 class GitIgnoreChecker:
@@ -170,12 +211,6 @@ def _is_pattern(line: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-_IGNORE_FILE = ".tuneryignore"
-_CLUTTER = (".git", "__pycache__", "node_modules", ".ipynb_checkpoints", ".*_cache", layout.RUNS)
-# A folder with one of these in it is an environment or a sweep.
-_MARKS = ("pyvenv.cfg", "conda-meta", layout.RECORD, layout.LOCK)
 
 
 class _Level(NamedTuple):

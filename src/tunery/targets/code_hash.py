@@ -22,7 +22,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from tunery.model.syntax import is_main_guard, parse_quietly, spelled
+from tunery.model.code import is_main_guard, parse_quietly, spelled
 from tunery.targets.introspection import (
     NOT_CODE,
     Definition,

@@ -13,19 +13,19 @@ from tunery.command.words import without_env
 from tunery.formats.base_config import BaseConfig
 from tunery.formats.digests import code_lines, digest, is_data, is_for_secrets, is_own, name_of
 from tunery.model.code import FILE, IMPORTS, short_hash
-from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
 from tunery.model.secrets import Redactor
+from tunery.model.values import flatten
 from tunery.space.space import Space
 from tunery.targets.functions import missing_file
 from tunery.targets.prepared import (
     PreparedTarget,
+    command_recipe,
     own_import_path,
     project_dirs_of,
     without_project_dirs,
 )
-from tunery.targets.recipes import command_recipe
 from tunery.targets.sources import Sources
 from tunery.worker.commands.runner import CommandRunner
 from tunery.worker.observer._tunery_observer import CONFIGS, MAX_CONFIG_BYTES, OUTPUT_FLAGS, SOURCES

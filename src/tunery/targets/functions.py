@@ -10,8 +10,12 @@ from tunery.model.code import short_hash
 from tunery.model.errors import InputError, nearest
 from tunery.model.spec import Recipe
 from tunery.targets.code_hash import Fingerprint
-from tunery.targets.prepared import PreparedTarget, own_import_path, project_dirs_of
-from tunery.targets.recipes import function_recipe
+from tunery.targets.prepared import (
+    PreparedTarget,
+    function_recipe,
+    own_import_path,
+    project_dirs_of,
+)
 from tunery.targets.serialization import serialize_function
 from tunery.targets.sources import Sources
 from tunery.targets.variable_hashes import setting_parts, variable_parts

@@ -21,8 +21,8 @@ from typing import Any
 
 import cloudpickle
 
+from tunery.model.code import fields_of, parse_quietly, spelled
 from tunery.model.secrets import secrets_in
-from tunery.model.syntax import fields_of, parse_quietly, spelled
 from tunery.worker.libraries import is_library
 
 Definition = FunctionType | type | ModuleType

@@ -13,7 +13,7 @@ from tunery.model.mounts import ROOT, with_roots
 from tunery.model.options import Options
 from tunery.space.space import Space
 from tunery.targets.prepared import PreparedTarget
-from tunery.worker.mounted import MountedRunner
+from tunery.worker.process import MountedRunner
 
 
 def prepare_target(

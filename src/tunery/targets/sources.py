@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from tunery.model.syntax import is_main_guard, parse_quietly, spelled
+from tunery.model.code import is_main_guard, parse_quietly, spelled
 from tunery.worker.libraries import is_library
 
 # A large library that is installed from a checkout looks like the user's own code.

@@ -20,9 +20,8 @@ from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from tunery.model.code import SETTING, VARIABLE, short_hash
+from tunery.model.code import SETTING, VARIABLE, parse_quietly, short_hash, spelled
 from tunery.model.secrets import Redactor, is_secret, secrets_in
-from tunery.model.syntax import parse_quietly, spelled
 from tunery.targets.code_hash import (
     Fingerprint,
     assignments_in,
@@ -41,7 +40,7 @@ from tunery.targets.introspection import (
     words_of,
 )
 from tunery.targets.prepared import calling_script, without_project_dirs
-from tunery.targets.script_changes import ScriptChanges, VariableUse, user_modules
+from tunery.targets.serialization import ScriptChanges, VariableUse, user_modules
 from tunery.targets.sources import Sources
 
 _NUMBERS = (bool, int, float, complex, Decimal, Fraction)

@@ -9,16 +9,15 @@ from functools import cached_property
 from typing import Any
 
 from tunery.analysis.history import history_of
-from tunery.analysis.ranking import best_of, front_of
-from tunery.engine.appearance import status_of
+from tunery.analysis.outcomes import best_of, front_of
 from tunery.engine.engine import Engine
+from tunery.engine.status import status_of
 from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve
 from tunery.model import facts
-from tunery.model.configs import config_key
 from tunery.model.spec import POPULATIONS
 from tunery.model.trials import ENDED, TrialState
-from tunery.model.values import Config, Metrics
+from tunery.model.values import Config, Metrics, config_key
 from tunery.record.schema import to_json
 from tunery.space.parameters import Float, Int
 from tunery.space.space import Space

@@ -7,8 +7,7 @@ from typing import Any
 
 from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve
-from tunery.model.configs import config_key
-from tunery.model.values import Config, Metrics
+from tunery.model.values import Config, Metrics, config_key
 from tunery.space.grid import Grid
 from tunery.space.parameters import Choice, Float, Int, Normal, Repeat, Value
 from tunery.space.space import Space

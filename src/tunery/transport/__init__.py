@@ -1,1 +1,1 @@
-"""DESCRIBE THIS PACKAGE."""
+"""Messages between processes, and the connections that carry them."""

@@ -4,8 +4,7 @@ import sys
 
 from msgspec import Struct, msgpack
 
-from tunery.transport.local_messages import Setup
-from tunery.transport.messages import ControlMessage, Envelope, Start
+from tunery.transport.messages import ControlMessage, Envelope, Setup, Start
 
 PYTHON = "{}.{}".format(*sys.version_info)
 ADDRESS_VARIABLE = "TUNERY_ADDRESS"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tunery.model.errors import InputError
-from tunery.transport import tcp_packets
+from tunery.transport import tcp_connection
 from tunery.transport.addresses import format_address
 from tunery.transport.connection import (
     GIVEN_UP,
@@ -22,12 +22,14 @@ from tunery.transport.connection import (
     Unreachable,
 )
 from tunery.transport.tcp_connection import (
+    HandshakeReply,
+    HandshakeRequest,
     IOLoop,
+    PacketSocket,
     TcpConnection,
     close_in_forks,
     seconds_between_ticks,
 )
-from tunery.transport.tcp_packets import HandshakeReply, HandshakeRequest, PacketSocket
 
 _MAX_UNVERIFIED = 1024
 _HANDSHAKE_TIMEOUT = 10.0
@@ -36,7 +38,7 @@ _DESCRIPTORS = 8192
 
 @dataclass(slots=True)
 class _Unverified:
-    challenge: bytes = field(default_factory=tcp_packets.new_challenge)
+    challenge: bytes = field(default_factory=tcp_connection.new_challenge)
     since: float = field(default_factory=time.monotonic)
     said: bytes = b""
 
@@ -90,9 +92,9 @@ class TcpListener:
 
     def _hear(self, connection: socket.socket, stranger: _Unverified) -> None:
         try:
-            data = connection.recv(tcp_packets.REQUEST_SIZE - len(stranger.said))
+            data = connection.recv(tcp_connection.REQUEST_SIZE - len(stranger.said))
             stranger.said += data
-            if data and len(stranger.said) < tcp_packets.REQUEST_SIZE:
+            if data and len(stranger.said) < tcp_connection.REQUEST_SIZE:
                 return
             if data and self._admit(connection, stranger):
                 del self._strangers[connection]
@@ -104,9 +106,9 @@ class TcpListener:
         self._turn_away(connection)
 
     def _admit(self, connection: socket.socket, stranger: _Unverified) -> bool:
-        shake = tcp_packets.Handshake(self._token, stranger.challenge)
+        shake = tcp_connection.Handshake(self._token, stranger.challenge)
         if (request := shake.read_request(stranger.said)) is None:
-            connection.send(tcp_packets.REFUSAL)
+            connection.send(tcp_connection.REFUSAL)
             return False
         if request.is_new and self._is_closing:
             return False
@@ -117,11 +119,11 @@ class TcpListener:
         line = self._lines.get(request.line)
         if line is None or line.is_over:
             connection.send(
-                shake.write_answer(tcp_packets.HandshakeReply(False, 0, self._patience))
+                shake.write_answer(tcp_connection.HandshakeReply(False, 0, self._patience))
             )
             return False
         connection.send(
-            shake.write_answer(tcp_packets.HandshakeReply(True, line.received, self._patience))
+            shake.write_answer(tcp_connection.HandshakeReply(True, line.received, self._patience))
         )
         line.attach(PacketSocket(connection, shake.keys(is_door=True)), request.received)
         return True
@@ -235,15 +237,17 @@ class TcpConnector:
             if connection.getsockname() == connection.getpeername():
                 raise ConnectionRefusedError("Connection refused")
             connection.settimeout(3 * self._timeout)
-            if _receive(connection, len(tcp_packets.GREETING)) != tcp_packets.GREETING:
+            if _receive(connection, len(tcp_connection.GREETING)) != tcp_connection.GREETING:
                 raise InputError(
                     f"what listens at {self._shown} is no controller of this version of Tunery. "
                     "Check the port, and install the same version on both machines."
                 )
-            nonce = _receive(connection, tcp_packets.CHALLENGE_SIZE - len(tcp_packets.GREETING))
-            shake = tcp_packets.Handshake(self._token, tcp_packets.GREETING + nonce)
+            nonce = _receive(
+                connection, tcp_connection.CHALLENGE_SIZE - len(tcp_connection.GREETING)
+            )
+            shake = tcp_connection.Handshake(self._token, tcp_connection.GREETING + nonce)
             connection.sendall(shake.write_request(request))
-            answer = shake.read_answer(_receive(connection, tcp_packets.ANSWER_SIZE))
+            answer = shake.read_answer(_receive(connection, tcp_connection.ANSWER_SIZE))
             if answer is None:
                 raise InputError(
                     f"the controller at {self._shown} has another token. Set TUNERY_TOKEN to "

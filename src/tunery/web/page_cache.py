@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tunery.analysis.timeline import Timeline
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
-from tunery.model.standings import pool, standing
+from tunery.model.ranking import pool, standing
 from tunery.model.trials import ENDED
 from tunery.model.values import Json, Step
 from tunery.results.folder_source import FolderSource

@@ -9,17 +9,15 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tunery.analysis.history import history_of
-from tunery.analysis.outcomes import causes, savings_of
-from tunery.analysis.ranking import best_of, front_of
-from tunery.display.status import budget_as_json
+from tunery.analysis.outcomes import best_of, causes, front_of, savings_of
+from tunery.display.summary import budget_as_json
 from tunery.display.text import exact
-from tunery.engine.appearance import counts_of, has_ended, reason_of, status_of
+from tunery.engine.status import counts_of, has_ended, reason_of, status_of
 from tunery.engine.sweep_state import SweepState
-from tunery.model.configs import flatten
 from tunery.model.errors import UnknownTrialError
 from tunery.model.facts import Ended, Launched
 from tunery.model.trials import ENDED, TrialState
-from tunery.model.values import Json, Step
+from tunery.model.values import Json, Step, flatten
 from tunery.results.reproduction import reproduction
 from tunery.space.notation import parse_space
 from tunery.space.parameters import (

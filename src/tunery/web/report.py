@@ -11,8 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from tunery.analysis.outcomes import causes
-from tunery.analysis.ranking import front_of, leaders, spread_over
+from tunery.analysis.outcomes import causes, front_of, leaders, spread_over
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError

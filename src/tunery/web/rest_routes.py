@@ -8,7 +8,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from tunery.engine.appearance import has_ended, reason_of, status_of
+from tunery.engine.status import has_ended, reason_of, status_of
 from tunery.model import layout
 from tunery.model.errors import NotLiveError
 from tunery.model.facts import Status
@@ -17,6 +17,7 @@ from tunery.model.values import Json
 from tunery.results.status import status_as_json, workers_as_json
 from tunery.results.trial import read_trial, trial_as_json, trial_from_state
 from tunery.web import rest_models
+from tunery.web.guard import StrictJson, TheShelf, TheSweep
 from tunery.web.logs import read_log
 from tunery.web.registry import Shown
 from tunery.web.rest_models import (
@@ -31,7 +32,6 @@ from tunery.web.rest_models import (
     TrialId,
     errors,
 )
-from tunery.web.routing import StrictJson, TheShelf, TheSweep
 
 sweep_router = APIRouter(tags=["sweep"])
 

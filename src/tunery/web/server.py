@@ -1,25 +1,31 @@
-"""Runs the dashboard until it is interrupted."""
+"""The dashboard's server: the app, the page's own routes, and running it.
+
+Each makes its own response, since FastAPI's encoder would take seconds over a large sweep.
+"""
 
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import uvicorn
-from fastapi import FastAPI, Security
+from fastapi import APIRouter, FastAPI, Query, Response, Security
 from fastapi.security import HTTPBearer
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from tunery import __version__
 from tunery.model.errors import TuneryError
-from tunery.web import page_routes, rest_routes
-from tunery.web.guard import Guard
+from tunery.version import __version__
+from tunery.web import page_data, rest_routes
+from tunery.web.guard import Guard, StrictJson, TheSweep, explain_errors
 from tunery.web.listener import Listener
+from tunery.web.page_data import changes_of, glance_at
 from tunery.web.registry import Shelf
 from tunery.web.rest_models import errors
-from tunery.web.routing import StrictJson, explain_errors
+
+router = APIRouter(include_in_schema=False)
+_MOST_CURVES = 100
 
 _LAST_ANSWERS = 2
 """Seconds that requests get to finish after Ctrl-C."""
@@ -29,10 +35,50 @@ _ABOUT = """Reads and steers the sweeps that `tunery dashboard` shows.
 
 Bodies are strict JSON of up to 10 MB, nested up to 32 deep. In answers, NaN and infinity are null.
 A change is on the disk when its call returns, and a call that gets a 4xx has changed nothing."""
+
 # This only describes the token. The guard has checked it.
 _BEARER = HTTPBearer(
     scheme_name="token", description="The `token` in the dashboard's URL.", auto_error=False
 )
+
+
+@router.get("/changes")
+def changes(sweep: TheSweep, cursor: str = "") -> Response:
+    return StrictJson(changes_of(sweep, cursor))
+
+
+@router.get("/glance")
+def glance(sweep: TheSweep) -> Response:
+    return StrictJson(glance_at(sweep))
+
+
+@router.get("/findings")
+def findings(sweep: TheSweep) -> Response:
+    return StrictJson(sweep.digest.findings.of(sweep.source))
+
+
+@router.get("/timeline")
+def timeline(sweep: TheSweep, since: Annotated[int, Query(ge=0)] = 0) -> Response:
+    return StrictJson(page_data.timeline_of(sweep, since))
+
+
+@router.get("/trials/{id}")
+def trial(sweep: TheSweep, id: int) -> Response:
+    return StrictJson(page_data.trial_in_full(sweep, id, sweep.source.folder))
+
+
+@router.get("/curves")
+def curves(
+    sweep: TheSweep,
+    metric: str,
+    trial: Annotated[list[int], Query(max_length=_MOST_CURVES)],
+    step: Annotated[list[float], Query(max_length=_MOST_CURVES)],
+) -> Response:
+    """Each trial's curve, from the step that is given for it."""
+    wanted = zip(trial, step, strict=False)
+    return StrictJson(
+        [page_data.curve_in(page_data.history(sweep, id), metric, at) for id, at in wanted]
+    )
 
 
 def serve(shelf: Shelf, listener: Listener, token: str) -> NoReturn:
@@ -94,7 +140,7 @@ def _routes(shelf: Shelf) -> FastAPI:
         app.include_router(
             router, prefix=_PREFIX, dependencies=[Security(_BEARER)], responses=errors(401, 403)
         )
-    app.include_router(page_routes.router, prefix="/page", include_in_schema=False)
+    app.include_router(router, prefix="/page", include_in_schema=False)
     return app
 
 

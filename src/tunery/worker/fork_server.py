@@ -16,9 +16,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from tunery.storage.checkpoints.folders import remove_folder
+from tunery.storage.checkpoints import remove_folder
 from tunery.transport.channel import Channel, Poller
-from tunery.transport.local_messages import (
+from tunery.transport.messages import (
     TO_FORK_SERVER,
     CannotFork,
     Exited,

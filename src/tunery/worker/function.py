@@ -8,20 +8,16 @@ import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
-from tunery.model.configs import revive
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.secrets import Redactor, secrets_in
-from tunery.model.values import Metrics
-from tunery.transport.local_messages import Rules
-from tunery.transport.messages import Finished
+from tunery.model.values import Metrics, revive
+from tunery.transport.messages import Finished, Rules
 from tunery.worker import calls
 from tunery.worker.context import TrialExit
-from tunery.worker.follower import Follower
-from tunery.worker.json_values import plain_metrics, plain_text
 from tunery.worker.libraries import is_library
-from tunery.worker.link import Link, encode_within_limit
+from tunery.worker.link import Link, encode_within_limit, plain_metrics, plain_text
 from tunery.worker.loading import Function, load
-from tunery.worker.session import Session
+from tunery.worker.session import Follower, Session
 from tunery.worker.signals import SigtermHandler, killed_by
 
 _SKIPPED_LOOP = (

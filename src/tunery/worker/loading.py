@@ -9,27 +9,230 @@ import marshal
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+import cloudpickle
 from msgspec import msgpack
 
 from tunery.model.errors import InputError, unknown
-from tunery.transport.local_messages import SETUP_FILE, Setup
+from tunery.transport.messages import SETUP_FILE, Setup
 from tunery.worker import folders
-from tunery.worker.import_hooks import PinnedLoader, call_waiting, pin
-from tunery.worker.script_state import Variable, apply_library_settings, apply_variables
+from tunery.worker.libraries import PinnedLoader, after_import, call_waiting, is_pinned, pin
+
+_MAX_BYTES_TO_COMPARE = 1_000_000
+_MISSING = object()
 
 Function = Callable[[dict[str, Any]], Any]
-
 _POOL_MAIN = ModuleSpec("tunery.worker.pool_main", None)
-
 is_loading = False
 """True while the user's modules run their top-level code in a worker."""
+
+
+class Variable(NamedTuple):
+    module: str
+    path: tuple[Any, ...]
+    """Its name, and then the attributes or keys that lead to it."""
+    pickled: bytes | None
+    """None if it can't be pickled."""
+    kind: str
+    is_assigned: bool
+    """The script gave it a new object, and did not just change the one that it had."""
+    may_be_cache: bool
+    """A function set it, perhaps on first use, in which case a trial can do the same."""
+
+
+def apply_variables(imported_before: list[str], variables: list[Variable]) -> None:
+    """Sets the variables. Modules that the script imported earlier must not see their values."""
+    if not variables:
+        return
+    for name in filter(is_pinned, imported_before):
+        importlib.import_module(name)
+    for variable in variables:
+        after_import(variable.module, partial(_apply_variable, variable))
+
+
+def _apply_variable(variable: Variable, module: ModuleType) -> None:
+    holder: Any = module
+    *steps, last = variable.path
+    for step in steps:
+        if (holder := _get(holder, step)) is _MISSING:
+            return
+    current = _get(holder, last)
+    if variable.pickled is None:
+        if variable.may_be_cache and (current is None or current is _MISSING):
+            return
+        name = ".".join(map(str, (variable.module, *variable.path)))
+        raise InputError(
+            f"the script has set `{name}` to a {variable.kind}, which can't be pickled and so "
+            "can't be sent to a trial. Set it inside the function, or when its module is imported."
+        )
+    value = pickle.loads(variable.pickled)
+    if len(variable.pickled) <= _MAX_BYTES_TO_COMPARE and _are_alike(current, value):
+        return
+    if variable.is_assigned or not _change_in_place(current, value):
+        if isinstance(holder, dict):
+            holder[last] = value
+        else:
+            setattr(holder, last, value)
+
+
+def _get(holder: Any, step: Any) -> Any:
+    members = holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
+    return members.get(step, _MISSING)
+
+
+def _are_alike(first: object, second: object) -> bool:
+    with suppress(Exception):
+        return bool(cloudpickle.dumps(first) == cloudpickle.dumps(second))
+    return False
+
+
+def _change_in_place(current: Any, value: Any) -> bool:
+    """Changes the object itself where it can, since other modules may hold it too."""
+    if type(current) is not type(value):
+        return False
+    if isinstance(current, dict | set):
+        current.clear()
+        current.update(value)
+    elif isinstance(current, list):
+        current[:] = value
+    elif hasattr(current, "__array__"):
+        if type(current).__name__ != "ndarray" or current.shape != value.shape:
+            return False
+        if not current.flags.writeable or current.dtype != value.dtype:
+            return False
+        current[...] = value
+    elif hasattr(current, "setstate"):
+        current.setstate(value.getstate())
+    elif isinstance(getattr(current, "__dict__", None), dict):
+        vars(current).clear()
+        vars(current).update(vars(value))
+    else:
+        return False
+    return True
+
+
+class _Setting(NamedTuple):
+    module: str
+    get: Callable[[Any], object]
+    set: Callable[[Any, Any], object]
+    default: object
+
+
+def _attribute(module: str, name: str, default: object) -> _Setting:
+    return _Setting(
+        module, lambda m: getattr(m, name), lambda m, value: setattr(m, name, value), default
+    )
+
+
+def _jax_option(name: str, default: object) -> _Setting:
+    return _Setting(
+        "jax", lambda m: getattr(m.config, name), lambda m, v: m.config.update(name, v), default
+    )
+
+
+def _decimal_context(decimal: Any) -> object:
+    return decimal.getcontext().prec, decimal.getcontext().rounding
+
+
+def _logging_level(logging: Any) -> object:
+    formats = [each.formatter._fmt for each in logging.root.handlers if each.formatter]
+    return (logging.root.level, formats[0]) if formats and logging.root.level < 30 else None
+
+
+# Values are plain, since unpickling them must not import a library ahead of the user's code.
+_SETTINGS = {
+    "recursion limit": _Setting(
+        "sys", lambda m: m.getrecursionlimit(), lambda m, v: m.setrecursionlimit(v), 1000
+    ),
+    "decimal context": _Setting(
+        "decimal",
+        _decimal_context,
+        lambda m, v: m.setcontext(m.Context(*v)),
+        (28, "ROUND_HALF_EVEN"),
+    ),
+    "logging": _Setting(
+        "logging", _logging_level, lambda m, v: m.basicConfig(level=v[0], format=v[1]), None
+    ),
+    "numpy errors": _Setting(
+        "numpy",
+        lambda m: m.geterr(),
+        lambda m, v: m.seterr(**v),
+        {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
+    ),
+    "scikit-learn": _Setting(
+        "sklearn", lambda m: m.get_config(), lambda m, v: m.set_config(**v), {}
+    ),
+    "torch dtype": _Setting(
+        "torch",
+        lambda m: str(m.get_default_dtype()).removeprefix("torch."),
+        lambda m, v: m.set_default_dtype(getattr(m, v)),
+        "float32",
+    ),
+    "torch determinism": _Setting(
+        "torch",
+        lambda m: m.get_deterministic_debug_mode(),
+        lambda m, v: m.set_deterministic_debug_mode(v),
+        0,
+    ),
+    "torch precision": _Setting(
+        "torch",
+        lambda m: m.get_float32_matmul_precision(),
+        lambda m, v: m.set_float32_matmul_precision(v),
+        "highest",
+    ),
+    "cudnn benchmark": _attribute("torch.backends.cudnn", "benchmark", False),
+    "cudnn determinism": _attribute("torch.backends.cudnn", "deterministic", False),
+    "jax x64": _jax_option("jax_enable_x64", False),
+    "jax precision": _jax_option("jax_default_matmul_precision", None),
+    "keras floatx": _Setting(
+        "keras", lambda m: m.config.floatx(), lambda m, v: m.config.set_floatx(v), "float32"
+    ),
+    "keras policy": _Setting(
+        "keras",
+        lambda m: m.mixed_precision.global_policy().name,
+        lambda m, v: m.mixed_precision.set_global_policy(v),
+        "float32",
+    ),
+    "start method": _Setting(
+        "multiprocessing",
+        lambda m: m.get_start_method(allow_none=True),
+        lambda m, v: m.set_start_method(v, force=True),
+        None,
+    ),
+}
+
+
+def read_library_settings() -> dict[str, object]:
+    """Returns those that differ from their defaults in this process."""
+    found = {}
+    for name, setting in _SETTINGS.items():
+        if module := sys.modules.get(setting.module):
+            with suppress(AttributeError, RuntimeError):  # Another release may lack it.
+                if (value := setting.get(module)) != setting.default:
+                    found[name] = value
+    # Any use of multiprocessing fixes the method, and a trial may want to choose its own.
+    if "start method" in found:
+        default = sys.modules["multiprocessing"].get_all_start_methods()[0]
+        if found["start method"] == default:
+            del found["start method"]
+    return found
+
+
+def apply_library_settings(values: dict[str, object]) -> None:
+    for name, value in values.items():
+        after_import(_SETTINGS[name].module, partial(_apply_setting, _SETTINGS[name], value))
+
+
+def _apply_setting(setting: _Setting, value: object, module: ModuleType) -> None:
+    setting.set(module, value)
 
 
 @dataclass(frozen=True)

@@ -11,28 +11,31 @@ import socket
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Protocol
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
-from tunery.storage.checkpoints.folders import damage_to
+from tunery.model.mounts import with_roots
+from tunery.storage.checkpoints import damage_to
 from tunery.transport.channel import Channel
-from tunery.transport.local_messages import (
+from tunery.transport.messages import (
     SETUP_FILE,
     TO_WORKER,
     Check,
+    Finished,
     Imported,
     NoChildren,
     Ready,
     Setup,
+    Start,
     ToWorker,
 )
-from tunery.transport.messages import Finished, Start
 from tunery.transport.process_tree import adopt_orphans, die_with_parent, has_children
 from tunery.worker import folders
-from tunery.worker.import_hooks import pin, pinned_modules
-from tunery.worker.libraries import imported_after, preload, use_threads
+from tunery.worker.libraries import imported_after, pin, pinned_modules, preload, use_threads
 from tunery.worker.link import Link
 from tunery.worker.rendezvous import await_replicas, set_single_replica_variables
 
@@ -162,3 +165,15 @@ def run_spawned(scratch: str, descriptor: str, template: str, warmth: str) -> No
     if warmth == "warm":
         preload(setup.libraries or ())
     serve(int(descriptor), setup, runner)
+
+
+@dataclass(frozen=True)
+class MountedRunner:
+    inner: "Runner"
+
+    def check(self) -> Finished:
+        return self.inner.check()
+
+    def run(self, link: Link) -> Finished:
+        link.start = replace(link.start, config=with_roots(link.start.config, os.environ))
+        return self.inner.run(link)

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from tunery.storage.checkpoints.state import (
+from tunery.storage.saved_state import (
     CodeLocation,
     RandomOrigin,
     generator_types,
@@ -27,7 +27,7 @@ from tunery.storage.checkpoints.state import (
     set_states,
 )
 from tunery.transport.messages import Start
-from tunery.worker.import_hooks import after_import
+from tunery.worker.libraries import after_import
 from tunery.worker.loops import is_in_reporting_loop, is_user_frame, loops_around, user_frames
 
 _seed = 0

@@ -13,11 +13,9 @@ from msgspec import msgpack
 
 from tunery.model.errors import TuneryError
 from tunery.transport.channel import Channel
-from tunery.transport.local_messages import TO_WORKER, AttachInfo
-from tunery.transport.messages import Finished
-from tunery.worker.follower import Follower
+from tunery.transport.messages import TO_WORKER, AttachInfo, Finished
 from tunery.worker.link import Link
-from tunery.worker.session import Session
+from tunery.worker.session import Follower, Session
 from tunery.worker.signals import SigtermHandler
 
 _connect_lock = threading.RLock()

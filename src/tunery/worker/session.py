@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.values import Metrics, Step
-from tunery.storage.checkpoints.folders import Save, make_inside
-from tunery.storage.checkpoints.state import has_state, read_state
+from tunery.storage.checkpoints import Save, make_inside
+from tunery.storage.saved_state import has_state, read_state
 from tunery.transport.messages import (
     Capped,
     Finished,
@@ -26,8 +26,7 @@ from tunery.transport.messages import (
     ReplicaLeaving,
 )
 from tunery.worker.context import TrialExit
-from tunery.worker.json_values import plain_metrics, plain_text, plain_value
-from tunery.worker.link import Link
+from tunery.worker.link import Link, plain_metrics, plain_text, plain_value
 from tunery.worker.loops import (
     Position,
     StepLoop,
@@ -461,3 +460,62 @@ class Session:
                 self._link.send(ReplicaLeaving())
         self.exit = self.exit or exit
         raise TrialExit
+
+
+class Follower(Session):
+    _has_sigterm = False
+    """It has had SIGTERM, and has yet to say so."""
+
+    def report(
+        self,
+        metrics: object,
+        step: object,
+        state: object,
+        save: Save | None,
+        may_be_last: bool | None = None,
+    ) -> None:
+        if os.getpid() != self._reporter_pid:
+            return
+        with self._lock:
+            if self.exit:
+                raise TrialExit
+            if not self.generators.has_begun:
+                self.generators.note_report()
+            if not self._has_reported:
+                # In a command, this has the worker pass its orders on.
+                self._has_reported = True
+                self._link.send(Progress(self._step, {}))
+            # The values may be anything, since often only rank 0 has them.
+            is_scored = self._metric is None or (
+                isinstance(metrics, Mapping) and self._metric in metrics
+            )
+            self._advance(step, is_scored)
+            self.resumable |= state is not None or save is not None
+            self._synchronize(may_wait=is_scored)
+
+    def _loop(self, last: int, site: tuple[object, int]) -> Iterator[int]:
+        for step in super()._loop(last, site):
+            # Where only rank 0 reports, this is the one place to hear that it has left.
+            if os.getpid() == self._reporter_pid:
+                with self._lock:
+                    self._synchronize(may_wait=False)
+            yield step
+
+    def _synchronize(self, may_wait: bool) -> None:
+        if self._has_sigterm:
+            self._has_sigterm = False
+            self._link.send(ReplicaLeaving())
+        if may_wait:
+            self._link.await_grant(self._step)
+        else:
+            self._link.receive_messages()
+        if self._link.halt:
+            self._end_attempt(Finished("halted"))
+
+    def halt_to_save(self) -> bool:
+        """If it left by itself, rank 0 might never reach the report at which it would save."""
+        self._has_sigterm = self.resumable
+        return self.resumable
+
+    def note(self, values: dict[str, Any]) -> None:
+        pass

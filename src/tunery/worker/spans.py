@@ -12,8 +12,7 @@ from tunery.model.errors import InputError
 from tunery.model.secrets import MASK, is_secret
 from tunery.model.values import Json
 from tunery.transport.messages import TimedSpan
-from tunery.worker.json_values import plain_text, plain_value
-from tunery.worker.link import encode_within_limit
+from tunery.worker.link import encode_within_limit, plain_text, plain_value
 
 _MAX_NAME_LENGTH = 200
 _MAX_ERROR_LENGTH = 1000

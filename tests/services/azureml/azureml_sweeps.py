@@ -9,8 +9,8 @@ from azure.storage.blob import BlobServiceClient
 
 import tunery as tn
 import tunery.cloud
-from tunery import images
 from tunery.cli.main import main
+from tunery.cloud import _launch
 
 from support.azureml_runs import PREEMPTED
 from support.azureml_server import IMAGE, stand_in
@@ -121,7 +121,7 @@ class Unpacker:
 def test_two_clones_share_a_sweep(azure, project, tmp_path_factory, monkeypatch, capsys):
     project.write("tune.py", TUNE)
     builder = Unpacker(azure.service, tmp_path_factory.mktemp("image"))
-    monkeypatch.setattr(images, "choose_builder", lambda service, bucket: builder)
+    monkeypatch.setattr(_launch, "choose_builder", lambda service, bucket: builder)
     BlobServiceClient.from_connection_string(os.environ[CONNECTION]).create_container("runs")
     with pytest.warns(UserWarning, match="Standard_NC8as_T4_v3|can read AZURE_STORAGE") as warnings:
         launch = tunery.cloud.run_cloudtuner(

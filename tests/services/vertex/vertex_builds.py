@@ -2,7 +2,8 @@
 
 import pytest
 
-from tunery.images import BuildContext, Recipe, choose_builder, publish
+from tunery.images.builders import choose_builder, publish
+from tunery.images.context import BuildContext, Recipe
 from tunery.jobs.vertex import cloud_build
 from tunery.model.errors import InputError
 

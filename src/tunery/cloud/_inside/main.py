@@ -14,12 +14,11 @@ from pathlib import Path
 from types import ModuleType
 
 from tunery.cloud._inside import distribution
-from tunery.cloud._inside.distribution import keras_advice_for, set_up
-from tunery.cloud._inside.machines import machines_in, wait_for_names
+from tunery.cloud._inside.distribution import keras_advice_for, machines_in, set_up, wait_for_names
 from tunery.cloud._inside.tpu import has_tpu
 from tunery.cloud._script import LibraryUsage
-from tunery.model.clones import RANK, REPLICAS, clone_in
 from tunery.model.errors import InputError, TuneryError
+from tunery.model.launched_job import RANK, REPLICAS, clone_in
 from tunery.model.secrets import Redactor, secrets_in
 
 _BAD_INPUT = 2

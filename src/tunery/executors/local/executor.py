@@ -19,32 +19,29 @@ from msgspec import msgpack
 from tunery.executors.clock import AwakeClock
 from tunery.executors.local.fork_server_handle import forking_is_allowed, start_fork_server
 from tunery.executors.local.loaded_files import LoadedFiles
-from tunery.executors.local.logs import TrialLog
-from tunery.executors.local.worker_handle import Attempt, MemoryWatch, WorkerHandle
+from tunery.executors.local.worker_handle import Attempt, MemoryWatch, TrialLog, WorkerHandle
 from tunery.model import layout
 from tunery.model.errors import InputError, Key, SweepError
 from tunery.model.secrets import Redactor
 from tunery.model.units import format_duration
-from tunery.storage.checkpoints.folders import CANNOT_WRITE, draft_of
+from tunery.storage.checkpoints import CANNOT_WRITE, draft_of
 from tunery.transport.channel import Poller
-from tunery.transport.local_messages import (
+from tunery.transport.messages import (
     SETUP_FILE,
     CannotFork,
     Check,
-    HoldLock,
-    Imported,
-    NoChildren,
-    Ready,
-    Setup,
-)
-from tunery.transport.messages import (
     ControlMessage,
     Envelope,
     FilesLoaded,
     Finished,
     Halt,
+    HoldLock,
+    Imported,
+    NoChildren,
     Notes,
     Progress,
+    Ready,
+    Setup,
     Start,
     TimedSpan,
     WorkerMessage,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tunery.formats.digests import digest, is_data, is_for_secrets, is_own, name_of
 from tunery.model import code, layout
-from tunery.transport.local_messages import Setup
+from tunery.transport.messages import Setup
 from tunery.worker.observer import _tunery_observer as observer
 from tunery.worker.observer.starting import log_of
 

@@ -9,11 +9,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-import tunery
+from tunery.version import __version__
 
 
 def own_code() -> bytes:
-    package, packed = Path(tunery.__file__).parent, io.BytesIO()
+    package, packed = Path(__file__).parents[2], io.BytesIO()
     with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
         for file in package.rglob("*.py"):
             archive.write(file, file.relative_to(package.parent))
@@ -22,7 +22,7 @@ def own_code() -> bytes:
 
 def actor_class() -> type:
     """It is local so that it is pickled whole, and its methods name nothing else in this file."""
-    release = f'__version__ = "{tunery.__version__}"'
+    release = f'__version__ = "{__version__}"'
 
     class TuneryHost:
         def __init__(self, code: list[Any], *arguments: Any) -> None:
@@ -51,7 +51,8 @@ def actor_class() -> type:
 
         def _has_tunery(self) -> bool:
             found = PathFinder.find_spec("tunery")
-            return bool(found and found.origin and release in Path(found.origin).read_text("utf-8"))
+            file = found and found.origin and Path(found.origin).with_name("version.py")
+            return isinstance(file, Path) and file.is_file() and release in file.read_text("utf-8")
 
         def _unpack(self, code: Any) -> "tempfile.TemporaryDirectory[str]":
             import ray

@@ -10,12 +10,18 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RuntimeEnvSetupError
 
 from tunery.executors.ray.actor import actor_class, own_code
-from tunery.executors.ray.connecting import RaySettings, has_fixed_size
-from tunery.executors.ray.items import MAX_SILENCE, BundleDelivery, BundleRequest, End, Item, Outbox
-from tunery.executors.ray.pipe import Message, Pipe
+from tunery.executors.ray.actor_agent import (
+    MAX_SILENCE,
+    BundleDelivery,
+    BundleRequest,
+    End,
+    Item,
+    Outbox,
+)
+from tunery.executors.ray.connecting import Message, Pipe, RaySettings, has_fixed_size
 from tunery.executors.remote.provider import LeaseState
 from tunery.jobs.ray_jobs.bundles import Amounts, bundle_for, describe, why_unschedulable
-from tunery.jobs.ray_jobs.errors import summarize_error
+from tunery.jobs.ray_jobs.node import summarize_error
 from tunery.jobs.ray_jobs.replicas import actor_options
 from tunery.model.errors import InputError, SweepError
 from tunery.model.resources import Request

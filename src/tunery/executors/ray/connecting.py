@@ -1,15 +1,19 @@
-"""Attaching to a Ray cluster or starting one, and saying soon what is wrong if that fails."""
+"""The connections of a Ray driver: to the cluster, and to its controller."""
 
 import os
 import socket
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 
-from tunery.jobs.ray_jobs.errors import summarize_error
+from tunery.jobs.ray_jobs.node import summarize_error
 from tunery.model.errors import InputError, under
 
 _CLIENT = "ray://"
@@ -19,6 +23,8 @@ _CLIENT_CRASH = (
     " If so, Ray Client's server may have crashed as it forked: try again, or start the head with "
     "GRPC_ENABLE_FORK_SUPPORT=0."
 )
+
+Message = tuple[Any, ...]
 
 
 class RaySettings(NamedTuple):
@@ -126,3 +132,36 @@ def _reachable(address: str | None) -> str | None:
 
 def _is_a_node() -> bool:
     return any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"]))
+
+
+class Pipe:
+    def __init__(self, end: socket.socket, hear: Callable[[Message | None], None]) -> None:
+        """`hear` is called in a thread, and last of all with None."""
+        self._socket = end
+        self._hear = hear
+        self._outbox: SimpleQueue[Message | None] = SimpleQueue()
+        end.setblocking(True)
+        for work in (self._read, self._write):
+            connection = Connection(os.dup(end.fileno()))
+            threading.Thread(target=work, args=[connection], name="tunery-ray", daemon=True).start()
+
+    def send(self, *message: object) -> None:
+        self._outbox.put(message)
+
+    def hang_up(self) -> None:
+        """After what was sent. The other end may still speak."""
+        self._outbox.put(None)
+
+    def _read(self, connection: "Connection[Any, Any]") -> None:
+        try:
+            with connection, suppress(EOFError, OSError):
+                while True:
+                    self._hear(connection.recv())
+        finally:
+            self._hear(None)
+
+    def _write(self, connection: "Connection[Any, Any]") -> None:
+        with self._socket, connection, suppress(OSError):
+            while message := self._outbox.get():
+                connection.send(message)
+            self._socket.shutdown(socket.SHUT_WR)

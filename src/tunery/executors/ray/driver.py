@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from tunery.executors.ray.connecting import RaySettings, connect
-from tunery.executors.ray.pipe import Message, Pipe
+from tunery.executors.ray.connecting import Message, Pipe, RaySettings, connect
 from tunery.jobs.ray_jobs.bundles import Amounts
-from tunery.jobs.ray_jobs.errors import summarize_error
+from tunery.jobs.ray_jobs.node import summarize_error
 from tunery.model.errors import InputError, TuneryError
 
 if TYPE_CHECKING:

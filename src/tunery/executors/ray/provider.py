@@ -14,11 +14,10 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal, cast
 
-from tunery.executors.ray.connecting import RaySettings, await_answer, endpoint
-from tunery.executors.ray.pipe import Message, Pipe
+from tunery.executors.ray.connecting import Message, Pipe, RaySettings, await_answer, endpoint
 from tunery.executors.remote.provider import ConnectionInfo, LeaseState
 from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES
-from tunery.jobs.ray_jobs.errors import summarize_error
+from tunery.jobs.ray_jobs.node import summarize_error
 from tunery.model.errors import InputError, SweepError, TuneryError, not_installed, under
 from tunery.model.resources import Request
 from tunery.model.secrets import Redactor, secrets_in

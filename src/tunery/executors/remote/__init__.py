@@ -1,1 +1,1 @@
-"""DESCRIBE THIS PACKAGE."""
+"""Runs attempts on other machines, through an agent on each."""

@@ -12,12 +12,10 @@ from queue import SimpleQueue
 
 from msgspec import DecodeError, msgpack
 
-from tunery import __version__
 from tunery.executors.local.executor import LocalExecutor
-from tunery.executors.local.logs import TrialLog
+from tunery.executors.local.worker_handle import TrialLog
 from tunery.executors.remote.file_transfer import FileTransferClient
-from tunery.executors.remote.relay import Relay
-from tunery.executors.remote.workspace import AgentWorkspace, Fetch
+from tunery.executors.remote.relay import AgentWorkspace, Fetch, Relay
 from tunery.model.errors import SweepError, TuneryError
 from tunery.model.resources import Capacity
 from tunery.model.secrets import Redactor, secrets_in
@@ -35,6 +33,7 @@ from tunery.transport.agent_messages import (
 )
 from tunery.transport.connection import Connection, Connector, Unreachable
 from tunery.transport.messages import Start
+from tunery.version import __version__
 
 
 def own_offer(has: Capacity, lease: str | None = None) -> Offer:

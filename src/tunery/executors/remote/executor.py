@@ -11,9 +11,8 @@ from queue import Empty, SimpleQueue
 
 from msgspec import DecodeError, msgpack
 
-from tunery import __version__
 from tunery.executors.clock import AwakeClock
-from tunery.executors.local.logs import TrialLog
+from tunery.executors.local.worker_handle import TrialLog
 from tunery.executors.remote.file_transfer import FileTransferServer
 from tunery.executors.remote.provider import BundleSource
 from tunery.executors.remote.provisioner import Provisioner
@@ -36,6 +35,7 @@ from tunery.transport.messages import (
     TimedSpan,
     WorkerMessage,
 )
+from tunery.version import __version__
 
 
 @dataclass

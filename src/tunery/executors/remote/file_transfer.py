@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from tunery.executors.remote.provider import BundleSource
 from tunery.model import layout
-from tunery.storage.checkpoints.folders import sync_tree
+from tunery.storage.checkpoints import sync_tree
 from tunery.storage.files import contents_of
 from tunery.storage.location import Storage
 from tunery.storage.syncing import sync

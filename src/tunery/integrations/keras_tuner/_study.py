@@ -13,8 +13,8 @@ from keras_tuner.engine import trial as theirs
 from tunery.api.oracle import Oracle
 from tunery.integrations.keras_tuner._space import values_of, with_values
 from tunery.model import layout
-from tunery.model.clones import clone_in
 from tunery.model.errors import InputError, under
+from tunery.model.launched_job import clone_in
 from tunery.model.options import Options
 from tunery.results.trial import Trial
 from tunery.runtime.ask_tell import OWNER

@@ -14,8 +14,8 @@ from keras_tuner.engine import hyperparameters as kinds
 from tunery.integrations.keras_tuner._oracle import CloudOracle
 from tunery.integrations.keras_tuner._space import with_values
 from tunery.integrations.keras_tuner._study import Status
-from tunery.model.clones import TUNER_ID, clone_in
 from tunery.model.errors import TuneryError
+from tunery.model.launched_job import TUNER_ID, clone_in
 
 
 class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]

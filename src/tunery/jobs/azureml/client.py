@@ -20,7 +20,7 @@ from azure.core.rest import HttpRequest
 from azure.identity import DefaultAzureCredential
 
 from tunery.jobs.azureml import request, states
-from tunery.jobs.azureml.workspace import AzureWorkspace
+from tunery.jobs.azureml.request import AzureWorkspace
 from tunery.jobs.retrying import TransientError, retry, retry_after
 from tunery.jobs.service import ServiceRefusal
 from tunery.model.errors import InputError

@@ -10,9 +10,21 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from tunery.jobs.azureml import job_logs, request, sizes, states
-from tunery.jobs.azureml.sizes import VmSize, described
-from tunery.jobs.azureml.workspace import AzureWorkspace
+from tunery.jobs.azureml import states
+from tunery.jobs.azureml.request import (
+    ENVIRONMENT,
+    AzureWorkspace,
+    SizeChoice,
+    VmSize,
+    choose_size,
+    described,
+    environment_version,
+    group_tag,
+    job_command,
+    job_identity,
+    job_tags,
+    job_variables,
+)
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.service import Job, JobStatus, Machine
 from tunery.model.errors import InputError, nearest, not_installed, under, unknown
@@ -24,12 +36,20 @@ from tunery.model.values import Json
 if TYPE_CHECKING:
     from tunery.jobs.azureml.client import AzureClient
 
-
 _NAMES = {
     "compute": (r"[A-Za-z][A-Za-z0-9-]{1,31}", "`az ml compute list` shows the workspace's."),
     "experiment": (r"[A-Za-z0-9][A-Za-z0-9_-]{0,254}", "Use letters, digits, - and _."),
     "endpoint": (r"https://[^\s/@?#]+/?", "Give Resource Manager's address, as https://HOST."),
 }
+
+_PROVIDER = "Microsoft.MachineLearningServices"
+_ACTIONS = ("jobs/read", "jobs/write", "jobs/cancel/action", "environments/write")
+
+Cursor = dict[str, int]
+"""How many bytes of each file have been given out."""
+
+_LOG_TAIL_BYTES = 64_000
+_OUTPUT = re.compile(r"user_logs/(?:.*/)?std_log_?(.*)\.txt$")
 
 
 @dataclass(kw_only=True)
@@ -60,7 +80,7 @@ class AzureML(ContainerService):
                 raise InputError(f"is not as Azure writes one. {fix}", (name,))
         self._cluster = None if self.compute == "serverless" else self.compute
         with under("identity"):
-            self._identity = None if self.identity is None else request.identity(self.identity)
+            self._identity = None if self.identity is None else job_identity(self.identity)
         with under("shared_memory"):
             self._shared = None if self.shared_memory is None else parse_size(self.shared_memory)
         self._active: defaultdict[str, set[str]] = defaultdict(set)
@@ -71,7 +91,7 @@ class AzureML(ContainerService):
         return bool(self.compute) or super().names_hardware
 
     def request(self, job: Job) -> Json:
-        variables = request.variables(self.variables_of(job))
+        variables = job_variables(self.variables_of(job))
         hide = Redactor(self.secrets_of(job)).text
         argv = [hide(word) for word in job.argv]
         return self._body(replace(job, argv=argv, env=shown_variables(variables)))
@@ -106,7 +126,7 @@ class AzureML(ContainerService):
         return job.name
 
     def statuses(self, group: str) -> list[JobStatus]:
-        found = {job.name: job for job in self._client.tagged(request.group_tag(group))}
+        found = {job.name: job for job in self._client.tagged(group_tag(group))}
         # The list comes from an index, which may not have the newest jobs yet.
         for name in self._active[group] - found.keys():
             if late := self._client.job(name):
@@ -117,12 +137,12 @@ class AzureML(ContainerService):
         return jobs
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
-        return job_logs.tail(self._client, job)
+        return tail(self._client, job)
 
     def follow(
-        self, job: JobStatus, folder: str | None, cursor: job_logs.Cursor | None = None
-    ) -> tuple[str, job_logs.Cursor]:
-        return job_logs.since(self._client, job, cursor or {})
+        self, job: JobStatus, folder: str | None, cursor: Cursor | None = None
+    ) -> tuple[str, Cursor]:
+        return since(self._client, job, cursor or {})
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         """One that can't be cancelled doesn't keep the rest running."""
@@ -154,15 +174,15 @@ class AzureML(ContainerService):
                 self._endings[name] = states.explained(job, details, limit, self._client.shown)
         return self._endings.get(name, job)
 
-    def _size(self, job: Job) -> sizes.SizeChoice:
+    def _size(self, job: Job) -> SizeChoice:
         machine = self.machine_of(job.machine)
         _reject_unsupported(job, machine)
         if not self._cluster:
-            return sizes.choose(job.resources, machine)
+            return choose_size(job.resources, machine)
         # Of the computes, only Kubernetes has sizes to choose from, under names of its own.
         is_ignored = machine.accelerator and not machine.type
         warning = f"The accelerator is ignored: jobs get whatever {self._cluster} has."
-        return sizes.SizeChoice(machine.type, [warning] if is_ignored else [])
+        return SizeChoice(machine.type, [warning] if is_ignored else [])
 
     def _body(self, job: Job) -> dict[str, Json]:
         count, variables = job.resources.replicas, self.variables_of(job)
@@ -173,17 +193,16 @@ class AzureML(ContainerService):
             "instanceType": self._size(job).size,
             "shmSize": self._shared and f"{math.ceil(self._shared / 2**20)}m",
         }
-        version = request.environment_version(self.image_of(job))
+        version = environment_version(self.image_of(job))
         limit = self.time_limit and f"PT{math.ceil(self.time_limit)}S"
         properties = {
             "jobType": "Command",
             "displayName": job.name,
             "experimentName": self.experiment,
-            "tags": request.tags(self.labels_of(job), job.group),
-            "command": request.command(job.argv),
-            "environmentId": f"{self._location.id}/environments/{request.ENVIRONMENT}"
-            f"/versions/{version}",
-            "environmentVariables": request.variables(variables),
+            "tags": job_tags(self.labels_of(job), job.group),
+            "command": job_command(job.argv),
+            "environmentId": f"{self._location.id}/environments/{ENVIRONMENT}/versions/{version}",
+            "environmentVariables": job_variables(variables),
             "computeId": self._cluster and f"{self._location.id}/computes/{self._cluster}",
             "resources": {key: value for key, value in resources.items() if value},
             "queueSettings": self.spot and not self._cluster and {"jobTier": "Spot"},
@@ -205,10 +224,6 @@ def _reject_unsupported(job: Job, machine: Machine) -> None:
         )
     if job.service_account:
         raise InputError("Azure ML has none. Set `identity` instead.", ("service_account",))
-
-
-_PROVIDER = "Microsoft.MachineLearningServices"
-_ACTIONS = ("jobs/read", "jobs/write", "jobs/cancel/action", "environments/write")
 
 
 def _check_permissions(client: "AzureClient", place: AzureWorkspace) -> None:
@@ -290,3 +305,43 @@ def _check_size_fits(offer: Mapping[str, Json], asked: Request, argument: str) -
             f"{size} is too small for {described(asked)}. Ask for less, or name another.",
             (argument,),
         )
+
+
+def tail(client: "AzureClient", job: JobStatus) -> str:
+    try:
+        ends = (
+            _labelled(name, client.read(url, max(0, size - _LOG_TAIL_BYTES), size))
+            for name, url, size in _files(client, job)
+        )
+        return client.shown("".join(ends))
+    except InputError as error:
+        return f"Its output can't be read from here: {error}"
+
+
+def since(client: "AzureClient", job: JobStatus, cursor: Cursor) -> tuple[str, Cursor]:
+    text, cursor = "", dict(cursor)
+    for name, url, size in _files(client, job):
+        start = cursor.get(name, 0)
+        if start > size:
+            start = 0  # The job was started again.
+        data = client.read(url, start, size)
+        if not job.has_ended:
+            # The rest may end within a character or a secret.
+            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+        cursor[name] = start + len(data)
+        text += _labelled(name, data)
+    return client.shown(text), cursor
+
+
+def _files(client: "AzureClient", job: JobStatus) -> list[tuple[str, str, int]]:
+    urls = client.details(job.id).get("logFiles") or {}
+    names = sorted(filter(_OUTPUT.search, urls))
+    return [(name, urls[name], client.size(urls[name])) for name in names]
+
+
+def _labelled(name: str, data: bytes) -> str:
+    """Each machine of a job with several has a file of its own."""
+    text, match = data.decode(errors="replace"), _OUTPUT.search(name)
+    if not match or not match[1]:
+        return text
+    return "".join(f"[{match[1]}] {line}\n" for line in text.splitlines())

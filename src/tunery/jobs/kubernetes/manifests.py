@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tunery.jobs.kubernetes import entrypoint
 from tunery.jobs.service import Job, Machine, ServiceSettings
 from tunery.jobs.supervision import PEERS
-from tunery.model.clones import RANK
 from tunery.model.errors import InputError
+from tunery.model.launched_job import RANK
 from tunery.model.resources import Request
 from tunery.model.secrets import Redactor, secrets_in, shown_variables
 from tunery.model.values import Json

@@ -5,17 +5,93 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tunery.jobs.containers import ContainerService
-from tunery.jobs.kubernetes import entrypoint, manifests, pod_logs
+from tunery.jobs.kubernetes import entrypoint, manifests
 from tunery.jobs.kubernetes.cluster import ClusterClient, KubernetesRefusal, is_quota_only_in_use
 from tunery.jobs.kubernetes.manifests import Manifests, check_patch, patched
 from tunery.jobs.kubernetes.states import PendingExplainer, status_of
 from tunery.jobs.service import Job, JobStatus, seconds_of
 from tunery.model.errors import InputError, under
 from tunery.model.values import Json
+
+_LOG_TAIL_LINES = 1000
+
+_REQUIRED_PERMISSIONS = [
+    *((verb, "jobs") for verb in ("create", "get", "list", "delete")),
+    ("list", "pods"),
+    ("get", "pods/log"),
+    ("list", "events"),
+]
+_FIXES = {
+    "quota": "Ask for less, or have the quota raised: `kubectl describe quota` shows it.",
+    "must specify": "Give that in `resources`, or under the container in `pod`.",
+    "serviceaccount": "Check `service_account`: `kubectl get serviceaccounts` lists them.",
+    "podsecurity": "Give that `securityContext` in `pod`.",
+    "unknown field": "Check `pod` and `tolerations` against `kubectl explain pod.spec`.",
+}
+
+
+class LogPosition(NamedTuple):
+    """A log can be asked for only from a whole second on, so its lines are counted from there."""
+
+    second: str = ""
+    lines: int = 0
+
+
+Cursor = dict[str, LogPosition]
+"""By pod."""
+
+
+def tail(cluster: ClusterClient, job: str) -> str:
+    query = {"tailLines": str(_LOG_TAIL_LINES)}
+    return "".join(_labelled(pod, _lines(cluster, pod, query)) for pod in _pods(cluster, job))
+
+
+def since(cluster: ClusterClient, job: str, cursor: Cursor) -> tuple[str, Cursor]:
+    text, cursor = "", dict(cursor)
+    for pod in _pods(cluster, job):
+        name = pod["metadata"]["name"]
+        position = cursor.get(name, LogPosition())
+        query = {"timestamps": "true"} | ({"sinceTime": position.second} if position.second else {})
+        stamped = [pair for line in _lines(cluster, pod, query) if (pair := _unstamped(line))]
+        if new := stamped[position.lines :]:
+            text += _labelled(pod, [line for _, line in new])
+            last = new[-1][0]
+            cursor[name] = LogPosition(last, sum(second >= last for second, _ in stamped))
+    return text, cursor
+
+
+def _pods(cluster: ClusterClient, job: str) -> list[Json]:
+    """Those that have started, oldest first."""
+    pods = cluster.list("pods", labelSelector=f"{manifests.JOB_LABEL}={job}")
+    pods.sort(key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"]))
+    return [pod for pod in pods if pod["status"].get("phase") != "Pending"]
+
+
+def _lines(cluster: ClusterClient, pod: Json, query: dict[str, str]) -> list[str]:
+    """A pod or a node that is gone has none, and must not hide those of the others."""
+    with suppress(OSError):
+        text = cluster.log(pod["metadata"]["name"], query | {"container": manifests.CONTAINER})
+        *whole, rest = text.split("\n")
+        return [*whole, rest] if rest and pod["status"].get("phase") != "Running" else whole
+    return []
+
+
+def _unstamped(line: str) -> tuple[str, str] | None:
+    """None for the kubelet's own words, as when the container has been removed."""
+    stamp, _, text = line.partition(" ")
+    with suppress(ValueError):
+        return f"{datetime.fromisoformat(stamp).astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}", text
+    return None
+
+
+def _labelled(pod: Json, lines: list[str]) -> str:
+    rank = pod["metadata"].get("annotations", {}).get(manifests.RANK_ANNOTATION)
+    return "".join(f"{line}\n" if rank is None else f"[{rank}] {line}\n" for line in lines)
 
 
 @dataclass(kw_only=True)
@@ -113,10 +189,10 @@ class Kubernetes(ContainerService):
         return [JobStatus(name, name, "cancelled", "it was deleted") for name in gone] + found
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
-        return pod_logs.tail(self._cluster, job.id)
+        return tail(self._cluster, job.id)
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return pod_logs.since(self._cluster, job.id, cursor or {})
+        return since(self._cluster, job.id, cursor or {})
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         for job in jobs:
@@ -179,21 +255,6 @@ class Kubernetes(ContainerService):
 
 def _without_empty(fields: dict[str, Json]) -> dict[str, Json]:
     return {key: value for key, value in fields.items() if value}
-
-
-_REQUIRED_PERMISSIONS = [
-    *((verb, "jobs") for verb in ("create", "get", "list", "delete")),
-    ("list", "pods"),
-    ("get", "pods/log"),
-    ("list", "events"),
-]
-_FIXES = {
-    "quota": "Ask for less, or have the quota raised: `kubectl describe quota` shows it.",
-    "must specify": "Give that in `resources`, or under the container in `pod`.",
-    "serviceaccount": "Check `service_account`: `kubectl get serviceaccounts` lists them.",
-    "podsecurity": "Give that `securityContext` in `pod`.",
-    "unknown field": "Check `pod` and `tolerations` against `kubectl explain pod.spec`.",
-}
 
 
 def _check_permissions(cluster: ClusterClient, manifests: Manifests) -> None:

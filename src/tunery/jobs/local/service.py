@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tunery.jobs import containerless
+from tunery.jobs import service
 from tunery.jobs.local.gpus import assign_gpus, visible_gpus
 from tunery.jobs.local.supervisor import JobFolder, SupervisorRequest, jobs_home
 from tunery.jobs.service import Job, JobStatus, ServiceSettings, seconds_of
@@ -40,17 +40,17 @@ class Local:
         )
 
     def request(self, job: Job) -> Json:
-        containerless.check_text(job)
+        service.check_text(job)
         return {
             "name": job.name,
-            "argv": [*containerless.shown_argv(job)],
+            "argv": [*service.shown_argv(job)],
             "directory": job.directory or os.getcwd(),
             "env": {**shown_variables(job.env)},
             "replicas": job.resources.replicas,
         }
 
     def warnings(self, job: Job) -> list[str]:
-        warnings = containerless.warnings_for_ignored_settings(job, "A local job")
+        warnings = service.warnings_for_ignored_settings(job, "A local job")
         asked = job.resources
         if asked.gpus or asked.tpus or asked.memory or asked.cpus > 1 or job.chief:
             warnings.append(
@@ -60,7 +60,7 @@ class Local:
         return warnings
 
     def check(self, job: Job) -> None:
-        containerless.check_text(job)
+        service.check_text(job)
         if self.python and shutil.which(self.python) is None:
             raise InputError(f"{self.python!r} is no program here. Give its path.", ("python",))
         if job.directory and not os.path.isdir(job.directory):
@@ -81,11 +81,11 @@ class Local:
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
         with suppress(FileNotFoundError):
-            return containerless.read_log_tail(_folder_of(job).log)
+            return service.read_log_tail(_folder_of(job).log)
         return ""
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return containerless.read_log_from(_folder_of(job).log, cursor)
+        return service.read_log_from(_folder_of(job).log, cursor)
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         for folder in map(_folder_of, jobs):

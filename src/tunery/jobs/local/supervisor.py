@@ -12,8 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from tunery.jobs import supervision
 from tunery.jobs.supervision import describe_exit
-from tunery.storage.files import state_folder
-from tunery.storage.folder import FolderStorage
+from tunery.storage.files import FolderStorage, state_folder
 from tunery.transport import process_tree
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ LIBRARIES = (
     *("scipy", "threadpoolctl", "tomlkit"),
 )
 """Tunery's dependencies, but for the dashboard's."""
+
 _ESCAPED = "TUNERY_ESCAPED_VARIABLES"
 
 
@@ -44,3 +46,11 @@ def _has(module: str) -> bool:
         return find_spec(module) is not None
     except ModuleNotFoundError:
         return False
+
+
+def summarize_error(error: BaseException | str) -> str:
+    """Ray's messages hold tracebacks, colours, and full stops on lines of their own."""
+    lines = re.sub(r"\x1b\[[\d;]*m|\n\.(?=\n|$)", "", str(error)).strip().splitlines()
+    lines = lines or [repr(error)]
+    has_traceback = any(line.lstrip().startswith(("Traceback", "File ")) for line in lines)
+    return " ".join(line.strip() for line in (lines[-1:] if has_traceback else lines))[:600]

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tunery.jobs import supervision
 from tunery.jobs.ray_jobs import node
-from tunery.jobs.ray_jobs.errors import summarize_error
+from tunery.jobs.ray_jobs.node import summarize_error
 
 _LOST_STATUS = -signal.SIGKILL
 _SILENT_WAIT_SECONDS = 5

@@ -1,32 +1,181 @@
 """Ray Jobs as a job service, through a cluster's dashboard."""
 
 import json
+import logging
 import math
 import os
+import re
 import shlex
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
+from urllib.parse import urlsplit
 
-import tunery
-from tunery.jobs import containerless
+from tunery.jobs import service
 from tunery.jobs.ray_jobs import node
-from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES, bundle_for, why_unschedulable
-from tunery.jobs.ray_jobs.dashboard import RayDashboard, resolve_address, status_of
+from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES, Amounts, bundle_for, why_unschedulable
+from tunery.jobs.ray_jobs.node import summarize_error
 from tunery.jobs.retrying import TransientError, retry
 from tunery.jobs.service import Job, JobStatus, ServiceRefusal, ServiceSettings, seconds_of
-from tunery.model.errors import InputError, under
+from tunery.jobs.supervision import describe_exit
+from tunery.model.errors import InputError, not_installed, under
 from tunery.model.secrets import Redactor, secrets_in, shown_variables
 from tunery.model.units import format_size
 from tunery.model.values import Json
 from tunery.storage.temporary import temporary_folder
 
+_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
+_DEFAULT = "http://127.0.0.1:8265"
+_NOISY_LOGGERS = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging")
+_TIMEOUTS = (10, 120)
+_UPLOAD_TIMEOUT = 900  # A body is sent under the timeout for connecting.
+
+# By how Ray's message begins: older releases give no type of error.
+_FAILURES = {
+    "Job supervisor actor failed to start within": "Ray found no room for it in time",
+    "Job supervisor actor died": "its Ray node or supervisor died",
+}
+_SETUP = "runtime_env setup failed"
+
 _MAX_UPLOAD_BYTES = 100 * 2**20  # What the dashboard takes in one request.
+
+_GROUP = "tunery.group"
+_NO_LOG = "Ray can't fetch its log: the node that ran it is gone, or the log is not UTF-8."
+
+
+def resolve_address(given: str | None) -> str:
+    if given is not None:
+        return _checked(given, "this")
+    for name in filter(os.environ.get, _VARIABLES):
+        return _checked(os.environ[name], name)
+    return _DEFAULT
+
+
+def _checked(address: str, source: str) -> str:
+    """The address is not shown, since it may hold a password."""
+    with suppress(ValueError):
+        parts = urlsplit(address)
+        if parts.username is not None:
+            raise InputError(f"{source} holds a login. Put Ray's token in RAY_AUTH_TOKEN instead.")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return address
+    raise InputError(
+        f"{source} is not the address of a Ray dashboard, which is what takes jobs. Give the "
+        "target an `address` such as http://HEAD:8265."
+    )
+
+
+class RayDashboard:
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """A method of Ray's `JobSubmissionClient`."""
+        with self._translating():
+            return getattr(self._client, method)(*arguments, **keywords)
+
+    def has(self, name: str) -> bool:
+        try:
+            self.call("get_job_info", name)
+        except ServiceRefusal as refusal:
+            if refusal.status == 404:
+                return False
+            raise
+        return True
+
+    def nodes(self) -> list[Amounts] | None:
+        """What each live node has, if the dashboard tells."""
+        answer = self.call("_do_request", "GET", "/api/v0/nodes?limit=10000")
+        with suppress(ValueError, KeyError, TypeError):
+            listed = answer.json()["data"]["result"]["result"]
+            return [node["resources_total"] for node in listed if node["state"] == "ALIVE"]
+        return None
+
+    @cached_property
+    def _client(self) -> Any:
+        try:
+            from ray.job_submission import JobSubmissionClient
+        except ImportError:
+            raise not_installed("Ray", "ray") from None
+        base: Any = JobSubmissionClient
+
+        class ClientWithTimeouts(base):  # type: ignore[misc]
+            def _do_request(self, *arguments: Any, **keywords: Any) -> Any:
+                timeout = _UPLOAD_TIMEOUT if keywords.get("data") else _TIMEOUTS
+                return super()._do_request(*arguments, **{"timeout": timeout, **keywords})
+
+        for name in _NOISY_LOGGERS:
+            logging.getLogger(name).setLevel(logging.WARNING)
+        with _without_variables():
+            return ClientWithTimeouts(self.address)
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            raise self._translated(error) from None
+
+    def _translated(self, error: Exception) -> Exception:
+        found = re.match(r"(?:Request failed with status code )?(\d{3})\b", str(error))
+        status = int(found[1]) if found else 0
+        if type(error).__name__ == "AuthenticationError" or status in (401, 403):
+            return InputError(
+                f"Ray at {self.address} did not accept this machine's token, or its lack of one. "
+                "Set RAY_AUTH_MODE and RAY_AUTH_TOKEN as on the cluster."
+            )
+        if status >= 500 or status == 429:
+            return TransientError(f"Ray at {self.address} failed: {summarize_error(error)}")
+        if status or not isinstance(error, OSError):
+            return ServiceRefusal(
+                f"Ray at {self.address} refuses the request: {summarize_error(error)}", status
+            )
+        return TransientError(f"no Ray dashboard answers at {self.address}")
+
+
+@contextmanager
+def _without_variables() -> Iterator[None]:
+    """Ray lets them overrule the address that it is given."""
+    hidden = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def status_of(details: Any) -> JobStatus:
+    """`details` is one of Ray's `JobDetails`."""
+    name, message = details.submission_id, details.message or ""
+    match str(details.status):
+        case "PENDING":
+            return JobStatus(name, name, "queued", "waiting for room, or for its runtime_env")
+        case "RUNNING":
+            return JobStatus(name, name, "running")
+        case "SUCCEEDED":
+            return JobStatus(name, name, "succeeded", describe_exit(0))
+        case "STOPPED":
+            return JobStatus(name, name, "cancelled", "it was cancelled")
+        case "FAILED":
+            return JobStatus(name, name, "failed", _failure(details.driver_exit_code, message))
+        case newer:
+            return JobStatus(name, name, "queued", newer.lower())
+
+
+def _failure(status: int | None, message: str) -> str:
+    if status:
+        return describe_exit(status)
+    if message.startswith(_SETUP):
+        errors = re.findall(r"^\s*(ERROR: .*)", message, re.MULTILINE)  # Those of pip.
+        return f"its runtime_env could not be set up: {errors[-1] if errors else summarize_error(message)}"
+    known = (cause for start, cause in _FAILURES.items() if message.startswith(start))
+    return next(known, f"it failed ({summarize_error(message)})" if message else "it failed")
 
 
 class Uploads(NamedTuple):
@@ -39,7 +188,7 @@ def _stage_uploads(files: Mapping[str, Path | bytes]) -> Iterator[Uploads]:
     """Copies, since Ray reads a folder several times, and loses one that changes meanwhile."""
     with temporary_folder() as folder:
         write_archive(files, archive := Path(folder, "project.zip"))
-        own, compiled = Path(tunery.__file__).parent, shutil.ignore_patterns("__pycache__")
+        own, compiled = Path(__file__).parents[2], shutil.ignore_patterns("__pycache__")
         copy = shutil.copytree(own, Path(folder, "tunery"), ignore=compiled)
         yield Uploads(str(archive), str(copy))
 
@@ -65,10 +214,6 @@ def write_archive(files: Mapping[str, Path | bytes], archive: Path) -> None:
             entry.external_attr = (0o100755 if is_program else 0o100644) << 16
             content = file if isinstance(file, bytes) else file.read_bytes()
             packed.writestr(entry, content, zipfile.ZIP_DEFLATED)
-
-
-_GROUP = "tunery.group"
-_NO_LOG = "Ray can't fetch its log: the node that ran it is gone, or the log is not UTF-8."
 
 
 @dataclass(kw_only=True)
@@ -99,16 +244,16 @@ class RayJobs:
         self._dashboard = RayDashboard(self.address)
 
     def request(self, job: Job) -> Json:
-        containerless.check_text(job)
+        service.check_text(job)
         _check_upload_size(job.files)
         variables = shown_variables(self._variables(job))
         uploads = Uploads("PROJECT", "TUNERY")
-        request = self._request(job, containerless.shown_argv(job), variables, uploads)
+        request = self._request(job, service.shown_argv(job), variables, uploads)
         texts = {"runtime_env": json.dumps(self.runtime_env)}
         return Redactor(secrets_in(texts)).value(request)
 
     def warnings(self, job: Job) -> list[str]:
-        warnings = containerless.warnings_for_ignored_settings(job, "A Ray job", keeps_labels=True)
+        warnings = service.warnings_for_ignored_settings(job, "A Ray job", keeps_labels=True)
         if job.machine.accelerator and not self.resources:
             warnings.append(
                 f"Ray gives any type of accelerator, not only {job.machine.accelerator}. To choose "

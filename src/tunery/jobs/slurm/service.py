@@ -3,29 +3,80 @@
 import math
 import os
 import re
+import shlex
+import shutil
+import signal
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from tunery.jobs import containerless
-from tunery.jobs.service import Job, JobStatus, ServiceSettings, seconds_of
-from tunery.jobs.slurm import request
-from tunery.jobs.slurm.commands import (
-    QUEUE_FORMAT,
-    SlurmRefusal,
-    call,
-    final_statuses,
-    read_statuses,
-    require,
-)
-from tunery.jobs.slurm.request import Setting, names_gpu_type
+from tunery.jobs import service
+from tunery.jobs.service import Job, JobStatus, Phase, ServiceSettings, seconds_of
+from tunery.jobs.supervision import PEERS, RANK
 from tunery.model.errors import InputError, under
+from tunery.model.resources import Request
 from tunery.model.secrets import shown_variables
-from tunery.model.units import format_duration
+from tunery.model.units import format_duration, parse_duration
 from tunery.model.values import Json
+
+_TIMEOUT = 60.0
+_TRANSIENT = re.compile(
+    r"timed out|unable to contact|temporarily|zero bytes|connection (refused|reset|failure)"
+    r"|communication|standby mode|try again|unexpected message|i/o error|MaxSubmitJob|GrpSubmitJob",
+    re.IGNORECASE,
+)
+# The first would hide jobs from us, or make a command wait. The masks name this machine's GPUs.
+_NEVER_PASSED = re.compile(
+    r"(SQUEUE|SCANCEL|SACCT|SINFO)_.*|SBATCH_(WAIT|ARRAY_INX|ERROR)"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+)
+_OF_THIS_JOB = re.compile(r"(SLURMD?|SRUN|PMIX?|SBATCH_(CPU|MEM)_BIND)(_.*)?|TMPDIR")
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+
+# A field with no width is never cut short. The JSON output is of no use: it needs a plugin, and
+# changes with each release.
+QUEUE_FORMAT = "JobID:|,State:|,exit_code:|,Partition:|,Name:|,Reason:"
+_ACCOUNTING_FORMAT = "JobIDRaw,State,ExitCode,Partition,JobName,Reason"
+_ENDINGS: dict[str, tuple[Phase, str]] = {
+    "COMPLETED": ("succeeded", "it finished"),
+    "CANCELLED": ("cancelled", "it was cancelled"),
+    "TIMEOUT": ("failed", "it reached its time limit"),
+    "DEADLINE": ("failed", "it reached its deadline"),
+    "OUT_OF_MEMORY": ("failed", "it ran out of memory"),
+    "NODE_FAIL": ("failed", "its node failed"),
+    "BOOT_FAIL": ("failed", "its node failed to boot"),
+    "PREEMPTED": ("failed", "it was preempted"),
+}
+# COMPLETING hides how the job ended, so that is waited out.
+_RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING")
+
+# Not PartitionConfig or InvalidAccount, which Slurm may show for a moment before the true reason,
+# nor PartitionNodeLimit, which may mean only that nodes are down.
+_NEVER_CLEARS = re.compile(
+    r"PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|InvalidQOS"
+    r"|(Account|QOS)NotAllowed|MaxMemPerLimit|QOSMin\w+|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?"
+)
+
+Setting = str | int | float | bool
+_RESERVED = {
+    **{name: f"Give `{name}` beside `options`." for name in ("partition", "account", "time")},
+    "ntasks": "Give `replicas` in `resources`.",
+    "cpus-per-task": "Give `cpus` in `resources`.",
+    "cpus-per-gpu": "Give `cpus` in `resources`.",
+    "signal": "Give `notice` beside `options`.",
+    "clusters": "Set SLURM_CLUSTERS in the environment, which all of Slurm's commands obey.",
+    "export": "Jobs get the controller's environment, and `setup` can change it.",
+    **dict.fromkeys(
+        ("job-name", "output", "error", "chdir", "wrap", "array", "wait", "test-only", "quiet"),
+        "Remove it.",
+    ),
+}
+_BY_RANK = "grep '^peer ' | sort -nk2 | cut -d' ' -f3 | paste -sd, -"
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 _DEFAULT_NOTICE = 120.0
 _MAX_NOTICE = 65535
@@ -40,6 +91,199 @@ _FIXES = {
     "invalid qos": "Check `qos` in `options`: `sacctmgr show qos` lists them.",
     "option": "Check `options` against `man sbatch`.",
 }
+
+
+class SlurmRefusal(OSError):
+    """Slurm understood, and said no."""
+
+
+def require(*programs: str) -> None:
+    for program in programs:
+        if shutil.which(program) is None:
+            raise InputError(
+                f"Slurm's `{program}` is not on the PATH. Run this on a login node of the "
+                "cluster, or load Slurm's module first."
+            )
+
+
+def call(
+    *argv: str, script: str = "", env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    try:
+        done = subprocess.run(
+            argv,
+            input=script,
+            env={**inherited(os.environ), **(env or {})},
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            timeout=_TIMEOUT,
+            start_new_session=True,  # Ctrl-C must not cut a submission in two.
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"{argv[0]} gave no answer in {_TIMEOUT:g}s") from None
+    if done.returncode == 0:
+        return done
+    message = _error_text(done.stderr) or f"{argv[0]} ended with status {done.returncode}"
+    is_transient = done.returncode < 0 or _TRANSIENT.search(message)
+    raise OSError(message) if is_transient else SlurmRefusal(message)
+
+
+def inherited(environment: Mapping[str, str]) -> dict[str, str]:
+    """What Slurm's commands get, and so the jobs. `srun` would obey an enclosing job's settings."""
+    is_in_job = "SLURM_JOB_ID" in environment
+    return {
+        name: value
+        for name, value in environment.items()
+        if not _NEVER_PASSED.fullmatch(name)
+        and not (is_in_job and _OF_THIS_JOB.fullmatch(name) and name not in _OF_THE_CLUSTER)
+    }
+
+
+def _error_text(errors: str) -> str:
+    preamble = r"^(s[a-z]+: )?(error: )?(Batch job submission failed: |allocation failure: )?"
+    lines = (re.sub(preamble, "", line).strip(" .") for line in errors.splitlines())
+    return "; ".join(dict.fromkeys(line for line in lines if line and not line.startswith("Try ")))
+
+
+def read_statuses(output: str, group: str) -> list[JobStatus]:
+    return sorted(_statuses(output, group), key=lambda job: int(job.id))
+
+
+def final_statuses(gone: list[JobStatus], group: str) -> list[JobStatus]:
+    """Of jobs that left the queue between two polls."""
+    recorded = {}
+    if gone:
+        numbers = ",".join(job.id for job in gone)
+        layout = ("--allocations", "--noheader", "--parsable2", f"--format={_ACCOUNTING_FORMAT}")
+        with suppress(OSError):
+            output = call("sacct", f"--jobs={numbers}", *layout).stdout
+            recorded = {job.id: job for job in read_statuses(output, group) if job.has_ended}
+    unknown = "Slurm has no record of how"
+    return [recorded.get(job.id, JobStatus(job.name, job.id, "failed", unknown)) for job in gone]
+
+
+def _statuses(output: str, group: str) -> Iterator[JobStatus]:
+    for line in output.splitlines():
+        fields = [field.strip() for field in line.split("|", 5)]
+        if len(fields) < 6 or not fields[0].isdigit() or not fields[4].startswith(group):
+            continue
+        number, state, code, partitions, name, reason = fields
+        state, _, canceller = state.partition(" by ")
+        if state == "FAILED":
+            yield JobStatus(name, number, "failed", _failure(code, reason))
+        elif state in _ENDINGS:
+            phase, cause = _ENDINGS[state]
+            yield JobStatus(name, number, phase, cause + (canceller and f" by user {canceller}"))
+        elif state in _RUNNING:
+            yield JobStatus(name, number, "running")
+        elif state == "PENDING":
+            # With several partitions, the reason is that of only one.
+            is_stuck = "," not in partitions and bool(_NEVER_CLEARS.fullmatch(reason))
+            yield JobStatus(name, number, "queued", "" if reason == "None" else reason, is_stuck)
+        else:
+            yield JobStatus(name, number, "queued", state.lower())
+
+
+def _failure(code: str, reason: str) -> str:
+    if reason == "JobLaunchFailure":
+        return "it could not be launched"
+    # `squeue` gives a raw wait status in older releases, and `status:signal` in newer ones.
+    with suppress(ValueError):
+        status, number = map(int, code.split(":")) if ":" in code else divmod(int(code), 256)
+        if number:
+            return f"it was killed by {signal.Signals(number & 0x7F).name}"
+        if status:
+            return f"it exited with status {status}"
+    return "it failed" if reason in ("", "None") else f"it failed ({reason})"
+
+
+def parse_time(value: object) -> float:
+    """A duration, or Slurm's own `[days-]hours:minutes:seconds`."""
+    if isinstance(value, str) and (match := _CLOCK.fullmatch(value)):
+        days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+        value = ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    return parse_duration(value)
+
+
+def read_options(given: Mapping[str, Setting]) -> dict[str, Setting]:
+    options = {}
+    for key, value in given.items():
+        name = key.removeprefix("--").replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise InputError("give the long name of an sbatch option, such as `qos`.", (key,))
+        if name in _RESERVED:
+            raise InputError(f"Tunery decides this option. {_RESERVED[name]}", (key,))
+        if "\0" in str(value):
+            raise InputError("holds a NUL character. Remove it.", (key,))
+        if value is not False:
+            options[name] = value
+    return options
+
+
+def flags(options: Mapping[str, Setting | None]) -> list[str]:
+    given = ((name, value) for name, value in options.items() if value is not None)
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given]
+
+
+def amounts(resources: Request, options: Mapping[str, Setting]) -> dict[str, Setting]:
+    """A task for each replica. Memory and GPUs are left to `options` where those name them."""
+    if resources.tpus:
+        raise InputError("Slurm has no TPUs to give. Remove `tpus` from `resources`.")
+    cpus = math.ceil(resources.cpus)
+    asked: dict[str, Setting] = {"ntasks": resources.replicas, "cpus-per-task": cpus}
+    if resources.memory and not options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
+        asked["mem-per-cpu"] = f"{math.ceil(resources.memory / cpus / 2**20)}M"
+    by_node = options.keys() & {"gpus", "gpus-per-node"} or "gpu" in str(options.get("gres"))
+    if by_node and resources.replicas > 1 and str(options.get("ntasks-per-node")) != "1":
+        raise InputError(
+            "with GPUs asked for in this way, replicas on one node would share them. Use "
+            "`gpus-per-task`, or add `ntasks-per-node: 1`.",
+            ("options",),
+        )
+    if resources.gpus and not by_node and "gpus-per-task" not in options:
+        asked["gpus-per-task"] = math.ceil(resources.gpus)
+    return asked
+
+
+def names_gpu_type(options: Mapping[str, Setting]) -> bool:
+    typed = (options.get(name) for name in ("gres", "gpus", "gpus-per-node", "gpus-per-task"))
+    return "constraint" in options or any(
+        re.search(r"\w:\d", str(each).removeprefix("gpu:")) for each in typed
+    )
+
+
+def log_file(name: str, folder: str) -> Path:
+    return Path(folder, f"{name}.log").absolute()
+
+
+def output_pattern(file: Path) -> str:
+    """Slurm expands `%` in a file's name, unless there is a backslash in it."""
+    name = str(file)
+    return name.replace("\\", "\\\\") if "\\" in name else name.replace("%", "%%")
+
+
+def script(job: Job, setup: Sequence[str], python: str) -> str:
+    # Some releases don't hand --cpus-per-task down to srun.
+    srun = ["srun", "--export=ALL", "--kill-on-bad-exit=1", "--wait=0"]
+    srun += [f"--ntasks={job.resources.replicas}"]
+    srun += [f"--cpus-per-task={math.ceil(job.resources.cpus)}"]
+    lines = [
+        "#!/bin/bash",
+        "set -e",
+        "trap 'echo \"A line of setup failed with status $?.\" >&2' ERR",
+        *setup,
+        "trap - ERR",
+    ]
+    argv = job.argv
+    if job.resources.replicas > 1:
+        # A second step of the same shape has its tasks on the same nodes.
+        survey = shlex.join([*srun, "--", python, "-P", "-m", "tunery.jobs.slurm.peers"])
+        lines += [f"peers=$({survey})", f'export {PEERS}=$(echo "$peers" | {_BY_RANK})']
+        argv = ["sh", "-c", f'{RANK}=$SLURM_PROCID exec "$@"', "sh", *argv]
+    # If the shell died of SIGTERM, the tasks would lose the time that Slurm leaves them.
+    lines += ["trap : TERM", shlex.join([*srun, "--unbuffered", "--", *argv])]
+    return "\n".join(lines) + "\n"
 
 
 @dataclass(kw_only=True)
@@ -60,14 +304,14 @@ class Slurm:
 
     def __post_init__(self) -> None:
         with under("time"):
-            self._limit = None if self.time is None else request.parse_time(self.time)
+            self._limit = None if self.time is None else parse_time(self.time)
             if self._limit is not None and self._limit < 60:
                 raise InputError(
                     f"{self.time!r} is {self._limit:g} seconds, and Slurm's least is a minute. "
                     "Add a unit, as in 30m or 4h."
                 )
         with under("options"):
-            self._options = request.read_options(self.options)
+            self._options = read_options(self.options)
         self._setup = [self.setup] if isinstance(self.setup, str) else self.setup
         texts = {name: str(getattr(self, name)) for name in ("partition", "account", "python")}
         for name, text in (texts | {"setup": "".join(self._setup)}).items():
@@ -86,12 +330,12 @@ class Slurm:
     def request(self, job: Job) -> Json:
         return {
             "argv": ["sbatch", *self._flags(job)],
-            "script": self._script(replace(job, argv=containerless.shown_argv(job))),
+            "script": self._script(replace(job, argv=service.shown_argv(job))),
             "env": {**shown_variables(job.env)},
         }
 
     def warnings(self, job: Job) -> list[str]:
-        warnings = containerless.warnings_for_ignored_settings(job, "A Slurm job")
+        warnings = service.warnings_for_ignored_settings(job, "A Slurm job")
         if job.resources.gpus and job.machine.accelerator and not names_gpu_type(self._options):
             warnings.append(
                 f"Slurm gives any type of GPU, not only {job.machine.accelerator}, since each site "
@@ -145,16 +389,16 @@ class Slurm:
         return sorted(jobs, key=lambda job: int(job.id))
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
-        file = request.log_file(job.name, folder or ".")
+        file = log_file(job.name, folder or ".")
         try:
-            return containerless.read_log_tail(file)
+            return service.read_log_tail(file)
         except FileNotFoundError:
             if job.phase != "failed":
                 return ""
             return f"It never wrote {file}. Check that the nodes can write to that folder."
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return containerless.read_log_from(request.log_file(job.name, folder or "."), cursor)
+        return service.read_log_from(log_file(job.name, folder or "."), cursor)
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         if numbers := [job.id for job in jobs if not job.has_ended]:
@@ -183,16 +427,16 @@ class Slurm:
             "partition": self.partition,
             "account": self.account,
             "time": self._limit and math.ceil(self._limit / 60),
-            **request.amounts(job.resources, self._options),
+            **amounts(job.resources, self._options),
         }
 
     def _flags(self, job: Job) -> list[str]:
-        containerless.check_text(job)
-        containerless.refuse_chief(job, self.title)
+        service.check_text(job)
+        service.refuse_chief(job, self.title)
         fixed = {
             "job-name": job.name,
             "chdir": job.directory,
-            "output": request.output_pattern(request.log_file(job.name, job.logs or ".")),
+            "output": output_pattern(log_file(job.name, job.logs or ".")),
             "export": "ALL",
             # Many sites signal every process of a task. One that expects no SIGURG ignores it.
             "signal": f"URG@{math.ceil(self.settings.notice)}",
@@ -202,17 +446,17 @@ class Slurm:
         if job.is_restartable:
             restart = {"requeue": True, "open-mode": "append"}
         # Later flags win.
-        return request.flags({**restart, **self._requested_options(job), **self._options, **fixed})
+        return flags({**restart, **self._requested_options(job), **self._options, **fixed})
 
     def _script(self, job: Job) -> str:
-        return request.script(job, self._setup, self.python or sys.executable)
+        return script(job, self._setup, self.python or sys.executable)
 
     def _sbatch(self, job: Job, mode: str) -> tuple[str, str]:
         done = call("sbatch", mode, *self._flags(job), script=self._script(job), env=job.env)
         return done.stdout, done.stderr
 
     def _explain_refusal(self, job: Job, error: OSError) -> InputError:
-        cause, asked = str(error), " ".join(request.flags(self._requested_options(job)))
+        cause, asked = str(error), " ".join(flags(self._requested_options(job)))
         fixes = (fix for word, fix in reversed(_FIXES.items()) if word in cause.lower())
         fix = next(fixes, "Check `resources` and the executor's arguments.")
         return InputError(f"Slurm refuses a job with {asked}: {cause}. {fix}")
@@ -226,7 +470,7 @@ class Slurm:
         shown = call("sinfo", "--noheader", f"--partition={partition}", "--format=%l")
         if not (match := re.search(r"^(\d+-)?(\d+:)?\d+:\d\d$", shown.stdout, re.MULTILINE)):
             return
-        maximum = request.parse_time(match[0] if match[2] else f"0:{match[0].zfill(5)}")
+        maximum = parse_time(match[0] if match[2] else f"0:{match[0].zfill(5)}")
         if self._limit > maximum:
             raise InputError(
                 f"partition {partition} allows {format_duration(maximum)} at most. Ask for less: "

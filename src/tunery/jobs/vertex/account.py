@@ -1,26 +1,40 @@
 """Who calls Google, for which project, and at which addresses. The SDKs are loaded on first use."""
 
+import json
 import os
 import re
+import time
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from functools import cached_property
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tunery.jobs.retrying import TransientError, retry, retry_after
 from tunery.jobs.service import ServiceRefusal
 from tunery.model.errors import InputError, not_installed
 
 T = TypeVar("T")
-
 PUBLIC_ENDPOINT = "https://{api}.googleapis.com"
 ONCE: dict[str, Any] = {"timeout": 60.0, "retry": None}
 """For each call of an SDK, since `call` does the trying again."""
+
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _PROJECT_VARIABLES = ("GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
 _PROJECT = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*[a-z0-9]|\d+")
 # Plain HTTP would show the user's token to the network.
 _ENDPOINT = re.compile(r"(https://(\{api\}|[\w.-])+|http://(127\.0\.0\.1|localhost))(:\d+)?/?")
+
+QUOTA_FIX = "Ask for more under IAM & Admin > Quotas in Google's console, or choose another region."
+_SIGN_IN = (
+    "Run `gcloud auth application-default login`, or point GOOGLE_APPLICATION_CREDENTIALS at a "
+    "credentials file."
+)
+_TRANSIENT = (408, 429, 499, 500, 502, 503, 504)
+
+_PAGE = 1000
+_MAX_DELAY = timedelta(minutes=1)
+"""How long after a newer entry an older one may still arrive."""
 
 
 class GoogleAccount:
@@ -106,14 +120,6 @@ def call_once(purpose: str, function: Callable[[], T]) -> T:
         raise
 
 
-QUOTA_FIX = "Ask for more under IAM & Admin > Quotas in Google's console, or choose another region."
-_SIGN_IN = (
-    "Run `gcloud auth application-default login`, or point GOOGLE_APPLICATION_CREDENTIALS at a "
-    "credentials file."
-)
-_TRANSIENT = (408, 429, 499, 500, 502, 503, 504)
-
-
 def _translate_error(error: Exception, purpose: str) -> Exception | None:
     """None for an error that is not Google's."""
     from google.api_core.exceptions import GoogleAPICallError, RetryError
@@ -156,3 +162,54 @@ def _from_reply(error: Any, purpose: str) -> Exception:
         404: "Check `project` and `region`.",
     }.get(status, "Change what it names, and run again.")
     return ServiceRefusal(f"Google refuses to {purpose}: {words}. {fix}", status)
+
+
+class LogCursor(NamedTuple):
+    since: datetime
+    seen: frozenset[str] = frozenset()
+
+
+class CloudLogReader:
+    """A `source` is a filter. Without a time to start from, the SDK would read only a day back."""
+
+    def __init__(self, account: GoogleAccount, gap: float = 0) -> None:
+        """Following leaves `gap` seconds between reads, since a project gets 60 a minute."""
+        self._account = account
+        self._gap = gap
+        self._next_read = 0.0
+
+    def end(self, source: str, since: datetime, lines: int) -> str:
+        entries = self._entries(source, since, order_by="timestamp desc", max_results=lines)
+        return "".join(map(_line, reversed(entries)))
+
+    def after(self, source: str, cursor: LogCursor) -> tuple[str, LogCursor]:
+        time.sleep(max(self._next_read - time.monotonic(), 0))
+        self._next_read = time.monotonic() + self._gap
+        if not (entries := self._entries(source, cursor.since, order_by="timestamp asc")):
+            return "", cursor
+        text = "".join(_line(entry) for entry in entries if entry.insert_id not in cursor.seen)
+        since = max(cursor.since, entries[-1].timestamp - _MAX_DELAY)
+        return text, LogCursor(
+            since, frozenset(e.insert_id for e in entries if e.timestamp >= since)
+        )
+
+    def _entries(self, source: str, since: datetime, **options: Any) -> list[Any]:
+        wanted = f'{source} AND timestamp>="{since.isoformat()}"'
+        return call(
+            "read logs",
+            lambda: list(self._client.list_entries(filter_=wanted, page_size=_PAGE, **options)),
+        )
+
+    @cached_property
+    def _client(self) -> Any:
+        arguments = self._account.client_arguments("logging")
+        # gRPC's threads don't survive a fork, and the user's script may fork.
+        client = sdk("google.cloud.logging_v2").Client
+        return client(project=self._account.project, _use_grpc=False, **arguments)
+
+
+def _line(entry: Any) -> str:
+    payload = entry.payload or ""
+    if isinstance(payload, dict):
+        payload = payload["message"] if "message" in payload else json.dumps(payload)
+    return str(payload).removesuffix("\n") + "\n"

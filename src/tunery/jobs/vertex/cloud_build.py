@@ -12,12 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunery.images import LABEL, BuildContext
-from tunery.images.builders import build_fix, copy_error
+from tunery.images.builders import (
+    build_fix,
+    copy_error,
+)
+from tunery.images.context import LABEL, BuildContext
 from tunery.images.registry import Login, Repository, parse_reference
 from tunery.jobs.service import ServiceRefusal
-from tunery.jobs.vertex.account import ONCE, GoogleAccount, call, sdk
-from tunery.jobs.vertex.logs import CloudLogReader
+from tunery.jobs.vertex.account import ONCE, CloudLogReader, GoogleAccount, call, sdk
 from tunery.jobs.vertex.preflight import require_permissions
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in

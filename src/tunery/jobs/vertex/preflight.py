@@ -10,8 +10,7 @@ from urllib.parse import quote
 
 from tunery.jobs.service import ServiceRefusal
 from tunery.jobs.vertex.account import QUOTA_FIX, GoogleAccount, call_once
-from tunery.jobs.vertex.machines import TYPES
-from tunery.jobs.vertex.request import WorkerPool
+from tunery.jobs.vertex.request import TYPES, WorkerPool
 from tunery.model.errors import InputError
 
 _API = "aiplatform.googleapis.com"

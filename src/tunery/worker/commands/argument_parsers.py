@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard
 
-from tunery.command.spelling import Option, Parser
+from tunery.command.arguments import Option, Parser
 
 _MAX_FILES = 200
 _PLAIN_TYPES = ("str", "int", "float", "bool")

@@ -19,11 +19,11 @@ from pathlib import Path
 import msgspec
 
 from tunery.model.values import Metrics, Step
-from tunery.storage.checkpoints.folders import CheckpointDraft
-from tunery.storage.checkpoints.timer import SafetyTimer
+from tunery.storage.checkpoints import CheckpointDraft
 from tunery.transport.messages import Published
 from tunery.worker.commands.steps import ScriptPosition, StepReport
 from tunery.worker.link import Link
+from tunery.worker.save_timer import SafetyTimer
 
 # Nothing marks a checkpoint as complete. One that is closed is taken to be, if there is a newer one
 # or if it has not changed for this many seconds. A folder is closed between two of its files too.

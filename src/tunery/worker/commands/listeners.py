@@ -16,8 +16,15 @@ from msgspec import msgpack, structs
 
 from tunery.model.values import Config, Step
 from tunery.transport.channel import Channel
-from tunery.transport.local_messages import FROM_WORKER, AttachInfo, FromWorker
-from tunery.transport.messages import Continue, ControlMessage, Progress, WorkerMessage
+from tunery.transport.messages import (
+    FROM_WORKER,
+    AttachInfo,
+    Continue,
+    ControlMessage,
+    FromWorker,
+    Progress,
+    WorkerMessage,
+)
 from tunery.worker import shims
 from tunery.worker.link import Link
 from tunery.worker.shims import channel

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import channel
-from .inert import Inert
+from .facade import Inert
 
 __version__ = "3.0.0"
 __all__ = [

@@ -10,8 +10,7 @@ from typing import Any
 
 from .. import channel
 from .frameworks import callback_for
-from .records import Config, Summary
-from .runs import Artifact, Run, generate_id
+from .runs import Artifact, Config, Run, Summary, generate_id
 
 __version__ = "0.22.0"
 __all__ = [

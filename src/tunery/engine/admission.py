@@ -1,0 +1,137 @@
+"""Whether there is room for a trial, and what the next one in line starts with."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+from tunery.engine.allocator import Allocator, OwnPolicy, Pool
+from tunery.engine.slots import Slots
+from tunery.engine.sweep_state import SweepState
+from tunery.model.errors import InputError
+from tunery.model.facts import Closed, Delayed, Ended, Launched, Warned
+from tunery.model.resources import CapacityRequest, Demand, Request
+from tunery.model.trials import TrialState
+from tunery.model.values import Config, flatten
+from tunery.space.lengths import Length
+
+_MOST_SLOTS = 10_000
+
+
+class Admission:
+    """`startable` tells about how many more trials the scheduler would start, given room."""
+
+    def __init__(
+        self,
+        sweep_state: SweepState,
+        slots: Slots,
+        demand: Demand,
+        code: Callable[[], str],
+        startable: Callable[[], int],
+    ) -> None:
+        self.slots = slots
+        self.demand = demand
+        self.code = code
+        self.allocator = allocator_for(demand, sweep_state, slots, startable)
+        self._sweep_state = sweep_state
+        self._startable = startable
+        self._length: Length | None = None
+
+    def has_room(self) -> bool:
+        # Where hosts have yet to come, a trial waits in line. If none wants to, the sweep is over.
+        if self.slots.can_grow and not self._sweep_state.running:
+            return True
+        least = self.demand.least
+        return self.slots.fits(least) and (not self.allocator or self.allocator.has_room(least))
+
+    def count_slots(self) -> int:
+        """Estimate how many trials can run at once."""
+        sweep_state, least = self._sweep_state, self.demand.least
+        running, workers = len(sweep_state.running), sweep_state.spec.workers
+        if sweep_state.spec.target.is_outside or self.slots.can_grow or self.demand.varies:
+            return workers or running + self.slots.fits(least) or 1
+        enough = (workers or _MOST_SLOTS) * least.replicas
+        found = running + self.slots.places(least, enough) // least.replicas
+        return max(1, min(found, workers or _MOST_SLOTS))
+
+    def has_idle(self, count: int) -> bool:
+        """Whether that many more trials could start now."""
+        if len(self._sweep_state.running) + count > (self._sweep_state.spec.workers or math.inf):
+            return False
+        replicas = count * self.demand.least.replicas
+        return self.slots.places(self.demand.least, replicas) >= replicas
+
+    def wish(self) -> CapacityRequest:
+        sweep_state, shape = self._sweep_state, self.demand.least
+        if next_in_line := next(iter(sweep_state.queued.values()), None):
+            with suppress(InputError):
+                shape = self._request(next_in_line)
+        count = len(sweep_state.running) + len(sweep_state.queued) + self._startable()
+        count *= math.ceil((self.demand.most_replicas or shape.replicas) / shape.replicas)
+        return CapacityRequest(min(count, sweep_state.spec.workers or count), shape)
+
+    def next_in_line(self) -> TrialState:
+        """In order of arrival, so that small trials can't starve a large one."""
+        line = (self.allocator and self.allocator.pool.returning) or self._sweep_state.queued
+        return next(iter(line.values()))
+
+    def admit(self, trial: TrialState) -> Launched | Delayed | Ended | Closed:
+        """`Ended` if it could never start, and `Closed` if the allocator's policy has raised."""
+        try:
+            request = self._request(trial)
+            self.length_of(trial.config)
+        except InputError as error:
+            return Ended(trial.id, "failed", str(error))
+        if shortfall := self.slots.shortfall(request):
+            return Delayed(trial.id, shortfall)
+        if allocator := self.allocator:
+            if shortfall := allocator.shortfall(trial, request):
+                return Delayed(trial.id, shortfall)
+            request = allocator.sized(trial, request)
+            if allocator.refusal:
+                return allocator.refusal
+        return Launched(trial.id, trial.attempts + 1, self.slots.take(request), self.code())
+
+    def length_of(self, config: Config) -> int | None:
+        """Return the config's own `max_steps`, where the spec has an expression for it."""
+        if (text := self._sweep_state.spec.length) is None:
+            return None
+        if self._length is None:
+            self._length = Length(text)
+        return self._length.of(flatten(config, self._sweep_state.paths))
+
+    def warning_of(self, delayed: Delayed) -> Warned | None:
+        """Where Tunery asks for no machines, only the user can bring a larger one."""
+        sweep_state = self._sweep_state
+        if (
+            sweep_state.running
+            or not sweep_state.hosts
+            or sweep_state.spec.executor not in ("local", "lent")
+        ):
+            return None
+        return Warned(
+            f"Trial {delayed.trial} is {delayed.reason}, though all workers are idle. Lend a "
+            "machine that has room for it, or ask for less in `resources`."
+        )
+
+    def _request(self, trial: TrialState) -> Request:
+        if not self.demand.varies:
+            return self.demand.least
+        request = self.demand.request(flatten(trial.config, self._sweep_state.paths))
+        if excess := self.slots.excess(request):
+            raise InputError(excess)
+        return request
+
+
+def allocator_for(
+    demand: Demand, sweep_state: SweepState, slots: Slots, startable: Callable[[], int]
+) -> Allocator | None:
+    """`startable` tells about how many more trials the scheduler would start, given room."""
+    if demand.most_replicas is None:
+        return None
+    pool = Pool(sweep_state, slots, demand.least.replicas, demand.most_replicas)
+    if demand.allocate is not None:
+        return Allocator(pool, OwnPolicy(demand.allocate, pool.least))
+    # Only now, since its model needs scipy.
+    from tunery.engine.goodput_policy import GoodputPolicy
+
+    return Allocator(pool, GoodputPolicy(sweep_state, pool, startable))

@@ -1,1 +1,0 @@
-"""Elastic trials: how many replicas each one has, and when that changes."""

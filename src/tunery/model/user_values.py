@@ -1,0 +1,148 @@
+"""Checks the values and functions that users give in Python, and makes plain data of them."""
+
+import inspect
+import math
+import os
+import reprlib
+import sys
+from collections.abc import Callable, Mapping
+
+from tunery.model.errors import InputError
+from tunery.model.values import Json
+
+MAX_DEPTH = 32
+_SHORT = reprlib.Repr()
+
+
+_SHORT.maxstring = _SHORT.maxother = 80
+
+
+_SHORT.maxlist = 12
+
+
+def brief(value: object) -> str:
+    """A `repr` that is short enough for a message."""
+    return _SHORT.repr(value)
+
+
+def native(value: object) -> object:
+    """Python's own number or list for one of numpy, torch and their kin. Else `value` itself."""
+    to_list = getattr(value, "tolist", None)
+    return to_list() if callable(to_list) and not isinstance(value, type) else value
+
+
+def number(value: object, what: str) -> int | float:
+    """`value` as a finite number. `what` names it in the error."""
+    value = native(value)
+    if isinstance(value, str):
+        raise InputError(
+            f"{what} must be a number, not the text {brief(value)}. Write a number, without quotes."
+        )
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise InputError(f"{what} must be a number, not {brief(value)}.")
+    if not abs(value) <= sys.float_info.max:
+        raise InputError(f"{what} must be a finite number, not {brief(value)}.")
+    return int(value) if isinstance(value, int) else float(value)
+
+
+def whole_number(value: object, what: str) -> int:
+    """`value` as an int. 1e3 is one too."""
+    amount = number(value, what)
+    if amount != int(amount):
+        raise InputError(f"{what} must be a whole number, not {amount}.")
+    return int(amount)
+
+
+def import_path(value: object) -> str:
+    """The text `module:name` that stands for a class or function."""
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+    if not callable(value) or not isinstance(name, str):
+        raise InputError(
+            f"{brief(value)} can't be recorded. A value must be a number, text, a boolean, None, a "
+            "class, a function, or a list or dict of these. Use a name for it here, and look the "
+            "object up by that name in the trial."
+        )
+    if name.endswith("<lambda>"):
+        raise InputError("a lambda has no name to be recorded by. Define the function with `def`.")
+    return f"{getattr(value, '__module__', None) or type(value).__module__}:{name}"
+
+
+def plain(value: object, stand_in: Callable[[object], Json] = import_path, depth: int = 0) -> Json:
+    """A copy of `value` as JSON, with `stand_in(part)` for each part that JSON has no form for."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"the value is nested more than {MAX_DEPTH} deep. Make it flatter.")
+    if value is None:
+        return None  # Most of a decision's fields are.
+    value = native(value)
+    if isinstance(value, list | tuple | range):
+        return [plain(item, stand_in, depth + 1) for item in value]
+    if isinstance(value, Mapping):
+        return {_key(key): plain(item, stand_in, depth + 1) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        raise InputError(f"the set {brief(value)} has no order to be recorded in. Use a list.")
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, int | float | str):
+        return _scalar(value)
+    return stand_in(value)
+
+
+def _scalar(value: float | str) -> Json:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        if not value.isascii() and value.encode(errors="replace").decode() != value:
+            raise InputError(f"{value!a} is not valid Unicode, and can't be recorded. Rename it.")
+        return str.__str__(value)  # An enum's own `str` is its name, not its value.
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise InputError(f"{brief(value)} needs more than 64 bits. Give it as text.")
+        return int(value)
+    if not math.isfinite(value):
+        raise InputError(
+            f"{value} can't be recorded, as JSON has no such number. Use None or the text "
+            f"'{value}', and convert it in the trial."
+        )
+    return float(value)
+
+
+def _key(key: object) -> str:
+    if not isinstance(key, str):
+        raise InputError(
+            f"the keys of a mapping must be text, and {brief(key)} is not. Put it in quotes, or "
+            "use a list of pairs."
+        )
+    return str.__str__(key)
+
+
+class Objects:
+    """The classes and functions of a space, by the text that stands for each."""
+
+    def __init__(self) -> None:
+        self.by_path: dict[str, object] = {}
+
+    def record(self, value: object) -> Json:
+        """`value` as JSON. Remembers the classes and functions in it."""
+        return plain(value, self._remember)
+
+    def _remember(self, value: object) -> str:
+        path = import_path(value)
+        if self.by_path.setdefault(path, value) != value:
+            raise InputError(
+                f"two different objects are both called {path}, so the record couldn't tell them "
+                "apart. Give each a name of its own, or tune the argument in which they differ."
+            )
+        return path
+
+
+def accepts(function: object, *arguments: object) -> bool:
+    """Whether it can be called with these, as far as its signature tells."""
+    if not callable(function):
+        return False
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    return True

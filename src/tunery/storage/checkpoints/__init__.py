@@ -1,1 +1,0 @@
-"""Writing, reading and removing the saved state of trials."""
