@@ -90,7 +90,7 @@ class Worker:
         self._until: float | None = None
         self._is_halted = self._is_working = False
         self._idle_since = time.monotonic()
-        self._line = dialer.dial(self)
+        self._line = dialer.connect(self)
         offer = msgpack.encode(agent_messages.Offer(node, "127.0.0.1", cpus=1, memory=1 << 30))
         self._line.send(
             agent_messages.frame(
@@ -98,11 +98,11 @@ class Worker:
             )
         )
 
-    def heard(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, line: Connection, frame: bytes) -> None:
         for message in agent_messages.TO_AGENT.decode(frame):
             self._farm.inbox.put(partial(self._obey, message))
 
-    def lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, line: Connection, cause: str) -> None:
         """It then stays idle, which the figure shows."""
 
     def _obey(self, message: agent_messages.ToAgent) -> None:

@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 
-from tunery.jobs.service import Chief, Job, Machine
+from tunery.jobs.service import ChiefSpec, Job, Machine
 from tunery.jobs.vertex.service import Vertex, read_status
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
@@ -42,7 +42,7 @@ def test_a_whole_request():
     service = Vertex(
         service_account=ROBOT, network=network, disk="1TB", spot=True, time="2h", labels={"a": "1"}
     )
-    chief = Chief(Request(4, 0), Machine())
+    chief = ChiefSpec(Request(4, 0), Machine())
     asked = job(Request(8, 1, replicas=3), chief=chief, env={"A": "b"}, is_restartable=True)
     shared = {
         "containerSpec": {
@@ -171,13 +171,13 @@ def test_what_is_unknown_passes_with_a_caution(resources, asked, expected, warni
 
 
 def test_a_tpu_worker_becomes_the_whole_job():
-    chief = Chief(Request(4, 0), Machine())
+    chief = ChiefSpec(Request(4, 0), Machine())
     asked = job(Request(tpus=8, replicas=2), machine=exactly("TPU_V3"), chief=chief)
     [pool] = pools(asked)
     assert (pool["machineSpec"]["machineType"], pool["replicaCount"]) == ("cloud-tpu", 1)
     assert "no machine is made for the chief" in Vertex().warnings(asked)[0]
     with pytest.raises(InputError, match="can't be a TPU"):
-        pools(job(Request(replicas=2), chief=Chief(Request(tpus=8), Machine())))
+        pools(job(Request(replicas=2), chief=ChiefSpec(Request(tpus=8), Machine())))
 
 
 def test_text_stays_text_and_secrets_are_hidden():

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from tunery.display.text import table
+from tunery.display.text import format_table
 
 from support.project import wait_until
 
@@ -70,7 +70,7 @@ def test_the_live_table(project, columns):
 
 
 def test_columns_line_up_under_wide_characters():
-    assert table([["模型", "a"], ["mlp", "b"]]) == ["模型  a", "mlp   b"]
+    assert format_table([["模型", "a"], ["mlp", "b"]]) == ["模型  a", "mlp   b"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

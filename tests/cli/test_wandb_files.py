@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from tunery.formats.native import interpret
+from tunery.formats.native import parse_sweep_file
 from tunery.formats.wandb import translate
 from tunery.model.errors import InputError
 from tunery.model.seeds import uniform_point
@@ -46,7 +46,7 @@ def test_a_file_from_a_pipe_is_read_as_yaml_1_1_too(cli):
 
 def draws(project, **parameter):
     data = translate({"method": "random", "parameters": {"x": parameter}}, {}).data
-    space = Space(interpret(data, project / "sweep.yaml", {}, needs_target=False).space)
+    space = Space(parse_sweep_file(data, project / "sweep.yaml", {}, needs_target=False).space)
     return space, [space.decode(uniform_point(1, "test", n, 1))["x"] for n in range(1500)]
 
 

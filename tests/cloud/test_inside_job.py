@@ -14,7 +14,7 @@ from tunery.cloud import wait_for_tpu
 from tunery.cloud._inside import distribution, tpu
 from tunery.cloud._inside.distribution import machines_in, wait_for_names
 from tunery.cloud._script import LibraryUsage
-from tunery.model.launched_job import Clone
+from tunery.model.launched_job import LaunchedJob
 
 INSIDE = ("-m", "tunery.cloud._inside")
 SECOND_OF_TWO = {"TUNERY_RANK": "1", "TUNERY_PEERS": "127.0.0.1:7001,127.0.0.1:7002"}
@@ -80,7 +80,9 @@ def test_a_failure_is_short_and_hides_secrets(project):
 
 @pytest.mark.parametrize(("status", "announced"), [(3, ["3"]), (143, [])])
 def test_the_first_job_announces_its_end_unless_it_may_come_back(project, status, announced):
-    clone = Clone(launch="l", index=0, count=2, announced="l", storage=str(project / "shared"))
+    clone = LaunchedJob(
+        launch="l", index=0, count=2, announced="l", storage=str(project / "shared")
+    )
     project.write("a.py", f"raise SystemExit({status})")
     project.python(*INSIDE, "--", "a.py", env=clone.variables(), status=status)
     assert [file.read_text() for file in project.folder.rglob("exited")] == announced

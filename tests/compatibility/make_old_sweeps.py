@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import tunery as tn
-from tunery.model.launched_job import Clone
+from tunery.model.launched_job import LaunchedJob
 from tunery.record.migrations import current_format
 from tunery.results.opening import open_sweep
 
@@ -99,7 +99,7 @@ def cases():
 def launched(folder, launch):
     """The environment of a launch's only job."""
     storage = str(folder / "storage")
-    clone = Clone(launch=launch, index=0, count=1, announced="sweep", cpus=2, storage=storage)
+    clone = LaunchedJob(launch=launch, index=0, count=1, announced="sweep", cpus=2, storage=storage)
     return clone.variables() | {"TUNERY_TUNER_ID": "first"}
 
 

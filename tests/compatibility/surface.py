@@ -48,7 +48,7 @@ def _file():
     yield from (f"file resources.{key}" for key in RESOURCES)
     yield from (f"file executor.*.build.{key}" for key in BUILD_SETTINGS)
     yield from (f"launch keyword {name}" for name in _OLDER_KEYWORDS)
-    for name in TARGETS.places.keys() - JOB_SERVICES.places.keys():
+    for name in TARGETS.classes.keys() - JOB_SERVICES.classes.keys():
         yield from (f"launch target.{name}.{key}" for key in TARGETS.types(name))
 
 

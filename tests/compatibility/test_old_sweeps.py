@@ -26,7 +26,7 @@ def folder(request, project):
 
 def test_each_scheduler_has_a_sweep_in_the_current_format():
     kept = {archive.stem for archive in ARCHIVES.glob(f"format-{current_format()}/*.zip")}
-    assert kept >= set(SCHEDULERS.places), "run tests/compatibility/make_old_sweeps.py"
+    assert kept >= set(SCHEDULERS.classes), "run tests/compatibility/make_old_sweeps.py"
 
 
 def test_it_opens_whole(folder, capsys):

@@ -8,7 +8,7 @@ import pytest
 
 from tunery.jobs.azureml import request, states
 from tunery.jobs.azureml.service import AzureML
-from tunery.jobs.service import Chief, Job, Machine
+from tunery.jobs.service import ChiefSpec, Job, Machine
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
 from tunery.model.secrets import Redactor
@@ -129,7 +129,7 @@ ONE_GPU = {"resources": Request(gpus=1)}
         ({}, {"resources": Request(gpus=8)}, "The largest is Standard_NC64as_T4_v3"),
         ({}, {"resources": Request(tpus=8)}, "Azure has no TPUs"),
         ({"accelerator": "TPU_V3", "compute": "gpus"}, {}, "Azure has no TPUs"),
-        ({}, {"chief": Chief(Request(4), Machine())}, "machines of an Azure ML job are alike"),
+        ({}, {"chief": ChiefSpec(Request(4), Machine())}, "machines of an Azure ML job are alike"),
         ({}, {"service_account": "a@b.iam.gserviceaccount.com"}, "Set `identity` instead"),
         ({}, {"labels": dict.fromkeys(map(str, range(50)), "")}, "labels: a job may have 50"),
         ({"labels": {"k" * 101: ""}}, {}, "won't do as a tag"),

@@ -8,7 +8,7 @@ from textwrap import dedent
 import pytest
 
 import tunery as tn
-from tunery.model.launched_job import Clone
+from tunery.model.launched_job import LaunchedJob
 
 from support.project import wait_until
 
@@ -69,7 +69,7 @@ class Launch:
         project.write("oracle.py", ORACLE)
 
     def job(self, index, launch="one", script="sweep.py", rank=0, replicas=1, **options):
-        clone = Clone(
+        clone = LaunchedJob(
             launch=launch, index=index, count=2, announced=launch, cpus=1, storage=str(self.storage)
         )
         env = clone.variables() | {

@@ -63,17 +63,17 @@ def test_a_survey_says_why_a_lease_waits_or_has_ended(provider, service):
         JobStatus("tag-a", "1", "queued", "Priority"),
         JobStatus("tag-b", "2", "failed", "it ran out of memory"),
     ]
-    assert provider.survey() == {
+    assert provider.list_leases() == {
         "tag-a": LeaseState("waiting", "Toy job 1 is queued (Priority)"),
         "tag-b": LeaseState("ended", "Toy job 2 ended: it ran out of memory"),
     }
-    words = provider.last_words("tag-b").splitlines()
+    words = provider.log_tail("tag-b").splitlines()
     assert (len(words), words[-1]) == (20, "/runs/a/jobs 2 99")
 
 
 def test_a_second_job_for_one_lease_is_cancelled(provider, service):
     service.listed = [JobStatus("tag-a", "1", "running"), JobStatus("tag-a", "2", "queued")]
-    assert provider.survey()["tag-a"].phase == "running"
+    assert provider.list_leases()["tag-a"].phase == "running"
     assert service.cancelled == ["2"]
 
 
@@ -85,11 +85,11 @@ def test_a_release_finds_a_job_whose_id_never_came_back(provider, service):
 
 def test_a_stuck_job_ends_the_sweep_unless_an_earlier_controller_asked_for_it(provider, service):
     service.listed = [JobStatus("tag-a", "1", "queued", "TooLong", is_stuck=True)]
-    assert provider.survey() == {}
+    assert provider.list_leases() == {}
     assert service.cancelled == ["1"]
     provider.request("tag-a", Request())
     with pytest.raises(SweepError, match=r"Toy job 1 can never start \(TooLong\)"):
-        provider.survey()
+        provider.list_leases()
 
 
 def test_a_service_that_is_away_at_the_start_is_an_error(service):

@@ -12,7 +12,7 @@ import pytest
 
 from tunery.jobs.ray_jobs import node
 from tunery.jobs.ray_jobs.service import RayJobs, status_of, write_archive
-from tunery.jobs.service import Chief, Job, Machine
+from tunery.jobs.service import ChiefSpec, Job, Machine
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
 
@@ -34,7 +34,7 @@ def test_one_replica_is_the_entrypoint_and_several_are_bundles():
     assert request["metadata"] == {"team": "b", "tunery.group": "g"}
     assert "hunter2" not in json.dumps(request)
 
-    pair = replace(JOB, resources=Request(replicas=2), chief=Chief(Request(4), Machine()))
+    pair = replace(JOB, resources=Request(replicas=2), chief=ChiefSpec(Request(4), Machine()))
     request = RayJobs().request(pair)
     assert '--bundles=[{"CPU": 4.0}, {"CPU": 1.0}]' in shlex.split(request["entrypoint"])
     assert "entrypoint_num_cpus" not in request

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tunery.jobs.service import Chief, Job, JobStatus, Machine
+from tunery.jobs.service import ChiefSpec, Job, JobStatus, Machine
 from tunery.jobs.slurm import service
 from tunery.jobs.slurm.service import Slurm, read_statuses
 from tunery.model.errors import InputError
@@ -120,7 +120,7 @@ def test_a_request_needs_no_slurm_and_requeues_only_what_is_restarted(command):
     restarted = Slurm().request(replace(JOB, is_restartable=True))["argv"]
     assert restarted[1:3] == ["--requeue", "--open-mode=append"]
     with pytest.raises(InputError, match="every replica of a job the same resources"):
-        Slurm().request(replace(JOB, chief=Chief(Request(cpus=2), Machine())))
+        Slurm().request(replace(JOB, chief=ChiefSpec(Request(cpus=2), Machine())))
 
 
 def test_a_type_of_gpu_is_a_caution_until_options_name_one():

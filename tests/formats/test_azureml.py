@@ -11,7 +11,7 @@ from scipy import stats
 
 from tunery.cli.main import main
 from tunery.formats.azureml import translate
-from tunery.formats.native import interpret
+from tunery.formats.native import parse_sweep_file
 from tunery.model.seeds import uniform_point
 from tunery.runtime.plan import Plan
 
@@ -70,7 +70,7 @@ def native(**changes):
 
 
 def draws(expression, count=2000, **changes):
-    file = interpret(native(search_space={"x": expression}, **changes), Path("job.yml"), {})
+    file = parse_sweep_file(native(search_space={"x": expression}, **changes), Path("job.yml"), {})
     space = Plan(file.space, file.options, Path()).space
     return [space.complete({}, uniform_point(1, "test", n, 1))["x"] for n in range(count)]
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tunery.formats.document import Source, read_document
+from tunery.formats.document import SourceText, read_document
 from tunery.formats.errors import in_file
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError
@@ -278,7 +278,7 @@ def test_a_fault_names_its_line_and_cause(kind, text, line, words):
     ],
 )
 def test_a_possible_mistake_in_a_valid_file_is_only_pointed_out(kind, text, line, words):
-    doubt = read(f"s.{kind}", text).doubts[0]
+    doubt = read(f"s.{kind}", text).warnings[0]
     assert doubt.line == line
     assert words in str(doubt)
 
@@ -367,7 +367,7 @@ def test_a_long_file_may_have_aliases():
 def test_a_long_file_past_a_limit_is_refused_before_it_is_parsed(kind, text, words):
     Path(f"s.{kind}").write_text(text())
     with pytest.raises(InputError, match=words), in_file(Path(f"s.{kind}")):
-        Source.read(Path(f"s.{kind}"))
+        SourceText.read(Path(f"s.{kind}"))
 
 
 def test_brackets_in_the_text_and_comments_of_a_long_file_are_no_nesting():

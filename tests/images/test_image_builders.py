@@ -16,7 +16,7 @@ import pytest
 
 import tunery as tn
 from tunery.images.builders import choose_builder, local_builder, publish
-from tunery.images.context import LABEL, BuildContext, Recipe
+from tunery.images.context import LABEL, BuildContext, ImageRecipe
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.registry import JOB_SERVICES
 from tunery.model.errors import InputError, SweepError
@@ -163,7 +163,7 @@ def machine(tmp_path, monkeypatch, registry, certificate):
 
 @pytest.fixture(scope="module")
 def context():
-    return BuildContext(Recipe())
+    return BuildContext(ImageRecipe())
 
 
 @dataclass(kw_only=True)

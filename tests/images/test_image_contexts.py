@@ -14,7 +14,7 @@ import tunery
 from tunery.images.context import (
     WHEEL,
     BuildContext,
-    Recipe,
+    ImageRecipe,
     Requirements,
     extras_for,
     full_wheel,
@@ -32,7 +32,7 @@ def plain_environment(monkeypatch):
 
 
 def context(**recipe):
-    return BuildContext(Recipe(**recipe))
+    return BuildContext(ImageRecipe(**recipe))
 
 
 def write(folder, files):

@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from tunery.cloud._entry import as_script
-from tunery.model.launched_job import clone_in
+from tunery.model.launched_job import launched_job_in
 
 SWEEP = "function: train.py:train\nspace: {x: [1, 2]}\nminimize: loss\n"
 
@@ -107,7 +107,7 @@ def test_a_notebook_is_converted_only_in_the_image(cloud, launch, project):
     project.write("a.ipynb", notebook("import tunery as tn", "tn.run(f, {}, path='named')"))
     launch(2, entry_point="a.ipynb")
     assert cloud.jobs[0].argv[-1] == "a.ipynb.py"
-    assert clone_in(cloud.jobs[0].env).announced == "named"
+    assert launched_job_in(cloud.jobs[0].env).announced == "named"
     assert not (project / "a.ipynb.py").exists()
     assert "path='named'" in built_files(cloud, project)["a.ipynb.py"].read_text()
 

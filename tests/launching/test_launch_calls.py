@@ -12,7 +12,7 @@ from tunery.cloud import COMMON_MACHINE_CONFIGS as MACHINES
 from tunery.cloud import AcceleratorType, DockerConfig, MachineConfig
 from tunery.jobs.service import Machine
 from tunery.model.errors import InputError
-from tunery.model.launched_job import clone_in
+from tunery.model.launched_job import launched_job_in
 from tunery.model.resources import Request
 
 
@@ -79,7 +79,7 @@ def test_run_gives_one_job(cloud, script, project):
     assert (job.labels, job.service_account) == ({"team": "vision"}, "trainer")
     assert job.resources == Request(cpus=1)
     assert job.is_restartable
-    assert clone_in(job.env) is None
+    assert launched_job_in(job.env) is None
     assert "FROM example.com/base:2" in context.dockerfile
 
 
@@ -88,7 +88,7 @@ def test_clones_share_one_image_and_one_sweep(cloud, launch):
     assert cloud.calls == ["check", "check builder", "build", "submit", "submit", "submit"]
     assert result["job_ids"] == ["id1", "id2", "id3"]
     assert {job.image for job in cloud.jobs} == {result["docker_image"]}
-    clones = [clone_in(job.env) for job in cloud.jobs]
+    clones = [launched_job_in(job.env) for job in cloud.jobs]
     assert [(c.index, c.count, c.cpus) for c in clones] == [(0, 3, 4), (1, 3, 4), (2, 3, 4)]
     [group] = {job.group for job in cloud.jobs}
     assert result["sweep_url"] == f"memory://bucket/runs/{group}"
@@ -115,7 +115,7 @@ def test_the_sweep_url_has_the_scripts_name_for_it(cloud, launch, project, code,
     project.write("train.py", code)
     url = launch(2)["sweep_url"]
     assert re.fullmatch(f"memory://bucket/runs/{name}", url)
-    assert url.endswith(clone_in(cloud.jobs[1].env).announced)
+    assert url.endswith(launched_job_in(cloud.jobs[1].env).announced)
 
 
 def test_machines(cloud, launch):
@@ -204,7 +204,7 @@ def test_an_unknown_keyword_is_a_type_error(script):
 def test_a_folder_that_the_pods_mount_is_storage(cloud, launch):
     pod = {"containers": [{"volumeMounts": [{"name": "runs", "mountPath": "/not/here"}]}]}
     launch(2, target={"name": "kubernetes", "pod": pod}, storage="/not/here")
-    assert clone_in(cloud.jobs[0].env).storage == "/not/here"
+    assert launched_job_in(cloud.jobs[0].env).storage == "/not/here"
 
 
 @pytest.mark.parametrize("fault", [OSError("no answer"), InputError("over quota")])

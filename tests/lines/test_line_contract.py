@@ -84,7 +84,7 @@ def test_closing_delivers_what_was_sent_and_tells_only_the_other_end(transport, 
 @every
 def test_a_closed_dialer_has_delivered_and_an_unheard_line_is_never_reported(transport):
     near, far = transport.connect()
-    transport.dialers[0].dial(transport.host)
+    transport.dialers[0].connect(transport.host)
     near.send(b"bye")
     transport.dialers[0].close()
     transport.controller.cause(far)
@@ -103,7 +103,7 @@ def test_a_frame_that_is_too_large_is_refused(transport):
 @every
 def test_a_receiver_that_raises_loses_only_that_line(transport):
     (near, far), (other_near, other_far) = transport.connect(), transport.connect()
-    transport.controller.heard = lambda line, frame: Ear.heard(
+    transport.controller.on_frame = lambda line, frame: Ear.on_frame(
         transport.controller, line, {b"fine": frame}[frame]
     )
     near.send(b"nonsense")
@@ -117,11 +117,11 @@ def test_a_receiver_that_raises_loses_only_that_line(transport):
 def test_a_closed_door_has_delivered_and_answers_no_more(transport):
     near, far = transport.connect()
     far.send(b"dismissed")
-    transport.door.close()
+    transport.listener.close()
     assert transport.host.frames[near] == [b"dismissed"]
     assert transport.host.cause(near)
     with pytest.raises(Unreachable, match="no controller"):
-        transport.dialers[0].dial(transport.host)
+        transport.dialers[0].connect(transport.host)
 
 
 @between_machines
@@ -146,9 +146,9 @@ def test_links_that_are_cut_and_restored_lose_and_repeat_nothing(transport):
 @between_machines
 @pytest.mark.parametrize("patience", [1.0])
 def test_a_silent_line_is_lost_at_both_ends_but_an_idle_one_is_not(transport):
-    idle_ear, dialer = Ear(), transport.direct_dialer()
+    idle_ear, dialer = Ear(), transport.direct_connector()
     transport.dialers.append(dialer)
-    idle = dialer.dial(idle_ear)
+    idle = dialer.connect(idle_ear)
     near, far = transport.connect()
     transport.cut()
     assert transport.host.cause(near) == transport.controller.cause(far) == "it fell silent"

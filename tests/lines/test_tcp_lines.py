@@ -21,8 +21,8 @@ import os, sys
 from tunery.transport.tcp import TcpDialer, TcpDoor
 
 class Deaf:
-    def heard(self, line, frame): pass
-    def lost(self, line, cause): pass
+    def on_frame(self, line, frame): pass
+    def on_lost(self, line, cause): pass
 
 if len(sys.argv) == 2:
     port = TcpDoor("127.0.0.1", 0, sys.argv[1], Deaf()).port
@@ -43,7 +43,7 @@ def tcp(tmp_path):
 def test_a_wrong_token_is_bad_input_and_no_token_travels(tcp):
     tcp.connect()
     with pytest.raises(InputError, match=r"has another token\. Set TUNERY_TOKEN"):
-        TcpConnector("127.0.0.1", tcp.proxy.port, "not-the-token").dial(Ear())
+        TcpConnector("127.0.0.1", tcp.proxy.port, "not-the-token").connect(Ear())
     assert tcp_connection.GREETING in tcp.proxy.carried
     assert TOKEN.encode() not in tcp.proxy.carried
     assert b"not-the-token" not in tcp.proxy.carried
@@ -71,7 +71,7 @@ def test_a_dialer_takes_nothing_else_for_a_door(says, error, message):
             ).start()
         dialer = TcpConnector(*server.getsockname(), TOKEN, timeout=10 if says else 0.05)
         with pytest.raises(error, match=message):
-            dialer.dial(Ear())
+            dialer.connect(Ear())
 
 
 def test_strangers_are_turned_away_and_keep_nobody_out(tcp, monkeypatch):
@@ -79,7 +79,7 @@ def test_strangers_are_turned_away_and_keep_nobody_out(tcp, monkeypatch):
     with ExitStack() as held:
         strangers = []
         for said in [b"", b"GET / HTTP/1.1\r\n\r\n"] * 10 + [b"x" * tcp_connection.REQUEST_SIZE]:
-            strangers.append(socket.create_connection(("127.0.0.1", tcp.door.port), 60))
+            strangers.append(socket.create_connection(("127.0.0.1", tcp.listener.port), 60))
             held.enter_context(strangers[-1]).sendall(said)
         tcp.connect()
         oldest, garbage = (each.makefile("rb").read() for each in (strangers[0], strangers[-1]))
@@ -109,17 +109,17 @@ def test_a_frame_that_is_damaged_on_the_way_is_sent_again(tcp):
 
 
 def test_a_dead_controller_is_noticed_without_the_wait(project):
-    with project.spawn("-c", PEER, TOKEN, stdin=-1) as door:
-        dialer, ear = TcpConnector("127.0.0.1", int(door.stdout.readline()), TOKEN), Ear()
+    with project.spawn("-c", PEER, TOKEN, stdin=-1) as listener:
+        dialer, ear = TcpConnector("127.0.0.1", int(listener.stdout.readline()), TOKEN), Ear()
         with closing(dialer):
-            line = dialer.dial(ear)
-            door.kill()
+            line = dialer.connect(ear)
+            listener.kill()
             assert ear.cause(line) == "its process has ended"
 
 
 def test_a_dead_host_is_noticed_without_the_wait(project, tcp, monkeypatch):
     monkeypatch.setattr("tunery.transport.tcp_connection._SECONDS_TO_RECONNECT", 0.0)
-    with project.spawn("-c", PEER, TOKEN, tcp.door.port, stdin=-1) as host:
+    with project.spawn("-c", PEER, TOKEN, tcp.listener.port, stdin=-1) as host:
         host.stdout.readline()
         line = tcp.controller.line_that_said(b"hello")
         host.kill()
@@ -133,16 +133,16 @@ def test_a_new_door_at_the_same_address_does_not_know_the_line(tcp, monkeypatch)
         tcp.proxy.target = successor.port
         tcp.proxy.restore()
         assert tcp.host.cause(near) == "it had given this worker up"
-    tcp.door.close()
+    tcp.listener.close()
 
 
 def test_one_thread_serves_a_thousand_lines():
     threads, ear = threading.active_count(), Ear()
     with (
-        closing(TcpListener("127.0.0.1", 0, TOKEN, Ear(echoes=True))) as door,
-        closing(TcpConnector("127.0.0.1", door.port, TOKEN)) as dialer,
+        closing(TcpListener("127.0.0.1", 0, TOKEN, Ear(echoes=True))) as listener,
+        closing(TcpConnector("127.0.0.1", listener.port, TOKEN)) as dialer,
     ):
-        lines = {dialer.dial(ear): os.urandom(8) for _ in range(1000)}
+        lines = {dialer.connect(ear): os.urandom(8) for _ in range(1000)}
         for line, frame in lines.items():
             line.send(frame)
         wait_until(lambda: len(ear.frames) == 1000)
@@ -151,8 +151,8 @@ def test_one_thread_serves_a_thousand_lines():
 
 
 def test_an_address_that_cannot_be_bound_is_bad_input(tcp):
-    with pytest.raises(InputError, match=f"127.0.0.1:{tcp.door.port}: the port is in use"):
-        TcpListener("127.0.0.1", tcp.door.port, TOKEN, Ear())
+    with pytest.raises(InputError, match=f"127.0.0.1:{tcp.listener.port}: the port is in use"):
+        TcpListener("127.0.0.1", tcp.listener.port, TOKEN, Ear())
     with pytest.raises(InputError, match="no address of this machine"):
         TcpListener("a..b", 0, TOKEN, Ear())
 

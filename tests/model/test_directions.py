@@ -1,7 +1,7 @@
 import pytest
 
 from tunery.model.spec import Objective
-from tunery.runtime.plan import doubt_about
+from tunery.runtime.plan import direction_warning
 
 
 @pytest.mark.parametrize(
@@ -22,4 +22,4 @@ from tunery.runtime.plan import doubt_about
 )
 def test_only_a_name_that_plainly_means_the_other_goal_is_doubted(metric, doubted):
     goals = ("minimize", "maximize")
-    assert [goal for goal in goals if doubt_about(Objective(metric, goal))] == doubted
+    assert [goal for goal in goals if direction_warning(Objective(metric, goal))] == doubted

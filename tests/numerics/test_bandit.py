@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from tunery.numerics.bandit import Row, choose
+from tunery.numerics.bandit import BanditRow, choose
 
 
 def history(optimum, rounds, members=5, seed=0):
@@ -14,7 +14,7 @@ def history(optimum, rounds, members=5, seed=0):
         for _ in range(members):
             parameters = [rng.random() for _ in optimum(time)]
             gain = rng.gauss(0, 0.01) - math.dist(parameters, optimum(time)) ** 2
-            rows.append(Row(time, rng.random(), parameters, gain))
+            rows.append(BanditRow(time, rng.random(), parameters, gain))
     return rows
 
 
@@ -47,28 +47,33 @@ def test_the_picks_of_a_round_spread_out():
 
 @pytest.mark.parametrize("diverged", [-1e30, -math.inf, math.nan])
 def test_a_diverged_member_does_not_hide_the_rest(diverged):
-    rows = [*history(lambda time: [0.3], 12), Row(5, diverged, [0.99], diverged)]
+    rows = [*history(lambda time: [0.3], 12), BanditRow(5, diverged, [0.99], diverged)]
     assert choose(rows, 12, 0.5, [], 0) == pytest.approx([0.3], abs=0.15)
 
 
 def test_units_do_not_matter():
     rows = history(drifting, 10)
-    vast = [Row(r.time * 1e9, r.prior * 1e300, r.parameters, r.gain * 1e-300) for r in rows]
+    vast = [BanditRow(r.time * 1e9, r.prior * 1e300, r.parameters, r.gain * 1e-300) for r in rows]
     assert choose(vast, 1e10, 5e299, [], 0) == pytest.approx(choose(rows, 10, 0.5, [], 0), abs=0.01)
 
 
 def test_only_the_latest_thousand_rows_count():
     rows = history(lambda time: [0.3], 200)
-    assert choose([*rows, Row(-1, 9, [0.9], 9)], 200, 0.5, [], 0) == choose(rows, 200, 0.5, [], 0)
+    assert choose([*rows, BanditRow(-1, 9, [0.9], 9)], 200, 0.5, [], 0) == choose(
+        rows, 200, 0.5, [], 0
+    )
 
 
 @pytest.mark.parametrize(
     "rows",
     [
-        [Row(0, 0, [0.5, 0.5], 0)],
-        [Row(1, 2, [0.0, 1.0], 3)] * 200,
+        [BanditRow(0, 0, [0.5, 0.5], 0)],
+        [BanditRow(1, 2, [0.0, 1.0], 3)] * 200,
         [row._replace(gain=7) for row in history(drifting, 10)],
-        [Row(0, -1.7e308, [0.1, 0.2], 1.7e308), Row(1e300, 1.7e308, [0.3, 0.4], -1.7e308)],
+        [
+            BanditRow(0, -1.7e308, [0.1, 0.2], 1.7e308),
+            BanditRow(1e300, 1.7e308, [0.3, 0.4], -1.7e308),
+        ],
     ],
     ids=["one", "identical", "constant", "huge"],
 )

@@ -14,7 +14,7 @@ from tunery.numerics.goodput import (
     gain,
     goodput,
 )
-from tunery.numerics.throughput import HOPEFUL, fit
+from tunery.numerics.throughput import OPTIMISTIC_PRIOR, fit_step_time
 
 EXAMPLE = StepTime(0.1, 0.01, 0.05, 0.005, 0.2, 0.02, overlap=1)
 M0, PHI = 100, 300  # The gradients' variance is three times their squared norm.
@@ -60,7 +60,7 @@ def compared(model, layouts):
 def test_the_fit_predicts_layouts_that_it_has_not_seen():
     truth = EXAMPLE._replace(compute_slope=1.0)
     seen = [Layout(*shape) for shape in product([2, 8], [1, 2], [1, 4])]
-    fitted = fit(compared(truth, seen), HOPEFUL, spread=2)
+    fitted = fit_step_time(compared(truth, seen), OPTIMISTIC_PRIOR, spread=2)
     unseen = [Layout(4, 1), Layout(6, 2, 2), Layout(16, 2)]
     for predicted, real in zip(compared(fitted, unseen), compared(truth, unseen), strict=True):
         assert predicted.log_ratio == pytest.approx(real.log_ratio, abs=0.1)
@@ -68,5 +68,7 @@ def test_the_fit_predicts_layouts_that_it_has_not_seen():
 
 def test_several_nodes_are_taken_to_cost_little_more_than_one_until_they_are_tried():
     truth = StepTime(0.02, 1.0, 0.3, 0.001, 5.0, 1.0)
-    fitted = fit(compared(truth, [Layout(2, 1), Layout(4, 1)]), HOPEFUL, spread=2)
+    fitted = fit_step_time(
+        compared(truth, [Layout(2, 1), Layout(4, 1)]), OPTIMISTIC_PRIOR, spread=2
+    )
     assert 1 < Layout(4, 2).under(fitted) / Layout(4, 1).under(fitted) < 1.1

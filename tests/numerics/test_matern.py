@@ -6,7 +6,7 @@ from scipy.optimize import approx_fprime
 
 from tunery.numerics import gaussian_process
 from tunery.numerics.gaussian_process import FrontGain, expected_improvement
-from tunery.numerics.scaling import tamed
+from tunery.numerics.scaling import robust_scaled
 
 IS_CATEGORY = np.array([False, False, True])
 
@@ -55,15 +55,15 @@ def test_a_pending_point_lowers_the_doubt_and_leaves_the_mean():
 
 @pytest.mark.parametrize("outlier", [10, 1e308, math.inf])
 def test_taming_keeps_the_gaps_of_the_good_whatever_the_worst(outlier):
-    losses = tamed(np.array([1, 1.001, 2, 3, 3, 3, 3, outlier]))
-    assert losses == pytest.approx(tamed(np.array([1, 1.001, 2, 3, 3, 3, 3, 4])))
+    losses = robust_scaled(np.array([1, 1.001, 2, 3, 3, 3, 3, outlier]))
+    assert losses == pytest.approx(robust_scaled(np.array([1, 1.001, 2, 3, 3, 3, 3, 4])))
     assert (losses[1] - losses[0]) / (losses[2] - losses[0]) == pytest.approx(0.001)
     assert losses.argmax() == 7
 
 
 @pytest.mark.parametrize("losses", [[2], [2, 2], [math.inf], [1, math.inf], [-1e308, 1e308, 1e308]])
 def test_taming_gives_numbers_for_any_losses(losses):
-    assert np.isfinite(tamed(np.array(losses, dtype=float))).all()
+    assert np.isfinite(robust_scaled(np.array(losses, dtype=float))).all()
 
 
 def test_improvement_is_ordered_even_where_it_underflows():

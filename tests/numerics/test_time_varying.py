@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from tunery.numerics.bandit import Kernel, Posterior, fit_kernel
+from tunery.numerics.bandit import TimeVaryingKernel, TimeVaryingPosterior, fit_kernel
 
-KERNEL = Kernel(variance=1, length=0.3, forgetting=1, noise=1e-3)
+KERNEL = TimeVaryingKernel(variance=1, length=0.3, forgetting=1, noise=1e-3)
 INPUTS = np.random.default_rng(0).random((60, 3))
 TIMES, XS = INPUTS[:, 0], INPUTS[:, 1]
 
 
 def test_the_posterior_passes_through_its_data_and_forgets_them():
-    posterior = Posterior(KERNEL, INPUTS, np.sin(6 * XS))
+    posterior = TimeVaryingPosterior(KERNEL, INPUTS, np.sin(6 * XS))
     then, later = posterior.forecast(INPUTS), posterior.forecast(INPUTS + np.array([20, 0, 0]))
     assert then.mean == pytest.approx(np.sin(6 * XS), abs=0.02)
     assert then.variance.max() < 0.01
@@ -19,7 +19,7 @@ def test_the_posterior_passes_through_its_data_and_forgets_them():
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_slopes_match_finite_differences(axis):
-    posterior = Posterior(KERNEL, INPUTS[:20], np.sin(6 * XS[:15]))
+    posterior = TimeVaryingPosterior(KERNEL, INPUTS[:20], np.sin(6 * XS[:15]))
     here = posterior.forecast(INPUTS[20:])
     there = posterior.forecast(INPUTS[20:] + 1e-7 * np.eye(3)[axis + 1])
     assert (there.mean - here.mean) / 1e-7 == pytest.approx(here.mean_slope[:, axis], abs=1e-4)
@@ -29,8 +29,8 @@ def test_slopes_match_finite_differences(axis):
 
 
 def test_inputs_without_outputs_only_lower_the_variance():
-    before = Posterior(KERNEL, INPUTS[:10], XS[:10]).forecast(INPUTS[10:])
-    after = Posterior(KERNEL, INPUTS, XS[:10]).forecast(INPUTS[10:])
+    before = TimeVaryingPosterior(KERNEL, INPUTS[:10], XS[:10]).forecast(INPUTS[10:])
+    after = TimeVaryingPosterior(KERNEL, INPUTS, XS[:10]).forecast(INPUTS[10:])
     assert after.mean == pytest.approx(before.mean)
     assert (after.variance < before.variance / 10).all()
 

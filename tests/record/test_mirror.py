@@ -79,7 +79,7 @@ def test_plain_reports_wait_for_the_next_segment(take_over, home, tmp_path):
     record.commit([Warned("a")])
     record.commit([Reported(1, 1, 1, {"loss": 1})])
     assert mirrored(home, tmp_path) == ["a"]
-    assert 0 < record.tend() <= 1000
+    assert 0 < record.maintain() <= 1000
     record.commit([Warned("b")])
     assert mirrored(home, tmp_path) == ["a", None, "b"]
 

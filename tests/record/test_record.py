@@ -133,11 +133,11 @@ def test_on_a_network_file_system_readers_get_a_copy_and_never_block_a_commit(
     monkeypatch.setattr(writer, "is_on_network", lambda folder: True)
     lock, record = FolderLock(tmp_path), writer.RecordWriter(tmp_path)
     record.commit([facts.Noted(1, {})])
-    record.tend()
+    record.maintain()
     RecordReader(tmp_path).replay(lambda fact: record.commit([facts.Noted(2, {})]))
     assert not (tmp_path / "sweep.db-wal").exists()
     assert len(replayed(tmp_path)) == 1
-    assert record.tend() > 0
+    assert record.maintain() > 0
     record.close()
     lock.release()
     assert len(replayed(tmp_path)) == 2

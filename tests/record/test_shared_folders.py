@@ -90,7 +90,7 @@ def test_a_reader_on_another_node_never_opens_the_live_record(tmp_path, locks, m
     record.commit([facts.Noted(1, {})])
     assert count(tmp_path) == 0
     with (tmp_path / "sweep-copy.db").open("rb") as being_read:
-        record.tend()
+        record.maintain()
         assert os.fstat(being_read.fileno()).st_nlink == 1
     assert count(tmp_path) == 1
     record.close()

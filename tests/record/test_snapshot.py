@@ -58,7 +58,7 @@ def test_every_snapshot_is_the_fold_of_the_facts_before_it(name, tmp_path, monke
 
     def update_and_read(record, parts):
         update(record, parts)
-        taken.append(snapshot.restored(RecordReader(tmp_path).snapshot()))
+        taken.append(snapshot.state_from_snapshot(RecordReader(tmp_path).snapshot()))
 
     monkeypatch.setattr(RecordWriter, "update_snapshot", update_and_read)
     simulate(tmp_path, **SWEEPS[name], timeout=20)
@@ -93,14 +93,14 @@ def test_a_damaged_snapshot_is_passed_over(damage, tmp_path):
     ran = simulate(tmp_path)
     with closing(sqlite3.connect(tmp_path / "sweep.db")) as database, database:
         database.execute(damage)
-    assert snapshot.restored(RecordReader(tmp_path).snapshot()) is None
+    assert snapshot.state_from_snapshot(RecordReader(tmp_path).snapshot()) is None
     assert repr(tn.load(tmp_path).trials) == repr(ran.trials)
 
 
 def test_the_snapshot_of_another_release_is_passed_over(tmp_path, monkeypatch):
     simulate(tmp_path)
     monkeypatch.setattr(snapshot, "_SHAPE", "another")
-    assert snapshot.restored(RecordReader(tmp_path).snapshot()) is None
+    assert snapshot.state_from_snapshot(RecordReader(tmp_path).snapshot()) is None
 
 
 def test_a_snapshot_that_could_not_be_stored_is_made_up_for(tmp_path, monkeypatch):
@@ -120,7 +120,7 @@ def test_a_snapshot_that_could_not_be_stored_is_made_up_for(tmp_path, monkeypatc
 
 def test_what_is_kept_is_the_same_after_a_snapshot(tmp_path):
     simulate(tmp_path, **SWEEPS["pausing"])
-    sweep_state = snapshot.restored(RecordReader(tmp_path).snapshot())
+    sweep_state = snapshot.state_from_snapshot(RecordReader(tmp_path).snapshot())
     retention = Retention(sweep_state)
     assert sweep_state.holders
     assert not any(

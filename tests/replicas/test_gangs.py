@@ -2,7 +2,7 @@
 
 import pytest
 
-from tunery.executors.gangs import Gangs
+from tunery.executors.gangs import GangExecutor
 from tunery.model.trials import next_report
 from tunery.transport.messages import (
     Continue,
@@ -29,7 +29,7 @@ class Three:
 
     def __init__(self):
         self.time, self.orders, self.counts, self.news = 0, [[], [], []], [0, 0, 0], []
-        self.gangs = Gangs(self)
+        self.gangs = GangExecutor(self)
         self.gangs.start(Start(1, 1, {}, 0, seats=(("host", None),) * 3))
 
     def now(self):

@@ -9,7 +9,7 @@ import pytest
 import tunery as tn
 from tunery.cli.main import main
 from tunery.web.page_data import changes_of
-from tunery.web.registry import Shelf
+from tunery.web.registry import SweepRegistry
 
 
 @pytest.fixture
@@ -34,5 +34,5 @@ def test_it_is_absent_from_every_table(sweep, capsys):
 
 
 def test_it_is_absent_from_what_the_plots_are_drawn_from(sweep):
-    rows = changes_of(Shelf(sweep.path).get())["trials"]
+    rows = changes_of(SweepRegistry(sweep.path).get())["trials"]
     assert ["momentum" in row["values"] for row in rows] == [False, True]

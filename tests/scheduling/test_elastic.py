@@ -6,7 +6,7 @@ import pytest
 
 import tunery as tn
 from tunery.engine import step_times
-from tunery.engine.endings import Exit
+from tunery.engine.endings import AttemptExit
 from tunery.model import facts
 from tunery.model.options import Options
 from tunery.model.resources import Capacity
@@ -120,8 +120,8 @@ def test_200_resizable_trials_on_4_gpus_all_have_their_turn(scheduler):
 
 def test_noisier_gradients_make_more_replicas_worth_having():
     def seconds(noise_scale):
-        batch = step_times.Batch(first=100, noise_scale=noise_scale, most_per_replica=100)
-        return step_times.Speed(step_times.StepTime(1.0, 0.1, 0.1), 1.0, batch).seconds(4, 1)
+        batch = step_times.BatchStats(first=100, noise_scale=noise_scale, most_per_replica=100)
+        return step_times.SpeedModel(step_times.StepTime(1.0, 0.1, 0.1), 1.0, batch).seconds(4, 1)
 
     assert seconds(1e6) == pytest.approx(1.2 / 4, rel=0.01)
     assert seconds(300) == pytest.approx(1.2 / 4 / (400 / 700), rel=0.02)
@@ -154,7 +154,7 @@ class Bench:
         self.trial = self.engine.sweep_state.trial
 
     def join(self, host):
-        self.engine.hear(facts.Joined(str(host), "node", Capacity(cpus=1, memory=0)))
+        self.engine.handle_event(facts.Joined(str(host), "node", Capacity(cpus=1, memory=0)))
         self.engine.advance()
 
     def step(self, trial, seconds=60, loads=True, **metrics):
@@ -164,7 +164,7 @@ class Bench:
 
     def leave(self, trial):
         self.engine.save(facts.Saved(trial.id, trial.step, f"{trial.id}/{trial.step}", 1))
-        self.engine.end(trial, Exit("halted"))
+        self.engine.end(trial, AttemptExit("halted"))
         self.engine.advance()
 
 
@@ -181,15 +181,15 @@ def test_a_trial_grows_into_a_host_that_joins_unless_it_never_loads():
     assert trial.halt.reason == "resized from 1 to 2 replicas"
     bench.leave(trial)
     assert (trial.replicas, trial.step, trial.failures) == (2, 4, 0)
-    assert bench.engine.wish().count == 4
+    assert bench.engine.capacity_request().count == 4
 
 
 def test_trials_take_turns_on_the_host_that_is_left():
     bench = Bench({"replicas": [1, 4]}, trials=2)
     bench.join(1)
     bench.join(2)
-    bench.engine.hear(facts.Left("2", "it was taken away"))
-    bench.engine.end(bench.trial(2), Exit("killed", "its host has gone"))
+    bench.engine.handle_event(facts.Left("2", "it was taken away"))
+    bench.engine.end(bench.trial(2), AttemptExit("killed", "its host has gone"))
     steps = Counter()
     for _ in range(100):
         (trial,) = bench.engine.sweep_state.running.values()
@@ -207,7 +207,7 @@ def test_a_trial_that_breaks_as_it_saves_fails_and_is_not_resized_for_ever():
     bench.join(2)
     bench.step(trial := bench.trial(1))
     assert trial.is_resizing
-    bench.engine.end(trial, Exit("failed", "its state can't be pickled"))
+    bench.engine.end(trial, AttemptExit("failed", "its state can't be pickled"))
     assert (trial.status, trial.reason) == ("failed", "its state can't be pickled")
 
 

@@ -111,12 +111,12 @@ def test_asha_goes_by_what_is_known_and_says_so_once():
 
 
 def test_other_schedulers_say_that_they_judge_by_the_first(tmp_path):
-    def caution(scheduler):
+    def warning(scheduler):
         options = Options.parse(BOTH | {"scheduler": scheduler, "max_steps": 9})
-        return Plan({"x": [1]}, options, tmp_path).caution
+        return Plan({"x": [1]}, options, tmp_path).warning
 
-    assert "by loss alone" in caution("hyperband")
-    assert caution("asha") is caution("fifo") is None
+    assert "by loss alone" in warning("hyperband")
+    assert warning("asha") is warning("fifo") is None
 
 
 def test_keep_prefers_the_front_and_then_its_ends():

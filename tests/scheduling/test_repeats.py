@@ -80,7 +80,7 @@ def test_the_budget_is_whole_configs_and_auto_stops_nothing(tmp_path):
     plan = Plan({"x": tn.Float(0, 1)}, options, tmp_path)
     spec = plan.spec(Target("", ""))
     assert (spec.trials, spec.expected, spec.scheduler.name) == (9, 9, "fifo")
-    assert "there will be 9, not 10" in plan.caution
+    assert "there will be 9, not 10" in plan.warning
     assert Plan({"x": [1, 2]}, options, tmp_path).spec(Target("", "")).expected == 6
 
 

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tunery.controller import background
-from tunery.engine.proposals import Lack, Proposer
+from tunery.engine.proposals import NoProposal, Proposer
 from tunery.model.facts import Created
 from tunery.model.interfaces import Suggestion
 
@@ -38,7 +38,9 @@ def test_it_is_passed_over_only_when_many_have_been_idle_for_long(
     proposer = background.BackgroundProposer(Proposer(model), lambda: None, lambda n: n <= idle)
     with closing(proposer):
         for trial in range(1, 6):
-            proposal = wait_until(lambda: (got := proposer.propose()) is not Lack.NOT_YET and got)
+            proposal = wait_until(
+                lambda: (got := proposer.propose()) is not NoProposal.NOT_YET and got
+            )
             assert proposal.config["from"] == source
             assert model.seen == list(range(1, trial))
             proposer.observe(Created(trial, proposal.config, 0, "search"))

@@ -20,7 +20,7 @@ from ruamel.yaml import YAML
 from tunery.jobs import retrying
 from tunery.jobs.kubernetes import cluster as calls
 from tunery.jobs.kubernetes.service import Kubernetes
-from tunery.jobs.service import Chief, Job, JobStatus, Machine
+from tunery.jobs.service import ChiefSpec, Job, JobStatus, Machine
 from tunery.model import facts
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
@@ -202,7 +202,7 @@ class TestRequests:
             ({"accelerator": "NVIDIA_L4"}, {}, "Set `gpus` in `resources`"),
             ({"accelerator": "TPU_V3"}, {}, "TPU_V3 is a machine of Vertex AI"),
             ({}, {"service_account": "a@b.iam.gserviceaccount.com"}, "Kubernetes ServiceAccount"),
-            ({}, {"chief": Chief(Request(2), Machine())}, "the same machine"),
+            ({}, {"chief": ChiefSpec(Request(2), Machine())}, "the same machine"),
         ],
     )
     def test_bad_input_is_refused_without_a_cluster(self, arguments, fields, message):

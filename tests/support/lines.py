@@ -19,13 +19,13 @@ class Ear:
         self.frames, self.causes = {}, {}
         self._echoes = echoes
 
-    def heard(self, line, frame):
+    def on_frame(self, line, frame):
         assert line not in self.causes
         self.frames.setdefault(line, []).append(frame)
         if self._echoes:
             line.send(frame)
 
-    def lost(self, line, cause):
+    def on_lost(self, line, cause):
         assert line not in self.causes
         self.causes[line] = cause
 
@@ -62,17 +62,17 @@ class Watched(Storage):
 class Transport:
     def __init__(self):
         self.controller, self.host = Ear(), Ear()
-        self.door, self.dialers = None, []
+        self.listener, self.dialers = None, []
 
     def connect(self):
         """The host's end and the controller's, which has heard one frame."""
-        self.dialers.append(self.dialer())
-        line = self.dialers[-1].dial(self.host)
+        self.dialers.append(self.connector())
+        line = self.dialers[-1].connect(self.host)
         line.send(name := os.urandom(8))
         return line, self.controller.line_that_said(name)
 
     def close(self):
-        for each in (*self.dialers, self.door):
+        for each in (*self.dialers, self.listener):
             if each:
                 each.close()
 
@@ -81,23 +81,23 @@ class Memory(Transport):
     def __init__(self, folder, patience):
         super().__init__()
 
-    def dialer(self):
+    def connector(self):
         return MemoryConnector(self.controller)
 
 
 class Tcp(Transport):
     def __init__(self, folder, patience):
         super().__init__()
-        self.door = TcpListener("127.0.0.1", 0, TOKEN, self.controller, patience=patience)
-        self.proxy = Proxy(self.door.port)
+        self.listener = TcpListener("127.0.0.1", 0, TOKEN, self.controller, patience=patience)
+        self.proxy = Proxy(self.listener.port)
         self.cut, self.restore = self.proxy.cut, self.proxy.restore
 
-    def dialer(self):
+    def connector(self):
         return TcpConnector("127.0.0.1", self.proxy.port, TOKEN)
 
-    def direct_dialer(self):
+    def direct_connector(self):
         """One that no cut affects."""
-        return TcpConnector("127.0.0.1", self.door.port, TOKEN)
+        return TcpConnector("127.0.0.1", self.listener.port, TOKEN)
 
     def wait_for_harm(self):
         wait_until(lambda: self.proxy.dropped)
@@ -115,13 +115,15 @@ class Mailbox(Transport):
         super().__init__()
         self.folder, self._link = folder / "mailbox", folder / "mount"
         self._calls = Counter()
-        self.door = MailboxListener(Storage(self.folder), self.controller, "tag", patience=patience)
+        self.listener = MailboxListener(
+            Storage(self.folder), self.controller, "tag", patience=patience
+        )
         self.restore()
 
-    def dialer(self):
+    def connector(self):
         return MailboxConnector(Watched(self._link, self._calls), "tag")
 
-    def direct_dialer(self):
+    def direct_connector(self):
         return MailboxConnector(Storage(self.folder), "tag")
 
     def wait_for_harm(self):

@@ -105,7 +105,7 @@ def threads_share_it(storage, _):
 def it_serves_as_a_mailbox(storage, _):
     door, ear = MailboxListener(storage, Ear(echoes=True), "tag"), Ear()
     dialers = [MailboxConnector(Storage(storage.url), "tag") for _ in range(2)]
-    lines = [dialer.dial(ear) for dialer in dialers]
+    lines = [dialer.connect(ear) for dialer in dialers]
     sent = [b"", os.urandom(300_000), *(bytes([number]) for number in range(50)), b"\r"]
     for frame in sent:
         for line in lines:

@@ -18,7 +18,7 @@ from tunery.storage.location import Storage
 from tunery.web import listener as listening
 from tunery.web.listener import Listener
 from tunery.web.logs import ForeignLogError, read_log
-from tunery.web.registry import Shelf
+from tunery.web.registry import SweepRegistry
 
 from support.project import wait_until
 from support.serving import serving
@@ -85,12 +85,12 @@ def test_a_launched_sweep_is_read_from_its_mirror(project):
         oracle.tell(oracle.ask().id)
     facts = []
     RecordReader(project / "sweep").replay(facts.append)
-    log = f"{layout.depot_of(facts[0].sweep)}/{layout.log_of(1)}"
+    log = f"{layout.storage_prefix_of(facts[0].sweep)}/{layout.log_of(1)}"
     for place in (url, str(project / "mirror")):
         segment, body = pack(1, 1, [facts])
         Storage(place).write(f"{layout.SEGMENTS}/{segment.name}", body)
         Storage(place).write(log, b"begun")
-        shelf = Shelf(place)
+        shelf = SweepRegistry(place)
         shelf.check()
         assert shelf.get() is shelf.get(place.rpartition("/")[2])
         assert read_log(shelf.get().source, layout.log_of(1), 2, False) == ("gun", 2, 5, 5)

@@ -10,7 +10,7 @@ import tunery as tn
 from tunery.cli.main import main
 from tunery.web import page_data
 from tunery.web.page_data import changes_of
-from tunery.web.registry import Shelf
+from tunery.web.registry import SweepRegistry
 
 SPACE = {
     "lr": tn.Float(1e-4, 1, log=True),
@@ -34,7 +34,7 @@ def oracle(tmp_path):
 def test_an_update_has_only_what_changed(oracle):
     first, second, third = (oracle.ask().id for _ in range(3))
     oracle.tell(first, 2.0)
-    shown = Shelf(oracle.sweep.path).get()
+    shown = SweepRegistry(oracle.sweep.path).get()
     whole = changes_of(shown)
     assert [row["status"] for row in whole["trials"]] == ["completed", "running", "running"]
     assert list(changes_of(shown, whole["cursor"])) == ["cursor", "now"]
@@ -59,7 +59,7 @@ def test_nan_is_told_and_a_curve_goes_on_from_a_step(oracle):
     trial = oracle.ask().id
     for step, loss in enumerate([3.0, math.inf, math.nan], 1):
         oracle.report(trial, {"loss": loss}, step=step)
-    shown = Shelf(oracle.sweep.path).get()
+    shown = SweepRegistry(oracle.sweep.path).get()
     assert changes_of(shown)["trials"][0]["scores"] == ["NaN"]
     history = page_data.history(shown, trial)
     assert page_data.curve_in(history, "loss", 2) == [(2, "Infinity"), (3, "NaN")]
@@ -67,7 +67,9 @@ def test_nan_is_told_and_a_curve_goes_on_from_a_step(oracle):
 
 
 def test_the_form_knows_ranges_and_conditions(oracle):
-    lr, kind, width, fixed = changes_of(Shelf(oracle.sweep.path).get())["about"]["parameters"]
+    lr, kind, width, fixed = changes_of(SweepRegistry(oracle.sweep.path).get())["about"][
+        "parameters"
+    ]
     assert (lr["low"], lr["high"], lr["log"], lr["when"]) == (1e-4, 1, True, "")
     assert (kind["choices"], fixed["kind"]) == (SPACE["kind"], "constant")
     assert (width["name"], width["when"]) == ("head.width", "kind is a and lr > 0.01")
@@ -79,7 +81,7 @@ def test_findings_are_kept_while_a_live_sweep_moves_on(oracle):
             trial = oracle.ask()
             oracle.tell(trial.id, trial.config["lr"])
 
-    shown = Shelf(oracle.sweep.path).get()
+    shown = SweepRegistry(oracle.sweep.path).get()
     tell(1)
     assert shown.digest.findings.of(shown.source)["importance"] == []
     shown.digest.findings._rest_until = math.inf

@@ -35,7 +35,7 @@ def simulate(path, trials=3, **options):
 
 
 @pytest.fixture(scope="module")
-def shelf(tmp_path_factory):
+def registry(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shelf")
     simulate(folder / "ended", 30, max_steps=3)
     simulate(folder / "tunery-runs/other")
@@ -43,14 +43,14 @@ def shelf(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def api(shelf):
-    with serving(Project(shelf), ".", "--port", 0) as served:
+def api(registry):
+    with serving(Project(registry), ".", "--port", 0) as served:
         yield served
 
 
 @pytest.fixture
-def oracle(shelf, request):
-    options = {"trials": 4, "scheduler": "fifo", "path": shelf / request.node.name}
+def oracle(registry, request):
+    options = {"trials": 4, "scheduler": "fifo", "path": registry / request.node.name}
     with tn.Oracle(SPACE, **OPTIONS, **options) as oracle:
         yield oracle
 
@@ -60,9 +60,9 @@ def live(api, oracle):
     return api.on(oracle.sweep.path.name)
 
 
-def test_it_gives_what_the_command_line_does_in_the_shapes_that_it_describes(api, shelf, capsys):
+def test_it_gives_what_the_command_line_does_in_the_shapes_that_it_describes(api, registry, capsys):
     def printed(command):
-        assert main([command, str(shelf / "ended"), "--json"]) == 0
+        assert main([command, str(registry / "ended"), "--json"]) == 0
         return json.loads(capsys.readouterr().out)
 
     ended, trials = api.on("ended"), printed("trials")
@@ -87,23 +87,25 @@ def test_it_gives_what_the_command_line_does_in_the_shapes_that_it_describes(api
 
 
 @pytest.mark.parametrize("status", ["", "completed", "stopped"])
-def test_pages_hold_each_trial_once(api, shelf, status):
+def test_pages_hold_each_trial_once(api, registry, status):
     path, cursor, ids = f"/trials?limit=4{status and f'&status={status}'}", "0", []
     while cursor:
         page = api.on("ended").call("GET", f"{path}&cursor={cursor}")
         assert len(page["trials"]) == 4 or page["next"] is None
         ids, cursor = ids + [trial["id"] for trial in page["trials"]], page["next"]
-    assert ids == [t.id for t in tn.load(shelf / "ended").trials if status in ("", t.status)] != []
+    assert (
+        ids == [t.id for t in tn.load(registry / "ended").trials if status in ("", t.status)] != []
+    )
 
 
-def test_a_running_sweep_is_steered_with_the_client(api, shelf):
+def test_a_running_sweep_is_steered_with_the_client(api, registry):
     def train(config):
         print("begun \N{SNOWMAN}", flush=True)
         for _ in range(6000):
             time.sleep(0.02)
             tn.report({"loss": config["x"]})
 
-    options = {"trials": 2, "workers": 1, "path": shelf / "running", "quiet": True}
+    options = {"trials": 2, "workers": 1, "path": registry / "running", "quiet": True}
     sweep, client = (
         tn.start(train, SPACE, **OPTIONS, **options),
         tn.Client(api.url, sweep="running"),
@@ -270,8 +272,8 @@ def test_only_its_own_page_and_the_holders_of_its_token_are_served(live, oracle)
         assert live.send("GET", path, Authorization=None).status == 404
 
 
-def test_a_log_comes_in_whole_characters_and_only_from_the_sweep(api, shelf, tmp_path):
-    trials, logged = simulate(shelf / "logged", 4).path / "trials", api.on("logged")
+def test_a_log_comes_in_whole_characters_and_only_from_the_sweep(api, registry, tmp_path):
+    trials, logged = simulate(registry / "logged", 4).path / "trials", api.on("logged")
     for id in "123":
         (trials / id).mkdir(parents=True)
     assert logged.call("GET", "/trials/1/log") == {"text": "", "offset": 0, "next": 0, "size": 0}
@@ -291,19 +293,19 @@ def test_a_log_comes_in_whole_characters_and_only_from_the_sweep(api, shelf, tmp
         assert "sweep's own files" in logged.call("GET", f"/trials/{id}/log", status=403)
 
 
-def test_a_sweep_is_found_only_by_its_name(api, shelf, tmp_path):
+def test_a_sweep_is_found_only_by_its_name(api, registry, tmp_path):
     outside = simulate(tmp_path / "outside").path
     assert api.on("tunery-runs/other").call("GET", "/sweep")["name"] == "tunery-runs/other"
     assert "Name one" in api.call("GET", "/sweep", status=422)
     assert "Did you mean 'ended'" in api.on("endde").call("GET", "/sweep", status=404)
-    for name in (str(outside), os.path.relpath(outside, shelf), "ended/", "\0", "memory://a"):
+    for name in (str(outside), os.path.relpath(outside, registry), "ended/", "\0", "memory://a"):
         api.call("GET", f"/sweep?sweep={quote(name)}", status=404)
     if sys.platform == "linux":
-        shutil.copytree(outside, shelf / os.fsdecode(b"odd\xff"))
+        shutil.copytree(outside, registry / os.fsdecode(b"odd\xff"))
         assert len(api.on("odd\\xff").call("GET", "/trials")["trials"]) == 3
 
 
-def test_it_follows_a_folder_whose_sweep_is_extended_replaced_damaged_or_removed(api, shelf):
+def test_it_follows_a_folder_whose_sweep_is_extended_replaced_damaged_or_removed(api, registry):
     def count():
         return len(changing.call("GET", "/trials")["trials"])
 
@@ -312,13 +314,13 @@ def test_it_follows_a_folder_whose_sweep_is_extended_replaced_damaged_or_removed
             while trial := oracle.ask():
                 oracle.tell(trial.id, 1)
 
-    changing, folder = api.on("changing"), shelf / "changing"
+    changing, folder = api.on("changing"), registry / "changing"
     for trials, fresh in [(2, False), (3, False), (1, True)]:
         tell(trials, fresh=fresh)
         assert count() == trials
     with closing(sqlite3.connect(folder / "sweep.db")) as record, record:
         record.execute("UPDATE facts SET body = replace(body, '\"trial\":1', '\"trial\":9')")
-    shutil.copytree(folder, shelf / "crafted")
+    shutil.copytree(folder, registry / "crafted")
     assert "is damaged" in api.on("crafted").call("GET", "/sweep", status=503)
     (folder / "sweep.db").write_text("no record" * 100)
     assert "is damaged" in changing.call("GET", "/trials/1/history", status=503)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunery.command.command import Command
-from tunery.transport.messages import Rules
+from tunery.transport.messages import AttemptSettings
 from tunery.worker.commands.evaluations import OutputError
 from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.steps import MAX_NAMES, ScriptPosition, TrainingLength
@@ -13,7 +13,9 @@ from tunery.worker.commands.steps import MAX_NAMES, ScriptPosition, TrainingLeng
 
 def reports(output, objective, step_metric=None, start=None, length=None, score="last", **command):
     length = length or TrainingLength()
-    rules = Rules("", objective, False, False, length.max_steps, pools_steps=score == "mean")
+    rules = AttemptSettings(
+        "", objective, False, False, length.max_steps, pools_steps=score == "mean"
+    )
     command = Command("train", step_metric=step_metric, **command)
     readings = MetricReader(command, {}, rules, start or ScriptPosition(), length)
     rows = [*readings.from_output(1, output.encode()), *readings.rest(has_succeeded=True)]
@@ -376,7 +378,7 @@ def test_a_count_from_zero_ends_at_max_steps_with_its_last_value(form, flag):
 
 @pytest.mark.parametrize(("total", "sizes"), [(3, [2, 1]), (2, [1, 1, 1])])
 def test_a_zero_that_may_be_untrained_comes_only_with_the_next_evaluation(total, sizes):
-    rules = Rules("", "loss", False, False, 3)
+    rules = AttemptSettings("", "loss", False, False, 3)
     readings = MetricReader(Command("train"), {}, rules, ScriptPosition(), TrainingLength(3))
     output = counted(OUT_OF[2], range(3), total).encode()
     assert [len(together) for together in readings.from_output(1, output)] == sizes

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tunery.analysis.history import curve_of
 from tunery.analysis.importance import columns_of
-from tunery.analysis.outcomes import leaders
+from tunery.analysis.outcomes import best_trials
 from tunery.model.ranking import is_proven
 from tunery.model.spec import Spec
 from tunery.model.trials import Curve, TrialState
@@ -93,7 +93,7 @@ def advice_on(sweep_state: "SweepState", history: History) -> list[str]:
     settled = [trial for trial in sweep_state.trials if trial.status not in ("pending", "running")]
     sound = [trial for trial in settled if trial.status != "failed" and trial.score is not None]
     lost = [trial for trial in settled if trial.status == "failed" or trial.score is None]
-    ranked = leaders(sound, spec, len(sound))
+    ranked = best_trials(sound, spec, len(sound))
     return [
         *at_bounds(ranked, lost, spec),
         *misleading_early_ranks(sound, spec, history),
@@ -233,7 +233,7 @@ def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: Histor
     if estimate is None or estimate.likely >= _WEAK or estimate.at_most >= _USEFUL:
         return
     first, last = format_number(early), format_number(late)
-    mend = (
+    fix = (
         f"Good trials may have been stopped. Next time, set `min_steps` above {first}, or "
         "`scheduler` to fifo."
         if stops_early
@@ -241,7 +241,7 @@ def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: Histor
     )
     yield (
         f"Ranks at step {first} say little of ranks at step {last}: their correlation is about "
-        f"{estimate.likely:.2f}, judging by {len(samples[-1])} trials. {mend}"
+        f"{estimate.likely:.2f}, judging by {len(samples[-1])} trials. {fix}"
     )
 
 
@@ -271,12 +271,12 @@ def _score_at(step: Step, values: dict[Step, float], spec: Spec) -> float | None
     return None
 
 
-class Estimate(NamedTuple):
+class _Estimate(NamedTuple):
     likely: float
     at_most: float
 
 
-def correlation_among_all(samples: Sequence[Sample], errors: float) -> Estimate | None:
+def correlation_among_all(samples: Sequence[Sample], errors: float) -> _Estimate | None:
     """Of the first step with the last. `at_most` allows for so many standard `errors`."""
     latest = [[losses[-1] for losses in sample] for sample in samples]
     if any(len(set(losses)) < 2 for losses in latest):
@@ -294,7 +294,7 @@ def correlation_among_all(samples: Sequence[Sample], errors: float) -> Estimate 
         weights[n, : n + 1] = [*fitted, max(spread, _LEAST_SPREAD)]
         margin = errors * spread * math.hypot(*np.linalg.pinv(causes)[0])
     first, *later = map(float, weights[-1])
-    return Estimate(*(slope / math.hypot(slope, *later) for slope in (first, first + margin)))
+    return _Estimate(*(slope / math.hypot(slope, *later) for slope in (first, first + margin)))
 
 
 def within_noise(ranked: list[TrialState], spec: Spec, history: History) -> Iterator[str]:

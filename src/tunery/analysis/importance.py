@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from tunery.model.ranking import tier
+from tunery.model.ranking import rank_tier
 from tunery.model.spec import Spec
 from tunery.model.trials import TrialState
 from tunery.model.values import Config, Json, config_key
-from tunery.numerics.forest import Floats, reliance
-from tunery.space.domains import Bell, Interval, Lattice, Options, Rounded, Skewed, shaped
+from tunery.numerics.forest import Floats, forest_importance
+from tunery.space.domains import Categorical, Gaussian, Interval, Lattice, Rounded, Skewed, shaped
 from tunery.space.notation import parse_space
 from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, split_group
 
@@ -60,12 +60,12 @@ def _columns(entry: object, name: str, values: list[Json], named: bool = True) -
         case Float() | Int():
             yield Column(name, _numbers(Lattice(entry), values), True)
         case Choice() if len(choices := list(entry.values)) > 1:
-            options = Options(choices, entry.weights, entry.ordered)
+            options = Categorical(choices, entry.weights, entry.ordered)
             yield Column(name, _choices(options, values), entry.ordered)
         case Files():
             # The glob may match other files by now, or none.
             used = sorted({value for value in values if isinstance(value, str)})
-            yield Column(name, _choices(Options(used), values), False)
+            yield Column(name, _choices(Categorical(used), values), False)
 
 
 def _members(groups: Sequence[Json], key: str) -> list[Json]:
@@ -73,11 +73,11 @@ def _members(groups: Sequence[Json], key: str) -> list[Json]:
 
 
 def _numbers(
-    domain: Interval | Lattice | Bell | Skewed | Rounded, values: list[Json]
+    domain: Interval | Lattice | Gaussian | Skewed | Rounded, values: list[Json]
 ) -> list[float]:
     numbers = sorted({value for value in values if type(value) in (int, float)})
     middle, shares, last = domain.quantile(0.5), {}, 0.0
-    low, high = (0.0, math.inf) if isinstance(domain, Bell) else (domain.low, domain.high)
+    low, high = (0.0, math.inf) if isinstance(domain, Gaussian) else (domain.low, domain.high)
     for rank, number in enumerate(numbers):
         if (share := domain.share(number)) is not None:
             last = share
@@ -89,7 +89,7 @@ def _numbers(
     return [shares[value] if type(value) in (int, float) else math.nan for value in values]
 
 
-def _choices(options: Options, values: list[Json]) -> list[float]:
+def _choices(options: Categorical, values: list[Json]) -> list[float]:
     shares = {config_key(value): options.share_at(at) for at, value in enumerate(options.values)}
     shares[_ABSENT] = math.nan
     return [shares.setdefault(config_key(value), 1 + len(shares) / 1000) for value in values]
@@ -119,7 +119,7 @@ def importance_of(trials: Sequence[TrialState], spec: Spec) -> dict[str, float]:
         groups.setdefault(column.parameter, []).append(index)
 
     y = _ranks(judged, spec, weights)
-    found = reliance(x, y, weights, unordered, list(groups.values()), rng)
+    found = forest_importance(x, y, weights, unordered, list(groups.values()), rng)
     if np.ptp(y) == 0 or found.sum() == 0:
         return {}
     named = zip(groups, (found / found.sum()).tolist(), strict=True)
@@ -162,7 +162,9 @@ def _filled(column: Floats, rng: np.random.Generator) -> Floats:
 def _ranks(trials: Sequence[TrialState], spec: Spec, weights: Floats) -> Floats:
     """The weight of the trials that did better. Those that failed or diverged tie for last."""
     loss = spec.objectives[0].loss
-    keys: list[tuple[float, ...]] = [(*tier(trial, spec), loss(trial.score)) for trial in trials]
+    keys: list[tuple[float, ...]] = [
+        (*rank_tier(trial, spec), loss(trial.score)) for trial in trials
+    ]
     keys = [key[:1] if key[0] else key for key in keys]
     places = {key: place for place, key in enumerate(sorted(set(keys)))}
     place_of = np.array([places[key] for key in keys])

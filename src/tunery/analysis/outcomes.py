@@ -5,17 +5,17 @@ from collections.abc import Hashable, Iterable, Sequence
 from heapq import nsmallest
 from typing import NamedTuple
 
-from tunery.model.ranking import losses, pool, reach, standing, tier, winner
+from tunery.model.ranking import losses, pool_repeats, rank_key, rank_tier, scaled_steps, winner
 from tunery.model.spec import Spec
 from tunery.model.trials import TrialState
 from tunery.model.values import config_key
 from tunery.numerics.front import non_dominated
 
 
-def leaders(trials: Iterable[TrialState], spec: Spec, count: int) -> list[TrialState]:
+def best_trials(trials: Iterable[TrialState], spec: Spec, count: int) -> list[TrialState]:
     """Return the winner, and then the completed, and then those that went furthest."""
     contenders = list(_contenders(trials, spec))
-    ranked = nsmallest(count, _shortlist(contenders, spec, count), key=lambda t: standing(t, spec))
+    ranked = nsmallest(count, _shortlist(contenders, spec, count), key=lambda t: rank_key(t, spec))
     if not ranked:
         return []
     best = winner(ranked[0], contenders, spec)
@@ -33,26 +33,26 @@ def _shortlist(contenders: list[TrialState], spec: Spec, count: int) -> list[Tri
     return [trial for trial in contenders if loss(trial.score) <= least[-1]]
 
 
-def best_of(trials: Iterable[TrialState], spec: Spec) -> TrialState | None:
-    return next(iter(leaders(trials, spec, 1)), None)
+def best_trial(trials: Iterable[TrialState], spec: Spec) -> TrialState | None:
+    return next(iter(best_trials(trials, spec, 1)), None)
 
 
-def front_of(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
+def pareto_trials(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
     """Those that no other which went as far dominates, in order of the first objective."""
     scored = [trial for trial in _contenders(trials, spec) if None not in trial.others]
     if not scored:
         return []
-    best = winner(min(scored, key=lambda trial: standing(trial, spec)), scored, spec)
-    lowest, least = tier(best, spec), losses(best, spec)
+    best = winner(min(scored, key=lambda trial: rank_key(trial, spec)), scored, spec)
+    lowest, least = rank_tier(best, spec), losses(best, spec)
     # One that is ahead of the winner in its score, but did not overtake, is no rival.
-    rivals = [t for t in scored if tier(t, spec) <= lowest and losses(t, spec) >= least]
+    rivals = [t for t in scored if rank_tier(t, spec) <= lowest and losses(t, spec) >= least]
     points = [losses(trial, spec) for trial in rivals]
     front = non_dominated(points)
     members = (trial for trial, point in zip(rivals, points, strict=True) if point in front)
     return sorted(members, key=lambda trial: (*losses(trial, spec), trial is not best, trial.id))
 
 
-def spread_over(front: list[TrialState], count: int) -> list[TrialState]:
+def spread_over_front(front: list[TrialState], count: int) -> list[TrialState]:
     """At most `count` of a front, from end to end."""
     if len(front) <= count:
         return front
@@ -78,26 +78,26 @@ def _contenders(trials: Iterable[TrialState], spec: Spec) -> Iterable[TrialState
     by_config: dict[Hashable, list[TrialState]] = {}
     for trial in scored:
         by_config.setdefault(config_key(trial.config), []).append(trial)
-    return (pool(runs, spec) for runs in by_config.values())
+    return (pool_repeats(runs, spec) for runs in by_config.values())
 
 
-class Cause(NamedTuple):
+class FailureGroup(NamedTuple):
     reason: str
     """That of the first trial."""
     trials: list[int]
 
 
-def causes(trials: Iterable[TrialState]) -> list[Cause]:
+def group_failures(trials: Iterable[TrialState]) -> list[FailureGroup]:
     """The most common first."""
-    groups: dict[str, Cause] = {}
+    groups: dict[str, FailureGroup] = {}
     for trial in trials:
         if trial.status == "failed":
-            group = groups.setdefault(cause_of(trial.reason), Cause(trial.reason, []))
+            group = groups.setdefault(failure_key(trial.reason), FailureGroup(trial.reason, []))
             group.trials.append(trial.id)
     return sorted(groups.values(), key=lambda cause: -len(cause.trials))
 
 
-def cause_of(reason: str) -> str:
+def failure_key(reason: str) -> str:
     """The same for reasons that differ only in figures, other than a line or an exit status."""
     return re.sub(r"(?<!\.py:)(?<!status )\b(0x[0-9a-f]+|\d[\d.e+-]*)", "#", reason)
 
@@ -120,7 +120,7 @@ def savings_of(trials: Sequence[TrialState], spec: Spec) -> Savings | None:
     if not (full and cut and spec.max_steps) or spec.scheduler.name == "fifo" or is_bred:
         return None
     ran = sum(trial.step for trial in (*completed, *cut))
-    furthest = max(reach(trial, spec) for trial in completed)
+    furthest = max(scaled_steps(trial, spec) for trial in completed)
     ends = (furthest * (trial.max_steps or spec.max_steps) / spec.max_steps for trial in cut)
     saved = sum(max(0, round(end) - trial.step) for end, trial in zip(ends, cut, strict=True))
     return Savings(full, ran, ran + saved)

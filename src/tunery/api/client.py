@@ -22,7 +22,7 @@ _PATIENCE = 120.0
 _PAGE = 1000
 
 
-class RefusedError(TuneryError):
+class DashboardError(TuneryError):
     """The dashboard answered with an error."""
 
     def __init__(self, cause: str, status: int = 0) -> None:
@@ -30,7 +30,7 @@ class RefusedError(TuneryError):
         self.status = status
 
 
-class Connection:
+class _HttpClient:
     """It holds no socket between calls, so threads and forks can share it."""
 
     def __init__(self, url: str, token: str | None, sweep: str | None) -> None:
@@ -55,7 +55,7 @@ class Connection:
             with opener.open(request, timeout=_PATIENCE) as response:
                 return json.load(response)
         except HTTPError as error:
-            raise RefusedError(self._cause_of(error), error.code) from None
+            raise DashboardError(self._cause_of(error), error.code) from None
         except (OSError, HTTPException, ValueError) as error:
             raise TuneryError(
                 f"no dashboard answered at {self.url} ({getattr(error, 'reason', error)}). "
@@ -114,7 +114,7 @@ class Client:
     """
 
     def __init__(self, url: str, token: str | None = None, *, sweep: str | None = None) -> None:
-        self._connection = Connection(url, token, sweep)
+        self._connection = _HttpClient(url, token, sweep)
 
     def get_sweep_names(self) -> list[str]:
         return [sweep["name"] for sweep in self._call("GET", "/sweeps")["sweeps"]]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from tunery.model.errors import InputError
-from tunery.model.launched_job import clone_in
+from tunery.model.launched_job import launched_job_in
 
 if TYPE_CHECKING:
     from tunery.command.command import Command
@@ -66,10 +66,12 @@ def _start(target: Target, space: Space, options: Mapping[str, Any]) -> "Sweep":
     from tunery.runtime.start import LiveControl, start_sweep
 
     native_target, parameters, options = _native(target, space, options)
-    if clone := clone_in(os.environ):
+    if launched_job := launched_job_in(os.environ):
         from tunery.runtime.shared_sweep import start_shared
 
-        return start_shared(clone, native_target, parameters, Options.parse(options), Path.cwd())
+        return start_shared(
+            launched_job, native_target, parameters, Options.parse(options), Path.cwd()
+        )
     live = start_sweep(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
     return Sweep(live, LiveControl(live))
 
@@ -107,11 +109,11 @@ def simulate(
     """
     from tunery.model.options import Options
     from tunery.model.user_values import accepts
-    from tunery.results.opening import absolute
+    from tunery.results.opening import absolute_folder
     from tunery.results.status import raise_if_failed
     from tunery.results.sweep import Sweep
     from tunery.runtime.plan import Plan
-    from tunery.runtime.simulation import Conditions, Simulated
+    from tunery.runtime.simulation import SimulatedSweep, SimulationSettings
 
     if not callable(curve):
         raise InputError(f"must be a function of the config, not {curve!r:.60}.", ("curve",))
@@ -125,9 +127,9 @@ def simulate(
     _, parameters, native_options = _native(curve, space, options)
     parsed = Options.parse(native_options)
     plan = Plan(parameters, replace(parsed, workers=parsed.workers or 1), Path.cwd())
-    folder = absolute(parsed.path) if parsed.path else None
-    conditions = Conditions(checkpoints, float(restart_seconds), speedup, gpus_per_node)
-    simulated = Simulated(curve, plan, folder, conditions)
+    folder = absolute_folder(parsed.path) if parsed.path else None
+    conditions = SimulationSettings(checkpoints, float(restart_seconds), speedup, gpus_per_node)
+    simulated = SimulatedSweep(curve, plan, folder, conditions)
     raise_if_failed(simulated)
     return Sweep(simulated)
 

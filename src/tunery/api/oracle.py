@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsFloat
 
 from tunery.model.errors import InputError
-from tunery.model.launched_job import clone_in
-from tunery.results.opening import absolute
+from tunery.model.launched_job import launched_job_in
+from tunery.results.opening import absolute_folder
 from tunery.results.status import raise_if_failed
 from tunery.results.sweep import ReadOnlyControl, Sweep
 from tunery.results.trial import SweepSource, Trial, trial_from_state
@@ -42,23 +42,25 @@ class Oracle:
         parsed = ask_tell.options_from(options)
         self._source: SweepSource
         self._service: OracleSweep | SharedOracle
-        if clone := clone_in(os.environ):
+        if launched_job := launched_job_in(os.environ):
             from tunery.runtime import shared_oracle
 
-            shared = self._service = shared_oracle.SharedOracle(clone, space, parsed, _notify)
+            shared = self._service = shared_oracle.SharedOracle(
+                launched_job, space, parsed, _notify
+            )
             plan, self._source = shared.plan, shared.source
             is_chief = shared.is_chief
         else:
             plan = Plan(space, parsed, Path.cwd())
-            folder = absolute(parsed.path or dated_path("oracle"))
+            folder = absolute_folder(parsed.path or dated_path("oracle"))
             self._source = self._service = OracleSweep(plan, folder, _notify)
             is_chief = True
         self._sweep = Sweep(self._source, _OracleControl(self._source), is_chief)
         self._calls = CheckedAskTell(self._service.call, parsed.objectives)
         # When it is dropped, or else when the program exits.
         weakref.finalize(self, self._service.close)
-        if plan.caution:
-            _notify(plan.caution)
+        if plan.warning:
+            _notify(plan.warning)
 
     @property
     def sweep(self) -> Sweep:

@@ -205,8 +205,8 @@ class _QueueingRecord:
         self._record.commit(facts)
         self._backlog.put(facts)
 
-    def tend(self) -> float | None:
-        return self._record.tend()
+    def maintain(self) -> float | None:
+        return self._record.maintain()
 
 
 def _make_logger(named: Algorithm, directory: Path, folder: Path | None) -> Logger:

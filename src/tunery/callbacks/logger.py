@@ -58,7 +58,7 @@ class Logger(Callback):
         return f"{folder.name if folder else 'simulation'}-{self.translator.sweep_state.sweep[:6]}"
 
 
-class Names:
+class CleanNames:
     """Names in the form that a tool takes. Two that would become one are kept apart."""
 
     def __init__(self, clean: Callable[[str], str]) -> None:

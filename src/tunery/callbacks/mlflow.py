@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from tunery.callbacks.logger import Logger, Names, as_text, whole_step
+from tunery.callbacks.logger import CleanNames, Logger, as_text, whole_step
 from tunery.model.trials import ENDED
 from tunery.results.sweep import Sweep
 from tunery.results.trial import Trial
@@ -32,8 +32,8 @@ class MLflow(Logger):
         self._unsent_count = 0
         self._failures = 0
         self._last_stamp = 0
-        self._metric_names = Names(_clean)
-        self._parameter_names = Names(_clean)
+        self._metric_names = CleanNames(_clean)
+        self._parameter_names = CleanNames(_clean)
 
     def on_sweep_start(self, sweep: Sweep) -> None:
         from mlflow import MlflowClient

@@ -72,7 +72,7 @@ class _AddObjective(argparse.Action):
         found.objectives = [*found.objectives, (self.dest, metric)]
 
 
-def add_to(command: argparse.ArgumentParser) -> None:
+def _add_sweep_flags(command: argparse.ArgumentParser) -> None:
     flags = command.add_argument_group("flags that overrule the file's keys")
     command.set_defaults(objectives=[])
     for name, placeholder, about in _sweep_flags():
@@ -190,7 +190,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         command.usage = "%(prog)s FILE [flags]"
         about = "a sweep in YAML, JSON or TOML; not needed with --space"
         command.add_argument("file", metavar="FILE", nargs="?", help=about)
-        add_to(command)
+        _add_sweep_flags(command)
         return command
 
     def on_folder(name: str, module: str, about: str) -> ArgumentParser:

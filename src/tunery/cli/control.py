@@ -6,14 +6,14 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from tunery.cli.output import print_json
-from tunery.display.text import pairs, printable, write
+from tunery.display.text import format_pairs, printable, write
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.spec import Keep
 from tunery.model.trials import ENDED
 from tunery.model.units import counted, format_size
 from tunery.model.values import Json, flatten
-from tunery.results.opening import absolute, open_sweep
+from tunery.results.opening import absolute_folder, open_sweep
 from tunery.results.sweep import Sweep
 from tunery.results.trial import trial_as_json
 from tunery.runtime.remote_steering import RemoteSteering
@@ -31,7 +31,7 @@ def add(arguments: Namespace) -> int:
     else:
         with source.reading() as sweep_state:
             values = flatten(trial.config, sweep_state.paths)
-        write([f"Added trial {trial_id} [{pairs(values)}]"], sys.stdout)
+        write([f"Added trial {trial_id} [{format_pairs(values)}]"], sys.stdout)
     return 0
 
 
@@ -64,7 +64,7 @@ def set(arguments: Namespace) -> int:
         if value is None:
             raise InputError(f"needs a number, as in {name}=8.", (name,))
     RemoteSteering(source).update(**given)
-    write([f"The sweep now has {pairs(given)}."], sys.stdout)
+    write([f"The sweep now has {format_pairs(given)}."], sys.stdout)
     return 0
 
 
@@ -86,7 +86,7 @@ def clean(arguments: Namespace) -> int:
 
     if arguments.keep < 0:
         raise InputError(f"must be 0 or more, not {arguments.keep}.", ("--keep",))
-    folder, keep = absolute(arguments.folder), Keep(best=arguments.keep)
+    folder, keep = absolute_folder(arguments.folder), Keep(best=arguments.keep)
     removed, size, left = disk_space.clean(folder, keep, arguments.unfinished, _say)
     freed = f"Removed {counted(removed, 'checkpoint')} ({format_size(size)})"
     write([f"{freed if removed else 'Nothing to remove'}; {left} kept."], sys.stdout)

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tunery.cli.output import print_bytes
-from tunery.cli.sweep_file import NativeSource, reading
+from tunery.cli.sweep_file import NativeSource, open_sweep_file
 from tunery.command.command import Command
 from tunery.display.text import printable, write
-from tunery.formats.native import COMMAND_KEYS, overruled
+from tunery.formats.native import COMMAND_KEYS, without_overridden
 from tunery.formats.yaml_writer import write_sweep
 from tunery.model.options import GOALS
 from tunery.model.secrets import MASK, Redactor, is_secret, secrets_in
@@ -27,7 +27,7 @@ _REFERENCE = re.compile(r"\$?\{[\w.-]+\}|\$[A-Z_][A-Z0-9_]*")
 
 
 def convert(arguments: Namespace) -> int:
-    with reading(arguments) as source:
+    with open_sweep_file(arguments) as source:
         file = source.interpreted()
         space = Plan(file.space, file.options, file.directory).space
         secrets = set()
@@ -50,7 +50,7 @@ def _settings(source: NativeSource, directory: Path) -> dict[str, Json]:
         flags[key] = flags[key] if flags[key][1:] else flags[key][0]
     if isinstance(scheduler := flags.get("scheduler"), dict) and "schedule" in scheduler:
         flags["scheduler"] = scheduler | {"schedule": _seen_from(directory, scheduler["schedule"])}
-    settings = overruled(source.data, flags) | flags
+    settings = without_overridden(source.data, flags) | flags
     return {key: settings[key] for key in _FIRST if key in settings} | settings
 
 

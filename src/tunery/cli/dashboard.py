@@ -14,7 +14,7 @@ from tunery.model.errors import InputError
 from tunery.record.folder import TOKEN_VARIABLE
 from tunery.results.opening import is_sweep, open_sweep
 from tunery.web.listener import Listener
-from tunery.web.registry import Shelf
+from tunery.web.registry import SweepRegistry
 
 _EXPOSED = (
     "warning: other machines can reach this dashboard, and nothing is encrypted. Whoever sees the "
@@ -23,8 +23,8 @@ _EXPOSED = (
 
 
 def dashboard(arguments: Namespace) -> NoReturn:
-    token, shelf = _token(), Shelf(arguments.folder)
-    shelf.check()
+    token, registry = _token(), SweepRegistry(arguments.folder)
+    registry.check()
     # Libraries and records load as objects that stay, so looking among them for garbage is waste.
     gc.set_threshold(100_000)
     listener = Listener(arguments.host, arguments.port)
@@ -36,7 +36,7 @@ def dashboard(arguments: Namespace) -> NoReturn:
         write([f"{listener.url}?{urlencode({'token': token})}"], sys.stdout)
         from tunery.web.server import serve  # It is slow to load, and the URL need not wait.
 
-        serve(shelf, listener, token)
+        serve(registry, listener, token)
 
 
 def _token() -> str:
@@ -51,9 +51,9 @@ def report(arguments: Namespace) -> int:
     from tunery.cli.output import write_file
     from tunery.web.report import report_of
 
-    shelf = Shelf(arguments.folder)
-    if len(shelf.names()) != 1 and not is_sweep(arguments.folder):
+    registry = SweepRegistry(arguments.folder)
+    if len(registry.names()) != 1 and not is_sweep(arguments.folder):
         open_sweep(arguments.folder)  # It raises, naming the sweeps that are near.
-    write_file(arguments.output, report_of(shelf.get()).encode())
+    write_file(arguments.output, report_of(registry.get()).encode())
     write([f"Wrote {printable(arguments.output)}. It opens in a browser, offline."], sys.stderr)
     return 0

@@ -16,7 +16,7 @@ from tunery.cloud._launch import Launch
 from tunery.cloud._settings import LaunchSettings
 from tunery.cloud._target import LaunchTarget
 from tunery.cloud._tracking import LaunchRecord, follow, load_records, phase_and_cause
-from tunery.display.text import printable, short_path, table, write
+from tunery.display.text import format_table, printable, short_path, write
 from tunery.formats.yaml_reader import parse_value
 from tunery.jobs.registry import TARGETS
 from tunery.model.errors import InputError, Key, TuneryError, under, unknown
@@ -51,7 +51,7 @@ def launch(arguments: Namespace) -> int:
     with _naming_flags():
         settings = LaunchSettings.parse(_given(arguments))
         checked = Launch(settings)
-        write([printable(f"warning: {caution}") for caution in checked.warnings], sys.stderr)
+        write([printable(f"warning: {warning}") for warning in checked.warnings], sys.stderr)
         if settings.is_dry:
             _show(checked.preview(), arguments.json)
             return 0
@@ -127,7 +127,7 @@ def _target(given: str, settings: Sequence[str]) -> Json:
     with under("--target"):
         target: Json = parse_value(given) if given.startswith("{") else {"name": given}
     name = str(target.get("name")).lower()
-    types = TARGETS.types(name) if name in TARGETS.places else {}
+    types = TARGETS.types(name) if name in TARGETS.classes else {}
     for key, text in _pairs("--set", settings):
         key, _, member = key.partition(".")
         key = key.replace("-", "_")
@@ -247,7 +247,7 @@ def _lines(record: LaunchRecord) -> list[str]:
     what = f"{short_path(Path(record.entry_point))} on {record.target['name']}"
     rows = [[*map(printable, (job.id, *phase_and_cause(job, record)))] for job in record.jobs]
     sweep = [printable(f"  sweep_url: {record.sweep_url}")] if record.sweep_url else []
-    return [printable(f"{record.id}  {when}  {what}"), *table(rows, "  "), *sweep, ""]
+    return [printable(f"{record.id}  {when}  {what}"), *format_table(rows, "  "), *sweep, ""]
 
 
 def _as_json(record: LaunchRecord) -> dict[str, Json]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from tunery.analysis.outcomes import best_of
+from tunery.analysis.outcomes import best_trial
 from tunery.cli.output import print_bytes, print_csv, print_json, write_file
 from tunery.display.summary import (
     checkpoint_lines,
@@ -20,14 +20,14 @@ from tunery.display.summary import (
     summary,
 )
 from tunery.display.text import (
-    brief,
     cells_of,
     clipped,
-    exact,
+    exact_value,
+    format_table,
     printable,
     score_text,
     short_path,
-    table,
+    short_value,
     write,
 )
 from tunery.model import layout
@@ -54,7 +54,8 @@ def status(arguments: Namespace) -> int:
             print_json(status_as_json(sweep_state, source))
         else:
             write(
-                summary(sweep_state, source.place, source.is_live, None, source.reports), sys.stdout
+                summary(sweep_state, source.location, source.is_live, None, source.reports),
+                sys.stdout,
             )
     return 0
 
@@ -62,12 +63,12 @@ def status(arguments: Namespace) -> int:
 def best(arguments: Namespace) -> int:
     source = open_sweep(arguments.folder)
     if (trial := Sweep(source).best) is None:
-        raise SweepError(f"no trial has a score. See `tunery status {source.place}`.")
+        raise SweepError(f"no trial has a score. See `tunery status {source.location}`.")
     if arguments.json:
         print_json(trial_as_json(trial))
         return 0
     with source.reading() as sweep_state:
-        spec, judged = sweep_state.spec, best_of(sweep_state.trials, sweep_state.spec)
+        spec, judged = sweep_state.spec, best_trial(sweep_state.trials, sweep_state.spec)
         sections = (rival_lines(judged, sweep_state) if judged else [], front_lines(sweep_state))
     lines = _describe(read_trial(source, trial.id), source)
     if judged and judged.pooled:
@@ -100,7 +101,7 @@ def trials(arguments: Namespace) -> int:
                 *map(score_text, trial.scores.values() or [None]),
             ]
             rows.append([*facts, *cells, printable(trial.reason)])
-        write(_fitted(table(rows)), sys.stdout)
+        write(_fitted(format_table(rows)), sys.stdout)
     return 0
 
 
@@ -175,11 +176,17 @@ def _describe(trial: Trial, source: FolderSource) -> list[str]:
     }
     reason = f": {printable(trial.reason)}" if trial.reason else ""
     lines = [f"Trial {trial.id}, {trial.status}{reason}"]
-    lines += table([[name, exact(v)] for name, v in details.items() if v is not None], "  ")
+    lines += format_table(
+        [[name, exact_value(v)] for name, v in details.items() if v is not None], "  "
+    )
     lines += mismatch
     for title, items in (("Config", values), ("Metrics", trial.metrics), ("Notes", trial.notes)):
         if items:
-            lines += ["", title, *table([[printable(k), exact(v)] for k, v in items.items()], "  ")]
+            lines += [
+                "",
+                title,
+                *format_table([[printable(k), exact_value(v)] for k, v in items.items()], "  "),
+            ]
     return lines
 
 
@@ -189,11 +196,14 @@ def _history(trial: Trial) -> list[str]:
     names = list(trial.metrics)[:_HISTORY_COLUMNS]
     stride = -(-len(history) // _HISTORY_ROWS)
     rows = [
-        [format_number(entry["step"]), *(brief(entry["metrics"].get(name, "")) for name in names)]
+        [
+            format_number(entry["step"]),
+            *(short_value(entry["metrics"].get(name, "")) for name in names),
+        ]
         for entry in history[::-stride][::-1]
     ]
     title = "History" if stride == 1 else f"History (one step in {stride}; --json has all)"
-    return ["", title, *table([["step", *map(printable, names)], *rows], "  ")]
+    return ["", title, *format_table([["step", *map(printable, names)], *rows], "  ")]
 
 
 def _fitted(lines: list[str]) -> list[str]:

@@ -13,22 +13,22 @@ from msgspec import to_builtins
 from tunery.cli.arguments import flag_of, flags_given
 from tunery.cli.main import FAILED, INTERRUPTED
 from tunery.cli.output import print_json
-from tunery.cli.sweep_file import reading
-from tunery.command.arguments import Parser
+from tunery.cli.sweep_file import open_sweep_file
+from tunery.command.arguments import ScriptParser
 from tunery.command.command import Command
 from tunery.command.placeholders import CommandLine
-from tunery.display.summary import Advice, summary
-from tunery.display.text import cells_of, printable, short_path, table, write
+from tunery.display.summary import RerunAdvice, summary
+from tunery.display.text import cells_of, format_table, printable, short_path, write
 from tunery.engine.status import has_succeeded
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import InputError
-from tunery.model.launched_job import clone_in
+from tunery.model.launched_job import launched_job_in
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Spec, Target, aim_of
 from tunery.model.units import counted
 from tunery.model.values import Config, Json, flatten
-from tunery.results.opening import absolute
+from tunery.results.opening import absolute_folder
 from tunery.results.status import raise_if_failed
 from tunery.runtime.plan import Plan
 from tunery.runtime.start import start_sweep
@@ -42,12 +42,14 @@ _FOR_ONE_RUN = ("fresh", "retry_failed", "on_change")
 
 
 def run(arguments: Namespace) -> int:
-    with reading(arguments) as source:
+    with open_sweep_file(arguments) as source:
         file = source.interpreted()
-        if clone := clone_in(os.environ):
+        if launched_job := launched_job_in(os.environ):
             from tunery.runtime.shared_sweep import start_shared
 
-            start_shared(clone, file.runnable, file.space, file.options, file.directory).wait()
+            start_shared(
+                launched_job, file.runnable, file.space, file.options, file.directory
+            ).wait()
             return 0
         checked = Plan(file.space, file.options, file.directory)
         running = start_sweep(file.runnable, checked)
@@ -58,12 +60,12 @@ def run(arguments: Namespace) -> int:
         raise_if_failed(running)
     advice = _advice(arguments, file.runnable, checked)
     with running.reading() as sweep_state:
-        lines = summary(sweep_state, running.place, False, advice, running.reports)
+        lines = summary(sweep_state, running.location, False, advice, running.reports)
         write(lines, sys.stderr if interruption else sys.stdout)
         return INTERRUPTED if interruption else 0 if _has_result(sweep_state) else FAILED
 
 
-def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advice:
+def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> RerunAdvice:
     secrets = set()
     if isinstance(target, Command):
         secrets = CommandLine(target, os.environ, checked.space.names, checked.space.groups).secrets
@@ -76,7 +78,7 @@ def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> Advic
             flags += [flag_of(option), text] if value else [flag_of(option)]
         return shlex.join(["tunery", "run", *filter(None, [arguments.file]), *map(hidden, flags)])
 
-    return Advice(again)
+    return RerunAdvice(again)
 
 
 def _has_result(sweep_state: SweepState) -> bool:
@@ -94,7 +96,7 @@ def plan(arguments: Namespace) -> int:
         limit = _PLANNED_IN_JSON if arguments.json else _PLANNED_IN_TABLE
     elif limit < 0:
         raise InputError(f"must be 0 or more, not {limit}.", ("--limit",))
-    with reading(arguments) as source:
+    with open_sweep_file(arguments) as source:
         file = source.interpreted()
         checked = Plan(file.space, file.options, file.directory)
         line = None
@@ -103,12 +105,12 @@ def plan(arguments: Namespace) -> int:
             read_base_config(file.target, checked.space, file.directory)
         elif file.target is not None:
             parse_reference(file.target, file.directory)
-        spec, folder = checked.spec(Target("", "")), absolute(file.options.path or "")
+        spec, folder = checked.spec(Target("", "")), absolute_folder(file.options.path or "")
         configs = islice(checked.configs(spec), limit)
         parser = parser_of(line.words if line else (), file.directory)
         jobs = [_job(n, config, line, parser, spec, folder) for n, config in enumerate(configs, 1)]
-    if checked.caution:
-        write([checked.caution], sys.stderr)
+    if checked.warning:
+        write([checked.warning], sys.stderr)
     if arguments.json:
         budget = {"budget": to_builtins(spec.budget)} if spec.budget else {}
         print_json({"total": spec.expected, **budget, "jobs": jobs})
@@ -118,7 +120,12 @@ def plan(arguments: Namespace) -> int:
 
 
 def _job(
-    trial: int, config: Config, line: CommandLine | None, parser: Parser, spec: Spec, folder: Path
+    trial: int,
+    config: Config,
+    line: CommandLine | None,
+    parser: ScriptParser,
+    spec: Spec,
+    folder: Path,
 ) -> dict[str, Json]:
     if line is None:
         return {"config": config, "argv": None, "env": {}}
@@ -152,12 +159,12 @@ def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str
     ]
     if jobs and jobs[0]["argv"] is not None:
         rows = [[str(n), printable(shlex.join(job["argv"]))] for n, job in enumerate(jobs, 1)]
-        lines += table([["trial", "command"], *rows])
+        lines += format_table([["trial", "command"], *rows])
     elif jobs:
         names = [".".join(path) for path in spec.paths]
         values = (flatten(job["config"], spec.paths) for job in jobs)
         rows = [[str(n), *cells_of(flat, names)] for n, flat in enumerate(values, 1)]
-        lines += table([["trial", *map(printable, names)], *rows])
+        lines += format_table([["trial", *map(printable, names)], *rows])
     if spec.expected is None or spec.expected > len(jobs):
         lines.append("... and more, which --limit shows.")
     return lines

@@ -17,7 +17,7 @@ from tunery.executors.registry import PROVIDERS, WITHOUT_PROVIDER
 from tunery.formats.native import COMMAND_KEYS
 from tunery.jobs.registry import JOB_SERVICES
 from tunery.model.options import LOGGERS, OPTIONS, Options
-from tunery.model.registry import Catalogue
+from tunery.model.registry import Registry
 from tunery.model.resources import Request
 from tunery.model.spec import Budget, Stopping
 from tunery.schedulers.registry import ON_THE_CLOCK, SCHEDULERS
@@ -287,19 +287,19 @@ def scheduler() -> Schema:
 
 
 def executor() -> Schema:
-    named = [(each, name) for each in (PROVIDERS, JOB_SERVICES) for name in each.places]
+    named = [(each, name) for each in (PROVIDERS, JOB_SERVICES) for name in each.classes]
     plain: dict[str, dict[str, Schema]] = {name: {} for name in WITHOUT_PROVIDER}
     return by_name(plain | {name: _arguments(each, name) for each, name in named})
 
 
-def _choices(catalogue: Catalogue) -> Schema:
-    return by_name({"auto": {}} | {n: _arguments(catalogue, n) for n in catalogue.places})
+def _choices(registry: Registry) -> Schema:
+    return by_name({"auto": {}} | {n: _arguments(registry, n) for n in registry.classes})
 
 
-def _arguments(catalogue: Catalogue, algorithm: str) -> dict[str, Schema]:
-    defaults = {field.name: field.default for field in fields(catalogue.load(algorithm))}
+def _arguments(registry: Registry, algorithm: str) -> dict[str, Schema]:
+    defaults = {field.name: field.default for field in fields(registry.load(algorithm))}
     arguments = {}
-    for name, kind in catalogue.types(algorithm).items():
+    for name, kind in registry.types(algorithm).items():
         shape = msgspec.json.schema(kind)
         if name in ON_THE_CLOCK:
             shape = either(shape, DURATION)

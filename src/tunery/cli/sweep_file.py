@@ -11,8 +11,8 @@ from tunery.cli.arguments import flag_of, settings_from
 from tunery.display.text import printable, write
 from tunery.formats.dialects import translate
 from tunery.formats.document import Document, read_document
-from tunery.formats.errors import place
-from tunery.formats.native import SweepFile, as_written, interpret
+from tunery.formats.errors import file_and_line
+from tunery.formats.native import SweepFile, as_written, parse_sweep_file
 from tunery.formats.translation import Translation
 from tunery.model.errors import FolderError, InputError
 from tunery.model.values import Json
@@ -29,11 +29,11 @@ class NativeSource:
 
     def interpreted(self) -> SweepFile:
         may_lack_target = self.is_translated or "command" in self.data
-        return interpret(self.data, self.path, self.flags, needs_target=not may_lack_target)
+        return parse_sweep_file(self.data, self.path, self.flags, needs_target=not may_lack_target)
 
 
 @contextmanager
-def reading(arguments: Namespace) -> Iterator[NativeSource]:
+def open_sweep_file(arguments: Namespace) -> Iterator[NativeSource]:
     """An error in the block names the flag or the line that it came from."""
     flags = settings_from(arguments)
     with _flags_alone(flags) if arguments.file is None else _file(arguments.file, flags) as source:
@@ -52,8 +52,8 @@ def _flags_alone(flags: dict[str, Json]) -> Iterator[NativeSource]:
 @contextmanager
 def _file(name: str, flags: dict[str, Json]) -> Iterator[NativeSource]:
     document = read_document(path := Path(name))
-    for doubt in document.doubts:
-        write([printable(f"warning: {place(path, doubt.line)}: {doubt}")], sys.stderr)
+    for doubt in document.warnings:
+        write([printable(f"warning: {file_and_line(path, doubt.line)}: {doubt}")], sys.stderr)
     with document.locating():
         translation = translate(document, flags)
     if translation is None:
@@ -81,5 +81,5 @@ def _blame_flag(error: InputError, flags: dict[str, Json]) -> bool:
 
 def _warn(translation: Translation, document: Document) -> None:
     for warning in translation.warnings:
-        where = place(document.path, document.line(warning.key))
+        where = file_and_line(document.path, document.line(warning.key))
         write([printable(f"warning: {where}: {warning}")], sys.stderr)

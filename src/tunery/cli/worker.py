@@ -33,7 +33,7 @@ def worker(arguments: Namespace) -> int:
     lease = arguments.lease
     if not (address := arguments.address or os.environ.pop(ADDRESS_VARIABLE, None)):
         raise InputError("give the sweep's ADDRESS. See `tunery worker --help`.")
-    host = Agent(_dialer(address, lease), own_offer(_lent(arguments), lease), say=_say)
+    host = Agent(_connector(address, lease), own_offer(_lent(arguments), lease), say=_say)
     interrupts = 0
 
     def warn(number: int, _: object) -> None:
@@ -55,7 +55,7 @@ def _say(text: str) -> None:
     write([printable(text)], sys.stderr)
 
 
-def _dialer(address: str, lease: str | None) -> Connector:
+def _connector(address: str, lease: str | None) -> Connector:
     if "/" in address or ":" not in address or os.path.isdir(address):
         storage = storage_at(address, Path.cwd())
         if storage.is_folder and not os.path.isdir(storage.url):

@@ -20,12 +20,12 @@ from tunery.cloud._tracking import LaunchRecord, locating_arguments, next_steps_
 from tunery.display.text import printable, write
 from tunery.executors.local.machine import capacity
 from tunery.images.builders import choose_builder, publish
-from tunery.images.context import BuildContext, Recipe, extras_for
+from tunery.images.context import BuildContext, ImageRecipe, extras_for
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.service import Job, JobStatus
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError, under
-from tunery.model.launched_job import REMOTE, TUNER_ID, Clone
+from tunery.model.launched_job import REMOTE, TUNER_ID, LaunchedJob
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.units import counted, format_size
 from tunery.storage.project import Project, Withheld
@@ -156,7 +156,7 @@ class ImageDelivery:
         self._repository = service.repository
         self._project = DeliveredFiles(entry)
         requests = settings.hardware.requests
-        recipe = Recipe(
+        recipe = ImageRecipe(
             files=self._project.files,
             parent=self._docker.parent_image,
             requirements=settings.requirements,
@@ -301,7 +301,7 @@ class Launch:
         variables = dict.fromkeys(REMOTE, "1")
         variables |= dict.fromkeys(TUNER_ID, f"TUNER_ID_{uuid.uuid4().hex}")
         if storage := self._storage.inside:
-            variables |= Clone(
+            variables |= LaunchedJob(
                 launch=self._id,
                 index=index,
                 count=settings.num_jobs,

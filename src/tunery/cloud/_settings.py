@@ -19,7 +19,7 @@ from tunery.cloud._configs import (
 )
 from tunery.cloud._target import LaunchTarget
 from tunery.jobs.containers import ContainerService
-from tunery.jobs.service import Chief, Machine
+from tunery.jobs.service import ChiefSpec, Machine
 from tunery.model.errors import InputError, under
 from tunery.model.resources import Request
 from tunery.targets.functions import missing_file
@@ -33,7 +33,7 @@ class Hardware(NamedTuple):
 
     resources: Request
     machine: Machine
-    chief: Chief | None = None
+    chief: ChiefSpec | None = None
 
     @property
     def requests(self) -> list[Request]:
@@ -66,9 +66,9 @@ def _hardware_warnings(chief: object, worker: object) -> list[str]:
     return []
 
 
-def _described(config: object, target: LaunchTarget) -> Chief:
+def _described(config: object, target: LaunchTarget) -> ChiefSpec:
     if isinstance(config, Request):
-        return Chief(config, Machine())
+        return ChiefSpec(config, Machine())
     if isinstance(config, MachineConfig):
         return _exactly(replace(config), target)  # A copy is checked, and it may have been edited.
     if not isinstance(config, str) or config != "auto":
@@ -78,10 +78,10 @@ def _described(config: object, target: LaunchTarget) -> Chief:
         )
     service = target.service
     if isinstance(service, ContainerService) and service.names_hardware:
-        return Chief(_minimum_request(service), Machine())
+        return ChiefSpec(_minimum_request(service), Machine())
     if target.is_cloud:
         return _exactly(COMMON_MACHINE_CONFIGS["T4_1X"], target)
-    return Chief(Request(), Machine())
+    return ChiefSpec(Request(), Machine())
 
 
 def _minimum_request(service: ContainerService) -> Request:
@@ -91,16 +91,16 @@ def _minimum_request(service: ContainerService) -> Request:
     return Request(tpus=1) if service.accelerator.upper().startswith("TPU") else Request(gpus=1)
 
 
-def _exactly(config: MachineConfig, target: LaunchTarget) -> Chief:
+def _exactly(config: MachineConfig, target: LaunchTarget) -> ChiefSpec:
     count = int(config.accelerator_count)
     machine = Machine(config.machine_type, accelerator_of(config), config.tpu_topology, True)
     if has_tpu(config):
-        return Chief(Request(tpus=count), machine)
+        return ChiefSpec(Request(tpus=count), machine)
     if config.machine_type and target.is_cloud:
         # The type says how large it is, and the config's amounts are likely just its defaults.
-        return Chief(Request(gpus=count), machine)
+        return ChiefSpec(Request(gpus=count), machine)
     memory = round((config.memory or 0) * _GB)
-    return Chief(Request(config.cpu_cores or 1, count, memory), machine)
+    return ChiefSpec(Request(config.cpu_cores or 1, count, memory), machine)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,7 +52,7 @@ def _key(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Option:
+class ScriptOption:
     """What an `add_argument` call says of its flag. The defaults say nothing."""
 
     type: str = ""
@@ -64,10 +64,10 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Parser:
+class ScriptParser:
     """What is known of how a script parses its arguments."""
 
-    options: Mapping[str, Option] = field(default_factory=dict)
+    options: Mapping[str, ScriptOption] = field(default_factory=dict)
     """Those that it gives to argparse, by flag."""
     is_hydra: bool = False
 
@@ -112,7 +112,7 @@ class Parser:
         return [argument] if words is None else words
 
 
-def _typed(value: Json, option: Option) -> Json:
+def _typed(value: Json, option: ScriptOption) -> Json:
     """Return what the option's type turns back into the value."""
     if value is False and option.type == "bool":
         return ""  # Any other text is true.

@@ -55,14 +55,14 @@ class Placeholder:
 
 
 @dataclass(frozen=True)
-class Form:
+class TextTemplate:
     """A text with a `HOLE` in the place of each of its placeholders."""
 
     text: str
     placeholders: tuple[Placeholder, ...]
 
     @classmethod
-    def parse(cls, source: str, known: Collection[str]) -> "Form":
+    def parse(cls, source: str, known: Collection[str]) -> "TextTemplate":
         """Finds whatever was meant as a placeholder, right or wrong, and undoes `{{name}}`."""
         placeholders = []
 
@@ -103,11 +103,11 @@ def as_text(name: str, value: Json) -> str:
     """Python's `str` for scalars, and JSON for lists and mappings."""
     is_compound = isinstance(value, list | tuple | dict)
     text = json.dumps(value, ensure_ascii=False) if is_compound else str(value)
-    refuse_unpassable(f"the value of {name}", text)
+    check_passable(f"the value of {name}", text)
     return text
 
 
-def refuse_unpassable(subject: str, text: str) -> None:
+def check_passable(subject: str, text: str) -> None:
     """Refuses text that the operating system cannot put in an argument or a variable."""
     if match := _UNPASSABLE.search(text):
         character = "a NUL character" if match[0] == "\0" else f"the broken character {match[0]!r}"

@@ -8,7 +8,7 @@ from numbers import Real
 from pathlib import PurePosixPath
 
 from tunery.command.arguments import STYLES
-from tunery.command.braces import refuse_unpassable
+from tunery.command.braces import check_passable
 from tunery.command.shell import simple_commands
 from tunery.command.words import split_words
 from tunery.model.errors import InputError, under, unknown
@@ -102,7 +102,7 @@ class Command:
 def _script(given: object) -> str:
     if not isinstance(given, str):
         raise InputError("with `shell: true` the command must be one string. Write it as one.")
-    refuse_unpassable("the command", given)
+    check_passable("the command", given)
     if not simple_commands(given):
         raise _no_program()
     return given
@@ -110,7 +110,7 @@ def _script(given: object) -> str:
 
 def _words(given: object) -> str | tuple[str, ...]:
     if isinstance(given, str):
-        refuse_unpassable("the command", given)
+        check_passable("the command", given)
         if pasted := _PASTED.search(given):
             raise InputError(
                 f"it has the character {pasted[0].strip(' ')!a}, as text pasted from a page does. "
@@ -242,7 +242,7 @@ def _named(given: object, example: str) -> Mapping[str, object]:
     for name in given:
         if not isinstance(name, str) or not name:
             raise InputError(f"{name!r} is not a name. Use text, as in `{example}`.")
-        refuse_unpassable(f"the name {name!r}", name)
+        check_passable(f"the name {name!r}", name)
     return given
 
 
@@ -254,7 +254,7 @@ def _scalar(given: object) -> str:
     if not isinstance(given, str | Real):
         raise InputError(f"it must be text or a number, not {_kind(given)}. Put it in quotes.")
     text = str(given)
-    refuse_unpassable("it", text)
+    check_passable("it", text)
     return text
 
 

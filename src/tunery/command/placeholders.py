@@ -6,16 +6,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tunery.command.arguments import Parser, written_args
-from tunery.command.braces import Form, Placeholder, as_text
+from tunery.command.arguments import ScriptParser, written_args
+from tunery.command.braces import Placeholder, TextTemplate, as_text
 from tunery.command.command import Command
 from tunery.command.shell import UnsafeHoleError, Word, program_of, simple_commands
-from tunery.command.words import HOLE, left_out, split_words
+from tunery.command.words import HOLE, omitted_positions, split_words
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.secrets import secrets_in
 from tunery.model.values import Config, Json
 
-ARGS = Form(HOLE, (Placeholder("args"),))
+ARGS = TextTemplate(HOLE, (Placeholder("args"),))
 """The one word that becomes any number of them."""
 
 # These count their operands, so one that has no value must be empty, not absent.
@@ -31,11 +31,13 @@ class PlainProgram:
     """A program and its arguments, with no shell in between."""
 
     def __init__(self, words: Sequence[str], known: Collection[str]) -> None:
-        self.words = [Form.parse(word, known) for word in words]
+        self.words = [TextTemplate.parse(word, known) for word in words]
         self.arguments = self.words[1:]
         self.forms = self.words
 
-    def argv(self, values: Mapping[str, Json], args: Sequence[str], parser: Parser) -> list[str]:
+    def argv(
+        self, values: Mapping[str, Json], args: Sequence[str], parser: ScriptParser
+    ) -> list[str]:
         _require_program(self.words[0], values)
         omitted = _omitted(self.words, values, args)
         argv: list[str] = []
@@ -56,7 +58,7 @@ class ShellProgram:
     """A script for `/bin/sh`, into which values are quoted."""
 
     def __init__(self, script: str, known: Collection[str]) -> None:
-        self._script = Form.parse(script, known)
+        self._script = TextTemplate.parse(script, known)
         offsets = [at for at, character in enumerate(self._script.text) if character == HOLE]
         self._placeholder_at = dict(zip(offsets, self._script.placeholders, strict=True))
         try:
@@ -73,18 +75,26 @@ class ShellProgram:
         self.arguments = [self._form(word) for word in words if word.role == "argument"]
         self.forms = [self._form(word) for word in words]
 
-    def argv(self, values: Mapping[str, Json], args: Sequence[str], parser: Parser) -> list[str]:
+    def argv(
+        self, values: Mapping[str, Json], args: Sequence[str], parser: ScriptParser
+    ) -> list[str]:
         commands = (self._edits(words, values, args, parser) for words in self._commands)
         edits = [edit for command in commands for edit in command]
         # Placeholders in comments belong to no word, and stay as they were written.
         edits += [(at, at + 1, str(each)) for at, each in self._placeholder_at.items()]
         return ["/bin/sh", "-c", _edited(self._script.text, edits)]
 
-    def _form(self, word: Word) -> Form:
-        return Form(word.text, tuple(self._placeholder_at[hole.offset] for hole in word.holes))
+    def _form(self, word: Word) -> TextTemplate:
+        return TextTemplate(
+            word.text, tuple(self._placeholder_at[hole.offset] for hole in word.holes)
+        )
 
     def _edits(
-        self, words: list[Word], values: Mapping[str, Json], args: Sequence[str], parser: Parser
+        self,
+        words: list[Word],
+        values: Mapping[str, Json],
+        args: Sequence[str],
+        parser: ScriptParser,
     ) -> list[_Edit]:
         stand_ins = self._stand_ins(words, values, args)
         edits: list[_Edit] = []
@@ -119,7 +129,7 @@ class ShellProgram:
         return stand_ins | {called[at].start: "" for at in _omitted(forms, values, args)}
 
 
-def _texts(word: Form, values: Mapping[str, Json], parser: Parser) -> list[str]:
+def _texts(word: TextTemplate, values: Mapping[str, Json], parser: ScriptParser) -> list[str]:
     """Return the text for each of a word's placeholders."""
     if len(word.placeholders) == 1 and word.text.endswith(HOLE):
         (only,) = word.placeholders
@@ -128,7 +138,7 @@ def _texts(word: Form, values: Mapping[str, Json], parser: Parser) -> list[str]:
 
 
 def _respelled(
-    word: Form, values: Mapping[str, Json], previous: str, parser: Parser
+    word: TextTemplate, values: Mapping[str, Json], previous: str, parser: ScriptParser
 ) -> list[str] | None:
     """Return the words in place of `--flag {x}` or `--flag={x}`, if the parser needs others."""
     flag = previous if word.text == HOLE else word.text.removesuffix(f"={HOLE}")
@@ -137,11 +147,11 @@ def _respelled(
     return parser.words_for(flag, only.name, values[only.name])
 
 
-def _lacks_value(word: Form, values: Mapping[str, Json]) -> bool:
+def _lacks_value(word: TextTemplate, values: Mapping[str, Json]) -> bool:
     return word != ARGS and not word.has_values(values)
 
 
-def _require_program(program: Form, values: Mapping[str, Json]) -> None:
+def _require_program(program: TextTemplate, values: Mapping[str, Json]) -> None:
     if not program.has_values(values):
         raise InputError(
             f"the program {program} has no value in this trial, so there is nothing to run. "
@@ -149,11 +159,15 @@ def _require_program(program: Form, values: Mapping[str, Json]) -> None:
         )
 
 
-def _omitted(words: Sequence[Form], values: Mapping[str, Json], args: Sequence[str]) -> set[int]:
+def _omitted(
+    words: Sequence[TextTemplate], values: Mapping[str, Json], args: Sequence[str]
+) -> set[int]:
     valueless = {position for position, word in enumerate(words) if _lacks_value(word, values)}
     # `{args}` can go on a run of `name=value` words, but is nobody's flag.
     args_text = f"{args[0]} {HOLE}" if args else HOLE
-    return left_out([args_text if word == ARGS else word.text for word in words], valueless)
+    return omitted_positions(
+        [args_text if word == ARGS else word.text for word in words], valueless
+    )
 
 
 def _edited(text: str, edits: list[_Edit]) -> str:
@@ -231,7 +245,7 @@ class CommandLine:
         values: Mapping[str, Json],
         trial: Mapping[str, object],
         environment: Mapping[str, str],
-        parser: Parser | None = None,
+        parser: ScriptParser | None = None,
     ) -> Invocation:
         """The invocation for the active parameters' `values`. None in `trial` is no value."""
         active = {name: values[name] for name in self._paths if name in values}
@@ -244,7 +258,7 @@ class CommandLine:
             **self._group_values(active),
             **active,
         }
-        parser = parser or Parser()
+        parser = parser or ScriptParser()
         written = written_args(self._style, active, self._nested(active))
         args = [word for argument in written for word in parser.adjust(argument, active)]
         with under("command"):
@@ -284,15 +298,15 @@ class CommandLine:
             raise _misplaced_args()
         return program
 
-    def _parse(self, text: str, *key: str) -> Form:
-        form = Form.parse(text, self._known)
+    def _parse(self, text: str, *key: str) -> TextTemplate:
+        form = TextTemplate.parse(text, self._known)
         with under(*key):
             self._check(form)
             if _count_args(form):
                 raise _misplaced_args()
         return form
 
-    def _check(self, form: Form) -> None:
+    def _check(self, form: TextTemplate) -> None:
         for placeholder in form.placeholders:
             is_member = placeholder.name.rpartition(".")[0] in self._paths
             placeholder.check([placeholder.name] if is_member else self._known)
@@ -354,7 +368,7 @@ def _variable_names(names: Sequence[str], may_clash: bool) -> dict[str, str]:
     return {name: variable for variable, name in owners.items() if variable not in shared}
 
 
-def _length_flag(words: Sequence[Form], env: Mapping[str, Form]) -> str | None:
+def _length_flag(words: Sequence[TextTemplate], env: Mapping[str, TextTemplate]) -> str | None:
     """Return the name that `{trial.max_steps}` or `{trial.until}` is given under, perhaps empty."""
     flags = [word.text if word.text.startswith("-") else "" for word in words]
     found = [
@@ -365,7 +379,7 @@ def _length_flag(words: Sequence[Form], env: Mapping[str, Form]) -> str | None:
     return " ".join(found) if found else None
 
 
-def _filled(forms: Mapping[str, Form], values: Mapping[str, Json]) -> dict[str, str]:
+def _filled(forms: Mapping[str, TextTemplate], values: Mapping[str, Json]) -> dict[str, str]:
     filled = {}
     for name, form in forms.items():
         if form.has_values(values):
@@ -374,7 +388,7 @@ def _filled(forms: Mapping[str, Form], values: Mapping[str, Json]) -> dict[str, 
     return filled
 
 
-def _count_args(form: Form) -> int:
+def _count_args(form: TextTemplate) -> int:
     return sum(placeholder.name == "args" for placeholder in form.placeholders)
 
 

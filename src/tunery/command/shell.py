@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal
 
-from tunery.command.words import ASSIGNMENT, HOLE, refuse_folded_continuation, unclosed
+from tunery.command.words import ASSIGNMENT, HOLE, refuse_folded_continuation, unclosed_error
 from tunery.model.errors import InputError
 
 Role = Literal["assignment", "program", "argument", "redirection"]
@@ -188,7 +188,7 @@ class _Scanner:
     def _read_single_quoted(self, word: Word) -> None:
         match = self._take(_SINGLE_QUOTED)
         if match is None:
-            raise unclosed("'")
+            raise unclosed_error("'")
         word.text += match[1]
         word.holes += [Hole(at, "'") for at in range(*match.span()) if self._script[at] == HOLE]
 
@@ -233,7 +233,7 @@ class _Scanner:
         elif not quote and self._take(_DOLLAR_QUOTED):
             self._pass_over(start, "$'...'")
         elif not self._take(_DOLLAR):
-            raise unclosed("`")
+            raise unclosed_error("`")
         return self._script[start : self._position]
 
     def _read_substitution(self) -> None:
@@ -284,7 +284,7 @@ class _Scanner:
 
     def _never_closed(self, opening: str) -> None:
         if not self._gave_up:
-            raise unclosed(opening)
+            raise unclosed_error(opening)
 
     def _refuse_holes(self, start: int, end: int, place: str) -> None:
         if (offset := self._script.find(HOLE, start, end)) >= 0:

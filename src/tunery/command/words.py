@@ -26,7 +26,7 @@ def split_words(text: str) -> list[str]:
     while (position := _after_blanks(text, position)) < len(text):
         match = _WORD.match(text, position)
         if match is None:
-            raise unclosed(text[position])
+            raise unclosed_error(text[position])
         _refuse_shell_syntax(match[0], is_first=not words)
         words.append(_QUOTING.sub(_unquoted, match[0]))
         position = match.end()
@@ -39,7 +39,7 @@ def without_env(words: Sequence[str]) -> Sequence[str]:
     return words[1:] if is_plain and words[0] in ("env", "/usr/bin/env") else words
 
 
-def unclosed(opening: str) -> InputError:
+def unclosed_error(opening: str) -> InputError:
     """The error for a quote or bracket that has no end."""
     return InputError(
         f"a {opening} is never closed. Close it, or put a backslash before it if it is plain text."
@@ -55,7 +55,7 @@ def refuse_folded_continuation(word: str) -> None:
         )
 
 
-def left_out(words: Sequence[str], valueless: Collection[int]) -> set[int]:
+def omitted_positions(words: Sequence[str], valueless: Collection[int]) -> set[int]:
     """The positions of the words to leave out: the `valueless` ones, and their flags."""
     flags = {
         position - 1

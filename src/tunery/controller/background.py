@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from queue import Queue
 
-from tunery.engine.endings import refusal
-from tunery.engine.proposals import Lack, Proposal, Proposer
+from tunery.engine.endings import closed_by_error
+from tunery.engine.proposals import NoProposal, Proposal, Proposer
 from tunery.model.errors import SweepError
 from tunery.model.facts import Closed, Ended, Fact
 
@@ -46,7 +46,7 @@ class BackgroundProposer:
         self._errands: Queue[tuple[list[Fact], bool] | None] = Queue()
         self._is_asked = False
         self._is_check = False
-        self._answer: Proposal | Lack = Lack.NOT_YET
+        self._answer: Proposal | NoProposal = NoProposal.NOT_YET
         self._error: Exception | None = None
         self._is_closed = False
         self._closed: Closed | None = None
@@ -62,15 +62,15 @@ class BackgroundProposer:
         if type(fact) is Ended or len(self._untold) >= _MOST_UNTOLD:
             self._send(asks=False)
 
-    def propose(self, is_check: bool = False) -> Proposal | Lack:
+    def propose(self, is_check: bool = False) -> Proposal | NoProposal:
         self._raise_if_failed()
         if not self._is_asked and self._inner.can_hurry and self._is_behind():
             return self._propose_here()
         if not self._is_asked:
             self._is_asked, self._is_check, self._asked_at = True, is_check, time.monotonic()
             self._send(asks=True)
-        if (answer := self._answer) is not Lack.NOT_YET:
-            self._answer, self._is_asked = Lack.NOT_YET, False
+        if (answer := self._answer) is not NoProposal.NOT_YET:
+            self._answer, self._is_asked = NoProposal.NOT_YET, False
             if self._inner.can_hurry and self._is_behind():
                 now = time.monotonic()
                 self._rests_until = now + min(_REST * (now - self._asked_at), _SECONDS_BEHIND / 2)
@@ -84,7 +84,7 @@ class BackgroundProposer:
         has_finished = self._closed is not None and self._closed.ending == "finished"
         self._thread.join(_PATIENCE if has_finished else _HASTE)
         if has_finished and self._error:
-            late = refusal(self._error, "the searcher")
+            late = closed_by_error(self._error, "the searcher")
             raise SweepError(f"{late.reason}\n\n{late.error}".rstrip())
 
     def _is_behind(self) -> bool:
@@ -100,7 +100,7 @@ class BackgroundProposer:
             return True
         return behind >= _SECONDS_BEHIND
 
-    def _propose_here(self) -> Proposal | Lack:
+    def _propose_here(self) -> Proposal | NoProposal:
         """With no question open, the thread has only facts to take in, and is soon at rest."""
         self._errands.join()
         self._raise_if_failed()

@@ -10,10 +10,10 @@ from itertools import chain
 from tunery.analysis.history import replayed_seed
 from tunery.controller.background import BackgroundProposer
 from tunery.controller.ports import Checkpoints, Executor, Record
-from tunery.engine.endings import Exit
+from tunery.engine.endings import AttemptExit
 from tunery.engine.engine import SAVE_GRACE, STOP_GRACE, Engine
 from tunery.model import facts
-from tunery.model.facts import Fact, Tidings
+from tunery.model.facts import Fact, HostEvent
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
 from tunery.model.values import Config, Json, flatten
@@ -74,18 +74,18 @@ class Controller:
 
     def search_in_background(self, cleanup: ExitStack) -> None:
         engine = self.engine
-        background = BackgroundProposer(engine.own_proposer, self._executor.wake, engine.has_idle)
+        background = BackgroundProposer(engine.base_proposer, self._executor.wake, engine.has_idle)
         engine.proposer = background
         cleanup.callback(background.close)
 
     def run(self) -> None:
-        envelopes: Iterable[Envelope | Tidings] = ()
+        envelopes: Iterable[Envelope | HostEvent] = ()
         while True:
             with self.lock:
                 self._step(envelopes)
             if self.engine.sweep_state.closed:
                 return
-            upkeep = self._record.tend()
+            upkeep = self._record.maintain()
             wait = min(self._commit_due, self._deadline, self.engine.budget_deadline) - self.now
             wait = min(wait, math.inf if upkeep is None else upkeep)
             envelopes = self._executor.poll(None if wait == math.inf else max(wait, 0))
@@ -99,7 +99,9 @@ class Controller:
         """For a request: makes what it did durable before it answers."""
         self._commit_and_act(now=True)
 
-    def place(self, timed: messages.TimedSpan, origin: float, trial: int | None = None) -> None:
+    def record_span(
+        self, timed: messages.TimedSpan, origin: float, trial: int | None = None
+    ) -> None:
         """Records a span whose times count from `origin` on the sweep's clock."""
         sweep_state = self.engine.sweep_state
         earliest = sweep_state.opened_at if trial is None else origin
@@ -110,7 +112,7 @@ class Controller:
         # It may have come in since the turn began, and its attempt must not end before it.
         self.engine.now = max(self.engine.now, end)
         details = (timed.rank, timed.thread, timed.attributes, timed.error)
-        self.engine.time(facts.Timed(timed.name, start, end, timed.kind, trial, *details))
+        self.engine.record_span(facts.Timed(timed.name, start, end, timed.kind, trial, *details))
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -123,9 +125,9 @@ class Controller:
             yield
             self.engine.advance()
             self.flush()
-            self._record.tend()
+            self._record.maintain()
 
-    def _step(self, envelopes: Iterable[Envelope | Tidings]) -> None:
+    def _step(self, envelopes: Iterable[Envelope | HostEvent]) -> None:
         engine = self.engine
         engine.now = self.now
         self._serve_requests()
@@ -137,32 +139,32 @@ class Controller:
                 if isinstance(envelope, Envelope):
                     self._receive(envelope)
                 else:
-                    self._hear(envelope)
+                    self._handle_event(envelope)
         engine.advance()
         self._commit_and_act()
-        self._executor.supply(engine.wish)
+        self._executor.request_capacity(engine.capacity_request)
 
     def _serve_requests(self) -> None:
         while self._requests:
             self._requests.pop(0)()
 
-    def _latecomers(self) -> Iterator[Envelope | Tidings]:
+    def _latecomers(self) -> Iterator[Envelope | HostEvent]:
         yield from self._executor.poll(0)
 
     def _time_out(self) -> None:
         timeout = self.engine.sweep_state.spec.timeout or 0
         self._deadline = math.inf
         closing = facts.Closed(f"the timeout of {format_duration(timeout)} was reached", "stopped")
-        self.engine.wind_down(closing, grace=min(SAVE_GRACE, max(1.0, timeout / 20)))
+        self.engine.begin_shutdown(closing, grace=min(SAVE_GRACE, max(1.0, timeout / 20)))
 
-    def _hear(self, tidings: Tidings) -> None:
-        self.engine.hear(tidings)
-        if isinstance(tidings, facts.Left) and tidings.grace:
+    def _handle_event(self, event: HostEvent) -> None:
+        self.engine.handle_event(event)
+        if isinstance(event, facts.Left) and event.grace:
             for trial in self.engine.sweep_state.running.values():
                 seats = trial.allocation.seats if trial.allocation else ()
                 attempt = self._attempts.get(trial.id)
-                if attempt and any(seat.host == tidings.host for seat in seats):
-                    attempt.notice = tidings
+                if attempt and any(seat.host == event.host for seat in seats):
+                    attempt.notice = event
                     self._heed_notice(trial, attempt)
 
     def _heed_notice(self, trial: TrialState, attempt: _Attempt) -> None:
@@ -189,18 +191,18 @@ class Controller:
             case messages.Notice() as notice:
                 self._notify(notice)
             case messages.Capped(steps):
-                engine.cap(trial, steps)
+                engine.note_step_cap(trial, steps)
             case messages.Notes(values):
                 engine.note(trial, values)
             case messages.FilesLoaded(parts):
-                engine.load(trial, parts)
+                engine.note_loaded_files(trial, parts)
             case messages.TimedSpan() as timed:
-                self.place(timed, attempt.started_at, trial.id)
+                self.record_span(timed, attempt.started_at, trial.id)
                 if timed.kind == "save":
                     attempt.seconds_to_save = timed.end - timed.start
             case messages.Finished(kind, reason, error, result, by_itself, is_fatal):
                 del self._attempts[trial.id]
-                exit = Exit(kind, reason, error, result, by_itself, is_fatal)
+                exit = AttemptExit(kind, reason, error, result, by_itself, is_fatal)
                 engine.end(trial, self._checked(exit, trial))
 
     def _save(self, trial: TrialState, published: messages.Published) -> None:
@@ -214,15 +216,15 @@ class Controller:
 
     def _notify(self, notice: messages.Notice) -> None:
         if notice.is_fatal:
-            self.engine.hear(facts.Closed(notice.text, "refused"))
+            self.engine.handle_event(facts.Closed(notice.text, "refused"))
         elif notice.text not in self.engine.sweep_state.warnings:
-            self.engine.hear(facts.Warned(notice.text))
+            self.engine.handle_event(facts.Warned(notice.text))
 
-    def _checked(self, exit: Exit, trial: TrialState) -> Exit:
+    def _checked(self, exit: AttemptExit, trial: TrialState) -> AttemptExit:
         """One host's failure to read a checkpoint is no reason to remove a good one."""
         lost = trial.loaded if exit.kind == "lost" else None
         if lost and self._checkpoints.is_whole(lost.path, lost.size):
-            return Exit("killed", f"on its worker, {exit.reason}")
+            return AttemptExit("killed", f"on its worker, {exit.reason}")
         return exit
 
     def _report(self, trial: TrialState, attempt: _Attempt, progress: messages.Progress) -> None:

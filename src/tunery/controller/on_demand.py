@@ -3,9 +3,9 @@
 from collections.abc import Callable, Container
 from contextlib import suppress
 
-from tunery.engine.endings import Exit
+from tunery.engine.endings import AttemptExit
 from tunery.engine.engine import Engine
-from tunery.engine.proposals import Lack
+from tunery.engine.proposals import NoProposal
 from tunery.engine.slots import Slots
 from tunery.model import facts
 from tunery.model.resources import LOCAL, Allocation, Capacity, Request
@@ -39,13 +39,13 @@ class OnDemandEngine(Engine):
         fits: Callable[[Config], bool],
         lost: Container[str],
     ) -> None:
-        self._gate = _Gate(UNLIMITED, opened.spec.workers, self._launcher.demand.least)
-        self._launcher.slots = self._gate
+        self._gate = _Gate(UNLIMITED, opened.spec.workers, self._admission.demand.least)
+        self._admission.slots = self._gate
         self._gate.fixed.clear()  # The user's machines are not for the record.
         super().open(opened, retry_failed, fits, lost)
 
     def _inherit(self, trial: TrialState) -> None:
-        self._gate.take(self._launcher.demand.least)
+        self._gate.take(self._admission.demand.least)
 
     def hand_out(self) -> TrialState | None:
         """Starts one attempt, if the budget, the space and `workers` allow."""
@@ -59,22 +59,22 @@ class OnDemandEngine(Engine):
         allocation = trial.allocation
         assert allocation is not None
         self._settle(trial, facts.Ended(trial.id, "interrupted", "it started over"))
-        code = self._launcher.code()
+        code = self._admission.code()
         self._record(facts.Launched(trial.id, trial.attempts + 1, allocation, code))
 
-    def call_back(self, trial: TrialState) -> None:
+    def end_halted(self, trial: TrialState) -> None:
         """Ends an attempt that was halted, or whose sweep is winding down."""
         if trial.halt is None:
             assert self._closing is not None
             self._record(facts.Halted(trial.id, "interrupted", self._closing.reason, grace=0))
-        self.end(trial, Exit("halted"))
+        self.end(trial, AttemptExit("halted"))
 
-    def wind_down(self, closing: facts.Closed, grace: float) -> None:
+    def begin_shutdown(self, closing: facts.Closed, grace: float) -> None:
         """What is out can't be reached, and its result is still welcome."""
         self._closing = self._closing or closing
 
     def _run_out(self, closing: facts.Closed) -> None:
-        self.wind_down(closing, grace=0)
+        self.begin_shutdown(closing, grace=0)
 
     def leave(self, closing: facts.Closed) -> None:
         """Closes now. The trials that are out stay so, for the next controller."""
@@ -102,5 +102,5 @@ class OnDemandEngine(Engine):
             and is_safe
         ):
             with suppress(Exception):  # A searcher's error is for the next `ask`, not for a `tell`.
-                self._view.is_used_up = self.proposer.propose() is Lack.USED_UP
+                self._view.is_used_up = self.proposer.propose() is NoProposal.USED_UP
         return not self._view.can_create

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from tunery.model.facts import Fact, Tidings
+from tunery.model.facts import Fact, HostEvent
 from tunery.model.resources import CapacityRequest
 from tunery.transport.messages import ControlMessage, Envelope, Start
 
@@ -19,10 +19,10 @@ class Executor(Protocol):
     def order(self, trial: int, order: ControlMessage) -> None:
         """Passes an order to the trial's attempt. One that comes too late is dropped."""
 
-    def poll(self, timeout: float | None) -> Sequence[Envelope | Tidings]:
+    def poll(self, timeout: float | None) -> Sequence[Envelope | HostEvent]:
         """Waits for news, for at most `timeout` seconds. It may return early, with none."""
 
-    def supply(self, wish: Callable[[], CapacityRequest]) -> None:
+    def request_capacity(self, capacity_request: Callable[[], CapacityRequest]) -> None:
         """After each turn: one whose hosts come and go may ask what is wanted, and see to that."""
 
     def wake(self) -> None:
@@ -36,7 +36,7 @@ class Record(Protocol):
     def commit(self, facts: Sequence[Fact]) -> None:
         """Stores all of the facts durably, or none."""
 
-    def tend(self) -> float | None:
+    def maintain(self) -> float | None:
         """Does any upkeep that is due, and returns the seconds until more is."""
 
 

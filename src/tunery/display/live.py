@@ -8,10 +8,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tunery.analysis.outcomes import cause_of
+from tunery.analysis.outcomes import failure_key
 from tunery.display.summary import metric_names
-from tunery.display.text import cells_of, printable, table
-from tunery.display.tracker import Frame, Row
+from tunery.display.text import cells_of, format_table, printable
+from tunery.display.tracker import ProgressFrame, TrialRow
 from tunery.model.units import format_duration, format_number
 
 _RECENT = 5
@@ -31,13 +31,13 @@ class LiveTable:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._recent: deque[Row] = deque(maxlen=_RECENT)
+        self._recent: deque[TrialRow] = deque(maxlen=_RECENT)
         self._causes: set[str] = set()
 
     def say(self, line: str) -> None:
         self._console.print(Text(line, "yellow"), soft_wrap=True)
 
-    def show(self, frame: Frame) -> None:
+    def show(self, frame: ProgressFrame) -> None:
         if not self._live.is_started:
             self._console.print(Text(frame.title, "bold"), soft_wrap=True)
             self._live.start()
@@ -55,14 +55,14 @@ class LiveTable:
         if self._live.renderable:
             self._console.line()
 
-    def _say_if_new(self, failed: Row) -> None:
-        cause = cause_of(failed.reason)
+    def _say_if_new(self, failed: TrialRow) -> None:
+        cause = failure_key(failed.reason)
         if cause not in self._causes and len(self._causes) < _MOST_CAUSES_SAID:
             self._causes.add(cause)
             line = f"trial {failed.id} failed: {failed.reason}"
             self._console.print(Text(line, "red"), soft_wrap=True)
 
-    def _rows(self, frame: Frame) -> list[Text]:
+    def _rows(self, frame: ProgressFrame) -> list[Text]:
         room = max(1, self._console.height - 9 - len(frame.remarks[:_MOST_REMARKS]))
         rows = [frame.best] if frame.best else []
         rows += frame.active[:room]
@@ -76,7 +76,7 @@ class LiveTable:
         # The first row only keeps the columns from jumping as values come and go.
         scores = [" " * (8 if frame.spec.repeats == 1 else 20)] * len(metrics)
         widths = ["best", "", "completed", "", *scores, " " * 6, *(" " * 9 for _ in names)]
-        _, heading, *lines = table([widths, head, *cells])
+        _, heading, *lines = format_table([widths, head, *cells])
         texts = [_line(heading, "bold")]
         for row, line in zip(rows, lines, strict=True):
             style = "bold green" if row is frame.best else _STYLES.get(row.status, "yellow")
@@ -87,7 +87,7 @@ class LiveTable:
         return texts + [_line(f"trial {row.id}: {row.reason}", "yellow") for row in waiting]
 
 
-def _bar(frame: Frame, width: int) -> RenderableType:
+def _bar(frame: ProgressFrame, width: int) -> RenderableType:
     caption = _line(frame.caption)
     # The caption has about 50 characters, and matters more.
     if (room := min(_WIDEST_BAR, width - 54)) < 10:
@@ -99,7 +99,7 @@ def _bar(frame: Frame, width: int) -> RenderableType:
     return grid
 
 
-def _cells(row: Row, frame: Frame, names: list[str], is_best: bool) -> list[str]:
+def _cells(row: TrialRow, frame: ProgressFrame, names: list[str], is_best: bool) -> list[str]:
     of = f"/{row.max_steps}" if row.max_steps else ""
     width = len(str(frame.spec.max_steps or 1))
     return [

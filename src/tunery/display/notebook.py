@@ -7,13 +7,13 @@ from html import escape
 from itertools import islice
 from typing import TypeVar
 
-from tunery.analysis.outcomes import causes, front_of, leaders, spread_over
+from tunery.analysis.outcomes import best_trials, group_failures, pareto_trials, spread_over_front
 from tunery.display.summary import budget_lines, metric_names, named_scores, runs_text, score_cells
-from tunery.display.text import brief, cells_of, score_text, tally
-from tunery.display.tracker import Tracker
+from tunery.display.text import cells_of, format_counts, score_text, short_value
+from tunery.display.tracker import ProgressTracker
 from tunery.engine.status import counts_of, state_of, status_of
 from tunery.engine.sweep_state import SweepState
-from tunery.model.ranking import tier
+from tunery.model.ranking import rank_tier
 from tunery.model.spec import aim_of
 from tunery.model.trials import TrialState
 from tunery.model.units import counted, format_duration, format_number
@@ -45,7 +45,7 @@ _LOG_FROM = 100
 
 
 class NotebookProgress:
-    def __init__(self, tracker: Tracker, place: str) -> None:
+    def __init__(self, tracker: ProgressTracker, place: str) -> None:
         from IPython.display import DisplayHandle  # The HTML below also works without IPython.
 
         self._tracker = tracker
@@ -79,8 +79,8 @@ def sweep_html(
     """`progress` is HTML, in place of the sweep's running time."""
     spec, headline = sweep_state.spec, state_of(sweep_state, is_live)
     aim = f", to {aim_of(spec.objectives)}" if spec.objectives else ""
-    counts = tally(counts_of(sweep_state, is_live))
-    ranked = leaders(sweep_state.trials, spec, len(sweep_state.trials))
+    counts = format_counts(counts_of(sweep_state, is_live))
+    ranked = best_trials(sweep_state.trials, spec, len(sweep_state.trials))
     running = list(islice(sweep_state.running.values(), _MOST_RUNNING)) if is_live else []
     parts = [
         line(f"Sweep of {spec.target.name}{aim}" + (f", in {place}" if place else ""), bold=True),
@@ -93,7 +93,7 @@ def sweep_html(
         _trials("Running", running, sweep_state, is_live),
         *(
             line(f"{counted(len(trials), 'trial')} failed, such as trial {trials[0]}: {cause}")
-            for cause, trials in causes(sweep_state.trials)[:_MOST_CAUSES]
+            for cause, trials in group_failures(sweep_state.trials)[:_MOST_CAUSES]
         ),
     ]
     return _card(parts)
@@ -104,9 +104,11 @@ def trial_html(
 ) -> str:
     parts = [line(heading, bold=True)]
     if len(curve) > 1:
-        parts.append(chart(brief(metric, 60), "step", curve))
+        parts.append(chart(short_value(metric, 60), "step", curve))
     for title, values in sections.items():
-        rows = [[name, brief(value, 60)] for name, value in islice(values.items(), _MOST_VALUES)]
+        rows = [
+            [name, short_value(value, 60)] for name, value in islice(values.items(), _MOST_VALUES)
+        ]
         rest = [[f"and {len(values) - len(rows):,} more", ""]] if len(values) > len(rows) else []
         parts.append(_table([title, ""], rows + rest))
     return _card(parts)
@@ -128,13 +130,13 @@ def _results(ranked: list[TrialState], sweep_state: SweepState, is_live: bool) -
     runs = f", {runs_text(best, spec)}" if best.pooled else ""
     yield line(f"Best: trial {best.id}, {named_scores(best, spec)}{runs}")
     # Only those that got as far as the best, so that no lucky early stop is drawn as a record.
-    peers = [trial for trial in ranked if tier(trial, spec) == tier(best, spec)]
+    peers = [trial for trial in ranked if rank_tier(trial, spec) == rank_tier(best, spec)]
     if len(peers) > 1:
         dots = sorted((trial.id, trial.score or 0) for trial in peers)
-        title = f"best {brief(metric_names(spec)[0], 40)} so far"
+        title = f"best {short_value(metric_names(spec)[0], 40)} so far"
         yield chart(title, "trial", _records(peers, len(sweep_state.trials)), dots)
     if len(spec.objectives) > 1:
-        front = spread_over(front_of(sweep_state.trials, spec), 2 * _TOP_TRIALS)
+        front = spread_over_front(pareto_trials(sweep_state.trials, spec), 2 * _TOP_TRIALS)
         yield _trials("Pareto front", front, sweep_state, is_live)
     else:
         yield _trials("Top trials", ranked[:_TOP_TRIALS], sweep_state, is_live)
@@ -183,7 +185,7 @@ def _card(parts: Iterable[str]) -> str:
 
 
 def _text(text: str, width: int) -> str:
-    return escape(brief(text[: width + 1], width)).encode(errors="replace").decode()
+    return escape(short_value(text[: width + 1], width)).encode(errors="replace").decode()
 
 
 def chart(title: str, x_name: str, line: Sequence[Point], dots: Sequence[Point] = ()) -> str:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from tunery.display.summary import metric_names
-from tunery.display.text import pairs, printable, write
-from tunery.display.tracker import Frame, Row, Tracker
+from tunery.display.text import format_pairs, printable, write
+from tunery.display.tracker import ProgressFrame, ProgressTracker, TrialRow
 from tunery.engine.sweep_state import SweepState
 from tunery.model.units import format_number
 
@@ -19,18 +19,18 @@ _MOST_LINES_A_FRAME = 20
 class Screen(Protocol):
     def say(self, line: str) -> None: ...
 
-    def show(self, frame: Frame) -> None: ...
+    def show(self, frame: ProgressFrame) -> None: ...
 
     def close(self) -> None: ...
 
 
-class Progress:
+class ProgressDisplay:
     """A terminal that has gone, or a closed pipe, never ends the sweep."""
 
-    def __init__(self, tracker: Tracker | None, screen: Screen) -> None:
+    def __init__(self, tracker: ProgressTracker | None, screen: Screen) -> None:
         self._tracker = tracker
         self._screen = screen
-        self._frame: Frame | None = None
+        self._frame: ProgressFrame | None = None
 
     def notice(self, text: str) -> None:
         with suppress(OSError):
@@ -56,15 +56,15 @@ def is_in_notebook() -> bool:
     return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
-def open_progress(tracker: Tracker | None) -> Progress:
+def open_progress(tracker: ProgressTracker | None) -> ProgressDisplay:
     """With no tracker, it shows only notices."""
     if tracker is None:
-        return Progress(None, _Lines())
+        return ProgressDisplay(None, _Lines())
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         from tunery.display.live import LiveTable
 
-        return Progress(tracker, LiveTable())
-    return Progress(tracker, _Lines())
+        return ProgressDisplay(tracker, LiveTable())
+    return ProgressDisplay(tracker, _Lines())
 
 
 class _Lines:
@@ -75,7 +75,7 @@ class _Lines:
     def say(self, line: str) -> None:
         write([line], sys.stderr)
 
-    def show(self, frame: Frame) -> None:
+    def show(self, frame: ProgressFrame) -> None:
         lines = [frame.title] if self._last_line_at is None else []
         is_crowded = frame.skipped + len(frame.ended) > _MOST_LINES_A_FRAME
         rows = [row for row in frame.ended if row.is_best or not is_crowded]
@@ -99,7 +99,7 @@ class _Lines:
         pass
 
 
-def _ending(row: Row, frame: Frame) -> str:
+def _ending(row: TrialRow, frame: ProgressFrame) -> str:
     if row.status == "completed" and row.score is not None:
         outcome = row.result
         outcome += f" at step {format_number(row.step)}" if row.step != 1 else ""
@@ -109,4 +109,4 @@ def _ending(row: Row, frame: Frame) -> str:
     first, *others = metric_names(frame.spec)
     best = f", the best {first} so far" if others else ", the best so far"
     best = best if row.is_best and row.status == "completed" else ""
-    return f"trial {row.id} {row.status}: {outcome}{best} [{pairs(row.values)}]"
+    return f"trial {row.id} {row.status}: {outcome}{best} [{format_pairs(row.values)}]"

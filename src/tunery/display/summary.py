@@ -10,15 +10,22 @@ from typing import NamedTuple
 
 from tunery.analysis.history import Reports, checkpoint_mismatch, schedule_of
 from tunery.analysis.outcomes import (
-    best_of,
-    causes,
-    front_of,
+    best_trial,
+    group_failures,
+    pareto_trials,
     promising_rival,
     savings_of,
-    spread_over,
+    spread_over_front,
 )
-from tunery.display.text import cells_of, exact, printable, score_text, table, tally
-from tunery.engine.slots import Room
+from tunery.display.text import (
+    cells_of,
+    exact_value,
+    format_counts,
+    format_table,
+    printable,
+    score_text,
+)
+from tunery.engine.slots import HostSlots
 from tunery.engine.spending import Balance, balances
 from tunery.engine.status import counts_of, has_ended, state_of
 from tunery.engine.sweep_state import SweepState
@@ -95,15 +102,15 @@ def _figure(amount: float) -> str:
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
-class Worker(NamedTuple):
+class WorkerStatus(NamedTuple):
     name: str
     total: dict[str, float]
     free: dict[str, float]
     trials: list[int]
 
 
-def workers_of(sweep_state: SweepState) -> list[Worker]:
-    rooms = {name: Room(host) for name, host in sweep_state.hosts.items()}
+def workers_of(sweep_state: SweepState) -> list[WorkerStatus]:
+    rooms = {name: HostSlots(host) for name, host in sweep_state.hosts.items()}
     totals = {name: _amounts(room) for name, room in rooms.items()}
     trials: defaultdict[str, dict[int, None]] = defaultdict(dict)
     for trial in sweep_state.running.values():
@@ -112,7 +119,9 @@ def workers_of(sweep_state: SweepState) -> list[Worker]:
             if seat.host in rooms:
                 rooms[seat.host].count(trial.allocation, seat, +1)
                 trials[seat.host][trial.id] = None
-    return [Worker(name, totals[name], _amounts(rooms[name]), [*trials[name]]) for name in rooms]
+    return [
+        WorkerStatus(name, totals[name], _amounts(rooms[name]), [*trials[name]]) for name in rooms
+    ]
 
 
 def waits_of(sweep_state: SweepState) -> Iterator[tuple[int, str]]:
@@ -135,11 +144,11 @@ def worker_lines(sweep_state: SweepState) -> list[str]:
         sums = [[sum(w.free[k] for w in workers), sum(w.total[k] for w in workers)] for k in kinds]
         shares = [_share(kind, *both) for kind, both in zip(kinds, sums, strict=True)]
         rows.append([f"all {len(workers)}", *shares, counted(len(sweep_state.running), "trial")])
-    lines = ["Workers:", *table(rows, "  ")] if workers else ["No worker has joined."]
+    lines = ["Workers:", *format_table(rows, "  ")] if workers else ["No worker has joined."]
     return lines + [f"Asked for: {printable(sweep_state.awaited)}"] * bool(sweep_state.awaited)
 
 
-def _amounts(room: Room) -> dict[str, float]:
+def _amounts(room: HostSlots) -> dict[str, float]:
     free = room.free
     return {kind: getattr(free, kind) for kind in _TITLES}
 
@@ -151,13 +160,13 @@ def _share(kind: str, free: float, total: float) -> str:
 
 
 @dataclass(frozen=True)
-class Advice:
+class RerunAdvice:
     """How to run the sweep again, given an option to add and its value, in the caller's terms."""
 
     again: Callable[[str | None, Json], str]
 
     @classmethod
-    def for_python(cls, path: str) -> "Advice":
+    def for_python(cls, path: str) -> "RerunAdvice":
         def again(option: str | None, value: Json) -> str:
             added = f", {option}={value or True}" if option else ""
             return f"tn.run(..., path={path!r}{added})"
@@ -166,9 +175,9 @@ class Advice:
 
 
 def summary(
-    sweep_state: SweepState, place: str, is_live: bool, advice: Advice | None, reports: Reports
+    sweep_state: SweepState, place: str, is_live: bool, advice: RerunAdvice | None, reports: Reports
 ) -> list[str]:
-    best = best_of(sweep_state.trials, sweep_state.spec)
+    best = best_trial(sweep_state.trials, sweep_state.spec)
     sections = (
         _overview(sweep_state, is_live),
         _running(sweep_state) if is_live else [],
@@ -185,11 +194,11 @@ def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
     spec, headline = sweep_state.spec, state_of(sweep_state, is_live)
     lines = [
         f"{headline.removesuffix('.')}.",
-        f"{tally(counts_of(sweep_state, is_live))}, in {format_duration(sweep_state.time)}.",
+        f"{format_counts(counts_of(sweep_state, is_live))}, in {format_duration(sweep_state.time)}.",
     ]
     lines += [f"{line}." for line in budget_lines(sweep_state, sweep_state.time)]
     lines += _savings(sweep_state)
-    lines += lack_of_scores(sweep_state)
+    lines += no_scores_lines(sweep_state)
     if (
         not spec.objective
         and sweep_state.closed
@@ -201,7 +210,7 @@ def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
     return lines
 
 
-def lack_of_scores(sweep_state: SweepState) -> list[str]:
+def no_scores_lines(sweep_state: SweepState) -> list[str]:
     """Why there is no best trial, where failures don't explain it."""
     if (objective := sweep_state.spec.objective) is None or sweep_state.has_results:
         return []
@@ -232,7 +241,7 @@ def _running(sweep_state: SweepState) -> list[str]:
         for trial in list(sweep_state.running.values())[:_MOST_RUNNING]
     ]
     waits = islice(waits_of(sweep_state), _MOST_RUNNING)
-    lines = [*table(rows, "  "), *(f"  trial {id}: {printable(why)}" for id, why in waits)]
+    lines = [*format_table(rows, "  "), *(f"  trial {id}: {printable(why)}" for id, why in waits)]
     return ["In progress:", *lines] if lines else []
 
 
@@ -243,7 +252,9 @@ def _best(best: TrialState, sweep_state: SweepState) -> list[str]:
     at = f" after {counted(best.step, 'step')}" if best.step != 1 else ""
     values = flatten(best.config, sweep_state.paths)
     lines = [f"Best{by}: trial {best.id}, {named_scores(best, spec)}{at}{runs}"]
-    lines += table([[printable(name), exact(value)] for name, value in values.items()], "  ")
+    lines += format_table(
+        [[printable(name), exact_value(value)] for name, value in values.items()], "  "
+    )
     if best.parent:
         schedule = schedule_of(best, sweep_state.trials)
         steps = ", ".join(format_number(entry["step"]) for entry in schedule[1:])
@@ -276,10 +287,10 @@ def rival_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
 def front_lines(sweep_state: SweepState) -> list[str]:
     """The Pareto front as a table, where there are several objectives."""
     spec = sweep_state.spec
-    if len(spec.objectives) < 2 or not (front := front_of(sweep_state.trials, spec)):
+    if len(spec.objectives) < 2 or not (front := pareto_trials(sweep_state.trials, spec)):
         return []
     shown, names = (
-        spread_over(front, _MOST_OF_FRONT),
+        spread_over_front(front, _MOST_OF_FRONT),
         [".".join(path) for path in sweep_state.paths],
     )
     has_runs = spec.repeats > 1
@@ -290,11 +301,11 @@ def front_lines(sweep_state: SweepState) -> list[str]:
         rows.append([str(trial.id), *score_cells(trial), *runs, *cells])
     size = counted(len(front), "config" if has_runs else "trial")
     part = f", of which {len(shown)} from end to end" if len(shown) < len(front) else ""
-    return [f"Pareto front ({size}{part}):", *table(rows, "  ")]
+    return [f"Pareto front ({size}{part}):", *format_table(rows, "  ")]
 
 
 def _failures(sweep_state: SweepState) -> list[str]:
-    found = causes(sweep_state.trials)
+    found = group_failures(sweep_state.trials)
     lines = ["Failures:"] if found else []
     for reason, trials in found[:_MOST_CAUSES]:
         ids = ", ".join(map(str, trials[:_MOST_IDS])) + (", ..." if len(trials) > _MOST_IDS else "")
@@ -318,7 +329,7 @@ def _doubled(sweep_state: SweepState) -> dict[str, float]:
 
 
 def _next_steps(
-    sweep_state: SweepState, folder: str, best: TrialState | None, advice: Advice | None
+    sweep_state: SweepState, folder: str, best: TrialState | None, advice: RerunAdvice | None
 ) -> list[str]:
     spec, steps = sweep_state.spec, []
     failed = next((trial for trial in sweep_state.trials if trial.status == "failed"), None)
@@ -344,4 +355,4 @@ def _next_steps(
     if best and best.others:
         steps.append(["List the front", f"tunery trials {folder} --pareto"])
     steps.append(["List all trials", f"tunery trials {folder}"])
-    return table([[f"{label}:", printable(command)] for label, command in steps])
+    return format_table([[f"{label}:", printable(command)] for label, command in steps])

@@ -30,12 +30,12 @@ def printable(text: str, multiline: bool = False) -> str:
     return (_ESCAPE_START if multiline else _CONTROL).sub(lambda m: repr(m[0])[1:-1], text)
 
 
-def exact(value: Json) -> str:
+def exact_value(value: Json) -> str:
     return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
-def brief(value: Json, width: int = 32) -> str:
-    text = format_number(value) if isinstance(value, float) else exact(value)
+def short_value(value: Json, width: int = 32) -> str:
+    text = format_number(value) if isinstance(value, float) else exact_value(value)
     if isinstance(value, float) and value.is_integer() and text.lstrip("-").isdecimal():
         text += ".0"  # 1 and 1.0 may be different choices.
     return clipped(text, width)
@@ -43,23 +43,23 @@ def brief(value: Json, width: int = 32) -> str:
 
 def cells_of(values: Mapping[str, Json], names: Iterable[str], width: int = 32) -> list[str]:
     """A config's row in a table. An inactive parameter's cell is empty."""
-    return [brief(values[name], width) if name in values else "" for name in names]
+    return [short_value(values[name], width) if name in values else "" for name in names]
 
 
 def score_text(score: float | None) -> str:
     return "-" if score is None else f"{score:.5g}"
 
 
-def pairs(values: dict[str, Json]) -> str:
-    return " ".join(f"{printable(name)}={brief(value)}" for name, value in values.items())
+def format_pairs(values: dict[str, Json]) -> str:
+    return " ".join(f"{printable(name)}={short_value(value)}" for name, value in values.items())
 
 
-def tally(counts: Counter[Status]) -> str:
+def format_counts(counts: Counter[Status]) -> str:
     parts = [f"{counts[status]:,} {status}" for status in _STATUS_ORDER if counts[status]]
     return ", ".join(parts) or "no trials yet"
 
 
-def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+def format_table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     return [indent + "  ".join(map(_padded, row, widths)).rstrip() for row in rows]
 

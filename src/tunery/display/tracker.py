@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tunery.analysis.outcomes import best_of
+from tunery.analysis.outcomes import best_trial
 from tunery.display.summary import balances_of, budget_lines, named_scores, runs_text, score_cells
-from tunery.display.text import printable, tally
+from tunery.display.text import format_counts, printable
 from tunery.engine.sweep_state import SweepState
-from tunery.model.ranking import pool, standing, winner
+from tunery.model.ranking import pool_repeats, rank_key, winner
 from tunery.model.spec import Spec, aim_of
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_duration
@@ -19,7 +19,7 @@ _MOST_RECENT = 200
 
 
 @dataclass(frozen=True)
-class Row:
+class TrialRow:
     id: int
     status: str
     step: Step
@@ -38,7 +38,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Frame:
+class ProgressFrame:
     spec: Spec
     title: str
     done: int
@@ -47,9 +47,9 @@ class Frame:
     """How much of the budget is used, from 0 to 1."""
     timing: str
     tally: str
-    best: Row | None
-    active: list[Row]
-    ended: list[Row]
+    best: TrialRow | None
+    active: list[TrialRow]
+    ended: list[TrialRow]
     """Since the last frame, or the latest of those."""
     skipped: int
     remarks: list[str]
@@ -62,7 +62,7 @@ class Frame:
         return f"{self.done:,}{total} trials, {self.timing}"
 
 
-class Tracker:
+class ProgressTracker:
     def __init__(self, place: str, ended_before: int, tried_before: int, scheduler: object) -> None:
         self._place = place
         self._seen = ended_before
@@ -74,11 +74,11 @@ class Tracker:
         self._best: TrialState | None = None
         self._title = ""
 
-    def frame(self, sweep_state: SweepState, now: float) -> Frame:
+    def frame(self, sweep_state: SweepState, now: float) -> ProgressFrame:
         spec = sweep_state.spec
         if not self._title:
             self._title = self._describe(sweep_state)
-            self._best = best_of(map(sweep_state.trial, sweep_state.endings[: self._seen]), spec)
+            self._best = best_trial(map(sweep_state.trial, sweep_state.endings[: self._seen]), spec)
         new = [sweep_state.trial(trial_id) for trial_id in sweep_state.endings[self._seen :]]
         self._seen = len(sweep_state.endings)
         ended = []
@@ -102,17 +102,23 @@ class Tracker:
         )
         # One run that is under way says too little of its config.
         best = (
-            self._best if spec.repeats > 1 else best_of(filter(None, (self._best, *active)), spec)
+            self._best
+            if spec.repeats > 1
+            else best_trial(filter(None, (self._best, *active)), spec)
         )
-        remarks = (*budget_lines(sweep_state, now), *_supply(sweep_state), *self._remarks())
-        return Frame(
+        remarks = (
+            *budget_lines(sweep_state, now),
+            *_request_capacity(sweep_state),
+            *self._remarks(),
+        )
+        return ProgressFrame(
             spec=spec,
             title=self._title,
             done=done,
             total=total,
             share=min(1.0, max(shares, default=0)) if total or spent or spec.timeout else None,
             timing=self._timing(spec, elapsed, share),
-            tally=tally(sweep_state.counts),
+            tally=format_counts(sweep_state.counts),
             best=_row(best, sweep_state, now, is_best=True) if best else None,
             active=[_row(trial, sweep_state, now) for trial in active if trial is not best],
             ended=ended,
@@ -122,10 +128,10 @@ class Tracker:
 
     def _takes_lead(self, trial: TrialState, sweep_state: SweepState) -> bool:
         spec, runs = sweep_state.spec, sweep_state.runs_of(trial)
-        judged = pool([run for run in runs if run.status in ENDED] or runs, spec)
+        judged = pool_repeats([run for run in runs if run.status in ENDED] or runs, spec)
         if self._best and len(runs) > spec.repeats and any(self._best.id == run.id for run in runs):
             # A run beyond `repeats` can make the best config's mean worse.
-            self._best = best_of(
+            self._best = best_trial(
                 (each for each in sweep_state.trials if each.status in ENDED), spec
             )
         elif judged.score is not None and (
@@ -157,7 +163,7 @@ class Tracker:
         return printable(f"{verb} {spec.target.name}{aim} ({how}), in {self._place}")
 
 
-def _supply(sweep_state: SweepState) -> list[str]:
+def _request_capacity(sweep_state: SweepState) -> list[str]:
     if sweep_state.spec.executor == "local" and len(sweep_state.hosts) < 2:
         return []
     if not sweep_state.hosts:
@@ -181,14 +187,14 @@ def _progress(sweep_state: SweepState, share: float | None) -> tuple[int, int | 
     return done, total, done / total
 
 
-def _row(trial: TrialState, sweep_state: SweepState, now: float, is_best: bool = False) -> Row:
+def _row(trial: TrialState, sweep_state: SweepState, now: float, is_best: bool = False) -> TrialRow:
     values, seconds = flatten(trial.config, sweep_state.paths), trial.seconds_at(now)
     scores = (trial.score, score_cells(trial), named_scores(trial, sweep_state.spec))
     reason = printable(trial.reason)
     place = (trial.id, trial.status, trial.step, trial.max_steps)
-    return Row(*place, *scores, seconds, reason, values, is_best)
+    return TrialRow(*place, *scores, seconds, reason, values, is_best)
 
 
 def _better_of(first: TrialState, second: TrialState, spec: Spec) -> TrialState:
-    pair = sorted((first, second), key=lambda trial: standing(trial, spec))
+    pair = sorted((first, second), key=lambda trial: rank_key(trial, spec))
     return winner(pair[0], pair, spec)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
-from tunery.engine.allocator import Allocator, OwnPolicy, Pool
+from tunery.engine.allocator import Allocator, CustomPolicy, ReplicaPool
 from tunery.engine.slots import Slots
 from tunery.engine.sweep_state import SweepState
 from tunery.model.errors import InputError
@@ -60,7 +60,7 @@ class Admission:
         replicas = count * self.demand.least.replicas
         return self.slots.places(self.demand.least, replicas) >= replicas
 
-    def wish(self) -> CapacityRequest:
+    def capacity_request(self) -> CapacityRequest:
         sweep_state, shape = self._sweep_state, self.demand.least
         if next_in_line := next(iter(sweep_state.queued.values()), None):
             with suppress(InputError):
@@ -128,9 +128,9 @@ def allocator_for(
     """`startable` tells about how many more trials the scheduler would start, given room."""
     if demand.most_replicas is None:
         return None
-    pool = Pool(sweep_state, slots, demand.least.replicas, demand.most_replicas)
+    pool = ReplicaPool(sweep_state, slots, demand.least.replicas, demand.most_replicas)
     if demand.allocate is not None:
-        return Allocator(pool, OwnPolicy(demand.allocate, pool.least))
+        return Allocator(pool, CustomPolicy(demand.allocate, pool.least))
     # Only now, since its model needs scipy.
     from tunery.engine.goodput_policy import GoodputPolicy
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from tunery.engine.endings import refusal
+from tunery.engine.endings import closed_by_error
 from tunery.engine.slots import Slots
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
@@ -17,7 +17,7 @@ from tunery.model.trials import TrialState
 from tunery.model.units import counted
 
 
-class Pool:
+class ReplicaPool:
     def __init__(self, sweep_state: SweepState, slots: Slots, least: int, most: int) -> None:
         self.least, self.most = least, most
         self.held = 0
@@ -83,7 +83,7 @@ class Pool:
         return int(min(self._slots.places(request, enough), size - self.held))
 
 
-class Policy(Protocol):
+class AllocationPolicy(Protocol):
     """`room` is the most replicas that the trial could have now."""
 
     name: str
@@ -96,7 +96,7 @@ class Policy(Protocol):
         """With 0 the trial goes to the back of the queue."""
 
 
-class OwnPolicy:
+class CustomPolicy:
     """The user's function."""
 
     name = "the `allocate` function"
@@ -123,7 +123,7 @@ class OwnPolicy:
 
 
 class Allocator:
-    def __init__(self, pool: Pool, policy: Policy) -> None:
+    def __init__(self, pool: ReplicaPool, policy: AllocationPolicy) -> None:
         self.pool = pool
         self.policy = policy
         self.refusal: facts.Closed | None = None
@@ -167,5 +167,5 @@ class Allocator:
         try:
             return min(question(trial, own, room), room)
         except Exception as error:
-            self.refusal = self.refusal or refusal(error, self.policy.name)
+            self.refusal = self.refusal or closed_by_error(error, self.policy.name)
             return own.replicas

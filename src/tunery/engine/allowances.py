@@ -22,7 +22,7 @@ def _whole(step: float) -> float:
     return math.ceil(step) if math.isfinite(step) else step
 
 
-class Allowances:
+class BudgetEnforcer:
     def __init__(self, sweep_state: SweepState, least: Request) -> None:
         self._sweep_state = sweep_state
         self._least = least

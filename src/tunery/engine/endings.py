@@ -18,7 +18,7 @@ from tunery.model.values import Metrics, flatten
 _MOST_KILLS = 3
 
 
-class Exit(NamedTuple):
+class AttemptExit(NamedTuple):
     """How an attempt ended, as its worker or its executor saw it."""
 
     kind: Literal["returned", "stopped", "halted", "failed", "killed", "lost"]
@@ -32,7 +32,7 @@ class Exit(NamedTuple):
     """Every trial is likely to fail in the same way."""
 
 
-def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+def ending_for_exit(trial: TrialState, exit: AttemptExit, spec: Spec) -> Ended:
     halt = None if exit.by_itself or exit.is_fatal else trial.halt
     has_saved = trial.latest is not None and trial.latest.step >= trial.step
     if trial.is_resizing and exit.kind != "halted" and not has_saved:
@@ -43,7 +43,7 @@ def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
     if halt and not could_not_save and (halt.is_final or not has_ended_itself):
         if halt.outcome == "completed" and trial.others and (lack := _lack(trial.metrics, spec)):
             return Ended(trial.id, "failed", f"{halt.reason}, but {lack}")
-        return obey(trial)
+        return ending_for_halt(trial)
     if exit.kind == "returned":
         return _completion(trial, exit, spec)
     if exit.kind == "stopped":
@@ -60,7 +60,7 @@ def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
     return Ended(trial.id, "interrupted", _interruption(trial, exit.reason), killed=True)
 
 
-def obey(trial: TrialState) -> Ended:
+def ending_for_halt(trial: TrialState) -> Ended:
     """The end of an attempt that did as it was told, or that went down with its controller."""
     halt = trial.halt
     if halt and halt.outcome != "interrupted":
@@ -84,7 +84,7 @@ def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
     return ended
 
 
-def abort_of(sweep_state: SweepState) -> Closed | None:
+def abort_if_all_failed(sweep_state: SweepState) -> Closed | None:
     """If the first trials have all failed. By id, since quick failures say nothing of the rest."""
     count = sweep_state.spec.abort_after * sweep_state.spec.repeats
     first = sweep_state.trials[:count]
@@ -120,7 +120,7 @@ def _interruption(trial: TrialState, cause: str) -> str:
     return f"{cause}; it has no checkpoint, and would start over"
 
 
-def _completion(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+def _completion(trial: TrialState, exit: AttemptExit, spec: Spec) -> Ended:
     metrics = trial.metrics | exit.result if exit.result else trial.metrics
     if lack := _lack(metrics, spec, exit.reason):
         return _failure(trial, lack, exit.error, spec)
@@ -142,16 +142,16 @@ def _lack(seen: Metrics, spec: Spec, advice: str = "") -> str | None:
     if (metric := next((name for name in wanted if name not in seen), None)) is None:
         return None
     if not seen:
-        mend = advice or "A function must return or report it, and a command must print it"
-        return f"never gave {metric!r} or any other metric. {mend}"
+        fix = advice or "A function must return or report it, and a command must print it"
+        return f"never gave {metric!r} or any other metric. {fix}"
     names = ", ".join(list(seen)[:20])
     match = nearest(metric, [name for name in seen if name not in wanted])
-    mend = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
-    mend = f"Did you mean {match!r}?" if match else advice or mend
-    return f"never gave {metric!r}, only: {names}. {mend}"
+    fix = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
+    fix = f"Did you mean {match!r}?" if match else advice or fix
+    return f"never gave {metric!r}, only: {names}. {fix}"
 
 
-def refusal(error: Exception, culprit: str) -> Closed:
+def closed_by_error(error: Exception, culprit: str) -> Closed:
     if isinstance(error, TuneryError):
         return Closed(str(error).removesuffix("."), "refused")
     reason = f"{culprit} raised {type(error).__name__}: {error}. Mend it and run again to go on"

@@ -10,23 +10,23 @@ from contextlib import suppress
 from random import Random
 
 from tunery.engine.admission import Admission
-from tunery.engine.allowances import Allowances
+from tunery.engine.allowances import BudgetEnforcer
 from tunery.engine.endings import (
-    Exit,
+    AttemptExit,
     StepCaps,
-    abort_of,
+    abort_if_all_failed,
+    closed_by_error,
+    ending_for_exit,
+    ending_for_halt,
     final_score,
-    judge,
-    obey,
-    refusal,
     why_finished,
 )
-from tunery.engine.proposals import Lack, Proposal, Proposals, Proposer
+from tunery.engine.proposals import NoProposal, Proposal, ProposalSource, Proposer
 from tunery.engine.retention import Retention
 from tunery.engine.slots import Slots
 from tunery.engine.stop_rules import StopRules
-from tunery.engine.sweep_state import SweepState, carried_over
-from tunery.engine.view import SweepView, objection, startable
+from tunery.engine.sweep_state import SweepState, carried_over_amendment
+from tunery.engine.view import SweepView, estimate_startable, why_invalid
 from tunery.model import facts
 from tunery.model.code import WRITTEN
 from tunery.model.errors import InputError, SweepError
@@ -37,7 +37,7 @@ from tunery.model.interfaces import (
     Release,
     Run,
     Scheduler,
-    Searcher,
+    SearchAlgorithm,
     Stop,
     Suspend,
     Warn,
@@ -60,7 +60,7 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        searcher: Searcher,
+        searcher: SearchAlgorithm,
         rules: StopRules,
         slots: Slots,
         demand: Demand,
@@ -69,18 +69,18 @@ class Engine:
         self.sweep_state = SweepState()
         self.now = 0.0
         self.scheduler = scheduler
-        self.own_proposer = Proposer(searcher)
-        self.proposer: Proposals = self.own_proposer
+        self.base_proposer = Proposer(searcher)
+        self.proposer: ProposalSource = self.base_proposer
         self.retention = Retention(self.sweep_state)
         self._caps = StepCaps(self.sweep_state)
         self._rules = rules
-        self._launcher = Admission(self.sweep_state, slots, demand, code, self._startable)
-        self.allocator = self._launcher.allocator
-        self._budget = Allowances(self.sweep_state, demand.least)
+        self._admission = Admission(self.sweep_state, slots, demand, code, self._startable)
+        self.allocator = self._admission.allocator
+        self._budget = BudgetEnforcer(self.sweep_state, demand.least)
         self._view = SweepView(
             self.sweep_state,
             self._has_room,
-            self._launcher.count_slots,
+            self._admission.count_slots,
             lambda: self.now,
             self._budget.left,
         )
@@ -107,11 +107,11 @@ class Engine:
         try:
             self.proposer.observe(fact)
         except Exception as error:
-            self._refusal = self._refusal or refusal(error, "the searcher")
+            self._refusal = self._refusal or closed_by_error(error, "the searcher")
         try:
             self.scheduler.observe(fact)
         except Exception as error:
-            self._refusal = self._refusal or refusal(error, "the scheduler")
+            self._refusal = self._refusal or closed_by_error(error, "the scheduler")
 
     def open(
         self,
@@ -121,12 +121,12 @@ class Engine:
         lost: Container[str],
     ) -> None:
         """Takes over. `fits` is for today's space, and `lost` are checkpoints that have gone."""
-        self.now, self.own_proposer.fits = self.sweep_state.time, fits
-        amended = carried_over(self.sweep_state, opened.spec)
+        self.now, self.base_proposer.fits = self.sweep_state.time, fits
+        amended = carried_over_amendment(self.sweep_state, opened.spec)
         self._record(opened)
         if amended:
             self.amend(amended)
-        for host in self._launcher.slots.fixed:
+        for host in self._admission.slots.fixed:
             self._record(host)
         self._rng.seed(derive_seed(opened.spec.seed, "scheduler", opened.epoch))
         for trial in self.sweep_state.trials:
@@ -147,7 +147,7 @@ class Engine:
 
     def _inherit(self, trial: TrialState) -> None:
         """An attempt that the last controller left running went down with it."""
-        self._record(final_score(obey(trial), trial, self.sweep_state.spec))
+        self._record(final_score(ending_for_halt(trial), trial, self.sweep_state.spec))
 
     def take_facts(self) -> list[Fact]:
         fresh, self._fresh = self._fresh, []
@@ -270,7 +270,7 @@ class Engine:
             if stop := self._rules.for_trial(trial):
                 self.stop_trial(stop, save=True)
         except Exception as error:
-            self._refusal = self._refusal or refusal(error, "the `stop` function")
+            self._refusal = self._refusal or closed_by_error(error, "the `stop` function")
             return True
         return stop is not None
 
@@ -285,7 +285,7 @@ class Engine:
         self._record(saved)
         self._review(self.sweep_state.trial(saved.trial))
 
-    def cap(self, trial: TrialState, steps: int) -> None:
+    def note_step_cap(self, trial: TrialState, steps: int) -> None:
         """Hears that `tn.steps(n)` will end the trial before `max_steps`."""
         if warning := self._caps.note(trial, steps):
             self._record(warning)
@@ -293,16 +293,16 @@ class Engine:
     def note(self, trial: TrialState, values: Metrics) -> None:
         self._record(facts.Noted(trial.id, values))
 
-    def load(self, trial: TrialState, parts: dict[str, str]) -> None:
+    def note_loaded_files(self, trial: TrialState, parts: dict[str, str]) -> None:
         """Records those of an attempt's files that the ledger doesn't have as they are."""
         known = self.sweep_state.code
         if news := {part: now for part, now in parts.items() if known.get(part, WRITTEN) != now}:
             self._record(facts.Loaded(trial.id, news))
 
-    def time(self, timed: facts.Timed) -> None:
+    def record_span(self, timed: facts.Timed) -> None:
         self._record(timed)
 
-    def end(self, trial: TrialState, exit: Exit) -> None:
+    def end(self, trial: TrialState, exit: AttemptExit) -> None:
         objective = self.sweep_state.spec.objective
         has_reported = objective.metric in trial.metrics if objective else trial.metrics
         if exit.result and not has_reported:
@@ -312,24 +312,26 @@ class Engine:
             self._record(facts.Discarded(trial.id, trial.loaded.path))
             self._record(facts.Warned(f"Trial {trial.id} starts over: {exit.reason}."))
         assert trial.allocation is not None
-        self._launcher.slots.give_back(trial.allocation)
+        self._admission.slots.give_back(trial.allocation)
         self._overruled.discard(trial.id)
-        self._settle(trial, judge(trial, exit, self.sweep_state.spec))
+        self._settle(trial, ending_for_exit(trial, exit, self.sweep_state.spec))
         if exit.is_fatal and not self.sweep_state.counts["completed"]:
-            self.wind_down(facts.Closed(f"trial {trial.id} failed: {exit.reason}.", "refused"), 0)
+            self.begin_shutdown(
+                facts.Closed(f"trial {trial.id} failed: {exit.reason}.", "refused"), 0
+            )
 
     # Hosts
 
-    def hear(self, tidings: facts.Tidings) -> None:
-        match tidings:
+    def handle_event(self, event: facts.HostEvent) -> None:
+        match event:
             case facts.Closed():
-                self._refusal = self._refusal or tidings
+                self._refusal = self._refusal or event
                 return
             case facts.Joined():
-                self._launcher.slots.join(tidings)
+                self._admission.slots.join(event)
             case facts.Left():
-                self._launcher.slots.leave(tidings.host)
-        self._record(tidings)
+                self._admission.slots.leave(event.host)
+        self._record(event)
 
     def interrupt(self, trial: TrialState, reason: str, grace: float) -> None:
         """Has a running trial save, to go on elsewhere."""
@@ -337,17 +339,17 @@ class Engine:
             self._record(facts.Halted(trial.id, "interrupted", reason, grace))
 
     def has_idle(self, count: int) -> bool:
-        return self._launcher.has_idle(count)
+        return self._admission.has_idle(count)
 
-    def wish(self) -> CapacityRequest:
+    def capacity_request(self) -> CapacityRequest:
         if self._closing or self._refusal:
-            return CapacityRequest(0, self._launcher.demand.least)
-        return self._launcher.wish()
+            return CapacityRequest(0, self._admission.demand.least)
+        return self._admission.capacity_request()
 
     def _startable(self) -> int:
         if not self._budget.has_room(self.now):
             return 0
-        count = startable(self.scheduler, self.sweep_state, self._view)
+        count = estimate_startable(self.scheduler, self.sweep_state, self._view)
         # Under fifo, each machine that is asked for would take a whole training.
         is_whole = self.sweep_state.spec.scheduler.name == "fifo"
         return math.ceil(min(count, self._view.left.trainings)) if is_whole else count
@@ -364,10 +366,10 @@ class Engine:
     def amend(self, amended: facts.Amended) -> None:
         """With fewer workers, running trials finish their attempts."""
         self._record(amended)
-        self._launcher.slots.limit(amended.workers)
+        self._admission.slots.limit(amended.workers)
 
     def stop_trial(self, stop: Stop, save: bool = False) -> None:
-        if objection(stop, self.sweep_state, can_create=False):
+        if why_invalid(stop, self.sweep_state, can_create=False):
             return
         trial, save = self.sweep_state.trial(stop.trial), save or stop.completed
         if trial.status == "running":
@@ -376,7 +378,7 @@ class Engine:
         else:
             self._settle(trial, facts.Ended(trial.id, stop.outcome, stop.reason))
 
-    def wind_down(self, closing: facts.Closed, grace: float) -> None:
+    def begin_shutdown(self, closing: facts.Closed, grace: float) -> None:
         """Starts nothing more, and gives running trials `grace` seconds to save and leave."""
         self._closing = self._closing or closing
         for trial in self.sweep_state.running.values():
@@ -396,17 +398,17 @@ class Engine:
     def advance(self) -> None:
         """Does all that can be done now, and closes the sweep if nothing is left."""
         if not self._closing and (reason := self._rules.for_sweep()):
-            self.wind_down(facts.Closed(reason, "finished"), STOP_GRACE)
+            self.begin_shutdown(facts.Closed(reason, "finished"), STOP_GRACE)
         self._keep_to_budget()
         self._launch_queued()
         self._consult()
         if self._refusal and not self._closing:
-            self.wind_down(self._refusal, STOP_GRACE)
+            self.begin_shutdown(self._refusal, STOP_GRACE)
         if not (self.sweep_state.running or self._closing) and (
             unit := self._budget.used_up(self.now)
         ):
             self._closing = self._budget.closing(unit)
-        awaits_host = self._launcher.slots.can_grow and self.sweep_state.queued
+        awaits_host = self._admission.slots.can_grow and self.sweep_state.queued
         may_go_on = not self._closing and (self._awaits_proposal or awaits_host)
         if not (self.sweep_state.running or may_go_on):
             self._close()
@@ -432,7 +434,7 @@ class Engine:
     def _has_room(self) -> bool:
         if self._closing or self.sweep_state.queued:
             return False
-        return self._launcher.has_room() and self._budget.has_room(self.now)
+        return self._admission.has_room() and self._budget.has_room(self.now)
 
     def _consult(self, spared: TrialState | None = None) -> None:
         """Carry out the scheduler's decisions, except one that would end the `spared` trial.
@@ -458,7 +460,7 @@ class Engine:
                 else:
                     return
         except Exception as error:
-            self._refusal = refusal(error, "the scheduler")
+            self._refusal = closed_by_error(error, "the scheduler")
 
     def _is_too_early(self, stop: Stop) -> bool:
         """Tell whether a stop must wait for `min_steps`. The scheduler will ask for it again."""
@@ -467,7 +469,7 @@ class Engine:
 
     def _carry_out(self, decision: Decision) -> None:
         can_create = isinstance(decision, Create) and self._view.can_create
-        if cause := objection(decision, self.sweep_state, can_create):
+        if cause := why_invalid(decision, self.sweep_state, can_create):
             raise SweepError(f"the scheduler asked for {decision!r}, but {cause}.")
         match decision:
             case Run(trial, until):
@@ -493,7 +495,7 @@ class Engine:
 
     def _check_length(self, config: Config, source: TrialState) -> None:
         """Refuse a config that would go on from a trial of another length."""
-        if (length := self._launcher.length_of(config)) not in (None, source.max_steps):
+        if (length := self._admission.length_of(config)) not in (None, source.max_steps):
             raise SweepError(
                 f"the scheduler changed the config of trial {source.id} midway, so that "
                 f"`max_steps` is {length} and not {source.max_steps}. Leave the parameters in "
@@ -504,10 +506,10 @@ class Engine:
         try:
             proposal = self.proposer.propose(asked.is_check)
         except Exception as error:
-            self._refusal = refusal(error, "the searcher")
+            self._refusal = closed_by_error(error, "the searcher")
             return
-        self._awaits_proposal = proposal is Lack.NOT_YET
-        self._view.is_used_up = proposal is Lack.USED_UP
+        self._awaits_proposal = proposal is NoProposal.NOT_YET
+        self._view.is_used_up = proposal is NoProposal.USED_UP
         if isinstance(proposal, Proposal):
             self._create(proposal, asked)
 
@@ -520,16 +522,16 @@ class Engine:
             self._check_length(config, self.sweep_state.trial(asked.parent))
         length = None
         with suppress(InputError):  # The trial fails with this error when it is to start.
-            length = self._launcher.length_of(config)
+            length = self._admission.length_of(config)
         self._record(facts.Created(trial, config, seed, origin, position, *lineage, length))
         return self.sweep_state.trial(trial)
 
     def _launch_queued(self) -> None:
         while self.sweep_state.queued and not self._closing and not self._refusal:
-            trial = self._launcher.next_in_line()
+            trial = self._admission.next_in_line()
             if not (self._budget.has_room(self.now) or self._budget.is_paid_for(trial)):
                 return
-            match fact := self._launcher.admit(trial):
+            match fact := self._admission.admit(trial):
                 case facts.Launched():
                     self._record(fact)
                 case facts.Ended():
@@ -539,7 +541,7 @@ class Engine:
                 case facts.Delayed():
                     if fact.reason != trial.reason:
                         self._record(fact)
-                        if warning := self._launcher.warning_of(fact):
+                        if warning := self._admission.warning_of(fact):
                             self._record(warning)
                     return
 
@@ -548,8 +550,8 @@ class Engine:
     def _settle(self, trial: TrialState, ended: facts.Ended) -> None:
         self._record(final_score(ended, trial, self.sweep_state.spec))
         self._review(trial)
-        if trial.status == "failed" and (aborted := abort_of(self.sweep_state)):
-            self.wind_down(aborted, grace=0)
+        if trial.status == "failed" and (aborted := abort_if_all_failed(self.sweep_state)):
+            self.begin_shutdown(aborted, grace=0)
 
     def _close(self) -> None:
         reason = why_finished(self.sweep_state, self._view.is_used_up)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import NamedTuple
 
-from tunery.engine.allocator import Pool
-from tunery.engine.step_times import Mean, Speed, Speeds, Timings
+from tunery.engine.allocator import ReplicaPool
+from tunery.engine.step_times import MovingMean, SpeedModel, SpeedModels, Timings
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.model.resources import Request
@@ -41,20 +41,20 @@ _TRIALS_FOR_EACH_FACT = 8
 """A plan visits every running trial, so the more there are, the more facts it outlasts."""
 
 
-class Steps(NamedTuple):
+class StepsLeft(NamedTuple):
     in_attempt: float
     """Before it would pause or end anyway. A resize saves nothing after these."""
     in_all: float
 
 
-class Outlook:
+class StepsLeftEstimator:
     def __init__(self, sweep_state: SweepState) -> None:
         self.for_the_latest = 1.0
         """The steps in all before the trial that was last started or resumed, as it was then."""
         self._sweep_state = sweep_state
-        self._goes_on = Mean(0.5, 1)
+        self._goes_on = MovingMean(0.5, 1)
         """How often a trial that has used its grant gets another at once."""
-        self._full_length = Mean()
+        self._full_length = MovingMean()
         self._judged: set[int] = set()
         self._grants: dict[int, tuple[float, float]] = {}
         """The steps at which each live trial's latest grant began and ends."""
@@ -92,14 +92,14 @@ class Outlook:
             self._judged.remove(trial)
             self._goes_on.add(goes_on)
 
-    def of(self, trial: TrialState) -> Steps:
+    def of(self, trial: TrialState) -> StepsLeft:
         step = trial.step if trial.replicas else trial.latest.step if trial.latest else 0
         until, end = self._until(trial, step), self._end(trial, step)
         left, beyond = until - step, max(end - until, 0)
         span = max(until - self._grants[trial.id][0], 1) if trial.id in self._grants else 1
         odds = self._goes_on.value / max(1 - self._goes_on.value, 0.01)
         further = min(span * odds, beyond)
-        return Steps(left + further, left + max(further, _BEYOND_THE_GRANT * beyond))
+        return StepsLeft(left + further, left + max(further, _BEYOND_THE_GRANT * beyond))
 
     def _end(self, trial: TrialState, step: float) -> float:
         """With nothing to go by, a trial is taken to be halfway."""
@@ -119,8 +119,8 @@ class Outlook:
 
 
 @dataclass(slots=True)
-class Job:
-    speed: Speed
+class TrialShare:
+    speed: SpeedModel
     steps: float
     node_size: int
     held: int
@@ -130,7 +130,7 @@ class Job:
         return self.steps * self.speed.seconds(replicas, 1 + (replicas > self.node_size))
 
 
-def fill(jobs: Sequence[Job], spare: int, most: int) -> None:
+def _share_spare_replicas(jobs: Sequence[TrialShare], spare: int, most: int) -> None:
     """Adds `spare` replicas to the shares, each time where they are most needed."""
     bids = [bid for place, job in enumerate(jobs) for bid in _bid(job, place, most, spare)]
     heapq.heapify(bids)
@@ -143,7 +143,7 @@ def fill(jobs: Sequence[Job], spare: int, most: int) -> None:
             heapq.heappush(bids, bid)
 
 
-def meet(job: Job, deadline: float, most: int) -> None:
+def _grow_to_meet_deadline(job: TrialShare, deadline: float, most: int) -> None:
     """Raises the share until the job ends in time, or gains too little."""
     while job.seconds(job.share) > deadline:
         share, gain = _next_share(job, most)
@@ -152,13 +152,13 @@ def meet(job: Job, deadline: float, most: int) -> None:
         job.share = share
 
 
-def _bid(job: Job, place: int, most: int, spare: int) -> Iterator[tuple[float, int, int]]:
+def _bid(job: TrialShare, place: int, most: int, spare: int) -> Iterator[tuple[float, int, int]]:
     share, gain = _next_share(job, min(most, job.share + spare))
     if gain >= _LEAST_RETURN:
         yield -job.seconds(job.share) * gain**_THRIFT, place, share
 
 
-def _next_share(job: Job, most: int) -> tuple[int, float]:
+def _next_share(job: TrialShare, most: int) -> tuple[int, float]:
     """With its gain: 1 if speed grows as replicas do. Doubling may repay the step to two nodes."""
     share, now = job.share, job.seconds(job.share)
     if share >= most or now <= 0:
@@ -177,7 +177,7 @@ def _next_share(job: Job, most: int) -> tuple[int, float]:
 class _Plan:
     lasts_until: int = 0
     """The ledger's size."""
-    jobs: dict[int, Job] = field(default_factory=dict)
+    jobs: dict[int, TrialShare] = field(default_factory=dict)
     newcomer: int = 0
     """The share of a trial that came after the plan."""
     lacking: int = 0
@@ -190,13 +190,15 @@ class _Plan:
 class GoodputPolicy:
     name = "the allocator"
 
-    def __init__(self, sweep_state: SweepState, pool: Pool, startable: Callable[[], int]) -> None:
+    def __init__(
+        self, sweep_state: SweepState, pool: ReplicaPool, startable: Callable[[], int]
+    ) -> None:
         self.timings = Timings(sweep_state)
-        self.outlook = Outlook(sweep_state)
+        self.outlook = StepsLeftEstimator(sweep_state)
         self._sweep_state = sweep_state
         self._pool = pool
         self._startable = startable
-        self._speeds = Speeds(self.timings)
+        self._speeds = SpeedModels(self.timings)
         self._resized: set[int] = set()
         self._displaced: dict[int, float] = {}
         """Since when each interrupted trial has been in the queue."""
@@ -313,7 +315,7 @@ class GoodputPolicy:
         wanting = len(sweep_state.running) + len(sweep_state.queued) + unstarted
         size = pool.size(request, wanting * pool.most)
         node_size = pool.together(sweep_state.running.values(), request)
-        jobs: dict[int, Job] = {}
+        jobs: dict[int, TrialShare] = {}
         for trial in chain(
             sweep_state.running.values(), islice(sweep_state.queued.values(), size // least)
         ):
@@ -324,23 +326,25 @@ class GoodputPolicy:
                 continue
             held = pool.resizing.get(trial.id, trial.replicas)
             steps = self.outlook.of(trial).in_all
-            jobs[trial.id] = Job(self._speeds.of(trial.id), steps, node_size, held, least)
+            jobs[trial.id] = TrialShare(self._speeds.of(trial.id), steps, node_size, held, least)
 
         plan = _Plan(
             sweep_state.size + len(sweep_state.running) // _TRIALS_FOR_EACH_FACT, jobs, least
         )
-        typical = Job(self._speeds.of(None), self.outlook.for_each_trial, node_size, 0, least)
+        typical = TrialShare(
+            self._speeds.of(None), self.outlook.for_each_trial, node_size, 0, least
+        )
         free = size - sum(job.held for job in jobs.values())
         if (spare := size - least * (len(jobs) + unstarted)) > 0:
             steps = self.outlook.for_the_latest
             newcomers = [replace(typical, steps=steps) for _ in range(unstarted)]
-            fill([*jobs.values(), *newcomers], spare, pool.most)
+            _share_spare_replicas([*jobs.values(), *newcomers], spare, pool.most)
             plan.newcomer = newcomers[-1].share if newcomers else least
         else:
             work = sum(least * job.seconds(least) for job in jobs.values())
             work += unstarted * least * typical.seconds(least)
             for job in jobs.values():
-                meet(job, work / max(size, 1), pool.most)
+                _grow_to_meet_deadline(job, work / max(size, 1), pool.most)
 
         needy = [job for job in jobs.values() if job.share > job.held]
         outside = least * (unstarted + sum(not job.held for job in needy))

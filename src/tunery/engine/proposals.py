@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from tunery.model.facts import Created, Ended, Fact, Opened, Origin
-from tunery.model.interfaces import Searcher
+from tunery.model.interfaces import SearchAlgorithm
 from tunery.model.spec import Objective
 from tunery.model.values import Config, config_key
 
@@ -19,15 +19,15 @@ class Proposal(NamedTuple):
     position: int | None = None
 
 
-class Lack(Enum):
+class NoProposal(Enum):
     NOT_YET = auto()
     USED_UP = auto()
 
 
-class Proposals(Protocol):
+class ProposalSource(Protocol):
     def observe(self, fact: Fact) -> None: ...
 
-    def propose(self, is_check: bool = False) -> Proposal | Lack: ...
+    def propose(self, is_check: bool = False) -> Proposal | NoProposal: ...
 
 
 @dataclass(slots=True)
@@ -42,7 +42,7 @@ class _Tried:
 class Proposer:
     """It gives no config twice, except for `repeats`."""
 
-    def __init__(self, searcher: Searcher) -> None:
+    def __init__(self, searcher: SearchAlgorithm) -> None:
         self.fits: Callable[[Config], bool] = lambda _: True
         """Whether a config is still in the space."""
         self._searcher = searcher
@@ -77,7 +77,7 @@ class Proposer:
         if fact.origin != "repeat" and self._is_owed(tried):
             self._owed.append(tried)
 
-    def propose(self, is_check: bool = False, in_a_hurry: bool = False) -> Proposal | Lack:
+    def propose(self, is_check: bool = False, in_a_hurry: bool = False) -> Proposal | NoProposal:
         while self._owed:
             if self._is_owed(first := self._owed[0]) and self.fits(first.config):
                 return Proposal(first.config, "repeat")
@@ -88,7 +88,7 @@ class Proposer:
         suggest = self._suggest_check if is_check else self._searcher.suggest
         if suggestion := (self._suggest_quickly if in_a_hurry else suggest)(self._is_new):
             return Proposal(suggestion.config, "search", suggestion.position)
-        return Lack.USED_UP
+        return NoProposal.USED_UP
 
     def _is_owed(self, tried: _Tried) -> bool:
         return tried.runs < tried.asked * self._repeats

@@ -6,10 +6,18 @@ from typing import NamedTuple, Protocol
 
 from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Discarded
-from tunery.model.ranking import have_all_run, is_proven, losses, pool, standing, tier, winner
+from tunery.model.ranking import (
+    have_all_run,
+    is_proven,
+    losses,
+    pool_repeats,
+    rank_key,
+    rank_tier,
+    winner,
+)
 from tunery.model.spec import Keep
 from tunery.model.trials import ENDED, TrialState
-from tunery.numerics.front import Front, Point, non_dominated, room_around
+from tunery.numerics.front import Front, Point, crowding_distances, non_dominated
 
 
 class _Spare(NamedTuple):
@@ -86,7 +94,7 @@ class Retention:
             self._own.forget(run.id)
             yield from _outdated(run)
         if is_last or self._sweep_state.closed or have_all_run(runs, spec):
-            judged = pool(runs, spec)
+            judged = pool_repeats(runs, spec)
             for run in holders:
                 if _is_over(run) and (run.id, run.attempts) not in self._exempt:
                     self._remember(run, judged)
@@ -95,7 +103,7 @@ class Retention:
     def _remember(self, run: TrialState, judged: TrialState) -> None:
         size = sum(checkpoint.size for checkpoint in run.held)
         spare = _Spare(
-            standing(judged, self._sweep_state.spec), run.id != judged.id, run.id, size, judged
+            rank_key(judged, self._sweep_state.spec), run.id != judged.id, run.id, size, judged
         )
         if run.held:
             self._recorded.add(spare)
@@ -139,8 +147,10 @@ class Retention:
             return best, False
         if len(spec.objectives) < 2:
             return others[-1], False
-        lowest = tier(others[-1].judged, spec)
-        rivals = [spare for spare in self._recorded.ranked if tier(spare.judged, spec) == lowest]
+        lowest = rank_tier(others[-1].judged, spec)
+        rivals = [
+            spare for spare in self._recorded.ranked if rank_tier(spare.judged, spec) == lowest
+        ]
         points = [losses(spare.judged, spec) for spare in rivals]
         wanted = self._how_wanted(rivals, points)
         # Of equals the later goes, and the sweep's best never does.
@@ -159,7 +169,9 @@ class Retention:
             if point in front and not is_beaten and None not in spare.judged.scores:
                 wanted[place] = -1.0
                 members += [] if spare.is_extra else [place]
-        for place, room in zip(members, room_around([points[at] for at in members]), strict=True):
+        for place, room in zip(
+            members, crowding_distances([points[at] for at in members]), strict=True
+        ):
             wanted[place] = room
         return wanted
 
@@ -167,7 +179,7 @@ class Retention:
         sweep_state = self._sweep_state
         for trial in sweep_state.endings[self._endings_seen :]:
             runs = sweep_state.runs_of(sweep_state.trial(trial))
-            judged = pool(runs, sweep_state.spec)
+            judged = pool_repeats(runs, sweep_state.spec)
             if have_all_run(runs, sweep_state.spec) and is_proven(judged, sweep_state.spec):
                 self._front.add(losses(judged, sweep_state.spec))
         self._endings_seen = len(sweep_state.endings)

@@ -19,7 +19,7 @@ def _parts(amount: float) -> int:
     return math.floor(amount * _PARTS + 1e-6)
 
 
-class Room:
+class HostSlots:
     """What is free on one host. A request here stands for one of its replicas."""
 
     def __init__(self, host: Joined, counts_cpus: bool = True) -> None:
@@ -79,7 +79,7 @@ class Room:
             self._devices[device] -= sign * _parts(min(request.gpus or 0, 1))
 
 
-def excess(request: Request, has: Capacity, workers: int | None = None) -> str | None:
+def why_never_fits(request: Request, has: Capacity, workers: int | None = None) -> str | None:
     """Why one machine could never meet the request, if so."""
     if request.cpus > has.cpus:
         wanted, there = counted(request.cpus, "CPU"), f"{has.cpus:g}"
@@ -89,7 +89,9 @@ def excess(request: Request, has: Capacity, workers: int | None = None) -> str |
         wanted, there = counted(request.gpus, "GPU"), str(len(has.devices))
     elif request.tpus > has.tpus:
         wanted, there = counted(request.tpus, "TPU"), str(has.tpus)
-    elif (places := Room(Joined("", "", has), workers is None).places(request)) < request.replicas:
+    elif (
+        places := HostSlots(Joined("", "", has), workers is None).places(request)
+    ) < request.replicas:
         wanted, there = counted(request.replicas, "replica"), f"room for {places}"
     else:
         return None
@@ -107,14 +109,14 @@ class Slots:
         self._workers = workers
         self._least = least
         self._taken = 0
-        self._rooms: dict[str, Room] = {}
+        self._rooms: dict[str, HostSlots] = {}
         # Those with a place for the least request, so that no question visits the busy ones.
-        self._open: dict[str, Room] = {}
+        self._open: dict[str, HostSlots] = {}
         for host in self.fixed:
             self.join(host)
 
     def join(self, host: Joined) -> None:
-        room = Room(host, self._counts_cpus)
+        room = HostSlots(host, self._counts_cpus)
         self._rooms[host.host] = room
         self._reconsider(room)
 
@@ -142,7 +144,7 @@ class Slots:
         """Why the request could never be met, if so."""
         if len(self.fixed) != 1:
             return None
-        return excess(request, self.fixed[0].capacity, self._workers)
+        return why_never_fits(request, self.fixed[0].capacity, self._workers)
 
     def fits(self, request: Request) -> bool:
         return not self.is_full and self.places(request, request.replicas) >= request.replicas
@@ -194,12 +196,12 @@ class Slots:
                 room.count(allocation, seat, -1)
                 self._reconsider(room)
 
-    def _candidates(self, request: Request) -> list[Room]:
+    def _candidates(self, request: Request) -> list[HostSlots]:
         if request.replicas == 1:
             # The last to be freed, so that hosts which are not needed stay idle and can go.
             return [next(room for room in reversed(self._open.values()) if room.places(request))]
         # Replicas talk faster within a node: the fullest that holds all, or else as few as can be.
-        nodes: defaultdict[str, list[Room]] = defaultdict(list)
+        nodes: defaultdict[str, list[HostSlots]] = defaultdict(list)
         for room in self._open.values():
             nodes[room.host.node].append(room)
         places = {node: sum(room.places(request) for room in nodes[node]) for node in nodes}
@@ -207,7 +209,7 @@ class Slots:
             return nodes[min(whole, key=places.__getitem__)]
         return [room for node in sorted(nodes, key=lambda n: -places[n]) for room in nodes[node]]
 
-    def _reconsider(self, room: Room) -> None:
+    def _reconsider(self, room: HostSlots) -> None:
         """Puts it last among the open ones, or takes it out."""
         self._open.pop(room.host.host, None)
         if room.places(self._least):

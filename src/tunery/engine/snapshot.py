@@ -11,7 +11,7 @@ from msgspec import DecodeError, Struct, msgpack
 from tunery.engine.spending import Spending
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
-from tunery.model.gc_pause import uncollected
+from tunery.model.gc_pause import gc_paused
 from tunery.model.spec import Spec
 from tunery.model.trends import Trend
 from tunery.model.trials import Checkpoint, Curve, TrialState
@@ -57,7 +57,7 @@ class _Head(Struct):
 _SHAPE = repr([_FOLD, *(kind.__struct_fields__ for kind in (TrialState, Checkpoint, Curve, Trend))])
 
 
-class Snapshots:
+class SnapshotWriter:
     """Follows a ledger, and now and then gives the parts that have changed, by number."""
 
     def __init__(self, sweep_state: SweepState) -> None:
@@ -99,14 +99,14 @@ def _head_of(sweep_state: SweepState) -> _Head:
     )
 
 
-def restored(parts: Sequence[bytes]) -> SweepState | None:
+def state_from_snapshot(parts: Sequence[bytes]) -> SweepState | None:
     """None unless the parts are whole, and of this release's making."""
     sweep_state, decode = SweepState(), msgpack.Decoder(list[TrialState]).decode
     try:
         head = msgpack.decode(parts[0], type=_Head) if parts else None
         if head is None or head.shape != _SHAPE:
             return None
-        with uncollected():
+        with gc_paused():
             for part in parts[1:]:
                 sweep_state.trials += decode(part)
     except (DecodeError, TypeError):

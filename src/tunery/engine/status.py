@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tunery.engine.endings import obey
+from tunery.engine.endings import ending_for_halt
 from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Status
 from tunery.model.trials import ENDED, TrialState
@@ -19,7 +19,7 @@ def status_of(trial: TrialState, sweep_state: SweepState, is_live: bool) -> tupl
         if sweep_state.spec.target.is_outside:
             status: Status = "stopped" if has_ended(sweep_state) else "pending"
             return status, "it was handed out, and its result has not been told"
-        ended = obey(trial)
+        ended = ending_for_halt(trial)
         return ended.status, ended.reason
     if trial.status not in ENDED and sweep_state.closed and has_ended(sweep_state):
         # The record keeps it open, so that an extension can go on with it.

@@ -9,7 +9,7 @@ from tunery.model import facts
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.values import Json, Step
 from tunery.numerics.goodput import Comparison, Layout, StepTime, best_batch, efficiency
-from tunery.numerics.throughput import HOPEFUL, fit
+from tunery.numerics.throughput import OPTIMISTIC_PRIOR, fit_step_time
 
 NOISE_SCALE, BATCH_SIZE = "noise_scale", "batch_size"
 _MOST_LAYOUTS = 48
@@ -22,7 +22,7 @@ _GROWTH_TO_REFIT = 1.25
 
 
 @dataclass(slots=True)
-class Mean:
+class MovingMean:
     """It forgets slowly, since machines and models change their pace."""
 
     value: float = 0.0
@@ -34,7 +34,7 @@ class Mean:
 
 
 @dataclass(slots=True)
-class Batch:
+class BatchStats:
     """Of a trial that adapts it."""
 
     first: float
@@ -43,14 +43,14 @@ class Batch:
 
 
 @dataclass(slots=True)
-class Pace:
+class TrialTimings:
     """One trial's. Times are kept as logarithms."""
 
-    steps: dict[Layout, Mean] = field(default_factory=dict)
+    steps: dict[Layout, MovingMean] = field(default_factory=dict)
     timed: int = 0
     opening: tuple[Layout, float] | None = None
     """Its very first step, which holds the start-up too."""
-    batch: Batch | None = None
+    batch: BatchStats | None = None
 
 
 @dataclass(slots=True)
@@ -69,14 +69,14 @@ class _Attempt:
 
 class Timings:
     def __init__(self, sweep_state: SweepState) -> None:
-        self.paces: dict[int, Pace] = {}
-        self.typical: dict[Layout, Mean] = {}
-        self.changes: dict[tuple[Layout, Layout], Mean] = {}
+        self.paces: dict[int, TrialTimings] = {}
+        self.typical: dict[Layout, MovingMean] = {}
+        self.changes: dict[tuple[Layout, Layout], MovingMean] = {}
         """Over all trials, the log ratio of a step's time in two layouts."""
         self.changes_seen = 0
-        self.start_up = Mean()
-        self._resuming = Mean()
-        self._leaving = Mean()
+        self.start_up = MovingMean()
+        self._resuming = MovingMean()
+        self._leaving = MovingMean()
         self._sweep_state = sweep_state
         self._attempts: dict[int, _Attempt] = {}
 
@@ -116,7 +116,7 @@ class Timings:
                     self.paces.pop(trial, None)
 
     def _time(self, attempt: _Attempt, report: facts.Reported) -> None:
-        pace = self.paces.setdefault(report.trial, Pace())
+        pace = self.paces.setdefault(report.trial, TrialTimings())
         batch = self._note_batch(pace, self._sweep_state.trial(report.trial))
         layout = Layout(attempt.replicas, attempt.nodes, batch)
         seconds, steps = report.time - attempt.time, report.step - attempt.step
@@ -132,7 +132,7 @@ class Timings:
             (self._resuming if attempt.is_resumed else self.start_up).add(overhead)
         self._add_step(pace, layout, math.log(each))
 
-    def _add_step(self, pace: Pace, layout: Layout, log_seconds: float) -> None:
+    def _add_step(self, pace: TrialTimings, layout: Layout, log_seconds: float) -> None:
         if layout not in pace.steps:
             _mean_of(self.typical, layout).add(log_seconds)
             if pace.steps:
@@ -142,21 +142,21 @@ class Timings:
         _mean_of(pace.steps, layout).add(log_seconds)
         pace.timed += 1
 
-    def _note_batch(self, pace: Pace, trial: TrialState) -> float:
+    def _note_batch(self, pace: TrialTimings, trial: TrialState) -> float:
         """Returns the batch as a multiple of the first."""
         size, noise = (_positive(trial.metrics.get(name)) for name in (BATCH_SIZE, NOISE_SCALE))
         if size is None:
             return 1.0
-        batch = pace.batch = pace.batch or Batch(size, 0.0, 0.0)
+        batch = pace.batch = pace.batch or BatchStats(size, 0.0, 0.0)
         batch.noise_scale = noise or batch.noise_scale
         batch.most_per_replica = max(batch.most_per_replica, size / trial.replicas)
         return size / batch.first
 
 
-def _mean_of(means: dict[_Key, Mean], key: _Key) -> Mean:
+def _mean_of(means: dict[_Key, MovingMean], key: _Key) -> MovingMean:
     if key not in means and len(means) >= _MOST_LAYOUTS:
         del means[min(means, key=lambda other: means[other].count)]
-    return means.setdefault(key, Mean())
+    return means.setdefault(key, MovingMean())
 
 
 def _positive(value: Json) -> float | None:
@@ -164,12 +164,12 @@ def _positive(value: Json) -> float | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Speed:
+class SpeedModel:
     """One trial's."""
 
     model: StepTime
     scale: float
-    batch: Batch | None = None
+    batch: BatchStats | None = None
 
     def seconds(self, replicas: int, nodes: int) -> float:
         """For what one step teaches at the first batch size."""
@@ -185,19 +185,19 @@ class Speed:
         return seconds / efficiency(noise, first, size)
 
 
-class Speeds:
+class SpeedModels:
     """A trial's model starts from the sweep's, which is fitted to how all of them have scaled."""
 
     def __init__(self, timings: Timings) -> None:
         self._timings = timings
-        self._shared = HOPEFUL
+        self._shared = OPTIMISTIC_PRIOR
         self._shared_from = 0
         self._own: dict[int, tuple[tuple[int, int], StepTime]] = {}
 
     def forget(self, trial: int) -> None:
         self._own.pop(trial, None)
 
-    def of(self, trial: int | None) -> Speed:
+    def of(self, trial: int | None) -> SpeedModel:
         """With None, that of a trial which has yet to be made."""
         timings, shared = self._timings, self._shared_model()
         pace = timings.paces.get(trial) if trial else None
@@ -207,23 +207,23 @@ class Speeds:
         elif pace and pace.opening:
             layout, seconds = pace.opening
             seconds = max(seconds - max(timings.start_up.value, 0), seconds / 100)
-            return Speed(shared, seconds / layout.under(shared), pace.batch)
+            return SpeedModel(shared, seconds / layout.under(shared), pace.batch)
         else:
             model, steps = shared, timings.typical
         total = sum(m.count * (m.value - math.log(at.under(model))) for at, m in steps.items())
         count = sum(mean.count for mean in steps.values())
-        return Speed(model, math.exp(total / max(count, 1)), pace.batch if pace else None)
+        return SpeedModel(model, math.exp(total / max(count, 1)), pace.batch if pace else None)
 
     def _shared_model(self) -> StepTime:
         timings = self._timings
         if timings.changes_seen > self._shared_from * _GROWTH_TO_REFIT:
             changes = timings.changes.items()
             comparisons = [Comparison(*pair, mean.value, mean.count) for pair, mean in changes]
-            self._shared = fit(comparisons, HOPEFUL, _SWEEP_SPREAD)
+            self._shared = fit_step_time(comparisons, OPTIMISTIC_PRIOR, _SWEEP_SPREAD)
             self._shared_from = timings.changes_seen
         return self._shared
 
-    def _own_model(self, trial: int, pace: Pace) -> StepTime:
+    def _own_model(self, trial: int, pace: TrialTimings) -> StepTime:
         *_, latest = pace.steps.values()
         version = (len(pace.steps), latest.count.bit_length() + pace.timed.bit_length())
         if trial not in self._own or self._own[trial][0] != version:
@@ -233,5 +233,5 @@ class Speeds:
                 for layout, mean in pace.steps.items()
                 if layout != base
             ]
-            self._own[trial] = (version, fit(comparisons, self._shared, _TRIAL_SPREAD))
+            self._own[trial] = (version, fit_step_time(comparisons, self._shared, _TRIAL_SPREAD))
         return self._own[trial][1]

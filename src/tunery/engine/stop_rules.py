@@ -3,7 +3,7 @@
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.model.interfaces import Stop, StopFunction
-from tunery.model.ranking import have_all_run, is_proven, losses, pool
+from tunery.model.ranking import have_all_run, is_proven, losses, pool_repeats
 from tunery.model.spec import Objective, Spec, Stopping
 from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_number
@@ -37,7 +37,7 @@ class StopRules:
             # A released trial may never get an ending.
             runs = sweep_state.runs_of(sweep_state.trial(fact.trial))
             if have_all_run(runs, self._spec):
-                self._count(runs[0].id, pool(runs, self._spec))
+                self._count(runs[0].id, pool_repeats(runs, self._spec))
 
     def _count(self, first_run: int, judged: TrialState) -> None:
         spec = self._spec

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tunery.engine.spending import Spending
 from tunery.model import facts
-from tunery.model.code import WRITTEN, edited
+from tunery.model.code import WRITTEN, hash_after_edit
 from tunery.model.facts import Amended, Fact, Status
 from tunery.model.spec import Objective, Spec
 from tunery.model.trends import Trend
@@ -177,7 +177,7 @@ class SweepState:
             if now == WRITTEN:
                 self.code.pop(part, None)
             elif trial.code and (before := self.code.setdefault(part, now)) != now:
-                trial.code = edited(trial.code, before, now)
+                trial.code = hash_after_edit(trial.code, before, now)
 
     def _reach(self, trial: TrialState, fact: facts.Reached) -> None:
         trial.resumable = fact.resumable
@@ -352,7 +352,7 @@ _UPDATES: dict[type, Callable[[SweepState, TrialState, Any], None]] = {
 }
 
 
-def carried_over(sweep_state: SweepState, new: Spec) -> Amended | None:
+def carried_over_amendment(sweep_state: SweepState, new: Spec) -> Amended | None:
     """Each holds for as long as the sweep is run with the value that it overruled."""
     if not sweep_state.size:
         return None

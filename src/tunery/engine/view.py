@@ -85,7 +85,7 @@ class SweepView:
         return self._sweep_state.trial(id)
 
 
-def objection(decision: Decision, sweep_state: SweepState, can_create: bool) -> str | None:
+def why_invalid(decision: Decision, sweep_state: SweepState, can_create: bool) -> str | None:
     """Why a decision can't be carried out, if so. Those that can all change something."""
     match decision:
         case Warn(text):
@@ -133,7 +133,7 @@ def _suits(
             return is_paused and not trial.released
 
 
-def startable(scheduler: Scheduler, sweep_state: SweepState, view: SweepView) -> int:
+def estimate_startable(scheduler: Scheduler, sweep_state: SweepState, view: SweepView) -> int:
     """About how many more trials would start if there were room.
 
     Paused trials and a budget don't tell: they may be waiting for a rung to fill. So the scheduler

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from tunery.model.facts import Tidings
+from tunery.model.facts import HostEvent
 from tunery.model.resources import CapacityRequest
 from tunery.model.trials import next_report
 from tunery.transport.messages import (
@@ -42,7 +42,7 @@ _LOST_PEER = re.compile(
 )
 
 
-class Replicas(Protocol):
+class ReplicaExecutor(Protocol):
     """An executor of single replicas. It numbers the news of each by itself."""
 
     def now(self) -> float: ...
@@ -51,17 +51,17 @@ class Replicas(Protocol):
 
     def order(self, trial: int, order: ControlMessage, rank: int = 0) -> None: ...
 
-    def poll(self, timeout: float | None) -> Sequence[Envelope | Tidings]: ...
+    def poll(self, timeout: float | None) -> Sequence[Envelope | HostEvent]: ...
 
-    def supply(self, wish: Callable[[], CapacityRequest]) -> None: ...
+    def request_capacity(self, capacity_request: Callable[[], CapacityRequest]) -> None: ...
 
     def wake(self) -> None: ...
 
     def close(self) -> None: ...
 
 
-class Gangs:
-    def __init__(self, inner: Replicas) -> None:
+class GangExecutor:
+    def __init__(self, inner: ReplicaExecutor) -> None:
         self._inner = inner
         self._gangs: dict[int, _Gang] = {}
         """By trial. A lone replica needs none."""
@@ -83,10 +83,10 @@ class Gangs:
         else:
             self._inner.order(trial, order)
 
-    def poll(self, timeout: float | None) -> list[Envelope | Tidings]:
+    def poll(self, timeout: float | None) -> list[Envelope | HostEvent]:
         if (wait := self._enforce_deadlines()) < (math.inf if timeout is None else timeout):
             timeout = wait
-        heard: list[Envelope | Tidings] = []
+        heard: list[Envelope | HostEvent] = []
         for each in self._inner.poll(timeout):
             if not isinstance(each, Envelope):
                 heard.append(each)
@@ -99,8 +99,8 @@ class Gangs:
                     del self._gangs[each.trial]
         return heard
 
-    def supply(self, wish: Callable[[], CapacityRequest]) -> None:
-        self._inner.supply(wish)
+    def request_capacity(self, capacity_request: Callable[[], CapacityRequest]) -> None:
+        self._inner.request_capacity(capacity_request)
 
     def wake(self) -> None:
         self._inner.wake()
@@ -120,7 +120,7 @@ class Gangs:
 
 
 class _Gang:
-    def __init__(self, inner: Replicas, start: Start) -> None:
+    def __init__(self, inner: ReplicaExecutor, start: Start) -> None:
         self.deadline = math.inf
         self._inner = inner
         self._start = start

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tunery.jobs.registry import JOB_SERVICES
 from tunery.model.errors import InputError, under
 from tunery.model.options import Options
-from tunery.model.registry import Catalogue
+from tunery.model.registry import Registry
 from tunery.model.resources import Request
 from tunery.model.spec import Algorithm
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tunery.storage.location import Storage
 
 WITHOUT_PROVIDER = ("local", "lent")
-PROVIDERS = Catalogue("executor", "executors.ray", {"ray": "provider.RayProvider"})
+PROVIDERS = Registry("executor", "executors.ray", {"ray": "provider.RayProvider"})
 
 # As Optuna's `storage` names one.
 _DATABASE = re.compile(r"(sqlite|mysql|postgres(ql)?|redis)(\+\w+)?://")
@@ -41,13 +41,13 @@ class ExecutorChoice:
         self.listen: tuple[str, int] | None = None
         with under("executor"):
             made = _make(options.executor)
-            if self.name in JOB_SERVICES.places:
+            if self.name in JOB_SERVICES.classes:
                 from tunery.executors.remote import job_provider
 
                 self._image = _image(made, options.storage, directory)
                 made = self._jobs = job_provider.JobProvider(made, self._image)
             self.provider = made
-        if self.name in JOB_SERVICES.places and options.workers is None:
+        if self.name in JOB_SERVICES.classes and options.workers is None:
             raise InputError(
                 f"on {self.name}, each worker is a job that takes queue time or money. "
                 "Set `workers` to the number of trials that may run at once.",
@@ -74,8 +74,8 @@ class ExecutorChoice:
                 self.storage.check()
         if self.provider:
             self.provider.check(usual)
-        for caution in self._jobs.cautions(usual) if self._jobs else ():
-            notify(caution)
+        for warning in self._jobs.warnings(usual) if self._jobs else ():
+            notify(warning)
 
     def publish_image(self) -> None:
         """Builds the workers' image, if `build` asks for one. It may cost, so check all first."""
@@ -102,10 +102,10 @@ def storage_at(url: str, directory: Path) -> "Storage":
 
 def _make(executor: Algorithm) -> Any:
     """A provider, a job service, or None."""
-    for catalogue in (PROVIDERS, JOB_SERVICES):
-        if executor.name in catalogue.places:
-            return catalogue.make(executor)
-    JOB_SERVICES.check(executor, [*WITHOUT_PROVIDER, *PROVIDERS.places])
+    for registry in (PROVIDERS, JOB_SERVICES):
+        if executor.name in registry.classes:
+            return registry.make(executor)
+    JOB_SERVICES.check(executor, [*WITHOUT_PROVIDER, *PROVIDERS.classes])
     return None
 
 

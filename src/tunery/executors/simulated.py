@@ -13,6 +13,7 @@ from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.model.values import Config
 from tunery.transport.messages import (
+    AttemptSettings,
     Continue,
     ControlMessage,
     Envelope,
@@ -20,7 +21,6 @@ from tunery.transport.messages import (
     Halt,
     Progress,
     Published,
-    Rules,
     Start,
     WorkerMessage,
 )
@@ -50,7 +50,7 @@ class SimulatedExecutor:
     def __init__(
         self,
         curve: Curve,
-        rules: Rules,
+        rules: AttemptSettings,
         checkpoints: bool,
         restart: float,
         speedup: Speedup | None = None,
@@ -109,7 +109,7 @@ class SimulatedExecutor:
         envelopes, self._outbox = self._outbox, []
         return envelopes
 
-    def supply(self, wish: object) -> None:
+    def request_capacity(self, capacity_request: object) -> None:
         pass
 
     def wake(self) -> None:

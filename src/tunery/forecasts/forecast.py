@@ -20,7 +20,7 @@ from tunery.forecasts.rungs import Rungs
 from tunery.forecasts.sample import Observation, Snapshot
 from tunery.forecasts.trust import Array, measure_noise, measure_trust
 from tunery.numerics.front import Point, gap_to, non_dominated
-from tunery.numerics.scaling import normal_scores, standardized, tamed
+from tunery.numerics.scaling import normal_scores, robust_scaled, standardized
 
 # A value is moved by so many times its change from the recent mean: back if the curves are noisy,
 # and onward if they are smooth.
@@ -119,7 +119,10 @@ class _ObjectiveForecast:
         self._scores, for_trust = np.full((2, *self._values.shape), np.nan)
         for column, values in enumerate(self._values.T):
             if (is_known := ~np.isnan(values)).any():
-                order, gaps = normal_scores(values[is_known]), standardized(tamed(values[is_known]))
+                order, gaps = (
+                    normal_scores(values[is_known]),
+                    standardized(robust_scaled(values[is_known])),
+                )
                 blend = order + _GAPS_IN_FORECAST * (gaps - order)
                 self._scores[is_known, column] = standardized(blend)
                 for_trust[is_known, column] = order + _GAPS_IN_TRUST * (gaps - order)

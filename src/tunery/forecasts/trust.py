@@ -29,7 +29,7 @@ _FROM_EARLIER_SWEEPS = 0.75
 _SELECTION = 0.45
 # More trials than this add no certainty, since the searcher makes them resemble each other.
 _MOST_EVIDENCE = 40
-_CAUTION = 0.6
+_WARNING = 0.6
 """Standard deviations of pessimism."""
 _FASTEST_DECAY = 2.0
 
@@ -73,7 +73,7 @@ def measure_trust(
         decay = min(math.exp(mean + variance / 2), _FASTEST_DECAY)
         to_end[rung], surprise = to_end[rung + 1] + decay, mean - math.log(usual)
         trust.likely[rung] = math.exp(-decay)
-        trust.cautious[rung] = math.exp(-math.exp(mean + _CAUTION * math.sqrt(variance)))
+        trust.cautious[rung] = math.exp(-math.exp(mean + _WARNING * math.sqrt(variance)))
     return trust
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from tunery.command.braces import as_text, literal, refuse_unpassable
+from tunery.command.braces import as_text, check_passable, literal
 from tunery.command.shell import (
     Hole,
     UnsafeHoleError,
@@ -21,7 +21,7 @@ from tunery.command.shell import (
 from tunery.command.words import ASSIGNMENT, HOLE
 from tunery.formats.translation import Section, Translation, is_grid, powers
 from tunery.model.errors import InputError, Key, under, unknown
-from tunery.model.user_values import brief, number, whole_number
+from tunery.model.user_values import number, short_repr, whole_number
 from tunery.model.values import Json, merge_repeats
 
 IS_YAML_1_1 = True
@@ -76,7 +76,9 @@ class AzureSection(Section):
 
     def __init__(self, data: Json, key: Key = ()) -> None:
         if not isinstance(data, Mapping):
-            raise InputError(f"must be a mapping, not {brief(data)}. Check the indentation.", key)
+            raise InputError(
+                f"must be a mapping, not {short_repr(data)}. Check the indentation.", key
+            )
         super().__init__(data, key)
 
     def __contains__(self, name: str) -> bool:
@@ -105,7 +107,7 @@ class AzureSection(Section):
 
     def text(self, name: str) -> str:
         if not isinstance(value := self.require(name), str) or not value.strip():
-            raise InputError(f"must be text, not {brief(value)}.", self.key_of(name))
+            raise InputError(f"must be text, not {short_repr(value)}.", self.key_of(name))
         return value
 
     def word(self, name: str, known: Iterable[str]) -> str:
@@ -141,7 +143,7 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
     job, into = AzureSection(data), Translation()
     if "type" in job and job.text("type").lower() != "sweep":
         raise InputError(
-            f"it is {brief(job.get('type'))}, and only a job of `type: sweep` can be run. If this "
+            f"it is {short_repr(job.get('type'))}, and only a job of `type: sweep` can be run. If this "
             "job has a sweep step, put that in a file of its own.",
             job.key_of("type"),
         )
@@ -182,7 +184,7 @@ def _read_trial(job: AzureSection, flags: Mapping[str, Json], into: Translation)
         )
     trial = job.section("trial")
     trial.allow("command", "code", "environment_variables", "distribution", *_TRIAL_CLOUD)
-    script = Script(job, into.data["space"], into)
+    script = ShellCommandBuilder(job, into.data["space"], into)
     env = {**script.variables(trial), "MLFLOW_TRACKING_URI": "{trial.dir}/mlruns"}
     if "command" in flags:
         into.taken |= {"command", "shell"}
@@ -307,19 +309,17 @@ def _powers(
     expression: AzureSection, base: float, exponents: tuple[float, float], into: Translation
 ) -> list[float]:
     low, high = exponents
-    mend = "Give the logarithms of the values that you want."
+    fix = "Give the logarithms of the values that you want."
     if low > 0:
-        mend = (
-            f"For {low} to {high}, give {math.log(low, base):.4g} and {math.log(high, base):.4g}."
-        )
-    return powers(exponents, into, expression.key, subject="the bounds", mend=mend, base=base)
+        fix = f"For {low} to {high}, give {math.log(low, base):.4g} and {math.log(high, base):.4g}."
+    return powers(exponents, into, expression.key, subject="the bounds", fix=fix, base=base)
 
 
 def _choice(expression: AzureSection) -> Json:
     expression.allow("type", "values")
     values, key = expression.require("values"), expression.key_of("values")
     if not isinstance(values, list) or not values:
-        raise InputError(f"must be a list such as [16, 32], not {brief(values)}.", key)
+        raise InputError(f"must be a list such as [16, 32], not {short_repr(values)}.", key)
     for index, value in enumerate(values):
         for name, member in value.items() if isinstance(value, dict) else ():
             if isinstance(member, dict) and str(member.get("type")).lower() in _TYPES:
@@ -342,7 +342,7 @@ class _Value(NamedTuple):
     is_relative: bool = False
 
 
-class Script:
+class ShellCommandBuilder:
     """Builds the one shell command that does for a trial what Azure ML would."""
 
     def __init__(self, job: AzureSection, names: Collection[str], into: Translation) -> None:
@@ -394,7 +394,7 @@ class Script:
 
     def _resolved(self, script: str, key: Key, is_native: bool = False) -> str:
         with under(*key):
-            refuse_unpassable("it", script)
+            check_passable("it", script)
             expressions = [each.strip() for each in _EXPRESSION.findall(script)]
             text = _EXPRESSION.sub(HOLE, script)
             text = text if is_native else self._escaped(text)
@@ -453,10 +453,10 @@ class Script:
             return _Value(os.path.normpath(path), is_relative=not os.path.isabs(path))
         if str(data.get("mode")).lower() == "direct":
             return _Value(path)
-        mend = f"Download it, and put its path here or in the environment variable {variable}."
+        fix = f"Download it, and put its path here or in the environment variable {variable}."
         if not path.lower().startswith(("http:", "https:")):
-            raise InputError(f"this data is in Azure. {mend}", key)
-        self._into.warn(f"the script gets this URL, not a file. Does it need one? {mend}", key)
+            raise InputError(f"this data is in Azure. {fix}", key)
+        self._into.warn(f"the script gets this URL, not a file. Does it need one? {fix}", key)
         return _Value(path)
 
     def _written(self, value: _Value, hole: Hole) -> str:

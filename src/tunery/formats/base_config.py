@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
-from tunery.formats.document import Format, Source
+from tunery.formats.document import Format, SourceText
 from tunery.formats.errors import LineError, in_file
 from tunery.formats.templates import Changes, JsonTemplate, NewValue, Template
 from tunery.model.errors import Key
@@ -26,7 +26,7 @@ class BaseConfig:
     def read(cls, path: Path, paths: Sequence[ParameterPath]) -> "BaseConfig":
         """Reads the file, and checks that a parameter can be set at each of `paths`."""
         with in_file(path):
-            source = Source.read(path)
+            source = SourceText.read(path)
             template = _template(source)
             shape = source.require_settings(template.shape)
             _refuse_overlaps({parameter: _locate(shape, parameter) for parameter in paths})
@@ -41,7 +41,7 @@ class BaseConfig:
             return self._template.render(changes)
 
 
-def _template(source: Source) -> Template:
+def _template(source: SourceText) -> Template:
     # Each of these imports loads a library that the other formats don't need.
     if source.format is Format.YAML:
         from tunery.formats.yaml_writer import YamlTemplate

@@ -258,8 +258,8 @@ class JobMaker:
         try:
             own = copy.deepcopy(template)
         except TypeError as error:
-            mend = "Leave clients and open files out of it."
-            raise InputError(f"the template can't be copied: {error}. {mend}") from None
+            fix = "Leave clients and open files out of it."
+            raise InputError(f"the template can't be copied: {error}. {fix}") from None
         return self._filled(own)
 
     def _filled(self, value: Any) -> Any:

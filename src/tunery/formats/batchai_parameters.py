@@ -11,7 +11,7 @@ from typing import Any
 from tunery.command.shell import assignments, simple_commands
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.mounts import ROOTS
-from tunery.model.user_values import brief, native, number, whole_number
+from tunery.model.user_values import native, number, short_repr, whole_number
 from tunery.model.values import Config, Json, merge_repeats
 from tunery.space.domains import exact, spread
 from tunery.space.grid import Grid
@@ -92,8 +92,8 @@ class NumericParameter(ParameterSpec):
         with under("start"):
             self.start = number(start, "it")
             if self.scale == "LOG" and self.start <= 0:
-                mend = "Give the value itself, not its exponent."
-                raise InputError(f"a LOG scale must start above 0, not at {self.start}. {mend}")
+                fix = "Give the value itself, not its exponent."
+                raise InputError(f"a LOG scale must start above 0, not at {self.start}. {fix}")
             check_bounds(self.start, self.end, False, real_number)
         with under("step"):
             self.step = None if step is None else _positive(number(step, "it"))
@@ -136,8 +136,8 @@ class NumericParameter(ParameterSpec):
         low, high, gap = exact(self.start), exact(self.end), exact(step or 1)
         size = count or (high - low) // gap + 1
         if size > _MOST_ROUNDED:
-            mend = "Write start, end and step as whole numbers."
-            raise InputError(f"there are over {_MOST_ROUNDED:,} points to round. {mend}")
+            fix = "Write start, end and step as whole numbers."
+            raise InputError(f"there are over {_MOST_ROUNDED:,} points to round. {fix}")
         if count:
             return spread(low, high, count, self.scale == "LOG")
         return (low + index * gap for index in range(size))
@@ -176,11 +176,11 @@ class DictParameter(_Listed):
 
     def _checked(self, value: object) -> dict[str, object]:
         if not isinstance(value, Mapping) or not value:
-            raise InputError(f'must be an object such as {{"LR": 0.1}}, not {brief(value)}.')
+            raise InputError(f'must be an object such as {{"LR": 0.1}}, not {short_repr(value)}.')
         if self._values and value.keys() != self._values[0].keys():
             raise InputError(
-                f"its keys are {brief(list(value))}, and the first one's are "
-                f"{brief(self._keys())}. Give them all the same keys."
+                f"its keys are {short_repr(list(value))}, and the first one's are "
+                f"{short_repr(self._keys())}. Give them all the same keys."
             )
         checked = {}
         for key, member in value.items():
@@ -259,7 +259,7 @@ def keyword(argument: str, given: object, known: Sequence[str]) -> str:
 def _name(given: object, pattern: str, letters: str, example: str) -> str:
     if not isinstance(given, str) or not re.fullmatch(pattern, given):
         raise InputError(
-            f"{brief(given)} can't be part of a token. Use only {letters}, digits and _, "
+            f"{short_repr(given)} can't be part of a token. Use only {letters}, digits and _, "
             f"as in {example}."
         )
     return given
@@ -282,7 +282,7 @@ def _scalar(given: object) -> object:
     if isinstance(value := native(given), str | bool):
         return value
     if not isinstance(value, int | float):
-        raise InputError(f"must be text or a number, not {brief(value)}. Put it in quotes.")
+        raise InputError(f"must be text or a number, not {short_repr(value)}. Put it in quotes.")
     return number(value, "it")
 
 

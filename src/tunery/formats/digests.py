@@ -10,7 +10,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from tunery.model.code import MODULE, SCRIPT, is_main_guard, parse_quietly, short_hash, spelled
+from tunery.model.code import (
+    MODULE,
+    SCRIPT,
+    canonical_syntax,
+    is_main_guard,
+    parse_quietly,
+    short_hash,
+)
 from tunery.model.secrets import Redactor, secrets_in, secrets_in_settings
 
 _SYSTEM = ("/etc/", "/proc/", "/sys/", "/usr/lib", "/usr/share/", "/usr/bin/", "/usr/local/")
@@ -87,7 +94,7 @@ def digest(kind: str, name: str, text: bytes) -> str:
     if (kind in (SCRIPT, MODULE) or suffix == ".py") and (tree := parse_quietly(text)):
         if kind == MODULE:
             tree.body = [node for node in tree.body if not is_main_guard(node)]
-        return short_hash(spelled(tree).encode())
+        return short_hash(canonical_syntax(tree).encode())
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         if suffix in (".yaml", ".yml"):
             return short_hash(ascii(list(_yaml_events(text))).encode())

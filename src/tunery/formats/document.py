@@ -15,16 +15,16 @@ from tunery.formats.errors import (
     MAX_BYTES,
     LineError,
     Lines,
+    check_limits_quickly,
     excerpt,
+    file_and_line,
     in_file,
     line_at,
-    place,
-    refuse_at_a_glance,
     too_large,
 )
-from tunery.formats.json_reader import doubts_in_json, load_json
-from tunery.formats.toml_reader import doubts_in_toml, load_toml
-from tunery.formats.typos import doubts_in
+from tunery.formats.json_reader import load_json, warnings_in_json
+from tunery.formats.toml_reader import load_toml, warnings_in_toml
+from tunery.formats.typos import warnings_in
 from tunery.formats.yaml_nodes import Node
 from tunery.formats.yaml_reader import parse_yaml
 from tunery.model.errors import InputError, Key, nearest
@@ -42,7 +42,7 @@ _COMMENT = re.compile(r"""^([^"'#\n]*+)(?<!\S)#.*""", re.MULTILINE)
 _WESTERN = "ÁÂÄÇÉËÍÎÓÔÖÚÜßáâäçéëíîóôöúü€°µ±§©«»…\xa0\xd7\u2013\u2014\u2018\u2019\u201c\u201d"
 _NOT_SURELY_WESTERN = re.compile(rf"[^\x00-\x7f{_WESTERN}]|[{_WESTERN}]{{3}}")
 
-_MOST_DOUBTS = 5
+_MOST_WARNINGS = 5
 
 
 class Format(StrEnum):
@@ -68,12 +68,12 @@ _EXAMPLES = {
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceText:
     text: str
     format: Format
 
     @classmethod
-    def read(cls, path: Path) -> "Source":
+    def read(cls, path: Path) -> "SourceText":
         text, suffix = read_text(path), path.suffix.lower()
         line, opening = _opening(text)
         if suffix in (".py", ".ipynb") or _PYTHON.match(opening):
@@ -84,20 +84,20 @@ class Source:
         if opening.startswith("```"):
             raise LineError("this is a Markdown code fence. Remove both ``` lines.", line)
         kind = _BY_SUFFIX.get(suffix) or _format_of(opening)
-        refuse_at_a_glance(text, is_json=kind is Format.JSON)
+        check_limits_quickly(text, is_json=kind is Format.JSON)
         return cls(text, kind)
 
     def require_settings(self, data: Json) -> dict[str, Json]:
         """`data`, as read from this text, if it is a mapping."""
-        mend = f"Write settings as {_EXAMPLES[self.format]}."
+        fix = f"Write settings as {_EXAMPLES[self.format]}."
         line, opening = _opening(self.text)
         if data is None or not opening:
-            raise LineError(f"the file is empty. {mend}")
+            raise LineError(f"the file is empty. {fix}")
         if isinstance(data, dict):
             return data
         found = "a list" if isinstance(data, list) else f"just {excerpt(opening)}"
-        slip = typos.explain(opening.partition("\n")[0])
-        raise LineError(slip or f"the file holds {found}, not a mapping of settings. {mend}", line)
+        slip = typos.explain_typo(opening.partition("\n")[0])
+        raise LineError(slip or f"the file holds {found}, not a mapping of settings. {fix}", line)
 
 
 def _opening(text: str) -> tuple[int, str]:
@@ -181,7 +181,7 @@ class Document:
     data: dict[str, Json]
     _lines: Lines = field(repr=False)
     yaml_tree: Node | None = field(default=None, repr=False)
-    doubts: list[LineError] = field(default_factory=list, repr=False)
+    warnings: list[LineError] = field(default_factory=list, repr=False)
     """What is valid, and is read as it is written, but may be a typing mistake."""
 
     def line(self, key: Key) -> int | None:
@@ -196,7 +196,7 @@ class Document:
         try:
             yield
         except InputError as error:
-            error.message = f"{place(self.path, self.line(error.key))}: {error}"
+            error.message = f"{file_and_line(self.path, self.line(error.key))}: {error}"
             error.args, error.key = (error.message,), ()
             raise
 
@@ -204,12 +204,20 @@ class Document:
 def read_document(path: Path) -> Document:
     """Reads a file of settings, or raises an `InputError` with its file, line, cause and mend."""
     with in_file(path):
-        source = Source.read(path)
+        source = SourceText.read(path)
         if source.format is Format.YAML:
             data, lines, tree = parse_yaml(source.text)
-            doubts = list(islice(doubts_in(tree, source.text), _MOST_DOUBTS)) if tree else []
+            warnings = list(islice(warnings_in(tree, source.text), _MOST_WARNINGS)) if tree else []
         elif source.format is Format.JSON:
-            (data, lines), tree, doubts = load_json(source.text), None, doubts_in_json(source.text)
+            (data, lines), tree, warnings = (
+                load_json(source.text),
+                None,
+                warnings_in_json(source.text),
+            )
         else:
-            (data, lines), tree, doubts = load_toml(source.text), None, doubts_in_toml(source.text)
-        return Document(path, source.require_settings(data), lines, tree, doubts)
+            (data, lines), tree, warnings = (
+                load_toml(source.text),
+                None,
+                warnings_in_toml(source.text),
+            )
+        return Document(path, source.require_settings(data), lines, tree, warnings)

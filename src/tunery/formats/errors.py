@@ -38,7 +38,7 @@ class LineError(InputError):
         self.line = line
 
 
-def place(path: Path, line: int | None) -> str:
+def file_and_line(path: Path, line: int | None) -> str:
     return f"{path}:{line}" if line else str(path)
 
 
@@ -48,7 +48,7 @@ def in_file(path: Path) -> Iterator[None]:
     try:
         yield
     except LineError as error:
-        raise InputError(f"{place(path, error.line)}: {error}") from None
+        raise InputError(f"{file_and_line(path, error.line)}: {error}") from None
 
 
 def line_at(text: str, offset: int) -> int:
@@ -98,7 +98,7 @@ def too_many_nodes(line: int | None) -> LimitError:
     )
 
 
-def refuse_at_a_glance(text: str, is_json: bool) -> None:
+def check_limits_quickly(text: str, is_json: bool) -> None:
     """Refuses a long text that is plainly past a limit, which a parser needs a minute to find."""
     if len(text) <= QUICKLY_PARSED:
         return
@@ -210,6 +210,6 @@ class Outline:
             raise too_many_nodes(line)
 
 
-def blank(text: str) -> str:
+def blank_out(text: str) -> str:
     """White space that takes up the same lines and columns as `text`."""
     return "\n".join(" " * len(line) for line in text.split("\n"))

@@ -4,7 +4,15 @@ import json
 import re
 
 from tunery.formats import errors, typos
-from tunery.formats.errors import LineError, Lines, Outline, blank, excerpt, line_around, line_at
+from tunery.formats.errors import (
+    LineError,
+    Lines,
+    Outline,
+    blank_out,
+    excerpt,
+    line_around,
+    line_at,
+)
 from tunery.model.values import Json
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
@@ -28,8 +36,8 @@ _PLAIN_WORDS = {
 }
 
 
-def doubts_in_json(text: str) -> list[LineError]:
-    return list(typos.doubt_commas(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text))))
+def warnings_in_json(text: str) -> list[LineError]:
+    return list(typos.comma_warnings(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text))))
 
 
 def load_json(text: str) -> tuple[Json, Lines]:
@@ -47,7 +55,7 @@ def load_json(text: str) -> tuple[Json, Lines]:
 
 
 def _blank_unless_kept(match: re.Match[str]) -> str:
-    return match["keep"] or blank(match[0])
+    return match["keep"] or blank_out(match[0])
 
 
 def _outline(text: str) -> Lines:
@@ -84,5 +92,5 @@ def _in_plain_words(error: json.JSONDecodeError) -> LineError:
         (words for start, words in _PLAIN_WORDS.items() if error.msg.startswith(start)),
         "{} is not valid JSON. Check its quotes, commas and brackets.",
     )
-    slip = typos.explain(line_around(text, error.pos))
+    slip = typos.explain_typo(line_around(text, error.pos))
     return LineError(slip or words.format(excerpt(rest)), error.lineno)

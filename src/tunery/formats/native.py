@@ -36,13 +36,13 @@ class SweepFile:
         return self.target
 
 
-def overruled(data: Mapping[str, Json], flags: Mapping[str, Json]) -> dict[str, Json]:
+def without_overridden(data: Mapping[str, Json], flags: Mapping[str, Json]) -> dict[str, Json]:
     """The file's settings, less those that a flag's rival key would contradict."""
     rivals = {key for pair in _RIVALS if pair & flags.keys() for key in pair}
     return {key: value for key, value in data.items() if key not in rivals and value is not None}
 
 
-def interpret(
+def parse_sweep_file(
     data: Mapping[str, Json], file: Path, flags: Mapping[str, Json], needs_target: bool = True
 ) -> SweepFile:
     """What a file's data means, once the command line's flags have overruled it."""
@@ -50,7 +50,7 @@ def interpret(
         if key not in _KEYS:
             raise InputError(unknown("key", key, _KEYS), (key,))
     directory = Path(os.path.abspath(file)).parent
-    settings = overruled(data, flags)
+    settings = without_overridden(data, flags)
     settings.setdefault("path", f"{layout.RUNS}/{file.stem}")
     for key in settings.keys() & {"path", "warm_start"}:
         settings[key] = _from_directory(directory, settings[key])
@@ -107,8 +107,8 @@ def _target(settings: Mapping[str, Json]) -> Command | str:
             )
         return Command(**for_command)
     if key := next(iter(for_command), None):
-        mend = "Keep one of them." if key == "command" else "It is only for a `command`; remove it."
-        raise InputError(f"this sweep runs a `function`. {mend}", (key,))
+        fix = "Keep one of them." if key == "command" else "It is only for a `command`; remove it."
+        raise InputError(f"this sweep runs a `function`. {fix}", (key,))
     if not isinstance(function := settings["function"], str):
         raise InputError("must be text, such as train.py:train.", ("function",))
     return function

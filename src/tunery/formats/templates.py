@@ -27,20 +27,22 @@ class Template(Protocol):
     def render(self, changes: Changes) -> str: ...
 
 
-def created(change: Changes | NewValue) -> Json:
+def value_from_change(change: Changes | NewValue) -> Json:
     """What a change makes where the config has nothing yet."""
     if isinstance(change, NewValue):
         return change.value
-    return {name: created(inner) for name, inner in change.items()}
+    return {name: value_from_change(inner) for name, inner in change.items()}
 
 
-def changed(old: Json, change: Changes | NewValue) -> Json:
+def apply_change(old: Json, change: Changes | NewValue) -> Json:
     """What a change makes of plain data, which is left as it is."""
     if isinstance(change, NewValue) or old is None:
-        return created(change)
+        return value_from_change(change)
     if isinstance(old, list):
-        return [changed(item, change[at]) if at in change else item for at, item in enumerate(old)]
-    return old | {name: changed(old.get(name), inner) for name, inner in change.items()}
+        return [
+            apply_change(item, change[at]) if at in change else item for at, item in enumerate(old)
+        ]
+    return old | {name: apply_change(old.get(name), inner) for name, inner in change.items()}
 
 
 class JsonTemplate:
@@ -48,4 +50,4 @@ class JsonTemplate:
         self.shape: Json = load_json(text)[0]
 
     def render(self, changes: Changes) -> str:
-        return json.dumps(changed(self.shape, changes), indent=2) + "\n"
+        return json.dumps(apply_change(self.shape, changes), indent=2) + "\n"

@@ -45,8 +45,8 @@ _PLAIN_WORDS = {
 }
 
 
-def doubts_in_toml(text: str) -> list[LineError]:
-    return list(typos.doubt_commas(_STRING_OR_COMMENT.sub(_hollow, text)))
+def warnings_in_toml(text: str) -> list[LineError]:
+    return list(typos.comma_warnings(_STRING_OR_COMMENT.sub(_hollow, text)))
 
 
 def load_toml(text: str) -> tuple[Json, Lines]:
@@ -122,4 +122,4 @@ def _in_plain_words(error: tomllib.TOMLDecodeError, text: str) -> LineError:
         "{} is not valid TOML. Write `name = value`, or `[name]` to start a table.",
     )
     line = line_around(text, offset)
-    return LineError(typos.explain(line) or words.format(excerpt(line)), line_at(text, offset))
+    return LineError(typos.explain_typo(line) or words.format(excerpt(line)), line_at(text, offset))

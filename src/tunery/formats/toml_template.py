@@ -6,7 +6,7 @@ import tomlkit
 from tomlkit.items import AoT
 
 from tunery.formats.errors import LineError
-from tunery.formats.templates import Changes, NewValue, changed, created
+from tunery.formats.templates import Changes, NewValue, apply_change, value_from_change
 from tunery.formats.toml_reader import load_toml
 from tunery.model.values import Json
 
@@ -29,12 +29,12 @@ def _apply(container: Any, changes: Changes) -> None:
             member = container[name]
             if isinstance(member, AoT) and any(isinstance(c, NewValue) for c in change.values()):
                 # A list written as [[name]] sections can hold nothing but sections.
-                container[name] = _inline(changed(member.unwrap(), change))
+                container[name] = _inline(apply_change(member.unwrap(), change))
             else:
                 # Looked up each time: a view of a table written in pieces goes stale on a removal.
                 for inner_name, inner in change.items():
                     _apply(container[name], {inner_name: inner})
-        elif (value := created(change)) is not None or isinstance(name, int):
+        elif (value := value_from_change(change)) is not None or isinstance(name, int):
             container[name] = _inline(value)
         elif exists:
             del container[name]

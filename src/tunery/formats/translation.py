@@ -112,7 +112,7 @@ def powers(
     key: Key,
     *,
     subject: str,
-    mend: str,
+    fix: str,
     base: float = math.e,
     sign: int = 1,
 ) -> list[float]:
@@ -120,9 +120,9 @@ def powers(
     low, high = exponents
     scale, meaning = abs(math.log(base)), f"{subject} are exponents"
     if max(-low, high) * scale > _MOST_EXPONENT:
-        raise InputError(f"{meaning}, and these are too large. {mend}", key)
+        raise InputError(f"{meaning}, and these are too large. {fix}", key)
     power = math.exp if base == math.e else float(base).__pow__
     ends = sorted(power(sign * each) for each in exponents)
     if (low > 0 and (high <= 1 or low < 0.01)) or high * scale > _MOST_LIKELY_EXPONENT:
-        into.warn(f"{meaning}, so values run from {ends[0]:.6g} to {ends[1]:.6g}. {mend}", key)
+        into.warn(f"{meaning}, so values run from {ends[0]:.6g} to {ends[1]:.6g}. {fix}", key)
     return ends

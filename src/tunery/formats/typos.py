@@ -49,7 +49,7 @@ def decimal_comma(number: str) -> str:
     )
 
 
-def explain(line: str) -> str | None:
+def explain_typo(line: str) -> str | None:
     """The slip that most likely made a parser give up on this line, if it shows one."""
     if space := ODD_SPACE.search(line):
         return odd_space(space[0])
@@ -69,7 +69,7 @@ def is_comma_number(text: str) -> bool:
     return number is not None and number["whole"] == "0"
 
 
-def doubt_commas(text: str, first_line: int = 1) -> Iterator[LineError]:
+def comma_warnings(text: str, first_line: int = 1) -> Iterator[LineError]:
     """Point out the first list such as [0,1, 0,5] in a text without strings or comments."""
     for found in _NUMBER_LIST.finditer(text):
         if number := _comma_number_among(found[0][1:-1]):
@@ -117,7 +117,7 @@ def unquoted_braces(braces: str) -> str:
     )
 
 
-def refuse_slips(root: Node, text: str) -> None:
+def refuse_typos(root: Node, text: str) -> None:
     """Refuse what no sweep can mean, in `root` and all inside it."""
     for node in root.walk():
         if isinstance(node, MappingNode):
@@ -126,8 +126,8 @@ def refuse_slips(root: Node, text: str) -> None:
                     raise LineError(slip, value.line)
         elif isinstance(node, ScalarNode) and node.style in (None, ">"):
             if " \\ " in node.text and " \\\n" in text[node.start : node.end]:
-                mend = "Remove the backslashes at their ends."
-                raise LineError(f"YAML joins these lines by itself. {mend}", node.line)
+                fix = "Remove the backslashes at their ends."
+                raise LineError(f"YAML joins these lines by itself. {fix}", node.line)
             _refuse_padded_number(node.text if node.is_plain else "", node.line)
         elif isinstance(node, SequenceNode) and (written := _plain_list(node, text)):
             _refuse_padded_number(written, node.line)
@@ -147,23 +147,23 @@ def refuse_cramped_entry(node: Node) -> None:
         raise doubt
 
 
-def doubts_in(node: Node, text: str, name: str = "") -> Iterator[LineError]:
+def warnings_in(node: Node, text: str, name: str = "") -> Iterator[LineError]:
     """Point out possible mistakes in `node`, which is written in `text` under the key `name`."""
     if isinstance(node, ScalarNode):
         if node.is_plain and (slip := _scalar_slip(node, text[node.start : node.end], name)):
             yield LineError(slip, node.line)
     elif isinstance(node, MappingNode):
         for key, value in node.pairs:
-            yield from doubts_in(key, text)
+            yield from warnings_in(key, text)
             if not node.bracketed and value.line > key.line:
                 yield from _doubt_colon(value)
-            yield from doubts_in(value, text, name_of(key) or "")
+            yield from warnings_in(value, text, name_of(key) or "")
     elif isinstance(node, SequenceNode):
         if written := _plain_list(node, text):
-            yield from doubt_commas(written, node.line)
+            yield from comma_warnings(written, node.line)
             yield from _doubt_spaces(node)
         for item in node.children:
-            yield from doubts_in(item, text, name)
+            yield from warnings_in(item, text, name)
 
 
 def _plain_list(node: SequenceNode, text: str) -> str:
@@ -200,7 +200,7 @@ def _scalar_slip(node: ScalarNode, written: str, name: str) -> str | None:
     if _CURLY_QUOTED.fullmatch(node.text):
         return curly_quotes(node.text)
     if _TYPESET_NEGATIVE.fullmatch(node.text):
-        return explain(node.text)
+        return explain_typo(node.text)
     if is_comma_number(node.text) and not _DEVICE_LIST.search(name):
         return f"{decimal_comma(node.text)} If it is text, put it in quotes."
     if re.search(r"\n *+- ", written):
@@ -217,6 +217,6 @@ def _entry_slip(mapping: MappingNode, key: Node, value: Node, text: str) -> str 
     if not mapping.bracketed or value.end > key.end:
         return None
     # What is left is a name in braces with no colon after it.
-    if slip := explain(braces) if name[:1].isdecimal() else None:
+    if slip := explain_typo(braces) if name[:1].isdecimal() else None:
         return slip
     return missing_space(name) if ":" in name else unquoted_braces(braces)

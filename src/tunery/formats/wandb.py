@@ -13,7 +13,7 @@ from tunery.formats.translation import Section, Translation, is_grid, powers, re
 from tunery.formats.yaml_reader import parse_value
 from tunery.model.errors import InputError, Key, nearest, under, unknown
 from tunery.model.options import GOALS, OPTIONS
-from tunery.model.user_values import brief, number
+from tunery.model.user_values import number, short_repr
 from tunery.model.values import Json, merge_repeats
 from tunery.space.domains import exact
 
@@ -70,7 +70,7 @@ IS_YAML_1_1 = True
 class WandbSection(Section):
     def __init__(self, data: Json, key: Key, example: str) -> None:
         if not isinstance(data, Mapping):
-            found = "nothing" if data is None else brief(data)
+            found = "nothing" if data is None else short_repr(data)
             raise InputError(f"must be a mapping, such as {example}, not {found}.", key)
         super().__init__(data, key)
 
@@ -161,14 +161,14 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
 def _require(sweep: WandbSection, name: str, example: str) -> None:
     if name not in sweep:
         slip = nearest(name, sweep.others(_KEYS))
-        mend = f"Is {slip!r} meant to be it?" if slip else f"Add {example}."
+        fix = f"Is {slip!r} meant to be it?" if slip else f"Add {example}."
         key = (slip,) if slip else ()
-        raise InputError(f"this W&B sweep has no `{name}`. {mend}", key)
+        raise InputError(f"this W&B sweep has no `{name}`. {fix}", key)
 
 
 def _needs_metric(subject: str, key: Key) -> InputError:
-    mend = "Add `metric: {name: loss, goal: minimize}`."
-    return InputError(f"{subject} compares runs by a metric, and there is none. {mend}", key)
+    fix = "Add `metric: {name: loss, goal: minimize}`."
+    return InputError(f"{subject} compares runs by a metric, and there is none. {fix}", key)
 
 
 def _refuse_dedented(sweep: WandbSection) -> None:
@@ -176,8 +176,8 @@ def _refuse_dedented(sweep: WandbSection) -> None:
         if isinstance(inner := sweep.get(holder), Mapping):
             for name in names:
                 if name in sweep and name not in map(str.lower, inner):
-                    mend = f"Indent it under `{holder}`."
-                    raise InputError(f"it would be ignored here. {mend}", sweep.key_of(name))
+                    fix = f"Indent it under `{holder}`."
+                    raise InputError(f"it would be ignored here. {fix}", sweep.key_of(name))
 
 
 def _drop_stale_target(flags: Mapping[str, Json], translation: Translation) -> None:
@@ -272,7 +272,7 @@ class SpaceWriter:
     def members(self, written: Json, key: Key, path: Key = ("space",)) -> dict[str, Json]:
         """Sorted, which is the order of W&B's grid and of its arguments."""
         if not isinstance(written, Mapping) or not written:
-            found = brief(written) if written else "nothing"
+            found = short_repr(written) if written else "nothing"
             raise InputError(
                 f"must name some parameters, as in `lr: {{values: [0.01, 0.1]}}`, not {found}.", key
             )
@@ -324,7 +324,7 @@ class SpaceWriter:
                 self._translation,
                 section.key,
                 subject=f"the bounds of {name}",
-                mend=f"For values from {low} to {high}, use {name}_values.",
+                fix=f"For values from {low} to {high}, use {name}_values.",
                 sign=-1 if name.startswith("inv") else 1,
             )
         elif low <= 0:
@@ -372,7 +372,7 @@ def _constant(section: WandbSection) -> Json:
 def _categorical(section: WandbSection, name: str, is_grid: bool) -> Json:
     values = section.get("values")
     if not isinstance(values, list) or not values:
-        found = "nothing" if values in (None, []) else brief(values)
+        found = "nothing" if values in (None, []) else short_repr(values)
         raise InputError(
             f"must be a list such as [a, b], not {found}. For one value, write `value`.",
             section.key_of("values"),
@@ -380,8 +380,8 @@ def _categorical(section: WandbSection, name: str, is_grid: bool) -> Json:
     odds = [1.0] * len(values)
     if "probabilities" in section or name != "categorical":
         if is_grid:
-            mend = "Remove them, or use `method: random`."
-            raise InputError(f"a grid has no `probabilities`. {mend}", section.key)
+            fix = "Remove them, or use `method: random`."
+            raise InputError(f"a grid has no `probabilities`. {fix}", section.key)
         with under(*section.key_of("probabilities")):
             odds = _probabilities(section.get("probabilities"), len(values))
     distinct, shares = merge_repeats(values, odds)
@@ -397,7 +397,7 @@ def _probabilities(given: Json, count: int) -> list[float]:
         raise InputError(f"must be a list of {count} numbers, one for each of the `values`.")
     odds = [number(share, "a probability") for share in given]
     if min(odds) < 0 or not math.isclose(sum(odds), 1, abs_tol=1e-6):
-        raise InputError(f"must be 0 or more and add up to 1, unlike {brief(odds)}.")
+        raise InputError(f"must be 0 or more and add up to 1, unlike {short_repr(odds)}.")
     return odds
 
 
@@ -419,8 +419,8 @@ def _grid_of(section: WandbSection, name: str) -> Json:
 def _bounds(section: WandbSection) -> list[float]:
     low, high = map(section.number, _BOUNDS)
     if low >= high:
-        mend = "Swap them." if low > high else "For a constant, write `value`."
-        raise InputError(f"`min` ({low}) must be below `max` ({high}). {mend}", section.key)
+        fix = "Swap them." if low > high else "For a constant, write `value`."
+        raise InputError(f"`min` ({low}) must be below `max` ({high}). {fix}", section.key)
     return [low, high]
 
 

@@ -189,8 +189,8 @@ class _Composer:
         alias, target = excerpt(f"*{anchor}"), self._anchors.get(anchor)
         if target is None:
             match = nearest(anchor[:100], self._anchors)
-            mend = f"Did you mean `*{match}`?" if match else "If it is text, put it in quotes."
-            raise LineError(f"the alias {alias} has no anchor above it. {mend}", line)
+            fix = f"Did you mean `*{match}`?" if match else "If it is text, put it in quotes."
+            raise LineError(f"the alias {alias} has no anchor above it. {fix}", line)
         if target in self._open:
             raise LineError(
                 f"the alias {alias} is recursive: it is inside what it stands for. Remove it.", line
@@ -259,7 +259,7 @@ def _explain(line: str, complaint: str) -> str | None:
         return "the line is indented with a tab, which YAML doesn't allow. Indent with spaces."
     if "quoted scalar" in complaint:
         return None
-    if slip := typos.explain(line):
+    if slip := typos.explain_typo(line):
         return slip
     if (braces := _PLACEHOLDER.search(line)) and re.search("flow|found '(<scalar>|{)", complaint):
         return typos.unquoted_braces(braces[0])

@@ -63,7 +63,7 @@ class _Reader:
         for node in root.walk():
             _check_tag(node)
             _check_merges(node)
-        typos.refuse_slips(root, text)
+        typos.refuse_typos(root, text)
         # Read once each, however many aliases lead to them.
         self._scalars: dict[Node, Json] = {}
 

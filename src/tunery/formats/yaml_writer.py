@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from tunery.formats.templates import Changes, NewValue, created
+from tunery.formats.templates import Changes, NewValue, value_from_change
 from tunery.formats.yaml_nodes import (
     AliasNode,
     CollectionNode,
@@ -139,7 +139,7 @@ class _Editor:
             self._replace(node, f"&{node.anchor} {self._new_scalars[node]}", key)
         elif change:
             self._altered.update(node.walk())
-            self._replace(node, write_value(created(change)), key)
+            self._replace(node, write_value(value_from_change(change)), key)
 
     def _visit_members(self, node: CollectionNode, changes: Changes) -> None:
         if changes:
@@ -161,7 +161,7 @@ class _Editor:
         return [
             (self._copy(entries[name][0], {}), self._copy(entries[name][1], change))
             if name in entries and isinstance(name, str)
-            else (write_key(name), write_value(created(change)))
+            else (write_key(name), write_value(value_from_change(change)))
             for name, change in changes.items()
             if name not in own
         ]
@@ -170,7 +170,7 @@ class _Editor:
         """What `node` stands for, changed, on one line and with no anchors or aliases."""
         node = node.referent
         if isinstance(change, NewValue) or (change and isinstance(node, ScalarNode)):
-            return write_value(created(change))
+            return write_value(value_from_change(change))
         if node in self._new_scalars:
             return self._new_scalars[node]
         if isinstance(node, MappingNode):

@@ -249,7 +249,7 @@ def _hash(data: bytes) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class ImageRecipe:
     files: Files = field(default_factory=dict)
     """Below /app, the working directory."""
     parent: str | None = None
@@ -278,7 +278,7 @@ class ParentImage(NamedTuple):
     """Arguments for pip that install the framework, where the image lacks it."""
 
 
-def parent_of(recipe: Recipe) -> ParentImage:
+def parent_of(recipe: ImageRecipe) -> ParentImage:
     """Never a framework's own image: some releases have none, or one that can't use its GPU."""
     if given := recipe.parent or os.environ.get("KAGGLE_DOCKER_IMAGE"):
         return ParentImage(str(parse_reference(given)))
@@ -311,7 +311,7 @@ def _with_xla(release: str | None) -> str:
     return "{}.{}.0".format(*min(series, _LAST_TORCH_XLA))
 
 
-def _packages(recipe: Recipe) -> list[str]:
+def _packages(recipe: ImageRecipe) -> list[str]:
     match recipe.framework:
         case "tensorflow":
             return ["tensorflow[and-cuda]" if recipe.has_gpu else "tensorflow"]
@@ -330,7 +330,7 @@ class _FileDigest(NamedTuple):
 class BuildContext:
     """Making one reads files, and asks no one. `files` names the user's own."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: ImageRecipe) -> None:
         for name in recipe.files:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise InputError(f"{name!r} lies outside the project's folder. Move it there.")
@@ -403,7 +403,10 @@ def _digest_of(source: str | Path | bytes) -> _FileDigest:
 
 
 def dockerfile(
-    recipe: Recipe, parent: ParentImage, requirements: Requirements | None, extras: Iterable[str]
+    recipe: ImageRecipe,
+    parent: ParentImage,
+    requirements: Requirements | None,
+    extras: Iterable[str],
 ) -> str:
     install = [
         recipe.python,

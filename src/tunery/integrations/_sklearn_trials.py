@@ -13,7 +13,7 @@ from sklearn import config_context
 from sklearn.model_selection import GridSearchCV
 
 from tunery.model.errors import InputError, under
-from tunery.model.user_values import brief, native
+from tunery.model.user_values import native, short_repr
 from tunery.model.values import config_key, merge_repeats
 from tunery.space.parameters import Choice, Float, Int, Parameter
 from tunery.worker.calls import note, report, steps
@@ -36,7 +36,7 @@ class Candidates:
     def __init__(self, given: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         alternatives = [given] if isinstance(given, Mapping) else list(given)
         if not alternatives or not all(isinstance(each, Mapping) for each in alternatives):
-            raise InputError(f"must be a dict, or a list of dicts, not {brief(given)}.")
+            raise InputError(f"must be a dict, or a list of dicts, not {short_repr(given)}.")
         groups: list[dict[str, Any]] = [{} for _ in alternatives]
         self._decoders: list[dict[str, Decode]] = [{} for _ in alternatives]
         for index, alternative in enumerate(alternatives):
@@ -67,7 +67,7 @@ def _translate(values: Any) -> tuple[Parameter, Decode]:
         return _distribution(values)
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise InputError(
-            f"{brief(values)} is no list, distribution or Tunery parameter. For a fixed value, "
+            f"{short_repr(values)} is no list, distribution or Tunery parameter. For a fixed value, "
             "put it in a list."
         )
     return _choice(list(values))

@@ -21,7 +21,7 @@ import cloudpickle
 from tunery.api.entry import start
 from tunery.executors.local.machine import capacity
 from tunery.model.errors import InputError, SweepError, not_installed, under
-from tunery.results.opening import absolute
+from tunery.results.opening import absolute_folder
 from tunery.results.status import raise_if_failed
 from tunery.results.sweep import Sweep
 from tunery.results.trial import Trial
@@ -157,7 +157,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
             return
         problem = (folds.estimator, folds.candidates, folds.settings, folds.metric, self.prune)
         parts = [_digest(part) for part in (*problem, self.random_state, *folds.data.get())]
-        yield absolute(self.path) / _digest(parts)[:12]
+        yield absolute_folder(self.path) / _digest(parts)[:12]
 
     def _sweep(self, folds: Folds, splits: int, folder: Path) -> Sweep:
         workers = min(joblib.effective_n_jobs(self.n_jobs), self.n_iter)

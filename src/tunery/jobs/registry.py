@@ -1,8 +1,8 @@
 """The job services by name."""
 
-from tunery.model.registry import Catalogue
+from tunery.model.registry import Registry
 
-JOB_SERVICES = Catalogue(
+JOB_SERVICES = Registry(
     "executor",
     "jobs",
     {
@@ -13,8 +13,8 @@ JOB_SERVICES = Catalogue(
     },
 )
 
-TARGETS = Catalogue(
+TARGETS = Registry(
     "target",
     "jobs",
-    {**JOB_SERVICES.places, "ray": "ray_jobs.service.RayJobs", "local": "local.service.Local"},
+    {**JOB_SERVICES.classes, "ray": "ray_jobs.service.RayJobs", "local": "local.service.Local"},
 )

@@ -31,7 +31,7 @@ class Machine(NamedTuple):
     """The amounts describe a machine, so a cloud that has no such one refuses to round up."""
 
 
-class Chief(NamedTuple):
+class ChiefSpec(NamedTuple):
     resources: Request
     machine: Machine
 
@@ -56,7 +56,7 @@ class Job:
     """A folder for its output, for a service that keeps none itself."""
     image: str | None = None
     machine: Machine = field(default_factory=Machine)
-    chief: Chief | None = None
+    chief: ChiefSpec | None = None
     """What the first replica gets, where that differs. Most services refuse it."""
     labels: Mapping[str, str] = field(default_factory=dict)
     service_account: str | None = None
@@ -100,7 +100,7 @@ class ServiceSettings(NamedTuple):
     """How long a job waits for a controller that doesn't answer."""
 
 
-class ServiceRefusal(InputError):
+class ServiceError(InputError):
     """A service understood a request, and said no with this HTTP status."""
 
     def __init__(self, message: str, status: int) -> None:

@@ -45,7 +45,7 @@ def short_hash(*parts: bytes) -> str:
     return sha256(b"\0".join(parts)).hexdigest()[:12]
 
 
-def edited(code: str, old: str, new: str) -> str:
+def hash_after_edit(code: str, old: str, new: str) -> str:
     """Returns the hash of the whole code after one part's hash has gone from `old` to `new`.
 
     The order of edits doesn't matter, and undoing one gives the earlier hash again.
@@ -63,7 +63,7 @@ def parse_quietly(source: bytes | str) -> ast.Module | None:
     return None
 
 
-def spelled(tree: ast.AST | list[ast.stmt]) -> str:
+def canonical_syntax(tree: ast.AST | list[ast.stmt]) -> str:
     """Without docstrings, comments or layout."""
     words: list[object] = []
     unread: deque[object] = deque([tree])

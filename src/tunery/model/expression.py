@@ -19,7 +19,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from tunery.model.errors import InputError, unknown
-from tunery.model.user_values import brief
+from tunery.model.user_values import short_repr
 from tunery.model.values import Json
 
 Number = Any
@@ -93,7 +93,7 @@ def calculate(operation: Callable[..., Any], *operands: Any) -> Any:
         if type(operand) is Bounds:
             return _bounds_of(operation, operands)
         if not isinstance(operand, NUMBERS):
-            raise TypeError(f"{brief(as_json(operand))} is not a number")
+            raise TypeError(f"{short_repr(as_json(operand))} is not a number")
     result = operation(*operands)
     if type(result) is complex:
         raise ValueError("the result is not a real number")
@@ -265,7 +265,7 @@ class Expression:
         known = []
         for name in self.names:
             with suppress(Inactive):
-                known.append(f"{name} = {brief(look_up(values, name))}")
+                known.append(f"{name} = {short_repr(look_up(values, name))}")
         return f" for {', '.join(known)}" if known else ""
 
     def __repr__(self) -> str:
@@ -289,13 +289,15 @@ def look_up(values: Values, name: str) -> Json:
 
 def _parse(text: object) -> ast.expr:
     if not isinstance(text, str):
-        raise InputError(f"an expression must be text, such as 'layers >= 3', not {brief(text)}.")
+        raise InputError(
+            f"an expression must be text, such as 'layers >= 3', not {short_repr(text)}."
+        )
     if len(text) > _MAX_LENGTH:
         raise InputError(f"the expression is over {_MAX_LENGTH:,} characters long. Shorten it.")
     try:
         return ast.parse(" ".join(text.splitlines()).strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise InputError(f"{brief(text)} is not a valid expression. {_ALLOWED}") from None
+        raise InputError(f"{short_repr(text)} is not a valid expression. {_ALLOWED}") from None
 
 
 def _cause(fault: Exception) -> str:
@@ -388,7 +390,7 @@ class _Compiler:
 
     def term(self, node: ast.expr, depth: int) -> _Term:
         if depth > _MAX_DEPTH:
-            raise InputError(f"{brief(self.text)} is nested too deeply. Make it simpler.")
+            raise InputError(f"{short_repr(self.text)} is nested too deeply. Make it simpler.")
         match node:
             case ast.Constant(value=None | int() | float() | str() as value):
                 written = as_written(value)
@@ -446,11 +448,11 @@ class _Compiler:
 
     def _call(self, name: str, arguments: list[_Term]) -> _Term:
         if name not in _FUNCTIONS:
-            raise InputError(f"in {brief(self.text)}: {unknown('function', name, _FUNCTIONS)}")
+            raise InputError(f"in {short_repr(self.text)}: {unknown('function', name, _FUNCTIONS)}")
         function, most = _FUNCTIONS[name]
         if not 1 <= len(arguments) <= most:
             raise InputError(
-                f"in {brief(self.text)}: {name} can't take {len(arguments)} arguments. "
+                f"in {short_repr(self.text)}: {name} can't take {len(arguments)} arguments. "
                 f"Write {name}(x)."
             )
         return lambda values: function(*[argument(values) for argument in arguments])
@@ -458,7 +460,7 @@ class _Compiler:
     def _refusal(self, node: ast.expr) -> InputError:
         source = " ".join(self.text.splitlines()).strip()
         part = ast.get_source_segment(source, node)
-        return InputError(f"{brief(part)} is not allowed in an expression. {_ALLOWED}")
+        return InputError(f"{short_repr(part)} is not allowed in an expression. {_ALLOWED}")
 
 
 def _all(parts: list[_Gap]) -> _Gap:

@@ -280,5 +280,5 @@ Fact = (
     | Warned
     | Closed
 )
-Tidings = Joined | Left | Awaited | Warned | Closed
+HostEvent = Joined | Left | Awaited | Warned | Closed
 """What an executor may tell besides the news of attempts. `Closed` is why it can't go on."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """For objects that all stay: the collector would search them again and again, in vain."""
     was_enabled = gc.isenabled()
     gc.disable()

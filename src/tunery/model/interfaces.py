@@ -154,7 +154,7 @@ class Suggestion(NamedTuple):
     """Where it is in a sequence that the searcher walks, if it is from one."""
 
 
-class Searcher(Protocol):
+class SearchAlgorithm(Protocol):
     def observe(self, fact: Fact) -> None: ...
 
     def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:

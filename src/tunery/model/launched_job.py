@@ -15,7 +15,7 @@ STORAGE = "TUNERY_STORAGE"
 _CLONE = "TUNERY_CLONE"
 
 
-class Clone(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class LaunchedJob(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One of the jobs of a launch that has `storage`. They all share its sweeps."""
 
     launch: str
@@ -36,18 +36,18 @@ class Clone(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {_CLONE: msgspec.json.encode(rest).decode(), STORAGE: self.storage}
 
 
-def clone_in(variables: Mapping[str, str]) -> Clone | None:
+def launched_job_in(variables: Mapping[str, str]) -> LaunchedJob | None:
     if not (text := variables.get(_CLONE)):
         return None
     try:
-        clone = msgspec.json.decode(text, type=Clone)
-        return msgspec.structs.replace(clone, storage=variables[STORAGE])
+        launched_job = msgspec.json.decode(text, type=LaunchedJob)
+        return msgspec.structs.replace(launched_job, storage=variables[STORAGE])
     except (msgspec.DecodeError, KeyError):
         raise InputError(
             f"{_CLONE} is not as this release of Tunery sets it. Unset it, or launch again."
         ) from None
 
 
-def without_clone(variables: Mapping[str, str]) -> dict[str, str]:
+def without_launched_job(variables: Mapping[str, str]) -> dict[str, str]:
     """For processes whose own sweeps are none of the launch's."""
     return {name: value for name, value in variables.items() if name not in (_CLONE, STORAGE)}

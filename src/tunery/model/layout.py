@@ -28,7 +28,7 @@ LAUNCHES = "tunery-launches"
 """Beside the sweeps' places."""
 
 
-def depot_of(sweep: str) -> str:
+def storage_prefix_of(sweep: str) -> str:
     """In the sweep's place in `storage`, which the sweeps that `fresh` set aside have too."""
     return sweep[:12]
 

@@ -68,8 +68,8 @@ def _argument(key: str, value: object) -> str:
     if key == "logdir" and "://" in text:
         raise InputError("it is a URL. Give a folder on this machine.", (key,))
     if _PASSWORD_IN_URL.search(text):
-        mend = "Set MLFLOW_TRACKING_URI in the environment instead."
-        raise InputError(f"it holds a password, which could be shown or saved. {mend}", (key,))
+        fix = "Set MLFLOW_TRACKING_URI in the environment instead."
+        raise InputError(f"it holds a password, which could be shown or saved. {fix}", (key,))
     return text
 
 

@@ -17,28 +17,28 @@ def losses(trial: TrialState, spec: Spec) -> tuple[float, ...]:
     return tuple(map(Objective.loss, spec.objectives, trial.scores))
 
 
-def reach(trial: TrialState, spec: Spec) -> Step:
+def scaled_steps(trial: TrialState, spec: Spec) -> Step:
     """Return how far the trial went, on one scale for trials of all lengths."""
     return spec.scaled(trial.step, trial.max_steps)
 
 
-def tier(trial: TrialState, spec: Spec) -> tuple[bool, float, int]:
+def rank_tier(trial: TrialState, spec: Spec) -> tuple[bool, float, int]:
     """What counts before a score, which may be luck: getting further, and in more runs."""
     is_out = trial.status == "failed" or (trial.score is None and bool(spec.objectives))
     is_through = spec.score == "best" or trial.status == "completed"
     runs = min(len(trial.pooled), spec.repeats) or 1
-    return is_out, -math.inf if is_through else -reach(trial, spec), -runs
+    return is_out, -math.inf if is_through else -scaled_steps(trial, spec), -runs
 
 
-def standing(trial: TrialState, spec: Spec) -> tuple[float, ...]:
+def rank_key(trial: TrialState, spec: Spec) -> tuple[float, ...]:
     """Orders trials, best first. Later objectives settle ties."""
-    return *tier(trial, spec), *losses(trial, spec), trial.id
+    return *rank_tier(trial, spec), *losses(trial, spec), trial.id
 
 
 def winner(first: TrialState, trials: Sequence[TrialState], spec: Spec) -> TrialState:
     """Return the best of `trials`: `first`, which has the best standing, unless it is overtaken."""
     while rivals := _overtakers(first, trials, spec):
-        first = min(rivals, key=partial(standing, spec=spec))
+        first = min(rivals, key=partial(rank_key, spec=spec))
     return first
 
 
@@ -50,8 +50,10 @@ def _overtakers(trial: TrialState, trials: Sequence[TrialState], spec: Spec) -> 
     rivals = [each for each in trials if loss(each.score) < own and overtakes(each, trial, spec)]
     if rivals and has_collapsed(trial, spec) and any(_is_sound(each, spec) for each in trials):
         # The winner also beats that sound trial, and one lucky value is not enough for that.
-        far = reach(trial, spec)
-        return [each for each in rivals if _lasting_loss(each) < own or reach(each, spec) >= far]
+        far = scaled_steps(trial, spec)
+        return [
+            each for each in rivals if _lasting_loss(each) < own or scaled_steps(each, spec) >= far
+        ]
     return rivals
 
 
@@ -69,7 +71,7 @@ def overtakes(rival: TrialState, trial: TrialState, spec: Spec) -> bool:
         return True
     if len(rival.pooled) < min(len(trial.pooled), spec.repeats):
         return False
-    own, rivals = reach(trial, spec), reach(rival, spec)
+    own, rivals = scaled_steps(trial, spec), scaled_steps(rival, spec)
     is_short = trial.status == "completed" and own < (spec.max_steps or 0)
     if rivals > own or (is_short and rivals == own):
         return True
@@ -100,19 +102,19 @@ def _lasting_loss(trial: TrialState) -> float:
 
 def is_proven(trial: TrialState, spec: Spec) -> bool:
     """Whether it is in the top tier, with a score on every objective."""
-    return tier(trial, spec) == (False, -math.inf, -spec.repeats) and None not in trial.scores
+    return rank_tier(trial, spec) == (False, -math.inf, -spec.repeats) and None not in trial.scores
 
 
 def have_all_run(runs: Sequence[TrialState], spec: Spec) -> bool:
     return len(runs) >= spec.repeats and all(run.status in ENDED or run.released for run in runs)
 
 
-def pool(runs: Sequence[TrialState], spec: Spec) -> TrialState:
+def pool_repeats(runs: Sequence[TrialState], spec: Spec) -> TrialState:
     """A config as one trial: the first of the runs that went furthest, with their mean scores."""
     if spec.repeats == 1:
         return runs[0]
     # A run with NaN on a later objective counts as little as one with NaN on the first.
-    tiers = [(*tier(run, spec), None in run.others) for run in runs]
+    tiers = [(*rank_tier(run, spec), None in run.others) for run in runs]
     top = min(tiers)
     counted = tuple(run for run, each in zip(runs, tiers, strict=True) if each == top)
     score, *others = map(_mean, zip(*(run.scores for run in counted), strict=True))

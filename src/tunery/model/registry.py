@@ -13,24 +13,24 @@ from tunery.model.spec import Algorithm
 from tunery.model.user_values import plain
 
 
-class Catalogue:
+class Registry:
     """The classes of one kind, by name. Each is loaded when asked for, since some need numpy."""
 
-    def __init__(self, kind: str, package: str, places: Mapping[str, str]) -> None:
+    def __init__(self, kind: str, package: str, classes: Mapping[str, str]) -> None:
         self._kind = kind
         self._package = package
-        self.places = places
+        self.classes = classes
 
     def load(self, name: str) -> Any:
-        module, attribute = self.places[name].rsplit(".", 1)
+        module, attribute = self.classes[name].rsplit(".", 1)
         return getattr(import_module(f"tunery.{self._package}.{module}"), attribute)
 
     def check(self, algorithm: Algorithm, others: Iterable[str] = ()) -> None:
         """`others` are names that have no class and take no arguments, such as `auto`."""
         name = algorithm.name
-        if name not in (names := dict.fromkeys([*others, *self.places])):
+        if name not in (names := dict.fromkeys([*others, *self.classes])):
             raise InputError(unknown(self._kind, name, names))
-        arguments = self.types(name) if name in self.places else ()
+        arguments = self.types(name) if name in self.classes else ()
         for key in algorithm.arguments:
             if key not in arguments:
                 raise InputError(unknown(f"{name} argument", key, arguments), (key,))
@@ -57,7 +57,7 @@ class Catalogue:
         return {field.name: types[field.name] for field in given}
 
 
-def own_algorithm(own: object) -> Algorithm:
+def custom_algorithm(own: object) -> Algorithm:
     """How the record names an object that the user gave."""
     return Algorithm(f"{type(own).__module__}:{type(own).__qualname__}")
 

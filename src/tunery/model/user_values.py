@@ -20,7 +20,7 @@ _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlist = 12
 
 
-def brief(value: object) -> str:
+def short_repr(value: object) -> str:
     """A `repr` that is short enough for a message."""
     return _SHORT.repr(value)
 
@@ -36,12 +36,12 @@ def number(value: object, what: str) -> int | float:
     value = native(value)
     if isinstance(value, str):
         raise InputError(
-            f"{what} must be a number, not the text {brief(value)}. Write a number, without quotes."
+            f"{what} must be a number, not the text {short_repr(value)}. Write a number, without quotes."
         )
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise InputError(f"{what} must be a number, not {brief(value)}.")
+        raise InputError(f"{what} must be a number, not {short_repr(value)}.")
     if not abs(value) <= sys.float_info.max:
-        raise InputError(f"{what} must be a finite number, not {brief(value)}.")
+        raise InputError(f"{what} must be a finite number, not {short_repr(value)}.")
     return int(value) if isinstance(value, int) else float(value)
 
 
@@ -58,7 +58,7 @@ def import_path(value: object) -> str:
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if not callable(value) or not isinstance(name, str):
         raise InputError(
-            f"{brief(value)} can't be recorded. A value must be a number, text, a boolean, None, a "
+            f"{short_repr(value)} can't be recorded. A value must be a number, text, a boolean, None, a "
             "class, a function, or a list or dict of these. Use a name for it here, and look the "
             "object up by that name in the trial."
         )
@@ -79,7 +79,7 @@ def plain(value: object, stand_in: Callable[[object], Json] = import_path, depth
     if isinstance(value, Mapping):
         return {_key(key): plain(item, stand_in, depth + 1) for key, item in value.items()}
     if isinstance(value, set | frozenset):
-        raise InputError(f"the set {brief(value)} has no order to be recorded in. Use a list.")
+        raise InputError(f"the set {short_repr(value)} has no order to be recorded in. Use a list.")
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, int | float | str):
@@ -96,7 +96,7 @@ def _scalar(value: float | str) -> Json:
         return str.__str__(value)  # An enum's own `str` is its name, not its value.
     if isinstance(value, int):
         if not -(2**63) <= value < 2**64:
-            raise InputError(f"{brief(value)} needs more than 64 bits. Give it as text.")
+            raise InputError(f"{short_repr(value)} needs more than 64 bits. Give it as text.")
         return int(value)
     if not math.isfinite(value):
         raise InputError(
@@ -109,7 +109,7 @@ def _scalar(value: float | str) -> Json:
 def _key(key: object) -> str:
     if not isinstance(key, str):
         raise InputError(
-            f"the keys of a mapping must be text, and {brief(key)} is not. Put it in quotes, or "
+            f"the keys of a mapping must be text, and {short_repr(key)} is not. Put it in quotes, or "
             "use a list of pairs."
         )
     return str.__str__(key)

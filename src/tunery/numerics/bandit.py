@@ -23,7 +23,7 @@ _STARTS = 10
 _FENCE = 10  # Interquartile ranges from the median, past which a value is an outlier.
 
 
-class Kernel(NamedTuple):
+class TimeVaryingKernel(NamedTuple):
     """A squared exponential in the place, times `exp(-forgetting * |Δt|)`.
 
     The second factor is often written `(1 - ε) ** (|Δt| / 2)`. The rate has a better logarithm.
@@ -46,21 +46,21 @@ class Kernel(NamedTuple):
         return lower
 
 
-_GUESS = Kernel(variance=1, length=0.5, forgetting=-np.log1p(-0.1) / 2, noise=0.1)
+_GUESS = TimeVaryingKernel(variance=1, length=0.5, forgetting=-np.log1p(-0.1) / 2, noise=0.1)
 
 
 # The floor on the noise keeps the covariance well conditioned, even if all rows are the same.
-_LEAST = Kernel(variance=0.05, length=0.03, forgetting=1e-3, noise=1e-3)
+_LEAST = TimeVaryingKernel(variance=0.05, length=0.03, forgetting=1e-3, noise=1e-3)
 
 
-_MOST = Kernel(variance=10, length=2, forgetting=50, noise=2)
+_MOST = TimeVaryingKernel(variance=10, length=2, forgetting=50, noise=2)
 
 
 # How far each logarithm is expected to be from the guess, which matters while rows are few.
-_DOUBT = np.array(Kernel(variance=1, length=1, forgetting=3, noise=2))
+_DOUBT = np.array(TimeVaryingKernel(variance=1, length=1, forgetting=3, noise=2))
 
 
-def fit_kernel(inputs: Array, outputs: Array) -> Kernel:
+def fit_kernel(inputs: Array, outputs: Array) -> TimeVaryingKernel:
     """The kernel that is most probable, given the outputs."""
     found = minimize(
         _surprise,
@@ -71,10 +71,10 @@ def fit_kernel(inputs: Array, outputs: Array) -> Kernel:
         bounds=np.log([_LEAST, _MOST]).T,
         options={"maxfun": 30, "ftol": 1e-4},
     )
-    return Kernel(*np.exp(found.x))
+    return TimeVaryingKernel(*np.exp(found.x))
 
 
-class Forecast(NamedTuple):
+class Prediction(NamedTuple):
     """An entry for each input. A slope is a row of derivatives by the place."""
 
     mean: Array
@@ -83,10 +83,10 @@ class Forecast(NamedTuple):
     variance_slope: Array
 
 
-class Posterior:
+class TimeVaryingPosterior:
     """What is known from `inputs`. Those beyond the last output only lower the variance."""
 
-    def __init__(self, kernel: Kernel, inputs: Array, outputs: Array) -> None:
+    def __init__(self, kernel: TimeVaryingKernel, inputs: Array, outputs: Array) -> None:
         self._kernel, self._inputs = kernel, inputs
         self._lower = kernel.factor(kernel.at(*_separations(inputs, inputs)))
         # The factor of a leading block is the leading block of the factor.
@@ -94,11 +94,11 @@ class Posterior:
         self._weights = np.zeros(len(inputs))
         self._weights[:known] = cho_solve((self._lower[:known, :known], True), outputs)
 
-    def forecast(self, inputs: Array) -> Forecast:
+    def forecast(self, inputs: Array) -> Prediction:
         cross = self._kernel.at(*_separations(inputs, self._inputs))
         solved = cho_solve((self._lower, True), cross.T, check_finite=False).T
         mean_terms, explained_terms = cross * self._weights, cross * solved
-        return Forecast(
+        return Prediction(
             mean=mean_terms.sum(axis=1),
             variance=self._kernel.variance - explained_terms.sum(axis=1),
             mean_slope=self._slope(mean_terms, inputs),
@@ -121,7 +121,7 @@ def _separations(left: Array, right: Array) -> tuple[Array, Array]:
 
 def _surprise(logs: Array, lags: Array, squares: Array, outputs: Array) -> tuple[float, Array]:
     """The negative log probability of the kernel with these logarithms, and its gradient."""
-    kernel = Kernel(*np.exp(logs))
+    kernel = TimeVaryingKernel(*np.exp(logs))
     covariance = kernel.at(lags, squares)
     lower = kernel.factor(covariance)
     inverse = cho_solve((lower, True), np.eye(len(outputs)), check_finite=False)
@@ -130,7 +130,7 @@ def _surprise(logs: Array, lags: Array, squares: Array, outputs: Array) -> tuple
 
     by_entry = (inverse - np.outer(weights, weights)) / 2
     by_exponent = by_entry * covariance
-    gradient = Kernel(
+    gradient = TimeVaryingKernel(
         variance=by_exponent.sum(),
         length=(by_exponent * squares).sum() / kernel.length**2,
         forgetting=-(by_exponent * lags).sum() * kernel.forgetting,
@@ -140,7 +140,7 @@ def _surprise(logs: Array, lags: Array, squares: Array, outputs: Array) -> tuple
     return misfit + strayed @ strayed / 2, np.array(gradient) + strayed / _DOUBT
 
 
-class Row(NamedTuple):
+class BanditRow(NamedTuple):
     """One member's interval of training."""
 
     time: float
@@ -153,7 +153,11 @@ class Row(NamedTuple):
 
 
 def choose(
-    rows: Sequence[Row], time: float, prior: float, pending: Sequence[Sequence[float]], seed: int
+    rows: Sequence[BanditRow],
+    time: float,
+    prior: float,
+    pending: Sequence[Sequence[float]],
+    seed: int,
 ) -> list[float]:
     """Parameters in [0, 1) for a member that has the score `prior` at `time`.
 
@@ -168,7 +172,9 @@ def choose(
 
     kernel = fit_kernel(inputs[-_ROWS_FOR_KERNEL:], outputs[-_ROWS_FOR_KERNEL:])
     now = [times[-1], priors[-1]]
-    posterior = Posterior(kernel, np.vstack([inputs, *([*now, *p] for p in pending)]), outputs)
+    posterior = TimeVaryingPosterior(
+        kernel, np.vstack([inputs, *([*now, *p] for p in pending)]), outputs
+    )
     daring = math.sqrt(0.2 + max(0, math.log(0.4 * len(latest))))
     draws = np.random.default_rng(seed).random((_DRAWS, len(latest[0].parameters)))
     return [float(share) for share in _Optimism(posterior, now, daring).peak(draws)]
@@ -177,7 +183,9 @@ def choose(
 class _Optimism:
     """The mean gain, plus `daring` times its variance, for a member in the situation `now`."""
 
-    def __init__(self, posterior: Posterior, now: Sequence[float], daring: float) -> None:
+    def __init__(
+        self, posterior: TimeVaryingPosterior, now: Sequence[float], daring: float
+    ) -> None:
         self._posterior, self._now, self._daring = posterior, now, daring
 
     def peak(self, draws: Array) -> Array:

@@ -29,7 +29,7 @@ class _Level(NamedTuple):
     """Its place in the next level, where the right child follows it. A leaf has -1."""
 
 
-def reliance(
+def forest_importance(
     x: Floats,
     y: Floats,
     weights: Floats,

@@ -61,7 +61,7 @@ def non_dominated(points: Sequence[Point]) -> set[Point]:
     return {point for point in ordered if rest.add(point[1:] or (0.0,))}
 
 
-def room_around(points: Sequence[Point]) -> list[float]:
+def crowding_distances(points: Sequence[Point]) -> list[float]:
     """How far each point of a front is from its neighbours. The ends have infinite room."""
     room = [0.0] * len(points)
     for values in zip(*points, strict=True):

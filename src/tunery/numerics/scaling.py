@@ -13,7 +13,7 @@ _TRUSTED_SHARE = 0.75
 _POOR_SPAN = 0.5
 
 
-def tamed(losses: Array) -> Array:
+def robust_scaled(losses: Array) -> Array:
     """Scale losses to a variance of 1. The better ones keep their gaps, and the rest their order.
 
     So a diverged or failed run can't distort a fit, and a tiny gain still looks tiny.

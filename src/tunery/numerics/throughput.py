@@ -8,7 +8,7 @@ from scipy.optimize import least_squares
 from tunery.numerics.goodput import Comparison, StepTime
 
 # One replica's step is about 1. What has not been tried is taken to be cheap, and so gets tried.
-HOPEFUL = StepTime(0.02, 1.0, 0.01, 0.001, 0.03, 0.002, 1.1)
+OPTIMISTIC_PRIOR = StepTime(0.02, 1.0, 0.01, 0.001, 0.03, 0.002, 1.1)
 _NOISE = 0.05
 """Of the logarithm of one step's time."""
 _MISFIT = 0.02
@@ -16,7 +16,7 @@ _MISFIT = 0.02
 _BOUND = 20.0
 
 
-def fit(comparisons: Sequence[Comparison], prior: StepTime, spread: float) -> StepTime:
+def fit_step_time(comparisons: Sequence[Comparison], prior: StepTime, spread: float) -> StepTime:
     """The least squared log error, with each parameter's logarithm about `spread` from the prior's.
 
     Comparisons have no unit, so neither has the result: only its ratios mean anything.

@@ -217,10 +217,10 @@ class MirrorWriter:
         elif self._due is None:
             self._due = time.monotonic() + self._delay
 
-    def tend(self) -> float | None:
+    def maintain(self) -> float | None:
         if self._due is not None and time.monotonic() >= self._due:
             self._send()
-        waits = [self._record.tend(), self._due and self._due - time.monotonic()]
+        waits = [self._record.maintain(), self._due and self._due - time.monotonic()]
         return min((wait for wait in waits if wait is not None), default=None)
 
     def _send(self) -> None:
@@ -358,7 +358,7 @@ class LogSender:
         for fact in facts:
             match fact:
                 case Opened():
-                    self._depot = self._home.below(layout.depot_of(fact.sweep))
+                    self._depot = self._home.below(layout.storage_prefix_of(fact.sweep))
                 case Launched():
                     ranks = range(fact.allocation.replicas)
                     logs = self._open[fact.trial] = [layout.log_of(fact.trial, r) for r in ranks]

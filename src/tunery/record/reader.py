@@ -13,7 +13,7 @@ import msgspec
 from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.facts import Fact, Opened, Reported
-from tunery.model.gc_pause import uncollected
+from tunery.model.gc_pause import gc_paused
 from tunery.record import migrations, schema
 from tunery.record.lock import has_byte_locks, is_locked
 
@@ -26,7 +26,7 @@ class RecordReader:
 
     def replay(self, observe: Callable[[Fact], None]) -> None:
         """Calls `observe` with each fact."""
-        with self._reading() as database, uncollected():
+        with self._reading() as database, gc_paused():
             self._tell(enumerate(schema.select_after(database, 0), 1), observe)
 
     def skim(self, observe: Callable[[Fact], None], after: int) -> int:
@@ -34,7 +34,7 @@ class RecordReader:
 
         Returns the number of the last entry.
         """
-        with self._reading() as database, uncollected():
+        with self._reading() as database, gc_paused():
             self._tell(schema.skim_after(database, after), observe)
             return max(schema.select_last(database)[0], after)
 

@@ -71,7 +71,7 @@ class RecordWriter:
             self._database.execute("BEGIN IMMEDIATE")
             schema.update_snapshot(self._database, parts)
 
-    def tend(self) -> float | None:
+    def maintain(self) -> float | None:
         """Publishes the readers' copy if that is due. Returns when to call again, in seconds."""
         if not self._copy_is_stale:
             return None
@@ -166,7 +166,7 @@ class MemoryRecord:
             if isinstance(fact, Reported):
                 self._reports[fact.trial].append(fact)
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         pass
 
     def reports(self, trial: int) -> list[Reported]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunery.display.text import short_path
-from tunery.engine.snapshot import restored
+from tunery.engine.snapshot import state_from_snapshot
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError
@@ -15,7 +15,7 @@ from tunery.record.folder import check_whole, has_record
 from tunery.record.lock import is_locked
 from tunery.record.reader import RecordReader, find_sweep
 
-_MEND = "Give the `path` that it was run with. If it was just launched, see `tunery jobs`."
+_FIX = "Give the `path` that it was run with. If it was just launched, see `tunery jobs`."
 
 Observer = Callable[[Fact, SweepState], None]
 """It is told of each fact that the ledger has just taken in, under the reader's lock.
@@ -40,7 +40,7 @@ class FolderSource:
         if (
             uses_snapshot
             and not observe
-            and (sweep_state := restored(RecordReader(folder).snapshot()))
+            and (sweep_state := state_from_snapshot(RecordReader(folder).snapshot()))
         ):
             self._sweep_state, self._last = sweep_state, sweep_state.size
         self._lock = threading.RLock()
@@ -49,7 +49,7 @@ class FolderSource:
             raise FolderError(f"the sweep in {folder} has not begun. Run it first.")
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         """As the user would name it."""
         return short_path(self.folder)
 
@@ -118,4 +118,4 @@ def _no_sweep(folder: Path) -> str:
     records = [*near.glob(f"*/{layout.RECORD}"), *near.glob(f"{layout.RUNS}/*/{layout.RECORD}")]
     if sweeps := sorted(str(record.parent) for record in records):
         return f"there is no sweep in {folder}. Did you mean {' or '.join(sweeps[-3:])}?"
-    return f"there is no sweep in {folder}. {_MEND}"
+    return f"there is no sweep in {folder}. {_FIX}"

@@ -42,7 +42,7 @@ class MirrorSource(FolderSource):
         self.objects = objects or {}
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return short_path(self._mirror.shown)
 
     @property
@@ -66,7 +66,7 @@ class MirrorSource(FolderSource):
 
     @property
     def _depot(self) -> Storage:
-        return _above_earlier(self._mirror).below(layout.depot_of(self._sweep_state.sweep))
+        return _above_earlier(self._mirror).below(layout.storage_prefix_of(self._sweep_state.sweep))
 
     def _catch_up(self) -> None:
         rewinds = self._reader.rewinds

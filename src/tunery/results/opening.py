@@ -11,7 +11,7 @@ from tunery.results.folder_source import FolderSource, Observer
 _LONGEST_NAME = 255
 
 
-def absolute(path: str | os.PathLike[str]) -> Path:
+def absolute_folder(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"a sweep's path must be text, not {path!r}.")
     if _is_url(path):
@@ -27,7 +27,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def open_sweep(place: str | os.PathLike[str], observe: Observer | None = None) -> FolderSource:
     """`place` is its folder, or its mirror's."""
-    if not _is_url(place) and not _is_mirror(folder := absolute(place)):
+    if not _is_url(place) and not _is_mirror(folder := absolute_folder(place)):
         return FolderSource(folder, observe)
     from tunery.results.mirror_source import MirrorSource
     from tunery.storage.location import Storage
@@ -37,7 +37,7 @@ def open_sweep(place: str | os.PathLike[str], observe: Observer | None = None) -
 
 def is_sweep(place: str | os.PathLike[str]) -> bool:
     """Whether it names one sweep, sound or not. Any URL is taken to."""
-    return _is_url(place) or has_record(folder := absolute(place)) or _is_mirror(folder)
+    return _is_url(place) or has_record(folder := absolute_folder(place)) or _is_mirror(folder)
 
 
 def _is_url(place: object) -> bool:

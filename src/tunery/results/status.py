@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from tunery.analysis.outcomes import best_of, causes, front_of
+from tunery.analysis.outcomes import best_trial, group_failures, pareto_trials
 from tunery.display.summary import budget_as_json, waits_of, workers_of
 from tunery.display.text import short_path
 from tunery.engine.status import counts_of, has_succeeded, reason_of
@@ -17,7 +17,7 @@ from tunery.results.trial import SweepSource, trial_as_json, trial_from_state
 
 def status_as_json(sweep_state: SweepState, source: SweepSource) -> dict[str, Json]:
     trials, spec = sweep_state.trials, sweep_state.spec
-    counts, best = counts_of(sweep_state, source.is_live), best_of(trials, spec)
+    counts, best = counts_of(sweep_state, source.is_live), best_trial(trials, spec)
     is_several = len(spec.objectives) > 1
     return {
         "live": source.is_live,
@@ -25,8 +25,8 @@ def status_as_json(sweep_state: SweepState, source: SweepSource) -> dict[str, Js
         "counts": {name: counts[name] for name in get_args(Status)},
         "budget": budget_as_json(sweep_state, source.now),
         "best": best and trial_as_json(trial_from_state(best, sweep_state, source)),
-        **({"pareto": [trial.id for trial in front_of(trials, spec)]} if is_several else {}),
-        "failures": [cause._asdict() for cause in causes(trials)],
+        **({"pareto": [trial.id for trial in pareto_trials(trials, spec)]} if is_several else {}),
+        "failures": [cause._asdict() for cause in group_failures(trials)],
         **workers_as_json(sweep_state, source.is_live),
     }
 
@@ -42,7 +42,7 @@ def raise_if_failed(source: SweepSource) -> None:
     with source.reading() as sweep_state:
         if (closed := sweep_state.closed) and closed.ending == "refused":
             raise SweepError(f"{closed.reason}\n\n{closed.error}".rstrip())
-        found = causes(sweep_state.trials)
+        found = group_failures(sweep_state.trials)
         is_aborted = sweep_state.closed is not None and sweep_state.closed.ending == "aborted"
         if not found or (has_succeeded(sweep_state) and not is_aborted):
             return

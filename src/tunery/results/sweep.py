@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from tunery.analysis.history import schedule_of
-from tunery.analysis.outcomes import best_of, front_of
+from tunery.analysis.outcomes import best_trial, pareto_trials
 from tunery.engine.status import reason_of
 from tunery.model.errors import InputError
-from tunery.model.gc_pause import uncollected
+from tunery.model.gc_pause import gc_paused
 from tunery.model.values import revive
 from tunery.results.trial import SweepSource, Trial, data_frame, table_of, trial_from_state
 
@@ -112,7 +112,7 @@ class Sweep:
         """In order of id. Ids begin at 1, so trial 1 is `trials[0]`."""
         with self._source.reading() as sweep_state:
             if (version := (sweep_state.size, self._source.is_live)) != self._trials_version:
-                with uncollected():
+                with gc_paused():
                     self._trials = [
                         trial_from_state(each, sweep_state, self._source)
                         for each in sweep_state.trials
@@ -130,7 +130,7 @@ class Sweep:
         `repeats` it is the best config's first full run, with its means as `score` and `scores`.
         """
         with self._source.reading() as sweep_state:
-            best = best_of(sweep_state.trials, sweep_state.spec)
+            best = best_trial(sweep_state.trials, sweep_state.spec)
             return trial_from_state(best, sweep_state, self._source) if best else None
 
     @property
@@ -140,7 +140,7 @@ class Sweep:
         They are chosen among the same trials as `best`, and under `repeats` in the same way.
         """
         with self._source.reading() as sweep_state:
-            front = front_of(sweep_state.trials, sweep_state.spec)
+            front = pareto_trials(sweep_state.trials, sweep_state.spec)
             return [trial_from_state(trial, sweep_state, self._source) for trial in front]
 
     @property
@@ -165,7 +165,7 @@ class Sweep:
         Each holds after its step. The `replay` scheduler trains a fresh trial on them.
         """
         with self._source.reading() as sweep_state:
-            best = best_of(sweep_state.trials, sweep_state.spec)
+            best = best_trial(sweep_state.trials, sweep_state.spec)
             entries = schedule_of(best, sweep_state.trials) if best else []
             entries = sweep_state.spec.scheduler.arguments.get("schedule", entries)
         return [revive(entry, self._source.objects) for entry in entries]
@@ -203,7 +203,7 @@ class Sweep:
 
     def __repr__(self) -> str:
         with self._source.reading() as sweep_state:
-            best = best_of(sweep_state.trials, sweep_state.spec)
+            best = best_trial(sweep_state.trials, sweep_state.spec)
             score = f", best score {best.score:.6g} in trial {best.id}" if best else ""
             return f"<Sweep at {self.path}: {len(sweep_state.trials)} trials{score}>"
 

@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import Any, Protocol
 
 from tunery.controller.on_demand import OnDemandEngine
-from tunery.engine.endings import Exit
+from tunery.engine.endings import AttemptExit
 from tunery.model.errors import InputError, nearest
 from tunery.model.options import Options
 from tunery.model.secrets import Redactor, secrets_in
@@ -105,7 +105,7 @@ class AskTellService:
         self._asked_again.discard(trial.id)
         self._orphans.pop(trial.id, None)
         if step > trial.step and self._is_at_end(trial):
-            self._cut(trial, Exit("returned"))
+            self._cut(trial, AttemptExit("returned"))
             return False
         engine.report(trial, step, metrics, resumable=False)
         # With nothing left but to be told, a trial may as well finish.
@@ -116,13 +116,13 @@ class AskTellService:
     def tell(self, trial_id: int, metrics: Metrics) -> None:
         if trial := self._out(trial_id):
             self._check_objectives(trial, trial.metrics | metrics)
-            self._end(trial, Exit("returned", result=metrics or None))
+            self._end(trial, AttemptExit("returned", result=metrics or None))
         else:
             self._cut_short.discard(trial_id)
 
     def fail(self, trial_id: int, reason: str, error: str) -> None:
         if trial := self._out(trial_id):
-            self._end(trial, Exit("failed", reason, error))
+            self._end(trial, AttemptExit("failed", reason, error))
         else:
             self._cut_short.discard(trial_id)
 
@@ -140,7 +140,7 @@ class AskTellService:
         reason = f"was not told within trial_timeout ({format_duration(limit)})"
         for trial in list(self._sweep_state.running.values()):
             if trial.seconds_at(self._engine.now) > limit:
-                self._cut(trial, Exit("failed", reason))
+                self._cut(trial, AttemptExit("failed", reason))
 
     def _out(self, trial_id: int) -> TrialState | None:
         """None for one that was cut short, whose news comes too late to matter."""
@@ -162,9 +162,9 @@ class AskTellService:
         for objective in self._sweep_state.spec.objectives:
             if objective.metric not in metrics:
                 match = nearest(objective.metric, metrics)
-                mend = f"Is it {match!r}?" if match else "Add it, or call `fail`."
+                fix = f"Is it {match!r}?" if match else "Add it, or call `fail`."
                 raise InputError(
-                    f"trial {trial.id} has not given the objective {objective.metric!r}. {mend}"
+                    f"trial {trial.id} has not given the objective {objective.metric!r}. {fix}"
                 )
 
     def _is_at_end(self, trial: TrialState) -> bool:
@@ -172,18 +172,18 @@ class AskTellService:
         is_scored = all(objective.metric in trial.metrics for objective in spec.objectives)
         return trial.is_at_end and is_scored
 
-    def _cut(self, trial: TrialState, exit: Exit | None = None) -> None:
+    def _cut(self, trial: TrialState, exit: AttemptExit | None = None) -> None:
         self._cut_short.add(trial.id)
         self._end(trial, exit)
 
-    def _end(self, trial: TrialState, exit: Exit | None) -> None:
+    def _end(self, trial: TrialState, exit: AttemptExit | None) -> None:
         self._owned.pop(trial.notes.get(OWNER), None)
         self._orphans.pop(trial.id, None)
         self._asked_again.discard(trial.id)
         if exit:
             self._engine.end(trial, exit)
         else:
-            self._engine.call_back(trial)
+            self._engine.end_halted(trial)
 
 
 def _is_owned(trial: TrialState) -> bool:
@@ -202,9 +202,9 @@ def options_from(given: Mapping[str, object]) -> Options:
             ("budget", "gpu_hours"),
         )
     scheduler = options.scheduler
-    if isinstance(scheduler, Algorithm) and (mend := _PAUSING_SCHEDULERS.get(scheduler.name)):
+    if isinstance(scheduler, Algorithm) and (fix := _PAUSING_SCHEDULERS.get(scheduler.name)):
         raise InputError(
-            f"{scheduler.name} pauses trials, and an Oracle has no checkpoints. {mend}.",
+            f"{scheduler.name} pauses trials, and an Oracle has no checkpoints. {fix}.",
             ("scheduler",),
         )
     return options

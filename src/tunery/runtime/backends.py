@@ -12,9 +12,9 @@ from typing import Protocol
 from msgspec import structs
 
 from tunery.controller.ports import Checkpoints, Executor
-from tunery.engine.slots import excess
+from tunery.engine.slots import why_never_fits
 from tunery.engine.sweep_state import SweepState
-from tunery.executors.gangs import Gangs
+from tunery.executors.gangs import GangExecutor
 from tunery.executors.local.executor import LocalExecutor, SlowImportWatch
 from tunery.executors.local.machine import capacity
 from tunery.model.errors import InputError
@@ -28,7 +28,7 @@ from tunery.storage.checkpoints import CheckpointFolders
 from tunery.storage.secret_files import secrets_around
 from tunery.storage.temporary import make_scratch
 from tunery.targets.prepared import PreparedTarget, calling_script
-from tunery.transport.messages import Rules, Setup
+from tunery.transport.messages import AttemptSettings, Setup
 
 
 class Backend(Protocol):
@@ -55,9 +55,9 @@ class Backend(Protocol):
         """Once the folder is ours, and just before the controller takes over."""
 
 
-def rules_of(plan: Plan, folder: Path | None) -> Rules:
+def rules_of(plan: Plan, folder: Path | None) -> AttemptSettings:
     options, objectives = plan.options, plan.options.objectives
-    return Rules(
+    return AttemptSettings(
         folder=str(folder or ""),
         metric=objectives[0].metric if objectives else None,
         maximize=bool(objectives) and objectives[0].goal == "maximize",
@@ -110,7 +110,7 @@ def setup_of(plan: Plan, prepared: PreparedTarget, folder: Path, scratch: Path) 
 def check_machine(
     request: Request, machine: Capacity, plan: Plan, notify: Callable[[str], None]
 ) -> None:
-    if too_much := excess(request, machine, plan.options.workers):
+    if too_much := why_never_fits(request, machine, plan.options.workers):
         raise InputError(too_much, ("resources",))
     if machine.devices and "gpus" not in (plan.options.resources or {}):
         notify(
@@ -160,7 +160,7 @@ class LocalBackend:
         redactor = Redactor(self.secrets)
         self._executor = LocalExecutor(scratch, setup, redactor, self._notify)
         cleanup.callback(self._executor.close)
-        return Gangs(self._executor) if self._plan.demand.has_replicas else self._executor
+        return GangExecutor(self._executor) if self._plan.demand.has_replicas else self._executor
 
     def check(self) -> None:
         check_target(self._executor, self._plan, self._prepared)

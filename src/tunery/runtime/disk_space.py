@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from tunery.analysis.outcomes import leaders
+from tunery.analysis.outcomes import best_trials
 from tunery.controller.ports import Record
 from tunery.engine.engine import Engine
 from tunery.engine.retention import Retention
@@ -138,7 +138,7 @@ class SizeLimit:
         self._others_size = 0
         self._unwanted: set[int] = set()
         self._has_warned = False
-        self.tend = record.tend
+        self.maintain = record.maintain
         engine.retention.own = self
 
     @cached_property
@@ -147,7 +147,7 @@ class SizeLimit:
         spec, depot = self._sweep_state.spec, None
         if self._storage and spec.storage:
             depot = self._storage.below(
-                f"{spec.storage.name}/{layout.depot_of(self._sweep_state.sweep)}"
+                f"{spec.storage.name}/{layout.storage_prefix_of(self._sweep_state.sweep)}"
             )
         return ScriptCheckpoints(self._folder, spec, depot)
 
@@ -259,7 +259,7 @@ def _clean_own(own: ScriptCheckpoints, sweep_state: SweepState, keep: Keep) -> d
     """Removes what scripts have saved for trials that keep no checkpoint, and returns the sizes."""
     count = len(sweep_state.trials) if keep.best is None else keep.best
     best = (
-        {trial.id for trial in leaders(sweep_state.trials, sweep_state.spec, count)}
+        {trial.id for trial in best_trials(sweep_state.trials, sweep_state.spec, count)}
         if count
         else set()
     )

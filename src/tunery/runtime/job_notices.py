@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from tunery.model import layout
-from tunery.model.launched_job import RANK, Clone, clone_in
+from tunery.model.launched_job import RANK, LaunchedJob, launched_job_in
 from tunery.storage.location import Storage
 
 _EXITED = "exited"
@@ -22,7 +22,7 @@ terminated = threading.Event()
 """Set once the script has exited as after SIGTERM."""
 
 
-class Begun(msgspec.Struct):
+class SweepBegun(msgspec.Struct):
     name: str
     """Of the sweep's place in `storage`."""
     cpus: float | None = None
@@ -31,23 +31,23 @@ class Begun(msgspec.Struct):
     """How many trials were added to the sweep before this launch."""
 
 
-class Finished(msgspec.Struct):
+class SweepFinished(msgspec.Struct):
     error: str = ""
 
 
-T = TypeVar("T", Begun, Finished)
+T = TypeVar("T", SweepBegun, SweepFinished)
 
 
-class Notices:
+class JobNotices:
     """About the script's `number`th sweep."""
 
-    def __init__(self, clone: Clone, number: int) -> None:
-        self._board = _board(clone)
+    def __init__(self, launched_job: LaunchedJob, number: int) -> None:
+        self._board = _board(launched_job)
         self._number = number
 
-    def post(self, notice: Begun | Finished) -> None:
+    def post(self, notice: SweepBegun | SweepFinished) -> None:
         self._board.write(self._name(type(notice)), msgspec.json.encode(notice))
-        if isinstance(notice, Begun):
+        if isinstance(notice, SweepBegun):
             self._board.remove_files(_EXITED)
 
     def read(self, kind: type[T]) -> T | None:
@@ -61,8 +61,8 @@ class Notices:
             return self._board.read(_EXITED).decode()
         return None
 
-    def _name(self, kind: type[Begun | Finished]) -> str:
-        return f"{self._number}-{kind.__name__.lower()}"
+    def _name(self, kind: type[SweepBegun | SweepFinished]) -> str:
+        return f"{self._number}-{'begun' if kind is SweepBegun else 'finished'}"
 
 
 def is_terminated() -> bool:
@@ -76,11 +76,16 @@ def announce_exit(status: int) -> None:
     """The script has ended, and will not be started again."""
     while before_exit:
         before_exit.pop()()
-    clone = clone_in(os.environ)
-    if clone and clone.count > 1 and not clone.index and os.environ.get(RANK, "0") == "0":
+    launched_job = launched_job_in(os.environ)
+    if (
+        launched_job
+        and launched_job.count > 1
+        and not launched_job.index
+        and os.environ.get(RANK, "0") == "0"
+    ):
         with suppress(OSError):
-            _board(clone).write(_EXITED, str(status).encode())
+            _board(launched_job).write(_EXITED, str(status).encode())
 
 
-def _board(clone: Clone) -> Storage:
-    return Storage(clone.storage).below(f"{layout.LAUNCHES}/{clone.launch}")
+def _board(launched_job: LaunchedJob) -> Storage:
+    return Storage(launched_job.storage).below(f"{layout.LAUNCHES}/{launched_job.launch}")

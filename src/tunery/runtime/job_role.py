@@ -22,7 +22,7 @@ from tunery.executors.remote.agent import own_offer
 from tunery.model import layout
 from tunery.model.errors import InputError, SweepError, under
 from tunery.model.facts import Closed, Fact
-from tunery.model.launched_job import RANK, REPLICAS, TUNER_ID, Clone
+from tunery.model.launched_job import RANK, REPLICAS, TUNER_ID, LaunchedJob
 from tunery.model.options import Options
 from tunery.model.resources import Request
 from tunery.model.secrets import Redactor, secrets_in
@@ -30,7 +30,7 @@ from tunery.model.units import format_duration
 from tunery.record.mirror import Claim, LogSender, MirrorReader, MirrorWriter, is_claimed
 from tunery.record.writer import RecordWriter
 from tunery.results.mirror_source import MirrorSource
-from tunery.runtime.job_notices import Begun, Finished, Notices
+from tunery.runtime.job_notices import JobNotices, SweepBegun, SweepFinished
 from tunery.storage.location import Storage
 from tunery.storage.temporary import TemporaryFolder
 from tunery.transport.agent_messages import Offer
@@ -47,19 +47,19 @@ _names: dict[str, str] = {}
 
 
 class JobRole:
-    def __init__(self, clone: Clone, path: str | os.PathLike[str] | None) -> None:
-        self.clone = clone
+    def __init__(self, launched_job: LaunchedJob, path: str | os.PathLike[str] | None) -> None:
+        self.launched_job = launched_job
         self.number = next(_numbers)
         self.rank = int(os.environ.get(RANK, 0))
         self.replicas = int(os.environ.get(REPLICAS, 1))
-        self.tuner = os.environ.get(TUNER_ID[0], f"job-{clone.index}")
-        self.is_chief = not (clone.index or self.rank)
-        self.notices = Notices(clone, self.number)
-        self.storage = Storage(clone.storage)
+        self.tuner = os.environ.get(TUNER_ID[0], f"job-{launched_job.index}")
+        self.is_chief = not (launched_job.index or self.rank)
+        self.notices = JobNotices(launched_job, self.number)
+        self.storage = Storage(launched_job.storage)
         self.interval = 0.1 if self.storage.is_folder else 1.0
         self._path = os.path.abspath(path) if path else None
-        self.name = clone.launch + (f"-{self.number}" if self.number > 1 else "")
-        self.begun = self.notices.read(Begun)
+        self.name = launched_job.launch + (f"-{self.number}" if self.number > 1 else "")
+        self.begun = self.notices.read(SweepBegun)
         """Earlier in this launch. To the chief it means that its job was started again."""
         if self.begun:
             self._adopt(self.begun)
@@ -83,19 +83,19 @@ class JobRole:
             options = replace_options(options, fresh=False, retry_failed=False)
         return options
 
-    def offer(self, begun: Begun, usual: Request) -> Offer:
+    def offer(self, begun: SweepBegun, usual: Request) -> Offer:
         has = capacity()
-        cpus = begun.cpus or max(self.clone.cpus or has.cpus, usual.cpus)
+        cpus = begun.cpus or max(self.launched_job.cpus or has.cpus, usual.cpus)
         return replace(own_offer(has), node=self.tuner, cpus=cpus, team=self.replicas)
 
-    def await_chief(self) -> Begun:
+    def await_chief(self) -> SweepBegun:
         deadline = time.monotonic() + PATIENCE
         for turn in count():
             if turn == round(_SECONDS_UNSAID / self.interval):
                 print("Waiting for the first job to begin the sweep.", file=sys.stderr)
             is_over = self.is_over()
             with suppress(OSError):
-                if begun := self.notices.read(Begun):
+                if begun := self.notices.read(SweepBegun):
                     self._adopt(begun)
                     return begun
             if is_over or time.monotonic() > deadline:
@@ -110,7 +110,7 @@ class JobRole:
         """Raises if the chief has failed."""
         with suppress(OSError):  # The chief waits for `storage` too.
             status = self.notices.exit_status()
-            if finished := self.notices.read(Finished):
+            if finished := self.notices.read(SweepFinished):
                 if finished.error:
                     raise SweepError(f"the first job could not run the sweep: {finished.error}")
                 return True
@@ -124,7 +124,7 @@ class JobRole:
     def read(self, objects: Mapping[str, object]) -> MirrorSource:
         return MirrorSource(self.home, objects)
 
-    def _adopt(self, begun: Begun) -> None:
+    def _adopt(self, begun: SweepBegun) -> None:
         """The name that the sweep began with holds, since a `path` may have the time in it."""
         self.name = begun.name
         if self._path:
@@ -141,7 +141,7 @@ def _name_for(path: str) -> str:
 class Chief:
     """It stands between the controller and its record."""
 
-    def __init__(self, role: JobRole, begun: Begun, report_delay: float) -> None:
+    def __init__(self, role: JobRole, begun: SweepBegun, report_delay: float) -> None:
         self.role = role
         self.begun = begun
         self._report_delay = report_delay
@@ -160,7 +160,7 @@ class Chief:
         with under("storage"):
             self.role.storage.check()
         try:
-            self._claim = Claim(home, self.role.clone.launch)
+            self._claim = Claim(home, self.role.launched_job.launch)
             self._cleanup.callback(self._claim.release)
             MirrorReader(home, self.folder).pull()
         except OSError as error:
@@ -177,14 +177,16 @@ class Chief:
         self._logs.observe(facts)
         self._closed = next((fact for fact in facts if isinstance(fact, Closed)), self._closed)
 
-    def tend(self) -> float | None:
-        return self._writer.tend()
+    def maintain(self) -> float | None:
+        return self._writer.maintain()
 
     def announce(self, added: int) -> None:
         """Once the mirror has this controller's first commit."""
         role = self.role
-        if role.number == 1 and role.clone.announced != role.name:
-            role.storage.below(role.clone.announced).write(layout.POINTER, role.name.encode())
+        if role.number == 1 and role.launched_job.announced != role.name:
+            role.storage.below(role.launched_job.announced).write(
+                layout.POINTER, role.name.encode()
+            )
         self.begun.added = role.begun.added if role.begun else added
         role.notices.post(self.begun)
 
@@ -198,4 +200,4 @@ class Chief:
             with suppress(OSError):
                 if self._claim is None or self._claim.is_held():
                     text = Redactor(secrets_in(os.environ)).text(str(error or ""))
-                    self.role.notices.post(Finished(text))
+                    self.role.notices.post(SweepFinished(text))

@@ -37,9 +37,9 @@ class LiveSweep(ControllerSource):
     ) -> None:
         self.folder = folder
         self.mirror = chief.role.home.shown if chief else None
-        self.place = short_path(self.mirror or folder)
+        self.location = short_path(self.mirror or folder)
         self.plan = plan
-        self.notices = deque([plan.caution] if plan.caution else [])
+        self.notices = deque([plan.warning] if plan.warning else [])
         self.done: Future[None] = Future()
         # Running, so that a cancelled `await` can't cancel it.
         self.done.set_running_or_notify_cancel()
@@ -87,19 +87,19 @@ class LiveSweep(ControllerSource):
         self._warned += len(warnings)
         yield from warnings
 
-    def wind_down(self, reason: str, ending: Ending, grace: float = SAVE_GRACE) -> None:
+    def begin_shutdown(self, reason: str, ending: Ending, grace: float = SAVE_GRACE) -> None:
         """Safe in a signal handler. With no `grace`, the callbacks get none either."""
         if self._dispatcher and not grace:
             self._dispatcher.dismiss()
-        self._controller.submit(lambda: self._engine.wind_down(Closed(reason, ending), grace))
+        self._controller.submit(lambda: self._engine.begin_shutdown(Closed(reason, ending), grace))
 
     def stop(self) -> None:
-        self.wind_down("the sweep was stopped by the user", "stopped")
+        self.begin_shutdown("the sweep was stopped by the user", "stopped")
         is_callback = self._dispatcher is not None and self._dispatcher.is_calling
         (self._left if is_callback else self.done).result()
 
     def leave(self) -> None:
-        self.wind_down("the program that started the sweep exited", "interrupted")
+        self.begin_shutdown("the program that started the sweep exited", "interrupted")
         self.done.exception()
 
     def _backend(self, target: PreparedTarget, chief: "Chief | None") -> Backend:

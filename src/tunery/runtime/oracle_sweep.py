@@ -45,7 +45,7 @@ class OutsideExecutor:
     def poll(self, timeout: float | None) -> list[Envelope]:
         return []
 
-    def supply(self, wish: object) -> None:
+    def request_capacity(self, capacity_request: object) -> None:
         pass
 
     def wake(self) -> None:

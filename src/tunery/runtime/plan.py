@@ -75,21 +75,24 @@ class Plan:
         self.is_population = self._scheduler.recorded.name in POPULATIONS
         _check_stop(options, self.is_population)
         if self.is_population and options.repeats > 1:
-            mend = "Remove it, and run the sweep again with other seeds."
+            fix = "Remove it, and run the sweep again with other seeds."
             raise InputError(
-                f"a population's members change configs as they train. {mend}", ("repeats",)
+                f"a population's members change configs as they train. {fix}", ("repeats",)
             )
 
         usual = default_trials(options, self.search.recorded, self._scheduler.recorded)
         self._trials = _whole_configs(options, usual)
-        cautions = [*filter(None, map(doubt_about, options.objectives)), *self._scheduler.cautions]
+        warnings = [
+            *filter(None, map(direction_warning, options.objectives)),
+            *self._scheduler.warnings,
+        ]
         if options.trials and options.trials != self._trials:
-            cautions.append(
+            warnings.append(
                 f"`trials` counts runs, and each config has {options.repeats}, so there will be "
                 f"{self._trials}, not {options.trials}."
             )
         self._warm_start = WarmStart(options, self.space, self._trials)
-        self.caution = " ".join([*cautions, *self._warm_start.cautions]) or None
+        self.warning = " ".join([*warnings, *self._warm_start.warnings]) or None
         # A population is filled up however small its space is.
         self._size = None if self.is_population and self._trials else self._count_configs()
 
@@ -329,25 +332,25 @@ def _check_budget(options: Options, demand: Demand) -> None:
 def _check_stop(options: Options, is_population: bool) -> None:
     if callable(stop := options.stop):
         if not accepts(stop, 1, {}):
-            mend = "Write `def stop(trial_id, metrics):`, and return true to stop that trial."
-            raise InputError(f"it is called with two arguments. {mend}", ("stop",))
+            fix = "Write `def stop(trial_id, metrics):`, and return true to stop that trial."
+            raise InputError(f"it is called with two arguments. {fix}", ("stop",))
     elif stop != Stopping() and not options.objectives:
         raise InputError("these rules watch a metric. Set `minimize` or `maximize`.", ("stop",))
     elif stop.target is not None and len(options.objectives) > 1:
-        mend = "Use `plateau`, which watches the Pareto front."
+        fix = "Use `plateau`, which watches the Pareto front."
         raise InputError(
-            f"it is one score, and there are several objectives. {mend}", ("stop", "target")
+            f"it is one score, and there are several objectives. {fix}", ("stop", "target")
         )
     elif stop.plateau and is_population:
-        mend = "Use `target` or `trial_plateau`."
-        raise InputError(f"a population trains as one, so it has none. {mend}", ("stop", "plateau"))
+        fix = "Use `target` or `trial_plateau`."
+        raise InputError(f"a population trains as one, so it has none. {fix}", ("stop", "plateau"))
 
 
 def _opening(spec: Spec) -> Opened:
     return Opened(sweep="", epoch=1, spec=spec, release="", date="", follows=0)
 
 
-def doubt_about(objective: Objective) -> str | None:
+def direction_warning(objective: Objective) -> str | None:
     """It goes by the name's last word, since reward_loss is a loss and acc_gap is neither."""
     words = re.findall(r"^1?-|[a-z]+\d*", objective.metric.lower())
     usual = _USUAL_GOALS.get(words[-1]) if words and _TURNING.isdisjoint(words) else None

@@ -21,7 +21,7 @@ from tunery.controller.ports import Checkpoints, Executor
 from tunery.display.text import short_path
 from tunery.engine.status import has_ended
 from tunery.engine.sweep_state import SweepState
-from tunery.executors.gangs import Gangs
+from tunery.executors.gangs import GangExecutor
 from tunery.executors.local.executor import LocalExecutor
 from tunery.executors.local.machine import capacity
 from tunery.executors.registry import ExecutorChoice
@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     from tunery.runtime.job_role import Chief
 
 _LARGEST_INLINE = 1_000_000
-_LANDMARKS = 5
+_FILE_STAMPS = 5
 _ENTRIES_SEEN = 1000
 # Whatever else keeps the target from loading here may be due to this machine alone.
 _FAULTS_ANYWHERE = ("SyntaxError", "IndentationError", "TabError", "tunery.model.errors.InputError")
@@ -101,16 +101,16 @@ class RemoteBackend:
         project = Project(self._plan.directory)
         self._sent_sources = self._sources_to_send(project)
         pack = partial(self._pack, project, storage)
-        self._parcels = {PROJECT: LazyBundle(scratch / PROJECT, pack)}
+        self._bundles = {PROJECT: LazyBundle(scratch / PROJECT, pack)}
         if self._shared:
-            self._parcels[SHARED] = LazyBundle(scratch / SHARED, partial(pack_shared, self._shared))
+            self._bundles[SHARED] = LazyBundle(scratch / SHARED, partial(pack_shared, self._shared))
         python = PYTHON if self._prepared.can_reuse else None
-        self._fleet = RemoteExecutor(self._folder, self._parcels, self._redactor, python)
+        self._fleet = RemoteExecutor(self._folder, self._bundles, self._redactor, python)
         if provider := self._choice.provider:
             cleanup.callback(provider.close)
         self._cleanup = cleanup.enter_context(ExitStack())
         cleanup.callback(self._fleet.close)
-        return Gangs(self._fleet) if self._plan.demand.has_replicas else self._fleet
+        return GangExecutor(self._fleet) if self._plan.demand.has_replicas else self._fleet
 
     def check(self) -> None:
         choice, is_local = self._choice, self._choice.name == "local"
@@ -136,7 +136,7 @@ class RemoteBackend:
         own = f"{sweep} {self._folder} {home.shown if home else ''}"
         identity = self._chief.role.home.shown if self._chief else own
         tag = f"tunery-{sha256(identity.encode()).hexdigest()[:10]}"
-        depot = home.below(layout.depot_of(sweep)) if home else None
+        depot = home.below(layout.storage_prefix_of(sweep)) if home else None
         checkpoints: Checkpoints = CheckpointFolders(self._folder)
         if stored and depot and sweep_state.size:
             self._take_along(sweep_state, stored, depot)
@@ -146,7 +146,7 @@ class RemoteBackend:
         welcome = Welcome(
             self._sent_setup,
             self._mark_folder(),
-            _landmarks(self._plan.directory),
+            _file_stamps(self._plan.directory),
             depot.url if depot else None,
             has_shared=bool(self._shared),
         )
@@ -155,15 +155,17 @@ class RemoteBackend:
         releases = cleanup.enter_context(ExitStack())
         transport = choice.provider.transport if choice.provider else "own"
         if self._chief and not choice.provider:
-            transport = self._chief.role.clone.transport
+            transport = self._chief.role.launched_job.transport
         address = _open_listeners(
             choice, transport, self._folder, home, tag, fleet, cleanup, self._notify
         )
         if choice.provider:
-            berth = ConnectionInfo(fleet, address, str(self._folder), self._parcels)
+            connection_info = ConnectionInfo(fleet, address, str(self._folder), self._bundles)
             shape, is_capped = self._plan.usual_request(), self._plan.options.workers is not None
-            fleet.supplier = Provisioner(fleet, choice.provider, tag, berth, shape, is_capped)
-            releases.callback(self._release, fleet.supplier)
+            fleet.provisioner = Provisioner(
+                fleet, choice.provider, tag, connection_info, shape, is_capped
+            )
+            releases.callback(self._release, fleet.provisioner)
         if choice.name == "local":
             self._lend_this_machine()
         return checkpoints
@@ -195,7 +197,7 @@ class RemoteBackend:
         """Treats a restored record as a copy, if `storage` has files that it doesn't know."""
         storage, stored = self._choice.storage, opened.spec.storage
         if storage and stored:
-            depot = storage.below(f"{stored.name}/{layout.depot_of(opened.sweep)}")
+            depot = storage.below(f"{stored.name}/{layout.storage_prefix_of(opened.sweep)}")
             if is_ahead(depot, sweep_state):
                 name = f"{self._folder.name}-{secrets.token_hex(4)}"
                 opened.spec = replace(opened.spec, storage=replace(stored, name=name))
@@ -204,7 +206,7 @@ class RemoteBackend:
         """A copy of a folder leaves the original's place in `storage`, with what trials need."""
         storage, before = self._choice.storage, sweep_state.spec.storage
         if storage and before and before.url == stored.url and before.name != stored.name:
-            depot = storage.below(f"{before.name}/{layout.depot_of(sweep_state.sweep)}")
+            depot = storage.below(f"{before.name}/{layout.storage_prefix_of(sweep_state.sweep)}")
             with closing(StoredCheckpoints(self._folder, depot)) as checkpoints:
                 checkpoints.gather(sweep_state.holders)
             for trial in sweep_state.trials:
@@ -243,8 +245,8 @@ class RemoteBackend:
         self._cleanup.callback(thread.join)
         self._cleanup.callback(host.stop)
 
-    def _release(self, supplier: Provisioner) -> None:
-        if cause := supplier.close():
+    def _release(self, provisioner: Provisioner) -> None:
+        if cause := provisioner.close():
             self._notify(
                 f"Some workers could not be ended: {self._redactor.text(cause).rstrip('.')}. "
                 "Each gives up by itself once it finds the sweep gone."
@@ -267,11 +269,11 @@ def _copy(path: str, source: Storage, target: Storage) -> None:
             target.upload(folder, path)
 
 
-def _landmarks(directory: Path) -> dict[str, tuple[int, int]]:
+def _file_stamps(directory: Path) -> dict[str, tuple[int, int]]:
     """The oldest files, which trials are the least likely to change."""
     files = filter(Path.is_file, islice(directory.iterdir(), _ENTRIES_SEEN))
     marks = {file.name: file_stamp(file) for file in files if file.name.isprintable()}
-    return dict(sorted(marks.items(), key=lambda mark: mark[1][1])[:_LANDMARKS])
+    return dict(sorted(marks.items(), key=lambda mark: mark[1][1])[:_FILE_STAMPS])
 
 
 def _open_listeners(
@@ -288,8 +290,10 @@ def _open_listeners(
     if choice.listen:
         (host, port), (token, file) = choice.listen, token_of(folder)
         with under("listen"):
-            door = cleanup.enter_context(closing(TcpListener(host, port, token, fleet)))
-        address = format_address(socket.gethostname() if host in _EVERYWHERE else host, door.port)
+            listener = cleanup.enter_context(closing(TcpListener(host, port, token, fleet)))
+        address = format_address(
+            socket.gethostname() if host in _EVERYWHERE else host, listener.port
+        )
         source = f"to the text of {short_path(file)}" if file else "as it is here"
         notify(
             f"To lend a machine, run `tunery worker {address}` on it, with "
@@ -302,8 +306,8 @@ def _open_listeners(
     home = _unshared(usual, tag)
     if transport == "direct":
         token = secrets.token_urlsafe()
-        door = cleanup.enter_context(closing(TcpListener("0.0.0.0", 0, token, fleet)))
-        direct = (own_addresses(), door.port, token)
+        listener = cleanup.enter_context(closing(TcpListener("0.0.0.0", 0, token, fleet)))
+        direct = (own_addresses(), listener.port, token)
     taken = SweepError(f"another controller has taken the mailbox at {home.shown}. Run again.")
     mailbox, on_replaced = home.below(layout.MAILBOX), partial(fleet.fail, taken)
     cleanup.callback(MailboxListener(mailbox, fleet, tag, direct, on_replaced=on_replaced).close)

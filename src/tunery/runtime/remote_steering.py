@@ -95,7 +95,7 @@ class RemoteSteering:
                 deadline = min(deadline, time.monotonic() + _LAST_WAIT)
         raise SweepError(
             f"the sweep's controller ended, or gave no answer in {format_duration(_PATIENCE)}. "
-            f"See with `tunery status {self._source.place}` whether the change was made."
+            f"See with `tunery status {self._source.location}` whether the change was made."
         )
 
     def _live_epoch(self) -> int | None:
@@ -104,6 +104,6 @@ class RemoteSteering:
 
     def _not_live(self) -> NotLiveError:
         return NotLiveError(
-            f"the sweep in {self._source.place} is not running, and only a live one can be "
+            f"the sweep in {self._source.location} is not running, and only a live one can be "
             "changed. Run it again first."
         )

@@ -96,17 +96,17 @@ def _starts_anew(
 
 def _check_repeats(old: Spec, new: Spec, folder: Path) -> None:
     """It may be raised, and earlier configs then get their further runs."""
-    mend = "give another `path`, with `warm_start` set to this one; or use `fresh`."
+    fix = "give another `path`, with `warm_start` set to this one; or use `fresh`."
     if new.repeats < old.repeats:
         raise FolderError(
             f"{folder} holds a sweep with `repeats` of {old.repeats}, not {new.repeats}, and with "
             f"fewer runs a lucky config could beat its others. Nothing was changed. Keep it; "
-            f"or {mend}"
+            f"or {fix}"
         )
     if new.repeats > old.repeats and new.scheduler.automatic and old.scheduler.name != "fifo":
         raise FolderError(
             f"{folder} holds a sweep that stopped trials early, and with `repeats` all would run "
-            f"in full. Nothing was changed. To repeat its best configs, {mend}"
+            f"in full. Nothing was changed. To repeat its best configs, {fix}"
         )
 
 

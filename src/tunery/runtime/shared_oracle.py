@@ -14,14 +14,14 @@ from msgspec import Struct, msgpack
 
 from tunery.model import layout
 from tunery.model.errors import InputError, SweepError, TuneryError
-from tunery.model.launched_job import Clone
+from tunery.model.launched_job import LaunchedJob
 from tunery.model.options import Options
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
 from tunery.model.values import Metrics, Step
 from tunery.results.mirror_source import MirrorSource
 from tunery.runtime.ask_tell import OWNER, AskTell, AskTellService, TunerId
-from tunery.runtime.job_notices import Begun, Finished, before_exit, is_terminated
+from tunery.runtime.job_notices import SweepBegun, SweepFinished, before_exit, is_terminated
 from tunery.runtime.job_role import PATIENCE, Chief, JobRole
 from tunery.runtime.oracle_sweep import OracleSweep
 from tunery.runtime.plan import Plan
@@ -61,7 +61,7 @@ class Answer(Struct):
 class OracleClient:
     def __init__(self, role: JobRole) -> None:
         self._role = role
-        self._dialer = MailboxConnector(role.home.below(layout.MAILBOX))
+        self._connector = MailboxConnector(role.home.below(layout.MAILBOX))
         self._line: Connection | None = None
         self._answers: SimpleQueue[Answer | None] = SimpleQueue()
         self._is_over = False
@@ -73,7 +73,7 @@ class OracleClient:
             if self._is_over:
                 return Answer(call.number, False if call.verb == "report" else None)
             try:
-                line = self._line = self._line or self._dialer.dial(self)
+                line = self._line = self._line or self._connector.connect(self)
             except Unreachable:
                 time.sleep(self._role.interval)
                 continue
@@ -89,12 +89,12 @@ class OracleClient:
         )
 
     def close(self) -> None:
-        self._dialer.close()
+        self._connector.close()
 
-    def heard(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, line: Connection, frame: bytes) -> None:
         self._answers.put(msgpack.decode(frame, type=Answer))
 
-    def lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, line: Connection, cause: str) -> None:
         self._answers.put(None)
 
     def _answer_to(self, call: Call, deadline: float) -> Answer | None:
@@ -126,7 +126,7 @@ class OracleServer:
         """By trial, the line that it was last handed out over. None is this job."""
         self._heard_at = time.monotonic()
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._door = MailboxListener(role.home.below(layout.MAILBOX), self, tag=None)
+        self._listener = MailboxListener(role.home.below(layout.MAILBOX), self, tag=None)
         self._server = threading.Thread(target=self._serve, name="tunery-oracle", daemon=True)
         self._server.start()
 
@@ -156,16 +156,16 @@ class OracleServer:
         self._sweep.close()
         if is_final:
             with suppress(OSError):
-                self._role.notices.post(Finished())
-        self._door.close()
+                self._role.notices.post(SweepFinished())
+        self._listener.close()
 
-    def heard(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, line: Connection, frame: bytes) -> None:
         call, self._heard_at = msgpack.decode(frame, type=Call), time.monotonic()
         if not call.rank:
             self._lines.add(line)
         self._work.put(partial(self._reply, line, call))
 
-    def lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, line: Connection, cause: str) -> None:
         self._work.put(partial(self._release, line))
 
     def _obey(self, call: Call, caller: Connection | None, service: AskTellService) -> int | None:
@@ -213,18 +213,18 @@ class SharedOracle:
 
     def __init__(
         self,
-        clone: Clone,
+        launched_job: LaunchedJob,
         space: Mapping[str, object],
         options: Options,
         notify: Callable[[str], None],
     ) -> None:
-        role = self._role = JobRole(clone, options.path)
+        role = self._role = JobRole(launched_job, options.path)
         plan = self.plan = Plan(space, role.adapted(options), Path.cwd())
         self.is_chief = role.is_chief
         self.source: OracleSweep | MirrorSource
         self._way: OracleServer | OracleClient
-        if role.is_chief and not role.notices.read(Finished):
-            chief = Chief(role, Begun(role.name), report_delay=0)
+        if role.is_chief and not role.notices.read(SweepFinished):
+            chief = Chief(role, SweepBegun(role.name), report_delay=0)
             self.source = OracleSweep(plan, chief.folder, notify, chief)
             self._way = OracleServer(role, self.source)
         else:

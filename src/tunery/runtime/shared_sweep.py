@@ -19,18 +19,18 @@ from tunery.executors.local.machine import capacity
 from tunery.executors.remote.agent import Agent
 from tunery.model import layout
 from tunery.model.errors import TuneryError
-from tunery.model.launched_job import Clone
+from tunery.model.launched_job import LaunchedJob
 from tunery.model.options import Options
 from tunery.model.values import config_key
 from tunery.results.mirror_source import MirrorSource
 from tunery.results.status import raise_if_failed
 from tunery.results.sweep import ReadOnlyControl, Sweep
-from tunery.runtime.job_notices import Begun, Finished, before_exit
+from tunery.runtime.job_notices import SweepBegun, SweepFinished, before_exit
 from tunery.runtime.job_role import PATIENCE, Chief, JobRole
 from tunery.runtime.live_sweep import LiveSweep
 from tunery.runtime.plan import Plan
 from tunery.runtime.start import LiveControl
-from tunery.runtime.waiting import handling
+from tunery.runtime.waiting import handling_signals
 from tunery.targets.preparation import prepare_target
 from tunery.transport.mailbox import MailboxConnector
 
@@ -64,7 +64,7 @@ class _HelperControl(ReadOnlyControl):
             received.append(number)
             self._go(f"was told to leave by {signal.Signals(number).name}")
 
-        with handling(interrupt):
+        with handling_signals(interrupt):
             self._done.result()
         if signal.SIGINT in received:
             raise KeyboardInterrupt
@@ -180,28 +180,32 @@ class _RestartedControl(LiveControl):
 
 
 def start_shared(
-    clone: Clone, target: object, space: Mapping[str, object], options: Options, directory: Path
+    launched_job: LaunchedJob,
+    target: object,
+    space: Mapping[str, object],
+    options: Options,
+    directory: Path,
 ) -> Sweep:
-    role = JobRole(clone, options.path)
+    role = JobRole(launched_job, options.path)
     is_team = role.replicas > 1 and "replicas" not in (options.resources or {})
     if is_team:
-        whole = {"cpus": clone.cpus or capacity().cpus, "replicas": role.replicas}
+        whole = {"cpus": launched_job.cpus or capacity().cpus, "replicas": role.replicas}
         options = replace(options, resources=whole | dict(options.resources or {}))
-    plan = Plan(space, role.adapted(replace(options, storage=clone.storage)), directory)
+    plan = Plan(space, role.adapted(replace(options, storage=launched_job.storage)), directory)
     if not role.is_chief:
         helper = _HelperControl(role, plan)
         return Sweep(helper.mirror, helper, is_chief=False)
-    if role.notices.read(Finished):
+    if role.notices.read(SweepFinished):
         role.await_chief()
         mirror = role.read(plan.space.objects)
         return Sweep(mirror, _FinishedControl(mirror))
-    chief = Chief(role, Begun(role.name, _cpus_of_each(plan, role, is_team)), _REPORT_DELAY)
+    chief = Chief(role, SweepBegun(role.name, _cpus_of_each(plan, role, is_team)), _REPORT_DELAY)
     prepared = prepare_target(target, plan.space, plan.options, plan.directory)
     running = LiveSweep(plan, prepared, chief.folder, chief)
     before_exit.append(running.leave)
-    if (workers := plan.options.workers) and workers < clone.count:
+    if (workers := plan.options.workers) and workers < launched_job.count:
         running.notices.append(
-            f"`workers` is {workers} for the whole sweep, so not all {clone.count} jobs will work."
+            f"`workers` is {workers} for the whole sweep, so not all {launched_job.count} jobs will work."
         )
     control = _RestartedControl(running, role.begun.added) if role.begun else LiveControl(running)
     return Sweep(running, control)
@@ -213,5 +217,5 @@ def _cpus_of_each(plan: Plan, role: JobRole, is_team: bool) -> float | None:
         return request.cpus
     if (workers := plan.options.workers) is None or plan.executor.name != "local":
         return None
-    machines = role.clone.count * role.replicas
+    machines = role.launched_job.count * role.replicas
     return request.cpus * math.ceil(workers * request.replicas / machines)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tunery.controller.ports import Checkpoints
-from tunery.engine.slots import Room
+from tunery.engine.slots import HostSlots
 from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve, SimulatedExecutor, Speedup
 from tunery.model.errors import InputError
@@ -28,7 +28,7 @@ from tunery.runtime.startup import build_controller, build_memory_controller, di
 _AMPLE = {LOCAL: Capacity(1e6, memory=2**60, devices=tuple(map(str, range(1024))), tpus=1024)}
 
 
-class Conditions(NamedTuple):
+class SimulationSettings(NamedTuple):
     """The arguments of `tn.simulate` that are not a sweep's options."""
 
     checkpoints: bool
@@ -50,12 +50,14 @@ class _SimulatedBackend(InProcessBackend):
         return self._checkpoints
 
 
-class Simulated:
+class SimulatedSweep:
     """Making one runs it."""
 
     is_live = False
 
-    def __init__(self, curve: Curve, plan: Plan, folder: Path | None, given: Conditions) -> None:
+    def __init__(
+        self, curve: Curve, plan: Plan, folder: Path | None, given: SimulationSettings
+    ) -> None:
         self.folder = folder
         speedup = given.speedup
         hosts = _nodes(plan, given.gpus_per_node) if given.gpus_per_node else _AMPLE
@@ -101,7 +103,7 @@ def _nodes(plan: Plan, gpus: int) -> dict[str, Capacity]:
             ("gpus_per_node",),
         )
     node = replace(_AMPLE[LOCAL], devices=tuple(map(str, range(gpus))))
-    places = Room(Joined("", "", node)).places(least)
+    places = HostSlots(Joined("", "", node)).places(least)
     count = math.ceil((plan.options.workers or 1) * least.replicas / places)
     return {f"node-{number}": node for number in range(1, count + 1)}
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from tunery.model import layout
-from tunery.results.opening import absolute
+from tunery.results.opening import absolute_folder
 from tunery.runtime.live_sweep import LiveSweep
 from tunery.runtime.plan import Plan
 from tunery.targets.preparation import prepare_target
@@ -16,7 +16,9 @@ from tunery.targets.preparation import prepare_target
 def start_sweep(target: object, plan: Plan) -> LiveSweep:
     """Prepare the target, and start the planned sweep in a thread of its own."""
     prepared = prepare_target(target, plan.space, plan.options, plan.directory)
-    return LiveSweep(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
+    return LiveSweep(
+        plan, prepared, absolute_folder(plan.options.path or dated_path(prepared.name))
+    )
 
 
 def dated_path(target: str) -> str:

@@ -14,7 +14,7 @@ from tunery.controller.loop import Controller
 from tunery.controller.on_demand import OnDemandEngine
 from tunery.controller.ports import Executor, Record
 from tunery.engine.engine import Engine
-from tunery.engine.snapshot import Snapshots
+from tunery.engine.snapshot import SnapshotWriter
 from tunery.engine.spending import balances
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
@@ -264,8 +264,8 @@ def _protect(
 class _SnapshottingRecord:
     def __init__(self, record: RecordWriter, sweep_state: SweepState) -> None:
         self._record = record
-        self._snapshots = Snapshots(sweep_state)
-        self.tend = record.tend
+        self._snapshots = SnapshotWriter(sweep_state)
+        self.maintain = record.maintain
 
     def commit(self, facts: Sequence[Fact]) -> None:
         self._record.commit(facts)
@@ -283,7 +283,7 @@ def _recording_controller_spans(controller: Controller, secrets: set[str]) -> It
     origin = controller.now - time.monotonic()
 
     def send(timed: TimedSpan) -> None:
-        controller.submit(lambda: controller.place(timed.redacted(hide), origin))
+        controller.submit(lambda: controller.record_span(timed.redacted(hide), origin))
 
     context.controller_recorders.append(recorder := SpanRecorder(send))
     try:

@@ -76,7 +76,7 @@ class Steering:
     def stop(self) -> None:
         """It doesn't wait for the running trials to save."""
         closing = Closed("the sweep was stopped by the user", "stopped")
-        self._commit(lambda: self._engine.wind_down(closing, SAVE_GRACE))
+        self._commit(lambda: self._engine.begin_shutdown(closing, SAVE_GRACE))
 
     def update(self, trials: int | None = None, workers: int | None = None) -> None:
         given = {"trials": trials, "workers": workers}

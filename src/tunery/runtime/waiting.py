@@ -8,9 +8,9 @@ from contextlib import closing, contextmanager, suppress
 from types import FrameType, TracebackType
 
 from tunery.display.progress import is_in_notebook, open_progress
-from tunery.display.summary import Advice, lack_of_scores, summary
+from tunery.display.summary import RerunAdvice, no_scores_lines, summary
 from tunery.display.text import write
-from tunery.display.tracker import Tracker
+from tunery.display.tracker import ProgressTracker
 from tunery.results.status import raise_if_failed
 from tunery.runtime.live_sweep import LiveSweep
 
@@ -23,15 +23,15 @@ class _Watcher:
         self.received: list[signal.Signals] = []
         self._running = running
         running.is_watched = True
-        tracker = Tracker(
-            running.place, running.ended_before, running.tried_before, running.scheduler
+        tracker = ProgressTracker(
+            running.location, running.ended_before, running.tried_before, running.scheduler
         )
         is_quiet = running.plan.options.quiet
         self._cell = None
         if is_in_notebook() and not is_quiet:
             from tunery.display.notebook import NotebookProgress
 
-            self._cell = NotebookProgress(tracker, running.place)
+            self._cell = NotebookProgress(tracker, running.location)
         self._progress = open_progress(None if is_quiet or self._cell else tracker)
 
     def interrupt(self, number: int, *_: object) -> None:
@@ -39,11 +39,11 @@ class _Watcher:
         self.received.append(signal.Signals(number))
         name = "Ctrl-C" if number == signal.SIGINT else self.received[-1].name
         if len(self.received) == 1:
-            running.wind_down(f"interrupted by {name}", "interrupted")
+            running.begin_shutdown(f"interrupted by {name}", "interrupted")
             again = "Interrupt the kernel" if is_in_notebook() else "Press Ctrl-C"
             running.notices.append(f"Saving the running trials. {again} again to end them now.")
         elif number == signal.SIGINT:
-            running.wind_down(f"interrupted by {name}", "interrupted", grace=0)
+            running.begin_shutdown(f"interrupted by {name}", "interrupted", grace=0)
 
     def show(self) -> bool:
         """Draws a frame, and says whether more will follow."""
@@ -65,7 +65,7 @@ class _Watcher:
 def watch(running: LiveSweep) -> signal.Signals | None:
     """Shows progress until the sweep ends. Returns the signal that interrupted it, if one did."""
     watcher = _Watcher(running)
-    with handling(watcher.interrupt), closing(watcher):
+    with handling_signals(watcher.interrupt), closing(watcher):
         while True:
             try:
                 if not watcher.show():
@@ -80,19 +80,19 @@ def watch(running: LiveSweep) -> signal.Signals | None:
 
 def wait_in_python(running: LiveSweep) -> None:
     interruption = watch(running)
-    path = running.place
+    path = running.location
     if not interruption:
         raise_if_failed(running)
     if not (running.plan.options.quiet or is_in_notebook()):
         with running.reading() as sweep_state:
-            advice = None if running.mirror else Advice.for_python(path)
+            advice = None if running.mirror else RerunAdvice.for_python(path)
             write(summary(sweep_state, path, False, advice, running.reports), sys.stderr)
     elif interruption:
         _say_how_to_go_on(running)
     else:
         # Or the first sign of it would be that `best` is None.
         with running.reading() as sweep_state:
-            write(lack_of_scores(sweep_state), sys.stderr)
+            write(no_scores_lines(sweep_state), sys.stderr)
     if interruption == signal.SIGINT:
         raise _without_traceback(KeyboardInterrupt())
     if interruption:
@@ -123,7 +123,7 @@ async def wait_in_loop(running: LiveSweep) -> None:
 
 def _say_how_to_go_on(running: LiveSweep) -> None:
     if not running.mirror:
-        print(f"Interrupted. To go on, run again with path={running.place!r}", file=sys.stderr)
+        print(f"Interrupted. To go on, run again with path={running.location!r}", file=sys.stderr)
 
 
 @contextmanager
@@ -147,7 +147,7 @@ def _overhearing_sigint(listener: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextmanager
-def handling(handler: "signal._HANDLER") -> Iterator[None]:
+def handling_signals(handler: "signal._HANDLER") -> Iterator[None]:
     """For the signals that would end the process, unless the program has its own use for them."""
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     is_main = threading.current_thread() is threading.main_thread()

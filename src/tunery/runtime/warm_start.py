@@ -8,7 +8,7 @@ from random import Random
 from statistics import fmean
 
 from tunery.analysis.history import history_of
-from tunery.analysis.outcomes import front_of, leaders, spread_over
+from tunery.analysis.outcomes import best_trials, pareto_trials, spread_over_front
 from tunery.engine.sweep_state import SweepState
 from tunery.forecasts.sample import Sample
 from tunery.model import facts
@@ -42,7 +42,7 @@ class WarmStart:
 
     def __init__(self, options: Options, space: Space, trials: int | None) -> None:
         self._space = space
-        self.cautions: list[str] = []
+        self.warnings: list[str] = []
         if trials is None:
             trainings = (options.budget and options.budget.trainings) or math.inf
             further = 1 if trainings == math.inf else min(trainings // _TRAININGS_PER_CONFIG, 2)
@@ -57,8 +57,8 @@ class WarmStart:
                 earlier = open_sweep(place)
             with earlier.reading() as sweep_state:
                 if not (common := sweep_state.paths.keys() & space.paths):
-                    self.cautions.append(
-                        f"The sweep in {earlier.place} has none of this one's parameters, so "
+                    self.warnings.append(
+                        f"The sweep in {earlier.location} has none of this one's parameters, so "
                         "`warm_start` passes it over."
                     )
                     continue
@@ -71,9 +71,12 @@ class WarmStart:
         self.trust = _combined([each for each in trusts if each])
 
     def _best_of(self, sweep_state: SweepState, count: int, skips_near: bool) -> list[Values]:
-        ranked = leaders(sweep_state.trials, sweep_state.spec, _RANKED if skips_near else count)
+        ranked = best_trials(sweep_state.trials, sweep_state.spec, _RANKED if skips_near else count)
         if len(sweep_state.spec.objectives) > 1:
-            ranked = [*spread_over(front_of(sweep_state.trials, sweep_state.spec), count), *ranked]
+            ranked = [
+                *spread_over_front(pareto_trials(sweep_state.trials, sweep_state.spec), count),
+                *ranked,
+            ]
         chosen: list[Values] = []
         for trial in ranked:
             values = dict(self._fitted(flatten(trial.config, self._space.paths)))

@@ -17,7 +17,7 @@ from tunery.model.interfaces import Create, Decision, Release, Run, Stop, Suspen
 from tunery.model.trials import TrialState
 from tunery.model.values import Step
 from tunery.numerics.front import Point, gap_to
-from tunery.schedulers.base import Comparing
+from tunery.schedulers.base import ComparingScheduler
 from tunery.schedulers.costs import Costs
 from tunery.schedulers.prospects import Stage, chance_of, log_improvement, rate
 
@@ -67,7 +67,7 @@ _ROUNDING = 1e-4
 
 
 @dataclass(kw_only=True)
-class Adaptive(Comparing):
+class Adaptive(ComparingScheduler):
     name = "adaptive"
     weighs_all_objectives = True
 
@@ -333,8 +333,8 @@ class _Choice:
             if not (is_hopeless and self._has_finisher):
                 return Run(leader.trial.id)
         first_cost = self._shares[self._forecast.first] + self._costs.start(view)
-        caution = _RESERVE_IF_FINAL if kept and leader and not leader.trial.resumable else 0
-        new_fits = room >= 1 - _ROUNDING and room - first_cost >= kept + caution
+        warning = _RESERVE_IF_FINAL if kept and leader and not leader.trial.resumable else 0
+        new_fits = room >= 1 - _ROUNDING and room - first_cost >= kept + warning
         is_crowded = view.running > bool(waiting) and self._room.unclaimed < 1 + kept - _ROUNDING
         if new_fits and not is_crowded and room >= kept + 1 and self._is_check_due():
             return Create(is_check=True, memo={"check": True})

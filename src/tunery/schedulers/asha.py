@@ -20,7 +20,7 @@ from tunery.model.units import format_number
 from tunery.model.values import Step
 from tunery.numerics.front import Point, is_no_worse
 from tunery.numerics.ranking import Ranking
-from tunery.schedulers.base import Halving, Positive
+from tunery.schedulers.base import HalvingScheduler, Positive
 
 # An arrival is ranked among this many, which bounds the work.
 _MOST_RIVALS = 64
@@ -28,7 +28,7 @@ _MOST_RIVALS = 64
 _MOST_LEADERS = 10
 
 # A slot may not be free at once, and the first steps say only so much of the pace.
-_CAUTION = 2
+_SAFETY_FACTOR = 2
 
 _MOST_RUNGS = 200
 # A paused trial keeps its checkpoint until it is this much further down than promotion reaches.
@@ -39,7 +39,7 @@ _LEAST_LEFT = 0.33
 _MOST_SECOND_TRIES = 3
 
 
-class Contest:
+class ParetoRanker:
     """A trial's loss is the share of its rivals that are ahead of it, and 0 for a leader.
 
     The rivals are the latest arrivals and the leaders. An objective that none has is left out.
@@ -96,12 +96,15 @@ class Contest:
         return {trial: losses[point] for trial, point in self._points.items()}
 
 
-def presses(trial: TrialState, end: Step | None, view: View) -> bool:
+def _must_continue_now(trial: TrialState, end: Step | None, view: View) -> bool:
     """Tell whether the trial must go on now, if it is to reach `end` at all."""
     if end is None or not trial.position:
         return False
     left, needed = view.left, trial.seconds_at(view.now) * (end / trial.position - 1)
-    if left.seconds < _CAUTION * needed or left.worker_seconds < _CAUTION * needed * view.slots:
+    if (
+        left.seconds < _SAFETY_FACTOR * needed
+        or left.worker_seconds < _SAFETY_FACTOR * needed * view.slots
+    ):
         return True
     return lacks_trainings(trial, end, view)
 
@@ -116,7 +119,7 @@ class _Rung:
     position: Step
     factor: float
     """One in so many goes on."""
-    contest: Contest | None
+    contest: ParetoRanker | None
     """With several objectives, it gives the losses that the rankings hold."""
     arrivals: Ranking = field(default_factory=Ranking)
     paused: Ranking = field(default_factory=Ranking)
@@ -130,7 +133,7 @@ class _Rung:
 
 
 @dataclass(kw_only=True)
-class Asha(Halving):
+class Asha(HalvingScheduler):
     """At each rung, a trial goes on if it is in the best 1/`reduction_factor` so far.
 
     The others are stopped or, with `promote`, paused in case worse ones come after them.
@@ -172,7 +175,7 @@ class Asha(Halving):
 
     def _new_rung(self, position: Step) -> _Rung:
         others = self.context.others
-        contest = Contest((self._objective, *others)) if others else None
+        contest = ParetoRanker((self._objective, *others)) if others else None
         return _Rung(position, self.reduction_factor / self._part_left(position), contest)
 
     def _part_left(self, position: Step) -> float:
@@ -276,7 +279,7 @@ class Asha(Halving):
         """Tell whether the trial must go on now, for a sound one to complete within the limits."""
         if not (self._spec.timeout or self._spec.budget):
             return False
-        if not (presses(trial, self.max_t, view) and self._is_needed(trial, view)):
+        if not (_must_continue_now(trial, self.max_t, view) and self._is_needed(trial, view)):
             return False
         needed = (each for each in self._leaders(view) if self._is_needed(each, view))
         return next((each for each in needed if not self._is_overtaken(each, view)), None) is trial

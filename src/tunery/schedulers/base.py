@@ -22,7 +22,7 @@ _UNKNOWN_AT_RUNG = (
 _RAY_CLOCKS = {"training_iteration": "step", "time_total_s": "time"}
 
 
-class Context(NamedTuple):
+class SchedulerContext(NamedTuple):
     space: Space
     objective: Objective | None
     max_steps: int | None
@@ -35,13 +35,13 @@ class Context(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Comparing:
+class ComparingScheduler:
     """A scheduler that compares trials by the objective, at points on a clock."""
 
     name: ClassVar[str]
     weighs_all_objectives: ClassVar[bool] = False
 
-    context: Context = field(repr=False)
+    context: SchedulerContext = field(repr=False)
     time_attr: Annotated[str, Meta(min_length=1)] = "step"
 
     def __post_init__(self) -> None:
@@ -50,7 +50,7 @@ class Comparing:
                 f"{self.name} compares trials by a metric. Set `minimize` or `maximize`."
             )
         self._objective = self.context.objective
-        self.caution: str | None = None
+        self.warning: str | None = None
         self._may_warn = bool(self.context.others)
         self.time_attr = _RAY_CLOCKS.get(self.time_attr, self.time_attr)
 
@@ -58,7 +58,7 @@ class Comparing:
         """Only a caution: a short run to try things out is a fair reason."""
         max_steps = self.context.max_steps
         if self.time_attr == "step" and max_steps and first >= max_steps and first > 1:
-            self.caution = (
+            self.warning = (
                 f"{self.name} will judge no trial: its `{argument}` is {first} steps, and "
                 f"`max_steps` is {max_steps}. Lower it, or set `time_attr` to `time` for seconds."
             )
@@ -98,7 +98,7 @@ class Comparing:
 
 
 @dataclass(kw_only=True)
-class Halving(Comparing):
+class HalvingScheduler(ComparingScheduler):
     """A scheduler whose trials climb rungs toward `max_t`."""
 
     max_t: Positive | None = None

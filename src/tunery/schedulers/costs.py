@@ -17,7 +17,7 @@ _LEAST_REST = 0.15
 _TIME_MARGIN = 1.03
 
 
-class Room(NamedTuple):
+class BudgetLeft(NamedTuple):
     """What is left of the `budget` and the `timeout`, in trainings. Each may be infinite."""
 
     total: float
@@ -147,13 +147,13 @@ class Costs:
         scale = max(len(goals) / _MOST_COUNTED, 1) / length
         return granted * scale, whole * scale
 
-    def room(self, view: View) -> Room:
+    def room(self, view: View) -> BudgetLeft:
         left, seconds = view.left, self._seconds_of_training()
         budget, each = left.trainings, math.inf
         if seconds:
             budget, each = min(budget, left.worker_seconds / seconds), left.seconds / seconds
         if min(budget, each) == math.inf:
-            return Room(math.inf, math.inf, math.inf)
+            return BudgetLeft(math.inf, math.inf, math.inf)
         granted, whole = self.under_way(view)
         total = min(budget, each * view.slots) - granted
-        return Room(total, min(each, budget - granted), budget - whole)
+        return BudgetLeft(total, min(each, budget - granted), budget - whole)

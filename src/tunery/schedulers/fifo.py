@@ -5,12 +5,12 @@ from random import Random
 
 from tunery.model.facts import Fact
 from tunery.model.interfaces import Decision, View
-from tunery.schedulers.base import Context, start_next
+from tunery.schedulers.base import SchedulerContext, start_next
 
 
 @dataclass(kw_only=True)
 class Fifo:
-    context: Context
+    context: SchedulerContext
 
     def observe(self, fact: Fact) -> None:
         pass

@@ -15,7 +15,7 @@ from tunery.model.interfaces import Create, Decision, Run, Stop, Suspend, View, 
 from tunery.model.spec import Spec
 from tunery.model.trials import ENDED, TrialState
 from tunery.numerics.ranking import Ranking
-from tunery.schedulers.base import Halving
+from tunery.schedulers.base import HalvingScheduler
 
 _STARTS_OVER = (
     "Trials offer no checkpoint, so each one that is promoted runs again from step 0. To save "
@@ -24,12 +24,12 @@ _STARTS_OVER = (
 )
 
 
-class Stage(NamedTuple):
+class BracketStage(NamedTuple):
     trials: int
     until: int
 
 
-def band(max_t: int, factor: int) -> list[list[Stage]]:
+def band(max_t: int, factor: int) -> list[list[BracketStage]]:
     """The stages of each bracket, from the one that never halves to the widest."""
     # One more than the logarithm of max_t, rounded. In floats, 729 and 3 would lose a bracket.
     count = 1
@@ -39,7 +39,7 @@ def band(max_t: int, factor: int) -> list[list[Stage]]:
     for halvings in range(count):
         trials = _divide_up(count * factor**halvings, halvings + 1)
         stages = [
-            Stage(_divide_up(trials, factor**done), max_t // factor ** (halvings - done))
+            BracketStage(_divide_up(trials, factor**done), max_t // factor ** (halvings - done))
             for done in range(halvings + 1)
         ]
         if stages[0].until:
@@ -47,11 +47,11 @@ def band(max_t: int, factor: int) -> list[list[Stage]]:
     return brackets
 
 
-def length(stages: list[Stage], stage: int) -> int:
+def length(stages: list[BracketStage], stage: int) -> int:
     return stages[stage].until - (stages[stage - 1].until if stage else 0)
 
 
-def work_for(trials: int, shapes: list[list[Stage]]) -> int:
+def work_for(trials: int, shapes: list[list[BracketStage]]) -> int:
     """The steps that so many trials take, if they fill these brackets over and over."""
     bands, left = divmod(trials, sum(stages[0].trials for stages in shapes))
     work = 0
@@ -69,7 +69,7 @@ def _divide_up(dividend: int, divisor: int) -> int:
 @dataclass
 class Bracket:
     index: int
-    stages: list[Stage]
+    stages: list[BracketStage]
     stage: int = 0
     admitted: int = 0
     granted: int = 0
@@ -116,7 +116,7 @@ class Bracket:
 
 
 @dataclass(kw_only=True)
-class HyperBand(Halving):
+class HyperBand(HalvingScheduler):
     """Each bracket's trials pause at a milestone, and the best go on once all are there."""
 
     name = "hyperband"
@@ -141,7 +141,7 @@ class HyperBand(Halving):
         self._has_warned = False
         self._work, self._work_done = 1, 0
 
-    def _order(self, shapes: list[list[Stage]]) -> list[list[Stage]]:
+    def _order(self, shapes: list[list[BracketStage]]) -> list[list[BracketStage]]:
         return shapes
 
     def _priority(self, bracket: Bracket) -> float:
@@ -267,7 +267,7 @@ class Bohb(HyperBand):
 
     name = "bohb"
 
-    def _order(self, shapes: list[list[Stage]]) -> list[list[Stage]]:
+    def _order(self, shapes: list[list[BracketStage]]) -> list[list[BracketStage]]:
         return shapes[::-1]
 
     def _priority(self, bracket: Bracket) -> float:

@@ -17,7 +17,7 @@ from tunery.model.trials import TrialState, as_score, next_report
 from tunery.model.units import format_number
 from tunery.model.values import Step
 from tunery.numerics.ranking import Ranking
-from tunery.schedulers.base import Comparing, NonNegative, start_next
+from tunery.schedulers.base import ComparingScheduler, NonNegative, start_next
 
 # The median is taken over this many of the latest trials, so that a decision's cost is bounded.
 _MOST_COMPARED = 300
@@ -40,7 +40,7 @@ class _Trace:
 
 
 @dataclass(kw_only=True)
-class MedianRule(Comparing):
+class MedianRule(ComparingScheduler):
     """Stops a trial whose best value is worse than the median of the others' running means."""
 
     name = "median"

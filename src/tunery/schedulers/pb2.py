@@ -12,15 +12,15 @@ from tunery.model import facts
 from tunery.model.errors import InputError, under
 from tunery.model.trials import TrialState
 from tunery.model.values import Config, Json, Step, flatten
-from tunery.numerics.bandit import MOST_ROWS, Row, choose
-from tunery.schedulers.pbt import Population, domain_of, dotted, leaf_of, vary
+from tunery.numerics.bandit import MOST_ROWS, BanditRow, choose
+from tunery.schedulers.pbt import PopulationScheduler, domain_of, dotted, leaf_of, vary
 from tunery.space.domains import Interval, Lattice, Scalar
 from tunery.space.parameters import Float, Int
 from tunery.space.space import Space
 
 
 @dataclass(kw_only=True)
-class Pb2(Population):
+class Pb2(PopulationScheduler):
     name = "pb2"
 
     hyperparam_bounds: Any = None
@@ -35,7 +35,7 @@ class Pb2(Population):
         with under("hyperparam_bounds"):
             self._ranges = _read_bounds(self.hyperparam_bounds, self.context.space)
             self._keep_length(self._ranges)
-        self._rows: deque[Row] = deque(maxlen=MOST_ROWS)
+        self._rows: deque[BanditRow] = deque(maxlen=MOST_ROWS)
         self._points: dict[int, list[float]] = {}
         """Each member's values, in the unit cube."""
         self._last: dict[int, tuple[Step, float]] = {}
@@ -58,7 +58,7 @@ class Pb2(Population):
             self._last[fact.trial] = (fact.position, score)
             if before and fact.position > before[0]:
                 gain = (score - before[1]) / (fact.position - before[0])
-                self._rows.append(Row(*before, self._points[fact.trial], gain))
+                self._rows.append(BanditRow(*before, self._points[fact.trial], gain))
         elif isinstance(fact, facts.Ended) and fact.trial not in self._positions:
             self._untried.discard(fact.trial)
 

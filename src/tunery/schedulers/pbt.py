@@ -21,9 +21,9 @@ from tunery.model.units import format_number
 from tunery.model.user_values import accepts, plain
 from tunery.model.values import Config, Json, Step, copied, flatten
 from tunery.numerics.ranking import Ranking
-from tunery.schedulers.base import Comparing, NonNegative, Positive
+from tunery.schedulers.base import ComparingScheduler, NonNegative, Positive
 from tunery.space.blocks import Leaf
-from tunery.space.domains import Constant, Options, Point, Scalar
+from tunery.space.domains import Categorical, Constant, Point, Scalar
 from tunery.space.lengths import Length
 from tunery.space.region import Region
 from tunery.space.space import Space
@@ -40,7 +40,7 @@ Factor = Annotated[float, Meta(gt=0, lt=1e9)]
 
 
 @dataclass(kw_only=True)
-class Population(Comparing, ABC):
+class PopulationScheduler(ComparingScheduler, ABC):
     perturbation_interval: Positive | None = None
     burn_in_period: NonNegative = 0
     quantile_fraction: Annotated[float, Meta(ge=0, le=0.5)] = 0.25
@@ -204,14 +204,14 @@ class Population(Comparing, ABC):
 
     def _complaint(self) -> Warn | None:
         if self._lack and self.require_attrs:
-            mend = "Report it, or set `require_attrs` to false"
-            raise SweepError(f"{self.name} can't compare trials: {self._lack}. {mend}.")
+            fix = "Report it, or set `require_attrs` to false"
+            raise SweepError(f"{self.name} can't compare trials: {self._lack}. {fix}.")
         if self._has_warned:
             return None
         if self._lack:
             return Warn(f"{self.name} passes some reports over: {self._lack}.")
         has_missed = self._has_completed and not self._has_judged
-        if has_missed and self.time_attr == "step" and not self.caution:
+        if has_missed and self.time_attr == "step" and not self.warning:
             return Warn(
                 f"{self.name} has had nothing to compare: a trial ended before its first interval. "
                 "Report the objective, with a `state`, at each step."
@@ -386,7 +386,7 @@ def vary(
 
 
 @dataclass(kw_only=True)
-class Pbt(Population):
+class Pbt(PopulationScheduler):
     name = "pbt"
 
     hyperparam_mutations: Any = None
@@ -413,7 +413,7 @@ class Pbt(Population):
 
     def _mutate(self, value: Json, mutation: Mutation, rng: Random) -> Json:
         is_redrawn = rng.random() < self.resample_probability
-        if isinstance(mutation, Options):
+        if isinstance(mutation, Categorical):
             if is_redrawn or mutation.share(value) is None:
                 return mutation.quantile(rng.random())
             return mutation.scaled(value, rng.choice((0.5, 2)))  # To a neighbour in the list.

@@ -15,7 +15,7 @@ from tunery.model.trials import ENDED, TrialState, as_score, next_report
 from tunery.model.units import counted, format_number
 from tunery.model.values import Step
 from tunery.numerics.ranking import Ranking
-from tunery.schedulers.base import Comparing, NonNegative, Positive, start_next
+from tunery.schedulers.base import ComparingScheduler, NonNegative, Positive, start_next
 
 
 class _SoFar(NamedTuple):
@@ -37,7 +37,7 @@ class _SoFar(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class _Policy(Comparing, ABC):
+class _Policy(ComparingScheduler, ABC):
     """Judges a trial at each multiple of the interval, against all as they were at that point."""
 
     evaluation_interval: Positive = 1

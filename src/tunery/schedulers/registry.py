@@ -7,14 +7,14 @@ from typing import Any
 from tunery.model.errors import InputError, under
 from tunery.model.interfaces import Scheduler
 from tunery.model.options import Options
-from tunery.model.registry import Catalogue, own_algorithm
+from tunery.model.registry import Registry, custom_algorithm
 from tunery.model.spec import POPULATIONS, Algorithm
 from tunery.model.units import parse_duration
-from tunery.schedulers.base import Comparing, Context
+from tunery.schedulers.base import ComparingScheduler, SchedulerContext
 from tunery.space.parameters import Float
 from tunery.space.space import Space
 
-SCHEDULERS = Catalogue(
+SCHEDULERS = Registry(
     "scheduler",
     "schedulers",
     {
@@ -50,7 +50,7 @@ class SchedulerChoice:
 
     def __init__(self, options: Options, space: Space) -> None:
         first, others = next(iter(options.objectives), None), options.objectives[1:]
-        self._context = Context(
+        self._context = SchedulerContext(
             space, first, options.max_steps, others, options.min_steps, options.length
         )
         self._own: Scheduler | None = None
@@ -59,10 +59,12 @@ class SchedulerChoice:
             if isinstance(options.scheduler, Algorithm):
                 self.recorded = self._resolve(options.scheduler, options)
             else:
-                self._own, self.recorded = options.scheduler, own_algorithm(options.scheduler)
+                self._own, self.recorded = options.scheduler, custom_algorithm(options.scheduler)
             built = self.build(self.recorded)
         self.clock = str(getattr(built, "time_attr", "step"))
-        self.cautions = list(_cautions(built, options)) if isinstance(built, Comparing) else []
+        self.warnings = (
+            list(_warnings(built, options)) if isinstance(built, ComparingScheduler) else []
+        )
 
     def build(self, algorithm: Algorithm) -> Scheduler:
         """`algorithm` is `recorded`, or what `auto` meant when the sweep began."""
@@ -93,9 +95,9 @@ def _meaning_of_auto(options: Options) -> Algorithm:
     return Algorithm("adaptive")
 
 
-def _cautions(scheduler: Comparing, options: Options) -> Iterator[str]:
-    if scheduler.caution:
-        yield scheduler.caution
+def _warnings(scheduler: ComparingScheduler, options: Options) -> Iterator[str]:
+    if scheduler.warning:
+        yield scheduler.warning
     if len(options.objectives) > 1 and not scheduler.weighs_all_objectives:
         yield (
             f"{scheduler.name} judges trials by {options.objectives[0].metric} alone, so it may "

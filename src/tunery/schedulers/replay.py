@@ -12,13 +12,13 @@ from tunery.model.interfaces import Create, Decision, Run, Suspend, View
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
 from tunery.model.user_values import plain
-from tunery.schedulers.base import Context
+from tunery.schedulers.base import SchedulerContext
 from tunery.schedulers.pbt import NEEDS_CHECKPOINTS
 
 
 @dataclass(kw_only=True)
 class Replay:
-    context: Context
+    context: SchedulerContext
     schedule: Any = None
     """`{"step", "config"}` entries: each config holds after that step."""
 

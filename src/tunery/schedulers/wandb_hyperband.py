@@ -14,7 +14,7 @@ from tunery.model.trials import TrialState, as_score, next_report
 from tunery.model.units import counted, format_number
 from tunery.model.values import Step
 from tunery.numerics.ranking import Ranking
-from tunery.schedulers.base import Comparing, Positive, start_next
+from tunery.schedulers.base import ComparingScheduler, Positive, start_next
 
 _MOST_RUNGS = 100
 _OUT_OF_REACH = 1e18
@@ -31,7 +31,7 @@ class _Logs:
 
 
 @dataclass(kw_only=True)
-class WandbHyperband(Comparing):
+class WandbHyperband(ComparingScheduler):
     """Stops a trial that is worse than the value at index n / eta of the n at its latest rung."""
 
     name = "wandb_hyperband"

@@ -14,7 +14,7 @@ from tunery.model.trials import as_score
 from tunery.model.values import Config, Step
 from tunery.numerics.density import Array, Density, impute
 from tunery.numerics.ranking import Ranking
-from tunery.searchers.coding import Coding
+from tunery.searchers.coding import ConfigEncoder
 from tunery.searchers.sampling import RandomSearch
 
 _RANDOM_SHARE = 1 / 3
@@ -29,7 +29,7 @@ class BohbSearch(RandomSearch):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._coding = Coding(self.space)
+        self._coding = ConfigEncoder(self.space)
         self._objective: Objective | None = None
         self._full_budget: Step = math.inf
         self._points: dict[int, Array] = {}

@@ -6,17 +6,17 @@ import numpy as np
 
 from tunery.model.values import Config
 from tunery.numerics.density import Array
-from tunery.space.domains import Options
+from tunery.space.domains import Categorical
 from tunery.space.space import Space
 
 
-class Coding:
+class ConfigEncoder:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._choices = {
             at: domain
             for at, domain in enumerate(space.coordinates)
-            if isinstance(domain, Options) and domain.categories
+            if isinstance(domain, Categorical) and domain.categories
         }
 
     def encode(self, config: Config) -> Array:

@@ -13,8 +13,8 @@ from tunery.forecasts.forecast import Forecast
 from tunery.forecasts.sample import Observation
 from tunery.model.values import Config
 from tunery.numerics.gaussian_process import Array, Posterior, expected_improvement, fit_kernel
-from tunery.searchers.learning import Result, Results
-from tunery.searchers.surrogate import Terrain
+from tunery.searchers.learning import TrialResult, TrialResults
+from tunery.searchers.surrogate import AcquisitionOptimizer
 from tunery.space.space import Space
 
 _MOST_TRIALS = 80
@@ -33,10 +33,10 @@ _HOPELESS = 0.9
 class ForecastSurrogate:
     """With `is_for_checks`, it learns from final values and hopeless trials alone."""
 
-    def __init__(self, space: Space, results: Results, is_for_checks: bool) -> None:
+    def __init__(self, space: Space, results: TrialResults, is_for_checks: bool) -> None:
         self._results = results
         self._is_for_checks = is_for_checks
-        self._terrain = Terrain(space)
+        self._terrain = AcquisitionOptimizer(space)
         self._is_category = np.append(self._terrain.is_category, True)
         self._is_range = np.array([not each.finite for each in space.coordinates])
         self._kernel: Array | None = None
@@ -55,7 +55,11 @@ class ForecastSurrogate:
         return [e for e in judged if e.state == "completed" or forecast.mean_of(e)[0] > _HOPELESS]
 
     def candidates(
-        self, forecast: Forecast, known: list[Observation], pending: Sequence[Result], seed: int
+        self,
+        forecast: Forecast,
+        known: list[Observation],
+        pending: Sequence[TrialResult],
+        seed: int,
     ) -> Iterator[Config]:
         """Yield configs, the most promising first."""
         rng = np.random.default_rng(seed)
@@ -90,7 +94,7 @@ class ForecastSurrogate:
             self._kernel = fit_kernel(inputs, self._is_category, outputs, self._kernel)
             self._fitted_at = count
 
-    def _rows(self, results: Sequence[Result]) -> Array:
+    def _rows(self, results: Sequence[TrialResult]) -> Array:
         return self._terrain.rows([self._results.point(result) for result in results])
 
 

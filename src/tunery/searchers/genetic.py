@@ -11,7 +11,7 @@ from msgspec import Meta
 from tunery.model.errors import InputError
 from tunery.model.values import Config
 from tunery.numerics.density import Array, reflect
-from tunery.searchers.learning import Learning, Result
+from tunery.searchers.learning import LearningSearch, TrialResult
 
 _TRIES = 50
 _NUDGES = (0.02, 0.4)
@@ -21,7 +21,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 @dataclass(kw_only=True)
-class GeneticSearch(Learning):
+class GeneticSearch(LearningSearch):
     """A gene is a coordinate of the unit cube, and NaN where its parameter is inactive."""
 
     population_size: Annotated[int, Meta(ge=2, le=1000)] = 10
@@ -57,7 +57,7 @@ class GeneticSearch(Learning):
                 child = np.where(np.isnan(child), stand_in, child)
             yield self.space.decode(child.tolist())
 
-    def _parents(self) -> list[Result]:
+    def _parents(self) -> list[TrialResult]:
         if len(self._results.objectives) > 1:  # A few could not span the front.
             return self._leaders.best(self.population_size)
         return self._leaders.best(max(2, int(self.keep_top_ratio * self.population_size + 1e-9)))

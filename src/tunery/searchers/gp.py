@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from msgspec import Meta
 
 from tunery.model.values import Config
-from tunery.searchers.learning import Learning
+from tunery.searchers.learning import LearningSearch
 
 if TYPE_CHECKING:
     from tunery.searchers.surrogate import Surrogate
@@ -17,7 +17,7 @@ _MOST_LEADERS = 40
 
 
 @dataclass(kw_only=True)
-class GpSearch(Learning):
+class GpSearch(LearningSearch):
     n_startup_trials: Annotated[int, Meta(ge=1)] = 6
 
     @property

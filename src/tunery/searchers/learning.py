@@ -21,7 +21,7 @@ _SPARE = 50
 """How many newcomers the pool takes before it is cut back."""
 
 
-class Reading(NamedTuple):
+class CurvePoint(NamedTuple):
     position: Step
     """On the scheduler's clock, and infinite for a trial that completed or failed."""
     losses: tuple[float, ...]
@@ -29,23 +29,23 @@ class Reading(NamedTuple):
 
 
 @dataclass(slots=True)
-class Result:
+class TrialResult:
     trial: int
     config: Config
     losses: tuple[float, ...] = ()
     """One for each objective, lower being better, or none yet. Infinity is failed or unknown."""
-    readings: tuple[Reading, ...] = ()
+    readings: tuple[CurvePoint, ...] = ()
     """Its first and its latest, or its only one."""
     status: facts.Status = "pending"
     point: list[float | None] | None = None
     """`Results.point` fills it in."""
 
 
-class Results:
+class TrialResults:
     def __init__(self, space: Space) -> None:
         self.objectives: tuple[Objective, ...] = ()
-        self.all: dict[int, Result] = {}
-        self.pending: dict[int, Result] = {}
+        self.all: dict[int, TrialResult] = {}
+        self.pending: dict[int, TrialResult] = {}
         """Those whose first score is still to come."""
         self.configs = 0
         """How many have been created, without their repeats."""
@@ -59,11 +59,11 @@ class Results:
         """How many have losses."""
         return len(self._order)
 
-    def __getitem__(self, rank: int) -> Result:
+    def __getitem__(self, rank: int) -> TrialResult:
         """Best first, by the first objective."""
         return self.all[self._order[rank][1]]
 
-    def point(self, result: Result) -> list[float | None]:
+    def point(self, result: TrialResult) -> list[float | None]:
         """Its place in the unit cube, with None for a parameter that is inactive or outdated."""
         if result.point is None:
             result.point = self._space.encode(result.config)
@@ -75,7 +75,7 @@ class Results:
                 self.objectives = spec.objectives
                 self.end = spec.max_steps if spec.clock == "step" else None
             case facts.Created(trial):
-                self.all[trial] = self.pending[trial] = Result(trial, fact.config)
+                self.all[trial] = self.pending[trial] = TrialResult(trial, fact.config)
                 self.configs += fact.origin != "repeat"
             case facts.Reached(trial):
                 self.are_judged_early = True
@@ -84,9 +84,9 @@ class Results:
                 self._end(self.all[trial], fact)
             case facts.Reopened(trial):
                 self._rank(self.all[trial], ())
-                self.all[trial] = self.pending[trial] = Result(trial, self.all[trial].config)
+                self.all[trial] = self.pending[trial] = TrialResult(trial, self.all[trial].config)
 
-    def _end(self, result: Result, ended: facts.Ended) -> None:
+    def _end(self, result: TrialResult, ended: facts.Ended) -> None:
         result.status = ended.status
         if ended.status in ("failed", "completed"):
             self._read(result, math.inf, ended)
@@ -95,7 +95,7 @@ class Results:
         elif ended.status == "stopped":
             self.pending.pop(result.trial, None)
 
-    def _read(self, result: Result, position: Step, fact: facts.Reached | facts.Ended) -> None:
+    def _read(self, result: TrialResult, position: Step, fact: facts.Reached | facts.Ended) -> None:
         self.pending.pop(result.trial, None)
         if fact.score is None or result.status == "failed":
             position, losses = math.inf, [math.inf] * len(self.objectives)
@@ -105,10 +105,10 @@ class Results:
             scores = zip(self.objectives, given, strict=False)
             losses = [missing if score is None else each.loss(score) for each, score in scores]
         earlier = [first for first in result.readings[:1] if first.position < position]
-        result.readings = (*earlier, Reading(position, tuple(losses)))
+        result.readings = (*earlier, CurvePoint(position, tuple(losses)))
         self._rank(result, tuple(math.inf if math.isnan(loss) else loss for loss in losses))
 
-    def _rank(self, result: Result, losses: tuple[float, ...]) -> None:
+    def _rank(self, result: TrialResult, losses: tuple[float, ...]) -> None:
         if result.losses:
             del self._order[bisect_left(self._order, (result.losses, result.trial))]
         result.losses = losses
@@ -116,13 +116,13 @@ class Results:
             insort(self._order, (losses, result.trial))
 
 
-class Leaders:
+class BestResults:
     """Knows the best `most`. It observes each fact after `results` has."""
 
-    def __init__(self, results: Results, most: int) -> None:
+    def __init__(self, results: TrialResults, most: int) -> None:
         self._results = results
         self._most = most
-        self._pool: dict[int, Result] = {}
+        self._pool: dict[int, TrialResult] = {}
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, Reached | Ended) and len(self._results.objectives) > 1:
@@ -130,7 +130,7 @@ class Leaders:
             if len(self._pool) > self._most + _SPARE:
                 self._pool = {result.trial: result for result in self.best(self._most)}
 
-    def best(self, count: int) -> list[Result]:
+    def best(self, count: int) -> list[TrialResult]:
         """At most `count`, best first. A failure is never among them."""
         if len(self._results.objectives) == 1:
             ranks = range(min(count, len(self._results)))
@@ -145,18 +145,18 @@ class Leaders:
         return [scored[place] for place in order[:count]]
 
 
-def _is_scored(result: Result) -> bool:
+def _is_scored(result: TrialResult) -> bool:
     return bool(result.losses) and math.inf not in result.losses
 
 
 @dataclass
-class Learning(SobolSearch):
+class LearningSearch(SobolSearch):
     """Takes the first candidate that is new and allowed, or else the next Sobol point."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._results = Results(self.space)
-        self._leaders = Leaders(self._results, self._most_leaders)
+        self._results = TrialResults(self.space)
+        self._leaders = BestResults(self._results, self._most_leaders)
         self._has_sobol_left = True
 
     @property

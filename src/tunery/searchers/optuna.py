@@ -12,7 +12,7 @@ from tunery.model.expression import Values
 from tunery.model.values import Config, Json, flatten
 from tunery.searchers.own import Outcome, Problem
 from tunery.space.blocks import Block, Domain, Repeated
-from tunery.space.domains import Interval, Lattice, Options, Scalar, exact
+from tunery.space.domains import Categorical, Interval, Lattice, Scalar, exact
 from tunery.space.space import Space
 
 _TAIL = 1e-9
@@ -33,7 +33,7 @@ def range_of(domain: Scalar) -> Range:
         return Range(FloatDistribution(domain.low, domain.high, log=domain.log))
     if isinstance(domain, Lattice):
         return _steps(domain)
-    if isinstance(domain, Options):
+    if isinstance(domain, Categorical):
         return _choices(domain)
     # A normal distribution has no ends, so it goes by its quantiles.
     return Range(
@@ -61,7 +61,7 @@ def _steps(domain: Lattice) -> Range:
     )
 
 
-def _choices(domain: Options) -> Range:
+def _choices(domain: Categorical) -> Range:
     values = domain.values
     are_scalars = not any(isinstance(value, list | dict) for value in values)
     # To Optuna, True and 1 are the same choice.

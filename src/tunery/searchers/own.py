@@ -11,7 +11,7 @@ from tunery.model.errors import InputError, SweepError
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import derive_seed
 from tunery.model.spec import Algorithm, Spec, losses_of
-from tunery.model.user_values import brief
+from tunery.model.user_values import short_repr
 from tunery.model.values import Config, Json, Step, config_key, copied, flatten
 from tunery.searchers.sampling import SobolSearch
 from tunery.space.domains import Scalar
@@ -84,7 +84,7 @@ class Searcher(Protocol):
     def tell(self, outcome: Outcome) -> None: ...
 
 
-class OwnSearch:
+class CustomSearch:
     """Calls nothing until the sweep is under way: a record may be read, and then refused."""
 
     def __init__(self, space: Space, seed: int, own: Searcher, recorded: Algorithm) -> None:
@@ -193,7 +193,7 @@ class OwnSearch:
             config = self._checked(given)
         except _Outside as error:
             raise SweepError(
-                f"the searcher gave {brief(given)}, which is not in the space: {error} "
+                f"the searcher gave {short_repr(given)}, which is not in the space: {error} "
                 "Mend the searcher and run again to go on."
             ) from None
         self._asks += 1

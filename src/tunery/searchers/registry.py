@@ -4,16 +4,16 @@ import sys
 from typing import Any
 
 from tunery.model.errors import InputError, under
-from tunery.model.interfaces import Searcher
+from tunery.model.interfaces import SearchAlgorithm
 from tunery.model.options import Options
-from tunery.model.registry import Catalogue, own_algorithm
+from tunery.model.registry import Registry, custom_algorithm
 from tunery.model.spec import POPULATIONS, Algorithm
-from tunery.model.user_values import accepts, brief
+from tunery.model.user_values import accepts, short_repr
 from tunery.searchers import own
 from tunery.searchers.sampling import SobolSearch
 from tunery.space.space import Space
 
-SEARCHERS = Catalogue(
+SEARCHERS = Registry(
     "search",
     "searchers",
     {
@@ -43,18 +43,20 @@ class SearchChoice:
                 self.recorded = self._resolve(options, scheduler)
             else:
                 self._own = _as_searcher(options.search, space)
-                self.recorded = own_algorithm(options.search)
+                self.recorded = custom_algorithm(options.search)
             self.learns = self.recorded.name not in _BLIND
             if self.learns:
                 _check_can_learn(self.recorded.name, options, scheduler)
 
-    def build(self, seed: int) -> Searcher:
+    def build(self, seed: int) -> SearchAlgorithm:
         if self._own is not None:
-            return own.OwnSearch(self._space, seed, self._own, self.recorded)
-        built: Searcher = SEARCHERS.load(self.recorded.name)(self._space, seed, **self._arguments)
+            return own.CustomSearch(self._space, seed, self._own, self.recorded)
+        built: SearchAlgorithm = SEARCHERS.load(self.recorded.name)(
+            self._space, seed, **self._arguments
+        )
         return built
 
-    def build_preview(self, seed: int) -> Searcher:
+    def build_preview(self, seed: int) -> SearchAlgorithm:
         """One that gives the first configs with no results, and calls no outside code."""
         return self.build(seed) if self._own is None else SobolSearch(self._space, seed)
 
@@ -77,7 +79,7 @@ def _as_searcher(given: Any, space: Space) -> own.Searcher:
         return OptunaSearcher(given, space)
     if not any(hasattr(given, method) for method in _METHODS):
         raise InputError(
-            f"{brief(given)} is no searcher. Give a name such as 'tpe', an Optuna sampler, or an "
+            f"{short_repr(given)} is no searcher. Give a name such as 'tpe', an Optuna sampler, or an "
             "object with the methods start, ask and tell."
         )
     for method, arguments in _METHODS.items():

@@ -3,7 +3,7 @@
 Progress is one more input, so the model learns how much an early score says of a late one, and
 where. Candidates are judged at the furthest point that any trial has reached.
 
-Rows are as in `Coding`. Many are judged at once, so they are rounded to the values that exist, and
+Rows are as in `ConfigEncoder`. Many are judged at once, so they are rounded to the values that exist, and
 their inactive parameters hidden, without decoding each.
 """
 
@@ -24,9 +24,9 @@ from tunery.numerics.gaussian_process import (
     expected_improvement,
     fit_kernel,
 )
-from tunery.numerics.scaling import tamed
-from tunery.searchers.coding import Coding
-from tunery.searchers.learning import Reading, Result, Results
+from tunery.numerics.scaling import robust_scaled
+from tunery.searchers.coding import ConfigEncoder
+from tunery.searchers.learning import CurvePoint, TrialResult, TrialResults
 from tunery.space.blocks import Repeated
 from tunery.space.domains import Scalar
 from tunery.space.region import Region
@@ -63,10 +63,10 @@ _MARGINS = (0, 0.5)
 _Promise = Callable[[Array], Array]
 
 
-class Terrain:
+class AcquisitionOptimizer:
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._coding = Coding(space)
+        self._coding = ConfigEncoder(space)
         self._region = Region(space)
         self._categories = np.array(space.categories)
         self.is_category: Mask = self._categories > 0
@@ -182,15 +182,15 @@ def _deciding_coordinates(space: Space) -> list[int]:
 
 
 class Surrogate:
-    def __init__(self, space: Space, results: Results) -> None:
+    def __init__(self, space: Space, results: TrialResults) -> None:
         self._results = results
-        self._terrain = Terrain(space)
+        self._terrain = AcquisitionOptimizer(space)
         self._is_category = np.append(self._terrain.is_category, False)
         self._kernels: dict[int, Array] = {}
         self._fitted_at = 0
         self._threads = ThreadpoolController()
 
-    def candidates(self, leaders: list[Result], seed: int) -> Iterator[Config]:
+    def candidates(self, leaders: list[TrialResult], seed: int) -> Iterator[Config]:
         """The most promising first."""
         rng = np.random.default_rng(seed)
         starts = leaders[:_STARTS] if len(self._results.objectives) == 1 else leaders
@@ -199,7 +199,7 @@ class Surrogate:
             promise = self._promise(self._sample(leaders, rng), rng)
             return self._terrain.climb(promise, self._rows(starts), rng)
 
-    def _sample(self, leaders: list[Result], rng: np.random.Generator) -> list[Result]:
+    def _sample(self, leaders: list[TrialResult], rng: np.random.Generator) -> list[TrialResult]:
         """The best, the latest (lest a poor guess be made again), and others by chance."""
         results = self._results
         latest = (result for result in reversed(results.all.values()) if result.losses)
@@ -207,7 +207,7 @@ class Surrogate:
         drawn = chain(leaders, islice(latest, _MOST_LATEST), map(results.__getitem__, ranks))
         return list({result.trial: result for result in drawn}.values())[:_MOST_TRIALS]
 
-    def _promise(self, sample: list[Result], rng: np.random.Generator) -> _Promise:
+    def _promise(self, sample: list[TrialResult], rng: np.random.Generator) -> _Promise:
         readings = [reading for result in sample for reading in result.readings]
         losses, progress = np.array([each.losses for each in readings]), self._progress(readings)
         furthest = progress[np.isfinite(losses[:, 0])].max()
@@ -241,7 +241,7 @@ class Surrogate:
         for index, column in enumerate(losses.T):
             if not np.isfinite(column).any():
                 continue
-            known, outputs = inputs[~np.isnan(column)], tamed(column[~np.isnan(column)])
+            known, outputs = inputs[~np.isnan(column)], robust_scaled(column[~np.isnan(column)])
             kernel = self._kernels.get(index)
             if is_due or kernel is None:
                 kernel = fit_kernel(known, self._is_category, outputs, kernel)
@@ -250,7 +250,7 @@ class Surrogate:
             models.append(Posterior(kernel, every_input, self._is_category, outputs))
         return models
 
-    def _progress(self, readings: list[Reading]) -> Array:
+    def _progress(self, readings: list[CurvePoint]) -> Array:
         """From 0 at the earliest of them to 1 at the end, on a log scale."""
         positions = np.maximum([reading.position for reading in readings], 1e-9)
         if not len(early := positions[positions < math.inf]):
@@ -259,8 +259,8 @@ class Surrogate:
         progress: Array = np.log(np.minimum(positions, end) / start) / math.log(end / start)
         return progress
 
-    def _places(self, results: list[Result]) -> Array:
+    def _places(self, results: list[TrialResult]) -> Array:
         return self._terrain.inputs(self._rows(results))
 
-    def _rows(self, results: list[Result]) -> Array:
+    def _rows(self, results: list[TrialResult]) -> Array:
         return self._terrain.rows([self._results.point(result) for result in results])

@@ -11,8 +11,8 @@ from msgspec import Meta
 
 from tunery.model.values import Config
 from tunery.numerics.density import Array, Parzen
-from tunery.searchers.coding import Coding
-from tunery.searchers.learning import Learning, Result
+from tunery.searchers.coding import ConfigEncoder
+from tunery.searchers.learning import LearningSearch, TrialResult
 
 # So that a suggestion takes no longer as the sweep grows.
 _MOST_GOOD = 25
@@ -23,14 +23,14 @@ _WIDENINGS = (1, 2, 4)
 
 
 @dataclass(kw_only=True)
-class TpeSearch(Learning):
+class TpeSearch(LearningSearch):
     n_startup_trials: Annotated[int, Meta(ge=1)] = 10
     n_ei_candidates: Annotated[int, Meta(ge=1, le=10_000)] = 24
     gamma: Annotated[float, Meta(gt=0, lt=1)] = 0.15
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._coding = Coding(self.space)
+        self._coding = ConfigEncoder(self.space)
         self._rows: dict[int, Array] = {}
 
     @property
@@ -56,7 +56,7 @@ class TpeSearch(Learning):
             for best in np.argsort(bad.log_at(places) - good.log_at(places), kind="stable"):
                 yield self._coding.decode(draws[best])
 
-    def _others(self, leaders: list[Result]) -> list[Result]:
+    def _others(self, leaders: list[TrialResult]) -> list[TrialResult]:
         """Pending trials count as bad, which sends the other workers elsewhere."""
         count, good = len(self._results), {result.trial for result in leaders}
         ranks = np.linspace(0, count - 1, min(count, _MOST_BAD)).round().astype(int).tolist()
@@ -64,7 +64,7 @@ class TpeSearch(Learning):
         others += islice(reversed(self._results.pending.values()), _MOST_PENDING)
         return [result for result in others if result.trial not in good]
 
-    def _table(self, results: list[Result]) -> Array:
+    def _table(self, results: list[TrialResult]) -> Array:
         table = np.empty((len(results), self.space.dimensions))
         for place, result in enumerate(results):
             if result.trial not in self._rows:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tunery.model.errors import InputError, Key
 from tunery.model.expression import Expression, Inactive, Values, look_up
-from tunery.model.user_values import brief
+from tunery.model.user_values import short_repr
 from tunery.model.values import Config, Json, config_key
 from tunery.space.domains import Point, Scalar
 
@@ -39,7 +39,7 @@ class OneOf:
             return False
 
     def __str__(self) -> str:
-        return f"{self.other.name} is {' or '.join(map(brief, self.options))}"
+        return f"{self.other.name} is {' or '.join(map(short_repr, self.options))}"
 
 
 class Present:

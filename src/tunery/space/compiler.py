@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tunery.model.errors import InputError, Key, unknown
 from tunery.model.expression import Expression
-from tunery.model.user_values import Objects, brief, plain
+from tunery.model.user_values import Objects, plain, short_repr
 from tunery.model.values import Json
 from tunery.space.blocks import (
     Block,
@@ -20,7 +20,7 @@ from tunery.space.blocks import (
     Reference,
     Repeated,
 )
-from tunery.space.domains import Constant, Lattice, Options, Scalar, shaped
+from tunery.space.domains import Categorical, Constant, Lattice, Scalar, shaped
 from tunery.space.parameters import (
     Choice,
     Entry,
@@ -137,11 +137,11 @@ class Compiler:
                     return Lattice(entry)
                 case Choice():
                     values = [self.objects.record(value) for value in entry.values]
-                    return Options(values, entry.weights, entry.ordered)
+                    return Categorical(values, entry.weights, entry.ordered)
                 case Value():
                     return Constant(self.objects.record(entry.value))
                 case Files():
-                    return Options(self._files(str(entry.pattern), entry.match))
+                    return Categorical(self._files(str(entry.pattern), entry.match))
                 case Repeat():
                     return self._repeated(entry, site)
                 case dict():
@@ -205,7 +205,7 @@ class Compiler:
             while holder := holder.rpartition(".")[0]:
                 if values := self._joint_members(holder).get(name):
                     self._leaf(holder)  # Shows up a circle that runs through it.
-                    return Reference(name, holder), Options(values)
+                    return Reference(name, holder), Categorical(values)
         raise InputError(self._unknown(written, site))
 
     def _joint_members(self, leaf: str) -> dict[str, list[Json]]:
@@ -243,11 +243,11 @@ def _longest(name: str, lengths: Domain) -> int:
     ends: Sequence[Json] = [None]
     if isinstance(lengths, Lattice):
         ends = [lengths.low, lengths.high]
-    elif isinstance(lengths, Options):
+    elif isinstance(lengths, Categorical):
         ends = lengths.values
     if not all(type(end) is int and end >= 0 for end in ends):
         raise InputError(
-            f"{brief(name)} can be something other than a list's length. Make it an Int from 0 or "
+            f"{short_repr(name)} can be something other than a list's length. Make it an Int from 0 or "
             "more, or a choice of such numbers."
         )
     return int(max(ends))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tunery.model.errors import InputError, nearest
 from tunery.model.expression import Values
-from tunery.model.user_values import brief, number, plain, whole_number
+from tunery.model.user_values import number, plain, short_repr, whole_number
 from tunery.model.values import Json, config_key, copied, numeric_key
 from tunery.space.parameters import Float, Int, Normal
 
@@ -228,7 +228,7 @@ class Lattice(Scalar):
         return round((point - self._low) / self._step + below) - below
 
 
-class Bell(Scalar):
+class Gaussian(Scalar):
     """A `Normal`."""
 
     reach = (0.001, 0.999)
@@ -282,7 +282,7 @@ class Bell(Scalar):
         return float((max(steps, 1) if self.log else steps) * self._step)
 
 
-class Options(Scalar):
+class Categorical(Scalar):
     """A `Choice` or `Files`."""
 
     finite = True
@@ -325,16 +325,18 @@ class Options(Scalar):
             return copied(self._by_number[key])
         texts = [option for option in self.values if isinstance(option, str)]
         if isinstance(value, str) and (match := nearest(value, texts)):
-            raise InputError(f"{brief(value)} is not among the choices. Did you mean {match!r}?")
+            raise InputError(
+                f"{short_repr(value)} is not among the choices. Did you mean {match!r}?"
+            )
         raise InputError(
-            f"{brief(value)} is not among the choices. Use one of {brief(list(self.values))}."
+            f"{short_repr(value)} is not among the choices. Use one of {short_repr(list(self.values))}."
         )
 
     def axis(self, every_value: bool) -> Axis:
         return Axis(len(self.values), lambda: iter(self.values))
 
 
-class Constant(Options):
+class Constant(Categorical):
     """A `Value`."""
 
     dimensions = 0
@@ -384,10 +386,10 @@ class Skewed(Scalar):
 class Rounded(Scalar):
     """Draws that go to the nearest multiple of `unit`, even one outside their bounds."""
 
-    def __init__(self, draws: Interval | Skewed | Bell, unit: float) -> None:
+    def __init__(self, draws: Interval | Skewed | Gaussian, unit: float) -> None:
         self._draws, self._unit = draws, exact(unit)
         self._kind, self.reach = type(unit), draws.reach
-        if isinstance(draws, Bell):
+        if isinstance(draws, Gaussian):
             self._least = 0.0 if draws.log else -sys.float_info.max / 2
             self._most = sys.float_info.max / 2
         else:
@@ -430,11 +432,11 @@ class Rounded(Scalar):
         return 0.0 if value <= self._least else 1.0
 
 
-def shaped(parameter: Float | Normal) -> Interval | Bell | Skewed | Rounded:
+def shaped(parameter: Float | Normal) -> Interval | Gaussian | Skewed | Rounded:
     """The domain of a `Normal`, or of a `Float` without a step."""
-    draws: Interval | Bell | Skewed
+    draws: Interval | Gaussian | Skewed
     if isinstance(parameter, Normal):
-        draws = Bell(parameter)
+        draws = Gaussian(parameter)
     elif parameter.beta:
         draws = Skewed(Interval(parameter), (parameter.beta[0], parameter.beta[1]))
     else:

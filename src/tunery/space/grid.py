@@ -10,7 +10,7 @@ from tunery.model.errors import Key, under
 from tunery.model.expression import Bounds
 from tunery.model.values import Config, Json, copied
 from tunery.space.blocks import Block, Domain, Formula, Leaf, Repeated
-from tunery.space.domains import Axis, Interval, Lattice, Options, Scalar
+from tunery.space.domains import Axis, Categorical, Interval, Lattice, Scalar
 from tunery.space.space import Space
 
 # Counting gives up beyond these, so that it always ends in a fraction of a second.
@@ -144,7 +144,7 @@ def _bounds(leaves: Sequence[Leaf]) -> dict[str, Bounds]:
             continue
         if isinstance(domain := leaf.domain, Interval | Lattice):
             bounds[leaf.name] = Bounds(domain.low, domain.high)
-        elif isinstance(domain, Options) and {*map(type, domain.values)} <= {int, float}:
+        elif isinstance(domain, Categorical) and {*map(type, domain.values)} <= {int, float}:
             bounds[leaf.name] = Bounds(min(domain.values), max(domain.values))
     return bounds
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 
 from tunery.model.errors import InputError, under, unknown
-from tunery.model.user_values import MAX_DEPTH, brief, plain
+from tunery.model.user_values import MAX_DEPTH, plain, short_repr
 from tunery.model.values import Json
 from tunery.space.parameters import (
     Choice,
@@ -34,7 +34,7 @@ KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
 }
 _PAIRS = {"float": "[low, high]", "int": "[low, high]", "normal": "[mean, sd]"}
 
-GROUP_MEND = "For a group of parameters with these names, write {group: {...}}."
+GROUP_FIX = "For a group of parameters with these names, write {group: {...}}."
 _FLOAT = "{float: [low, high]}"
 _LOG_FLOAT = "{float: [low, high], log: true}"
 _INT = "{int: [low, high]}"
@@ -59,7 +59,7 @@ def parse_space(data: Json) -> dict[str, object]:
         if not isinstance(data, Mapping):
             raise InputError(
                 "must be a mapping of names to parameters, such as {lr: {float: [0, 1]}}, not "
-                f"{'nothing' if data is None else brief(data)}."
+                f"{'nothing' if data is None else short_repr(data)}."
             )
         return _members(data, depth=0, explicit=True)
 
@@ -104,7 +104,7 @@ def _entry(data: Json, depth: int) -> Entry:
             return _of_kind(kind, data, depth)
         case kinds:
             raise InputError(
-                f"is {' and '.join(map(repr, kinds))} at once. Keep one. {GROUP_MEND}", (kinds[1],)
+                f"is {' and '.join(map(repr, kinds))} at once. Keep one. {GROUP_FIX}", (kinds[1],)
             )
 
 
@@ -114,14 +114,14 @@ def _of_kind(kind: str, data: Mapping[str, Json], depth: int) -> Entry:
     content = options.pop(kind)
     for name in map(str, options):
         if name not in known:
-            raise InputError(f"{unknown(f'{kind} option', name, known)} {GROUP_MEND}", (name,))
+            raise InputError(f"{unknown(f'{kind} option', name, known)} {GROUP_FIX}", (name,))
     if parameter is None:
         return _group(content, options.get("when"), depth)
     if kind == "repeat" and "times" not in options:
-        raise InputError(f"`repeat` needs `times`: a number or a parameter's name. {GROUP_MEND}")
+        raise InputError(f"`repeat` needs `times`: a number or a parameter's name. {GROUP_FIX}")
     with under(kind):
         if kind in _PAIRS and not (isinstance(content, list) and len(content) == 2):
-            raise InputError(f"must be {_PAIRS[kind]}, not {brief(content)}. {GROUP_MEND}")
+            raise InputError(f"must be {_PAIRS[kind]}, not {short_repr(content)}. {GROUP_FIX}")
         if kind == "repeat":
             content = _entry(content, depth + 1)
     return parameter(*(content if kind in _PAIRS else [content]), **options)
@@ -130,7 +130,9 @@ def _of_kind(kind: str, data: Mapping[str, Json], depth: int) -> Entry:
 def _group(content: Json, when: Json, depth: int) -> Entry:
     with under("group"):
         if not isinstance(content, Mapping):
-            raise InputError(f"must be a mapping of parameters, not {brief(content)}. {GROUP_MEND}")
+            raise InputError(
+                f"must be a mapping of parameters, not {short_repr(content)}. {GROUP_FIX}"
+            )
         group = _members(content, depth, explicit=True)
     if when is None:
         return as_entry(group)
@@ -138,7 +140,7 @@ def _group(content: Json, when: Json, depth: int) -> Entry:
         raise InputError("the group has a `when` inside it too. Keep one.", ("when",))
     if not isinstance(when, str | Mapping):
         raise InputError(
-            f"must be a mapping such as {{optimizer: sgd}} or an expression, not {brief(when)}.",
+            f"must be a mapping such as {{optimizer: sgd}} or an expression, not {short_repr(when)}.",
             ("when",),
         )
     return as_entry({**group, "when": when})
@@ -153,7 +155,7 @@ def _refuse_ranges_in(values: Iterable[Json]) -> None:
         if isinstance(value, dict):
             if any(isinstance(value[kind], list) for kind in _kinds(value) if kind != "value"):
                 raise InputError(
-                    f"{brief(value)} is inside a choice, where nothing is tuned. Make it a "
+                    f"{short_repr(value)} is inside a choice, where nothing is tuned. Make it a "
                     "parameter of its own, with `when` if it belongs to one choice. If it is "
                     "meant as it stands, write {choice: [...]}."
                 )
@@ -197,13 +199,12 @@ def refuse_lookalike(data: Mapping[str, Json]) -> None:
         for kind, fits in _CONTENTS.items():
             if _is_slip(str(key).lower(), kind) and fits(data[key]):
                 raise InputError(
-                    f"unknown kind of parameter {key!r}. Did you mean {kind!r}? {GROUP_MEND}",
+                    f"unknown kind of parameter {key!r}. Did you mean {kind!r}? {GROUP_FIX}",
                     (key,),
                 )
     if len(names) == 1 and names[0] in FOREIGN_KINDS and isinstance(data[names[0]], list):
         raise InputError(
-            f"unknown kind of parameter {names[0]!r}. Write {FOREIGN_KINDS[names[0]]}. "
-            f"{GROUP_MEND}",
+            f"unknown kind of parameter {names[0]!r}. Write {FOREIGN_KINDS[names[0]]}. {GROUP_FIX}",
             (names[0],),
         )
     for low, high in FOREIGN_BOUNDS:
@@ -211,12 +212,12 @@ def refuse_lookalike(data: Mapping[str, Json]) -> None:
             ends = f"[{data[low]}, {data[high]}]"
             raise InputError(
                 f"a range is written {{float: {ends}}} or {{int: {ends}}}, not with {low!r} and "
-                f"{high!r}. {GROUP_MEND}"
+                f"{high!r}. {GROUP_FIX}"
             )
     if len(names) == 2 and "times" in names and any(_is_slip(str(n), "repeat") for n in names):
-        raise InputError(f"a list of draws is written {{repeat: ..., times: ...}}. {GROUP_MEND}")
+        raise InputError(f"a list of draws is written {{repeat: ..., times: ...}}. {GROUP_FIX}")
     if "distribution" in data and set(names) == {"mu", "sigma"}:
-        raise InputError(f"a normal distribution is written {{normal: [mean, sd]}}. {GROUP_MEND}")
+        raise InputError(f"a normal distribution is written {{normal: [mean, sd]}}. {GROUP_FIX}")
 
 
 def _is_slip(word: str, kind: str) -> bool:

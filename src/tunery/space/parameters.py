@@ -13,11 +13,11 @@ from tunery.model.expression import Expression
 from tunery.model.user_values import (
     MAX_DEPTH,
     Objects,
-    brief,
     import_path,
     native,
     number,
     plain,
+    short_repr,
     whole_number,
 )
 from tunery.model.values import config_key
@@ -181,7 +181,7 @@ class Choice(Parameter):
         values = tuple(_fixed(value) for value in check_choices(self.values))
         if (place := first_repeat(values)) is not None:
             raise InputError(
-                f"{brief(values[place])} is among the choices twice. Give it once, and use "
+                f"{short_repr(values[place])} is among the choices twice. Give it once, and use "
                 "`weights` to make it likelier."
             )
         self._settle(
@@ -207,7 +207,7 @@ class Files(Parameter):
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str | os.PathLike) or not self.pattern:
             raise InputError(
-                f"the pattern must be a glob, such as 'data/*.csv', not {brief(self.pattern)}."
+                f"the pattern must be a glob, such as 'data/*.csv', not {short_repr(self.pattern)}."
             )
         if self.match is not None:
             with under("match"):
@@ -277,9 +277,9 @@ def as_entry(written: object, depth: int = 0) -> Entry:
         return as_group(written, depth + 1)
     written = native(written)
     if isinstance(written, tuple):
-        raise _ambiguous(f"the tuple {brief(written)} could mean several things")
+        raise _ambiguous(f"the tuple {short_repr(written)} could mean several things")
     if isinstance(written, list) and first_repeat(_fixed(written)) is not None:
-        raise _ambiguous(f"{brief(written)} repeats an item, so it is probably not a choice")
+        raise _ambiguous(f"{short_repr(written)} repeats an item, so it is probably not a choice")
     return Choice(written) if isinstance(written, list | range) else Value(written)
 
 
@@ -290,7 +290,9 @@ def as_group(written: Mapping[Any, object], depth: int = 0) -> Group:
     group: Group = {} if when is None else {"when": _condition(when)}
     for name, member in members.items():
         if not isinstance(name, str) or not name:
-            raise InputError(f"a name must be text and not empty, unlike {brief(name)}. Rename it.")
+            raise InputError(
+                f"a name must be text and not empty, unlike {short_repr(name)}. Rename it."
+            )
         with under(name):
             group[name] = as_entry(member, depth)
     return group
@@ -316,7 +318,7 @@ def _condition(when: object) -> When | None:
         if isinstance(when, Mapping) and when:
             return dict(_fixed(when))
         raise InputError(
-            f"{brief(when)} is not a condition on another parameter. Write a mapping such as "
+            f"{short_repr(when)} is not a condition on another parameter. Write a mapping such as "
             "{'optimizer': 'sgd'}, or an expression such as 'layers >= 3'."
         )
 
@@ -343,7 +345,7 @@ def real_number(value: object, what: str) -> float:
 def _check_flag(name: str, value: object) -> bool:
     value = native(value)
     if not isinstance(value, bool):
-        raise InputError(f"must be true or false, not {brief(value)}.", (name,))
+        raise InputError(f"must be true or false, not {short_repr(value)}.", (name,))
     return value
 
 
@@ -396,7 +398,9 @@ def _check_beta(value: object) -> tuple[float, ...] | None:
     with under("beta"):
         pair = native(value)
         if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise InputError(f"must be [a, b], the distribution's two shapes, not {brief(pair)}.")
+            raise InputError(
+                f"must be [a, b], the distribution's two shapes, not {short_repr(pair)}."
+            )
         shapes = tuple(real_number(shape, "a shape") for shape in pair)
         if not 1e-6 <= min(shapes) <= max(shapes) <= 1e9:
             raise InputError(f"a and b must be above 0 (from 1e-6 to 1e9), not {list(shapes)}.")
@@ -422,7 +426,7 @@ def _check_count(value: object) -> int | None:
 def check_choices(values: object) -> list[object]:
     values = native(values)
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        raise InputError(f"the choices must be a list, such as [a, b], not {brief(values)}.")
+        raise InputError(f"the choices must be a list, such as [a, b], not {short_repr(values)}.")
     if isinstance(values, set | frozenset):
         raise InputError("a set has no order, so a seeded sweep wouldn't repeat. Use a list.")
     if isinstance(values, range) and values[_MAX_CHOICES:]:
@@ -453,7 +457,7 @@ def _check_weights(value: object, choice_count: int) -> tuple[float, ...] | None
         if not isinstance(listed, list | tuple | range) or len(listed) != choice_count:
             raise InputError(
                 f"must be a list of {choice_count} numbers, one for each choice, not "
-                f"{brief(listed)}."
+                f"{short_repr(listed)}."
             )
         odds = tuple(number(weight, "a weight") for weight in listed)
         if min(odds) <= 0:
@@ -465,7 +469,7 @@ def _check_weights(value: object, choice_count: int) -> tuple[float, ...] | None
 
 def check_regex(value: object) -> None:
     if not isinstance(value, str):
-        raise InputError(f"must be a regular expression, as text, not {brief(value)}.")
+        raise InputError(f"must be a regular expression, as text, not {short_repr(value)}.")
     try:
         re.compile(value)
     except re.error as error:

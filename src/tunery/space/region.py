@@ -89,12 +89,12 @@ class Region:
                 moved[at] = min(max(point[at] + sign * distance, 0.0), _TOP)
             if not (gaps := self._gaps(moved)):
                 return moved
-            if len(line) == 1 and (mended := self._mend_equalities(moved, gaps, first, rng)):
+            if len(line) == 1 and (mended := self._fix_equalities(moved, gaps, first, rng)):
                 return mended
             low, high = (distance, high) if distance < 0 else (low, distance)
         return point
 
-    def _mend_equalities(
+    def _fix_equalities(
         self, point: list[float], gaps: dict[Formula, float], moved: int, rng: Random
     ) -> list[float] | None:
         """Make up for a move by solving each broken equality for another coordinate."""

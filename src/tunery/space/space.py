@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from tunery.model.errors import InputError, Key, under, unknown
 from tunery.model.expression import Inactive, Values, look_up
-from tunery.model.user_values import brief, native
+from tunery.model.user_values import native, short_repr
 from tunery.model.values import Config, Json, config_key, copied, flatten
 from tunery.space.blocks import Block, Domain, Leaf, OneOf, Repeated
 from tunery.space.compiler import Compiler, ListFiles
-from tunery.space.domains import Options, Point, Scalar
+from tunery.space.domains import Categorical, Point, Scalar
 from tunery.space.notation import describe_space
 from tunery.space.parameters import Group, as_group, split_group
 
@@ -101,7 +101,7 @@ class Space:
 
 def _top_level(mapping: object) -> Group:
     if not isinstance(mapping, Mapping):
-        raise InputError(f"must be a mapping of names to parameters, not {brief(mapping)}.")
+        raise InputError(f"must be a mapping of names to parameters, not {short_repr(mapping)}.")
     if split_group(mapping)[1] is not None:
         raise InputError(
             "a whole space can't have a condition. Move `when` into the parameter that it is for, "
@@ -116,7 +116,7 @@ def _listed(constraints: object) -> Sequence[str]:
         return [constraints]
     if not isinstance(constraints, Sequence):
         raise InputError(
-            f"must be a list of expressions, such as ['a < b'], not {brief(constraints)}.",
+            f"must be a list of expressions, such as ['a < b'], not {short_repr(constraints)}.",
             ("constraints",),
         )
     return constraints
@@ -131,7 +131,7 @@ def complete(domain: Domain, given: object, point: Point, at: int, values: Value
     items, length = native(given), domain.length(values)
     if not isinstance(items, list | tuple) or len(items) != length:
         reason = f", since {domain.times.name} is {length}" if domain.times else ""
-        raise InputError(f"must be a list of length {length}{reason}, not {brief(items)}.")
+        raise InputError(f"must be a list of length {length}{reason}, not {short_repr(items)}.")
     completed = []
     for place, item in enumerate(items):
         with under(place):
@@ -157,7 +157,7 @@ class _Completion:
 
     def __init__(self, block: Block, given: object, point: Point, at: int, outer: Values) -> None:
         if not isinstance(given, Mapping):
-            raise InputError(f"must be a mapping of names to values, not {brief(given)}.")
+            raise InputError(f"must be a mapping of names to values, not {short_repr(given)}.")
         self._block, self._point, self._at, self._outer = block, point, at, outer
         self._leaves = {".".join(leaf.path): leaf for leaf in block.leaves}
         self._given: dict[str, _Given] = {}
@@ -187,7 +187,9 @@ class _Completion:
             elif isinstance(value, Mapping):
                 self._read(value, key)
             else:
-                raise InputError(f"a group takes a mapping of values, not {brief(value)}.", key)
+                raise InputError(
+                    f"a group takes a mapping of values, not {short_repr(value)}.", key
+                )
 
     def _fill(self, picks: Values) -> Config | _Misfit:
         values = dict(self._outer)
@@ -240,7 +242,7 @@ class _Completion:
         for value in self._asked_for(name, lineage):
             with suppress(InputError):
                 found.append(domain.accept(value))
-        if not found and isinstance(domain, Options):
+        if not found and isinstance(domain, Categorical):
             found = [domain.accept(value) for value in domain.values[:_MOST_TRIES]]
         found = found or [domain.quantile(share) for share in _SHARES]
         return list({config_key(value): value for value in found}.values())

@@ -76,7 +76,7 @@ class BucketStorage:
     def cause(self, error: Exception) -> str:
         return "it did not answer" if isinstance(error, TimeoutError) else self._store.cause(error)
 
-    def may_pass(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         return not isinstance(error, PermissionError | ImportError | InputError)
 
     def write(self, path: str, data: bytes) -> None:

@@ -115,8 +115,8 @@ class CloudStore:
         except InputError:
             raise
         except ImportError as error:
-            mend = f"Run `pip install 'tunery[{self._extra}]'`." if self._extra else f"{error}."
-            raise InputError(f"{self._scheme}:// needs a package that is missing. {mend}") from None
+            fix = f"Run `pip install 'tunery[{self._extra}]'`." if self._extra else f"{error}."
+            raise InputError(f"{self._scheme}:// needs a package that is missing. {fix}") from None
         except TimeoutError:
             raise InputError(
                 f"{self.shown} did not answer within {SECONDS_TO_ANSWER:g} s. Check the network, "
@@ -124,8 +124,8 @@ class CloudStore:
             ) from None
         except Exception as error:
             if isinstance(error, FileNotFoundError) or getattr(error, "status_code", 0) == 404:
-                mend = "Check its name and account."
-                raise InputError(f"{self.shown} does not exist. {mend}") from None
+                fix = "Check its name and account."
+                raise InputError(f"{self.shown} does not exist. {fix}") from None
             raise InputError(
                 f"{self.shown} could not be {done}: {self.cause(error)}. Check {check}, and the "
                 "endpoint."

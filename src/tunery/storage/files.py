@@ -140,7 +140,7 @@ class FolderStorage:
     def cause(self, error: Exception) -> str:
         return getattr(error, "strerror", None) or str(error)
 
-    def may_pass(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         return getattr(error, "errno", None) not in _LASTING
 
     def write(self, path: str, data: bytes) -> None:

@@ -41,8 +41,8 @@ def _list_url(pattern: str) -> list[str]:
     try:
         fits = re.compile(glob_translate(path)).match
     except ValueError:
-        mend = "Write it like 'data/**/*.csv'."
-        raise InputError(f"in {pattern!r}, ** must stand alone between slashes. {mend}") from None
+        fix = "Write it like 'data/**/*.csv'."
+        raise InputError(f"in {pattern!r}, ** must stand alone between slashes. {fix}") from None
     folder = re.split(r"[*?[]", path)[0].rpartition("/")[0]
     is_deep = "**" in path or "/" in path[len(folder) + 1 :]
     found = CloudStore(scheme.lower(), bucket).files(folder, is_deep)

@@ -140,7 +140,7 @@ class Storage:
             try:
                 return work(full)
             except Exception as error:
-                if not (pauses and self._backend.may_pass(error)):
+                if not (pauses and self._backend.is_transient(error)):
                     cause = self._backend.cause(error)
                     break
             time.sleep(pauses.pop(0))

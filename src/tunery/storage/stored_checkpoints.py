@@ -15,7 +15,7 @@ from tunery.storage.temporary import temporary_folder
 
 def sweep_storage(stored: Stored, sweep: str) -> Storage:
     """By what the record knows, so any credentials have to be in the environment."""
-    return Storage(stored.url).below(f"{stored.name}/{layout.depot_of(sweep)}")
+    return Storage(stored.url).below(f"{stored.name}/{layout.storage_prefix_of(sweep)}")
 
 
 def stored_in(depot: Storage) -> list[str]:

@@ -22,7 +22,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from tunery.model.code import is_main_guard, parse_quietly, spelled
+from tunery.model.code import canonical_syntax, is_main_guard, parse_quietly
 from tunery.targets.introspection import (
     NOT_CODE,
     Definition,
@@ -170,7 +170,7 @@ class Fingerprint:
         steps, origins = derivation(
             name, assignments, is_given=lambda name: isinstance(variables.get(name), Namespace)
         )
-        self._feed(*map(spelled, steps))
+        self._feed(*map(canonical_syntax, steps))
         self._attributes.update(*map(attributes_in, steps))
         # Not plain variables: a loop may have left any value in one.
         values = map(variables.get, origins)

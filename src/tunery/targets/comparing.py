@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tunery.formats.digests import digest, name_of
-from tunery.model.code import FILE, FILE_KINDS, IMPORTS, MODULE, SCRIPT, edited
+from tunery.model.code import FILE, FILE_KINDS, IMPORTS, MODULE, SCRIPT, hash_after_edit
 from tunery.model.spec import Target
 
 _REMOVED = "removed"
@@ -40,7 +40,7 @@ def compare(old: Target, recorded: Mapping[str, str], new: Target) -> tuple[Targ
             edits[part] = before, now
     code = old.code
     for before, now in edits.values():
-        code = edited(code, before, now)
+        code = hash_after_edit(code, before, now)
     return replace(new, code=code, parts=parts | new.parts), list(dict.fromkeys(_shown(edits)))
 
 

@@ -21,7 +21,7 @@ from typing import Any
 
 import cloudpickle
 
-from tunery.model.code import fields_of, parse_quietly, spelled
+from tunery.model.code import canonical_syntax, fields_of, parse_quietly
 from tunery.model.secrets import secrets_in
 from tunery.worker.libraries import is_library
 
@@ -211,7 +211,7 @@ def canonical_body(code: CodeType) -> str | None:
             # Lambdas that share a line can't be told apart, so they all count.
             found = (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS))
             same = (node for node in found if _first_line(node) == compiled.co_firstlineno)
-            return "".join(spelled(fields_of(node).get("body", [])) for node in same)
+            return "".join(canonical_syntax(fields_of(node).get("body", [])) for node in same)
     return None
 
 

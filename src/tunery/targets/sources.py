@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-from tunery.model.code import is_main_guard, parse_quietly, spelled
+from tunery.model.code import canonical_syntax, is_main_guard, parse_quietly
 from tunery.worker.libraries import is_library
 
 # A large library that is installed from a checkout looks like the user's own code.
@@ -136,7 +136,7 @@ def _scan(source: bytes, package: str, is_script: bool) -> _Scan:
             for name in _imported_by(node, package):
                 sets_environment_first |= has_set_environment
                 imports.append((name, scope is tree))
-    fingerprint = sha256(spelled(tree).encode()).digest()
+    fingerprint = sha256(canonical_syntax(tree).encode()).digest()
     findings = (sets_environment_first, _calls_report(tree), attributes_in(tree))
     return _Scan(fingerprint, imports, *findings)
 

@@ -20,7 +20,7 @@ from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from tunery.model.code import SETTING, VARIABLE, parse_quietly, short_hash, spelled
+from tunery.model.code import SETTING, VARIABLE, canonical_syntax, parse_quietly, short_hash
 from tunery.model.secrets import Redactor, is_secret, secrets_in
 from tunery.targets.code_hash import (
     Fingerprint,
@@ -262,7 +262,7 @@ class TopLevel:
         influences = [step for each in names for step in self._influences.get(each, ())]
         called = (self._variables.get(each) for step in influences for each in names_in(step))
         code = (
-            [spelled(step) for step in (steps if influences else ())],
+            [canonical_syntax(step) for step in (steps if influences else ())],
             [self._digest(each) for each in called if is_user_defined(each)],
             ValueDescriber(self._project_dirs, set()).of(_definitions_among(values)),
         )

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from tunery.analysis.history import history_of
-from tunery.analysis.outcomes import best_of, front_of
+from tunery.analysis.outcomes import best_trial, pareto_trials
 from tunery.engine.engine import Engine
 from tunery.engine.status import status_of
 from tunery.engine.sweep_state import SweepState
@@ -153,9 +153,11 @@ def _check_trials(sweep_state: SweepState, reports: Callable[[int], list[facts.R
     assert len(set(searched)) == len(searched), "a config ran twice"
     runs = Counter(config_key(trial.config) for trial in originals if trial.origin != "scheduler")
     assert max(runs.values(), default=0) <= spec.repeats or sweep_state.children, "too many repeats"
-    best = best_of(sweep_state.trials, spec)
+    best = best_trial(sweep_state.trials, spec)
     if best and None not in best.others:
-        assert front_of(sweep_state.trials, spec)[0].id == best.id, "the best is not on the front"
+        assert pareto_trials(sweep_state.trials, spec)[0].id == best.id, (
+            "the best is not on the front"
+        )
     for trial in sweep_state.trials:
         assert status_of(trial, sweep_state, is_live=False)[0] in ENDED
         assert trial.status != "pending", f"trial {trial.id} was made, and never run"

@@ -14,7 +14,7 @@ from tunery.controller.loop import Controller
 from tunery.engine.engine import Engine
 from tunery.engine.sweep_state import SweepState
 from tunery.executors.simulated import Curve, SimulatedExecutor
-from tunery.model.facts import Fact, Joined, Left, Opened, Reported, Tidings
+from tunery.model.facts import Fact, HostEvent, Joined, Left, Opened, Reported
 from tunery.model.options import Options
 from tunery.model.resources import LOCAL, Capacity
 from tunery.model.spec import Target
@@ -135,7 +135,7 @@ class World:
         self._commits += 1
         self._maybe_crash()
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         pass
 
     def _maybe_crash(self) -> None:
@@ -181,7 +181,7 @@ class _WatchedExecutor(SimulatedExecutor):
         assert path not in in_use, "a checkpoint in use was removed"
         super().remove(path)
 
-    def poll(self, timeout: float | None) -> Sequence[Envelope | Tidings]:  # type: ignore[override]
+    def poll(self, timeout: float | None) -> Sequence[Envelope | HostEvent]:  # type: ignore[override]
         world = self._world
         if world.has_fleet and (not self._running or world.rng.random() < _CHURN):
             return [self._change_hosts()]
@@ -197,7 +197,7 @@ class _WatchedExecutor(SimulatedExecutor):
             envelopes = [world.rng.choice(self._heard), *envelopes, world.rng.choice(self._heard)]
         return envelopes
 
-    def _change_hosts(self) -> Tidings:
+    def _change_hosts(self) -> HostEvent:
         rng = self._world.rng
         if len(self._hosts) <= rng.randrange(_MOST_HOSTS):
             self._joined += 1

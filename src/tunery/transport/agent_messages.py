@@ -100,7 +100,7 @@ class Welcome(_Message):
     """With the paths of the controller's machine."""
     controller: str
     """The name of a file in the sweep's folder, by which a host knows that it sees that folder."""
-    landmarks: dict[str, tuple[int, int]]
+    file_stamps: dict[str, tuple[int, int]]
     """The size and time of some files in the working directory, to know that by."""
     storage: str | None
     has_shared: bool

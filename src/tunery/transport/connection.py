@@ -42,17 +42,17 @@ class Connection(Protocol):
 class Receiver(Protocol):
     """Called in a transport's thread, one call at a time for each line. It returns at once."""
 
-    def heard(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, line: Connection, frame: bytes) -> None:
         """A controller learns of a line by its first frame."""
 
-    def lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, line: Connection, cause: str) -> None:
         """The last call for a line, unless this end closed it. `cause` is "it fell silent", say."""
 
 
 class Connector(Protocol):
     """The host's end of a transport."""
 
-    def dial(self, receiver: Receiver) -> Connection:
+    def connect(self, receiver: Receiver) -> Connection:
         """Tries once. Raises `Unreachable`, or an `InputError` if trying again would not help."""
 
     def close(self) -> None:
@@ -98,7 +98,7 @@ class BaseConnection(ABC):
                 return
             self._is_known = True
             try:
-                self._receiver.heard(self, frame)
+                self._receiver.on_frame(self, frame)
             except Exception:  # The thread has other lines to serve.
                 logging.getLogger("tunery").exception("A message could not be handled.")
                 self.lose("one of its messages could not be handled")
@@ -109,7 +109,7 @@ class BaseConnection(ABC):
             was_open, self.is_open = self.is_open, False
             if was_open and self._is_known:
                 try:
-                    self._receiver.lost(self, cause)
+                    self._receiver.on_lost(self, cause)
                 except Exception:
                     logging.getLogger("tunery").exception("A lost line could not be handled.")
 
@@ -125,7 +125,7 @@ class MemoryConnector:
         self._thread = threading.Thread(target=self._carry, name="tunery-lines", daemon=True)
         self._thread.start()
 
-    def dial(self, receiver: Receiver) -> Connection:
+    def connect(self, receiver: Receiver) -> Connection:
         if self._is_closed:
             raise Unreachable("the controller has closed its lines")
         near = _MemoryConnection(receiver, self._post, is_known=True)

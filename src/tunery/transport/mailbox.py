@@ -111,20 +111,20 @@ class MailboxConnection(BaseConnection):
     def __init__(
         self,
         receiver: Receiver,
-        door: Storage,
+        listener: Storage,
         name: str,
         patience: float,
         stir: Callable[[], None],
-        is_door: bool,
+        is_listener: bool,
     ) -> None:
-        super().__init__(receiver, is_known=not is_door)
+        super().__init__(receiver, is_known=not is_listener)
         self.name = name
-        up, down = door.below("up"), door.below(f"down/{name}")
-        self.inbox, self._outbox = (up, down) if is_door else (down, up)
+        up, down = listener.below("up"), listener.below(f"down/{name}")
+        self.inbox, self._outbox = (up, down) if is_listener else (down, up)
         self.heard_at = time.monotonic()
         self.received = 0
         self.has_written_last = self.is_over = False
-        self._patience, self._stir, self._is_door = patience, stir, is_door
+        self._patience, self._stir, self._is_listener = patience, stir, is_listener
         self._lock = threading.RLock()
         self._unwritten: deque[bytes] = deque()
         self._is_last_posted = False
@@ -161,7 +161,7 @@ class MailboxConnection(BaseConnection):
             return True
         # A door has one heartbeat for all its hosts.
         is_due = time.monotonic() - self._wrote_at > self._patience / HEARTBEATS
-        has_reason = self._owed_bytes > 0 or not self._is_door
+        has_reason = self._owed_bytes > 0 or not self._is_listener
         return (is_due and has_reason) or self._owed_bytes >= _ACK_AFTER_BYTES
 
     def write(self) -> None:
@@ -230,9 +230,9 @@ class MailboxConnection(BaseConnection):
 def is_taken(storage: Storage, tag: str) -> bool:
     """Whether another sweep's controller has been at this mailbox just now."""
     with suppress(OSError, msgspec.DecodeError):
-        for door in listeners_among(names := storage.names(LISTENERS))[-1:]:
-            other = msgspec.json.decode(storage.read(f"{LISTENERS}/{door}"), type=Announcement)
-            beats = (name.removeprefix(f"{door}.") for name in names)
+        for listener in listeners_among(names := storage.names(LISTENERS))[-1:]:
+            other = msgspec.json.decode(storage.read(f"{LISTENERS}/{listener}"), type=Announcement)
+            beats = (name.removeprefix(f"{listener}.") for name in names)
             age = time.time() - max(map(int, filter(str.isdigit, beats)), default=0) / 1000
             return other.tag != tag and age < _MISSED_BEATS * other.patience / HEARTBEATS
     return False
@@ -267,7 +267,7 @@ class MailboxListener:
             self._name = f"{number:08}-{secrets.token_hex(8)}"
             self._own = storage.below(self._name)
             self._announce()
-            self._remove_doors(lambda door: door != self._name)
+            self._remove_doors(lambda listener: listener != self._name)
         except OSError as error:
             raise SweepError(f"the workers' mailbox could not be opened: {error}.") from None
         for work in (self._run, self._watch):
@@ -307,7 +307,7 @@ class MailboxListener:
             for line in self._lines.values():
                 line.end("another controller has taken over")
             with suppress(OSError):
-                self._remove_doors(lambda door: door == self._name)
+                self._remove_doors(lambda listener: listener == self._name)
                 if not self._storage.names(LISTENERS):
                     self._storage.remove(LISTENERS)
         finally:
@@ -339,7 +339,7 @@ class MailboxListener:
             post[letter.line].append(letter)
         for name in post.keys() - self._lines.keys() - self._forgotten:
             self._lines[name] = MailboxConnection(
-                self._receiver, self._own, name, self._patience, self._pace.stir, is_door=True
+                self._receiver, self._own, name, self._patience, self._pace.stir, is_listener=True
             )
             self._pace.stir()
 
@@ -387,16 +387,16 @@ class MailboxConnector:
         self._calls: list[_ConnectionPoller] = []
         self._direct: list[TcpConnector] = []
 
-    def dial(self, receiver: Receiver) -> Connection:
+    def connect(self, receiver: Receiver) -> Connection:
         try:
-            door, announcement = self._find_door()
-            if (call := self._knock) and (call.door != door or call.line.is_over):
+            listener, announcement = self._find_listener()
+            if (call := self._knock) and (call.listener != listener or call.line.is_over):
                 self._knock = None
                 call.leave()
-            if not self._knock and (line := self._dial_directly(announcement, receiver)):
+            if not self._knock and (line := self._connect_directly(announcement, receiver)):
                 return line
             call = self._knock = self._knock or _ConnectionPoller(
-                self._storage, door, announcement.patience
+                self._storage, listener, announcement.patience
             )
             if not call.is_answered():
                 raise Unreachable(f"no controller answers at {self._storage.shown}")
@@ -415,14 +415,14 @@ class MailboxConnector:
             self._calls.append(knock)
         for call in self._calls:
             call.line.close()
-        for dialer in self._direct:
-            dialer.close()
+        for connector in self._direct:
+            connector.close()
         deadline = time.monotonic() + 2 * SECONDS_TO_CLOSE
         for call in self._calls:
             call.has_ended.wait(max(deadline - time.monotonic(), 0))
             call.line.is_over = True
 
-    def _find_door(self) -> tuple[str, Announcement]:
+    def _find_listener(self) -> tuple[str, Announcement]:
         shown = self._storage.shown
         if not (doors := listeners_among(self._storage.names(LISTENERS))):
             raise Unreachable(f"no controller has opened the mailbox at {shown}")
@@ -438,14 +438,16 @@ class MailboxConnector:
             raise Unreachable(f"the mailbox at {shown} belongs to another sweep")
         return doors[-1], announcement
 
-    def _dial_directly(self, announcement: Announcement, receiver: Receiver) -> Connection | None:
+    def _connect_directly(
+        self, announcement: Announcement, receiver: Receiver
+    ) -> Connection | None:
         addresses, port, token = announcement.direct or ([], 0, "")
         for address in addresses[:_MAX_ADDRESSES]:
-            dialer = TcpConnector(address, port, token, timeout=_SECONDS_TO_CONNECT)
+            connector = TcpConnector(address, port, token, timeout=_SECONDS_TO_CONNECT)
             # From here, the address may be another machine's.
             with suppress(Unreachable, InputError):
-                line = dialer.dial(receiver)
-                self._direct.append(dialer)
+                line = connector.connect(receiver)
+                self._direct.append(connector)
                 return line
         return None
 
@@ -453,8 +455,8 @@ class MailboxConnector:
 class _ConnectionPoller:
     """One line to one door, from the knock until it is cleared up. It is the line's receiver."""
 
-    def __init__(self, storage: Storage, door: str, patience: float) -> None:
-        self.door = door
+    def __init__(self, storage: Storage, listener: str, patience: float) -> None:
+        self.listener = listener
         self.has_ended = threading.Event()
         self._storage, self._patience = storage, patience
         self._pace = PollTimer(storage, patience)
@@ -463,17 +465,17 @@ class _ConnectionPoller:
         self._looked_at = time.monotonic()
         name = secrets.token_hex(8)
         self.line = MailboxConnection(
-            self, storage.below(door), name, patience, self._pace.stir, is_door=False
+            self, storage.below(listener), name, patience, self._pace.stir, is_listener=False
         )
         self.line.inbox.write(OPEN, b"")
 
-    def heard(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, line: Connection, frame: bytes) -> None:
         if self._receiver:
-            self._receiver.heard(line, frame)
+            self._receiver.on_frame(line, frame)
 
-    def lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, line: Connection, cause: str) -> None:
         if self._receiver:
-            self._receiver.lost(line, cause)
+            self._receiver.on_lost(line, cause)
 
     def is_answered(self) -> bool:
         deadline = time.monotonic() + min(_SECONDS_TO_ANSWER, self._patience)
@@ -495,8 +497,8 @@ class _ConnectionPoller:
         with suppress(OSError):
             self.line.say_last()
             self.line.inbox.remove("")
-            if self.door not in self._storage.names(LISTENERS):
-                self._storage.remove(self.door)
+            if self.listener not in self._storage.names(LISTENERS):
+                self._storage.remove(self.listener)
 
     def _run(self) -> None:
         line = self.line
@@ -520,18 +522,18 @@ class _ConnectionPoller:
     def _collect(self) -> None:
         names = self.line.inbox.names()
         if OPEN not in names:
-            self._look_at_the_door()
+            self._look_at_the_listener()
             self.line.end(GIVEN_UP)
             return
         self.line.read(batches_among(names))
         if time.monotonic() - self._looked_at > self._patience / HEARTBEATS:
-            self._look_at_the_door()
+            self._look_at_the_listener()
 
-    def _look_at_the_door(self) -> None:
+    def _look_at_the_listener(self) -> None:
         names = self._storage.names(LISTENERS)
         self._looked_at = time.monotonic()
-        if (newest := listeners_among(names)[-1:]) != [self.door]:
+        if (newest := listeners_among(names)[-1:]) != [self.listener]:
             self.line.end("another controller has taken over" if newest else "it has ended")
-        beats = [name for name in names if name.startswith(f"{self.door}.")]
+        beats = [name for name in names if name.startswith(f"{self.listener}.")]
         if beats and beats != self._beats:
             self._beats, self.line.heard_at = beats, self._looked_at

@@ -212,7 +212,7 @@ class Envelope(Struct, array_like=True):
     rank: int = 0
 
 
-class Rules(Struct, frozen=True):
+class AttemptSettings(Struct, frozen=True):
     """What every attempt of a sweep has to know."""
 
     folder: str
@@ -235,7 +235,7 @@ class Rules(Struct, frozen=True):
 class Setup(Struct, frozen=True):
     """How to prepare workers. It is left in a file, where spawned ones can read it too."""
 
-    rules: Rules
+    rules: AttemptSettings
     runner: bytes
     """The pickled object that runs attempts. Unpickling it runs none of the user's code."""
     directory: str
@@ -329,6 +329,6 @@ FROM_WORKER: "msgpack.Decoder[FromWorker]" = msgpack.Decoder(FromWorker)
 class AttachInfo(Struct):
     """Lets a script that was started as a command use the in-trial calls."""
 
-    rules: Rules
+    rules: AttemptSettings
     start: Start
     address: str

@@ -114,7 +114,7 @@ class TcpListener:
             return False
         if request.is_new and request.line not in self._lines:
             self._lines[request.line] = TcpConnection(
-                self._receiver, self._board, self._patience, is_door=True
+                self._receiver, self._board, self._patience, is_listener=True
             )
         line = self._lines.get(request.line)
         if line is None or line.is_over:
@@ -125,7 +125,7 @@ class TcpListener:
         connection.send(
             shake.write_answer(tcp_connection.HandshakeReply(True, line.received, self._patience))
         )
-        line.attach(PacketSocket(connection, shake.keys(is_door=True)), request.received)
+        line.attach(PacketSocket(connection, shake.keys(is_listener=True)), request.received)
         return True
 
     def _turn_away(self, connection: socket.socket) -> None:
@@ -155,14 +155,14 @@ def _listen(host: str, port: int) -> socket.socket:
             family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
             listener = socket.create_server(address, family=family, backlog=4096)
     except (OSError, UnicodeError) as error:
-        cause, mend = {
+        cause, fix = {
             errno.EADDRINUSE: ("the port is in use", "Choose another, or 0 for any free one."),
             errno.EACCES: ("the port is reserved", "Choose one above 1023."),
         }.get(
             getattr(error, "errno", 0),
             ("it is no address of this machine", "Use one that is, or 0.0.0.0 for all of them."),
         )
-        raise InputError(f"can't listen at {format_address(host, port)}: {cause}. {mend}") from None
+        raise InputError(f"can't listen at {format_address(host, port)}: {cause}. {fix}") from None
     listener.setblocking(False)
     return listener
 
@@ -191,7 +191,7 @@ class TcpConnector:
         self._board: IOLoop | None = None
         self._lines: list[TcpConnection] = []
 
-    def dial(self, receiver: Receiver) -> Connection:
+    def connect(self, receiver: Receiver) -> Connection:
         name = secrets.token_bytes(16)
         try:
             wire, answer = self._connect(HandshakeRequest(name, True, 0))
@@ -253,7 +253,7 @@ class TcpConnector:
                     f"the controller at {self._shown} has another token. Set TUNERY_TOKEN to "
                     "the one that it has."
                 )
-            wire = PacketSocket(connection, shake.keys(is_door=False))
+            wire = PacketSocket(connection, shake.keys(is_listener=False))
             on_failure.pop_all()
         return wire, answer
 
@@ -267,7 +267,7 @@ class _ReconnectingConnection(TcpConnection):
         name: bytes,
         connect: Callable[[HandshakeRequest], tuple[PacketSocket, HandshakeReply]],
     ) -> None:
-        super().__init__(receiver, board, patience, is_door=False)
+        super().__init__(receiver, board, patience, is_listener=False)
         self._name, self._connect = name, connect
 
     def on_break(self) -> None:

@@ -95,9 +95,9 @@ class Handshake:
             HandshakeReply(*_ANSWER.unpack_from(data)) if self._is_signed(b"answer", data) else None
         )
 
-    def keys(self, is_door: bool) -> Keys:
+    def keys(self, is_listener: bool) -> Keys:
         down, up = self._derive(b"from the door"), self._derive(b"from the dialer")
-        return Keys(down, up) if is_door else Keys(up, down)
+        return Keys(down, up) if is_listener else Keys(up, down)
 
     def _signed(self, purpose: bytes, body: bytes) -> bytes:
         self._said += body
@@ -272,11 +272,13 @@ def seconds_between_ticks(patience: float) -> float:
 class TcpConnection(BaseConnection):
     """Apart from a `Line`'s own, its methods are for the switchboard's thread."""
 
-    def __init__(self, receiver: Receiver, board: IOLoop, patience: float, is_door: bool) -> None:
-        super().__init__(receiver, is_known=not is_door)
+    def __init__(
+        self, receiver: Receiver, board: IOLoop, patience: float, is_listener: bool
+    ) -> None:
+        super().__init__(receiver, is_known=not is_listener)
         self.received = 0
         self.is_over = False
-        self._board, self._patience, self._is_door = board, patience, is_door
+        self._board, self._patience, self._is_listener = board, patience, is_listener
         self._lock = threading.RLock()
         self._wire: PacketSocket | None = None
         self._unwritten: deque[bytes | None] = deque()
@@ -376,7 +378,7 @@ class TcpConnection(BaseConnection):
             try:
                 self._read(wire)
             except OSError as error:
-                if self._is_door and isinstance(error, ConnectionError):
+                if self._is_listener and isinstance(error, ConnectionError):
                     self._hung_up_at = time.monotonic()
                 self._break()
 

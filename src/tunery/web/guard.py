@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -27,7 +27,7 @@ from tunery.model.errors import (
     UnknownTrialError,
 )
 from tunery.web.logs import ForeignLogError
-from tunery.web.registry import Shelf, Shown, UnknownSweepError
+from tunery.web.registry import OpenSweep, SweepRegistry, UnknownSweepError
 from tunery.worker.link import plain_text
 
 _WHICH = "The sweep's name, from `GET /sweeps`. It is needed only where there are several."
@@ -57,19 +57,21 @@ _HEADERS = {
 _LINGER = 5.0
 
 
-async def shelf(request: Request) -> Shelf:
-    found: Shelf = request.app.state.shelf
+async def registry(request: Request) -> SweepRegistry:
+    found: SweepRegistry = request.app.state.registry
     return found
 
 
-TheShelf = Annotated[Shelf, Depends(shelf)]
+TheRegistry = Annotated[SweepRegistry, Depends(registry)]
 
 
-def shown(shelf: TheShelf, sweep: Annotated[str | None, Query(description=_WHICH)] = None) -> Shown:
-    return shelf.get(sweep)
+def shown(
+    registry: TheRegistry, sweep: Annotated[str | None, Query(description=_WHICH)] = None
+) -> OpenSweep:
+    return registry.get(sweep)
 
 
-TheSweep = Annotated[Shown, Depends(shown)]
+TheSweep = Annotated[OpenSweep, Depends(shown)]
 
 
 class StrictJson(JSONResponse):
@@ -82,7 +84,7 @@ class StrictJson(JSONResponse):
             return msgspec.json.encode(_encodable(content))
 
 
-def refusal(status: int, cause: str, headers: Mapping[str, str] | None = None) -> StrictJson:
+def error_response(status: int, cause: str, headers: Mapping[str, str] | None = None) -> StrictJson:
     if len(cause) > _LONGEST_CAUSE:  # It quotes its request, and ends with the mend.
         cause = f"{cause[: _LONGEST_CAUSE // 2]}...{cause[-_LONGEST_CAUSE // 2 :]}"
     return StrictJson({"detail": cause}, status, headers)
@@ -97,17 +99,17 @@ async def _explain(request: Request, error: Exception) -> StrictJson:
     match error:
         case TuneryError():
             status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
-            return refusal(status, str(error))
+            return error_response(status, str(error))
         case RequestValidationError():
-            return refusal(422, " ".join(map(_fault, error.errors()[:3])))
+            return error_response(422, " ".join(map(_fault, error.errors()[:3])))
         case HTTPException(status_code=404 | 405):
             route = f"{request.method} {request.scope['path']!r:.100}"
             cause = f"there is no {route}. /api/v1/openapi.json lists the routes."
-            return refusal(error.status_code, cause, error.headers)
+            return error_response(error.status_code, cause, error.headers)
         case HTTPException():
-            return refusal(error.status_code, error.detail, error.headers)
+            return error_response(error.status_code, error.detail, error.headers)
     cause = f"the dashboard met a {type(error).__name__}, and has printed the traceback."
-    return refusal(500, cause)
+    return error_response(500, cause)
 
 
 def _fault(fault: Mapping[str, Any]) -> str:
@@ -129,7 +131,7 @@ def _encodable(value: Any) -> Any:
     return plain_text(value) if isinstance(value, str) else value
 
 
-class Guard:
+class RequestGuard:
     """Only a request with the token reaches `routes`. Any other can get no more than `files`."""
 
     def __init__(
@@ -149,7 +151,9 @@ class Guard:
                 self._check_token(request.headers)
                 app, receive = self._routes, _replaying(await checked_body(request), receive)
         except HTTPException as error:
-            await _refuse(refusal(error.status_code, error.detail, error.headers), upload, send)
+            await _refuse(
+                error_response(error.status_code, error.detail, error.headers), upload, send
+            )
         except ClientDisconnect:
             pass
         else:
@@ -159,8 +163,8 @@ class Guard:
         """A site can point its own name at this machine, or have a browser send to ours."""
         host = headers.get("host", "").lower()
         if not self._answers_to(host):
-            mend = "Use the URL that it printed, or a tunnel to that."
-            raise HTTPException(403, f"the dashboard doesn't answer to Host {host!r:.80}. {mend}")
+            fix = "Use the URL that it printed, or a tunnel to that."
+            raise HTTPException(403, f"the dashboard doesn't answer to Host {host!r:.80}. {fix}")
         origin = headers.get("origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             raise HTTPException(403, f"a page from Origin {origin!r:.80} may not call this.")

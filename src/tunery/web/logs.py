@@ -17,7 +17,7 @@ _CONTINUATIONS = bytes(range(0x80, 0xC0))
 _fetching = threading.Lock()
 
 
-class Piece(NamedTuple):
+class LogChunk(NamedTuple):
     text: str = ""
     offset: int = 0
     next: int = 0
@@ -28,7 +28,7 @@ class ForeignLogError(FolderError):
     """What stands in a log's place is not a file of the sweep."""
 
 
-def read_log(source: FolderSource, log: str, offset: int | None, may_grow: bool) -> Piece:
+def read_log(source: FolderSource, log: str, offset: int | None, may_grow: bool) -> LogChunk:
     """With no `offset`, the tail."""
     if "://" not in (address := source.address_of(log)):
         top = Path(os.path.commonpath([source.url, address]))
@@ -42,12 +42,12 @@ def read_log(source: FolderSource, log: str, offset: int | None, may_grow: bool)
         return _read(source.folder, Path(log), offset, may_grow)
 
 
-def _read(top: Path, log: Path, offset: int | None, may_grow: bool) -> Piece:
+def _read(top: Path, log: Path, offset: int | None, may_grow: bool) -> LogChunk:
     try:
         with ExitStack() as cleanup:
             return _piece(_open_below(top, log, cleanup), offset, may_grow)
     except FileNotFoundError:
-        return Piece()
+        return LogChunk()
     except OSError as error:
         raise FolderError(f"can't read {top / log}: {error.strerror}.") from None
 
@@ -67,7 +67,7 @@ def _open_below(top: Path, log: Path, cleanup: ExitStack) -> BinaryIO:
     return cleanup.enter_context(open(opened, "rb", closefd=False))
 
 
-def _piece(file: BinaryIO, offset: int | None, may_grow: bool) -> Piece:
+def _piece(file: BinaryIO, offset: int | None, may_grow: bool) -> LogChunk:
     size = file.seek(0, os.SEEK_END)
     # A log shrinks when its middle is cut.
     start = file.seek(max(0, size - PIECE) if offset is None else min(offset, size))
@@ -78,4 +78,4 @@ def _piece(file: BinaryIO, offset: int | None, may_grow: bool) -> Piece:
     # Half a character is left for the next piece.
     is_last = not may_grow and start + len(data) == size
     text, used = codecs.utf_8_decode(data, "replace", is_last)
-    return Piece(text, start, start + used, size)
+    return LogChunk(text, start, start + used, size)

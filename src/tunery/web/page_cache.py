@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tunery.analysis.timeline import Timeline
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
-from tunery.model.ranking import pool, standing
+from tunery.model.ranking import pool_repeats, rank_key
 from tunery.model.trials import ENDED
 from tunery.model.values import Json, Step
 from tunery.results.folder_source import FolderSource
@@ -23,7 +23,7 @@ _REST_PER_WORK = 20
 """So that they take a twentieth of a core at most."""
 
 
-class Lead(NamedTuple):
+class LeadChange(NamedTuple):
     """A trial became the best."""
 
     version: int
@@ -32,7 +32,7 @@ class Lead(NamedTuple):
     score: float
 
 
-class Digest:
+class PageCache:
     """A version is the ledger's size. Read it under the lock of its sweep's `reading`."""
 
     def __init__(self) -> None:
@@ -45,12 +45,12 @@ class Digest:
         self._timeline = Timeline()
         self._backlog: list[facts.Fact] = []
         """What the timeline has yet to be told. The first page need not wait for it."""
-        self.findings = Findings()
+        self.findings = AnalysisCache()
         self.metrics: dict[str, object] = {}
         """Only the names count."""
         self.pauses: set[Step] = set()
         """Where trials have waited for the scheduler."""
-        self.leads: list[Lead] = []
+        self.leads: list[LeadChange] = []
         self.attempts: defaultdict[int, list[facts.Launched | facts.Ended]] = defaultdict(list)
         self._lead: tuple[float, ...] | None = None
         self._versions: dict[int, int] = {}
@@ -100,14 +100,16 @@ class Digest:
         if fact.score is None or fact.outcome in ("failed", "interrupted"):
             return
         runs = sweep_state.runs_of(sweep_state.trial(fact.trial))
-        judged = pool([run for run in runs if run.status in ENDED] or runs, sweep_state.spec)
-        place = standing(judged, sweep_state.spec)
+        judged = pool_repeats(
+            [run for run in runs if run.status in ENDED] or runs, sweep_state.spec
+        )
+        place = rank_key(judged, sweep_state.spec)
         if judged.score is not None and (self._lead is None or place < self._lead):
             self._lead = place
-            self.leads.append(Lead(sweep_state.size, fact.time, judged.id, judged.score))
+            self.leads.append(LeadChange(sweep_state.size, fact.time, judged.id, judged.score))
 
 
-class Findings:
+class AnalysisCache:
     def __init__(self) -> None:
         self._found: dict[str, Json] = {}
         self._version: int | None = None

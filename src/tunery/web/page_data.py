@@ -9,9 +9,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tunery.analysis.history import history_of
-from tunery.analysis.outcomes import best_of, causes, front_of, savings_of
+from tunery.analysis.outcomes import best_trial, group_failures, pareto_trials, savings_of
 from tunery.display.summary import budget_as_json
-from tunery.display.text import exact
+from tunery.display.text import exact_value
 from tunery.engine.status import counts_of, has_ended, reason_of, status_of
 from tunery.engine.sweep_state import SweepState
 from tunery.model.errors import UnknownTrialError
@@ -29,8 +29,8 @@ from tunery.space.parameters import (
     Repeat,
     split_group,
 )
-from tunery.web.page_cache import Digest
-from tunery.web.registry import Shown
+from tunery.web.page_cache import PageCache
+from tunery.web.registry import OpenSweep
 
 _HALVING = ("adaptive", "asha", "hyperband", "bohb", "wandb_hyperband")
 _MOST_RUNGS = 16
@@ -45,7 +45,7 @@ MOST_POINTS = 300
 _MOST_BARS = 30_000
 
 
-def changes_of(shown: Shown, cursor: str = "") -> dict[str, Json]:
+def changes_of(shown: OpenSweep, cursor: str = "") -> dict[str, Json]:
     """`cursor` is that of the last answer. With any other, the answer has `about` and is whole."""
     digest = shown.digest
     with shown.source.reading() as sweep_state:
@@ -72,7 +72,7 @@ def changes_of(shown: Shown, cursor: str = "") -> dict[str, Json]:
         }
 
 
-def glance_at(shown: Shown) -> dict[str, Json]:
+def overview_of(shown: OpenSweep) -> dict[str, Json]:
     """For the list of sweeps."""
     with shown.source.reading() as sweep_state:
         return {
@@ -82,7 +82,7 @@ def glance_at(shown: Shown) -> dict[str, Json]:
         }
 
 
-def spelled(value: Json) -> Json:
+def json_number(value: Json) -> Json:
     """JSON has no NaN or infinity, so they go as text that JavaScript's `Number` reads."""
     if not isinstance(value, float) or math.isfinite(value):
         return value
@@ -116,12 +116,12 @@ def _about(name: str, sweep_state: SweepState) -> dict[str, Json]:
     }
 
 
-def _state(sweep_state: SweepState, digest: Digest, is_live: bool) -> dict[str, Json]:
-    spec, best = sweep_state.spec, best_of(sweep_state.trials, sweep_state.spec)
-    front = front_of(sweep_state.trials, spec) if len(spec.objectives) > 1 else []
+def _state(sweep_state: SweepState, digest: PageCache, is_live: bool) -> dict[str, Json]:
+    spec, best = sweep_state.spec, best_trial(sweep_state.trials, sweep_state.spec)
+    front = pareto_trials(sweep_state.trials, spec) if len(spec.objectives) > 1 else []
     savings, failures = (
         savings_of(sweep_state.trials, sweep_state.spec),
-        causes(sweep_state.trials)[:_MOST_CAUSES],
+        group_failures(sweep_state.trials)[:_MOST_CAUSES],
     )
     return {
         "phase": _phase(sweep_state, is_live),
@@ -146,7 +146,7 @@ def _state(sweep_state: SweepState, digest: Digest, is_live: bool) -> dict[str, 
     }
 
 
-def _rungs(sweep_state: SweepState, digest: Digest) -> list[Step]:
+def _rungs(sweep_state: SweepState, digest: PageCache) -> list[Step]:
     spec = sweep_state.spec
     if spec.scheduler.name not in _HALVING or spec.clock != "step" or spec.length:
         return []
@@ -155,7 +155,7 @@ def _rungs(sweep_state: SweepState, digest: Digest) -> list[Step]:
 
 
 def _row(
-    trial: TrialState, sweep_state: SweepState, digest: Digest, is_live: bool
+    trial: TrialState, sweep_state: SweepState, digest: PageCache, is_live: bool
 ) -> dict[str, Json]:
     status, reason = status_of(trial, sweep_state, is_live)
     metrics = islice(trial.metrics.items(), _MOST_METRICS_IN_ROW)
@@ -168,7 +168,7 @@ def _row(
         "attempts": trial.attempts,
         "seconds": round(trial.seconds_at(sweep_state.time), 2),
         "scores": _scores(trial, sweep_state),
-        "metrics": {name: spelled(value) for name, value in metrics},
+        "metrics": {name: json_number(value) for name, value in metrics},
         "values": flatten(trial.config, sweep_state.paths),
     }
     if status == "running":
@@ -189,7 +189,7 @@ def _scores(trial: TrialState, sweep_state: SweepState) -> list[Json]:
     for place, objective in enumerate(sweep_state.spec.objectives[: len(scores)]):
         last = trial.metrics.get(objective.metric)
         if scores[place] is None and isinstance(last, float) and not math.isfinite(last):
-            scores[place] = spelled(last)
+            scores[place] = json_number(last)
     return scores
 
 
@@ -231,7 +231,9 @@ def _domain(entry: object) -> dict[str, Json]:
 def _twins(values: list[Json]) -> dict[str, Json]:
     """Spell out each choice such as 1.0, which JavaScript can't tell from the choice 1."""
     ints = {value for value in values if type(value) is int}
-    texts = {str(at): exact(v) for at, v in enumerate(values) if type(v) is float and v in ints}
+    texts = {
+        str(at): exact_value(v) for at, v in enumerate(values) if type(v) is float and v in ints
+    }
     return {"spelled": texts} if texts else {}
 
 
@@ -239,21 +241,21 @@ def _in_words(when: object) -> str:
     if not isinstance(when, Mapping):
         return str(when)
     return " and ".join(
-        f"{name} is {' or '.join(map(exact, wanted if isinstance(wanted, list) else [wanted]))}"
+        f"{name} is {' or '.join(map(exact_value, wanted if isinstance(wanted, list) else [wanted]))}"
         for name, wanted in when.items()
     )
 
 
-def trial_in_full(shown: Shown, id: int, folder: Path | None) -> dict[str, Json]:
+def trial_in_full(shown: OpenSweep, id: int, folder: Path | None) -> dict[str, Json]:
     """Given the sweep's `folder`, its command begins by going to the working directory."""
     with shown.source.reading() as sweep_state:
         trial = _known(sweep_state, id)
         # As Python spells them, since JavaScript would round a long integer.
         values, notes = flatten(trial.config, sweep_state.paths).items(), trial.notes.items()
         return {
-            "config": [(name, exact(value)) for name, value in values],
-            "notes": [(name, exact(value)) for name, value in notes],
-            "metrics": [(name, spelled(value)) for name, value in trial.metrics.items()],
+            "config": [(name, exact_value(value)) for name, value in values],
+            "notes": [(name, exact_value(value)) for name, value in notes],
+            "metrics": [(name, json_number(value)) for name, value in trial.metrics.items()],
             "reason": trial.reason,
             "error": trial.error if trial.status == "failed" else "",
             "seed": str(trial.seed),
@@ -262,7 +264,7 @@ def trial_in_full(shown: Shown, id: int, folder: Path | None) -> dict[str, Json]
         }
 
 
-def history(shown: Shown, id: int) -> list[dict[str, Json]]:
+def history(shown: OpenSweep, id: int) -> list[dict[str, Json]]:
     with shown.source.reading() as sweep_state:
         trial = replace(_known(sweep_state, id))
     return history_of(trial, shown.source.reports(id))
@@ -272,7 +274,7 @@ def curve_in(
     entries: list[dict[str, Json]], metric: str, first_step: Step = 0, most: int = MOST_POINTS
 ) -> list[tuple[Step, Json]]:
     points = [
-        (entry["step"], spelled(entry["metrics"][metric]))
+        (entry["step"], json_number(entry["metrics"][metric]))
         for entry in entries
         if entry["step"] >= first_step and metric in entry["metrics"]
     ]
@@ -286,7 +288,7 @@ def thinned(items: Sequence[_T], most: int) -> list[_T]:
     return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
 
 
-def timeline_of(shown: Shown, since: int = 0) -> dict[str, Json]:
+def timeline_of(shown: OpenSweep, since: int = 0) -> dict[str, Json]:
     """The bars that were added or closed after the answer whose `next` was `since`."""
     with shown.source.reading() as sweep_state:
         timeline = shown.digest.timeline(sweep_state)

@@ -9,30 +9,30 @@ from tunery.model import layout
 from tunery.model.errors import FolderError, InputError, nearest
 from tunery.record.folder import has_record
 from tunery.record.reader import RecordReader
-from tunery.results.opening import absolute, is_sweep, open_sweep
+from tunery.results.opening import absolute_folder, is_sweep, open_sweep
 from tunery.runtime.remote_steering import RemoteSteering
-from tunery.web.page_cache import Digest
+from tunery.web.page_cache import PageCache
 
 
 class UnknownSweepError(InputError):
     """The dashboard shows no sweep of that name."""
 
 
-class Shown:
+class OpenSweep:
     """An open sweep."""
 
     def __init__(self, name: str, place: str) -> None:
         self.name = name
-        self.digest = Digest()
+        self.digest = PageCache()
         self.source = open_sweep(place, self.digest.observe)
         self.remote = RemoteSteering(self.source)
 
 
-class Shelf:
+class SweepRegistry:
     """`place` is a sweep, a launch's URL, or a folder of sweeps. Any thread may call."""
 
     def __init__(self, place: str | os.PathLike[str]) -> None:
-        self._place = str(place) if "://" in str(place) else str(absolute(place))
+        self._place = str(place) if "://" in str(place) else str(absolute_folder(place))
         self._is_one = is_sweep(self._place)
         self._slots: dict[str, _Slot] = {}
 
@@ -48,7 +48,7 @@ class Shelf:
         elif not self.names():
             open_sweep(folder)
 
-    def get(self, name: str | None = None) -> Shown:
+    def get(self, name: str | None = None) -> OpenSweep:
         """A name is only ever looked up, so it can't lead to another folder."""
         places = self._places()
         if name is None and len(places) > 1:
@@ -60,8 +60,8 @@ class Shelf:
             [name] = places
         if name not in places:
             match = nearest(name[:200], places)
-            mend = f"Did you mean {match!r}?" if match else "GET /api/v1/sweeps lists them."
-            raise UnknownSweepError(f"there is no sweep {name!r:.80} here. {mend}")
+            fix = f"Did you mean {match!r}?" if match else "GET /api/v1/sweeps lists them."
+            raise UnknownSweepError(f"there is no sweep {name!r:.80} here. {fix}")
         return self._slots.setdefault(name, _Slot(name, places[name])).shown()
 
     def _places(self) -> dict[str, str]:
@@ -79,15 +79,15 @@ class _Slot:
     def __init__(self, name: str, place: str) -> None:
         self._name = name
         self._place = place
-        self._shown: Shown | None = None
+        self._shown: OpenSweep | None = None
         self._stamp: tuple[int, int] | None = None
         self._lock = threading.Lock()
 
-    def shown(self) -> Shown:
+    def shown(self) -> OpenSweep:
         with self._lock:
             stamp = _stamp_of(self._place)
             if self._shown is None or (stamp != self._stamp and not _is_there(self._shown)):
-                self._shown = Shown(self._name, self._place)
+                self._shown = OpenSweep(self._name, self._place)
             self._stamp = stamp
             return self._shown
 
@@ -102,7 +102,7 @@ def _stamp_of(place: str) -> tuple[int, int] | None:
     return None
 
 
-def _is_there(shown: Shown) -> bool:
+def _is_there(shown: OpenSweep) -> bool:
     with suppress(FolderError), shown.source.reading() as sweep_state:
         opened = RecordReader(shown.source.folder).first_opened()
         return opened is not None and opened.sweep == sweep_state.sweep

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from tunery.analysis.outcomes import causes, front_of, leaders, spread_over
+from tunery.analysis.outcomes import best_trials, group_failures, pareto_trials, spread_over_front
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import FolderError
@@ -21,7 +21,7 @@ from tunery.model.values import Json
 from tunery.web import page_data
 from tunery.web.logs import read_log
 from tunery.web.page_data import changes_of
-from tunery.web.registry import Shown
+from tunery.web.registry import OpenSweep
 
 _MOST_IN_FULL = 300
 _MOST_OF_A_KIND = 50
@@ -51,7 +51,7 @@ _PAGE = """<!doctype html>
 """
 
 
-def report_of(shown: Shown) -> str:
+def report_of(shown: OpenSweep) -> str:
     changes = changes_of(shown)
     total = len(changes["trials"])
     with shown.source.reading() as sweep_state:
@@ -75,8 +75,8 @@ def report_of(shown: Shown) -> str:
 def _most_telling(sweep_state: SweepState) -> list[int]:
     """The best, the front, a failure of each cause, and an even spread of the rest."""
     trials, spec = sweep_state.trials, sweep_state.spec
-    best = [trial.id for trial in leaders(trials, spec, _MOST_OF_A_KIND)]
-    front = front_of(trials, spec) if len(spec.objectives) > 1 else []
+    best = [trial.id for trial in best_trials(trials, spec, _MOST_OF_A_KIND)]
+    front = pareto_trials(trials, spec) if len(spec.objectives) > 1 else []
     ancestors, parent = [], best and sweep_state.trial(best[0]).parent
     while parent:
         ancestors.append(parent)
@@ -84,14 +84,17 @@ def _most_telling(sweep_state: SweepState) -> list[int]:
     chosen = {
         *best,
         *ancestors[:_MOST_OF_A_KIND],
-        *(trial.id for trial in spread_over(front, _MOST_OF_A_KIND)),
-        *islice(chain.from_iterable(cause.trials[:5] for cause in causes(trials)), _MOST_OF_A_KIND),
+        *(trial.id for trial in spread_over_front(front, _MOST_OF_A_KIND)),
+        *islice(
+            chain.from_iterable(cause.trials[:5] for cause in group_failures(trials)),
+            _MOST_OF_A_KIND,
+        ),
     }
     others = [trial.id for trial in trials if trial.id not in chosen]
     return sorted([*chosen, *page_data.thinned(others, _MOST_IN_FULL - len(chosen))])
 
 
-def _in_full(shown: Shown, id: int, metrics: list[str]) -> dict[str, Json]:
+def _in_full(shown: OpenSweep, id: int, metrics: list[str]) -> dict[str, Json]:
     history = page_data.history(shown, id)
     return {
         # A reader elsewhere has no use for this machine's paths.
@@ -103,7 +106,7 @@ def _in_full(shown: Shown, id: int, metrics: list[str]) -> dict[str, Json]:
     }
 
 
-def _end_of_log(shown: Shown, id: int) -> dict[str, Json]:
+def _end_of_log(shown: OpenSweep, id: int) -> dict[str, Json]:
     try:
         piece = read_log(shown.source, layout.log_of(id), None, may_grow=False)
     except FolderError:

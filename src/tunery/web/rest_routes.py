@@ -17,9 +17,9 @@ from tunery.model.values import Json
 from tunery.results.status import status_as_json, workers_as_json
 from tunery.results.trial import read_trial, trial_as_json, trial_from_state
 from tunery.web import rest_models
-from tunery.web.guard import StrictJson, TheShelf, TheSweep
+from tunery.web.guard import StrictJson, TheRegistry, TheSweep
 from tunery.web.logs import read_log
-from tunery.web.registry import Shown
+from tunery.web.registry import OpenSweep
 from tunery.web.rest_models import (
     CHANGING,
     READING,
@@ -49,9 +49,9 @@ ask_tell_router = APIRouter(tags=["ask and tell"], responses=errors(*CHANGING))
 
 
 @sweep_router.get("/sweeps", response_model=rest_models.Sweeps)
-def get_sweeps(shelf: TheShelf) -> StrictJson:
+def get_sweeps(registry: TheRegistry) -> StrictJson:
     """The sweeps that this dashboard shows now."""
-    return StrictJson({"sweeps": [{"name": name} for name in shelf.names()]})
+    return StrictJson({"sweeps": [{"name": name} for name in registry.names()]})
 
 
 @sweep_router.get("/sweep", response_model=rest_models.Sweep, responses=errors(*READING))
@@ -199,7 +199,7 @@ def fail(shown: TheSweep, id: TrialId, mishap: Mishap) -> StrictJson:
 
 
 @contextmanager
-def _harmless_after_the_end(shown: Shown, trial_id: int | None = None) -> Iterator[None]:
+def _harmless_after_the_end(shown: OpenSweep, trial_id: int | None = None) -> Iterator[None]:
     """An Oracle leaves with its last trial, but a loop asks once more, or tells a stopped trial."""
     try:
         yield
@@ -210,7 +210,7 @@ def _harmless_after_the_end(shown: Shown, trial_id: int | None = None) -> Iterat
                 raise
 
 
-def _with_nan(metrics: Json, shown: Shown) -> Json:
+def _with_nan(metrics: Json, shown: OpenSweep) -> Json:
     """JSON has no NaN, so an objective that is null stands for it."""
     if isinstance(metrics, list):
         return [math.nan if value is None else value for value in metrics]

@@ -18,10 +18,10 @@ from starlette.types import ASGIApp
 from tunery.model.errors import TuneryError
 from tunery.version import __version__
 from tunery.web import page_data, rest_routes
-from tunery.web.guard import Guard, StrictJson, TheSweep, explain_errors
+from tunery.web.guard import RequestGuard, StrictJson, TheSweep, explain_errors
 from tunery.web.listener import Listener
-from tunery.web.page_data import changes_of, glance_at
-from tunery.web.registry import Shelf
+from tunery.web.page_data import changes_of, overview_of
+from tunery.web.registry import SweepRegistry
 from tunery.web.rest_models import errors
 
 router = APIRouter(include_in_schema=False)
@@ -49,7 +49,7 @@ def changes(sweep: TheSweep, cursor: str = "") -> Response:
 
 @router.get("/glance")
 def glance(sweep: TheSweep) -> Response:
-    return StrictJson(glance_at(sweep))
+    return StrictJson(overview_of(sweep))
 
 
 @router.get("/findings")
@@ -81,9 +81,9 @@ def curves(
     )
 
 
-def serve(shelf: Shelf, listener: Listener, token: str) -> NoReturn:
+def serve(registry: SweepRegistry, listener: Listener, token: str) -> NoReturn:
     config = uvicorn.Config(
-        make_app(shelf, token, listener.answers_to),
+        make_app(registry, token, listener.answers_to),
         # The page's address holds the token.
         access_log=False,
         log_level="error",
@@ -92,7 +92,7 @@ def serve(shelf: Shelf, listener: Listener, token: str) -> NoReturn:
         proxy_headers=False,
         server_header=False,
     )
-    threading.Thread(target=_open_ahead, args=[shelf], daemon=True).start()
+    threading.Thread(target=_open_ahead, args=[registry], daemon=True).start()
     server, ended = uvicorn.Server(config), threading.Event()
 
     def run() -> None:
@@ -111,17 +111,17 @@ def serve(shelf: Shelf, listener: Listener, token: str) -> NoReturn:
     raise TuneryError("the dashboard could not go on. See the traceback above.")
 
 
-def _open_ahead(shelf: Shelf) -> None:
+def _open_ahead(registry: SweepRegistry) -> None:
     """While the user goes to the browser. Whatever is wrong, the first request will hear of it."""
     with suppress(TuneryError):
-        shelf.get()
+        registry.get()
 
 
-def make_app(shelf: Shelf, token: str, answers_to: Callable[[str], bool]) -> ASGIApp:
-    return Guard(_routes(shelf), _files(), token, answers_to)
+def make_app(registry: SweepRegistry, token: str, answers_to: Callable[[str], bool]) -> ASGIApp:
+    return RequestGuard(_routes(registry), _files(), token, answers_to)
 
 
-def _routes(shelf: Shelf) -> FastAPI:
+def _routes(registry: SweepRegistry) -> FastAPI:
     app = FastAPI(
         title="Tunery",
         version=__version__,
@@ -134,7 +134,7 @@ def _routes(shelf: Shelf) -> FastAPI:
         default_response_class=StrictJson,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.shelf = shelf
+    app.state.registry = registry
     explain_errors(app)
     for router in (rest_routes.sweep_router, rest_routes.trial_router, rest_routes.ask_tell_router):
         app.include_router(

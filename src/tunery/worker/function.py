@@ -11,7 +11,7 @@ from pathlib import Path
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Metrics, revive
-from tunery.transport.messages import Finished, Rules
+from tunery.transport.messages import AttemptSettings, Finished
 from tunery.worker import calls
 from tunery.worker.context import TrialExit
 from tunery.worker.libraries import is_library
@@ -36,7 +36,7 @@ class FunctionRunner:
         try:
             _check_signature(load(self.payload)[0])
         except BaseException as error:
-            return failure(error)
+            return finished_from_error(error)
         return Finished("returned")
 
     def run(self, link: Link) -> Finished:
@@ -87,7 +87,7 @@ def _ending_by(error: BaseException, session: Session, sigterm: SigtermHandler) 
         return killed_by(signal.SIGTERM)
     if isinstance(error, KeyboardInterrupt):
         return killed_by(signal.SIGINT)
-    finished = session.exit or failure(error)
+    finished = session.exit or finished_from_error(error)
     if isinstance(error, NameError) and session.has_skipped_loop:
         finished.reason += _SKIPPED_LOOP
     print(finished.error, end="", file=sys.__stderr__)
@@ -110,7 +110,7 @@ def _check_signature(function: object) -> None:
         pass  # Some built-in functions have no signature to check.
 
 
-def _result(returned: object, rules: Rules) -> Metrics | None:
+def _result(returned: object, rules: AttemptSettings) -> Metrics | None:
     metric = rules.metric
     if returned is None:
         return None
@@ -127,7 +127,7 @@ def _result(returned: object, rules: Rules) -> Metrics | None:
         ) from None
 
 
-def _named(returned: object, rules: Rules) -> dict[str | None, object]:
+def _named(returned: object, rules: AttemptSettings) -> dict[str | None, object]:
     """With several objectives, a guess at which number is which would quietly spoil the sweep."""
     names, what = (rules.metric, *rules.others), f"a {type(returned).__name__}"
     if isinstance(returned, tuple | list):
@@ -146,7 +146,7 @@ _MAX_REASON_LENGTH = 500
 _MAX_TRACEBACK_LENGTH = 20_000
 
 
-def failure(error: BaseException) -> Finished:
+def finished_from_error(error: BaseException) -> Finished:
     details = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in details.stack if not frame.filename.startswith(_MACHINERY)]
     details.stack = traceback.StackSummary.from_list(frames)

@@ -13,12 +13,12 @@ from tunery.model.units import format_size
 from tunery.model.values import Json, Metrics, Step
 from tunery.transport.channel import Channel
 from tunery.transport.messages import (
+    AttemptSettings,
     Continue,
     ControlMessage,
     Halt,
     Listening,
     Peers,
-    Rules,
     Start,
     ToWorker,
     WorkerMessage,
@@ -41,7 +41,7 @@ def encode_within_limit(report: object, what: str = "report") -> bytes:
 
 
 class Link:
-    def __init__(self, channel: Channel[ToWorker], rules: Rules, start: Start) -> None:
+    def __init__(self, channel: Channel[ToWorker], rules: AttemptSettings, start: Start) -> None:
         self.channel = channel
         self.rules = structs.replace(rules, max_steps=start.max_steps or rules.max_steps)
         self.start = start

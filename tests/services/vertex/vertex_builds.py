@@ -3,7 +3,7 @@
 import pytest
 
 from tunery.images.builders import choose_builder, publish
-from tunery.images.context import BuildContext, Recipe
+from tunery.images.context import BuildContext, ImageRecipe
 from tunery.jobs.vertex import cloud_build
 from tunery.model.errors import InputError
 
@@ -13,7 +13,9 @@ from support.google_cloud.wire import ApiError
 
 @pytest.fixture(scope="module")
 def context():
-    return BuildContext(Recipe(files={"train.py": b"print(1)"}, parent="parent.invalid/python:3"))
+    return BuildContext(
+        ImageRecipe(files={"train.py": b"print(1)"}, parent="parent.invalid/python:3")
+    )
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tunery.jobs.service import Chief, Job, JobStatus, Machine
+from tunery.jobs.service import ChiefSpec, Job, JobStatus, Machine
 from tunery.jobs.vertex import account
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
@@ -84,7 +84,7 @@ def test_replicas_learn_of_each_other_and_fail_together(vertex):
             time.sleep(0.01)
         sys.exit(3)
     """
-    chief = Chief(Request(4, 0), Machine())
+    chief = ChiefSpec(Request(4, 0), Machine())
     (service := vertex()).submit(
         job("g-1", source, resources=Request(8, 1, replicas=3), chief=chief)
     )

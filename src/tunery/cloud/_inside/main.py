@@ -18,7 +18,7 @@ from tunery.cloud._inside.distribution import keras_advice_for, machines_in, set
 from tunery.cloud._inside.tpu import has_tpu
 from tunery.cloud._script import LibraryUsage
 from tunery.model.errors import InputError, TuneryError
-from tunery.model.launched_job import RANK, REPLICAS, clone_in
+from tunery.model.launched_job import RANK, REPLICAS, launched_job_in
 from tunery.model.secrets import Redactor, secrets_in
 
 _BAD_INPUT = 2
@@ -32,15 +32,15 @@ def main() -> int:
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
     if not command:
         parser.error("name the script or sweep file to run")
-    clone = None
+    launched_job = None
     try:
-        clone = clone_in(os.environ)
+        launched_job = launched_job_in(os.environ)
         status = _run(command, is_distributed=given.distribution == "auto")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         status = _BAD_INPUT
     # After SIGTERM the service may start the job again, so the others are to wait for it.
-    if clone and status != TERMINATED:
+    if launched_job and status != TERMINATED:
         from tunery.runtime.job_notices import announce_exit
 
         announce_exit(status)

@@ -163,7 +163,7 @@ class LocalExecutor:
         envelopes, self._outbox = self._outbox, []
         return envelopes
 
-    def supply(self, wish: object) -> None:
+    def request_capacity(self, capacity_request: object) -> None:
         pass
 
     def wake(self) -> None:
@@ -354,14 +354,14 @@ class LocalExecutor:
 
     def _replace_template(self) -> None:
         self._poller.ignore(self._template.channel.fileno())
-        status, last_words = self._template.close()
+        status, log_tail = self._template.close()
         for worker in list(self._workers.values()):
             if worker.pid is not None:
                 kill_group(worker.pid)
             self._on_exit(worker, -signal.SIGKILL)
         self._barren_templates += 1
         if self._barren_templates == _MAX_FORK_SERVER_FAILURES or not self._scratch.exists():
-            raise SweepError(f"workers can't be started (status {status}).\n{last_words}".strip())
+            raise SweepError(f"workers can't be started (status {status}).\n{log_tail}".strip())
         # If it crashed, a library did that, and is better left to processes that can be spared.
         self._forks = self._forks and status == -signal.SIGKILL
         self._start_template()

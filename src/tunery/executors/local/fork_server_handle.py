@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import get_ident
 
-from tunery.model.launched_job import without_clone
+from tunery.model.launched_job import without_launched_job
 from tunery.transport.channel import Channel
 from tunery.transport.messages import ATTACH_VARIABLE, FROM_FORK_SERVER, Prepare
 from tunery.transport.process_tree import kill_marked
@@ -31,7 +31,7 @@ class ForkServerHandle:
     def __init__(self) -> None:
         # Not in the scratch folder, which a template removes as it leaves.
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self._last_words = ""
+        self._log_tail = ""
         self._is_prepared = False
         self._family = os.urandom(8).hex()
         ours, theirs = socket.socketpair()
@@ -63,8 +63,8 @@ class ForkServerHandle:
                 kill_marked(_FAMILY_VARIABLE, self._family)
             with self._output as output:
                 output.seek(0)
-                self._last_words = output.read()[-2000:].decode(errors="replace").strip()
-        return self._process.wait(), self._last_words
+                self._log_tail = output.read()[-2000:].decode(errors="replace").strip()
+        return self._process.wait(), self._log_tail
 
     def kill(self) -> None:
         self._process.kill()
@@ -93,7 +93,7 @@ def start_fork_server(scratch: Path, forks: bool) -> ForkServerHandle:
 
 
 def _environment() -> dict[str, str]:
-    environment = without_clone(os.environ)
+    environment = without_launched_job(os.environ)
     environment.pop(ATTACH_VARIABLE, None)
     # A library that starts a thread pool on import would make forking unsafe.
     environment.update(dict.fromkeys(THREAD_VARIABLES, "1"))

@@ -16,6 +16,7 @@ from tunery.storage.checkpoints import make_inside
 from tunery.transport.channel import Channel
 from tunery.transport.messages import (
     FROM_WORKER,
+    AttemptSettings,
     Continue,
     ControlMessage,
     Envelope,
@@ -24,7 +25,6 @@ from tunery.transport.messages import (
     Halt,
     NewWorker,
     Progress,
-    Rules,
     Start,
     WorkerMessage,
 )
@@ -126,7 +126,7 @@ class Attempt:
             # No figure: in a resumed attempt, the limit is only the time that was left.
             self.end_within(limit, Finished("failed", "ran past trial_timeout, and was killed"))
 
-    def note_report(self, report: Progress, rules: Rules) -> None:
+    def note_report(self, report: Progress, rules: AttemptSettings) -> None:
         """Holds the time limit while the worker waits, since the controller may be suspended."""
         end = self.start.max_steps or rules.max_steps or math.inf
         if self.until is None or not self.until <= report.step < end:

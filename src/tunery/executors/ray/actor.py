@@ -33,7 +33,7 @@ def actor_class() -> type:
             except ImportError as error:
                 self._lack = str(error)
             else:
-                self._station = ActorAgent(self._clean_up, *arguments)
+                self._agent = ActorAgent(self._clean_up, *arguments)
 
         def lack(self) -> tuple[str, str]:
             """What could not be imported, if anything, and where."""
@@ -44,10 +44,10 @@ def actor_class() -> type:
             return self._lack, ray.util.get_node_ip_address()
 
         def push(self, first: int, items: list[Any]) -> None:
-            self._station.push(first, items)
+            self._agent.push(first, items)
 
         def pull(self, arrived: int) -> list[Any]:
-            return self._station.pull(arrived)
+            return self._agent.pull(arrived)
 
         def _has_tunery(self) -> bool:
             found = PathFinder.find_spec("tunery")

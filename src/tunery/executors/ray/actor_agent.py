@@ -27,11 +27,11 @@ _MAX_BATCH_BYTES = 16_000_000
 
 
 class BundleRequest(NamedTuple):
-    parcel: str
+    bundle: str
 
 
 class BundleDelivery(NamedTuple):
-    parcel: str
+    bundle: str
     chunks: list[Any]
     """References into the object store."""
     error: str = ""
@@ -110,7 +110,7 @@ class ActorAgent:
                 elif isinstance(item, End):
                     self._lose("it closed the line")
                 elif isinstance(item, bytes) and self._receiver and self._is_open:
-                    self._receiver.heard(self, item)
+                    self._receiver.on_frame(self, item)
 
     def pull(self, arrived: int) -> list[Item]:
         with self._sending:
@@ -121,7 +121,7 @@ class ActorAgent:
 
     # For the host
 
-    def dial(self, receiver: Receiver) -> Connection:
+    def connect(self, receiver: Receiver) -> Connection:
         with self._hearing:
             if not self._is_open:
                 raise SweepError("its line was closed")
@@ -145,9 +145,9 @@ class ActorAgent:
         delivery = self._deliveries.get()
         if delivery.error:
             raise SweepError(delivery.error)
-        with file.open("wb") as parcel:
+        with file.open("wb") as bundle:
             for chunk in delivery.chunks:
-                parcel.write(ray.get(chunk))
+                bundle.write(ray.get(chunk))
 
     def _run(self) -> None:
         # Ray blocks SIGINT in its processes, and trials would inherit that.
@@ -176,7 +176,7 @@ class ActorAgent:
     def _lose(self, cause: str) -> None:
         self._host.stop()
         if self._is_open and self._receiver:
-            self._receiver.lost(self, cause)
+            self._receiver.on_lost(self, cause)
         self._is_open = False
         self._deliveries.put(BundleDelivery("", [], cause))
 

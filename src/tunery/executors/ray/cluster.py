@@ -35,12 +35,12 @@ class ActorConnection:
         number: int,
         actor: Any,
         pipe: Pipe,
-        parcel: Callable[[str], Awaitable[BundleDelivery]],
+        bundle: Callable[[str], Awaitable[BundleDelivery]],
     ) -> None:
         self.number = number
         self._actor = actor
         self._pipe = pipe
-        self._parcel = parcel
+        self._bundle = bundle
         self._outbox = Outbox()
         self._has_mail = asyncio.Event()
 
@@ -81,10 +81,10 @@ class ActorConnection:
                 if isinstance(item, End):
                     return item
                 if isinstance(item, BundleRequest):
-                    tasks.create_task(self._deliver(item.parcel))
+                    tasks.create_task(self._deliver(item.bundle))
 
     async def _deliver(self, name: str) -> None:
-        self.send(await self._parcel(name))
+        self.send(await self._bundle(name))
 
 
 async def call_with_retries(
@@ -113,15 +113,15 @@ class RayLease:
     def __init__(self, name: str, shape: Request, bundle: Amounts) -> None:
         self.name, self.shape, self.bundle = name, shape, bundle
         self.stage: Literal["pending", "starting", "running", "ended"] = "pending"
-        self.cause = self.last_words = ""
+        self.cause = self.log_tail = ""
         self.fault: SweepError | None = None
         """What would go wrong with any other lease too."""
         self._ending = asyncio.Event()
-        self._tethers: list[ActorConnection] = []
+        self._connections: list[ActorConnection] = []
 
-    def end(self, cause: str, last_words: str = "") -> None:
+    def end(self, cause: str, log_tail: str = "") -> None:
         if self.stage != "ended":
-            self.stage, self.cause, self.last_words = "ended", cause, last_words
+            self.stage, self.cause, self.log_tail = "ended", cause, log_tail
             self._ending.set()
 
     async def hold(
@@ -133,29 +133,29 @@ class RayLease:
         group = ray.util.placement_group([dict(self.bundle)] * self.shape.replicas, strategy="PACK")
 
         async def host(rank: int) -> None:
-            tether, cause = None, "its Ray actor was released"
+            connection, cause = None, "its Ray actor was released"
             try:
                 await result_of(group.ready())
                 self._reach("starting")
                 actor = make_actor(self, actor_options(group, rank, self.bundle))
                 self._refuse_if_lacking(*await call_with_retries(actor.lack, patience=None))
                 self._reach("running")
-                self._tethers.append(tether := tie(actor))
-                end = await tether.carry()
+                self._connections.append(connection := tie(actor))
+                end = await connection.carry()
                 self.end(cause := "its Ray actor ended", end.error)
             except Exception as error:
                 self.end(cause := self._explain(error), summarize_error(error))
             finally:
-                if tether:
-                    untie(tether, cause)
+                if connection:
+                    untie(connection, cause)
 
         hosts = [asyncio.create_task(host(rank)) for rank in range(self.shape.replicas)]
         try:
             await self._ending.wait()
             # Ray would kill the actors outright, and miss what their trials had started.
-            for tether in self._tethers:
-                tether.send(End())
-            if self._tethers:
+            for connection in self._connections:
+                connection.send(End())
+            if self._connections:
                 await asyncio.wait(hosts, timeout=_STOP_WAIT)
         finally:
             for task in hosts:
@@ -206,12 +206,12 @@ class RayCluster:
         self._code = ray.put(own_code())
         self._leases: dict[str, RayLease] = {}
         self._holding: set[asyncio.Task[None]] = set()
-        self._tethers: dict[int, ActorConnection] = {}
+        self._connections: dict[int, ActorConnection] = {}
         self._numbers = itertools.count()
         self._has_started = False
         self._has_fitted: set[Request] = set()
         self._packed: dict[str, asyncio.Future[str | Exception]] = {}
-        self._parcels: dict[str, asyncio.Task[BundleDelivery]] = {}
+        self._bundles: dict[str, asyncio.Task[BundleDelivery]] = {}
 
     # The provider's calls
 
@@ -227,7 +227,7 @@ class RayCluster:
             self._holding.add(task := asyncio.create_task(self._hold(lease)))
             task.add_done_callback(self._holding.discard)
 
-    async def survey(self) -> dict[str, LeaseState]:
+    async def list_leases(self) -> dict[str, LeaseState]:
         leases = list(self._leases.values())
         fault = next((lease.fault for lease in leases if lease.fault), None)
         # Once any actor has started, a fault is one node's, and its lease is replaced.
@@ -236,8 +236,8 @@ class RayCluster:
         nodes = await _nodes() if any(lease.stage == "pending" for lease in leases) else []
         return {lease.name: self._state(lease, nodes) for lease in leases}
 
-    async def last_words(self, name: str) -> str:
-        return self._leases[name].last_words if name in self._leases else ""
+    async def log_tail(self, name: str) -> str:
+        return self._leases[name].log_tail if name in self._leases else ""
 
     async def release(self, names: list[str]) -> None:
         for name in names:
@@ -250,10 +250,10 @@ class RayCluster:
 
     def hear(self, message: Message) -> None:
         match message:
-            case ("send", number, frame) if number in self._tethers:
-                self._tethers[number].send(frame)
-            case ("close", number) if number in self._tethers:
-                self._tethers[number].send(End())
+            case ("send", number, frame) if number in self._connections:
+                self._connections[number].send(frame)
+            case ("close", number) if number in self._connections:
+                self._connections[number].send(End())
             case ("packed", name, path):
                 self._packed.pop(name).set_result(path)
 
@@ -275,8 +275,8 @@ class RayCluster:
             return LeaseState("waiting", f"no Ray node has {wanted} free")
         # Nodes that were there and are lost may well come back.
         if lease.shape not in self._has_fitted and self._is_refused(lease.bundle):
-            mend = "Ask for less, or give the cluster larger nodes."
-            raise SweepError(f"{reason}. Ray can add no node that would do. {mend}")
+            fix = "Ask for less, or give the cluster larger nodes."
+            raise SweepError(f"{reason}. Ray can add no node that would do. {fix}")
         return LeaseState("waiting", f"{reason}, so Ray has to add a node")
 
     async def _hold(self, lease: RayLease) -> None:
@@ -292,20 +292,20 @@ class RayCluster:
         return self._actors.options(**options).remote([self._code], *offer)
 
     def _tie(self, actor: Any) -> ActorConnection:
-        tether = ActorConnection(next(self._numbers), actor, self._pipe, self._parcel)
-        self._tethers[tether.number], self._has_started = tether, True
-        return tether
+        connection = ActorConnection(next(self._numbers), actor, self._pipe, self._bundle)
+        self._connections[connection.number], self._has_started = connection, True
+        return connection
 
-    def _untie(self, tether: ActorConnection, cause: str) -> None:
-        del self._tethers[tether.number]
-        self._pipe.send("lost", tether.number, cause)
+    def _untie(self, connection: ActorConnection, cause: str) -> None:
+        del self._connections[connection.number]
+        self._pipe.send("lost", connection.number, cause)
 
     # Parcels
 
-    async def _parcel(self, name: str) -> BundleDelivery:
-        if name not in self._parcels:
-            self._parcels[name] = asyncio.create_task(self._store(name))
-        return await asyncio.shield(self._parcels[name])
+    async def _bundle(self, name: str) -> BundleDelivery:
+        if name not in self._bundles:
+            self._bundles[name] = asyncio.create_task(self._store(name))
+        return await asyncio.shield(self._bundles[name])
 
     async def _store(self, name: str) -> BundleDelivery:
         packed = self._packed[name] = asyncio.get_running_loop().create_future()

@@ -25,7 +25,7 @@ def main(descriptor: str) -> None:
     """In a process of its own, whose output goes to a file."""
     os.set_inheritable(int(descriptor), False)
     end = socket.socket(fileno=int(descriptor))
-    asyncio.run(_Driver(AutoscalerRefusals(sys.stdout.fileno()).covers, _leave).serve(end))
+    asyncio.run(_Driver(AutoscalerErrors(sys.stdout.fileno()).covers, _leave).serve(end))
     if ray := sys.modules.get("ray"):
         ray.shutdown()
     _leave()
@@ -103,7 +103,7 @@ _AMOUNTS = re.compile(r"\{[^{}]*\}")
 _AMOUNT = re.compile(r"'([^']+)': ([\d.e+]+)")
 
 
-class AutoscalerRefusals:
+class AutoscalerErrors:
     def __init__(self, output: int) -> None:
         self._output = output
         self._read = 0

@@ -45,8 +45,8 @@ class RayProvider:
         for name, amount in self.resources.items():
             with under("resources", name):
                 if name in OWN_RESOURCES:
-                    mend = f"Set `{OWN_RESOURCES[name]}` in the sweep's own `resources`."
-                    raise InputError(f"this is not a custom resource. {mend}")
+                    fix = f"Set `{OWN_RESOURCES[name]}` in the sweep's own `resources`."
+                    raise InputError(f"this is not a custom resource. {fix}")
                 if not amount >= 0.001:
                     raise InputError(f"{amount} is too little. Give 0.001 or more.")
         self._bridge: DriverHandle | None = None
@@ -55,24 +55,24 @@ class RayProvider:
     def check(self, shape: Request) -> None:
         self._connected().call("check", shape)
 
-    def open(self, tag: str, berth: ConnectionInfo) -> None:
+    def open(self, tag: str, connection_info: ConnectionInfo) -> None:
         # An earlier controller's groups and actors went with it, so there is nothing to adopt.
-        self._connected().berth = berth
+        self._connected().connection_info = connection_info
 
     def request(self, lease: str, shape: Request) -> None:
         self._connected().call("request", lease, shape)
 
-    def survey(self) -> Mapping[str, LeaseState]:
+    def list_leases(self) -> Mapping[str, LeaseState]:
         if self._has_failed:
             return {}  # The error has been told, and `close` gives back what is left.
         try:
-            return cast(dict[str, LeaseState], self._connected().call("survey"))
+            return cast(dict[str, LeaseState], self._connected().call("list_leases"))
         except TuneryError:
             self._has_failed = True
             raise
 
-    def last_words(self, lease: str) -> str:
-        return cast(str, self._connected().call("last_words", lease))
+    def log_tail(self, lease: str) -> str:
+        return cast(str, self._connected().call("log_tail", lease))
 
     def release(self, leases: list[str]) -> None:
         if self._bridge and self._bridge.is_up:
@@ -103,7 +103,7 @@ _CALL_WAIT, _EXIT_WAIT = 90, 30
 
 
 class DriverHandle:
-    berth: ConnectionInfo
+    connection_info: ConnectionInfo
 
     def __init__(self, settings: RaySettings) -> None:
         self._settings = settings
@@ -171,7 +171,7 @@ class DriverHandle:
                 self._lines[number] = line
                 for frame in frames:
                     if line.is_open:
-                        self.berth.receiver.heard(line, frame)
+                        self.connection_info.receiver.on_frame(line, frame)
             case ("arrived", number, size) if number in self._lines:
                 self._lines[number].arrived += size
             case ("lost", number, cause):
@@ -187,7 +187,7 @@ class DriverHandle:
 
     def _pack(self, name: str) -> None:
         try:
-            self._pipe.send("packed", name, self.berth.parcels[name]())
+            self._pipe.send("packed", name, self.connection_info.bundles[name]())
         except Exception as error:  # The hosts that wait for it have to be told, whatever it was.
             self._pipe.send("packed", name, SweepError(str(error)))
 
@@ -195,7 +195,7 @@ class DriverHandle:
         if (line := self._lines.pop(number, None)) and line.is_open:
             line.is_open = False
             if not self._is_closing:
-                self.berth.receiver.lost(line, cause)
+                self.connection_info.receiver.on_lost(line, cause)
 
     def _end(self) -> None:
         loss = self._loss()

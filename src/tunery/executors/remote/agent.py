@@ -15,7 +15,7 @@ from msgspec import DecodeError, msgpack
 from tunery.executors.local.executor import LocalExecutor
 from tunery.executors.local.worker_handle import TrialLog
 from tunery.executors.remote.file_transfer import FileTransferClient
-from tunery.executors.remote.relay import AgentWorkspace, Fetch, Relay
+from tunery.executors.remote.relay import AgentWorkspace, CheckpointRelay, Fetch
 from tunery.model.errors import SweepError, TuneryError
 from tunery.model.resources import Capacity
 from tunery.model.secrets import Redactor, secrets_in
@@ -47,24 +47,24 @@ _FIRST_PAUSE, _MAX_PAUSE = 0.05, 2.0
 class Agent:
     def __init__(
         self,
-        dialer: Connector,
+        connector: Connector,
         offer: Offer,
-        fetch_parcel: Fetch | None = None,
+        fetch_bundle: Fetch | None = None,
         say: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._dialer = dialer
+        self._connector = connector
         self._say = say
-        self._new_visit = partial(AgentSession, offer, fetch_parcel, say)
+        self._new_visit = partial(AgentSession, offer, fetch_bundle, say)
         self._visit = self._new_visit()
         self._is_going = False
 
     def run(self, patience: float) -> None:
         """Raises if it can't run trials, or if no controller answers for `patience` seconds."""
         deadline, pause = time.monotonic() + patience, _FIRST_PAUSE
-        with closing(self._dialer):
+        with closing(self._connector):
             while not self._is_going:
                 try:
-                    return self._visit.run(self._dialer)
+                    return self._visit.run(self._connector)
                 except Unreachable as error:
                     cause = str(error).rstrip(".")
                     if self._visit.was_welcomed:
@@ -104,7 +104,7 @@ class AgentSession:
         self._say = say
         self.was_welcomed = False
         self._offer = offer
-        self._fetch = fetch or self._pull_parcel
+        self._fetch = fetch or self._pull_bundle
         self._inbox: SimpleQueue[agent_messages.ToAgent | AgentLeaving | Unreachable] = (
             SimpleQueue()
         )
@@ -113,9 +113,9 @@ class AgentSession:
         self._is_lost = False
         self._redactor = Redactor(secrets_in(os.environ))
 
-    def run(self, dialer: Connector) -> None:
+    def run(self, connector: Connector) -> None:
         """Returns when dismissed. Raises `Unreachable` if the line is lost, or never made."""
-        with closing(dialer.dial(self)) as self._line, ExitStack() as cleanup:
+        with closing(connector.connect(self)) as self._line, ExitStack() as cleanup:
             depot = self._depot = cleanup.enter_context(closing(FileTransferClient(self._line)))
             offer = self._offer
             greeting = (
@@ -146,7 +146,7 @@ class AgentSession:
 
     # As the line's receiver
 
-    def heard(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, line: Connection, frame: bytes) -> None:
         try:
             messages = agent_messages.TO_AGENT.decode(frame)
         except DecodeError as error:
@@ -157,7 +157,7 @@ class AgentSession:
             else:
                 self.tell(message)
 
-    def lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, line: Connection, cause: str) -> None:
         self._is_lost = True
         self.tell(Unreachable(f"the controller was lost: {cause}"))
         if self._depot:
@@ -165,7 +165,7 @@ class AgentSession:
 
     # Serving
 
-    def _settle_in(self, depot: FileTransferClient, cleanup: ExitStack) -> Relay:
+    def _settle_in(self, depot: FileTransferClient, cleanup: ExitStack) -> CheckpointRelay:
         while not isinstance(welcome := self._inbox.get(), Welcome):
             self._obey(welcome, None)
         self.was_welcomed = True
@@ -183,20 +183,22 @@ class AgentSession:
         self._wake = executor.wake
         self._line.send(frame(agent_messages.TargetLoaded()))
         self._say(f"Working for the sweep {os.path.basename(welcome.setup.rules.folder)}.")
-        return Relay(executor, place, depot)
+        return CheckpointRelay(executor, place, depot)
 
-    def _serve(self, relay: Relay) -> None:
+    def _serve(self, relay: CheckpointRelay) -> None:
         while True:
             self._take_orders(relay)
             if news := relay.poll(None):
                 self._line.send(frame(*news))
 
-    def _take_orders(self, relay: Relay | None) -> None:
+    def _take_orders(self, relay: CheckpointRelay | None) -> None:
         while not self._inbox.empty():
             self._obey(self._inbox.get(), relay)
 
     def _obey(
-        self, message: agent_messages.ToAgent | AgentLeaving | Unreachable, relay: Relay | None
+        self,
+        message: agent_messages.ToAgent | AgentLeaving | Unreachable,
+        relay: CheckpointRelay | None,
     ) -> None:
         match message:
             case Start() if relay:
@@ -216,7 +218,7 @@ class AgentSession:
     def _open_log(self, start: Start) -> TrialLog:
         return _SentLog(self._line, start, self._redactor)
 
-    def _pull_parcel(self, name: str, file: Path) -> None:
+    def _pull_bundle(self, name: str, file: Path) -> None:
         assert self._depot is not None
         with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
             self._depot.pull(name, Path(scratch, name))

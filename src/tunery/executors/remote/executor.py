@@ -18,7 +18,7 @@ from tunery.executors.remote.provider import BundleSource
 from tunery.executors.remote.provisioner import Provisioner
 from tunery.model import facts, layout
 from tunery.model.errors import TuneryError
-from tunery.model.facts import Tidings
+from tunery.model.facts import HostEvent
 from tunery.model.resources import LOCAL, Capacity, CapacityRequest
 from tunery.model.secrets import Redactor
 from tunery.transport import agent_messages
@@ -76,12 +76,12 @@ class RemoteExecutor:
     def __init__(
         self,
         folder: Path,
-        parcels: Mapping[str, BundleSource],
+        bundles: Mapping[str, BundleSource],
         redactor: Redactor,
         python: str | None,
     ) -> None:
         """`python` is the version that hosts must have, where the target needs that."""
-        self.supplier: Provisioner | None = None
+        self.provisioner: Provisioner | None = None
         self.welcome: Welcome
         self.welcome_here: Welcome | None = None
         """For hosts that have the user's files anyway, and so may be sent any of its modules."""
@@ -91,14 +91,14 @@ class RemoteExecutor:
         self._folder = folder
         self._redactor = redactor
         self._python = python
-        self._desk = FileTransferServer(folder, parcels, self.fail)
+        self._desk = FileTransferServer(folder, bundles, self.fail)
         self._events: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._by_line: dict[Connection, AgentHandle] = {}
         self._by_name: dict[str, AgentHandle] = {}
         self._seats: dict[tuple[int, int], AgentHandle] = {}
         self._visits: Counter[str] = Counter()
         self._has_had_host = False
-        self._tidings: list[Tidings] = []
+        self._event: list[HostEvent] = []
         self._warnings: set[str] = set()
         self._news: list[Envelope] = []
         self._tick_due = 0.0
@@ -123,30 +123,30 @@ class RemoteExecutor:
             if isinstance(order, Halt) and not order.grace:
                 member.deadline = min(member.deadline, self.now() + _LAST_WAIT)
 
-    def poll(self, timeout: float | None) -> list[Envelope | Tidings]:
+    def poll(self, timeout: float | None) -> list[Envelope | HostEvent]:
         wait = min(math.inf if timeout is None else timeout, _TICK)
         with suppress(Empty):
-            events = [self._events.get(timeout=0 if self._tidings or self._news else wait)]
+            events = [self._events.get(timeout=0 if self._event or self._news else wait)]
             events += [self._events.get() for _ in range(self._events.qsize())]
             for event in filter(None, events):
                 event()
         # Hosts that have gone come first, so that nothing which the news sets off is put on them.
-        found = [*self._tidings, *self._news]
-        self._tidings, self._news = [], []
+        found = [*self._event, *self._news]
+        self._event, self._news = [], []
         return found
 
-    def supply(self, wish: Callable[[], CapacityRequest]) -> None:
+    def request_capacity(self, capacity_request: Callable[[], CapacityRequest]) -> None:
         if (now := self.now()) < self._tick_due:
             return
         self._tick_due = now + _TICK
         for member in [member for member in self._by_name.values() if member.deadline <= now]:
             self.drop(member.name, "it did not answer")
-        if self.supplier:
+        if self.provisioner:
             seated = {
                 member.name: 0 if member.is_leaving else len(member.replicas)
                 for member in self._seats.values()
             }
-            self.supplier.meet(wish(), seated, now)
+            self.provisioner.meet(capacity_request(), seated, now)
 
     def wake(self) -> None:
         self._events.put(None)
@@ -160,24 +160,24 @@ class RemoteExecutor:
 
     # For the supplier and other threads
 
-    def soon(self, call: Callable[[], None]) -> None:
+    def call_soon(self, call: Callable[[], None]) -> None:
         """Has the controller's thread make the call."""
         self._tick_due = 0.0
         self._events.put(call)
 
     def fail(self, error: Exception) -> None:
-        self.soon(partial(self._fail, error))
+        self.call_soon(partial(self._fail, error))
 
-    def tell(self, tidings: Tidings) -> None:
-        self._tidings.append(tidings)
+    def post_event(self, event: HostEvent) -> None:
+        self._event.append(event)
 
-    def complain(self, text: str, details: str, is_fatal: bool) -> None:
+    def report_problem(self, text: str, details: str, is_fatal: bool) -> None:
         text, details = self._redactor.text(text), self._redactor.text(details)
         if is_fatal:
-            self.tell(facts.Closed(text, "refused", details))
+            self.post_event(facts.Closed(text, "refused", details))
         elif text not in self._warnings:
             self._warnings.add(text)
-            self.tell(facts.Warned(f"{text[0].upper()}{text[1:]}"))
+            self.post_event(facts.Warned(f"{text[0].upper()}{text[1:]}"))
 
     @property
     def has_hosts(self) -> bool:
@@ -192,34 +192,34 @@ class RemoteExecutor:
         member.line.close()
         self._desk.forget(member.line)
         if member.has_joined and not member.is_leaving:
-            self.tell(facts.Left(host, cause))
-        if self.supplier and member.offer.lease:
-            self.supplier.leases.leave(member.offer.lease, host)
+            self.post_event(facts.Left(host, cause))
+        if self.provisioner and member.offer.lease:
+            self.provisioner.leases.leave(member.offer.lease, host)
         for replica in list(member.replicas.values()):
             self._finish(member, replica, Finished("killed", f"worker {host} was lost: {cause}"))
 
     # As the lines' receiver
 
-    def heard(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, line: Connection, frame: bytes) -> None:
         try:
             messages = agent_messages.FROM_AGENT.decode(frame)
         except DecodeError as error:
-            self.lost(line, f"it could not be understood: {error}")
+            self.on_lost(line, f"it could not be understood: {error}")
             return
         if messages and isinstance(messages[0], agent_messages.Push | agent_messages.Pull):
             self._desk.take(line, messages[0])
         else:
             self._events.put(partial(self._on_messages, line, messages))
 
-    def lost(self, line: Connection, cause: str) -> None:
-        self.soon(partial(self._on_lost, line, cause))
+    def on_lost(self, line: Connection, cause: str) -> None:
+        self.call_soon(partial(self._on_lost, line, cause))
 
     # Events
 
     def _fail(self, error: Exception) -> None:
         if not isinstance(error, TuneryError):
             raise error
-        self.complain(str(error), "", is_fatal=True)
+        self.report_problem(str(error), "", is_fatal=True)
 
     def _on_lost(self, line: Connection, cause: str) -> None:
         if member := self._by_line.get(line):
@@ -248,9 +248,9 @@ class RemoteExecutor:
                 self.drop(member.name, reason)
             case agent_messages.AgentLeaving(reason, grace) if not member.is_leaving:
                 member.is_leaving, self._tick_due = True, 0.0
-                self.tell(facts.Left(member.name, f"worker {member.name} {reason}", grace))
-                if self.supplier and member.offer.lease:
-                    self.supplier.leases.retire(member.offer.lease)
+                self.post_event(facts.Left(member.name, f"worker {member.name} {reason}", grace))
+                if self.provisioner and member.offer.lease:
+                    self.provisioner.leases.retire(member.offer.lease)
                 self._let_go_if_done(member)
 
     def _on_hello(self, line: Connection, hello: Hello) -> None:
@@ -258,14 +258,14 @@ class RemoteExecutor:
         if mismatch := _mismatch(hello, self._python):
             self._on_unfit(hello.node, hello.lease, mismatch)
             refusal = Dismissed(mismatch, is_error=True)
-        elif hello.lease and not (self.supplier and self.supplier.leases.admit(hello.lease)):
+        elif hello.lease and not (self.provisioner and self.provisioner.leases.admit(hello.lease)):
             refusal = Dismissed("the sweep no longer needs it")
         if refusal:
             line.send(frame(refusal))
             line.close()
             return
-        if hello.lease and self.supplier:
-            for host in self.supplier.leases.superseded(hello.lease):
+        if hello.lease and self.provisioner:
+            for host in self.provisioner.leases.superseded(hello.lease):
                 self.drop(host, "its job was started again")
         self._visits[hello.node] += 1
         name = hello.node if hello.node == LOCAL else f"{hello.node}#{self._visits[hello.node]}"
@@ -287,16 +287,16 @@ class RemoteExecutor:
         offer = member.offer
         member.has_joined = self._has_had_host = True
         capacity = Capacity(offer.cpus, offer.memory, offer.devices, offer.tpus)
-        self.tell(facts.Joined(member.name, offer.node, capacity))
-        if self.supplier and offer.lease:
-            self.supplier.leases.join(offer.lease, member.name)
+        self.post_event(facts.Joined(member.name, offer.node, capacity))
+        if self.provisioner and offer.lease:
+            self.provisioner.leases.join(offer.lease, member.name)
 
     def _on_unfit(self, node: str, lease: str | None, reason: str) -> None:
         # Anyone may lend a machine that won't do. Those that the sweep asks for are all alike.
         is_fatal = node == LOCAL or (lease is not None and not self._has_had_host)
         if hint := self.hint(reason):
             reason = f"{reason.rstrip('.')}. {hint}"
-        self.complain(f"the worker on {node} can't run trials: {reason}", "", is_fatal)
+        self.report_problem(f"the worker on {node} can't run trials: {reason}", "", is_fatal)
 
     def _on_news(self, member: AgentHandle, replica: RemoteReplica, envelope: Envelope) -> None:
         match news := envelope.news:

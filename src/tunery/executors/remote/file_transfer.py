@@ -102,10 +102,10 @@ class FileTransferServer:
     """`fail` hears of an error that is the controller's own, such as a full disk."""
 
     def __init__(
-        self, folder: Path, parcels: Mapping[str, BundleSource], fail: Callable[[Exception], None]
+        self, folder: Path, bundles: Mapping[str, BundleSource], fail: Callable[[Exception], None]
     ) -> None:
         self._folder = folder
-        self._parcels = parcels
+        self._bundles = bundles
         self._fail = fail
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="tunery-desk")
         # A host waits for each answer, so no two threads ever work on one transfer.
@@ -137,7 +137,7 @@ class FileTransferServer:
                 answer = self._pull(key, request)
         except Exception as error:
             answer = TransferReply(request.transfer, error=str(error))
-            is_own_fault = isinstance(request, Push) or request.path in self._parcels
+            is_own_fault = isinstance(request, Push) or request.path in self._bundles
             # A transfer whose host was lost finds its draft gone.
             if is_own_fault and not isinstance(error, FileNotFoundError | _NoSuchPlace):
                 self._fail(error)
@@ -153,8 +153,8 @@ class FileTransferServer:
 
     def _pull(self, key: tuple[Connection, int], pull: Pull) -> TransferReply:
         if (batches := self._outgoing.pop(key, None)) is None:
-            parcel = self._parcels.get(pull.path)
-            if not (folder := Path(parcel()).parent if parcel else self._place(pull.path)).is_dir():
+            bundle = self._bundles.get(pull.path)
+            if not (folder := Path(bundle()).parent if bundle else self._place(pull.path)).is_dir():
                 return TransferReply(pull.transfer)
             batches = batches_of(folder)
         pieces, is_last = next(batches)

@@ -9,7 +9,7 @@ from typing import Literal, cast
 
 from tunery.executors.remote.provider import ConnectionInfo, LeaseState
 from tunery.images.builders import PROGRAMS, choose_builder, publish
-from tunery.images.context import BuildContext, Recipe, extras_for
+from tunery.images.context import BuildContext, ImageRecipe, extras_for
 from tunery.images.registry import parse_reference
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.service import Job, JobService, JobStatus
@@ -31,7 +31,7 @@ class JobImage:
         with under("build"):
             _check(settings)
             file = settings.get("requirements")
-            self._recipe = Recipe(
+            self._recipe = ImageRecipe(
                 parent=settings.get("parent_image"),
                 requirements=directory / os.path.expanduser(file) if file else None,
                 extras=sorted({*service.extras, *extras_for(storage)}),
@@ -111,13 +111,13 @@ class JobProvider:
                 ("executor",),
             ) from None
 
-    def cautions(self, shape: Request) -> list[str]:
+    def warnings(self, shape: Request) -> list[str]:
         return self._service.warnings(self._job(f"{self._tag}-check", shape))
 
-    def open(self, tag: str, berth: ConnectionInfo) -> None:
-        assert berth.mailbox, "jobs have no other way to find the controller"
-        self._tag, self._mailbox = tag, berth.mailbox
-        self._logs = os.path.abspath(os.path.join(berth.folder, layout.JOBS))
+    def open(self, tag: str, connection_info: ConnectionInfo) -> None:
+        assert connection_info.mailbox, "jobs have no other way to find the controller"
+        self._tag, self._mailbox = tag, connection_info.mailbox
+        self._logs = os.path.abspath(os.path.join(connection_info.folder, layout.JOBS))
 
     def request(self, lease: str, shape: Request) -> None:
         self._requested.add(lease)
@@ -125,7 +125,7 @@ class JobProvider:
             number = self._service.submit(self._job(lease, shape))
         self._jobs[lease] = JobStatus(lease, number, "queued")
 
-    def survey(self) -> Mapping[str, LeaseState]:
+    def list_leases(self) -> Mapping[str, LeaseState]:
         jobs: dict[str, JobStatus] = {}
         unwanted = []
         for job in self._service.statuses(self._tag):
@@ -145,7 +145,7 @@ class JobProvider:
                 )
         return {name: self._state(job) for name, job in jobs.items() if not job.is_stuck}
 
-    def last_words(self, lease: str) -> str:
+    def log_tail(self, lease: str) -> str:
         if (job := self._jobs.get(lease)) is None:
             return ""
         return "\n".join(self._service.logs(job, self._logs).splitlines()[-_LAST_LINES:])

@@ -22,7 +22,7 @@ class ConnectionInfo(NamedTuple):
     """Where a host of `tunery worker` finds the controller."""
     folder: str
     """The sweep's."""
-    parcels: Mapping[str, "BundleSource"]
+    bundles: Mapping[str, "BundleSource"]
     """What a host would otherwise fetch over its line, by name."""
 
 
@@ -48,16 +48,16 @@ class Provider(Protocol):
     def check(self, shape: Request) -> None:
         """Raises `InputError` if such a lease could never be had. It takes and writes nothing."""
 
-    def open(self, tag: str, berth: ConnectionInfo) -> None:
+    def open(self, tag: str, connection_info: ConnectionInfo) -> None:
         """`tag` is the same for each controller of the sweep, and begins each lease's name."""
 
     def request(self, lease: str, shape: Request) -> None:
         """Asks for a lease, and does not wait for it. Asking twice for one name gives one."""
 
-    def survey(self) -> Mapping[str, LeaseState]:
+    def list_leases(self) -> Mapping[str, LeaseState]:
         """The leases with the tag, earlier controllers' too. One that has ended may be left out."""
 
-    def last_words(self, lease: str) -> str:
+    def log_tail(self, lease: str) -> str:
         """The end of the output of a lease that ended before its time."""
 
     def release(self, leases: list[str]) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from tunery.executors.remote.provider import ConnectionInfo, LeaseState, Provider
 from tunery.model.errors import TuneryError
-from tunery.model.facts import Awaited, Tidings
+from tunery.model.facts import Awaited, HostEvent
 from tunery.model.resources import CapacityRequest, Request
 
 _EXTRA_REQUESTS = 8
@@ -31,11 +31,11 @@ _TRIES_AT_CLOSE = 3
 _MAX_FAILED_STARTS = 3
 
 
-class Survey(NamedTuple):
+class LeaseListing(NamedTuple):
     leases: Mapping[str, LeaseState]
     requested: frozenset[str]
     """Those that had been asked for by then. One that is missing from `leases` has ended."""
-    last_words: Mapping[str, str]
+    log_tail: Mapping[str, str]
 
 
 class LeaseRequests(Protocol):
@@ -57,7 +57,7 @@ class Lease:
 
 class EndedLease(NamedTuple):
     lease: Lease
-    last_words: str
+    log_tail: str
 
 
 class Leases:
@@ -121,7 +121,7 @@ class Leases:
         if lease := self._leases.get(name):
             lease.is_retired = True
 
-    def update(self, survey: Survey, now: float) -> Iterator[EndedLease]:
+    def update(self, survey: LeaseListing, now: float) -> Iterator[EndedLease]:
         """Yields the leases that have ended by themselves."""
         self._has_surveyed = True
         for name, state in survey.leases.items():
@@ -142,21 +142,25 @@ class Leases:
                     self._resume_at = now + min(
                         2.0 ** (min(self.barren, 20) - 2), _MAX_PAUSE_AFTER_FAILURES
                     )
-                yield EndedLease(lease, survey.last_words.get(name, ""))
+                yield EndedLease(lease, survey.log_tail.get(name, ""))
 
-    def meet(self, wish: CapacityRequest, seated: Mapping[str, int], now: float) -> Iterator[Lease]:
+    def meet(
+        self, capacity_request: CapacityRequest, seated: Mapping[str, int], now: float
+    ) -> Iterator[Lease]:
         """Yields the leases that it gives back.
 
         `seated` has each busy host, with its replicas that can stay there.
         """
-        self._grow_to(wish.shape)
+        self._grow_to(capacity_request.shape)
         for lease in list(self._leases.values()):
             is_stuck = now - lease.incomplete_since > _START_TIMEOUT and lease.hosts
             if (lease.is_retired or is_stuck) and not _is_busy(lease, seated):
                 yield self._give_back(lease)
         current = [lease for lease in self._leases.values() if not lease.is_retired]
         free = [lease for lease in current if not _is_busy(lease, seated)]
-        needed = max(wish.count - math.ceil(sum(seated.values()) / self._shape.replicas), 0)
+        needed = max(
+            capacity_request.count - math.ceil(sum(seated.values()) / self._shape.replicas), 0
+        )
         if not self._is_capped:
             needed = min(needed, sum(bool(lease.hosts) for lease in current) + _EXTRA_REQUESTS)
         if self._has_surveyed and now >= self._resume_at:
@@ -203,8 +207,8 @@ class ProviderThread:
         self,
         provider: Provider,
         tag: str,
-        berth: ConnectionInfo,
-        post: Callable[[Survey | ProviderOutage | Exception], None],
+        connection_info: ConnectionInfo,
+        post: Callable[[LeaseListing | ProviderOutage | Exception], None],
     ) -> None:
         self._provider = provider
         self._post = post
@@ -215,7 +219,7 @@ class ProviderThread:
         self._is_open = self._is_closing = False
         self._bell = threading.Event()
         self._thread = threading.Thread(
-            target=self._run, args=(tag, berth), name="tunery-broker", daemon=True
+            target=self._run, args=(tag, connection_info), name="tunery-broker", daemon=True
         )
         self._thread.start()
 
@@ -235,7 +239,7 @@ class ProviderThread:
         cause = None
         for attempt in range(_TRIES_AT_CLOSE if self._is_open else 0):
             try:
-                states = self._provider.survey()
+                states = self._provider.list_leases()
                 left = [lease for lease, state in states.items() if state.phase != "ended"]
                 if left := [*{*left, *(self._requested - states.keys())}]:
                     self._provider.release(left)
@@ -245,13 +249,13 @@ class ProviderThread:
                 time.sleep(attempt)
         return cause
 
-    def _run(self, tag: str, berth: ConnectionInfo) -> None:
+    def _run(self, tag: str, connection_info: ConnectionInfo) -> None:
         due, pause = 0.0, 0.5
         while not self._is_closing:
             self._bell.clear()
             try:
                 if not self._is_open:
-                    self._provider.open(tag, berth)
+                    self._provider.open(tag, connection_info)
                     self._is_open = True
                 self._carry_out()
                 if time.monotonic() >= due and not self._is_closing:
@@ -296,14 +300,14 @@ class ProviderThread:
             self._unwanted.popleft()
 
     def _survey(self) -> None:
-        states = self._provider.survey()
+        states = self._provider.list_leases()
         states = {name: state for name, state in states.items() if name not in self._released}
-        last_words = {}
+        log_tail = {}
         for lease in self._requested:
             if lease not in states or states[lease].phase == "ended":
                 with suppress(OSError):
-                    last_words[lease] = self._provider.last_words(lease)
-        self._post(Survey(states, frozenset(self._requested), last_words))
+                    log_tail[lease] = self._provider.log_tail(lease)
+        self._post(LeaseListing(states, frozenset(self._requested), log_tail))
 
 
 class AgentPool(Protocol):
@@ -314,13 +318,13 @@ class AgentPool(Protocol):
 
     def now(self) -> float: ...
 
-    def soon(self, call: Callable[[], None]) -> None: ...
+    def call_soon(self, call: Callable[[], None]) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
 
-    def tell(self, tidings: Tidings) -> None: ...
+    def post_event(self, event: HostEvent) -> None: ...
 
-    def complain(self, text: str, details: str, is_fatal: bool) -> None: ...
+    def report_problem(self, text: str, details: str, is_fatal: bool) -> None: ...
 
     def drop(self, host: str, cause: str) -> None: ...
 
@@ -331,34 +335,36 @@ class Provisioner:
         fleet: AgentPool,
         provider: Provider,
         tag: str,
-        berth: ConnectionInfo,
+        connection_info: ConnectionInfo,
         shape: Request,
         is_capped: bool,
     ) -> None:
         self._fleet = fleet
         self._awaited = ""
-        self._broker = ProviderThread(provider, tag, berth, self._post)
+        self._broker = ProviderThread(provider, tag, connection_info, self._post)
         self.leases = Leases(self._broker, tag, repr(provider), shape, provider.idle, is_capped)
         self.close = self._broker.close
 
-    def meet(self, wish: CapacityRequest, seated: Mapping[str, int], now: float) -> None:
-        for lease in self.leases.meet(wish, seated, now):
+    def meet(
+        self, capacity_request: CapacityRequest, seated: Mapping[str, int], now: float
+    ) -> None:
+        for lease in self.leases.meet(capacity_request, seated, now):
             for host in list(lease.hosts):
                 self._fleet.drop(host, "it was no longer needed")
 
-    def _post(self, event: Survey | ProviderOutage | Exception) -> None:
+    def _post(self, event: LeaseListing | ProviderOutage | Exception) -> None:
         if isinstance(event, Exception):
             self._fleet.fail(event)
         elif isinstance(event, ProviderOutage):
-            self._fleet.soon(partial(self._on_trouble, event.cause))
+            self._fleet.call_soon(partial(self._on_trouble, event.cause))
         else:
-            self._fleet.soon(partial(self._on_survey, event))
+            self._fleet.call_soon(partial(self._on_survey, event))
 
     def _on_trouble(self, cause: str) -> None:
         self._await(cause)
-        self._fleet.complain(f"{cause.rstrip('.')}. Trying again.", "", is_fatal=False)
+        self._fleet.report_problem(f"{cause.rstrip('.')}. Trying again.", "", is_fatal=False)
 
-    def _on_survey(self, survey: Survey) -> None:
+    def _on_survey(self, survey: LeaseListing) -> None:
         for ending in self.leases.update(survey, self._fleet.now()):
             self._on_ending(ending)
         self._await(self.leases.awaited)
@@ -372,13 +378,13 @@ class Provisioner:
             return
         if self.leases.barren >= _MAX_FAILED_STARTS and not fleet.has_hosts:
             text = f"workers can't be started: {_MAX_FAILED_STARTS} in a row ended first. {cause}."
-            fleet.complain(text, ending.last_words, is_fatal=True)
+            fleet.report_problem(text, ending.log_tail, is_fatal=True)
         elif self.leases.barren == 1:
-            said = "".join(f" It said: {line}" for line in ending.last_words.splitlines()[-1:])
+            said = "".join(f" It said: {line}" for line in ending.log_tail.splitlines()[-1:])
             text = f"a worker ended before it had joined. {cause}.{said}"
-            fleet.complain(text, "", is_fatal=False)
+            fleet.report_problem(text, "", is_fatal=False)
 
     def _await(self, reason: str) -> None:
         if reason != self._awaited:
             self._awaited = reason
-            self._fleet.tell(Awaited(reason))
+            self._fleet.post_event(Awaited(reason))

@@ -80,11 +80,11 @@ class AgentWorkspace:
         sees_project = self._sees_project(welcome)
         root = ""
         if welcome.has_shared or not sees_project:
-            parcels = cleanup.enter_context(closing(BundleCache(welcome.controller, fetch)))
-            for file in parcels.unpacked(SHARED).iterdir() if welcome.has_shared else ():
+            bundles = cleanup.enter_context(closing(BundleCache(welcome.controller, fetch)))
+            for file in bundles.unpacked(SHARED).iterdir() if welcome.has_shared else ():
                 (self.scratch / file.name).symlink_to(file)
             # The project's files keep their whole paths below this, and so find each other.
-            root = "" if sees_project else str(parcels.unpacked(PROJECT))
+            root = "" if sees_project else str(bundles.unpacked(PROJECT))
         own_path = [root + entry for entry in setup.import_path]
         self.setup = replace(
             setup,
@@ -99,8 +99,8 @@ class AgentWorkspace:
         setup = welcome.setup
         if not all(map(os.path.exists, (setup.directory, *setup.sources))):
             return False
-        marks = {name: file_stamp(Path(setup.directory, name)) for name in welcome.landmarks}
-        return self.sees_folder or (bool(marks) and marks == welcome.landmarks)
+        marks = {name: file_stamp(Path(setup.directory, name)) for name in welcome.file_stamps}
+        return self.sees_folder or (bool(marks) and marks == welcome.file_stamps)
 
 
 def file_stamp(file: Path) -> tuple[int, int]:
@@ -122,7 +122,7 @@ class _Replica:
     failure: str = ""
 
 
-class Relay:
+class CheckpointRelay:
     def __init__(
         self, executor: LocalExecutor, place: AgentWorkspace, depot: FileTransferClient
     ) -> None:

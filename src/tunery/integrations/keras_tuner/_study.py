@@ -14,7 +14,7 @@ from tunery.api.oracle import Oracle
 from tunery.integrations.keras_tuner._space import values_of, with_values
 from tunery.model import layout
 from tunery.model.errors import InputError, under
-from tunery.model.launched_job import clone_in
+from tunery.model.launched_job import launched_job_in
 from tunery.model.options import Options
 from tunery.results.trial import Trial
 from tunery.runtime.ask_tell import OWNER
@@ -39,7 +39,7 @@ class Study:
             **({} if study_id is None else {"path": _path_of(study_id)}),
             **options,
         }
-        self._is_shared = clone_in(os.environ) is not None
+        self._is_shared = launched_job_in(os.environ) is not None
         self._oracle: Oracle | None = None
         self._space: Mapping[str, Parameter] = {}
         self._trials: int | None = None

@@ -15,7 +15,7 @@ from tunery.integrations.keras_tuner._oracle import CloudOracle
 from tunery.integrations.keras_tuner._space import with_values
 from tunery.integrations.keras_tuner._study import Status
 from tunery.model.errors import TuneryError
-from tunery.model.launched_job import TUNER_ID, clone_in
+from tunery.model.launched_job import TUNER_ID, launched_job_in
 
 
 class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
@@ -38,7 +38,7 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
         options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        if kwargs.get("overwrite") and clone_in(os.environ):
+        if kwargs.get("overwrite") and launched_job_in(os.environ):
             # A late clone, or one that is started again, would wipe the others' work.
             print("`overwrite` is ignored in a launch. Give a new study_id.", file=sys.stderr)
             kwargs["overwrite"] = False
@@ -55,7 +55,9 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
             super().search(*args, **kwargs)
         except Exception as error:
             # The other clones would wait for it. Alone, the mended script takes it up again.
-            if clone_in(os.environ) and (trial := self.oracle.ongoing_trials.get(self.tuner_id)):
+            if launched_job_in(os.environ) and (
+                trial := self.oracle.ongoing_trials.get(self.tuner_id)
+            ):
                 trial.status, trial.message = Status.FAILED, f"{type(error).__name__}: {error}"
                 self.oracle.end_trial(trial)
             raise
@@ -90,7 +92,7 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
     def reload(self) -> None:
         """The hypermodel may have been edited. The project adds what only trials declare."""
         self._populate_initial_space()
-        if self.oracle.study_id and not clone_in(os.environ):
+        if self.oracle.study_id and not launched_job_in(os.environ):
             super().reload()
 
     def _populate_initial_space(self) -> None:

@@ -22,7 +22,7 @@ from azure.identity import DefaultAzureCredential
 from tunery.jobs.azureml import request, states
 from tunery.jobs.azureml.request import AzureWorkspace
 from tunery.jobs.retrying import TransientError, retry, retry_after
-from tunery.jobs.service import ServiceRefusal
+from tunery.jobs.service import ServiceError
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Json
@@ -170,7 +170,7 @@ class AzureClient:
     def cancel(self, name: str) -> None:
         try:
             self._call(lambda: self._sdk.jobs.begin_cancel(name, polling=False))
-        except ServiceRefusal:
+        except ServiceError:
             if (job := self.job(name)) and not states.status_of(name, job.state).has_ended:
                 raise
 
@@ -183,7 +183,7 @@ class AzureClient:
                 page = self._json(url)
                 items += page.get("value") or []
                 url = page.get("nextLink")
-        except ServiceRefusal:
+        except ServiceError:
             return []
         return items
 
@@ -230,7 +230,7 @@ class AzureClient:
         """Each try looks first, since the one before may have arrived, or be about to."""
         try:
             retry(lambda: _unless_missing(lambda: self._once(look)) or self._once(make))
-        except ServiceRefusal:
+        except ServiceError:
             if not self._call_or_none(look):
                 raise
 
@@ -246,7 +246,7 @@ def _credential(authority: str | None) -> Any:
 def _unless_missing(call: Callable[[], T]) -> T | None:
     try:
         return call()
-    except ServiceRefusal as refusal:
+    except ServiceError as refusal:
         if refusal.status == 404:
             return None
         raise
@@ -288,7 +288,7 @@ def _translating_errors(shown: Callable[[str], str], was_signed_in: bool) -> Ite
         if status is None or status < 400 or status in (408, 429) or status >= 500:
             headers = getattr(getattr(error, "response", None), "headers", None)
             raise TransientError(said, retry_after(headers)) from None
-        raise ServiceRefusal(
+        raise ServiceError(
             f"Azure refuses: {said}. {_FIXES.get(status, _DEFAULT_FIX)}", status
         ) from None
 

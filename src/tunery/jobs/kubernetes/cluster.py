@@ -89,7 +89,7 @@ _TIMEOUTS = (5, 40)
 """Seconds to connect, and to wait for an answer."""
 
 
-class KubernetesRefusal(OSError):
+class KubernetesError(OSError):
     """The cluster understood, and said no."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -134,7 +134,7 @@ class ClusterClient:
         """With all that it owns. Left to itself, a Job would leave its pods running."""
         try:
             self._call("DELETE", self._path(resource, name), {"propagationPolicy": "Background"})
-        except KubernetesRefusal as refusal:
+        except KubernetesError as refusal:
             if refusal.status != 404:
                 raise
 
@@ -204,7 +204,7 @@ class ClusterClient:
         elif status == 0:
             cause = f"no secure connection to {self} can be made. Renew its kubeconfig: {message}"
         else:
-            return KubernetesRefusal(status, message)
+            return KubernetesError(status, message)
         self._connection = None  # The kubeconfig may have been renewed by the next call.
         return OSError(cause) if self._has_answered else InputError(" ".join(cause.split()))
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from tunery.jobs.containers import ContainerService
 from tunery.jobs.kubernetes import entrypoint, manifests
-from tunery.jobs.kubernetes.cluster import ClusterClient, KubernetesRefusal, is_quota_only_in_use
+from tunery.jobs.kubernetes.cluster import ClusterClient, KubernetesError, is_quota_only_in_use
 from tunery.jobs.kubernetes.manifests import Manifests, check_patch, patched
 from tunery.jobs.kubernetes.states import PendingExplainer, status_of
 from tunery.jobs.service import Job, JobStatus, seconds_of
@@ -202,7 +202,7 @@ class Kubernetes(ContainerService):
         """None if it is there already, as after an answer that was lost."""
         try:
             return self._cluster.create(manifest)
-        except KubernetesRefusal as refusal:
+        except KubernetesError as refusal:
             if refusal.status == 409 and "already exists" in str(refusal):
                 return None
             if refusal.status == 409 or is_quota_only_in_use(str(refusal)):
@@ -284,13 +284,13 @@ def _missing_secrets(cluster: ClusterClient, names: list[str]) -> Iterator[str]:
         try:
             secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}}
             cluster.create(secret, is_dry=True)
-        except KubernetesRefusal:
+        except KubernetesError:
             continue
         yield name
 
 
 def _explain_refusal(
-    cluster: ClusterClient, manifest: Json, refusal: KubernetesRefusal
+    cluster: ClusterClient, manifest: Json, refusal: KubernetesError
 ) -> InputError:
     cause = str(refusal).rstrip(".")
     if refusal.status == 404 and cause.startswith("namespaces"):
@@ -306,6 +306,6 @@ def _explain_refusal(
 def _dry_run(cluster: ClusterClient, manifest: Json, count: int = 1) -> None:
     try:
         cluster.create(manifest, is_dry=True)
-    except KubernetesRefusal as refusal:
+    except KubernetesError as refusal:
         if refusal.status != 409 and not is_quota_only_in_use(str(refusal), count):
             raise _explain_refusal(cluster, manifest, refusal) from None

@@ -21,7 +21,7 @@ from tunery.jobs.ray_jobs import node
 from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES, Amounts, bundle_for, why_unschedulable
 from tunery.jobs.ray_jobs.node import summarize_error
 from tunery.jobs.retrying import TransientError, retry
-from tunery.jobs.service import Job, JobStatus, ServiceRefusal, ServiceSettings, seconds_of
+from tunery.jobs.service import Job, JobStatus, ServiceError, ServiceSettings, seconds_of
 from tunery.jobs.supervision import describe_exit
 from tunery.model.errors import InputError, not_installed, under
 from tunery.model.secrets import Redactor, secrets_in, shown_variables
@@ -82,7 +82,7 @@ class RayDashboard:
     def has(self, name: str) -> bool:
         try:
             self.call("get_job_info", name)
-        except ServiceRefusal as refusal:
+        except ServiceError as refusal:
             if refusal.status == 404:
                 return False
             raise
@@ -134,7 +134,7 @@ class RayDashboard:
         if status >= 500 or status == 429:
             return TransientError(f"Ray at {self.address} failed: {summarize_error(error)}")
         if status or not isinstance(error, OSError):
-            return ServiceRefusal(
+            return ServiceError(
                 f"Ray at {self.address} refuses the request: {summarize_error(error)}", status
             )
         return TransientError(f"no Ray dashboard answers at {self.address}")
@@ -286,7 +286,7 @@ class RayJobs:
             request = self._request(job, job.argv, variables, uploads)
             try:
                 retry(partial(self._submit_once, request))
-            except ServiceRefusal as refusal:
+            except ServiceError as refusal:
                 hide = Redactor(secrets_in(self._variables(job), job.argv)).text
                 raise InputError(f"{hide(refusal.message)} Check `runtime_env`.") from None
         return job.name

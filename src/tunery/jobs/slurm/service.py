@@ -93,7 +93,7 @@ _FIXES = {
 }
 
 
-class SlurmRefusal(OSError):
+class SlurmError(OSError):
     """Slurm understood, and said no."""
 
 
@@ -126,7 +126,7 @@ def call(
         return done
     message = _error_text(done.stderr) or f"{argv[0]} ended with status {done.returncode}"
     is_transient = done.returncode < 0 or _TRANSIENT.search(message)
-    raise OSError(message) if is_transient else SlurmRefusal(message)
+    raise OSError(message) if is_transient else SlurmError(message)
 
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
@@ -351,11 +351,11 @@ class Slurm:
         except OSError as error:
             if _WOULD_ONLY_WAIT.search(str(error)):
                 return
-            if isinstance(error, SlurmRefusal):
+            if isinstance(error, SlurmError):
                 raise self._explain_refusal(job, error) from None
             raise
         if partition := re.search(r"in partition (\S+)", estimate):
-            with suppress(SlurmRefusal):
+            with suppress(SlurmError):
                 self._check_time(partition[1])
 
     def submit(self, job: Job) -> str:
@@ -367,7 +367,7 @@ class Slurm:
             Path(job.logs).mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             answer = self._sbatch(job, "--parsable")[0]
-        except SlurmRefusal as error:
+        except SlurmError as error:
             if _WOULD_ONLY_WAIT.search(str(error)):
                 raise
             raise self._explain_refusal(job, error) from None
@@ -404,7 +404,7 @@ class Slurm:
         if numbers := [job.id for job in jobs if not job.has_ended]:
             try:
                 call("scancel", "--quiet", *numbers)
-            except SlurmRefusal as error:
+            except SlurmError as error:
                 if not re.search("already complet|Invalid job id", str(error)):
                     raise
 

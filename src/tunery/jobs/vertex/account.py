@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from tunery.jobs.retrying import TransientError, retry, retry_after
-from tunery.jobs.service import ServiceRefusal
+from tunery.jobs.service import ServiceError
 from tunery.model.errors import InputError, not_installed
 
 T = TypeVar("T")
@@ -144,7 +144,7 @@ def _from_reply(error: Any, purpose: str) -> Exception:
     words = words[:500].removesuffix(".")
     # Throttling has the same status, but names a quota of requests.
     if lacking := re.findall(r"[\w.]+/custom_model_training\w+", words):
-        return ServiceRefusal(
+        return ServiceError(
             f"the project has too little of {', '.join(lacking)}. {QUOTA_FIX}", status
         )
     if status in _TRANSIENT:
@@ -155,13 +155,13 @@ def _from_reply(error: Any, purpose: str) -> Exception:
         about = disabled.get("metadata", {})
         api, project = about.get("service"), about.get("consumer", "").removeprefix("projects/")
         fix = f"Run `gcloud services enable {api} --project {project}`."
-        return ServiceRefusal(f"the API {api} is off in project {project}. {fix}", status)
+        return ServiceError(f"the API {api} is off in project {project}. {fix}", status)
     fix = {
         401: _SIGN_IN,
         403: "Check `project`, and ask its owner for that permission.",
         404: "Check `project` and `region`.",
     }.get(status, "Change what it names, and run again.")
-    return ServiceRefusal(f"Google refuses to {purpose}: {words}. {fix}", status)
+    return ServiceError(f"Google refuses to {purpose}: {words}. {fix}", status)
 
 
 class LogCursor(NamedTuple):

@@ -18,7 +18,7 @@ from tunery.images.builders import (
 )
 from tunery.images.context import LABEL, BuildContext
 from tunery.images.registry import Login, Repository, parse_reference
-from tunery.jobs.service import ServiceRefusal
+from tunery.jobs.service import ServiceError
 from tunery.jobs.vertex.account import ONCE, CloudLogReader, GoogleAccount, call, sdk
 from tunery.jobs.vertex.preflight import require_permissions
 from tunery.model.errors import InputError
@@ -54,7 +54,7 @@ class StagingBucket:
 
     def remove(self, name: str) -> None:
         blob = self._client.bucket(self.bucket).blob(name)
-        with suppress(ServiceRefusal, OSError):
+        with suppress(ServiceError, OSError):
             call(f"tidy gs://{self.bucket}", lambda: blob.delete(**ONCE))
 
     def _exists(self) -> bool:
@@ -64,7 +64,7 @@ class StagingBucket:
         try:
             bucket = self._client.bucket(self.bucket)
             return bool(call(f"look at gs://{self.bucket}", lambda: bucket.exists(**ONCE)))
-        except ServiceRefusal as refusal:
+        except ServiceError as refusal:
             if refusal.status != 403:
                 raise
             return True  # One may write to a bucket without the right to see its settings.
@@ -81,7 +81,7 @@ class StagingBucket:
                 f"create gs://{self.bucket}",
                 lambda: self._client.create_bucket(self.bucket, location=self._region, **ONCE),
             )
-        except ServiceRefusal as refusal:
+        except ServiceError as refusal:
             if refusal.status != 409:
                 raise
             if not self._is_ours():
@@ -212,7 +212,7 @@ class CloudBuild:
                 asked = {"project_id": self._account.project, "id": build.id}
                 self._client.cancel_build(asked, **ONCE)
 
-        with suppress(ServiceRefusal, OSError):
+        with suppress(ServiceError, OSError):
             call("cancel a build", cancel)
 
     def _tagged(self, tag: str) -> Any:
@@ -223,7 +223,7 @@ class CloudBuild:
         source = f'resource.type="build" AND resource.labels.build_id="{build.id}"'
         try:
             output = CloudLogReader(self._account).end(source, build.create_time, _LOG_TAIL_LINES)
-        except (ServiceRefusal, OSError) as error:
+        except (ServiceError, OSError) as error:
             output = f"Its log can't be read: {error}\n"
         kind = getattr(build.failure_info.type_, "name", "")
         is_step = kind == "USER_BUILD_STEP"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-from tunery.jobs.service import ServiceRefusal
+from tunery.jobs.service import ServiceError
 from tunery.jobs.vertex.account import QUOTA_FIX, GoogleAccount, call_once
 from tunery.jobs.vertex.request import TYPES, WorkerPool
 from tunery.model.errors import InputError
@@ -94,5 +94,5 @@ def _limit(account: GoogleAccount, metric: str, region: str) -> int | None:
 def _ask(account: GoogleAccount, method: str, url: str, **options: Any) -> Any:
     try:
         return call_once("check the project", lambda: account.ask(method, url, **options))
-    except (ServiceRefusal, OSError):
+    except (ServiceError, OSError):
         return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tunery.jobs.service import Chief, Machine
+from tunery.jobs.service import ChiefSpec, Machine
 from tunery.model.errors import InputError, nearest
 from tunery.model.resources import Request
 from tunery.model.values import Json
@@ -284,7 +284,7 @@ class WorkerPool(NamedTuple):
     replicas: int
 
 
-def pools(resources: Request, machine: Machine, chief: Chief | None) -> list[WorkerPool]:
+def pools(resources: Request, machine: Machine, chief: ChiefSpec | None) -> list[WorkerPool]:
     """The first has exactly one replica."""
     workers = resources.replicas - 1
     if chief and not workers:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from tunery.images.builders import Builder
 from tunery.jobs.containers import ContainerService
-from tunery.jobs.service import Job, JobStatus, Phase, ServiceRefusal
+from tunery.jobs.service import Job, JobStatus, Phase, ServiceError
 from tunery.jobs.vertex import preflight, request
 from tunery.jobs.vertex.account import (
     ONCE,
@@ -105,7 +105,7 @@ class CustomJobs:
         for number in numbers:
             try:
                 self._cancel(number)
-            except ServiceRefusal as refusal:
+            except ServiceError as refusal:
                 if refusal.status != 404:
                     refusals.append(refusal)
         if refusals:
@@ -115,7 +115,7 @@ class CustomJobs:
         name = self._name(number)
         try:
             call("cancel a job", lambda: self._client.cancel_custom_job(name=name, **ONCE))
-        except ServiceRefusal:
+        except ServiceError:
             job = self._get(number)
             if not _status(job).has_ended and _state(job) != "JOB_STATE_CANCELLING":
                 raise
@@ -258,7 +258,7 @@ class Vertex(ContainerService):
     def submit(self, job: Job) -> str:
         try:
             return self._jobs.create(self._body(job, job.argv, self.variables_of(job)))
-        except ServiceRefusal as refusal:
+        except ServiceError as refusal:
             # Google may quote what it refuses.
             hide = Redactor(self.secrets_of(job)).text
             raise InputError(hide(refusal.message)) from None
@@ -269,7 +269,7 @@ class Vertex(ContainerService):
     def logs(self, job: JobStatus, folder: str | None) -> str:
         try:
             return self._logs.end(_source(job), self._jobs.created(job.id), _LOG_LINES)
-        except ServiceRefusal as refusal:
+        except ServiceError as refusal:
             return f"Its log can't be read: {refusal}"
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:

@@ -7,24 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard
 
-from tunery.command.arguments import Option, Parser
+from tunery.command.arguments import ScriptOption, ScriptParser
 
 _MAX_FILES = 200
 _PLAIN_TYPES = ("str", "int", "float", "bool")
 
 
-def parser_of(words: Iterable[str], directory: Path) -> Parser:
+def parser_of(words: Iterable[str], directory: Path) -> ScriptParser:
     """Read the scripts and modules that a command names, and what they import from beside them."""
     pending = [file for word in words for file in _files_named(word, directory)]
     folders = [directory, *(file.parent for file in pending)]
-    seen, options, is_hydra = set(pending), dict[str, Option](), False
+    seen, options, is_hydra = set(pending), dict[str, ScriptOption](), False
     given_defaults = set()
     while pending and len(seen) < _MAX_FILES:
         file = pending.pop()
         for node in _nodes_of(file):
             for flag, option in _options(node):
                 # Of a flag that two parsers define in their own ways, nothing more is known.
-                options[flag] = option if options.get(flag, option) == option else Option()
+                options[flag] = option if options.get(flag, option) == option else ScriptOption()
             if _is_call_of(node, "set_defaults"):
                 given_defaults |= {
                     each.arg for each in node.keywords if ast.unparse(each.value) != "False"
@@ -37,7 +37,7 @@ def parser_of(words: Iterable[str], directory: Path) -> Parser:
     for flag, option in options.items():
         if given_defaults & {None, flag.lstrip("-").replace("-", "_")}:
             options[flag] = replace(option, is_unset_by_default=False)
-    return Parser(options, is_hydra)
+    return ScriptParser(options, is_hydra)
 
 
 def _files_named(word: str, directory: Path) -> list[Path]:
@@ -73,7 +73,7 @@ def _is_call_of(node: ast.AST, method: str) -> TypeGuard[ast.Call]:
     return isinstance(node, ast.Call) and getattr(node.func, "attr", "") == method
 
 
-def _options(node: ast.AST) -> list[tuple[str, Option]]:
+def _options(node: ast.AST) -> list[tuple[str, ScriptOption]]:
     """Return the flags of an `add_argument` call, each with what the call says of it."""
     if not _is_call_of(node, "add_argument"):
         return []
@@ -81,7 +81,7 @@ def _options(node: ast.AST) -> list[tuple[str, Option]]:
     action, kind = given.get("action", "").rpartition(".")[2], given.get("type", "str")
     nargs = given.get("nargs", "")
     unset = "False" if action == "store_true" else "None"
-    option = Option(
+    option = ScriptOption(
         type=kind if kind in _PLAIN_TYPES and None not in given else "",
         action="" if action == "store" else action,
         takes_several=nargs in ("+", "*") or nargs.isdigit(),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from tunery.command.command import Command
-from tunery.transport.messages import Rules
+from tunery.transport.messages import AttemptSettings
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError
 from tunery.worker.commands.listeners import LoggedCall
 from tunery.worker.commands.metric_parser import MetricParser, MetricRow
@@ -135,7 +135,7 @@ class MetricReader:
         self,
         command: Command,
         files: Mapping[str, str],
-        rules: Rules,
+        rules: AttemptSettings,
         start: ScriptPosition,
         length: TrainingLength,
     ) -> None:
