@@ -17,13 +17,13 @@ import fsspec.asyn
 import pytest
 from ruamel.yaml import YAML
 
-from tunery.jobs import retrying
 from tunery.jobs.kubernetes import cluster as calls
 from tunery.jobs.kubernetes.service import Kubernetes
 from tunery.jobs.service import ChiefSpec, Job, JobStatus, Machine
 from tunery.model import facts
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
+from tunery.storage import retrying
 
 from support.executor_contract import ONE_EACH, ExecutorContract, SurvivesLosses
 from support.images import PARENT, REGISTRY

@@ -29,6 +29,7 @@ from tunery.record import migrations, schema
 from tunery.record.writer import RecordWriter
 from tunery.storage.bucket import for_each
 from tunery.storage.location import Storage
+from tunery.storage.retrying import doubling_pauses, retry
 
 _BEAT = 5.0
 _SILENCE = 45.0
@@ -232,7 +233,7 @@ class MirrorWriter:
             if not self._claim.is_held():
                 raise Superseded("another controller has taken the sweep over")
 
-        _persistently(deliver)
+        _with_retries(deliver)
         self._unmerged[segment], self._unsent, self._due = self._unsent, [], None
         if len(self._unmerged) >= _MERGED:
             with suppress(OSError):
@@ -258,16 +259,11 @@ class MirrorWriter:
         self._redundant = names
 
 
-def _persistently(work: Callable[[], None]) -> None:
-    deadline, pause = time.monotonic() + _OUTAGE, 0.5
-    while True:
-        try:
-            return work()
-        except OSError as error:
-            if isinstance(error, Superseded) or time.monotonic() > deadline:
-                raise
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+def _with_retries(work: Callable[[], None]) -> None:
+    def is_transient(error: Exception) -> bool:
+        return isinstance(error, OSError) and not isinstance(error, Superseded)
+
+    retry(work, doubling_pauses(_LONGEST_PAUSE, _OUTAGE), is_transient)
 
 
 class MirrorReader:

@@ -20,7 +20,7 @@ SEARCHERS = Registry(
         "auto": "auto.AutoSearch",
         "random": "sampling.RandomSearch",
         "sobol": "sampling.SobolSearch",
-        "grid": "grid.GridSearch",
+        "grid": "sampling.GridSearch",
         "tpe": "tpe.TpeSearch",
         "gp": "gp.GpSearch",
         "genetic": "genetic.GeneticSearch",

@@ -4,7 +4,6 @@ import copy
 import errno
 import os
 import secrets
-import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +13,7 @@ from tunery.storage import files
 from tunery.storage.bucket import BucketStorage
 from tunery.storage.cloud_clients import BLOB, without_password
 from tunery.storage.files import FolderStorage
+from tunery.storage.retrying import retry
 
 PAUSES = (0.1, 0.5, 2.0)
 """Seconds before each further try. The clouds' clients also try again by themselves."""
@@ -135,15 +135,11 @@ class Storage:
         return f"{self._path}/{path}" if path else self._path
 
     def _try(self, done: str, path: str, work: Callable[[str], T]) -> T:
-        full, pauses = self._full(path), list(PAUSES)
-        while True:
-            try:
-                return work(full)
-            except Exception as error:
-                if not (pauses and self._backend.is_transient(error)):
-                    cause = self._backend.cause(error)
-                    break
-            time.sleep(pauses.pop(0))
+        full = self._full(path)
+        try:
+            return retry(lambda: work(full), PAUSES, self._backend.is_transient)
+        except Exception as error:
+            cause = self._backend.cause(error)
         # Out here, it has no context that could quote a secret.
         raise OSError(f"{self.below(path).shown} could not be {done}: {cause}")
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from tunery.jobs import retrying
 from tunery.jobs.azureml import client
 from tunery.jobs.azureml.service import AzureML
 from tunery.jobs.service import Job, JobStatus, Machine
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
+from tunery.storage import retrying
 
 from support.azureml_runs import PREEMPTED
 from support.azureml_server import IMAGE, stand_in

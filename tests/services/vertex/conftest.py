@@ -3,8 +3,8 @@ from functools import partial
 
 import pytest
 
-from tunery.jobs import retrying
 from tunery.jobs.vertex.service import Vertex
+from tunery.storage import retrying
 
 from support.google_cloud.server import credentials, google_cloud
 from support.google_cloud.wire import PROJECT

@@ -5,7 +5,6 @@ import re
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -18,6 +17,7 @@ from tunery.model import layout
 from tunery.storage.checkpoints import sync_tree
 from tunery.storage.files import contents_of
 from tunery.storage.location import Storage
+from tunery.storage.retrying import doubling_pauses, retry
 from tunery.storage.syncing import sync
 from tunery.transport.agent_messages import Chunk, Pull, Push, TransferReply, frame
 from tunery.transport.connection import Connection
@@ -192,7 +192,7 @@ class FileTransferClient:
 
     def put(self, folder: Path, path: str) -> None:
         if storage := self.storage:
-            self._persistently(partial(storage.upload, folder, path))
+            self._with_retries(partial(storage.upload, folder, path))
             return
         transfer = next(self._transfers)
         for pieces, is_last in batches_of(folder):
@@ -200,7 +200,7 @@ class FileTransferClient:
 
     def get(self, path: str, folder: Path) -> bool:
         """False if there is no such folder."""
-        if self.storage and self._persistently(partial(self.storage.download, path, folder)):
+        if self.storage and self._with_retries(partial(self.storage.download, path, folder)):
             return True
         # An earlier run may have had no `storage`.
         return self.pull(path, folder)
@@ -240,12 +240,6 @@ class FileTransferClient:
             raise OSError(answer.error)
         return answer
 
-    def _persistently(self, work: Callable[[], T]) -> T:
-        deadline, pause = time.monotonic() + _OUTAGE, 0.5
-        while True:
-            try:
-                return work()
-            except OSError:
-                if time.monotonic() > deadline or self._closed.wait(pause):
-                    raise
-                pause = min(2 * pause, _LONGEST_PAUSE)
+    def _with_retries(self, work: Callable[[], T]) -> T:
+        pauses = doubling_pauses(_LONGEST_PAUSE, _OUTAGE)
+        return retry(work, pauses, lambda error: isinstance(error, OSError), self._closed)

@@ -21,11 +21,11 @@ from azure.identity import DefaultAzureCredential
 
 from tunery.jobs.azureml import request, states
 from tunery.jobs.azureml.request import AzureWorkspace
-from tunery.jobs.retrying import TransientError, retry, retry_after
 from tunery.jobs.service import ServiceError
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Json
+from tunery.storage.retrying import TransientError, retry, retry_after
 
 
 class JobSummary(NamedTuple):

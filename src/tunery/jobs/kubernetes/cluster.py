@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunery.jobs.retrying import TransientError, retry, retry_after
 from tunery.model.errors import InputError, not_installed, unknown
 from tunery.model.values import Json
+from tunery.storage.retrying import TransientError, retry, retry_after
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 

@@ -20,13 +20,13 @@ from tunery.jobs import service
 from tunery.jobs.ray_jobs import node
 from tunery.jobs.ray_jobs.bundles import OWN_RESOURCES, Amounts, bundle_for, why_unschedulable
 from tunery.jobs.ray_jobs.node import summarize_error
-from tunery.jobs.retrying import TransientError, retry
 from tunery.jobs.service import Job, JobStatus, ServiceError, ServiceSettings, seconds_of
 from tunery.jobs.supervision import describe_exit
 from tunery.model.errors import InputError, not_installed, under
 from tunery.model.secrets import Redactor, secrets_in, shown_variables
 from tunery.model.units import format_size
 from tunery.model.values import Json
+from tunery.storage.retrying import TransientError, retry
 from tunery.storage.temporary import temporary_folder
 
 _VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")

@@ -10,9 +10,9 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
-from tunery.jobs.retrying import TransientError, retry, retry_after
 from tunery.jobs.service import ServiceError
 from tunery.model.errors import InputError, not_installed
+from tunery.storage.retrying import TransientError, retry, retry_after
 
 T = TypeVar("T")
 PUBLIC_ENDPOINT = "https://{api}.googleapis.com"

@@ -1,0 +1,68 @@
+"""Trying a call again after a transient error, such as throttling or an outage."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate, repeat, takewhile
+from typing import TypeVar
+
+T = TypeVar("T")
+
+PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
+_MAX_PAUSE = 60.0
+
+
+class TransientError(OSError):
+    """Throttling, a server's error or a timeout. `after` is how long the service asks to wait."""
+
+    def __init__(self, cause: str, after: float = 0) -> None:
+        super().__init__(cause)
+        self.after = after
+
+
+def retry_after(headers: Mapping[str, object] | None) -> float:
+    """The seconds that a reply asks to wait, or 0."""
+    seconds = str((headers or {}).get("Retry-After", ""))
+    return int(seconds) if seconds.isdecimal() else 0
+
+
+def retry(
+    call: Callable[[], T],
+    pauses: Iterable[float] | None = None,
+    is_transient: Callable[[Exception], bool] = lambda error: isinstance(error, TransientError),
+    cancelled: threading.Event | None = None,
+) -> T:
+    """Return the result of `call`, trying again after each transient error.
+
+    A call that creates something must first check whether an earlier try did.
+
+    Args:
+        call: What to try.
+        pauses: The seconds to wait before each further try. When they run out, the last error is
+            raised. By default they are `PAUSES`, each shortened at random by up to half.
+        is_transient: Tells which errors are worth another try.
+        cancelled: Ends the waiting, and raises the last error, once it is set.
+    """
+    if pauses is None:
+        pauses = (pause * random.uniform(0.5, 1) for pause in PAUSES)
+    remaining = iter(pauses)
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if not is_transient(error) or (pause := next(remaining, None)) is None:
+                raise
+            if isinstance(error, TransientError):
+                pause = max(pause, min(error.after, _MAX_PAUSE))
+            if cancelled is None:
+                time.sleep(pause)
+            elif cancelled.wait(pause):
+                raise
+
+
+def doubling_pauses(longest: float, seconds: float) -> Iterator[float]:
+    """Return pauses that double from half a second up to `longest`, until `seconds` have passed."""
+    deadline = time.monotonic() + seconds
+    pauses = accumulate(repeat(0.5), lambda pause, _: min(2 * pause, longest))
+    return takewhile(lambda _: time.monotonic() <= deadline, pauses)
