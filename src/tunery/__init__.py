@@ -11,6 +11,7 @@ from tunery.version import __version__ as __version__
 if TYPE_CHECKING:
     from tunery.api.client import Client
     from tunery.api.entry import load, run, simulate, start
+    from tunery.api.options import SweepOptions
     from tunery.api.oracle import Oracle
     from tunery.callbacks.base import Callback
     from tunery.command.command import Command
@@ -34,6 +35,7 @@ __all__ = [
     "Oracle",
     "Repeat",
     "Sweep",
+    "SweepOptions",
     "Trial",
     "TrialExit",
     "TuneryError",
@@ -58,6 +60,7 @@ _HOMES = {
     "callbacks.base": ("Callback",),
     "api.client": ("Client",),
     "api.entry": ("load", "run", "simulate", "start"),
+    "api.options": ("SweepOptions",),
     "api.oracle": ("Oracle",),
     "results.sweep": ("Sweep",),
     "results.trial": ("Trial",),

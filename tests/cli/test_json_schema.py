@@ -11,7 +11,7 @@ from tunery.cli.main import main
 from tunery.cli.schema import sweep_file_schema
 from tunery.formats.document import read_document
 from tunery.formats.yaml_reader import parse_value
-from tunery.model.options import OPTIONS
+from tunery.model.options import OPTIONS, OptionType
 from tunery.space.notation import KINDS
 
 ROOT = Path(__file__).parents[2]
@@ -108,10 +108,11 @@ def gaps(schema):
 
 
 def test_every_key_kind_and_argument_is_covered(schema):
-    assert not gaps(schema), "add these to the tables in src/tunery/cli/json_schema"
+    assert not gaps(schema), "give these a schema and help where they are defined"
 
 
 def test_a_new_option_or_kind_would_be_noticed(monkeypatch):
-    monkeypatch.setitem(OPTIONS, "objectives", {"about": "LIST: one that has no shape"})
+    shapeless = OPTIONS["trials"]._replace(type=OptionType(int, {}))
+    monkeypatch.setitem(OPTIONS, "objectives", shapeless)
     monkeypatch.setitem(KINDS, "poisson", (None, ("offset", "when")))
     assert gaps(sweep_file_schema()) >= {"objectives", "poisson", "offset"}

@@ -120,7 +120,8 @@ def at_bounds(ranked: list[TrialState], lost: list[TrialState], spec: Spec) -> I
                 least, most = format_number(min(top)), format_number(max(top))
                 spread = least if least == most else f"from {least} to {most}"
                 yield (
-                    f"The best {_BOUNDS_TOP} of {len(trials):,} trials have {name} {spread}, at the {end} "
+                    f"The best {_BOUNDS_TOP} of {len(trials):,} trials "
+                    f"have {name} {spread}, at the {end} "
                     f"end of its range ({format_number(parameter.low)} to "
                     f"{format_number(parameter.high)}), and scores still improve toward it. If you "
                     f"can, {verb} that bound and run again with more `trials`."
@@ -307,13 +308,15 @@ def within_noise(ranked: list[TrialState], spec: Spec, history: History) -> Iter
     if spec.repeats > 1:
         if gap < (noise := _between_runs(best) * math.sqrt(2 / spec.repeats)):
             yield (
-                f"The best {_NOISE_TOP} configs (those of trials {ids}) differ by {gap:.2g} in {metric}, "
+                f"The best {_NOISE_TOP} configs (those of trials "
+                f"{ids}) differ by {gap:.2g} in {metric}, "
                 f"and chance alone puts about {noise:.2g} between means of {spec.repeats} runs. "
                 "Take them as tied, or raise `repeats`."
             )
     elif spec.score != "mean" and gap < (noise := _between_steps(top, metric, history)):
         yield (
-            f"The best {_NOISE_TOP} trials ({ids}) differ by {gap:.2g} in {metric}, which jumps by about "
+            f"The best {_NOISE_TOP} trials ({ids}) differ by {gap:.2g} in {metric}, "
+            "which jumps by about "
             f"{noise:.2g} from step to step. Take them as tied, or run their configs again with "
             "`repeats`."
         )

@@ -7,12 +7,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Unpack
 
 from tunery.model.errors import InputError
 from tunery.model.launched_job import launched_job_in
 
 if TYPE_CHECKING:
+    from tunery.api.options import SweepOptions
     from tunery.command.command import Command
     from tunery.results.sweep import Sweep
 
@@ -31,7 +32,7 @@ class ForeignSpace(Protocol):
 Space: TypeAlias = Mapping[str, Any] | ForeignSpace
 
 
-def run(target: Target, space: Space, **options: Any) -> "Sweep":
+def run(target: Target, space: Space, **options: "Unpack[SweepOptions]") -> "Sweep":
     """Runs a sweep to its end, or goes on with the one at `path`, and returns it.
 
     Args:
@@ -39,7 +40,7 @@ def run(target: Target, space: Space, **options: Any) -> "Sweep":
         space: Parameters by name, such as `{"lr": tn.Float(1e-5, 0.1, log=True), "depth": [2, 4]}`.
             Or a `tunery.batchai.ParameterSweep`.
         options: Most often `minimize` or `maximize` (one metric or more), `trials`, `max_steps`,
-            `budget`, `workers`, `resources` and `path`. docs/options.md has them all.
+            `budget`, `workers`, `resources` and `path`. `SweepOptions` has them all.
 
     Raises:
         TuneryError: The input is wrong, every trial failed, or the sweep could not go on.
@@ -48,7 +49,7 @@ def run(target: Target, space: Space, **options: Any) -> "Sweep":
     return start(target, space, **options).wait()
 
 
-def start(target: Target, space: Space, **options: Any) -> "Sweep":
+def start(target: Target, space: Space, **options: "Unpack[SweepOptions]") -> "Sweep":
     """As `run`, but returns once the sweep has begun. It can be steered, waited for or awaited."""
     if os.name != "posix":
         raise InputError("Tunery runs sweeps on Linux and macOS. On Windows, use it in WSL.")
@@ -92,7 +93,7 @@ def simulate(
     restart_seconds: float = 0,
     speedup: Callable[[dict[str, Any], int, int], float] | None = None,
     gpus_per_node: int | None = None,
-    **options: Any,
+    **options: "Unpack[SweepOptions]",
 ) -> "Sweep":
     """Runs a sweep in virtual time, to try settings out before paying for them.
 

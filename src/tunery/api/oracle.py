@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsFloat, Unpack
 
 from tunery.model.errors import InputError
 from tunery.model.launched_job import launched_job_in
@@ -21,6 +21,7 @@ from tunery.runtime.plan import Plan
 from tunery.runtime.start import dated_path
 
 if TYPE_CHECKING:
+    from tunery.api.options import SweepOptions
     from tunery.runtime.shared_oracle import SharedOracle
 
 Result = Mapping[str, Any] | SupportsFloat | Sequence[SupportsFloat]
@@ -38,7 +39,7 @@ class Oracle:
             trials may be out at once, unless `workers` is given.
     """
 
-    def __init__(self, space: Mapping[str, Any], **options: Any) -> None:
+    def __init__(self, space: Mapping[str, Any], **options: "Unpack[SweepOptions]") -> None:
         parsed = ask_tell.options_from(options)
         self._source: SweepSource
         self._service: OracleSweep | SharedOracle

@@ -10,19 +10,19 @@ from tunery.model.options import GOALS, OPTIONS
 from tunery.model.values import Json
 from tunery.version import __version__
 
-_TARGET_FLAGS = {
-    "function": "TARGET: file.py:name or package.module:name",
-    "command": "TEXT: the program to run, with placeholders",
-    "space": "MAPPING: the parameters",
-    "shell": "run the command with /bin/sh",
-    "env": "MAPPING: variables to add to the command's environment",
-    "args": "STYLE: how {args} is written, such as flags or hydra",
-    "base_config": "FILE: the config that {trial.config} is a patched copy of",
-    "metrics": "MAPPING: a regex or a file for each metric",
-    "step_metric": "METRIC: the metric that counts steps",
-    "checkpoints": "GLOB: what the script saves by itself in {trial.dir}",
-    "own_folders": "FOLDER: one that the script writes by a fixed path, to be each trial's own",
-    "capture": "LIBRARY: a tracking library, such as wandb, whose calls go to the sweep",
+_TARGET_FLAGS: dict[str, tuple[str | None, str]] = {
+    "function": ("TARGET", "file.py:name or package.module:name"),
+    "command": ("TEXT", "the program to run, with placeholders"),
+    "space": ("MAPPING", "the parameters"),
+    "shell": (None, "run the command with /bin/sh"),
+    "env": ("MAPPING", "variables to add to the command's environment"),
+    "args": ("STYLE", "how {args} is written, such as flags or hydra"),
+    "base_config": ("FILE", "the config that {trial.config} is a patched copy of"),
+    "metrics": ("MAPPING", "a regex or a file for each metric"),
+    "step_metric": ("METRIC", "the metric that counts steps"),
+    "checkpoints": ("GLOB", "what the script saves by itself in {trial.dir}"),
+    "own_folders": ("FOLDER", "one that the script writes by a fixed path, to be each trial's own"),
+    "capture": ("LIBRARY", "a tracking library, such as wandb, whose calls go to the sweep"),
 }
 # Any other value is read as it would be in a YAML file.
 _TAKEN_AS_TEXT = {"TARGET", "TEXT", "STYLE", "FILE", "METRIC", "GLOB", "DIR", "MODE", "TIME"}
@@ -78,7 +78,7 @@ def _add_sweep_flags(command: argparse.ArgumentParser) -> None:
     for name, placeholder, about in _sweep_flags():
         if name in GOALS:
             flags.add_argument(flag_of(name), action=_AddObjective, metavar=placeholder, help=about)
-        elif name == "warm_start":
+        elif name in OPTIONS and OPTIONS[name].is_repeatable:
             flags.add_argument(flag_of(name), action="append", metavar=placeholder, help=about)
         elif placeholder:
             flags.add_argument(flag_of(name), metavar=placeholder, help=about)
@@ -124,15 +124,12 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def split_help(about: str) -> tuple[str | None, str]:
-    """The word for a flag's value, which is None for a switch, and the help itself."""
-    placeholder, _, rest = about.partition(": ")
-    return (placeholder, rest) if placeholder.isupper() else (None, about)
-
-
 def _sweep_flags() -> Iterator[tuple[str, str | None, str]]:
-    options = {name: option["about"] for name, option in OPTIONS.items()}
-    return ((name, *split_help(about)) for name, about in (options | _TARGET_FLAGS).items())
+    """Yield each flag's name, the word for its value (None for a switch) and its help."""
+    for name, option in OPTIONS.items():
+        yield name, option.metavar, option.help + "; repeatable" * option.is_repeatable
+    for name, (metavar, about) in _TARGET_FLAGS.items():
+        yield name, metavar, about
 
 
 class _Parser(ArgumentParser):

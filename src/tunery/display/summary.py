@@ -194,7 +194,8 @@ def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
     spec, headline = sweep_state.spec, state_of(sweep_state, is_live)
     lines = [
         f"{headline.removesuffix('.')}.",
-        f"{format_counts(counts_of(sweep_state, is_live))}, in {format_duration(sweep_state.time)}.",
+        f"{format_counts(counts_of(sweep_state, is_live))}, "
+        f"in {format_duration(sweep_state.time)}.",
     ]
     lines += [f"{line}." for line in budget_lines(sweep_state, sweep_state.time)]
     lines += _savings(sweep_state)

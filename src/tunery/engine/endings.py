@@ -98,7 +98,10 @@ def abort_if_all_failed(sweep_state: SweepState) -> Closed | None:
 def why_finished(sweep_state: SweepState, is_used_up: bool) -> str:
     count = sweep_state.originals
     if sweep_state.children:
-        return f"the population of {count} has finished, after {counted(sweep_state.children, 'exploit')}"
+        return (
+            f"the population of {count} has finished, "
+            f"after {counted(sweep_state.children, 'exploit')}"
+        )
     is_used_up = is_used_up and count != sweep_state.spec.trials
     if is_used_up and sweep_state.spec.search.is_own and sweep_state.spec.expected != count:
         return f"the searcher had no more configs after {counted(count, 'trial')}"

@@ -143,7 +143,8 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
     job, into = AzureSection(data), Translation()
     if "type" in job and job.text("type").lower() != "sweep":
         raise InputError(
-            f"it is {short_repr(job.get('type'))}, and only a job of `type: sweep` can be run. If this "
+            f"it is {short_repr(job.get('type'))}, "
+            "and only a job of `type: sweep` can be run. If this "
             "job has a sweep step, put that in a file of its own.",
             job.key_of("type"),
         )

@@ -67,7 +67,8 @@ def _translate(values: Any) -> tuple[Parameter, Decode]:
         return _distribution(values)
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise InputError(
-            f"{short_repr(values)} is no list, distribution or Tunery parameter. For a fixed value, "
+            f"{short_repr(values)} is no list, "
+            "distribution or Tunery parameter. For a fixed value, "
             "put it in a list."
         )
     return _choice(list(values))

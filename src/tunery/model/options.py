@@ -1,4 +1,8 @@
-"""The options of a sweep. One name serves as Python keyword, file key and command-line flag."""
+"""The options of a sweep. One name serves as Python keyword, file key and command-line flag.
+
+`Options` is the table of them. The flags and the sweep file's schema are made from it. To add an
+option, add a field there, and its type for editors to `SweepOptions` in api/options.py.
+"""
 
 import inspect
 import math
@@ -7,10 +11,27 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.interfaces import Scheduler, StopFunction
+from tunery.model.json_schema import (
+    DURATION,
+    NUMBER,
+    POSITIVE,
+    SIZE,
+    SWITCH,
+    TEXT,
+    Schema,
+    by_name,
+    closed,
+    either,
+    one_of,
+    one_or_more,
+    pair_of,
+    whole,
+)
+from tunery.model.resources import Request
 from tunery.model.spec import Algorithm, Budget, Keep, Objective, ScoreMode, Stopping
 from tunery.model.units import parse_duration, parse_size
 from tunery.model.user_values import accepts
@@ -41,7 +62,7 @@ _FOR_OPTUNA_NAMES = {
 }
 
 
-def parse_callback(given: object) -> object:
+def _callback(given: object) -> object:
     if isinstance(given, str):
         return _logger({"name": given})
     return _logger(given) if isinstance(given, Mapping) else _own(given)
@@ -254,68 +275,149 @@ def _keep(value: object) -> Keep:
         return Keep(_keep(value.get("best", "all" if size else 3)).best, size)
 
 
-def _option(parse: Parse, about: str, default: object = None) -> Any:
-    """In `about`, the word before the colon stands for the value in the command's help."""
-    return field(default=default, metadata={"parse": parse, "about": about})
+class OptionType(NamedTuple):
+    """What an option may hold."""
+
+    parse: Parse
+    """Checks a value as the user gave it, and returns it as `Options` keeps it."""
+    schema: Schema
+    """Its form in a sweep file."""
+
+
+class Option(NamedTuple):
+    """The definition of one option."""
+
+    type: OptionType
+    metavar: str | None
+    """The word for its value in the command's help. None for a switch."""
+    help: str
+    default: object
+    is_repeatable: bool
+    """Whether its flag may be given several times."""
+
+
+def _option(
+    type: OptionType,
+    metavar: str | None,
+    help: str,
+    default: object = None,
+    *,
+    is_repeatable: bool = False,
+) -> Any:
+    option = Option(type, metavar, help, default, is_repeatable)
+    return field(default=default, metadata={"option": option})
+
+
+def _choice_among(literal: object) -> OptionType:
+    return OptionType(_one_of(*get_args(literal)), one_of(get_args(literal)))
+
+
+OnChange = Literal["error", "continue", "fresh"]
+
+_SWITCH = OptionType(_switch, SWITCH)
+_COUNT = OptionType(_whole(1), whole(1))
+_COUNT_OR_ZERO = OptionType(_whole(0), whole(0))
+_DURATION = OptionType(parse_duration, DURATION)
+_TEXT = OptionType(_text, TEXT)
+_TEXTS = OptionType(_list_of(_text), one_or_more(TEXT))
+_METRICS = OptionType(_metrics, one_or_more(TEXT))
+_MAX_STEPS = OptionType(_max_steps, either(whole(1), TEXT))
+_CONFIGS = OptionType(_list_of(_mapping("{lr: 0.1}")), one_or_more({"type": "object"}))
+_BUDGET = OptionType(
+    _budget,
+    closed(dict.fromkeys(Budget.__struct_fields__, POSITIVE))
+    | {"minProperties": 1, "dependencies": {"cost": ["per_hour"], "per_hour": ["cost"]}},
+)
+_STOP = OptionType(
+    _stop,
+    closed({name: NUMBER if name == "target" else whole(1) for name in Stopping.__struct_fields__}),
+)
+_CALLBACKS = OptionType(
+    _list_of(_callback),
+    one_or_more(by_name({name: dict.fromkeys(keys, TEXT) for name, keys in LOGGERS.items()})),
+)
+_AMOUNT: Schema = {"type": ["string", "number"]}
+_RESOURCES = OptionType(
+    _mapping("{cpus: 2, gpus: 1}"),
+    closed(
+        dict.fromkeys(Request.__struct_fields__, _AMOUNT)
+        | {"replicas": either(_AMOUNT, pair_of(whole(1)))}
+    ),
+)
+_NUMBER_KEPT = either(whole(0), one_of(["all"]))
+_KEEP = OptionType(_keep, either(_NUMBER_KEPT, closed({"best": _NUMBER_KEPT, "size": SIZE})))
+# cli/schema.py makes the schemas of these three from the registries.
+_SEARCH = OptionType(_search, {})
+_SCHEDULER = OptionType(_scheduler, {})
+_EXECUTOR = OptionType(_algorithm, {})
 
 
 @dataclass(frozen=True)
 class Options:
-    minimize: tuple[str, ...] = _option(_metrics, "METRIC: a metric to make small; repeatable", ())
-    maximize: tuple[str, ...] = _option(_metrics, "METRIC: a metric to make large; repeatable", ())
+    """A sweep's options, checked. Each field gives an option's type, help and default."""
+
+    minimize: tuple[str, ...] = _option(
+        _METRICS, "METRIC", "a metric to make small", (), is_repeatable=True
+    )
+    maximize: tuple[str, ...] = _option(
+        _METRICS, "METRIC", "a metric to make large", (), is_repeatable=True
+    )
     score: ScoreMode = _option(
-        _one_of(*get_args(ScoreMode)), "MODE: score by the last, best, worst or mean value", "last"
+        _choice_among(ScoreMode), "MODE", "score by the last, best, worst or mean value", "last"
     )
-    trials: int | None = _option(_whole(1), "N: trials in the whole sweep")
-    repeats: int = _option(_whole(1), "N: runs of each config, judged by their mean", 1)
+    trials: int | None = _option(_COUNT, "N", "trials in the whole sweep")
+    repeats: int = _option(_COUNT, "N", "runs of each config, judged by their mean", 1)
     max_steps: int | None = _option(
-        _max_steps, "N: steps of a full training, or an expression over the config"
+        _MAX_STEPS, "N", "steps of a full training, or an expression over the config"
     )
-    min_steps: int | None = _option(_whole(1), "N: steps before which no trial is stopped early")
+    min_steps: int | None = _option(_COUNT, "N", "steps before which no trial is stopped early")
     budget: Budget | None = _option(
-        _budget, "MAPPING: trainings, hours, gpu_hours or cost of the whole sweep"
+        _BUDGET, "MAPPING", "trainings, hours, gpu_hours or cost of the whole sweep"
     )
-    timeout: float | None = _option(parse_duration, "TIME: running time of this run, as in 2h")
-    trial_timeout: float | None = _option(parse_duration, "TIME: running time of one trial")
-    search: Any = _option(_search, "NAME: how to choose configs", Algorithm("auto"))
+    timeout: float | None = _option(_DURATION, "TIME", "running time of this run, as in 2h")
+    trial_timeout: float | None = _option(_DURATION, "TIME", "running time of one trial")
+    search: Any = _option(_SEARCH, "NAME", "how to choose configs", Algorithm("auto"))
     scheduler: Algorithm | Scheduler = _option(
-        _scheduler, "NAME: how far trials run", Algorithm("auto")
+        _SCHEDULER, "NAME", "how far trials run", Algorithm("auto")
     )
     stop: Stopping | StopFunction = _option(
-        _stop, "MAPPING: end at a target, a plateau or a trial_plateau", Stopping()
+        _STOP, "MAPPING", "end at a target, a plateau or a trial_plateau", Stopping()
     )
-    initial: tuple[dict[str, Any], ...] = _option(
-        _list_of(_mapping("{lr: 0.1}")), "CONFIGS: configs to try first", ()
-    )
-    constraints: tuple[str, ...] = _option(_list_of(_text), "LIST: conditions on a config", ())
+    initial: tuple[dict[str, Any], ...] = _option(_CONFIGS, "CONFIGS", "configs to try first", ())
+    constraints: tuple[str, ...] = _option(_TEXTS, "LIST", "conditions on a config", ())
     warm_start: tuple[str, ...] = _option(
-        _list_of(_text), "DIR: an earlier sweep to learn from; repeatable", ()
+        _TEXTS, "DIR", "an earlier sweep to learn from", (), is_repeatable=True
     )
     callbacks: tuple[Any, ...] = _option(
-        _list_of(parse_callback), "LIST: where to log as well: tensorboard, mlflow", ()
+        _CALLBACKS, "LIST", "where to log as well: tensorboard, mlflow", ()
     )
-    seed: int | None = _option(_whole(0), "N: makes the sweep repeat")
-    trial_seed: int | None = _option(_whole(0), "N: the seed of every trial, in place of its own")
-    executor: Algorithm = _option(_algorithm, "NAME: where trials run", Algorithm("local"))
-    storage: str | None = _option(_text, "URL: a folder or a bucket that every machine reaches")
-    listen: str | None = _option(_text, "ADDRESS: the host:port at which to take lent machines")
-    workers: int | None = _option(_whole(1), "N: trials at once")
+    seed: int | None = _option(_COUNT_OR_ZERO, "N", "makes the sweep repeat")
+    trial_seed: int | None = _option(
+        _COUNT_OR_ZERO, "N", "the seed of every trial, in place of its own"
+    )
+    executor: Algorithm = _option(_EXECUTOR, "NAME", "where trials run", Algorithm("local"))
+    storage: str | None = _option(_TEXT, "URL", "a folder or a bucket that every machine reaches")
+    listen: str | None = _option(_TEXT, "ADDRESS", "the host:port at which to take lent machines")
+    workers: int | None = _option(_COUNT, "N", "trials at once")
     resources: dict[str, Any] | None = _option(
-        _mapping("{cpus: 2, gpus: 1}"), "MAPPING: cpus, gpus, tpus, memory and replicas of a trial"
+        _RESOURCES, "MAPPING", "cpus, gpus, tpus, memory and replicas of a trial"
     )
-    reuse: bool = _option(_switch, "keep one process for many trials", False)
-    retries: int = _option(_whole(0), "N: further tries after a trial's own error", 0)
-    abort_after: int = _option(_whole(0), "N: give up if the first N trials fail (0: never)", 5)
-    keep: Keep | None = _option(_keep, "N: checkpoints of ended trials to keep, or all")
-    path: str | None = _option(_text, "DIR: the sweep's folder")
-    on_change: Literal["error", "continue", "fresh"] = _option(
-        _one_of("error", "continue", "fresh"),
-        "MODE: after an edit to the code: error, continue or fresh",
+    reuse: bool = _option(_SWITCH, None, "keep one process for many trials", False)
+    retries: int = _option(_COUNT_OR_ZERO, "N", "further tries after a trial's own error", 0)
+    abort_after: int = _option(
+        _COUNT_OR_ZERO, "N", "give up if the first N trials fail (0: never)", 5
+    )
+    keep: Keep | None = _option(_KEEP, "N", "checkpoints of ended trials to keep, or all")
+    path: str | None = _option(_TEXT, "DIR", "the sweep's folder")
+    on_change: OnChange = _option(
+        _choice_among(OnChange),
+        "MODE",
+        "after an edit to the code: error, continue or fresh",
         "error",
     )
-    fresh: bool = _option(_switch, "start anew, and set the old sweep aside", False)
-    retry_failed: bool = _option(_switch, "run the failed trials again", False)
-    quiet: bool = _option(_switch, "show no progress", False)
+    fresh: bool = _option(_SWITCH, None, "start anew, and set the old sweep aside", False)
+    retry_failed: bool = _option(_SWITCH, None, "run the failed trials again", False)
+    quiet: bool = _option(_SWITCH, None, "show no progress", False)
     objectives: tuple[Objective, ...] = ()
     """No option itself: `minimize` and `maximize` together, in the order written."""
     length: str | None = None
@@ -324,7 +426,7 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Options":
         """None leaves an option at its default."""
-        parsers = {name: option["parse"] for name, option in OPTIONS.items()}
+        parsers = {name: option.type.parse for name, option in OPTIONS.items()}
         values = {}
         for name, value in given.items():
             if instead := _FOR_OPTUNA_NAMES.get(name):
@@ -350,4 +452,6 @@ class Options:
         return cls(**values, objectives=_objectives(values))
 
 
-OPTIONS = {option.name: option.metadata for option in fields(Options) if option.metadata}
+OPTIONS: dict[str, Option] = {
+    each.name: each.metadata["option"] for each in fields(Options) if each.metadata
+}

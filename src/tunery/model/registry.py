@@ -4,13 +4,25 @@ import dataclasses
 import typing
 from collections.abc import Iterable, Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from tunery.model.errors import InputError, unknown
 from tunery.model.spec import Algorithm
 from tunery.model.user_values import plain
+
+T = TypeVar("T")
+
+
+def argument(default: T, help: str) -> T:
+    """Declare a field of a scheduler or a searcher that users may set.
+
+    Args:
+        default: Its value if the user gives none.
+        help: What it means. Editors show this in a sweep file.
+    """
+    return dataclasses.field(default=default, metadata={"help": help})
 
 
 class Registry:

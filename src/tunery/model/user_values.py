@@ -36,7 +36,8 @@ def number(value: object, what: str) -> int | float:
     value = native(value)
     if isinstance(value, str):
         raise InputError(
-            f"{what} must be a number, not the text {short_repr(value)}. Write a number, without quotes."
+            f"{what} must be a number, not the text {short_repr(value)}. "
+            "Write a number, without quotes."
         )
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise InputError(f"{what} must be a number, not {short_repr(value)}.")
@@ -58,7 +59,8 @@ def import_path(value: object) -> str:
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if not callable(value) or not isinstance(name, str):
         raise InputError(
-            f"{short_repr(value)} can't be recorded. A value must be a number, text, a boolean, None, a "
+            f"{short_repr(value)} can't be recorded. "
+            "A value must be a number, text, a boolean, None, a "
             "class, a function, or a list or dict of these. Use a name for it here, and look the "
             "object up by that name in the trial."
         )
@@ -109,7 +111,8 @@ def _scalar(value: float | str) -> Json:
 def _key(key: object) -> str:
     if not isinstance(key, str):
         raise InputError(
-            f"the keys of a mapping must be text, and {short_repr(key)} is not. Put it in quotes, or "
+            "the keys of a mapping must be text, "
+            f"and {short_repr(key)} is not. Put it in quotes, or "
             "use a list of pairs."
         )
     return str.__str__(key)

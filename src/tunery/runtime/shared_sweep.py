@@ -205,7 +205,8 @@ def start_shared(
     before_exit.append(running.leave)
     if (workers := plan.options.workers) and workers < launched_job.count:
         running.notices.append(
-            f"`workers` is {workers} for the whole sweep, so not all {launched_job.count} jobs will work."
+            f"`workers` is {workers} for the whole sweep, "
+            f"so not all {launched_job.count} jobs will work."
         )
     control = _RestartedControl(running, role.begun.added) if role.begun else LiveControl(running)
     return Sweep(running, control)

@@ -14,6 +14,7 @@ from tunery.model import facts
 from tunery.model.errors import InputError
 from tunery.model.interfaces import Create, Decision, Release, Run, Stop, Suspend, View
 from tunery.model.ranking import has_collapsed, overtakes
+from tunery.model.registry import argument
 from tunery.model.spec import Objective, Spec
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
@@ -143,11 +144,15 @@ class Asha(HalvingScheduler):
     name = "asha"
     weighs_all_objectives = True
 
-    grace_period: Positive = 1
-    reduction_factor: Annotated[int, Meta(ge=2)] | Annotated[float, Meta(ge=1.1, le=1e6)] = 3
-    brackets: Annotated[int, Meta(ge=1, le=_MOST_RUNGS)] = 1
-    promote: bool = False
-    taper: bool = False
+    grace_period: Positive = argument(1, "No trial is judged before this")
+    reduction_factor: Annotated[int, Meta(ge=2)] | Annotated[float, Meta(ge=1.1, le=1e6)] = (
+        argument(3, "One trial in this many goes on from each rung")
+    )
+    brackets: Annotated[int, Meta(ge=1, le=_MOST_RUNGS)] = argument(
+        1, "Each further bracket begins a rung later"
+    )
+    promote: bool = argument(False, "Pause trials in place of stopping them")
+    taper: bool = argument(False, "Let fewer trials go on from later rungs")
     """Fewer go on from a late rung, since less of the training is left to change who leads."""
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from tunery.model.errors import InputError
 from tunery.model.interfaces import Create, Decision, Run, Stop, View, Warn
+from tunery.model.registry import argument
 from tunery.model.spec import Objective
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration, format_number
@@ -42,7 +43,9 @@ class ComparingScheduler:
     weighs_all_objectives: ClassVar[bool] = False
 
     context: SchedulerContext = field(repr=False)
-    time_attr: Annotated[str, Meta(min_length=1)] = "step"
+    time_attr: Annotated[str, Meta(min_length=1)] = argument(
+        "step", "The clock for the other arguments: step, time or a metric's name"
+    )
 
     def __post_init__(self) -> None:
         if self.context.objective is None:
@@ -101,8 +104,10 @@ class ComparingScheduler:
 class HalvingScheduler(ComparingScheduler):
     """A scheduler whose trials climb rungs toward `max_t`."""
 
-    max_t: Positive | None = None
-    stop_last_trials: bool = True
+    max_t: Positive | None = argument(
+        None, "Where a trial counts as completed. By default, max_steps"
+    )
+    stop_last_trials: bool = argument(True, "If false, trials go on past max_t unjudged")
 
     def __post_init__(self) -> None:
         super().__post_init__()

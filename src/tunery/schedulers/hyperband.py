@@ -12,6 +12,7 @@ from msgspec import Meta
 from tunery.model import facts
 from tunery.model.errors import InputError
 from tunery.model.interfaces import Create, Decision, Run, Stop, Suspend, View, Warn
+from tunery.model.registry import argument
 from tunery.model.spec import Spec
 from tunery.model.trials import ENDED, TrialState
 from tunery.numerics.ranking import Ranking
@@ -121,7 +122,9 @@ class HyperBand(HalvingScheduler):
 
     name = "hyperband"
 
-    reduction_factor: Annotated[int, Meta(ge=2)] = 3
+    reduction_factor: Annotated[int, Meta(ge=2)] = argument(
+        3, "One trial in this many goes on from each rung"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from tunery.model import facts
 from tunery.model.interfaces import Decision, Run, Stop, Suspend, View
+from tunery.model.registry import argument
 from tunery.model.spec import Spec
 from tunery.model.trials import TrialState, as_score, next_report
 from tunery.model.units import format_number
@@ -45,10 +46,16 @@ class MedianRule(ComparingScheduler):
 
     name = "median"
 
-    grace_period: NonNegative = 1
-    min_samples_required: Annotated[int, Meta(ge=1)] = 3
-    min_time_slice: NonNegative = 0
-    hard_stop: bool = True
+    grace_period: NonNegative = argument(1, "No trial is judged before this")
+    min_samples_required: Annotated[int, Meta(ge=1)] = argument(
+        3, "The fewest other trials to compare with"
+    )
+    min_time_slice: NonNegative = argument(
+        0, "The least progress between two pauses for want of others"
+    )
+    hard_stop: bool = argument(
+        True, "If false, a poor trial is paused, and finishes when nothing else waits"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

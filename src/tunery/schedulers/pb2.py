@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from tunery.model import facts
 from tunery.model.errors import InputError, under
+from tunery.model.registry import argument
 from tunery.model.trials import TrialState
 from tunery.model.values import Config, Json, Step, flatten
 from tunery.numerics.bandit import MOST_ROWS, BanditRow, choose
@@ -23,7 +24,9 @@ from tunery.space.space import Space
 class Pb2(PopulationScheduler):
     name = "pb2"
 
-    hyperparam_bounds: Any = None
+    hyperparam_bounds: Any = argument(
+        None, "What may change during training, each with its [low, high]"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

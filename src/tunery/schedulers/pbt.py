@@ -16,6 +16,7 @@ from msgspec import Meta
 from tunery.model import facts
 from tunery.model.errors import InputError, SweepError, under, unknown
 from tunery.model.interfaces import Create, Decision, Run, Stop, Suspend, View, Warn
+from tunery.model.registry import argument
 from tunery.model.trials import ENDED, TrialState, as_score
 from tunery.model.units import format_number
 from tunery.model.user_values import accepts, plain
@@ -41,12 +42,20 @@ Factor = Annotated[float, Meta(gt=0, lt=1e9)]
 
 @dataclass(kw_only=True)
 class PopulationScheduler(ComparingScheduler, ABC):
-    perturbation_interval: Positive | None = None
-    burn_in_period: NonNegative = 0
-    quantile_fraction: Annotated[float, Meta(ge=0, le=0.5)] = 0.25
-    custom_explore_fn: Any = None
-    require_attrs: bool = True
-    synch: bool = False
+    perturbation_interval: Positive | None = argument(
+        None, "How often a member is judged and saved"
+    )
+    burn_in_period: NonNegative = argument(0, "No member is replaced before this")
+    quantile_fraction: Annotated[float, Meta(ge=0, le=0.5)] = argument(
+        0.25, "The share that counts as the best, and as the worst"
+    )
+    custom_explore_fn: Any = argument(
+        None, "In Python: a function that changes a child's config last of all"
+    )
+    require_attrs: bool = argument(True, "Halt if reports lack the clock or the objective")
+    synch: bool = argument(
+        False, "All members pause at each interval, and are compared at the same step"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -389,9 +398,15 @@ def vary(
 class Pbt(PopulationScheduler):
     name = "pbt"
 
-    hyperparam_mutations: Any = None
-    resample_probability: Annotated[float, Meta(ge=0, le=1)] = 0.25
-    perturbation_factors: Annotated[tuple[Factor, ...], Meta(min_length=1)] = (1.2, 0.8)
+    hyperparam_mutations: Any = argument(
+        None, "What may change during training: names, or a mapping to parameters"
+    )
+    resample_probability: Annotated[float, Meta(ge=0, le=1)] = argument(
+        0.25, "The chance that a value is drawn anew"
+    )
+    perturbation_factors: Annotated[tuple[Factor, ...], Meta(min_length=1)] = argument(
+        (1.2, 0.8), "A number that isn't drawn anew is multiplied by one of these"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,6 +11,7 @@ from msgspec import Meta
 from tunery.model import facts
 from tunery.model.errors import InputError
 from tunery.model.interfaces import Decision, Run, Stop, View
+from tunery.model.registry import argument
 from tunery.model.trials import ENDED, TrialState, as_score, next_report
 from tunery.model.units import counted, format_number
 from tunery.model.values import Step
@@ -40,8 +41,8 @@ class _SoFar(NamedTuple):
 class _Policy(ComparingScheduler, ABC):
     """Judges a trial at each multiple of the interval, against all as they were at that point."""
 
-    evaluation_interval: Positive = 1
-    delay_evaluation: NonNegative = 0
+    evaluation_interval: Positive = argument(1, "Trials are judged at the multiples of this")
+    delay_evaluation: NonNegative = argument(0, "No trial is judged before this")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,8 +106,12 @@ class Bandit(_Policy):
 
     name = "bandit"
 
-    slack_factor: NonNegative | None = None
-    slack_amount: NonNegative | None = None
+    slack_factor: NonNegative | None = argument(
+        None, "How far behind the best trial another may be, as a ratio"
+    )
+    slack_amount: NonNegative | None = argument(
+        None, "How far behind the best trial another may be, in the metric's units"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -158,8 +163,10 @@ class TruncationSelection(_Policy):
 
     name = "truncation_selection"
 
-    truncation_percentage: Annotated[int, Meta(ge=1, le=99)] | None = None
-    exclude_finished_jobs: bool = False
+    truncation_percentage: Annotated[int, Meta(ge=1, le=99)] | None = argument(
+        None, "The share of trials that count as the worst, and are stopped"
+    )
+    exclude_finished_jobs: bool = argument(False, "Compare only with trials that have not ended")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,6 +9,7 @@ from typing import Any
 from tunery.model import facts
 from tunery.model.errors import InputError, SweepError, under
 from tunery.model.interfaces import Create, Decision, Run, Suspend, View
+from tunery.model.registry import argument
 from tunery.model.trials import TrialState
 from tunery.model.units import format_number
 from tunery.model.user_values import plain
@@ -19,7 +20,7 @@ from tunery.schedulers.pbt import NEEDS_CHECKPOINTS
 @dataclass(kw_only=True)
 class Replay:
     context: SchedulerContext
-    schedule: Any = None
+    schedule: Any = argument(None, "A PBT sweep's folder, or a list of steps and configs")
     """`{"step", "config"}` entries: each config holds after that step."""
 
     def __post_init__(self) -> None:

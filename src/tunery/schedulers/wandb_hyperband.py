@@ -10,6 +10,7 @@ from msgspec import Meta
 from tunery.model import facts
 from tunery.model.errors import InputError
 from tunery.model.interfaces import Decision, Run, Stop, View
+from tunery.model.registry import argument
 from tunery.model.trials import TrialState, as_score, next_report
 from tunery.model.units import counted, format_number
 from tunery.model.values import Step
@@ -36,11 +37,11 @@ class WandbHyperband(ComparingScheduler):
 
     name = "wandb_hyperband"
 
-    min_iter: Positive | None = None
-    max_iter: Positive | None = None
-    s: Annotated[int, Meta(ge=1)] | None = None
-    eta: Positive = 3
-    strict: bool = False
+    min_iter: Positive | None = argument(None, "The first rung, in logs of the metric")
+    max_iter: Positive | None = argument(None, "The rungs lie below this, in logs of the metric")
+    s: Annotated[int, Meta(ge=1)] | None = argument(None, "How many rungs lie below max_iter")
+    eta: Positive = argument(3, "The ratio between rungs. One trial in this many goes on")
+    strict: bool = argument(False, "Compare the value at the rung, not the best so far")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Meta
 
 from tunery.model.errors import InputError
+from tunery.model.registry import argument
 from tunery.model.values import Config
 from tunery.numerics.density import Array, reflect
 from tunery.searchers.learning import LearningSearch, TrialResult
@@ -24,10 +25,16 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 class GeneticSearch(LearningSearch):
     """A gene is a coordinate of the unit cube, and NaN where its parameter is inactive."""
 
-    population_size: Annotated[int, Meta(ge=2, le=1000)] = 10
-    keep_top_ratio: Annotated[float, Meta(gt=0, le=1)] = 0.2
-    selection_bound: Share = 0.4
-    crossover_bound: Share = 0.4
+    population_size: Annotated[int, Meta(ge=2, le=1000)] = argument(
+        10, "How many trials make up a generation"
+    )
+    keep_top_ratio: Annotated[float, Meta(gt=0, le=1)] = argument(
+        0.2, "The share of a generation that may be parents"
+    )
+    selection_bound: Share = argument(
+        0.4, "The chance that a child takes one gene from a second parent"
+    )
+    crossover_bound: Share = argument(0.4, "The chance that a child is a crossover of two parents")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
+from tunery.model.registry import argument
 from tunery.model.values import Config
 from tunery.searchers.learning import LearningSearch
 
@@ -18,7 +19,9 @@ _MOST_LEADERS = 40
 
 @dataclass(kw_only=True)
 class GpSearch(LearningSearch):
-    n_startup_trials: Annotated[int, Meta(ge=1)] = 6
+    n_startup_trials: Annotated[int, Meta(ge=1)] = argument(
+        6, "How many trials are drawn before a model is fitted"
+    )
 
     @property
     def _most_leaders(self) -> int:

@@ -79,7 +79,8 @@ def _as_searcher(given: Any, space: Space) -> own.Searcher:
         return OptunaSearcher(given, space)
     if not any(hasattr(given, method) for method in _METHODS):
         raise InputError(
-            f"{short_repr(given)} is no searcher. Give a name such as 'tpe', an Optuna sampler, or an "
+            f"{short_repr(given)} is no searcher. "
+            "Give a name such as 'tpe', an Optuna sampler, or an "
             "object with the methods start, ask and tell."
         )
     for method, arguments in _METHODS.items():

@@ -3,8 +3,8 @@
 Progress is one more input, so the model learns how much an early score says of a late one, and
 where. Candidates are judged at the furthest point that any trial has reached.
 
-Rows are as in `ConfigEncoder`. Many are judged at once, so they are rounded to the values that exist, and
-their inactive parameters hidden, without decoding each.
+Rows are as in `ConfigEncoder`. Many are judged at once, so they are rounded to the values that
+exist, and their inactive parameters hidden, without decoding each.
 """
 
 import math

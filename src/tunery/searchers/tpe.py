@@ -9,6 +9,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
+from tunery.model.registry import argument
 from tunery.model.values import Config
 from tunery.numerics.density import Array, Parzen
 from tunery.searchers.coding import ConfigEncoder
@@ -24,9 +25,15 @@ _WIDENINGS = (1, 2, 4)
 
 @dataclass(kw_only=True)
 class TpeSearch(LearningSearch):
-    n_startup_trials: Annotated[int, Meta(ge=1)] = 10
-    n_ei_candidates: Annotated[int, Meta(ge=1, le=10_000)] = 24
-    gamma: Annotated[float, Meta(gt=0, lt=1)] = 0.15
+    n_startup_trials: Annotated[int, Meta(ge=1)] = argument(
+        10, "How many trials are drawn before a model is fitted"
+    )
+    n_ei_candidates: Annotated[int, Meta(ge=1, le=10_000)] = argument(
+        24, "How many candidates are weighed for each trial"
+    )
+    gamma: Annotated[float, Meta(gt=0, lt=1)] = argument(
+        0.15, "The share of results that count as good"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -247,7 +247,8 @@ def _longest(name: str, lengths: Domain) -> int:
         ends = lengths.values
     if not all(type(end) is int and end >= 0 for end in ends):
         raise InputError(
-            f"{short_repr(name)} can be something other than a list's length. Make it an Int from 0 or "
+            f"{short_repr(name)} can be something other than a list's length. "
+            "Make it an Int from 0 or "
             "more, or a choice of such numbers."
         )
     return int(max(ends))

@@ -329,7 +329,8 @@ class Categorical(Scalar):
                 f"{short_repr(value)} is not among the choices. Did you mean {match!r}?"
             )
         raise InputError(
-            f"{short_repr(value)} is not among the choices. Use one of {short_repr(list(self.values))}."
+            f"{short_repr(value)} is not among the choices. "
+            f"Use one of {short_repr(list(self.values))}."
         )
 
     def axis(self, every_value: bool) -> Axis:

@@ -140,7 +140,8 @@ def _group(content: Json, when: Json, depth: int) -> Entry:
         raise InputError("the group has a `when` inside it too. Keep one.", ("when",))
     if not isinstance(when, str | Mapping):
         raise InputError(
-            f"must be a mapping such as {{optimizer: sgd}} or an expression, not {short_repr(when)}.",
+            f"must be a mapping such as {{optimizer: sgd}} or an expression, "
+            f"not {short_repr(when)}.",
             ("when",),
         )
     return as_entry({**group, "when": when})

@@ -241,7 +241,8 @@ def _in_words(when: object) -> str:
     if not isinstance(when, Mapping):
         return str(when)
     return " and ".join(
-        f"{name} is {' or '.join(map(exact_value, wanted if isinstance(wanted, list) else [wanted]))}"
+        f"{name} is "
+        f"{' or '.join(map(exact_value, wanted if isinstance(wanted, list) else [wanted]))}"
         for name, wanted in when.items()
     )
 

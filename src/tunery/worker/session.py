@@ -148,7 +148,8 @@ class Session:
         if has_used_steps and (n is not None or site == self._loop_site or self._step >= last):
             self._refuse(
                 f"tn.steps() was called again after step {self._step}, but a trial's steps are "
-                f"counted only once. {_CROSS_VALIDATION_ADVICE}. For a further phase of one training, use "
+                f"counted only once. {_CROSS_VALIDATION_ADVICE}. "
+                "For a further phase of one training, use "
                 "tn.steps() with no count, which goes on to `max_steps`."
             )
         if most is not None and last < most and is_user_frame(caller) and self.start.rank == 0:
@@ -261,7 +262,8 @@ class Session:
             if given is None and may_be_in_a_fold():
                 self._refuse(
                     f"it reported more than `max_steps` ({self._step}) times from a loop within a "
-                    f"loop, and ending it there would lose the result that comes after. {_CROSS_VALIDATION_ADVICE}"
+                    "loop, and ending it there would lose the result that comes after. "
+                    f"{_CROSS_VALIDATION_ADVICE}"
                     ". For one long training, loop over tn.steps()."
                 )
             self.keep_last_state()
@@ -281,7 +283,8 @@ class Session:
         if step < self._step:
             self._refuse(
                 f"step {step} was reported after step {self._step}. Steps can't go back: "
-                f"loop over tn.steps(), or count on from tn.trial().step. {_CROSS_VALIDATION_ADVICE}."
+                "loop over tn.steps(), or count on from tn.trial().step. "
+                f"{_CROSS_VALIDATION_ADVICE}."
             )
         return step
 

@@ -69,7 +69,7 @@ class Study:
         if self._oracle:
             self._oracle.close()
             self._options |= {"path": self._oracle.sweep.path, "fresh": False}
-        budget = {} if trials is None else {"trials": trials}
+        budget: dict[str, Any] = {} if trials is None else {"trials": trials}
         self._oracle = Oracle(space, **self._options, **budget)
         self._space, self._trials = space, trials
 

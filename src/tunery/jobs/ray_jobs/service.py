@@ -173,7 +173,10 @@ def _failure(status: int | None, message: str) -> str:
         return describe_exit(status)
     if message.startswith(_SETUP):
         errors = re.findall(r"^\s*(ERROR: .*)", message, re.MULTILINE)  # Those of pip.
-        return f"its runtime_env could not be set up: {errors[-1] if errors else summarize_error(message)}"
+        return (
+            "its runtime_env could not be set up: "
+            f"{errors[-1] if errors else summarize_error(message)}"
+        )
     known = (cause for start, cause in _FAILURES.items() if message.startswith(start))
     return next(known, f"it failed ({summarize_error(message)})" if message else "it failed")
 
@@ -200,7 +203,8 @@ def _check_upload_size(files: Mapping[str, Path | bytes]) -> None:
     }
     if (total := sum(sizes.values())) > _MAX_UPLOAD_BYTES:
         raise InputError(
-            f"the project's files are {format_size(total)}, and Ray takes {format_size(_MAX_UPLOAD_BYTES)}. "
+            f"the project's files are {format_size(total)}, "
+            f"and Ray takes {format_size(_MAX_UPLOAD_BYTES)}. "
             f"List the large ones, such as {max(sizes, key=sizes.__getitem__)}, in an ignore file."
         )
 

@@ -194,7 +194,8 @@ class CloudBuild:
                 return build
             if status != told:
                 say(
-                    f"The build {_PROGRESS.get(status, f'has the status {status}')}: {build.log_url}"
+                    f"The build {_PROGRESS.get(status, f'has the status {status}')}: "
+                    f"{build.log_url}"
                 )
                 told = status
             if time.monotonic() > deadline:
