@@ -17,7 +17,6 @@ from tunery.images.registry import (
     login_for,
     parse_reference,
 )
-from tunery.jobs.service import JobService
 from tunery.model.errors import InputError, unknown
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.storage.temporary import temporary_folder
@@ -52,7 +51,14 @@ def local_builder(name: str | None = None) -> Builder | None:
     return program
 
 
-def choose_builder(service: JobService, bucket: str | None, name: str | None = None) -> Builder:
+class ImageService(Protocol):
+    """A job service that runs images. It may also have a `builder(bucket)` method."""
+
+    @property
+    def title(self) -> str: ...
+
+
+def choose_builder(service: ImageService, bucket: str | None, name: str | None = None) -> Builder:
     """A bucket asks for the service's own builder, which also serves where no program works."""
     own: Callable[[str | None], Builder] | None = getattr(service, "builder", None)
     if bucket and not own:
