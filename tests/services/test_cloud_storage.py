@@ -38,7 +38,7 @@ CUT = """
 import os
 from tunery.transport.mailbox import MailboxDialer, MailboxDoor
 from tunery.storage.location import Storage
-from support.lines import Ear
+from support.connections import Ear
 from support.project import wait_until
 from support.proxy import Proxy
 from support.storage import S3_PORT

@@ -11,7 +11,7 @@ import pytest
 from tunery.storage.location import Storage
 from tunery.transport.mailbox import MailboxConnector, MailboxListener
 
-from support.lines import Ear
+from support.connections import Ear
 
 FILES = {
     "model.pt": b"weights" * 1000,

@@ -12,7 +12,7 @@ from tunery.transport.addresses import own_addresses, parse_address
 from tunery.transport.connection import Unreachable
 from tunery.transport.tcp import TcpConnector, TcpListener
 
-from support.lines import TOKEN, Ear, Tcp
+from support.connections import TOKEN, Ear, Tcp
 from support.project import wait_until
 
 # Each forks a child that outlives it, and that must not keep its sockets open.

@@ -8,7 +8,7 @@ import pytest
 from tunery.storage import location
 from tunery.transport.connection import MAX_FRAME_BYTES, Unreachable
 
-from support.lines import Ear, Mailbox, Memory, Tcp
+from support.connections import Ear, Mailbox, Memory, Tcp
 from support.project import wait_until
 
 every = pytest.mark.parametrize("kind", [Memory, Tcp, Mailbox])

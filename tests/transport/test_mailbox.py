@@ -11,7 +11,7 @@ from tunery.transport.connection import Unreachable
 from tunery.transport.mailbox import MailboxConnector, MailboxListener
 from tunery.transport.tcp import TcpListener
 
-from support.lines import TOKEN, Ear, Watched
+from support.connections import TOKEN, Ear, Watched
 from support.project import wait_until
 
 DOOR = """
