@@ -193,9 +193,9 @@ def test_two_sweeps_of_one_name_in_one_storage_keep_their_own_workers(project):
 
 FAR_WORKER = """
 from tunery.cli.main import main
-from tunery.executors.remote.relay import Workplace
+from tunery.executors.remote.relay import AgentWorkspace
 
-Workplace._sees_project = lambda *_: False
+AgentWorkspace._sees_project = lambda *_: False
 main()
 """
 NEEDY = """

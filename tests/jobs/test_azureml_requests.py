@@ -90,7 +90,7 @@ def test_a_shell_gets_back_every_word_and_azure_sees_no_expression():
 
 
 @pytest.mark.parametrize(
-    ("resources", "machine", "size", "caution"),
+    ("resources", "machine", "size", "warning"),
     [
         (Request(), Machine(), "F2s_v2", None),
         (Request(2.5, 0, 17 * GIB), Machine(), "E4s_v3", None),

@@ -155,7 +155,7 @@ def test_a_machine_that_cannot_be_is_refused(resources, asked, message):
 
 
 @pytest.mark.parametrize(
-    ("resources", "asked", "expected", "caution"),
+    ("resources", "asked", "expected", "warning"),
     [
         (Request(500), Machine("z9-large"), "z9-large", "machine type 'z9-large'"),
         (Request(1, 2), Machine("z9", "NVIDIA_Z"), "z9 NVIDIA_Z 2", "accelerator 'NVIDIA_Z'"),

@@ -37,12 +37,12 @@ import tunery as tn
 from tunery.runtime.plan import Plan
 from tunery.model.options import Options
 from tunery.space.grid import Grid
-from tunery.listing import stores
+from tunery.storage import cloud_clients
 
-usual = stores.SECONDS_TO_ANSWER
+usual = cloud_clients.SECONDS_TO_ANSWER
 for env, pattern in json.loads(sys.argv[1]):
     os.environ.update(env)
-    stores.SECONDS_TO_ANSWER = float(env.get("PATIENCE", usual))
+    cloud_clients.SECONDS_TO_ANSWER = float(env.get("PATIENCE", usual))
     try:
         plan = Plan({"f": tn.Files(pattern)}, Options.parse({"search": "grid"}), Path())
         print(json.dumps([config["f"] for config in Grid(plan.space)]))

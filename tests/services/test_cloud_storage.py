@@ -23,10 +23,10 @@ for scheme in ("az", "s3", "gs"):
 CHECK = """
 import os, sys
 import tunery as tn
-from tunery.listing import stores
+from tunery.storage import cloud_clients
 from tunery.storage.location import Storage
 
-stores.SECONDS_TO_ANSWER = float(os.getenv("PATIENCE", 60))
+cloud_clients.SECONDS_TO_ANSWER = float(os.getenv("PATIENCE", 60))
 for url in sys.argv[1:]:
     try:
         Storage(url).check()
@@ -36,18 +36,18 @@ for url in sys.argv[1:]:
 """
 CUT = """
 import os
-from tunery.transport.mailbox import MailboxDialer, MailboxDoor
+from tunery.transport.mailbox import MailboxConnector, MailboxListener
 from tunery.storage.location import Storage
 from support.connections import Ear
 from support.project import wait_until
 from support.proxy import Proxy
 from support.storage import S3_PORT
 
-door = MailboxDoor(Storage("s3://things/cut"), Ear(echoes=True), "tag")
+door = MailboxListener(Storage("s3://things/cut"), Ear(echoes=True), "tag")
 proxy, ear = Proxy(S3_PORT), Ear()
 os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{proxy.port}"
-dialer = MailboxDialer(Storage("s3://things/cut"))
-line = dialer.dial(ear)
+dialer = MailboxConnector(Storage("s3://things/cut"))
+line = dialer.connect(ear)
 for number in range(3):
     proxy.cut()
     line.send(b"%d" % number)

@@ -24,7 +24,7 @@ PUBLISH = """
 import json, sys
 from pathlib import Path
 from tunery.images.builders import local_builder, publish
-from tunery.images.context import BuildContext, Recipe
+from tunery.images.context import BuildContext, ImageRecipe
 from tunery.model.errors import InputError
 program, image, recipe = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 recipe["files"] = {name: text.encode() for name, text in recipe.get("files", {}).items()}
@@ -32,7 +32,7 @@ recipe["requirements"] = recipe.get("requirements") and Path(recipe["requirement
 try:
     builder = local_builder(program)
     builder.check(image)
-    publish(BuildContext(Recipe(**recipe)), image, builder, None, print)
+    publish(BuildContext(ImageRecipe(**recipe)), image, builder, None, print)
 except InputError as error:
     print("Refused:", error)
 """

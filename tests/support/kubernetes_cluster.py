@@ -112,8 +112,8 @@ _KUBELET = {
 }
 _BUILD = f"""
 from tunery.images.builders import local_builder, publish
-from tunery.images.context import BuildContext, Recipe
-context = BuildContext(Recipe(parent="{images.PARENT}", extras=["s3"]))
+from tunery.images.context import BuildContext, ImageRecipe
+context = BuildContext(ImageRecipe(parent="{images.PARENT}", extras=["s3"]))
 image = context.image_in("{images.REGISTRY}/worker")
 print(publish(context, image, local_builder("buildah"), None, lambda line: None))
 """

@@ -16,10 +16,10 @@ from support.project import wait_until
 
 DOOR = """
 import sys
-from tunery.transport.mailbox import MailboxDoor
+from tunery.transport.mailbox import MailboxListener
 from tunery.storage.location import Storage
 
-MailboxDoor(Storage("mailbox"), None, "tag")
+MailboxListener(Storage("mailbox"), None, "tag")
 print(flush=True)
 sys.stdin.read()
 """

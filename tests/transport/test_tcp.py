@@ -18,16 +18,16 @@ from support.project import wait_until
 # Each forks a child that outlives it, and that must not keep its sockets open.
 PEER = """
 import os, sys
-from tunery.transport.tcp import TcpDialer, TcpDoor
+from tunery.transport.tcp import TcpConnector, TcpListener
 
 class Deaf:
     def on_frame(self, line, frame): pass
     def on_lost(self, line, cause): pass
 
 if len(sys.argv) == 2:
-    port = TcpDoor("127.0.0.1", 0, sys.argv[1], Deaf()).port
+    port = TcpListener("127.0.0.1", 0, sys.argv[1], Deaf()).port
 else:
-    TcpDialer("127.0.0.1", port := int(sys.argv[2]), sys.argv[1]).dial(Deaf()).send(b"hello")
+    TcpConnector("127.0.0.1", port := int(sys.argv[2]), sys.argv[1]).connect(Deaf()).send(b"hello")
 if os.fork() == 0:
     print(port, flush=True)
 sys.stdin.read()
