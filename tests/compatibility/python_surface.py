@@ -6,6 +6,7 @@ import enum
 import inspect
 import re
 import textwrap
+import typing
 from importlib import import_module
 from pathlib import Path
 
@@ -95,7 +96,7 @@ def _all_lines():
 def _described(path, obj):
     if inspect.isfunction(obj):
         yield from _calls(path, _arguments_of(obj))
-    elif not inspect.isclass(obj):
+    elif not inspect.isclass(obj) or typing.is_typeddict(obj):
         yield path
     elif issubclass(obj, BaseException):
         yield f"{path} extends {obj.__base__.__name__}"
