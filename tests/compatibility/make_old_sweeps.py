@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import tunery as tn
-from tunery.api.opening import open_sweep
-from tunery.model.clones import Clone
+from tunery.model.launched_job import LaunchedJob
 from tunery.record.migrations import current_format
+from tunery.results.opening import open_sweep
 
 ARCHIVES = Path(__file__).parent / "old_sweeps"
 # A mirror's record holds its own path, so that must tell nothing of this machine.
@@ -99,7 +99,7 @@ def cases():
 def launched(folder, launch):
     """The environment of a launch's only job."""
     storage = str(folder / "storage")
-    clone = Clone(launch=launch, index=0, count=1, announced="sweep", cpus=2, storage=storage)
+    clone = LaunchedJob(launch=launch, index=0, count=1, announced="sweep", cpus=2, storage=storage)
     return clone.variables() | {"TUNERY_TUNER_ID": "first"}
 
 

@@ -6,6 +6,7 @@ import enum
 import inspect
 import re
 import textwrap
+import typing
 from importlib import import_module
 from pathlib import Path
 
@@ -15,7 +16,8 @@ import tunery as tn
 from tunery.cloud import COMMON_MACHINE_CONFIGS
 from tunery.model.spec import Objective, Spec
 from tunery.model.trials import TrialState
-from tunery.worker.context import Span, TrialContext
+from tunery.worker.calls import TrialContext
+from tunery.worker.context import Span
 from tunery.worker.sharing import Shared
 
 SOURCE = Path(tn.__file__).parent
@@ -94,7 +96,7 @@ def _all_lines():
 def _described(path, obj):
     if inspect.isfunction(obj):
         yield from _calls(path, _arguments_of(obj))
-    elif not inspect.isclass(obj):
+    elif not inspect.isclass(obj) or typing.is_typeddict(obj):
         yield path
     elif issubclass(obj, BaseException):
         yield f"{path} extends {obj.__base__.__name__}"

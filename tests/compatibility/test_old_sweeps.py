@@ -9,11 +9,11 @@ import pytest
 from make_old_sweeps import ARCHIVES, launched, place_in
 
 import tunery as tn
-from tunery.api.opening import open_sweep
-from tunery.api.scheduler_choice import SCHEDULERS
 from tunery.cli.main import main
 from tunery.record.migrations import current_format
-from tunery.storage.checkpoints.state import read_state, read_states, write_state
+from tunery.results.opening import open_sweep
+from tunery.schedulers.registry import SCHEDULERS
+from tunery.storage.saved_state import read_state, read_states, write_state
 
 ENDED = ("completed", "stopped", "failed")
 
@@ -26,7 +26,7 @@ def folder(request, project):
 
 def test_each_scheduler_has_a_sweep_in_the_current_format():
     kept = {archive.stem for archive in ARCHIVES.glob(f"format-{current_format()}/*.zip")}
-    assert kept >= set(SCHEDULERS.places), "run tests/compatibility/make_old_sweeps.py"
+    assert kept >= set(SCHEDULERS.classes), "run tests/compatibility/make_old_sweeps.py"
 
 
 def test_it_opens_whole(folder, capsys):

@@ -15,9 +15,10 @@ from urllib.parse import parse_qs
 import pytest
 
 import tunery as tn
-from tunery.api.executor_choice import JOB_SERVICES
-from tunery.images import LABEL, BuildContext, Recipe, choose_builder, local_builder, publish
+from tunery.images.builders import choose_builder, local_builder, publish
+from tunery.images.context import LABEL, BuildContext, ImageRecipe
 from tunery.jobs.containers import ContainerService
+from tunery.jobs.registry import JOB_SERVICES
 from tunery.model.errors import InputError, SweepError
 
 PROGRAM = """#!/bin/sh
@@ -162,7 +163,7 @@ def machine(tmp_path, monkeypatch, registry, certificate):
 
 @pytest.fixture(scope="module")
 def context():
-    return BuildContext(Recipe())
+    return BuildContext(ImageRecipe())
 
 
 @dataclass(kw_only=True)

@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunery.analysis.columns import columns_of
 from tunery.analysis.history import curve_of
-from tunery.analysis.ranking import leaders
-from tunery.model.configs import flatten
+from tunery.analysis.importance import columns_of
+from tunery.analysis.outcomes import best_trials
+from tunery.model.ranking import is_proven
 from tunery.model.spec import Spec
-from tunery.model.standings import is_proven
 from tunery.model.trials import Curve, TrialState
 from tunery.model.units import format_number
-from tunery.model.values import Json, Step
+from tunery.model.values import Json, Step, flatten
 from tunery.space.notation import parse_space
 from tunery.space.parameters import Float, Int, split_group
 
@@ -94,7 +93,7 @@ def advice_on(sweep_state: "SweepState", history: History) -> list[str]:
     settled = [trial for trial in sweep_state.trials if trial.status not in ("pending", "running")]
     sound = [trial for trial in settled if trial.status != "failed" and trial.score is not None]
     lost = [trial for trial in settled if trial.status == "failed" or trial.score is None]
-    ranked = leaders(sound, spec, len(sound))
+    ranked = best_trials(sound, spec, len(sound))
     return [
         *at_bounds(ranked, lost, spec),
         *misleading_early_ranks(sound, spec, history),
@@ -121,7 +120,8 @@ def at_bounds(ranked: list[TrialState], lost: list[TrialState], spec: Spec) -> I
                 least, most = format_number(min(top)), format_number(max(top))
                 spread = least if least == most else f"from {least} to {most}"
                 yield (
-                    f"The best {_BOUNDS_TOP} of {len(trials):,} trials have {name} {spread}, at the {end} "
+                    f"The best {_BOUNDS_TOP} of {len(trials):,} trials "
+                    f"have {name} {spread}, at the {end} "
                     f"end of its range ({format_number(parameter.low)} to "
                     f"{format_number(parameter.high)}), and scores still improve toward it. If you "
                     f"can, {verb} that bound and run again with more `trials`."
@@ -234,7 +234,7 @@ def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: Histor
     if estimate is None or estimate.likely >= _WEAK or estimate.at_most >= _USEFUL:
         return
     first, last = format_number(early), format_number(late)
-    mend = (
+    fix = (
         f"Good trials may have been stopped. Next time, set `min_steps` above {first}, or "
         "`scheduler` to fifo."
         if stops_early
@@ -242,7 +242,7 @@ def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: Histor
     )
     yield (
         f"Ranks at step {first} say little of ranks at step {last}: their correlation is about "
-        f"{estimate.likely:.2f}, judging by {len(samples[-1])} trials. {mend}"
+        f"{estimate.likely:.2f}, judging by {len(samples[-1])} trials. {fix}"
     )
 
 
@@ -272,12 +272,12 @@ def _score_at(step: Step, values: dict[Step, float], spec: Spec) -> float | None
     return None
 
 
-class Estimate(NamedTuple):
+class _Estimate(NamedTuple):
     likely: float
     at_most: float
 
 
-def correlation_among_all(samples: Sequence[Sample], errors: float) -> Estimate | None:
+def correlation_among_all(samples: Sequence[Sample], errors: float) -> _Estimate | None:
     """Of the first step with the last. `at_most` allows for so many standard `errors`."""
     latest = [[losses[-1] for losses in sample] for sample in samples]
     if any(len(set(losses)) < 2 for losses in latest):
@@ -295,7 +295,7 @@ def correlation_among_all(samples: Sequence[Sample], errors: float) -> Estimate 
         weights[n, : n + 1] = [*fitted, max(spread, _LEAST_SPREAD)]
         margin = errors * spread * math.hypot(*np.linalg.pinv(causes)[0])
     first, *later = map(float, weights[-1])
-    return Estimate(*(slope / math.hypot(slope, *later) for slope in (first, first + margin)))
+    return _Estimate(*(slope / math.hypot(slope, *later) for slope in (first, first + margin)))
 
 
 def within_noise(ranked: list[TrialState], spec: Spec, history: History) -> Iterator[str]:
@@ -308,13 +308,15 @@ def within_noise(ranked: list[TrialState], spec: Spec, history: History) -> Iter
     if spec.repeats > 1:
         if gap < (noise := _between_runs(best) * math.sqrt(2 / spec.repeats)):
             yield (
-                f"The best {_NOISE_TOP} configs (those of trials {ids}) differ by {gap:.2g} in {metric}, "
+                f"The best {_NOISE_TOP} configs (those of trials "
+                f"{ids}) differ by {gap:.2g} in {metric}, "
                 f"and chance alone puts about {noise:.2g} between means of {spec.repeats} runs. "
                 "Take them as tied, or raise `repeats`."
             )
     elif spec.score != "mean" and gap < (noise := _between_steps(top, metric, history)):
         yield (
-            f"The best {_NOISE_TOP} trials ({ids}) differ by {gap:.2g} in {metric}, which jumps by about "
+            f"The best {_NOISE_TOP} trials ({ids}) differ by {gap:.2g} in {metric}, "
+            "which jumps by about "
             f"{noise:.2g} from step to step. Take them as tied, or run their configs again with "
             "`repeats`."
         )

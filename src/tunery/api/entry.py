@@ -2,33 +2,37 @@
 
 import math
 import os
-import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from datetime import datetime
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Unpack
 
-from tunery.model import layout
-from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
+from tunery.model.launched_job import launched_job_in
 
 if TYPE_CHECKING:
-    from tunery.api.plan import Plan
-    from tunery.api.running import Running
-    from tunery.api.sweep import Sweep
+    from tunery.api.options import SweepOptions
     from tunery.command.command import Command
-    from tunery.formats.batchai_sweep import ParameterSweep
-    from tunery.targets.prepared import PreparedTarget
+    from tunery.results.sweep import Sweep
 
 Target: TypeAlias = "Callable[[dict[str, Any]], Any] | str | Command"
-Space: TypeAlias = "Mapping[str, Any] | ParameterSweep"
+NativeArguments: TypeAlias = tuple[object, Mapping[str, Any], Mapping[str, Any]]
+"""A target, a space and options."""
 
 
-def run(target: Target, space: Space, **options: Any) -> "Sweep":
+class ForeignSpace(Protocol):
+    """Another tool's search space, such as `tunery.batchai.ParameterSweep`."""
+
+    def as_native(self, target: object, options: Mapping[str, Any]) -> NativeArguments:
+        """Return the arguments of `tn.run` that a call with this space stands for."""
+
+
+Space: TypeAlias = Mapping[str, Any] | ForeignSpace
+
+
+def run(target: Target, space: Space, **options: "Unpack[SweepOptions]") -> "Sweep":
     """Runs a sweep to its end, or goes on with the one at `path`, and returns it.
 
     Args:
@@ -36,7 +40,7 @@ def run(target: Target, space: Space, **options: Any) -> "Sweep":
         space: Parameters by name, such as `{"lr": tn.Float(1e-5, 0.1, log=True), "depth": [2, 4]}`.
             Or a `tunery.batchai.ParameterSweep`.
         options: Most often `minimize` or `maximize` (one metric or more), `trials`, `max_steps`,
-            `budget`, `workers`, `resources` and `path`. docs/options.md has them all.
+            `budget`, `workers`, `resources` and `path`. `SweepOptions` has them all.
 
     Raises:
         TuneryError: The input is wrong, every trial failed, or the sweep could not go on.
@@ -45,7 +49,7 @@ def run(target: Target, space: Space, **options: Any) -> "Sweep":
     return start(target, space, **options).wait()
 
 
-def start(target: Target, space: Space, **options: Any) -> "Sweep":
+def start(target: Target, space: Space, **options: "Unpack[SweepOptions]") -> "Sweep":
     """As `run`, but returns once the sweep has begun. It can be steered, waited for or awaited."""
     if os.name != "posix":
         raise InputError("Tunery runs sweeps on Linux and macOS. On Windows, use it in WSL.")
@@ -55,24 +59,28 @@ def start(target: Target, space: Space, **options: Any) -> "Sweep":
         return _start(target, space, options)
 
 
-def _start(target: Target, space: Space, options: dict[str, Any]) -> "Sweep":
-    from tunery.api.plan import Plan
-    from tunery.api.sweep import Sweep
+def _start(target: Target, space: Space, options: Mapping[str, Any]) -> "Sweep":
+    # These load only now, while the fork server is starting beside them.
     from tunery.model.options import Options
+    from tunery.results.sweep import Sweep
+    from tunery.runtime.plan import Plan
+    from tunery.runtime.start import LiveControl, start_sweep
 
     native_target, parameters, options = _native(target, space, options)
-    if clone := clone_in(os.environ):
-        from tunery.api.clones.sweeps import start_shared
+    if launched_job := launched_job_in(os.environ):
+        from tunery.runtime.shared_sweep import start_shared
 
-        return start_shared(clone, native_target, parameters, Options.parse(options), Path.cwd())
-    running = begin(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
-    return Sweep(running, running)
+        return start_shared(
+            launched_job, native_target, parameters, Options.parse(options), Path.cwd()
+        )
+    live = start_sweep(native_target, Plan(parameters, Options.parse(options), Path.cwd()))
+    return Sweep(live, LiveControl(live))
 
 
 def load(path: str | os.PathLike[str]) -> "Sweep":
     """Opens the sweep in a folder or at a launch's URL, live or ended. It runs none of its code."""
-    from tunery.api.opening import open_sweep
-    from tunery.api.sweep import Sweep
+    from tunery.results.opening import open_sweep
+    from tunery.results.sweep import Sweep
 
     return Sweep(open_sweep(path), is_chief=False)
 
@@ -85,7 +93,7 @@ def simulate(
     restart_seconds: float = 0,
     speedup: Callable[[dict[str, Any], int, int], float] | None = None,
     gpus_per_node: int | None = None,
-    **options: Any,
+    **options: "Unpack[SweepOptions]",
 ) -> "Sweep":
     """Runs a sweep in virtual time, to try settings out before paying for them.
 
@@ -100,13 +108,13 @@ def simulate(
         options: As for `run`. There is one worker unless `workers` is given, and nothing is
             written unless `path` is.
     """
-    from tunery.api.opening import absolute
-    from tunery.api.plan import Plan
-    from tunery.api.simulation import Conditions, Simulated
-    from tunery.api.sweep import Sweep
-    from tunery.api.verdict import raise_if_failed
-    from tunery.model.functions import accepts
     from tunery.model.options import Options
+    from tunery.model.user_values import accepts
+    from tunery.results.opening import absolute_folder
+    from tunery.results.status import raise_if_failed
+    from tunery.results.sweep import Sweep
+    from tunery.runtime.plan import Plan
+    from tunery.runtime.simulation import SimulatedSweep, SimulationSettings
 
     if not callable(curve):
         raise InputError(f"must be a function of the config, not {curve!r:.60}.", ("curve",))
@@ -117,60 +125,20 @@ def simulate(
     if gpus_per_node is not None and (type(gpus_per_node) is not int or gpus_per_node < 1):
         cause = f"must be a whole number, 1 or more, not {gpus_per_node!r}."
         raise InputError(cause, ("gpus_per_node",))
-    _, parameters, options = _native(curve, space, options)
-    parsed = Options.parse(options)
+    _, parameters, native_options = _native(curve, space, options)
+    parsed = Options.parse(native_options)
     plan = Plan(parameters, replace(parsed, workers=parsed.workers or 1), Path.cwd())
-    folder = absolute(parsed.path) if parsed.path else None
-    conditions = Conditions(checkpoints, float(restart_seconds), speedup, gpus_per_node)
-    simulated = Simulated(curve, plan, folder, conditions)
+    folder = absolute_folder(parsed.path) if parsed.path else None
+    conditions = SimulationSettings(checkpoints, float(restart_seconds), speedup, gpus_per_node)
+    simulated = SimulatedSweep(curve, plan, folder, conditions)
     raise_if_failed(simulated)
     return Sweep(simulated)
 
 
-def begin(target: object, plan: "Plan") -> "Running":
-    from tunery.api.opening import absolute
-    from tunery.api.running import Running
-
-    prepared = prepare(target, plan)
-    return Running(plan, prepared, absolute(plan.options.path or dated_path(prepared.name)))
-
-
-def prepare(target: object, plan: "Plan") -> "PreparedTarget":
-    from tunery.command.command import Command
-    from tunery.targets.mounts import mounted, mounted_command
-
-    _refuse_recursion()
-    if isinstance(target, Command):
-        from tunery.targets.commands import prepare_command
-
-        prepared = prepare_command(
-            mounted_command(target), plan.space, plan.options, plan.directory
-        )
-    else:
-        from tunery.targets.functions import prepare_function
-
-        prepared = prepare_function(target, plan.space.objects, plan.directory)
-    return mounted(prepared, plan.space)
-
-
-def dated_path(target: str) -> str:
-    name = re.sub(r"\W+", "", re.split("[:.]", target.removesuffix(".py"))[-1]) or "sweep"
-    return f"{layout.RUNS}/{name}-{datetime.now():%Y%m%d-%H%M%S}-{os.urandom(2).hex()}"
-
-
-def _native(
-    target: object, space: Any, options: dict[str, Any]
-) -> tuple[object, Mapping[str, Any], dict[str, Any]]:
-    # Whoever has a ParameterSweep has loaded its module, and no one else should wait for that.
-    batchai = sys.modules.get("tunery.formats.batchai_sweep")
-    if batchai and isinstance(space, batchai.ParameterSweep):
-        target, space, options = batchai.as_native(target, space, options)
+def _native(target: object, space: Any, options: Mapping[str, Any]) -> NativeArguments:
+    """Translate the arguments if the space is a `ForeignSpace`."""
+    # The type is asked, since some mappings make up any attribute.
+    if hasattr(type(space), "as_native"):
+        translated: NativeArguments = space.as_native(target, options)
+        return translated
     return target, space, options
-
-
-def _refuse_recursion() -> None:
-    if (loading := sys.modules.get("tunery.worker.loading")) and loading.is_loading:
-        raise InputError(
-            "it starts a sweep when it is imported, and each trial imports it. "
-            'Move that call under `if __name__ == "__main__":`.'
-        )

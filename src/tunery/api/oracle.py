@@ -6,22 +6,23 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsFloat, Unpack
 
-from tunery.api import oracle_input
-from tunery.api.entry import dated_path
-from tunery.api.opening import absolute
-from tunery.api.oracle_sweep import AskedSweep
-from tunery.api.plan import Plan
-from tunery.api.steering.asking import Asking
-from tunery.api.sweep import Sweep
-from tunery.api.trial import Source, Trial, snapshot
-from tunery.api.verdict import raise_if_failed
-from tunery.model.clones import clone_in
 from tunery.model.errors import InputError
+from tunery.model.launched_job import launched_job_in
+from tunery.results.opening import absolute_folder
+from tunery.results.status import raise_if_failed
+from tunery.results.sweep import ReadOnlyControl, Sweep
+from tunery.results.trial import SweepSource, Trial, trial_from_state
+from tunery.runtime import ask_tell
+from tunery.runtime.ask_tell import CheckedAskTell
+from tunery.runtime.oracle_sweep import OracleSweep
+from tunery.runtime.plan import Plan
+from tunery.runtime.start import dated_path
 
 if TYPE_CHECKING:
-    from tunery.api.clones.oracles import SharedOracle
+    from tunery.api.options import SweepOptions
+    from tunery.runtime.shared_oracle import SharedOracle
 
 Result = Mapping[str, Any] | SupportsFloat | Sequence[SupportsFloat]
 
@@ -38,26 +39,29 @@ class Oracle:
             trials may be out at once, unless `workers` is given.
     """
 
-    def __init__(self, space: Mapping[str, Any], **options: Any) -> None:
-        parsed = oracle_input.options_from(options)
-        self._source: Source
-        self._office: AskedSweep | SharedOracle
-        if clone := clone_in(os.environ):
-            from tunery.api.clones import oracles
+    def __init__(self, space: Mapping[str, Any], **options: "Unpack[SweepOptions]") -> None:
+        parsed = ask_tell.options_from(options)
+        self._source: SweepSource
+        self._service: OracleSweep | SharedOracle
+        if launched_job := launched_job_in(os.environ):
+            from tunery.runtime import shared_oracle
 
-            shared = self._office = oracles.SharedOracle(clone, space, parsed, _notify)
+            shared = self._service = shared_oracle.SharedOracle(
+                launched_job, space, parsed, _notify
+            )
             plan, self._source = shared.plan, shared.source
-            self._sweep = _ReadOnlySweep(self._source, is_chief=shared.is_chief)
+            is_chief = shared.is_chief
         else:
             plan = Plan(space, parsed, Path.cwd())
-            folder = absolute(parsed.path or dated_path("oracle"))
-            self._source = self._office = AskedSweep(plan, folder, _notify)
-            self._sweep = _ReadOnlySweep(self._source)
-        self._asking = Asking(self._office.call, parsed.objectives)
+            folder = absolute_folder(parsed.path or dated_path("oracle"))
+            self._source = self._service = OracleSweep(plan, folder, _notify)
+            is_chief = True
+        self._sweep = Sweep(self._source, _OracleControl(self._source), is_chief)
+        self._calls = CheckedAskTell(self._service.call, parsed.objectives)
         # When it is dropped, or else when the program exits.
-        weakref.finalize(self, self._office.close)
-        if plan.caution:
-            _notify(plan.caution)
+        weakref.finalize(self, self._service.close)
+        if plan.warning:
+            _notify(plan.warning)
 
     @property
     def sweep(self) -> Sweep:
@@ -73,12 +77,12 @@ class Oracle:
         Raises:
             TuneryError: The sweep gave up, as after `abort_after` failures.
         """
-        trial_id = self._asking.ask(tuner_id)
+        trial_id = self._calls.ask(tuner_id)
         with self._source.reading() as sweep_state:
             if sweep_state.closed and sweep_state.closed.ending in ("aborted", "refused"):
                 raise_if_failed(self._source)
             return (
-                snapshot(sweep_state.trial(trial_id), sweep_state, self._source)
+                trial_from_state(sweep_state.trial(trial_id), sweep_state, self._source)
                 if trial_id
                 else None
             )
@@ -88,22 +92,22 @@ class Oracle:
 
         Without `step`, each report that holds the objective is the next one.
         """
-        return self._asking.report(id, metrics, step)
+        return self._calls.report(id, metrics, step)
 
     def tell(self, id: int, metrics: Result | None = None) -> None:
         """Completes a trial with its objective or a dict of metrics, or else with its reports.
 
         For a trial that `report` has ended, this does nothing.
         """
-        self._asking.tell(id, metrics)
+        self._calls.tell(id, metrics)
 
     def fail(self, id: int, reason: str | BaseException) -> None:
         """Ends a trial as failed. While it has `retries` left, it is handed out again."""
-        self._asking.fail(id, reason)
+        self._calls.fail(id, reason)
 
     def close(self) -> None:
         """Frees the folder. Trials that are out can be told to the next Oracle on its `path`."""
-        self._office.close()
+        self._service.close()
 
     def __enter__(self) -> Self:
         return self
@@ -121,16 +125,20 @@ class Oracle:
         )
 
 
-class _ReadOnlySweep(Sweep):
-    def wait(self) -> Sweep:
-        """While other threads, or callers of the REST API, ask and tell."""
-        while self.reason is None:
+class _OracleControl(ReadOnlyControl):
+    """The control of an Oracle's sweep, which can be waited for but not steered."""
+
+    def __init__(self, source: SweepSource) -> None:
+        super().__init__(
+            source, "an Oracle's sweep is read-only. Use its `ask`, `fail` and `close`."
+        )
+
+    def wait(self) -> None:
+        """Block while other threads, or callers of the REST API, ask and tell."""
+        sweep = Sweep(self._source)
+        while sweep.reason is None:
             time.sleep(0.1)
         raise_if_failed(self._source)
-        return self
-
-    def _own(self) -> NoReturn:
-        raise InputError("an Oracle's sweep is read-only. Use its `ask`, `fail` and `close`.")
 
 
 def _notify(notice: str) -> None:

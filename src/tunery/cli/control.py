@@ -5,19 +5,18 @@ import time
 from argparse import Namespace
 from collections.abc import Iterable
 
-from tunery.api.opening import absolute, open_sweep
-from tunery.api.steering.remote import Remote
-from tunery.api.sweep import Sweep
-from tunery.api.trial import trial_as_json
 from tunery.cli.output import print_json
-from tunery.display.text import pairs, printable, write
+from tunery.display.text import format_pairs, printable, write
 from tunery.formats.yaml_reader import parse_value
-from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.spec import Keep
 from tunery.model.trials import ENDED
 from tunery.model.units import counted, format_size
-from tunery.model.values import Json
+from tunery.model.values import Json, flatten
+from tunery.results.opening import absolute_folder, open_sweep
+from tunery.results.sweep import Sweep
+from tunery.results.trial import trial_as_json
+from tunery.runtime.remote_steering import RemoteSteering
 
 _SETTABLE = ("trials", "workers")
 _INTERVAL = 0.1
@@ -25,20 +24,20 @@ _INTERVAL = 0.1
 
 def add(arguments: Namespace) -> int:
     given, source = _assigned(arguments.values), open_sweep(arguments.folder)
-    trial_id = Remote(source).add_trial(given, arguments.label)
+    trial_id = RemoteSteering(source).add_trial(given, arguments.label)
     trial = Sweep(source).trials[trial_id - 1]
     if arguments.json:
         print_json(trial_as_json(trial))
     else:
         with source.reading() as sweep_state:
             values = flatten(trial.config, sweep_state.paths)
-        write([f"Added trial {trial_id} [{pairs(values)}]"], sys.stdout)
+        write([f"Added trial {trial_id} [{format_pairs(values)}]"], sys.stdout)
     return 0
 
 
 def stop(arguments: Namespace) -> int:
     source = open_sweep(arguments.folder)
-    sweep, remote = Sweep(source), Remote(source)
+    sweep, remote = Sweep(source), RemoteSteering(source)
     if arguments.id is None:
         remote.stop()
         write(["Waiting for the running trials to save."], sys.stderr)
@@ -64,8 +63,8 @@ def set(arguments: Namespace) -> int:
             raise InputError(unknown("setting", name, _SETTABLE))
         if value is None:
             raise InputError(f"needs a number, as in {name}=8.", (name,))
-    Remote(source).update(**given)
-    write([f"The sweep now has {pairs(given)}."], sys.stdout)
+    RemoteSteering(source).update(**given)
+    write([f"The sweep now has {format_pairs(given)}."], sys.stdout)
     return 0
 
 
@@ -83,12 +82,12 @@ def _assigned(words: Iterable[str]) -> dict[str, Json]:
 
 
 def clean(arguments: Namespace) -> int:
-    from tunery.api import cleaning  # No other command here needs it.
+    from tunery.runtime import disk_space
 
     if arguments.keep < 0:
         raise InputError(f"must be 0 or more, not {arguments.keep}.", ("--keep",))
-    folder, keep = absolute(arguments.folder), Keep(best=arguments.keep)
-    removed, size, left = cleaning.clean(folder, keep, arguments.unfinished, _say)
+    folder, keep = absolute_folder(arguments.folder), Keep(best=arguments.keep)
+    removed, size, left = disk_space.clean(folder, keep, arguments.unfinished, _say)
     freed = f"Removed {counted(removed, 'checkpoint')} ({format_size(size)})"
     write([f"{freed if removed else 'Nothing to remove'}; {left} kept."], sys.stdout)
     return 0

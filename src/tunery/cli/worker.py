@@ -9,15 +9,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tunery.api.executor_choice import storage_at
 from tunery.display.text import printable, write
 from tunery.executors.local.machine import capacity
+from tunery.executors.registry import storage_at
 from tunery.executors.remote.agent import Agent, own_offer
 from tunery.model import layout
 from tunery.model.errors import InputError, under
 from tunery.model.resources import Capacity
 from tunery.model.units import counted, parse_duration, parse_size
-from tunery.record.token import TOKEN_VARIABLE
+from tunery.record.folder import TOKEN_VARIABLE
 from tunery.transport.addresses import parse_address
 from tunery.transport.agent_messages import ADDRESS_VARIABLE
 from tunery.transport.connection import Connector
@@ -33,7 +33,7 @@ def worker(arguments: Namespace) -> int:
     lease = arguments.lease
     if not (address := arguments.address or os.environ.pop(ADDRESS_VARIABLE, None)):
         raise InputError("give the sweep's ADDRESS. See `tunery worker --help`.")
-    host = Agent(_dialer(address, lease), own_offer(_lent(arguments), lease), say=_say)
+    host = Agent(_connector(address, lease), own_offer(_lent(arguments), lease), say=_say)
     interrupts = 0
 
     def warn(number: int, _: object) -> None:
@@ -55,7 +55,7 @@ def _say(text: str) -> None:
     write([printable(text)], sys.stderr)
 
 
-def _dialer(address: str, lease: str | None) -> Connector:
+def _connector(address: str, lease: str | None) -> Connector:
     if "/" in address or ":" not in address or os.path.isdir(address):
         storage = storage_at(address, Path.cwd())
         if storage.is_folder and not os.path.isdir(storage.url):

@@ -1,23 +1,24 @@
 """What the end of an attempt means for its trial, and for the sweep."""
 
 import math
+import traceback
 from copy import copy
 from typing import Literal, NamedTuple
 
 from tunery.engine.sweep_state import SweepState
-from tunery.model.errors import nearest
-from tunery.model.facts import Closed, Ended
+from tunery.model.errors import TuneryError, nearest
+from tunery.model.facts import Closed, Ended, Warned
 from tunery.model.spec import Spec
 from tunery.model.trials import TrialState, as_score
 from tunery.model.units import counted, format_number
-from tunery.model.values import Metrics
+from tunery.model.values import Metrics, flatten
 
 # A machine that runs out of memory kills just as a person or a batch system does. Only repetition
 # without progress tells them apart.
 _MOST_KILLS = 3
 
 
-class Exit(NamedTuple):
+class AttemptExit(NamedTuple):
     """How an attempt ended, as its worker or its executor saw it."""
 
     kind: Literal["returned", "stopped", "halted", "failed", "killed", "lost"]
@@ -31,7 +32,7 @@ class Exit(NamedTuple):
     """Every trial is likely to fail in the same way."""
 
 
-def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+def ending_for_exit(trial: TrialState, exit: AttemptExit, spec: Spec) -> Ended:
     halt = None if exit.by_itself or exit.is_fatal else trial.halt
     has_saved = trial.latest is not None and trial.latest.step >= trial.step
     if trial.is_resizing and exit.kind != "halted" and not has_saved:
@@ -42,7 +43,7 @@ def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
     if halt and not could_not_save and (halt.is_final or not has_ended_itself):
         if halt.outcome == "completed" and trial.others and (lack := _lack(trial.metrics, spec)):
             return Ended(trial.id, "failed", f"{halt.reason}, but {lack}")
-        return obey(trial)
+        return ending_for_halt(trial)
     if exit.kind == "returned":
         return _completion(trial, exit, spec)
     if exit.kind == "stopped":
@@ -59,7 +60,7 @@ def judge(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
     return Ended(trial.id, "interrupted", _interruption(trial, exit.reason), killed=True)
 
 
-def obey(trial: TrialState) -> Ended:
+def ending_for_halt(trial: TrialState) -> Ended:
     """The end of an attempt that did as it was told, or that went down with its controller."""
     halt = trial.halt
     if halt and halt.outcome != "interrupted":
@@ -83,7 +84,7 @@ def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
     return ended
 
 
-def abort_of(sweep_state: SweepState) -> Closed | None:
+def abort_if_all_failed(sweep_state: SweepState) -> Closed | None:
     """If the first trials have all failed. By id, since quick failures say nothing of the rest."""
     count = sweep_state.spec.abort_after * sweep_state.spec.repeats
     first = sweep_state.trials[:count]
@@ -97,7 +98,10 @@ def abort_of(sweep_state: SweepState) -> Closed | None:
 def why_finished(sweep_state: SweepState, is_used_up: bool) -> str:
     count = sweep_state.originals
     if sweep_state.children:
-        return f"the population of {count} has finished, after {counted(sweep_state.children, 'exploit')}"
+        return (
+            f"the population of {count} has finished, "
+            f"after {counted(sweep_state.children, 'exploit')}"
+        )
     is_used_up = is_used_up and count != sweep_state.spec.trials
     if is_used_up and sweep_state.spec.search.is_own and sweep_state.spec.expected != count:
         return f"the searcher had no more configs after {counted(count, 'trial')}"
@@ -119,7 +123,7 @@ def _interruption(trial: TrialState, cause: str) -> str:
     return f"{cause}; it has no checkpoint, and would start over"
 
 
-def _completion(trial: TrialState, exit: Exit, spec: Spec) -> Ended:
+def _completion(trial: TrialState, exit: AttemptExit, spec: Spec) -> Ended:
     metrics = trial.metrics | exit.result if exit.result else trial.metrics
     if lack := _lack(metrics, spec, exit.reason):
         return _failure(trial, lack, exit.error, spec)
@@ -141,10 +145,46 @@ def _lack(seen: Metrics, spec: Spec, advice: str = "") -> str | None:
     if (metric := next((name for name in wanted if name not in seen), None)) is None:
         return None
     if not seen:
-        mend = advice or "A function must return or report it, and a command must print it"
-        return f"never gave {metric!r} or any other metric. {mend}"
+        fix = advice or "A function must return or report it, and a command must print it"
+        return f"never gave {metric!r} or any other metric. {fix}"
     names = ", ".join(list(seen)[:20])
     match = nearest(metric, [name for name in seen if name not in wanted])
-    mend = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
-    mend = f"Did you mean {match!r}?" if match else advice or mend
-    return f"never gave {metric!r}, only: {names}. {mend}"
+    fix = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
+    fix = f"Did you mean {match!r}?" if match else advice or fix
+    return f"never gave {metric!r}, only: {names}. {fix}"
+
+
+def closed_by_error(error: Exception, culprit: str) -> Closed:
+    if isinstance(error, TuneryError):
+        return Closed(str(error).removesuffix("."), "refused")
+    reason = f"{culprit} raised {type(error).__name__}: {error}. Mend it and run again to go on"
+    return Closed(reason, "refused", "".join(traceback.format_exception(error)))
+
+
+class StepCaps:
+    def __init__(self, sweep_state: SweepState) -> None:
+        self._sweep_state = sweep_state
+        self._caps: dict[int, int] = {}
+        self._has_warned = False
+
+    def note(self, trial: TrialState, steps: int) -> Warned | None:
+        """Notes a trial's `n`. The warning comes early if the first three have the same one."""
+        self._caps[trial.id] = steps
+        if len(self._caps) != 3 or len(set(self._caps.values())) > 1:
+            return None
+        is_tuned = steps in flatten(trial.config, self._sweep_state.paths).values()
+        has_ended_one = any(self._sweep_state.trial(id).status == "completed" for id in self._caps)
+        return self.warning() if has_ended_one and not is_tuned else None
+
+    def warning(self) -> Warned | None:
+        if self._has_warned or not self._caps:
+            return None
+        most, max_steps = max(self._caps.values()), self._sweep_state.spec.max_steps
+        if any(trial.step > most for trial in self._sweep_state.trials):
+            return None
+        self._has_warned = True
+        return Warned(
+            f"tn.steps(n) ends every trial by step {most}, before `max_steps` ({max_steps}). To "
+            f"train for {max_steps} steps, call tn.steps() with no count, or raise the count. "
+            f"Otherwise set `max_steps` to {most}."
+        )

@@ -12,8 +12,8 @@ from typing import Any
 from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.model.values import Config
-from tunery.transport.local_messages import Rules
 from tunery.transport.messages import (
+    AttemptSettings,
     Continue,
     ControlMessage,
     Envelope,
@@ -24,7 +24,7 @@ from tunery.transport.messages import (
     Start,
     WorkerMessage,
 )
-from tunery.worker.json_values import plain_metrics
+from tunery.worker.link import plain_metrics
 
 Curve = Callable[[Config], Iterable[tuple[float, Mapping[str, Any]]]]
 Speedup = Callable[[Config, int, int], float]
@@ -50,7 +50,7 @@ class SimulatedExecutor:
     def __init__(
         self,
         curve: Curve,
-        rules: Rules,
+        rules: AttemptSettings,
         checkpoints: bool,
         restart: float,
         speedup: Speedup | None = None,
@@ -109,7 +109,7 @@ class SimulatedExecutor:
         envelopes, self._outbox = self._outbox, []
         return envelopes
 
-    def supply(self, wish: object) -> None:
+    def request_capacity(self, capacity_request: object) -> None:
         pass
 
     def wake(self) -> None:

@@ -3,9 +3,16 @@
 import json
 import re
 
-from tunery.formats import limits, typos
-from tunery.formats.errors import LineError, excerpt, line_around, line_at
-from tunery.formats.outline import Lines, Outline, blank
+from tunery.formats import errors, typos
+from tunery.formats.errors import (
+    LineError,
+    Lines,
+    Outline,
+    blank_out,
+    excerpt,
+    line_around,
+    line_at,
+)
 from tunery.model.values import Json
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
@@ -29,8 +36,8 @@ _PLAIN_WORDS = {
 }
 
 
-def doubts_in_json(text: str) -> list[LineError]:
-    return list(typos.doubt_commas(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text))))
+def warnings_in_json(text: str) -> list[LineError]:
+    return list(typos.comma_warnings(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text))))
 
 
 def load_json(text: str) -> tuple[Json, Lines]:
@@ -43,12 +50,12 @@ def load_json(text: str) -> tuple[Json, Lines]:
         raise _in_plain_words(error) from None
     except (RecursionError, ValueError):
         _outline(strict)  # Finds the line that nests too deep, or that has an endless number.
-        raise limits.too_deep(None) from None
+        raise errors.too_deep(None) from None
     return data, _outline(strict)
 
 
 def _blank_unless_kept(match: re.Match[str]) -> str:
-    return match["keep"] or blank(match[0])
+    return match["keep"] or blank_out(match[0])
 
 
 def _outline(text: str) -> Lines:
@@ -67,11 +74,11 @@ def _check_scalar(written: str, line: int) -> None:
     if written.startswith('"'):
         _string(written, line)
     elif number := _NUMBER.fullmatch(written):
-        (limits.real_number if number["real"] else limits.whole_number)(written, line)
+        (errors.real_number if number["real"] else errors.whole_number)(written, line)
 
 
 def _string(written: str, line: int) -> str:
-    return limits.whole_characters(json.loads(written), line)
+    return errors.whole_characters(json.loads(written), line)
 
 
 def _in_plain_words(error: json.JSONDecodeError) -> LineError:
@@ -85,5 +92,5 @@ def _in_plain_words(error: json.JSONDecodeError) -> LineError:
         (words for start, words in _PLAIN_WORDS.items() if error.msg.startswith(start)),
         "{} is not valid JSON. Check its quotes, commas and brackets.",
     )
-    slip = typos.explain(line_around(text, error.pos))
+    slip = typos.explain_typo(line_around(text, error.pos))
     return LineError(slip or words.format(excerpt(rest)), error.lineno)

@@ -19,13 +19,14 @@ from typing import Any, Self
 import cloudpickle
 
 from tunery.api.entry import start
-from tunery.api.opening import absolute
-from tunery.api.sweep import Sweep
-from tunery.api.trial import Trial
-from tunery.api.verdict import raise_if_failed
-from tunery.api.waiting import watch
 from tunery.executors.local.machine import capacity
-from tunery.model.errors import SweepError, not_installed, under
+from tunery.model.errors import InputError, SweepError, not_installed, under
+from tunery.results.opening import absolute_folder
+from tunery.results.status import raise_if_failed
+from tunery.results.sweep import Sweep
+from tunery.results.trial import Trial
+from tunery.runtime.start import LiveControl
+from tunery.runtime.waiting import watch
 from tunery.worker.sharing import share
 
 try:
@@ -40,8 +41,7 @@ from sklearn.model_selection import RandomizedSearchCV, check_cv
 from sklearn.utils import check_random_state, indexable
 from sklearn.utils.metadata_routing import process_routing
 
-from tunery.integrations._sklearn_folds import OBJECTIVE, Folds, results_of
-from tunery.integrations._sklearn_space import Candidates
+from tunery.integrations._sklearn_trials import OBJECTIVE, Candidates, Folds, results_of
 
 __all__ = ["TunerySearchCV"]
 
@@ -157,7 +157,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
             return
         problem = (folds.estimator, folds.candidates, folds.settings, folds.metric, self.prune)
         parts = [_digest(part) for part in (*problem, self.random_state, *folds.data.get())]
-        yield absolute(self.path) / _digest(parts)[:12]
+        yield absolute_folder(self.path) / _digest(parts)[:12]
 
     def _sweep(self, folds: Folds, splits: int, folder: Path) -> Sweep:
         workers = min(joblib.effective_n_jobs(self.n_jobs), self.n_iter)
@@ -185,7 +185,9 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
         )
         guard.sweep.set_result(sweep)
         # Not `wait`, whose advice on how to go on is for those who called `tn.run`.
-        if interruption := watch(running := sweep._own()):
+        if not isinstance(control := sweep._control, LiveControl):
+            raise InputError("only the first job can steer a shared sweep. Check `sweep.is_chief`.")
+        if interruption := watch(running := control.live):
             raise KeyboardInterrupt if interruption == SIGINT else SystemExit(128 + interruption)
         for trial in filter(_has_fatal_error, sweep.trials):
             # Again in this process, so that the caller gets the error itself and can debug it.

@@ -1,4 +1,8 @@
-"""PB2's bandit: picks the parameters that may well gain the most over the next interval."""
+"""PB2's bandit: picks the parameters that may well gain the most over the next interval.
+
+Inputs are the rows of an array: the time, and then the place, all in about [0, 1]. Outputs should
+have a mean of 0 and a variance of about 1.
+"""
 
 import math
 import sys
@@ -6,9 +10,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import cho_solve, cholesky
 from scipy.optimize import minimize
 
-from tunery.numerics.time_varying import Array, Posterior, fit_kernel
+Array = NDArray[np.float64]
 
 MOST_ROWS = 1000
 _ROWS_FOR_KERNEL = 150
@@ -17,7 +23,124 @@ _STARTS = 10
 _FENCE = 10  # Interquartile ranges from the median, past which a value is an outlier.
 
 
-class Row(NamedTuple):
+class TimeVaryingKernel(NamedTuple):
+    """A squared exponential in the place, times `exp(-forgetting * |Δt|)`.
+
+    The second factor is often written `(1 - ε) ** (|Δt| / 2)`. The rate has a better logarithm.
+    """
+
+    variance: float
+    length: float
+    forgetting: float
+    noise: float
+
+    def at(self, lags: Array, squares: Array) -> Array:
+        exponents = -self.forgetting * lags - squares / (2 * self.length**2)
+        # Products of numbers near underflow are very slow, and change nothing.
+        return self.variance * np.exp(np.maximum(exponents, -50))
+
+    def factor(self, covariance: Array) -> Array:
+        """The lower Cholesky factor of a covariance with the noise added."""
+        noisy = covariance + self.noise * np.eye(len(covariance))
+        lower: Array = cholesky(noisy, lower=True, overwrite_a=True, check_finite=False)
+        return lower
+
+
+_GUESS = TimeVaryingKernel(variance=1, length=0.5, forgetting=-np.log1p(-0.1) / 2, noise=0.1)
+
+
+# The floor on the noise keeps the covariance well conditioned, even if all rows are the same.
+_LEAST = TimeVaryingKernel(variance=0.05, length=0.03, forgetting=1e-3, noise=1e-3)
+
+
+_MOST = TimeVaryingKernel(variance=10, length=2, forgetting=50, noise=2)
+
+
+# How far each logarithm is expected to be from the guess, which matters while rows are few.
+_DOUBT = np.array(TimeVaryingKernel(variance=1, length=1, forgetting=3, noise=2))
+
+
+def fit_kernel(inputs: Array, outputs: Array) -> TimeVaryingKernel:
+    """The kernel that is most probable, given the outputs."""
+    found = minimize(
+        _surprise,
+        np.log(_GUESS),
+        args=(*_separations(inputs, inputs), outputs),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=np.log([_LEAST, _MOST]).T,
+        options={"maxfun": 30, "ftol": 1e-4},
+    )
+    return TimeVaryingKernel(*np.exp(found.x))
+
+
+class Prediction(NamedTuple):
+    """An entry for each input. A slope is a row of derivatives by the place."""
+
+    mean: Array
+    variance: Array
+    mean_slope: Array
+    variance_slope: Array
+
+
+class TimeVaryingPosterior:
+    """What is known from `inputs`. Those beyond the last output only lower the variance."""
+
+    def __init__(self, kernel: TimeVaryingKernel, inputs: Array, outputs: Array) -> None:
+        self._kernel, self._inputs = kernel, inputs
+        self._lower = kernel.factor(kernel.at(*_separations(inputs, inputs)))
+        # The factor of a leading block is the leading block of the factor.
+        known = len(outputs)
+        self._weights = np.zeros(len(inputs))
+        self._weights[:known] = cho_solve((self._lower[:known, :known], True), outputs)
+
+    def forecast(self, inputs: Array) -> Prediction:
+        cross = self._kernel.at(*_separations(inputs, self._inputs))
+        solved = cho_solve((self._lower, True), cross.T, check_finite=False).T
+        mean_terms, explained_terms = cross * self._weights, cross * solved
+        return Prediction(
+            mean=mean_terms.sum(axis=1),
+            variance=self._kernel.variance - explained_terms.sum(axis=1),
+            mean_slope=self._slope(mean_terms, inputs),
+            variance_slope=-2 * self._slope(explained_terms, inputs),
+        )
+
+    def _slope(self, terms: Array, inputs: Array) -> Array:
+        """The derivative of a sum that has a multiple of the kernel for each known input."""
+        pull = terms @ self._inputs[:, 1:] - terms.sum(axis=1)[:, None] * inputs[:, 1:]
+        slope: Array = pull / self._kernel.length**2
+        return slope
+
+
+def _separations(left: Array, right: Array) -> tuple[Array, Array]:
+    """For each pair of rows, the time between them and the square of their distance."""
+    here, there = left[:, 1:], right[:, 1:]
+    squares = (here**2).sum(axis=1)[:, None] + (there**2).sum(axis=1) - 2 * here @ there.T
+    return np.abs(left[:, :1] - right[:, 0]), squares
+
+
+def _surprise(logs: Array, lags: Array, squares: Array, outputs: Array) -> tuple[float, Array]:
+    """The negative log probability of the kernel with these logarithms, and its gradient."""
+    kernel = TimeVaryingKernel(*np.exp(logs))
+    covariance = kernel.at(lags, squares)
+    lower = kernel.factor(covariance)
+    inverse = cho_solve((lower, True), np.eye(len(outputs)), check_finite=False)
+    weights = inverse @ outputs
+    misfit = weights @ outputs / 2 + np.log(lower.diagonal()).sum()
+
+    by_entry = (inverse - np.outer(weights, weights)) / 2
+    by_exponent = by_entry * covariance
+    gradient = TimeVaryingKernel(
+        variance=by_exponent.sum(),
+        length=(by_exponent * squares).sum() / kernel.length**2,
+        forgetting=-(by_exponent * lags).sum() * kernel.forgetting,
+        noise=by_entry.trace() * kernel.noise,
+    )
+    strayed = (logs - np.log(_GUESS)) / _DOUBT
+    return misfit + strayed @ strayed / 2, np.array(gradient) + strayed / _DOUBT
+
+
+class BanditRow(NamedTuple):
     """One member's interval of training."""
 
     time: float
@@ -30,7 +153,11 @@ class Row(NamedTuple):
 
 
 def choose(
-    rows: Sequence[Row], time: float, prior: float, pending: Sequence[Sequence[float]], seed: int
+    rows: Sequence[BanditRow],
+    time: float,
+    prior: float,
+    pending: Sequence[Sequence[float]],
+    seed: int,
 ) -> list[float]:
     """Parameters in [0, 1) for a member that has the score `prior` at `time`.
 
@@ -45,7 +172,9 @@ def choose(
 
     kernel = fit_kernel(inputs[-_ROWS_FOR_KERNEL:], outputs[-_ROWS_FOR_KERNEL:])
     now = [times[-1], priors[-1]]
-    posterior = Posterior(kernel, np.vstack([inputs, *([*now, *p] for p in pending)]), outputs)
+    posterior = TimeVaryingPosterior(
+        kernel, np.vstack([inputs, *([*now, *p] for p in pending)]), outputs
+    )
     daring = math.sqrt(0.2 + max(0, math.log(0.4 * len(latest))))
     draws = np.random.default_rng(seed).random((_DRAWS, len(latest[0].parameters)))
     return [float(share) for share in _Optimism(posterior, now, daring).peak(draws)]
@@ -54,7 +183,9 @@ def choose(
 class _Optimism:
     """The mean gain, plus `daring` times its variance, for a member in the situation `now`."""
 
-    def __init__(self, posterior: Posterior, now: Sequence[float], daring: float) -> None:
+    def __init__(
+        self, posterior: TimeVaryingPosterior, now: Sequence[float], daring: float
+    ) -> None:
         self._posterior, self._now, self._daring = posterior, now, daring
 
     def peak(self, draws: Array) -> Array:

@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from msgspec import Meta
 
-from tunery.model.decisions import Create, Decision, Run, Stop, Warn
 from tunery.model.errors import InputError
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Create, Decision, Run, Stop, View, Warn
+from tunery.model.registry import argument
 from tunery.model.spec import Objective
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration, format_number
@@ -23,7 +23,7 @@ _UNKNOWN_AT_RUNG = (
 _RAY_CLOCKS = {"training_iteration": "step", "time_total_s": "time"}
 
 
-class Context(NamedTuple):
+class SchedulerContext(NamedTuple):
     space: Space
     objective: Objective | None
     max_steps: int | None
@@ -36,14 +36,16 @@ class Context(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Comparing:
+class ComparingScheduler:
     """A scheduler that compares trials by the objective, at points on a clock."""
 
     name: ClassVar[str]
     weighs_all_objectives: ClassVar[bool] = False
 
-    context: Context = field(repr=False)
-    time_attr: Annotated[str, Meta(min_length=1)] = "step"
+    context: SchedulerContext = field(repr=False)
+    time_attr: Annotated[str, Meta(min_length=1)] = argument(
+        "step", "The clock for the other arguments: step, time or a metric's name"
+    )
 
     def __post_init__(self) -> None:
         if self.context.objective is None:
@@ -51,7 +53,7 @@ class Comparing:
                 f"{self.name} compares trials by a metric. Set `minimize` or `maximize`."
             )
         self._objective = self.context.objective
-        self.caution: str | None = None
+        self.warning: str | None = None
         self._may_warn = bool(self.context.others)
         self.time_attr = _RAY_CLOCKS.get(self.time_attr, self.time_attr)
 
@@ -59,7 +61,7 @@ class Comparing:
         """Only a caution: a short run to try things out is a fair reason."""
         max_steps = self.context.max_steps
         if self.time_attr == "step" and max_steps and first >= max_steps and first > 1:
-            self.caution = (
+            self.warning = (
                 f"{self.name} will judge no trial: its `{argument}` is {first} steps, and "
                 f"`max_steps` is {max_steps}. Lower it, or set `time_attr` to `time` for seconds."
             )
@@ -99,11 +101,13 @@ class Comparing:
 
 
 @dataclass(kw_only=True)
-class Halving(Comparing):
+class HalvingScheduler(ComparingScheduler):
     """A scheduler whose trials climb rungs toward `max_t`."""
 
-    max_t: Positive | None = None
-    stop_last_trials: bool = True
+    max_t: Positive | None = argument(
+        None, "Where a trial counts as completed. By default, max_steps"
+    )
+    stop_last_trials: bool = argument(True, "If false, trials go on past max_t unjudged")
 
     def __post_init__(self) -> None:
         super().__post_init__()

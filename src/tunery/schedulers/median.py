@@ -11,14 +11,14 @@ from typing import Annotated
 from msgspec import Meta
 
 from tunery.model import facts
-from tunery.model.decisions import Decision, Run, Stop, Suspend
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Decision, Run, Stop, Suspend, View
+from tunery.model.registry import argument
 from tunery.model.spec import Spec
 from tunery.model.trials import TrialState, as_score, next_report
 from tunery.model.units import format_number
 from tunery.model.values import Step
 from tunery.numerics.ranking import Ranking
-from tunery.schedulers.base import Comparing, NonNegative, start_next
+from tunery.schedulers.base import ComparingScheduler, NonNegative, start_next
 
 # The median is taken over this many of the latest trials, so that a decision's cost is bounded.
 _MOST_COMPARED = 300
@@ -41,15 +41,21 @@ class _Trace:
 
 
 @dataclass(kw_only=True)
-class MedianRule(Comparing):
+class MedianRule(ComparingScheduler):
     """Stops a trial whose best value is worse than the median of the others' running means."""
 
     name = "median"
 
-    grace_period: NonNegative = 1
-    min_samples_required: Annotated[int, Meta(ge=1)] = 3
-    min_time_slice: NonNegative = 0
-    hard_stop: bool = True
+    grace_period: NonNegative = argument(1, "No trial is judged before this")
+    min_samples_required: Annotated[int, Meta(ge=1)] = argument(
+        3, "The fewest other trials to compare with"
+    )
+    min_time_slice: NonNegative = argument(
+        0, "The least progress between two pauses for want of others"
+    )
+    hard_stop: bool = argument(
+        True, "If false, a poor trial is paused, and finishes when nothing else waits"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,23 +9,24 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from tunery.model import facts
-from tunery.model.configs import flatten
 from tunery.model.errors import InputError, under
+from tunery.model.registry import argument
 from tunery.model.trials import TrialState
-from tunery.model.values import Config, Json, Step
-from tunery.numerics.bandit import MOST_ROWS, Row, choose
-from tunery.schedulers.mutations import domain_of, dotted, leaf_of, vary
-from tunery.schedulers.population import Population
+from tunery.model.values import Config, Json, Step, flatten
+from tunery.numerics.bandit import MOST_ROWS, BanditRow, choose
+from tunery.schedulers.pbt import PopulationScheduler, domain_of, dotted, leaf_of, vary
 from tunery.space.domains import Interval, Lattice, Scalar
 from tunery.space.parameters import Float, Int
 from tunery.space.space import Space
 
 
 @dataclass(kw_only=True)
-class Pb2(Population):
+class Pb2(PopulationScheduler):
     name = "pb2"
 
-    hyperparam_bounds: Any = None
+    hyperparam_bounds: Any = argument(
+        None, "What may change during training, each with its [low, high]"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,7 +38,7 @@ class Pb2(Population):
         with under("hyperparam_bounds"):
             self._ranges = _read_bounds(self.hyperparam_bounds, self.context.space)
             self._keep_length(self._ranges)
-        self._rows: deque[Row] = deque(maxlen=MOST_ROWS)
+        self._rows: deque[BanditRow] = deque(maxlen=MOST_ROWS)
         self._points: dict[int, list[float]] = {}
         """Each member's values, in the unit cube."""
         self._last: dict[int, tuple[Step, float]] = {}
@@ -60,7 +61,7 @@ class Pb2(Population):
             self._last[fact.trial] = (fact.position, score)
             if before and fact.position > before[0]:
                 gain = (score - before[1]) / (fact.position - before[0])
-                self._rows.append(Row(*before, self._points[fact.trial], gain))
+                self._rows.append(BanditRow(*before, self._points[fact.trial], gain))
         elif isinstance(fact, facts.Ended) and fact.trial not in self._positions:
             self._untried.discard(fact.trial)
 

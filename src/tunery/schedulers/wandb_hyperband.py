@@ -8,14 +8,14 @@ from typing import Annotated
 from msgspec import Meta
 
 from tunery.model import facts
-from tunery.model.decisions import Decision, Run, Stop
 from tunery.model.errors import InputError
-from tunery.model.interfaces import View
+from tunery.model.interfaces import Decision, Run, Stop, View
+from tunery.model.registry import argument
 from tunery.model.trials import TrialState, as_score, next_report
 from tunery.model.units import counted, format_number
 from tunery.model.values import Step
 from tunery.numerics.ranking import Ranking
-from tunery.schedulers.base import Comparing, Positive, start_next
+from tunery.schedulers.base import ComparingScheduler, Positive, start_next
 
 _MOST_RUNGS = 100
 _OUT_OF_REACH = 1e18
@@ -32,16 +32,16 @@ class _Logs:
 
 
 @dataclass(kw_only=True)
-class WandbHyperband(Comparing):
+class WandbHyperband(ComparingScheduler):
     """Stops a trial that is worse than the value at index n / eta of the n at its latest rung."""
 
     name = "wandb_hyperband"
 
-    min_iter: Positive | None = None
-    max_iter: Positive | None = None
-    s: Annotated[int, Meta(ge=1)] | None = None
-    eta: Positive = 3
-    strict: bool = False
+    min_iter: Positive | None = argument(None, "The first rung, in logs of the metric")
+    max_iter: Positive | None = argument(None, "The rungs lie below this, in logs of the metric")
+    s: Annotated[int, Meta(ge=1)] | None = argument(None, "How many rungs lie below max_iter")
+    eta: Positive = argument(3, "The ratio between rungs. One trial in this many goes on")
+    strict: bool = argument(False, "Compare the value at the rung, not the best so far")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
+from tunery.model.registry import argument
 from tunery.model.values import Config
-from tunery.searchers.learning import Learning
+from tunery.searchers.learning import LearningSearch
 
 if TYPE_CHECKING:
     from tunery.searchers.surrogate import Surrogate
@@ -17,8 +18,10 @@ _MOST_LEADERS = 40
 
 
 @dataclass(kw_only=True)
-class GpSearch(Learning):
-    n_startup_trials: Annotated[int, Meta(ge=1)] = 6
+class GpSearch(LearningSearch):
+    n_startup_trials: Annotated[int, Meta(ge=1)] = argument(
+        6, "How many trials are drawn before a model is fitted"
+    )
 
     @property
     def _most_leaders(self) -> int:

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from tunery.model import facts
-from tunery.model.configs import config_key, copied, flatten
 from tunery.model.errors import InputError, SweepError
 from tunery.model.interfaces import Suggestion
 from tunery.model.seeds import derive_seed
 from tunery.model.spec import Algorithm, Spec, losses_of
-from tunery.model.values import Config, Json, Step
+from tunery.model.user_values import short_repr
+from tunery.model.values import Config, Json, Step, config_key, copied, flatten
 from tunery.searchers.sampling import SobolSearch
 from tunery.space.domains import Scalar
-from tunery.space.plain import brief
 from tunery.space.space import Space
 
 _MOST_REJECTIONS = 50
@@ -85,7 +84,7 @@ class Searcher(Protocol):
     def tell(self, outcome: Outcome) -> None: ...
 
 
-class OwnSearch:
+class CustomSearch:
     """Calls nothing until the sweep is under way: a record may be read, and then refused."""
 
     def __init__(self, space: Space, seed: int, own: Searcher, recorded: Algorithm) -> None:
@@ -194,7 +193,7 @@ class OwnSearch:
             config = self._checked(given)
         except _Outside as error:
             raise SweepError(
-                f"the searcher gave {brief(given)}, which is not in the space: {error} "
+                f"the searcher gave {short_repr(given)}, which is not in the space: {error} "
                 "Mend the searcher and run again to go on."
             ) from None
         self._asks += 1

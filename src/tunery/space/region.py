@@ -6,9 +6,9 @@ from contextlib import suppress
 from random import Random
 
 from tunery.model.errors import InputError
-from tunery.space.conditions import Formula
+from tunery.model.expression import Values
+from tunery.space.blocks import Formula
 from tunery.space.domains import Point
-from tunery.space.expression import Values
 from tunery.space.space import Space
 
 # Both are for each coordinate that a constraint depends on.
@@ -89,12 +89,12 @@ class Region:
                 moved[at] = min(max(point[at] + sign * distance, 0.0), _TOP)
             if not (gaps := self._gaps(moved)):
                 return moved
-            if len(line) == 1 and (mended := self._mend_equalities(moved, gaps, first, rng)):
+            if len(line) == 1 and (mended := self._fix_equalities(moved, gaps, first, rng)):
                 return mended
             low, high = (distance, high) if distance < 0 else (low, distance)
         return point
 
-    def _mend_equalities(
+    def _fix_equalities(
         self, point: list[float], gaps: dict[Formula, float], moved: int, rng: Random
     ) -> list[float] | None:
         """Make up for a move by solving each broken equality for another coordinate."""

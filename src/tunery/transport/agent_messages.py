@@ -4,8 +4,7 @@ import sys
 
 from msgspec import Struct, msgpack
 
-from tunery.transport.local_messages import Setup
-from tunery.transport.messages import ControlMessage, Envelope, Start
+from tunery.transport.messages import ControlMessage, Envelope, Setup, Start
 
 PYTHON = "{}.{}".format(*sys.version_info)
 ADDRESS_VARIABLE = "TUNERY_ADDRESS"
@@ -101,7 +100,7 @@ class Welcome(_Message):
     """With the paths of the controller's machine."""
     controller: str
     """The name of a file in the sweep's folder, by which a host knows that it sees that folder."""
-    landmarks: dict[str, tuple[int, int]]
+    file_stamps: dict[str, tuple[int, int]]
     """The size and time of some files in the working directory, to know that by."""
     storage: str | None
     has_shared: bool

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tunery.model.errors import InputError
-from tunery.transport import tcp_packets
+from tunery.transport import tcp_connection
 from tunery.transport.addresses import format_address
 from tunery.transport.connection import (
     GIVEN_UP,
@@ -22,12 +22,14 @@ from tunery.transport.connection import (
     Unreachable,
 )
 from tunery.transport.tcp_connection import (
+    HandshakeReply,
+    HandshakeRequest,
     IOLoop,
+    PacketSocket,
     TcpConnection,
     close_in_forks,
     seconds_between_ticks,
 )
-from tunery.transport.tcp_packets import HandshakeReply, HandshakeRequest, PacketSocket
 
 _MAX_UNVERIFIED = 1024
 _HANDSHAKE_TIMEOUT = 10.0
@@ -36,7 +38,7 @@ _DESCRIPTORS = 8192
 
 @dataclass(slots=True)
 class _Unverified:
-    challenge: bytes = field(default_factory=tcp_packets.new_challenge)
+    challenge: bytes = field(default_factory=tcp_connection.new_challenge)
     since: float = field(default_factory=time.monotonic)
     said: bytes = b""
 
@@ -90,9 +92,9 @@ class TcpListener:
 
     def _hear(self, connection: socket.socket, stranger: _Unverified) -> None:
         try:
-            data = connection.recv(tcp_packets.REQUEST_SIZE - len(stranger.said))
+            data = connection.recv(tcp_connection.REQUEST_SIZE - len(stranger.said))
             stranger.said += data
-            if data and len(stranger.said) < tcp_packets.REQUEST_SIZE:
+            if data and len(stranger.said) < tcp_connection.REQUEST_SIZE:
                 return
             if data and self._admit(connection, stranger):
                 del self._strangers[connection]
@@ -104,26 +106,26 @@ class TcpListener:
         self._turn_away(connection)
 
     def _admit(self, connection: socket.socket, stranger: _Unverified) -> bool:
-        shake = tcp_packets.Handshake(self._token, stranger.challenge)
+        shake = tcp_connection.Handshake(self._token, stranger.challenge)
         if (request := shake.read_request(stranger.said)) is None:
-            connection.send(tcp_packets.REFUSAL)
+            connection.send(tcp_connection.REFUSAL)
             return False
         if request.is_new and self._is_closing:
             return False
         if request.is_new and request.line not in self._lines:
             self._lines[request.line] = TcpConnection(
-                self._receiver, self._board, self._patience, is_door=True
+                self._receiver, self._board, self._patience, is_listener=True
             )
         line = self._lines.get(request.line)
         if line is None or line.is_over:
             connection.send(
-                shake.write_answer(tcp_packets.HandshakeReply(False, 0, self._patience))
+                shake.write_answer(tcp_connection.HandshakeReply(False, 0, self._patience))
             )
             return False
         connection.send(
-            shake.write_answer(tcp_packets.HandshakeReply(True, line.received, self._patience))
+            shake.write_answer(tcp_connection.HandshakeReply(True, line.received, self._patience))
         )
-        line.attach(PacketSocket(connection, shake.keys(is_door=True)), request.received)
+        line.attach(PacketSocket(connection, shake.keys(is_listener=True)), request.received)
         return True
 
     def _turn_away(self, connection: socket.socket) -> None:
@@ -153,14 +155,14 @@ def _listen(host: str, port: int) -> socket.socket:
             family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
             listener = socket.create_server(address, family=family, backlog=4096)
     except (OSError, UnicodeError) as error:
-        cause, mend = {
+        cause, fix = {
             errno.EADDRINUSE: ("the port is in use", "Choose another, or 0 for any free one."),
             errno.EACCES: ("the port is reserved", "Choose one above 1023."),
         }.get(
             getattr(error, "errno", 0),
             ("it is no address of this machine", "Use one that is, or 0.0.0.0 for all of them."),
         )
-        raise InputError(f"can't listen at {format_address(host, port)}: {cause}. {mend}") from None
+        raise InputError(f"can't listen at {format_address(host, port)}: {cause}. {fix}") from None
     listener.setblocking(False)
     return listener
 
@@ -189,7 +191,7 @@ class TcpConnector:
         self._board: IOLoop | None = None
         self._lines: list[TcpConnection] = []
 
-    def dial(self, receiver: Receiver) -> Connection:
+    def connect(self, receiver: Receiver) -> Connection:
         name = secrets.token_bytes(16)
         try:
             wire, answer = self._connect(HandshakeRequest(name, True, 0))
@@ -235,21 +237,23 @@ class TcpConnector:
             if connection.getsockname() == connection.getpeername():
                 raise ConnectionRefusedError("Connection refused")
             connection.settimeout(3 * self._timeout)
-            if _receive(connection, len(tcp_packets.GREETING)) != tcp_packets.GREETING:
+            if _receive(connection, len(tcp_connection.GREETING)) != tcp_connection.GREETING:
                 raise InputError(
                     f"what listens at {self._shown} is no controller of this version of Tunery. "
                     "Check the port, and install the same version on both machines."
                 )
-            nonce = _receive(connection, tcp_packets.CHALLENGE_SIZE - len(tcp_packets.GREETING))
-            shake = tcp_packets.Handshake(self._token, tcp_packets.GREETING + nonce)
+            nonce = _receive(
+                connection, tcp_connection.CHALLENGE_SIZE - len(tcp_connection.GREETING)
+            )
+            shake = tcp_connection.Handshake(self._token, tcp_connection.GREETING + nonce)
             connection.sendall(shake.write_request(request))
-            answer = shake.read_answer(_receive(connection, tcp_packets.ANSWER_SIZE))
+            answer = shake.read_answer(_receive(connection, tcp_connection.ANSWER_SIZE))
             if answer is None:
                 raise InputError(
                     f"the controller at {self._shown} has another token. Set TUNERY_TOKEN to "
                     "the one that it has."
                 )
-            wire = PacketSocket(connection, shake.keys(is_door=False))
+            wire = PacketSocket(connection, shake.keys(is_listener=False))
             on_failure.pop_all()
         return wire, answer
 
@@ -263,7 +267,7 @@ class _ReconnectingConnection(TcpConnection):
         name: bytes,
         connect: Callable[[HandshakeRequest], tuple[PacketSocket, HandshakeReply]],
     ) -> None:
-        super().__init__(receiver, board, patience, is_door=False)
+        super().__init__(receiver, board, patience, is_listener=False)
         self._name, self._connect = name, connect
 
     def on_break(self) -> None:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
 from tunery.model.values import Metrics, Step
-from tunery.storage.checkpoints.folders import Save, make_inside
-from tunery.storage.checkpoints.state import has_state, read_state
+from tunery.storage.checkpoints import Save, make_inside
+from tunery.storage.saved_state import has_state, read_state
 from tunery.transport.messages import (
     Capped,
     Finished,
@@ -26,8 +26,7 @@ from tunery.transport.messages import (
     ReplicaLeaving,
 )
 from tunery.worker.context import TrialExit
-from tunery.worker.json_values import plain_metrics, plain_text, plain_value
-from tunery.worker.link import Link
+from tunery.worker.link import Link, plain_metrics, plain_text, plain_value
 from tunery.worker.loops import (
     Position,
     StepLoop,
@@ -149,7 +148,8 @@ class Session:
         if has_used_steps and (n is not None or site == self._loop_site or self._step >= last):
             self._refuse(
                 f"tn.steps() was called again after step {self._step}, but a trial's steps are "
-                f"counted only once. {_CROSS_VALIDATION_ADVICE}. For a further phase of one training, use "
+                f"counted only once. {_CROSS_VALIDATION_ADVICE}. "
+                "For a further phase of one training, use "
                 "tn.steps() with no count, which goes on to `max_steps`."
             )
         if most is not None and last < most and is_user_frame(caller) and self.start.rank == 0:
@@ -262,7 +262,8 @@ class Session:
             if given is None and may_be_in_a_fold():
                 self._refuse(
                     f"it reported more than `max_steps` ({self._step}) times from a loop within a "
-                    f"loop, and ending it there would lose the result that comes after. {_CROSS_VALIDATION_ADVICE}"
+                    "loop, and ending it there would lose the result that comes after. "
+                    f"{_CROSS_VALIDATION_ADVICE}"
                     ". For one long training, loop over tn.steps()."
                 )
             self.keep_last_state()
@@ -282,7 +283,8 @@ class Session:
         if step < self._step:
             self._refuse(
                 f"step {step} was reported after step {self._step}. Steps can't go back: "
-                f"loop over tn.steps(), or count on from tn.trial().step. {_CROSS_VALIDATION_ADVICE}."
+                "loop over tn.steps(), or count on from tn.trial().step. "
+                f"{_CROSS_VALIDATION_ADVICE}."
             )
         return step
 
@@ -461,3 +463,62 @@ class Session:
                 self._link.send(ReplicaLeaving())
         self.exit = self.exit or exit
         raise TrialExit
+
+
+class Follower(Session):
+    _has_sigterm = False
+    """It has had SIGTERM, and has yet to say so."""
+
+    def report(
+        self,
+        metrics: object,
+        step: object,
+        state: object,
+        save: Save | None,
+        may_be_last: bool | None = None,
+    ) -> None:
+        if os.getpid() != self._reporter_pid:
+            return
+        with self._lock:
+            if self.exit:
+                raise TrialExit
+            if not self.generators.has_begun:
+                self.generators.note_report()
+            if not self._has_reported:
+                # In a command, this has the worker pass its orders on.
+                self._has_reported = True
+                self._link.send(Progress(self._step, {}))
+            # The values may be anything, since often only rank 0 has them.
+            is_scored = self._metric is None or (
+                isinstance(metrics, Mapping) and self._metric in metrics
+            )
+            self._advance(step, is_scored)
+            self.resumable |= state is not None or save is not None
+            self._synchronize(may_wait=is_scored)
+
+    def _loop(self, last: int, site: tuple[object, int]) -> Iterator[int]:
+        for step in super()._loop(last, site):
+            # Where only rank 0 reports, this is the one place to hear that it has left.
+            if os.getpid() == self._reporter_pid:
+                with self._lock:
+                    self._synchronize(may_wait=False)
+            yield step
+
+    def _synchronize(self, may_wait: bool) -> None:
+        if self._has_sigterm:
+            self._has_sigterm = False
+            self._link.send(ReplicaLeaving())
+        if may_wait:
+            self._link.await_grant(self._step)
+        else:
+            self._link.receive_messages()
+        if self._link.halt:
+            self._end_attempt(Finished("halted"))
+
+    def halt_to_save(self) -> bool:
+        """If it left by itself, rank 0 might never reach the report at which it would save."""
+        self._has_sigterm = self.resumable
+        return self.resumable
+
+    def note(self, values: dict[str, Any]) -> None:
+        pass

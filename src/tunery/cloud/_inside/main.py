@@ -14,12 +14,11 @@ from pathlib import Path
 from types import ModuleType
 
 from tunery.cloud._inside import distribution
-from tunery.cloud._inside.distribution import keras_advice_for, set_up
-from tunery.cloud._inside.machines import machines_in, wait_for_names
+from tunery.cloud._inside.distribution import keras_advice_for, machines_in, set_up, wait_for_names
 from tunery.cloud._inside.tpu import has_tpu
 from tunery.cloud._script import LibraryUsage
-from tunery.model.clones import RANK, REPLICAS, clone_in
 from tunery.model.errors import InputError, TuneryError
+from tunery.model.launched_job import RANK, REPLICAS, launched_job_in
 from tunery.model.secrets import Redactor, secrets_in
 
 _BAD_INPUT = 2
@@ -33,16 +32,16 @@ def main() -> int:
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
     if not command:
         parser.error("name the script or sweep file to run")
-    clone = None
+    launched_job = None
     try:
-        clone = clone_in(os.environ)
+        launched_job = launched_job_in(os.environ)
         status = _run(command, is_distributed=given.distribution == "auto")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         status = _BAD_INPUT
     # After SIGTERM the service may start the job again, so the others are to wait for it.
-    if clone and status != TERMINATED:
-        from tunery.api.clones.notices import announce_exit
+    if launched_job and status != TERMINATED:
+        from tunery.runtime.job_notices import announce_exit
 
         announce_exit(status)
     distribution.exit_now_if_jax_would_hang(status)
@@ -106,7 +105,7 @@ def _status_of(program: Callable[[], object]) -> int:
         program()
     except SystemExit as exit:
         if exit.code == TERMINATED:
-            from tunery.api.clones.notices import terminated
+            from tunery.runtime.job_notices import terminated
 
             terminated.set()  # Now, since the script's Oracles close as its frames are freed.
         if exit.code is None or isinstance(exit.code, int):

@@ -19,32 +19,29 @@ from msgspec import msgpack
 from tunery.executors.clock import AwakeClock
 from tunery.executors.local.fork_server_handle import forking_is_allowed, start_fork_server
 from tunery.executors.local.loaded_files import LoadedFiles
-from tunery.executors.local.logs import TrialLog
-from tunery.executors.local.worker_handle import Attempt, MemoryWatch, WorkerHandle
+from tunery.executors.local.worker_handle import Attempt, MemoryWatch, TrialLog, WorkerHandle
 from tunery.model import layout
 from tunery.model.errors import InputError, Key, SweepError
 from tunery.model.secrets import Redactor
 from tunery.model.units import format_duration
-from tunery.storage.checkpoints.folders import CANNOT_WRITE, draft_of
+from tunery.storage.checkpoints import CANNOT_WRITE, draft_of
 from tunery.transport.channel import Poller
-from tunery.transport.local_messages import (
+from tunery.transport.messages import (
     SETUP_FILE,
     CannotFork,
     Check,
-    HoldLock,
-    Imported,
-    NoChildren,
-    Ready,
-    Setup,
-)
-from tunery.transport.messages import (
     ControlMessage,
     Envelope,
     FilesLoaded,
     Finished,
     Halt,
+    HoldLock,
+    Imported,
+    NoChildren,
     Notes,
     Progress,
+    Ready,
+    Setup,
     Start,
     TimedSpan,
     WorkerMessage,
@@ -166,7 +163,7 @@ class LocalExecutor:
         envelopes, self._outbox = self._outbox, []
         return envelopes
 
-    def supply(self, wish: object) -> None:
+    def request_capacity(self, capacity_request: object) -> None:
         pass
 
     def wake(self) -> None:
@@ -357,14 +354,14 @@ class LocalExecutor:
 
     def _replace_template(self) -> None:
         self._poller.ignore(self._template.channel.fileno())
-        status, last_words = self._template.close()
+        status, log_tail = self._template.close()
         for worker in list(self._workers.values()):
             if worker.pid is not None:
                 kill_group(worker.pid)
             self._on_exit(worker, -signal.SIGKILL)
         self._barren_templates += 1
         if self._barren_templates == _MAX_FORK_SERVER_FAILURES or not self._scratch.exists():
-            raise SweepError(f"workers can't be started (status {status}).\n{last_words}".strip())
+            raise SweepError(f"workers can't be started (status {status}).\n{log_tail}".strip())
         # If it crashed, a library did that, and is better left to processes that can be spared.
         self._forks = self._forks and status == -signal.SIGKILL
         self._start_template()

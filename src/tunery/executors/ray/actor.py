@@ -9,11 +9,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-import tunery
+from tunery.version import __version__
 
 
 def own_code() -> bytes:
-    package, packed = Path(tunery.__file__).parent, io.BytesIO()
+    package, packed = Path(__file__).parents[2], io.BytesIO()
     with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
         for file in package.rglob("*.py"):
             archive.write(file, file.relative_to(package.parent))
@@ -22,7 +22,7 @@ def own_code() -> bytes:
 
 def actor_class() -> type:
     """It is local so that it is pickled whole, and its methods name nothing else in this file."""
-    release = f'__version__ = "{tunery.__version__}"'
+    release = f'__version__ = "{__version__}"'
 
     class TuneryHost:
         def __init__(self, code: list[Any], *arguments: Any) -> None:
@@ -33,7 +33,7 @@ def actor_class() -> type:
             except ImportError as error:
                 self._lack = str(error)
             else:
-                self._station = ActorAgent(self._clean_up, *arguments)
+                self._agent = ActorAgent(self._clean_up, *arguments)
 
         def lack(self) -> tuple[str, str]:
             """What could not be imported, if anything, and where."""
@@ -44,14 +44,15 @@ def actor_class() -> type:
             return self._lack, ray.util.get_node_ip_address()
 
         def push(self, first: int, items: list[Any]) -> None:
-            self._station.push(first, items)
+            self._agent.push(first, items)
 
         def pull(self, arrived: int) -> list[Any]:
-            return self._station.pull(arrived)
+            return self._agent.pull(arrived)
 
         def _has_tunery(self) -> bool:
             found = PathFinder.find_spec("tunery")
-            return bool(found and found.origin and release in Path(found.origin).read_text("utf-8"))
+            file = found and found.origin and Path(found.origin).with_name("version.py")
+            return isinstance(file, Path) and file.is_file() and release in file.read_text("utf-8")
 
         def _unpack(self, code: Any) -> "tempfile.TemporaryDirectory[str]":
             import ray

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from tunery.executors.ray.connecting import RaySettings, connect
-from tunery.executors.ray.pipe import Message, Pipe
+from tunery.executors.ray.connecting import Message, Pipe, RaySettings, connect
 from tunery.jobs.ray_jobs.bundles import Amounts
-from tunery.jobs.ray_jobs.errors import summarize_error
+from tunery.jobs.ray_jobs.node import summarize_error
 from tunery.model.errors import InputError, TuneryError
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ def main(descriptor: str) -> None:
     """In a process of its own, whose output goes to a file."""
     os.set_inheritable(int(descriptor), False)
     end = socket.socket(fileno=int(descriptor))
-    asyncio.run(_Driver(AutoscalerRefusals(sys.stdout.fileno()).covers, _leave).serve(end))
+    asyncio.run(_Driver(AutoscalerErrors(sys.stdout.fileno()).covers, _leave).serve(end))
     if ray := sys.modules.get("ray"):
         ray.shutdown()
     _leave()
@@ -104,7 +103,7 @@ _AMOUNTS = re.compile(r"\{[^{}]*\}")
 _AMOUNT = re.compile(r"'([^']+)': ([\d.e+]+)")
 
 
-class AutoscalerRefusals:
+class AutoscalerErrors:
     def __init__(self, output: int) -> None:
         self._output = output
         self._read = 0

@@ -5,7 +5,6 @@ import re
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -15,9 +14,10 @@ from typing import TypeVar
 
 from tunery.executors.remote.provider import BundleSource
 from tunery.model import layout
-from tunery.storage.checkpoints.folders import sync_tree
+from tunery.storage.checkpoints import sync_tree
 from tunery.storage.files import contents_of
 from tunery.storage.location import Storage
+from tunery.storage.retrying import doubling_pauses, retry
 from tunery.storage.syncing import sync
 from tunery.transport.agent_messages import Chunk, Pull, Push, TransferReply, frame
 from tunery.transport.connection import Connection
@@ -102,10 +102,10 @@ class FileTransferServer:
     """`fail` hears of an error that is the controller's own, such as a full disk."""
 
     def __init__(
-        self, folder: Path, parcels: Mapping[str, BundleSource], fail: Callable[[Exception], None]
+        self, folder: Path, bundles: Mapping[str, BundleSource], fail: Callable[[Exception], None]
     ) -> None:
         self._folder = folder
-        self._parcels = parcels
+        self._bundles = bundles
         self._fail = fail
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="tunery-desk")
         # A host waits for each answer, so no two threads ever work on one transfer.
@@ -137,7 +137,7 @@ class FileTransferServer:
                 answer = self._pull(key, request)
         except Exception as error:
             answer = TransferReply(request.transfer, error=str(error))
-            is_own_fault = isinstance(request, Push) or request.path in self._parcels
+            is_own_fault = isinstance(request, Push) or request.path in self._bundles
             # A transfer whose host was lost finds its draft gone.
             if is_own_fault and not isinstance(error, FileNotFoundError | _NoSuchPlace):
                 self._fail(error)
@@ -153,8 +153,8 @@ class FileTransferServer:
 
     def _pull(self, key: tuple[Connection, int], pull: Pull) -> TransferReply:
         if (batches := self._outgoing.pop(key, None)) is None:
-            parcel = self._parcels.get(pull.path)
-            if not (folder := Path(parcel()).parent if parcel else self._place(pull.path)).is_dir():
+            bundle = self._bundles.get(pull.path)
+            if not (folder := Path(bundle()).parent if bundle else self._place(pull.path)).is_dir():
                 return TransferReply(pull.transfer)
             batches = batches_of(folder)
         pieces, is_last = next(batches)
@@ -192,7 +192,7 @@ class FileTransferClient:
 
     def put(self, folder: Path, path: str) -> None:
         if storage := self.storage:
-            self._persistently(partial(storage.upload, folder, path))
+            self._with_retries(partial(storage.upload, folder, path))
             return
         transfer = next(self._transfers)
         for pieces, is_last in batches_of(folder):
@@ -200,7 +200,7 @@ class FileTransferClient:
 
     def get(self, path: str, folder: Path) -> bool:
         """False if there is no such folder."""
-        if self.storage and self._persistently(partial(self.storage.download, path, folder)):
+        if self.storage and self._with_retries(partial(self.storage.download, path, folder)):
             return True
         # An earlier run may have had no `storage`.
         return self.pull(path, folder)
@@ -240,12 +240,6 @@ class FileTransferClient:
             raise OSError(answer.error)
         return answer
 
-    def _persistently(self, work: Callable[[], T]) -> T:
-        deadline, pause = time.monotonic() + _OUTAGE, 0.5
-        while True:
-            try:
-                return work()
-            except OSError:
-                if time.monotonic() > deadline or self._closed.wait(pause):
-                    raise
-                pause = min(2 * pause, _LONGEST_PAUSE)
+    def _with_retries(self, work: Callable[[], T]) -> T:
+        pauses = doubling_pauses(_LONGEST_PAUSE, _OUTAGE)
+        return retry(work, pauses, lambda error: isinstance(error, OSError), self._closed)

@@ -11,13 +11,13 @@ from typing import Any
 from keras_tuner.engine import trial as theirs
 
 from tunery.api.oracle import Oracle
-from tunery.api.oracle_desk import OWNER
-from tunery.api.trial import Trial
 from tunery.integrations.keras_tuner._space import values_of, with_values
 from tunery.model import layout
-from tunery.model.clones import clone_in
 from tunery.model.errors import InputError, under
+from tunery.model.launched_job import launched_job_in
 from tunery.model.options import Options
+from tunery.results.trial import Trial
+from tunery.runtime.ask_tell import OWNER
 from tunery.space.parameters import Parameter
 
 _SETTLED_ELSEWHERE = {"minimize": "objective", "maximize": "objective", "trials": "max_trials"}
@@ -39,7 +39,7 @@ class Study:
             **({} if study_id is None else {"path": _path_of(study_id)}),
             **options,
         }
-        self._is_shared = clone_in(os.environ) is not None
+        self._is_shared = launched_job_in(os.environ) is not None
         self._oracle: Oracle | None = None
         self._space: Mapping[str, Parameter] = {}
         self._trials: int | None = None
@@ -69,7 +69,7 @@ class Study:
         if self._oracle:
             self._oracle.close()
             self._options |= {"path": self._oracle.sweep.path, "fresh": False}
-        budget = {} if trials is None else {"trials": trials}
+        budget: dict[str, Any] = {} if trials is None else {"trials": trials}
         self._oracle = Oracle(space, **self._options, **budget)
         self._space, self._trials = space, trials
 

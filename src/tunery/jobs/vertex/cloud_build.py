@@ -12,12 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunery.images import LABEL, BuildContext
-from tunery.images.builders import build_fix, copy_error
+from tunery.images.builders import (
+    build_fix,
+    copy_error,
+)
+from tunery.images.context import LABEL, BuildContext
 from tunery.images.registry import Login, Repository, parse_reference
-from tunery.jobs.service import ServiceRefusal
-from tunery.jobs.vertex.account import ONCE, GoogleAccount, call, sdk
-from tunery.jobs.vertex.logs import CloudLogReader
+from tunery.jobs.service import ServiceError
+from tunery.jobs.vertex.account import ONCE, CloudLogReader, GoogleAccount, call, sdk
 from tunery.jobs.vertex.preflight import require_permissions
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in
@@ -52,7 +54,7 @@ class StagingBucket:
 
     def remove(self, name: str) -> None:
         blob = self._client.bucket(self.bucket).blob(name)
-        with suppress(ServiceRefusal, OSError):
+        with suppress(ServiceError, OSError):
             call(f"tidy gs://{self.bucket}", lambda: blob.delete(**ONCE))
 
     def _exists(self) -> bool:
@@ -62,7 +64,7 @@ class StagingBucket:
         try:
             bucket = self._client.bucket(self.bucket)
             return bool(call(f"look at gs://{self.bucket}", lambda: bucket.exists(**ONCE)))
-        except ServiceRefusal as refusal:
+        except ServiceError as refusal:
             if refusal.status != 403:
                 raise
             return True  # One may write to a bucket without the right to see its settings.
@@ -79,7 +81,7 @@ class StagingBucket:
                 f"create gs://{self.bucket}",
                 lambda: self._client.create_bucket(self.bucket, location=self._region, **ONCE),
             )
-        except ServiceRefusal as refusal:
+        except ServiceError as refusal:
             if refusal.status != 409:
                 raise
             if not self._is_ours():
@@ -192,7 +194,8 @@ class CloudBuild:
                 return build
             if status != told:
                 say(
-                    f"The build {_PROGRESS.get(status, f'has the status {status}')}: {build.log_url}"
+                    f"The build {_PROGRESS.get(status, f'has the status {status}')}: "
+                    f"{build.log_url}"
                 )
                 told = status
             if time.monotonic() > deadline:
@@ -210,7 +213,7 @@ class CloudBuild:
                 asked = {"project_id": self._account.project, "id": build.id}
                 self._client.cancel_build(asked, **ONCE)
 
-        with suppress(ServiceRefusal, OSError):
+        with suppress(ServiceError, OSError):
             call("cancel a build", cancel)
 
     def _tagged(self, tag: str) -> Any:
@@ -221,7 +224,7 @@ class CloudBuild:
         source = f'resource.type="build" AND resource.labels.build_id="{build.id}"'
         try:
             output = CloudLogReader(self._account).end(source, build.create_time, _LOG_TAIL_LINES)
-        except (ServiceRefusal, OSError) as error:
+        except (ServiceError, OSError) as error:
             output = f"Its log can't be read: {error}\n"
         kind = getattr(build.failure_info.type_, "name", "")
         is_step = kind == "USER_BUILD_STEP"
