@@ -92,9 +92,9 @@ class AutoSearch(GpSearch):
         point = super()._point(position)
         if position or not self._has_rungs:
             return point
-        # Where trainings are few, the middle of the user's ranges is the best first guess.
+        # Where trainings are few, the middle half of the user's ranges is the best first guess.
         pairs = zip(point, self.space.coordinates, strict=True)
-        return [share if domain.categories else 0.5 for share, domain in pairs]
+        return [share if domain.categories else 0.25 + share / 2 for share, domain in pairs]
 
     def _is_turn_of_sobol(self) -> bool:
         if self._has_rungs and self._position < _LEAST_SOBOL_POINTS:
