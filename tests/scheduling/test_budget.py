@@ -202,7 +202,8 @@ def test_a_scheduler_sees_what_is_left():
     budget = {"trainings": 6, "hours": 1, "gpu_hours": 2}
     simulate(scheduler=Watching(), budget=budget, resources={"gpus": 2}, workers=3, timeout=100)
     assert seen[0] == (0, 3, (6, 3600, 100, math.inf))
-    assert (9, 3, pytest.approx((3, 3600 - 27, 91, math.inf))) in seen
+    # The second and third trials start once the first has been timed for a step.
+    assert (9, 3, pytest.approx((6 - 25 / 9, 3600 - 25, 91, math.inf))) in seen
     simulate(scheduler=Watching(), trials=2, workers=1)
     assert seen[-1] == (18, 1, (math.inf, math.inf, math.inf, 0))
 

@@ -144,7 +144,7 @@ def test_values_that_are_nan_for_all_at_first_stop_no_trial():
 
 def test_each_cut_gives_the_rank_and_the_chance():
     reasons = [trial.reason for trial in simulate(trials=20).trials if trial.status == "stopped"]
-    form = r"loss [\d.]+ at step \d+ ranked \d+ of \d+ there, and (its chance to beat|waited for)"
+    form = r"loss [\d.]+ at step \d+ (ranked \d+ of \d+ there, and its chance to|was the most)"
     assert reasons
     assert all(re.match(form, reason) for reason in reasons)
 
@@ -195,3 +195,61 @@ def test_a_sweep_that_began_under_another_default_keeps_it(tmp_path, monkeypatch
         simulate(trials=6, path=tmp_path, search="auto")
     trials = simulate(trials=20, path=tmp_path, search="auto").trials
     assert any("outside the best" in trial.reason for trial in trials[6:])
+
+
+@pytest.mark.parametrize("scheduler", ["auto", "fifo"])
+@pytest.mark.parametrize("workers", [4, 16, 50])
+@pytest.mark.parametrize("trainings", [2.5, 10])
+def test_a_cost_budget_completes_a_trial_with_more_workers_than_it_pays_for(
+    scheduler, workers, trainings
+):
+    budget = {"cost": 81 * trainings, "per_hour": 3600}
+    sweep = simulate(budget=budget, workers=workers, scheduler=scheduler)
+    assert (sweep.best.status, sweep.best.step) == ("completed", 81)
+
+
+@pytest.mark.parametrize("limit", [{"budget": {"trainings": 10}}, {"trials": 25}], ids=str)
+@pytest.mark.parametrize("seed", range(4))
+def test_it_completes_a_trial_when_those_that_look_best_diverge_late(limit, seed):
+    def diverging(config):
+        return curve(config)[:70] + [(1, {"loss": math.nan})] * 11
+
+    sweep = simulate(lambda c: diverging(c) if c["x"] < 0.5 else curve(c), seed=seed, **limit)
+    assert (sweep.best.status, sweep.best.step) == ("completed", 81)
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.parametrize("undefined", [8, 15])
+def test_values_that_are_nan_for_all_past_the_first_rung_stop_no_trial(workers, undefined):
+    def undefined_at_first(config):
+        return [(1, {"loss": math.nan})] * undefined + curve(config)
+
+    sweep = simulate(undefined_at_first, max_steps=20, trials=12, workers=workers)
+    assert all(trial.score is not None for trial in sweep.trials)
+    assert sweep.best.config["x"] == min(trial.config["x"] for trial in sweep.trials)
+
+
+@pytest.mark.parametrize("minimize", ["loss", ["loss", "size"]], ids=str)
+@pytest.mark.parametrize("restart", [30, 80])
+@pytest.mark.parametrize("seed", range(3))
+def test_slow_resumes_still_leave_time_to_complete_a_trial(minimize, restart, seed):
+    def sized(config):
+        return [(1, metrics | {"size": 1 - config["x"]}) for _, metrics in curve(config)]
+
+    sweep = simulate(sized, minimize=minimize, timeout=243, restart_seconds=restart, seed=seed)
+    assert any(trial.status == "completed" for trial in sweep.trials)
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_the_last_trials_are_not_cut_before_their_values_can_be_trusted(workers):
+    for seed in range(8):
+        sweep = simulate(late_winner, max_steps=40, trials=12, workers=workers, seed=seed)
+        assert not any("needed for another" in trial.reason for trial in sweep.trials)
+
+
+def test_the_largest_numbers_cause_no_warning(recwarn):
+    def huge(config):
+        return [(1, {"loss": 1.7e308 * math.sin(9 * config["x"] * step)}) for step in range(1, 21)]
+
+    assert simulate(huge, max_steps=20, trials=20, search="auto").best.status == "completed"
+    assert not recwarn.list

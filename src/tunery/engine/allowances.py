@@ -98,10 +98,15 @@ class BudgetEnforcer:
             return True
         if self._free <= ROUNDING:
             return False
-        if not spending.completed:
-            return True
+        seconds = self._worker_seconds(now)
+        if seconds == math.inf or not spending.running:
+            return seconds > ROUNDING
+        if not spending.trainings:
+            return False  # Until a step has been timed, the budget may cover only one trial.
         pace = spending.trial_seconds.at(now) / spending.trainings
-        return self._worker_seconds(now) > (self._promised - spending.under_way) * pace + ROUNDING
+        granted = self._promised - spending.under_way
+        # A new trial spends too, for as long as the others still need.
+        return seconds > (granted + min(granted, 1)) * pace + ROUNDING
 
     def is_paid_for(self, trial: TrialState) -> bool:
         """Tell whether a waiting trial's checkpoint already counts as a whole training."""

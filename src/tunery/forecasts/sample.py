@@ -35,6 +35,7 @@ _BEST_IN_GROUP = 8
 _TRIALS_PER_RESULT = 100
 _RUNNING_PER_RESULT = 4
 _MOST_RESULTS = 256
+_LARGEST_LOSS = 1e300
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,12 @@ class Losses:
 
     positions: tuple[Step, ...]
     values: tuple[float, ...]
+
+    @property
+    def first_number(self) -> Step:
+        """Return the first position with a finite loss, or infinity if there is none."""
+        pairs = zip(self.positions, self.values, strict=True)
+        return next((position for position, value in pairs if value < math.inf), math.inf)
 
     def at(self, position: Step) -> tuple[float, float]:
         """Return the first loss at or after the position, and its change from the recent mean."""
@@ -121,7 +128,9 @@ class _GrowingCurve:
         if self._scores:
             self._scores.add(position, value)
         positions.append(position)
-        values.append(self.objective.loss(self._scores.score if self._scores else as_score(value)))
+        values.append(
+            _loss(self.objective, self._scores.score if self._scores else as_score(value))
+        )
 
     def freeze(self) -> Losses:
         return Losses(tuple(self._positions), tuple(self._values))
@@ -150,7 +159,7 @@ class Sample:
         """The trials of the results that the snapshot lacks."""
         self._completed = 0
         self._completed_length = 0.0
-        self._first_report: Step = math.inf
+        self._first_number: Step = math.inf
 
     def get(self, trial: int) -> Observation | None:
         """Return the newest observation of a trial, if the trial is in the sample."""
@@ -218,10 +227,9 @@ class Sample:
         curves = tuple(curve.freeze() for curve in trial.curves)
         curves = curves or (Losses((), ()),) * len(objectives)
         scores = chain([fact.score], fact.others, [None] * len(objectives))
-        losses = tuple(map(Objective.loss, objectives, scores))
+        losses = tuple(map(_loss, objectives, scores))
         earlier = self._observations.get(fact.trial)
-        if curves[0].positions:
-            self._first_report = min(self._first_report, curves[0].positions[0])
+        self._first_number = min(self._first_number, curves[0].first_number)
         is_outdated = earlier is not None and earlier.is_outdated
         config = trial.created.config
         self._keep(Observation(fact.trial, config, state, position, curves, losses, is_outdated))
@@ -249,10 +257,18 @@ class Sample:
         spec = self._spec
         assert spec is not None
         usual = self._completed_length / self._completed if self._completed else spec.max_steps
-        first = self._first_report if self._first_report < math.inf else 0
+        first = self._first_number if self._first_number < math.inf else 0
         rungs = Rungs.for_length(usual or 1, max(spec.min_steps or 0, first))
         self.snapshot = Snapshot(spec, rungs, tuple(self._observations.values()))
         self.newer = []
+
+
+def _loss(objective: Objective, score: float | None) -> float:
+    """Return a score as a loss that is small enough to be added to others without overflow."""
+    loss = objective.loss(score)
+    return (
+        loss if abs(loss) < _LARGEST_LOSS or score is None else math.copysign(_LARGEST_LOSS, loss)
+    )
 
 
 def _group_of(observation: Observation) -> object:

@@ -63,6 +63,9 @@ _RESERVE_IF_FINAL = 0.7
 _CHECKPOINTS_HELD = 12
 _MOST_FINISHING = 8
 _NANS_IN_A_ROW = 2
+_MOST_WITHOUT_NUMBERS = 3
+"""Trials that may run to their ends while the objective has been NaN in every report."""
+_LATE_FAILURES_BEFORE_DISTRUST = 2
 _ROUNDING = 1e-4
 
 
@@ -87,6 +90,8 @@ class Adaptive(ComparingScheduler):
         self.completed = 0
         self.has_model = False
         """A trial has completed that the sweep would be glad to return."""
+        self.late_failures = 0
+        """How many trials failed or diverged after they were let run to their ends."""
         self.finished_at = 0.0
         """The steps that had been trained when a trial was last let run to its end."""
         self.checked_at = 0.0
@@ -138,8 +143,9 @@ class Adaptive(ComparingScheduler):
         self._nans.pop(ended.trial, None)
         if ended.status == "paused":
             self.paused[ended.trial] = self.held[ended.trial] = None
-        if ended.status != "pending":
-            self.finishing.pop(ended.trial, None)
+        if ended.status != "pending" and ended.trial in self.finishing:
+            del self.finishing[ended.trial]
+            self.late_failures += ended.score is None or ended.status == "failed"
         if ended.status == "completed" and ended.score is not None:
             self.completed += 1
             is_last = self.sample.snapshot.spec.score == "last"
@@ -190,6 +196,8 @@ class Adaptive(ComparingScheduler):
 
     def _judge(self, trial: TrialState, view: View) -> Decision:
         if trial.score is None:
+            if self._may_be_undefined(trial):
+                return Run(trial.id, self.next_rung(trial.position))
             return Stop(trial.id, self._result(trial))
         if any(other.metric not in trial.metrics for other in self.context.others):
             # It may be the best on the objective that is to come.
@@ -199,6 +207,12 @@ class Adaptive(ComparingScheduler):
             return best
         cut = Suspend if trial.resumable else Stop
         return cut(trial.id, f"{self._result(trial)} {choice.explain(trial)}")
+
+    def _may_be_undefined(self, trial: TrialState) -> bool:
+        """Tell whether the objective may be NaN for every config this early in a training."""
+        if self._first_number == math.inf:
+            return self.late_failures < _MOST_WITHOUT_NUMBERS
+        return trial.step < self._first_number
 
     def _stop_diverged(self, view: View) -> Stop | None:
         for id, count in self._nans.items():
@@ -242,6 +256,7 @@ class _Choice:
         forecast = self._forecast
         self._room = self._costs.room(view)
         self._has_finisher = scheduler.has_model or bool(scheduler.finishing)
+        self._reserve = 0.0 if self._has_finisher else self._costs.resume_reserve(view)
         self._shares = forecast.rungs.shares
         self._front = forecast.front or [forecast.new_trial]
         finishing = map(scheduler.sample.get, islice(scheduler.finishing, _MOST_FINISHING))
@@ -285,7 +300,7 @@ class _Choice:
         rung, mean = forecast.rung_of(observation), forecast.mean_of(observation)
         has_lost_steps = trial.status == "paused" and trial.latest is None
         done = 0 if has_lost_steps else min(trial.position / self._costs.length, 1)
-        start = self._costs.start(self._view) * (trial.status == "paused")
+        start = self._costs.start(self._view, is_resume=True) * (trial.status == "paused")
         stages = self._stages(rung, done, start)
         rest = self._costs.rest_of(trial, self._view)
         gap, behind = self._gap_to_finished(mean), gap_to(self._front, mean)
@@ -317,24 +332,28 @@ class _Choice:
         view, room, waiting = self._view, self._room.each, self._view.waiting
         leader = max(self._candidates, key=lambda each: each.improvement, default=None)
         kept = leader.rest if leader and self._must_fit(leader) else 0
+        kept += self._reserve if leader and leader.trial.resumable else 0
         allowed = [e for e in self._candidates if e is leader or room - e.next_cost >= kept]
         best = max(allowed, key=lambda each: each.rate, default=None)
+        own = next((each for each in allowed if each.trial is waiting), None)
+        if own and own.trial.position < (self._scheduler.next_rung(0) or 0):
+            return self._go_on(own, leader)  # Its values can't be trusted yet.
         if not view.can_create:
             return self._without_new_trials(leader, best)
+        if self._do_leaders_fail() and room >= 1 - _ROUNDING:
+            return Run(own.trial.id) if own else Create(is_check=True, memo={"check": True})
 
         bar = self._rate_of_new_trial()
-        for own in (each for each in allowed if each.trial is waiting):
-            is_too_early = own.trial.position < (self._scheduler.next_rung(0) or 0)
-            if own.rate > bar or is_too_early or (own.leads and not own.trial.resumable):
-                return self._go_on(own, leader)
+        if own and (own.rate > bar or (own.leads and not own.trial.resumable)):
+            return self._go_on(own, leader)
         if leader and self._is_due(leader):
             # Stopping a trial that can't pause is final, but so is the cost of a hopeless one.
             is_hopeless = not leader.trial.resumable and leader.rate < bar - 1
             if not (is_hopeless and self._has_finisher):
                 return Run(leader.trial.id)
-        first_cost = self._shares[self._forecast.first] + self._costs.start(view)
-        warning = _RESERVE_IF_FINAL if kept and leader and not leader.trial.resumable else 0
-        new_fits = room >= 1 - _ROUNDING and room - first_cost >= kept + warning
+        first_cost = self._shares[self._forecast.first] + self._costs.start(view, is_resume=False)
+        margin = _RESERVE_IF_FINAL if kept and leader and not leader.trial.resumable else 0
+        new_fits = room >= 1 - _ROUNDING and room - first_cost >= kept + margin
         is_crowded = view.running > bool(waiting) and self._room.unclaimed < 1 + kept - _ROUNDING
         if new_fits and not is_crowded and room >= kept + 1 and self._is_check_due():
             return Create(is_check=True, memo={"check": True})
@@ -344,6 +363,11 @@ class _Choice:
             return None if is_crowded else Create()
         return self._use_up()
 
+    def _do_leaders_fail(self) -> bool:
+        """Tell whether good early values have led only to failures, so that they mean nothing."""
+        failures = self._scheduler.late_failures
+        return failures >= _LATE_FAILURES_BEFORE_DISTRUST and not self._has_finisher
+
     def _must_fit(self, leader: _Candidate) -> bool:
         """Tell whether the leader is good enough to keep what it needs to complete."""
         of_new = log_improvement(self._gap_to_finished(self._forecast.new_trial), 0.5)
@@ -352,7 +376,7 @@ class _Choice:
     def _rate_of_new_trial(self) -> float:
         forecast, scheduler = self._forecast, self._scheduler
         gap = gap_to(self._front, forecast.new_trial) + self._ambition
-        bar = rate(gap, self._stages(None, 0, self._costs.start(self._view)))
+        bar = rate(gap, self._stages(None, 0, self._costs.start(self._view, is_resume=False)))
         bar += _HANDICAP_PER_LEAD * forecast.lead - _NEW_TRIAL_HANDICAP
         if (waiting := self._view.waiting) and not waiting.resumable:
             bar -= _HANDICAP_IF_FINAL
@@ -380,7 +404,8 @@ class _Choice:
 
     def _go_on(self, candidate: _Candidate, leader: _Candidate | None) -> Run:
         if candidate is leader:
-            is_last_chance = not self._has_finisher and self._room.each < leader.rest + 0.5
+            needed = leader.rest + 0.5 + self._reserve * leader.trial.resumable
+            is_last_chance = not self._has_finisher and self._room.each < needed
             if is_last_chance or self._is_due(leader):
                 return Run(leader.trial.id)
         return self._to_next_rung(candidate.trial)
@@ -439,7 +464,7 @@ class _Choice:
         gap = gap_to(self._front, forecast.mean_of(observation))
         ranked, is_one = f"ranked {place} of {count} there", len(self._spec.objectives) == 1
         if gap <= 0 and is_one:
-            return f"{ranked}, and waited for more trials to compare with"
+            return "was the most promising at the time, and was paused to compare with later ones"
         if gap <= 0:
             return f"{ranked}. It may be on the Pareto front, but others would add more to that"
         # With few trials, the scale of the forecasts is itself in doubt.

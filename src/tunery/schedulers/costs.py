@@ -15,6 +15,7 @@ _MOST_COUNTED = 16
 # A trial that has passed the usual length is expected to need this share of a training more.
 _LEAST_REST = 0.15
 _TIME_MARGIN = 1.03
+_SLOWEST_RESUME = 1.0
 
 
 class BudgetLeft(NamedTuple):
@@ -35,6 +36,7 @@ class _Start(NamedTuple):
     trained: Step
     time: float
     position: Step
+    is_resume: bool
 
 
 class Costs:
@@ -51,8 +53,8 @@ class Costs:
         self._counted_until: dict[int, float] = {}
         self._silent: set[int] = set()
         self._starts: dict[int, _Start] = {}
-        self._start_seconds = 0.0
-        self._start_count = 0
+        self._start_totals: dict[bool, tuple[float, int]] = {}
+        """The seconds that resumes took and their number, and under False those of first starts."""
 
     def observe(self, fact: facts.Fact) -> None:
         if type(fact) is facts.Reported:
@@ -87,7 +89,7 @@ class Costs:
             self._positions[trial] = 0 if position <= 1 else position - 1  # It lost some steps.
         waited = report.time - self._counted_until[trial]
         trained = position - self._positions.get(trial, 0)
-        self._starts[trial] = _Start(waited, trained, report.time, position)
+        self._starts[trial] = _Start(waited, trained, report.time, position, report.attempt > 1)
 
     def _count(self, trial: int, position: Step, now: float) -> None:
         self.steps += max(position - self._positions.get(trial, 0), 0)
@@ -95,8 +97,9 @@ class Costs:
         self._positions[trial], self._counted_until[trial] = position, now
         if (start := self._starts.pop(trial, None)) and position > start.position:
             pace = (now - start.time) / (position - start.position)
-            self._start_seconds += max(start.waited - start.trained * pace, 0)
-            self._start_count += 1
+            seconds, count = self._start_totals.get(start.is_resume, (0.0, 0))
+            seconds += max(start.waited - start.trained * pace, 0)
+            self._start_totals[start.is_resume] = seconds, count + 1
 
     @property
     def length(self) -> float:
@@ -109,14 +112,21 @@ class Costs:
     def _seconds_of_training(self) -> float:
         return self._seconds / self.steps * self.length if self.steps else 0.0
 
-    def start(self, view: View) -> float:
+    def start(self, view: View, is_resume: bool) -> float:
         """Return what starting or resuming a trial costs, in trainings.
 
         It is 0 where time is no limit, so that a seeded sweep repeats.
         """
-        if not (self._start_count and self._counts_time(view)):
+        total = self._start_totals.get(is_resume) or self._start_totals.get(False)
+        if not (total and self._counts_time(view)):
             return 0.0
-        return self._start_seconds / self._start_count / self._seconds_of_training()
+        seconds, count = total
+        return seconds / count / self._seconds_of_training()
+
+    def resume_reserve(self, view: View) -> float:
+        """Return the trainings to keep in hand while no resume has been timed."""
+        is_unknown = True not in self._start_totals and self._counts_time(view)
+        return _SLOWEST_RESUME if is_unknown else 0.0
 
     def rest_of(self, trial: TrialState, view: View) -> float:
         """Return the trainings that a waiting or paused trial needs to complete."""
@@ -125,10 +135,11 @@ class Costs:
         rest = max(1 - position / self.length, _LEAST_REST * may_be_longer)
         if not (trial.position and self._counts_time(view)):
             return rest
-        start = self.start(view)
+        resume = self.start(view, is_resume=True)
+        starts = self.start(view, is_resume=False) + resume * (trial.attempts - 1)
         seconds = trial.seconds_at(view.now) / self._seconds_of_training()
-        pace = max(seconds - start * trial.attempts, seconds / 4) * self.length / trial.position
-        return _TIME_MARGIN * (rest * pace + start * (trial.status != "running"))
+        pace = max(seconds - starts, seconds / 4) * self.length / trial.position
+        return _TIME_MARGIN * (rest * pace + resume * (trial.status != "running"))
 
     def _counts_time(self, view: View) -> bool:
         left = view.left
@@ -147,8 +158,16 @@ class Costs:
         scale = max(len(goals) / _MOST_COUNTED, 1) / length
         return granted * scale, whole * scale
 
+    def _seconds_by_first_reports(self, view: View) -> float:
+        """Estimate a training's seconds before any trial has reached a rung. It is 0 if unknown."""
+        oldest = [view.trial(id) for id in islice(self.goals, _MOST_COUNTED)]
+        steps = sum(trial.position for trial in oldest)
+        seconds = sum(trial.seconds_at(view.now) for trial in oldest if trial.position)
+        return seconds / steps * self.length if steps else 0.0
+
     def room(self, view: View) -> BudgetLeft:
-        left, seconds = view.left, self._seconds_of_training()
+        left = view.left
+        seconds = self._seconds_of_training() or self._seconds_by_first_reports(view)
         budget, each = left.trainings, math.inf
         if seconds:
             budget, each = min(budget, left.worker_seconds / seconds), left.seconds / seconds
