@@ -1,8 +1,10 @@
 """What is asked of Azure ML, and what its answers mean. None of it needs the SDK."""
 
 import json
+import runpy
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -79,6 +81,18 @@ def test_a_cluster_has_its_own_size_and_tier():
     assert "queueSettings" not in properties
     assert len(service.warnings(job())) == 2
     assert AzureML(compute="serverless").request(job()) == AzureML().request(job())
+
+
+def test_the_sdk_is_given_the_cluster(monkeypatch):
+    sdk = MagicMock()
+    modules = "ai.ml ai.ml.constants ai.ml.entities ai.ml.exceptions identity"
+    modules += " core core.exceptions core.pipeline.policies core.rest"
+    for name in modules.split():
+        monkeypatch.setitem(sys.modules, f"azure.{name}", sdk)
+    # An import would leave the module, and so the fake SDK, for later tests.
+    client = runpy.run_module("tunery.jobs.azureml.client")
+    client["_command_job_from"](AzureML(compute="gpus").request(job()))
+    assert sdk.command.call_args.kwargs["compute"].endswith("/computes/gpus")
 
 
 def test_a_shell_gets_back_every_word_and_azure_sees_no_expression():

@@ -53,7 +53,7 @@ def _command_job_from(body: Mapping[str, Json]) -> Any:
         command=job["command"],
         environment=job["environmentId"],
         environment_variables=job.get("environmentVariables"),
-        _compute_from=job.get("computeId"),
+        compute=job.get("computeId"),
         instance_count=resources["instanceCount"],
         instance_type=resources.get("instanceType"),
         shm_size=resources.get("shmSize"),
