@@ -86,12 +86,18 @@ class TestEveryFormat:
     def test_is_told_by_extension_or_content(self, kind, name):
         assert read(name.format(kind.upper()), TEXTS[kind]).data == DATA
 
-    @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+    @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
     @pytest.mark.parametrize("ending", ["\r\n", "\r"])
     def test_reads_the_same_however_saved(self, kind, encoding, ending):
         document = read(f"s.{kind}", TEXTS[kind].replace("\n", ending).encode(encoding))
         assert document.data == DATA
         assert document.line(("space", "rate")) == 4
+
+    @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+    def test_refuses_another_encoding_at_its_line(self, kind, ending):
+        message = refusal(f"s.{kind}", TEXTS[kind].replace("\n", ending).encode("cp1252"))
+        assert message.startswith(f"s.{kind}:2: ")
+        assert "Save the file as UTF-8" in message
 
     def test_gives_the_line_of_the_deepest_part_that_exists(self, kind):
         document = read(f"s.{kind}", TEXTS[kind])
@@ -188,7 +194,6 @@ def test_aliases_and_merges_give_separate_copies():
         ("s.yaml", "%YAML 1.1\n---\na: no\n\t\n---\n", {"a": "no"}),
         ("s.yaml", "CUDA_VISIBLE_DEVICES: 0,1", {"CUDA_VISIBLE_DEVICES": "0,1"}),
         ("s.yaml", "function:\n  fit.py:main", {"function": "fit.py:main"}),
-        ("s.yaml", "a: 1  # проба".encode("cp1251"), {"a": 1}),
         ("s.json", '{"a": "http://x/*,]#", "b": "[0,01]"}', {"a": "http://x/*,]#", "b": "[0,01]"}),
         ("s.toml", "a = [2031-04-05 06:07:08]", {"a": ["2031-04-05T06:07:08"]}),
         ("s.toml", "a = '''\nimport os\na = 1'''", {"a": "import os\na = 1"}),
@@ -238,8 +243,9 @@ def test_what_only_looks_wrong_is_read(name, content, data):
         ("yaml", "a: 1\nb: \x1b", 2, "U+001B"),
         ("yaml", "```yaml\na: 1\n```", 1, "Markdown"),
         ("yaml", "# list\n- a", 2, "holds a list"),
-        ("yaml", "a: 1\nb: проба".encode("cp1251"), 2, "Save it as UTF-8"),
-        ("yaml", "a: část".encode("cp1250"), 1, "Save it as UTF-8"),
+        ("yaml", "a: 1\nb: 2  # проба".encode("cp1251"), 2, "Save the file as UTF-8"),
+        ("yaml", b"\xef\xbb\xbfa: 1\n\xe9: 2", 2, "Save the file as UTF-8"),
+        ("yaml", "a: 1\nb: 2".encode("utf-16")[:-1], 2, "Save the file as UTF-8"),
         ("json", '{"a": 1,\n"a": 2}', 2, "duplicate key `a`"),
         ("json", '{"a": 1\n"b": 2}', 2, "comma"),
         ("json", "{'a': 1}", 1, "double quotes"),
@@ -313,7 +319,7 @@ def test_what_is_no_settings_file_is_named():
     assert "a folder" in refusal("runs")
     assert "can't be read" in refusal("loop")
     assert "empty" in refusal("pipe")
-    assert "binary" in refusal("s.yaml", b"\x89PNG\r\n\x1a\n\0\0")
+    assert "as UTF-8" in refusal("s.yaml", b"\x89PNG\r\n\x1a\n\0\0")
     assert "Python script" in refusal("fit.py", "rate = 1")
     assert "Python script" in refusal("fit", "#!/usr/bin/python\ndef fit():\n  pass")
 

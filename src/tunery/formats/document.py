@@ -35,13 +35,6 @@ _PYTHON = re.compile(r'import \w|from [\w.]+ import |def \w+\(|class \w+[:(]|"""
 _JSON = re.compile(r'/[/*]|\{\s*["}/]')
 _TOML = re.compile(r"""\[\[?[\w.\-"' ]+\]|[\w.\-"' \t]+=""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
-_COMMENT = re.compile(r"""^([^"'#\n]*+)(?<!\S)#.*""", re.MULTILINE)
-
-# These have the same bytes in Western and Central European Windows. Other alphabets use those
-# bytes too, but for whole words, which show as longer runs.
-_WESTERN = "ÁÂÄÇÉËÍÎÓÔÖÚÜßáâäçéëíîóôöúü€°µ±§©«»…\xa0\xd7\u2013\u2014\u2018\u2019\u201c\u201d"
-_NOT_SURELY_WESTERN = re.compile(rf"[^\x00-\x7f{_WESTERN}]|[{_WESTERN}]{{3}}")
-
 _MOST_WARNINGS = 5
 
 
@@ -120,7 +113,8 @@ def read_text(path: Path) -> str:
     text = _decode(content)
     if control := _CONTROL.search(text):
         raise LineError(
-            f"the line holds the control character U+{ord(control[0]):04X}. Remove it.",
+            f"the line holds the control character U+{ord(control[0]):04X}. "
+            "Remove it, and save the file as UTF-8.",
             line_at(text, control.start()),
         )
     return text
@@ -153,26 +147,18 @@ def _suggest_file(path: Path) -> str:
 
 
 def _decode(content: bytes) -> str:
-    encoding = json.detect_encoding(content)  # UTF-8, 16 or 32, by the mark or by the zero bytes
     try:
-        text, is_unicode = content.decode(encoding), True
-    except UnicodeDecodeError:
-        text, is_unicode = content.decode("cp1252", errors="replace"), False
-    if "\0" in text or (not is_unicode and _CONTROL.search(text)):
-        raise LineError("this is a binary file. Name a YAML, JSON or TOML file, saved as UTF-8.")
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if not is_unicode:
-        _refuse_unsure_letters(text)
-    return text
-
-
-def _refuse_unsure_letters(text: str) -> None:
-    uncommented = _COMMENT.sub(r"\1", text)
-    if unsure := _NOT_SURELY_WESTERN.search(uncommented):
+        return _normalize(content.decode(json.detect_encoding(content)))
+    except UnicodeDecodeError as error:
+        before = _normalize(error.object[: error.start].decode(error.encoding))
         raise LineError(
-            "the file's encoding can't be told, so this line might be misread. Save it as UTF-8.",
-            line_at(uncommented, unsure.start()),
-        )
+            "this line is not UTF-8 or UTF-16 text. Save the file as UTF-8.",
+            line_at(before, len(before)),
+        ) from None
+
+
+def _normalize(text: str) -> str:
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @dataclass(frozen=True)
