@@ -118,7 +118,7 @@ def test_plan_has_no_total_under_a_timeout(project, cli):
         ("workers", "wrokers", "s.yaml:6", "Did you mean 'workers'?"),
         ("workers: 1", "workers: many", "s.yaml:6", "whole number"),
         ("[3, 1, 2]", "{float: [2, 1]}", "s.yaml:3", "Swap them"),
-        ("[3, 1, 2]", "[3, 1", "s.yaml:3", "not closed"),
+        ("[3, 1, 2]", "[3, 1", "s.yaml:3", "expected ',' or ']'"),
         ("{x}", "{xx}", "s.yaml:1", "Did you mean 'x'?"),
         ("{x}", "{x} | tee log", "s.yaml:1", "shell: true"),
         ("{x}", "{trial.config}\n    base_config: t.yaml", "s.yaml:2", "no such file"),

@@ -10,7 +10,6 @@ from enum import StrEnum
 from itertools import islice
 from pathlib import Path
 
-from tunery.formats import typos
 from tunery.formats.errors import (
     MAX_BYTES,
     LineError,
@@ -31,7 +30,6 @@ from tunery.model.errors import InputError, Key, nearest
 from tunery.model.values import Json
 
 _PREAMBLE = re.compile(r"(?:\s++|#.*+)*+")
-_PYTHON = re.compile(r'import \w|from [\w.]+ import |def \w+\(|class \w+[:(]|"""')
 _JSON = re.compile(r'/[/*]|\{\s*["}/]')
 _TOML = re.compile(r"""\[\[?[\w.\-"' ]+\]|[\w.\-"' \t]+=""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
@@ -68,14 +66,12 @@ class SourceText:
     @classmethod
     def read(cls, path: Path) -> "SourceText":
         text, suffix = read_text(path), path.suffix.lower()
-        line, opening = _opening(text)
-        if suffix in (".py", ".ipynb") or _PYTHON.match(opening):
+        _, opening = _opening(text)
+        if suffix in (".py", ".ipynb"):
             raise LineError(
                 "this is a Python script, not a YAML, JSON or TOML file. To tune a script, write "
                 f"a sweep file that names it, as in `command: python {path.stem}.py --lr {{lr}}`."
             )
-        if opening.startswith("```"):
-            raise LineError("this is a Markdown code fence. Remove both ``` lines.", line)
         kind = _BY_SUFFIX.get(suffix) or _format_of(opening)
         check_limits_quickly(text, is_json=kind is Format.JSON)
         return cls(text, kind)
@@ -89,8 +85,7 @@ class SourceText:
         if isinstance(data, dict):
             return data
         found = "a list" if isinstance(data, list) else f"just {excerpt(opening)}"
-        slip = typos.explain_typo(opening.partition("\n")[0])
-        raise LineError(slip or f"the file holds {found}, not a mapping of settings. {fix}", line)
+        raise LineError(f"the file holds {found}, not a mapping of settings. {fix}", line)
 
 
 def _opening(text: str) -> tuple[int, str]:

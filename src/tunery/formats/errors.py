@@ -67,6 +67,15 @@ def excerpt(text: str, width: int = 60) -> str:
     return f"`{first[:width]}...`" if rest or len(first) > width else f"`{first}`"
 
 
+def syntax_error(format_name: str, problem: str, text: str, offset: int) -> LineError:
+    """Return an error with a parser's own words for the `problem` at `offset`, and that line."""
+    problem = _LIKE_A_KEY.sub("[hidden]", problem)[:200]
+    return LineError(
+        f"this is not valid {format_name}: {problem}. Check {excerpt(line_around(text, offset))}.",
+        line_at(text, offset),
+    )
+
+
 def duplicate_key(name: str, line: int, first_line: int) -> LineError:
     return LineError(
         f"duplicate key {excerpt(name)}, first given on line {first_line}. "

@@ -9,7 +9,6 @@ from tunery.formats.errors import (
     Lines,
     Outline,
     blank_out,
-    excerpt,
     line_around,
     line_at,
 )
@@ -20,20 +19,6 @@ _COMMENT = re.compile(rf"(?P<keep>(?:{_STRING}|[^\"/#]++)++)|(?://|#).*|/\*(?s:.
 _TRAILING_COMMA = re.compile(rf"(?P<keep>(?:{_STRING}|[\[{{,]\s*+,|[^\",])++)|,(?=\s*+[\]}}])")
 _TOKEN = re.compile(rf"(?P<string>{_STRING})(?P<colon>\s*+:)?|[\[\]{{}}\n]|[-+.\w]++")
 _NUMBER = re.compile(r"-?[0-9]++(?P<real>[.eE][-+0-9eE]++)?")
-
-_PLAIN_WORDS = {
-    "Expecting property name": "a key is expected at {}. Put it in double quotes.",
-    "Expecting ','": "a comma or a closing bracket is missing before {}. Add it.",
-    "Expecting ':'": "a colon is missing before {}. Add it after the key.",
-    "Expecting value": (
-        "a value is expected at {}. Write text in double quotes, a number as 0.5, "
-        "or true, false or null."
-    ),
-    "Extra data": "{} comes after the last closing bracket. Check that the brackets pair up.",
-    "Invalid \\": "the backslash at {} starts no escape. Write it twice: \\\\.",
-    "Invalid control": "a quote is not closed, or holds a tab. Close it, and write a tab as \\t.",
-    "Unterminated string": "the quote at {} is not closed. Close it.",
-}
 
 
 def warnings_in_json(text: str) -> list[LineError]:
@@ -47,7 +32,7 @@ def load_json(text: str) -> tuple[Json, Lines]:
     try:
         data = json.loads(strict)
     except json.JSONDecodeError as error:
-        raise _in_plain_words(error) from None
+        raise _syntax_error(error) from None
     except (RecursionError, ValueError):
         _outline(strict)  # Finds the line that nests too deep, or that has an endless number.
         raise errors.too_deep(None) from None
@@ -81,16 +66,10 @@ def _string(written: str, line: int) -> str:
     return errors.whole_characters(json.loads(written), line)
 
 
-def _in_plain_words(error: json.JSONDecodeError) -> LineError:
-    text, rest = error.doc, error.doc[error.pos :]
-    if not rest.strip():
-        return LineError(
-            "the file ends before its brackets are closed. Add the missing `}` or `]`.",
-            line_at(text, len(text.rstrip())),
-        )
-    words = next(
-        (words for start, words in _PLAIN_WORDS.items() if error.msg.startswith(start)),
-        "{} is not valid JSON. Check its quotes, commas and brackets.",
-    )
-    slip = typos.explain_typo(line_around(text, error.pos))
-    return LineError(slip or words.format(excerpt(rest)), error.lineno)
+def _syntax_error(error: json.JSONDecodeError) -> LineError:
+    text = error.doc
+    offset = min(error.pos, len(text.rstrip()))
+    if message := typos.explain_comma(line_around(text, offset)):
+        return LineError(message, line_at(text, offset))
+    problem = error.msg.removesuffix(" at").removesuffix(" starting")  # A position would follow.
+    return errors.syntax_error("JSON", problem, text, offset)

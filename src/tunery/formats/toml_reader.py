@@ -6,7 +6,7 @@ import tomllib
 from collections import Counter
 
 from tunery.formats import errors, typos
-from tunery.formats.errors import LineError, Lines, Outline, excerpt, line_around, line_at
+from tunery.formats.errors import LineError, Lines, Outline, line_around, line_at
 from tunery.model.errors import Key
 from tunery.model.values import Json
 
@@ -24,26 +24,6 @@ _ENDLESS_KEY = re.compile(rf'(?:\.[-\w" \t]++){{{errors.MAX_DEPTH}}}')
 _NUMBER = re.compile(r"[-+]?[0-9][0-9_]*+(?P<real>[.eE][-+0-9_eE]++)?|0[xob][0-9a-fA-F_]++")
 _POSITION = re.compile(r" \(at (?:line (?P<line>\d+), column (?P<column>\d+)|end of document)\)")
 
-_PLAIN_WORDS = {
-    "Cannot|Duplicate": "{} is a duplicate of an earlier key or table. Remove or rename one.",
-    "Invalid value": (
-        "a value is missing or misspelt in {}. Write text in quotes, a number as 0.5, "
-        "or true or false; TOML has no null."
-    ),
-    "Expected '='": "{} is not a setting. Write it as `name = value`.",
-    "Expected '\\]": "the table's name in {} is not closed. Write it as `[name]`.",
-    "Expected newline": "{} goes on after its value. Put text in quotes, one setting to a line.",
-    "Unclosed array": "a comma or a closing `]` is missing at or before {}. Add it.",
-    "Unclosed inline|Invalid initial": (
-        "{} is not complete. Write a table as `{{a = 1, b = 2}}`, on one line and with no comma "
-        "at its end."
-    ),
-    "Unescaped|Invalid hex": "a backslash in {} starts no escape. Use single quotes around it.",
-    "Illegal character|Unterminated|Found invalid|Expected \"'": (
-        "a quote in {} is not closed. Close it."
-    ),
-}
-
 
 def warnings_in_toml(text: str) -> list[LineError]:
     return list(typos.comma_warnings(_STRING_OR_COMMENT.sub(_hollow, text)))
@@ -56,7 +36,7 @@ def load_toml(text: str) -> tuple[Json, Lines]:
     try:
         data = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise _in_plain_words(error, text) from None
+        raise _syntax_error(error, text) from None
     except (RecursionError, ValueError):
         _outline(text)  # Finds the line that nests too deep, or that has an endless number.
         raise errors.too_deep(None) from None
@@ -112,14 +92,11 @@ def _names(key: str) -> tuple[str, ...]:
     )
 
 
-def _in_plain_words(error: tomllib.TOMLDecodeError, text: str) -> LineError:
+def _syntax_error(error: tomllib.TOMLDecodeError, text: str) -> LineError:
     offset = len(text.rstrip())
     if (position := _POSITION.search(str(error))) and position["line"]:
         earlier = text.split("\n")[: int(position["line"]) - 1]
         offset = sum(len(line) + 1 for line in earlier) + int(position["column"]) - 1
-    words = next(
-        (words for start, words in _PLAIN_WORDS.items() if re.match(start, str(error))),
-        "{} is not valid TOML. Write `name = value`, or `[name]` to start a table.",
-    )
-    line = line_around(text, offset)
-    return LineError(typos.explain_typo(line) or words.format(excerpt(line)), line_at(text, offset))
+    if message := typos.explain_comma(line_around(text, offset)):
+        return LineError(message, line_at(text, offset))
+    return errors.syntax_error("TOML", _POSITION.sub("", str(error)), text, offset)

@@ -15,11 +15,11 @@ from tunery.formats.yaml_nodes import (
 
 CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e"
 ODD_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u2060\u3000\ufeff]")
-_LOOKALIKES = {"\u2212": "-", "\u2013": "-", "\uff1a": ":", "\uff0c": ",", "\uff1d": "="}
 
 _NUMBER_LIST = re.compile(r"\[[-+\d\s.,;eE_]++\]")
 _COMMA_NUMBER = re.compile(r"[-+]?(?P<whole>0|[1-9]\d*+),(?P<fraction>\d++)(?:[eE][-+]?\d++)?")
 _COMMA_NUMBER_VALUE = re.compile(rf"[:=]\s*+(?P<number>{_COMMA_NUMBER.pattern})")
+_PADDED_NUMBER = re.compile(r"(?<![\d.])(?:0|[1-9]\d*+),0\d++")
 _LARGE_NUMBER = re.compile(r"[1-9]\d{4,}")
 _SPACED_SEPARATOR = re.compile(r",\s|;")
 
@@ -31,17 +31,6 @@ _TYPESET_NEGATIVE = re.compile(r"[\u2212\u2013][\d.]++(?:[eE]\S++)?|[\d.]++[eE][
 _CURLY_QUOTED = re.compile(f"[{CURLY_QUOTES}](?:[^{CURLY_QUOTES}]*+|.*[{CURLY_QUOTES}])")
 
 
-def curly_quotes(text: str) -> str:
-    return f'{excerpt(text)} has curly (smart) quotes. Type straight ones (") in their place.'
-
-
-def odd_space(character: str) -> str:
-    return (
-        f"the line holds a non-breaking or invisible space (U+{ord(character):04X}). "
-        "Type a plain space in its place."
-    )
-
-
 def decimal_comma(number: str) -> str:
     return (
         f"{excerpt(number)} looks like a number with a decimal comma or a thousands separator. "
@@ -49,18 +38,12 @@ def decimal_comma(number: str) -> str:
     )
 
 
-def explain_typo(line: str) -> str | None:
-    """The slip that most likely made a parser give up on this line, if it shows one."""
-    if space := ODD_SPACE.search(line):
-        return odd_space(space[0])
-    if re.search(rf"(?:^|[:=,\[{{])\s*[{CURLY_QUOTES}]", line):
-        return curly_quotes(line)
-    for lookalike, meant in _LOOKALIKES.items():
-        if lookalike in line:
-            return f"`{lookalike}` (U+{ord(lookalike):04X}) is not `{meant}`. Type it again."
+def explain_comma(line: str) -> str | None:
+    """Return a message if a line that can't be parsed has a number such as 0,001, or else None."""
     if value := _COMMA_NUMBER_VALUE.search(line):
         return decimal_comma(value["number"])
-    return None
+    padded = _PADDED_NUMBER.search(line)
+    return decimal_comma(padded[0]) if padded else None
 
 
 def is_comma_number(text: str) -> bool:
@@ -99,7 +82,7 @@ def padded_comma_number(text: str) -> str | None:
     It can't be two numbers, since none is written with a leading zero.
     """
     is_numbers = _COMMA_NUMBER.fullmatch(text) or _NUMBER_LIST.fullmatch(text)
-    found = is_numbers and re.search(r"(?<![\d.])(?:0|[1-9]\d*+),0\d++", text)
+    found = is_numbers and _PADDED_NUMBER.search(text)
     return found[0] if found else None
 
 
@@ -196,11 +179,15 @@ def _is_plain(node: Node) -> bool:
 
 def _scalar_slip(node: ScalarNode, written: str, name: str) -> str | None:
     if space := ODD_SPACE.search(node.text):
-        return odd_space(space[0])
+        return (
+            f"the line holds a non-breaking or invisible space (U+{ord(space[0]):04X}). "
+            "Type a plain space in its place."
+        )
     if _CURLY_QUOTED.fullmatch(node.text):
-        return curly_quotes(node.text)
+        return f'{excerpt(node.text)} has curly (smart) quotes. Type straight ones (") instead.'
     if _TYPESET_NEGATIVE.fullmatch(node.text):
-        return explain_typo(node.text)
+        dash = "U+2212" if "\u2212" in node.text else "U+2013"
+        return f"{excerpt(node.text)} is read as text, because {dash} is not `-`. Type it again."
     if is_comma_number(node.text) and not _DEVICE_LIST.search(name):
         return f"{decimal_comma(node.text)} If it is text, put it in quotes."
     if re.search(r"\n *+- ", written):
@@ -217,6 +204,6 @@ def _entry_slip(mapping: MappingNode, key: Node, value: Node, text: str) -> str 
     if not mapping.bracketed or value.end > key.end:
         return None
     # What is left is a name in braces with no colon after it.
-    if slip := explain_typo(braces) if name[:1].isdecimal() else None:
+    if slip := explain_comma(braces) if name[:1].isdecimal() else None:
         return slip
     return missing_space(name) if ":" in name else unquoted_braces(braces)

@@ -21,7 +21,6 @@ from tunery.formats.yaml_nodes import (
     is_merge,
     name_of,
 )
-from tunery.model.errors import nearest
 
 UP_TO_COLON = re.compile(r"(?:\s|#.*+)*+:")
 _END_OF_LINE = re.compile(r"[ \t]*+[#\n\0]")  # The scanner ends its text with a zero.
@@ -29,30 +28,7 @@ _END_OF_LINE = re.compile(r"[ \t]*+[#\n\0]")  # The scanner ends its text with a
 _TAB_INDENT = re.compile(r" *+\t")
 _CRAMPED_KEY = re.compile(r"(?:^[ -]*+|[{,] *+)(?P<entry>[A-Za-z_][\w.-]*+:(?!//)[^\s,}]++)")
 _PLACEHOLDER = re.compile(r"(?<![\"'])\$?\{[A-Za-z_][\w.]*+(?::[^\s{}\[\]]++)?\}(?![\"'])")
-_EQUALS = re.compile(r" *+[\w.-]++ *+=")
 
-_UNCLOSED = (
-    "the bracket opened in {} is not closed, or a comma is missing after it. Mend that, and put "
-    "in quotes any item that holds brackets or braces."
-)
-_MISALIGNED = "{} doesn't line up with the lines above. Indent it like the others at its level."
-_PLAIN_WORDS = {
-    "unknown escape|escape sequence": (
-        "a backslash in {} starts no escape. Use single quotes, which keep backslashes."
-    ),
-    "quoted scalar": "the quote opened in {} is not closed. Close it.",
-    "flow (sequence|mapping|node)": _UNCLOSED,
-    "simple key": "{} has no colon. Write it as `name: value`, or indent it to go on from above.",
-    "mapping values are not": (
-        "{} has a colon where no key can start. Line the key up with the others at its level, "
-        "or put a value that holds `: ` in quotes."
-    ),
-    "cannot start any token|alias|anchor|tag|directive": (
-        "a value in {} starts with a character that YAML reserves. Put the value in quotes."
-    ),
-    "sequence entries are not": "{} starts a list in mid-line. Give each `- item` its own line.",
-    "block scalar": "the text after `|` or `>` near {} must start on a new line, evenly indented.",
-}
 # These are noticed only later, so the fault lies where the construct began.
 _NOTICED_LATE = re.compile("quoted scalar|flow (sequence|mapping)|simple key")
 
@@ -101,7 +77,7 @@ def _compose(text: str) -> Node | None:
     try:
         return _Composer(text, yaml.parse(text)).only_document()
     except MarkedYAMLError as error:
-        raise in_plain_words(error, text) from None
+        raise _syntax_error(error, text) from None
     except ReaderError as error:
         raise LineError(
             f"the line holds the unprintable character U+{error.character:04X}. Remove it.",
@@ -188,9 +164,9 @@ class _Composer:
     def _target(self, anchor: str, line: int) -> Node:
         alias, target = excerpt(f"*{anchor}"), self._anchors.get(anchor)
         if target is None:
-            match = nearest(anchor[:100], self._anchors)
-            fix = f"Did you mean `*{match}`?" if match else "If it is text, put it in quotes."
-            raise LineError(f"the alias {alias} has no anchor above it. {fix}", line)
+            raise LineError(
+                f"the alias {alias} has no anchor above it. If it is text, put it in quotes.", line
+            )
         if target in self._open:
             raise LineError(
                 f"the alias {alias} is recursive: it is inside what it stands for. Remove it.", line
@@ -236,8 +212,8 @@ def _refuse_duplicates(mapping: MappingNode) -> None:
         first_lines[name] = key.line
 
 
-def in_plain_words(error: MarkedYAMLError, text: str) -> LineError:
-    complaint = f"{error.context} {error.problem}"
+def _syntax_error(error: MarkedYAMLError, text: str) -> LineError:
+    complaint = ", ".join(filter(None, [error.context, error.problem]))
     noticed = min(error.problem_mark.index, len(text.rstrip()))
     is_late = _NOTICED_LATE.search(complaint) and "escape" not in complaint
     offset = error.context_mark.index if is_late else noticed
@@ -250,8 +226,7 @@ def in_plain_words(error: MarkedYAMLError, text: str) -> LineError:
         line = line_around(text, above)
         if not re.search(r":( |$)|#", line) and (slip := _explain(line, complaint)):
             return LineError(slip, line_at(text, above))
-    line = line_around(text, offset)
-    return LineError(_describe(complaint, line, text, offset), line_at(text, offset))
+    return errors.syntax_error("YAML", complaint, text, offset)
 
 
 def _explain(line: str, complaint: str) -> str | None:
@@ -259,24 +234,10 @@ def _explain(line: str, complaint: str) -> str | None:
         return "the line is indented with a tab, which YAML doesn't allow. Indent with spaces."
     if "quoted scalar" in complaint:
         return None
-    if slip := typos.explain_typo(line):
+    if slip := typos.explain_comma(line):
         return slip
     if (braces := _PLACEHOLDER.search(line)) and re.search("flow|found '(<scalar>|{)", complaint):
         return typos.unquoted_braces(braces[0])
     if cramped := _CRAMPED_KEY.search(line):
         return typos.missing_space(cramped["entry"])
-    if _EQUALS.match(line):
-        return f"{excerpt(line)} has `=` where YAML needs a colon. Write it as `name: value`."
     return None
-
-
-def _describe(complaint: str, line: str, text: str, offset: int) -> str:
-    for pattern, words in _PLAIN_WORDS.items():
-        if re.search(pattern, complaint):
-            return words.format(excerpt(line))
-    if text.startswith(line.lstrip(), offset):
-        return _MISALIGNED.format(excerpt(line))
-    return (
-        f"{excerpt(line)} goes on after its value has ended. Check its quotes and brackets, "
-        "or put the whole value in single quotes."
-    )
