@@ -3,7 +3,6 @@ import math
 import os
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -348,37 +347,23 @@ def test_limits_count_what_aliases_and_dots_stand_for():
     assert "limit of 32" in refusal("s.toml", "a." * 50_000 + "a = 1")
 
 
-def test_aliases_late_in_a_long_file_are_refused_before_the_rest_is_parsed():
-    # The parser would have stopped at the first line.
-    filler = "a: b: c\nspace:\n" + "".join(f"  x{n}:\n  - 1\n" for n in range(5000))
-    message = refusal("s.yaml", filler + textwrap.indent(ALIAS_BOMB, "  "))
-    assert "s.yaml:10009: there are more nodes than the limit" in message
-
-
-def test_a_long_file_may_have_aliases():
-    lists = "".join(f"a{n}: &a{n} [\n  {n},\n]\n" for n in range(40))
-    text = lists + "# a * b\n" * 8000 + "b:\n- c: 2\n  d: *a7\n"
-    assert read("s.yaml", text).data["b"] == [{"c": 2, "d": [7]}]
-
-
 @pytest.mark.parametrize(
     ("kind", "text", "words"),
     [
         ("yaml", lambda: "a:\n" + "- a: 1\n" * 500_001, "limit of 1,000,000"),
         ("yaml", lambda: "a:\n" + "- - -\n" * 340_000, "limit of 1,000,000"),
         ("json", lambda: '{"a": [' + "[[1]]," * 340_000 + "1]}", "limit of 1,000,000"),
-        ("toml", lambda: "# a\n" * 20_000 + "a = " + "[" * 33, ":20001: the nesting"),
     ],
 )
-def test_a_long_file_past_a_limit_is_refused_before_it_is_parsed(kind, text, words):
+def test_a_file_with_too_many_nodes_is_refused_before_it_is_parsed(kind, text, words):
     Path(f"s.{kind}").write_text(text())
     with pytest.raises(InputError, match=words), in_file(Path(f"s.{kind}")):
         SourceText.read(Path(f"s.{kind}"))
 
 
-def test_brackets_in_the_text_and_comments_of_a_long_file_are_no_nesting():
-    lines = (f"a{n}: [it's, 'b[', \"[\", c#] # [{' ' * 1500}\n" for n in range(40))
-    assert read("s.yaml", "".join(lines)).data["a39"] == ["it's", "b[", "[", "c#"]
+def test_commas_in_strings_and_comments_are_not_counted_as_nodes():
+    commas = "," * 1_000_001
+    assert read("s.json", f'{{"a": "{commas}"}} // {commas}').data == {"a": commas}
 
 
 def test_libraries_load_only_for_their_format():

@@ -14,7 +14,7 @@ from tunery.formats.errors import (
     MAX_BYTES,
     LineError,
     Lines,
-    check_limits_quickly,
+    check_node_count,
     excerpt,
     file_and_line,
     in_file,
@@ -73,7 +73,7 @@ class SourceText:
                 f"a sweep file that names it, as in `command: python {path.stem}.py --lr {{lr}}`."
             )
         kind = _BY_SUFFIX.get(suffix) or _format_of(opening)
-        check_limits_quickly(text, is_json=kind is Format.JSON)
+        check_node_count(text, is_json=kind is Format.JSON)
         return cls(text, kind)
 
     def require_settings(self, data: Json) -> dict[str, Json]:

@@ -4,10 +4,8 @@ import math
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
-from operator import indexOf
 from pathlib import Path
 
 from tunery.model.errors import InputError, Key
@@ -19,13 +17,9 @@ MAX_BYTES = MAX_MEGABYTES * 2**20
 MAX_DEPTH = 32
 MAX_NODES = 1_000_000
 
-# A parser gets to a fault anywhere in a text of this length within a second.
-QUICKLY_PARSED = 50_000
 _QUOTED = re.compile(r""""(?:[^"\\\n]++|\\.)*+"?|'(?<!\w')[^'\n]*+'?""")
 _COMMENT = re.compile(r"(?:#(?<!\S#)|//(?<!\S//)).*")
 _KEY_LINE = re.compile(r"\n[ -]*+[\w.-]++ ?[:=]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{}]\n"))
-_DEPTH_CHANGE = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1), ord("\n"): 0}
 
 Lines = dict[Key, int]
 
@@ -84,52 +78,38 @@ def duplicate_key(name: str, line: int, first_line: int) -> LineError:
     )
 
 
-class LimitError(LineError):
-    """The text holds too much, however well it is written."""
-
-
-def too_large() -> LimitError:
-    return LimitError(
+def too_large() -> LineError:
+    return LineError(
         f"the file is larger than the limit of {MAX_MEGABYTES} MB. "
         "Check that it is the right one, and keep data in files of their own."
     )
 
 
-def too_deep(line: int | None) -> LimitError:
-    return LimitError(f"the nesting is deeper than the limit of {MAX_DEPTH}. Flatten it.", line)
+def too_deep(line: int | None) -> LineError:
+    return LineError(f"the nesting is deeper than the limit of {MAX_DEPTH}. Flatten it.", line)
 
 
-def too_many_nodes(line: int | None) -> LimitError:
-    return LimitError(
+def too_many_nodes(line: int | None) -> LineError:
+    return LineError(
         f"there are more nodes than the limit of {MAX_NODES:,}, counting what any aliases stand "
         "for. Use ranges in place of long lists, and fewer aliases.",
         line,
     )
 
 
-def check_limits_quickly(text: str, is_json: bool) -> None:
-    """Refuses a long text that is plainly past a limit, which a parser needs a minute to find."""
-    if len(text) <= QUICKLY_PARSED:
+def check_node_count(text: str, is_json: bool) -> None:
+    """Refuse a text that spells out too many nodes. A parser would need a minute to count them."""
+    if len(text) <= MAX_NODES:
         return
+    # In brackets, each item but the first follows a comma. Elsewhere it has a dash or a key.
     bare = _COMMENT.sub("", _QUOTED.sub("s", text))
-    if _count_nodes(bare, is_json) > MAX_NODES:
-        raise too_many_nodes(None)
-    structure = bare.encode().translate(None, _NOT_STRUCTURE)
-    with suppress(ValueError):
-        at = indexOf(accumulate(map(_DEPTH_CHANGE.__getitem__, structure)), MAX_DEPTH + 1)
-        raise too_deep(structure.count(b"\n", 0, at) + 1)
-
-
-def _count_nodes(bare: str, is_json: bool) -> int:
-    """In brackets, each item but the first follows a comma. Elsewhere it has a dash or a key."""
     count = bare.count
     nodes = count(",") + count("[") + count("{") - count("[]") - count("{}")
-    if is_json:
-        return nodes
-    nodes += count("- ") + count("-\n")
-    if nodes <= MAX_NODES < nodes + count("\n"):
+    if not is_json:
+        nodes += count("- ") + count("-\n")
         nodes += max(0, len(_KEY_LINE.findall(f"\n{bare}")) - count(",\n"))
-    return nodes
+    if nodes > MAX_NODES:
+        raise too_many_nodes(None)
 
 
 def whole_number(written: str, line: int) -> int:

@@ -35,43 +35,6 @@ _NOTICED_LATE = re.compile("quoted scalar|flow (sequence|mapping)|simple key")
 
 def compose(text: str) -> Node | None:
     """The tree of the one document in `text`; None if nothing is written there."""
-    if len(text) > errors.QUICKLY_PARSED and "&" in text and "*" in text:
-        _try_aliases_alone(text.split("\n"))
-    return _compose(text)
-
-
-def _try_aliases_alone(lines: list[str]) -> None:
-    """Aliases that pass a limit by themselves need not wait for all above them to be parsed."""
-    places = _places_around_aliases(lines)
-    part = "\n".join(lines[place] for place in places)
-    # A bracket whose end was left out would take in all that follows.
-    is_closed = part.count("[") == part.count("]") and part.count("{") == part.count("}")
-    if len(part) > errors.QUICKLY_PARSED or not is_closed:
-        return
-    try:
-        _compose(part)
-    except errors.LimitError as error:
-        error.line = error.line and places[error.line - 1] + 1
-        raise
-    except LineError:
-        pass  # It may come of what was left out.
-
-
-def _places_around_aliases(lines: list[str]) -> list[int]:
-    """Of the lines that may hold an anchor or an alias, and of those that they are nested in."""
-    places, inner = [], 0
-    for place in reversed(range(len(lines))):
-        if not (written := lines[place].lstrip(" ")) or written[0] == "#":
-            continue
-        # A list may be indented no further than its key.
-        level = 2 * (len(lines[place]) - len(written)) + (written[0] == "-")
-        if level < inner or "&" in written or "*" in written:
-            places.append(place)
-            inner = level
-    return places[::-1]
-
-
-def _compose(text: str) -> Node | None:
     yaml = YAML(typ="safe", pure=True)
     yaml.Scanner = _Scanner
     try:
