@@ -1,3 +1,5 @@
+"""A fake job service and a fake image builder for the tests of launches."""
+
 from dataclasses import dataclass, field
 from functools import cache
 from typing import ClassVar
@@ -51,7 +53,7 @@ class Cloud:
 
 @pytest.fixture
 def cloud(project, monkeypatch):
-    """Stands in for the target `kubernetes`, and for whatever builds images."""
+    """Replace the target `kubernetes` and the image builder with fakes."""
     cloud, unread = Cloud(), {}
 
     @dataclass(kw_only=True)
@@ -115,7 +117,7 @@ def script(project):
 
 @pytest.fixture
 def launch(cloud, script):
-    """`run_cloudtuner` on the fake service."""
+    """Return a function that calls `run_cloudtuner` on the fake service."""
     from tunery.cloud import run_cloudtuner
 
     def launch(num_jobs=1, **given):

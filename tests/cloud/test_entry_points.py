@@ -112,7 +112,7 @@ def test_a_notebook_is_converted_only_in_the_image(cloud, launch, project):
     assert "path='named'" in built_files(cloud, project)["a.ipynb.py"].read_text()
 
 
-def test_its_script_replaces_no_file_of_the_users(launch, project):
+def test_a_notebooks_script_replaces_no_file_of_the_users(launch, project):
     project.write("a.ipynb", notebook("x = 1"))
     mine = project.write("a.ipynb.py", "mine = 1")
     with pytest.raises(ValueError, match="a file of yours is in its way"):
@@ -122,7 +122,7 @@ def test_its_script_replaces_no_file_of_the_users(launch, project):
 
 @pytest.fixture
 def kernel(monkeypatch):
-    """Stands in for the shell of a notebook that is running the cell `launch()`."""
+    """Fake the shell of a notebook that is running the cell `launch()`."""
     history = SimpleNamespace(input_hist_raw=["", "launch()"])
     shell = SimpleNamespace(user_ns={}, history_manager=history)
     monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))

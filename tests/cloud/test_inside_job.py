@@ -28,7 +28,7 @@ def cluster(kind, index, **pools):
 
 @pytest.fixture
 def environ(monkeypatch, tmp_path):
-    """Of a machine without a TPU."""
+    """Provide the environment of a machine without a TPU."""
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(tpu, "_PCI_DEVICES", tmp_path / "pci")
     return os.environ
@@ -104,7 +104,7 @@ def test_a_sweep_file_is_run_with_its_flags_and_its_trials_inherit_no_cluster(pr
     ],
 )
 def test_a_framework_is_set_up_once_the_script_imports_it(project, flag, more, expected):
-    stand_in = """
+    fake_tensorflow = """
         import os, types
 
         made, seen = [], None
@@ -117,7 +117,7 @@ def test_a_framework_is_set_up_once_the_script_imports_it(project, flag, more, e
         distribute = space(MultiWorkerMirroredStrategy=make, experimental_set_strategy=id)
         compat = space(v1=space(reset_default_graph=None), v2=space(compat=space(v1=space())))
     """
-    project.write("site-packages/tensorflow.py", stand_in)
+    project.write("site-packages/tensorflow.py", fake_tensorflow)
     project.write("helper.py", f"import tensorflow as tf\n{more}")
     script = """
         import importlib.util, os, sys

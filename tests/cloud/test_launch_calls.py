@@ -219,14 +219,14 @@ def test_a_failed_submission_names_the_jobs_that_run(cloud, launch, command, fau
     assert cloud.cancelled == ["id1", "id2"]
 
 
-def test_so_does_ctrl_c(cloud, launch, capsys):
+def test_ctrl_c_names_the_jobs_that_run(cloud, launch, capsys):
     cloud.faults["submit", 2] = KeyboardInterrupt()
     with pytest.raises(KeyboardInterrupt):
         launch(3)
     assert re.search(r"running: id1. `tunery jobs launch-\S+ --cancel`", capsys.readouterr().err)
 
 
-def test_a_service_that_is_away_or_refuses_leaves_nothing(cloud, launch, state_home):
+def test_a_service_that_is_down_or_refuses_leaves_nothing(cloud, launch, state_home):
     cloud.faults = {("check", 1): OSError("timed out"), ("submit", 1): InputError("no quota")}
     with pytest.raises(tn.TuneryError, match="Fake can't be reached: timed out"):
         launch()

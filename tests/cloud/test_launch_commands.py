@@ -71,7 +71,7 @@ def test_a_bad_flag_is_named(cloud, command, flags, message):
     assert not cloud.calls
 
 
-def test_following_outlasts_a_fault_and_shows_how_a_job_failed(cloud, command):
+def test_following_survives_a_transient_error_and_shows_how_a_job_failed(cloud, command):
     lines = "".join(f"line {n}\n" for n in range(30))
     cloud.faults["statuses", 2] = OSError("throttled")
     cloud.lives = {
@@ -94,7 +94,7 @@ def test_following_ends_for_a_job_that_can_never_start(cloud, command):
     assert "--cancel" in err
 
 
-def test_leaving_cancels_nothing(cloud, command):
+def test_interrupting_the_output_cancels_nothing(cloud, command):
     cloud.faults["statuses", 2] = KeyboardInterrupt()
     assert "The jobs go on." in command(*FAKE, "-f", status=130).err
     cloud.faults["statuses", 3] = OSError("no route")

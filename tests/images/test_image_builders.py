@@ -1,4 +1,4 @@
-"""Builders against stand-ins: programs that only keep notes, and a registry that wants tokens."""
+"""Image builders, tested with fake programs that record their calls and a fake registry."""
 
 import base64
 import json
@@ -77,7 +77,7 @@ class Registry(BaseHTTPRequestHandler):
 
     def handle(self):
         is_tls = isinstance(self.connection, ssl.SSLSocket)
-        if is_tls or self.connection.recv(1, 2) != b"\x16":  # Which begins a TLS handshake.
+        if is_tls or self.connection.recv(1, 2) != b"\x16":  # This byte begins a TLS handshake.
             return super().handle()
         with suppress(OSError):
             self.connection.recv(65536)
@@ -125,7 +125,7 @@ def registry(certificate):
 
 
 class Machine:
-    """Its programs are all that is on the path."""
+    """A fake machine. Its fake programs are the only ones on the PATH."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -236,7 +236,7 @@ def test_podman_fills_only_a_repository_that_is_meant_as_a_cache(machine, regist
 
 
 @pytest.mark.parametrize(
-    ("command", "output", "mend"),
+    ("command", "output", "fix"),
     [
         ("build", "#7 0.2 tunery: the parent image has no pip.", r"\. The parent image has no pip"),
         ("build", "exec /bin/sh: exec format error", "can't run linux/amd64 programs"),
@@ -247,12 +247,12 @@ def test_podman_fills_only_a_repository_that_is_meant_as_a_cache(machine, regist
         ("push", "dial tcp: i/o timeout", "can't be reached"),
     ],
 )
-def test_a_failure_has_a_mend_and_the_end_of_the_output(
-    machine, registry, context, monkeypatch, command, output, mend
+def test_a_failure_has_advice_and_the_end_of_the_output(
+    machine, registry, context, monkeypatch, command, output, fix
 ):
     monkeypatch.setenv("INDEX_TOKEN", "not-for-logs")
     machine.fail(f"docker {command}", "early\n" + "noise not-for-logs\n" * 99 + output)
-    with pytest.raises(InputError, match=f"Docker could not {command} .*{mend}") as raised:
+    with pytest.raises(InputError, match=f"Docker could not {command} .*{fix}") as raised:
         local_builder().build(context, f"{registry}/a:1", None, lambda _: None)
     assert output in str(raised.value)
     assert not any(word in str(raised.value) for word in ("early", "not-for-logs"))
@@ -284,7 +284,9 @@ def test_the_registry_is_asked_with_the_builders_login(machine, registry):
 
 @pytest.mark.parametrize("login", [{"auth": basic("right")}, {"identitytoken": "right"}])
 @pytest.mark.parametrize("case", ["no TLS", "tokens by TLS", "redirected", "tokens without TLS"])
-def test_no_login_is_sent_over_plain_http_or_at_its_bidding(machine, certificate, login, case):
+def test_no_login_is_sent_over_plain_http_or_to_a_server_named_over_it(
+    machine, certificate, login, case
+):
     with serving() as plain, serving(certificate) as secure:
         asked = plain if case in ("no TLS", "tokens by TLS") else secure
         plain.tokens_at = plain.url if case == "no TLS" else secure.url

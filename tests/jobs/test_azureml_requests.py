@@ -1,4 +1,4 @@
-"""What is asked of Azure ML, and what its answers mean. None of it needs the SDK."""
+"""The requests that Tunery builds for Azure ML, and how it reads the replies, without the SDK."""
 
 import json
 import runpy
@@ -160,7 +160,7 @@ ONE_GPU = {"resources": Request(gpus=1)}
         ({"shared_memory": "lots"}, {}, "shared_memory: 'lots' is not a size"),
     ],
 )
-def test_what_is_refused_before_anyone_is_asked(arguments, fields, message):
+def test_bad_jobs_are_refused_without_contacting_azure(arguments, fields, message):
     with pytest.raises(InputError) as refusal:
         AzureML(**arguments).request(job(**fields))
     assert message in str(refusal.value)

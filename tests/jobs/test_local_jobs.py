@@ -98,7 +98,7 @@ def test_a_missing_program_is_named_and_old_jobs_are_forgotten(jobs, project):
     assert [job.name for job in Local().statuses(jobs.group)] == [f"{jobs.group}-b"]
 
 
-def test_what_is_ignored_or_wrong_is_said(project, monkeypatch):
+def test_ignored_and_wrong_settings_are_reported(project, monkeypatch):
     settings = {"image": "a", "machine": Machine("n1"), "resources": Request(cpus=8)}
     job = Job(name="g-a", group="g", argv=["true"], **settings)
     unused, hardware = Local().warnings(job)

@@ -1,4 +1,4 @@
-"""Slurm's formats and faults, with scripts standing in for its commands."""
+"""The Slurm service's formats and errors, with fake scripts in place of Slurm's commands."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ JOB = Job(name="tag-a", group="tag", argv=["true"], resources=Request(), env={"K
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
-    """Defines one of Slurm's commands. No real one can be found."""
+    """Return a function that defines a fake Slurm command. No real one is on the PATH."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
 
@@ -123,7 +123,7 @@ def test_a_request_needs_no_slurm_and_requeues_only_what_is_restarted(command):
         Slurm().request(replace(JOB, chief=ChiefSpec(Request(cpus=2), Machine())))
 
 
-def test_a_type_of_gpu_is_a_caution_until_options_name_one():
+def test_a_type_of_gpu_gets_a_warning_until_options_name_one():
     job = replace(JOB, resources=Request(gpus=1), machine=Machine(accelerator="NVIDIA_L4"))
     [warning] = Slurm(options={"gres": "gpu:1"}).warnings(job)
     assert "not only NVIDIA_L4" in warning
@@ -142,7 +142,7 @@ def test_a_missing_command_is_named(command):
         Slurm().check(JOB)
 
 
-def test_a_wrong_account_is_an_error_with_its_mend(command):
+def test_a_wrong_account_is_an_error_with_advice(command):
     for name in ("squeue", "scancel", "sinfo"):
         command(name, "")
     refusal = "allocation failure: Invalid account or account/partition combination specified"

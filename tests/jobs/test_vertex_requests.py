@@ -1,4 +1,4 @@
-"""What Tunery would ask of Vertex AI. None of it needs Google's SDKs."""
+"""The requests that Tunery builds for Vertex AI, without Google's SDKs."""
 
 import json
 import re
@@ -102,7 +102,7 @@ def test_a_whole_request():
         (Request(), Machine(None, "TPU_V5E", "4x4"), "ct5lp-hightpu-4t 4x4"),
     ],
 )
-def test_the_least_machine_that_will_do_is_chosen(resources, asked, expected):
+def test_the_smallest_sufficient_machine_is_chosen(resources, asked, expected):
     assert machine(resources, asked) == expected
 
 
@@ -149,7 +149,7 @@ def test_an_exact_n1_machine_is_taken_just_when_google_has_it():
         (Request(tpus=8, replicas=2), Machine(), "one TPU at most"),
     ],
 )
-def test_a_machine_that_cannot_be_is_refused(resources, asked, message):
+def test_an_impossible_machine_is_refused(resources, asked, message):
     with pytest.raises(InputError, match=re.escape(message)):
         machine(resources, asked)
 
@@ -164,7 +164,7 @@ def test_a_machine_that_cannot_be_is_refused(resources, asked, message):
         (Request(tpus=16), Machine(), "ct5lp-hightpu-4t 4x4", "is 4 VMs"),
     ],
 )
-def test_what_is_unknown_passes_with_a_caution(resources, asked, expected, warning):
+def test_what_is_unknown_passes_with_a_warning(resources, asked, expected, warning):
     assert machine(resources, asked) == expected
     [said] = Vertex().warnings(job(resources, machine=asked))
     assert warning in said
@@ -213,7 +213,7 @@ def test_a_job_beyond_the_limits_is_refused(settings, message):
         Vertex().request(job(**settings))
 
 
-def test_a_job_at_the_limits_is_not():
+def test_a_job_at_the_limits_is_accepted():
     labels = {f"a{n}": "1" for n in range(62)} | {"k" * 63: ""}
     env = {f"A{n}": "1" for n in range(100)}
     account = "12-compute@developer.gserviceaccount.com"

@@ -1,4 +1,4 @@
-"""File parameters against Azurite, moto, the GCS emulator and a stand-in for Azure Files."""
+"""File parameters against Azurite, moto, the GCS emulator and a fake Azure Files."""
 
 import base64
 import json

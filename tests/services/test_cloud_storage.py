@@ -116,5 +116,5 @@ def test_a_silent_host_is_given_up(cloud):
     assert ["did not answer within 0.5 s" in message for message in messages] == [True] * 3
 
 
-def test_a_line_outlasts_a_cut_link_to_its_bucket(cloud):
+def test_a_connection_survives_a_cut_link_to_its_bucket(cloud):
     assert cloud.lines("-c", CUT) == ["[b'0', b'1', b'2'] {}"]

@@ -249,7 +249,7 @@ def test_xgboost_goes_on_under_a_changed_config(project):
     assert best.restore().num_boosted_rounds() == 4
 
 
-def test_misuse_fails_before_any_pause_with_the_mend(project):
+def test_misuse_fails_before_any_pause_with_advice(project):
     project.write("boosters.py", BOOSTERS)
     space = {"case": ["forgets", "twice", "plain"]}
     options = {"minimize": "valid_0-l2", "search": "grid", "quiet": True}

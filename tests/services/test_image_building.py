@@ -134,7 +134,7 @@ def test_a_parent_that_will_not_do_is_refused(images):
     assert images.run_in(PARENT, "sh", "-c", run, script).endswith("3.11 or later.\nfailed")
 
 
-def test_a_registry_that_is_away_or_denies_is_found_out_before_building(images):
+def test_a_registry_that_is_down_or_denies_is_detected_before_building(images):
     image = f"{GUARDED}/team/train"
     said = publish(images, "buildah", image, parent=PAUSE)
     assert said.startswith(f"Refused: the registry {GUARDED} can't be reached: Connection refused")

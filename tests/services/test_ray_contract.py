@@ -1,3 +1,5 @@
+"""The tests that every executor must pass, run on a real Ray cluster."""
+
 import pytest
 
 from support.executor_contract import ExecutorContract, SurvivesLosses

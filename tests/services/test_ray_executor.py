@@ -1,4 +1,4 @@
-"""What is Ray's alone. What every executor does is in the contract suite."""
+"""Behaviour that only Ray has. The contract suite covers what all executors share."""
 
 import json
 import os

@@ -1,6 +1,7 @@
-"""Launches a script, a notebook or a sweep file as jobs on a cluster or in a cloud.
+"""Launch a script, a notebook or a sweep file as jobs on a cluster or in a cloud.
 
-The names are those of TensorFlow Cloud, so code written for that needs another import.
+The names match TensorFlow Cloud's, so code written for that only needs to change its import. They
+are imported on first use. To read the source, start with `_calls.py` and then `_launch.py`.
 """
 
 from importlib import import_module
@@ -27,7 +28,7 @@ __all__ = [
     "wait_for_tpu",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "_calls": ("remote", "run", "run_cloudtuner"),
     "_configs": ("COMMON_MACHINE_CONFIGS", "AcceleratorType", "DockerConfig", "MachineConfig"),
     "_inside.tpu": ("wait_for_tpu",),
@@ -36,9 +37,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                value = globals()[name] = getattr(import_module(f"tunery.cloud.{home}"), name)
+                value = globals()[name] = getattr(import_module(f"tunery.cloud.{module}"), name)
                 return value
         raise AttributeError(f"module 'tunery.cloud' has no attribute {name!r}")
 

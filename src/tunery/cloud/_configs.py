@@ -1,4 +1,7 @@
-"""How a user describes machines and images. Which machines exist is for each service to say."""
+"""The public classes that describe a launch's machines and image.
+
+They check only what holds on every target. Each job service decides which machines exist.
+"""
 
 import math
 from dataclasses import dataclass, fields
@@ -10,7 +13,17 @@ from tunery.model.errors import unknown
 
 
 class AcceleratorType(Enum):
-    """The names are Vertex AI's, and the values are short forms of them."""
+    """A type of GPU or TPU, for a `MachineConfig`.
+
+    The members' names are Vertex AI's, and their values are short forms of those names.
+
+    Example:
+        ```python
+        from tunery.cloud import AcceleratorType, MachineConfig
+
+        machine = MachineConfig(accelerator_type=AcceleratorType.NVIDIA_TESLA_T4)
+        ```
+    """
 
     NO_ACCELERATOR = "CPU"
     NVIDIA_TESLA_K80 = "K80"
@@ -35,10 +48,19 @@ class AcceleratorType(Enum):
 
     @classmethod
     def all(cls) -> tuple["AcceleratorType", ...]:
+        """Return every accelerator type."""
         return tuple(cls)
 
     @classmethod
     def validate(cls, key: object) -> None:
+        """Check that a value is an `AcceleratorType`.
+
+        Args:
+            key: The value to check.
+
+        Raises:
+            TuneryError: It is not one. The error is also a `ValueError`.
+        """
         if not isinstance(key, cls):
             raise BadValue(unknown("accelerator", str(key), cls.__members__))
 
@@ -48,16 +70,28 @@ _BY_NAME = {name: kind for kind in AcceleratorType for name in (kind.name, kind.
 
 @dataclass
 class MachineConfig:
-    """One machine of a job.
+    """One machine of a launched job, to pass as `chief_config` or `worker_config`.
 
-    Attributes:
-        cpu_cores: Virtual CPUs. A TPU's are fixed, so there it may be None, as may `memory`.
-        memory: In GB.
+    Args:
+        cpu_cores: The number of virtual CPUs. It may be None for a TPU, or with `machine_type`.
+        memory: The memory in GiB. It may be None for a TPU, or with `machine_type`.
         accelerator_type: An `AcceleratorType`, its name or value, or a service's name for a newer
-            one. "auto" is a P100; or none, for a count of 0; or what `machine_type` comes with.
-        accelerator_count: GPUs or TPU cores.
-        machine_type: The service's own name, such as "g2-standard-8".
-        tpu_topology: Such as "2x2".
+            accelerator. "auto" normally means a P100. It means no accelerator if the count is 0,
+            and the machine's own accelerator if `machine_type` is given.
+        accelerator_count: The number of GPUs or TPU cores.
+        machine_type: The service's name for the machine, such as "g2-standard-8". In a cloud, it
+            overrides `cpu_cores` and `memory`.
+        tpu_topology: The layout of a TPU's chips, such as "2x2".
+
+    Raises:
+        TuneryError: A value is invalid. The error is also a `ValueError`.
+
+    Example:
+        ```python
+        from tunery.cloud import MachineConfig
+
+        machine = MachineConfig(cpu_cores=16, memory=60, accelerator_type="T4", accelerator_count=2)
+        ```
     """
 
     cpu_cores: float | None = 8
@@ -71,7 +105,11 @@ class MachineConfig:
         self.validate()
 
     def validate(self) -> None:
-        """Checks what holds on every target."""
+        """Check the fields, and resolve `accelerator_type` if it is a name or "auto".
+
+        This runs when the config is created. It raises a `TuneryError` that is also a `ValueError`.
+        Whether such a machine exists is checked later, at the launch.
+        """
         _check_texts(self, "machine_type", "tpu_topology")
         count: object = self.accelerator_count
         if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 0:
@@ -88,28 +126,38 @@ class MachineConfig:
                 raise BadValue(f"must be a number above 0, not {amount!r}.", (name,))
 
     def _resolved_accelerator(self) -> AcceleratorType | str:
-        given: object = self.accelerator_type
-        if isinstance(given, AcceleratorType):
-            return given
-        if not isinstance(given, str) or not given.strip():
-            cause = f"must be an AcceleratorType or a name, such as 'T4', not {given!r}."
+        accelerator_type: object = self.accelerator_type
+        if isinstance(accelerator_type, AcceleratorType):
+            return accelerator_type
+        if not isinstance(accelerator_type, str) or not accelerator_type.strip():
+            cause = f"must be an AcceleratorType or a name, such as 'T4', not {accelerator_type!r}."
             raise BadValue(cause, ("accelerator_type",))
-        if given != "auto":
-            return _BY_NAME.get(given.upper(), given)
+        if accelerator_type != "auto":
+            return _BY_NAME.get(accelerator_type.upper(), accelerator_type)
         if not self.accelerator_count:
             return AcceleratorType.NO_ACCELERATOR
-        return given if self.machine_type or self.tpu_topology else _BY_NAME["P100"]
+        return accelerator_type if self.machine_type or self.tpu_topology else _BY_NAME["P100"]
 
 
 @dataclass
 class DockerConfig:
-    """How the jobs' image is made.
+    """How a launch builds its jobs' image, to pass as `docker_config`.
 
-    Attributes:
-        image: Where it is pushed. Without a tag, it gets one from its contents.
-        parent_image: What it starts from. By default, that suits the script's framework.
-        cache_from: An image whose layers may be used again. By default, `image`.
-        image_build_bucket: Has Cloud Build make it, from files that are uploaded to this bucket.
+    Args:
+        image: The name to push the image under. Without a tag, it gets one that is computed from
+            its contents. Only Vertex AI has a default.
+        parent_image: The image to start from. The default is a Python image, to which the
+            script's framework is added.
+        cache_from: An image whose layers the build may reuse. The default is `image`.
+        image_build_bucket: A Google Cloud Storage bucket. If it is given, the files are uploaded
+            there and Cloud Build builds the image.
+
+    Example:
+        ```python
+        from tunery.cloud import DockerConfig
+
+        docker = DockerConfig(image="registry.example.com/team/tune")
+        ```
     """
 
     image: str | None = None
@@ -122,6 +170,7 @@ class DockerConfig:
 
 
 def accelerator_of(config: MachineConfig) -> str | None:
+    """Return the accelerator's full name, or None if there is none or the machine type decides."""
     kind = config.accelerator_type
     if kind in ("auto", AcceleratorType.NO_ACCELERATOR):
         return None
@@ -142,6 +191,7 @@ def _is_positive(amount: object) -> bool:
 
 
 def _check_texts(config: object, *names: str) -> None:
+    """Raise unless each named field is None or text that isn't blank."""
     for name in names:
         value = getattr(config, name)
         if value is not None and not (isinstance(value, str) and value.strip()):
@@ -158,3 +208,9 @@ COMMON_MACHINE_CONFIGS = {
     "K80_8X": MachineConfig(32, 120, AcceleratorType.NVIDIA_TESLA_K80, 8),
     "TPU": MachineConfig(None, None, AcceleratorType.TPU_V3, 8),
 }
+"""Ready-made machines by name, to pass as `chief_config` or `worker_config`.
+
+"CPU" has 4 cores and 15 GiB. "T4_1X", "P4_1X", "P100_1X" and "V100_1X" have 8 cores, 30 GiB and one
+GPU. The same names with "_4X" have 16 cores, 60 GiB and four GPUs. "TPU" is a TPU v3 with 8 cores.
+The "K80" presets exist too, but the clouds refuse them.
+"""

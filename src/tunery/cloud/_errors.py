@@ -1,4 +1,7 @@
-"""Tunery's errors, as the built-in kinds that code written for TensorFlow Cloud catches."""
+"""The errors of a launch.
+
+Each is a `TuneryError`, and also the built-in error that code written for TensorFlow Cloud catches.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +10,11 @@ from tunery.model.errors import InputError, TuneryError
 
 
 class BadValue(InputError, ValueError):
-    pass
+    """An argument has a value that can't be used."""
 
 
 class UnknownKeyword(InputError, TypeError):
-    pass
+    """A function was given a keyword that it doesn't take."""
 
 
 class LaunchError(TuneryError, RuntimeError):
@@ -20,6 +23,7 @@ class LaunchError(TuneryError, RuntimeError):
 
 @contextmanager
 def as_bad_values() -> Iterator[None]:
+    """Turn any plain `InputError` from the block into a `BadValue`."""
     try:
         yield
     except InputError as error:

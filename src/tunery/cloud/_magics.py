@@ -1,4 +1,7 @@
-"""What a launched notebook calls in place of IPython's shell escapes and magics."""
+"""The functions that a converted notebook calls in place of IPython's shell escapes and magics.
+
+They run inside the job. `_entry.py` writes the calls.
+"""
 
 import importlib
 import os
@@ -14,25 +17,29 @@ _FIELD = re.compile(r"\$\$|\{\{|\}\}|'[^'{]*'|\$(?P<name>\w+)|\{(?P<expression>[
 
 
 def display(*objects: object, **_: object) -> None:
+    """Print the objects, in place of IPython's `display`."""
     print(*objects)
 
 
 def shell(command: str) -> None:
-    """As in a notebook, the code goes on after a command that fails."""
+    """Run `!command`. As in a notebook, the code continues if the command fails."""
     if status := _run(_expanded(command)).returncode:
         print(f"warning: !{command} ended with status {status}.", file=sys.stderr)
 
 
 def output_of(command: str) -> list[str]:
+    """Run `lines = !command`, and return the lines of its output."""
     done = _run(_expanded(command), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     return done.stdout.splitlines()
 
 
 def script(program: str, text: str) -> None:
+    """Run the body of a `%%bash` or `%%sh` cell."""
     _run(f"{program} -c {shlex.quote(text)}", check=True)
 
 
 def pip(arguments: str) -> None:
+    """Run `%pip` for this Python. If it has no pip, use uv."""
     program = [sys.executable, "-m", "pip"]
     if not find_spec("pip") and shutil.which("uv"):
         program = ["env", f"UV_PYTHON={sys.executable}", "uv", "pip"]
@@ -41,16 +48,19 @@ def pip(arguments: str) -> None:
 
 
 def cd(arguments: str) -> None:
+    """Change the working directory, as `%cd` does."""
     words = [word for word in shlex.split(_expanded(arguments)) if word != "-q"]
     os.chdir(os.path.expanduser(" ".join(words) or "~"))
 
 
 def env(assignment: str) -> None:
+    """Set an environment variable, as `%env` does."""
     if found := re.fullmatch(r"(\w+)\s*[=\s]\s*(.*)", _expanded(assignment)):
         os.environ[found[1]] = found[2]
 
 
 def write(file: str, text: str, append: bool) -> None:
+    """Write the body of a `%%writefile` cell to the file."""
     with open(os.path.expanduser(_expanded(file)), "a" if append else "w", encoding="utf-8") as out:
         out.write(text)
     importlib.invalidate_caches()
@@ -65,7 +75,11 @@ def _run(command: str, **options: Any) -> "subprocess.CompletedProcess[str]":
 
 
 def _expanded(text: str) -> str:
-    """With the notebook's values for `$name` and `{expression}`. The rest is left to the shell."""
+    """Replace `$name` and `{expression}` with the notebook's values.
+
+    Anything else is left for the shell. Call this only from a function that the notebook calls
+    directly, because it reads the notebook's frame.
+    """
     cell = sys._getframe(2)
     names = {**cell.f_globals, **cell.f_locals}
 

@@ -1,4 +1,7 @@
-"""What can be told of a script without running it."""
+"""Finding out about a script without running it: its sweeps, its framework and what it uses.
+
+The launching process uses this to choose an image. The job uses it to set up distributed training.
+"""
 
 import ast
 import sys
@@ -24,6 +27,10 @@ _FRAMEWORKS = {
 
 
 def parse_script(source: bytes | str, name: str, before_line: str = ":") -> ast.Module:
+    """Parse the source, or raise an `InputError` that gives the line of its syntax error.
+
+    `before_line` is the text between `name` and the line number in that error.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             # Some mistakes, such as a stray `return`, pass the parser.
@@ -31,32 +38,38 @@ def parse_script(source: bytes | str, name: str, before_line: str = ":") -> ast.
             return ast.parse(source)
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None)
-        place = f"{name}{before_line}{line}" if line else name
+        location = f"{name}{before_line}{line}" if line else name
         cause = str(getattr(error, "msg", error)).rstrip(".?")
-        raise InputError(f"{place}: {cause}. Mend that, or every job would fail on it.") from None
+        raise InputError(f"{location}: {cause}. Fix that, or every job would fail on it.") from None
 
 
 def sweep_paths_in(tree: ast.Module) -> list[str | None]:
-    """For each call that starts a sweep, its `path` or `study_id` if that is written out."""
-    meanings, paths = dict(imported_names(tree)), []
+    """Return the `path` or `study_id` of each call that starts a sweep.
+
+    It is None where it is not a literal.
+    """
+    full_names, paths = dict(imported_names(tree)), []
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         first, dot, rest = ast.unparse(call.func).partition(".")
-        is_sweep = meanings.get(first, "") + dot + rest in _SWEEP_CALLS
-        given = {keyword.arg: keyword.value for keyword in call.keywords}
-        if (path := given.get("path" if is_sweep else "study_id")) or is_sweep:
+        is_sweep = full_names.get(first, "") + dot + rest in _SWEEP_CALLS
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        if (path := keywords.get("path" if is_sweep else "study_id")) or is_sweep:
             paths.append(_literal(path) if path else None)
     return paths
 
 
 def framework_of(tree: ast.Module, folder: Path) -> str | None:
-    """By what it imports, and what its modules in `folder` do."""
+    """Return "jax", "torch", "tensorflow" or None, judging by the script's imports.
+
+    The imports of its own modules in `folder` count too.
+    """
     imported: set[str] = set()
     trees = [tree]
     while trees:
-        for module in set(_modules(trees.pop())) - imported:
+        for module in set(_imported_modules(trees.pop())) - imported:
             imported.add(module)
-            place = folder.joinpath(*module.split("."))
-            for file in (place.with_suffix(".py"), place / "__init__.py"):
+            path = folder.joinpath(*module.split("."))
+            for file in (path.with_suffix(".py"), path / "__init__.py"):
                 with suppress(OSError, InputError):
                     trees.append(parse_script(file.read_bytes(), file.name))
     packages = {module.partition(".")[0] for module in imported}
@@ -64,7 +77,7 @@ def framework_of(tree: ast.Module, folder: Path) -> str | None:
 
 
 def imported_names(tree: ast.Module) -> Iterator[tuple[str, str]]:
-    """Each name that an absolute import binds, with what it stands for."""
+    """Yield each name that an absolute import binds, with the full name that it stands for."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -72,10 +85,11 @@ def imported_names(tree: ast.Module) -> Iterator[tuple[str, str]]:
                 yield (alias.asname, alias.name) if alias.asname else (package, package)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             named = (alias for alias in node.names if alias.name != "*")
-            yield from ((each.asname or each.name, f"{node.module}.{each.name}") for each in named)
+            yield from ((item.asname or item.name, f"{node.module}.{item.name}") for item in named)
 
 
 def _literal(node: ast.expr) -> str | None:
+    """Return the text of a string literal or of `Path("...")`, or None for anything else."""
     match node:
         case ast.Constant(str(text)):
             return text
@@ -84,7 +98,8 @@ def _literal(node: ast.expr) -> str | None:
     return None
 
 
-def _modules(tree: ast.Module) -> Iterator[str]:
+def _imported_modules(tree: ast.Module) -> Iterator[str]:
+    """Yield the name of everything that the code imports and that could be a module."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -95,24 +110,28 @@ def _modules(tree: ast.Module) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class LibraryUsage:
+    """The library names that a script and its local modules use."""
+
     names: frozenset[str]
-    """In full, so that `tf.keras.Model` gives `tensorflow.keras.Model` and its two parents."""
+    """Full names and their parents: `tf.keras.Model` gives `tensorflow.keras` and so on."""
     attributes: frozenset[str]
-    """Of any object."""
+    """The names of the attributes that are used, on any object."""
 
     @classmethod
     def of(cls, script: Path) -> Self:
+        """Read the script and the local modules that it imports."""
         sources = Sources(sys.path)
         sources.add_file(script, is_script=True)
         trees = list(filter(None, map(parse_quietly, sources.files.values())))
         return cls(
             frozenset(
-                part for tree in trees for name in _names(tree) for part in _with_parents(name)
+                part for tree in trees for name in _used_names(tree) for part in _with_parents(name)
             ),
             frozenset(attribute for tree in trees for attribute in attributes_in(tree)),
         )
 
     def has(self, *patterns: str) -> bool:
+        """Return True if any name matches any of the glob patterns."""
         return any(fnmatchcase(name, pattern) for name in self.names for pattern in patterns)
 
     @property
@@ -120,24 +139,25 @@ class LibraryUsage:
         return self.has("tunery.run", "tunery.start")
 
 
-def _names(tree: ast.Module) -> Iterator[str]:
-    meanings, starred = dict(imported_names(tree)), []
+def _used_names(tree: ast.Module) -> Iterator[str]:
+    """Yield the full name of everything that the code imports, or reaches through an import."""
+    full_names, starred = dict(imported_names(tree)), []
     for node in ast.walk(tree):
         match node:
             case ast.Import(aliases):
                 yield from (alias.name for alias in aliases)
             case ast.ImportFrom(str(module), [ast.alias("*")], 0):
                 starred.append(module)
-    yield from (*meanings.values(), *starred)
+    yield from (*full_names.values(), *starred)
     for root, rest in filter(None, map(_dotted, ast.walk(tree))):
-        if root in meanings:
-            yield meanings[root] + rest
+        if root in full_names:
+            yield full_names[root] + rest
         else:
             yield from (f"{module}.{root}{rest}" for module in starred)
 
 
 def _dotted(node: ast.AST) -> tuple[str, str] | None:
-    """`a.b.c` as "a" and ".b.c"."""
+    """Split `a.b.c` into "a" and ".b.c". Return None if the node is no dotted name."""
     rest = ""
     while isinstance(node, ast.Attribute):
         rest, node = f".{node.attr}{rest}", node.value

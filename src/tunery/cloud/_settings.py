@@ -1,4 +1,8 @@
-"""All that a launch is told, checked as far as each value can be by itself."""
+"""Parsing the arguments of a launch into `LaunchSettings`, and choosing its jobs' hardware.
+
+`tunery.cloud.run` and `tunery launch` both use this. It checks each value alone, and `Launch`
+checks the rest.
+"""
 
 import math
 import os
@@ -24,12 +28,12 @@ from tunery.model.errors import InputError, under
 from tunery.model.resources import Request
 from tunery.targets.functions import missing_file
 
-# What the clouds mean by it.
+# The clouds say GB for GiB.
 _GB = 2**30
 
 
 class Hardware(NamedTuple):
-    """As the fields of a `Job`."""
+    """The fields of a `Job` that describe its machines."""
 
     resources: Request
     machine: Machine
@@ -37,99 +41,41 @@ class Hardware(NamedTuple):
 
     @property
     def requests(self) -> list[Request]:
+        """The workers' request, and then the chief's if it differs."""
         return [self.resources, *([self.chief.resources] if self.chief else [])]
-
-
-def hardware_for(
-    chief: object, worker: object, worker_count: int, target: LaunchTarget
-) -> Hardware:
-    """Each config is a `MachineConfig`, "auto", or a `Request` that the service may round up."""
-    with under("chief_config"):
-        first = _described(chief, target)
-        if first.resources.tpus and isinstance(chief, MachineConfig):
-            raise InputError("can't be a TPU. Give that as `worker_config`, with `worker_count=1`.")
-    with under("worker_config"):
-        others = _described(worker, target)
-    if others.resources.tpus and isinstance(worker, MachineConfig):
-        if worker_count != 1:
-            raise InputError(f"must be 1 for a TPU, not {worker_count}.", ("worker_count",))
-        return Hardware(*others)  # A TPU has a machine of its own, and the script runs there.
-    if not worker_count:
-        return Hardware(*first)
-    resources = msgspec.structs.replace(others.resources, replicas=worker_count + 1)
-    return Hardware(resources, others.machine, None if first == others else first)
-
-
-def _hardware_warnings(chief: object, worker: object) -> list[str]:
-    if chief != "auto" and isinstance(worker, MachineConfig) and has_tpu(worker):
-        return ["`chief_config` is not used, since the script runs on the TPU's own machine."]
-    return []
-
-
-def _described(config: object, target: LaunchTarget) -> ChiefSpec:
-    if isinstance(config, Request):
-        return ChiefSpec(config, Machine())
-    if isinstance(config, MachineConfig):
-        return _exactly(replace(config), target)  # A copy is checked, and it may have been edited.
-    if not isinstance(config, str) or config != "auto":
-        raise InputError(
-            f"must be 'auto' or a MachineConfig, such as COMMON_MACHINE_CONFIGS['CPU'], not "
-            f"{config!r:.60}."
-        )
-    service = target.service
-    if isinstance(service, ContainerService) and service.names_hardware:
-        return ChiefSpec(_minimum_request(service), Machine())
-    if target.is_cloud:
-        return _exactly(COMMON_MACHINE_CONFIGS["T4_1X"], target)
-    return ChiefSpec(Request(), Machine())
-
-
-def _minimum_request(service: ContainerService) -> Request:
-    """For a target whose own arguments name the hardware."""
-    if not service.accelerator:
-        return Request()
-    return Request(tpus=1) if service.accelerator.upper().startswith("TPU") else Request(gpus=1)
-
-
-def _exactly(config: MachineConfig, target: LaunchTarget) -> ChiefSpec:
-    count = int(config.accelerator_count)
-    machine = Machine(config.machine_type, accelerator_of(config), config.tpu_topology, True)
-    if has_tpu(config):
-        return ChiefSpec(Request(tpus=count), machine)
-    if config.machine_type and target.is_cloud:
-        # The type says how large it is, and the config's amounts are likely just its defaults.
-        return ChiefSpec(Request(gpus=count), machine)
-    memory = round((config.memory or 0) * _GB)
-    return ChiefSpec(Request(config.cpu_cores or 1, count, memory), machine)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchSettings:
+    """The checked arguments of one launch."""
+
     target: LaunchTarget
     num_jobs: int
     entry_point: Path | None
-    """None for whatever is calling."""
+    """The file to run, or None for the calling script or notebook."""
     arguments: list[str] | None
     requirements: Path | None
     docker: DockerConfig
     is_distributed: bool
+    """True if the job is to set up distributed training for the script."""
     hardware: Hardware
     labels: dict[str, str]
     service_account: str | None
     storage: str | None
     is_followed: bool
+    """True if the jobs' output is to be shown until they end."""
     is_dry: bool
     warnings: list[str]
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "LaunchSettings":
-        """`given` has `num_jobs` and every argument of `run`."""
+    def parse(cls, arguments: Mapping[str, Any]) -> "LaunchSettings":
+        """Check and convert `arguments`, which has `num_jobs` and every argument of `run`."""
         values = {}
         for name, parse in _PARSERS.items():
             with under(name):
-                values[name] = parse(given[name])
-        target = LaunchTarget(given["target"])
-        chief, worker = given["chief_config"], given["worker_config"]
+                values[name] = parse(arguments[name])
+        target = LaunchTarget(arguments["target"])
+        chief, worker = arguments["chief_config"], arguments["worker_config"]
         return cls(
             target=target,
             num_jobs=values["num_jobs"],
@@ -146,6 +92,75 @@ class LaunchSettings:
             is_dry=values["dry_run"],
             warnings=_hardware_warnings(chief, worker),
         )
+
+
+def hardware_for(
+    chief: object, worker: object, worker_count: int, target: LaunchTarget
+) -> Hardware:
+    """Combine the configs of the chief and the workers into one job's hardware.
+
+    Each config is a `MachineConfig`, "auto", or a `Request` that the service may round up.
+    """
+    with under("chief_config"):
+        first = _spec_for(chief, target)
+        if first.resources.tpus and isinstance(chief, MachineConfig):
+            raise InputError("can't be a TPU. Give that as `worker_config`, with `worker_count=1`.")
+    with under("worker_config"):
+        others = _spec_for(worker, target)
+    if others.resources.tpus and isinstance(worker, MachineConfig):
+        if worker_count != 1:
+            raise InputError(f"must be 1 for a TPU, not {worker_count}.", ("worker_count",))
+        return Hardware(*others)  # A TPU has a machine of its own, and the script runs there.
+    if not worker_count:
+        return Hardware(*first)
+    resources = msgspec.structs.replace(others.resources, replicas=worker_count + 1)
+    return Hardware(resources, others.machine, None if first == others else first)
+
+
+def _hardware_warnings(chief: object, worker: object) -> list[str]:
+    if chief != "auto" and isinstance(worker, MachineConfig) and has_tpu(worker):
+        return ["`chief_config` is not used, since the script runs on the TPU's own machine."]
+    return []
+
+
+def _spec_for(config: object, target: LaunchTarget) -> ChiefSpec:
+    """Return the resources and machine that one config stands for on the target."""
+    if isinstance(config, Request):
+        return ChiefSpec(config, Machine())
+    if isinstance(config, MachineConfig):
+        # Copying checks the config again, in case it was edited after its creation.
+        return _exact_spec(replace(config), target)
+    if not isinstance(config, str) or config != "auto":
+        raise InputError(
+            f"must be 'auto' or a MachineConfig, such as COMMON_MACHINE_CONFIGS['CPU'], not "
+            f"{config!r:.60}."
+        )
+    service = target.service
+    if isinstance(service, ContainerService) and service.names_hardware:
+        return ChiefSpec(_minimum_request(service), Machine())
+    if target.is_cloud:
+        return _exact_spec(COMMON_MACHINE_CONFIGS["T4_1X"], target)
+    return ChiefSpec(Request(), Machine())
+
+
+def _minimum_request(service: ContainerService) -> Request:
+    """Return the smallest request for a target whose own arguments name the hardware."""
+    if not service.accelerator:
+        return Request()
+    return Request(tpus=1) if service.accelerator.upper().startswith("TPU") else Request(gpus=1)
+
+
+def _exact_spec(config: MachineConfig, target: LaunchTarget) -> ChiefSpec:
+    """Convert a `MachineConfig` to a request for exactly that machine."""
+    count = int(config.accelerator_count)
+    machine = Machine(config.machine_type, accelerator_of(config), config.tpu_topology, True)
+    if has_tpu(config):
+        return ChiefSpec(Request(tpus=count), machine)
+    if config.machine_type and target.is_cloud:
+        # The type says how large it is, and the config's amounts are likely just its defaults.
+        return ChiefSpec(Request(gpus=count), machine)
+    memory = round((config.memory or 0) * _GB)
+    return ChiefSpec(Request(config.cpu_cores or 1, count, memory), machine)
 
 
 def _whole_number(value: object, minimum: int) -> int:
@@ -233,3 +248,4 @@ _PARSERS: dict[str, Any] = {
     "storage": _text,
     "dry_run": _boolean,
 }
+"""The function that checks and converts each argument."""

@@ -1,4 +1,4 @@
-"""Where a launch goes, and where its jobs keep their sweep."""
+"""A launch's target, which runs its jobs, and its storage, where the jobs keep their sweep."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,17 +16,21 @@ from tunery.model.spec import Algorithm
 from tunery.record.mirror import is_claimed
 from tunery.storage.location import Storage
 
-_BY_DEFAULT = f"{layout.RUNS}/launched"
+_DEFAULT_STORAGE = f"{layout.RUNS}/launched"
 _BUCKETS_ON_VERTEX = "/gcs/"
-_EXAMPLES = {"vertex": "gs", "azureml": "az"}
+_EXAMPLE_SCHEMES = {"vertex": "gs", "azureml": "az"}
+"""The URL scheme that error messages suggest for each target."""
 
 
 class LaunchTarget:
-    """Making one contacts nothing."""
+    """The job service that a launch goes to, made from the `target` argument.
 
-    def __init__(self, given: object) -> None:
+    Creating it makes no network call.
+    """
+
+    def __init__(self, target: object) -> None:
         with under("target"):
-            chosen = _read(given)
+            chosen = _parse_target(target)
             self.name, self.arguments = chosen.name, chosen.arguments
             self.service: JobService = TARGETS.make(chosen)
         self.is_cloud = self.name in ("vertex", "azureml")
@@ -34,7 +38,7 @@ class LaunchTarget:
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """Makes one error of a passing fault, for where there is no waiting it out."""
+        """Turn a transient error into a `LaunchError`, for calls that won't be tried again."""
         try:
             yield
         except OSError as error:
@@ -44,30 +48,37 @@ class LaunchTarget:
             ) from None
 
 
-def _read(given: object) -> Algorithm:
-    if isinstance(given, str):
-        return Algorithm(given.lower())
-    if isinstance(given, Mapping) and isinstance(given.get("name"), str):
-        arguments = {str(key): value for key, value in given.items() if key != "name"}
-        return Algorithm(given["name"].lower(), arguments)
+def _parse_target(target: object) -> Algorithm:
+    if isinstance(target, str):
+        return Algorithm(target.lower())
+    if isinstance(target, Mapping) and isinstance(target.get("name"), str):
+        arguments = {str(key): value for key, value in target.items() if key != "name"}
+        return Algorithm(target["name"].lower(), arguments)
     # It is not quoted, since it may hold secrets.
     raise InputError("must be a name, such as 'vertex', or a mapping of `name` and arguments.")
 
 
 class LaunchStorage:
-    """`inside` is the storage as jobs name it, and `outside` as this machine does."""
+    """The folder or bucket in which a launch's jobs keep their sweep.
 
-    def __init__(self, given: str | None, target: LaunchTarget, num_jobs: int) -> None:
+    `inside` is the storage as the jobs name it, and `outside` is the same as this machine names it.
+    Both are None if the launch has no storage.
+    """
+
+    def __init__(self, storage: str | None, target: LaunchTarget, num_jobs: int) -> None:
         self._target, self._num_jobs = target, num_jobs
-        url = given or (_BY_DEFAULT if target.shares_files else None)
+        url = storage or (_DEFAULT_STORAGE if target.shares_files else None)
         with under("storage"):
             self.inside = self.outside = storage_at(url, Path.cwd()) if url else None
             if self.inside and self._is_bucket_mount(self.inside):
                 self.outside = Storage(f"gs://{self.inside.url.removeprefix(_BUCKETS_ON_VERTEX)}")
 
     def problem(self) -> InputError | None:
-        """Why the jobs could not meet there. It asks no one."""
-        example = f"such as {_EXAMPLES.get(self._target.name, 's3')}://bucket/runs"
+        """Return an error if the jobs could not share this storage, or else None.
+
+        This makes no network call.
+        """
+        example = f"such as {_EXAMPLE_SCHEMES.get(self._target.name, 's3')}://bucket/runs"
         if self.outside is None:
             if self._num_jobs == 1:
                 return None
@@ -77,13 +88,14 @@ class LaunchStorage:
                 f"{self.outside.shown} is a folder of this machine, which jobs on "
                 f"{self._target.service.title} can't reach. Name a bucket, {example}."
             )
-        elif not self.outside.is_folder and not _is_plausible(self.outside.shown):
+        elif not self.outside.is_folder and not _is_bucket_url(self.outside.shown):
             cause = f"{self.outside.shown} is no bucket's address. Name one, {example}."
         else:
             return None
         return InputError(cause, ("storage",))
 
     def check(self, sweep: str) -> None:
+        """Raise if the storage can't be used, or if a sweep of this name is running there."""
         if self.outside is None:
             return
         # A volume of the pods need not be mounted here.
@@ -101,11 +113,12 @@ class LaunchStorage:
         return self._target.name == "vertex" and storage.url.startswith(_BUCKETS_ON_VERTEX)
 
     def _may_be_mounted(self) -> bool:
+        """Return True if the jobs might be able to see a folder of this machine."""
         if self._target.name == "kubernetes":
             return "volumeMounts" in repr(self._target.arguments)
         return not self._target.is_cloud
 
 
-def _is_plausible(url: str) -> bool:
+def _is_bucket_url(url: str) -> bool:
     scheme, _, rest = url.partition("://")
     return scheme in fsspec.available_protocols() and " " not in rest.partition("/")[0]

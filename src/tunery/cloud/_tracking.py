@@ -1,4 +1,7 @@
-"""What was launched from this account, so that a later process can find the jobs."""
+"""Recording each launch on disk, and following its jobs' output.
+
+The record lets a later process, such as `tunery jobs`, find the jobs.
+"""
 
 import dataclasses
 import os
@@ -27,26 +30,42 @@ from tunery.storage.project import Withheld
 _SECONDS_TO_APPEAR = 60
 
 
+_LOG_TAIL_LINES = 20
+_MAX_PAUSE = 5.0
+_VERBS = {
+    "queued": "is queued",
+    "running": "is running",
+    "cancelled": "was cancelled",
+    "unknown": "is gone",
+}
+
+
 class LaunchRecord(msgspec.Struct, kw_only=True):
+    """What is stored about one launch. It holds no secrets."""
+
     id: str
-    """The group of its jobs."""
+    """The launch's id, which is also the `Job.group` of its jobs."""
     time: float
+    """The Unix time of the latest submission."""
     entry_point: str
     target: dict[str, Json]
+    """The target's name, and the arguments that are needed to find the jobs again."""
     image: str | None
     sweep_url: str | None
     logs: str | None
     jobs: list[JobStatus] = []
-    """As last seen."""
+    """The jobs' statuses, as last seen."""
     forgotten: set[str] = set()
-    """The ids of those that the service stopped listing before they were seen to end."""
+    """The ids of jobs that the service stopped listing before they were seen to end."""
     withheld: Withheld = msgspec.field(default_factory=Withheld)
 
     def result(self) -> dict[str, Any]:
+        """Return what `run_cloudtuner` returns."""
         ids = [job.id for job in self.jobs]
         return {"job_ids": ids, "docker_image": self.image, "sweep_url": self.sweep_url}
 
     def summary(self) -> list[str]:
+        """Return the lines that are printed after a launch."""
         rows = [("launch", self.id), *(("job", job.id) for job in self.jobs)]
         rows += [("image", self.image or ""), ("sweep_url", self.sweep_url or "")]
         return [printable(f"{name}: {value}") for name, value in rows if value]
@@ -55,6 +74,7 @@ class LaunchRecord(msgspec.Struct, kw_only=True):
         return [job for job in self.jobs if not (job.has_ended or job.id in self.forgotten)]
 
     def refresh(self, target: LaunchTarget) -> None:
+        """Fetch the jobs' statuses from the service, and save the record if they changed."""
         listed = {job.id: job for job in target.service.statuses(self.id)}
         # A service that has cleared a job away may know less of its end than is known here.
         ended = {job.id: job for job in self.jobs if job.has_ended}
@@ -80,7 +100,7 @@ def _folder() -> Path:
 
 
 def load_records() -> list[LaunchRecord]:
-    """Newest first, without those that can't be read."""
+    """Return the stored launches, newest first. Records that can't be read are skipped."""
     found = []
     for file in _folder().glob("*.json"):
         with suppress(OSError, msgspec.DecodeError):
@@ -89,7 +109,10 @@ def load_records() -> list[LaunchRecord]:
 
 
 def locating_arguments(target: LaunchTarget) -> dict[str, Json]:
-    """The arguments that say where the jobs are. Those that fill a job may hold secrets."""
+    """Return the target's arguments that a later process needs to find the jobs.
+
+    Arguments that make up a job's content are left out, because they may hold secrets.
+    """
     kept: dict[str, Json] = {"name": target.name}
     for setting in dataclasses.fields(cast("Any", target.service)):
         # A service may have completed it from this environment, which a later process may lack.
@@ -103,26 +126,22 @@ def locating_arguments(target: LaunchTarget) -> dict[str, Json]:
     return kept
 
 
-_LOG_TAIL_LINES = 20
-_MAX_PAUSE = 5.0
-_VERBS = {
-    "queued": "is queued",
-    "running": "is running",
-    "cancelled": "was cancelled",
-    "unknown": "is gone",
-}
-
-
 @dataclass
 class _JobLog:
+    """How much of one job's output and status has been shown."""
+
     prefix: str
     cursor: Any = None
     unfinished: str = ""
+    """The start of a line whose end has not arrived yet."""
     end: deque[str] = field(default_factory=lambda: deque(maxlen=_LOG_TAIL_LINES))
+    """The last lines, to show if the job fails."""
     status_line: str = ""
     is_read: bool = False
+    """True once the job has ended and all its output has been read."""
 
     def lines_of(self, text: str, is_last: bool) -> list[str]:
+        """Return the lines that `text` completes. With `is_last`, add the unfinished one."""
         *lines, self.unfinished = (self.unfinished + text).split("\n")
         if is_last and self.unfinished:
             lines.append(self.unfinished)
@@ -131,7 +150,10 @@ class _JobLog:
 
 
 def follow(record: LaunchRecord, target: LaunchTarget, output: TextIO) -> None:
-    """Raises unless every job succeeds. Leaving it cancels nothing."""
+    """Print the jobs' output until they end, and raise if any fails, is cancelled or is stuck.
+
+    Interrupting this leaves the jobs running.
+    """
     try:
         _LaunchFollower(record, target, output).run()
     except KeyboardInterrupt:
@@ -147,17 +169,19 @@ def next_steps_hint(record: LaunchRecord) -> str:
 
 
 def phase_and_cause(job: JobStatus, record: LaunchRecord) -> tuple[str, str]:
-    """Its phase, and the cause of that."""
+    """Return the job's phase and its cause. The phase is "unknown" if it is no longer listed."""
     if job.id in record.forgotten:
         return "unknown", "it is no longer listed"
     return job.phase, job.cause
 
 
 class _LaunchFollower:
+    """The polling loop of `follow`."""
+
     def __init__(self, record: LaunchRecord, target: LaunchTarget, output: TextIO) -> None:
         self._record, self._target, self._output = record, target, output
         self._service = target.service
-        self._hidden = Redactor(secrets_in(os.environ)).text
+        self._hide = Redactor(secrets_in(os.environ)).text
         self._logs: dict[str, _JobLog] = {}
 
     def run(self) -> None:
@@ -180,7 +204,7 @@ class _LaunchFollower:
         self._raise_unless_succeeded()
 
     def _poll(self) -> bool:
-        """Whether there is more to wait for."""
+        """Print any new statuses and output. Return True if there is more to wait for."""
         self._record.refresh(self._target)
         live = self._record.live_jobs()
         for number, job in enumerate(self._record.jobs):
@@ -195,16 +219,16 @@ class _LaunchFollower:
         return bool(live) and not any(job.is_stuck for job in live)
 
     def _print(self, lines: list[str], log: _JobLog) -> None:
-        shown = [printable(self._hidden(line), multiline=True) for line in lines]
+        shown = [printable(self._hide(line), multiline=True) for line in lines]
         log.end.extend(shown)
         write([f"{log.prefix} {line}" for line in shown], self._output)
 
     def _report_status(self, job: JobStatus, log: _JobLog) -> None:
-        if (status_line := self._described(job)) != log.status_line:
+        if (status_line := self._describe(job)) != log.status_line:
             log.status_line = status_line
             write([f"{log.prefix} {status_line}."], sys.stderr)
 
-    def _described(self, job: JobStatus) -> str:
+    def _describe(self, job: JobStatus) -> str:
         phase, cause = phase_and_cause(job, self._record)
         verb = "can never start" if job.is_stuck else _VERBS.get(phase, phase)
         reason = f": {cause.rstrip('.')}" if cause else ""
@@ -215,7 +239,7 @@ class _LaunchFollower:
         bad = [job for job in jobs if job.is_stuck or job.phase in ("failed", "cancelled")]
         if not bad:
             return
-        lines = [f"{self._described(job)}." for job in bad]
+        lines = [f"{self._describe(job)}." for job in bad]
         failed = (job for job in bad if job.phase == "failed" and self._logs[job.id].end)
         if first := next(failed, None):
             lines.append(f"The log of {first.id} ends:")

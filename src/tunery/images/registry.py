@@ -1,4 +1,8 @@
-"""Two questions to a registry that no builder asks without pulling or pushing a whole image."""
+"""Image names, registry logins, and a small client for container registries.
+
+The client finds out whether a push would be accepted, and reads an image's label. Docker and the
+other builders can't do either without pushing or pulling a whole image.
+"""
 
 import base64
 import json
@@ -31,7 +35,24 @@ _REST = re.compile(
 _MAX_PATH_LENGTH = 255
 
 
+_HUB_ALIAS = "https://index.docker.io/v1/"
+"""The name under which Docker stores its login for Docker Hub."""
+_HELPER_TIMEOUT = 60
+
+
+_TIMEOUT = 20
+_MANIFESTS = (
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
+_MALFORMED_REPLY = (HTTPException, ValueError, LookupError, TypeError)
+
+
 class ImageReference(NamedTuple):
+    """The parts of an image's name: `registry/path:tag@digest`."""
+
     registry: str
     path: str
     tag: str | None
@@ -42,12 +63,13 @@ class ImageReference(NamedTuple):
         return f"{self.registry}/{self.path}"
 
     def __str__(self) -> str:
-        """In full, since Podman and Buildah don't take a short name to mean Docker Hub."""
+        """Return the full name. Podman and Buildah don't take a short name to mean Docker Hub."""
         tag, digest = self.tag and f":{self.tag}", self.digest and f"@{self.digest}"
         return f"{self.repository}{tag or ''}{digest or ''}"
 
 
 def parse_reference(text: str) -> ImageReference:
+    """Split an image's name into its parts. A name with no registry is on Docker Hub."""
     registry, slash, rest = text.partition("/")
     if not slash or not (registry == "localhost" or re.search("[.:]", registry)):
         registry, rest = DOCKER_HUB, text
@@ -64,23 +86,22 @@ def parse_reference(text: str) -> ImageReference:
     return ImageReference(registry, path, match["tag"], match["digest"])
 
 
-_HUB_ALIAS = "https://index.docker.io/v1/"
-_HELPER_TIMEOUT = 60
-
-
 @dataclass(frozen=True)
 class Login:
+    """The credentials for a registry."""
+
     user: str | None
-    """None where the secret is a token to be traded for another."""
+    """None if the secret is a refresh token, which is traded for an access token."""
     secret: str = field(repr=False)
 
 
 def docker_files() -> list[Path]:
+    """Return the files in which Docker keeps its logins."""
     return [Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")]
 
 
 def containers_files() -> list[Path]:
-    """Podman's and Buildah's, in their order."""
+    """Return the files in which Podman and Buildah look for logins, in their order."""
     if only := os.environ.get("REGISTRY_AUTH_FILE"):
         return [Path(only)]
     runtime = os.environ.get("XDG_RUNTIME_DIR")
@@ -90,18 +111,19 @@ def containers_files() -> list[Path]:
 
 
 def login_for(image: ImageReference, files: Iterable[Path]) -> Login | None:
+    """Return the first login in the files that applies to the image, or None."""
     for file in files:
         # What can't be read here, the builder can't read either.
         with suppress(OSError, ValueError, LookupError, AttributeError, subprocess.SubprocessError):
-            if login := _find(image, json.loads(file.read_bytes())):
+            if login := _find_login(image, json.loads(file.read_bytes())):
                 return login
     return None
 
 
-def _find(image: ImageReference, config: dict[str, Any]) -> Login | None:
+def _find_login(image: ImageReference, config: dict[str, Any]) -> Login | None:
     server = _HUB_ALIAS if image.registry == DOCKER_HUB else image.registry
     if helper := config.get("credHelpers", {}).get(server) or config.get("credsStore"):
-        return _ask(helper, server)
+        return _login_from_helper(helper, server)
     entries = {_scope(key): entry for key, entry in config.get("auths", {}).items()}
     scopes = [scope for scope in entries if f"{image.repository}/".startswith(f"{scope}/")]
     if not scopes:
@@ -114,12 +136,16 @@ def _find(image: ImageReference, config: dict[str, Any]) -> Login | None:
 
 
 def _scope(key: str) -> str:
-    """A key is a registry's URL, or a registry with perhaps the start of a path."""
+    """Return the registry, and any path prefix, that a key of `auths` applies to.
+
+    The key is either a registry's URL, or a registry's name with an optional path.
+    """
     scope = key.partition("://")[2].partition("/")[0] or key
     return DOCKER_HUB if scope == "index.docker.io" else scope
 
 
-def _ask(helper: str, server: str) -> Login:
+def _login_from_helper(helper: str, server: str) -> Login:
+    """Get the login for `server` from one of Docker's credential helpers."""
     done = subprocess.run(
         [f"docker-credential-{helper}", "get"],
         input=server.encode(),
@@ -131,29 +157,21 @@ def _ask(helper: str, server: str) -> Login:
     return Login(None if answer["Username"] == "<token>" else answer["Username"], answer["Secret"])
 
 
-_TIMEOUT = 20
-_MANIFESTS = (
-    "application/vnd.oci.image.manifest.v1+json",
-    "application/vnd.oci.image.index.v1+json",
-    "application/vnd.docker.distribution.manifest.v2+json",
-    "application/vnd.docker.distribution.manifest.list.v2+json",
-)
-_MALFORMED_REPLY = (HTTPException, ValueError, LookupError, TypeError)
-
-
 class _Reply(NamedTuple):
     status: int
     headers: Message
     body: bytes
     url: str
-    """Where it came from, after any redirect."""
+    """The URL that the reply came from, after any redirect."""
 
 
 class _Untrusted(Exception):
-    """It takes a certificate or a setting that only the builder may have."""
+    """The connection is not secure without a certificate or setting that the builder may have."""
 
 
 class Repository:
+    """A client for one image's repository in a registry."""
+
     def __init__(self, image: ImageReference, login: Login | None) -> None:
         host = "registry-1.docker.io" if image.registry == DOCKER_HUB else image.registry
         self._url = f"https://{host}/v2/{image.path}/"
@@ -162,9 +180,12 @@ class Repository:
         self._authorization: str | None = None
 
     def access(self) -> Literal["granted", "denied", "missing", "unknown"]:
-        """Whether a push would be taken. An `OSError` means that the registry can't be reached."""
+        """Return whether a push would be accepted, by starting an upload and cancelling it.
+
+        Raise `OSError` if the registry can't be reached.
+        """
         try:
-            reply = self._ask("POST", "blobs/uploads/")
+            reply = self._request("POST", "blobs/uploads/")
         except (_Untrusted, *_MALFORMED_REPLY):
             return "unknown"
         if reply.status == 202:
@@ -178,7 +199,7 @@ class Repository:
         return "missing" if reply.status == 404 and b"NAME_UNKNOWN" in reply.body else "unknown"
 
     def label(self, name: str) -> str | None:
-        """None too if that can't be told."""
+        """Return the value of the image's label, or None if it is missing or can't be read."""
         with suppress(OSError, _Untrusted, *_MALFORMED_REPLY):
             manifest = self._read(f"manifests/{self._image.tag}")
             if "manifests" in manifest:  # An index, in which attestations follow the image.
@@ -189,24 +210,26 @@ class Repository:
         return None
 
     def _read(self, path: str) -> Any:
-        return json.loads(self._ask("GET", path).body)
+        return json.loads(self._request("GET", path).body)
 
-    def _ask(self, method: str, path: str) -> _Reply:
+    def _request(self, method: str, path: str) -> _Reply:
+        """Send a request to the repository, and log in if the registry asks for that."""
         try:
             reply = _send(method, self._url + path, self._authorization)
-        except ssl.SSLError:  # It speaks no TLS.
+        except ssl.SSLError:  # The registry doesn't use TLS.
             self._url, self._authorization = self._url.replace("https:", "http:", 1), None
             reply = _send(method, self._url + path, None)
         if reply.status == 401 and not self._authorization:
-            # Anyone on the way may have written such a challenge, and named the token's server.
+            # The challenge names the server that gets the login, so it must not be forgeable.
             is_verified = urlsplit(reply.url)[:2] == ("https", urlsplit(self._url).netloc)
             if self._login and not is_verified:
                 raise _Untrusted
-            self._authorization = self._answer(reply.headers.get("WWW-Authenticate", ""))
+            self._authorization = self._answer_challenge(reply.headers.get("WWW-Authenticate", ""))
             reply = _send(method, self._url + path, self._authorization)
         return reply
 
-    def _answer(self, challenge: str) -> str | None:
+    def _answer_challenge(self, challenge: str) -> str | None:
+        """Return the Authorization header that answers the challenge, or None if there is none."""
         login, basic = self._login, None
         if login and login.user is not None:
             basic = f"Basic {base64.b64encode(f'{login.user}:{login.secret}'.encode()).decode()}"
@@ -228,6 +251,7 @@ class Repository:
 
 
 def _send(method: str, url: str, authorization: str | None, form: bytes | None = None) -> _Reply:
+    """Send one HTTP request. Credentials are never sent without TLS."""
     scheme = urlsplit(url).scheme
     if scheme != "https" and (scheme != "http" or authorization or form):
         raise _Untrusted

@@ -1,4 +1,4 @@
-"""What the services that run images have in common."""
+"""The base class of the services that run images: Kubernetes, Vertex AI and Azure ML."""
 
 import os
 import re
@@ -10,28 +10,34 @@ from tunery.jobs.service import Job, Machine, ServiceSettings, seconds_of
 from tunery.model.errors import InputError, under
 from tunery.model.secrets import secrets_in
 
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 @dataclass(kw_only=True)
 class ContainerService:
-    """The fields are the arguments of the executor or target. A job's own settings win."""
+    """The arguments that all container services take, as an executor or as a launch's target.
+
+    Where a `Job` has the same setting, the job's value wins.
+    """
 
     extras: ClassVar[tuple[str, ...]] = ()
-    """Those of Tunery that an image needs for this service's usual storage."""
+    """The extras of Tunery that an image needs to reach this service's usual storage."""
 
     image: str | None = None
     build: bool | dict[str, str] = False
+    """True, or the build's settings, to have an executor build the image."""
     python: str = "python"
     env: dict[str, str | int | float] | list[str] = field(default_factory=dict, repr=False)
-    """A list names variables that are passed on from here."""
+    """The jobs' environment variables. A list names variables to copy from this process."""
     labels: dict[str, str] = field(default_factory=dict)
     machine: str | None = None
     accelerator: str | None = None
     topology: str | None = None
     spot: bool = False
     time: str | float | None = None
+    """The time limit of each job."""
     notice: str | float = 25
+    """`ServiceSettings` describes this field and the ones below it."""
     idle: str | float = 60
     patience: str | float = 300
     poll: str | float = 10
@@ -39,7 +45,7 @@ class ContainerService:
 
     def __post_init__(self) -> None:
         with under("env"):
-            self._variables = _variables(self.env)
+            self._variables = _read_variables(self.env)
         self.time_limit = None if self.time is None else seconds_of(self, "time")
         self.settings = ServiceSettings(
             python=(self.python,),
@@ -52,10 +58,14 @@ class ContainerService:
 
     @property
     def names_hardware(self) -> bool:
+        """True if the arguments choose the hardware, so that a launch needs no default machine."""
         return bool(self.machine or self.accelerator)
 
     def repository(self) -> str | None:
-        """Where images go when the user names none, if there is such a place. It asks no one."""
+        """Return the default repository for images, or None if there is none.
+
+        This makes no network call.
+        """
         return None
 
     def variables_of(self, job: Job) -> dict[str, str]:
@@ -67,14 +77,16 @@ class ContainerService:
     def labels_of(self, job: Job) -> dict[str, str]:
         return {**self.labels, **job.labels}
 
-    def machine_of(self, asked: Machine) -> Machine:
-        return asked._replace(
-            type=asked.type or self.machine,
-            accelerator=asked.accelerator or self.accelerator,
-            topology=asked.topology or self.topology,
+    def machine_of(self, machine: Machine) -> Machine:
+        """Return the machine, with its unset fields filled in from the service's arguments."""
+        return machine._replace(
+            type=machine.type or self.machine,
+            accelerator=machine.accelerator or self.accelerator,
+            topology=machine.topology or self.topology,
         )
 
     def image_of(self, job: Job) -> str:
+        """Return the job's image, or else the service's. Raise if neither has one."""
         if image := job.image or self.image:
             return image
         raise InputError(
@@ -84,15 +96,16 @@ class ContainerService:
         )
 
 
-def _variables(given: Mapping[str, object] | list[str]) -> dict[str, str]:
-    for name in given:
-        if not _VARIABLE.fullmatch(name):
+def _read_variables(env: Mapping[str, object] | list[str]) -> dict[str, str]:
+    """Check the `env` argument, and return its variables with their values as text."""
+    for name in env:
+        if not _VARIABLE_NAME.fullmatch(name):
             # It may be a NAME=VALUE, whose value is a secret.
             shown = name.partition("=")[0]
             raise InputError(f"{shown!r} must be a variable's name alone: letters, digits and _.")
-        if isinstance(given, list) and name not in os.environ:
+        if isinstance(env, list) and name not in os.environ:
             raise InputError(f"{name} is not set here, so it can't be passed on. Set it.")
-        if isinstance(given, Mapping) and "\0" in str(given[name]):
+        if isinstance(env, Mapping) and "\0" in str(env[name]):
             raise InputError("holds a NUL character. Remove it.", (name,))
-    values = os.environ if isinstance(given, list) else given
-    return {name: str(values[name]) for name in given}
+    values = os.environ if isinstance(env, list) else env
+    return {name: str(values[name]) for name in env}

@@ -1,4 +1,7 @@
-"""The job services by name."""
+"""The job services by name.
+
+`JOB_SERVICES` can be a sweep's executor. `TARGETS` can be the target of a launch.
+"""
 
 from tunery.model.registry import Registry
 

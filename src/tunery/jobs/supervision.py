@@ -1,6 +1,8 @@
-"""For services that leave it to Tunery: replicas that fail together, and starting again.
+"""Running a job's replicas so that they fail together, and restarting a job that was killed.
 
-It uses the standard library alone, since it also runs on machines that may lack the rest.
+Local jobs and Ray jobs use this on the job's machines, because nothing else does it for them. Run
+as a program, this module is the wrapper process around one replica. It needs only the standard
+library, because a machine may lack Tunery's dependencies.
 """
 
 import os
@@ -16,14 +18,22 @@ from typing import NoReturn, Protocol
 from tunery.transport import process_tree
 
 RANK, PEERS = "TUNERY_RANK", "TUNERY_PEERS"
+"""The variables that give a replica its rank, and the addresses of all the replicas."""
 
 _MAX_RESTARTS = 3
 
 _POLL_INTERVAL = 0.1
 
 
+_NOT_FOUND = 127
+"""The status that a shell gives to a command that it can't find."""
+
+
 class ReplicaProcess(Protocol):
-    """As a `subprocess.Popen` of a keeper, which is sure to end after `terminate`."""
+    """The part of `subprocess.Popen` that is needed to supervise a replica's wrapper process.
+
+    The process must be sure to end after `terminate`.
+    """
 
     def poll(self) -> int | None: ...
 
@@ -31,7 +41,10 @@ class ReplicaProcess(Protocol):
 
 
 def run_together(replicas: Sequence[ReplicaProcess], is_cancelled: Callable[[], bool]) -> int:
-    """Waits for them all, and returns the status of the one that failed first."""
+    """Wait for the replicas, and stop them all if one fails or the job is cancelled.
+
+    Return the exit status of the replica that failed first, or 0.
+    """
     while None in (statuses := [replica.poll() for replica in replicas]):
         if any(statuses) or is_cancelled():
             break
@@ -40,11 +53,12 @@ def run_together(replicas: Sequence[ReplicaProcess], is_cancelled: Callable[[], 
         replica.terminate()
     while None in (final := [replica.poll() for replica in replicas]):
         time.sleep(_POLL_INTERVAL)
-    # The peers of one that was killed may fail in the same instant, for its loss.
+    # When a replica is killed, its peers may fail in the same instant. Report the killed one.
     return max(filter(None, statuses if any(statuses) else final), key=was_killed, default=0)
 
 
 def with_restarts(run: Callable[[], int], should_restart: Callable[[], bool]) -> int:
+    """Call `run` and return its exit status. If it was killed, call it again, up to a limit."""
     status = run()
     for restart in range(1, _MAX_RESTARTS + 1):
         if not (was_killed(status) and should_restart()):
@@ -55,11 +69,15 @@ def with_restarts(run: Callable[[], int], should_restart: Callable[[], bool]) ->
 
 
 def was_killed(status: int) -> bool:
-    """A program that saves on SIGTERM exits as a shell would report that signal."""
+    """Return True if the status means that a signal ended the program.
+
+    A program that saves on SIGTERM exits with the status that a shell reports for that signal.
+    """
     return status < 0 or status == 128 + signal.SIGTERM
 
 
 def describe_exit(status: int) -> str:
+    """Put an exit status into words. A negative status is a signal, as in `subprocess`."""
     if status >= 0:
         return f"it exited with status {status}" if status else "it finished"
     with suppress(ValueError):
@@ -68,11 +86,12 @@ def describe_exit(status: int) -> str:
 
 
 def log_message(message: str) -> None:
-    """In the job's log."""
+    """Write a line from Tunery to the job's log."""
     print(f"tunery: {message}", file=sys.stderr, flush=True)
 
 
 def free_ports(count: int) -> list[int]:
+    """Return `count` different TCP ports that are free at this moment."""
     with ExitStack() as held:
         probes = [held.enter_context(socket.socket()) for _ in range(count)]
         for probe in probes:
@@ -81,29 +100,35 @@ def free_ports(count: int) -> list[int]:
 
 
 def address(host: str, port: int) -> str:
+    """Return `host:port`, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def replica_variables(rank: int, peers: Sequence[str]) -> dict[str, str]:
+    """Return the variables that tell a replica about its peers. A single replica gets none."""
     return {RANK: str(rank), PEERS: ",".join(peers)} if len(peers) > 1 else {}
 
 
-_NOT_FOUND = 127
-
-
 def wrapper_command(argv: Sequence[str], grace: float) -> list[str]:
-    """It ends as `argv` does. It passes SIGTERM on, and kills `grace` seconds later."""
+    """Return a command that runs `argv` under a wrapper process, and exits with its status.
+
+    The wrapper forwards SIGTERM, and kills the program `grace` seconds later.
+    """
     return [sys.executable, "-P", "-m", "tunery.jobs.supervision", str(grace), *argv]
 
 
 def run_program(argv: Sequence[str], env: Mapping[str, str], grace: float | None = None) -> int:
-    """Returns a status as `subprocess` does. With no `grace`, SIGTERM is left to the caller."""
+    """Run a program, kill what it leaves behind, and return its status as `subprocess` does.
+
+    With `grace`, SIGTERM is forwarded and SIGKILL follows that many seconds later. Without it, the
+    caller must handle SIGTERM.
+    """
     process_tree.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM})
     try:
         program = subprocess.Popen(argv, env=env, preexec_fn=_prepare_child)
         if grace is not None:
-            _pass_on_sigterm(program.pid, grace)
+            _forward_sigterm(program.pid, grace)
     except OSError as error:
         print(f"tunery: can't run {argv[0]}: {error.strerror}.", file=sys.stderr, flush=True)
         return _NOT_FOUND
@@ -117,6 +142,7 @@ def run_program(argv: Sequence[str], env: Mapping[str, str], grace: float | None
 
 
 def exit_as(status: int) -> NoReturn:
+    """Exit with the status. For a negative status, end this process by that signal."""
     if status < 0:
         with suppress(OSError):  # SIGKILL has no handler to remove.
             signal.signal(-status, signal.SIG_DFL)
@@ -129,7 +155,7 @@ def _prepare_child() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _pass_on_sigterm(pid: int, grace: float) -> None:
+def _forward_sigterm(pid: int, grace: float) -> None:
     def send(number: int) -> None:
         with suppress(ProcessLookupError):
             os.kill(pid, number)

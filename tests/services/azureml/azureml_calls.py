@@ -88,7 +88,7 @@ def test_arguments_stay_text_and_the_job_starts_in_app(azure, project):
     assert json.loads(jobs.logs(status, None)) == ["/app", "show.py", *words]
 
 
-def test_a_submission_outlasts_faults_and_is_made_once(azure, monkeypatch):
+def test_a_submission_survives_transient_errors_and_is_made_once(azure, monkeypatch):
     azure.service.holds_jobs = True
     jobs = service(azure)
     azure.fail("PUT", "/environments/", 500)

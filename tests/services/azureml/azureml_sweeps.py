@@ -1,4 +1,4 @@
-"""Whole sweeps whose jobs the stand-in runs. test_azureml_jobs.py runs these."""
+"""Whole sweeps whose jobs a fake Azure ML runs. test_azureml_jobs.py runs these."""
 
 import json
 import os
@@ -100,7 +100,7 @@ def test_a_sweep_outlasts_preemption(azure, project, tmp_path_factory):
 
 
 class Unpacker:
-    """In place of a builder: the stand-in gets the context's files as the image's /app."""
+    """A fake builder, which gives the context's files to the fake Azure ML as the image's /app."""
 
     title = "a copy"
 

@@ -1,3 +1,5 @@
+"""A Keras training for test_framework_callbacks.py."""
+
 import keras
 import numpy as np
 from shared import digest, trained

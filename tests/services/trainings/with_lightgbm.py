@@ -1,3 +1,5 @@
+"""A LightGBM training for test_framework_callbacks.py."""
+
 import lightgbm as lgb
 import numpy as np
 from shared import digest, trained

@@ -1,3 +1,5 @@
+"""A Lightning training for test_framework_callbacks.py."""
+
 import lightning
 import pytorch_lightning
 import torch

@@ -1,3 +1,5 @@
+"""A Transformers training for test_framework_callbacks.py."""
+
 from pathlib import Path
 
 import torch

@@ -1,3 +1,5 @@
+"""An XGBoost training for test_framework_callbacks.py."""
+
 import numpy as np
 import xgboost as xgb
 from shared import digest, trained

@@ -1,3 +1,5 @@
+"""Fixtures for the Vertex AI cases, which run against a fake Google Cloud."""
+
 import socket
 from functools import partial
 
@@ -28,5 +30,5 @@ def google(project, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def vertex(google):
-    """Makes a service."""
+    """Return a function that creates a Vertex AI service."""
     return partial(Vertex, project=PROJECT, endpoint=google.endpoint, image="train", poll=0.01)

@@ -117,7 +117,7 @@ def test_a_submission_that_meets_a_fault_makes_one_job(vertex, google, monkeypat
     assert [run.number for run in google.jobs.runs] == [number]
 
 
-def test_throttling_is_waited_out_and_an_outage_is_a_passing_fault(vertex, google):
+def test_throttling_is_waited_out_and_an_outage_is_a_transient_error(vertex, google):
     google.faults["list_jobs"] = [ApiError(429, "Slow down.", headers={"Retry-After": "1"})]
     start = time.monotonic()
     assert vertex().statuses("g") == []
@@ -209,7 +209,7 @@ def test_check_names_what_is_missing(vertex, google, monkeypatch):
     google.denied = {"aiplatform.customJobs.create", "aiplatform.customJobs.cancel"}
     assert re.search(r"lack \S+create, \S+cancel in .* roles/aiplatform.user", complaint())
     google.faults["test_permissions"] = [disabled]
-    vertex().check(job())  # It can't be told, which is no reason to stop.
+    vertex().check(job())  # A check that can't be made is no reason to stop.
     google.denied = {"iam.serviceAccounts.actAs"}
     assert f"lack iam.serviceAccounts.actAs on {ROBOT}" in complaint(job(service_account=ROBOT))
 

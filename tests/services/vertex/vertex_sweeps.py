@@ -1,4 +1,4 @@
-"""Whole sweeps, whose jobs the stand-in runs."""
+"""Whole sweeps whose jobs a fake Vertex AI runs. test_vertex_jobs.py runs these."""
 
 import json
 import os

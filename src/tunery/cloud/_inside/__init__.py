@@ -1,1 +1,4 @@
-"""What runs first in a launched job: it sets the scene, and then runs the user's entry point."""
+"""The program that a launched job starts. It prepares the process, and runs the entry point.
+
+Read `main.py` first.
+"""

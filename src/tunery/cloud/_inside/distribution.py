@@ -1,4 +1,7 @@
-"""What `distribution_strategy="auto"` does before the script starts."""
+"""Setting up distributed training in a launched job, as `distribution_strategy="auto"` asks.
+
+It finds the job's machines, and prepares TensorFlow, Keras, JAX or PyTorch for the script.
+"""
 
 import importlib.util
 import inspect
@@ -31,9 +34,11 @@ from tunery.worker.rendezvous import free_port, variables_for
 _POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
 
 KERAS_3 = ("keras", "keras_tuner", "tunery.integrations.keras", "tunery.integrations.keras_tuner")
+"""The modules that use the `keras` package, whatever `tf.keras` stands for."""
 _KERAS = (*KERAS_3, "tensorflow.keras", "tf_keras")
 
 _OWN_STRATEGY = ("tensorflow*.distribute.*[a-zU]Strategy", "tunery.cloud.wait_for_tpu")
+"""The names which show that a script creates its own TensorFlow strategy."""
 # TensorFlow refuses these once a strategy exists.
 _DEVICE_SETTINGS = (
     "tensorflow.config*.set_memory_growth",
@@ -44,9 +49,11 @@ _DEVICE_SETTINGS = (
 
 
 class JobMachines(NamedTuple):
+    """The machines of this job, and the rank of this one."""
+
     rank: int
     peers: list[Listening]
-    """By rank, with this one among them."""
+    """Every machine's address in order of rank, including this machine's."""
 
     @property
     def are_several(self) -> bool:
@@ -59,11 +66,14 @@ class _TfTask(msgspec.Struct):
 
 
 class _TfCluster(msgspec.Struct):
+    """The JSON in `TF_CONFIG` or in Vertex AI's `CLUSTER_SPEC`."""
+
     cluster: dict[str, list[str]] = {}
     task: _TfTask = msgspec.field(default_factory=_TfTask)
 
 
 def machines_in(variables: Mapping[str, str]) -> JobMachines:
+    """Read the job's machines from the environment variables that its service set."""
     name = next((name for name in (PEERS, "CLUSTER_SPEC", "TF_CONFIG") if variables.get(name)), "")
     try:
         if name == PEERS:
@@ -83,16 +93,17 @@ def machines_in(variables: Mapping[str, str]) -> JobMachines:
 
 
 def _read_cluster(text: str) -> tuple[int, list[str]]:
+    """Return this machine's rank and every machine's address, from `_TfCluster` JSON."""
     spec = msgspec.json.decode(text, type=_TfCluster)
     tasks = {
         (pool, index): address
         for pool in _POOLS
         for index, address in enumerate(spec.cluster.get(pool, ()))
     }
-    own = spec.task.type, spec.task.index
-    if spec.cluster and own not in tasks:
+    this_task = spec.task.type, spec.task.index
+    if spec.cluster and this_task not in tasks:
         raise ValueError(f"{spec.task.type!r} {spec.task.index} is not its chief or a worker")
-    return list(tasks).index(own) if tasks else 0, list(tasks.values())
+    return list(tasks).index(this_task) if tasks else 0, list(tasks.values())
 
 
 def _peer(address: str) -> Listening:
@@ -103,7 +114,10 @@ def _peer(address: str) -> Listening:
 
 
 def wait_for_names(machines: JobMachines, patience: float = 600, interval: float = 1) -> None:
-    """A cluster publishes a machine's name only once it has started, and gloo asks just once."""
+    """Wait up to `patience` seconds until every machine's host name resolves.
+
+    A cluster publishes a machine's name only once it has started, and gloo looks it up just once.
+    """
     missing = [peer.host for peer in machines.peers if not _resolves(peer.host)]
     if missing:
         print(f"Waiting for the job's other machines: {', '.join(missing)}.", file=sys.stderr)
@@ -111,7 +125,7 @@ def wait_for_names(machines: JobMachines, patience: float = 600, interval: float
     while missing and time.monotonic() < deadline:
         time.sleep(interval)
         missing = [host for host in missing if not _resolves(host)]
-    if missing:  # No error, since a machine that has done its work loses its name too.
+    if missing:  # This is no error, as a machine that has done its work loses its name too.
         print(f"Going on without an address for {', '.join(missing)}.", file=sys.stderr)
 
 
@@ -124,6 +138,7 @@ def _resolves(host: str) -> bool:
 
 
 def set_up(usage: LibraryUsage, machines: JobMachines) -> None:
+    """Set the variables for distributed training, and configure the framework on its import."""
     os.environ.update(_variables(usage, machines))
 
     def start_backend() -> None:
@@ -143,24 +158,25 @@ def set_up(usage: LibraryUsage, machines: JobMachines) -> None:
 
 
 def _variables(usage: LibraryUsage, machines: JobMachines) -> dict[str, str]:
+    """Return the environment variables that tell frameworks about the job's machines."""
     # Some libraries take these for a sign of a launcher, and would then use only one GPU.
     if not (machines.are_several or _uses_torch_distributed(usage)):
         return {}
     variables = variables_for(machines.peers, machines.rank) | {"NODE_RANK": str(machines.rank)}
-    # The service's own may name a `chief`, which scripts look for.
-    own = {"TF_CONFIG": os.environ.get("TF_CONFIG", "")}
-    if not machines.are_several or machines_in(own) == machines:
+    # Keep the service's TF_CONFIG if it agrees. It may name a `chief`, which scripts look for.
+    from_service = {"TF_CONFIG": os.environ.get("TF_CONFIG", "")}
+    if not machines.are_several or machines_in(from_service) == machines:
         del variables["TF_CONFIG"]
     if _starts_own_processes(usage):
         del variables["LOCAL_RANK"], variables["LOCAL_WORLD_SIZE"]
     return variables
 
 
-"""The modules that use the `keras` package, whatever `tf.keras` stands for."""
-
-
 def choose_keras(usage: LibraryUsage, machines: JobMachines) -> None:
-    """Only tf-keras can `fit` on several machines. It must be chosen before the import."""
+    """Make `tf.keras` mean tf-keras if the script needs it to `fit` on several machines.
+
+    Keras 3 can't do that. The choice must be made before TensorFlow is imported.
+    """
     fits_tf_keras = usage.has("tensorflow.keras") and "fit" in usage.attributes
     is_free = "TF_USE_LEGACY_KERAS" not in os.environ and not usage.has(*KERAS_3)
     if machines.are_several and fits_tf_keras and is_free and find_spec("tf_keras"):
@@ -169,7 +185,7 @@ def choose_keras(usage: LibraryUsage, machines: JobMachines) -> None:
 
 
 def keras_advice_for(error: BaseException) -> str | None:
-    """For what Keras 3 raises when it is made to `fit` on several machines."""
+    """Return advice if the error comes from Keras 3's `fit` on several machines, or else None."""
     is_symptom = "value (PerReplica" in str(error) or "Invalid reduction dimension" in str(error)
     if not (is_symptom and "keras" in sys.modules and "TF_CONFIG" in os.environ):
         return None
@@ -181,6 +197,7 @@ def keras_advice_for(error: BaseException) -> str | None:
 
 
 def set_tensorflow_strategy(usage: LibraryUsage, machines: JobMachines) -> None:
+    """Set a global strategy that suits the hardware, unless the script sets up its own devices."""
     import tensorflow as tf
 
     if usage.has(*_OWN_STRATEGY):
@@ -193,14 +210,18 @@ def set_tensorflow_strategy(usage: LibraryUsage, machines: JobMachines) -> None:
             f"tf.distribute.experimental_set_strategy(tf.distribute.{kind}())."
         )
         return
-    kind, *arguments = _choice_for(machines)
+    kind, *arguments = _choose_strategy(machines)
     strategy = getattr(tf.distribute, kind)(*arguments)
     tf.distribute.experimental_set_strategy(strategy)
     _keep_strategy_across_resets(strategy)
     _say(f"TensorFlow's strategy is {kind}.")
 
 
-def _choice_for(machines: JobMachines) -> tuple[str] | tuple[str, Any]:
+def _choose_strategy(machines: JobMachines) -> tuple[str] | tuple[str, Any]:
+    """Return the name of the strategy's class, followed by its argument if it has one.
+
+    For a TPU, also connect to it and initialize it.
+    """
     import tensorflow as tf
 
     if resolver := wait_for_tpu():
@@ -216,7 +237,10 @@ def _choice_for(machines: JobMachines) -> tuple[str] | tuple[str, Any]:
 
 
 def _keep_strategy_across_resets(strategy: Any) -> None:
-    """The default graph holds the strategy, and Keras's `clear_session` throws that graph away."""
+    """Set the strategy again whenever TensorFlow's default graph is reset.
+
+    That graph holds the strategy, and Keras's `clear_session` throws it away.
+    """
     import tensorflow as tf
 
     reset = tf.compat.v1.reset_default_graph
@@ -253,7 +277,7 @@ def _starts_own_processes(usage: LibraryUsage) -> bool:
 
 
 def torchrun_process_count(usage: LibraryUsage, machines: JobMachines) -> int | None:
-    """How many torchrun is to start here. None if the script is to run in this process."""
+    """Return how many processes torchrun should start, or None to run the script in this one."""
     # A shared Oracle keeps one process of each machine in step.
     if (
         not _uses_torch_distributed(usage)
@@ -262,11 +286,13 @@ def torchrun_process_count(usage: LibraryUsage, machines: JobMachines) -> int | 
     ):
         return None
     gpus = len(capacity().devices)
-    # Even for one, if other machines may have more: their torchruns count the processes together.
+    # With several machines, even one GPU needs torchrun. The other machines may have more, and
+    # their torchruns count the processes together.
     return gpus if gpus > 1 or (gpus and machines.are_several) else None
 
 
 def run_with_torchrun(count: int, command: list[str], machines: JobMachines) -> int:
+    """Run the script in `count` processes under torchrun, and return the exit status."""
     options = {
         "nnodes": len(machines.peers),
         "node-rank": machines.rank,
@@ -280,12 +306,12 @@ def run_with_torchrun(count: int, command: list[str], machines: JobMachines) -> 
     )
     received: list[int] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward_signal(number: int, _: object) -> None:
         received.append(number)
         torchrun.send_signal(number)
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, pass_on)
+        signal.signal(number, forward_signal)
     status = torchrun.wait()
     if received:
         return 128 + received[0]
@@ -293,12 +319,16 @@ def run_with_torchrun(count: int, command: list[str], machines: JobMachines) -> 
 
 
 def start_jax(usage: LibraryUsage, machines: JobMachines) -> None:
+    """Connect JAX to the job's other machines.
+
+    If the script does that itself, only supply the arguments that it leaves out.
+    """
     import jax
 
     if has_tpu() and not machines.are_several:
         return  # JAX knows a TPU's hosts better.
     initialize = jax.distributed.initialize
-    known = {
+    defaults = {
         "coordinator_address": variables_for(machines.peers, 0)["JAX_COORDINATOR_ADDRESS"],
         "num_processes": len(machines.peers),
         "process_id": machines.rank,
@@ -308,17 +338,22 @@ def start_jax(usage: LibraryUsage, machines: JobMachines) -> None:
 
     @wraps(initialize)
     def initialize_in_job(*args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(initialize).bind(*args, **kwargs).arguments
-        initialize(**known | {name: value for name, value in given.items() if value is not None})
+        arguments = inspect.signature(initialize).bind(*args, **kwargs).arguments
+        initialize(
+            **defaults | {name: value for name, value in arguments.items() if value is not None}
+        )
 
     if usage.has("jax.distributed.initialize", "keras.distribution.initialize"):
         jax.distributed.initialize = initialize_in_job
     elif machines.are_several:
-        initialize(**known)
+        initialize(**defaults)
 
 
 def exit_now_if_jax_would_hang(status: int) -> None:
-    """At exit JAX waits five minutes for the other machines, which are waiting for this one."""
+    """Exit at once after a failure if JAX is connected to other machines.
+
+    In a normal exit, JAX would wait five minutes for them, while they wait for this one.
+    """
     distributed = sys.modules.get("jax.distributed")
     if status and distributed and distributed.is_initialized():
         sys.stdout.flush()
@@ -326,17 +361,19 @@ def exit_now_if_jax_would_hang(status: int) -> None:
         os._exit(status)
 
 
-def after_import(names: Collection[str], act: Callable[[], None]) -> None:
-    """Calls `act` once, when the first of these packages to be imported is whole."""
+def after_import(names: Collection[str], callback: Callable[[], None]) -> None:
+    """Call `callback` once, as soon as one of these packages has been fully imported."""
     if any(name in sys.modules for name in names):
-        act()
+        callback()
     else:
-        sys.meta_path.insert(0, _ImportHook(names, act))
+        sys.meta_path.insert(0, _ImportHook(names, callback))
 
 
 class _ImportHook:
-    def __init__(self, names: Collection[str], act: Callable[[], None]) -> None:
-        self.act = act
+    """A finder for `sys.meta_path` that wraps the loaders of the named packages."""
+
+    def __init__(self, names: Collection[str], callback: Callable[[], None]) -> None:
+        self.callback = callback
         self.is_idle = False
         self._names = names
 
@@ -348,13 +385,15 @@ class _ImportHook:
             spec = importlib.util.find_spec(name)
         finally:
             self.is_idle = False
-        # To be found is not yet to be imported: libraries often just look for a framework.
+        # Wait for the loader to run, as libraries often only check that a framework exists.
         if spec and spec.loader:
             spec.loader = _HookedLoader(spec, spec.loader, self)
         return spec
 
 
 class _HookedLoader(Loader):
+    """A loader that runs the real loader, and then the hook's callback."""
+
     def __init__(self, spec: ModuleSpec, loader: Loader, hook: _ImportHook) -> None:
         self._spec = spec
         self._loader = loader
@@ -364,4 +403,4 @@ class _HookedLoader(Loader):
         self._hook.is_idle = True  # These packages import each other.
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        self._hook.act()
+        self._hook.callback()

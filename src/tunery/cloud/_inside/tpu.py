@@ -1,4 +1,4 @@
-"""Finds the job's TPU: a node that is still starting, or the chips of a TPU VM."""
+"""Finding a launched job's TPU, which is either a separate node or the chips of a TPU VM."""
 
 import math
 import os
@@ -13,6 +13,7 @@ from tunery.model.errors import InputError, TuneryError
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
+"""Google's PCI vendor id."""
 # Google's disks and network cards have the same vendor.
 _TPU_CHIPS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 
@@ -22,20 +23,40 @@ class TpuError(TuneryError, RuntimeError):
 
 
 class _TpuNode(msgspec.Struct):
+    """The JSON in `TPU_CONFIG`."""
+
     tpu_node_name: str
     zone: str | None = None
     project: str | None = None
 
 
 def wait_for_tpu(tries: int = 40, interval: float = 10) -> Any:
-    """TensorFlow's `TPUClusterResolver` for the job's TPU, or None if the job has none.
+    """Wait until the job's TPU is ready, so that the script can create its own TPU strategy.
 
-    A TPU VM's is ready at once. The node that `TPU_CONFIG` names is asked up to `tries` times,
-    `interval` seconds apart, until it has a worker.
+    The chips of a TPU VM are ready at once. A node that `TPU_CONFIG` names is ready when it has
+    a worker.
+
+    Args:
+        tries: How many times to check the node.
+        interval: The seconds to wait between two checks.
+
+    Returns:
+        TensorFlow's `TPUClusterResolver` for the TPU, or None if the job has no TPU.
 
     Raises:
-        TuneryError: The node never had a worker. It is a `RuntimeError` too, and its cause is the
-            last error.
+        TuneryError: The node never had a worker. The error is also a `RuntimeError`, and its
+            cause is the last error from the node.
+
+    Example:
+        ```python
+        import tensorflow as tf
+        import tunery.cloud
+
+        if resolver := tunery.cloud.wait_for_tpu():
+            tf.config.experimental_connect_to_cluster(resolver)
+            tf.tpu.experimental.initialize_tpu_system(resolver)
+            strategy = tf.distribute.TPUStrategy(resolver)
+        ```
     """
     if not isinstance(tries, int) or tries < 1:
         raise InputError(f"must be a whole number, 1 or more, not {tries!r}.", ("tries",))
@@ -55,7 +76,7 @@ def wait_for_tpu(tries: int = 40, interval: float = 10) -> Any:
             resolver = make_resolver(tpu=node.tpu_node_name, zone=node.zone, project=node.project)
             if resolver.cluster_spec().as_dict().get("worker"):
                 return resolver
-        except Exception as error:  # Until the node exists, its client raises all sorts.
+        except Exception as error:  # Until the node exists, its client raises many kinds.
             last_error = error
     cause = f" The last error was {type(last_error).__name__}: {last_error}" if last_error else ""
     raise TpuError(
@@ -65,6 +86,7 @@ def wait_for_tpu(tries: int = 40, interval: float = 10) -> Any:
 
 
 def has_tpu() -> bool:
+    """Return True if the environment names a TPU, or this machine has TPU chips."""
     is_named = os.environ.get("TPU_CONFIG") or os.environ.get("TPU_ACCELERATOR_TYPE")
     return bool(is_named) or any(map(_is_chip, _PCI_DEVICES.glob("*")))
 
@@ -77,6 +99,7 @@ def _is_chip(device: Path) -> bool:
 
 
 def _node() -> _TpuNode | None:
+    """Return the node that `TPU_CONFIG` names, or None if it is not set."""
     if not (text := os.environ.get("TPU_CONFIG")):
         return None
     try:

@@ -1,1 +1,1 @@
-"""Azure Machine Learning as a job service."""
+"""Azure Machine Learning as a job service. Read `service.py` first."""

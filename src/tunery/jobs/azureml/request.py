@@ -1,4 +1,7 @@
-"""What a command job asks for: its workspace, its VM size and the parts of its REST JSON."""
+"""Finding the Azure ML workspace, choosing a VM size, and building the parts of a job's request.
+
+Nothing here contacts Azure. The VM sizes that Tunery knows are listed in this file.
+"""
 
 import hashlib
 import json
@@ -31,22 +34,26 @@ _SUCCESSORS = {
     "NVIDIA_TESLA_V100": "NVIDIA_A100_80GB",
     "NVIDIA_L4": "NVIDIA_A10",
 }
+"""The GPUs that Azure doesn't offer, each with one to use instead."""
 _RETIRED_SIZE = re.compile(r"Standard_(NC\d+r?(s_v[23]|_Promo)?|ND\d+r?s)", re.IGNORECASE)
 
 ENVIRONMENT = "tunery"
+"""The name of the Azure ML environment that gets one version for each image."""
 _MAX_TAGS, _MAX_KEY_LENGTH, _MAX_VALUE_LENGTH = 50, 100, 1000
 # Azure ML starts a job in a folder of its own, whatever the image's WORKDIR is.
-_INTO_IMAGE = "if [ -d /app ]; then cd /app; fi"
+_ENTER_APP_FOLDER = "if [ -d /app ]; then cd /app; fi"
 
 
 class _WorkspaceField(NamedTuple):
+    """Where to find one field of `AzureWorkspace`, how to check it, and advice if it is wrong."""
+
     variables: tuple[str, ...]
     key_in_config: str
     pattern: str
     fix: str
 
 
-_PARTS = {
+_WORKSPACE_FIELDS = {
     "subscription": _WorkspaceField(
         ("AZUREML_ARM_SUBSCRIPTION", "AZURE_SUBSCRIPTION_ID"),
         "subscription_id",
@@ -69,13 +76,15 @@ _PARTS = {
 
 
 class AzureWorkspace(NamedTuple):
+    """The three names that identify an Azure ML workspace. An unknown one is None."""
+
     subscription: str | None
     resource_group: str | None
     workspace: str | None
 
     @property
     def id(self) -> str:
-        """With a placeholder for each part that is not known."""
+        """The workspace's resource id, with a placeholder for each part that is unknown."""
         subscription, group, name = (part or key.upper() for key, part in self._asdict().items())
         return (
             f"/subscriptions/{subscription}/resourceGroups/{group}"
@@ -83,18 +92,19 @@ class AzureWorkspace(NamedTuple):
         )
 
     def completed(self) -> "AzureWorkspace":
-        config = {} if all(self) else _config()
+        """Return a checked copy, with missing parts taken from variables or from config.json."""
+        config = {} if all(self) else _find_config()
         found = []
-        for (name, part), given in zip(_PARTS.items(), self, strict=True):
-            offers = (given, *map(os.getenv, part.variables), config.get(part.key_in_config))
-            value = next((str(offer) for offer in offers if offer), None)
+        for (name, part), argument in zip(_WORKSPACE_FIELDS.items(), self, strict=True):
+            candidates = (argument, *map(os.getenv, part.variables), config.get(part.key_in_config))
+            value = next((str(candidate) for candidate in candidates if candidate), None)
             if value and not re.fullmatch(part.pattern, value):
                 raise InputError(f"Azure has none like {value!r}. {part.fix}", (name,))
             found.append(value)
         return AzureWorkspace(*found)
 
     def require_complete(self) -> None:
-        for (name, part), value in zip(_PARTS.items(), self, strict=True):
+        for (name, part), value in zip(_WORKSPACE_FIELDS.items(), self, strict=True):
             if not value:
                 raise InputError(
                     f"is not set. Give it, or set {part.variables[0]}, or put the workspace's "
@@ -103,8 +113,11 @@ class AzureWorkspace(NamedTuple):
                 )
 
 
-def _config() -> dict[str, object]:
-    """The nearest one that is a workspace's. Much else has that name."""
+def _find_config() -> dict[str, object]:
+    """Return the nearest config.json that describes a workspace.
+
+    Many other files have that name.
+    """
     for folder in (Path.cwd(), *Path.cwd().parents):
         for file in (folder / ".azureml" / "config.json", folder / "config.json"):
             with suppress(OSError, ValueError):
@@ -115,14 +128,17 @@ def _config() -> dict[str, object]:
 
 
 class VmSize(NamedTuple):
+    """One of Azure's machine types."""
+
     name: str
     cpus: int
     gibibytes: float
     gpus: int = 0
 
-    def holds(self, asked: Request) -> bool:
-        has_room = self.cpus >= asked.cpus and self.gibibytes * _GIB >= asked.memory
-        return has_room and self.gpus >= (asked.gpus or 0)
+    def holds(self, resources: Request) -> bool:
+        """Return True if the machine is large enough for one replica of the request."""
+        has_room = self.cpus >= resources.cpus and self.gibibytes * _GIB >= resources.memory
+        return has_room and self.gpus >= (resources.gpus or 0)
 
     def __str__(self) -> str:
         return f"{self.name} ({_amounts(self.cpus, self.gibibytes, self.gpus)})"
@@ -154,7 +170,7 @@ _WITH_GPU = {
         VmSize("Standard_NV36ads_A10_v5", 36, 440, 1),
         VmSize("Standard_NV72ads_A10_v5", 72, 880, 2),
     ),
-    # The smaller A100 comes only by the eight.
+    # The 40 GB A100 comes only in a machine that has eight.
     "NVIDIA_TESLA_A100": (*_A100_80GB, VmSize("Standard_ND96asr_v4", 96, 900, 8)),
     "NVIDIA_A100_80GB": _A100_80GB,
     "NVIDIA_H100_80GB": (
@@ -170,30 +186,34 @@ _BY_NAME = {size.name.lower(): size for row in (_WITHOUT_GPU, *_WITH_GPU.values(
 
 
 class SizeChoice(NamedTuple):
+    """The VM size for a job, with any warnings. None leaves it to the compute target."""
+
     size: str | None
     warnings: list[str]
 
 
-def choose_size(asked: Request, machine: Machine) -> SizeChoice:
+def choose_size(resources: Request, machine: Machine) -> SizeChoice:
+    """Choose the size that the user named, or else the smallest one that meets the request."""
     if machine.type:
-        return _named(machine.type, asked)
-    sizes = _with_gpu(machine.accelerator or _DEFAULT_GPU) if asked.gpus else _WITHOUT_GPU
+        return _check_named_size(machine.type, resources)
+    sizes = _sizes_with_gpu(machine.accelerator or _DEFAULT_GPU) if resources.gpus else _WITHOUT_GPU
     in_order = sorted(sizes, key=lambda size: (size.gpus, size.cpus, size.gibibytes))
-    size = next((size for size in in_order if size.holds(asked)), None)
+    size = next((size for size in in_order if size.holds(resources)), None)
     if size is None:
         raise InputError(
-            f"no size that Tunery knows has {described(asked)}. The largest is {in_order[-1]}. "
+            f"no size that Tunery knows has {described(resources)}. The largest is {in_order[-1]}. "
             "Ask for less, or name a size in `machine`."
         )
-    is_larger = size.cpus > asked.cpus or size.gibibytes * _GIB > asked.memory
-    if size.gpus > math.ceil(asked.gpus or 0) or (machine.is_exact and is_larger):
-        warning = f"Azure has no size with just {described(asked)}, so you pay for {size}."
+    is_larger = size.cpus > resources.cpus or size.gibibytes * _GIB > resources.memory
+    if size.gpus > math.ceil(resources.gpus or 0) or (machine.is_exact and is_larger):
+        warning = f"Azure has no size with just {described(resources)}, so you pay for {size}."
         return SizeChoice(size.name, [warning])
     return SizeChoice(size.name, [])
 
 
-def described(asked: Request) -> str:
-    return _amounts(asked.cpus, asked.memory / _GIB, math.ceil(asked.gpus or 0))
+def described(resources: Request) -> str:
+    """Put a request into words, such as "4 CPUs, 16 GiB, 1 GPU"."""
+    return _amounts(resources.cpus, resources.memory / _GIB, math.ceil(resources.gpus or 0))
 
 
 def _amounts(cpus: float, gibibytes: float, gpus: int) -> str:
@@ -202,7 +222,8 @@ def _amounts(cpus: float, gibibytes: float, gpus: int) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _named(name: str, asked: Request) -> SizeChoice:
+def _check_named_size(name: str, resources: Request) -> SizeChoice:
+    """Check a size that the user named. An unknown size is passed on with a warning."""
     if _RETIRED_SIZE.fullmatch(name):
         raise InputError(
             f"Azure has retired {name}. Use Standard_NC4as_T4_v3 or Standard_NC24ads_A100_v4.",
@@ -212,15 +233,17 @@ def _named(name: str, asked: Request) -> SizeChoice:
         return SizeChoice(
             name, [f"Tunery doesn't know the size {name}, and passes it on as it is."]
         )
-    if not size.holds(asked):
+    if not size.holds(resources):
         raise InputError(
-            f"{size} is too small for {described(asked)}. Name a larger size, or none.",
+            f"{size} is too small for {described(resources)}. Name a larger size, or none.",
             ("machine",),
         )
     return SizeChoice(size.name, [])
 
 
-def _with_gpu(accelerator: str) -> tuple[VmSize, ...]:
+def _sizes_with_gpu(accelerator: str) -> tuple[VmSize, ...]:
+    """Return the sizes that have this GPU, which may be given by a short name such as "T4"."""
+
     def model(name: str) -> str:
         return name.upper().removeprefix("NVIDIA_").removeprefix("TESLA_")
 
@@ -238,25 +261,27 @@ def _with_gpu(accelerator: str) -> tuple[VmSize, ...]:
 
 
 def job_command(argv: Sequence[str]) -> str:
-    """One line for a shell, in which every word stays as it is.
+    """Return a shell command line that runs `argv` with every word unchanged.
 
-    Azure ML expands `${{x}}` and `$[[x]]`, and its SDK `{inputs.x}`, within quotes too, and has
-    no escape for them. An empty pair of quotes breaks each up, and the shell joins it again.
+    Azure ML expands `${{x}}` and `$[[x]]`, and its SDK expands `{inputs.x}`. They do so even within
+    quotes, and there is no escape. So an empty pair of quotes is put inside each, which the shell
+    removes.
     """
     if any("\0" in word for word in argv):
         raise InputError("an argument holds a NUL character. Remove it.")
     words = re.sub(r"[${]", r"\g<0>''", shlex.join(argv))
-    return f"{_INTO_IMAGE}; exec {words}"
+    return f"{_ENTER_APP_FOLDER}; exec {words}"
 
 
-def job_variables(given: Mapping[str, str]) -> dict[str, str]:
-    for name, value in given.items():
+def job_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables, or raise if Azure ML would take one for an expression."""
+    for name, value in variables.items():
         if "${{" in value:
             raise InputError(
                 "holds ${{, which Azure ML takes for an expression. Encode the value.",
                 ("env", name),
             )
-    return dict(given)
+    return dict(variables)
 
 
 def environment_version(image: str) -> str:
@@ -264,11 +289,12 @@ def environment_version(image: str) -> str:
 
 
 def group_tag(group: str) -> str:
-    """Jobs can be listed by a tag's key, but not by its value."""
+    """Return the key of a group's tag. Jobs can be listed by a tag's key, but not by its value."""
     return f"tunery-group-{group}"
 
 
 def job_tags(labels: Mapping[str, str], group: str) -> dict[str, str]:
+    """Check the labels against Azure's limits, and add the tag for the job's group."""
     if len(labels) >= _MAX_TAGS:
         raise InputError(
             f"a job may have {_MAX_TAGS} tags, and Tunery needs one. Give fewer.", ("labels",)
@@ -283,11 +309,12 @@ def job_tags(labels: Mapping[str, str], group: str) -> dict[str, str]:
     return {**labels, group_tag(group): "true"}
 
 
-def job_identity(given: str) -> dict[str, Json]:
-    if given == "managed":
+def job_identity(identity: str) -> dict[str, Json]:
+    """Convert the `identity` argument to the request's JSON."""
+    if identity == "managed":
         return {"identityType": "Managed"}
-    if re.fullmatch(GUID, given):
-        return {"identityType": "Managed", "clientId": given}
+    if re.fullmatch(GUID, identity):
+        return {"identityType": "Managed", "clientId": identity}
     raise InputError(
         "must be `managed`, for the compute's own identity, or the client id of a user-assigned "
         "one, which `az identity list` shows."

@@ -1,4 +1,7 @@
-"""Azure Machine Learning as a job service: each job is a command job in an image."""
+"""The Azure ML job service, which runs each job as a command job in an image.
+
+This file also has the checks before a submission, and the reading of jobs' logs.
+"""
 
 import math
 import re
@@ -41,12 +44,13 @@ _NAMES = {
     "experiment": (r"[A-Za-z0-9][A-Za-z0-9_-]{0,254}", "Use letters, digits, - and _."),
     "endpoint": (r"https://[^\s/@?#]+/?", "Give Resource Manager's address, as https://HOST."),
 }
+"""The pattern that each of these arguments must match, and advice if it doesn't."""
 
 _PROVIDER = "Microsoft.MachineLearningServices"
 _ACTIONS = ("jobs/read", "jobs/write", "jobs/cancel/action", "environments/write")
 
 Cursor = dict[str, int]
-"""How many bytes of each file have been given out."""
+"""How many bytes of each log file have been read."""
 
 _LOG_TAIL_BYTES = 64_000
 _OUTPUT = re.compile(r"user_logs/(?:.*/)?std_log_?(.*)\.txt$")
@@ -54,6 +58,8 @@ _OUTPUT = re.compile(r"user_logs/(?:.*/)?std_log_?(.*)\.txt$")
 
 @dataclass(kw_only=True)
 class AzureML(ContainerService):
+    """A `JobService` for Azure ML. docs/azure-ml-jobs.md describes its arguments."""
+
     title: ClassVar[str] = "Azure ML"
     extras: ClassVar[tuple[str, ...]] = ("azure",)
 
@@ -67,7 +73,7 @@ class AzureML(ContainerService):
     cloud: Literal["AzureCloud", "AzureUSGovernment", "AzureChinaCloud"] = "AzureCloud"
     endpoint: str | None = None
     topology: str | None = field(default=None, init=False)
-    """No argument here: Azure has no TPUs."""
+    """This is not an argument of this service, because Azure has no TPUs."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,6 +90,7 @@ class AzureML(ContainerService):
         with under("shared_memory"):
             self._shared = None if self.shared_memory is None else parse_size(self.shared_memory)
         self._active: defaultdict[str, set[str]] = defaultdict(set)
+        """The jobs last seen unfinished, by group."""
         self._endings: dict[str, JobStatus] = {}
 
     @property
@@ -137,15 +144,15 @@ class AzureML(ContainerService):
         return jobs
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
-        return tail(self._client, job)
+        return _read_log_tail(self._client, job)
 
     def follow(
         self, job: JobStatus, folder: str | None, cursor: Cursor | None = None
     ) -> tuple[str, Cursor]:
-        return since(self._client, job, cursor or {})
+        return _read_new_logs(self._client, job, cursor or {})
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
-        """One that can't be cancelled doesn't keep the rest running."""
+        """Try to cancel every job, and then raise the first error, if there was one."""
         failures = []
         for job in jobs:
             try:
@@ -166,6 +173,7 @@ class AzureML(ContainerService):
         return AzureClient(self._location, self.cloud, self.endpoint)
 
     def _status(self, name: str, state: str | None, limit: float | None) -> JobStatus:
+        """Return the job's status. The cause of a failure is fetched once and then cached."""
         job = states.status_of(name, state)
         has_details = job.phase == "failed" or (job.phase == "cancelled" and limit)
         if has_details and name not in self._endings:
@@ -179,12 +187,13 @@ class AzureML(ContainerService):
         _reject_unsupported(job, machine)
         if not self._cluster:
             return choose_size(job.resources, machine)
-        # Of the computes, only Kubernetes has sizes to choose from, under names of its own.
+        # Only a Kubernetes compute target has sizes to choose from, and it has its own names.
         is_ignored = machine.accelerator and not machine.type
         warning = f"The accelerator is ignored: jobs get whatever {self._cluster} has."
         return SizeChoice(machine.type, [warning] if is_ignored else [])
 
     def _body(self, job: Job) -> dict[str, Json]:
+        """Return the command job as REST JSON."""
         count, variables = job.resources.replicas, self.variables_of(job)
         if self._identity and "clientId" in self._identity:
             variables.setdefault("AZURE_CLIENT_ID", self._identity["clientId"])
@@ -210,8 +219,8 @@ class AzureML(ContainerService):
             "limits": limit and {"jobLimitsType": "Command", "timeout": limit},
             "identity": self._identity,
         }
-        given = {key: value for key, value in properties.items() if value}
-        return {"name": job.name, "properties": given}
+        present = {key: value for key, value in properties.items() if value}
+        return {"name": job.name, "properties": present}
 
 
 def _reject_unsupported(job: Job, machine: Machine) -> None:
@@ -226,52 +235,58 @@ def _reject_unsupported(job: Job, machine: Machine) -> None:
         raise InputError("Azure ML has none. Set `identity` instead.", ("service_account",))
 
 
-def _check_permissions(client: "AzureClient", place: AzureWorkspace) -> None:
+def _check_permissions(client: "AzureClient", workspace: AzureWorkspace) -> None:
     client.region()  # It fails for a missing sign-in or workspace.
-    roles = client.listed(f"{place.id}/providers/Microsoft.Authorization/permissions", "2022-04-01")
+    roles = client.listed(
+        f"{workspace.id}/providers/Microsoft.Authorization/permissions", "2022-04-01"
+    )
     actions = (f"{_PROVIDER}/workspaces/{action}" for action in _ACTIONS)
     missing = [action for action in actions if not any(_allows(role, action) for role in roles)]
     if roles and missing:
         raise InputError(
-            f"you lack {', '.join(missing)} on the workspace {place.workspace}. Ask its owner "
+            f"you lack {', '.join(missing)} on the workspace {workspace.workspace}. Ask its owner "
             "for the role AzureML Data Scientist."
         )
 
 
-def _check_cluster(client: "AzureClient", place: AzureWorkspace, name: str, asked: Request) -> None:
+def _check_cluster(
+    client: "AzureClient", workspace: AzureWorkspace, name: str, resources: Request
+) -> None:
+    """Raise unless the compute target exists, and has enough nodes that are large enough."""
     if (compute := client.compute(name)) is None:
         raise InputError(unknown("compute", name, client.compute_names()), ("compute",))
-    if compute.max_nodes is not None and compute.max_nodes < asked.replicas:
+    if compute.max_nodes is not None and compute.max_nodes < resources.replicas:
         raise InputError(
             f"{name} has at most {counted(compute.max_nodes, 'node')}, and a job needs "
-            f"{asked.replicas}. Raise its maximum, or remove `compute` to run serverless.",
+            f"{resources.replicas}. Raise its maximum, or remove `compute` to run serverless.",
             ("compute",),
         )
-    if offer := _available_sizes(client, place).get((compute.size or "").lower()):
-        _check_size_fits(offer, asked, "compute")
+    if offer := _available_sizes(client, workspace).get((compute.size or "").lower()):
+        _check_size_fits(offer, resources, "compute")
 
 
 def _check_serverless(
-    client: "AzureClient", place: AzureWorkspace, size: str, asked: Request, spot: bool
+    client: "AzureClient", workspace: AzureWorkspace, size: str, resources: Request, spot: bool
 ) -> None:
-    if not (offers := _available_sizes(client, place)):
+    """Raise unless the region offers the size, and the quota is large enough for one job."""
+    if not (offers := _available_sizes(client, workspace)):
         return
     if (offer := offers.get(size.lower())) is None:
-        like = nearest(size, (each["name"] for each in offers.values()))
+        suggestion = nearest(size, (other["name"] for other in offers.values()))
         raise InputError(
             f"Azure ML has no {size} in {client.region()}. Name one that `az ml compute "
-            f"list-sizes` shows{f', such as {like}' if like else ''}.",
+            f"list-sizes` shows{f', such as {suggestion}' if suggestion else ''}.",
             ("machine",),
         )
-    _check_size_fits(offer, asked, "machine")
+    _check_size_fits(offer, resources, "machine")
     if spot and offer.get("lowPriorityCapable") is False:
         raise InputError(f"{size} has no spot machines. Choose another size.", ("spot",))
-    tier, cores = "LowPriority" if spot else "Dedicated", offer["vCPUs"] * asked.replicas
-    for usage in _regional(client, place, "usages"):
+    tier, cores = "LowPriority" if spot else "Dedicated", offer["vCPUs"] * resources.replicas
+    for usage in _list_in_region(client, workspace, "usages"):
         quota = usage["name"]["value"]
         is_family = quota.lower() == offer["family"].lower()
         is_of_tier = f"/{tier}cores/".lower() in usage["type"].lower()
-        # A limit of -1 is none. Cores that are in use only make the job wait.
+        # A limit of -1 means unlimited. Cores that are in use only make the job wait.
         is_short = 0 <= usage["limit"] < cores
         if is_short and (quota == f"Total{tier}Cores" or (is_family and is_of_tier)):
             raise InputError(
@@ -283,44 +298,50 @@ def _check_serverless(
 
 def _allows(role: Mapping[str, Json], action: str) -> bool:
     def names(key: str) -> bool:
-        return any(fnmatchcase(action.lower(), each.lower()) for each in role.get(key) or ())
+        return any(fnmatchcase(action.lower(), pattern.lower()) for pattern in role.get(key) or ())
 
     return names("actions") and not names("notActions")
 
 
-def _regional(client: "AzureClient", place: AzureWorkspace, kind: str) -> list[Json]:
-    """Not through the SDK's entities, whose attributes are spelt differently by release."""
-    scope = f"/subscriptions/{place.subscription}/providers/{_PROVIDER}"
+def _list_in_region(client: "AzureClient", workspace: AzureWorkspace, kind: str) -> list[Json]:
+    """Return the "usages" or "vmSizes" of the workspace's region, as JSON.
+
+    The SDK's entities are avoided, because their attributes' names vary by release.
+    """
+    scope = f"/subscriptions/{workspace.subscription}/providers/{_PROVIDER}"
     return client.listed(f"{scope}/locations/{client.region()}/{kind}", "2024-10-01")
 
 
-def _available_sizes(client: "AzureClient", place: AzureWorkspace) -> dict[str, Json]:
-    return {offer["name"].lower(): offer for offer in _regional(client, place, "vmSizes")}
+def _available_sizes(client: "AzureClient", workspace: AzureWorkspace) -> dict[str, Json]:
+    return {offer["name"].lower(): offer for offer in _list_in_region(client, workspace, "vmSizes")}
 
 
-def _check_size_fits(offer: Mapping[str, Json], asked: Request, argument: str) -> None:
+def _check_size_fits(offer: Mapping[str, Json], resources: Request, argument: str) -> None:
+    """Raise if the size is too small for a replica. `argument` is the one to blame."""
     size = VmSize(offer["name"], offer["vCPUs"], offer["memoryGB"], offer.get("gpus") or 0)
-    if not size.holds(asked):
+    if not size.holds(resources):
         raise InputError(
-            f"{size} is too small for {described(asked)}. Ask for less, or name another.",
+            f"{size} is too small for {described(resources)}. Ask for less, or name another.",
             (argument,),
         )
 
 
-def tail(client: "AzureClient", job: JobStatus) -> str:
+def _read_log_tail(client: "AzureClient", job: JobStatus) -> str:
+    """Return the end of each of the job's log files."""
     try:
         ends = (
-            _labelled(name, client.read(url, max(0, size - _LOG_TAIL_BYTES), size))
-            for name, url, size in _files(client, job)
+            _decode_with_label(name, client.read(url, max(0, size - _LOG_TAIL_BYTES), size))
+            for name, url, size in _log_files(client, job)
         )
         return client.shown("".join(ends))
     except InputError as error:
         return f"Its output can't be read from here: {error}"
 
 
-def since(client: "AzureClient", job: JobStatus, cursor: Cursor) -> tuple[str, Cursor]:
+def _read_new_logs(client: "AzureClient", job: JobStatus, cursor: Cursor) -> tuple[str, Cursor]:
+    """Return the job's output after `cursor`, and the next cursor."""
     text, cursor = "", dict(cursor)
-    for name, url, size in _files(client, job):
+    for name, url, size in _log_files(client, job):
         start = cursor.get(name, 0)
         if start > size:
             start = 0  # The job was started again.
@@ -329,18 +350,19 @@ def since(client: "AzureClient", job: JobStatus, cursor: Cursor) -> tuple[str, C
             # The rest may end within a character or a secret.
             data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
         cursor[name] = start + len(data)
-        text += _labelled(name, data)
+        text += _decode_with_label(name, data)
     return client.shown(text), cursor
 
 
-def _files(client: "AzureClient", job: JobStatus) -> list[tuple[str, str, int]]:
+def _log_files(client: "AzureClient", job: JobStatus) -> list[tuple[str, str, int]]:
+    """Return the name, URL and size in bytes of each of the job's log files."""
     urls = client.details(job.id).get("logFiles") or {}
     names = sorted(filter(_OUTPUT.search, urls))
     return [(name, urls[name], client.size(urls[name])) for name in names]
 
 
-def _labelled(name: str, data: bytes) -> str:
-    """Each machine of a job with several has a file of its own."""
+def _decode_with_label(name: str, data: bytes) -> str:
+    """Decode a log. If the job has one file per machine, put the machine before each line."""
     text, match = data.decode(errors="replace"), _OUTPUT.search(name)
     if not match or not match[1]:
         return text

@@ -1,4 +1,4 @@
-"""Reading what Azure ML says of a job's state, and of why it ended."""
+"""Converting an Azure ML job's state and error message to a `JobStatus`."""
 
 import re
 import signal
@@ -40,6 +40,7 @@ _MAX_QUOTE_LENGTH = 300
 
 
 def status_of(name: str, state: str | None) -> JobStatus:
+    """Return the status for a job's state. An unknown state counts as queued."""
     unrecognized: tuple[Phase, str] = ("queued", f"its state is {state or 'Unknown'}")
     return JobStatus(name, name, *_STATES.get(state or "", unrecognized))
 
@@ -47,7 +48,11 @@ def status_of(name: str, state: str | None) -> JobStatus:
 def explained(
     job: JobStatus, details: Mapping[str, Json], limit: float | None, shown: Callable[[str], str]
 ) -> JobStatus:
-    """`details` is the run history's record of a job that failed or was cancelled."""
+    """Return the status of a failed or cancelled job, with a more exact cause.
+
+    `details` is the job's record in the run history, `limit` is its time limit in seconds, and
+    `shown` hides secrets. Azure reports a job that reached its limit as cancelled.
+    """
     if job.phase == "cancelled":
         if limit and _duration(details) >= limit:
             return job._replace(phase="failed", cause="it reached its time limit")
@@ -58,19 +63,20 @@ def explained(
 
 
 def _failure(message: str) -> str:
-    said = _BEFORE_OUTPUT.split(message)[0]
-    quote = said[:_MAX_QUOTE_LENGTH].rstrip(".")
+    summary = _BEFORE_OUTPUT.split(message)[0]
+    quote = summary[:_MAX_QUOTE_LENGTH].rstrip(".")
     for pattern, cause in _FAILURES.items():
-        if re.search(pattern, said, re.IGNORECASE):
+        if re.search(pattern, summary, re.IGNORECASE):
             return cause.format(quote)
-    if (named := _SIGNAL.search(said)) and named[0] in signal.Signals.__members__:
+    if (named := _SIGNAL.search(summary)) and named[0] in signal.Signals.__members__:
         return f"it was killed by {named[0]}"
-    if status := _EXIT.search(said):
+    if status := _EXIT.search(summary):
         return f"it exited with status {status[1]}"
     return f"it failed ({quote})"
 
 
 def _duration(details: Mapping[str, Json]) -> float:
+    """Return how many seconds the job ran, or 0 if that is unknown."""
     with suppress(KeyError, TypeError, ValueError):
         start, end = (datetime.fromisoformat(details[f"{at}TimeUtc"]) for at in ("start", "end"))
         return (end - start).total_seconds()

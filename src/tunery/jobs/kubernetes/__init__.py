@@ -1,1 +1,1 @@
-"""Kubernetes as a job service."""
+"""Kubernetes as a job service. Read `service.py` first."""

@@ -1,7 +1,8 @@
 """A container's first process: `python -m tunery.jobs.kubernetes.entrypoint GRACE COMMAND...`.
 
-A Job decides whether to replace a pod by its exit status alone. Without this, a script that saves
-on SIGTERM and exits with 0 would count as finished, and one that is slow to go as out of memory.
+A Job decides whether to replace a pod by its exit status alone. Without this wrapper, a script that
+saves on SIGTERM and exits with 0 would count as finished. A script that is slow to exit would count
+as out of memory.
 """
 
 import os
@@ -10,15 +11,19 @@ import sys
 from contextlib import suppress
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
-"""The status if, and only if, the pod was told to stop."""
+"""The container's exit status if, and only if, the pod was told to stop."""
 MARGIN = 3
-"""Seconds between the end of the command's grace and the end of the pod's."""
+"""The seconds between the end of the command's grace period and the end of the pod's."""
 
 
 def supervise(grace: float, command: list[str]) -> int:
+    """Run the command, and return the container's exit status.
+
+    SIGTERM is forwarded to the command, and SIGKILL follows `grace` seconds later.
+    """
     was_terminated = False
 
-    def pass_on(number: int, _: object) -> None:
+    def forward_signal(number: int, _: object) -> None:
         nonlocal was_terminated
         if not was_terminated:
             signal.setitimer(signal.ITIMER_REAL, grace)
@@ -26,7 +31,7 @@ def supervise(grace: float, command: list[str]) -> int:
         with suppress(ProcessLookupError):
             os.kill(child, signal.SIGKILL if number == signal.SIGALRM else number)
 
-    # The kernel drops what is sent to a container's first process before it has a handler.
+    # The kernel drops signals to a container's first process until it has a handler.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         child = os.posix_spawnp(
@@ -34,11 +39,11 @@ def supervise(grace: float, command: list[str]) -> int:
         )
     except OSError as error:
         sys.exit(f"tunery: {command[0]} can't be started: {error.strerror}.")
-    signal.signal(signal.SIGTERM, pass_on)
-    signal.signal(signal.SIGALRM, pass_on)
+    signal.signal(signal.SIGTERM, forward_signal)
+    signal.signal(signal.SIGALRM, forward_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     while (ended := os.wait())[0] != child:
-        pass  # Orphans fall to this process.
+        pass  # This process also has to reap the container's orphans.
     if was_terminated:
         return TERMINATED_STATUS
     code = os.waitstatus_to_exitcode(ended[1])

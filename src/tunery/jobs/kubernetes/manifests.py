@@ -1,4 +1,7 @@
-"""The objects that make up one job: a Job, and the Secret and the Service that it owns."""
+"""Building and checking the manifests of one job: a Job, and the Secret and Service it owns.
+
+Nothing here contacts the cluster.
+"""
 
 import math
 import re
@@ -15,43 +18,92 @@ from tunery.model.secrets import Redactor, secrets_in, shown_variables
 from tunery.model.values import Json
 
 _PEER_PORT = 2222
-# For pods that fail with no exit status, as when a node turns them away.
+# This limits the pods that fail with no exit status, as when a node rejects them.
 _MAX_FAILED_STARTS = 6
 
 
+GKE = "cloud.google.com/"
+"""The prefix of the node labels of Google Kubernetes Engine."""
+
+_GPU, _TPU, _SPOT = "nvidia.com/gpu", "google.com/tpu", f"{GKE}gke-spot"
+# GKE's names for accelerators. The rest differ from Vertex AI's only in case and dashes.
+_ACCELERATORS = {
+    "tpu-v4-pod": "tpu-v4-podslice",
+    "tpu-v5-litepod": "tpu-v5-lite-podslice",
+    "tpu-v5e": "tpu-v5-lite-podslice",
+    "tpu-v6e": "tpu-v6e-slice",
+}
+# GKE needs a topology for every TPU. On one machine, these have a default by number of chips.
+_FLAT_TPUS = ("tpu-v5-lite-podslice", "tpu-v6e-slice")
+_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
+
+
+_SET_BY_TUNERY = "Tunery decides this. Remove it."
+_RESERVED = {
+    "spec": "give the pod's spec itself, with keys such as `volumes` and `containers`.",
+    "metadata": "give `labels` and `annotations` beside `pod`.",
+    "activeDeadlineSeconds": "give `time` beside `pod`.",
+    "terminationGracePeriodSeconds": "give `notice` beside `pod`.",
+    **dict.fromkeys(("restartPolicy", "hostname", "subdomain"), _SET_BY_TUNERY),
+}
+"""The keys that the `pod` argument may not have, each with its error message."""
+
+
+GROUP_LABEL = "tunery/group"
+"""The label that a group's Jobs and pods are found by."""
+JOB_LABEL = "batch.kubernetes.io/job-name"
+RANK_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+CONTAINER = "main"
+"""The name of the container that runs the job's command."""
+
+_PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_NAME = rf"{_PART}(\.{_PART})*"
+_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_WORD_RULE = "up to 63 letters, digits, `-`, `_` and `.`, with a letter or a digit at each end"
+
+
 class Manifests(NamedTuple):
+    """The objects of one job. Only variables need a Secret, and only replicas need a Service."""
+
     job: Json
     secret: Json | None
     service: Json | None
 
     @property
     def owned(self) -> list[Json]:
-        return [each for each in (self.secret, self.service) if each]
+        """The objects that the cluster deletes along with the Job."""
+        return [manifest for manifest in (self.secret, self.service) if manifest]
 
     @property
     def pod(self) -> Json:
+        """The Job's pod template."""
         return self.job["spec"]["template"]
 
     def shown(self) -> Json:
-        """As one List, with secrets hidden."""
+        """Return all the objects as one Kubernetes List, with secrets hidden."""
         variables = self.secret["stringData"] if self.secret else {}
         secret = self.secret and self.secret | {"stringData": shown_variables(variables)}
         [container] = self.pod["spec"]["containers"]
         hidden = secrets_in(variables, container["args"]) | secrets_in(_plain_variables(container))
-        items = [each for each in (self.job, secret, self.service) if each]
+        items = [manifest for manifest in (self.job, secret, self.service) if manifest]
         return Redactor(hidden).value({"apiVersion": "v1", "kind": "List", "items": items})
 
 
 def container(
     job: Job, settings: ServiceSettings, variables: Mapping[str, str], secrets: Sequence[str]
 ) -> Json:
-    """Kubernetes expands `$(VAR)` in a command, and not in what comes from a Secret."""
-    own = {"PYTHONUNBUFFERED": "1"}
+    """Return the container's name, command and environment.
+
+    `variables` reach it through the job's Secret, and `secrets` names the user's own Secrets.
+    Kubernetes expands `$(VAR)` in a command, so `$` is escaped there. It leaves the values from a
+    Secret alone.
+    """
+    defaults = {"PYTHONUNBUFFERED": "1"}
     if gpus := math.ceil(job.resources.gpus or 0):
         # A container's GPUs count from 0. This spares the image a need for `nvidia-smi`.
-        own["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(gpus)))
+        defaults["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(gpus)))
     env: list[Json] = [
-        {"name": name, "value": value} for name, value in own.items() if name not in variables
+        {"name": name, "value": value} for name, value in defaults.items() if name not in variables
     ]
     if (replicas := job.resources.replicas) > 1:
         hosts = (f"{job.name}-{rank}.{subdomain(job)}" for rank in range(replicas))
@@ -72,19 +124,26 @@ def container(
 
 
 def job_spec(job: Job, template: Json, time_limit: float | None, keep: float) -> Json:
+    """Return the Job's spec, in which only a disruption can make it replace a pod.
+
+    `time_limit` is in seconds. So is `keep`, the time for which a finished Job is kept.
+    """
     on_disruption = "Ignore" if job.is_restartable else "FailJob"
     rules = [
         {
             "action": on_disruption,
             "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
         },
-        {"action": on_disruption, "onExitCodes": _exits("In", entrypoint.TERMINATED_STATUS)},
-        {"action": "FailJob", "onExitCodes": _exits("NotIn", 0)},
+        {
+            "action": on_disruption,
+            "onExitCodes": _exit_code_rule("In", entrypoint.TERMINATED_STATUS),
+        },
+        {"action": "FailJob", "onExitCodes": _exit_code_rule("NotIn", 0)},
     ]
     spec = {
         "backoffLimit": _MAX_FAILED_STARTS if job.is_restartable else 0,
         "podFailurePolicy": {"rules": rules},
-        "podReplacementPolicy": "Failed",  # Not while the old one still saves.
+        "podReplacementPolicy": "Failed",  # Don't replace a pod while it is still saving.
         "ttlSecondsAfterFinished": math.ceil(keep),
         "template": template,
     }
@@ -96,12 +155,13 @@ def job_spec(job: Job, template: Json, time_limit: float | None, keep: float) ->
 
 
 def secret(metadata: Json, variables: Mapping[str, str]) -> Json | None:
+    """Return the Secret that holds the job's variables, or None if there are none."""
     body = {"metadata": metadata, "immutable": True, "stringData": dict(variables)}
     return {"apiVersion": "v1", "kind": "Secret", **body} if variables else None
 
 
 def service(metadata: Json, job: Job) -> Json | None:
-    """It gives each replica a name in the cluster's DNS."""
+    """Return the Service that gives each replica a DNS name, or None for a single replica."""
     if not (name := subdomain(job)):
         return None
     spec = {
@@ -115,16 +175,19 @@ def service(metadata: Json, job: Job) -> Json | None:
 
 
 def subdomain(job: Job) -> str | None:
-    """A Service's name has to begin with a letter."""
+    """Return the name of the job's Service, or None for a single replica.
+
+    It has a prefix because a Service's name must begin with a letter.
+    """
     return f"peers-{job.name}" if job.resources.replicas > 1 else None
 
 
-def _exits(operator: str, status: int) -> Json:
+def _exit_code_rule(operator: str, status: int) -> Json:
     return {"containerName": CONTAINER, "operator": operator, "values": [int(status)]}
 
 
 def _plain_variables(container: Json) -> dict[str, str]:
-    """The `pod` argument may have put anything there."""
+    """Return the variables in the container's `env`, where `pod` may have put anything."""
     match container:
         case {"env": [*entries]}:
             named = (entry for entry in entries if isinstance(entry, dict))
@@ -132,23 +195,11 @@ def _plain_variables(container: Json) -> dict[str, str]:
     return {}
 
 
-GKE = "cloud.google.com/"
-
-_GPU, _TPU, _SPOT = "nvidia.com/gpu", "google.com/tpu", f"{GKE}gke-spot"
-# The others differ from Vertex AI's names only in case and dashes.
-_ACCELERATORS = {
-    "tpu-v4-pod": "tpu-v4-podslice",
-    "tpu-v5-litepod": "tpu-v5-lite-podslice",
-    "tpu-v5e": "tpu-v5-lite-podslice",
-    "tpu-v6e": "tpu-v6e-slice",
-}
-# GKE wants a topology beside every TPU. These are of one machine, by its chips.
-_FLAT_TPUS = ("tpu-v5-lite-podslice", "tpu-v6e-slice")
-_TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
-
-
 def resource_spec(resources: Request) -> Json:
-    """CPUs have no limit, which would throttle a trial beside idle cores."""
+    """Return the container's requests and limits.
+
+    CPUs get no limit, because that would throttle a trial while other cores are idle.
+    """
     limits = {
         "memory": resources.memory,
         _GPU: math.ceil(resources.gpus or 0),
@@ -159,8 +210,9 @@ def resource_spec(resources: Request) -> Json:
 
 
 def node_selector(resources: Request, machine: Machine, is_spot: bool) -> dict[str, str]:
-    given = (machine.accelerator or "").lower().replace("_", "-")
-    accelerator = _ACCELERATORS.get(given, given)
+    """Return the labels that a node needs for this hardware, as GKE names them."""
+    normalized = (machine.accelerator or "").lower().replace("_", "-")
+    accelerator = _ACCELERATORS.get(normalized, normalized)
     if accelerator in ("tpu-v2", "tpu-v3"):
         raise InputError(
             f"{machine.accelerator} is a machine of Vertex AI. Name a TPU of the cluster's, such "
@@ -185,7 +237,7 @@ def node_selector(resources: Request, machine: Machine, is_spot: bool) -> dict[s
 
 
 def tolerations(resources: Request, is_spot: bool) -> list[Json]:
-    """Such nodes are usually tainted, to keep other pods off them."""
+    """Return tolerations for GPU, TPU and spot nodes, which are usually tainted."""
     taints = {_GPU: resources.gpus, _TPU: resources.tpus, _SPOT: is_spot}
     return [
         {"key": key, "operator": "Exists", "effect": "NoSchedule"}
@@ -194,17 +246,8 @@ def tolerations(resources: Request, is_spot: bool) -> list[Json]:
     ]
 
 
-_SET_BY_TUNERY = "Tunery decides this. Remove it."
-_RESERVED = {
-    "spec": "give the pod's spec itself, with keys such as `volumes` and `containers`.",
-    "metadata": "give `labels` and `annotations` beside `pod`.",
-    "activeDeadlineSeconds": "give `time` beside `pod`.",
-    "terminationGracePeriodSeconds": "give `notice` beside `pod`.",
-    **dict.fromkeys(("restartPolicy", "hostname", "subdomain"), _SET_BY_TUNERY),
-}
-
-
 def check_patch(patch: dict[str, Json]) -> None:
+    """Raise if the user's `pod` argument changes something that Tunery controls."""
     for key in patch:
         if key in _RESERVED:
             raise InputError(_RESERVED[key], (key,))
@@ -224,7 +267,11 @@ def check_patch(patch: dict[str, Json]) -> None:
 
 
 def patched(base: Json, patch: Json) -> Json:
-    """Null removes a key. An item of a list is merged into one of its name, or else added."""
+    """Return `base` with `patch` merged into it.
+
+    None removes a key. An item of a list is merged into the item with the same name, or else
+    appended.
+    """
     if isinstance(base, dict) and isinstance(patch, dict):
         merged = base | {key: patched(base.get(key), value) for key, value in patch.items()}
         return {key: value for key, value in merged.items() if value is not None}
@@ -243,19 +290,8 @@ def _name(item: Json) -> Json:
     return item.get("name") if isinstance(item, dict) else None
 
 
-GROUP_LABEL = "tunery/group"
-"""The label that a group's Jobs and pods are found by."""
-JOB_LABEL = "batch.kubernetes.io/job-name"
-RANK_ANNOTATION = "batch.kubernetes.io/job-completion-index"
-CONTAINER = "main"
-
-_PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
-_NAME = rf"{_PART}(\.{_PART})*"
-_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
-_WORD_RULE = "up to 63 letters, digits, `-`, `_` and `.`, with a letter or a digit at each end"
-
-
 def check_name(name: str, kind: str) -> None:
+    """Raise unless `name` is a valid name for a Kubernetes object. `kind` is for the message."""
     if len(name) > 253 or not re.fullmatch(_NAME, name):
         # It may be a NAME=VALUE, whose value is a secret.
         shown = name.partition("=")[0]

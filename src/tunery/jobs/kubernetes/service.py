@@ -1,4 +1,7 @@
-"""Kubernetes as a job service, through its official client."""
+"""The Kubernetes job service, which runs each job as a Kubernetes Job.
+
+This file also has the checks before a submission, and the reading of pods' logs.
+"""
 
 import math
 from collections import defaultdict
@@ -33,69 +36,28 @@ _FIXES = {
     "podsecurity": "Give that `securityContext` in `pod`.",
     "unknown field": "Check `pod` and `tolerations` against `kubectl explain pod.spec`.",
 }
+"""Advice for a refusal, by words in its message. The last match wins."""
 
 
 class LogPosition(NamedTuple):
-    """A log can be asked for only from a whole second on, so its lines are counted from there."""
+    """How far a pod's log has been read.
+
+    A log can only be requested from a whole second on. So this holds that second, and the number of
+    lines from it on that were already read.
+    """
 
     second: str = ""
     lines: int = 0
 
 
 Cursor = dict[str, LogPosition]
-"""By pod."""
-
-
-def tail(cluster: ClusterClient, job: str) -> str:
-    query = {"tailLines": str(_LOG_TAIL_LINES)}
-    return "".join(_labelled(pod, _lines(cluster, pod, query)) for pod in _pods(cluster, job))
-
-
-def since(cluster: ClusterClient, job: str, cursor: Cursor) -> tuple[str, Cursor]:
-    text, cursor = "", dict(cursor)
-    for pod in _pods(cluster, job):
-        name = pod["metadata"]["name"]
-        position = cursor.get(name, LogPosition())
-        query = {"timestamps": "true"} | ({"sinceTime": position.second} if position.second else {})
-        stamped = [pair for line in _lines(cluster, pod, query) if (pair := _unstamped(line))]
-        if new := stamped[position.lines :]:
-            text += _labelled(pod, [line for _, line in new])
-            last = new[-1][0]
-            cursor[name] = LogPosition(last, sum(second >= last for second, _ in stamped))
-    return text, cursor
-
-
-def _pods(cluster: ClusterClient, job: str) -> list[Json]:
-    """Those that have started, oldest first."""
-    pods = cluster.list("pods", labelSelector=f"{manifests.JOB_LABEL}={job}")
-    pods.sort(key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"]))
-    return [pod for pod in pods if pod["status"].get("phase") != "Pending"]
-
-
-def _lines(cluster: ClusterClient, pod: Json, query: dict[str, str]) -> list[str]:
-    """A pod or a node that is gone has none, and must not hide those of the others."""
-    with suppress(OSError):
-        text = cluster.log(pod["metadata"]["name"], query | {"container": manifests.CONTAINER})
-        *whole, rest = text.split("\n")
-        return [*whole, rest] if rest and pod["status"].get("phase") != "Running" else whole
-    return []
-
-
-def _unstamped(line: str) -> tuple[str, str] | None:
-    """None for the kubelet's own words, as when the container has been removed."""
-    stamp, _, text = line.partition(" ")
-    with suppress(ValueError):
-        return f"{datetime.fromisoformat(stamp).astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}", text
-    return None
-
-
-def _labelled(pod: Json, lines: list[str]) -> str:
-    rank = pod["metadata"].get("annotations", {}).get(manifests.RANK_ANNOTATION)
-    return "".join(f"{line}\n" if rank is None else f"[{rank}] {line}\n" for line in lines)
+"""The position in each pod's log, by the pod's name."""
 
 
 @dataclass(kw_only=True)
 class Kubernetes(ContainerService):
+    """A `JobService` for a Kubernetes cluster. docs/kubernetes.md describes its arguments."""
+
     title: ClassVar[str] = "Kubernetes"
 
     kubeconfig: str | None = None
@@ -115,13 +77,13 @@ class Kubernetes(ContainerService):
         super().__post_init__()
         self._start_timeout = seconds_of(self, "start_timeout")
         self._keep = seconds_of(self, "keep")
-        for key, kind, given in (
+        for key, kind, names in (
             ("namespace", "Namespace", [self.namespace] if self.namespace else []),
             ("pull_secrets", "Secret", self.pull_secrets),
             ("secrets", "Secret", self.secrets),
         ):
             with under(key):
-                for name in given:
+                for name in names:
                     manifests.check_name(name, kind)
         with under("node_selector"):
             manifests.check_labels(self.node_selector)
@@ -129,6 +91,7 @@ class Kubernetes(ContainerService):
             check_patch(self.pod)
         self._cluster = ClusterClient(self.kubeconfig, self.context, self.namespace)
         self._active: dict[str, set[str]] = defaultdict(set)
+        """The jobs last seen unfinished, by group. One that vanishes was deleted."""
 
     def request(self, job: Job) -> Json:
         return self._manifests(job).shown()
@@ -143,9 +106,9 @@ class Kubernetes(ContainerService):
         ]
 
     def check(self, job: Job) -> None:
-        made, cluster = self._manifests(job), self._cluster
-        _check_permissions(cluster, made)
-        _dry_run_all(cluster, made)
+        objects, cluster = self._manifests(job), self._cluster
+        _check_permissions(cluster, objects)
+        _dry_run_all(cluster, objects)
         # A later process must find the jobs, whichever context is current by then.
         self.context, self.namespace = cluster.context, cluster.namespace
         for key in ("secrets", "pull_secrets"):
@@ -157,13 +120,17 @@ class Kubernetes(ContainerService):
                 )
 
     def submit(self, job: Job) -> str:
-        """The Job comes first, so that no Secret is ever without an owner. Its pod waits."""
-        made = self._manifests(job)
-        new = self._create(made.job)
+        """Create the job's objects, and return its name.
+
+        The Job is created first, so that its Secret always has an owner. Its pod waits for the
+        Secret.
+        """
+        objects = self._manifests(job)
+        new = self._create(objects.job)
         uid = (new or self._cluster.get("jobs", job.name))["metadata"]["uid"]
         owners = [{"apiVersion": "batch/v1", "kind": "Job", "name": job.name, "uid": uid}]
         try:
-            for manifest in made.owned:
+            for manifest in objects.owned:
                 self._create(patched(manifest, {"metadata": {"ownerReferences": owners}}))
         except (InputError, OSError):
             if new:
@@ -189,17 +156,20 @@ class Kubernetes(ContainerService):
         return [JobStatus(name, name, "cancelled", "it was deleted") for name in gone] + found
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
-        return tail(self._cluster, job.id)
+        return _read_log_tail(self._cluster, job.id)
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return since(self._cluster, job.id, cursor or {})
+        return _read_new_logs(self._cluster, job.id, cursor or {})
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         for job in jobs:
             self._cluster.delete("jobs", job.id)
 
     def _create(self, manifest: Json) -> Json | None:
-        """None if it is there already, as after an answer that was lost."""
+        """Create the object and return it.
+
+        Return None if it exists, as it does after a reply was lost.
+        """
         try:
             return self._cluster.create(manifest)
         except KubernetesError as refusal:
@@ -259,9 +229,9 @@ def _without_empty(fields: dict[str, Json]) -> dict[str, Json]:
 
 def _check_permissions(cluster: ClusterClient, manifests: Manifests) -> None:
     needed = _REQUIRED_PERMISSIONS + [
-        ("create", f"{each['kind'].lower()}s") for each in manifests.owned
+        ("create", f"{owned['kind'].lower()}s") for owned in manifests.owned
     ]
-    if missing := [" ".join(each) for each in needed if not cluster.allows(*each)]:
+    if missing := [" ".join(action) for action in needed if not cluster.allows(*action)]:
         raise InputError(
             f"in the namespace {cluster.namespace} of {cluster}, you may not "
             f"{', '.join(missing)}. Check `namespace` and `context`, or ask for a Role with that."
@@ -269,6 +239,7 @@ def _check_permissions(cluster: ClusterClient, manifests: Manifests) -> None:
 
 
 def _dry_run_all(cluster: ClusterClient, manifests: Manifests) -> None:
+    """Have the cluster validate the job's objects, and its pod if the user may create pods."""
     for manifest in (manifests.job, *manifests.owned):
         _dry_run(cluster, manifest)
     # Quotas, limit ranges, service accounts and security standards are applied to pods, not Jobs.
@@ -278,8 +249,21 @@ def _dry_run_all(cluster: ClusterClient, manifests: Manifests) -> None:
         _dry_run(cluster, pod, count=manifests.job["spec"].get("parallelism", 1))
 
 
+def _dry_run(cluster: ClusterClient, manifest: Json, count: int = 1) -> None:
+    """Raise if the cluster would refuse `count` such objects even with its quota unused."""
+    try:
+        cluster.create(manifest, is_dry=True)
+    except KubernetesError as refusal:
+        if refusal.status != 409 and not is_quota_only_in_use(str(refusal), count):
+            raise _explain_refusal(cluster, manifest, refusal) from None
+
+
 def _missing_secrets(cluster: ClusterClient, names: list[str]) -> Iterator[str]:
-    """A dry run of making one tells whether it is there, so no right to read Secrets is needed."""
+    """Yield the names of the Secrets that don't exist.
+
+    A dry run of creating a Secret shows whether it exists, so this needs no permission to read
+    Secrets.
+    """
     for name in names:
         try:
             secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}}
@@ -303,9 +287,62 @@ def _explain_refusal(
     return InputError(f"Kubernetes refuses the {manifest['kind']}: {cause}. {fix}")
 
 
-def _dry_run(cluster: ClusterClient, manifest: Json, count: int = 1) -> None:
-    try:
-        cluster.create(manifest, is_dry=True)
-    except KubernetesError as refusal:
-        if refusal.status != 409 and not is_quota_only_in_use(str(refusal), count):
-            raise _explain_refusal(cluster, manifest, refusal) from None
+def _read_log_tail(cluster: ClusterClient, job: str) -> str:
+    """Return the end of the log of each of the job's pods."""
+    query = {"tailLines": str(_LOG_TAIL_LINES)}
+    return "".join(
+        _join_with_rank(pod, _log_lines(cluster, pod, query)) for pod in _started_pods(cluster, job)
+    )
+
+
+def _read_new_logs(cluster: ClusterClient, job: str, cursor: Cursor) -> tuple[str, Cursor]:
+    """Return the lines that the job's pods logged after `cursor`, and the next cursor."""
+    text, cursor = "", dict(cursor)
+    for pod in _started_pods(cluster, job):
+        name = pod["metadata"]["name"]
+        position = cursor.get(name, LogPosition())
+        query = {"timestamps": "true"} | ({"sinceTime": position.second} if position.second else {})
+        stamped = [
+            pair for line in _log_lines(cluster, pod, query) if (pair := _split_timestamp(line))
+        ]
+        if new := stamped[position.lines :]:
+            text += _join_with_rank(pod, [line for _, line in new])
+            last = new[-1][0]
+            cursor[name] = LogPosition(last, sum(second >= last for second, _ in stamped))
+    return text, cursor
+
+
+def _started_pods(cluster: ClusterClient, job: str) -> list[Json]:
+    """Return the job's pods that have started, oldest first."""
+    pods = cluster.list("pods", labelSelector=f"{manifests.JOB_LABEL}={job}")
+    pods.sort(key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"]))
+    return [pod for pod in pods if pod["status"].get("phase") != "Pending"]
+
+
+def _log_lines(cluster: ClusterClient, pod: Json, query: dict[str, str]) -> list[str]:
+    """Return the lines of a pod's log, without a running pod's unfinished last line.
+
+    A pod or node that is gone gives no lines and no error, so that the other pods are still read.
+    """
+    with suppress(OSError):
+        text = cluster.log(pod["metadata"]["name"], query | {"container": manifests.CONTAINER})
+        *whole, rest = text.split("\n")
+        return [*whole, rest] if rest and pod["status"].get("phase") != "Running" else whole
+    return []
+
+
+def _split_timestamp(line: str) -> tuple[str, str] | None:
+    """Split a log line into its time, in whole seconds, and its text.
+
+    Return None for a message from the kubelet, as when the container has been removed.
+    """
+    stamp, _, text = line.partition(" ")
+    with suppress(ValueError):
+        return f"{datetime.fromisoformat(stamp).astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}", text
+    return None
+
+
+def _join_with_rank(pod: Json, lines: list[str]) -> str:
+    """Join the lines, with the replica's rank before each if the job has several replicas."""
+    rank = pod["metadata"].get("annotations", {}).get(manifests.RANK_ANNOTATION)
+    return "".join(f"{line}\n" if rank is None else f"[{rank}] {line}\n" for line in lines)

@@ -1,4 +1,4 @@
-"""Reading what has become of a Job from itself and its pods."""
+"""Working out a `JobStatus` from a Kubernetes Job, its pods and the namespace's events."""
 
 import re
 import signal
@@ -15,7 +15,7 @@ from tunery.model.units import format_duration, format_size
 from tunery.model.values import Json
 
 Events = Callable[[str], list[Json]]
-"""Gives the namespace's events that have a reason."""
+"""A function that returns the namespace's events with the given reason."""
 
 _NO_IMAGE = ("InvalidImageName", "ErrImageNeverPull")
 _PULLING = ("ErrImagePull", "ImagePullBackOff")
@@ -32,25 +32,38 @@ _FITS_NO_NODE = re.compile(
     r"preemption: 0/(\d+) nodes are available: \1 Preemption is not helpful|no nodes available"
 )
 _NODE_MAY_RETURN = re.compile(r"node\.kubernetes\.io/|unschedulable|unbound|being deleted")
-# Of the Cluster Autoscaler, and Karpenter's.
+# The reasons of the events from the Cluster Autoscaler and from Karpenter.
 _SCALING = ("TriggeredScaleUp", "NotTriggerScaleUp", "Nominated")
 _MAY_SCALE_LATER = re.compile(r"\bmax\b|backoff|not ready|exceeded")
 
 
+_DISRUPTIONS = {
+    "PreemptionByScheduler": "its pod was preempted",
+    "DeletionByTaintManager": "its node failed",
+    "DeletionByPodGC": "its node is gone",
+}
+
+
 class PendingCause(NamedTuple):
+    """Why a job has not started. `is_stuck` means that it never will."""
+
     cause: str
     is_stuck: bool = False
 
 
 class PendingExplainer:
-    """`timeout` is how long a fault that seldom clears is given to do so."""
+    """A helper that explains why a job's pods are not running yet.
+
+    A problem that seldom clears by itself makes the job stuck after `timeout` seconds.
+    """
 
     def __init__(self, events: Events, timeout: float) -> None:
         self._events = events
         self._timeout = timeout
 
     def of_missing_pod(self, job: Json) -> PendingCause | None:
-        if not (event := self._latest(job, "FailedCreate")):
+        """Return why the Job could not create a pod, or None if no event says so."""
+        if not (event := self._latest_event(job, "FailedCreate")):
             return None
         refusal = event["message"].removeprefix("Error creating: ")
         is_full = is_quota_only_in_use(refusal, job["spec"].get("parallelism", 1))
@@ -60,10 +73,11 @@ class PendingExplainer:
         )
 
     def of_pod(self, pod: Json) -> PendingCause:
-        scheduled = condition(pod, "PodScheduled", "False")
+        """Return why the pod is pending."""
+        scheduled = _condition(pod, "PodScheduled", "False")
         if scheduled and scheduled.get("reason") == "Unschedulable":
             return self._unschedulable(pod, scheduled.get("message", ""))
-        for container in containers(pod):
+        for container in _container_statuses(pod):
             waiting = container.get("state", {}).get("waiting") or {}
             reason, message = waiting.get("reason", ""), waiting.get("message", "")
             if reason in (*_NO_IMAGE, *_PULLING):
@@ -72,7 +86,7 @@ class PendingExplainer:
                 return PendingCause(
                     f"its container can't be made: {message}", self._is_overdue(pod)
                 )
-        if event := self._latest(pod, "FailedMount"):
+        if event := self._latest_event(pod, "FailedMount"):
             return PendingCause(f"a volume is not mounted: {event['message']}")
         return PendingCause(
             "its pod is starting" if pod["spec"].get("nodeName") else "it awaits a node"
@@ -80,17 +94,17 @@ class PendingExplainer:
 
     def _pull_failure(self, pod: Json, image: str, reason: str, message: str) -> PendingCause:
         # Each layer of the runtime repeats the image's name ahead of the registry's own words.
-        said = message.rpartition(f'"{image}": ')[2].removeprefix(f"{image}: ")
-        is_refused = reason in _NO_IMAGE or bool(_PULL_IS_REFUSED.search(said))
-        is_stuck = is_refused or (self._is_overdue(pod) and not _PULL_IS_TRANSIENT.search(said))
-        return PendingCause(f"the image {image} can't be pulled: {said}", is_stuck)
+        detail = message.rpartition(f'"{image}": ')[2].removeprefix(f"{image}: ")
+        is_refused = reason in _NO_IMAGE or bool(_PULL_IS_REFUSED.search(detail))
+        is_stuck = is_refused or (self._is_overdue(pod) and not _PULL_IS_TRANSIENT.search(detail))
+        return PendingCause(f"the image {image} can't be pulled: {detail}", is_stuck)
 
     def _unschedulable(self, pod: Json, message: str) -> PendingCause:
         why = re.split(r"\.? (?:no new claims|preemption:)", message)[0].rstrip(".,")
         if "selector" in why and (labels := pod["spec"].get("nodeSelector")):
             why += "; it selects " + ", ".join(f"{key}={value}" for key, value in labels.items())
         cause = f"its pod is unschedulable: {why}"
-        if event := self._latest(pod, *_SCALING):
+        if event := self._latest_event(pod, *_SCALING):
             if event["reason"] != "NotTriggerScaleUp":
                 return PendingCause(f"{cause}; the autoscaler is adding a node")
             cause += f"; {event['message']}"
@@ -99,13 +113,14 @@ class PendingExplainer:
         if not _FITS_NO_NODE.search(message) or _NODE_MAY_RETURN.search(message):
             return PendingCause(cause)
         if self._is_overdue(pod):
-            pending_cause = format_duration(self._timeout)
+            timeout = format_duration(self._timeout)
             return PendingCause(
-                f"{cause}; no node suits it, and no autoscaler offered one in {pending_cause}", True
+                f"{cause}; no node suits it, and no autoscaler offered one in {timeout}", True
             )
         return PendingCause(f"{cause}; an autoscaler may yet add a node")
 
-    def _latest(self, subject: Json, *reasons: str) -> Json | None:
+    def _latest_event(self, subject: Json, *reasons: str) -> Json | None:
+        """Return the object's newest event with one of these reasons, or None."""
         uid = subject["metadata"]["uid"]
         events = (event for reason in reasons for event in self._events(reason))
         return max(
@@ -119,23 +134,6 @@ class PendingExplainer:
         return time.time() - datetime.fromisoformat(since).timestamp() > self._timeout
 
 
-def condition(subject: Json, kind: str, status: str = "True") -> Json | None:
-    conditions = subject["status"].get("conditions") or ()
-    return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), None)
-
-
-def containers(pod: Json) -> list[Json]:
-    status = pod["status"]
-    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-
-
-_DISRUPTIONS = {
-    "PreemptionByScheduler": "its pod was preempted",
-    "DeletionByTaintManager": "its node failed",
-    "DeletionByPodGC": "its node is gone",
-}
-
-
 def status_of(job: Json, pods: list[Json], explainer: PendingExplainer) -> JobStatus:
     name = job["metadata"]["name"]
     if ending := _ending(job, pods):
@@ -145,18 +143,32 @@ def status_of(job: Json, pods: list[Json], explainer: PendingExplainer) -> JobSt
     return JobStatus(name, name, "running")
 
 
+def _condition(subject: Json, kind: str, status: str = "True") -> Json | None:
+    """Return the condition of a Job or pod that has this type and status, or None."""
+    conditions = subject["status"].get("conditions") or ()
+    return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), None)
+
+
+def _container_statuses(pod: Json) -> list[Json]:
+    """Return the statuses of the pod's containers, with its init containers first."""
+    status = pod["status"]
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
 def _ending(job: Json, pods: list[Json]) -> tuple[Phase, str] | None:
+    """Return the Job's final phase and its cause, or None if it has not ended."""
     if job["metadata"].get("deletionTimestamp"):
         return "cancelled", "it was deleted"
-    if condition(job, "Complete"):
+    if _condition(job, "Complete"):
         return "succeeded", "it finished"
-    if failed := condition(job, "Failed"):
+    if failed := _condition(job, "Failed"):
         return "failed", _failure(failed, pods)
     return None
 
 
 def _pending_cause(job: Json, pods: list[Json], explainer: PendingExplainer) -> PendingCause | None:
-    if condition(job, "FailureTarget"):
+    """Return why the Job is not running yet, or None if it is running."""
+    if _condition(job, "FailureTarget"):
         return None  # Its pods may still be saving.
     if job["spec"].get("suspend"):
         return PendingCause("it is suspended, as until a queue admits it")
@@ -164,10 +176,11 @@ def _pending_cause(job: Json, pods: list[Json], explainer: PendingExplainer) -> 
     pending = [explainer.of_pod(pod) for pod in present if pod["status"].get("phase") == "Pending"]
     if len(present) < job["spec"].get("parallelism", 1) and not job["status"].get("succeeded"):
         pending.insert(0, explainer.of_missing_pod(job) or PendingCause("its pod is being made"))
-    return max(pending, key=lambda pending_cause: pending_cause.is_stuck, default=None)
+    return max(pending, key=lambda cause: cause.is_stuck, default=None)
 
 
 def _failure(failed: Json, pods: list[Json]) -> str:
+    """Return the cause of a Job's failure. `failed` is its Failed condition."""
     if failed.get("reason") == "DeadlineExceeded":
         return "it reached its time limit"
     message = failed.get("message", "")
@@ -175,7 +188,7 @@ def _failure(failed: Json, pods: list[Json]) -> str:
     for pod in named or reversed(pods):
         if cause := _disruption_cause(pod) or _own_failure(pod):
             return cause
-    # A deleted pod has left only the Job's word.
+    # If the pod was deleted, only the Job's message is left.
     if "DisruptionTarget" in message:
         return "its pod was evicted or preempted"
     if status := re.search(r"exit code (\d+)", message):
@@ -184,11 +197,11 @@ def _failure(failed: Json, pods: list[Json]) -> str:
 
 
 def _disruption_cause(pod: Json) -> str | None:
-    """How a pod that has ended was taken away, if it was."""
+    """Return how the cluster ended a failed pod, or None if the cluster didn't end it."""
     status = pod["status"]
     if status.get("phase") != "Failed":
         return None
-    if disruption := condition(pod, "DisruptionTarget"):
+    if disruption := _condition(pod, "DisruptionTarget"):
         detail = status.get("message") or disruption.get("message", "")
         evicted = f"its pod was evicted: {detail}".rstrip(".: ")
         return _DISRUPTIONS.get(disruption.get("reason"), evicted)
@@ -201,6 +214,7 @@ def _disruption_cause(pod: Json) -> str | None:
 
 
 def _own_failure(pod: Json) -> str | None:
+    """Return why one of the pod's containers failed, or None if none did."""
     for ending in reversed(_terminations(pod)):
         if not ending["exitCode"]:
             continue
@@ -213,11 +227,12 @@ def _own_failure(pod: Json) -> str | None:
 
 
 def _terminations(pod: Json) -> list[Json]:
-    states = (container.get("state", {}) for container in containers(pod))
+    states = (container.get("state", {}) for container in _container_statuses(pod))
     return [state["terminated"] for state in states if state.get("terminated")]
 
 
 def _memory_limit(pod: Json) -> str:
+    """Return a phrase that gives the pod's memory limit, or "" if it has none."""
     from kubernetes.utils import parse_quantity
 
     limit = pod["spec"]["containers"][0].get("resources", {}).get("limits", {}).get("memory")

@@ -1,1 +1,1 @@
-"""Detached processes of this machine as a job service."""
+"""A job service that runs detached processes on this machine. Read `service.py` first."""

@@ -1,4 +1,4 @@
-"""This machine's GPUs, as `CUDA_VISIBLE_DEVICES` names them."""
+"""Finding this machine's GPUs, and dividing them among local jobs."""
 
 import os
 import shutil
@@ -10,6 +10,7 @@ from itertools import takewhile
 
 
 def visible_gpus() -> tuple[str, ...]:
+    """Return the GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask is not None:
         # CUDA itself stops reading at the first entry that names no device, such as -1.
@@ -27,7 +28,10 @@ def visible_gpus() -> tuple[str, ...]:
 def assign_gpus(
     counts: Sequence[int], gpus: Sequence[str], in_use: Iterable[str]
 ) -> list[list[str]]:
-    """For each count, as many of the least used as there are."""
+    """Return a list of the least used GPUs for each count.
+
+    A list is shorter if the machine has too few GPUs.
+    """
     users, assigned = Counter(in_use), []
     for count in counts:
         assigned.append(sorted(gpus, key=users.__getitem__)[:count])

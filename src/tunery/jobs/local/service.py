@@ -1,4 +1,4 @@
-"""Jobs as processes of this machine, which outlive whatever submitted them."""
+"""The `local` target, which runs jobs as processes that outlive the one that submitted them."""
 
 import fcntl
 import json
@@ -23,10 +23,13 @@ from tunery.model.secrets import shown_variables
 from tunery.model.values import Json
 
 _RETENTION_SECONDS = 30 * 24 * 3600
+"""How long the folder of a finished job is kept."""
 
 
 @dataclass(kw_only=True)
 class Local:
+    """A `JobService` that starts a supervisor process on this machine for each job."""
+
     title: ClassVar[str] = "Local"
 
     python: str | None = None
@@ -51,8 +54,8 @@ class Local:
 
     def warnings(self, job: Job) -> list[str]:
         warnings = service.warnings_for_ignored_settings(job, "A local job")
-        asked = job.resources
-        if asked.gpus or asked.tpus or asked.memory or asked.cpus > 1 or job.chief:
+        resources = job.resources
+        if resources.gpus or resources.tpus or resources.memory or resources.cpus > 1 or job.chief:
             warnings.append(
                 "Local jobs share this machine as it is, whatever hardware they ask for. Those "
                 "that ask for GPUs get different ones while there are enough."
@@ -93,15 +96,19 @@ class Local:
                 folder.cancel()
 
     def _start(self, job: Job, folder: JobFolder) -> None:
+        """Create the job's folder, and start its supervisor, which inherits the folder's lock."""
         gpus = _gpus_for(job)
-        masks = [{"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {} for own in gpus]
+        masks = [
+            {"CUDA_VISIBLE_DEVICES": ",".join(replica_gpus)} if replica_gpus else {}
+            for replica_gpus in gpus
+        ]
         variables = [{**mask, **job.env} for mask in masks]
         request = SupervisorRequest(
             str(folder.path), [*job.argv], variables, self.settings.notice, job.is_restartable
         )
         inherited = {name: text for name, text in os.environ.items() if name not in (RANK, PEERS)}
-        taken = [gpu for own in gpus for gpu in own]
-        with folder.create(job.group, taken) as lock, folder.log.open("ab") as log:
+        assigned = [gpu for replica_gpus in gpus for gpu in replica_gpus]
+        with folder.create(job.group, assigned) as lock, folder.log.open("ab") as log:
             subprocess.run(
                 [sys.executable, "-P", "-m", "tunery.jobs.local.supervisor"],
                 input=json.dumps(request).encode(),
@@ -116,7 +123,7 @@ class Local:
 
 @contextmanager
 def _submission_lock() -> Iterator[None]:
-    """So that two launchers give no name and no GPU twice."""
+    """Let one process submit at a time, so that no name or GPU is given out twice."""
     home = jobs_home()
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -132,6 +139,7 @@ def _submission_lock() -> Iterator[None]:
 
 
 def _stored_jobs(pattern: str = "*") -> Iterator[tuple[JobFolder, dict[str, Any]]]:
+    """Yield the folder and description of each job whose name matches the glob pattern."""
     for folder in map(JobFolder, jobs_home().glob(pattern)):
         if description := folder.description():
             yield folder, description
@@ -149,8 +157,8 @@ def _status(folder: JobFolder) -> JobStatus:
 
 
 def _gpus_for(job: Job) -> list[list[str]]:
-    """By rank."""
-    counts = [math.ceil(each.gpus or 0) for each in job.resources_by_rank]
+    """Choose the GPUs for each of the job's replicas, in order of rank."""
+    counts = [math.ceil(request.gpus or 0) for request in job.resources_by_rank]
     in_use = (
         gpu for folder, other in _stored_jobs() if folder.is_supervised() for gpu in other["gpus"]
     )

@@ -1,1 +1,1 @@
-"""Ray's Jobs API as a job service."""
+"""Ray's Jobs API as a job service, for launches. Read `service.py` first."""

@@ -1,4 +1,8 @@
-"""A request in Ray's terms, and whether some nodes could meet it."""
+"""Converting a resource request to a Ray bundle, and checking that a cluster can hold it.
+
+A bundle is Ray's term for the resources that one replica reserves. Ray jobs and the Ray executor
+both use this module.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,48 +11,57 @@ from tunery.model.resources import Request
 from tunery.model.units import counted, format_size
 
 Amounts = Mapping[str, float]
+"""The amount of each resource, by Ray's name for it. Memory is in bytes."""
 
 OWN_RESOURCES = {"CPU": "cpus", "GPU": "gpus", "memory": "memory", "TPU": "tpus"}
+"""Ray's built-in resources, each with the field of `Request` that asks for it."""
 
 
 def bundle_for(shape: Request, custom: Amounts) -> dict[str, float]:
-    own = {name: getattr(shape, kind) for name, kind in OWN_RESOURCES.items()}
-    return {name: float(amount) for name, amount in {**own, **custom}.items() if amount}
+    """Return the bundle for one replica, including the user's custom Ray resources."""
+    built_in = {name: getattr(shape, kind) for name, kind in OWN_RESOURCES.items()}
+    return {name: float(amount) for name, amount in {**built_in, **custom}.items() if amount}
 
 
 def describe(bundle: Amounts, replicas: int = 1) -> str:
-    each = " and ".join(_amount(name, amount) for name, amount in bundle.items())
-    return each if replicas == 1 else f"{replicas} replicas of {each}"
+    """Put a bundle into words, such as "2 replicas of 4 CPUs and 1 GPU"."""
+    amounts = " and ".join(_describe_amount(name, amount) for name, amount in bundle.items())
+    return amounts if replicas == 1 else f"{replicas} replicas of {amounts}"
 
 
 def why_unschedulable(
     bundle: Amounts, replicas: int, nodes: Sequence[Amounts], asker: str = "a trial"
 ) -> str | None:
-    """Why these nodes could not meet the request even if they were idle, if so."""
+    """Return why the nodes could not hold the replicas even when idle, or None if they could."""
     if not (nodes := [node for node in nodes if node.get("CPU")]):
         return f"{asker} asks for {describe(bundle, replicas)}, and no Ray node has a CPU"
     for name, amount in bundle.items():
         if amount > (maximum := max(node.get(name, 0) for node in nodes)):
-            has = format_size(maximum) if name == "memory" else f"{maximum:g}"
-            return f"{asker} asks for {_amount(name, amount)}, and the largest Ray node has {has}"
-    places = sum(_places(bundle, node) for node in nodes)
-    if places >= replicas:
+            largest = format_size(maximum) if name == "memory" else f"{maximum:g}"
+            wanted = _describe_amount(name, amount)
+            return f"{asker} asks for {wanted}, and the largest Ray node has {largest}"
+    capacity = sum(_count_fitting(bundle, node) for node in nodes)
+    if capacity >= replicas:
         return None
-    there = f"the Ray cluster has room for {places}" if places else "no one Ray node has all that"
-    return f"{asker} asks for {describe(bundle, replicas)}, and {there}"
+    shortage = (
+        f"the Ray cluster has room for {capacity}" if capacity else "no one Ray node has all that"
+    )
+    return f"{asker} asks for {describe(bundle, replicas)}, and {shortage}"
 
 
-def _places(bundle: Amounts, node: Amounts) -> int:
+def _count_fitting(bundle: Amounts, node: Amounts) -> int:
+    """Return how many copies of the bundle fit on an idle node."""
+
     def count(name: str, amount: float) -> int:
-        has = node.get(name, 0)
-        if name == "GPU" and amount < 1:  # A share lies within one device.
-            return int(has) * math.floor(1 / amount + 1e-6)
-        return math.floor(has / amount + 1e-6)
+        available = node.get(name, 0)
+        if name == "GPU" and amount < 1:  # A fraction of a GPU can't span two devices.
+            return int(available) * math.floor(1 / amount + 1e-6)
+        return math.floor(available / amount + 1e-6)
 
     return min(count(name, amount) for name, amount in bundle.items())
 
 
-def _amount(name: str, amount: float) -> str:
+def _describe_amount(name: str, amount: float) -> str:
     if name == "memory":
         return f"{format_size(amount)} of memory"
     return counted(amount, name) if name in OWN_RESOURCES else f"{amount:g} of {name!r}"

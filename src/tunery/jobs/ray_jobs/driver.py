@@ -1,4 +1,7 @@
-"""A Ray job's entrypoint. It runs the command here, or once in each bundle of a placement group."""
+"""The entrypoint of a Ray job, which runs on the cluster.
+
+It runs the job's command on its own node, or once in each bundle of a placement group.
+"""
 
 import argparse
 import json
@@ -16,22 +19,22 @@ def main() -> int:
     parser.add_argument("--bundles", type=json.loads)
     parser.add_argument("--grace", type=float)
     parser.add_argument("argv", nargs=argparse.REMAINDER)
-    given = parser.parse_args()
-    argv, stopped = given.argv[1:], threading.Event()
+    options = parser.parse_args()
+    argv, stopped = options.argv[1:], threading.Event()
 
-    if given.bundles:
+    if options.bundles:
         from tunery.jobs.ray_jobs import replicas
 
         replicas.connect()
-        run = partial(replicas.run, given.bundles, argv, given.grace, stopped.is_set)
-    elif missing_libraries_error := node.missing_libraries_error():
-        supervision.log_message(missing_libraries_error)
+        run = partial(replicas.run, options.bundles, argv, options.grace, stopped.is_set)
+    elif problem := node.missing_libraries_error():
+        supervision.log_message(problem)
         return 1
     else:
         # Ray signals every process of a job that it stops, so there is nothing to pass on.
         run = partial(supervision.run_program, argv, node.environment())
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
-    return supervision.with_restarts(run, lambda: given.restart and not stopped.is_set())
+    return supervision.with_restarts(run, lambda: options.restart and not stopped.is_set())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What a job needs on a Ray node. It uses the standard library alone, to say what is missing."""
+"""Helpers for a job on a Ray node: its variables, its libraries, and Ray's error messages.
+
+This module needs only the standard library, so that it can report which others are missing.
+"""
 
 import json
 import os
@@ -11,13 +14,16 @@ LIBRARIES = (
     *("cloudpickle", "fsspec", "msgspec", "numpy", "pathspec", "psutil", "rich", "ruamel.yaml"),
     *("scipy", "threadpoolctl", "tomlkit"),
 )
-"""Tunery's dependencies, but for the dashboard's."""
+"""Tunery's dependencies, except for the dashboard's."""
 
 _ESCAPED = "TUNERY_ESCAPED_VARIABLES"
 
 
 def escaped(variables: Mapping[str, str]) -> dict[str, str]:
-    """Ray expands `$NAME` in a variable's value, and has no way to quote it."""
+    """Return the variables in a form that Ray leaves alone. `environment` restores them.
+
+    Ray expands `$NAME` in a variable's value, and has no way to quote it.
+    """
     plain = {name: value for name, value in variables.items() if "$" not in value}
     if others := {name: value for name, value in variables.items() if name not in plain}:
         plain[_ESCAPED] = json.dumps(others).replace("$", "\\u0024")
@@ -25,15 +31,15 @@ def escaped(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def environment() -> dict[str, str]:
-    """This process's, with what was `escaped` as it was given."""
+    """Return this process's environment, with the variables that `escaped` packed restored."""
     variables = dict(os.environ)
     others: dict[str, str] = json.loads(variables.pop(_ESCAPED, "{}"))
     return variables | others
 
 
 def missing_libraries_error() -> str | None:
-    """Why this node can't run Tunery, if so."""
-    if not (missing := [name for name in LIBRARIES if not _has(name)]):
+    """Return a message that names the libraries which this node lacks, or None if it has all."""
+    if not (missing := [name for name in LIBRARIES if not _is_importable(name)]):
         return None
     return (
         f"{sys.executable} on this Ray node lacks {', '.join(missing)}. Install that on the "
@@ -41,7 +47,7 @@ def missing_libraries_error() -> str | None:
     )
 
 
-def _has(module: str) -> bool:
+def _is_importable(module: str) -> bool:
     try:
         return find_spec(module) is not None
     except ModuleNotFoundError:
@@ -49,7 +55,10 @@ def _has(module: str) -> bool:
 
 
 def summarize_error(error: BaseException | str) -> str:
-    """Ray's messages hold tracebacks, colours, and full stops on lines of their own."""
+    """Condense one of Ray's errors into one line.
+
+    Its messages hold tracebacks, colours, and full stops on lines of their own.
+    """
     lines = re.sub(r"\x1b\[[\d;]*m|\n\.(?=\n|$)", "", str(error)).strip().splitlines()
     lines = lines or [repr(error)]
     has_traceback = any(line.lstrip().startswith(("Traceback", "File ")) for line in lines)

@@ -1,4 +1,7 @@
-"""A job's replicas as actors in a placement group, whose output becomes the driver's."""
+"""Running a Ray job's replicas as actors in a placement group.
+
+The job's driver calls `run`, and copies the replicas' output to its own.
+"""
 
 import os
 import signal
@@ -18,22 +21,23 @@ from tunery.jobs.ray_jobs import node
 from tunery.jobs.ray_jobs.node import summarize_error
 
 _LOST_STATUS = -signal.SIGKILL
+"""A replica whose actor died counts as killed, so that the job can restart."""
 _SILENT_WAIT_SECONDS = 5
+"""How long a job waits for room before it says so in its log."""
 
 
 class TuneryReplica:
-    """The actor."""
+    """The Ray actor that runs one replica's command as a child process."""
 
     def describe_node(self) -> tuple[str, str | None]:
-        """Its address, and what its node lacks."""
+        """Return an address for this replica, and a message if its node lacks libraries."""
         [port] = supervision.free_ports(1)
-        return supervision.address(
-            ray.util.get_node_ip_address(), port
-        ), node.missing_libraries_error()
+        address = supervision.address(ray.util.get_node_ip_address(), port)
+        return address, node.missing_libraries_error()
 
     def start(self, argv: Sequence[str], grace: float, variables: Mapping[str, str]) -> None:
         self._log, name = tempfile.mkstemp(prefix="tunery-replica-")
-        self._read = 0
+        self._offset = 0
         with open(name, "ab") as output:
             os.unlink(name)
             self._process = subprocess.Popen(
@@ -46,12 +50,15 @@ class TuneryReplica:
             )
 
     def poll(self) -> tuple[int | None, bytes]:
-        """Its status, and its new output. Half a line is held back, or lines would be mixed."""
+        """Return the exit status, or None while the command runs, and its new output.
+
+        An unfinished line is held back, so that the lines of different replicas don't mix.
+        """
         status = self._process.poll()
-        output = os.pread(self._log, os.fstat(self._log).st_size - self._read, self._read)
+        output = os.pread(self._log, os.fstat(self._log).st_size - self._offset, self._offset)
         if status is None:
             output = output[: max(output.rfind(b"\n"), output.rfind(b"\r")) + 1]
-        self._read += len(output)
+        self._offset += len(output)
         return status, output
 
     def terminate(self) -> None:
@@ -59,6 +66,8 @@ class TuneryReplica:
 
 
 class _ReplicaHandle:
+    """The driver's `ReplicaProcess` for one actor. Polling it also prints the actor's output."""
+
     def __init__(self, actor: Any) -> None:
         self._actor = actor
         self._status: int | None = None
@@ -68,7 +77,7 @@ class _ReplicaHandle:
             try:
                 self._status, output = ray.get(self._actor.poll.remote())
             except RayActorError as error:
-                self._status = _lost(error)
+                self._status = _report_lost(error)
             else:
                 # Ray serves no log that has a byte which is not UTF-8.
                 sys.stdout.buffer.write(output.decode(errors="replace").encode())
@@ -90,6 +99,7 @@ def run(
     grace: float,
     is_stopped: Callable[[], bool],
 ) -> int:
+    """Run the command once in each bundle, and return the job's exit status."""
     group = ray.util.placement_group(bundles, strategy="PACK")
     try:
         if not group.wait(_SILENT_WAIT_SECONDS):
@@ -98,10 +108,10 @@ def run(
             pass
         if is_stopped():
             return -signal.SIGTERM
-        actors = [_actor(group, rank, bundle) for rank, bundle in enumerate(bundles)]
+        actors = [_start_actor(group, rank, bundle) for rank, bundle in enumerate(bundles)]
         return _run_on(actors, argv, grace, is_stopped)
     except RayActorError as error:
-        return _lost(error)
+        return _report_lost(error)
     except RayError as error:
         supervision.log_message(f"Ray could not set up a replica: {summarize_error(error)}")
         return 1
@@ -113,25 +123,27 @@ def _run_on(
     actors: list[Any], argv: Sequence[str], grace: float, is_stopped: Callable[[], bool]
 ) -> int:
     peers, problems = zip(*ray.get([actor.describe_node.remote() for actor in actors]), strict=True)
-    if missing_libraries_error := next(filter(None, problems), None):
-        supervision.log_message(missing_libraries_error)
+    if problem := next(filter(None, problems), None):
+        supervision.log_message(problem)
         return 1
     for rank, actor in enumerate(actors):
         ray.get(actor.start.remote(argv, grace, supervision.replica_variables(rank, peers)))
     return supervision.run_together([_ReplicaHandle(actor) for actor in actors], is_stopped)
 
 
-def _actor(group: Any, rank: int, bundle: Mapping[str, float]) -> Any:
+def _start_actor(group: Any, rank: int, bundle: Mapping[str, float]) -> Any:
     remote: Any = ray.remote(TuneryReplica)
     return remote.options(**actor_options(group, rank, bundle)).remote()
 
 
-def _lost(error: RayActorError) -> int:
+def _report_lost(error: RayActorError) -> int:
+    """Log that a replica's actor died, and return the status that stands for that."""
     supervision.log_message(f"a replica was lost: {summarize_error(error)}")
     return _LOST_STATUS
 
 
 def actor_options(group: Any, rank: int, bundle: Mapping[str, float]) -> dict[str, Any]:
+    """Return the options that place an actor in the placement group's bundle number `rank`."""
     rest = dict(bundle)
     return {
         "num_cpus": rest.pop("CPU"),

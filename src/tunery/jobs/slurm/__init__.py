@@ -1,1 +1,1 @@
-"""Slurm as a job service."""
+"""Slurm as a job service. Read `service.py` first."""

@@ -1,4 +1,7 @@
-"""Run as each task of a job, it prints the task's rank and where the others can reach it."""
+"""A program that prints a Slurm task's rank, and an address at which its peers can reach it.
+
+The batch script of a job with several replicas runs it once per task, before the job's command.
+"""
 
 import os
 import socket
@@ -9,18 +12,18 @@ from tunery.jobs.supervision import address, free_ports
 
 
 def _host() -> str:
-    """A node's name in Slurm need not be one that resolves."""
-    asked = ("sinfo", "--noheader", f"--nodes={os.environ['SLURMD_NODENAME']}", "--format=%o")
+    """Return this node's address. Its name in Slurm might not resolve."""
+    command = ("sinfo", "--noheader", f"--nodes={os.environ['SLURMD_NODENAME']}", "--format=%o")
     with suppress(OSError, IndexError):
-        return subprocess.run(asked, capture_output=True, text=True).stdout.split()[0]
+        return subprocess.run(command, capture_output=True, text=True).stdout.split()[0]
     return socket.gethostname()
 
 
 def _port(rank: int, tasks: int) -> int:
-    """No other task of the job picks the same."""
+    """Return a free port that no other task of the job can pick."""
     while True:
         for port in free_ports(16):
-            if port // 2 % tasks == rank:  # Linux gives only odd ones.
+            if port // 2 % tasks == rank:  # Linux gives out only odd ports here.
                 return port
 
 

@@ -1,4 +1,4 @@
-"""Slurm as a job service, through its own commands."""
+"""The Slurm job service, which writes a batch script and calls `sbatch`, `squeue` and so on."""
 
 import math
 import os
@@ -24,18 +24,19 @@ from tunery.model.units import format_duration, parse_duration
 from tunery.model.values import Json
 
 _TIMEOUT = 60.0
+"""The seconds that one of Slurm's commands may take."""
 _TRANSIENT = re.compile(
     r"timed out|unable to contact|temporarily|zero bytes|connection (refused|reset|failure)"
     r"|communication|standby mode|try again|unexpected message|i/o error|MaxSubmitJob|GrpSubmitJob",
     re.IGNORECASE,
 )
-# The first would hide jobs from us, or make a command wait. The masks name this machine's GPUs.
+# Slurm's variables here would hide jobs or make a command wait. The rest name this machine's GPUs.
 _NEVER_PASSED = re.compile(
     r"(SQUEUE|SCANCEL|SACCT|SINFO)_.*|SBATCH_(WAIT|ARRAY_INX|ERROR)"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
 )
-_OF_THIS_JOB = re.compile(r"(SLURMD?|SRUN|PMIX?|SBATCH_(CPU|MEM)_BIND)(_.*)?|TMPDIR")
-_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_ENCLOSING_JOB_VARIABLES = re.compile(r"(SLURMD?|SRUN|PMIX?|SBATCH_(CPU|MEM)_BIND)(_.*)?|TMPDIR")
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 # A field with no width is never cut short. The JSON output is of no use: it needs a plugin, and
 # changes with each release.
@@ -51,17 +52,18 @@ _ENDINGS: dict[str, tuple[Phase, str]] = {
     "BOOT_FAIL": ("failed", "its node failed to boot"),
     "PREEMPTED": ("failed", "it was preempted"),
 }
-# COMPLETING hides how the job ended, so that is waited out.
+# COMPLETING counts as running, because it doesn't show yet how the job ended.
 _RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING")
 
-# Not PartitionConfig or InvalidAccount, which Slurm may show for a moment before the true reason,
-# nor PartitionNodeLimit, which may mean only that nodes are down.
+# PartitionConfig and InvalidAccount are left out, as Slurm may show them briefly before the true
+# reason. So is PartitionNodeLimit, which may mean only that nodes are down.
 _NEVER_CLEARS = re.compile(
     r"PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|InvalidQOS"
     r"|(Account|QOS)NotAllowed|MaxMemPerLimit|QOSMin\w+|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?"
 )
 
 Setting = str | int | float | bool
+"""The value of an sbatch option. True is a flag with no value."""
 _RESERVED = {
     **{name: f"Give `{name}` beside `options`." for name in ("partition", "account", "time")},
     "ntasks": "Give `replicas` in `resources`.",
@@ -75,14 +77,17 @@ _RESERVED = {
         "Remove it.",
     ),
 }
+"""The sbatch options that the user may not set, each with what to do instead."""
 _BY_RANK = "grep '^peer ' | sort -nk2 | cut -d' ' -f3 | paste -sd, -"
+"""A pipeline that turns the output of `peers.py` into a list of addresses in order of rank."""
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 _DEFAULT_NOTICE = 120.0
 _MAX_NOTICE = 65535
-# A trial submission fails for these too, though a real one would only have to wait.
+"""The most seconds that sbatch's `--signal` accepts."""
+# `sbatch --test-only` fails for these too, though a real submission would only have to wait.
 _WOULD_ONLY_WAIT = re.compile(r"nodes are busy|down, drained|(Max|Grp)SubmitJob")
-# Lightning and JAX would take a task's rank for the trial's, which may be another.
+# Lightning and JAX would mistake the Slurm task's rank for the rank within a trial.
 _WITHOUT_RANK = ("env", "-u", "SLURM_NTASKS", "-u", "SLURM_PROCID", "-u", "SLURM_LOCALID")
 _FIXES = {
     "partition": "`sinfo -s` lists the partitions.",
@@ -91,13 +96,221 @@ _FIXES = {
     "invalid qos": "Check `qos` in `options`: `sacctmgr show qos` lists them.",
     "option": "Check `options` against `man sbatch`.",
 }
+"""Advice for a refusal, by words in its message. The last match wins."""
 
 
 class SlurmError(OSError):
-    """Slurm understood, and said no."""
+    """A command that Slurm understood and refused."""
 
 
-def require(*programs: str) -> None:
+@dataclass(kw_only=True)
+class Slurm:
+    """A `JobService` for a Slurm cluster. docs/slurm.md describes its arguments."""
+
+    title: ClassVar[str] = "Slurm"
+
+    partition: str | None = None
+    account: str | int | None = None
+    time: str | float | None = None
+    setup: str | list[str] = field(default_factory=list)
+    options: dict[str, Setting] = field(default_factory=dict)
+    python: str | None = None
+    notice: str | float | None = None
+    idle: str | float = 60
+    patience: str | float = 300
+    poll: str | float = 10
+    transport: Literal["direct", "mailbox"] = "direct"
+
+    def __post_init__(self) -> None:
+        with under("time"):
+            self._limit = None if self.time is None else _parse_time(self.time)
+            if self._limit is not None and self._limit < 60:
+                raise InputError(
+                    f"{self.time!r} is {self._limit:g} seconds, and Slurm's least is a minute. "
+                    "Add a unit, as in 30m or 4h."
+                )
+        with under("options"):
+            self._options = _read_options(self.options)
+        self._setup = [self.setup] if isinstance(self.setup, str) else self.setup
+        texts = {name: str(getattr(self, name)) for name in ("partition", "account", "python")}
+        for name, text in (texts | {"setup": "".join(self._setup)}).items():
+            if "\0" in text:
+                raise InputError("holds a NUL character. Remove it.", (name,))
+        self.settings = ServiceSettings(
+            python=(*_WITHOUT_RANK, self.python or sys.executable),
+            transport=self.transport,
+            poll=seconds_of(self, "poll"),
+            idle=seconds_of(self, "idle"),
+            notice=self._notice(),
+            patience=seconds_of(self, "patience"),
+        )
+        self._active: dict[str, JobStatus] = {}
+        """The jobs last seen unfinished, by id."""
+
+    def request(self, job: Job) -> Json:
+        return {
+            "argv": ["sbatch", *self._flags(job)],
+            "script": self._script(replace(job, argv=service.shown_argv(job))),
+            "env": {**shown_variables(job.env)},
+        }
+
+    def warnings(self, job: Job) -> list[str]:
+        warnings = service.warnings_for_ignored_settings(job, "A Slurm job")
+        if job.resources.gpus and job.machine.accelerator and not _names_gpu_type(self._options):
+            warnings.append(
+                f"Slurm gives any type of GPU, not only {job.machine.accelerator}, since each site "
+                'has its own names. Choose one as in `options: {gpus-per-task: "a100:1"}`.'
+            )
+        return warnings
+
+    def check(self, job: Job) -> None:
+        self.request(job)
+        _require_commands("sbatch", "squeue", "scancel", "sinfo")
+        try:
+            estimate = self._sbatch(job, "--test-only")[1]
+        except OSError as error:
+            if _WOULD_ONLY_WAIT.search(str(error)):
+                return
+            if isinstance(error, SlurmError):
+                raise self._explain_refusal(job, error) from None
+            raise
+        if partition := re.search(r"in partition (\S+)", estimate):
+            with suppress(SlurmError):
+                self._check_time(partition[1])
+
+    def submit(self, job: Job) -> str:
+        # A submission that timed out may have arrived all the same.
+        for earlier in self._queue(job.name, f"--name={job.name}"):
+            return earlier.id
+        if job.logs:
+            # A job's own output is written as it is, with no secret hidden.
+            Path(job.logs).mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            answer = self._sbatch(job, "--parsable")[0]
+        except SlurmError as error:
+            if _WOULD_ONLY_WAIT.search(str(error)):
+                raise
+            raise self._explain_refusal(job, error) from None
+        # A cluster's wrapper around sbatch may print more than the id.
+        if not (number := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
+            raise OSError("sbatch gave no job id")
+        self._active[number[1]] = JobStatus(job.name, number[1], "queued")
+        return number[1]
+
+    def statuses(self, group: str) -> list[JobStatus]:
+        jobs = self._queue(group)
+        listed = {job.id for job in jobs}
+        ours = (job for job in self._active.values() if job.name.startswith(group))
+        jobs += _final_statuses([job for job in ours if job.id not in listed], group)
+        for job in jobs:
+            self._active[job.id] = job
+            if job.has_ended:
+                del self._active[job.id]
+        return sorted(jobs, key=lambda job: int(job.id))
+
+    def logs(self, job: JobStatus, folder: str | None) -> str:
+        file = _log_file(job.name, folder or ".")
+        try:
+            return service.read_log_tail(file)
+        except FileNotFoundError:
+            if job.phase != "failed":
+                return ""
+            return f"It never wrote {file}. Check that the nodes can write to that folder."
+
+    def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
+        return service.read_log_from(_log_file(job.name, folder or "."), cursor)
+
+    def cancel(self, jobs: Sequence[JobStatus]) -> None:
+        if numbers := [job.id for job in jobs if not job.has_ended]:
+            try:
+                _run_command("scancel", "--quiet", *numbers)
+            except SlurmError as error:
+                if not re.search("already complet|Invalid job id", str(error)):
+                    raise
+
+    def _notice(self) -> float:
+        """Return how many seconds before its time limit a job is warned."""
+        limit = self._limit or math.inf
+        if self.notice is None:
+            return min(_DEFAULT_NOTICE, limit / 4)
+        notice = seconds_of(self, "notice")
+        if notice >= (maximum := min(limit, _MAX_NOTICE)):
+            raise InputError(f"must be less than {format_duration(maximum)}.", ("notice",))
+        return notice
+
+    def _queue(self, group: str, *filters: str) -> list[JobStatus]:
+        """Return the group's jobs that `squeue` lists.
+
+        Ended jobs stay listed for some minutes, so Slurm's accounting is seldom needed.
+        """
+        everything = ("--me", "--all", "--states=all", "--noheader", f"--Format={QUEUE_FORMAT}")
+        return read_statuses(_run_command("squeue", *everything, *filters).stdout, group)
+
+    def _requested_options(self, job: Job) -> dict[str, Setting | None]:
+        return {
+            "partition": self.partition,
+            "account": self.account,
+            "time": self._limit and math.ceil(self._limit / 60),
+            **amounts(job.resources, self._options),
+        }
+
+    def _flags(self, job: Job) -> list[str]:
+        service.check_text(job)
+        service.refuse_chief(job, self.title)
+        fixed = {
+            "job-name": job.name,
+            "chdir": job.directory,
+            "output": _output_pattern(_log_file(job.name, job.logs or ".")),
+            "export": "ALL",
+            # Many clusters signal every process of a task. Processes ignore SIGURG by default.
+            "signal": f"URG@{math.ceil(self.settings.notice)}",
+        }
+        # A requeued job waits for minutes, so a worker is better replaced by a new one.
+        restart: dict[str, Setting] = {"no-requeue": True}
+        if job.is_restartable:
+            restart = {"requeue": True, "open-mode": "append"}
+        # Later flags win.
+        return _as_flags({**restart, **self._requested_options(job), **self._options, **fixed})
+
+    def _script(self, job: Job) -> str:
+        return script(job, self._setup, self.python or sys.executable)
+
+    def _sbatch(self, job: Job, mode: str) -> tuple[str, str]:
+        """Run sbatch with the extra flag `mode`, and return its standard output and error."""
+        done = _run_command(
+            "sbatch", mode, *self._flags(job), script=self._script(job), env=job.env
+        )
+        return done.stdout, done.stderr
+
+    def _explain_refusal(self, job: Job, error: OSError) -> InputError:
+        cause, requested = str(error), " ".join(_as_flags(self._requested_options(job)))
+        fixes = (fix for word, fix in reversed(_FIXES.items()) if word in cause.lower())
+        fix = next(fixes, "Check `resources` and the executor's arguments.")
+        return InputError(f"Slurm refuses a job with {requested}: {cause}. {fix}")
+
+    def _check_time(self, partition: str) -> None:
+        """Raise if the time limit is longer than the partition allows.
+
+        Most clusters would accept such a job, and leave it queued for good.
+        """
+        may_be_exempt = "qos" in self._options or "SBATCH_QOS" in os.environ
+        has_choice = "," in (self.partition or "") or "time-min" in self._options
+        if self._limit is None or may_be_exempt or has_choice:
+            return
+        shown = _run_command("sinfo", "--noheader", f"--partition={partition}", "--format=%l")
+        if not (match := re.search(r"^(\d+-)?(\d+:)?\d+:\d\d$", shown.stdout, re.MULTILINE)):
+            return
+        maximum = _parse_time(match[0] if match[2] else f"0:{match[0].zfill(5)}")
+        if self._limit > maximum:
+            raise InputError(
+                f"partition {partition} allows {format_duration(maximum)} at most. Ask for less: "
+                "trials go on in a new job when one ends.",
+                ("time",),
+            )
+
+
+def _require_commands(*programs: str) -> None:
+    """Raise unless all these commands of Slurm are on the PATH."""
     for program in programs:
         if shutil.which(program) is None:
             raise InputError(
@@ -106,9 +319,13 @@ def require(*programs: str) -> None:
             )
 
 
-def call(
+def _run_command(
     *argv: str, script: str = "", env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
+    """Run one of Slurm's commands, with `script` as its input.
+
+    Raise `SlurmError` if Slurm refuses it, and a plain `OSError` for a transient error.
+    """
     try:
         done = subprocess.run(
             argv,
@@ -130,40 +347,50 @@ def call(
 
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
-    """What Slurm's commands get, and so the jobs. `srun` would obey an enclosing job's settings."""
+    """Return the variables to pass to Slurm's commands, and through them to the jobs.
+
+    If this process is itself in a job, that job's variables are dropped. Otherwise `srun` would
+    obey them.
+    """
     is_in_job = "SLURM_JOB_ID" in environment
     return {
         name: value
         for name, value in environment.items()
         if not _NEVER_PASSED.fullmatch(name)
-        and not (is_in_job and _OF_THIS_JOB.fullmatch(name) and name not in _OF_THE_CLUSTER)
+        and not (
+            is_in_job
+            and _ENCLOSING_JOB_VARIABLES.fullmatch(name)
+            and name not in _CLUSTER_VARIABLES
+        )
     }
 
 
 def _error_text(errors: str) -> str:
+    """Condense a command's standard error into one line."""
     preamble = r"^(s[a-z]+: )?(error: )?(Batch job submission failed: |allocation failure: )?"
     lines = (re.sub(preamble, "", line).strip(" .") for line in errors.splitlines())
     return "; ".join(dict.fromkeys(line for line in lines if line and not line.startswith("Try ")))
 
 
 def read_statuses(output: str, group: str) -> list[JobStatus]:
-    return sorted(_statuses(output, group), key=lambda job: int(job.id))
+    """Parse the output of `squeue` or `sacct`, and return the group's jobs, oldest first."""
+    return sorted(_parse_statuses(output, group), key=lambda job: int(job.id))
 
 
-def final_statuses(gone: list[JobStatus], group: str) -> list[JobStatus]:
-    """Of jobs that left the queue between two polls."""
+def _final_statuses(gone: list[JobStatus], group: str) -> list[JobStatus]:
+    """Look up in Slurm's accounting how the jobs that left the queue between two polls ended."""
     recorded = {}
     if gone:
         numbers = ",".join(job.id for job in gone)
         layout = ("--allocations", "--noheader", "--parsable2", f"--format={_ACCOUNTING_FORMAT}")
         with suppress(OSError):
-            output = call("sacct", f"--jobs={numbers}", *layout).stdout
+            output = _run_command("sacct", f"--jobs={numbers}", *layout).stdout
             recorded = {job.id: job for job in read_statuses(output, group) if job.has_ended}
     unknown = "Slurm has no record of how"
     return [recorded.get(job.id, JobStatus(job.name, job.id, "failed", unknown)) for job in gone]
 
 
-def _statuses(output: str, group: str) -> Iterator[JobStatus]:
+def _parse_statuses(output: str, group: str) -> Iterator[JobStatus]:
     for line in output.splitlines():
         fields = [field.strip() for field in line.split("|", 5)]
         if len(fields) < 6 or not fields[0].isdigit() or not fields[4].startswith(group):
@@ -198,17 +425,18 @@ def _failure(code: str, reason: str) -> str:
     return "it failed" if reason in ("", "None") else f"it failed ({reason})"
 
 
-def parse_time(value: object) -> float:
-    """A duration, or Slurm's own `[days-]hours:minutes:seconds`."""
+def _parse_time(value: object) -> float:
+    """Return the seconds in a duration, or in Slurm's `[days-]hours:minutes:seconds`."""
     if isinstance(value, str) and (match := _CLOCK.fullmatch(value)):
         days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
         value = ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     return parse_duration(value)
 
 
-def read_options(given: Mapping[str, Setting]) -> dict[str, Setting]:
+def _read_options(user_options: Mapping[str, Setting]) -> dict[str, Setting]:
+    """Check the user's sbatch options, and return them under their long names."""
     options = {}
-    for key, value in given.items():
+    for key, value in user_options.items():
         name = key.removeprefix("--").replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
             raise InputError("give the long name of an sbatch option, such as `qos`.", (key,))
@@ -221,19 +449,23 @@ def read_options(given: Mapping[str, Setting]) -> dict[str, Setting]:
     return options
 
 
-def flags(options: Mapping[str, Setting | None]) -> list[str]:
-    given = ((name, value) for name, value in options.items() if value is not None)
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given]
+def _as_flags(options: Mapping[str, Setting | None]) -> list[str]:
+    """Turn options into sbatch's flags. Options that are None are left out."""
+    present = ((name, value) for name, value in options.items() if value is not None)
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in present]
 
 
 def amounts(resources: Request, options: Mapping[str, Setting]) -> dict[str, Setting]:
-    """A task for each replica. Memory and GPUs are left to `options` where those name them."""
+    """Return the sbatch options that request these resources, with one task for each replica.
+
+    Memory and GPUs are left out if the user's `options` already set them.
+    """
     if resources.tpus:
         raise InputError("Slurm has no TPUs to give. Remove `tpus` from `resources`.")
     cpus = math.ceil(resources.cpus)
-    asked: dict[str, Setting] = {"ntasks": resources.replicas, "cpus-per-task": cpus}
+    requested: dict[str, Setting] = {"ntasks": resources.replicas, "cpus-per-task": cpus}
     if resources.memory and not options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
-        asked["mem-per-cpu"] = f"{math.ceil(resources.memory / cpus / 2**20)}M"
+        requested["mem-per-cpu"] = f"{math.ceil(resources.memory / cpus / 2**20)}M"
     by_node = options.keys() & {"gpus", "gpus-per-node"} or "gpu" in str(options.get("gres"))
     if by_node and resources.replicas > 1 and str(options.get("ntasks-per-node")) != "1":
         raise InputError(
@@ -242,28 +474,30 @@ def amounts(resources: Request, options: Mapping[str, Setting]) -> dict[str, Set
             ("options",),
         )
     if resources.gpus and not by_node and "gpus-per-task" not in options:
-        asked["gpus-per-task"] = math.ceil(resources.gpus)
-    return asked
+        requested["gpus-per-task"] = math.ceil(resources.gpus)
+    return requested
 
 
-def names_gpu_type(options: Mapping[str, Setting]) -> bool:
+def _names_gpu_type(options: Mapping[str, Setting]) -> bool:
+    """Return True if the options may select a particular type of GPU."""
     typed = (options.get(name) for name in ("gres", "gpus", "gpus-per-node", "gpus-per-task"))
     return "constraint" in options or any(
-        re.search(r"\w:\d", str(each).removeprefix("gpu:")) for each in typed
+        re.search(r"\w:\d", str(value).removeprefix("gpu:")) for value in typed
     )
 
 
-def log_file(name: str, folder: str) -> Path:
+def _log_file(name: str, folder: str) -> Path:
     return Path(folder, f"{name}.log").absolute()
 
 
-def output_pattern(file: Path) -> str:
-    """Slurm expands `%` in a file's name, unless there is a backslash in it."""
+def _output_pattern(file: Path) -> str:
+    """Escape a path for `--output`. Slurm expands `%` in it, unless the path has a backslash."""
     name = str(file)
     return name.replace("\\", "\\\\") if "\\" in name else name.replace("%", "%%")
 
 
 def script(job: Job, setup: Sequence[str], python: str) -> str:
+    """Return the batch script, which runs the `setup` lines and then the job's command."""
     # Some releases don't hand --cpus-per-task down to srun.
     srun = ["srun", "--export=ALL", "--kill-on-bad-exit=1", "--wait=0"]
     srun += [f"--ntasks={job.resources.replicas}"]
@@ -278,202 +512,9 @@ def script(job: Job, setup: Sequence[str], python: str) -> str:
     argv = job.argv
     if job.resources.replicas > 1:
         # A second step of the same shape has its tasks on the same nodes.
-        survey = shlex.join([*srun, "--", python, "-P", "-m", "tunery.jobs.slurm.peers"])
-        lines += [f"peers=$({survey})", f'export {PEERS}=$(echo "$peers" | {_BY_RANK})']
+        find_peers = shlex.join([*srun, "--", python, "-P", "-m", "tunery.jobs.slurm.peers"])
+        lines += [f"peers=$({find_peers})", f'export {PEERS}=$(echo "$peers" | {_BY_RANK})']
         argv = ["sh", "-c", f'{RANK}=$SLURM_PROCID exec "$@"', "sh", *argv]
     # If the shell died of SIGTERM, the tasks would lose the time that Slurm leaves them.
     lines += ["trap : TERM", shlex.join([*srun, "--unbuffered", "--", *argv])]
     return "\n".join(lines) + "\n"
-
-
-@dataclass(kw_only=True)
-class Slurm:
-    title: ClassVar[str] = "Slurm"
-
-    partition: str | None = None
-    account: str | int | None = None
-    time: str | float | None = None
-    setup: str | list[str] = field(default_factory=list)
-    options: dict[str, Setting] = field(default_factory=dict)
-    python: str | None = None
-    notice: str | float | None = None
-    idle: str | float = 60
-    patience: str | float = 300
-    poll: str | float = 10
-    transport: Literal["direct", "mailbox"] = "direct"
-
-    def __post_init__(self) -> None:
-        with under("time"):
-            self._limit = None if self.time is None else parse_time(self.time)
-            if self._limit is not None and self._limit < 60:
-                raise InputError(
-                    f"{self.time!r} is {self._limit:g} seconds, and Slurm's least is a minute. "
-                    "Add a unit, as in 30m or 4h."
-                )
-        with under("options"):
-            self._options = read_options(self.options)
-        self._setup = [self.setup] if isinstance(self.setup, str) else self.setup
-        texts = {name: str(getattr(self, name)) for name in ("partition", "account", "python")}
-        for name, text in (texts | {"setup": "".join(self._setup)}).items():
-            if "\0" in text:
-                raise InputError("holds a NUL character. Remove it.", (name,))
-        self.settings = ServiceSettings(
-            python=(*_WITHOUT_RANK, self.python or sys.executable),
-            transport=self.transport,
-            poll=seconds_of(self, "poll"),
-            idle=seconds_of(self, "idle"),
-            notice=self._notice(),
-            patience=seconds_of(self, "patience"),
-        )
-        self._active: dict[str, JobStatus] = {}
-
-    def request(self, job: Job) -> Json:
-        return {
-            "argv": ["sbatch", *self._flags(job)],
-            "script": self._script(replace(job, argv=service.shown_argv(job))),
-            "env": {**shown_variables(job.env)},
-        }
-
-    def warnings(self, job: Job) -> list[str]:
-        warnings = service.warnings_for_ignored_settings(job, "A Slurm job")
-        if job.resources.gpus and job.machine.accelerator and not names_gpu_type(self._options):
-            warnings.append(
-                f"Slurm gives any type of GPU, not only {job.machine.accelerator}, since each site "
-                'has its own names. Choose one as in `options: {gpus-per-task: "a100:1"}`.'
-            )
-        return warnings
-
-    def check(self, job: Job) -> None:
-        self.request(job)
-        require("sbatch", "squeue", "scancel", "sinfo")
-        try:
-            estimate = self._sbatch(job, "--test-only")[1]
-        except OSError as error:
-            if _WOULD_ONLY_WAIT.search(str(error)):
-                return
-            if isinstance(error, SlurmError):
-                raise self._explain_refusal(job, error) from None
-            raise
-        if partition := re.search(r"in partition (\S+)", estimate):
-            with suppress(SlurmError):
-                self._check_time(partition[1])
-
-    def submit(self, job: Job) -> str:
-        # A submission that timed out may have arrived all the same.
-        for earlier in self._queue(job.name, f"--name={job.name}"):
-            return earlier.id
-        if job.logs:
-            # A job's own output is written as it is, with no secret hidden.
-            Path(job.logs).mkdir(mode=0o700, parents=True, exist_ok=True)
-        try:
-            answer = self._sbatch(job, "--parsable")[0]
-        except SlurmError as error:
-            if _WOULD_ONLY_WAIT.search(str(error)):
-                raise
-            raise self._explain_refusal(job, error) from None
-        # A site's own wrapper may print more.
-        if not (number := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
-            raise OSError("sbatch gave no job id")
-        self._active[number[1]] = JobStatus(job.name, number[1], "queued")
-        return number[1]
-
-    def statuses(self, group: str) -> list[JobStatus]:
-        jobs = self._queue(group)
-        listed = {job.id for job in jobs}
-        ours = (job for job in self._active.values() if job.name.startswith(group))
-        jobs += final_statuses([job for job in ours if job.id not in listed], group)
-        for job in jobs:
-            self._active[job.id] = job
-            if job.has_ended:
-                del self._active[job.id]
-        return sorted(jobs, key=lambda job: int(job.id))
-
-    def logs(self, job: JobStatus, folder: str | None) -> str:
-        file = log_file(job.name, folder or ".")
-        try:
-            return service.read_log_tail(file)
-        except FileNotFoundError:
-            if job.phase != "failed":
-                return ""
-            return f"It never wrote {file}. Check that the nodes can write to that folder."
-
-    def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return service.read_log_from(log_file(job.name, folder or "."), cursor)
-
-    def cancel(self, jobs: Sequence[JobStatus]) -> None:
-        if numbers := [job.id for job in jobs if not job.has_ended]:
-            try:
-                call("scancel", "--quiet", *numbers)
-            except SlurmError as error:
-                if not re.search("already complet|Invalid job id", str(error)):
-                    raise
-
-    def _notice(self) -> float:
-        limit = self._limit or math.inf
-        if self.notice is None:
-            return min(_DEFAULT_NOTICE, limit / 4)
-        notice = seconds_of(self, "notice")
-        if notice >= (maximum := min(limit, _MAX_NOTICE)):
-            raise InputError(f"must be less than {format_duration(maximum)}.", ("notice",))
-        return notice
-
-    def _queue(self, group: str, *filters: str) -> list[JobStatus]:
-        """Ended jobs stay in the queue for some minutes, so most causes need no accounting."""
-        everything = ("--me", "--all", "--states=all", "--noheader", f"--Format={QUEUE_FORMAT}")
-        return read_statuses(call("squeue", *everything, *filters).stdout, group)
-
-    def _requested_options(self, job: Job) -> dict[str, Setting | None]:
-        return {
-            "partition": self.partition,
-            "account": self.account,
-            "time": self._limit and math.ceil(self._limit / 60),
-            **amounts(job.resources, self._options),
-        }
-
-    def _flags(self, job: Job) -> list[str]:
-        service.check_text(job)
-        service.refuse_chief(job, self.title)
-        fixed = {
-            "job-name": job.name,
-            "chdir": job.directory,
-            "output": output_pattern(log_file(job.name, job.logs or ".")),
-            "export": "ALL",
-            # Many sites signal every process of a task. One that expects no SIGURG ignores it.
-            "signal": f"URG@{math.ceil(self.settings.notice)}",
-        }
-        # A requeued job waits for minutes, so a worker is better replaced by a new one.
-        restart: dict[str, Setting] = {"no-requeue": True}
-        if job.is_restartable:
-            restart = {"requeue": True, "open-mode": "append"}
-        # Later flags win.
-        return flags({**restart, **self._requested_options(job), **self._options, **fixed})
-
-    def _script(self, job: Job) -> str:
-        return script(job, self._setup, self.python or sys.executable)
-
-    def _sbatch(self, job: Job, mode: str) -> tuple[str, str]:
-        done = call("sbatch", mode, *self._flags(job), script=self._script(job), env=job.env)
-        return done.stdout, done.stderr
-
-    def _explain_refusal(self, job: Job, error: OSError) -> InputError:
-        cause, asked = str(error), " ".join(flags(self._requested_options(job)))
-        fixes = (fix for word, fix in reversed(_FIXES.items()) if word in cause.lower())
-        fix = next(fixes, "Check `resources` and the executor's arguments.")
-        return InputError(f"Slurm refuses a job with {asked}: {cause}. {fix}")
-
-    def _check_time(self, partition: str) -> None:
-        """Most sites accept a job that asks for too long, and leave it queued for good."""
-        may_be_exempt = "qos" in self._options or "SBATCH_QOS" in os.environ
-        has_choice = "," in (self.partition or "") or "time-min" in self._options
-        if self._limit is None or may_be_exempt or has_choice:
-            return
-        shown = call("sinfo", "--noheader", f"--partition={partition}", "--format=%l")
-        if not (match := re.search(r"^(\d+-)?(\d+:)?\d+:\d\d$", shown.stdout, re.MULTILINE)):
-            return
-        maximum = parse_time(match[0] if match[2] else f"0:{match[0].zfill(5)}")
-        if self._limit > maximum:
-            raise InputError(
-                f"partition {partition} allows {format_duration(maximum)} at most. Ask for less: "
-                "trials go on in a new job when one ends.",
-                ("time",),
-            )

@@ -1,4 +1,7 @@
-"""Who calls Google, for which project, and at which addresses. The SDKs are loaded on first use."""
+"""Access to Google Cloud for the Vertex AI service: credentials, errors, and reading logs.
+
+Google's SDKs are imported on first use.
+"""
 
 import json
 import os
@@ -17,7 +20,7 @@ from tunery.storage.retrying import TransientError, retry, retry_after
 T = TypeVar("T")
 PUBLIC_ENDPOINT = "https://{api}.googleapis.com"
 ONCE: dict[str, Any] = {"timeout": 60.0, "retry": None}
-"""For each call of an SDK, since `call` does the trying again."""
+"""The options for every SDK call. They turn off the SDK's retries, because `call` retries."""
 
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _PROJECT_VARIABLES = ("GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
@@ -34,14 +37,16 @@ _TRANSIENT = (408, 429, 499, 500, 502, 503, 504)
 
 _PAGE = 1000
 _MAX_DELAY = timedelta(minutes=1)
-"""How long after a newer entry an older one may still arrive."""
+"""How long after a newer log entry an older one may still arrive."""
 
 
 class GoogleAccount:
+    """The user's Google credentials and project, and the addresses of Google's APIs."""
+
     def __init__(self, project: str | None, endpoint: str) -> None:
         named = filter(None, (project, *map(os.environ.get, _PROJECT_VARIABLES)))
         self.known_project = next(named, None)
-        """The project, as far as it is known without asking anyone."""
+        """The project, if it is known without loading the credentials."""
         if self.known_project and not _PROJECT.fullmatch(self.known_project):
             raise InputError(
                 f"{self.known_project!r} is no project's id. `gcloud projects list` shows yours.",
@@ -53,7 +58,8 @@ class GoogleAccount:
 
     @property
     def project(self) -> str:
-        self.known_project = self.known_project or self._default[1]
+        """The project's id. By default it is the project of the credentials."""
+        self.known_project = self.known_project or self._default_login[1]
         if not self.known_project:
             raise InputError(
                 "your Google credentials name no project. Give its id, or set "
@@ -64,9 +70,10 @@ class GoogleAccount:
 
     @property
     def credentials(self) -> Any:
-        return self._default[0]
+        return self._default_login[0]
 
     def token(self) -> str:
+        """Return a valid access token, refreshing it if necessary."""
         if not self.credentials.valid:
             transport = sdk("google.auth.transport.requests").Request()
             call("sign in", lambda: self.credentials.refresh(transport))
@@ -76,11 +83,12 @@ class GoogleAccount:
         return self._endpoint.replace("{api}", api)
 
     def client_arguments(self, api: str) -> dict[str, Any]:
+        """Return the keyword arguments for creating an SDK's client for this API."""
         options = {"api_endpoint": self.address(api)}
         return {"credentials": self.credentials, "client_options": options}
 
-    def ask(self, method: str, url: str, **options: Any) -> Any:
-        """For the few calls that none of the SDKs has. Returns the reply's JSON."""
+    def send(self, method: str, url: str, **options: Any) -> Any:
+        """Send a request that none of the SDKs has a method for, and return the reply's JSON."""
         response = self._session.request(method, url, timeout=ONCE["timeout"], **options)
         if not response.ok:
             raise sdk("google.api_core.exceptions").from_http_response(response)
@@ -91,13 +99,15 @@ class GoogleAccount:
         return sdk("google.auth.transport.requests").AuthorizedSession(self.credentials)
 
     @cached_property
-    def _default(self) -> tuple[Any, str | None]:
+    def _default_login(self) -> tuple[Any, str | None]:
+        """The application default credentials, and their project."""
         default = sdk("google.auth").default
         credentials, project = call_once("sign in", lambda: default(scopes=[_SCOPE]))
         return credentials, project
 
 
 def sdk(module: str) -> Any:
+    """Import a module of Google's SDKs, or raise an error that says how to install them."""
     try:
         return import_module(module)
     except ImportError:
@@ -105,11 +115,15 @@ def sdk(module: str) -> Any:
 
 
 def call(purpose: str, function: Callable[[], T]) -> T:
-    """Tries again after passing faults. `purpose` completes "Google refuses to ..."."""
+    """Call `function` as `call_once` does, and retry after transient errors."""
     return retry(lambda: call_once(purpose, function))
 
 
 def call_once(purpose: str, function: Callable[[], T]) -> T:
+    """Call `function`, and translate Google's errors.
+
+    `purpose` completes the message "Google refuses to ...".
+    """
     try:
         return function()
     except InputError:
@@ -121,7 +135,7 @@ def call_once(purpose: str, function: Callable[[], T]) -> T:
 
 
 def _translate_error(error: Exception, purpose: str) -> Exception | None:
-    """None for an error that is not Google's."""
+    """Return the error to raise in place of Google's, or None if the error is not Google's."""
     from google.api_core.exceptions import GoogleAPICallError, RetryError
     from google.auth.exceptions import GoogleAuthError, TransportError
     from google.protobuf.json_format import ParseError
@@ -139,21 +153,25 @@ def _translate_error(error: Exception, purpose: str) -> Exception | None:
 
 
 def _from_reply(error: Any, purpose: str) -> Exception:
+    """Translate an HTTP error from Google, and add advice on how to fix it."""
     status = int(error.code or 500)
-    words = " ".join(re.sub(r"^[A-Z]+ https?://\S+: ", "", error.message).split())
-    words = words[:500].removesuffix(".")
+    message = " ".join(re.sub(r"^[A-Z]+ https?://\S+: ", "", error.message).split())
+    message = message[:500].removesuffix(".")
     # Throttling has the same status, but names a quota of requests.
-    if lacking := re.findall(r"[\w.]+/custom_model_training\w+", words):
+    if lacking := re.findall(r"[\w.]+/custom_model_training\w+", message):
         return ServiceError(
             f"the project has too little of {', '.join(lacking)}. {QUOTA_FIX}", status
         )
     if status in _TRANSIENT:
         after = retry_after(getattr(error.response, "headers", None))
-        return TransientError(f"Google failed to {purpose}: {words}", after)
-    details = (each for each in error.details if isinstance(each, dict))
+        return TransientError(f"Google failed to {purpose}: {message}", after)
+    details = (detail for detail in error.details if isinstance(detail, dict))
     if disabled := next((d for d in details if d.get("reason") == "SERVICE_DISABLED"), None):
-        about = disabled.get("metadata", {})
-        api, project = about.get("service"), about.get("consumer", "").removeprefix("projects/")
+        metadata = disabled.get("metadata", {})
+        api, project = (
+            metadata.get("service"),
+            metadata.get("consumer", "").removeprefix("projects/"),
+        )
         fix = f"Run `gcloud services enable {api} --project {project}`."
         return ServiceError(f"the API {api} is off in project {project}. {fix}", status)
     fix = {
@@ -161,43 +179,53 @@ def _from_reply(error: Any, purpose: str) -> Exception:
         403: "Check `project`, and ask its owner for that permission.",
         404: "Check `project` and `region`.",
     }.get(status, "Change what it names, and run again.")
-    return ServiceError(f"Google refuses to {purpose}: {words}. {fix}", status)
+    return ServiceError(f"Google refuses to {purpose}: {message}. {fix}", status)
 
 
 class LogCursor(NamedTuple):
+    """How far a log has been read: the time to read from, and the ids of entries to skip."""
+
     since: datetime
     seen: frozenset[str] = frozenset()
 
 
 class CloudLogReader:
-    """A `source` is a filter. Without a time to start from, the SDK would read only a day back."""
+    """A reader for Cloud Logging.
+
+    Each method takes a filter as `source`, and a time to start from. Without that time, the SDK
+    would read only the last day. `read_new` leaves `gap` seconds between reads, because a project
+    may make only 60 a minute.
+    """
 
     def __init__(self, account: GoogleAccount, gap: float = 0) -> None:
-        """Following leaves `gap` seconds between reads, since a project gets 60 a minute."""
         self._account = account
         self._gap = gap
         self._next_read = 0.0
 
-    def end(self, source: str, since: datetime, lines: int) -> str:
+    def read_tail(self, source: str, since: datetime, lines: int) -> str:
+        """Return the last `lines` entries of the log."""
         entries = self._entries(source, since, order_by="timestamp desc", max_results=lines)
-        return "".join(map(_line, reversed(entries)))
+        return "".join(map(_entry_text, reversed(entries)))
 
-    def after(self, source: str, cursor: LogCursor) -> tuple[str, LogCursor]:
+    def read_new(self, source: str, cursor: LogCursor) -> tuple[str, LogCursor]:
+        """Return the entries that arrived after `cursor`, and the next cursor."""
         time.sleep(max(self._next_read - time.monotonic(), 0))
         self._next_read = time.monotonic() + self._gap
         if not (entries := self._entries(source, cursor.since, order_by="timestamp asc")):
             return "", cursor
-        text = "".join(_line(entry) for entry in entries if entry.insert_id not in cursor.seen)
+        text = "".join(
+            _entry_text(entry) for entry in entries if entry.insert_id not in cursor.seen
+        )
         since = max(cursor.since, entries[-1].timestamp - _MAX_DELAY)
         return text, LogCursor(
             since, frozenset(e.insert_id for e in entries if e.timestamp >= since)
         )
 
     def _entries(self, source: str, since: datetime, **options: Any) -> list[Any]:
-        wanted = f'{source} AND timestamp>="{since.isoformat()}"'
+        log_filter = f'{source} AND timestamp>="{since.isoformat()}"'
         return call(
             "read logs",
-            lambda: list(self._client.list_entries(filter_=wanted, page_size=_PAGE, **options)),
+            lambda: list(self._client.list_entries(filter_=log_filter, page_size=_PAGE, **options)),
         )
 
     @cached_property
@@ -208,7 +236,7 @@ class CloudLogReader:
         return client(project=self._account.project, _use_grpc=False, **arguments)
 
 
-def _line(entry: Any) -> str:
+def _entry_text(entry: Any) -> str:
     payload = entry.payload or ""
     if isinstance(payload, dict):
         payload = payload["message"] if "message" in payload else json.dumps(payload)

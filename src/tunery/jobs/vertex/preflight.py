@@ -1,6 +1,7 @@
-"""Permissions and quotas. Vertex AI has no trial submission, so other APIs are asked.
+"""Checks of permissions and quotas, made before a job is submitted to Vertex AI.
 
-Those may be off or closed to the user, which proves nothing: then the job itself will tell.
+Vertex AI has no dry run, so these checks call other APIs. Those may be disabled or closed to the
+user. A check then passes, and any problem shows when the job is submitted.
 """
 
 from collections import Counter
@@ -34,8 +35,9 @@ _QUOTA_NAMES = {
 
 
 def require_permissions(account: GoogleAccount, permissions: Sequence[str], role: str) -> None:
+    """Raise if the user lacks any of the permissions. The error suggests asking for `role`."""
     project = f"{account.address('cloudresourcemanager')}/v3/projects/{account.project}"
-    if missing := _missing(account, project, permissions):
+    if missing := _missing_permissions(account, project, permissions):
         raise InputError(
             f"you lack {', '.join(missing)} in project {account.project}. Ask its owner for the "
             f"role {role}."
@@ -43,8 +45,9 @@ def require_permissions(account: GoogleAccount, permissions: Sequence[str], role
 
 
 def require_acting_as(account: GoogleAccount, address: str) -> None:
+    """Raise if the user may not run jobs as the service account with this address."""
     resource = f"{account.address('iam')}/v1/projects/-/serviceAccounts/{address}"
-    if _missing(account, resource, ["iam.serviceAccounts.actAs"]):
+    if _missing_permissions(account, resource, ["iam.serviceAccounts.actAs"]):
         raise InputError(
             f"you lack iam.serviceAccounts.actAs on {address}. Check the address, or ask for the "
             "role roles/iam.serviceAccountUser on it.",
@@ -55,7 +58,10 @@ def require_acting_as(account: GoogleAccount, address: str) -> None:
 def require_quota(
     account: GoogleAccount, region: str, pools: Sequence[WorkerPool], is_spot: bool
 ) -> None:
-    """For one job. Vertex AI queues a job whose quota is merely in use."""
+    """Raise if a quota is too small for even one job.
+
+    Vertex AI queues a job whose quota is merely in use.
+    """
     needs: Counter[str] = Counter()
     for machine, replicas in pools:
         if name := _QUOTA_NAMES.get(machine.accelerator or ""):
@@ -64,24 +70,33 @@ def require_quota(
             needs["cpus"] += shape.cores * replicas
     for name, need in needs.items():
         metric = f"{_API}/custom_model_training_{'preemptible_' * is_spot}{name}"
-        if (limit := _limit(account, metric, region)) is not None and 0 <= limit < need:
+        if (limit := _quota_limit(account, metric, region)) is not None and 0 <= limit < need:
             raise InputError(
                 f"a job needs {need} of the quota {metric}, and project {account.project} has "
                 f"{limit} in {region}. {QUOTA_FIX}"
             )
 
 
-def _missing(account: GoogleAccount, resource: str, permissions: Sequence[str]) -> list[str]:
-    asked = {"permissions": list(permissions)}
-    if (reply := _ask(account, "POST", f"{resource}:testIamPermissions", json=asked)) is None:
+def _missing_permissions(
+    account: GoogleAccount, resource: str, permissions: Sequence[str]
+) -> list[str]:
+    """Return the permissions that the user is known to lack on the resource."""
+    body = {"permissions": list(permissions)}
+    if (
+        reply := _try_request(account, "POST", f"{resource}:testIamPermissions", json=body)
+    ) is None:
         return []
     return [name for name in permissions if name not in reply.get("permissions", ())]
 
 
-def _limit(account: GoogleAccount, metric: str, region: str) -> int | None:
+def _quota_limit(account: GoogleAccount, metric: str, region: str) -> int | None:
+    """Return the quota's limit in the region, or None if it is unknown.
+
+    A negative limit means unlimited.
+    """
     project = f"{account.address('serviceusage')}/v1beta1/projects/{account.project}"
     url = f"{project}/services/{_API}/consumerQuotaMetrics/{quote(metric, safe='')}"
-    reply = _ask(account, "GET", url) or {}
+    reply = _try_request(account, "GET", url) or {}
     # A limit of 0 is left out, and one with no region holds for the regions that have none.
     limits = {
         bucket.get("dimensions", {}).get("region"): int(bucket.get("effectiveLimit", 0))
@@ -91,8 +106,9 @@ def _limit(account: GoogleAccount, metric: str, region: str) -> int | None:
     return limits.get(region, limits.get(None))
 
 
-def _ask(account: GoogleAccount, method: str, url: str, **options: Any) -> Any:
+def _try_request(account: GoogleAccount, method: str, url: str, **options: Any) -> Any:
+    """Send a request and return the reply's JSON, or None if it fails."""
     try:
-        return call_once("check the project", lambda: account.ask(method, url, **options))
+        return call_once("check the project", lambda: account.send(method, url, **options))
     except (ServiceError, OSError):
         return None

@@ -1,4 +1,4 @@
-"""Vertex AI as a job service: each job is a CustomJob."""
+"""The Vertex AI job service, which runs each job as a CustomJob."""
 
 import json
 import math
@@ -31,7 +31,7 @@ from tunery.model.values import Json
 
 _SDK = "google.cloud.aiplatform_v1"
 _PAGE = 100
-# Without the job's spec, which is large and holds its variables.
+# The fields to list. The job's spec is left out, because it is large and holds its variables.
 _FIELDS = {"paths": ["name", "display_name", "state", "error", "create_time"]}
 
 _STATES: dict[str, tuple[Phase, str]] = {
@@ -47,7 +47,7 @@ _STATES: dict[str, tuple[Phase, str]] = {
     "PAUSED": ("failed", "it was paused"),  # The SDK, too, waits no longer.
     "PARTIALLY_SUCCEEDED": ("failed", "only part of it succeeded"),
 }
-# The first that matches counts. A job's error has no field that tells these apart.
+# Causes by a pattern in the error's text, as no field tells them apart. The first match wins.
 _CAUSES = {
     r"(out.of|low on).memory|OOMKilled": "it ran out of memory",
     r"low on disk": "its disk is full, so it needs a larger `disk`",
@@ -63,139 +63,16 @@ _CAUSES = {
 _PERMISSIONS = [f"aiplatform.customJobs.{verb}" for verb in ("create", "get", "list", "cancel")]
 _NETWORK = re.compile(r"projects/\d+/global/networks/[a-z][a-z0-9-]*")
 _DISK_GB = range(100, 64_001)
-_LOG_READS_A_POLL = 5
+_LOG_READS_PER_POLL = 5
 _LOG_LINES = 200
 _BUILD_POLL = 5
-
-
-class CustomJobs:
-    def __init__(self, account: GoogleAccount, region: str) -> None:
-        self._account = account
-        self._region = region
-
-    def check(self, body: Json) -> None:
-        """That the SDK can send it, and that the service is on and answers this user."""
-        _message(body)
-        asked = {"parent": self._parent, "page_size": 1, "read_mask": _FIELDS}
-        call("list jobs", lambda: self._client.list_custom_jobs(asked, **ONCE))
-
-    def create(self, body: Json) -> str:
-        job = _message(body)
-        same = f'{_in_group(job.labels[GROUP_LABEL])} AND display_name="{job.display_name}"'
-
-        def create_if_missing() -> Any:
-            # The server picks the id, so only a look tells whether an earlier try arrived.
-            for earlier in self._matching(same):
-                return earlier
-            asked = {"parent": self._parent, "custom_job": job}
-            return self._client.create_custom_job(asked, **ONCE)
-
-        return _number(call("create a job", create_if_missing))
-
-    def statuses(self, group: str) -> list[JobStatus]:
-        return list(map(_status, call("list jobs", lambda: self._matching(_in_group(group)))))
-
-    def created(self, number: str) -> datetime:
-        time: datetime = self._get(number).create_time
-        return time
-
-    def cancel(self, numbers: Sequence[str]) -> None:
-        """A job that can't be cancelled doesn't keep the others running."""
-        refusals = []
-        for number in numbers:
-            try:
-                self._cancel(number)
-            except ServiceError as refusal:
-                if refusal.status != 404:
-                    refusals.append(refusal)
-        if refusals:
-            raise refusals[0]
-
-    def _cancel(self, number: str) -> None:
-        name = self._name(number)
-        try:
-            call("cancel a job", lambda: self._client.cancel_custom_job(name=name, **ONCE))
-        except ServiceError:
-            job = self._get(number)
-            if not _status(job).has_ended and _state(job) != "JOB_STATE_CANCELLING":
-                raise
-
-    def _get(self, number: str) -> Any:
-        name = self._name(number)
-        return call("read a job", lambda: self._client.get_custom_job(name=name, **ONCE))
-
-    def _matching(self, wanted: str) -> list[Any]:
-        asked = {"parent": self._parent, "filter": wanted, "page_size": _PAGE, "read_mask": _FIELDS}
-        jobs = self._client.list_custom_jobs(asked, **ONCE)
-        return sorted(jobs, key=lambda job: job.create_time)
-
-    def _name(self, number: str) -> str:
-        return f"{self._parent}/customJobs/{number}"
-
-    @property
-    def _parent(self) -> str:
-        return f"projects/{self._account.project}/locations/{self._region}"
-
-    @cached_property
-    def _client(self) -> Any:
-        client, api = sdk(_SDK).JobServiceClient, f"{self._region}-aiplatform"
-        return client(transport="rest", **self._account.client_arguments(api))
-
-
-def _message(body: Json) -> Any:
-    custom_job = sdk(_SDK).CustomJob
-    try:
-        return custom_job.from_json(json.dumps(body))
-    except sdk("google.protobuf.json_format").ParseError as error:
-        # The SDK sends an accelerator as a number, so it has to know the name.
-        name = re.search(r"Invalid enum value (\S+)", str(error))
-        raise InputError(
-            f"Google's SDK doesn't know {name[1] if name else 'a setting of this job'}. Check the "
-            "name, or run `pip install --upgrade google-cloud-aiplatform`."
-        ) from None
-
-
-def _in_group(group: str) -> str:
-    return f"labels.{GROUP_LABEL}={json.dumps(group)}"
-
-
-def _number(job: Any) -> str:
-    return str(job.name.rpartition("/")[2])
-
-
-def _state(job: Any) -> str:
-    """One that is newer than the SDK has only a number."""
-    return str(getattr(job.state, "name", job.state))
-
-
-def _status(job: Any) -> JobStatus:
-    return read_status(job.display_name, _number(job), _state(job), job.error.message)
-
-
-def read_status(name: str, number: str, state: str, error: str) -> JobStatus:
-    """A state that is newer than Tunery is waited out."""
-    state = state.removeprefix("JOB_STATE_")
-    phase, cause = _STATES.get(state, ("queued", f"its state is {state}"))
-    if error and phase not in ("running", "succeeded"):
-        cause = _cause(error) or (cause if phase == "cancelled" else f"{cause} ({_brief(error)})")
-    return JobStatus(name, number, phase, cause)
-
-
-def _cause(error: str) -> str | None:
-    # What follows the first line may be the script's own traceback.
-    summary = error.partition("\n")[0].partition("To find out more")[0]
-    for pattern, cause in _CAUSES.items():
-        if match := re.search(pattern, summary, re.IGNORECASE):
-            return match.expand(cause)
-    return None
-
-
-def _brief(error: str) -> str:
-    return " ".join(error.partition("To find out more")[0].split())[:300].removesuffix(".")
+"""The most seconds between two polls of a Cloud Build."""
 
 
 @dataclass(kw_only=True)
 class Vertex(ContainerService):
+    """A `JobService` for Vertex AI. docs/vertex.md describes its arguments."""
+
     title: ClassVar[str] = "Vertex AI"
     extras: ClassVar[tuple[str, ...]] = ("gcs",)
 
@@ -226,13 +103,17 @@ class Vertex(ContainerService):
         self._account = GoogleAccount(self.project, self.endpoint)
         self.project = self._account.known_project
         self._jobs = CustomJobs(self._account, self.region)
-        self._logs = CloudLogReader(self._account, gap=self.settings.poll / _LOG_READS_A_POLL)
+        self._logs = CloudLogReader(self._account, gap=self.settings.poll / _LOG_READS_PER_POLL)
 
     def repository(self) -> str:
-        """Artifact Registry makes it on the first push. `check` finds a project not given."""
+        """Return the project's default repository, which Google creates on the first push.
+
+        If no project was given, the name has a placeholder until `check` has found the project.
+        """
         return f"gcr.io/{(self.project or 'project').replace(':', '/')}/tunery"
 
     def builder(self, bucket: str | None) -> Builder:
+        """Return a builder that uses Cloud Build, with the project's default bucket for None."""
         staging = StagingBucket(self._account, bucket, self.region)
         return CloudBuild(self._account, staging, min(self.settings.poll, _BUILD_POLL))
 
@@ -268,12 +149,14 @@ class Vertex(ContainerService):
 
     def logs(self, job: JobStatus, folder: str | None) -> str:
         try:
-            return self._logs.end(_source(job), self._jobs.created(job.id), _LOG_LINES)
+            return self._logs.read_tail(_log_filter(job), self._jobs.created(job.id), _LOG_LINES)
         except ServiceError as refusal:
             return f"Its log can't be read: {refusal}"
 
     def follow(self, job: JobStatus, folder: str | None, cursor: Any = None) -> tuple[str, Any]:
-        return self._logs.after(_source(job), cursor or LogCursor(self._jobs.created(job.id)))
+        return self._logs.read_new(
+            _log_filter(job), cursor or LogCursor(self._jobs.created(job.id))
+        )
 
     def cancel(self, jobs: Sequence[JobStatus]) -> None:
         self._jobs.cancel([job.id for job in jobs if not job.has_ended])
@@ -283,6 +166,7 @@ class Vertex(ContainerService):
         return request.pools(job.resources, self.machine_of(job.machine), chief)
 
     def _body(self, job: Job, argv: Sequence[str], variables: Mapping[str, str]) -> Json:
+        """Return the CustomJob as REST JSON."""
         pools = self._pools(job)
         container = {"containerSpec": request.container(self.image_of(job), argv, variables)}
         spec: dict[str, Json] = {
@@ -308,10 +192,149 @@ class Vertex(ContainerService):
             scheduling["timeout"] = f"{math.ceil(self.time_limit)}s"
         if not job.is_restartable:
             scheduling["disableRetries"] = True
-        elif has_workers:  # They can't take in one that has started anew.
+        elif has_workers:  # A replica that restarts alone can't rejoin the others.
             scheduling["restartJobOnWorkerRestart"] = True
         return scheduling
 
 
-def _source(job: JobStatus) -> str:
+class CustomJobs:
+    """The SDK's calls for the CustomJobs of one project and region."""
+
+    def __init__(self, account: GoogleAccount, region: str) -> None:
+        self._account = account
+        self._region = region
+
+    def check(self, body: Json) -> None:
+        """Raise unless the SDK accepts the request, and the API is on and answers this user."""
+        _custom_job_from(body)
+        parameters = {"parent": self._parent, "page_size": 1, "read_mask": _FIELDS}
+        call("list jobs", lambda: self._client.list_custom_jobs(parameters, **ONCE))
+
+    def create(self, body: Json) -> str:
+        """Create the job, unless one of that name exists, and return its id."""
+        job = _custom_job_from(body)
+        same_job = f'{_in_group(job.labels[GROUP_LABEL])} AND display_name="{job.display_name}"'
+
+        def create_if_missing() -> Any:
+            # The server picks the id, so only a search shows whether an earlier try arrived.
+            for earlier in self._matching(same_job):
+                return earlier
+            parameters = {"parent": self._parent, "custom_job": job}
+            return self._client.create_custom_job(parameters, **ONCE)
+
+        return _job_id(call("create a job", create_if_missing))
+
+    def statuses(self, group: str) -> list[JobStatus]:
+        return list(map(_status, call("list jobs", lambda: self._matching(_in_group(group)))))
+
+    def created(self, job_id: str) -> datetime:
+        time: datetime = self._get(job_id).create_time
+        return time
+
+    def cancel(self, job_ids: Sequence[str]) -> None:
+        """Try to cancel every job, and then raise the first refusal, if there was one."""
+        refusals = []
+        for job_id in job_ids:
+            try:
+                self._cancel(job_id)
+            except ServiceError as refusal:
+                if refusal.status != 404:
+                    refusals.append(refusal)
+        if refusals:
+            raise refusals[0]
+
+    def _cancel(self, job_id: str) -> None:
+        name = self._name(job_id)
+        try:
+            call("cancel a job", lambda: self._client.cancel_custom_job(name=name, **ONCE))
+        except ServiceError:
+            job = self._get(job_id)
+            if not _status(job).has_ended and _state(job) != "JOB_STATE_CANCELLING":
+                raise
+
+    def _get(self, job_id: str) -> Any:
+        name = self._name(job_id)
+        return call("read a job", lambda: self._client.get_custom_job(name=name, **ONCE))
+
+    def _matching(self, job_filter: str) -> list[Any]:
+        """Return the jobs that match the filter, oldest first."""
+        parameters = {
+            "parent": self._parent,
+            "filter": job_filter,
+            "page_size": _PAGE,
+            "read_mask": _FIELDS,
+        }
+        jobs = self._client.list_custom_jobs(parameters, **ONCE)
+        return sorted(jobs, key=lambda job: job.create_time)
+
+    def _name(self, job_id: str) -> str:
+        return f"{self._parent}/customJobs/{job_id}"
+
+    @property
+    def _parent(self) -> str:
+        return f"projects/{self._account.project}/locations/{self._region}"
+
+    @cached_property
+    def _client(self) -> Any:
+        client, api = sdk(_SDK).JobServiceClient, f"{self._region}-aiplatform"
+        return client(transport="rest", **self._account.client_arguments(api))
+
+
+def _custom_job_from(body: Json) -> Any:
+    """Convert a request's JSON to the SDK's `CustomJob`."""
+    custom_job = sdk(_SDK).CustomJob
+    try:
+        return custom_job.from_json(json.dumps(body))
+    except sdk("google.protobuf.json_format").ParseError as error:
+        # The SDK sends an accelerator as a number, so it has to know the name.
+        name = re.search(r"Invalid enum value (\S+)", str(error))
+        raise InputError(
+            f"Google's SDK doesn't know {name[1] if name else 'a setting of this job'}. Check the "
+            "name, or run `pip install --upgrade google-cloud-aiplatform`."
+        ) from None
+
+
+def _in_group(group: str) -> str:
+    """Return the filter that matches the group's jobs."""
+    return f"labels.{GROUP_LABEL}={json.dumps(group)}"
+
+
+def _job_id(job: Any) -> str:
+    return str(job.name.rpartition("/")[2])
+
+
+def _state(job: Any) -> str:
+    """Return the name of the job's state. A state that is newer than the SDK has only a number."""
+    return str(getattr(job.state, "name", job.state))
+
+
+def _status(job: Any) -> JobStatus:
+    return read_status(job.display_name, _job_id(job), _state(job), job.error.message)
+
+
+def read_status(name: str, job_id: str, state: str, error: str) -> JobStatus:
+    """Convert a CustomJob's state and error to a `JobStatus`. An unknown state counts as queued."""
+    state = state.removeprefix("JOB_STATE_")
+    phase, cause = _STATES.get(state, ("queued", f"its state is {state}"))
+    if error and phase not in ("running", "succeeded"):
+        cause = _cause(error) or (cause if phase == "cancelled" else f"{cause} ({_brief(error)})")
+    return JobStatus(name, job_id, phase, cause)
+
+
+def _cause(error: str) -> str | None:
+    """Return a plain cause for a known error of Vertex AI, or None for any other."""
+    # What follows the first line may be the script's own traceback.
+    summary = error.partition("\n")[0].partition("To find out more")[0]
+    for pattern, cause in _CAUSES.items():
+        if match := re.search(pattern, summary, re.IGNORECASE):
+            return match.expand(cause)
+    return None
+
+
+def _brief(error: str) -> str:
+    return " ".join(error.partition("To find out more")[0].split())[:300].removesuffix(".")
+
+
+def _log_filter(job: JobStatus) -> str:
+    """Return the Cloud Logging filter for the job's output."""
     return f'resource.type="ml_job" AND resource.labels.job_id="{job.id}"'
