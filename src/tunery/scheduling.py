@@ -1,4 +1,4 @@
-"""What a scheduler of your own is written with. docs/own-scheduler.md says which fields to use."""
+"""The public names for writing a scheduler of your own. See docs/own-scheduler.md."""
 
 from tunery.model.facts import Created, Ended, Fact, Granted, Opened, Reached, Reported, Warned
 from tunery.model.interfaces import (

@@ -1,4 +1,4 @@
-"""What a searcher of your own is written with. See docs/own-searcher.md."""
+"""The public names for writing a searcher of your own. See docs/own-searcher.md."""
 
 from tunery.searchers.own import Outcome, Problem, Searcher
 

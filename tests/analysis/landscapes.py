@@ -18,10 +18,11 @@ MARKS = {"bound": "end of its range", "ranks": "Ranks at step", "noise": "as tie
 
 
 def advice(seed, best_lr=-3, early=0.0, haste=0.0, jitter=0.0, luck=0.0, steps=1, **options):
-    """`early` weighs a fading chance term, and `haste` a fading gain from a high learning rate.
+    """Simulate a sweep, and return the advice that it gets.
 
-    `jitter` is the noise in each step, and `luck` that in each run.
-    The best dropout is at its natural bound, and `idle` changes nothing.
+    `early` weighs a random term that fades, and `haste` a fading gain from a high learning rate.
+    `jitter` is the noise in each step, and `luck` the noise in each run. The best dropout is at its
+    natural bound, and `idle` changes nothing.
     """
     random = Random(seed)
 
@@ -42,5 +43,6 @@ def advice(seed, best_lr=-3, early=0.0, haste=0.0, jitter=0.0, luck=0.0, steps=1
 
 
 def rate(kind, seeds, **landscape):
+    """Return the share of the seeds whose sweep gets this kind of advice."""
     given = (advice(seed, **landscape) for seed in range(seeds))
     return sum(any(MARKS[kind] in sentence for sentence in each) for each in given) / seeds

@@ -35,12 +35,12 @@ FALSE = {
 
 
 @pytest.mark.parametrize(("kind", "landscape"), TRUE.values(), ids=TRUE)
-def test_it_is_given_where_it_is_true(kind, landscape):
+def test_advice_is_given_where_it_is_true(kind, landscape):
     assert rate(kind, 6, **landscape) >= 2 / 3
 
 
 @pytest.mark.parametrize(("kind", "landscape"), FALSE.values(), ids=FALSE)
-def test_it_is_rare_where_it_is_false(kind, landscape):
+def test_advice_is_rare_where_it_is_false(kind, landscape):
     assert rate(kind, 10, **landscape) <= 0.1
 
 
@@ -57,7 +57,7 @@ def test_misleading_ranks_name_the_option_to_change():
 
 
 @pytest.mark.parametrize("trials", [1, 2, 12])
-def test_few_trials_support_none(trials):
+def test_a_sweep_with_few_trials_gets_no_advice(trials):
     assert advice(0, best_lr=0, early=10, steps=9, trials=trials) == []
 
 

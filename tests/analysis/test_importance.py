@@ -1,3 +1,5 @@
+"""The importance of each parameter, on functions whose true importances are known."""
+
 import math
 import random
 
@@ -38,7 +40,7 @@ def drawn(space, count, seed=0):
 
 
 def trials_of(configs, loss):
-    """A loss of None is a failure."""
+    """Return a trial for each config. A loss of None makes it a failure."""
     trials = []
     for config in configs:
         trial = TrialState(len(trials) + 1, config, 0, "search", status="failed")
@@ -124,7 +126,7 @@ def test_failures_rank_worst():
 
 
 def test_a_crowded_search_is_judged_over_the_whole_space():
-    """It has settled `x`, so among most trials only `y` tells the better from the worse."""
+    """The search has settled `x`, so among most trials only `y` tells the better from the worse."""
     rng = random.Random(0)
     crowd = [config | {"x": abs(rng.gauss(0, 0.003))} for config in drawn(XYZ, 270, seed=1)]
     trials = trials_of(drawn(XYZ, 30) + crowd, lambda c: c["x"] + 0.2 * c["y"])
@@ -147,7 +149,7 @@ def test_a_small_grid():
     assert importance_of(trials, spec_of({"a": [1, 2, 3], "b": [1, 2]}))["a"] > 0.6
 
 
-def test_nothing_to_say():
+def test_the_result_is_empty_without_enough_evidence():
     assert shares(XYZ, lambda c: c["x"], count=3) == {}
     assert shares(XYZ, lambda c: None) == {}
     assert shares(XYZ, lambda c: 1.0) == {}

@@ -1,4 +1,4 @@
-"""`tn.span` wherever code runs."""
+"""`tn.span` in a trial, in a callback, beside a sweep and outside one."""
 
 import threading
 

@@ -1,4 +1,4 @@
-"""What ran where and when: the fold of the facts, and the trace that is made of it."""
+"""The timeline that is built from the facts, and its Chrome trace."""
 
 import json
 

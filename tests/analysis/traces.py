@@ -9,7 +9,7 @@ from tunery.cli.main import main
 
 
 def trace_of(folder, capsys):
-    """Its complete events, each with the names of its process, thread and enclosing events."""
+    """Return the complete events, each with the names of its process, thread and parents."""
     capsys.readouterr()
     assert main(["timeline", str(folder)]) == 0
     events = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["traceEvents"]

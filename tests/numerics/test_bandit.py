@@ -1,3 +1,5 @@
+"""PB2's bandit picks the parameters that gain the most."""
+
 import itertools
 import math
 from random import Random
@@ -8,7 +10,7 @@ from tunery.numerics.bandit import BanditRow, choose
 
 
 def history(optimum, rounds, members=5, seed=0):
-    """Rows from members that pick at random, and gain most at `optimum(time)`."""
+    """Return rows from members that pick at random, and gain most at `optimum(time)`."""
     rng, rows = Random(seed), []
     for time in range(rounds):
         for _ in range(members):
@@ -23,7 +25,7 @@ def drifting(time):
 
 
 @pytest.mark.parametrize("now", [10, 20, 40])
-def test_it_follows_an_optimum_that_drifts(now):
+def test_the_bandit_follows_an_optimum_that_drifts(now):
     picks = [choose(history(drifting, now, 8, seed), now, 0.5, [], seed) for seed in range(3)]
     assert sum(math.dist(pick, drifting(now)) for pick in picks) / 3 < 0.15
 

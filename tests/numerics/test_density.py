@@ -1,3 +1,5 @@
+"""The kernel densities of the `bohb` and `tpe` searchers."""
+
 import numpy as np
 import pytest
 
@@ -63,7 +65,7 @@ def test_a_parzen_density_sums_to_one_within_its_bounds_and_draws_as_it_weighs(r
     assert np.mean(drawn[:, 0] < 0.2) == pytest.approx(masses[places[:, 0] < 0.2].sum(), abs=0.03)
 
 
-def test_a_parzen_density_passes_over_what_is_inactive_in_a_place():
+def test_a_parzen_density_ignores_the_inactive_coordinates_of_a_query():
     points, weights = np.array([[0.2, 0.3], [0.5, 0.9]]), np.ones(2)
     parzen = Parzen(points, [0, 0], weights)
     line = np.column_stack([np.full(100, 0.4), np.arange(0.005, 1, 0.01)])

@@ -1,3 +1,5 @@
+"""Pareto fronts, compared with their definition."""
+
 import random
 
 import pytest

@@ -1,3 +1,5 @@
+"""The Gaussian process, its acquisition functions, and the scaling of its outputs."""
+
 import math
 
 import numpy as np
@@ -33,7 +35,7 @@ def test_the_gradient_is_that_of_the_misfit():
     )
 
 
-def test_it_forecasts_new_points_and_knows_how_well():
+def test_the_model_forecasts_new_points_and_knows_how_well():
     places, truth = sample(200, seed=1)
     mean, deviation = fitted(*sample(60)).forecast(places)
     assert np.abs(mean - truth).mean() < 0.05
@@ -46,7 +48,7 @@ def test_an_input_that_does_not_matter_gets_a_long_scale():
     assert lengths[1] > 5 * lengths[0]
 
 
-def test_a_pending_point_lowers_the_doubt_and_leaves_the_mean():
+def test_a_pending_point_lowers_the_variance_and_leaves_the_mean():
     place = np.array([[0.5, 0.5, 7]])
     (mean, doubt), (same, less) = (fitted(*sample(20), p).forecast(place) for p in ([], [place]))
     assert same == pytest.approx(mean, abs=1e-4)
@@ -54,7 +56,7 @@ def test_a_pending_point_lowers_the_doubt_and_leaves_the_mean():
 
 
 @pytest.mark.parametrize("outlier", [10, 1e308, math.inf])
-def test_taming_keeps_the_gaps_of_the_good_whatever_the_worst(outlier):
+def test_robust_scaling_keeps_the_gaps_of_the_good_whatever_the_worst(outlier):
     losses = robust_scaled(np.array([1, 1.001, 2, 3, 3, 3, 3, outlier]))
     assert losses == pytest.approx(robust_scaled(np.array([1, 1.001, 2, 3, 3, 3, 3, 4])))
     assert (losses[1] - losses[0]) / (losses[2] - losses[0]) == pytest.approx(0.001)
@@ -62,7 +64,7 @@ def test_taming_keeps_the_gaps_of_the_good_whatever_the_worst(outlier):
 
 
 @pytest.mark.parametrize("losses", [[2], [2, 2], [math.inf], [1, math.inf], [-1e308, 1e308, 1e308]])
-def test_taming_gives_numbers_for_any_losses(losses):
+def test_robust_scaling_gives_numbers_for_any_losses(losses):
     assert np.isfinite(robust_scaled(np.array(losses, dtype=float))).all()
 
 

@@ -1,3 +1,5 @@
+"""The scrambled Sobol sequence."""
+
 import numpy as np
 import pytest
 from scipy.stats import qmc

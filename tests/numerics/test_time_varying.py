@@ -1,3 +1,5 @@
+"""The time-varying Gaussian process in PB2's bandit."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""The `asha` scheduler, where it stops trials. test_pausing_asha.py covers `promote`."""
+
 import math
 
 import pytest

@@ -1,3 +1,5 @@
+"""The `hyperband` and `bohb` schedulers."""
+
 from collections import Counter, defaultdict
 
 import pytest
@@ -19,7 +21,7 @@ def written(stages):
 
 
 def as_run(world, max_steps):
-    """Each bracket's stages, from what the record says was granted."""
+    """Return each bracket's stages, from the grants in the record."""
     stages = defaultdict(Counter)
     for fact in world.facts:
         if isinstance(fact, facts.Granted):

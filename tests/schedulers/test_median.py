@@ -1,3 +1,5 @@
+"""The `median` scheduler."""
+
 import math
 
 import tunery as tn
@@ -18,7 +20,7 @@ def world_of(values, checkpoints=True, workers=1, **arguments):
 
 
 def test_the_worked_example(project):
-    """With real trials, which can report at step 0."""
+    """This uses real trials, which can report at step 0."""
 
     def train(config):
         for t in range(10):

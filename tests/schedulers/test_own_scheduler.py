@@ -1,3 +1,5 @@
+"""A user's own scheduler object."""
+
 import pytest
 
 import tunery as tn
@@ -35,7 +37,7 @@ def simulate(scheduler, **options):
     return tn.simulate(flat, space, search="grid", minimize="loss", scheduler=scheduler, **options)
 
 
-def test_it_runs_is_rebuilt_from_the_record_and_the_object_stays_as_it_was(tmp_path):
+def test_a_scheduler_runs_is_rebuilt_from_the_record_and_the_object_stays_as_it_was(tmp_path):
     scheduler = KeepsRecords()
     simulate(scheduler, trials=1, path=tmp_path)
     assert [trial.step for trial in simulate(scheduler, path=tmp_path).trials] == [3, 1, 3]

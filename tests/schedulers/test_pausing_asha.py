@@ -1,3 +1,5 @@
+"""The `asha` scheduler with `promote`, which pauses trials instead of stopping them."""
+
 import math
 from collections import Counter
 

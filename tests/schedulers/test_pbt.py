@@ -1,3 +1,5 @@
+"""The `pbt`, `pb2` and `replay` schedulers."""
+
 import math
 from collections import Counter
 from itertools import pairwise
@@ -45,7 +47,7 @@ def test_a_population_of_eight_improves_and_all_of_it_finishes(synch, workers):
     assert all(", a child of trial" in trial.reason for trial in replaced)
 
 
-def test_in_a_round_of_five_the_worst_two_take_after_the_best_two():
+def test_in_a_round_of_five_the_worst_two_are_replaced_from_the_best_two():
     initial = [{"lr": lr} for lr in (30, 10, 50, 20, 40)]
     trials = simulate(pbt={"synch": True}, initial=initial, trials=5, max_steps=3).trials
     assert [trial.id for trial in trials if trial.status == "stopped"] == [2, 4]
@@ -250,7 +252,7 @@ def test_without_require_attrs_it_warns_once_and_goes_on():
     assert (len(sweep_state.warnings), sweep_state.counts["completed"]) == (1, 8)
 
 
-def test_the_mend_for_a_missing_clock_works_on_the_same_path(tmp_path):
+def test_the_fix_for_a_missing_clock_works_on_the_same_path(tmp_path):
     with pytest.raises(tn.TuneryError, match="require_attrs"):
         simulate(pbt={"time_attr": "epoch"}, path=tmp_path)
     assert (

@@ -1,3 +1,5 @@
+"""The `wandb_hyperband` scheduler."""
+
 import math
 
 import pytest
@@ -49,5 +51,5 @@ def test_a_rung_counts_only_valid_logs():
     assert steps_of([[1] * 5, [math.nan, 2, math.nan, 2, 2]], min_iter=2) == [5, 4]
 
 
-def test_it_keeps_the_contract():
+def test_the_scheduler_keeps_the_contract():
     check_scheduler({"name": "wandb_hyperband", "min_iter": 1}, range(10))

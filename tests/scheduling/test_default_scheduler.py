@@ -62,7 +62,7 @@ def spent(sweep, length):
     return sum(trial.step for trial in sweep.trials) / length
 
 
-def test_it_begins_carefully_and_cuts_earlier_once_early_values_prove_right():
+def test_adaptive_begins_carefully_and_cuts_earlier_once_early_values_prove_right():
     sweep = simulate(trials=40)
     assert min(trial.step for trial in sweep.trials[:3]) >= 24
     assert first_judged_at(sweep) == 2
@@ -70,7 +70,7 @@ def test_it_begins_carefully_and_cuts_earlier_once_early_values_prove_right():
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 4}, {"checkpoints": False}], ids=str)
-def test_it_finds_a_winner_that_looks_poor_early(options):
+def test_adaptive_finds_a_winner_that_looks_poor_early(options):
     def best_x(seed):
         limits = {"max_steps": 40, "budget": {"trainings": 12}, "search": "auto", "seed": seed}
         sweep = simulate(late_winner, **limits, **options)
@@ -80,7 +80,7 @@ def test_it_finds_a_winner_that_looks_poor_early(options):
     assert mean(map(best_x, range(3))) > 0.95
 
 
-def test_it_keeps_training_some_new_configs_in_full_whatever_their_start():
+def test_adaptive_keeps_training_some_new_configs_in_full_whatever_their_start():
     sweep = simulate(trials=200)
     scores = sorted(trial.config["x"] for trial in sweep.trials)
     poor = [t.id for t in sweep.trials if t.step == 81 and t.config["x"] > scores[50]]
@@ -210,7 +210,7 @@ def test_a_cost_budget_completes_a_trial_with_more_workers_than_it_pays_for(
 
 @pytest.mark.parametrize("limit", [{"budget": {"trainings": 10}}, {"trials": 25}], ids=str)
 @pytest.mark.parametrize("seed", range(4))
-def test_it_completes_a_trial_when_those_that_look_best_diverge_late(limit, seed):
+def test_adaptive_completes_a_trial_when_those_that_look_best_diverge_late(limit, seed):
     def diverging(config):
         return curve(config)[:70] + [(1, {"loss": math.nan})] * 11
 

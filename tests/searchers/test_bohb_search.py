@@ -1,3 +1,5 @@
+"""The `bohb` searcher."""
+
 import math
 from statistics import median
 
@@ -29,7 +31,7 @@ def mixed_loss(config):
 
 
 class Driver:
-    """Stands in for the engine."""
+    """A fake engine, which gives the searcher its facts."""
 
     def __init__(self, space, seed=0, goal="minimize", kind=BohbSearch):
         self.searcher, self.facts, self.seen = kind(space, seed), [], set()
@@ -67,7 +69,7 @@ class Driver:
         return configs
 
     def line(self, count):
-        """Trials with their `x`, spread evenly."""
+        """Create trials whose `x` is spread evenly."""
         xs = [(index + 0.5) / count for index in range(count)]
         return [(self.create({"x": x}), x) for x in xs]
 
@@ -95,7 +97,7 @@ def at_random():
     return Driver(LINE, kind=RandomSearch).next_xs()
 
 
-def test_it_beats_random_search_on_a_mixed_conditional_function():
+def test_bohb_beats_random_search_on_a_mixed_conditional_function():
     def losses(kind):
         runs = (Driver(MIXED, seed, kind=kind).run(mixed_loss, 70) for seed in range(21))
         return [list(map(mixed_loss, configs)) for configs in runs]

@@ -32,17 +32,17 @@ def curves(loss, space=CUBE, max_steps=27, seed=0, **options):
 
 @pytest.mark.parametrize("search", ["auto", "gp"])
 @pytest.mark.parametrize("workers", [1, 4])
-def test_it_gets_far_closer_than_sobol(search, workers):
+def test_the_search_gets_far_closer_than_sobol(search, workers):
     modelled = final_values(bowl, CUBE, search=search, workers=workers)
     assert modelled.best.score < final_values(bowl, CUBE, search="sobol").best.score / 5
 
 
-def test_it_maximizes_too():
+def test_the_search_maximizes_too():
     sweep = final_values(lambda config: -bowl(config), CUBE, minimize=None, maximize="loss")
     assert sweep.best.score > -0.003
 
 
-def test_it_finds_the_best_branch_though_that_is_worse_on_average():
+def test_the_search_finds_the_best_branch_though_that_is_worse_on_average():
     space = {
         "kind": ["safe", "risky"],
         "depth": tn.Int(1, 9, when={"kind": "safe"}),
@@ -58,13 +58,13 @@ def test_it_finds_the_best_branch_though_that_is_worse_on_average():
     assert max(final_values(loss, space, 60, seed).best.score for seed in range(3)) < 0.05
 
 
-def test_it_follows_the_edge_of_a_constraint():
+def test_the_search_follows_the_edge_of_a_constraint():
     sweep = final_values(bowl, CUBE, constraints=["a + b >= 1"])
     assert all(trial.config["a"] + trial.config["b"] >= 1 for trial in sweep.trials)
     assert sweep.best.score < 0.08 + 0.005
 
 
-def test_it_leaves_a_region_that_fails():
+def test_the_search_leaves_a_region_that_fails():
     def loss(config):
         if config["a"] > 0.5:
             raise MemoryError
@@ -99,7 +99,7 @@ def test_workers_that_ask_at_once_are_sent_to_different_places():
     assert median(min(math.dist(p, q) for q in batch if q is not p) for p in batch) > 0.03
 
 
-def test_it_tunes_for_the_end_of_training_though_early_ranks_mislead():
+def test_the_search_tunes_for_the_end_of_training_though_early_ranks_mislead():
     def loss(config, step):
         best = 0.2 + 0.5 * math.log(step) / math.log(27)
         return (config["a"] - best) ** 2 + 1 / step
@@ -109,7 +109,7 @@ def test_it_tunes_for_the_end_of_training_though_early_ranks_mislead():
     assert mean(best.score for best in found) < mean(sweep.best.score for sweep in plain)
 
 
-def test_it_pauses_trains_few_in_full_and_beats_sobol():
+def test_the_search_pauses_trains_few_in_full_and_beats_sobol():
     def loss(config, step):
         return bowl(config) + 1 / step
 
@@ -126,7 +126,7 @@ def test_the_first_rung_suits_a_long_training():
     assert sweep.best.step == 810
 
 
-def test_it_aims_at_the_whole_front():
+def test_the_search_aims_at_the_whole_front():
     def curve(config):
         excess = (config["b"] - 0.3) ** 2 + (config["c"] - 0.3) ** 2
         return [(1, {"loss": config["a"] + excess, "cost": (1 - config["a"]) ** 2 + excess})]

@@ -1,3 +1,5 @@
+"""An Optuna sampler as the searcher."""
+
 import math
 from typing import ClassVar
 
@@ -28,7 +30,7 @@ class Spy(optuna.samplers.RandomSampler):
         self.studies.append(study)
 
 
-def told():
+def study_trials():
     return Spy.studies[-1].trials
 
 
@@ -43,11 +45,13 @@ def flat(config):
 
 def test_parameters_keep_their_names_scales_and_conditions():
     sweep = simulate(flat, KINDS, trials=12)
-    for trial, theirs in zip(sweep.trials, told(), strict=True):
-        assert theirs.params["lr"] == trial.config["lr"]
-        assert theirs.params.get("net.depth") == trial.config["net"].get("depth")
-        assert theirs.params["batch"] * 8 == trial.config["batch"]
-    shapes = {name: shape for trial in told() for name, shape in trial.distributions.items()}
+    for trial, study_trial in zip(sweep.trials, study_trials(), strict=True):
+        assert study_trial.params["lr"] == trial.config["lr"]
+        assert study_trial.params.get("net.depth") == trial.config["net"].get("depth")
+        assert study_trial.params["batch"] * 8 == trial.config["batch"]
+    shapes = {
+        name: shape for trial in study_trials() for name, shape in trial.distributions.items()
+    }
     assert shapes["lr"] == FloatDistribution(1e-4, 1, log=True)
     assert shapes["drop"] == FloatDistribution(0, 0.3, step=0.1)
     assert shapes["batch"] == IntDistribution(1, 8, log=True)
@@ -57,9 +61,9 @@ def test_parameters_keep_their_names_scales_and_conditions():
 
 def test_a_resumed_study_holds_the_same_trials(tmp_path):
     simulate(flat, KINDS, trials=8, path=tmp_path / "s")
-    before = told()
+    before = study_trials()
     sweep = simulate(flat, KINDS, trials=10, path=tmp_path / "s")
-    for old, new in zip(before, told()[:8], strict=True):
+    for old, new in zip(before, study_trials()[:8], strict=True):
         assert new.params == pytest.approx(old.params)
         assert (new.distributions, new.values) == (old.distributions, old.values)
     assert len(sweep.trials) == 10
@@ -75,14 +79,14 @@ def test_failures_and_early_stops_are_told_as_such():
     sweep = simulate(curve, {"x": tn.Float(0, 1)}, trials=30, max_steps=3, scheduler=scheduler)
     states = {"completed": "COMPLETE", "stopped": "PRUNED"}
     expected = [("FAIL" if t.score is None else states[t.status], t.score) for t in sweep.trials]
-    assert [(trial.state.name, trial.value) for trial in told()] == expected
+    assert [(trial.state.name, trial.value) for trial in study_trials()] == expected
     assert len({state for state, _ in expected}) == 3
 
 
 def test_several_objectives_keep_their_directions():
     simulate(flat, {"x": tn.Float(0, 1)}, trials=1, maximize="gain")
     assert [each.name for each in Spy.studies[-1].directions] == ["MINIMIZE", "MAXIMIZE"]
-    assert told()[0].values == [1, 2]
+    assert study_trials()[0].values == [1, 2]
 
 
 def test_a_grid_is_walked_once_across_a_resume_and_ends_the_sweep(tmp_path):

@@ -1,3 +1,5 @@
+"""A user's own searcher object."""
+
 import math
 import sys
 import threading
@@ -24,11 +26,11 @@ class Listed:
 
     def __init__(self, configs):
         self.configs = [{"x": each} if isinstance(each, int) else each for each in configs]
-        self.problem, self.told, self.threads = None, [], set()
+        self.problem, self.outcomes, self.threads = None, [], set()
 
     def start(self, problem):
         self.threads.add(threading.current_thread())
-        self.problem, self.told, self.left = problem, [], iter(self.configs)
+        self.problem, self.outcomes, self.left = problem, [], iter(self.configs)
 
     def ask(self):
         self.threads.add(threading.current_thread())
@@ -36,10 +38,10 @@ class Listed:
 
     def tell(self, outcome):
         self.threads.add(threading.current_thread())
-        self.told.append(outcome)
+        self.outcomes.append(outcome)
 
     def on_frame(self, *fields):
-        return [(o.config["x"], *(getattr(o, field) for field in fields)) for o in self.told]
+        return [(o.config["x"], *(getattr(o, field) for field in fields)) for o in self.outcomes]
 
 
 def curve(config):
@@ -54,10 +56,10 @@ def simulate(search, space=LINE, **options):
     return tn.simulate(curve, space, search=search, **usual | options)
 
 
-def test_it_hears_what_became_of_each_config():
-    own = Listed([3, 13, 14, 3, 50, 9])
-    sweep = simulate(own, constraints=["x != 50"], initial=[{"x": 6}])
-    assert own.on_frame("status", "scores", "step", "trial", "asked") == [
+def test_a_searcher_is_told_what_became_of_each_config():
+    searcher = Listed([3, 13, 14, 3, 50, 9])
+    sweep = simulate(searcher, constraints=["x != 50"], initial=[{"x": 6}])
+    assert searcher.on_frame("status", "scores", "step", "trial", "asked") == [
         (6, "completed", (2,), 3, 1, None),
         (3, "completed", (1,), 3, 2, 0),
         (13, "failed", None, 0, 3, 1),
@@ -70,17 +72,20 @@ def test_it_hears_what_became_of_each_config():
 
 
 def test_scores_keep_their_sign_and_losses_are_lower_for_better():
-    own = Listed([3, 13])
-    simulate(own, maximize="size")
-    assert own.problem.objectives == {"loss": "minimize", "size": "maximize"}
-    assert own.on_frame("scores", "losses") == [(3, (1, 7), (1, -7)), (13, None, (math.inf,) * 2)]
+    searcher = Listed([3, 13])
+    simulate(searcher, maximize="size")
+    assert searcher.problem.objectives == {"loss": "minimize", "size": "maximize"}
+    assert searcher.on_frame("scores", "losses") == [
+        (3, (1, 7), (1, -7)),
+        (13, None, (math.inf,) * 2),
+    ]
 
 
 def test_the_problem_maps_points_to_configs_and_back():
-    own = Listed([{"x": 1, "kind": "a"}])
+    searcher = Listed([{"x": 1, "kind": "a"}])
     space = LINE | {"kind": ["a", "b"], "y": tn.Float(0, 2, when={"kind": "b"}), "fixed": 5}
-    sweep = simulate(own, space)
-    problem = own.problem
+    sweep = simulate(searcher, space)
+    problem = searcher.problem
     assert sweep.best.config == {"x": 1, "kind": "a", "fixed": 5}
     assert (problem.categories, problem.space["x"]) == ((0, 2, 0), {"int": [0, 99]})
     assert problem.decode([1, 1, -1]) == {"x": 99, "kind": "b", "y": 0, "fixed": 5}
@@ -88,41 +93,50 @@ def test_the_problem_maps_points_to_configs_and_back():
 
 
 def test_a_paused_trial_is_told_at_once_and_settled_at_the_end():
-    own = Listed(range(20, 29))
-    sweep = simulate(own, max_steps=3, scheduler={"name": "asha", "promote": True})
-    assert own.on_frame("status", "scores", "step")[0] == (20, "paused", (20,), 1)
-    last_words = [(o.trial, o.status, o.scores[0]) for o in own.told if o.status != "paused"]
-    assert sorted(last_words) == [(trial.id, trial.status, trial.score) for trial in sweep.trials]
-    assert {"completed", "stopped"} == {status for _, status, _ in last_words}
+    searcher = Listed(range(20, 29))
+    sweep = simulate(searcher, max_steps=3, scheduler={"name": "asha", "promote": True})
+    assert searcher.on_frame("status", "scores", "step")[0] == (20, "paused", (20,), 1)
+    final_outcomes = [
+        (o.trial, o.status, o.scores[0]) for o in searcher.outcomes if o.status != "paused"
+    ]
+    assert sorted(final_outcomes) == [
+        (trial.id, trial.status, trial.score) for trial in sweep.trials
+    ]
+    assert {"completed", "stopped"} == {status for _, status, _ in final_outcomes}
 
 
 def test_on_resuming_it_is_told_the_record_and_gets_past_what_has_run(tmp_path):
-    own = Listed(range(20, 90))
-    simulate(own, trials=60, path=tmp_path / "s")
-    seed = own.problem.seed
-    sweep = simulate(own, {"x": tn.Int(20, 200)}, trials=62, path=tmp_path / "s")
-    assert own.on_frame("status", "asked")[:60] == [(x, "completed", None) for x in range(20, 80)]
+    searcher = Listed(range(20, 90))
+    simulate(searcher, trials=60, path=tmp_path / "s")
+    seed = searcher.problem.seed
+    sweep = simulate(searcher, {"x": tn.Int(20, 200)}, trials=62, path=tmp_path / "s")
+    assert searcher.on_frame("status", "asked")[:60] == [
+        (x, "completed", None) for x in range(20, 80)
+    ]
     assert [trial.config["x"] for trial in sweep.trials] == list(range(20, 82))
-    assert own.problem.seed != seed
+    assert searcher.problem.seed != seed
 
 
-def test_it_is_not_told_of_configs_that_an_edit_left_outside(tmp_path):
+def test_a_searcher_is_not_told_of_configs_that_an_edit_left_outside(tmp_path):
     simulate(Listed([1, 60]), path=tmp_path / "s")
-    simulate(own := Listed([2]), {"x": tn.Int(0, 9)}, path=tmp_path / "s")
-    assert own.on_frame() == [(1,), (2,)]
+    simulate(searcher := Listed([2]), {"x": tn.Int(0, 9)}, path=tmp_path / "s")
+    assert searcher.on_frame() == [(1,), (2,)]
 
 
-def test_it_is_not_called_for_a_sweep_that_is_refused(tmp_path):
+def test_a_searcher_is_not_called_for_a_sweep_that_is_refused(tmp_path):
     simulate(Listed([1]), path=tmp_path / "s")
     with pytest.raises(tn.TuneryError, match="another"):
-        simulate(own := Listed([2]), score="best", path=tmp_path / "s")
-    assert not own.threads
+        simulate(searcher := Listed([2]), score="best", path=tmp_path / "s")
+    assert not searcher.threads
 
 
-def test_one_that_only_repeats_itself_is_helped_out():
-    sweep = simulate(own := Listed([1] * 1000), {"x": tn.Int(1, 3)})
+def test_sobol_takes_over_from_a_searcher_that_only_repeats_itself():
+    sweep = simulate(searcher := Listed([1] * 1000), {"x": tn.Int(1, 3)})
     assert sorted(trial.config["x"] for trial in sweep.trials) == [1, 2, 3]
-    assert Counter(outcome.status for outcome in own.told) == {"completed": 3, "rejected": 150}
+    assert Counter(outcome.status for outcome in searcher.outcomes) == {
+        "completed": 3,
+        "rejected": 150,
+    }
 
 
 @pytest.mark.parametrize(
@@ -143,12 +157,12 @@ def test_a_config_outside_the_space_is_named(config, cause):
     ("search", "mend"),
     [
         (Listed, r"Give an object of it: Listed\(\)"),
-        (print, "is no searcher"),
+        (print, "is not a searcher"),
         (type("Mute", (Listed,), {"tell": None})([]), r"def tell\(self, outcome\)"),
         (type("Odd", (Listed,), {"ask": lambda self, n: 0})([]), r"def ask\(self\)"),
     ],
 )
-def test_what_is_no_searcher_is_refused(search, mend):
+def test_an_object_that_is_not_a_searcher_is_refused(search, mend):
     with pytest.raises(tn.TuneryError, match=f"search: .*{mend}"):
         simulate(search)
 
@@ -160,7 +174,7 @@ def start(project):
     return lambda search, **more: tn.start("train.py:train", LINE, search=search, **options | more)
 
 
-def test_trials_are_served_while_it_blocks_and_it_hears_the_last_results(start):
+def test_trials_are_served_while_the_searcher_blocks_and_it_gets_the_last_results(start):
     gate = threading.Event()
 
     class Blocking(Listed):
@@ -170,23 +184,23 @@ def test_trials_are_served_while_it_blocks_and_it_hears_the_last_results(start):
             return config
 
     # The first trial needs an answer at each rung.
-    sweep = start(own := Blocking([1, 2, 3]), trials=3, scheduler="asha")
+    sweep = start(searcher := Blocking([1, 2, 3]), trials=3, scheduler="asha")
     try:
         wait_until(lambda: sweep.trials and sweep.trials[0].status == "completed")
         assert len(sweep.trials) == 1
     finally:
         gate.set()
     sweep.wait()
-    assert sorted(own.on_frame("status")) == [(t.config["x"], t.status) for t in sweep.trials]
-    assert len(own.told) == 3
-    assert len(own.threads) == 1
+    assert sorted(searcher.on_frame("status")) == [(t.config["x"], t.status) for t in sweep.trials]
+    assert len(searcher.outcomes) == 3
+    assert len(searcher.threads) == 1
 
 
 @pytest.mark.parametrize(
     ("trouble", "message"),
     [(lambda: 1 / 0, "ZeroDivisionError: division by zero"), (sys.exit, "SystemExit")],
 )
-def test_one_that_raises_ends_the_sweep_which_then_resumes(start, trouble, message):
+def test_a_searcher_that_raises_ends_the_sweep_which_then_resumes(start, trouble, message):
     class Raising(Listed):
         def ask(self):
             return super().ask() or trouble()

@@ -1,3 +1,5 @@
+"""Every searcher passes `check_searcher`, and faulty ones fail it."""
+
 import random
 
 import optuna
@@ -51,7 +53,7 @@ def test_the_contract_holds(search):
     ],
     ids=["random", "tpe", "nsga-ii", "qmc", "brute force"],
 )
-def test_it_holds_for_optunas_samplers(sampler, seeds):
+def test_the_contract_holds_for_optunas_samplers(sampler, seeds):
     check_searcher(sampler(), seeds)
 
 
@@ -59,7 +61,7 @@ def test_it_holds_for_optunas_samplers(sampler, seeds):
     ("search", "fault"),
     [(Unseeded(), "same seed gave other"), (Quitter(), "ended after"), (Fragile(), "TypeError")],
 )
-def test_it_catches_a_faulty_searcher(search, fault):
+def test_the_contract_catches_a_faulty_searcher(search, fault):
     with pytest.raises(AssertionError, match=fault) as caught:
         check_searcher(search)
     assert "with seed" in caught.value.__notes__[0]

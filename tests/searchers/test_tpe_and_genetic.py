@@ -1,3 +1,5 @@
+"""The `tpe` and `genetic` searchers."""
+
 import math
 from statistics import median
 
@@ -50,7 +52,7 @@ def finished(trial, config):
 
 
 @both
-def test_it_beats_random_search(search):
+def test_the_search_beats_random_search(search):
     def best(name):
         return median(simulate(mixed, MIXED, name, seed=seed).best.score for seed in range(3))
 
@@ -58,7 +60,7 @@ def test_it_beats_random_search(search):
 
 
 @both
-def test_it_leaves_a_region_that_fails(search):
+def test_the_search_leaves_a_region_that_fails(search):
     def loss(config):
         if config["x"] > 0.3:
             raise MemoryError
@@ -69,7 +71,7 @@ def test_it_leaves_a_region_that_fails(search):
 
 
 @both
-def test_it_spreads_along_the_front_of_two_objectives(search):
+def test_the_search_spreads_along_the_front_of_two_objectives(search):
     def curve(config):
         return [(1, {"a": config["x"] + config["y"], "b": 1 - config["x"] + config["y"]})]
 

@@ -1,4 +1,9 @@
-"""What the kinds of advice share: statistics of ranks."""
+"""Advice on a sweep's results, which the dashboard shows.
+
+There are three kinds: the best trials lie at a bound of a range, early ranks say little of late
+ones, or the best trials differ by less than their noise. Each is given only on clear statistical
+evidence. Start at `advice_on`.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -28,87 +33,81 @@ if TYPE_CHECKING:
 
 
 History = Callable[[int], list[dict[str, Json]]]
+"""Gives a trial's history, from its id."""
+Sample = Sequence[Sequence[float]]
+"""For each of some trials that reached a step, its losses at the steps up to that one."""
 
+# For the advice on bounds.
 _LEAST_TRIALS = 20
 _BOUNDS_TOP = 5
+"""How many of the best trials must lie near the bound."""
 # Distances are shares of the range, on the parameter's own scale.
 _ON_THE_BOUND = 0.02
 _AT_THE_END = 0.1
 _NEAR = 0.25
 _SLOPE_STANDARD_ERRORS = 2.5
-"""Standard errors."""
-
+"""How clearly scores must improve toward the bound, in standard errors of the slope."""
 _MOST_LEVELS = 8
+"""The most values of another choice whose effects are controlled for."""
 
+# For the advice on early ranks.
 _LEAST_PAIRS = 20
 _MOST_HISTORIES = 100
 _MOST_ENTRIES = 50_000
-"""Like the histories, for each step that is looked at."""
+"""The most history entries that are read for each step that is looked at."""
 _MOST_RUNGS = 2
-"""Between the early step and the late one."""
+"""The most steps between the early one and the late one that are looked at."""
 _WEAK = 0.3
+"""A correlation below this is reported."""
 _USEFUL = 0.6
-"""A correlation that has to be ruled out."""
+"""A correlation this high must be ruled out first."""
 _RANK_STANDARD_ERRORS = 2.0
-"""Standard errors."""
-
-Sample = Sequence[Sequence[float]]
-"""For each of some trials that reached a step, its losses at the steps up to that one."""
-
+"""The standard errors by which it must be ruled out."""
 _LEAST_SPREAD = 1e-6
 
+# For the advice on noise.
 _NOISE_TOP = 3
+"""How many of the best trials are compared with the noise."""
 _MEASURED = 10
-"""The noise is that of so many of the best, since bad configs are often the noisier."""
+"""The noise is measured on this many of the best, because bad configs are often noisier."""
 _LEAST_STEPS = 10
 _MOST_STEPS = 50
 _ZIGZAG = -0.3
 """Successive bends of a curve correlate by -2/3 in pure noise, and positively in a smooth one."""
 
 
-def normal_scores(values: Sequence[float], among: Sequence[float]) -> list[float]:
-    """Each value's rank, as a quantile of the bell curve, so that no scale or outlier matters."""
-    ordered, quantile = sorted(among), NormalDist().inv_cdf
-    ranks = ((bisect_left(ordered, each) + bisect_right(ordered, each)) / 2 for each in values)
-    return [quantile((rank + 0.5) / (len(ordered) + 1)) for rank in ranks]
-
-
-def correlated(first: Sequence[float], second: Sequence[float]) -> float:
-    """NaN where either is constant, so that every comparison with it is false."""
-    try:
-        return correlation(first, second)
-    except StatisticsError:
-        return math.nan
-
-
 def advice_on(sweep_state: "SweepState", history: History) -> list[str]:
-    """Sentences. It reads at most a few hundred histories.
+    """Return the advice on a sweep, as sentences. It reads at most a few hundred histories.
 
-    There is none where objectives are traded off, or for a population, whose members are copies
-    of one another and have had many configs.
+    There is none for several objectives. Nor is there any for a population, whose members are
+    copies of one another and have had many configs.
     """
     spec = sweep_state.spec
     if len(spec.objectives) != 1 or sweep_state.children:
         return []
     settled = [trial for trial in sweep_state.trials if trial.status not in ("pending", "running")]
     sound = [trial for trial in settled if trial.status != "failed" and trial.score is not None]
-    lost = [trial for trial in settled if trial.status == "failed" or trial.score is None]
+    unscored = [trial for trial in settled if trial.status == "failed" or trial.score is None]
     ranked = best_trials(sound, spec, len(sound))
     return [
-        *at_bounds(ranked, lost, spec),
+        *at_bounds(ranked, unscored, spec),
         *misleading_early_ranks(sound, spec, history),
         *within_noise(ranked, spec, history),
     ]
 
 
-def at_bounds(ranked: list[TrialState], lost: list[TrialState], spec: Spec) -> Iterator[str]:
-    """`lost` have failed or have no score. They count as the worst."""
+def at_bounds(ranked: list[TrialState], unscored: list[TrialState], spec: Spec) -> Iterator[str]:
+    """Yield advice for each bound of a range toward which the scores still improve.
+
+    `ranked` has the best trial first. The `unscored` trials failed or have no score, and count as
+    the worst.
+    """
     for path, parameter in _ranges(parse_space(spec.space)):
         name = ".".join(path)
-        values = [flatten(trial.config, [path]).get(name) for trial in (*ranked, *lost)]
+        values = [flatten(trial.config, [path]).get(name) for trial in (*ranked, *unscored)]
         inside = [
             (trial, value)
-            for trial, value in zip((*ranked, *lost), values, strict=True)
+            for trial, value in zip((*ranked, *unscored), values, strict=True)
             if isinstance(value, int | float) and parameter.low <= value <= parameter.high
         ]
         trials, top = [trial for trial, _ in inside], [value for _, value in inside[:_BOUNDS_TOP]]
@@ -131,6 +130,7 @@ def at_bounds(ranked: list[TrialState], lost: list[TrialState], spec: Spec) -> I
 def _ranges(
     group: Mapping[str, object], path: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], Float | Int]]:
+    """Yield the path and the parameter of each range in a group, at any depth."""
     for name, entry in group.items():
         if isinstance(entry, dict):
             yield from _ranges(split_group(entry)[0], (*path, name))
@@ -139,7 +139,10 @@ def _ranges(
 
 
 def _open_ends(parameter: Float | Int) -> Iterator[tuple[float, str, str]]:
-    """Most likely nothing lies below 0, below a count of 1, or above a share of 1."""
+    """Yield each bound that could be moved, with the words for its end and for moving it.
+
+    Most likely nothing lies below 0, below a count of 1, or above a share of 1.
+    """
     if parameter.low != 0 and not (isinstance(parameter, Int) and parameter.low == 1):
         yield parameter.low, "lower", "lower"
     if parameter.high not in (0, 1):
@@ -147,6 +150,7 @@ def _open_ends(parameter: Float | Int) -> Iterator[tuple[float, str, str]]:
 
 
 def _distance(value: float, bound: float, parameter: Float | Int) -> float:
+    """Return how far a value is from a bound, as a share of the range."""
     scale = math.log if parameter.log else float
     return abs(scale(value) - scale(bound)) / (scale(parameter.high) - scale(parameter.low) or 1)
 
@@ -154,25 +158,27 @@ def _distance(value: float, bound: float, parameter: Float | Int) -> float:
 def _gains_at_the_end(
     trials: list[TrialState], distances: list[float], name: str, spec: Spec
 ) -> bool:
-    """The trials are in order, best first."""
+    """Tell whether scores clearly improve toward a bound. The trials are in order, best first."""
     levels = sorted(set(distances))
     if len(levels) < 3 or max(distances[0], median(distances[:_BOUNDS_TOP])) > _AT_THE_END:
         return False
     # Early stopping favours quick starters, so those that were trained in full have a veto.
     proven = [d for trial, d in zip(trials, distances, strict=True) if is_proven(trial, spec)]
-    if len(proven) < _BOUNDS_TOP or correlated(proven, range(len(proven))) < 0:
+    if len(proven) < _BOUNDS_TOP or _correlation(proven, range(len(proven))) < 0:
         return False
 
-    places = range(len(trials))
-    losses = normal_scores(places, places)
+    ranks = range(len(trials))
+    losses = _normal_scores(ranks, ranks)
     # A search that piles its trials on the bound leaves too few beside it to show a slope there.
     piled = sum(distance <= _ON_THE_BOUND for distance in distances)
     is_pile = 3 * piled > len(trials) and distances[0] <= _ON_THE_BOUND and levels[1] < _NEAR
     near = 1.0 if is_pile else max(_NEAR, levels[1])
-    return certainty_of_slope(trials, losses, distances, near, name, spec) >= _SLOPE_STANDARD_ERRORS
+    return (
+        _certainty_of_slope(trials, losses, distances, near, name, spec) >= _SLOPE_STANDARD_ERRORS
+    )
 
 
-def certainty_of_slope(
+def _certainty_of_slope(
     trials: Sequence[TrialState],
     losses: Sequence[float],
     distances: Sequence[float],
@@ -180,9 +186,14 @@ def certainty_of_slope(
     parameter: str,
     spec: Spec,
 ) -> float:
-    """The slope over the distances from 0 to `near`, in standard errors."""
+    """Return the slope of the loss over the distances from 0 to `near`, in standard errors.
+
+    It is a linear regression that controls for the other parameters and the trials' order.
+    """
     loss, distance = np.array(losses), np.array(distances)
-    others = [each - each.mean() for each in _other_causes(trials, parameter, spec) if each.std()]
+    others = [
+        column - column.mean() for column in _other_causes(trials, parameter, spec) if column.std()
+    ]
     others.sort(key=lambda cause: -abs(cause @ loss) / np.linalg.norm(cause))
     farther = [np.maximum(distance - knot, 0) for knot in (near, (near + 1) / 2)]
     rest = np.column_stack([np.ones_like(loss), *farther, *others[: len(loss) // 4]])
@@ -199,6 +210,7 @@ def certainty_of_slope(
 def _other_causes(
     trials: Sequence[TrialState], parameter: str, spec: Spec
 ) -> Iterator[NDArray[np.float64]]:
+    """Yield the regression's columns for what else could explain the losses."""
     # A search that learns gets better with time, and drifts in what doesn't matter meanwhile.
     age = np.log([trial.id for trial in trials])
     yield from (age, (age - age.mean()) ** 2)
@@ -212,10 +224,13 @@ def _other_causes(
             best = known[0]
             yield from (known, (known - best) ** 2, np.abs(known - best))
         else:
-            yield from ((shares == each).astype(float) for each in np.unique(shares)[:_MOST_LEVELS])
+            yield from (
+                (shares == level).astype(float) for level in np.unique(shares)[:_MOST_LEVELS]
+            )
 
 
 def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: History) -> Iterator[str]:
+    """Yield advice if the trials' ranks at an early step say little of their late ranks."""
     if spec.clock != "step" or not spec.max_steps or spec.length or len(trials) < _LEAST_PAIRS:
         return
     cuts = [trial.step for trial in trials if trial.status != "completed"]
@@ -249,7 +264,7 @@ def misleading_early_ranks(trials: list[TrialState], spec: Spec, history: Histor
 def _losses_at(
     steps: Sequence[Step], trials: list[TrialState], spec: Spec, history: History
 ) -> Iterator[list[float]]:
-    """As the scheduler saw them, for a sample of the trials that reached the last of the steps."""
+    """Yield the losses at these steps, for a sample of the trials that reached the last one."""
     reached = [trial for trial in trials if trial.step >= steps[-1]]
     objective, entries_read = spec.objectives[0], 0
     for trial in Random(0).sample(reached, min(len(reached), _MOST_HISTORIES)):
@@ -263,6 +278,7 @@ def _losses_at(
 
 
 def _score_at(step: Step, values: dict[Step, float], spec: Spec) -> float | None:
+    """Return the score that a scheduler saw at a step, or None if the curve ends before it."""
     curve = Curve(spec.objectives[0], spec.score)
     for reached, value in values.items():
         if spec.score != "last":
@@ -273,19 +289,25 @@ def _score_at(step: Step, values: dict[Step, float], spec: Spec) -> float | None
 
 
 class _Estimate(NamedTuple):
+    """An estimate of a correlation, and an upper bound on it."""
+
     likely: float
     at_most: float
 
 
 def correlation_among_all(samples: Sequence[Sample], errors: float) -> _Estimate | None:
-    """Of the first step with the last. `at_most` allows for so many standard `errors`."""
+    """Estimate the correlation of the first step with the last, had no trial been stopped.
+
+    `samples` has a sample for each step. The upper bound allows for `errors` standard errors.
+    Return None if the samples vary too little.
+    """
     latest = [[losses[-1] for losses in sample] for sample in samples]
     if any(len(set(losses)) < 2 for losses in latest):
         return None
     # Row n has step n as a sum of independent causes, of which each step brings in one.
     weights, margin = np.eye(len(samples)), math.inf
     for n, sample in enumerate(samples[1:], 1):
-        scores = np.array(list(map(normal_scores, zip(*sample, strict=True), latest)))
+        scores = np.array(list(map(_normal_scores, zip(*sample, strict=True), latest)))
         scores -= scores.mean(axis=1, keepdims=True)
         causes = np.linalg.solve(weights[:n, :n], scores[:n]).T
         fitted, _, rank, _ = np.linalg.lstsq(causes, scores[n])
@@ -299,6 +321,7 @@ def correlation_among_all(samples: Sequence[Sample], errors: float) -> _Estimate
 
 
 def within_noise(ranked: list[TrialState], spec: Spec, history: History) -> Iterator[str]:
+    """Yield advice if the best few trials differ by less than their noise."""
     best = list(islice((trial for trial in ranked if is_proven(trial, spec)), _MEASURED))
     if len(best) < _NOISE_TOP:
         return
@@ -323,12 +346,13 @@ def within_noise(ranked: list[TrialState], spec: Spec, history: History) -> Iter
 
 
 def _between_runs(configs: list[TrialState]) -> float:
+    """Return the pooled standard deviation of the scores of each config's repeats."""
     gaps = [(run.score or 0) - (config.score or 0) for config in configs for run in config.pooled]
     return math.hypot(*gaps) / math.sqrt(len(gaps) - len(configs))
 
 
 def _between_steps(trials: list[TrialState], metric: str, history: History) -> float:
-    """The deviation around the trend, late in training. 0 if the curves are short or smooth."""
+    """Return the deviation around the trend late in training, or 0 for short or smooth curves."""
     deviations, zigzags = [], []
     for trial in trials:
         values = list(curve_of(history(trial.id), metric).values())
@@ -338,9 +362,24 @@ def _between_steps(trials: list[TrialState], metric: str, history: History) -> f
         bends = _differences(_differences(tail))
         # The median passes over a single jump, as when the learning rate is cut.
         deviations.append(median(map(abs, bends)) / 0.6745 / math.sqrt(6))
-        zigzags.append(correlated(bends[:-1], bends[1:]))
+        zigzags.append(_correlation(bends[:-1], bends[1:]))
     return median(deviations) if fmean(zigzags) < _ZIGZAG else 0.0
 
 
 def _differences(values: list[float]) -> list[float]:
     return [after - before for before, after in pairwise(values)]
+
+
+def _normal_scores(values: Sequence[float], among: Sequence[float]) -> list[float]:
+    """Return each value's rank in `among` as a normal quantile, so that no outlier matters."""
+    ordered, quantile = sorted(among), NormalDist().inv_cdf
+    ranks = ((bisect_left(ordered, value) + bisect_right(ordered, value)) / 2 for value in values)
+    return [quantile((rank + 0.5) / (len(ordered) + 1)) for rank in ranks]
+
+
+def _correlation(first: Sequence[float], second: Sequence[float]) -> float:
+    """Return the correlation. If either is constant, return NaN, which fails every comparison."""
+    try:
+        return correlation(first, second)
+    except StatisticsError:
+        return math.nan

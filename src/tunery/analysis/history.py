@@ -1,4 +1,4 @@
-"""A trial's learning curve, from its reports."""
+"""A trial's history: its learning curve, and the configs that it inherited in a population."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
@@ -15,7 +15,10 @@ Reports = Callable[[int], list[Reported]]
 
 
 def history_of(trial: TrialState, reports: Iterable[Reported]) -> list[dict[str, Json]]:
-    """One entry for each step. What an attempt did again replaces what the one before reported."""
+    """Return a `{"step", "time", "metrics"}` entry for each step, in order.
+
+    If a later attempt did a step again, its reports replace those of the earlier attempt.
+    """
     entries: dict[Step, dict[str, Json]] = {}
     # For each attempt, the earliest step that it or a later one went back to.
     starts = (-1 if start is None else start for start in reversed(trial.starts))
@@ -30,13 +33,13 @@ def history_of(trial: TrialState, reports: Iterable[Reported]) -> list[dict[str,
 
 
 def curve_of(history: list[dict[str, Json]], objective: str) -> dict[Step, float]:
-    """Its finite values, by step."""
+    """Return a metric's finite values in a history, by step."""
     values = ((entry["step"], as_score(entry["metrics"].get(objective))) for entry in history)
     return {step: value for step, value in values if value is not None}
 
 
 def checkpoint_mismatch(trial: TrialState, reports: Reports, spec: Spec) -> str | None:
-    """Returns a phrase that names the checkpoint's step, if the score is not that step's."""
+    """Return a phrase that names the checkpoint's step, or None if the score is that step's."""
     kept, objective = trial.checkpoint, spec.objective
     if kept is None or objective is None or trial.score is None:
         return None
@@ -45,7 +48,7 @@ def checkpoint_mismatch(trial: TrialState, reports: Reports, spec: Spec) -> str 
     history = history_of(trial, reports(trial.id))
     metric, curve = objective.metric, curve_of(history, objective.metric)
     value = curve.get(kept.step, kept.metrics.get(metric) if kept.step <= trial.inherited else None)
-    scored = [step for step, each in curve.items() if each == trial.score]
+    scored = [step for step, reported in curve.items() if reported == trial.score]
     is_latest = spec.score == "best" or kept.step >= max(curve, default=0)
     if (value == trial.score and is_latest) or (value is None and kept.step <= trial.inherited):
         return None

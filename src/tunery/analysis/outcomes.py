@@ -13,7 +13,7 @@ from tunery.numerics.front import non_dominated
 
 
 def best_trials(trials: Iterable[TrialState], spec: Spec, count: int) -> list[TrialState]:
-    """Return the winner, and then the completed, and then those that went furthest."""
+    """Return at most `count` trials: the winner, then the completed, then the furthest trained."""
     contenders = list(_contenders(trials, spec))
     ranked = nsmallest(count, _shortlist(contenders, spec, count), key=lambda t: rank_key(t, spec))
     if not ranked:
@@ -23,7 +23,7 @@ def best_trials(trials: Iterable[TrialState], spec: Spec, count: int) -> list[Tr
 
 
 def _shortlist(contenders: list[TrialState], spec: Spec, count: int) -> list[TrialState]:
-    """Drops those that `count` completed ones beat outright, as a standing is slow to work out."""
+    """Drop the trials that `count` completed ones beat outright, because a full ranking is slow."""
     if spec.objective is None or spec.repeats > 1:
         return contenders
     loss = spec.objective.loss
@@ -34,11 +34,12 @@ def _shortlist(contenders: list[TrialState], spec: Spec, count: int) -> list[Tri
 
 
 def best_trial(trials: Iterable[TrialState], spec: Spec) -> TrialState | None:
+    """Return the winner, or None if no trial has a score."""
     return next(iter(best_trials(trials, spec, 1)), None)
 
 
 def pareto_trials(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
-    """Those that no other which went as far dominates, in order of the first objective."""
+    """Return the Pareto front of the trials that went as far as the winner, by first objective."""
     scored = [trial for trial in _contenders(trials, spec) if None not in trial.others]
     if not scored:
         return []
@@ -53,16 +54,16 @@ def pareto_trials(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
 
 
 def spread_over_front(front: list[TrialState], count: int) -> list[TrialState]:
-    """At most `count` of a front, from end to end."""
+    """Return at most `count` trials of a front, evenly spread from end to end."""
     if len(front) <= count:
         return front
-    return [front[round(place * (len(front) - 1) / max(1, count - 1))] for place in range(count)]
+    return [front[round(index * (len(front) - 1) / max(1, count - 1))] for index in range(count)]
 
 
 def promising_rival(
     trials: Iterable[TrialState], best: TrialState, spec: Spec
 ) -> TrialState | None:
-    """The unfinished trial with the best score, if that beats the best trial's."""
+    """Return the unfinished trial with the best score if that beats `best`, or else None."""
     if (objective := spec.objective) is None:
         return None
     contenders = _contenders(trials, spec)
@@ -72,6 +73,10 @@ def promising_rival(
 
 
 def _contenders(trials: Iterable[TrialState], spec: Spec) -> Iterable[TrialState]:
+    """Return the trials that have a score.
+
+    Under `repeats`, each config's runs are pooled as one.
+    """
     scored = (trial for trial in trials if trial.score is not None)
     if spec.repeats == 1:
         return scored
@@ -82,13 +87,15 @@ def _contenders(trials: Iterable[TrialState], spec: Spec) -> Iterable[TrialState
 
 
 class FailureGroup(NamedTuple):
+    """The ids of the trials that failed for the same cause."""
+
     reason: str
-    """That of the first trial."""
+    """The reason of the first trial."""
     trials: list[int]
 
 
 def group_failures(trials: Iterable[TrialState]) -> list[FailureGroup]:
-    """The most common first."""
+    """Group the failed trials by their cause, the most common first."""
     groups: dict[str, FailureGroup] = {}
     for trial in trials:
         if trial.status == "failed":
@@ -98,26 +105,29 @@ def group_failures(trials: Iterable[TrialState]) -> list[FailureGroup]:
 
 
 def failure_key(reason: str) -> str:
-    """The same for reasons that differ only in figures, other than a line or an exit status."""
+    """Return the reason with its figures masked, except a line number or an exit status."""
     return re.sub(r"(?<!\.py:)(?<!status )\b(0x[0-9a-f]+|\d[\d.e+-]*)", "#", reason)
 
 
 class Savings(NamedTuple):
-    """In steps, against what the completed trials took, which may be fewer than `max_steps`."""
+    """The steps that early stopping saved."""
 
     full: float
+    """The steps of the longest completed trial, which may be fewer than `max_steps`."""
     ran: float
+    """The steps that the trials ran."""
     would: float
+    """The steps that they would have run with no early stopping."""
 
 
 def savings_of(trials: Sequence[TrialState], spec: Spec) -> Savings | None:
-    """None where the scheduler has stopped nothing early, or no trial shows the full length."""
+    """Return the savings, or None if no trial was stopped early or none shows the full length."""
     completed = [trial for trial in trials if trial.status == "completed"]
     # One that was stopped before its first step was never judged.
     cut = [trial for trial in trials if trial.status in ("stopped", "paused") and trial.step]
     full = max((trial.step for trial in completed), default=0)
-    is_bred = any(trial.parent for trial in trials)
-    if not (full and cut and spec.max_steps) or spec.scheduler.name == "fifo" or is_bred:
+    is_population = any(trial.parent for trial in trials)
+    if not (full and cut and spec.max_steps) or spec.scheduler.name == "fifo" or is_population:
         return None
     ran = sum(trial.step for trial in (*completed, *cut))
     furthest = max(scaled_steps(trial, spec) for trial in completed)

@@ -1,4 +1,7 @@
-"""What ran where and when, folded from the facts one at a time."""
+"""The timeline of what ran where and when, and its export as a Chrome trace.
+
+The dashboard draws a `Timeline`, and `tunery timeline` prints the trace.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,13 +18,14 @@ if TYPE_CHECKING:
 
 
 BESIDE = ""
-"""The host of the one lane that has the spans from beside the sweep."""
+"""The host name of the lane for spans that belong to no trial."""
 
 Event = dict[str, Json]
+"""One event in the Chrome trace format."""
 
 
 class Lane(NamedTuple):
-    """A place where one replica runs at a time. The gaps between its attempts are idle time."""
+    """A row of the timeline, where one replica runs at a time. Gaps between attempts are idle."""
 
     host: str
     slot: int
@@ -32,6 +36,8 @@ class Lane(NamedTuple):
 
 
 class Bar(NamedTuple):
+    """A period in a lane. Its times are seconds on the sweep's clock."""
+
     lane: int
     kind: str
     """`attempt`, `span`, or a checkpoint's `save`, `upload` or `download`."""
@@ -39,15 +45,17 @@ class Bar(NamedTuple):
     name: str
     start: float
     end: float | None
-    """None while it is open."""
+    """None while the attempt still runs."""
     outcome: str
-    """How an attempt ended, which may be `resized`. `failed` for anything else that raised."""
+    """How an attempt ended, which may be `resized`. Another bar is `failed` if it raised."""
     attributes: dict[str, Json]
     thread: str = ""
-    """Of a span, unless it is the main one."""
+    """The name of a span's thread, unless that is the main one."""
 
 
 class Timeline:
+    """The lanes and bars of a sweep, built from its facts one at a time."""
+
     def __init__(self) -> None:
         self.lanes: list[Lane] = []
         self.bars: list[Bar] = []
@@ -79,7 +87,10 @@ class Timeline:
                     self._retire(host, fact.time)
 
     def idle_share(self, now: float) -> float:
-        """Of the lanes' time, each from its first attempt until its host or controller left."""
+        """Return the share of the lanes' time that was idle.
+
+        A lane counts from its first attempt until its host or the controller left.
+        """
         idle, busy = self._idle.until(now), self._busy.until(now)
         return idle / (idle + busy) if idle else 0.0
 
@@ -130,6 +141,10 @@ class Timeline:
         return lanes[-1]
 
     def _take(self, name: str, now: float) -> int:
+        """Mark a free lane of the host as busy, and return its index.
+
+        Add a lane if none is free.
+        """
         host = self._hosts[name]
         host.has_left = False
         self._busy.change(+1, now)
@@ -147,6 +162,7 @@ class Timeline:
             self._retire(host, now)
 
     def _retire(self, host: "_Host", now: float) -> None:
+        """Stop counting the host's free lanes as idle."""
         host.has_left = True
         self._idle.change(-len(host.idle), now)
         while host.idle:
@@ -154,6 +170,8 @@ class Timeline:
 
 
 class _Host:
+    """The indices of one host's lanes. `idle` and `retired` are heaps."""
+
     def __init__(self) -> None:
         self.lanes: list[int] = []
         self.idle: list[int] = []
@@ -177,7 +195,10 @@ class _Integral:
 
 
 def chrome_trace(timeline: Timeline, now: float, open_outcome: str) -> dict[str, Json]:
-    """A host is a process, and a lane a thread. Attempts that are open end at `now`."""
+    """Return the timeline in the Chrome trace format, with hosts as processes and lanes as threads.
+
+    Attempts that are still open end at `now`, with `open_outcome`.
+    """
     bars: defaultdict[Lane, list[Bar]] = defaultdict(list)
     for bar in timeline.bars:
         closed = bar if bar.end is not None else bar._replace(end=now, outcome=open_outcome)
@@ -191,27 +212,31 @@ def chrome_trace(timeline: Timeline, now: float, open_outcome: str) -> dict[str,
             name = lane.label if lane.host == BESIDE else lane.host
             events += _naming("process", {"pid": process, "tid": process}, name)
         for name, track in _tracks(lane, bars[lane]):
-            place = {"pid": processes[lane.host], "tid": next(numbers)}
-            events += _naming("thread", place, name)
-            events += [place | _event(bar) for bar in track]
+            ids = {"pid": processes[lane.host], "tid": next(numbers)}
+            events += _naming("thread", ids, name)
+            events += [ids | _event(bar) for bar in track]
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _naming(what: str, place: Event, name: str) -> list[Event]:
+def _naming(what: str, ids: Event, name: str) -> list[Event]:
+    """Return the metadata events that name a process or a thread, and set its order."""
     return [
-        {"ph": "M", **place, "name": f"{what}_name", "args": {"name": name}},
-        {"ph": "M", **place, "name": f"{what}_sort_index", "args": {"sort_index": place["tid"]}},
+        {"ph": "M", **ids, "name": f"{what}_name", "args": {"name": name}},
+        {"ph": "M", **ids, "name": f"{what}_sort_index", "args": {"sort_index": ids["tid"]}},
     ]
 
 
 def _tracks(lane: Lane, bars: list[Bar]) -> Iterator[tuple[str, list[Bar]]]:
-    """The events of one track must nest, so a span that overlaps another in part gets its own."""
+    """Split a lane's bars into tracks, and yield the name and the bars of each.
+
+    The events of one track must nest, so a span that partly overlaps another needs a new track.
+    """
     threads: defaultdict[str, list[_Track]] = defaultdict(list)
     for bar in sorted(
         bars, key=lambda bar: (_ticks(bar)[0], bar.kind != "attempt", -_ticks(bar)[1])
     ):
         tracks = threads[bar.thread]
-        if not any(track.takes(bar) for track in tracks):
+        if not any(track.try_add(bar) for track in tracks):
             tracks.append(_Track(bar))
     for thread in sorted(threads):
         for number, track in enumerate(threads[thread], 1):
@@ -220,12 +245,15 @@ def _tracks(lane: Lane, bars: list[Bar]) -> Iterator[tuple[str, list[Bar]]]:
 
 
 class _Track:
+    """Bars that nest properly, in order of their start."""
+
     def __init__(self, first: Bar) -> None:
         self.bars = [first]
         self._ends = [_ticks(first)[1]]
-        """Of the bars that enclose the latest, and of that one."""
+        """The ends of the latest bar and of the bars that enclose it."""
 
-    def takes(self, bar: Bar) -> bool:
+    def try_add(self, bar: Bar) -> bool:
+        """Add the bar if it nests with the others, and return whether it did."""
         start, end = _ticks(bar)
         while self._ends and self._ends[-1] <= start:
             self._ends.pop()
@@ -244,5 +272,5 @@ def _event(bar: Bar) -> Event:
 
 
 def _ticks(bar: Bar) -> tuple[int, int]:
-    """Whole microseconds, so that no rounding lets a span stick out of the one around it."""
+    """Return the start and end in whole microseconds, so that rounding can't break the nesting."""
     return round(bar.start * 1e6), round((bar.end or bar.start) * 1e6)

@@ -1,4 +1,7 @@
-"""The live table and progress bar."""
+"""The table and progress bar that are redrawn on a terminal while a sweep runs.
+
+This module imports rich, so `progress.py` loads it only for a terminal.
+"""
 
 from collections import deque
 
@@ -15,6 +18,7 @@ from tunery.display.tracker import ProgressFrame, TrialRow
 from tunery.model.units import format_duration, format_number
 
 _RECENT = 5
+"""How many of the trials that ended last stay in the table."""
 _MOST_CAUSES_SAID = 5
 _MOST_REMARKS = 8
 _WIDEST_BAR = 30
@@ -22,6 +26,8 @@ _STYLES = {"running": "cyan", "completed": "", "stopped": "dim", "failed": "red"
 
 
 class LiveTable:
+    """The `Screen` for a terminal. The table is erased when it closes."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(
@@ -56,6 +62,7 @@ class LiveTable:
             self._console.line()
 
     def _say_if_new(self, failed: TrialRow) -> None:
+        """Print why a trial failed above the table, unless that cause has been printed."""
         cause = failure_key(failed.reason)
         if cause not in self._causes and len(self._causes) < _MOST_CAUSES_SAID:
             self._causes.add(cause)
@@ -63,11 +70,12 @@ class LiveTable:
             self._console.print(Text(line, "red"), soft_wrap=True)
 
     def _rows(self, frame: ProgressFrame) -> list[Text]:
-        room = max(1, self._console.height - 9 - len(frame.remarks[:_MOST_REMARKS]))
+        """Return the table's lines: the best trial, the active ones, and then recent ones."""
+        available = max(1, self._console.height - 9 - len(frame.remarks[:_MOST_REMARKS]))
         rows = [frame.best] if frame.best else []
-        rows += frame.active[:room]
+        rows += frame.active[:available]
         recent = [row for row in self._recent if not frame.best or row.id != frame.best.id]
-        rows += recent[: room - len(frame.active[:room])]
+        rows += recent[: available - len(frame.active[:available])]
 
         names = [".".join(path) for path in frame.spec.paths]
         metrics = metric_names(frame.spec)
@@ -81,20 +89,21 @@ class LiveTable:
         for row, line in zip(rows, lines, strict=True):
             style = "bold green" if row is frame.best else _STYLES.get(row.status, "yellow")
             texts.append(_line(line, style))
-        if len(frame.active) > room:
-            texts.append(_line(f"and {len(frame.active) - room} more", "dim"))
+        if len(frame.active) > available:
+            texts.append(_line(f"and {len(frame.active) - available} more", "dim"))
         waiting = [row for row in frame.active if row.status == "pending" and row.reason]
         return texts + [_line(f"trial {row.id}: {row.reason}", "yellow") for row in waiting]
 
 
 def _bar(frame: ProgressFrame, width: int) -> RenderableType:
+    """Return the progress bar with its caption, or only the caption on a narrow terminal."""
     caption = _line(frame.caption)
     # The caption has about 50 characters, and matters more.
-    if (room := min(_WIDEST_BAR, width - 54)) < 10:
+    if (available := min(_WIDEST_BAR, width - 54)) < 10:
         return caption
     is_endless = frame.share is None
     grid = Table.grid(padding=(0, 2))
-    bar = ProgressBar(1.0, frame.share or 0, room, pulse=is_endless, complete_style="green")
+    bar = ProgressBar(1.0, frame.share or 0, available, pulse=is_endless, complete_style="green")
     grid.add_row(bar, caption)
     return grid
 
@@ -114,4 +123,5 @@ def _cells(row: TrialRow, frame: ProgressFrame, names: list[str], is_best: bool)
 
 
 def _line(text: str, style: str = "") -> Text:
+    """Return text that is cut off at the edge of the terminal."""
     return Text(text, style, no_wrap=True, overflow="ellipsis")

@@ -1,4 +1,7 @@
-"""Progress in a Jupyter notebook: one output, which is replaced as the sweep goes on."""
+"""The HTML that a Jupyter notebook shows of a sweep's progress, a `Sweep` and a `Trial`.
+
+It uses no scripts, and its size is bounded however large the sweep is.
+"""
 
 import math
 import time
@@ -20,8 +23,9 @@ from tunery.model.units import counted, format_duration, format_number
 from tunery.model.values import Json, flatten
 
 _INTERVAL = 0.5
-_PATIENCE = 20
-"""The controller waits while its ledger is read, so that gets at most one part in so many."""
+"""The least seconds between two updates."""
+_TIME_RATIO = 20
+"""Updates take at most one part in this many of the time, since the controller waits for them."""
 _MOST_REMARKS = 8
 
 _TOP_TRIALS = 5
@@ -41,49 +45,56 @@ _WIDTH, _HEIGHT = 520, 150
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 510, 24, 126
 _MOST_POINTS = 200
 _LOG_FROM = 100
-"""The ratio of the largest value to the least."""
+"""A chart has a log scale if its largest value is more than this many times its least."""
 
 
 class NotebookProgress:
-    def __init__(self, tracker: ProgressTracker, place: str) -> None:
+    """Shows progress in one output of a cell, which is replaced as the sweep goes on."""
+
+    def __init__(self, tracker: ProgressTracker, location: str) -> None:
         from IPython.display import DisplayHandle  # The HTML below also works without IPython.
 
         self._tracker = tracker
-        self._place = place
+        self._location = location
         self._handle = DisplayHandle()
         self._publish = self._handle.display
         self._due = 0.0
-        self._fresh: dict[str, str] | None = None
+        self._update: dict[str, str] | None = None
 
     def read(self, sweep_state: SweepState, now: float, is_last: bool) -> None:
+        """Prepare the next update, if one is due or this is the last."""
         if (began := time.monotonic()) < self._due and not is_last:
             return
         frame = self._tracker.frame(sweep_state, now)
         remarks = "".join(map(line, frame.remarks[:_MOST_REMARKS]))
         progress = "" if is_last else progress_bar(frame.share, frame.caption) + remarks
-        self._fresh = {
-            "text/html": sweep_html(sweep_state, self._place, not is_last, progress),
+        self._update = {
+            "text/html": sweep_html(sweep_state, self._location, not is_last, progress),
             "text/plain": f"{frame.title}\n{frame.tally}",
         }
-        self._due = began + max(_INTERVAL, _PATIENCE * (time.monotonic() - began))
+        self._due = began + max(_INTERVAL, _TIME_RATIO * (time.monotonic() - began))
 
     def draw(self) -> None:
-        if self._fresh:
-            self._publish(self._fresh, raw=True)
-            self._publish, self._fresh = self._handle.update, None
+        """Show the update that `read` prepared, if there is one."""
+        if self._update:
+            self._publish(self._update, raw=True)
+            self._publish, self._update = self._handle.update, None
 
 
 def sweep_html(
-    sweep_state: SweepState, place: str | None, is_live: bool, progress: str = ""
+    sweep_state: SweepState, location: str | None, is_live: bool, progress: str = ""
 ) -> str:
-    """`progress` is HTML, in place of the sweep's running time."""
+    """Return a sweep as HTML. `progress` is HTML to show instead of its time and budget."""
     spec, headline = sweep_state.spec, state_of(sweep_state, is_live)
     aim = f", to {aim_of(spec.objectives)}" if spec.objectives else ""
     counts = format_counts(counts_of(sweep_state, is_live))
     ranked = best_trials(sweep_state.trials, spec, len(sweep_state.trials))
     running = list(islice(sweep_state.running.values(), _MOST_RUNNING)) if is_live else []
     parts = [
-        line(f"Sweep of {spec.target.name}{aim}" + (f", in {place}" if place else ""), bold=True),
+        line(
+            f"Sweep of {spec.target.name}{aim}" + (f", in {location}" if location else ""),
+            bold=True,
+        ),
         line(
             f"{headline}. {counts}"
             + ("." if progress else f", in {format_duration(sweep_state.time)}.")
@@ -102,6 +113,7 @@ def sweep_html(
 def trial_html(
     heading: str, sections: dict[str, dict[str, Json]], metric: str, curve: Sequence[Point]
 ) -> str:
+    """Return a trial as HTML: a chart of its curve, and a table for each section."""
     parts = [line(heading, bold=True)]
     if len(curve) > 1:
         parts.append(chart(short_value(metric, 60), "step", curve))
@@ -115,17 +127,20 @@ def trial_html(
 
 
 def progress_bar(share: float | None, caption: str) -> str:
+    """Return a bar with a caption, or only the caption if `share` is None."""
     filled = f'<div style="width:{share or 0:.1%};height:100%;background:{ACCENT}"></div>'
     track = "max-width:520px;height:6px;margin:6px 0 2px;background:rgba(128,128,128,.25)"
     return ("" if share is None else f'<div style="{track}">{filled}</div>') + line(caption)
 
 
 def line(text: str, bold: bool = False) -> str:
+    """Return one line of text as escaped HTML."""
     style = "overflow-wrap:anywhere" + (";font-weight:600" if bold else "")
     return f'<div style="{style}">{_text(text, _LONGEST_LINE)}</div>'
 
 
 def _results(ranked: list[TrialState], sweep_state: SweepState, is_live: bool) -> Iterator[str]:
+    """Yield the HTML for the best trial, the chart of the best so far, and the top trials."""
     spec, best = sweep_state.spec, ranked[0]
     runs = f", {runs_text(best, spec)}" if best.pooled else ""
     yield line(f"Best: trial {best.id}, {named_scores(best, spec)}{runs}")
@@ -143,7 +158,7 @@ def _results(ranked: list[TrialState], sweep_state: SweepState, is_live: bool) -
 
 
 def _records(ranked: list[TrialState], last: int) -> list[Point]:
-    """The corners of a staircase, whose steps are the trials that beat all before them."""
+    """Return the corners of the line that shows the best score so far, up to trial `last`."""
     corners: list[Point] = []
     until = last + 1
     for trial in ranked:
@@ -167,6 +182,8 @@ def _trials(title: str, trials: list[TrialState], sweep_state: SweepState, is_li
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:
+    """Return an HTML table, or nothing if there are no rows."""
+
     def row(tag: str, cells: list[str]) -> str:
         texts = (f'<{tag} style="{_CELL}">{_text(cell, 60)}</{tag}>' for cell in cells)
         return f'<tr style="background:none">{"".join(texts)}</tr>'
@@ -185,29 +202,30 @@ def _card(parts: Iterable[str]) -> str:
 
 
 def _text(text: str, width: int) -> str:
+    """Return text that is shortened to `width`, escaped, and safe to encode."""
     return escape(short_value(text[: width + 1], width)).encode(errors="replace").decode()
 
 
 def chart(title: str, x_name: str, line: Sequence[Point], dots: Sequence[Point] = ()) -> str:
-    """The values are finite."""
+    """Return an SVG chart of a line and some dots. All values must be finite."""
     line, dots = _thinned(line), _thinned(dots)
     xs, ys = zip(*line, *dots, strict=True)
     left, right, low, high = min(xs), max(xs), min(ys), max(ys)
     is_log = low > 0 and high / low > _LOG_FROM
     scale = math.log if is_log else _halved
 
-    def place(x: float, y: float) -> tuple[str, str]:
+    def to_pixels(x: float, y: float) -> tuple[str, str]:
         across = _share(x, left, right)
         up = _share(scale(y), scale(low), scale(high))
         return f"{_LEFT + across * (_RIGHT - _LEFT):.1f}", f"{_BOTTOM - up * (_BOTTOM - _TOP):.1f}"
 
     title += " (log scale)" if is_log else ""
-    path = " ".join(",".join(place(*point)) for point in line)
-    circles = "".join('<circle cx="{}" cy="{}" r="2.2"/>'.format(*place(*dot)) for dot in dots)
+    path = " ".join(",".join(to_pixels(*point)) for point in line)
+    circles = "".join('<circle cx="{}" cy="{}" r="2.2"/>'.format(*to_pixels(*dot)) for dot in dots)
     labels = [
         _label(_LEFT, 12, "start", title),
         *(
-            _label(_LEFT - 10, float(place(left, y)[1]) + 4, "end", score_text(y))
+            _label(_LEFT - 10, float(to_pixels(left, y)[1]) + 4, "end", score_text(y))
             for y in {low, high}
         ),
         _label(_LEFT, _HEIGHT - 4, "start", f"{x_name} {format_number(left)}"),
@@ -230,7 +248,7 @@ def _label(x: float, y: float, anchor: str, text: str) -> str:
 
 
 def _halved(value: float) -> float:
-    """So that the difference of two can't overflow."""
+    """Halve a value, so that the difference of two can't overflow."""
     return value / 2
 
 
@@ -239,6 +257,6 @@ def _share(value: float, low: float, high: float) -> float:
 
 
 def _thinned(points: Sequence[T]) -> list[T]:
-    """With the first and the last."""
+    """Return about `_MOST_POINTS` points at most, including the first and the last."""
     stride = math.ceil(len(points) / _MOST_POINTS) or 1
     return [*points[:-1:stride], *points[-1:]]

@@ -13,19 +13,26 @@ from tunery.engine.sweep_state import SweepState
 from tunery.model.units import format_number
 
 _HEARTBEAT = 60.0
+"""The seconds without output after which the plain display prints a line of totals."""
 _MOST_LINES_A_FRAME = 20
+"""If more trials than this end in one frame, only new bests and the totals are printed."""
 
 
 class Screen(Protocol):
-    def say(self, line: str) -> None: ...
+    """Where progress is drawn: a live table, or plain lines."""
 
-    def show(self, frame: ProgressFrame) -> None: ...
+    def say(self, line: str) -> None:
+        """Print a line that stays visible."""
 
-    def close(self) -> None: ...
+    def show(self, frame: ProgressFrame) -> None:
+        """Draw the frame."""
+
+    def close(self) -> None:
+        """Leave the terminal ready for other output."""
 
 
 class ProgressDisplay:
-    """A terminal that has gone, or a closed pipe, never ends the sweep."""
+    """Draws a tracker's frames on a screen. A closed terminal or pipe never ends the sweep."""
 
     def __init__(self, tracker: ProgressTracker | None, screen: Screen) -> None:
         self._tracker = tracker
@@ -37,7 +44,7 @@ class ProgressDisplay:
             self._screen.say(printable(text))
 
     def read(self, sweep_state: SweepState, now: float) -> None:
-        """Apart from `draw`, since the controller waits while its ledger is read."""
+        """Prepare a frame. It is separate from `draw` because the controller waits meanwhile."""
         self._frame = self._tracker.frame(sweep_state, now) if self._tracker else None
 
     def draw(self) -> None:
@@ -51,13 +58,13 @@ class ProgressDisplay:
 
 
 def is_in_notebook() -> bool:
-    """Whether this process is a Jupyter kernel."""
+    """Tell whether this process is a Jupyter kernel."""
     ipython = sys.modules.get("IPython")
     return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
 def open_progress(tracker: ProgressTracker | None) -> ProgressDisplay:
-    """With no tracker, it shows only notices."""
+    """Return the display that suits stderr. With no tracker, it shows only notices."""
     if tracker is None:
         return ProgressDisplay(None, _Lines())
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
@@ -68,6 +75,8 @@ def open_progress(tracker: ProgressTracker | None) -> ProgressDisplay:
 
 
 class _Lines:
+    """The `Screen` for a file or a pipe, which prints a line for each trial that ends."""
+
     def __init__(self) -> None:
         self._last_line_at: float | None = None
         self._topics: list[str] = []
@@ -100,6 +109,7 @@ class _Lines:
 
 
 def _ending(row: TrialRow, frame: ProgressFrame) -> str:
+    """Format the line for a trial that has ended."""
     if row.status == "completed" and row.score is not None:
         outcome = row.result
         outcome += f" at step {format_number(row.step)}" if row.step != 1 else ""

@@ -1,4 +1,8 @@
-"""Where a sweep stands, as text: its scores, budget and workers, and what to do next."""
+"""The text that says where a sweep stands: its scores, budget and workers, and what to do next.
+
+`summary` is printed when a sweep ends. Its parts are also used by the progress displays, the
+commands that read a sweep, and the dashboard.
+"""
 
 import math
 import shlex
@@ -43,28 +47,69 @@ _MOST_RUNNING = 20
 _MOST_OF_FRONT = 10
 
 
+@dataclass(frozen=True)
+class RerunAdvice:
+    """Says how to run the sweep again, as Python or as a command, to suit how it was started."""
+
+    again: Callable[[str | None, Json], str]
+    """Takes an option to add, or None, and its value. Returns the code or the command."""
+
+    @classmethod
+    def for_python(cls, path: str) -> "RerunAdvice":
+        def again(option: str | None, value: Json) -> str:
+            added = f", {option}={value or True}" if option else ""
+            return f"tn.run(..., path={path!r}{added})"
+
+        return cls(again)
+
+
+def summary(
+    sweep_state: SweepState,
+    location: str,
+    is_live: bool,
+    advice: RerunAdvice | None,
+    reports: Reports,
+) -> list[str]:
+    """Return the lines of a sweep's summary.
+
+    `location` is its folder, for the suggested commands.
+    """
+    best = best_trial(sweep_state.trials, sweep_state.spec)
+    sections = (
+        _overview(sweep_state, is_live),
+        _running(sweep_state) if is_live else [],
+        worker_lines(sweep_state) if is_live and not sweep_state.spec.target.is_outside else [],
+        _best(best, sweep_state) + checkpoint_lines(best, sweep_state, reports) if best else [],
+        front_lines(sweep_state),
+        _failures(sweep_state),
+        _next_steps(sweep_state, shlex.quote(location), best, advice),
+    )
+    return [line for section in sections if section for line in ("", *section)][1:]
+
+
 def metric_names(spec: Spec) -> list[str]:
+    """Return the column titles of the objectives, or "score" if there is none."""
     return [printable(objective.metric) for objective in spec.objectives] or ["score"]
 
 
 def score_cells(trial: TrialState) -> list[str]:
-    """One for each objective. A mean comes with the standard deviation of its runs."""
+    """Format the trial's score on each objective. A mean of runs has its standard deviation."""
     cells = [score_text(score) for score in trial.scores]
     if len(trial.pooled) > 1:
-        for place, mean in enumerate(trial.scores):
+        for index, mean in enumerate(trial.scores):
             if mean is not None:
-                gaps = ((run.scores[place] or 0) - mean for run in trial.pooled)
-                cells[place] += f" (sd {math.hypot(*gaps) / math.sqrt(len(trial.pooled) - 1):.2g})"
+                gaps = ((run.scores[index] or 0) - mean for run in trial.pooled)
+                cells[index] += f" (sd {math.hypot(*gaps) / math.sqrt(len(trial.pooled) - 1):.2g})"
     return cells
 
 
 def named_scores(trial: TrialState, spec: Spec) -> str:
-    """Such as "loss 0.3, latency 12"."""
+    """Format the trial's scores with their names, such as "loss 0.3, latency 12"."""
     return ", ".join(map("{} {}".format, metric_names(spec), score_cells(trial)))
 
 
 def runs_text(trial: TrialState, spec: Spec) -> str:
-    """Such as "the mean of 3 runs (trials 4, 5, 6)"."""
+    """Describe a pooled trial's runs, such as "the mean of 3 runs (trials 4, 5, 6)"."""
     count = len(trial.pooled)
     of = f" of {spec.repeats}" if count < spec.repeats else ""
     if count == 1:
@@ -74,27 +119,34 @@ def runs_text(trial: TrialState, spec: Spec) -> str:
 
 
 def balances_of(sweep_state: SweepState, now: float) -> list[Balance]:
+    """Return what is spent and what is left of each limit of the budget."""
     return balances(sweep_state.spec.budget, sweep_state.spending, max(now, sweep_state.time))
 
 
 def is_used_up(sweep_state: SweepState) -> bool:
-    return any(not each.left for each in balances_of(sweep_state, sweep_state.time))
+    """Tell whether any limit of the budget has been reached."""
+    return any(not balance.left for balance in balances_of(sweep_state, sweep_state.time))
 
 
 def budget_lines(sweep_state: SweepState, now: float) -> list[str]:
     """Return a line such as "Budget: 12.5 of 30 trainings spent, 17.5 left", if there is one."""
     parts = [
-        f"{_figure(each.spent)} of {amount_of(each.unit, each.limit)} spent, "
-        f"{_figure(each.left) if each.left else 'none'} left"
-        for each in balances_of(sweep_state, now)
+        f"{_figure(balance.spent)} of {amount_of(balance.unit, balance.limit)} spent, "
+        f"{_figure(balance.left) if balance.left else 'none'} left"
+        for balance in balances_of(sweep_state, now)
     ]
     return [f"Budget: {'; '.join(parts)}"] if parts else []
 
 
 def budget_as_json(sweep_state: SweepState, now: float) -> dict[str, Json] | None:
+    """Return the limit, the spending and what is left by unit, or None without a budget."""
     return {
-        each.unit: {"limit": each.limit, "spent": round(each.spent, 9), "left": round(each.left, 9)}
-        for each in balances_of(sweep_state, now)
+        balance.unit: {
+            "limit": balance.limit,
+            "spent": round(balance.spent, 9),
+            "left": round(balance.left, 9),
+        }
+        for balance in balances_of(sweep_state, now)
     } or None
 
 
@@ -103,6 +155,8 @@ def _figure(amount: float) -> str:
 
 
 class WorkerStatus(NamedTuple):
+    """One host's resources by kind, and the trials that run on it."""
+
     name: str
     total: dict[str, float]
     free: dict[str, float]
@@ -110,22 +164,22 @@ class WorkerStatus(NamedTuple):
 
 
 def workers_of(sweep_state: SweepState) -> list[WorkerStatus]:
-    rooms = {name: HostSlots(host) for name, host in sweep_state.hosts.items()}
-    totals = {name: _amounts(room) for name, room in rooms.items()}
+    hosts = {name: HostSlots(host) for name, host in sweep_state.hosts.items()}
+    totals = {name: _amounts(slots) for name, slots in hosts.items()}
     trials: defaultdict[str, dict[int, None]] = defaultdict(dict)
     for trial in sweep_state.running.values():
         assert trial.allocation is not None
         for seat in trial.allocation.seats:
-            if seat.host in rooms:
-                rooms[seat.host].count(trial.allocation, seat, +1)
+            if seat.host in hosts:
+                hosts[seat.host].count(trial.allocation, seat, +1)
                 trials[seat.host][trial.id] = None
     return [
-        WorkerStatus(name, totals[name], _amounts(rooms[name]), [*trials[name]]) for name in rooms
+        WorkerStatus(name, totals[name], _amounts(hosts[name]), [*trials[name]]) for name in hosts
     ]
 
 
 def waits_of(sweep_state: SweepState) -> Iterator[tuple[int, str]]:
-    """Each trial that is ready to run and doesn't, with the reason."""
+    """Yield the id of each trial that is waiting to run, with the reason."""
     first = next(iter(sweep_state.queued), None)
     for trial in sweep_state.queued.values():
         yield trial.id, trial.reason if trial.id == first else f"in line behind trial {first}"
@@ -134,6 +188,7 @@ def waits_of(sweep_state: SweepState) -> Iterator[tuple[int, str]]:
 
 
 def worker_lines(sweep_state: SweepState) -> list[str]:
+    """Return a table of the workers, with their free resources and their trials."""
     workers = workers_of(sweep_state)
     kinds = [kind for kind in _TITLES if any(worker.total[kind] for worker in workers)]
     rows = [["worker", *(f"free {_TITLES[kind]}" for kind in kinds), "trials"]]
@@ -148,8 +203,8 @@ def worker_lines(sweep_state: SweepState) -> list[str]:
     return lines + [f"Asked for: {printable(sweep_state.awaited)}"] * bool(sweep_state.awaited)
 
 
-def _amounts(room: HostSlots) -> dict[str, float]:
-    free = room.free
+def _amounts(slots: HostSlots) -> dict[str, float]:
+    free = slots.free
     return {kind: getattr(free, kind) for kind in _TITLES}
 
 
@@ -157,37 +212,6 @@ def _share(kind: str, free: float, total: float) -> str:
     if kind == "memory":
         return f"{format_size(int(free))} of {format_size(int(total))}"
     return f"{format_number(round(free, 3))} of {format_number(total)}"
-
-
-@dataclass(frozen=True)
-class RerunAdvice:
-    """How to run the sweep again, given an option to add and its value, in the caller's terms."""
-
-    again: Callable[[str | None, Json], str]
-
-    @classmethod
-    def for_python(cls, path: str) -> "RerunAdvice":
-        def again(option: str | None, value: Json) -> str:
-            added = f", {option}={value or True}" if option else ""
-            return f"tn.run(..., path={path!r}{added})"
-
-        return cls(again)
-
-
-def summary(
-    sweep_state: SweepState, place: str, is_live: bool, advice: RerunAdvice | None, reports: Reports
-) -> list[str]:
-    best = best_trial(sweep_state.trials, sweep_state.spec)
-    sections = (
-        _overview(sweep_state, is_live),
-        _running(sweep_state) if is_live else [],
-        worker_lines(sweep_state) if is_live and not sweep_state.spec.target.is_outside else [],
-        _best(best, sweep_state) + checkpoint_lines(best, sweep_state, reports) if best else [],
-        front_lines(sweep_state),
-        _failures(sweep_state),
-        _next_steps(sweep_state, shlex.quote(place), best, advice),
-    )
-    return [line for section in sections if section for line in ("", *section)][1:]
 
 
 def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
@@ -212,7 +236,7 @@ def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
 
 
 def no_scores_lines(sweep_state: SweepState) -> list[str]:
-    """Why there is no best trial, where failures don't explain it."""
+    """Return a line on why there is no best trial, unless failures explain it."""
     if (objective := sweep_state.spec.objective) is None or sweep_state.has_results:
         return []
     metric = printable(objective.metric)
@@ -264,13 +288,13 @@ def _best(best: TrialState, sweep_state: SweepState) -> list[str]:
 
 
 def checkpoint_lines(trial: TrialState, sweep_state: SweepState, reports: Reports) -> list[str]:
-    """Says which step the trial's checkpoint is from, if it is not the one that was scored."""
+    """Return a line that names the checkpoint's step, if that is not the scored step."""
     mismatch = checkpoint_mismatch(sweep_state.trial(trial.id), reports, sweep_state.spec)
     return [printable(f"The checkpoint of trial {trial.id} is {mismatch}.")] if mismatch else []
 
 
 def rival_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
-    """Names an unfinished trial that scores better, or says that the best is unfinished."""
+    """Return a line if the best trial is unfinished, or if an unfinished trial scores better."""
     if (
         best.status != "completed"
         and sweep_state.counts["completed"]
@@ -286,7 +310,7 @@ def rival_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
 
 
 def front_lines(sweep_state: SweepState) -> list[str]:
-    """The Pareto front as a table, where there are several objectives."""
+    """Return the Pareto front as a table, if there are several objectives."""
     spec = sweep_state.spec
     if len(spec.objectives) < 2 or not (front := pareto_trials(sweep_state.trials, spec)):
         return []
@@ -319,8 +343,8 @@ def _failures(sweep_state: SweepState) -> list[str]:
 def _doubled(sweep_state: SweepState) -> dict[str, float]:
     """Return a budget that is twice as large, or twice what is spent if that is far more."""
     larger = {
-        each.unit: 2 * (each.limit if each.spent < 1.5 * each.limit else each.spent)
-        for each in balances_of(sweep_state, sweep_state.time)
+        balance.unit: 2 * (balance.limit if balance.spent < 1.5 * balance.limit else balance.spent)
+        for balance in balances_of(sweep_state, sweep_state.time)
     }
     if (budget := sweep_state.spec.budget) and budget.per_hour:
         larger["per_hour"] = budget.per_hour
@@ -332,6 +356,7 @@ def _doubled(sweep_state: SweepState) -> dict[str, float]:
 def _next_steps(
     sweep_state: SweepState, folder: str, best: TrialState | None, advice: RerunAdvice | None
 ) -> list[str]:
+    """Return a table of the commands that the user may want next."""
     spec, steps = sweep_state.spec, []
     failed = next((trial for trial in sweep_state.trials if trial.status == "failed"), None)
     if advice:

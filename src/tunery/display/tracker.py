@@ -1,4 +1,7 @@
-"""Follows a running sweep for a display. Each look costs only as much as what is new."""
+"""Turns the state of a running sweep into frames, which the progress displays draw.
+
+The cost of a frame depends on what is new since the last one, and not on the size of the sweep.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,54 +23,69 @@ _MOST_RECENT = 200
 
 @dataclass(frozen=True)
 class TrialRow:
+    """What a display shows of one trial."""
+
     id: int
     status: str
     step: Step
     max_steps: int | None
     score: float | None
     scores: list[str]
-    """One for each objective."""
+    """The formatted score of each objective."""
     result: str
     """The scores with their names."""
     seconds: float
     reason: str
     values: dict[str, Json]
+    """The config, by dotted name."""
     is_best: bool = False
     mean: str = ""
-    """What its config's runs come to, if that has made it the best."""
+    """A phrase on the mean of its config's runs, if that has made it the best."""
 
 
 @dataclass(frozen=True)
 class ProgressFrame:
+    """A copy of all that a display shows at one moment."""
+
     spec: Spec
     title: str
     done: int
     total: int | None
     share: float | None
-    """How much of the budget is used, from 0 to 1."""
+    """How much of the sweep is done, from 0 to 1, or None if it has no known end."""
     timing: str
+    """The time elapsed, and an estimate of the time left."""
     tally: str
+    """The number of trials by status."""
     best: TrialRow | None
     active: list[TrialRow]
     ended: list[TrialRow]
-    """Since the last frame, or the latest of those."""
+    """The trials that ended since the last frame. If they are many, only the latest and best."""
     skipped: int
+    """How many trials were left out of `ended`."""
     remarks: list[str]
-    """What the scheduler says of itself, such as a line for each bracket."""
+    """Lines on the budget, the workers and the scheduler, such as one for each bracket."""
 
     @property
     def caption(self) -> str:
-        """For a progress bar."""
+        """The text beside a progress bar."""
         total = f"/{self.total:,}" if self.total else ""
         return f"{self.done:,}{total} trials, {self.timing}"
 
 
 class ProgressTracker:
-    def __init__(self, place: str, ended_before: int, tried_before: int, scheduler: object) -> None:
-        self._place = place
+    """Makes the frames of one run of a sweep, and remembers the best trial between them.
+
+    `ended_before` and `tried_before` count the trials of earlier runs, if the sweep was resumed.
+    """
+
+    def __init__(
+        self, location: str, ended_before: int, tried_before: int, scheduler: object
+    ) -> None:
+        self._location = location
         self._seen = ended_before
         self._tried_before = tried_before
-        # A scheduler may offer either. One that pauses trials knows best how much is left.
+        # Both methods are optional. A scheduler that pauses trials knows best how much is left.
         self._remarks: Callable[[], list[str]] = getattr(scheduler, "describe", list)
         self._share: Callable[[], float | None] = getattr(scheduler, "share_done", lambda: None)
         self._share_at_first: float | None = None
@@ -75,6 +93,7 @@ class ProgressTracker:
         self._title = ""
 
     def frame(self, sweep_state: SweepState, now: float) -> ProgressFrame:
+        """Return the next frame. Each trial that ends is reported in only one frame."""
         spec = sweep_state.spec
         if not self._title:
             self._title = self._describe(sweep_state)
@@ -92,10 +111,12 @@ class ProgressTracker:
                 ended.append(row)
 
         done, total, share = _progress(sweep_state, self._share())
-        if spent := [min(1.0, each.spent / each.limit) for each in balances_of(sweep_state, now)]:
+        if spent := [
+            min(1.0, balance.spent / balance.limit) for balance in balances_of(sweep_state, now)
+        ]:
             share = max(share or 0.0, *spent)
         elapsed = now - sweep_state.opened_at
-        shares = [each for each in (share, spec.timeout and elapsed / spec.timeout) if each]
+        shares = [part for part in (share, spec.timeout and elapsed / spec.timeout) if part]
         active = (
             *islice(sweep_state.running.values(), _MOST_ACTIVE),
             *islice(sweep_state.queued.values(), 1),
@@ -108,7 +129,7 @@ class ProgressTracker:
         )
         remarks = (
             *budget_lines(sweep_state, now),
-            *_request_capacity(sweep_state),
+            *_worker_remarks(sweep_state),
             *self._remarks(),
         )
         return ProgressFrame(
@@ -127,12 +148,13 @@ class ProgressTracker:
         )
 
     def _takes_lead(self, trial: TrialState, sweep_state: SweepState) -> bool:
+        """Update the best trial with one that has ended. Return True if that is the new best."""
         spec, runs = sweep_state.spec, sweep_state.runs_of(trial)
         judged = pool_repeats([run for run in runs if run.status in ENDED] or runs, spec)
         if self._best and len(runs) > spec.repeats and any(self._best.id == run.id for run in runs):
             # A run beyond `repeats` can make the best config's mean worse.
             self._best = best_trial(
-                (each for each in sweep_state.trials if each.status in ENDED), spec
+                (other for other in sweep_state.trials if other.status in ENDED), spec
             )
         elif judged.score is not None and (
             self._best is None or _better_of(judged, self._best, spec) is judged
@@ -144,6 +166,7 @@ class ProgressTracker:
         return False
 
     def _timing(self, spec: Spec, elapsed: float, share: float | None) -> str:
+        """Format the time elapsed, and the time left once that can be estimated."""
         estimates = [max(0.0, spec.timeout - elapsed)] if spec.timeout else []
         if share is not None:
             self._share_at_first = share if self._share_at_first is None else self._share_at_first
@@ -155,15 +178,17 @@ class ProgressTracker:
         return f"{format_duration(round(elapsed))} elapsed{left}"
 
     def _describe(self, sweep_state: SweepState) -> str:
+        """Return the title, which says what is tuned, how and where."""
         spec = sweep_state.spec
         aim = f" to {aim_of(spec.objectives)}" if spec.objective else ""
         tried = self._tried_before
         verb = f"Resuming after {counted(tried, 'trial')}: tuning" if tried else "Tuning"
         how = f"search: {spec.search.name}, scheduler: {spec.scheduler.name}"
-        return printable(f"{verb} {spec.target.name}{aim} ({how}), in {self._place}")
+        return printable(f"{verb} {spec.target.name}{aim} ({how}), in {self._location}")
 
 
-def _request_capacity(sweep_state: SweepState) -> list[str]:
+def _worker_remarks(sweep_state: SweepState) -> list[str]:
+    """Return a line on the workers that have joined or are awaited, unless all is local."""
     if sweep_state.spec.executor == "local" and len(sweep_state.hosts) < 2:
         return []
     if not sweep_state.hosts:
@@ -175,7 +200,10 @@ def _request_capacity(sweep_state: SweepState) -> list[str]:
 
 
 def _progress(sweep_state: SweepState, share: float | None) -> tuple[int, int | None, float | None]:
-    """The trials that are done, those that there will be, and how much of the work is done."""
+    """Return the number of trials done, the number expected, and the share of the work done.
+
+    The last two are None if the number of trials is open. `share` is the scheduler's own estimate.
+    """
     # Each child stands in for a member that has ended.
     done = max(0, sum(sweep_state.counts[status] for status in ENDED) - sweep_state.children)
     if sweep_state.spec.expected is None:
@@ -191,8 +219,8 @@ def _row(trial: TrialState, sweep_state: SweepState, now: float, is_best: bool =
     values, seconds = flatten(trial.config, sweep_state.paths), trial.seconds_at(now)
     scores = (trial.score, score_cells(trial), named_scores(trial, sweep_state.spec))
     reason = printable(trial.reason)
-    place = (trial.id, trial.status, trial.step, trial.max_steps)
-    return TrialRow(*place, *scores, seconds, reason, values, is_best)
+    state = (trial.id, trial.status, trial.step, trial.max_steps)
+    return TrialRow(*state, *scores, seconds, reason, values, is_best)
 
 
 def _better_of(first: TrialState, second: TrialState, spec: Spec) -> TrialState:

@@ -22,10 +22,10 @@ from tunery.forecasts.trust import Array, measure_noise, measure_trust
 from tunery.numerics.front import Point, gap_to, non_dominated
 from tunery.numerics.scaling import normal_scores, robust_scaled, standardized
 
-# A value is moved by so many times its change from the recent mean: back if the curves are noisy,
-# and onward if they are smooth.
 _SMOOTHING = -0.7
+"""A value is moved by this many times its change from the recent mean, if the curves are noisy."""
 _EXTRAPOLATION = 0.8
+"""The same factor for smooth curves, whose trend is followed onward."""
 # How much the gaps between losses count, beside their order.
 _GAPS_IN_FORECAST = 0.65
 _GAPS_IN_TRUST = 0.25
@@ -35,9 +35,11 @@ _ENOUGH_TRUST = 0.83
 _BAR_PER_LEAD = 0.23
 _BOOST_PER_LEAD = 0.34
 _USUAL_GAP = 0.6
+"""The best trial's relative gap to the median one, up to which the lead is 0. See `_lead`."""
 _NEW_RECORD = 0.3
-"""How far ahead a loss is put that beats all those that the forecast was made from."""
+"""How far ahead of the best standard loss a newer trial is put if it beats all in the sample."""
 _RECENT_TRIALS = 8
+"""How many of the latest trials the forecast for a new trial is based on."""
 _MOST_UNFINISHED = 8
 
 
@@ -49,29 +51,46 @@ class Forecast:
         self.observations = snapshot.observations
         count = len(snapshot.spec.objectives)
         self._objectives = [_ObjectiveForecast(snapshot, index) for index in range(count)]
-        weakest = min(self._objectives, key=lambda each: each.trust[self.rungs.careful])
-        self.first = max(each.first for each in self._objectives)
+        weakest = min(self._objectives, key=lambda objective: objective.trust[self.rungs.careful])
+        self.first = max(objective.first for objective in self._objectives)
         """The index of the earliest rung whose values are trusted."""
-        self.lead = min(each.lead for each in self._objectives)
+        self.lead = min(objective.lead for objective in self._objectives)
+        """How far the best trial is ahead of a typical one, from 0 to 1.6. See `_lead`."""
         self.trust = weakest.trust
         """For each rung, the correlation of its values with the final ones."""
         self._means: dict[Observation, Point] = {}
-        columns = (each.scale_from(self.first).tolist() for each in self._objectives)
+        columns = (objective.scale_from(self.first).tolist() for objective in self._objectives)
         self._means.update(zip(self.observations, zip(*columns, strict=True), strict=True))
-        self.new_trial = tuple(each.new_trial for each in self._objectives)
+        self.new_trial = tuple(objective.new_trial for objective in self._objectives)
         """The forecast for a trial that has yet to start."""
-        judged = [each for each in self.observations if self.rung_of(each) is not None]
-        self.front = self.front_of(e for e in judged if e.state in ("completed", "unfinished"))
+        judged = [
+            observation
+            for observation in self.observations
+            if self.rung_of(observation) is not None
+        ]
+        self.front = self.front_of(
+            observation
+            for observation in judged
+            if observation.state in ("completed", "unfinished")
+        )
         """The best forecasts among the trials that have completed or still could."""
-        self.completed_front = self.front_of(e for e in judged if e.state == "completed")
+        self.completed_front = self.front_of(
+            observation for observation in judged if observation.state == "completed"
+        )
 
     @cached_property
     def best_unfinished(self) -> list[int]:
         """Return the few unfinished trials whose forecasts are nearest to the best."""
         front = self.front or [self.new_trial]
-        unfinished = (each for each in self.observations if each.state == "unfinished")
-        best = nsmallest(_MOST_UNFINISHED, unfinished, key=lambda e: gap_to(front, self.mean_of(e)))
-        return [each.trial for each in best]
+        unfinished = (
+            observation for observation in self.observations if observation.state == "unfinished"
+        )
+        best = nsmallest(
+            _MOST_UNFINISHED,
+            unfinished,
+            key=lambda observation: gap_to(front, self.mean_of(observation)),
+        )
+        return [observation.trial for observation in best]
 
     def rung_of(self, observation: Observation) -> int | None:
         """Return the index of the last trusted rung that a trial has reached, if there is one."""
@@ -85,35 +104,47 @@ class Forecast:
         if (mean := self._means.get(observation)) is None:
             rung = self.rung_of(observation)
             at = self.first - 1 if rung is None else rung
-            mean = tuple(each.place(observation, at) for each in self._objectives)
+            mean = tuple(
+                objective.forecast_by_rank(observation, at) for objective in self._objectives
+            )
             self._means[observation] = mean
         return mean
 
     def variances(self, rung: int | None) -> list[float]:
         """Return how much variance each rung after this one will reveal, and the end."""
         known = [0.0 if rung is None else self.trust[rung] ** 2]
-        known += (each**2 for each in self.trust[self.first if rung is None else rung + 1 :])
+        known += (trust**2 for trust in self.trust[self.first if rung is None else rung + 1 :])
         return [later - earlier for earlier, later in pairwise(known)]
 
     def front_of(self, observations: Iterable[Observation]) -> list[Point]:
-        points = [self.mean_of(each) for each in observations]
+        """Return the Pareto front of these trials' forecasts.
+
+        With one objective, it is the best.
+        """
+        points = [self.mean_of(observation) for observation in observations]
         return [min(points)] if points and len(points[0]) == 1 else list(non_dominated(points))
 
     def rank_at(self, observation: Observation, rung: int) -> tuple[int, int]:
-        """Return a trial's place at a rung, from 1, and the number of trials there."""
+        """Return a trial's rank at a rung, from 1, and the number of trials there."""
         return self._objectives[0].rank_at(observation, rung)
 
 
 class _ObjectiveForecast:
+    """The forecasts of one objective. Its tables have a row per trial and a column per rung."""
+
     def __init__(self, snapshot: Snapshot, index: int) -> None:
         rungs, observations = snapshot.rungs, snapshot.observations
         self._rungs, self._index = rungs, index
-        sound = [each for each in observations if each.state != "failed"]
-        noise = measure_noise([each.curves[index] for each in sound])
-        self._onward = noise * _SMOOTHING + (1 - noise) * _EXTRAPOLATION
+        sound = [observation for observation in observations if observation.state != "failed"]
+        noise = measure_noise([observation.curves[index] for observation in sound])
+        self._trend_weight = noise * _SMOOTHING + (1 - noise) * _EXTRAPOLATION
         if snapshot.spec.score != "last":
-            self._onward = max(self._onward, 0)  # Such a score is already a summary of the curve.
-        self._values = np.array([self._row(each) for each in observations], dtype=float)
+            self._trend_weight = max(
+                self._trend_weight, 0
+            )  # Such a score is already a summary of the curve.
+        self._values = np.array(
+            [self._row(observation) for observation in observations], dtype=float
+        )
         self._values = self._values.reshape(len(observations), rungs.end + 1)
 
         self._scores, for_trust = np.full((2, *self._values.shape), np.nan)
@@ -129,8 +160,15 @@ class _ObjectiveForecast:
         for_trust[np.isinf(self._values)] = np.nan
 
         # A new parameter, such as a warm-up, may mislead where the others did not.
-        for_trust[[at for at, each in enumerate(observations) if each.is_outdated]] = np.nan
-        self.lead = _lead([each for each in sound if not each.is_outdated], rungs, index, noise)
+        for_trust[
+            [at for at, observation in enumerate(observations) if observation.is_outdated]
+        ] = np.nan
+        self.lead = _lead(
+            [observation for observation in sound if not observation.is_outdated],
+            rungs,
+            index,
+            noise,
+        )
         earlier = snapshot.spec.earlier_trust
         trust = measure_trust(for_trust, rungs.shares, _BOOST_PER_LEAD * self.lead, earlier)
         self._step_trust = trust.likely
@@ -143,7 +181,7 @@ class _ObjectiveForecast:
     def _row(self, observation: Observation) -> list[float]:
         """Return a trial's losses at each rung and at the end, with NaN where it has none."""
         readings = observation.readings(self._rungs)[self._index]
-        row = [loss + self._onward * change for loss, change in readings]
+        row = [loss + self._trend_weight * change for loss, change in readings]
         if observation.state == "completed":
             row.append(observation.losses[self._index])
         elif observation.state == "failed" and row[-1:] != [math.inf]:
@@ -175,8 +213,8 @@ class _ObjectiveForecast:
         means[has_failed] = self._worst
         return means
 
-    def place(self, observation: Observation, rung: int) -> float:
-        """Return the forecast of a trial that is newer than the others, by its loss among them."""
+    def forecast_by_rank(self, observation: Observation, rung: int) -> float:
+        """Return the forecast of a trial that is newer than the snapshot, from its rank in it."""
         if math.inf in (row := self._row(observation)):
             return self._worst
         for at in range(rung, self.first - 1, -1):
@@ -196,7 +234,9 @@ class _ObjectiveForecast:
     def _in_order(self) -> list[tuple[list[float], list[float]]]:
         """Return each rung's losses and standard losses as sorted lists, for quick look-ups."""
         counts = (~np.isnan(self._values)).sum(axis=0).tolist()
-        values, scores = (np.sort(each, axis=0).T.tolist() for each in (self._values, self._scores))
+        values, scores = (
+            np.sort(table, axis=0).T.tolist() for table in (self._values, self._scores)
+        )
         return [(values[at][:count], scores[at][:count]) for at, count in enumerate(counts)]
 
 
@@ -206,7 +246,7 @@ def _to_end(correlations: Sequence[float]) -> list[float]:
 
 
 def _lead(sound: Sequence[Observation], rungs: Rungs, index: int, noise: float) -> float:
-    """Return how far the best trial is ahead of the median one, beside how fast that one gains.
+    """Return the best trial's gap to the median one, relative to how fast that one gains.
 
     It is 0 in a usual sweep and up to 1.6 where most trials could never catch up. Early values
     then screen well even if they rank poorly.

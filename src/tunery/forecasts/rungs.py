@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from tunery.model.values import Step
 
-# Each rung is at half of the next one's share of a training.
 _LAST_SHARE = 0.6
+"""The share of a training at the last rung. Each earlier rung is at half of the next one's."""
 _MOST_RUNGS = 6
 _CAREFUL_SHARE = 0.25
+"""The share of a training before which no trial is judged while nothing is known."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Rungs:
         first = max(1, math.ceil(earliest))
         wanted = (round(length * _LAST_SHARE / 2**count) for count in range(_MOST_RUNGS))
         positions = sorted({max(first, position) for position in wanted})
-        return cls(tuple(each for each in positions if each < round(length)), length)
+        return cls(tuple(position for position in positions if position < round(length)), length)
 
     @property
     def end(self) -> int:
@@ -44,4 +45,5 @@ class Rungs:
         return next(at for at, share in enumerate(self.shares) if share >= _CAREFUL_SHARE)
 
     def count_reached(self, position: Step) -> int:
+        """Return how many rungs are at or before a position."""
         return bisect_right(self.positions, position)

@@ -44,6 +44,7 @@ class Losses:
 
     positions: tuple[Step, ...]
     values: tuple[float, ...]
+    """The loss at each position."""
 
     @property
     def first_number(self) -> Step:
@@ -72,11 +73,11 @@ class Observation:
     state: State
     position: Step
     curves: tuple[Losses, ...]
-    """One for each objective."""
+    """The learning curve of each objective."""
     losses: tuple[float, ...]
-    """Its scores, as losses."""
+    """The trial's scores, as losses."""
     is_outdated: bool = False
-    """It ran before a parameter was added to the space or removed from it."""
+    """True if the trial ran before a parameter was added to the space or removed from it."""
 
     def readings(self, rungs: Rungs) -> list[list[tuple[float, float]]]:
         """Return `Losses.at` for each objective, at each rung that the trial has reached."""
@@ -95,7 +96,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The sample at one moment, oldest first."""
+    """The sample at one moment, with its oldest observation first."""
 
     spec: Spec
     rungs: Rungs
@@ -103,13 +104,15 @@ class Snapshot:
 
     @cached_property
     def forecast(self) -> "Forecast":
-        # Only now, so that the first trials need not wait for numpy.
+        # Imported late, so that the first trials need not wait for numpy.
         from tunery.forecasts.forecast import Forecast
 
         return Forecast(self)
 
 
 class _GrowingCurve:
+    """Collects one objective's losses from a trial's reports, and thins out a long curve."""
+
     def __init__(self, objective: Objective, mode: ScoreMode) -> None:
         self.objective = objective
         self._scores = None if mode == "last" else Curve(objective, mode)
@@ -138,6 +141,8 @@ class _GrowingCurve:
 
 @dataclass
 class _Unfinished:
+    """A trial that may still report, and its curves so far."""
+
     created: facts.Created
     curves: list[_GrowingCurve] = field(default_factory=list)
 
@@ -223,6 +228,7 @@ class Sample:
             del self._unfinished[ended.trial]
 
     def _note(self, fact: facts.Reached | facts.Ended, state: State, position: Step) -> None:
+        """Store a new observation of the trial, and take a snapshot if one is due."""
         trial, objectives = self._unfinished[fact.trial], self.snapshot.spec.objectives
         curves = tuple(curve.freeze() for curve in trial.curves)
         curves = curves or (Losses((), ()),) * len(objectives)
@@ -239,6 +245,10 @@ class Sample:
             self._take_snapshot()
 
     def _keep(self, observation: Observation) -> None:
+        """Store an observation.
+
+        If its group is full, drop the oldest that is not among the best.
+        """
         self._forget(observation.trial)
         group = self._groups.setdefault(_group_of(observation), {})
         self._observations[observation.trial] = group[observation.trial] = observation
@@ -272,6 +282,7 @@ def _loss(objective: Objective, score: float | None) -> float:
 
 
 def _group_of(observation: Observation) -> object:
+    """Return the key that trials share if they got about equally far, within a factor of 2."""
     if observation.state in ("completed", "failed"):
         return observation.state
     return math.frexp(observation.position)[1]
@@ -282,5 +293,7 @@ def _best_of(group: list[Observation]) -> Iterator[int]:
     objectives = len(group[0].losses)
     for at in range(min(objectives, _BEST_IN_GROUP)):
         count = max(1, _BEST_IN_GROUP // objectives)
-        best = nsmallest(count, ((each.losses[at], each.trial) for each in group))
+        best = nsmallest(
+            count, ((observation.losses[at], observation.trial) for observation in group)
+        )
         yield from (trial for _, trial in best)

@@ -19,18 +19,20 @@ Array = NDArray[np.float64]
 _USUAL_DECAY = 0.145
 _DECAY_GROWTH = 0.3
 """The power by which that decay is faster early in a training."""
-_DOUBT = 0.73
+_PRIOR_DEVIATION = 0.73
 """The prior's standard deviation, in the log of the decay."""
 _GRID = np.linspace(-3.3, 3.3, 13)
+"""The offsets from the prior's log decay at which the posterior is evaluated."""
 _SHARED = 0.36
-"""How much of a later rung's surprise is expected at the rung before it."""
+"""The share of a later rung's deviation from the prior that is expected at the rung before it."""
 _FROM_EARLIER_SWEEPS = 0.75
+"""The weight in the prior of the decay that earlier sweeps found."""
 # Trials that reach a later rung were chosen for being alike, which hides some of the correlation.
 _SELECTION = 0.45
 # More trials than this add no certainty, since the searcher makes them resemble each other.
 _MOST_EVIDENCE = 40
-_WARNING = 0.6
-"""Standard deviations of pessimism."""
+_PESSIMISM = 0.6
+"""How many standard deviations the cautious estimate is below the likely one."""
 _FASTEST_DECAY = 2.0
 
 _CURVES_FOR_NOISE = 13
@@ -65,7 +67,7 @@ def measure_trust(
         later = slice(rung + 1, None)
         expected = np.exp(to_end[later] - to_end[rung + 1] - np.exp(logs)[:, None])
         evidence = (counts[rung, later], spreads[rung, later], correlations[rung, later])
-        fit = _log_likelihood(expected, *evidence).sum(axis=1) - (_GRID / _DOUBT) ** 2 / 2
+        fit = _log_likelihood(expected, *evidence).sum(axis=1) - (_GRID / _PRIOR_DEVIATION) ** 2 / 2
         weights = np.exp(fit - fit.max())
         weights /= weights.sum()
         mean = weights @ logs
@@ -73,13 +75,14 @@ def measure_trust(
         decay = min(math.exp(mean + variance / 2), _FASTEST_DECAY)
         to_end[rung], surprise = to_end[rung + 1] + decay, mean - math.log(usual)
         trust.likely[rung] = math.exp(-decay)
-        trust.cautious[rung] = math.exp(-math.exp(mean + _WARNING * math.sqrt(variance)))
+        trust.cautious[rung] = math.exp(-math.exp(mean + _PESSIMISM * math.sqrt(variance)))
     return trust
 
 
 def _usual_decay(
     share: float, later: float, boost: float, earlier: Sequence[tuple[float, float]]
 ) -> float:
+    """Return the prior's fall in log correlation between two shares of a training."""
     middle = math.sqrt(share * later)
     usual: float = _USUAL_DECAY * math.log(later / share) * (0.3 / middle) ** _DECAY_GROWTH
     usual *= math.exp(-boost)

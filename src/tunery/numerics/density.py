@@ -1,7 +1,8 @@
 """Kernel density estimates over points that mix numbers with categories.
 
-Points are the rows of an array. `categories` has an entry for each column: 0 for a number in
-[0, 1), or else how many values there are, which the column holds by index.
+The `bohb` searcher uses `Density`, and `tpe` uses `Parzen`. Points are the rows of an array.
+`categories` has an entry for each column. It is 0 for a number in [0, 1). Otherwise it is the
+number of categories, which the column holds by index.
 """
 
 import math
@@ -15,30 +16,15 @@ Array = NDArray[np.float64]
 _LEAST_BANDWIDTH = 1e-3
 _PARZEN_WIDTH = 0.18
 _PARZEN_MIXING = 1.3
-"""Categories are mixed freely, or a branch whose first trials were unlucky is never tried again."""
+"""Scales the bandwidth of categories.
+
+It is high, so that a category with unlucky first trials is tried again.
+"""
 _BELOW_ONE = 1 - 2**-53
 
 
-def impute(points: Array, categories: Sequence[int], rng: np.random.Generator) -> Array:
-    """A copy with each NaN drawn from the rest of its column, or uniformly if there is no rest."""
-    filled = points.copy()
-    for column, count in zip(filled.T, categories, strict=True):
-        missing = np.isnan(column)
-        if missing.all():
-            column[:] = rng.integers(count, size=len(column)) if count else rng.random(len(column))
-        elif missing.any():
-            column[missing] = rng.choice(column[~missing], missing.sum())
-    return filled
-
-
-def reflect(numbers: Array) -> Array:
-    """Back into [0, 1) as if the ends were mirrors, since clipping would pile draws up on them."""
-    reflected: Array = np.minimum(1 - np.abs(numbers % 2 - 1), _BELOW_ONE)
-    return reflected
-
-
 class Density:
-    """A Gaussian kernel on each number, and an Aitchison-Aitken kernel on each category."""
+    """A density with a Gaussian kernel on each number, and Aitchison-Aitken on each category."""
 
     def __init__(self, points: Array, categories: Sequence[int]) -> None:
         size, dimensions = points.shape
@@ -51,15 +37,15 @@ class Density:
             for column, count in zip(points.T, categories, strict=True)
         ]
 
-    def log_at(self, places: Array) -> Array:
-        """The logarithm of the density at each of `places`."""
-        logs = np.zeros((len(places), len(self._points)))
-        for kernel, at, centres in zip(self._kernels, places.T, self._points.T, strict=True):
+    def log_at(self, queries: Array) -> Array:
+        """Return the logarithm of the density at each row of `queries`."""
+        logs = np.zeros((len(queries), len(self._points)))
+        for kernel, at, centres in zip(self._kernels, queries.T, self._points.T, strict=True):
             logs += kernel.log(at[:, None] - centres)
         return _log_sum(logs) - math.log(len(self._points))
 
     def draw(self, size: int, widening: float, rng: np.random.Generator) -> Array:
-        """Points near this density's own, from kernels that are `widening` times as wide."""
+        """Draw `size` points, from kernels that are `widening` times as wide."""
         drawn = self._points[rng.integers(len(self._points), size=size)]
         for kernel, column in zip(self._kernels, drawn.T, strict=True):
             column[:] = kernel.draw(column, widening, rng)
@@ -86,10 +72,10 @@ class Parzen:
             for narrowing, count in zip(narrowings, categories, strict=True)
         ]
 
-    def log_at(self, places: Array) -> Array:
-        """The logarithm of the density at each of `places`, over the columns that aren't NaN."""
-        logs = np.tile(np.log(self._weights), (len(places), 1))
-        columns = zip(self._kernels, self._categories, places.T, self._points.T, strict=True)
+    def log_at(self, queries: Array) -> Array:
+        """Return the logarithm of the density at each query, over the columns that aren't NaN."""
+        logs = np.tile(np.log(self._weights), (len(queries), 1))
+        columns = zip(self._kernels, self._categories, queries.T, self._points.T, strict=True)
         for kernel, count, at, centres in columns:
             near = kernel.log_between(at[:, None], centres)
             near[:, np.isnan(centres)] = -math.log(count or 1)
@@ -98,11 +84,30 @@ class Parzen:
         return _log_sum(logs)
 
     def draw(self, size: int, widening: float, rng: np.random.Generator) -> Array:
+        """Draw `size` points, from kernels that are `widening` times as wide."""
         drawn = self._points[rng.choice(len(self._points), size, p=self._weights)]
         for kernel, count, column in zip(self._kernels, self._categories, drawn.T, strict=True):
             uniform = rng.integers(count, size=size) if count else rng.random(size)
             column[:] = np.where(np.isnan(column), uniform, kernel.draw(column, widening, rng))
         return drawn
+
+
+def impute(points: Array, categories: Sequence[int], rng: np.random.Generator) -> Array:
+    """Return a copy with each NaN drawn from the rest of its column, or else uniformly."""
+    filled = points.copy()
+    for column, count in zip(filled.T, categories, strict=True):
+        missing = np.isnan(column)
+        if missing.all():
+            column[:] = rng.integers(count, size=len(column)) if count else rng.random(len(column))
+        elif missing.any():
+            column[missing] = rng.choice(column[~missing], missing.sum())
+    return filled
+
+
+def reflect(numbers: Array) -> Array:
+    """Reflect numbers at the ends into [0, 1). Clipping would pile draws up on the ends."""
+    reflected: Array = np.minimum(1 - np.abs(numbers % 2 - 1), _BELOW_ONE)
+    return reflected
 
 
 class _Gaussian:
@@ -118,17 +123,17 @@ class _Gaussian:
 
 
 class _Mirrored(_Gaussian):
-    """What it has beyond the nearer end is folded back, as its draws are."""
+    """A Gaussian kernel whose mass beyond the nearer end is reflected back, as its draws are."""
 
-    def log_between(self, places: Array, centres: Array) -> Array:
+    def log_between(self, queries: Array, centres: Array) -> Array:
         images = np.where(centres < 0.5, -centres, 2 - centres)
-        direct = self.log(places - centres)
-        logs: Array = direct + np.log1p(np.exp(self.log(places - images) - direct))
+        direct = self.log(queries - centres)
+        logs: Array = direct + np.log1p(np.exp(self.log(queries - images) - direct))
         return logs
 
 
 class _Categorical:
-    """Its bandwidth is the weight that a point shares out among the other categories."""
+    """An Aitchison-Aitken kernel. Its bandwidth is the weight that the other categories share."""
 
     def __init__(self, count: int, bandwidth: float) -> None:
         self._count = count
@@ -138,8 +143,8 @@ class _Categorical:
         other = self._bandwidth / max(self._count - 1, 1)
         return np.where(gaps == 0, math.log1p(-self._bandwidth), math.log(other))
 
-    def log_between(self, places: Array, centres: Array) -> Array:
-        return self.log(places - centres)
+    def log_between(self, queries: Array, centres: Array) -> Array:
+        return self.log(queries - centres)
 
     def draw(self, centres: Array, widening: float, rng: np.random.Generator) -> Array:
         redrawn = rng.random(len(centres)) < self._bandwidth * widening
@@ -147,13 +152,13 @@ class _Categorical:
 
 
 def _log_sum(logs: Array) -> Array:
-    """Of each row's exponentials. Measured from the largest, the sum can't underflow."""
+    """Return the log of the sum of each row's exponentials, without underflow."""
     peaks = logs.max(axis=1)
     result: Array = peaks + np.log(np.exp(logs - peaks[:, None]).sum(axis=1))
     return result
 
 
 def _impurity(column: Array) -> float:
-    """The odds that two draws differ: a spread that doesn't depend on the categories' order."""
+    """Return the chance that two draws differ: a spread that ignores the categories' order."""
     shares = np.unique(column, return_counts=True)[1] / len(column)
     return 1 - float(shares @ shares)

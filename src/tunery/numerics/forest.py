@@ -1,5 +1,9 @@
-"""Extremely randomized trees (Geurts et al., 2006), grown together a level at a time, and how
-much worse they predict the rows they never saw once some columns are drawn again.
+"""Measures how much each input matters to an output, for `analysis/importance.py`.
+
+It fits extremely randomized trees (Geurts et al., 2006), each to a part of the rows. It then
+replaces some columns with the values of other rows, and measures how much worse the trees predict
+the rows that they never saw. All trees grow together, a level at a time, so that numpy does the
+work.
 """
 
 from collections.abc import Sequence
@@ -13,7 +17,9 @@ Indices = NDArray[np.intp]
 
 _DEEPEST = 14
 _MOST_CANDIDATES = 16
+"""The most columns that are tried for one split."""
 _SHARE_SEEN = 0.75
+"""The share of the rows that each tree is fitted to."""
 # Few rows get more trees, which they need and can afford.
 _ROWS_IN_ALL = 40_000
 _FEWEST_TREES, _MOST_TREES = 24, 400
@@ -26,7 +32,7 @@ class _Level(NamedTuple):
     column: Indices
     threshold: Floats
     left: Indices
-    """Its place in the next level, where the right child follows it. A leaf has -1."""
+    """The left child's index in the next level, or -1 for a leaf. The right child follows it."""
 
 
 def forest_importance(
@@ -37,10 +43,10 @@ def forest_importance(
     groups: Sequence[Sequence[int]],
     rng: np.random.Generator,
 ) -> Floats:
-    """For each group of columns, how much of `y` depends on it, alone or with others.
+    """Return, for each group of columns, how much of `y` depends on it, alone or with others.
 
-    The `unordered` columns hold whole numbers from 0. `weights` sum to 1, and say how much each
-    row counts, both as a case to predict and as a source of other values.
+    The `unordered` columns hold whole numbers from 0. `weights` sum to 1, and say how much each row
+    counts, both as a case to predict and as a source of other values.
     """
     count = len(y)
     trees = int(np.clip(_ROWS_IN_ALL // count, _FEWEST_TREES, _MOST_TREES))
@@ -73,7 +79,7 @@ def forest_importance(
 
 
 def _with_order(x: Floats, y: Floats, seen: Indices, unordered: Sequence[int]) -> Floats:
-    """Categories are put in the order of their means, among the rows that one tree sees."""
+    """Return `x` with each category replaced by the rank of its mean `y` among the rows `seen`."""
     view = x.copy()
     for column in unordered:
         codes = x[:, column].astype(np.intp)
@@ -85,7 +91,10 @@ def _with_order(x: Floats, y: Floats, seen: Indices, unordered: Sequence[int]) -
 
 
 def _grow(x: Floats, node: Indices, y: Floats, rng: np.random.Generator) -> list[_Level]:
-    """`node` is each row's tree at first. Rows are kept in the order of their nodes."""
+    """Grow all trees, and return their levels.
+
+    `node` is each row's tree at first. The rows are kept in the order of their nodes.
+    """
     levels: list[_Level] = []
     rows = np.arange(len(y))
     while len(rows):
@@ -115,6 +124,7 @@ def _grow(x: Floats, node: Indices, y: Floats, rng: np.random.Generator) -> list
 
 
 def _predict(levels: Sequence[_Level], x: Floats, node: Indices) -> Floats:
+    """Return each row's prediction, from the tree that `node` gives for it."""
     predicted = np.empty(len(x))
     rows = np.arange(len(x))
     for level in levels:

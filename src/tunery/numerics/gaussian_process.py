@@ -16,28 +16,30 @@ from scipy.special import ndtr
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
-# Times the root of the dimensions, since that is how the distance between two points grows.
+# The prior's length scale is this times the root of the dimensions, since that is how the distance
+# between two points grows.
 _USUAL_LENGTH = 0.35
 _USUAL_NOISE = 0.05
 _LEAST_NOISE = 1e-4
 _MOST_EVALUATIONS = 15
 
 _DIRECTIONS = 16
+"""How many random directions `FrontGain` uses."""
 
 
 def fit_kernel(inputs: Array, is_category: Mask, outputs: Array, earlier: Array | None) -> Array:
-    """A few steps toward the most probable kernel, from an `earlier` one if there is one."""
+    """Return a kernel after a few steps toward the most probable one, from `earlier` if given."""
     dimensions = inputs.shape[1]
     usual = np.log([*[_USUAL_LENGTH * math.sqrt(dimensions)] * dimensions, 1, _USUAL_NOISE])
-    doubt = np.array([*[1.0] * dimensions, 1, 1.5])
+    prior_deviation = np.array([*[1.0] * dimensions, 1, 1.5])
 
-    def surprise(kernel: Array) -> tuple[float, Array]:
+    def negative_log_posterior(kernel: Array) -> tuple[float, Array]:
         misfit, gradient = _misfit(kernel, inputs, is_category, outputs)
-        strayed = (kernel - usual) / doubt
-        return misfit + strayed @ strayed / 2, gradient + strayed / doubt
+        offset = (kernel - usual) / prior_deviation
+        return misfit + offset @ offset / 2, gradient + offset / prior_deviation
 
     found: Array = minimize(
-        surprise,
+        negative_log_posterior,
         usual if earlier is None else earlier,
         jac=True,
         method="L-BFGS-B",
@@ -48,7 +50,7 @@ def fit_kernel(inputs: Array, is_category: Mask, outputs: Array, earlier: Array 
 
 
 class Posterior:
-    """What is known from `inputs`. Those beyond the last output only lower the variance."""
+    """The Gaussian process given the data. Inputs past the last output only lower the variance."""
 
     def __init__(self, kernel: Array, inputs: Array, is_category: Mask, outputs: Array) -> None:
         self._lengths, (self._variance, noise) = np.exp(kernel[:-2]), np.exp(kernel[-2:])
@@ -67,7 +69,7 @@ class Posterior:
         self._whitening = (self._variance * whitening.T).astype(np.float32)
 
     def forecast(self, inputs: Array) -> tuple[Array, Array]:
-        """The mean and the standard deviation at each input."""
+        """Return the mean and the standard deviation at each input."""
         cross = self._correlation(inputs.astype(np.float32), self._inputs)
         white = cross @ self._whitening
         mean = self._level + self._variance * (cross[:, : len(self._weights)] @ self._weights)
@@ -83,7 +85,7 @@ class Posterior:
 def _distances(
     left: NDArray[np.floating], right: NDArray[np.floating], is_category: Mask, lengths: Array
 ) -> Array:
-    """Between each pair of rows, in length scales, and times the root of 5 as the kernel wants."""
+    """Return the distance between each pair of rows, in length scales and times the root of 5."""
     here, there = ((rows - 0.5) * ~is_category / lengths for rows in (left, right))
     squares = here @ (-2 * there.T) + (here**2).sum(axis=1)[:, None] + (there**2).sum(axis=1)
     for column in np.flatnonzero(is_category):
@@ -94,12 +96,13 @@ def _distances(
 
 
 def _factor(covariance: Array, noise: float) -> Array:
+    """Return the lower Cholesky factor of a covariance with the noise added."""
     lower: Array = dpotrf(covariance + noise * np.eye(len(covariance)), lower=1)[0]
     return lower
 
 
 def _misfit(kernel: Array, inputs: Array, is_category: Mask, outputs: Array) -> tuple[float, Array]:
-    """The negative log likelihood about the best constant mean, and its gradient."""
+    """Return the negative log likelihood about the best constant mean, and its gradient."""
     lengths, (variance, noise) = np.exp(kernel[:-2]), np.exp(kernel[-2:])
     distances = _distances(inputs, inputs, is_category, lengths)
     decay = variance * np.exp(-distances)
@@ -121,6 +124,7 @@ def _misfit(kernel: Array, inputs: Array, is_category: Mask, outputs: Array) -> 
 
 
 def expected_improvement(mean: Array, deviation: Array, best: float) -> Array:
+    """Return the logarithm of how far each forecast is expected to fall below `best`."""
     gap = (best - mean) / deviation
     gain = gap * ndtr(gap) + np.exp(-(gap**2) / 2) / math.sqrt(math.tau)
     # Where no gain is left to tell candidates apart, the nearest miss wins.
@@ -129,7 +133,7 @@ def expected_improvement(mean: Array, deviation: Array, best: float) -> Array:
 
 
 class FrontGain:
-    """About how much hypervolume a point would add to the front of `losses`.
+    """Estimates how much hypervolume a point would add to the front of `losses`.
 
     It compares how far each reaches from the worst corner, along random directions (Golovin and
     Zhang, 2020), which takes no longer for many objectives than for two.
@@ -148,5 +152,6 @@ class FrontGain:
         return result
 
     def _reach(self, losses: Array) -> Array:
+        """Return how far each point reaches from the worst corner, along each direction."""
         reach: Array = ((self._corner - losses)[:, None, :] / self._directions).min(axis=2)
         return reach

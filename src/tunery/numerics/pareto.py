@@ -1,7 +1,7 @@
-"""Ordering rows of losses, one column for each objective, where lower is better in each.
+"""Non-dominated sorting with numpy, to rank trials on several objectives.
 
-The work grows with the square of the rows, so callers keep to a few hundred. Only
-`first_front` takes more.
+An array has a row for each trial and a column of losses for each objective. The work grows with the
+square of the rows, so callers keep to a few hundred. Only `first_front` takes more.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ Indices = NDArray[np.intp]
 
 
 def fronts(losses: Array) -> Indices:
-    """For each row, 0 if no other dominates it, 1 if only those do, and so on."""
+    """Return each row's front: 0 if no other dominates it, 1 if only those do, and so on."""
     no_worse = np.ones((len(losses),) * 2, dtype=bool)
     for column in losses.T:
         no_worse &= column[:, None] <= column
@@ -30,7 +30,10 @@ def fronts(losses: Array) -> Indices:
 
 
 def first_front(rows: Sequence[Sequence[float]]) -> Iterator[int]:
-    """Of distinct rows. The work grows with their number times that of the front."""
+    """Yield the indices of the rows that no other dominates. The rows must be distinct.
+
+    The work grows with the number of rows times the size of the front.
+    """
     losses = np.array(rows, dtype=float)
     # In this order none dominates an earlier one, and the first ones dominate the most.
     ranks = sum(np.unique(column, return_inverse=True)[1] for column in losses.T)
@@ -45,13 +48,19 @@ def first_front(rows: Sequence[Sequence[float]]) -> Iterator[int]:
 
 
 def pareto_order(losses: Array, numbers: Indices | None = None) -> Indices:
-    """The rows best first: by front, and within one the ends and the loneliest first (NSGA-II)."""
+    """Return the rows' indices, best first, in the order of NSGA-II (Deb et al., 2002).
+
+    Rows are sorted by front. Within a front, the ends and the least crowded rows come first.
+    `numbers` is the result of `fronts`, if the caller has it already.
+    """
     numbers = fronts(losses) if numbers is None else numbers
-    room = np.zeros(len(losses))
+    crowding_distance = np.zeros(len(losses))
     for column in losses.T:
         # Gaps are measured in ranks, which neither units nor a diverged run can distort.
         ranks = np.unique(column, return_inverse=True)[1]
         order = np.lexsort((ranks, numbers))
         gaps = np.where(np.diff(numbers[order]) == 0, np.diff(ranks[order]), np.inf)
-        room[order] += np.append(gaps, np.inf)[: len(order)] + np.append(np.inf, gaps)[: len(order)]
-    return np.lexsort((-room, numbers))
+        crowding_distance[order] += (
+            np.append(gaps, np.inf)[: len(order)] + np.append(np.inf, gaps)[: len(order)]
+        )
+    return np.lexsort((-crowding_distance, numbers))

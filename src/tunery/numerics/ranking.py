@@ -1,4 +1,4 @@
-"""Trials in order of their loss."""
+"""A sorted list of trials, with which schedulers compare them."""
 
 import math
 from bisect import bisect_left, insort
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 class Ranking:
-    """Best first. Of two that tie, the older trial is ahead."""
+    """Trial ids in order of their loss, best first. Of two that tie, the older trial is ahead."""
 
     def __init__(self) -> None:
         self._order: list[tuple[float, int]] = []
@@ -25,6 +25,7 @@ class Ranking:
         return self._order[rank][1]
 
     def add(self, trial: int, loss: float) -> None:
+        """Add the trial, or replace its loss."""
         self.discard(trial)
         self._losses[trial] = loss
         insort(self._order, (loss, trial))
@@ -38,15 +39,16 @@ class Ranking:
         return self._losses[trial]
 
     def rank(self, trial: int) -> int:
+        """Return the trial's rank, from 0 for the best."""
         return bisect_left(self._order, (self._losses[trial], trial))
 
     def count_below(self, loss: float) -> int:
         return bisect_left(self._order, (loss,))
 
     def quantile(self, share: float) -> float:
-        """Interpolated between neighbours. With nothing to compare with, any loss is within it."""
+        """Return the interpolated loss at a share from 0 to 1, or infinity if there is none."""
         if not self._order:
             return math.inf
-        place = (len(self._order) - 1) * share
-        below, above = self._order[math.floor(place)][0], self._order[math.ceil(place)][0]
-        return below if below == above else below + (above - below) * (place % 1)
+        index = (len(self._order) - 1) * share
+        below, above = self._order[math.floor(index)][0], self._order[math.ceil(index)][0]
+        return below if below == above else below + (above - below) * (index % 1)

@@ -1,4 +1,4 @@
-"""Puts losses on scales that a diverged or failed run can't distort."""
+"""Puts losses on scales that a diverged or failed run can't distort, before a model is fitted."""
 
 import math
 from functools import lru_cache
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 
 _TRUSTED_SHARE = 0.75
+"""The share of the finite losses, best first, whose gaps are kept."""
 _POOR_SPAN = 0.5
+"""The span that the other losses are spread over, as a share of the span of the better ones."""
 
 
 def robust_scaled(losses: Array) -> Array:

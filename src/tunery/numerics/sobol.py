@@ -10,7 +10,7 @@ _BITS = 53  # As many as a float holds, so that no coordinate rounds up to 1.
 
 
 class Sobol:
-    """Any point of the sequence, by its index. Each seed scrambles it differently.
+    """Gives any point of the sequence by its index. Each seed scrambles it differently.
 
     The first 128 coordinates are Sobol's. Any further ones are seeded uniform draws. A coordinate
     doesn't depend on how many follow it.
@@ -26,7 +26,7 @@ class Sobol:
         ]
 
     def point(self, index: int) -> list[float]:
-        """The point at `index`, from 0. Each coordinate is in [0, 1)."""
+        """Return the point at `index`, which counts from 0. Each coordinate is in [0, 1)."""
         if not 0 <= index < 2**_INDEX_BITS:
             raise IndexError(f"a Sobol index must be from 0 to 2**{_INDEX_BITS} - 1, not {index}")
         gray_code = index ^ (index >> 1)
@@ -43,7 +43,7 @@ class Sobol:
 
 
 def _direction_numbers(axis: int) -> list[int]:
-    """One for each bit of the index, as binary fractions of `_BITS` digits."""
+    """Return an axis's number for each bit of the index, as binary fractions of `_BITS` digits."""
     if axis == 0:
         numbers = [1] * _INDEX_BITS
     else:
@@ -59,12 +59,13 @@ def _direction_numbers(axis: int) -> list[int]:
 
 
 def _scramble(directions: list[int], rng: Random) -> tuple[int, list[int]]:
-    """A digital shift, and the directions times a random lower triangular matrix (Matousek).
+    """Return a digital shift, and the directions times a random lower triangular matrix.
 
-    Each digit flips only later ones, which keeps the points as evenly spread as they were.
+    This is Matousek's scrambling. Each digit flips only later ones, which keeps the points as
+    evenly spread as they were.
     """
-    places = range(_BITS - _INDEX_BITS, _BITS)
-    columns = [(1 << place, 1 << place | rng.getrandbits(place)) for place in places]
+    positions = range(_BITS - _INDEX_BITS, _BITS)
+    columns = [(1 << position, 1 << position | rng.getrandbits(position)) for position in positions]
     scrambled = []
     for direction in directions:
         product = 0

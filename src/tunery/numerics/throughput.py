@@ -1,4 +1,4 @@
-"""Fitting how a step's time depends on its replicas, their nodes and its batch."""
+"""Fits the model of a step's time in `goodput.py` to the timings of an elastic trial."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,21 +10,25 @@ from tunery.numerics.goodput import Comparison, StepTime
 # One replica's step is about 1. What has not been tried is taken to be cheap, and so gets tried.
 OPTIMISTIC_PRIOR = StepTime(0.02, 1.0, 0.01, 0.001, 0.03, 0.002, 1.1)
 _NOISE = 0.05
-"""Of the logarithm of one step's time."""
+"""The standard deviation of the logarithm of one step's time."""
 _MISFIT = 0.02
-"""What remains however many steps are timed."""
+"""The error that remains however many steps are timed."""
 _BOUND = 20.0
+"""The limit on the size of each parameter's logarithm."""
 
 
 def fit_step_time(comparisons: Sequence[Comparison], prior: StepTime, spread: float) -> StepTime:
-    """The least squared log error, with each parameter's logarithm about `spread` from the prior's.
+    """Return the model with the least squared log error on the comparisons.
 
-    Comparisons have no unit, so neither has the result: only its ratios mean anything.
+    Each parameter's logarithm is expected to be about `spread` from the prior's. Comparisons have
+    no unit, so neither has the result. Only its ratios mean anything.
     """
     if not comparisons:
         return prior
     centre = _encode(prior)
-    weights = [1 / math.sqrt(_NOISE**2 / each.steps + _MISFIT**2) for each in comparisons]
+    weights = [
+        1 / math.sqrt(_NOISE**2 / comparison.steps + _MISFIT**2) for comparison in comparisons
+    ]
 
     def residuals(point: Sequence[float]) -> list[float]:
         model = _decode(point)
@@ -38,7 +42,10 @@ def fit_step_time(comparisons: Sequence[Comparison], prior: StepTime, spread: fl
 
 
 def _encode(model: StepTime) -> list[float]:
-    """Several nodes cost what one does, and more. The overlap stays between 1 and 10."""
+    """Return the model as unbounded numbers for the optimizer. `_decode` converts them back.
+
+    With any such numbers, several nodes cost more than one, and the overlap is between 1 and 10.
+    """
     positive = (
         model.compute_base,
         model.local_base,

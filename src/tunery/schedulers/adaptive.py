@@ -1,11 +1,20 @@
-"""The default scheduler, which cuts trials only as early as the sweep's own results justify.
+"""The default scheduler, `adaptive`, which cuts trials only as early as the results justify.
 
-It forecasts each trial's final value, and gives a free slot to whichever trial promises the most
-improvement for its cost: a paused one or a new one. It also trains the leader in full at
-intervals, and some new configs too, as a check on the early values.
+It forecasts each trial's final value (see `tunery.forecasts`). It gives a free slot to the paused
+or new trial that promises the most improvement for its cost. It also trains the leader in full at
+intervals. Some new configs are trained in full too, as a check on the early values.
+
+The comments use these terms:
+
+- A training is the cost of one trial that runs to its end. It is the unit of all costs.
+- A trial's improvement is the log of its expected improvement, on the forecasts' standard scale.
+- Its rate is that improvement per training of expected cost, also as a log (see `prospects.py`).
+- The lead, `Forecast.lead`, measures how far the best trial is ahead of a typical one.
+- A check is a new config that is trained in full, whatever its early values are.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from random import Random
@@ -24,25 +33,30 @@ from tunery.schedulers.prospects import Stage, chance_of, log_improvement, rate
 if TYPE_CHECKING:
     from tunery.forecasts.forecast import Forecast
 
-# Rates and improvements are logs, on the standard scale of the forecasts.
 _AMBITION = 0.17
-"""The bar is this far ahead of the leader, for each factor of e in the trainings that are left."""
+"""Rates aim this far ahead of the leader, for each factor of e in the trainings that are left."""
 _LONGEST_HORIZON = 100
+"""The most trainings left that count toward `_AMBITION`."""
 _NEW_TRIAL_HANDICAP = 0.67
-"""Going on also teaches the searcher, which a trial's own rate leaves out."""
+"""Lowers a new trial's rate.
+
+Continuing a trial also teaches the searcher, which rates leave out.
+"""
 _HANDICAP_PER_LEAD = 0.26
+"""The handicap shrinks by this much for each unit of lead."""
 _HANDICAP_IF_FEW_TRIALS = 0.4
-"""Where `trials` is the limit, a new trial also uses one of those up."""
+"""A further handicap where `trials` is the limit, because a new trial uses one of those up."""
 _HANDICAP_IF_FINAL = 0.9
-"""A trial that can't pause gets the benefit of the doubt, since stopping it can't be undone."""
-_NEGLIGIBLE = -7.0
+"""A further handicap where the waiting trial can't pause, because stopping it can't be undone."""
+_NEGLIGIBLE_IMPROVEMENT = -7.0
 """An improvement that is not worth any training."""
-_LARGE = -2.0
+_LARGE_IMPROVEMENT = -2.0
 """An improvement that makes a trial a likely winner."""
 
 _FINISH_INTERVAL = 2.3
 """The most trainings that pass before the leader is trained in full."""
 _INTERVAL_PER_LEAD = 0.34
+"""The log of that interval grows by this much for each unit of lead."""
 _COMPLETED_BEFORE_CHECKS = 3
 # The share of the compute that goes to checks grows as the searcher gets more final values.
 _CHECK_SHARE = 0.44
@@ -55,22 +69,31 @@ _TRAININGS_PER_TRIAL = 0.46
 _MOST_EXCESS = 2
 """Trainings that may be spent beyond that, on likely winners."""
 _SHORTEST = 0.85
-"""Where lengths differ, a trial is tried if this share of its expected rest fits."""
+"""Where lengths differ, a trial may go on if this share of its expected remaining cost fits."""
 _MOST_COLLAPSES = 4
-"""Where every run collapses, looking for one that doesn't would train them all in full."""
+"""After this many completed trials, one that collapsed is accepted as the result.
+
+If every run collapses, an endless search for one that doesn't would train them all in full.
+"""
 _RESERVE_IF_FINAL = 0.7
 """Trainings to spare before a leader that can't pause is given up for a new trial."""
 _CHECKPOINTS_HELD = 12
+"""The most paused trials that keep their checkpoints."""
 _MOST_FINISHING = 8
+"""The most trials on the way to their ends whose forecasts count as if they had completed."""
 _NANS_IN_A_ROW = 2
+"""A running trial is stopped after this many NaN or infinite values in a row."""
 _MOST_WITHOUT_NUMBERS = 3
 """Trials that may run to their ends while the objective has been NaN in every report."""
 _LATE_FAILURES_BEFORE_DISTRUST = 2
 _ROUNDING = 1e-4
+"""The tolerance in comparisons of trainings."""
 
 
 @dataclass(kw_only=True)
 class Adaptive(ComparingScheduler):
+    """Keeps track of the trials and their costs. `_Choice` makes each decision from that state."""
+
     name = "adaptive"
     weighs_all_objectives = True
 
@@ -85,16 +108,17 @@ class Adaptive(ComparingScheduler):
         self.held: dict[int, None] = {}
         """The paused trials that have not been released."""
         self.finishing: dict[int, None] = {}
-        """The trials that may run to their ends."""
+        """The trials that have been granted all of their steps and have not ended."""
         self.created = 0
         self.completed = 0
         self.has_model = False
-        """A trial has completed that the sweep would be glad to return."""
+        """True once a trial has completed that is fit to be the sweep's result."""
         self.late_failures = 0
-        """How many trials failed or diverged after they were let run to their ends."""
+        """How many trials failed or diverged after they were granted all of their steps."""
         self.finished_at = 0.0
-        """The steps that had been trained when a trial was last let run to its end."""
+        """The steps that the sweep had trained when a trial was last granted all of its steps."""
         self.checked_at = 0.0
+        """The steps that the sweep had trained when the latest check was created."""
         self._unstarted_checks: set[int] = set()
         self._nans: dict[int, int] = {}
         """How many of a running trial's latest values are NaN or infinite."""
@@ -168,7 +192,9 @@ class Adaptive(ComparingScheduler):
         if trial := view.unstarted:
             return Run(trial.id, None if trial.id in self._unstarted_checks else self.next_rung(0))
         if not self.sample.snapshot.observations:
-            may_start = not self.costs.goals or self.costs.room(view).unclaimed >= 1 - _ROUNDING
+            may_start = (
+                not self.costs.goals or self.costs.budget_left(view).unclaimed >= 1 - _ROUNDING
+            )
             return Create() if view.can_create and may_start else None
         return _Choice(self, view).best()
 
@@ -192,9 +218,10 @@ class Adaptive(ComparingScheduler):
         rungs = snapshot.rungs
         has_evidence = snapshot.observations or snapshot.spec.earlier_trust
         first = snapshot.forecast.first if has_evidence else rungs.careful
-        return next((each for each in rungs.positions[first:] if each > position), None)
+        return next((rung for rung in rungs.positions[first:] if rung > position), None)
 
     def _judge(self, trial: TrialState, view: View) -> Decision:
+        """Decide what a trial that waits at a rung does next, or fill a free slot first."""
         if trial.score is None:
             if self._may_be_undefined(trial):
                 return Run(trial.id, self.next_rung(trial.position))
@@ -215,6 +242,7 @@ class Adaptive(ComparingScheduler):
         return trial.step < self._first_number
 
     def _stop_diverged(self, view: View) -> Stop | None:
+        """Return the decision to stop a running trial that keeps reporting NaN, or None."""
         for id, count in self._nans.items():
             trial = view.trial(id)
             is_running = trial.status == "running" and not (trial.halt or trial.is_at_end)
@@ -237,13 +265,15 @@ class _Candidate(NamedTuple):
     trial: TrialState
     rate: float
     improvement: float
-    """What completing it is expected to gain over the trials that are complete or about to be."""
+    """The log of its expected gain over the trials that are complete or about to be."""
     leads: bool
-    """No other trial has a better forecast."""
+    """True if no other trial has a better forecast."""
     is_likely: bool
-    """It may well be the winner."""
+    """True if it may well be the winner."""
     next_cost: float
-    rest: float
+    """The cost of reaching its next rung."""
+    remaining_cost: float
+    """The cost of completing it."""
 
 
 class _Choice:
@@ -254,8 +284,9 @@ class _Choice:
         self._spec = scheduler.sample.snapshot.spec
         self._forecast: Forecast = scheduler.sample.snapshot.forecast
         forecast = self._forecast
-        self._room = self._costs.room(view)
+        self._left = self._costs.budget_left(view)
         self._has_finisher = scheduler.has_model or bool(scheduler.finishing)
+        """True if a fit result exists, or a trial is being trained to its end."""
         self._reserve = 0.0 if self._has_finisher else self._costs.resume_reserve(view)
         self._shares = forecast.rungs.shares
         self._front = forecast.front or [forecast.new_trial]
@@ -264,13 +295,16 @@ class _Choice:
 
         self._pace = self._trainings_per_trial()
         self._spent = self._costs.trainings + (self._costs.under_way(view)[0] if self._pace else 0)
-        horizon, self._spare = self._room.total, math.inf
+        # `_spare` is what the pace allows, beyond taking each trial left to its first rung.
+        horizon, self._spare = self._left.total, math.inf
         if self._pace:
             allowed = self._pace * (scheduler.created + view.left.trials)
             horizon = min(horizon, allowed - self._spent)
             self._spare = horizon - view.left.trials * self._shares[forecast.first]
         self._ambition = _AMBITION * math.log1p(min(max(horizon, 0), _LONGEST_HORIZON))
-        self._candidates = [each for each in self._gather() if self._fits(each)]
+        self._candidates = [
+            candidate for candidate in self._gather_candidates() if self._fits(candidate)
+        ]
 
     def _trainings_per_trial(self) -> float | None:
         """Return what may be spent on average, if `trials` and no `budget` limits the sweep."""
@@ -280,19 +314,19 @@ class _Choice:
         allowed = max(_TRAININGS_PER_TRIAL * trials, 2 + 0.3 * trials)
         return allowed / max(self._scheduler.created + self._view.left.trials, 1)
 
-    def _gather(self) -> list[_Candidate]:
+    def _gather_candidates(self) -> list[_Candidate]:
         """Rate the waiting trial, and the paused ones that have the best forecasts."""
         scheduler, forecast = self._scheduler, self._forecast
         released = (trial for trial in forecast.best_unfinished if trial in scheduler.paused)
         by_rung: dict[tuple[int | None, bool], tuple[float, Observation]] = {}
         for observation in filter(None, map(scheduler.sample.get, (*scheduler.held, *released))):
-            kind = forecast.rung_of(observation), bool(self._view.trial(observation.trial).latest)
+            group = forecast.rung_of(observation), bool(self._view.trial(observation.trial).latest)
             gap = gap_to(self._front, forecast.mean_of(observation))
-            if kind not in by_rung or gap < by_rung[kind][0]:
-                by_rung[kind] = gap, observation
+            if group not in by_rung or gap < by_rung[group][0]:
+                by_rung[group] = gap, observation
         observations = [observation for _, observation in by_rung.values()]
-        if (waiting := self._view.waiting) and (own := scheduler.sample.get(waiting.id)):
-            observations.append(own)
+        if (waiting := self._view.waiting) and (current := scheduler.sample.get(waiting.id)):
+            observations.append(current)
         return list(map(self._rate, observations))
 
     def _rate(self, observation: Observation) -> _Candidate:
@@ -300,9 +334,9 @@ class _Choice:
         rung, mean = forecast.rung_of(observation), forecast.mean_of(observation)
         has_lost_steps = trial.status == "paused" and trial.latest is None
         done = 0 if has_lost_steps else min(trial.position / self._costs.length, 1)
-        start = self._costs.start(self._view, is_resume=True) * (trial.status == "paused")
+        start = self._costs.start_cost(self._view, is_resume=True) * (trial.status == "paused")
         stages = self._stages(rung, done, start)
-        rest = self._costs.rest_of(trial, self._view)
+        remaining_cost = self._costs.remaining_cost_of(trial, self._view)
         gap, behind = self._gap_to_finished(mean), gap_to(self._front, mean)
         improvement = log_improvement(gap, sum(stage.variance for stage in stages))
         return _Candidate(
@@ -310,54 +344,68 @@ class _Choice:
             rate(behind + self._ambition, stages),
             improvement,
             behind <= 0 and len(mean) == 1,
-            rung is not None and (improvement > _LARGE or (gap < 0 and len(mean) == 1)),
-            rest * stages[0].cost / sum(stage.cost for stage in stages),
-            rest,
+            rung is not None and (improvement > _LARGE_IMPROVEMENT or (gap < 0 and len(mean) == 1)),
+            remaining_cost * stages[0].cost / sum(stage.cost for stage in stages),
+            remaining_cost,
         )
 
     def _stages(self, rung: int | None, done: float, start: float) -> list[Stage]:
+        """Return the stages of training after `rung`, which is None before any trusted rung.
+
+        `done` is the share of a training that is done, and `start` is the cost of starting.
+        """
         ends = self._shares[self._forecast.first if rung is None else rung + 1 :]
         costs = (max(end - at, 1e-3) for at, end in zip([done - start, *ends], ends, strict=False))
         return list(map(Stage, costs, self._forecast.variances(rung)))
 
     def _gap_to_finished(self, mean: Point) -> float:
+        """Return how far a forecast is behind the trials that are complete or about to be."""
         return max(gap_to(self._finished, mean), gap_to(self._front, mean) - 1)
 
     def _fits(self, candidate: _Candidate) -> bool:
         """Tell whether the trial can complete. Where lengths differ, it may be a short one."""
         share = _SHORTEST if self._costs.length != self._spec.max_steps else 1
-        return candidate.rest * share <= self._room.each + _ROUNDING
+        return candidate.remaining_cost * share <= self._left.per_trial + _ROUNDING
 
     def best(self) -> Run | Create | None:
-        view, room, waiting = self._view, self._room.each, self._view.waiting
-        leader = max(self._candidates, key=lambda each: each.improvement, default=None)
-        kept = leader.rest if leader and self._must_fit(leader) else 0
-        kept += self._reserve if leader and leader.trial.resumable else 0
-        allowed = [e for e in self._candidates if e is leader or room - e.next_cost >= kept]
-        best = max(allowed, key=lambda each: each.rate, default=None)
-        own = next((each for each in allowed if each.trial is waiting), None)
-        if own and own.trial.position < (self._scheduler.next_rung(0) or 0):
-            return self._go_on(own, leader)  # Its values can't be trusted yet.
+        """Return the best use of the slot, or None to leave it empty for now."""
+        view, left, waiting = self._view, self._left.per_trial, self._view.waiting
+        leader = max(self._candidates, key=lambda candidate: candidate.improvement, default=None)
+        reserved = leader.remaining_cost if leader and self._must_fit(leader) else 0
+        reserved += self._reserve if leader and leader.trial.resumable else 0
+        allowed = [
+            candidate
+            for candidate in self._candidates
+            if candidate is leader or left - candidate.next_cost >= reserved
+        ]
+        best = max(allowed, key=lambda candidate: candidate.rate, default=None)
+        current = _candidate_for(waiting, allowed)
+        if current and current.trial.position < (self._scheduler.next_rung(0) or 0):
+            return self._go_on(current, leader)  # Its values can't be trusted yet.
         if not view.can_create:
             return self._without_new_trials(leader, best)
-        if self._do_leaders_fail() and room >= 1 - _ROUNDING:
-            return Run(own.trial.id) if own else Create(is_check=True, memo={"check": True})
+        if self._do_leaders_fail() and left >= 1 - _ROUNDING:
+            return Run(current.trial.id) if current else Create(is_check=True, memo={"check": True})
 
-        bar = self._rate_of_new_trial()
-        if own and (own.rate > bar or (own.leads and not own.trial.resumable)):
-            return self._go_on(own, leader)
+        # In order: the waiting trial, a leader that is due, a check, another trial, a new trial.
+        new_rate = self._rate_of_new_trial()
+        if current and (current.rate > new_rate or (current.leads and not current.trial.resumable)):
+            return self._go_on(current, leader)
         if leader and self._is_due(leader):
             # Stopping a trial that can't pause is final, but so is the cost of a hopeless one.
-            is_hopeless = not leader.trial.resumable and leader.rate < bar - 1
+            is_hopeless = not leader.trial.resumable and leader.rate < new_rate - 1
             if not (is_hopeless and self._has_finisher):
                 return Run(leader.trial.id)
-        first_cost = self._shares[self._forecast.first] + self._costs.start(view, is_resume=False)
-        margin = _RESERVE_IF_FINAL if kept and leader and not leader.trial.resumable else 0
-        new_fits = room >= 1 - _ROUNDING and room - first_cost >= kept + margin
-        is_crowded = view.running > bool(waiting) and self._room.unclaimed < 1 + kept - _ROUNDING
-        if new_fits and not is_crowded and room >= kept + 1 and self._is_check_due():
+        start = self._costs.start_cost(view, is_resume=False)
+        first_cost = self._shares[self._forecast.first] + start
+        margin = _RESERVE_IF_FINAL if reserved and leader and not leader.trial.resumable else 0
+        new_fits = left >= 1 - _ROUNDING and left - first_cost >= reserved + margin
+        is_crowded = (
+            view.running > bool(waiting) and self._left.unclaimed < 1 + reserved - _ROUNDING
+        )
+        if new_fits and not is_crowded and left >= reserved + 1 and self._is_check_due():
             return Create(is_check=True, memo={"check": True})
-        if best and (best.rate > bar or not new_fits):
+        if best and (best.rate > new_rate or not new_fits):
             return self._go_on(best, leader)
         if new_fits:
             return None if is_crowded else Create()
@@ -369,31 +417,36 @@ class _Choice:
         return failures >= _LATE_FAILURES_BEFORE_DISTRUST and not self._has_finisher
 
     def _must_fit(self, leader: _Candidate) -> bool:
-        """Tell whether the leader is good enough to keep what it needs to complete."""
+        """Tell whether the leader is good enough to reserve the budget that completes it."""
         of_new = log_improvement(self._gap_to_finished(self._forecast.new_trial), 0.5)
-        return not self._has_finisher or self._room.each < 1 or leader.improvement > of_new - 1
+        return not self._has_finisher or self._left.per_trial < 1 or leader.improvement > of_new - 1
 
     def _rate_of_new_trial(self) -> float:
+        """Return the rate that an existing trial must beat to be preferred to a new one."""
         forecast, scheduler = self._forecast, self._scheduler
         gap = gap_to(self._front, forecast.new_trial) + self._ambition
-        bar = rate(gap, self._stages(None, 0, self._costs.start(self._view, is_resume=False)))
-        bar += _HANDICAP_PER_LEAD * forecast.lead - _NEW_TRIAL_HANDICAP
+        start = self._costs.start_cost(self._view, is_resume=False)
+        new_rate = rate(gap, self._stages(None, 0, start))
+        new_rate += _HANDICAP_PER_LEAD * forecast.lead - _NEW_TRIAL_HANDICAP
         if (waiting := self._view.waiting) and not waiting.resumable:
-            bar -= _HANDICAP_IF_FINAL
+            new_rate -= _HANDICAP_IF_FINAL
         if self._pace:
             # Spending runs ahead at first, so that early results can guide the later trials.
             share_left = self._view.left.trials / (scheduler.created + self._view.left.trials)
             excess = self._spent - self._pace * scheduler.created - share_left
-            bar += min(max(excess, -1), 3) - _HANDICAP_IF_FEW_TRIALS
-        return bar
+            new_rate += min(max(excess, -1), 3) - _HANDICAP_IF_FEW_TRIALS
+        return new_rate
 
     def _is_due(self, leader: _Candidate) -> bool:
         """Tell whether it is time to train the leader in full."""
         since = (self._costs.steps - self._scheduler.finished_at) / self._costs.length
         interval = _FINISH_INTERVAL * math.exp(_INTERVAL_PER_LEAD * self._forecast.lead)
-        return since >= interval and (self._spare >= leader.rest or not self._has_finisher)
+        return since >= interval and (
+            self._spare >= leader.remaining_cost or not self._has_finisher
+        )
 
     def _is_check_due(self) -> bool:
+        """Tell whether checks have had less than their share of the compute since the last one."""
         if self._scheduler.completed < _COMPLETED_BEFORE_CHECKS or self._spare < 1:
             return False
         growth = _CHECK_SHARE_GROWTH * math.log((min(self._costs.trainings, 40) + 2) / 12)
@@ -403,9 +456,10 @@ class _Choice:
         return since * min(max(share, least), most) >= 1
 
     def _go_on(self, candidate: _Candidate, leader: _Candidate | None) -> Run:
+        """Run the candidate to its next rung, or to its end if it is the leader and that is due."""
         if candidate is leader:
-            needed = leader.rest + 0.5 + self._reserve * leader.trial.resumable
-            is_last_chance = not self._has_finisher and self._room.each < needed
+            needed = leader.remaining_cost + 0.5 + self._reserve * leader.trial.resumable
+            is_last_chance = not self._has_finisher and self._left.per_trial < needed
             if is_last_chance or self._is_due(leader):
                 return Run(leader.trial.id)
         return self._to_next_rung(candidate.trial)
@@ -426,25 +480,26 @@ class _Choice:
             if is_alone or leader.rate > self._rate_of_new_trial():
                 return self._go_on(leader, leader)
         if self._spare < best.next_cost:
-            likely = (each for each in self._candidates if each.is_likely)
-            own = next((each for each in likely if each.trial is view.waiting), None)
-            if own or (leader.is_likely and self._spare > -_MOST_EXCESS):
-                return self._go_on(own or leader, leader)
+            likely = (candidate for candidate in self._candidates if candidate.is_likely)
+            current = _candidate_for(view.waiting, likely)
+            if current or (leader.is_likely and self._spare > -_MOST_EXCESS):
+                return self._go_on(current or leader, leader)
             return None
-        if uses_budget or leader.improvement > _NEGLIGIBLE:
-            own = next((each for each in self._candidates if each.trial is view.waiting), best)
-            return self._go_on(own if own.rate > best.rate - 0.5 else best, leader)
+        if uses_budget or leader.improvement > _NEGLIGIBLE_IMPROVEMENT:
+            current = _candidate_for(view.waiting, self._candidates) or best
+            return self._go_on(current if current.rate > best.rate - 0.5 else best, leader)
         return None
 
     def _use_up(self) -> Run | Create | None:
         """Spend a remainder that is too small for any trial to complete."""
         view = self._view
-        is_shared = self._room.unclaimed < math.inf and view.running > bool(view.waiting)
+        is_shared = self._left.unclaimed < math.inf and view.running > bool(view.waiting)
         if view.waiting and not (is_shared and not self._has_finisher):
             return self._to_next_rung(view.waiting)
         return None if is_shared else Create()
 
     def _resume_any(self) -> Run | None:
+        """Continue the waiting trial, or resume a paused one if nothing runs."""
         view = self._view
         if view.waiting:
             return self._to_next_rung(view.waiting)
@@ -453,22 +508,27 @@ class _Choice:
 
     def explain(self, trial: TrialState) -> str:
         """Return why the waiting trial doesn't go on, as the rest of a sentence on its score."""
-        own = next((each for each in self._candidates if each.trial is trial), None)
+        current = _candidate_for(trial, self._candidates)
         observation, forecast = self._scheduler.sample.get(trial.id), self._forecast
-        if own is None or observation is None:
+        if current is None or observation is None:
             return "came when too little of the budget or the time was left to complete the trial"
         rung = forecast.rung_of(observation)
         if rung is None:
             return "came when the rest of the budget was needed for another trial"
-        place, count = forecast.rank_at(observation, rung)
+        rank, count = forecast.rank_at(observation, rung)
         gap = gap_to(self._front, forecast.mean_of(observation))
-        ranked, is_one = f"ranked {place} of {count} there", len(self._spec.objectives) == 1
-        if gap <= 0 and is_one:
+        ranked = f"ranked {rank} of {count} there"
+        has_one_objective = len(self._spec.objectives) == 1
+        if gap <= 0 and has_one_objective:
             return "was the most promising at the time, and was paused to compare with later ones"
         if gap <= 0:
             return f"{ranked}. It may be on the Pareto front, but others would add more to that"
         # With few trials, the scale of the forecasts is itself in doubt.
         chance = chance_of(-gap / math.sqrt(sum(forecast.variances(rung)) + 2 / count))
         odds = f"about {chance:.0%}" if chance >= 0.01 else "under 1%"
-        aim = "beat the leader" if is_one else "reach the Pareto front"
+        aim = "beat the leader" if has_one_objective else "reach the Pareto front"
         return f"{ranked}, and its chance to {aim} was {odds}"
+
+
+def _candidate_for(trial: TrialState | None, candidates: Iterable[_Candidate]) -> _Candidate | None:
+    return next((candidate for candidate in candidates if candidate.trial is trial), None)

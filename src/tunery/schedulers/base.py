@@ -1,4 +1,9 @@
-"""What the built-in schedulers share. Their fields are their arguments."""
+"""The base classes and helpers of the built-in schedulers.
+
+A scheduler is a dataclass. Its fields that are made with `argument` are the arguments that users
+can give it. A trial's position is its progress on the scheduler's clock, which is usually steps. A
+rung is a position at which trials are compared. A loss is a score turned so that lower is better.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, NamedTuple
@@ -20,17 +25,21 @@ NonNegative = Annotated[int, Meta(ge=0)] | Annotated[float, Meta(ge=0, lt=1e18)]
 _UNKNOWN_AT_RUNG = (
     "so early stopping can't weigh it there. If it can be known by then, give it with"
 )
+"""Part of a warning. A resumed sweep looks for these words, so that it doesn't warn again."""
 _RAY_CLOCKS = {"training_iteration": "step", "time_total_s": "time"}
+"""Ray Tune's values of `time_attr`, which are accepted too."""
 
 
 class SchedulerContext(NamedTuple):
+    """The settings of the sweep that a built-in scheduler is made with."""
+
     space: Space
     objective: Objective | None
     max_steps: int | None
     others: tuple[Objective, ...] = ()
     """The objectives after the first."""
     min_steps: int | None = None
-    """No trial is judged before this step of its own, but for NaN. The engine sees to that."""
+    """The engine lets no trial be judged before this step, unless the trial reports NaN."""
     length: str | None = None
     """The expression that gives each trial its own length. `max_steps` is then the greatest."""
 
@@ -41,6 +50,7 @@ class ComparingScheduler:
 
     name: ClassVar[str]
     weighs_all_objectives: ClassVar[bool] = False
+    """False if it uses only the first of several objectives. The user is then warned."""
 
     context: SchedulerContext = field(repr=False)
     time_attr: Annotated[str, Meta(min_length=1)] = argument(
@@ -54,11 +64,15 @@ class ComparingScheduler:
             )
         self._objective = self.context.objective
         self.warning: str | None = None
+        """A warning about the arguments, which is shown when the sweep starts."""
         self._may_warn = bool(self.context.others)
         self.time_attr = _RAY_CLOCKS.get(self.time_attr, self.time_attr)
 
     def _check_start(self, argument: str, first: Step) -> None:
-        """Only a caution: a short run to try things out is a fair reason."""
+        """Set `warning` if the first comparison, at `first`, comes too late for any trial.
+
+        It is not an error, because the user may be trying things out with a short run.
+        """
         max_steps = self.context.max_steps
         if self.time_attr == "step" and max_steps and first >= max_steps and first > 1:
             self.warning = (
@@ -72,6 +86,7 @@ class ComparingScheduler:
         return self.context.max_steps
 
     def _note_warning(self, text: str) -> None:
+        """Remember that `_warn_of_unknown` has warned, if this recorded warning is its own."""
         self._may_warn &= _UNKNOWN_AT_RUNG not in text
 
     def _warn_of_unknown(self, trial: TrialState) -> Warn | None:
@@ -83,6 +98,7 @@ class ComparingScheduler:
         return None
 
     def _at(self, position: Step) -> str:
+        """Format a position on the scheduler's clock, such as "step 3"."""
         if self.time_attr == "time":
             return format_duration(position)
         return f"{self.time_attr} {format_number(position)}"
@@ -94,7 +110,7 @@ class ComparingScheduler:
         return self._at(trial.position)
 
     def _result(self, trial: TrialState) -> str:
-        """Such as "loss 0.91 at step 3"."""
+        """Format the trial's score and position, such as "loss 0.91 at step 3"."""
         if trial.score is None:
             return f"{self._objective.metric} was NaN or infinite at {self._where(trial)}"
         return f"{self._objective.metric} {format_number(trial.score)} at {self._where(trial)}"
@@ -102,7 +118,7 @@ class ComparingScheduler:
 
 @dataclass(kw_only=True)
 class HalvingScheduler(ComparingScheduler):
-    """A scheduler whose trials climb rungs toward `max_t`."""
+    """A successive halving scheduler, whose trials pass through rungs on the way to `max_t`."""
 
     max_t: Positive | None = argument(
         None, "Where a trial counts as completed. By default, max_steps"
@@ -128,6 +144,7 @@ class HalvingScheduler(ComparingScheduler):
         self._end = self.max_t if self.stop_last_trials and self.max_t != max_steps else None
 
     def _complete_at_end(self, trial: TrialState) -> Stop | None:
+        """Return the decision that completes the trial if it has reached `max_t`, or else None."""
         if self._end is None or trial.position < self._end:
             return None
         where = self._where(trial) if self.context.length else self._at(self._end)
@@ -135,8 +152,11 @@ class HalvingScheduler(ComparingScheduler):
 
 
 def start_next(view: View, until: Step | None = None) -> Decision | None:
-    """Runs the first trial that has yet to start, making one if there is none."""
-    # Trials that go on step by step would share a small budget out, and none would complete.
+    """Return the decision that runs the next unstarted trial to `until`, or that creates one.
+
+    Return None if no further trial should start now.
+    """
+    # Too many trials at once would share a small budget, and none would complete.
     if until is not None and view.running and view.left.trainings < view.running + 1:
         return None
     if trial := view.unstarted:

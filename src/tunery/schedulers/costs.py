@@ -1,4 +1,7 @@
-"""Tracks what trials cost, so that the default scheduler can count every limit in trainings."""
+"""Tracks what trials cost, so that the default scheduler can count every limit in trainings.
+
+A training is the cost of one trial that runs to its end.
+"""
 
 import math
 from itertools import chain, islice
@@ -10,41 +13,51 @@ from tunery.model.interfaces import View
 from tunery.model.trials import TrialState
 from tunery.model.values import Step
 
-# With more running trials than this, a part of them stands for all.
 _MOST_COUNTED = 16
+"""With more running trials than this, a sample of this size stands for all of them."""
 # A trial that has passed the usual length is expected to need this share of a training more.
 _LEAST_REST = 0.15
 _TIME_MARGIN = 1.03
+"""Multiplies a cost that is estimated from time, so that a trial doesn't just miss a deadline."""
 _SLOWEST_RESUME = 1.0
+"""The trainings that a resume is assumed to cost until one has been timed."""
 
 
 class BudgetLeft(NamedTuple):
     """What is left of the `budget` and the `timeout`, in trainings. Each may be infinite."""
 
     total: float
-    """For all workers, after the grants of the running trials."""
-    each: float
+    """What all workers together can still use, after the grants of the running trials."""
+    per_trial: float
     """The most that one more trial can use, since time passes for all at once."""
     unclaimed: float
     """What would be left of a budget if all running trials were trained in full."""
 
 
 class _Start(NamedTuple):
-    """An attempt's first report, which comes later than the others by the time to start."""
+    """An attempt's first report.
+
+    Its delay, compared with later reports, gives the time to start.
+    """
 
     waited: float
+    """The seconds from the launch to the report."""
     trained: Step
+    """The steps that were trained in that time."""
     time: float
     position: Step
     is_resume: bool
 
 
 class Costs:
-    """Observes each fact before the `sample` does, which forgets a trial that has ended."""
+    """Measures the steps that trials have trained, their pace, and the time that a start takes.
+
+    It must observe each fact before `sample` does, because the sample forgets a trial that ends.
+    """
 
     def __init__(self, sample: Sample) -> None:
         self.steps = 0.0
-        """All that trials have trained, up to their last rung or ending."""
+        """The steps that all trials have trained, up to their last rung or ending."""
         self.goals: dict[int, Step | None] = {}
         """The end of the grant of each trial that runs or is about to."""
         self._sample = sample
@@ -52,9 +65,10 @@ class Costs:
         self._positions: dict[int, Step] = {}
         self._counted_until: dict[int, float] = {}
         self._silent: set[int] = set()
+        """The trials whose current attempt has not reported yet."""
         self._starts: dict[int, _Start] = {}
         self._start_totals: dict[bool, tuple[float, int]] = {}
-        """The seconds that resumes took and their number, and under False those of first starts."""
+        """The total seconds and the number of timed starts. The key is True for resumes."""
 
     def observe(self, fact: facts.Fact) -> None:
         if type(fact) is facts.Reported:
@@ -92,6 +106,7 @@ class Costs:
         self._starts[trial] = _Start(waited, trained, report.time, position, report.attempt > 1)
 
     def _count(self, trial: int, position: Step, now: float) -> None:
+        """Add the steps and seconds that the trial has used since it was last counted."""
         self.steps += max(position - self._positions.get(trial, 0), 0)
         self._seconds += now - self._counted_until[trial]
         self._positions[trial], self._counted_until[trial] = position, now
@@ -103,16 +118,19 @@ class Costs:
 
     @property
     def length(self) -> float:
+        """The usual number of steps in a training."""
         return self._sample.snapshot.rungs.length
 
     @property
     def trainings(self) -> float:
+        """The trainings that have been spent."""
         return self.steps / self.length
 
     def _seconds_of_training(self) -> float:
+        """Return the mean seconds of a full training, or 0 if that is unknown."""
         return self._seconds / self.steps * self.length if self.steps else 0.0
 
-    def start(self, view: View, is_resume: bool) -> float:
+    def start_cost(self, view: View, is_resume: bool) -> float:
         """Return what starting or resuming a trial costs, in trainings.
 
         It is 0 where time is no limit, so that a seeded sweep repeats.
@@ -124,29 +142,30 @@ class Costs:
         return seconds / count / self._seconds_of_training()
 
     def resume_reserve(self, view: View) -> float:
-        """Return the trainings to keep in hand while no resume has been timed."""
+        """Return the trainings to reserve while no resume has been timed."""
         is_unknown = True not in self._start_totals and self._counts_time(view)
         return _SLOWEST_RESUME if is_unknown else 0.0
 
-    def rest_of(self, trial: TrialState, view: View) -> float:
+    def remaining_cost_of(self, trial: TrialState, view: View) -> float:
         """Return the trainings that a waiting or paused trial needs to complete."""
         position = trial.position if trial.latest or trial.status == "running" else 0
         may_be_longer = self.length < (self._sample.snapshot.spec.max_steps or 0)
         rest = max(1 - position / self.length, _LEAST_REST * may_be_longer)
         if not (trial.position and self._counts_time(view)):
             return rest
-        resume = self.start(view, is_resume=True)
-        starts = self.start(view, is_resume=False) + resume * (trial.attempts - 1)
+        resume = self.start_cost(view, is_resume=True)
+        starts = self.start_cost(view, is_resume=False) + resume * (trial.attempts - 1)
         seconds = trial.seconds_at(view.now) / self._seconds_of_training()
         pace = max(seconds - starts, seconds / 4) * self.length / trial.position
         return _TIME_MARGIN * (rest * pace + resume * (trial.status != "running"))
 
     def _counts_time(self, view: View) -> bool:
+        """Tell whether time limits the sweep, and the pace of training is known."""
         left = view.left
         return min(left.seconds, left.worker_seconds) < math.inf and self._seconds_of_training() > 0
 
     def under_way(self, view: View) -> tuple[float, float]:
-        """Return the trainings that running trials are still granted, and those to their ends."""
+        """Return the trainings that running trials need to use their grants, and to complete."""
         granted = whole = 0.0
         waiting, length = view.waiting, self.length
         # The latest are mostly new trials and the oldest mostly long ones, so both are counted.
@@ -165,14 +184,15 @@ class Costs:
         seconds = sum(trial.seconds_at(view.now) for trial in oldest if trial.position)
         return seconds / steps * self.length if steps else 0.0
 
-    def room(self, view: View) -> BudgetLeft:
+    def budget_left(self, view: View) -> BudgetLeft:
+        """Convert what is left of per_trial of the sweep's limits into trainings."""
         left = view.left
         seconds = self._seconds_of_training() or self._seconds_by_first_reports(view)
-        budget, each = left.trainings, math.inf
+        budget, per_trial = left.trainings, math.inf
         if seconds:
-            budget, each = min(budget, left.worker_seconds / seconds), left.seconds / seconds
-        if min(budget, each) == math.inf:
+            budget, per_trial = min(budget, left.worker_seconds / seconds), left.seconds / seconds
+        if min(budget, per_trial) == math.inf:
             return BudgetLeft(math.inf, math.inf, math.inf)
         granted, whole = self.under_way(view)
-        total = min(budget, each * view.slots) - granted
-        return BudgetLeft(total, min(each, budget - granted), budget - whole)
+        total = min(budget, per_trial * view.slots) - granted
+        return BudgetLeft(total, min(per_trial, budget - granted), budget - whole)

@@ -1,4 +1,4 @@
-"""First in, first out: every trial runs to its end."""
+"""The `fifo` scheduler (first in, first out), which stops no trial early."""
 
 from dataclasses import dataclass
 from random import Random
@@ -10,6 +10,8 @@ from tunery.schedulers.base import SchedulerContext, start_next
 
 @dataclass(kw_only=True)
 class Fifo:
+    """Starts a trial whenever a slot is free, and lets it run to its end."""
+
     context: SchedulerContext
 
     def observe(self, fact: Fact) -> None:

@@ -1,4 +1,13 @@
-"""Synchronous HyperBand (Li et al., 2018), and the order of brackets that BOHB uses."""
+"""The `hyperband` and `bohb` schedulers: synchronous successive halving in brackets.
+
+A bracket starts a group of trials and pauses each at a milestone. When all are there, the best
+1/`reduction_factor` go on to the next milestone, and so on up to `max_t`. A band is a set of
+brackets, from a few trials that are never cut to many that are cut early. Bands repeat until the
+sweep has no more trials.
+
+The paper is "Hyperband: A Novel Bandit-Based Approach to Hyperparameter Optimization" (Li et al.,
+2018). BOHB (Falkner et al., 2018) runs the same brackets, with the searcher in `searchers/bohb.py`.
+"""
 
 import math
 from collections.abc import Iterator
@@ -23,67 +32,36 @@ _STARTS_OVER = (
     "that time, give tn.report a `state`, or the command {trial.until}, {trial.save} and "
     "{trial.load}."
 )
+"""A warning. A resumed sweep looks for these exact words, so that it doesn't warn again."""
 
 
 class BracketStage(NamedTuple):
+    """One stage of a bracket: how many trials run in it, and the milestone that they run to."""
+
     trials: int
     until: int
 
 
-def band(max_t: int, factor: int) -> list[list[BracketStage]]:
-    """The stages of each bracket, from the one that never halves to the widest."""
-    # One more than the logarithm of max_t, rounded. In floats, 729 and 3 would lose a bracket.
-    count = 1
-    while max_t**2 >= factor ** (2 * count - 1):
-        count += 1
-    brackets = []
-    for halvings in range(count):
-        trials = _divide_up(count * factor**halvings, halvings + 1)
-        stages = [
-            BracketStage(_divide_up(trials, factor**done), max_t // factor ** (halvings - done))
-            for done in range(halvings + 1)
-        ]
-        if stages[0].until:
-            brackets.append(stages)
-    return brackets
-
-
-def length(stages: list[BracketStage], stage: int) -> int:
-    return stages[stage].until - (stages[stage - 1].until if stage else 0)
-
-
-def work_for(trials: int, shapes: list[list[BracketStage]]) -> int:
-    """The steps that so many trials take, if they fill these brackets over and over."""
-    bands, left = divmod(trials, sum(stages[0].trials for stages in shapes))
-    work = 0
-    for stages in shapes:
-        for index, stage in enumerate(stages):
-            work += (bands * stage.trials + min(stage.trials, left)) * length(stages, index)
-        left = max(0, left - stages[0].trials)
-    return work
-
-
-def _divide_up(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
 @dataclass
 class Bracket:
+    """The progress of one bracket, and which trials are in it."""
+
     index: int
     stages: list[BracketStage]
     stage: int = 0
     admitted: int = 0
     granted: int = 0
-    """Steps handed out so far, which say how complete it is."""
+    """The steps granted so far, which measure how complete the bracket is."""
     climbing: set[int] = field(default_factory=set)
-    """On their way to this stage's milestone."""
+    """The trials that are on their way to this stage's milestone."""
     arrived: Ranking = field(default_factory=Ranking)
+    """The trials that have reached that milestone."""
     promoted: Ranking = field(default_factory=Ranking)
     """Survivors of the last halving that have yet to resume."""
 
     @property
     def vacancies(self) -> int:
-        """A bracket that has halved takes no more, even if the sweep is extended."""
+        """How many more trials it takes. After a halving it takes none, even in an extension."""
         return 0 if self.stage else self.stages[0].trials - self.admitted
 
     @property
@@ -92,16 +70,16 @@ class Bracket:
 
     @property
     def completion(self) -> float:
-        return self.granted / work_for(self.stages[0].trials, [self.stages])
+        return self.granted / _steps_for(self.stages[0].trials, [self.stages])
 
     def send_up(self, trial: int, stage: int) -> None:
-        """The first trial that is sent to a new stage marks the halving."""
+        """Note that a trial runs in a stage. The first trial in a new stage marks the halving."""
         if stage > self.stage:
             self.stage, self.promoted, self.arrived = stage, self.arrived, Ranking()
         self.promoted.discard(trial)
         self.climbing.add(trial)
         self.admitted += not stage
-        self.granted += length(self.stages, stage)
+        self.granted += _stage_length(self.stages, stage)
 
     def remove(self, trial: int) -> None:
         self.arrived.discard(trial)
@@ -118,7 +96,7 @@ class Bracket:
 
 @dataclass(kw_only=True)
 class HyperBand(HalvingScheduler):
-    """Each bracket's trials pause at a milestone, and the best go on once all are there."""
+    """Pauses each bracket's trials at a milestone, and resumes the best once all are there."""
 
     name = "hyperband"
 
@@ -136,25 +114,28 @@ class HyperBand(HalvingScheduler):
         self._brackets: dict[int, Bracket] = {}
         self._bracket_of: dict[int, Bracket] = {}
         self._first_band = 0
-        """Those before it are over."""
+        """The number of the earliest band that is not over."""
         self._unplaced: float = math.inf
-        """How many more trials the budget has."""
+        """How many more trials the sweep will put in brackets."""
         self._placed: set[int] = set()
         self._last_arrival: Bracket | None = None
         self._has_warned = False
         self._work, self._work_done = 1, 0
 
     def _order(self, shapes: list[list[BracketStage]]) -> list[list[BracketStage]]:
+        """Return a band's brackets in the order in which they are filled."""
         return shapes
 
     def _priority(self, bracket: Bracket) -> float:
-        """Within a band the least complete bracket is served first, so that all advance."""
+        """Return the bracket's sort key. The least complete comes first, so that all advance."""
         return bracket.completion
 
     def describe(self) -> list[str]:
+        """Return a line for the progress display on each bracket that has trials."""
         return [str(bracket) for bracket in self._brackets.values() if bracket.has_members]
 
     def share_done(self) -> float:
+        """Return the share of the planned steps that are done, for the progress bar."""
         return self._work_done / self._work
 
     def observe(self, fact: facts.Fact) -> None:
@@ -174,7 +155,7 @@ class HyperBand(HalvingScheduler):
                 self._leave(trial)
             case facts.Opened(spec=Spec(expected=expected)) | facts.Amended(expected=expected):
                 self._unplaced = (expected or math.inf) - len(self._placed)
-                self._work = work_for(expected or 1, self._shapes)
+                self._work = _steps_for(expected or 1, self._shapes)
             case facts.Warned(text):
                 self._has_warned |= text == _STARTS_OVER
 
@@ -190,22 +171,28 @@ class HyperBand(HalvingScheduler):
         return None
 
     def _eliminate(self, view: View) -> Stop | None:
-        """One that enough others have beaten can't be promoted, and need not wait to hear it."""
+        """Stop the worst trial at the latest milestone if it can't be promoted, or return None.
+
+        A trial that enough others have beaten need not wait for the rest of its bracket.
+        """
         bracket = self._last_arrival
         assert bracket is not None
         worst = view.trial(bracket.arrived[-1])
         if worst.score is None:
             return Stop(worst.id, self._result(worst))
-        if len(bracket.arrived) <= (places := bracket.stages[bracket.stage + 1].trials):
+        if len(bracket.arrived) <= (quota := bracket.stages[bracket.stage + 1].trials):
             return None
-        among = f"among the best {places}" if places > 1 else "the best"
+        among = f"among the best {quota}" if quota > 1 else "the best"
         return Stop(
             worst.id, f"{self._result(worst)} was not {among} in bracket {bracket.index + 1}"
         )
 
     def _hold(self, trial: TrialState, view: View) -> Decision:
+        """Pause a trial at its milestone, or continue it if the bracket waits for no other."""
         bracket = self._bracket_of[trial.id]
-        vacancies = next(n for each in self._bands(view) for other, n in each if other is bracket)
+        vacancies = next(
+            n for brackets in self._bands(view) for other, n in brackets if other is bracket
+        )
         if not (vacancies or bracket.climbing or bracket.promoted):
             return self._send(trial.id, bracket, bracket.stage + 1)
         if not trial.resumable and not self._has_warned:
@@ -213,6 +200,7 @@ class HyperBand(HalvingScheduler):
         return Suspend(trial.id, f"{self._result(trial)} waits for the rest of its bracket")
 
     def _serve(self, bracket: Bracket, vacancies: int, view: View) -> Decision | None:
+        """Start or resume one of the bracket's trials, or return None if none is ready."""
         if vacancies:
             return self._send(view.unstarted.id, bracket, 0) if view.unstarted else Create()
         if bracket.promoted:
@@ -226,11 +214,12 @@ class HyperBand(HalvingScheduler):
         return next((self._send(trial, bracket, stage) for trial in ready), None)
 
     def _send(self, trial: int, bracket: Bracket, stage: int) -> Run:
+        """Run the trial to the milestone of a stage."""
         until = self._end if stage == len(bracket.stages) - 1 else bracket.stages[stage].until
         return Run(trial, until, memo={"bracket": bracket.index, "stage": stage})
 
     def _bands(self, view: View) -> Iterator[list[tuple[Bracket, int]]]:
-        """Each band's brackets, with the vacancies that the budget fills, first bracket first."""
+        """Yield each band's brackets in order, each with the vacancies that the budget can fill."""
         left = max(self._unplaced, 1) if view.can_create or view.unstarted else 0
         for number in count(self._first_band):
             brackets = []
@@ -252,9 +241,10 @@ class HyperBand(HalvingScheduler):
     def _stop_climbing(self, trial: int, bracket: Bracket) -> None:
         if trial in bracket.climbing:
             bracket.climbing.remove(trial)
-            self._work_done += length(bracket.stages, bracket.stage)
+            self._work_done += _stage_length(bracket.stages, bracket.stage)
 
     def _leave(self, trial: int) -> None:
+        """Take a trial out of its bracket, and forget the bands that are over."""
         if bracket := self._bracket_of.pop(trial, None):
             self._stop_climbing(trial, bracket)
             bracket.remove(trial)
@@ -266,7 +256,7 @@ class HyperBand(HalvingScheduler):
 
 @dataclass(kw_only=True)
 class Bohb(HyperBand):
-    """Widest bracket first and one at a time, so that its searcher has results to learn from."""
+    """Runs one bracket at a time, widest first, so that its searcher has results to learn from."""
 
     name = "bohb"
 
@@ -275,3 +265,41 @@ class Bohb(HyperBand):
 
     def _priority(self, bracket: Bracket) -> float:
         return bracket.index
+
+
+def band(max_t: int, factor: int) -> list[list[BracketStage]]:
+    """Return the stages of each bracket, from the bracket that never halves to the widest."""
+    # One more than the logarithm of max_t, rounded. In floats, 729 and 3 would lose a bracket.
+    count = 1
+    while max_t**2 >= factor ** (2 * count - 1):
+        count += 1
+    brackets = []
+    for halvings in range(count):
+        trials = _divide_up(count * factor**halvings, halvings + 1)
+        stages = [
+            BracketStage(_divide_up(trials, factor**done), max_t // factor ** (halvings - done))
+            for done in range(halvings + 1)
+        ]
+        if stages[0].until:
+            brackets.append(stages)
+    return brackets
+
+
+def _stage_length(stages: list[BracketStage], stage: int) -> int:
+    """Return the steps that one trial trains in a stage."""
+    return stages[stage].until - (stages[stage - 1].until if stage else 0)
+
+
+def _steps_for(trials: int, shapes: list[list[BracketStage]]) -> int:
+    """Return the steps that so many trials take, if they fill these brackets over and over."""
+    bands, left = divmod(trials, sum(stages[0].trials for stages in shapes))
+    work = 0
+    for stages in shapes:
+        for index, stage in enumerate(stages):
+            work += (bands * stage.trials + min(stage.trials, left)) * _stage_length(stages, index)
+        left = max(0, left - stages[0].trials)
+    return work
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

@@ -1,4 +1,11 @@
-"""The median stopping rule (Golovin et al., 2017)."""
+"""The `median` scheduler: the median stopping rule.
+
+After the grace period, a trial is judged at each report. It is stopped if its best value is worse
+than the median of the other trials' running means at the same position. If too few others have come
+that far, the trial may pause to let them catch up.
+
+The rule is from "Google Vizier: A Service for Black-Box Optimization" (Golovin et al., 2017).
+"""
 
 import math
 import statistics
@@ -23,18 +30,23 @@ from tunery.schedulers.base import ComparingScheduler, NonNegative, start_next
 # The median is taken over this many of the latest trials, so that a decision's cost is bounded.
 _MOST_COMPARED = 300
 _BELOW_MEDIAN = "below the median"
+"""The recorded memo of a pause that takes the place of a stop."""
 
 
 @dataclass
 class _Trace:
+    """One trial's losses, as far as the rule needs them."""
+
     latest: float = math.inf
     least: float = math.inf
     positions: list[Step] = field(default_factory=list)
     totals: list[float] = field(default_factory=list)
-    """Of the losses from the grace period up to each position."""
+    """The sum of the losses from the grace period up to each position."""
     yielded_at: float = -math.inf
+    """The position at which the trial last paused to let others catch up."""
 
     def mean_up_to(self, position: Step) -> float | None:
+        """Return the running mean at a position, or None if the trial has not reached it."""
         count = bisect_right(self.positions, position)
         has_reached = count and self.positions[-1] >= position
         return self.totals[count - 1] / count if has_reached else None
@@ -62,10 +74,11 @@ class MedianRule(ComparingScheduler):
         self._check_start("grace_period", self.grace_period)
         self._traces: dict[int, _Trace] = {}
         self._yielded = Ranking()
-        """Paused for want of others to compare with. The least trained is first."""
-        self._benched = Ranking()
-        """Paused in place of being stopped."""
+        """The trials that paused because too few others had come as far, least trained first."""
+        self._soft_stopped = Ranking()
+        """The trials that were paused instead of stopped, best first."""
         self._judged: set[int] = set()
+        """The trials that have been found to be below the median."""
         self._expected: int | None = None
 
     def observe(self, fact: facts.Fact) -> None:
@@ -84,14 +97,14 @@ class MedianRule(ComparingScheduler):
             case facts.Halted(trial, "paused") if fact.memo == _BELOW_MEDIAN:
                 self._judged.add(trial)
             case facts.Ended(trial, "paused") if trial in self._judged:
-                self._benched.add(trial, self._traces[trial].least)
+                self._soft_stopped.add(trial, self._traces[trial].least)
             case facts.Ended(trial, "paused"):
                 trace = self._traces[trial]
                 trace.yielded_at = trace.positions[-1]
                 self._yielded.add(trial, trace.yielded_at)
             case facts.Granted(trial) | facts.Ended(trial):
                 self._yielded.discard(trial)
-                self._benched.discard(trial)
+                self._soft_stopped.discard(trial)
             case facts.Opened(spec=Spec(expected=expected)) | facts.Amended(expected=expected):
                 self._expected = expected
 
@@ -107,9 +120,10 @@ class MedianRule(ComparingScheduler):
             return decision
         if behind:
             return _step_on(behind)
-        return Run(self._benched[0]) if self._benched else None
+        return Run(self._soft_stopped[0]) if self._soft_stopped else None
 
     def _judge(self, trial: TrialState, view: View) -> Decision:
+        """Continue, pause or stop a trial that has just reported."""
         trace = self._traces[trial.id]
         if trace.latest == math.inf:
             return Stop(trial.id, f"{self._objective.metric} was NaN at {self._where(trial)}")
@@ -124,12 +138,14 @@ class MedianRule(ComparingScheduler):
         return _step_on(trial)
 
     def _another_waits(self, trial: TrialState, view: View) -> bool:
+        """Tell whether a new trial, or one that is less trained, could use this trial's slot."""
         is_ahead = self._yielded and self._yielded.loss(self._yielded[0]) < trial.position
         # With no end to new trials, yielding to them would keep the leaders waiting for ever.
         has_more = view.can_create and len(self._traces) < (self._expected or 0)
         return bool(view.unstarted or has_more or is_ahead)
 
     def _median(self, trial: TrialState) -> float | None:
+        """Return the median of the others' running means here, or None if there are too few."""
         latest = islice(reversed(self._traces.items()), _MOST_COMPARED)
         means = (trace.mean_up_to(trial.position) for other, trace in latest if other != trial.id)
         known = [mean for mean in means if mean is not None]
@@ -147,4 +163,5 @@ class MedianRule(ComparingScheduler):
 
 
 def _step_on(trial: TrialState) -> Run:
+    """Run the trial to its next report."""
     return Run(trial.id, next_report(trial.position))

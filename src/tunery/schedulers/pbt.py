@@ -1,7 +1,10 @@
-"""Population based training (Jaderberg et al., 2017): who is replaced, by whom, with what config.
+"""The `pbt` scheduler, population based training, and the base class that it shares with `pb2`.
 
-An exploit stops a poor member and makes a child of a good one, which starts from that donor's
-checkpoint. How the child's config is explored is left to subclasses.
+A population of trials, its members, trains side by side and is ranked at each interval. A member
+among the worst is stopped, and a child of one of the best takes its place. The child starts from
+the checkpoint of that donor (exploit), with a changed copy of the donor's config (explore).
+
+The paper is "Population Based Training of Neural Networks" (Jaderberg et al., 2017).
 """
 
 import math
@@ -33,15 +36,20 @@ NEEDS_CHECKPOINTS = (
     "moves weights between attempts, and a trial had nothing to save. Give every tn.report a "
     "`state` or `save`, or give the command {trial.until}, {trial.save} and {trial.load}."
 )
+"""An error message, to follow the scheduler's name."""
 
 Mutation = Scalar | Callable[[], Json]
+"""What a parameter's new values are drawn from: a range, a choice or a user's function."""
 _TRIES = 50
+"""How many random changes of a config are tried against the constraints."""
 
 Factor = Annotated[float, Meta(gt=0, lt=1e9)]
 
 
 @dataclass(kw_only=True)
 class PopulationScheduler(ComparingScheduler, ABC):
+    """Decides which member is replaced, and by whose child. Subclasses choose a child's config."""
+
     perturbation_interval: Positive | None = argument(
         None, "How often a member is judged and saved"
     )
@@ -61,7 +69,10 @@ class PopulationScheduler(ComparingScheduler, ABC):
         super().__post_init__()
         max_steps = self._require_max_steps()
         if self.perturbation_interval is None and self.time_attr != "step":
-            raise InputError(f"give it, in units of {self.time_attr}.", ("perturbation_interval",))
+            raise InputError(
+                f"has no default on this clock. Give it in units of {self.time_attr}.",
+                ("perturbation_interval",),
+            )
         if self.custom_explore_fn is not None and not accepts(self.custom_explore_fn, {}):
             raise InputError("must be a function of a config alone.", ("custom_explore_fn",))
         self.perturbation_interval = self.perturbation_interval or max(1, max_steps // 10)
@@ -74,28 +85,32 @@ class PopulationScheduler(ComparingScheduler, ABC):
         if self.time_attr == "step":
             self._first_stop = max(self._first_stop, self.context.min_steps or 0)
         self._meeting = self._first_stop
-        """Under `synch`, where the members pause to be compared."""
+        """Under `synch`, the position at which the members next pause to be compared."""
         self._ranking = Ranking()
         """Members by their latest result. A child has none until it has trained for itself."""
         self._idle = Ranking()
         """Members without a slot, the least trained first."""
         self._positions: dict[int, Step] = {}
         self._leaving: set[int] = set()
+        """The members that have been told to pause or stop, and have yet to do so."""
         self._replaced: dict[int, str] = {}
-        """Those that have a child in their place, with the reason to stop them."""
+        """The members that a child has replaced, each with the reason to stop it."""
         self._diverged: set[int] = set()
         self._scored: set[int] = set()
-        self._lack: str | None = None
+        self._missing: str | None = None
+        """A description of what a report lacked, if one lacked the clock or the objective."""
         self._has_warned = False
         self._size: int | None = None
         self._founders: list[int] = []
+        """The members that have no parent."""
         self._finished = 0
         self._has_judged = self._has_completed = False
 
     @abstractmethod
-    def _explore(self, donor: TrialState, rng: Random) -> Config: ...
+    def _explore(self, donor: TrialState, rng: Random) -> Config:
+        """Return the config for a child of the donor."""
 
-    def _keep_length(self, mutated: Iterable[str]) -> None:
+    def _refuse_length_change(self, mutated: Iterable[str]) -> None:
         """Refuse to change a parameter that `max_steps` is computed from."""
         length = self.context.length
         if clash := set(mutated).intersection(Length(length).expression.names if length else ()):
@@ -105,6 +120,7 @@ class PopulationScheduler(ComparingScheduler, ABC):
             )
 
     def share_done(self) -> float | None:
+        """Return the share of the population's steps that are done, or None if that is unknown."""
         if self.time_attr != "step" or not self._size:
             return None
         steps = sum(at for trial, at in self._positions.items() if trial not in self._replaced)
@@ -119,7 +135,7 @@ class PopulationScheduler(ComparingScheduler, ABC):
                 is_sound = trial not in self._diverged
                 self._ranking.add(trial, self._objective.loss(fact.score if is_sound else None))
             case facts.Created():
-                self._welcome(fact)
+                self._add_member(fact)
             case facts.Granted():
                 self._idle.discard(fact.trial)
                 if fact.memo is not None:
@@ -133,27 +149,28 @@ class PopulationScheduler(ComparingScheduler, ABC):
                 self._positions[trial] = 0
                 self._idle.add(trial, 0)
             case facts.Opened():
-                self._lack, self._size = None, fact.spec.expected
+                self._missing, self._size = None, fact.spec.expected
             case facts.Warned(text):
                 self._has_warned |= text.startswith(self.name)
 
     def _check_report(self, report: facts.Reported) -> None:
+        """Note whether the trial has diverged, and whether its report lacks a needed metric."""
         metric, metrics = self._objective.metric, report.metrics
         if metric in metrics:
             self._scored.add(report.trial)
             is_sound = as_score(metrics[metric]) is not None
             (self._diverged.discard if is_sound else self._diverged.add)(report.trial)
-            # Without `require_attrs`, the engine's own notice says it.
+            # Without `require_attrs`, the engine warns of a missing clock.
             if self.require_attrs and self.time_attr not in ("step", "time", *metrics):
-                self._lack = f"trial {report.trial} reported without {self.time_attr!r}"
+                self._missing = f"trial {report.trial} reported without {self.time_attr!r}"
         elif report.trial not in self._scored:
             is_late = self.time_attr == "step" and report.step > self._first_stop + self._interval
             if is_late:
-                self._lack = (
+                self._missing = (
                     f"trial {report.trial} has got to step {report.step} with no {metric!r}"
                 )
 
-    def _welcome(self, created: facts.Created) -> None:
+    def _add_member(self, created: facts.Created) -> None:
         self._positions[created.trial] = created.memo["position"] if created.parent else 0
         self._idle.add(created.trial, self._positions[created.trial])
         if created.parent is None:
@@ -165,6 +182,7 @@ class PopulationScheduler(ComparingScheduler, ABC):
             self._replaced[created.memo["replaces"]] = reason
 
     def _begin_round(self, meeting: Step, trial: int) -> None:
+        """Note that a member runs to `meeting`, and drop outdated results from the ranking."""
         if meeting != self._meeting:
             self._meeting = meeting
             for member in list(self._ranking):
@@ -181,44 +199,46 @@ class PopulationScheduler(ComparingScheduler, ABC):
             del self._positions[trial]
             self._finished += trial not in self._replaced
             self._idle.discard(trial)
-            # In a round, all are compared with the same field, which includes the replaced.
+            # In a round, all are compared with the same members, including the replaced ones.
             if not (self._replaced.pop(trial, None) and self.synch):
                 self._ranking.discard(trial)
-            if not self._positions:  # Those of an extension start a population of their own.
+            if not self._positions:  # The trials of an extension start a new population.
                 self._meeting, self._ranking = self._first_stop, Ranking()
 
     def decide(self, view: View, rng: Random) -> Decision | None:
-        if complaint := self._complaint():
-            return complaint
+        if warning := self._check_comparable():
+            return warning
         for trial, reason in self._replaced.items():
             if trial not in self._leaving:
                 return Stop(trial, reason)
         if waiting := view.waiting:
             if not waiting.resumable:
                 raise SweepError(f"{self.name} {NEEDS_CHECKPOINTS}")
-            return self._meet(waiting) if self.synch else self._judge(waiting, view, rng)
+            return self._pause_for_round(waiting) if self.synch else self._judge(waiting, view, rng)
         if not view.has_room:
             return None
         if view.can_create:
             return Create()
-        if self._is_short_handed:
-            # The space is used up, so the rest begin as variations on those that it gave.
+        if self._needs_founders:
+            # The space is used up, so the remaining founders are variations of earlier ones.
             founder = view.trial(rng.choice(self._founders))
             return Create(self._customised(self._explore(founder, rng)))
         return self._serve_round(view, rng) if self.synch else self._serve()
 
     @property
-    def _is_short_handed(self) -> bool:
+    def _needs_founders(self) -> bool:
+        """True if the population has started, but has fewer founders than it should."""
         return 0 < len(self._founders) < (self._size or 0)
 
-    def _complaint(self) -> Warn | None:
-        if self._lack and self.require_attrs:
+    def _check_comparable(self) -> Warn | None:
+        """Return a warning if trials can't be compared. Under `require_attrs`, it may raise."""
+        if self._missing and self.require_attrs:
             fix = "Report it, or set `require_attrs` to false"
-            raise SweepError(f"{self.name} can't compare trials: {self._lack}. {fix}.")
+            raise SweepError(f"{self.name} can't compare trials: {self._missing}. {fix}.")
         if self._has_warned:
             return None
-        if self._lack:
-            return Warn(f"{self.name} passes some reports over: {self._lack}.")
+        if self._missing:
+            return Warn(f"{self.name} ignores some reports: {self._missing}.")
         has_missed = self._has_completed and not self._has_judged
         if has_missed and self.time_attr == "step" and not self.warning:
             return Warn(
@@ -230,16 +250,18 @@ class PopulationScheduler(ComparingScheduler, ABC):
     # Asynchronous
 
     def _judge(self, trial: TrialState, view: View, rng: Random) -> Decision:
+        """Replace, pause or continue a member that has finished an interval."""
         top, bottom = self._quantiles()
         if trial.id in bottom and (child := self._exploit(trial, top, view, rng)):
             return child
         behind = sum(self._idle.loss(other) <= trial.position for other in self._idle)
-        if self._is_short_handed or behind > len(self._leaving):
+        if self._needs_founders or behind > len(self._leaving):
             return Suspend(trial.id, f"it gave another member its turn at {self._where(trial)}")
         # Any member may be among the best by the time another arrives, so each keeps a checkpoint.
         return Run(trial.id, trial.position + self._interval, save=True)
 
     def _serve(self) -> Run | None:
+        """Run the least trained idle member for an interval, if there is one."""
         if not self._idle:
             return None
         trial = self._idle[0]
@@ -247,10 +269,11 @@ class PopulationScheduler(ComparingScheduler, ABC):
 
     # Synchronous
 
-    def _meet(self, trial: TrialState) -> Suspend:
+    def _pause_for_round(self, trial: TrialState) -> Suspend:
         return Suspend(trial.id, f"it waits at {self._where(trial)} for the other members")
 
     def _serve_round(self, view: View, rng: Random) -> Decision | None:
+        """Run a member to the comparison. Once all are there, replace the worst and go on."""
         if not self._idle:
             return None
         next_up = self._idle[0]
@@ -268,13 +291,14 @@ class PopulationScheduler(ComparingScheduler, ABC):
     # Exploiting
 
     def _quantiles(self) -> tuple[list[int], list[int]]:
-        """The best and the worst members. Those that have diverged are always among the worst."""
+        """Return the best members and the worst. One that diverged is always among the worst."""
         members = list(self._ranking)
         sound = self._ranking.count_below(math.inf)
         size = min(math.ceil(sound * self.quantile_fraction), sound // 2)
         return members[: min(max(size, 1), sound)], members[sound - size :]
 
     def _exploit(self, trial: TrialState, top: list[int], view: View, rng: Random) -> Create | None:
+        """Replace the trial with a child of a better one in `top`. Return None if none can be."""
         ranking = self._ranking
         better = (other for other in top if ranking.loss(other) < ranking.loss(trial.id))
         donors = [donor for donor in map(view.trial, better) if self._can_donate(donor)]
@@ -302,11 +326,13 @@ class PopulationScheduler(ComparingScheduler, ABC):
         )
 
     def _can_donate(self, trial: TrialState) -> bool:
+        """Tell whether the trial is still a member, and has a checkpoint with a finite score."""
         if trial.latest is None or trial.status in ENDED or trial.id in self._replaced:
             return False
         return as_score(trial.latest.metrics.get(self._objective.metric)) is not None
 
     def _customised(self, config: Config) -> Config:
+        """Return the config after `custom_explore_fn`, if there is one, has changed it."""
         customise: Callable[[Config], object] | None = self.custom_explore_fn
         if customise is None:
             return config
@@ -315,87 +341,20 @@ class PopulationScheduler(ComparingScheduler, ABC):
         return customised
 
     def _changes(self, donor: TrialState, config: Config) -> str:
-        before, after = (flatten(each, self.context.space.paths) for each in (donor.config, config))
-        changed = [f"{k} {_brief(v)}" for k, v in after.items() if before.get(k) != v]
+        """Format how a child's config differs from its donor's, such as ", with lr 0.1"."""
+        before, after = (
+            flatten(compared, self.context.space.paths) for compared in (donor.config, config)
+        )
+        changed = [
+            f"{name} {_brief(value)}" for name, value in after.items() if before.get(name) != value
+        ]
         return f", with {', '.join(changed)}" if changed else ""
-
-
-def _brief(value: Json) -> str:
-    return format_number(value) if isinstance(value, float) else str(value)
-
-
-def read_mutations(given: object, space: Space) -> dict[str, Mutation]:
-    """From a list of names in the space, or a mapping of names to parameters or functions."""
-    if isinstance(given, str):
-        given = [given]
-    if isinstance(given, list | tuple):
-        return {str(name): domain_of(str(name), space) for name in given}
-    if not isinstance(given, Mapping):
-        raise InputError(f"must be a list of parameters' names, or a mapping, not {given!r}.")
-    entries = dict(dotted(given))
-    try:
-        own = Space({name: entry for name, entry in entries.items() if not callable(entry)})
-    except InputError as error:
-        error.key = error.key[1:]
-        raise
-    space.objects.update(own.objects)
-    mutations: dict[str, Mutation] = {name: domain_of(name, own) for name in own.names}
-    for name, entry in entries.items():
-        if callable(entry) and not accepts(entry):
-            raise InputError("must be a function with no arguments, which draws a value.", (name,))
-    mutations |= {name: entry for name, entry in entries.items() if callable(entry)}
-    for name in mutations:
-        if name not in space.names:
-            cause = unknown("parameter", name, space.names)
-            raise InputError(f"{cause} If it is new, add it to the space.")
-    return mutations
-
-
-def leaf_of(name: str, space: Space) -> Leaf:
-    if name not in space.names:
-        raise InputError(unknown("parameter", name, space.names))
-    return space.block.leaves[space.names.index(name)]
-
-
-def domain_of(name: str, space: Space) -> Scalar:
-    domain = leaf_of(name, space).domain
-    if not isinstance(domain, Scalar) or isinstance(domain, Constant):
-        raise InputError(f"{name!r} is no range or choice, so it has nothing to change to.")
-    return domain
-
-
-def dotted(entries: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, entry in entries.items():
-        if isinstance(entry, Mapping):
-            yield from dotted(entry, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", entry
-
-
-def vary(
-    config: Config, space: Space, rng: Random, change: Callable[[dict[str, Json]], dict[str, Json]]
-) -> Config:
-    """The config with `change`'s dotted values, or as it was if none meet the constraints."""
-    values = flatten(config, space.paths)
-    for _ in range(_TRIES):
-        point = [rng.random() for _ in range(space.dimensions)]
-        changed = change(values)
-        if space.allows(varied := space.reconcile(values | changed, point)):
-            return varied
-
-    # Chance never meets an equality, so move the changed parameters until the constraints hold.
-    def config_at(point: Point) -> Config:
-        drawn = flatten(space.decode(point), space.paths)
-        moved = {name: drawn[name] for name in changed if name in drawn}
-        return space.reconcile(values | moved, point)
-
-    start = [rng.random() if share is None else share for share in space.encode(varied)]
-    found = Region(space, config_at).repair(start, rng)
-    return config_at(found) if found and space.allows(config_at(found)) else config
 
 
 @dataclass(kw_only=True)
 class Pbt(PopulationScheduler):
+    """A population whose children get randomly scaled or redrawn copies of their donor's values."""
+
     name = "pbt"
 
     hyperparam_mutations: Any = argument(
@@ -416,17 +375,20 @@ class Pbt(PopulationScheduler):
                 "`hyperparam_mutations`, as in {name: pbt, hyperparam_mutations: [lr]}."
             )
         with under("hyperparam_mutations"):
-            self._mutations = read_mutations(self.hyperparam_mutations or (), self.context.space)
-            self._keep_length(self._mutations)
+            self._mutations = _read_mutations(self.hyperparam_mutations or (), self.context.space)
+            self._refuse_length_change(self._mutations)
 
     def _explore(self, donor: TrialState, rng: Random) -> Config:
         def change(values: dict[str, Json]) -> dict[str, Json]:
-            mutations = ((name, each) for name, each in self._mutations.items() if name in values)
-            return {name: self._mutate(values[name], each, rng) for name, each in mutations}
+            mutations = (
+                (name, mutation) for name, mutation in self._mutations.items() if name in values
+            )
+            return {name: self._mutate(values[name], mutation, rng) for name, mutation in mutations}
 
         return vary(donor.config, self.context.space, rng, change)
 
     def _mutate(self, value: Json, mutation: Mutation, rng: Random) -> Json:
+        """Return a value that is redrawn, multiplied by a factor, or next in a list."""
         is_redrawn = rng.random() < self.resample_probability
         if isinstance(mutation, Categorical):
             if is_redrawn or mutation.share(value) is None:
@@ -440,8 +402,97 @@ class Pbt(PopulationScheduler):
         return _scaled(value, factor)
 
 
+def _brief(value: Json) -> str:
+    return format_number(value) if isinstance(value, float) else str(value)
+
+
+def _read_mutations(value: object, space: Space) -> dict[str, Mutation]:
+    """Parse `hyperparam_mutations` into a mutation for each dotted name.
+
+    It is a list of names in the space, or a mapping of names to parameters or functions.
+    """
+    if isinstance(value, str):
+        value = [value]
+    if isinstance(value, list | tuple):
+        return {str(name): domain_of(str(name), space) for name in value}
+    if not isinstance(value, Mapping):
+        raise InputError(f"must be a list of parameters' names, or a mapping, not {value!r}.")
+    entries = dict(dotted(value))
+    try:
+        mutation_space = Space(
+            {name: entry for name, entry in entries.items() if not callable(entry)}
+        )
+    except InputError as error:
+        error.key = error.key[1:]
+        raise
+    space.objects.update(mutation_space.objects)
+    mutations: dict[str, Mutation] = {
+        name: domain_of(name, mutation_space) for name in mutation_space.names
+    }
+    for name, entry in entries.items():
+        if callable(entry) and not accepts(entry):
+            raise InputError("must be a function with no arguments, which draws a value.", (name,))
+    mutations |= {name: entry for name, entry in entries.items() if callable(entry)}
+    for name in mutations:
+        if name not in space.names:
+            cause = unknown("parameter", name, space.names)
+            raise InputError(f"{cause} If it is new, add it to the space.")
+    return mutations
+
+
+def leaf_of(name: str, space: Space) -> Leaf:
+    """Return the space's parameter with this dotted name, or raise `InputError`."""
+    if name not in space.names:
+        raise InputError(unknown("parameter", name, space.names))
+    return space.block.leaves[space.names.index(name)]
+
+
+def domain_of(name: str, space: Space) -> Scalar:
+    """Return the range or choice with this dotted name, or raise `InputError`."""
+    domain = leaf_of(name, space).domain
+    if not isinstance(domain, Scalar) or isinstance(domain, Constant):
+        raise InputError(f"{name!r} is not a range or a choice, so it has no other values.")
+    return domain
+
+
+def dotted(entries: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the entries of nested mappings, each with its dotted name."""
+    for name, entry in entries.items():
+        if isinstance(entry, Mapping):
+            yield from dotted(entry, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", entry
+
+
+def vary(
+    config: Config, space: Space, rng: Random, change: Callable[[dict[str, Json]], dict[str, Json]]
+) -> Config:
+    """Return the config with the values that `change` gives, by dotted name.
+
+    `change` is called again while the result breaks a constraint. If no allowed result is found,
+    the config is returned as it was.
+    """
+    values = flatten(config, space.paths)
+    for _ in range(_TRIES):
+        point = [rng.random() for _ in range(space.dimensions)]
+        changed = change(values)
+        if space.allows(varied := space.reconcile(values | changed, point)):
+            return varied
+
+    # Random draws never meet an equality, so move the changed parameters until the constraints
+    # hold.
+    def config_at(point: Point) -> Config:
+        drawn = flatten(space.decode(point), space.paths)
+        moved = {name: drawn[name] for name in changed if name in drawn}
+        return space.reconcile(values | moved, point)
+
+    start = [rng.random() if share is None else share for share in space.encode(varied)]
+    found = Region(space, config_at).repair(start, rng)
+    return config_at(found) if found and space.allows(config_at(found)) else config
+
+
 def _scaled(value: float, factor: float) -> float:
-    """For a function, which has no bounds. A whole number moves by at least one."""
+    """Multiply a value that has no bounds by a factor. A whole number moves by at least one."""
     if isinstance(value, float):
         return float(f"{value * factor:.12g}")
     change = value * (factor - 1)

@@ -1,4 +1,9 @@
-"""Azure ML's early termination policies: bandit, median stopping and truncation selection."""
+"""The `bandit`, `median_stopping` and `truncation_selection` schedulers.
+
+These are Azure ML's early termination policies. Each judges a trial at every multiple of an
+interval, against the values that the other trials had at that point. They differ in which value
+they compare and where they put the cut-off. They stop trials, and never pause them.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,8 +24,8 @@ from tunery.numerics.ranking import Ranking
 from tunery.schedulers.base import ComparingScheduler, NonNegative, Positive, start_next
 
 
-class _SoFar(NamedTuple):
-    """A trial's losses up to a step. The mean leaves out those that were NaN."""
+class _Summary(NamedTuple):
+    """A summary of a trial's losses up to a step. The mean leaves out those that were NaN."""
 
     step: Step = -math.inf
     latest: float = math.inf
@@ -28,13 +33,14 @@ class _SoFar(NamedTuple):
     mean: float = 0.0
     scored: int = 0
 
-    def then(self, step: Step, loss: float) -> "_SoFar":
+    def then(self, step: Step, loss: float) -> "_Summary":
+        """Return the summary after one more loss."""
         if loss == math.inf:
             return self._replace(step=step, latest=loss)
         least, scored = min(self.least, loss), self.scored + 1
         mean = self.mean + (loss / scored - self.mean / scored)
         # Rounding must not make a flat curve's mean better than its best.
-        return _SoFar(step, loss, least, max(mean, least), scored)
+        return _Summary(step, loss, least, max(mean, least), scored)
 
 
 @dataclass(kw_only=True)
@@ -51,14 +57,15 @@ class _Policy(ComparingScheduler, ABC):
         delayed = math.ceil(round(self.delay_evaluation / self.evaluation_interval, 9))
         self._first = max(delayed, 1) * self.evaluation_interval
         self._check_start("delay_evaluation" if delayed > 1 else "evaluation_interval", self._first)
-        self._curves: dict[int, list[_SoFar]] = {}
-        """Of the trials that have yet to end, with an entry for each step."""
+        self._curves: dict[int, list[_Summary]] = {}
+        """A summary at each step, for each trial that has yet to end."""
         self._evaluations: dict[float, Ranking] = {}
+        """The ranking of the trials at each multiple of the interval."""
 
     def observe(self, fact: facts.Fact) -> None:
         match fact:
             case facts.Reported(trial) if self._objective.metric in fact.metrics:
-                curve = self._curves.setdefault(trial, [_SoFar()])
+                curve = self._curves.setdefault(trial, [_Summary()])
                 while curve[-1].step >= fact.step:  # It has started over, or repeats a step.
                     curve.pop()
                 loss = self._objective.loss(as_score(fact.metrics[self._objective.metric]))
@@ -72,32 +79,34 @@ class _Policy(ComparingScheduler, ABC):
     def decide(self, view: View, rng: Random) -> Decision | None:
         if not (trial := view.waiting):
             return start_next(view, self._first) if view.has_room else None
-        so_far, intervals = self._curves[trial.id][-1], self._intervals(trial.position)
-        if so_far.latest == math.inf:
+        summary, intervals = self._curves[trial.id][-1], self._intervals(trial.position)
+        if summary.latest == math.inf:
             return Stop(trial.id, f"{self._objective.metric} was NaN at {self._where(trial)}")
-        if reason := self._objection(trial, so_far, self._evaluations[intervals]):
+        if reason := self._reason_to_stop(trial, summary, self._evaluations[intervals]):
             return Stop(trial.id, reason)
         following = (intervals + 1) * self.evaluation_interval
         return Run(trial.id, max(following, next_report(trial.position)))
 
     @abstractmethod
-    def _measure(self, so_far: _SoFar) -> float:
-        """What a trial stands for, when others are compared with it."""
+    def _measure(self, summary: _Summary) -> float:
+        """Return the loss of a trial that other trials are compared with."""
 
     @abstractmethod
-    def _objection(self, trial: TrialState, so_far: _SoFar, ranking: Ranking) -> str | None:
-        """Why to stop the trial, which is itself in the ranking."""
+    def _reason_to_stop(self, trial: TrialState, summary: _Summary, ranking: Ranking) -> str | None:
+        """Return the reason to stop the trial, or None to continue it. It is in the ranking."""
 
     def _intervals(self, position: Step) -> float:
+        """Return how many whole intervals have passed at a position."""
         passed = round(position / self.evaluation_interval, 9)
         return math.floor(passed) if math.isfinite(passed) else passed
 
-    def _shown(self, loss: float) -> str:
+    def _format_score(self, loss: float) -> str:
         return format_number(self._objective.score(loss))
 
-    def _its_best(self, trial: TrialState, so_far: _SoFar) -> str:
+    def _format_best(self, trial: TrialState, summary: _Summary) -> str:
+        """Format the start of a reason, such as "its best loss by step 3, 0.9,"."""
         at = self._where(trial)
-        return f"its best {self._objective.metric} by {at}, {self._shown(so_far.least)},"
+        return f"its best {self._objective.metric} by {at}, {self._format_score(summary.least)},"
 
 
 @dataclass(kw_only=True)
@@ -121,21 +130,21 @@ class Bandit(_Policy):
                 "distance in the metric's own units. Give just one of them."
             )
 
-    def _measure(self, so_far: _SoFar) -> float:
-        return so_far.least
+    def _measure(self, summary: _Summary) -> float:
+        return summary.least
 
-    def _objection(self, trial: TrialState, so_far: _SoFar, ranking: Ranking) -> str | None:
+    def _reason_to_stop(self, trial: TrialState, summary: _Summary, ranking: Ranking) -> str | None:
         best = ranking.loss(ranking[0])
         if self.slack_factor is None:
             slack, cut_off = f"slack_amount {self.slack_amount}", best + (self.slack_amount or 0)
         else:
             slack, ratio = f"slack_factor {self.slack_factor}", 1 + self.slack_factor
-            cut_off = max(best * ratio, best / ratio)  # Whichever is worse, as the sign has it.
-        if so_far.least <= cut_off or math.isclose(so_far.least, cut_off, rel_tol=1e-12):
+            cut_off = max(best * ratio, best / ratio)  # Which is worse depends on the sign.
+        if summary.least <= cut_off or math.isclose(summary.least, cut_off, rel_tol=1e-12):
             return None
         return (
-            f"{self._its_best(trial, so_far)} was not within {slack} of trial {ranking[0]}'s "
-            f"{self._shown(best)} (cut-off {self._shown(cut_off)})"
+            f"{self._format_best(trial, summary)} was not within {slack} of trial {ranking[0]}'s "
+            f"{self._format_score(best)} (cut-off {self._format_score(cut_off)})"
         )
 
 
@@ -145,15 +154,15 @@ class MedianStopping(_Policy):
 
     name = "median_stopping"
 
-    def _measure(self, so_far: _SoFar) -> float:
-        return so_far.mean if so_far.scored else math.inf
+    def _measure(self, summary: _Summary) -> float:
+        return summary.mean if summary.scored else math.inf
 
-    def _objection(self, trial: TrialState, so_far: _SoFar, ranking: Ranking) -> str | None:
-        if so_far.least <= (median := ranking.quantile(0.5)):
+    def _reason_to_stop(self, trial: TrialState, summary: _Summary, ranking: Ranking) -> str | None:
+        if summary.least <= (median := ranking.quantile(0.5)):
             return None
         return (
-            f"{self._its_best(trial, so_far)} was worse than the median of the running means of "
-            f"{counted(len(ranking), 'trial')} ({self._shown(median)})"
+            f"{self._format_best(trial, summary)} was worse than the median of the running means "
+            f"of {counted(len(ranking), 'trial')} ({self._format_score(median)})"
         )
 
 
@@ -188,15 +197,15 @@ class TruncationSelection(_Policy):
                 for intervals in self._entered.pop(trial, ()):
                     self._evaluations[intervals].discard(trial)
 
-    def _measure(self, so_far: _SoFar) -> float:
-        return so_far.latest
+    def _measure(self, summary: _Summary) -> float:
+        return summary.latest
 
-    def _objection(self, trial: TrialState, so_far: _SoFar, ranking: Ranking) -> str | None:
+    def _reason_to_stop(self, trial: TrialState, summary: _Summary, ranking: Ranking) -> str | None:
         kept = len(ranking) - len(ranking) * self._percent // 100
-        if so_far.latest <= (cut_off := ranking.loss(ranking[kept - 1])):
+        if summary.latest <= (cut_off := ranking.loss(ranking[kept - 1])):
             return None
         return (
-            f"{self._objective.metric} {self._shown(so_far.latest)} at {self._where(trial)} "
-            f"was in the worst {self._percent}% of {counted(len(ranking), 'trial')} "
-            f"(cut-off {self._shown(cut_off)})"
+            f"{self._objective.metric} {self._format_score(summary.latest)} "
+            f"at {self._where(trial)} was in the worst {self._percent}% "
+            f"of {counted(len(ranking), 'trial')} (cut-off {self._format_score(cut_off)})"
         )

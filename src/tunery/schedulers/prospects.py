@@ -1,19 +1,25 @@
-"""Rates what the next steps of a trial promise, for the compute that they take."""
+"""The formulas with which the default scheduler rates a trial: expected improvement per cost.
+
+A gap is how far a trial's forecast is behind the value to beat, on the forecasts' standard scale.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 _LEAST_COST = 0.005
+"""The least that a stage costs, in trainings."""
 _FAR_BEHIND = 4
+"""The standard deviations beyond which the expected improvement is approximated."""
 
 
 class Stage(NamedTuple):
     """The training between two rungs."""
 
     cost: float
+    """The cost in trainings."""
     variance: float
-    """Of the change that it makes to the forecast."""
+    """The variance of the change that the stage makes to the forecast."""
 
 
 def chance_of(lead: float) -> float:

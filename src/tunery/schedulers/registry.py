@@ -1,4 +1,8 @@
-"""Schedulers by name, and what `auto` stands for."""
+"""The built-in schedulers by name, and the code that turns the `scheduler` option into one.
+
+To add a scheduler, add its name and class to `SCHEDULERS`. A module is imported only when its
+scheduler is used.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -42,24 +46,28 @@ ON_THE_CLOCK = {
     "evaluation_interval",
     "delay_evaluation",
 }
+"""The arguments that are measured on the scheduler's clock, and so may be durations."""
 _DEFAULT_TRIALS = 100
 
 
 class SchedulerChoice:
-    """The `scheduler` option, checked. It makes a new scheduler for each controller."""
+    """The checked `scheduler` option, which makes a new scheduler for each controller.
+
+    `recorded` is the name and the arguments that the sweep's record stores.
+    """
 
     def __init__(self, options: Options, space: Space) -> None:
         first, others = next(iter(options.objectives), None), options.objectives[1:]
         self._context = SchedulerContext(
             space, first, options.max_steps, others, options.min_steps, options.length
         )
-        self._own: Scheduler | None = None
+        self._custom: Scheduler | None = None
         self._arguments: dict[str, Any] = {}
         with under("scheduler"):
             if isinstance(options.scheduler, Algorithm):
                 self.recorded = self._resolve(options.scheduler, options)
             else:
-                self._own, self.recorded = options.scheduler, custom_algorithm(options.scheduler)
+                self._custom, self.recorded = options.scheduler, custom_algorithm(options.scheduler)
             built = self.build(self.recorded)
         self.clock = str(getattr(built, "time_attr", "step"))
         self.warnings = (
@@ -67,28 +75,34 @@ class SchedulerChoice:
         )
 
     def build(self, algorithm: Algorithm) -> Scheduler:
-        """`algorithm` is `recorded`, or what `auto` meant when the sweep began."""
-        if self._own is not None:
+        """Make a new scheduler. A user's own scheduler object is copied.
+
+        `algorithm` is `recorded`, or what `auto` meant when a resumed sweep began.
+        """
+        if self._custom is not None:
             try:
-                return copy.deepcopy(self._own)
+                return copy.deepcopy(self._custom)
             except Exception as error:
                 raise InputError(
-                    f"each run takes a copy of it, which failed: {error}. Let it hold plain data."
+                    f"each run takes a copy of it, which failed: {error}. "
+                    "Keep only plain data in its attributes."
                 ) from None
         arguments = self._arguments if algorithm is self.recorded else algorithm.arguments
         built: Scheduler = SCHEDULERS.load(algorithm.name)(context=self._context, **arguments)
         return built
 
-    def _resolve(self, asked: Algorithm, options: Options) -> Algorithm:
-        SCHEDULERS.check(asked, ["auto"])
-        meant = _meaning_of_auto(options) if asked.name == "auto" else asked
-        name = meant.name
-        self._arguments = SCHEDULERS.convert(name, _with_durations_read(meant.arguments))
+    def _resolve(self, requested: Algorithm, options: Options) -> Algorithm:
+        """Check the arguments, and return the algorithm with `auto` and the defaults filled in."""
+        SCHEDULERS.check(requested, ["auto"])
+        resolved = _meaning_of_auto(options) if requested.name == "auto" else requested
+        name = resolved.name
+        self._arguments = SCHEDULERS.convert(name, _with_durations_read(resolved.arguments))
         built = SCHEDULERS.load(name)(context=self._context, **self._arguments)
-        return Algorithm(name, SCHEDULERS.arguments_of(name, built), asked.name == "auto")
+        return Algorithm(name, SCHEDULERS.arguments_of(name, built), requested.name == "auto")
 
 
 def _meaning_of_auto(options: Options) -> Algorithm:
+    """Return `adaptive` if stopping trials early suits the sweep, or else `fifo`."""
     is_grid = isinstance(options.search, Algorithm) and options.search.name == "grid"
     if not (options.max_steps and options.objectives) or is_grid or options.repeats > 1:
         return Algorithm("fifo")
@@ -96,6 +110,7 @@ def _meaning_of_auto(options: Options) -> Algorithm:
 
 
 def _warnings(scheduler: ComparingScheduler, options: Options) -> Iterator[str]:
+    """Yield a warning for each way in which the scheduler doesn't suit the options."""
     if scheduler.warning:
         yield scheduler.warning
     if len(options.objectives) > 1 and not scheduler.weighs_all_objectives:
@@ -111,6 +126,7 @@ def _warnings(scheduler: ComparingScheduler, options: Options) -> Iterator[str]:
 
 
 def default_trials(options: Options, search: Algorithm, scheduler: Algorithm) -> int | None:
+    """Return the default of the `trials` option, or None for no limit."""
     if search.name == "grid" and scheduler.name != "replay":
         return None
     is_limited = options.timeout or options.budget
@@ -118,7 +134,7 @@ def default_trials(options: Options, search: Algorithm, scheduler: Algorithm) ->
 
 
 def with_mutated(space: Mapping[str, object], options: Options) -> Mapping[str, object]:
-    """The space, with the parameters that only a population's arguments name."""
+    """Return the space, with the parameters that only the arguments of `pbt` or `pb2` name."""
     if not isinstance(options.scheduler, Algorithm) or not isinstance(space, Mapping):
         return space
     arguments = options.scheduler.arguments
@@ -134,11 +150,12 @@ def with_mutated(space: Mapping[str, object], options: Options) -> Mapping[str, 
 def _merged(
     space: Mapping[str, object], extra: Mapping[str, object], convert: Callable[[object], object]
 ) -> dict[str, object]:
+    """Return the space with the entries of `extra` that it lacks, each passed through `convert`."""
     merged = dict(space)
     for name, entry in extra.items():
-        own = space.get(name, {})
-        if isinstance(entry, Mapping) and isinstance(own, Mapping):
-            merged[name] = _merged(own, entry, convert)
+        existing = space.get(name, {})
+        if isinstance(entry, Mapping) and isinstance(existing, Mapping):
+            merged[name] = _merged(existing, entry, convert)
         elif name not in space and "." not in str(name) and not callable(entry):
             with under(name):
                 merged[name] = convert(entry)
@@ -152,7 +169,7 @@ def _as_range(bounds: object) -> Float:
 
 
 def _with_durations_read(arguments: dict[str, Any]) -> dict[str, Any]:
-    """On the `time` clock, an argument may be written as `10m`."""
+    """Return the arguments with durations such as `10m` in seconds, if the clock is `time`."""
     read = dict(arguments)
     if str(arguments.get("time_attr")).startswith("time"):
         for key in ON_THE_CLOCK.intersection(arguments):

@@ -1,4 +1,8 @@
-"""Trains one fresh trial on a schedule of configs, such as the one that won under PBT."""
+"""The `replay` scheduler, which trains one new trial on a schedule of configs.
+
+The schedule is usually that of the winner of a PBT sweep. At each step in the schedule, the trial
+is paused and then resumed from its checkpoint with the next config.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +23,8 @@ from tunery.schedulers.pbt import NEEDS_CHECKPOINTS
 
 @dataclass(kw_only=True)
 class Replay:
+    """Runs one trial, and changes its config at the steps that the schedule gives."""
+
     context: SchedulerContext
     schedule: Any = argument(None, "A PBT sweep's folder, or a list of steps and configs")
     """`{"step", "config"}` entries: each config holds after that step."""
@@ -56,7 +62,9 @@ class Replay:
         return Run(view.unstarted.id) if view.unstarted else None
 
     def _go_on(self, trial: TrialState) -> Run:
-        # By its checkpoint: if that is behind, the trial goes back to an earlier config too.
+        """Run the trial with the config that is due, until the next change."""
+        # Use the checkpoint's step. If that is behind, the trial goes back to an earlier config
+        # too.
         step = trial.latest.step if trial.latest else 0
         config = [entry["config"] for entry in self.schedule if entry["step"] <= step][-1]
         later = (entry["step"] for entry in self.schedule if entry["step"] > step)
@@ -64,6 +72,7 @@ class Replay:
 
 
 def _is_schedule(entries: object) -> bool:
+    """Tell whether this is a list of `{"step", "config"}` entries whose steps rise from 0."""
     if not isinstance(entries, list) or not entries:
         return False
     for entry in entries:

@@ -1,4 +1,9 @@
-"""W&B's `early_terminate`: one bracket, whose rungs count a trial's valid logs of the metric."""
+"""The `wandb_hyperband` scheduler, which follows the `early_terminate` of Weights & Biases.
+
+It is successive halving with one bracket and no pauses. Its rungs count a trial's logs, which are
+its reports with a finite value of the objective. At each report, a trial is stopped if its best
+value is outside about the best 1/`eta` of the values at its latest rung.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -23,12 +28,14 @@ _OUT_OF_REACH = 1e18
 
 @dataclass
 class _Logs:
+    """One trial's reports that have a finite value of the objective."""
+
     steps: list[Step] = field(default_factory=list)
-    """Those with a valid value."""
+    """The step of each log."""
     leasts: list[float] = field(default_factory=list)
-    """The least loss up to each of them."""
+    """The least loss up to each log."""
     rungs: list[int] = field(default_factory=list)
-    """Those that the logs have reached."""
+    """The rungs that the logs have reached."""
 
 
 @dataclass(kw_only=True)
@@ -61,17 +68,18 @@ class WandbHyperband(ComparingScheduler):
         self._logs: dict[int, _Logs] = {}
 
     def _rungs(self) -> list[int]:
+        """Return the rungs, counted down from `max_iter` or else up from `min_iter`."""
         # One factor at a time, so that floats round as they do at W&B.
         rungs: list[int] = []
-        if (place := self.max_iter) is not None:
+        if (position := self.max_iter) is not None:
             if self.s is None:
                 raise InputError("it needs `s`, the number of rungs below it.", ("max_iter",))
             while len(rungs) < min(self.s, _MOST_RUNGS):
-                rungs.append(int(place := place / self.eta))
-        elif (place := self.min_iter) is not None:
-            while len(rungs) < _MOST_RUNGS and place < _OUT_OF_REACH:
-                rungs.append(int(place))
-                place *= self.eta
+                rungs.append(int(position := position / self.eta))
+        elif (position := self.min_iter) is not None:
+            while len(rungs) < _MOST_RUNGS and position < _OUT_OF_REACH:
+                rungs.append(int(position))
+                position *= self.eta
         else:
             raise InputError("it has no rungs. Give `min_iter`, or `max_iter` and `s`.")
         return rungs
@@ -87,6 +95,7 @@ class WandbHyperband(ComparingScheduler):
                     self._add(trial, fact.step, self._objective.loss(score))
 
     def _forget_from(self, trial: int, step: Step) -> None:
+        """Drop the trial's logs from this step on, and take it out of their rungs."""
         logs = self._logs.setdefault(trial, _Logs())
         while logs.steps and logs.steps[-1] >= step:
             if len(logs.steps) in self._rankings:
@@ -114,10 +123,12 @@ class WandbHyperband(ComparingScheduler):
             return None
         ranking = self._rankings[logs.rungs[-1]]
         cut_off = ranking.loss(ranking[int(len(ranking) / self.eta)])
-        own = ranking.loss(trial.id) if self.strict else logs.leasts[-1]
-        if own <= cut_off:
+        trial_loss = ranking.loss(trial.id) if self.strict else logs.leasts[-1]
+        if trial_loss <= cut_off:
             return None
-        value, limit = (format_number(self._objective.score(loss)) for loss in (own, cut_off))
+        value, limit = (
+            format_number(self._objective.score(compared)) for compared in (trial_loss, cut_off)
+        )
         return Stop(
             trial.id,
             f"its {'' if self.strict else 'best '}{self._objective.metric}, {value}, was worse "

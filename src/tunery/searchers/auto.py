@@ -1,7 +1,8 @@
-"""The default search: a Gaussian process, with a Sobol point every so often.
+"""The default searcher, `auto`: a Gaussian process, with a Sobol point every so often.
 
-Those points cover what the model has written off. Without them a search can stay on a plateau,
-refining differences that are only noise.
+The Sobol points cover regions that the model has given up on. Without them a search can stay on a
+plateau, refining differences that are only noise. The model is in `forecast_surrogate.py` under the
+`adaptive` scheduler with one objective, and otherwise in `surrogate.py`.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,20 +21,24 @@ from tunery.searchers.gp import GpSearch
 if TYPE_CHECKING:
     from tunery.searchers.forecast_surrogate import ForecastSurrogate
 
-# One trial in so many. A poor one costs far less where it is stopped at its first steps.
 _SOBOL_PERIOD_IF_CUT_EARLY = 3
+"""Replaces `_SOBOL_PERIOD` where a poor trial is stopped at its first steps, and so costs less."""
 _SOBOL_PERIOD = 5
+"""One trial in this many is a Sobol point."""
 _FORECASTS_BEFORE_MODEL = 5
 _LEAST_SOBOL_POINTS = 4
-"""Before the model, however many configs `initial` and `warm_start` gave."""
+"""The Sobol points before the model is used, however many configs `initial` and `warm_start` gave.
+"""
 _MOST_PENDING = 64
 _VARIATIONS = 3
+"""How many values of a newly added parameter are tried with the best earlier config."""
 _MOST_SEARCHED = 10
+"""How many of the best trials are searched for one that lacks the new parameter."""
 
 
 @dataclass
 class AutoSearch(GpSearch):
-    """Under the `adaptive` scheduler and one objective, it learns from the same forecasts."""
+    """The `gp` searcher, with Sobol points mixed in, and forecasts where the scheduler has them."""
 
     # Not an argument here: a later release may mean another algorithm by `auto`.
     n_startup_trials: int = field(default=GpSearch.n_startup_trials, init=False)
@@ -45,6 +50,7 @@ class AutoSearch(GpSearch):
         self._varies_until = 0
         self._sample: Sample | None = None
         self._surrogates: dict[bool, ForecastSurrogate] = {}
+        """The model for checks under True, and the model for other trials under False."""
 
     def observe(self, fact: Fact) -> None:
         super().observe(fact)
@@ -86,6 +92,7 @@ class AutoSearch(GpSearch):
 
     @property
     def _has_rungs(self) -> bool:
+        """True if the search learns from forecasts, and trials can be judged early."""
         return self._sample is not None and bool(self._sample.snapshot.rungs.positions)
 
     def _point(self, position: int) -> list[float]:
@@ -109,18 +116,19 @@ class AutoSearch(GpSearch):
         return super()._candidates(seed)
 
     def _from_forecasts(self, seed: int, is_check: bool) -> Iterator[Config]:
+        """Yield the configs that the model of forecasts favours, or none if it knows too little."""
         assert self._sample is not None
         snapshot, least = self._sample.snapshot, 1 if is_check else _FORECASTS_BEFORE_MODEL
         if len(snapshot.observations) < least or not self.space.dimensions:
             return
-        # Only now, so that the first trials need not wait for scipy.
+        # Imported late, so that the first trials need not wait for scipy.
         from tunery.searchers.forecast_surrogate import ForecastSurrogate
 
         if is_check not in self._surrogates:
             self._surrogates[is_check] = ForecastSurrogate(self.space, self._results, is_check)
         surrogate = self._surrogates[is_check]
         known = surrogate.known(snapshot.forecast)
-        if len(known) >= least and any(each.state != "failed" for each in known):
+        if len(known) >= least and any(observation.state != "failed" for observation in known):
             unseen = chain(reversed(self._results.pending), reversed(self._sample.newer))
             pending = [self._results.all[trial] for trial in islice(unseen, _MOST_PENDING)]
             yield from surrogate.candidates(snapshot.forecast, known, pending, seed)

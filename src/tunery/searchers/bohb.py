@@ -1,4 +1,13 @@
-"""BOHB's searcher: it draws where good results are dense and bad ones are not."""
+"""The `bohb` searcher, which draws configs where good results are dense and bad ones are not.
+
+A budget here is the number of steps at which a result was measured. The searcher takes the largest
+budget that has enough results, and fits one kernel density to the good results and another to the
+bad. It draws from the first, and suggests the draw with the best ratio of the two. A third of its
+configs are random.
+
+The paper is "BOHB: Robust and Efficient Hyperparameter Optimization at Scale" (Falkner et al.,
+2018).
+"""
 
 import math
 from collections import defaultdict
@@ -21,6 +30,7 @@ _RANDOM_SHARE = 1 / 3
 _GOOD_PERCENT = 15
 _DRAWS = 64
 _WIDENING = 3
+"""Candidates are drawn from kernels that are this many times as wide as the fitted ones."""
 _MOST_POINTS = 256  # In one density, so that a suggestion takes no longer as the sweep grows.
 
 
@@ -34,6 +44,10 @@ class BohbSearch(RandomSearch):
         self._full_budget: Step = math.inf
         self._points: dict[int, Array] = {}
         self._heading_for: dict[int, Step] = {}
+        """The budget that each trial is running to.
+
+        If the trial fails, it counts as worst there.
+        """
         self._rankings: defaultdict[Step, Ranking] = defaultdict(Ranking)
 
     def observe(self, fact: Fact) -> None:
@@ -70,7 +84,7 @@ class BohbSearch(RandomSearch):
             self._rankings[self._budget(until)].add(trial, self._objective.loss(as_score(score)))
 
     def _promising(self, seed: int) -> Iterator[Config]:
-        """The model's draws, best first. There are none when it is the turn of chance."""
+        """Yield the model's draws, best first. Yield none if this config is to be random."""
         rng = np.random.default_rng(seed)
         if rng.random() < _RANDOM_SHARE or not (groups := self._groups()):
             return
@@ -80,6 +94,7 @@ class BohbSearch(RandomSearch):
             yield self._coding.decode(draws[best])
 
     def _groups(self) -> tuple[list[int], list[int]] | None:
+        """Return the good and the bad trials of the largest budget that has enough, or None."""
         for budget in sorted(self._rankings, reverse=True):
             if groups := _split(self._rankings[budget], least=self.space.dimensions + 1):
                 return groups
@@ -91,7 +106,7 @@ class BohbSearch(RandomSearch):
 
 
 def _split(ranking: Ranking, least: int) -> tuple[list[int], list[int]] | None:
-    """The good trials and the bad, if there are `least` of each. A failure is never good."""
+    """Return the good trials and the bad, or None without `least` of each. No failure is good."""
     size = len(ranking)
     good = min(max(least, size * _GOOD_PERCENT // 100), ranking.count_below(math.inf))
     if min(good, size - good) < least:
@@ -100,4 +115,5 @@ def _split(ranking: Ranking, least: int) -> tuple[list[int], list[int]] | None:
 
 
 def _thinned(ranking: Ranking, ranks: range) -> list[int]:
+    """Return at most `_MOST_POINTS` trials, evenly spread over these ranks."""
     return [ranking[rank] for rank in ranks[:: math.ceil(len(ranks) / _MOST_POINTS)]]

@@ -1,4 +1,4 @@
-"""Configs as rows of numbers: a category by its index, the rest in [0, 1), and NaN if inactive."""
+"""Converts configs to rows of numbers and back, for the searchers that fit models."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,12 @@ from tunery.space.space import Space
 
 
 class ConfigEncoder:
+    """Converts between configs, points of the unit cube, and rows.
+
+    A row is like a point, but holds an unordered choice by its index, and an inactive parameter as
+    NaN.
+    """
+
     def __init__(self, space: Space) -> None:
         self._space = space
         self._choices = {
@@ -20,9 +26,11 @@ class ConfigEncoder:
         }
 
     def encode(self, config: Config) -> Array:
+        """Return the row of a config."""
         return self.row(self._space.encode(config))
 
     def row(self, point: Sequence[float | None]) -> Array:
+        """Return the row of a point."""
         row = np.array(point, dtype=float)  # None becomes NaN.
         for at, choices in self._choices.items():
             if (share := point[at]) is not None:
@@ -30,10 +38,11 @@ class ConfigEncoder:
         return row
 
     def decode(self, row: Array) -> Config:
-        """Takes a row with no NaN."""
+        """Return the config of a row that has no NaN."""
         return self._space.decode(self.point(row))
 
     def point(self, row: Array) -> list[float]:
+        """Return the point of a row that has no NaN."""
         point: list[float] = row.tolist()
         for at, choices in self._choices.items():
             point[at] = choices.share_at(int(point[at]))

@@ -1,4 +1,9 @@
-"""A steady-state genetic search: each child is bred from the best so far, so no worker waits."""
+"""The `genetic` searcher: a steady-state genetic algorithm.
+
+The first `population_size` configs are Sobol points. Each later one is bred from two of the best
+trials so far: it takes one gene from the second parent, or is a crossover of both, or has some
+genes drawn anew. There are no generations to wait for, so no worker is idle.
+"""
 
 import math
 from collections.abc import Iterator
@@ -16,14 +21,17 @@ from tunery.searchers.learning import LearningSearch, TrialResult
 
 _TRIES = 50
 _NUDGES = (0.02, 0.4)
-"""A nudge's size is drawn between these, so that some children refine and others explore."""
+"""The range of a nudge's standard deviation.
+
+It varies, so that children both refine and explore.
+"""
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 @dataclass(kw_only=True)
 class GeneticSearch(LearningSearch):
-    """A gene is a coordinate of the unit cube, and NaN where its parameter is inactive."""
+    """Breeds configs. A gene is a coordinate of the unit cube, or NaN if it is inactive."""
 
     population_size: Annotated[int, Meta(ge=2, le=1000)] = argument(
         10, "How many trials make up a generation"
@@ -55,13 +63,13 @@ class GeneticSearch(LearningSearch):
         rng = np.random.default_rng(seed)
         for _ in range(_TRIES):
             first, second = (
-                np.array(self._results.point(parents[place]), dtype=float)
-                for place in rng.choice(len(parents), 2, replace=False)
+                np.array(self._results.point(parents[index]), dtype=float)
+                for index in rng.choice(len(parents), 2, replace=False)
             )
             child = self._breed(first, second, rng)
             # A parameter that the child has made active takes a parent's value, if one has it.
-            for stand_in in (first, second, rng.random(len(child))):
-                child = np.where(np.isnan(child), stand_in, child)
+            for fallback in (first, second, rng.random(len(child))):
+                child = np.where(np.isnan(child), fallback, child)
             yield self.space.decode(child.tolist())
 
     def _parents(self) -> list[TrialResult]:
@@ -70,6 +78,7 @@ class GeneticSearch(LearningSearch):
         return self._leaders.best(max(2, int(self.keep_top_ratio * self.population_size + 1e-9)))
 
     def _breed(self, first: Array, second: Array, rng: np.random.Generator) -> Array:
+        """Return a child of two parents, made in one of the three ways at random."""
         child, size = first.copy(), len(first)
         active = np.flatnonzero(~np.isnan(first))
         genes = rng.permutation(active if len(active) else np.arange(size))
@@ -83,13 +92,13 @@ class GeneticSearch(LearningSearch):
             redrawn = genes[: max(1, size // 10)]
             child[redrawn] = rng.random(len(redrawn))
             return child
-        # A third of the genes, since where there are many, most of them matter little.
+        # Nudge a third of the genes, because where there are many, most of them matter little.
         for gene in rng.permutation(genes)[: math.ceil(len(genes) / 3)]:
             self._nudge(child, gene, rng)
         return child
 
     def _nudge(self, child: Array, gene: int, rng: np.random.Generator) -> None:
-        """Without it, children would only shuffle the values that their parents have."""
+        """Change one gene a little, or children would only shuffle their parents' values."""
         width = np.exp(rng.uniform(*np.log(_NUDGES)))
         if not self.space.categories[gene]:
             child[gene] = reflect(child[gene] + rng.normal(0, width))

@@ -1,4 +1,9 @@
-"""Bayesian optimization with a Gaussian process."""
+"""The `gp` searcher: Bayesian optimization with a Gaussian process.
+
+After some Sobol points, it fits a Gaussian process to the results. It then suggests the config that
+best combines a good forecast with high uncertainty. The model is in `surrogate.py`, which is
+imported only when it is needed.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +24,8 @@ _MOST_LEADERS = 40
 
 @dataclass(kw_only=True)
 class GpSearch(LearningSearch):
+    """Suggests the configs that a Gaussian process over the results favours."""
+
     n_startup_trials: Annotated[int, Meta(ge=1)] = argument(
         6, "How many trials are drawn before a model is fitted"
     )
@@ -34,7 +41,7 @@ class GpSearch(LearningSearch):
 
     @cached_property
     def _surrogate(self) -> "Surrogate":
-        # Only now, so that the first trials need not wait for scipy.
+        # Imported late, so that the first trials need not wait for scipy.
         from tunery.searchers.surrogate import Surrogate
 
         return Surrogate(self.space, self._results)

@@ -1,4 +1,7 @@
-"""What the searchers that learn from results share: the results so far, and the best of them."""
+"""`LearningSearch`, the base class of the `tpe`, `gp`, `genetic` and `auto` searchers.
+
+The other classes keep the trials' results for it, and know which are the best.
+"""
 
 import math
 from abc import abstractmethod
@@ -18,53 +21,120 @@ from tunery.searchers.sampling import SobolSearch
 from tunery.space.space import Space
 
 _SPARE = 50
-"""How many newcomers the pool takes before it is cut back."""
+"""How many extra results `BestResults` collects before it drops all but the best."""
+
+
+@dataclass
+class LearningSearch(SobolSearch):
+    """A searcher that learns from results. A subclass gives the candidates.
+
+    It suggests the first candidate that is new and meets the constraints, or else the next Sobol
+    point.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._results = TrialResults(self.space)
+        self._leaders = BestResults(self._results, self._most_leaders)
+        self._has_sobol_left = True
+
+    @property
+    @abstractmethod
+    def _most_leaders(self) -> int:
+        """The most results that the subclass asks `_leaders` for."""
+
+    @abstractmethod
+    def _candidates(self, seed: int) -> Iterator[Config]:
+        """Yield configs, best first, or none while too little is known.
+
+        `seed` is different for each suggestion.
+        """
+
+    def _is_turn_of_sobol(self) -> bool:
+        """Tell whether the next config should be a Sobol point, whatever the model knows."""
+        return False
+
+    def observe(self, fact: Fact) -> None:
+        super().observe(fact)
+        self._results.observe(fact)
+        self._leaders.observe(fact)
+
+    def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        """Suggest a config from the model or from Sobol, or return None if neither has one.
+
+        Under a tight constraint, either source may find a config when the other can't.
+        """
+        if self._is_turn_of_sobol():
+            return self._from_sobol(is_new) or self._from_model(is_new)
+        return self._from_model(is_new) or self._from_sobol(is_new)
+
+    def suggest_quickly(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        """Suggest a Sobol point if there is one, for when the model is slower than the workers."""
+        return self._from_sobol(is_new) or self._from_model(is_new)
+
+    def _from_model(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        seed = derive_seed(self.seed, "search", len(self._results.all))
+        candidates = self._candidates(seed) if self.space.dimensions else ()
+        config = self._first_allowed(candidates, is_new, seed)
+        return None if config is None else Suggestion(config)
+
+    def _from_sobol(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        suggestion = super().suggest(is_new) if self._has_sobol_left else None
+        self._has_sobol_left = suggestion is not None
+        return suggestion
 
 
 class CurvePoint(NamedTuple):
+    """A trial's losses at one position of its learning curve."""
+
     position: Step
-    """On the scheduler's clock, and infinite for a trial that completed or failed."""
+    """The position on the scheduler's clock. It is infinite if the trial completed or failed."""
     losses: tuple[float, ...]
-    """NaN for an objective that had yet to be given."""
+    """One loss for each objective, with NaN for one that had not been reported yet."""
 
 
 @dataclass(slots=True)
 class TrialResult:
+    """What a searcher knows of one trial."""
+
     trial: int
     config: Config
     losses: tuple[float, ...] = ()
-    """One for each objective, lower being better, or none yet. Infinity is failed or unknown."""
+    """One loss for each objective, or none yet. Infinity means failed or unknown."""
     readings: tuple[CurvePoint, ...] = ()
-    """Its first and its latest, or its only one."""
+    """The first and the latest point of its curve, or the only one."""
     status: facts.Status = "pending"
     point: list[float | None] | None = None
-    """`Results.point` fills it in."""
+    """The cache of `TrialResults.point`."""
 
 
 class TrialResults:
+    """The results of all trials, kept up to date from the facts and ranked by their losses."""
+
     def __init__(self, space: Space) -> None:
         self.objectives: tuple[Objective, ...] = ()
         self.all: dict[int, TrialResult] = {}
         self.pending: dict[int, TrialResult] = {}
-        """Those whose first score is still to come."""
+        """The trials whose first score is still to come."""
         self.configs = 0
-        """How many have been created, without their repeats."""
+        """How many trials have been created, not counting repeats."""
         self.end: Step | None = None
         """Where a full training ends on the scheduler's clock, if that is known."""
         self.are_judged_early = False
+        """True once any trial has been judged before its end."""
         self._space = space
         self._order: list[tuple[tuple[float, ...], int]] = []
 
     def __len__(self) -> int:
-        """How many have losses."""
+        """Return how many trials have losses."""
         return len(self._order)
 
     def __getitem__(self, rank: int) -> TrialResult:
-        """Best first, by the first objective."""
+        """Return the result of this rank, from 0 for the best by the first objective."""
         return self.all[self._order[rank][1]]
 
     def point(self, result: TrialResult) -> list[float | None]:
-        """Its place in the unit cube, with None for a parameter that is inactive or outdated."""
+        """Return the trial's point in the unit cube, with None for inactive or outdated values."""
         if result.point is None:
             result.point = self._space.encode(result.config)
         return result.point
@@ -96,19 +166,23 @@ class TrialResults:
             self.pending.pop(result.trial, None)
 
     def _read(self, result: TrialResult, position: Step, fact: facts.Reached | facts.Ended) -> None:
+        """Store the fact's scores as the trial's latest losses."""
         self.pending.pop(result.trial, None)
         if fact.score is None or result.status == "failed":
             position, losses = math.inf, [math.inf] * len(self.objectives)
         else:
             missing = math.inf if result.status == "completed" else math.nan
-            given = chain([fact.score], fact.others, repeat(None))
-            scores = zip(self.objectives, given, strict=False)
-            losses = [missing if score is None else each.loss(score) for each, score in scores]
+            reported = chain([fact.score], fact.others, repeat(None))
+            scores = zip(self.objectives, reported, strict=False)
+            losses = [
+                missing if score is None else objective.loss(score) for objective, score in scores
+            ]
         earlier = [first for first in result.readings[:1] if first.position < position]
         result.readings = (*earlier, CurvePoint(position, tuple(losses)))
         self._rank(result, tuple(math.inf if math.isnan(loss) else loss for loss in losses))
 
     def _rank(self, result: TrialResult, losses: tuple[float, ...]) -> None:
+        """Set the trial's losses, and move it in the ranking. Empty losses take it out."""
         if result.losses:
             del self._order[bisect_left(self._order, (result.losses, result.trial))]
         result.losses = losses
@@ -117,12 +191,13 @@ class TrialResults:
 
 
 class BestResults:
-    """Knows the best `most`. It observes each fact after `results` has."""
+    """Keeps track of the best `most` results. It must observe each fact after `results` has."""
 
     def __init__(self, results: TrialResults, most: int) -> None:
         self._results = results
         self._most = most
         self._pool: dict[int, TrialResult] = {}
+        """With several objectives, the results that may be among the best."""
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, Reached | Ended) and len(self._results.objectives) > 1:
@@ -131,67 +206,19 @@ class BestResults:
                 self._pool = {result.trial: result for result in self.best(self._most)}
 
     def best(self, count: int) -> list[TrialResult]:
-        """At most `count`, best first. A failure is never among them."""
+        """Return at most `count` results, best first. A failure is never among them."""
         if len(self._results.objectives) == 1:
             ranks = range(min(count, len(self._results)))
             return list(filter(_is_scored, map(self._results.__getitem__, ranks)))
         if not (scored := list(filter(_is_scored, self._pool.values()))):
             return []
-        import numpy as np  # Not before the first trial.
+        import numpy as np  # Imported late, so that the first trial need not wait.
 
         from tunery.numerics.pareto import pareto_order
 
         order = pareto_order(np.array([result.losses for result in scored]))
-        return [scored[place] for place in order[:count]]
+        return [scored[index] for index in order[:count]]
 
 
 def _is_scored(result: TrialResult) -> bool:
     return bool(result.losses) and math.inf not in result.losses
-
-
-@dataclass
-class LearningSearch(SobolSearch):
-    """Takes the first candidate that is new and allowed, or else the next Sobol point."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._results = TrialResults(self.space)
-        self._leaders = BestResults(self._results, self._most_leaders)
-        self._has_sobol_left = True
-
-    @property
-    @abstractmethod
-    def _most_leaders(self) -> int: ...
-
-    @abstractmethod
-    def _candidates(self, seed: int) -> Iterator[Config]:
-        """Best first, and none while too little is known. `seed` is this suggestion's own."""
-
-    def _is_turn_of_sobol(self) -> bool:
-        return False
-
-    def observe(self, fact: Fact) -> None:
-        super().observe(fact)
-        self._results.observe(fact)
-        self._leaders.observe(fact)
-
-    def suggest(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
-        """Under a tight constraint, either source may find a config when the other can't."""
-        if self._is_turn_of_sobol():
-            return self._from_sobol(is_new) or self._from_model(is_new)
-        return self._from_model(is_new) or self._from_sobol(is_new)
-
-    def suggest_quickly(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
-        """For when the model can't keep up with the workers."""
-        return self._from_sobol(is_new) or self._from_model(is_new)
-
-    def _from_model(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
-        seed = derive_seed(self.seed, "search", len(self._results.all))
-        candidates = self._candidates(seed) if self.space.dimensions else ()
-        config = self._first_allowed(candidates, is_new, seed)
-        return None if config is None else Suggestion(config)
-
-    def _from_sobol(self, is_new: Callable[[Config], bool]) -> Suggestion | None:
-        suggestion = super().suggest(is_new) if self._has_sobol_left else None
-        self._has_sobol_left = suggestion is not None
-        return suggestion

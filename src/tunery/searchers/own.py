@@ -1,4 +1,8 @@
-"""The public interface for searchers, and what turns facts into calls of it."""
+"""The public interface for a user's own searcher: `Searcher`, `Problem` and `Outcome`.
+
+`CustomSearch` runs such a searcher in the controller. It turns facts into calls of `tell`, and
+checks each config that `ask` returns.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -18,18 +22,28 @@ from tunery.space.domains import Scalar
 from tunery.space.space import Space
 
 _MOST_REJECTIONS = 50
+"""After this many rejected configs in a row, a Sobol point is used instead."""
 
 
 class Problem:
-    """What a searcher is to search.
+    """A description of what to search, which `Searcher.start` receives.
+
+    It also presents the space as a unit cube, in which each config is a point with coordinates from
+    0 to 1. Tunery makes this object for you.
 
     Attributes:
-        space: The space as a sweep file would have it.
+        space: The space, in the form of a sweep file.
         objectives: `"minimize"` or `"maximize"` by metric, in the order of an outcome's scores.
-        max_steps: The steps of a full training, if the sweep sets them.
-        seed: It follows from the sweep's, and is another once there are trials to resume from.
-        dimensions: How many coordinates a point has.
-        categories: For each coordinate, the number of choices if they have no order, and else 0.
+        max_steps: The steps of a full training, or None if the sweep doesn't set them.
+        seed: A seed derived from the sweep's. It changes when the sweep resumes with results.
+        dimensions: The number of coordinates of a point.
+        categories: For each coordinate, its number of unordered choices, or 0 if it is ordered.
+
+    Example:
+        ```python
+        def middle_config(problem):
+            return problem.decode([0.5] * problem.dimensions)
+        ```
     """
 
     def __init__(self, space: Space, spec: Spec, seed: int) -> None:
@@ -42,64 +56,139 @@ class Problem:
         self.categories = space.categories
 
     def decode(self, point: Sequence[float]) -> Config:
-        """The config at a point of the unit cube. Coordinates are clipped to it."""
+        """Return the config at a point of the unit cube.
+
+        Args:
+            point: One number for each dimension. Numbers outside the cube are clipped to it.
+
+        Raises:
+            ValueError: The point has the wrong number of coordinates.
+        """
         if len(point) != self.dimensions:
             raise ValueError(f"a point has {self.dimensions} coordinates, not {len(point)}")
         pairs = zip(point, (domain.reach for domain in self._space.coordinates), strict=True)
         return self._space.decode([min(max(float(at), low), high) for at, (low, high) in pairs])
 
     def encode(self, config: Config) -> list[float | None]:
-        """Undoes `decode`. The coordinate of an inactive parameter is None."""
+        """Return the point of a config, with None for each inactive parameter.
+
+        Args:
+            config: A config of the space, such as that of an outcome.
+        """
         return self._space.encode(config)
 
     def allows(self, config: Config) -> bool:
-        """Whether the config meets the constraints."""
+        """Return True if the config meets the sweep's constraints.
+
+        Args:
+            config: A config of the space, such as one from `decode`.
+        """
         return self._space.allows(config)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What became of a config. Only `paused` is not the last word on it."""
+    """What became of a config, which `Searcher.tell` receives.
+
+    A `paused` outcome is followed by another for the same trial. Every other status is final.
+
+    Example:
+        ```python
+        def tell(self, outcome):
+            if outcome.status == "completed" and outcome.scores:
+                self.results.append((outcome.losses, outcome.config))
+        ```
+    """
 
     config: Config
+    """The config, with its constants filled in."""
     status: Literal["completed", "stopped", "failed", "paused", "rejected"]
+    """How its trial ended, or `rejected` if the config was not run."""
     scores: tuple[float, ...] | None = None
-    """One for each objective, or None unless all are finite and the trial didn't fail."""
+    """One score for each objective. It is None if the trial failed, or any is not finite."""
     losses: tuple[float, ...]
-    """The scores turned so that lower is better, or infinities."""
+    """The scores, converted so that lower is better. They are infinite if `scores` is None."""
     step: Step = 0
+    """The step that the scores are from."""
     trial: int | None = None
-    """The trial's id. A rejected config has none."""
+    """The trial's id, or None if the config was rejected."""
     asked: int | None = None
-    """Which call of `ask` since `start` gave it, counted from 0, if one did."""
+    """Which call of `ask` gave the config, counted from 0 since `start`, or None if none did."""
 
 
 class Searcher(Protocol):
+    """The methods of a searcher of your own. Pass such an object as the `search` option.
+
+    Your class need not inherit from this one. All calls come from one thread.
+
+    Example:
+        ```python
+        import random
+
+        import tunery as tn
+
+
+        class Uniform:
+            def start(self, problem):
+                self.problem, self.rng = problem, random.Random(problem.seed)
+
+            def ask(self):
+                point = [self.rng.random() for _ in range(self.problem.dimensions)]
+                return self.problem.decode(point)
+
+            def tell(self, outcome):
+                print(outcome.config, outcome.scores)
+
+
+        def train(config):
+            return (config["x"] - 0.3) ** 2
+
+
+        tn.run(train, {"x": tn.Float(0, 1)}, minimize="loss", trials=6, search=Uniform())
+        ```
+    """
+
     def start(self, problem: Problem) -> None:
-        """Begins afresh. On a resumed sweep the recorded trials are told next."""
+        """Forget any earlier run. If the sweep resumes, `tell` gets its earlier trials next.
+
+        Args:
+            problem: The space and the objectives to search.
+        """
 
     def ask(self) -> Mapping[str, object] | None:
-        """The next config, or None to end the search."""
+        """Return the next config, or None to end the search. Earlier trials may still run."""
 
-    def tell(self, outcome: Outcome) -> None: ...
+    def tell(self, outcome: Outcome) -> None:
+        """Learn from a trial that ended or paused, or from a config that was rejected.
+
+        Args:
+            outcome: The config and what became of it.
+        """
 
 
 class CustomSearch:
-    """Calls nothing until the sweep is under way: a record may be read, and then refused."""
+    """Adapts a user's `Searcher` to the interface that the built-in searchers have.
 
-    def __init__(self, space: Space, seed: int, own: Searcher, recorded: Algorithm) -> None:
-        self._space, self._seed, self._own, self._recorded = space, seed, own, recorded
+    It calls no user code until the sweep is under way, because a record may be read for a sweep
+    that then refuses to resume.
+    """
+
+    def __init__(self, space: Space, seed: int, searcher: Searcher, recorded: Algorithm) -> None:
+        self._space, self._seed, self._searcher, self._recorded = space, seed, searcher, recorded
         self._fallback = SobolSearch(space, seed)
         self._spec: Spec
         self._is_live = self._is_started = self._has_raised = False
         self._asks = 0
-        self._forgiven = 0
+        self._free_duplicates = 0
+        """How many more duplicate configs don't count toward `_MOST_REJECTIONS`."""
         self._suggested: dict[Hashable, Outcome] = {}
-        """Those that have no trial yet, as they are told if they never get one."""
+        """The suggested configs that have no trial yet, each with its outcome if it gets none."""
         self._trials: dict[int, Outcome] = {}
         self._steps: dict[int, Step] = {}
         self._open: dict[int, None] = {}
+        """The trials that have no final outcome yet."""
         self._untold: dict[int, None] = {}
+        """The trials whose latest outcome has yet to be passed to `tell`."""
 
     def observe(self, fact: facts.Fact) -> None:
         self._fallback.observe(fact)
@@ -134,9 +223,9 @@ class CustomSearch:
                 self._suggested[config_key(config)] = outcome
                 return Suggestion(config)
             self._tell(outcome)
-            # One that walks a list begins it again on resuming, and has to get past what has run.
-            if self._forgiven and not is_new(config):
-                self._forgiven -= 1
+            # A searcher that walks a list starts over on a resume, and must get past what has run.
+            if self._free_duplicates and not is_new(config):
+                self._free_duplicates -= 1
             else:
                 rejections += 1
         return self._fallback.suggest(is_new)
@@ -148,7 +237,9 @@ class CustomSearch:
         objectives = self._spec.objectives
         score = None if status == "failed" else ended.score
         losses = losses_of(objectives, score, ended.others)
-        scores = tuple(each.score(loss) for each, loss in zip(objectives, losses, strict=True))
+        scores = tuple(
+            objective.score(loss) for objective, loss in zip(objectives, losses, strict=True)
+        )
         self._trials[trial] = replace(
             self._trials[trial],
             status=status,
@@ -163,7 +254,7 @@ class CustomSearch:
             self._catch_up()
 
     def _close(self) -> None:
-        """Settles all that is open, so that an outside service is not left waiting."""
+        """Give every open config a final outcome, so that no outside service is left waiting."""
         for trial in self._open:
             self._trials[trial] = replace(self._trials[trial], status="stopped")
             self._untold[trial] = None
@@ -172,29 +263,31 @@ class CustomSearch:
             self._tell(outcome)
 
     def _catch_up(self) -> None:
+        """Start the searcher if that is still to do, and tell it the outcomes that it lacks."""
         if not self._is_started:
-            self._is_started, self._forgiven = True, len(self._trials)
+            self._is_started, self._free_duplicates = True, len(self._trials)
             seed = derive_seed(self._seed, "own search", len(self._untold))
             with self._calling():
-                self._own.start(Problem(self._space, self._spec, seed))
+                self._searcher.start(Problem(self._space, self._spec, seed))
         untold, self._untold = self._untold, {}
         for trial in untold:
             outcome = self._trials[trial]
             # The space may have been edited since.
-            with suppress(_Outside):
+            with suppress(_OutsideSpace):
                 self._tell(replace(outcome, config=self._checked(outcome.config)))
 
     def _ask(self) -> Outcome | None:
+        """Ask for a config, and return it as an outcome with no score. None ends the search."""
         with self._calling():
-            given = self._own.ask()
-        if given is None:
+            proposed = self._searcher.ask()
+        if proposed is None:
             return None
         try:
-            config = self._checked(given)
-        except _Outside as error:
+            config = self._checked(proposed)
+        except _OutsideSpace as error:
             raise SweepError(
-                f"the searcher gave {short_repr(given)}, which is not in the space: {error} "
-                "Mend the searcher and run again to go on."
+                f"the searcher gave {short_repr(proposed)}, which is not in the space: {error} "
+                "Fix the searcher and run again to go on."
             ) from None
         self._asks += 1
         return replace(self._unscored(config), asked=self._asks - 1)
@@ -202,11 +295,11 @@ class CustomSearch:
     def _tell(self, outcome: Outcome) -> None:
         if not self._has_raised:
             with self._calling():
-                self._own.tell(replace(outcome, config=copied(outcome.config)))
+                self._searcher.tell(replace(outcome, config=copied(outcome.config)))
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        """One that has raised is left alone while the sweep winds down."""
+        """Note whether the user's code raises. If so, it is told nothing while the sweep ends."""
         self._has_raised = True
         yield
         self._has_raised = False
@@ -215,21 +308,26 @@ class CustomSearch:
         losses = losses_of(self._spec.objectives, None, ())
         return Outcome(config=config, status="rejected", losses=losses)
 
-    def _checked(self, given: Mapping[str, object]) -> Config:
-        """With its constants filled in. Whatever else is left out differs between two points."""
+    def _checked(self, proposed: Mapping[str, object]) -> Config:
+        """Return the config with its constants filled in, or raise `_OutsideSpace`.
+
+        It is completed from two different points. A value that differs between them was left out.
+        """
         space = self._space
         try:
             config, other = (
-                space.complete(given, [share] * space.dimensions) for share in Scalar.reach
+                space.complete(proposed, [share] * space.dimensions) for share in Scalar.reach
             )
         except InputError as error:
-            raise _Outside(error) from None
+            raise _OutsideSpace(error) from None
         low, high = flatten(config, space.paths), flatten(other, space.paths)
-        missing = [n for n in space.names if config_key(low.get(n)) != config_key(high.get(n))]
+        missing = [
+            name for name in space.names if config_key(low.get(name)) != config_key(high.get(name))
+        ]
         if missing:
-            raise _Outside(f"it lacks {missing[0]}.")
+            raise _OutsideSpace(f"it lacks {missing[0]}.")
         return config
 
 
-class _Outside(Exception):
-    """A config is not one of the space's."""
+class _OutsideSpace(Exception):
+    """Raised for a config that is not in the space."""

@@ -1,4 +1,8 @@
-"""Searchers by name or as objects, and which suit a sweep."""
+"""The built-in searchers by name, and the code that turns the `search` option into one.
+
+To add a searcher, add its name and class to `SEARCHERS`. A module is imported only when its
+searcher is used.
+"""
 
 import sys
 from typing import Any
@@ -27,71 +31,79 @@ SEARCHERS = Registry(
         "bohb": "bohb.BohbSearch",
     },
 )
-_BLIND = ("random", "sobol", "grid")
+_NOT_LEARNING = ("random", "sobol", "grid")
+"""The searchers that don't learn from results."""
 _METHODS = {"start": ("problem",), "ask": (), "tell": ("outcome",)}
+"""The methods of a user's own searcher, with their parameters."""
 
 
 class SearchChoice:
-    """The `search` option, checked. It makes a new searcher for each controller."""
+    """The checked `search` option, which makes a new searcher for each controller.
+
+    `recorded` is the name and the arguments that the sweep's record stores.
+    """
 
     def __init__(self, options: Options, space: Space, scheduler: Algorithm) -> None:
         self._space = space
         self._arguments: dict[str, Any] = {}
-        self._own: own.Searcher | None = None
+        self._custom: own.Searcher | None = None
         with under("search"):
             if isinstance(options.search, Algorithm):
                 self.recorded = self._resolve(options, scheduler)
             else:
-                self._own = _as_searcher(options.search, space)
+                self._custom = _as_searcher(options.search, space)
                 self.recorded = custom_algorithm(options.search)
-            self.learns = self.recorded.name not in _BLIND
+            self.learns = self.recorded.name not in _NOT_LEARNING
             if self.learns:
                 _check_can_learn(self.recorded.name, options, scheduler)
 
     def build(self, seed: int) -> SearchAlgorithm:
-        if self._own is not None:
-            return own.CustomSearch(self._space, seed, self._own, self.recorded)
+        if self._custom is not None:
+            return own.CustomSearch(self._space, seed, self._custom, self.recorded)
         built: SearchAlgorithm = SEARCHERS.load(self.recorded.name)(
             self._space, seed, **self._arguments
         )
         return built
 
     def build_preview(self, seed: int) -> SearchAlgorithm:
-        """One that gives the first configs with no results, and calls no outside code."""
-        return self.build(seed) if self._own is None else SobolSearch(self._space, seed)
+        """Make a searcher that gives the first configs of a preview, and calls no user code."""
+        return self.build(seed) if self._custom is None else SobolSearch(self._space, seed)
 
     def _resolve(self, options: Options, scheduler: Algorithm) -> Algorithm:
-        asked = options.search
-        SEARCHERS.check(asked)
-        name = _meaning_of_auto(options, scheduler) if asked.name == "auto" else asked.name
-        self._arguments = SEARCHERS.convert(name, asked.arguments)
+        """Check the arguments, and return the algorithm with `auto` and the defaults filled in."""
+        requested = options.search
+        SEARCHERS.check(requested)
+        name = _meaning_of_auto(options, scheduler) if requested.name == "auto" else requested.name
+        self._arguments = SEARCHERS.convert(name, requested.arguments)
         built = SEARCHERS.load(name)(self._space, 0, **self._arguments)
-        return Algorithm(name, SEARCHERS.arguments_of(name, built), asked.name == "auto")
+        return Algorithm(name, SEARCHERS.arguments_of(name, built), requested.name == "auto")
 
 
-def _as_searcher(given: Any, space: Space) -> own.Searcher:
-    if isinstance(given, type):
-        raise InputError(f"{given.__name__} is a class. Give an object of it: {given.__name__}().")
-    # Whoever has a sampler has imported Optuna, and no one else should wait for that.
-    if (samplers := sys.modules.get("optuna.samplers")) and isinstance(given, samplers.BaseSampler):
+def _as_searcher(value: Any, space: Space) -> own.Searcher:
+    """Return a user's object as a searcher, or raise `InputError`. An Optuna sampler is wrapped."""
+    if isinstance(value, type):
+        raise InputError(f"{value.__name__} is a class. Give an object of it: {value.__name__}().")
+    # A user with a sampler has imported Optuna already. Others should not wait for that import.
+    if (samplers := sys.modules.get("optuna.samplers")) and isinstance(value, samplers.BaseSampler):
         from tunery.searchers.optuna import OptunaSearcher
 
-        return OptunaSearcher(given, space)
-    if not any(hasattr(given, method) for method in _METHODS):
+        return OptunaSearcher(value, space)
+    if not any(hasattr(value, method) for method in _METHODS):
         raise InputError(
-            f"{short_repr(given)} is no searcher. "
+            f"{short_repr(value)} is not a searcher. "
             "Give a name such as 'tpe', an Optuna sampler, or an "
             "object with the methods start, ask and tell."
         )
     for method, arguments in _METHODS.items():
-        if not accepts(getattr(given, method, None), *arguments):
+        if not accepts(getattr(value, method, None), *arguments):
             signature = f"def {method}({', '.join(('self', *arguments))}):"
-            raise InputError(f"{type(given).__name__} lacks a method. Give it `{signature}`.")
-    searcher: own.Searcher = given
+            raise InputError(f"{type(value).__name__} lacks a method. Give it `{signature}`.")
+    searcher: own.Searcher = value
     return searcher
 
 
 def _meaning_of_auto(options: Options, scheduler: Algorithm) -> str:
+    """Return the name of the searcher that suits the objectives and the scheduler."""
     if not options.objectives or scheduler.name in POPULATIONS:
         return "sobol"
     return "bohb" if scheduler.name == "bohb" else "auto"

@@ -1,4 +1,9 @@
-"""Searchers that walk a fixed sequence of configs: random, Sobol and grid."""
+"""The `random`, `sobol` and `grid` searchers, which ignore results.
+
+Each follows a fixed sequence of configs, and skips those that have run or break a constraint. Where
+the constraints allow very few draws, `random` and `sobol` find configs by a random walk within the
+allowed region. Near the end of a finite space, they list the configs that are left.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,19 +22,25 @@ from tunery.space.region import Region
 from tunery.space.space import Space
 
 _MOST_DRAWS = 20_000
+"""The most points that are tried for one suggestion."""
 _MOST_REPEATS = 200
+"""After this many duplicates for one suggestion, the space counts as nearly used up."""
 _DRAWS_BEFORE_WALKING = 300
 """If so many draws in a row break the constraints, a walk in their region is quicker."""
 
 _MOST_FAILED_WALKS = 3
 _MOST_REPEATED_WALKS = 30
 _MOST_CELLS = 1_000_000
+"""A finite space up to this size is listed in full.
+
+A larger one gets `_MOST_CHECKS` as patience.
+"""
 _MOST_CHECKS = 200_000
 
 
 @dataclass
 class _Sampler(ABC):
-    """A subclass's keyword-only fields are its arguments."""
+    """A searcher that follows a sequence of points. Keyword-only fields are its arguments."""
 
     space: Space
     seed: int
@@ -37,10 +48,12 @@ class _Sampler(ABC):
     def __post_init__(self) -> None:
         self.region = Region(self.space)
         self._position = 0
+        """The index of the next point in the sequence."""
         self._leftovers: Iterator[Config] | None = None
 
     @abstractmethod
-    def _point(self, position: int) -> list[float]: ...
+    def _point(self, position: int) -> list[float]:
+        """Return the point of the unit cube at this index of the sequence."""
 
     def observe(self, fact: Fact) -> None:
         if isinstance(fact, Created) and fact.position is not None:
@@ -69,6 +82,7 @@ class _Sampler(ABC):
         return None if leftover is None else Suggestion(leftover, self._position)
 
     def _walk(self, position: int, is_new: Callable[[Config], bool]) -> Suggestion | None:
+        """Find a new config by random walks in the region that the constraints allow, if any."""
         rng = Random(derive_seed(self.seed, "walk", position))
         failures = 0
         for attempt in range(_MOST_REPEATED_WALKS):
@@ -99,21 +113,16 @@ class _Sampler(ABC):
         return None
 
 
-def _cells(space: Space) -> float:
-    """At most, before conditions and constraints."""
-    domains = [leaf.domain for leaf in space.block.leaves]
-    sizes = [
-        each.axis(every_value=True).size if isinstance(each, Scalar) else None for each in domains
-    ]
-    return math.prod(size or math.inf for size in sizes)
-
-
 class RandomSearch(_Sampler):
+    """Draws each config independently and uniformly from the unit cube."""
+
     def _point(self, position: int) -> list[float]:
         return uniform_point(self.seed, "random", position, self.space.dimensions)
 
 
 class SobolSearch(_Sampler):
+    """Follows a scrambled Sobol sequence, which covers the space more evenly than random draws."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._sequence = Sobol(self.space.dimensions, self.seed)
@@ -124,7 +133,11 @@ class SobolSearch(_Sampler):
 
 @dataclass
 class GridSearch:
-    """Each controller walks from the first cell and skips what has run, which allows edits."""
+    """Tries every cell of the grid in order.
+
+    Each controller starts from the first cell and skips what has run, so the grid may be edited
+    between runs.
+    """
 
     space: Space
     seed: int
@@ -140,3 +153,13 @@ class GridSearch:
             if is_new(config):
                 return Suggestion(config, position)
         return None
+
+
+def _cells(space: Space) -> float:
+    """Return an upper bound on the number of configs, which ignores conditions and constraints."""
+    domains = [leaf.domain for leaf in space.block.leaves]
+    sizes = [
+        domain.axis(every_value=True).size if isinstance(domain, Scalar) else None
+        for domain in domains
+    ]
+    return math.prod(size or math.inf for size in sizes)

@@ -1,4 +1,11 @@
-"""Multivariate TPE: it draws near the best results, where the others are scarce."""
+"""The `tpe` searcher: a multivariate tree-structured Parzen estimator.
+
+It splits the results into the best `gamma` and the rest, and fits a kernel density to each group.
+It draws candidates from the density of the good ones, and suggests the one with the best ratio of
+good density to bad.
+
+The paper is "Algorithms for Hyper-Parameter Optimization" (Bergstra et al., 2011).
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,16 +22,22 @@ from tunery.numerics.density import Array, Parzen
 from tunery.searchers.coding import ConfigEncoder
 from tunery.searchers.learning import LearningSearch, TrialResult
 
-# So that a suggestion takes no longer as the sweep grows.
+# The densities have at most so many points, so that a suggestion takes no longer as the sweep
+# grows.
 _MOST_GOOD = 25
 _MOST_BAD = 200
 _MOST_PENDING = 64
 _WIDENINGS = (1, 2, 4)
-"""Wider draws are for when all of the near ones have run, or break a constraint."""
+"""Factors on the kernels' width.
+
+Wider draws are used if all near ones have run or are not allowed.
+"""
 
 
 @dataclass(kw_only=True)
 class TpeSearch(LearningSearch):
+    """Suggests configs near the best results, where the other results are scarce."""
+
     n_startup_trials: Annotated[int, Meta(ge=1)] = argument(
         10, "How many trials are drawn before a model is fitted"
     )
@@ -59,12 +72,12 @@ class TpeSearch(LearningSearch):
         rng = np.random.default_rng(seed)
         for widening in _WIDENINGS:
             draws = good.draw(self.n_ei_candidates, widening, rng)
-            places = self._without_inactive(draws) if has_inactive else draws
-            for best in np.argsort(bad.log_at(places) - good.log_at(places), kind="stable"):
+            points = self._without_inactive(draws) if has_inactive else draws
+            for best in np.argsort(bad.log_at(points) - good.log_at(points), kind="stable"):
                 yield self._coding.decode(draws[best])
 
     def _others(self, leaders: list[TrialResult]) -> list[TrialResult]:
-        """Pending trials count as bad, which sends the other workers elsewhere."""
+        """Return a sample of the bad trials. Pending trials count as bad, to spread workers out."""
         count, good = len(self._results), {result.trial for result in leaders}
         ranks = np.linspace(0, count - 1, min(count, _MOST_BAD)).round().astype(int).tolist()
         others = [self._results[rank] for rank in ranks]
@@ -72,12 +85,14 @@ class TpeSearch(LearningSearch):
         return [result for result in others if result.trial not in good]
 
     def _table(self, results: list[TrialResult]) -> Array:
+        """Return the results' configs as rows."""
         table = np.empty((len(results), self.space.dimensions))
-        for place, result in enumerate(results):
+        for index, result in enumerate(results):
             if result.trial not in self._rows:
                 self._rows[result.trial] = self._coding.encode(result.config)
-            table[place] = self._rows[result.trial]
+            table[index] = self._rows[result.trial]
         return table
 
     def _without_inactive(self, draws: Array) -> Array:
+        """Return the draws with NaN for each inactive parameter."""
         return np.array([self._coding.encode(self._coding.decode(row)) for row in draws])

@@ -1,4 +1,4 @@
-"""What must hold of every sweep, whatever its scheduler, its shape and its luck."""
+"""`check_scheduler`, which simulates random sweeps and asserts what must hold of every sweep."""
 
 import math
 import operator
@@ -29,17 +29,27 @@ SPACE = {"x": Float(0, 1), "size": Int(1, 3)}
 def check_scheduler(
     scheduler: object, seeds: Iterable[int] = range(100), *, needs_checkpoints: bool = False
 ) -> None:
-    """Runs a simulated sweep for each seed, and raises `AssertionError` at the first fault.
+    """Test a scheduler on one simulated sweep for each seed.
 
     The sweeps vary in trials, workers, resources, replicas, steps, objectives and repeats. Their
-    trials fail, end early, report NaN and are resized, their workers and controllers are killed,
-    and their machines come and go. Each must end, keep within its budget and resources, lose no
-    checkpoint in use, and be rebuilt exactly from its record.
+    trials fail, end early, report NaN and are resized. Their workers and controllers are killed,
+    and their machines come and go. Each sweep must end, keep within its budget and resources, lose
+    no checkpoint in use, and be rebuilt exactly from its record.
 
     Args:
         scheduler: Any value of the `scheduler` option. The space has a float `x` and an int `size`.
-        seeds: One for each sweep. A failure names its seed.
-        needs_checkpoints: Leave out the sweeps whose trials can't save.
+        seeds: One seed for each sweep.
+        needs_checkpoints: If true, leave out the sweeps whose trials can't save.
+
+    Raises:
+        AssertionError: A sweep broke a rule. A note on the error names its seed.
+
+    Example:
+        ```python
+        from tunery.testing import check_scheduler
+
+        check_scheduler({"name": "asha", "promote": True}, seeds=range(5))
+        ```
     """
     for seed in seeds:
         try:
@@ -50,6 +60,7 @@ def check_scheduler(
 
 
 def random_world(scheduler: object, seed: int, needs_checkpoints: bool) -> World:
+    """Return a simulation whose options, curves and faults are drawn from the seed."""
     rng = random.Random(seed)
     max_steps = rng.choice([1, 2, 5, 9, 10, 27])
     options: dict[str, Any] = {
@@ -78,13 +89,14 @@ def random_world(scheduler: object, seed: int, needs_checkpoints: bool) -> World
     if rng.random() < 0.25 and not needs_checkpoints and _name_of(scheduler) not in POPULATIONS:
         repeats = rng.choice([2, 3])
         options |= {"repeats": repeats, "trials": max(repeats, options["trials"])}
-    curve, has_fleet = _random_curve(rng, max_steps), False
+    curve, has_remote_hosts = _random_curve(rng, max_steps), False
     if seed % 3 == 1:
-        options["resources"], has_fleet = _random_replicas(rng), rng.random() < 0.4
-    return World(curve, SPACE, options, faults, checkpoints, has_fleet)
+        options["resources"], has_remote_hosts = _random_replicas(rng), rng.random() < 0.4
+    return World(curve, SPACE, options, faults, checkpoints, has_remote_hosts)
 
 
 def _random_replicas(rng: random.Random) -> dict[str, Any]:
+    """Return a random `resources` option that gives each trial several replicas."""
     shapes: list[dict[str, Any]] = [{}, {"gpus": 1}, {"gpus": 0.5}, {"cpus": "size", "gpus": 1}]
     replicas = rng.choice([2, [1, 2], [1, 4], [1, 4], [1, 100], [2, 5]])
     erratic = {"allocate": _erratic} if replicas != 2 and rng.random() < 0.3 else {}
@@ -92,6 +104,7 @@ def _random_replicas(rng: random.Random) -> dict[str, Any]:
 
 
 def _erratic(trial: TrialState, room: int) -> int | None:
+    """Ask for an arbitrary number of replicas, as a user's `allocate` function might."""
     return random.Random(trial.id * 100 + trial.step).choice([None, 0, 1, 2, 3, room, 99])
 
 
@@ -100,33 +113,39 @@ def _name_of(scheduler: object) -> str:
 
 
 def _random_curve(rng: random.Random, max_steps: int) -> Curve:
-    trouble, every = rng.choice([0, 0, 0.1, 0.5]), rng.choice([1, 1, 1, 2, 5])
+    """Return a curve function whose trials may raise, turn NaN, end early or skip metrics."""
+    fault_chance, every = rng.choice([0, 0, 0.1, 0.5]), rng.choice([1, 1, 1, 2, 5])
     noise = rng.choice([0, 1, 1])
 
     def curve(config: Config) -> Iterator[tuple[float, Metrics]]:
-        own = random.Random(config["x"])
-        fate = own.choice(["nan", "raise", "short"]) if own.random() < trouble else None
-        turn = own.randint(1, max_steps)
-        speed_from = turn if config["size"] == 1 else 1
+        trial_rng = random.Random(config["x"])
+        fault = (
+            trial_rng.choice(["nan", "raise", "short"])
+            if trial_rng.random() < fault_chance
+            else None
+        )
+        fault_step = trial_rng.randint(1, max_steps)
+        speed_from = fault_step if config["size"] == 1 else 1
         for step in range(1, max_steps + 1):
-            if step >= turn and fate == "raise":
+            if step >= fault_step and fault == "raise":
                 raise MemoryError
-            if step > turn and fate == "short":
+            if step > fault_step and fault == "short":
                 return
-            loss = round(config["x"], 1) + noise * own.random() / step
+            loss = round(config["x"], 1) + noise * trial_rng.random() / step
             metrics = {"samples": 10.0 * step}
             if step % every == 0 or step in (1, max_steps):
-                metrics["loss"] = math.nan if step >= turn and fate == "nan" else loss
+                metrics["loss"] = math.nan if step >= fault_step and fault == "nan" else loss
             if step >= speed_from:
                 metrics["speed"] = (
-                    math.nan if config["x"] < trouble / 4 else config["x"] / config["size"]
+                    math.nan if config["x"] < fault_chance / 4 else config["x"] / config["size"]
                 )
-            yield own.choice([0, 0.5, 1, 7]), metrics
+            yield trial_rng.choice([0, 0.5, 1, 7]), metrics
 
     return curve
 
 
 def check(world: World) -> None:
+    """Run the simulation, and assert everything that must hold of a sweep."""
     engine = world.run()
     sweep_state = engine.sweep_state
     assert sweep_state.closed is not None
@@ -178,19 +197,20 @@ def _check_nothing_ran_again(recorded: Iterable[facts.Fact]) -> None:
 
 
 def _check_resizes(world: World) -> None:
-    """A trial leaves from the report at which it was told to, with no further step."""
-    told: set[int] = set()
+    """Assert that a resized trial leaves at the report where it was told to, with no more steps."""
+    resizing: set[int] = set()
     for fact in world.facts:
         if isinstance(fact, facts.Halted) and fact.replicas is not None:
             assert world.checkpoints, f"trial {fact.trial} can't save, and was resized"
-            told.add(fact.trial)
+            resizing.add(fact.trial)
         elif isinstance(fact, facts.Reported):
-            assert fact.trial not in told, f"trial {fact.trial} trained on after its resize"
+            assert fact.trial not in resizing, f"trial {fact.trial} trained on after its resize"
         elif isinstance(fact, facts.Ended):
-            told.discard(fact.trial)
+            resizing.discard(fact.trial)
 
 
 def _check_recovery(live: Engine, rebuilt: Engine) -> None:
+    """Assert that an engine which replayed the record is in the same state as the live one."""
     assert to_json(rebuilt.sweep_state.trials) == to_json(live.sweep_state.trials)
     assert rebuilt.sweep_state.spending == live.sweep_state.spending
     assert +rebuilt.sweep_state.counts == +live.sweep_state.counts
@@ -201,15 +221,15 @@ def _check_recovery(live: Engine, rebuilt: Engine) -> None:
         assert not live.allocator.pool.held, "replicas were not given back"
         for part in ("timings", "outlook"):
             learned = (
-                getattr(each.allocator.policy, part, None)
-                for each in (live, rebuilt)
-                if each.allocator
+                getattr(engine.allocator.policy, part, None)
+                for engine in (live, rebuilt)
+                if engine.allocator
             )
             assert operator.eq(*map(_contents, learned)), f"the allocator's {part} were not rebuilt"
 
 
 def _contents(value: Any) -> object:
-    """Comparable by value, all the way down."""
+    """Convert an object and all that it holds to plain data, which can be compared by value."""
     if hasattr(value, "tolist"):
         return _contents(value.tolist())
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""What must hold of every search, whatever its space, its scheduler and its luck."""
+"""`check_searcher`, which simulates random sweeps and asserts what must hold of every search."""
 
 import math
 import random
@@ -42,18 +42,30 @@ _SPACES: list[tuple[dict[str, Any], list[str]]] = [
     ({"a": Int(1, 3), "b": ["p", "q"], "c": Int(0, 1, when={"b": "q"})}, ["a + c != 2"]),
     ({"only": 1}, []),
 ]
+"""The spaces to search, each with its constraints."""
 
 
 def check_searcher(search: object, seeds: Iterable[int] = range(50)) -> None:
-    """Runs a simulated sweep twice for each seed, and raises `AssertionError` at the first fault.
+    """Test a searcher on one simulated sweep for each seed. Each sweep is run twice.
 
     The sweeps vary in spaces, objectives, workers and schedulers. Their trials fail and report NaN,
-    and their workers and controllers are killed. Each must end, try only new configs that are in
-    the space and meet its constraints, use up its budget or else the space, and repeat exactly.
+    and their workers and controllers are killed. Each sweep must end, and use up its budget or else
+    its space. It must try only new configs that are in the space and meet the constraints. Both
+    runs must try the same configs.
 
     Args:
         search: Any value of the `search` option. An object is started many times.
-        seeds: One for each sweep. Any five in a row cover the spaces. A failure names its seed.
+        seeds: One seed for each sweep. Any five in a row cover all of the spaces.
+
+    Raises:
+        AssertionError: A sweep broke a rule. A note on the error names its seed.
+
+    Example:
+        ```python
+        from tunery.testing import check_searcher
+
+        check_searcher("tpe", seeds=range(5))
+        ```
     """
     for seed in seeds:
         try:
@@ -65,6 +77,7 @@ def check_searcher(search: object, seeds: Iterable[int] = range(50)) -> None:
 
 
 def _run(search: object, seed: int) -> list[Config]:
+    """Simulate and check the sweep of one seed, and return the configs that it tried."""
     rng = random.Random(seed)
     space, constraints = _SPACES[seed % len(_SPACES)]
     scheduler = rng.choice(["fifo", "auto", "asha", {"name": "asha", "promote": True}, "bohb"])
@@ -92,16 +105,18 @@ def _run(search: object, seed: int) -> list[Config]:
     return [trial.config for trial in sweep_state.trials]
 
 
-def _random_curve(trouble: float, max_steps: int) -> Curve:
+def _random_curve(fault_chance: float, max_steps: int) -> Curve:
+    """Return a curve function whose trials raise or turn NaN with the given chance."""
+
     def curve(config: Config) -> Iterator[tuple[float, Metrics]]:
-        own = random.Random(repr(config))
-        fate = own.choice(["nan", "raise"]) if own.random() < trouble else None
-        turn, level = own.randint(1, max_steps), round(own.random(), 1)
+        trial_rng = random.Random(repr(config))
+        fault = trial_rng.choice(["nan", "raise"]) if trial_rng.random() < fault_chance else None
+        fault_step, level = trial_rng.randint(1, max_steps), round(trial_rng.random(), 1)
         for step in range(1, max_steps + 1):
-            if step >= turn and fate == "raise":
+            if step >= fault_step and fault == "raise":
                 raise MemoryError
-            loss = math.nan if step >= turn and fate else level + 1 / step
-            yield own.choice([0.5, 1, 7]), {"loss": loss, "speed": own.random()}
+            loss = math.nan if step >= fault_step and fault else level + 1 / step
+            yield trial_rng.choice([0.5, 1, 7]), {"loss": loss, "speed": trial_rng.random()}
 
     return curve
 

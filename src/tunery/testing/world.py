@@ -1,4 +1,8 @@
-"""The real controller in virtual time, among faults: crashes, kills, and messages sent twice."""
+"""Runs the real controller on a simulated clock, with crashes, kills and repeated messages.
+
+`simulate_faults` is the public function. The checks in this package and Tunery's tests use `World`
+directly.
+"""
 
 import random
 from collections import defaultdict
@@ -30,6 +34,7 @@ MACHINE = Capacity(cpus=8, memory=2**34, devices=("2", "3", "6", "7"))
 _HOST = Capacity(cpus=4, memory=2**33, devices=("0", "1"))
 _MOST_HOSTS = 4
 _CHURN = 0.03
+"""The chance at each poll that a remote host joins or leaves."""
 
 _COMMIT = msgspec.json.Decoder(list[Fact])
 _MOST_CRASHES = 30
@@ -39,14 +44,25 @@ _RESTART_SECONDS = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class Faults:
-    """How likely each kind of trouble is, from 0 to 1."""
+    """The chance of each kind of fault in `simulate_faults`, from 0 to 1.
+
+    Example:
+        ```python
+        from tunery.testing import Faults
+
+        faults = Faults(crash=0.02, kill=0.02, echo=0.3)
+        ```
+    """
 
     crash: float = 0.0
-    """The controller dies just before, or just after, a commit. It does so at most 30 times."""
+    """The chance that the controller dies before a commit, and again after.
+
+    It dies at most 30 times.
+    """
     kill: float = 0.0
-    """A running trial is killed while the controller waits for news."""
+    """The chance that a running trial is killed, each time the controller waits for messages."""
     echo: float = 0.0
-    """Earlier messages arrive again, late, around a new one."""
+    """The chance that two earlier messages arrive again, before and after the new ones."""
 
 
 def simulate_faults(
@@ -57,20 +73,51 @@ def simulate_faults(
     checkpoints: bool = True,
     **options: Any,
 ) -> Sweep:
-    """As `tn.simulate`, on 8 CPUs and 4 GPUs, starting a new controller after each crash."""
+    """Simulate a sweep as `tn.simulate` does, but with faults.
+
+    The simulated machine has 8 CPUs and 4 GPUs. After each crash, a new controller resumes the
+    sweep from its record, which is kept in memory.
+
+    Args:
+        curve: A function that takes a config, and yields the seconds and the metrics of each step.
+        space: The search space.
+        faults: The chance of each kind of fault.
+        checkpoints: If false, the trials can't save checkpoints.
+        **options: The options of `tn.run`. The default `seed` is 0.
+
+    Returns:
+        The sweep, after it has ended.
+
+    Example:
+        ```python
+        import tunery as tn
+        from tunery.testing import Faults, simulate_faults
+
+
+        def curve(config):
+            for step in range(1, 10):
+                yield 1.0, {"loss": config["x"] + 1 / step}
+
+
+        space, faults = {"x": tn.Float(0, 1)}, Faults(crash=0.05)
+        sweep = simulate_faults(curve, space, faults, minimize="loss", max_steps=9, trials=10)
+        print(sweep.best.config)
+        ```
+    """
     world = World(curve, space, options, faults, checkpoints)
     world.run()
     return Sweep(world)
 
 
 class _Crash(BaseException):
-    pass
+    """The simulated death of a controller. No `except Exception` catches it."""
 
 
 class World:
-    """What outlasts a crash: the record and the checkpoints.
+    """One simulated sweep. It holds what outlasts a crash: the record and the checkpoints.
 
-    With `has_fleet`, small hosts come and go in the place of the one machine.
+    It serves as the controller's record, and as the source that a `Sweep` reads. With
+    `has_remote_hosts`, small hosts come and go instead of the one local machine.
     """
 
     folder = None
@@ -83,13 +130,14 @@ class World:
         options: Mapping[str, Any],
         faults: Faults = Faults(),
         checkpoints: bool = True,
-        has_fleet: bool = False,
+        has_remote_hosts: bool = False,
     ) -> None:
-        self.has_fleet = has_fleet
+        self.has_remote_hosts = has_remote_hosts
         self.curve, self.faults, self.checkpoints = curve, faults, checkpoints
         self._space, self._options = space, {"seed": 0, **options}
         self.rng = random.Random(self._options["seed"])
         self.saved: set[str] = set()
+        """The paths of the checkpoints that exist."""
         self.most_saved = 0
         self.crashes = 0
         self.facts: list[Fact] = []
@@ -97,13 +145,16 @@ class World:
         self._commits = 0
 
     def run(self, **changes: object) -> Engine:
-        """Runs controllers until one ends the sweep, and returns its engine."""
+        """Run controllers until one ends the sweep, and return its engine.
+
+        `changes` replaces options for this run, as when a user resumes with other options.
+        """
         plan = self._plan = Plan(self._space, Options.parse(self._options | changes), Path())
         self._spec, self.objects = plan.spec(Target("curve", "")), plan.space.objects
         retry_failed = plan.options.retry_failed
         while True:
             engine = self.recover()
-            executor = _WatchedExecutor(self, engine.sweep_state, plan)
+            executor = _FaultyExecutor(self, engine.sweep_state, plan)
             controller = Controller(engine, executor, self, executor)
             opened = Opened("", engine.sweep_state.epoch + 1, self._spec, "", "", self._commits)
             try:
@@ -117,7 +168,8 @@ class World:
                 return engine
 
     def recover(self) -> Engine:
-        hosts = None if self.has_fleet else {LOCAL: MACHINE}
+        """Return a new engine that has replayed the record."""
+        hosts = None if self.has_remote_hosts else {LOCAL: MACHINE}
         engine = self._plan.engine(self._spec, hosts, lambda: "")
         for fact in self.facts:
             engine.observe(fact)
@@ -152,8 +204,8 @@ class World:
         return self._memory.reports(trial)
 
 
-class _WatchedExecutor(SimulatedExecutor):
-    """Checks the controller's promises from the workers' side, and makes trouble."""
+class _FaultyExecutor(SimulatedExecutor):
+    """A simulated executor that injects faults, and checks the controller's orders."""
 
     def __init__(self, world: World, sweep_state: SweepState, plan: Plan) -> None:
         rules = rules_of(plan, None)
@@ -162,9 +214,9 @@ class _WatchedExecutor(SimulatedExecutor):
         self._world = world
         self._sweep_state = sweep_state
         self._running: dict[int, Start] = {}
-        self._heard: list[Envelope] = []
+        self._delivered: list[Envelope] = []
         self._demand = plan.demand
-        self._hosts = [] if world.has_fleet else [LOCAL]
+        self._hosts = [] if world.has_remote_hosts else [LOCAL]
         self._joined = 0
 
     def start(self, start: Start) -> None:
@@ -183,7 +235,7 @@ class _WatchedExecutor(SimulatedExecutor):
 
     def poll(self, timeout: float | None) -> Sequence[Envelope | HostEvent]:  # type: ignore[override]
         world = self._world
-        if world.has_fleet and (not self._running or world.rng.random() < _CHURN):
+        if world.has_remote_hosts and (not self._running or world.rng.random() < _CHURN):
             return [self._change_hosts()]
         if self._running and world.rng.random() < world.faults.kill:
             self.kill(world.rng.choice(sorted(self._running)))
@@ -192,12 +244,17 @@ class _WatchedExecutor(SimulatedExecutor):
         for envelope in envelopes:
             if isinstance(envelope.news, Finished):
                 del self._running[envelope.trial]
-        self._heard += envelopes
-        if self._heard and world.rng.random() < world.faults.echo:
-            envelopes = [world.rng.choice(self._heard), *envelopes, world.rng.choice(self._heard)]
+        self._delivered += envelopes
+        if self._delivered and world.rng.random() < world.faults.echo:
+            envelopes = [
+                world.rng.choice(self._delivered),
+                *envelopes,
+                world.rng.choice(self._delivered),
+            ]
         return envelopes
 
     def _change_hosts(self) -> HostEvent:
+        """Add or remove a host at random, and return the event."""
         rng = self._world.rng
         if len(self._hosts) <= rng.randrange(_MOST_HOSTS):
             self._joined += 1
@@ -210,6 +267,7 @@ class _WatchedExecutor(SimulatedExecutor):
         return Left(host, "its machine was taken away", grace)
 
     def _check_resources(self) -> None:
+        """Assert that the running trials use no more workers, CPUs or GPUs than there are."""
         workers, sizes = (
             self._sweep_state.spec.workers,
             [len(s.seats) for s in self._running.values()],
@@ -229,12 +287,12 @@ class _WatchedExecutor(SimulatedExecutor):
                 cpus[host] += start.cpus
                 for device in devices or ():
                     gpus[host, device] += min(1, allocation.gpus or 0)
-        if self._world.has_fleet or not workers:
-            assert max(cpus.values()) <= (_HOST if self._world.has_fleet else MACHINE).cpus
+        if self._world.has_remote_hosts or not workers:
+            assert max(cpus.values()) <= (_HOST if self._world.has_remote_hosts else MACHINE).cpus
         assert max(gpus.values(), default=0) <= 1, "a GPU is given out twice"
 
 
 def _speedup(config: Config, replicas: int, nodes: int) -> float:
-    """Some configs scale well, and some are slowed by more replicas."""
+    """Return how much faster replicas make a step. Some configs scale well, and some slow down."""
     friction = random.Random(repr(config)).choice([0, 0.1, 0.6])
     return replicas / (1 + friction * nodes * replicas * (replicas - 1))
