@@ -93,7 +93,7 @@ def _rescale(optimizer: Any, schedulers: list[Any], old: float, new: float) -> N
             return [scaled(each) for each in rate]
         # In this order `old` becomes exactly `new`.
         value = float(rate) / old * new
-        return rate.launched_job().fill_(value) if _is_tensor(rate) else value
+        return rate.clone().fill_(value) if _is_tensor(rate) else value
 
     holders: list[tuple[dict[str, Any], tuple[str, ...]]]
     holders = [(group, _GROUP_RATES) for group in optimizer.param_groups]
@@ -316,7 +316,7 @@ class AdaptiveBatches(Batches):
         for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
             if parameter in self._earlier:
                 self._changes.append(_square(gradient - self._earlier[parameter]))
-            self._earlier[parameter] = gradient.launched_job()
+            self._earlier[parameter] = gradient.clone()
         return super()._reduce(bucket)
 
     def _note_mean(self, reduced: Any) -> Any:
