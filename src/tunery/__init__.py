@@ -1,6 +1,17 @@
 """Hyperparameter search that spends little compute and never loses work.
 
-The names in `__all__` are the public interface. The modules beneath are private.
+Give `tn.run` a training function and a search space, and it returns the results as a `Sweep`:
+
+```python
+import tunery as tn
+
+space = {"x": tn.Float(-10, 10)}
+sweep = tn.run(lambda config: (config["x"] - 2) ** 2, space, minimize="loss", trials=20)
+print(sweep.best.config, sweep.best.score)
+```
+
+Start with `help(tn.run)`. The names in `__all__` are the public interface of this module. The
+manual's page on compatibility lists the submodules that are public too.
 """
 
 from importlib import import_module
@@ -56,7 +67,7 @@ __all__ = [
 ]
 
 # Each name loads its module when first used, so a training script pays only for the calls it makes.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "callbacks.base": ("Callback",),
     "api.client": ("Client",),
     "api.entry": ("load", "run", "simulate", "start"),
@@ -75,9 +86,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                value = globals()[name] = getattr(import_module(f"tunery.{home}"), name)
+                value = globals()[name] = getattr(import_module(f"tunery.{module}"), name)
                 return value
         raise AttributeError(f"module 'tunery' has no attribute {name!r}")
 

@@ -1,3 +1,5 @@
+"""Sweeps from `tn.start`: steering, waiting, signals, timeouts and folders that disappear."""
+
 import asyncio
 import os
 import signal

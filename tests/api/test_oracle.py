@@ -1,3 +1,5 @@
+"""`tn.Oracle`: asking and telling, stopping early, resuming after a crash, and bad calls."""
+
 import gc
 import math
 import pickle
@@ -58,7 +60,7 @@ def test_a_used_up_space_ends_the_sweep(make):
     assert oracle.ask() is None
 
 
-def test_workers_limit_what_is_out(make):
+def test_workers_limit_the_outstanding_trials(make):
     oracle = make(workers=2)
     first, second = oracle.ask("a"), oracle.ask("b")
     assert oracle.ask("c") is None
@@ -71,7 +73,7 @@ def test_workers_limit_what_is_out(make):
     assert oracle.ask("a").id == 3
 
 
-def test_threads_share_it(make):
+def test_threads_can_share_an_oracle(make):
     oracle = make(trials=60)
 
     def work(name):
@@ -125,7 +127,7 @@ def test_retries_come_first_and_failures_stay_failed(make):
     assert statuses(tn.load("sweep"))[0] == "pending"
 
 
-def test_it_gives_up_when_the_first_trials_fail(make):
+def test_an_oracle_gives_up_when_the_first_trials_fail(make):
     oracle = make(abort_after=2)
     for _ in range(2):
         oracle.fail(oracle.ask().id, "no data")
@@ -173,7 +175,7 @@ def test_of_a_trial_handed_out_twice_the_first_result_counts(make, monkeypatch):
     assert [trial.score for trial in oracle.sweep.trials] == [9]
 
 
-def test_kill_9(make, project):
+def test_outstanding_trials_survive_kill_9(make, project):
     script = """
         import time, tunery as tn
         oracle = tn.Oracle({"x": tn.Float(0, 1)}, minimize="loss", search="random", path="sweep")
@@ -253,7 +255,7 @@ def test_ctrl_c_waits_for_the_commit(make):
     assert tn.load("sweep").best.score == 0.5
 
 
-def test_a_commit_that_fails_is_not_built_on(make, monkeypatch):
+def test_an_oracle_refuses_calls_after_a_failed_commit(make, monkeypatch):
     def refuse(self, facts):
         raise OSError("disk full")
 

@@ -20,7 +20,9 @@ def curve(config):
     return [(1, {"loss": config["x"] + 1 / step}) for step in range(1, 10)]
 
 
-class Diary:
+class EventRecorder:
+    """A callback that records every event."""
+
     def __init__(self):
         self.events = []
 
@@ -44,17 +46,20 @@ class Diary:
 
 
 def test_each_trial_starts_reports_and_ends_once_however_it_pauses():
-    diary = Diary()
-    sweep = tn.simulate(curve, SPACE, trials=12, callbacks=[diary], **PAUSING)
-    assert (diary.events[0], diary.events[-1]) == (("open", 0, None), ("close", 12, sweep.reason))
+    recorder = EventRecorder()
+    sweep = tn.simulate(curve, SPACE, trials=12, callbacks=[recorder], **PAUSING)
+    assert (recorder.events[0], recorder.events[-1]) == (
+        ("open", 0, None),
+        ("close", 12, sweep.reason),
+    )
     assert max(trial.attempts for trial in sweep.trials) > 1
     for trial in sweep.trials:
         reports = [("report", (entry["step"], entry["metrics"])) for entry in trial.history]
-        assert diary.of(trial.id) == [("start", "running"), *reports, ("end", trial.status)]
+        assert recorder.of(trial.id) == [("start", "running"), *reports, ("end", trial.status)]
 
 
 def test_trials_left_paused_end_with_the_sweep_and_start_again_when_it_goes_on(tmp_path):
-    first, second = Diary(), Diary()
+    first, second = EventRecorder(), EventRecorder()
     options = {**PAUSING, "trials": 12, "path": tmp_path}
     early = tn.simulate(curve, SPACE, timeout=3, callbacks=first, **options).trials
     assert {first.of(trial.id)[-1] for trial in early if trial.attempts} == {("end", "stopped")}
@@ -66,7 +71,7 @@ def test_trials_left_paused_end_with_the_sweep_and_start_again_when_it_goes_on(t
     assert [second.of(best)[end][0] for end in (0, -1)] == ["start", "end"]
 
 
-def test_a_slow_one_holds_up_only_the_return_and_sees_the_past(project):
+def test_a_slow_callback_delays_only_the_return_and_sees_the_earlier_state(project):
     seen = []
 
     class Slow(tn.Callback):
@@ -86,7 +91,7 @@ def test_a_slow_one_holds_up_only_the_return_and_sees_the_past(project):
     assert seen == [(1, "running", 1), (1, "running", 2), (2, "running", 1), (2, "running", 2)]
 
 
-def test_one_that_raises_is_reported_once_without_secrets(capsys, monkeypatch):
+def test_a_callback_that_raises_is_reported_once_without_secrets(capsys, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "swordfish-1")
 
     class Broken:
@@ -95,7 +100,7 @@ def test_one_that_raises_is_reported_once_without_secrets(capsys, monkeypatch):
             trial.config.clear()
             raise SystemExit("no swordfish-1 at http://me:long-password@localhost/")
 
-    beside, alone = Diary(), Diary()
+    beside, alone = EventRecorder(), EventRecorder()
     tn.simulate(curve, SPACE, trials=5, callbacks=[Broken(), beside], **PAUSING)
     tn.simulate(curve, SPACE, trials=5, callbacks=[alone], **PAUSING)
     assert beside.events == alone.events
@@ -104,7 +109,7 @@ def test_one_that_raises_is_reported_once_without_secrets(capsys, monkeypatch):
     assert "no [hidden] at http://me:[hidden]@" in line
 
 
-def test_one_may_stop_the_sweep_that_it_listens_to(project):
+def test_a_callback_may_stop_its_own_sweep(project):
     live, refusals = [], []
 
     class Stopper:
@@ -123,7 +128,7 @@ def test_one_may_stop_the_sweep_that_it_listens_to(project):
     assert "has ended" in refusals[1]
 
 
-def test_ctrl_c_twice_gets_past_one_that_hangs(project):
+def test_ctrl_c_twice_gets_past_a_callback_that_hangs(project):
     script = """
         import pathlib, threading, tunery as tn
         class Hung:
@@ -142,7 +147,7 @@ def test_ctrl_c_twice_gets_past_one_that_hangs(project):
 
 
 def test_an_oracle_tells_of_trials_that_an_earlier_one_handed_out(project):
-    first, second = Diary(), Diary()
+    first, second = EventRecorder(), EventRecorder()
     options = {"minimize": "loss", "trials": 2, "search": "random", "path": "run"}
     with tn.Oracle(SPACE, callbacks=[first], **options) as oracle:
         oracle.ask(), oracle.ask()
@@ -159,9 +164,9 @@ def test_an_oracle_tells_of_trials_that_an_earlier_one_handed_out(project):
     assert (second.of(2)[-1], reader.best) == (("end", "failed"), 1)
 
 
-def test_what_is_not_committed_is_not_told(project, monkeypatch):
-    diary = Diary()
-    oracle = tn.Oracle(SPACE, minimize="loss", search="random", callbacks=[diary])
+def test_callbacks_get_no_event_that_was_not_committed(project, monkeypatch):
+    recorder = EventRecorder()
+    oracle = tn.Oracle(SPACE, minimize="loss", search="random", callbacks=[recorder])
     oracle.ask()
 
     def refuse(self, facts):
@@ -170,8 +175,8 @@ def test_what_is_not_committed_is_not_told(project, monkeypatch):
     monkeypatch.setattr("tunery.record.writer.RecordWriter.commit", refuse)
     with pytest.raises(tn.TuneryError, match="disk is full"):
         oracle.tell(1, 0.5)
-    assert diary.of(1) == [("start", "running"), ("end", "pending")]
-    assert diary.events[-1][0] == "close"
+    assert recorder.of(1) == [("start", "running"), ("end", "pending")]
+    assert recorder.events[-1][0] == "close"
 
 
 def test_a_backlog_waits_on_the_disk():
@@ -206,14 +211,16 @@ class Misshapen:
         ({"name": "mlflow", "experimnt": "x"}, "Did you mean 'experiment'"),
         ({"experiment": "x"}, "no `name`"),
         ({"name": "mlflow", "tracking_uri": "http://me:pw@localhost"}, "holds a password"),
-        (Diary, r"Diary\(\)"),
+        (EventRecorder, r"Diary\(\)"),
         (print, "no callback"),
         (Misspelt(), "Did you mean 'on_trial_end'"),
         (Misshapen(), r"def on_trial_report\(self, trial, metrics\)"),
         ("mlflow", r"pip install 'tunery\[mlflow\]'"),
     ],
 )
-def test_a_bad_one_is_refused_before_anything_is_written(project, monkeypatch, callback, message):
+def test_a_bad_callback_is_refused_before_anything_is_written(
+    project, monkeypatch, callback, message
+):
     monkeypatch.setattr("tunery.callbacks.dispatcher.find_spec", lambda name: None)
     with pytest.raises(tn.TuneryError, match=rf"callbacks\[0\].*{message}"):
         tn.run(tn.Command("true"), SPACE, callbacks=[callback])

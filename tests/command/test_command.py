@@ -1,3 +1,5 @@
+"""The arguments of `Command`, and how a string is split into words."""
+
 import dataclasses
 import pickle
 import shlex

@@ -1,3 +1,5 @@
+"""Checking and filling the placeholders of a command."""
+
 import pickle
 
 import pytest

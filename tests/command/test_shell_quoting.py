@@ -1,3 +1,5 @@
+"""Quoting values into commands that a shell runs."""
+
 import contextlib
 import pickle
 import subprocess
@@ -71,7 +73,7 @@ def test_any_value_arrives_whole_in_any_context(folder, value):
         ('[ -z "{m}" ] && show none; [ -d {m}/ ] || show absent', "<none><absent>"),
     ],
 )
-def test_leaving_out(script, expected, folder):
+def test_words_without_a_value_are_left_out(script, expected, folder):
     assert printed(script, {"v": 1}, folder) == expected
 
 

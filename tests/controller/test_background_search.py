@@ -30,9 +30,7 @@ class Model:
 @pytest.mark.parametrize(
     ("idle", "seconds", "source"), [(100, 0, "sobol"), (3, 0, "model"), (100, 3600, "model")]
 )
-def test_it_is_passed_over_only_when_many_have_been_idle_for_long(
-    monkeypatch, idle, seconds, source
-):
+def test_the_model_is_skipped_only_when_many_slots_stay_idle(monkeypatch, idle, seconds, source):
     monkeypatch.setattr(background, "_SECONDS_BEHIND", seconds)
     model = Model()
     proposer = background.BackgroundProposer(Proposer(model), lambda: None, lambda n: n <= idle)

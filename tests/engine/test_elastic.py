@@ -17,12 +17,12 @@ from tunery.testing.world import World
 ELASTIC = {"gpus": 1, "replicas": [1, 4]}
 
 
-def minutes(config):
-    """As many steps as the config says."""
+def one_minute_steps(config):
+    """Return a curve with as many steps as the config says, each of which takes a minute."""
     return [(60, {"loss": 1 / step}) for step in range(1, config["steps"] + 1)]
 
 
-def simulate(lengths, curve=minutes, **options):
+def simulate(lengths, curve=one_minute_steps, **options):
     defaults = {"workers": 4, "resources": ELASTIC, "scheduler": "fifo", "max_steps": max(lengths)}
     space = {"steps": lengths}
     return tn.simulate(curve, space, search="grid", minimize="loss", **defaults | options)
@@ -83,18 +83,18 @@ def test_a_trial_stays_on_one_node_once_two_have_proved_slow():
 
 def test_a_resize_waits_out_the_cool_down_and_must_repay_the_measured_restart():
     def resized_again_at(cost):
-        bench = Bench({"replicas": [1, 4]})
+        manual = ManualEngine({"replicas": [1, 4]})
         for host in (1, 2):
-            bench.join(host)
-        trial = bench.trial(1)
+            manual.join(host)
+        trial = manual.trial(1)
         while not trial.halt:
-            bench.step(trial)
-        bench.leave(trial)
+            manual.step(trial)
+        manual.leave(trial)
         for host in (3, 4):
-            bench.join(host)
-        bench.step(trial, cost + 30)
+            manual.join(host)
+        manual.step(trial, cost + 30)
         while not trial.halt and trial.step < 999:
-            bench.step(trial, 30)
+            manual.step(trial, 30)
         return trial.step if trial.halt else None
 
     assert resized_again_at(cost=1) == 4
@@ -130,19 +130,19 @@ def test_noisier_gradients_make_more_replicas_worth_having():
 @pytest.mark.parametrize(("noise_scale", "replicas"), [(1, 1), (1e6, 4)])
 def test_reported_noise_decides_whether_a_larger_batch_pays(noise_scale, replicas):
     """Doubling the batch halves an epoch, so only a larger batch makes use of more replicas."""
-    bench = Bench({"replicas": [1, 4]})
-    bench.join(1)
-    trial = bench.trial(1)
+    manual = ManualEngine({"replicas": [1, 4]})
+    manual.join(1)
+    trial = manual.trial(1)
     for batch, seconds in [(100, 60)] * 3 + [(200, 30)] * 3:
-        bench.step(trial, seconds, batch_size=batch, noise_scale=noise_scale)
+        manual.step(trial, seconds, batch_size=batch, noise_scale=noise_scale)
     for host in (2, 3, 4):
-        bench.join(host)
-    bench.step(trial, 30, batch_size=200, noise_scale=noise_scale)
+        manual.join(host)
+    manual.step(trial, 30, batch_size=200, noise_scale=noise_scale)
     assert (trial.halt.replicas if trial.halt else 1) == replicas
 
 
-class Bench:
-    """An engine whose hosts and workers the test plays."""
+class ManualEngine:
+    """An engine whose hosts and workers are driven by the test."""
 
     def __init__(self, resources, trials=1):
         options = {"minimize": "loss", "max_steps": 1000, "scheduler": "fifo", "search": "random"}
@@ -169,52 +169,52 @@ class Bench:
 
 
 def test_a_trial_grows_into_a_host_that_joins_unless_it_never_loads():
-    bench = Bench({"replicas": [1, 4]})
-    bench.join(1)
-    bench.join(2)
-    trial = bench.trial(1)
+    manual = ManualEngine({"replicas": [1, 4]})
+    manual.join(1)
+    manual.join(2)
+    trial = manual.trial(1)
     for _ in range(3):
-        bench.step(trial, loads=False)
+        manual.step(trial, loads=False)
     assert trial.halt is None
-    bench.step(trial)
+    manual.step(trial)
     assert (trial.halt.outcome, trial.halt.replicas) == ("interrupted", 2)
     assert trial.halt.reason == "resized from 1 to 2 replicas"
-    bench.leave(trial)
+    manual.leave(trial)
     assert (trial.replicas, trial.step, trial.failures) == (2, 4, 0)
-    assert bench.engine.capacity_request().count == 4
+    assert manual.engine.capacity_request().count == 4
 
 
 def test_trials_take_turns_on_the_host_that_is_left():
-    bench = Bench({"replicas": [1, 4]}, trials=2)
-    bench.join(1)
-    bench.join(2)
-    bench.engine.handle_event(facts.Left("2", "it was taken away"))
-    bench.engine.end(bench.trial(2), AttemptExit("killed", "its host has gone"))
+    manual = ManualEngine({"replicas": [1, 4]}, trials=2)
+    manual.join(1)
+    manual.join(2)
+    manual.engine.handle_event(facts.Left("2", "it was taken away"))
+    manual.engine.end(manual.trial(2), AttemptExit("killed", "its host has gone"))
     steps = Counter()
     for _ in range(100):
-        (trial,) = bench.engine.sweep_state.running.values()
-        bench.step(trial)
+        (trial,) = manual.engine.sweep_state.running.values()
+        manual.step(trial)
         steps[trial.id] += 1
         if trial.halt:
-            bench.leave(trial)
+            manual.leave(trial)
     assert steps == {1: 50, 2: 50}
-    assert bench.trial(2).attempts <= 7
+    assert manual.trial(2).attempts <= 7
 
 
 def test_a_trial_that_breaks_as_it_saves_fails_and_is_not_resized_for_ever():
-    bench = Bench({"replicas": [1, 2], "allocate": lambda trial, room: room})
-    bench.join(1)
-    bench.join(2)
-    bench.step(trial := bench.trial(1))
+    manual = ManualEngine({"replicas": [1, 2], "allocate": lambda trial, room: room})
+    manual.join(1)
+    manual.join(2)
+    manual.step(trial := manual.trial(1))
     assert trial.is_resizing
-    bench.engine.end(trial, AttemptExit("failed", "its state can't be pickled"))
+    manual.engine.end(trial, AttemptExit("failed", "its state can't be pickled"))
     assert (trial.status, trial.reason) == ("failed", "its state can't be pickled")
 
 
 def test_a_resize_that_a_crash_cut_short_keeps_to_an_edited_range():
     options = {"minimize": "loss", "scheduler": "fifo", "max_steps": 4}
     options["resources"] = ELASTIC | {"allocate": lambda trial, room: 1 if trial.step else 2}
-    world = World(minutes, {"steps": [4]}, options)
+    world = World(one_minute_steps, {"steps": [4]}, options)
     world.run()
     resize = next(at for at, fact in enumerate(world.facts) if isinstance(fact, facts.Halted))
     del world.facts[resize + 1 :]
@@ -243,7 +243,7 @@ def test_an_own_function_resizes_at_the_step_that_it_names(tmp_path):
             {"resources": ELASTIC | {"allocate": lambda trial, room: 1 // (trial.step - 1)}},
             "the `allocate` function raised ZeroDivisionError",
         ),
-        ({"resources": {"replicas": [4, 1]}}, "no range"),
+        ({"resources": {"replicas": [4, 1]}}, "not a range"),
         ({"speedup": lambda replicas: replicas}, "config, replicas and nodes"),
         ({"speedup": lambda config, replicas, nodes: 0}, "above 0"),
         ({"gpus_per_node": 0}, "whole number"),

@@ -1,4 +1,4 @@
-"""Budgets, retries, resources and scores: what the engine sees to under any scheduler."""
+"""Budgets, retries, resources and scores, which the engine enforces under any scheduler."""
 
 import math
 from collections import Counter
@@ -80,7 +80,7 @@ def test_quick_failures_do_not_abort_a_sweep_whose_first_trial_is_still_running(
     assert (len(sweep.trials), sweep.best.id) == (20, 1)
 
 
-def test_a_missing_objective_names_the_near_miss():
+def test_a_missing_objective_suggests_the_nearest_metric():
     with pytest.raises(tn.TuneryError, match=r"only: val_los\. Did you mean 'val_los'"):
         tn.simulate(lambda _: [(1, {"val_los": 1})], {}, minimize="val_loss")
 

@@ -1,3 +1,5 @@
+"""Where the configs of a sweep come from: the searcher, `initial` and `warm_start`."""
+
 import itertools
 
 import pytest

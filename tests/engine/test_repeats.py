@@ -1,3 +1,5 @@
+"""The `repeats` option, under which a config is judged by the mean of its runs."""
+
 from collections import Counter
 
 import pytest
@@ -12,8 +14,8 @@ OPTIONS = {"minimize": "loss", "search": "grid", "repeats": 3, "workers": 1}
 RUNS = {"lucky": [0, 9, 9], "steady": [3, 2, 1], "flaky": [0, None, 0], "poor": [7, 7, 7]}
 
 
-def playing(runs):
-    """Each run of a config gives the next of its results. None is a failure."""
+def curve_and_space(runs):
+    """Return a curve that gives each config's results in turn, and its space. None fails a run."""
     left = {name: iter(results) for name, results in runs.items()}
 
     def curve(config):
@@ -26,7 +28,7 @@ def playing(runs):
 
 
 def sweep_of(runs, **options):
-    return tn.simulate(*playing(runs), **OPTIONS | options)
+    return tn.simulate(*curve_and_space(runs), **OPTIONS | options)
 
 
 def by_x(config):
@@ -49,7 +51,7 @@ def test_the_front_is_of_means():
 
 @pytest.mark.parametrize(("keep", "ids"), [(1, [4]), (3, [4, 5, 6]), (4, [1, 4, 5, 6])])
 def test_keep_goes_by_the_mean(keep, ids):
-    sweep_state = World(*playing(RUNS), OPTIONS | {"keep": keep}).run().sweep_state
+    sweep_state = World(*curve_and_space(RUNS), OPTIONS | {"keep": keep}).run().sweep_state
     assert [trial.id for trial in sweep_state.trials if trial.held] == ids
 
 

@@ -1,3 +1,5 @@
+"""Sweeps with several objectives: the Pareto front, scheduling, and kept checkpoints."""
+
 import math
 
 import pytest
@@ -51,14 +53,14 @@ def test_the_score_mode_applies_to_each(mode, scores):
     assert list(best.scores.values()) == scores
 
 
-def test_searchers_hear_the_later_scores_at_rungs_and_at_the_end():
+def test_searchers_observe_the_later_scores_at_rungs_and_at_the_end():
     world = World(flat, {"at": [[1, 2]]}, BOTH | {"scheduler": "asha", "max_steps": 9})
     world.run()
     told = [fact for fact in world.facts if isinstance(fact, facts.Reached | facts.Ended)]
     assert [fact.others for fact in told] == [(2,)] * 3
 
 
-def test_a_trial_without_a_later_objective_fails_with_the_near_miss():
+def test_a_trial_without_a_later_objective_fails_and_suggests_the_nearest_metric():
     with pytest.raises(tn.TuneryError, match=r"never gave 'costs'.*Did you mean 'cost'"):
         in_order([[1, 2]], minimize=["loss", "costs"])
 

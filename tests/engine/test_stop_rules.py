@@ -1,3 +1,5 @@
+"""The `stop` option: targets, plateaus and the user's own function."""
+
 import pytest
 
 import tunery as tn

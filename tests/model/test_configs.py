@@ -1,3 +1,5 @@
+"""Flattening, comparing and copying configs."""
+
 import json
 
 from hypothesis import given

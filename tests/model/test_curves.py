@@ -1,3 +1,5 @@
+"""The score of a `Curve` as steps are added, replaced and rewound."""
+
 from random import Random
 
 import pytest

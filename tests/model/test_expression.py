@@ -1,3 +1,5 @@
+"""Parsing and evaluating expressions over a config."""
+
 import pickle
 import re
 from contextlib import suppress
@@ -93,7 +95,7 @@ def test_what_is_outside_the_language_is_refused(text, message):
         ("(-a) ** 0.5", "not a real number"),
     ],
 )
-def test_faults_name_the_expression_and_its_values(text, message):
+def test_errors_name_the_expression_and_its_values(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         Expression(text).evaluate(VALUES)
 
@@ -112,7 +114,7 @@ def test_faults_name_the_expression_and_its_values(text, message):
         ),
     )
 )
-def test_the_only_fault_is_an_input_error(text):
+def test_the_only_exception_is_an_input_error(text):
     with suppress(InputError):
         Expression(text).evaluate(VALUES)
 

@@ -1,3 +1,5 @@
+"""Parsing and formatting durations, sizes and counts."""
+
 import pytest
 
 from tunery.model.errors import InputError
@@ -13,7 +15,7 @@ def test_durations(given, seconds):
 
 
 @pytest.mark.parametrize("given", [0, -1, True, "", "m", "1,5h", "2 weeks", "1:30", float("nan")])
-def test_what_is_no_duration(given):
+def test_an_invalid_duration_is_refused(given):
     with pytest.raises(InputError, match="90s, 10m or 2h"):
         parse_duration(given)
 

@@ -19,7 +19,7 @@ def sweep(tmp_path):
     return tn.simulate(lambda config: [(1, {"loss": len(config)})], space, **options)
 
 
-def test_it_is_absent_from_every_table(sweep, capsys):
+def test_an_inactive_parameter_is_absent_from_every_table(sweep, capsys):
     def shown(form):
         assert main(["trials", str(sweep.path), "--format", form]) == 0
         return capsys.readouterr().out
@@ -33,6 +33,6 @@ def test_it_is_absent_from_every_table(sweep, capsys):
     assert ["momentum" in trial._repr_html_() for trial in sweep.trials] == [False, True]
 
 
-def test_it_is_absent_from_what_the_plots_are_drawn_from(sweep):
+def test_an_inactive_parameter_is_absent_from_the_plot_data(sweep):
     rows = changes_of(SweepRegistry(sweep.path).get())["trials"]
     assert ["momentum" in row["values"] for row in rows] == [False, True]

@@ -125,7 +125,7 @@ def test_a_child_of_a_population_is_trained_on_its_schedule(project):
     assert again(project, child.id).score == child.score
 
 
-def test_there_is_none_where_the_target_has_no_name(project):
+def test_there_is_no_command_for_a_target_without_a_name(project):
     tn.run(lambda config: 1, {"x": 1}, path="lambda", quiet=True)
     tn.run("builtins:len", {"x": [int]}, path="classes", quiet=True)
     tn.run("builtins:len", {"x": 1}, path="module", quiet=True)

@@ -93,7 +93,7 @@ def test_kill_9_at_random_moments_loses_and_repeats_nothing(project):
     assert len(list(project.folder.glob("sweep/trials/*/checkpoints/*"))) == 3
 
 
-def test_five_asked_and_killed_in_the_fourth_makes_five_in_all(project):
+def test_a_sweep_killed_in_the_fourth_of_five_trials_ends_with_five(project):
     project.write(
         "sweep.py",
         """

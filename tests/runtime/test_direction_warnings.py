@@ -1,3 +1,5 @@
+"""The warning for an objective whose name suggests the opposite goal, such as maximizing a loss."""
+
 import pytest
 
 from tunery.model.spec import Objective
@@ -20,6 +22,6 @@ from tunery.runtime.plan import direction_warning
         ("損失", []),
     ],
 )
-def test_only_a_name_that_plainly_means_the_other_goal_is_doubted(metric, doubted):
+def test_only_a_name_that_plainly_means_the_other_goal_gets_a_warning(metric, doubted):
     goals = ("minimize", "maximize")
     assert [goal for goal in goals if direction_warning(Objective(metric, goal))] == doubted

@@ -33,7 +33,7 @@ def kept(sweep):
     return [trial.id for trial in sweep.trials if trial.checkpoint and trial.checkpoint.is_dir()]
 
 
-def test_a_keep_that_is_left_out_is_the_earlier_runs(project):
+def test_keep_defaults_to_the_value_of_the_previous_run(project):
     run(4, keep="all")
     assert kept(run(8)) == [1, 2, 3, 4, 5, 6, 7, 8]
 

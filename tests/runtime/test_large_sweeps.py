@@ -1,4 +1,4 @@
-"""What must not grow with a sweep. Work is counted, never timed, and compared at two sizes."""
+"""The controller's cost per trial must not grow with the sweep. Work is counted, never timed."""
 
 import math
 import sys

@@ -75,10 +75,12 @@ def steps_of(trial):
     return [entry["step"] for entry in trial.history]
 
 
-def lived(trial, sweep):
-    """The past that the record gives a trial, back through its donors."""
+def recorded_past(trial, sweep):
+    """Return the training history that the record gives a trial, including its donors' steps."""
     own = steps_of(trial)
-    inherited = lived(sweep.trials[trial.parent - 1], sweep)[: own[0] - 1] if trial.parent else []
+    inherited = (
+        recorded_past(sweep.trials[trial.parent - 1], sweep)[: own[0] - 1] if trial.parent else []
+    )
     return inherited + [trial.config["x"]] * len(own)
 
 
@@ -96,13 +98,13 @@ def completed(sweep):
 
 
 def assert_sound(sweep, project):
-    """Some trial resumed, and each that finished holds exactly the past that is on record."""
+    """Assert that some trial resumed, and that each finished one has the history on record."""
     assert set(project.lines("starts")) > {"0"}
     assert {trial.status for trial in sweep.trials} <= {"completed", "stopped"}
     assert all(trial.reason for trial in sweep.trials if trial.status == "stopped")
     assert completed(sweep)
     for trial in completed(sweep):
-        assert (trial.step, past_of(trial)) == (9, lived(trial, sweep))
+        assert (trial.step, past_of(trial)) == (9, recorded_past(trial, sweep))
 
 
 @pytest.fixture(params=["state", "save", "script"])
@@ -288,7 +290,7 @@ def test_each_of_three_short_allocations_makes_progress(project, allocation, sch
         sweep = allocation(scheduler, ration)
         assert_no_step_ran_twice(sweep, project)
     assert len(completed(sweep)) >= 5
-    assert all(past_of(trial) == lived(trial, sweep) for trial in completed(sweep))
+    assert all(past_of(trial) == recorded_past(trial, sweep) for trial in completed(sweep))
 
 
 # tunery clean
@@ -310,7 +312,7 @@ def test_clean_keeps_the_best_and_the_sweep_can_be_extended(project, flags, kept
 
     extended = run(with_state, scheduler="fifo", trials=5)
     assert (len(completed(extended)), len(project.lines("starts"))) == (5, 5)
-    assert past_of(extended.best) == lived(extended.best, extended)
+    assert past_of(extended.best) == recorded_past(extended.best, extended)
 
 
 def test_clean_spares_what_unfinished_trials_need(project, allocation):
@@ -322,7 +324,7 @@ def test_clean_spares_what_unfinished_trials_need(project, allocation):
 
     sweep = allocation(synch)
     assert_no_step_ran_twice(sweep, project)
-    assert all(past_of(trial) == lived(trial, sweep) for trial in completed(sweep))
+    assert all(past_of(trial) == recorded_past(trial, sweep) for trial in completed(sweep))
 
 
 def test_clean_refuses_a_live_sweep(project):

@@ -1,3 +1,5 @@
+"""Running a sweep again on the same `path`, with the same or changed code, space and options."""
+
 import shutil
 
 import pytest
@@ -130,7 +132,7 @@ def test_edited_code_never_mixes_with_old_results_unnoticed(project):
     assert [trial.score for trial in tn.load("sweep/earlier/1").trials] == [1, -2, -3]
 
 
-def test_with_no_score_yet_the_mended_code_just_runs(project):
+def test_with_no_score_yet_the_fixed_code_just_runs(project):
     write_train(project, "config['y']")
     with pytest.raises(tn.TuneryError, match="KeyError: 'y'"):
         run()
@@ -140,7 +142,7 @@ def test_with_no_score_yet_the_mended_code_just_runs(project):
     ]
 
 
-def test_with_no_score_yet_a_mended_objective_or_space_just_runs(project):
+def test_with_no_score_yet_a_fixed_objective_or_space_just_runs(project):
     write_train(project, "{'loss': 1 / config['x']}")
     for options in ({"minimize": "los"}, {"space": {"x": [0]}}):
         with pytest.raises(tn.TuneryError, match="no trial succeeded"):
@@ -196,7 +198,7 @@ def test_a_loaded_sweep_sees_a_later_extension(tmp_path):
     assert len(loaded.trials) == 3
 
 
-def test_code_that_gave_only_nan_can_be_mended(project, capfd):
+def test_code_that_gave_only_nan_can_be_fixed(project, capfd):
     write_train(project, "float('nan')")
     assert run().best is None
     assert capfd.readouterr().err == "No trial has a score: loss was always NaN.\n"

@@ -104,8 +104,8 @@ def result_of(job, status=0):
     return json.loads(out) if status == 0 else err
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM])
-def test_a_first_job_that_is_started_again_loses_no_finished_trial(launch, project, blow):
+@pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGTERM])
+def test_a_first_job_that_is_started_again_loses_no_finished_trial(launch, project, stop_signal):
     launch.allow(3)
     options = {"path": "runs/mlp", "fresh": True}
     helper, chief = launch.job(1, **options), launch.job(0, **options)
@@ -114,8 +114,8 @@ def test_a_first_job_that_is_started_again_loses_no_finished_trial(launch, proje
     wait_until(lambda: [t.status for t in outside.trials[:3]] == ["completed"] * 3)
     assert (outside.reason, outside.is_chief) == (None, False)
 
-    chief.send_signal(blow)
-    if blow == signal.SIGTERM:
+    chief.send_signal(stop_signal)
+    if stop_signal == signal.SIGTERM:
         launch.allow(5)
     chief.communicate()
     chief = launch.job(0, **options)
@@ -326,7 +326,7 @@ def test_an_oracle_serves_on_when_the_first_script_fails_with_a_trial_out(launch
     assert "ZeroDivisionError" in result_of(chief, 1)
 
 
-def test_a_place_with_no_sweep_is_named(project):
+def test_loading_a_location_with_no_sweep_names_the_location(project):
     with pytest.raises(tn.TuneryError, match=r"no sweep at memory://bucket/none\. Give"):
         tn.load("memory://bucket/none")
     with pytest.raises(tn.TuneryError, match="not a URL"):

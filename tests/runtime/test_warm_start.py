@@ -51,7 +51,7 @@ def test_trust_from_an_unrelated_sweep_is_soon_unlearned(tmp_path):
     assert sweep.best.score < 1 / 40 + 0.01
 
 
-def test_a_sweep_with_no_parameter_in_common_is_passed_over(tmp_path):
+def test_a_sweep_with_no_parameter_in_common_is_skipped(tmp_path):
     simulate(lambda config: [(1, {"loss": 0})], {"z": [1, 2]}, path=tmp_path)
     warm, cold = simulate(bowl(), trials=6, warm_start=tmp_path), simulate(bowl(), trials=6)
     assert [trial.config for trial in warm.trials] == [trial.config for trial in cold.trials]

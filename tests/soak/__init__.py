@@ -1,1 +1,1 @@
-"""Real sweeps among random faults, checked against evidence that is kept outside their record."""
+"""Real sweeps under random faults, checked against an event log kept outside their record."""

@@ -1,4 +1,4 @@
-"""Runs sweeps among random faults until so many processes have been killed: `make soak`."""
+"""Run sweeps under random faults until enough processes have been killed. This is `make soak`."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ from collections import Counter
 from itertools import count
 from pathlib import Path
 
-from soak.ordeal import Ordeal
+from soak.ordeal import FaultySweep
 
 # The disk that fills is a small tmpfs, mounted where only these processes see it.
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
@@ -28,21 +28,23 @@ def main():
     parser.add_argument("--seed", type=int, help="repeats the sweeps and the odds, not the timing")
     parser.add_argument("--only", type=int, metavar="N", help="run only the Nth sweep of the seed")
     parser.add_argument("--has-own-mounts", action="store_true", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if not given.has_own_mounts and _can_mount():
+    arguments = parser.parse_args()
+    if not arguments.has_own_mounts and _can_mount():
         again = [sys.executable, "-m", "soak", *sys.argv[1:], "--has-own-mounts"]
         os.execvp(OWN_MOUNTS[0], [*OWN_MOUNTS, *again])
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    seed = random.randrange(10**6) if given.seed is None else given.seed
+    seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     root, disk = Path(tempfile.mkdtemp(prefix="soak-")), None
-    if given.has_own_mounts:
+    if arguments.has_own_mounts:
         (disk := root / "disk").mkdir()
         subprocess.run([*MOUNT, disk], check=True)
     else:
         print("No disk will fill: that needs `unshare` and user namespaces.")
     print(f"Seed {seed}", flush=True)
-    failures = soak(root, disk, seed, given.kills, [given.only] if given.only else count(1))
+    failures = soak(
+        root, disk, seed, arguments.kills, [arguments.only] if arguments.only else count(1)
+    )
     if disk:
         subprocess.run(["umount", disk], check=True)
     if failures:
@@ -51,13 +53,13 @@ def main():
 
 
 def soak(root, disk, seed, kills, numbers):
-    """Returns how many sweeps failed."""
+    """Run the sweeps with these numbers, and return how many failed."""
     faults, statuses, killed, failures, sweeps = Counter(), Counter(), 0, 0, 0
     began = time.monotonic()
     for number in numbers:
-        ordeal = Ordeal(root / str(number), disk, seed, number)
+        sweep = FaultySweep(root / str(number), disk, seed, number)
         try:
-            trials = ordeal.run(most_kills=kills - killed)
+            trials = sweep.run(most_kills=kills - killed)
         except Exception:
             failures, verdict = failures + 1, f"FAILED\n{traceback.format_exc(limit=-1)}"
         else:
@@ -65,9 +67,9 @@ def soak(root, disk, seed, kills, numbers):
             excused = (f"\n    trial {t.id}: {t.reason}" for t in trials if t.status == "failed")
             verdict = "ok" + "".join(excused)
             shutil.rmtree(root / str(number))
-        faults, killed, sweeps = faults + ordeal.faults, killed + ordeal.kills, sweeps + 1
-        name = f"{ordeal.scheduler}, {ordeal.options['target']}"
-        print(f"{number:3} {name:28} {ordeal.faults.total():3} faults  {verdict}", flush=True)
+        faults, killed, sweeps = faults + sweep.faults, killed + sweep.kills, sweeps + 1
+        name = f"{sweep.scheduler}, {sweep.options['target']}"
+        print(f"{number:3} {name:28} {sweep.faults.total():3} faults  {verdict}", flush=True)
         # A sweep that can't even begin would otherwise be tried for ever.
         if killed >= kills or failures > kills // 10:
             break

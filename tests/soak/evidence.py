@@ -1,4 +1,4 @@
-"""What trials, callbacks and readers have testified to, and whether a sweep agrees with it."""
+"""The log of what trials, callbacks and readers observed, and the checks of a sweep against it."""
 
 import json
 import math
@@ -14,6 +14,8 @@ MOST_KILLS = 3
 
 
 class Evidence:
+    """A file of JSON events, to which all the processes of a sweep append."""
+
     def __init__(self, project):
         self._file = project / "evidence.jsonl"
         self._file.write_text("")
@@ -30,8 +32,8 @@ class Evidence:
         entries = map(json.loads, self._file.read_text().split("\n")[:-1])
         return [entry for entry in entries if entry["event"] in events]
 
-    def take_stock(self, folder):
-        """Adds what a reader sees while no controller runs. It must never be taken back."""
+    def log_recorded_state(self, folder):
+        """Log what a reader sees while no controller runs. Later runs must never undo it."""
         if not self.of("opened", "started"):
             return
         damaged = {entry["trial"] for entry in self.of("damaged")}
@@ -51,12 +53,13 @@ def owner_of(checkpoint):
 
 
 def past_of(trial):
+    """Return the values of `x` that the trial's checkpoint was trained with, one for each step."""
     files = list(trial.checkpoint.rglob("past.json"))
     return model.load(files[0].parent) if files else trial.restore()
 
 
 def check(evidence, folder, options):
-    """Of a sweep that has run to its end. Returns its trials."""
+    """Check an ended sweep against the evidence, and return its trials."""
     sweep = tn.load(folder)
     trials = list(sweep.trials)
     assert "budget" in sweep.reason or "population" in sweep.reason, sweep.reason
@@ -100,7 +103,7 @@ def _check_nothing_ran_again(evidence, trials, options):
 
 
 def _damage_to(trial, evidence):
-    """A child holds a checkpoint in the folder of some ancestor."""
+    """Return the damage that may affect a trial. A child's checkpoint may be in any ancestor."""
     return [e for e in evidence.of("damaged") if trial.parent or e["trial"] == trial.id]
 
 
@@ -121,7 +124,7 @@ def _check_trial(evidence, trial, max_steps):
 
 
 def _may_fail(trial, evidence):
-    """If it is killed time after time, or its files are taken from under a running attempt."""
+    """Return True if the trial was killed repeatedly, or lost files while it was running."""
     if "times in a row" in trial.reason:
         return len(evidence.of("killed")) >= MOST_KILLS
     starts = [entry for entry in evidence.of("started") if entry["trial"] == trial.id]

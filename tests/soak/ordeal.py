@@ -1,4 +1,4 @@
-"""One sweep, from its first controller to its end, and the faults that befall it."""
+"""Running one sweep to its end while injecting random faults: kills, full disks and lost files."""
 
 import errno
 import json
@@ -29,18 +29,18 @@ SCHEDULERS = {
     "default": {"trials": 24, "search": "auto"},
 }
 TARGETS = ["state", "save", "calls", "placeholders", "self-saved"]
-PATIENCE = 60
+STUCK_SECONDS = 60
 """Seconds without any evidence, after which a sweep is taken to be stuck."""
 MOST_EVIDENCE = 1_000_000
 
 
 def options_of(seed, number):
-    """Any 35 sweeps in a row pair each scheduler with each target."""
-    rng, place = random.Random(f"options {seed} {number}"), seed + number
-    scheduler = list(SCHEDULERS)[place % len(SCHEDULERS)]
+    """Return a scheduler's name and the options. Any 35 in a row pair each with each target."""
+    rng, position = random.Random(f"options {seed} {number}"), seed + number
+    scheduler = list(SCHEDULERS)[position % len(SCHEDULERS)]
     reuse = rng.random() < 0.2
     options = {
-        "target": TARGETS[place % len(TARGETS)],
+        "target": TARGETS[position % len(TARGETS)],
         "child": "none" if reuse else rng.choice(["attached", "detached"]),
         "reuse": reuse,
         "search": "random",
@@ -53,8 +53,11 @@ def options_of(seed, number):
     return scheduler, options | SCHEDULERS[scheduler]
 
 
-class Ordeal:
-    """`disk` is a small file system for the sweep's folder, or None if there is none to fill."""
+class FaultySweep:
+    """One sweep under random faults, whose controller is restarted until the sweep ends.
+
+    `disk` is a small file system for the sweep's folder, or None if there is none to fill.
+    """
 
     def __init__(self, folder, disk, seed, number):
         self.scheduler, self.options = options_of(seed, number)
@@ -76,13 +79,13 @@ class Ordeal:
         (project / "locks").mkdir()
         self._evidence = Evidence(project)
         self._controller = None
-        self._excuses, self._template_kills, self._opened = [], 0, 0
+        self._expected_errors, self._fork_server_kills, self._opened = [], 0, 0
 
     def run(self, most_kills):
-        """Returns the sweep's trials, or raises `AssertionError`."""
+        """Run the sweep and return its trials. Raise `AssertionError` if a check fails."""
         try:
             while not self._run_controller(most_kills):
-                self._evidence.take_stock(self._sweep)
+                self._evidence.log_recorded_state(self._sweep)
             return check(self._evidence, self._sweep, self.options)
         finally:
             _kill(self._project.processes())
@@ -92,8 +95,8 @@ class Ordeal:
                     shutil.move(folder, self._project.folder)
 
     def _run_controller(self, most_kills):
-        """Says whether it took the sweep to its end."""
-        self._excuses, self._template_kills = [], 0
+        """Run one controller under faults. Return True if it took the sweep to its end."""
+        self._expected_errors, self._fork_server_kills = [], 0
         self._opened = len(self._evidence.of("opened"))
         with (self._project / "controller.log").open("w") as log:
             self._controller = self._project.spawn("controller.py", stdout=log, stderr=log)
@@ -104,12 +107,12 @@ class Ordeal:
             self._let_run(1)
         while self._controller.poll() is None:
             if self.kills < most_kills:
-                self._strike()
+                self._inject_fault()
             self._let_run(self._rng.randrange(1200))
         return self._has_finished()
 
     def _let_run(self, progress):
-        """Until the evidence has grown by so many bytes, or the controller has left."""
+        """Wait until the evidence has grown by `progress` bytes, or the controller has exited."""
         assert self._evidence.size < MOST_EVIDENCE, "the sweep does not end"
         goal = self._evidence.size + progress
         _expect(
@@ -120,10 +123,12 @@ class Ordeal:
 
     def _has_finished(self):
         status = self._controller.returncode
-        said = (self._project / "controller.log").read_text()
-        assert "Traceback" not in said, said
-        is_excused = status == -signal.SIGKILL or any(text in said for text in self._excuses)
-        assert status == 0 or is_excused, f"the controller left with status {status}: {said}"
+        output = (self._project / "controller.log").read_text()
+        assert "Traceback" not in output, output
+        is_expected = status == -signal.SIGKILL or any(
+            text in output for text in self._expected_errors
+        )
+        assert status == 0 or is_expected, f"the controller left with status {status}: {output}"
         # The other times, the next controller meets the dying workers.
         if status != -signal.SIGKILL or self._rng.random() < 0.5:
             self._expect_no_process()
@@ -132,14 +137,14 @@ class Ordeal:
     def _expect_no_process(self):
         _expect(lambda: not self._project.processes(), "a process was left", timeout=15)
 
-    def _strike(self):
+    def _inject_fault(self):
         is_command = self.options["target"] not in ("state", "save")
         weights = {
             self._kill_controller: 5,
-            self._kill_template: 4,
+            self._kill_fork_server: 4,
             self._kill_worker: 8,
             # Nothing of Tunery's is then left that could end the children of a function.
-            self._kill_controller_and_template: is_command or self.options["child"] == "none",
+            self._kill_controller_and_fork_server: is_command or self.options["child"] == "none",
             self._fill_disk: self._disk is not None,
             self._tear_checkpoint: 1.5,
             self._remove_checkpoint: 1.5,
@@ -154,32 +159,32 @@ class Ordeal:
             self.faults[name] += 1
             self.kills += name.startswith("kill")
 
-    # Faults. Each says whether it found something to strike.
+    # Faults. Each returns True if it had an effect.
 
     def _kill_controller(self):
         self._controller.kill()
         return self._controller.wait() == -signal.SIGKILL
 
-    def _kill_template(self):
-        self._template_kills += 1
-        if self._template_kills >= MOST_KILLS:
-            self._excuses.append("workers can't be started")
-        return self._kill_one(self._family(generations=[1]))
+    def _kill_fork_server(self):
+        self._fork_server_kills += 1
+        if self._fork_server_kills >= MOST_KILLS:
+            self._expected_errors.append("workers can't be started")
+        return self._kill_one(self._descendants(generations=[1]))
 
     def _kill_worker(self):
-        """Or a command's program. Before the sweep opens, one is trying whether trials can load."""
+        """Kill a worker or a command's program. Before the sweep opens, that is the load check."""
         if not self._is_open:
-            self._excuses.append("can't load")
-        return self._kill_one(self._family(generations=[2, 3]))
+            self._expected_errors.append("can't load")
+        return self._kill_one(self._descendants(generations=[2, 3]))
 
-    def _kill_controller_and_template(self):
-        templates = self._family(generations=[1])
+    def _kill_controller_and_fork_server(self):
+        fork_servers = self._descendants(generations=[1])
         with suppress(psutil.NoSuchProcess):
-            for template in templates:
-                template.suspend()  # Or it would begin to clean up in between.
+            for fork_server in fork_servers:
+                fork_server.suspend()  # Or it would begin to clean up in between.
         self._controller.kill()
-        _kill(templates)
-        return self._controller.wait() == -signal.SIGKILL and bool(templates)
+        _kill(fork_servers)
+        return self._controller.wait() == -signal.SIGKILL and bool(fork_servers)
 
     def _kill_one(self, candidates):
         if not candidates:
@@ -195,7 +200,7 @@ class Ordeal:
         return True
 
     def _fill_disk(self):
-        self._excuses += [os.strerror(errno.ENOSPC), "disk is full", "disk I/O error"]
+        self._expected_errors += [os.strerror(errno.ENOSPC), "disk is full", "disk I/O error"]
         ballast = self._disk / "ballast"
         with ballast.open("wb", buffering=0) as file:
             # Again and again, since the sweep frees room as it removes checkpoints.
@@ -226,11 +231,11 @@ class Ordeal:
         try:
             # One of the newest, which a trial is likeliest to need.
             path = self._rng.choice(sorted(self._sweep.glob(pattern), key=os.path.getmtime)[-4:])
-            before = self._family(generations=[2, 3])
+            before = self._descendants(generations=[2, 3])
             harm(path)
         except (FileNotFoundError, IndexError):
             return False
-        pids = [process.pid for process in before + self._family(generations=[2, 3])]
+        pids = [process.pid for process in before + self._descendants(generations=[2, 3])]
         self._evidence.add("damaged", trial=int(path.relative_to(self._sweep).parts[1]), pids=pids)
         return True
 
@@ -247,7 +252,7 @@ class Ordeal:
         return True
 
     def _remove_sweep(self):
-        """The same call must then begin anew."""
+        """Delete the sweep's folder. The same call must then begin a new sweep."""
         if not self._is_open:
             return False
         self._remove(self._sweep)
@@ -258,7 +263,7 @@ class Ordeal:
         return True
 
     def _expect_halt(self):
-        self._excuses += ["moved or removed", "no longer in"]
+        self._expected_errors += ["moved or removed", "no longer in"]
         _expect(lambda: self._controller.poll() is not None, "it goes on without its folder")
         self._expect_no_process()
         assert not self._sweep.exists(), "the sweep's folder was made again, without its record"
@@ -272,8 +277,8 @@ class Ordeal:
     def _is_open(self):
         return len(self._evidence.of("opened")) > self._opened
 
-    def _family(self, generations):
-        """The controller's descendants: 1 is its template, 2 its workers, 3 their programs."""
+    def _descendants(self, generations):
+        """Return the controller's descendants: 1 is the fork server, 2 workers, 3 programs."""
         found = []
         with suppress(psutil.NoSuchProcess):
             members = [psutil.Process(self._controller.pid)]
@@ -303,7 +308,7 @@ def _kill(processes):
             process.kill()
 
 
-def _expect(condition, fault, timeout=PATIENCE):
+def _expect(condition, fault, timeout=STUCK_SECONDS):
     try:
         wait_until(condition, timeout)
     except AssertionError:

@@ -1,13 +1,13 @@
-"""A few kills of each of two sweeps, so that the long run stays in working order."""
+"""A short soak test, with a few kills in each of two sweeps, so that `make soak` keeps working."""
 
 import pytest
 
-from soak.ordeal import Ordeal
+from soak.ordeal import FaultySweep
 
 
 @pytest.mark.parametrize("number", [5, 23], ids=["pbt, a function", "hyperband, a command"])
 def test_a_sweep_comes_through_its_faults(tmp_path, number):
-    ordeal = Ordeal(tmp_path / "project", disk=None, seed=0, number=number)
-    trials = ordeal.run(most_kills=3)
-    assert ordeal.faults
+    sweep = FaultySweep(tmp_path / "project", disk=None, seed=0, number=number)
+    trials = sweep.run(most_kills=3)
+    assert sweep.faults
     assert any(trial.status == "completed" for trial in trials)

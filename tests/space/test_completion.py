@@ -1,3 +1,5 @@
+"""Completing a partial config with `Space.complete`."""
+
 import numpy as np
 import pytest
 from hypothesis import given

@@ -1,3 +1,5 @@
+"""The values that each kind of parameter draws, and their odds."""
+
 import math
 import statistics
 from collections import Counter

@@ -1,3 +1,5 @@
+"""Mapping values and configs back to coordinates, and scaling and reconciling them."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -66,7 +68,7 @@ def test_a_discrete_value_has_the_middle_of_its_cell(parameter):
         (Choice([0, 1]), True),
     ],
 )
-def test_a_stranger_has_no_share(parameter, value):
+def test_a_value_outside_the_domain_has_no_share(parameter, value):
     assert domain(parameter).share(value) is None
 
 

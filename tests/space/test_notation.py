@@ -1,3 +1,5 @@
+"""Converting a space between its Python form and the notation of sweep files."""
+
 import json
 from random import Random
 
@@ -36,7 +38,7 @@ def space_of(mapping):
 
 
 @pytest.mark.parametrize(("written", "parsed"), FORMS)
-def test_both_ways(written, parsed):
+def test_parsing_and_describing_are_inverses(written, parsed):
     assert parse_space({"x": written}) == {"x": parsed}
     assert space_of({"n": Int(1, 3), "x": parsed}).describe()["x"] == written
 

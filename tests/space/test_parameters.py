@@ -1,3 +1,5 @@
+"""The arguments of the parameter classes, and the errors for bad ones."""
+
 import enum
 import functools
 import pickle

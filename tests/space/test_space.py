@@ -1,3 +1,5 @@
+"""Compiling a space, with its groups, conditions, lists and constraints."""
+
 import json
 import pickle
 import subprocess
@@ -153,7 +155,7 @@ def test_constraints():
     assert not space.allows({"model": {"width": 1}})
 
 
-def test_a_fault_in_a_constraint_is_keyed():
+def test_an_error_in_evaluating_a_constraint_names_its_key():
     with pytest.raises(InputError, match=r"constraints\[1\]: '1 / a' .* a = 0"):
         Space({"a": [0, 1]}, ["a < 5", "1 / a"]).allows({"a": 0})
 
@@ -192,14 +194,14 @@ def test_a_fault_in_a_constraint_is_keyed():
         ({"n": Int(1, 10**9), "xs": Repeat(1, "n")}, "xs/times", "Shorten"),
     ],
 )
-def test_mistakes_are_keyed(mapping, place, message):
+def test_mistakes_name_their_key(mapping, place, message):
     with pytest.raises(InputError, match=message) as caught:
         Space(mapping)
     assert caught.value.key == ("space", *filter(None, place.split("/")))
 
 
 @pytest.mark.parametrize("constraint", ["b > 1", "a >", "1 > 2", lambda config: True])
-def test_mistakes_in_constraints_are_keyed(constraint):
+def test_mistakes_in_constraints_name_their_key(constraint):
     with pytest.raises(InputError) as caught:
         Space({"a": [1, 2]}, ["a > 0", constraint])
     assert caught.value.key == ("constraints", 1)

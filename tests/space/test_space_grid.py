@@ -1,3 +1,5 @@
+"""Listing and counting the configs of a grid."""
+
 from itertools import islice, product
 
 import pytest

@@ -86,6 +86,13 @@ def test_it_gives_what_the_command_line_does_in_the_shapes_that_it_describes(api
             jsonschema.validate(ended.call("GET", path), described | shape)
 
 
+@pytest.mark.parametrize(
+    "route", ["changes?", "glance?", "timeline?", "trials/1?", "curves?metric=loss&trial=1&step=0&"]
+)
+def test_the_pages_own_routes_are_served(api, route):
+    assert api.send("GET", f"/page/{route}sweep=ended").status == 200
+
+
 @pytest.mark.parametrize("status", ["", "completed", "stopped"])
 def test_pages_hold_each_trial_once(api, registry, status):
     path, cursor, ids = f"/trials?limit=4{status and f'&status={status}'}", "0", []

@@ -1,3 +1,5 @@
+"""The kinds of function that can be a target, and how their code reaches the workers."""
+
 import collections
 import functools
 import linecache

@@ -1,3 +1,5 @@
+"""What `tn.report`, `tn.steps` and the other in-trial calls do, inside and outside a sweep."""
+
 import json
 import math
 import random
@@ -86,7 +88,7 @@ def test_returned_values_and_numpy_scalars():
     assert json.dumps(trials[-1].metrics) == '{"loss": 3, "ok": true, "each": [0, 1], "name": "a"}'
 
 
-def test_each_mistake_fails_its_trial_with_the_mend():
+def test_each_mistake_fails_its_trial_with_the_fix():
     mistakes = {
         "must be a dict": lambda: tn.report(0.5),
         "must be one number": lambda: tn.report({"loss": "low"}),
@@ -147,7 +149,7 @@ def test_a_trial_that_the_scheduler_stops_runs_its_finally_block():
     assert last.step < 9
 
 
-def test_the_trial_knows_itself():
+def test_tn_trial_describes_the_running_trial():
     def train(config):
         trial = tn.trial()
         (trial.dir / "mine").write_text(str(trial.id))

@@ -1,3 +1,5 @@
+"""A trial whose process is killed resumes from its checkpoint, or fails with a clear reason."""
+
 import ctypes
 import os
 import random
@@ -100,7 +102,7 @@ def test_a_trial_resumes_from_the_folder_that_it_saved():
     assert (trial.attempts, trial.notes) == (2, {"loaded": "at 2", "state": None})
 
 
-def test_a_resumed_trial_that_ignores_its_checkpoint_fails_with_the_mend():
+def test_a_resumed_trial_that_ignores_its_checkpoint_fails_with_the_fix():
     def train(config):
         for step in tn.steps():
             if step == 2 and config["x"]:
@@ -114,9 +116,9 @@ def test_a_resumed_trial_that_ignores_its_checkpoint_fails_with_the_mend():
 
 
 @pytest.mark.parametrize(
-    ("restores", "mend"), [(False, "load it from tn.restore()"), (True, "needs in `state`")]
+    ("restores", "fix"), [(False, "load it from tn.restore()"), (True, "needs in `state`")]
 )
-def test_a_trial_that_resumes_after_its_loop_gives_no_false_score(restores, mend):
+def test_a_trial_that_resumes_after_its_loop_gives_no_false_score(restores, fix):
     def train(config):
         weight = (restores and tn.restore()) or 0
         for _ in tn.steps():
@@ -130,7 +132,7 @@ def test_a_trial_that_resumes_after_its_loop_gives_no_false_score(restores, mend
     trial = run(train, {"x": [0, 1]}, max_steps=2).trials[1]
 
     assert (trial.status, trial.attempts) == ("failed", 2)
-    assert mend in trial.reason
+    assert fix in trial.reason
 
 
 @pytest.mark.parametrize(
@@ -227,7 +229,7 @@ def test_a_trial_that_is_killed_every_time_fails_in_the_end():
 
 
 @pytest.mark.parametrize("fork", ["1", "0"])
-def test_the_sweep_outlives_its_template_and_no_trials_child_does(project, monkeypatch, fork):
+def test_the_sweep_outlives_its_fork_server_and_no_trials_child_does(project, monkeypatch, fork):
     monkeypatch.setenv("TUNERY_FORK", fork)
 
     def train(config):

@@ -1,3 +1,5 @@
+"""How local workers start: forking, preloaded libraries, reuse, CPUs and GPUs."""
+
 import os
 import sys
 from pathlib import Path
@@ -99,7 +101,7 @@ def test_trials_are_forked_only_where_that_is_safe(install, monkeypatch, fork, s
     assert [trial.score for trial in run(train, {"x": [1, 2]}).trials] == [is_warm, is_warm]
 
 
-def test_the_template_learns_what_libraries_import_lazily(install, monkeypatch):
+def test_the_fork_server_learns_what_libraries_import_lazily(install, monkeypatch):
     monkeypatch.delenv("TUNERY_FORK", raising=False)
     install("lazy")
     install("heavy", "def importer():\n    import lazy\n    return lazy.IMPORTER")
@@ -120,7 +122,7 @@ def test_a_library_that_crashes_on_import_is_refused(project, install):
         run("train.py:train")
 
 
-def test_a_template_that_cannot_start_says_why(project, install, monkeypatch):
+def test_a_fork_server_that_cannot_start_says_why(project, install, monkeypatch):
     monkeypatch.delenv("TUNERY_FORK", raising=False)
     install("faulty", "os.listdir = None")
     project.write("train.py", "import faulty")

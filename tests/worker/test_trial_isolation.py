@@ -1,3 +1,5 @@
+"""A trial's failures, state and child processes reach neither other trials nor the controller."""
+
 import atexit
 import ctypes
 import gc
@@ -211,7 +213,7 @@ def test_a_child_that_is_terminated_at_once_dies_and_its_trial_does_not():
     assert (trial.status, trial.attempts) == ("completed", 1)
 
 
-def test_a_forked_child_keeps_its_exit_status_and_does_not_speak_for_the_trial():
+def test_a_forked_child_keeps_its_exit_status_and_does_not_report_for_the_trial():
     def train(config):
         if not (pid := os.fork()):
             tn.report({"loss": 99})

@@ -1,4 +1,7 @@
-"""`tn.Oracle`: ask and tell, for people who run trials themselves."""
+"""`tn.Oracle`: ask and tell, for users who run trials themselves.
+
+This is only the public class. The rules of each call are in runtime/ask_tell.py.
+"""
 
 import os
 import sys
@@ -25,18 +28,38 @@ if TYPE_CHECKING:
     from tunery.runtime.shared_oracle import SharedOracle
 
 Result = Mapping[str, Any] | SupportsFloat | Sequence[SupportsFloat]
+"""A trial's result: a dict of metrics, the objective's value, or one value for each objective."""
 
 
 class Oracle:
-    """A sweep whose trials you run: `ask` for a config, and `tell` its result.
+    """A sweep whose trials you run yourself: `ask` for a config, and `tell` its result.
 
-    Each call is on the disk when it returns, and an Oracle on the same `path` goes on from there.
-    Any thread may call it. A call that raises `TuneryError` for bad input has changed nothing.
+    Use it to run trials in a lab, on your own queue, or in another framework's loop. Tunery chooses
+    the configs, says when to stop early, and keeps the results.
+
+    Each call is on disk when it returns, and a new Oracle on the same `path` resumes from there.
+    Any thread may call an Oracle, but only in the process that created it. A call that raises
+    `TuneryError` for bad input has changed nothing.
 
     Args:
-        space: As for `tn.run`.
-        options: As for `tn.run`, without those about processes and checkpoints. Any number of
-            trials may be out at once, unless `workers` is given.
+        space: The parameters by name, as for `tn.run`.
+        **options: The sweep's options, as for `tn.run`. `workers` limits how many trials may be
+            outstanding (handed out and not yet ended). By default there is no limit. Options about
+            processes and checkpoints are refused, and so are schedulers that pause trials.
+
+    Raises:
+        TuneryError: The input is wrong, or another process is using `path`.
+
+    Example:
+        ```python
+        import tunery as tn
+
+        space = {"x": tn.Float(-10, 10)}
+        with tn.Oracle(space, minimize="loss", trials=10, path="runs/asked") as oracle:
+            while trial := oracle.ask():
+                oracle.tell(trial.id, (trial.config["x"] - 2) ** 2)
+        print(oracle.sweep.best.config)
+        ```
     """
 
     def __init__(self, space: Mapping[str, Any], **options: "Unpack[SweepOptions]") -> None:
@@ -57,27 +80,33 @@ class Oracle:
             self._source = self._service = OracleSweep(plan, folder, _notify)
             is_chief = True
         self._sweep = Sweep(self._source, _OracleControl(self._source), is_chief)
-        self._calls = CheckedAskTell(self._service.call, parsed.objectives)
-        # When it is dropped, or else when the program exits.
+        self._ask_tell = CheckedAskTell(self._service.call, parsed.objectives)
+        # Close when the Oracle is garbage collected, or else when the program exits.
         weakref.finalize(self, self._service.close)
         if plan.warning:
             _notify(plan.warning)
 
     @property
     def sweep(self) -> Sweep:
-        """The results so far. It stays current, and can still be read after `close`."""
+        """The results so far. They stay up to date, and can still be read after `close`."""
         return self._sweep
 
     def ask(self, tuner_id: str | int | None = None) -> Trial | None:
-        """A trial to run. One `tuner_id` gets the same trial until that has ended.
+        """Return the next trial to run. This never waits for other trials.
 
-        None means that there is none to give now. If `sweep.reason` is None too, trials are still
-        out, and their ends may free a worker or lead to a retry. Otherwise the sweep is over.
+        Args:
+            tuner_id: A name or a whole number that identifies who is asking. The same id gets the
+                same trial until that trial has ended, even after a restart.
+
+        Returns:
+            The trial, with its `id` and `config`, or None if there is none to hand out now. If
+            `sweep.reason` is None too, ask again later: an outstanding trial may yet free a worker
+            or need a retry. Otherwise the sweep is over.
 
         Raises:
-            TuneryError: The sweep gave up, as after `abort_after` failures.
+            TuneryError: The sweep gave up, as it does after `abort_after` failures.
         """
-        trial_id = self._calls.ask(tuner_id)
+        trial_id = self._ask_tell.ask(tuner_id)
         with self._source.reading() as sweep_state:
             if sweep_state.closed and sweep_state.closed.ending in ("aborted", "refused"):
                 raise_if_failed(self._source)
@@ -88,25 +117,49 @@ class Oracle:
             )
 
     def report(self, id: int, metrics: Result, step: float | None = None) -> bool:
-        """Records a step, and says whether to go on. After False, the trial has ended.
+        """Record one step of a trial, and say if the trial should continue.
 
-        Without `step`, each report that holds the objective is the next one.
+        Args:
+            id: The trial's id.
+            metrics: A dict of metrics, or the objective's value.
+            step: The step's number. By default, each report that holds the objective is the next
+                step.
+
+        Returns:
+            True if the trial should continue. False if it has ended, so you should stop training.
+
+        Raises:
+            TuneryError: The id is unknown, the trial was told already, or the step goes back.
         """
-        return self._calls.report(id, metrics, step)
+        return self._ask_tell.report(id, metrics, step)
 
     def tell(self, id: int, metrics: Result | None = None) -> None:
-        """Completes a trial with its objective or a dict of metrics, or else with its reports.
+        """Complete a trial. If `report` has already ended it, do nothing.
 
-        For a trial that `report` has ended, this does nothing.
+        Args:
+            id: The trial's id.
+            metrics: The objective's value, or a dict of metrics. Leave it out to score the trial by
+                its reports.
+
+        Raises:
+            TuneryError: The id is unknown, the trial was told already, or an objective is missing.
         """
-        self._calls.tell(id, metrics)
+        self._ask_tell.tell(id, metrics)
 
     def fail(self, id: int, reason: str | BaseException) -> None:
-        """Ends a trial as failed. While it has `retries` left, it is handed out again."""
-        self._calls.fail(id, reason)
+        """End a trial as failed. If it has `retries` left, `ask` hands it out again.
+
+        Args:
+            id: The trial's id.
+            reason: A sentence, or the exception that the trial raised.
+        """
+        self._ask_tell.fail(id, reason)
 
     def close(self) -> None:
-        """Frees the folder. Trials that are out can be told to the next Oracle on its `path`."""
+        """Release the sweep's folder. Leaving a `with` block does the same.
+
+        You can tell the results of outstanding trials to the next Oracle on the same `path`.
+        """
         self._service.close()
 
     def __enter__(self) -> Self:

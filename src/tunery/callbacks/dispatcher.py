@@ -1,4 +1,7 @@
-"""Calls a sweep's callbacks in a thread of their own, once each event is committed."""
+"""Calling a sweep's callbacks in a thread of their own, once each event is committed.
+
+The controller only adds each commit to a queue, so a slow callback never delays a trial.
+"""
 
 import copy
 import os
@@ -22,21 +25,147 @@ from tunery.model.spec import Algorithm
 from tunery.record.schema import from_json, to_json
 
 _MOST_IN_MEMORY = 4 << 20
-_COMMIT: "msgspec.json.Decoder[list[Fact]]" = msgspec.json.Decoder(list[Fact])
-_PATIENCE = 5.0
-"""Seconds of waiting before the user is told what for."""
+"""Bytes of queued commits beyond which the queue moves to a temporary file."""
+_COMMIT_DECODER: "msgspec.json.Decoder[list[Fact]]" = msgspec.json.Decoder(list[Fact])
+_SECONDS_BEFORE_NOTICE = 5.0
+"""Seconds to wait for the callbacks before telling the user about the wait."""
 
-_GLANCE = 0.1
+_POLL_SECONDS = 0.1
 
 _LIBRARIES = {"tensorboard": "tensorboardX", "mlflow": "mlflow"}
+"""The module that each built-in logger needs."""
+
+
+class CallbackDispatcher:
+    """The thread that delivers a sweep's events to its callbacks.
+
+    Creating a dispatcher checks the callbacks and writes nothing. Then call `follow` and `begin` to
+    start it, and `close` and `wait` to finish.
+
+    Args:
+        callbacks: The user's objects, and the names and arguments of built-in loggers.
+        objects: The Python objects in the space, to put back into recorded configs.
+        directory: The directory that a logger's relative paths start from.
+        folder: The sweep's folder, or None for a simulation that has none.
+        notify: Shows a message to the user.
+    """
+
+    def __init__(
+        self,
+        callbacks: Sequence[object],
+        objects: Mapping[str, object],
+        directory: Path,
+        folder: Path | None,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._folder = folder
+        self._objects = objects
+        self._notify = notify
+        self._callbacks: list[object] = []
+        for index, callback in enumerate(callbacks):
+            with under("callbacks", index):
+                if isinstance(callback, Algorithm):
+                    callback = _make_logger(callback, directory, folder)
+                self._callbacks.append(callback)
+        self._have_raised: set[int] = set()
+        self._is_dismissed = False
+        self._queue = CommitQueue()
+        # A daemon, since a callback may never return.
+        self._thread = threading.Thread(target=self._run, name="tunery-callbacks", daemon=True)
+
+    def follow(
+        self, record: Record, sweep_state: SweepState, reports: Callable[[int], list[Reported]]
+    ) -> Record:
+        """Return a wrapper of `record` that also queues each commit for the callbacks.
+
+        `sweep_state` is the state before this run. `reports` reads a trial's recorded reports.
+        """
+        self._translator = EventTranslator(
+            copy.deepcopy(sweep_state), self._folder, self._objects, reports
+        )
+        for callback in self._callbacks:
+            if isinstance(callback, Logger):
+                callback.translator = self._translator
+        return _QueueingRecord(record, self._queue)
+
+    def begin(self) -> None:
+        """Start delivering events."""
+        self._thread.start()
+
+    def close(self) -> None:
+        """Mark the end of the commits. Those that are queued are still delivered."""
+        self._queue.close()
+
+    @property
+    def is_calling(self) -> bool:
+        """True in the callbacks' own thread, which must not wait for the callbacks."""
+        return threading.current_thread() is self._thread
+
+    def wait(self) -> None:
+        """Block until every event has been delivered, or `dismiss` is called."""
+        waited = 0.0
+        try:
+            while self._thread.is_alive() and not (self._is_dismissed or self.is_calling):
+                self._thread.join(_POLL_SECONDS)
+                if waited < _SECONDS_BEFORE_NOTICE <= (waited := waited + _POLL_SECONDS):
+                    self._notify("Waiting for the callbacks. To skip them, press Ctrl-C twice.")
+        except KeyboardInterrupt:
+            self.dismiss()
+            raise
+
+    def dismiss(self) -> None:
+        """Drop the events that have not been delivered. This is safe in a signal handler."""
+        self._is_dismissed = True
+
+    def _run(self) -> None:
+        while (commit := self._queue.take()) is not None:
+            for fact in commit:
+                self._deliver(self._translator.events_of(fact))
+            if self._queue.is_empty:
+                loggers = [c for c in self._callbacks if isinstance(c, Logger)]
+                self._deliver([("flush", tuple)], loggers)
+        if error := self._queue.error:
+            self._notify(
+                "The callbacks get no more events in this run, since events can't be queued in "
+                f"the temporary folder: {error.strerror or error}. The sweep is not affected."
+            )
+        self._deliver(self._translator.last_events())
+
+    def _deliver(self, events: Iterable[Event], only: Sequence[object] | None = None) -> None:
+        """Call each event's method on all the callbacks, or just on those in `only`."""
+        for name, arguments in events:
+            for callback in self._callbacks if only is None else only:
+                try:
+                    if not self._is_dismissed and (method := getattr(callback, name, None)):
+                        method(*arguments())
+                except BaseException as error:  # `sys.exit` would end this thread in silence.
+                    self._show_error(callback, name, error)
+
+    def _show_error(self, callback: object, method: str, error: BaseException) -> None:
+        """Show a callback's error to the user, unless that callback has raised before."""
+        if id(callback) in self._have_raised:
+            return
+        self._have_raised.add(id(callback))
+        if isinstance(callback, Logger):
+            head = f"Logging to {type(callback).__name__} failed"
+        else:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            location = f"{Path(last.filename).name}, line {last.lineno}"
+            head = f"The callback {type(callback).__name__} raised in {method} ({location})"
+        cause = " ".join("".join(traceback.format_exception_only(error)).split()).removesuffix(".")
+        text = f"{head}: {cause}. The sweep goes on, and further errors from it won't be shown."
+        self._notify(Redactor(secrets_in(os.environ, [text])).text(text))
 
 
 class CommitQueue:
-    """One thread puts, and never waits for the other, which takes."""
+    """An unbounded queue of commits, which moves to a temporary file when it grows large.
+
+    The controller's thread puts commits in and never waits for the callbacks' thread to take them.
+    """
 
     def __init__(self) -> None:
         self.error: OSError | None = None
-        """Why it closed early."""
+        """The error that closed the queue early, if there was one."""
         self._file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
         self._changed = threading.Condition()
         self._waiting = 0
@@ -62,7 +191,7 @@ class CommitQueue:
             self._changed.notify()
 
     def take(self) -> list[Fact] | None:
-        """Waits for the next commit. None means that there will be no more."""
+        """Wait for the next commit and return it. Return None if there will be no more."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed)
             try:
@@ -73,7 +202,7 @@ class CommitQueue:
             except OSError as error:
                 self.error, self._is_closed = error, True
                 return None
-        commit: list[Fact] = from_json(line, _COMMIT)
+        commit: list[Fact] = from_json(line, _COMMIT_DECODER)
         return commit
 
     def close(self) -> None:
@@ -92,124 +221,23 @@ class CommitQueue:
         return line
 
 
-class CallbackDispatcher:
-    """Making one checks the callbacks, and writes nothing."""
-
-    def __init__(
-        self,
-        callbacks: Sequence[object],
-        objects: Mapping[str, object],
-        directory: Path,
-        folder: Path | None,
-        notify: Callable[[str], None],
-    ) -> None:
-        self._folder = folder
-        self._objects = objects
-        self._notify = notify
-        self._callbacks: list[object] = []
-        for index, given in enumerate(callbacks):
-            with under("callbacks", index):
-                if isinstance(given, Algorithm):
-                    given = _make_logger(given, directory, folder)
-                self._callbacks.append(given)
-        self._have_raised: set[int] = set()
-        self._is_dismissed = False
-        self._backlog = CommitQueue()
-        # A daemon, since a callback may never return.
-        self._thread = threading.Thread(target=self._work, name="tunery-callbacks", daemon=True)
-
-    def follow(
-        self, record: Record, sweep_state: SweepState, reports: Callable[[int], list[Reported]]
-    ) -> Record:
-        """The record to commit to. `sweep_state` is the sweep before this run."""
-        self._translator = EventTranslator(
-            copy.deepcopy(sweep_state), self._folder, self._objects, reports
-        )
-        for callback in self._callbacks:
-            if isinstance(callback, Logger):
-                callback.translator = self._translator
-        return _QueueingRecord(record, self._backlog)
-
-    def begin(self) -> None:
-        self._thread.start()
-
-    def close(self) -> None:
-        """Nothing more will be committed."""
-        self._backlog.close()
-
-    @property
-    def is_calling(self) -> bool:
-        """Whether this is a callback's own thread, which must not wait for the callbacks."""
-        return threading.current_thread() is self._thread
-
-    def wait(self) -> None:
-        """Until every event has been told, or the callbacks are dismissed."""
-        waited = 0.0
-        try:
-            while self._thread.is_alive() and not (self._is_dismissed or self.is_calling):
-                self._thread.join(_GLANCE)
-                if waited < _PATIENCE <= (waited := waited + _GLANCE):
-                    self._notify("Waiting for the callbacks. To skip them, press Ctrl-C twice.")
-        except KeyboardInterrupt:
-            self.dismiss()
-            raise
-
-    def dismiss(self) -> None:
-        """Drops the events that are still to be told. Safe in a signal handler."""
-        self._is_dismissed = True
-
-    def _work(self) -> None:
-        while (commit := self._backlog.take()) is not None:
-            for fact in commit:
-                self._tell(self._translator.events_of(fact))
-            if self._backlog.is_empty:
-                loggers = [each for each in self._callbacks if isinstance(each, Logger)]
-                self._tell([("flush", tuple)], loggers)
-        if error := self._backlog.error:
-            self._notify(
-                "The callbacks will hear no more of this run, since its events can't be kept in "
-                f"the temporary folder: {error.strerror or error}. The sweep is unharmed."
-            )
-        self._tell(self._translator.last_events())
-
-    def _tell(self, events: Iterable[Event], only: Sequence[object] | None = None) -> None:
-        for name, arguments in events:
-            for callback in self._callbacks if only is None else only:
-                try:
-                    if not self._is_dismissed and (method := getattr(callback, name, None)):
-                        method(*arguments())
-                except BaseException as error:  # `sys.exit` would end this thread in silence.
-                    self._report(callback, name, error)
-
-    def _report(self, callback: object, method: str, error: BaseException) -> None:
-        if id(callback) in self._have_raised:
-            return
-        self._have_raised.add(id(callback))
-        if isinstance(callback, Logger):
-            head = f"Logging to {type(callback).__name__} failed"
-        else:
-            last = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{Path(last.filename).name}, line {last.lineno}"
-            head = f"The callback {type(callback).__name__} raised in {method} ({place})"
-        cause = " ".join("".join(traceback.format_exception_only(error)).split()).removesuffix(".")
-        text = f"{head}: {cause}. The sweep goes on, and further errors from it won't be shown."
-        self._notify(Redactor(secrets_in(os.environ, [text])).text(text))
-
-
 class _QueueingRecord:
-    def __init__(self, record: Record, backlog: CommitQueue) -> None:
+    """A `Record` that queues each commit for the callbacks once it is stored."""
+
+    def __init__(self, record: Record, queue: CommitQueue) -> None:
         self._record = record
-        self._backlog = backlog
+        self._queue = queue
 
     def commit(self, facts: Sequence[Fact]) -> None:
         self._record.commit(facts)
-        self._backlog.put(facts)
+        self._queue.put(facts)
 
     def maintain(self) -> float | None:
         return self._record.maintain()
 
 
 def _make_logger(named: Algorithm, directory: Path, folder: Path | None) -> Logger:
+    """Create the built-in logger that the `callbacks` option names."""
     if find_spec(library := _LIBRARIES[named.name]) is None:
         raise not_installed(library, named.name)
     if named.name == "mlflow":
@@ -218,8 +246,8 @@ def _make_logger(named: Algorithm, directory: Path, folder: Path | None) -> Logg
         return MLflow(directory, **named.arguments)
     from tunery.callbacks.tensorboard import TensorBoard
 
-    if given := named.arguments.get("logdir"):
-        return TensorBoard(directory / Path(given).expanduser())
+    if logdir := named.arguments.get("logdir"):
+        return TensorBoard(directory / Path(logdir).expanduser())
     if folder is None:
         raise InputError("this simulation has no folder to log to. Give `path` or `logdir`.")
     return TensorBoard(folder / "tensorboard")

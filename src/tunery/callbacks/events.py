@@ -1,4 +1,4 @@
-"""Turns facts into the events that callbacks hear of."""
+"""Turning the record's facts into the events that callbacks get, in the callbacks' thread."""
 
 import threading
 import time
@@ -15,7 +15,10 @@ from tunery.results.sweep import ReadOnlyControl, Sweep
 from tunery.results.trial import Trial, trial_from_state
 
 Event = tuple[str, Callable[[], tuple[object, ...]]]
-"""A method's name, and what makes its arguments, so that each callback has its own."""
+"""The name of a callback method, and a function that builds its arguments.
+
+The arguments are built anew for each callback, so that one can't change what another gets.
+"""
 
 _READ_ONLY = (
     "a callback's sweep is read-only. Use the `stop` option, or steer the sweep that "
@@ -24,7 +27,11 @@ _READ_ONLY = (
 
 
 class EventTranslator:
-    """The sweep as far as callbacks have been told of it, which may be well behind the record."""
+    """A copy of the sweep's state that advances one fact at a time, and yields the events.
+
+    It is also the `SweepSource` of the `Sweep` and `Trial` objects that callbacks get. So they see
+    the state at the time of the event, which may be well behind the record.
+    """
 
     def __init__(
         self,
@@ -42,7 +49,7 @@ class EventTranslator:
         self._sweep = Sweep(self, ReadOnlyControl(self, _READ_ONLY))
         self._opened_on = time.time()
         self._started: dict[int, None] = {}
-        # An interrupted run has left these open, and this one may end without coming to them.
+        # An interrupted run left these trials unfinished. This run may end before it resumes them.
         left_open = () if has_ended(sweep_state) else sweep_state.trials
         self._left_open = [t.id for t in left_open if t.attempts and t.status not in ENDED]
 
@@ -52,7 +59,7 @@ class EventTranslator:
 
     @property
     def timestamp(self) -> float:
-        """When the latest event happened, in seconds since 1970."""
+        """The time of the latest event, in seconds since 1970."""
         return self._opened_on + self.sweep_state.time - self.sweep_state.opened_at
 
     @contextmanager
@@ -61,11 +68,13 @@ class EventTranslator:
             yield self.sweep_state
 
     def reports(self, trial: int) -> list[facts.Reported]:
+        """Return the trial's reports up to the current event, without the later ones."""
         state = self.sweep_state.trial(trial)
-        told = (state.attempts, state.step)
-        return [each for each in self._reports(trial) if (each.attempt, each.step) <= told]
+        latest = (state.attempts, state.step)
+        return [r for r in self._reports(trial) if (r.attempt, r.step) <= latest]
 
     def events_of(self, fact: facts.Fact) -> Iterator[Event]:
+        """Apply a fact to the state, and yield the events that it causes."""
         with self._lock:
             self.sweep_state.apply(fact)
         match fact:
@@ -79,7 +88,10 @@ class EventTranslator:
                 yield from self._end(fact.trial)
 
     def last_events(self) -> Iterator[Event]:
-        """Only now is it known that a paused trial won't go on."""
+        """Yield the end of each trial that is still open, and then the end of the sweep.
+
+        Only at the end of a run is it known that a paused trial will not continue.
+        """
         self.is_live = False
         given_up = self._left_open if has_ended(self.sweep_state) else []
         unended = (id for id in given_up if self.sweep_state.trial(id).status not in ENDED)
@@ -88,6 +100,7 @@ class EventTranslator:
         yield "on_sweep_end", lambda: (self._sweep,)
 
     def _start(self, trial: int) -> Iterator[Event]:
+        """Yield the trial's start event, unless it has had one in this run."""
         if trial not in self._started:
             self._started[trial] = None
             yield "on_trial_start", lambda: (self._trial(trial),)

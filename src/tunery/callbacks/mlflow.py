@@ -1,4 +1,7 @@
-"""Logging to MLflow: a run for each trial, found again by its tags when the sweep resumes."""
+"""The built-in `mlflow` callback.
+
+Each trial is one MLflow run. A resumed sweep finds its runs again by their tags.
+"""
 
 import os
 import re
@@ -15,16 +18,21 @@ _STATUSES = {"completed": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _LONGEST_VALUE = 5000
 _MOST_UNSENT = 1000
 _MOST_FAILURES = 3
-"""In a row. The client tries each call for minutes, and the run's end would wait for them all."""
+"""Logging stops after this many failed calls in a row.
+
+MLflow's client retries each call for minutes, and `tn.run` would wait for all of them.
+"""
 
 
 class MLflow(Logger):
+    """A logger that creates an MLflow run for each trial, and sends its metrics in batches."""
+
     def __init__(
         self, directory: Path, experiment: str | None = None, tracking_uri: str | None = None
     ) -> None:
         super().__init__()
         self._experiment_name = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
-        self._uri = tracking_uri and _anchored(tracking_uri, directory)
+        self._uri = tracking_uri and _resolve_uri(tracking_uri, directory)
         self._experiment: str | None = None
         self._earlier_trials = 0
         self._runs: dict[int, str] = {}
@@ -38,16 +46,16 @@ class MLflow(Logger):
     def on_sweep_start(self, sweep: Sweep) -> None:
         from mlflow import MlflowClient
 
-        # Or else it prints two links for each trial, among the sweep's results.
+        # Otherwise MLflow prints two links for each trial, among the sweep's results.
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         self._client = MlflowClient(self._uri)
-        self._experiment = self._open(
+        self._experiment = self._open_experiment(
             self._experiment_name or getattr(sweep.path, "name", "tunery")
         )
         trials = sweep.trials
         self._earlier_trials = len(trials)
         # A controller that was killed may have recorded an end that it had yet to log.
-        for run in self._find("attributes.status = 'RUNNING'") if trials else ():
+        for run in self._find_runs("attributes.status = 'RUNNING'") if trials else ():
             number = int(run.data.tags["tunery.trial"])
             if number <= len(trials) and trials[number - 1].status in ENDED:
                 self._runs[number] = run.info.run_id
@@ -62,7 +70,7 @@ class MLflow(Logger):
 
         if not numbers or not (run := self._run_of(trial)):
             return
-        # Of two values at one step, MLflow shows the later.
+        # Timestamps must increase: of two values at one step, MLflow shows the later.
         stamp = self._last_stamp = max(self._milliseconds, self._last_stamp + 1)
         for name, value in numbers.items():
             metric = Metric(self._metric_names[name], value, stamp, whole_step(trial.step))
@@ -92,7 +100,8 @@ class MLflow(Logger):
             run, metrics = self._unsent.popitem()
             self._call("log_batch", run, metrics=metrics)
 
-    def _open(self, name: str) -> str:
+    def _open_experiment(self, name: str) -> str:
+        """Return the id of the experiment with this name, which is created if necessary."""
         from mlflow.exceptions import MlflowException
 
         if (found := self._client.get_experiment_by_name(name)) is None:
@@ -105,12 +114,15 @@ class MLflow(Logger):
         return str(found.experiment_id)
 
     def _run_of(self, trial: Trial) -> str | None:
-        """None if MLflow is out of reach."""
+        """Return the id of the trial's run, which is created if necessary.
+
+        Return None if MLflow can't be reached.
+        """
         if self._experiment is None or self._failures >= _MOST_FAILURES:
             return None
         if trial.id not in self._runs:
             may_have_one = trial.id <= self._earlier_trials
-            if may_have_one and (found := self._find(f"tags.`tunery.trial` = '{trial.id}'")):
+            if may_have_one and (found := self._find_runs(f"tags.`tunery.trial` = '{trial.id}'")):
                 self._runs[trial.id] = found[0].info.run_id
                 self._call("update_run", self._runs[trial.id], status="RUNNING")
             else:
@@ -132,11 +144,13 @@ class MLflow(Logger):
         ]
         self._call("log_batch", run.info.run_id, params=parameters)
 
-    def _find(self, condition: str) -> Any:
+    def _find_runs(self, condition: str) -> Any:
+        """Return this sweep's runs that meet a condition in MLflow's filter syntax."""
         query = f"tags.`tunery.sweep` = '{self.translator.sweep_state.sweep}' and {condition}"
         return self._call("search_runs", [self._experiment], query)
 
     def _call(self, method: str, *arguments: object, **keywords: object) -> Any:
+        """Call a method of MLflow's client. Do nothing and return None after too many failures."""
         if self._failures >= _MOST_FAILURES:
             return None
         self._failures += 1
@@ -150,13 +164,16 @@ class MLflow(Logger):
 
 
 def _clean(name: str) -> str:
-    """MLflow takes few signs, and nothing that would be odd as a relative path."""
+    """Return a name that MLflow accepts: a normal relative path with few special characters."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
 
 
-def _anchored(uri: str, directory: Path) -> str:
-    """A store's relative path starts from the sweep file's folder, as all of the file's do."""
+def _resolve_uri(uri: str, directory: Path) -> str:
+    """Return the tracking URI with any relative path resolved against `directory`.
+
+    All relative paths in a sweep file start from that file's folder.
+    """
     scheme, _, file = uri.partition(":///")
     if scheme == "sqlite":
         return f"sqlite:///{directory / os.path.expanduser(file)}"

@@ -1,4 +1,7 @@
-"""Logging to TensorBoard: a run for each trial, with its scalars and hyperparameters."""
+"""The built-in `tensorboard` callback.
+
+Each trial is one TensorBoard run, with its scalars and hyperparameters.
+"""
 
 import math
 import struct
@@ -12,9 +15,10 @@ from tunery.results.trial import Trial
 
 
 class TensorBoard(Logger):
-    """It appends to the event files itself.
+    """A logger that appends to TensorBoard's event files itself.
 
-    A `SummaryWriter` holds a thread and several descriptors, and thousands of trials may be paused.
+    It uses no `SummaryWriter`, since each of those holds a thread and several file descriptors, and
+    thousands of trials may be paused.
     """
 
     def __init__(self, logdir: Path) -> None:
@@ -42,7 +46,7 @@ class TensorBoard(Logger):
         from tensorboardX.proto.summary_pb2 import Summary
 
         if trial.status == "running" and self._attempts.get(trial.id) != trial.attempts:
-            # This has TensorBoard forget the steps that the new attempt does again.
+            # A START event makes TensorBoard drop the steps that the new attempt repeats.
             self._attempts[trial.id] = trial.attempts
             saved = self.translator.sweep_state.trial(trial.id).starts[-1]
             first = 0 if saved is None else whole_step(math.floor(saved) + 1)
@@ -67,14 +71,15 @@ class TensorBoard(Logger):
         self._write(trial, summary=end)
 
     def _write(self, trial: Trial, **fields: Any) -> None:
+        """Append an event with these fields to the trial's event file."""
         file = self._logdir / self.sweep_name / f"trial-{trial.id:04}" / self._file_name
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("ab") as out:
-            head = b"" if out.tell() else self._record(file_version="brain.Event:2")
-            out.write(head + self._record(**fields))
+            head = b"" if out.tell() else self._encode_event(file_version="brain.Event:2")
+            out.write(head + self._encode_event(**fields))
 
-    def _record(self, **fields: Any) -> bytes:
-        """An event as a TFRecord: its length and then itself, each with a checksum."""
+    def _encode_event(self, **fields: Any) -> bytes:
+        """Encode an event as a TFRecord: its length and then its bytes, each with a checksum."""
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
 

@@ -1,4 +1,7 @@
-"""Writes values as arguments, so that a script's parser reads the values that they are."""
+"""Formats a trial's values as arguments, so that a script's parser reads them back unchanged.
+
+`placeholders.py` uses it. It knows the styles of `{args}`, and the rules of argparse and Hydra.
+"""
 
 import json
 import re
@@ -24,43 +27,38 @@ _WANDB_WORDS = {
     "wandb_no_boolean_flags": ("--{name}={value}",),
 }
 STYLES = ("flags", "hydra", *_WANDB_WORDS, "wandb_json")
+"""The values of a command's `args` option."""
 
 
-def override_value(value: Json) -> str:
-    if isinstance(value, str):
-        return _text(value)
-    if isinstance(value, list):
-        return f"[{','.join(map(override_value, value))}]"
-    if isinstance(value, dict):
-        pairs = (f"{_key(key)}:{override_value(item)}" for key, item in value.items())
-        return f"{{{','.join(pairs)}}}"
-    return "null" if value is None else str(value)
+def written_args(style: str | None, flat: Mapping[str, Json], nested: Config) -> list[str]:
+    """Return the words that `{args}` becomes. `flat` and `nested` hold the same parameters."""
+    if style == "wandb_json":
+        return [json.dumps(nested)]
+    values = nested if style in _WANDB_WORDS else flat
+    return [word for name, value in values.items() for word in _words(style, name, value)]
 
 
-def _text(text: str) -> str:
-    if _BARE.fullmatch(text) and text.lower() not in _KEYWORDS:
-        return text
-    # A backslash is special only before what it could escape. OmegaConf would resolve `${`.
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    text = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + (found[2] and "\\'"), text)
-    return f"'{text}'"
-
-
-def _key(key: str) -> str:
-    """Hydra takes no quotes around a key."""
-    return re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", key)
+def _words(style: str | None, name: str, value: Json) -> list[str]:
+    is_switch = isinstance(value, bool) or (value is None and style == "flags")
+    if is_switch and style in ("flags", "wandb_no_boolean_flags"):
+        return [f"--{name}"] if value else []
+    if style in _WANDB_WORDS:
+        return [word.format(name=name, value=value) for word in _WANDB_WORDS[style]]
+    if style == "hydra":
+        return [f"{name}={override_value(value)}"]
+    return [f"--{name}={as_text(name, value)}"]
 
 
 @dataclass(frozen=True)
 class ScriptOption:
-    """What an `add_argument` call says of its flag. The defaults say nothing."""
+    """What a script's `add_argument` call says about a flag. The defaults mean unknown."""
 
     type: str = ""
     """The name of a built-in type, or empty for any other."""
     action: str = ""
     takes_several: bool = False
     is_unset_by_default: bool = False
-    """Without the flag it is None, or false if it is a switch."""
+    """True if leaving out the flag gives None, or false for a switch."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class ScriptParser:
     """What is known of how a script parses its arguments."""
 
     options: Mapping[str, ScriptOption] = field(default_factory=dict)
-    """Those that it gives to argparse, by flag."""
+    """The options that the script gives to argparse, by flag."""
     is_hydra: bool = False
 
     def spell(self, placeholder: Placeholder, value: Json, start: str) -> str:
@@ -100,7 +98,7 @@ class ScriptParser:
         if (typed := _typed(value, option)) is not value:
             return [flag, str(typed)]
         if isinstance(value, str) and value.startswith("-"):
-            return [f"{flag}={as_text(name, value)}"]  # Or it would be taken for an option.
+            return [f"{flag}={as_text(name, value)}"]  # Alone, it would look like an option.
         return None
 
     def adjust(self, argument: str, values: Mapping[str, Json]) -> list[str]:
@@ -121,26 +119,35 @@ def _typed(value: Json, option: ScriptOption) -> Json:
 
 
 def _as_word(name: str, value: Json) -> str:
+    """Format a value that is a word by itself."""
     if isinstance(value, float) and value < 0 and "e" in str(value):
         # argparse takes -1e-05 for an option, but not -0.00001.
         return f"{Decimal(str(value)):f}".removesuffix(".0") + ".0" * value.is_integer()
     return as_text(name, value)
 
 
-def written_args(style: str | None, flat: Mapping[str, Json], nested: Config) -> list[str]:
-    """`flat` and `nested` are the same active parameters."""
-    if style == "wandb_json":
-        return [json.dumps(nested)]
-    values = nested if style in _WANDB_WORDS else flat
-    return [word for name, value in values.items() for word in _words(style, name, value)]
+def override_value(value: Json) -> str:
+    """Format a value in the syntax of a Hydra override."""
+    if isinstance(value, str):
+        return _hydra_text(value)
+    if isinstance(value, list):
+        return f"[{','.join(map(override_value, value))}]"
+    if isinstance(value, dict):
+        pairs = (f"{_hydra_key(key)}:{override_value(item)}" for key, item in value.items())
+        return f"{{{','.join(pairs)}}}"
+    return "null" if value is None else str(value)
 
 
-def _words(style: str | None, name: str, value: Json) -> list[str]:
-    is_switch = isinstance(value, bool) or (value is None and style == "flags")
-    if is_switch and style in ("flags", "wandb_no_boolean_flags"):
-        return [f"--{name}"] if value else []
-    if style in _WANDB_WORDS:
-        return [word.format(name=name, value=value) for word in _WANDB_WORDS[style]]
-    if style == "hydra":
-        return [f"{name}={override_value(value)}"]
-    return [f"--{name}={as_text(name, value)}"]
+def _hydra_text(text: str) -> str:
+    """Quote a string, unless Hydra would read it as the same string without quotes."""
+    if _BARE.fullmatch(text) and text.lower() not in _KEYWORDS:
+        return text
+    # A backslash is special only before what it could escape. OmegaConf would resolve `${`.
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    text = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + (found[2] and "\\'"), text)
+    return f"'{text}'"
+
+
+def _hydra_key(key: str) -> str:
+    """Escape the key of a mapping. Hydra takes no quotes around a key."""
+    return re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", key)

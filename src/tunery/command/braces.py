@@ -1,4 +1,7 @@
-"""Tells the placeholders in a text from its other braces, and turns values into text."""
+"""Finds the placeholders in a text, among its other braces, and formats values for them.
+
+`placeholders.py` uses it for each word of a command.
+"""
 
 import json
 import re
@@ -19,7 +22,7 @@ _UNPASSABLE = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 
 @dataclass(frozen=True)
 class Placeholder:
-    """`{name}` or `{name:spec}`."""
+    """A `{name}` or a `{name:spec}`, where `spec` is one of Python's formats."""
 
     name: str
     spec: str = ""
@@ -28,7 +31,7 @@ class Placeholder:
         return f"{{{self.name}:{self.spec}}}" if self.spec else f"{{{self.name}}}"
 
     def check(self, known: Collection[str]) -> None:
-        """Refuses an unknown name or a malformed format."""
+        """Raise `InputError` for an unknown name or a malformed format."""
         if self.name not in known:
             raise InputError(
                 f"{unknown('placeholder', self.name, known)} "
@@ -41,7 +44,7 @@ class Placeholder:
             )
 
     def text(self, value: Json) -> str:
-        """What the placeholder becomes."""
+        """Return the text that replaces the placeholder for this value."""
         if not self.spec:
             return as_text(self.name, value)
         try:
@@ -63,7 +66,7 @@ class TextTemplate:
 
     @classmethod
     def parse(cls, source: str, known: Collection[str]) -> "TextTemplate":
-        """Finds whatever was meant as a placeholder, right or wrong, and undoes `{{name}}`."""
+        """Find all that looks like a placeholder, valid or not. `{{name}}` becomes `{name}`."""
         placeholders = []
 
         def replace(match: re.Match[str]) -> str:
@@ -85,22 +88,26 @@ class TextTemplate:
         return all(placeholder.name in values for placeholder in self.placeholders)
 
     def fill(self, values: Mapping[str, Json]) -> str:
-        return self.joined(each.text(values[each.name]) for each in self.placeholders)
+        """Return the text with the values in place of its placeholders."""
+        return self.joined(
+            placeholder.text(values[placeholder.name]) for placeholder in self.placeholders
+        )
 
     def joined(self, fillings: Iterable[str]) -> str:
+        """Return the text with the given strings in its holes, in order."""
         first, *rest = self.text.split(HOLE)
         return first + "".join(filling + text for filling, text in zip(fillings, rest, strict=True))
 
 
 def literal(text: str, known: Collection[str]) -> str:
-    """What to write in a command, for the program to get `text` as it stands."""
+    """Escape the braces in `text`, so that a command passes it to the program unchanged."""
     return _SINGLE_BRACES.sub(
         lambda match: f"{{{match[0]}}}" if _placeholder(match[1], known) else match[0], text
     )
 
 
 def as_text(name: str, value: Json) -> str:
-    """Python's `str` for scalars, and JSON for lists and mappings."""
+    """Format a scalar with `str`, and a list or a mapping as JSON. `name` is for errors."""
     is_compound = isinstance(value, list | tuple | dict)
     text = json.dumps(value, ensure_ascii=False) if is_compound else str(value)
     check_passable(f"the value of {name}", text)
@@ -108,13 +115,14 @@ def as_text(name: str, value: Json) -> str:
 
 
 def check_passable(subject: str, text: str) -> None:
-    """Refuses text that the operating system cannot put in an argument or a variable."""
+    """Raise `InputError` if the system can't put the text in an argument or a variable."""
     if match := _UNPASSABLE.search(text):
         character = "a NUL character" if match[0] == "\0" else f"the broken character {match[0]!r}"
         raise InputError(f"{subject} holds {character}, which no program can be given. Remove it.")
 
 
 def _placeholder(body: str, known: Collection[str]) -> Placeholder | None:
+    """Parse the text between two braces. Return None if it was not meant as a placeholder."""
     if body in known:
         return Placeholder(body)
     name, _, spec = body.partition(":")

@@ -1,4 +1,4 @@
-"""A program to run as a trial."""
+"""The public `Command` class, which describes a program to tune, and its argument checks."""
 
 import os
 import re
@@ -14,9 +14,9 @@ from tunery.command.words import split_words
 from tunery.model.errors import InputError, under, unknown
 
 _Path = str | os.PathLike[str]
-# Each has a module in `worker.standins`.
+# The libraries that `capture` accepts. Each has a module in `worker/shims/`.
 CAPTURED = ("wandb", "mlflow")
-# A space that doesn't break; and a curly quote or a dash where a word begins.
+# This matches a non-breaking space, or a curly quote or a dash at the start of a word.
 _PASTED = re.compile(r"\xa0| [\u2018\u201c]| [\u2013\u2014](?=\w)")
 _METRIC_OPTIONS = ("regex", "file")
 
@@ -25,25 +25,32 @@ _METRIC_OPTIONS = ("regex", "file")
 class Command:
     """A program to run once for each trial, with the trial's values in its placeholders.
 
-    >>> Command("python train.py --lr {lr}", step_metric="epoch")
-    Command('python train.py --lr {lr}', step_metric='epoch')
-
     Args:
         command: A list of words, or a string that is split as a POSIX shell would split it.
         shell: Run the string in a shell. Values are quoted, and a pipeline fails if any part does.
         env: Variables to add to the environment. Their values may hold placeholders.
-        args: How `{args}` is written. By default it is `--name=value`; `"flags"` passes true as
-            `--name` and leaves out false and null; `"hydra"` gives `name=value`. Those
+        args: How `{args}` is written. By default it is `--name=value`. `"flags"` passes true as
+            `--name`, and leaves out false and null. `"hydra"` gives `name=value`. The styles
             that begin with `"wandb"` are W&B's macros.
-        base_config: A config file, of which `{trial.config}` is a patched copy.
-        metrics: For each metric in a form of its own, a `regex` with one group around the number,
-            a `file` to read instead of the output, or both. A string alone is a `regex`.
+        base_config: A config file. `{trial.config}` is a copy of it with the trial's values.
+        metrics: How to read metrics that the script prints in its own format. For each, give a
+            `regex` with one group around the number, a `file` to read instead of the output, or
+            both. A string alone is a `regex`.
         step_metric: The metric that counts steps. By default a step is one evaluation.
         checkpoints: A glob for the checkpoints that the script saves by itself in `{trial.dir}`.
         capture: A tracking library, such as `"wandb"`, or several. The script's calls to it then
             go to the sweep, and nowhere else.
         own_folders: Folders that the script writes by a fixed, relative path, such as `"outputs"`.
             For each trial they lead to a folder of the same name in `{trial.dir}`.
+
+    Raises:
+        TuneryError: If an argument is invalid, or the command needs a shell and `shell` is false.
+
+    Example:
+        ```python
+        command = tn.Command("python train.py --lr {lr}", step_metric="epoch")
+        tn.run(command, {"lr": tn.Float(1e-5, 1e-1, log=True)}, minimize="loss", trials=20)
+        ```
     """
 
     command: str | tuple[str, ...]
@@ -85,9 +92,9 @@ class Command:
             ("capture", capture, _capture),
             ("own_folders", own_folders, _own_folders),
         )
-        for name, given, normalised in settings:
+        for name, value, parse in settings:
             with under(name):
-                object.__setattr__(self, name, normalised(given))
+                object.__setattr__(self, name, parse(value))
 
     def __hash__(self) -> int:
         return hash((self.command, self.shell))
@@ -99,32 +106,34 @@ class Command:
         return f"Command({', '.join([repr(self.command), *shown])})"
 
 
-def _script(given: object) -> str:
-    if not isinstance(given, str):
+def _script(command: object) -> str:
+    """Check a command that a shell will run."""
+    if not isinstance(command, str):
         raise InputError("with `shell: true` the command must be one string. Write it as one.")
-    check_passable("the command", given)
-    if not simple_commands(given):
+    check_passable("the command", command)
+    if not simple_commands(command):
         raise _no_program()
-    return given
+    return command
 
 
-def _words(given: object) -> str | tuple[str, ...]:
-    if isinstance(given, str):
-        check_passable("the command", given)
-        if pasted := _PASTED.search(given):
+def _words(command: object) -> str | tuple[str, ...]:
+    """Check a command that runs without a shell. A string stays a string."""
+    if isinstance(command, str):
+        check_passable("the command", command)
+        if pasted := _PASTED.search(command):
             raise InputError(
                 f"it has the character {pasted[0].strip(' ')!a}, as text pasted from a page does. "
                 "Type a plain space, quote or hyphen there; if it is meant, give a list of words."
             )
-        if not any(split_words(given)[:1]):
+        if not any(split_words(command)[:1]):
             raise _no_program()
-        return given
-    if isinstance(given, os.PathLike):
-        given = [given]
-    if not isinstance(given, list | tuple):
-        raise _not("a string or a list of words", given, "python train.py --lr {lr}")
+        return command
+    if isinstance(command, os.PathLike):
+        command = [command]
+    if not isinstance(command, list | tuple):
+        raise _wrong_type("a string or a list of words", command, "python train.py --lr {lr}")
     words = []
-    for position, word in enumerate(given):
+    for position, word in enumerate(command):
         with under(position):
             if isinstance(word, bool):  # YAML's `true` would silently become `True`.
                 raise InputError(f"{word} is not text. Put it in quotes, as the program spells it.")
@@ -134,9 +143,9 @@ def _words(given: object) -> str | tuple[str, ...]:
     return tuple(words)
 
 
-def _env(given: object) -> dict[str, str]:
+def _env(variables: object) -> dict[str, str]:
     env = {}
-    for name, value in _named(given, "{WANDB_MODE: offline}").items():
+    for name, value in _named(variables, "{WANDB_MODE: offline}").items():
         with under(name):
             if "=" in name:
                 raise InputError("a variable's name cannot hold `=`. Write it as NAME: value.")
@@ -144,26 +153,26 @@ def _env(given: object) -> dict[str, str]:
     return env
 
 
-def _args_style(given: object) -> object:
-    if given is not None and given not in STYLES:
-        if not isinstance(given, str):
+def _args_style(style: object) -> object:
+    if style is not None and style not in STYLES:
+        if not isinstance(style, str):
             raise InputError("it must be flags or hydra. Put the arguments in `command` itself.")
-        raise InputError(unknown("style", given, STYLES))
-    return given
+        raise InputError(unknown("style", style, STYLES))
+    return style
 
 
-def _base_config(given: object) -> str | None:
-    return None if given is None else _text(given, "a file's path", "config.yaml")
+def _base_config(value: object) -> str | None:
+    return None if value is None else _text(value, "a file's path", "config.yaml")
 
 
-def _step_metric(given: object) -> str | None:
-    return None if given is None else _text(given, "a metric's name", "epoch")
+def _step_metric(value: object) -> str | None:
+    return None if value is None else _text(value, "a metric's name", "epoch")
 
 
-def _checkpoints(given: object) -> str | None:
-    if given is None:
+def _checkpoints(value: object) -> str | None:
+    if value is None:
         return None
-    glob = _text(given, "a glob", "checkpoint-*")
+    glob = _text(value, "a glob", "checkpoint-*")
     path = PurePosixPath(glob)
     if path.is_absolute() or ".." in path.parts or not path.parts or "{trial." in glob:
         raise InputError(
@@ -173,17 +182,17 @@ def _checkpoints(given: object) -> str | None:
     return glob
 
 
-def _capture(given: object) -> tuple[str, ...]:
-    libraries = given if isinstance(given, list | tuple) else [] if given is None else [given]
+def _capture(value: object) -> tuple[str, ...]:
+    libraries = value if isinstance(value, list | tuple) else [] if value is None else [value]
     for library in libraries:
         if library not in CAPTURED:
             raise InputError(unknown("library", str(library), CAPTURED))
     return tuple(dict.fromkeys(map(str, libraries)))
 
 
-def _own_folders(given: object) -> tuple[str, ...]:
-    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
-    folders = [os.path.normpath(_text(each, "a folder's path", "outputs")) for each in listed]
+def _own_folders(value: object) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    folders = [os.path.normpath(_text(path, "a folder's path", "outputs")) for path in listed]
     names = [PurePosixPath(folder).name for folder in folders]
     for folder, name in zip(folders, names, strict=True):
         if name in ("", "..") or names.count(name) > 1:
@@ -194,21 +203,21 @@ def _own_folders(given: object) -> tuple[str, ...]:
     return tuple(folders)
 
 
-def _metrics(given: object) -> dict[str, dict[str, str]]:
+def _metrics(value: object) -> dict[str, dict[str, str]]:
     metrics = {}
-    for name, source in _named(given, "{loss: {regex: 'loss is (\\S+)'}}").items():
+    for name, source in _named(value, "{loss: {regex: 'loss is (\\S+)'}}").items():
         with under(name):
             metrics[name] = _metric_source(source)
     return metrics
 
 
-def _metric_source(given: object) -> dict[str, str]:
-    if isinstance(given, str):
-        given = {"regex": given}
-    if not isinstance(given, Mapping) or not given:
+def _metric_source(settings: object) -> dict[str, str]:
+    if isinstance(settings, str):
+        settings = {"regex": settings}
+    if not isinstance(settings, Mapping) or not settings:
         raise InputError("it does not say how to read the metric. Give a regex, a file or both.")
     source = {}
-    for option, value in given.items():
+    for option, value in settings.items():
         with under(str(option)):
             if option not in _METRIC_OPTIONS:
                 raise InputError(unknown("key", str(option), _METRIC_OPTIONS))
@@ -217,8 +226,8 @@ def _metric_source(given: object) -> dict[str, str]:
     return source
 
 
-def _regex(given: object) -> str:
-    pattern = _text(given, "a regular expression", r"loss is (\S+)")
+def _regex(value: object) -> str:
+    pattern = _text(value, "a regular expression", r"loss is (\S+)")
     try:
         groups = re.compile(pattern).groups
     except (re.error, OverflowError, RecursionError) as error:
@@ -234,45 +243,47 @@ def _regex(given: object) -> str:
     return pattern
 
 
-def _named(given: object, example: str) -> Mapping[str, object]:
-    if given is None:
+def _named(value: object, example: str) -> Mapping[str, object]:
+    """Check that the value is a mapping whose keys are names. None becomes an empty one."""
+    if value is None:
         return {}
-    if not isinstance(given, Mapping):
-        raise _not("a mapping", given, example)
-    for name in given:
+    if not isinstance(value, Mapping):
+        raise _wrong_type("a mapping", value, example)
+    for name in value:
         if not isinstance(name, str) or not name:
             raise InputError(f"{name!r} is not a name. Use text, as in `{example}`.")
         check_passable(f"the name {name!r}", name)
-    return given
+    return value
 
 
-def _scalar(given: object) -> str:
-    if isinstance(given, Mapping):  # What YAML makes of a bare {lr}.
+def _scalar(value: object) -> str:
+    """Convert a string, a number or a path to text that a program can be given."""
+    if isinstance(value, Mapping):  # What YAML makes of a bare {lr}.
         raise InputError('it is a mapping, not text. Put a placeholder in quotes, as in "{lr}".')
-    if isinstance(given, os.PathLike):
-        given = os.fsdecode(given)
-    if not isinstance(given, str | Real):
-        raise InputError(f"it must be text or a number, not {_kind(given)}. Put it in quotes.")
-    text = str(given)
+    if isinstance(value, os.PathLike):
+        value = os.fsdecode(value)
+    if not isinstance(value, str | Real):
+        raise InputError(f"it must be text or a number, not {_kind(value)}. Put it in quotes.")
+    text = str(value)
     check_passable("it", text)
     return text
 
 
-def _text(given: object, expected: str, example: str) -> str:
-    if not isinstance(given, str | os.PathLike) or not given:
-        raise _not(expected, given, example)
-    return _scalar(given)
+def _text(value: object, expected: str, example: str) -> str:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise _wrong_type(expected, value, example)
+    return _scalar(value)
 
 
-def _not(expected: str, given: object, example: str) -> InputError:
-    return InputError(f"it must be {expected}, not {_kind(given)}. Write it like `{example}`.")
+def _wrong_type(expected: str, value: object, example: str) -> InputError:
+    return InputError(f"it must be {expected}, not {_kind(value)}. Write it like `{example}`.")
 
 
-def _kind(given: object) -> str:
-    """Describes a value without showing it, since it may be a secret."""
-    if given is None or (isinstance(given, str) and not given):
+def _kind(value: object) -> str:
+    """Describe a value without showing it, since it may be a secret."""
+    if value is None or (isinstance(value, str) and not value):
         return "empty"
-    return f"a value of type {type(given).__name__}"
+    return f"a value of type {type(value).__name__}"
 
 
 def _no_program() -> InputError:

@@ -1,4 +1,8 @@
-"""Fills a command's placeholders with the values of one trial."""
+"""Checks a command's placeholders against the space, and fills them with one trial's values.
+
+`CommandLine` is the entry point. It is built before the sweep starts, so that mistakes are found
+early, and it renders an `Invocation` for each attempt.
+"""
 
 import re
 import shlex
@@ -16,169 +20,16 @@ from tunery.model.secrets import secrets_in
 from tunery.model.values import Config, Json
 
 ARGS = TextTemplate(HOLE, (Placeholder("args"),))
-"""The one word that becomes any number of them."""
+"""The word `{args}`, which becomes any number of words."""
 
-# These count their operands, so one that has no value must be empty, not absent.
+# These commands count their operands. So an operand without a value must be empty, not absent.
 _TESTS = {"[", "[[", "test", "case"}
 _Edit = tuple[int, int, str]
+"""The start and the end of a span of a script, and the text that replaces it."""
 
 _TRIAL_FIELDS = ("id", "dir", "seed", "max_steps", "port", "config", "until", "save", "load")
 _BUILT_IN = ("args", *(f"trial.{field}" for field in _TRIAL_FIELDS))
 _INHERITED = re.compile(r"\{trial\.env\.(\w+)[:}]", re.ASCII)
-
-
-class PlainProgram:
-    """A program and its arguments, with no shell in between."""
-
-    def __init__(self, words: Sequence[str], known: Collection[str]) -> None:
-        self.words = [TextTemplate.parse(word, known) for word in words]
-        self.arguments = self.words[1:]
-        self.forms = self.words
-
-    def argv(
-        self, values: Mapping[str, Json], args: Sequence[str], parser: ScriptParser
-    ) -> list[str]:
-        _require_program(self.words[0], values)
-        omitted = _omitted(self.words, values, args)
-        argv: list[str] = []
-        for position, word in enumerate(self.words):
-            if position in omitted:
-                continue
-            previous = argv[-1] if argv else ""
-            if word == ARGS:
-                argv += args
-            elif (words := _respelled(word, values, previous, parser)) is not None:
-                argv[len(argv) - (word.text == HOLE) :] = words
-            else:
-                argv.append(word.joined(_texts(word, values, parser)))
-        return argv
-
-
-class ShellProgram:
-    """A script for `/bin/sh`, into which values are quoted."""
-
-    def __init__(self, script: str, known: Collection[str]) -> None:
-        self._script = TextTemplate.parse(script, known)
-        offsets = [at for at, character in enumerate(self._script.text) if character == HOLE]
-        self._placeholder_at = dict(zip(offsets, self._script.placeholders, strict=True))
-        try:
-            self._commands = simple_commands(self._script.text)
-        except UnsafeHoleError as error:
-            placeholder = self._placeholder_at[error.offset]
-            raise InputError(
-                f"{placeholder} is {error.place}, where its value cannot be quoted safely. Set a "
-                f"variable first, as in `value={placeholder}; ...`, and use $value there. To pass "
-                f"it on as plain text, write {{{placeholder}}}."
-            ) from None
-        words = [word for command in self._commands for word in command]
-        self.words = [self._form(word) for word in words if word.role in ("program", "argument")]
-        self.arguments = [self._form(word) for word in words if word.role == "argument"]
-        self.forms = [self._form(word) for word in words]
-
-    def argv(
-        self, values: Mapping[str, Json], args: Sequence[str], parser: ScriptParser
-    ) -> list[str]:
-        commands = (self._edits(words, values, args, parser) for words in self._commands)
-        edits = [edit for command in commands for edit in command]
-        # Placeholders in comments belong to no word, and stay as they were written.
-        edits += [(at, at + 1, str(each)) for at, each in self._placeholder_at.items()]
-        return ["/bin/sh", "-c", _edited(self._script.text, edits)]
-
-    def _form(self, word: Word) -> TextTemplate:
-        return TextTemplate(
-            word.text, tuple(self._placeholder_at[hole.offset] for hole in word.holes)
-        )
-
-    def _edits(
-        self,
-        words: list[Word],
-        values: Mapping[str, Json],
-        args: Sequence[str],
-        parser: ScriptParser,
-    ) -> list[_Edit]:
-        stand_ins = self._stand_ins(words, values, args)
-        edits: list[_Edit] = []
-        for previous, word in pairwise([Word(0), *words]):
-            form = self._form(word)
-            if word.start in stand_ins:
-                edits.append((word.start, word.end, stand_ins[word.start]))
-            elif form == ARGS:
-                edits.append((word.start, word.end, shlex.join(args)))
-            elif (respelled := _respelled(form, values, previous.text, parser)) is not None:
-                first = previous if form.text == HOLE else word
-                edits.append((first.start, word.end, shlex.join(respelled)))
-            else:
-                texts = _texts(form, values, parser)
-                for hole, text in zip(word.holes, texts, strict=True):
-                    edits.append((hole.offset, hole.offset + 1, hole.quoted(text)))
-        return edits
-
-    def _stand_ins(
-        self, words: list[Word], values: Mapping[str, Json], args: Sequence[str]
-    ) -> dict[int, str]:
-        """What takes the place of each word that is left out, by where the word starts."""
-        stand_ins = {word.start: "" for word in words if _lacks_value(self._form(word), values)}
-        if len(stand_ins) == len(words):
-            stand_ins[words[0].start] = ":"  # An empty command would be a syntax error.
-        called = [word for word in words if word.role in ("program", "argument")]
-        forms = [self._form(word) for word in called]
-        if forms:
-            _require_program(forms[0], values)
-        if program_of(words) in _TESTS:
-            return stand_ins | {word.start: "''" for word in called if word.start in stand_ins}
-        return stand_ins | {called[at].start: "" for at in _omitted(forms, values, args)}
-
-
-def _texts(word: TextTemplate, values: Mapping[str, Json], parser: ScriptParser) -> list[str]:
-    """Return the text for each of a word's placeholders."""
-    if len(word.placeholders) == 1 and word.text.endswith(HOLE):
-        (only,) = word.placeholders
-        return [parser.spell(only, values[only.name], word.text[:-1])]
-    return [each.text(values[each.name]) for each in word.placeholders]
-
-
-def _respelled(
-    word: TextTemplate, values: Mapping[str, Json], previous: str, parser: ScriptParser
-) -> list[str] | None:
-    """Return the words in place of `--flag {x}` or `--flag={x}`, if the parser needs others."""
-    flag = previous if word.text == HOLE else word.text.removesuffix(f"={HOLE}")
-    if len(word.placeholders) != 1 or (only := word.placeholders[0]).spec:
-        return None
-    return parser.words_for(flag, only.name, values[only.name])
-
-
-def _lacks_value(word: TextTemplate, values: Mapping[str, Json]) -> bool:
-    return word != ARGS and not word.has_values(values)
-
-
-def _require_program(program: TextTemplate, values: Mapping[str, Json]) -> None:
-    if not program.has_values(values):
-        raise InputError(
-            f"the program {program} has no value in this trial, so there is nothing to run. "
-            "Name it with a parameter that is always active."
-        )
-
-
-def _omitted(
-    words: Sequence[TextTemplate], values: Mapping[str, Json], args: Sequence[str]
-) -> set[int]:
-    valueless = {position for position, word in enumerate(words) if _lacks_value(word, values)}
-    # `{args}` can go on a run of `name=value` words, but is nobody's flag.
-    args_text = f"{args[0]} {HOLE}" if args else HOLE
-    return omitted_positions(
-        [args_text if word == ARGS else word.text for word in words], valueless
-    )
-
-
-def _edited(text: str, edits: list[_Edit]) -> str:
-    """Replaces spans of the text. Of those that overlap, the outermost or else the first counts."""
-    pieces = []
-    position = 0
-    for start, end, replacement in sorted(edits, key=lambda edit: (edit[0], -edit[1])):
-        if start >= position:
-            pieces += [text[position:start], replacement]
-            position = end
-    return "".join(pieces) + text[position:]
 
 
 @dataclass(frozen=True)
@@ -187,7 +38,7 @@ class Invocation:
 
     argv: list[str]
     env: dict[str, str]
-    """Only what is added to the environment."""
+    """The variables to add to the environment."""
     metric_files: dict[str, str]
     """The file that a metric is read from, by the metric's name."""
 
@@ -195,8 +46,12 @@ class Invocation:
 class CommandLine:
     """A command whose placeholders have been checked against a space.
 
-    `names` are the dotted names of the space's parameters, and `groups` those of its groups.
-    `paths` say where each parameter is in a config, which a name with a dot of its own doesn't.
+    Args:
+        command: The user's command.
+        environment: The variables that `{trial.env.NAME}` reads, in order to find secrets.
+        names: The dotted names of the space's parameters.
+        groups: The dotted names of its groups.
+        paths: The keys that lead to each parameter. A name can't tell, if a key has a dot in it.
     """
 
     uses: frozenset[str]
@@ -233,12 +88,14 @@ class CommandLine:
             for name, source in command.metrics.items()
             if "file" in source
         }
-        forms = (*self._program.forms, *self._env.values(), *self._files.values())
-        self.uses = frozenset(each.name for form in forms for each in form.placeholders)
+        templates = (*self._program.templates, *self._env.values(), *self._files.values())
+        self.uses = frozenset(
+            placeholder.name for template in templates for placeholder in template.placeholders
+        )
         self.words = tuple(map(str, self._program.words))
-        self.length_flag = _length_flag(self._program.forms, self._env)
+        self.length_flag = _length_flag(self._program.templates, self._env)
         self.secrets = self._find_secrets(command, environment)
-        _check_companions(command, self.uses)
+        _check_required_pairs(command, self.uses)
 
     def render(
         self,
@@ -247,7 +104,14 @@ class CommandLine:
         environment: Mapping[str, str],
         parser: ScriptParser | None = None,
     ) -> Invocation:
-        """The invocation for the active parameters' `values`. None in `trial` is no value."""
+        """Return what one attempt runs.
+
+        Args:
+            values: The active parameters, by dotted name.
+            trial: The values for `{trial.id}` and the like. None means that there is no value.
+            environment: The variables that `{trial.env.NAME}` reads.
+            parser: What is known of how the script parses its arguments.
+        """
         active = {name: values[name] for name in self._paths if name in values}
         with under("space"):
             texts = {name: as_text(name, value) for name, value in active.items()}
@@ -270,7 +134,7 @@ class CommandLine:
             return Invocation(argv, env, _filled(self._files, available))
 
     def _named_in(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """The variables that placeholders name, as far as they are set."""
+        """Return the variables that placeholders name, as far as they are set."""
         return {name: environment[name] for name in self._inherited if name in environment}
 
     def _find_secrets(self, command: Command, environment: Mapping[str, str]) -> set[str]:
@@ -282,9 +146,11 @@ class CommandLine:
             return text
 
         variables = inherited | {name: filled(text) for name, text in command.env.items()}
-        return secrets_in(variables, [filled(str(form)) for form in self._program.forms])
+        return secrets_in(
+            variables, [filled(str(template)) for template in self._program.templates]
+        )
 
-    def _parse_program(self, command: Command) -> PlainProgram | ShellProgram:
+    def _parse_program(self, command: Command) -> "PlainProgram | ShellProgram":
         program: PlainProgram | ShellProgram
         if not isinstance(command.command, str):
             program = PlainProgram(command.command, self._known)
@@ -292,22 +158,22 @@ class CommandLine:
             program = ShellProgram(command.command, self._known)
         else:
             program = PlainProgram(split_words(command.command), self._known)
-        for form in program.forms:
-            self._check(form)
-        if sum(map(_count_args, program.forms)) > program.arguments.count(ARGS):
+        for template in program.templates:
+            self._check(template)
+        if sum(map(_count_args, program.templates)) > program.arguments.count(ARGS):
             raise _misplaced_args()
         return program
 
     def _parse(self, text: str, *key: str) -> TextTemplate:
-        form = TextTemplate.parse(text, self._known)
+        template = TextTemplate.parse(text, self._known)
         with under(*key):
-            self._check(form)
-            if _count_args(form):
+            self._check(template)
+            if _count_args(template):
                 raise _misplaced_args()
-        return form
+        return template
 
-    def _check(self, form: TextTemplate) -> None:
-        for placeholder in form.placeholders:
+    def _check(self, template: TextTemplate) -> None:
+        for placeholder in template.placeholders:
             is_member = placeholder.name.rpartition(".")[0] in self._paths
             placeholder.check([placeholder.name] if is_member else self._known)
             if placeholder.name in _BUILT_IN and placeholder.name in self._in_space:
@@ -327,20 +193,20 @@ class CommandLine:
         return config
 
     def _members(self, active: Mapping[str, Json]) -> dict[str, Json]:
-        """What placeholders such as `{model.width}` take from a joint choice."""
+        """Return the values of placeholders such as `{model.width}` inside a chosen mapping."""
         members = {}
         for name in sorted(self.uses - self._known.keys()):
             holder, _, key = name.rpartition(".")
             if holder in active:
                 keys = value if isinstance(value := active[holder], dict) else {}
                 if key not in keys:
-                    known = [*(f"{holder}.{each}" for each in keys), *self._in_space]
+                    known = [*(f"{holder}.{member}" for member in keys), *self._in_space]
                     raise InputError(unknown("placeholder", name, known), ("command",))
                 members[name] = keys[key]
         return members
 
     def _group_values(self, active: Mapping[str, Json]) -> dict[str, Json]:
-        """The nested mapping of each group that has an active member."""
+        """Return the nested mapping of each group that has an active member."""
         groups: dict[str, Json] = {}
         for name, value in active.items():
             owners = [group for group in self._groups if name.startswith(f"{group}.")]
@@ -351,8 +217,182 @@ class CommandLine:
         return groups
 
 
+class PlainProgram:
+    """A program and its arguments, with no shell in between."""
+
+    def __init__(self, words: Sequence[str], known: Collection[str]) -> None:
+        self.words = [TextTemplate.parse(word, known) for word in words]
+        self.arguments = self.words[1:]
+        self.templates = self.words
+
+    def argv(
+        self, values: Mapping[str, Json], args: Sequence[str], parser: ScriptParser
+    ) -> list[str]:
+        """Return the words to run. `args` are those that `{args}` becomes."""
+        _require_program(self.words[0], values)
+        omitted = _omitted(self.words, values, args)
+        argv: list[str] = []
+        for position, word in enumerate(self.words):
+            if position in omitted:
+                continue
+            previous = argv[-1] if argv else ""
+            if word == ARGS:
+                argv += args
+            elif (words := _respelled(word, values, previous, parser)) is not None:
+                argv[len(argv) - (word.text == HOLE) :] = words
+            else:
+                argv.append(word.joined(_texts(word, values, parser)))
+        return argv
+
+
+class ShellProgram:
+    """A script for `/bin/sh`, into which values are quoted."""
+
+    def __init__(self, script: str, known: Collection[str]) -> None:
+        self._script = TextTemplate.parse(script, known)
+        offsets = [
+            offset for offset, character in enumerate(self._script.text) if character == HOLE
+        ]
+        self._placeholder_at = dict(zip(offsets, self._script.placeholders, strict=True))
+        try:
+            self._commands = simple_commands(self._script.text)
+        except UnsafeHoleError as error:
+            placeholder = self._placeholder_at[error.offset]
+            raise InputError(
+                f"{placeholder} is {error.place}, where its value cannot be quoted safely. Set a "
+                f"variable first, as in `value={placeholder}; ...`, and use $value there. To pass "
+                f"it on as plain text, write {{{placeholder}}}."
+            ) from None
+        words = [word for command in self._commands for word in command]
+        self.words = [
+            self._template(word) for word in words if word.role in ("program", "argument")
+        ]
+        self.arguments = [self._template(word) for word in words if word.role == "argument"]
+        self.templates = [self._template(word) for word in words]
+
+    def argv(
+        self, values: Mapping[str, Json], args: Sequence[str], parser: ScriptParser
+    ) -> list[str]:
+        """Return the words that run the filled script. `args` are those that `{args}` becomes."""
+        commands = (self._edits(words, values, args, parser) for words in self._commands)
+        edits = [edit for command in commands for edit in command]
+        # Placeholders in comments belong to no word, and stay as they were written.
+        edits += [
+            (offset, offset + 1, str(placeholder))
+            for offset, placeholder in self._placeholder_at.items()
+        ]
+        return ["/bin/sh", "-c", _edited(self._script.text, edits)]
+
+    def _template(self, word: Word) -> TextTemplate:
+        return TextTemplate(
+            word.text, tuple(self._placeholder_at[hole.offset] for hole in word.holes)
+        )
+
+    def _edits(
+        self,
+        words: list[Word],
+        values: Mapping[str, Json],
+        args: Sequence[str],
+        parser: ScriptParser,
+    ) -> list[_Edit]:
+        """Return the edits that fill the placeholders of one simple command."""
+        replacements = self._replacements(words, values, args)
+        edits: list[_Edit] = []
+        for previous, word in pairwise([Word(0), *words]):
+            template = self._template(word)
+            if word.start in replacements:
+                edits.append((word.start, word.end, replacements[word.start]))
+            elif template == ARGS:
+                edits.append((word.start, word.end, shlex.join(args)))
+            elif (respelled := _respelled(template, values, previous.text, parser)) is not None:
+                first = previous if template.text == HOLE else word
+                edits.append((first.start, word.end, shlex.join(respelled)))
+            else:
+                texts = _texts(template, values, parser)
+                for hole, text in zip(word.holes, texts, strict=True):
+                    edits.append((hole.offset, hole.offset + 1, hole.quoted(text)))
+        return edits
+
+    def _replacements(
+        self, words: list[Word], values: Mapping[str, Json], args: Sequence[str]
+    ) -> dict[int, str]:
+        """Return the text that replaces each omitted word, by the word's offset."""
+        replacements = {
+            word.start: "" for word in words if _lacks_value(self._template(word), values)
+        }
+        if len(replacements) == len(words):
+            replacements[words[0].start] = ":"  # An empty command would be a syntax error.
+        called = [word for word in words if word.role in ("program", "argument")]
+        templates = [self._template(word) for word in called]
+        if templates:
+            _require_program(templates[0], values)
+        if program_of(words) in _TESTS:
+            return replacements | {
+                word.start: "''" for word in called if word.start in replacements
+            }
+        return replacements | {
+            called[position].start: "" for position in _omitted(templates, values, args)
+        }
+
+
+def _texts(word: TextTemplate, values: Mapping[str, Json], parser: ScriptParser) -> list[str]:
+    """Return the text for each of a word's placeholders."""
+    if len(word.placeholders) == 1 and word.text.endswith(HOLE):
+        (only,) = word.placeholders
+        return [parser.spell(only, values[only.name], word.text[:-1])]
+    return [placeholder.text(values[placeholder.name]) for placeholder in word.placeholders]
+
+
+def _respelled(
+    word: TextTemplate, values: Mapping[str, Json], previous: str, parser: ScriptParser
+) -> list[str] | None:
+    """Return the words in place of `--flag {x}` or `--flag={x}`, if the parser needs others."""
+    flag = previous if word.text == HOLE else word.text.removesuffix(f"={HOLE}")
+    if len(word.placeholders) != 1 or (only := word.placeholders[0]).spec:
+        return None
+    return parser.words_for(flag, only.name, values[only.name])
+
+
+def _lacks_value(word: TextTemplate, values: Mapping[str, Json]) -> bool:
+    return word != ARGS and not word.has_values(values)
+
+
+def _require_program(program: TextTemplate, values: Mapping[str, Json]) -> None:
+    if not program.has_values(values):
+        raise InputError(
+            f"the program {program} has no value in this trial, so there is nothing to run. "
+            "Name it with a parameter that is always active."
+        )
+
+
+def _omitted(
+    words: Sequence[TextTemplate], values: Mapping[str, Json], args: Sequence[str]
+) -> set[int]:
+    """Return the positions of the words that have no value in this trial, and of their flags."""
+    valueless = {position for position, word in enumerate(words) if _lacks_value(word, values)}
+    # `{args}` can continue a run of `name=value` words, but is never the flag of the next word.
+    args_text = f"{args[0]} {HOLE}" if args else HOLE
+    return omitted_positions(
+        [args_text if word == ARGS else word.text for word in words], valueless
+    )
+
+
+def _edited(text: str, edits: list[_Edit]) -> str:
+    """Apply the edits to the text. Where they overlap, the outermost or else the first wins."""
+    pieces = []
+    position = 0
+    for start, end, replacement in sorted(edits, key=lambda edit: (edit[0], -edit[1])):
+        if start >= position:
+            pieces += [text[position:start], replacement]
+            position = end
+    return "".join(pieces) + text[position:]
+
+
 def _variable_names(names: Sequence[str], may_clash: bool) -> dict[str, str]:
-    """The environment variable of each parameter. One that two would share is left out."""
+    """Return the name of each parameter's environment variable.
+
+    A name that two parameters would share is an error. With `may_clash`, it is left out instead.
+    """
     owners: dict[str, str] = {}
     shared = set()
     for name in names:
@@ -369,27 +409,33 @@ def _variable_names(names: Sequence[str], may_clash: bool) -> dict[str, str]:
 
 
 def _length_flag(words: Sequence[TextTemplate], env: Mapping[str, TextTemplate]) -> str | None:
-    """Return the name that `{trial.max_steps}` or `{trial.until}` is given under, perhaps empty."""
+    """Return the flags or variables that pass `{trial.max_steps}` or `{trial.until}`.
+
+    The result is empty for a positional argument, and None if neither placeholder is used.
+    """
     flags = [word.text if word.text.startswith("-") else "" for word in words]
     found = [
         word.text.partition(HOLE)[0] or name
         for name, word in (*zip(["", *flags], words, strict=False), *env.items())
-        if any(each.name in ("trial.max_steps", "trial.until") for each in word.placeholders)
+        if any(
+            placeholder.name in ("trial.max_steps", "trial.until")
+            for placeholder in word.placeholders
+        )
     ]
     return " ".join(found) if found else None
 
 
-def _filled(forms: Mapping[str, TextTemplate], values: Mapping[str, Json]) -> dict[str, str]:
+def _filled(templates: Mapping[str, TextTemplate], values: Mapping[str, Json]) -> dict[str, str]:
     filled = {}
-    for name, form in forms.items():
-        if form.has_values(values):
+    for name, template in templates.items():
+        if template.has_values(values):
             with under(name):
-                filled[name] = form.fill(values)
+                filled[name] = template.fill(values)
     return filled
 
 
-def _count_args(form: TextTemplate) -> int:
-    return sum(placeholder.name == "args" for placeholder in form.placeholders)
+def _count_args(template: TextTemplate) -> int:
+    return sum(placeholder.name == "args" for placeholder in template.placeholders)
 
 
 def _misplaced_args() -> InputError:
@@ -399,8 +445,8 @@ def _misplaced_args() -> InputError:
     )
 
 
-def _check_companions(command: Command, uses: frozenset[str]) -> None:
-    """Refuses a placeholder or an option that would do nothing without another."""
+def _check_required_pairs(command: Command, uses: frozenset[str]) -> None:
+    """Raise `InputError` for a placeholder or an option that does nothing without another."""
     loads = "trial.load" in uses
     add_load = "Add an argument such as --resume={trial.load}"
     if command.args and "args" not in uses:

@@ -1,7 +1,7 @@
 """Reads a POSIX shell script just well enough to put any text into it safely.
 
-It finds the simple commands, their words, and the quotes around each `HOLE`. Where shells disagree
-or quoting does not protect a value, a hole is refused.
+It serves commands with `shell: true`. It finds the simple commands, their words, and the quotes
+around each `HOLE`. Where shells disagree or quoting does not protect a value, a hole is refused.
 """
 
 import re
@@ -52,25 +52,28 @@ class Hole:
     quote: str
 
     def quoted(self, text: str) -> str:
-        """`text` in single quotes, even where it looks harmless: `if`, `A=b` and `2` are not."""
+        """Quote `text` for this hole.
+
+        Even `if`, `A=b` and `2` need quotes, so every text gets them.
+        """
         inside = text.replace("'", r"'\''")
         return inside if self.quote == "'" else f"{self.quote}'{inside}'{self.quote}"
 
 
 @dataclass
 class Word:
-    """A span of the script. That of a redirection takes in its operator."""
+    """A word of the script, from `start` to `end`. A redirection includes its operator."""
 
     start: int
     end: int = 0
     role: Role = "argument"
     text: str = ""
-    """Without its quotes, and with one `HOLE` for each of `holes`."""
+    """The word without its quotes, and with one `HOLE` for each of `holes`."""
     holes: list[Hole] = field(default_factory=list)
 
 
 def simple_commands(script: str) -> list[list[Word]]:
-    """The words of each command in the script, those inside `$(...)` too."""
+    """Return the words of each command in the script, including those inside `$(...)`."""
     scanner = _Scanner(script)
     scanner.read_commands()
     commands = sorted(filter(None, scanner.commands), key=lambda words: words[0].start)
@@ -82,12 +85,15 @@ def simple_commands(script: str) -> list[list[Word]]:
 
 
 def program_of(words: list[Word]) -> str | None:
-    """What a simple command runs. None if it only sets variables or redirects."""
+    """Return what a simple command runs, or None if it only sets variables or redirects."""
     return next((word.text for word in words if word.role == "program"), None)
 
 
 def split_at_holes(script: str) -> tuple[str, list[tuple[Hole | None, str]]]:
-    """The text before the first hole, then each hole and what follows it. None is in a comment."""
+    """Return the text before the first hole, and a list of each hole with the text after it.
+
+    A hole inside a comment is given as None.
+    """
     words = [word for command in simple_commands(script) for word in command]
     holes = {hole.offset: hole for word in words for hole in word.holes}
     first, *rest = script.split(HOLE)
@@ -99,7 +105,7 @@ def split_at_holes(script: str) -> tuple[str, list[tuple[Hole | None, str]]]:
 
 
 def assignments(words: list[Word]) -> list[Word]:
-    """The words of a simple command that set a variable, with `export` and `env` too."""
+    """Return the words of a simple command that set a variable, also after `export` or `env`."""
     found = [word for word in words if word.role == "assignment"]
     if program_of(words) in ("export", "env", "/usr/bin/env"):
         operands = (w for w in words if w.role == "argument" and not w.text.startswith("-"))
@@ -108,14 +114,16 @@ def assignments(words: list[Word]) -> list[Word]:
 
 
 def script_place(argv: Sequence[object]) -> int | None:
-    """Where the script is, in words such as `sh -c SCRIPT`."""
+    """Return the index of the script in words such as `sh -c SCRIPT`, or None if there is none."""
     if not argv or not _SHELL.fullmatch(str(argv[0])):
         return None
-    flags = (place for place, word in enumerate(argv[:-1]) if _SCRIPT_FLAG.fullmatch(str(word)))
-    return next((place + 1 for place in flags), None)
+    flags = (index for index, word in enumerate(argv[:-1]) if _SCRIPT_FLAG.fullmatch(str(word)))
+    return next((index + 1 for index in flags), None)
 
 
 class _Scanner:
+    """Reads a script from left to right, and collects its simple commands."""
+
     def __init__(self, script: str) -> None:
         self.commands: list[list[Word]] = []
         self._script = script
@@ -125,7 +133,7 @@ class _Scanner:
         self._gave_up = False
 
     def read_commands(self) -> None:
-        """Reads to the end of the script, or of the `$(...)` that is open."""
+        """Read to the end of the script, or of the `$(...)` that is open."""
         words = self._new_command()
         subshells = 0
         while self._position < len(self._script):
@@ -202,7 +210,10 @@ class _Scanner:
             self._never_closed('"')
 
     def _read_piece(self, word: Word, quote: str) -> bool:
-        """Adds plain text, a hole, an escape or an expansion to the word, if one comes next."""
+        """Add plain text, a hole, an escape or an expansion to the word.
+
+        Return False if none is next.
+        """
         if plain := self._take(_PLAIN_IN_QUOTES if quote else _PLAIN):
             word.text += plain[0]
         elif self._at(HOLE):
@@ -231,7 +242,7 @@ class _Scanner:
         elif self._take(_BACKTICKS):
             self._refuse_holes(start, self._position, "inside backticks")
         elif not quote and self._take(_DOLLAR_QUOTED):
-            self._pass_over(start, "$'...'")
+            self._check_skipped(start, "$'...'")
         elif not self._take(_DOLLAR):
             raise unclosed_error("`")
         return self._script[start : self._position]
@@ -252,12 +263,12 @@ class _Scanner:
             nesting += (character == opening[-1]) - (character == closing[-1])
             if character == closing[-1] and nesting == 0:
                 self._position = offset + 1
-                self._pass_over(start, f"{opening}...{closing}")
+                self._check_skipped(start, f"{opening}...{closing}")
                 return
         self._give_up(f"an unclosed {opening}")
 
-    def _pass_over(self, start: int, construct: str) -> None:
-        """Accepts text that was skipped, not read. An odd quote in it leaves its end in doubt."""
+    def _check_skipped(self, start: int, construct: str) -> None:
+        """Refuse holes in skipped text, and give up if a lone quote makes its end unsure."""
         self._refuse_holes(start, self._position, f"inside {construct}")
         skipped = self._script[start : self._position]
         if any(skipped.count(quote) % 2 for quote in "'\"`"):
@@ -277,7 +288,7 @@ class _Scanner:
         return split is not None
 
     def _give_up(self, cause: str) -> None:
-        """Leaves the rest of the script unread, which is safe as long as no value goes there."""
+        """Leave the rest of the script unread, which is safe as long as no value goes there."""
         self._refuse_holes(self._position, len(self._script), f"after {cause}")
         self._position = len(self._script)
         self._gave_up = True
@@ -294,6 +305,7 @@ class _Scanner:
         return self._script.startswith(text, self._position)
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Match the pattern at the current position, and move past it if it matches."""
         if match := pattern.match(self._script, self._position):
             self._position = match.end()
         return match

@@ -1,4 +1,4 @@
-"""The words of a command: how a string splits into them, and which of them go together."""
+"""Splits a command into words without a shell, and finds the words that a trial leaves out."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from tunery.model.errors import InputError
 
 HOLE = "\0"
-"""Stands in a text where a placeholder was. No command can hold it, so it is never ambiguous."""
+"""Marks where a placeholder was. No command can contain it, so it is never ambiguous."""
 ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 
 _BLANKS = re.compile(r"(?:[ \t\r\n]|\\\n|#[^\n]*)*")
@@ -20,7 +20,7 @@ _SETTING = re.compile(r"[+~]*\w[\w./@-]*=")
 
 
 def split_words(text: str) -> list[str]:
-    """Splits and unquotes as a POSIX shell would, and refuses what only a real shell could do."""
+    """Split and unquote as a POSIX shell would. Raise `InputError` for what needs a real shell."""
     words: list[str] = []
     position = 0
     while (position := _after_blanks(text, position)) < len(text):
@@ -34,20 +34,20 @@ def split_words(text: str) -> list[str]:
 
 
 def without_env(words: Sequence[str]) -> Sequence[str]:
-    """From the program on, where `env` does nothing but start it."""
+    """Remove a leading `env` that does nothing but start the program."""
     is_plain = len(words) > 1 and not words[1].startswith("-") and "=" not in words[1]
     return words[1:] if is_plain and words[0] in ("env", "/usr/bin/env") else words
 
 
 def unclosed_error(opening: str) -> InputError:
-    """The error for a quote or bracket that has no end."""
+    """Return the error for a quote or a bracket that is never closed."""
     return InputError(
         f"a {opening} is never closed. Close it, or put a backslash before it if it is plain text."
     )
 
 
 def refuse_folded_continuation(word: str) -> None:
-    """Catches a backslash at the end of a line that YAML has joined to the next with a space."""
+    """Raise `InputError` for a line's final backslash that YAML has joined to the next line."""
     if word.startswith("\\ "):
         raise InputError(
             "a backslash is followed by a space, so it continues no line. Remove it, or in YAML "
@@ -56,7 +56,7 @@ def refuse_folded_continuation(word: str) -> None:
 
 
 def omitted_positions(words: Sequence[str], valueless: Collection[int]) -> set[int]:
-    """The positions of the words to leave out: the `valueless` ones, and their flags."""
+    """Return the positions of the words to leave out: the `valueless` ones, and their flags."""
     flags = {
         position - 1
         for position in valueless
@@ -69,7 +69,7 @@ def omitted_positions(words: Sequence[str], valueless: Collection[int]) -> set[i
 
 
 def _more_settings_follow(words: Sequence[str], start: int, valueless: Collection[int]) -> bool:
-    """Whether a run of `name=value` words begins at `start`, and one of them stays."""
+    """Return True if a run of `name=value` words begins at `start`, and one of them stays."""
     for position in range(start, len(words)):
         if not _SETTING.match(words[position]):
             break

@@ -1,1 +1,4 @@
-"""The loop that joins the engine, the record and an executor."""
+"""The controller: the loop that connects the engine, the record and an executor.
+
+Read loop.py first. ports.py has the interfaces that the loop depends on.
+"""

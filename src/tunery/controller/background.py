@@ -1,4 +1,7 @@
-"""A searcher in a thread of its own, so that workers are served while it fits a model."""
+"""Running the searcher in a thread of its own, so that workers are served while it fits a model.
+
+If the model is too slow to keep the workers busy, the searcher's quick method is used for a while.
+"""
 
 import math
 import threading
@@ -11,25 +14,30 @@ from tunery.engine.proposals import NoProposal, Proposal, Proposer
 from tunery.model.errors import SweepError
 from tunery.model.facts import Closed, Ended, Fact
 
-_MOST_UNTOLD = 1000
-_PATIENCE = 30.0
-"""Seconds for a searcher to take in the last results, once the sweep has finished."""
-_HASTE = 5.0
-"""The same, for a sweep that was cut short."""
-# A model is passed over while it has left this many slots idle, again and again, for so long.
+_MOST_UNSENT = 1000
+"""The most facts that are held back before they are sent to the searcher's thread."""
+_CLOSE_TIMEOUT = 30.0
+"""Seconds that the searcher gets to observe the last results, once the sweep has finished."""
+_SHORT_CLOSE_TIMEOUT = 5.0
+"""The same limit, for a sweep that was cut short."""
+# The model is skipped once it has kept leaving this many slots idle for this many seconds.
 _MANY_IDLE = 8
 _SECONDS_BEHIND = 2.0
-# With this many, waiting costs so much that it is passed over sooner.
+# With this many idle slots, waiting costs so much that the model is skipped sooner.
 _VERY_MANY_IDLE = 64
 _SECONDS_FAR_BEHIND = 0.25
-# No trial starts while the model works. If that leaves many idle, it rests this many times as long.
-_REST = 3
+# No trial starts while the model works. If that leaves many slots idle, the model is then skipped
+# for this many times as long as it took.
+_SKIP_FACTOR = 3
 
 
 class BackgroundProposer:
-    """It calls `wake` when there is an answer to fetch.
+    """A proposer that runs another in a thread, and returns `NOT_YET` until it has an answer.
 
-    `has_idle` says whether room for that many trials is unused.
+    Args:
+        inner: The proposer to run.
+        wake: Called from the thread when an answer or an error is ready.
+        has_idle: Returns True if there is unused room for that many trials.
     """
 
     def __init__(
@@ -40,32 +48,34 @@ class BackgroundProposer:
         self._behind_since = math.inf
         self._last_behind_at = -math.inf
         self._asked_at = 0.0
-        self._rests_until = -math.inf
+        self._skip_until = -math.inf
         self._wake = wake
-        self._untold: list[Fact] = []
-        self._errands: Queue[tuple[list[Fact], bool] | None] = Queue()
+        self._unsent: list[Fact] = []
+        self._tasks: Queue[tuple[list[Fact], bool] | None] = Queue()
         self._is_asked = False
         self._is_check = False
         self._answer: Proposal | NoProposal = NoProposal.NOT_YET
         self._error: Exception | None = None
         self._is_closed = False
-        self._closed: Closed | None = None
+        self._closed_fact: Closed | None = None
         # A daemon, since an outside service may never answer.
-        self._thread = threading.Thread(target=self._work, name="tunery-search", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tunery-search", daemon=True)
         self._thread.start()
 
     def observe(self, fact: Fact) -> None:
+        """Queue a fact for the searcher. Raise the searcher's error if it has failed."""
         if type(fact) is Closed:
-            self._closed = fact
+            self._closed_fact = fact
         self._raise_if_failed()
-        self._untold.append(fact)
-        if type(fact) is Ended or len(self._untold) >= _MOST_UNTOLD:
+        self._unsent.append(fact)
+        if type(fact) is Ended or len(self._unsent) >= _MOST_UNSENT:
             self._send(asks=False)
 
     def propose(self, is_check: bool = False) -> Proposal | NoProposal:
+        """Return the proposal if it is ready. Otherwise request one, and return `NOT_YET`."""
         self._raise_if_failed()
         if not self._is_asked and self._inner.can_hurry and self._is_behind():
-            return self._propose_here()
+            return self._propose_quickly()
         if not self._is_asked:
             self._is_asked, self._is_check, self._asked_at = True, is_check, time.monotonic()
             self._send(asks=True)
@@ -73,24 +83,27 @@ class BackgroundProposer:
             self._answer, self._is_asked = NoProposal.NOT_YET, False
             if self._inner.can_hurry and self._is_behind():
                 now = time.monotonic()
-                self._rests_until = now + min(_REST * (now - self._asked_at), _SECONDS_BEHIND / 2)
+                self._skip_until = now + min(
+                    _SKIP_FACTOR * (now - self._asked_at), _SECONDS_BEHIND / 2
+                )
         return answer
 
     def close(self) -> None:
-        """Raises if the searcher failed too late for the sweep's record to say so."""
+        """Stop the thread. Raise if the searcher failed too late for the record to show it."""
         self._is_closed = True
         self._send(asks=False)
-        self._errands.put(None)
-        has_finished = self._closed is not None and self._closed.ending == "finished"
-        self._thread.join(_PATIENCE if has_finished else _HASTE)
+        self._tasks.put(None)
+        has_finished = self._closed_fact is not None and self._closed_fact.ending == "finished"
+        self._thread.join(_CLOSE_TIMEOUT if has_finished else _SHORT_CLOSE_TIMEOUT)
         if has_finished and self._error:
             late = closed_by_error(self._error, "the searcher")
             raise SweepError(f"{late.reason}\n\n{late.error}".rstrip())
 
     def _is_behind(self) -> bool:
+        """Return True if the model should be skipped now, because it leaves too many slots idle."""
         now = time.monotonic()
         if not self._has_idle(_MANY_IDLE):
-            return now < self._rests_until
+            return now < self._skip_until
         if now - self._last_behind_at > _SECONDS_BEHIND:
             self._behind_since = now
         self._last_behind_at = now
@@ -100,26 +113,31 @@ class BackgroundProposer:
             return True
         return behind >= _SECONDS_BEHIND
 
-    def _propose_here(self) -> Proposal | NoProposal:
-        """With no question open, the thread has only facts to take in, and is soon at rest."""
-        self._errands.join()
+    def _propose_quickly(self) -> Proposal | NoProposal:
+        """Make a quick proposal in the caller's thread.
+
+        No request is pending, so the thread has only facts to observe, and the wait for it is
+        short.
+        """
+        self._tasks.join()
         self._raise_if_failed()
-        untold, self._untold = self._untold, []
-        for fact in untold:
+        unsent, self._unsent = self._unsent, []
+        for fact in unsent:
             self._inner.observe(fact)
         return self._inner.propose(in_a_hurry=True)
 
     def _send(self, asks: bool) -> None:
-        untold, self._untold = self._untold, []
-        self._errands.put((untold, asks))
+        """Send the held facts to the thread, with a request for a proposal if `asks` is true."""
+        unsent, self._unsent = self._unsent, []
+        self._tasks.put((unsent, asks))
 
     def _raise_if_failed(self) -> None:
         if self._error:
             raise self._error
 
-    def _work(self) -> None:
-        while errand := self._errands.get():
-            facts, asks = ([], False) if self._error else errand
+    def _run(self) -> None:
+        while task := self._tasks.get():
+            facts, asks = ([], False) if self._error else task
             try:
                 for fact in facts:
                     self._inner.observe(fact)
@@ -127,8 +145,8 @@ class BackgroundProposer:
                     self._answer = self._inner.propose(self._is_check)
             except Exception as error:
                 self._error = error
-            except BaseException as error:  # `sys.exit` would end only this thread, in silence.
-                self._error = SweepError(f"the searcher raised {error!r}. Mend it and run again.")
-            self._errands.task_done()
+            except BaseException as error:  # `sys.exit` would silently end only this thread.
+                self._error = SweepError(f"the searcher raised {error!r}. Fix it and run again.")
+            self._tasks.task_done()
             if asks or self._error:
                 self._wake()

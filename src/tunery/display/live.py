@@ -4,6 +4,7 @@ This module imports rich, so `progress.py` loads it only for a terminal.
 """
 
 from collections import deque
+from textwrap import wrap
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -21,6 +22,7 @@ _RECENT = 5
 """How many of the trials that ended last stay in the table."""
 _MOST_CAUSES_SAID = 5
 _MOST_REMARKS = 8
+"""The most lines that remarks may take."""
 _WIDEST_BAR = 30
 _STYLES = {"running": "cyan", "completed": "", "stopped": "dim", "failed": "red"}
 
@@ -52,8 +54,9 @@ class LiveTable:
             if row.status == "failed":
                 self._say_if_new(row)
         bar = _bar(frame, self._console.width)
-        remarks = [_line(remark, "dim") for remark in frame.remarks[:_MOST_REMARKS]]
-        self._live.update(Group("", bar, _line(frame.tally), *remarks, "", *self._rows(frame)))
+        remarks = self._remark_lines(frame.remarks[:_MOST_REMARKS])
+        rows = self._rows(frame, len(remarks))
+        self._live.update(Group("", bar, _line(frame.tally), *remarks, "", *rows))
         self._live.refresh()
 
     def close(self) -> None:
@@ -69,9 +72,14 @@ class LiveTable:
             line = f"trial {failed.id} failed: {failed.reason}"
             self._console.print(Text(line, "red"), soft_wrap=True)
 
-    def _rows(self, frame: ProgressFrame) -> list[Text]:
+    def _remark_lines(self, remarks: list[str]) -> list[Text]:
+        """Wrap the remarks. If that would crowd out the trials, give each only one line."""
+        lines = [line for remark in remarks for line in wrap(remark, self._console.width)]
+        return [_line(line, "dim") for line in (lines if len(lines) <= _MOST_REMARKS else remarks)]
+
+    def _rows(self, frame: ProgressFrame, remark_lines: int) -> list[Text]:
         """Return the table's lines: the best trial, the active ones, and then recent ones."""
-        available = max(1, self._console.height - 9 - len(frame.remarks[:_MOST_REMARKS]))
+        available = max(1, self._console.height - 9 - remark_lines)
         rows = [frame.best] if frame.best else []
         rows += frame.active[:available]
         recent = [row for row in self._recent if not frame.best or row.id != frame.best.id]

@@ -1,4 +1,4 @@
-"""Whether there is room for a trial, and what the next one in line starts with."""
+"""Decides, for the engine, whether a queued trial can start and which resources it gets."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,15 @@ _MOST_SLOTS = 10_000
 
 
 class Admission:
-    """`startable` tells about how many more trials the scheduler would start, given room."""
+    """Matches queued trials with free resources.
+
+    Args:
+        sweep_state: The state of the sweep.
+        slots: The free and taken resources of the hosts.
+        demand: The `resources` option.
+        code: Returns the current hash of the user's code.
+        startable: Estimates how many more trials the scheduler would start, given room.
+    """
 
     def __init__(
         self,
@@ -31,13 +39,14 @@ class Admission:
         self.slots = slots
         self.demand = demand
         self.code = code
-        self.allocator = allocator_for(demand, sweep_state, slots, startable)
+        self.allocator = _allocator_for(demand, sweep_state, slots, startable)
         self._sweep_state = sweep_state
         self._startable = startable
         self._length: Length | None = None
 
     def has_room(self) -> bool:
-        # Where hosts have yet to come, a trial waits in line. If none wants to, the sweep is over.
+        """Return True if the scheduler may start another trial."""
+        # While hosts have yet to join, let one trial queue. An empty queue would end the sweep.
         if self.slots.can_grow and not self._sweep_state.running:
             return True
         least = self.demand.least
@@ -54,28 +63,37 @@ class Admission:
         return max(1, min(found, workers or _MOST_SLOTS))
 
     def has_idle(self, count: int) -> bool:
-        """Whether that many more trials could start now."""
+        """Return True if `count` more trials could start now."""
         if len(self._sweep_state.running) + count > (self._sweep_state.spec.workers or math.inf):
             return False
         replicas = count * self.demand.least.replicas
         return self.slots.places(self.demand.least, replicas) >= replicas
 
     def capacity_request(self) -> CapacityRequest:
+        """Return how many trials the sweep could run at once, and the size of each."""
         sweep_state, shape = self._sweep_state, self.demand.least
-        if next_in_line := next(iter(sweep_state.queued.values()), None):
+        if first := next(iter(sweep_state.queued.values()), None):
             with suppress(InputError):
-                shape = self._request(next_in_line)
+                shape = self._request(first)
         count = len(sweep_state.running) + len(sweep_state.queued) + self._startable()
         count *= math.ceil((self.demand.most_replicas or shape.replicas) / shape.replicas)
         return CapacityRequest(min(count, sweep_state.spec.workers or count), shape)
 
-    def next_in_line(self) -> TrialState:
-        """In order of arrival, so that small trials can't starve a large one."""
-        line = (self.allocator and self.allocator.pool.returning) or self._sweep_state.queued
-        return next(iter(line.values()))
+    def next_queued(self) -> TrialState:
+        """Return the trial that starts next.
+
+        Trials that are being resized go first. The others start in order of arrival, so that small
+        trials can't starve a large one.
+        """
+        queue = (self.allocator and self.allocator.pool.returning) or self._sweep_state.queued
+        return next(iter(queue.values()))
 
     def admit(self, trial: TrialState) -> Launched | Delayed | Ended | Closed:
-        """`Ended` if it could never start, and `Closed` if the allocator's policy has raised."""
+        """Try to take resources for a queued trial, and return the fact that results.
+
+        That is `Launched` if the trial starts, `Delayed` if it must wait, `Ended` if it could never
+        start, and `Closed` if the allocator's policy raised an error.
+        """
         try:
             request = self._request(trial)
             self.length_of(trial.config)
@@ -87,20 +105,20 @@ class Admission:
             if shortfall := allocator.shortfall(trial, request):
                 return Delayed(trial.id, shortfall)
             request = allocator.sized(trial, request)
-            if allocator.refusal:
-                return allocator.refusal
+            if allocator.fatal_error:
+                return allocator.fatal_error
         return Launched(trial.id, trial.attempts + 1, self.slots.take(request), self.code())
 
     def length_of(self, config: Config) -> int | None:
-        """Return the config's own `max_steps`, where the spec has an expression for it."""
+        """Return the config's own `max_steps`, or None if that option is not an expression."""
         if (text := self._sweep_state.spec.length) is None:
             return None
         if self._length is None:
             self._length = Length(text)
         return self._length.of(flatten(config, self._sweep_state.paths))
 
-    def warning_of(self, delayed: Delayed) -> Warned | None:
-        """Where Tunery asks for no machines, only the user can bring a larger one."""
+    def warning_for(self, delayed: Delayed) -> Warned | None:
+        """Return a warning if a trial fits no idle host, and only the user can add hosts."""
         sweep_state = self._sweep_state
         if (
             sweep_state.running
@@ -114,6 +132,7 @@ class Admission:
         )
 
     def _request(self, trial: TrialState) -> Request:
+        """Return what the trial asks for. Raise `InputError` if it could never have that."""
         if not self.demand.varies:
             return self.demand.least
         request = self.demand.request(flatten(trial.config, self._sweep_state.paths))
@@ -122,16 +141,16 @@ class Admission:
         return request
 
 
-def allocator_for(
+def _allocator_for(
     demand: Demand, sweep_state: SweepState, slots: Slots, startable: Callable[[], int]
 ) -> Allocator | None:
-    """`startable` tells about how many more trials the scheduler would start, given room."""
+    """Return an allocator if `replicas` is a range, and otherwise None."""
     if demand.most_replicas is None:
         return None
     pool = ReplicaPool(sweep_state, slots, demand.least.replicas, demand.most_replicas)
     if demand.allocate is not None:
         return Allocator(pool, CustomPolicy(demand.allocate, pool.least))
-    # Only now, since its model needs scipy.
+    # Imported late, since its model needs scipy.
     from tunery.engine.goodput_policy import GoodputPolicy
 
     return Allocator(pool, GoodputPolicy(sweep_state, pool, startable))

@@ -1,4 +1,8 @@
-"""Decides how many replicas an elastic trial gets. A policy proposes, and the pool limits."""
+"""Decides, for the engine, how many replicas an elastic trial gets.
+
+A trial is elastic if `replicas` is a range. A policy proposes a number, and the pool limits it to
+what is free. The built-in policy is in `goodput_policy.py`.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -18,17 +22,22 @@ from tunery.model.units import counted
 
 
 class ReplicaPool:
+    """Counts the replicas that trials hold, and those reserved for trials that are growing.
+
+    `least` and `most` are the range of replicas for one trial.
+    """
+
     def __init__(self, sweep_state: SweepState, slots: Slots, least: int, most: int) -> None:
         self.least, self.most = least, most
         self.held = 0
         self.resizing: dict[int, int] = {}
-        """What each trial that was halted for a resize is to have."""
+        """The new number of replicas of each trial that was halted for a resize."""
         self.returning: dict[int, TrialState] = {}
-        """Those of them that have left. They go before the queue."""
+        """The resizing trials whose old attempt has exited. They start before queued ones."""
         self._sweep_state = sweep_state
         self._slots = slots
         self._holdings: dict[int, int] = {}
-        self._promised = 0
+        self._reserved = 0
 
     def observe(self, fact: facts.Fact) -> None:
         match fact:
@@ -41,7 +50,8 @@ class ReplicaPool:
                 self._set(trial, 0, comes_back or None)
 
     def _set(self, trial: int, held: int, target: int | None) -> None:
-        self._promised -= self._promise(trial)
+        """Set the replicas that a trial holds, and the `target` of its resize, if any."""
+        self._reserved -= self._reserved_for(trial)
         self.held += held - self._holdings.pop(trial, 0)
         self.resizing.pop(trial, None)
         self.returning.pop(trial, None)
@@ -51,53 +61,56 @@ class ReplicaPool:
             self.resizing[trial] = target
         if target and not held:
             self.returning[trial] = self._sweep_state.trial(trial)
-        self._promised += self._promise(trial)
+        self._reserved += self._reserved_for(trial)
 
-    def _promise(self, trial: int) -> int:
+    def _reserved_for(self, trial: int) -> int:
         return max(self.resizing.get(trial, 0) - self._holdings.get(trial, 0), 0)
 
     def free(self, request: Request, enough: int) -> int:
-        """How many of the request's replicas are neither held nor set aside, up to `enough`."""
-        return max(min(self._unheld(request, enough + self._promised) - self._promised, enough), 0)
+        """Return how many such replicas are neither held nor reserved, up to `enough`."""
+        return max(min(self._unheld(request, enough + self._reserved) - self._reserved, enough), 0)
 
     def size(self, request: Request, enough: int) -> int:
-        """The replicas that are held, and up to `enough` more of the request's."""
+        """Return the number of held replicas, plus up to `enough` more that would fit."""
         return self.held + min(self._unheld(request, enough), enough)
 
     def together(self, trials: Iterable[TrialState], request: Request) -> int:
-        """The most replicas that one node would hold, if these trials gave theirs back."""
+        """Return the most replicas that one node could hold, if these trials freed theirs."""
         seats = [seat for trial in trials if trial.allocation for seat in trial.allocation.seats]
         return self._slots.places_on_a_node(request, seats)
 
     def room(self, trial: TrialState, request: Request) -> int:
-        """The most replicas that the trial could have now."""
+        """Return the most replicas that the trial could have now."""
         if trial.id in self.returning:
             # The range may have been edited since, if the controller is a new one.
             target = min(max(self.resizing[trial.id], self.least), self.most)
-            # If a host has gone meanwhile, those that return must not wait for each other.
+            # Ignore reservations: if a host has left, returning trials would wait for each other.
             return min(self._unheld(request, target), target)
         return trial.replicas + self.free(request, self.most - trial.replicas)
 
     def _unheld(self, request: Request, enough: int) -> int:
+        """Return how many more replicas the hosts and `workers` allow, ignoring reservations."""
         size = (self._sweep_state.spec.workers or math.inf) * self.least
         return int(min(self._slots.places(request, enough), size - self.held))
 
 
 class AllocationPolicy(Protocol):
-    """`room` is the most replicas that the trial could have now."""
+    """Proposes numbers of replicas. `room` is the most that the trial could have now."""
 
     name: str
+    """What an error message calls the policy."""
 
     def observe(self, fact: facts.Fact) -> None: ...
 
-    def at_start(self, trial: TrialState, request: Request, room: int) -> int: ...
+    def at_start(self, trial: TrialState, request: Request, room: int) -> int:
+        """Return the replicas that a trial should start with."""
 
     def at_report(self, trial: TrialState, request: Request, room: int) -> int:
-        """With 0 the trial goes to the back of the queue."""
+        """Return the replicas that a running trial should have. 0 puts it back in the queue."""
 
 
 class CustomPolicy:
-    """The user's function."""
+    """The policy that calls the user's `allocate` function."""
 
     name = "the `allocate` function"
 
@@ -123,11 +136,13 @@ class CustomPolicy:
 
 
 class Allocator:
+    """Asks a policy for the sizes of trials, and keeps them within what the pool has."""
+
     def __init__(self, pool: ReplicaPool, policy: AllocationPolicy) -> None:
         self.pool = pool
         self.policy = policy
-        self.refusal: facts.Closed | None = None
-        """Why the sweep can't go on, once the policy has raised."""
+        self.fatal_error: facts.Closed | None = None
+        """Why the sweep can't go on. It is set if the policy raises an error."""
 
     def observe(self, fact: facts.Fact) -> None:
         self.pool.observe(fact)
@@ -137,20 +152,23 @@ class Allocator:
         return self.pool.free(request, request.replicas) >= request.replicas
 
     def shortfall(self, trial: TrialState, request: Request) -> str | None:
-        """For a trial that the hosts have room for."""
+        """Return why a trial that fits the hosts must still wait, or None if it can start."""
         if (room := self.pool.room(trial, request)) >= request.replicas:
             return None
         return f"waiting for room for {counted(request.replicas, 'replica')}, {room} free"
 
     def sized(self, trial: TrialState, request: Request) -> Request:
-        """What a trial with no shortfall starts with."""
+        """Return the request with the replicas that the trial starts with."""
         replicas = self.pool.room(trial, request)
         if trial.id not in self.pool.returning:
             replicas = self._ask(self.policy.at_start, trial, request)
         return replace(request, replicas=replicas)
 
     def resize(self, trial: TrialState, grace: float) -> facts.Halted | None:
-        """For a trial that waits at a report, and could go on from a checkpoint of it."""
+        """Return the fact that halts a trial for a resize, or None if it keeps its size.
+
+        The trial must be waiting at a report, and be able to resume from a checkpoint of it.
+        """
         assert trial.allocation is not None
         replicas = self._ask(self.policy.at_report, trial, trial.allocation)
         if replicas == trial.replicas:
@@ -161,11 +179,15 @@ class Allocator:
         return facts.Halted(trial.id, "interrupted", reason, grace, replicas=replicas)
 
     def _ask(
-        self, question: Callable[[TrialState, Request, int], int], trial: TrialState, own: Request
+        self,
+        policy_method: Callable[[TrialState, Request, int], int],
+        trial: TrialState,
+        request: Request,
     ) -> int:
-        room = self.pool.room(trial, own)
+        """Return the policy's answer, limited to the room. After an error, keep the size."""
+        room = self.pool.room(trial, request)
         try:
-            return min(question(trial, own, room), room)
+            return min(policy_method(trial, request, room), room)
         except Exception as error:
-            self.refusal = self.refusal or closed_by_error(error, self.policy.name)
-            return own.replicas
+            self.fatal_error = self.fatal_error or closed_by_error(error, self.policy.name)
+            return request.replicas

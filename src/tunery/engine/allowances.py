@@ -1,7 +1,8 @@
-"""Enforces the `budget`: how far each running trial may go, and whether another may start.
+"""Enforces the `budget` for the engine: how far trials may run, and whether another may start.
 
-Workers run ahead of the controller, so trainings are set aside when steps are granted. A trial
-whose grant the budget can't cover gets a ceiling: the step at which it has to ask again.
+Workers run ahead of the controller, so trainings are reserved when steps are granted. A trial whose
+grant the budget can't cover gets a ceiling: the step at which it has to ask again. `spending.py`
+counts what is spent, and explains what a pass is.
 """
 
 import math
@@ -18,81 +19,82 @@ from tunery.model.trials import TrialState
 _TICK = 1e-5
 
 
-def _whole(step: float) -> float:
-    return math.ceil(step) if math.isfinite(step) else step
-
-
 class BudgetEnforcer:
+    """Reserves the budget for running trials. `least` is the smallest request of a trial."""
+
     def __init__(self, sweep_state: SweepState, least: Request) -> None:
         self._sweep_state = sweep_state
         self._least = least
-        self._promises: dict[int, float] = {}
+        self._reservations: dict[int, float] = {}
         """The trainings that each running trial's pass will count for, at the end of its grant."""
-        self._promised = 0.0
+        self._reserved = 0.0
         self._ceilings: dict[int, float] = {}
 
     def observe(self, fact: facts.Fact) -> None:
         sweep_state = self._sweep_state
         if type(fact) is facts.Opened:
-            self._promises, self._promised, self._ceilings = {}, 0.0, {}
+            self._reservations, self._reserved, self._ceilings = {}, 0.0, {}
             for trial in sweep_state.running.values() if fact.spec.budget else ():
                 self.renew(trial)
         elif sweep_state.spec.budget is None:
             return
         elif type(fact) is facts.Ended:
-            self._promised -= self._promises.pop(fact.trial, 0.0)
+            self._reserved -= self._reservations.pop(fact.trial, 0.0)
             self._ceilings.pop(fact.trial, None)
-            if not self._promises:
-                self._promised = 0.0
-        elif type(fact) is facts.Reported and fact.trial in self._promises:
+            if not self._reservations:
+                self._reserved = 0.0
+        elif type(fact) is facts.Reported and fact.trial in self._reservations:
             # A sparse report, or a script that can't wait, may go past its grant.
             spent = sweep_state.spending.running[fact.trial]
-            self._promise(fact.trial, max(self._promises[fact.trial], spent))
+            self._reserve(fact.trial, max(self._reservations[fact.trial], spent))
         elif isinstance(fact, facts.Launched | facts.Granted) and fact.trial in sweep_state.running:
             self.renew(sweep_state.trial(fact.trial))
 
     def renew(self, trial: TrialState) -> None:
-        """Set aside as much of a running trial's grant as the budget still has.
+        """Reserve as much of a running trial's grant as the budget still has.
 
-        Its worker must then be told, since it waits at the ceiling that it knows.
+        The caller must then tell the worker, which waits at the old ceiling.
         """
         spending = self._sweep_state.spending
-        had, spent = self._promises.get(trial.id, 0.0), spending.running[trial.id]
+        reserved, spent = self._reservations.get(trial.id, 0.0), spending.running[trial.id]
         due = self._sweep_state.due_step(trial)
-        wanted = 1.0 if due is None or not spending.usual else spending.cost(trial, _whole(due))
-        most = max(had + self._free, spent)
+        wanted = (
+            1.0 if due is None or not spending.usual else spending.cost(trial, _rounded_up(due))
+        )
+        most = max(reserved + self._free, spent)
         ceiling = math.inf if most >= wanted - ROUNDING else spending.step_at(trial, most)
         self._ceilings[trial.id] = ceiling
-        promise = wanted if ceiling == math.inf else spending.cost(trial, ceiling)
-        self._promise(trial.id, max(promise, spent))
+        reservation = wanted if ceiling == math.inf else spending.cost(trial, ceiling)
+        self._reserve(trial.id, max(reservation, spent))
 
-    def _promise(self, trial: int, trainings: float) -> None:
-        self._promised += trainings - self._promises.get(trial, 0.0)
-        self._promises[trial] = trainings
+    def _reserve(self, trial: int, trainings: float) -> None:
+        self._reserved += trainings - self._reservations.get(trial, 0.0)
+        self._reservations[trial] = trainings
 
     def has_run_out(self, trial: TrialState) -> bool:
-        """Tell whether the budget's trainings allow a running trial no further step."""
+        """Return True if the budget's trainings allow a running trial no further step."""
         if trial.step >= self.ceiling(trial):
             return True
-        # A change in the usual length can use up what was set aside for a part of a training.
+        # A change in the usual length can use up what was reserved for a part of a training.
         budget, spending = self._sweep_state.spec.budget, self._sweep_state.spending
-        if budget is None or spending.usual == 1 or self._promises[trial.id] >= 1:
+        if budget is None or spending.usual == 1 or self._reservations[trial.id] >= 1:
             return False
         return spending.trainings > (budget.trainings or math.inf) - ROUNDING
 
     def ceiling(self, trial: TrialState) -> float:
+        """Return the step at which the budget cuts the trial's grant short, or infinity."""
         return self._ceilings.get(trial.id, math.inf)
 
     @property
     def _free(self) -> float:
-        """Return the trainings that are neither spent nor set aside."""
+        """Return the trainings that are neither spent nor reserved."""
         budget, spending = self._sweep_state.spec.budget, self._sweep_state.spending
         if budget is None or budget.trainings is None:
             return math.inf
-        return budget.trainings - spending.completed - spending.idle.trainings - self._promised
+        return budget.trainings - spending.completed - spending.idle.trainings - self._reserved
 
     def has_room(self, now: float) -> bool:
-        """Tell whether the budget has anything beyond what the running trials will use."""
+        """Return True if the budget has anything beyond what the running trials will use."""
         spending = self._sweep_state.spending
         if self._sweep_state.spec.budget is None:
             return True
@@ -104,25 +106,30 @@ class BudgetEnforcer:
         if not spending.trainings:
             return False  # Until a step has been timed, the budget may cover only one trial.
         pace = spending.trial_seconds.at(now) / spending.trainings
-        granted = self._promised - spending.under_way
+        granted = self._reserved - spending.under_way
         # A new trial spends too, for as long as the others still need.
         return seconds > (granted + min(granted, 1)) * pace + ROUNDING
 
     def is_paid_for(self, trial: TrialState) -> bool:
-        """Tell whether a waiting trial's checkpoint already counts as a whole training."""
+        """Return True if a queued trial's checkpoint already counts as a whole training."""
         return bool(trial.latest and self._sweep_state.spending.cost(trial, trial.latest.step) >= 1)
 
     def used_up(self, now: float) -> str | None:
-        """Return the unit of a limit that has run out. Those of time come first."""
+        """Return the unit of a limit that has run out, or None. Limits on time come first."""
         sweep_state = self._sweep_state
-        found = balances(sweep_state.spec.budget, sweep_state.spending, now)
+        limits = balances(sweep_state.spec.budget, sweep_state.spending, now)
         is_due = min(self.seconds_to_go(now), self._worker_seconds(now)) < _TICK
-        timed = [each for each in found if each.unit != "trainings" and (is_due or not each.left)]
+        timed = [
+            balance
+            for balance in limits
+            if balance.unit != "trainings" and (is_due or not balance.left)
+        ]
         if timed:
-            return max(timed, key=lambda each: each.spent / each.limit).unit
-        return next((each.unit for each in found if not each.left), None)
+            return max(timed, key=lambda balance: balance.spent / balance.limit).unit
+        return next((balance.unit for balance in limits if not balance.left), None)
 
     def closing(self, unit: str) -> facts.Closed:
+        """Return the fact that closes the sweep because the limit in `unit` has run out."""
         budget = self._sweep_state.spec.budget
         assert budget is not None
         limit = amount_of(unit, budget.limits[unit])
@@ -137,6 +144,7 @@ class BudgetEnforcer:
         return min([3600 * (budget.hours or math.inf) - now, *waits])
 
     def left(self, now: float) -> Left:
+        """Return what the sweep may still spend, for the scheduler's view."""
         sweep_state = self._sweep_state
         spec, budget = sweep_state.spec, sweep_state.spec.budget
         end = sweep_state.opened_at + (spec.timeout or math.inf)
@@ -170,3 +178,7 @@ class BudgetEnforcer:
         if budget and budget.cost and budget.per_hour:
             limits.append((spending.replica_seconds, budget.cost / budget.per_hour, least.replicas))
         return [(meter, 3600 * hours - meter.at(now), rate) for meter, hours, rate in limits]
+
+
+def _rounded_up(step: float) -> float:
+    return math.ceil(step) if math.isfinite(step) else step

@@ -1,4 +1,8 @@
-"""What the end of an attempt means for its trial, and for the sweep."""
+"""Decides what the end of an attempt means for its trial and for the sweep.
+
+The engine uses these functions to build `Ended` and `Closed` facts, with the reasons that users
+see.
+"""
 
 import math
 import traceback
@@ -22,27 +26,38 @@ class AttemptExit(NamedTuple):
     """How an attempt ended, as its worker or its executor saw it."""
 
     kind: Literal["returned", "stopped", "halted", "failed", "killed", "lost"]
+    """`stopped` is by `tn.stop`, `halted` is on the engine's order, and `killed` is by a signal.
+
+    `lost` means that the checkpoint which the attempt was to resume from is missing or damaged.
+    """
     reason: str = ""
-    """For one that returned, any advice of its own on how to give a missing objective."""
+    """The cause. If the attempt returned, this is advice on how to report a missing objective."""
     error: str = ""
+    """The traceback, or the end of a command's output."""
     result: Metrics | None = None
+    """The metrics that the function returned."""
     by_itself: bool = False
-    """The program ended before an order to halt could reach it."""
+    """True if the program ended before an order to halt could reach it."""
     is_fatal: bool = False
-    """Every trial is likely to fail in the same way."""
+    """True if every trial is likely to fail in the same way."""
 
 
 def ending_for_exit(trial: TrialState, exit: AttemptExit, spec: Spec) -> Ended:
+    """Return the `Ended` fact for an attempt's exit, given any order to halt that it had."""
     halt = None if exit.by_itself or exit.is_fatal else trial.halt
     has_saved = trial.latest is not None and trial.latest.step >= trial.step
     if trial.is_resizing and exit.kind != "halted" and not has_saved:
-        halt = None  # Or one that breaks whenever it saves would be resized for ever.
-    # An error on the way out means that the checkpoint which was asked for could not be written.
+        halt = None  # Otherwise a trial that fails whenever it saves would be resized for ever.
+    # An error after an order to halt means that the requested checkpoint could not be written.
     could_not_save = exit.kind == "failed" and halt and halt.save and halt.outcome != "interrupted"
     has_ended_itself = exit.kind in ("returned", "stopped")
     if halt and not could_not_save and (halt.is_final or not has_ended_itself):
-        if halt.outcome == "completed" and trial.others and (lack := _lack(trial.metrics, spec)):
-            return Ended(trial.id, "failed", f"{halt.reason}, but {lack}")
+        if (
+            halt.outcome == "completed"
+            and trial.others
+            and (missing := _why_objective_is_missing(trial.metrics, spec))
+        ):
+            return Ended(trial.id, "failed", f"{halt.reason}, but {missing}")
         return ending_for_halt(trial)
     if exit.kind == "returned":
         return _completion(trial, exit, spec)
@@ -51,26 +66,29 @@ def ending_for_exit(trial: TrialState, exit: AttemptExit, spec: Spec) -> Ended:
     if exit.kind == "failed":
         return _failure(trial, exit.reason, exit.error, spec)
     if exit.kind == "lost":
-        return Ended(trial.id, "interrupted", _interruption(trial, exit.reason))
+        return Ended(trial.id, "interrupted", _interruption_reason(trial, exit.reason))
     if trial.kills + 1 >= _MOST_KILLS:
         reason = f"{exit.reason}, {_MOST_KILLS} times in a row with no checkpoint between"
         if "out of memory" not in reason:
             reason += ". It may have run out of memory"
         return Ended(trial.id, "failed", reason, exit.error, killed=True)
-    return Ended(trial.id, "interrupted", _interruption(trial, exit.reason), killed=True)
+    return Ended(trial.id, "interrupted", _interruption_reason(trial, exit.reason), killed=True)
 
 
 def ending_for_halt(trial: TrialState) -> Ended:
-    """The end of an attempt that did as it was told, or that went down with its controller."""
+    """Return the `Ended` fact for an attempt that obeyed a halt, or died with its controller."""
     halt = trial.halt
     if halt and halt.outcome != "interrupted":
         return Ended(trial.id, halt.outcome, halt.reason)
     cause = halt.reason if halt else "the controller was killed"
-    return Ended(trial.id, "interrupted", _interruption(trial, cause))
+    return Ended(trial.id, "interrupted", _interruption_reason(trial, cause))
 
 
 def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
-    """Fills in how far it came. An objective that the function returned overrules its reports."""
+    """Fill in the fact's scores, step and metrics from the trial, and return it.
+
+    An objective that the function returned overrides the reported one.
+    """
     ended.score, ended.others = trial.score, trial.others
     ended.step, ended.metrics = trial.step, dict(trial.metrics)
     if trial.trend and trial.trend.count:
@@ -85,7 +103,10 @@ def final_score(ended: Ended, trial: TrialState, spec: Spec) -> Ended:
 
 
 def abort_if_all_failed(sweep_state: SweepState) -> Closed | None:
-    """If the first trials have all failed. By id, since quick failures say nothing of the rest."""
+    """Return a fact that aborts the sweep if its first trials have all failed, or else None.
+
+    These are the first by id. The first to end would say little, since failures are quick.
+    """
     count = sweep_state.spec.abort_after * sweep_state.spec.repeats
     first = sweep_state.trials[:count]
     if not 0 < count <= len(first) or sweep_state.counts["completed"]:
@@ -96,6 +117,7 @@ def abort_if_all_failed(sweep_state: SweepState) -> Closed | None:
 
 
 def why_finished(sweep_state: SweepState, is_used_up: bool) -> str:
+    """Return why a sweep has nothing left to run. `is_used_up` means that no config is left."""
     count = sweep_state.originals
     if sweep_state.children:
         return (
@@ -108,25 +130,26 @@ def why_finished(sweep_state: SweepState, is_used_up: bool) -> str:
     if is_used_up and sweep_state.spec.constraints and sweep_state.spec.expected != count:
         return f"no more configs that meet the constraints were found, after {count}"
     if is_used_up:
-        each = (
+        per_config = (
             f", {sweep_state.spec.repeats} for each config" if sweep_state.spec.repeats > 1 else ""
         )
-        return f"the space is used up after {counted(count, 'trial')}{each}"
+        return f"the space is used up after {counted(count, 'trial')}{per_config}"
     if count < (sweep_state.spec.trials or math.inf):
         return f"the scheduler asked for no more than {counted(count, 'trial')}"
     return f"the budget of {counted(count, 'trial')} is used"
 
 
-def _interruption(trial: TrialState, cause: str) -> str:
+def _interruption_reason(trial: TrialState, cause: str) -> str:
     if trial.latest:
         return f"{cause}; it can go on from step {format_number(trial.latest.step)}"
     return f"{cause}; it has no checkpoint, and would start over"
 
 
 def _completion(trial: TrialState, exit: AttemptExit, spec: Spec) -> Ended:
+    """Return the ending of an attempt that returned. It fails if an objective is missing."""
     metrics = trial.metrics | exit.result if exit.result else trial.metrics
-    if lack := _lack(metrics, spec, exit.reason):
-        return _failure(trial, lack, exit.error, spec)
+    if missing := _why_objective_is_missing(metrics, spec, exit.reason):
+        return _failure(trial, missing, exit.error, spec)
     reason = f"reached max_steps ({trial.max_steps})" if trial.is_at_end else "ran to its end"
     for objective, score in zip(spec.objectives, trial.scores, strict=False):
         if score is None and objective.metric not in (exit.result or ()):
@@ -139,8 +162,8 @@ def _failure(trial: TrialState, reason: str, error: str, spec: Spec) -> Ended:
     return Ended(trial.id, "failed", reason, error, retry=trial.failures < spec.retries)
 
 
-def _lack(seen: Metrics, spec: Spec, advice: str = "") -> str | None:
-    """Which objective is missing, if one is."""
+def _why_objective_is_missing(seen: Metrics, spec: Spec, advice: str = "") -> str | None:
+    """Return a message about the first objective that is not in `seen`, or None if all are."""
     wanted = [objective.metric for objective in spec.objectives]
     if (metric := next((name for name in wanted if name not in seen), None)) is None:
         return None
@@ -155,20 +178,23 @@ def _lack(seen: Metrics, spec: Spec, advice: str = "") -> str | None:
 
 
 def closed_by_error(error: Exception, culprit: str) -> Closed:
+    """Return the fact that closes a sweep after an error in `culprit`, such as "the searcher"."""
     if isinstance(error, TuneryError):
         return Closed(str(error).removesuffix("."), "refused")
-    reason = f"{culprit} raised {type(error).__name__}: {error}. Mend it and run again to go on"
+    reason = f"{culprit} raised {type(error).__name__}: {error}. Fix it and run again to go on"
     return Closed(reason, "refused", "".join(traceback.format_exception(error)))
 
 
 class StepCaps:
+    """Warns once if the `n` in `tn.steps(n)` keeps every trial from reaching `max_steps`."""
+
     def __init__(self, sweep_state: SweepState) -> None:
         self._sweep_state = sweep_state
         self._caps: dict[int, int] = {}
         self._has_warned = False
 
     def note(self, trial: TrialState, steps: int) -> Warned | None:
-        """Notes a trial's `n`. The warning comes early if the first three have the same one."""
+        """Remember a trial's `n`. Return the warning early if the first three have the same one."""
         self._caps[trial.id] = steps
         if len(self._caps) != 3 or len(set(self._caps.values())) > 1:
             return None
@@ -177,6 +203,7 @@ class StepCaps:
         return self.warning() if has_ended_one and not is_tuned else None
 
     def warning(self) -> Warned | None:
+        """Return the warning, or None if it doesn't apply or was given before."""
         if self._has_warned or not self._caps:
             return None
         most, max_steps = max(self._caps.values()), self._sweep_state.spec.max_steps

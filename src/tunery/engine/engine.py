@@ -1,7 +1,10 @@
-"""The engine: events and the scheduler's decisions go in, facts come out.
+"""The engine, which turns events and the scheduler's decisions into facts.
 
-It owns concurrency, retries and budgets, so that no scheduler can get them wrong. The facts are
-also the instructions: the controller commits them, and then does what they say.
+It runs in the controller's process. It enforces concurrency, retries and budgets, so that no
+scheduler can get them wrong. It does no I/O and reads no clock. Its facts are also instructions:
+the controller commits them to the record, and then does what they say.
+
+`model/facts.py` explains the words used here, such as attempt and grant.
 """
 
 import math
@@ -57,6 +60,26 @@ _PAUSE_GRACE = 3600.0
 
 
 class Engine:
+    """The state machine of one sweep. It decides which trials are created, started and ended.
+
+    The controller uses it in these steps:
+
+    1. It replays the recorded facts through `observe`, and calls `open`.
+    2. It sets `now`, and passes on what has happened, with methods such as `report` and `end`.
+    3. It calls `advance`, which asks the scheduler and launches trials.
+    4. It collects the new facts with `take_facts`, commits them, and acts on them.
+
+    It repeats from step 2 until there is a `Closed` fact.
+
+    Args:
+        scheduler: Decides how far each trial runs.
+        searcher: Chooses the configs.
+        rules: The `stop` option.
+        slots: The free and taken resources of the hosts.
+        demand: The `resources` option.
+        code: Returns the current hash of the user's code.
+    """
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -68,14 +91,17 @@ class Engine:
     ) -> None:
         self.sweep_state = SweepState()
         self.now = 0.0
+        """Seconds on the sweep's clock. The caller keeps it up to date."""
         self.scheduler = scheduler
         self.base_proposer = Proposer(searcher)
         self.proposer: ProposalSource = self.base_proposer
+        """The source of new configs. The controller may wrap it, to run it in a thread."""
         self.retention = Retention(self.sweep_state)
-        self._caps = StepCaps(self.sweep_state)
-        self._rules = rules
+        self._step_caps = StepCaps(self.sweep_state)
+        self._stop_rules = rules
         self._admission = Admission(self.sweep_state, slots, demand, code, self._startable)
         self.allocator = self._admission.allocator
+        """Chooses the replicas of elastic trials. It is None if the trials have a fixed size."""
         self._budget = BudgetEnforcer(self.sweep_state, demand.least)
         self._view = SweepView(
             self.sweep_state,
@@ -85,33 +111,37 @@ class Engine:
             self._budget.left,
         )
         self._rng = Random(0)
-        self._fresh: list[Fact] = []
+        self._new_facts: list[Fact] = []
         self._closing: facts.Closed | None = None
-        self._refusal: facts.Closed | None = None
+        """The fact that will close the sweep. It is set once the shutdown has begun."""
+        self._fatal_error: facts.Closed | None = None
+        """Why the sweep can't go on. The next `advance` begins a shutdown with it."""
         self._awaits_proposal = False
-        self._overruled: set[int] = set()
-        """The trials that the scheduler would have ended at a late report."""
+        """True while the searcher is still computing a config that was asked for."""
+        self._postponed_stops: set[int] = set()
+        """The trials that the scheduler wanted to stop or pause at a late report."""
 
-    # Recovery
+    # Replaying facts and starting a run
 
     def observe(self, fact: Fact) -> None:
+        """Apply a fact, whether new or replayed, to the sweep state and all that depends on it."""
         if type(fact) is facts.Opened:
             self.retention.reopen(fact.spec.keep)
         self.sweep_state.apply(fact)
         if type(fact) is facts.Timed or type(fact) is facts.Loaded:
             return
-        self._rules.observe(fact, self.sweep_state)
+        self._stop_rules.observe(fact, self.sweep_state)
         self._budget.observe(fact)
         if self.allocator:
             self.allocator.observe(fact)
         try:
             self.proposer.observe(fact)
         except Exception as error:
-            self._refusal = self._refusal or closed_by_error(error, "the searcher")
+            self._fatal_error = self._fatal_error or closed_by_error(error, "the searcher")
         try:
             self.scheduler.observe(fact)
         except Exception as error:
-            self._refusal = self._refusal or closed_by_error(error, "the scheduler")
+            self._fatal_error = self._fatal_error or closed_by_error(error, "the scheduler")
 
     def open(
         self,
@@ -120,7 +150,14 @@ class Engine:
         fits: Callable[[Config], bool],
         lost: Container[str],
     ) -> None:
-        """Takes over. `fits` is for today's space, and `lost` are checkpoints that have gone."""
+        """Start a run of the sweep, after any recorded facts have been replayed.
+
+        Args:
+            opened: The first fact of this run.
+            retry_failed: If true, the failed trials run again.
+            fits: Tells whether a config is in the current space, which may have been edited.
+            lost: The paths of recorded checkpoints that no longer exist.
+        """
         self.now, self.base_proposer.fits = self.sweep_state.time, fits
         amended = carried_over_amendment(self.sweep_state, opened.spec)
         self._record(opened)
@@ -138,22 +175,23 @@ class Engine:
                 if (is_retried and not is_outdated) or checkpoint.path in lost:
                     self._record(facts.Discarded(trial.id, checkpoint.path))
             if trial.status == "running":
-                self._inherit(trial)
+                self._end_orphaned_attempt(trial)
             if is_outdated:
                 self.stop_trial(Stop(trial.id, "its config is no longer in the space"))
             elif is_retried:
                 self._record(facts.Reopened(trial.id))
-            self._review(trial)
+            self._review_checkpoints(trial)
 
-    def _inherit(self, trial: TrialState) -> None:
-        """An attempt that the last controller left running went down with it."""
+    def _end_orphaned_attempt(self, trial: TrialState) -> None:
+        """End an attempt that the last controller left running. It died with that controller."""
         self._record(final_score(ending_for_halt(trial), trial, self.sweep_state.spec))
 
     def take_facts(self) -> list[Fact]:
-        fresh, self._fresh = self._fresh, []
-        return fresh
+        """Return the facts that were recorded since the last call."""
+        new_facts, self._new_facts = self._new_facts, []
+        return new_facts
 
-    # News of running attempts
+    # Events from running attempts
 
     def report(
         self,
@@ -166,8 +204,14 @@ class Engine:
     ) -> bool:
         """Record a report. Return True if the caller must tell the worker that it may go on.
 
-        A late report is one that the program has already gone on from. The scheduler learns from
-        it, but it can't end the trial.
+        Args:
+            trial: The running trial that reported.
+            step: The step of the report.
+            metrics: The reported values.
+            resumable: True if the trial could write a checkpoint at this report.
+            loads: True if the trial's code loads its checkpoints. Only then may it be resized.
+            is_late: True if the program has already trained past this report. The scheduler
+                learns from a late report, but can't end the trial at it.
         """
         if trial.halt and trial.halt.is_final:
             if is_late:  # The program ended by itself before it could be stopped.
@@ -176,105 +220,124 @@ class Engine:
         self._record(facts.Reported(trial.id, trial.attempts, step, metrics))
         spec = self.sweep_state.spec
         is_granted = trial.until is None or trial.position < trial.until
-        if is_granted and spec.budget is None and not (self._overruled or self._is_in_lockstep):
+        if (
+            is_granted
+            and spec.budget is None
+            and not (self._postponed_stops or self._waits_at_every_report)
+        ):
             return False  # Most reports end here, with nothing to decide.
         is_scored = spec.objective is None or spec.objective.metric in metrics
         is_paused = trial.halt and trial.halt.outcome == "paused"
         if not is_scored or is_paused or step >= (trial.max_steps or math.inf):
             return False
         if spec.budget is None:
-            return self._judge(trial, resumable, loads, is_late)
-        # At a ceiling the worker waits for the budget alone, and no grant will answer it.
-        # On another clock than the step, it is covered for only one step at a time.
+            return self._handle_report(trial, resumable, loads, is_late)
+        # At its budget ceiling, the worker waits although its grant is not used. No new grant
+        # will wake it, so the caller must. With a `time_attr`, the budget is reserved for one
+        # step at a time, so every report is such a ceiling.
         is_covered = spec.clock == "step" and step < self._budget.ceiling(trial)
-        if is_held := not (is_covered or self._is_due(trial)):
+        if waits_for_budget := not (is_covered or self._has_used_grant(trial)):
             self._budget.renew(trial)
-        may_go_on = self._judge(trial, resumable, loads, is_late)
-        return self._afford(trial) and (may_go_on or is_held)
+        may_go_on = self._handle_report(trial, resumable, loads, is_late)
+        return self._enforce_budget(trial) and (may_go_on or waits_for_budget)
 
-    def _afford(self, trial: TrialState) -> bool:
+    def _enforce_budget(self, trial: TrialState) -> bool:
         """Interrupt a trial that has used its part of the budget. Return True if it goes on."""
         if not self._budget.has_run_out(trial):
             return True
         self.interrupt(trial, self._budget.closing("trainings").reason, _PAUSE_GRACE)
         return False
 
-    def _judge(self, trial: TrialState, resumable: bool, loads: bool, is_late: bool) -> bool:
+    def _handle_report(
+        self, trial: TrialState, resumable: bool, loads: bool, is_late: bool
+    ) -> bool:
+        """Apply the stop rules to a report, and ask the scheduler if the grant is used.
+
+        Return True if the worker waits at this report and no new fact will tell it to go on.
+        """
         if is_late:
-            self._judge_late(trial, resumable)
+            self._handle_late_report(trial, resumable)
             return False
-        self._overruled.discard(trial.id)
-        if self._rules.watches_reports and self._apply_rules(trial):
+        self._postponed_stops.discard(trial.id)
+        if self._stop_rules.watches_reports and self._apply_stop_rules(trial):
             return False
-        if not self._is_due(trial) or trial.id in self.sweep_state.waiting:
-            self._check_clock(trial)
-            return self._is_in_lockstep and not (resumable and loads and self._resize(trial))
+        if not self._has_used_grant(trial) or trial.id in self.sweep_state.waiting:
+            self._warn_if_time_attr_is_missing(trial)
+            return self._waits_at_every_report and not (resumable and loads and self._resize(trial))
         assert trial.until is not None
         progress = (trial.until, trial.position, trial.score)
         self._record(facts.Reached(trial.id, *progress, resumable, trial.others))
-        self._consult()
+        self._consult_scheduler()
         if resumable and loads:
             self._resize(trial)
         return False
 
-    def _is_due(self, trial: TrialState) -> bool:
-        """Tell whether the trial has used its grant, and may be judged."""
+    def _has_used_grant(self, trial: TrialState) -> bool:
+        """Return True if the trial has reached its `until`, and `min_steps` allows a decision."""
         if trial.until is None or trial.position < trial.until:
             return False
         return not self._is_protected(trial)
 
     def _is_protected(self, trial: TrialState) -> bool:
-        """Tell whether `min_steps` keeps the trial from being stopped or paused."""
+        """Return True if `min_steps` keeps the trial from being stopped or paused.
+
+        A trial whose objective is NaN or infinite has no such protection.
+        """
         spec = self.sweep_state.spec
         if spec.min_steps is None or trial.step >= spec.min_steps:
             return False
         has_reported = spec.objective is not None and spec.objective.metric in trial.metrics
         return not (has_reported and trial.score is None)
 
-    def _judge_late(self, trial: TrialState, resumable: bool) -> None:
+    def _handle_late_report(self, trial: TrialState, resumable: bool) -> None:
         """Consult the scheduler, but put off a stop or a pause until the trial's newest report."""
         if (
-            not self._is_due(trial)
-            or trial.id in self._overruled
+            not self._has_used_grant(trial)
+            or trial.id in self._postponed_stops
             or trial.id in self.sweep_state.waiting
         ):
             return
         assert trial.until is not None
         progress = (trial.until, trial.position, trial.score)
         self._record(facts.Reached(trial.id, *progress, resumable, trial.others))
-        self._consult(spared=trial)
+        self._consult_scheduler(spared=trial)
 
     def _resize(self, trial: TrialState) -> bool:
+        """Let the allocator resize a waiting trial. Return True if the trial is being resized."""
         if self.allocator and not trial.halt:
             if halted := self.allocator.resize(trial, _PAUSE_GRACE):
                 self._record(halted)
-            self._refusal = self._refusal or self.allocator.refusal
+            self._fatal_error = self._fatal_error or self.allocator.fatal_error
         return trial.is_resizing
 
     def steps_granted(self, trial: TrialState) -> Step | None:
-        """The step at which the trial's worker must next wait."""
+        """Return the step at which the trial's worker must next wait, or None if it needn't."""
         soonest = next_report(trial.step)
-        if self._is_in_lockstep:
+        if self._waits_at_every_report:
             return soonest
         due, ceiling = self.sweep_state.due_step(trial), self._budget.ceiling(trial)
         return max(ceiling, soonest) if ceiling < (due or math.inf) else due
 
     @property
-    def _is_in_lockstep(self) -> bool:
-        """Workers only count steps. Another clock, a rule or an allocator sees each report."""
-        is_watched = self._rules.watches_reports or self.allocator is not None
+    def _waits_at_every_report(self) -> bool:
+        """Return True if workers must wait for an answer at every report.
+
+        A worker can only count steps. It can't evaluate a `time_attr`, a stop rule or a resize.
+        """
+        is_watched = self._stop_rules.watches_reports or self.allocator is not None
         return is_watched or self.sweep_state.spec.clock != "step"
 
-    def _apply_rules(self, trial: TrialState) -> bool:
+    def _apply_stop_rules(self, trial: TrialState) -> bool:
+        """Stop the trial if a rule says so. Return True if one did, or raised an error."""
         try:
-            if stop := self._rules.for_trial(trial):
+            if stop := self._stop_rules.for_trial(trial):
                 self.stop_trial(stop, save=True)
         except Exception as error:
-            self._refusal = self._refusal or closed_by_error(error, "the `stop` function")
+            self._fatal_error = self._fatal_error or closed_by_error(error, "the `stop` function")
             return True
         return stop is not None
 
-    def _check_clock(self, trial: TrialState) -> None:
+    def _warn_if_time_attr_is_missing(self, trial: TrialState) -> None:
         clock = self.sweep_state.spec.clock
         if clock not in ("step", "time") and clock not in trial.metrics:
             text = f"A report lacks {clock!r}, the scheduler's `time_attr`, and so is not judged."
@@ -282,27 +345,33 @@ class Engine:
                 self._record(facts.Warned(text))
 
     def save(self, saved: facts.Saved) -> None:
+        """Record a new checkpoint, and discard those that are no longer needed."""
         self._record(saved)
-        self._review(self.sweep_state.trial(saved.trial))
+        self._review_checkpoints(self.sweep_state.trial(saved.trial))
 
     def note_step_cap(self, trial: TrialState, steps: int) -> None:
-        """Hears that `tn.steps(n)` will end the trial before `max_steps`."""
-        if warning := self._caps.note(trial, steps):
+        """Take note that `tn.steps(n)` will end the trial before `max_steps`, and maybe warn."""
+        if warning := self._step_caps.note(trial, steps):
             self._record(warning)
 
     def note(self, trial: TrialState, values: Metrics) -> None:
+        """Record the values that a trial passed to `tn.note`."""
         self._record(facts.Noted(trial.id, values))
 
     def note_loaded_files(self, trial: TrialState, parts: dict[str, str]) -> None:
-        """Records those of an attempt's files that the ledger doesn't have as they are."""
+        """Record the hashes of the files that an attempt loaded, if they are new or changed."""
         known = self.sweep_state.code
-        if news := {part: now for part, now in parts.items() if known.get(part, WRITTEN) != now}:
-            self._record(facts.Loaded(trial.id, news))
+        if changed := {
+            part: digest for part, digest in parts.items() if known.get(part, WRITTEN) != digest
+        }:
+            self._record(facts.Loaded(trial.id, changed))
 
     def record_span(self, timed: facts.Timed) -> None:
+        """Record a span of time for the timeline."""
         self._record(timed)
 
     def end(self, trial: TrialState, exit: AttemptExit) -> None:
+        """Record that the trial's attempt has exited, and free its resources."""
         objective = self.sweep_state.spec.objective
         has_reported = objective.metric in trial.metrics if objective else trial.metrics
         if exit.result and not has_reported:
@@ -312,20 +381,21 @@ class Engine:
             self._record(facts.Discarded(trial.id, trial.loaded.path))
             self._record(facts.Warned(f"Trial {trial.id} starts over: {exit.reason}."))
         assert trial.allocation is not None
-        self._admission.slots.give_back(trial.allocation)
-        self._overruled.discard(trial.id)
+        self._admission.slots.release(trial.allocation)
+        self._postponed_stops.discard(trial.id)
         self._settle(trial, ending_for_exit(trial, exit, self.sweep_state.spec))
         if exit.is_fatal and not self.sweep_state.counts["completed"]:
             self.begin_shutdown(
                 facts.Closed(f"trial {trial.id} failed: {exit.reason}.", "refused"), 0
             )
 
-    # Hosts
+    # Hosts and capacity
 
     def handle_event(self, event: facts.HostEvent) -> None:
+        """Record an event from the executor. A `Closed` event makes the sweep shut down."""
         match event:
             case facts.Closed():
-                self._refusal = self._refusal or event
+                self._fatal_error = self._fatal_error or event
                 return
             case facts.Joined():
                 self._admission.slots.join(event)
@@ -334,41 +404,51 @@ class Engine:
         self._record(event)
 
     def interrupt(self, trial: TrialState, reason: str, grace: float) -> None:
-        """Has a running trial save, to go on elsewhere."""
+        """Tell a running trial to save and exit within `grace` seconds. It can resume later."""
         if trial.halt is None:
             self._record(facts.Halted(trial.id, "interrupted", reason, grace))
 
     def has_idle(self, count: int) -> bool:
+        """Return True if `count` more trials could start now."""
         return self._admission.has_idle(count)
 
     def capacity_request(self) -> CapacityRequest:
-        if self._closing or self._refusal:
+        """Return how many trials the sweep could run at once, so that the executor can scale."""
+        if self._closing or self._fatal_error:
             return CapacityRequest(0, self._admission.demand.least)
         return self._admission.capacity_request()
 
     def _startable(self) -> int:
+        """Estimate how many more trials would start if there were free resources."""
         if not self._budget.has_room(self.now):
             return 0
         count = estimate_startable(self.scheduler, self.sweep_state, self._view)
         # Under fifo, each machine that is asked for would take a whole training.
-        is_whole = self.sweep_state.spec.scheduler.name == "fifo"
-        return math.ceil(min(count, self._view.left.trainings)) if is_whole else count
+        is_fifo = self.sweep_state.spec.scheduler.name == "fifo"
+        return math.ceil(min(count, self._view.left.trainings)) if is_fifo else count
 
     # Requests from the user
 
     def add_trial(self, config: Config) -> TrialState:
-        """With all of its `repeats`, since the budget doesn't hold an added trial back."""
+        """Create a trial with the user's config, and return it.
+
+        Its `repeats` are created at once too, since the budget doesn't limit added trials.
+        """
         first = self._create(Proposal(config, "added"), Create())
         for _ in range(self.sweep_state.spec.repeats - 1):
             self._create(Proposal(config, "repeat"), Create())
         return first
 
     def amend(self, amended: facts.Amended) -> None:
-        """With fewer workers, running trials finish their attempts."""
+        """Change `trials` or `workers`. With fewer workers, running attempts still finish."""
         self._record(amended)
         self._admission.slots.limit(amended.workers)
 
     def stop_trial(self, stop: Stop, save: bool = False) -> None:
+        """End a trial. Do nothing if it has ended or is already being stopped.
+
+        A running trial first writes a checkpoint if `save` or `stop.completed` is true.
+        """
         if why_invalid(stop, self.sweep_state, can_create=False):
             return
         trial, save = self.sweep_state.trial(stop.trial), save or stop.completed
@@ -379,7 +459,10 @@ class Engine:
             self._settle(trial, facts.Ended(trial.id, stop.outcome, stop.reason))
 
     def begin_shutdown(self, closing: facts.Closed, grace: float) -> None:
-        """Starts nothing more, and gives running trials `grace` seconds to save and leave."""
+        """Start no more trials, and give the running ones `grace` seconds to save and exit.
+
+        A later call can shorten the grace, but the first `closing` stays the sweep's last fact.
+        """
         self._closing = self._closing or closing
         for trial in self.sweep_state.running.values():
             if (halt := trial.halt) is None:
@@ -396,14 +479,14 @@ class Engine:
     # Deciding
 
     def advance(self) -> None:
-        """Does all that can be done now, and closes the sweep if nothing is left."""
-        if not self._closing and (reason := self._rules.for_sweep()):
+        """Launch trials and carry out the scheduler's decisions. Close the sweep if it is over."""
+        if not self._closing and (reason := self._stop_rules.for_sweep()):
             self.begin_shutdown(facts.Closed(reason, "finished"), STOP_GRACE)
-        self._keep_to_budget()
+        self._enforce_time_limits()
         self._launch_queued()
-        self._consult()
-        if self._refusal and not self._closing:
-            self.begin_shutdown(self._refusal, STOP_GRACE)
+        self._consult_scheduler()
+        if self._fatal_error and not self._closing:
+            self.begin_shutdown(self._fatal_error, STOP_GRACE)
         if not (self.sweep_state.running or self._closing) and (
             unit := self._budget.used_up(self.now)
         ):
@@ -413,14 +496,15 @@ class Engine:
         if not (self.sweep_state.running or may_go_on):
             self._close()
 
-    def _keep_to_budget(self) -> None:
+    def _enforce_time_limits(self) -> None:
         """End the sweep if a limit of time has run out. Trainings are limited at each report."""
         if self._closing or self.sweep_state.spec.budget is None:
             return
         if (unit := self._budget.used_up(self.now)) and unit != "trainings":
-            self._run_out(self._budget.closing(unit))
+            self._close_for_budget(self._budget.closing(unit))
 
-    def _run_out(self, closing: facts.Closed) -> None:
+    def _close_for_budget(self, closing: facts.Closed) -> None:
+        """Begin to close the sweep, and interrupt the trials that still have steps to train."""
         self._closing = closing
         for trial in self.sweep_state.running.values():
             if not trial.is_at_end:
@@ -432,42 +516,49 @@ class Engine:
         return math.inf if self._closing else self.now + self._budget.seconds_to_go(self.now)
 
     def _has_room(self) -> bool:
+        """Return True if a new trial could start at once, within the resources and the budget."""
         if self._closing or self.sweep_state.queued:
             return False
         return self._admission.has_room() and self._budget.has_room(self.now)
 
-    def _consult(self, spared: TrialState | None = None) -> None:
-        """Carry out the scheduler's decisions, except one that would end the `spared` trial.
+    def _consult_scheduler(self, spared: TrialState | None = None) -> None:
+        """Carry out the scheduler's decisions until it has no more.
 
-        A `Create` that finds the searcher busy is dropped. The scheduler will say it again.
+        A decision to stop or pause the `spared` trial is postponed. A `Create` that finds the
+        searcher busy is dropped. In both cases the scheduler will ask again.
         """
         self._awaits_proposal = False
         try:
-            while not (self._refusal or self._awaits_proposal):
+            while not (self._fatal_error or self._awaits_proposal):
                 decision = self.scheduler.decide(self._view, self._rng)
-                if spared and spared.id in self.sweep_state.waiting and _cuts(decision, spared):
-                    self._overruled.add(spared.id)
+                if (
+                    spared
+                    and spared.id in self.sweep_state.waiting
+                    and _stops_or_pauses(decision, spared)
+                ):
+                    self._postponed_stops.add(spared.id)
                     decision = None
                 if isinstance(decision, Stop) and self._is_too_early(decision):
                     decision = None
                 if decision:
-                    # A trial that a child takes the place of must end.
+                    # After a `Create`, the new trial may replace the spared one, which must end.
                     spared = None if isinstance(decision, Create) else spared
                     self._carry_out(decision)
                 elif trial := self._view.waiting:
-                    # Left without an answer, it would hold its slot for ever.
+                    # The scheduler ignored a waiting trial, which would hold its slot for ever.
                     self._record(facts.Granted(trial.id, next_report(trial.position)))
                 else:
                     return
         except Exception as error:
-            self._refusal = closed_by_error(error, "the scheduler")
+            self._fatal_error = closed_by_error(error, "the scheduler")
 
     def _is_too_early(self, stop: Stop) -> bool:
-        """Tell whether a stop must wait for `min_steps`. The scheduler will ask for it again."""
+        """Return True if a stop must wait for `min_steps`. The scheduler will ask again."""
         trial = self.sweep_state.running.get(stop.trial) if type(stop.trial) is int else None
         return trial is not None and self._is_protected(trial)
 
     def _carry_out(self, decision: Decision) -> None:
+        """Record the facts for one decision. Raise `SweepError` if it is impossible."""
         can_create = isinstance(decision, Create) and self._view.can_create
         if cause := why_invalid(decision, self.sweep_state, can_create):
             raise SweepError(f"the scheduler asked for {decision!r}, but {cause}.")
@@ -477,7 +568,7 @@ class Engine:
                 if config is not None:
                     self._check_length(config, self.sweep_state.trial(trial))
                 self._record(facts.Granted(trial, plain(until), decision.save, config, memo))
-                self._review(self.sweep_state.trial(trial))
+                self._review_checkpoints(self.sweep_state.trial(trial))
                 self._launch_queued()
             case Create(None):
                 self._create_proposed(decision)
@@ -494,7 +585,7 @@ class Engine:
                 self._record(facts.Warned(text))
 
     def _check_length(self, config: Config, source: TrialState) -> None:
-        """Refuse a config that would go on from a trial of another length."""
+        """Raise `SweepError` if `config` would continue `source` with a different `max_steps`."""
         if (length := self._admission.length_of(config)) not in (None, source.max_steps):
             raise SweepError(
                 f"the scheduler changed the config of trial {source.id} midway, so that "
@@ -502,24 +593,25 @@ class Engine:
                 "`max_steps` as they are."
             )
 
-    def _create_proposed(self, asked: Create) -> None:
+    def _create_proposed(self, decision: Create) -> None:
+        """Create a trial with the next proposed config, if there is one."""
         try:
-            proposal = self.proposer.propose(asked.is_check)
+            proposal = self.proposer.propose(decision.is_check)
         except Exception as error:
-            self._refusal = closed_by_error(error, "the searcher")
+            self._fatal_error = closed_by_error(error, "the searcher")
             return
         self._awaits_proposal = proposal is NoProposal.NOT_YET
         self._view.is_used_up = proposal is NoProposal.USED_UP
         if isinstance(proposal, Proposal):
-            self._create(proposal, asked)
+            self._create(proposal, decision)
 
-    def _create(self, proposal: Proposal, asked: Create) -> TrialState:
+    def _create(self, proposal: Proposal, decision: Create) -> TrialState:
         trial = len(self.sweep_state.trials) + 1
         seed = self.sweep_state.spec.seed_of(trial)
         config, origin, position = proposal
-        lineage = (asked.parent, asked.reason, plain(asked.memo))
-        if asked.parent is not None:
-            self._check_length(config, self.sweep_state.trial(asked.parent))
+        lineage = (decision.parent, decision.reason, plain(decision.memo))
+        if decision.parent is not None:
+            self._check_length(config, self.sweep_state.trial(decision.parent))
         length = None
         with suppress(InputError):  # The trial fails with this error when it is to start.
             length = self._admission.length_of(config)
@@ -527,8 +619,9 @@ class Engine:
         return self.sweep_state.trial(trial)
 
     def _launch_queued(self) -> None:
-        while self.sweep_state.queued and not self._closing and not self._refusal:
-            trial = self._admission.next_in_line()
+        """Launch queued trials in order, until one has to wait for resources or the budget."""
+        while self.sweep_state.queued and not self._closing and not self._fatal_error:
+            trial = self._admission.next_queued()
             if not (self._budget.has_room(self.now) or self._budget.is_paid_for(trial)):
                 return
             match fact := self._admission.admit(trial):
@@ -537,50 +630,54 @@ class Engine:
                 case facts.Ended():
                     self._settle(trial, fact)
                 case facts.Closed():
-                    self._refusal = fact
+                    self._fatal_error = fact
                 case facts.Delayed():
                     if fact.reason != trial.reason:
                         self._record(fact)
-                        if warning := self._admission.warning_of(fact):
+                        if warning := self._admission.warning_for(fact):
                             self._record(warning)
                     return
 
-    # Ending
+    # Ending trials and the sweep
 
     def _settle(self, trial: TrialState, ended: facts.Ended) -> None:
+        """Record an `Ended` fact, and abort the sweep if its first trials have all failed."""
         self._record(final_score(ended, trial, self.sweep_state.spec))
-        self._review(trial)
+        self._review_checkpoints(trial)
         if trial.status == "failed" and (aborted := abort_if_all_failed(self.sweep_state)):
             self.begin_shutdown(aborted, grace=0)
 
     def _close(self) -> None:
+        """Record the `Closed` fact. If the sweep ran to its end, first release paused trials."""
         reason = why_finished(self.sweep_state, self._view.is_used_up)
         if not self._closing:
             for trial in self.sweep_state.trials:
                 if trial.status == "paused" and not trial.released:
                     self._release(trial)
                 if trial.held and self.sweep_state.spec.repeats > 1:
-                    self._review(trial, is_last=True)
-        if warning := self._caps.warning():
+                    self._review_checkpoints(trial, is_last=True)
+        if warning := self._step_caps.warning():
             self._record(warning)
         self._record(self._closing or facts.Closed(reason, "finished"))
 
     def _release(self, trial: TrialState) -> None:
         self._record(facts.Released(trial.id))
-        self._review(trial)
+        self._review_checkpoints(trial)
 
-    def _review(self, trial: TrialState, is_last: bool = False) -> None:
+    def _review_checkpoints(self, trial: TrialState, is_last: bool = False) -> None:
+        """Discard the checkpoints that a change to this trial has made unnecessary."""
         for discarded in self.retention.review(trial, self.sweep_state.spec.keep, is_last):
             self._record(discarded)
 
     def _record(self, fact: Fact) -> None:
+        """Stamp a new fact with the time, apply it, and keep it for `take_facts`."""
         fact.time = self.now
-        self._fresh.append(fact)
+        self._new_facts.append(fact)
         self.observe(fact)
 
 
-def _cuts(decision: Decision | None, trial: TrialState) -> bool:
-    """Tell whether a decision would end a trial short of completing it."""
+def _stops_or_pauses(decision: Decision | None, trial: TrialState) -> bool:
+    """Return True if the decision stops or pauses the trial, other than by completing it."""
     is_cut = isinstance(decision, Suspend) or (
         isinstance(decision, Stop) and not decision.completed
     )

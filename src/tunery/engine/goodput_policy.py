@@ -1,7 +1,8 @@
-"""The built-in policy for elastic trials: it plans their shares, and moves each toward its own.
+"""The built-in policy of the allocator, which chooses the replicas of elastic trials.
 
-While the scheduler has more to start than there is room for, replicas are best spent on more
-trials. Once it hasn't, they go to the trials that the sweep's end is waiting for.
+It plans a share of the replicas for each trial, and resizes a trial when that saves more time than
+the restart costs. While the scheduler has more trials to start than there is room for, replicas go
+to more trials. After that, they go to the trials that would end last.
 """
 
 import heapq
@@ -18,39 +19,47 @@ from tunery.model import facts
 from tunery.model.resources import Request
 from tunery.model.trials import ENDED, TrialState
 
-_BEYOND_THE_GRANT = 0.3
-"""The share of the steps after a grant that the sweep's end is taken to wait for."""
+_SHARE_BEYOND_GRANT = 0.3
+"""The share of a trial's steps after its grant that it is expected to run."""
 
 _LEAST_RETURN = 0.08
 """Replicas stay idle unless 1% more of them would make a job this many percent faster."""
 
-_THRIFT = 0.5
-"""At 0 the longest job gets the next replica however little it gains. Lengths are only guesses."""
+_GAIN_EXPONENT = 0.5
+"""The weight of a job's gain against its length, in choosing who gets the next replica.
+
+At 0 the longest job would get it however little it gains, but lengths are only guesses.
+"""
 
 _MARGIN = 2.0
-"""A predicted saving must be so many times the restart's cost."""
+"""A resize must be predicted to save this many times the cost of a restart."""
 
 _COOL_DOWN = 4.0
-"""So many restarts' time passes between two resizes of a trial."""
+"""The least time between two resizes of a trial, in multiples of a restart's time."""
 
-_LEAST_GAIN = 1.15
+_LEAST_SPEEDUP = 1.15
+"""A trial is resized for its own sake only if its steps get this many times faster."""
 _TURN, _SHORTEST_TURN = 20.0, 600.0
-"""A displaced trial waits so many restarts' time, and so many seconds, before it gets a turn."""
+"""An interrupted trial's wait for a turn: in restart times, and at least in seconds."""
 
 _TRIALS_FOR_EACH_FACT = 8
-"""A plan visits every running trial, so the more there are, the more facts it outlasts."""
+"""A plan is reused for one more fact for each this many running trials. It visits them all."""
 
 
 class StepsLeft(NamedTuple):
+    """An estimate of the steps that a trial will still run."""
+
     in_attempt: float
-    """Before it would pause or end anyway. A resize saves nothing after these."""
+    """The steps before it would pause or end anyway. A resize saves nothing after these."""
     in_all: float
 
 
 class StepsLeftEstimator:
+    """Estimates the steps that trials will still run, from the scheduler's past decisions."""
+
     def __init__(self, sweep_state: SweepState) -> None:
-        self.for_the_latest = 1.0
-        """The steps in all before the trial that was last started or resumed, as it was then."""
+        self.steps_of_latest = 1.0
+        """The steps that the most recently started or resumed trial had left at that time."""
         self._sweep_state = sweep_state
         self._goes_on = MovingMean(0.5, 1)
         """How often a trial that has used its grant gets another at once."""
@@ -62,8 +71,8 @@ class StepsLeftEstimator:
         self._trials = 0
 
     @property
-    def for_each_trial(self) -> float:
-        """The steps that a trial has been granted, on average."""
+    def mean_steps(self) -> float:
+        """Return the steps that a trial has been granted, on average."""
         return max(self._granted / max(self._trials, 1), 1)
 
     def observe(self, fact: facts.Fact) -> None:
@@ -71,23 +80,23 @@ class StepsLeftEstimator:
             case facts.Reached(trial):
                 self._judged.add(trial)
             case facts.Granted(trial):
-                self._note_verdict(trial, goes_on=True)
+                self._note_decision(trial, goes_on=True)
                 state = self._sweep_state.trial(trial)
                 before = self._grants[trial][1] if trial in self._grants else state.step
                 self._trials += trial not in self._grants
                 self._grants[trial] = (state.step, until := self._until(state, state.step))
                 self._granted += max(until - before, 0)
                 if not state.replicas:
-                    self.for_the_latest = self.of(state).in_all
+                    self.steps_of_latest = self.of(state).in_all
             case facts.Halted(trial) if fact.outcome != "interrupted":
-                self._note_verdict(trial, goes_on=False)
+                self._note_decision(trial, goes_on=False)
             case facts.Ended(trial) if fact.status in ENDED:
                 self._judged.discard(trial)
                 self._grants.pop(trial, None)
                 if fact.status == "completed":
                     self._full_length.add(self._sweep_state.trial(trial).step)
 
-    def _note_verdict(self, trial: int, goes_on: bool) -> None:
+    def _note_decision(self, trial: int, goes_on: bool) -> None:
         if trial in self._judged:
             self._judged.remove(trial)
             self._goes_on.add(goes_on)
@@ -99,15 +108,16 @@ class StepsLeftEstimator:
         span = max(until - self._grants[trial.id][0], 1) if trial.id in self._grants else 1
         odds = self._goes_on.value / max(1 - self._goes_on.value, 0.01)
         further = min(span * odds, beyond)
-        return StepsLeft(left + further, left + max(further, _BEYOND_THE_GRANT * beyond))
+        return StepsLeft(left + further, left + max(further, _SHARE_BEYOND_GRANT * beyond))
 
     def _end(self, trial: TrialState, step: float) -> float:
-        """With nothing to go by, a trial is taken to be halfway."""
+        """Estimate the trial's last step. With no evidence, assume that it is halfway."""
         if max_steps := trial.max_steps:
             return max_steps
         return self._full_length.value if self._full_length.value >= step > 0 else 2 * step + 1
 
     def _until(self, trial: TrialState, step: float) -> float:
+        """Estimate the step at which the trial's grant ends."""
         if trial.until is None:
             return self._end(trial, step)
         until = trial.until
@@ -120,46 +130,57 @@ class StepsLeftEstimator:
 
 @dataclass(slots=True)
 class TrialShare:
+    """One trial in a plan, which the functions below call a job."""
+
     speed: SpeedModel
     steps: float
+    """The steps that it has left."""
     node_size: int
+    """The most replicas that fit on one node."""
     held: int
+    """The replicas that it has now."""
     share: int
+    """The replicas that the plan gives it."""
 
     def seconds(self, replicas: int) -> float:
+        """Predict how long the remaining steps take with this many replicas."""
         return self.steps * self.speed.seconds(replicas, 1 + (replicas > self.node_size))
 
 
 def _share_spare_replicas(jobs: Sequence[TrialShare], spare: int, most: int) -> None:
-    """Adds `spare` replicas to the shares, each time where they are most needed."""
-    bids = [bid for place, job in enumerate(jobs) for bid in _bid(job, place, most, spare)]
+    """Add `spare` replicas to the jobs' shares, each time where they are most needed."""
+    bids = [bid for index, job in enumerate(jobs) for bid in _bid(job, index, most, spare)]
     heapq.heapify(bids)
     while bids and spare > 0:
-        _, place, share = heapq.heappop(bids)
-        job = jobs[place]
+        _, index, share = heapq.heappop(bids)
+        job = jobs[index]
         if share - job.share <= spare:
             spare, job.share = spare - (share - job.share), share
-        for bid in _bid(job, place, most, spare):
+        for bid in _bid(job, index, most, spare):
             heapq.heappush(bids, bid)
 
 
 def _grow_to_meet_deadline(job: TrialShare, deadline: float, most: int) -> None:
-    """Raises the share until the job ends in time, or gains too little."""
+    """Raise the job's share until it ends in time, or gains too little from more."""
     while job.seconds(job.share) > deadline:
         share, gain = _next_share(job, most)
-        if gain < _LEAST_RETURN or job.seconds(job.share) * gain**_THRIFT <= deadline:
+        if gain < _LEAST_RETURN or job.seconds(job.share) * gain**_GAIN_EXPONENT <= deadline:
             return
         job.share = share
 
 
-def _bid(job: TrialShare, place: int, most: int, spare: int) -> Iterator[tuple[float, int, int]]:
+def _bid(job: TrialShare, index: int, most: int, spare: int) -> Iterator[tuple[float, int, int]]:
+    """Yield the heap entry (priority, index, share) for a larger share, if that gains enough."""
     share, gain = _next_share(job, min(most, job.share + spare))
     if gain >= _LEAST_RETURN:
-        yield -job.seconds(job.share) * gain**_THRIFT, place, share
+        yield -job.seconds(job.share) * gain**_GAIN_EXPONENT, index, share
 
 
 def _next_share(job: TrialShare, most: int) -> tuple[int, float]:
-    """With its gain: 1 if speed grows as replicas do. Doubling may repay the step to two nodes."""
+    """Return the best larger share and its gain, which is 1 if speed grows as replicas do.
+
+    Doubling is tried as well as a small step, since it may repay the cost of a second node.
+    """
     share, now = job.share, job.seconds(job.share)
     if share >= most or now <= 0:
         return share, 0.0
@@ -175,19 +196,24 @@ def _next_share(job: TrialShare, most: int) -> tuple[int, float]:
 
 @dataclass(slots=True)
 class _Plan:
+    """The shares that the trials should have, by trial id."""
+
     lasts_until: int = 0
-    """The ledger's size."""
+    """The plan is valid until the sweep has more facts than this."""
     jobs: dict[int, TrialShare] = field(default_factory=dict)
-    newcomer: int = 0
+    new_trial_share: int = 0
     """The share of a trial that came after the plan."""
     lacking: int = 0
     """Replicas that some trials should have, and that are not free."""
     neediest: int | None = None
+    """The running trial that would end last, of those that have less than their share."""
     is_awaited: bool = False
-    """A trial would start, if it had room."""
+    """True if a trial is waiting for replicas in order to start."""
 
 
 class GoodputPolicy:
+    """The `AllocationPolicy` that aims to end the sweep soonest, from measured step times."""
+
     name = "the allocator"
 
     def __init__(
@@ -201,7 +227,7 @@ class GoodputPolicy:
         self._speeds = SpeedModels(self.timings)
         self._resized: set[int] = set()
         self._displaced: dict[int, float] = {}
-        """Since when each interrupted trial has been in the queue."""
+        """The time since which each interrupted trial has been in the queue."""
         # Neither outlasts the attempts that are running, so a new controller needs neither.
         self._plan = _Plan()
         self._resizable: set[int] = set()
@@ -227,10 +253,10 @@ class GoodputPolicy:
     def at_start(self, trial: TrialState, request: Request, room: int) -> int:
         if room == self._pool.least:
             return room
-        plan = self._planned(request)
-        share = plan.jobs[trial.id].share if trial.id in plan.jobs else plan.newcomer
+        plan = self._current_plan(request)
+        share = plan.jobs[trial.id].share if trial.id in plan.jobs else plan.new_trial_share
         if not self.timings.typical:
-            # What several nodes cost can be learned only beside a time on one.
+            # Start on one node. The cost of several can be learned only by comparison with that.
             room = max(min(room, self._pool.together([], request)), self._pool.least)
         return self._best_within(min(share, room), trial, request)[0]
 
@@ -240,16 +266,16 @@ class GoodputPolicy:
         if held == self._pool.least and self._owes_a_turn(trial):
             return 0
         if len(self._sweep_state.queued) > len(self._pool.returning):
-            room = held  # What is free is being gathered for the next in line.
+            room = held  # The free replicas are kept for the next queued trial.
         if room == self._pool.least or self._is_cooling(trial):
             return held
-        plan = self._planned(request)
+        plan = self._current_plan(request)
         if (job := plan.jobs.get(trial.id)) is None or job.share == held:
             return held
         replicas, then = self._best_within(min(job.share, room), trial, request)
         now = job.speed.seconds(held, self.timings.nodes(trial))
         steps = self.outlook.of(trial).in_attempt
-        if now > then * _LEAST_GAIN:
+        if now > then * _LEAST_SPEEDUP:
             saving = steps * (now - then)
         elif replicas < held:
             saving = self._saving_for_others(plan, held - replicas, steps * now, steps * then)
@@ -261,14 +287,20 @@ class GoodputPolicy:
         return replicas
 
     def _is_cooling(self, trial: TrialState) -> bool:
-        """Its new size has to be timed, and until some step is, nothing is known of restarts."""
+        """Return True if it is too soon to resize the trial.
+
+        Its last resize must be timed first. Until some step is timed, a restart's cost is unknown.
+        """
         if trial.id not in self._resized:
             return not self.timings.typical
         has_run = self._sweep_state.time - trial.launched_at
         return self.timings.reports(trial) < 2 or has_run < _COOL_DOWN * self.timings.restart
 
     def _owes_a_turn(self, trial: TrialState) -> bool:
-        """When machines have gone, the trials take turns on those that are left."""
+        """Return True if the trial should give its replicas to one that has waited long.
+
+        When machines have left, the trials take turns on those that remain.
+        """
         since = next(iter(self._displaced.values()), None)
         if since is None or self._pool.resizing:
             return False
@@ -279,7 +311,10 @@ class GoodputPolicy:
         return self.outlook.of(trial).in_attempt * pace > turn
 
     def _best_within(self, most: int, trial: TrialState, request: Request) -> tuple[int, float]:
-        """With its seconds for a step. Fewer replicas on one node may beat more on several."""
+        """Return the fastest number of replicas up to `most`, and its seconds for a step.
+
+        Fewer replicas on one node may be faster than more on several.
+        """
         speed, together = self._speeds.of(trial.id), self._pool.together([trial], request)
         if most <= together:
             return most, speed.seconds(most, 1)
@@ -289,7 +324,11 @@ class GoodputPolicy:
         return most, spread
 
     def _saving_for_others(self, plan: _Plan, freed: int, kept_for: float, ends: float) -> float:
-        """The replicas would else be `kept_for` so long, and without them the trial `ends` then."""
+        """Estimate the seconds that other trials save if a trial gives up `freed` replicas.
+
+        The trial would otherwise hold them for `kept_for` seconds. Without them, it ends in `ends`
+        seconds.
+        """
         if plan.lacking <= 0:
             return 0.0
         if plan.is_awaited:
@@ -299,17 +338,18 @@ class GoodputPolicy:
         steps = self.outlook.of(self._sweep_state.trial(plan.neediest)).in_attempt
         job = replace(plan.jobs[plan.neediest], steps=steps)
         before, after = job.seconds(job.held), job.seconds(min(job.held + freed, job.share))
-        # It has to restart as well.
+        # The trial that grows has to restart as well.
         return min(before - max(after, ends), kept_for) - self.timings.restart
 
     # Planning
 
-    def _planned(self, request: Request) -> _Plan:
+    def _current_plan(self, request: Request) -> _Plan:
         if self._sweep_state.size > self._plan.lasts_until:
             self._plan = self._new_plan(request)
         return self._plan
 
     def _new_plan(self, request: Request) -> _Plan:
+        """Divide the replicas among the running and queued trials, and those yet to start."""
         sweep_state, pool, least = self._sweep_state, self._pool, self._pool.least
         unstarted = self._startable()
         wanting = len(sweep_state.running) + len(sweep_state.queued) + unstarted
@@ -331,15 +371,13 @@ class GoodputPolicy:
         plan = _Plan(
             sweep_state.size + len(sweep_state.running) // _TRIALS_FOR_EACH_FACT, jobs, least
         )
-        typical = TrialShare(
-            self._speeds.of(None), self.outlook.for_each_trial, node_size, 0, least
-        )
+        typical = TrialShare(self._speeds.of(None), self.outlook.mean_steps, node_size, 0, least)
         free = size - sum(job.held for job in jobs.values())
         if (spare := size - least * (len(jobs) + unstarted)) > 0:
-            steps = self.outlook.for_the_latest
+            steps = self.outlook.steps_of_latest
             newcomers = [replace(typical, steps=steps) for _ in range(unstarted)]
             _share_spare_replicas([*jobs.values(), *newcomers], spare, pool.most)
-            plan.newcomer = newcomers[-1].share if newcomers else least
+            plan.new_trial_share = newcomers[-1].share if newcomers else least
         else:
             work = sum(least * job.seconds(least) for job in jobs.values())
             work += unstarted * least * typical.seconds(least)
@@ -350,6 +388,10 @@ class GoodputPolicy:
         outside = least * (unstarted + sum(not job.held for job in needy))
         plan.is_awaited = outside > max(free, 0)
         plan.lacking = sum(job.share - job.held for job in needy) + least * unstarted - free
-        ends = {at: job.seconds(job.held) for at, job in jobs.items() if job.share > job.held > 0}
+        ends = {
+            trial_id: job.seconds(job.held)
+            for trial_id, job in jobs.items()
+            if job.share > job.held > 0
+        }
         plan.neediest = max(ends, key=ends.__getitem__, default=None)
         return plan

@@ -1,4 +1,8 @@
-"""Which checkpoints can go. One that a trial is expected to resume from never does."""
+"""Decides, for the engine, which checkpoints to discard under the `keep` option.
+
+A checkpoint that a trial is expected to resume from is never discarded. The others are called
+spares here.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
@@ -21,17 +25,20 @@ from tunery.numerics.front import Front, Point, crowding_distances, non_dominate
 
 
 class _Spare(NamedTuple):
-    standing: tuple[float, ...]
-    """Under `repeats`, that of its config."""
+    """The checkpoints of one trial that is over, with what is needed to rank them."""
+
+    rank: tuple[float, ...]
+    """The trial's `rank_key`. Under `repeats`, it is that of the config's mean."""
     is_extra: bool
-    """Another run stands for its config."""
+    """True if another run represents the trial's config."""
     trial: int
     size: int
     judged: TrialState
+    """The trial, or under `repeats` the result of `pool_repeats` for its config."""
 
 
 class OwnFolders(Protocol):
-    """Measures and gives up the checkpoints that scripts write in their trials' own folders."""
+    """Measures and deletes the checkpoints that scripts write in their trials' own folders."""
 
     def size_of(self, trial: int) -> int: ...
 
@@ -39,7 +46,7 @@ class OwnFolders(Protocol):
 
 
 class _Spares:
-    """Checkpoints that no trial needs, by trial and in order, the best first."""
+    """A sorted collection of spares, the best first, with their total size in bytes."""
 
     def __init__(self) -> None:
         self.ranked: list[_Spare] = []
@@ -58,14 +65,17 @@ class _Spares:
 
 
 class Retention:
-    """Its methods yield facts, and count on each being recorded before the next is asked for."""
+    """Ranks the spare checkpoints, and yields `Discarded` facts for those beyond the limits.
+
+    The caller must record each yielded fact before it asks for the next.
+    """
 
     def __init__(self, sweep_state: SweepState) -> None:
         self._sweep_state = sweep_state
         self.own: OwnFolders | None = None
-        """Set where `keep` has a size, which counts them too."""
+        """It is set if `keep` has a size, which the scripts' own checkpoints count toward."""
         self._recorded = _Spares()
-        self._own = _Spares()
+        self._in_own_folders = _Spares()
         # Trials that ended under a `keep` that has been lowered since, each with its last attempt.
         self._exempt: set[tuple[int, int]] = set()
         self._front = Front()
@@ -73,25 +83,26 @@ class Retention:
 
     @property
     def size(self) -> int:
-        """The bytes that count against the limit."""
-        return self._recorded.size + self._own.size
+        """Return the bytes that count against the limit."""
+        return self._recorded.size + self._in_own_folders.size
 
     def reopen(self, keep: Keep) -> None:
-        """Spares what earlier runs have kept, if the next run's `keep` is lower than theirs."""
+        """Exempt the checkpoints that earlier runs kept, if the new run's `keep` is lower."""
         if self._sweep_state.size and self._sweep_state.spec.keep.exceeds(keep):
             self._exempt.update((t.id, t.attempts) for t in self._sweep_state.trials if _is_over(t))
 
     def review(self, trial: TrialState, keep: Keep, is_last: bool = False) -> Iterator[Discarded]:
-        """Call when a trial's checkpoints, or its need for them, may have changed.
+        """Yield what to discard, after a trial's checkpoints or its need for them changed.
 
-        A config's runs all keep theirs until its mean is known, or no more of them will come.
+        The runs of a config all keep their checkpoints until its mean is known. `is_last` says that
+        no more runs will come.
         """
         spec, runs = self._sweep_state.spec, self._sweep_state.runs_of(trial)
         if not (holders := [run for run in runs if run.held or self.own]):
             return
         for run in holders:
             self._recorded.forget(run.id)
-            self._own.forget(run.id)
+            self._in_own_folders.forget(run.id)
             yield from _outdated(run)
         if is_last or self._sweep_state.closed or have_all_run(runs, spec):
             judged = pool_repeats(runs, spec)
@@ -108,21 +119,26 @@ class Retention:
         if run.held:
             self._recorded.add(spare)
         if self.own and (size := self.own.size_of(run.id)):
-            self._own.add(spare._replace(size=size))
+            self._in_own_folders.add(spare._replace(size=size))
 
     def _trim(self, keep: Keep) -> Iterator[Discarded]:
+        """Discard the least wanted spares until the limits of `keep` are met."""
         while keep.best is not None and len(self._recorded.ranked) > keep.best:
             worst, is_on_front = self._least_wanted()
             if is_on_front and keep.front:
                 break
             yield from self._discard(worst)
-        # The best one's stay whatever their size: they are what the sweep was run for.
+        # The best trial's checkpoints stay whatever their size. The sweep was run for them.
         while keep.size is not None and self.size > keep.size:
-            # A script's own go first, since the one that goes with the score has been copied.
-            best = self._best_of([*self._recorded.ranked, *self._own.ranked])
-            owners = (spare for spare in reversed(self._own.ranked) if spare.trial != best.trial)
+            # A script's own checkpoints go first, since the one for its score has been copied.
+            best = self._best_of([*self._recorded.ranked, *self._in_own_folders.ranked])
+            owners = (
+                spare
+                for spare in reversed(self._in_own_folders.ranked)
+                if spare.trial != best.trial
+            )
             if self.own and (owner := next(owners, None)):
-                self._own.forget(owner.trial)
+                self._in_own_folders.forget(owner.trial)
                 self.own.discard(owner.trial)
             elif len(self._recorded.ranked) > 1:
                 yield from self._discard(self._least_wanted()[0])
@@ -135,13 +151,13 @@ class Retention:
             yield Discarded(spare.trial, checkpoint.path)
 
     def _best_of(self, spares: Sequence[_Spare]) -> _Spare:
-        """Picks the sweep's winner, which is not always the first by its standing."""
+        """Return the spare of the sweep's winner, which is not always the first by rank."""
         ranked = sorted(spares, key=_order)
         best = winner(ranked[0].judged, [spare.judged for spare in ranked], self._sweep_state.spec)
         return next(spare for spare in ranked if spare.judged is best)
 
     def _least_wanted(self) -> tuple[_Spare, bool]:
-        """Picks the next to go, and tells whether that is on the Pareto front."""
+        """Return the spare to discard next, and whether it is on the Pareto front."""
         spec, best = self._sweep_state.spec, self._best_of(self._recorded.ranked)
         if not (others := [spare for spare in self._recorded.ranked if spare is not best]):
             return best, False
@@ -152,30 +168,35 @@ class Retention:
             spare for spare in self._recorded.ranked if rank_tier(spare.judged, spec) == lowest
         ]
         points = [losses(spare.judged, spec) for spare in rivals]
-        wanted = self._how_wanted(rivals, points)
-        # Of equals the later goes, and the sweep's best never does.
-        places = [place for place, spare in enumerate(rivals) if spare is not best]
-        place = min(reversed(places), key=wanted.__getitem__)
-        return rivals[place], wanted[place] >= 0 and len(rivals) == len(self._recorded.ranked)
+        priorities = self._keep_priorities(rivals, points)
+        # In a tie, the later trial is discarded. The sweep's best never is.
+        indices = [index for index, spare in enumerate(rivals) if spare is not best]
+        index = min(reversed(indices), key=priorities.__getitem__)
+        return rivals[index], priorities[index] >= 0 and len(rivals) == len(self._recorded.ranked)
 
-    def _how_wanted(self, rivals: Sequence[_Spare], points: Sequence[Point]) -> list[float]:
-        """Least the dominated, then a config's further runs, then the front's crowded parts."""
-        self._catch_up()
+    def _keep_priorities(self, rivals: Sequence[_Spare], points: Sequence[Point]) -> list[float]:
+        """Return a priority for each rival. The lowest is discarded first.
+
+        It is -2 for a dominated trial, and -1 for an extra run of a config on the front. For the
+        rest it is the crowding distance, so that the front's dense parts are thinned first.
+        """
+        self._update_front()
         spec, front = self._sweep_state.spec, non_dominated(points)
-        wanted, members = [-2.0] * len(rivals), []
-        for place, (spare, point) in enumerate(zip(rivals, points, strict=True)):
+        priorities, members = [-2.0] * len(rivals), []
+        for index, (spare, point) in enumerate(zip(rivals, points, strict=True)):
             # The trial that dominates it may have lost its own checkpoint already.
             is_beaten = is_proven(spare.judged, spec) and self._front.dominates(point)
             if point in front and not is_beaten and None not in spare.judged.scores:
-                wanted[place] = -1.0
-                members += [] if spare.is_extra else [place]
-        for place, room in zip(
+                priorities[index] = -1.0
+                members += [] if spare.is_extra else [index]
+        for index, distance in zip(
             members, crowding_distances([points[at] for at in members]), strict=True
         ):
-            wanted[place] = room
-        return wanted
+            priorities[index] = distance
+        return priorities
 
-    def _catch_up(self) -> None:
+    def _update_front(self) -> None:
+        """Add the trials that have ended since the last call to the Pareto front."""
         sweep_state = self._sweep_state
         for trial in sweep_state.endings[self._endings_seen :]:
             runs = sweep_state.runs_of(sweep_state.trial(trial))
@@ -190,10 +211,11 @@ def _is_over(trial: TrialState) -> bool:
 
 
 def _order(spare: _Spare) -> tuple[tuple[float, ...], bool, int]:
-    return spare.standing, spare.is_extra, spare.trial
+    return spare.rank, spare.is_extra, spare.trial
 
 
 def _outdated(trial: TrialState) -> Iterator[Discarded]:
+    """Yield a fact for each checkpoint that the trial holds and can no longer use."""
     has_ended = trial.status in ENDED
     needed = (trial.checkpoint,) if has_ended else (trial.latest, trial.best, trial.loaded)
     paths = {checkpoint.path for checkpoint in needed if checkpoint}

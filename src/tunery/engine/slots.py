@@ -1,4 +1,7 @@
-"""Which of the hosts' CPUs, memory and accelerators are taken."""
+"""Tracks which CPUs, memory and accelerators of the hosts are taken, and places replicas there.
+
+The engine uses it through `Admission`.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -20,7 +23,7 @@ def _parts(amount: float) -> int:
 
 
 class HostSlots:
-    """What is free on one host. A request here stands for one of its replicas."""
+    """The free resources of one host. Its methods treat a request as a single replica."""
 
     def __init__(self, host: Joined, counts_cpus: bool = True) -> None:
         self.host = host
@@ -36,7 +39,7 @@ class HostSlots:
         return Request(cpus, gpus, self._memory, self._tpus)
 
     def places(self, request: Request) -> int:
-        """How many such replicas fit."""
+        """Return how many such replicas fit."""
         most = self._cpus // _parts(request.cpus) if self.counts_cpus else _MANY
         if request.memory:
             most = min(most, self._memory // request.memory)
@@ -49,7 +52,7 @@ class HostSlots:
         return most
 
     def shortfall(self, request: Request) -> str:
-        """For a request that has no place."""
+        """Return what a replica that doesn't fit is waiting for."""
         if self.counts_cpus and _parts(request.cpus) > self._cpus:
             return f"waiting for {counted(request.cpus, 'CPU')}, {self._cpus / _PARTS:.3g} free"
         if request.memory > self._memory:
@@ -62,6 +65,7 @@ class HostSlots:
         return f"waiting for {counted(gpus, 'GPU')}, {room:.3g} free"
 
     def take(self, request: Request) -> Seat:
+        """Take the resources for one replica, and return where it runs."""
         devices = None
         if request.gpus is not None:
             # The emptiest first: trials that share a GPU slow each other down.
@@ -72,6 +76,7 @@ class HostSlots:
         return seat
 
     def count(self, request: Request, seat: Seat, sign: int) -> None:
+        """Mark a replica's resources as taken if `sign` is +1, or as free if it is -1."""
         self._cpus -= sign * _parts(request.cpus)
         self._memory -= sign * request.memory
         self._tpus -= sign * request.tpus
@@ -79,27 +84,33 @@ class HostSlots:
             self._devices[device] -= sign * _parts(min(request.gpus or 0, 1))
 
 
-def why_never_fits(request: Request, has: Capacity, workers: int | None = None) -> str | None:
-    """Why one machine could never meet the request, if so."""
-    if request.cpus > has.cpus:
-        wanted, there = counted(request.cpus, "CPU"), f"{has.cpus:g}"
-    elif request.memory > has.memory:
-        wanted, there = f"{format_size(request.memory)} of memory", format_size(has.memory)
-    elif request.gpus and request.gpus > len(has.devices):
-        wanted, there = counted(request.gpus, "GPU"), str(len(has.devices))
-    elif request.tpus > has.tpus:
-        wanted, there = counted(request.tpus, "TPU"), str(has.tpus)
+def why_never_fits(request: Request, capacity: Capacity, workers: int | None = None) -> str | None:
+    """Return why a machine could never meet the request, or None if it could."""
+    if request.cpus > capacity.cpus:
+        wanted, available = counted(request.cpus, "CPU"), f"{capacity.cpus:g}"
+    elif request.memory > capacity.memory:
+        wanted, available = f"{format_size(request.memory)} of memory", format_size(capacity.memory)
+    elif request.gpus and request.gpus > len(capacity.devices):
+        wanted, available = counted(request.gpus, "GPU"), str(len(capacity.devices))
+    elif request.tpus > capacity.tpus:
+        wanted, available = counted(request.tpus, "TPU"), str(capacity.tpus)
     elif (
-        places := HostSlots(Joined("", "", has), workers is None).places(request)
+        places := HostSlots(Joined("", "", capacity), workers is None).places(request)
     ) < request.replicas:
-        wanted, there = counted(request.replicas, "replica"), f"room for {places}"
+        wanted, available = counted(request.replicas, "replica"), f"room for {places}"
     else:
         return None
-    return f"a trial asks for {wanted}, and this machine has {there}. Ask for less."
+    return f"a trial asks for {wanted}, and this machine has {available}. Ask for less."
 
 
 class Slots:
-    """`fixed` are the hosts by name, or None where they come and go."""
+    """The free resources of all hosts.
+
+    Args:
+        fixed: The hosts by name, or None if hosts join and leave while the sweep runs.
+        workers: The most trials that may run at once, or None for no limit.
+        least: The smallest request that a trial can make.
+    """
 
     def __init__(
         self, fixed: Mapping[str, Capacity] | None, workers: int | None, least: Request
@@ -109,39 +120,40 @@ class Slots:
         self._workers = workers
         self._least = least
         self._taken = 0
-        self._rooms: dict[str, HostSlots] = {}
-        # Those with a place for the least request, so that no question visits the busy ones.
-        self._open: dict[str, HostSlots] = {}
+        self._hosts: dict[str, HostSlots] = {}
+        # The hosts that fit the smallest request, so that no search has to visit the busy ones.
+        self._hosts_with_room: dict[str, HostSlots] = {}
         for host in self.fixed:
             self.join(host)
 
     def join(self, host: Joined) -> None:
-        room = HostSlots(host, self._counts_cpus)
-        self._rooms[host.host] = room
-        self._reconsider(room)
+        host_slots = HostSlots(host, self._counts_cpus)
+        self._hosts[host.host] = host_slots
+        self._update_room(host_slots)
 
     def leave(self, host: str) -> None:
-        self._rooms.pop(host, None)
-        self._open.pop(host, None)
+        self._hosts.pop(host, None)
+        self._hosts_with_room.pop(host, None)
 
     def limit(self, workers: int | None) -> None:
+        """Change the most trials that may run at once."""
         self._workers = workers
-        for room in self._rooms.values():
-            room.counts_cpus = self._counts_cpus
-            self._reconsider(room)
+        for host_slots in self._hosts.values():
+            host_slots.counts_cpus = self._counts_cpus
+            self._update_room(host_slots)
 
     @property
     def _counts_cpus(self) -> bool:
-        """On the user's own machine, a worker count that is given outright may exceed the cores."""
+        """Return False if `workers` was given for fixed hosts. It may then exceed the cores."""
         return self.can_grow or self._workers is None
 
     @property
     def is_full(self) -> bool:
-        """As many trials run as `workers` allows."""
+        """Return True if as many trials run as `workers` allows."""
         return self._workers is not None and self._taken >= self._workers
 
     def excess(self, request: Request) -> str | None:
-        """Why the request could never be met, if so."""
+        """Return why the only host could never meet the request, or None if it might be met."""
         if len(self.fixed) != 1:
             return None
         return why_never_fits(request, self.fixed[0].capacity, self._workers)
@@ -150,67 +162,83 @@ class Slots:
         return not self.is_full and self.places(request, request.replicas) >= request.replicas
 
     def places(self, request: Request, enough: int = _MANY) -> int:
-        """How many of the request's replicas would fit now. Counting stops at `enough`."""
+        """Return how many of the request's replicas would fit now. Counting stops at `enough`."""
         found = 0
-        for room in self._open.values():
-            if (found := found + room.places(request)) >= enough:
+        for host_slots in self._hosts_with_room.values():
+            if (found := found + host_slots.places(request)) >= enough:
                 break
         return found
 
-    def places_on_a_node(self, request: Request, own: Sequence[Seat] = ()) -> int:
-        """The most of the request's replicas that one node would hold, once `own` are free."""
-        places = Counter(self._rooms[s.host].host.node for s in own if s.host in self._rooms)
-        for room in self._open.values():
-            places[room.host.node] += room.places(request)
+    def places_on_a_node(self, request: Request, freed: Sequence[Seat] = ()) -> int:
+        """Return the most replicas that one node could hold, if the `freed` seats were free."""
+        places = Counter(self._hosts[s.host].host.node for s in freed if s.host in self._hosts)
+        for host_slots in self._hosts_with_room.values():
+            places[host_slots.host.node] += host_slots.places(request)
         return max(places.values(), default=0)
 
     def shortfall(self, request: Request) -> str | None:
-        """What the request has to wait for, if anything."""
+        """Return what the request has to wait for, or None if it fits now."""
         if self.fits(request):
             return None
         if self.is_full:
             return "waiting for a free worker"
-        if not self._rooms:
+        if not self._hosts:
             return "waiting for a worker to join"
         if request.replicas > 1:
             return f"waiting for room for {request.replicas} replicas, {self.places(request)} free"
-        rooms = (self._open or self._rooms).values()
-        return next(iter(rooms)).shortfall(request)
+        hosts = (self._hosts_with_room or self._hosts).values()
+        return next(iter(hosts)).shortfall(request)
 
     def take(self, request: Request) -> Allocation:
-        """Grants all the replicas of a request that has no shortfall."""
+        """Take the resources for all replicas of a request, which must fit."""
         seats: list[Seat] = []
-        for room in self._candidates(request):
+        for host_slots in self._candidates(request):
             wanted = request.replicas - len(seats)
-            seats += [room.take(request) for _ in range(min(wanted, room.places(request)))]
-            self._reconsider(room)
+            seats += [
+                host_slots.take(request) for _ in range(min(wanted, host_slots.places(request)))
+            ]
+            self._update_room(host_slots)
             if len(seats) == request.replicas:
                 break
         self._taken += 1
         return Allocation(**asdict(request), seats=tuple(seats))
 
-    def give_back(self, allocation: Allocation) -> None:
+    def release(self, allocation: Allocation) -> None:
         self._taken -= 1
         for seat in allocation.seats:
-            if room := self._rooms.get(seat.host):
-                room.count(allocation, seat, -1)
-                self._reconsider(room)
+            if host_slots := self._hosts.get(seat.host):
+                host_slots.count(allocation, seat, -1)
+                self._update_room(host_slots)
 
     def _candidates(self, request: Request) -> list[HostSlots]:
+        """Return the hosts to place the request's replicas on, in order of preference."""
         if request.replicas == 1:
-            # The last to be freed, so that hosts which are not needed stay idle and can go.
-            return [next(room for room in reversed(self._open.values()) if room.places(request))]
-        # Replicas talk faster within a node: the fullest that holds all, or else as few as can be.
+            # Use the host that was freed last, so that unneeded hosts stay idle and can leave.
+            return [
+                next(
+                    host_slots
+                    for host_slots in reversed(self._hosts_with_room.values())
+                    if host_slots.places(request)
+                )
+            ]
+        # Replicas communicate faster within a node. So use the fullest node that holds them all,
+        # or else as few nodes as possible.
         nodes: defaultdict[str, list[HostSlots]] = defaultdict(list)
-        for room in self._open.values():
-            nodes[room.host.node].append(room)
-        places = {node: sum(room.places(request) for room in nodes[node]) for node in nodes}
+        for host_slots in self._hosts_with_room.values():
+            nodes[host_slots.host.node].append(host_slots)
+        places = {
+            node: sum(host_slots.places(request) for host_slots in nodes[node]) for node in nodes
+        }
         if whole := [node for node in nodes if places[node] >= request.replicas]:
             return nodes[min(whole, key=places.__getitem__)]
-        return [room for node in sorted(nodes, key=lambda n: -places[n]) for room in nodes[node]]
+        return [
+            host_slots
+            for node in sorted(nodes, key=lambda n: -places[n])
+            for host_slots in nodes[node]
+        ]
 
-    def _reconsider(self, room: HostSlots) -> None:
-        """Puts it last among the open ones, or takes it out."""
-        self._open.pop(room.host.host, None)
-        if room.places(self._least):
-            self._open[room.host.host] = room
+    def _update_room(self, host_slots: HostSlots) -> None:
+        """Put the host last among those with room, or remove it from them if it is full."""
+        self._hosts_with_room.pop(host_slots.host.host, None)
+        if host_slots.places(self._least):
+            self._hosts_with_room[host_slots.host.host] = host_slots

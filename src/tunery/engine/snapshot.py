@@ -1,6 +1,7 @@
-"""A ledger as bytes, so that a reader of a large sweep need not fold all of its facts.
+"""Encodes a sweep state as bytes, so that a reader of a large sweep needn't replay every fact.
 
-It is only a cache, and no part of the format: one that is not understood is passed over.
+The controller writes snapshots into the record. They are only a cache, and not part of the stored
+format: a reader ignores one that it doesn't understand.
 """
 
 from collections import Counter
@@ -16,18 +17,19 @@ from tunery.model.spec import Spec
 from tunery.model.trends import Trend
 from tunery.model.trials import Checkpoint, Curve, TrialState
 
-_FOLD = 2
-"""Raise it with a change to what the ledger makes of the same facts."""
+_STATE_VERSION = 2
+"""Raise this whenever `SweepState` starts to compute something else from the same facts."""
 _BLOCK = 100
-"""Trials in a part, so that those which have not changed are not written again."""
+"""The trials in one part of a snapshot. Parts that have not changed are not written again."""
 _LEAST_ENTRIES = 5000
+"""The least number of facts between two snapshots."""
 _BYTES_PER_ENTRY = 100
 """The most that snapshots may write for each fact, so that their cost stays linear."""
 _GROUPS = ("unstarted", "queued", "running", "waiting")
 
 
 class _Totals(Struct):
-    """The ledger's attributes of the same names."""
+    """The attributes of `SweepState` that are stored as they are, under the same names."""
 
     spec: Spec
     size: int
@@ -46,6 +48,8 @@ class _Totals(Struct):
 
 
 class _Head(Struct):
+    """Part 0 of a snapshot, which holds everything but the trials."""
+
     shape: str
     opened: facts.Opened
     totals: _Totals
@@ -54,11 +58,14 @@ class _Head(Struct):
     holders: dict[str, int]
 
 
-_SHAPE = repr([_FOLD, *(kind.__struct_fields__ for kind in (TrialState, Checkpoint, Curve, Trend))])
+_SHAPE = repr(
+    [_STATE_VERSION, *(kind.__struct_fields__ for kind in (TrialState, Checkpoint, Curve, Trend))]
+)
+"""Identifies the layout of a snapshot. One with another shape is ignored."""
 
 
 class SnapshotWriter:
-    """Follows a ledger, and now and then gives the parts that have changed, by number."""
+    """Tracks which trials have changed, and encodes their parts when a snapshot is due."""
 
     def __init__(self, sweep_state: SweepState) -> None:
         self._sweep_state = sweep_state
@@ -68,7 +75,10 @@ class SnapshotWriter:
         self.start_over()
 
     def after(self, commit: Iterable[facts.Fact]) -> dict[int, bytes]:
-        """The ledger must hold that commit, and nothing later."""
+        """Return the parts to write after a commit, by number. Usually there are none.
+
+        The sweep state must have applied this commit, and nothing later.
+        """
         sweep_state = self._sweep_state
         self._changed.update([getattr(fact, "trial", None) or 1 for fact in commit])
         # The head grows with the trials and a curve with its steps, so the interval grows too.
@@ -87,7 +97,7 @@ class SnapshotWriter:
         return parts
 
     def start_over(self) -> None:
-        """The next parts will be all of them."""
+        """Make the next snapshot include every part."""
         self._changed.update(range(1, len(self._sweep_state.trials) + 1, _BLOCK))
 
 
@@ -100,7 +110,7 @@ def _head_of(sweep_state: SweepState) -> _Head:
 
 
 def state_from_snapshot(parts: Sequence[bytes]) -> SweepState | None:
-    """None unless the parts are whole, and of this release's making."""
+    """Decode a snapshot. Return None if it is incomplete, or has another release's layout."""
     sweep_state, decode = SweepState(), msgpack.Decoder(list[TrialState]).decode
     try:
         head = msgpack.decode(parts[0], type=_Head) if parts else None

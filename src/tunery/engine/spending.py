@@ -1,7 +1,8 @@
-"""What a sweep has spent, in each unit that a `budget` can have. The ledger folds it from facts.
+"""Counts what a sweep has spent, in each unit that a `budget` can have.
 
-A trial's steps count against the usual length of a training, and at most 1 for each pass. A pass
-is a trial's steps so far, or steps that were lost and have to be trained again.
+`SweepState` updates the counts as it applies facts. A trial's steps count as a share of the usual
+length of a training, and as at most 1 training for each pass. A pass is a trial's steps so far, or
+a run of steps that were lost and have to be trained again.
 """
 
 import math
@@ -30,6 +31,7 @@ class Meter(Struct, array_like=True):
         return self.total + self.rate * (now - self.since)
 
     def change(self, now: float, by: float) -> None:
+        """Add `by` to the rate, from `now` on."""
         self.total += self.rate * (now - self.since)
         rate, self.since = self.rate + by, now
         self.rate = round(rate, 9) if rate % 1 else rate  # Rounding to digits is slow.
@@ -42,6 +44,7 @@ class _Passes(Struct, array_like=True):
     """
 
     groups: dict[int, tuple[int, float]] = {}
+    """The number of passes in each group, and the sum of their lengths."""
     trainings: float = 0.0
 
     def change(self, share: float, count: int, usual: float | None) -> None:
@@ -56,6 +59,7 @@ class _Passes(Struct, array_like=True):
         self.trainings += _trainings(*after, usual) - _trainings(*before, usual)
 
     def revalue(self, usual: float | None) -> None:
+        """Compute `trainings` again for a new usual length."""
         self.trainings = sum(_trainings(*group, usual) for group in self.groups.values())
 
 
@@ -64,9 +68,12 @@ def _trainings(count: int, shares: float, usual: float | None) -> float:
 
 
 class Spending(Struct, array_like=True):
+    """The trainings and the running time that a sweep has used."""
+
     completed: int = 0
     """Trials that completed with a score. Each is one training."""
     completed_shares: float = 0.0
+    """The sum of their lengths, in the unit of `usual`."""
     usual: float | None = None
     """The usual length, as a share of `max_steps`, or in steps where there is none."""
     idle: _Passes = field(default_factory=_Passes)
@@ -74,7 +81,7 @@ class Spending(Struct, array_like=True):
     running: dict[int, float] = {}
     """The trainings that each running trial's pass counts for."""
     under_way: float = 0.0
-    """The sum of those."""
+    """The sum of the values in `running`."""
     trial_seconds: Meter = field(default_factory=Meter)
     replica_seconds: Meter = field(default_factory=Meter)
     gpu_seconds: Meter = field(default_factory=Meter)
@@ -95,6 +102,7 @@ class Spending(Struct, array_like=True):
         return math.ceil(trial.pass_start + steps)
 
     def open(self, has_max_steps: bool) -> None:
+        """Set the usual length at the start of a run, unless completed trials have shown it."""
         if not self.completed:
             self.usual = 1.0 if has_max_steps else None
 
@@ -110,6 +118,7 @@ class Spending(Struct, array_like=True):
         self.idle.change(_share(trial, step), +1, self.usual)
 
     def launch(self, trial: TrialState, allocation: Allocation, now: float) -> None:
+        """Count a trial as running, and start the meters for its resources."""
         self.idle.change(_share(trial, trial.step), -1, self.usual)
         self.advance(trial)
         self._occupy(allocation, now, +1)
@@ -134,7 +143,7 @@ class Spending(Struct, array_like=True):
         if not is_whole or trial.parent is not None:
             self.idle.change(share, +1, self.usual)
             if has_run and has_given_up and not share:
-                # Its first step was begun. Otherwise such trials would never use a budget up.
+                # Count the step that it began, or such trials would never use up a budget.
                 self.idle.change(1 / (trial.max_steps or 1), +1, self.usual)
             return
         self.completed += 1
@@ -151,6 +160,7 @@ class Spending(Struct, array_like=True):
 
 
 def _share(trial: TrialState, step: Step) -> float:
+    """Return the length of the trial's pass at `step`, in the unit of `Spending.usual`."""
     return max(step - trial.pass_start, 0) / (trial.max_steps or 1)
 
 

@@ -1,4 +1,8 @@
-"""How trials and sweeps appear to people, which depends on whether a controller is there."""
+"""The statuses and reasons that users see for trials and sweeps.
+
+They can differ from the recorded ones. For example, a trial that is recorded as running is not
+running if its controller has died. `is_live` says whether a controller is running the sweep.
+"""
 
 from collections import Counter
 
@@ -9,12 +13,12 @@ from tunery.model.trials import ENDED, TrialState
 
 
 def has_ended(sweep_state: SweepState) -> bool:
-    """On purpose, as against being interrupted."""
+    """Return True if the sweep finished or was stopped on purpose."""
     return sweep_state.closed is not None and sweep_state.closed.ending in ("finished", "stopped")
 
 
 def status_of(trial: TrialState, sweep_state: SweepState, is_live: bool) -> tuple[Status, str]:
-    """The status and its reason."""
+    """Return the status to show for a trial, and the reason for it."""
     if trial.status == "running" and not is_live:
         if sweep_state.spec.target.is_outside:
             status: Status = "stopped" if has_ended(sweep_state) else "pending"
@@ -28,6 +32,7 @@ def status_of(trial: TrialState, sweep_state: SweepState, is_live: bool) -> tupl
 
 
 def counts_of(sweep_state: SweepState, is_live: bool) -> Counter[Status]:
+    """Return the number of trials that are shown with each status."""
     if is_live and not sweep_state.closed:
         return +sweep_state.counts
     unended = (trial for trial in sweep_state.trials if trial.status not in ENDED)
@@ -36,20 +41,21 @@ def counts_of(sweep_state: SweepState, is_live: bool) -> Counter[Status]:
 
 
 def reason_of(sweep_state: SweepState, is_live: bool) -> str | None:
-    """Why the sweep ended, or None while it runs."""
+    """Return why the sweep ended, or None while it runs."""
     if sweep_state.closed:
         return sweep_state.closed.reason
     return None if is_live else "its controller was killed, or could not go on"
 
 
 def state_of(sweep_state: SweepState, is_live: bool) -> str:
-    """Such as "Ended: the budget of 100 trials is used"."""
+    """Return a line such as "Running", or "Ended: the budget of 100 trials is used"."""
     if not (reason := reason_of(sweep_state, is_live)):
         return "Running"
     return f"{'Ended' if has_ended(sweep_state) else 'Unfinished'}: {reason}"
 
 
 def has_succeeded(sweep_state: SweepState) -> bool:
+    """Return True if a trial that has not failed has either ended or got a score."""
     return any(
         trial.status != "failed" and (trial.status in ENDED or trial.score is not None)
         for trial in sweep_state.trials

@@ -1,4 +1,8 @@
-"""Measures how long the steps and restarts of elastic trials take, and predicts step times."""
+"""Measures how long the steps and restarts of elastic trials take, and predicts step times.
+
+`goodput_policy.py` uses the predictions. A layout is a number of replicas, whether they span nodes,
+and a batch size.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -16,14 +20,16 @@ _MOST_LAYOUTS = 48
 _SHORTEST = 1e-6
 _Key = TypeVar("_Key")
 
+# How far a fit may move from its prior, for the sweep's model and for one trial's.
 _SWEEP_SPREAD = 2.0
 _TRIAL_SPREAD = 1.5
 _GROWTH_TO_REFIT = 1.25
+"""The sweep's model is fitted again when its data has grown by this factor."""
 
 
 @dataclass(slots=True)
 class MovingMean:
-    """It forgets slowly, since machines and models change their pace."""
+    """A mean that slowly forgets old values, since machines and models change their speed."""
 
     value: float = 0.0
     count: int = 0
@@ -35,7 +41,7 @@ class MovingMean:
 
 @dataclass(slots=True)
 class BatchStats:
-    """Of a trial that adapts it."""
+    """The batch sizes and the gradient noise of a trial that adapts its batch size."""
 
     first: float
     noise_scale: float
@@ -44,33 +50,40 @@ class BatchStats:
 
 @dataclass(slots=True)
 class TrialTimings:
-    """One trial's. Times are kept as logarithms."""
+    """The measured step times of one trial."""
 
     steps: dict[Layout, MovingMean] = field(default_factory=dict)
+    """The mean logarithm of a step's seconds, in each layout."""
     timed: int = 0
-    opening: tuple[Layout, float] | None = None
-    """Its very first step, which holds the start-up too."""
+    """The number of measurements in `steps`."""
+    first_step: tuple[Layout, float] | None = None
+    """The layout and the seconds of its very first step, which include the start-up."""
     batch: BatchStats | None = None
 
 
 @dataclass(slots=True)
 class _Attempt:
+    """The measurements of a running attempt."""
+
     replicas: int
     nodes: int
     is_resumed: bool
     time: float
     step: Step
-    """With `time`, its latest mark."""
+    """The step of its latest report, or of its launch. `time` is when that was."""
     reports: int = 0
-    lead: tuple[float, Step] = (0.0, 0)
+    first_report: tuple[float, Step] = (0.0, 0)
     """The seconds and the steps to its first report."""
     halted_at: float | None = None
 
 
 class Timings:
+    """Measures the step times and restart times of all trials, from the facts."""
+
     def __init__(self, sweep_state: SweepState) -> None:
-        self.paces: dict[int, TrialTimings] = {}
+        self.by_trial: dict[int, TrialTimings] = {}
         self.typical: dict[Layout, MovingMean] = {}
+        """Over all trials, the mean logarithm of a step's seconds in each layout."""
         self.changes: dict[tuple[Layout, Layout], MovingMean] = {}
         """Over all trials, the log ratio of a step's time in two layouts."""
         self.changes_seen = 0
@@ -82,15 +95,19 @@ class Timings:
 
     @property
     def restart(self) -> float:
-        """The seconds to save, leave, start and load. A first start stands in until one is seen."""
+        """Return the seconds that it takes to save, exit, start and load.
+
+        Until a trial has resumed, the time of a first start is used for the last two.
+        """
         coming = self._resuming if self._resuming.count else self.start_up
         return max(coming.value, 0) + self._leaving.value
 
     def reports(self, trial: TrialState) -> int:
-        """In its running attempt."""
+        """Return the number of timed reports in the trial's running attempt."""
         return self._attempts[trial.id].reports
 
     def nodes(self, trial: TrialState) -> int:
+        """Return 1 if the trial's running attempt is on one node, and 2 if it is on more."""
         return self._attempts[trial.id].nodes
 
     def observe(self, fact: facts.Fact) -> None:
@@ -99,7 +116,7 @@ class Timings:
                 objective = self._sweep_state.spec.objective
                 is_scored = objective is None or objective.metric in fact.metrics
                 if is_scored and fact.step > attempt.step:
-                    self._time(attempt, fact)
+                    self._time_report(attempt, fact)
             case facts.Launched(trial):
                 state, hosts = self._sweep_state.trial(trial), self._sweep_state.hosts
                 nodes = {hosts[s.host].node for s in fact.allocation.seats if s.host in hosts}
@@ -110,50 +127,51 @@ class Timings:
             case facts.Ended(trial):
                 attempt = self._attempts.pop(trial, None)
                 if attempt and attempt.halted_at is not None:
-                    # One that could not save at once has trained since.
+                    # An attempt that could not save at once has trained since the halt.
                     self._leaving.add(fact.time - max(attempt.halted_at, attempt.time))
                 if fact.status in ENDED:
-                    self.paces.pop(trial, None)
+                    self.by_trial.pop(trial, None)
 
-    def _time(self, attempt: _Attempt, report: facts.Reported) -> None:
-        pace = self.paces.setdefault(report.trial, TrialTimings())
-        batch = self._note_batch(pace, self._sweep_state.trial(report.trial))
+    def _time_report(self, attempt: _Attempt, report: facts.Reported) -> None:
+        timings = self.by_trial.setdefault(report.trial, TrialTimings())
+        batch = self._note_batch(timings, self._sweep_state.trial(report.trial))
         layout = Layout(attempt.replicas, attempt.nodes, batch)
         seconds, steps = report.time - attempt.time, report.step - attempt.step
         attempt.time, attempt.step = report.time, report.step
         attempt.reports += 1
-        each = max(seconds / steps, _SHORTEST)
+        step_seconds = max(seconds / steps, _SHORTEST)
         if attempt.reports == 1:
-            attempt.lead = (seconds, steps)
-            pace.opening = pace.opening or (layout, each)
+            attempt.first_report = (seconds, steps)
+            timings.first_step = timings.first_step or (layout, step_seconds)
             return
         if attempt.reports == 2:
-            overhead = attempt.lead[0] - attempt.lead[1] * each
+            overhead = attempt.first_report[0] - attempt.first_report[1] * step_seconds
             (self._resuming if attempt.is_resumed else self.start_up).add(overhead)
-        self._add_step(pace, layout, math.log(each))
+        self._add_step(timings, layout, math.log(step_seconds))
 
-    def _add_step(self, pace: TrialTimings, layout: Layout, log_seconds: float) -> None:
-        if layout not in pace.steps:
+    def _add_step(self, timings: TrialTimings, layout: Layout, log_seconds: float) -> None:
+        if layout not in timings.steps:
             _mean_of(self.typical, layout).add(log_seconds)
-            if pace.steps:
-                first, before = next(iter(pace.steps.items()))
+            if timings.steps:
+                first, before = next(iter(timings.steps.items()))
                 _mean_of(self.changes, (first, layout)).add(log_seconds - before.value)
                 self.changes_seen += 1
-        _mean_of(pace.steps, layout).add(log_seconds)
-        pace.timed += 1
+        _mean_of(timings.steps, layout).add(log_seconds)
+        timings.timed += 1
 
-    def _note_batch(self, pace: TrialTimings, trial: TrialState) -> float:
-        """Returns the batch as a multiple of the first."""
+    def _note_batch(self, timings: TrialTimings, trial: TrialState) -> float:
+        """Update the trial's batch statistics. Return its batch as a multiple of its first."""
         size, noise = (_positive(trial.metrics.get(name)) for name in (BATCH_SIZE, NOISE_SCALE))
         if size is None:
             return 1.0
-        batch = pace.batch = pace.batch or BatchStats(size, 0.0, 0.0)
+        batch = timings.batch = timings.batch or BatchStats(size, 0.0, 0.0)
         batch.noise_scale = noise or batch.noise_scale
         batch.most_per_replica = max(batch.most_per_replica, size / trial.replicas)
         return size / batch.first
 
 
 def _mean_of(means: dict[_Key, MovingMean], key: _Key) -> MovingMean:
+    """Return the mean for `key`. If there are too many means, drop the least used one first."""
     if key not in means and len(means) >= _MOST_LAYOUTS:
         del means[min(means, key=lambda other: means[other].count)]
     return means.setdefault(key, MovingMean())
@@ -165,14 +183,14 @@ def _positive(value: Json) -> float | None:
 
 @dataclass(frozen=True, slots=True)
 class SpeedModel:
-    """One trial's."""
+    """Predicts the step time of one trial."""
 
     model: StepTime
     scale: float
     batch: BatchStats | None = None
 
     def seconds(self, replicas: int, nodes: int) -> float:
-        """For what one step teaches at the first batch size."""
+        """Predict the seconds for as much progress as one step at the first batch size makes."""
         batch = self.batch
         if batch is None or not batch.noise_scale:
             return self.scale * self.model.seconds(replicas, nodes, 1.0)
@@ -186,33 +204,38 @@ class SpeedModel:
 
 
 class SpeedModels:
-    """A trial's model starts from the sweep's, which is fitted to how all of them have scaled."""
+    """Fits a model to how all trials have scaled, and from that a model for each trial."""
 
     def __init__(self, timings: Timings) -> None:
         self._timings = timings
         self._shared = OPTIMISTIC_PRIOR
         self._shared_from = 0
-        self._own: dict[int, tuple[tuple[int, int], StepTime]] = {}
+        self._trial_models: dict[int, tuple[tuple[int, int], StepTime]] = {}
 
     def forget(self, trial: int) -> None:
-        self._own.pop(trial, None)
+        self._trial_models.pop(trial, None)
 
     def of(self, trial: int | None) -> SpeedModel:
-        """With None, that of a trial which has yet to be made."""
+        """Return the trial's model. With None, return that of a trial yet to be created."""
         timings, shared = self._timings, self._shared_model()
-        pace = timings.paces.get(trial) if trial else None
-        if trial and pace and pace.steps:
-            model = self._own_model(trial, pace) if len(pace.steps) > 1 else shared
-            steps = pace.steps
-        elif pace and pace.opening:
-            layout, seconds = pace.opening
+        measured = timings.by_trial.get(trial) if trial else None
+        if trial and measured and measured.steps:
+            model = self._trial_model(trial, measured) if len(measured.steps) > 1 else shared
+            steps = measured.steps
+        elif measured and measured.first_step:
+            layout, seconds = measured.first_step
             seconds = max(seconds - max(timings.start_up.value, 0), seconds / 100)
-            return SpeedModel(shared, seconds / layout.under(shared), pace.batch)
+            return SpeedModel(shared, seconds / layout.under(shared), measured.batch)
         else:
             model, steps = shared, timings.typical
-        total = sum(m.count * (m.value - math.log(at.under(model))) for at, m in steps.items())
+        total = sum(
+            m.count * (m.value - math.log(timed_layout.under(model)))
+            for timed_layout, m in steps.items()
+        )
         count = sum(mean.count for mean in steps.values())
-        return SpeedModel(model, math.exp(total / max(count, 1)), pace.batch if pace else None)
+        return SpeedModel(
+            model, math.exp(total / max(count, 1)), measured.batch if measured else None
+        )
 
     def _shared_model(self) -> StepTime:
         timings = self._timings
@@ -223,15 +246,18 @@ class SpeedModels:
             self._shared_from = timings.changes_seen
         return self._shared
 
-    def _own_model(self, trial: int, pace: TrialTimings) -> StepTime:
-        *_, latest = pace.steps.values()
-        version = (len(pace.steps), latest.count.bit_length() + pace.timed.bit_length())
-        if trial not in self._own or self._own[trial][0] != version:
-            base, known = max(pace.steps.items(), key=lambda pair: pair[1].count)
+    def _trial_model(self, trial: int, measured: TrialTimings) -> StepTime:
+        *_, latest = measured.steps.values()
+        version = (len(measured.steps), latest.count.bit_length() + measured.timed.bit_length())
+        if trial not in self._trial_models or self._trial_models[trial][0] != version:
+            base, known = max(measured.steps.items(), key=lambda pair: pair[1].count)
             comparisons = [
                 Comparison(base, layout, mean.value - known.value, mean.count)
-                for layout, mean in pace.steps.items()
+                for layout, mean in measured.steps.items()
                 if layout != base
             ]
-            self._own[trial] = (version, fit_step_time(comparisons, self._shared, _TRIAL_SPREAD))
-        return self._own[trial][1]
+            self._trial_models[trial] = (
+                version,
+                fit_step_time(comparisons, self._shared, _TRIAL_SPREAD),
+            )
+        return self._trial_models[trial][1]

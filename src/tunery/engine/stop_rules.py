@@ -1,4 +1,4 @@
-"""The `stop` option: ending a trial, or the whole sweep, under any scheduler."""
+"""Applies the `stop` option for the engine. It ends trials or the sweep, under any scheduler."""
 
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
@@ -12,15 +12,18 @@ from tunery.numerics.front import Front
 
 
 class StopRules:
+    """Checks the target, the two kinds of plateau, and the user's `stop` function."""
+
     def __init__(self, spec: Spec, function: StopFunction | None) -> None:
         self._rules = rules = spec.stop
         self._spec = spec
         self._function = function
         self._objective = spec.objective or Objective("", "minimize")
-        # The mean of some folds says nothing yet, and nor does one of a config's runs.
+        # A mean over only some folds can't meet the target, and nor can one run of several.
         self._trusts_partial_scores = spec.score in ("last", "best") and spec.repeats == 1
-        self._is_idle = rules == Stopping()
+        self._has_no_rules = rules == Stopping()
         self.watches_reports = bool(function or rules.trial_plateau or rules.target is not None)
+        """True if a rule has to see every report."""
 
         self._front = Front()
         self._counted: set[int] = set()
@@ -29,7 +32,7 @@ class StopRules:
         self._winner: TrialState | None = None
 
     def observe(self, fact: facts.Fact, sweep_state: SweepState) -> None:
-        if self._is_idle:
+        if self._has_no_rules:
             return
         if isinstance(fact, facts.Released) or (
             isinstance(fact, facts.Ended) and fact.status in ENDED
@@ -40,6 +43,7 @@ class StopRules:
                 self._count(runs[0].id, pool_repeats(runs, self._spec))
 
     def _count(self, first_run: int, judged: TrialState) -> None:
+        """Count a config whose runs are all over toward the plateau and the target."""
         spec = self._spec
         is_sound = judged.status in ("completed", "stopped") and None not in judged.scores
         is_whole = spec.repeats == 1 or is_proven(judged, spec)
@@ -55,7 +59,10 @@ class StopRules:
                 self._winner = self._winner or judged
 
     def for_trial(self, trial: TrialState) -> Stop | None:
-        """After a report of the objective."""
+        """Return a `Stop` if a rule ends the trial, or None.
+
+        Call it when the objective is reported.
+        """
         metric, step = self._objective.metric, format_number(trial.step)
         if self._trusts_partial_scores and self._meets_target(trial.score):
             reason = f"{metric} {format_number(trial.score)} at step {step} met the target"
@@ -74,7 +81,7 @@ class StopRules:
         return None
 
     def for_sweep(self) -> str | None:
-        """Why the sweep should end now, if it should."""
+        """Return why the sweep should end now, or None if it should go on."""
         if winner := self._winner:
             whose = "the mean of the config of " if winner.pooled else ""
             return f"{whose}trial {winner.id} met the target of {self._rules.target:g}"

@@ -1,4 +1,8 @@
-"""The state of a sweep, folded from its facts. A live controller and a reader use the same fold."""
+"""The current state of a sweep, which is built by applying its facts in order.
+
+The engine keeps one for a live sweep. A reader, such as `tn.load` or the dashboard, builds its own
+from the record with the same code, so both see the same state.
+"""
 
 import math
 from collections import Counter
@@ -19,63 +23,83 @@ from tunery.model.values import Step, config_key
 
 
 class SweepState:
+    """The trials of a sweep, and its totals. Only `apply` changes them."""
+
     spec: Spec
-    """The latest controller's, as amended since. It is there from the first fact on."""
+    """The settings of the latest run, with any amendments. The first fact sets it."""
     opened: facts.Opened
-    """The latest, whose spec is without the amendments."""
+    """The latest `Opened` fact. Its spec doesn't have the amendments."""
 
     def __init__(self) -> None:
         self.size = 0
+        """The number of facts that have been applied."""
         self.sweep = ""
+        """The sweep's unique id."""
         self.epoch = 0
+        """The number of the latest run."""
         self.time = 0.0
+        """The time of the latest fact, in seconds on the sweep's clock."""
         self.opened_at = 0.0
+        """The time at which the latest run began."""
         self.closed: facts.Closed | None = None
+        """The fact that ended the latest run. It is None during a run, and after a crash."""
         self.warnings: list[str] = []
         self.hosts: dict[str, facts.Joined] = {}
         self.awaited = ""
+        """Why requested hosts have not joined yet. It is empty if none is missing."""
         self.paths: dict[tuple[str, ...], None] = {}
-        """Every parameter that the space has ever had."""
+        """The path of every parameter that the space has ever had, as an ordered set."""
         self.code: dict[str, str] = {}
         """The hash of each part of the code, as this run began or as a trial first loaded it."""
 
         self.trials: list[TrialState] = []
+        """All trials, in order of id. Ids start at 1."""
         self.counts: Counter[Status] = Counter()
         self.children = 0
+        """The number of trials that have a parent, as under population based training."""
         self.added = 0
+        """The number of trials that the user added to the live sweep."""
         self.endings: list[int] = []
         """Trial ids in the order that they ended."""
         self.has_results = False
+        """True once a trial has a score, or has completed in a sweep without objectives."""
         self.spending = Spending()
         self.holders: Counter[str] = Counter()
-        """How many trials hold each checkpoint."""
+        """The number of trials that hold each checkpoint, by its path."""
 
         # Trials by id, each group in order of arrival.
         self.unstarted: dict[int, TrialState] = {}
+        """The trials that the scheduler has yet to give a `Run`."""
         self.queued: dict[int, TrialState] = {}
+        """The trials that may run, and need resources."""
         self.running: dict[int, TrialState] = {}
+        """The trials that have an attempt in progress."""
         self.waiting: dict[int, TrialState] = {}
+        """The running trials that have used their grant, and need the scheduler's decision."""
 
         self._objective: Objective | None = None
-        self._others: tuple[Objective, ...] = ()
-        # Filled only under `repeats`.
+        self._other_objectives: tuple[Objective, ...] = ()
+        # These group the trials that have the same config. They are filled only under `repeats`.
         self._runs_by_config: dict[Hashable, list[TrialState]] = {}
         self._runs_by_trial: dict[int, list[TrialState]] = {}
 
     @property
     def originals(self) -> int:
-        """How many trials count against the budget, which children don't."""
+        """Return the number of trials without a parent. Only they count toward `trials`."""
         return len(self.trials) - self.children
 
     def trial(self, trial_id: int) -> TrialState:
         return self.trials[trial_id - 1]
 
     def runs_of(self, trial: TrialState) -> Sequence[TrialState]:
-        """The trials that are judged as one with it, itself included."""
+        """Return the trials that repeat this trial's config, including the trial itself."""
         return self._runs_by_trial.get(trial.id) or (trial,)
 
     def due_step(self, trial: TrialState) -> Step | None:
-        """Return the step at which the trial's grant ends, as far as steps can tell."""
+        """Return the step at which the trial's grant ends, or None if it may run to its end.
+
+        With a `time_attr` that step can't be known, so this is the next step.
+        """
         spec, until = self.spec, trial.until
         if until is None:
             return None
@@ -88,6 +112,7 @@ class SweepState:
         return max(until, spec.min_steps or 0, next_report(trial.step))
 
     def apply(self, fact: Fact) -> None:
+        """Update the state with the next fact."""
         self.size += 1
         self.time = fact.time
         if update := _UPDATES.get(type(fact)):
@@ -116,40 +141,43 @@ class SweepState:
         self.sweep, self.opened, self.hosts, self.awaited = fact.sweep, fact, {}, ""
         self.paths.update(dict.fromkeys(fact.spec.paths))
         self.code = dict(fact.spec.target.parts)
-        self._objective, self._others = fact.spec.objective, fact.spec.objectives[1:]
+        self._objective, self._other_objectives = fact.spec.objective, fact.spec.objectives[1:]
         self.spending.open(has_max_steps=fact.spec.max_steps is not None)
         for trial in self.running.values():
             self.spending.advance(trial)
         if fact.spec.repeats > 1:
             for trial in self.trials[len(self._runs_by_trial) :]:
-                self._join_runs(trial)
+                self._group_by_config(trial)
 
-    def _join_runs(self, trial: TrialState) -> None:
+    def _group_by_config(self, trial: TrialState) -> None:
         runs = self._runs_by_config.setdefault(config_key(trial.config), [])
         runs.append(trial)
         self._runs_by_trial[trial.id] = runs
 
     def _create(self, fact: facts.Created) -> None:
+        """Add a new trial. One with a parent inherits that trial's checkpoints and scores."""
         trial = TrialState(fact.trial, fact.config, fact.seed, fact.origin, fact.parent)
-        trial.reason, trial.others = fact.reason, (None,) * len(self._others)
+        trial.reason, trial.others = fact.reason, (None,) * len(self._other_objectives)
         trial.max_steps = fact.max_steps or self.spec.max_steps
         self.added += fact.origin == "added"
         if self.spec.repeats > 1:
-            self._join_runs(trial)
+            self._group_by_config(trial)
         if self._objective and self.spec.score != "last":
             trial.curve = Curve(self._objective, self.spec.score)
-            trial.other_curves = tuple(Curve(other, self.spec.score) for other in self._others)
+            trial.other_curves = tuple(
+                Curve(other, self.spec.score) for other in self._other_objectives
+            )
         if fact.parent is not None:
             parent = self.trial(fact.parent)
             self.children += 1
             if parent.latest:
                 step = trial.inherited = parent.latest.step
                 trial.curve = parent.curve and parent.curve.for_child(step)
-                trial.other_curves = tuple(each.for_child(step) for each in parent.other_curves)
+                trial.other_curves = tuple(curve.for_child(step) for curve in parent.other_curves)
                 if parent.best and parent.best.path != parent.latest.path:
-                    self._hold(trial, parent.best)
+                    self._hold_checkpoint(trial, parent.best)
                 trial.best = parent.best
-                self._hold(trial, parent.latest)
+                self._hold_checkpoint(trial, parent.latest)
                 self._rewind(trial, parent.latest)
         self.trials.append(trial)
         self.counts["pending"] += 1
@@ -162,22 +190,24 @@ class SweepState:
         if trial.status == "running":
             self.waiting.pop(trial.id, None)
         else:
-            self._move(trial, "pending", self.queued)
+            self._set_status(trial, "pending", self.queued)
 
     def _launch(self, trial: TrialState, fact: facts.Launched) -> None:
+        """Start an attempt. The trial goes back to its latest checkpoint, or to step 0."""
         self._rewind(trial, trial.latest)
         trial.starts += (trial.latest.step if trial.latest else None,)
         trial.loaded, trial.allocation, trial.code = trial.latest, fact.allocation, fact.code
         trial.launched_at, trial.reason, trial.error, trial.released = fact.time, "", "", False
-        self._move(trial, "running", self.running)
+        self._set_status(trial, "running", self.running)
         self.spending.launch(trial, fact.allocation, fact.time)
 
     def _load(self, trial: TrialState, fact: facts.Loaded) -> None:
-        for part, now in fact.parts.items():
-            if now == WRITTEN:
+        """Remember the hashes of new files, and update the trial's code hash for edited ones."""
+        for part, digest in fact.parts.items():
+            if digest == WRITTEN:
                 self.code.pop(part, None)
-            elif trial.code and (before := self.code.setdefault(part, now)) != now:
-                trial.code = hash_after_edit(trial.code, before, now)
+            elif trial.code and (recorded := self.code.setdefault(part, digest)) != digest:
+                trial.code = hash_after_edit(trial.code, recorded, digest)
 
     def _reach(self, trial: TrialState, fact: facts.Reached) -> None:
         trial.resumable = fact.resumable
@@ -196,15 +226,16 @@ class SweepState:
         trial.failures = trial.kills = 0
         trial.reason = trial.error = ""
         self._rewind(trial, None)
-        self._move(trial, "pending", self.unstarted)
+        self._set_status(trial, "pending", self.unstarted)
 
     def _halt(self, trial: TrialState, fact: facts.Halted) -> None:
         trial.halt = fact
-        # One that is only interrupted still needs the scheduler's answer, for when it resumes.
+        # An interrupted trial still needs the scheduler's decision, for when it resumes.
         if fact.outcome != "interrupted":
             self.waiting.pop(trial.id, None)
 
     def _report(self, trial: TrialState, fact: facts.Reported) -> None:
+        """Update the trial's step, metrics, position and scores from a report."""
         if fact.step > trial.step:
             trial.step = fact.step
             if self.spec.budget and trial.allocation:
@@ -228,20 +259,25 @@ class SweepState:
                 trial.curve.add(fact.step, value)
                 trial.score = trial.curve.score
             self.has_results |= trial.score is not None
-        if self._others:
+        if self._other_objectives:
             for curve in trial.other_curves:
                 if (value := fact.metrics.get(curve.objective.metric)) is not None:
                     curve.add(fact.step, value)
             self._score_others(trial)
 
     def _scaled(self, trial: TrialState, step: Step) -> Step:
+        """Convert a step of this trial to the scale that trials of all lengths share."""
         return self.spec.scaled(step, trial.max_steps)
 
     def _score_others(self, trial: TrialState) -> None:
+        """Update the trial's scores on the objectives after the first."""
         if trial.other_curves:
             trial.others = tuple(curve.score for curve in trial.other_curves)
         else:
-            trial.others = tuple(as_score(trial.metrics.get(each.metric)) for each in self._others)
+            trial.others = tuple(
+                as_score(trial.metrics.get(objective.metric))
+                for objective in self._other_objectives
+            )
 
     def _save(self, trial: TrialState, fact: facts.Saved) -> None:
         position = self._scaled(trial, fact.step) if self.spec.clock == "step" else trial.position
@@ -257,12 +293,13 @@ class SweepState:
             copy(trial.trend),
             fact.memo,
         )
-        self._hold(trial, saved)
+        self._hold_checkpoint(trial, saved)
         trial.kills = 0
         if fact.best:
             trial.best = trial.latest
 
-    def _hold(self, trial: TrialState, checkpoint: Checkpoint) -> None:
+    def _hold_checkpoint(self, trial: TrialState, checkpoint: Checkpoint) -> None:
+        """Make a checkpoint the trial's latest, and count the trial as one of its holders."""
         trial.held += (checkpoint,)
         trial.latest = checkpoint
         self.holders[checkpoint.path] += 1
@@ -279,6 +316,7 @@ class SweepState:
             del self.holders[path]
 
     def _end(self, trial: TrialState, fact: facts.Ended) -> None:
+        """Finish the trial's attempt, if it has one, and set its new status and its scores."""
         trial.seconds = trial.seconds_at(fact.time)
         trial.reason, trial.error = fact.reason, fact.error
         if allocation := trial.allocation:
@@ -290,10 +328,10 @@ class SweepState:
         trial.metrics.update(fact.metrics)
         trial.metrics.update(fact.result or ())
         trial.score, trial.others, status = fact.score, fact.others, fact.status
-        self._move(trial, status, self.queued if status == "pending" else None)
+        self._set_status(trial, status, self.queued if status == "pending" else None)
         if status in ENDED:
             self.endings.append(trial.id)
-            trial.trend = fact.trend  # A reader passes over the reports of an ended trial.
+            trial.trend = fact.trend  # A reader skips the reports of an ended trial.
         is_scored = trial.score is not None or (status == "completed" and not self._objective)
         self.has_results |= is_scored
         self.spending.settle(
@@ -304,7 +342,10 @@ class SweepState:
         )
 
     def _rewind(self, trial: TrialState, checkpoint: Checkpoint | None) -> None:
-        """Forgets what the trial reported after a checkpoint, since it will do that work again."""
+        """Take the trial back to a checkpoint, or to its start if that is None.
+
+        Its later reports are forgotten, since it will do that work again.
+        """
         self.spending.rewind(trial, checkpoint.step if checkpoint else 0)
         trial.step = checkpoint.step if checkpoint else 0
         trial.position = checkpoint.position if checkpoint else 0
@@ -318,10 +359,13 @@ class SweepState:
             trial.score = trial.curve.score
         elif self._objective:
             trial.score = as_score(trial.metrics.get(self._objective.metric))
-        if self._others:
+        if self._other_objectives:
             self._score_others(trial)
 
-    def _move(self, trial: TrialState, status: Status, group: dict[int, TrialState] | None) -> None:
+    def _set_status(
+        self, trial: TrialState, status: Status, group: dict[int, TrialState] | None
+    ) -> None:
+        """Change the trial's status, and move it from its current group to `group`, if any."""
         if trial.status == "running":
             del self.running[trial.id]
             self.waiting.pop(trial.id, None)
@@ -334,7 +378,8 @@ class SweepState:
         trial.status = status
 
 
-# What each fact about one trial does to it. A table, since a `match` tries its cases one by one.
+# The method that applies each kind of fact about one trial. A table is faster than a `match`,
+# which tries its cases one by one.
 _UPDATES: dict[type, Callable[[SweepState, TrialState, Any], None]] = {
     facts.Granted: SweepState._grant,
     facts.Delayed: SweepState._delay,
@@ -353,13 +398,17 @@ _UPDATES: dict[type, Callable[[SweepState, TrialState, Any], None]] = {
 
 
 def carried_over_amendment(sweep_state: SweepState, new: Spec) -> Amended | None:
-    """Each holds for as long as the sweep is run with the value that it overruled."""
+    """Return the earlier amendments that still apply in a new run, or None if none does.
+
+    An amendment of `trials` or `workers` lasts for as long as the sweep is run with the same value
+    of that option as before. Giving another value overrides the amendment.
+    """
     if not sweep_state.size:
         return None
-    given, amended = sweep_state.opened.spec, sweep_state.spec
-    is_same_budget = (new.trials, new.expected) == (given.trials, given.expected)
+    original, amended = sweep_state.opened.spec, sweep_state.spec
+    is_same_budget = (new.trials, new.expected) == (original.trials, original.expected)
     budget = amended if is_same_budget else new
-    workers = amended.workers if new.workers == given.workers else new.workers
+    workers = amended.workers if new.workers == original.workers else new.workers
     if (budget.trials, workers) == (new.trials, new.workers):
         return None
     return Amended(budget.trials, budget.expected, workers)

@@ -1,4 +1,4 @@
-"""What a scheduler sees of the sweep, and which of its decisions make sense."""
+"""The view that the engine gives to a scheduler, and the checks on the scheduler's decisions."""
 
 import math
 from collections.abc import Callable
@@ -27,6 +27,8 @@ _ENDLESS = 1_000_000
 
 
 class SweepView:
+    """The implementation of `View`, whose members are described in `model/interfaces.py`."""
+
     def __init__(
         self,
         sweep_state: SweepState,
@@ -36,6 +38,7 @@ class SweepView:
         left: Callable[[float], Left],
     ) -> None:
         self.is_used_up = False
+        """True once the searcher has no more configs."""
         self._slots = slots
         self._now = now
         self._left = left
@@ -86,7 +89,10 @@ class SweepView:
 
 
 def why_invalid(decision: Decision, sweep_state: SweepState, can_create: bool) -> str | None:
-    """Why a decision can't be carried out, if so. Those that can all change something."""
+    """Return why a decision can't be carried out, or None if it can.
+
+    Every valid decision changes something, so a scheduler can't repeat one for ever.
+    """
     match decision:
         case Warn(text):
             return "it has said that before" if text in sweep_state.warnings else None
@@ -97,20 +103,22 @@ def why_invalid(decision: Decision, sweep_state: SweepState, can_create: bool) -
         case Create(config, parent=int(parent)):
             if config is None or not 1 <= parent <= len(sweep_state.trials):
                 return "a child needs a config, and a parent that exists"
-            return "too many trials wait" if len(sweep_state.unstarted) >= _MOST_UNSTARTED else None
+            is_full = len(sweep_state.unstarted) >= _MOST_UNSTARTED
+            return "too many trials have had no `Run` yet" if is_full else None
         case Run() | Suspend() | Stop() | Release():
             if type(decision.trial) is not int or not 1 <= decision.trial <= len(
                 sweep_state.trials
             ):
                 return "there is no such trial"
             trial = sweep_state.trial(decision.trial)
-            if _suits(decision, trial, sweep_state):
+            if _is_valid_for_trial(decision, trial, sweep_state):
                 return None
-            return f"the trial is {'on its way out' if trial.halt else trial.status}"
+            return f"the trial is {'already halting' if trial.halt else trial.status}"
     return "that is not a decision"
 
 
 def _has_budget(sweep_state: SweepState) -> bool:
+    """Return True if the `trials` option allows another trial."""
     count = sweep_state.originals
     # Added trials must not use up the runs that another config is still owed.
     return count < (sweep_state.spec.trials or math.inf) or bool(
@@ -118,7 +126,7 @@ def _has_budget(sweep_state: SweepState) -> bool:
     )
 
 
-def _suits(
+def _is_valid_for_trial(
     decision: Run | Suspend | Stop | Release, trial: TrialState, sweep_state: SweepState
 ) -> bool:
     is_waiting, is_paused = trial.id in sweep_state.waiting, trial.status == "paused"
@@ -134,20 +142,22 @@ def _suits(
 
 
 def estimate_startable(scheduler: Scheduler, sweep_state: SweepState, view: SweepView) -> int:
-    """About how many more trials would start if there were room.
+    """Estimate how many more trials would start if there were room.
 
-    Paused trials and a budget don't tell: they may be waiting for a rung to fill. So the scheduler
-    is asked what it would do, which changes nothing.
+    Counting paused trials and the budget is not enough, since the scheduler may be waiting for a
+    rung to fill. So the scheduler is asked what it would do, which changes nothing.
     """
-    roomy = view.with_room()
+    view_with_room = view.with_room()
     decision = None
-    with suppress(Exception):  # The scheduler's error is for when it is asked in earnest.
-        decision = scheduler.decide(roomy, Random(0))
+    with suppress(Exception):  # The engine reports the error when it asks for a real decision.
+        decision = scheduler.decide(view_with_room, Random(0))
     if not isinstance(decision, Create | Run):
         return 0
-    unmade = (
-        (sweep_state.spec.expected or math.inf) - sweep_state.originals if roomy.can_create else 0
+    uncreated = (
+        (sweep_state.spec.expected or math.inf) - sweep_state.originals
+        if view_with_room.can_create
+        else 0
     )
     return int(
-        min(len(sweep_state.unstarted) + sweep_state.counts["paused"] + max(unmade, 0), _ENDLESS)
+        min(len(sweep_state.unstarted) + sweep_state.counts["paused"] + max(uncreated, 0), _ENDLESS)
     )

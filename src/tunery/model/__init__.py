@@ -1,1 +1,5 @@
-"""What a sweep is made of: spaces, the spec, facts and decisions. No I/O, no clock."""
+"""The data types and pure functions that all other packages share. Nothing here does I/O.
+
+Read `facts.py` first. Then read `interfaces.py` for schedulers and searchers, and `options.py` and
+`spec.py` for a sweep's settings.
+"""

@@ -1,9 +1,7 @@
-"""The parts of a target's code. Each has a name, such as `module:src/net.py`, and a hash.
+"""Names and hashes the parts of the user's code, so that a resumed sweep can detect edits.
 
-Sweeps record both, so they are part of the format.
-
-Neither bytecode, `ast.dump` nor `ast.unparse` is. Hashes of this form are in sweeps' records, so it
-is part of the format.
+Each part has a name, such as `module:src/net.py`, and a hash. Sweeps record both, so the names and
+the way of hashing are part of the stored format. `targets/` computes them.
 """
 
 import ast
@@ -14,7 +12,7 @@ from contextlib import suppress
 from hashlib import sha256
 from itertools import groupby
 
-# Kinds of part that are a file. Its path follows the colon, relative to where trials run.
+# The kinds of part. For a file, the path follows the colon, relative to where trials run.
 SCRIPT = "script"
 """A file that Python ran as a program."""
 
@@ -25,17 +23,17 @@ FILE = "file"
 """A file that a trial opened, or that its command names."""
 
 IMPORTS = "imports"
-"""What a script's import statements lead to. It counts until the script has been seen to run."""
+"""The files that a script's import statements name. They count until the script has run."""
 
 FILE_KINDS = (SCRIPT, MODULE, FILE)
 VARIABLE = "variable"
-"""One of a script or a notebook, which the function reads."""
+"""A variable of a script or a notebook, which the training function reads."""
 
 SETTING = "setting"
 """A variable of one of the user's modules, which a script may set."""
 
 WRITTEN = ""
-"""In place of a hash: trials write this file, so it is no part of the code."""
+"""Used instead of a hash for a file that trials write, which is not part of the code."""
 
 _DOCUMENTED = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 _NOT_CODE = ("ctx", "kind", "type_comment")
@@ -46,7 +44,7 @@ def short_hash(*parts: bytes) -> str:
 
 
 def hash_after_edit(code: str, old: str, new: str) -> str:
-    """Returns the hash of the whole code after one part's hash has gone from `old` to `new`.
+    """Return the hash of the whole code after one part's hash has gone from `old` to `new`.
 
     The order of edits doesn't matter, and undoing one gives the earlier hash again.
     """
@@ -55,6 +53,7 @@ def hash_after_edit(code: str, old: str, new: str) -> str:
 
 
 def parse_quietly(source: bytes | str) -> ast.Module | None:
+    """Parse Python source without warnings. Return None if it is not valid."""
     with (
         warnings.catch_warnings(action="ignore"),
         suppress(SyntaxError, ValueError, RecursionError),
@@ -64,7 +63,10 @@ def parse_quietly(source: bytes | str) -> ast.Module | None:
 
 
 def canonical_syntax(tree: ast.AST | list[ast.stmt]) -> str:
-    """Without docstrings, comments or layout."""
+    """Return a text for the syntax tree that ignores docstrings, comments and layout.
+
+    It is the same in every version of Python, unlike bytecode, `ast.dump` and `ast.unparse`.
+    """
     words: list[object] = []
     unread: deque[object] = deque([tree])
     while unread:
@@ -86,7 +88,10 @@ def is_main_guard(node: ast.AST) -> bool:
 
 
 def fields_of(node: ast.AST) -> dict[str, "ast.AST | list[ast.stmt]"]:
-    """Empty ones are left out, since a later Python has more."""
+    """Return the node's fields that affect what the code does.
+
+    Empty fields are left out, since a later version of Python may add some.
+    """
     fields = dict(sorted(ast.iter_fields(node)))
     if isinstance(node, _DOCUMENTED) and ast.get_docstring(node, clean=False) is not None:
         fields["body"] = node.body[1:]
@@ -96,7 +101,7 @@ def fields_of(node: ast.AST) -> dict[str, "ast.AST | list[ast.stmt]"]:
 
 
 def _joined(pieces: list[ast.expr]) -> Iterator[object]:
-    """Versions differ in where they cut an f-string's text."""
+    """Yield an f-string's pieces with adjacent texts joined. Versions split them differently."""
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, ast.Constant)):
         if not is_text:
             yield from run

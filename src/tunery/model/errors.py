@@ -1,20 +1,40 @@
-"""The errors that Tunery raises on purpose. Each message gives the cause and the mend."""
+"""The errors that Tunery raises on purpose, and helpers for their messages.
+
+Each message gives the cause and the fix.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 Key = tuple[str | int, ...]
+"""The path to a setting, such as `("space", "lr")`."""
 
 
 class TuneryError(Exception):
-    """The base of every error that Tunery raises on purpose."""
+    """The base of every error that Tunery raises on purpose.
+
+    It is raised for bad input, before anything is written. It is also raised when no trial
+    succeeds, or when a sweep can't go on. The message gives the cause and the fix.
+
+    Example:
+        ```python
+        import tunery as tn
+
+        try:
+            tn.Float(1, 0)
+        except tn.TuneryError as error:
+            print(error)
+        ```
+    """
 
 
 class InputError(TuneryError):
     """Something that the user gave is wrong. Nothing was written.
 
-    `key` leads to the setting at fault, such as `("space", "lr")`, so that the reader of a sweep
-    file can name its line.
+    Args:
+        message: The cause and the fix.
+        key: The path to the setting at fault, such as `("space", "lr")`. It is shown before the
+            message, and lets the reader of a sweep file name the line.
     """
 
     def __init__(self, message: str, key: Key = ()) -> None:
@@ -23,9 +43,11 @@ class InputError(TuneryError):
         self.key = key
 
     def __str__(self) -> str:
-        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
-        place = place.removeprefix(".") if place.isprintable() else repr(place.removeprefix("."))
-        return f"{place}: {self.message}" if place else self.message
+        setting = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
+        setting = (
+            setting.removeprefix(".") if setting.isprintable() else repr(setting.removeprefix("."))
+        )
+        return f"{setting}: {self.message}" if setting else self.message
 
 
 class FolderError(InputError):
@@ -37,12 +59,13 @@ class UnknownTrialError(InputError):
 
     @classmethod
     def among(cls, id: object, count: int) -> "UnknownTrialError":
+        """Return the error for `id`, in a sweep that has `count` trials."""
         has = f"The ids are 1 to {count}" if count else "The sweep has none yet"
         return cls(f"there is no trial {id!r:.30}. {has}.")
 
 
 class NotLiveError(InputError):
-    """No controller is there that could make the change."""
+    """A change needs a running controller, and the sweep has none."""
 
 
 class SweepError(TuneryError):
@@ -51,7 +74,7 @@ class SweepError(TuneryError):
 
 @contextmanager
 def under(*key: str | int) -> Iterator[None]:
-    """Places an `InputError` raised in the block below `key`."""
+    """Put `key` in front of the key of any `InputError` that the block raises."""
     try:
         yield
     except InputError as error:
@@ -60,11 +83,12 @@ def under(*key: str | int) -> Iterator[None]:
 
 
 def not_installed(library: str, extra: str) -> InputError:
+    """Return the error for a missing optional library, which names the extra to install."""
     return InputError(f"{library} is not installed. Run `pip install 'tunery[{extra}]'`.")
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` was most likely meant to be."""
+    """Return the known name that is most like `name`, or None if none is close."""
     import difflib  # Only errors need it, and every trial's process loads this module.
 
     by_lower_case = {candidate.lower(): candidate for candidate in known}
@@ -73,7 +97,7 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """A message for a name that isn't among `known`, with the nearest one or else all of them."""
+    """Return a message for an unknown name. It suggests the nearest one, or lists them all."""
     names = list(known)
     if match := nearest(name, names):
         return f"unknown {kind} {name!r}. Did you mean {match!r}?"

@@ -1,10 +1,11 @@
-"""Arithmetic and logic over a config, in a small part of Python's syntax. Never `eval`.
+"""Parses and evaluates expressions over a config, such as `layers * width <= 512`.
 
-Numbers are calculated and compared as on paper, so that 0.1 + 0.2 is 0.3.
+Conditions, constraints, `resources` and `max_steps` use them. The syntax is a small part of
+Python's, and `eval` is never called.
 
-A number with few digits was written by someone, and becomes an exact fraction. A number with many
-digits, such as a third or a draw from a range, is already rounded. It stays a float, and is equal
-to whatever differs from it only by rounding.
+Decimals are exact, so 0.1 + 0.2 is 0.3. A number with few digits is taken as written by a person,
+and becomes an exact fraction. A number with many digits, such as a third or a draw from a range, is
+already rounded. It stays a float, and equals whatever differs from it only by rounding.
 """
 
 import ast
@@ -27,17 +28,20 @@ Number = Any
 
 NUMBERS = (int, float, Fraction)
 _ROUNDING = 1e-13
+"""The relative difference below which two floats count as equal."""
 _MOST_BITS = 2048
 _MOST_EXACT_EXPONENT = 64
 
 Values = Mapping[str, Json]
 _Term = Callable[[Values], Any]
+"""A compiled expression, which computes its value."""
 _Gap = Callable[[Values], float]
+"""A compiled condition, which computes how far it is from holding."""
 _MAX_LENGTH = 10_000
 _MAX_DEPTH = 150
-_FAULTS = (ArithmeticError, LookupError, TypeError, ValueError)
+_ERRORS = (ArithmeticError, LookupError, TypeError, ValueError)
 _LEAST_GAP = 1e-30
-_WORDS = {"true": True, "false": False, "null": None}
+_LITERALS = {"true": True, "false": False, "null": None}
 _ALLOWED = (
     "Use names, numbers, quoted text, lists, + - * / // % **, == != < <= > >=, in, and, or, not, "
     "`a if c else b` and indexing."
@@ -50,7 +54,7 @@ class Undecided(Exception):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Bounds:
-    """Stands for a number that has yet to be chosen."""
+    """The range of a number that has yet to be chosen. Evaluation uses it in the number's place."""
 
     low: float
     high: float
@@ -60,6 +64,100 @@ class Bounds:
 
     def __eq__(self, other: object) -> bool:
         raise Undecided
+
+
+class Inactive(Exception):
+    """An expression needs a parameter that the config doesn't have."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+
+class Expression:
+    """A compiled expression. Its size and its numbers are limited, so evaluation is quick.
+
+    Attributes:
+        text: The expression as written.
+        names: The dotted names of the parameters in it, in the order written.
+        has_equality: True if it may need two values to be equal in order to hold.
+
+    >>> Expression("model.width % heads == 0").evaluate({"model.width": 64, "heads": 8})
+    True
+    """
+
+    def __init__(self, text: str) -> None:
+        compiler = _Compiler(text)
+        self._term = compiler.term(tree := _parse(text), depth=0)
+        self._gap = compiler.gap(tree, wanted=True)
+        self.has_equality = compiler.has_equality
+        self.text = text
+        self.names = tuple(compiler.names)
+
+    def evaluate(self, values: Values) -> Json:
+        """Return the result for `values`, which may be nested or have dotted names.
+
+        Raise `Inactive` if a name that it reads is missing. `and`, `or` and `if` read only as much
+        as they need.
+        """
+        try:
+            return as_json(self._term(values))
+        except _ERRORS as error:
+            raise self._failure(error, values) from None
+
+    def gap(self, values: Values) -> float:
+        """Return 0 if the expression is true, and otherwise how far it is from being true.
+
+        The gap is negative where the left side of an equality is the smaller.
+        """
+        try:
+            return self._gap(values)
+        except _ERRORS as error:
+            raise self._failure(error, values) from None
+
+    def may_hold(self, values: Values) -> bool:
+        """Return False if the expression is surely false. Some values may be `Bounds`."""
+        try:
+            return bool(self._term(values))
+        except (Undecided, *_ERRORS):
+            return True
+
+    def _failure(self, error: Exception, values: Values) -> InputError:
+        return InputError(
+            f"{self.text!r} can't be worked out{self._where(values)}: {_cause(error)}. "
+            "Change the expression so that it covers this case."
+        )
+
+    def _where(self, values: Values) -> str:
+        known = []
+        for name in self.names:
+            with suppress(Inactive):
+                known.append(f"{name} = {short_repr(look_up(values, name))}")
+        return f" for {', '.join(known)}" if known else ""
+
+    def __repr__(self) -> str:
+        return f"Expression({self.text!r})"
+
+    def __reduce__(self) -> tuple[type["Expression"], tuple[str]]:
+        return Expression, (self.text,)
+
+
+def look_up(values: Values, name: str) -> Json:
+    """Return the value of a dotted name, or raise `Inactive` if there is none.
+
+    Each dot may be part of a key, or lead into a nested mapping.
+    """
+    if name in values:
+        return values[name]
+    dot = -1
+    while (dot := name.find(".", dot + 1)) >= 0:
+        if isinstance(inner := values.get(name[:dot]), dict):
+            with suppress(Inactive):
+                return look_up(inner, name[dot + 1 :])
+    raise Inactive(name)
+
+
+# Exact arithmetic
 
 
 def as_written(value: Json) -> Any:
@@ -154,6 +252,7 @@ def rounded(value: Any, digits: int | None = None) -> Any:
 
 
 def _snapped(value: Any) -> Any:
+    """Return the nearest integer if a float differs from it only by rounding, or else `value`."""
     return round(value) if type(value) is float and not subtract(value, round(value)) else value
 
 
@@ -169,7 +268,7 @@ def compare(test: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
 
 def is_among(item: Any, among: Any) -> bool:
     if isinstance(among, list):
-        return any(compare(operator.eq, item, each) for each in among)
+        return any(compare(operator.eq, item, option) for option in among)
     return item in among
 
 
@@ -185,6 +284,7 @@ def _bounds_of(operation: Callable[..., Any], operands: tuple[Any, ...]) -> Boun
 
 
 def _compare_bounds(test: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+    """Compare two ranges. Raise `Undecided` if they overlap."""
     (least, most), (low, high) = _ends(left), _ends(right)
     slack = 1e-9 * max(map(abs, (least, most, low, high)))
     if most + slack < low:
@@ -202,89 +302,41 @@ def _ends(value: Any) -> tuple[float, float]:
     return float(value), float(value)
 
 
-class Inactive(Exception):
-    """An expression needs a parameter that the config doesn't have."""
+# Parsing and compiling
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.name = name
+_ARITHMETIC: dict[type[ast.AST], Callable[..., Json]] = {
+    ast.Add: add,
+    ast.Sub: subtract,
+    ast.Mult: operator.mul,
+    ast.Div: divide,
+    ast.FloorDiv: floor_divide,
+    ast.Mod: remainder,
+    ast.Pow: power,
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+}
 
+_COMPARISONS: dict[type[ast.AST], Callable[[Json, Json], bool]] = {
+    ast.Eq: partial(compare, operator.eq),
+    ast.NotEq: partial(compare, operator.ne),
+    ast.Lt: partial(compare, operator.lt),
+    ast.LtE: partial(compare, operator.le),
+    ast.Gt: partial(compare, operator.gt),
+    ast.GtE: partial(compare, operator.ge),
+    ast.In: is_among,
+    ast.NotIn: lambda item, among: not is_among(item, among),
+}
 
-class Expression:
-    """Parsed once, evaluated often, and always quickly.
-
-    `names` are the parameters that it mentions, dotted, in the order written.
-
-    >>> Expression("model.width % heads == 0").evaluate({"model.width": 64, "heads": 8})
-    True
-    """
-
-    def __init__(self, text: str) -> None:
-        compiler = _Compiler(text)
-        self._term = compiler.term(tree := _parse(text), depth=0)
-        self._gap = compiler.gap(tree, wanted=True)
-        self.has_equality = compiler.has_equality
-        self.text = text
-        self.names = tuple(compiler.names)
-
-    def evaluate(self, values: Values) -> Json:
-        """The result for `values`, which may be nested or have dotted names.
-
-        Raises `Inactive` if it reads a name that is missing. `and`, `or` and `if` read only as
-        much as they need.
-        """
-        try:
-            return as_json(self._term(values))
-        except _FAULTS as fault:
-            raise self._failure(fault, values) from None
-
-    def gap(self, values: Values) -> float:
-        """Return 0 if the expression is true, and otherwise how far it is from being true.
-
-        The gap is negative where the left side of an equality is the smaller.
-        """
-        try:
-            return self._gap(values)
-        except _FAULTS as fault:
-            raise self._failure(fault, values) from None
-
-    def may_hold(self, values: Values) -> bool:
-        """Tell whether it could be true, where some values are only known by their `Bounds`."""
-        try:
-            return bool(self._term(values))
-        except (Undecided, *_FAULTS):
-            return True
-
-    def _failure(self, fault: Exception, values: Values) -> InputError:
-        return InputError(
-            f"{self.text!r} can't be worked out{self._where(values)}: {_cause(fault)}. "
-            "Change the expression so that it covers this case."
-        )
-
-    def _where(self, values: Values) -> str:
-        known = []
-        for name in self.names:
-            with suppress(Inactive):
-                known.append(f"{name} = {short_repr(look_up(values, name))}")
-        return f" for {', '.join(known)}" if known else ""
-
-    def __repr__(self) -> str:
-        return f"Expression({self.text!r})"
-
-    def __reduce__(self) -> tuple[type["Expression"], tuple[str]]:
-        return Expression, (self.text,)
-
-
-def look_up(values: Values, name: str) -> Json:
-    """The value of a dotted name, each of whose dots may be part of a key or lead a level down."""
-    if name in values:
-        return values[name]
-    dot = -1
-    while (dot := name.find(".", dot + 1)) >= 0:
-        if isinstance(inner := values.get(name[:dot]), dict):
-            with suppress(Inactive):
-                return look_up(inner, name[dot + 1 :])
-    raise Inactive(name)
+# Each function, with the most arguments that it takes.
+_FUNCTIONS: dict[str, tuple[Callable[..., Json], int]] = {
+    "min": (min, _MAX_LENGTH),
+    "max": (max, _MAX_LENGTH),
+    "abs": (abs, 1),
+    "len": (len, 1),
+    "sum": (total, 1),
+    "round": (rounded, 2),
+    "int": (whole, 1),
+}
 
 
 def _parse(text: object) -> ast.expr:
@@ -300,53 +352,16 @@ def _parse(text: object) -> ast.expr:
         raise InputError(f"{short_repr(text)} is not a valid expression. {_ALLOWED}") from None
 
 
-def _cause(fault: Exception) -> str:
-    if isinstance(fault, OverflowError):
+def _cause(error: Exception) -> str:
+    if isinstance(error, OverflowError):
         return "the result is too large"
-    if isinstance(fault, KeyError):
-        return f"there is no key {fault}"
-    return str(fault).replace("Fraction", "float")
-
-
-_ARITHMETIC: dict[type[ast.AST], Callable[..., Json]] = {
-    ast.Add: add,
-    ast.Sub: subtract,
-    ast.Mult: operator.mul,
-    ast.Div: divide,
-    ast.FloorDiv: floor_divide,
-    ast.Mod: remainder,
-    ast.Pow: power,
-    ast.UAdd: operator.pos,
-    ast.USub: operator.neg,
-}
-
-
-_COMPARISONS: dict[type[ast.AST], Callable[[Json, Json], bool]] = {
-    ast.Eq: partial(compare, operator.eq),
-    ast.NotEq: partial(compare, operator.ne),
-    ast.Lt: partial(compare, operator.lt),
-    ast.LtE: partial(compare, operator.le),
-    ast.Gt: partial(compare, operator.gt),
-    ast.GtE: partial(compare, operator.ge),
-    ast.In: is_among,
-    ast.NotIn: lambda item, among: not is_among(item, among),
-}
-
-
-# Each with the most arguments that it takes.
-_FUNCTIONS: dict[str, tuple[Callable[..., Json], int]] = {
-    "min": (min, _MAX_LENGTH),
-    "max": (max, _MAX_LENGTH),
-    "abs": (abs, 1),
-    "len": (len, 1),
-    "sum": (total, 1),
-    "round": (rounded, 2),
-    "int": (whole, 1),
-}
+    if isinstance(error, KeyError):
+        return f"there is no key {error}"
+    return str(error).replace("Fraction", "float")
 
 
 class _Compiler:
-    """Turns the syntax that it knows into closures, and refuses all the rest."""
+    """Compiles the allowed syntax into closures, and raises `InputError` for any other."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -359,12 +374,14 @@ class _Compiler:
             case ast.UnaryOp(op=ast.Not()):
                 return self.gap(node.operand, not wanted)
             case ast.BoolOp():
-                parts = [self.gap(each, wanted) for each in node.values]
+                parts = [self.gap(part, wanted) for part in node.values]
                 return (_all if isinstance(node.op, ast.And) == wanted else _any)(parts)
             case ast.Compare():
                 terms = self._terms([node.left, *node.comparators], depth=0)
                 links = zip(node.ops, terms, terms[1:], strict=False)
-                return (_all if wanted else _any)([self._link(*each, wanted) for each in links])
+                return (_all if wanted else _any)(
+                    [self._comparison_gap(*link, wanted) for link in links]
+                )
             case ast.IfExp():
                 test = self.term(node.test, depth=0)
                 then, otherwise = self.gap(node.body, wanted), self.gap(node.orelse, wanted)
@@ -372,7 +389,7 @@ class _Compiler:
         claim = self.term(node, depth=0)
         return lambda values: float(bool(claim(values)) != wanted)
 
-    def _link(self, op: ast.cmpop, first: _Term, second: _Term, wanted: bool) -> _Gap:
+    def _comparison_gap(self, op: ast.cmpop, first: _Term, second: _Term, wanted: bool) -> _Gap:
         test = _COMPARISONS[type(op)]
         is_equality = isinstance(op, ast.Eq if wanted else ast.NotEq)
         self.has_equality |= is_equality
@@ -389,14 +406,15 @@ class _Compiler:
         return gap
 
     def term(self, node: ast.expr, depth: int) -> _Term:
+        """Compile `node` into a function that computes its value."""
         if depth > _MAX_DEPTH:
             raise InputError(f"{short_repr(self.text)} is nested too deeply. Make it simpler.")
         match node:
             case ast.Constant(value=None | int() | float() | str() as value):
                 written = as_written(value)
                 return lambda _: written
-            case ast.Name(id=word) if word in _WORDS:
-                return lambda _: _WORDS[word]
+            case ast.Name(id=word) if word in _LITERALS:
+                return lambda _: _LITERALS[word]
             case ast.Name() | ast.Attribute():
                 name = self._dotted(node)
                 self.names[name] = None
@@ -431,7 +449,7 @@ class _Compiler:
             case ast.IfExp():
                 then, test, otherwise = self._terms([node.body, node.test, node.orelse], depth)
                 return lambda values: then(values) if test(values) else otherwise(values)
-        raise self._refusal(node)
+        raise self._not_allowed(node)
 
     def _terms(self, nodes: list[ast.expr], depth: int) -> list[_Term]:
         return [self.term(node, depth + 1) for node in nodes]
@@ -443,7 +461,7 @@ class _Compiler:
             parts.append(inner.attr)
             inner = inner.value
         if not isinstance(inner, ast.Name):
-            raise self._refusal(node)
+            raise self._not_allowed(node)
         return ".".join([inner.id, *reversed(parts)])
 
     def _call(self, name: str, arguments: list[_Term]) -> _Term:
@@ -457,7 +475,7 @@ class _Compiler:
             )
         return lambda values: function(*[argument(values) for argument in arguments])
 
-    def _refusal(self, node: ast.expr) -> InputError:
+    def _not_allowed(self, node: ast.expr) -> InputError:
         source = " ".join(self.text.splitlines()).strip()
         part = ast.get_source_segment(source, node)
         return InputError(f"{short_repr(part)} is not allowed in an expression. {_ALLOWED}")
@@ -473,7 +491,7 @@ def _all(parts: list[_Gap]) -> _Gap:
                 found = part(values)
                 continue
             # A part may make sense only once those before it hold.
-            with suppress(*_FAULTS):
+            with suppress(*_ERRORS):
                 found += math.copysign(part(values), found)
         return found
 
@@ -494,6 +512,8 @@ def _any(parts: list[_Gap]) -> _Gap:
 
 
 def _logic(operands: list[_Term], stop_at: bool) -> _Term:
+    """Compile `or` if `stop_at` is true, and otherwise `and`."""
+
     def evaluate(values: Values) -> Json:
         for operand in operands:
             result = operand(values)
@@ -505,6 +525,8 @@ def _logic(operands: list[_Term], stop_at: bool) -> _Term:
 
 
 def _chain(first: _Term, links: list[tuple[Callable[[Json, Json], bool], _Term]]) -> _Term:
+    """Compile a chain of comparisons, such as `a < b <= c`."""
+
     def evaluate(values: Values) -> bool:
         left = first(values)
         for test, operand in links:

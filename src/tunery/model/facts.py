@@ -1,7 +1,19 @@
-"""Facts: all that has happened in a sweep, past decisions included.
+"""The facts, which record all that has happened in a sweep, including past decisions.
 
-Everything else is rebuilt from them. They are stored as JSON, so a field's name and meaning are
-part of the format: add fields with defaults, and never rename one.
+The engine produces them, and the controller stores them in the sweep's record. All other state is
+rebuilt by replaying them. They are stored as JSON, so class names and fields are part of the stored
+format: add fields with defaults, and never rename one.
+
+These words are used throughout:
+
+- A trial is the training of one config. An attempt is one execution of a trial. A trial that is
+  paused, interrupted or retried has several attempts.
+- A grant is the scheduler's permission for a trial to run up to a position, called `until`.
+- A trial's position is its progress. That is its step, unless the scheduler has a `time_attr`.
+- A run of the sweep lasts from one `Opened` fact until its controller exits.
+
+A typical trial has the facts `Created`, `Granted`, `Launched`, many `Reported`, and `Reached`. Then
+the scheduler decides. Either another `Granted` follows, or `Halted` and `Ended` do.
 """
 
 from typing import Literal
@@ -14,33 +26,58 @@ from tunery.model.trends import Trend
 from tunery.model.values import Config, Json, Metrics, Step
 
 Status = Literal["pending", "running", "paused", "completed", "stopped", "failed"]
+"""The state of a trial."""
 Outcome = Literal["completed", "stopped", "failed", "paused", "interrupted"]
-# A sweep that `finished` has nothing left to do. One that was `stopped` could go on if run again.
-# It is `aborted` when its first trials all fail, and `refused` when its scheduler can't go on.
+"""How an attempt ended."""
 Ending = Literal["finished", "stopped", "interrupted", "aborted", "refused"]
+"""How a run of the sweep ended.
+
+A sweep that `finished` has nothing left to do. One that was `stopped` or `interrupted` could go on
+if it is run again. It is `aborted` when its first trials all fail. It is `refused` after an error
+that keeps it from going on, such as one in its scheduler.
+"""
 Origin = Literal["search", "initial", "added", "repeat", "scheduler"]
+"""Where a trial's config came from. `added` means that the user added it to a live sweep."""
 
 
 class _Fact(Struct, tag_field="fact", tag=str.lower, omit_defaults=True, kw_only=True):
+    """The base of all facts. In JSON, the key `fact` holds the class's name in lower case."""
+
     time: float = 0.0
     """Seconds on the sweep's clock, which stands still while no controller runs."""
 
 
 class Opened(_Fact):
-    """A controller took the sweep over. Each has the next `epoch`."""
+    """A run of the sweep began. This is the first fact, and comes again at each resume.
+
+    Example:
+        ```python
+        def observe(self, fact):
+            if isinstance(fact, Opened):
+                self.objective = fact.spec.objective
+        ```
+    """
 
     sweep: str
-    """The same in each, and in no other sweep's."""
+    """The sweep's unique id, which is the same in all of its runs."""
     epoch: int
+    """The number of this run. Each run has the next one."""
     spec: Spec
+    """The sweep's settings. A scheduler may read `objective`, `max_steps`, `min_steps`, `trials`.
+    """
     release: str
+    """The version of Tunery."""
     date: str
+    """The date and time at which the run began."""
     follows: int
-    """The last commit of earlier controllers that this one accepts."""
+    """The number of the last commit of earlier runs that this run accepts."""
 
 
 class Amended(_Fact):
-    """The user has changed these of the spec. They hold until a run is given other values."""
+    """The user changed these fields of the spec while the sweep ran.
+
+    The new values hold until a later run is given other values for the options.
+    """
 
     trials: int | None
     expected: int | None
@@ -48,90 +85,145 @@ class Amended(_Fact):
 
 
 class Created(_Fact):
+    """A trial was created. It doesn't start until the scheduler returns a `Run` for it.
+
+    Example:
+        ```python
+        def observe(self, fact):
+            if isinstance(fact, Created):
+                self.bracket_of[fact.trial] = fact.memo
+        ```
+    """
+
     trial: int
+    """The trial's id. Ids count up from 1."""
     config: Config
+    """The trial's parameter values."""
     seed: int
     origin: Origin
     position: int | None = None
-    """Where the searcher found the config in its sequence."""
+    """The config's index in the searcher's sequence, if it came from one."""
     parent: int | None = None
-    """The trial whose latest checkpoint this one starts from."""
+    """The id of the trial whose latest checkpoint this one starts from, or None."""
     reason: str = ""
     memo: Json = None
-    """What the scheduler must remember of its decision. Other facts have one too."""
+    """The `memo` of the scheduler's `Create`."""
     max_steps: int | None = None
-    """The trial's own length, where the spec has an expression for it."""
+    """The trial's own length, if the `max_steps` option is an expression."""
 
 
 class Granted(_Fact):
-    """The trial may run until its clock reads `until`, or to its end if that is None."""
+    """The scheduler's `Run` was accepted, so the trial may start, resume or continue.
+
+    Example:
+        ```python
+        def observe(self, fact):
+            if isinstance(fact, Granted):
+                self.paused.discard(fact.trial)
+        ```
+    """
 
     trial: int
+    """The trial's id."""
     until: Step | None = None
+    """The position up to which the trial may run. None lets it run to its end."""
     save: bool = False
-    """A waiting trial writes a checkpoint before it goes on."""
+    """If true, a waiting trial writes a checkpoint before it goes on."""
     config: Config | None = None
-    """A paused trial goes on with this config in place of its own."""
+    """A new config for a paused trial, or None if it keeps its own."""
     memo: Json = None
+    """The `memo` of the scheduler's `Run`."""
 
 
 class Delayed(_Fact):
-    """The trial is next in line, and its resources are not free."""
+    """The trial is first in the queue, but its resources are not free."""
 
     trial: int
     reason: str
 
 
 class Launched(_Fact):
-    """The intent to start an attempt, from the trial's latest checkpoint if it has one."""
+    """An attempt is to be started, from the trial's latest checkpoint if it has one."""
 
     trial: int
     attempt: int
+    """The attempt's number within its trial, from 1."""
     allocation: Allocation
     code: str
+    """The hash of the user's code at the launch."""
 
 
 class Loaded(_Fact):
-    """The attempt has loaded files that are new to the sweep, or differ from its record of them."""
+    """An attempt loaded files of the user's that are new to the sweep, or have changed."""
 
     trial: int
     parts: dict[str, str]
-    """Their hashes, as in `Target.parts`."""
+    """The hash of each such file, named as in `Target.parts`."""
 
 
 class Reported(_Fact):
+    """A trial reported metrics. After an interruption, a step may be reported again.
+
+    Example:
+        ```python
+        def observe(self, fact):
+            if isinstance(fact, Reported) and "loss" in fact.metrics:
+                self.losses[fact.trial, fact.step] = fact.metrics["loss"]
+        ```
+    """
+
     trial: int
+    """The trial's id."""
     attempt: int
     step: Step
+    """The step that the metrics belong to."""
     metrics: Metrics
+    """The reported values, by name."""
 
 
 class Reached(_Fact):
-    """The trial has used its grant, and waits for the scheduler."""
+    """A trial reached its `until`, and waits for the scheduler's decision.
+
+    Example:
+        ```python
+        def observe(self, fact):
+            if isinstance(fact, Reached):
+                self.scores.setdefault(fact.until, []).append(fact.score)
+        ```
+    """
 
     trial: int
+    """The trial's id."""
     until: Step
+    """The position that the trial was granted."""
     position: Step
-    """What its clock reads: the step, unless the scheduler has a `time_attr`."""
+    """The trial's actual position, which may be past `until`.
+
+    It is the step, unless the scheduler has a `time_attr` or `max_steps` is an expression.
+    """
     score: int | float | None
+    """The trial's score so far. It is None if that is NaN or infinite, or if there is none."""
     resumable: bool
-    """Whether it could write a checkpoint here."""
+    """True if the trial could write a checkpoint here, and so can be paused."""
     others: tuple[int | float | None, ...] = ()
-    """Its scores on the objectives after the first."""
+    """The trial's scores on the objectives after the first."""
 
 
 class Saved(_Fact):
+    """A trial wrote a checkpoint."""
+
     trial: int
     step: Step
     path: str
-    """Relative to the sweep's folder."""
+    """The checkpoint's path, relative to the sweep's folder."""
     size: int
+    """The checkpoint's size in bytes."""
     best: bool = False
-    """It holds the step that gives the trial its score, under `score: best`."""
+    """True if this is the step that gives the trial its score, under `score: best`."""
     metrics: Metrics | None = None
-    """Those at its step, if the trial has reported later ones."""
+    """The metrics at the checkpoint's step, if the trial has reported later ones."""
     memo: Json = None
-    """For a command, the script's own counters at that step."""
+    """The script's own counters at that step, if the trial is a command."""
 
 
 class Released(_Fact):
@@ -141,29 +233,32 @@ class Released(_Fact):
 
 
 class Discarded(_Fact):
-    """The trial has let go of a checkpoint, which is removed once no trial holds it."""
+    """A trial no longer holds a checkpoint. The files are removed once no trial holds it."""
 
     trial: int
     path: str
 
 
 class Noted(_Fact):
+    """A trial passed values to `tn.note`."""
+
     trial: int
     values: dict[str, Json]
 
 
 class Timed(_Fact):
-    """Something took from `start` to `end` on the sweep's clock. It decides nothing."""
+    """Something took from `start` to `end` on the sweep's clock. No decision depends on it."""
 
     name: str
     start: float
     end: float
     kind: Literal["span", "save", "upload", "download"] = "span"
     trial: int | None = None
-    """The one whose running attempt it was part of. None beside the sweep."""
+    """The trial whose running attempt it was part of, or None if it was part of none."""
     rank: int = 0
+    """The replica in which it happened."""
     thread: str = ""
-    """Empty for the main one."""
+    """The name of its thread. It is empty for the main thread."""
     attributes: dict[str, Json] = {}
     error: str = ""
 
@@ -173,55 +268,78 @@ class Halted(_Fact):
 
     trial: int
     outcome: Literal["completed", "stopped", "paused", "interrupted"]
+    """How the attempt counts once it has ended."""
     reason: str
     grace: float
     save: bool = True
+    """If true, the trial writes a checkpoint first."""
     memo: Json = None
+    """The `memo` of the scheduler's `Suspend`."""
     replicas: int | None = None
-    """Marks a resize: the trial is to go on with so many. With 0 it gives up its turn."""
+    """The trial's new number of replicas, if this is a resize. 0 puts it back in the queue."""
 
     @property
     def is_final(self) -> bool:
+        """Return True if the trial will not run again after this attempt."""
         return self.outcome in ("completed", "stopped")
 
 
 class Ended(_Fact):
-    """An attempt is over and its processes are gone, or a trial that wasn't running was ended."""
+    """An attempt ended and its processes are gone, or a trial that wasn't running was ended.
+
+    The trial itself may run again, so check `status`.
+
+    Example:
+        ```python
+        def observe(self, fact):
+            if isinstance(fact, Ended) and fact.status == "completed":
+                self.final_scores[fact.trial] = fact.score
+        ```
+    """
 
     trial: int
+    """The trial's id."""
     outcome: Outcome
     reason: str
+    """Why it ended, as the user sees it."""
     error: str = ""
     """The traceback, or the end of a command's output."""
     retry: bool = False
+    """True if the attempt failed and the trial will be tried again."""
     killed: bool = False
-    """Something other than the controller ended the attempt."""
+    """True if something other than the controller killed the attempt."""
     result: Metrics | None = None
-    """What a function returned after its reports. It adds no step."""
+    """The metrics that a function returned after its reports. They add no step."""
     score: int | float | None = None
+    """The trial's score, or None if it has none."""
     others: tuple[int | float | None, ...] = ()
-    """Its scores on the objectives after the first."""
+    """The trial's scores on the objectives after the first."""
     step: Step = 0
     metrics: Metrics = {}
-    """With `step`, what its reports come to, so that a reader can pass over them."""
+    """The latest value of each metric. With this and `step`, a reader can skip the reports."""
     trend: Trend | None = None
-    """How its objective moved, if it was reported at more than one step."""
+    """How the objective moved, if it was reported at more than one step."""
 
     @property
     def status(self) -> Status:
+        """Return the trial's new status.
+
+        It is `completed`, `stopped`, `failed` or `paused`. After an interruption, or a failure that
+        will be retried, it is `pending`.
+        """
         if self.outcome == "interrupted" or self.retry:
             return "pending"
         return self.outcome
 
 
 class Reopened(_Fact):
-    """A failed trial gets another go."""
+    """A resumed sweep runs a failed trial again from its start, as under `retry_failed`."""
 
     trial: int
 
 
 class Joined(_Fact):
-    """A host can take trials, until it has left or its controller has."""
+    """A host joined. It can take trials until it leaves or this run ends."""
 
     host: str
     node: str
@@ -230,7 +348,7 @@ class Joined(_Fact):
 
 
 class Left(_Fact):
-    """The host takes no more trials. Those that it runs have `grace` seconds, and end in turn."""
+    """A host takes no more trials. Those on it have `grace` seconds, and get their own `Ended`."""
 
     host: str
     reason: str
@@ -238,22 +356,33 @@ class Left(_Fact):
 
 
 class Awaited(_Fact):
-    """Hosts that were asked for have not come yet. With no `reason`, none is missing."""
+    """Requested hosts have not joined yet. An empty `reason` means that none is missing now."""
 
     reason: str
 
 
 class Warned(_Fact):
+    """A warning was shown to the user. It came from a scheduler's `Warn`, or from Tunery.
+
+    Example:
+        ```python
+        def observe(self, fact):
+            if isinstance(fact, Warned):
+                self.warnings.add(fact.text)
+        ```
+    """
+
     text: str
+    """The message."""
 
 
 class Closed(_Fact):
-    """The controller has left the sweep in good order."""
+    """A run of the sweep ended. A run whose controller crashed has no such fact."""
 
     reason: str
     ending: Ending
     error: str = ""
-    """The traceback, where code that the user gave to the controller raised."""
+    """The traceback, if the user's scheduler, searcher or other function raised an error."""
 
 
 Fact = (
@@ -280,5 +409,6 @@ Fact = (
     | Warned
     | Closed
 )
+"""Any fact. A scheduler should ignore the kinds that it doesn't know."""
 HostEvent = Joined | Left | Awaited | Warned | Closed
-"""What an executor may tell besides the news of attempts. `Closed` is why it can't go on."""
+"""The facts that an executor may give to the engine. `Closed` says why it can't go on."""

@@ -1,4 +1,4 @@
-"""Making very many objects at once."""
+"""Pauses the garbage collector while a large sweep is read into memory."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For objects that all stay: the collector would search them again and again, in vain."""
+    """Turn off the garbage collector for a block that creates many long-lived objects.
+
+    The collector would scan them again and again, and free nothing.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

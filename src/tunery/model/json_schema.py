@@ -1,4 +1,7 @@
-"""Pieces of JSON Schema, in draft 7, which is the one that editors know best."""
+"""Building blocks for the JSON Schema of sweep files, which `options.py` and the CLI use.
+
+They follow draft 7, which editors support best.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,6 +14,7 @@ POSITIVE: Schema = {"type": "number", "exclusiveMinimum": 0}
 
 
 def whole(least: int) -> Schema:
+    """Return the schema of an integer that is `least` or more."""
     return {"type": "integer", "minimum": least}
 
 
@@ -39,12 +43,13 @@ def mapping_of(value: Schema) -> Schema:
 
 
 def closed(properties: Mapping[str, Schema], *required: str) -> Schema:
+    """Return the schema of a mapping that has no other keys than these."""
     shape = {"type": "object", "properties": dict(properties), "additionalProperties": False}
     return shape | {"required": list(required)} if required else shape
 
 
 def amount(unit: str) -> Schema:
-    """A number, or text such as `1h 30m`."""
+    """Return the schema of a number, or of text such as `1h 30m`. `unit` is a regex."""
     return either(POSITIVE, {"type": "string", "pattern": rf"^(\d+(\.\d+)? ?({unit})? ?)+$"})
 
 
@@ -55,7 +60,8 @@ SIZE = amount("[kKmMgGtT]i?[bB]?|[bB]")
 
 
 def described(shape: Schema, description: str | None, default: object = None) -> Schema:
-    # Draft 7 passes over whatever stands beside a `$ref`.
+    """Return a copy of the schema with a description and a default, for editors to show."""
+    # Draft 7 ignores every key beside a `$ref`.
     shape = {"allOf": [shape]} if "$ref" in shape else dict(shape)
     if description:
         shape["description"] = description[0].upper() + description[1:].removesuffix(".") + "."
@@ -65,7 +71,7 @@ def described(shape: Schema, description: str | None, default: object = None) ->
 
 
 def by_name(choices: Mapping[str, Mapping[str, Schema]]) -> Schema:
-    """A name, or a mapping of `name` and the arguments that go with it."""
+    """Return the schema of a name, or of a mapping with `name` and that name's arguments."""
     cases = [
         {
             "if": {"properties": {"name": {"const": name}}, "required": ["name"]},

@@ -1,4 +1,7 @@
-"""What a launched job is told about its launch, through its environment."""
+"""The environment variables that tell a job about the launch that it belongs to.
+
+`tunery.cloud` sets them when it submits the job, and `tn.run` reads them inside the job.
+"""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -10,9 +13,9 @@ from tunery.model.errors import InputError
 REMOTE = ("TUNERY_REMOTE", "TF_KERAS_RUNNING_REMOTELY")
 TUNER_ID = ("TUNERY_TUNER_ID", "KERASTUNER_TUNER_ID")
 RANK, REPLICAS = "TUNERY_RANK", "TUNERY_REPLICAS"
-"""Which of its job's machines this is, and how many the job has."""
+"""The variables for this machine's index in its job, and for the job's number of machines."""
 STORAGE = "TUNERY_STORAGE"
-_CLONE = "TUNERY_CLONE"
+_JOB_VARIABLE = "TUNERY_CLONE"
 
 
 class LaunchedJob(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -21,33 +24,37 @@ class LaunchedJob(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     launch: str
     """The launch's id, which names a sweep that has no `path`."""
     index: int
-    """The job with 0 hosts the controller."""
+    """The job's index in the launch. Job 0 runs the controller."""
     count: int
+    """The number of jobs in the launch."""
     announced: str
     """The name in the `sweep_url` that the user was given. It leads to the first sweep."""
     cpus: float | None = None
-    """Its share of a machine that it can see more of."""
+    """The CPUs that the job may use, if it can see more than its share of the machine."""
     transport: Literal["mailbox", "direct"] = "mailbox"
     storage: str = ""
 
     def variables(self) -> dict[str, str]:
-        """`storage` is apart, since it may hold a key."""
+        """Return the job's variables. `storage` gets its own, since it may hold a secret."""
         rest = msgspec.structs.replace(self, storage="")
-        return {_CLONE: msgspec.json.encode(rest).decode(), STORAGE: self.storage}
+        return {_JOB_VARIABLE: msgspec.json.encode(rest).decode(), STORAGE: self.storage}
 
 
 def launched_job_in(variables: Mapping[str, str]) -> LaunchedJob | None:
-    if not (text := variables.get(_CLONE)):
+    """Return the job that the variables describe, or None outside a launched job."""
+    if not (text := variables.get(_JOB_VARIABLE)):
         return None
     try:
         launched_job = msgspec.json.decode(text, type=LaunchedJob)
         return msgspec.structs.replace(launched_job, storage=variables[STORAGE])
     except (msgspec.DecodeError, KeyError):
         raise InputError(
-            f"{_CLONE} is not as this release of Tunery sets it. Unset it, or launch again."
+            f"{_JOB_VARIABLE} is not as this release of Tunery sets it. Unset it, or launch again."
         ) from None
 
 
 def without_launched_job(variables: Mapping[str, str]) -> dict[str, str]:
-    """For processes whose own sweeps are none of the launch's."""
-    return {name: value for name, value in variables.items() if name not in (_CLONE, STORAGE)}
+    """Return the variables without the job's, for a process that must not join its sweeps."""
+    return {
+        name: value for name, value in variables.items() if name not in (_JOB_VARIABLE, STORAGE)
+    }

@@ -1,35 +1,45 @@
-"""Where things are in a sweep's folder. Every path is relative, so that the folder can move."""
+"""The names of the files and folders of a sweep, on disk and in `storage`.
+
+Every path is relative, so that the sweep's folder can be moved.
+"""
 
 RUNS = "tunery-runs"
-"""Where a sweep with no `path` gets its folder."""
+"""The parent folder of sweeps that have no `path`."""
 
 RECORD = "sweep.db"
 RECORD_COPY = "sweep-copy.db"
+"""A copy of the record for readers, on a network file system."""
 LOCK = "sweep.lock"
 TRIALS = "trials"
 EARLIER = "earlier"
+"""Holds the sweeps that `fresh` has set aside."""
 UNRECORDED = "unrecorded"
-"""For files of trials that the record doesn't know."""
+"""Holds the files of trials that are not in the record."""
 JOBS = "jobs"
+"""Holds the logs of jobs."""
 TOKEN = "token"
+"""The file with the secret that a lent machine needs in order to join."""
 REQUESTS = "requests"
-"""For a live sweep's controller, from other processes."""
+"""Holds the requests of other processes to a live sweep's controller."""
 CONTROLLER = "controller-"
-"""It begins the name of an empty file, which is there while a controller with hosts runs."""
+"""The name prefix of an empty file that exists while a controller with hosts runs."""
 MAILBOX = "mailbox"
-"""In the sweep's place in `storage`, if it has one."""
+"""Holds the messages between the controller and hosts, in the sweep's storage location."""
 
-# A launched sweep's place in `storage` also has these, and `EARLIER`.
+# A launched sweep's storage location also has these, and `EARLIER`.
 SEGMENTS = "record"
 CLAIMS = "claims"
 POINTER = "sweep-name"
-"""In place of them: a file with the name of the place that has them."""
+"""A file that replaces the two above. It names the location that has them."""
 LAUNCHES = "tunery-launches"
-"""Beside the sweeps' places."""
+"""Holds the files of each launch. It is beside the sweeps' locations."""
 
 
 def storage_prefix_of(sweep: str) -> str:
-    """In the sweep's place in `storage`, which the sweeps that `fresh` set aside have too."""
+    """Return the subfolder for a sweep's id, within its storage location.
+
+    The sweeps that `fresh` has set aside share that location, so each needs its own subfolder.
+    """
     return sweep[:12]
 
 
@@ -42,7 +52,7 @@ def work_of(trial: int) -> str:
 
 
 def attempt_of(trial: int) -> str:
-    """With `storage`: a file with the number of the last attempt that used this copy of `work`."""
+    """Return the file that names the last attempt to use this copy of `work`, with `storage`."""
     return f"{TRIALS}/{trial}/attempt"
 
 

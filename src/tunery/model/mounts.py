@@ -1,4 +1,7 @@
-"""Azure Batch AI's mount roots. A config holds their names, and a trial gets their values."""
+"""Expands the mount root variables of Azure Batch AI in configs.
+
+The recorded config holds their names, and a trial gets their values.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +13,7 @@ ROOT = re.compile(r"\$(\{)?(?P<name>AZ_BATCHAI_(?:JOB_)?MOUNT_ROOT)(?(1)\}|\b)")
 
 
 def with_roots(value: Json, environment: Mapping[str, str]) -> Json:
+    """Return a copy of `value` with the mount roots filled in. Unset ones stay as they are."""
     if isinstance(value, dict):
         return {name: with_roots(item, environment) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -37,9 +37,9 @@ from tunery.model.units import parse_duration, parse_size
 from tunery.model.user_values import accepts
 
 LOGGERS = {"tensorboard": ("logdir",), "mlflow": ("experiment", "tracking_uri")}
-"""The arguments of each, all of which are text."""
+"""The arguments of each built-in callback. All of them are text."""
 
-_METHODS = {
+_CALLBACK_METHODS = {
     "on_sweep_start": ("sweep",),
     "on_trial_start": ("trial",),
     "on_trial_report": ("trial", "metrics"),
@@ -51,7 +51,7 @@ _PASSWORD_IN_URL = re.compile(r"://[^/:@]*:[^/]*@")
 Parse = Callable[[Any], Any]
 GOALS = ("minimize", "maximize")
 _LARGEST = 2**63 - 1
-_FOR_OPTUNA_NAMES = {
+_INSTEAD_OF_OPTUNA_NAMES = {
     "direction": "`minimize` or `maximize`, with the metric's name",
     "directions": "`minimize` and `maximize`, with the metrics' names",
     "n_jobs": "`workers`",
@@ -62,58 +62,7 @@ _FOR_OPTUNA_NAMES = {
 }
 
 
-def _callback(given: object) -> object:
-    if isinstance(given, str):
-        return _logger({"name": given})
-    return _logger(given) if isinstance(given, Mapping) else _own(given)
-
-
-def _logger(given: Mapping[str, object]) -> Algorithm:
-    if not isinstance(name := given.get("name"), str):
-        raise InputError("it has no `name`. Write it as in {name: mlflow, experiment: x}.")
-    if (name := name.lower()) not in LOGGERS:
-        raise InputError(unknown("callback", name, LOGGERS))
-    arguments = {}
-    for key, value in given.items():
-        if key != "name" and key not in LOGGERS[name]:
-            raise InputError(unknown(f"{name} argument", str(key), LOGGERS[name]), (str(key),))
-        if key != "name" and value is not None:
-            arguments[key] = _argument(key, value)
-    return Algorithm(name, arguments)
-
-
-def _argument(key: str, value: object) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise InputError("must be text, and not empty. Put it in quotes.", (key,))
-    if key == "logdir" and "://" in text:
-        raise InputError("it is a URL. Give a folder on this machine.", (key,))
-    if _PASSWORD_IN_URL.search(text):
-        fix = "Set MLFLOW_TRACKING_URI in the environment instead."
-        raise InputError(f"it holds a password, which could be shown or saved. {fix}", (key,))
-    return text
-
-
-def _own(given: object) -> object:
-    if isinstance(given, type):
-        raise InputError(f"{given.__name__} is a class. Give an object of it: {given.__name__}().")
-    kind = type(given).__name__
-    has_any = any(hasattr(given, name) for name in _METHODS)
-    # One that inherits its methods has them all, however its own are spelled.
-    for name in vars(type(given)):
-        if name.startswith(("on_trial", "on_sweep")) and name not in _METHODS:
-            raise InputError(f"{kind} has an {unknown('method', name, _METHODS)}")
-    if not has_any:
-        raise InputError(
-            f"this {kind} is no callback. Give {' or '.join(LOGGERS)}, or an object with some of "
-            f"the methods {', '.join(_METHODS)}."
-        )
-    for name, arguments in _METHODS.items():
-        method = getattr(given, name, None)
-        if method and (not accepts(method, *arguments) or inspect.iscoroutinefunction(method)):
-            signature = f"def {name}({', '.join(('self', *arguments))}):"
-            raise InputError(f"{kind}.{name} can't be called as it will be. Write `{signature}`.")
-    return given
+# Parsers. Each checks a value as the user gave it, and returns it as `Options` keeps it.
 
 
 def _whole(least: int) -> Parse:
@@ -154,6 +103,7 @@ def _metrics(value: object) -> tuple[str, ...]:
 
 
 def _objectives(values: Mapping[str, Any]) -> tuple[Objective, ...]:
+    """Combine `minimize` and `maximize` into objectives, in the order written."""
     found: dict[str, Objective] = {}
     order: list[Any] = [name for name in values if name in GOALS]
     for goal in order:
@@ -174,7 +124,7 @@ def _algorithm(value: object) -> Algorithm:
 
 
 def _search(value: object) -> object:
-    """`SearchChoice` checks an object."""
+    """Parse a searcher's name and arguments. An object is checked later, in `searchers/`."""
     return _algorithm(value) if isinstance(value, str | Mapping | list | Real) else value
 
 
@@ -204,7 +154,7 @@ def _stop(value: object) -> object:
 
 
 def _max_steps(value: object) -> int | str:
-    """`Length` checks an expression."""
+    """Return a number of steps, or the text of an expression, which `Length` checks later."""
     if isinstance(value, str):
         return _whole(1)(int(value)) if value.strip().isdecimal() else _text(value)
     steps: int = _whole(1)(value)
@@ -212,9 +162,9 @@ def _max_steps(value: object) -> int | str:
 
 
 def _budget(value: object) -> Budget:
-    given = _mapping("{trainings: 30} or {hours: 8}")(value)
+    limits = _mapping("{trainings: 30} or {hours: 8}")(value)
     amounts: dict[str, float] = {}
-    for key, amount in given.items():
+    for key, amount in limits.items():
         with under(key):
             if key in ("trials", "timeout"):
                 raise InputError(f"`{key}` is an option of its own. Move it out of `budget`.")
@@ -275,13 +225,74 @@ def _keep(value: object) -> Keep:
         return Keep(_keep(value.get("best", "all" if size else 3)).best, size)
 
 
+def _callback(callback: object) -> object:
+    """Parse one callback, which is a logger's name, a logger's settings, or an object."""
+    if isinstance(callback, str):
+        return _logger({"name": callback})
+    return _logger(callback) if isinstance(callback, Mapping) else _custom_callback(callback)
+
+
+def _logger(settings: Mapping[str, object]) -> Algorithm:
+    if not isinstance(name := settings.get("name"), str):
+        raise InputError("it has no `name`. Write it as in {name: mlflow, experiment: x}.")
+    if (name := name.lower()) not in LOGGERS:
+        raise InputError(unknown("callback", name, LOGGERS))
+    arguments = {}
+    for key, value in settings.items():
+        if key != "name" and key not in LOGGERS[name]:
+            raise InputError(unknown(f"{name} argument", str(key), LOGGERS[name]), (str(key),))
+        if key != "name" and value is not None:
+            arguments[key] = _logger_argument(key, value)
+    return Algorithm(name, arguments)
+
+
+def _logger_argument(key: str, value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InputError("must be text, and not empty. Put it in quotes.", (key,))
+    if key == "logdir" and "://" in text:
+        raise InputError("it is a URL. Give a folder on this machine.", (key,))
+    if _PASSWORD_IN_URL.search(text):
+        fix = "Set MLFLOW_TRACKING_URI in the environment instead."
+        raise InputError(f"it holds a password, which could be shown or saved. {fix}", (key,))
+    return text
+
+
+def _custom_callback(callback: object) -> object:
+    """Check the names and signatures of the methods of the user's callback, and return it."""
+    if isinstance(callback, type):
+        raise InputError(
+            f"{callback.__name__} is a class. Give an object of it: {callback.__name__}()."
+        )
+    kind = type(callback).__name__
+    has_any = any(hasattr(callback, name) for name in _CALLBACK_METHODS)
+    # A subclass of `Callback` inherits every method, so look for typos among its own.
+    for name in vars(type(callback)):
+        if name.startswith(("on_trial", "on_sweep")) and name not in _CALLBACK_METHODS:
+            raise InputError(f"{kind} has an {unknown('method', name, _CALLBACK_METHODS)}")
+    if not has_any:
+        raise InputError(
+            f"this {kind} is no callback. Give {' or '.join(LOGGERS)}, or an object with some of "
+            f"the methods {', '.join(_CALLBACK_METHODS)}."
+        )
+    for name, arguments in _CALLBACK_METHODS.items():
+        method = getattr(callback, name, None)
+        if method and (not accepts(method, *arguments) or inspect.iscoroutinefunction(method)):
+            signature = f"def {name}({', '.join(('self', *arguments))}):"
+            raise InputError(f"{kind}.{name} has the wrong signature. Write `{signature}`.")
+    return callback
+
+
+# The table of options
+
+
 class OptionType(NamedTuple):
     """What an option may hold."""
 
     parse: Parse
     """Checks a value as the user gave it, and returns it as `Options` keeps it."""
     schema: Schema
-    """Its form in a sweep file."""
+    """The JSON Schema of the value in a sweep file."""
 
 
 class Option(NamedTuple):
@@ -293,7 +304,7 @@ class Option(NamedTuple):
     help: str
     default: object
     is_repeatable: bool
-    """Whether its flag may be given several times."""
+    """True if its flag may be given several times."""
 
 
 def _option(
@@ -304,6 +315,7 @@ def _option(
     *,
     is_repeatable: bool = False,
 ) -> Any:
+    """Declare a field of `Options` as an option."""
     option = Option(type, metavar, help, default, is_repeatable)
     return field(default=default, metadata={"option": option})
 
@@ -391,7 +403,7 @@ class Options:
     callbacks: tuple[Any, ...] = _option(
         _CALLBACKS, "LIST", "where to log as well: tensorboard, mlflow", ()
     )
-    seed: int | None = _option(_COUNT_OR_ZERO, "N", "makes the sweep repeat")
+    seed: int | None = _option(_COUNT_OR_ZERO, "N", "makes the sweep reproducible")
     trial_seed: int | None = _option(
         _COUNT_OR_ZERO, "N", "the seed of every trial, in place of its own"
     )
@@ -419,17 +431,20 @@ class Options:
     retry_failed: bool = _option(_SWITCH, None, "run the failed trials again", False)
     quiet: bool = _option(_SWITCH, None, "show no progress", False)
     objectives: tuple[Objective, ...] = ()
-    """No option itself: `minimize` and `maximize` together, in the order written."""
+    """`minimize` and `maximize` together, in the order written. It is not an option itself."""
     length: str | None = None
-    """No option itself: `max_steps` as an expression. A plan then fills in the greatest value."""
+    """The text of `max_steps`, if that is an expression. It is not an option itself.
+
+    The plan then sets `max_steps` to the expression's greatest value.
+    """
 
     @classmethod
-    def parse(cls, given: Mapping[str, object]) -> "Options":
-        """None leaves an option at its default."""
+    def parse(cls, options: Mapping[str, object]) -> "Options":
+        """Check the options that the user gave. A value of None leaves the default."""
         parsers = {name: option.type.parse for name, option in OPTIONS.items()}
         values = {}
-        for name, value in given.items():
-            if instead := _FOR_OPTUNA_NAMES.get(name):
+        for name, value in options.items():
+            if instead := _INSTEAD_OF_OPTUNA_NAMES.get(name):
                 raise InputError(f"unknown option {name!r}. Use {instead}.", (name,))
             if name not in parsers:
                 raise InputError(unknown("option", name, parsers), (name,))
@@ -438,7 +453,7 @@ class Options:
                     values[name] = parsers[name](value)
         if values.get("reuse") and "replicas" in values.get("resources", ()):
             raise InputError(
-                "a process can meet its fellow replicas only once, so it can't be kept for "
+                "a process can join a group of replicas only once, so it can't be kept for "
                 "another trial. Remove `reuse`, or `replicas` from `resources`.",
                 ("reuse",),
             )
@@ -453,5 +468,6 @@ class Options:
 
 
 OPTIONS: dict[str, Option] = {
-    each.name: each.metadata["option"] for each in fields(Options) if each.metadata
+    entry.name: entry.metadata["option"] for entry in fields(Options) if entry.metadata
 }
+"""The definition of each option, by name."""

@@ -1,4 +1,7 @@
-"""Loading an algorithm by name, and checking its arguments, which are its keyword-only fields."""
+"""Loads built-in searchers, schedulers and executors by name, and checks their arguments.
+
+Each is a dataclass, whose keyword-only fields are the arguments that users may give.
+"""
 
 import dataclasses
 import typing
@@ -26,7 +29,13 @@ def argument(default: T, help: str) -> T:
 
 
 class Registry:
-    """The classes of one kind, by name. Each is loaded when asked for, since some need numpy."""
+    """The classes of one kind, by name. Each is imported on first use, since some need numpy.
+
+    Args:
+        kind: The word for one of them in a message, such as "scheduler".
+        package: The package of Tunery that holds them.
+        classes: For each name, its class as `module.Class` within that package.
+    """
 
     def __init__(self, kind: str, package: str, classes: Mapping[str, str]) -> None:
         self._kind = kind
@@ -38,7 +47,10 @@ class Registry:
         return getattr(import_module(f"tunery.{self._package}.{module}"), attribute)
 
     def check(self, algorithm: Algorithm, others: Iterable[str] = ()) -> None:
-        """`others` are names that have no class and take no arguments, such as `auto`."""
+        """Raise `InputError` for an unknown name or an unknown argument.
+
+        `others` are valid names that have no class and take no arguments, such as `auto`.
+        """
         name = algorithm.name
         if name not in (names := dict.fromkeys([*others, *self.classes])):
             raise InputError(unknown(self._kind, name, names))
@@ -48,42 +60,49 @@ class Registry:
                 raise InputError(unknown(f"{name} argument", key, arguments), (key,))
 
     def make(self, algorithm: Algorithm) -> Any:
-        """For a class that takes nothing but the user's arguments."""
+        """Check an algorithm and build it. Its class must need only the user's arguments."""
         self.check(algorithm)
         return self.load(algorithm.name)(**self.convert(algorithm.name, algorithm.arguments))
 
-    def convert(self, name: str, given: Mapping[str, object]) -> dict[str, Any]:
+    def convert(self, name: str, arguments: Mapping[str, object]) -> dict[str, Any]:
+        """Convert the user's arguments to their fields' types, or raise `InputError`."""
         types = self.types(name)
-        return {key: _convert(key, value, types[key]) for key, value in given.items()}
+        return {key: _convert(key, value, types[key]) for key, value in arguments.items()}
 
     def arguments_of(self, name: str, built: object) -> dict[str, Any]:
-        """All of them, as the record keeps them, so that a sweep outlives a change of default."""
-        return {key: plain(getattr(built, key), _stand_in) for key in self.types(name)}
+        """Return all arguments of a built algorithm as JSON, for the record.
+
+        Defaults are included, so that a sweep keeps them if a later release changes them.
+        """
+        return {key: plain(getattr(built, key), _recorded_text) for key in self.types(name)}
 
     def types(self, name: str) -> dict[str, Any]:
+        """Return the type of each argument that users may give to the named class."""
         kind = self.load(name)
         types = typing.get_type_hints(kind, include_extras=True)
         fields = (field for field in dataclasses.fields(kind) if field.kw_only and field.init)
-        # An algorithm is handed its `context`. That of Kubernetes has a default, and is the user's.
-        given = (f for f in fields if f.name != "context" or f.default is not dataclasses.MISSING)
-        return {field.name: types[field.name] for field in given}
+        # Tunery passes a required `context`. One with a default, as in Kubernetes, is the user's.
+        settable = (
+            f for f in fields if f.name != "context" or f.default is not dataclasses.MISSING
+        )
+        return {field.name: types[field.name] for field in settable}
 
 
-def custom_algorithm(own: object) -> Algorithm:
-    """How the record names an object that the user gave."""
-    return Algorithm(f"{type(own).__module__}:{type(own).__qualname__}")
+def custom_algorithm(instance: object) -> Algorithm:
+    """Return the name under which the record keeps a user's own scheduler or searcher."""
+    return Algorithm(f"{type(instance).__module__}:{type(instance).__qualname__}")
 
 
 def _convert(key: str, value: object, kind: Any) -> object:
     if isinstance(value, float) and value.is_integer() and key in ("max_t", "reduction_factor"):
         value = int(value)
     try:
-        return value if kind is Any else msgspec.convert(plain(value, _stand_in), kind)
+        return value if kind is Any else msgspec.convert(plain(value, _recorded_text), kind)
     except (msgspec.ValidationError, InputError) as error:
         expected = str(error).partition(", got")[0].replace("`", "").removesuffix(".")
         raise InputError(f"{value!r} won't do. {expected}.", (key,)) from None
 
 
-def _stand_in(value: object) -> str:
-    """The record keeps only a function's name, or how a parameter was written."""
+def _recorded_text(value: object) -> str:
+    """Return the text that is recorded for a function or a parameter, which JSON can't hold."""
     return str(getattr(value, "__qualname__", type(value).__name__) if callable(value) else value)

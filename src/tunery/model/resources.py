@@ -1,4 +1,7 @@
-"""What a trial asks for, what a machine has, and what an attempt is given."""
+"""The resources that a trial asks for, that a host has, and that an attempt is given.
+
+`Demand` parses the `resources` option. The engine and the executors share the other types.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,17 +17,18 @@ from tunery.model.values import Json
 
 
 class Request(Struct, frozen=True):
-    """The amounts are for each replica."""
+    """The resources that one trial asks for. The amounts are for each replica."""
 
     cpus: float = 1
     gpus: float | None = None
     """None leaves the trial with whatever GPUs the sweep itself can see."""
     memory: int = 0
+    """The memory in bytes. 0 asks for none in particular."""
     tpus: int = 0
     replicas: int = 1
 
     def covering(self, other: "Request") -> "Request":
-        """The least request that is as large as both."""
+        """Return the smallest request that is at least as large as both."""
         gpus = max(filter(None, (self.gpus, other.gpus)), default=self.gpus)
         return Request(
             max(self.cpus, other.cpus),
@@ -39,6 +43,8 @@ _KEYS = (*Request.__struct_fields__, "allocate")
 
 
 class Capacity(Struct, frozen=True):
+    """The resources that one host has. `memory` is in bytes."""
+
     cpus: float
     memory: int
     devices: tuple[str, ...] = ()
@@ -47,15 +53,17 @@ class Capacity(Struct, frozen=True):
 
 
 class Seat(Struct, frozen=True, array_like=True):
-    """Where one replica runs."""
+    """The host and the GPUs on which one replica runs."""
 
     host: str
     devices: tuple[str, ...] | None = None
 
 
 class Allocation(Request, frozen=True, omit_defaults=True):
+    """A request that has been met, with the place of each replica."""
+
     seats: tuple[Seat, ...] = ()
-    """By rank."""
+    """One seat for each replica, in order of rank."""
 
 
 class CapacityRequest(Struct, frozen=True):
@@ -69,20 +77,24 @@ LOCAL = "local"
 """The name of the controller's own machine, as a host."""
 
 AllocationFunction = Callable[[Any, int], object]
-"""Given a trial's state and the most replicas that it could have now, says how many it gets."""
+"""Takes a trial's state and the most replicas that it could have, and returns how many it gets."""
 
 
 class Demand:
-    """The `resources` option, whose values may be expressions over the config."""
+    """The checked `resources` option, whose values may be expressions over the config.
+
+    `names` are the dotted names of the parameters that an expression may use.
+    """
 
     def __init__(self, resources: Mapping[str, Json], names: tuple[str, ...]) -> None:
         self._amounts: dict[str, Json] = {}
         self._expressions: dict[str, Expression] = {}
         self.has_replicas = "replicas" in resources
         self.most_replicas: int | None = None
-        """Set for elastic trials, whose requests are for the least."""
+        """The upper end of `replicas`, if that is a range. Requests are for the lower end."""
         self.allocate: AllocationFunction | None = resources.get("allocate")
         self.recorded = {kind: value for kind, value in resources.items() if kind != "allocate"}
+        """The option as the record keeps it, without the `allocate` function."""
         for kind, value in self.recorded.items():
             with under("resources", kind):
                 if kind not in Request.__struct_fields__:
@@ -98,14 +110,16 @@ class Demand:
                 _check_function(self.allocate, is_elastic=self.most_replicas is not None)
         # Until a config is known, all that can be said of a varying amount is that it is small.
         least: dict[str, Json] = {"cpus": 0.001} if "cpus" in self._expressions else {}
+        """A request that no trial's request is smaller than."""
         self.least = Request(**self._amounts, **least)
 
     @property
     def varies(self) -> bool:
+        """Return True if the request depends on the config."""
         return bool(self._expressions)
 
     def request(self, values: Mapping[str, Json]) -> Request:
-        """What the trial with these dotted parameter values asks for."""
+        """Return the request of the trial that has these dotted parameter values."""
         amounts = dict(self._amounts)
         for kind, expression in self._expressions.items():
             with under("resources", kind):
@@ -145,14 +159,15 @@ def _expression(text: str, names: tuple[str, ...]) -> Expression:
     return expression
 
 
-def _bounds(given: Sequence[Json]) -> tuple[int, int]:
-    bounds = [int(_amount("replicas", bound)) for bound in given]
+def _bounds(pair: Sequence[Json]) -> tuple[int, int]:
+    bounds = [int(_amount("replicas", bound)) for bound in pair]
     if len(bounds) != 2 or bounds[0] > bounds[1]:
-        raise InputError(f"{given!r} is no range. Give [least, most], as in [1, 8].")
+        raise InputError(f"{pair!r} is not a range. Give [least, most], as in [1, 8].")
     return bounds[0], bounds[1]
 
 
 def _amount(kind: str, value: Json) -> float:
+    """Check the amount of one kind of resource, and return it as a number."""
     if kind == "memory":
         size = parse_size(value)
         if size < 1_000_000:

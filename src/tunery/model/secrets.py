@@ -1,4 +1,7 @@
-"""Finds secrets, by their names or by their form, and hides them in text."""
+"""Finds secrets, by their names or by their form, and hides them in text.
+
+It keeps them out of logs, the record and messages, in the controller and in workers.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -61,11 +64,12 @@ _CLUES = (
 
 
 def is_secret(name: str) -> bool:
+    """Return True if the name of a variable or a flag suggests that its value is a secret."""
     return _SECRET_NAME.search(name) is not None
 
 
 def secrets_in(variables: Mapping[str, str], words: Sequence[str] = ()) -> set[str]:
-    """The secrets among environment variables, and among the flags in a command's words."""
+    """Return the secrets in environment variables, and in the flags among a command's words."""
     pairs = list(variables.items())
     pairs += [(flag, value) for flag, value in pairwise(words) if flag.startswith("--")]
     pairs += [(name, value) for name, _, value in (word.partition("=") for word in words)]
@@ -76,15 +80,15 @@ def secrets_in(variables: Mapping[str, str], words: Sequence[str] = ()) -> set[s
 
 
 def shown_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """With the values of secrets hidden, short ones too."""
+    """Return the variables with the values of secrets hidden, even short ones."""
     hide = Redactor(secrets_in(variables)).text
     return {name: MASK if is_secret(name) else hide(value) for name, value in variables.items()}
 
 
 def secrets_in_settings(text: str, is_private: bool = False) -> set[str]:
-    """Returns the secrets in the text of a .env, YAML, JSON, TOML or INI file.
+    """Return the secrets in the text of a .env, YAML, JSON, TOML or INI file.
 
-    In a private file, a value that looks random is one, whatever its name.
+    In a private file, any value that looks random counts as a secret, whatever its name.
     """
     if not (
         is_private or _has_clue(text) or re.search("(?i)credential|connection|_pwd|_pat", text)
@@ -107,22 +111,24 @@ def _is_secret_setting(name: str) -> bool:
 
 
 class Redactor:
-    """Hides the secrets that it is given, and any that shows itself by its form."""
+    """Hides the secrets that it is given, and any others that it recognizes by their form."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._encoded = [secret.encode(errors="replace") for secret in self._secrets]
 
     def known(self, text: str) -> str:
-        """Hides only the given secrets. Stored hashes are made of what this returns."""
+        """Hide only the given secrets. Stored hashes depend on what this returns."""
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return text
 
     def text(self, text: str) -> str:
+        """Hide the given secrets, and any that are recognized by their form."""
         return text and _hidden_by_form(self.known(text))
 
     def value(self, value: Json) -> Json:
+        """Return a copy of a JSON value with its secrets hidden."""
         if isinstance(value, dict):
             return {key: self._member(key, item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -130,7 +136,7 @@ class Redactor:
         return self.text(value) if isinstance(value, str) else value
 
     def metrics(self, metrics: Metrics) -> Metrics:
-        """Hides secrets in a report, and costs next to nothing if that has only numbers."""
+        """Hide the secrets in a report. This is very fast if the report has only numbers."""
         if _NUMBERS.issuperset(map(type, metrics.values())):
             return metrics
         return {name: self._member(name, value) for name, value in metrics.items()}
@@ -140,7 +146,11 @@ class Redactor:
         return MASK if is_named else self.value(value)
 
     def stream(self, data: bytes, is_last: bool = False) -> tuple[bytes, bytes]:
-        """Returns what is safe to write, and an end that may turn out to begin a secret."""
+        """Hide the secrets in a chunk of output.
+
+        Return the bytes that are safe to write, and a tail that may be the start of a secret. Pass
+        that tail again in front of the next chunk.
+        """
         for secret in self._encoded:
             data = data.replace(secret, MASK.encode())
         cut = len(data)
@@ -151,7 +161,7 @@ class Redactor:
 
 
 def has_credential(name: str, value: str) -> bool:
-    """Tells whether a named value is, or holds, what can hardly be anything but a secret."""
+    """Return True if a named value almost certainly is a secret, or contains one."""
     is_named = _is_credential(name, value, is_quoted=False) and (
         is_secret(name) or _CREDENTIAL.search(name)
     )
@@ -170,6 +180,7 @@ def _hidden_by_form(text: str) -> str:
 
 
 def _has_clue(text: str) -> bool:
+    """Return False if the text surely has no secret of a known form. This is a quick check."""
     return any(map(text.lower().__contains__, _CLUES))
 
 
@@ -181,7 +192,7 @@ def _spans_of_secrets(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _spans_of_tokens(text: str) -> Iterator[tuple[int, int]]:
-    """Finds the logins in URLs, and the tokens that well-known services issue."""
+    """Yield the spans of logins in URLs, and of tokens that well-known services issue."""
     for found in _LOGIN_IN_URL.finditer(text):
         scheme, user, password = found.groups()
         if password and password[0] not in "$<{[*":
@@ -195,20 +206,23 @@ def _spans_of_tokens(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _is_mixed(token: str) -> bool:
-    """Tells an issued token from a name such as hf_hub_download_file or sk-learn-baseline-2."""
+    """Return True for a random token, and False for a name such as hf_hub_download_file."""
     has_both_cases = token[4:] not in (token[4:].lower(), token[4:].upper())
     return bool(_RANDOM.search(token) or (has_both_cases and re.search(r"[^\W_]{16}", token)))
 
 
 def _assignments(text: str) -> Iterator[re.Match[str]]:
-    """Finds `name=value`, `name: value` and `--name value`."""
+    """Yield a match for each `name=value`, `name: value` and `--name value`."""
     for found in _SETTING.finditer(text):
         if found["name"].startswith("--") or "=" in found[0] or ":" in found[0]:
             yield found
 
 
 def _is_credential(name: str, value: str, is_quoted: bool) -> bool:
-    """Judges a value by its name. Without quotes or a digit, it may be code in a traceback."""
+    """Return True if the name and the value together suggest a secret.
+
+    A value without quotes or a digit doesn't count, since it may be code in a traceback.
+    """
     if len(value) < _SHORTEST or _NO_SECRET.match(value):
         return False
     if _CREDENTIAL.search(name):
@@ -217,7 +231,7 @@ def _is_credential(name: str, value: str, is_quoted: bool) -> bool:
 
 
 def _undecided_start(data: bytes) -> int:
-    """Returns where the last, unfinished line starts to need what follows before it is judged."""
+    """Return the offset from which an unfinished last line can't be checked without more data."""
     start = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
     if start == len(data):
         return start
@@ -229,6 +243,7 @@ def _undecided_start(data: bytes) -> int:
 
 
 def _partial_start(data: bytes, secret: bytes) -> int:
+    """Return the offset of a tail of `data` that begins `secret`, or the length of `data`."""
     start = max(0, len(data) - len(secret) + 1)
     while (start := data.find(secret[0], start)) != -1:
         if secret.startswith(data[start:]):

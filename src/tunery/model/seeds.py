@@ -1,11 +1,14 @@
-"""Randomness as a function of the sweep's seed, a purpose and a counter, so that it repeats."""
+"""Derives random numbers from the sweep's seed, a purpose and a counter.
+
+No generator's state has to be stored, so a resumed or repeated sweep gets the same numbers.
+"""
 
 import struct
 from hashlib import shake_128
 
 
 def derive_seed(seed: int, purpose: str, counter: int) -> int:
-    """A seed of 31 bits, which every library accepts."""
+    """Return a seed of 31 bits, which every library accepts."""
     return int.from_bytes(_digest(seed, purpose, counter, 4)) >> 1
 
 
@@ -15,6 +18,7 @@ def seed_of_child(seed: int, trial: int, step: float) -> int:
 
 
 def uniform_point(seed: int, purpose: str, counter: int, dimensions: int) -> list[float]:
+    """Return a random point whose coordinates are all in [0, 1)."""
     words = struct.unpack(f"<{dimensions}Q", _digest(seed, purpose, counter, 8 * dimensions))
     return [(word >> 11) / 2**53 for word in words]
 

@@ -1,4 +1,8 @@
-"""A sweep's settings with every default resolved, as the record keeps them."""
+"""A sweep's settings with every default resolved, as the record keeps them.
+
+The plan builds a `Spec` from the user's `Options`, and each `Opened` fact holds one. So the fields
+here are part of the stored format. `Spec` is at the end, after the types of its fields.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,19 +17,23 @@ from tunery.model.values import Config, Json, Step
 ScoreMode = Literal["last", "best", "worst", "mean"]
 
 POPULATIONS = {"pbt": 8, "pb2": 8, "replay": 1}
+"""The schedulers that train a population, each with its default size."""
 
 
 class Objective(Struct, frozen=True):
+    """A metric to minimize or maximize."""
+
     metric: str
     goal: Literal["minimize", "maximize"]
 
     def loss(self, score: float | None) -> float:
-        """Orders scores: lower is better, and no score is worst."""
+        """Convert a score so that lower is always better. None becomes infinity."""
         if score is None:
             return math.inf
         return score if self.goal == "minimize" else -score
 
     def score(self, loss: float) -> float:
+        """Convert a loss back to a score."""
         return loss if self.goal == "minimize" else -loss
 
     def __str__(self) -> str:
@@ -35,7 +43,7 @@ class Objective(Struct, frozen=True):
 def losses_of(
     objectives: Sequence[Objective], score: float | None, others: Sequence[float | None]
 ) -> tuple[float, ...]:
-    """A loss for each objective. Without a score on every one, all are infinite."""
+    """Return the loss on each objective. If any score is missing, all losses are infinite."""
     scores = (score, *others)
     if None in scores or len(scores) < len(objectives):
         return (math.inf,) * len(objectives)
@@ -43,13 +51,13 @@ def losses_of(
 
 
 def aim_of(objectives: Sequence[Objective]) -> str:
-    """Such as "minimize loss and maximize speed"."""
+    """Describe the objectives, as in "minimize loss and maximize speed"."""
     *most, last = map(str, objectives)
     return f"{', '.join(most)} and {last}" if most else last
 
 
 class Algorithm(Struct, frozen=True):
-    """A searcher or a scheduler, with all of its arguments."""
+    """The name and the arguments of a searcher, a scheduler, an executor or a logger."""
 
     name: str
     arguments: dict[str, Json] = {}
@@ -58,17 +66,17 @@ class Algorithm(Struct, frozen=True):
 
     @property
     def is_own(self) -> bool:
-        """The user's object, named by its module and class."""
+        """Return True for the user's own object, whose name is `module:Class`."""
         return ":" in self.name
 
     def __str__(self) -> str:
-        given = ((name, value) for name, value in self.arguments.items() if value is not None)
-        arguments = ", ".join(f"{name}={value}" for name, value in given)
+        pairs = ((name, value) for name, value in self.arguments.items() if value is not None)
+        arguments = ", ".join(f"{name}={value}" for name, value in pairs)
         return f"{self.name} ({arguments})" if arguments else self.name
 
 
 class Recipe(Struct, frozen=True, omit_defaults=True):
-    """How to name the target on a command line. It holds no secret."""
+    """What is needed to run the target again from a command line. It holds no secret."""
 
     function: str | None = None
     command: dict[str, Json] | None = None
@@ -76,49 +84,60 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     withheld: tuple[str, ...] = ()
     """The variables in `env` whose values are left out."""
     uses_tunery: bool = False
-    """The command's script makes in-trial calls, or logs to a library that is captured."""
+    """True if the command's script makes in-trial calls, or logs to a captured library."""
     directory: str | None = None
     """Where trials run, relative to the sweep's folder."""
 
 
 class Target(Struct, frozen=True):
-    """What the trials run. Another `name` is another sweep, and an edit gives another `code`."""
+    """The function or command that the trials run.
+
+    A different `name` means a different sweep. `code` is a hash, which changes with an edit.
+    """
 
     name: str
     code: str
     # Where the target's modules are, relative to the sweep's folder: checkpoints may name them.
     home: str | None = None
-    # The user runs the trials, so they outlive the controller.
+    # True if the user runs the trials, as with `tn.Oracle`. They then outlive the controller.
     is_outside: bool = False
     recipe: Recipe | None = None
     parts: dict[str, str] = {}
     """The hash of each part of the code, by its name in `model.code`. Format 1 has none."""
-    # Absolute, so that a later run can tell which of the code's files have moved along.
+    # This path is absolute, so that a later run can tell which files have moved with the folder.
     directory: str | None = None
     script: str | None = None
-    """The one that started the sweep."""
+    """The script that started the sweep."""
 
 
 class Keep(Struct, frozen=True):
-    """How many checkpoints of ended trials stay, and in how many bytes. None is no limit."""
+    """The most checkpoints of ended trials to keep, and their most bytes. None means no limit."""
 
     best: int | None = 3
     size: int | None = None
     front: bool = False
-    """The Pareto front stays whole, even if it has more than `best` members."""
+    """If true, the whole Pareto front is kept, even if it has more than `best` members."""
 
     def exceeds(self, other: "Keep") -> bool:
-        """Tells whether this may keep a checkpoint that `other` would remove."""
+        """Return True if this may keep a checkpoint that `other` would remove."""
         if self.front and not other.front:
             return (other.best, other.size) != (None, None)
         limits = ((self.best, other.best), (self.size, other.size))
-        return any(their is not None and (own is None or own > their) for own, their in limits)
+        return any(
+            other_limit is not None and (limit is None or limit > other_limit)
+            for limit, other_limit in limits
+        )
 
 
 class Stopping(Struct, frozen=True):
+    """The rules of the `stop` option."""
+
     target: float | None = None
+    """The sweep ends once a trial has this score, or a better one."""
     plateau: int | None = None
+    """The sweep ends after this many trials without an improvement."""
     trial_plateau: int | None = None
+    """A trial ends after this many steps without an improvement."""
 
 
 class Budget(Struct, frozen=True, omit_defaults=True):
@@ -129,10 +148,11 @@ class Budget(Struct, frozen=True, omit_defaults=True):
     gpu_hours: float | None = None
     cost: float | None = None
     per_hour: float | None = None
-    """The price of one running trial or replica. It is no limit itself."""
+    """The hourly price of one running trial or replica. It is not a limit itself."""
 
     @property
     def limits(self) -> dict[str, float]:
+        """Return the limits that are set, by unit."""
         units = ("trainings", "hours", "gpu_hours", "cost")
         return {unit: limit for unit in units if (limit := getattr(self, unit))}
 
@@ -148,22 +168,26 @@ def amount_of(unit: str, amount: float) -> str:
 
 
 class Stored(Struct, frozen=True):
-    """A sweep's place in `storage`. The name stays when its folder gets another."""
+    """A sweep's location in `storage`. The name stays the same if the sweep's folder is renamed."""
 
     url: str
-    """Without credentials."""
+    """The URL of the storage, without credentials."""
     name: str
     owner: int = 0
-    """The identity of the folder that it serves, which that folder's copies lack. 0 is any."""
+    """The identity of the sweep's folder, which a copy of the folder lacks. 0 matches any."""
 
     def belongs_to(self, owner: int) -> bool:
         return self.owner in (0, owner)
 
 
 class Spec(Struct, frozen=True, kw_only=True):
+    """The settings of one run of a sweep. Most fields are the options of the same names."""
+
     target: Target
     space: dict[str, Json]
+    """The space, in the notation of a sweep file."""
     paths: tuple[tuple[str, ...], ...]
+    """The keys that lead to each parameter in a config."""
     constraints: tuple[str, ...] = ()
     initial: tuple[Config, ...] = ()
     objectives: tuple[Objective, ...] = ()
@@ -177,15 +201,15 @@ class Spec(Struct, frozen=True, kw_only=True):
     trial_seed: int | None = None
     trials: int | None = None
     expected: int | None = None
-    """How many trials there will be, where the budget or the space tells."""
+    """The number of trials that there will be, if the budget or the space determines it."""
     repeats: int = 1
     max_steps: int | None = None
-    """Under a `length`, the greatest that the space gave when the sweep began."""
+    """The steps of a full training. With a `length`, its greatest value when the sweep began."""
     length: str | None = None
     """The expression that gives each trial its own `max_steps`."""
     min_steps: int | None = None
     earlier_trust: tuple[tuple[float, float], ...] = ()
-    """From `warm_start`: shares of a training, each with how its values correlated with the end."""
+    """From `warm_start`: shares of a training, each with its correlation to the final scores."""
     budget: Budget | None = None
     timeout: float | None = None
     trial_timeout: float | None = None
@@ -199,15 +223,16 @@ class Spec(Struct, frozen=True, kw_only=True):
 
     @property
     def objective(self) -> Objective | None:
+        """Return the first objective, which gives a trial its score, or None if there is none."""
         return self.objectives[0] if self.objectives else None
 
-    def scaled(self, step: Step, own: int | None) -> Step:
-        """Return the step that is the same share of `max_steps` as `step` is of an `own` length."""
-        if not (own and self.max_steps) or own == self.max_steps:
+    def scaled(self, step: Step, trial_max_steps: int | None) -> Step:
+        """Convert a step of a trial to the step at the same share of the spec's `max_steps`."""
+        if not (trial_max_steps and self.max_steps) or trial_max_steps == self.max_steps:
             return step
-        whole, rest = divmod(step * self.max_steps, own)
-        return step * self.max_steps / own if rest else whole
+        whole, rest = divmod(step * self.max_steps, trial_max_steps)
+        return step * self.max_steps / trial_max_steps if rest else whole
 
     def seed_of(self, trial: int) -> int:
-        given = self.trial_seed
-        return derive_seed(self.seed, "trial", trial) if given is None else given
+        fixed = self.trial_seed
+        return derive_seed(self.seed, "trial", trial) if fixed is None else fixed

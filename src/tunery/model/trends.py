@@ -1,4 +1,4 @@
-"""Summarize how a trial's objective has moved, to tell a sound run from one that went wrong."""
+"""Summarizes how a trial's objective has moved, so that ranking can spot a run that went wrong."""
 
 import math
 
@@ -18,7 +18,7 @@ _SETBACKS = 10
 
 
 class Trend(Struct, array_like=True, gc=False):
-    """Holds losses, so lower is better. Its size doesn't grow with the steps.
+    """A summary of a trial's losses, where lower is better. Its size doesn't grow with the steps.
 
     The latest step's value may still be replaced. So it stays in `last`, and the fields after it
     cover only the finite values of earlier steps.
@@ -58,12 +58,12 @@ class Trend(Struct, array_like=True, gc=False):
 
     @property
     def noise(self) -> float:
-        """Estimate how far chance may move the loss, from the setbacks that were made good."""
+        """Estimate how far chance may move the loss, from the rises that it recovered from."""
         made_good = self.rises - (self.previous - self.least)
         return _SETBACKS * max(made_good, 0.0) / max(self.count, 1)
 
     def has_collapsed(self, loss: float) -> bool:
-        """Tell whether ending at `loss` is far worse than the run's own best."""
+        """Return True if ending at `loss` is far worse than the run's own best."""
         lost = loss - self.least
         if not self.count or lost <= max(self.noise, _LEAST_DROP * abs(self.least)):
             return False
@@ -71,5 +71,5 @@ class Trend(Struct, array_like=True, gc=False):
         return is_multiple or lost > _LOST_SHARE * (self.first - self.least)
 
     def has_stalled(self, loss: float) -> bool:
-        """Tell whether ending at `loss` is no clear gain on the first value."""
+        """Return True if ending at `loss` is not a clear improvement on the first value."""
         return bool(self.count) and self.first - loss <= CLEAR_SHARE * abs(self.first)

@@ -1,4 +1,7 @@
-"""What is known of one trial. The ledger changes it as facts come; all others only read it."""
+"""The state of one trial, with its checkpoints and its learning curve.
+
+`SweepState` updates it as it applies facts. All other code only reads it.
+"""
 
 import math
 from copy import copy
@@ -16,11 +19,11 @@ ENDED: frozenset[Status] = frozenset({"completed", "stopped", "failed"})
 
 
 class Checkpoint(Struct, frozen=True, array_like=True, gc=False):
-    """A published checkpoint, with what its trial goes back to on resuming from it."""
+    """A recorded checkpoint, with the state that its trial goes back to on resuming from it."""
 
     path: str
     config: Config
-    """What it was trained with."""
+    """The config that it was trained with."""
     step: Step
     position: Step
     size: int
@@ -45,7 +48,7 @@ class _Summary(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Curve(Struct, array_like=True, gc=False):
-    """The objective by step, and its `best`, `worst` or `mean` kept up to date.
+    """An objective's values by step, with their `best`, `worst` or `mean` kept up to date.
 
     Adding a step, replacing the latest and rewinding to the latest all take constant time.
     """
@@ -55,12 +58,13 @@ class Curve(Struct, array_like=True, gc=False):
     _values: dict[Step, int | float] = {}
     _top_step: Step = -1
     _inherited: _Summary = _Summary()
-    """Of a parent's steps, which are not in `_values`."""
+    """The summary of a parent's steps, which are not in `_values`."""
     _earlier: _Summary = _Summary()
-    """Of all steps but the last one in `_values`."""
+    """The summary of all steps but the last one in `_values`."""
     _whole: _Summary = _Summary()
 
     def add(self, step: Step, value: float) -> None:
+        """Add the value of a step, or replace it if the step was reported before."""
         if step not in self._values:
             self._earlier, self._top_step = self._whole, max(self._top_step, step)
         elif step != next(reversed(self._values)):
@@ -107,23 +111,25 @@ class Curve(Struct, array_like=True, gc=False):
 
 
 def next_report(position: Step) -> float:
-    """An `until` that lets a trial go on to its next report, and no further."""
+    """Return an `until` that lets a trial go on to its next report, and no further."""
     return math.nextafter(position, math.inf)
 
 
 def as_score(value: float | None) -> float | None:
-    """NaN and infinity are no score."""
+    """Return the value, or None if it is NaN or infinite."""
     return value if value is not None and math.isfinite(value) else None
 
 
 class TrialState(Struct, array_like=True, gc=False):
+    """All that is known about one trial. Schedulers see it through the view."""
+
     id: int
     config: Config
     seed: int
     origin: Origin
     parent: int | None = None
     inherited: Step = 0
-    """The step of the parent's checkpoint."""
+    """The step of the parent's checkpoint that it started from."""
     max_steps: int | None = None
     """The steps of its full training."""
     pass_start: Step = 0
@@ -136,24 +142,29 @@ class TrialState(Struct, array_like=True, gc=False):
 
     step: Step = 0
     position: Step = 0
-    """What the scheduler's clock reads for it."""
+    """Its progress on the scheduler's clock, which is usually its step."""
     metrics: Metrics = {}
+    """The latest value of each metric."""
     score: int | float | None = None
     curve: Curve | None = None
-    """Kept only where the score needs more than the last value."""
+    """The first objective's values. It is kept only if the score needs more than the last."""
     trend: Trend | None = None
     """How the first objective has moved, once it has been reported."""
     others: tuple[int | float | None, ...] = ()
     """Its scores on the objectives after the first."""
     other_curves: tuple[Curve, ...] = ()
     pooled: tuple["TrialState", ...] = ()
-    """Only in a copy that stands for a config under `repeats`: the runs that it is the mean of."""
+    """The runs whose mean this is. It is set only in the copy that `pool_repeats` returns."""
 
     until: Step | None = None
+    """The position at which its grant ends. None lets it run to its end."""
     resumable: bool = False
+    """True if it could write a checkpoint when it last reached its `until`."""
     halt: Halted | None = None
+    """The order that told the running attempt to end, if there is one."""
     allocation: Allocation | None = None
     code: str | None = None
+    """The hash of the code that its latest attempt ran."""
     starts: tuple[Step | None, ...] = ()
     """For each attempt, the step of the checkpoint that it began from, if there was one."""
     launched_at: float = 0.0
@@ -164,11 +175,14 @@ class TrialState(Struct, array_like=True, gc=False):
     """Attempts in a row that were killed from outside before they saved anything."""
 
     released: bool = False
+    """True if it is paused and unlikely to go on, so that `keep` may remove its checkpoint."""
     held: tuple[Checkpoint, ...] = ()
+    """Its checkpoints that have not been discarded."""
     latest: Checkpoint | None = None
     best: Checkpoint | None = None
+    """The checkpoint of its best step, under `score: best`."""
     loaded: Checkpoint | None = None
-    """The one that the running attempt began from."""
+    """The checkpoint that the running attempt began from."""
 
     @property
     def attempts(self) -> int:
@@ -176,7 +190,7 @@ class TrialState(Struct, array_like=True, gc=False):
 
     @property
     def replicas(self) -> int:
-        """0 unless it is running."""
+        """Return the replicas of the running attempt, or 0 if the trial is not running."""
         return self.allocation.replicas if self.allocation else 0
 
     @property
@@ -193,7 +207,7 @@ class TrialState(Struct, array_like=True, gc=False):
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The one that goes with the score."""
+        """Return the checkpoint that goes with the score, or None if there is none."""
         return self.best or self.latest
 
     @property
@@ -206,4 +220,5 @@ class TrialState(Struct, array_like=True, gc=False):
         return self.best.metrics.get(self.curve.objective.metric) if value is None else value
 
     def seconds_at(self, now: float) -> float:
+        """Return the trial's running time at `now`, including the attempt in progress."""
         return self.seconds + (now - self.launched_at if self.status == "running" else 0.0)

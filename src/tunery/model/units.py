@@ -1,4 +1,4 @@
-"""Durations and sizes, as people write and read them."""
+"""Parses durations and sizes in options, and formats them and other numbers for messages."""
 
 import math
 import re
@@ -15,6 +15,7 @@ _AMOUNT = r"(\d+(?:\.\d+)?) ?([a-z]+) ?"
 
 
 def parse_duration(value: object) -> float:
+    """Return the seconds in a number, or in text such as `1h 30m`."""
     seconds = _parse(value, _SECONDS)
     if seconds is None:
         raise InputError(f"{value!r} is not a duration. Give seconds above 0, or 90s, 10m or 2h.")
@@ -22,6 +23,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_size(value: object) -> int:
+    """Return the bytes in a number, or in text such as `8GB`."""
     size = _parse(value, _BYTES)
     if size is None:
         raise InputError(f"{value!r} is not a size. Give bytes above 0, or 500MB or 8GB.")
@@ -29,6 +31,7 @@ def parse_size(value: object) -> int:
 
 
 def _parse(value: object, units: dict[str, float] | dict[str, int]) -> float | None:
+    """Return a positive amount in the base unit, or None if `value` is not one."""
     if isinstance(value, str):
         text = value.strip().lower()
         if re.fullmatch(r"\d+(\.\d+)?", text):
@@ -61,7 +64,7 @@ def format_size(size: float) -> str:
 
 
 def format_number(value: float | None) -> str:
-    """A score or a step, short enough for a sentence."""
+    """Format a score or a step briefly. None becomes "NaN"."""
     if value is None:
         return "NaN"
     if isinstance(value, int) or 1e4 <= abs(value) < 1e9:
@@ -70,5 +73,6 @@ def format_number(value: float | None) -> str:
 
 
 def counted(count: float, noun: str) -> str:
+    """Return a count with its noun, such as "1 trial" or "2,000 trials"."""
     figures = f"{count:,}" if isinstance(count, int) else f"{count:,g}"
     return f"{figures} {noun}" + ("" if count == 1 else "s")

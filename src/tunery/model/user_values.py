@@ -1,4 +1,7 @@
-"""Checks the values and functions that users give in Python, and makes plain data of them."""
+"""Checks the values and functions that users give in Python, and converts values to JSON.
+
+Spaces, options and the engine use it for everything that goes into the record.
+"""
 
 import inspect
 import math
@@ -12,27 +15,23 @@ from tunery.model.values import Json
 
 MAX_DEPTH = 32
 _SHORT = reprlib.Repr()
-
-
 _SHORT.maxstring = _SHORT.maxother = 80
-
-
 _SHORT.maxlist = 12
 
 
 def short_repr(value: object) -> str:
-    """A `repr` that is short enough for a message."""
+    """Return a `repr` that is short enough for a message."""
     return _SHORT.repr(value)
 
 
 def native(value: object) -> object:
-    """Python's own number or list for one of numpy, torch and their kin. Else `value` itself."""
+    """Convert a scalar or an array of numpy, torch or the like to Python's. Leave other values."""
     to_list = getattr(value, "tolist", None)
     return to_list() if callable(to_list) and not isinstance(value, type) else value
 
 
 def number(value: object, what: str) -> int | float:
-    """`value` as a finite number. `what` names it in the error."""
+    """Return `value` as a finite number, or raise `InputError`. `what` names it in the error."""
     value = native(value)
     if isinstance(value, str):
         raise InputError(
@@ -47,7 +46,7 @@ def number(value: object, what: str) -> int | float:
 
 
 def whole_number(value: object, what: str) -> int:
-    """`value` as an int. 1e3 is one too."""
+    """Return `value` as an int, or raise `InputError`. A whole float, such as 1e3, is accepted."""
     amount = number(value, what)
     if amount != int(amount):
         raise InputError(f"{what} must be a whole number, not {amount}.")
@@ -55,7 +54,7 @@ def whole_number(value: object, what: str) -> int:
 
 
 def import_path(value: object) -> str:
-    """The text `module:name` that stands for a class or function."""
+    """Return the text `module:name` for a class or a function. Raise `InputError` for the rest."""
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if not callable(value) or not isinstance(name, str):
         raise InputError(
@@ -69,24 +68,24 @@ def import_path(value: object) -> str:
     return f"{getattr(value, '__module__', None) or type(value).__module__}:{name}"
 
 
-def plain(value: object, stand_in: Callable[[object], Json] = import_path, depth: int = 0) -> Json:
-    """A copy of `value` as JSON, with `stand_in(part)` for each part that JSON has no form for."""
+def plain(value: object, fallback: Callable[[object], Json] = import_path, depth: int = 0) -> Json:
+    """Return a copy of `value` as JSON. A part that JSON can't hold becomes `fallback(part)`."""
     if depth > MAX_DEPTH:
         raise InputError(f"the value is nested more than {MAX_DEPTH} deep. Make it flatter.")
     if value is None:
         return None  # Most of a decision's fields are.
     value = native(value)
     if isinstance(value, list | tuple | range):
-        return [plain(item, stand_in, depth + 1) for item in value]
+        return [plain(item, fallback, depth + 1) for item in value]
     if isinstance(value, Mapping):
-        return {_key(key): plain(item, stand_in, depth + 1) for key, item in value.items()}
+        return {_key(key): plain(item, fallback, depth + 1) for key, item in value.items()}
     if isinstance(value, set | frozenset):
         raise InputError(f"the set {short_repr(value)} has no order to be recorded in. Use a list.")
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, int | float | str):
         return _scalar(value)
-    return stand_in(value)
+    return fallback(value)
 
 
 def _scalar(value: float | str) -> Json:
@@ -119,13 +118,13 @@ def _key(key: object) -> str:
 
 
 class Objects:
-    """The classes and functions of a space, by the text that stands for each."""
+    """The classes and functions in a space, by the `module:name` that is recorded for each."""
 
     def __init__(self) -> None:
         self.by_path: dict[str, object] = {}
 
     def record(self, value: object) -> Json:
-        """`value` as JSON. Remembers the classes and functions in it."""
+        """Return `value` as JSON, and remember the classes and functions in it."""
         return plain(value, self._remember)
 
     def _remember(self, value: object) -> str:
@@ -139,7 +138,7 @@ class Objects:
 
 
 def accepts(function: object, *arguments: object) -> bool:
-    """Whether it can be called with these, as far as its signature tells."""
+    """Return True if the signature of `function` allows a call with these arguments."""
     if not callable(function):
         return False
     try:

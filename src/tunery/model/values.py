@@ -1,18 +1,18 @@
-"""The plain values that configs and metrics are made of, and operations on a config."""
+"""The types of configs, metrics and steps, and the basic operations on a config."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 Json = Any
 Config = dict[str, Json]
-"""Nested as the space is. A class or function stands in it as the text `module:name`."""
+"""A trial's values, nested like the space. A class or function is the text `module:name`."""
 
 Metrics = dict[str, Json]
 Step = int | float
 
 
 def flatten(config: Config, paths: Iterable[Sequence[str]]) -> dict[str, Json]:
-    """The active parameters by dotted name. A mapping that is one joint choice stays whole."""
+    """Return the active parameters by dotted name. A mapping that is one choice stays whole."""
     flat = {}
     for path in paths:
         value: Json = config
@@ -50,7 +50,7 @@ def numeric_key(config: Json) -> Hashable:
 def merge_repeats(
     values: Sequence[Json], odds: Sequence[float] | None = None
 ) -> tuple[list[Json], list[float]]:
-    """Each value once, as it is first spelt, and its weight: the odds of all its places."""
+    """Return the distinct values in their first form, and the summed odds of each."""
     firsts: dict[Hashable, Json] = {}
     weights: dict[Hashable, float] = {}
     for value, share in zip(values, odds or [1] * len(values), strict=True):
@@ -60,12 +60,12 @@ def merge_repeats(
 
 
 def revive(config: Config, objects: Mapping[str, object]) -> Config:
-    """A deep copy in which the classes and functions stand where their names were recorded."""
+    """Return a deep copy of the config, with classes and functions in place of their names."""
     return {name: _revive(value, objects) for name, value in config.items()}
 
 
 def copied(value: Json) -> Json:
-    """A deep copy of a plain value."""
+    """Return a deep copy of a JSON value."""
     return _revive(value, {})
 
 

@@ -1,4 +1,7 @@
-"""A sweep as its mirror in `storage` tells it, through a copy of its folder."""
+"""Reading a launched sweep from the mirror of its record in `storage`.
+
+`tn.load` uses this for a URL, and so does every job of a launch but the first.
+"""
 
 import math
 import time
@@ -18,24 +21,29 @@ from tunery.storage.temporary import TemporaryFolder
 
 
 class MirrorSource(FolderSource):
+    """A `FolderSource` over a temporary local copy of a mirror, which it keeps up to date.
+
+    Logs and checkpoints are downloaded only when they are asked for.
+    """
+
     def __init__(
         self,
-        home: Storage,
+        mirror: Storage,
         objects: Mapping[str, object] | None = None,
         observe: Observer | None = None,
     ) -> None:
-        with _readable(home):
-            self._mirror = home = _followed(home)
+        with _explaining_read_errors(mirror):
+            self._mirror = mirror = _follow_pointer(mirror)
         scratch = TemporaryFolder()
         weakref.finalize(self, scratch.close)
         folder = scratch.path / "sweep"
-        self._reader = MirrorReader(home, folder)
-        self._interval = 0.0 if home.is_folder else 1.0
+        self._reader = MirrorReader(mirror, folder)
+        self._interval = 0.0 if mirror.is_folder else 1.0
         self._pulled_at = -math.inf
         self._was_claimed = False
         if not self._pull():
             raise FolderError(
-                f"there is no sweep at {home.shown}. Give the launch's `sweep_url`. If its first "
+                f"there is no sweep at {mirror.shown}. Give the launch's `sweep_url`. If its first "
                 "job has yet to start, `tunery jobs` says why."
             )
         super().__init__(folder, observe)
@@ -55,18 +63,21 @@ class MirrorSource(FolderSource):
             self._catch_up()
 
     def address_of(self, path: str) -> str:
-        return f"{self._depot.shown}/{path}"
+        return f"{self._trial_storage.shown}/{path}"
 
     def fetch(self, path: str) -> None:
-        with _readable(self._mirror):
+        with _explaining_read_errors(self._mirror):
             if is_checkpoint(path) and not (self.folder / path).exists():
-                self._depot.download(path, self.folder / path)
+                self._trial_storage.download(path, self.folder / path)
             elif path.endswith(".txt"):
-                fetch_log(self._depot, self.folder, path)
+                fetch_log(self._trial_storage, self.folder, path)
 
     @property
-    def _depot(self) -> Storage:
-        return _above_earlier(self._mirror).below(layout.storage_prefix_of(self._sweep_state.sweep))
+    def _trial_storage(self) -> Storage:
+        """The storage location of the sweep's checkpoints and logs."""
+        return _original_location(self._mirror).below(
+            layout.storage_prefix_of(self._sweep_state.sweep)
+        )
 
     def _catch_up(self) -> None:
         rewinds = self._reader.rewinds
@@ -78,34 +89,43 @@ class MirrorSource(FolderSource):
         self.is_live = self._was_claimed and not self._sweep_state.closed
 
     def _changed_at(self) -> int | None:
-        """Only a look can tell, and one that has ended is not looked at again."""
+        """Return a new value on each call, since only a download shows if a mirror has changed.
+
+        Return None once the sweep has ended, so that it is not downloaded again.
+        """
         return None if has_ended(self._sweep_state) else time.monotonic_ns()
 
     def _pull(self) -> bool:
-        with _readable(self._mirror):
-            # In this order, so that a sweep which ends in between is not taken to have crashed.
+        """Download the new commits. Return False if the mirror has no record yet."""
+        with _explaining_read_errors(self._mirror):
+            # Check the claim first. Otherwise a sweep that ends in between would seem crashed.
             self._was_claimed = is_claimed(self._mirror)
             has_record = self._reader.pull()
         self._pulled_at = time.monotonic()
         return has_record
 
 
-def _followed(home: Storage) -> Storage:
-    """A launch may have been given a name before its script chose one."""
-    if not home.names(layout.SEGMENTS):
+def _follow_pointer(mirror: Storage) -> Storage:
+    """Return the location that `mirror` points to, or `mirror` itself if it is no pointer.
+
+    A launch may have announced a URL before its script chose the sweep's name.
+    """
+    if not mirror.names(layout.SEGMENTS):
         with suppress(FileNotFoundError):
-            return home.above().below(home.read(layout.POINTER).decode(errors="replace"))
-    return home
+            return mirror.above().below(mirror.read(layout.POINTER).decode(errors="replace"))
+    return mirror
 
 
-def _above_earlier(home: Storage) -> Storage:
-    *_, parent, name = home.shown.split("/")
-    return home.above().above() if parent == layout.EARLIER and name.isdigit() else home
+def _original_location(mirror: Storage) -> Storage:
+    """Return where a sweep was before it was set aside, since its checkpoints stay there."""
+    *_, parent, name = mirror.shown.split("/")
+    return mirror.above().above() if parent == layout.EARLIER and name.isdigit() else mirror
 
 
 @contextmanager
-def _readable(home: Storage) -> Iterator[None]:
+def _explaining_read_errors(mirror: Storage) -> Iterator[None]:
+    """Turn an `OSError` into a `FolderError` that names the mirror."""
     try:
         yield
     except OSError as error:
-        raise FolderError(f"can't read the sweep at {home.shown}: {error}.") from None
+        raise FolderError(f"can't read the sweep at {mirror.shown}: {error}.") from None

@@ -1,4 +1,7 @@
-"""How a sweep stands: its status as JSON, and whether it counts as a failure."""
+"""A sweep's status as JSON, and the error to raise for a sweep that failed.
+
+The command line and the REST API share the JSON. Every way to run a sweep shares the error.
+"""
 
 from typing import get_args
 
@@ -16,37 +19,40 @@ from tunery.results.trial import SweepSource, trial_as_json, trial_from_state
 
 
 def status_as_json(sweep_state: SweepState, source: SweepSource) -> dict[str, Json]:
+    """Return the sweep's status, as `tunery status --json` prints it."""
     trials, spec = sweep_state.trials, sweep_state.spec
     counts, best = counts_of(sweep_state, source.is_live), best_trial(trials, spec)
-    is_several = len(spec.objectives) > 1
+    has_several = len(spec.objectives) > 1
     return {
         "live": source.is_live,
         "reason": reason_of(sweep_state, source.is_live),
         "counts": {name: counts[name] for name in get_args(Status)},
         "budget": budget_as_json(sweep_state, source.now),
         "best": best and trial_as_json(trial_from_state(best, sweep_state, source)),
-        **({"pareto": [trial.id for trial in pareto_trials(trials, spec)]} if is_several else {}),
+        **({"pareto": [trial.id for trial in pareto_trials(trials, spec)]} if has_several else {}),
         "failures": [cause._asdict() for cause in group_failures(trials)],
         **workers_as_json(sweep_state, source.is_live),
     }
 
 
 def workers_as_json(sweep_state: SweepState, is_live: bool) -> dict[str, Json]:
+    """Return the workers and the waiting trials. Both lists are empty unless the sweep is live."""
     return {
-        "workers": [each._asdict() for each in workers_of(sweep_state) if is_live],
+        "workers": [worker._asdict() for worker in workers_of(sweep_state) if is_live],
         "waiting": [{"id": id, "reason": why} for id, why in waits_of(sweep_state) if is_live],
     }
 
 
 def raise_if_failed(source: SweepSource) -> None:
+    """Raise `SweepError` if the sweep was refused, gave up, or had failures and no success."""
     with source.reading() as sweep_state:
         if (closed := sweep_state.closed) and closed.ending == "refused":
             raise SweepError(f"{closed.reason}\n\n{closed.error}".rstrip())
-        found = group_failures(sweep_state.trials)
+        causes = group_failures(sweep_state.trials)
         is_aborted = sweep_state.closed is not None and sweep_state.closed.ending == "aborted"
-        if not found or (has_succeeded(sweep_state) and not is_aborted):
+        if not causes or (has_succeeded(sweep_state) and not is_aborted):
             return
-        first = sweep_state.trial(min(cause.trials[0] for cause in found))
+        first = sweep_state.trial(min(cause.trials[0] for cause in causes))
         failed = counted(sweep_state.counts["failed"], "trial")
     lines = [f"no trial succeeded: {failed} failed. The first was trial {first.id}: {first.reason}"]
     if first.error.strip():

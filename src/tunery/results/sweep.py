@@ -1,4 +1,7 @@
-"""A sweep, as users see it."""
+"""`tn.Sweep`: the results of a sweep, and the methods that steer it.
+
+A `Sweep` reads from a `SweepSource`, and passes waiting and steering on to a `SweepControl`.
+"""
 
 from collections.abc import Generator, Mapping
 from pathlib import Path
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class SweepControl(Protocol):
-    """Waits for a sweep and steers it, on behalf of a `Sweep`."""
+    """The object that waits for a sweep and steers it, on behalf of a `Sweep`."""
 
     def wait(self) -> None:
         """Block until the sweep has ended. Raise if it failed or was interrupted."""
@@ -36,6 +39,206 @@ class SweepControl(Protocol):
 
     def update(self, trials: int | None, workers: int | None) -> None:
         """Change the number of trials or workers. None leaves one as it is."""
+
+
+class Sweep:
+    """A sweep's trials and results, and the means to steer it while it runs.
+
+    You get one from `tn.run`, `tn.start`, `tn.load`, `tn.simulate` or `Oracle.sweep`. Don't create
+    one yourself. While the sweep runs, every read returns its latest results.
+
+    Only a sweep from `tn.start` can be steered with `add_trial`, `stop_trial`, `update` and `stop`.
+    You can also `wait` for that sweep, or `await` it.
+
+    Example:
+        ```python
+        import tunery as tn
+
+        space = {"x": tn.Float(-10, 10), "y": tn.Float(-1, 1)}
+        sweep = tn.run(lambda c: c["x"] ** 2 + c["y"] ** 2, space, minimize="loss", trials=20)
+        print(sweep.best.config, sweep.best.score)
+        print(sweep.importance())
+        for trial in sweep.trials:
+            print(trial.id, trial.status, trial.score)
+        ```
+    """
+
+    def __init__(
+        self, source: SweepSource, control: SweepControl | None = None, is_chief: bool = True
+    ) -> None:
+        self._is_chief = is_chief
+        self._source = source
+        self._control = control or ReadOnlyControl(source)
+        self._trials: list[Trial] = []
+        self._trials_version: tuple[int, bool] | None = None
+
+    @property
+    def path(self) -> Path | None:
+        """The sweep's folder, or None for a simulation that was given no `path`."""
+        return self._source.folder
+
+    @property
+    def is_chief(self) -> bool:
+        """True if this process runs the sweep. Among the jobs of a launch, only the first does."""
+        return self._is_chief
+
+    @property
+    def trials(self) -> list[Trial]:
+        """All the trials, in order of id. Ids begin at 1, so trial 1 is `trials[0]`."""
+        with self._source.reading() as sweep_state:
+            if (version := (sweep_state.size, self._source.is_live)) != self._trials_version:
+                with gc_paused():
+                    self._trials = [
+                        trial_from_state(trial, sweep_state, self._source)
+                        for trial in sweep_state.trials
+                    ]
+                self._trials_version = version
+            return list(self._trials)
+
+    @property
+    def best(self) -> Trial | None:
+        """The completed trial with the best score, or None if no trial has a score.
+
+        There are some special cases:
+
+        - If no trial has completed, it is the best of those that went furthest.
+        - If that trial's training collapsed or stalled, a better unfinished trial may replace it.
+        - Under `score="best"`, unfinished trials compete too.
+        - Under `repeats`, it is the best config's first full run. Its `score` and `scores` are the
+          means over that config's runs.
+        """
+        with self._source.reading() as sweep_state:
+            best = best_trial(sweep_state.trials, sweep_state.spec)
+            return trial_from_state(best, sweep_state, self._source) if best else None
+
+    @property
+    def pareto(self) -> list[Trial]:
+        """The Pareto front: the trials that no other trial beats on every objective.
+
+        They are in order of the first objective. They are chosen among the same trials as `best`,
+        and under `repeats` in the same way.
+        """
+        with self._source.reading() as sweep_state:
+            front = pareto_trials(sweep_state.trials, sweep_state.spec)
+            return [trial_from_state(trial, sweep_state, self._source) for trial in front]
+
+    @property
+    def reason(self) -> str | None:
+        """The reason why the sweep ended, or None while it runs."""
+        with self._source.reading() as sweep_state:
+            return reason_of(sweep_state, self._source.is_live)
+
+    def importance(self) -> dict[str, float]:
+        """Estimate how much each parameter affects the score.
+
+        Returns:
+            Each parameter's share by dotted name, largest first. The shares sum to 1, and are rough
+            with fewer than about 50 trials. The dict is empty if fewer than four trials have a
+            score, or if all scores are equal.
+        """
+        from tunery.analysis.importance import importance_of
+
+        with self._source.reading() as sweep_state:
+            return importance_of(sweep_state.trials, sweep_state.spec)
+
+    def schedule(self) -> list[dict[str, Any]]:
+        """Return the configs that led to the best trial under population based training.
+
+        Returns:
+            A list of `{"step", "config"}` dicts. Each config applies after its step. The `replay`
+            scheduler trains a new trial on such a schedule.
+        """
+        with self._source.reading() as sweep_state:
+            best = best_trial(sweep_state.trials, sweep_state.spec)
+            entries = schedule_of(best, sweep_state.trials) if best else []
+            entries = sweep_state.spec.scheduler.arguments.get("schedule", entries)
+        return [revive(entry, self._source.objects) for entry in entries]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return the trials as a pandas table, with one row for each.
+
+        The columns are `id`, `status`, `score`, `step`, `reason`, `parent` and `attempts`. There is
+        also one for each parameter and each metric, such as `config.lr` and `metrics.loss`.
+
+        Raises:
+            TuneryError: pandas is not installed.
+        """
+        return data_frame(table_of(self.trials, self._source))
+
+    def wait(self) -> "Sweep":
+        """Show progress until the sweep ends, and then return this sweep.
+
+        Raises:
+            TuneryError: Every trial failed, or the sweep could not continue. It is also raised for
+                a sweep from `tn.load` that is still running.
+            KeyboardInterrupt: You pressed Ctrl-C. The running trials have saved.
+        """
+        self._control.wait()
+        return self
+
+    def stop(self) -> None:
+        """End the sweep, and return once its running trials have saved.
+
+        To resume the sweep, run it again with the same `path`.
+        """
+        self._control.stop()
+
+    def add_trial(self, config: Mapping[str, Any]) -> Trial:
+        """Queue a config to run next, even if it has run before.
+
+        Args:
+            config: Parameter values by name. Tunery draws the ones that you leave out.
+
+        Returns:
+            The new trial.
+
+        Raises:
+            TuneryError: The config does not fit the space, or the sweep has ended or is read-only.
+        """
+        trial_id = self._control.add_trial(config)
+        with self._source.reading() as sweep_state:
+            return trial_from_state(sweep_state.trial(trial_id), sweep_state, self._source)
+
+    def stop_trial(self, id: int) -> None:
+        """Ask a trial to stop. It ends as `stopped`, at its next report or within a few seconds.
+
+        Args:
+            id: The trial's id.
+
+        Raises:
+            TuneryError: There is no such trial, or the sweep has ended or is read-only.
+        """
+        self._control.stop_trial(id)
+
+    def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
+        """Change the number of trials or workers while the sweep runs.
+
+        Args:
+            trials: The new number of trials in the whole sweep. It can only be raised.
+            workers: The new number of trials that run at once.
+
+        Raises:
+            TuneryError: A value is not allowed, or the sweep has ended or is read-only.
+        """
+        self._control.update(trials, workers)
+
+    def __await__(self) -> Generator[Any, None, "Sweep"]:
+        yield from self._control.wait_async().__await__()
+        return self
+
+    def __repr__(self) -> str:
+        with self._source.reading() as sweep_state:
+            best = best_trial(sweep_state.trials, sweep_state.spec)
+            score = f", best score {best.score:.6g} in trial {best.id}" if best else ""
+            return f"<Sweep at {self.path}: {len(sweep_state.trials)} trials{score}>"
+
+    def _repr_html_(self) -> str:
+        from tunery.display.notebook import sweep_html
+        from tunery.display.text import short_path
+
+        with self._source.reading() as sweep_state:
+            location = short_path(self.path) if self.path else None
+            return sweep_html(sweep_state, location, self._source.is_live)
 
 
 class ReadOnlyControl:
@@ -83,134 +286,3 @@ class ReadOnlyControl:
             "this sweep is read-only. Only the one that tn.start returns can be steered or "
             "waited for."
         )
-
-
-class Sweep:
-    """What `tn.run`, `tn.start` and `tn.load` return. While the sweep runs, it stays current."""
-
-    def __init__(
-        self, source: SweepSource, control: SweepControl | None = None, is_chief: bool = True
-    ) -> None:
-        self._is_chief = is_chief
-        self._source = source
-        self._control = control or ReadOnlyControl(source)
-        self._trials: list[Trial] = []
-        self._trials_version: tuple[int, bool] | None = None
-
-    @property
-    def path(self) -> Path | None:
-        """The sweep's folder. Only a simulation may have none."""
-        return self._source.folder
-
-    @property
-    def is_chief(self) -> bool:
-        """Whether this process is the one that runs it. Of a launch's jobs, only the first is."""
-        return self._is_chief
-
-    @property
-    def trials(self) -> list[Trial]:
-        """In order of id. Ids begin at 1, so trial 1 is `trials[0]`."""
-        with self._source.reading() as sweep_state:
-            if (version := (sweep_state.size, self._source.is_live)) != self._trials_version:
-                with gc_paused():
-                    self._trials = [
-                        trial_from_state(each, sweep_state, self._source)
-                        for each in sweep_state.trials
-                    ]
-                self._trials_version = version
-            return list(self._trials)
-
-    @property
-    def best(self) -> Trial | None:
-        """The best completed trial, or else the best of those that went furthest.
-
-        One that has collapsed gives way to a better one, even if that is unfinished.
-
-        Under `score="best"` unfinished trials compete too. None if no trial has a score. Under
-        `repeats` it is the best config's first full run, with its means as `score` and `scores`.
-        """
-        with self._source.reading() as sweep_state:
-            best = best_trial(sweep_state.trials, sweep_state.spec)
-            return trial_from_state(best, sweep_state, self._source) if best else None
-
-    @property
-    def pareto(self) -> list[Trial]:
-        """The trials that no other beats on every objective, in order of the first objective.
-
-        They are chosen among the same trials as `best`, and under `repeats` in the same way.
-        """
-        with self._source.reading() as sweep_state:
-            front = pareto_trials(sweep_state.trials, sweep_state.spec)
-            return [trial_from_state(trial, sweep_state, self._source) for trial in front]
-
-    @property
-    def reason(self) -> str | None:
-        """Why the sweep ended, or None while it runs."""
-        with self._source.reading() as sweep_state:
-            return reason_of(sweep_state, self._source.is_live)
-
-    def importance(self) -> dict[str, float]:
-        """Each parameter's share in the differences between scores, largest first.
-
-        The shares sum to 1. It is empty if too few trials have a score.
-        """
-        from tunery.analysis.importance import importance_of
-
-        with self._source.reading() as sweep_state:
-            return importance_of(sweep_state.trials, sweep_state.spec)
-
-    def schedule(self) -> list[dict[str, Any]]:
-        """The configs that led to the best trial under PBT, as `{"step", "config"}` entries.
-
-        Each holds after its step. The `replay` scheduler trains a fresh trial on them.
-        """
-        with self._source.reading() as sweep_state:
-            best = best_trial(sweep_state.trials, sweep_state.spec)
-            entries = schedule_of(best, sweep_state.trials) if best else []
-            entries = sweep_state.spec.scheduler.arguments.get("schedule", entries)
-        return [revive(entry, self._source.objects) for entry in entries]
-
-    def to_pandas(self) -> "pandas.DataFrame":
-        """A row for each trial, with columns such as `score`, `config.lr` and `metrics.loss`."""
-        return data_frame(table_of(self.trials, self._source))
-
-    def wait(self) -> "Sweep":
-        """Shows progress until the sweep ends, and raises as `tn.run` would."""
-        self._control.wait()
-        return self
-
-    def stop(self) -> None:
-        """Ends the sweep once its running trials have saved. Running it again goes on."""
-        self._control.stop()
-
-    def add_trial(self, config: Mapping[str, Any]) -> Trial:
-        """Runs this config next, even if it has run before. Parameters left out are drawn."""
-        trial_id = self._control.add_trial(config)
-        with self._source.reading() as sweep_state:
-            return trial_from_state(sweep_state.trial(trial_id), sweep_state, self._source)
-
-    def stop_trial(self, id: int) -> None:
-        """Has a trial end as `stopped`, at its next report or within a few seconds."""
-        self._control.stop_trial(id)
-
-    def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
-        """Raises the budget, or changes how many trials run at once."""
-        self._control.update(trials, workers)
-
-    def __await__(self) -> Generator[Any, None, "Sweep"]:
-        yield from self._control.wait_async().__await__()
-        return self
-
-    def __repr__(self) -> str:
-        with self._source.reading() as sweep_state:
-            best = best_trial(sweep_state.trials, sweep_state.spec)
-            score = f", best score {best.score:.6g} in trial {best.id}" if best else ""
-            return f"<Sweep at {self.path}: {len(sweep_state.trials)} trials{score}>"
-
-    def _repr_html_(self) -> str:
-        from tunery.display.notebook import sweep_html
-        from tunery.display.text import short_path
-
-        with self._source.reading() as sweep_state:
-            place = short_path(self.path) if self.path else None
-            return sweep_html(sweep_state, place, self._source.is_live)

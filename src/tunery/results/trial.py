@@ -1,4 +1,7 @@
-"""One trial as users see it, and trials as JSON or as a table."""
+"""`tn.Trial`, and the conversion of trials to JSON and to tables.
+
+It also defines `SweepSource`, from which a `Trial` or a `Sweep` reads its data.
+"""
 
 import os
 import sys
@@ -35,58 +38,95 @@ _JSON_FIELDS = [
     "parent",
     "attempts",
 ]
+_TABLE_FIELDS = ("id", "status", "score", "step", "reason", "parent", "attempts")
 
 Columns = dict[str, list[Any]]
-_FIELDS = ("id", "status", "score", "step", "reason", "parent", "attempts")
+"""A table, as the cells of each column by the column's name."""
 
 
 class SweepSource(Protocol):
-    """Where a sweep's state comes from: its controller, or its folder."""
+    """Where a sweep's state comes from: its controller, its folder, or a mirror of the folder."""
 
     @property
-    def folder(self) -> Path | None: ...
+    def folder(self) -> Path | None:
+        """The sweep's folder on this machine, or None if it has none."""
 
     @property
-    def objects(self) -> Mapping[str, object]: ...
+    def objects(self) -> Mapping[str, object]:
+        """The Python objects in the space, by the names that stand for them in recorded configs."""
 
     @property
-    def is_live(self) -> bool: ...
+    def is_live(self) -> bool:
+        """True while a controller is running the sweep."""
 
     @property
-    def now(self) -> float: ...
+    def now(self) -> float:
+        """The time on the sweep's clock, in seconds."""
 
-    def reading(self) -> AbstractContextManager[SweepState]: ...
+    def reading(self) -> AbstractContextManager[SweepState]:
+        """Give the latest state to a `with` block. The state does not change within the block."""
 
-    def reports(self, trial: int) -> list[Reported]: ...
+    def reports(self, trial: int) -> list[Reported]:
+        """Return all of a trial's recorded reports, which the state does not hold."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A trial as it was when it was read from its `Sweep`."""
+    """One trial of a sweep: its config, its results and its checkpoint.
+
+    You get trials from `Sweep.trials`, `Sweep.best` or `Oracle.ask`. Don't create one yourself. A
+    `Trial` is a snapshot, so read it from the sweep again to see later progress.
+
+    Attributes:
+        id: The trial's number. The first trial is 1.
+        status: One of `pending`, `running`, `paused`, `completed`, `stopped` and `failed`.
+        config: The parameter values by name.
+        metrics: The latest value of each metric.
+        score: The value of the first objective that the trial is judged by, or None if it has none.
+            The sweep's `score` option says which value that is.
+        scores: The score on each objective, by metric name. The first is `score`.
+        step: The step that the trial has reached.
+        reason: Why the trial has its status.
+        parent: Under population based training, the id of the trial whose checkpoint it started
+            from. Otherwise None.
+        attempts: How many times the trial has been started, including retries and resumes.
+        notes: The values that `tn.note` attached.
+        checkpoint_step: The step that the kept checkpoint is from, or None if there is none.
+        max_steps: The steps of the trial's full training, or None if the sweep sets none.
+
+    Example:
+        ```python
+        import tunery as tn
+
+        trial = tn.load("runs/line").best
+        print(trial.config, trial.score)
+        losses = [entry["metrics"]["loss"] for entry in trial.history]
+        state = trial.restore()  # What the trial passed to tn.report as `state`.
+        ```
+    """
 
     id: int
     status: Status
     config: dict[str, Any]
     metrics: dict[str, Any]
-    """The latest value of each."""
     score: float | None
     scores: dict[str, float | None] = field(repr=False)
-    """By objective. The first is `score`."""
     step: int | float
     reason: str = field(repr=False)
     parent: int | None = field(repr=False)
     attempts: int = field(repr=False)
     notes: dict[str, Any] = field(repr=False)
     checkpoint_step: int | float | None = field(repr=False)
-    """The step that the kept checkpoint is from, or None if there is none."""
     max_steps: int | None = field(repr=False)
-    """The steps of its full training, if the sweep sets them."""
     _checkpoint: str | None = field(repr=False)
     _source: SweepSource = field(repr=False, compare=False)
 
     @property
     def checkpoint(self) -> Path | None:
-        """Its folder, if one was kept. `checkpoint_step` says which step it is from."""
+        """The folder of the kept checkpoint, or None.
+
+        `checkpoint_step` says which step it is from.
+        """
         if self._checkpoint is None or self._source.folder is None:
             return None
         if isinstance(self._source, FolderSource):
@@ -95,29 +135,33 @@ class Trial:
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """`{"step", "time", "metrics"}` for each step, with `time` on the sweep's clock."""
+        """A list with one `{"step", "time", "metrics"}` dict for each step.
+
+        `time` is the sweep's running time in seconds.
+        """
         with self._source.reading() as sweep_state:
             state = replace(sweep_state.trial(self.id))
         return history_of(state, self._source.reports(self.id))
 
     def restore(self) -> Any:
-        """The `state` in the trial's checkpoint, or None if it has none.
+        """Load the `state` that the trial saved with `tn.report`.
 
-        This unpickles, which can run code: restore only from a sweep that you trust.
+        This unpickles a file, which can run code. Restore only from a sweep that you trust.
+
+        Returns:
+            The saved state, or None if the trial has no checkpoint or saved no `state`.
 
         Raises:
-            TuneryError: Its checkpoint has been removed.
+            TuneryError: The checkpoint has been removed, or holds an object whose class can't be
+                imported.
         """
         folder = self._source.folder
-        if (found := self.checkpoint) is None or folder is None:
+        if (kept := self.checkpoint) is None or folder is None:
             return None
         with self._source.reading() as sweep_state:
-            home, stored, sweep = (
-                sweep_state.spec.target.home,
-                sweep_state.spec.storage,
-                sweep_state.sweep,
-            )
-        path = found.relative_to(folder)
+            home, stored = sweep_state.spec.target.home, sweep_state.spec.storage
+            sweep = sweep_state.sweep
+        path = kept.relative_to(folder)
         checkpoint = find_sweep(folder, sweep) / path
         with ExitStack() as cleanup:
             if stored and not checkpoint.exists():
@@ -130,8 +174,8 @@ class Trial:
                     "has gone on since, read the trial again. Otherwise put the folder back, or "
                     "train its config anew."
                 )
-            extra = [os.path.normpath(folder / home)] if home else []
-            return self._read_state(checkpoint, extra) if has_state(checkpoint) else None
+            import_paths = [os.path.normpath(folder / home)] if home else []
+            return self._read_state(checkpoint, import_paths) if has_state(checkpoint) else None
 
     def _repr_html_(self) -> str:
         from tunery.display.notebook import trial_html
@@ -144,8 +188,9 @@ class Trial:
         curve = list(curve_of(self.history, metric).items())
         return trial_html(f"Trial {self.id}, {self.status}{reason}", sections, metric, curve)
 
-    def _read_state(self, checkpoint: Path, extra: list[str]) -> Any:
-        sys.path += extra
+    def _read_state(self, checkpoint: Path, import_paths: list[str]) -> Any:
+        """Unpickle the state, with `import_paths` on `sys.path` so that its classes are found."""
+        sys.path += import_paths
         try:
             return read_state(checkpoint)
         except (AttributeError, ImportError) as error:
@@ -154,16 +199,17 @@ class Trial:
                 "Define or import that class first, as the script that ran the sweep did."
             ) from error
         finally:
-            for entry in extra:
+            for entry in import_paths:
                 sys.path.remove(entry)
 
 
 def trial_as_json(trial: Trial) -> dict[str, Any]:
-    """As the CLI and the REST API give it."""
+    """Return the trial in the form that the command line and the REST API show."""
     return {name: getattr(trial, name) for name in _JSON_FIELDS}
 
 
 def read_trial(source: SweepSource, trial_id: int) -> Trial:
+    """Return the trial with this id, or raise `UnknownTrialError`."""
     with source.reading() as sweep_state:
         if not 1 <= trial_id <= len(sweep_state.trials):
             raise UnknownTrialError.among(trial_id, len(sweep_state.trials))
@@ -171,6 +217,7 @@ def read_trial(source: SweepSource, trial_id: int) -> Trial:
 
 
 def trial_from_state(state: TrialState, sweep_state: SweepState, source: SweepSource) -> Trial:
+    """Build a `Trial` snapshot from the engine's state. Call it within `source.reading()`."""
     status, reason = status_of(state, sweep_state, source.is_live)
     return Trial(
         id=state.id,
@@ -194,15 +241,16 @@ def trial_from_state(state: TrialState, sweep_state: SweepState, source: SweepSo
 
 
 def table_of(trials: Sequence[Trial], source: SweepSource) -> Columns:
-    """Every parameter has a column, even one that was never active. None fills the gaps."""
+    """Return the trials as a table, with None in the empty cells.
+
+    Every parameter has a column, even one that was never active.
+    """
     with source.reading() as sweep_state:
-        paths, objectives = (
-            list(sweep_state.paths),
-            [each.metric for each in sweep_state.spec.objectives],
-        )
+        paths = list(sweep_state.paths)
+        objectives = [objective.metric for objective in sweep_state.spec.objectives]
     configs = [flatten(trial.config, paths) for trial in trials]
     metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
-    columns = {name: [getattr(trial, name) for trial in trials] for name in _FIELDS}
+    columns = {name: [getattr(trial, name) for trial in trials] for name in _TABLE_FIELDS}
     # Under `score: best` or `mean`, these are not the latest metrics.
     for name in objectives if len(objectives) > 1 else ():
         columns[f"scores.{name}"] = [trial.scores.get(name) for trial in trials]
@@ -224,7 +272,10 @@ def data_frame(columns: Columns) -> "pandas.DataFrame":
 
 
 def _dtype(name: str, cells: list[Any]) -> str | None:
-    """Left to itself, pandas would turn a parameter's 3 into 3.0 wherever there is a gap."""
+    """Choose a column's pandas type, or return None to let pandas choose.
+
+    By itself, pandas would turn a parameter's 3 into 3.0 in any column that has an empty cell.
+    """
     if name == "score" or name.startswith("scores."):
         return "float64"
     if name == "parent":

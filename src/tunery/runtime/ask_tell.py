@@ -1,6 +1,8 @@
 """The rules of ask and tell: what each call accepts, and what it does to a trial.
 
-A call that is refused has changed nothing.
+`CheckedAskTell` validates the user's arguments, and `AskTellService` applies the call to the
+engine. A trial is *outstanding* from when it is handed out until it ends. A call that is refused
+has changed nothing.
 """
 
 import math
@@ -23,11 +25,11 @@ from tunery.worker.link import encode_within_limit, plain_metrics, plain_text, p
 
 TunerId = str | int
 OWNER = "tuner_id"
-"""The note that says who has a trial."""
+"""The name of the note that holds the `tuner_id` that a trial was handed to."""
 
 _LONGEST_TEXT = 1000
 _LONGEST_TRACEBACK = 20_000
-_POINTLESS_OPTIONS = {
+_REFUSED_OPTIONS = {
     "executor": "you run the trials, wherever you like. Remove it",
     "storage": "trials have no files to share. Remove it; the record is in `path`",
     "listen": "it has no workers to take in. Remove it",
@@ -36,16 +38,18 @@ _POINTLESS_OPTIONS = {
     "keep": "it has no checkpoints. Remove it",
     "on_change": "it never sees your code. Remove it; `fresh` starts anew",
 }
-_BRACKETS = "Use {name: asha, brackets: 3}, which stops them instead"
+"""The options that an Oracle refuses, each with the reason and the fix."""
+_USE_BRACKETS = "Use {name: asha, brackets: 3}, which stops them instead"
 _PAUSING_SCHEDULERS = {
-    "hyperband": _BRACKETS,
-    "bohb": f"{_BRACKETS}, with `search` set to bohb",
+    "hyperband": _USE_BRACKETS,
+    "bohb": f"{_USE_BRACKETS}, with `search` set to bohb",
     **dict.fromkeys(("pbt", "pb2", "replay"), "Use it with tn.run, or use asha here"),
 }
+"""The schedulers that an Oracle refuses, each with what to use instead."""
 
 
 class AskTell(Protocol):
-    """A `AskTellService`, or what stands in for one that is in another job."""
+    """The calls of an `AskTellService`, or of a proxy for one that is in another job."""
 
     def ask(self, tuner: TunerId | None) -> TrialState | None: ...
 
@@ -57,24 +61,31 @@ class AskTell(Protocol):
 
 
 class AskTellService:
+    """Ask and tell on an engine, with arguments that have already been validated.
+
+    It keeps track of who has each trial. Call it only within a turn of the controller.
+    """
+
     def __init__(self, engine: OnDemandEngine) -> None:
         self._engine = engine
         self._sweep_state = sweep_state = engine.sweep_state
         running = sweep_state.running.values()
         self._owned = {trial.notes[OWNER]: trial for trial in running if _is_owned(trial)}
+        """The outstanding trials that have a `tuner_id`, by that id."""
         self._orphans = {trial.id: trial for trial in running if not _is_owned(trial)}
-        """Out since before this controller, and not heard of since."""
+        """Outstanding trials that nobody is known to be running. `ask` hands these out first."""
         self._asked_again: set[int] = set()
-        """Their owners may have crashed, and be about to start over."""
+        """Trials that their owners asked for again. An owner that crashed may start over."""
         self._cut_short = {
             trial.id for trial in sweep_state.trials if trial.status in ("stopped", "paused")
         }
-        """Ended from this side. Whoever had one may still come to tell it."""
+        """Trials that Tunery ended itself. A late `tell` or `fail` for one is ignored."""
         for trial in list(running):
             if trial.halt:
-                self._cut(trial)
+                self._end_early(trial)
 
     def ask(self, tuner: TunerId | None) -> TrialState | None:
+        """Return the tuner's outstanding trial, an orphan or a new trial. None if there is none."""
         if trial := self._owned.get(tuner):
             self._asked_again.add(trial.id)
             return trial
@@ -90,7 +101,8 @@ class AskTellService:
         return trial
 
     def report(self, trial_id: int, metrics: Metrics, step: Step | None) -> bool:
-        if (trial := self._out(trial_id)) is None:
+        """Record a step. Return True if the trial should continue."""
+        if (trial := self._outstanding(trial_id)) is None:
             return False
         engine, spec = self._engine, self._sweep_state.spec
         if step is None:
@@ -105,45 +117,50 @@ class AskTellService:
         self._asked_again.discard(trial.id)
         self._orphans.pop(trial.id, None)
         if step > trial.step and self._is_at_end(trial):
-            self._cut(trial, AttemptExit("returned"))
+            self._end_early(trial, AttemptExit("returned"))
             return False
         engine.report(trial, step, metrics, resumable=False)
-        # With nothing left but to be told, a trial may as well finish.
+        # A trial that only waits for its `tell` may finish, even if the sweep is closing.
         if trial.halt or (engine.is_closing and not self._is_at_end(trial)):
-            self._cut(trial)
+            self._end_early(trial)
         return trial.status == "running"
 
     def tell(self, trial_id: int, metrics: Metrics) -> None:
-        if trial := self._out(trial_id):
+        """Complete a trial. `metrics` is empty if the trial's reports are its result."""
+        if trial := self._outstanding(trial_id):
             self._check_objectives(trial, trial.metrics | metrics)
             self._end(trial, AttemptExit("returned", result=metrics or None))
         else:
             self._cut_short.discard(trial_id)
 
     def fail(self, trial_id: int, reason: str, error: str) -> None:
-        if trial := self._out(trial_id):
+        """Fail a trial. `error` is the traceback, or empty."""
+        if trial := self._outstanding(trial_id):
             self._end(trial, AttemptExit("failed", reason, error))
         else:
             self._cut_short.discard(trial_id)
 
     def release(self, trial_ids: Iterable[int]) -> None:
-        """Their owners are gone, so whoever asks next gets those that are still out."""
+        """Take outstanding trials from owners that are gone, so that `ask` hands them out again."""
         for trial in filter(None, map(self._sweep_state.running.get, trial_ids)):
             if self._owned.pop(trial.notes.get(OWNER), None):
                 self._engine.note(trial, {OWNER: None})
                 self._orphans[trial.id] = trial
 
     def expire(self) -> None:
-        """Fails the trials that have been out for longer than `trial_timeout`."""
+        """Fail the trials that have been outstanding for longer than `trial_timeout`."""
         if (limit := self._sweep_state.spec.trial_timeout) is None:
             return
         reason = f"was not told within trial_timeout ({format_duration(limit)})"
         for trial in list(self._sweep_state.running.values()):
             if trial.seconds_at(self._engine.now) > limit:
-                self._cut(trial, AttemptExit("failed", reason))
+                self._end_early(trial, AttemptExit("failed", reason))
 
-    def _out(self, trial_id: int) -> TrialState | None:
-        """None for one that was cut short, whose news comes too late to matter."""
+    def _outstanding(self, trial_id: int) -> TrialState | None:
+        """Return the outstanding trial with this id, or None if Tunery has cut it short.
+
+        Raise for any other id.
+        """
         if not 1 <= trial_id <= len(self._sweep_state.trials):
             raise InputError(f"there is no trial {trial_id}. Give the `id` of one from `ask`.")
         trial = self._sweep_state.trial(trial_id)
@@ -168,15 +185,18 @@ class AskTellService:
                 )
 
     def _is_at_end(self, trial: TrialState) -> bool:
+        """Return True if the trial has done all its steps and has reported every objective."""
         spec = self._sweep_state.spec
         is_scored = all(objective.metric in trial.metrics for objective in spec.objectives)
         return trial.is_at_end and is_scored
 
-    def _cut(self, trial: TrialState, exit: AttemptExit | None = None) -> None:
+    def _end_early(self, trial: TrialState, exit: AttemptExit | None = None) -> None:
+        """End a trial that its owner has not ended, and remember to ignore a late `tell`."""
         self._cut_short.add(trial.id)
         self._end(trial, exit)
 
     def _end(self, trial: TrialState, exit: AttemptExit | None) -> None:
+        """End the trial's attempt with `exit`, or as halted if that is None."""
         self._owned.pop(trial.notes.get(OWNER), None)
         self._orphans.pop(trial.id, None)
         self._asked_again.discard(trial.id)
@@ -186,15 +206,52 @@ class AskTellService:
             self._engine.end_halted(trial)
 
 
+class CheckedAskTell:
+    """Ask and tell with the user's raw arguments, which it validates and clears of secrets.
+
+    `call` runs a function with the `AskTell`, and returns its result once the change is committed.
+    """
+
+    def __init__(
+        self, call: Callable[[Callable[[AskTell], Any]], Any], objectives: Sequence[Objective]
+    ) -> None:
+        self._call = call
+        self._objectives = objectives
+        self._redactor = Redactor(secrets_in(os.environ))
+
+    def ask(self, tuner_id: object) -> int | None:
+        tuner = _parse_tuner_id(tuner_id)
+        trial = self._call(lambda service: service.ask(tuner))
+        return int(trial.id) if trial else None
+
+    def report(self, id: object, metrics: object, step: object) -> bool:
+        checked = _parse_trial_id(id), self._metrics(metrics), _parse_step(step)
+        return bool(self._call(lambda service: service.report(*checked)))
+
+    def tell(self, id: object, metrics: object) -> None:
+        checked = _parse_trial_id(id), {} if metrics is None else self._metrics(metrics)
+        self._call(lambda service: service.tell(*checked))
+
+    def fail(self, id: object, reason: object) -> None:
+        trial_id = _parse_trial_id(id)
+        failure = _parse_failure(reason, self._redactor.text)
+        self._call(lambda service: service.fail(trial_id, *failure))
+
+    def _metrics(self, value: object) -> Metrics:
+        hidden: Metrics = self._redactor.value(_parse_metrics(value, self._objectives))
+        return hidden
+
+
 def _is_owned(trial: TrialState) -> bool:
     return trial.notes.get(OWNER) is not None
 
 
-def options_from(given: Mapping[str, object]) -> Options:
-    for name, why in _POINTLESS_OPTIONS.items():
-        if given.get(name) is not None:
+def options_from(raw_options: Mapping[str, object]) -> Options:
+    """Parse an Oracle's options, and refuse those that make no sense for ask and tell."""
+    for name, why in _REFUSED_OPTIONS.items():
+        if raw_options.get(name) is not None:
             raise InputError(f"an Oracle has no use for this, since {why}.", (name,))
-    options = Options.parse(given)
+    options = Options.parse(raw_options)
     if options.budget and options.budget.gpu_hours:
         raise InputError(
             "an Oracle doesn't know which GPUs your trials use. Give `cost`, with `per_hour` set "
@@ -210,47 +267,52 @@ def options_from(given: Mapping[str, object]) -> Options:
     return options
 
 
-def tuner_from(given: object) -> TunerId | None:
-    if isinstance(given, Integral) and not isinstance(given, bool) and abs(int(given)) < 2**63:
-        return int(given)
-    if isinstance(given, str) and len(given) <= _LONGEST_TEXT:
-        return plain_text(str(given))
-    if given is None:
+def _parse_tuner_id(value: object) -> TunerId | None:
+    """Validate a `tuner_id`, and return it as a plain string, integer or None."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and abs(int(value)) < 2**63:
+        return int(value)
+    if isinstance(value, str) and len(value) <= _LONGEST_TEXT:
+        return plain_text(str(value))
+    if value is None:
         return None
-    raise InputError(f"must be a short name or a whole number, not {given!r:.60}.", ("tuner_id",))
+    raise InputError(f"must be a short name or a whole number, not {value!r:.60}.", ("tuner_id",))
 
 
-def id_from(given: object) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral):
-        raise InputError(f"a trial's id is a whole number, not {given!r:.60}. Give `trial.id`.")
-    return int(given)
+def _parse_trial_id(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputError(f"a trial's id is a whole number, not {value!r:.60}. Give `trial.id`.")
+    return int(value)
 
 
-def step_from(given: object) -> Step | None:
-    step = plain_value(given, "step")
+def _parse_step(value: object) -> Step | None:
+    step = plain_value(value, "step")
     if step is None or (type(step) in (int, float) and 0 <= step < math.inf):
         return step  # type: ignore[no-any-return]
-    raise InputError(f"step must be a number from 0 up, not {given!r:.60}.")
+    raise InputError(f"step must be a number from 0 up, not {value!r:.60}.")
 
 
-def metrics_from(given: object, objectives: Sequence[Objective]) -> Metrics:
-    """A bare number is the objective. A tuple is several, where their order is beyond doubt."""
+def _parse_metrics(value: object, objectives: Sequence[Objective]) -> Metrics:
+    """Validate a trial's result, and return it as a dict of metrics.
+
+    A bare number is the objective. A tuple or a list holds one value for each objective. That is
+    allowed only if all objectives have the same goal, since their order is unclear otherwise.
+    """
     names = [objective.metric for objective in objectives]
     has_one_goal = len({objective.goal for objective in objectives}) == 1
-    if isinstance(given, tuple | list) and has_one_goal and len(given) == len(names):
-        given = dict(zip(names, given, strict=True))
-    if not isinstance(given, Mapping):
+    if isinstance(value, tuple | list) and has_one_goal and len(value) == len(names):
+        value = dict(zip(names, value, strict=True))
+    if not isinstance(value, Mapping):
         if len(names) > 1:
             raise InputError(f"there are several objectives. Give a dict of {', '.join(names)}.")
         names = names or ["result"]
         try:
-            return plain_metrics({names[0]: given}, names[0])
+            return plain_metrics({names[0]: value}, names[0])
         except InputError:
             raise InputError(
                 f"metrics must be a number, or a dict such as {{{names[0]!r}: 0.3}}, "
-                f"not {given!r:.60}."
+                f"not {value!r:.60}."
             ) from None
-    metrics = plain_metrics(given, None, names)
+    metrics = plain_metrics(value, None, names)
     try:
         encode_within_limit(metrics)
     except InputError:
@@ -258,44 +320,16 @@ def metrics_from(given: object, objectives: Sequence[Objective]) -> Metrics:
     return metrics
 
 
-def failure_from(given: object, hide: Callable[[str], str]) -> tuple[str, str]:
-    """The reason and the traceback, with secrets hidden before either is cut to length."""
-    if isinstance(given, BaseException):
-        reason = f"{type(given).__name__}: {given}".removesuffix(": ")
-        error = "".join(traceback.format_exception(given))
-    elif isinstance(given, str) and given.strip():
-        reason, error = given, ""
+def _parse_failure(value: object, hide: Callable[[str], str]) -> tuple[str, str]:
+    """Return the reason and the traceback for a sentence or an exception.
+
+    Secrets are hidden before the texts are shortened, so that no part of one is left.
+    """
+    if isinstance(value, BaseException):
+        reason = f"{type(value).__name__}: {value}".removesuffix(": ")
+        error = "".join(traceback.format_exception(value))
+    elif isinstance(value, str) and value.strip():
+        reason, error = value, ""
     else:
-        raise InputError(f"must be a sentence or an exception, not {given!r:.60}.", ("reason",))
+        raise InputError(f"must be a sentence or an exception, not {value!r:.60}.", ("reason",))
     return plain_text(hide(reason))[:_LONGEST_TEXT], plain_text(hide(error))[-_LONGEST_TRACEBACK:]
-
-
-class CheckedAskTell:
-    def __init__(
-        self, call: Callable[[Callable[[AskTell], Any]], Any], objectives: Sequence[Objective]
-    ) -> None:
-        self._call = call
-        self._objectives = objectives
-        self._redactor = Redactor(secrets_in(os.environ))
-
-    def ask(self, tuner_id: object) -> int | None:
-        tuner = tuner_from(tuner_id)
-        trial = self._call(lambda service: service.ask(tuner))
-        return int(trial.id) if trial else None
-
-    def report(self, id: object, metrics: object, step: object) -> bool:
-        checked = id_from(id), self._metrics(metrics), step_from(step)
-        return bool(self._call(lambda service: service.report(*checked)))
-
-    def tell(self, id: object, metrics: object) -> None:
-        checked = id_from(id), {} if metrics is None else self._metrics(metrics)
-        self._call(lambda service: service.tell(*checked))
-
-    def fail(self, id: object, reason: object) -> None:
-        trial_id = id_from(id)
-        failure = failure_from(reason, self._redactor.text)
-        self._call(lambda service: service.fail(trial_id, *failure))
-
-    def _metrics(self, given: object) -> Metrics:
-        hidden: Metrics = self._redactor.value(metrics_from(given, self._objectives))
-        return hidden

@@ -1,4 +1,8 @@
-"""Backends, which join a target to the executor that runs it."""
+"""Backends, which set up the executor and the checkpoint storage for a target.
+
+startup.py builds a controller from a `Backend`. This file has the interface, the backend for one
+machine, and the helpers that it shares with remote_backend.py.
+"""
 
 import os
 import pickle
@@ -32,111 +36,42 @@ from tunery.transport.messages import AttemptSettings, Setup
 
 
 class Backend(Protocol):
-    @property
-    def hosts(self) -> Mapping[str, Capacity] | None:
-        """None where they come and go, as the executor will tell."""
+    """Where a sweep's trials run. `build_controller` calls the methods in the order below."""
 
     @property
-    def target(self) -> Target: ...
+    def hosts(self) -> Mapping[str, Capacity] | None:
+        """The fixed hosts by name, or None if the executor reports hosts as they come and go."""
+
+    @property
+    def target(self) -> Target:
+        """The description of the target that goes into the record."""
 
     @property
     def secrets(self) -> set[str] | None:
-        """The target's, to hide in spans beside the sweep. None in virtual time, which has none."""
+        """The target's secrets, to hide in the spans that the controller's process records.
 
-    def start(self, cleanup: ExitStack) -> Executor: ...
+        This is None for a simulation, which records no such spans.
+        """
+
+    def start(self, cleanup: ExitStack) -> Executor:
+        """Create the executor, and add its teardown to `cleanup`."""
 
     def check(self) -> None:
-        """Raises if no trial could run."""
+        """Raise if no trial could run, for example because the target can't be loaded."""
 
     def hold(self, lock: int) -> None:
-        """Keeps the folder's lock taken for as long as any worker lives."""
+        """Keep the folder's lock, a file descriptor, open for as long as any worker lives."""
 
     def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
-        """Once the folder is ours, and just before the controller takes over."""
+        """Finish the setup, and return the checkpoint storage.
 
-
-def rules_of(plan: Plan, folder: Path | None) -> AttemptSettings:
-    options, objectives = plan.options, plan.options.objectives
-    return AttemptSettings(
-        folder=str(folder or ""),
-        metric=objectives[0].metric if objectives else None,
-        maximize=bool(objectives) and objectives[0].goal == "maximize",
-        keeps_best=options.score == "best",
-        pools_steps=options.score in ("mean", "worst"),
-        max_steps=options.max_steps,
-        others=tuple(objective.metric for objective in objectives[1:]),
-        has_one_goal=not (options.minimize and options.maximize),
-        has_replicas=plan.demand.has_replicas,
-    )
-
-
-def target_of(prepared: PreparedTarget, folder: Path, directory: Path | None) -> Target:
-    """`directory` is where trials run, unless that is in a job which will be gone."""
-    home = os.path.relpath(prepared.home, folder) if prepared.home else None
-    if (recipe := prepared.recipe) and directory:
-        recipe = structs.replace(recipe, directory=os.path.relpath(directory, folder))
-    return Target(
-        prepared.name,
-        prepared.code(),
-        home,
-        recipe=recipe,
-        parts=prepared.parts,
-        directory=os.path.realpath(prepared.directory),
-        script=calling_script(),
-    )
-
-
-def secrets_of(prepared: PreparedTarget, directory: Path) -> set[str]:
-    """Collects the secrets that the target is given, or may read from a file."""
-    command = (prepared.recipe and prepared.recipe.command) or {}
-    given = f"{command.get('command')} {command.get('env')}" if command else " ".join(sys.argv)
-    named = [*re.findall(r"[\w./~-]+", given), command.get("base_config") or "", *prepared.sources]
-    return prepared.secrets | secrets_around(directory, named)
-
-
-def setup_of(plan: Plan, prepared: PreparedTarget, folder: Path, scratch: Path) -> Setup:
-    """Shared data is written to `scratch`."""
-    return Setup(
-        rules=rules_of(plan, folder),
-        runner=pickle.dumps(prepared.runner(scratch)),
-        directory=str(plan.directory),
-        import_path=prepared.import_path,
-        sources=prepared.sources,
-        libraries=prepared.libraries,
-        reuse=plan.options.reuse and prepared.can_reuse,
-    )
-
-
-def check_machine(
-    request: Request, machine: Capacity, plan: Plan, notify: Callable[[str], None]
-) -> None:
-    if too_much := why_never_fits(request, machine, plan.options.workers):
-        raise InputError(too_much, ("resources",))
-    if machine.devices and "gpus" not in (plan.options.resources or {}):
-        notify(
-            f"This machine has {counted(len(machine.devices), 'GPU')}, which all trials "
-            "will see. To give each its own, set `resources` to {gpus: 1} or a fraction."
-        )
-
-
-def check_target(
-    executor: LocalExecutor,
-    plan: Plan,
-    prepared: PreparedTarget,
-    only: tuple[str, ...] | None = None,
-) -> None:
-    """Raises if the target won't load, or `only` if it fails with one of these exceptions."""
-    limits = {"trial_timeout": plan.options.trial_timeout, "timeout": plan.options.timeout}
-    finished = executor.check(
-        while_loading=SlowImportWatch(prepared.name, prepared.key, limits).after
-    )
-    is_blamed = only is None or any(line.startswith(only) for line in finished.error.splitlines())
-    if finished.kind != "returned" and is_blamed:
-        reason = finished.reason.removesuffix(".")
-        raise InputError(f"can't load {prepared.name}: {reason}.", prepared.key)
+        This is called once the folder is locked, just before the controller takes over.
+        """
 
 
 class LocalBackend:
+    """The backend that runs trials in worker processes on this machine."""
+
     def __init__(
         self, plan: Plan, prepared: PreparedTarget, folder: Path, notify: Callable[[str], None]
     ) -> None:
@@ -173,7 +108,10 @@ class LocalBackend:
 
 
 class InProcessBackend:
-    """Most of a `Backend`."""
+    """The base of the backends that start no workers: a simulation's and an Oracle's.
+
+    A subclass adds `hosts`, `secrets` and `open`.
+    """
 
     def __init__(self, target: Target, executor: Executor) -> None:
         self.target = target
@@ -187,3 +125,96 @@ class InProcessBackend:
 
     def hold(self, lock: int) -> None:
         pass
+
+
+def rules_of(plan: Plan, folder: Path | None) -> AttemptSettings:
+    """Return the settings that are the same for every attempt of the sweep."""
+    options, objectives = plan.options, plan.options.objectives
+    return AttemptSettings(
+        folder=str(folder or ""),
+        metric=objectives[0].metric if objectives else None,
+        maximize=bool(objectives) and objectives[0].goal == "maximize",
+        keeps_best=options.score == "best",
+        pools_steps=options.score in ("mean", "worst"),
+        max_steps=options.max_steps,
+        others=tuple(objective.metric for objective in objectives[1:]),
+        has_one_goal=not (options.minimize and options.maximize),
+        has_replicas=plan.demand.has_replicas,
+    )
+
+
+def target_of(prepared: PreparedTarget, folder: Path, directory: Path | None) -> Target:
+    """Describe a prepared target for the record, with paths relative to the sweep's `folder`.
+
+    `directory` is where trials run. It is None in a launched job, whose directory won't last.
+    """
+    home = os.path.relpath(prepared.home, folder) if prepared.home else None
+    if (recipe := prepared.recipe) and directory:
+        recipe = structs.replace(recipe, directory=os.path.relpath(directory, folder))
+    return Target(
+        prepared.name,
+        prepared.code(),
+        home,
+        recipe=recipe,
+        parts=prepared.parts,
+        directory=os.path.realpath(prepared.directory),
+        script=calling_script(),
+    )
+
+
+def secrets_of(prepared: PreparedTarget, directory: Path) -> set[str]:
+    """Collect the secrets that the target is given, or may read from a file."""
+    command = (prepared.recipe and prepared.recipe.command) or {}
+    arguments = f"{command.get('command')} {command.get('env')}" if command else " ".join(sys.argv)
+    named = [
+        *re.findall(r"[\w./~-]+", arguments),
+        command.get("base_config") or "",
+        *prepared.sources,
+    ]
+    return prepared.secrets | secrets_around(directory, named)
+
+
+def setup_of(plan: Plan, prepared: PreparedTarget, folder: Path, scratch: Path) -> Setup:
+    """Return what a worker needs to load the target. Shared data is written to `scratch`."""
+    return Setup(
+        rules=rules_of(plan, folder),
+        runner=pickle.dumps(prepared.runner(scratch)),
+        directory=str(plan.directory),
+        import_path=prepared.import_path,
+        sources=prepared.sources,
+        libraries=prepared.libraries,
+        reuse=plan.options.reuse and prepared.can_reuse,
+    )
+
+
+def check_machine(
+    request: Request, machine: Capacity, plan: Plan, notify: Callable[[str], None]
+) -> None:
+    """Raise if a trial can't fit on the machine, and warn if all trials would share its GPUs."""
+    if too_much := why_never_fits(request, machine, plan.options.workers):
+        raise InputError(too_much, ("resources",))
+    if machine.devices and "gpus" not in (plan.options.resources or {}):
+        notify(
+            f"This machine has {counted(len(machine.devices), 'GPU')}, which all trials "
+            "will see. To give each its own, set `resources` to {gpus: 1} or a fraction."
+        )
+
+
+def check_target(
+    executor: LocalExecutor,
+    plan: Plan,
+    prepared: PreparedTarget,
+    only: tuple[str, ...] | None = None,
+) -> None:
+    """Load the target in a worker, and raise if that fails.
+
+    If `only` is given, ignore all failures except exceptions with those names.
+    """
+    limits = {"trial_timeout": plan.options.trial_timeout, "timeout": plan.options.timeout}
+    finished = executor.check(
+        while_loading=SlowImportWatch(prepared.name, prepared.key, limits).after
+    )
+    is_blamed = only is None or any(line.startswith(only) for line in finished.error.splitlines())
+    if finished.kind != "returned" and is_blamed:
+        reason = finished.reason.removesuffix(".")
+        raise InputError(f"can't load {prepared.name}: {reason}.", prepared.key)

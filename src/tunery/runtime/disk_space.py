@@ -1,4 +1,7 @@
-"""Frees the disk that checkpoints take: under the `size` in `keep`, and for `tunery clean`."""
+"""Freeing the disk space that checkpoints take.
+
+`SizeLimit` enforces the `size` of the `keep` option in a running sweep. `clean` is `tunery clean`.
+"""
 
 import os
 import stat
@@ -33,41 +36,45 @@ if TYPE_CHECKING:
 
 
 class ScriptCheckpoints:
-    """They are what the command's `checkpoints` glob matches, in the sweep's folder or `depot`.
+    """The checkpoints that a script saves by itself, which its `checkpoints` glob matches.
 
-    What can't be read or removed now is found again by the next run.
+    They are in the trials' folders, either in the sweep's folder or in `remote`, its location in
+    `storage`. Errors in reading or removing are ignored, since the next run finds the files again.
     """
 
-    def __init__(self, sweep: Path, spec: Spec, depot: "Storage | None" = None) -> None:
+    def __init__(self, sweep: Path, spec: Spec, remote: "Storage | None" = None) -> None:
         recipe = spec.target.recipe
         self._pattern: str = ((recipe and recipe.command) or {}).get("checkpoints", "")
         self._sweep = sweep
-        self._depot = depot
+        self._remote = remote
 
     def sizes(self, trial: int) -> dict[str, int]:
-        """Returns the bytes of each, by its path in the trial's folder."""
-        here = {name: size_of(path) for name, path in self._here(trial).items()}
+        """Return the bytes of each checkpoint of a trial, by its path in the trial's folder."""
+        local = {name: size_of(path) for name, path in self._local(trial).items()}
         stored: dict[str, int] = {}
         with suppress(OSError):
             for name, size in self._stored(trial).values():
                 stored[name] = stored.get(name, 0) + size
-        return here | stored
+        return local | stored
 
     def remove(self, trial: int) -> None:
         with suppress(OSError):
-            for path in self._here(trial).values():
+            for path in self._local(trial).values():
                 files.remove(path)
-            if self._depot and (stored := self._stored(trial)):
-                self._depot.remove_within(layout.work_of(trial), stored)
+            if self._remote and (stored := self._stored(trial)):
+                self._remote.remove_within(layout.work_of(trial), stored)
 
     def size_of_other_files(self, trial: int) -> int:
-        """Adds up the bytes in the trial's folder that are of no checkpoint, such as its logs."""
+        """Return the bytes in the trial's folder that belong to no checkpoint, such as logs."""
         copies = self._sweep / layout.checkpoints_of(trial)
         size = sum(size_of(path) for path in copies.parent.glob("*") if path != copies)
-        return size - sum(map(size_of, self._here(trial).values()))
+        return size - sum(map(size_of, self._local(trial).values()))
 
-    def _here(self, trial: int) -> dict[str, Path]:
-        """Passes over what is behind a link, since that is not the trial's to remove."""
+    def _local(self, trial: int) -> dict[str, Path]:
+        """Return the trial's checkpoints in the sweep's folder, by their relative paths.
+
+        Anything behind a symbolic link is skipped, since it is not the trial's to remove.
+        """
         if not self._pattern:
             return {}
         trials = (self._sweep / layout.TRIALS).resolve()
@@ -78,10 +85,10 @@ class ScriptCheckpoints:
         return {path.relative_to(work).as_posix(): path for path in outermost}
 
     def _stored(self, trial: int) -> dict[str, tuple[str, int]]:
-        """Maps each file and folder of a checkpoint in `depot` to that checkpoint and its size."""
-        if not (self._pattern and self._depot):
+        """Map each checkpoint file and folder in `storage` to its checkpoint and its own size."""
+        if not (self._pattern and self._remote):
             return {}
-        contents = self._depot.contents(layout.work_of(trial))
+        contents = self._remote.contents(layout.work_of(trial))
         sizes = dict.fromkeys(contents.folders, 0) | {f.path: f.size for f in contents.files}
         pattern, found = PurePosixPath(self._pattern).parts, {}
         needs_folder = self._pattern.endswith(("/", "**"))
@@ -95,29 +102,11 @@ class ScriptCheckpoints:
         return found
 
 
-def size_of(path: Path) -> int:
-    """Adds up the bytes of a file, or of the files in a folder, without following links."""
-    with suppress(OSError):
-        status = path.lstat()
-        if stat.S_ISDIR(status.st_mode):
-            return sum(size_of(path / name) for name in os.listdir(path))
-        return status.st_size
-    return 0
-
-
-def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
-    """Matches a path as `Path.glob` would, which needs the files to be on a disk."""
-    if pattern[:1] == ("**",):
-        return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
-    if not (parts and pattern):
-        return parts == pattern
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
 class SizeLimit:
-    """Measures ended trials' folders for the engine, and removes what it gives up.
+    """A `Record` wrapper that applies the `keep` size to the checkpoints that scripts save.
 
-    It stands between the controller and its record, so that nothing goes before its commit.
+    The engine asks it for the sizes of ended trials, and tells it whose checkpoints to discard. It
+    removes those only after the next commit, so that nothing is deleted before the record says so.
     """
 
     def __init__(
@@ -134,7 +123,7 @@ class SizeLimit:
         self._folder = folder
         self._storage = storage
         self._notify = notify
-        self._others: dict[int, int] = {}
+        self._other_sizes: dict[int, int] = {}
         self._others_size = 0
         self._unwanted: set[int] = set()
         self._has_warned = False
@@ -142,30 +131,35 @@ class SizeLimit:
         engine.retention.own = self
 
     @cached_property
-    def _own(self) -> ScriptCheckpoints:
-        """Is made once the controller has taken over, which settles the place in `storage`."""
-        spec, depot = self._sweep_state.spec, None
+    def _scripts(self) -> ScriptCheckpoints:
+        """The scripts' checkpoints.
+
+        This is lazy, since opening settles the location in `storage`.
+        """
+        spec, remote = self._sweep_state.spec, None
         if self._storage and spec.storage:
-            depot = self._storage.below(
+            remote = self._storage.below(
                 f"{spec.storage.name}/{layout.storage_prefix_of(self._sweep_state.sweep)}"
             )
-        return ScriptCheckpoints(self._folder, spec, depot)
+        return ScriptCheckpoints(self._folder, spec, remote)
 
     def size_of(self, trial: int) -> int:
-        others = self._own.size_of_other_files(trial)
-        self._others_size += others - self._others.get(trial, 0)
-        self._others[trial] = others
-        return 0 if trial in self._unwanted else sum(self._own.sizes(trial).values())
+        """Measure a trial's folder, and return the bytes of its script's checkpoints."""
+        others = self._scripts.size_of_other_files(trial)
+        self._others_size += others - self._other_sizes.get(trial, 0)
+        self._other_sizes[trial] = others
+        return 0 if trial in self._unwanted else sum(self._scripts.sizes(trial).values())
 
     def discard(self, trial: int) -> None:
+        """Mark the checkpoints that a trial's script saved for removal after the next commit."""
         self._unwanted.add(trial)
 
     def commit(self, facts: Sequence[Fact]) -> None:
         self._record.commit(facts)
         while self._unwanted:
-            self._own.remove(self._unwanted.pop())
+            self._scripts.remove(self._unwanted.pop())
         limit, kept = self._sweep_state.spec.keep.size or 0, self._retention.size
-        if not self._has_warned and (excess := excess_of(limit, kept, self._others_size)):
+        if not self._has_warned and (excess := _excess_warning(limit, kept, self._others_size)):
             self._has_warned = True
             self._notify(excess)
         if isinstance(facts[-1], Closed) and kept > limit:
@@ -175,34 +169,34 @@ class SizeLimit:
             )
 
 
-def excess_of(limit: int, checkpoints: int, others: int) -> str | None:
-    """Says so if files that are no checkpoints have a real share in a folder that is too large."""
-    if checkpoints + others <= limit or others < limit / 10:
-        return None
-    return (
-        f"The trials' folders exceed the `keep` size of {format_size(limit)}: other files than "
-        f"checkpoints take {format_size(others)}, and Tunery never removes those. Have the trials "
-        "write less, or name a script's own checkpoints with `checkpoints`."
-    )
-
-
 def clean(
     folder: Path, keep: Keep, unfinished: bool, notify: Callable[[str], None] = print
 ) -> tuple[int, int, int]:
-    """Returns how many checkpoints were removed, their bytes, and how many are left."""
-    source = FolderSource(folder, uses_snapshot=False)  # What deletes should not go by a cache.
+    """Remove the checkpoints that `keep` does not cover, from a sweep that is not running.
+
+    Args:
+        folder: The sweep's folder.
+        keep: Which checkpoints to keep.
+        unfinished: If true, also give up the checkpoints that unfinished trials need to resume.
+        notify: Shows a message to the user.
+
+    Returns:
+        The number of checkpoints removed, their size in bytes, and the number left.
+    """
+    source = FolderSource(folder, uses_snapshot=False)  # Don't trust a cache before deleting.
     check_writable(folder)
     with ExitStack() as stack:
         stack.callback(FolderLock(folder).release)
         sweep_state = stack.enter_context(source.reading())
-        known = {each.path: each.size for trial in sweep_state.trials for each in trial.held}
+        known = {held.path: held.size for trial in sweep_state.trials for held in trial.held}
         unrecorded = unrecorded_in(folder, sweep_state)
         changes: list[Fact] = []
-        for fact in _changes(sweep_state, keep, unfinished):
+        for fact in _cleaning_facts(sweep_state, keep, unfinished):
             fact.time = sweep_state.time
             sweep_state.apply(fact)
             changes.append(fact)
-        # Before the commit, for which a full disk has no room. A controller copes with a lost one.
+        # Remove before committing, since a full disk has no room for the commit.
+        # If that then fails, the next controller copes with the missing checkpoints.
         checkpoints = CheckpointFolders(folder)
         unheld = set(checkpoints.stored()) - sweep_state.holders.keys()
         spared = set(unrecorded)
@@ -210,7 +204,9 @@ def clean(
         sizes = {path: size_of(folder / path) for path in unheld}
         for path in unheld:
             checkpoints.remove(path)
-        sizes |= _clean_own(ScriptCheckpoints(folder, sweep_state.spec), sweep_state, keep)
+        sizes |= _clean_script_checkpoints(
+            ScriptCheckpoints(folder, sweep_state.spec), sweep_state, keep
+        )
         try:
             if changes:
                 with closing(RecordWriter(folder)) as record:
@@ -224,30 +220,69 @@ def clean(
                 f"The record doesn't know {counted(len(unrecorded), 'folder')}, such as "
                 f"{folder / unrecorded[0]}. Delete those yourself if you don't need them."
             )
-        if excess := _excess(sweep_state, folder):
+        if excess := _measure_excess(sweep_state, folder):
             notify(excess)
         return len(sizes), sum(sizes.values()), len(sweep_state.holders)
 
 
+def size_of(path: Path) -> int:
+    """Return the bytes of a file, or of all files in a folder, without following links."""
+    with suppress(OSError):
+        status = path.lstat()
+        if stat.S_ISDIR(status.st_mode):
+            return sum(size_of(path / name) for name in os.listdir(path))
+        return status.st_size
+    return 0
+
+
+def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    """Match a path as `Path.glob` would. That method itself works only for files on a disk."""
+    if pattern[:1] == ("**",):
+        return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
+    if not (parts and pattern):
+        return parts == pattern
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _excess_warning(limit: int, checkpoints: int, others: int) -> str | None:
+    """Return a warning if the folders exceed `limit` and other files are a real part of that.
+
+    Otherwise return None. All three arguments are in bytes.
+    """
+    if checkpoints + others <= limit or others < limit / 10:
+        return None
+    return (
+        f"The trials' folders exceed the `keep` size of {format_size(limit)}: other files than "
+        f"checkpoints take {format_size(others)}, and Tunery never removes those. Have the trials "
+        "write less, or name a script's own checkpoints with `checkpoints`."
+    )
+
+
 def _clean_storage(sweep_state: SweepState, folder: Path, keep: Keep) -> dict[str, int]:
-    """Not for a copy of the folder, whose record doesn't know what the original has saved since."""
+    """Remove the unneeded checkpoints from `storage`, and return their sizes, or 0 if unknown.
+
+    A copied or restored folder removes none: its record doesn't know what the original saved since.
+    """
     if (stored := sweep_state.spec.storage) is None or not stored.belongs_to(identity_of(folder)):
         return {}
     from tunery.storage.stored_checkpoints import stored_in, sweep_storage
 
-    depot = sweep_storage(stored, sweep_state.sweep)
+    remote = sweep_storage(stored, sweep_state.sweep)
     try:
-        if is_ahead(depot, sweep_state):
+        if is_ahead(remote, sweep_state):
             return {}
-        unheld = [path for path in stored_in(depot) if path not in sweep_state.holders]
-        depot.remove(*unheld)
+        unheld = [path for path in stored_in(remote) if path not in sweep_state.holders]
+        remote.remove(*unheld)
     except OSError as error:
         raise SweepError(f"the folder is clean, but {stored.url} is not: {error}") from None
-    own = _clean_own(ScriptCheckpoints(folder, sweep_state.spec, depot), sweep_state, keep)
-    return dict.fromkeys(unheld, 0) | own
+    script_sizes = _clean_script_checkpoints(
+        ScriptCheckpoints(folder, sweep_state.spec, remote), sweep_state, keep
+    )
+    return dict.fromkeys(unheld, 0) | script_sizes
 
 
-def _changes(sweep_state: SweepState, keep: Keep, unfinished: bool) -> Iterator[Fact]:
+def _cleaning_facts(sweep_state: SweepState, keep: Keep, unfinished: bool) -> Iterator[Fact]:
+    """Yield the facts that give up checkpoints. The caller applies each before taking the next."""
     retention = Retention(sweep_state)
     for trial in sweep_state.trials:
         if unfinished and trial.held and trial.status not in ENDED and not trial.released:
@@ -255,8 +290,10 @@ def _changes(sweep_state: SweepState, keep: Keep, unfinished: bool) -> Iterator[
         yield from retention.review(trial, keep)
 
 
-def _clean_own(own: ScriptCheckpoints, sweep_state: SweepState, keep: Keep) -> dict[str, int]:
-    """Removes what scripts have saved for trials that keep no checkpoint, and returns the sizes."""
+def _clean_script_checkpoints(
+    scripts: ScriptCheckpoints, sweep_state: SweepState, keep: Keep
+) -> dict[str, int]:
+    """Remove what scripts saved for trials that keep no checkpoint. Return the sizes by path."""
     count = len(sweep_state.trials) if keep.best is None else keep.best
     best = (
         {trial.id for trial in best_trials(sweep_state.trials, sweep_state.spec, count)}
@@ -266,17 +303,23 @@ def _clean_own(own: ScriptCheckpoints, sweep_state: SweepState, keep: Keep) -> d
     removed: dict[str, int] = {}
     for trial in sweep_state.trials:
         is_over = trial.status in ENDED or trial.released
-        if is_over and not trial.held and trial.id not in best and (sizes := own.sizes(trial.id)):
-            own.remove(trial.id)
+        if (
+            is_over
+            and not trial.held
+            and trial.id not in best
+            and (sizes := scripts.sizes(trial.id))
+        ):
+            scripts.remove(trial.id)
             removed |= {f"{layout.work_of(trial.id)}/{name}": size for name, size in sizes.items()}
     return removed
 
 
-def _excess(sweep_state: SweepState, folder: Path) -> str | None:
+def _measure_excess(sweep_state: SweepState, folder: Path) -> str | None:
+    """Measure all trials' folders, and return the warning about other files, or None."""
     if (limit := sweep_state.spec.keep.size) is None:
         return None
-    own, checkpoints, others = ScriptCheckpoints(folder, sweep_state.spec), 0, 0
+    scripts, checkpoints, others = ScriptCheckpoints(folder, sweep_state.spec), 0, 0
     for trial in sweep_state.trials:
-        checkpoints += sum(own.sizes(trial.id).values()) + sum(each.size for each in trial.held)
-        others += own.size_of_other_files(trial.id)
-    return excess_of(limit, checkpoints, others)
+        checkpoints += sum(scripts.sizes(trial.id).values()) + sum(held.size for held in trial.held)
+        others += scripts.size_of_other_files(trial.id)
+    return _excess_warning(limit, checkpoints, others)

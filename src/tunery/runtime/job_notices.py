@@ -1,4 +1,8 @@
-"""What the chief tells the other jobs through `storage`. They have no other way to know."""
+"""The messages that a launch's first job, the chief, leaves in `storage` for the other jobs.
+
+They say that a sweep has begun or finished, or that the chief's script has exited. The other jobs
+have no other way to know.
+"""
 
 import os
 import signal
@@ -17,21 +21,28 @@ from tunery.storage.location import Storage
 _EXITED = "exited"
 
 before_exit: list[Callable[[], None]] = []
-"""Unlike `atexit`'s, these run while the clouds' clients can still start threads."""
+"""Functions to call when the script ends.
+
+Unlike `atexit` handlers, they run while the clouds' client libraries can still start threads.
+"""
 terminated = threading.Event()
-"""Set once the script has exited as after SIGTERM."""
+"""An event that is set once the script has exited because of SIGTERM."""
 
 
 class SweepBegun(msgspec.Struct):
+    """The notice that the chief has started a sweep, which the other jobs may now join."""
+
     name: str
-    """Of the sweep's place in `storage`."""
+    """The name of the sweep's location in `storage`."""
     cpus: float | None = None
-    """What each machine is to offer, so that it gets its share of the trials."""
+    """The CPUs that each machine should offer to get its share of the trials, or None for all."""
     added: int = 0
     """How many trials were added to the sweep before this launch."""
 
 
 class SweepFinished(msgspec.Struct):
+    """The notice that a sweep is over. `error` is empty unless the chief could not run it."""
+
     error: str = ""
 
 
@@ -39,26 +50,28 @@ T = TypeVar("T", SweepBegun, SweepFinished)
 
 
 class JobNotices:
-    """About the script's `number`th sweep."""
+    """The notices about one sweep of a launch. `number` counts the script's sweeps from 1."""
 
     def __init__(self, launched_job: LaunchedJob, number: int) -> None:
-        self._board = _board(launched_job)
+        self._notice_storage = _notice_storage(launched_job)
         self._number = number
 
     def post(self, notice: SweepBegun | SweepFinished) -> None:
-        self._board.write(self._name(type(notice)), msgspec.json.encode(notice))
+        """Write a notice. `SweepBegun` also clears the exit status of an earlier script."""
+        self._notice_storage.write(self._name(type(notice)), msgspec.json.encode(notice))
         if isinstance(notice, SweepBegun):
-            self._board.remove_files(_EXITED)
+            self._notice_storage.remove_files(_EXITED)
 
     def read(self, kind: type[T]) -> T | None:
+        """Return the notice of this kind, or None if it has not been posted."""
         with suppress(FileNotFoundError):
-            return msgspec.json.decode(self._board.read(self._name(kind)), type=kind)
+            return msgspec.json.decode(self._notice_storage.read(self._name(kind)), type=kind)
         return None
 
     def exit_status(self) -> str | None:
-        """Of the chief's script, if that has ended for good."""
+        """Return the exit status of the chief's script, or None unless it has ended for good."""
         with suppress(FileNotFoundError):
-            return self._board.read(_EXITED).decode()
+            return self._notice_storage.read(_EXITED).decode()
         return None
 
     def _name(self, kind: type[SweepBegun | SweepFinished]) -> str:
@@ -66,14 +79,17 @@ class JobNotices:
 
 
 def is_terminated() -> bool:
-    """Whether the script is on its way out as after SIGTERM, so that it may be started again."""
+    """Return True if the script is exiting because of SIGTERM, so its job may be restarted."""
     error = sys.exception()
     is_leaving = isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM
     return is_leaving or terminated.is_set()
 
 
 def announce_exit(status: int) -> None:
-    """The script has ended, and will not be started again."""
+    """Run the `before_exit` functions, and in the chief, post the script's exit status.
+
+    Call this only when the script has ended and will not be restarted.
+    """
     while before_exit:
         before_exit.pop()()
     launched_job = launched_job_in(os.environ)
@@ -84,8 +100,9 @@ def announce_exit(status: int) -> None:
         and os.environ.get(RANK, "0") == "0"
     ):
         with suppress(OSError):
-            _board(launched_job).write(_EXITED, str(status).encode())
+            _notice_storage(launched_job).write(_EXITED, str(status).encode())
 
 
-def _board(launched_job: LaunchedJob) -> Storage:
+def _notice_storage(launched_job: LaunchedJob) -> Storage:
+    """Return the location in `storage` that holds the launch's notices."""
     return Storage(launched_job.storage).below(f"{layout.LAUNCHES}/{launched_job.launch}")

@@ -1,6 +1,6 @@
-"""A sweep that this process runs, in a thread of its own.
+"""A sweep that this process runs, with its controller in a background thread.
 
-The caller's thread only waits and draws, so Ctrl-C never lands in the middle of a commit.
+The caller's thread only waits and shows progress, so Ctrl-C never lands in the middle of a commit.
 """
 
 import atexit
@@ -32,6 +32,19 @@ T = TypeVar("T")
 
 
 class LiveSweep(ControllerSource):
+    """A running sweep, and the `SweepSource` for its results. Creating one starts the sweep.
+
+    Attributes:
+        mirror: The URL of the record's mirror, if this is a launch's first job. Otherwise None.
+        location: The sweep's path or URL, in the short form for messages.
+        notices: Messages for the user that have not been shown yet.
+        done: Resolves when the sweep and its callbacks have ended, with any error that ended it.
+        is_watched: True while a progress display is showing the notices.
+        ended_before: The number of trial endings that earlier runs recorded.
+        tried_before: The number of trials that had ended or were paused when this run began.
+        steering: Makes changes to the sweep from any thread.
+    """
+
     def __init__(
         self, plan: Plan, target: PreparedTarget, folder: Path, chief: "Chief | None" = None
     ) -> None:
@@ -41,14 +54,14 @@ class LiveSweep(ControllerSource):
         self.plan = plan
         self.notices = deque([plan.warning] if plan.warning else [])
         self.done: Future[None] = Future()
-        # Running, so that a cancelled `await` can't cancel it.
+        # Mark it as running, so that a cancelled `await` can't cancel it.
         self.done.set_running_or_notify_cancel()
         self.is_watched = False
-        # Before `done`, which also waits for the callbacks.
-        self._left: Future[None] = Future()
+        # This resolves before `done`, which also waits for the callbacks.
+        self._controller_done: Future[None] = Future()
         self._dispatcher = dispatcher_for(plan, folder, self._notify_at_once)
         with ExitStack() as cleanup:
-            backend = self._backend(target, chief)
+            backend = self._make_backend(target, chief)
             self._controller = build_controller(
                 plan, backend, folder, cleanup, self.notices.append, self._dispatcher, chief
             )
@@ -57,14 +70,15 @@ class LiveSweep(ControllerSource):
             self.ended_before = len(self._engine.sweep_state.endings)
             counts = self._engine.sweep_state.counts
             self.tried_before = counts["paused"] + sum(counts[status] for status in ENDED)
-            self._warned = len(self._engine.sweep_state.warnings)
-            # A lone worker has nothing to be served meanwhile, but a service may never answer.
+            self._warnings_shown = len(self._engine.sweep_state.warnings)
+            # With one worker, nothing needs serving while the searcher works. But a user's own
+            # searcher still gets a thread, since it may call a service that never answers.
             if plan.search.learns and (plan.options.workers != 1 or plan.search.recorded.is_own):
                 self._controller.search_in_background(cleanup)
             self._cleanup = cleanup.pop_all()
-        self.steering = Steering(plan, self._engine, self._ask)
-        place = chief.role.home.url if chief else str(folder)
-        self._inbox = RequestInbox(place, self._engine.sweep_state.epoch, self.steering)
+        self.steering = Steering(plan, self._engine, self._commit_change)
+        url = chief.role.home.url if chief else str(folder)
+        self._inbox = RequestInbox(url, self._engine.sweep_state.epoch, self.steering)
         atexit.register(self.leave)
         threading.Thread(target=self._run, name="tunery", daemon=True).start()
 
@@ -78,39 +92,49 @@ class LiveSweep(ControllerSource):
 
     @property
     def now(self) -> float:
-        return self._controller.now if not self._left.done() else self._engine.sweep_state.time
+        return (
+            self._controller.now
+            if not self._controller_done.done()
+            else self._engine.sweep_state.time
+        )
 
     def take_notices(self) -> Iterator[str]:
+        """Yield the notices and the recorded warnings that have not been shown yet."""
         while self.notices:
             yield self.notices.popleft()
-        warnings = self._engine.sweep_state.warnings[self._warned :]
-        self._warned += len(warnings)
+        warnings = self._engine.sweep_state.warnings[self._warnings_shown :]
+        self._warnings_shown += len(warnings)
         yield from warnings
 
     def begin_shutdown(self, reason: str, ending: Ending, grace: float = SAVE_GRACE) -> None:
-        """Safe in a signal handler. With no `grace`, the callbacks get none either."""
+        """Ask the sweep to end, and give its trials `grace` seconds to save.
+
+        This is safe in a signal handler. A `grace` of 0 also drops the callbacks' pending events.
+        """
         if self._dispatcher and not grace:
             self._dispatcher.dismiss()
         self._controller.submit(lambda: self._engine.begin_shutdown(Closed(reason, ending), grace))
 
     def stop(self) -> None:
+        """End the sweep, and wait until its running trials have saved."""
         self.begin_shutdown("the sweep was stopped by the user", "stopped")
         is_callback = self._dispatcher is not None and self._dispatcher.is_calling
-        (self._left if is_callback else self.done).result()
+        (self._controller_done if is_callback else self.done).result()
 
     def leave(self) -> None:
+        """Interrupt the sweep because the program is exiting, and wait until it has ended."""
         self.begin_shutdown("the program that started the sweep exited", "interrupted")
         self.done.exception()
 
-    def _backend(self, target: PreparedTarget, chief: "Chief | None") -> Backend:
+    def _make_backend(self, target: PreparedTarget, chief: "Chief | None") -> Backend:
         if self.plan.executor.is_one_machine:
             return LocalBackend(self.plan, target, self.folder, self.notices.append)
         from tunery.runtime.remote_backend import RemoteBackend
 
         return RemoteBackend(self.plan, target, self.folder, self.notices.append, chief)
 
-    def _ask(self, change: Callable[[], T]) -> T:
-        """Makes a change in the controller's thread, and returns once it is committed."""
+    def _commit_change(self, change: Callable[[], T]) -> T:
+        """Call `change` in the controller's thread, and return its result once it is committed."""
         answer: Future[T] = Future()
 
         def request() -> None:
@@ -120,19 +144,23 @@ class LiveSweep(ControllerSource):
                 answer.set_result(result)
 
         self._controller.submit(request)
-        wait([answer, self._left], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+        wait([answer, self._controller_done], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
         if not answer.done():
             raise NotLiveError("the sweep has ended. Run it again on the same `path` to go on.")
         return answer.result()
 
     def _run(self) -> None:
+        """Run the controller to its end, clean up, and resolve `done`.
+
+        This is the thread's body.
+        """
         failure: BaseException | None = None
         try:
             with self._cleanup:
                 self._controller.run()
         except OSError as error:
             cause = (
-                f"{error.strerror or error}. Finished trials are safe. Mend the cause and run it "
+                f"{error.strerror or error}. Finished trials are safe. Fix the cause and run it "
                 "again, and it will resume"
                 if os.path.exists(self.folder)
                 else "its folder was moved or removed while it ran. To resume, give its new `path`"
@@ -140,7 +168,7 @@ class LiveSweep(ControllerSource):
             failure = SweepError(f"the sweep in {self.mirror or self.folder} can't go on: {cause}.")
         except BaseException as error:
             failure = error
-        self._left.set_result(None)
+        self._controller_done.set_result(None)
         self._inbox.close()
         if self._dispatcher:
             self._dispatcher.wait()
@@ -151,7 +179,7 @@ class LiveSweep(ControllerSource):
             self.done.set_result(None)
 
     def _notify_at_once(self, notice: str) -> None:
-        """A sweep from `tn.start` may never be waited for."""
+        """Print a notice now if no display will, since `tn.start` may never be waited for."""
         if self.is_watched:
             self.notices.append(notice)
         else:

@@ -1,4 +1,7 @@
-"""The sweep behind an `Oracle`. Each call is one turn of the controller, in the caller's thread."""
+"""The sweep behind a `tn.Oracle`.
+
+It has no controller thread. Each call is one turn of the controller, in the caller's thread.
+"""
 
 import os
 import signal
@@ -26,12 +29,161 @@ if TYPE_CHECKING:
     from tunery.runtime.job_role import Chief
 
 T = TypeVar("T")
-_live: dict[Path, "OracleSweep"] = {}
+_open_sweeps: dict[Path, "OracleSweep"] = {}
+"""The open sweeps of this process, by folder."""
 _opening = threading.Lock()
+# The sweeps that a forked child inherited. They are kept from the garbage collector, since closing
+# an inherited SQLite connection could harm the record.
+_inherited: list["OracleSweep"] = []
+
+
+class OracleSweep(ControllerSource):
+    """An open ask-and-tell sweep, and the `SweepSource` for its results."""
+
+    def __init__(
+        self, plan: Plan, folder: Path, notify: Callable[[str], None], chief: "Chief | None" = None
+    ) -> None:
+        self.folder = folder
+        self.objects: Mapping[str, object] = plan.space.objects
+        self.is_live = True
+        self._notify = notify
+        self._key = folder.resolve()
+        self._backend = _OracleBackend()
+        self._unusable: str | None = None
+        """The error message for all further calls, or None while calls are allowed."""
+        self._inbox: RequestInbox | None = None
+        self._dispatcher = dispatcher_for(plan, folder, notify)
+        with _opening:
+            # When a notebook's cell runs again, its variable still holds the previous Oracle.
+            if earlier := _open_sweeps.get(self._key):
+                earlier.close("a newer Oracle has taken this one's `path` over. Use that one.")
+            with ExitStack() as cleanup:
+                self._controller = build_controller(
+                    plan, self._backend, folder, cleanup, notify, self._dispatcher, chief
+                )
+                self._cleanup = cleanup.pop_all()
+            assert isinstance(self._controller.engine, OnDemandEngine)
+            self._engine = self._controller.engine
+            self._warnings_shown = len(self._engine.sweep_state.warnings)
+            _open_sweeps[self._key] = self
+            with self._turn():
+                self._service = AskTellService(self._engine)
+        self._inbox = self._listen(plan, chief.role.home.url if chief else str(folder))
+
+    def _listen(self, plan: Plan, url: str) -> RequestInbox:
+        """Start answering the steering and ask-and-tell requests of other processes."""
+        steering = Steering(plan, self._engine, self._commit)
+        ask_tell = CheckedAskTell(self.call, plan.options.objectives)
+        verbs = (ask_tell.ask, ask_tell.report, ask_tell.tell, ask_tell.fail)
+        inbox = RequestInbox(
+            url, self._engine.sweep_state.epoch, steering, {v.__name__: v for v in verbs}
+        )
+        if not self.is_live:
+            inbox.close()
+        return inbox
+
+    def _commit(self, change: Callable[[], T]) -> T:
+        """Apply a steering change, and return its result once it is committed."""
+        with self._controller.lock:
+            if not self.is_live or self._engine.is_closing:
+                raise NotLiveError("the sweep has ended. Make another Oracle on its `path`.")
+            return self.call(lambda _: change())
+
+    @property
+    def now(self) -> float:
+        return self._controller.now if self.is_live else self._engine.sweep_state.time
+
+    def call(self, request: Callable[[AskTellService], T]) -> T:
+        """Run `request` in a turn of the controller, and return its result once it is committed."""
+        with self._locked():
+            if self._unusable:
+                raise InputError(self._unusable)
+            if not self.is_live:
+                return request(self._service)  # No trial is out and none can start.
+            with self._turn():
+                self._service.expire()
+                try:
+                    return request(self._service)
+                except InputError as error:
+                    refusal = error
+            raise refusal
+
+    def close(
+        self, message: str = "this Oracle is closed. Make another on the same `path`."
+    ) -> None:
+        """Close the sweep and release its folder.
+
+        Later calls raise with the `message`, unless the sweep had already ended by itself.
+        """
+        with self._locked():
+            if self.is_live:
+                self._unusable = message
+                with self._turn():
+                    self._engine.leave(Closed("its Oracle was closed", "interrupted"))
+        if self._inbox:
+            self._inbox.close()  # Its last reply may be on its way.
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Hold the controller's lock. Afterwards, wait for the callbacks if the sweep has ended.
+
+        That wait is outside the lock, since a callback may read the sweep.
+        """
+        try:
+            with self._controller.lock:
+                yield
+        finally:
+            if self._dispatcher and not self.is_live:
+                self._dispatcher.wait()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Run one turn of the controller, and show its warnings. An error closes the Oracle."""
+        sweep_state = self._engine.sweep_state
+        with _deferring_ctrl_c():
+            try:
+                with self._controller.turn():
+                    yield
+            except BaseException as error:
+                # What is in memory may now be ahead of the record, so it must not be built on.
+                self._unusable = "an earlier call did not finish. Make a new Oracle on this `path`."
+                self._release()
+                if not isinstance(error, OSError):
+                    raise
+                raise SweepError(
+                    f"the sweep in {self.folder} can't go on: {error.strerror or error}. Earlier "
+                    "calls are safe. Fix the cause, and make an Oracle on the same `path`."
+                ) from None
+            if sweep_state.closed:
+                self._release()
+        for warning in sweep_state.warnings[self._warnings_shown :]:
+            self._warnings_shown += 1
+            self._notify(warning)
+
+    def _release(self) -> None:
+        """Release the folder, and stop answering requests."""
+        self.is_live = False
+        self._cleanup.close()
+        _open_sweeps.pop(self._key, None)
+        if self._inbox:
+            self._inbox.close(wait=False)
+
+    def disown(self) -> None:
+        """Disable this copy in a forked child, which must not write the record or hold the lock."""
+        self.is_live, self._inbox = False, None
+        self._unusable = (
+            "an Oracle serves only the process that made it. "
+            "Send `trial.config` to other processes, and tell their results from that one."
+        )
+        self._controller.lock = threading.RLock()
+        os.close(self._backend.lock)
 
 
 class OutsideExecutor:
-    """It also stands for the checkpoints' storage, of which there is none."""
+    """An `Executor` that does nothing, since the user runs the trials.
+
+    It also serves as the checkpoint storage, which is always empty.
+    """
 
     def now(self) -> float:
         return time.monotonic()
@@ -65,6 +217,8 @@ class OutsideExecutor:
 
 
 class _OracleBackend(InProcessBackend):
+    """The backend of an Oracle. It keeps the lock's descriptor, so that a fork can close it."""
+
     hosts = UNLIMITED
     lock: int
 
@@ -80,136 +234,12 @@ class _OracleBackend(InProcessBackend):
         return self._checkpoints
 
 
-class OracleSweep(ControllerSource):
-    def __init__(
-        self, plan: Plan, folder: Path, notify: Callable[[str], None], chief: "Chief | None" = None
-    ) -> None:
-        self.folder = folder
-        self.objects: Mapping[str, object] = plan.space.objects
-        self.is_live = True
-        self._notify = notify
-        self._key = folder.resolve()
-        self._backend = _OracleBackend()
-        self._unusable: str | None = None
-        self._inbox: RequestInbox | None = None
-        self._dispatcher = dispatcher_for(plan, folder, notify)
-        with _opening:
-            # As when a notebook's cell runs again, and its variable still holds the last one.
-            if earlier := _live.get(self._key):
-                earlier.close("a newer Oracle has taken this one's `path` over. Use that one.")
-            with ExitStack() as cleanup:
-                self._controller = build_controller(
-                    plan, self._backend, folder, cleanup, notify, self._dispatcher, chief
-                )
-                self._cleanup = cleanup.pop_all()
-            assert isinstance(self._controller.engine, OnDemandEngine)
-            self._engine = self._controller.engine
-            self._warned = len(self._engine.sweep_state.warnings)
-            _live[self._key] = self
-            with self._turn():
-                self._service = AskTellService(self._engine)
-        self._inbox = self._listen(plan, chief.role.home.url if chief else str(folder))
-
-    def _listen(self, plan: Plan, place: str) -> RequestInbox:
-        steering = Steering(plan, self._engine, self._commit)
-        asking = CheckedAskTell(self.call, plan.options.objectives)
-        verbs = (asking.ask, asking.report, asking.tell, asking.fail)
-        inbox = RequestInbox(
-            place, self._engine.sweep_state.epoch, steering, {v.__name__: v for v in verbs}
-        )
-        if not self.is_live:
-            inbox.close()
-        return inbox
-
-    def _commit(self, change: Callable[[], T]) -> T:
-        with self._controller.lock:
-            if not self.is_live or self._engine.is_closing:
-                raise NotLiveError("the sweep has ended. Make another Oracle on its `path`.")
-            return self.call(lambda _: change())
-
-    @property
-    def now(self) -> float:
-        return self._controller.now if self.is_live else self._engine.sweep_state.time
-
-    def call(self, request: Callable[[AskTellService], T]) -> T:
-        """Returns once what the request did is committed."""
-        with self._locked():
-            if self._unusable:
-                raise InputError(self._unusable)
-            if not self.is_live:
-                return request(self._service)  # No trial is out and none can start.
-            with self._turn():
-                self._service.expire()
-                try:
-                    return request(self._service)
-                except InputError as error:
-                    refusal = error
-            raise refusal
-
-    def close(self, then: str = "this Oracle is closed. Make another on the same `path`.") -> None:
-        """`then` is the answer to later calls, unless the sweep has ended by itself."""
-        with self._locked():
-            if self.is_live:
-                self._unusable = then
-                with self._turn():
-                    self._engine.leave(Closed("its Oracle was closed", "interrupted"))
-        if self._inbox:
-            self._inbox.close()  # Its last reply may be on its way.
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """At the sweep's end it waits for the callbacks, but not with the lock: they may read."""
-        try:
-            with self._controller.lock:
-                yield
-        finally:
-            if self._dispatcher and not self.is_live:
-                self._dispatcher.wait()
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        sweep_state = self._engine.sweep_state
-        with _ctrl_c_held():
-            try:
-                with self._controller.turn():
-                    yield
-            except BaseException as error:
-                # What is in memory may now be ahead of the record, so it must not be built on.
-                self._unusable = "this Oracle broke off a call. Make another on the same `path`."
-                self._release()
-                if not isinstance(error, OSError):
-                    raise
-                raise SweepError(
-                    f"the sweep in {self.folder} can't go on: {error.strerror or error}. Earlier "
-                    "calls are safe. Mend the cause, and make an Oracle on the same `path`."
-                ) from None
-            if sweep_state.closed:
-                self._release()
-        for warning in sweep_state.warnings[self._warned :]:
-            self._warned += 1
-            self._notify(warning)
-
-    def _release(self) -> None:
-        self.is_live = False
-        self._cleanup.close()
-        _live.pop(self._key, None)
-        if self._inbox:
-            self._inbox.close(wait=False)
-
-    def disown(self) -> None:
-        """In a fork, which must neither write to the record nor keep the folder locked."""
-        self.is_live, self._inbox = False, None
-        self._unusable = (
-            "an Oracle serves only the process that made it. "
-            "Send `trial.config` to other processes, and tell their results from that one."
-        )
-        self._controller.lock = threading.RLock()
-        os.close(self._backend.lock)
-
-
 @contextmanager
-def _ctrl_c_held() -> Iterator[None]:
-    """A first Ctrl-C waits for the commit. A second doesn't, in case a searcher hangs."""
+def _deferring_ctrl_c() -> Iterator[None]:
+    """Defer a first Ctrl-C until the block has ended, so that it can't interrupt a commit.
+
+    A second one raises at once, in case a searcher hangs.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -231,15 +261,12 @@ def _ctrl_c_held() -> Iterator[None]:
 
 
 def _disown_all() -> None:
+    """Disable every open Oracle in a child process, just after a fork."""
     global _opening
     _opening = threading.Lock()
-    while _live:
-        _inherited.append(sweep := _live.popitem()[1])
+    while _open_sweeps:
+        _inherited.append(sweep := _open_sweeps.popitem()[1])
         sweep.disown()
-
-
-# Kept from the garbage collector: closing a forked SQLite connection could harm the record.
-_inherited: list[OracleSweep] = []
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -1,4 +1,8 @@
-"""A space and options that have been checked against each other. Making one writes nothing."""
+"""`Plan`: a space and options that have been checked against each other.
+
+Every sweep and simulation starts from a plan, which builds the spec and the engine. Creating a plan
+writes nothing, so bad input is refused before any file exists.
+"""
 
 import os
 import random
@@ -45,19 +49,33 @@ from tunery.space.space import Space
 from tunery.storage.globs import list_files
 
 _TRIES_TO_COMPLETE = 1000
+"""How many random draws `Plan.complete` tries before it searches the allowed region."""
 _WALKS_TO_COMPLETE = 2
+"""How many searches of that region it then tries."""
 _CONFIGS_SIZED = 100
+"""How many configs are sampled to estimate the resources that trials need."""
 
 _USUAL_GOALS = {
     **dict.fromkeys(("acc", "accuracy", "auc", "auroc", "f1", "reward"), "maximize"),
     **dict.fromkeys(("loss", "error", "mae", "mse", "rmse", "perplexity"), "minimize"),
 }
-# As in scikit-learn's neg_log_loss, or 1-acc.
-_TURNING = {"neg", "negative", "negated", "minus", "inv", "inverse", "-", "1-"}
+# Words that reverse a metric's direction, as in scikit-learn's neg_log_loss, or in 1-acc.
+_REVERSING_WORDS = {"neg", "negative", "negated", "minus", "inv", "inverse", "-", "1-"}
 
 
 class Plan:
-    """`directory` is where trials run, and what relative paths start from."""
+    """The validated input of a sweep. Creating one raises `InputError` if the input is wrong.
+
+    Attributes:
+        options: The options, with `max_steps` and a replay's schedule resolved.
+        directory: Where trials run, and what relative paths start from.
+        space: The compiled search space.
+        demand: The resources that a trial needs, which may depend on its config.
+        search: The chosen searcher.
+        executor: The chosen executor and storage.
+        is_population: True under population based training.
+        warning: The text to show the user at the start, or None.
+    """
 
     def __init__(self, space: Mapping[str, object], options: Options, directory: Path) -> None:
         self.options = options = _with_schedule_read(options)
@@ -81,7 +99,7 @@ class Plan:
             )
 
         usual = default_trials(options, self.search.recorded, self._scheduler.recorded)
-        self._trials = _whole_configs(options, usual)
+        self._trials = _round_to_repeats(options, usual)
         warnings = [
             *filter(None, map(direction_warning, options.objectives)),
             *self._scheduler.warnings,
@@ -102,9 +120,13 @@ class Plan:
     def spec(
         self, target: Target, earlier: Spec | None = None, name: str = "", owner: int = 0
     ) -> Spec:
-        """For a new sweep, or for going on with an `earlier` one.
+        """Return the settings to record for this run.
 
-        `name` is its folder's, and `owner` tells that folder from its copies.
+        Args:
+            target: The description of the target.
+            earlier: The spec of the previous run, if the sweep is being resumed.
+            name: The name of the sweep's folder.
+            owner: A number that tells that folder apart from its copies, or 0.
         """
         options = self.options
         if earlier and options.length and earlier.length == options.length:
@@ -112,8 +134,8 @@ class Plan:
             options = replace(options, max_steps=earlier.max_steps)
         scheduler = self._choice_for(options.max_steps).recorded
         aim = (options.objectives, options.max_steps, options.repeats)
-        has_same_aim = earlier and (earlier.objectives, earlier.max_steps, earlier.repeats) == aim
-        if earlier and has_same_aim and earlier.scheduler.automatic and scheduler.automatic:
+        is_comparable = earlier and (earlier.objectives, earlier.max_steps, earlier.repeats) == aim
+        if earlier and is_comparable and earlier.scheduler.automatic and scheduler.automatic:
             scheduler = earlier.scheduler
         seed = options.seed if options.seed is not None else earlier.seed if earlier else self._seed
         initial = self._initial(seed)
@@ -121,7 +143,8 @@ class Plan:
         if earlier and (stored := earlier.storage) and stored.belongs_to(owner):
             name = stored.name
         elif earlier and owner:
-            # It may be a copy. In one place, it and its original would remove each other's files.
+            # The folder may be a copy. It needs its own location in `storage`, or it and the
+            # original would remove each other's files.
             name = f"{name}-{owner:x}"
         return Spec(
             target=target,
@@ -153,17 +176,18 @@ class Plan:
             resources=self.demand.recorded,
             retries=options.retries,
             abort_after=options.abort_after,
-            keep=options.keep or _usual_keep(options, earlier),
+            keep=options.keep or _default_keep(options, earlier),
         )
 
     def _choice_for(self, max_steps: int | None) -> SchedulerChoice:
+        """Return the scheduler for this `max_steps`. A resumed sweep may keep an earlier value."""
         if max_steps not in self._choices:
             options = replace(self.options, max_steps=max_steps)
             self._choices[max_steps] = SchedulerChoice(options, self.space)
         return self._choices[max_steps]
 
     def refuse_secrets(self) -> None:
-        """Raises if a parameter's value is a secret, since configs are recorded as they are."""
+        """Raise if a parameter's value is a secret, since configs are recorded as they are."""
         if key := next(_secrets_at(self.space.describe(), ("space",)), None):
             raise InputError(
                 "this holds a password or a token, and configs are recorded and shown as they are. "
@@ -172,7 +196,10 @@ class Plan:
             )
 
     def expected(self, trials: int | None) -> int | None:
-        """How many trials there will be with that budget, where it or the space tells."""
+        """Return how many trials there will be, given a limit of `trials` and the space's size.
+
+        Return None if there is no limit and the size is infinite or unknown.
+        """
         runs = self._size and self._size * self.options.repeats
         return min((limit for limit in (trials, runs) if limit is not None), default=None)
 
@@ -183,7 +210,7 @@ class Plan:
         code: Callable[[], str],
         kind: type[Engine] = Engine,
     ) -> Engine:
-        """One that has yet to observe any fact."""
+        """Build an engine that has not observed any fact yet. `code` returns the target's hash."""
         stop = self.options.stop
         return kind(
             self._choice_for(spec.max_steps).build(spec.scheduler),
@@ -195,7 +222,7 @@ class Plan:
         )
 
     def usual_request(self) -> Request:
-        """One that is as large as most trials', for asking for machines ahead of any trial."""
+        """Return resources that suffice for most trials, to request machines before any trial."""
         request = self.demand.least
         for draw in range(_CONFIGS_SIZED if self.demand.varies else 0):
             point = uniform_point(0, "size", draw, self.space.dimensions)
@@ -207,32 +234,35 @@ class Plan:
         return request
 
     def configs(self, spec: Spec) -> Iterator[Config]:
-        """What a new sweep would try, in order."""
+        """Yield the configs that a new sweep would try, in order."""
         proposer = Proposer(self.search.build_preview(spec.seed))
-        proposer.observe(_opening(spec))
+        proposer.observe(_preview_opened(spec))
         count = 0
         while count != spec.trials and isinstance(proposal := proposer.propose(), Proposal):
             count += 1
             proposer.observe(Created(count, proposal.config, 0, proposal.origin, proposal.position))
             yield proposal.config
 
-    def complete(self, given: Mapping[str, object], seed: int, purpose: str) -> Config:
-        """A config with the `given` values, and others drawn so that the constraints hold."""
+    def complete(self, fixed: Mapping[str, object], seed: int, purpose: str) -> Config:
+        """Return a config with the `fixed` values, and others drawn so that the constraints hold.
+
+        The same `seed` and `purpose` always give the same draw. Raise if no such config is found.
+        """
         for attempt in range(_TRIES_TO_COMPLETE):
             point = uniform_point(seed, purpose, attempt, self.space.dimensions)
-            if self.space.allows(config := self.space.complete(given, point)):
+            if self.space.allows(config := self.space.complete(fixed, point)):
                 return config
-        region = Region(self.space, partial(self.space.complete, given))
+        region = Region(self.space, partial(self.space.complete, fixed))
         rng = random.Random(derive_seed(seed, purpose, 0))
         for _ in range(_WALKS_TO_COMPLETE):
             found = region.draw([rng.random() for _ in point], rng)
-            if found and self.space.allows(config := self.space.complete(given, found)):
+            if found and self.space.allows(config := self.space.complete(fixed, found)):
                 return config
         constraints = "; ".join(self.options.constraints)
         raise InputError(f"it breaks the constraints ({constraints}). Change it, or them.")
 
     def has(self, config: Config) -> bool:
-        """Whether the config is one of the space's, which may have been edited since."""
+        """Return True if the config is still in the space, which may have been edited."""
         try:
             completed = self.space.complete(config, [0.5] * self.space.dimensions)
         except InputError:
@@ -240,17 +270,19 @@ class Plan:
         return numeric_key(completed) == numeric_key(config) and self.space.allows(config)
 
     def _initial(self, seed: int) -> tuple[Config, ...]:
+        """Return the configs to try first: those of `initial`, and then those of `warm_start`."""
         configs = []
-        for index, given in enumerate(self.options.initial):
+        for index, fixed in enumerate(self.options.initial):
             with under("initial", index):
-                configs.append(self.complete(given, seed, f"initial {index}"))
-        for index, given in enumerate(self._warm_start.configs):
+                configs.append(self.complete(fixed, seed, f"initial {index}"))
+        for index, fixed in enumerate(self._warm_start.configs):
             # It may break a constraint or a condition that the earlier sweep didn't have.
             with suppress(InputError):
-                configs.append(self.complete(given, seed, f"warm start {index}"))
+                configs.append(self.complete(fixed, seed, f"warm start {index}"))
         return tuple(configs)
 
     def _count_configs(self) -> int | None:
+        """Return how many different configs the search can give, or None if that is unknown."""
         if self.search.recorded.name != "grid":
             return Grid(self.space, every_value=True).size if self.space.finite else None
         grid = Grid(self.space)
@@ -265,6 +297,7 @@ class Plan:
 
 
 def _secrets_at(value: Json, key: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Yield the key of each string within `value` that holds a credential."""
     if isinstance(value, dict):
         for name, member in value.items():
             yield from _secrets_at(member, (*key, str(name)))
@@ -276,14 +309,14 @@ def _secrets_at(value: Json, key: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         yield key
 
 
-def _usual_keep(options: Options, earlier: Spec | None) -> Keep:
-    """Goes on with an earlier run's `keep`, unless the default keeps at least as much."""
+def _default_keep(options: Options, earlier: Spec | None) -> Keep:
+    """Return the default `keep`, or the previous run's if that keeps more."""
     usual = Keep(front=len(options.objectives) > 1)
     return earlier.keep if earlier and earlier.keep.exceeds(usual) else usual
 
 
-def _whole_configs(options: Options, usual: int | None) -> int | None:
-    """The budget, less the runs of a last config that could not have all of its `repeats`."""
+def _round_to_repeats(options: Options, usual: int | None) -> int | None:
+    """Return the number of trials, rounded down so that every config gets all its `repeats`."""
     repeats = options.repeats
     if options.trials and options.trials < repeats:
         raise InputError(
@@ -296,7 +329,7 @@ def _whole_configs(options: Options, usual: int | None) -> int | None:
 
 
 def _with_schedule_read(options: Options) -> Options:
-    """A replay may name the sweep whose winning schedule it follows."""
+    """Return the options with a replay's schedule loaded, if it is given as a sweep's path."""
     scheduler = options.scheduler
     if not isinstance(scheduler, Algorithm) or scheduler.name != "replay":
         return options
@@ -321,6 +354,7 @@ def _with_length_read(options: Options, space: Space) -> Options:
 
 
 def _check_budget(options: Options, demand: Demand) -> None:
+    """Raise if the budget counts GPU hours, and the trials ask for no GPU."""
     if options.budget and options.budget.gpu_hours and not demand.recorded.get("gpus"):
         raise InputError(
             "trials ask for no GPU, so none would be counted. Set `resources` to {gpus: 1} or a "
@@ -330,6 +364,7 @@ def _check_budget(options: Options, demand: Demand) -> None:
 
 
 def _check_stop(options: Options, is_population: bool) -> None:
+    """Raise if the `stop` option can't work with the other options."""
     if callable(stop := options.stop):
         if not accepts(stop, 1, {}):
             fix = "Write `def stop(trial_id, metrics):`, and return true to stop that trial."
@@ -346,14 +381,18 @@ def _check_stop(options: Options, is_population: bool) -> None:
         raise InputError(f"a population trains as one, so it has none. {fix}", ("stop", "plateau"))
 
 
-def _opening(spec: Spec) -> Opened:
+def _preview_opened(spec: Spec) -> Opened:
+    """Return a placeholder `Opened` fact, to preview a sweep that has not begun."""
     return Opened(sweep="", epoch=1, spec=spec, release="", date="", follows=0)
 
 
 def direction_warning(objective: Objective) -> str | None:
-    """It goes by the name's last word, since reward_loss is a loss and acc_gap is neither."""
+    """Return a warning if the metric's name suggests the opposite goal, or else None.
+
+    Only the name's last word counts, since reward_loss is a loss and acc_gap is neither.
+    """
     words = re.findall(r"^1?-|[a-z]+\d*", objective.metric.lower())
-    usual = _USUAL_GOALS.get(words[-1]) if words and _TURNING.isdisjoint(words) else None
+    usual = _USUAL_GOALS.get(words[-1]) if words and _REVERSING_WORDS.isdisjoint(words) else None
     if usual in (None, objective.goal):
         return None
     better = "more" if usual == "maximize" else "less"

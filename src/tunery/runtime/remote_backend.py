@@ -1,4 +1,8 @@
-"""The backend whose hosts come and go: Ray's, a job service's, lent ones and this machine."""
+"""The backend for hosts that come and go: Ray's, a job service's, lent ones and this machine.
+
+It runs in the controller's process. It sets up the remote executor, the listeners that agents
+connect to, and the checkpoints in `storage`.
+"""
 
 import os
 import secrets
@@ -58,15 +62,26 @@ if TYPE_CHECKING:
     from tunery.runtime.job_role import Chief
 
 _LARGEST_INLINE = 1_000_000
+"""The most bytes of pickled target that go in a message. A larger one is sent as a file."""
 _FILE_STAMPS = 5
-_ENTRIES_SEEN = 1000
-# Whatever else keeps the target from loading here may be due to this machine alone.
-_FAULTS_ANYWHERE = ("SyntaxError", "IndentationError", "TabError", "tunery.model.errors.InputError")
+"""How many files a host compares to learn if it sees the same project directory."""
+_MOST_ENTRIES = 1000
+"""How many directory entries are examined to choose those files."""
+# These errors would occur on any host. Other failures to load may be due to this machine alone.
+_ERRORS_ON_ANY_HOST = (
+    "SyntaxError",
+    "IndentationError",
+    "TabError",
+    "tunery.model.errors.InputError",
+)
 
-_EVERYWHERE = ("", "0.0.0.0", "::")
+_ALL_INTERFACES = ("", "0.0.0.0", "::")
+"""The host names that mean "listen on all interfaces"."""
 
 
 class RemoteBackend:
+    """A `Backend` whose trials run under agents, which may be on other machines."""
+
     hosts = None
 
     def __init__(
@@ -105,14 +120,15 @@ class RemoteBackend:
         if self._shared:
             self._bundles[SHARED] = LazyBundle(scratch / SHARED, partial(pack_shared, self._shared))
         python = PYTHON if self._prepared.can_reuse else None
-        self._fleet = RemoteExecutor(self._folder, self._bundles, self._redactor, python)
+        self._executor = RemoteExecutor(self._folder, self._bundles, self._redactor, python)
         if provider := self._choice.provider:
             cleanup.callback(provider.close)
         self._cleanup = cleanup.enter_context(ExitStack())
-        cleanup.callback(self._fleet.close)
-        return GangExecutor(self._fleet) if self._plan.demand.has_replicas else self._fleet
+        cleanup.callback(self._executor.close)
+        return GangExecutor(self._executor) if self._plan.demand.has_replicas else self._executor
 
     def check(self) -> None:
+        """Check the executor's settings, try to load the target here, and publish any image."""
         choice, is_local = self._choice, self._choice.name == "local"
         with ExitStack() as cleanup:
             # The user's modules are left to the hosts, which may have libraries that aren't here.
@@ -120,59 +136,72 @@ class RemoteBackend:
             probe = LocalExecutor(make_scratch(cleanup), setup, self._redactor, lambda _: None)
             cleanup.callback(probe.close)
             choice.check(self._plan.usual_request(), self._notify)
-            check_target(probe, self._plan, self._prepared, None if is_local else _FAULTS_ANYWHERE)
+            check_target(
+                probe, self._plan, self._prepared, None if is_local else _ERRORS_ON_ANY_HOST
+            )
         choice.publish_image()
 
     def hold(self, lock: int) -> None:
-        """A host may outlive the controller, but the next one heeds none of its attempts."""
+        """Do nothing.
+
+        An agent may outlive the controller, but the next one ignores its attempts.
+        """
 
     def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
-        choice, fleet, cleanup, sweep = self._choice, self._fleet, self._cleanup, opened.sweep
+        """Set up `storage`, the listeners and the provisioner. Return the checkpoint storage."""
+        choice, executor, cleanup, sweep = self._choice, self._executor, self._cleanup, opened.sweep
         if sweep_state.size and not self._chief:
-            self._leave_unrecorded(sweep_state, opened)
+            self._relocate_if_restored(sweep_state, opened)
         stored = opened.spec.storage
         home = choice.storage.below(stored.name) if choice.storage and stored else None
-        # A copy of the folder must not take the original's jobs, which call another mailbox.
-        own = f"{sweep} {self._folder} {home.shown if home else ''}"
-        identity = self._chief.role.home.shown if self._chief else own
+        # A copy of the folder must not take the original's jobs, which use another mailbox.
+        folder_identity = f"{sweep} {self._folder} {home.shown if home else ''}"
+        identity = self._chief.role.home.shown if self._chief else folder_identity
         tag = f"tunery-{sha256(identity.encode()).hexdigest()[:10]}"
-        depot = home.below(layout.storage_prefix_of(sweep)) if home else None
+        trial_storage = home.below(layout.storage_prefix_of(sweep)) if home else None
         checkpoints: Checkpoints = CheckpointFolders(self._folder)
-        if stored and depot and sweep_state.size:
-            self._take_along(sweep_state, stored, depot)
-        if depot:
-            checkpoints = cleanup.enter_context(closing(StoredCheckpoints(self._folder, depot)))
+        if stored and trial_storage and sweep_state.size:
+            self._copy_from_original(sweep_state, stored, trial_storage)
+        if trial_storage:
+            checkpoints = cleanup.enter_context(
+                closing(StoredCheckpoints(self._folder, trial_storage))
+            )
             cleanup.callback(self._gather, checkpoints, sweep_state)
         welcome = Welcome(
             self._sent_setup,
             self._mark_folder(),
             _file_stamps(self._plan.directory),
-            depot.url if depot else None,
+            trial_storage.url if trial_storage else None,
             has_shared=bool(self._shared),
         )
-        fleet.welcome = replace(welcome, setup=replace(welcome.setup, sources=self._sent_sources))
-        fleet.welcome_here, fleet.jobs_are_here = welcome, choice.name == "slurm"
+        executor.welcome = replace(
+            welcome, setup=replace(welcome.setup, sources=self._sent_sources)
+        )
+        executor.welcome_here, executor.jobs_are_here = welcome, choice.name == "slurm"
         releases = cleanup.enter_context(ExitStack())
         transport = choice.provider.transport if choice.provider else "own"
         if self._chief and not choice.provider:
             transport = self._chief.role.launched_job.transport
         address = _open_listeners(
-            choice, transport, self._folder, home, tag, fleet, cleanup, self._notify
+            choice, transport, self._folder, home, tag, executor, cleanup, self._notify
         )
         if choice.provider:
-            connection_info = ConnectionInfo(fleet, address, str(self._folder), self._bundles)
+            connection_info = ConnectionInfo(executor, address, str(self._folder), self._bundles)
             shape, is_capped = self._plan.usual_request(), self._plan.options.workers is not None
-            fleet.provisioner = Provisioner(
-                fleet, choice.provider, tag, connection_info, shape, is_capped
+            executor.provisioner = Provisioner(
+                executor, choice.provider, tag, connection_info, shape, is_capped
             )
-            releases.callback(self._release, fleet.provisioner)
+            releases.callback(self._release, executor.provisioner)
         if choice.name == "local":
             self._lend_this_machine()
         return checkpoints
 
     def _sources_to_send(self, project: Project) -> dict[str, bytes]:
-        """Leaves out the imported modules that git ignores, but never the target's own."""
-        own = self._prepared.name.partition(":")[0].rpartition(".")[2]
+        """Return the imported modules to send to hosts, without those that git ignores.
+
+        The script and the target's own module are always sent.
+        """
+        target_module = self._prepared.name.partition(":")[0].rpartition(".")[2]
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         return {
             path: source
@@ -180,44 +209,55 @@ class RemoteBackend:
             # A launch has chosen its files already.
             if self._chief
             or path == script
-            or Path(path).stem == own
+            or Path(path).stem == target_module
             or project.allows_module(Path(path))
         }
 
     def _pack(self, project: Project, storage: Path | None, archive: TarFile) -> None:
-        """Packs the user's files for a host that doesn't see them, and says what is withheld."""
+        """Pack the user's files for a host that doesn't see them, and say what is withheld."""
         pack_project(project.root, storage, self._sent_sources, self._notify, archive)
         sent = [*project.files(), *map(Path, self._sent_sources)]
         withheld = project.withheld.without({os.path.relpath(file, project.root) for file in sent})
-        self._fleet.hint = withheld.hint
+        self._executor.hint = withheld.hint
         if notice := withheld.notice():
             self._notify(f"A worker doesn't see {project.root}, and gets a copy. {notice}")
 
-    def _leave_unrecorded(self, sweep_state: SweepState, opened: Opened) -> None:
-        """Treats a restored record as a copy, if `storage` has files that it doesn't know."""
+    def _relocate_if_restored(self, sweep_state: SweepState, opened: Opened) -> None:
+        """Choose a new location in `storage` if the old one has files that the record doesn't know.
+
+        That happens when the record was restored from a backup. It is then treated as a copy.
+        """
         storage, stored = self._choice.storage, opened.spec.storage
         if storage and stored:
-            depot = storage.below(f"{stored.name}/{layout.storage_prefix_of(opened.sweep)}")
-            if is_ahead(depot, sweep_state):
+            trial_storage = storage.below(f"{stored.name}/{layout.storage_prefix_of(opened.sweep)}")
+            if is_ahead(trial_storage, sweep_state):
                 name = f"{self._folder.name}-{secrets.token_hex(4)}"
                 opened.spec = replace(opened.spec, storage=replace(stored, name=name))
 
-    def _take_along(self, sweep_state: SweepState, stored: Stored, own_depot: Storage) -> None:
-        """A copy of a folder leaves the original's place in `storage`, with what trials need."""
+    def _copy_from_original(
+        self, sweep_state: SweepState, stored: Stored, destination: Storage
+    ) -> None:
+        """Copy what the trials need from the original's location, if this folder is a copy."""
         storage, before = self._choice.storage, sweep_state.spec.storage
         if storage and before and before.url == stored.url and before.name != stored.name:
-            depot = storage.below(f"{before.name}/{layout.storage_prefix_of(sweep_state.sweep)}")
-            with closing(StoredCheckpoints(self._folder, depot)) as checkpoints:
+            trial_storage = storage.below(
+                f"{before.name}/{layout.storage_prefix_of(sweep_state.sweep)}"
+            )
+            with closing(StoredCheckpoints(self._folder, trial_storage)) as checkpoints:
                 checkpoints.gather(sweep_state.holders)
             for trial in sweep_state.trials:
                 if trial.status not in ENDED:
-                    _copy(layout.work_of(trial.id), depot, own_depot)
+                    _copy(layout.work_of(trial.id), trial_storage, destination)
             self._notify(
                 f"This folder is a copy, so it goes on in {storage.below(stored.name).shown} and "
-                f"leaves {depot.shown} to the original."
+                f"leaves {trial_storage.shown} to the original."
             )
 
     def _mark_folder(self) -> str:
+        """Create a file with a random name in the sweep's folder, and return the name.
+
+        A host that sees this file shares the folder with the controller.
+        """
         for earlier in self._folder.glob(f"{layout.CONTROLLER}*"):
             earlier.unlink()
         mark = self._folder / f"{layout.CONTROLLER}{secrets.token_hex(8)}"
@@ -226,6 +266,7 @@ class RemoteBackend:
         return mark.name
 
     def _lend_this_machine(self) -> None:
+        """Start an agent in a thread, so that this machine runs trials too."""
         offer = replace(own_offer(capacity()), node=LOCAL)
         usual, workers = self._plan.usual_request(), self._plan.options.workers
         if chief := self._chief:
@@ -234,18 +275,19 @@ class RemoteBackend:
             # As without `storage`, a worker count that is given outright may exceed the cores.
             least = self._plan.demand.least
             offer = replace(offer, cpus=max(offer.cpus, workers * least.replicas * least.cpus))
-        host = Agent(MemoryConnector(self._fleet), offer)
+        agent = Agent(MemoryConnector(self._executor), offer)
 
         def serve() -> None:
             with suppress(TuneryError):  # The controller has been told.
-                host.run(patience=0)
+                agent.run(patience=0)
 
         thread = threading.Thread(target=serve, name="tunery-host", daemon=True)
         thread.start()
         self._cleanup.callback(thread.join)
-        self._cleanup.callback(host.stop)
+        self._cleanup.callback(agent.stop)
 
     def _release(self, provisioner: Provisioner) -> None:
+        """End the provisioned workers, and tell the user if some could not be ended."""
         if cause := provisioner.close():
             self._notify(
                 f"Some workers could not be ended: {self._redactor.text(cause).rstrip('.')}. "
@@ -253,7 +295,10 @@ class RemoteBackend:
             )
 
     def _gather(self, checkpoints: StoredCheckpoints, sweep_state: SweepState) -> None:
-        """An interrupted sweep leaves at once, and needs its `storage` to go on in any case."""
+        """Download the kept checkpoints to the sweep's folder, if the sweep has ended.
+
+        An interrupted sweep skips this. It must exit quickly, and needs `storage` to resume anyway.
+        """
         if not has_ended(sweep_state):
             return
         kept = (trial for trial in sweep_state.trials if trial.status in ENDED or trial.released)
@@ -270,10 +315,10 @@ def _copy(path: str, source: Storage, target: Storage) -> None:
 
 
 def _file_stamps(directory: Path) -> dict[str, tuple[int, int]]:
-    """The oldest files, which trials are the least likely to change."""
-    files = filter(Path.is_file, islice(directory.iterdir(), _ENTRIES_SEEN))
-    marks = {file.name: file_stamp(file) for file in files if file.name.isprintable()}
-    return dict(sorted(marks.items(), key=lambda mark: mark[1][1])[:_FILE_STAMPS])
+    """Return the stamps of the oldest files, which trials are the least likely to change."""
+    files = filter(Path.is_file, islice(directory.iterdir(), _MOST_ENTRIES))
+    stamps = {file.name: file_stamp(file) for file in files if file.name.isprintable()}
+    return dict(sorted(stamps.items(), key=lambda entry: entry[1][1])[:_FILE_STAMPS])
 
 
 def _open_listeners(
@@ -282,17 +327,21 @@ def _open_listeners(
     folder: Path,
     home: Storage | None,
     tag: str,
-    fleet: RemoteExecutor,
+    executor: RemoteExecutor,
     cleanup: ExitStack,
     notify: Callable[[str], None],
 ) -> str | None:
-    """`home` is the sweep's place in `storage`. Returns where the mailbox is, if anywhere."""
+    """Open the TCP listener and the mailbox that this sweep needs, and say how to join it.
+
+    `home` is the sweep's location in `storage`. Return the URL of the location that holds the
+    mailbox, or None if there is no mailbox.
+    """
     if choice.listen:
         (host, port), (token, file) = choice.listen, token_of(folder)
         with under("listen"):
-            listener = cleanup.enter_context(closing(TcpListener(host, port, token, fleet)))
+            listener = cleanup.enter_context(closing(TcpListener(host, port, token, executor)))
         address = format_address(
-            socket.gethostname() if host in _EVERYWHERE else host, listener.port
+            socket.gethostname() if host in _ALL_INTERFACES else host, listener.port
         )
         source = f"to the text of {short_path(file)}" if file else "as it is here"
         notify(
@@ -303,24 +352,27 @@ def _open_listeners(
     if home is None and not needs_mailbox:
         return None
     usual, direct = home or Storage(str(folder)), None
-    home = _unshared(usual, tag)
+    home = _mailbox_location(usual, tag)
     if transport == "direct":
         token = secrets.token_urlsafe()
-        listener = cleanup.enter_context(closing(TcpListener("0.0.0.0", 0, token, fleet)))
+        listener = cleanup.enter_context(closing(TcpListener("0.0.0.0", 0, token, executor)))
         direct = (own_addresses(), listener.port, token)
     taken = SweepError(f"another controller has taken the mailbox at {home.shown}. Run again.")
-    mailbox, on_replaced = home.below(layout.MAILBOX), partial(fleet.fail, taken)
-    cleanup.callback(MailboxListener(mailbox, fleet, tag, direct, on_replaced=on_replaced).close)
+    mailbox, on_replaced = home.below(layout.MAILBOX), partial(executor.fail, taken)
+    cleanup.callback(MailboxListener(mailbox, executor, tag, direct, on_replaced=on_replaced).close)
     if not (choice.listen or choice.provider) and (choice.name == "lent" or home is not usual):
         notify(f"To lend a machine, run `tunery worker {shlex.quote(home.shown)}` on it.")
     return home.url
 
 
-def _unshared(usual: Storage, tag: str) -> Storage:
-    """Sweeps whose folders have the same name have the same place in `storage`."""
-    own = usual.below(tag)
+def _mailbox_location(usual: Storage, tag: str) -> Storage:
+    """Return `usual`, or a location below it if another sweep is using its mailbox.
+
+    Sweeps whose folders have the same name get the same location in `storage`.
+    """
+    tagged = usual.below(tag)
     with suppress(OSError):
         # Workers of a controller that was killed are still waiting there.
-        if own.names(f"{layout.MAILBOX}/{LISTENERS}"):
-            return own
-    return own if is_taken(usual.below(layout.MAILBOX), tag) else usual
+        if tagged.names(f"{layout.MAILBOX}/{LISTENERS}"):
+            return tagged
+    return tagged if is_taken(usual.below(layout.MAILBOX), tag) else usual

@@ -1,4 +1,8 @@
-"""Steers a sweep whose controller is in another process."""
+"""Steering a sweep whose controller is in another process, for the command line and the dashboard.
+
+Each request is a file in the sweep's folder or mirror. The `RequestInbox` in steering.py answers
+it.
+"""
 
 import json
 import secrets
@@ -15,16 +19,17 @@ from tunery.results.folder_source import FolderSource
 from tunery.runtime.steering import ANSWERED, ASKED, SteeringRequest, Verb, decode_reply
 from tunery.storage.location import Storage
 
-_PATIENCE = 90.0
-"""NFS may take a minute to show a new file."""
-_LAST_WAIT = 5.0
-"""For the reply to a request that has itself ended the sweep."""
+_REPLY_TIMEOUT = 90.0
+"""Seconds to wait for a reply. NFS may take a minute to show a new file."""
+_FINAL_REPLY_TIMEOUT = 5.0
+"""Seconds to wait for a reply once the sweep has ended, since the request may have ended it."""
 
 
 class RemoteSteering:
-    """When a call returns, `source` shows the change. Any thread may call.
+    """A client that sends steering and ask-and-tell requests to a sweep's controller.
 
-    Raises `UnknownTrialError`, `NotLiveError`, another `InputError`, or `SweepError` if it is
+    When a call returns, `source` shows the change. Any thread may call it. A refused request raises
+    `UnknownTrialError`, `NotLiveError` or another `InputError`. `SweepError` means that it is
     unknown whether the change was made.
     """
 
@@ -37,10 +42,10 @@ class RemoteSteering:
         return trial_id
 
     def stop_trial(self, id: int) -> None:
-        self._send("stop_trial", self._known(id))
+        self._send("stop_trial", self._checked_id(id))
 
     def stop(self) -> None:
-        """It doesn't wait for the running trials to save."""
+        """Ask the sweep to stop, without waiting for its running trials to save."""
         self._send("stop")
 
     def update(self, trials: int | None = None, workers: int | None = None) -> None:
@@ -51,21 +56,23 @@ class RemoteSteering:
         return trial_id
 
     def report(self, id: int, metrics: Json, step: float | None = None) -> bool:
-        return bool(self._send("report", self._known(id), metrics, step))
+        return bool(self._send("report", self._checked_id(id), metrics, step))
 
     def tell(self, id: int, metrics: Json = None) -> None:
-        self._send("tell", self._known(id), metrics)
+        self._send("tell", self._checked_id(id), metrics)
 
     def fail(self, id: int, reason: str) -> None:
-        self._send("fail", self._known(id), reason)
+        self._send("fail", self._checked_id(id), reason)
 
-    def _known(self, id: int) -> int:
+    def _checked_id(self, id: int) -> int:
+        """Return `id`, or raise if the sweep has no such trial."""
         with self._source.reading() as sweep_state:
             if not 1 <= id <= len(sweep_state.trials):
                 raise UnknownTrialError.among(id, len(sweep_state.trials))
         return id
 
     def _send(self, verb: Verb, *arguments: Json) -> Any:
+        """Write a request, wait for the reply, and return its value."""
         if (epoch := self._live_epoch()) is None:
             raise self._not_live()
         name = f"{time.time_ns()}-{secrets.token_hex(4)}"
@@ -82,7 +89,7 @@ class RemoteSteering:
         return decode_reply(reply)
 
     def _await_reply(self, name: str) -> bytes:
-        deadline, pause = time.monotonic() + _PATIENCE, 0.002
+        deadline, pause = time.monotonic() + _REPLY_TIMEOUT, 0.002
         while time.monotonic() < deadline:
             time.sleep(pause := min(1.2 * pause, 0.2))
             is_live = pause < 0.05 or self._live_epoch() is not None
@@ -92,13 +99,15 @@ class RemoteSteering:
             if not is_live and name + ASKED in names:
                 raise self._not_live()
             if not is_live:
-                deadline = min(deadline, time.monotonic() + _LAST_WAIT)
+                deadline = min(deadline, time.monotonic() + _FINAL_REPLY_TIMEOUT)
         raise SweepError(
-            f"the sweep's controller ended, or gave no answer in {format_duration(_PATIENCE)}. "
+            "the sweep's controller ended, or gave no answer in "
+            f"{format_duration(_REPLY_TIMEOUT)}. "
             f"See with `tunery status {self._source.location}` whether the change was made."
         )
 
     def _live_epoch(self) -> int | None:
+        """Return the number of the run in progress, or None if the sweep is not running."""
         with self._source.reading() as sweep_state:
             return sweep_state.epoch if self._source.is_live and not sweep_state.closed else None
 

@@ -1,7 +1,8 @@
-"""Decides how a sweep goes on in a folder that it has used before.
+"""The rules for running a sweep again in its folder: resume it, set it aside, or refuse.
 
-Files that the record doesn't know are never deleted or reused. A record that was restored from an
-older copy has such files, and so may one whose controller was killed.
+This file also finds files that the record doesn't know, so that they are never deleted or reused. A
+record that was restored from an older copy has such files, and so may one whose controller was
+killed.
 """
 
 import os
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from tunery.storage.location import Storage
 
 _MOST_SHOWN = 3
+"""The most edited files or names that an error lists."""
 # With any of these changed, old scores and new ones could not be compared.
 _IDENTITY: dict[str, Callable[[Spec], object]] = {
     "target": lambda spec: spec.target.name,
@@ -39,9 +41,9 @@ _IDENTITY: dict[str, Callable[[Spec], object]] = {
 
 
 def resumed_spec(sweep_state: SweepState, new: Spec, options: Options, folder: Path) -> Spec | None:
-    """Returns the spec to go on with, or None if the old sweep is set aside.
+    """Return the spec to resume with, or None if the old sweep is to be set aside.
 
-    Raises if it may be neither continued nor set aside.
+    Raise `FolderError` if it may be neither resumed nor set aside.
     """
     target, edits = compare(sweep_state.spec.target, sweep_state.code, new.target)
     if _starts_anew(sweep_state, new, edits, options, folder):
@@ -52,15 +54,19 @@ def resumed_spec(sweep_state: SweepState, new: Spec, options: Options, folder: P
 def _starts_anew(
     sweep_state: SweepState, new: Spec, edits: list[str], options: Options, folder: Path
 ) -> bool:
+    """Return True to set the old sweep aside, and False to resume it. Raise to refuse both.
+
+    `edits` names the parts of the code that have changed.
+    """
     old = sweep_state.spec
     # An argument that a later release has added is no difference.
     arguments = [key for key in old.scheduler.arguments if key != "require_attrs"]
     is_edited = (old.space, old.constraints) != (new.space, new.constraints)
-    identity = _IDENTITY | {f"scheduler `{k}`": _argument(k) for k in arguments}
+    identity = _IDENTITY | {f"scheduler `{k}`": _argument_reader(k) for k in arguments}
     differences = [name for name, read in identity.items() if read(old) != read(new)]
     if not sweep_state.has_results:
         # There is nothing to protect, and the old configs may be why nothing worked.
-        # Failures run again in any case. Trials that ended with NaN would not.
+        # Failed trials run again anyway, but those that ended with NaN need a new sweep.
         has_nan = sweep_state.counts["completed"] or sweep_state.counts["stopped"]
         return bool(differences or is_edited or (has_nan and edits))
     _check_repeats(old, new, folder)
@@ -95,7 +101,10 @@ def _starts_anew(
 
 
 def _check_repeats(old: Spec, new: Spec, folder: Path) -> None:
-    """It may be raised, and earlier configs then get their further runs."""
+    """Raise if `repeats` was lowered, or was raised in a sweep that stopped trials early.
+
+    Otherwise it may be raised, and earlier configs then get their further runs.
+    """
     fix = "give another `path`, with `warm_start` set to this one; or use `fresh`."
     if new.repeats < old.repeats:
         raise FolderError(
@@ -111,6 +120,7 @@ def _check_repeats(old: Spec, new: Spec, folder: Path) -> None:
 
 
 def _check_storage(sweep_state: SweepState, new: Spec, folder: Path) -> None:
+    """Raise if `storage` has changed while some checkpoints exist only in the old one."""
     old = sweep_state.spec.storage
     if old is None or (new.storage and new.storage.url == old.url):
         return
@@ -121,12 +131,16 @@ def _check_storage(sweep_state: SweepState, new: Spec, folder: Path) -> None:
         )
 
 
-def _argument(key: str) -> Callable[[Spec], object]:
+def _argument_reader(key: str) -> Callable[[Spec], object]:
+    """Return a function that reads one of the scheduler's arguments from a spec."""
     return lambda spec: spec.scheduler.arguments.get(key)
 
 
 def unrecorded_in(folder: Path, sweep_state: SweepState) -> list[str]:
-    """Lists the folders of trials that never ran, and checkpoints that were never given up."""
+    """Return the relative paths of the folders that the record can't account for.
+
+    They are folders of trials that never ran, and checkpoints that no trial holds or discarded.
+    """
     trials = folder / layout.TRIALS
     unknown = set(_never_run(os.listdir(trials) if trials.is_dir() else (), sweep_state))
     checkpoints = {
@@ -135,23 +149,23 @@ def unrecorded_in(folder: Path, sweep_state: SweepState) -> list[str]:
         if not (path in sweep_state.holders or is_draft(path) or Path(path).parts[1] in unknown)
     }
     if checkpoints:
-        checkpoints -= _given_up(folder)
+        checkpoints -= _discarded_checkpoints(folder)
     return sorted([*(f"{layout.TRIALS}/{name}" for name in unknown), *checkpoints])
 
 
 def move_aside(folder: Path, paths: list[str]) -> Path:
-    """Moves those paths to a new folder in the sweep's, and returns that."""
-    places = (folder / layout.UNRECORDED / str(number) for number in count(1))
-    place = next(place for place in places if not place.exists())
+    """Move these paths to a new folder within the sweep's folder, and return the new folder."""
+    candidates = (folder / layout.UNRECORDED / str(number) for number in count(1))
+    destination = next(destination for destination in candidates if not destination.exists())
     for path in paths:
-        (place / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(folder / path, place / path)
-    return place
+        (destination / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(folder / path, destination / path)
+    return destination
 
 
-def is_ahead(depot: "Storage", sweep_state: SweepState) -> bool:
-    """Tells whether `storage` has files of attempts that the record never began."""
-    for path in depot.folders(layout.TRIALS, depth=3) + depot.folders(layout.TRIALS, depth=1):
+def is_ahead(storage: "Storage", sweep_state: SweepState) -> bool:
+    """Return True if `storage` has files from attempts that the record does not know."""
+    for path in storage.folders(layout.TRIALS, depth=3) + storage.folders(layout.TRIALS, depth=1):
         trial = path.partition("/")[0]
         if _never_run([trial], sweep_state):
             return True
@@ -162,14 +176,19 @@ def is_ahead(depot: "Storage", sweep_state: SweepState) -> bool:
 
 
 def _never_run(names: Iterable[str], sweep_state: SweepState) -> list[str]:
+    """Return those folder names that are the ids of trials with no recorded attempt."""
+
     def has_run(trial: int) -> bool:
         return 0 < trial <= len(sweep_state.trials) and sweep_state.trial(trial).attempts > 0
 
     return [name for name in names if name.isdecimal() and not has_run(int(name))]
 
 
-def _given_up(folder: Path) -> set[str]:
-    """Returns the checkpoints that a controller meant to remove, and not those that it missed."""
+def _discarded_checkpoints(folder: Path) -> set[str]:
+    """Return the checkpoints that a controller chose to discard.
+
+    Those that were discarded on opening are left out, since they were only missing at the time.
+    """
     paths: set[str] = set()
     opened_at = 0.0
 

@@ -1,4 +1,8 @@
-"""`tn.start` in a launched job, where all the jobs share one sweep."""
+"""`tn.start` in a launched job, where all the jobs share one sweep.
+
+The first job, the chief, runs the controller. Every other job runs trials for it as an agent. This
+file also has the `SweepControl` for each case, including a chief that was restarted.
+"""
 
 import asyncio
 import math
@@ -35,9 +39,58 @@ from tunery.targets.preparation import prepare_target
 from tunery.transport.mailbox import MailboxConnector
 
 _REPORT_DELAY = 2.0
+"""Seconds that reports may wait before they are mirrored to `storage`."""
 
 
-class _HelperControl(ReadOnlyControl):
+def start_shared(
+    launched_job: LaunchedJob,
+    target: object,
+    space: Mapping[str, object],
+    options: Options,
+    directory: Path,
+) -> Sweep:
+    """Start the shared sweep if this job is the chief, or else join it. Return the sweep."""
+    role = JobRole(launched_job, options.path)
+    is_team = role.replicas > 1 and "replicas" not in (options.resources or {})
+    if is_team:
+        whole_machines = {"cpus": launched_job.cpus or capacity().cpus, "replicas": role.replicas}
+        options = replace(options, resources=whole_machines | dict(options.resources or {}))
+    plan = Plan(space, role.adapted(replace(options, storage=launched_job.storage)), directory)
+    if not role.is_chief:
+        agent_control = _AgentControl(role, plan)
+        return Sweep(agent_control.mirror, agent_control, is_chief=False)
+    if role.notices.read(SweepFinished):
+        role.await_chief()
+        mirror = role.read(plan.space.objects)
+        return Sweep(mirror, _FinishedControl(mirror))
+    chief = Chief(role, SweepBegun(role.name, _cpus_of_each(plan, role, is_team)), _REPORT_DELAY)
+    prepared = prepare_target(target, plan.space, plan.options, plan.directory)
+    live = LiveSweep(plan, prepared, chief.folder, chief)
+    before_exit.append(live.leave)
+    if (workers := plan.options.workers) and workers < launched_job.count:
+        live.notices.append(
+            f"`workers` is {workers} for the whole sweep, "
+            f"so not all {launched_job.count} jobs will work."
+        )
+    control = _RestartedControl(live, role.begun.added) if role.begun else LiveControl(live)
+    return Sweep(live, control)
+
+
+def _cpus_of_each(plan: Plan, role: JobRole, is_team: bool) -> float | None:
+    """Return the CPUs that each machine should offer, so that `workers` is spread evenly.
+
+    None lets each offer all that it has. `is_team` means that a job's machines share each trial.
+    """
+    request = plan.usual_request()
+    if is_team:
+        return request.cpus
+    if (workers := plan.options.workers) is None or plan.executor.name != "local":
+        return None
+    machines = role.launched_job.count * role.replicas
+    return request.cpus * math.ceil(workers * request.replicas / machines)
+
+
+class _AgentControl(ReadOnlyControl):
     """The control in every job but the chief. This machine runs trials until the sweep ends."""
 
     def __init__(self, role: JobRole, plan: Plan) -> None:
@@ -48,12 +101,12 @@ class _HelperControl(ReadOnlyControl):
         super().__init__(
             self.mirror, "only the first job can steer a shared sweep. Check `sweep.is_chief`."
         )
-        self._host: Agent | None = None
-        self._is_going = threading.Event()
+        self._agent: Agent | None = None
+        self._is_leaving = threading.Event()
         self._failure: BaseException | None = None
         self._done: Future[None] = Future()
         self._done.set_running_or_notify_cancel()
-        for work in (self._work, self._watch):
+        for work in (self._run_agent, self._watch_chief):
             threading.Thread(target=work, name="tunery-clone", daemon=True).start()
         before_exit.append(self._leave)
 
@@ -62,7 +115,7 @@ class _HelperControl(ReadOnlyControl):
 
         def interrupt(number: int, *_: object) -> None:
             received.append(number)
-            self._go(f"was told to leave by {signal.Signals(number).name}")
+            self._begin_leaving(f"was told to leave by {signal.Signals(number).name}")
 
         with handling_signals(interrupt):
             self._done.result()
@@ -82,48 +135,54 @@ class _HelperControl(ReadOnlyControl):
         self.mirror.refresh()
         raise_if_failed(self.mirror)
 
-    def _work(self) -> None:
-        """It is dismissed by a chief that is preempted too, and then waits for the next."""
+    def _run_agent(self) -> None:
+        """Run an agent until this job has to leave.
+
+        A chief that is preempted also dismisses its agents, so start a new one for the next chief.
+        """
         mailbox = self._role.home.below(layout.MAILBOX)
         try:
-            while not self._is_going.is_set():
-                self._host = Agent(MailboxConnector(mailbox), self._offer, say=self._say)
-                if not self._is_going.is_set():
-                    self._host.run(PATIENCE)
-                self._is_going.wait(2 * self._role.interval)
+            while not self._is_leaving.is_set():
+                self._agent = Agent(MailboxConnector(mailbox), self._offer, say=self._say)
+                if not self._is_leaving.is_set():
+                    self._agent.run(PATIENCE)
+                self._is_leaving.wait(2 * self._role.interval)
         except BaseException as error:
             self._failure = self._failure or error
-        self._is_going.set()
+        self._is_leaving.set()
         self._done.set_result(None)
 
-    def _watch(self) -> None:
+    def _watch_chief(self) -> None:
+        """Poll the chief's notices, and leave once the sweep is over or the chief has failed."""
         try:
-            while not (self._role.is_over() or self._is_going.wait(self._role.interval)):
+            while not (self._role.is_over() or self._is_leaving.wait(self._role.interval)):
                 pass
         except TuneryError as error:
             self._failure = error
-        if not self._is_going.is_set():
-            self._go("is needed no more")
+        if not self._is_leaving.is_set():
+            self._begin_leaving("is needed no more")
 
-    def _go(self, reason: str) -> None:
-        self._is_going.set()
-        if self._host:
-            self._host.warn(reason, SAVE_GRACE)
+    def _begin_leaving(self, reason: str) -> None:
+        """Tell the agent to let its trials save and then exit. `reason` is said about this host."""
+        self._is_leaving.set()
+        if self._agent:
+            self._agent.warn(reason, SAVE_GRACE)
 
     def _leave(self) -> None:
-        self._go("has come to the end of its script")
+        """Stop the agent at the end of the script, and wait for its trials to save."""
+        self._begin_leaving("has come to the end of its script")
         with suppress(TimeoutError):
             self._done.result(2 * SAVE_GRACE)
 
     def _say(self, text: str) -> None:
-        if not (self._is_quiet or self._is_going.is_set()):
+        if not (self._is_quiet or self._is_leaving.is_set()):
             write([printable(text)], sys.stderr)
 
 
 class _FinishedControl:
-    """The control of a sweep that had ended before the chief was started again.
+    """The control of a sweep that had ended before the chief was restarted.
 
-    The script steers the sweep as it did before. All of that has been done already.
+    The script repeats its steering calls. They have all been applied already, so they do nothing.
     """
 
     def __init__(self, source: MirrorSource) -> None:
@@ -153,9 +212,9 @@ class _FinishedControl:
 
 
 class _RestartedControl(LiveControl):
-    """The control of a sweep that had begun, and not ended, before the chief was started again.
+    """The control of a sweep that had begun, but not ended, before the chief was restarted.
 
-    The script steers the sweep as it did before. Some of that has been done already.
+    The script repeats its steering calls. Those that have been applied already are skipped.
     """
 
     def __init__(self, live: LiveSweep, added_before: int) -> None:
@@ -177,46 +236,3 @@ class _RestartedControl(LiveControl):
             super().update(trials, workers)
         elif workers is not None:
             super().update(None, workers)
-
-
-def start_shared(
-    launched_job: LaunchedJob,
-    target: object,
-    space: Mapping[str, object],
-    options: Options,
-    directory: Path,
-) -> Sweep:
-    role = JobRole(launched_job, options.path)
-    is_team = role.replicas > 1 and "replicas" not in (options.resources or {})
-    if is_team:
-        whole = {"cpus": launched_job.cpus or capacity().cpus, "replicas": role.replicas}
-        options = replace(options, resources=whole | dict(options.resources or {}))
-    plan = Plan(space, role.adapted(replace(options, storage=launched_job.storage)), directory)
-    if not role.is_chief:
-        helper = _HelperControl(role, plan)
-        return Sweep(helper.mirror, helper, is_chief=False)
-    if role.notices.read(SweepFinished):
-        role.await_chief()
-        mirror = role.read(plan.space.objects)
-        return Sweep(mirror, _FinishedControl(mirror))
-    chief = Chief(role, SweepBegun(role.name, _cpus_of_each(plan, role, is_team)), _REPORT_DELAY)
-    prepared = prepare_target(target, plan.space, plan.options, plan.directory)
-    running = LiveSweep(plan, prepared, chief.folder, chief)
-    before_exit.append(running.leave)
-    if (workers := plan.options.workers) and workers < launched_job.count:
-        running.notices.append(
-            f"`workers` is {workers} for the whole sweep, "
-            f"so not all {launched_job.count} jobs will work."
-        )
-    control = _RestartedControl(running, role.begun.added) if role.begun else LiveControl(running)
-    return Sweep(running, control)
-
-
-def _cpus_of_each(plan: Plan, role: JobRole, is_team: bool) -> float | None:
-    request = plan.usual_request()
-    if is_team:
-        return request.cpus
-    if (workers := plan.options.workers) is None or plan.executor.name != "local":
-        return None
-    machines = role.launched_job.count * role.replicas
-    return request.cpus * math.ceil(workers * request.replicas / machines)

@@ -1,4 +1,4 @@
-"""A sweep in virtual time, under the real controller."""
+"""The sweep behind `tn.simulate`: the real controller, with an executor in virtual time."""
 
 import math
 import sys
@@ -25,7 +25,7 @@ from tunery.runtime.plan import Plan
 from tunery.runtime.startup import build_controller, build_memory_controller, dispatcher_for
 
 # Only `workers` limits a simulation.
-_AMPLE = {LOCAL: Capacity(1e6, memory=2**60, devices=tuple(map(str, range(1024))), tpus=1024)}
+_HUGE_HOST = {LOCAL: Capacity(1e6, memory=2**60, devices=tuple(map(str, range(1024))), tpus=1024)}
 
 
 class SimulationSettings(NamedTuple):
@@ -33,40 +33,28 @@ class SimulationSettings(NamedTuple):
 
     checkpoints: bool
     restart: float
+    """Seconds that a trial takes to resume."""
     speedup: Speedup | None
     gpus_per_node: int | None
 
 
-class _SimulatedBackend(InProcessBackend):
-    secrets = None
-
-    def __init__(self, executor: SimulatedExecutor, hosts: Mapping[str, Capacity]) -> None:
-        super().__init__(Target("a simulation", code=""), executor)
-        self.hosts = hosts
-        self._checkpoints = executor
-
-    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
-        self._checkpoints.saved.update(sweep_state.holders)
-        return self._checkpoints
-
-
 class SimulatedSweep:
-    """Making one runs it."""
+    """An ended simulation, and the `SweepSource` for its results. Creating one runs it."""
 
     is_live = False
 
     def __init__(
-        self, curve: Curve, plan: Plan, folder: Path | None, given: SimulationSettings
+        self, curve: Curve, plan: Plan, folder: Path | None, settings: SimulationSettings
     ) -> None:
         self.folder = folder
-        speedup = given.speedup
-        hosts = _nodes(plan, given.gpus_per_node) if given.gpus_per_node else _AMPLE
+        speedup = settings.speedup
+        hosts = _nodes(plan, settings.gpus_per_node) if settings.gpus_per_node else _HUGE_HOST
         self.objects: Mapping[str, object] = plan.space.objects
         executor = SimulatedExecutor(
             lambda config: curve(revive(config, self.objects)),
             rules_of(plan, folder),
-            given.checkpoints,
-            given.restart,
+            settings.checkpoints,
+            settings.restart,
             speedup and (lambda config, *shape: speedup(revive(config, self.objects), *shape)),
         )
         memory = self._memory = MemoryRecord()
@@ -93,8 +81,23 @@ class SimulatedSweep:
         return RecordReader(find_sweep(self.folder, self._sweep_state.sweep)).reports(trial)
 
 
+class _SimulatedBackend(InProcessBackend):
+    """The backend of a simulation. Its executor also keeps track of the simulated checkpoints."""
+
+    secrets = None
+
+    def __init__(self, executor: SimulatedExecutor, hosts: Mapping[str, Capacity]) -> None:
+        super().__init__(Target("a simulation", code=""), executor)
+        self.hosts = hosts
+        self._checkpoints = executor
+
+    def open(self, sweep_state: SweepState, opened: Opened) -> Checkpoints:
+        self._checkpoints.saved.update(sweep_state.holders)
+        return self._checkpoints
+
+
 def _nodes(plan: Plan, gpus: int) -> dict[str, Capacity]:
-    """As many as the workers' replicas fill."""
+    """Return enough nodes, with `gpus` GPUs each, to hold all the workers' replicas."""
     least = plan.demand.least
     if plan.demand.varies or not least.gpus or least.gpus > gpus:
         raise InputError(
@@ -102,9 +105,9 @@ def _nodes(plan: Plan, gpus: int) -> dict[str, Capacity]:
             "Give `resources` such as {gpus: 1, replicas: [1, 8]}.",
             ("gpus_per_node",),
         )
-    node = replace(_AMPLE[LOCAL], devices=tuple(map(str, range(gpus))))
-    places = HostSlots(Joined("", "", node)).places(least)
-    count = math.ceil((plan.options.workers or 1) * least.replicas / places)
+    node = replace(_HUGE_HOST[LOCAL], devices=tuple(map(str, range(gpus))))
+    replicas_per_node = HostSlots(Joined("", "", node)).places(least)
+    count = math.ceil((plan.options.workers or 1) * least.replicas / replicas_per_node)
     return {f"node-{number}": node for number in range(1, count + 1)}
 
 

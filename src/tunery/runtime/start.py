@@ -1,4 +1,7 @@
-"""Starts a sweep in this process, and gives the user's `Sweep` control of it."""
+"""Starting a sweep in this process, for `tn.start`, `tn.run` and `tunery run`.
+
+`LiveControl` lets the user's `Sweep` wait for that sweep and steer it.
+"""
 
 import os
 import re

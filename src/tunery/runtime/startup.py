@@ -1,4 +1,7 @@
-"""Builds a controller from a plan. Nothing is written until all checks have passed."""
+"""Building a controller from a plan: lock the folder, replay its record and open a new run.
+
+Live sweeps, Oracles and simulations all start here. Nothing is written until all checks pass.
+"""
 
 import os
 import time
@@ -40,19 +43,6 @@ from tunery.worker.spans import SpanRecorder
 if TYPE_CHECKING:
     from tunery.callbacks.dispatcher import CallbackDispatcher
     from tunery.runtime.job_role import Chief
-
-
-def dispatcher_for(
-    plan: Plan, folder: Path | None, notify: Callable[[str], None]
-) -> "CallbackDispatcher | None":
-    """None for a sweep without callbacks, which then loads none of their code."""
-    if not plan.options.callbacks:
-        return None
-    from tunery.callbacks.dispatcher import CallbackDispatcher
-
-    return CallbackDispatcher(
-        plan.options.callbacks, plan.space.objects, plan.directory, folder, notify
-    )
 
 
 def build_controller(
@@ -102,7 +92,7 @@ def build_controller(
         lock.sign()
         backend.hold(lock.descriptor)
         if resumed:
-            _protect(folder, resumed[0].sweep_state, resumed[1], notify)
+            _protect_earlier_files(folder, resumed[0].sweep_state, resumed[1], notify)
             _say_if_spent(resumed[0].sweep_state, resumed[1], notify)
         elif earlier := folders.set_aside(folder):
             where = f"{chief.role.home.shown}/{layout.EARLIER}" if chief else earlier
@@ -147,7 +137,36 @@ def build_memory_controller(
     return controller
 
 
+def dispatcher_for(
+    plan: Plan, folder: Path | None, notify: Callable[[str], None]
+) -> "CallbackDispatcher | None":
+    """Return the dispatcher of the plan's callbacks. With none, return None and import nothing."""
+    if not plan.options.callbacks:
+        return None
+    from tunery.callbacks.dispatcher import CallbackDispatcher
+
+    return CallbackDispatcher(
+        plan.options.callbacks, plan.space.objects, plan.directory, folder, notify
+    )
+
+
+class ControllerSource:
+    """The part of a `SweepSource` that `LiveSweep` and `OracleSweep` share."""
+
+    folder: Path
+    _controller: Controller
+
+    @contextmanager
+    def reading(self) -> Iterator[SweepState]:
+        with self._controller.lock:
+            yield self._controller.engine.sweep_state
+
+    def reports(self, trial: int) -> list[Reported]:
+        return _reports(self.folder, self._controller.engine.sweep_state, trial)
+
+
 def _new_engine(plan: Plan, backend: Backend, spec: Spec) -> tuple[Engine, Spec]:
+    """Return a new engine of the kind that the target needs, together with `spec`."""
     kind = OnDemandEngine if spec.target.is_outside else Engine
     engine: Engine = plan.engine(
         spec, backend.hosts, lambda: engine.sweep_state.spec.target.code, kind
@@ -191,8 +210,8 @@ def _open(
     """Make the controller, and commit the `Opened` fact with which it takes over."""
     sweep_state = engine.sweep_state
     date = datetime.now(UTC).isoformat(timespec="seconds")
-    # Until something has a score, what failed did so for a cause that may now be fixed.
-    # Not so under ask and tell, where each call may come from a new controller.
+    # If no trial has a score yet, retry the failed ones, since their cause may now be fixed.
+    # Ask and tell does so only after giving up, since each call may come from a new controller.
     has_given_up = sweep_state.closed is not None and sweep_state.closed.ending == "aborted"
     may_be_fixed = not sweep_state.has_results and (has_given_up or not spec.target.is_outside)
     sweep = sweep_state.sweep or uuid.uuid4().hex
@@ -230,29 +249,31 @@ def _explaining_write_errors(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise FolderError(
             f"{folder} can't be written to: {error.strerror or error}. "
-            "Mend that, or give another `path`."
+            "Fix that, or give another `path`."
         ) from None
 
 
 def _say_if_spent(sweep_state: SweepState, spec: Spec, notify: Callable[[str], None]) -> None:
-    for each in balances(spec.budget, sweep_state.spending, sweep_state.time):
-        if not (each.left or sweep_state.running):
+    """Tell the user if earlier runs have used up the budget."""
+    for balance in balances(spec.budget, sweep_state.spending, sweep_state.time):
+        if not (balance.left or sweep_state.running):
             notify(
-                f"Earlier runs have used the budget of {amount_of(each.unit, each.limit)}, which "
-                "is for the whole sweep. Raise `budget` to go on, or use `fresh` to start anew."
+                f"Earlier runs have used the budget of {amount_of(balance.unit, balance.limit)}, "
+                "which is for the whole sweep. Raise `budget` to go on, or use `fresh` to start "
+                "anew."
             )
             return
 
 
-def _protect(
+def _protect_earlier_files(
     folder: Path, sweep_state: SweepState, spec: Spec, notify: Callable[[str], None]
 ) -> None:
-    """Sees to it that going on with a sweep loses no file of an earlier run."""
+    """Make sure that resuming loses no file of an earlier run, and tell the user what that took."""
     if paths := unrecorded_in(folder, sweep_state):
-        place = move_aside(folder, paths)
+        destination = move_aside(folder, paths)
         notify(
-            f"Moved {counted(len(paths), 'folder')} that the record doesn't know to {place}. A "
-            "crash or a restored record leaves such folders. Delete what you don't need."
+            f"Moved {counted(len(paths), 'folder')} that the record doesn't know to {destination}. "
+            "A crash or a restored record leaves such folders. Delete what you don't need."
         )
     if sweep_state.holders and sweep_state.spec.keep.exceeds(spec.keep):
         notify(
@@ -262,6 +283,8 @@ def _protect(
 
 
 class _SnapshottingRecord:
+    """A `Record` that keeps a snapshot of the state up to date, so that readers open it quickly."""
+
     def __init__(self, record: RecordWriter, sweep_state: SweepState) -> None:
         self._record = record
         self._snapshots = SnapshotWriter(sweep_state)
@@ -273,12 +296,14 @@ class _SnapshottingRecord:
             if parts := self._snapshots.after(facts):
                 self._record.update_snapshot(parts)
         except (OSError, OverflowError):
-            # No room, or a number beyond 64 bits. The commit is safe, and readers can do without.
+            # The disk is full, or a number exceeds 64 bits. The commit is safe, and readers can
+            # do without a snapshot.
             self._snapshots.start_over()
 
 
 @contextmanager
 def _recording_controller_spans(controller: Controller, secrets: set[str]) -> Iterator[None]:
+    """Record the `tn.span` blocks that run in the controller's process, with secrets hidden."""
     hide = Redactor(secrets_in(os.environ) | secrets).value
     origin = controller.now - time.monotonic()
 
@@ -290,18 +315,3 @@ def _recording_controller_spans(controller: Controller, secrets: set[str]) -> It
         yield
     finally:
         context.controller_recorders.remove(recorder)
-
-
-class ControllerSource:
-    """The part of a `Source` that doesn't depend on who turns the controller."""
-
-    folder: Path
-    _controller: Controller
-
-    @contextmanager
-    def reading(self) -> Iterator[SweepState]:
-        with self._controller.lock:
-            yield self._controller.engine.sweep_state
-
-    def reports(self, trial: int) -> list[Reported]:
-        return _reports(self.folder, self._controller.engine.sweep_state, trial)

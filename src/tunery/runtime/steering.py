@@ -1,7 +1,8 @@
 """Changes to a live sweep. Each goes through its controller, and is committed like any other.
 
-Other processes leave their requests as files beside the record, so a sweep's owner may steer it
-from any machine that sees it.
+Other processes leave their requests as files beside the record, so a sweep's owner can steer it
+from any machine that sees it. `RequestInbox` answers those files, and remote_steering.py writes
+them.
 """
 
 import json
@@ -28,14 +29,21 @@ _LONGEST_NAME = 200
 
 Verb = Literal["add_trial", "stop_trial", "stop", "update", "ask", "report", "tell", "fail"]
 ASKED, ANSWERED = ".asked", ".answered"
+"""The file name suffixes of a request and of its reply."""
 _ERRORS = (UnknownTrialError, NotLiveError, InputError, SweepError)
+"""The errors that keep their class in a reply, most specific first."""
 
-_QUICKEST, _SLOWEST, _SLOWEST_IN_A_BUCKET = 0.002, 0.2, 2.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _LONGEST_BUCKET_PAUSE = 0.002, 0.2, 2.0
+"""Seconds between polls for requests: just after one, when idle, and when idle in a bucket."""
 Handlers = Mapping[str, Callable[..., object]]
 
 
 class Steering:
-    """`commit` calls a change in the controller's turn, and returns once that is durable."""
+    """The changes that a user can make to a running sweep. Any thread may call it.
+
+    `commit` calls a function in a turn of the controller, and returns its result once the change is
+    on disk.
+    """
 
     def __init__(
         self, plan: "Plan", engine: Engine, commit: Callable[[Callable[[], Any]], Any]
@@ -47,23 +55,27 @@ class Steering:
         self._adding = threading.Lock()
 
     def add_trial(self, config: Mapping[str, object], name: str | None = None) -> int:
+        """Queue a config to run next, and return the new trial's id."""
         if name is not None and not (name.isprintable() and len(name) <= _LONGEST_NAME):
             raise InputError(f"must be one line of up to {_LONGEST_NAME} characters.", ("name",))
 
-        def add(whole: Config) -> int:
-            trial = self._engine.add_trial(whole)
+        def add(full_config: Config) -> int:
+            trial = self._engine.add_trial(full_config)
             if name:
                 self._engine.note(trial, {"name": Redactor(secrets_in(os.environ)).text(name)})
             return trial.id
 
         # The draw depends on how many were added before, so calls take turns.
         with self._adding:
-            whole = self.completed(config, self._sweep_state.added)
-            trial_id: int = self._commit(lambda: add(whole))
+            full_config = self.completed(config, self._sweep_state.added)
+            trial_id: int = self._commit(lambda: add(full_config))
         return trial_id
 
     def completed(self, config: Mapping[str, object], added_before: int) -> Config:
-        """With the parameters that it leaves out drawn, the same whenever this is asked."""
+        """Return the config with its missing parameters drawn.
+
+        The draw depends only on the seed and on `added_before`, so it is the same after a restart.
+        """
         if not isinstance(config, Mapping):
             raise InputError(f"a config is a dict of parameters, not a {type(config).__name__}.")
         return self._plan.complete(config, self._sweep_state.spec.seed, f"added {added_before}")
@@ -74,13 +86,16 @@ class Steering:
         self._commit(lambda: self._engine.stop_trial(Stop(id, "stopped by the user")))
 
     def stop(self) -> None:
-        """It doesn't wait for the running trials to save."""
+        """Ask the sweep to stop, without waiting for its running trials to save."""
         closing = Closed("the sweep was stopped by the user", "stopped")
         self._commit(lambda: self._engine.begin_shutdown(closing, SAVE_GRACE))
 
     def update(self, trials: int | None = None, workers: int | None = None) -> None:
-        given = {"trials": trials, "workers": workers}
-        checked = Options.parse({name: value for name, value in given.items() if value is not None})
+        """Change the number of trials or workers. None leaves one as it is."""
+        changes = {"trials": trials, "workers": workers}
+        checked = Options.parse(
+            {name: value for name, value in changes.items() if value is not None}
+        )
         if trials is None and workers is None:
             raise InputError("there is nothing to change. Give `trials`, `workers` or both.")
         if checked.trials:
@@ -96,6 +111,7 @@ class Steering:
         self._commit(amend)
 
     def _check_budget(self, trials: int) -> None:
+        """Raise if the number of trials can't be changed to `trials`."""
         spec = self._sweep_state.spec
         if self._plan.is_population:
             cause = "it is the size of the population, which can't change while it trains."
@@ -111,38 +127,33 @@ class Steering:
 
 
 class SteeringRequest(NamedTuple):
+    """The content of a request file."""
+
     epoch: int
-    """Of the controller that it is for. A later one must not do it a second time."""
+    """The run that the request is for. A later run must not carry it out a second time."""
     verb: Verb
     arguments: list[Any]
 
 
-def encode_reply(value: object) -> bytes:
-    if not isinstance(value, TuneryError):
-        return json.dumps({"value": value}).encode()
-    kind = next((kind for kind in _ERRORS if isinstance(value, kind)), SweepError)
-    return json.dumps({"error": kind.__name__, "text": str(value)}).encode()
-
-
-def decode_reply(data: bytes) -> Any:
-    """Raises the controller's refusal."""
-    reply = json.loads(data)
-    if "error" in reply:
-        kind = next((kind for kind in _ERRORS if kind.__name__ == reply["error"]), SweepError)
-        raise kind(reply["text"])
-    return reply["value"]
-
-
 class RequestInbox:
-    """`place` is the sweep's folder, or its mirror. `more` are verbs besides the helm's."""
+    """A thread that polls for request files, carries them out and writes the replies.
+
+    Args:
+        location: The path of the sweep's folder, or the URL of its mirror.
+        epoch: The number of this run. Requests for another run are refused.
+        steering: Carries out the steering requests.
+        extra_handlers: Functions for other verbs, such as those of ask and tell.
+    """
 
     def __init__(
-        self, place: str, epoch: int, steering: Steering, more: Handlers | None = None
+        self, location: str, epoch: int, steering: Steering, extra_handlers: Handlers | None = None
     ) -> None:
-        self._place = place
+        self._location = location
         self._epoch = epoch
-        own = (steering.add_trial, steering.stop_trial, steering.stop, steering.update)
-        self._handlers = {method.__name__: method for method in own} | dict(more or {})
+        methods = (steering.add_trial, steering.stop_trial, steering.stop, steering.update)
+        self._handlers = {method.__name__: method for method in methods} | dict(
+            extra_handlers or {}
+        )
         self._storage: Storage | None = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tunery-inbox", daemon=True)
@@ -154,23 +165,26 @@ class RequestInbox:
             self._thread.join()
 
     def _run(self) -> None:
-        pause = slowest = _SLOWEST_IN_A_BUCKET if "://" in self._place else _SLOWEST
+        pause = longest = _LONGEST_BUCKET_PAUSE if "://" in self._location else _LONGEST_PAUSE
         while not self._closed.wait(pause):
-            # Requests come in runs, as under ask and tell.
-            pause = min(1.1 * pause, slowest)
+            # Slow down gradually, since requests often come in bursts, as under ask and tell.
+            pause = min(1.1 * pause, longest)
             with suppress(OSError):
                 for name in self._names():
                     self._answer(name)
-                    pause = _QUICKEST
+                    pause = _SHORTEST_PAUSE
 
     def _names(self) -> list[str]:
+        """Return the file names of the requests that are waiting."""
         if self._storage is None:
-            # Most sweeps never get a request, and so never load this.
-            if not ("://" in self._place or os.path.isdir(f"{self._place}/{layout.REQUESTS}")):
+            # Most sweeps never get a request, so they never import the storage code.
+            if not (
+                "://" in self._location or os.path.isdir(f"{self._location}/{layout.REQUESTS}")
+            ):
                 return []
             from tunery.storage.location import Storage
 
-            self._storage = Storage(self._place).below(layout.REQUESTS)
+            self._storage = Storage(self._location).below(layout.REQUESTS)
         return [name for name in self._storage.names() if name.endswith(ASKED)]
 
     def _answer(self, name: str) -> None:
@@ -179,16 +193,33 @@ class RequestInbox:
         self._storage.remove_files(name)
         reply: object
         try:
-            reply = self._obey(SteeringRequest(*json.loads(data)))
+            reply = self._apply(SteeringRequest(*json.loads(data)))
         except TuneryError as error:
             reply = error
         except Exception as error:  # Whatever is in the file, the sweep goes on.
             reply = InputError(f"the request could not be understood ({type(error).__name__}).")
         self._storage.write(name.removesuffix(ASKED) + ANSWERED, encode_reply(reply))
 
-    def _obey(self, request: SteeringRequest) -> object:
+    def _apply(self, request: SteeringRequest) -> object:
         if request.epoch != self._epoch:
             raise NotLiveError("the sweep has just been run anew, and nothing was changed. Retry.")
         if (handler := self._handlers.get(request.verb)) is None:
             raise NotLiveError("this sweep runs its own trials. Only an Oracle's hands them out.")
         return handler(*request.arguments)
+
+
+def encode_reply(value: object) -> bytes:
+    """Return the content of a reply file, for a result or a `TuneryError`."""
+    if not isinstance(value, TuneryError):
+        return json.dumps({"value": value}).encode()
+    kind = next((kind for kind in _ERRORS if isinstance(value, kind)), SweepError)
+    return json.dumps({"error": kind.__name__, "text": str(value)}).encode()
+
+
+def decode_reply(data: bytes) -> Any:
+    """Return the result in a reply file, or raise the error that it holds."""
+    reply = json.loads(data)
+    if "error" in reply:
+        kind = next((kind for kind in _ERRORS if kind.__name__ == reply["error"]), SweepError)
+        raise kind(reply["text"])
+    return reply["value"]

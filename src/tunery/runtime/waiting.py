@@ -1,4 +1,7 @@
-"""Waiting for a sweep: its progress on the screen, Ctrl-C, and what is raised at its end."""
+"""Waiting for a `LiveSweep`: showing its progress, handling Ctrl-C, and raising at its end.
+
+This runs in the caller's thread, for `Sweep.wait`, `await sweep` and `tunery run`.
+"""
 
 import signal
 import sys
@@ -14,84 +17,42 @@ from tunery.display.tracker import ProgressTracker
 from tunery.results.status import raise_if_failed
 from tunery.runtime.live_sweep import LiveSweep
 
-_FRAME = 0.2
+_FRAME_SECONDS = 0.2
+"""Seconds between updates of the progress display."""
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 
 
-class _Watcher:
-    def __init__(self, running: LiveSweep) -> None:
-        self.received: list[signal.Signals] = []
-        self._running = running
-        running.is_watched = True
-        tracker = ProgressTracker(
-            running.location, running.ended_before, running.tried_before, running.scheduler
-        )
-        is_quiet = running.plan.options.quiet
-        self._cell = None
-        if is_in_notebook() and not is_quiet:
-            from tunery.display.notebook import NotebookProgress
-
-            self._cell = NotebookProgress(tracker, running.location)
-        self._progress = open_progress(None if is_quiet or self._cell else tracker)
-
-    def interrupt(self, number: int, *_: object) -> None:
-        running = self._running
-        self.received.append(signal.Signals(number))
-        name = "Ctrl-C" if number == signal.SIGINT else self.received[-1].name
-        if len(self.received) == 1:
-            running.begin_shutdown(f"interrupted by {name}", "interrupted")
-            again = "Interrupt the kernel" if is_in_notebook() else "Press Ctrl-C"
-            running.notices.append(f"Saving the running trials. {again} again to end them now.")
-        elif number == signal.SIGINT:
-            running.begin_shutdown(f"interrupted by {name}", "interrupted", grace=0)
-
-    def show(self) -> bool:
-        """Draws a frame, and says whether more will follow."""
-        running = self._running
-        is_last = not running.is_live
-        for notice in running.take_notices():
-            self._progress.notice(notice)
-        with running.reading() as sweep_state:
-            self._progress.read(sweep_state, running.now)
-            if self._cell:
-                self._cell.read(sweep_state, running.now, is_last)
-        (self._cell or self._progress).draw()
-        return not is_last
-
-    def close(self) -> None:
-        self._progress.close()
-
-
-def watch(running: LiveSweep) -> signal.Signals | None:
-    """Shows progress until the sweep ends. Returns the signal that interrupted it, if one did."""
-    watcher = _Watcher(running)
+def watch(live: LiveSweep) -> signal.Signals | None:
+    """Show progress until the sweep ends. Return the signal that interrupted it, or None."""
+    watcher = _Watcher(live)
     with handling_signals(watcher.interrupt), closing(watcher):
         while True:
             try:
                 if not watcher.show():
                     break
                 with suppress(TimeoutError):
-                    running.done.exception(_FRAME)
+                    live.done.exception(_FRAME_SECONDS)
             except KeyboardInterrupt:
-                watcher.interrupt(signal.SIGINT)  # From a handler of the user's own.
-    running.done.result()
+                watcher.interrupt(signal.SIGINT)  # The user's own SIGINT handler raised it.
+    live.done.result()
     return next(iter(watcher.received), None)
 
 
-def wait_in_python(running: LiveSweep) -> None:
-    interruption = watch(running)
-    path = running.location
+def wait_in_python(live: LiveSweep) -> None:
+    """Implement `Sweep.wait`: show progress and a summary, and raise on a failure or a signal."""
+    interruption = watch(live)
+    path = live.location
     if not interruption:
-        raise_if_failed(running)
-    if not (running.plan.options.quiet or is_in_notebook()):
-        with running.reading() as sweep_state:
-            advice = None if running.mirror else RerunAdvice.for_python(path)
-            write(summary(sweep_state, path, False, advice, running.reports), sys.stderr)
+        raise_if_failed(live)
+    if not (live.plan.options.quiet or is_in_notebook()):
+        with live.reading() as sweep_state:
+            advice = None if live.mirror else RerunAdvice.for_python(path)
+            write(summary(sweep_state, path, False, advice, live.reports), sys.stderr)
     elif interruption:
-        _say_how_to_go_on(running)
+        _say_how_to_resume(live)
     else:
-        # Or the first sign of it would be that `best` is None.
-        with running.reading() as sweep_state:
+        # Say if no trial has a score. Otherwise the first sign would be that `best` is None.
+        with live.reading() as sweep_state:
             write(no_scores_lines(sweep_state), sys.stderr)
     if interruption == signal.SIGINT:
         raise _without_traceback(KeyboardInterrupt())
@@ -99,36 +60,106 @@ def wait_in_python(running: LiveSweep) -> None:
         raise SystemExit(128 + interruption)
 
 
-async def wait_in_loop(running: LiveSweep) -> None:
-    """Cancelling it leaves the sweep running."""
+async def wait_in_loop(live: LiveSweep) -> None:
+    """Implement `await sweep`, with progress in a notebook. Cancelling leaves the sweep running."""
     import asyncio
 
-    done = asyncio.wrap_future(running.done)
+    done = asyncio.wrap_future(live.done)
     if is_in_notebook():
-        with closing(_Watcher(running)) as watcher, _overhearing_sigint(watcher.interrupt):
+        with closing(_Watcher(live)) as watcher, _observing_sigint(watcher.interrupt):
             while watcher.show():
                 try:
-                    await asyncio.wait([done], timeout=_FRAME)
+                    await asyncio.wait([done], timeout=_FRAME_SECONDS)
                 except asyncio.CancelledError:
                     # A kernel that is interrupted cancels the cell, but the trials are saving.
                     if not watcher.received:
-                        running.is_watched = False
+                        live.is_watched = False
                         raise
         if watcher.received:
-            _say_how_to_go_on(running)
+            _say_how_to_resume(live)
             raise asyncio.CancelledError
     await done
-    raise_if_failed(running)
-
-
-def _say_how_to_go_on(running: LiveSweep) -> None:
-    if not running.mirror:
-        print(f"Interrupted. To go on, run again with path={running.location!r}", file=sys.stderr)
+    raise_if_failed(live)
 
 
 @contextmanager
-def _overhearing_sigint(listener: Callable[[int], None]) -> Iterator[None]:
-    """The kernel's own handler is still called. It sets another for each cell, which stays."""
+def handling_signals(handler: "signal._HANDLER") -> Iterator[None]:
+    """Install `handler` for SIGINT, SIGTERM and SIGHUP, for the length of a `with` block.
+
+    A signal that the program handles itself is left alone, and so are all outside the main thread.
+    """
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [n for n in numbers if is_main and signal.getsignal(n) in _DEFAULT_HANDLERS]
+    before = {number: signal.signal(number, handler) for number in taken}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+class _Watcher:
+    """The progress display and the signal handler for one wait. `received` lists the signals."""
+
+    def __init__(self, live: LiveSweep) -> None:
+        self.received: list[signal.Signals] = []
+        self._live = live
+        live.is_watched = True
+        tracker = ProgressTracker(
+            live.location, live.ended_before, live.tried_before, live.scheduler
+        )
+        is_quiet = live.plan.options.quiet
+        self._cell = None
+        if is_in_notebook() and not is_quiet:
+            from tunery.display.notebook import NotebookProgress
+
+            self._cell = NotebookProgress(tracker, live.location)
+        self._progress = open_progress(None if is_quiet or self._cell else tracker)
+
+    def interrupt(self, number: int, *_: object) -> None:
+        """Handle a signal. The first lets trials save, and a further Ctrl-C ends them at once."""
+        live = self._live
+        self.received.append(signal.Signals(number))
+        name = "Ctrl-C" if number == signal.SIGINT else self.received[-1].name
+        if len(self.received) == 1:
+            live.begin_shutdown(f"interrupted by {name}", "interrupted")
+            again = "Interrupt the kernel" if is_in_notebook() else "Press Ctrl-C"
+            live.notices.append(f"Saving the running trials. {again} again to end them now.")
+        elif number == signal.SIGINT:
+            live.begin_shutdown(f"interrupted by {name}", "interrupted", grace=0)
+
+    def show(self) -> bool:
+        """Update the display.
+
+        Return False if the sweep has ended, so that this was the last update.
+        """
+        live = self._live
+        is_last = not live.is_live
+        for notice in live.take_notices():
+            self._progress.notice(notice)
+        with live.reading() as sweep_state:
+            self._progress.read(sweep_state, live.now)
+            if self._cell:
+                self._cell.read(sweep_state, live.now, is_last)
+        (self._cell or self._progress).draw()
+        return not is_last
+
+    def close(self) -> None:
+        self._progress.close()
+
+
+def _say_how_to_resume(live: LiveSweep) -> None:
+    if not live.mirror:
+        print(f"Interrupted. To go on, run again with path={live.location!r}", file=sys.stderr)
+
+
+@contextmanager
+def _observing_sigint(listener: Callable[[int], None]) -> Iterator[None]:
+    """Call `listener` on SIGINT, and then the notebook kernel's own handler.
+
+    The kernel installs a handler for each cell. If it has replaced this one, its handler is kept.
+    """
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
         yield
@@ -146,22 +177,11 @@ def _overhearing_sigint(listener: Callable[[int], None]) -> Iterator[None]:
             signal.signal(signal.SIGINT, previous)
 
 
-@contextmanager
-def handling_signals(handler: "signal._HANDLER") -> Iterator[None]:
-    """For the signals that would end the process, unless the program has its own use for them."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    is_main = threading.current_thread() is threading.main_thread()
-    taken = [n for n in numbers if is_main and signal.getsignal(n) in _DEFAULT_HANDLERS]
-    before = {number: signal.signal(number, handler) for number in taken}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
-
-
 def _without_traceback(interrupt: KeyboardInterrupt) -> KeyboardInterrupt:
-    """If it ends the program, the advice on how to go on stays the last thing on the screen."""
+    """Return `interrupt`, and arrange that no traceback is printed if it ends the program.
+
+    That way, the advice on how to resume stays the last thing on the screen.
+    """
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

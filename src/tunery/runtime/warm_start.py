@@ -1,4 +1,8 @@
-"""Reads what a new sweep can learn from earlier ones: configs to begin with, and trust."""
+"""The `warm_start` option: reading what a new sweep can learn from earlier ones.
+
+A `Plan` takes two things from here: the configs to try first, and *trust*, which is how well early
+scores predicted final ones.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,19 +30,27 @@ _TRAININGS_PER_CONFIG = 10
 # Trust is carried over from a sweep that has this share of the parameters of the two in common.
 _LEAST_OVERLAP = 0.5
 _RANKED = 40
+"""How many top trials are considered when similar configs are skipped."""
 # Configs are as good as the same if no parameter differs by this share of its range.
 _NEAR = 0.1
 _LEAST_COMPLETED = 3
+"""The completed trials that an earlier sweep needs for its trust to be used."""
 _MOST_CURVES = 60
-"""Of the completed trials, and again of the others."""
+"""The most curves to sample from the completed trials, and again from the others."""
 _MOST_REPORTS = 300_000
+"""The most reports to read from one earlier sweep, to keep the start quick."""
 _SHARES = (0.02, 0.04, 0.075, 0.15, 0.3, 0.6)
+"""The fractions of a full training at which trust is carried over."""
 
 Values = dict[str, Json]
+"""Parameter values by dotted name."""
 
 
 class WarmStart:
-    """An earlier sweep that has no parameter in common with the space is passed over."""
+    """What the sweeps in `options.warm_start` offer a new one.
+
+    An earlier sweep that has no parameter in common with the space is skipped, with a warning.
+    """
 
     def __init__(self, options: Options, space: Space, trials: int | None) -> None:
         self._space = space
@@ -52,9 +64,9 @@ class WarmStart:
             count = min(_MOST_CONFIGS, max(1, trials // options.repeats // 5))
 
         rankings, trusts = [], []
-        for place in options.warm_start:
+        for location in options.warm_start:
             with under("warm_start"):
-                earlier = open_sweep(place)
+                earlier = open_sweep(location)
             with earlier.reading() as sweep_state:
                 if not (common := sweep_state.paths.keys() & space.paths):
                     self.warnings.append(
@@ -68,9 +80,11 @@ class WarmStart:
         in_turn = filter(None, chain.from_iterable(zip_longest(*rankings)))
         self.configs = list({config_key(values): values for values in in_turn}.values())[:count]
         """The values of the best earlier configs, as far as this space has them."""
-        self.trust = _combined([each for each in trusts if each])
+        self.trust = _combined([pairs for pairs in trusts if pairs])
+        """Pairs of a fraction of a full training and the trust in the scores at that point."""
 
     def _best_of(self, sweep_state: SweepState, count: int, skips_near: bool) -> list[Values]:
+        """Return the values of a sweep's best trials. `skips_near` leaves out near duplicates."""
         ranked = best_trials(sweep_state.trials, sweep_state.spec, _RANKED if skips_near else count)
         if len(sweep_state.spec.objectives) > 1:
             ranked = [
@@ -98,6 +112,7 @@ class WarmStart:
                 yield leaf.name, domain.accept(value) if isinstance(domain, Scalar) else value
 
     def _are_near(self, values: Values, others: Values) -> bool:
+        """Return True if two configs differ only by small amounts in numeric parameters."""
         for leaf in self._space.block.leaves:
             pair = values.get(leaf.name), others.get(leaf.name)
             if pair[0] != pair[1]:
@@ -120,7 +135,7 @@ def _trust_of(earlier: FolderSource, sweep_state: SweepState) -> list[tuple[floa
         return []
     if sweep_state.children:
         return []  # A population's curves are of several configs each.
-    groups = (Random(0).sample(each, min(len(each), _MOST_CURVES)) for each in (completed, others))
+    groups = (Random(0).sample(pool, min(len(pool), _MOST_CURVES)) for pool in (completed, others))
     sample, reports = Sample(), 0
     sample.observe(sweep_state.opened)
     for trial in filter(None, chain.from_iterable(zip_longest(*groups))):
@@ -147,7 +162,7 @@ def _combined(trusts: Sequence[list[tuple[float, float]]]) -> tuple[tuple[float,
     """Return the geometric mean of the sweeps' trust, at the shares that any of them reaches."""
     combined = []
     for share in _SHARES:
-        nearest = (min(each, key=lambda pair: abs(math.log(pair[0] / share))) for each in trusts)
+        nearest = (min(pairs, key=lambda pair: abs(math.log(pair[0] / share))) for pairs in trusts)
         if logs := [math.log(trust) for found, trust in nearest if found < 1.5 * share]:
             combined.append((share, round(math.exp(fmean(logs)), 6)))
     return tuple(combined)

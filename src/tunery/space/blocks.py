@@ -1,7 +1,8 @@
-"""The compiled form of a space: groups, lists of draws, and the conditions on their members.
+"""The compiled form of a space: a tree of blocks, leaves and lists, with their conditions.
 
-While a config is drawn, its values so far are kept flat, by dotted name. A domain's `needs` are
-the leaves outside it whose values it reads from there.
+`compiler.py` builds it, and `Space` draws configs from it. While a config is drawn, its values so
+far are kept flat, by dotted name. The `needs` of a domain or a condition are the names of the
+leaves whose values it reads from there.
 """
 
 import heapq
@@ -17,14 +18,17 @@ from tunery.space.domains import Point, Scalar
 
 
 class Reference(NamedTuple):
-    """A name in full, and the leaf that holds its value: they differ inside a joint choice."""
+    """A full dotted name, and the leaf that holds its value.
+
+    They differ for a member of a joint choice, which is a choice among mappings.
+    """
 
     name: str
     leaf: str
 
 
 class OneOf:
-    """Holds where another parameter has one of some values."""
+    """The condition that another parameter has one of some values."""
 
     def __init__(self, other: Reference, options: Sequence[Json]) -> None:
         self.other = other
@@ -43,7 +47,7 @@ class OneOf:
 
 
 class Present:
-    """Holds where another parameter is active."""
+    """The condition that another parameter is active."""
 
     def __init__(self, other: Reference) -> None:
         self.other = other
@@ -61,7 +65,10 @@ class Present:
 
 
 class Formula:
-    """Holds where an expression is true, and is `if_inactive` where it names an inactive one."""
+    """The condition that an expression is true. Constraints have this form too.
+
+    If the expression names an inactive parameter, the result is `if_inactive`.
+    """
 
     def __init__(
         self,
@@ -95,7 +102,7 @@ class Formula:
             return 0.0
 
     def may_hold(self, values: Values) -> bool:
-        """Tell whether a constraint can still hold, where some values are bounds or missing."""
+        """Return True if a constraint can still hold, where some values are bounds or missing."""
         try:
             return self._expression.may_hold(self._named(values))
         except Inactive:
@@ -112,7 +119,7 @@ Condition = OneOf | Present | Formula
 
 
 class Leaf:
-    """A parameter in its place. `path` leads to it in a config, and `key` in the user's input."""
+    """One parameter of a block. `path` leads to it in a config, and `key` in the user's input."""
 
     def __init__(
         self,
@@ -127,23 +134,26 @@ class Leaf:
         self.key = key
         self.domain = domain
         self.conditions = conditions
-        self.needs: frozenset[str] = domain.needs.union(*(each.needs for each in conditions))
+        self.needs: frozenset[str] = domain.needs.union(
+            *(condition.needs for condition in conditions)
+        )
 
     def is_active(self, values: Values) -> bool:
-        return not self.conditions or all(each.holds(values) for each in self.conditions)
+        return not self.conditions or all(condition.holds(values) for condition in self.conditions)
 
 
 class Block:
     """The leaves of a whole space, or of a group that is repeated.
 
-    `leaves` are in the order written, which their coordinates follow. `order` is the same, except
-    that a leaf waits for those that it needs.
+    `leaves` are in the order written, and so are their coordinates. `order` is the same, except
+    that a leaf comes after those that it needs.
     """
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         self.leaves = leaves
         self.order = _needs_first(leaves)
         self.offsets: dict[str, int] = {}
+        """The index of each leaf's first coordinate, within the block."""
         self.dimensions: int = 0
         for leaf in leaves:
             self.offsets[leaf.name] = self.dimensions
@@ -153,11 +163,17 @@ class Block:
             name for leaf in leaves for name in leaf.needs if name not in self.offsets
         )
 
-    def decode(self, point: Point, at: int, values: Values) -> Config:
+    def decode(self, point: Point, offset: int, values: Values) -> Config:
+        """Return the config at a point. The block's coordinates start at `offset`.
+
+        `values` are those of the leaves outside the block.
+        """
         known = dict(values)
         for leaf in self.order:
             if leaf.is_active(known):
-                known[leaf.name] = leaf.domain.decode(point, at + self.offsets[leaf.name], known)
+                known[leaf.name] = leaf.domain.decode(
+                    point, offset + self.offsets[leaf.name], known
+                )
         return self.nest(known)
 
     def lineage(self, names: Iterable[str]) -> list[Leaf]:
@@ -169,7 +185,7 @@ class Block:
         return [leaf for leaf in self.order if leaf.name in needed]
 
     def nest(self, values: Values) -> Config:
-        """The config that flat values make."""
+        """Return the nested config for values that are given by dotted name."""
         config: Config = {}
         for leaf in self.leaves:
             if leaf.name in values:
@@ -181,7 +197,7 @@ class Block:
 
 
 class Repeated:
-    """A list of draws. Each place in it has coordinates of its own, whether it is used or not."""
+    """A compiled `Repeat`. Each possible item has its own coordinates, even when it is unused."""
 
     def __init__(self, item: "Domain", longest: int, times: Reference | None) -> None:
         self.item = item
@@ -194,10 +210,10 @@ class Repeated:
     def length(self, values: Values) -> int:
         return int(look_up(values, self.times.name)) if self.times else self.longest
 
-    def decode(self, point: Point, at: int, values: Values) -> list[Json]:
+    def decode(self, point: Point, offset: int, values: Values) -> list[Json]:
         return [
-            self.item.decode(point, at + place * self.item.dimensions, values)
-            for place in range(self.length(values))
+            self.item.decode(point, offset + index * self.item.dimensions, values)
+            for index in range(self.length(values))
         ]
 
 
@@ -205,16 +221,17 @@ Domain = Scalar | Block | Repeated
 
 
 def _needs_first(leaves: Sequence[Leaf]) -> list[Leaf]:
-    places = {leaf.name: place for place, leaf in enumerate(leaves)}
+    """Sort the leaves so that each follows those that it needs, and otherwise keep their order."""
+    indices = {leaf.name: index for index, leaf in enumerate(leaves)}
     sorter: TopologicalSorter[int] = TopologicalSorter()
-    for place, leaf in enumerate(leaves):
-        sorter.add(place, *(places[name] for name in leaf.needs if name in places))
+    for index, leaf in enumerate(leaves):
+        sorter.add(index, *(indices[name] for name in leaf.needs if name in indices))
     sorter.prepare()
     order: list[Leaf] = []
     ready: list[int] = []
     while sorter.is_active():
-        for place in sorter.get_ready():
-            heapq.heappush(ready, place)
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
         earliest = heapq.heappop(ready)
         order.append(leaves[earliest])
         sorter.done(earliest)

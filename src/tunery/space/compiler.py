@@ -1,4 +1,7 @@
-"""Compiles a space as written into blocks, leaves and conditions, and checks how they connect."""
+"""Compiles a space as written into the blocks, leaves and conditions of `blocks.py`.
+
+`Space` calls it. It resolves the names in conditions, and refuses unknown names and cycles.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -37,20 +40,21 @@ from tunery.space.parameters import (
 )
 
 ListFiles = Callable[[str], Sequence[str]]
+"""Takes a glob, and returns the paths that it matches."""
 
 _MAX_DRAWS = 100_000
-# Sets the names inside a repeated group apart, so that nothing outside it can refer to them.
+# This marks the names inside a repeated group, so that nothing outside it can refer to them.
 _ITEM = "[]."
 
 
-class _Site(NamedTuple):
+class _Location(NamedTuple):
     """Where an entry is written. `scopes` are the prefixes to try on a name, innermost first."""
 
     name: str
     key: Key
     scopes: tuple[str, ...]
 
-    def below(self, *key: str) -> "_Site":
+    def below(self, *key: str) -> "_Location":
         return self._replace(key=(*self.key, *key))
 
 
@@ -59,8 +63,8 @@ class _Declared(NamedTuple):
 
     parameter: Parameter
     path: tuple[str, ...]
-    site: _Site
-    whens: tuple[tuple[When, _Site], ...]
+    location: _Location
+    whens: tuple[tuple[When, _Location], ...]
 
 
 class Compiler:
@@ -78,11 +82,12 @@ class Compiler:
         return self._block(group, ("space",), ("",))
 
     def constraint(self, text: str, key: Key) -> Formula:
+        """Compile a constraint. Call `space` first, so that its names can be resolved."""
         with _at(key):
             expression = Expression(text)
             if not expression.names:
                 raise InputError(f"{text!r} names no parameter. Remove it, or the quotes in it.")
-            return self._formula(expression, _Site("", key, ("",)), if_inactive=True)
+            return self._formula(expression, _Location("", key, ("",)), if_inactive=True)
 
     def _block(self, group: Group, key: Key, scopes: tuple[str, ...]) -> Block:
         names = list(self._declare(group, (), key, scopes, ()))
@@ -94,42 +99,48 @@ class Compiler:
         path: tuple[str, ...],
         key: Key,
         scopes: tuple[str, ...],
-        whens: tuple[tuple[When, _Site], ...],
+        whens: tuple[tuple[When, _Location], ...],
     ) -> Iterator[str]:
+        """Register the parameters of a group and of its subgroups, and yield their names."""
         for part, entry in members.items():
-            site = _Site(scopes[0] + part, (*key, part), scopes)
+            location = _Location(scopes[0] + part, (*key, part), scopes)
             is_leaf = isinstance(entry, Parameter)
-            if site.name in self._declared or (is_leaf and site.name in self.groups):
-                raise InputError(f"two entries are called {site.name!r}. Rename one.", site.key)
+            if location.name in self._declared or (is_leaf and location.name in self.groups):
+                raise InputError(
+                    f"two entries are called {location.name!r}. Rename one.", location.key
+                )
             inner, when = ({}, entry.when) if is_leaf else split_group(entry)
-            all_whens = whens if when is None else (*whens, (when, site.below("when")))
+            all_whens = whens if when is None else (*whens, (when, location.below("when")))
             if is_leaf:
-                self._declared[site.name] = _Declared(entry, (*path, part), site, all_whens)
-                yield site.name
+                self._declared[location.name] = _Declared(entry, (*path, part), location, all_whens)
+                yield location.name
             else:
                 if not any(scope.endswith(_ITEM) for scope in scopes):
-                    self.groups[site.name] = None
-                inner_scopes = (f"{site.name}.", *scopes)
-                yield from self._declare(inner, (*path, part), site.key, inner_scopes, all_whens)
+                    self.groups[location.name] = None
+                inner_scopes = (f"{location.name}.", *scopes)
+                yield from self._declare(
+                    inner, (*path, part), location.key, inner_scopes, all_whens
+                )
 
     def _leaf(self, name: str) -> Leaf:
+        """Return the named leaf, and build it first if need be."""
         if name in self._building:
-            circle = " -> ".join([*self._building[self._building.index(name) :], name])
-            raise InputError(f"{name} depends on itself: {circle}. Remove one of these links.")
+            cycle = " -> ".join([*self._building[self._building.index(name) :], name])
+            raise InputError(f"{name} depends on itself: {cycle}. Remove one of these links.")
         if name not in self._built:
             self._building.append(name)
-            parameter, path, site, whens = self._declared[name]
-            conditions = [each for when in whens for each in self._conditions(*when)]
-            domain = inner = self._domain(parameter, site)
+            parameter, path, location, whens = self._declared[name]
+            conditions = [condition for when in whens for condition in self._conditions(*when)]
+            domain = inner = self._domain(parameter, location)
             while isinstance(inner, Repeated):
                 conditions += [Present(inner.times)] if inner.times else []
                 inner = inner.item
-            self._built[name] = Leaf(name, path, site.key, domain, conditions)
+            self._built[name] = Leaf(name, path, location.key, domain, conditions)
             self._building.pop()
         return self._built[name]
 
-    def _domain(self, entry: Entry, site: _Site) -> Domain:
-        with _at(site.key):
+    def _domain(self, entry: Entry, location: _Location) -> Domain:
+        with _at(location.key):
             match entry:
                 case Float(step=None) | Normal():
                     return shaped(entry)
@@ -143,12 +154,12 @@ class Compiler:
                 case Files():
                     return Categorical(self._files(str(entry.pattern), entry.match))
                 case Repeat():
-                    return self._repeated(entry, site)
+                    return self._repeated(entry, location)
                 case dict():
-                    return self._block(entry, site.key, (site.name + _ITEM, *site.scopes))
-            raise InputError(
-                f"{entry} is no kind of parameter. Use Float, Int, Choice or the like."
-            )
+                    return self._block(
+                        entry, location.key, (location.name + _ITEM, *location.scopes)
+                    )
+            raise InputError(f"{entry} is not a parameter. Use Float, Int, Choice or the like.")
 
     def _files(self, pattern: str, match: str | None) -> list[str]:
         found = sorted(set(self._list_files(pattern)))
@@ -161,11 +172,11 @@ class Compiler:
             )
         return [path for path in found if match is None or re.fullmatch(match, path)]
 
-    def _repeated(self, repeat: Repeat, site: _Site) -> Repeated:
-        item = self._domain(repeat.parameter, site.below("repeat"))
-        with _at((*site.key, "times")):
+    def _repeated(self, repeat: Repeat, location: _Location) -> Repeated:
+        item = self._domain(repeat.parameter, location.below("repeat"))
+        with _at((*location.key, "times")):
             if isinstance(repeat.times, str):
-                times, lengths = self._resolve(repeat.times, site)
+                times, lengths = self._resolve(repeat.times, location)
                 repeated = Repeated(item, _longest(repeat.times, lengths), times)
             else:
                 repeated = Repeated(item, repeat.times, None)
@@ -173,18 +184,20 @@ class Compiler:
                 raise InputError(f"the list could take over {_MAX_DRAWS:,} draws. Shorten it.")
         return repeated
 
-    def _conditions(self, when: When, site: _Site) -> list[Condition]:
-        with _at(site.key):
+    def _conditions(self, when: When, location: _Location) -> list[Condition]:
+        with _at(location.key):
             if isinstance(when, str):
-                return [self._formula(Expression(when), site, if_inactive=False)]
-            return [self._one_of(name, plain(wanted), site) for name, wanted in when.items()]
+                return [self._formula(Expression(when), location, if_inactive=False)]
+            return [self._one_of(name, plain(wanted), location) for name, wanted in when.items()]
 
-    def _formula(self, expression: Expression, site: _Site, *, if_inactive: bool) -> Formula:
-        references = {name: self._resolve(name, site)[0] for name in expression.names}
-        return Formula(expression, references, site.key, if_inactive=if_inactive)
+    def _formula(
+        self, expression: Expression, location: _Location, *, if_inactive: bool
+    ) -> Formula:
+        references = {name: self._resolve(name, location)[0] for name in expression.names}
+        return Formula(expression, references, location.key, if_inactive=if_inactive)
 
-    def _one_of(self, name: str, wanted: Json, site: _Site) -> OneOf:
-        other, domain = self._resolve(name, site)
+    def _one_of(self, name: str, wanted: Json, location: _Location) -> OneOf:
+        other, domain = self._resolve(name, location)
         options = wanted if isinstance(wanted, list) else [wanted]
         if not options:
             raise InputError(f"no value of {name} is listed, so this never holds. List some.")
@@ -195,21 +208,24 @@ class Compiler:
         except InputError as error:
             raise InputError(f"this can never hold for {name}: {error.message}") from None
 
-    def _resolve(self, written: str, site: _Site) -> tuple[Reference, Domain]:
-        """Finds a name among the siblings, then further out. A parameter's own name comes last."""
-        in_full = [scope + written for scope in site.scopes if _ITEM not in written]
-        for name in sorted(in_full, key=lambda name: name == site.name):
+    def _resolve(self, written: str, location: _Location) -> tuple[Reference, Domain]:
+        """Return the parameter that a name refers to, and its domain.
+
+        Look among the siblings first, then further out. The parameter's own name comes last.
+        """
+        in_full = [scope + written for scope in location.scopes if _ITEM not in written]
+        for name in sorted(in_full, key=lambda name: name == location.name):
             if name in self._declared:
                 return Reference(name, name), self._leaf(name).domain
             holder = name
             while holder := holder.rpartition(".")[0]:
                 if values := self._joint_members(holder).get(name):
-                    self._leaf(holder)  # Shows up a circle that runs through it.
+                    self._leaf(holder)  # Building it detects any cycle that runs through it.
                     return Reference(name, holder), Categorical(values)
-        raise InputError(self._unknown(written, site))
+        raise InputError(self._unknown(written, location))
 
     def _joint_members(self, leaf: str) -> dict[str, list[Json]]:
-        """The names inside the mappings that a leaf chooses among, each with its values."""
+        """Return the names inside the mappings that a leaf chooses among, each with its values."""
         members: dict[str, list[Json]] = {}
         pending = [(leaf, value) for value in self._listed_values(leaf)]
         for holder, value in pending:
@@ -226,20 +242,22 @@ class Compiler:
                 return [plain(value)]
         return []
 
-    def _unknown(self, written: str, site: _Site) -> str:
+    def _unknown(self, written: str, location: _Location) -> str:
+        """Return the message for a name that can't be resolved."""
         if any(written in self._listed_values(leaf) for leaf in self._declared):
             return f"unknown parameter {written!r}. If you mean the text, put it in quotes."
         names = [name for leaf in self._declared for name in (leaf, *self._joint_members(leaf))]
         visible = dict.fromkeys(
             name.removeprefix(scope)
-            for scope in site.scopes
+            for scope in location.scopes
             for name in names
-            if name.startswith(scope) and name != site.name and _ITEM not in name[len(scope) :]
+            if name.startswith(scope) and name != location.name and _ITEM not in name[len(scope) :]
         )
         return unknown("parameter", written, visible)
 
 
 def _longest(name: str, lengths: Domain) -> int:
+    """Return the greatest value of a parameter that gives a list's length."""
     ends: Sequence[Json] = [None]
     if isinstance(lengths, Lattice):
         ends = [lengths.low, lengths.high]
@@ -256,7 +274,10 @@ def _longest(name: str, lengths: Domain) -> int:
 
 @contextmanager
 def _at(key: Key) -> Iterator[None]:
-    """Like `under`, but leaves alone the errors of other leaves that were built on the way."""
+    """Give `key` to an `InputError` that has none.
+
+    Unlike `under`, this leaves alone the errors of other leaves that were built on the way.
+    """
     try:
         yield
     except InputError as error:

@@ -1,4 +1,8 @@
-"""The values that a single parameter can take, in the form that is quick to draw from."""
+"""The domain of each kind of parameter: its values, in a form that is quick to draw from.
+
+A domain maps a share, which is a number in [0, 1), to a value, and back. The compiler makes one for
+each parameter, and searchers work with the shares.
+"""
 
 import math
 import sys
@@ -25,42 +29,6 @@ _MOST_POINTS_COUNTED = 10_000
 _HALF = Fraction(1, 2)
 
 
-def exact(value: float) -> Fraction:
-    """The decimal that was written, rather than the binary fraction nearest to it."""
-    return Fraction(repr(value))
-
-
-def spread(low: Fraction, high: Fraction, count: int, log: bool) -> Iterator[Fraction]:
-    yield low
-    if log:
-        start, gap = math.log(low), (math.log(high) - math.log(low)) / (count - 1)
-        for index in range(1, count - 1):
-            # Twelve digits drop the noise that would make 0.001 into 0.0010000000000000002.
-            point = float(f"{math.exp(start + index * gap):.12g}")
-            yield min(max(Fraction(point), low), high)
-    else:
-        exact_gap = (high - low) / (count - 1)
-        for index in range(1, count - 1):
-            yield low + index * exact_gap
-    yield high
-
-
-def clipped(value: Fraction, low: float, high: float) -> float:
-    """The nearest float within the bounds, even to a value that would overflow."""
-    return low if value < low else high if value > high else float(value)
-
-
-def steps_to_product(value: float, factor: float, origin: Fraction, step: Fraction) -> int:
-    """The steps from `origin` to `value * factor`. Rounding never takes it back to `value`."""
-    start = (exact(value) - origin) / step
-    nearest = round((exact(value) * exact(factor) - origin) / step)
-    if factor == 1:
-        return nearest
-    if (factor > 1) == (value >= 0):
-        return max(nearest, math.floor(start + SLACK) + 1)
-    return min(nearest, math.ceil(start - SLACK) - 1)
-
-
 class Axis(NamedTuple):
     """A parameter's values in a grid. `size` is None if they are too many to count."""
 
@@ -72,18 +40,23 @@ class Scalar(ABC):
     """The domain of a parameter that has no others inside it."""
 
     dimensions = 1
+    """The number of coordinates that it uses in a point."""
     finite = False
     categories = 0
     """How many values there are, if they have no order."""
     needs: frozenset[str] = frozenset()
     reach = (0.0, _LAST_SHARE)
-    """The shares that a search may steer to."""
+    """The range of shares that a searcher may aim for."""
 
-    def decode(self, point: Point, at: int, values: Values) -> Json:
-        return self.quantile(point[at])
+    def decode(self, point: Point, offset: int, values: Values) -> Json:
+        """Return the value for the point's coordinate at `offset`."""
+        return self.quantile(point[offset])
 
     def share(self, value: Json) -> float | None:
-        """Undoes `quantile`. A discrete value has the middle of its cell, and a stranger None."""
+        """Return the share that `quantile` maps to `value`, or None if it is outside the domain.
+
+        A discrete value has a range of shares, and gets the middle one.
+        """
         try:
             return min(self._share(self.accept(value)), _LAST_SHARE)
         except InputError:
@@ -94,23 +67,26 @@ class Scalar(ABC):
 
     @abstractmethod
     def scaled(self, value: Json, factor: float) -> Json:
-        """`value * factor`, within the domain. A discrete value moves by at least one step."""
+        """Return `value * factor`, within the domain. A discrete value moves at least one step."""
 
     @abstractmethod
     def quantile(self, share: float) -> Json:
-        """The value that `share` of all draws come before, for a share in [0, 1)."""
+        """Return the value that `share` of all draws come before, for a share in [0, 1)."""
 
     @abstractmethod
-    def accept(self, given: object) -> Json:
-        """`given` as a draw would give it. Raises `InputError` if it is outside the domain."""
+    def accept(self, candidate: object) -> Json:
+        """Return the candidate in the form of a draw. Raise `InputError` if it can't be drawn."""
 
     @abstractmethod
     def axis(self, every_value: bool) -> Axis:
-        """The values that a grid takes. Raises `InputError` if there is no such list."""
+        """Return the values that a grid takes. Raise `InputError` if there is no such list.
+
+        With `every_value`, the parameter's `count` is ignored.
+        """
 
 
 class Interval(Scalar):
-    """A `Float` without a step."""
+    """The domain of a `Float` without a step."""
 
     def __init__(self, parameter: Float) -> None:
         self.low, self.high = parameter.low, parameter.high
@@ -121,8 +97,8 @@ class Interval(Scalar):
     def quantile(self, share: float) -> float:
         if not 0 < share < _LAST_SHARE:
             return self.high if share else self.low  # Exactly, since a search may pick an end.
-        place = self._start + share * self._width
-        return min(max(math.exp(place) if self.log else place, self.low), self.high)
+        position = self._start + share * self._width
+        return min(max(math.exp(position) if self.log else position, self.low), self.high)
 
     def _share(self, accepted: float) -> float:
         return ((math.log(accepted) if self.log else accepted) - self._start) / self._width
@@ -130,8 +106,8 @@ class Interval(Scalar):
     def scaled(self, value: float, factor: float) -> float:
         return clipped(exact(value) * exact(factor), self.low, self.high)
 
-    def accept(self, given: object) -> float:
-        value = float(number(given, "the value"))
+    def accept(self, candidate: object) -> float:
+        value = float(number(candidate, "the value"))
         if not self.low <= value <= self.high:
             raise _outside(value, self.low, self.high)
         return value
@@ -148,7 +124,7 @@ class Interval(Scalar):
 
 
 class Lattice(Scalar):
-    """An `Int`, or a `Float` with a step: `low + k * step` for each k below `size`."""
+    """The domain of an `Int`, or a `Float` with a step: `low + k * step` for k below `size`."""
 
     finite = True
 
@@ -191,8 +167,10 @@ class Lattice(Scalar):
         index = steps_to_product(value, factor, self._low, self._step)
         return self.value_at(min(max(index, 0), self.size - 1))
 
-    def accept(self, given: object) -> float:
-        value = whole_number(given, "the value") if self.whole else number(given, "the value")
+    def accept(self, candidate: object) -> float:
+        value = (
+            whole_number(candidate, "the value") if self.whole else number(candidate, "the value")
+        )
         index = self._index(value)
         if 0 <= index < self.size and self._is_at(index, value):
             return self.value_at(index)
@@ -229,7 +207,7 @@ class Lattice(Scalar):
 
 
 class Gaussian(Scalar):
-    """A `Normal`."""
+    """The domain of a `Normal`."""
 
     reach = (0.001, 0.999)
 
@@ -257,8 +235,8 @@ class Gaussian(Scalar):
         steps = steps_to_product(value, factor, Fraction(0), self._step)
         return clipped(steps * self._step, self._least, sys.float_info.max)
 
-    def accept(self, given: object) -> float:
-        value = float(number(given, "the value"))
+    def accept(self, candidate: object) -> float:
+        value = float(number(candidate, "the value"))
         if self.log and value <= 0:
             raise InputError(f"{value} is not on a log scale. Give a value above 0.")
         rounded = self._rounded(value)
@@ -283,7 +261,7 @@ class Gaussian(Scalar):
 
 
 class Categorical(Scalar):
-    """A `Choice` or `Files`."""
+    """The domain of a `Choice` or of `Files`."""
 
     finite = True
 
@@ -299,11 +277,11 @@ class Categorical(Scalar):
         self._edges = [0.0, *accumulate(odds)]
 
     def index_at(self, share: float) -> int:
-        """The place in `values` of the choice that a coordinate stands for."""
+        """Return the index in `values` of the choice that a share maps to."""
         return bisect_right(self._edges, share * self._edges[-1], hi=len(self.values)) - 1
 
     def share_at(self, index: int) -> float:
-        """The middle of the coordinates that stand for a place in `values`."""
+        """Return the middle of the shares that map to an index in `values`."""
         return (self._edges[index] + self._edges[index + 1]) / 2 / self._edges[-1]
 
     def quantile(self, share: float) -> Json:
@@ -313,12 +291,12 @@ class Categorical(Scalar):
         return self.share_at(self._indices[config_key(accepted)])
 
     def scaled(self, value: Json, factor: float) -> Json:
-        """The next choice for a factor above 1, and the one before for a factor below."""
+        """Return the next choice for a factor above 1, and the previous one for a factor below."""
         index = self._indices[config_key(self.accept(value))] + (factor > 1) - (factor < 1)
         return copied(self.values[min(max(index, 0), len(self.values) - 1)])
 
-    def accept(self, given: object) -> Json:
-        value = plain(given)
+    def accept(self, candidate: object) -> Json:
+        value = plain(candidate)
         if (key := config_key(value)) in self._indices:
             return copied(self.values[self._indices[key]])
         if (key := numeric_key(value)) in self._by_number:  # JSON may give 1 for 1.0.
@@ -338,27 +316,19 @@ class Categorical(Scalar):
 
 
 class Constant(Categorical):
-    """A `Value`."""
+    """The domain of a `Value`. It uses no coordinate."""
 
     dimensions = 0
 
     def __init__(self, value: Json) -> None:
         super().__init__([value])
 
-    def decode(self, point: Point, at: int, values: Values) -> Json:
+    def decode(self, point: Point, offset: int, values: Values) -> Json:
         return copied(self.values[0])
 
 
-def _outside(value: float, low: float, high: float) -> InputError:
-    return InputError(f"{value} is out of range. Give a value from {low} to {high}.")
-
-
-def _off_step(value: float, closest: float) -> InputError:
-    return InputError(f"{value} is between two steps. The nearest value is {closest}.")
-
-
 class Skewed(Scalar):
-    """A `Float` whose draws follow a beta distribution over its range."""
+    """The domain of a `Float` whose draws follow a beta distribution over its range."""
 
     def __init__(self, interval: Interval, shape: tuple[float, float]) -> None:
         self._interval, self._shape = interval, shape
@@ -377,15 +347,15 @@ class Skewed(Scalar):
     def scaled(self, value: float, factor: float) -> float:
         return self._interval.scaled(value, factor)
 
-    def accept(self, given: object) -> float:
-        return self._interval.accept(given)
+    def accept(self, candidate: object) -> float:
+        return self._interval.accept(candidate)
 
     def axis(self, every_value: bool) -> Axis:
         raise InputError("a grid can't take every number in a range. Add `round`, or drop `beta`.")
 
 
 class Rounded(Scalar):
-    """Draws that go to the nearest multiple of `unit`, even one outside their bounds."""
+    """Another domain's draws, rounded to a multiple of `unit`, even one outside its bounds."""
 
     def __init__(self, draws: Interval | Skewed | Gaussian, unit: float) -> None:
         self._draws, self._unit = draws, exact(unit)
@@ -410,8 +380,8 @@ class Rounded(Scalar):
     def scaled(self, value: float, factor: float) -> float:
         return self._value(steps_to_product(value, factor, Fraction(0), self._unit))
 
-    def accept(self, given: object) -> float:
-        value = number(given, "the value")
+    def accept(self, candidate: object) -> float:
+        value = number(candidate, "the value")
         multiple = exact(value) / self._unit
         nearest = self._value(round(multiple))
         if abs(exact(nearest) / self._unit - multiple) > SLACK and nearest != value:
@@ -434,7 +404,7 @@ class Rounded(Scalar):
 
 
 def shaped(parameter: Float | Normal) -> Interval | Gaussian | Skewed | Rounded:
-    """The domain of a `Normal`, or of a `Float` without a step."""
+    """Return the domain of a `Normal`, or of a `Float` without a step."""
     draws: Interval | Gaussian | Skewed
     if isinstance(parameter, Normal):
         draws = Gaussian(parameter)
@@ -443,3 +413,51 @@ def shaped(parameter: Float | Normal) -> Interval | Gaussian | Skewed | Rounded:
     else:
         draws = Interval(parameter)
     return draws if parameter.round is None else Rounded(draws, parameter.round)
+
+
+def exact(value: float) -> Fraction:
+    """Return the decimal that was written, rather than the binary fraction nearest to it."""
+    return Fraction(repr(value))
+
+
+def spread(low: Fraction, high: Fraction, count: int, log: bool) -> Iterator[Fraction]:
+    """Yield `count` evenly spaced points from `low` to `high`, on a linear or a log scale."""
+    yield low
+    if log:
+        start, gap = math.log(low), (math.log(high) - math.log(low)) / (count - 1)
+        for index in range(1, count - 1):
+            # Twelve digits drop the noise that would make 0.001 into 0.0010000000000000002.
+            point = float(f"{math.exp(start + index * gap):.12g}")
+            yield min(max(Fraction(point), low), high)
+    else:
+        exact_gap = (high - low) / (count - 1)
+        for index in range(1, count - 1):
+            yield low + index * exact_gap
+    yield high
+
+
+def clipped(value: Fraction, low: float, high: float) -> float:
+    """Return the nearest float within the bounds, even for a value that would overflow."""
+    return low if value < low else high if value > high else float(value)
+
+
+def steps_to_product(value: float, factor: float, origin: Fraction, step: Fraction) -> int:
+    """Return the number of steps from `origin` to `value * factor`.
+
+    Unless the factor is 1, rounding never takes the result back to `value`.
+    """
+    start = (exact(value) - origin) / step
+    nearest = round((exact(value) * exact(factor) - origin) / step)
+    if factor == 1:
+        return nearest
+    if (factor > 1) == (value >= 0):
+        return max(nearest, math.floor(start + SLACK) + 1)
+    return min(nearest, math.ceil(start - SLACK) - 1)
+
+
+def _outside(value: float, low: float, high: float) -> InputError:
+    return InputError(f"{value} is out of range. Give a value from {low} to {high}.")
+
+
+def _off_step(value: float, closest: float) -> InputError:
+    return InputError(f"{value} is between two steps. The nearest value is {closest}.")

@@ -1,4 +1,7 @@
-"""Every combination of a space's values, one at a time."""
+"""Lists and counts every combination of a space's values, without building them all at once.
+
+Grid search uses it, and so does the code that needs the size of a finite space.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -46,7 +49,7 @@ class Grid:
 
     @cached_property
     def size(self) -> int | None:
-        """How many configs there are, or None if they are too many to count."""
+        """Return the number of configs, or None if they are too many to count."""
         try:
             return _Counter(self._walker).configs(self._space.block, {}, self._space.constraints)
         except _TooMany:
@@ -54,7 +57,7 @@ class Grid:
 
 
 class _Walker:
-    """Goes through the values of domains. `known` holds those of the leaves settled so far."""
+    """Iterates over the values of domains. `known` holds the values that are assigned so far."""
 
     def __init__(self, block: Block, every_value: bool, patience: float) -> None:
         self.checks, self._patience = 0, patience
@@ -74,19 +77,20 @@ class _Walker:
     def configs(
         self, block: Block, outer: dict[str, Json], constraints: Sequence[Formula] = ()
     ) -> Iterator[Config]:
+        """Yield the block's configs. `outer` holds the values of the leaves outside it."""
         known = dict(outer)
-        due = _due(block, constraints)
-        wheels = []
-        for place, leaf in enumerate(block.order):
-            own = [constraint for constraint in constraints if leaf.name in constraint.needs]
-            later = _bounds(block.order[place + 1 :]) if own else {}
-            wheels.append(partial(self._allowed, leaf, known, due[leaf.name], own, later))
-        return (block.nest(known) for _ in _odometer(wheels))
+        due = _constraints_by_last_leaf(block, constraints)
+        factories = []
+        for index, leaf in enumerate(block.order):
+            related = [constraint for constraint in constraints if leaf.name in constraint.needs]
+            later = _bounds(block.order[index + 1 :]) if related else {}
+            factories.append(partial(self._allowed, leaf, known, due[leaf.name], related, later))
+        return (block.nest(known) for _ in _lazy_product(factories))
 
-    def settle(
+    def assign(
         self, leaf: Leaf, known: dict[str, Json], values: Iterator[Json] | None = None
     ) -> Iterator[None]:
-        """Puts each of a leaf's values into `known` in turn. An inactive leaf has one turn."""
+        """Put each of a leaf's values into `known`, and yield. An inactive leaf yields once."""
         if leaf.is_active(known):
             for value in values or self._values(leaf.domain, known):
                 known[leaf.name] = value
@@ -100,16 +104,20 @@ class _Walker:
         leaf: Leaf,
         known: dict[str, Json],
         due: list[Formula],
-        own: list[Formula],
+        related: list[Formula],
         later: dict[str, Bounds],
     ) -> Iterator[None]:
-        """Skip the values after which no choice of the `later` leaves could meet `own`."""
+        """Assign the leaf's values like `assign`, but skip those that break a constraint.
+
+        The `due` constraints can be checked in full now. The `related` ones name this leaf, and
+        must still be possible for some values of the `later` leaves.
+        """
 
         def may_hold(bounds: dict[str, Bounds]) -> bool:
             self.checks += 1
             if self.checks > self._patience:
                 raise _TooMany
-            return all(constraint.may_hold(known | later | bounds) for constraint in own)
+            return all(constraint.may_hold(known | later | bounds) for constraint in related)
 
         def halved(steps: Lattice, first: int, last: int) -> Iterator[Json]:
             if last - first < _FEW_STEPS:
@@ -119,10 +127,10 @@ class _Walker:
                 yield from halved(steps, middle + 1, last)
 
         values, domain = None, leaf.domain
-        if own and isinstance(domain, Lattice) and self._takes_every_step(domain):
+        if related and isinstance(domain, Lattice) and self._takes_every_step(domain):
             values = halved(domain, 0, domain.size - 1)
-        for _ in self.settle(leaf, known, values):
-            if (not own or may_hold({})) and all(constraint.holds(known) for constraint in due):
+        for _ in self.assign(leaf, known, values):
+            if (not related or may_hold({})) and all(constraint.holds(known) for constraint in due):
                 yield
 
     def _takes_every_step(self, domain: Lattice) -> bool:
@@ -132,7 +140,7 @@ class _Walker:
         if isinstance(domain, Block):
             return self.configs(domain, known)
         if isinstance(domain, Repeated):
-            return _odometer([partial(self._values, domain.item, known)] * domain.length(known))
+            return _lazy_product([partial(self._values, domain.item, known)] * domain.length(known))
         return self.axes[domain].values()
 
 
@@ -149,33 +157,38 @@ def _bounds(leaves: Sequence[Leaf]) -> dict[str, Bounds]:
     return bounds
 
 
-def _odometer(wheels: Sequence[Callable[[], Iterator[Json]]]) -> Iterator[list[Json]]:
-    """Like `itertools.product`, but starts a wheel anew for each turn of the one before it."""
-    turning: list[Iterator[Json]] = []
+def _lazy_product(factories: Sequence[Callable[[], Iterator[Json]]]) -> Iterator[list[Json]]:
+    """Yield the product of some iterators, making each anew for every item of the one before.
+
+    So, unlike in `itertools.product`, an iterator may depend on the earlier items.
+    """
+    iterators: list[Iterator[Json]] = []
     row: list[Json] = []
     while True:
-        if len(turning) == len(wheels):
+        if len(iterators) == len(factories):
             yield row.copy()
         else:
-            turning.append(wheels[len(turning)]())
-        while turning and (value := next(turning[-1], _END)) is _END:
-            turning.pop()
-        if not turning:
+            iterators.append(factories[len(iterators)]())
+        while iterators and (value := next(iterators[-1], _END)) is _END:
+            iterators.pop()
+        if not iterators:
             return
-        row[len(turning) - 1 :] = [value]
+        row[len(iterators) - 1 :] = [value]
 
 
-def _due(block: Block, constraints: Sequence[Formula]) -> dict[str, list[Formula]]:
-    """For each leaf, the constraints that can be checked as soon as it is settled."""
-    places = {leaf.name: place for place, leaf in enumerate(block.order)}
-    due: dict[str, list[Formula]] = {name: [] for name in places}
+def _constraints_by_last_leaf(
+    block: Block, constraints: Sequence[Formula]
+) -> dict[str, list[Formula]]:
+    """Return, for each leaf, the constraints that can be checked once it has its value."""
+    indices = {leaf.name: index for index, leaf in enumerate(block.order)}
+    due: dict[str, list[Formula]] = {name: [] for name in indices}
     for constraint in constraints:
-        due[max(constraint.needs, key=places.__getitem__)].append(constraint)
+        due[max(constraint.needs, key=indices.__getitem__)].append(constraint)
     return due
 
 
 class _TooMany(Exception):
-    pass
+    """Counting or walking the grid has exceeded its limit of work."""
 
 
 class _Branch(NamedTuple):
@@ -189,7 +202,8 @@ class _Branch(NamedTuple):
 
 
 def _branches(block: Block, constraints: Sequence[Formula]) -> list[_Branch]:
-    due = _due(block, constraints)
+    """Split the block's leaves into branches that can be counted independently."""
+    due = _constraints_by_last_leaf(block, constraints)
     free: list[_Branch] = []
     for leaf in reversed(block.order):
         tied = [branch for branch in free if leaf.name in branch.needs]
@@ -205,7 +219,7 @@ def _branches(block: Block, constraints: Sequence[Formula]) -> list[_Branch]:
 
 
 class _Counter:
-    """Multiplies where leaves are free, and goes through the values of those that others need."""
+    """Counts configs. It multiplies independent sizes, and iterates over the other leaves."""
 
     def __init__(self, walker: _Walker) -> None:
         self._walker = walker
@@ -232,9 +246,11 @@ class _Counter:
             raise _TooMany
         if not branch.due and not branch.branches:
             return self._size(leaf.domain, known) if leaf.is_active(known) else 1
-        cost = max(leaf.domain.dimensions, 1) + sum(len(each.needs) for each in branch.due)
+        cost = max(leaf.domain.dimensions, 1) + sum(
+            len(constraint.needs) for constraint in branch.due
+        )
         total = 0
-        for _ in self._walker.settle(leaf, known):
+        for _ in self._walker.assign(leaf, known):
             self._spend(cost)
             if all(constraint.holds(known) for constraint in branch.due):
                 total += self._product(branch.branches, known)
@@ -244,10 +260,10 @@ class _Counter:
         if isinstance(domain, Block):
             return self.configs(domain, known)
         if isinstance(domain, Repeated):
-            each, length = self._size(domain.item, known), domain.length(known)
-            if (each - 1).bit_length() * length > _MOST_BITS:
+            item_size, length = self._size(domain.item, known), domain.length(known)
+            if (item_size - 1).bit_length() * length > _MOST_BITS:
                 raise _TooMany
-            return int(each**length)
+            return int(item_size**length)
         if (size := self._walker.axes[domain].size) is None:
             raise _TooMany
         return size

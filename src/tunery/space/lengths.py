@@ -1,4 +1,7 @@
-"""`max_steps` as an expression over the config, which gives each trial a length of its own."""
+"""Evaluates `max_steps` when it is an expression, which gives each trial its own length.
+
+The plan uses the greatest length, and the engine computes each trial's.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,6 +19,8 @@ _ALMOST_ONE = 1 - 1e-12
 
 
 class Length:
+    """A compiled `max_steps` expression."""
+
     def __init__(self, text: str) -> None:
         with under("max_steps"):
             self.expression = Expression(text)
@@ -35,9 +40,9 @@ class Length:
             # Rounding first keeps 0.1 * 30 from becoming 4.
             if is_number and 1 <= round(steps, 9) < 2**63:
                 return math.ceil(round(float(steps), 9))
-            given = ", ".join(f"{name}={values.get(name)!r}" for name in self.expression.names)
+            inputs = ", ".join(f"{name}={values.get(name)!r}" for name in self.expression.names)
             raise InputError(
-                f"{text!r} gives {steps!r}{f' where {given}' if given else ''}, and a training "
+                f"{text!r} gives {steps!r}{f' where {inputs}' if inputs else ''}, and a training "
                 "takes 1 step or more. Change the expression, or narrow the space."
             )
 
@@ -51,6 +56,7 @@ class Length:
         return max(self.of(flatten(config, space.paths)) for config in allowed or configs)
 
     def _probes(self, space: Space) -> Iterator[Config]:
+        """Yield random configs, then those at the ends of the ranges that the expression names."""
         size = space.dimensions
         points = [uniform_point(0, "length", draw, size) for draw in range(_SAMPLES)]
         yield from (space.complete({}, point) for point in points)

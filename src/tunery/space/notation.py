@@ -1,4 +1,7 @@
-"""The form that a space has in a sweep file and in the record, to and from the Python form."""
+"""Converts a space between its Python form and its notation in sweep files and the record.
+
+It also recognizes typos and the notations of other tuners, in order to suggest the right form.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
@@ -54,7 +57,7 @@ _FOREIGN_OPTIONS = {"type", "distribution", "scale", "sampling", "q", "probabili
 
 
 def parse_space(data: Json) -> dict[str, object]:
-    """The Python form of a space that is written as in a sweep file."""
+    """Return the Python form of a space that is written as in a sweep file."""
     with under("space"):
         if not isinstance(data, Mapping):
             raise InputError(
@@ -65,7 +68,7 @@ def parse_space(data: Json) -> dict[str, object]:
 
 
 def describe_space(group: Group) -> dict[str, Json]:
-    """The inverse of `parse_space`, with classes and functions as the text that stands for them."""
+    """Return a space in the notation of a sweep file. Classes and functions become text."""
     described = {name: _describe(entry) for name, entry in group.items()}
     if isinstance(described.get("when"), str):  # Bare, it would be read as a condition.
         described["when"] = {"value": described["when"]}
@@ -73,7 +76,7 @@ def describe_space(group: Group) -> dict[str, Json]:
 
 
 def _members(data: Mapping[str, Json], depth: int, *, explicit: bool) -> Group:
-    """`explicit` says that the mapping is surely a group, so `when` may be a parameter's name."""
+    """Parse a group. With `explicit` it is surely a group, so `when` may name a parameter."""
     members, when = split_group(data)
     if explicit and _kinds(when):
         members, when = dict(data), None
@@ -109,6 +112,7 @@ def _entry(data: Json, depth: int) -> Entry:
 
 
 def _of_kind(kind: str, data: Mapping[str, Json], depth: int) -> Entry:
+    """Parse a mapping that names one kind, such as `{float: [0, 1], log: true}`."""
     parameter, known = KINDS[kind]
     options = dict(data)
     content = options.pop(kind)
@@ -152,6 +156,7 @@ def _kinds(data: Json) -> list[str]:
 
 
 def _refuse_ranges_in(values: Iterable[Json]) -> None:
+    """Raise `InputError` if an item of a choice looks like a parameter."""
     for value in values:
         if isinstance(value, dict):
             if any(isinstance(value[kind], list) for kind in _kinds(value) if kind != "value"):
@@ -172,11 +177,11 @@ def _describe(entry: Entry) -> Json:
         return {"group": describe_space(members)} | ({"when": plain(when)} if when else {})
     kind = next(kind for kind, (cls, _) in KINDS.items() if cls and isinstance(entry, cls))
     names = KINDS[kind][1]
-    given = [getattr(entry, each.name) for each in fields(entry) if each.name not in names]
+    arguments = [getattr(entry, field.name) for field in fields(entry) if field.name not in names]
     if isinstance(entry, Repeat):
         content = _describe(entry.parameter)
     else:
-        content = plain(given if kind in _PAIRS else given[0])
+        content = plain(arguments if kind in _PAIRS else arguments[0])
     options = {
         name: plain(value)
         for name in names
@@ -186,19 +191,22 @@ def _describe(entry: Entry) -> Json:
 
 
 def _can_be_bare(kind: str, content: Json) -> bool:
+    """Return True if the short form, a plain list or scalar, would be read back the same."""
     if kind == "choice":
         return not any(isinstance(value, list | dict) for value in content)
     return kind == "value" and isinstance(content, int | float | str)
 
 
 def refuse_lookalike(data: Mapping[str, Json]) -> None:
-    """Raises `InputError` if a mapping that names no kind of parameter seems to try to."""
+    """Raise `InputError` if a mapping that would be a group looks like a miswritten parameter."""
     names = [key for key in data if key not in _OPTIONS and key not in _FOREIGN_OPTIONS]
     # Beside other members, as in {in: [32, 64], out: [8, 16]}, a name is no misspelt kind.
-    members = [key for key in names if not any(_is_slip(str(key), each) for each in _OPTIONS)]
+    members = [
+        key for key in names if not any(_is_typo_of(str(key), option) for option in _OPTIONS)
+    ]
     for key in members if len(members) == 1 else ():
         for kind, fits in _CONTENTS.items():
-            if _is_slip(str(key).lower(), kind) and fits(data[key]):
+            if _is_typo_of(str(key).lower(), kind) and fits(data[key]):
                 raise InputError(
                     f"unknown kind of parameter {key!r}. Did you mean {kind!r}? {GROUP_FIX}",
                     (key,),
@@ -215,14 +223,14 @@ def refuse_lookalike(data: Mapping[str, Json]) -> None:
                 f"a range is written {{float: {ends}}} or {{int: {ends}}}, not with {low!r} and "
                 f"{high!r}. {GROUP_FIX}"
             )
-    if len(names) == 2 and "times" in names and any(_is_slip(str(n), "repeat") for n in names):
+    if len(names) == 2 and "times" in names and any(_is_typo_of(str(n), "repeat") for n in names):
         raise InputError(f"a list of draws is written {{repeat: ..., times: ...}}. {GROUP_FIX}")
     if "distribution" in data and set(names) == {"mu", "sigma"}:
         raise InputError(f"a normal distribution is written {{normal: [mean, sd]}}. {GROUP_FIX}")
 
 
-def _is_slip(word: str, kind: str) -> bool:
-    """Whether `word` is `kind` with its letters mixed up, or with one added, lost or changed."""
+def _is_typo_of(word: str, kind: str) -> bool:
+    """Return True if `word` is `kind` with its letters mixed up, or one added, lost or changed."""
     if word in ("init", "values"):  # Words in their own right.
         return False
     return (

@@ -1,4 +1,7 @@
-"""What a search space is written with. Parameters only describe; a `Space` draws from them."""
+"""The public classes that a search space is written with, and the checks on their arguments.
+
+A parameter only describes its values. `Space` compiles the parameters, and draws from them.
+"""
 
 import math
 import os
@@ -41,15 +44,15 @@ class Parameter:
 
     when: When | None = field(default=None, kw_only=True)
 
-    def _settle(self, **checked: object) -> None:
-        """Keeps the arguments in their checked form."""
+    def _set_checked(self, **checked: object) -> None:
+        """Replace the frozen fields with their checked values, and check `when`."""
         for name, value in {**checked, "when": _condition(self.when)}.items():
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        when, *own = fields(self)
+        when, *arguments = fields(self)
         shown = []
-        for argument in (*own, when):
+        for argument in (*arguments, when):
             value = getattr(self, argument.name)
             if value is not argument.default:
                 text = repr(list(value) if isinstance(value, tuple) else value)
@@ -62,6 +65,8 @@ class Float(Parameter):
     """A real number from `low` to `high`, both included.
 
     Args:
+        low: The lower bound.
+        high: The upper bound.
         log: Makes each factor of ten equally likely, as suits a learning rate.
         step: Allows only `low`, `low + step` and so on, as exact decimals.
         count: How many points a grid takes, from end to end. Other searches ignore it.
@@ -70,8 +75,13 @@ class Float(Parameter):
         beta: `(a, b)`, to draw from that beta distribution over the range.
         when: The condition under which the parameter is in the config.
 
-    >>> Float(1e-5, 1e-1, log=True)
-    Float(1e-05, 0.1, log=True)
+    Raises:
+        TuneryError: If an argument is invalid, such as a `low` of 0 with `log`.
+
+    Example:
+        ```python
+        space = {"lr": tn.Float(1e-5, 1e-1, log=True), "dropout": tn.Float(0, 0.5, step=0.1)}
+        ```
     """
 
     low: float
@@ -89,8 +99,8 @@ class Float(Parameter):
         step = _check_step(self.step, real_number, span=high - low)
         if step is not None and step < math.ulp(max(-low, high)):
             raise InputError(f"floats can't tell steps of {step} apart. Drop `step`.", ("step",))
-        self._settle(low=low, high=high, log=log, step=step, count=_check_count(self.count))
-        self._settle(round=_check_unit(self.round), beta=_check_beta(self.beta))
+        self._set_checked(low=low, high=high, log=log, step=step, count=_check_count(self.count))
+        self._set_checked(round=_check_unit(self.round), beta=_check_beta(self.beta))
         refuse_together(self, ("round", "beta"), ("step", "count"))
 
 
@@ -99,13 +109,20 @@ class Int(Parameter):
     """A whole number from `low` to `high`, both included.
 
     Args:
+        low: The lower bound.
+        high: The upper bound.
         log: Makes each factor of ten equally likely, instead of each number.
         step: Allows only `low`, `low + step` and so on.
         count: How many points a grid takes at most, instead of all. Other searches ignore it.
         when: The condition under which the parameter is in the config.
 
-    >>> Int(32, 512, step=32)
-    Int(32, 512, step=32)
+    Raises:
+        TuneryError: If an argument is invalid, such as a `low` that is not below `high`.
+
+    Example:
+        ```python
+        space = {"layers": tn.Int(1, 4), "width": tn.Int(32, 512, step=32)}
+        ```
     """
 
     low: int
@@ -119,18 +136,28 @@ class Int(Parameter):
         log = _check_flag("log", self.log)
         low, high = check_bounds(self.low, self.high, log, whole_number)
         step = _check_step(self.step, whole_number, span=high - low)
-        self._settle(low=low, high=high, log=log, step=step, count=_check_count(self.count))
+        self._set_checked(low=low, high=high, log=log, step=step, count=_check_count(self.count))
 
 
 @dataclass(frozen=True, repr=False)
 class Normal(Parameter):
-    """A real number from a bell curve, without bounds.
+    """A real number from a normal distribution, without bounds.
 
     Args:
+        mean: The mean.
+        sd: The standard deviation, which must be above 0.
         log: Gives `exp` of the draw, so `mean` and `sd` are those of the natural logarithm.
         step: Rounds to a multiple of this. With `log`, the least value is one step.
         round: Like `step`, but a draw may round to 0, and an int gives ints.
         when: The condition under which the parameter is in the config.
+
+    Raises:
+        TuneryError: If an argument is invalid, or both `step` and `round` are given.
+
+    Example:
+        ```python
+        space = {"bias": tn.Normal(0, 0.1), "lr": tn.Normal(-7, 1, log=True)}
+        ```
     """
 
     mean: float
@@ -153,7 +180,7 @@ class Normal(Parameter):
                 "with `log`, they are those of the value's natural logarithm."
             )
         step = _check_step(self.step, real_number, span=math.inf)
-        self._settle(mean=mean, sd=sd, log=log, step=step, round=_check_unit(self.round))
+        self._set_checked(mean=mean, sd=sd, log=log, step=step, round=_check_unit(self.round))
         refuse_together(self, ("round",), ("step",))
 
 
@@ -161,15 +188,23 @@ class Normal(Parameter):
 class Choice(Parameter):
     """One of `values`. A bare list in a space means the same.
 
-    A value is anything that JSON can hold, a class or a function. A dict is one joint choice.
-
     Args:
+        values: The values to choose among. Each is anything that JSON can hold, a class or a
+            function. A dict is one choice, which sets several values together.
         weights: The relative odds of each value. Grids ignore them.
         ordered: Says that neighbours in the list are alike, as "small" and "medium" are.
         when: The condition under which the parameter is in the config.
 
-    >>> Choice(["adam", "sgd"], weights=[3, 1])
-    Choice(['adam', 'sgd'], weights=[3, 1])
+    Raises:
+        TuneryError: If there are no values, or a value is repeated or can't be recorded.
+
+    Example:
+        ```python
+        space = {
+            "optimizer": tn.Choice(["adam", "sgd"], weights=[3, 1]),
+            "nesterov": tn.Choice([True, False], when={"optimizer": "sgd"}),
+        }
+        ```
     """
 
     values: Iterable[Any]
@@ -178,13 +213,13 @@ class Choice(Parameter):
     ordered: bool = False
 
     def __post_init__(self) -> None:
-        values = tuple(_fixed(value) for value in check_choices(self.values))
-        if (place := first_repeat(values)) is not None:
+        values = tuple(_checked_value(value) for value in check_choices(self.values))
+        if (index := first_repeat(values)) is not None:
             raise InputError(
-                f"{short_repr(values[place])} is among the choices twice. Give it once, and use "
+                f"{short_repr(values[index])} is among the choices twice. Give it once, and use "
                 "`weights` to make it likelier."
             )
-        self._settle(
+        self._set_checked(
             values=values,
             weights=_check_weights(self.weights, len(values)),
             ordered=_check_flag("ordered", self.ordered),
@@ -193,11 +228,20 @@ class Choice(Parameter):
 
 @dataclass(frozen=True, repr=False)
 class Files(Parameter):
-    """One of the paths that the glob `pattern` matches when the sweep starts.
+    """One of the paths that a glob matches when the sweep starts.
 
     Args:
+        pattern: A glob of local files, or of URLs in cloud storage. `**` matches any folders.
         match: A regular expression that the whole path must match too.
         when: The condition under which the parameter is in the config.
+
+    Raises:
+        TuneryError: If `pattern` is empty, or `match` is not a regular expression.
+
+    Example:
+        ```python
+        space = {"data": tn.Files("data/**/*.csv", match=".*(north|south).*")}
+        ```
     """
 
     pattern: str | os.PathLike[str]
@@ -212,18 +256,25 @@ class Files(Parameter):
         if self.match is not None:
             with under("match"):
                 check_regex(self.match)
-        self._settle(pattern=os.fspath(self.pattern))
+        self._set_checked(pattern=os.fspath(self.pattern))
 
 
 @dataclass(frozen=True, repr=False)
 class Repeat(Parameter):
-    """A list of independent draws of `parameter`, which is anything that a space can hold.
+    """A list of independent draws of one parameter.
 
     Args:
+        parameter: What each item is drawn from. It is anything that a space can hold.
         times: The list's length: a number, or the name of an integer parameter.
         when: The condition under which the list is in the config.
 
-    >>> space = {"layers": Int(1, 4), "widths": Repeat([64, 128, 256], times="layers")}
+    Raises:
+        TuneryError: If `times` is negative, or `parameter` has a `when` of its own.
+
+    Example:
+        ```python
+        space = {"layers": tn.Int(1, 4), "widths": tn.Repeat([64, 128, 256], times="layers")}
+        ```
     """
 
     parameter: Any
@@ -241,7 +292,7 @@ class Repeat(Parameter):
             with under("times"):
                 if (times := whole_number(times, "a length that isn't a parameter's name")) < 0:
                     raise InputError(f"a list's length must be 0 or more, not {times}.")
-        self._settle(parameter=item, times=times)
+        self._set_checked(parameter=item, times=times)
 
 
 @dataclass(frozen=True, repr=False)
@@ -249,23 +300,29 @@ class Value(Parameter):
     """A constant. It keeps a list from being read as a choice, and a dict as a group.
 
     Args:
+        value: The constant, which is anything that JSON can hold, a class or a function.
         when: The condition under which the constant is in the config.
 
-    >>> Value([64, 64])
-    Value([64, 64])
+    Raises:
+        TuneryError: If the value can't be recorded, or has a parameter inside it.
+
+    Example:
+        ```python
+        space = {"widths": tn.Value([64, 64]), "lr": tn.Float(1e-5, 1e-1, log=True)}
+        ```
     """
 
     value: Any
 
     def __post_init__(self) -> None:
-        self._settle(value=_fixed(self.value))
+        self._set_checked(value=_checked_value(self.value))
 
 
 Entry = Parameter | Group
 
 
 def as_entry(written: object, depth: int = 0) -> Entry:
-    """Spells out the short forms: a list is a `Choice`, a dict a group, and the rest a `Value`."""
+    """Expand a short form: a list becomes a `Choice`, a dict a group, and the rest a `Value`."""
     if isinstance(written, Parameter):
         return written
     if isinstance(written, Mapping):
@@ -278,12 +335,13 @@ def as_entry(written: object, depth: int = 0) -> Entry:
     written = native(written)
     if isinstance(written, tuple):
         raise _ambiguous(f"the tuple {short_repr(written)} could mean several things")
-    if isinstance(written, list) and first_repeat(_fixed(written)) is not None:
+    if isinstance(written, list) and first_repeat(_checked_value(written)) is not None:
         raise _ambiguous(f"{short_repr(written)} repeats an item, so it is probably not a choice")
     return Choice(written) if isinstance(written, list | range) else Value(written)
 
 
 def as_group(written: Mapping[Any, object], depth: int = 0) -> Group:
+    """Check a group, and expand the short forms of its members."""
     if depth > MAX_DEPTH:
         raise InputError(f"groups are nested more than {MAX_DEPTH} deep. Make the space flatter.")
     members, when = split_group(written)
@@ -299,7 +357,10 @@ def as_group(written: Mapping[Any, object], depth: int = 0) -> Group:
 
 
 def split_group(group: Mapping[str, Any]) -> tuple[dict[str, Any], When | None]:
-    """A group's members and its condition. A `when` that holds anything else is a member."""
+    """Return a group's members, and its condition or None.
+
+    A `when` that holds neither text nor a mapping is an ordinary member.
+    """
     members = dict(group)
     return members, members.pop("when") if isinstance(group.get("when"), str | Mapping) else None
 
@@ -316,15 +377,15 @@ def _condition(when: object) -> When | None:
         if when is None or (isinstance(when, str) and Expression(when).names):
             return when
         if isinstance(when, Mapping) and when:
-            return dict(_fixed(when))
+            return dict(_checked_value(when))
         raise InputError(
             f"{short_repr(when)} is not a condition on another parameter. Write a mapping such as "
             "{'optimizer': 'sgd'}, or an expression such as 'layers >= 3'."
         )
 
 
-def _fixed(value: object) -> Any:
-    """A checked copy of a value, with its classes and functions left in place."""
+def _checked_value(value: object) -> Any:
+    """Return a checked copy of a value, with its classes and functions left in place."""
     return plain(value, _recordable)
 
 
@@ -352,6 +413,7 @@ def _check_flag(name: str, value: object) -> bool:
 def check_bounds(
     low: object, high: object, log: bool, read: Callable[[object, str], _Number]
 ) -> tuple[_Number, _Number]:
+    """Check the bounds of a range, and return them as `read` converts them."""
     least, most = read(low, "the lower bound"), read(high, "the upper bound")
     if least > most:
         raise InputError(f"the lower bound {least} is above the upper bound {most}. Swap them.")
@@ -383,7 +445,7 @@ def _check_step(
 
 
 def _check_unit(value: object) -> int | float | None:
-    """It keeps its type, which the rounded values then have."""
+    """Check the argument `round`. It keeps its type, which the rounded values then have."""
     if value is None:
         return None
     with under("round"):
@@ -408,6 +470,7 @@ def _check_beta(value: object) -> tuple[float, ...] | None:
 
 
 def refuse_together(parameter: object, some: Sequence[str], others: Sequence[str]) -> None:
+    """Raise `InputError` if one of the arguments `some` is set along with one of `others`."""
     for one, other in product(some, others):
         if getattr(parameter, one) is not None and getattr(parameter, other) is not None:
             raise InputError(f"`{one}` and `{other}` don't go together. Keep one.", (one,))
@@ -424,6 +487,7 @@ def _check_count(value: object) -> int | None:
 
 
 def check_choices(values: object) -> list[object]:
+    """Return the values of a choice as a list. They must be ordered, and not empty."""
     values = native(values)
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise InputError(f"the choices must be a list, such as [a, b], not {short_repr(values)}.")
@@ -440,12 +504,12 @@ def check_choices(values: object) -> list[object]:
 
 
 def first_repeat(values: Sequence[object]) -> int | None:
-    """The place of the first value that equals an earlier one."""
+    """Return the index of the first value that equals an earlier one, or None if all differ."""
     objects = Objects()
-    first_places: dict[object, int] = {}
-    for place, value in enumerate(values):
-        if first_places.setdefault(config_key(objects.record(value)), place) != place:
-            return place
+    first_indices: dict[object, int] = {}
+    for index, value in enumerate(values):
+        if first_indices.setdefault(config_key(objects.record(value)), index) != index:
+            return index
     return None
 
 

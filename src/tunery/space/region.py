@@ -1,4 +1,7 @@
-"""Find configs that meet the constraints, where too few do for drawing them by chance."""
+"""Finds configs that meet the constraints, when too few do for random draws to hit them.
+
+Searchers fall back on it. It moves a point into the valid region, and then walks at random there.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +14,7 @@ from tunery.space.blocks import Formula
 from tunery.space.domains import Point
 from tunery.space.space import Space
 
-# Both are for each coordinate that a constraint depends on.
+# Both limits are multiplied by the number of coordinates that the constraints depend on.
 _REPAIR_STEPS = 60
 _MIXING_MOVES = 12
 
@@ -35,12 +38,12 @@ class Region:
             leaves = space.block.lineage(constraint.needs)
             names.update(leaf.name for leaf in leaves)
             self._coordinates[constraint] = [
-                self._offsets[leaf.name] + place
+                self._offsets[leaf.name] + index
                 for leaf in leaves
-                for place in range(leaf.domain.dimensions)
+                for index in range(leaf.domain.dimensions)
             ]
         self._leaves = space.block.lineage(names)
-        self._movable = sorted({at for each in self._coordinates.values() for at in each})
+        self._movable = sorted({axis for axes in self._coordinates.values() for axis in axes})
 
     def draw(self, start: Point, rng: Random) -> list[float] | None:
         """Return a point from anywhere in the region, or None if none was found from `start`."""
@@ -57,15 +60,15 @@ class Region:
             broken = rng.choice(list(gaps))
             if not self._coordinates[broken]:
                 return None
-            at = rng.choice(self._coordinates[broken])
-            shares = [rng.random(), _nudged(point[at], rng), _nudged(point[at], rng)]
-            options = [_with(point, at, share) for share in shares]
-            if broken.has_equality and (solved := self._solved(point, at, broken)):
+            axis = rng.choice(self._coordinates[broken])
+            shares = [rng.random(), _nudged(point[axis], rng), _nudged(point[axis], rng)]
+            options = [_with_coordinate(point, axis, share) for share in shares]
+            if broken.has_equality and (solved := self._solved(point, axis, broken)):
                 options.append(solved)
             # A step that makes things worse is the only way out of a dead end.
             is_random = rng.random() < _SHARE_OF_RANDOM_STEPS
             for option in options[:1] if is_random else options:
-                if _size(option_gaps := self._gaps(option)) <= _size(gaps) or is_random:
+                if _total_gap(option_gaps := self._gaps(option)) <= _total_gap(gaps) or is_random:
                     point, gaps = option, option_gaps
         return None if gaps else point
 
@@ -81,16 +84,16 @@ class Region:
         first, second = rng.choice(self._movable), rng.choice(self._movable)
         # Moving two against each other follows a thin region, such as that of a fixed sum.
         line = {second: -1, first: 1} if rng.random() < 0.5 else {first: 1}
-        low = max(-point[at] if sign > 0 else point[at] - _TOP for at, sign in line.items())
-        high = min(_TOP - point[at] if sign > 0 else point[at] for at, sign in line.items())
+        low = max(-point[axis] if sign > 0 else point[axis] - _TOP for axis, sign in line.items())
+        high = min(_TOP - point[axis] if sign > 0 else point[axis] for axis, sign in line.items())
         for _ in range(_MOST_SHRINKS):
             distance, moved = rng.uniform(low, high), point.copy()
-            for at, sign in line.items():
-                moved[at] = min(max(point[at] + sign * distance, 0.0), _TOP)
+            for axis, sign in line.items():
+                moved[axis] = min(max(point[axis] + sign * distance, 0.0), _TOP)
             if not (gaps := self._gaps(moved)):
                 return moved
-            if len(line) == 1 and (mended := self._fix_equalities(moved, gaps, first, rng)):
-                return mended
+            if len(line) == 1 and (fixed := self._fix_equalities(moved, gaps, first, rng)):
+                return fixed
             low, high = (distance, high) if distance < 0 else (low, distance)
         return point
 
@@ -99,18 +102,18 @@ class Region:
     ) -> list[float] | None:
         """Make up for a move by solving each broken equality for another coordinate."""
         for broken in gaps:
-            others = [at for at in self._coordinates[broken] if at != moved]
+            others = [axis for axis in self._coordinates[broken] if axis != moved]
             if not (broken.has_equality and others):
                 return None
             point = self._solved(point, rng.choice(others), broken) or point
         return None if self._gaps(point) else point
 
-    def _solved(self, point: list[float], at: int, equality: Formula) -> list[float] | None:
+    def _solved(self, point: list[float], axis: int, equality: Formula) -> list[float] | None:
         """Return the point with one coordinate moved to where the equality's two sides cross."""
         from scipy.optimize import brentq  # Slow to import, and few spaces need it.
 
         def gap(share: float) -> float:
-            return equality.gap(self._values_at(_with(point, at, share)))
+            return equality.gap(self._values_at(_with_coordinate(point, axis, share)))
 
         # An expression may have no value at the very end of a range, such as at 0.
         for margin in (0.0, 1e-9):
@@ -118,14 +121,20 @@ class Region:
                 ends = margin, _TOP - margin
                 if gap(ends[0]) * gap(ends[1]) > 0:
                     return None
-                return _with(point, at, brentq(gap, *ends, xtol=1e-17, maxiter=30, disp=False))
+                return _with_coordinate(
+                    point, axis, brentq(gap, *ends, xtol=1e-17, maxiter=30, disp=False)
+                )
         return None
 
     def _gaps(self, point: Point) -> dict[Formula, float]:
         """Return the constraints that the point breaks, each with how far it is from holding."""
         try:
             values = self._values_at(point)
-            return {each: gap for each in self._coordinates if (gap := each.gap(values))}
+            return {
+                constraint: gap
+                for constraint in self._coordinates
+                if (gap := constraint.gap(values))
+            }
         except InputError:
             return dict.fromkeys(self._coordinates, math.inf)
 
@@ -137,8 +146,8 @@ class Region:
         return known
 
 
-def _with(point: Sequence[float], at: int, share: float) -> list[float]:
-    return [*point[:at], share, *point[at + 1 :]]
+def _with_coordinate(point: Sequence[float], axis: int, share: float) -> list[float]:
+    return [*point[:axis], share, *point[axis + 1 :]]
 
 
 def _nudged(share: float, rng: Random) -> float:
@@ -146,6 +155,6 @@ def _nudged(share: float, rng: Random) -> float:
     return share + (rng.choice((0.0, _TOP)) - share) * 10 ** -(4 * rng.random() ** 2)
 
 
-def _size(gaps: dict[Formula, float]) -> float:
+def _total_gap(gaps: dict[Formula, float]) -> float:
     # The logarithm keeps a constraint on large numbers from drowning out the others.
     return sum(math.log1p(abs(gap)) for gap in gaps.values())

@@ -1,4 +1,8 @@
-"""A search space, checked and compiled: a map from points of the unit cube to configs."""
+"""The `Space` class, which maps points of the unit cube to configs and back.
+
+Searchers choose points, and the space turns them into configs. It also completes a partial config,
+such as one in `initial`, and repairs one that a scheduler has changed.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -27,18 +31,19 @@ def _no_files(pattern: str) -> Sequence[str]:
 
 
 class Space:
-    """Built from the Python form of a space. `list_files` gives the paths that a glob matches.
+    """A checked and compiled search space. `list_files` returns the paths that a glob matches.
 
     Attributes:
-        paths: Where each parameter is in a config, in the order written.
-        names: The same, dotted.
+        paths: The keys that lead to each parameter in a config, in the order written.
+        names: The same paths, as dotted names.
         groups: The dotted names of the groups.
-        dimensions: How many coordinates a point has.
-        coordinates: The domain of each.
-        categories: For each, the number of choices if they have no order, and else 0.
-        finite: Whether every parameter has finitely many values.
+        dimensions: The number of coordinates of a point.
+        coordinates: The domain of each coordinate.
+        categories: For each coordinate, the number of choices if they have no order, or else 0.
+        finite: True if every parameter has finitely many values.
         objects: The classes and functions, by the text that stands for each in a config.
-        block, constraints: The compiled form.
+        block: The compiled parameters.
+        constraints: The compiled constraints.
     """
 
     def __init__(
@@ -52,8 +57,8 @@ class Space:
         compiler = Compiler(list_files)
         self.block = compiler.space(self._written)
         self.constraints = tuple(
-            compiler.constraint(text, ("constraints", place))
-            for place, text in enumerate(_listed(constraints))
+            compiler.constraint(text, ("constraints", index))
+            for index, text in enumerate(_listed(constraints))
         )
         self.paths = tuple(leaf.path for leaf in self.block.leaves)
         self.names = tuple(leaf.name for leaf in self.block.leaves)
@@ -65,29 +70,32 @@ class Space:
         self.objects = compiler.objects.by_path
 
     def decode(self, point: Point) -> Config:
-        """The config at a point whose coordinates are in [0, 1). Constraints may rule it out."""
+        """Return the config at a point with coordinates in [0, 1). It may break a constraint."""
         return self.block.decode(point, 0, {})
 
     def encode(self, config: Config) -> list[float | None]:
-        """Undoes `decode`. A coordinate is None if inactive, unused or outside this space."""
+        """Return a config's point. A coordinate is None if inactive, unused or out of range."""
         return encode(self.block, config, {})
 
     def allows(self, config: Config) -> bool:
-        """Whether every constraint holds. One that names an inactive parameter does."""
-        return not self.constraints or all(each.holds(config) for each in self.constraints)
+        """Return True if every constraint holds. One that names an inactive parameter does."""
+        return not self.constraints or all(
+            constraint.holds(config) for constraint in self.constraints
+        )
 
     def complete(self, partial: Mapping[str, object], point: Point) -> Config:
-        """The config that has the given values, nested or dotted, and those of `point` elsewhere.
+        """Return a config with the values in `partial`, and with the rest drawn from `point`.
 
-        A parameter that isn't given takes another value where a given one needs that to be active.
-        Raises `InputError`, keyed within `partial`, for values that the space doesn't have.
-        Constraints aren't checked.
+        `partial` may be nested or have dotted names. If one of its values is active only under a
+        condition, the missing parameters are picked so as to meet that. Constraints aren't checked.
+
+        Raise `InputError`, with a key within `partial`, for a value that the space doesn't have.
         """
         config: Config = complete(self.block, partial, point, 0, {})
         return config
 
     def reconcile(self, values: Mapping[str, Json], point: Point) -> Config:
-        """The config that keeps those of the dotted values that are active, without checking them.
+        """Return a config that keeps the active ones of the dotted `values`, unchecked.
 
         Whatever else is active is drawn from `point`, and a list is cut or filled to its length.
         Names that the space lacks are dropped. Constraints aren't checked.
@@ -95,7 +103,7 @@ class Space:
         return reconcile_block(self.block, values, point, 0, {})
 
     def describe(self) -> dict[str, Json]:
-        """The space as a sweep file would have it."""
+        """Return the space in the notation of a sweep file."""
         return describe_space(self._written)
 
 
@@ -122,43 +130,47 @@ def _listed(constraints: object) -> Sequence[str]:
     return constraints
 
 
-def complete(domain: Domain, given: object, point: Point, at: int, values: Values) -> Json:
-    """`given` as a value of `domain`, with whatever it leaves out drawn from `point`."""
+def complete(domain: Domain, given: object, point: Point, offset: int, values: Values) -> Json:
+    """Return `given` as a value of `domain`, with whatever it leaves out drawn from `point`."""
     if isinstance(domain, Scalar):
         return domain.accept(given)
     if isinstance(domain, Block):
-        return _Completion(domain, given, point, at, values).config()
+        return _Completion(domain, given, point, offset, values).config()
     items, length = native(given), domain.length(values)
     if not isinstance(items, list | tuple) or len(items) != length:
         reason = f", since {domain.times.name} is {length}" if domain.times else ""
         raise InputError(f"must be a list of length {length}{reason}, not {short_repr(items)}.")
     completed = []
-    for place, item in enumerate(items):
-        with under(place):
-            start = at + place * domain.item.dimensions
+    for index, item in enumerate(items):
+        with under(index):
+            start = offset + index * domain.item.dimensions
             completed.append(complete(domain.item, item, point, start, values))
     return completed
 
 
 class _Given(NamedTuple):
+    """A value that the user gave, and its key in the user's input."""
+
     value: object
     key: Key
 
 
-class _Misfit(NamedTuple):
-    """A given value that doesn't go with those before it, and its place in the block's order."""
+class _Conflict(NamedTuple):
+    """A given value that conflicts with those before it, and its index in the block's order."""
 
-    place: int
+    order: int
     error: InputError
 
 
 class _Completion:
     """Completes one block. Where a given value needs it, a parameter is picked instead of drawn."""
 
-    def __init__(self, block: Block, given: object, point: Point, at: int, outer: Values) -> None:
+    def __init__(
+        self, block: Block, given: object, point: Point, offset: int, outer: Values
+    ) -> None:
         if not isinstance(given, Mapping):
             raise InputError(f"must be a mapping of names to values, not {short_repr(given)}.")
-        self._block, self._point, self._at, self._outer = block, point, at, outer
+        self._block, self._point, self._at, self._outer = block, point, offset, outer
         self._leaves = {".".join(leaf.path): leaf for leaf in block.leaves}
         self._given: dict[str, _Given] = {}
         self._read(given, ())
@@ -166,11 +178,12 @@ class _Completion:
     def config(self) -> Config:
         picks: dict[str, Json] = {}
         outcome = self._fill(picks)
-        while isinstance(outcome, _Misfit):
-            picks, outcome = self._get_past(outcome, picks)
+        while isinstance(outcome, _Conflict):
+            picks, outcome = self._resolve_conflict(outcome, picks)
         return outcome
 
     def _read(self, given: Mapping[object, object], above: tuple[str, ...]) -> None:
+        """Check the given values, which may be nested or dotted, and store them by leaf."""
         for part, value in given.items():
             key = (*above, str(part))
             name = ".".join(key)
@@ -191,21 +204,22 @@ class _Completion:
                     f"a group takes a mapping of values, not {short_repr(value)}.", key
                 )
 
-    def _fill(self, picks: Values) -> Config | _Misfit:
+    def _fill(self, picks: Values) -> Config | _Conflict:
+        """Build the config from given values, `picks` and draws. Return any conflict instead."""
         values = dict(self._outer)
-        for place, leaf in enumerate(self._block.order):
-            at = self._at + self._block.offsets[leaf.name]
+        for index, leaf in enumerate(self._block.order):
+            offset = self._at + self._block.offsets[leaf.name]
             if given := self._given.get(leaf.name):
                 try:
                     with under(*given.key):
                         self._require_active(leaf, values)
                         values[leaf.name] = complete(
-                            leaf.domain, given.value, self._point, at, values
+                            leaf.domain, given.value, self._point, offset, values
                         )
                 except InputError as error:
-                    return _Misfit(place, error)
+                    return _Conflict(index, error)
             elif leaf.is_active(values):
-                drawn = leaf.domain.decode(self._point, at, values)
+                drawn = leaf.domain.decode(self._point, offset, values)
                 values[leaf.name] = picks.get(leaf.name, drawn)
         return self._block.nest(values)
 
@@ -217,9 +231,14 @@ class _Completion:
                     f"{' and '.join(sorted(condition.needs))} so as to make it active."
                 )
 
-    def _get_past(self, misfit: _Misfit, picks: Values) -> tuple[dict[str, Json], Config | _Misfit]:
-        """Picks values for the parameters that a misfit depends on, until it fits."""
-        lineage = self._block.lineage([self._block.order[misfit.place].name])
+    def _resolve_conflict(
+        self, conflict: _Conflict, picks: Values
+    ) -> tuple[dict[str, Json], Config | _Conflict]:
+        """Pick values for the parameters that a conflict depends on, until it is resolved.
+
+        Return the new picks, and the config or the next conflict.
+        """
+        lineage = self._block.lineage([self._block.order[conflict.order].name])
         candidates = {
             leaf.name: self._candidates(leaf.name, leaf.domain, lineage)
             for leaf in lineage
@@ -229,15 +248,15 @@ class _Completion:
         for values in islice(product(*candidates.values()), _MOST_TRIES):
             tried = {**picks, **dict(zip(candidates, values, strict=True))}
             outcome = self._fill(tried)
-            if not isinstance(outcome, _Misfit) or outcome.place > misfit.place:
+            if not isinstance(outcome, _Conflict) or outcome.order > conflict.order:
                 return tried, outcome
-            if outcome.place == misfit.place:
+            if outcome.order == conflict.order:
                 errors.append(outcome.error)
         # The first try was the likeliest to fit, so its error says best what is wrong.
-        raise errors[0] if errors else misfit.error
+        raise errors[0] if errors else conflict.error
 
     def _candidates(self, name: str, domain: Scalar, lineage: list[Leaf]) -> list[Json]:
-        """Values worth trying: those that are asked for, or else a spread of all."""
+        """Return the values worth trying: those that are asked for, or else a spread of all."""
         found = []
         for value in self._asked_for(name, lineage):
             with suppress(InputError):
@@ -248,6 +267,7 @@ class _Completion:
         return list({config_key(value): value for value in found}.values())
 
     def _asked_for(self, name: str, lineage: list[Leaf]) -> Iterator[Json]:
+        """Yield the values of `name` that the conditions or list lengths in `lineage` call for."""
         for leaf in lineage:
             for condition in leaf.conditions:
                 if isinstance(condition, OneOf) and condition.other.name == name:
@@ -259,7 +279,7 @@ class _Completion:
 
 
 def coordinates(domain: Domain) -> list[Scalar]:
-    """The domain that each coordinate of a point is a share of."""
+    """Return the scalar domain of each coordinate, in order."""
     if isinstance(domain, Block):
         return [scalar for leaf in domain.leaves for scalar in coordinates(leaf.domain)]
     if isinstance(domain, Repeated):
@@ -268,7 +288,7 @@ def coordinates(domain: Domain) -> list[Scalar]:
 
 
 def encode(domain: Domain, value: Json, outer: Values) -> list[float | None]:
-    """The coordinates of `value`, with None for those that it says nothing about."""
+    """Return the coordinates of `value`, with None for those that it says nothing about."""
     if isinstance(domain, Block):
         return _encode_block(domain, value if isinstance(value, dict) else {}, outer)
     if isinstance(domain, Repeated):
@@ -285,20 +305,24 @@ def _encode_block(block: Block, config: Config, outer: Values) -> list[float | N
     for leaf in block.order:
         if (name := ".".join(leaf.path)) in given and _is_active(leaf, known):
             known[leaf.name] = given[name]
-            at = block.offsets[leaf.name]
-            point[at : at + leaf.domain.dimensions] = encode(leaf.domain, given[name], known)
+            offset = block.offsets[leaf.name]
+            point[offset : offset + leaf.domain.dimensions] = encode(
+                leaf.domain, given[name], known
+            )
     return point
 
 
 def _is_active(leaf: Leaf, known: Values) -> bool:
     try:
         return leaf.is_active(known)
-    except InputError:  # Today's condition makes no sense of an older value.
+    except InputError:  # An edited condition may fail on a value from before the edit.
         return False
 
 
-def reconcile_block(block: Block, given: Values, point: Point, at: int, outer: Values) -> Config:
-    """The active leaves of `block`: as given, unchecked, or else drawn from `point`."""
+def reconcile_block(
+    block: Block, given: Values, point: Point, offset: int, outer: Values
+) -> Config:
+    """Return the block's config. Active leaves are as given, unchecked, or else drawn."""
     known = dict(outer)
     for leaf in block.order:
         if leaf.is_active(known):
@@ -306,26 +330,34 @@ def reconcile_block(block: Block, given: Values, point: Point, at: int, outer: V
                 value = look_up(given, ".".join(leaf.path))
             except Inactive:
                 value = _MISSING
-            start = at + block.offsets[leaf.name]
+            start = offset + block.offsets[leaf.name]
             known[leaf.name] = _reconcile(leaf.domain, value, point, start, known)
     return block.nest(known)
 
 
-def _reconcile(domain: Domain, given: Json, point: Point, at: int, known: Values) -> Json:
+def _reconcile(domain: Domain, given: Json, point: Point, offset: int, known: Values) -> Json:
     if isinstance(domain, Block):
-        return reconcile_block(domain, given if isinstance(given, dict) else {}, point, at, known)
+        return reconcile_block(
+            domain, given if isinstance(given, dict) else {}, point, offset, known
+        )
     if isinstance(domain, Repeated):
-        return _reconcile_list(domain, given if isinstance(given, list) else [], point, at, known)
-    return domain.decode(point, at, known) if given is _MISSING else copied(given)
+        return _reconcile_list(
+            domain, given if isinstance(given, list) else [], point, offset, known
+        )
+    return domain.decode(point, offset, known) if given is _MISSING else copied(given)
 
 
 def _reconcile_list(
-    domain: Repeated, given: list[Json], point: Point, at: int, known: Values
+    domain: Repeated, given: list[Json], point: Point, offset: int, known: Values
 ) -> list[Json]:
     length, width = domain.length(known), domain.item.dimensions
-    # An unchecked length can outrun the list's coordinates. The places past them get medians.
-    own = [*point[at : at + domain.dimensions], *[0.5] * width * (length - domain.longest)]
+    # An unchecked length can exceed the list's coordinates. The items past them get medians.
+    padded = [
+        *point[offset : offset + domain.dimensions],
+        *[0.5] * width * (length - domain.longest),
+    ]
     items = given + [_MISSING] * (length - len(given))
     return [
-        _reconcile(domain.item, items[place], own, place * width, known) for place in range(length)
+        _reconcile(domain.item, items[index], padded, index * width, known)
+        for index in range(length)
     ]

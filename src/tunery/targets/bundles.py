@@ -1,4 +1,4 @@
-"""What hosts may have to be sent besides the target: shared data, and the user's files."""
+"""Packs shared data and the user's project files into archives, for hosts that can't see them."""
 
 import io
 import tarfile
@@ -12,10 +12,11 @@ from tunery.transport.agent_messages import BUNDLE_FILE
 
 _MAX_PROJECT_BYTES = 1_000_000_000
 _NOTICE_SIZE = 20_000_000
+"""Bytes. The user is told when a larger project is sent."""
 
 
 class LazyBundle:
-    """It is packed when a host first asks for it. Any thread may call it for its file."""
+    """An archive that is packed when a host first asks for it. Any thread may call it."""
 
     def __init__(self, folder: Path, pack: Callable[[tarfile.TarFile], None]) -> None:
         self._file = folder / BUNDLE_FILE
@@ -24,6 +25,7 @@ class LazyBundle:
         self._lock = threading.Lock()
 
     def __call__(self) -> str:
+        """Return the archive's path, after packing it if that has not been done."""
         with self._lock:
             if not self._is_packed:
                 self._file.parent.mkdir(exist_ok=True)
@@ -34,6 +36,7 @@ class LazyBundle:
 
 
 def pack_shared(files: list[Path], archive: tarfile.TarFile) -> None:
+    """Add the files of `tn.share` data to the archive, by name."""
     for file in files:
         archive.add(file, file.name)
 
@@ -45,7 +48,11 @@ def pack_project(
     notify: Callable[[str], None],
     archive: tarfile.TarFile,
 ) -> None:
-    """Each file goes under its whole path. The modules go as they were when the sweep started."""
+    """Add the project's files to the archive, each under its full path.
+
+    The modules in `sources` go in as they were when the sweep started. The `storage` folder is left
+    out.
+    """
     from tunery.storage.project import project_files
 
     archive.add(directory, recursive=False)

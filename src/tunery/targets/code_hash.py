@@ -1,6 +1,8 @@
-"""A hash of the code that a callable runs, for one that is defined in a script or a notebook.
+"""Hashes the code that a function runs, by following what the function refers to.
 
-The file as a whole won't do: it also holds the call to `tn.run`, whose `trials` may be raised.
+Hashing the whole script won't do, because it also holds the call to `tn.run`, whose `trials` may be
+raised. The second half of this file finds the statements that computed a script's variables.
+
 Sweeps record the hash, so it must stay the same in later releases and under another Python.
 """
 
@@ -47,9 +49,18 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 # Anything longer is data.
 _MAX_ITEMS = 1000
 
+Assignments = dict[str, list[ast.expr]]
+"""The expressions that have set or changed each variable, by its name."""
+# Methods that only print or log something, such as the number of trials, and change nothing.
+_LOGGING_METHODS = frozenset({"debug", "info", "warning", "error", "log", "print", "write"})
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
 
 class Fingerprint:
-    """Follows what the callable refers to, and adds the modules that it meets to `sources`."""
+    """The hash of a callable and of all that it refers to.
+
+    Importable modules that it meets are added to `sources`, and count by their files.
+    """
 
     def __init__(self, target: object, sources: Sources, project_dirs: Sequence[str] = ()) -> None:
         self._sources = sources
@@ -58,15 +69,15 @@ class Fingerprint:
         self._seen: dict[int, object] = {}
         self._unimportable: set[ModuleType] = set()
         self._origins: list[object] = []
-        """What the script has computed its variables from, such as a `load_data`."""
+        """The functions and modules that the script computed its variables from."""
         self._arguments: list[Namespace] = []
         self._attributes: set[str] = set()
-        """The names of those that the code reads, of whatever object."""
+        """The names of the attributes that the code reads, of any object."""
 
         self.functions: list[FunctionType] = []
-        """Those whose code is in the hash."""
+        """The functions whose code is in the hash."""
         self.modules: list[ModuleType] = []
-        """Those that were loaded from a path, and whose code is not in the hash."""
+        """The modules that were loaded from a path, and whose code is not in the hash."""
 
         self._visit(target)
         self.unimportable = set(self._unimportable)
@@ -79,7 +90,7 @@ class Fingerprint:
         return self._hash.digest()
 
     def movable_digest(self) -> bytes:
-        """Returns the digest with paths inside the project made relative."""
+        """Return the digest with paths inside the project made relative."""
         return self._movable_hash.digest()
 
     def _feed(self, *parts: object) -> None:
@@ -90,6 +101,7 @@ class Fingerprint:
         self._movable_hash.update(ascii(tuple(movable)).encode())
 
     def _visit(self, obj: Any, with_values: bool = True) -> None:
+        """Add an object to the hash. Without `with_values`, only the code in it counts."""
         if type(obj) in _SCALARS:
             if with_values:
                 self._feed(obj)
@@ -105,17 +117,18 @@ class Fingerprint:
             self._visit(self._origins.pop(), with_values=False)
 
     def _visit_arguments(self, read_by_modules: set[str]) -> None:
-        """Of a parsed command line only what the code reads counts: the rest is for `tn.run`."""
+        """Hash the parsed arguments that the code reads. The others are for `tn.run`."""
         for arguments in self._arguments:
             self._visit(settings_among(arguments, self._attributes | read_by_modules))
 
     def _parts(self, obj: Any) -> Iterator[object]:
+        """Yield the objects that stand for `obj` in the hash."""
         if isinstance(obj, ModuleType):
             if not self._is_importable(obj) and obj in self._unimportable:
                 self.modules.append(obj)
         elif isinstance(obj, Namespace):
             self._arguments.append(obj)
-            yield from _own_code_in(obj)
+            yield from _user_code_in(obj)
         elif isinstance(obj, FunctionType | type):
             yield from self._definition(obj)
         elif isinstance(obj, CodeType):
@@ -126,12 +139,13 @@ class Fingerprint:
             yield from obj.items() if isinstance(obj, dict) else obj
         elif type(obj) in (set, frozenset) and len(obj) <= _MAX_ITEMS:
             yield from sorted((item for item in obj if type(item) in _SCALARS), key=repr)
-            yield from _own_code_in(obj)
+            yield from _user_code_in(obj)
         else:
             yield type(obj)
             yield from _contents(obj)
 
     def _definition(self, obj: FunctionType | type) -> Iterator[object]:
+        """Yield the parts of a function or class. An importable one counts by its name."""
         yield obj.__qualname__
         module = sys.modules.get(obj.__module__)
         is_named = "<" not in obj.__qualname__ or _is_from_library(obj)
@@ -165,19 +179,20 @@ class Fingerprint:
                 self._visit(value, with_values=name not in assignments)
 
     def _visit_derivation(
-        self, name: str, assignments: "Assignments", variables: dict[str, object]
+        self, name: str, assignments: Assignments, variables: dict[str, object]
     ) -> None:
+        """Hash the top-level expressions that computed the variable `name`."""
         steps, origins = derivation(
             name, assignments, is_given=lambda name: isinstance(variables.get(name), Namespace)
         )
         self._feed(*map(canonical_syntax, steps))
         self._attributes.update(*map(attributes_in, steps))
-        # Not plain variables: a loop may have left any value in one.
+        # Skip plain variables: a loop may have left any value in one.
         values = map(variables.get, origins)
         self._origins += (v for v in values if callable(v) or isinstance(v, ModuleType | Namespace))
 
     def _visit_imports(self, function: FunctionType) -> None:
-        """The modules that a function imports, or reaches as attributes of their packages."""
+        """Add the modules that a function imports, or reaches as attributes of packages."""
         variables = globals_of(function) | closure_of(function)
         imported, reached, has_used_environment = "", None, False
         for instruction in instructions(function.__code__):
@@ -196,6 +211,7 @@ class Fingerprint:
                     self._visit(reached)
 
     def _is_importable(self, module: ModuleType) -> bool:
+        """Return True if a worker can import the module, and add it to the sources if so."""
         name, file = module.__name__, getattr(module, "__file__", None)
         if name == "__main__":
             return False
@@ -209,9 +225,9 @@ class Fingerprint:
 
 
 def _operations(code: CodeType) -> Iterator[object]:
-    """For code without a source. They differ between versions of Python.
+    """Yield the bytecode of code that has no source. It differs between versions of Python.
 
-    Constants go by value, not by index: a docstring is one more, which nothing loads.
+    Constants count by value and not by index, because a docstring is a constant that nothing loads.
     """
     for instruction in dis.get_instructions(code):
         yield instruction.opname
@@ -222,21 +238,23 @@ def _operations(code: CodeType) -> Iterator[object]:
 
 
 def _contents(obj: object) -> list[object]:
+    """Return the parts of an instance: a library object's settings, or else its attributes."""
     if not hasattr(obj, "__dict__"):
-        return [*_own_code_in(obj)]
+        return [*_user_code_in(obj)]
     if _is_from_library(type(obj)):
-        return [settings_of(obj), *_own_code_in(obj)]
+        return [settings_of(obj), *_user_code_in(obj)]
     return [vars(obj)]
 
 
-def _own_code_in(data: object) -> list[Definition]:
-    """Data doesn't count, but a layer or a transformer of the user's inside it does."""
+def _user_code_in(data: object) -> list[Definition]:
+    """Return the user's definitions inside data, such as a layer. The data doesn't count."""
     found = definitions_in(data)
-    own = [obj for obj in found if isinstance(obj, ModuleType) or not _is_from_library(obj)]
-    return sorted(own, key=lambda obj: obj.__name__)
+    definitions = [obj for obj in found if isinstance(obj, ModuleType) or not _is_from_library(obj)]
+    return sorted(definitions, key=lambda obj: obj.__name__)
 
 
 def _wrapped_by(obj: object) -> tuple[object, ...] | None:
+    """Return what a wrapper such as a partial or a method holds, or None for other objects."""
     if isinstance(obj, functools.partial):
         return obj.func, obj.args, obj.keywords
     if isinstance(obj, Enum):
@@ -262,23 +280,18 @@ def _is_from_library(obj: FunctionType | type) -> bool:
     return is_library(file) if file else obj.__module__ in sys.builtin_module_names
 
 
-Assignments = dict[str, list[ast.expr]]
-
-# Methods that tell of something, such as the number of trials, and leave their object as it was.
-_OUTPUTS = frozenset({"debug", "info", "warning", "error", "log", "print", "write"})
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-
-
 class _Change(NamedTuple):
+    """A statement that assigns to a variable, or calls a method on it."""
+
     name: str
     code: ast.expr
     line: int
-    """It may have happened once the script is past this line."""
+    """The change may have happened once the script is past this line."""
     is_call: bool = False
 
 
 def assignments_in(variables: Mapping[str, Any]) -> Assignments:
-    """What the top level of a script has so far assigned to each name, or called on it."""
+    """Return what a script's top level has so far assigned to each name, or called on it."""
     found: Assignments = defaultdict(list)
     if file := variables.get("__file__"):  # A notebook has none.
         reached = _line_reached(variables)
@@ -291,7 +304,7 @@ def assignments_in(variables: Mapping[str, Any]) -> Assignments:
 
 
 def influences_in(variables: Mapping[str, Any]) -> Assignments:
-    """Returns what else at a script's top level has borne on each variable.
+    """Return what else at a script's top level has affected each variable.
 
     That is the conditions and loops around its assignments, and the calls of the user's functions
     that change it. A statement that is still running holds the call to `tn.run`, and is left out.
@@ -318,7 +331,7 @@ def influences_in(variables: Mapping[str, Any]) -> Assignments:
 
 
 def _heads_of(node: ast.stmt) -> list[ast.expr]:
-    """Returns the expressions that decide whether, how often or on what a block runs."""
+    """Return the expressions that decide whether, how often or on what a block runs."""
     match node:
         case ast.If() | ast.While() if not is_main_guard(node):
             return [node.test]
@@ -332,6 +345,7 @@ def _heads_of(node: ast.stmt) -> list[ast.expr]:
 
 
 def _changed_within(block: ast.stmt, variables: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the variables that the statements in a block change."""
     for change in _changes_in(block, loop=None):
         if not (change.is_call and isinstance(variables.get(change.name), ModuleType)):
             yield change.name
@@ -340,7 +354,7 @@ def _changed_within(block: ast.stmt, variables: Mapping[str, Any]) -> Iterator[s
 
 
 def _changed_by_call(node: ast.AST, variables: Mapping[str, Any]) -> list[str]:
-    """Returns the variables that a statement changes by calling a function of the user's."""
+    """Return the variables that a statement changes by calling a function of the user's."""
     if not (isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call)):
         return []
     first, *rest = ast.unparse(call.func).split(".")
@@ -350,16 +364,16 @@ def _changed_by_call(node: ast.AST, variables: Mapping[str, Any]) -> list[str]:
     if not (isinstance(function, FunctionType) and is_user_defined(function)):
         return []
     changed = _changed_by_function(function, set())
-    given = dict(zip(function.__code__.co_varnames, call.args, strict=False))
-    given |= {str(keyword.arg): keyword.value for keyword in call.keywords}
-    names = [name for key in given if key in changed for name in _changed_by(given[key])]
+    arguments = dict(zip(function.__code__.co_varnames, call.args, strict=False))
+    arguments |= {str(keyword.arg): keyword.value for keyword in call.keywords}
+    names = [name for key in arguments if key in changed for name in _changed_by(arguments[key])]
     if function.__globals__ is variables:
         names += sorted(changed.intersection(variables).difference(function.__code__.co_varnames))
     return [name for name in names if not isinstance(variables.get(name), ModuleType)]
 
 
 def _changed_by_function(function: FunctionType, seen: set[FunctionType]) -> set[str]:
-    """Returns the names that a function changes, and the globals that those it calls do."""
+    """Return the names that a function changes, and the globals that its callees change."""
     seen.add(function)
     changed: set[str] = set()
     with suppress(OSError):
@@ -376,7 +390,10 @@ def _changed_by_function(function: FunctionType, seen: set[FunctionType]) -> set
 def derivation(
     name: str, assignments: Assignments, is_given: Callable[[str], bool]
 ) -> tuple[list[ast.expr], list[str]]:
-    """The expressions that lead to a name's value, and the names that they start from."""
+    """Return the expressions that lead to a name's value, and the names that they start from.
+
+    The search does not go past a name for which `is_given` returns True.
+    """
     names, steps, origins = [name], [], []
     for current in names:
         if current not in assignments or is_given(current):
@@ -389,14 +406,17 @@ def derivation(
 
 
 def names_in(code: ast.expr) -> list[str]:
-    """Without a comprehension's own variables."""
+    """Return the variables that an expression reads, without a comprehension's own."""
     nodes = [node for node in ast.walk(code) if isinstance(node, ast.Name)]
     bound = {node.id for node in nodes if isinstance(node.ctx, ast.Store)}
     return list(dict.fromkeys(node.id for node in nodes if node.id not in bound))
 
 
 def _line_reached(variables: Mapping[str, Any]) -> float:
-    """What follows the call to `tn.run`, such as a last fit with the best config, has not run."""
+    """Return the line that the script's top level is running, or infinity if it has ended.
+
+    What follows the call to `tn.run`, such as a last fit with the best config, has not run.
+    """
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals is variables and frame.f_code.co_name == "<module>":
             return line
@@ -409,14 +429,14 @@ def _changes_in_source(source: bytes) -> list[_Change]:
 
 
 def _changes_in(node: ast.AST, loop: int | None) -> Iterator[_Change]:
-    """`loop` is the first line of the outermost loop around the node."""
+    """Yield the changes in a node. `loop` is the first line of the outermost loop around it."""
     match node:
         case ast.Assign() | ast.AnnAssign() | ast.AugAssign() if node.value:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 for name in _changed_by(target):
                     yield _Change(name, node.value, loop or node.end_lineno or node.lineno)
         case ast.Expr(ast.Call(ast.Attribute(owner, method)) as call):
-            if method not in _OUTPUTS and not _declares_sweep_option(call):
+            if method not in _LOGGING_METHODS and not _declares_sweep_option(call):
                 for name in _changed_by(owner):
                     yield _Change(name, call, loop or node.end_lineno or node.lineno, is_call=True)
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
@@ -429,11 +449,13 @@ def _changes_in(node: ast.AST, loop: int | None) -> Iterator[_Change]:
 
 
 def _declares_sweep_option(call: ast.Call) -> bool:
+    """Return True if a call names a flag such as `--trials`, as `add_argument` would."""
     flags = (arg.value for arg in call.args if isinstance(arg, ast.Constant))
     return any(str(flag).startswith("--") and is_sweep_setting(str(flag)[2:]) for flag in flags)
 
 
 def _changed_by(target: ast.expr) -> Iterator[str]:
+    """Yield the variables that an assignment to `target` changes."""
     match target:
         case ast.Name(id=name):
             yield name

@@ -1,4 +1,4 @@
-"""A command as the target."""
+"""Checks a `Command` and prepares it as a target, with the hashes of the files that it names."""
 
 import os
 import re
@@ -34,42 +34,25 @@ _KEY = ("command",)
 _SCRIPT = re.compile(r"[^-{][^{=\n]*\.(py|sh|bash|R|r|jl|js|mjs|ts|rb|pl|lua|awk|php|m|jar|ipynb)")
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*|(ba|da|z)?sh|node|Rscript|julia|ruby|perl|torchrun")
 
-
-def check_command(command: Command, space: Space, options: Options) -> CommandLine:
-    """All that can be checked without the program."""
-    line = CommandLine(command, os.environ, space.names, space.groups, space.paths)
-    # Only a value shows whether a format such as {lr:d} suits its parameter.
-    if space.allows(sample := space.complete({}, [0.5] * space.dimensions)):
-        line.render(flatten(sample, space.paths), {"dir": "."}, os.environ)
-    has_end = options.max_steps or options.length
-    if not has_end and (unset := line.uses & {"trial.max_steps", "trial.until"}):
-        raise InputError(f"{{{min(unset)}}} would have no value. Set `max_steps`.", _KEY)
-    if "trial.until" in line.uses and (options.resources or {}).get("replicas", 1) != 1:
-        raise InputError(
-            "replicas can't be started anew at each {trial.until}. Have the script run to "
-            "{trial.max_steps}, and save through tn.report or `checkpoints`.",
-            _KEY,
-        )
-    for name, source in command.metrics.items():
-        if "{" not in source.get("file", "{") and options.workers != 1:
-            raise InputError(
-                "trials that run at once would all write to this file. Have the script write "
-                "under {trial.dir}, or set `workers: 1`.",
-                ("metrics", name, "file"),
-            )
-    return line
-
-
-def read_base_config(command: Command, space: Space, directory: Path) -> BaseConfig | None:
-    if command.base_config is None:
-        return None
-    with under("base_config"):
-        return BaseConfig.read(directory / os.path.expanduser(command.base_config), space.paths)
+_WORD = re.compile(r"\$\{\w+\}[\w./+@-]*|[\w./+@~$-]+")
+_VARIABLE = re.compile(r"^(.*\$\{?\w+\}?)?/")
+_REDIRECTED = re.compile(r"""(?:(?<![-=%])>|\btee(?: -a)? )\s*["']?([^\s;&|"']+)""")
+_OUTPUT = re.compile(
+    rf"""(?:\s-o |--[\w-]*(?:{"|".join(OUTPUT_FLAGS)})[\w-]*[= ])["']?([\w./-]+)"""
+)
+_CONFIG = re.compile(
+    r"""\s--?((?:[\w-]*[_-])?(?:conf(?:ig)?|cfg|h?params|settings|flagfile)(?:[_-](?:file|path))?)"""
+    r"""[= ]["']?([\w./~+@-]+)"""
+)
+_FOLDERS = re.compile(r"(?:\b(?:cd|pushd) +|\bPYTHONPATH\+?=)((?:\$\([^)]*\)|[^\s;&|()])+)")
+_MODULE = re.compile(r"\s(?:-m|--module) +([\w.]+)")
+_MAX_FILES = 200
 
 
 def prepare_command(
     command: Command, space: Space, options: Options, directory: Path
 ) -> PreparedTarget:
+    """Check a command, hash its code, and make it ready to run in `directory`."""
     line = check_command(command, space, options)
     if not command.shell:
         _check_program(without_env(line.words), command, directory)
@@ -99,7 +82,41 @@ def prepare_command(
     )
 
 
+def check_command(command: Command, space: Space, options: Options) -> CommandLine:
+    """Check all that can be checked without the program, and return the parsed command line."""
+    line = CommandLine(command, os.environ, space.names, space.groups, space.paths)
+    # Only a value shows whether a format such as {lr:d} suits its parameter.
+    if space.allows(sample := space.complete({}, [0.5] * space.dimensions)):
+        line.render(flatten(sample, space.paths), {"dir": "."}, os.environ)
+    has_end = options.max_steps or options.length
+    if not has_end and (unset := line.uses & {"trial.max_steps", "trial.until"}):
+        raise InputError(f"{{{min(unset)}}} would have no value. Set `max_steps`.", _KEY)
+    if "trial.until" in line.uses and (options.resources or {}).get("replicas", 1) != 1:
+        raise InputError(
+            "replicas can't be started anew at each {trial.until}. Have the script run to "
+            "{trial.max_steps}, and save through tn.report or `checkpoints`.",
+            _KEY,
+        )
+    for name, source in command.metrics.items():
+        if "{" not in source.get("file", "{") and options.workers != 1:
+            raise InputError(
+                "trials that run at once would all write to this file. Have the script write "
+                "under {trial.dir}, or set `workers: 1`.",
+                ("metrics", name, "file"),
+            )
+    return line
+
+
+def read_base_config(command: Command, space: Space, directory: Path) -> BaseConfig | None:
+    """Read the command's `base_config` file. Return None if it has none."""
+    if command.base_config is None:
+        return None
+    with under("base_config"):
+        return BaseConfig.read(directory / os.path.expanduser(command.base_config), space.paths)
+
+
 def _check_program(words: Sequence[str], command: Command, directory: Path) -> None:
+    """Raise `InputError` if the program or its script is missing or can't be run."""
     program = words[0]
     if "{" in program or "{" in command.env.get("PATH", ""):
         return
@@ -122,7 +139,7 @@ def _check_program(words: Sequence[str], command: Command, directory: Path) -> N
 
 
 class _Code:
-    """A command's settings, and the scripts among its own words."""
+    """The name and hashes of a command, from its settings and the scripts among its words."""
 
     def __init__(
         self, command: Command, line: CommandLine, directory: Path, base: BaseConfig | None
@@ -135,18 +152,22 @@ class _Code:
         if words and "/" in words[0] and not is_interpreted:
             named.insert(0, words[0])
         found = [(w, f / w) for w in named for f in folders if os.path.isfile(f / w)]
-        own = [word for word, _ in found]
+        script_words = [word for word, _ in found]
 
         scripts = list(dict.fromkeys(file for _, file in found))
         runs_module = is_interpreted and "-m" in words[1:-1]
         module = words[words.index("-m") + 1] if runs_module else None
-        self.name = Path(own[0]).name if own else module or Path(*words[:1]).name
+        self.name = Path(script_words[0]).name if script_words else module or Path(*words[:1]).name
 
         def settings(shown: Callable[[str], str]) -> str:
-            arguments = [shown(w) if w in own else w for w in words[1 if is_interpreted else 0 :]]
-            given = (command.command if command.shell else arguments, command.args, command.env)
+            arguments = [
+                shown(w) if w in script_words else w for w in words[1 if is_interpreted else 0 :]
+            ]
+            values = (command.command if command.shell else arguments, command.args, command.env)
             # A renewed secret is no edit.
-            return Redactor(line.secrets).known(str((*given, command.metrics, command.step_metric)))
+            return Redactor(line.secrets).known(
+                str((*values, command.metrics, command.step_metric))
+            )
 
         # A script counts by its path or by its text, so that it may be either edited or moved.
         texts = {word: digest(FILE, word, _contents(file)) for word, file in found}
@@ -171,14 +192,14 @@ class _Code:
 
 
 def _follow_cd(words: Sequence[str], directory: Path) -> tuple[list[str], list[Path]]:
-    """A shell command's words without its `cd`s, and the folders it may be in, the latest first."""
+    """Return a shell command's words without its `cd`s, and its possible folders, latest first."""
     others, folders = [], [directory]
     remaining = iter(words)
     for word in remaining:
         if word in ("cd", "pushd"):
-            place = os.path.expanduser(next(remaining, "."))
-            # From any of them: an earlier `cd` may have been in a subshell.
-            reached = (Path(os.path.normpath(folder / place)) for folder in folders)
+            destination = os.path.expanduser(next(remaining, "."))
+            # Try each folder: an earlier `cd` may have been in a subshell.
+            reached = (Path(os.path.normpath(folder / destination)) for folder in folders)
             folders = list(dict.fromkeys([*filter(os.path.isdir, reached), *folders]))
         else:
             others.append(word)
@@ -186,29 +207,20 @@ def _follow_cd(words: Sequence[str], directory: Path) -> tuple[list[str], list[P
 
 
 def _contents(file: Path) -> bytes:
+    """Return a file's bytes, or none if it can't be read."""
     with suppress(OSError):
         return file.read_bytes()
     return b""
 
 
-_WORD = re.compile(r"\$\{\w+\}[\w./+@-]*|[\w./+@~$-]+")
-_VARIABLE = re.compile(r"^(.*\$\{?\w+\}?)?/")
-_REDIRECTED = re.compile(r"""(?:(?<![-=%])>|\btee(?: -a)? )\s*["']?([^\s;&|"']+)""")
-_OUTPUT = re.compile(
-    rf"""(?:\s-o |--[\w-]*(?:{"|".join(OUTPUT_FLAGS)})[\w-]*[= ])["']?([\w./-]+)"""
-)
-_CONFIG = re.compile(
-    r"""\s--?((?:[\w-]*[_-])?(?:conf(?:ig)?|cfg|h?params|settings|flagfile)(?:[_-](?:file|path))?)"""
-    r"""[= ]["']?([\w./~+@-]+)"""
-)
-_FOLDERS = re.compile(r"(?:\b(?:cd|pushd) +|\bPYTHONPATH\+?=)((?:\$\([^)]*\)|[^\s;&|()])+)")
-_MODULE = re.compile(r"\s(?:-m|--module) +([\w.]+)")
-_MAX_FILES = 200
-
-
 class NamedFiles:
+    """The source and config files that a command names, directly or through its shell scripts."""
+
     def __init__(self, words: Sequence[str], directory: Path, import_path: str) -> None:
-        """`words` are a command's, or one shell script. `import_path` is its `PYTHONPATH`."""
+        """Find the files.
+
+        `words` are a command's words, or one shell script. `import_path` is its `PYTHONPATH`.
+        """
         self._directory = directory
         self._folders = [directory, *(directory / entry for entry in import_path.split(os.pathsep))]
         self._texts: dict[Path, bytes] = {}
@@ -221,11 +233,11 @@ class NamedFiles:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Their paths, relative to the working directory."""
+        """The files' paths, relative to the working directory."""
         return tuple(map(self._name, self._texts))
 
     def parts(self) -> dict[str, str]:
-        """Returns the hash of each file, and of what each Python script would import."""
+        """Return the hash of each file, and of what each Python script would import."""
         parts = {}
         for name, text in zip(self.names, self._texts.values(), strict=True):
             parts[f"{FILE}:{name}"] = digest(FILE, name, text)
@@ -245,10 +257,11 @@ class NamedFiles:
         return name_of(os.path.normpath(file), str(self._directory))
 
     def _scan(self, text: str, home: Path) -> None:
-        for places in _FOLDERS.findall(text):
-            for place in re.sub("[\"']", "", places).rpartition(")")[2].split(os.pathsep):
+        """Add the files that shell text names. `home` is the folder that the text is from."""
+        for entries in _FOLDERS.findall(text):
+            for entry in re.sub("[\"']", "", entries).rpartition(")")[2].split(os.pathsep):
                 # A default, as in ${PYTHONPATH:-src}, is a folder too.
-                folder = place.lstrip("-=").removesuffix("}") or "."
+                folder = entry.lstrip("-=").removesuffix("}") or "."
                 self._folders += filter(os.path.isdir, self._candidates(folder, home))
         self._folders = list(dict.fromkeys(self._folders))
         self._modules += _MODULE.findall(text)
@@ -266,7 +279,7 @@ class NamedFiles:
                     self._add(found)
 
     def _candidates(self, word: str, home: Path) -> list[Path]:
-        """Returns what a path may mean. A variable at its start stands for a known folder."""
+        """Return the files that a path may mean. A leading variable stands for a known folder."""
         paths = dict.fromkeys([os.path.expanduser(word), _VARIABLE.sub("", word)])
         folders = (*reversed(self._folders), home)
         return [Path(os.path.normpath(folder / path)) for path in paths for folder in folders]

@@ -1,4 +1,4 @@
-"""Compares the code that a sweep has recorded with the code as it is now."""
+"""Compares a sweep's recorded code with the code as it is now, when the sweep resumes."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ _REMOVED = "removed"
 
 
 def compare(old: Target, recorded: Mapping[str, str], new: Target) -> tuple[Target, list[str]]:
-    """Returns the target to go on with, and the names of the parts that have changed.
+    """Return the target to go on with, and the names of the parts that have changed.
 
     `recorded` is the parts of `old`, with the files that its trials have loaded since.
     """
@@ -41,15 +41,17 @@ def compare(old: Target, recorded: Mapping[str, str], new: Target) -> tuple[Targ
     code = old.code
     for before, now in edits.values():
         code = hash_after_edit(code, before, now)
-    return replace(new, code=code, parts=parts | new.parts), list(dict.fromkeys(_shown(edits)))
+    return replace(new, code=code, parts=parts | new.parts), list(
+        dict.fromkeys(_display_names(edits))
+    )
 
 
 def _file_now(
     kind: str, name: str, before: str, old: Target, new: Target
 ) -> tuple[str, str | None]:
-    """Returns a file's part as it is named now, and its hash. None means that it doesn't count."""
+    """Return a file's current part name and hash. A hash of None means that it doesn't count."""
     assert new.directory is not None
-    for path in _places(name, old, new):
+    for path in _candidate_paths(name, old, new):
         with suppress(OSError):
             text, moved = Path(path).read_bytes(), name_of(path, new.directory)
             # The script that calls tn.run is judged by what its function refers to.
@@ -60,19 +62,20 @@ def _file_now(
     return f"{kind}:{name}", None if is_excused else _REMOVED
 
 
-def _places(name: str, old: Target, new: Target) -> Iterator[str]:
-    """Yields where a file may be: moved with the script or the working directory, or in place."""
+def _candidate_paths(name: str, old: Target, new: Target) -> Iterator[str]:
+    """Yield where a file may be: moved with the script or the working directory, or unmoved."""
     assert old.directory is not None
     path = os.path.normpath(os.path.join(old.directory, name))
-    homes = [os.path.dirname(target.script or "") for target in (old, new)]
-    moves = ((old.directory, new.directory), homes)
+    script_folders = [os.path.dirname(target.script or "") for target in (old, new)]
+    moves = ((old.directory, new.directory), script_folders)
     routes = [(os.path.relpath(path, start), end) for start, end in moves if start and end]
     for route, end in sorted(routes, key=lambda route: (route[0].count("../"), len(route[0]))):
         yield os.path.normpath(os.path.join(end, route))
     yield path
 
 
-def _shown(parts: Mapping[str, object]) -> Iterator[str]:
+def _display_names(parts: Mapping[str, object]) -> Iterator[str]:
+    """Yield the name of each part as the user sees it in a message."""
     for part in parts:
         kind, _, name = part.partition(":")
         if kind == IMPORTS:

@@ -1,4 +1,4 @@
-"""A function as the target: a callable, `file.py:name` or `package.module:name`."""
+"""Prepares a function as a target: a callable, `file.py:name` or `package.module:name`."""
 
 import functools
 import os
@@ -29,6 +29,10 @@ _KEY = ("function",)
 def prepare_function(
     target: object, objects: Mapping[str, object], directory: Path
 ) -> PreparedTarget:
+    """Hash a function's code, and make it ready to run in `directory`.
+
+    `objects` are the classes and functions that the space offers as choices.
+    """
     recipe = Recipe(target) if isinstance(target, str) else function_recipe(target, directory)
     if isinstance(target, str):
         target = reference = parse_reference(target, directory)
@@ -53,13 +57,13 @@ def prepare_function(
         None if isinstance(target, FunctionReference) else target, sources, project_dirs
     )
     code = short_hash(fingerprint.digest(), sources.fingerprint)
-    # The second stays the same when the project is moved, and with it the paths in variables.
+    # The second hash stays the same when the project is moved, and with it the paths in variables.
     parts = {"function": f"{code} {short_hash(fingerprint.movable_digest(), sources.fingerprint)}"}
     if not isinstance(target, FunctionReference):
         parts |= variable_parts(target, fingerprint, sources, project_dirs)
     parts |= setting_parts(target, sources, project_dirs)
     pinned = tuple(os.path.relpath(file, directory) for file in sources.files)
-    # After the hash: adding a choice is an edit to the space, not to the code.
+    # The choices are not hashed: adding one is an edit to the space, not to the code.
     by_value = fingerprint.unimportable | Fingerprint(dict(objects), sources).unimportable
     return PreparedTarget(
         name=name,
@@ -81,21 +85,23 @@ def prepare_function(
 
 
 def parse_reference(text: str, directory: Path) -> FunctionReference:
-    place, _, name = text.rpartition(":")
-    is_file = place.endswith(".py")
-    if not _is_dotted(name) or not (is_file or _is_dotted(place)):
+    """Parse `file.py:name` or `package.module:name`. A file is relative to `directory`."""
+    module, _, name = text.rpartition(":")
+    is_file = module.endswith(".py")
+    if not _is_dotted(name) or not (is_file or _is_dotted(module)):
         raise InputError(
             f"{text!r} doesn't name a function. Write 'file.py:name' or 'package.module:name'. "
             "To run a program, use `command` in a file or tn.Command in Python.",
             _KEY,
         )
     if not is_file:
-        return FunctionReference(place, name)
-    file = os.path.abspath(directory / os.path.expanduser(place))
+        return FunctionReference(module, name)
+    file = os.path.abspath(directory / os.path.expanduser(module))
     return FunctionReference(Path(file).stem.replace(".", "_"), name, file)
 
 
 def missing_file(file: Path) -> str:
+    """Return the message for a file that doesn't exist, with a similar name if there is one."""
     neighbours = os.listdir(file.parent) if file.parent.is_dir() else []
     match = nearest(file.name, neighbours)
     fix = f"Did you mean {match}?" if match else "Check the path."

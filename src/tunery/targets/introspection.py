@@ -1,4 +1,7 @@
-"""What code and objects refer to, found without running the code."""
+"""Finds what functions, classes and objects refer to, without running them.
+
+The code hash and the pickling of a function both use it.
+"""
 
 import __future__
 
@@ -27,9 +30,15 @@ from tunery.worker.libraries import is_library
 
 Definition = FunctionType | type | ModuleType
 
+NOT_CODE = frozenset({"__doc__", "__file__", "__module__", "__firstlineno__", "__slotnames__"})
+"""Names whose values never count as code."""
+_DERIVED = NOT_CODE | {"__static_attributes__", "__orig_bases__", "__dataclass_fields__"}
+_OF_NAMED_TUPLES = ("__new__", "_make", "_replace", "_asdict")
+_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions, classes and comprehensions inside it."""
+    """Yield the code's instructions, with those of the functions and classes inside it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -37,6 +46,7 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def globals_of(function: FunctionType) -> dict[str, object]:
+    """Return the global variables that a function reads, by name."""
     names = (
         instruction.argval
         for instruction in instructions(function.__code__)
@@ -46,22 +56,22 @@ def globals_of(function: FunctionType) -> dict[str, object]:
 
 
 def attributes_of(function: FunctionType) -> set[str]:
-    """The names of those that it reads, of whatever object."""
+    """Return the names of the attributes that a function reads, of any object."""
     loads = ("LOAD_ATTR", "LOAD_METHOD")
-    return {each.argval for each in instructions(function.__code__) if each.opname in loads}
+    return {op.argval for op in instructions(function.__code__) if op.opname in loads}
 
 
 def words_of(function: FunctionType) -> set[str]:
-    """Returns the names and strings in a function's code."""
+    """Return the names and strings in a function's code."""
     codes = (*dis.hasname, *dis.hasconst)
-    found = (each.argval for each in instructions(function.__code__) if each.opcode in codes)
+    found = (op.argval for op in instructions(function.__code__) if op.opcode in codes)
     return {word for word in found if isinstance(word, str)}
 
 
 def keys_read(function: FunctionType, name: str) -> set[object] | None:
-    """Returns the keys and attributes that a function reads of a global, or None for all of it."""
+    """Return the keys and attributes that a function reads of a global, or None for all of it."""
     keys: set[object] = set()
-    code = [each for each in instructions(function.__code__) if each.opname != "EXTENDED_ARG"]
+    code = [op for op in instructions(function.__code__) if op.opname != "EXTENDED_ARG"]
     for load, first, second in zip(code, code[1:], [*code[2:], code[0]], strict=False):
         if load.opname not in ("LOAD_GLOBAL", "LOAD_NAME") or load.argval != name:
             continue
@@ -79,7 +89,7 @@ def keys_read(function: FunctionType, name: str) -> set[object] | None:
 
 
 def is_user_defined(obj: object) -> bool:
-    """Says whether an object is a function, a class or a module of the user's."""
+    """Return True if an object is a function, a class or a module of the user's."""
     if isinstance(obj, FunctionType):
         variables = obj.__globals__
     elif isinstance(obj, type) and obj.__module__ in sys.modules:
@@ -93,6 +103,7 @@ def is_user_defined(obj: object) -> bool:
 
 
 def closure_of(function: FunctionType) -> dict[str, object]:
+    """Return the variables in a function's closure, by name."""
     variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has not been assigned yet.
@@ -101,7 +112,7 @@ def closure_of(function: FunctionType) -> dict[str, object]:
 
 
 def definitions_in(data: object) -> list[Definition]:
-    """The functions, classes and modules that travel with an object when it is pickled."""
+    """Return the functions, classes and modules that pickling an object would include."""
     found: list[Definition] = []
 
     class Finder(pickle.Pickler):
@@ -114,7 +125,7 @@ def definitions_in(data: object) -> list[Definition]:
                 found.append(obj)
             elif not hasattr(type(obj), "__array__"):
                 return NotImplemented
-            return tuple, ()  # A stand-in, so that the pickler looks no further.
+            return tuple, ()  # A placeholder, so that the pickler looks no further.
 
     # What can't be pickled is explained when the function is shipped.
     with suppress(Exception):
@@ -122,19 +133,15 @@ def definitions_in(data: object) -> list[Definition]:
     return found
 
 
-NOT_CODE = frozenset({"__doc__", "__file__", "__module__", "__firstlineno__", "__slotnames__"})
-_DERIVED = NOT_CODE | {"__static_attributes__", "__orig_bases__", "__dataclass_fields__"}
-_OF_NAMED_TUPLES = ("__new__", "_make", "_replace", "_asdict")
-
-
 def members_of(kind: type) -> list[tuple[str, object]]:
-    own = vars(kind)
-    members = {k: v for k, v in own.items() if k not in _DERIVED and not _is_generated(k, v)}
+    """Return the members that the user wrote in a class, sorted by name."""
+    namespace = vars(kind)
+    members = {k: v for k, v in namespace.items() if k not in _DERIVED and not _is_generated(k, v)}
     if issubclass(kind, Enum):
         members = {k: v for k, v in members.items() if not _is_enum_machinery(k, v)}
         members |= {name: member.value for name, member in kind.__members__.items()}
         members["_order_"] = list(kind.__members__)
-    elif issubclass(kind, tuple) and "_fields" in own:
+    elif issubclass(kind, tuple) and "_fields" in namespace:
         members = {k: v for k, v in members.items() if k not in _OF_NAMED_TUPLES}
     elif dataclasses.is_dataclass(kind):
         fields = kind.__dataclass_fields__.values()
@@ -143,13 +150,17 @@ def members_of(kind: type) -> list[tuple[str, object]]:
 
 
 def is_standard(function: FunctionType) -> bool:
-    """By its code, since a wrapper takes the name and the module of what it wraps."""
+    """Return True if a function is from the standard library.
+
+    This goes by its globals, because a wrapper takes the name and the module of what it wraps.
+    """
     package = str(function.__globals__.get("__name__")).partition(".")[0]
     file = function.__globals__.get("__file__") or ""
     return package in sys.stdlib_module_names and is_library(file)
 
 
 def _is_generated(name: str, member: object) -> bool:
+    """Return True for a special method that Python wrote, as it does for a dataclass."""
     if not (name.startswith("__") and isinstance(member, FunctionType)):
         return False
     inner = inspect.unwrap(member)
@@ -160,17 +171,18 @@ def _is_generated(name: str, member: object) -> bool:
 
 def _is_enum_machinery(name: str, member: object) -> bool:
     function = getattr(member, "__func__", member)
-    is_user_defined = isinstance(function, FunctionType) and not is_standard(function)
-    return name.startswith("_") and name.endswith("_") and not is_user_defined
+    is_user_method = isinstance(function, FunctionType) and not is_standard(function)
+    return name.startswith("_") and name.endswith("_") and not is_user_method
 
 
 def settings_of(obj: object) -> dict[str, object]:
-    """Those that its constructor takes, such as the `alpha` of a `Ridge`."""
+    """Return the attributes that an object's constructor takes, such as a `Ridge`'s `alpha`."""
     kind: type = type(obj)
     return settings_among(obj, vars(obj) if kind is SimpleNamespace else _parameters_of(kind))
 
 
 def settings_among(obj: object, names: Container[str]) -> dict[str, object]:
+    """Return the attributes in `names`, without sweep settings, absolute paths and secrets."""
     attributes = {name: value for name, value in vars(obj).items() if name in names}
     return {
         name: str(value) if isinstance(value, PurePath) else value
@@ -180,11 +192,12 @@ def settings_among(obj: object, names: Container[str]) -> dict[str, object]:
 
 
 def is_sweep_setting(name: str) -> bool:
+    """Return True for a name such as `n_trials` or `path`, which is meant for `tn.run`."""
     return name.endswith("trials") or name == "path"
 
 
 def _is_path_or_secret(name: str, value: object) -> bool:
-    """Neither where the files are nor a renewed secret is an edit."""
+    """Return True for an absolute path or a secret. A change to either is no edit."""
     return isinstance(value, str | PurePath) and (
         os.path.isabs(value) or bool(secrets_in({name: str(value)}))
     )
@@ -197,11 +210,11 @@ def _parameters_of(kind: type) -> Container[str]:
     return ()
 
 
-_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-
-
 def canonical_body(code: CodeType) -> str | None:
-    """None without a source that compiles to this function: a file may have been edited since."""
+    """Return a function's body in a form that ignores layout, comments and Python's version.
+
+    Return None if no source compiles to this code, as when the file has been edited since.
+    """
     linecache.checkcache(code.co_filename)
     source = "".join(linecache.getlines(code.co_filename))
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -216,7 +229,10 @@ def canonical_body(code: CodeType) -> str | None:
 
 
 def _compiled(source: str, flags: int) -> Iterator[tuple[ast.Module, CodeType]]:
-    """Whole, as a script is, and then statement by statement, as a notebook's cell is."""
+    """Yield each function in a source, with the tree that it was compiled from.
+
+    The source is compiled whole, as a script is, and then by statement, as a notebook's cell is.
+    """
     if (tree := _parsed(source)) is not None:
         for unit in (tree, *(ast.Module([statement], []) for statement in tree.body)):
             yield from ((unit, code) for code in _functions_in(unit, flags))
@@ -231,7 +247,7 @@ def _functions_in(unit: ast.Module, flags: int) -> list[CodeType]:
     with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, RecursionError):
         found.append(compile(unit, "", "exec", flags, dont_inherit=True))
     for code in found:
-        found += [each for each in code.co_consts if isinstance(each, CodeType)]
+        found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return found[1:]
 
 
@@ -241,4 +257,4 @@ def _without_lines(code: CodeType) -> CodeType:
 
 
 def _first_line(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> int:
-    return min(each.lineno for each in (function, *getattr(function, "decorator_list", ())))
+    return min(node.lineno for node in (function, *getattr(function, "decorator_list", ())))

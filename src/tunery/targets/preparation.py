@@ -1,4 +1,4 @@
-"""Prepares a function or a command to run as trials, with any mount roots filled in."""
+"""The entry point that prepares a function or a command, with any mount roots filled in."""
 
 import os
 import sys
@@ -33,17 +33,18 @@ def prepare_target(
 
 
 def _mounted_command(command: Command) -> Command:
-    """With the roots filled in wherever no shell would do that."""
+    """Return the command with its mount roots filled in, wherever no shell would do that."""
     if not _names_roots((command.command, command.env, command.metrics)):
         return command
     words = command.command
     if not command.shell:
         words = with_roots(split_words(words) if isinstance(words, str) else words, os.environ)
-    env, metrics = (with_roots(each, os.environ) for each in (command.env, command.metrics))
+    env, metrics = (with_roots(setting, os.environ) for setting in (command.env, command.metrics))
     return replace(command, command=words, env=env, metrics=metrics)
 
 
 def _mounted(prepared: PreparedTarget, space: Space) -> PreparedTarget:
+    """Make workers fill in the mount roots in each config, if the space has any."""
     if not _names_roots(space.describe()):
         return prepared
 
@@ -55,7 +56,7 @@ def _mounted(prepared: PreparedTarget, space: Space) -> PreparedTarget:
 
 
 def _names_roots(settings: object) -> bool:
-    """Raises `InputError` if one of them has no value."""
+    """Return True if the settings mention a mount root. Raise `InputError` if one is not set."""
     names = {root["name"] for root in ROOT.finditer(str(settings))}
     for name in sorted(names):
         if not os.environ.get(name):
@@ -67,6 +68,7 @@ def _names_roots(settings: object) -> bool:
 
 
 def _refuse_recursion() -> None:
+    """Raise `InputError` if a worker is importing the module that starts this sweep."""
     if (loading := sys.modules.get("tunery.worker.loading")) and loading.is_loading:
         raise InputError(
             "it starts a sweep when it is imported, and each trial imports it. "

@@ -1,4 +1,7 @@
-"""What functions and commands have in common, once they are ready to run."""
+"""`PreparedTarget`, and the helpers that functions and commands share to build one.
+
+The helpers find the project's folders, and write the `Recipe` that reproduces a trial.
+"""
 
 import inspect
 import os
@@ -29,6 +32,8 @@ _GUARD = re.compile(r"^if __name__ ==", re.MULTILINE)
 
 @dataclass(frozen=True)
 class PreparedTarget:
+    """A function or a command that has been checked and hashed, and is ready to run."""
+
     name: str
     key: Key
     """The setting to blame if the target won't load."""
@@ -42,45 +47,51 @@ class PreparedTarget:
     directory: Path
     """Where trials run."""
     home: Path | None = None
+    """The folder that a function given by name is imported from."""
     sources: dict[str, bytes] = field(default_factory=dict)
+    """The user's modules by path, as they were when the sweep started."""
     libraries: list[str] | None = field(default_factory=list)
+    """The modules to import ahead of the trials. None means that nothing may be."""
     secrets: set[str] = field(default_factory=set)
     can_reuse: bool = False
+    """True if one worker may run several attempts."""
     recipe: Recipe | None = None
 
 
 def calling_script() -> str | None:
-    """Returns the path of the user's script that this process runs, if it runs one."""
+    """Return the path of the user's script that this process runs, or None."""
     file = getattr(sys.modules.get("__main__"), "__file__", None)
     return os.path.realpath(file) if file and not is_library(file) else None
 
 
 def project_dirs_of(directory: Path) -> list[str]:
-    """Returns the folders that move with the project, the deepest first."""
+    """Return the folders that move with the project, the deepest first."""
     folders = {str(directory), os.path.realpath(directory), os.path.dirname(calling_script() or "")}
     return sorted(folders - {"", os.sep}, key=len, reverse=True)
 
 
 def without_project_dirs(text: str, project_dirs: Sequence[str]) -> str:
-    """Rewrites the paths in a text so that they stay the same when the project is moved."""
-    for home in project_dirs:
-        if home in text:
-            text = re.sub(rf"{re.escape(home)}(?![\w.-])", "<project>", text)
+    """Rewrite the paths in a text so that they stay the same when the project is moved."""
+    for folder in project_dirs:
+        if folder in text:
+            text = re.sub(rf"{re.escape(folder)}(?![\w.-])", "<project>", text)
     return text
 
 
 def own_import_path() -> list[str]:
+    """Return this process's `sys.path`, with absolute paths."""
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def command_recipe(command: Command, secrets: set[str], uses_tunery: bool) -> Recipe:
+    """Return the recipe of a command, with its secrets masked or left out."""
     found = secrets | secrets_in(os.environ)
-    hide = Redactor(each for each in found if not _PLACEHOLDERS.fullmatch(each)).value
+    hide = Redactor(secret for secret in found if not _PLACEHOLDERS.fullmatch(secret)).value
     settings = {name: value for name, value in asdict(command).items() if value}
     settings["env"] = {
         name: value
         for name, value in command.env.items()
-        if _HARMLESS.fullmatch(value) and not _is_given_secret(name, value)
+        if _HARMLESS.fullmatch(value) and not _is_literal_secret(name, value)
     }
     if isinstance(text := command.command, str) and command.shell:
         settings["command"] = _masked_script(text)
@@ -93,7 +104,7 @@ def command_recipe(command: Command, secrets: set[str], uses_tunery: bool) -> Re
 
 
 def function_recipe(function: object, directory: Path) -> Recipe | None:
-    """For a function that is given as an object, if importing its module would give the same."""
+    """Return the recipe of a function object, or None if importing its name won't give it."""
     if not inspect.isfunction(function):
         return None
     name, module = function.__qualname__, sys.modules.get(function.__module__)
@@ -108,33 +119,38 @@ def function_recipe(function: object, directory: Path) -> Recipe | None:
 
 
 def _can_be_imported(script: str, function: str) -> bool:
-    """Without a guard, importing it would start the sweep."""
+    """Return True if a script defines the function at its top level and has a main guard.
+
+    Without a guard, importing the script would start the sweep.
+    """
     with suppress(OSError):
         source = Path(script).read_text(errors="replace")
         return bool(_GUARD.search(source)) and f"\ndef {function}(" in f"\n{source}"
     return False
 
 
-def _is_given_secret(name: str, value: str) -> bool:
-    """However short it is."""
+def _is_literal_secret(name: str, value: str) -> bool:
+    """Return True if `name` is a secret's and `value` is no placeholder, however short it is."""
     return is_secret(name) and not _PLACEHOLDERS.fullmatch(value.strip("\"'"))
 
 
 def _masked_words(words: Sequence[str]) -> Iterator[str]:
+    """Yield a command's words, with the values of secret flags and variables masked."""
     for before, word in zip(["", *words], words, strict=False):
         name, _, value = word.partition("=")
         follows_flag = before.startswith("--") and "=" not in before and not word.startswith("-")
-        if follows_flag and _is_given_secret(before, word):
+        if follows_flag and _is_literal_secret(before, word):
             yield MASK
         else:
-            yield f"{name}={MASK}" if value and _is_given_secret(name, value) else word
+            yield f"{name}={MASK}" if value and _is_literal_secret(name, value) else word
 
 
 def _masked_script(script: str) -> str:
+    """Return a shell script with the values of secret flags and variables masked."""
     kept, position = [], 0
     for found in _SETTING_IN_SCRIPT.finditer(script):
         start, end = found.span("value")
-        if start >= position and _is_given_secret(found["flag"] or found["name"], found["value"]):
+        if start >= position and _is_literal_secret(found["flag"] or found["name"], found["value"]):
             kept += [script[position:start], MASK]
             position = end
     return "".join(kept) + script[position:]

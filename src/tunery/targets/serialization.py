@@ -1,8 +1,9 @@
-"""Pickles a function for the workers. What the user's script defines goes by value.
+"""Pickles a function for the workers, which read it with `worker.loading`.
 
-A trial imports those modules anew. Sending it all their variables would be wrong, since some
-depend on the machine, as `device` and `rank` do. So this reads the bytecode that the script has
-run, and that of the user's functions which it names, and follows their names to live objects.
+What the user's script defines is pickled by value. A trial imports the user's other modules anew,
+so it must be sent the variables that the script changed in them. Sending all variables would be
+wrong, since some depend on the machine, as `device` and `rank` do. So `ScriptChanges` reads the
+bytecode that the script has run, and follows its names to live objects.
 """
 
 import dis
@@ -53,9 +54,12 @@ _MAX_NAMED_BYTES = 20_000_000
 """Bytes. A larger variable that the script has only read or passed on is taken for data."""
 
 _MAX_DEPTH = 5
+"""The longest path that is followed into a variable that can't be pickled whole."""
 
 
 class VariableUse(IntEnum):
+    """What the script did with a variable. A higher value is a surer sign of a change."""
+
     NAMED = 1
     """It was read or passed on, so it may have been changed."""
     CHANGED = 2
@@ -63,7 +67,34 @@ class VariableUse(IntEnum):
     ASSIGNED = 4
 
 
+def serialize_function(
+    target: object, objects: Mapping[str, object], by_value: Iterable[ModuleType], scratch: Path
+) -> bytes:
+    """Return the payload that `worker.loading.load` takes.
+
+    The modules in `by_value` are pickled whole. Shared data is written to `scratch`.
+    """
+    by_value = list(by_value)
+    file = io.BytesIO()
+    pickler = _Pickler(file, scratch)
+    with ExitStack() as stack:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for module in (module for module in by_value if module.__name__ not in registered):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            pickler.dump((target, dict(objects)))
+        except OSError:
+            raise
+        except Exception as error:
+            raise InputError(_explain((target, *objects.values()), error)) from None
+        script_state = _script_state(target, by_value, pickler)
+        pickler.dump(dict(pickler.definitions))
+    return pickle.dumps(script_state, protocol=5) + file.getvalue()
+
+
 def user_modules() -> dict[str, ModuleType]:
+    """Return the user's imported modules by name, without the script itself."""
     main = sys.modules["__main__"]
     return {
         name: module
@@ -77,6 +108,8 @@ def user_modules() -> dict[str, ModuleType]:
 
 
 class ScriptChanges:
+    """Finds the variables in the user's modules that the running script may have changed."""
+
     def __init__(self, target: object, modules: Mapping[str, ModuleType]) -> None:
         self._uses: dict[VariablePath, VariableUse] = {}
         self._imports: list[str] = []
@@ -101,7 +134,7 @@ class ScriptChanges:
             self._scan(frame.f_code, frame.f_globals, frame.f_locals, VariableUse.ASSIGNED, end)
 
     def variables(self) -> Iterator[tuple[VariablePath, object, VariableUse]]:
-        """Yields each variable that may have changed, with its value now."""
+        """Yield each variable that may have changed: its path, its current value and its use."""
         for path, use in self._uses.items():
             value: Any = self._modules[path[0]]
             for name in path[1:]:
@@ -111,7 +144,7 @@ class ScriptChanges:
 
     @property
     def imported_before(self) -> list[str]:
-        """Returns the modules that the script imported before it changed anything."""
+        """The modules that the script imported before it changed anything."""
         return self._imports[: self._imports_before.get(True, self._imports_before.get(False, 0))]
 
     def _note(self, path: VariablePath, use: VariableUse) -> None:
@@ -126,23 +159,27 @@ class ScriptChanges:
         assigning: VariableUse,
         end: int = sys.maxsize,
     ) -> None:
-        home = variables.get("__name__", "")
+        """Record the variables that code uses, up to the offset `end`.
+
+        `assigning` is the use that an assignment to an attribute counts as.
+        """
+        module_name = variables.get("__name__", "")
         operations = [
-            each
-            for each in dis.get_instructions(code)
-            if each.offset <= end and each.opname != "EXTENDED_ARG"
+            op
+            for op in dis.get_instructions(code)
+            if op.offset <= end and op.opname != "EXTENDED_ARG"
         ]
-        changing_lines = {_line(each) for each in operations if _changes_in_place(each)}
+        changing_lines = {_line(op) for op in operations if _changes_in_place(op)}
         value = imported = augmented = _UNKNOWN
-        for at, each in enumerate(operations):
-            kind, name, owner, value = each.opname, each.argval, value, _UNKNOWN
+        for index, op in enumerate(operations):
+            kind, name, owner, value = op.opname, op.argval, value, _UNKNOWN
             if kind.startswith(_LOADS):
                 name = name[-1] if isinstance(name, tuple) else name
                 value = local.get(name, variables.get(name, self._modules.get(name, _UNKNOWN)))
-                if name == "globals" and home in self._modules:
-                    self._note_all(self._modules[home])
+                if name == "globals" and module_name in self._modules:
+                    self._note_all(self._modules[module_name])
             elif kind == "IMPORT_NAME":
-                imported = self._note_import(name, operations[at - 1].argval or (), assigning)
+                imported = self._note_import(name, operations[index - 1].argval or (), assigning)
             elif kind in ("LOAD_ATTR", "LOAD_METHOD"):
                 value = self._member(owner, name)
             elif kind == "IMPORT_FROM" and assigning is VariableUse.ASSIGNED_BY_FUNCTION:
@@ -152,14 +189,15 @@ class ScriptChanges:
                 value = augmented = owner if kind == "COPY" else augmented
             elif kind == "STORE_ATTR" and (path := self._path_of(owner)):
                 self._note((*path, name), assigning)
-            elif kind == "STORE_GLOBAL" and home in self._modules:
-                self._note((home, name), VariableUse.ASSIGNED_BY_FUNCTION)
+            elif kind == "STORE_GLOBAL" and module_name in self._modules:
+                self._note((module_name, name), VariableUse.ASSIGNED_BY_FUNCTION)
             elif isinstance(name, CodeType) and name.co_name.endswith("comp>"):
                 self._scan(name, variables, local, assigning)
-            if value is not _UNKNOWN and at + 1 < len(operations):
-                self._use(value, operations[at + 1], _line(each) in changing_lines)
+            if value is not _UNKNOWN and index + 1 < len(operations):
+                self._use(value, operations[index + 1], _line(op) in changing_lines)
 
     def _use(self, value: Any, following: dis.Instruction, is_changed: bool) -> None:
+        """Record the use of a loaded value, given the instruction that follows the load."""
         has_member = following.opname.endswith(("_ATTR", "_METHOD"))
         is_passed_on = not (has_member or following.opname.startswith(("STORE_", "COPY")))
         if self._path_of(value) and (is_passed_on or following.argval == "__dict__"):
@@ -172,6 +210,7 @@ class ScriptChanges:
             self._note(path, VariableUse.CHANGED if is_changed else VariableUse.NAMED)
 
     def _member(self, owner: Any, name: str) -> Any:
+        """Return an attribute without running any code, and record it if it may be changed."""
         if owner is _UNKNOWN:
             return _UNKNOWN
         member = inspect.getattr_static(owner, name, _UNKNOWN)
@@ -184,6 +223,7 @@ class ScriptChanges:
         return member
 
     def _follow(self, function: object) -> None:
+        """Scan a function of the user's, unless it has been scanned already."""
         if isinstance(function, MethodType | classmethod | staticmethod):
             function = function.__func__
         elif isinstance(function, functools._lru_cache_wrapper):
@@ -196,39 +236,43 @@ class ScriptChanges:
             closure = closure_of(function)
             self._scan(code, function.__globals__, closure, VariableUse.ASSIGNED_BY_FUNCTION)
             # A decorator with arguments does its work in an inner function.
-            for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+            for inner in (
+                constant for constant in code.co_consts if isinstance(constant, CodeType)
+            ):
                 self._scan(inner, function.__globals__, closure, VariableUse.ASSIGNED_BY_FUNCTION)
 
     def _note_import(self, name: str, members: Iterable[str], assigning: VariableUse) -> Any:
-        for each in (name, *(f"{name}.{member}" for member in members)):
+        """Record the order of the script's imports. Return the module, or `_UNKNOWN`."""
+        for module_name in (name, *(f"{name}.{member}" for member in members)):
             if (
                 assigning is VariableUse.ASSIGNED
-                and each in self._modules
-                and each not in self._imports
+                and module_name in self._modules
+                and module_name not in self._imports
             ):
-                self._imports.append(each)
-                self._note_overrides(self._modules[each])
+                self._imports.append(module_name)
+                self._note_overrides(self._modules[module_name])
         return self._modules.get(name, _UNKNOWN)
 
     def _note_overrides(self, module: ModuleType) -> None:
-        """Notes what importing a module assigns in others, since a trial may not import it."""
+        """Record what importing a module assigns in others, since a trial may not import it."""
         with suppress(AttributeError, ImportError, OSError, SyntaxError):
             owner = None
-            for each in dis.get_instructions(module.__loader__.get_code(module.__name__)):  # type: ignore[union-attr]
-                if each.opname == "STORE_ATTR" and (path := self._path_of(owner)):
-                    self._note((*path, each.argval), VariableUse.ASSIGNED_BY_FUNCTION)
-                owner = vars(module).get(each.argval) if each.opname == "LOAD_NAME" else None
+            for op in dis.get_instructions(module.__loader__.get_code(module.__name__)):  # type: ignore[union-attr]
+                if op.opname == "STORE_ATTR" and (path := self._path_of(owner)):
+                    self._note((*path, op.argval), VariableUse.ASSIGNED_BY_FUNCTION)
+                owner = vars(module).get(op.argval) if op.opname == "LOAD_NAME" else None
                 if isinstance(owner, type) and owner.__module__ == module.__name__:
                     owner = None
 
     def _note_all(self, owner: ModuleType | type) -> None:
+        """Record that any variable of a module or a class may have been changed."""
         if (path := self._path_of(owner)) and not isinstance(owner, type(Enum)):
             for name, value in vars(owner).items():
                 if _is_data(name, value):
                     self._note((*path, name), VariableUse.NAMED)
 
     def _path_of(self, owner: object) -> VariablePath | None:
-        """Returns where one of the user's modules or classes is."""
+        """Return the path of one of the user's modules or classes, or None for anything else."""
         if type(owner) is ModuleType and owner.__name__ in self._modules:
             return (owner.__name__,)
         if not isinstance(owner, type) or not (module := self._modules.get(owner.__module__)):
@@ -253,7 +297,7 @@ def _changes_in_place(operation: dis.Instruction) -> bool:
 
 
 def _script_frames() -> list[FrameType]:
-    """Returns the user's frames on the way to this call, the outermost first."""
+    """Return the user's frames on the way to this call, the outermost first."""
     frames, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         frames.append(frame)
@@ -261,7 +305,7 @@ def _script_frames() -> list[FrameType]:
 
 
 def _earlier_cells(main: Mapping[str, Any]) -> Iterator[CodeType]:
-    """Yields the cells that IPython has run, without the one that is running."""
+    """Yield the cells that IPython has run, without the one that is running."""
     cells = main.get("_ih")
     for source in cells[:-1] if isinstance(cells, list) else ():
         with suppress(SyntaxError, ValueError):
@@ -273,16 +317,20 @@ class _TooLargeError(Exception):
 
 
 class _LimitedFile(io.BytesIO):
-    def __init__(self, most: float) -> None:
-        self._most = most
+    """A buffer that raises `_TooLargeError` when it would exceed `max_bytes`."""
+
+    def __init__(self, max_bytes: float) -> None:
+        self._max_bytes = max_bytes
 
     def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > self._most:
+        if self.tell() + memoryview(data).nbytes > self._max_bytes:
             raise _TooLargeError
         return super().write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that writes shared data to `scratch`, and collects the script's definitions."""
+
     def __init__(
         self, file: io.BytesIO, scratch: Path | None, parent: "_Pickler | None" = None
     ) -> None:
@@ -291,9 +339,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._shared_files: dict[int, tuple[Any, ...]] = parent._shared_files if parent else {}
         self.definitions: dict[str, object] = parent.definitions if parent else {}
 
-    def dump_separately(self, obj: object, most: float) -> bytes:
-        """Pickles an object that a worker will load by itself, later."""
-        file = _LimitedFile(most)
+    def dump_separately(self, obj: object, max_bytes: float) -> bytes:
+        """Pickle an object that a worker will load by itself, later."""
+        file = _LimitedFile(max_bytes)
         _Pickler(file, self._scratch, self).dump(obj)
         return file.getvalue()
 
@@ -315,9 +363,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _reduce(obj: Any) -> tuple[Any, ...] | None:
-    """For what cloudpickle can't send, or sends in a form that would not do."""
+    """Return a `__reduce__` value for an object that cloudpickle mishandles, or else None."""
     if isinstance(obj, CodeType):
-        # It would drop the file's name, which tracebacks and inspect.getsource need.
+        # Cloudpickle would drop the file's name, which tracebacks and inspect.getsource need.
         cell = [] if os.path.isfile(obj.co_filename) else linecache.getlines(obj.co_filename)
         return rebuild_code, (marshal.dumps(obj), cell)
     if isinstance(obj, _Cached) and (obj.__module__ == "__main__" or "<" in obj.__reduce__()):
@@ -330,30 +378,8 @@ def _reduce(obj: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def serialize_function(
-    target: object, objects: Mapping[str, object], by_value: Iterable[ModuleType], scratch: Path
-) -> bytes:
-    """Returns what `worker.loading.load` takes. Shared data is written to `scratch`."""
-    by_value = list(by_value)
-    file = io.BytesIO()
-    pickler = _Pickler(file, scratch)
-    with ExitStack() as stack:
-        registered = cloudpickle.list_registry_pickle_by_value()
-        for module in (module for module in by_value if module.__name__ not in registered):
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            pickler.dump((target, dict(objects)))
-        except OSError:
-            raise
-        except Exception as error:
-            raise InputError(_explain((target, *objects.values()), error)) from None
-        script_state = _script_state(target, by_value, pickler)
-        pickler.dump(dict(pickler.definitions))
-    return pickle.dumps(script_state, protocol=5) + file.getvalue()
-
-
 def _script_state(target: object, by_value: list[ModuleType], pickler: _Pickler) -> ScriptState:
+    """Collect what the script has set up outside the function."""
     # The arguments of `tunery run` or of a notebook's kernel are not meant for a named target.
     script = getattr(sys.modules["__main__"], "__file__", "")
     is_script = script.endswith(".py") and not is_library(script)
@@ -361,7 +387,7 @@ def _script_state(target: object, by_value: list[ModuleType], pickler: _Pickler)
         is_script or sys.argv[:1] in (["-c"], ["-"]) or not isinstance(target, FunctionReference)
     )
     argv = list(sys.argv) if has_arguments else None
-    modules = {name: each for name, each in user_modules().items() if each not in by_value}
+    modules = {name: module for name, module in user_modules().items() if module not in by_value}
     if not modules:
         return ScriptState(argv, read_library_settings(), [], [])
     changes = ScriptChanges(target, modules)
@@ -376,7 +402,7 @@ def _script_state(target: object, by_value: list[ModuleType], pickler: _Pickler)
 def _pickled_variables(
     path: tuple[Any, ...], value: object, use: VariableUse, pickler: _Pickler
 ) -> list[Variable]:
-    """Pickles a module's variable, or else those of its parts that can be pickled."""
+    """Pickle a module's variable, or else those of its parts that can be pickled."""
     is_assigned, pickled = use >= VariableUse.ASSIGNED_BY_FUNCTION, None
     try:
         pickled = pickler.dump_separately(
@@ -401,6 +427,7 @@ def _pickled_variables(
 
 
 def _explain(roots: Iterable[object], error: Exception) -> str:
+    """Return a message that names the innermost variable that can't be pickled."""
     culprit = next((root for root in roots if not _pickles(root)), None)
     name, seen = "", {id(culprit)}
     while True:
@@ -420,6 +447,7 @@ def _explain(roots: Iterable[object], error: Exception) -> str:
 
 
 def _parts(obj: Any) -> Iterator[tuple[str, object]]:
+    """Yield what an object holds, each part with its name, attribute or index as text."""
     if isinstance(obj, FunctionType):
         yield from (closure_of(obj) | globals_of(obj) | (obj.__kwdefaults__ or {})).items()
         parameters = obj.__code__.co_varnames[: obj.__code__.co_argcount]
@@ -432,8 +460,8 @@ def _parts(obj: Any) -> Iterator[tuple[str, object]]:
         items = obj.items() if isinstance(obj, dict) else enumerate(obj)
         yield from ((f"[{key!r}]", item) for key, item in items)
     elif isinstance(obj, type):
-        own = vars(obj).items()
-        yield from ((f".{key}", part) for key, part in own if key[:2] != "__" or callable(part))
+        members = vars(obj).items()
+        yield from ((f".{key}", part) for key, part in members if key[:2] != "__" or callable(part))
     elif hasattr(obj, "__dict__"):
         yield from ((f".{name}", value) for name, value in vars(obj).items())
         yield type(obj).__name__, type(obj)

@@ -1,4 +1,7 @@
-"""The user's Python files that a target imports, found by reading them and running none."""
+"""Finds the user's Python files that a target imports, by reading them and running none.
+
+The files go into the code hash and are pinned in workers. Their libraries are preloaded.
+"""
 
 import ast
 import functools
@@ -21,36 +24,39 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Sources:
+    """A growing set of the user's files, with all the files that they import."""
+
     def __init__(self, import_path: Sequence[str]) -> None:
         self.import_path = list(import_path)
         self.files: dict[str, bytes] = {}
         self.libraries: dict[str, None] = {}
         """The library modules that those files import, in order."""
         self.sets_environment_first = False
-        """Some code sets a variable and then imports, so a library must not be loaded before it."""
+        """True if code sets an environment variable before an import, which forbids preloading."""
         self.calls_report = False
         self.imports_tunery = False
         self.attributes: set[str] = set()
-        """The names of those that the files read."""
+        """The names of the attributes that the files read."""
         self._fingerprints: list[bytes] = []
         self._unread: deque[tuple[Path, str]] = deque()
 
     @property
     def fingerprint(self) -> bytes:
-        """Comments, docstrings, layout and where the files are don't count."""
+        """The files' hashes. Comments, docstrings, layout and paths don't count."""
         return b"".join(sorted(self._fingerprints))
 
     def add_file(self, file: Path, is_script: bool = False, package: str = "") -> None:
-        """Only in a script does the code under `if __name__ == "__main__":` run."""
+        """Add a file and what it imports. Code under a main guard counts only if `is_script`."""
         self._read(file, package, is_root=True, is_script=is_script)
         self._follow()
 
     def add_module(self, name: str) -> None:
+        """Add a module by name: the user's with what it imports, or a library to preload."""
         self._note_import(name, preload=True)
         self._follow()
 
     def locate(self, name: str) -> Path | None:
-        """The user's file that importing `name` would run last."""
+        """Return the user's file that importing `name` would run last, or None."""
         found = list(self._files_of(name))
         return found[-1][0] if found and name in (found[-1][1], _module_of(*found[-1])) else None
 
@@ -76,16 +82,17 @@ class Sources:
         self.attributes |= scan.attributes
 
     def _note_import(self, name: str, preload: bool) -> None:
+        """Queue the user's files for a module. With `preload`, record it if it is a library."""
         self.imports_tunery |= name.partition(".")[0] == "tunery"
-        if own := list(self._files_of(name)):
-            self._unread.extend(own)
-        elif preload and (top := self._find_top(name)) and not _is_own(top):
+        if user_files := list(self._files_of(name)):
+            self._unread.extend(user_files)
+        elif preload and (top := self._find_top(name)) and not _is_user_module(top):
             self.libraries[name] = None
 
     def _files_of(self, name: str) -> Iterator[tuple[Path, str]]:
-        """The user's files on the way to module `name`, each with the package that it is in."""
+        """Yield the user's files on the way to module `name`, each with its package."""
         spec, (package, *rest) = self._find_top(name), name.split(".")
-        if spec is None or not _is_own(spec):
+        if spec is None or not _is_user_module(spec):
             return
         folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
         if spec.origin and spec.origin.endswith(".py"):
@@ -100,6 +107,7 @@ class Sources:
                 yield init, package
 
     def _find_top(self, name: str) -> ModuleSpec | None:
+        """Return the spec of the top-level package of `name`, without importing it."""
         top = name.partition(".")[0]
         if top not in sys.builtin_module_names and (
             spec := PathFinder.find_spec(top, self.import_path)
@@ -114,6 +122,8 @@ class Sources:
 
 
 class _Scan(NamedTuple):
+    """What reading one file has found."""
+
     fingerprint: bytes
     imports: Sequence[tuple[str, bool]] = ()
     """Each module's name, and whether it is imported at the top level."""
@@ -131,7 +141,7 @@ def _scan(source: bytes, package: str, is_script: bool) -> _Scan:
     imports, sets_environment_first = [], False
     for scope in [tree, *(node for node in ast.walk(tree) if isinstance(node, _SCOPES))]:
         has_set_environment = False
-        for node in sorted(_own_nodes(scope), key=lambda node: getattr(node, "lineno", 0)):
+        for node in sorted(_nodes_run_by(scope), key=lambda node: getattr(node, "lineno", 0)):
             has_set_environment |= _sets_environment(node)
             for name in _imported_by(node, package):
                 sets_environment_first |= has_set_environment
@@ -142,6 +152,7 @@ def _scan(source: bytes, package: str, is_script: bool) -> _Scan:
 
 
 def attributes_in(code: ast.AST) -> set[str]:
+    """Return the names of all attributes in the code."""
     return {node.attr for node in ast.walk(code) if isinstance(node, ast.Attribute)}
 
 
@@ -149,22 +160,22 @@ def _module_of(file: Path, package: str) -> str:
     return f"{package}.{file.stem}".removeprefix(".")
 
 
-def _is_own(spec: ModuleSpec) -> bool:
-    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-    return any(place and not is_library(place) for place in places)
+def _is_user_module(spec: ModuleSpec) -> bool:
+    locations = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+    return any(location and not is_library(location) for location in locations)
 
 
-def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """What runs when `scope` does: not the bodies of its functions, nor imports for typing."""
+def _nodes_run_by(scope: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes that run when `scope` does, without function bodies or typing imports."""
     for node in ast.iter_child_nodes(scope):
         is_for_typing = isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
         if not isinstance(node, _SCOPES) and not is_for_typing:
             yield node
-            yield from _own_nodes(node)
+            yield from _nodes_run_by(node)
 
 
 def _imported_by(node: ast.AST, package: str) -> list[str]:
-    """Any name after `from ... import` may be a module, so each is given."""
+    """Return the modules that a node may import. Any name after `from ... import` may be one."""
     if isinstance(node, ast.Import):
         return [alias.name for alias in node.names]
     if isinstance(node, ast.ImportFrom):
@@ -182,6 +193,7 @@ def _sets_environment(node: ast.AST) -> bool:
 
 
 def _calls_report(tree: ast.Module) -> bool:
+    """Return True if the module calls `tn.report`, under any name."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

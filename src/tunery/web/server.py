@@ -24,7 +24,7 @@ from tunery.web.page_data import changes_of, overview_of
 from tunery.web.registry import SweepRegistry
 from tunery.web.rest_models import errors
 
-router = APIRouter(include_in_schema=False)
+page_router = APIRouter(include_in_schema=False)
 _MOST_CURVES = 100
 
 _LAST_ANSWERS = 2
@@ -42,32 +42,32 @@ _BEARER = HTTPBearer(
 )
 
 
-@router.get("/changes")
+@page_router.get("/changes")
 def changes(sweep: TheSweep, cursor: str = "") -> Response:
     return StrictJson(changes_of(sweep, cursor))
 
 
-@router.get("/glance")
+@page_router.get("/glance")
 def glance(sweep: TheSweep) -> Response:
     return StrictJson(overview_of(sweep))
 
 
-@router.get("/findings")
+@page_router.get("/findings")
 def findings(sweep: TheSweep) -> Response:
     return StrictJson(sweep.digest.findings.of(sweep.source))
 
 
-@router.get("/timeline")
+@page_router.get("/timeline")
 def timeline(sweep: TheSweep, since: Annotated[int, Query(ge=0)] = 0) -> Response:
     return StrictJson(page_data.timeline_of(sweep, since))
 
 
-@router.get("/trials/{id}")
+@page_router.get("/trials/{id}")
 def trial(sweep: TheSweep, id: int) -> Response:
     return StrictJson(page_data.trial_in_full(sweep, id, sweep.source.folder))
 
 
-@router.get("/curves")
+@page_router.get("/curves")
 def curves(
     sweep: TheSweep,
     metric: str,
@@ -140,7 +140,7 @@ def _routes(registry: SweepRegistry) -> FastAPI:
         app.include_router(
             router, prefix=_PREFIX, dependencies=[Security(_BEARER)], responses=errors(401, 403)
         )
-    app.include_router(router, prefix="/page", include_in_schema=False)
+    app.include_router(page_router, prefix="/page", include_in_schema=False)
     return app
 
 

@@ -1,4 +1,4 @@
-"""`TrialExit` and `Span`, which code in a trial meets."""
+"""`TrialExit` and `Span`: two classes that training code meets through the in-trial calls."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -8,20 +8,38 @@ from typing import TYPE_CHECKING, Any, Self
 if TYPE_CHECKING:
     from tunery.worker.spans import SpanRecorder
 
+controller_recorders: "list[SpanRecorder]" = []
+"""The span recorder of each sweep that is live in this process."""
+
 
 class TrialExit(SystemExit):
-    """Ends a trial that was paused or stopped. `tn.report` and `tn.stop` raise it.
+    """The exception that ends a paused or stopped trial. `tn.report` and `tn.stop` raise it.
 
-    It is no `Exception`, so `except Exception` lets it through and `finally` blocks run.
+    It is not an `Exception`, so `except Exception` lets it through. `finally` blocks still run.
+
+    Example:
+        ```python
+        try:
+            for epoch in tn.steps(10):
+                tn.report({"loss": 1 / epoch})
+        except tn.TrialExit:
+            print("The trial was paused or stopped.")
+            raise
+        ```
     """
 
 
-controller_recorders: "list[SpanRecorder]" = []
-"""One for each sweep that is live in this process."""
-
-
 class Span:
-    """Times the block of a `with`. An exception marks the span, and passes through."""
+    """A context manager that times its block for the timeline. `tn.span` returns one.
+
+    An exception in the block is recorded on the span, and then passes through.
+
+    Example:
+        ```python
+        with tn.span("evaluate") as span:
+            span.set_attribute("accuracy", 0.9)
+        ```
+    """
 
     def __init__(
         self, name: str, attributes: Mapping[str, Any], recorders: "Sequence[SpanRecorder]"
@@ -33,7 +51,12 @@ class Span:
         self._add(attributes)
 
     def set_attribute(self, name: str, value: Any) -> None:
-        """Attaches a JSON value, such as a result that is known only inside the block."""
+        """Attach a value to the span, such as a result that is known only inside the block.
+
+        Args:
+            name: The attribute's name.
+            value: A JSON value.
+        """
         self._add({str(name): value})
 
     def __enter__(self) -> Self:
@@ -52,7 +75,7 @@ class Span:
             recorder.record(self._name, self._start, end, self._attributes, failure)
 
     def _add(self, attributes: Mapping[str, Any]) -> None:
-        """Bad input is refused here, so that leaving the block never hides the block's error."""
+        """Check and add attributes now, so that `__exit__` never hides the block's own error."""
         if self._recorders:
             self._attributes = self._recorders[0].merge_attributes(
                 self._name, self._attributes, attributes

@@ -1,10 +1,14 @@
-"""The folders of this machine's workers. A runner names none, so that any machine can load it."""
+"""The folders that this machine's workers use. `process.prepare` sets them at start-up.
+
+A pickled runner looks them up here and holds no path of its own, so any machine can load it.
+"""
 
 from pathlib import Path
 
 SCRATCH_VARIABLE = "TUNERY_SCRATCH"
-"""Tells the processes that a trial spawns where `scratch` is."""
+"""The environment variable that gives `scratch` to the processes that a trial spawns."""
 
 scratch = Path()
+"""The executor's temporary folder, with the setup file, shared data and sockets."""
 directory = Path()
-"""The sweep's working directory, whatever a trial has changed its own to."""
+"""The sweep's working directory, even if a trial has changed its own."""

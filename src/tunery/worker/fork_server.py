@@ -1,7 +1,8 @@
-"""The template: a process that has imported the libraries, and makes workers by forking itself.
+"""The fork server: a process that imports the libraries once, and starts workers by forking.
 
-It never runs the user's code, whose open files and generators the forks would share. It is also
-the workers' keeper: it kills what they leave behind, and all of them when the controller goes.
+The local executor starts it. It never runs the user's code, because the forks would share that
+code's open files and random generators. It also supervises the workers: it kills the processes that
+they leave behind, and kills all of them when the controller exits.
 """
 
 import atexit
@@ -35,23 +36,31 @@ from tunery.worker.signals import SignalPipe
 
 
 class ForkServer:
+    """Starts a worker whenever the executor asks, and reports each worker's exit.
+
+    Where forking is unsafe, it spawns a new interpreter for each worker instead.
+    """
+
     def __init__(self, channel: Channel[ToForkServer], scratch: Path, forks: bool) -> None:
         adopt_orphans()
         self._scratch = scratch
         self._controller = os.getppid()
         self._channel = channel
-        # A batch system signals every process. The workers need their keeper while they save.
+        # A batch system signals every process. This one must survive while the workers save.
         self._signals = SignalPipe(signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         self._setup, self._runner = prepare(scratch)
         self._environment = dict(os.environ)
         self._forks = forks
         self._spawned_workers_preload = True
         self._locks: list[int] = []
+        """Descriptors of the sweep folder's lock, held until the last worker is gone."""
         self._workers: dict[int, int] = {}
+        """The executor's number for each live worker, by process id."""
 
     def run(self) -> None:
+        """Handle the executor's messages until the controller exits or closes the channel."""
         self._preload(self._setup.libraries or ())
-        self._handle_messages()  # What came with the first message.
+        self._handle_messages()  # Others may have arrived with the first message.
         poller = Poller()
         poller.listen(self._signals.fileno(), self._reap)
         poller.listen(self._channel.fileno(), self._handle_messages)
@@ -60,6 +69,7 @@ class ForkServer:
             poller.dispatch(timeout=1)
 
     def close(self) -> None:
+        """Kill all workers and their children, and remove the scratch folder."""
         for pid in self._workers:
             kill_group(pid)
         kill_other_children(spared=())
@@ -80,6 +90,7 @@ class ForkServer:
                     self._preload(modules)
 
     def _preload(self, modules: Iterable[str]) -> None:
+        """Import libraries ahead of the workers. Stop forking if they make it unsafe."""
         if not self._forks:
             return
         preload(modules)
@@ -94,6 +105,7 @@ class ForkServer:
         gc.freeze()
 
     def _start(self, worker: int, connection: int, output: int) -> None:
+        """Start a worker with the descriptors of its socket and of its output pipe."""
         try:
             pid = self._fork(connection, output) if self._forks else self._spawn(connection, output)
         except OSError as error:
@@ -108,6 +120,7 @@ class ForkServer:
         return os.fork() or self._become_worker(connection, output)
 
     def _become_worker(self, connection: int, output: int) -> NoReturn:
+        """Drop the fork server's state in a new fork, and serve as a worker."""
         os.setpgid(0, 0)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -115,14 +128,14 @@ class ForkServer:
         self._channel.close()
         for descriptor in (output, *self._locks, *self._channel.files):
             os.close(descriptor)
-        # These handlers would remove what the libraries made in the template, and others use.
+        # These handlers would remove files that the fork server and other workers still use.
         atexit._clear()
         serve(connection, self._setup, self._runner)
 
     def _spawn(self, connection: int, output: int) -> int:
         os.set_inheritable(connection, True)
-        warmth = "warm" if self._spawned_workers_preload else "cold"
-        arguments = (self._scratch, connection, os.getpid(), warmth)
+        start_mode = "warm" if self._spawned_workers_preload else "cold"
+        arguments = (self._scratch, connection, os.getpid(), start_mode)
         return os.posix_spawn(
             sys.executable,
             python_command("tunery.worker.process.run_spawned", *arguments),
@@ -132,6 +145,7 @@ class ForkServer:
         )
 
     def _reap(self) -> None:
+        """Collect the workers that have exited, kill their children, and tell the executor."""
         self._signals.take()
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -143,16 +157,17 @@ class ForkServer:
 
 
 def main(descriptor: str) -> NoReturn:
-    # Most sweeps need it, and the controller is still starting.
+    """Run the fork server process. `descriptor` is its socket to the executor."""
+    # Most sweeps need this module. Import it while the controller is still starting.
     import_module("tunery.worker.function")
     os.set_inheritable(int(descriptor), False)
     channel = Channel(socket.socket(fileno=int(descriptor)), TO_FORK_SERVER, takes_files=True)
     if not isinstance(first := channel.receive(), Prepare):
         os._exit(0)
-    template = ForkServer(channel, Path(first.scratch), first.forks)
+    server = ForkServer(channel, Path(first.scratch), first.forks)
     try:
-        template.run()
+        server.run()
     finally:
-        template.close()
+        server.close()
     atexit._run_exitfuncs()
     os._exit(0)

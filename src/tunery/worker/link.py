@@ -1,4 +1,7 @@
-"""A worker's end of one attempt. It sends reports as plain JSON values, and takes in orders."""
+"""A worker's connection for one attempt: it sends reports and receives control messages.
+
+The `plain_*` functions convert what the user reports to JSON values that the record can hold.
+"""
 
 import os
 import sys
@@ -30,40 +33,39 @@ _encode = msgpack.Encoder().encode
 _MAX_DEPTH = 32
 
 
-def encode_within_limit(report: object, what: str = "report") -> bytes:
-    body = _encode(report)
-    if len(body) > _MAX_REPORT_BYTES:
-        raise InputError(
-            f"a {what} may hold 1 MB, and this one has {format_size(len(body))}. "
-            "Write large values to a file in tn.trial().dir."
-        )
-    return body
-
-
 class Link:
+    """The channel of one attempt, with its settings and the latest control messages."""
+
     def __init__(self, channel: Channel[ToWorker], rules: AttemptSettings, start: Start) -> None:
         self.channel = channel
         self.rules = structs.replace(rules, max_steps=start.max_steps or rules.max_steps)
         self.start = start
         self.until = start.until
+        """The step at which the trial must wait for the scheduler. None means no limit."""
         self.halt: Halt | None = None
+        """The request to end the attempt, once one has arrived."""
         self.save_asked = False
+        """True while the controller waits for a checkpoint that it has asked for."""
         self.peers: list[Listening] = []
         self.relay: Callable[[ControlMessage], None] | None = None
-        """Told of each order, where another process has to obey it."""
+        """Called with each control message, if another process has to obey it."""
 
     def send(self, message: WorkerMessage) -> None:
         self.channel.send(message)
 
     def send_limited(self, message: WorkerMessage) -> None:
-        """For news whose size is the user's doing."""
+        """Send a message that holds the user's data. Raise `InputError` if it is over 1 MB."""
         self.channel.send_encoded(encode_within_limit(message))
 
     def is_last(self, step: Step) -> bool:
+        """Return True if `step` is at or past `max_steps`."""
         return self.rules.max_steps is not None and step >= self.rules.max_steps
 
     def await_grant(self, step: Step) -> None:
-        """After a report of the objective: returns once the trial may go on, or must not."""
+        """Wait until the trial may go on from `step`, or is told to halt.
+
+        Call it after a report of the objective.
+        """
         self.receive_messages()
         while self.until is not None and step >= self.until:
             if self.halt or self.is_last(step):
@@ -71,6 +73,10 @@ class Link:
             self.receive_messages(wait=True)
 
     def receive_messages(self, wait: bool = False) -> None:
+        """Apply the control messages that have arrived. With `wait`, block until one does.
+
+        A closed channel counts as a request to halt.
+        """
         channel = self.channel
         if not channel.inbox:
             channel.fill(wait)
@@ -92,8 +98,20 @@ class Link:
             self.halt = Halt(save=False, grace=0)
 
 
+def encode_within_limit(report: object, what: str = "report") -> bytes:
+    """Encode a message. Raise `InputError`, which calls it `what`, if it is over 1 MB."""
+    body = _encode(report)
+    if len(body) > _MAX_REPORT_BYTES:
+        raise InputError(
+            f"a {what} may hold 1 MB, and this one has {format_size(len(body))}. "
+            "Write large values to a file in tn.trial().dir."
+        )
+    return body
+
+
 def plain_metrics(metrics: object, objective: str | None, others: Sequence[str] = ()) -> Metrics:
-    # `dict` first: a new fork's first check against an abstract class is slow.
+    """Convert metrics to JSON values. `objective` and the `others` must be single numbers."""
+    # Check `dict` first: a new fork's first check against an abstract class is slow.
     if not isinstance(metrics, (dict, Mapping)):
         raise InputError(
             f"metrics must be a dict such as {{{objective or 'loss'!r}: 0.3}}, "
@@ -110,6 +128,7 @@ def plain_metrics(metrics: object, objective: str | None, others: Sequence[str] 
 
 
 def plain_value(value: Any, name: str, depth: int = 0) -> Json:
+    """Convert a value to JSON, or raise an `InputError` that calls it `name`."""
     if depth > _MAX_DEPTH:
         raise InputError(f"{name!r} is nested more than {_MAX_DEPTH} deep. Flatten it.")
     if value is None or isinstance(value, bool):
@@ -137,7 +156,7 @@ def plain_value(value: Any, name: str, depth: int = 0) -> Json:
 
 
 def plain_text(text: str) -> str:
-    """Without the lone surrogates that odd file names bring, and that UTF-8 can't carry."""
+    """Replace the lone surrogates that odd file names contain, which UTF-8 can't encode."""
     return text.encode(errors="replace").decode()
 
 

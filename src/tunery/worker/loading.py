@@ -1,4 +1,9 @@
-"""Brings the user's function into a worker, by its name or from its pickle."""
+"""Loads the user's function in a worker, by its name or from its pickle.
+
+It also restores what the user's script had set up: its arguments, the variables that it changed in
+its own modules, and the process-wide settings of libraries. `targets.serialization` writes what
+this module reads.
+"""
 
 import functools
 import importlib
@@ -36,20 +41,147 @@ is_loading = False
 
 
 class Variable(NamedTuple):
+    """A variable of one of the user's modules that the script may have changed."""
+
     module: str
     path: tuple[Any, ...]
-    """Its name, and then the attributes or keys that lead to it."""
+    """The variable's name, and then the attributes or keys that lead to the value."""
     pickled: bytes | None
-    """None if it can't be pickled."""
+    """The value, or None if it can't be pickled."""
     kind: str
+    """The name of the value's type, for messages."""
     is_assigned: bool
     """The script gave it a new object, and did not just change the one that it had."""
     may_be_cache: bool
     """A function set it, perhaps on first use, in which case a trial can do the same."""
 
 
+@dataclass(frozen=True)
+class FunctionReference:
+    """A function that is given by name.
+
+    `file` is set if the module was named by its path. In a worker, that path is relative to the
+    sweep's working directory.
+    """
+
+    module: str
+    name: str
+    file: str | None = None
+
+
+class ScriptState(NamedTuple):
+    """What the user's script has set up outside the function."""
+
+    argv: list[str] | None
+    library_settings: dict[str, object]
+    imported_before: list[str]
+    variables: list[Variable]
+
+
+def load(payload: bytes) -> tuple[Function, dict[str, object]]:
+    """Return the function, and the classes and functions that its space offers as choices."""
+    global is_loading
+    is_loading = True
+    try:
+        target, objects, keeps_argv = _unpickle(payload)
+        if isinstance(target, FunctionReference):
+            target = _resolve(target, keeps_argv)
+        return target, objects
+    finally:
+        is_loading = False
+
+
+def load_for_pool() -> dict[str, object]:
+    """Return the script's definitions by name, in a process that a trial has spawned."""
+    folders.scratch = Path(os.environ[folders.SCRATCH_VARIABLE])
+    setup = msgpack.decode((folders.scratch / SETUP_FILE).read_bytes(), type=Setup)
+    folders.directory = Path(setup.directory)
+    pin(setup.sources)
+    runner = pickle.loads(setup.runner)
+    while hasattr(runner, "inner"):
+        runner = runner.inner
+    _unpickle(runner.payload)
+    return {k: v for k, v in vars(sys.modules["__main__"]).items() if not k.startswith("__")}
+
+
+def _unpickle(payload: bytes) -> tuple[Any, dict[str, object], bool]:
+    """Restore the script's state and its `__main__` module.
+
+    Return the target, the objects among the space's choices, and whether `sys.argv` was set.
+    """
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__spec__ = _POOL_MAIN
+    file = io.BytesIO(payload)
+    script_state: ScriptState = pickle.load(file)
+    if script_state.argv is not None:
+        sys.argv[:] = script_state.argv
+    apply_library_settings(script_state.library_settings)
+    apply_variables(script_state.imported_before, script_state.variables)
+    unpickler = pickle.Unpickler(file)
+    target, objects = unpickler.load()
+    # What the user's script defined came by value. Pickle and torch.save look for it here.
+    vars(main).update(unpickler.load())
+    return target, objects, script_state.argv is not None
+
+
+def rebuild_code(marshalled: bytes, cell: list[str]) -> CodeType:
+    """Unpickle a code object. `cell` is the source of code that has no file, for tracebacks."""
+    code: CodeType = marshal.loads(marshalled)
+    if cell:
+        linecache.cache[code.co_filename] = (0, None, cell, code.co_filename)
+    return code
+
+
+def rebuild_cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    """Unpickle a function that is wrapped in `functools.lru_cache`."""
+    return functools.lru_cache(**parameters)(function)
+
+
+def _resolve(reference: FunctionReference, keeps_argv: bool) -> Any:
+    """Import the module of a reference, and return the function that it names."""
+    found: Any = _import(reference, keeps_argv)
+    for name in reference.name.split("."):
+        if not hasattr(found, name):
+            members = vars(found).items()
+            functions = [key for key, value in members if callable(value) and key[0] != "_"]
+            fix = f"there is no function {name!r} in it. Define one, which takes the config."
+            raise InputError(unknown("function", name, functions) if functions else fix)
+        found = getattr(found, name)
+    return found
+
+
+def _import(reference: FunctionReference, keeps_argv: bool) -> ModuleType:
+    if reference.file is None:
+        return importlib.import_module(reference.module)
+    name, file = reference.module, os.path.normpath(folders.directory / reference.file)
+    if loaded := sys.modules.get(name):
+        if getattr(loaded, "__file__", None) == file:
+            return loaded
+        raise InputError(
+            f"{Path(file).name} has the name of the module {name!r}, which is in use. "
+            "Rename the file."
+        )
+    loader = PinnedLoader(name, file)
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if not keeps_argv:
+        sys.argv[:] = [file]
+    try:
+        loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    call_waiting(module)
+    return module
+
+
 def apply_variables(imported_before: list[str], variables: list[Variable]) -> None:
-    """Sets the variables. Modules that the script imported earlier must not see their values."""
+    """Set each variable as soon as its module is imported.
+
+    The modules in `imported_before` are imported first. The script imported them before it changed
+    anything, so they must not see the new values.
+    """
     if not variables:
         return
     for name in filter(is_pinned, imported_before):
@@ -84,6 +216,7 @@ def _apply_variable(variable: Variable, module: ModuleType) -> None:
 
 
 def _get(holder: Any, step: Any) -> Any:
+    """Return a key or an attribute of `holder`, or `_MISSING`."""
     members = holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
     return members.get(step, _MISSING)
 
@@ -95,7 +228,7 @@ def _are_alike(first: object, second: object) -> bool:
 
 
 def _change_in_place(current: Any, value: Any) -> bool:
-    """Changes the object itself where it can, since other modules may hold it too."""
+    """Copy `value` into `current`, which other modules may hold too. Return False if impossible."""
     if type(current) is not type(value):
         return False
     if isinstance(current, dict | set):
@@ -120,6 +253,8 @@ def _change_in_place(current: Any, value: Any) -> bool:
 
 
 class _Setting(NamedTuple):
+    """How to read and write one process-wide setting of a library."""
+
     module: str
     get: Callable[[Any], object]
     set: Callable[[Any, Any], object]
@@ -143,7 +278,8 @@ def _decimal_context(decimal: Any) -> object:
 
 
 def _logging_level(logging: Any) -> object:
-    formats = [each.formatter._fmt for each in logging.root.handlers if each.formatter]
+    """Return the root logger's level and format if it shows more than warnings, or else None."""
+    formats = [handler.formatter._fmt for handler in logging.root.handlers if handler.formatter]
     return (logging.root.level, formats[0]) if formats and logging.root.level < 30 else None
 
 
@@ -211,7 +347,7 @@ _SETTINGS = {
 
 
 def read_library_settings() -> dict[str, object]:
-    """Returns those that differ from their defaults in this process."""
+    """Return the library settings that differ from their defaults in this process."""
     found = {}
     for name, setting in _SETTINGS.items():
         if module := sys.modules.get(setting.module):
@@ -227,122 +363,10 @@ def read_library_settings() -> dict[str, object]:
 
 
 def apply_library_settings(values: dict[str, object]) -> None:
+    """Apply each setting as soon as its library is imported."""
     for name, value in values.items():
         after_import(_SETTINGS[name].module, partial(_apply_setting, _SETTINGS[name], value))
 
 
 def _apply_setting(setting: _Setting, value: object, module: ModuleType) -> None:
     setting.set(module, value)
-
-
-@dataclass(frozen=True)
-class FunctionReference:
-    """A function in a module. `file` is set where the module was named by its path.
-
-    In a worker, that is relative to the sweep's working directory.
-    """
-
-    module: str
-    name: str
-    file: str | None = None
-
-
-class ScriptState(NamedTuple):
-    """What the script has set up outside the function."""
-
-    argv: list[str] | None
-    library_settings: dict[str, object]
-    imported_before: list[str]
-    variables: list[Variable]
-
-
-def load(payload: bytes) -> tuple[Function, dict[str, object]]:
-    """Returns the function, and the classes and functions that its space offers as choices."""
-    global is_loading
-    is_loading = True
-    try:
-        target, objects, keeps_argv = _unpickle(payload)
-        return _resolve(target, keeps_argv) if isinstance(
-            target, FunctionReference
-        ) else target, objects
-    finally:
-        is_loading = False
-
-
-def load_for_pool() -> dict[str, object]:
-    """Returns the script's definitions, in a process that a trial has spawned."""
-    folders.scratch = Path(os.environ[folders.SCRATCH_VARIABLE])
-    setup = msgpack.decode((folders.scratch / SETUP_FILE).read_bytes(), type=Setup)
-    folders.directory = Path(setup.directory)
-    pin(setup.sources)
-    runner = pickle.loads(setup.runner)
-    while hasattr(runner, "inner"):
-        runner = runner.inner
-    _unpickle(runner.payload)
-    return {k: v for k, v in vars(sys.modules["__main__"]).items() if not k.startswith("__")}
-
-
-def _unpickle(payload: bytes) -> tuple[Any, dict[str, object], bool]:
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__spec__ = _POOL_MAIN
-    file = io.BytesIO(payload)
-    script_state: ScriptState = pickle.load(file)
-    if script_state.argv is not None:
-        sys.argv[:] = script_state.argv
-    apply_library_settings(script_state.library_settings)
-    apply_variables(script_state.imported_before, script_state.variables)
-    unpickler = pickle.Unpickler(file)
-    target, objects = unpickler.load()
-    # What the user's script defined came by value. Pickle and torch.save look for it here.
-    vars(main).update(unpickler.load())
-    return target, objects, script_state.argv is not None
-
-
-def rebuild_code(marshalled: bytes, cell: list[str]) -> CodeType:
-    """`cell` is the source of code that has no file, for tracebacks to show."""
-    code: CodeType = marshal.loads(marshalled)
-    if cell:
-        linecache.cache[code.co_filename] = (0, None, cell, code.co_filename)
-    return code
-
-
-def rebuild_cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _resolve(reference: FunctionReference, keeps_argv: bool) -> Any:
-    found: Any = _import(reference, keeps_argv)
-    for name in reference.name.split("."):
-        if not hasattr(found, name):
-            own = vars(found).items()
-            functions = [key for key, value in own if callable(value) and key[0] != "_"]
-            fix = f"there is no function {name!r} in it. Define one, which takes the config."
-            raise InputError(unknown("function", name, functions) if functions else fix)
-        found = getattr(found, name)
-    return found
-
-
-def _import(reference: FunctionReference, keeps_argv: bool) -> ModuleType:
-    if reference.file is None:
-        return importlib.import_module(reference.module)
-    name, file = reference.module, os.path.normpath(folders.directory / reference.file)
-    if loaded := sys.modules.get(name):
-        if getattr(loaded, "__file__", None) == file:
-            return loaded
-        raise InputError(
-            f"{Path(file).name} has the name of the module {name!r}, which is in use. "
-            "Rename the file."
-        )
-    loader = PinnedLoader(name, file)
-    spec = importlib.util.spec_from_loader(name, loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if not keeps_argv:
-        sys.argv[:] = [file]
-    try:
-        loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    call_waiting(module)
-    return module

@@ -1,4 +1,7 @@
-"""The life of a worker process: wait for an attempt, run it, and leave or wait for the next."""
+"""The life of a worker process: wait for an attempt, run it, and exit or wait for the next.
+
+The fork server enters it through `serve` or `run_spawned`. A `Runner` does the attempt's work.
+"""
 
 import atexit
 import faulthandler
@@ -41,14 +44,34 @@ from tunery.worker.rendezvous import await_replicas, set_single_replica_variable
 
 
 class Runner(Protocol):
-    def check(self) -> Finished:
-        """Finds out whether attempts could run, without running one."""
+    """Runs the attempts of one target. The controller pickles it for the workers."""
 
-    def run(self, link: Link) -> Finished: ...
+    def check(self) -> Finished:
+        """Find out whether attempts could run, without running one."""
+
+    def run(self, link: Link) -> Finished:
+        """Run one attempt, and return how it ended."""
+
+
+@dataclass(frozen=True)
+class MountedRunner:
+    """A runner that fills in this machine's mount roots in the config, and then runs `inner`."""
+
+    inner: Runner
+
+    def check(self) -> Finished:
+        return self.inner.check()
+
+    def run(self, link: Link) -> Finished:
+        link.start = replace(link.start, config=with_roots(link.start.config, os.environ))
+        return self.inner.run(link)
 
 
 def prepare(scratch: Path) -> tuple[Setup, Runner]:
-    """What the template does once for all its forks, and a spawned worker for itself."""
+    """Read the setup file, and set this process up to run trials.
+
+    The fork server calls it once for all its forks. A spawned worker calls it for itself.
+    """
     setup = msgpack.decode((scratch / SETUP_FILE).read_bytes(), type=Setup)
     folders.scratch, folders.directory = scratch, Path(setup.directory)
     os.environ[folders.SCRATCH_VARIABLE] = str(scratch)
@@ -62,6 +85,7 @@ def prepare(scratch: Path) -> tuple[Setup, Runner]:
 
 
 def serve(descriptor: int, setup: Setup, runner: Runner) -> NoReturn:
+    """Run attempts as the executor asks over the socket `descriptor`, and then exit."""
     status = 1
     try:
         die_with_parent()
@@ -81,22 +105,58 @@ def serve(descriptor: int, setup: Setup, runner: Runner) -> NoReturn:
         os._exit(status)
 
 
+def run_spawned(scratch: str, descriptor: str, server_pid: str, start_mode: str) -> NoReturn:
+    """Run a worker that was spawned and not forked.
+
+    If `start_mode` is "warm", the worker imports the libraries before its first attempt.
+    """
+    die_with_parent()
+    if os.getppid() != int(server_pid):
+        # The fork server died while this interpreter started, and the attempt has gone elsewhere.
+        os._exit(1)
+    setup, runner = prepare(Path(scratch))
+    if start_mode == "warm":
+        preload(setup.libraries or ())
+    serve(int(descriptor), setup, runner)
+
+
+def python_command(function: str, *arguments: object) -> list[str]:
+    """Return the command that calls a function, given by dotted name, in a new interpreter.
+
+    The function gets the arguments as strings. The interpreter finds Tunery wherever this one did.
+    """
+    module, name = function.rsplit(".", 1)
+    search = os.pathsep.join(filter(os.path.isabs, sys.path))
+    script = (
+        f"import sys; sys.path += sys.argv.pop().split({os.pathsep!r}); "
+        f"from {module} import {name}; {name}(*sys.argv[1:])"
+    )
+    return [sys.executable, "-P", "-c", script, *map(str, arguments), search]
+
+
+def is_reusable(finished: Finished) -> bool:
+    """Return True if a worker may run another attempt after this outcome.
+
+    After an error, a process may be in any state. A CUDA error, for example, never clears.
+    """
+    return finished.kind not in ("failed", "killed")
+
+
 def _serve(channel: Channel[ToWorker], setup: Setup, runner: Runner) -> None:
     channel.send(Ready(os.getpid()))
     while message := channel.receive():
-        known = len(sys.modules)
+        module_count = len(sys.modules)
         if isinstance(message, Start):
             _take_resources(message)
             finished = _run(Link(channel, setup.rules, message), runner)
         elif isinstance(message, Check):
             if setup.rules.has_replicas:
-                set_single_replica_variables(
-                    setup.rules.address
-                )  # A module may read the variables as it loads.
+                # A module may read the variables as it loads.
+                set_single_replica_variables(setup.rules.address)
             finished = runner.check()
         else:
-            continue  # An order for an attempt that had ended by the time it came.
-        if setup.libraries is not None and (modules := imported_after(known)):
+            continue  # This control message is for an attempt that has already ended.
+        if setup.libraries is not None and (modules := imported_after(module_count)):
             channel.send(Imported(modules))
         _flush(sys.stdout, sys.stderr)
         channel.send(finished)
@@ -105,6 +165,7 @@ def _serve(channel: Channel[ToWorker], setup: Setup, runner: Runner) -> None:
 
 
 def _run(link: Link, runner: Runner) -> Finished:
+    """Run an attempt, once its checkpoint is found intact and its replicas are ready."""
     path, size = link.start.checkpoint, link.start.checkpoint_size
     if path and (damage := damage_to(Path(link.rules.folder, path), size)):
         return Finished("lost", f"its checkpoint {path} {damage}")
@@ -113,19 +174,15 @@ def _run(link: Link, runner: Runner) -> Finished:
     return runner.run(link)
 
 
-def is_reusable(finished: Finished) -> bool:
-    """After an error, a process may be in any state: a CUDA error, for one, never clears."""
-    return finished.kind not in ("failed", "killed")
-
-
 def _take_resources(start: Start) -> None:
+    """Limit this process to the attempt's CPUs and GPUs."""
     use_threads(math.ceil(start.cpus))
     if start.devices is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(start.devices)
 
 
 def _clean_up() -> None:
-    """The part of a normal exit that user code counts on: its exit handlers, and its files."""
+    """Do the parts of a normal exit that user code relies on: run exit handlers, flush files."""
     if utilities := sys.modules.get("multiprocessing.util"):
         # Pools and managers shut down. Its exit handler would wait for the other children.
         utilities._run_finalizers(0)
@@ -144,36 +201,3 @@ def _flush(*files: object) -> None:
     for file in files:
         with suppress(Exception):
             file.flush()  # type: ignore[attr-defined]
-
-
-def python_command(function: str, *arguments: object) -> list[str]:
-    """The command for a new interpreter that finds Tunery wherever this one did."""
-    module, name = function.rsplit(".", 1)
-    search = os.pathsep.join(filter(os.path.isabs, sys.path))
-    script = (
-        f"import sys; sys.path += sys.argv.pop().split({os.pathsep!r}); "
-        f"from {module} import {name}; {name}(*sys.argv[1:])"
-    )
-    return [sys.executable, "-P", "-c", script, *map(str, arguments), search]
-
-
-def run_spawned(scratch: str, descriptor: str, template: str, warmth: str) -> NoReturn:
-    die_with_parent()
-    if os.getppid() != int(template):
-        os._exit(1)  # It died while this interpreter started, and the attempt has gone elsewhere.
-    setup, runner = prepare(Path(scratch))
-    if warmth == "warm":
-        preload(setup.libraries or ())
-    serve(int(descriptor), setup, runner)
-
-
-@dataclass(frozen=True)
-class MountedRunner:
-    inner: "Runner"
-
-    def check(self) -> Finished:
-        return self.inner.check()
-
-    def run(self, link: Link) -> Finished:
-        link.start = replace(link.start, config=with_roots(link.start.config, os.environ))
-        return self.inner.run(link)

@@ -33,31 +33,19 @@ from tunery.worker.loops import is_in_reporting_loop, is_user_frame, loops_aroun
 _seed = 0
 
 
-def _seed_generators(seed: int) -> None:
-    global _seed
-    _seed = seed
-    random.seed(seed)
-    after_import("numpy.random", _seed_numpy)
-    after_import("torch", _seed_torch)
-
-
-def _seed_numpy(numpy_random: ModuleType) -> None:
-    numpy_random.seed(_seed)
-
-
-def _seed_torch(torch: ModuleType) -> None:
-    torch.manual_seed(_seed)
-
-
 class RandomGenerators:
+    """Seeds, saves and restores the random generators of one attempt."""
+
     def __init__(self, start: Start, checkpoint: Path | None) -> None:
         self._start = start
         self._checkpoint = checkpoint
         self._saved = read_origin(checkpoint) if checkpoint else None
         self._lines = self._saved.lines if self._saved else {}
+        """The generators' states at each line of the set-up, in the first attempt."""
         self._loop: CodeLocation | None = None
         self._named: dict[str, Any] | None = None
         self.has_begun = False
+        """True once the set-up is over and the steps have begun."""
         self._restored_at: dict[CodeType, int] = {}
         self._passed: set[CodeLocation] = set()
         self._checksums: dict[CodeType, int] = {}
@@ -65,19 +53,21 @@ class RandomGenerators:
 
     @property
     def is_inherited(self) -> bool:
-        """Tells whether the checkpoint is another trial's."""
+        """True if the checkpoint is another trial's, as for a PBT child."""
         return self._saved is not None and self._saved.trial != self._start.trial
 
     @property
     def origin(self) -> RandomOrigin:
+        """What a checkpoint must store so that a later attempt can repeat the set-up."""
         seed = self._saved.seed if self._saved else self._start.seed
         return RandomOrigin(self._start.trial, seed, self._lines, self._loop)
 
     def seed(self) -> None:
+        """Seed the global generators as the first attempt did."""
         _seed_generators(self._saved.seed if self._saved else self._start.seed)
 
     def follow_setup(self) -> None:
-        """Follows the code that has just asked for its checkpoint, until its steps begin."""
+        """Trace the code that has just asked for its checkpoint, until its steps begin."""
         if self.has_begun or self._restored_at:
             return
         frames = user_frames()
@@ -98,17 +88,19 @@ class RandomGenerators:
             frame.f_trace = self._on_line
 
     def begin_steps(self) -> None:
+        """End the set-up, and give the generators the states that the steps start from."""
         self.stop_following()
         self.has_begun = True
         self._resume()
 
     def note_report(self) -> None:
-        """Notes where the steps began, at the first report of a loop of the user's own."""
+        """Record where the steps began. Call it at the first report outside `tn.steps()`."""
         self.stop_following()
         self.has_begun = True
         self._loop = self._start_of_loop() if self._restored_at else None
 
     def stop_following(self) -> None:
+        """Remove the trace function that `follow_setup` installed."""
         if self._is_tracing and sys.gettrace() == self._on_call:
             sys.settrace(None)
             for frame in user_frames():
@@ -116,14 +108,16 @@ class RandomGenerators:
         self._is_tracing = False
 
     def states(self) -> bytes:
+        """Return the current states of the generators, for a checkpoint."""
         if self._named is None:
             self._named = _named_generators()
         return get_states(self._named)
 
     def _resume(self) -> None:
+        """Restore the checkpoint's generator states, or reseed them for a PBT child."""
         if self._checkpoint is None:
             return
-        # It loads OpenSSL, which in the template would make every fork slower.
+        # This loads OpenSSL, which in the fork server would make every fork slower.
         from tunery.model.seeds import derive_seed, seed_of_child
 
         named = _named_generators()
@@ -138,39 +132,46 @@ class RandomGenerators:
             set_states(states, named)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        """Trace a new frame only if it holds the loop in which the steps begin."""
         loop = self._saved.loop if self._saved else None
-        is_awaited = loop and is_user_frame(frame) and self._place(frame)[0] == loop[0]
+        is_awaited = loop and is_user_frame(frame) and self._location(frame)[0] == loop[0]
         return self._on_line if is_awaited else None
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        """Record the generators' states at a line, or restore them in a resumed attempt."""
         if not self._is_tracing:
             return None
-        if event != "line" or (place := self._place(frame)) in self._passed:
+        if event != "line" or (location := self._location(frame)) in self._passed:
             return self._on_line
-        self._passed.add(place)
+        self._passed.add(location)
         if self._checkpoint is None:
             if "steps" not in frame.f_code.co_names and is_in_reporting_loop(frame):
                 self.stop_following()
                 return None
             states = get_states({})
             # Equal states are one object, which a pickle holds once.
-            self._lines[place] = next((s for s in self._lines.values() if s == states), states)
-        elif (loop := self._saved and self._saved.loop) and place[0] == loop[0] and place >= loop:
+            self._lines[location] = next((s for s in self._lines.values() if s == states), states)
+        elif (
+            (loop := self._saved and self._saved.loop)
+            and location[0] == loop[0]
+            and location >= loop
+        ):
             self.stop_following()
             self._resume()
             return None
-        elif place in self._lines:
-            set_states(self._lines[place], {})
+        elif location in self._lines:
+            set_states(self._lines[location], {})
         return self._on_line
 
-    def _place(self, frame: FrameType, offset: int | None = None) -> CodeLocation:
+    def _location(self, frame: FrameType, offset: int | None = None) -> CodeLocation:
+        """Return a location that is the same in every process: a code checksum and an offset."""
         code = frame.f_code
         if code not in self._checksums:
             self._checksums[code] = zlib.crc32(code.co_code)
         return self._checksums[code], frame.f_lasti if offset is None else offset
 
     def _start_of_loop(self) -> CodeLocation | None:
-        """Finds the outermost loop around the running report that began after `tn.restore()`."""
+        """Find the outermost loop around the running report that began after `tn.restore()`."""
         frames = user_frames()
         shared = [at for at, frame in enumerate(frames) if frame.f_code in self._restored_at]
         if not shared:
@@ -178,15 +179,31 @@ class RandomGenerators:
         for frame in frames[shared[-1] :]:
             for loop in loops_around(frame):
                 if loop.start > self._restored_at.get(frame.f_code, -1):
-                    return self._place(frame, loop.start)
+                    return self._location(frame, loop.start)
         # The loop is a library's, so the steps begin with the line that calls it.
         frame = frames[shared[-1]]
         starts = (start for start, _, line in frame.f_code.co_lines() if line == frame.f_lineno)
-        return self._place(frame, min(starts))
+        return self._location(frame, min(starts))
+
+
+def _seed_generators(seed: int) -> None:
+    global _seed
+    _seed = seed
+    random.seed(seed)
+    after_import("numpy.random", _seed_numpy)
+    after_import("torch", _seed_torch)
+
+
+def _seed_numpy(numpy_random: ModuleType) -> None:
+    numpy_random.seed(_seed)
+
+
+def _seed_torch(torch: ModuleType) -> None:
+    torch.manual_seed(_seed)
 
 
 def _named_generators() -> dict[str, Any]:
-    """Finds the generators that the running code holds in variables, or in data loaders."""
+    """Find the generators that the running code holds in variables or in data loaders."""
     types, found = generator_types(), {}
     loader = getattr(sys.modules.get("torch.utils.data"), "DataLoader", None)
     for frame in user_frames():

@@ -1,4 +1,7 @@
-"""How the replicas of an attempt find each other: by the variables that frameworks read."""
+"""Lets the replicas of an attempt find each other.
+
+Each worker sets the environment variables that PyTorch, TensorFlow and JAX read.
+"""
 
 import json
 import os
@@ -11,12 +14,12 @@ from tunery.worker.link import Link
 
 
 def await_replicas(link: Link) -> bool:
-    """Waits until every replica has a process. False if the attempt was halted first."""
+    """Wait for all replicas, and set the variables. Return False if the attempt halted first."""
     if len(link.start.seats) == 1:
         set_single_replica_variables(link.rules.address)
         return True
-    # Held meanwhile, so that no two of them pick the same port.
-    with closing(_bound()) as placeholder:
+    # Hold the port while waiting, so that no two replicas pick the same one.
+    with closing(_bind_free_port()) as placeholder:
         link.send(Listening(link.rules.address, placeholder.getsockname()[1]))
         while not (link.peers or link.halt):
             link.receive_messages(wait=True)
@@ -26,22 +29,18 @@ def await_replicas(link: Link) -> bool:
 
 
 def set_single_replica_variables(address: str) -> None:
+    """Set the variables for an attempt that has only one replica."""
     os.environ.update(variables_for([Listening(address, free_port())], 0))
 
 
 def free_port() -> int:
-    with _bound() as probe:
+    with _bind_free_port() as probe:
         port: int = probe.getsockname()[1]
         return port
 
 
-def _bound() -> socket.socket:
-    probe = socket.socket()
-    probe.bind(("", 0))
-    return probe
-
-
 def variables_for(peers: Sequence[Listening], rank: int) -> dict[str, str]:
+    """Return the environment variables for the replica `rank`. `peers` is ordered by rank."""
     addresses = [f"[{p.host}]:{p.port}" if ":" in p.host else f"{p.host}:{p.port}" for p in peers]
     cluster = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": rank}}
     variables = {
@@ -61,12 +60,19 @@ def variables_for(peers: Sequence[Listening], rank: int) -> dict[str, str]:
     return variables
 
 
+def _bind_free_port() -> socket.socket:
+    probe = socket.socket()
+    probe.bind(("", 0))
+    return probe
+
+
 def _interface_of(host: str) -> str | None:
+    """Return the name of the network interface that has the host's address, if any."""
     import psutil  # Most sweeps never need it.
 
     with suppress(OSError):
         found = {address for *_, (address, *_) in socket.getaddrinfo(host, None)}
         for name, addresses in psutil.net_if_addrs().items():
-            if any(each.address in found for each in addresses):
+            if any(entry.address in found for entry in addresses):
                 return str(name)
     return None

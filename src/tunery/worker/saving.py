@@ -35,6 +35,8 @@ _CHUNK = 1 << 20
 
 @dataclass
 class _Copy:
+    """A snapshot of what one report offered to save."""
+
     step: Step
     score: float | None
     generators: bytes = b""
@@ -46,22 +48,25 @@ class _Copy:
 
 
 class Saver:
+    """Holds the latest copy of an attempt's state. The `Session` decides when to use it."""
+
     def __init__(self, link: Link, generators: RandomGenerators, began: float) -> None:
         self.timer = SafetyTimer(began)
         self.copy_budget = CopyBudget(began)
         self.changes_late = False
-        """The state has been seen to change between a report and the end of its step."""
+        """True once the state has changed between a report and the end of its step."""
         self._link = link
         self._generators = generators
         self._copy: _Copy | None = None
-        self._copied_in = 0.0
+        self._copy_seconds = 0.0
+        """Seconds that the last copy took."""
         self._kept_score = link.start.kept_score
         self._kept_step: Step | None = None
         self._score_kept_before = self._kept_score
 
     @property
     def step(self) -> Step | None:
-        """Returns the step of the copy that is held, if there is one."""
+        """The step of the copy that is held, or None if there is none."""
         return self._copy.step if self._copy else None
 
     @property
@@ -70,11 +75,11 @@ class Saver:
 
     @property
     def has_best(self) -> bool:
-        """Tells whether, under `score: best`, there is a checkpoint that the trial would keep."""
+        """True if the sweep has `score: best`, and the trial has a checkpoint to keep."""
         return self._link.rules.keeps_best and self._kept_score is not None
 
     def is_best(self, step: Step, score: float | None) -> bool:
-        """Tells whether, under `score: best`, no state that was saved has scored as well."""
+        """Return True if the sweep has `score: best`, and `score` beats every saved state."""
         rules = self._link.rules
         if not rules.keeps_best or score is None or not math.isfinite(score):
             return False
@@ -83,6 +88,7 @@ class Saver:
         return best is None or (score > best if rules.maximize else score < best)
 
     def copy(self, step: Step, score: float | None, state: object, save: Save | None) -> None:
+        """Replace the held copy with one of `state`, or of the files that `save` writes."""
         self.drop()
         began = time.monotonic()
         copy = self._copy = _Copy(step, score)
@@ -95,11 +101,11 @@ class Saver:
                     write_state(copy.draft.folder, state)
                 save(copy.draft.folder)
             copy.generators = self._generators.states()
-        self._copied_in = time.monotonic() - began
-        self.copy_budget.spend(self._copied_in)
+        self._copy_seconds = time.monotonic() - began
+        self.copy_budget.spend(self._copy_seconds)
 
     def end_step(self, state: object) -> None:
-        """Adds what the rest of the step has changed, which a resumed trial must not lose."""
+        """Add what the rest of the step has changed, which a resumed trial must not lose."""
         if (copy := self._copy) is None or (copy.is_published and not copy.files):
             return
         generators = self._generators.states()
@@ -115,6 +121,10 @@ class Saver:
         copy.is_published &= not has_changed
 
     def publish(self, is_just_copied: bool = False) -> None:
+        """Write the held copy as a checkpoint and tell the controller, unless that is done.
+
+        With `is_just_copied`, the span on the timeline includes the time of the copy.
+        """
         if (copy := self._copy) is None or copy.is_published:
             return
         began = time.monotonic()
@@ -131,13 +141,14 @@ class Saver:
             if copy.step != self._kept_step:
                 self._score_kept_before = self._kept_score
             self._kept_step, self._kept_score = copy.step, copy.score
-        ended, about = time.monotonic(), {"step": copy.step, "bytes": size}
-        self.timer.note_save(ended - began + self._copied_in)
-        began -= self._copied_in if is_just_copied else 0
-        self._link.send(TimedSpan("save checkpoint", began, ended, "save", "", about))
+        ended, attributes = time.monotonic(), {"step": copy.step, "bytes": size}
+        self.timer.note_save(ended - began + self._copy_seconds)
+        began -= self._copy_seconds if is_just_copied else 0
+        self._link.send(TimedSpan("save checkpoint", began, ended, "save", "", attributes))
         self._link.send(Published(copy.step, path, size, is_best))
 
     def drop(self) -> None:
+        """Discard the held copy."""
         if copy := self._copy:
             self._copy = None
             for file in (copy.files or {}).values():
@@ -157,6 +168,7 @@ class Saver:
 
     @contextmanager
     def _writing(self, is_pickling: bool) -> Iterator[None]:
+        """Discard the copy if the block fails, and raise the failure as a `TuneryError`."""
         try:
             yield
         except BaseException as error:

@@ -1,4 +1,7 @@
-"""The in-trial calls in a script that was started as a command."""
+"""Gives a script that runs as a command its own `Session`, so that it can call `tn.report`.
+
+This runs in the script's process. The worker's end is `commands.listeners.ScriptListener`.
+"""
 
 import atexit
 import os
@@ -21,26 +24,33 @@ from tunery.worker.signals import SigtermHandler
 _connect_lock = threading.RLock()
 
 
-def connect_to_worker(invitation_file: str) -> Session:
-    """Connects to the worker that started this script, once, however many threads ask."""
+def connect_to_worker(attach_file: str) -> Session:
+    """Connect to the worker that started this script. All calls return the same session.
+
+    `attach_file` holds the `AttachInfo` that the worker wrote.
+    """
     with _connect_lock:
-        return _connect(invitation_file)
+        return _connect(attach_file)
 
 
 @cache
-def _connect(invitation_file: str) -> Session:
-    invitation = msgpack.decode(Path(invitation_file).read_bytes(), type=AttachInfo)
+def _connect(attach_file: str) -> Session:
+    info = msgpack.decode(Path(attach_file).read_bytes(), type=AttachInfo)
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect(invitation.address)
-    link = Link(Channel(connection, TO_WORKER), invitation.rules, invitation.start)
-    # Under torchrun and its kin, several processes of one replica run the same calls.
-    kind, place = (Follower, "LOCAL_RANK") if link.start.rank else (Session, "RANK")
-    session = kind(link, link.start.config, reports=os.environ.get(place, "0") == "0")
+    connection.connect(info.address)
+    link = Link(Channel(connection, TO_WORKER), info.rules, info.start)
+    # Under torchrun and similar launchers, several processes of one replica run the same calls.
+    session_class, rank_variable = (
+        (Follower, "LOCAL_RANK") if link.start.rank else (Session, "RANK")
+    )
+    reports = os.environ.get(rank_variable, "0") == "0"
+    session = session_class(link, link.start.config, reports=reports)
     atexit.register(_on_exit, link, session, _watch_for_sigterm(session))
     return session
 
 
 def _watch_for_sigterm(session: Session) -> SigtermHandler | None:
+    """Save on SIGTERM, unless the script has its own handler. Return None off the main thread."""
     if threading.current_thread() is not threading.main_thread():
         return None
     own_handler = signal.getsignal(signal.SIGTERM)
@@ -52,10 +62,11 @@ def _watch_for_sigterm(session: Session) -> SigtermHandler | None:
 
 
 def _on_exit(link: Link, session: Session, sigterm: SigtermHandler | None) -> None:
+    """Save the last state as the script exits, and tell the worker if the session ended it."""
     # After an error, or a handler of the script's own, the state may be that of half a step.
-    is_whole = not hasattr(sys, "last_value") and not (sigterm and sigterm.was_received())
+    is_complete = not hasattr(sys, "last_value") and not (sigterm and sigterm.was_received())
     try:
-        if is_whole:
+        if is_complete:
             session.keep_last_state()
     except TuneryError as error:
         # An exit handler can't change the exit status.

@@ -1,4 +1,7 @@
-"""`tn.share`: data that is written once for a machine, and mapped by every trial on it."""
+"""`tn.share`: large data that is written once for each machine, and mapped by every trial on it.
+
+The controller writes the file when it pickles the function. Workers read it on first use.
+"""
 
 import mmap
 import pickle
@@ -11,17 +14,31 @@ from tunery.worker import folders
 T = TypeVar("T")
 
 _ALIGNMENT = 64
+"""Each array in the file starts at a multiple of this many bytes."""
 
 
 class Shared(Generic[T]):
-    """A handle to large data. A trial's function refers to it, and calls `get()`."""
+    """A handle to large data, as `tn.share` returns it.
+
+    A trial's function refers to the handle, and calls `get()` for the data.
+
+    Example:
+        ```python
+        rows = tn.share(list(range(1000)))
+        total = sum(rows.get())
+        ```
+    """
 
     def __init__(self, obj: T) -> None:
         self._obj = obj
         self._file: str | None = None
 
     def get(self) -> T:
-        """The data. Arrays are mapped, and a trial that writes to one changes only its own view."""
+        """Return the data.
+
+        In a trial, arrays and tensors are mapped into memory. A trial that writes to one changes
+        only its own view.
+        """
         if self._file is not None:
             self._obj, self._file = _read(self._file), None
         return self._obj
@@ -31,12 +48,33 @@ class Shared(Generic[T]):
 
 
 def share(obj: T) -> Shared[T]:
-    """Wraps large data, so that it travels once to a machine and no trial copies it."""
+    """Wrap large data, so that it is sent once to each machine and trials don't copy its arrays.
+
+    Call it in the script that calls `tn.run`. Without it, everything that the function refers to
+    is unpickled again for each trial.
+
+    Args:
+        obj: Any object that can be pickled. Its numpy arrays and CPU tensors are mapped.
+
+    Returns:
+        A handle whose `get()` returns the data, in a trial or outside one.
+
+    Example:
+        ```python
+        import numpy as np
+
+        rows = tn.share(np.ones((1000, 1000)))
+
+
+        def train(config):
+            return rows.get().mean() * config["lr"]
+        ```
+    """
     return Shared(obj)
 
 
 def write_shared(handle: Shared[Any], file: Path) -> tuple[Any, ...]:
-    """Writes the data to a file, and returns how to pickle the handle as a reference to it."""
+    """Write the data to a file, and return a `__reduce__` value that refers to that file."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -55,7 +93,10 @@ def write_shared(handle: Shared[Any], file: Path) -> tuple[Any, ...]:
 
 
 def _tensor_as_array(obj: Any) -> tuple[Any, ...] | None:
-    """A tensor pickles its bytes inline, where they can't be mapped. An array doesn't."""
+    """Return a `__reduce__` value that pickles a tensor as an array, or None if it can't.
+
+    A tensor pickles its bytes inline, where they can't be mapped. An array doesn't.
+    """
     torch = sys.modules.get("torch")
     if torch is None or type(obj) is not torch.Tensor:
         return None
@@ -66,12 +107,14 @@ def _tensor_as_array(obj: Any) -> tuple[Any, ...] | None:
 
 
 def _refer(name: str) -> Shared[Any]:
+    """Unpickle a handle whose data is in the scratch file `name`."""
     handle: Shared[Any] = Shared(None)
     handle._file = str(folders.scratch / name)
     return handle
 
 
 def _read(file: str) -> Any:
+    """Unpickle shared data, with its arrays mapped copy-on-write."""
     spans = pickle.loads(Path(file).with_suffix(".spans").read_bytes())
     with open(file, "rb") as source:
         view = memoryview(mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_COPY))

@@ -1,4 +1,4 @@
-"""Signals, as workers and the template need to see them."""
+"""Signal handling for workers and the fork server."""
 
 import _signal  # type: ignore[import-not-found]
 import os
@@ -16,6 +16,7 @@ set_handler: Callable[[int, object], object] = _signal.signal
 
 
 def killed_by(number: int) -> Finished:
+    """Return the outcome of an attempt that a signal ended: `killed` from outside, or `failed`."""
     kind: Literal["killed", "failed"] = "killed" if number in _FROM_OUTSIDE else "failed"
     try:
         return Finished(kind, f"killed by {signal.Signals(number).name}")
@@ -24,7 +25,10 @@ def killed_by(number: int) -> Finished:
 
 
 class SignalPipe:
-    """Becomes readable when a signal arrives that has a Python handler, whoever installed it."""
+    """A pipe that becomes readable when any signal with a Python handler arrives.
+
+    The `caught` signals get a handler that does nothing, until `close`.
+    """
 
     def __init__(self, *caught: signal.Signals) -> None:
         self._read, self._write = os.pipe()
@@ -39,7 +43,7 @@ class SignalPipe:
         return self._read
 
     def take(self) -> bytes:
-        """The numbers of the signals since the last call."""
+        """Return the numbers of the signals that have arrived since the last call."""
         try:
             return os.read(self._read, 256)
         except BlockingIOError:
@@ -55,6 +59,8 @@ class SignalPipe:
 
 
 class SigtermHandler:
+    """Lets a trial put off SIGTERM until it has saved."""
+
     def __init__(self) -> None:
         self._pipe = SignalPipe()
         self._defer: Callable[[], bool] = lambda: False
@@ -63,14 +69,15 @@ class SigtermHandler:
         set_handler(signal.SIGTERM, self._handle)
         # A child that is terminated at once would miss the signal, and we would take it as ours.
         os.register_at_fork(
-            before=self._block, after_in_parent=self._unblock, after_in_child=self._leave_child
+            before=self._block, after_in_parent=self._unblock, after_in_child=self._reset_in_child
         )
 
     def watch(self, defer: Callable[[], bool]) -> None:
-        """On the signal, the process dies unless `defer()` says that it will leave by itself."""
+        """Start watching anew. On SIGTERM the process dies, unless `defer()` returns True."""
         self._defer, self._was_received = defer, False
 
     def was_received(self) -> bool:
+        """Return True if SIGTERM has arrived, even if the user's own handler took it."""
         self._was_received |= signal.SIGTERM in self._pipe.take()
         return self._was_received
 
@@ -86,8 +93,8 @@ class SigtermHandler:
     def _unblock(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def _leave_child(self) -> None:
-        """In a child of the trial, such as a data loader, SIGTERM has its usual meaning."""
+    def _reset_in_child(self) -> None:
+        """Give SIGTERM its usual meaning in a child of the trial, such as a data loader."""
         signal.set_wakeup_fd(-1)
         if signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,4 +1,7 @@
-"""Turns a process's spans into messages, and thins them out when there are very many."""
+"""Turns the spans of `tn.span` into messages, in a trial's process or in the controller's.
+
+When there are very many spans, most short ones are left out.
+"""
 
 import os
 import threading
@@ -17,14 +20,17 @@ from tunery.worker.link import encode_within_limit, plain_text, plain_value
 _MAX_NAME_LENGTH = 200
 _MAX_ERROR_LENGTH = 1000
 _BUDGET = 1000
-"""Spans that are kept whatever their length. It grows by one a second."""
+"""The number of spans that are kept whatever their length. It grows by one a second."""
 _BYTES_PER_SPAN = 1000
 """A larger span counts as several."""
 _THINNED = "from here on, most short spans are left out"
 
 
 class SpanRecorder:
-    """Any thread may use it. In a fork it does nothing, since `send` is the parent's."""
+    """Sends finished spans. Any thread may use it.
+
+    In a fork it does nothing, because `send` belongs to the parent.
+    """
 
     def __init__(self, send: Callable[[TimedSpan], None]) -> None:
         self._send = send
@@ -37,7 +43,10 @@ class SpanRecorder:
     def merge_attributes(
         name: object, known: dict[str, Json], new: Mapping[str, object]
     ) -> dict[str, Json]:
-        """A span's attributes as plain values, if it is one that the record can hold."""
+        """Return `known` with the `new` attributes added as JSON values, and secrets masked.
+
+        Raise `InputError` if the record can't hold the span's name or attributes.
+        """
         if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_LENGTH:
             raise InputError(
                 f"a span's name must be text of 1 to {_MAX_NAME_LENGTH} characters, not "
@@ -55,13 +64,15 @@ class SpanRecorder:
         attributes: dict[str, Json],
         error: BaseException | None,
     ) -> None:
+        """Send a span, unless it is short and the budget is spent. Times are monotonic seconds."""
         if os.getpid() != self._pid:
             return
         age, cost = end - self._began, 1 + len(msgpack.encode(attributes)) // _BYTES_PER_SPAN
-        # A thread's spans that each take a share of the time so far can grow only as its logarithm.
+        # Long spans are always kept. Each takes a share of the time so far, so their number
+        # grows only with the logarithm of the time.
         if self._spent < _BUDGET + age or (end - start) * _BUDGET >= cost * max(age, 1):
             self._spent += cost
-            thread, failure = _thread_name(), _described(error) if error else ""
+            thread, failure = _thread_name(), _error_text(error) if error else ""
             self._send(TimedSpan(plain_text(name), start, end, "span", thread, attributes, failure))
         elif not self._is_thinning:
             self._is_thinning = True
@@ -77,7 +88,7 @@ def _thread_name() -> str:
     return "" if thread is threading.main_thread() else plain_text(thread.name)[:_MAX_NAME_LENGTH]
 
 
-def _described(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     text = plain_text("".join(traceback.format_exception_only(error)).strip())
-    # At a space, since part of a secret would no longer be recognized.
+    # Cut at a space, since part of a secret would no longer be recognized.
     return text if len(text) <= _MAX_ERROR_LENGTH else text[:_MAX_ERROR_LENGTH].rpartition(" ")[0]

@@ -1,9 +1,9 @@
-"""Runs the sweep in `options.json`, and testifies to all that Tunery says is on the disk."""
+"""Run the sweep in `options.json`, and log every event that Tunery says is on the disk."""
 
 import json
 import sys
 
-from model import testify
+from model import log_event
 
 import tunery as tn
 
@@ -22,15 +22,15 @@ TARGETS = {
 
 class Witness:
     def on_sweep_start(self, sweep):
-        testify("opened")
+        log_event("opened")
 
     def on_trial_report(self, trial, metrics):
-        testify("reported", trial=trial.id, serial=metrics["serial"])
+        log_event("reported", trial=trial.id, serial=metrics["serial"])
 
     def on_trial_end(self, trial):
         if trial.status in ("completed", "stopped", "failed"):
             outcome = [trial.status, trial.config, trial.step, trial.score, trial.attempts]
-            testify("ended", trial=trial.id, outcome=outcome)
+            log_event("ended", trial=trial.id, outcome=outcome)
 
 
 with open("options.json") as file:

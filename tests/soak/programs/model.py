@@ -1,4 +1,4 @@
-"""What every target trains. A model is the `x` that it had at each step, so it tells its past."""
+"""The fake model that every target trains. It is the list of its `x` at each step so far."""
 
 import fcntl
 import json
@@ -8,7 +8,7 @@ import time
 STEP_SECONDS = 0.01
 
 
-def testify(event, **details):
+def log_event(event, **details):
     """One write for each line, so that lines are whole and in their true order."""
     with open("evidence.jsonl", "ab", buffering=0) as file:
         file.write(json.dumps({"event": event, **details}).encode() + b"\n")
@@ -16,12 +16,12 @@ def testify(event, **details):
 
 def begin(trial, child):
     """Returns a lock, which is held for as long as any process of the attempt lives."""
-    testify("started", trial=trial, pids=[os.getpid(), os.getppid()])
+    log_event("started", trial=trial, pids=[os.getpid(), os.getppid()])
     lock = open(f"locks/{trial}", "w")  # noqa: SIM115
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        testify("overlapped", trial=trial)
+        log_event("overlapped", trial=trial)
     if child != "none":
         os.set_inheritable(lock.fileno(), True)
         silent = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]

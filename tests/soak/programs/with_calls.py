@@ -8,7 +8,7 @@ import tunery as tn
 def with_state(config):
     with model.begin(tn.trial().id, config["child"]):
         past = tn.restore() or []
-        model.testify("loaded", trial=tn.trial().id, step=len(past))
+        model.log_event("loaded", trial=tn.trial().id, step=len(past))
         for _ in tn.steps():
             tn.report(model.train_step(past, config["x"]), state=past)
 
@@ -17,7 +17,7 @@ def with_save(config):
     with model.begin(tn.trial().id, config["child"]):
         checkpoint = tn.trial().checkpoint
         past = model.load(checkpoint) if checkpoint else []
-        model.testify("loaded", trial=tn.trial().id, step=len(past))
+        model.log_event("loaded", trial=tn.trial().id, step=len(past))
         for step in tn.steps():
             print("training step", step)
             tn.report(model.train_step(past, config["x"]), save=lambda to: model.save(to, past))

@@ -8,7 +8,7 @@ import model
 trial, x, child, until, folder, *checkpoint = sys.argv[1:]
 with model.begin(int(trial), child):
     past = model.load(*checkpoint) if checkpoint else []
-    model.testify("loaded", trial=int(trial), step=len(past))
+    model.log_event("loaded", trial=int(trial), step=len(past))
     while len(past) < int(until):
         metrics = model.train_step(past, float(x))
         print(*(f"{name}={value}" for name, value in metrics.items()))

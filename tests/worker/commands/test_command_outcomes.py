@@ -1,4 +1,4 @@
-"""What is made of a program's output and of its end."""
+"""How a program's output and exit become a trial's steps and status."""
 
 import pytest
 

@@ -9,7 +9,7 @@ from support.project import wait_until
 
 A_LATER_MTIME = "sleep 0.02"
 # `kill -TERM 0` signals the trial's own process group, as a batch system would.
-STRETCHES = """
+RUNG_TO_RUNG = """
     step=0; [ -n "$3" ] && step=$(cat $3/step)
     echo "$step-$1" >> runs
     if [ $step = 3 ] && [ -e preempt ]; then
@@ -18,7 +18,7 @@ STRETCHES = """
     while [ $step -lt $1 ]; do step=$((step + 1)); echo loss=$step; done
     echo $step > $2/step
 """
-GUEST = """
+REPORTING_SCRIPT = """
     import os, signal, time
     import tunery as tn
 
@@ -64,7 +64,7 @@ def test_a_signalled_program_that_exits_cleanly_was_interrupted(project):
 
 @pytest.mark.parametrize("is_preempted", [False, True])
 def test_a_script_runs_from_rung_to_rung(project, is_preempted):
-    project.write("t.sh", STRETCHES)
+    project.write("t.sh", RUNG_TO_RUNG)
     if is_preempted:
         project.write("preempt", "")
     command = tn.Command("sh t.sh {trial.until} {trial.save} {trial.load}")
@@ -74,7 +74,7 @@ def test_a_script_runs_from_rung_to_rung(project, is_preempted):
     assert (trial.checkpoint / "step").read_text() == "9\n"
 
 
-def test_the_only_result_of_a_stretch_is_that_of_its_last_step(project):
+def test_the_only_result_of_a_run_to_a_rung_is_that_of_its_last_step(project):
     project.write("t.sh", "echo loss=$1; echo acc=$1; touch $2/model")
     command = tn.Command("sh t.sh {trial.until} {trial.save} {trial.load}")
     (trial,) = run(command, max_steps=9, scheduler="asha").trials
@@ -158,7 +158,7 @@ def test_a_checkpoint_is_placed_by_the_clock_of_its_file_system(project, monkeyp
 
 def test_a_checkpoint_counts_though_the_clock_was_set_back(project):
     saving = "echo $step > $2/ck-$step; touch -t $((2020 - step))01010000 $2/ck-$step"
-    script = STRETCHES.replace("$(cat $3/step)", "$(cat $3)")
+    script = RUNG_TO_RUNG.replace("$(cat $3/step)", "$(cat $3)")
     project.write("t.sh", script.replace("echo $step > $2/step", saving))
     command = tn.Command("sh t.sh {trial.until} {trial.dir} {trial.load}", checkpoints="ck-*")
     assert curve(run(command, max_steps=9, scheduler="asha").best) == counting_to(9)
@@ -183,15 +183,15 @@ def test_work_after_the_last_checkpoint_is_done_again(project, end, mishap):
     assert (project / "exported").exists()
 
 
-def test_a_programs_children_die_when_the_controller_and_the_template_are_killed(project):
+def test_a_programs_children_die_when_the_controller_and_the_fork_server_are_killed(project):
     project.write("t.sh", "setsid sleep 1000 & sleep 1000; true")
     project.write("s.py", "import tunery as tn; tn.run(tn.Command('sh t.sh'), {'x': 1})")
     with project.spawn("s.py") as controller:
         wait_until(lambda: sum(p.name() == "sleep" for p in project.processes()) == 2)
-        (template,) = psutil.Process(controller.pid).children()
-        template.suspend()  # Or it would clean up after the controller.
+        (fork_server,) = psutil.Process(controller.pid).children()
+        fork_server.suspend()  # Or it would clean up after the controller.
         controller.kill()
-        template.kill()
+        fork_server.kill()
     wait_until(lambda: not project.processes())
 
 
@@ -205,7 +205,7 @@ def test_stopping_the_sweep_waits_for_the_steps_checkpoint(project, saves_by_its
 
 
 def test_in_trial_calls_work_in_a_command_and_its_prints_do_not_count(project):
-    project.write("t.py", GUEST)
+    project.write("t.py", REPORTING_SCRIPT)
     first, second = run(
         tn.Command("python t.py"), {"x": [1, 2]}, max_steps=3, scheduler="asha"
     ).trials
@@ -214,19 +214,19 @@ def test_in_trial_calls_work_in_a_command_and_its_prints_do_not_count(project):
 
 
 def test_the_same_script_runs_on_its_own(project):
-    project.write("t.py", GUEST)
+    project.write("t.py", REPORTING_SCRIPT)
     assert project.python("t.py").stdout == "loss=99\n" * 4
 
 
 def test_a_script_with_in_trial_calls_saves_on_preemption(project):
-    project.write("t.py", GUEST)
+    project.write("t.py", REPORTING_SCRIPT)
     project.write("preempt", "")
     assert curve(run(tn.Command("python t.py")).best) == counting_to(4)
     assert project.lines("runs") == ["start 0", "start 2"]
 
 
 def test_a_script_with_in_trial_calls_saves_when_the_sweep_is_stopped(project):
-    project.write("t.py", GUEST)
+    project.write("t.py", REPORTING_SCRIPT)
     dawdle = project.write("dawdle", "")
     sweep = start(tn.Command("python t.py"))
     wait_until(lambda: sweep.best)
@@ -265,6 +265,6 @@ def test_a_script_can_report_while_placeholders_do_the_saving(project):
 
 
 def test_saving_in_two_ways_is_refused(project):
-    project.write("t.py", GUEST)
+    project.write("t.py", REPORTING_SCRIPT)
     with pytest.raises(tn.TuneryError, match="Keep one of them"):
         run(tn.Command("python t.py {trial.save} {trial.load}"))

@@ -1,3 +1,5 @@
+"""How a program's output is split into lines, and how metrics are parsed from a line."""
+
 import json
 import math
 import tracemalloc

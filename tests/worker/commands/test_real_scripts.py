@@ -6,7 +6,7 @@ import pytest
 
 import tunery as tn
 
-# It waits for the sweep to hear of each step, so that no two are read together.
+# `emit` prints a line and waits until the worker has read it, so that no two are read together.
 PREAMBLE = """
 import os, pathlib, sys, time
 
@@ -14,7 +14,7 @@ def wait_for(condition):
     while not condition():
         time.sleep(0.01)
 
-def on_frame(line):
+def emit(line):
     os.write(1, line.encode() + bytes([10]))
     log = pathlib.Path(sys.argv[1], "../log.txt")
     wait_for(lambda: log.exists() and line in log.read_text())
@@ -50,7 +50,7 @@ def kept(trial):
 def test_a_script_that_is_told_its_length_is_never_ended_for_printing_more(project):
     script = """
         for line in range(1, 3 * int(sys.argv[2]) + 1):
-            heard(f"loss={1 / line}")
+            emit(f"loss={1 / line}")
         open("saved", "w")
         """
     best = run(project, script, "{trial.max_steps}", max_steps=2).best
@@ -58,14 +58,14 @@ def test_a_script_that_is_told_its_length_is_never_ended_for_printing_more(proje
 
 
 def test_the_last_epoch_counts_where_epoch_0_was_before_training(project):
-    script = "for epoch in range(3): heard(f'epoch {epoch}: loss={3 - epoch}')"
+    script = "for epoch in range(3): emit(f'epoch {epoch}: loss={3 - epoch}')"
     assert run(project, script, max_steps=2).best.score == 1
 
 
 def test_trials_are_compared_at_the_same_iteration_and_never_untrained(project):
     script = """
         for done in range(0, int(sys.argv[4]) + 1, 10):
-            heard(f"step {done}: loss={sys.argv[2] if done else 9 - int(sys.argv[2])}")
+            emit(f"step {done}: loss={sys.argv[2] if done else 9 - int(sys.argv[2])}")
             wait_for(lambda: not done or sys.argv[2] != "3")
         """
     arguments, space = "{x} --max_iters {trial.max_steps}", {"x": [2, 1, 3]}
@@ -81,7 +81,7 @@ def test_trials_are_compared_at_the_same_iteration_and_never_untrained(project):
 def test_rows_that_come_together_cannot_stop_a_trial_that_has_done_the_work(project, scheduler):
     script = """
         x = int(sys.argv[2])
-        heard("\\n".join(f"epoch {e}: loss={x if e < 9 else -x}" for e in range(1, 10)))
+        emit("\\n".join(f"epoch {e}: loss={x if e < 9 else -x}" for e in range(1, 10)))
         """
     options = {"max_steps": 9, "scheduler": scheduler, "search": "random", "trials": 5}
     initial = [{"x": x} for x in range(1, 6)]
@@ -173,8 +173,8 @@ def test_a_yaml_reader_finds_floats_in_the_config_file(project):
 
 
 ORDERS = {
-    "prints first": "heard(line); save(name, e)",
-    "saves first": "save(name, e); time.sleep(0.25); heard(line); time.sleep(0.1)",
+    "prints first": "emit(line); save(name, e)",
+    "saves first": "save(name, e); time.sleep(0.25); emit(line); time.sleep(0.1)",
 }
 
 
@@ -203,7 +203,7 @@ def test_named_checkpoints_are_matched_though_all_came_at_once(project):
 def test_a_later_state_does_not_take_the_place_of_the_one_that_was_scored(project):
     script = """
         for done in (100, 200):
-            heard(f"step {done}: loss={1 / done}"); save(f"ck-{done}", done)
+            emit(f"step {done}: loss={1 / done}"); save(f"ck-{done}", done)
         time.sleep(0.1); save("ck-250", 250)
         """
     assert kept(run(project, script, "{trial.load}", command={"checkpoints": "ck-*"}).best) == "200"
@@ -211,15 +211,15 @@ def test_a_later_state_does_not_take_the_place_of_the_one_that_was_scored(projec
 
 def test_a_script_that_saves_only_its_gains_is_said_to_have_an_earlier_checkpoint(project):
     script = """
-        heard("epoch 1: loss=1"); save("best.pt", 1); wait_for(lambda: is_kept(1))
-        heard("epoch 2: loss=2")
+        emit("epoch 1: loss=1"); save("best.pt", 1); wait_for(lambda: is_kept(1))
+        emit("epoch 2: loss=2")
         """
     best = run(project, script, "{trial.load}", command={"checkpoints": "best.pt"}).best
     assert (best.step, best.checkpoint_step) == (2, 1)
 
 
 def test_a_script_that_runs_past_max_steps_keeps_the_checkpoint_of_that_step(project):
-    script = "for e in range(1, 99): heard(f'epoch {e}: loss={1 / e}'); save(f'ck-{e}', e)"
+    script = "for e in range(1, 99): emit(f'epoch {e}: loss={1 / e}'); save(f'ck-{e}', e)"
     best = run(project, script, "{trial.load}", command={"checkpoints": "ck-*"}, max_steps=2).best
     assert (best.score, kept(best)) == (0.5, "2")
 
@@ -231,7 +231,7 @@ def test_an_evaluation_that_is_made_again_on_resuming_adds_no_step(project, line
     script = f"""
         first = int(open(sys.argv[2]).read()) if sys.argv[2:] else 1
         for e in range(first, 5):
-            heard(f"{line}"); save("ck", e)
+            emit(f"{line}"); save("ck", e)
             if e == 2 != first:
                 wait_for(lambda: is_kept(2)); time.sleep(0.2); os.kill(os.getpid(), 9)
         """
@@ -246,7 +246,7 @@ def test_a_checkpoint_whose_evaluation_never_came_is_not_resumed_from(project):
             save(f"ck-{e}", e); time.sleep(0.1)
             if e == 2 and not done:
                 wait_for(lambda: is_kept(1)); os.kill(os.getpid(), 9)
-            heard(f"epoch {e}: loss={1 / e}")
+            emit(f"epoch {e}: loss={1 / e}")
         """
     best = run(project, script, "{trial.load}", command={"checkpoints": "ck-*"}).best
     assert (curve(best), kept(best)) == ([(e, 1 / e) for e in range(1, 4)], "3")

@@ -214,7 +214,7 @@ def test_without_counters_a_resumed_script_repeats_its_value():
 )
 def test_a_script_is_past_max_steps_only_by_every_count(output, is_past_end):
     found = reports(output, "loss", length=TrainingLength(2))
-    assert [report.is_past_end for report in found if report.place] == is_past_end
+    assert [report.is_past_end for report in found if report.position] == is_past_end
 
 
 def test_a_regex_takes_the_counter_from_its_line():

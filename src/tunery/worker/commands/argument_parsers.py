@@ -1,4 +1,7 @@
-"""Finds out how a Python script parses its arguments, without running it."""
+"""Finds out how a Python script parses its arguments, without running it.
+
+A command's values are then written in the form that the script's parser accepts.
+"""
 
 import ast
 from collections.abc import Iterable
@@ -18,7 +21,7 @@ def parser_of(words: Iterable[str], directory: Path) -> ScriptParser:
     pending = [file for word in words for file in _files_named(word, directory)]
     folders = [directory, *(file.parent for file in pending)]
     seen, options, is_hydra = set(pending), dict[str, ScriptOption](), False
-    given_defaults = set()
+    names_with_defaults = set()
     while pending and len(seen) < _MAX_FILES:
         file = pending.pop()
         for node in _nodes_of(file):
@@ -26,21 +29,25 @@ def parser_of(words: Iterable[str], directory: Path) -> ScriptParser:
                 # Of a flag that two parsers define in their own ways, nothing more is known.
                 options[flag] = option if options.get(flag, option) == option else ScriptOption()
             if _is_call_of(node, "set_defaults"):
-                given_defaults |= {
-                    each.arg for each in node.keywords if ast.unparse(each.value) != "False"
+                names_with_defaults |= {
+                    keyword.arg
+                    for keyword in node.keywords
+                    if ast.unparse(keyword.value) != "False"
                 }
             is_hydra |= isinstance(node, ast.Attribute) and ast.unparse(node) == "hydra.main"
             for module in _imported(node):
-                found = {each for at in (file.parent, *folders) for each in _files_of(module, at)}
+                roots = (file.parent, *folders)
+                found = {path for root in roots for path in _files_of(module, root)}
                 pending += found - seen
                 seen |= found
     for flag, option in options.items():
-        if given_defaults & {None, flag.lstrip("-").replace("-", "_")}:
+        if names_with_defaults & {None, flag.lstrip("-").replace("-", "_")}:
             options[flag] = replace(option, is_unset_by_default=False)
     return ScriptParser(options, is_hydra)
 
 
 def _files_named(word: str, directory: Path) -> list[Path]:
+    """Return the Python files that a command's word names, as a path or as a module."""
     with suppress(OSError, ValueError):
         if word.endswith(".py"):
             return [directory / word] if (directory / word).is_file() else []
@@ -77,16 +84,16 @@ def _options(node: ast.AST) -> list[tuple[str, ScriptOption]]:
     """Return the flags of an `add_argument` call, each with what the call says of it."""
     if not _is_call_of(node, "add_argument"):
         return []
-    given = {each.arg: ast.unparse(each.value).strip("'") for each in node.keywords}
-    action, kind = given.get("action", "").rpartition(".")[2], given.get("type", "str")
-    nargs = given.get("nargs", "")
+    keywords = {keyword.arg: ast.unparse(keyword.value).strip("'") for keyword in node.keywords}
+    action, kind = keywords.get("action", "").rpartition(".")[2], keywords.get("type", "str")
+    nargs = keywords.get("nargs", "")
     unset = "False" if action == "store_true" else "None"
     option = ScriptOption(
-        type=kind if kind in _PLAIN_TYPES and None not in given else "",
+        type=kind if kind in _PLAIN_TYPES and None not in keywords else "",
         action="" if action == "store" else action,
         takes_several=nargs in ("+", "*") or nargs.isdigit(),
-        is_unset_by_default=given.get("default", unset) == unset
-        and not given.keys() & {"required", "choices", None},
+        is_unset_by_default=keywords.get("default", unset) == unset
+        and not keywords.keys() & {"required", "choices", None},
     )
     flags = (str(arg.value) for arg in node.args if isinstance(arg, ast.Constant))
     return [(flag, option) for flag in flags if flag.startswith("-")]

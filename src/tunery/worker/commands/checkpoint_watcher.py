@@ -1,4 +1,4 @@
-"""Checkpoints that a script saves by itself, and that the `checkpoints` glob finds.
+"""Finds the checkpoints that a script saves by itself, through the command's `checkpoints` glob.
 
 The script may overwrite or remove them at any time, so those that are needed are copied. Each is
 matched with the evaluation of the state that it holds: by a number in its name if it has one, and
@@ -34,7 +34,9 @@ _JITTER = 0.03
 _NEAR = 1 / 25
 """A save is made right at an evaluation if it is within this share of the time between two."""
 _POLLING_TIME_SHARE = 0.02
+"""The share of the worker's time that scanning for files may take."""
 _REMEMBERED = 10_000
+"""The most evaluations, and the most saves, that are kept in memory."""
 # The 3 of `ck-3`, `3.pt` and `epoch3`, but not of `resnet3` or `loss=0.3`.
 _NUMBER_IN_NAME = re.compile(
     r"(?i)(?:(?<![a-z\d])(?:epoch|ep?|step|iter|it|ck|ckpt|checkpoint|model)?)"
@@ -44,7 +46,9 @@ _NUMBER_IN_NAME = re.compile(
 
 @dataclass
 class _Evaluated:
-    place: ScriptPosition
+    """An evaluation that the script has reported. `seen_at` is in monotonic seconds."""
+
+    position: ScriptPosition
     seen_at: float
     metrics: Metrics
     """The latest value of each metric, as of this evaluation."""
@@ -52,19 +56,23 @@ class _Evaluated:
 
     @property
     def counts(self) -> set[float]:
-        return set(self.place.counters.values())
+        return set(self.position.counters.values())
 
 
 @dataclass
 class _Save:
+    """One version of a file or folder that matches the glob."""
+
     path: Path
     changed: float
     """Its time of modification, by the file system's clock."""
     began_at: float
     changed_at: float
+    """The same time by the monotonic clock. `began_at` is when writing was first seen."""
     numbers: set[int] = field(default_factory=set)
-    """Those in its name that may be a counter."""
+    """The numbers in its name that may be a counter."""
     taken_as: Step | None = None
+    """The step that it was published as, or None if it has not been copied."""
 
 
 class CheckpointWatcher:
@@ -74,8 +82,9 @@ class CheckpointWatcher:
         self, link: Link, work: Path, pattern: str, start: ScriptPosition, best_score: float | None
     ) -> None:
         self.latest: Published | None = None
+        """The last checkpoint that was published."""
         self.last_wanted: Step = math.inf
-        """The step at which the trial has been ended, if it has."""
+        """The step at which the trial was stopped, or infinity. Later saves are ignored."""
         self._link = link
         self._earlier_best = best_score
         self._work = work.resolve()
@@ -86,30 +95,34 @@ class CheckpointWatcher:
         self._evaluations: list[_Evaluated] = []
         self._saves: list[_Save] = []
         self._count_before_first = 0
+        """The number of saves that came before the first evaluation."""
         self._has_saved_zero = False
         self._best_taken: _Save | None = None
-        # By their times, which a rename keeps. A later one's is smaller if the clock was set back.
-        self._known = {path: _changed(path) for path in self._work.glob(pattern)}
+        # Saves are told apart by their modification times, which a rename keeps. A later save
+        # may have an earlier time, if the clock was set back.
+        self._known = {path: _modified_time(path) for path in self._work.glob(pattern)}
 
     def add_report(self, report: StepReport) -> None:
+        """Record an evaluation, so that saves can be matched with it."""
         last = (self._evaluations or [self._start])[-1]
-        place, seen_at = (
-            report.place or ScriptPosition(report.step),
-            report.seen_at or time.monotonic(),
-        )
+        position = report.position or ScriptPosition(report.step)
+        seen_at = report.seen_at or time.monotonic()
         if self._link.rules.metric:
-            place = msgspec.structs.replace(place, value=report.metrics[self._link.rules.metric])
-        evaluated = _Evaluated(place, seen_at, last.metrics | report.metrics, report.is_past_end)
-        if self._evaluations and last.place.step == place.step and not report.is_past_end:
+            position = msgspec.structs.replace(
+                position, value=report.metrics[self._link.rules.metric]
+            )
+        evaluated = _Evaluated(position, seen_at, last.metrics | report.metrics, report.is_past_end)
+        if self._evaluations and last.position.step == position.step and not report.is_past_end:
             self._evaluations.pop()
         self._evaluations.append(evaluated)
         del self._evaluations[:-_REMEMBERED]
 
     def lacks(self, step: Step) -> bool:
+        """Return True if no checkpoint of `step` or a later one has been published."""
         return self.latest is None or self.latest.step < step
 
     def has_yet_to_save(self) -> bool:
-        """Tell whether it is past its first step with nothing saved, so a pause would lose all."""
+        """Return True if the script is past its first step and has saved nothing to resume."""
         if len(self._evaluations) < 2 or self.latest or self._link.start.checkpoint:
             return False
         return not any(self._work.glob(self._pattern))
@@ -136,7 +149,8 @@ class CheckpointWatcher:
     # Finding
 
     def _scan(self) -> None:
-        found = {path: _changed(path) for path in self._work.glob(self._pattern)}
+        """Record the matches that are new or have changed since the last scan."""
+        found = {path: _modified_time(path) for path in self._work.glob(self._pattern)}
         old_times = set(self._known.values())
         new = sorted((at, path) for path, at in found.items() if at and at not in old_times)
         for save in self._saves[-10:]:
@@ -151,6 +165,7 @@ class CheckpointWatcher:
         self._known = found
 
     def _add(self, path: Path, changed: float, moment: float) -> None:
+        """Record a save. `changed` is its file time, and `moment` the same in monotonic time."""
         last = self._saves[-1] if self._saves else None
         follows = bool(
             last
@@ -178,6 +193,7 @@ class CheckpointWatcher:
         return self._evaluations[0].seen_at if self._evaluations else math.inf
 
     def _complete(self, has_died: bool = False) -> list[_Save]:
+        """Return the saves that the script has finished writing."""
         if not self._saves:
             return []
         newest = self._saves[-1]
@@ -186,78 +202,89 @@ class CheckpointWatcher:
 
     # Matching
 
-    def _owner(self, save: _Save, is_final: bool) -> tuple[_Evaluated, Step] | None:
+    def _match(self, save: _Save, is_final: bool) -> tuple[_Evaluated, Step] | None:
         """Return the last evaluation up to a save's state, and the state's step.
 
         Return None while it may hold a state whose evaluation is still to come.
         """
         evaluations = self._evaluations
-        place = bisect_right(evaluations, save.began_at + _JITTER, key=lambda each: each.seen_at)
-        before = evaluations[place - 1] if place else self._start
-        after = evaluations[place] if place < len(evaluations) else None
-        if named := self._named_by(save, place):
-            return named, named.place.step
+        index = bisect_right(
+            evaluations, save.began_at + _JITTER, key=lambda evaluation: evaluation.seen_at
+        )
+        before = evaluations[index - 1] if index else self._start
+        after = evaluations[index] if index < len(evaluations) else None
+        if named := self._named_by(save, index):
+            return named, named.position.step
         is_last = is_final and save is self._saves[-1] and after is None
-        unit = before.place.unit
-        counter = before.place.counters.get(unit or "") or max(before.counts, default=math.inf)
+        unit = before.position.unit
+        counter = before.position.counters.get(unit or "") or max(before.counts, default=math.inf)
         ahead = min((n - counter for n in save.numbers if n > counter + 1), default=0)
-        if ahead and self._names_count and (after or is_final or ahead != self._spacing(place)):
-            return before, before.place.step + (ahead if unit else 0.5)
-        if is_last or (not ahead and self._follows(save, before, after, place)):
-            return (before, before.place.step) if place else None
+        if ahead and self._names_count and (after or is_final or ahead != self._spacing(index)):
+            return before, before.position.step + (ahead if unit else 0.5)
+        if is_last or (not ahead and self._follows(save, before, after, index)):
+            return (before, before.position.step) if index else None
         if ahead or self._precedes(save, before, after):
-            return (after, after.place.step) if after else None
-        return (before, before.place.step + 0.5) if place else None
+            return (after, after.position.step) if after else None
+        return (before, before.position.step + 0.5) if index else None
 
-    def _named_by(self, save: _Save, place: int) -> _Evaluated | None:
+    def _named_by(self, save: _Save, index: int) -> _Evaluated | None:
         """Return the one evaluation near a save whose counter, or else step, is in its name."""
         if not save.numbers:
             return None
-        near = self._evaluations[max(0, place - 1) : place + 1]
+        near = self._evaluations[max(0, index - 1) : index + 1]
         # The order in which things happened is lost for lines that were read together.
         if near:
-            moments = [each.seen_at for each in near]
+            moments = [evaluation.seen_at for evaluation in near]
             earliest, latest = moments[0] - 3 * _JITTER, moments[-1] + 3 * _JITTER
-            near = [each for each in self._evaluations if earliest <= each.seen_at <= latest]
+            near = [
+                evaluation
+                for evaluation in self._evaluations
+                if earliest <= evaluation.seen_at <= latest
+            ]
         first = self._evaluations[0] if self._evaluations else self._start
         prints_zero = 0 in first.counts
         if self._has_saved_zero and not prints_zero and self._count_before_first < 2:
             return None  # The names count from 0 and the lines from 1, or it saved before training.
         by_step = (prints_zero and not self._has_saved_zero) or not first.counts
         named = [
-            each for each in near if save.numbers & ({each.place.step} if by_step else each.counts)
+            evaluation
+            for evaluation in near
+            if save.numbers & ({evaluation.position.step} if by_step else evaluation.counts)
         ]
         return named[0] if len(named) == 1 else None
 
     @property
     def _names_count(self) -> bool:
-        """Whether the numbers in the names may be of a counter that the lines have too."""
-        counts = [max(each.counts, default=0) for each in self._evaluations[:2]]
+        """True if the numbers in the names may be of a counter that the lines have too."""
+        counts = [max(evaluation.counts, default=0) for evaluation in self._evaluations[:2]]
         return bool(counts) and counts[-1] > len(counts)
 
-    def _spacing(self, place: int) -> float:
-        counts = [max(each.counts, default=0) for each in self._evaluations[:place][-2:]]
+    def _spacing(self, index: int) -> float:
+        """Return how far the counter moved between the two evaluations before `index`."""
+        counts = [
+            max(evaluation.counts, default=0) for evaluation in self._evaluations[:index][-2:]
+        ]
         return counts[-1] - (counts[0] if len(counts) > 1 else max(self._start.counts, default=0))
 
     def _follows(
-        self, save: _Save, before: _Evaluated, after: _Evaluated | None, place: int
+        self, save: _Save, before: _Evaluated, after: _Evaluated | None, index: int
     ) -> bool:
-        """Tell whether a save holds the state of the evaluation before it."""
-        if not place:
+        """Return True if a save holds the state of the evaluation before it."""
+        if not index:
             return False
-        next_count = {count + 1 for count in before.counts} or {before.place.step + 1}
+        next_count = {count + 1 for count in before.counts} or {before.position.step + 1}
         if self._count_before_first and save.numbers & next_count and not self._has_saved_zero:
             return False
-        earlier = self._evaluations[place - 2].seen_at if place > 1 else self._began_at
+        earlier = self._evaluations[index - 2].seen_at if index > 1 else self._began_at
         interval = after.seen_at - before.seen_at if after else before.seen_at - earlier
         if save.began_at - before.seen_at <= max(_JITTER, interval * _NEAR):
             return True
-        others = (each.began_at for each in self._saves[-10:])
+        others = (other.began_at for other in self._saves[-10:])
         is_first = not any(before.seen_at - _JITTER <= at < save.began_at for at in others)
         return is_first and not self._count_before_first
 
     def _precedes(self, save: _Save, before: _Evaluated, after: _Evaluated | None) -> bool:
-        """Tell whether a save holds, or may hold, the state of the evaluation after it."""
+        """Return True if a save holds, or may hold, the state of the evaluation after it."""
         if self._count_before_first == 1:
             return True  # The script saves, validates, and then prints.
         # It saves on a schedule of its own.
@@ -267,15 +294,16 @@ class CheckpointWatcher:
     # Copying
 
     def _take_best(self, saves: list[_Save], is_final: bool = False) -> None:
+        """Publish the save that holds the best evaluation's state, if there is one."""
         if not saves or (best := self._best()) is None:
             return
         for save in reversed(saves):
-            owner = self._owner(save, is_final)
-            if owner and owner[1] == best.place.step:
+            matched = self._match(save, is_final)
+            if matched and matched[1] == best.position.step:
                 if save is not self._best_taken or save.taken_as is None:
-                    self._take(save, *owner, is_best=True)
+                    self._take(save, *matched, is_best=True)
                 return
-            if owner and owner[1] < best.place.step:
+            if matched and matched[1] < best.position.step:
                 return
 
     def _best(self) -> _Evaluated | None:
@@ -284,28 +312,32 @@ class CheckpointWatcher:
         if not rules.keeps_best:
             return None
         sign, best = -1 if rules.maximize else 1, None
-        for each in self._evaluations:
-            value = each.place.value
-            if value is None or each.is_past_end or each.place.step > self.last_wanted:
+        for evaluation in self._evaluations:
+            value = evaluation.position.value
+            if (
+                value is None
+                or evaluation.is_past_end
+                or evaluation.position.step > self.last_wanted
+            ):
                 continue
             if math.isfinite(value) and (score is None or sign * value < sign * score):
-                best, score = each, value
+                best, score = evaluation, value
         return best
 
     def _take_newest(self, saves: list[_Save], is_final: bool = False) -> None:
-        """Copy the newest. A trial that has ended prefers the state of its last evaluation."""
-        owned = []
+        """Publish the newest save. A trial that has ended prefers that of its last evaluation."""
+        matches = []
         for save in reversed(saves[-100:]):
-            owner = self._owner(save, is_final)
-            if owner and not owner[0].is_past_end and owner[1] <= self.last_wanted:
-                owned.append((save, *owner))
-                if not is_final or owner[1] == owner[0].place.step:
+            matched = self._match(save, is_final)
+            if matched and not matched[0].is_past_end and matched[1] <= self.last_wanted:
+                matches.append((save, *matched))
+                if not is_final or matched[1] == matched[0].position.step:
                     break
-        if not owned:
+        if not matches:
             return
-        save, evaluated, step = owned[-1]
-        if evaluated is not owned[0][1] or self._known.get(save.path) != save.changed:
-            save, evaluated, step = owned[0]
+        save, evaluated, step = matches[-1]
+        if evaluated is not matches[0][1] or self._known.get(save.path) != save.changed:
+            save, evaluated, step = matches[0]
         is_latest = self.latest is not None and self.latest.step == step
         if not (save.taken_as == step and is_latest) and (is_final or self._is_newer(step)):
             with self._timer.saving():
@@ -315,6 +347,7 @@ class CheckpointWatcher:
         return self.latest is None or step >= self.latest.step
 
     def _take(self, save: _Save, evaluated: _Evaluated, step: Step, is_best: bool = False) -> None:
+        """Copy and publish a save, unless the script has changed it or still has it open."""
         if self._known.get(save.path) != save.changed or _is_open(save.path):
             return
         start = self._link.start
@@ -324,8 +357,8 @@ class CheckpointWatcher:
             return
         save.taken_as, self._link.save_asked = step, False
         self._best_taken = save if is_best else self._best_taken
-        place = msgspec.to_builtins(evaluated.place)
-        self.latest = Published(step, *draft.publish(step), is_best, evaluated.metrics, place)
+        position = msgspec.to_builtins(evaluated.position)
+        self.latest = Published(step, *draft.publish(step), is_best, evaluated.metrics, position)
         self._link.send(self.latest)
 
 
@@ -339,18 +372,20 @@ def _copy(save: _Save, folder: Path) -> bool:
     try:
         copy(save.path, folder / save.path.name)
     except OSError:
-        if _changed(save.path) == save.changed:
+        if _modified_time(save.path) == save.changed:
             raise
-    return _changed(save.path) == save.changed
+    return _modified_time(save.path) == save.changed
 
 
-def _changed(match: Path) -> float:
+def _modified_time(match: Path) -> float:
+    """Return the latest modification time of a file or within a folder, or 0 if it is gone."""
     with suppress(FileNotFoundError):
         return max(path.stat().st_mtime for path in (match, *match.rglob("*")))
     return 0.0
 
 
 def _is_open(match: Path) -> bool:
+    """Return True if one of the trial's processes has the file, or a file in the folder, open."""
     import psutil  # Most commands never need it.
 
     for process in psutil.Process().children(recursive=True):

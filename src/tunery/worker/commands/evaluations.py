@@ -16,7 +16,9 @@ from tunery.worker.commands.metric_parser import MetricRow
 from tunery.worker.commands.numbers import BATCHES, EPOCH, EPOCHS, FOLD, STEPS, Counters, Number
 
 _MAX_HELD = 2000
+"""The most rows that a filter holds back before it decides."""
 _REMEMBERED = 500
+"""The number of recent evaluations that a row is compared with, to find a repeat."""
 _SPARSE = 5
 """Evaluations at every so many counts or more leave one at count 0 next to no training."""
 _DATA_SETS = {"train": r"train(?:ing)?", "val": r"val|valid(?:ation)?|eval(?:uation)?|dev"}
@@ -25,6 +27,9 @@ _REMARK = re.compile(r"best|lowest|highest|record|improv\w*|sav(?:ed|ing)|checkp
 _BEFORE_TRAINING = re.compile(
     r"init(?:ial)?|before|untrained|sanity|baseline|start(?:ing)?|pretrained|loaded|resum\w*"
 )
+
+_WITHIN_EPOCH = frozenset((*STEPS, *BATCHES))
+_OUTERMOST_FIRST = (FOLD, *EPOCHS, *STEPS, *BATCHES)
 
 
 class OutputError(InputError):
@@ -37,17 +42,20 @@ class AmbiguousObjectiveError(OutputError):
 
 @dataclass
 class Evaluation:
+    """A row that has been accepted as an evaluation of the model."""
+
     row: MetricRow
     replaces: bool = False
-    """It is the last evaluation over again, and its value takes that one's place."""
+    """True if it repeats the last evaluation, whose value it then replaces."""
     restarts: bool = False
-    """Its counters have begun again, as in a second phase of training."""
+    """True if its counters have begun again, as in a second phase of training."""
     is_summary: bool = False
+    """True if it is a final value that the script printed after its last evaluation."""
 
 
 @dataclass(frozen=True)
 class EvaluationRules:
-    """What the rows are read for."""
+    """The settings of the sweep that decide how rows are read."""
 
     objective: str
     max_steps: int | None = None
@@ -76,6 +84,7 @@ class EvaluationFilter:
         self._has_trained = False
 
     def add(self, row: MetricRow) -> list[Evaluation]:
+        """Take a row with the objective, and return the evaluations that are now certain."""
         if self._is_untrained(row):
             self.untrained = row
             return []
@@ -93,34 +102,24 @@ class EvaluationFilter:
         if not self._has_trained and self.untrained and not _counts_nothing(self.untrained):
             rows.append(self.untrained)
         evaluations = self._from_rows(rows)
-        evaluations += [each for row in self._zero.release() for each in self._series.add(row)]
+        evaluations += [new for row in self._zero.release() for new in self._series.add(row)]
         return [*evaluations, *self._series.finish()]
 
     def _from_names(self, rows: Iterable[MetricRow]) -> list[MetricRow]:
+        """Pass rows from the name filter through the batch filter."""
         return [kept for row in rows for kept in self._batches.add(row)]
 
     def _from_rows(self, rows: Iterable[MetricRow]) -> list[Evaluation]:
-        kept = [each for row in rows for each in self._zero.add(row)]
+        """Pass rows from the batch filter through the remaining filters."""
+        kept = [released for row in rows for released in self._zero.add(row)]
         return [evaluation for row in kept for evaluation in self._series.add(row)]
 
     def _is_untrained(self, row: MetricRow) -> bool:
+        """Return True if a row's counters or words show that it is from before training."""
         if _counts_nothing(row):
             return not (self._has_trained and _epoch_of(row.context | row.counters) is not None)
         is_counted = any(count.value > 0 for count in row.counters.values())
         return not (self._has_trained or is_counted) and _has_word(row, _BEFORE_TRAINING)
-
-
-def _counts_nothing(row: MetricRow) -> bool:
-    """Tell whether a row's own counters say that no training has been done."""
-    epoch = _epoch_of(row.context | row.counters)
-    # Transformers counts the epochs that are done, where others number the one that has ended.
-    if epoch is not None and (epoch < 0 or (epoch == 0 and "eval_runtime" in row.metrics)):
-        return True
-    is_zero = any(row.counters[name].value <= 0 for name in row.counters.keys() & _WITHIN_EPOCH)
-    return is_zero and (epoch is None or epoch <= 1)
-
-
-_WITHIN_EPOCH = frozenset((*STEPS, *BATCHES))
 
 
 class _EpochZeroFilter:
@@ -154,6 +153,7 @@ class _EpochZeroFilter:
         return [*self.release(), row]
 
     def release(self) -> list[MetricRow]:
+        """Return the held rows, and hold no more."""
         held, self._held, self._is_deciding = self._held, [], False
         return held
 
@@ -172,7 +172,7 @@ class _NameFilter:
         if not row.longer_name and (self._chosen or self._candidates) and _is_remark(row):
             return []
         if self._chosen and not row.longer_name:
-            raise _two_kinds(self._objective, self._chosen, row)
+            raise _ambiguity_error(self._objective, self._chosen, row)
         if self._chosen:
             return []
         if not row.longer_name:
@@ -187,7 +187,7 @@ class _NameFilter:
     def finish(self) -> list[MetricRow]:
         rows, self._candidates = list(self._candidates.values()), {}
         if len(rows) > 1:
-            raise _two_kinds(self._objective, rows[0], rows[1])
+            raise _ambiguity_error(self._objective, rows[0], rows[1])
         self._chosen = self._chosen or next(iter(rows), None)
         return rows
 
@@ -221,11 +221,12 @@ class _BatchFilter:
             self._held.append(row)
             return []
         if _data_sets(row.words) and _data_sets(row.words) != (_data_sets(last.words) or {"train"}):
-            raise _two_kinds(self._objective, last, row)
+            raise _ambiguity_error(self._objective, last, row)
         self._held, self._drops = [], True
         return [row]
 
     def see(self, counters: Counters) -> list[MetricRow]:
+        """Release the held rows if these counters show that their epoch ended with no row."""
         if self._held and (epoch := _epoch_of(counters)) is not None:
             held_epoch = _epoch_of(self._held[-1].context | self._held[-1].counters)
             if held_epoch is not None and epoch > held_epoch:
@@ -233,28 +234,13 @@ class _BatchFilter:
         return []
 
     def release(self) -> list[MetricRow]:
+        """Return the held rows, and hold no more."""
         held, self._held, self._is_deciding = self._held, [], False
         return held
 
 
-def _is_for_a_batch(row: MetricRow) -> bool:
-    if row.is_call or row.is_bar or row.counters.keys() & BATCHES:
-        return not row.is_call
-    return bool(row.counters.keys() & STEPS) and EPOCH in row.context | row.counters
-
-
-def _is_in_next_epoch(row: MetricRow, last: MetricRow) -> bool:
-    epochs = [_epoch_of(each.context | each.counters) for each in (row, last)]
-    if epochs[0] is not None:
-        return epochs[0] != epochs[1]
-    shared = row.counters.keys() & last.counters.keys()
-    return row.is_bar or any(
-        row.counters[name].value <= last.counters[name].value for name in shared
-    )
-
-
 class _Series:
-    """Follows one series of evaluations, and tells a new one from a repeat or a stranger."""
+    """Follows one series of evaluations, and tells a new one from a repeat or an unrelated row."""
 
     def __init__(self, rules: EvaluationRules, resumed: MetricRow | None) -> None:
         self._rules = rules
@@ -275,6 +261,7 @@ class _Series:
         self._rows_in_each: int | None = None
 
     def add(self, row: MetricRow) -> Iterator[Evaluation]:
+        """Take a row, and yield the evaluations that are now certain."""
         if unconfirmed := self._unconfirmed:
             self._unconfirmed = None
             is_flat = self._agree(row, unconfirmed) and _shape(row) == _shape(unconfirmed)
@@ -287,6 +274,7 @@ class _Series:
             yield from self._after(row, self._last)
 
     def finish(self) -> Iterator[Evaluation]:
+        """Yield what was held back and any final summary, once the script has ended."""
         if self._unconfirmed:
             yield from self._accept(Evaluation(self._unconfirmed, replaces=True))
         if self._last and _is_remark(self._last) and not self._last.counters:
@@ -296,7 +284,7 @@ class _Series:
             return
         summaries = [row for row in self._outliers if self._is_summary(row, last)]
         if any(not self._agree(row, summaries[0]) for row in summaries):
-            raise _two_kinds(self._objective, summaries[0], summaries[-1])
+            raise _ambiguity_error(self._objective, summaries[0], summaries[-1])
         if summaries:
             yield Evaluation(summaries[-1], replaces=True, is_summary=True)
         elif len(self._folds) > 1 and FOLD in _counters(last) and not self._rules.pools_folds:
@@ -307,8 +295,9 @@ class _Series:
             )
 
     def _after_resuming(self, row: MetricRow, resumed: MetricRow) -> Iterator[Evaluation]:
+        """Handle the first row after resuming, which may repeat the checkpoint's evaluation."""
         now, before = _counters(row), resumed.counters
-        shared = [name for name in _IN_ORDER if name in now and name in before]
+        shared = [name for name in _OUTERMOST_FIRST if name in now and name in before]
         if not shared and not now and self._agree(row, resumed):
             self._unconfirmed = row
             return
@@ -323,6 +312,7 @@ class _Series:
         yield from self._accept(Evaluation(row, replaces=is_again, restarts=restarts))
 
     def _is_repeat(self, row: MetricRow, last: MetricRow) -> bool:
+        """Return True if a row only restates a recent evaluation."""
         if row.is_call:
             return False
         if self._count == 1 and self._agree(row, last) and _says_more(row, last):
@@ -337,7 +327,8 @@ class _Series:
         )
 
     def _after(self, row: MetricRow, last: MetricRow) -> Iterator[Evaluation]:
-        self._outliers = [each for each in self._outliers if not self._agree(row, each)]
+        """Accept a row that continues the series, or hold it as an outlier."""
+        self._outliers = [outlier for outlier in self._outliers if not self._agree(row, outlier)]
         if self._count == 1 and not _counters(last) and _is_first_counted(row):
             self._shapes = set()  # The last was from before training.
             yield from self._accept(Evaluation(row, replaces=True))
@@ -347,21 +338,24 @@ class _Series:
         elif self._outliers and _shape(row) == _shape(self._outliers[-1]):
             # The series has changed its wording, as at midnight a date does.
             if self._is_of_other_data(row, last):
-                raise _two_kinds(self._objective, last, row)
+                raise _ambiguity_error(self._objective, last, row)
             outliers, self._outliers = self._outliers, []
-            for each in (*outliers, row):
-                yield from self._accept_next(each)
+            for outlier in (*outliers, row):
+                yield from self._accept_next(outlier)
         else:
             self._outliers.append(row)
 
     def _belongs(self, row: MetricRow, last: MetricRow) -> bool:
+        """Return True if a row is of the same kind as those in the series."""
         if row.is_call:
             return True
         if _shape(row) in self._shapes:
             # Keras prints the results of `evaluate` as it does those of the last epoch.
-            is_again = _changed(row, last) is None and EPOCH in row.context and not row.is_bar
+            is_again = (
+                _changed_counter(row, last) is None and EPOCH in row.context and not row.is_bar
+            )
             return not (is_again and self._has_other_metrics(row, last))
-        if self._is_of_other_data(row, last) or _changed(row, last) is None:
+        if self._is_of_other_data(row, last) or _changed_counter(row, last) is None:
             return False
         is_held_out = bool(_data_sets([self._objective]) - {"train"})
         return is_held_out or row.counters.keys() == last.counters.keys()
@@ -371,14 +365,15 @@ class _Series:
         outliers, self._outliers = self._outliers, []
         for outlier in outliers:
             if not (_is_remark(outlier) or _is_remark(row)):
-                raise _two_kinds(self._objective, row, outlier)
+                raise _ambiguity_error(self._objective, row, outlier)
             if not outlier.counters and not row.counters:
                 yield from self._accept_next(outlier)
 
     def _accept_next(self, row: MetricRow) -> Iterator[Evaluation]:
+        """Accept a row as a new evaluation, a replacement or a restart, by its counters."""
         assert self._last is not None
         now, before = _counters(row), _counters(self._last)
-        if (name := _changed(row, self._last)) is None:
+        if (name := _changed_counter(row, self._last)) is None:
             yield from self._accept(Evaluation(row, replaces=_is_counted(row)))
         elif name == FOLD or name not in before or now[name].value > before[name].value:
             yield from self._accept(Evaluation(row, restarts=name == FOLD))
@@ -387,6 +382,7 @@ class _Series:
         # Any other row goes back to an evaluation in the middle, to say which was the best.
 
     def _accept(self, evaluation: Evaluation) -> Iterator[Evaluation]:
+        """Record an evaluation and yield it, unless a later row is expected to replace it."""
         row, last = evaluation.row, self._last
         # Until it has validated, an epoch's bar goes on showing the value of the epoch before.
         is_stale = bool(row.is_bar and last and not evaluation.replaces and self._agree(row, last))
@@ -411,6 +407,7 @@ class _Series:
             yield evaluation
 
     def _close(self) -> Iterator[Evaluation]:
+        """Yield the evaluation that was waiting for a replacement, if it still counts."""
         evaluation, self._open = self._open, None
         # Lightning, which shows `v_num`, draws the bar again if it has validated in that epoch.
         if evaluation and not (evaluation.row.is_bar and "v_num" in evaluation.row.metrics):
@@ -418,7 +415,7 @@ class _Series:
             yield evaluation
 
     def _is_summary(self, row: MetricRow, last: MetricRow) -> bool:
-        """Tell whether a row after the last evaluation is a final value of the same measure."""
+        """Return True if a row after the last evaluation is a final value of the same measure."""
         if _is_remark(row) and not _is_remark(last):
             return False
         is_other = self._is_of_other_data(row, last) or self._has_other_metrics(row, last)
@@ -427,20 +424,21 @@ class _Series:
         # With `max_steps` the user has asked for the curve, and not for what follows it.
         if self._rules.max_steps is not None:
             return False
-        raise _two_kinds(self._objective, last, row)
+        raise _ambiguity_error(self._objective, last, row)
 
     def _is_of_other_data(self, row: MetricRow, last: MetricRow) -> bool:
-        own = _data_sets([self._objective])
-        passed_over = own | {"train"} if own else own
+        """Return True if the words of two rows name different data sets."""
+        objective_sets = _data_sets([self._objective])
+        passed_over = objective_sets | {"train"} if objective_sets else objective_sets
         return _data_sets(row.words) - passed_over != _data_sets(last.words) - passed_over
 
     def _has_other_metrics(self, row: MetricRow, last: MetricRow) -> bool:
-        """Tell whether the metrics beside a plain objective show that it is of other data."""
+        """Return True if the metrics beside a plain objective show that it is of other data."""
         is_plain = not _data_sets([self._objective])
         return is_plain and _data_sets(row.metrics) != _data_sets(last.metrics)
 
     def _agree(self, row: MetricRow, other: MetricRow) -> bool:
-        """Tell whether two rows hold one value, perhaps printed to more or fewer digits."""
+        """Return True if two rows hold one value, perhaps printed to more or fewer digits."""
         value, other_value = row.metrics[self._objective], other.metrics[self._objective]
         if value != value:
             return other_value != other_value
@@ -450,17 +448,41 @@ class _Series:
         return value == other_value or (is_rounded and abs(value - other_value) <= rounding * 1.01)
 
 
-_IN_ORDER = (FOLD, *EPOCHS, *STEPS, *BATCHES)
+def _counts_nothing(row: MetricRow) -> bool:
+    """Return True if a row's own counters say that no training has been done."""
+    epoch = _epoch_of(row.context | row.counters)
+    # Transformers counts the epochs that are done, where others number the one that has ended.
+    if epoch is not None and (epoch < 0 or (epoch == 0 and "eval_runtime" in row.metrics)):
+        return True
+    is_zero = any(row.counters[name].value <= 0 for name in row.counters.keys() & _WITHIN_EPOCH)
+    return is_zero and (epoch is None or epoch <= 1)
+
+
+def _is_for_a_batch(row: MetricRow) -> bool:
+    if row.is_call or row.is_bar or row.counters.keys() & BATCHES:
+        return not row.is_call
+    return bool(row.counters.keys() & STEPS) and EPOCH in row.context | row.counters
+
+
+def _is_in_next_epoch(row: MetricRow, last: MetricRow) -> bool:
+    epochs = [_epoch_of(one.context | one.counters) for one in (row, last)]
+    if epochs[0] is not None:
+        return epochs[0] != epochs[1]
+    shared = row.counters.keys() & last.counters.keys()
+    return row.is_bar or any(
+        row.counters[name].value <= last.counters[name].value for name in shared
+    )
 
 
 def _counters(row: MetricRow) -> Counters:
+    """Return a row's own counters, with those that earlier lines left standing."""
     return row.context | row.counters
 
 
 def _is_counted(row: MetricRow) -> bool:
-    """Tell whether a row has a counter that would have changed for a new evaluation."""
-    own = {name for name, count in row.counters.items() if count.value != count.total}
-    return not row.is_call and (bool(own - {FOLD, *BATCHES}) or EPOCH in _counters(row))
+    """Return True if a row has a counter that would have changed for a new evaluation."""
+    unfinished = {name for name, count in row.counters.items() if count.value != count.total}
+    return not row.is_call and (bool(unfinished - {FOLD, *BATCHES}) or EPOCH in _counters(row))
 
 
 def _key(row: MetricRow) -> dict[str, Number]:
@@ -469,26 +491,29 @@ def _key(row: MetricRow) -> dict[str, Number]:
     return {name: count.value for name, count in chain(outer, row.counters.items())}
 
 
-def _changed(row: MetricRow, last: MetricRow) -> str | None:
+def _changed_counter(row: MetricRow, last: MetricRow) -> str | None:
     """Return the outermost counter that has changed from one row to the next, if any has."""
     now, before = _counters(row), _counters(last)
     differs = (
         name
-        for name in _IN_ORDER
+        for name in _OUTERMOST_FIRST
         if name in now and (name not in before or now[name].value != before[name].value)
     )
     return next(differs, None)
 
 
 def _shape(row: MetricRow) -> object:
+    """Return what rows from the same print statement share: their words and counter names."""
     return row.words, frozenset(row.counters)
 
 
 def _says_more(row: MetricRow, last: MetricRow) -> bool:
+    """Return True if `row` is a better example of the series than `last`, which has no counter."""
     return not last.counters and (bool(row.counters) or (_is_remark(last) and not _is_remark(row)))
 
 
 def _is_first_counted(row: MetricRow) -> bool:
+    """Return True if a printed row has a counter, and is not past the first epoch."""
     heading = row.context.get(EPOCH)
     is_counted = bool(row.counters) or (heading is not None and not heading.is_setting)
     return is_counted and not row.is_call and (_epoch_of(_counters(row)) or 0) <= 1
@@ -503,15 +528,18 @@ def _has_word(row: MetricRow, pattern: re.Pattern[str]) -> bool:
 
 
 def _is_remark(row: MetricRow) -> bool:
+    """Return True for a side remark, such as `New best` or `Saved checkpoint`."""
     return _has_word(row, _REMARK)
 
 
 def _data_sets(names: Iterable[str]) -> set[str]:
+    """Return which of "train", "val" and "test" the names mention."""
     words = [word for name in names for word in re.split(r"[\W\d_]+", name.lower())]
     return {kind for kind, form in _DATA_SETS.items() for word in words if re.fullmatch(form, word)}
 
 
-def _two_kinds(objective: str, one: MetricRow, other: MetricRow) -> OutputError:
+def _ambiguity_error(objective: str, one: MetricRow, other: MetricRow) -> OutputError:
+    """Return the error for an objective that is printed on two kinds of line."""
     return AmbiguousObjectiveError(
         f"it prints {objective} on two kinds of line, {one.text!r} and {other.text!r}, and only "
         f"one can be the objective. Say which with a regex that matches no other line, as in "

@@ -1,4 +1,8 @@
-"""The worker's side of a script that makes in-trial calls: its messages are passed through."""
+"""The sockets on which a worker receives calls from the script that it has started.
+
+`ScriptListener` serves the in-trial calls, such as `tn.report`. `CaptureListener` serves the shims
+of tracking libraries, such as `wandb.log`.
+"""
 
 import json
 import os
@@ -29,11 +33,26 @@ from tunery.worker import shims
 from tunery.worker.link import Link
 from tunery.worker.shims import channel
 
+_READ_TIMEOUT = 5.0
+"""Seconds to wait for the rest of a logging call."""
+_MAX_MESSAGE_LENGTH = 1 << 24
+_LOADER = """\
+import importlib.util, sys
+if "_tunery_standins" not in sys.modules:
+    spec = importlib.util.spec_from_file_location("_tunery_standins", {package!r})
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+importlib.import_module("_tunery_standins.{installer}").install({library!r})
+"""
+# A facade would hide an installed MLflow, without which its autolog gives no metric.
+_INSTALLERS = {"mlflow": "mlflow_installed"}
+
 
 class ScriptListener:
-    """Guests that are in charge get the orders, and save and leave as a function would.
+    """Accepts connections from a script that makes in-trial calls.
 
-    Where the command takes `{trial.load}` they are not: their reports count as printed lines do.
+    With `script_has_control`, the script gets the control messages, and saves and exits as a
+    function would. A command that takes `{trial.load}` has no control: its reports count as printed
+    lines do.
     """
 
     def __init__(self, link: Link, scratch: Path, step: Step, script_has_control: bool) -> None:
@@ -50,9 +69,9 @@ class ScriptListener:
         start = structs.replace(link.start, step=step, until=link.until)
         if not script_has_control:
             start = structs.replace(start, until=None, checkpoint=None)
-        invitation = AttachInfo(link.rules, start, str(self._address))
-        self.invitation = scratch / f"{os.getpid()}.invitation"
-        self.invitation.write_bytes(msgpack.encode(invitation))
+        info = AttachInfo(link.rules, start, str(self._address))
+        self.attach_file = scratch / f"{os.getpid()}.invitation"
+        self.attach_file.write_bytes(msgpack.encode(info))
         link.relay = self._forward
 
     @property
@@ -67,14 +86,15 @@ class ScriptListener:
         self.channels.append(Channel(self.server.accept()[0], FROM_WORKER))
         return self.channels[-1]
 
-    def message(self, channel: Channel[FromWorker]) -> Iterator[WorkerMessage]:
+    def messages(self, channel: Channel[FromWorker]) -> Iterator[WorkerMessage]:
+        """Yield the messages that have arrived on a channel."""
         link = self._link
         while channel.inbox:
             message = channel.inbox.popleft()
             assert isinstance(message, WorkerMessage)
             if isinstance(message, Progress) and self._reporting_channel is not channel:
                 self._reporting_channel = channel
-                # Orders may have come before the script was there to hear them.
+                # Control messages may have arrived before the script connected.
                 self._forward(link.halt or Continue(link.until, link.save_asked))
             yield message
 
@@ -84,28 +104,15 @@ class ScriptListener:
         for connected in self.channels:
             connected.close()
         self._address.unlink(missing_ok=True)
-        self.invitation.unlink(missing_ok=True)
+        self.attach_file.unlink(missing_ok=True)
 
     def _forward(self, message: ControlMessage) -> None:
         if self._reporting_channel and self.script_has_control:
             self._reporting_channel.send(message)
 
 
-_READ_TIMEOUT = 5.0
-_MAX_MESSAGE_LENGTH = 1 << 24
-_LOADER = """\
-import importlib.util, sys
-if "_tunery_standins" not in sys.modules:
-    spec = importlib.util.spec_from_file_location("_tunery_standins", {package!r})
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("_tunery_standins.{installer}").install({library!r})
-"""
-# A facade would hide an installed MLflow, without which its autolog gives no metric.
-_INSTALLERS = {"mlflow": "mlflow_installed"}
-
-
 class LoggedCall(msgspec.Struct):
-    """The arguments of one `channel.send`."""
+    """The arguments of one call of `shims.channel.send`."""
 
     metrics: dict[str, int | float]
     row: str | None
@@ -116,6 +123,8 @@ class LoggedCall(msgspec.Struct):
 
 
 class CaptureListener:
+    """Puts shims on a script's import path, and receives the metrics that they log."""
+
     def __init__(self, libraries: Sequence[str], scratch: Path, trial: int, config: Config) -> None:
         self._folder = Path(tempfile.mkdtemp(dir=scratch, prefix=""))
         self._variables = {channel.FOLDER_VARIABLE: str(self._folder)}
@@ -129,12 +138,16 @@ class CaptureListener:
         self.server.listen(socket.SOMAXCONN)
 
     def extend_environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Return `env` with the variables that make the script import the shims."""
         path = os.pathsep.join(filter(None, [str(self._folder), env.get("PYTHONPATH")]))
         return {**env, **self._variables, "PYTHONPATH": path}
 
     @contextmanager
     def receiving(self) -> Iterator[LoggedCall | None]:
-        """The script waits until the block ends. None if it died in mid-sentence."""
+        """Accept one logging call. The script waits until the block ends.
+
+        The value is None if the call was cut off or is malformed.
+        """
         with self.server.accept()[0] as connection, connection.makefile("rb") as stream:
             connection.settimeout(_READ_TIMEOUT)
             logged = None
@@ -150,11 +163,12 @@ class CaptureListener:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _write_loader(self, library: str, version: str) -> None:
+        """Write a module with the library's name that installs its shim when imported."""
         installer = _INSTALLERS.get(library, "facade")
         loader = _LOADER.format(package=shims.__file__, installer=installer, library=library)
         (self._folder / f"{library}.py").write_text(loader, encoding="utf-8")
         # Frameworks ask whether the library is installed before they import it.
-        (about := self._folder / f"{library}-{version}.dist-info").mkdir()
+        (dist_info := self._folder / f"{library}-{version}.dist-info").mkdir()
         metadata = f"Metadata-Version: 2.1\nName: {library}\nVersion: {version}\n"
-        (about / "METADATA").write_text(metadata)
-        (about / "top_level.txt").write_text(f"{library}\n")
+        (dist_info / "METADATA").write_text(metadata)
+        (dist_info / "top_level.txt").write_text(f"{library}\n")

@@ -1,4 +1,4 @@
-"""Finds the metrics on a line of output.
+"""Finds the metrics on one line of a program's output, and returns them as a `MetricRow`.
 
 Each pattern here starts only at the edge of a token and never goes back over a long run, so the
 time is linear in the line's length.
@@ -77,21 +77,24 @@ class MetricRow:
 
     metrics: dict[str, Number] = field(default_factory=dict)
     counters: Counters = field(default_factory=dict)
-    """Those of the row itself."""
+    """The counters on the row itself, such as its epoch."""
     context: Counters = field(default_factory=dict)
-    """Those that earlier lines left standing, such as a heading's."""
+    """The counters that earlier lines left standing, such as a heading's."""
     text: str = ""
     words: tuple[str, ...] = ()
     """The words before the objective, in lower case, but for the names of metrics and counters."""
     longer_name: str = ""
     """The name of the objective on this row, if that is a longer one such as `Final loss`."""
     rounding: float = 0.0
+    """How far the printed objective may be from its value before rounding."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """By wanted name, why the row's value for it can't be read."""
     blank: set[str] = field(default_factory=set)
     """The wanted names whose value is a word such as `null`."""
     is_bar: bool = False
+    """True if the line is a progress bar."""
     is_call: bool = False
+    """True if the row is from a call to a tracking library."""
     seen_at: float = 0.0
     carried: dict[str, Number] = field(default_factory=dict)
     """The other metrics that an evaluation on this row takes along."""
@@ -100,11 +103,14 @@ class MetricRow:
 
 
 class _Found(NamedTuple):
+    """One name and value on a line."""
+
     name: str
     value: ParsedNumber | Unreadable
     start: int = 0
     """Where the name begins in the text that is outside of mappings."""
     stands_for: str = ""
+    """The wanted name that this longer one may replace, as `Final loss` may `loss`."""
 
 
 class MetricParser:
@@ -127,14 +133,14 @@ class MetricParser:
         row = MetricRow()
         if not _HAS_A_VALUE.search(line):
             return row
-        shown = _URL.sub(" ", _without_passing_bars(line))
+        shown = _URL.sub(" ", _without_interrupted_bars(line))
         row.counters, bar = counters_in(shown), _BAR.search(shown)
         row.is_bar = bar is not None
         prose, in_mappings = _take_mappings(shown)
         counters, prose = self._take_counters(prose)
         pairs = list(self._pairs(prose)) if "=" in prose or ":" in prose else []
-        found = [each for each in (*pairs, *in_mappings) if not self._has_pattern(each)]
-        start = next((each.start for each in found if self._is_objective(each)), None)
+        found = [pair for pair in (*pairs, *in_mappings) if not self._has_pattern(pair)]
+        start = next((pair.start for pair in found if self._is_objective(pair)), None)
         for name, pattern in self._patterns.items():
             if matched := _search(pattern, line):
                 found.append(_Found(name, matched[0]))
@@ -173,6 +179,7 @@ class MetricParser:
         return counters, text
 
     def _pairs(self, text: str) -> Iterator[_Found]:
+        """Yield each `name=value` and `name: value` in the text."""
         for match in self._pair.finditer(text):
             name, start = " ".join(match["name"].split()), match.start()
             if len(name) > _MAX_NAME or not (value := read_value(text, match.end())):
@@ -188,18 +195,19 @@ class MetricParser:
                 yield _Found(name, value, start)
 
     def _add_values(self, row: MetricRow, found: Sequence[_Found]) -> None:
-        blank = {each.name for each in found if each.value is BLANK}
-        found = [each for each in found if each.value is not BLANK]
-        row.blank = (blank & self._wanted) - {each.name for each in found}
+        """Sort the values found into the row's metrics, blanks and unreadable names."""
+        blank = {pair.name for pair in found if pair.value is BLANK}
+        found = [pair for pair in found if pair.value is not BLANK]
+        row.blank = (blank & self._wanted) - {pair.name for pair in found}
         by_name: dict[str, list[ParsedNumber | Unreadable]] = {}
-        for each in found:
-            by_name.setdefault(each.name, []).append(each.value)
-        own_names = set(by_name)
-        for each in found:
-            if each.stands_for and each.stands_for not in own_names:
-                by_name.setdefault(each.stands_for, []).append(each.value)
-                if each.stands_for == self._objective:
-                    row.longer_name = each.name
+        for pair in found:
+            by_name.setdefault(pair.name, []).append(pair.value)
+        printed_names = set(by_name)
+        for pair in found:
+            if pair.stands_for and pair.stands_for not in printed_names:
+                by_name.setdefault(pair.stands_for, []).append(pair.value)
+                if pair.stands_for == self._objective:
+                    row.longer_name = pair.name
         for name, values in by_name.items():
             readable = [value for value in values if isinstance(value, ParsedNumber)]
             is_one = len({repr(float(value.number)) for value in readable}) == 1
@@ -213,10 +221,11 @@ class MetricParser:
             elif name in self._wanted:
                 row.unreadable[name] = "several values on one line"
             else:
-                row.metrics |= {f"{name}#{n}": each.number for n, each in enumerate(readable, 1)}
+                row.metrics |= {f"{name}#{n}": read.number for n, read in enumerate(readable, 1)}
 
 
 def _pair_pattern(wanted: Sequence[str]) -> re.Pattern[str]:
+    """Return a regex for a name and the `=` or `:` after it."""
     names = [re.escape(name) for name in sorted(wanted, key=len, reverse=True)]
     return re.compile(
         rf"""
@@ -228,12 +237,13 @@ def _pair_pattern(wanted: Sequence[str]) -> re.Pattern[str]:
 
 
 def _is_counter(name: str) -> bool:
-    """Tell whether a metric's name ends in a counter's, as `global_step` and `epochs` do."""
+    """Return True if a metric's name ends in a counter's, as `global_step` and `epochs` do."""
     last_word = re.split(r"[\W_]", name)[-1]
     return bool(counter_named(last_word) or counter_named(last_word.removesuffix("s")))
 
 
 def _counter_pattern(name: str) -> re.Pattern[str]:
+    """Return a regex for a counter as in `Epoch 3/10`. Its group is the count."""
     # The name comes first, and what may not precede it after, since that is faster to look for.
     name = re.escape(name)
     not_after = (r"[\w/@-]", r"\w\.", r"best[ ]", r"min[ ]", r"max[ ]", r"per[ ]")
@@ -248,11 +258,13 @@ def _counter_pattern(name: str) -> re.Pattern[str]:
 
 
 def _word_before(text: str, start: int) -> str:
+    """Return the word before `start` if it is part of the name there, or else ""."""
     match = _WORD_BEFORE.search(text, max(0, start - 40), start)
     return match[1] if match and not _NO_PART_OF_A_NAME.fullmatch(match[1]) else ""
 
 
 def _words_in(text: str, metrics: Mapping[str, Number]) -> tuple[str, ...]:
+    """Return the words of a text in lower case, without the names of metrics and counters."""
     for name in sorted(metrics, key=len, reverse=True):
         text = text.replace(name, " ")
     return tuple(word for word in _WORD.findall(text.lower()) if not counter_named(word))
@@ -277,11 +289,12 @@ def _search(pattern: re.Pattern[str], line: str) -> tuple[ParsedNumber | Unreada
 
 
 def _as_plain_decimal(number: re.Match[str]) -> str:
+    """Return plain digits of the same length, which a narrow pattern can match."""
     is_plain = number[0].replace(".", "").isdigit()
     return number[0] if is_plain else "0.".ljust(len(number[0]), "0") if number[0][2:] else "00"
 
 
-def _without_passing_bars(line: str) -> str:
+def _without_interrupted_bars(line: str) -> str:
     """Drop a progress bar that other output broke into, since it will be drawn again."""
     if (bar := _KERAS_BAR.match(line)) and bar[1] != bar[2]:
         return ""
@@ -300,7 +313,7 @@ def _take_mappings(line: str) -> tuple[str, list[_Found]]:
     return "|".join([*prose, line[position:]]), found
 
 
-def _read_mapping(line: str, start: int, found: list[_Found], place: int) -> int:
+def _read_mapping(line: str, start: int, found: list[_Found], prose_offset: int) -> int:
     """Add the values of the mapping at `start` to `found`, and return where it ends.
 
     No real parser would do: a printed dict can hold anything, such as `tensor(0.3)` or `nan`.
@@ -318,11 +331,12 @@ def _read_mapping(line: str, start: int, found: list[_Found], place: int) -> int
             prefixes.append(name and f"{name}.")
         elif token["colon"] and (name := _dotted(prefixes[-1], token["string"])):  # noqa: SIM102
             if value := read_value(line, token.end()):
-                found.append(_Found(name, value, place))
+                found.append(_Found(name, value, prose_offset))
     return len(line)
 
 
 def _dotted(prefix: str | None, quoted_key: str) -> str | None:
+    """Return the dotted name of a key in a mapping, or None if it can't be a metric's."""
     if prefix is None or len(prefix) + len(quoted_key) > _MAX_NAME:
         return None
     key = quoted_key[1:-1]
@@ -336,6 +350,6 @@ def _unescaped(escape: re.Match[str]) -> str:
 
 
 def _is_address(name: str, separator: str, value: ParsedNumber | Unreadable) -> bool:
-    """Tell whether a pair looks like `cuda:0`, `localhost:8080` or `train.py:12`."""
+    """Return True if a pair looks like `cuda:0`, `localhost:8080` or `train.py:12`."""
     is_whole = isinstance(value, ParsedNumber) and isinstance(value.number, int)
     return separator == ":" and is_whole and not _is_counter(name)

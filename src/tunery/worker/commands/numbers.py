@@ -1,4 +1,7 @@
-"""Reads a number in the forms that programs print. A number is read whole or not at all."""
+"""Reads numbers and counters, such as `Epoch 3/10`, in the forms that programs print.
+
+The metric parser uses it. A number is read whole or not at all.
+"""
 
 import math
 import re
@@ -127,6 +130,7 @@ def _ratio(numerator: Number, text: str, end: int) -> ParsedNumber | None:
 
 
 def _goes_on(number: Number, text: str, end: int) -> bool:
+    """Return True if the text after `end` shows that the number is part of a longer value."""
     if _GOES_ON.match(text, end):
         return True
     if isinstance(number, int):
@@ -138,6 +142,7 @@ def _goes_on(number: Number, text: str, end: int) -> bool:
 
 
 def _is_same(number: float, other: float) -> bool:
+    """Return True if `other` is the same number, or the same as a percentage."""
     return number == other or math.isclose(number * 100, other, rel_tol=0.01)
 
 
@@ -146,7 +151,7 @@ EPOCH = "epoch"
 INDEX = "#"
 """The name of a counter that has none, as in `[3/10]`."""
 INNER_INDEX = "##"
-"""The same, for the second of two, as in `[3][20/50]`."""
+"""The name of the second of two unnamed counters, as in `[3][20/50]`."""
 
 EPOCHS = (EPOCH, "round", "generation", "episode", INDEX)
 """The counters that are printed after the work that they count, so that 0 is the first."""
@@ -168,7 +173,7 @@ _SPELLINGS = {
     "iter": "iteration|iter|itr|it",
     "batch": "batch(?:_idx)?",
 }
-_NAME = re.compile("|".join(f"(?P<{name}>{each})" for name, each in _SPELLINGS.items()), re.I)
+_NAME = re.compile("|".join(f"(?P<{name}>{form})" for name, form in _SPELLINGS.items()), re.I)
 _COUNT = r"(?P<count> -1\b | [1-9]\d{0,2}(?:,\d{3})++(?![\d.]) | \d{1,18}+(?:\.\d{1,18}+)?+ )"
 _TOTAL = r"(?: [ ]*+ (?:/|of) [ ]*+ (?P<total> \d{1,3}(?:,\d{3})++ | \d{1,18}+ ) )?+"
 _NOT_AFTER = "".join(f"(?<!{word}[ ])" for word in ("best", "min", "max", "per", "every"))
@@ -204,10 +209,12 @@ _HAS_DIGIT = re.compile(r"\d")
 
 
 class Count(NamedTuple):
+    """The value of a counter, with its total if one is printed, as in `3/10`."""
+
     value: Number
     total: Number | None = None
     is_setting: bool = False
-    """It is written as a program may print a setting, as in `epoch=3` or `from epoch 3`."""
+    """True if it is written as a setting might be, as in `epoch=3` or `from epoch 3`."""
 
 
 Counters = dict[str, Count]
@@ -239,7 +246,7 @@ class CounterContext:
 
 
 def shows_no_work(line: str) -> bool:
-    """Tell whether a line has a count such as `updates=0`, under a name that is no sure counter."""
+    """Return True if a line has a count such as `updates=0`, under a name that may be a counter."""
     return _NO_WORK.search(line) is not None
 
 

@@ -1,4 +1,8 @@
-"""The user's program as a process: its start, its output and its exit."""
+"""Runs the user's program once, as a child of the worker.
+
+`ProgramRun` is the event loop that reads the program's metrics and decides when to end it.
+`ProgramProcess` is the process itself: its start, its output and its exit status.
+"""
 
 import math
 import os
@@ -32,7 +36,8 @@ from tunery.worker.signals import SignalPipe, killed_by
 
 _CHUNK = 1 << 16
 _MAX_CHUNKS = 64
-_REMEMBERED = 4000
+_TAIL_BYTES = 4000
+"""The bytes kept from the end of each stream, to explain a failure."""
 _SHELLS = re.compile(r"(?:ba|da|z|k)?sh|.*\.(?:ba)?sh")
 # Python prints the first as it dies, and the shell the others of a child that was killed.
 _CRASH = re.compile(
@@ -41,6 +46,7 @@ _CRASH = re.compile(
     rb"|(?:^| \d+ )(?:Killed|Segmentation fault|Aborted|Bus error)(?: |\r?$)"
 )
 _CRASH_JITTER = 0.1
+"""Seconds by which a crash may be read before an evaluation that was printed earlier."""
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception): ")
 # How a shell tells of a child's death. Any other status above 128 is likely the program's own.
 _SIGNAL_OF_STATUS = {
@@ -51,145 +57,10 @@ _PIPE = re.compile(r"(?<!\|)\|(?!\|)")
 # `yes` always dies of the pipe that it writes to.
 _PIPEFAIL = '(set -o pipefail) 2>/dev/null && set -o pipefail; yes() { command yes "$@" || :; }; '
 
-
-def with_pipefail(argv: list[str]) -> list[str]:
-    """Make a pipeline in `sh -c SCRIPT` fail if any part of it does, and not only the last."""
-    if (place := script_place(argv)) is None or not _PIPE.search(argv[place]):
-        return argv
-    shell = argv[:1]
-    # Debian's sh has no pipefail. With xpg_echo, bash's `echo` reads backslashes as sh's does.
-    if PurePath(argv[0]).name in ("sh", "dash") and (bash := shutil.which("bash")):
-        shell = [bash, "-O", "xpg_echo"]
-    return [*shell, *argv[1:place], _PIPEFAIL + argv[place], *argv[place + 1 :]]
-
-
-class ProgramProcess:
-    def __init__(self, argv: list[str], env: dict[str, str], cwd: PurePath | None = None) -> None:
-        self._name = PurePath(without_env(argv)[0]).name
-        self._is_shell = bool(_SHELLS.fullmatch(self._name))
-        # Python is unbuffered here. Most others hold their lines back unless they see a terminal.
-        self._stdout, their_stdout = os.pipe() if self._name.startswith("python") else _terminal()
-        self._stderr, their_stderr = os.pipe()
-        self.streams = [self._stdout, self._stderr]
-        """Those that have not ended."""
-        self._crashed_at: float | None = None
-        self._ends = dict.fromkeys(self.streams, b"")
-        for stream in self.streams:
-            os.set_blocking(stream, False)
-        try:
-            self._process = subprocess.Popen(
-                argv,
-                cwd=cwd,
-                env=env,
-                stdout=their_stdout,
-                stderr=their_stderr,
-                preexec_fn=die_with_parent,
-            )
-        finally:
-            os.close(their_stdout)
-            os.close(their_stderr)
-
-    @property
-    def has_exited(self) -> bool:
-        return self._process.poll() is not None
-
-    @property
-    def has_succeeded(self) -> bool:
-        return self._process.poll() == 0
-
-    def read(self, stream: int) -> bytes:
-        """Passes on to the log whatever output there is, and returns it."""
-        try:
-            data = os.read(stream, _CHUNK)
-        except BlockingIOError:
-            return b""
-        except OSError:
-            data = b""  # How a terminal says that its other end has closed.
-        if not data:
-            self.streams.remove(stream)
-        self._ends[stream] = (self._ends[stream] + data[-_REMEMBERED:])[-_REMEMBERED:]
-        if self._is_shell and any(not crash["survived"] for crash in _CRASH.finditer(data)):
-            self._crashed_at = time.monotonic()
-        _log(data)
-        return data
-
-    def drain(self) -> Iterator[tuple[int, bytes]]:
-        """The output that is left. Its children may go on writing, so there is a bound."""
-        for stream in list(self.streams):
-            for _ in range(_MAX_CHUNKS):
-                if not (data := self.read(stream)):
-                    break
-                yield stream, data
-
-    def remark(self, text: str) -> None:
-        _log(f"[tunery: {text}]\n".encode())
-
-    def terminate(self) -> None:
-        """Sends SIGTERM to the whole trial, this process included."""
-        os.killpg(0, signal.SIGTERM)
-
-    def outcome(self, unfinished_since: float | None) -> Finished:
-        """Tell how the program ended.
-
-        A shell script's status is that of its last command, whatever became of the training. So
-        it has failed if something crashed after `unfinished_since`, the time of an evaluation
-        that was not the last one due.
-        """
-        status = self._process.wait()
-        lines = self._last_lines(self._stderr) or self._last_lines(self._stdout)
-        crashed_at = self._crashed_at if unfinished_since is not None else None
-        if status == 0 and crashed_at and crashed_at >= (unfinished_since or 0) - _CRASH_JITTER:
-            reason = f"{self._name} exited with status 0, but what it ran crashed"
-            finished = Finished("failed", f"{reason}: {_cause_among(lines)}")
-        elif status == 0:
-            finished = Finished("returned")
-        elif status < 0 or status in _SIGNAL_OF_STATUS:
-            finished = killed_by(_SIGNAL_OF_STATUS.get(status, -status))
-        else:
-            cause = f": {_cause_among(lines)}" if lines else ""
-            finished = Finished("failed", f"{self._name} exited with status {status}{cause}")
-        finished.error = "\n".join(lines[-30:])
-        return finished
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        kill_other_children(spared=())
-        for stream in self._ends:
-            os.close(stream)
-
-    def _last_lines(self, stream: int) -> list[str]:
-        end = self._ends[stream]
-        if len(end) == _REMEMBERED:
-            # Text is cut only between words: half a secret would no longer be recognised.
-            end = re.sub(rb"\A\S*", b"", end)
-        splitter = LineSplitter()
-        return [line for line in (*splitter.feed(end), *splitter.finish()) if line.strip()]
-
-
-def _cause_among(lines: list[str]) -> str:
-    """An exception, since a launcher such as Hydra adds advice after it; or else the last line."""
-    cause = next(filter(_EXCEPTION.match, reversed(lines[-5:])), lines[-1])
-    return textwrap.shorten(cause, 300, placeholder="...")
-
-
-def _log(data: bytes) -> None:
-    unwritten = memoryview(data)
-    while unwritten:
-        unwritten = unwritten[os.write(1, unwritten) :]
-
-
-def _terminal() -> tuple[int, int]:
-    with suppress(OSError):
-        ours, theirs = os.openpty()
-        tty.setraw(theirs)
-        termios.tcsetwinsize(theirs, (50, 250))
-        return ours, theirs
-    return os.pipe()
-
-
 _TICK = 0.1
+"""Seconds between two looks at the metric files and checkpoints."""
 _TERMINATION_GRACE = 4.0
+"""Seconds that a program has to exit after SIGTERM."""
 _LINGER = 1.0
 """Seconds for the children of a program that has exited, such as `tee`, to finish writing."""
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -199,6 +70,8 @@ _SAVES_TWO_WAYS = (
 
 
 class ProgramRun:
+    """One run of the program: passes its metrics on, and ends it when the sweep says so."""
+
     def __init__(
         self,
         link: Link,
@@ -209,7 +82,7 @@ class ProgramRun:
         capture: CaptureListener | None,
     ) -> None:
         self.was_cut_short = False
-        """The program was signalled, by us or from outside, so its exit status means little."""
+        """True if the program was signalled, by us or from outside, so its status means little."""
 
         self._link = link
         self._reporter = reporter
@@ -219,14 +92,15 @@ class ProgramRun:
         self._capture = capture
         self._poller = Poller()
         self._outcome: Finished | None = None
-        """How the stretch ended, where the exit status doesn't tell. The first one stands."""
+        """How the run ended, where the exit status doesn't tell. The first outcome stands."""
         self._halted_at: Step | None = None
         self._deadline = math.inf
         self._evaluated_at = -math.inf
         self._has_skipped = False
-        """It has passed over evaluations that came after the trial was ended."""
+        """True once an evaluation has been ignored because the trial was already stopped."""
 
     def run(self, argv: list[str], env: dict[str, str], cwd: Path | None = None) -> Finished:
+        """Start the program, watch it until it ends, and return the outcome."""
         with (
             closing(SignalPipe(signal.SIGCHLD, *_STOP_SIGNALS)) as self._signals,
             closing(ProgramProcess(argv, env, cwd)) as self._program,
@@ -236,9 +110,11 @@ class ProgramRun:
             finished = self._outcome or self._program.outcome(self._unfinished_since)
         self._reporter.finish(finished.kind == "returned" and not self.was_cut_short)
         if finished.kind == "returned":
-            is_whole = self._has_ended_by_itself and not self._has_skipped
+            is_complete = self._has_ended_by_itself and not self._has_skipped
             is_midway = self._reporter.until and not self._link.is_last(self._reporter.step)
-            finished.by_itself = is_whole and not (is_midway or self._script_listener.has_reported)
+            finished.by_itself = is_complete and not (
+                is_midway or self._script_listener.has_reported
+            )
         if self._watcher:
             has_succeeded = self._program.has_succeeded and finished.kind != "failed"
             self._note_final_halt()
@@ -247,7 +123,7 @@ class ProgramRun:
 
     @property
     def _unfinished_since(self) -> float | None:
-        """When the last evaluation came, unless the program has reached its end."""
+        """The time of the last evaluation, or None if the program has reached its end."""
         reporter = self._reporter
         is_done = reporter.is_at_until or self._link.is_last(reporter.step)
         return None if is_done else self._evaluated_at
@@ -259,6 +135,7 @@ class ProgramRun:
     # Watching
 
     def _watch(self) -> None:
+        """Handle output, messages and signals until the program is over."""
         self._poller.listen(self._signals.fileno(), self._on_signals)
         self._poller.listen(self._link.channel.fileno(), self._link.receive_messages)
         self._poller.listen(self._script_listener.server.fileno(), self._on_script_connect)
@@ -283,10 +160,12 @@ class ProgramRun:
         return time.monotonic() >= self._deadline
 
     def _wait_at_most(self, seconds: float) -> None:
+        """Set the deadline for watching, unless one is set already."""
         if self._deadline == math.inf:
             self._deadline = time.monotonic() + seconds
 
     def _read_the_rest(self) -> None:
+        """Handle the signals, messages and output that are left after watching."""
         self._on_signals()
         while self._script_listener.has_pending_connection:
             self._on_script_connect()
@@ -321,13 +200,13 @@ class ProgramRun:
         self._poller.listen(channel.fileno(), partial(self._on_script_messages, channel))
 
     def _on_script_messages(self, channel: Channel[FromWorker]) -> bool:
-        """Says whether there was any."""
+        """Handle the messages of a script's in-trial calls. Return False if there were none."""
         if channel.ended:
             return False
         had_any = channel.fill()
         if channel.ended:
             self._poller.ignore(channel.fileno())
-        for message in self._script_listener.message(channel):
+        for message in self._script_listener.messages(channel):
             if isinstance(message, Finished):
                 self._conclude(message)
             elif isinstance(message, Progress):
@@ -356,7 +235,7 @@ class ProgramRun:
             self._reader.stop()
             is_fatal = isinstance(error, AmbiguousObjectiveError)
             self._end(Finished("failed", str(error), is_fatal=is_fatal))
-        scoring = [reports for reports in batch if any(report.place for report in reports)]
+        scoring = [reports for reports in batch if any(report.position for report in reports)]
         has_ended = bool(batch) and self._has_ended_by_itself and self._reporter.until is None
         for reports in batch:
             is_late = has_ended or (bool(scoring) and reports is not scoring[-1])
@@ -369,9 +248,9 @@ class ProgramRun:
         self._evaluated_at = report.seen_at or self._evaluated_at
         halt = self._link.halt
         if halt and halt.step is not None and (self._has_skipped or not self._has_ended_by_itself):
-            self._has_skipped |= report.place is not None
+            self._has_skipped |= report.position is not None
             report.is_past_end = True
-            if self._watcher and report.place:
+            if self._watcher and report.position:
                 self._watcher.add_report(report)
         # After a signal, steps matter only to a checkpoint that the script may still save.
         elif not self.was_cut_short or self._watcher:
@@ -386,6 +265,7 @@ class ProgramRun:
     # Ending
 
     def _end_if_due(self) -> None:
+        """End the program if it has run past `max_steps`, or if the attempt is halted."""
         if self.was_cut_short:
             return
         if self._has_ended_by_itself and not self._has_skipped:
@@ -398,7 +278,7 @@ class ProgramRun:
             self._end(Finished("halted"))
 
     def _is_worth_waiting(self, halt: Halt) -> bool:
-        """Whether the program, if it is left alone, is about to save or to exit."""
+        """Return True if the program, left alone, is about to save or to exit."""
         step = self._reporter.step
         if self._script_listener.script_has_control:
             return self._script_listener.has_reported
@@ -410,10 +290,11 @@ class ProgramRun:
             return self._reporter.is_at_until
         if self._halted_at is None:
             self._halted_at = step
-        # For this step's checkpoint, though not past the next step.
+        # Wait for this step's checkpoint, though not past the next step.
         return step == self._halted_at and bool(self._watcher and self._watcher.lacks(step))
 
     def _end(self, outcome: Finished) -> None:
+        """Record the outcome, and terminate the program unless it is already ending."""
         self._conclude(outcome)
         if not (self.was_cut_short or self._has_ended_by_itself):
             self.was_cut_short = True
@@ -421,4 +302,149 @@ class ProgramRun:
             self._program.terminate()
 
     def _conclude(self, outcome: Finished) -> None:
+        """Record the outcome, unless there is one already."""
         self._outcome = self._outcome or outcome
+
+
+class ProgramProcess:
+    """The program's process and its output streams."""
+
+    def __init__(self, argv: list[str], env: dict[str, str], cwd: PurePath | None = None) -> None:
+        self._name = PurePath(without_env(argv)[0]).name
+        self._is_shell = bool(_SHELLS.fullmatch(self._name))
+        # Python is unbuffered here. Most others hold their lines back unless they see a terminal.
+        self._stdout, their_stdout = os.pipe() if self._name.startswith("python") else _terminal()
+        self._stderr, their_stderr = os.pipe()
+        self.streams = [self._stdout, self._stderr]
+        """The descriptors of the output streams that have not ended."""
+        self._crashed_at: float | None = None
+        self._tails = dict.fromkeys(self.streams, b"")
+        for stream in self.streams:
+            os.set_blocking(stream, False)
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                cwd=cwd,
+                env=env,
+                stdout=their_stdout,
+                stderr=their_stderr,
+                preexec_fn=die_with_parent,
+            )
+        finally:
+            os.close(their_stdout)
+            os.close(their_stderr)
+
+    @property
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self._process.poll() == 0
+
+    def read(self, stream: int) -> bytes:
+        """Read the output that is available, copy it to the trial's log, and return it."""
+        try:
+            data = os.read(stream, _CHUNK)
+        except BlockingIOError:
+            return b""
+        except OSError:
+            data = b""  # How a terminal says that its other end has closed.
+        if not data:
+            self.streams.remove(stream)
+        self._tails[stream] = (self._tails[stream] + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        if self._is_shell and any(not crash["survived"] for crash in _CRASH.finditer(data)):
+            self._crashed_at = time.monotonic()
+        _log(data)
+        return data
+
+    def drain(self) -> Iterator[tuple[int, bytes]]:
+        """Yield the remaining output by stream, up to a limit, since children may go on writing."""
+        for stream in list(self.streams):
+            for _ in range(_MAX_CHUNKS):
+                if not (data := self.read(stream)):
+                    break
+                yield stream, data
+
+    def remark(self, text: str) -> None:
+        """Write a line from Tunery to the trial's log."""
+        _log(f"[tunery: {text}]\n".encode())
+
+    def terminate(self) -> None:
+        """Send SIGTERM to the whole trial, this process included."""
+        os.killpg(0, signal.SIGTERM)
+
+    def outcome(self, unfinished_since: float | None) -> Finished:
+        """Wait for the program, and return how it ended.
+
+        A shell script's status is that of its last command, whatever became of the training. So
+        it has failed if something crashed after `unfinished_since`, the time of an evaluation
+        that was not the last one due.
+        """
+        status = self._process.wait()
+        lines = self._last_lines(self._stderr) or self._last_lines(self._stdout)
+        crashed_at = self._crashed_at if unfinished_since is not None else None
+        if status == 0 and crashed_at and crashed_at >= (unfinished_since or 0) - _CRASH_JITTER:
+            reason = f"{self._name} exited with status 0, but what it ran crashed"
+            finished = Finished("failed", f"{reason}: {_cause_among(lines)}")
+        elif status == 0:
+            finished = Finished("returned")
+        elif status < 0 or status in _SIGNAL_OF_STATUS:
+            finished = killed_by(_SIGNAL_OF_STATUS.get(status, -status))
+        else:
+            cause = f": {_cause_among(lines)}" if lines else ""
+            finished = Finished("failed", f"{self._name} exited with status {status}{cause}")
+        finished.error = "\n".join(lines[-30:])
+        return finished
+
+    def close(self) -> None:
+        """Kill the program and its children, and close its streams."""
+        self._process.kill()
+        self._process.wait()
+        kill_other_children(spared=())
+        for stream in self._tails:
+            os.close(stream)
+
+    def _last_lines(self, stream: int) -> list[str]:
+        end = self._tails[stream]
+        if len(end) == _TAIL_BYTES:
+            # Text is cut only between words: half a secret would no longer be recognised.
+            end = re.sub(rb"\A\S*", b"", end)
+        splitter = LineSplitter()
+        return [line for line in (*splitter.feed(end), *splitter.finish()) if line.strip()]
+
+
+def with_pipefail(argv: list[str]) -> list[str]:
+    """Make a pipeline in `sh -c SCRIPT` fail if any part of it does, and not only the last."""
+    if (index := script_place(argv)) is None or not _PIPE.search(argv[index]):
+        return argv
+    shell = argv[:1]
+    # Debian's sh has no pipefail. With xpg_echo, bash's `echo` reads backslashes as sh's does.
+    if PurePath(argv[0]).name in ("sh", "dash") and (bash := shutil.which("bash")):
+        shell = [bash, "-O", "xpg_echo"]
+    return [*shell, *argv[1:index], _PIPEFAIL + argv[index], *argv[index + 1 :]]
+
+
+def _cause_among(lines: list[str]) -> str:
+    """Return the line that best explains a failure: an exception, or else the last line.
+
+    The exception may not be last, because a launcher such as Hydra adds advice after it.
+    """
+    cause = next(filter(_EXCEPTION.match, reversed(lines[-5:])), lines[-1])
+    return textwrap.shorten(cause, 300, placeholder="...")
+
+
+def _log(data: bytes) -> None:
+    unwritten = memoryview(data)
+    while unwritten:
+        unwritten = unwritten[os.write(1, unwritten) :]
+
+
+def _terminal() -> tuple[int, int]:
+    """Return the read and write ends of a pseudo-terminal, or of a pipe if there is none."""
+    with suppress(OSError):
+        ours, theirs = os.openpty()
+        tty.setraw(theirs)
+        termios.tcsetwinsize(theirs, (50, 250))
+        return ours, theirs
+    return os.pipe()

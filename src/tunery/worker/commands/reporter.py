@@ -1,4 +1,8 @@
-"""Tells the controller of a stretch's steps, and keeps them within the stretch's end."""
+"""Sends the steps of one run of a program to the controller.
+
+A command that takes `{trial.until}` runs several times in one attempt. The steps of each run are
+kept within the step at which it was told to exit.
+"""
 
 import math
 from collections.abc import Callable
@@ -24,13 +28,15 @@ class Reporter:
     ) -> None:
         self.best_score = best
         """The best value that has been sent. It is the trial's score under `score: best`."""
-        self.place = start
+        self.position = start
+        """The script's position at the last report that was sent."""
         self.until = until
         self.scored = False
-        """Whether the program has given the objective in this stretch."""
+        """True once the program has given the objective in this run."""
         self.surplus: list[StepReport] = []
         """The evaluations past `max_steps`, which are not sent."""
         self.on_step: Callable[[StepReport], None] = lambda _: None
+        """Called with each evaluation, so that checkpoints can be matched with it."""
         self.has_yet_to_save: Callable[[], bool] = lambda: False
 
         self._link = link
@@ -43,10 +49,11 @@ class Reporter:
 
     @property
     def step(self) -> Step:
-        return self.place.step
+        return self.position.step
 
     @property
     def is_at_until(self) -> bool:
+        """True once the program has reached the step at which it is to exit."""
         step = self._held.step if self._held else self.step
         return self.until is not None and step >= self.until
 
@@ -81,9 +88,9 @@ class Reporter:
             last = (
                 held
                 or self._last
-                or StepReport(self.step, {str(self._objective): self.place.value})
+                or StepReport(self.step, {str(self._objective): self.position.value})
             )
-            self._send(_moved(last, self.until))
+            self._send(_at_step(last, self.until))
         elif held:
             self._send(held)
 
@@ -94,7 +101,7 @@ class Reporter:
             self._held = None
             self._send(held)
         if report.step >= until:
-            self._held = _moved(report, until)
+            self._held = _at_step(report, until)
             self.on_step(self._held)
         elif is_first and report.step > self.step:
             # If this stays the only result, it is the one at `until`.
@@ -103,7 +110,7 @@ class Reporter:
             self._send(report)
 
     def _would_spoil_best(self, report: StepReport) -> bool:
-        """Tell whether evaluating again on resuming would undo a checkpoint's best value."""
+        """Return True if evaluating again on resuming would undo a checkpoint's best value."""
         rules, before = self._link.rules, self._start.value
         if not rules.keeps_best or before is None or report.step != self._start.step:
             return False
@@ -119,12 +126,12 @@ class Reporter:
             self._link.send(Progress(self.step, metrics, self._resumable))
 
     def _send(self, report: StepReport, is_late: bool = False) -> None:
-        self.place = report.place or structs.replace(self.place, step=report.step)
+        self.position = report.position or structs.replace(self.position, step=report.step)
         self.scored, self._last = True, report
         self._names.update(report.metrics)
         if self._objective:
             value = report.metrics[self._objective]
-            self.place = structs.replace(self.place, value=value)
+            self.position = structs.replace(self.position, value=value)
             if math.isfinite(value) and self._beats(value, self.best_score):
                 self.best_score = value
         self.on_step(report)
@@ -138,6 +145,7 @@ class Reporter:
             self._link.await_grant(report.step)
 
 
-def _moved(report: StepReport, step: Step) -> StepReport:
-    place = report.place and structs.replace(report.place, step=step)
-    return StepReport(step, report.metrics, place, report.seen_at)
+def _at_step(report: StepReport, step: Step) -> StepReport:
+    """Return a copy of a report at another step."""
+    position = report.position and structs.replace(report.position, step=step)
+    return StepReport(step, report.metrics, position, report.seen_at)

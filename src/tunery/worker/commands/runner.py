@@ -1,7 +1,7 @@
-"""Runs attempts of a command.
+"""The runner for a command: it fills in the command line, runs the program and keeps its saves.
 
-The program runs in a temporary tree that has the shape of the real one. Each entry there is a link
-to the real entry, except that the own folders lead into the trial's folder.
+An attempt runs the program once, or once for each `{trial.until}`. A command with `own_folders`
+runs in a `LinkTree`.
 """
 
 import errno
@@ -49,19 +49,55 @@ Paths = tuple[tuple[str, ...], ...]
 _BARE_EXPONENT = re.compile(r"(?m)(?<= )(-?\d+)(e[-+]\d+,?)$")
 
 
+@dataclass(frozen=True)
+class CommandRunner:
+    """Runs attempts of a command. The controller pickles it for the workers."""
+
+    command: Command
+    line: CommandLine
+    paths: Paths
+    """The path of each parameter within the nested config."""
+    reads_output: bool
+    """False for a script that calls `tn.report`, whose printed numbers would count twice."""
+    config_suffix: str = ".json"
+    patch_config: Callable[[dict[tuple[str, ...], Json]], str] | None = None
+    """A function that puts values into the text of the `base_config`, if there is one."""
+    named: tuple[str, ...] = ()
+    """The user's files that the command names, also through its scripts."""
+
+    def check(self) -> Finished:
+        """Succeed, because the controller has checked the command already."""
+        return Finished("returned")
+
+    def run(self, link: Link) -> Finished:
+        """Run one attempt, and return how it ended."""
+        die_with_parent_and_kill_descendants()
+        try:
+            return _Attempt(self, link).run()
+        except InputError as error:
+            return Finished("failed", str(error))
+        except OSError as error:
+            fix = ". Begin the script with a #! line" if error.errno == errno.ENOEXEC else ""
+            return Finished("failed", f"could not run the command: {error}{fix}", str(error))
+
+
 class LinkTree:
-    """The tree for one run of a program. `work` is the trial's folder."""
+    """A temporary tree with the shape of the real one, for one run of a program.
+
+    Each entry is a link to the real entry, except that the `own_folders` lead into `work`, which is
+    the trial's folder.
+    """
 
     def __init__(self, own_folders: Sequence[str], work: Path, scratch: Path) -> None:
         self._root = Path(tempfile.mkdtemp(suffix=LINK_TREE, dir=scratch))
         self._work = work
-        own = [Path(os.path.abspath(folder)) for folder in own_folders]
-        self._parents = {Path.cwd(), *(folder.parent for folder in own)}
-        self._folders = {each for parent in self._parents for each in (parent, *parent.parents)}
+        own_paths = [Path(os.path.abspath(folder)) for folder in own_folders]
+        self._parents = {Path.cwd(), *(folder.parent for folder in own_paths)}
+        self._folders = {path for parent in self._parents for path in (parent, *parent.parents)}
         self._links: set[Path] = set()
         for folder in self._folders:
             self.path_of(folder).mkdir(parents=True, exist_ok=True)
-        for folder in own:
+        for folder in own_paths:
             # A file or a Python package of that name is a part of the project.
             if not (folder.is_file() or (folder / "__init__.py").exists()):
                 (work / folder.name).mkdir(exist_ok=True)
@@ -111,39 +147,9 @@ class LinkTree:
             shutil.move(made, self._work / real.name)
 
 
-def _names_in(folder: Path) -> list[str]:
-    with suppress(OSError):
-        return os.listdir(folder)
-    return []
-
-
-@dataclass(frozen=True)
-class CommandRunner:
-    command: Command
-    line: CommandLine
-    paths: Paths
-    reads_output: bool
-    """False for a script that calls `tn.report`, whose printed numbers would count twice."""
-    config_suffix: str = ".json"
-    patch_config: Callable[[dict[tuple[str, ...], Json]], str] | None = None
-    named: tuple[str, ...] = ()
-    """The user's files that the command names, also through its scripts."""
-
-    def check(self) -> Finished:
-        return Finished("returned")
-
-    def run(self, link: Link) -> Finished:
-        die_with_parent_and_kill_descendants()
-        try:
-            return _Attempt(self, link).run()
-        except InputError as error:
-            return Finished("failed", str(error))
-        except OSError as error:
-            fix = ". Begin the script with a #! line" if error.errno == errno.ENOEXEC else ""
-            return Finished("failed", f"could not run the command: {error}{fix}", str(error))
-
-
 class _Attempt:
+    """One attempt of a command, which may run the program several times."""
+
     def __init__(self, runner: CommandRunner, link: Link) -> None:
         self._runner = runner
         self._link = link
@@ -151,22 +157,23 @@ class _Attempt:
         self._folder = Path(link.rules.folder)
         self._work = self._folder / layout.work_of(link.start.trial)
         self._values = flatten(link.start.config, runner.paths)
-        self._place = _place_at(link.start.step, link.start.memo)
+        self._position = _position_at(link.start.step, link.start.memo)
         self._checkpoint = link.start.checkpoint
         self._best_score = link.start.score
 
     @property
     def _step(self) -> Step:
-        return self._place.step
+        return self._position.step
 
     def run(self) -> Finished:
+        """Run the program until the trial ends or is halted."""
         link = self._link
         # Only {trial.save} vouches for a clean exit. Otherwise an export, say, may be left to do.
         if self._checkpoint and link.is_last(self._step) and "trial.save" in self._uses:
             return Finished("returned")
         while True:
             loaded, until = self._checkpoint, self._until()
-            reporter = Reporter(link, self._place, until, self._is_resumable, self._best_score)
+            reporter = Reporter(link, self._position, until, self._is_resumable, self._best_score)
             with ExitStack() as stack:
                 tree = None
                 if own_folders := self._runner.command.own_folders:
@@ -188,6 +195,7 @@ class _Attempt:
         return "trial.until" in self._uses or self._runner.command.checkpoints is not None
 
     def _until(self) -> Step | None:
+        """Return the value of `{trial.until}` for the next run, or None if it is not used."""
         if "trial.until" not in self._uses:
             return None
         if self._link.is_last(self._step):
@@ -196,6 +204,7 @@ class _Attempt:
         return max(math.ceil(min(end for end in ends if end is not None)), int(self._step) + 1)
 
     def _run_program(self, reporter: Reporter, tree: LinkTree | None) -> Finished:
+        """Run the program once, and record its new position and checkpoint."""
         runner, link, start = self._runner, self._link, self._link.start
         draft = None
         if "trial.save" in self._uses:
@@ -206,13 +215,15 @@ class _Attempt:
         if tree:
             argv, cwd = tree.entering(argv), tree.path_of(".")
             files = {name: str(cwd / file) for name, file in files.items()}
-        reader = MetricReader(runner.command, files, link.rules, self._place, length)
+        reader = MetricReader(runner.command, files, link.rules, self._position, length)
         if start.rank or not runner.reads_output:
             reader.stop()
         watcher = None
         if runner.command.checkpoints and not start.rank:
             pattern = runner.command.checkpoints
-            watcher = CheckpointWatcher(link, self._work, pattern, self._place, reporter.best_score)
+            watcher = CheckpointWatcher(
+                link, self._work, pattern, self._position, reporter.best_score
+            )
             reporter.on_step = watcher.add_report
             if reporter.until is None:  # Otherwise it saves as it exits.
                 reporter.has_yet_to_save = watcher.has_yet_to_save
@@ -221,7 +232,8 @@ class _Attempt:
             link, folders.scratch, self._step, "trial.load" not in self._uses
         )
         with closing(script_listener), ExitStack() as stack:
-            env = {**os.environ, **invocation.env, ATTACH_VARIABLE: str(script_listener.invitation)}
+            env = {**os.environ, **invocation.env}
+            env[ATTACH_VARIABLE] = str(script_listener.attach_file)
             capture = None
             if libraries := runner.command.capture:
                 capture = CaptureListener(libraries, folders.scratch, start.trial, start.config)
@@ -229,40 +241,44 @@ class _Attempt:
             run = ProgramRun(link, reporter, reader, script_listener, watcher, capture)
             finished = run.run(argv, observed(invocation.argv, runner.named, env), cwd)
 
-        self._place, self._best_score = reporter.place, reporter.best_score
+        self._position, self._best_score = reporter.position, reporter.best_score
         if finished.kind == "returned":
             finished.reason = reader.advice
         if watcher and watcher.latest:
             self._checkpoint = watcher.latest.path
         if draft:
-            is_whole = finished.kind == "returned" and not run.was_cut_short
-            return self._keep(draft, is_whole and not start.rank) or finished
+            is_complete = finished.kind == "returned" and not run.was_cut_short
+            return self._keep(draft, is_complete and not start.rank) or finished
         return finished
 
-    def _keep(self, draft: CheckpointDraft, is_whole: bool) -> Finished | None:
-        """Publishes what the program wrote to `{trial.save}`, or says why that failed."""
-        if not (is_whole and draft.folder.is_dir() and any(draft.folder.iterdir())):
+    def _keep(self, draft: CheckpointDraft, is_complete: bool) -> Finished | None:
+        """Publish what the program wrote to `{trial.save}`. Return a failure, or else None."""
+        if not (is_complete and draft.folder.is_dir() and any(draft.folder.iterdir())):
             draft.abandon()
             return None
         try:
             self._checkpoint, size = draft.publish(self._step)
         except OSError as error:
             return Finished("failed", f"{CANNOT_WRITE}: {error}", f"{CANNOT_WRITE}: {error}")
-        is_best = self._link.rules.keeps_best and self._place.value == self._best_score is not None
-        memo = msgspec.to_builtins(self._place)
+        is_best = (
+            self._link.rules.keeps_best and self._position.value == self._best_score is not None
+        )
+        memo = msgspec.to_builtins(self._position)
         self._link.send(Published(self._step, self._checkpoint, size, is_best, memo=memo))
         return None
 
     def _saved_nothing(self) -> Finished:
+        """Return the failure of a program that exited at `{trial.until}` with no checkpoint."""
         glob = self._runner.command.checkpoints
-        place = f"new that matches {glob!r} in {{trial.dir}}" if glob else "in {trial.save}"
+        where = f"new that matches {glob!r} in {{trial.dir}}" if glob else "in {trial.save}"
         return Finished(
             "failed",
-            f"it stopped at {{trial.until}} with nothing {place}, and so can't go on. "
+            f"it stopped at {{trial.until}} with nothing {where}, and so can't go on. "
             "Have the script save there before it exits",
         )
 
     def _invocation(self, until: Step | None, draft: CheckpointDraft | None) -> Invocation:
+        """Fill in the command's placeholders for the next run."""
         start = self._link.start
         if "trial.dir" in self._uses or self._runner.command.checkpoints:
             make_inside(self._folder, self._work)
@@ -285,16 +301,18 @@ class _Attempt:
         return line.render(self._values, trial, os.environ, parser)
 
     def _port(self) -> int:
-        """Replicas need the same one, to meet at."""
+        """Return the value of `{trial.port}`. All replicas get the same one, to meet at."""
         return self._link.peers[0].port if self._link.peers else free_port()
 
     def _to_load(self) -> str | None:
+        """Return the value of `{trial.load}`: the checkpoint's path, or None on a fresh start."""
         if self._checkpoint is None:
             return None
         folder = self._folder / self._checkpoint
         return str(next(folder.iterdir()) if self._runner.command.checkpoints else folder)
 
     def _write_config(self) -> str:
+        """Write the file for `{trial.config}`, and return its path."""
         runner, start = self._runner, self._link.start
         if runner.patch_config:
             by_name = {".".join(path): path for path in runner.paths}
@@ -312,7 +330,13 @@ class _Attempt:
         return str(file)
 
 
-def _place_at(step: Step, memo: Json) -> ScriptPosition:
+def _names_in(folder: Path) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
+def _position_at(step: Step, memo: Json) -> ScriptPosition:
     """Return where a script is that resumes at `step`. Its checkpoint may be between two steps."""
     return msgspec.structs.replace(msgspec.convert(memo or {}, ScriptPosition), step=step)
 
@@ -324,7 +348,7 @@ def _as_json(config: Config) -> str:
 
 
 def _is_private(base_config: str | None, text: str) -> bool:
-    """Tells whether the patched copy of a config file is for its owner's eyes only."""
+    """Return True if only its owner should be able to read the patched copy of a config file."""
     if base_config is None:
         return False
     original = Path(base_config).expanduser()

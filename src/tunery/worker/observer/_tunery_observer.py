@@ -31,7 +31,7 @@ MAX_CONFIG_BYTES = 1_000_000
 OUTPUT_FLAGS = ("out", "save", "log", "result", "metric")
 """A config that follows a flag with one of these in its name is for the program to write."""
 LINK_TREE = ".tunery-links"
-"""How the name of the tree ends in which a command with `own_folders` runs."""
+"""The suffix of the temporary tree in which a command with `own_folders` runs."""
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _LIBRARIES = (
@@ -67,8 +67,10 @@ _TESTS_OF_PYTHONPATH = (
 
 
 class Observer:
+    """Appends the files that this process loads to the file `log`."""
+
     def __init__(self, log: str, known: "Iterable[str]" = (), started: float = 0.0) -> None:
-        """`known` files are never logged. `started` is when this program began."""
+        """Create an observer that skips `known` files. `started` is the program's start time."""
         self._log = log
         self._known = set(known)
         self._started = started
@@ -76,7 +78,7 @@ class Observer:
         self._opened: dict[str, int] = {}
 
     def listen(self) -> None:
-        """Observes this process, and the Python programs that it starts, until it exits."""
+        """Observe this process, and the Python programs that it starts, until it exits."""
         handlers = {
             "exec": self._on_exec,
             "open": self._on_open,
@@ -98,12 +100,15 @@ class Observer:
     def prepare_child(
         self, argv: "Iterable[str]", named: "Iterable[str]", env: "MutableMapping[str, str]"
     ) -> None:
-        """Logs the files that a command names, and makes `env` start an observer."""
+        """Log the files that a command names, and change `env` so that it starts an observer."""
         if self._note_command([*argv, *(os.path.join(".", name) for name in named)]):
             env.update(self._variables(env.get("PYTHONPATH", "")))
 
     def _note_command(self, words: "Iterable[str]", folder: str = "") -> bool:
-        """Returns whether the command will behave the same with an observer on its path."""
+        """Log the files that a command names.
+
+        Return False if the command would behave differently with an observer on its path.
+        """
         text, flag = b"", ""
         for word in words:
             text += os.fsencode(word)
@@ -121,12 +126,13 @@ class Observer:
         return not any(test in text for test in _TESTS_OF_PYTHONPATH)
 
     def _variables(self, path: str) -> "dict[str, str]":
+        """Return the variables that start an observer in a child whose `PYTHONPATH` is `path`."""
         if _FOLDER not in path:
             path = _FOLDER + os.pathsep + path if path else _IN_PLACE_OF_NOTHING
         return {"PYTHONPATH": path, _LOG_VARIABLE: self._log}
 
     def _export(self, is_observed: bool) -> None:
-        """Sets what children inherit. `putenv` leaves `os.environ` as the program knows it."""
+        """Set what children inherit. `putenv` leaves `os.environ` as the program knows it."""
         path = os.environ.get("PYTHONPATH", "")
         for name, value in (self._variables(path) if is_observed else {"PYTHONPATH": path}).items():
             os.putenv(name, value)
@@ -164,6 +170,7 @@ class Observer:
         self._export(self._note_command(os.fsdecode(arguments[0]).split(" ")))
 
     def _note(self, event: str, file: str) -> None:
+        """Append an entry to the log, unless the file is a library's, data, or logged already."""
         if "/site-packages/" in file or "/dist-packages/" in file:
             return
         path = os.path.abspath(file)
@@ -187,34 +194,35 @@ class Observer:
             os.close(log)
 
     def _is_in_data_set(self, path: str) -> bool:
+        """Count an opened file, and return True once too many with its suffix have been opened."""
         suffix = os.path.splitext(path)[1]
         self._opened[suffix] = self._opened.get(suffix, 0) + 1
         return self._opened[suffix] > _MAX_OPENED.get(suffix, _MAX_OPENED_OF_OTHERS)
 
 
 def start_in_program() -> None:
-    """Hides the observer's variables from this program, and starts observing it."""
-    given = os.environ.get("PYTHONPATH", "")
-    path = given.replace(_IN_PLACE_OF_NOTHING, "").replace(_FOLDER + os.pathsep, "")
+    """Hide the observer's variables from this program, and start observing it."""
+    inherited = os.environ.get("PYTHONPATH", "")
+    path = inherited.replace(_IN_PLACE_OF_NOTHING, "").replace(_FOLDER + os.pathsep, "")
     if not path:
         os.environ.pop("PYTHONPATH", None)
     else:
         os.environ["PYTHONPATH"] = path
         # In a shell, `src:$PYTHONPATH` would have had an empty entry, which is the working folder.
-        if _IN_PLACE_OF_NOTHING in given and os.getcwd() not in sys.path:
+        if _IN_PLACE_OF_NOTHING in inherited and os.getcwd() not in sys.path:
             sys.path.insert(sys.path.index(_FOLDER), os.getcwd())
     if log := os.environ.pop(_LOG_VARIABLE, None):
         Observer(log, started=time.time()).listen()
 
 
 def _caller() -> "tuple[object, str]":
-    """Returns the module and the function that caused the event. Only a handler may call it."""
+    """Return the module and the function that caused the event. Only a handler may call it."""
     frame = sys._getframe(2).f_back
     return (frame.f_globals.get("__name__"), frame.f_code.co_name) if frame else ("", "")
 
 
 def _outside_link_tree(path: str) -> str:
-    """Returns the path that a file has for the user, if it was reached through a tree of links."""
+    """Return the path that the user knows for a file that was reached through a link tree."""
     _, mark, rest = path.partition(LINK_TREE + os.sep)
     if not mark:
         return path
@@ -224,6 +232,7 @@ def _outside_link_tree(path: str) -> str:
 
 
 def _names_output(flag: str) -> bool:
+    """Return True if the file that follows this flag is one that the program writes."""
     return flag in ("-o", ">", ">>") or any(name in flag for name in OUTPUT_FLAGS)
 
 

@@ -13,12 +13,12 @@ from tunery.worker.process import Runner
 
 
 def log_of(scratch: Path, worker: int) -> str:
-    """Returns the path of the log of the worker with this process id."""
+    """Return the path of the observer's log for the worker with this process id."""
     return f"{scratch}/{worker}.loaded"
 
 
 def observed(argv: Iterable[str], named: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
-    """Logs the files that a command names, and returns the environment to start it with."""
+    """Log the files that a command names, and return the environment to start it with."""
     env = dict(env)
     Observer(log_of(folders.scratch, os.getpid())).prepare_child(argv, named, env)
     return env

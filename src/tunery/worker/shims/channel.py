@@ -1,4 +1,4 @@
-"""A stand-in's way to the worker that started the script."""
+"""Sends a shim's metrics from the script's process to the worker's `CaptureListener`."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ CONFIG, SOCKET = "config.json", "socket"
 
 
 def trial_config() -> dict[str, Any]:
+    """Read the trial's config from the file that the worker wrote."""
     with open(os.path.join(os.environ[FOLDER_VARIABLE], CONFIG), encoding="utf-8") as file:
         config: dict[str, Any] = json.load(file)
         return config
 
 
 def claim() -> None:
-    """From now on, what the script prints is not read for metrics. `send` implies it."""
+    """Tell the worker to stop reading metrics from the script's output. `send` implies it."""
     send({})
 
 
@@ -32,7 +33,7 @@ def send(
     run: str = "",
     is_inner: bool = False,
 ) -> None:
-    """Returns once the scheduler lets the trial go on. Whatever is not a number is left out.
+    """Send the numbers among `metrics`, and wait until the scheduler lets the trial go on.
 
     A call that holds the objective is a step. One that `amends`, or that has the same `row` as the
     last step, belongs to that step instead. `step` is the script's own, if it gave one. `run`
@@ -52,7 +53,7 @@ def send(
 
 
 def numbers_in(metrics: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
-    """By dotted name. Scalars of numpy and torch are numbers."""
+    """Return the numbers in nested metrics by dotted name. Numpy and torch scalars count."""
     found: dict[str, float] = {}
     for name, value in metrics.items():
         if isinstance(value, Mapping):

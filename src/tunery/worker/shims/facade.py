@@ -1,4 +1,7 @@
-"""Makes a stand-in answer for its library, and for every submodule of it."""
+"""Makes a shim answer for its library and all its submodules, in the script's process.
+
+A name that the shim lacks gives an object that does nothing, so the script keeps running.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,10 @@ from typing import Any
 
 
 def refuse_private(name: str) -> None:
-    """Python and other libraries probe for such names, and act on what they find."""
+    """Raise `AttributeError` for a private name.
+
+    Python and other libraries probe for such names, and act on what they find.
+    """
     if name.startswith("_"):
         raise AttributeError(name)
 
@@ -23,7 +29,7 @@ class _InertClass(type):
 
 
 class Inert(metaclass=_InertClass):
-    """Can be called, subclassed, entered and asked for anything, and does nothing."""
+    """An object that does nothing, however it is called, subclassed, entered or indexed."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         pass
@@ -58,11 +64,13 @@ class Inert(metaclass=_InertClass):
 
 
 def inert_class(name: str) -> type:
-    """One that `except` accepts, where its name is that of an error."""
+    """Return a class that does nothing. If its name is an error's, `except` accepts it."""
     return type(name, (Exception if name.endswith(("Error", "Exception")) else Inert,), {})
 
 
 class _Facade(ModuleType):
+    """A module of the library. It takes names from the shim, and makes up the rest."""
+
     _shim: ModuleType
 
     def __getattr__(self, name: str) -> Any:
@@ -84,7 +92,7 @@ class _Facade(ModuleType):
             setattr(self._shim, name, value)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """An unknown name in lower case may be a submodule or a function."""
+        """Do nothing. An unknown lower-case name may be a function as well as a submodule."""
         return Inert()
 
 
@@ -95,6 +103,8 @@ def _facade(name: str, shim: ModuleType) -> _Facade:
 
 
 class _Finder:
+    """An import hook that gives a facade for the library and for each of its submodules."""
+
     def __init__(self, library: str, shim: ModuleType) -> None:
         self._library, self._shim = library, shim
 
@@ -111,7 +121,7 @@ class _Finder:
 
 
 def install(library: str) -> None:
-    """Called while the script imports `library`, which then turns out to be the facade."""
+    """Replace `library` with its facade. This is called while the script imports it."""
     shim = import_module(f".{library}", __package__)
     sys.meta_path.insert(0, _Finder(library, shim))
     del sys.modules[library]

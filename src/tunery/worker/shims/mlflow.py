@@ -1,4 +1,7 @@
-"""MLflow's logging calls, for a script whose Python has no MLflow."""
+"""A shim of MLflow's logging calls, for a script whose Python has no MLflow.
+
+The public names mirror MLflow's own. Metrics go to the sweep, and the rest is dropped.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +38,7 @@ __all__ = [
 
 
 def environment(trial: int, config: Mapping[str, Any], folder: Path) -> dict[str, str]:
+    """Return the variables to add to the script's environment."""
     return {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
 
 
@@ -46,7 +50,7 @@ class Metric(NamedTuple):
 
 
 inner_runs: set[str] = set()
-"""The ids of those that are nested in another."""
+"""The ids of the runs that are nested in another."""
 
 
 def log_metric(
@@ -72,7 +76,7 @@ def log_metrics(
 
 
 def _unquoted(value: Any) -> Any:
-    """MLflow takes a number that is written as text."""
+    """Convert a number that is written as text, as MLflow does."""
     try:
         return float(value) if isinstance(value, str) else value
     except ValueError:
@@ -80,7 +84,7 @@ def _unquoted(value: Any) -> Any:
 
 
 def send_batch(run_id: str, metrics: Iterable[Metric]) -> None:
-    """A batch may span several steps."""
+    """Send a batch of metrics, with one call for each step in it."""
     by_step: dict[int | None, dict[str, Any]] = {}
     for metric in metrics:
         by_step.setdefault(metric.step, {})[metric.key] = metric.value
@@ -89,7 +93,7 @@ def send_batch(run_id: str, metrics: Iterable[Metric]) -> None:
 
 
 def get_tracking_uri() -> str:
-    """A folder on this machine, whatever the script or the user's environment asks for."""
+    """Return a folder on this machine, even if the environment names a server."""
     given = os.environ.get("MLFLOW_TRACKING_URI", "")
     if given.startswith("file:"):
         return given
@@ -117,6 +121,7 @@ class _Run(Inert):
 
 
 _IMPLICIT = "tunery"
+"""The id of the run that starts when a script logs without `start_run`."""
 _active: list[_Run] = []
 _ended: list[_Run] = []
 
@@ -142,7 +147,7 @@ def last_active_run(*_: Any, **__: Any) -> _Run:
 
 
 def log_params(*_: Any, **__: Any) -> Inert:
-    """Logging starts a run if there is none, and scripts then ask for its id."""
+    """Start a run if there is none, as MLflow does, because scripts then ask for its id."""
     if not _active:
         start_run(_IMPLICIT)
     return Inert()

@@ -1,4 +1,4 @@
-"""Gives a script the MLflow that it has, kept on this machine, and hears of its metrics."""
+"""Patches the script's installed MLflow to log locally, and to send its metrics to the sweep."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _REMOTE = ("RUN_ID", "EXPERIMENT_ID", "REGISTRY_URI")
 
 
 def install(library: str) -> None:
-    """Called while the script imports `mlflow`. With none installed, it gets the stand-in."""
+    """Load and patch MLflow, or else its shim. This is called while the script imports it."""
     channel.claim()
     folder = os.environ[channel.FOLDER_VARIABLE]
     spec = PathFinder.find_spec("mlflow", [path for path in sys.path if path != folder])
@@ -42,6 +42,7 @@ def install(library: str) -> None:
 
 
 def _keep_local(real: Any) -> None:
+    """Make MLflow ignore any server that the script names."""
     for module in (real, real.tracking):
         module.set_tracking_uri = module.set_registry_uri = lambda uri: None
     client = real.tracking.MlflowClient
@@ -54,6 +55,8 @@ def _send_batch(run_id: str, metrics: Any = (), **_: Any) -> None:
 
 
 def _noting_parent(create_run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `create_run` so that nested runs are recorded as inner ones."""
+
     @functools.wraps(create_run)
     def create(*arguments: Any, **keywords: Any) -> Any:
         run = create_run(*arguments, **keywords)
@@ -64,14 +67,17 @@ def _noting_parent(create_run: Callable[..., Any]) -> Callable[..., Any]:
     return create
 
 
-def _followed_by(method: Callable[..., Any], tell: Callable[..., object]) -> Callable[..., Any]:
-    """MLflow comes first, since the trial may be stopped as soon as the sweep has heard."""
+def _followed_by(method: Callable[..., Any], forward: Callable[..., object]) -> Callable[..., Any]:
+    """Wrap an MLflow method so that `forward` is called after it, with the same arguments.
+
+    MLflow goes first, because the trial may be stopped as soon as the sweep has the metrics.
+    """
     signature = inspect.signature(method)
 
     @functools.wraps(method)
-    def both(*arguments: Any, **keywords: Any) -> Any:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
         result = method(*arguments, **keywords)
-        tell(**signature.bind(*arguments, **keywords).arguments)
+        forward(**signature.bind(*arguments, **keywords).arguments)
         return result
 
-    return both
+    return wrapper

@@ -1,4 +1,7 @@
-"""The `wandb` that a script sees: its config is the trial's, and its logs go to the sweep."""
+"""A shim of `wandb`: its config is the trial's, and its logs go to the sweep.
+
+The public names mirror W&B's own. `runs.py` has the run, its config and its summary.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +49,7 @@ _first: Run | None = None
 
 
 def environment(trial: int, config: dict[str, Any], folder: Path) -> dict[str, str]:
+    """Write the trial's config as a W&B sweep does, and return the script's extra variables."""
     parameters = folder / "wandb-config.yaml"
     described = {name: {"value": value} for name, value in config.items()}
     parameters.write_text(json.dumps({"wandb_version": 1, **described}))
@@ -60,6 +64,7 @@ def environment(trial: int, config: dict[str, Any], folder: Path) -> dict[str, s
 
 
 def find(module: str, name: str) -> object:
+    """Return a name that only one submodule has, such as a framework's callback, or None."""
     if module == "wandb.env" and name.isupper():
         return f"WANDB_{name}"
     return callback_for(module.split("."), name, log)
@@ -87,6 +92,7 @@ def _forget_run(finished: Run) -> None:
 
 
 def _attach(*arguments: Any, **keywords: Any) -> Run:
+    """Return the active run, and start one if there is none."""
     return run or init()
 
 
@@ -107,7 +113,7 @@ def use_model(*arguments: Any, **keywords: Any) -> str:
 
 
 def restore(*arguments: Any, **keywords: Any) -> None:
-    """As W&B does for a file that the run lacks."""
+    """Return None, as W&B does for a file that the run lacks."""
 
 
 def finish(*arguments: Any, **keywords: Any) -> None:
@@ -124,7 +130,7 @@ def sweep(*arguments: Any, **keywords: Any) -> str:
 
 
 def agent(sweep_id: str, function: Callable[[], object] | None = None, *_: Any, **__: Any) -> None:
-    """The process is one trial, so the function runs once."""
+    """Call the function once, because this process is one trial."""
     if function:
         function()
 

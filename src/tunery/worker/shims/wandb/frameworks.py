@@ -1,4 +1,4 @@
-"""The callbacks that W&B ships for other frameworks. They log under the same names."""
+"""Shims of W&B's callbacks for Keras, XGBoost and LightGBM. They log under W&B's names."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ Log = Callable[[dict[str, Any]], None]
 
 
 def callback_for(module: Sequence[str], name: str, log: Log) -> object:
+    """Return the callback `name` of the submodule with this path, or None if there is none."""
     if "keras" in module and name.startswith("Wandb"):
         prefixes = {"WandbMetricsLogger": "epoch/", "WandbCallback": ""}
         return _keras(prefixes.get(name), log)
@@ -21,6 +22,8 @@ def callback_for(module: Sequence[str], name: str, log: Log) -> object:
 
 
 def _subclass(base: type, **methods: object) -> type:
+    """Return a subclass of a framework's callback that ignores its constructor's arguments."""
+
     def ignore_arguments(self: Any, *arguments: Any, **keywords: Any) -> None:
         base.__init__(self)  # type: ignore[misc]
 
@@ -28,6 +31,8 @@ def _subclass(base: type, **methods: object) -> type:
 
 
 def _keras(prefix: str | None, log: Log) -> type:
+    """Return a Keras callback class that logs each epoch. With no `prefix` it logs nothing."""
+
     def on_epoch_end(self: Any, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if prefix is not None:
             log({prefix + name: value for name, value in {**(logs or {}), "epoch": epoch}.items()})
@@ -51,7 +56,7 @@ def _xgboost(log: Log) -> type:
 
 def _lightgbm(log: Log) -> Callable[[Any], None]:
     def after_iteration(state: Any) -> None:
-        latest = {f"{each[0]}_{each[1]}": each[2] for each in state.evaluation_result_list}
+        latest = {f"{result[0]}_{result[1]}": result[2] for result in state.evaluation_result_list}
         # It counts the rounds that are done, since iteration 0 would be before any training.
         log({**latest, "iteration": state.iteration + 1})
 

@@ -1,4 +1,4 @@
-"""What `wandb.init` returns, with its `config` and `summary`."""
+"""The shim of the run that `wandb.init` returns, with its `config` and `summary`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _DEFAULTS_FILE = "config-defaults.yaml"
 
 
 class _Record(MutableMapping[str, Any]):
-    """Its entries are attributes too."""
+    """A dict whose entries are attributes too."""
 
     def __init__(self) -> None:
         vars(self)["_items"] = {}  # Scripts look for it there, where W&B has it.
@@ -61,7 +61,7 @@ class _Record(MutableMapping[str, Any]):
         return repr(self._items)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A checkpoint must load without this module. An OrderedDict can have attributes too."""
+        """Pickle as an OrderedDict with attributes, so that checkpoints load without a shim."""
         attributes = {name: v for name, v in self.items() if not hasattr(OrderedDict, str(name))}
         return OrderedDict, (), attributes, None, iter(self.items())
 
@@ -83,7 +83,7 @@ class _Record(MutableMapping[str, Any]):
 
 
 class Config(_Record):
-    """As in a W&B sweep, the trial's values win over whatever the script sets."""
+    """`wandb.config`. As in a W&B sweep, the trial's values win over whatever the script sets."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,18 +102,18 @@ class Config(_Record):
             items[name] = value
 
     def update(  # type: ignore[override]
-        self, given: Any = None, allow_val_change: object = None, **named: Any
+        self, values: Any = None, allow_val_change: object = None, **named: Any
     ) -> None:
-        super().update(_as_mapping(given), **named)
+        super().update(_as_mapping(values), **named)
 
-    def setdefaults(self, given: Any) -> None:
-        self.update({name: v for name, v in _as_mapping(given).items() if name not in self})
+    def setdefaults(self, values: Any) -> None:
+        self.update({name: v for name, v in _as_mapping(values).items() if name not in self})
 
     def persist(self) -> None:
         pass
 
     def _start(self, options: Mapping[str, Any]) -> None:
-        """Takes the defaults given to `init`. Only these reach inside a swept group."""
+        """Apply the defaults given to `init`. Only these are merged into a swept group."""
         defaults = _as_mapping(options.get("config"))
         kept = set(options.get("config_include_keys") or defaults)
         kept -= set(options.get("config_exclude_keys") or ())
@@ -121,12 +121,12 @@ class Config(_Record):
         if os.path.isfile(_DEFAULTS_FILE):
             with suppress(ImportError):
                 from_file = _read(_DEFAULTS_FILE)
-        given = {name: value for name, value in defaults.items() if name in kept}
-        self._items.update(_merged({**from_file, **given}, channel.trial_config()))
+        from_init = {name: value for name, value in defaults.items() if name in kept}
+        self._items.update(_merged({**from_file, **from_init}, channel.trial_config()))
 
 
 class Summary(_Record):
-    """The last value of each log, and whatever the script sets."""
+    """`wandb.summary`: the last value of each logged metric, and whatever the script sets."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -141,28 +141,30 @@ class Summary(_Record):
 
 
 def _merged(defaults: Any, swept: Any) -> Any:
+    """Merge nested dicts. The swept values win."""
     if not (isinstance(defaults, Mapping) and isinstance(swept, dict)):
         return swept
     return {**defaults, **{name: _merged(defaults.get(name), v) for name, v in swept.items()}}
 
 
-def _as_mapping(given: Any) -> dict[str, Any]:
-    """From a mapping, a YAML file, a dataclass, absl's flags, or a namespace such as argparse's."""
-    if given is None:
+def _as_mapping(source: Any) -> dict[str, Any]:
+    """Return a dict from a mapping, a YAML file, a dataclass, absl's flags or a namespace."""
+    if source is None:
         return {}
-    if isinstance(given, Mapping):
-        return dict(given)
-    if isinstance(given, (str, os.PathLike)):
-        return _read(given)
-    if dataclasses.is_dataclass(given):
-        return {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+    if isinstance(source, Mapping):
+        return dict(source)
+    if isinstance(source, (str, os.PathLike)):
+        return _read(source)
+    if dataclasses.is_dataclass(source):
+        return {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}
     for conversion in ("flag_values_dict", "to_dict", "_asdict"):
-        if hasattr(type(given), conversion):
-            return dict(getattr(given, conversion)())
-    return {name: value for name, value in vars(given).items() if not name.startswith("__")}
+        if hasattr(type(source), conversion):
+            return dict(getattr(source, conversion)())
+    return {name: value for name, value in vars(source).items() if not name.startswith("__")}
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a config file in W&B's YAML format."""
     with open(path, encoding="utf-8") as file:
         written = import_module("yaml").safe_load(file) or {}
     written.pop("wandb_version", None)
@@ -177,6 +179,8 @@ def generate_id(length: int = 8) -> str:
 
 
 class Artifact(Inert):
+    """An artifact that ignores uploads and refuses downloads."""
+
     def download(self, *arguments: Any, **keywords: Any) -> str:
         raise RuntimeError(
             "a trial can't download from W&B. Download the artifact once, and read it from disk."
@@ -190,6 +194,8 @@ class Artifact(Inert):
 
 
 class Run:
+    """A W&B run that sends its metrics to the sweep. Unknown attributes do nothing."""
+
     disabled = offline = resumed = False
     starting_step = 0
     sweep_id = "tunery"
@@ -203,10 +209,10 @@ class Run:
         on_finish: Callable[[Run], None],
         first: Run | None,
     ) -> None:
-        """`first` is the first run that the script started, unless this is it."""
+        """Create a run. `first` is the script's first run, or None if this is the first."""
         self.config, self.summary = config, summary
-        given = options.get("id") or (first is None and os.environ.get("WANDB_RUN_ID"))
-        self.id = str(given or generate_id())
+        run_id = options.get("id") or (first is None and os.environ.get("WANDB_RUN_ID"))
+        self.id = str(run_id or generate_id())
         self._key: str = f"{self.id} {options.get('name')}"
         self._is_inner = first is not None and first.id != self.id
         if first and not self._is_inner:
@@ -222,13 +228,13 @@ class Run:
         self.step = 0
         self._root = os.path.abspath(options.get("dir") or os.environ.get("WANDB_DIR") or ".")
         self._on_finish = on_finish
-        self._own_name = generate_id()
+        self._row_prefix = generate_id()
         self._summaries: dict[str, list[str]] = {}
         self._seen: dict[str, _Statistics] = {}
 
     @property
     def dir(self) -> str:
-        """Where W&B has it. It is made only for a script that asks."""
+        """The run's folder, at W&B's usual path. It is created on first use."""
         folder = os.path.join(self._root, "wandb", f"run-{self.id}", "files")
         os.makedirs(folder, exist_ok=True)
         return folder
@@ -236,21 +242,21 @@ class Run:
     def log(
         self, data: Mapping[str, Any], step: Any = None, commit: bool | None = None, **_: Any
     ) -> None:
-        """Calls that share a W&B step are one row, in which the objective counts once."""
+        """Send metrics. Calls that share a W&B step are one row, with one objective value."""
         if not isinstance(data, Mapping):
             raise TypeError("wandb.log takes a dict, such as {'loss': 0.3}.")
         if step is not None:
             self.step = int(step)
-        row = f"{self._own_name} {self.step}"
+        row = f"{self._row_prefix} {self.step}"
         if commit or (commit is None and step is None):
             self.step += 1
         self.summary._items.update(data)
         numbers = channel.numbers_in(data)
-        given = None if step is None else int(step)
-        self._send({**numbers, **self._summarised(numbers)}, row=row, step=given)
+        explicit_step = None if step is None else int(step)
+        self._send({**numbers, **self._summarised(numbers)}, row=row, step=explicit_step)
 
     def define_metric(self, name: str, *_: Any, summary: str | None = None, **__: Any) -> Inert:
-        """With `summary="min"`, a sweep may name its metric as `loss.min`."""
+        """Add summaries of a metric. With `summary="min"`, a sweep can use `loss.min`."""
         if summary:
             self._summaries[name] = summary.replace(" ", "").split(",")
         return Inert()
@@ -265,7 +271,7 @@ class Run:
         return Artifact().download()
 
     def restore(self, *arguments: Any, **keywords: Any) -> None:
-        """As W&B does for a file that the run lacks."""
+        """Return None, as W&B does for a file that the run lacks."""
 
     def get_url(self) -> None:
         return None
@@ -290,6 +296,7 @@ class Run:
         return Inert()
 
     def _summarised(self, numbers: Mapping[str, float]) -> dict[str, float]:
+        """Update and return the summaries that `define_metric` asked for, such as `loss.min`."""
         found = {}
         for name, value in numbers.items():
             asked = [kinds for glob, kinds in self._summaries.items() if fnmatchcase(name, glob)]
@@ -300,6 +307,8 @@ class Run:
 
 
 class _Statistics:
+    """The running minimum, maximum and mean of one metric."""
+
     def __init__(self, first: float) -> None:
         self._least = self._most = first
         self._total, self._count = 0.0, 0
