@@ -60,7 +60,8 @@ def test_the_digest_depends_on_content_alone(tmp_path, monkeypatch):
 
 def test_tunery_installed_from_its_wheel_makes_the_same_image(tmp_path):
     zipfile.ZipFile(io.BytesIO(full_wheel())).extractall(tmp_path)
-    code = "import tunery.images.context as i; print(i.__file__, i.BuildContext(i.Recipe()).digest)"
+    code = "import tunery.images.context as i\n"
+    code += "print(i.__file__, i.BuildContext(i.ImageRecipe()).digest)"
 
     def digest():
         env = os.environ | {"PYTHONPATH": str(tmp_path)}

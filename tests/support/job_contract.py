@@ -82,7 +82,7 @@ class Jobs:
         return Job(
             name=f"{self.group}-{name}",
             group=self.group,
-            argv=[*self.call("terms").python, script.name, *arguments],
+            argv=[*self.call("settings").python, script.name, *arguments],
             env={"API_TOKEN": SECRET, "SIGNS": str(self.signs), **(env or {})},
             directory=str(self._project.folder),
             **usual | settings,
@@ -116,7 +116,7 @@ class Jobs:
 
     def _poll(self, condition):
         """Asking without a break would starve the service."""
-        pause = min(self.call("terms").poll / 10, 0.2)
+        pause = min(self.call("settings").poll / 10, 0.2)
         return wait_until(lambda: condition() or time.sleep(pause), timeout=170)
 
     def sign(self, name):

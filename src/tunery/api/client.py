@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, parse_qsl, urlencode, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 from tunery.model.errors import InputError, TuneryError
-from tunery.record.folder import TOKEN_VARIABLE
+from tunery.record.token import TOKEN_VARIABLE
 
 _PREFIX = "/api/v1"
 _PATIENCE = 120.0

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 
 from tunery.display.text import printable, write
 from tunery.model.errors import InputError
-from tunery.record.folder import TOKEN_VARIABLE
+from tunery.record.token import TOKEN_VARIABLE
 from tunery.results.opening import is_sweep, open_sweep
 from tunery.web.listener import Listener
 from tunery.web.registry import SweepRegistry

@@ -17,7 +17,7 @@ from tunery.model import layout
 from tunery.model.errors import InputError, under
 from tunery.model.resources import Capacity
 from tunery.model.units import counted, parse_duration, parse_size
-from tunery.record.folder import TOKEN_VARIABLE
+from tunery.record.token import TOKEN_VARIABLE
 from tunery.transport.addresses import parse_address
 from tunery.transport.agent_messages import ADDRESS_VARIABLE
 from tunery.transport.connection import Connector

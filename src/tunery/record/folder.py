@@ -1,7 +1,6 @@
-"""The sweep's folder as a whole: whether it can be used, its token, and setting a sweep aside."""
+"""The sweep's folder as a whole: whether it can be used, and setting an old sweep aside."""
 
 import os
-import secrets
 from itertools import count
 from pathlib import Path
 
@@ -12,8 +11,6 @@ from tunery.record.reader import damaged
 # The record goes first: without it, the next run knows to move the rest.
 _PARTS = (*(layout.RECORD + suffix for suffix in ("", "-wal", "-shm", "-journal")), layout.TRIALS)
 _MOVING = "moving"
-
-TOKEN_VARIABLE = "TUNERY_TOKEN"
 
 
 def has_record(folder: Path) -> bool:
@@ -58,14 +55,3 @@ def set_aside(folder: Path) -> Path | None:
         (folder / part).rename(moving / part)
     names = (moving.with_name(str(number)) for number in count(1))
     return moving.rename(next(name for name in names if not name.exists()))
-
-
-def token_of(folder: Path) -> tuple[str, Path | None]:
-    """With the file that holds it, unless the user has set one. It outlasts a controller."""
-    if given := os.environ.get(TOKEN_VARIABLE, "").strip():
-        return given, None
-    file = folder / layout.TOKEN
-    with open(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "r+") as opened:
-        if not (token := opened.read().strip()):
-            opened.write(token := secrets.token_urlsafe())
-    return token, file

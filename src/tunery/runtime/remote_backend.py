@@ -37,7 +37,7 @@ from tunery.model.resources import LOCAL
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Stored
 from tunery.model.trials import ENDED
-from tunery.record.folder import TOKEN_VARIABLE, token_of
+from tunery.record.token import TOKEN_VARIABLE, token_of
 from tunery.runtime.backends import check_machine, check_target, secrets_of, setup_of, target_of
 from tunery.runtime.plan import Plan
 from tunery.runtime.resume import is_ahead

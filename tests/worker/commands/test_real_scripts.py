@@ -14,7 +14,7 @@ def wait_for(condition):
     while not condition():
         time.sleep(0.01)
 
-def on_frame(line):
+def heard(line):
     os.write(1, line.encode() + bytes([10]))
     log = pathlib.Path(sys.argv[1], "../log.txt")
     wait_for(lambda: log.exists() and line in log.read_text())
