@@ -38,7 +38,7 @@ class Listed:
         self.threads.add(threading.current_thread())
         self.told.append(outcome)
 
-    def on_frame(self, *fields):
+    def heard(self, *fields):
         return [(o.config["x"], *(getattr(o, field) for field in fields)) for o in self.told]
 
 
@@ -57,7 +57,7 @@ def simulate(search, space=LINE, **options):
 def test_it_hears_what_became_of_each_config():
     own = Listed([3, 13, 14, 3, 50, 9])
     sweep = simulate(own, constraints=["x != 50"], initial=[{"x": 6}])
-    assert own.on_frame("status", "scores", "step", "trial", "asked") == [
+    assert own.heard("status", "scores", "step", "trial", "asked") == [
         (6, "completed", (2,), 3, 1, None),
         (3, "completed", (1,), 3, 2, 0),
         (13, "failed", None, 0, 3, 1),
@@ -73,7 +73,7 @@ def test_scores_keep_their_sign_and_losses_are_lower_for_better():
     own = Listed([3, 13])
     simulate(own, maximize="size")
     assert own.problem.objectives == {"loss": "minimize", "size": "maximize"}
-    assert own.on_frame("scores", "losses") == [(3, (1, 7), (1, -7)), (13, None, (math.inf,) * 2)]
+    assert own.heard("scores", "losses") == [(3, (1, 7), (1, -7)), (13, None, (math.inf,) * 2)]
 
 
 def test_the_problem_maps_points_to_configs_and_back():
@@ -90,7 +90,7 @@ def test_the_problem_maps_points_to_configs_and_back():
 def test_a_paused_trial_is_told_at_once_and_settled_at_the_end():
     own = Listed(range(20, 29))
     sweep = simulate(own, max_steps=3, scheduler={"name": "asha", "promote": True})
-    assert own.on_frame("status", "scores", "step")[0] == (20, "paused", (20,), 1)
+    assert own.heard("status", "scores", "step")[0] == (20, "paused", (20,), 1)
     last_words = [(o.trial, o.status, o.scores[0]) for o in own.told if o.status != "paused"]
     assert sorted(last_words) == [(trial.id, trial.status, trial.score) for trial in sweep.trials]
     assert {"completed", "stopped"} == {status for _, status, _ in last_words}
@@ -101,7 +101,7 @@ def test_on_resuming_it_is_told_the_record_and_gets_past_what_has_run(tmp_path):
     simulate(own, trials=60, path=tmp_path / "s")
     seed = own.problem.seed
     sweep = simulate(own, {"x": tn.Int(20, 200)}, trials=62, path=tmp_path / "s")
-    assert own.on_frame("status", "asked")[:60] == [(x, "completed", None) for x in range(20, 80)]
+    assert own.heard("status", "asked")[:60] == [(x, "completed", None) for x in range(20, 80)]
     assert [trial.config["x"] for trial in sweep.trials] == list(range(20, 82))
     assert own.problem.seed != seed
 
@@ -109,7 +109,7 @@ def test_on_resuming_it_is_told_the_record_and_gets_past_what_has_run(tmp_path):
 def test_it_is_not_told_of_configs_that_an_edit_left_outside(tmp_path):
     simulate(Listed([1, 60]), path=tmp_path / "s")
     simulate(own := Listed([2]), {"x": tn.Int(0, 9)}, path=tmp_path / "s")
-    assert own.on_frame() == [(1,), (2,)]
+    assert own.heard() == [(1,), (2,)]
 
 
 def test_it_is_not_called_for_a_sweep_that_is_refused(tmp_path):
@@ -177,7 +177,7 @@ def test_trials_are_served_while_it_blocks_and_it_hears_the_last_results(start):
     finally:
         gate.set()
     sweep.wait()
-    assert sorted(own.on_frame("status")) == [(t.config["x"], t.status) for t in sweep.trials]
+    assert sorted(own.heard("status")) == [(t.config["x"], t.status) for t in sweep.trials]
     assert len(own.told) == 3
     assert len(own.threads) == 1
 
