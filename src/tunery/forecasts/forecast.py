@@ -16,9 +16,10 @@ from statistics import median
 
 import numpy as np
 
+from tunery.forecasts.observations import Observation
 from tunery.forecasts.rungs import Rungs
-from tunery.forecasts.sample import Observation, Snapshot
 from tunery.forecasts.trust import Array, measure_noise, measure_trust
+from tunery.model.spec import Spec
 from tunery.numerics.front import Point, gap_to, non_dominated
 from tunery.numerics.scaling import normal_scores, robust_scaled, standardized
 
@@ -44,11 +45,13 @@ _MOST_UNFINISHED = 8
 class Forecast:
     """The forecasts of all objectives. The least trusted one sets the rungs and the variances."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.rungs = snapshot.rungs
-        self.observations = snapshot.observations
-        count = len(snapshot.spec.objectives)
-        self._objectives = [_ObjectiveForecast(snapshot, index) for index in range(count)]
+    def __init__(self, spec: Spec, rungs: Rungs, observations: tuple[Observation, ...]) -> None:
+        self.rungs = rungs
+        self.observations = observations
+        count = len(spec.objectives)
+        self._objectives = [
+            _ObjectiveForecast(spec, rungs, observations, index) for index in range(count)
+        ]
         weakest = min(self._objectives, key=lambda each: each.trust[self.rungs.careful])
         self.first = max(each.first for each in self._objectives)
         """The index of the earliest rung whose values are trusted."""
@@ -105,13 +108,14 @@ class Forecast:
 
 
 class _ObjectiveForecast:
-    def __init__(self, snapshot: Snapshot, index: int) -> None:
-        rungs, observations = snapshot.rungs, snapshot.observations
+    def __init__(
+        self, spec: Spec, rungs: Rungs, observations: Sequence[Observation], index: int
+    ) -> None:
         self._rungs, self._index = rungs, index
         sound = [each for each in observations if each.state != "failed"]
         noise = measure_noise([each.curves[index] for each in sound])
         self._onward = noise * _SMOOTHING + (1 - noise) * _EXTRAPOLATION
-        if snapshot.spec.score != "last":
+        if spec.score != "last":
             self._onward = max(self._onward, 0)  # Such a score is already a summary of the curve.
         self._values = np.array([self._row(each) for each in observations], dtype=float)
         self._values = self._values.reshape(len(observations), rungs.end + 1)
@@ -131,7 +135,7 @@ class _ObjectiveForecast:
         # A new parameter, such as a warm-up, may mislead where the others did not.
         for_trust[[at for at, each in enumerate(observations) if each.is_outdated]] = np.nan
         self.lead = _lead([each for each in sound if not each.is_outdated], rungs, index, noise)
-        earlier = snapshot.spec.earlier_trust
+        earlier = spec.earlier_trust
         trust = measure_trust(for_trust, rungs.shares, _BOOST_PER_LEAD * self.lead, earlier)
         self._step_trust = trust.likely
         self.trust, cautious = _to_end(trust.likely), _to_end(trust.cautious)

@@ -4,29 +4,28 @@ The sample has a fixed greatest size, so a forecast costs the same however large
 """
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from heapq import nsmallest
 from itertools import chain
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
+from tunery.forecasts.observations import Losses, Observation, State
 from tunery.forecasts.rungs import Rungs
 from tunery.model import facts
 from tunery.model.spec import Objective, ScoreMode, Spec
 from tunery.model.trials import ENDED, Curve, as_score
-from tunery.model.values import Config, Step
+from tunery.model.values import Step
 
 if TYPE_CHECKING:
     from tunery.forecasts.forecast import Forecast
 
-State = Literal["unfinished", "stopped", "completed", "failed"]
 
 # A long curve keeps only the points that are this many times further than the one before.
 _SPACING = 1.015
-# The recent part of a curve begins at this share of its steps.
-_RECENT = 0.47
+
 # Of the trials that got about equally far, the sample keeps the latest and the best.
 _GROUP_SIZE = 40
 _BEST_IN_GROUP = 8
@@ -36,61 +35,6 @@ _TRIALS_PER_RESULT = 100
 _RUNNING_PER_RESULT = 4
 _MOST_RESULTS = 256
 _LARGEST_LOSS = 1e300
-
-
-@dataclass(frozen=True)
-class Losses:
-    """One objective's losses by position. NaN is held as infinity."""
-
-    positions: tuple[Step, ...]
-    values: tuple[float, ...]
-
-    @property
-    def first_number(self) -> Step:
-        """Return the first position with a finite loss, or infinity if there is none."""
-        pairs = zip(self.positions, self.values, strict=True)
-        return next((position for position, value in pairs if value < math.inf), math.inf)
-
-    def at(self, position: Step) -> tuple[float, float]:
-        """Return the first loss at or after the position, and its change from the recent mean."""
-        if not self.values:
-            return math.nan, 0.0
-        end = min(bisect_left(self.positions, position), len(self.values) - 1)
-        if (last := self.values[end]) == math.inf:
-            return last, 0.0
-        start = max(0, min(bisect_right(self.positions, _RECENT * self.positions[end]), end - 1))
-        recent = [value for value in self.values[start : end + 1] if value < math.inf]
-        return last, last - sum(recent) / len(recent)
-
-
-@dataclass(frozen=True, eq=False)
-class Observation:
-    """What was known of a trial when it last reached a rung or ended."""
-
-    trial: int
-    config: Config
-    state: State
-    position: Step
-    curves: tuple[Losses, ...]
-    """One for each objective."""
-    losses: tuple[float, ...]
-    """Its scores, as losses."""
-    is_outdated: bool = False
-    """It ran before a parameter was added to the space or removed from it."""
-
-    def readings(self, rungs: Rungs) -> list[list[tuple[float, float]]]:
-        """Return `Losses.at` for each objective, at each rung that the trial has reached."""
-        if (known := self._readings.get(rungs.positions)) is None:
-            reached = rungs.positions[: rungs.count_reached(self.position)]
-            positions = rungs.positions if self.state == "completed" else reached
-            known = [[curve.at(position) for position in positions] for curve in self.curves]
-            self._readings.clear()
-            self._readings[rungs.positions] = known
-        return known
-
-    @cached_property
-    def _readings(self) -> dict[tuple[int, ...], list[list[tuple[float, float]]]]:
-        return {}
 
 
 @dataclass(frozen=True)
@@ -106,7 +50,7 @@ class Snapshot:
         # Only now, so that the first trials need not wait for numpy.
         from tunery.forecasts.forecast import Forecast
 
-        return Forecast(self)
+        return Forecast(self.spec, self.rungs, self.observations)
 
 
 class _GrowingCurve:

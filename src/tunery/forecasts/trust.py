@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunery.forecasts.sample import Losses
+from tunery.forecasts.observations import Losses
 
 Array = NDArray[np.float64]
 

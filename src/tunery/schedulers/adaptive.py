@@ -11,7 +11,8 @@ from itertools import islice
 from random import Random
 from typing import TYPE_CHECKING, NamedTuple
 
-from tunery.forecasts.sample import Observation, Sample
+from tunery.forecasts.observations import Observation
+from tunery.forecasts.sample import Sample
 from tunery.model import facts
 from tunery.model.interfaces import Create, Decision, Release, Run, Stop, Suspend, View
 from tunery.model.trials import TrialState

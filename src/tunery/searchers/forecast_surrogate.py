@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from tunery.forecasts.forecast import Forecast
-from tunery.forecasts.sample import Observation
+from tunery.forecasts.observations import Observation
 from tunery.model.values import Config
 from tunery.numerics.gaussian_process import Array, Posterior, expected_improvement, fit_kernel
 from tunery.searchers.learning import TrialResult, TrialResults

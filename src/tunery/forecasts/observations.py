@@ -1,0 +1,70 @@
+"""What is known of one trial when a forecast is made: its curves and its state."""
+
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from tunery.forecasts.rungs import Rungs
+from tunery.model.values import Config, Step
+
+State = Literal["unfinished", "stopped", "completed", "failed"]
+
+# The recent part of a curve begins at this share of its steps.
+_RECENT = 0.47
+
+
+@dataclass(frozen=True)
+class Losses:
+    """One objective's losses by position. NaN is held as infinity."""
+
+    positions: tuple[Step, ...]
+    values: tuple[float, ...]
+
+    @property
+    def first_number(self) -> Step:
+        """Return the first position with a finite loss, or infinity if there is none."""
+        pairs = zip(self.positions, self.values, strict=True)
+        return next((position for position, value in pairs if value < math.inf), math.inf)
+
+    def at(self, position: Step) -> tuple[float, float]:
+        """Return the first loss at or after the position, and its change from the recent mean."""
+        if not self.values:
+            return math.nan, 0.0
+        end = min(bisect_left(self.positions, position), len(self.values) - 1)
+        if (last := self.values[end]) == math.inf:
+            return last, 0.0
+        start = max(0, min(bisect_right(self.positions, _RECENT * self.positions[end]), end - 1))
+        recent = [value for value in self.values[start : end + 1] if value < math.inf]
+        return last, last - sum(recent) / len(recent)
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """What was known of a trial when it last reached a rung or ended."""
+
+    trial: int
+    config: Config
+    state: State
+    position: Step
+    curves: tuple[Losses, ...]
+    """One for each objective."""
+    losses: tuple[float, ...]
+    """Its scores, as losses."""
+    is_outdated: bool = False
+    """It ran before a parameter was added to the space or removed from it."""
+
+    def readings(self, rungs: Rungs) -> list[list[tuple[float, float]]]:
+        """Return `Losses.at` for each objective, at each rung that the trial has reached."""
+        if (known := self._readings.get(rungs.positions)) is None:
+            reached = rungs.positions[: rungs.count_reached(self.position)]
+            positions = rungs.positions if self.state == "completed" else reached
+            known = [[curve.at(position) for position in positions] for curve in self.curves]
+            self._readings.clear()
+            self._readings[rungs.positions] = known
+        return known
+
+    @cached_property
+    def _readings(self) -> dict[tuple[int, ...], list[list[tuple[float, float]]]]:
+        return {}
