@@ -40,7 +40,7 @@ class Listed:
         self.threads.add(threading.current_thread())
         self.outcomes.append(outcome)
 
-    def on_frame(self, *fields):
+    def seen(self, *fields):
         return [(o.config["x"], *(getattr(o, field) for field in fields)) for o in self.outcomes]
 
 
@@ -59,7 +59,7 @@ def simulate(search, space=LINE, **options):
 def test_a_searcher_is_told_what_became_of_each_config():
     searcher = Listed([3, 13, 14, 3, 50, 9])
     sweep = simulate(searcher, constraints=["x != 50"], initial=[{"x": 6}])
-    assert searcher.on_frame("status", "scores", "step", "trial", "asked") == [
+    assert searcher.seen("status", "scores", "step", "trial", "asked") == [
         (6, "completed", (2,), 3, 1, None),
         (3, "completed", (1,), 3, 2, 0),
         (13, "failed", None, 0, 3, 1),
@@ -75,7 +75,7 @@ def test_scores_keep_their_sign_and_losses_are_lower_for_better():
     searcher = Listed([3, 13])
     simulate(searcher, maximize="size")
     assert searcher.problem.objectives == {"loss": "minimize", "size": "maximize"}
-    assert searcher.on_frame("scores", "losses") == [
+    assert searcher.seen("scores", "losses") == [
         (3, (1, 7), (1, -7)),
         (13, None, (math.inf,) * 2),
     ]
@@ -95,7 +95,7 @@ def test_the_problem_maps_points_to_configs_and_back():
 def test_a_paused_trial_is_told_at_once_and_settled_at_the_end():
     searcher = Listed(range(20, 29))
     sweep = simulate(searcher, max_steps=3, scheduler={"name": "asha", "promote": True})
-    assert searcher.on_frame("status", "scores", "step")[0] == (20, "paused", (20,), 1)
+    assert searcher.seen("status", "scores", "step")[0] == (20, "paused", (20,), 1)
     final_outcomes = [
         (o.trial, o.status, o.scores[0]) for o in searcher.outcomes if o.status != "paused"
     ]
@@ -110,9 +110,7 @@ def test_on_resuming_it_is_told_the_record_and_gets_past_what_has_run(tmp_path):
     simulate(searcher, trials=60, path=tmp_path / "s")
     seed = searcher.problem.seed
     sweep = simulate(searcher, {"x": tn.Int(20, 200)}, trials=62, path=tmp_path / "s")
-    assert searcher.on_frame("status", "asked")[:60] == [
-        (x, "completed", None) for x in range(20, 80)
-    ]
+    assert searcher.seen("status", "asked")[:60] == [(x, "completed", None) for x in range(20, 80)]
     assert [trial.config["x"] for trial in sweep.trials] == list(range(20, 82))
     assert searcher.problem.seed != seed
 
@@ -120,7 +118,7 @@ def test_on_resuming_it_is_told_the_record_and_gets_past_what_has_run(tmp_path):
 def test_a_searcher_is_not_told_of_configs_that_an_edit_left_outside(tmp_path):
     simulate(Listed([1, 60]), path=tmp_path / "s")
     simulate(searcher := Listed([2]), {"x": tn.Int(0, 9)}, path=tmp_path / "s")
-    assert searcher.on_frame() == [(1,), (2,)]
+    assert searcher.seen() == [(1,), (2,)]
 
 
 def test_a_searcher_is_not_called_for_a_sweep_that_is_refused(tmp_path):
@@ -191,7 +189,7 @@ def test_trials_are_served_while_the_searcher_blocks_and_it_gets_the_last_result
     finally:
         gate.set()
     sweep.wait()
-    assert sorted(searcher.on_frame("status")) == [(t.config["x"], t.status) for t in sweep.trials]
+    assert sorted(searcher.seen("status")) == [(t.config["x"], t.status) for t in sweep.trials]
     assert len(searcher.outcomes) == 3
     assert len(searcher.threads) == 1
 

@@ -383,7 +383,7 @@ class Engine:
         assert trial.allocation is not None
         self._admission.slots.release(trial.allocation)
         self._postponed_stops.discard(trial.id)
-        self._settle(trial, ending_for_exit(trial, exit, self.sweep_state.spec))
+        self._record_ending(trial, ending_for_exit(trial, exit, self.sweep_state.spec))
         if exit.is_fatal and not self.sweep_state.counts["completed"]:
             self.begin_shutdown(
                 facts.Closed(f"trial {trial.id} failed: {exit.reason}.", "refused"), 0
@@ -456,7 +456,7 @@ class Engine:
             grace = _PAUSE_GRACE if save else STOP_GRACE
             self._record(facts.Halted(trial.id, stop.outcome, stop.reason, grace, save))
         else:
-            self._settle(trial, facts.Ended(trial.id, stop.outcome, stop.reason))
+            self._record_ending(trial, facts.Ended(trial.id, stop.outcome, stop.reason))
 
     def begin_shutdown(self, closing: facts.Closed, grace: float) -> None:
         """Start no more trials, and give the running ones `grace` seconds to save and exit.
@@ -628,7 +628,7 @@ class Engine:
                 case facts.Launched():
                     self._record(fact)
                 case facts.Ended():
-                    self._settle(trial, fact)
+                    self._record_ending(trial, fact)
                 case facts.Closed():
                     self._fatal_error = fact
                 case facts.Delayed():
@@ -640,7 +640,7 @@ class Engine:
 
     # Ending trials and the sweep
 
-    def _settle(self, trial: TrialState, ended: facts.Ended) -> None:
+    def _record_ending(self, trial: TrialState, ended: facts.Ended) -> None:
         """Record an `Ended` fact, and abort the sweep if its first trials have all failed."""
         self._record(final_score(ended, trial, self.sweep_state.spec))
         self._review_checkpoints(trial)

@@ -16,9 +16,10 @@ from statistics import median
 
 import numpy as np
 
+from tunery.forecasts.observations import Observation
 from tunery.forecasts.rungs import Rungs
-from tunery.forecasts.sample import Observation, Snapshot
 from tunery.forecasts.trust import Array, measure_noise, measure_trust
+from tunery.model.spec import Spec
 from tunery.numerics.front import Point, gap_to, non_dominated
 from tunery.numerics.scaling import normal_scores, robust_scaled, standardized
 
@@ -46,11 +47,13 @@ _MOST_UNFINISHED = 8
 class Forecast:
     """The forecasts of all objectives. The least trusted one sets the rungs and the variances."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.rungs = snapshot.rungs
-        self.observations = snapshot.observations
-        count = len(snapshot.spec.objectives)
-        self._objectives = [_ObjectiveForecast(snapshot, index) for index in range(count)]
+    def __init__(self, spec: Spec, rungs: Rungs, observations: tuple[Observation, ...]) -> None:
+        self.rungs = rungs
+        self.observations = observations
+        self._objectives = [
+            _ObjectiveForecast(spec, rungs, observations, index)
+            for index in range(len(spec.objectives))
+        ]
         weakest = min(self._objectives, key=lambda objective: objective.trust[self.rungs.careful])
         self.first = max(objective.first for objective in self._objectives)
         """The index of the earliest rung whose values are trusted."""
@@ -132,16 +135,16 @@ class Forecast:
 class _ObjectiveForecast:
     """The forecasts of one objective. Its tables have a row per trial and a column per rung."""
 
-    def __init__(self, snapshot: Snapshot, index: int) -> None:
-        rungs, observations = snapshot.rungs, snapshot.observations
+    def __init__(
+        self, spec: Spec, rungs: Rungs, observations: Sequence[Observation], index: int
+    ) -> None:
         self._rungs, self._index = rungs, index
         sound = [observation for observation in observations if observation.state != "failed"]
         noise = measure_noise([observation.curves[index] for observation in sound])
         self._trend_weight = noise * _SMOOTHING + (1 - noise) * _EXTRAPOLATION
-        if snapshot.spec.score != "last":
-            self._trend_weight = max(
-                self._trend_weight, 0
-            )  # Such a score is already a summary of the curve.
+        if spec.score != "last":
+            # Such a score is already a summary of the curve.
+            self._trend_weight = max(self._trend_weight, 0)
         self._values = np.array(
             [self._row(observation) for observation in observations], dtype=float
         )
@@ -169,7 +172,7 @@ class _ObjectiveForecast:
             index,
             noise,
         )
-        earlier = snapshot.spec.earlier_trust
+        earlier = spec.earlier_trust
         trust = measure_trust(for_trust, rungs.shares, _BOOST_PER_LEAD * self.lead, earlier)
         self._step_trust = trust.likely
         self.trust, cautious = _to_end(trust.likely), _to_end(trust.cautious)
