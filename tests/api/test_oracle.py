@@ -265,7 +265,7 @@ def test_an_oracle_refuses_calls_after_a_failed_commit(make, monkeypatch):
         patch.setattr(RecordWriter, "commit", refuse)
         with pytest.raises(tn.TuneryError, match="disk full"):
             oracle.tell(1, 0.5)
-    with pytest.raises(tn.TuneryError, match="Make another"):
+    with pytest.raises(tn.TuneryError, match="Make a new Oracle"):
         oracle.ask()
     make().tell(1, 0.25)
     assert tn.load("sweep").best.score == 0.25

@@ -211,7 +211,7 @@ class Misshapen:
         ({"name": "mlflow", "experimnt": "x"}, "Did you mean 'experiment'"),
         ({"experiment": "x"}, "no `name`"),
         ({"name": "mlflow", "tracking_uri": "http://me:pw@localhost"}, "holds a password"),
-        (EventRecorder, r"Diary\(\)"),
+        (EventRecorder, r"EventRecorder\(\)"),
         (print, "no callback"),
         (Misspelt(), "Did you mean 'on_trial_end'"),
         (Misshapen(), r"def on_trial_report\(self, trial, metrics\)"),

@@ -221,11 +221,11 @@ def test_the_winning_schedule_replays_on_one_fresh_trial(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pbt", "options", "mend"),
+    ("pbt", "options", "message"),
     [
         ({"hyperparam_mutations": None}, {}, "Add `hyperparam_mutations`"),
         ({"hyperparam_mutations": ["lrr"]}, {}, "Did you mean 'lr'"),
-        ({"hyperparam_mutations": {"lr": 3}}, {}, "nothing to change to"),
+        ({"hyperparam_mutations": {"lr": 3}}, {}, "no other values"),
         ({"hyperparam_mutations": {"new": lambda: 1}}, {}, "unknown parameter 'new'"),
         ({"quantile_fraction": 0.6}, {}, "quantile_fraction: 0.6 won't do"),
         ({"time_attr": "time", "perturbation_interval": None}, {}, "in units of time"),
@@ -241,8 +241,8 @@ def test_the_winning_schedule_replays_on_one_fresh_trial(tmp_path):
         ({}, {"stop": {"plateau": 3}}, "trains as one"),
     ],
 )
-def test_what_cannot_work_is_refused(pbt, options, mend):
-    with pytest.raises(tn.TuneryError, match=mend):
+def test_what_cannot_work_is_refused(pbt, options, message):
+    with pytest.raises(tn.TuneryError, match=message):
         simulate(pbt=pbt, **options)
 
 
