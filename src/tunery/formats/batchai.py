@@ -172,9 +172,23 @@ def _camel(argument: str) -> str:
 
 
 class ParameterSweep:
-    """Parameters that jobs are made from. It also serves as the space of `tn.run`.
+    """A set of Batch AI parameters. It fills in job templates, or serves as the space of `tn.run`.
 
-    `sweep.LR`, `sweep["LR"]` and `sweep.GROUP["key"]` are placeholders for a template.
+    In a template, `sweep.LR` or `sweep["LR"]` stands for the value of the parameter `LR`.
+    `sweep.NET["width"]` stands for one member of a `DictParameter`.
+
+    Args:
+        param_specs: One or more parameters, such as a `NumericParameter`.
+
+    Example:
+        ```python
+        from tunery.batchai import DiscreteParameter, ParameterSweep
+
+        sweep = ParameterSweep([DiscreteParameter("LR", [0.1, 0.01])])
+        jobs, params = sweep.generate_jobs({"command": f"python train.py --lr {sweep.LR}"})
+        assert jobs[0] == {"command": "python train.py --lr 0.1"}
+        assert params[0] == {"PARAM_LR": 0.1}
+        ```
     """
 
     def __init__(self, param_specs: Iterable[ParameterSpec]) -> None:
@@ -190,7 +204,11 @@ class ParameterSweep:
 
     @classmethod
     def from_json(cls, parsed: Mapping[str, Any]) -> Self:
-        """The sweep of a parameter file, as `json.load` gives it."""
+        """Return the sweep that a Batch AI parameter file describes.
+
+        Args:
+            parsed: The file's content, as `json.load` returns it.
+        """
         notes = Translation()
         specs, _ = read_specs(parsed, notes)
         for warning in notes.warnings:
@@ -213,13 +231,31 @@ class ParameterSweep:
             raise AttributeError(*error.args) from None
 
     def generate_jobs(self, template: Any) -> Jobs:
-        """A filled copy of `template` for each point of the grid, and its values by token."""
+        """Make one job for each point of the grid.
+
+        Args:
+            template: A job with placeholders, made of dicts, lists, dataclasses or plain objects.
+
+        Returns:
+            Two lists, `(jobs, params)`. Each job is a filled-in copy of the template. Each entry of
+            `params` maps the tokens, such as `PARAM_LR`, to that job's values.
+        """
         return self._jobs(template, Grid(Space(self._space(grid=True))))
 
     def generate_jobs_random_search(
         self, template: Any, num_jobs: int, seed: int | None = None
     ) -> Jobs:
-        """As `generate_jobs`, for `num_jobs` independent draws."""
+        """Make jobs with values that are drawn independently at random.
+
+        Args:
+            template: A job with placeholders, made of dicts, lists, dataclasses or plain objects.
+            num_jobs: How many jobs to make.
+            seed: The seed for the draws. With None, each call gives different jobs.
+
+        Returns:
+            Two lists, `(jobs, params)`. Each job is a filled-in copy of the template. Each entry of
+            `params` maps the tokens, such as `PARAM_LR`, to that job's values.
+        """
         if (count := whole_number(num_jobs, "num_jobs")) < 1:
             raise InputError(f"num_jobs must be 1 or more, not {count}.")
         seed = random.getrandbits(63) if seed is None else whole_number(seed, "the seed")

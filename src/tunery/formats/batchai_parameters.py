@@ -46,11 +46,11 @@ class ParameterSpec(ABC):
 
     @property
     def values(self) -> list[Any]:
-        """What a grid takes."""
+        """The values that a grid search tries."""
         return [config["value"] for config in Grid(Space({"value": self._native(grid=True)}))]
 
     def get_random(self) -> Any:
-        """One draw, from the `random` module's generator."""
+        """Return one random value, drawn with the generator of the `random` module."""
         return Space({"value": self._native(grid=False)}).decode([random.random()])["value"]
 
     def __repr__(self) -> str:
@@ -68,10 +68,21 @@ class NumericParameter(ParameterSpec):
     """A number from `start` to `end`, both included.
 
     Args:
+        parameter_name: A name of capitals, digits and underscores, such as "LR".
         data_type: "INTEGER" or "REAL".
+        start: The lowest value. On a log scale it must be above 0.
+        end: The highest value.
         scale: "LINEAR" or "LOG".
-        num_values: How many points a grid takes.
-        step: The gap between the points of a linear grid. It wins over `num_values`.
+        num_values: The number of points in a grid.
+        step: The gap between the points of a linear grid. It overrides `num_values`.
+
+    Example:
+        ```python
+        from tunery.batchai import NumericParameter
+
+        layers = NumericParameter("LAYERS", "INTEGER", 2, 6, "LINEAR", step=2)
+        assert layers.values == [2, 4, 6]
+        ```
     """
 
     def __init__(
@@ -154,7 +165,20 @@ class _Listed(ParameterSpec):
 
 
 class DiscreteParameter(_Listed):
-    """One of `values`, which are strings or numbers."""
+    """A choice among strings or numbers.
+
+    Args:
+        parameter_name: A name of capitals, digits and underscores, such as "LR".
+        values: The choices. One that is listed twice is drawn twice as often, but runs only once in
+            a grid.
+
+    Example:
+        ```python
+        from tunery.batchai import DiscreteParameter
+
+        optimizer = DiscreteParameter("OPTIMIZER", ["adam", "sgd"])
+        ```
+    """
 
     def __init__(self, parameter_name: str, values: Iterable[str | float]) -> None:
         super().__init__(parameter_name)
@@ -165,7 +189,19 @@ class DiscreteParameter(_Listed):
 
 
 class DictParameter(_Listed):
-    """One of `values`, which are flat dicts with the same keys."""
+    """A choice among groups of settings that belong together.
+
+    Args:
+        parameter_name: A name of capitals, digits and underscores, such as "LR".
+        values: The choices. They are dicts with the same keys, and hold strings or numbers.
+
+    Example:
+        ```python
+        from tunery.batchai import DictParameter
+
+        net = DictParameter("NET", [{"width": 64, "depth": 2}, {"width": 256, "depth": 4}])
+        ```
+    """
 
     def __init__(self, parameter_name: str, values: Iterable[Mapping[str, str | float]]) -> None:
         super().__init__(parameter_name)
@@ -193,17 +229,31 @@ class DictParameter(_Listed):
 
 
 class FileParameter(_Listed):
-    """One of the files in an Azure container or share, by its path under a mount root.
+    """A choice among the files in an Azure container or file share.
 
-    The files are listed at once, and the key is not kept.
+    Each value is a file's path under a mount root. The files are listed when you create the
+    parameter, and the key is not kept.
 
     Args:
-        storage_account_key: A key or SAS token, or None for the environment's.
+        parameter_name: A name of capitals, digits and underscores, such as "LR".
+        storage_account_name: The name of the Azure storage account.
+        storage_account_key: A key or a SAS token. With None, the environment's credentials apply.
         storage_type: "BLOB", which needs `container`, or "FILE", which needs `fileshare`.
         mount_path: Where the container or share is mounted, under the root.
         mount_method: Which root that is: "JOB" or "CLUSTER".
-        directory: The folder to list, with all that is below it.
+        container: The name of the blob container.
+        fileshare: The name of the file share.
+        directory: The folder to list, including its subfolders.
         filter_str: A regular expression that a file's whole path in the storage must match.
+
+    Example:
+        ```python
+        from tunery.batchai import FileParameter
+
+        data = FileParameter(
+            "DATA", "myaccount", None, "BLOB", "data", "JOB", container="sets", filter_str=".*csv"
+        )
+        ```
     """
 
     def __init__(
@@ -375,7 +425,21 @@ class Tokens:
 
 
 class Substitution:
-    """Stands for a parameter's value in a template. As text it is the token, such as PARAM_LR."""
+    """A placeholder for a parameter's value in a job template.
+
+    You usually get one from a `ParameterSweep`, as `sweep.LR`. As a whole field of a template, it
+    is replaced by the value with its own type. As text it is the token, such as `PARAM_LR`.
+
+    Args:
+        parameter_name: The name of the parameter that it stands for.
+
+    Example:
+        ```python
+        from tunery.batchai import Substitution
+
+        assert f"--lr {Substitution('LR')}" == "--lr PARAM_LR"
+        ```
+    """
 
     def __init__(self, parameter_name: str) -> None:
         self.parameter_name = parameter_name
