@@ -38,6 +38,18 @@ def best_trial(trials: Iterable[TrialState], spec: Spec) -> TrialState | None:
     return next(iter(best_trials(trials, spec, 1)), None)
 
 
+def baseline_trial(trials: Sequence[TrialState], spec: Spec) -> TrialState | None:
+    """Return the trial of the first config in `initial`, or None if there is none.
+
+    Under `repeats`, its runs are pooled as one.
+    """
+    if not spec.has_baseline:
+        return None
+    own = (trial for trial in trials if trial.origin in ("initial", "repeat"))
+    runs = [trial for trial in own if spec.is_baseline(trial.config)]
+    return next(iter(_contenders(runs, spec)), runs[0] if runs else None)
+
+
 def pareto_trials(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
     """Return the Pareto front of the trials that went as far as the winner, by first objective."""
     scored = [trial for trial in _contenders(trials, spec) if None not in trial.others]
@@ -127,10 +139,11 @@ def savings_of(trials: Sequence[TrialState], spec: Spec) -> Savings | None:
     cut = [trial for trial in trials if trial.status in ("stopped", "paused") and trial.step]
     full = max((trial.step for trial in completed), default=0)
     is_population = any(trial.parent for trial in trials)
-    if not (full and cut and spec.max_steps) or spec.scheduler.name == "fifo" or is_population:
+    has_length = spec.max_steps or spec.learns_length
+    if not (full and cut and has_length) or spec.scheduler.name == "fifo" or is_population:
         return None
     ran = sum(trial.step for trial in (*completed, *cut))
     furthest = max(scaled_steps(trial, spec) for trial in completed)
-    ends = (furthest * (trial.max_steps or spec.max_steps) / spec.max_steps for trial in cut)
+    ends = (furthest * (trial.max_steps or 1) / (spec.max_steps or 1) for trial in cut)
     saved = sum(max(0, round(end) - trial.step) for end, trial in zip(ends, cut, strict=True))
     return Savings(full, ran, ran + saved)

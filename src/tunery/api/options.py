@@ -34,8 +34,8 @@ class SweepOptions(TypedDict, total=False):
         trials: The number of trials in the whole sweep, including earlier runs. The default is 100,
             or the whole grid, or no limit under a `budget` or a `timeout`.
         repeats: How many times to run each config, with different seeds. The default is 1.
-        max_steps: The steps of a full training, or an expression over the config. Early stopping
-            needs it.
+        max_steps: The steps of a full training, or an expression over the config. With "auto",
+            the length is learned from the trials that finish. Early stopping needs one of these.
         min_steps: No trial is stopped or paused for poor values before this step.
         budget: What the sweep may spend: `trainings`, `hours`, `gpu_hours`, or `cost` with
             `per_hour`.

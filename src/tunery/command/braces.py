@@ -16,13 +16,15 @@ _BRACES = re.compile(r"\{\{(?P<escaped>[^{}]+)\}\}|(?<!\$)\{(?P<body>[^{}]+)\}")
 _SINGLE_BRACES = re.compile(r"(?<!\$)\{([^{}]+)\}")
 _NAME = re.compile(r"[^\W\d][\w-]*(?:\.[\w-]+)*")
 _MEANT_AS_SPEC = re.compile(r"""[^\s:'"]*""")
+YAML_FORMAT = "yaml"
+"""The format that writes `true`, `false` and `null` where Python writes `True` and so on."""
 _HUGE_WIDTH = re.compile(r"\d{5}")
 _UNPASSABLE = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 
 
 @dataclass(frozen=True)
 class Placeholder:
-    """A `{name}` or a `{name:spec}`, where `spec` is one of Python's formats."""
+    """A `{name}` or a `{name:spec}`, where `spec` is one of Python's formats or `yaml`."""
 
     name: str
     spec: str = ""
@@ -37,7 +39,7 @@ class Placeholder:
                 f"{unknown('placeholder', self.name, known)} "
                 f"To pass {self} on as plain text, write {{{self}}}."
             )
-        if not _is_format_spec(self.spec):
+        if self.spec != YAML_FORMAT and not _is_format_spec(self.spec):
             raise InputError(
                 f"{self.spec!r} in {self} is not a format. Use one of Python's, such as .3g or "
                 f"04d, or write {{{self}}} to pass it on as plain text."
@@ -47,6 +49,9 @@ class Placeholder:
         """Return the text that replaces the placeholder for this value."""
         if not self.spec:
             return as_text(self.name, value)
+        if self.spec == YAML_FORMAT:
+            is_constant = value is None or isinstance(value, bool)
+            return json.dumps(value) if is_constant else as_text(self.name, value)
         try:
             formatted = format(value, self.spec)
         except (TypeError, ValueError, OverflowError):

@@ -97,9 +97,9 @@ class _Lines:
                 lines.append(frame.remarks[0])
         # The figures after a colon change all the time. What is before it changes rarely.
         topics = [remark.partition(":")[0] for remark in frame.remarks]
-        if topics != self._topics:
-            self._topics = topics
-            lines += frame.remarks
+        pairs = zip(topics, frame.remarks, strict=True)
+        lines += [remark for topic, remark in pairs if topic not in self._topics]
+        self._topics = topics
         if lines:
             self._last_line_at = now
             write(lines, sys.stderr)

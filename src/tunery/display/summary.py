@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tunery.analysis.history import Reports, checkpoint_mismatch, schedule_of
 from tunery.analysis.outcomes import (
+    baseline_trial,
     best_trial,
     group_failures,
     pareto_trials,
@@ -222,7 +223,7 @@ def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
         f"in {format_duration(sweep_state.time)}.",
     ]
     lines += [f"{line}." for line in budget_lines(sweep_state, sweep_state.time)]
-    lines += _savings(sweep_state)
+    lines += _learned_length(sweep_state) + _savings(sweep_state)
     lines += no_scores_lines(sweep_state)
     if (
         not spec.objective
@@ -246,6 +247,16 @@ def no_scores_lines(sweep_state: SweepState) -> list[str]:
     if unfailed and has_ended(sweep_state):
         return [f"No trial has a score: the sweep ended before any gave {metric}."]
     return []
+
+
+def _learned_length(sweep_state: SweepState) -> list[str]:
+    """Return a line on the length of a training, if the sweep had to learn it."""
+    if not sweep_state.spec.learns_length:
+        return []
+    completed = (t for t in sweep_state.trials if t.status == "completed" and t.score is not None)
+    if not (steps := max((trial.step for trial in completed), default=0)):
+        return []
+    return [f"A training takes {counted(steps, 'step')}, as learned from finished trials."]
 
 
 def _savings(sweep_state: SweepState) -> list[str]:
@@ -284,7 +295,24 @@ def _best(best: TrialState, sweep_state: SweepState) -> list[str]:
         schedule = schedule_of(best, sweep_state.trials)
         steps = ", ".join(format_number(entry["step"]) for entry in schedule[1:])
         lines.append(f"It descends from other trials, with changes of config after steps {steps}.")
-    return lines + rival_lines(best, sweep_state)
+    return lines + _baseline_lines(best, sweep_state) + rival_lines(best, sweep_state)
+
+
+def _baseline_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
+    """Return a line on how much the best trial gained over the first config of `initial`."""
+    spec = sweep_state.spec
+    if (baseline := baseline_trial(sweep_state.trials, spec)) is None or not spec.objective:
+        return []
+    name = f"the baseline (trial {baseline.id})"
+    if spec.is_baseline(best.config):
+        return [f"No trial beat {name}."] if len(sweep_state.trials) > spec.repeats else []
+    if baseline.status != "completed" or baseline.score is None or best.score is None:
+        state = "has no score" if baseline.status == "completed" else "did not complete"
+        return [f"There is no gain to give, because {name} {state}."]
+    gain = spec.objective.loss(baseline.score) - spec.objective.loss(best.score)
+    share = f" ({100 * abs(gain / baseline.score):.3g}%)" if baseline.score else ""
+    verdict = f"{abs(gain):.4g}{share} {'better' if gain > 0 else 'worse'} than" if gain else "equal to"
+    return [f"That is {verdict} {name}, which has {named_scores(baseline, spec)}."]
 
 
 def checkpoint_lines(trial: TrialState, sweep_state: SweepState, reports: Reports) -> list[str]:

@@ -107,6 +107,7 @@ class Sample:
         """The trials of the results that the snapshot lacks."""
         self._completed = 0
         self._completed_length = 0.0
+        self._longest: Step = 0
         self._first_number: Step = math.inf
 
     def get(self, trial: int) -> Observation | None:
@@ -162,6 +163,7 @@ class Sample:
             state = "completed"
             self._completed += 1
             self._completed_length += position
+            self._longest = max(self._longest, position)
         elif ended.status == "stopped" and ended.trial in self._observations:
             state = "failed" if ended.score is None else "stopped"
         self._note(ended, state, position)
@@ -210,6 +212,8 @@ class Sample:
         spec = self._spec
         assert spec is not None
         usual = self._completed_length / self._completed if self._completed else spec.max_steps
+        if spec.learns_length:
+            usual = self._longest  # It is 0 at first, which gives no rungs.
         first = self._first_number if self._first_number < math.inf else 0
         rungs = Rungs.for_length(usual or 1, max(spec.min_steps or 0, first))
         self.snapshot = Snapshot(spec, rungs, tuple(self._observations.values()))

@@ -154,7 +154,7 @@ def _stop(value: object) -> object:
 
 
 def _max_steps(value: object) -> int | str:
-    """Return a number of steps, or the text of an expression, which `Length` checks later."""
+    """Return a number of steps, `auto`, or an expression, which `Length` checks later."""
     if isinstance(value, str):
         return _whole(1)(int(value)) if value.strip().isdecimal() else _text(value)
     steps: int = _whole(1)(value)
@@ -380,7 +380,7 @@ class Options:
     trials: int | None = _option(_COUNT, "N", "trials in the whole sweep")
     repeats: int = _option(_COUNT, "N", "runs of each config, judged by their mean", 1)
     max_steps: int | None = _option(
-        _MAX_STEPS, "N", "steps of a full training, or an expression over the config"
+        _MAX_STEPS, "N", "steps of a full training, an expression over the config, or auto"
     )
     min_steps: int | None = _option(_COUNT, "N", "steps before which no trial is stopped early")
     budget: Budget | None = _option(
@@ -437,6 +437,8 @@ class Options:
 
     The plan then sets `max_steps` to the expression's greatest value.
     """
+    learns_length: bool = False
+    """True if `max_steps` was given as `auto`. It is not an option itself."""
 
     @classmethod
     def parse(cls, options: Mapping[str, object]) -> "Options":
@@ -462,7 +464,9 @@ class Options:
                 "with one seed, the runs of a config would be alike. Remove it, or `repeats`.",
                 ("trial_seed",),
             )
-        if isinstance(values.get("max_steps"), str):
+        if values.get("max_steps") == "auto":
+            values |= {"max_steps": None, "learns_length": True}
+        elif isinstance(values.get("max_steps"), str):
             values["length"] = values.pop("max_steps")
         return cls(**values, objectives=_objectives(values))
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from tunery.model.seeds import derive_seed
 from tunery.model.units import counted
-from tunery.model.values import Config, Json, Step
+from tunery.model.values import Config, Json, Step, config_key
 
 ScoreMode = Literal["last", "best", "worst", "mean"]
 
@@ -190,6 +190,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     """The keys that lead to each parameter in a config."""
     constraints: tuple[str, ...] = ()
     initial: tuple[Config, ...] = ()
+    has_baseline: bool = False
+    """True if the first config of `initial` is the user's own, and not from `warm_start`."""
     objectives: tuple[Objective, ...] = ()
     score: ScoreMode = "last"
     search: Algorithm
@@ -207,6 +209,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     """The steps of a full training. With a `length`, its greatest value when the sweep began."""
     length: str | None = None
     """The expression that gives each trial its own `max_steps`."""
+    learns_length: bool = False
+    """True under `max_steps: auto`. No trial then has a limit, and `max_steps` is None."""
     min_steps: int | None = None
     earlier_trust: tuple[tuple[float, float], ...] = ()
     """From `warm_start`: shares of a training, each with its correlation to the final scores."""
@@ -225,6 +229,15 @@ class Spec(Struct, frozen=True, kw_only=True):
     def objective(self) -> Objective | None:
         """Return the first objective, which gives a trial its score, or None if there is none."""
         return self.objectives[0] if self.objectives else None
+
+    @property
+    def max_steps_as_given(self) -> int | str | None:
+        """Return the `max_steps` option: a number, an expression, `auto` or None."""
+        return "auto" if self.learns_length else self.length or self.max_steps
+
+    def is_baseline(self, config: Config) -> bool:
+        """Return True for the config that the best trial is compared with."""
+        return self.has_baseline and config_key(config) == config_key(self.initial[0])
 
     def scaled(self, step: Step, trial_max_steps: int | None) -> Step:
         """Convert a step of a trial to the step at the same share of the spec's `max_steps`."""

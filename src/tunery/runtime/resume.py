@@ -35,7 +35,7 @@ _IDENTITY: dict[str, Callable[[Spec], object]] = {
     "target": lambda spec: spec.target.name,
     "objective": lambda spec: aim_of(spec.objectives) if spec.objectives else "none",
     "`score`": lambda spec: spec.score,
-    "`max_steps`": lambda spec: str(spec.length or spec.max_steps or "none"),
+    "`max_steps`": lambda spec: str(spec.max_steps_as_given or "none"),
     "scheduler": lambda spec: spec.scheduler.name,
 }
 

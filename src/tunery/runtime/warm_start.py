@@ -131,7 +131,8 @@ def _trust_of(earlier: FolderSource, sweep_state: SweepState) -> list[tuple[floa
     others = [
         t for t in sweep_state.trials if t.status in ("paused", "stopped") and t.score is not None
     ]
-    if not (spec.max_steps and spec.objectives and len(completed) >= _LEAST_COMPLETED):
+    has_length = spec.max_steps or spec.learns_length
+    if not (has_length and spec.objectives and len(completed) >= _LEAST_COMPLETED):
         return []
     if sweep_state.children:
         return []  # A population's curves are of several configs each.

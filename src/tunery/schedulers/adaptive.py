@@ -25,6 +25,7 @@ from tunery.forecasts.sample import Sample
 from tunery.model import facts
 from tunery.model.interfaces import Create, Decision, Release, Run, Stop, Suspend, View
 from tunery.model.trials import TrialState
+from tunery.model.units import counted
 from tunery.model.values import Step
 from tunery.numerics.front import Point, gap_to
 from tunery.schedulers.base import ComparingScheduler
@@ -102,7 +103,8 @@ class Adaptive(ComparingScheduler):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_max_steps()
+        if not self.context.learns_length:
+            self._require_max_steps()
         self.sample = Sample()
         self.costs = Costs(self.sample)
         self.paused: dict[int, None] = {}
@@ -120,7 +122,8 @@ class Adaptive(ComparingScheduler):
         """The steps that the sweep had trained when a trial was last granted all of its steps."""
         self.checked_at = 0.0
         """The steps that the sweep had trained when the latest check was created."""
-        self._unstarted_checks: set[int] = set()
+        self._unstarted_in_full: set[int] = set()
+        """The checks and the baseline, which are granted all of their steps at the start."""
         self._nans: dict[int, int] = {}
         """How many of a running trial's latest values are NaN or infinite."""
         self._first_number: Step = math.inf
@@ -136,10 +139,12 @@ class Adaptive(ComparingScheduler):
             case facts.Created():
                 self.created += 1
                 if fact.memo == {"check": True}:
-                    self._unstarted_checks.add(fact.trial)
+                    self._unstarted_in_full.add(fact.trial)
                     self.checked_at = self.costs.steps
+                elif fact.origin == "initial" and self.sample.snapshot.spec.is_baseline(fact.config):
+                    self._unstarted_in_full.add(fact.trial)
             case facts.Granted():
-                self._unstarted_checks.discard(fact.trial)
+                self._unstarted_in_full.discard(fact.trial)
                 self._leave_pause(fact.trial)
                 if fact.until is None:
                     self.finishing[fact.trial] = None
@@ -191,7 +196,8 @@ class Adaptive(ComparingScheduler):
         if not view.has_room:
             return None
         if trial := view.unstarted:
-            return Run(trial.id, None if trial.id in self._unstarted_checks else self.next_rung(0))
+            is_in_full = trial.id in self._unstarted_in_full
+            return Run(trial.id, None if is_in_full else self.next_rung(0))
         if not self.sample.snapshot.observations:
             may_start = (
                 not self.costs.goals or self.costs.budget_left(view).unclaimed >= 1 - _ROUNDING
@@ -200,7 +206,16 @@ class Adaptive(ComparingScheduler):
         return _Choice(self, view).best()
 
     def describe(self) -> list[str]:
-        """Return a line for the progress display, on how early trials are judged."""
+        """Return lines for the progress display, on the length and how early trials are judged."""
+        snapshot = self.sample.snapshot
+        if not snapshot.spec.learns_length:
+            return self._describe_trust()
+        if not self.completed:
+            return ["No trial is stopped early until one finishes and shows the length of a training."]
+        steps = counted(snapshot.rungs.length, "step")
+        return [f"A training takes {steps}, as learned from finished trials.", *self._describe_trust()]
+
+    def _describe_trust(self) -> list[str]:
         snapshot = self.sample.snapshot
         if not (self.completed and snapshot.rungs.positions):
             return []
@@ -209,7 +224,7 @@ class Adaptive(ComparingScheduler):
             return []
         share, trust = snapshot.rungs.shares[forecast.first], forecast.trust[forecast.first]
         return [
-            f"Trials are first judged at {share:.0%} of their training. Values there have a "
+            f"Trials are first judged at {share:.0%} of their training: values there have a "
             f"correlation of about {trust:.2f} with final ones."
         ]
 

@@ -42,6 +42,8 @@ class SchedulerContext(NamedTuple):
     """The engine lets no trial be judged before this step, unless the trial reports NaN."""
     length: str | None = None
     """The expression that gives each trial its own length. `max_steps` is then the greatest."""
+    learns_length: bool = False
+    """True under `max_steps: auto`."""
 
 
 @dataclass(kw_only=True)
@@ -82,7 +84,9 @@ class ComparingScheduler:
 
     def _require_max_steps(self) -> int:
         if self.context.max_steps is None:
-            raise InputError(f"{self.name} needs the length of a full training. Set `max_steps`.")
+            raise InputError(
+                f"{self.name} needs the length of a full training. Set `max_steps` to a number."
+            )
         return self.context.max_steps
 
     def _note_warning(self, text: str) -> None:

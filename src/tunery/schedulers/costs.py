@@ -149,7 +149,7 @@ class Costs:
     def remaining_cost_of(self, trial: TrialState, view: View) -> float:
         """Return the trainings that a waiting or paused trial needs to complete."""
         position = trial.position if trial.latest or trial.status == "running" else 0
-        may_be_longer = self.length < (self._sample.snapshot.spec.max_steps or 0)
+        may_be_longer = self.length < (self._sample.snapshot.spec.max_steps or math.inf)
         rest = max(1 - position / self.length, _LEAST_REST * may_be_longer)
         if not (trial.position and self._counts_time(view)):
             return rest
@@ -185,7 +185,7 @@ class Costs:
         return seconds / steps * self.length if steps else 0.0
 
     def budget_left(self, view: View) -> BudgetLeft:
-        """Convert what is left of per_trial of the sweep's limits into trainings."""
+        """Convert what is left of each of the sweep's limits into trainings."""
         left = view.left
         seconds = self._seconds_of_training() or self._seconds_by_first_reports(view)
         budget, per_trial = left.trainings, math.inf

@@ -59,7 +59,7 @@ class SchedulerChoice:
     def __init__(self, options: Options, space: Space) -> None:
         first, others = next(iter(options.objectives), None), options.objectives[1:]
         self._context = SchedulerContext(
-            space, first, options.max_steps, others, options.min_steps, options.length
+            space, first, options.max_steps, others, options.min_steps, options.length, options.learns_length
         )
         self._custom: Scheduler | None = None
         self._arguments: dict[str, Any] = {}
@@ -104,7 +104,8 @@ class SchedulerChoice:
 def _meaning_of_auto(options: Options) -> Algorithm:
     """Return `adaptive` if stopping trials early suits the sweep, or else `fifo`."""
     is_grid = isinstance(options.search, Algorithm) and options.search.name == "grid"
-    if not (options.max_steps and options.objectives) or is_grid or options.repeats > 1:
+    has_length = options.max_steps or options.learns_length
+    if not (has_length and options.objectives) or is_grid or options.repeats > 1:
         return Algorithm("fifo")
     return Algorithm("adaptive")
 

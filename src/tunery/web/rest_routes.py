@@ -95,7 +95,7 @@ def _settings(spec: Spec) -> dict[str, Json]:
         "executor": spec.executor,
         "trials": spec.trials,
         "workers": spec.workers,
-        "max_steps": spec.length or spec.max_steps,
+        "max_steps": spec.max_steps_as_given,
         "min_steps": spec.min_steps,
         "seed": spec.seed,
     }
