@@ -62,6 +62,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - Basics:
+          - one-line.md
           - functions.md
           - commands.md
           - spaces.md
