@@ -58,9 +58,9 @@ def test_a_dry_run(command):
         ("--set spot=maybe", "--set spot: 'maybe' won't do"),
         ("--machine T4", "--machine: unknown preset 'T4'"),
         ("--machine CPU --cpus 2", "--machine: it sets --cpus too"),
-        ("--cpus many", "--cpus: 'many' is no amount"),
+        ("--cpus many", "--cpus: 'many' is not an amount"),
         ("--memory 8", "--memory: 8 is 8 bytes"),
-        ("--worker-machine CPU", "say how many, with --worker-count"),
+        ("--worker-machine CPU", "Say how many with --worker-count"),
         ("--image UPPER", "--image: "),
         ("--requirements none.txt", "--requirements: there is no file"),
         ("--distribution ddp", "--distribution: unknown mode 'ddp'"),
@@ -130,7 +130,7 @@ def test_jobs_lists_follows_and_cancels(cloud, command, monkeypatch):
     assert cloud.cancelled == ["id2"]
 
     cloud.faults["statuses", cloud.calls.count("statuses") + 1] = OSError("no route")
-    assert f"{older} is as last seen: no route" in command("jobs").err
+    assert f"{older} may be out of date: no route" in command("jobs").err
     cloud.lives = {"id1": [], "id2": []}
     monkeypatch.setattr(_tracking, "_SECONDS_TO_APPEAR", 0)
     assert re.search(r"id1 +failed.*\n +id2 +unknown", command("jobs", older).out)

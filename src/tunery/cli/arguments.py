@@ -1,4 +1,8 @@
-"""The commands, and the arguments and flags that each takes."""
+"""The parser of the command line: the commands, and the arguments and flags that each takes.
+
+To add a command, declare it in `_build` with the name of a module in this package. Then define a
+function with the command's name in that module.
+"""
 
 import argparse
 from argparse import ArgumentParser
@@ -10,99 +14,123 @@ from tunery.model.options import GOALS, OPTIONS
 from tunery.model.values import Json
 from tunery.version import __version__
 
+# The flags for a sweep file's keys that are not options. Each has a metavar (None for a switch) and
+# a help text.
 _TARGET_FLAGS: dict[str, tuple[str | None, str]] = {
     "function": ("TARGET", "file.py:name or package.module:name"),
     "command": ("TEXT", "the program to run, with placeholders"),
-    "space": ("MAPPING", "the parameters"),
+    "space": ("MAPPING", "the parameters to tune"),
     "shell": (None, "run the command with /bin/sh"),
     "env": ("MAPPING", "variables to add to the command's environment"),
     "args": ("STYLE", "how {args} is written, such as flags or hydra"),
-    "base_config": ("FILE", "the config that {trial.config} is a patched copy of"),
+    "base_config": ("FILE", "the config file that is copied and patched for {trial.config}"),
     "metrics": ("MAPPING", "a regex or a file for each metric"),
     "step_metric": ("METRIC", "the metric that counts steps"),
-    "checkpoints": ("GLOB", "what the script saves by itself in {trial.dir}"),
-    "own_folders": ("FOLDER", "one that the script writes by a fixed path, to be each trial's own"),
+    "checkpoints": ("GLOB", "the checkpoint files that the script saves in {trial.dir}"),
+    "own_folders": ("FOLDER", "a fixed output folder of the script, kept apart for each trial"),
     "capture": ("LIBRARY", "a tracking library, such as wandb, whose calls go to the sweep"),
 }
-# Any other value is read as it would be in a YAML file.
-_TAKEN_AS_TEXT = {"TARGET", "TEXT", "STYLE", "FILE", "METRIC", "GLOB", "DIR", "MODE", "TIME"}
+# A flag with one of these metavars keeps its value as text. Other values are parsed as YAML.
+_TEXT_METAVARS = {
+    "TARGET",
+    "TEXT",
+    "STYLE",
+    "FILE",
+    "METRIC",
+    "GLOB",
+    "DIR",
+    "MODE",
+    "TIME",
+    "URL",
+    "ADDRESS",
+}
 
-_WITH_JSON = ("plan", "status", "best", "trials", "show", "add", "launch", "jobs")
-_Add = Callable[[str, str, str], ArgumentParser]
+_COMMANDS_WITH_JSON = ("plan", "status", "best", "trials", "show", "add", "launch", "jobs")
+_AddCommand = Callable[[str, str, str], ArgumentParser]
 """Adds a command, given its name, its module in this package, and its help."""
 
-# By heading: each flag, the word for its value and its help.
-_LAUNCH = {
+# The flags of `tunery launch`, by heading. Each has its name, its metavar and its help text.
+_LAUNCH_FLAGS = {
     "where": (
         ("--target", "NAME", "vertex (the default), azureml, kubernetes, slurm, ray or local"),
         ("--set", "KEY=VALUE", "an argument of the target, as in project=mine or env.DEBUG=1"),
-        ("--num-jobs", "N", "clones that share one sweep (1)"),
+        ("--num-jobs", "N", "how many copies of the job share one sweep (1)"),
         ("--storage", "URL", "a bucket or folder that the jobs and this machine reach"),
         ("--label", "KEY=VALUE", "a label for the jobs"),
-        ("--service-account", "NAME", "whom the jobs run as"),
+        ("--service-account", "NAME", "the account that the jobs run as"),
     ),
     "each job's machines (by default one, with a T4 in a cloud and one CPU elsewhere)": (
         ("--machine", "PRESET", "such as CPU, T4_1X, V100_4X or TPU"),
-        ("--cpus", "N", "or else: at least N CPUs"),
-        ("--gpus", "N", "N GPUs, whose kind is --set accelerator=NAME"),
+        ("--cpus", "N", "at least N CPUs, in place of --machine"),
+        ("--gpus", "N", "N GPUs; choose their kind with --set accelerator=NAME"),
         ("--tpus", "N", "N TPU chips"),
         ("--memory", "SIZE", "at least this much memory, as in 16GB"),
         ("--worker-count", "N", "more machines besides the first (0)"),
-        ("--worker-machine", "PRESET", "for those, if they differ from the first"),
+        (
+            "--worker-machine",
+            "PRESET",
+            "the preset of those machines, if it is not the first one's",
+        ),
         ("--distribution", "MODE", "auto sets up what the framework needs (the default); or none"),
     ),
     "the image, on vertex, azureml and kubernetes": (
-        ("--image", "NAME", "where it is pushed"),
+        ("--image", "NAME", "the name that the image is pushed to"),
         ("--requirements", "FILE", "packages to install in it"),
-        ("--parent-image", "NAME", "what it starts from"),
-        ("--cache-from", "NAME", "an image whose layers may be used again"),
-        ("--build-bucket", "NAME", "have Cloud Build make it, through this bucket"),
+        ("--parent-image", "NAME", "the base image"),
+        ("--cache-from", "NAME", "an image whose layers may be reused"),
+        ("--build-bucket", "NAME", "build with Cloud Build, uploading through this bucket"),
     ),
 }
-_FOLLOW = "print the jobs' output until they end; exit 1 unless they succeed"
-
-
-_TAKEN_AS_TEXT |= {"URL", "ADDRESS"}
+_FOLLOW_HELP = "print the jobs' output until they end; exit 1 unless they succeed"
 
 
 class _AddObjective(argparse.Action):
-    """Both flags fill one list, since the first objective as written is the score."""
+    """Collects `--minimize` and `--maximize` in one list, in the order given.
 
-    def __call__(self, _: object, found: argparse.Namespace, metric: Any, flag: Any = None) -> None:
-        found.objectives = [*found.objectives, (self.dest, metric)]
+    The order matters, because the first objective is the score.
+    """
+
+    def __call__(
+        self, _: object, namespace: argparse.Namespace, metric: Any, flag: Any = None
+    ) -> None:
+        namespace.objectives = [*namespace.objectives, (self.dest, metric)]
 
 
 def _add_sweep_flags(command: argparse.ArgumentParser) -> None:
-    flags = command.add_argument_group("flags that overrule the file's keys")
+    """Add a flag to `command` for each key of a sweep file."""
+    flags = command.add_argument_group("flags that override the file's keys")
     command.set_defaults(objectives=[])
-    for name, placeholder, about in _sweep_flags():
+    for name, placeholder, help_text in _sweep_flags():
         if name in GOALS:
-            flags.add_argument(flag_of(name), action=_AddObjective, metavar=placeholder, help=about)
+            flags.add_argument(
+                flag_of(name), action=_AddObjective, metavar=placeholder, help=help_text
+            )
         elif name in OPTIONS and OPTIONS[name].is_repeatable:
-            flags.add_argument(flag_of(name), action="append", metavar=placeholder, help=about)
+            flags.add_argument(flag_of(name), action="append", metavar=placeholder, help=help_text)
         elif placeholder:
-            flags.add_argument(flag_of(name), metavar=placeholder, help=about)
+            flags.add_argument(flag_of(name), metavar=placeholder, help=help_text)
         else:
-            flags.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=about)
+            flags.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=help_text)
 
 
 def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
-    """The flags that were given, as the keys of a sweep file."""
+    """Return the sweep flags that were given, as the keys and values of a sweep file."""
     settings: dict[str, Json] = {}
     for goal, metric in arguments.objectives:
         is_list = metric.startswith("[") and metric.endswith("]")
-        given = _as_in_yaml(goal, metric) if is_list else metric
+        given = _parse_flag_value(goal, metric) if is_list else metric
         settings.setdefault(goal, []).extend(given if isinstance(given, list) else [given])
-    for name, placeholder, _ in _sweep_flags():
+    for name, metavar, _ in _sweep_flags():
         value = getattr(arguments, name)
-        if placeholder and placeholder not in _TAKEN_AS_TEXT and value is not None:
-            value = _as_in_yaml(name, value)
+        if metavar and metavar not in _TEXT_METAVARS and value is not None:
+            value = _parse_flag_value(name, value)
         if value is not None:
             settings[name] = value
     return settings
 
 
-def _as_in_yaml(name: str, text: str) -> Json:
+def _parse_flag_value(name: str, text: str) -> Json:
+    """Parse a flag's value as YAML. An error names the flag."""
     from tunery.formats.yaml_reader import parse_value
 
     with under(flag_of(name)):
@@ -110,7 +138,10 @@ def _as_in_yaml(name: str, text: str) -> Json:
 
 
 def flags_given(arguments: argparse.Namespace, leaving_out: Container[str | None]) -> list[str]:
-    """As they would be typed again."""
+    """Return the sweep flags that were given, as words for a new command line.
+
+    `leaving_out` has the names of the options to omit.
+    """
     words = [word for goal, metric in arguments.objectives for word in (flag_of(goal), metric)]
     for name, _, _ in _sweep_flags():
         if (value := getattr(arguments, name)) is not None and name not in leaving_out:
@@ -121,18 +152,21 @@ def flags_given(arguments: argparse.Namespace, leaving_out: Container[str | None
 
 
 def flag_of(name: str) -> str:
+    """Return the flag for an option's name, such as `--max-steps` for `max_steps`."""
     return f"--{name.replace('_', '-')}"
 
 
 def _sweep_flags() -> Iterator[tuple[str, str | None, str]]:
-    """Yield each flag's name, the word for its value (None for a switch) and its help."""
+    """Yield each sweep flag's name, its metavar (None for a switch) and its help text."""
     for name, option in OPTIONS.items():
         yield name, option.metavar, option.help + "; repeatable" * option.is_repeatable
-    for name, (metavar, about) in _TARGET_FLAGS.items():
-        yield name, metavar, about
+    for name, (metavar, help_text) in _TARGET_FLAGS.items():
+        yield name, metavar, help_text
 
 
 class _Parser(ArgumentParser):
+    """An `ArgumentParser` that raises `InputError` for a bad command line, and does not exit."""
+
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **settings)
@@ -142,13 +176,18 @@ class _Parser(ArgumentParser):
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line, without the program's name.
+
+    In the result, `name` is the command and `module` is the module that defines it. `passed_on` has
+    the words after `--` in `tunery launch`. With no words, this prints the help and exits.
+    """
     parser, commands = _build()
     if not words:
         parser.print_help()
         parser.exit()
     if words[0] not in commands and not words[0].startswith("-"):
         raise InputError(unknown("command", words[0], commands))
-    # argparse would read what follows, and drop a second `--`.
+    # Keep the script's own arguments from argparse, which would parse them and drop a second `--`.
     end = words.index("--") if words[0] == "launch" and "--" in words else len(words)
     arguments, extra = parser.parse_known_args(words[:end])
     arguments.passed_on = list(words[end + 1 :])
@@ -168,6 +207,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _build() -> tuple[_Parser, dict[str, _Parser]]:
+    """Build the main parser. Return it, and each command's parser by name."""
     parser = _Parser(
         prog="tunery",
         description="Finds good hyperparameters with little compute, and never loses work.",
@@ -175,116 +215,126 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     parser.add_argument("--version", action="version", version=f"tunery {__version__}")
     group = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
 
-    def add(name: str, module: str, about: str) -> ArgumentParser:
-        command = group.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+    def add(name: str, module: str, help_text: str) -> ArgumentParser:
+        command = group.add_parser(
+            name, help=help_text, description=f"{help_text[0].upper()}{help_text[1:]}."
+        )
         command.set_defaults(module=module)
-        if name in _WITH_JSON:
+        if name in _COMMANDS_WITH_JSON:
             command.add_argument("--json", action="store_true", help="print JSON")
         return command
 
-    def on_file(name: str, module: str, about: str) -> ArgumentParser:
-        command = add(name, module, about)
+    def add_file_command(name: str, module: str, help_text: str) -> ArgumentParser:
+        command = add(name, module, help_text)
         command.usage = "%(prog)s FILE [flags]"
-        about = "a sweep in YAML, JSON or TOML; not needed with --space"
-        command.add_argument("file", metavar="FILE", nargs="?", help=about)
+        help_text = "a sweep in YAML, JSON or TOML; not needed with --space"
+        command.add_argument("file", metavar="FILE", nargs="?", help=help_text)
         _add_sweep_flags(command)
         return command
 
-    def on_folder(name: str, module: str, about: str) -> ArgumentParser:
-        command = add(name, module, about)
+    def add_folder_command(name: str, module: str, help_text: str) -> ArgumentParser:
+        command = add(name, module, help_text)
         command.add_argument("folder", metavar="DIR", help="the sweep's folder")
         return command
 
-    on_file("run", "run", "run a sweep, or go on with it")
-    plan = on_file("plan", "run", "check a sweep file and show what would run")
+    add_file_command("run", "run", "run a sweep, or resume it")
+    plan = add_file_command("plan", "run", "check a sweep file and show what would run")
     plan.add_argument("--limit", metavar="N", type=int, help="show at most N trials")
-    on_file("convert", "convert", "print a sweep file in Tunery's own form")
-    _add_looking(on_folder)
-    _add_steering(on_folder)
+    add_file_command("convert", "convert", "print a sweep file in Tunery's own format")
+    _add_result_commands(add_folder_command)
+    _add_control_commands(add_folder_command)
     _add_worker_flags(add("worker", "worker", "lend this machine to a sweep"))
-    add_commands(add)
+    _add_launch_commands(add)
     add("schema", "schema", "print a JSON Schema of sweep files, for editors")
     return parser, dict(group.choices)
 
 
-def _add_looking(add: _Add) -> None:
-    add("status", "results", "show how a sweep stands, and why trials failed")
+def _add_result_commands(add: _AddCommand) -> None:
+    """Add the commands that only read a sweep's folder."""
+    add("status", "results", "show a sweep's progress, and why trials failed")
     add("best", "results", "show the best trial")
     trials = add("trials", "results", "list the trials")
     trials.add_argument("--format", choices=("table", "json", "csv"), default="table")
-    about = "only those that no other beats on every objective"
-    trials.add_argument("--pareto", action="store_true", help=about)
-    show = add("show", "results", "show all about one trial")
+    help_text = "list only the trials that no other trial beats on every objective"
+    trials.add_argument("--pareto", action="store_true", help=help_text)
+    show = add("show", "results", "show the details of one trial")
     logs = add("logs", "results", "print a trial's output")
     for command in (show, logs):
         command.add_argument("id", metavar="ID", type=int, help="the trial's id")
-    logs.add_argument("-f", "--follow", action="store_true", help="go on until the trial ends")
-    logs.add_argument("--rank", metavar="N", type=int, default=0, help="of that replica (0)")
+    logs.add_argument(
+        "-f", "--follow", action="store_true", help="keep printing until the trial ends"
+    )
+    logs.add_argument(
+        "--rank", metavar="N", type=int, default=0, help="the replica whose output to print (0)"
+    )
     report = add("report", "dashboard", "write the dashboard's views as one HTML file")
     report.add_argument("-o", "--output", metavar="FILE", required=True, help="where to write it")
     trace = add("timeline", "results", "write what ran when, as a Chrome trace")
     trace.add_argument("-o", "--output", metavar="FILE", help="where to write it (stdout)")
 
 
-def _add_steering(add: _Add) -> None:
+def _add_control_commands(add: _AddCommand) -> None:
+    """Add the commands that can change a sweep."""
     added = add("add", "control", "have a live sweep run a config next")
-    about = "as in a sweep file; the other parameters are drawn"
-    added.add_argument("values", metavar="NAME=VALUE", nargs="*", help=about)
-    added.add_argument("--name", dest="label", metavar="TEXT", help="a note to know the trial by")
+    help_text = "values as in a sweep file; the other parameters are sampled"
+    added.add_argument("values", metavar="NAME=VALUE", nargs="*", help=help_text)
+    added.add_argument("--name", dest="label", metavar="TEXT", help="a label for the trial")
     stop = add("stop", "control", "stop a live sweep, or one of its trials")
     stop.add_argument("id", metavar="ID", type=int, nargs="?", help="the trial's id")
     change = add("set", "control", "raise a live sweep's budget, or change its workers")
     change.add_argument("values", metavar="NAME=N", nargs="+", help="trials=N or workers=N")
     shown = add("dashboard", "dashboard", "serve a live page and the REST API")
-    about = "0 for any free one (8642, or else any)"
-    shown.add_argument("--port", metavar="N", type=int, help=about)
-    about = "the address to listen at; 0.0.0.0 lets other machines in (127.0.0.1)"
-    shown.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help=about)
+    help_text = "the port to listen on; 0 picks a free one (8642, or a free one if that is taken)"
+    shown.add_argument("--port", metavar="N", type=int, help=help_text)
+    help_text = "the address to listen on; 0.0.0.0 lets other machines in (127.0.0.1)"
+    shown.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help=help_text)
     clean = add("clean", "control", "remove checkpoints that the sweep no longer needs")
     clean.add_argument("--keep", metavar="N", type=int, default=1, help="keep the best N (1)")
-    about = "also those of unfinished trials, which would then start over"
-    clean.add_argument("--unfinished", action="store_true", help=about)
+    help_text = "also remove the checkpoints of unfinished trials, which would then start over"
+    clean.add_argument("--unfinished", action="store_true", help=help_text)
 
 
 def _add_worker_flags(command: ArgumentParser) -> None:
-    about = "the host:port of the sweep's `listen`; or its folder, or its place in `storage`"
-    about += " ($TUNERY_ADDRESS)"
-    command.add_argument("address", metavar="ADDRESS", nargs="?", help=about)
+    """Add the arguments of `tunery worker`."""
+    help_text = "the host:port of the sweep's `listen`; or its folder, or its place in `storage`"
+    help_text += " ($TUNERY_ADDRESS)"
+    command.add_argument("address", metavar="ADDRESS", nargs="?", help=help_text)
     command.add_argument("--cpus", metavar="N", type=float, help="lend N CPUs (all)")
     command.add_argument("--gpus", metavar="N", type=float, help="lend the first N GPUs (all)")
     command.add_argument("--tpus", metavar="N", type=int, help="lend N TPU chips (none)")
     command.add_argument("--memory", metavar="SIZE", help="lend this much memory (all)")
-    about = "give up when no controller has answered for this long (10m)"
-    command.add_argument("--patience", metavar="TIME", default="10m", help=about)
-    about = "the time that trials get to save after Ctrl-C, SIGTERM or SIGUSR1 (30s)"
-    command.add_argument("--notice", metavar="TIME", default="30s", help=about)
+    help_text = "give up when no controller has answered for this long (10m)"
+    command.add_argument("--patience", metavar="TIME", default="10m", help=help_text)
+    help_text = "the time that trials get to save after Ctrl-C, SIGTERM or SIGUSR1 (30s)"
+    command.add_argument("--notice", metavar="TIME", default="30s", help=help_text)
     command.add_argument("--lease", help=argparse.SUPPRESS)
 
 
-def add_commands(add: Callable[[str, str, str], ArgumentParser]) -> None:
+def _add_launch_commands(add: _AddCommand) -> None:
+    """Add `tunery launch` and `tunery jobs`."""
     launch = add("launch", "launch", "run a script as jobs on a cluster or in a cloud")
     launch.usage = "%(prog)s SCRIPT [flags] [-- ARGS]"
-    about = "a script, a notebook or a sweep file. ARGS are passed to it"
-    launch.add_argument("script", metavar="SCRIPT", help=about)
-    launch.add_argument("-f", "--follow", action="store_true", help=_FOLLOW)
-    about = "build and submit nothing, and show what would be"
-    launch.add_argument("--dry-run", action="store_true", help=about)
-    for heading, flags in _LAUNCH.items():
+    help_text = "a script, a notebook or a sweep file. ARGS are passed to it"
+    launch.add_argument("script", metavar="SCRIPT", help=help_text)
+    launch.add_argument("-f", "--follow", action="store_true", help=_FOLLOW_HELP)
+    help_text = "show what would be built and submitted, without doing it"
+    launch.add_argument("--dry-run", action="store_true", help=help_text)
+    for heading, flags in _LAUNCH_FLAGS.items():
         group = launch.add_argument_group(heading)
-        for flag, word, about in flags:
+        for flag, word, help_text in flags:
             if word == "KEY=VALUE":
-                about += "; repeatable"
-                group.add_argument(flag, metavar=word, help=about, action="append", default=[])
+                help_text += "; repeatable"
+                group.add_argument(flag, metavar=word, help=help_text, action="append", default=[])
             else:
-                group.add_argument(flag, metavar=word, help=about)
+                group.add_argument(flag, metavar=word, help=help_text)
     launch.set_defaults(target="vertex", num_jobs="1", worker_count="0", distribution="auto")
 
     jobs = add("jobs", "launch", "list, follow or cancel what was launched")
-    about = "a launch's id or the end of that, or the id of one of its jobs"
-    jobs.add_argument("launch", metavar="LAUNCH", nargs="?", help=about)
-    doing = jobs.add_mutually_exclusive_group()
-    about = f"{_FOLLOW}. By default, those of the latest launch"
-    doing.add_argument("-f", "--follow", action="store_true", help=about)
-    doing.add_argument("--cancel", action="store_true", help="end all the jobs of LAUNCH")
-    about = "list the latest N launches (10)"
-    jobs.add_argument("--limit", metavar="N", type=int, default=10, help=about)
+    help_text = "a launch's id, the last characters of that id, or the id of one of its jobs"
+    jobs.add_argument("launch", metavar="LAUNCH", nargs="?", help=help_text)
+    actions = jobs.add_mutually_exclusive_group()
+    help_text = f"{_FOLLOW_HELP}. Without LAUNCH, it follows the latest launch"
+    actions.add_argument("-f", "--follow", action="store_true", help=help_text)
+    actions.add_argument("--cancel", action="store_true", help="end all the jobs of LAUNCH")
+    help_text = "list the latest N launches (10)"
+    jobs.add_argument("--limit", metavar="N", type=int, default=10, help=help_text)

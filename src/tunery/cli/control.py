@@ -1,4 +1,4 @@
-"""The commands that change a live sweep: `add`, `stop` and `set`."""
+"""The commands that change a sweep: `add`, `stop` and `set` for a live one, and `clean`."""
 
 import sys
 import time
@@ -19,11 +19,12 @@ from tunery.results.trial import trial_as_json
 from tunery.runtime.remote_steering import RemoteSteering
 
 _SETTABLE = ("trials", "workers")
-_INTERVAL = 0.1
+_POLL_SECONDS = 0.1
 
 
 def add(arguments: Namespace) -> int:
-    given, source = _assigned(arguments.values), open_sweep(arguments.folder)
+    """Run `tunery add`: have a live sweep run the given config next."""
+    given, source = _parse_assignments(arguments.values), open_sweep(arguments.folder)
     trial_id = RemoteSteering(source).add_trial(given, arguments.label)
     trial = Sweep(source).trials[trial_id - 1]
     if arguments.json:
@@ -36,28 +37,31 @@ def add(arguments: Namespace) -> int:
 
 
 def stop(arguments: Namespace) -> int:
+    """Run `tunery stop`: stop a live sweep or one of its trials, and wait until it has stopped."""
     source = open_sweep(arguments.folder)
     sweep, remote = Sweep(source), RemoteSteering(source)
     if arguments.id is None:
         remote.stop()
         write(["Waiting for the running trials to save."], sys.stderr)
         while sweep.reason is None or source.is_live:
-            time.sleep(_INTERVAL)
-        write(["The sweep has stopped. Running it again goes on."], sys.stdout)
+            time.sleep(_POLL_SECONDS)
+        write(["The sweep has stopped. Run it again to resume it."], sys.stdout)
         return 0
     remote.stop_trial(arguments.id)
     while (trial := sweep.trials[arguments.id - 1]).status not in ENDED and source.is_live:
         with source.reading() as sweep_state:
-            if sweep_state.spec.target.is_outside:  # Whoever has it may never come back.
+            # The user's own code runs this trial and may never report again, so don't wait.
+            if sweep_state.spec.target.is_outside:
                 break
-        time.sleep(_INTERVAL)
+        time.sleep(_POLL_SECONDS)
     reason = printable(trial.reason or "it will stop at its next report")
     write([f"Trial {trial.id}, {trial.status}: {reason}"], sys.stdout)
     return 0
 
 
 def set(arguments: Namespace) -> int:
-    given, source = _assigned(arguments.values), open_sweep(arguments.folder)
+    """Run `tunery set`: change a live sweep's `trials` or `workers`."""
+    given, source = _parse_assignments(arguments.values), open_sweep(arguments.folder)
     for name, value in given.items():
         if name not in _SETTABLE:
             raise InputError(unknown("setting", name, _SETTABLE))
@@ -68,8 +72,8 @@ def set(arguments: Namespace) -> int:
     return 0
 
 
-def _assigned(words: Iterable[str]) -> dict[str, Json]:
-    """Each value is read as it would be in a YAML file."""
+def _parse_assignments(words: Iterable[str]) -> dict[str, Json]:
+    """Parse `NAME=VALUE` words into a mapping. Each value is parsed as YAML."""
     values: dict[str, Json] = {}
     for name, sign, text in (word.partition("=") for word in words):
         if not (name and sign):
@@ -82,16 +86,17 @@ def _assigned(words: Iterable[str]) -> dict[str, Json]:
 
 
 def clean(arguments: Namespace) -> int:
+    """Run `tunery clean`: remove the checkpoints that a sweep no longer needs."""
     from tunery.runtime import disk_space
 
     if arguments.keep < 0:
         raise InputError(f"must be 0 or more, not {arguments.keep}.", ("--keep",))
     folder, keep = absolute_folder(arguments.folder), Keep(best=arguments.keep)
-    removed, size, left = disk_space.clean(folder, keep, arguments.unfinished, _say)
+    removed, size, left = disk_space.clean(folder, keep, arguments.unfinished, _print_notice)
     freed = f"Removed {counted(removed, 'checkpoint')} ({format_size(size)})"
     write([f"{freed if removed else 'Nothing to remove'}; {left} kept."], sys.stdout)
     return 0
 
 
-def _say(notice: str) -> None:
+def _print_notice(notice: str) -> None:
     write([printable(notice)], sys.stderr)

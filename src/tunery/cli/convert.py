@@ -1,4 +1,7 @@
-"""`tunery convert`."""
+"""`tunery convert`, which prints any sweep file and its flags as one native YAML file.
+
+Secrets are left out or masked, so that the output is safe to share.
+"""
 
 import os
 import re
@@ -19,22 +22,23 @@ from tunery.model.values import Json
 from tunery.runtime.plan import Plan
 from tunery.targets.commands import check_command
 
-_FIRST = ("function", *COMMAND_KEYS, "space")
-# A parameter such as `pad_token` has the name of a secret, but not the looks.
+_LEADING_KEYS = ("function", *COMMAND_KEYS, "space")
+# What an API key looks like. A secret's name is not enough, since `pad_token` has one too.
 _KEY_LIKE = re.compile(r"(?=.*\d)[\w+/=.~-]{16,}")
-# A placeholder or a shell variable only says where a secret is.
+# A placeholder or a shell variable only refers to a secret, so it need not be hidden.
 _REFERENCE = re.compile(r"\$?\{[\w.-]+\}|\$[A-Z_][A-Z0-9_]*")
 
 
 def convert(arguments: Namespace) -> int:
+    """Run `tunery convert`: check a sweep file, and print it in the native format."""
     with open_sweep_file(arguments) as source:
         file = source.interpreted()
         space = Plan(file.space, file.options, file.directory).space
         secrets = set()
         if isinstance(file.target, Command):
             secrets = check_command(file.target, space, file.options).secrets
-    data = _settings(source, file.directory)
-    # Null says that the command is to come from a flag.
+    data = _merged_settings(source, file.directory)
+    # `command: null` marks a file whose command must be given with `--command`.
     shown, notes = _without_secrets(data if file.target else {"command": None, **data}, secrets)
     write([printable(f"warning: {note}") for note in notes], sys.stderr)
     text = "".join(f"# {printable(note)}\n" for note in notes) + write_sweep(shown)
@@ -42,49 +46,60 @@ def convert(arguments: Namespace) -> int:
     return 0
 
 
-def _settings(source: NativeSource, directory: Path) -> dict[str, Json]:
+def _merged_settings(source: NativeSource, directory: Path) -> dict[str, Json]:
+    """Merge the flags into the file's data. `directory` is the folder of the sweep file."""
     flags = dict(source.flags)
     for key in flags.keys() & {"path", "warm_start"}:
-        flags[key] = _seen_from(directory, flags[key])
+        flags[key] = _relative_to(directory, flags[key])
     for key in flags.keys() & {*GOALS, "warm_start"}:
         flags[key] = flags[key] if flags[key][1:] else flags[key][0]
     if isinstance(scheduler := flags.get("scheduler"), dict) and "schedule" in scheduler:
-        flags["scheduler"] = scheduler | {"schedule": _seen_from(directory, scheduler["schedule"])}
+        flags["scheduler"] = scheduler | {
+            "schedule": _relative_to(directory, scheduler["schedule"])
+        }
     settings = without_overridden(source.data, flags) | flags
-    return {key: settings[key] for key in _FIRST if key in settings} | settings
+    return {key: settings[key] for key in _LEADING_KEYS if key in settings} | settings
 
 
-def _seen_from(directory: Path, path: Json) -> Json:
-    """A flag's path starts from the working directory, and a file's from its own."""
+def _relative_to(directory: Path, path: Json) -> Json:
+    """Rewrite a flag's path, or list of paths, to be relative to `directory`.
+
+    A path in a flag is relative to the working directory, but one in a sweep file is relative to
+    that file's folder.
+    """
     if isinstance(path, list):
-        return [_seen_from(directory, each) for each in path]
+        return [_relative_to(directory, each) for each in path]
     is_relative = isinstance(path, str) and not path.startswith(("/", "~")) and "://" not in path
     return os.path.relpath(path, directory) if is_relative else path
 
 
 def _without_secrets(data: dict[str, Json], known: set[str]) -> tuple[dict[str, Json], list[str]]:
-    """The data to show, and what the user must do to make up for what it lacks."""
+    """Return `data` without its secrets, and notes on how the user can supply them again.
+
+    `known` has the secrets that were already found in the command.
+    """
     variables = data.get("env") or {}
     found = known | set(_secrets_under("", data))
-    hidden = Redactor(secret for secret in found if not _REFERENCE.fullmatch(secret))
-    # The command inherits the environment, so these can come from there.
+    redactor = Redactor(secret for secret in found if not _REFERENCE.fullmatch(secret))
+    # The command inherits the environment, so secret variables can be left out and set there.
     left_out = [
         name
         for name, value in variables.items()
-        if "{" not in str(value) and (is_secret(name) or hidden.value(value) != value)
+        if "{" not in str(value) and (is_secret(name) or redactor.value(value) != value)
     ]
     notes = [
         f"{name} is a secret, and is left out. Set it in the environment." for name in left_out
     ]
     if left_out:
         data = data | {"env": {name: v for name, v in variables.items() if name not in left_out}}
-    shown = hidden.value(data)
+    shown = redactor.value(data)
     if places := [key for key in data if shown[key] != data[key] and MASK in str(shown[key])]:
         notes.append(f"{MASK} stands for a secret in {', '.join(places)}. Put it back.")
     return shown, notes
 
 
 def _secrets_under(name: str, value: Json) -> Iterator[str]:
+    """Yield the secrets in `value`, at any depth. `name` is the key that holds `value`."""
     if isinstance(value, Mapping):
         for key, member in value.items():
             yield from _secrets_under(name if key in ("value", "choice") else key, member)

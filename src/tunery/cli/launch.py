@@ -1,4 +1,7 @@
-"""`tunery launch` and `tunery jobs`."""
+"""`tunery launch`, which runs a script as jobs, and `tunery jobs`, which tracks those jobs.
+
+This module only turns flags into arguments and prints results. `tunery.cloud` does the work.
+"""
 
 import json
 import sys
@@ -24,16 +27,18 @@ from tunery.model.resources import Demand, Request
 from tunery.model.units import counted
 from tunery.model.values import Json
 
-_AMOUNTS = ("cpus", "gpus", "tpus", "memory")
-_DOCKER = {
+_RESOURCE_FLAGS = ("cpus", "gpus", "tpus", "memory")
+# The flag's name for each argument of `DockerConfig`.
+_DOCKER_FLAGS = {
     "image": "image",
     "parent_image": "parent_image",
     "cache_from": "cache_from",
     "image_build_bucket": "build_bucket",
 }
-_FLAGS: dict[Key, str] = {
-    **{("docker_config", key): flag_of(name) for key, name in _DOCKER.items()},
-    **{("resources", name): flag_of(name) for name in _AMOUNTS},
+# The flag that an error message names in place of each Python argument. "" names none.
+_FLAG_BY_KEY: dict[Key, str] = {
+    **{("docker_config", key): flag_of(name) for key, name in _DOCKER_FLAGS.items()},
+    **{("resources", name): flag_of(name) for name in _RESOURCE_FLAGS},
     **{(name,): flag_of(name) for name in ("num_jobs", "storage", "worker_count")},
     ("service_account",): "--service-account",
     ("docker_config",): "",
@@ -44,16 +49,17 @@ _FLAGS: dict[Key, str] = {
     ("job_labels",): "--label",
 }
 
-_NONE = "nothing has been launched from here. `tunery launch --help` shows how."
+_NO_LAUNCHES = "nothing has been launched from here. `tunery launch --help` shows how."
 
 
 def launch(arguments: Namespace) -> int:
-    with _naming_flags():
-        settings = LaunchSettings.parse(_given(arguments))
+    """Run `tunery launch`: submit a script as jobs, or show what a dry run would submit."""
+    with _errors_naming_flags():
+        settings = LaunchSettings.parse(_launch_arguments(arguments))
         checked = Launch(settings)
         write([printable(f"warning: {warning}") for warning in checked.warnings], sys.stderr)
         if settings.is_dry:
-            _show(checked.preview(), arguments.json)
+            _print_preview(checked.preview(), arguments.json)
             return 0
         record = checked.submit()
     if arguments.json:
@@ -65,12 +71,14 @@ def launch(arguments: Namespace) -> int:
     return 0
 
 
-def _given(arguments: Namespace) -> dict[str, object]:
-    """As the arguments of `run_cloudtuner`."""
+def _launch_arguments(arguments: Namespace) -> dict[str, object]:
+    """Turn the flags into the arguments of `run_cloudtuner`."""
     if (distribution := arguments.distribution) not in ("auto", "none"):
         raise InputError(unknown("mode", distribution, ("auto", "none")), ("--distribution",))
     with under("docker_config"):
-        docker = DockerConfig(**{key: getattr(arguments, name) for key, name in _DOCKER.items()})
+        docker = DockerConfig(
+            **{key: getattr(arguments, name) for key, name in _DOCKER_FLAGS.items()}
+        )
     return {
         "entry_point": arguments.script,
         "entry_point_args": arguments.passed_on,
@@ -80,7 +88,7 @@ def _given(arguments: Namespace) -> dict[str, object]:
         **_machines(arguments),
         "job_labels": dict(_pairs("--label", arguments.label)),
         "service_account": arguments.service_account,
-        "target": _target(arguments.target, arguments.set),
+        "target": _parse_target(arguments.target, arguments.set),
         "num_jobs": arguments.num_jobs,
         "storage": arguments.storage,
         "stream_logs": arguments.follow,
@@ -89,32 +97,44 @@ def _given(arguments: Namespace) -> dict[str, object]:
 
 
 def _machines(arguments: Namespace) -> dict[str, object]:
-    amounts = {name: text for name in _AMOUNTS if (text := getattr(arguments, name)) is not None}
+    """Turn the machine flags into `chief_config`, `worker_config` and `worker_count`."""
+    amounts = {
+        name: text for name in _RESOURCE_FLAGS if (text := getattr(arguments, name)) is not None
+    }
     if amounts and arguments.machine:
-        raise InputError(f"it sets {flag_of(next(iter(amounts)))} too. Give one.", ("--machine",))
-    first = _request(amounts) if amounts else _preset("--machine", arguments.machine) or "auto"
-    others = _preset("--worker-machine", arguments.worker_machine)
+        raise InputError(
+            f"it sets {flag_of(next(iter(amounts)))} too. Give only one of them.", ("--machine",)
+        )
+    chief = (
+        _parse_resources(amounts) if amounts else _preset("--machine", arguments.machine) or "auto"
+    )
+    worker = _preset("--worker-machine", arguments.worker_machine)
     has_workers = (count := arguments.worker_count) != "0"
-    if isinstance(first, MachineConfig) and has_tpu(first):
-        if others or has_workers:
+    if isinstance(chief, MachineConfig) and has_tpu(chief):
+        if worker or has_workers:
             raise InputError("a job on a TPU has no workers. Remove their flags.", ("--machine",))
-        return {"chief_config": "auto", "worker_config": first, "worker_count": 1}
-    if others and not has_workers:
-        raise InputError("say how many, with --worker-count.", ("--worker-machine",))
-    return {"chief_config": first, "worker_config": others or first, "worker_count": count}
+        # The Python API describes a TPU job as a default chief with one TPU worker.
+        return {"chief_config": "auto", "worker_config": chief, "worker_count": 1}
+    if worker and not has_workers:
+        raise InputError(
+            "there are no workers. Say how many with --worker-count.", ("--worker-machine",)
+        )
+    return {"chief_config": chief, "worker_config": worker or chief, "worker_count": count}
 
 
-def _request(amounts: dict[str, str]) -> Request:
+def _parse_resources(amounts: dict[str, str]) -> Request:
+    """Parse the values of `--cpus`, `--gpus`, `--tpus` and `--memory`."""
     values = {}
     for name, text in amounts.items():
         with under("resources", name):
             values[name] = parse_value(text)
             if isinstance(values[name], str) and not text[:1].isdigit():
-                raise InputError(f"{text!r} is no amount. Give a number.")
+                raise InputError(f"{text!r} is not an amount. Give a number.")
     return Demand(values, ()).least
 
 
 def _preset(flag: str, name: str | None) -> MachineConfig | None:
+    """Look up the machine preset `name`, which `flag` gave. Return None if `name` is None."""
     if name is None:
         return None
     if name.upper() not in COMMON_MACHINE_CONFIGS:
@@ -123,7 +143,8 @@ def _preset(flag: str, name: str | None) -> MachineConfig | None:
     return COMMON_MACHINE_CONFIGS[name.upper()]
 
 
-def _target(given: str, settings: Sequence[str]) -> Json:
+def _parse_target(given: str, settings: Sequence[str]) -> Json:
+    """Build the `target` argument from the value of `--target` and those of `--set`."""
     with under("--target"):
         target: Json = parse_value(given) if given.startswith("{") else {"name": given}
     name = str(target.get("name")).lower()
@@ -131,7 +152,7 @@ def _target(given: str, settings: Sequence[str]) -> Json:
     for key, text in _pairs("--set", settings):
         key, _, member = key.partition(".")
         key = key.replace("-", "_")
-        # A project or a label that looks like a number is text all the same.
+        # A project or a label stays text even if it looks like a number.
         is_text = types.get(key) in (str, str | None) or (member and key in ("env", "labels"))
         with under("target", key):
             value = text if is_text else parse_value(text)
@@ -141,6 +162,7 @@ def _target(given: str, settings: Sequence[str]) -> Json:
 
 
 def _pairs(flag: str, given: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Split each `KEY=VALUE` that was given to `flag`."""
     for pair in given:
         key, sign, value = pair.partition("=")
         if not (key and sign):
@@ -149,19 +171,25 @@ def _pairs(flag: str, given: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 @contextmanager
-def _naming_flags() -> Iterator[None]:
+def _errors_naming_flags() -> Iterator[None]:
+    """Make an `InputError` from the block name the flag, and not the Python argument."""
     try:
         yield
     except InputError as error:
         key = error.key
         if key[:1] == ("target",):
             error.key = (f"--set {key[1]}", *key[2:]) if key[1:] else ("--target",)
-        elif known := next((key[:depth] for depth in (2, 1) if key[:depth] in _FLAGS), None):
-            error.key = (_FLAGS[known], *key[len(known) :]) if _FLAGS[known] else key[len(known) :]
+        elif known := next((key[:depth] for depth in (2, 1) if key[:depth] in _FLAG_BY_KEY), None):
+            error.key = (
+                (_FLAG_BY_KEY[known], *key[len(known) :])
+                if _FLAG_BY_KEY[known]
+                else key[len(known) :]
+            )
         raise
 
 
-def _show(preview: dict[str, Any], as_json: bool) -> None:
+def _print_preview(preview: dict[str, Any], as_json: bool) -> None:
+    """Print the files, the Dockerfile and the job requests of a dry run."""
     if as_json:
         print_json(preview)
         return
@@ -176,37 +204,44 @@ def _show(preview: dict[str, Any], as_json: bool) -> None:
 
 
 def jobs(arguments: Namespace) -> int:
+    """Run `tunery jobs`: list the launches, or follow or cancel one."""
     if arguments.limit < 1:
         raise InputError(f"must be 1 or more, not {arguments.limit}.", ("--limit",))
     if arguments.cancel and not arguments.launch:
         raise InputError("name the launch to cancel. `tunery jobs` lists them.")
-    known = [_find(arguments.launch, load_records())] if arguments.launch else load_records()
+    records = (
+        [_find_launch(arguments.launch, load_records())] if arguments.launch else load_records()
+    )
     if arguments.follow:
-        if not known:
-            raise InputError(_NONE)
-        known = known[:1]
+        if not records:
+            raise InputError(_NO_LAUNCHES)
+        records = records[:1]
         follow(
-            known[0], LaunchTarget(known[0].target), sys.stderr if arguments.json else sys.stdout
+            records[0],
+            LaunchTarget(records[0].target),
+            sys.stderr if arguments.json else sys.stdout,
         )
     elif arguments.cancel:
-        _cancel(known[0])
+        _cancel(records[0])
     if arguments.json or not (arguments.follow or arguments.cancel):
-        _list(known, arguments.limit, arguments.json)
+        _print_launches(records, arguments.limit, arguments.json)
     return 0
 
 
-def _find(name: str, known: Sequence[LaunchRecord]) -> LaunchRecord:
+def _find_launch(name: str, known: Sequence[LaunchRecord]) -> LaunchRecord:
+    """Find the launch that `name` identifies: by its id, a job's id, or the end of its id."""
     found = [each for each in known if name in (each.id, *(job.id for job in each.jobs))]
     found = found or [each for each in known if each.id.endswith(name)]
     if not found:
         latest = [each.id for each in known[:10]]
-        raise InputError(unknown("launch", name, latest) if known else _NONE)
+        raise InputError(unknown("launch", name, latest) if known else _NO_LAUNCHES)
     if len(found) > 1:
         raise InputError(f"{name!r} may be {found[0].id} or {found[1].id}. Give the whole id.")
     return found[0]
 
 
 def _cancel(record: LaunchRecord) -> None:
+    """Cancel a launch's live jobs, and warn of any that the service no longer lists."""
     target = LaunchTarget(record.target)
     with target.reaching():
         record.refresh(target)
@@ -222,27 +257,30 @@ def _cancel(record: LaunchRecord) -> None:
     write(lines, sys.stderr)
 
 
-def _list(known: Sequence[LaunchRecord], limit: int, as_json: bool) -> None:
+def _print_launches(known: Sequence[LaunchRecord], limit: int, as_json: bool) -> None:
+    """Refresh and print the first `limit` launches."""
     shown = known[:limit]
     for record in shown:
-        # One that was cut short before its first job's id came may still have that job.
+        # A launch with no recorded jobs is refreshed too. It may have been interrupted after it
+        # submitted a job, but before it got the job's id.
         if not (record.jobs and all(job.has_ended for job in record.jobs)):
             try:
                 record.refresh(LaunchTarget(record.target))
             except (TuneryError, OSError) as error:
-                write([printable(f"warning: {record.id} is as last seen: {error}")], sys.stderr)
+                write([printable(f"warning: {record.id} may be out of date: {error}")], sys.stderr)
     if as_json:
         print_json([_as_json(record) for record in shown])
         return
     for record in shown:
-        write(_lines(record), sys.stdout)
+        write(_launch_lines(record), sys.stdout)
     if len(known) > limit:
         write([f"... and {len(known) - limit} more, which --limit shows."], sys.stdout)
     if not known:
-        write([_NONE.capitalize()], sys.stderr)
+        write([_NO_LAUNCHES.capitalize()], sys.stderr)
 
 
-def _lines(record: LaunchRecord) -> list[str]:
+def _launch_lines(record: LaunchRecord) -> list[str]:
+    """Format a launch as a heading and a table of its jobs."""
     when = f"{datetime.fromtimestamp(record.time):%Y-%m-%d %H:%M}"
     what = f"{short_path(Path(record.entry_point))} on {record.target['name']}"
     rows = [[*map(printable, (job.id, *phase_and_cause(job, record)))] for job in record.jobs]
@@ -251,7 +289,8 @@ def _lines(record: LaunchRecord) -> list[str]:
 
 
 def _as_json(record: LaunchRecord) -> dict[str, Json]:
-    standings = ((job.id, *phase_and_cause(job, record)) for job in record.jobs)
+    """Return a launch as `tunery jobs --json` prints it."""
+    statuses = ((job.id, *phase_and_cause(job, record)) for job in record.jobs)
     return {
         "launch": record.id,
         "time": datetime.fromtimestamp(record.time, UTC).isoformat(timespec="seconds"),
@@ -259,5 +298,5 @@ def _as_json(record: LaunchRecord) -> dict[str, Json]:
         "entry_point": record.entry_point,
         "docker_image": record.image,
         "sweep_url": record.sweep_url,
-        "jobs": [{"id": id, "status": phase, "reason": cause} for id, phase, cause in standings],
+        "jobs": [{"id": id, "status": phase, "reason": cause} for id, phase, cause in statuses],
     }

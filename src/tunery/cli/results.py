@@ -1,4 +1,7 @@
-"""The commands that read a sweep's folder: `status`, `best`, `trials`, `show` and `logs`."""
+"""The commands that only read a sweep's folder.
+
+They are `status`, `best`, `trials`, `show`, `logs` and `timeline`. They work on a live sweep too.
+"""
 
 import os
 import sys
@@ -48,6 +51,7 @@ _FOLLOW_INTERVAL = 0.2
 
 
 def status(arguments: Namespace) -> int:
+    """Run `tunery status`: print a summary of the sweep."""
     source = open_sweep(arguments.folder)
     with source.reading() as sweep_state:
         if arguments.json:
@@ -61,6 +65,7 @@ def status(arguments: Namespace) -> int:
 
 
 def best(arguments: Namespace) -> int:
+    """Run `tunery best`: print the best trial, its close rivals and any Pareto front."""
     source = open_sweep(arguments.folder)
     if (trial := Sweep(source).best) is None:
         raise SweepError(f"no trial has a score. See `tunery status {source.location}`.")
@@ -68,11 +73,15 @@ def best(arguments: Namespace) -> int:
         print_json(trial_as_json(trial))
         return 0
     with source.reading() as sweep_state:
-        spec, judged = sweep_state.spec, best_trial(sweep_state.trials, sweep_state.spec)
-        sections = (rival_lines(judged, sweep_state) if judged else [], front_lines(sweep_state))
-    lines = _describe(read_trial(source, trial.id), source)
-    if judged and judged.pooled:
-        lines[:0] = [f"Best config: {named_scores(judged, spec)}, {runs_text(judged, spec)}", ""]
+        spec, best_outcome = sweep_state.spec, best_trial(sweep_state.trials, sweep_state.spec)
+        sections = (
+            rival_lines(best_outcome, sweep_state) if best_outcome else [],
+            front_lines(sweep_state),
+        )
+    lines = _trial_lines(read_trial(source, trial.id), source)
+    if best_outcome and best_outcome.pooled:
+        scores, runs = named_scores(best_outcome, spec), runs_text(best_outcome, spec)
+        lines[:0] = [f"Best config: {scores}, {runs}", ""]
     for section in filter(None, sections):
         lines += ["", *section]
     write(lines, sys.stdout)
@@ -80,6 +89,7 @@ def best(arguments: Namespace) -> int:
 
 
 def trials(arguments: Namespace) -> int:
+    """Run `tunery trials`: list the trials as a table, JSON or CSV."""
     source = open_sweep(arguments.folder)
     found = Sweep(source).pareto if arguments.pareto else Sweep(source).trials
     with source.reading() as sweep_state:
@@ -94,18 +104,19 @@ def trials(arguments: Namespace) -> int:
         rows = [[*map(printable, head), "reason"]]
         for trial in found:
             cells = cells_of(flatten(trial.config, paths), names)
-            facts = [
+            leading_cells = [
                 str(trial.id),
                 trial.status,
                 format_number(trial.step),
                 *map(score_text, trial.scores.values() or [None]),
             ]
-            rows.append([*facts, *cells, printable(trial.reason)])
-        write(_fitted(format_table(rows)), sys.stdout)
+            rows.append([*leading_cells, *cells, printable(trial.reason)])
+        write(_clip_to_terminal(format_table(rows)), sys.stdout)
     return 0
 
 
 def show(arguments: Namespace) -> int:
+    """Run `tunery show`: print one trial's details, history and error, and how to rerun it."""
     source = open_sweep(arguments.folder)
     trial = read_trial(source, arguments.id)
     with source.reading() as sweep_state:
@@ -119,7 +130,7 @@ def show(arguments: Namespace) -> int:
         more |= {"code": trial_state.code, "error": error or None, "command": command}
         print_json(trial_as_json(trial) | more)
         return 0
-    lines = _describe(trial, source) + _history(trial)
+    lines = _trial_lines(trial, source) + _history_lines(trial)
     if command:
         lines += ["", "To run it again", f"  {printable(command, multiline=True)}"]
     if trial.status == "failed" and trial_state.error:
@@ -129,9 +140,11 @@ def show(arguments: Namespace) -> int:
 
 
 def logs(arguments: Namespace) -> int:
+    """Run `tunery logs`: print a trial's output. With `--follow`, go on until the trial ends."""
     source = open_sweep(arguments.folder)
     log, offset = layout.log_of(arguments.id, arguments.rank), 0
     while True:
+        # Check this before printing, so that the last lines are not missed.
         is_over = read_trial(source, arguments.id).status in ENDED or not source.is_live
         source.fetch(log)
         offset = _print_from(source.folder / log, offset)
@@ -145,10 +158,11 @@ def logs(arguments: Namespace) -> int:
 
 
 def _print_from(log: Path, offset: int) -> int:
+    """Print a log from the byte `offset` on. Return the new offset, or 0 if there is no log."""
     if not log.exists():
         return 0
     with log.open("rb") as file:
-        # A log shrinks when its middle is cut.
+        # The log may have shrunk, since the middle of a long log is cut out.
         file.seek(min(offset, file.seek(0, os.SEEK_END)))
         while chunk := file.read(1 << 20):
             sys.stdout.buffer.write(chunk)
@@ -156,7 +170,8 @@ def _print_from(log: Path, offset: int) -> int:
         return file.tell()
 
 
-def _describe(trial: Trial, source: FolderSource) -> list[str]:
+def _trial_lines(trial: Trial, source: FolderSource) -> list[str]:
+    """Format a trial's status, details, config, metrics and notes."""
     with source.reading() as sweep_state:
         trial_state, values = sweep_state.trial(trial.id), flatten(trial.config, sweep_state.paths)
         mismatch = checkpoint_lines(trial_state, sweep_state, source.reports)
@@ -190,7 +205,8 @@ def _describe(trial: Trial, source: FolderSource) -> list[str]:
     return lines
 
 
-def _history(trial: Trial) -> list[str]:
+def _history_lines(trial: Trial) -> list[str]:
+    """Format a trial's reports as a table. A long history is thinned, but keeps its last row."""
     if len(history := trial.history) < 2:
         return []
     names = list(trial.metrics)[:_HISTORY_COLUMNS]
@@ -206,20 +222,21 @@ def _history(trial: Trial) -> list[str]:
     return ["", title, *format_table([["step", *map(printable, names)], *rows], "  ")]
 
 
-def _fitted(lines: list[str]) -> list[str]:
-    """On a terminal, rows are cut at its edge: wrapped, they would be unreadable."""
+def _clip_to_terminal(lines: list[str]) -> list[str]:
+    """Cut the lines at the terminal's width, if there is one. Wrapped rows would be unreadable."""
     width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
     return [clipped(line, width) for line in lines] if width > 3 else lines
 
 
 def timeline(arguments: Namespace) -> int:
+    """Run `tunery timeline`: write what ran when, as a Chrome trace."""
     from tunery.analysis.timeline import Timeline, chrome_trace  # No other command here needs it.
 
-    folded = Timeline()
-    source = open_sweep(arguments.folder, folded.observe)
+    sweep_timeline = Timeline()
+    source = open_sweep(arguments.folder, sweep_timeline.observe)
     with source.reading() as sweep_state:
         trace = chrome_trace(
-            folded, sweep_state.time, "running" if source.is_live else "interrupted"
+            sweep_timeline, sweep_state.time, "running" if source.is_live else "interrupted"
         )
     text = msgspec.json.encode(trace) + b"\n"
     if arguments.output is None:

@@ -1,4 +1,4 @@
-"""`tunery run` and `tunery plan`."""
+"""`tunery run`, which runs or resumes a sweep, and `tunery plan`, which previews one."""
 
 import os
 import shlex
@@ -36,12 +36,15 @@ from tunery.runtime.waiting import watch
 from tunery.space.lengths import Length
 from tunery.worker.commands.argument_parsers import parser_of
 
+# How many trials `plan` shows without `--limit`.
 _PLANNED_IN_TABLE = 20
 _PLANNED_IN_JSON = 10_000
-_FOR_ONE_RUN = ("fresh", "retry_failed", "on_change")
+# These apply to one run only, so a suggested command leaves them out.
+_ONE_RUN_OPTIONS = ("fresh", "retry_failed", "on_change")
 
 
 def run(arguments: Namespace) -> int:
+    """Run `tunery run`: run the sweep until it ends or is interrupted, and print a summary."""
     with open_sweep_file(arguments) as source:
         file = source.interpreted()
         if launched_job := launched_job_in(os.environ):
@@ -54,40 +57,44 @@ def run(arguments: Namespace) -> int:
         checked = Plan(file.space, file.options, file.directory)
         running = start_sweep(file.runnable, checked)
     if interruption := watch(running):
-        # One more Ctrl-C must not cut off the advice on how to go on.
+        # A second Ctrl-C must not cut off the advice on how to resume.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     else:
         raise_if_failed(running)
-    advice = _advice(arguments, file.runnable, checked)
+    advice = _rerun_advice(arguments, file.runnable, checked)
     with running.reading() as sweep_state:
         lines = summary(sweep_state, running.location, False, advice, running.reports)
         write(lines, sys.stderr if interruption else sys.stdout)
         return INTERRUPTED if interruption else 0 if _has_result(sweep_state) else FAILED
 
 
-def _advice(arguments: Namespace, target: Command | str, checked: Plan) -> RerunAdvice:
+def _rerun_advice(arguments: Namespace, target: Command | str, checked: Plan) -> RerunAdvice:
+    """Build the advice that shows how to run this command again, with its secrets masked."""
     secrets = set()
     if isinstance(target, Command):
         secrets = CommandLine(target, os.environ, checked.space.names, checked.space.groups).secrets
-    hidden = Redactor(secrets).text
+    redact = Redactor(secrets).text
 
-    def again(option: str | None, value: Json) -> str:
-        flags = flags_given(arguments, leaving_out=(*_FOR_ONE_RUN, option))
+    def command_with(option: str | None, value: Json) -> str:
+        """Return this command line with `option` set to `value`. None changes no option."""
+        flags = flags_given(arguments, leaving_out=(*_ONE_RUN_OPTIONS, option))
         if option:
             text = str(value).replace("'", "")  # A mapping of numbers is then plain YAML.
             flags += [flag_of(option), text] if value else [flag_of(option)]
-        return shlex.join(["tunery", "run", *filter(None, [arguments.file]), *map(hidden, flags)])
+        return shlex.join(["tunery", "run", *filter(None, [arguments.file]), *map(redact, flags)])
 
-    return RerunAdvice(again)
+    return RerunAdvice(command_with)
 
 
 def _has_result(sweep_state: SweepState) -> bool:
+    """Return whether the sweep succeeded and, if it has an objective, has a score."""
     return has_succeeded(sweep_state) and (
         sweep_state.has_results or sweep_state.spec.objective is None
     )
 
 
 def plan(arguments: Namespace) -> int:
+    """Run `tunery plan`: check a sweep file and show its first trials, without running any."""
     from tunery.targets.commands import check_command, read_base_config
     from tunery.targets.functions import parse_reference
 
@@ -108,18 +115,21 @@ def plan(arguments: Namespace) -> int:
         spec, folder = checked.spec(Target("", "")), absolute_folder(file.options.path or "")
         configs = islice(checked.configs(spec), limit)
         parser = parser_of(line.words if line else (), file.directory)
-        jobs = [_job(n, config, line, parser, spec, folder) for n, config in enumerate(configs, 1)]
+        jobs = [
+            _planned_trial(n, config, line, parser, spec, folder)
+            for n, config in enumerate(configs, 1)
+        ]
     if checked.warning:
         write([checked.warning], sys.stderr)
     if arguments.json:
         budget = {"budget": to_builtins(spec.budget)} if spec.budget else {}
         print_json({"total": spec.expected, **budget, "jobs": jobs})
     else:
-        write(_describe(spec, jobs, folder) + _caveats(checked, spec), sys.stdout)
+        write(_plan_lines(spec, jobs, folder) + _caveat_lines(checked, spec), sys.stdout)
     return 0
 
 
-def _job(
+def _planned_trial(
     trial: int,
     config: Config,
     line: CommandLine | None,
@@ -127,10 +137,14 @@ def _job(
     spec: Spec,
     folder: Path,
 ) -> dict[str, Json]:
+    """Return one trial's config, command and environment, with secrets masked.
+
+    `line` is None if the target is not a command.
+    """
     if line is None:
         return {"config": config, "argv": None, "env": {}}
     values = flatten(config, spec.paths)
-    # What only a run can tell stays a placeholder.
+    # Values that are known only at run time stay as placeholders.
     known = {name: f"{{trial.{name}}}" for name in ("port", "config", "until", "save")} | {
         "id": trial,
         "seed": spec.seed_of(trial),
@@ -138,11 +152,12 @@ def _job(
         "max_steps": Length(spec.length).of(values) if spec.length else spec.max_steps,
     }
     invocation = line.render(values, known, os.environ, parser)
-    hidden = Redactor(line.secrets).value
-    return {"config": config, "argv": hidden(invocation.argv), "env": hidden(invocation.env)}
+    redact = Redactor(line.secrets).value
+    return {"config": config, "argv": redact(invocation.argv), "env": redact(invocation.env)}
 
 
-def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str]:
+def _plan_lines(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str]:
+    """Format the plan as a heading and a table of its trials."""
     total = "trials until the timeout" if spec.timeout else "more trials than can be counted"
     if spec.budget:
         total = "trials until the budget is used"
@@ -154,7 +169,7 @@ def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str
     lines = [
         printable(f"{total.capitalize()}{aim}, in {short_path(folder)}"),
         f"Search: {spec.search}. Scheduler: {spec.scheduler}.",
-        *_limits(spec),
+        *_limit_lines(spec),
         "",
     ]
     if jobs and jobs[0]["argv"] is not None:
@@ -170,7 +185,8 @@ def _describe(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[str
     return lines
 
 
-def _limits(spec: Spec) -> list[str]:
+def _limit_lines(spec: Spec) -> list[str]:
+    """Describe the sweep's budget and its limits on a trial's steps."""
     lines = []
     if budget := spec.budget:
         price = f", at {budget.per_hour:g} an hour for each worker" if budget.per_hour else ""
@@ -182,7 +198,8 @@ def _limits(spec: Spec) -> list[str]:
     return lines
 
 
-def _caveats(checked: Plan, spec: Spec) -> list[str]:
+def _caveat_lines(checked: Plan, spec: Spec) -> list[str]:
+    """Say why a real run's configs may differ from the planned ones."""
     lines = []
     if checked.search.learns:
         lines.append("The search learns from results, so a run's later configs will differ.")

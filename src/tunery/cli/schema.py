@@ -1,4 +1,7 @@
-"""`tunery schema`: the JSON Schema of a sweep file, made from the options and the registries."""
+"""`tunery schema`, which prints the JSON Schema of a sweep file for editors.
+
+The schema is built from the options and the registries, so it follows changes to them.
+"""
 
 import inspect
 import re
@@ -37,27 +40,27 @@ from tunery.schedulers.registry import ON_THE_CLOCK, SCHEDULERS
 from tunery.searchers.registry import SEARCHERS
 from tunery.space.notation import FOREIGN_BOUNDS, FOREIGN_KINDS, KINDS
 
-ENTRY: Schema = {"$ref": "#/definitions/parameter"}
+_PARAMETER: Schema = {"$ref": "#/definitions/parameter"}
 SPACE: Schema = {"$ref": "#/definitions/space"}
 
-_ARGUMENT = re.compile(r"^    (\w+): (.+(?:\n        .+)*)", re.MULTILINE)
+_DOCUMENTED_ARGUMENT = re.compile(r"^    (\w+): (.+(?:\n        .+)*)", re.MULTILINE)
 
 _WORD: Schema = {"type": ["string", "number"]}
 
 
 def documented_arguments(kind: type) -> dict[str, str]:
-    """What a docstring says under `Args:`."""
-    found = _ARGUMENT.findall(inspect.getdoc(kind) or "")
+    """Return the description of each argument under `Args:` in a class's docstring."""
+    found = _DOCUMENTED_ARGUMENT.findall(inspect.getdoc(kind) or "")
     return {name: " ".join(text.split()) for name, text in found}
 
 
-_SOURCE = closed({"regex": TEXT, "file": TEXT}) | {"minProperties": 1}
+_METRIC_SOURCE = closed({"regex": TEXT, "file": TEXT}) | {"minProperties": 1}
 
 _COMMAND_SHAPES: dict[str, Schema] = {
     "command": either(TEXT, list_of(_WORD) | {"minItems": 1}),
     "env": mapping_of({"type": ["string", "number", "boolean"]}),
     "args": one_of(STYLES),
-    "metrics": mapping_of(either(TEXT, _SOURCE)),
+    "metrics": mapping_of(either(TEXT, _METRIC_SOURCE)),
     "own_folders": one_or_more(TEXT),
     "capture": one_or_more(one_of(CAPTURED)),
     "shell": SWITCH,
@@ -66,6 +69,7 @@ _COMMAND_SHAPES: dict[str, Schema] = {
 
 
 def sweep_file_schema() -> Schema:
+    """Build the JSON Schema of a native sweep file."""
     from_registries = {"search": search(), "scheduler": scheduler(), "executor": executor()}
     properties = {
         "space": described(SPACE, "The parameters, by name"),
@@ -90,16 +94,18 @@ def sweep_file_schema() -> Schema:
 
 
 _CONDITION = either(TEXT, {"type": "object"})
+# For each kind of parameter, the schema and the description of the value under its key.
 CONTENTS: dict[str, tuple[Schema, str]] = {
     "float": (pair_of(NUMBER), "[low, high]: a real number, both ends included"),
     "int": (pair_of({"type": "integer"}), "[low, high]: a whole number, both ends included"),
     "normal": (pair_of(NUMBER), "[mean, sd]: a real number from a bell curve"),
     "choice": ({"type": "array", "minItems": 1}, "One of these values"),
     "files": (TEXT, "A glob: one of the files that it matches"),
-    "repeat": (ENTRY, "A list of independent draws of this parameter"),
+    "repeat": (_PARAMETER, "A list of independent draws of this parameter"),
     "value": ({}, "A constant, which may be a list, a mapping or null"),
     "group": (SPACE, "A nested group of parameters, whatever their names"),
 }
+# The schemas of the keys that may stand beside a kind, such as `log` beside `float`.
 OPTION_SHAPES: dict[str, Schema] = {
     "log": SWITCH,
     "step": POSITIVE,
@@ -115,28 +121,33 @@ OPTION_SHAPES: dict[str, Schema] = {
 
 
 def definitions() -> dict[str, Schema]:
+    """Build the schemas of a space and of a parameter, which refer to each other."""
     # `when` may be a condition or a parameter's name.
-    members: Schema = mapping_of(ENTRY) | {"properties": {"when": {}}}
+    members: Schema = mapping_of(_PARAMETER) | {"properties": {"when": {}}}
     names_a_kind = either(*({"required": [kind]} for kind in KINDS))
-    of_a_kind = {"allOf": [{"if": {"required": [kind]}, "then": _kind(kind)} for kind in KINDS]}
-    plain_group = members | {"minProperties": 1, "not": either(*_other_tuners())}
+    of_a_kind = {
+        "allOf": [{"if": {"required": [kind]}, "then": _kind_schema(kind)} for kind in KINDS]
+    }
+    plain_group = members | {"minProperties": 1, "not": either(*_foreign_notations())}
     parameter = {
         "description": "A range or other kind, a list of choices, a constant, or a group.",
         "type": ["object", "array", "string", "number", "boolean"],
         "minItems": 1,
         "uniqueItems": True,
-        "properties": {kind: _content(kind) for kind in KINDS},
+        "properties": {kind: _kind_value_schema(kind) for kind in KINDS},
         "if": {"type": "object"},
         "then": {"if": names_a_kind, "then": of_a_kind, "else": plain_group},
     }
     return {"space": members, "parameter": parameter}
 
 
-def _content(kind: str) -> Schema:
+def _kind_value_schema(kind: str) -> Schema:
+    """Return the schema of the value under a kind's key, such as `[low, high]` for `float`."""
     return described(*CONTENTS.get(kind, ({}, None)))
 
 
-def _kind(kind: str) -> Schema:
+def _kind_schema(kind: str) -> Schema:
+    """Return the schema of a whole parameter of one kind, with the options that it takes."""
     parameter, options = KINDS[kind]
     about = {"when": "The condition under which it is in the config"}
     about |= documented_arguments(parameter) if parameter else {}
@@ -145,32 +156,37 @@ def _kind(kind: str) -> Schema:
     return closed({kind: {}} | properties, *required)
 
 
-def _other_tuners() -> list[Schema]:
-    """Their ways to write a parameter, which would otherwise pass for a group."""
+def _foreign_notations() -> list[Schema]:
+    """Return schemas for other tuners' ways to write a parameter, which must not pass as groups."""
     ranges = [closed(dict.fromkeys(ends, NUMBER), *ends) for ends in FOREIGN_BOUNDS]
     kinds = closed({name: {"type": "array"} for name in FOREIGN_KINDS})
     return [*ranges, kinds | {"maxProperties": 1}]
 
 
 def search() -> Schema:
-    return _choices(SEARCHERS)
+    """Return the schema of the `search` option."""
+    return _algorithm_schema(SEARCHERS)
 
 
 def scheduler() -> Schema:
-    return _choices(SCHEDULERS)
+    """Return the schema of the `scheduler` option."""
+    return _algorithm_schema(SCHEDULERS)
 
 
 def executor() -> Schema:
+    """Return the schema of the `executor` option."""
     named = [(each, name) for each in (PROVIDERS, JOB_SERVICES) for name in each.classes]
     plain: dict[str, dict[str, Schema]] = {name: {} for name in WITHOUT_PROVIDER}
-    return by_name(plain | {name: _arguments(each, name) for each, name in named})
+    return by_name(plain | {name: _argument_schemas(each, name) for each, name in named})
 
 
-def _choices(registry: Registry) -> Schema:
-    return by_name({"auto": {}} | {n: _arguments(registry, n) for n in registry.classes})
+def _algorithm_schema(registry: Registry) -> Schema:
+    """Return a schema that accepts "auto" or any algorithm in `registry`, with its arguments."""
+    return by_name({"auto": {}} | {n: _argument_schemas(registry, n) for n in registry.classes})
 
 
-def _arguments(registry: Registry, algorithm: str) -> dict[str, Schema]:
+def _argument_schemas(registry: Registry, algorithm: str) -> dict[str, Schema]:
+    """Return the schema of each argument of a registered class."""
     declared = {field.name: field for field in fields(registry.load(algorithm))}
     arguments = {}
     for name, kind in registry.types(algorithm).items():
@@ -184,5 +200,6 @@ def _arguments(registry: Registry, algorithm: str) -> dict[str, Schema]:
 
 
 def schema(arguments: Namespace) -> int:
+    """Run `tunery schema`: print the JSON Schema of a sweep file."""
     print_json(sweep_file_schema())
     return 0

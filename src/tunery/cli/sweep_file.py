@@ -1,4 +1,8 @@
-"""Reads the sweep file that a command names, in whichever dialect it is."""
+"""Reading the sweep file and the flags of `run`, `plan` and `convert`.
+
+A file in another tool's format is translated first. Errors are made to name the flag or the line
+that caused them.
+"""
 
 import sys
 from argparse import Namespace
@@ -20,7 +24,7 @@ from tunery.model.values import Json
 
 @dataclass(frozen=True)
 class NativeSource:
-    """A file's data in the native form, and the flags that overrule it."""
+    """A sweep file's data in the native format, and the flags that override it."""
 
     path: Path
     data: dict[str, Json]
@@ -28,44 +32,54 @@ class NativeSource:
     is_translated: bool
 
     def interpreted(self) -> SweepFile:
+        """Parse the data and the flags into a target, a space and options."""
         may_lack_target = self.is_translated or "command" in self.data
         return parse_sweep_file(self.data, self.path, self.flags, needs_target=not may_lack_target)
 
 
 @contextmanager
 def open_sweep_file(arguments: Namespace) -> Iterator[NativeSource]:
-    """An error in the block names the flag or the line that it came from."""
+    """Read the sweep that the command line describes, from its file or from flags alone.
+
+    An `InputError` raised in the block names the flag or the line that it came from.
+    """
     flags = settings_from(arguments)
-    with _flags_alone(flags) if arguments.file is None else _file(arguments.file, flags) as source:
+    with (
+        _open_flags(flags)
+        if arguments.file is None
+        else _open_file(arguments.file, flags) as source
+    ):
         yield source
 
 
 @contextmanager
-def _flags_alone(flags: dict[str, Json]) -> Iterator[NativeSource]:
+def _open_flags(flags: dict[str, Json]) -> Iterator[NativeSource]:
+    """Yield a source that has flags but no file."""
     try:
         yield NativeSource(Path("sweep"), {}, flags, is_translated=False)
     except InputError as error:
-        _blame_flag(error, flags)
+        _point_at_flag(error, flags)
         raise
 
 
 @contextmanager
-def _file(name: str, flags: dict[str, Json]) -> Iterator[NativeSource]:
+def _open_file(name: str, flags: dict[str, Json]) -> Iterator[NativeSource]:
+    """Read and translate the file `name`, print its warnings, and yield it with the flags."""
     document = read_document(path := Path(name))
-    for doubt in document.warnings:
-        write([printable(f"warning: {file_and_line(path, doubt.line)}: {doubt}")], sys.stderr)
+    for warning in document.warnings:
+        write([printable(f"warning: {file_and_line(path, warning.line)}: {warning}")], sys.stderr)
     with document.locating():
         translation = translate(document, flags)
     if translation is None:
         source = NativeSource(path, document.data, flags, is_translated=False)
     else:
-        _warn(translation, document)
+        _print_warnings(translation, document)
         others = {name: value for name, value in flags.items() if name not in translation.taken}
         source = NativeSource(path, translation.data, others, is_translated=True)
     try:
         yield source
     except InputError as error:
-        if not _blame_flag(error, flags) and not isinstance(error, FolderError):
+        if not _point_at_flag(error, flags) and not isinstance(error, FolderError):
             key = error.key
             error.key = translation.origin(key) if translation else as_written(key, document.data)
             with document.locating():
@@ -73,13 +87,15 @@ def _file(name: str, flags: dict[str, Json]) -> Iterator[NativeSource]:
         raise
 
 
-def _blame_flag(error: InputError, flags: dict[str, Json]) -> bool:
-    if is_to_blame := bool(error.key) and error.key[0] in flags:
+def _point_at_flag(error: InputError, flags: dict[str, Json]) -> bool:
+    """If a flag caused `error`, make the error name that flag and return True."""
+    if is_from_flag := bool(error.key) and error.key[0] in flags:
         error.key = (flag_of(str(error.key[0])), *error.key[1:])
-    return is_to_blame
+    return is_from_flag
 
 
-def _warn(translation: Translation, document: Document) -> None:
+def _print_warnings(translation: Translation, document: Document) -> None:
+    """Print a translation's warnings, each with its line in the original file."""
     for warning in translation.warnings:
         where = file_and_line(document.path, document.line(warning.key))
         write([printable(f"warning: {where}: {warning}")], sys.stderr)

@@ -1,4 +1,4 @@
-"""`tunery worker`."""
+"""`tunery worker`, which lends this machine to a sweep by running an agent on it."""
 
 import math
 import os
@@ -26,6 +26,7 @@ from tunery.transport.tcp import TcpConnector
 
 
 def worker(arguments: Namespace) -> int:
+    """Run `tunery worker`: run the sweep's trials here until it ends or a signal arrives."""
     with under("--patience"):
         patience = parse_duration(arguments.patience)
     with under("--notice"):
@@ -33,29 +34,37 @@ def worker(arguments: Namespace) -> int:
     lease = arguments.lease
     if not (address := arguments.address or os.environ.pop(ADDRESS_VARIABLE, None)):
         raise InputError("give the sweep's ADDRESS. See `tunery worker --help`.")
-    host = Agent(_connector(address, lease), own_offer(_lent(arguments), lease), say=_say)
+    agent = Agent(
+        _connector(address, lease), own_offer(_lent_capacity(arguments), lease), say=_print_notice
+    )
     interrupts = 0
 
-    def warn(number: int, _: object) -> None:
+    def on_signal(number: int, _: object) -> None:
+        """Give the trials their notice to save. On a second Ctrl-C, stop at once."""
         nonlocal interrupts
         interrupts += number == signal.SIGINT
         if interrupts > 1:
-            host.stop()
+            agent.stop()
         else:
-            host.warn(f"was told to leave by {signal.Signals(number).name}", notice)
+            agent.warn(f"was told to leave by {signal.Signals(number).name}", notice)
 
-    # SIGURG is Slurm's warning, which may reach the trials too, and which they ignore.
+    # Slurm warns with SIGURG. That may reach the trials too, but they ignore it.
     for number in (signal.SIGUSR1, signal.SIGURG, signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, warn)
-    host.run(patience)
+        signal.signal(number, on_signal)
+    agent.run(patience)
     return 0
 
 
-def _say(text: str) -> None:
+def _print_notice(text: str) -> None:
     write([printable(text)], sys.stderr)
 
 
 def _connector(address: str, lease: str | None) -> Connector:
+    """Choose how to reach the controller: a mailbox for a folder or a URL, TCP for host:port.
+
+    `lease` is the name of the lease that an executor started this worker for. It is None on a lent
+    machine.
+    """
     if "/" in address or ":" not in address or os.path.isdir(address):
         storage = storage_at(address, Path.cwd())
         if storage.is_folder and not os.path.isdir(storage.url):
@@ -68,7 +77,7 @@ def _connector(address: str, lease: str | None) -> Connector:
         # A lease's name is its sweep's tag and two more parts.
         return MailboxConnector(storage.below(layout.MAILBOX), lease and lease.rsplit("-", 2)[0])
     host, port = parse_address(address)
-    # Trials have no use for it.
+    # Remove the token from the environment, since the trials don't need it.
     if not (token := os.environ.pop(TOKEN_VARIABLE, "").strip()):
         raise InputError(
             f"{TOKEN_VARIABLE} is not set. Set it as it is for the sweep, or else to the text of "
@@ -77,20 +86,21 @@ def _connector(address: str, lease: str | None) -> Connector:
     return TcpConnector(host, port, token)
 
 
-def _lent(arguments: Namespace) -> Capacity:
-    has = capacity()
+def _lent_capacity(arguments: Namespace) -> Capacity:
+    """Return the resources to lend: this machine's own, as changed by the flags."""
+    lent = capacity()
     if (cpus := arguments.cpus) is not None:
         if not 0 < cpus < math.inf:
             raise InputError(f"must be more than 0, not {cpus:g}.", ("--cpus",))
-        has = replace(has, cpus=cpus)
+        lent = replace(lent, cpus=cpus)
     if arguments.memory is not None:
         with under("--memory"):
-            has = replace(has, memory=parse_size(arguments.memory))
+            lent = replace(lent, memory=parse_size(arguments.memory))
     if (gpus := arguments.gpus) is not None:
-        if not 0 <= gpus <= len(has.devices):
-            there = counted(len(has.devices), "GPU")
+        if not 0 <= gpus <= len(lent.devices):
+            there = counted(len(lent.devices), "GPU")
             raise InputError(f"this machine shows {there}, not {gpus:g}. Lend fewer.", ("--gpus",))
-        has = replace(has, devices=has.devices[: math.ceil(gpus)])
+        lent = replace(lent, devices=lent.devices[: math.ceil(gpus)])
     if (tpus := arguments.tpus or 0) < 0:
         raise InputError(f"must be 0 or more, not {tpus}.", ("--tpus",))
-    return replace(has, tpus=tpus)
+    return replace(lent, tpus=tpus)
