@@ -17,8 +17,8 @@ from tunery.cli.main import main
 from tunery.formats.yaml_reader import parse_value
 from tunery.formats.yaml_writer import write_value
 from tunery.worker.commands.evaluations import OutputError
+from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.metric_parser import MetricParser
-from tunery.worker.commands.metric_reader import LineSplitter
 from tunery.worker.commands.numbers import CounterContext
 from tunery.worker.commands.steps import StepBuilder
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tunery.worker.commands.lines import MAX_LINE, LineSplitter
 from tunery.worker.commands.metric_parser import MetricParser
-from tunery.worker.commands.metric_reader import MAX_LINE, LineSplitter
 
 
 def lines(*chunks):

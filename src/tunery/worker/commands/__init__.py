@@ -1,6 +1,6 @@
 """Runs attempts of a command in a worker, and reads their metrics from what the program writes.
 
 Read `runner.py` first, and then `program.py`. Output passes through these files in turn:
-`metric_reader.py` splits it into lines, `metric_parser.py` turns lines into rows, `evaluations.py`
+`lines.py` splits it into lines, `metric_parser.py` turns lines into rows, `evaluations.py`
 picks the rows that are evaluations, `steps.py` numbers them, and `reporter.py` sends them.
 """

@@ -27,8 +27,9 @@ from tunery.transport.messages import Finished, FromWorker, Halt, Progress
 from tunery.transport.process_tree import die_with_parent, kill_other_children
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError, OutputError
+from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.listeners import CaptureListener, ScriptListener
-from tunery.worker.commands.metric_reader import LineSplitter, MetricReader
+from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.steps import StepReport
 from tunery.worker.link import Link
