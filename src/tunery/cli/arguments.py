@@ -20,6 +20,7 @@ _TARGET_FLAGS: dict[str, tuple[str | None, str]] = {
     "function": ("TARGET", "file.py:name or package.module:name"),
     "command": ("TEXT", "the program to run, with placeholders"),
     "space": ("MAPPING", "the parameters to tune"),
+    "directory": ("DIR", "the folder in which trials run"),
     "shell": (None, "run the command with /bin/sh"),
     "env": ("MAPPING", "variables to add to the command's environment"),
     "args": ("STYLE", "how {args} is written, such as flags or hydra"),
@@ -44,6 +45,19 @@ _TEXT_METAVARS = {
     "URL",
     "ADDRESS",
 }
+
+_PAIR_FLAGS = ("budget", "resources", "stop", "env")
+"""The flags for mappings that also take `NAME=VALUE`, and may be repeated."""
+_ONE_LINE_EXAMPLE = "--minimize val_loss -- python train.py --lr tune:1e-5..1e-1"
+_TUNE_HELP = f"""\
+To tune a script in one line, write tune: in place of each value:
+  %(prog)s {_ONE_LINE_EXAMPLE}
+
+  tune:1..4        an integer
+  tune:0.0..0.5    any number in that range
+  tune:1e-5..1e-1  on a log scale, as the ends differ by a factor of 100 or more
+  tune:8..64:log   on the scale that :log or :lin names
+  tune:adam,sgd    one of these"""
 
 _COMMANDS_WITH_JSON = ("plan", "status", "best", "trials", "show", "add", "launch", "jobs")
 _AddCommand = Callable[[str, str, str], ArgumentParser]
@@ -105,7 +119,7 @@ def _add_sweep_flags(command: argparse.ArgumentParser) -> None:
             flags.add_argument(
                 flag_of(name), action=_AddObjective, metavar=placeholder, help=help_text
             )
-        elif name in OPTIONS and OPTIONS[name].is_repeatable:
+        elif name in _PAIR_FLAGS or (name in OPTIONS and OPTIONS[name].is_repeatable):
             flags.add_argument(flag_of(name), action="append", metavar=placeholder, help=help_text)
         elif placeholder:
             flags.add_argument(flag_of(name), metavar=placeholder, help=help_text)
@@ -122,11 +136,27 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
         settings.setdefault(goal, []).extend(given if isinstance(given, list) else [given])
     for name, metavar, _ in _sweep_flags():
         value = getattr(arguments, name)
-        if metavar and metavar not in _TEXT_METAVARS and value is not None:
+        if name in _PAIR_FLAGS and value is not None:
+            value = _merged_mappings(name, value)
+        elif metavar and metavar not in _TEXT_METAVARS and value is not None:
             value = _parse_flag_value(name, value)
         if value is not None:
             settings[name] = value
     return settings
+
+
+def _merged_mappings(name: str, texts: list[str]) -> Json:
+    """Merge the values of a repeated flag. Each is `NAME=VALUE`, or a mapping in YAML."""
+    merged: dict[str, Json] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if equals and key.isidentifier():
+            merged[key] = value if name == "env" else _parse_flag_value(name, value)
+        elif isinstance(parsed := _parse_flag_value(name, text), dict):
+            merged |= parsed
+        else:
+            return parsed  # The option's own check explains what is wrong with it.
+    return merged
 
 
 def _parse_flag_value(name: str, text: str) -> Json:
@@ -179,7 +209,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     """Parse a command line, without the program's name.
 
     In the result, `name` is the command and `module` is the module that defines it. `passed_on` has
-    the words after `--` in `tunery launch`. With no words, this prints the help and exits.
+    the script's words, which follow `--`. With no words, this prints the help and exits.
     """
     parser, commands = _build()
     if not words:
@@ -188,22 +218,38 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     if words[0] not in commands and not words[0].startswith("-"):
         raise InputError(unknown("command", words[0], commands))
     # Keep the script's own arguments from argparse, which would parse them and drop a second `--`.
-    end = words.index("--") if words[0] == "launch" and "--" in words else len(words)
+    passes_on = words[0] in commands and "[-- " in (commands[words[0]].usage or "")
+    end = words.index("--") if passes_on and "--" in words else len(words)
     arguments, extra = parser.parse_known_args(words[:end])
     arguments.passed_on = list(words[end + 1 :])
+    if hasattr(arguments, "objectives"):
+        _check_sweep_source(arguments, extra, has_command=end < len(words))
     if flag := next((word for word in extra if word.startswith("-")), None):
         known = commands[arguments.name]._option_string_actions
         message = unknown("flag", flag.partition("=")[0], known)
-        if arguments.name == "launch":
+        if arguments.name == "launch" or arguments.passed_on:
             message = message.partition(" Use one of")[0] + " The script's own flags go after `--`."
         raise InputError(message)
     if hasattr(arguments, "values"):
         arguments.values += extra  # argparse takes only those that come before any flag.
     elif extra:
         commands[arguments.name].error(f"{extra[0]!r} is one argument too many")
-    if getattr(arguments, "file", "") is None and arguments.space is None:
-        commands[arguments.name].error("the following arguments are required: FILE")
     return arguments
+
+
+def _check_sweep_source(arguments: argparse.Namespace, extra: list[str], has_command: bool) -> None:
+    """Raise unless the sweep is given in one way: as a file, as `--space`, or after `--`."""
+    example = f"as in `tunery {arguments.name} {_ONE_LINE_EXAMPLE}`"
+    if any("tune:" in word for word in (arguments.file or "", *extra)):
+        raise InputError(f"the command to tune must come after `--`, {example}.")
+    if has_command and not arguments.passed_on:
+        raise InputError(f"nothing follows `--`. Put the command there, {example}.")
+    if has_command and (other := arguments.file or arguments.command or arguments.function):
+        raise InputError(
+            f"both {other!r} and a command after `--` say what to run. Give only one of them."
+        )
+    if not (has_command or extra or arguments.file is not None or arguments.space):
+        raise InputError(f"give a sweep FILE, or a command after `--`, {example}.")
 
 
 def _build() -> tuple[_Parser, dict[str, _Parser]]:
@@ -211,6 +257,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(
         prog="tunery",
         description="Finds good hyperparameters with little compute, and never loses work.",
+        epilog=f"To start, try: tunery run {_ONE_LINE_EXAMPLE}",
     )
     parser.add_argument("--version", action="version", version=f"tunery {__version__}")
     group = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
@@ -226,8 +273,10 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
 
     def add_file_command(name: str, module: str, help_text: str) -> ArgumentParser:
         command = add(name, module, help_text)
-        command.usage = "%(prog)s FILE [flags]"
-        help_text = "a sweep in YAML, JSON or TOML; not needed with --space"
+        command.usage = "%(prog)s [FILE] [flags] [-- COMMAND]"
+        command.description = f"{command.description}\n\n{_TUNE_HELP}"
+        command.formatter_class = argparse.RawDescriptionHelpFormatter
+        help_text = "a sweep in YAML, JSON or TOML; not needed with a COMMAND or --space"
         command.add_argument("file", metavar="FILE", nargs="?", help=help_text)
         _add_sweep_flags(command)
         return command

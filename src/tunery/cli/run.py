@@ -12,6 +12,7 @@ from msgspec import to_builtins
 
 from tunery.cli.arguments import flag_of, flags_given
 from tunery.cli.main import FAILED, INTERRUPTED
+from tunery.cli.one_line import ONE_RUN_OPTIONS, write_sweep_file
 from tunery.cli.output import print_json
 from tunery.cli.sweep_file import open_sweep_file
 from tunery.command.arguments import ScriptParser
@@ -39,8 +40,6 @@ from tunery.worker.commands.argument_parsers import parser_of
 # How many trials `plan` shows without `--limit`.
 _PLANNED_IN_TABLE = 20
 _PLANNED_IN_JSON = 10_000
-# These apply to one run only, so a suggested command leaves them out.
-_ONE_RUN_OPTIONS = ("fresh", "retry_failed", "on_change")
 
 
 def run(arguments: Namespace) -> int:
@@ -56,6 +55,8 @@ def run(arguments: Namespace) -> int:
             return 0
         checked = Plan(file.space, file.options, file.directory)
         running = start_sweep(file.runnable, checked)
+        if arguments.passed_on:
+            write_sweep_file(source.data, source.flags, absolute_folder(file.options.path or ""))
     if interruption := watch(running):
         # A second Ctrl-C must not cut off the advice on how to resume.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -77,11 +78,14 @@ def _rerun_advice(arguments: Namespace, target: Command | str, checked: Plan) ->
 
     def command_with(option: str | None, value: Json) -> str:
         """Return this command line with `option` set to `value`. None changes no option."""
-        flags = flags_given(arguments, leaving_out=(*_ONE_RUN_OPTIONS, option))
+        flags = flags_given(arguments, leaving_out=(*ONE_RUN_OPTIONS, option))
         if option:
             text = str(value).replace("'", "")  # A mapping of numbers is then plain YAML.
             flags += [flag_of(option), text] if value else [flag_of(option)]
-        return shlex.join(["tunery", "run", *filter(None, [arguments.file]), *map(redact, flags)])
+        if arguments.passed_on:
+            flags += ["--", *arguments.passed_on]
+        words = ["tunery", "run", *filter(None, [arguments.file]), *map(redact, flags)]
+        return shlex.join(words)
 
     return RerunAdvice(command_with)
 
@@ -193,6 +197,8 @@ def _limit_lines(spec: Spec) -> list[str]:
         lines.append(f"Budget: {budget}{price}, over all runs.")
     if spec.length:
         lines.append(printable(f"Steps of a trial: {spec.length}, up to {spec.max_steps}."))
+    if spec.learns_length:
+        lines.append("The length of a training will be learned from the trials that finish.")
     if spec.min_steps:
         lines.append(f"No trial is stopped early before step {spec.min_steps}, but for NaN.")
     return lines

@@ -74,6 +74,7 @@ def sweep_file_schema() -> Schema:
     properties = {
         "space": described(SPACE, "The parameters, by name"),
         "function": described(TEXT, "What to call: file.py:name or package.module:name"),
+        "directory": described(TEXT, "The folder in which trials run. By default, this file's"),
     }
     about = documented_arguments(Command)
     for name in COMMAND_KEYS:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunery.cli.arguments import flag_of, settings_from
+from tunery.cli.one_line import folder_for, read_line
 from tunery.display.text import printable, write
 from tunery.formats.dialects import translate
 from tunery.formats.document import Document, read_document
@@ -39,17 +40,38 @@ class NativeSource:
 
 @contextmanager
 def open_sweep_file(arguments: Namespace) -> Iterator[NativeSource]:
-    """Read the sweep that the command line describes, from its file or from flags alone.
+    """Read the sweep that the command line describes, as a file, flags or one line.
 
     An `InputError` raised in the block names the flag or the line that it came from.
     """
     flags = settings_from(arguments)
-    with (
-        _open_flags(flags)
-        if arguments.file is None
-        else _open_file(arguments.file, flags) as source
-    ):
+    if arguments.passed_on:
+        opened = _open_line(arguments.passed_on, flags, arguments.name)
+    elif arguments.file is None:
+        opened = _open_flags(flags)
+    else:
+        opened = _open_file(arguments.file, flags)
+    with opened as source:
         yield source
+
+
+@contextmanager
+def _open_line(words: list[str], flags: dict[str, Json], command: str) -> Iterator[NativeSource]:
+    """Yield the sweep of a command with `tune:` values. `command` is Tunery's, such as `run`."""
+    line = read_line(words, flags, needs_parameters=command != "check")
+    data = {"command": line.command, "space": line.space, "max_steps": "auto"}
+    if isinstance(flags.get("space"), dict):
+        data["space"] = line.space | flags.pop("space")
+    # The folder of a converted file follows from that file's name.
+    if command != "convert" and "path" not in flags:
+        data["path"] = folder_for(data, flags)
+    try:
+        yield NativeSource(Path("sweep"), data, flags, is_translated=False)
+    except InputError as error:
+        if error.key[:1] == ("space",) and error.key[1:] and error.key[1] in line.written:
+            error.key = (line.written[str(error.key[1])],)
+        _point_at_flag(error, flags)
+        raise
 
 
 @contextmanager

@@ -150,6 +150,11 @@ def check_sweep_file(file: Path, flags: list[str]) -> tuple[str, str | None, tup
 
     data = read_document(file).data
     settings = (data if "space" in data else {}) | _flag_values(flags)
+    if "directory" in settings:
+        raise InputError(
+            f"jobs run in the folder of {file.name}, so it can't have a `directory`. "
+            "Move the file to that folder, and remove the key."
+        )
     function = settings.get("function")
     command = json.loads(done.stdout)["jobs"][0]["argv"]
     if not (function or command):

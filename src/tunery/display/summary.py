@@ -311,7 +311,9 @@ def _baseline_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
         return [f"There is no gain to give, because {name} {state}."]
     gain = spec.objective.loss(baseline.score) - spec.objective.loss(best.score)
     share = f" ({100 * abs(gain / baseline.score):.3g}%)" if baseline.score else ""
-    verdict = f"{abs(gain):.4g}{share} {'better' if gain > 0 else 'worse'} than" if gain else "equal to"
+    verdict = (
+        f"{abs(gain):.4g}{share} {'better' if gain > 0 else 'worse'} than" if gain else "equal to"
+    )
     return [f"That is {verdict} {name}, which has {named_scores(baseline, spec)}."]
 
 

@@ -13,7 +13,9 @@ from tunery.model.values import Json
 from tunery.space.notation import parse_space
 
 COMMAND_KEYS = tuple(field.name for field in fields(Command))
-_KEYS = ("function", "space", *COMMAND_KEYS, *OPTIONS)
+PATH_KEYS = {"directory", "path", "warm_start"}
+"""The keys whose paths start from the file's folder, or in a flag from the working directory."""
+_KEYS = ("function", "space", "directory", *COMMAND_KEYS, *OPTIONS)
 # A flag for one of a pair also overrules the file's other.
 _RIVALS = ({"minimize", "maximize"}, {"command", "function"})
 
@@ -52,7 +54,7 @@ def parse_sweep_file(
     directory = Path(os.path.abspath(file)).parent
     settings = without_overridden(data, flags)
     settings.setdefault("path", f"{layout.RUNS}/{file.stem}")
-    for key in settings.keys() & {"path", "warm_start"}:
+    for key in settings.keys() & PATH_KEYS:
         settings[key] = _from_directory(directory, settings[key])
     settings |= flags
     if isinstance(settings.get("scheduler"), Mapping):
@@ -63,7 +65,18 @@ def parse_sweep_file(
     options = Options.parse({key: settings[key] for key in settings if key in OPTIONS})
     has_target = needs_target or "command" in settings or "function" in settings
     target = _target(settings) if has_target else None
+    if "directory" in settings:
+        directory = _existing_folder(settings["directory"])
     return SweepFile(target, parse_space(settings["space"]), options, directory)
+
+
+def _existing_folder(path: Json) -> Path:
+    """Check the `directory` key, and return it as an absolute path."""
+    if not isinstance(path, str) or not os.path.isdir(path):
+        raise InputError(
+            f"{path!r} is not a folder. Name the folder in which trials are to run.", ("directory",)
+        )
+    return Path(os.path.abspath(path))
 
 
 def as_written(key: Key, data: Json) -> Key:

@@ -22,7 +22,14 @@ _INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?", re.ASCII)
 _STARTS_AS_RANGE = re.compile(r"[-+]?\.?\d.*\.\.|\.\.[-+]?\d")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[({]*[\])}])")
-_CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
+_CONSTANTS = {
+    "true": True,
+    "True": True,
+    "false": False,
+    "False": False,
+    "null": None,
+    "None": None,
+}
 _LOG_RATIO = 100
 """A range whose ends differ by at least this factor is logarithmic by default."""
 _FORMS = "Write a range such as tune:1e-5..1e-1 or tune:1..4, or a choice such as tune:adam,sgd."
@@ -49,7 +56,7 @@ def translate_line(words: Sequence[str], parser: ScriptParser) -> OneLine:
             written = word if start or not flag else f"{flag} {word}"
             name = _name_for(flag, place, line)
             try:
-                entry, spec = _parameter(tuned["values"], _takes_booleans(flag, parser))
+                entry, spec = _parameter(tuned["values"], flag, parser)
             except InputError as error:
                 raise InputError(error.message, (written,)) from None
             line.space[name], line.written[name] = entry, written
@@ -83,12 +90,7 @@ def _name_for(flag: str, place: int, line: OneLine) -> str:
     return name
 
 
-def _takes_booleans(flag: str, parser: ScriptParser) -> bool:
-    """Return True if the script needs true and false in a form of its own, as for a switch."""
-    return parser.words_for(flag, flag, False) is not None
-
-
-def _parameter(text: str, takes_booleans: bool) -> tuple[Json, str]:
+def _parameter(text: str, flag: str, parser: ScriptParser) -> tuple[Json, str]:
     """Parse what follows `tune:`. Return the space's entry, and its placeholder's format."""
     if _STARTS_AS_RANGE.match(text):
         return _range(text), ""
@@ -97,7 +99,7 @@ def _parameter(text: str, takes_booleans: bool) -> tuple[Json, str]:
         raise InputError(f"it is neither a range nor a choice. {_FORMS}")
     if "" in items:
         raise InputError("one of the choices is empty. Put no spaces around the commas.")
-    values, spec = _choices(items, takes_booleans)
+    values, spec = _choices(items, flag, parser)
     return {"choice": values}, spec
 
 
@@ -133,14 +135,17 @@ def _range(text: str) -> Json:
     return {**entry, "log": True} if is_log else entry
 
 
-def _choices(items: list[str], takes_booleans: bool) -> tuple[list[Json], str]:
+def _choices(items: list[str], flag: str, parser: ScriptParser) -> tuple[list[Json], str]:
     """Return the values of a choice, and the format that passes each on as it was typed.
 
     Values that no format gives back stay text. So `007` and the version `3.10` keep their zeros.
     """
     values = list(map(_typed, items))
-    if takes_booleans and all(isinstance(value, bool) for value in values):
-        return values, ""
+    are_booleans = all(isinstance(value, bool) for value in values)
+    if are_booleans and parser.words_for(flag, flag, False) is not None:
+        return values, ""  # The script needs them in a form of its own, as for a switch.
+    if parser.is_hydra and "None" in items:
+        return list(items), "s"  # To Hydra, None is text.
     # Hydra would get quotes around text such as [1,2], which the user typed without them.
     if all(override_value(value) == value for value in values if isinstance(value, str)):
         decimals = len(items[0].partition(".")[2])

@@ -141,7 +141,9 @@ class Adaptive(ComparingScheduler):
                 if fact.memo == {"check": True}:
                     self._unstarted_in_full.add(fact.trial)
                     self.checked_at = self.costs.steps
-                elif fact.origin == "initial" and self.sample.snapshot.spec.is_baseline(fact.config):
+                elif fact.origin == "initial" and self.sample.snapshot.spec.is_baseline(
+                    fact.config
+                ):
                     self._unstarted_in_full.add(fact.trial)
             case facts.Granted():
                 self._unstarted_in_full.discard(fact.trial)
@@ -211,9 +213,14 @@ class Adaptive(ComparingScheduler):
         if not snapshot.spec.learns_length:
             return self._describe_trust()
         if not self.completed:
-            return ["No trial is stopped early until one finishes and shows the length of a training."]
+            return [
+                "No trial is stopped early until one finishes and shows the length of a training."
+            ]
         steps = counted(snapshot.rungs.length, "step")
-        return [f"A training takes {steps}, as learned from finished trials.", *self._describe_trust()]
+        return [
+            f"A training takes {steps}, as learned from finished trials.",
+            *self._describe_trust(),
+        ]
 
     def _describe_trust(self) -> list[str]:
         snapshot = self.sample.snapshot

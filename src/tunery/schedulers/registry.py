@@ -59,7 +59,13 @@ class SchedulerChoice:
     def __init__(self, options: Options, space: Space) -> None:
         first, others = next(iter(options.objectives), None), options.objectives[1:]
         self._context = SchedulerContext(
-            space, first, options.max_steps, others, options.min_steps, options.length, options.learns_length
+            space,
+            first,
+            options.max_steps,
+            others,
+            options.min_steps,
+            options.length,
+            options.learns_length,
         )
         self._custom: Scheduler | None = None
         self._arguments: dict[str, Any] = {}

@@ -90,7 +90,9 @@ def check_command(command: Command, space: Space, options: Options) -> CommandLi
         line.render(flatten(sample, space.paths), {"dir": "."}, os.environ)
     has_end = options.max_steps or options.length
     if not has_end and (unset := line.uses & {"trial.max_steps", "trial.until"}):
-        raise InputError(f"{{{min(unset)}}} would have no value. Set `max_steps` to a number.", _KEY)
+        raise InputError(
+            f"{{{min(unset)}}} would have no value. Set `max_steps` to a number.", _KEY
+        )
     if "trial.until" in line.uses and (options.resources or {}).get("replicas", 1) != 1:
         raise InputError(
             "replicas can't be started anew at each {trial.until}. Have the script run to "

@@ -174,7 +174,9 @@ class Settings(BaseModel):
     executor: str
     trials: int | None = Field(description="The most trials, if that is limited.")
     workers: int | None = Field(description="The most trials at once, if that is limited.")
-    max_steps: int | str | None = Field(description="A number, an expression over the config, or auto.")
+    max_steps: int | str | None = Field(
+        description="A number, an expression over the config, or auto."
+    )
     min_steps: int | None
     seed: int
 
