@@ -144,7 +144,7 @@ def test_a_bad_file_gets_one_message(project, cli, command, old, new, place, men
     ("words", "message"),
     [
         ("run z.yaml", "Did you mean s.yaml?"),
-        ("run", "required: FILE"),
+        ("run", "give a sweep FILE"),
         ("rnu s.yaml", "Did you mean 'run'?"),
         ("run s.yaml --trial 3", "Did you mean '--trials'?"),
         ("run s.yaml --trials x", "--trials: must be a whole number"),

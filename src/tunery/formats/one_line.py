@@ -120,7 +120,7 @@ def _range(text: str) -> Json:
         )
     least, most = Decimal(low), Decimal(high)
     is_whole = bool(_INTEGER.fullmatch(low) and _INTEGER.fullmatch(high))
-    if is_whole and (least, most) == (0, 1):
+    if is_whole and (int(low), int(high)) == (0, 1):
         raise InputError(
             "it is ambiguous. Write tune:0.0..1.0 for any number in between, or tune:0,1 for "
             "those two values."
