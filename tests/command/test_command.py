@@ -30,6 +30,7 @@ def test_arguments_are_normalised():
         "metrics": {"loss": {"regex": r"L (\S+)"}, "acc": {"file": "log.txt"}},
         "step_metric": None,
         "checkpoints": None,
+        "on_resume": None,
         "capture": (),
         "own_folders": (),
     }

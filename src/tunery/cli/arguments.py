@@ -27,6 +27,7 @@ _TARGET_FLAGS: dict[str, tuple[str | None, str]] = {
     "metrics": ("MAPPING", "a regex or a file for each metric"),
     "step_metric": ("METRIC", "the metric that counts steps"),
     "checkpoints": ("GLOB", "the checkpoint files that the script saves in {trial.dir}"),
+    "on_resume": ("ARGS", "arguments to add when there is a checkpoint, such as --resume"),
     "own_folders": ("FOLDER", "a fixed output folder of the script, kept apart for each trial"),
     "capture": ("LIBRARY", "a tracking library, such as wandb, whose calls go to the sweep"),
 }
@@ -122,7 +123,8 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
         settings.setdefault(goal, []).extend(given if isinstance(given, list) else [given])
     for name, metavar, _ in _sweep_flags():
         value = getattr(arguments, name)
-        if metavar and metavar not in _TEXT_METAVARS and value is not None:
+        is_text = metavar in _TEXT_METAVARS or (metavar == "ARGS" and str(value)[:1] != "[")
+        if metavar and not is_text and value is not None:
             value = _parse_flag_value(name, value)
         if value is not None:
             settings[name] = value
@@ -189,7 +191,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
         raise InputError(unknown("command", words[0], commands))
     # Keep the script's own arguments from argparse, which would parse them and drop a second `--`.
     end = words.index("--") if words[0] == "launch" and "--" in words else len(words)
-    arguments, extra = parser.parse_known_args(words[:end])
+    arguments, extra = parser.parse_known_args(_with_on_resume_joined(words[:end]))
     arguments.passed_on = list(words[end + 1 :])
     if flag := next((word for word in extra if word.startswith("-")), None):
         known = commands[arguments.name]._option_string_actions
@@ -204,6 +206,17 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     if getattr(arguments, "file", "") is None and arguments.space is None:
         commands[arguments.name].error("the following arguments are required: FILE")
     return arguments
+
+
+def _with_on_resume_joined(words: Sequence[str]) -> list[str]:
+    """Join `--on-resume` to its value, which argparse would otherwise take for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--on-resume"] and "--" not in (*joined, word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _build() -> tuple[_Parser, dict[str, _Parser]]:

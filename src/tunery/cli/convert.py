@@ -26,7 +26,7 @@ _LEADING_KEYS = ("function", *COMMAND_KEYS, "space")
 # What an API key looks like. A secret's name is not enough, since `pad_token` has one too.
 _KEY_LIKE = re.compile(r"(?=.*\d)[\w+/=.~-]{16,}")
 # A placeholder or a shell variable only refers to a secret, so it need not be hidden.
-_REFERENCE = re.compile(r"\$?\{[\w.-]+\}|\$[A-Z_][A-Z0-9_]*")
+_REFERENCE = re.compile(r"\$?\{\*?[\w.-]+\}|\$[A-Z_][A-Z0-9_]*")
 
 
 def convert(arguments: Namespace) -> int:

@@ -61,6 +61,7 @@ _COMMAND_SHAPES: dict[str, Schema] = {
     "env": mapping_of({"type": ["string", "number", "boolean"]}),
     "args": one_of(STYLES),
     "metrics": mapping_of(either(TEXT, _METRIC_SOURCE)),
+    "on_resume": either(TEXT, list_of(_WORD)),
     "own_folders": one_or_more(TEXT),
     "capture": one_or_more(one_of(CAPTURED)),
     "shell": SWITCH,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from tunery.command.braces import Placeholder, as_text
+from tunery.model.errors import InputError
 from tunery.model.values import Config, Json
 
 _BARE = re.compile(r"[A-Za-z_/][\w./-]*", re.ASCII)
@@ -100,6 +101,19 @@ class ScriptParser:
         if isinstance(value, str) and value.startswith("-"):
             return [f"{flag}={as_text(name, value)}"]  # Alone, it would look like an option.
         return None
+
+    def spread(self, flag: str, placeholder: Placeholder, value: Json) -> list[str]:
+        """Return the words of a `{*name}` that follows `flag`."""
+        name = placeholder.name
+        if not isinstance(value, list | tuple):
+            raise InputError(
+                f"{placeholder} needs a list, but {name} is {value!r}. Make every value of {name} "
+                f"a list, as in `choice: [[64], [64, 32], []]`, or write {{{name}}}."
+            )
+        if placeholder.spec:
+            return [placeholder.text(item) for item in value]
+        option = self.options.get(flag, ScriptOption())
+        return [_as_word(name, _typed(item, option)) for item in value]
 
     def adjust(self, argument: str, values: Mapping[str, Json]) -> list[str]:
         """Return one of the words of `{args}` as this parser needs it."""

@@ -28,9 +28,12 @@ class Placeholder:
 
     name: str
     spec: str = ""
+    spreads: bool = False
+    """True for `{*name}`, which becomes one word for each item of a list."""
 
     def __str__(self) -> str:
-        return f"{{{self.name}:{self.spec}}}" if self.spec else f"{{{self.name}}}"
+        name = f"*{self.name}" if self.spreads else self.name
+        return f"{{{name}:{self.spec}}}" if self.spec else f"{{{name}}}"
 
     def check(self, known: Collection[str]) -> None:
         """Raise `InputError` for an unknown name or a malformed format."""
@@ -89,6 +92,11 @@ class TextTemplate:
     def __str__(self) -> str:
         return self.joined(map(str, self.placeholders))
 
+    @property
+    def spread(self) -> Placeholder | None:
+        """The `{*name}` that is the whole text, or None if the text is anything else."""
+        return self.placeholders[0] if self.text == HOLE and self.placeholders[0].spreads else None
+
     def has_values(self, values: Mapping[str, Json]) -> bool:
         return all(placeholder.name in values for placeholder in self.placeholders)
 
@@ -130,11 +138,11 @@ def _placeholder(body: str, known: Collection[str]) -> Placeholder | None:
     """Parse the text between two braces. Return None if it was not meant as a placeholder."""
     if body in known:
         return Placeholder(body)
-    name, _, spec = body.partition(":")
+    name, _, spec = body.removeprefix("*").partition(":")
     if not _MEANT_AS_SPEC.fullmatch(spec):  # Such as YAML's {lr: 0.1}.
         return None
     if name in known or (_NAME.fullmatch(name) and _is_format_spec(spec)):
-        return Placeholder(name, spec)
+        return Placeholder(name, spec, spreads=body.startswith("*"))
     return None
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from numbers import Real
 from pathlib import PurePosixPath
 
@@ -12,6 +12,7 @@ from tunery.command.braces import check_passable
 from tunery.command.shell import simple_commands
 from tunery.command.words import split_words
 from tunery.model.errors import InputError, under, unknown
+from tunery.model.values import Json
 
 _Path = str | os.PathLike[str]
 # The libraries that `capture` accepts. Each has a module in `worker/shims/`.
@@ -38,6 +39,9 @@ class Command:
             both. A string alone is a `regex`.
         step_metric: The metric that counts steps. By default a step is one evaluation.
         checkpoints: A glob for the checkpoints that the script saves by itself in `{trial.dir}`.
+        on_resume: Arguments to add only when there is a checkpoint, such as `["--resume"]`. A
+            string is split into words. The checkpoint is put back where the script saved it. Give
+            `[]` for a script that resumes by itself.
         capture: A tracking library, such as `"wandb"`, or several. The script's calls to it then
             go to the sweep, and nowhere else.
         own_folders: Folders that the script writes by a fixed, relative path, such as `"outputs"`.
@@ -61,6 +65,7 @@ class Command:
     metrics: dict[str, dict[str, str]]
     step_metric: str | None
     checkpoints: str | None
+    on_resume: tuple[str, ...] | None
     capture: tuple[str, ...]
     own_folders: tuple[str, ...]
 
@@ -75,6 +80,7 @@ class Command:
         metrics: Mapping[str, str | Mapping[str, _Path]] | None = None,
         step_metric: str | None = None,
         checkpoints: _Path | None = None,
+        on_resume: str | Sequence[_Path | float] | None = None,
         capture: str | Sequence[str] | None = None,
         own_folders: _Path | Sequence[_Path] | None = None,
     ) -> None:
@@ -89,6 +95,7 @@ class Command:
             ("metrics", metrics, _metrics),
             ("step_metric", step_metric, _step_metric),
             ("checkpoints", checkpoints, _checkpoints),
+            ("on_resume", on_resume, _on_resume),
             ("capture", capture, _capture),
             ("own_folders", own_folders, _own_folders),
         )
@@ -100,10 +107,20 @@ class Command:
         return hash((self.command, self.shell))
 
     def __repr__(self) -> str:
-        options = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
-        options["env"] = dict.fromkeys(self.env, "...")  # The values may be secrets.
-        shown = [f"{name}={value!r}" for name, value in options.items() if value]
+        options = given_settings(self)
+        if self.env:
+            options["env"] = dict.fromkeys(self.env, "...")  # The values may be secrets.
+        shown = [f"{name}={value!r}" for name, value in options.items() if name != "command"]
         return f"Command({', '.join([repr(self.command), *shown])})"
+
+
+def given_settings(command: Command) -> dict[str, Json]:
+    """Return a command's arguments, without those that have their defaults."""
+    return {
+        name: value
+        for name, value in asdict(command).items()
+        if value or (name == "on_resume" and value is not None)
+    }
 
 
 def _script(command: object) -> str:
@@ -132,14 +149,28 @@ def _words(command: object) -> str | tuple[str, ...]:
         command = [command]
     if not isinstance(command, list | tuple):
         raise _wrong_type("a string or a list of words", command, "python train.py --lr {lr}")
+    words = _listed_words(command)
+    if not any(words[:1]):
+        raise _no_program()
+    return words
+
+
+def _on_resume(value: object) -> tuple[str, ...] | None:
+    if isinstance(value, str):
+        check_passable("it", value)
+        return tuple(split_words(value, has_program=False))
+    if not isinstance(value, list | tuple | None):
+        raise _wrong_type("a list of arguments", value, "[--init_from=resume]")
+    return None if value is None else _listed_words(value)
+
+
+def _listed_words(listed: Sequence[object]) -> tuple[str, ...]:
     words = []
-    for position, word in enumerate(command):
+    for position, word in enumerate(listed):
         with under(position):
             if isinstance(word, bool):  # YAML's `true` would silently become `True`.
                 raise InputError(f"{word} is not text. Put it in quotes, as the program spells it.")
             words.append(_scalar(word))
-    if not any(words[:1]):
-        raise _no_program()
     return tuple(words)
 
 

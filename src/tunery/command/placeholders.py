@@ -5,27 +5,17 @@ early, and it renders an `Invocation` for each attempt.
 """
 
 import re
-import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from tunery.command.arguments import ScriptParser, written_args
-from tunery.command.braces import Placeholder, TextTemplate, as_text
+from tunery.command.braces import TextTemplate, as_text
 from tunery.command.command import Command
-from tunery.command.shell import UnsafeHoleError, Word, program_of, simple_commands
-from tunery.command.words import HOLE, omitted_positions, split_words
+from tunery.command.programs import ARGS, PlainProgram, ShellProgram
+from tunery.command.words import HOLE, split_words
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.secrets import secrets_in
 from tunery.model.values import Config, Json
-
-ARGS = TextTemplate(HOLE, (Placeholder("args"),))
-"""The word `{args}`, which becomes any number of words."""
-
-# These commands count their operands. So an operand without a value must be empty, not absent.
-_TESTS = {"[", "[[", "test", "case"}
-_Edit = tuple[int, int, str]
-"""The start and the end of a span of a script, and the text that replaces it."""
 
 _TRIAL_FIELDS = ("id", "dir", "seed", "max_steps", "port", "config", "until", "save", "load")
 _BUILT_IN = ("args", *(f"trial.{field}" for field in _TRIAL_FIELDS))
@@ -55,7 +45,9 @@ class CommandLine:
     """
 
     uses: frozenset[str]
-    """The names of the placeholders in the command, in `env` and in the metrics' files."""
+    """The names of the placeholders in the command, `on_resume`, `env` and the metrics' files."""
+    loads: bool
+    """True if the program resumes through `{trial.load}` or `on_resume`."""
     words: tuple[str, ...]
     """The words, unquoted but not filled. For a shell, each program followed by its arguments."""
     length_flag: str | None
@@ -76,22 +68,28 @@ class CommandLine:
         self._paths = {name: (name,) for name in names} | {".".join(path): path for path in paths}
         # A script that is given its config by `capture` has no need of the variables.
         self._variables = _variable_names(names, may_clash=bool(command.capture))
-        self._inherited = _INHERITED.findall(str((command.command, command.env, command.metrics)))
+        texts = (command.command, command.on_resume, command.env, command.metrics)
+        self._inherited = _INHERITED.findall(str(texts))
         self._in_space = (*names, *groups)
         self._known = dict.fromkeys((*self._in_space, *_BUILT_IN))
         self._known |= dict.fromkeys(f"trial.env.{name}" for name in self._inherited)
         with under("command"):
-            self._program = self._parse_program(command)
+            self._program = self._resumed = self._checked(self._parse_program(command))
+        if command.on_resume:
+            with under("on_resume"):
+                added = [TextTemplate.parse(word, self._known) for word in command.on_resume]
+                self._resumed = self._checked(self._program.extended(added))
         self._env = {name: self._parse(text, "env", name) for name, text in command.env.items()}
         self._files = {
             name: self._parse(source["file"], "metrics", name, "file")
             for name, source in command.metrics.items()
             if "file" in source
         }
-        templates = (*self._program.templates, *self._env.values(), *self._files.values())
+        templates = (*self._resumed.templates, *self._env.values(), *self._files.values())
         self.uses = frozenset(
             placeholder.name for template in templates for placeholder in template.placeholders
         )
+        self.loads = "trial.load" in self.uses or command.on_resume is not None
         self.words = tuple(map(str, self._program.words))
         self.length_flag = _length_flag(self._program.templates, self._env)
         self.secrets = self._find_secrets(command, environment)
@@ -109,6 +107,7 @@ class CommandLine:
         Args:
             values: The active parameters, by dotted name.
             trial: The values for `{trial.id}` and the like. None means that there is no value.
+                If `load` has one, the words of `on_resume` are added.
             environment: The variables that `{trial.env.NAME}` reads.
             parser: What is known of how the script parses its arguments.
         """
@@ -125,8 +124,9 @@ class CommandLine:
         parser = parser or ScriptParser()
         written = written_args(self._style, active, self._nested(active))
         args = [word for argument in written for word in parser.adjust(argument, active)]
+        program = self._resumed if "trial.load" in available else self._program
         with under("command"):
-            argv = self._program.argv(available, args, parser)
+            argv = program.argv(available, args, parser)
         env = {variable: texts[name] for name, variable in self._variables.items() if name in texts}
         with under("env"):
             env |= _filled(self._env, available)
@@ -147,29 +147,32 @@ class CommandLine:
 
         variables = inherited | {name: filled(text) for name, text in command.env.items()}
         return secrets_in(
-            variables, [filled(str(template)) for template in self._program.templates]
+            variables, [filled(str(template)) for template in self._resumed.templates]
         )
 
-    def _parse_program(self, command: Command) -> "PlainProgram | ShellProgram":
-        program: PlainProgram | ShellProgram
-        if not isinstance(command.command, str):
-            program = PlainProgram(command.command, self._known)
-        elif command.shell:
-            program = ShellProgram(command.command, self._known)
-        else:
-            program = PlainProgram(split_words(command.command), self._known)
+    def _parse_program(self, command: Command) -> PlainProgram | ShellProgram:
+        text = command.command
+        if isinstance(text, str) and command.shell:
+            return ShellProgram(TextTemplate.parse(text, self._known))
+        words = split_words(text) if isinstance(text, str) else text
+        return PlainProgram([TextTemplate.parse(word, self._known) for word in words])
+
+    def _checked(self, program: PlainProgram | ShellProgram) -> PlainProgram | ShellProgram:
+        """Check a program's placeholders, and return it."""
         for template in program.templates:
             self._check(template)
-        if sum(map(_count_args, program.templates)) > program.arguments.count(ARGS):
-            raise _misplaced_args()
+            is_alone = template == ARGS or template.spread
+            if not is_alone or program.templates.count(template) > program.arguments.count(
+                template
+            ):
+                _refuse_several_words(template)
         return program
 
     def _parse(self, text: str, *key: str) -> TextTemplate:
         template = TextTemplate.parse(text, self._known)
         with under(*key):
             self._check(template)
-            if _count_args(template):
-                raise _misplaced_args()
+            _refuse_several_words(template)
         return template
 
     def _check(self, template: TextTemplate) -> None:
@@ -180,6 +183,11 @@ class CommandLine:
                 raise InputError(
                     f"{placeholder} is one of Tunery's own placeholders, and also a name in the "
                     "space. Rename it in the space."
+                )
+            if placeholder.spreads and placeholder.name not in self._paths and not is_member:
+                raise InputError(
+                    f"{placeholder} needs a parameter whose value is a list. "
+                    f"Write {{{placeholder.name}}}."
                 )
 
     def _nested(self, active: Mapping[str, Json]) -> Config:
@@ -215,177 +223,6 @@ class CommandLine:
                 groups.setdefault(group, {})[member.removeprefix(f"{group}.")] = content
                 member, content = group, groups[group]
         return groups
-
-
-class PlainProgram:
-    """A program and its arguments, with no shell in between."""
-
-    def __init__(self, words: Sequence[str], known: Collection[str]) -> None:
-        self.words = [TextTemplate.parse(word, known) for word in words]
-        self.arguments = self.words[1:]
-        self.templates = self.words
-
-    def argv(
-        self, values: Mapping[str, Json], args: Sequence[str], parser: ScriptParser
-    ) -> list[str]:
-        """Return the words to run. `args` are those that `{args}` becomes."""
-        _require_program(self.words[0], values)
-        omitted = _omitted(self.words, values, args)
-        argv: list[str] = []
-        for position, word in enumerate(self.words):
-            if position in omitted:
-                continue
-            previous = argv[-1] if argv else ""
-            if word == ARGS:
-                argv += args
-            elif (words := _respelled(word, values, previous, parser)) is not None:
-                argv[len(argv) - (word.text == HOLE) :] = words
-            else:
-                argv.append(word.joined(_texts(word, values, parser)))
-        return argv
-
-
-class ShellProgram:
-    """A script for `/bin/sh`, into which values are quoted."""
-
-    def __init__(self, script: str, known: Collection[str]) -> None:
-        self._script = TextTemplate.parse(script, known)
-        offsets = [
-            offset for offset, character in enumerate(self._script.text) if character == HOLE
-        ]
-        self._placeholder_at = dict(zip(offsets, self._script.placeholders, strict=True))
-        try:
-            self._commands = simple_commands(self._script.text)
-        except UnsafeHoleError as error:
-            placeholder = self._placeholder_at[error.offset]
-            raise InputError(
-                f"{placeholder} is {error.place}, where its value cannot be quoted safely. Set a "
-                f"variable first, as in `value={placeholder}; ...`, and use $value there. To pass "
-                f"it on as plain text, write {{{placeholder}}}."
-            ) from None
-        words = [word for command in self._commands for word in command]
-        self.words = [
-            self._template(word) for word in words if word.role in ("program", "argument")
-        ]
-        self.arguments = [self._template(word) for word in words if word.role == "argument"]
-        self.templates = [self._template(word) for word in words]
-
-    def argv(
-        self, values: Mapping[str, Json], args: Sequence[str], parser: ScriptParser
-    ) -> list[str]:
-        """Return the words that run the filled script. `args` are those that `{args}` becomes."""
-        commands = (self._edits(words, values, args, parser) for words in self._commands)
-        edits = [edit for command in commands for edit in command]
-        # Placeholders in comments belong to no word, and stay as they were written.
-        edits += [
-            (offset, offset + 1, str(placeholder))
-            for offset, placeholder in self._placeholder_at.items()
-        ]
-        return ["/bin/sh", "-c", _edited(self._script.text, edits)]
-
-    def _template(self, word: Word) -> TextTemplate:
-        return TextTemplate(
-            word.text, tuple(self._placeholder_at[hole.offset] for hole in word.holes)
-        )
-
-    def _edits(
-        self,
-        words: list[Word],
-        values: Mapping[str, Json],
-        args: Sequence[str],
-        parser: ScriptParser,
-    ) -> list[_Edit]:
-        """Return the edits that fill the placeholders of one simple command."""
-        replacements = self._replacements(words, values, args)
-        edits: list[_Edit] = []
-        for previous, word in pairwise([Word(0), *words]):
-            template = self._template(word)
-            if word.start in replacements:
-                edits.append((word.start, word.end, replacements[word.start]))
-            elif template == ARGS:
-                edits.append((word.start, word.end, shlex.join(args)))
-            elif (respelled := _respelled(template, values, previous.text, parser)) is not None:
-                first = previous if template.text == HOLE else word
-                edits.append((first.start, word.end, shlex.join(respelled)))
-            else:
-                texts = _texts(template, values, parser)
-                for hole, text in zip(word.holes, texts, strict=True):
-                    edits.append((hole.offset, hole.offset + 1, hole.quoted(text)))
-        return edits
-
-    def _replacements(
-        self, words: list[Word], values: Mapping[str, Json], args: Sequence[str]
-    ) -> dict[int, str]:
-        """Return the text that replaces each omitted word, by the word's offset."""
-        replacements = {
-            word.start: "" for word in words if _lacks_value(self._template(word), values)
-        }
-        if len(replacements) == len(words):
-            replacements[words[0].start] = ":"  # An empty command would be a syntax error.
-        called = [word for word in words if word.role in ("program", "argument")]
-        templates = [self._template(word) for word in called]
-        if templates:
-            _require_program(templates[0], values)
-        if program_of(words) in _TESTS:
-            return replacements | {
-                word.start: "''" for word in called if word.start in replacements
-            }
-        return replacements | {
-            called[position].start: "" for position in _omitted(templates, values, args)
-        }
-
-
-def _texts(word: TextTemplate, values: Mapping[str, Json], parser: ScriptParser) -> list[str]:
-    """Return the text for each of a word's placeholders."""
-    if len(word.placeholders) == 1 and word.text.endswith(HOLE):
-        (only,) = word.placeholders
-        return [parser.spell(only, values[only.name], word.text[:-1])]
-    return [placeholder.text(values[placeholder.name]) for placeholder in word.placeholders]
-
-
-def _respelled(
-    word: TextTemplate, values: Mapping[str, Json], previous: str, parser: ScriptParser
-) -> list[str] | None:
-    """Return the words in place of `--flag {x}` or `--flag={x}`, if the parser needs others."""
-    flag = previous if word.text == HOLE else word.text.removesuffix(f"={HOLE}")
-    if len(word.placeholders) != 1 or (only := word.placeholders[0]).spec:
-        return None
-    return parser.words_for(flag, only.name, values[only.name])
-
-
-def _lacks_value(word: TextTemplate, values: Mapping[str, Json]) -> bool:
-    return word != ARGS and not word.has_values(values)
-
-
-def _require_program(program: TextTemplate, values: Mapping[str, Json]) -> None:
-    if not program.has_values(values):
-        raise InputError(
-            f"the program {program} has no value in this trial, so there is nothing to run. "
-            "Name it with a parameter that is always active."
-        )
-
-
-def _omitted(
-    words: Sequence[TextTemplate], values: Mapping[str, Json], args: Sequence[str]
-) -> set[int]:
-    """Return the positions of the words that have no value in this trial, and of their flags."""
-    valueless = {position for position, word in enumerate(words) if _lacks_value(word, values)}
-    # `{args}` can continue a run of `name=value` words, but is never the flag of the next word.
-    args_text = f"{args[0]} {HOLE}" if args else HOLE
-    return omitted_positions(
-        [args_text if word == ARGS else word.text for word in words], valueless
-    )
-
-
-def _edited(text: str, edits: list[_Edit]) -> str:
-    """Apply the edits to the text. Where they overlap, the outermost or else the first wins."""
-    pieces = []
-    position = 0
-    for start, end, replacement in sorted(edits, key=lambda edit: (edit[0], -edit[1])):
-        if start >= position:
-            pieces += [text[position:start], replacement]
-            position = end
-    return "".join(pieces) + text[position:]
 
 
 def _variable_names(names: Sequence[str], may_clash: bool) -> dict[str, str]:
@@ -434,15 +271,15 @@ def _filled(templates: Mapping[str, TextTemplate], values: Mapping[str, Json]) -
     return filled
 
 
-def _count_args(template: TextTemplate) -> int:
-    return sum(placeholder.name == "args" for placeholder in template.placeholders)
-
-
-def _misplaced_args() -> InputError:
-    return InputError(
-        "{args} becomes several arguments, so it must stand alone as a word after the program, "
-        "as in `python train.py {args}`."
-    )
+def _refuse_several_words(template: TextTemplate) -> None:
+    """Raise `InputError` for a placeholder that becomes several words, where only one fits."""
+    for placeholder in template.placeholders:
+        if placeholder.spreads or placeholder.name == "args":
+            flag = f"--{placeholder.name} " if placeholder.spreads else ""
+            raise InputError(
+                f"{placeholder} becomes several arguments, so it must stand alone as a word after "
+                f"the program, as in `python train.py {flag}{placeholder}`."
+            )
 
 
 def _check_required_pairs(command: Command, uses: frozenset[str]) -> None:
@@ -460,9 +297,17 @@ def _check_required_pairs(command: Command, uses: frozenset[str]) -> None:
             "Add an argument such as --config={trial.config}.",
             ("base_config",),
         )
-    if command.checkpoints and not loads:
+    if command.on_resume is not None and not (command.checkpoints or "trial.save" in uses):
         raise InputError(
-            f"the command is never told which checkpoint to go on from. {add_load}.",
+            "there would never be a checkpoint to resume from. Have the script save in "
+            '{trial.dir}, and name what it saves, as in `checkpoints: "checkpoint-*"`.',
+            ("on_resume",),
+        )
+    if command.checkpoints and not loads and command.on_resume is None:
+        raise InputError(
+            f"the command is never told which checkpoint to go on from. {add_load}, or give the "
+            "flags that make it resume, as in `on_resume: [--resume]`. If it resumes by itself, "
+            "set `on_resume: []`.",
             ("checkpoints",),
         )
     if command.checkpoints and "trial.save" in uses:
@@ -477,7 +322,7 @@ def _check_required_pairs(command: Command, uses: frozenset[str]) -> None:
             "{trial.dir} if the script cannot resume.",
             ("command",),
         )
-    if "trial.until" in uses and not loads:
+    if "trial.until" in uses and not loads and command.on_resume is None:
         raise InputError(
             f"a trial that stops at {{trial.until}} could not go on. {add_load}, or use "
             "{trial.max_steps} if the script cannot resume.",

@@ -19,7 +19,7 @@ _FLAG = re.compile(rf"--?[^\W\d][^\s={HOLE}]*")
 _SETTING = re.compile(r"[+~]*\w[\w./@-]*=")
 
 
-def split_words(text: str) -> list[str]:
+def split_words(text: str, has_program: bool = True) -> list[str]:
     """Split and unquote as a POSIX shell would. Raise `InputError` for what needs a real shell."""
     words: list[str] = []
     position = 0
@@ -27,7 +27,7 @@ def split_words(text: str) -> list[str]:
         match = _WORD.match(text, position)
         if match is None:
             raise unclosed_error(text[position])
-        _refuse_shell_syntax(match[0], is_first=not words)
+        _refuse_shell_syntax(match[0], is_first=has_program and not words)
         words.append(_QUOTING.sub(_unquoted, match[0]))
         position = match.end()
     return words

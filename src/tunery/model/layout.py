@@ -51,6 +51,16 @@ def work_of(trial: int) -> str:
     return f"{TRIALS}/{trial}/work"
 
 
+def earlier_work_of(trial: int) -> str:
+    """Return the folder for what was in `work` when a trial with `on_resume` started over."""
+    return f"{TRIALS}/{trial}/earlier-work"
+
+
+def restored_of(trial: int) -> str:
+    """Return the file that names the last attempt for which replicas have prepared `work`."""
+    return f"{TRIALS}/{trial}/restored"
+
+
 def attempt_of(trial: int) -> str:
     """Return the file that names the last attempt to use this copy of `work`, with `storage`."""
     return f"{TRIALS}/{trial}/attempt"

@@ -165,7 +165,8 @@ def target_of(prepared: PreparedTarget, folder: Path, directory: Path | None) ->
 def secrets_of(prepared: PreparedTarget, directory: Path) -> set[str]:
     """Collect the secrets that the target is given, or may read from a file."""
     command = (prepared.recipe and prepared.recipe.command) or {}
-    arguments = f"{command.get('command')} {command.get('env')}" if command else " ".join(sys.argv)
+    given = [command.get(key) for key in ("command", "on_resume", "env")]
+    arguments = " ".join(map(str, given) if command else sys.argv)
     named = [
         *re.findall(r"[\w./~-]+", arguments),
         command.get("base_config") or "",

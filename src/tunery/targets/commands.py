@@ -60,7 +60,7 @@ def prepare_command(
     code = _Code(command, line, directory, base)
     words = [str(command.command)] if command.shell else [*line.words, *command.env.values()]
     import_path = command.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-    named = NamedFiles(words, directory, import_path)
+    named = NamedFiles([*words, *(command.on_resume or ())], directory, import_path)
     return PreparedTarget(
         name=code.name,
         key=_KEY,
@@ -87,10 +87,13 @@ def check_command(command: Command, space: Space, options: Options) -> CommandLi
     line = CommandLine(command, os.environ, space.names, space.groups, space.paths)
     # Only a value shows whether a format such as {lr:d} suits its parameter.
     if space.allows(sample := space.complete({}, [0.5] * space.dimensions)):
-        line.render(flatten(sample, space.paths), {"dir": "."}, os.environ)
+        for load in (None, "."):
+            line.render(flatten(sample, space.paths), {"dir": ".", "load": load}, os.environ)
     has_end = options.max_steps or options.length
     if not has_end and (unset := line.uses & {"trial.max_steps", "trial.until"}):
-        raise InputError(f"{{{min(unset)}}} would have no value. Set `max_steps` to a number.", _KEY)
+        raise InputError(
+            f"{{{min(unset)}}} would have no value. Set `max_steps` to a number.", _KEY
+        )
     if "trial.until" in line.uses and (options.resources or {}).get("replicas", 1) != 1:
         raise InputError(
             "replicas can't be started anew at each {trial.until}. Have the script run to "
@@ -164,9 +167,11 @@ class _Code:
                 shown(w) if w in script_words else w for w in words[1 if is_interpreted else 0 :]
             ]
             values = (command.command if command.shell else arguments, command.args, command.env)
+            # It counts only if it is set, so that older sweeps keep their hashes.
+            on_resume = () if command.on_resume is None else (command.on_resume,)
             # A renewed secret is no edit.
             return Redactor(line.secrets).known(
-                str((*values, command.metrics, command.step_metric))
+                str((*values, command.metrics, command.step_metric, *on_resume))
             )
 
         # A script counts by its path or by its text, so that it may be either edited or moved.

@@ -34,13 +34,14 @@ def prepare_target(
 
 def _mounted_command(command: Command) -> Command:
     """Return the command with its mount roots filled in, wherever no shell would do that."""
-    if not _names_roots((command.command, command.env, command.metrics)):
+    if not _names_roots((command.command, command.on_resume, command.env, command.metrics)):
         return command
     words = command.command
     if not command.shell:
         words = with_roots(split_words(words) if isinstance(words, str) else words, os.environ)
     env, metrics = (with_roots(setting, os.environ) for setting in (command.env, command.metrics))
-    return replace(command, command=words, env=env, metrics=metrics)
+    on_resume = with_roots(command.on_resume, os.environ)
+    return replace(command, command=words, on_resume=on_resume, env=env, metrics=metrics)
 
 
 def _mounted(prepared: PreparedTarget, space: Space) -> PreparedTarget:

@@ -9,17 +9,17 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from tunery.command.command import Command
+from tunery.command.command import Command, given_settings
 from tunery.command.words import split_words
 from tunery.model.errors import Key
 from tunery.model.secrets import MASK, Redactor, is_secret, secrets_in
 from tunery.model.spec import Recipe
 from tunery.worker.libraries import is_library
 
-_PLACEHOLDERS = re.compile(r"(\{[\w.:]+\}|\$\{?\w+\}?)+")
+_PLACEHOLDERS = re.compile(r"(\{\*?[\w.:]+\}|\$\{?\w+\}?)+")
 _SETTING_IN_SCRIPT = re.compile(
     r"""(?:(?P<flag>--[\w.-]+)[ \t]+(?!-)|(?P<name>[\w.-]+)=)"""
     r"""(?=(?P<value>(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'";&|<>()])+))"""
@@ -87,7 +87,7 @@ def command_recipe(command: Command, secrets: set[str], uses_tunery: bool) -> Re
     """Return the recipe of a command, with its secrets masked or left out."""
     found = secrets | secrets_in(os.environ)
     hide = Redactor(secret for secret in found if not _PLACEHOLDERS.fullmatch(secret)).value
-    settings = {name: value for name, value in asdict(command).items() if value}
+    settings = given_settings(command)
     settings["env"] = {
         name: value
         for name, value in command.env.items()
@@ -99,6 +99,8 @@ def command_recipe(command: Command, secrets: set[str], uses_tunery: bool) -> Re
         words = list(split_words(text) if isinstance(text, str) else text)
         masked = hide(list(_masked_words(words)))
         settings["command"] = text if isinstance(text, str) and masked == words else masked
+    if command.on_resume:
+        settings["on_resume"] = list(_masked_words(command.on_resume))
     withheld = tuple(name for name in command.env if name not in settings["env"])
     return Recipe(command=hide(settings), withheld=withheld, uses_tunery=uses_tunery)
 

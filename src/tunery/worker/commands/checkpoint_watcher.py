@@ -21,8 +21,9 @@ import msgspec
 from tunery.model.values import Metrics, Step
 from tunery.storage.checkpoints import CheckpointDraft
 from tunery.transport.messages import Published
+from tunery.worker.commands.restoring import SAVED_IN, modified_time
 from tunery.worker.commands.steps import ScriptPosition, StepReport
-from tunery.worker.link import Link
+from tunery.worker.link import Link, plain_text
 from tunery.worker.save_timer import SafetyTimer
 
 # Nothing marks a checkpoint as complete. One that is closed is taken to be, if there is a newer one
@@ -100,7 +101,7 @@ class CheckpointWatcher:
         self._best_taken: _Save | None = None
         # Saves are told apart by their modification times, which a rename keeps. A later save
         # may have an earlier time, if the clock was set back.
-        self._known = {path: _modified_time(path) for path in self._work.glob(pattern)}
+        self._known = {path: modified_time(path) for path in self._work.glob(pattern)}
 
     def add_report(self, report: StepReport) -> None:
         """Record an evaluation, so that saves can be matched with it."""
@@ -150,7 +151,7 @@ class CheckpointWatcher:
 
     def _scan(self) -> None:
         """Record the matches that are new or have changed since the last scan."""
-        found = {path: _modified_time(path) for path in self._work.glob(self._pattern)}
+        found = {path: modified_time(path) for path in self._work.glob(self._pattern)}
         old_times = set(self._known.values())
         new = sorted((at, path) for path, at in found.items() if at and at not in old_times)
         for save in self._saves[-10:]:
@@ -357,8 +358,10 @@ class CheckpointWatcher:
             return
         save.taken_as, self._link.save_asked = step, False
         self._best_taken = save if is_best else self._best_taken
-        position = msgspec.to_builtins(evaluated.position)
-        self.latest = Published(step, *draft.publish(step), is_best, evaluated.metrics, position)
+        memo = msgspec.to_builtins(evaluated.position)
+        if (parent := save.path.parent) != self._work:
+            memo[SAVED_IN] = plain_text(str(parent.relative_to(self._work)))
+        self.latest = Published(step, *draft.publish(step), is_best, evaluated.metrics, memo)
         self._link.send(self.latest)
 
 
@@ -372,16 +375,9 @@ def _copy(save: _Save, folder: Path) -> bool:
     try:
         copy(save.path, folder / save.path.name)
     except OSError:
-        if _modified_time(save.path) == save.changed:
+        if modified_time(save.path) == save.changed:
             raise
-    return _modified_time(save.path) == save.changed
-
-
-def _modified_time(match: Path) -> float:
-    """Return the latest modification time of a file or within a folder, or 0 if it is gone."""
-    with suppress(FileNotFoundError):
-        return max(path.stat().st_mtime for path in (match, *match.rglob("*")))
-    return 0.0
+    return modified_time(save.path) == save.changed
 
 
 def _is_open(match: Path) -> bool:

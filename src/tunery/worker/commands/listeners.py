@@ -51,8 +51,8 @@ class ScriptListener:
     """Accepts connections from a script that makes in-trial calls.
 
     With `script_has_control`, the script gets the control messages, and saves and exits as a
-    function would. A command that takes `{trial.load}` has no control: its reports count as printed
-    lines do.
+    function would. A command that has `{trial.load}` or `on_resume` has no control: its reports
+    count as printed lines do.
     """
 
     def __init__(self, link: Link, scratch: Path, step: Step, script_has_control: bool) -> None:

@@ -66,7 +66,8 @@ _LINGER = 1.0
 """Seconds for the children of a program that has exited, such as `tee`, to finish writing."""
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SAVES_TWO_WAYS = (
-    "it gives tn.report something to save, and the command takes {trial.load} too. Keep one of them"
+    "it gives tn.report something to save, and the command has {trial.load} or `on_resume` too. "
+    "Keep one of them"
 )
 
 

@@ -14,7 +14,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +36,7 @@ from tunery.worker.commands.listeners import CaptureListener, ScriptListener
 from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.program import ProgramRun, with_pipefail
 from tunery.worker.commands.reporter import Reporter
+from tunery.worker.commands.restoring import first_replica, put_back, start_over
 from tunery.worker.commands.steps import ScriptPosition, TrainingLength
 from tunery.worker.link import Link
 from tunery.worker.observer._tunery_observer import LINK_TREE
@@ -159,6 +160,7 @@ class _Attempt:
         self._values = flatten(link.start.config, runner.paths)
         self._position = _position_at(link.start.step, link.start.memo)
         self._checkpoint = link.start.checkpoint
+        self._memo = link.start.memo
         self._best_score = link.start.score
 
     @property
@@ -172,6 +174,7 @@ class _Attempt:
         if self._checkpoint and link.is_last(self._step) and "trial.save" in self._uses:
             return Finished("returned")
         while True:
+            self._prepare_folder()
             loaded, until = self._checkpoint, self._until()
             reporter = Reporter(link, self._position, until, self._is_resumable, self._best_score)
             with ExitStack() as stack:
@@ -189,6 +192,19 @@ class _Attempt:
             link.await_grant(self._step)
             if link.halt:
                 return Finished("halted")
+
+    def _prepare_folder(self) -> None:
+        """Make the recorded checkpoint the one that a script with `on_resume` will find."""
+        command, start = self._runner.command, self._link.start
+        if command.on_resume is None or not (pattern := command.checkpoints):
+            return
+        work = make_inside(self._folder, self._work)
+        lock = self._folder / layout.restored_of(start.trial)
+        with first_replica(lock, start.attempt) if start.seats[1:] else nullcontext(True) as is_due:
+            if is_due and (saved := self._to_load()):
+                put_back(Path(saved), self._memo, work, pattern)
+            elif is_due:
+                start_over(work, pattern, self._folder / layout.earlier_work_of(start.trial))
 
     @property
     def _is_resumable(self) -> bool:
@@ -228,9 +244,7 @@ class _Attempt:
             if reporter.until is None:  # Otherwise it saves as it exits.
                 reporter.has_yet_to_save = watcher.has_yet_to_save
 
-        script_listener = ScriptListener(
-            link, folders.scratch, self._step, "trial.load" not in self._uses
-        )
+        script_listener = ScriptListener(link, folders.scratch, self._step, not runner.line.loads)
         with closing(script_listener), ExitStack() as stack:
             env = {**os.environ, **invocation.env}
             env[ATTACH_VARIABLE] = str(script_listener.attach_file)
@@ -245,7 +259,7 @@ class _Attempt:
         if finished.kind == "returned":
             finished.reason = reader.advice
         if watcher and watcher.latest:
-            self._checkpoint = watcher.latest.path
+            self._checkpoint, self._memo = watcher.latest.path, watcher.latest.memo
         if draft:
             is_complete = finished.kind == "returned" and not run.was_cut_short
             return self._keep(draft, is_complete and not start.rank) or finished
