@@ -1,7 +1,9 @@
 """`tunery run -- COMMAND`, with `tune:` values."""
 
 import json
+import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,8 @@ TRAIN = """
     parser = argparse.ArgumentParser()
     parser.add_argument("--lr", type=float)
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--layers", type=int, choices=[1, 2, 3, 4])
+    parser.add_argument("--opt", choices=["adam", "sgd"])
     parser.add_argument("--hub-token")
     args = parser.parse_args()
     for epoch in range(1, args.epochs + 1):
@@ -47,6 +51,12 @@ def test_a_line_runs_and_resumes_by_itself_and_through_its_file(tunery, project,
     after = [trial.config for trial in tn.load(project / "tunery-runs/train").trials]
     assert (len(after), after[:2]) == (5, before)
     assert [folder.name for folder in (project / "tunery-runs").iterdir()] == ["train"]
+
+
+def test_the_line_that_opens_the_readme_runs(tunery):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    tunery(f"run --trials 2 {re.search('(?m)^tunery run (.+)', readme)[1]}")
+    assert tn.load("tunery-runs/train").best.config.keys() == {"lr", "layers", "opt"}
 
 
 def test_another_line_gets_another_folder_and_finds_it_again(tunery, project):

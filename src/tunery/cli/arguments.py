@@ -28,6 +28,7 @@ _TARGET_FLAGS: dict[str, tuple[str | None, str]] = {
     "metrics": ("MAPPING", "a regex or a file for each metric"),
     "step_metric": ("METRIC", "the metric that counts steps"),
     "checkpoints": ("GLOB", "the checkpoint files that the script saves in {trial.dir}"),
+    "on_resume": ("ARGS", "arguments to add when there is a checkpoint, such as --resume"),
     "own_folders": ("FOLDER", "a fixed output folder of the script, kept apart for each trial"),
     "capture": ("LIBRARY", "a tracking library, such as wandb, whose calls go to the sweep"),
 }
@@ -136,9 +137,10 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
         settings.setdefault(goal, []).extend(given if isinstance(given, list) else [given])
     for name, metavar, _ in _sweep_flags():
         value = getattr(arguments, name)
+        is_text = metavar in _TEXT_METAVARS or (metavar == "ARGS" and str(value)[:1] != "[")
         if name in _PAIR_FLAGS and value is not None:
             value = _merged_mappings(name, value)
-        elif metavar and metavar not in _TEXT_METAVARS and value is not None:
+        elif metavar and not is_text and value is not None:
             value = _parse_flag_value(name, value)
         if value is not None:
             settings[name] = value
@@ -220,7 +222,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     # Keep the script's own arguments from argparse, which would parse them and drop a second `--`.
     passes_on = words[0] in commands and "[-- " in (commands[words[0]].usage or "")
     end = words.index("--") if passes_on and "--" in words else len(words)
-    arguments, extra = parser.parse_known_args(words[:end])
+    arguments, extra = parser.parse_known_args(_with_on_resume_joined(words[:end]))
     arguments.passed_on = list(words[end + 1 :])
     if hasattr(arguments, "objectives"):
         _check_sweep_source(arguments, extra, has_command=end < len(words))
@@ -250,6 +252,17 @@ def _check_sweep_source(arguments: argparse.Namespace, extra: list[str], has_com
         )
     if not (has_command or extra or arguments.file is not None or arguments.space):
         raise InputError(f"give a sweep FILE, or a command after `--`, {example}.")
+
+
+def _with_on_resume_joined(words: Sequence[str]) -> list[str]:
+    """Join `--on-resume` to its value, which argparse would otherwise take for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--on-resume"] and "--" not in (*joined, word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _build() -> tuple[_Parser, dict[str, _Parser]]:

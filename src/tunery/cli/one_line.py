@@ -93,7 +93,9 @@ def _settings_for(
     is_inside = folder.is_relative_to(directory)
     settings["directory"] = os.path.relpath(directory, folder) if is_inside else str(directory)
     settings["path"] = "."
-    return without_secrets(settings, secrets_in({}, data["command"]))
+    added = flags.get("on_resume") or ()
+    words = [*data["command"], *(added.split() if isinstance(added, str) else map(str, added))]
+    return without_secrets(settings, secrets_in({}, words))
 
 
 def _script_name(words: list[str]) -> str:
