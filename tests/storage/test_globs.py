@@ -1,4 +1,4 @@
-"""File parameters, as far as no cloud is needed. tests/services has the rest."""
+"""Listing files for file parameters, without a cloud. tests/services covers the clouds."""
 
 import sys
 from pathlib import Path
@@ -64,7 +64,7 @@ def test_a_bad_url_is_one_error_that_shows_no_secret(pattern, cause):
 @pytest.mark.parametrize(
     ("scheme", "extra"), [("az", "azure"), ("azfiles", "azure"), ("s3", "s3"), ("gs", "gcs")]
 )
-def test_a_missing_extra_gives_the_command(monkeypatch, scheme, extra):
+def test_a_missing_extra_gives_the_pip_command(monkeypatch, scheme, extra):
     for module in ("adlfs", "azure", "azure.core.exceptions", "s3fs", "gcsfs"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(tn.TuneryError, match=rf"pip install 'tunery\[{extra}\]'"):

@@ -1,3 +1,5 @@
+"""`Storage` on folders and on fsspec stores that need no cloud."""
+
 import errno
 import json
 import os
@@ -27,11 +29,11 @@ def remote():
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("is_folder", [True, False])
-def test_the_contract(check, is_folder, remote, tmp_path):
+def test_the_storage_contract_holds(check, is_folder, remote, tmp_path):
     check(Storage(tmp_path / "store") if is_folder else remote, tmp_path)
 
 
-def test_making_one_touches_nothing_and_a_folder_needs_no_fsspec(project):
+def test_creating_a_storage_does_no_io_and_a_folder_needs_no_fsspec(project):
     script = """
 import os, sys
 from tunery.storage.location import Storage
@@ -50,7 +52,7 @@ def test_a_folder_is_private(tmp_path):
     assert [stat.S_IMODE(path.stat().st_mode) & 0o077 for path in paths] == [0] * 4
 
 
-def test_links_travel_as_what_they_lead_to(tmp_path, remote):
+def test_symlinks_are_copied_as_their_targets(tmp_path, remote):
     source = fill(tmp_path / "source", {"a": b"1"})
     (source / "shared").symlink_to(fill(tmp_path / "elsewhere", {"b": b"2"}))
     (source / "loop").symlink_to(source)
@@ -68,7 +70,7 @@ def test_a_folder_that_is_its_own_storage_is_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["../outside", "%2E%2E/outside", "{}/outside"])
-def test_no_name_leads_outside(tmp_path, remote, name):
+def test_no_name_can_escape_the_storage(tmp_path, remote, name):
     file = {"path": name.format(tmp_path), "size": 0, "is_executable": False}
     remote.write("c/@contents.json", json.dumps({"folders": [], "files": [file]}).encode())
     with pytest.raises(OSError, match="leads out of its folder"):
@@ -87,7 +89,7 @@ def test_a_download_that_fails_changes_nothing(tmp_path, remote):
     assert files_in(tmp_path / "out") == {"copy/old": b""}
 
 
-def test_a_passing_failure_is_tried_again_and_a_lasting_one_leaves_nothing(tmp_path, monkeypatch):
+def test_a_transient_error_is_retried_and_a_permanent_one_leaves_nothing(tmp_path, monkeypatch):
     def stale(source, target):
         if failures:
             raise OSError(failures.pop(), "Stale file handle")
@@ -132,7 +134,7 @@ def test_credentials_are_kept_but_not_shown(url, shown):
         ("file/below", "a file is in its way"),
     ],
 )
-def test_bad_places_get_one_clear_error(project, monkeypatch, url, message):
+def test_a_bad_location_gets_one_clear_error(project, monkeypatch, url, message):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     project.write("file", "")
     with pytest.raises(InputError, match=message) as caught:

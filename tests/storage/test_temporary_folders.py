@@ -1,4 +1,4 @@
-"""Temporary folders, shared by processes and cleared up after those that are killed."""
+"""Temporary folders, which processes can share, and which are removed after a process is killed."""
 
 import errno
 import fcntl
@@ -46,7 +46,7 @@ def test_a_folder_lasts_as_long_as_its_process_and_the_next_removes_it(tmp_path)
     assert not os.listdir(tmp_path)
 
 
-def test_the_next_run_removes_the_scratch_folder_of_a_killed_one(tmp_path_factory):
+def test_the_next_run_removes_the_scratch_folder_of_a_killed_run(tmp_path_factory):
     parent = str(tmp_path_factory.mktemp("t"))
     with ExitStack() as cleanup, pytest.MonkeyPatch.context() as patch:
         patch.setattr(scratch, "_MAX_PARENT_LENGTH", len(parent))
@@ -55,13 +55,13 @@ def test_the_next_run_removes_the_scratch_folder_of_a_killed_one(tmp_path_factor
         (dead.root / "shared-1.pkl").touch()
         live = scratch.make_scratch(cleanup)
         assert (dead.root / "shared-1.pkl").exists()
-        os.close(dead._use)  # As when its process is killed.
+        os.close(dead._lock_descriptor)  # As when its process is killed.
         new = scratch.make_scratch(cleanup)
         assert sorted(os.listdir(parent)) == sorted([live.name, new.name])
     assert not os.listdir(parent)
 
 
-def test_a_named_folder_goes_with_its_last_user(tmp_path):
+def test_a_named_folder_is_removed_when_its_last_user_closes_it(tmp_path):
     first, second = TemporaryFolder("shared"), TemporaryFolder("shared")
     first.close()
     assert first.path == second.path
@@ -70,13 +70,13 @@ def test_a_named_folder_goes_with_its_last_user(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_it_works_without_locks_and_spares_a_host_of_a_longer_name(tmp_path, monkeypatch):
+def test_folders_work_without_locks_and_another_hosts_folder_is_kept(tmp_path, monkeypatch):
     def flock(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(socket, "gethostname", lambda: "gpu-2")
     others = TemporaryFolder()
-    os.close(others._use)  # Its lock is on another machine.
+    os.close(others._lock_descriptor)  # Its lock is on another machine.
     monkeypatch.setattr(socket, "gethostname", lambda: "gpu")
     TemporaryFolder().close()
     monkeypatch.setattr(fcntl, "flock", flock)

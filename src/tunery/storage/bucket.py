@@ -1,6 +1,9 @@
-"""Storage at an fsspec URL.
+"""The backend of `Storage` for buckets and other fsspec URLs.
 
-A folder is uploaded as its files and then a list of them. Without the list, it is not there.
+It runs in any process that uses such a URL, such as the controller, an agent or the dashboard.
+
+A bucket can't rename a folder atomically. So a folder is uploaded as its files, followed by a
+manifest that lists them. A folder without a manifest counts as missing.
 """
 
 import logging
@@ -17,26 +20,29 @@ import msgspec
 
 from tunery.model.errors import InputError
 from tunery.storage import cloud_clients
-from tunery.storage import files as trees
+from tunery.storage import files as local_files
 
 T = TypeVar("T")
 
-_LIST = "@contents.json"
-_SECONDS_FOR_A_REQUEST = 60.0
-_SLOWEST_BYTES_A_SECOND = 100_000
-_LARGE = 8_000_000
+_MANIFEST = "@contents.json"
+_REQUEST_TIMEOUT = 60.0
+_MIN_BYTES_PER_SECOND = 100_000
+_LARGE_FILE_BYTES = 8_000_000
 _PARTS_IN_MEMORY = 4
 
 
 def for_each(items: Iterable[T], work: Callable[[T], object], at_once: int) -> None:
-    """Raises the first error. Unlike a pool's, these threads never hold up a program's exit."""
-    left = deque(items)
+    """Call `work` on each item, in up to `at_once` threads, and raise the first error.
+
+    These are daemon threads. Unlike a thread pool's, they never delay the program's exit.
+    """
+    pending = deque(items)
     errors: list[BaseException] = []
 
     def serve() -> None:
         while not errors:
             try:
-                item = left.popleft()
+                item = pending.popleft()
             except IndexError:
                 return
             try:
@@ -44,7 +50,7 @@ def for_each(items: Iterable[T], work: Callable[[T], object], at_once: int) -> N
             except BaseException as error:
                 errors.append(error)
 
-    count = min(at_once, len(left)) - 1
+    count = min(at_once, len(pending)) - 1
     helpers = [threading.Thread(target=serve, daemon=True) for _ in range(count)]
     for helper in helpers:
         helper.start()
@@ -56,7 +62,11 @@ def for_each(items: Iterable[T], work: Callable[[T], object], at_once: int) -> N
 
 
 class BucketStorage:
-    """Its paths start with a slash, at the top of the bucket."""
+    """The operations of `Storage` on one bucket. `Storage` documents them.
+
+    Paths start with a slash, which is the top of the bucket. `key` is an Azure account's key or SAS
+    token, or None to use the environment's credentials.
+    """
 
     def __init__(self, scheme: str, bucket: str, key: str | None) -> None:
         self._store = cloud_clients.CloudStore(scheme, bucket, key)
@@ -69,36 +79,41 @@ class BucketStorage:
             self._options["max_concurrency"] = _PARTS_IN_MEMORY
 
     def check(self, path: str, probe: Callable[[], None]) -> None:
+        """Run `probe`, and raise an `InputError` if it fails or times out."""
         with self._store.explaining("written to"):
             self._store.connector()
             cloud_clients.call_with_timeout(probe)
 
     def cause(self, error: Exception) -> str:
+        """Describe an error in one line that holds no secret."""
         return "it did not answer" if isinstance(error, TimeoutError) else self._store.cause(error)
 
     def is_transient(self, error: Exception) -> bool:
+        """Return True if trying again might help."""
         return not isinstance(error, PermissionError | ImportError | InputError)
 
     def write(self, path: str, data: bytes) -> None:
+        """Write a file atomically. A bucket does that itself, and other stores need a rename."""
         if self._store.is_bucket:
-            seconds = _SECONDS_FOR_A_REQUEST + len(data) / _SLOWEST_BYTES_A_SECOND
-            self._call("pipe_file", self._full(path), data, seconds=seconds)
+            seconds = _REQUEST_TIMEOUT + len(data) / _MIN_BYTES_PER_SECOND
+            self._call("pipe_file", self._full_path(path), data, seconds=seconds)
             return
-        parent = self._full(path).rpartition("/")[0]
-        draft = f"{parent}/{trees.draft_name()}"
+        parent = self._full_path(path).rpartition("/")[0]
+        draft = f"{parent}/{local_files.draft_name()}"
         self._call("makedirs", parent, True)
         self._call("pipe_file", draft, data)
-        self._call("mv", draft, self._full(path))
+        self._call("mv", draft, self._full_path(path))
 
     def read(self, path: str) -> bytes | None:
+        """Return a file's bytes, or None if there is no such file."""
         with suppress(FileNotFoundError):
-            return bytes(self._call("cat_file", self._full(path), seconds=600))
+            return bytes(self._call("cat_file", self._full_path(path), seconds=600))
         return None
 
     def names(self, path: str) -> list[str]:
-        full = self._full(path)
+        full = self._full_path(path)
         with suppress(FileNotFoundError):
-            return list(set(_below(full, self._call("ls", full, detail=False))))
+            return list(set(_relative_to(full, self._call("ls", full, detail=False))))
         return []
 
     def folders(self, path: str, depth: int) -> list[str]:
@@ -112,114 +127,131 @@ class BucketStorage:
         for_each(paths, self._remove_file, self._at_once)
 
     def upload(self, local: Path, path: str) -> None:
-        contents = trees.contents_of(local)
+        contents = local_files.contents_of(local)
         self._remove(path)
         if not self._store.is_bucket:
             for folder in ("", *contents.folders):
-                self._call("makedirs", self._full(f"{path}/{_quoted(folder)}").rstrip("/"), True)
+                self._call(
+                    "makedirs", self._full_path(f"{path}/{_quoted(folder)}").rstrip("/"), True
+                )
 
-        def put(file: trees.File) -> None:
-            stored = self._full(f"{path}/{_quoted(file.path)}")
-            self._call("put_file", str(local / file.path), stored, seconds=_time_for(file))
+        def put(file: local_files.File) -> None:
+            stored = self._full_path(f"{path}/{_quoted(file.path)}")
+            self._call("put_file", str(local / file.path), stored, seconds=_timeout_for(file))
 
         self._transfer(contents.files, put)
-        self.write(f"{path}/{_LIST}", msgspec.json.encode(_renamed(contents, _quoted)))
+        self.write(f"{path}/{_MANIFEST}", msgspec.json.encode(_renamed(contents, _quoted)))
 
     def download(self, path: str, local: Path) -> bool:
-        if (listed := self.read(f"{path}/{_LIST}")) is None:
+        if (manifest := self.read(f"{path}/{_MANIFEST}")) is None:
             return False
-        contents = _renamed(msgspec.json.decode(listed, type=trees.Contents), _unquoted)
+        contents = _renamed(msgspec.json.decode(manifest, type=local_files.Contents), _unquoted)
 
-        def get(file: trees.File) -> None:
-            stored = self._full(f"{path}/{_quoted(file.path)}")
+        def get(file: local_files.File) -> None:
+            stored = self._full_path(f"{path}/{_quoted(file.path)}")
             if file.size:
-                self._call("get_file", stored, str(draft / file.path), seconds=_time_for(file))
+                self._call("get_file", stored, str(draft / file.path), seconds=_timeout_for(file))
             else:
                 (draft / file.path).touch()
 
-        with trees.atomic_folder(local, contents) as draft:
+        with local_files.atomic_folder(local, contents) as draft:
             self._transfer(contents.files, get)
         return True
 
-    def contents(self, path: str) -> trees.Contents:
-        if (listed := self.read(f"{path}/{_LIST}")) is None:
-            return trees.Contents([], [])
-        return _renamed(msgspec.json.decode(listed, type=trees.Contents), _unquoted)
+    def contents(self, path: str) -> local_files.Contents:
+        if (manifest := self.read(f"{path}/{_MANIFEST}")) is None:
+            return local_files.Contents([], [])
+        return _renamed(msgspec.json.decode(manifest, type=local_files.Contents), _unquoted)
 
     def remove_within(self, path: str, names: Collection[str]) -> None:
         whole = self.contents(path)
         folders = [folder for folder in whole.folders if folder not in names]
-        rest = trees.Contents(folders, [file for file in whole.files if file.path not in names])
-        # The list goes first, so that it never names a file that is gone.
-        self.write(f"{path}/{_LIST}", msgspec.json.encode(_renamed(rest, _quoted)))
+        rest = local_files.Contents(
+            folders, [file for file in whole.files if file.path not in names]
+        )
+        # Write the manifest first, so that it never names a file that is gone.
+        self.write(f"{path}/{_MANIFEST}", msgspec.json.encode(_renamed(rest, _quoted)))
         gone = (file.path for file in whole.files if file.path in names)
         self.remove_files([f"{path}/{_quoted(name)}" for name in gone])
 
-    def _transfer(self, files: list[trees.File], move: Callable[[trees.File], None]) -> None:
-        """A client moves a large file in several parts at once, each of which takes memory."""
-        for_each((file for file in files if file.size < _LARGE), move, self._at_once)
-        for_each((file for file in files if file.size >= _LARGE), move, 1)
+    def _transfer(
+        self, files: list[local_files.File], move: Callable[[local_files.File], None]
+    ) -> None:
+        """Call `move` on the small files in parallel, and then on the large ones in turn.
+
+        A client already moves a large file in several parts at once, and each part takes memory.
+        """
+        for_each((file for file in files if file.size < _LARGE_FILE_BYTES), move, self._at_once)
+        for_each((file for file in files if file.size >= _LARGE_FILE_BYTES), move, 1)
 
     def _files(self, path: str) -> list[str]:
-        full = self._full(path)
+        """List all files below `path`, relative to it."""
+        full = self._full_path(path)
         with suppress(FileNotFoundError):
-            return _below(full, self._call("find", full, seconds=600))
+            return _relative_to(full, self._call("find", full, seconds=600))
         return []
 
     def _remove(self, path: str) -> None:
+        """Remove a file, or a folder with everything in it."""
         if not self._store.is_bucket:
             with suppress(FileNotFoundError):
-                self._call("rm", self._full(path), recursive=True)
+                self._call("rm", self._full_path(path), recursive=True)
             return
-        # The lists go first, so that what a crash leaves is not taken for a whole folder.
+        # Remove the manifests first, so that a half-removed folder never looks complete.
         files = [f"{path}/{file}" for file in self._files(path)]
-        self.remove_files([file for file in files if file.endswith(_LIST)])
-        self.remove_files([file for file in files if not file.endswith(_LIST)])
+        self.remove_files([file for file in files if file.endswith(_MANIFEST)])
+        self.remove_files([file for file in files if not file.endswith(_MANIFEST)])
         if path and not files:
             self._remove_file(path)
 
     def _remove_file(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            self._call("rm_file", self._full(path))
+            self._call("rm_file", self._full_path(path))
 
-    def _full(self, path: str) -> str:
+    def _full_path(self, path: str) -> str:
         return self._connect()[1] + path
 
     def _connect(self) -> tuple[Any, str]:
+        """Return the fsspec file system and the bucket's path in it. Connect on first use."""
         with self._lock:
             if self._connection is None:
                 for library in ("gcsfs", "adlfs", "azure"):
-                    # With no handler, their tracebacks are printed, URLs included.
+                    # Without a handler, Python prints these libraries' tracebacks, with URLs.
                     if not (logger := logging.getLogger(library)).handlers:
                         logger.addHandler(logging.NullHandler())
                 self._connection = self._store.connector(**self._options)()
             return self._connection
 
     def _call(
-        self, method: str, *arguments: Any, seconds: float = _SECONDS_FOR_A_REQUEST, **options: Any
+        self, method: str, *arguments: Any, seconds: float = _REQUEST_TIMEOUT, **options: Any
     ) -> Any:
+        """Call a method of the file system. Only an async client times out after `seconds`."""
         from fsspec.asyn import sync
 
-        system = self._connect()[0]
-        if system.async_impl:
-            call = getattr(system, f"_{method}")
-            return sync(system.loop, call, *arguments, timeout=seconds, **options)
+        filesystem = self._connect()[0]
+        if filesystem.async_impl:
+            call = getattr(filesystem, f"_{method}")
+            return sync(filesystem.loop, call, *arguments, timeout=seconds, **options)
         with self._lock:
-            return getattr(system, method)(*arguments, **options)
+            return getattr(filesystem, method)(*arguments, **options)
 
 
-def _below(folder: str, paths: list[str]) -> list[str]:
+def _relative_to(folder: str, paths: list[str]) -> list[str]:
+    """Return the paths that are inside `folder`, relative to it."""
     prefix = f"{folder.strip('/')}/".removeprefix("/")
     stripped = (path.strip("/") for path in paths)
     return [path.removeprefix(prefix) for path in stripped if path and path.startswith(prefix)]
 
 
-def _time_for(file: trees.File) -> float:
-    return _SECONDS_FOR_A_REQUEST + file.size / _SLOWEST_BYTES_A_SECOND
+def _timeout_for(file: local_files.File) -> float:
+    return _REQUEST_TIMEOUT + file.size / _MIN_BYTES_PER_SECOND
 
 
 def _quoted(path: str) -> str:
-    """Clients read meanings into #, ? and [, and a file's name need not be UTF-8."""
+    """Percent-encode a path for storing.
+
+    Clients give special meanings to #, ? and [, and a file's name may not be UTF-8.
+    """
     return quote(os.fsencode(path), safe="/=,")
 
 
@@ -227,6 +259,7 @@ def _unquoted(path: str) -> str:
     return os.fsdecode(unquote_to_bytes(path))
 
 
-def _renamed(contents: trees.Contents, rename: Callable[[str], str]) -> trees.Contents:
+def _renamed(contents: local_files.Contents, rename: Callable[[str], str]) -> local_files.Contents:
+    """Return a copy of `contents` with `rename` applied to every path."""
     files = [msgspec.structs.replace(file, path=rename(file.path)) for file in contents.files]
-    return trees.Contents([rename(folder) for folder in contents.folders], files)
+    return local_files.Contents([rename(folder) for folder in contents.folders], files)

@@ -1,4 +1,8 @@
-"""A checkpoint is a folder that appears whole or not at all, and never changes."""
+"""Writing, checking and removing the checkpoints in a sweep's folder.
+
+A checkpoint is a folder that appears atomically and never changes. A worker writes it as a
+`CheckpointDraft`. The controller lists and removes checkpoints through `CheckpointFolders`.
+"""
 
 import os
 import re
@@ -28,23 +32,26 @@ class CheckpointDraft:
         make_inside(sweep, self.folder)
 
     def publish(self, step: float) -> tuple[str, int]:
-        """Returns the checkpoint's path in the sweep's folder, and its size."""
+        """Sync the draft and rename it. Return its path within the sweep, and its size in bytes."""
         size = sync_tree(self.folder)
         final = self.folder.with_name(f"step-{step:.10g}.{self._attempt}.{next(_serial)}")
         self.folder.rename(final)
+        # The first checkpoint may have created its parent folders, which must be synced too.
         for folder in final.parents[: 4 if self._is_first else 1]:
             sync(folder)
         return final.relative_to(self._sweep).as_posix(), size
 
     def abandon(self) -> None:
+        """Remove the draft without publishing it."""
         remove_folder(self.folder)
 
 
-# A step can be saved twice in one attempt, and a name is never used again.
+# A step can be saved twice in one attempt, so a serial number keeps the names unique.
 _serial = count(1)
 
 
 def draft_of(sweep: Path, trial: int, attempt: int, rank: int) -> Path:
+    """Return the folder in which one replica of an attempt writes its draft."""
     name = f"draft-{attempt}-{rank}" if rank else f"draft-{attempt}"
     return sweep / layout.checkpoints_of(trial) / name
 
@@ -54,13 +61,17 @@ def is_draft(path: str) -> bool:
 
 
 def attempt_of(path: str) -> int:
-    """Returns the number of the attempt that published a checkpoint, and 0 for any other path."""
+    """Return the number of the attempt that published a checkpoint, or 0 for any other path."""
     found = re.search(r"/step-.*\.(\d+)\.\d+$", path)
     return int(found[1]) if found and is_checkpoint(path) else 0
 
 
 def make_inside(sweep: Path, folder: Path) -> Path:
-    """Never the sweep's own folder: if that has gone, one with no record would be refused."""
+    """Create `folder` and its parents inside the sweep's folder, and return it.
+
+    This never creates the sweep's folder itself. If that was deleted, a new one would have no
+    record, and the next run would refuse it.
+    """
     try:
         folder.mkdir(exist_ok=True)
     except FileNotFoundError:
@@ -72,13 +83,16 @@ def make_inside(sweep: Path, folder: Path) -> Path:
 
 
 def damage_to(checkpoint: Path, size: int) -> str | None:
-    """What has befallen it since it was published with that size, if anything has."""
+    """Describe the damage to a checkpoint, as in "is gone". Return None if none is found.
+
+    `size` is the number of bytes that it had when it was published.
+    """
     try:
         found = _size_of(checkpoint)
     except FileNotFoundError:
         return "is gone"
     except OSError:
-        return None  # It may be whole, behind a fault that passes.
+        return None  # The error may be transient, and the checkpoint intact.
     return f"has only {found:,} of its {size:,} bytes" if found < size else None
 
 
@@ -91,7 +105,10 @@ def _size_of(folder: str | Path) -> int:
 
 
 def sync_tree(folder: Path) -> int:
-    """Returns its size, without what links lead to, which may change."""
+    """Sync a folder and all its files to disk, and return its size in bytes.
+
+    The targets of symbolic links are not counted, since they may change.
+    """
     size = 0
     for parent, _, names in os.walk(folder):
         paths = (os.path.join(parent, name) for name in names)
@@ -107,28 +124,33 @@ class CheckpointFolders:
         self._sweep = sweep
 
     def stored(self) -> Iterator[str]:
-        """All that are there, with drafts and those that the record never heard of."""
-        for trial in _entries(self._sweep / layout.TRIALS):
+        """Yield every checkpoint's path, including drafts and those missing from the record."""
+        for trial in _list_folder(self._sweep / layout.TRIALS):
             parent = layout.checkpoints_of(trial)
-            yield from (f"{parent}/{name}" for name in _entries(self._sweep / parent))
+            yield from (f"{parent}/{name}" for name in _list_folder(self._sweep / parent))
 
     def is_whole(self, path: str, size: int) -> bool:
+        """Return True unless the checkpoint is missing or has fewer than `size` bytes."""
         return damage_to(self._sweep / path, size) is None
 
     def remove(self, path: str) -> None:
+        """Remove a checkpoint. A path that is not a checkpoint's is ignored."""
         if is_checkpoint(path):
             remove_folder(self._sweep / path)
 
 
 def is_checkpoint(path: str) -> bool:
-    """A record can come from anywhere, and must not be able to name a folder outside."""
+    """Return True if `path` names an entry in a trial's checkpoints folder.
+
+    A record can come from anywhere, so its paths must not be able to name any other folder.
+    """
     parts = Path(path).parts
     return (
         len(parts) == 4 and ".." not in parts and path.startswith(layout.checkpoints_of(parts[1]))
     )
 
 
-def _entries(folder: Path) -> list[str]:
+def _list_folder(folder: Path) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(folder)
     return []
@@ -136,6 +158,6 @@ def _entries(folder: Path) -> list[str]:
 
 def remove_folder(folder: Path) -> None:
     """Remove as much of a folder as can be removed."""
-    import shutil  # Its compression libraries would make each fork of the template slower.
+    import shutil  # Its compression libraries would slow down each fork of the fork server.
 
     shutil.rmtree(folder, ignore_errors=True)

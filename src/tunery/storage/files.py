@@ -1,4 +1,7 @@
-"""Folders on this machine: what is in one, making one appear whole, and storage in one."""
+"""Local folders: listing one, replacing one atomically, and using one as a `Storage` backend.
+
+It runs in any process that uses storage or copies folders, such as the controller or an agent.
+"""
 
 import errno
 import os
@@ -17,25 +20,38 @@ from tunery.storage.syncing import sync
 
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
 
-_PRIVATE = 0o700
-_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+_PRIVATE_MODE = 0o700
+_PERMANENT_ERRORS = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+)
+"""The errors that trying again won't fix."""
 
 
 class File(Struct, frozen=True):
+    """One file in a folder's `Contents`."""
+
     path: str
     size: int
     is_executable: bool
 
 
 class Contents(Struct, frozen=True):
-    """Paths are relative, and a folder comes before those in it."""
+    """Everything in a folder. Paths are relative, and a folder comes before its subfolders."""
 
     folders: list[str]
     files: list[File]
 
 
 def contents_of(root: Path) -> Contents:
-    """A link counts as what it leads to, since that may not be on the next machine."""
+    """List everything below `root`.
+
+    A symbolic link is listed as its target, since the target may not exist on another machine.
+    """
     contents = Contents([], [])
 
     def visit(prefix: str, ancestors: tuple[Path, ...]) -> None:
@@ -54,11 +70,12 @@ def contents_of(root: Path) -> Contents:
 
 
 def is_inside(path: str) -> bool:
-    """Whether a relative path stays below where it starts."""
+    """Return True if `path` is relative and has no empty, `.` or `..` part, so it can't escape."""
     return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 
 def draft_name() -> str:
+    """Return a unique name for a file or folder that is still being written."""
     return f".draft-{secrets.token_hex(8)}"
 
 
@@ -68,7 +85,14 @@ def is_draft(name: str) -> bool:
 
 @contextmanager
 def atomic_folder(final: Path, contents: Contents, mode: int = 0o777) -> Iterator[Path]:
-    """Gives a draft for the block to put the files in, which then takes the place of `final`."""
+    """Yield a draft folder for the block to fill, and then replace `final` with it.
+
+    Args:
+        final: The folder to create or replace. It is left as it was if the block fails.
+        contents: What the draft must hold. Its folders are created here. The block writes the
+            files, and their sizes are checked afterwards.
+        mode: The permissions of the new folder and of any parents that are created.
+    """
     for path in (*contents.folders, *(file.path for file in contents.files)):
         if not is_inside(path):
             raise PermissionError(f"the stored name {path!r} leads out of its folder")
@@ -80,7 +104,7 @@ def atomic_folder(final: Path, contents: Contents, mode: int = 0o777) -> Iterato
             (draft / folder).mkdir()
         yield draft
         for file in contents.files:
-            _finish(draft / file.path, file)
+            _finish_file(draft / file.path, file)
         for folder in ("", *contents.folders):
             sync(draft / folder)
         with suppress(FileNotFoundError):
@@ -92,7 +116,8 @@ def atomic_folder(final: Path, contents: Contents, mode: int = 0o777) -> Iterato
         remove(old)
 
 
-def _finish(path: Path, file: File) -> None:
+def _finish_file(path: Path, file: File) -> None:
+    """Check a written file's size, make it executable if it should be, and sync it."""
     status = path.stat()
     if status.st_size != file.size:
         raise OSError(f"{file.path} has {status.st_size:,} bytes and should have {file.size:,}")
@@ -102,6 +127,7 @@ def _finish(path: Path, file: File) -> None:
 
 
 def make_folders(folder: Path, mode: int) -> None:
+    """Create a folder and its missing parents with `mode`, and sync each new entry to disk."""
     if not folder.is_dir():
         make_folders(folder.parent, mode)
         folder.mkdir(mode, exist_ok=True)
@@ -109,7 +135,7 @@ def make_folders(folder: Path, mode: int) -> None:
 
 
 def remove(path: Path) -> None:
-    """Others may be removing it too."""
+    """Remove a file or a folder if it exists. Other processes may be removing it too."""
     while os.path.lexists(path):
         with suppress(FileNotFoundError):
             if path.is_dir() and not path.is_symlink():
@@ -119,15 +145,17 @@ def remove(path: Path) -> None:
 
 
 def state_folder(name: str) -> Path:
+    """Return the path of Tunery's folder `name` in the user's XDG state directory."""
     given = os.environ.get("XDG_STATE_HOME", "")
     top = given if os.path.isabs(given) else os.path.expanduser("~/.local/state")
     return Path(top, "tunery", name)
 
 
 class FolderStorage:
-    """Its paths are absolute."""
+    """The operations of `Storage` on a folder. `Storage` documents them. Paths are absolute."""
 
     def check(self, path: str, probe: Callable[[], None]) -> None:
+        """Run `probe`, and raise an `InputError` if it fails."""
         try:
             probe()
         except OSError as error:
@@ -138,14 +166,16 @@ class FolderStorage:
             ) from None
 
     def cause(self, error: Exception) -> str:
+        """Describe an error in a few words."""
         return getattr(error, "strerror", None) or str(error)
 
     def is_transient(self, error: Exception) -> bool:
-        return getattr(error, "errno", None) not in _LASTING
+        """Return True if trying again might help."""
+        return getattr(error, "errno", None) not in _PERMANENT_ERRORS
 
     def write(self, path: str, data: bytes) -> None:
         final = Path(path)
-        make_folders(final.parent, _PRIVATE)
+        make_folders(final.parent, _PRIVATE_MODE)
         draft = final.with_name(draft_name())
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
@@ -156,10 +186,11 @@ class FolderStorage:
         except BaseException:
             remove(draft)
             raise
-        with suppress(FileNotFoundError):  # Its reader may have cleared up already.
+        with suppress(FileNotFoundError):  # The reader may have removed the folder already.
             sync(final.parent)
 
     def read(self, path: str) -> bytes | None:
+        """Return a file's bytes, or None if there is no such file."""
         with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return Path(path).read_bytes()
         return None
@@ -189,15 +220,16 @@ class FolderStorage:
         self.remove([f"{path}/{name}" for name in names])
 
     def upload(self, local: Path, path: str) -> None:
-        _copy(local, Path(path), _PRIVATE)
+        _copy(local, Path(path), _PRIVATE_MODE)
 
     def download(self, path: str, local: Path) -> bool:
-        if is_there := Path(path).is_dir():
+        if exists := Path(path).is_dir():
             _copy(Path(path), local, 0o777)
-        return is_there
+        return exists
 
 
 def _copy(source: Path, target: Path, mode: int) -> None:
+    """Replace the folder `target` with a copy of `source`, unless they are the same folder."""
     if target.exists() and source.samefile(target):
         return
     contents = contents_of(source)

@@ -1,4 +1,8 @@
-"""The files that a glob matches. Only a URL loads fsspec or a cloud's client."""
+"""Listing the files that a glob matches, on this machine or in a bucket.
+
+The controller uses this for `tn.Files` when it plans a sweep. fsspec and the cloud clients are
+imported only if the pattern is a URL.
+"""
 
 import glob
 import os
@@ -14,7 +18,10 @@ _CREDENTIALS = re.compile(
 
 
 def list_files(directory: Path, pattern: str) -> list[str]:
-    """Paths as the pattern writes them: URLs, absolute, or relative to `directory`."""
+    """Return the files that match `pattern`.
+
+    The paths have the same form as the pattern: URLs, absolute, or relative to `directory`.
+    """
     pattern = pattern.removeprefix("file://")
     if "://" not in pattern:
         matches = glob.glob(os.path.expanduser(pattern), root_dir=directory, recursive=True)
@@ -39,11 +46,12 @@ def _list_url(pattern: str) -> list[str]:
             f"{pattern!r} must name one bucket, and files in it, as in '{scheme}://data/**/*.csv'."
         )
     try:
-        fits = re.compile(glob_translate(path)).match
+        is_match = re.compile(glob_translate(path)).match
     except ValueError:
         fix = "Write it like 'data/**/*.csv'."
         raise InputError(f"in {pattern!r}, ** must stand alone between slashes. {fix}") from None
+    # List only the folder that comes before the first wildcard.
     folder = re.split(r"[*?[]", path)[0].rpartition("/")[0]
     is_deep = "**" in path or "/" in path[len(folder) + 1 :]
     found = CloudStore(scheme.lower(), bucket).files(folder, is_deep)
-    return [f"{scheme}://{bucket}/{file}" for file in found if fits(file)]
+    return [f"{scheme}://{bucket}/{file}" for file in found if is_match(file)]

@@ -1,4 +1,8 @@
-"""A folder or a bucket, through the few operations that all of them do alike."""
+"""`Storage`, one interface to a folder or a bucket.
+
+It offers only the operations that behave alike on all of them. The controller, agents and readers
+such as the dashboard all use it. The backends are in `files.py` and `bucket.py`.
+"""
 
 import copy
 import errno
@@ -16,142 +20,160 @@ from tunery.storage.files import FolderStorage
 from tunery.storage.retrying import retry
 
 PAUSES = (0.1, 0.5, 2.0)
-"""Seconds before each further try. The clouds' clients also try again by themselves."""
+"""Seconds to wait before each retry. The cloud clients also retry by themselves."""
 
 T = TypeVar("T")
 
 
 class Storage:
-    """Making one touches nothing. Any thread may use it. A failure is an `OSError`.
+    """A folder or a path in a bucket, given as a local path or a URL.
 
-    `url` may hold credentials, and `shown` does not.
+    Creating a `Storage` does no I/O. It is thread-safe. An operation is retried after a transient
+    error, and raises an `OSError` if it still fails. Paths are relative to this location.
     """
 
     def __init__(self, url: str | Path) -> None:
         url = str(url).removeprefix("file://")
         if not url or "\0" in url:
-            raise InputError(f"{url!r} is no place. Name a folder, or a URL like s3://bucket/runs.")
+            raise InputError(
+                f"{url!r} is not a valid location. Name a folder, or a URL like s3://bucket/runs."
+            )
         self.is_folder = "://" not in url
         self._backend: FolderStorage | BucketStorage
         if self.is_folder:
-            self._top = self._query = ""
+            self._bucket_url = self._query = ""
             self._path = os.path.abspath(os.path.expanduser(url)).rstrip("/")
             self._backend = FolderStorage()
         else:
-            scheme, bucket, self._path, key = _split(url)
-            self._top, self._query = f"{scheme}://{bucket}", f"?{key}" if key else ""
+            scheme, bucket, self._path, key = _split_url(url)
+            self._bucket_url, self._query = f"{scheme}://{bucket}", f"?{key}" if key else ""
             self._backend = BucketStorage(scheme, bucket, key or None)
 
     @property
     def url(self) -> str:
-        return f"{self._top}{self._path}{self._query}" or "/"
+        """The full URL or path. It may hold credentials."""
+        return f"{self._bucket_url}{self._path}{self._query}" or "/"
 
     @property
     def shown(self) -> str:
-        return f"{without_password(self._top)}{self._path}" or "/"
+        """The URL or path without credentials, for messages."""
+        return f"{without_password(self._bucket_url)}{self._path}" or "/"
 
     def __repr__(self) -> str:
         return f"Storage({self.shown!r})"
 
     def below(self, path: str) -> "Storage":
-        """It shares this one's client."""
+        """Return the storage at `path` inside this one. The two share a client."""
         below = copy.copy(self)
-        below._path = self._full(path)
+        below._path = self._full_path(path)
         return below
 
     def above(self) -> "Storage":
+        """Return the storage of the parent folder. The two share a client."""
         above = copy.copy(self)
         above._path = self._path.rpartition("/")[0]
         return above
 
     def check(self) -> None:
-        """Raises an `InputError` unless a file can be written, found, read and removed."""
+        """Raise an `InputError` unless a file can be written, listed, read and removed."""
         name, backend = f"probe-{secrets.token_hex(8)}", self._backend
 
         def probe() -> None:
-            backend.write(self._full(name), name.encode())
+            backend.write(self._full_path(name), name.encode())
             try:
                 is_listed = name in backend.names(self._path)
-                if not is_listed or backend.read(self._full(name)) != name.encode():
+                if not is_listed or backend.read(self._full_path(name)) != name.encode():
                     raise OSError("what was written there could not be found again")
             finally:
-                backend.remove_files([self._full(name)])
+                backend.remove_files([self._full_path(name)])
 
         backend.check(self.shown, probe)
 
     def write(self, name: str, data: bytes) -> None:
-        """The file appears whole or not at all, and outlasts a crash."""
-        self._try("written", name, lambda path: self._backend.write(path, data))
+        """Write a file atomically and durably, so that it survives a crash."""
+        self._with_retries("written", name, lambda path: self._backend.write(path, data))
 
     def read(self, name: str) -> bytes:
-        if (data := self._try("read", name, self._backend.read)) is None:
+        """Return a file's bytes. Raise `FileNotFoundError` if there is no such file."""
+        if (data := self._with_retries("read", name, self._backend.read)) is None:
             raise FileNotFoundError(errno.ENOENT, "No such file", self.below(name).shown)
         return data
 
     def names(self, folder: str = "") -> list[str]:
-        """The files and folders that are directly in it now, sorted."""
-        names = self._try("listed", folder, self._backend.names)
+        """List the files and folders directly in `folder`, sorted. Listings are never cached."""
+        names = self._with_retries("listed", folder, self._backend.names)
         return sorted(name for name in names if files.is_inside(name) and not files.is_draft(name))
 
     def folders(self, path: str, depth: int) -> list[str]:
-        """The folders that are `depth` levels below `path`, relative to it, unfinished ones too."""
-        found = self._try("listed", path, lambda full: self._backend.folders(full, depth))
+        """List the folders that are `depth` levels below `path`, relative to it.
+
+        Folders whose upload is unfinished are included.
+        """
+        found = self._with_retries("listed", path, lambda full: self._backend.folders(full, depth))
         return sorted(filter(files.is_inside, found))
 
     def remove(self, *paths: str) -> None:
-        """Files, or folders with all that is in them. They need not exist."""
-        full = [self._full(path) for path in paths]
-        self._try("cleared", "", lambda _: self._backend.remove(full))
+        """Remove files, or folders with everything in them. Missing paths are ignored."""
+        full = [self._full_path(path) for path in paths]
+        self._with_retries("cleared", "", lambda _: self._backend.remove(full))
 
     def remove_files(self, *names: str) -> None:
-        """Spares a bucket the listing that `remove` needs."""
-        full = [self._full(name) for name in names]
-        self._try("cleared", "", lambda _: self._backend.remove_files(full))
+        """Remove files. In a bucket, this saves the listing that `remove` needs."""
+        full = [self._full_path(name) for name in names]
+        self._with_retries("cleared", "", lambda _: self._backend.remove_files(full))
 
     def upload(self, local_folder: str | Path, path: str) -> None:
-        """Replaces what is at `path`."""
+        """Copy a local folder to `path`, replacing whatever is there."""
         local = Path(local_folder).absolute()
         if not local.is_dir():
             raise FileNotFoundError(errno.ENOENT, "No such folder", str(local))
-        self._try("written", path, lambda full: self._backend.upload(local, full))
+        self._with_retries("written", path, lambda full: self._backend.upload(local, full))
 
     def download(self, path: str, local_folder: str | Path) -> bool:
-        """False unless `upload` has finished there. The local folder is replaced, whole."""
+        """Replace a local folder, atomically, with the folder at `path`.
+
+        Return False, and change nothing, if no `upload` to `path` has finished.
+        """
         local = Path(local_folder).absolute()
-        return self._try("fetched", path, lambda full: self._backend.download(full, local))
+        return self._with_retries("fetched", path, lambda full: self._backend.download(full, local))
 
     def contents(self, path: str) -> files.Contents:
-        """Lists what `upload` has put at `path`."""
-        return self._try("listed", path, self._backend.contents)
+        """List what `upload` has put at `path`."""
+        return self._with_retries("listed", path, self._backend.contents)
 
     def remove_within(self, path: str, names: Collection[str]) -> None:
-        """Removes some of the files and folders that `contents` lists, and leaves the rest."""
-        self._try("cleared", path, lambda full: self._backend.remove_within(full, names))
+        """Remove some of the files and folders that `contents` lists, and leave the rest."""
+        self._with_retries("cleared", path, lambda full: self._backend.remove_within(full, names))
 
-    def _full(self, path: str) -> str:
+    def _full_path(self, path: str) -> str:
+        """Return the backend's path for `path`. Refuse one that leads outside this location."""
         path = path.removesuffix("/")
         if path and not files.is_inside(path):
             raise PermissionError(f"{path!r} leads out of {self.shown}")
         return f"{self._path}/{path}" if path else self._path
 
-    def _try(self, done: str, path: str, work: Callable[[str], T]) -> T:
-        full = self._full(path)
+    def _with_retries(self, action: str, path: str, work: Callable[[str], T]) -> T:
+        """Call `work` with the full path, and retry after transient errors.
+
+        `action` completes the error message "... could not be ...", as "listed" does.
+        """
+        full = self._full_path(path)
         try:
             return retry(lambda: work(full), PAUSES, self._backend.is_transient)
         except Exception as error:
             cause = self._backend.cause(error)
-        # Out here, it has no context that could quote a secret.
-        raise OSError(f"{self.below(path).shown} could not be {done}: {cause}")
+        # Raised outside `except`, so that it isn't chained to an error that may quote a secret.
+        raise OSError(f"{self.below(path).shown} could not be {action}: {cause}")
 
 
-def _split(url: str) -> tuple[str, str, str, str]:
-    """The scheme, the bucket or host, the path, and an Azure SAS token."""
+def _split_url(url: str) -> tuple[str, str, str, str]:
+    """Split a URL into its scheme, its bucket or host, its path, and any Azure SAS token."""
     scheme, _, rest = url.partition("://")
     rest, _, query = rest.partition("?")
     bucket, _, path = rest.partition("/")
     scheme, path = scheme.lower(), path.strip("/")
     is_cloud = scheme in (*BLOB, "s3", "s3a", "gs", "gcs")
-    # A slash in a password would make a path of the rest, which messages show.
+    # After a slash in a password, the rest would be taken for the path, and shown in messages.
     has_password = ":" in bucket and (is_cloud or ("@" in path and "@" not in bucket))
     if has_password or (query and scheme not in BLOB):
         raise InputError(

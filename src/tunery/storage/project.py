@@ -1,4 +1,8 @@
-"""Chooses which of the user's files go to another machine, and says which were withheld."""
+"""Choosing which of the user's files are sent to another machine.
+
+It runs in the process that packs them: the controller, or the one that builds an image or starts a
+launch. Ignored files and credentials are withheld, and the user is told which.
+"""
 
 import os
 import re
@@ -14,7 +18,8 @@ from pathspec import GitIgnoreSpec
 
 from tunery.model import layout
 
-_NAMED = 8
+_MAX_NAMES_SHOWN = 8
+"""The most withheld files that a notice names."""
 
 _CREDENTIAL_NAMES = (
     *(".env", ".env.*", "*.env", ".envrc", ".secrets", ".secrets.*"),
@@ -44,35 +49,46 @@ _KEY = re.compile(
 _MAX_KEY_BYTES = 20_000
 
 _GIT_TIMEOUT = 120
-# In a hook these name one repository, and a project may have several.
+# In a git hook, these variables point at one repository, but a project may have several.
 _GIT_OVERRIDES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 _IGNORE_FILE = ".tuneryignore"
-_CLUTTER = (".git", "__pycache__", "node_modules", ".ipynb_checkpoints", ".*_cache", layout.RUNS)
-# A folder with one of these in it is an environment or a sweep.
-_MARKS = ("pyvenv.cfg", "conda-meta", layout.RECORD, layout.LOCK)
+_ALWAYS_SKIPPED = (
+    ".git",
+    "__pycache__",
+    "node_modules",
+    ".ipynb_checkpoints",
+    ".*_cache",
+    layout.RUNS,
+)
+# A folder with one of these in it is a Python environment or a sweep, and is never sent.
+_MARKER_FILES = ("pyvenv.cfg", "conda-meta", layout.RECORD, layout.LOCK)
 
 
 class Withheld(Struct):
+    """The files that were not sent, and the ignore file in which the user can allow them."""
+
     ignore_file: str = ""
     names: list[str] = []
-    """Relative to the folder of `ignore_file`. A folder's ends in a slash."""
+    """Paths relative to the folder of `ignore_file`. A folder's path ends in a slash."""
 
     def without(self, sent: Container[str]) -> "Withheld":
+        """Return a copy without the names that were sent after all."""
         return Withheld(self.ignore_file, [name for name in self.names if name not in sent])
 
     def notice(self) -> str | None:
-        """Says what was withheld, and how to have it sent."""
+        """Say what was withheld and how to send it. Return None if nothing was."""
         if not (names := sorted(set(self.names))):
             return None
-        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        more = f" and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else ""
+        listed = ", ".join(names[:_MAX_NAMES_SHOWN])
         return (
-            f"Not sent, as ignored files or credentials: {', '.join(names[:_NAMED])}{more}. "
+            f"Not sent, as ignored files or credentials: {listed}{more}. "
             f"To send one, add a line such as `!{names[0]}` to {self.ignore_file}."
         )
 
     def hint(self, error: str) -> str | None:
-        """Gives the cause and the fix, if an error from another machine names a withheld file."""
+        """Return the cause and the fix if a remote error names a withheld file, or else None."""
         paths = re.findall(r"[\w./-]+", error)
         files = {os.path.basename(path.rstrip(".")) for path in paths}
         folders = {part for path in paths if "/" in path for part in path.split("/")}
@@ -89,15 +105,19 @@ class Withheld(Struct):
 
 
 def is_credentials_name(name: str) -> bool:
+    """Return True if files or folders with this name usually hold credentials."""
     return _NAME_PATTERN.match(name) is not None
 
 
 def holds_credentials(path: Path) -> bool:
-    """Judges a file or a folder by its name, a link by where it leads, and a file by its text."""
+    """Return True if a file or folder seems to hold credentials.
+
+    This checks its name, the name of its target if it is a link, and the text of a small file.
+    """
     for each in (path, path.resolve()) if path.is_symlink() else (path,):
         if is_credentials_name(each.name) or _PATH_PATTERN.match(f"{each.parent.name}/{each.name}"):
             return True
-    # Google's keys are named after their project.
+    # The name is not enough, since Google's key files are named after their project.
     with suppress(OSError):
         is_small_file = path.is_file() and path.stat().st_size < _MAX_KEY_BYTES
         if is_small_file and path.suffix not in (".py", ".ipynb"):
@@ -106,33 +126,39 @@ def holds_credentials(path: Path) -> bool:
 
 
 class GitIgnoreChecker:
-    """Remembers what git has said of each folder. No path that it is given may be behind a link."""
+    """Asks git which paths it ignores, and caches the answers for each folder.
+
+    The paths that it is given must not pass through a symbolic link.
+    """
 
     def __init__(self) -> None:
         self._tops: dict[Path, Path | None] = {}
-        self._seen: dict[tuple[Path, Path], set[Path] | None] = {}
+        self._unignored: dict[tuple[Path, Path], set[Path] | None] = {}
 
     def top_of(self, folder: Path) -> Path | None:
-        """Returns the top of the repository that a folder is in."""
+        """Return the root of the repository that contains `folder`, or None if there is none."""
         if folder not in self._tops:
-            above = None if folder == folder.parent else self.top_of(folder.parent)
-            self._tops[folder] = folder if os.path.exists(folder / ".git") else above
+            outer = None if folder == folder.parent else self.top_of(folder.parent)
+            self._tops[folder] = folder if os.path.exists(folder / ".git") else outer
         return self._tops[folder]
 
     def ignores(self, path: Path) -> bool | None:
-        """Tells whether git ignores a file, or all in a folder. None where git can't tell."""
+        """Return whether git ignores a file or a whole folder, or None if git can't tell."""
         if (top := self.top_of(path.parent)) is None:
             return None
-        scope = next((each for each in path.parents if (top, each) in self._seen), None)
+        scope = next((each for each in path.parents if (top, each) in self._unignored), None)
         scope = scope or (top if path.parent == top else path)
-        if (top, scope) not in self._seen:
-            self._seen[top, scope] = _not_ignored(top, scope)
-        seen = self._seen[top, scope]
-        return None if seen is None else path not in seen
+        if (top, scope) not in self._unignored:
+            self._unignored[top, scope] = _not_ignored(top, scope)
+        unignored = self._unignored[top, scope]
+        return None if unignored is None else path not in unignored
 
 
 def _not_ignored(top: Path, scope: Path) -> set[Path] | None:
-    """Lists the files in `scope` that are tracked or could be added, and the folders above them."""
+    """List the files in `scope` that are tracked or could be added, and the folders above them.
+
+    `top` is the repository's root. Return None if git fails.
+    """
     command = ["git", "--literal-pathspecs", "ls-files", "-z", "--cached", "--others"]
     command += ["--exclude-standard", f"--exclude={layout.RUNS}", "--", os.path.relpath(scope, top)]
     variables = {name: value for name, value in os.environ.items() if name not in _GIT_OVERRIDES}
@@ -149,16 +175,21 @@ def _not_ignored(top: Path, scope: Path) -> set[Path] | None:
 
 
 class IgnoreRules(NamedTuple):
-    """Holds ignore files' patterns, each with the folder that they start at. Later ones win."""
+    """The patterns of several ignore files, each with its base folder. Later files win."""
 
     levels: tuple[tuple[Path, GitIgnoreSpec], ...] = ()
 
     def plus(self, folder: Path, name: str | Path) -> "IgnoreRules":
+        """Return these rules followed by those of the ignore file `folder/name`, if it exists."""
         file = folder / name
-        return IgnoreRules((*self.levels, (folder, _read(file)))) if os.path.isfile(file) else self
+        return (
+            IgnoreRules((*self.levels, (folder, _read_ignore_file(file))))
+            if os.path.isfile(file)
+            else self
+        )
 
     def verdict(self, path: Path, is_folder: bool) -> bool | None:
-        """Returns true if the path is ignored, false if a `!` lets it through, and else None."""
+        """Return True if the path is ignored, False if a `!` allows it, or None for no match."""
         for folder, spec in reversed(self.levels):
             name = os.path.relpath(path, folder) + "/" * is_folder
             if (is_ignored := spec.check_file(name).include) is not None:
@@ -166,7 +197,7 @@ class IgnoreRules(NamedTuple):
         return None
 
     def exceptions(self) -> list[tuple[Path, str]]:
-        """Lists the patterns that begin with `!`, without it."""
+        """List the patterns that begin with `!`, without the `!` and with their base folders."""
         return [
             (folder, str(getattr(pattern, "pattern", "")).strip()[1:])
             for folder, spec in self.levels
@@ -174,8 +205,8 @@ class IgnoreRules(NamedTuple):
             if pattern.include is False
         ]
 
-    def may_let_through(self, folder: Path) -> bool:
-        """Tells whether a `!` could match something in the folder."""
+    def may_allow_inside(self, folder: Path) -> bool:
+        """Return True if a `!` pattern could match something in the folder."""
         return any(
             _may_match_below(pattern, folder.relative_to(start).parts)
             for start, pattern in self.exceptions()
@@ -183,6 +214,7 @@ class IgnoreRules(NamedTuple):
 
 
 def _may_match_below(pattern: str, folder: tuple[str, ...]) -> bool:
+    """Return True if `pattern` could match something in the folder with these path parts."""
     if "/" not in pattern.rstrip("/"):
         return True
     for wanted, name in zip(pattern.strip("/").split("/"), folder, strict=False):
@@ -191,7 +223,7 @@ def _may_match_below(pattern: str, folder: tuple[str, ...]) -> bool:
     return True
 
 
-def _read(file: Path) -> GitIgnoreSpec:
+def _read_ignore_file(file: Path) -> GitIgnoreSpec:
     lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     if file.name == ".dockerignore":
         lines = [_anchored(line.strip()) for line in lines if line.strip()[:1] not in ("", "#")]
@@ -199,13 +231,13 @@ def _read(file: Path) -> GitIgnoreSpec:
 
 
 def _anchored(pattern: str) -> str:
-    """Docker's patterns all start at the root."""
+    """Convert a .dockerignore pattern to git's syntax. Docker's patterns all start at the root."""
     sign = "!" if pattern.startswith("!") else ""
     return f"{sign}/{os.path.normpath(pattern.removeprefix('!').strip()).lstrip('/')}"
 
 
 def _is_pattern(line: str) -> bool:
-    """Git passes over a line that it can't read."""
+    """Return True if the line is a valid pattern. Git skips invalid lines too."""
     try:
         GitIgnoreSpec.from_lines([line])
     except ValueError:
@@ -213,13 +245,15 @@ def _is_pattern(line: str) -> bool:
     return True
 
 
-class _Level(NamedTuple):
-    """What holds for all that is in a folder."""
+class _FolderContext(NamedTuple):
+    """The rules and flags that apply to everything in one folder, during the walk."""
 
-    own: IgnoreRules
+    tunery_rules: IgnoreRules
+    """The rules from .tuneryignore files."""
     git: IgnoreRules
-    """For where git itself can't tell."""
-    above: tuple[Path, ...] = ()
+    """The rules from .gitignore files, for when git itself can't tell."""
+    ancestors: tuple[Path, ...] = ()
+    """The real paths of the enclosing folders, to detect cycles of links."""
     is_ignored: bool = False
     is_secret: bool = False
 
@@ -227,7 +261,7 @@ class _Level(NamedTuple):
 class Project:
     """Chooses the files to send from `root`, and remembers those that it withheld.
 
-    What git or Docker ignores, and credentials, go only if .tuneryignore lets them through.
+    Credentials, and files that git or Docker ignores, are sent only if .tuneryignore allows them.
     """
 
     def __init__(self, root: Path) -> None:
@@ -237,12 +271,12 @@ class Project:
         self.withheld = Withheld(str(root / _IGNORE_FILE))
 
     def files(self) -> Iterator[Path]:
-        """Yields them in order."""
-        self._git.ignores(self.root.resolve())  # One call then serves for all that is in it.
-        return self._walk(self.root, _Level(IgnoreRules(), self._rules_above(self.root)))
+        """Yield the files to send, in sorted order."""
+        self._git.ignores(self.root.resolve())  # Fill the cache for all of `root` in one call.
+        return self._walk(self.root, _FolderContext(IgnoreRules(), self._rules_above(self.root)))
 
     def allows_module(self, file: Path) -> bool:
-        """Tells whether a module that the target imports may be sent. It may be outside `root`."""
+        """Return True if a module that the target imports may be sent. It may be outside `root`."""
         if IgnoreRules().plus(self.root, _IGNORE_FILE).verdict(file, is_folder=False) is False:
             return True
         if is_ignored := self._git_ignores_target(file):
@@ -253,7 +287,7 @@ class Project:
         self.withheld.names.append(os.path.relpath(path, self.root) + "/" * is_folder)
 
     def _rules_above(self, folder: Path) -> IgnoreRules:
-        """Reads the patterns that reach a folder from its repository, or else from `root`."""
+        """Read the git patterns that `folder` inherits from its repository, or else from `root`."""
         rules, top = IgnoreRules(), self._git.top_of(folder)
         if top:
             settings = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
@@ -263,25 +297,33 @@ class Project:
                 rules = rules.plus(parent, ".gitignore")
         return rules
 
-    def _walk(self, folder: Path, level: _Level) -> Iterator[Path]:
-        if (real := folder.resolve()) in level.above:
-            return  # A link leads back up.
-        own, git = level.own.plus(folder, _IGNORE_FILE), level.git.plus(folder, ".gitignore")
-        level = level._replace(own=own, git=git, above=(*level.above, real))
+    def _walk(self, folder: Path, context: _FolderContext) -> Iterator[Path]:
+        """Yield the files to send from `folder` and its subfolders, and note those withheld."""
+        if (real := folder.resolve()) in context.ancestors:
+            return  # A symbolic link has made a cycle.
+        tunery_rules, git = (
+            context.tunery_rules.plus(folder, _IGNORE_FILE),
+            context.git.plus(folder, ".gitignore"),
+        )
+        context = context._replace(
+            tunery_rules=tunery_rules, git=git, ancestors=(*context.ancestors, real)
+        )
         for path in sorted(folder.iterdir()):
             is_folder = path.is_dir()
-            if _is_clutter(path, is_folder) or (verdict := own.verdict(path, is_folder)):
+            if _is_always_skipped(path, is_folder) or (
+                verdict := tunery_rules.verdict(path, is_folder)
+            ):
                 continue
-            is_let_through = verdict is False
-            is_secret = level.is_secret or holds_credentials(path)
-            is_secret = is_secret and not (is_let_through and _is_named(path, own))
-            is_ignored = level.is_ignored or self._git_ignores(path, real / path.name, git)
+            is_allowed = verdict is False
+            is_secret = context.is_secret or holds_credentials(path)
+            is_secret = is_secret and not (is_allowed and _is_allowed_by_name(path, tunery_rules))
+            is_ignored = context.is_ignored or self._git_ignores(path, real / path.name, git)
             is_unwanted = is_ignored or self._docker.verdict(path, is_folder)
-            is_sent = not is_secret and (is_let_through or not is_unwanted)
+            is_sent = not is_secret and (is_allowed or not is_unwanted)
             # Unlike git, Docker lets a pattern bring back a file from an ignored folder.
-            rules = [own] if is_ignored or is_secret else [own, self._docker]
-            if is_folder and (is_sent or any(each.may_let_through(path) for each in rules)):
-                inner = level._replace(is_ignored=is_ignored, is_secret=is_secret)
+            rules = [tunery_rules] if is_ignored or is_secret else [tunery_rules, self._docker]
+            if is_folder and (is_sent or any(each.may_allow_inside(path) for each in rules)):
+                inner = context._replace(is_ignored=is_ignored, is_secret=is_secret)
                 yield from self._walk(path, inner)
             elif is_sent:
                 yield path
@@ -289,7 +331,7 @@ class Project:
                 self._withhold(path, is_folder)
 
     def _git_ignores_target(self, path: Path) -> bool:
-        """Judges what a path leads to, wherever that is."""
+        """Return True if git ignores what `path` resolves to, wherever that is."""
         real = path.resolve()
         if (answer := self._git.ignores(real)) is not None:
             return answer
@@ -297,28 +339,39 @@ class Project:
         return bool(rules.verdict(real, real.is_dir()))
 
     def _git_ignores(self, path: Path, real: Path, rules: IgnoreRules) -> bool:
+        """Return True if git ignores `path`, or its target if it is a link.
+
+        `real` is the path with its parent folders resolved. `rules` decide if git can't tell.
+        """
         answer, is_link = self._git.ignores(real), real.is_symlink()
         if answer or (is_link and self._git_ignores_target(real)):
             return True
-        # To git a link is never a folder, so that `data/` would not cover one.
+        # Git never treats a link as a folder, so it would not match one against `data/`.
         return (answer is None or is_link) and bool(rules.verdict(path, path.is_dir()))
 
 
 def project_files(root: Path) -> Iterator[Path]:
+    """Yield the files to send from `root`."""
     return Project(root).files()
 
 
-def _is_clutter(path: Path, is_folder: bool) -> bool:
-    if any(fnmatch(path.name, pattern) for pattern in _CLUTTER):
+def _is_always_skipped(path: Path, is_folder: bool) -> bool:
+    """Return True for what is skipped without a notice, such as a cache or an unreadable folder."""
+    if any(fnmatch(path.name, pattern) for pattern in _ALWAYS_SKIPPED):
         return True
     if not is_folder:
         return not path.is_file()
-    return not os.access(path, os.R_OK | os.X_OK) or any((path / mark).exists() for mark in _MARKS)
+    return not os.access(path, os.R_OK | os.X_OK) or any(
+        (path / mark).exists() for mark in _MARKER_FILES
+    )
 
 
-def _is_named(path: Path, own: IgnoreRules) -> bool:
-    """Tells whether a `!` is meant for these credentials, as `!*.json` and `!conf/` are not."""
-    names = (pattern.rstrip("/").rpartition("/")[2] for _, pattern in own.exceptions())
+def _is_allowed_by_name(path: Path, tunery_rules: IgnoreRules) -> bool:
+    """Return True if a `!` pattern is meant for these credentials.
+
+    Broad patterns such as `!*.json` and `!conf/` don't count.
+    """
+    names = (pattern.rstrip("/").rpartition("/")[2] for _, pattern in tunery_rules.exceptions())
     return any(
         name == path.name or (is_credentials_name(name) and fnmatch(path.name, name))
         for name in names

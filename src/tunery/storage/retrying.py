@@ -1,4 +1,7 @@
-"""Trying a call again after a transient error, such as throttling or an outage."""
+"""Trying a call again after a transient error, such as throttling or an outage.
+
+Any process that calls storage or a job service uses this.
+"""
 
 import random
 import threading
@@ -22,7 +25,7 @@ class TransientError(OSError):
 
 
 def retry_after(headers: Mapping[str, object] | None) -> float:
-    """The seconds that a reply asks to wait, or 0."""
+    """Return the seconds in a reply's `Retry-After` header, or 0 if it gives none."""
     seconds = str((headers or {}).get("Retry-After", ""))
     return int(seconds) if seconds.isdecimal() else 0
 

@@ -1,4 +1,9 @@
-"""The `state` that a trial gives to `tn.report`, as a file in its checkpoint."""
+"""The files in a checkpoint that hold a trial's `state` and its random generators' states.
+
+A worker writes them when a trial saves, and reads them when it resumes. The user's own process
+reads the `state` to load a trial's result. `worker/random_state.py` decides when the generators are
+saved and restored.
+"""
 
 import pickle
 import pkgutil
@@ -12,14 +17,15 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 
 AS_REPORTED = "tunery-state.pkl"
+"""The file that holds the `state` as it was given to `tn.report`."""
 AT_END_OF_STEP = "tunery-state-resume.pkl"
 """Written only if the state changed between its report and the end of the step."""
 
 
 class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Takes lambdas and local classes too, but only names those of the user's script.
+    """Pickles lambdas and local classes by value, but the script's top-level ones by name.
 
-    A state then restores as an instance of the script's class, even after that class is edited.
+    So a state is restored as an instance of the script's class, even after that class is edited.
     """
 
     def reducer_override(self, obj: Any) -> Any:
@@ -32,16 +38,21 @@ class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_public(obj: type | FunctionType) -> bool:
-    """Tunery's own go by their public names, since the modules that define them may move."""
+    """Return True if `obj` is one of Tunery's public classes or functions.
+
+    Those are pickled by their public names, since the modules that define them may move.
+    """
     is_ours = str(obj.__module__).startswith("tunery.")
     return is_ours and getattr(sys.modules["tunery"], obj.__qualname__, None) is obj
 
 
 def dump_state(state: object, file: IO[bytes]) -> None:
+    """Pickle a trial's state to an open file."""
     _StatePickler(file, protocol=5).dump(state)
 
 
 def write_state(folder: Path, state: object) -> None:
+    """Write a trial's reported state into a checkpoint's folder."""
     with (folder / AS_REPORTED).open("wb") as file:
         dump_state(state, file)
 
@@ -51,13 +62,17 @@ def has_state(folder: Path) -> bool:
 
 
 def read_state(folder: Path, to_resume: bool = False) -> Any:
+    """Load the state from a checkpoint's folder, as it was reported.
+
+    With `to_resume`, load the state at the end of the step instead, if that was saved too.
+    """
     is_later = to_resume and (folder / AT_END_OF_STEP).exists()
     with (folder / (AT_END_OF_STEP if is_later else AS_REPORTED)).open("rb") as file:
         return pickle.load(file)
 
 
-_STATES = "tunery-random.pkl"
-_ORIGIN = "tunery-origin.pkl"
+_STATES_FILE = "tunery-random.pkl"
+_ORIGIN_FILE = "tunery-origin.pkl"
 
 CodeLocation = tuple[int, int]
 """A place in the user's code: a checksum of a function's bytecode, and an offset in it."""
@@ -77,7 +92,7 @@ class RandomOrigin(NamedTuple):
 
 
 def name_of_generator(obj: object) -> str | None:
-    """Returns `module:name` if the object is one of the global generators."""
+    """Return `module:name` if `obj` is a global random generator, and otherwise None."""
     for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
         if module in sys.modules and getattr(sys.modules[module], name) is obj:
             return f"{module}:{name}"
@@ -85,6 +100,7 @@ def name_of_generator(obj: object) -> str | None:
 
 
 def generator_types() -> tuple[type, ...]:
+    """Return the classes of random generators in the libraries that are already imported."""
     types: tuple[type, ...] = (random.Random,)
     if numpy_random := sys.modules.get("numpy.random"):
         types += (numpy_random.Generator, numpy_random.RandomState)
@@ -94,21 +110,25 @@ def generator_types() -> tuple[type, ...]:
 
 
 def get_states(named: Mapping[str, Any]) -> bytes:
-    """Returns the states of the global generators, and of the user's own ones in `named`."""
+    """Pickle the states of the global generators, and of the user's own generators in `named`."""
     states: dict[str, Any] = {"python": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = numpy_random.get_state(legacy=False)
     if torch := sys.modules.get("torch"):
-        states["torch"] = _Bytes(torch.get_rng_state())
+        states["torch"] = _PicklableTensor(torch.get_rng_state())
         if torch.cuda.is_initialized():
-            states["cuda"] = [_Bytes(each) for each in torch.cuda.get_rng_state_all()]
+            states["cuda"] = [_PicklableTensor(each) for each in torch.cuda.get_rng_state_all()]
     if named:
         states["named"] = {name: (type(each), _state_of(each)) for name, each in named.items()}
     return pickle.dumps(states, protocol=5)
 
 
 def set_states(pickled: bytes, named: Mapping[str, Any]) -> None:
-    # Loading imports the libraries whose states are there.
+    """Restore the states that `get_states` pickled.
+
+    A generator in `named` is restored only if it has the same name and type as before.
+    """
+    # Unpickling imports numpy and torch if it needs them, so they are in `sys.modules` below.
     states = pickle.loads(pickled)
     random.setstate(states["python"])
     if "numpy" in states:
@@ -124,6 +144,7 @@ def set_states(pickled: bytes, named: Mapping[str, Any]) -> None:
 
 
 def reseed(generator: Any, seed: int) -> None:
+    """Seed a Python, numpy or torch generator in place."""
     if hasattr(generator, "bit_generator"):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif hasattr(generator, "manual_seed"):
@@ -132,8 +153,8 @@ def reseed(generator: Any, seed: int) -> None:
         generator.seed(seed)
 
 
-class _Bytes:
-    """Pickles as a tensor of bytes. A tensor's own pickle is slow, and holds its address."""
+class _PicklableTensor:
+    """Wraps a byte tensor for pickling. A tensor's own pickle is slow, and holds its address."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
@@ -151,7 +172,7 @@ def _state_of(generator: Any) -> object:
     if hasattr(generator, "bit_generator"):
         return generator.bit_generator.state
     if hasattr(generator, "manual_seed"):
-        return _Bytes(generator.get_state())
+        return _PicklableTensor(generator.get_state())
     return generator.get_state(legacy=False)
 
 
@@ -165,15 +186,18 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def write_generators(folder: Path, states: bytes, origin: RandomOrigin) -> None:
-    (folder / _STATES).write_bytes(states)
-    (folder / _ORIGIN).write_bytes(pickle.dumps(tuple(origin), protocol=5))
+    """Write the generators' states and their origin into a checkpoint's folder."""
+    (folder / _STATES_FILE).write_bytes(states)
+    (folder / _ORIGIN_FILE).write_bytes(pickle.dumps(tuple(origin), protocol=5))
 
 
 def read_states(folder: Path) -> bytes | None:
-    file = folder / _STATES
+    """Return a checkpoint's pickled generator states, or None if it has none."""
+    file = folder / _STATES_FILE
     return file.read_bytes() if file.exists() else None
 
 
 def read_origin(folder: Path) -> RandomOrigin | None:
-    file = folder / _ORIGIN
+    """Return a checkpoint's `RandomOrigin`, or None if it has none."""
+    file = folder / _ORIGIN_FILE
     return RandomOrigin(*pickle.loads(file.read_bytes())) if file.exists() else None

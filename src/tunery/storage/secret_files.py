@@ -1,4 +1,7 @@
-"""Collects the secrets that a trial may come by, so that they can be hidden in its output."""
+"""Finding the secrets that a trial could read, so that they can be hidden in its output.
+
+It runs in the controller, before the trials start.
+"""
 
 import os
 import re
@@ -12,23 +15,24 @@ from pathlib import Path
 from tunery.model.secrets import secrets_in, secrets_in_settings
 
 _DOTENV = (".env", ".env.*", "*.env", ".envrc")
-_PRIVATE = (*_DOTENV, "*secret*", "*credential*")
-_SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".properties")
+_SECRET_FILE_NAMES = (*_DOTENV, "*secret*", "*credential*")
+_SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".properties")
 _SETTINGS_FOLDERS = ("conf", "config", "configs", ".streamlit")
-_SCRIPTS = (".py", ".sh")
+_SCRIPT_SUFFIXES = (".py", ".sh")
 # Such as token.txt or .openai_key, which may hold a secret and nothing else.
-_FOR_ONE_SECRET = re.compile(r"[\w.-]*(token|key|secret|password)(\.txt)?", re.IGNORECASE)
-_EXAMPLES = (".example", ".sample", ".template")
+_SINGLE_SECRET_NAME = re.compile(r"[\w.-]*(token|key|secret|password)(\.txt)?", re.IGNORECASE)
+_EXAMPLE_SUFFIXES = (".example", ".sample", ".template")
 _MAX_ENTRIES = 2000
 _MAX_FILES = 100
 _MAX_FILE_BYTES = 100_000
 
 
 def secrets_around(directory: Path, named: Iterable[str] = ()) -> set[str]:
-    """Returns the secrets in the environment, and in the settings files that a trial may read.
+    """Return the secrets in the environment, and in the settings files that a trial may read.
 
-    Those are the files in `named` and those that a script among them names, the files beside
-    them, in the working directory and in its usual folders for settings, and any .env above it.
+    This looks at the files in `named`, the files that a script among them mentions, and the files
+    in the same folders as those in `named`. It also looks in the working directory `directory`, in
+    its usual settings folders, and at any .env file above it.
     """
     found = secrets_in(os.environ)
     found |= secrets_in_settings("\n".join(f"{name}={text}" for name, text in os.environ.items()))
@@ -36,7 +40,7 @@ def secrets_around(directory: Path, named: Iterable[str] = ()) -> set[str]:
     folders = [directory, *(file.parent for file in files)]
     folders += [directory / name for name in _SETTINGS_FOLDERS]
     candidates = [*(folder / ".env" for folder in (directory, *directory.parents)), *files]
-    for script in (file for file in files if file.suffix in _SCRIPTS):
+    for script in (file for file in files if file.suffix in _SCRIPT_SUFFIXES):
         words = set(re.findall(r"[\w~-]*[./][\w./-]+", _text_of(script)))
         names = [word for word in words if _holds_settings(Path(word))]
         candidates += [*_existing(names, directory), *_existing(names, script.parent)]
@@ -49,35 +53,42 @@ def secrets_around(directory: Path, named: Iterable[str] = ()) -> set[str]:
 
 
 def _existing(names: Iterable[str], folder: Path) -> list[Path]:
+    """Resolve `names` against `folder`, and return those that are files."""
     return list(filter(os.path.isfile, (folder / os.path.expanduser(name) for name in names)))
 
 
 def _settings_in(folder: Path) -> Iterator[Path]:
+    """Yield the settings files among the first `_MAX_ENTRIES` entries of a folder."""
     with suppress(OSError), os.scandir(folder) as entries:
         yield from filter(_holds_settings, map(Path, islice(entries, _MAX_ENTRIES)))
 
 
 def _holds_settings(file: Path) -> bool:
+    """Return True if the name suggests settings or a secret, and not just an example."""
     is_dotenv = any(fnmatch(file.name, pattern) for pattern in _DOTENV)
-    is_known = is_dotenv or file.suffix in _SETTINGS or _FOR_ONE_SECRET.fullmatch(file.name)
-    return bool(is_known) and file.suffix not in _EXAMPLES
+    is_known = (
+        is_dotenv or file.suffix in _SETTINGS_SUFFIXES or _SINGLE_SECRET_NAME.fullmatch(file.name)
+    )
+    return bool(is_known) and file.suffix not in _EXAMPLE_SUFFIXES
 
 
 def _is_for_secrets(file: Path) -> bool:
-    return any(fnmatch(file.name, pattern) for pattern in _PRIVATE)
+    """Return True if the name suggests that the file is meant for secrets."""
+    return any(fnmatch(file.name, pattern) for pattern in _SECRET_FILE_NAMES)
 
 
 def _secrets_of(file: Path) -> set[str]:
+    """Return the secrets in one file."""
     if not (text := _text_of(file)):
         return set()
-    if _FOR_ONE_SECRET.fullmatch(file.name) and len(text.split()) == 1:
+    if _SINGLE_SECRET_NAME.fullmatch(file.name) and len(text.split()) == 1:
         text += f"\nsecret={text.strip()}"
     is_private = _is_for_secrets(file) or not file.stat().st_mode & stat.S_IROTH
     return secrets_in_settings(text, is_private)
 
 
 def _text_of(file: Path) -> str:
-    """Reads a plain file, unless it is too large to be settings."""
+    """Return a regular file's text, or "" if it is unreadable or too large to be settings."""
     with suppress(OSError):
         if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES:
             return file.read_text(encoding="utf-8-sig", errors="replace")

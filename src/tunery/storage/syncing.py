@@ -1,4 +1,4 @@
-"""Waits until a file, or a folder's list of names, is on the disk."""
+"""Flushing a file or a folder to disk, in any process whose writes must survive a crash."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ import stat
 
 
 def sync(path: str | os.PathLike[str]) -> int:
-    """Returns its size."""
+    """Wait until a file, or a folder's list of names, is on disk. Return its size in bytes."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         status = os.fstat(descriptor)
