@@ -38,26 +38,26 @@ CUT = """
 import os
 from tunery.transport.mailbox import MailboxConnector, MailboxListener
 from tunery.storage.location import Storage
-from support.connections import Ear
+from support.connections import RecordingReceiver
 from support.project import wait_until
 from support.proxy import Proxy
 from support.storage import S3_PORT
 
-door = MailboxListener(Storage("s3://things/cut"), Ear(echoes=True), "tag")
-proxy, ear = Proxy(S3_PORT), Ear()
+listener = MailboxListener(Storage("s3://things/cut"), RecordingReceiver(echoes=True), "tag")
+proxy, receiver = Proxy(S3_PORT), RecordingReceiver()
 os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{proxy.port}"
-dialer = MailboxConnector(Storage("s3://things/cut"))
-line = dialer.connect(ear)
+connector = MailboxConnector(Storage("s3://things/cut"))
+connection = connector.connect(receiver)
 for number in range(3):
     proxy.cut()
-    line.send(b"%d" % number)
+    connection.send(b"%d" % number)
     wait_until(lambda: proxy.dropped)
     proxy.restore()
     proxy.dropped = 0
-    ear.wait_for(line, number + 1)
-print(ear.frames[line], ear.causes)
-dialer.close()
-door.close()
+    receiver.wait_for(connection, number + 1)
+print(receiver.frames[connection], receiver.causes)
+connector.close()
+listener.close()
 """
 
 

@@ -1,4 +1,4 @@
-"""A receiver that keeps what it is told, and a door with its dialers for each transport."""
+"""A receiver that records its calls, and a listener with its connectors for each transport."""
 
 import os
 from collections import Counter
@@ -14,65 +14,75 @@ from support.proxy import Proxy
 TOKEN = "a-token-that-only-the-tests-have"
 
 
-class Ear:
+class RecordingReceiver:
+    """Records each connection's frames and why it was lost. With `echoes`, it sends frames back."""
+
     def __init__(self, echoes=False):
         self.frames, self.causes = {}, {}
         self._echoes = echoes
 
-    def on_frame(self, line, frame):
-        assert line not in self.causes
-        self.frames.setdefault(line, []).append(frame)
+    def on_frame(self, connection, frame):
+        assert connection not in self.causes
+        self.frames.setdefault(connection, []).append(frame)
         if self._echoes:
-            line.send(frame)
+            connection.send(frame)
 
-    def on_lost(self, line, cause):
-        assert line not in self.causes
-        self.causes[line] = cause
+    def on_lost(self, connection, cause):
+        assert connection not in self.causes
+        self.causes[connection] = cause
 
-    def wait_for(self, line, count):
-        wait_until(lambda: len(self.frames.get(line, ())) >= count)
-        return self.frames[line]
+    def wait_for(self, connection, count):
+        """Wait until `count` frames have arrived on a connection, and return all its frames."""
+        wait_until(lambda: len(self.frames.get(connection, ())) >= count)
+        return self.frames[connection]
 
-    def cause(self, line):
-        return wait_until(lambda: self.causes.get(line))
+    def cause(self, connection):
+        """Wait until a connection is lost, and return the cause."""
+        return wait_until(lambda: self.causes.get(connection))
 
-    def line_that_said(self, frame):
-        """The one whose first frame this was."""
+    def connection_that_sent(self, frame):
+        """Wait for the connection whose first frame is `frame`, and return it."""
         return wait_until(
-            lambda: [line for line, frames in list(self.frames.items()) if frames[:1] == [frame]]
+            lambda: [
+                connection
+                for connection, frames in list(self.frames.items())
+                if frames[:1] == [frame]
+            ]
         )[0]
 
 
-class Watched(Storage):
-    """Counts its calls by kind, and those that fail."""
+class CountingStorage(Storage):
+    """A `Storage` that counts its calls by kind, and its failures."""
 
     def __init__(self, url, calls):
         super().__init__(url)
         self._calls = calls
 
-    def _try(self, done, path, work):
-        self._calls[done] += 1
+    def _with_retries(self, action, path, work):
+        self._calls[action] += 1
         try:
-            return super()._try(done, path, work)
+            return super()._with_retries(action, path, work)
         except OSError:
             self._calls["failed"] += 1
             raise
 
 
 class Transport:
+    """Both ends of one transport. A subclass provides `connector` and any listener."""
+
     def __init__(self):
-        self.controller, self.host = Ear(), Ear()
-        self.listener, self.dialers = None, []
+        self.controller, self.host = RecordingReceiver(), RecordingReceiver()
+        self.listener, self.connectors = None, []
 
     def connect(self):
-        """The host's end and the controller's, which has heard one frame."""
-        self.dialers.append(self.connector())
-        line = self.dialers[-1].connect(self.host)
-        line.send(name := os.urandom(8))
-        return line, self.controller.line_that_said(name)
+        """Connect, and return the host's end and the controller's, which has received one frame."""
+        self.connectors.append(self.connector())
+        connection = self.connectors[-1].connect(self.host)
+        connection.send(name := os.urandom(8))
+        return connection, self.controller.connection_that_sent(name)
 
     def close(self):
-        for each in (*self.dialers, self.listener):
+        for each in (*self.connectors, self.listener):
             if each:
                 each.close()
 
@@ -96,10 +106,10 @@ class Tcp(Transport):
         return TcpConnector("127.0.0.1", self.proxy.port, TOKEN)
 
     def direct_connector(self):
-        """One that no cut affects."""
+        """Return a connector that bypasses the proxy, so that `cut` doesn't affect it."""
         return TcpConnector("127.0.0.1", self.listener.port, TOKEN)
 
-    def wait_for_harm(self):
+    def wait_for_disruption(self):
         wait_until(lambda: self.proxy.dropped)
         self.proxy.dropped = 0
 
@@ -109,7 +119,7 @@ class Tcp(Transport):
 
 
 class Mailbox(Transport):
-    """Hosts reach the folder through a link. One that leads to itself makes every call fail."""
+    """Hosts reach the folder through a symlink. `cut` points it at itself, so every call fails."""
 
     def __init__(self, folder, patience):
         super().__init__()
@@ -121,12 +131,12 @@ class Mailbox(Transport):
         self.restore()
 
     def connector(self):
-        return MailboxConnector(Watched(self._link, self._calls), "tag")
+        return MailboxConnector(CountingStorage(self._link, self._calls), "tag")
 
     def direct_connector(self):
         return MailboxConnector(Storage(self.folder), "tag")
 
-    def wait_for_harm(self):
+    def wait_for_disruption(self):
         wait_until(lambda: self._calls["failed"] > 2)
         self._calls.clear()
 

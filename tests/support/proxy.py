@@ -25,19 +25,19 @@ class Proxy:
         self._is_cut = True
 
     def restore(self):
-        """Connections from before have lost bytes, so they are closed."""
+        """End the cut. Earlier connections have lost bytes, so they are closed."""
         with self._lock:
             sockets, self._sockets = self._sockets, []
             for each in sockets:
-                _hang_up(each)
+                _shut_down(each)
             self._is_cut = False
 
     def damage(self):
-        """Changes the last byte of the next piece that passes."""
+        """Change the last byte of the next chunk that passes."""
         self._damages = True
 
     def close(self):
-        _hang_up(self._listener)
+        _shut_down(self._listener)
         self._listener.close()
         self.restore()
 
@@ -50,25 +50,25 @@ class Proxy:
     def _accept(self):
         with suppress(OSError):
             while True:
-                near = self._listener.accept()[0]
-                threading.Thread(target=self._join, args=(near,), daemon=True).start()
+                client = self._listener.accept()[0]
+                threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
-    def _join(self, near):
-        with near, socket.socket() as far, suppress(OSError):
+    def _serve(self, client):
+        with client, socket.socket() as server, suppress(OSError):
             with self._lock:
-                self._sockets += [near, far]
+                self._sockets += [client, server]
                 is_cut = self._is_cut
                 if not is_cut:
-                    far.connect(("127.0.0.1", self.target))
+                    server.connect(("127.0.0.1", self.target))
             if is_cut:
-                self._carry(near, far)
+                self._forward(client, server)
                 return
-            back = threading.Thread(target=self._carry, args=(far, near), daemon=True)
+            back = threading.Thread(target=self._forward, args=(server, client), daemon=True)
             back.start()
-            self._carry(near, far)
+            self._forward(client, server)
             back.join()
 
-    def _carry(self, source, target):
+    def _forward(self, source, target):
         with suppress(OSError):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
@@ -81,9 +81,9 @@ class Proxy:
                     self.carried += data
                 target.sendall(data)
         if not self._is_cut:
-            _hang_up(target)
+            _shut_down(target)
 
 
-def _hang_up(connection):
+def _shut_down(connection):
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

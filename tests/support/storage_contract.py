@@ -11,7 +11,7 @@ import pytest
 from tunery.storage.location import Storage
 from tunery.transport.mailbox import MailboxConnector, MailboxListener
 
-from support.connections import Ear
+from support.connections import RecordingReceiver
 
 FILES = {
     "model.pt": b"weights" * 1000,
@@ -103,18 +103,21 @@ def threads_share_it(storage, _):
 
 
 def it_serves_as_a_mailbox(storage, _):
-    door, ear = MailboxListener(storage, Ear(echoes=True), "tag"), Ear()
-    dialers = [MailboxConnector(Storage(storage.url), "tag") for _ in range(2)]
-    lines = [dialer.connect(ear) for dialer in dialers]
+    listener, receiver = (
+        MailboxListener(storage, RecordingReceiver(echoes=True), "tag"),
+        RecordingReceiver(),
+    )
+    connectors = [MailboxConnector(Storage(storage.url), "tag") for _ in range(2)]
+    connections = [connector.connect(receiver) for connector in connectors]
     sent = [b"", os.urandom(300_000), *(bytes([number]) for number in range(50)), b"\r"]
     for frame in sent:
-        for line in lines:
-            line.send(frame)
-    assert [ear.wait_for(line, len(sent)) for line in lines] == [sent, sent]
-    dialers[0].close()
-    door.close()
-    assert "closed" in ear.cause(lines[1])
-    dialers[1].close()
+        for connection in connections:
+            connection.send(frame)
+    assert [receiver.wait_for(connection, len(sent)) for connection in connections] == [sent, sent]
+    connectors[0].close()
+    listener.close()
+    assert "closed" in receiver.cause(connections[1])
+    connectors[1].close()
     assert storage.names() == []
 
 

@@ -1,3 +1,5 @@
+"""What is specific to the mailbox transport. test_connection_contract.py has the rest."""
+
 import socket
 import threading
 from collections import Counter
@@ -11,10 +13,10 @@ from tunery.transport.connection import Unreachable
 from tunery.transport.mailbox import MailboxConnector, MailboxListener
 from tunery.transport.tcp import TcpListener
 
-from support.connections import TOKEN, Ear, Watched
+from support.connections import TOKEN, CountingStorage, RecordingReceiver
 from support.project import wait_until
 
-DOOR = """
+LISTENER_SCRIPT = """
 import sys
 from tunery.transport.mailbox import MailboxListener
 from tunery.storage.location import Storage
@@ -26,7 +28,7 @@ sys.stdin.read()
 
 
 @pytest.fixture
-def keep():
+def close_later():
     with ExitStack() as stack:
         yield lambda thing: stack.enter_context(closing(thing))
 
@@ -35,94 +37,106 @@ def files_in(folder):
     return [path.name for path in folder.rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize("door_first", [True, False])
-def test_what_was_read_is_removed_and_closing_leaves_nothing(tmp_path, door_first):
-    door, ear = MailboxListener(Storage(tmp_path), Ear(echoes=True), "tag"), Ear()
-    dialers = [MailboxConnector(Storage(tmp_path)) for _ in range(3)]
-    for dialer in dialers:
-        line = dialer.connect(ear)
-        line.send(b"1")
-        ear.wait_for(line, 1)
+@pytest.mark.parametrize("listener_first", [True, False])
+def test_what_was_read_is_removed_and_closing_leaves_nothing(tmp_path, listener_first):
+    listener, receiver = (
+        MailboxListener(Storage(tmp_path), RecordingReceiver(echoes=True), "tag"),
+        RecordingReceiver(),
+    )
+    connectors = [MailboxConnector(Storage(tmp_path)) for _ in range(3)]
+    for connector in connectors:
+        connection = connector.connect(receiver)
+        connection.send(b"1")
+        receiver.wait_for(connection, 1)
     wait_until(lambda: not any(name.endswith("frames") for name in files_in(tmp_path)))
-    for each in [door, *dialers] if door_first else [*dialers, door]:
+    for each in [listener, *connectors] if listener_first else [*connectors, listener]:
         each.close()
     assert list(tmp_path.iterdir()) == []
 
 
-def test_only_a_door_with_the_dialers_tag_is_taken(tmp_path, keep):
+def test_a_connector_accepts_only_a_listener_with_its_tag(tmp_path, close_later):
     with pytest.raises(Unreachable, match="no controller has opened"):
-        MailboxConnector(Storage(tmp_path / "absent")).connect(Ear())
-    keep(MailboxListener(Storage(tmp_path), Ear(), "mine"))
+        MailboxConnector(Storage(tmp_path / "absent")).connect(RecordingReceiver())
+    close_later(MailboxListener(Storage(tmp_path), RecordingReceiver(), "mine"))
     with pytest.raises(Unreachable, match="belongs to another sweep"):
-        MailboxConnector(Storage(tmp_path), "yours").connect(Ear())
+        MailboxConnector(Storage(tmp_path), "yours").connect(RecordingReceiver())
     assert not (tmp_path / "absent").exists()
 
 
-def test_a_dead_door_is_unreachable_and_the_next_clears_up_after_it(project, keep, monkeypatch):
-    storage, ear = Storage(project / "mailbox"), Ear()
-    dialer = keep(MailboxConnector(storage, "tag"))
-    with project.spawn("-c", DOOR, stdin=-1) as first:
+def test_a_dead_listener_is_unreachable_and_the_next_removes_its_files(
+    project, close_later, monkeypatch
+):
+    storage, receiver = Storage(project / "mailbox"), RecordingReceiver()
+    connector = close_later(MailboxConnector(storage, "tag"))
+    with project.spawn("-c", LISTENER_SCRIPT, stdin=-1) as first:
         first.stdout.readline()
-        line = dialer.connect(ear)
+        connection = connector.connect(receiver)
         first.kill()
     with monkeypatch.context() as patch:
         patch.setattr("tunery.transport.mailbox._SECONDS_TO_ANSWER", 0.05)
         for _ in range(2):
             with pytest.raises(Unreachable, match="no controller answers"):
-                dialer.connect(ear)
+                connector.connect(receiver)
     storage.write("notes.txt", b"the user's own")
 
-    door = MailboxListener(storage, Ear(echoes=True), "tag")
-    assert ear.cause(line) == "another controller has taken over"
-    (line := dialer.connect(ear)).send(b"again")
-    assert ear.wait_for(line, 1) == [b"again"]
-    dialer.close()
-    door.close()
+    listener = MailboxListener(storage, RecordingReceiver(echoes=True), "tag")
+    assert receiver.cause(connection) == "another controller has taken over"
+    (connection := connector.connect(receiver)).send(b"again")
+    assert receiver.wait_for(connection, 1) == [b"again"]
+    connector.close()
+    listener.close()
     assert storage.names() == ["notes.txt"]
 
 
-def test_a_door_that_is_replaced_gives_way(tmp_path, keep):
-    old, host = Ear(), Ear()
+def test_a_replaced_listener_ends_its_connections(tmp_path, close_later):
+    old, host = RecordingReceiver(), RecordingReceiver()
     replaced = threading.Event()
     first = MailboxListener(Storage(tmp_path), old, "tag", patience=3, on_replaced=replaced.set)
-    dialer = keep(MailboxConnector(Storage(tmp_path)))
-    dialer.connect(host).send(b"hello")
-    far = old.line_that_said(b"hello")
-    keep(MailboxListener(Storage(tmp_path), Ear(echoes=True), "tag"))
+    connector = close_later(MailboxConnector(Storage(tmp_path)))
+    connector.connect(host).send(b"hello")
+    controller_end = old.connection_that_sent(b"hello")
+    close_later(MailboxListener(Storage(tmp_path), RecordingReceiver(echoes=True), "tag"))
     assert replaced.wait(30)
     # The host may be the first to notice.
-    assert old.cause(far) in ("another controller has taken over", "it closed the connection")
+    assert old.cause(controller_end) in (
+        "another controller has taken over",
+        "it closed the connection",
+    )
     first.close()
-    (line := dialer.connect(host)).send(b"again")
-    assert host.wait_for(line, 1) == [b"again"]
+    (connection := connector.connect(host)).send(b"again")
+    assert host.wait_for(connection, 1) == [b"again"]
 
 
 @pytest.mark.parametrize("is_reachable", [True, False])
-def test_a_direct_connection_is_tried_first(tmp_path, keep, is_reachable):
-    by_tcp, by_mail = Ear(), Ear()
-    deaf = keep(socket.socket())
-    deaf.bind(("127.0.0.1", 0))
-    port = keep(TcpListener("127.0.0.1", 0, TOKEN, by_tcp)).port
-    direct = (["127.0.0.1"], port if is_reachable else deaf.getsockname()[1], TOKEN)
-    keep(MailboxListener(Storage(tmp_path), by_mail, "tag", direct))
-    keep(MailboxConnector(Storage(tmp_path))).connect(Ear()).send(b"hello")
-    assert (by_tcp if is_reachable else by_mail).line_that_said(b"hello")
+def test_a_direct_connection_is_tried_first(tmp_path, close_later, is_reachable):
+    by_tcp, by_mailbox = RecordingReceiver(), RecordingReceiver()
+    not_listening = close_later(socket.socket())
+    not_listening.bind(("127.0.0.1", 0))
+    port = close_later(TcpListener("127.0.0.1", 0, TOKEN, by_tcp)).port
+    direct = (["127.0.0.1"], port if is_reachable else not_listening.getsockname()[1], TOKEN)
+    close_later(MailboxListener(Storage(tmp_path), by_mailbox, "tag", direct))
+    close_later(MailboxConnector(Storage(tmp_path))).connect(RecordingReceiver()).send(b"hello")
+    assert (by_tcp if is_reachable else by_mailbox).connection_that_sent(b"hello")
 
 
-def test_a_poll_is_one_listing_however_many_hosts_are_idle(tmp_path, keep):
+def test_a_poll_is_one_listing_however_many_hosts_are_idle(tmp_path, close_later):
     calls = Counter()
-    keep(MailboxListener(Watched(tmp_path, calls), Ear(), "tag", patience=10_000))
-    dialer = keep(MailboxConnector(Storage(tmp_path)))
+    close_later(
+        MailboxListener(
+            CountingStorage(tmp_path, calls), RecordingReceiver(), "tag", patience=10_000
+        )
+    )
+    connector = close_later(MailboxConnector(Storage(tmp_path)))
     for _ in range(5):
-        dialer.connect(Ear())
+        connector.connect(RecordingReceiver())
     wait_until(lambda: len(files_in(tmp_path)) == 8)
     calls.clear()
     wait_until(lambda: calls["listed"] >= 5)
     assert list(calls) == ["listed"]
 
 
-def test_a_write_that_only_seemed_to_fail_repeats_no_frame(tmp_path, keep):
-    class Doubtful(Storage):
+def test_a_write_that_only_seemed_to_fail_repeats_no_frame(tmp_path, close_later):
+    class FailsAfterWriting(Storage):
         def write(self, name, data):
             super().write(name, data)
             if name.endswith("frames") and name not in seen:
@@ -130,31 +144,31 @@ def test_a_write_that_only_seemed_to_fail_repeats_no_frame(tmp_path, keep):
                 wait_until(lambda: name not in self.names())
                 raise OSError("the answer was lost")
 
-    seen, ear = set(), Ear()
-    keep(MailboxListener(Storage(tmp_path), Ear(echoes=True), "tag"))
-    line = keep(MailboxConnector(Doubtful(tmp_path))).connect(ear)
+    seen, receiver = set(), RecordingReceiver()
+    close_later(MailboxListener(Storage(tmp_path), RecordingReceiver(echoes=True), "tag"))
+    connection = close_later(MailboxConnector(FailsAfterWriting(tmp_path))).connect(receiver)
     for count in range(1, 4):
-        line.send(bytes([count]))
-        ear.wait_for(line, count)
-    assert (ear.frames[line], len(seen)) == ([b"\1", b"\2", b"\3"], 3)
+        connection.send(bytes([count]))
+        receiver.wait_for(connection, count)
+    assert (receiver.frames[connection], len(seen)) == ([b"\1", b"\2", b"\3"], 3)
 
 
-def test_storage_that_hangs_loses_the_line_too(tmp_path, keep):
+def test_the_connection_is_lost_if_storage_hangs(tmp_path, close_later):
     class Hanging(Storage):
         def names(self, folder=""):
             answers.wait()
             return super().names(folder)
 
-    answers, ear = threading.Event(), Ear()
+    answers, receiver = threading.Event(), RecordingReceiver()
     answers.set()
-    keep(MailboxListener(Storage(tmp_path), Ear(), "tag", patience=1))
-    line = keep(MailboxConnector(Hanging(tmp_path))).connect(ear)
+    close_later(MailboxListener(Storage(tmp_path), RecordingReceiver(), "tag", patience=1))
+    connection = close_later(MailboxConnector(Hanging(tmp_path))).connect(receiver)
     answers.clear()
-    assert ear.cause(line) == "it fell silent"
+    assert receiver.cause(connection) == "it fell silent"
     answers.set()
 
 
 def test_a_mailbox_that_cannot_be_opened_says_so(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SweepError, match="mailbox could not be opened"):
-        MailboxListener(Storage(tmp_path / "file"), Ear(), "tag")
+        MailboxListener(Storage(tmp_path / "file"), RecordingReceiver(), "tag")

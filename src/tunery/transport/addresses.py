@@ -1,4 +1,7 @@
-"""Network addresses, as users write them and as this machine has them."""
+"""Parsing network addresses, and finding this machine's own.
+
+The controller uses this to listen, and an agent uses it to connect.
+"""
 
 import ipaddress
 import re
@@ -14,7 +17,10 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+(?:%[\w.-]+)?)\]|([\w.-]*)):([0-9]{1
 
 
 def parse_address(text: str) -> tuple[str, int]:
-    """The host is empty in ":7000", which for a door means every interface."""
+    """Split "host:port" into its host and port.
+
+    The host of ":7000" is empty. For a listener, that means every interface.
+    """
     match = _ADDRESS.fullmatch(text.strip())
     if not match or int(match[3]) > 65535:
         raise InputError(
@@ -25,12 +31,16 @@ def parse_address(text: str) -> tuple[str, int]:
 
 
 def format_address(host: str, port: int) -> str:
+    """Join a host and a port, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def own_addresses() -> list[str]:
-    """The likeliest first, and loopback only if there is no other. Nothing is contacted."""
-    states, usual = psutil.net_if_stats(), _interfaces_with_a_default_route()
+    """List this machine's addresses, starting with the likeliest to be reachable.
+
+    Loopback is listed only if there is no other address. Nothing is sent over the network.
+    """
+    states, default_interfaces = psutil.net_if_stats(), _interfaces_with_a_default_route()
     ranked = []
     for interface, entries in psutil.net_if_addrs().items():
         if interface in states and not states[interface].isup:
@@ -40,7 +50,7 @@ def own_addresses() -> list[str]:
                 address = ipaddress.ip_address(entry.address.partition("%")[0])
                 if not (address.is_loopback or address.is_link_local):
                     is_bridge = interface.startswith(("docker", "br-", "virbr", "veth", "cni"))
-                    rank = (is_bridge, address.version, interface not in usual)
+                    rank = (is_bridge, address.version, interface not in default_interfaces)
                     ranked.append((rank, str(address)))
     return list(dict.fromkeys(address for _, address in sorted(ranked))) or ["127.0.0.1"]
 

@@ -1,4 +1,8 @@
-"""What a controller and a host say to each other. A frame is a list of these messages."""
+"""The messages between the controller and an agent. Both processes import this.
+
+An agent sends `Hello`, gets `Welcome`, and answers with `TargetLoaded` or `CannotRun`. It can then
+be sent a `Start`. Each frame on a connection is a list of these messages.
+"""
 
 import sys
 
@@ -8,7 +12,7 @@ from tunery.transport.messages import ControlMessage, Envelope, Setup, Start
 
 PYTHON = "{}.{}".format(*sys.version_info)
 ADDRESS_VARIABLE = "TUNERY_ADDRESS"
-"""It stands in for the argument of `tunery worker`."""
+"""The environment variable that can replace the argument of `tunery worker`."""
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -16,19 +20,19 @@ class _Message(Struct, tag=True, array_like=True):
 
 
 class Offer(Struct):
-    """What a host has to give."""
+    """The resources that a host offers to the sweep."""
 
     node: str
     address: str
-    """At which other hosts reach it."""
+    """The address at which other hosts can reach this one."""
     cpus: float
     memory: int
     devices: tuple[str, ...] = ()
     tpus: int = 0
     lease: str | None = None
-    """None for a machine that was lent."""
+    """The lease that this host fills, or None for a lent machine."""
     team: int = 1
-    """So many hosts with this `node` run each trial together, and so join together."""
+    """The number of hosts with this `node` that run each trial together, and so join together."""
 
 
 class Chunk(Struct, array_like=True):
@@ -44,7 +48,11 @@ class Chunk(Struct, array_like=True):
 
 
 class Hello(_Message):
-    """Every release must be able to read this and `Dismissed`, to say that the two differ."""
+    """The agent's first message. `offer` is an encoded `Offer`.
+
+    Every release must be able to read this and `Dismissed`, so that it can report a version
+    mismatch.
+    """
 
     release: str
     python: str
@@ -54,30 +62,38 @@ class Hello(_Message):
 
 
 class TargetLoaded(_Message):
-    """It has loaded the target, and takes attempts."""
+    """The agent has loaded the target, and is ready for attempts."""
 
 
 class CannotRun(_Message):
+    """The agent can't run the target."""
+
     reason: str
 
 
 class FromAttempt(_Message):
+    """A worker's message, which the agent passes on."""
+
     envelope: Envelope
 
 
 class Output(_Message):
+    """Something that a replica of a trial has printed."""
+
     trial: int
     rank: int
     data: bytes
 
 
 class AgentLeaving(_Message):
+    """The agent is about to stop. Its attempts have `grace` seconds to save."""
+
     reason: str
     grace: float
 
 
 class Push(_Message):
-    """More of a folder, for the controller to keep at `path` in the sweep's."""
+    """The next chunks of a folder, for the controller to store at `path` in the sweep's folder."""
 
     transfer: int
     path: str
@@ -86,7 +102,7 @@ class Push(_Message):
 
 
 class Pull(_Message):
-    """Asks for more of a folder in the sweep's, or of a parcel."""
+    """A request for the next chunks of a folder inside the sweep's folder, or of a bundle."""
 
     transfer: int
     path: str
@@ -96,24 +112,29 @@ class Pull(_Message):
 
 
 class Welcome(_Message):
+    """The reply to `Hello`, with what the agent needs to prepare its workers."""
+
     setup: Setup
-    """With the paths of the controller's machine."""
+    """Its paths are those on the controller's machine."""
     controller: str
-    """The name of a file in the sweep's folder, by which a host knows that it sees that folder."""
+    """The name of a file in the sweep's folder. A host that finds it shares that folder."""
     file_stamps: dict[str, tuple[int, int]]
-    """The size and time of some files in the working directory, to know that by."""
+    """The sizes and times of some files, by which a host tells if it shares the working directory.
+    """
     storage: str | None
     has_shared: bool
 
 
 class ToAttempt(_Message):
+    """A control message, for the agent to pass on to one replica of a trial."""
+
     trial: int
     rank: int
     order: ControlMessage
 
 
 class TransferReply(_Message):
-    """To a `Push` or a `Pull`. A folder that isn't there has no `pieces` at all."""
+    """The reply to a `Push` or a `Pull`. `pieces` is None if the folder doesn't exist."""
 
     transfer: int
     pieces: list[Chunk] | None = None
@@ -122,12 +143,14 @@ class TransferReply(_Message):
 
 
 class Dismissed(_Message):
+    """The controller tells the agent to leave."""
+
     reason: str
     is_error: bool = False
 
 
 SHARED, PROJECT = "shared", "project"
-"""The parcels: the data of `tn.share`, and the user's files. Each is a tar file."""
+"""The names of the bundles: the data of `tn.share`, and the user's files. Each is a tar file."""
 BUNDLE_FILE = "parcel.tar"
 RUNNER = "runner"
 """A large target travels with the shared data, as this file."""
@@ -139,4 +162,5 @@ TO_AGENT: "msgpack.Decoder[list[ToAgent]]" = msgpack.Decoder(list[ToAgent])
 
 
 def frame(*messages: FromAgent | ToAgent) -> bytes:
+    """Encode messages as one frame."""
     return msgpack.encode(messages)

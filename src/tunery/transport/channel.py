@@ -1,4 +1,8 @@
-"""Typed messages over a local stream socket, with file descriptors where needed."""
+"""Typed messages over a local stream socket, with file descriptors where needed.
+
+A channel joins two processes on one machine, such as an executor and its fork server or a worker.
+`Poller` lets one thread wait on many channels and pipes.
+"""
 
 import math
 import select
@@ -13,13 +17,21 @@ from msgspec import msgpack
 
 Incoming = TypeVar("Incoming")
 
-_HEADER = 4
-_CHUNK = 1 << 16
+_HEADER_BYTES = 4
+_READ_BYTES = 1 << 16
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _encode = msgpack.Encoder().encode
 
 
 class Channel(Generic[Incoming]):
+    """One end of a socket. Each message is sent as its length and then its MessagePack bytes.
+
+    Args:
+        sock: A connected stream socket.
+        decoder: Decodes the messages that arrive.
+        takes_files: If true, file descriptors that arrive are kept in `files`.
+    """
+
     def __init__(
         self, sock: socket.socket, decoder: "msgpack.Decoder[Incoming]", takes_files: bool = False
     ) -> None:
@@ -27,11 +39,11 @@ class Channel(Generic[Incoming]):
         self._decoder = decoder
         self._takes_files = takes_files
         self._buffer = bytearray()
-        self._sending = threading.RLock()
+        self._send_lock = threading.RLock()
         self.inbox: deque[Incoming] = deque()
         self.files: deque[int] = deque()
         self.ended = False
-        """The other end has gone. `inbox` may still hold what it said."""
+        """True once the other end has closed. `inbox` may still hold its messages."""
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -40,19 +52,23 @@ class Channel(Generic[Incoming]):
         self._socket.close()
 
     def hang_up(self) -> None:
-        """Closes for good, even if a forked process still has the socket."""
+        """Shut the socket down and close it, even if a forked process still has a copy."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self.close()
 
     def send(self, message: object, files: Sequence[int] = ()) -> None:
-        """Any thread may. Sending to one who has gone is no error: that shows on reading."""
+        """Send a message, with any file descriptors in `files`. Any thread may call this.
+
+        If the other end has closed, the message is dropped. The next read notices the closure.
+        """
         self.send_encoded(_encode(message), files)
 
     def send_encoded(self, body: bytes, files: Sequence[int] = ()) -> None:
-        frame = len(body).to_bytes(_HEADER) + body
+        """Like `send`, for a message that is already encoded."""
+        frame = len(body).to_bytes(_HEADER_BYTES) + body
         try:
-            with self._sending:
+            with self._send_lock:
                 if files:
                     frame = frame[socket.send_fds(self._socket, [frame], files) :]
                 if frame:
@@ -61,37 +77,40 @@ class Channel(Generic[Incoming]):
             pass
 
     def receive(self) -> Incoming | None:
-        """Waits for the next message. None means that the other end has gone."""
+        """Wait for the next message. Return None if the other end has closed."""
         while not self.inbox and not self.ended:
             self.fill(wait=True)
         return self.inbox.popleft() if self.inbox else None
 
     def fill(self, wait: bool = False) -> bool:
-        """Reads once into `inbox`, and says whether there was anything to read."""
+        """Read once into `inbox`, blocking only if `wait`. Return True if any bytes arrived."""
         flags = 0 if wait else _DONT_WAIT
         try:
             if self._takes_files:
-                chunk, ancillary, _, _ = self._socket.recvmsg(_CHUNK, socket.CMSG_SPACE(64), flags)
+                chunk, ancillary, _, _ = self._socket.recvmsg(
+                    _READ_BYTES, socket.CMSG_SPACE(64), flags
+                )
                 for _, _, descriptors in ancillary:
                     self.files.extend(memoryview(descriptors).cast("i"))
             else:
-                chunk = self._socket.recv(_CHUNK, flags)
+                chunk = self._socket.recv(_READ_BYTES, flags)
         except BlockingIOError:
             return False
         except ConnectionError:
             chunk = b""
         self.ended = not chunk
         self._buffer += chunk
-        self._split()
+        self._decode_buffer()
         return not self.ended
 
-    def _split(self) -> None:
+    def _decode_buffer(self) -> None:
+        """Move each complete message from the buffer to `inbox`."""
         buffer, start = self._buffer, 0
-        while len(buffer) - start >= _HEADER:
-            end = start + _HEADER + int.from_bytes(buffer[start : start + _HEADER])
+        while len(buffer) - start >= _HEADER_BYTES:
+            end = start + _HEADER_BYTES + int.from_bytes(buffer[start : start + _HEADER_BYTES])
             if end > len(buffer):
                 break
-            self.inbox.append(self._decoder.decode(buffer[start + _HEADER : end]))
+            self.inbox.append(self._decoder.decode(buffer[start + _HEADER_BYTES : end]))
             start = end
         del buffer[:start]
 
@@ -100,21 +119,27 @@ _MAX_WAIT = 3600.0
 
 
 class Poller:
-    """Unlike `selectors`, it makes no system call for a descriptor that comes or goes."""
+    """Calls a handler for each file descriptor that is readable.
+
+    Unlike `selectors`, it makes no system call to add or remove a descriptor.
+    """
 
     def __init__(self) -> None:
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], object]] = {}
 
     def listen(self, descriptor: int, handler: Callable[[], object]) -> None:
+        """Have `dispatch` call `handler` whenever the descriptor is readable."""
         self._handlers[descriptor] = handler
         self._poll.register(descriptor, select.POLLIN)
 
     def ignore(self, descriptor: int) -> None:
+        """Stop watching a descriptor, if it is being watched."""
         if self._handlers.pop(descriptor, None):
             self._poll.unregister(descriptor)
 
     def dispatch(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds, and call the handlers of the readable descriptors."""
         handlers = self._handlers
         ready = self._poll.poll(math.ceil(1000 * min(max(timeout, 0), _MAX_WAIT)))
         for descriptor, handler in [(descriptor, handlers[descriptor]) for descriptor, _ in ready]:

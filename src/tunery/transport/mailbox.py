@@ -1,12 +1,15 @@
-"""Connections through a mailbox, which is a folder or a bucket that both ends reach.
+"""Connections through a mailbox, which is a folder or a bucket that both ends can reach.
 
-    doors/DOOR              its announcement
-    doors/DOOR.COUNT        its heartbeat
-    DOOR/up/LETTER          from all of its hosts, so that one listing finds them
-    DOOR/down/LINE/LETTER   to one host
+`MailboxListener` runs in the controller, and `MailboxConnector` on a host. They use these files:
 
-A letter holds frames. Its reader removes it. Each folder that is polled also holds a file named
-`open`, since listing an empty one takes a bucket's client more requests.
+    doors/LISTENER                    a listener's announcement
+    doors/LISTENER.TIME               its heartbeat, with the time in milliseconds
+    LISTENER/up/BATCH                 from all of its hosts, so that one listing finds them
+    LISTENER/down/CONNECTION/BATCH    to one host
+
+A batch is a file of frames, which its reader removes. A host's first batch is its request to
+connect. Each polled folder also holds a file named `open`, since a bucket's client needs more
+requests to list an empty folder.
 """
 
 import re
@@ -38,17 +41,17 @@ from tunery.transport.tcp import TcpConnector
 LISTENERS = "doors"
 OPEN = "open"
 HEARTBEATS = 12
-"""Heartbeats within the patience."""
+"""The number of heartbeats in one `patience` period."""
 
 _LISTENER_NAME = re.compile(r"[0-9]{8}-[0-9a-f]{16}")
 _BATCH_NAME = re.compile(r"([0-9a-f]{16})\.([0-9]+)\.([0-9]+)\.(frames|empty|last)")
 _END = b"."
-"""A last byte that is a carriage return can be taken for part of an upload's MIME boundary."""
+"""Ends each batch, since a final carriage return can be mistaken for an upload's MIME boundary."""
 
 _BATCH_BYTES = 4_000_000
 _ACK_AFTER_BYTES = 1 << 16
-_SECONDS_TO_CLEAR_UP = 15.0
-_MISSED_BEATS = 4
+_SECONDS_TO_CLEAN_UP = 15.0
+_MISSED_HEARTBEATS = 4
 
 _SECONDS_TO_ANSWER = 5.0
 _SECONDS_TO_CONNECT = 1.0
@@ -56,34 +59,40 @@ _MAX_ADDRESSES = 4
 
 
 class Announcement(msgspec.Struct, frozen=True):
+    """What a listener publishes for hosts. `MailboxListener` explains the fields."""
+
     tag: str | None
     patience: float
     direct: tuple[list[str], int, str] | None
 
 
 def listeners_among(names: Iterable[str]) -> list[str]:
-    """The newest is last."""
+    """Return those of `names` that are listeners' names, with the newest last."""
     return sorted(filter(_LISTENER_NAME.fullmatch, names))
 
 
 class BatchName(NamedTuple):
-    line: str
+    """The parts of a batch's file name."""
+
+    connection: str
     number: int
     received: int
-    """How many letters its writer had read."""
+    """The number of batches that its writer had read. This acknowledges them."""
     kind: str
+    """One of "frames", "empty" (a heartbeat or an acknowledgement) and "last"."""
 
     def __str__(self) -> str:
         return ".".join(map(str, self))
 
 
 def batches_among(names: Iterable[str]) -> list[BatchName]:
+    """Parse those of `names` that are batches' names, and sort them by connection and number."""
     matches = filter(None, map(_BATCH_NAME.fullmatch, names))
     return sorted(BatchName(each[1], int(each[2]), int(each[3]), each[4]) for each in matches)
 
 
 class PollTimer:
-    """Polls come quickly after traffic, and ever more slowly without. A bucket charges for each."""
+    """Polls quickly after traffic, and backs off when idle, as a bucket charges for each poll."""
 
     def __init__(self, storage: Storage, patience: float) -> None:
         self._quickest, slowest, self._growth = (
@@ -91,22 +100,35 @@ class PollTimer:
         )
         self.slowest = min(slowest, patience / HEARTBEATS)
         self._pause = self._quickest
-        self._stirred = threading.Event()
+        self._woken = threading.Event()
 
-    def stir(self) -> None:
-        self._stirred.set()
+    def wake(self) -> None:
+        """End the current wait early, and go back to the shortest pause."""
+        self._woken.set()
 
     def wait(self) -> None:
-        time.sleep(self._quickest)  # Frames that come meanwhile share a letter.
-        if self._stirred.wait(max(self._pause - self._quickest, 0)):
-            self._stirred.clear()
+        """Sleep until the next poll is due."""
+        time.sleep(self._quickest)  # Frames that are sent meanwhile share one batch.
+        if self._woken.wait(max(self._pause - self._quickest, 0)):
+            self._woken.clear()
             self._pause = self._quickest
         else:
             self._pause = min(self._pause * self._growth, self.slowest)
 
 
 class MailboxConnection(BaseConnection):
-    """`read` and `write` are for one thread at a time, and raise `OSError` if storage fails."""
+    """One end of a connection through a mailbox.
+
+    Only one thread at a time may call `read` and `write`. They raise `OSError` if storage fails.
+
+    Args:
+        receiver: Gets the incoming frames.
+        listener: The listener's folder in the mailbox.
+        name: The connection's name.
+        patience: The seconds of silence after which the connection is lost.
+        wake: Asks the polling thread to poll soon.
+        is_listener: True for the controller's end.
+    """
 
     def __init__(
         self,
@@ -114,7 +136,7 @@ class MailboxConnection(BaseConnection):
         listener: Storage,
         name: str,
         patience: float,
-        stir: Callable[[], None],
+        wake: Callable[[], None],
         is_listener: bool,
     ) -> None:
         super().__init__(receiver, is_known=not is_listener)
@@ -124,13 +146,13 @@ class MailboxConnection(BaseConnection):
         self.heard_at = time.monotonic()
         self.received = 0
         self.has_written_last = self.is_over = False
-        self._patience, self._stir, self._is_listener = patience, stir, is_listener
+        self._patience, self._wake, self._is_listener = patience, wake, is_listener
         self._lock = threading.RLock()
         self._unwritten: deque[bytes] = deque()
-        self._is_last_posted = False
+        self._is_last_queued = False
         self._draft: tuple[BatchName, bytes] | None = None
         self._unconfirmed: deque[int] = deque()
-        self._drafted = self._backlog = self._owed_bytes = 0
+        self._drafted = self._backlog = self._unacknowledged_bytes = 0
         self._wrote_at = -float("inf")
 
     @property
@@ -138,6 +160,7 @@ class MailboxConnection(BaseConnection):
         return 0 if self.is_over else self._backlog
 
     def end(self, cause: str) -> None:
+        """End the connection at once, and tell the receiver why."""
         self.is_over = True
         self.lose(cause)
 
@@ -145,101 +168,116 @@ class MailboxConnection(BaseConnection):
         if time.monotonic() - self.heard_at > self._patience:
             self.end(SILENT)
 
-    def read(self, letters: list[BatchName]) -> None:
-        for letter in letters:
-            # A listing may be stale, or miss one. A write that seemed to fail is made twice.
-            if letter.number == self.received + 1 and not self.is_over:
-                self._read(letter)
-        if spent := [str(letter) for letter in letters if letter.number <= self.received]:
-            self.inbox.remove_files(*spent)
+    def read(self, batches: list[BatchName]) -> None:
+        """Deliver the batches that come next in order, and remove those that have been read."""
+        for batch in batches:
+            # A listing may be stale or miss a batch, and a write that seemed to fail is repeated.
+            if batch.number == self.received + 1 and not self.is_over:
+                self._read(batch)
+        if already_read := [str(batch) for batch in batches if batch.number <= self.received]:
+            self.inbox.remove_files(*already_read)
 
     @property
     def has_to_write(self) -> bool:
+        """Whether there are frames to send, or a heartbeat or an acknowledgement is due."""
         if self.has_written_last:
             return False
-        if self._draft or self._unwritten or self._is_last_posted:
+        if self._draft or self._unwritten or self._is_last_queued:
             return True
-        # A door has one heartbeat for all its hosts.
+        # A listener writes one heartbeat for all its hosts, so it sends none on a connection.
         is_due = time.monotonic() - self._wrote_at > self._patience / HEARTBEATS
-        has_reason = self._owed_bytes > 0 or not self._is_listener
-        return (is_due and has_reason) or self._owed_bytes >= _ACK_AFTER_BYTES
+        has_reason = self._unacknowledged_bytes > 0 or not self._is_listener
+        return (is_due and has_reason) or self._unacknowledged_bytes >= _ACK_AFTER_BYTES
 
     def write(self) -> None:
+        """Write the next batch, if one is due."""
         if not self.has_to_write:
             return
-        # Until it is known to be written, a letter must stay the same.
-        letter, body = self._draft = self._draft or self._compose()
-        self._outbox.write(str(letter), body)
+        # A write that seems to fail may have worked, so a retry must write the same batch.
+        batch, body = self._draft = self._draft or self._next_batch()
+        self._outbox.write(str(batch), body)
         self._draft, self._wrote_at = None, time.monotonic()
-        self.has_written_last = letter.kind == "last"
+        self.has_written_last = batch.kind == "last"
         if self.has_to_write:
-            self._stir()
+            self._wake()
 
-    def say_last(self) -> None:
-        """Tells the other end that the line is over, without what is still unwritten."""
+    def write_last(self) -> None:
+        """Tell the other end that the connection is over, and drop any unwritten frames."""
         with self._lock:
             self._unwritten.clear()
-            self._is_last_posted = True
+            self._is_last_queued = True
         while not self.has_written_last:
             self.write()
 
-    def _post(self, frame: bytes | None) -> None:
+    def _enqueue(self, frame: bytes | None) -> None:
         with self._lock:
             if frame is None:
-                self._is_last_posted = True
-            elif not self._is_last_posted:
+                self._is_last_queued = True
+            elif not self._is_last_queued:
                 self._unwritten.append(frame)
                 self._backlog += len(frame)
-        self._stir()
+        self._wake()
 
-    def _compose(self) -> tuple[BatchName, bytes]:
+    def _next_batch(self) -> tuple[BatchName, bytes]:
+        """Take frames from the queue for the next batch, and return its name and its bytes."""
         frames, size = [], 0
         with self._lock:
             while self._unwritten and size < _BATCH_BYTES:
                 frames.append(self._unwritten.popleft())
                 size += len(frames[-1])
-            is_last = self._is_last_posted and not self._unwritten
+            is_last = self._is_last_queued and not self._unwritten
         self._unconfirmed.append(size)
-        self._drafted, self._owed_bytes = self._drafted + 1, 0
+        self._drafted, self._unacknowledged_bytes = self._drafted + 1, 0
         kind = "last" if is_last else "frames" if frames else "empty"
         body = msgspec.msgpack.encode(frames) + _END
         return BatchName(self.name, self._drafted, self.received, kind), body
 
-    def _read(self, letter: BatchName) -> None:
+    def _read(self, batch: BatchName) -> None:
+        """Read one batch, apply its acknowledgement, and deliver its frames."""
         frames: list[bytes] = []
-        if letter.kind != "empty":
-            body = memoryview(self.inbox.read(str(letter)))[: -len(_END)]
+        if batch.kind != "empty":
+            body = memoryview(self.inbox.read(str(batch)))[: -len(_END)]
             try:
                 frames = msgspec.msgpack.decode(body, type=list[bytes])
             except msgspec.DecodeError:
                 self.end("one of its messages was damaged in storage")
                 return
-            self._stir()
-        self.received, self.heard_at = letter.number, time.monotonic()
-        # The first letter is a knock, which needs an answer.
-        self._owed_bytes += sum(map(len, frames)) + (letter.number == 1)
+            self._wake()
+        self.received, self.heard_at = batch.number, time.monotonic()
+        # The first batch is a request to connect, which needs a reply even if it is empty.
+        self._unacknowledged_bytes += sum(map(len, frames)) + (batch.number == 1)
         with self._lock:
-            while self._unconfirmed and self._drafted - len(self._unconfirmed) < letter.received:
+            while self._unconfirmed and self._drafted - len(self._unconfirmed) < batch.received:
                 self._backlog -= self._unconfirmed.popleft()
         for frame in frames:
             self.deliver(frame)
-        if letter.kind == "last":
+        if batch.kind == "last":
             self.end(CLOSED)
 
 
 def is_taken(storage: Storage, tag: str) -> bool:
-    """Whether another sweep's controller has been at this mailbox just now."""
+    """Return True if a listener with another tag has a recent heartbeat in this mailbox."""
     with suppress(OSError, msgspec.DecodeError):
         for listener in listeners_among(names := storage.names(LISTENERS))[-1:]:
             other = msgspec.json.decode(storage.read(f"{LISTENERS}/{listener}"), type=Announcement)
-            beats = (name.removeprefix(f"{listener}.") for name in names)
-            age = time.time() - max(map(int, filter(str.isdigit, beats)), default=0) / 1000
-            return other.tag != tag and age < _MISSED_BEATS * other.patience / HEARTBEATS
+            heartbeats = (name.removeprefix(f"{listener}.") for name in names)
+            age = time.time() - max(map(int, filter(str.isdigit, heartbeats)), default=0) / 1000
+            return other.tag != tag and age < _MISSED_HEARTBEATS * other.patience / HEARTBEATS
     return False
 
 
 class MailboxListener:
-    """`direct` is the addresses, port and token of a `TcpDoor` for hosts to try first."""
+    """The controller's end of a mailbox. It replaces any earlier listener there.
+
+    Args:
+        storage: The mailbox.
+        receiver: Gets the frames of all connections.
+        tag: Identifies the sweep, for hosts that ask for a tag. With None, only other hosts
+            connect.
+        direct: The addresses, port and token of a `TcpListener` for hosts to try first, or None.
+        patience: The seconds of silence after which a connection is lost.
+        on_replaced: Called if a newer listener takes over the mailbox.
+    """
 
     def __init__(
         self,
@@ -254,10 +292,10 @@ class MailboxListener:
         self._on_replaced = on_replaced
         self._storage, self._receiver, self._patience = storage, receiver, patience
         self._announcement = Announcement(tag, patience, direct and (list(direct[0]), *direct[1:]))
-        self._pace = PollTimer(storage, patience)
-        self._lines: dict[str, MailboxConnection] = {}
+        self._timer = PollTimer(storage, patience)
+        self._connections: dict[str, MailboxConnection] = {}
         self._forgotten: set[str] = set()
-        self._beat_at = time.monotonic()
+        self._heartbeat_at = time.monotonic()
         self._deadline = float("inf")
         self._is_replaced = False
         self._has_ended = threading.Event()
@@ -265,275 +303,311 @@ class MailboxListener:
             earlier = listeners_among(storage.names(LISTENERS))
             number = int(earlier[-1].partition("-")[0]) + 1 if earlier else 1
             self._name = f"{number:08}-{secrets.token_hex(8)}"
-            self._own = storage.below(self._name)
+            self._folder = storage.below(self._name)
             self._announce()
-            self._remove_doors(lambda listener: listener != self._name)
+            self._remove_listeners(lambda listener: listener != self._name)
         except OSError as error:
             raise SweepError(f"the workers' mailbox could not be opened: {error}.") from None
-        for work in (self._run, self._watch):
+        for work in (self._run, self._watch_for_silence):
             threading.Thread(target=work, name="tunery-mailbox", daemon=True).start()
 
     def close(self) -> None:
-        seconds = SECONDS_TO_CLOSE + self._pace.slowest
+        """Close all connections, give their frames a few seconds to arrive, and clean up."""
+        seconds = SECONDS_TO_CLOSE + self._timer.slowest
         self._deadline = min(self._deadline, time.monotonic() + seconds)
-        for line in list(self._lines.values()):
-            line.close()
-        self._pace.stir()
-        self._has_ended.wait(seconds + _SECONDS_TO_CLEAR_UP)
+        for connection in list(self._connections.values()):
+            connection.close()
+        self._timer.wake()
+        self._has_ended.wait(seconds + _SECONDS_TO_CLEAN_UP)
 
     @property
     def _is_closing(self) -> bool:
         return self._deadline < float("inf")
 
     def _announce(self) -> None:
-        self._own.write(f"up/{OPEN}", b"")
+        self._folder.write(f"up/{OPEN}", b"")
         self._storage.write(f"{LISTENERS}/{self._name}", msgspec.json.encode(self._announcement))
-        self._write_beat()
+        self._write_heartbeat()
 
-    def _write_beat(self) -> None:
+    def _write_heartbeat(self) -> None:
         self._storage.write(f"{LISTENERS}/{self._name}.{time.time_ns() // 1_000_000}", b"")
-        self._beat_at = time.monotonic()
+        self._heartbeat_at = time.monotonic()
 
     def _run(self) -> None:
+        """Poll until this listener is closed or replaced, and then remove its files."""
         try:
             while not self._is_replaced and time.monotonic() < self._deadline:
-                if self._is_closing and not self._lines:
+                if self._is_closing and not self._connections:
                     break
-                with suppress(OSError):  # A cut link, which may heal.
-                    self._beat()
+                with suppress(OSError):  # Storage may be unreachable only briefly.
+                    self._heartbeat()
                 with suppress(OSError):
                     self._poll()
-                self._pace.wait()
-            for line in self._lines.values():
-                line.end("another controller has taken over")
+                self._timer.wait()
+            for connection in self._connections.values():
+                connection.end("another controller has taken over")
             with suppress(OSError):
-                self._remove_doors(lambda listener: listener == self._name)
+                self._remove_listeners(lambda listener: listener == self._name)
                 if not self._storage.names(LISTENERS):
                     self._storage.remove(LISTENERS)
         finally:
             self._has_ended.set()
 
-    def _watch(self) -> None:
-        """In a thread of its own, since storage can hang."""
+    def _watch_for_silence(self) -> None:
+        """End silent connections. This has its own thread, since calls to storage can hang."""
         while not self._has_ended.wait(min(1.0, self._patience / HEARTBEATS)):
-            for line in list(self._lines.values()):
-                line.end_if_silent()
+            for connection in list(self._connections.values()):
+                connection.end_if_silent()
 
-    def _beat(self) -> None:
-        if time.monotonic() - self._beat_at < self._patience / HEARTBEATS:
+    def _heartbeat(self) -> None:
+        """If a heartbeat is due, check for a newer listener, and write one if there is none."""
+        if time.monotonic() - self._heartbeat_at < self._patience / HEARTBEATS:
             return
         names = self._storage.names(LISTENERS)
-        if not (doors := listeners_among(names)):
+        if not (listeners := listeners_among(names)):
             self._announce()  # Someone has emptied the mailbox.
-        elif doors[-1] != self._name:
+        elif listeners[-1] != self._name:
             self._is_replaced = True
             self._on_replaced()
             return
-        self._write_beat()
+        self._write_heartbeat()
         old = (name for name in names if name.startswith(f"{self._name}."))
         self._storage.remove_files(*(f"{LISTENERS}/{name}" for name in old))
 
     def _poll(self) -> None:
-        post: defaultdict[str, list[BatchName]] = defaultdict(list)
-        for letter in batches_among(self._own.names("up")):
-            post[letter.line].append(letter)
-        for name in post.keys() - self._lines.keys() - self._forgotten:
-            self._lines[name] = MailboxConnection(
-                self._receiver, self._own, name, self._patience, self._pace.stir, is_listener=True
+        """List the incoming batches, accept new connections, and serve those that have work."""
+        incoming: defaultdict[str, list[BatchName]] = defaultdict(list)
+        for batch in batches_among(self._folder.names("up")):
+            incoming[batch.connection].append(batch)
+        for name in incoming.keys() - self._connections.keys() - self._forgotten:
+            self._connections[name] = MailboxConnection(
+                self._receiver,
+                self._folder,
+                name,
+                self._patience,
+                self._timer.wake,
+                is_listener=True,
             )
-            self._pace.stir()
+            self._timer.wake()
 
-        def serve(line: MailboxConnection) -> None:
+        def serve(connection: MailboxConnection) -> None:
             if self._is_closing:
-                line.close()
+                connection.close()
             with suppress(OSError):
-                line.read(post.get(line.name, []))
+                connection.read(incoming.get(connection.name, []))
             with suppress(OSError):
-                if line.is_over:
-                    self._forget(line)
+                if connection.is_over:
+                    self._forget(connection)
                 else:
-                    line.write()
+                    connection.write()
 
-        late = [f"up/{letter}" for name in post.keys() & self._forgotten for letter in post[name]]
-        lines = self._lines.values()
-        busy = [line for line in lines if line.name in post or line.has_to_write or line.is_over]
+        late = [
+            f"up/{batch}" for name in incoming.keys() & self._forgotten for batch in incoming[name]
+        ]
+        connections = self._connections.values()
+        busy = [
+            connection
+            for connection in connections
+            if connection.name in incoming or connection.has_to_write or connection.is_over
+        ]
         for_each(busy, serve, at_once=4 if self._storage.is_folder else 16)
         if late:
-            self._own.remove_files(*late)
+            self._folder.remove_files(*late)
 
-    def _forget(self, line: MailboxConnection) -> None:
-        """A host that is still there finds its folder gone."""
-        self._own.remove(f"down/{line.name}")
-        self._forgotten.add(line.name)
-        del self._lines[line.name]
+    def _forget(self, connection: MailboxConnection) -> None:
+        """Remove a connection that is over. A host that is still alive finds its folder gone."""
+        self._folder.remove(f"down/{connection.name}")
+        self._forgotten.add(connection.name)
+        del self._connections[connection.name]
 
-    def _remove_doors(self, is_past: Callable[[str], bool]) -> None:
-        """Announcements go first: a host that writes after that sees it, and clears up itself."""
+    def _remove_listeners(self, should_remove: Callable[[str], bool]) -> None:
+        """Remove the files of each listener whose name passes `should_remove`.
+
+        The announcements are removed first. A host that writes after that notices, and cleans up
+        its own files.
+        """
         names = self._storage.names(LISTENERS)
-        past = set(filter(is_past, listeners_among(name.partition(".")[0] for name in names)))
-        self._storage.remove_files(
-            *(f"{LISTENERS}/{name}" for name in names if name.partition(".")[0] in past)
+        removed = set(
+            filter(should_remove, listeners_among(name.partition(".")[0] for name in names))
         )
-        self._storage.remove(*filter(is_past, listeners_among(self._storage.names())))
+        self._storage.remove_files(
+            *(f"{LISTENERS}/{name}" for name in names if name.partition(".")[0] in removed)
+        )
+        self._storage.remove(*filter(should_remove, listeners_among(self._storage.names())))
 
 
 class MailboxConnector:
-    """With a `tag`, it takes only a door that has the same."""
+    """A host's end of a mailbox. It uses TCP instead if the controller can be reached that way.
+
+    With a `tag`, it connects only to a listener that has the same tag. With None, any will do.
+    """
 
     def __init__(self, storage: Storage, tag: str | None = None) -> None:
         self._storage, self._tag = storage, tag
-        self._knock: _ConnectionPoller | None = None
-        """One that is unanswered. It is kept for the next try, as NFS may take a minute."""
-        self._calls: list[_ConnectionPoller] = []
+        self._pending: _ConnectionPoller | None = None
+        """An unanswered request to connect. The next try reuses it, as NFS may take a minute."""
+        self._pollers: list[_ConnectionPoller] = []
         self._direct: list[TcpConnector] = []
 
     def connect(self, receiver: Receiver) -> Connection:
         try:
             listener, announcement = self._find_listener()
-            if (call := self._knock) and (call.listener != listener or call.line.is_over):
-                self._knock = None
-                call.leave()
-            if not self._knock and (line := self._connect_directly(announcement, receiver)):
-                return line
-            call = self._knock = self._knock or _ConnectionPoller(
+            if (poller := self._pending) and (
+                poller.listener != listener or poller.connection.is_over
+            ):
+                self._pending = None
+                poller.clean_up()
+            if not self._pending and (connection := self._connect_directly(announcement, receiver)):
+                return connection
+            poller = self._pending = self._pending or _ConnectionPoller(
                 self._storage, listener, announcement.patience
             )
-            if not call.is_answered():
+            if not poller.is_answered():
                 raise Unreachable(f"no controller answers at {self._storage.shown}")
         except OSError as error:
             raise Unreachable(str(error)) from None
-        self._knock = None
-        self._calls = [*(each for each in self._calls if not each.has_ended.is_set()), call]
-        call.start(receiver)
-        return call.line
+        self._pending = None
+        self._pollers = [*(each for each in self._pollers if not each.has_ended.is_set()), poller]
+        poller.start(receiver)
+        return poller.connection
 
     def close(self) -> None:
-        if knock := self._knock:
-            self._knock = None
-            knock.line.end(GIVEN_UP)
-            knock.start(knock)
-            self._calls.append(knock)
-        for call in self._calls:
-            call.line.close()
+        if pending := self._pending:
+            self._pending = None
+            pending.connection.end(GIVEN_UP)
+            pending.start(pending)
+            self._pollers.append(pending)
+        for poller in self._pollers:
+            poller.connection.close()
         for connector in self._direct:
             connector.close()
         deadline = time.monotonic() + 2 * SECONDS_TO_CLOSE
-        for call in self._calls:
-            call.has_ended.wait(max(deadline - time.monotonic(), 0))
-            call.line.is_over = True
+        for poller in self._pollers:
+            poller.has_ended.wait(max(deadline - time.monotonic(), 0))
+            poller.connection.is_over = True
 
     def _find_listener(self) -> tuple[str, Announcement]:
+        """Return the newest listener's name and announcement."""
         shown = self._storage.shown
-        if not (doors := listeners_among(self._storage.names(LISTENERS))):
+        if not (listeners := listeners_among(self._storage.names(LISTENERS))):
             raise Unreachable(f"no controller has opened the mailbox at {shown}")
         try:
-            announced = self._storage.read(f"{LISTENERS}/{doors[-1]}")
+            announced = self._storage.read(f"{LISTENERS}/{listeners[-1]}")
             announcement = msgspec.json.decode(announced, type=Announcement)
         except msgspec.DecodeError:
             raise InputError(
-                f"the mailbox at {shown} is not of this version of Tunery. Install the same "
+                f"the mailbox at {shown} was made by another version of Tunery. Install the same "
                 "version on both machines."
             ) from None
         if self._tag is not None and announcement.tag != self._tag:
             raise Unreachable(f"the mailbox at {shown} belongs to another sweep")
-        return doors[-1], announcement
+        return listeners[-1], announcement
 
     def _connect_directly(
         self, announcement: Announcement, receiver: Receiver
     ) -> Connection | None:
+        """Try the announced TCP addresses. Return None if none of them works."""
         addresses, port, token = announcement.direct or ([], 0, "")
         for address in addresses[:_MAX_ADDRESSES]:
             connector = TcpConnector(address, port, token, timeout=_SECONDS_TO_CONNECT)
-            # From here, the address may be another machine's.
+            # On this host's network, the address may belong to a different machine.
             with suppress(Unreachable, InputError):
-                line = connector.connect(receiver)
+                connection = connector.connect(receiver)
                 self._direct.append(connector)
-                return line
+                return connection
         return None
 
 
 class _ConnectionPoller:
-    """One line to one door, from the knock until it is cleared up. It is the line's receiver."""
+    """Polls the host's end of one connection, from the request to connect until the cleanup.
+
+    It is the connection's receiver, and forwards to the real receiver once `start` is called.
+    """
 
     def __init__(self, storage: Storage, listener: str, patience: float) -> None:
         self.listener = listener
         self.has_ended = threading.Event()
         self._storage, self._patience = storage, patience
-        self._pace = PollTimer(storage, patience)
+        self._timer = PollTimer(storage, patience)
         self._receiver: Receiver | None = None
-        self._beats: list[str] = []
-        self._looked_at = time.monotonic()
+        self._heartbeats: list[str] = []
+        self._checked_at = time.monotonic()
         name = secrets.token_hex(8)
-        self.line = MailboxConnection(
-            self, storage.below(listener), name, patience, self._pace.stir, is_listener=False
+        self.connection = MailboxConnection(
+            self, storage.below(listener), name, patience, self._timer.wake, is_listener=False
         )
-        self.line.inbox.write(OPEN, b"")
+        self.connection.inbox.write(OPEN, b"")
 
-    def on_frame(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, connection: Connection, frame: bytes) -> None:
         if self._receiver:
-            self._receiver.on_frame(line, frame)
+            self._receiver.on_frame(connection, frame)
 
-    def on_lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, connection: Connection, cause: str) -> None:
         if self._receiver:
-            self._receiver.on_lost(line, cause)
+            self._receiver.on_lost(connection, cause)
 
     def is_answered(self) -> bool:
+        """Send the request to connect, and wait a few seconds. Return True if it is accepted."""
         deadline = time.monotonic() + min(_SECONDS_TO_ANSWER, self._patience)
-        self.line.write()
-        while not self.line.is_over and time.monotonic() < deadline:
-            self._pace.wait()
-            self._collect()
-            if self.line.received:
-                return not self.line.is_over
-        self.line.end_if_silent()
+        self.connection.write()
+        while not self.connection.is_over and time.monotonic() < deadline:
+            self._timer.wait()
+            self._poll_inbox()
+            if self.connection.received:
+                return not self.connection.is_over
+        self.connection.end_if_silent()
         return False
 
     def start(self, receiver: Receiver) -> None:
+        """Start polling in the background. If `receiver` is this poller, frames are dropped."""
         self._receiver = None if receiver is self else receiver
-        for work in (self._run, self._watch):
+        for work in (self._run, self._watch_for_silence):
             threading.Thread(target=work, name="tunery-mailbox", daemon=True).start()
 
-    def leave(self) -> None:
+    def clean_up(self) -> None:
+        """Send the last batch and remove the connection's files, and those of a past listener."""
         with suppress(OSError):
-            self.line.say_last()
-            self.line.inbox.remove("")
+            self.connection.write_last()
+            self.connection.inbox.remove("")
             if self.listener not in self._storage.names(LISTENERS):
                 self._storage.remove(self.listener)
 
     def _run(self) -> None:
-        line = self.line
+        connection = self.connection
         try:
-            while not (line.is_over or line.has_written_last):
-                self._pace.wait()
-                with suppress(OSError):  # A cut link, which may heal.
-                    line.write()
+            while not (connection.is_over or connection.has_written_last):
+                self._timer.wait()
+                with suppress(OSError):  # Storage may be unreachable only briefly.
+                    connection.write()
                 with suppress(OSError):
-                    self._collect()
-            line.is_over = True
-            self.leave()
+                    self._poll_inbox()
+            connection.is_over = True
+            self.clean_up()
         finally:
             self.has_ended.set()
 
-    def _watch(self) -> None:
-        """In a thread of its own, since storage can hang."""
+    def _watch_for_silence(self) -> None:
+        """End the connection if it is silent. This has its own thread, since storage can hang."""
         while not self.has_ended.wait(min(1.0, self._patience / HEARTBEATS)):
-            self.line.end_if_silent()
+            self.connection.end_if_silent()
 
-    def _collect(self) -> None:
-        names = self.line.inbox.names()
+    def _poll_inbox(self) -> None:
+        """Read new batches, and check on the listener if that is due."""
+        names = self.connection.inbox.names()
         if OPEN not in names:
-            self._look_at_the_listener()
-            self.line.end(GIVEN_UP)
+            self._check_listener()
+            self.connection.end(GIVEN_UP)
             return
-        self.line.read(batches_among(names))
-        if time.monotonic() - self._looked_at > self._patience / HEARTBEATS:
-            self._look_at_the_listener()
+        self.connection.read(batches_among(names))
+        if time.monotonic() - self._checked_at > self._patience / HEARTBEATS:
+            self._check_listener()
 
-    def _look_at_the_listener(self) -> None:
+    def _check_listener(self) -> None:
+        """End the connection if its listener is gone or replaced. Note any new heartbeat."""
         names = self._storage.names(LISTENERS)
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
         if (newest := listeners_among(names)[-1:]) != [self.listener]:
-            self.line.end("another controller has taken over" if newest else "it has ended")
-        beats = [name for name in names if name.startswith(f"{self.listener}.")]
-        if beats and beats != self._beats:
-            self._beats, self.line.heard_at = beats, self._looked_at
+            self.connection.end("another controller has taken over" if newest else "it has ended")
+        heartbeats = [name for name in names if name.startswith(f"{self.listener}.")]
+        if heartbeats and heartbeats != self._heartbeats:
+            self._heartbeats, self.connection.heard_at = heartbeats, self._checked_at

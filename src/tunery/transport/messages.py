@@ -1,6 +1,7 @@
 """The messages of an attempt, and those between an executor, its fork server and its workers.
 
-They are plain data, so any transport can carry them.
+They are plain data, so any transport can carry them. The controller, agents, fork servers and
+workers all import this.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from msgspec import Struct, msgpack, structs
 SETUP_FILE = "setup.msgpack"
 
 ATTACH_VARIABLE = "TUNERY_TRIAL"
+"""The environment variable that gives a command's script the path of its `AttachInfo`."""
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -21,6 +23,8 @@ class _Message(Struct, tag=True, array_like=True):
 
 
 class Start(_Message):
+    """Start an attempt of a trial."""
+
     trial: int
     attempt: int
     config: dict[str, Any]
@@ -40,11 +44,11 @@ class Start(_Message):
     checkpoint_size: int = 0
     metrics: dict[str, Any] = {}
     memo: Any = None
-    """With `metrics`, as the checkpoint was published."""
+    """This and `metrics` are the values from the checkpoint's `Published` message."""
     kept_score: float | None = None
     """Under `score: best`, the score of the best checkpoint that the trial holds."""
     max_steps: int | None = None
-    """The trial's own, which overrules that of the rules."""
+    """The trial's own limit. If it is not None, it overrides `AttemptSettings.max_steps`."""
     steps_seed: int | None = None
     """Seeds the steps in place of the checkpoint's generators, where a PBT child is replayed."""
 
@@ -58,12 +62,14 @@ class Start(_Message):
 
 
 class Continue(_Message):
+    """Go on until step `until`, or to the end if it is None. With `save`, write a checkpoint."""
+
     until: int | float | None
     save: bool = False
 
 
 class Halt(_Message):
-    """End at the next report. The executor kills an attempt that hasn't after `grace` seconds."""
+    """End at the next report. The executor kills an attempt still running after `grace` seconds."""
 
     save: bool
     grace: float
@@ -72,7 +78,7 @@ class Halt(_Message):
 
 
 class Peers(_Message):
-    """From a gang: every replica is ready, and here is where, by rank."""
+    """The gang tells each replica that all are ready, and gives their addresses by rank."""
 
     replicas: "list[Listening]"
 
@@ -84,30 +90,34 @@ ControlMessage = Continue | Halt | Peers
 
 
 class Progress(_Message):
+    """One report of a trial's metrics."""
+
     step: int | float
     metrics: dict[str, Any]
     resumable: bool = False
     """Whether the trial could write a checkpoint at this report."""
     never_loads: bool = False
-    """It could not go on from a pause: it has not asked for a checkpoint, or has yet to save."""
+    """The trial couldn't resume from a pause: it hasn't asked for a checkpoint, or hasn't saved."""
     is_late: bool = False
     """The program has already gone on from this report, or ended, so it can't be stopped here."""
 
 
 class Published(_Message):
-    """A checkpoint is whole and on disk."""
+    """A checkpoint is complete and on disk."""
 
     step: int | float
     path: str
     size: int
     best: bool = False
     metrics: dict[str, Any] | None = None
-    """Those at its step, where later steps may have been reported since."""
+    """The metrics at the checkpoint's step, in case later steps have been reported since."""
     memo: Any = None
     """What a worker that resumes from it must know."""
 
 
 class Notes(_Message):
+    """Values to keep in the trial's notes."""
+
     values: dict[str, Any]
 
 
@@ -118,7 +128,7 @@ class FilesLoaded(_Message):
 
 
 class Notice(_Message):
-    """Something that the user must hear. A fatal one ends the sweep."""
+    """A message to show to the user. A fatal one ends the sweep."""
 
     text: str
     is_fatal: bool = False
@@ -131,9 +141,10 @@ class Capped(_Message):
 
 
 class TimedSpan(_Message):
-    """A worker reads its machine's monotonic clock, which means nothing elsewhere.
+    """A timed part of an attempt, for the timeline.
 
-    So its executor makes `start` and `end` the seconds since the machine was told to `Start`.
+    A worker reads its machine's monotonic clock, which means nothing elsewhere. So its executor
+    converts `start` and `end` to the seconds since the machine received `Start`.
     """
 
     name: str
@@ -146,9 +157,11 @@ class TimedSpan(_Message):
     rank: int = 0
 
     def since(self, origin: float, rank: int) -> "TimedSpan":
+        """Return a copy whose times count from `origin`, and that has this `rank`."""
         return structs.replace(self, start=self.start - origin, end=self.end - origin, rank=rank)
 
     def redacted(self, hide: Callable[[Any], Any]) -> "TimedSpan":
+        """Return a copy with `hide` applied to each field that could hold a secret."""
         texts = ("name", "thread", "attributes", "error")
         return structs.replace(self, **{field: hide(getattr(self, field)) for field in texts})
 
@@ -157,17 +170,17 @@ class Finished(_Message):
     """The last message. An executor passes it on once the attempt's processes are gone."""
 
     kind: Literal["returned", "stopped", "halted", "failed", "killed", "lost"]
-    """`lost`: its checkpoint is gone or torn, so nothing was run."""
+    """`lost`: the attempt's checkpoint is missing or incomplete, so nothing was run."""
     reason: str = ""
     error: str = ""
     result: dict[str, Any] | None = None
     by_itself: bool = False
     """A program exited cleanly before it could be halted, and all of its steps were reported."""
     is_fatal: bool = False
-    """It failed in a way that every trial is likely to."""
+    """The attempt failed in a way that is likely to affect every trial."""
 
 
-# From one of several replicas to its gang. The controller never hears these.
+# From one of several replicas to its gang. These never reach the controller.
 
 
 class Listening(_Message):
@@ -184,7 +197,11 @@ class Passed(_Message):
 
 
 class ReplicaLeaving(_Message):
-    """Rank 0 has saved whatever it will. Any other rank has had SIGTERM, and asks it to."""
+    """A replica is about to exit.
+
+    From rank 0, it means that any saving is done. From another rank, it means that the rank got
+    SIGTERM, and asks rank 0 to save.
+    """
 
 
 WorkerMessage = (
@@ -203,7 +220,7 @@ WorkerMessage = (
 
 
 class Envelope(Struct, array_like=True):
-    """News, numbered within its attempt, so that a transport is free to send it more than once."""
+    """A worker's message, numbered within its attempt so that repeats can be dropped."""
 
     trial: int
     attempt: int
@@ -225,11 +242,11 @@ class AttemptSettings(Struct, frozen=True):
     has_one_goal: bool = True
     """The objectives were given as one list, so their order is beyond doubt."""
     has_replicas: bool = False
-    """`resources` names them, so even a lone one gets the variables of a rendezvous."""
+    """`resources` sets replicas, so even a single replica gets the rendezvous variables."""
     pools_steps: bool = False
     """The score is the mean or the worst of all steps."""
     address: str = "127.0.0.1"
-    """At which replicas on other hosts reach this one."""
+    """The address at which replicas on other hosts can reach this one."""
 
 
 class Setup(Struct, frozen=True):
@@ -243,37 +260,37 @@ class Setup(Struct, frozen=True):
     sources: dict[str, bytes]
     """The user's modules by path, as they were when the sweep started."""
     libraries: list[str] | None
-    """What to import ahead. None if nothing may be, not even what trials turn out to need."""
+    """The libraries to preload. None forbids preloading, even of those that trials later import."""
     reuse: bool
 
 
-# From the executor to the template
+# From the executor to the fork server
 
 
 class Prepare(_Message):
-    """The first, since a template may be started before its sweep is known."""
+    """The first message. It is needed because a fork server may start before its sweep is known."""
 
     scratch: str
     forks: bool
 
 
 class NewWorker(_Message):
-    """It comes with the worker's socket and the pipe for its output."""
+    """Start a worker. The worker's socket and its output pipe are attached as file descriptors."""
 
     worker: int
 
 
 class HoldLock(_Message):
-    """It comes with the folder's lock, which then stays taken until the last worker is gone."""
+    """Hold the sweep folder's lock, which is attached, until the last worker is gone."""
 
 
 class Imported(_Message):
-    """Libraries that a worker had to import. The executor passes it on to the template."""
+    """Libraries that a worker had to import. The executor passes it on to the fork server."""
 
     modules: list[str]
 
 
-# From the template to the executor
+# From the fork server to the executor
 
 
 class Exited(_Message):
@@ -284,6 +301,8 @@ class Exited(_Message):
 
 
 class CannotFork(_Message):
+    """Forking is unsafe, for example because a library starts a thread when it is imported."""
+
     reason: str
 
 
@@ -291,15 +310,17 @@ class CannotFork(_Message):
 
 
 class Check(_Message):
-    """Load the target, say how that went, and exit."""
+    """Load the target, report whether that worked, and exit."""
 
 
 class Ready(_Message):
+    """The worker has started."""
+
     pid: int
 
 
 class NoChildren(_Message):
-    """A worker's last words, if it has no child: all that is left of it is its memory."""
+    """A worker's last message if it has no child process. Only its memory remains to be freed."""
 
 
 ToForkServer = Prepare | NewWorker | HoldLock | Imported

@@ -1,4 +1,8 @@
-"""Keeps hold of every process that a trial starts, so that none outlives it."""
+"""Tracking and killing the processes that a trial starts, so that none outlives it.
+
+It runs in the local executor, the fork server, workers and job supervisors. The functions that rely
+on `prctl` do nothing outside Linux.
+"""
 
 import ctypes
 import os
@@ -13,23 +17,25 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 def adopt_orphans() -> None:
-    """From now on, descendants that lose their parent become ours, even from another session."""
+    """Become the parent of any descendant whose own parent exits, even after it calls `setsid`."""
     if _prctl:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent exits."""
     if _prctl:
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 def die_with_parent_and_kill_descendants() -> None:
-    """As `die_with_parent`, but our descendants die first: nobody else may be left to kill them.
+    """Like `die_with_parent`, but kill all descendants first, as nobody else may be left to do so.
 
-    Only for a process that runs none of the user's code, which could keep a handler from running.
+    Use this only in a process that runs none of the user's code, which could block the signal
+    handler.
     """
 
-    def leave(*_: object) -> None:
+    def on_parent_death(*_: object) -> None:
         try:
             kill_other_children(spared=())
         finally:
@@ -37,12 +43,16 @@ def die_with_parent_and_kill_descendants() -> None:
 
     if _prctl:
         # A signal that no person or batch system sends.
-        signal.signal(signal.SIGRTMAX, leave)
+        signal.signal(signal.SIGRTMAX, on_parent_death)
         _prctl(_PR_SET_PDEATHSIG, int(signal.SIGRTMAX), 0, 0, 0)
 
 
 def has_children() -> bool:
-    """Any descendant counts, after `adopt_orphans`. Where that does nothing, there may be some."""
+    """Return True if this process may have children.
+
+    After `adopt_orphans`, that covers all descendants. Where adopting is not supported, orphans
+    can't be ruled out, so the answer is always True.
+    """
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:
@@ -51,28 +61,32 @@ def has_children() -> bool:
 
 
 def kill_group(leader: int) -> None:
+    """Kill a process group, unless it is gone or may not be signalled."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 
 
 def kill_other_children(spared: Container[int]) -> None:
-    """Kills our other children, and theirs as they fall to us, and waits until they are gone."""
-    while strays := [pid for pid in _children() if pid not in spared]:
-        for pid in strays:
+    """Kill all children whose pids are not in `spared`, and wait until they are gone.
+
+    Their own children are killed in turn, as this process adopts them.
+    """
+    while pids := [pid for pid in _children() if pid not in spared]:
+        for pid in pids:
             try:
                 os.kill(pid, signal.SIGKILL)
             except PermissionError:
                 return
-        for pid in strays:
+        for pid in pids:
             os.waitpid(pid, 0)
 
 
 def kill_marked(variable: str, value: str) -> None:
-    """Kills every process that was started with this in its environment."""
+    """Kill every process that was started with `variable=value` in its environment."""
     import psutil
 
     killed: set[psutil.Process] = set()
-    while True:  # One may start another just before it dies.
+    while True:  # Repeat, since a process may start another just before it dies.
         count = len(killed)
         for process in psutil.process_iter():
             with suppress(psutil.Error):

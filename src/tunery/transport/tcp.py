@@ -1,4 +1,7 @@
-"""The controller's end of lines over TCP."""
+"""The TCP transport: `TcpListener` runs in the controller, and `TcpConnector` in an agent.
+
+This module opens and reopens the sockets. `tcp_connection.py` has the protocol that they carry.
+"""
 
 import errno
 import resource
@@ -38,13 +41,23 @@ _DESCRIPTORS = 8192
 
 @dataclass(slots=True)
 class _Unverified:
+    """A peer that has connected, but has not yet proved that it has the token."""
+
     challenge: bytes = field(default_factory=tcp_connection.new_challenge)
     since: float = field(default_factory=time.monotonic)
-    said: bytes = b""
+    request_bytes: bytes = b""
 
 
 class TcpListener:
-    """An empty `host` is every interface."""
+    """The controller's end of the TCP transport. One thread serves all its connections.
+
+    Args:
+        host: The address to listen at. An empty one means every interface.
+        port: The port to listen at, or 0 for any free one.
+        token: The secret that a host must prove that it has.
+        receiver: Gets the frames of all connections.
+        patience: The seconds of silence after which a connection is lost.
+    """
 
     def __init__(
         self, host: str, port: int, token: str, receiver: Receiver, *, patience: float = 60.0
@@ -53,98 +66,102 @@ class TcpListener:
         self._listener = close_in_forks(_listen(host, port))
         self.port: int = self._listener.getsockname()[1]
         self._token, self._receiver, self._patience = token, receiver, patience
-        self._strangers: dict[socket.socket, _Unverified] = {}
-        self._lines: dict[bytes, TcpConnection] = {}
+        self._unverified: dict[socket.socket, _Unverified] = {}
+        self._connections: dict[bytes, TcpConnection] = {}
         self._is_closing = False
-        self._board = IOLoop(self._tick, seconds_between_ticks(patience))
-        self._board.watch(self._listener, self._accept)
-        self._board.start()
+        self._loop = IOLoop(self._tick, seconds_between_ticks(patience))
+        self._loop.watch(self._listener, self._accept)
+        self._loop.start()
 
     def close(self) -> None:
-        def close_lines() -> None:
-            for line in self._lines.values():
-                line.close()
+        """Close all connections, and wait a few seconds at most for sent frames to arrive."""
+
+        def close_connections() -> None:
+            for connection in self._connections.values():
+                connection.close()
 
         self._is_closing = True
-        self._board.call(close_lines)
-        self._board.stop(lambda: not self._lines, SECONDS_TO_CLOSE)
+        self._loop.call(close_connections)
+        self._loop.stop(lambda: not self._connections, SECONDS_TO_CLOSE)
 
     def _accept(self, _: int) -> None:
+        """Accept a socket, and send it a challenge."""
         try:
-            connection = close_in_forks(self._listener.accept()[0])
+            sock = close_in_forks(self._listener.accept()[0])
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 self._make_room()
             return
-        if len(self._strangers) >= _MAX_UNVERIFIED:
+        if len(self._unverified) >= _MAX_UNVERIFIED:
             self._make_room()
-        stranger = self._strangers[connection] = _Unverified()
-        connection.setblocking(False)
+        peer = self._unverified[sock] = _Unverified()
+        sock.setblocking(False)
         with suppress(OSError):
-            connection.send(stranger.challenge)
-        self._board.watch(connection, lambda _: self._hear(connection, stranger))
+            sock.send(peer.challenge)
+        self._loop.watch(sock, lambda _: self._read_request(sock, peer))
 
     def _make_room(self) -> None:
-        if self._strangers:
-            self._turn_away(next(iter(self._strangers)))
+        """Drop the oldest unverified peer. If there is none, stop accepting for a moment."""
+        if self._unverified:
+            self._drop_peer(next(iter(self._unverified)))
         else:
-            self._board.ignore(self._listener)  # Until the next tick.
+            self._loop.ignore(self._listener)  # Until the next tick.
 
-    def _hear(self, connection: socket.socket, stranger: _Unverified) -> None:
+    def _read_request(self, sock: socket.socket, peer: _Unverified) -> None:
+        """Read more of a peer's handshake request. Once it is complete, admit or drop the peer."""
         try:
-            data = connection.recv(tcp_connection.REQUEST_SIZE - len(stranger.said))
-            stranger.said += data
-            if data and len(stranger.said) < tcp_connection.REQUEST_SIZE:
+            data = sock.recv(tcp_connection.REQUEST_SIZE - len(peer.request_bytes))
+            peer.request_bytes += data
+            if data and len(peer.request_bytes) < tcp_connection.REQUEST_SIZE:
                 return
-            if data and self._admit(connection, stranger):
-                del self._strangers[connection]
+            if data and self._admit(sock, peer):
+                del self._unverified[sock]
                 return
         except BlockingIOError:
             return
         except OSError:
             pass
-        self._turn_away(connection)
+        self._drop_peer(sock)
 
-    def _admit(self, connection: socket.socket, stranger: _Unverified) -> bool:
-        shake = tcp_connection.Handshake(self._token, stranger.challenge)
-        if (request := shake.read_request(stranger.said)) is None:
-            connection.send(tcp_connection.REFUSAL)
+    def _admit(self, sock: socket.socket, peer: _Unverified) -> bool:
+        """Answer a handshake request. Return True if the socket now belongs to a connection."""
+        handshake = tcp_connection.Handshake(self._token, peer.challenge)
+        if (request := handshake.read_request(peer.request_bytes)) is None:
+            sock.send(tcp_connection.REFUSAL)
             return False
         if request.is_new and self._is_closing:
             return False
-        if request.is_new and request.line not in self._lines:
-            self._lines[request.line] = TcpConnection(
-                self._receiver, self._board, self._patience, is_listener=True
+        if request.is_new and request.connection not in self._connections:
+            self._connections[request.connection] = TcpConnection(
+                self._receiver, self._loop, self._patience, is_listener=True
             )
-        line = self._lines.get(request.line)
-        if line is None or line.is_over:
-            connection.send(
-                shake.write_answer(tcp_connection.HandshakeReply(False, 0, self._patience))
-            )
+        connection = self._connections.get(request.connection)
+        if connection is None or connection.is_over:
+            sock.send(handshake.write_reply(HandshakeReply(False, 0, self._patience)))
             return False
-        connection.send(
-            shake.write_answer(tcp_connection.HandshakeReply(True, line.received, self._patience))
-        )
-        line.attach(PacketSocket(connection, shake.keys(is_listener=True)), request.received)
+        sock.send(handshake.write_reply(HandshakeReply(True, connection.received, self._patience)))
+        connection.attach(PacketSocket(sock, handshake.keys(is_listener=True)), request.received)
         return True
 
-    def _turn_away(self, connection: socket.socket) -> None:
-        del self._strangers[connection]
-        self._board.drop(connection)
+    def _drop_peer(self, sock: socket.socket) -> None:
+        del self._unverified[sock]
+        self._loop.drop(sock)
 
     def _tick(self, now: float) -> None:
-        self._board.watch(self._listener, self._accept)
-        for connection, stranger in list(self._strangers.items()):
-            if now - stranger.since > _HANDSHAKE_TIMEOUT:
-                self._turn_away(connection)
-        for name, line in list(self._lines.items()):
-            if line.is_over:
-                del self._lines[name]
+        """Resume accepting, drop slow handshakes, and run each connection's timers."""
+        self._loop.watch(self._listener, self._accept)
+        for sock, peer in list(self._unverified.items()):
+            if now - peer.since > _HANDSHAKE_TIMEOUT:
+                self._drop_peer(sock)
+        for name, connection in list(self._connections.items()):
+            if connection.is_over:
+                del self._connections[name]
             else:
-                line.tick(now)
+                connection.tick(now)
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Open a listening socket, or raise an `InputError` that says why that failed."""
     try:
         if host in ("", "::") and socket.has_dualstack_ipv6():
             listener = socket.create_server(
@@ -160,7 +177,10 @@ def _listen(host: str, port: int) -> socket.socket:
             errno.EACCES: ("the port is reserved", "Choose one above 1023."),
         }.get(
             getattr(error, "errno", 0),
-            ("it is no address of this machine", "Use one that is, or 0.0.0.0 for all of them."),
+            (
+                "it is not an address of this machine",
+                "Use one that is, or 0.0.0.0 for all of them.",
+            ),
         )
         raise InputError(f"can't listen at {format_address(host, port)}: {cause}. {fix}") from None
     listener.setblocking(False)
@@ -168,6 +188,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def allow_many_descriptors() -> None:
+    """Raise this process's limit on open files if possible, since each host needs a socket."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
     if 0 <= soft < wanted:
@@ -177,128 +198,143 @@ def allow_many_descriptors() -> None:
 
 _MAX_PAUSE = 0.5
 _SECONDS_OF_REFUSAL = 2.0
-"""A tunnel may be restarting. After that, the controller is taken to be gone."""
+"""How long to retry a refused socket, as a tunnel may be restarting. Then the controller is gone.
+"""
 
 
 class TcpConnector:
-    """`timeout` is the seconds that connecting may take. An answer may take three times that."""
+    """A host's end of the TCP transport.
+
+    `timeout` is the seconds that opening a socket may take. A reply may take three times as long.
+    """
 
     def __init__(self, host: str, port: int, token: str, *, timeout: float = 3.0) -> None:
         self._host, self._port, self._token = host or "127.0.0.1", port, token
-        self._shown = format_address(self._host, port)
+        self._address = format_address(self._host, port)
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._board: IOLoop | None = None
-        self._lines: list[TcpConnection] = []
+        self._loop: IOLoop | None = None
+        self._connections: list[TcpConnection] = []
 
     def connect(self, receiver: Receiver) -> Connection:
         name = secrets.token_bytes(16)
         try:
-            wire, answer = self._connect(HandshakeRequest(name, True, 0))
+            packet_socket, reply = self._connect(HandshakeRequest(name, True, 0))
         except OSError as error:
             cause = error.strerror or str(error)
-            raise Unreachable(f"no controller answers at {self._shown} ({cause})") from None
+            raise Unreachable(f"no controller answers at {self._address} ({cause})") from None
         with self._lock:
-            if self._board is None:
-                self._board = IOLoop(self._tick, seconds_between_ticks(answer.patience))
-                self._board.start()
-            line = _ReconnectingConnection(
-                receiver, self._board, answer.patience, name, self._connect
+            if self._loop is None:
+                self._loop = IOLoop(self._tick, seconds_between_ticks(reply.patience))
+                self._loop.start()
+            connection = _ReconnectingConnection(
+                receiver, self._loop, reply.patience, name, self._connect
             )
-            self._lines.append(line)
-            self._board.call(partial(line.attach, wire, 0))
-        return line
+            self._connections.append(connection)
+            self._loop.call(partial(connection.attach, packet_socket, 0))
+        return connection
 
     def close(self) -> None:
         with self._lock:
-            board, lines, self._board = self._board, list(self._lines), None
-        for line in lines:
-            line.close()
-        if board:
-            board.stop(lambda: all(line.is_over for line in lines), SECONDS_TO_CLOSE)
-        for line in lines:
-            line.is_over = True
+            loop, connections, self._loop = self._loop, list(self._connections), None
+        for connection in connections:
+            connection.close()
+        if loop:
+            loop.stop(
+                lambda: all(connection.is_over for connection in connections), SECONDS_TO_CLOSE
+            )
+        for connection in connections:
+            connection.is_over = True
 
     def _tick(self, now: float) -> None:
         with self._lock:
-            self._lines = [line for line in self._lines if not line.is_over]
-            lines = list(self._lines)
-        for line in lines:
-            line.tick(now)
+            self._connections = [
+                connection for connection in self._connections if not connection.is_over
+            ]
+            connections = list(self._connections)
+        for connection in connections:
+            connection.tick(now)
 
     def _connect(self, request: HandshakeRequest) -> tuple[PacketSocket, HandshakeReply]:
+        """Open a socket and do the handshake. Return the socket and the listener's reply."""
         try:
-            connection = socket.create_connection((self._host, self._port), self._timeout)
+            sock = socket.create_connection((self._host, self._port), self._timeout)
         except UnicodeError:
-            raise InputError(f"{self._host!r} can't be a host's name. Check it.") from None
+            raise InputError(
+                f"{self._host!r} is not a valid host name. Check its spelling."
+            ) from None
         with ExitStack() as on_failure:
-            on_failure.enter_context(close_in_forks(connection))
-            # On one machine, dialling a free port can connect a socket to itself.
-            if connection.getsockname() == connection.getpeername():
+            on_failure.enter_context(close_in_forks(sock))
+            # On one machine, connecting to a free port can connect a socket to itself.
+            if sock.getsockname() == sock.getpeername():
                 raise ConnectionRefusedError("Connection refused")
-            connection.settimeout(3 * self._timeout)
-            if _receive(connection, len(tcp_connection.GREETING)) != tcp_connection.GREETING:
+            sock.settimeout(3 * self._timeout)
+            if _receive(sock, len(tcp_connection.GREETING)) != tcp_connection.GREETING:
                 raise InputError(
-                    f"what listens at {self._shown} is no controller of this version of Tunery. "
+                    f"the server at {self._address} is not a controller of this version of Tunery. "
                     "Check the port, and install the same version on both machines."
                 )
-            nonce = _receive(
-                connection, tcp_connection.CHALLENGE_SIZE - len(tcp_connection.GREETING)
-            )
-            shake = tcp_connection.Handshake(self._token, tcp_connection.GREETING + nonce)
-            connection.sendall(shake.write_request(request))
-            answer = shake.read_answer(_receive(connection, tcp_connection.ANSWER_SIZE))
-            if answer is None:
+            nonce = _receive(sock, tcp_connection.CHALLENGE_SIZE - len(tcp_connection.GREETING))
+            handshake = tcp_connection.Handshake(self._token, tcp_connection.GREETING + nonce)
+            sock.sendall(handshake.write_request(request))
+            reply = handshake.read_reply(_receive(sock, tcp_connection.REPLY_SIZE))
+            if reply is None:
                 raise InputError(
-                    f"the controller at {self._shown} has another token. Set TUNERY_TOKEN to "
+                    f"the controller at {self._address} has another token. Set TUNERY_TOKEN to "
                     "the one that it has."
                 )
-            wire = PacketSocket(connection, shake.keys(is_listener=False))
+            packet_socket = PacketSocket(sock, handshake.keys(is_listener=False))
             on_failure.pop_all()
-        return wire, answer
+        return packet_socket, reply
 
 
 class _ReconnectingConnection(TcpConnection):
+    """The host's end of a connection. It opens a new socket whenever the old one breaks."""
+
     def __init__(
         self,
         receiver: Receiver,
-        board: IOLoop,
+        loop: IOLoop,
         patience: float,
         name: bytes,
         connect: Callable[[HandshakeRequest], tuple[PacketSocket, HandshakeReply]],
     ) -> None:
-        super().__init__(receiver, board, patience, is_listener=False)
+        super().__init__(receiver, loop, patience, is_listener=False)
         self._name, self._connect = name, connect
 
     def on_break(self) -> None:
-        threading.Thread(target=self._redial, name="tunery-redial", daemon=True).start()
+        threading.Thread(target=self._reconnect, name="tunery-reconnect", daemon=True).start()
 
-    def _redial(self) -> None:
+    def _reconnect(self) -> None:
+        """Reconnect with backoff, until that works or the controller is known to be gone."""
         pause, broke_at = 0.01, time.monotonic()
         while not self.is_over:
             time.sleep(pause)
             try:
-                wire, answer = self._connect(HandshakeRequest(self._name, False, self.received))
+                packet_socket, reply = self._connect(
+                    HandshakeRequest(self._name, False, self.received)
+                )
             except (OSError, InputError) as error:
                 is_late = time.monotonic() - broke_at > _SECONDS_OF_REFUSAL
                 is_refused = isinstance(error, ConnectionRefusedError) and is_late
                 if not (is_refused or isinstance(error, InputError)):
                     pause = min(2 * pause, _MAX_PAUSE)
                     continue
-                self._board.call(partial(self.end, "its process has ended"))
+                self._loop.call(partial(self.end, "its process has ended"))
             else:
-                if answer.is_known and not self.is_over:
-                    self._board.call(partial(self.attach, wire, answer.received))
+                if reply.is_known and not self.is_over:
+                    self._loop.call(partial(self.attach, packet_socket, reply.received))
                 else:
-                    wire.socket.close()
-                    self._board.call(partial(self.end, GIVEN_UP))
+                    packet_socket.socket.close()
+                    self._loop.call(partial(self.end, GIVEN_UP))
             return
 
 
-def _receive(connection: socket.socket, size: int) -> bytes:
+def _receive(sock: socket.socket, size: int) -> bytes:
+    """Read exactly `size` bytes from a blocking socket."""
     data = b""
     while len(data) < size:
-        if not (more := connection.recv(size - len(data))):
+        if not (more := sock.recv(size - len(data))):
             raise ConnectionResetError("the connection was closed")
         data += more
     return data

@@ -1,7 +1,10 @@
-"""One connection over TCP: its handshake, its packets, and the thread that serves its socket.
+"""The protocol of a TCP connection: its handshake, its packets, and the thread that serves it.
 
-The door sends a challenge, the dialer a request, and the door an answer. The dialer's proof comes
-first, so a stranger gets nothing from a door to guess the token by.
+It runs in both the controller and the agent.
+
+In the handshake, the listener sends a challenge, the connector a request, and the listener a reply.
+The connector proves first that it has the token. So an unknown peer gets nothing from a listener
+that would help it to guess the token.
 """
 
 import hmac
@@ -22,92 +25,104 @@ from typing import NamedTuple
 from tunery.transport.connection import CLOSED, MAX_FRAME_BYTES, SILENT, BaseConnection, Receiver
 
 GREETING = b"tunery\x00\x01"
-"""Its last byte is the version of all that follows."""
+"""The first bytes that a listener sends. The last byte is the protocol's version."""
 
-_NONCE = _PROOF = 32
+_NONCE_BYTES = _PROOF_BYTES = 32
 _REQUEST = struct.Struct("!16s?Q")
-_ANSWER = struct.Struct("!?Qd")
-CHALLENGE_SIZE = len(GREETING) + _NONCE
-REQUEST_SIZE = _NONCE + _REQUEST.size + _PROOF
-ANSWER_SIZE = _ANSWER.size + _PROOF
-REFUSAL = bytes(ANSWER_SIZE)
+_REPLY = struct.Struct("!?Qd")
+CHALLENGE_SIZE = len(GREETING) + _NONCE_BYTES
+REQUEST_SIZE = _NONCE_BYTES + _REQUEST.size + _PROOF_BYTES
+REPLY_SIZE = _REPLY.size + _PROOF_BYTES
+REFUSAL = bytes(REPLY_SIZE)
 
 _HEADER = struct.Struct("!BIQ")
 """The kind, the payload's size, and how many frames the sender has received."""
 
-_TAG = 16
-_READ = 1 << 18
+_TAG_BYTES = 16
+_READ_BYTES = 1 << 18
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 _PINGS = 12
-"""Within the patience. A connection that misses three is replaced."""
+"""The number of pings in one `patience` period. A socket that misses three is replaced."""
 
 _SECONDS_TO_RECONNECT = 4.0
-"""A cut link is silent. A connection that is closed belongs to a dead process, or is redialled."""
+"""How long a listener waits for a host to reconnect after its socket was closed.
 
-_BATCH = 1 << 18
+A network outage is silent. A closed socket means that the host died, or will soon reconnect.
+"""
+
+_BATCH_BYTES = 1 << 18
 _ACK_AFTER_BYTES = 1 << 16
 
 
 class HandshakeRequest(NamedTuple):
-    line: bytes
+    """A request to open a connection, or to resume one after `received` frames."""
+
+    connection: bytes
     is_new: bool
     received: int
 
 
 class HandshakeReply(NamedTuple):
+    """The listener's reply. `is_known` is false if it no longer has the connection."""
+
     is_known: bool
     received: int
     patience: float
 
 
 class Keys(NamedTuple):
-    """For one connection's packets."""
+    """The keys that sign one socket's packets."""
 
     sending: bytes
     receiving: bytes
 
 
 def new_challenge() -> bytes:
-    return GREETING + secrets.token_bytes(_NONCE)
+    return GREETING + secrets.token_bytes(_NONCE_BYTES)
 
 
 class Handshake:
-    """One end's part. Each proof and key covers all that was said before it."""
+    """One end's side of a handshake. Each proof and key covers all bytes exchanged before it."""
 
     def __init__(self, token: str, challenge: bytes) -> None:
         self._token = token.encode(errors="surrogateescape")
-        self._said = challenge
+        self._transcript = challenge
 
     def write_request(self, request: HandshakeRequest) -> bytes:
-        return self._signed(b"request", secrets.token_bytes(_NONCE) + _REQUEST.pack(*request))
+        return self._signed(b"request", secrets.token_bytes(_NONCE_BYTES) + _REQUEST.pack(*request))
 
     def read_request(self, data: bytes) -> HandshakeRequest | None:
+        """Decode a request. Return None if it was not signed with the token."""
         is_proved = self._is_signed(b"request", data)
-        return HandshakeRequest(*_REQUEST.unpack_from(data, _NONCE)) if is_proved else None
+        return HandshakeRequest(*_REQUEST.unpack_from(data, _NONCE_BYTES)) if is_proved else None
 
-    def write_answer(self, answer: HandshakeReply) -> bytes:
-        return self._signed(b"answer", _ANSWER.pack(*answer))
+    def write_reply(self, reply: HandshakeReply) -> bytes:
+        return self._signed(b"answer", _REPLY.pack(*reply))
 
-    def read_answer(self, data: bytes) -> HandshakeReply | None:
+    def read_reply(self, data: bytes) -> HandshakeReply | None:
+        """Decode a reply. Return None if it was not signed with the token."""
         return (
-            HandshakeReply(*_ANSWER.unpack_from(data)) if self._is_signed(b"answer", data) else None
+            HandshakeReply(*_REPLY.unpack_from(data)) if self._is_signed(b"answer", data) else None
         )
 
     def keys(self, is_listener: bool) -> Keys:
+        """Derive this end's packet keys, once the handshake is complete."""
+        # These labels are part of the protocol, so both ends must use the same bytes.
         down, up = self._derive(b"from the door"), self._derive(b"from the dialer")
         return Keys(down, up) if is_listener else Keys(up, down)
 
     def _signed(self, purpose: bytes, body: bytes) -> bytes:
-        self._said += body
+        """Add `body` to the transcript, and return it with its proof appended."""
+        self._transcript += body
         return body + self._derive(purpose)
 
     def _is_signed(self, purpose: bytes, data: bytes) -> bool:
-        return hmac.compare_digest(data, self._signed(purpose, data[:-_PROOF]))
+        return hmac.compare_digest(data, self._signed(purpose, data[:-_PROOF_BYTES]))
 
     def _derive(self, purpose: bytes) -> bytes:
-        return hmac.digest(self._token, purpose + b"\0" + self._said, "sha256")
+        return hmac.digest(self._token, purpose + b"\0" + self._transcript, "sha256")
 
 
 class PacketKind(IntEnum):
@@ -117,32 +132,37 @@ class PacketKind(IntEnum):
 
 
 class PacketSocket:
-    """Never waits. Once it is of no more use, it raises `OSError`."""
+    """Sends and receives signed packets on a non-blocking socket.
 
-    def __init__(self, connection: socket.socket, keys: Keys) -> None:
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket = connection
+    It raises `OSError` once the socket is broken, or a packet is damaged.
+    """
+
+    def __init__(self, sock: socket.socket, keys: Keys) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = sock
         self.unsent = bytearray()
         self._unread = bytearray()
         self._sending, self._receiving = _Signer(keys.sending), _Signer(keys.receiving)
 
     def put(self, kind: PacketKind, received: int, payload: bytes = b"") -> None:
+        """Add a packet to `unsent`. It acknowledges that `received` frames have arrived."""
         header = _HEADER.pack(kind, len(payload), received)
         self.unsent += header
         self.unsent += payload
         self.unsent += self._sending.tag(header, payload)
 
     def write(self) -> None:
+        """Send as much of `unsent` as the socket accepts now."""
         try:
             del self.unsent[: self.socket.send(self.unsent)]
         except BlockingIOError:
             return
 
     def read(self) -> Iterator[tuple[int, int, bytes]]:
-        """The kind, count and payload of each packet that is now whole."""
+        """Read once, and yield each complete packet's kind, acknowledged count and payload."""
         try:
-            data = self.socket.recv(_READ)
+            data = self.socket.recv(_READ_BYTES)
         except BlockingIOError:
             return
         if not data:
@@ -153,18 +173,20 @@ class PacketSocket:
             kind, size, received = _HEADER.unpack_from(unread)
             if size > MAX_FRAME_BYTES:
                 raise OSError("a packet was damaged")
-            if len(unread) < (end := _HEADER.size + size) + _TAG:
+            if len(unread) < (end := _HEADER.size + size) + _TAG_BYTES:
                 return
             with memoryview(unread) as view:
                 header, payload = bytes(view[: _HEADER.size]), bytes(view[_HEADER.size : end])
             tag = self._receiving.tag(header, payload)
-            if not hmac.compare_digest(tag, unread[end : end + _TAG]):
+            if not hmac.compare_digest(tag, unread[end : end + _TAG_BYTES]):
                 raise OSError("a packet was damaged")
-            del unread[: end + _TAG]
+            del unread[: end + _TAG_BYTES]
             yield kind, received, payload
 
 
 class _Signer:
+    """Signs the packets of one direction. A counter keeps them from being replayed or reordered."""
+
     def __init__(self, key: bytes) -> None:
         self._keyed = hmac.new(key, digestmod="sha256")
         self._count = 0
@@ -174,47 +196,54 @@ class _Signer:
         signature = self._keyed.copy()
         signature.update(self._count.to_bytes(8) + header)
         signature.update(payload)
-        return signature.digest()[:_TAG]
+        return signature.digest()[:_TAG_BYTES]
 
 
-def close_in_forks(connection: socket.socket) -> socket.socket:
-    """A fork that held a socket open would hide this process's death from the other end."""
-    _sockets.add(connection)
-    return connection
+def close_in_forks(sock: socket.socket) -> socket.socket:
+    """Have forked children close their copy of a socket, and return the socket.
+
+    A child that kept it open would hide this process's death from the other end.
+    """
+    _sockets.add(sock)
+    return sock
 
 
 def _close_all() -> None:
-    for connection in list(_sockets):
-        connection.close()
+    for sock in list(_sockets):
+        sock.close()
 
 
 os.register_at_fork(after_in_child=_close_all)
 
 
 class IOLoop:
-    """Only `call` and `stop` are for other threads."""
+    """A thread that serves sockets, and calls `tick` with the time at regular intervals.
+
+    Once it has started, other threads may use only `call` and `stop`.
+    """
 
     def __init__(self, tick: Callable[[float], None], seconds_between_ticks: float) -> None:
         self.seconds_between_ticks = seconds_between_ticks
         self._tick = tick
         self._selector = selectors.DefaultSelector()
         self._calls: deque[Callable[[], object]] = deque()
-        self._bell, self._button = map(close_in_forks, socket.socketpair())
-        self._button.setblocking(False)
+        self._wakeup_reader, self._wakeup_writer = map(close_in_forks, socket.socketpair())
+        self._wakeup_writer.setblocking(False)
         self._is_running = True
-        self.watch(self._bell, lambda _: self._bell.recv(4096))
-        self._thread = threading.Thread(target=self._run, name="tunery-lines", daemon=True)
+        self.watch(self._wakeup_reader, lambda _: self._wakeup_reader.recv(4096))
+        self._thread = threading.Thread(target=self._run, name="tunery-connections", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def call(self, work: Callable[[], object]) -> None:
+        """Have the loop's thread run `work` soon."""
         self._calls.append(work)
-        with suppress(OSError):  # It has been rung enough, or the thread has ended.
-            self._button.send(b"!")
+        with suppress(OSError):  # Wakeups are already pending, or the thread has ended.
+            self._wakeup_writer.send(b"!")
 
     def stop(self, is_done: Callable[[], bool], seconds: float) -> None:
-        """Closes every socket, once `is_done` or after `seconds`."""
+        """Stop the loop and close every socket, once `is_done` returns True or after `seconds`."""
         deadline, tick = time.monotonic() + seconds, self._tick
 
         def last_ticks(now: float) -> None:
@@ -229,21 +258,24 @@ class IOLoop:
             self._thread.join(seconds + 1)
 
     def watch(
-        self, connection: socket.socket, serve: Callable[[int], object], writing: bool = False
+        self, sock: socket.socket, serve: Callable[[int], object], writing: bool = False
     ) -> None:
+        """Call `serve` with the events when a socket is readable, or writable if `writing`."""
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if writing else 0)
         try:
-            self._selector.modify(connection, events, serve)
+            self._selector.modify(sock, events, serve)
         except KeyError:
-            self._selector.register(connection, events, serve)
+            self._selector.register(sock, events, serve)
 
-    def ignore(self, connection: socket.socket) -> None:
+    def ignore(self, sock: socket.socket) -> None:
+        """Stop watching a socket."""
         with suppress(KeyError):
-            self._selector.unregister(connection)
+            self._selector.unregister(sock)
 
-    def drop(self, connection: socket.socket) -> None:
-        self.ignore(connection)
-        connection.close()
+    def drop(self, sock: socket.socket) -> None:
+        """Stop watching a socket, and close it."""
+        self.ignore(sock)
+        sock.close()
 
     def _run(self) -> None:
         ticked, watched = time.monotonic(), self._selector.get_map()
@@ -262,7 +294,7 @@ class IOLoop:
             assert isinstance(key.fileobj, socket.socket)
             key.fileobj.close()
         self._selector.close()
-        self._button.close()
+        self._wakeup_writer.close()
 
 
 def seconds_between_ticks(patience: float) -> float:
@@ -270,54 +302,64 @@ def seconds_between_ticks(patience: float) -> float:
 
 
 class TcpConnection(BaseConnection):
-    """Apart from a `Line`'s own, its methods are for the switchboard's thread."""
+    """One end of a connection, which can outlive its socket.
+
+    Frames are kept until they are acknowledged, and are sent again on the next socket. The methods
+    of `Connection` are thread-safe. The others must run in the `IOLoop`'s thread.
+    """
 
     def __init__(
-        self, receiver: Receiver, board: IOLoop, patience: float, is_listener: bool
+        self, receiver: Receiver, loop: IOLoop, patience: float, is_listener: bool
     ) -> None:
         super().__init__(receiver, is_known=not is_listener)
         self.received = 0
         self.is_over = False
-        self._board, self._patience, self._is_listener = board, patience, is_listener
+        self._loop, self._patience, self._is_listener = loop, patience, is_listener
         self._lock = threading.RLock()
-        self._wire: PacketSocket | None = None
+        self._packet_socket: PacketSocket | None = None
         self._unwritten: deque[bytes | None] = deque()
         self._unconfirmed: deque[bytes | None] = deque()
-        self._confirmed = self._backlog = self._owed_bytes = 0
-        self._is_last_posted = self._is_waiting_to_write = False
+        self._confirmed = self._backlog = self._unacknowledged_bytes = 0
+        self._is_last_queued = self._is_waiting_to_write = False
         self._heard_at = self._wrote_at = time.monotonic()
-        self._hung_up_at: float | None = None
+        self._socket_closed_at: float | None = None
 
     @property
     def backlog(self) -> int:
         return self._backlog
 
-    def attach(self, wire: PacketSocket, received: int) -> None:
-        """Goes on over a new connection. The other end has `received` that many frames."""
+    def attach(self, packet_socket: PacketSocket, received: int) -> None:
+        """Continue on a new socket. Send again all frames after the first `received`."""
         with self._lock:
             if self.is_over or not self._confirm(received):
-                self._board.drop(wire.socket)
+                self._loop.drop(packet_socket.socket)
                 return
             self._detach()
             self._unwritten.extendleft(reversed(self._unconfirmed))
             self._unconfirmed.clear()
-            self._wire, self._heard_at, self._hung_up_at = wire, time.monotonic(), None
+            self._packet_socket, self._heard_at, self._socket_closed_at = (
+                packet_socket,
+                time.monotonic(),
+                None,
+            )
             self._write_and_watch()
 
     def tick(self, now: float) -> None:
+        """End the connection, replace its socket or send a ping, if one of these is due."""
         silence, between_pings = now - self._heard_at, self._patience / _PINGS
         if silence > self._patience:
             self.end(SILENT)
-        elif self._hung_up_at and now - self._hung_up_at > _SECONDS_TO_RECONNECT:
+        elif self._socket_closed_at and now - self._socket_closed_at > _SECONDS_TO_RECONNECT:
             self.end("its process ended, or its connection was closed")
-        elif self._wire and silence > 3 * between_pings:
+        elif self._packet_socket and silence > 3 * between_pings:
             self._break()
-        elif self._owed_bytes or now - self._wrote_at > between_pings:
+        elif self._unacknowledged_bytes or now - self._wrote_at > between_pings:
             self._ping()
 
     def end(self, cause: str) -> None:
+        """End the connection at once, drop its queued frames, and tell the receiver why."""
         with self._lock:
-            self.is_over = self._is_last_posted = True
+            self.is_over = self._is_last_queued = True
             self._detach()
             self._unwritten.clear()
             self._unconfirmed.clear()
@@ -325,72 +367,75 @@ class TcpConnection(BaseConnection):
         self.lose(cause)
 
     def on_break(self) -> None:
-        """A door's end waits to be dialled again."""
+        """React to a broken socket. The listener's end just waits for the host to reconnect."""
 
-    def _post(self, frame: bytes | None) -> None:
+    def _enqueue(self, frame: bytes | None) -> None:
         with self._lock:
-            if self._is_last_posted:
+            if self._is_last_queued:
                 return
-            self._is_last_posted = frame is None
+            self._is_last_queued = frame is None
             self._unwritten.append(frame)
             self._backlog += len(frame or b"")
-            if not self._wire or self._is_waiting_to_write:
+            if not self._packet_socket or self._is_waiting_to_write:
                 return
             # Writing it here saves waking the thread, which is most of a small frame's delay.
-            if len(frame or b"") < _BATCH:
-                self._write(self._wire)
-            if self._unwritten or self._wire.unsent:
+            if len(frame or b"") < _BATCH_BYTES:
+                self._write(self._packet_socket)
+            if self._unwritten or self._packet_socket.unsent:
                 self._is_waiting_to_write = True
-                self._board.call(self._write_and_watch)
+                self._loop.call(self._write_and_watch)
 
-    def _write(self, wire: PacketSocket) -> None:
-        while self._unwritten and len(wire.unsent) < _BATCH:
+    def _write(self, packet_socket: PacketSocket) -> None:
+        """Turn queued frames into packets, and send what the socket accepts. Hold the lock."""
+        while self._unwritten and len(packet_socket.unsent) < _BATCH_BYTES:
             self._unconfirmed.append(frame := self._unwritten.popleft())
-            wire.put(
+            packet_socket.put(
                 PacketKind.LAST if frame is None else PacketKind.FRAME, self.received, frame or b""
             )
-            self._owed_bytes = 0
-        if wire.unsent:
+            self._unacknowledged_bytes = 0
+        if packet_socket.unsent:
             self._wrote_at = time.monotonic()
-            with suppress(OSError):  # Reading will find it broken, after what there is to read.
-                wire.write()
+            with suppress(OSError):  # The next reads drain the socket, and then notice the error.
+                packet_socket.write()
 
     def _write_and_watch(self) -> None:
+        """Write what is possible now, and have the loop continue when the socket is writable."""
         with self._lock:
-            if wire := self._wire:
-                self._write(wire)
-                self._is_waiting_to_write = bool(self._unwritten or wire.unsent)
-                self._board.watch(wire.socket, self._serve, self._is_waiting_to_write)
+            if packet_socket := self._packet_socket:
+                self._write(packet_socket)
+                self._is_waiting_to_write = bool(self._unwritten or packet_socket.unsent)
+                self._loop.watch(packet_socket.socket, self._serve, self._is_waiting_to_write)
 
     def _ping(self) -> None:
+        """Send a ping, which also acknowledges the frames received so far."""
         with self._lock:
-            if (wire := self._wire) and not wire.unsent:
-                wire.put(PacketKind.PING, self.received)
-                self._owed_bytes = 0
-                self._write(wire)
-                if wire.unsent:
+            if (packet_socket := self._packet_socket) and not packet_socket.unsent:
+                packet_socket.put(PacketKind.PING, self.received)
+                self._unacknowledged_bytes = 0
+                self._write(packet_socket)
+                if packet_socket.unsent:
                     self._write_and_watch()
 
     def _serve(self, events: int) -> None:
         if events & selectors.EVENT_WRITE:
             self._write_and_watch()
-        if events & selectors.EVENT_READ and (wire := self._wire):
+        if events & selectors.EVENT_READ and (packet_socket := self._packet_socket):
             try:
-                self._read(wire)
+                self._read(packet_socket)
             except OSError as error:
                 if self._is_listener and isinstance(error, ConnectionError):
-                    self._hung_up_at = time.monotonic()
+                    self._socket_closed_at = time.monotonic()
                 self._break()
 
-    def _read(self, wire: PacketSocket) -> None:
-        for kind, received, payload in wire.read():
+    def _read(self, packet_socket: PacketSocket) -> None:
+        for kind, received, payload in packet_socket.read():
             with self._lock:
                 if not self._confirm(received):
-                    raise OSError("the other end has lost count")
+                    raise OSError("the other end acknowledged an impossible number of frames")
                 if kind != PacketKind.PING:
                     self.received += 1
-                    self._owed_bytes += len(payload) + 1
-                is_done = self._is_last_posted and not (self._unwritten or self._unconfirmed)
+                    self._unacknowledged_bytes += len(payload) + 1
+                is_done = self._is_last_queued and not (self._unwritten or self._unconfirmed)
             if kind == PacketKind.LAST or is_done:
                 self._ping()
                 self.end(CLOSED)
@@ -398,10 +443,11 @@ class TcpConnection(BaseConnection):
             if kind == PacketKind.FRAME:
                 self.deliver(payload)
         self._heard_at = time.monotonic()
-        if self._owed_bytes >= _ACK_AFTER_BYTES:
+        if self._unacknowledged_bytes >= _ACK_AFTER_BYTES:
             self._ping()
 
     def _confirm(self, received: int) -> bool:
+        """Drop the frames that the other end has received. Return False if its count is invalid."""
         if not 0 <= received - self._confirmed <= len(self._unconfirmed):
             return False
         for _ in range(received - self._confirmed):
@@ -415,6 +461,6 @@ class TcpConnection(BaseConnection):
 
     def _detach(self) -> None:
         with self._lock:
-            if wire := self._wire:
-                self._wire = None
-                self._board.drop(wire.socket)
+            if packet_socket := self._packet_socket:
+                self._packet_socket = None
+                self._loop.drop(packet_socket.socket)
