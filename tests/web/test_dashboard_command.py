@@ -36,7 +36,7 @@ def taken():
         yield holder.getsockname()[1]
 
 
-def test_it_serves_one_sweep_with_a_given_token_and_writes_nothing(project, folder):
+def test_the_dashboard_serves_one_sweep_with_a_given_token_and_writes_nothing(project, folder):
     def files():
         return {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
 
@@ -86,19 +86,19 @@ def test_a_launched_sweep_is_read_from_its_mirror(project):
     facts = []
     RecordReader(project / "sweep").replay(facts.append)
     log = f"{layout.storage_prefix_of(facts[0].sweep)}/{layout.log_of(1)}"
-    for place in (url, str(project / "mirror")):
+    for location in (url, str(project / "mirror")):
         segment, body = pack(1, 1, [facts])
-        Storage(place).write(f"{layout.SEGMENTS}/{segment.name}", body)
-        Storage(place).write(log, b"begun")
-        shelf = SweepRegistry(place)
-        shelf.check()
-        assert shelf.get() is shelf.get(place.rpartition("/")[2])
-        assert read_log(shelf.get().source, layout.log_of(1), 2, False) == ("gun", 2, 5, 5)
+        Storage(location).write(f"{layout.SEGMENTS}/{segment.name}", body)
+        Storage(location).write(log, b"begun")
+        registry = SweepRegistry(location)
+        registry.check()
+        assert registry.get() is registry.get(location.rpartition("/")[2])
+        assert read_log(registry.get().source, layout.log_of(1), 2, False) == ("gun", 2, 5, 5)
 
     (project / "mirror" / log).unlink()
     (project / "mirror" / log).symlink_to(project / "sweep/sweep.db")
     with pytest.raises(ForeignLogError):
-        read_log(shelf.get().source, layout.log_of(1), 0, False)
+        read_log(registry.get().source, layout.log_of(1), 0, False)
 
 
 def test_bad_input_is_one_error_and_no_server(project, folder, taken, capsys, monkeypatch):
@@ -121,8 +121,8 @@ def test_bad_input_is_one_error_and_no_server(project, folder, taken, capsys, mo
     assert "TUNERY_TOKEN: " in refused("sweep")
 
 
-def test_another_port_is_taken_if_the_usual_one_is_in_use(taken, monkeypatch):
-    monkeypatch.setattr(listening, "_USUAL_PORT", taken)
+def test_another_port_is_used_if_the_default_port_is_busy(taken, monkeypatch):
+    monkeypatch.setattr(listening, "_DEFAULT_PORT", taken)
     listener = Listener("127.0.0.1", None)
     with listener.socket:
         assert listener.port != taken

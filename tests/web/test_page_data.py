@@ -1,4 +1,4 @@
-"""What feeds the dashboard's page, and the report's file. The page itself needs a browser."""
+"""The data for the dashboard's page, and the report's file. Testing the page needs a browser."""
 
 import json
 import math
@@ -34,39 +34,39 @@ def oracle(tmp_path):
 def test_an_update_has_only_what_changed(oracle):
     first, second, third = (oracle.ask().id for _ in range(3))
     oracle.tell(first, 2.0)
-    shown = SweepRegistry(oracle.sweep.path).get()
-    whole = changes_of(shown)
+    open_sweep = SweepRegistry(oracle.sweep.path).get()
+    whole = changes_of(open_sweep)
     assert [row["status"] for row in whole["trials"]] == ["completed", "running", "running"]
-    assert list(changes_of(shown, whole["cursor"])) == ["cursor", "now"]
-    bars = page_data.timeline_of(shown)
+    assert list(changes_of(open_sweep, whole["cursor"])) == ["cursor", "now"]
+    bars = page_data.timeline_of(open_sweep)
 
     oracle.tell(second, 1.0)
-    update = changes_of(shown, whole["cursor"])
+    update = changes_of(open_sweep, whole["cursor"])
     assert "about" not in update
     assert [(row["id"], row["scores"]) for row in update["trials"]] == [(second, [1.0])]
     assert [lead[1:] for lead in update["leads"]] == [(second, 1.0)]
-    assert [bar[3] for bar in page_data.timeline_of(shown, bars["next"])["bars"]] == [second]
+    assert [bar[3] for bar in page_data.timeline_of(open_sweep, bars["next"])["bars"]] == [second]
 
     # No fact names the third, but it no longer shows as running.
     oracle.close()
-    last = changes_of(shown, update["cursor"])
+    last = changes_of(open_sweep, update["cursor"])
     assert [(row["id"], row["status"] == "running") for row in last["trials"]] == [(third, False)]
     for cursor in ("nonsense", "a.b.1", "a.b.-1"):
-        assert len(changes_of(shown, cursor)["trials"]) == 3
+        assert len(changes_of(open_sweep, cursor)["trials"]) == 3
 
 
-def test_nan_is_told_and_a_curve_goes_on_from_a_step(oracle):
+def test_nan_is_sent_as_text_and_a_curve_can_start_at_a_step(oracle):
     trial = oracle.ask().id
     for step, loss in enumerate([3.0, math.inf, math.nan], 1):
         oracle.report(trial, {"loss": loss}, step=step)
-    shown = SweepRegistry(oracle.sweep.path).get()
-    assert changes_of(shown)["trials"][0]["scores"] == ["NaN"]
-    history = page_data.history(shown, trial)
+    open_sweep = SweepRegistry(oracle.sweep.path).get()
+    assert changes_of(open_sweep)["trials"][0]["scores"] == ["NaN"]
+    history = page_data.history(open_sweep, trial)
     assert page_data.curve_in(history, "loss", 2) == [(2, "Infinity"), (3, "NaN")]
     assert page_data.curve_in(history, "loss", most=2) == [(1, 3.0), (3, "NaN")]
 
 
-def test_the_form_knows_ranges_and_conditions(oracle):
+def test_parameters_are_described_with_their_ranges_and_conditions(oracle):
     lr, kind, width, fixed = changes_of(SweepRegistry(oracle.sweep.path).get())["about"][
         "parameters"
     ]
@@ -75,20 +75,27 @@ def test_the_form_knows_ranges_and_conditions(oracle):
     assert (width["name"], width["when"]) == ("head.width", "kind is a and lr > 0.01")
 
 
-def test_findings_are_kept_while_a_live_sweep_moves_on(oracle):
+def test_the_analysis_is_cached_while_a_live_sweep_changes(oracle):
     def tell(count):
         for _ in range(count):
             trial = oracle.ask()
             oracle.tell(trial.id, trial.config["lr"])
 
-    shown = SweepRegistry(oracle.sweep.path).get()
+    open_sweep = SweepRegistry(oracle.sweep.path).get()
     tell(1)
-    assert shown.digest.findings.of(shown.source)["importance"] == []
-    shown.digest.findings._rest_until = math.inf
+    assert open_sweep.cache.findings.of(open_sweep.source)["importance"] == []
+    open_sweep.cache.findings._wait_until = math.inf
     tell(19)
-    assert shown.digest.findings.of(shown.source) == {"importance": [], "advice": [], "stale": True}
+    assert open_sweep.cache.findings.of(open_sweep.source) == {
+        "importance": [],
+        "advice": [],
+        "stale": True,
+    }
     oracle.close()
-    assert dict(shown.digest.findings.of(shown.source)["importance"]) == oracle.sweep.importance()
+    assert (
+        dict(open_sweep.cache.findings.of(open_sweep.source)["importance"])
+        == oracle.sweep.importance()
+    )
 
 
 def test_a_report_holds_the_sweep_and_no_value_can_end_its_script(tmp_path, capsys):

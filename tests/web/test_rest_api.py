@@ -1,4 +1,4 @@
-"""One dashboard on a folder of sweeps, to which each test adds its own."""
+"""The REST API. One dashboard serves a folder of sweeps, and each test adds its own sweep."""
 
 import json
 import math
@@ -17,7 +17,7 @@ import pytest
 
 import tunery as tn
 from tunery.cli.main import main
-from tunery.web.logs import PIECE
+from tunery.web.logs import CHUNK_BYTES
 
 from support.project import Project, wait_until
 from support.serving import serving
@@ -60,7 +60,7 @@ def live(api, oracle):
     return api.on(oracle.sweep.path.name)
 
 
-def test_it_gives_what_the_command_line_does_in_the_shapes_that_it_describes(api, registry, capsys):
+def test_the_api_matches_the_command_line_and_its_own_schema(api, registry, capsys):
     def printed(command):
         assert main([command, str(registry / "ended"), "--json"]) == 0
         return json.loads(capsys.readouterr().out)
@@ -164,7 +164,7 @@ def test_any_language_can_ask_and_tell(live, oracle):
     assert math.isnan(oracle.sweep.trials[1].metrics["loss"])
 
 
-def test_clients_share_an_oracle_and_pass_by_a_proxy(live, oracle, monkeypatch):
+def test_clients_share_an_oracle_and_bypass_a_proxy(live, oracle, monkeypatch):
     def work(name):
         while trial := client.ask(name):
             assert client.report(trial["id"], {"loss": np.float64(2), "norm": math.inf})
@@ -187,7 +187,7 @@ def test_clients_share_an_oracle_and_pass_by_a_proxy(live, oracle, monkeypatch):
 def test_the_clients_errors_give_the_cause_and_never_the_token(api, monkeypatch):
     monkeypatch.delenv("TUNERY_TOKEN", raising=False)
     client = tn.Client(f"{api.url}&sweep=ended")
-    for call, said in [
+    for call, expected in [
         (lambda: client.get_trial(31), "no trial 31. The ids are 1 to 30"),
         (lambda: client.get_trial("1/stop"), "a whole number"),
         (lambda: client.add_trial({"x": object()}), "can be sent"),
@@ -198,7 +198,7 @@ def test_the_clients_errors_give_the_cause_and_never_the_token(api, monkeypatch)
         (lambda: tn.Client(api.url.partition("?")[0]), "give the token"),
         (lambda: tn.Client(api.url.replace("http", "file")), "URL is not like"),
     ]:
-        with pytest.raises(tn.TuneryError, match=said) as raised:
+        with pytest.raises(tn.TuneryError, match=expected) as raised:
             call()
         assert api.token not in f"{raised.value} {client!r}"
 
@@ -208,7 +208,7 @@ def test_bad_requests_get_their_cause_and_change_nothing(live, oracle):
         return '{"config": {"x": ' + "[" * (depth - 2) + "]" * (depth - 2) + "}}"
 
     before = oracle.ask(), live.call("GET", "/sweep")
-    for request, body, status, said in [
+    for request, body, status, expected in [
         ("POST /trials", {"config": {"x": 7}}, 422, "x: "),
         ("POST /trials", {"config": {"knid": "a"}}, 422, "Did you mean 'kind'"),
         ("POST /trials", {"config": {"kind": "\0" * 100_000}}, 422, "kind: "),
@@ -248,14 +248,14 @@ def test_bad_requests_get_their_cause_and_change_nothing(live, oracle):
         ("DELETE /trials/1", None, 405, "no DELETE"),
     ]:
         cause = live.call(*request.split(), body, status)
-        assert said in cause, request
+        assert expected in cause, request
         assert len(cause) < 2100
     live.call("POST", "/trials", {"config": {}}, 415, Content_Type="text/plain")
     live.call("POST", "/trials", None, 413, Content_Length=str(LIMIT + 1))
     assert (*oracle.sweep.trials, live.call("GET", "/sweep")) == before
 
 
-def test_only_its_own_page_and_the_holders_of_its_token_are_served(live, oracle):
+def test_a_request_needs_the_token_and_an_allowed_host_and_origin(live, oracle):
     def add(status, **headers):
         live.call("POST", "/trials", {"config": {}}, status, **headers)
 
@@ -284,11 +284,11 @@ def test_a_log_comes_in_whole_characters_and_only_from_the_sweep(api, registry, 
     for id in "123":
         (trials / id).mkdir(parents=True)
     assert logged.call("GET", "/trials/1/log") == {"text": "", "offset": 0, "next": 0, "size": 0}
-    text = "\N{SNOWMAN}" * (PIECE // 2)
+    text = "\N{SNOWMAN}" * (CHUNK_BYTES // 2)
     (trials / "1/log.txt").write_bytes(text.encode())
     (trials / "1/log-1.txt").write_bytes(b"<b>\0\xff\xe2")
     tail, client = logged.call("GET", "/trials/1/log"), tn.Client(api.url, sweep="logged")
-    assert (tail["text"], tail["next"]) == (text[-(PIECE // 3) :], tail["size"])
+    assert (tail["text"], tail["next"]) == (text[-(CHUNK_BYTES // 3) :], tail["size"])
     assert (client.get_log(1), client.get_log(1, rank=1)) == (text, "<b>\0\ufffd\ufffd")
     assert logged.call("GET", f"/trials/1/log?offset={10**30}")["text"] == ""
 
@@ -312,7 +312,7 @@ def test_a_sweep_is_found_only_by_its_name(api, registry, tmp_path):
         assert len(api.on("odd\\xff").call("GET", "/trials")["trials"]) == 3
 
 
-def test_it_follows_a_folder_whose_sweep_is_extended_replaced_damaged_or_removed(api, registry):
+def test_the_dashboard_follows_a_sweep_that_is_extended_replaced_damaged_or_removed(api, registry):
     def count():
         return len(changing.call("GET", "/trials")["trials"])
 

@@ -1,4 +1,7 @@
-"""What is common to all routes: the checks on a request, and the form of an error."""
+"""What all routes share: the checks on a request, the dependencies, and the form of an error.
+
+It runs in the process of `tunery dashboard`.
+"""
 
 import asyncio
 import hmac
@@ -30,7 +33,9 @@ from tunery.web.logs import ForeignLogError
 from tunery.web.registry import OpenSweep, SweepRegistry, UnknownSweepError
 from tunery.worker.link import plain_text
 
-_WHICH = "The sweep's name, from `GET /sweeps`. It is needed only where there are several."
+_SWEEP_DESCRIPTION = (
+    "The sweep's name, from `GET /sweeps`. It is needed only where there are several."
+)
 _STATUSES = {
     ForeignLogError: 403,
     UnknownTrialError: 404,
@@ -40,11 +45,13 @@ _STATUSES = {
     InputError: 422,
     TuneryError: 503,
 }
-_LONGEST_CAUSE = 2000
+"""The HTTP status for each error. The first match is used, so subclasses come first."""
+_MAX_CAUSE_LENGTH = 2000
 
 
-_PRIVATE = ("api", "page")
-_HEADERS = {
+_PRIVATE_PREFIXES = ("api", "page")
+"""The first path segments that need the token."""
+_SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; "
         "form-action 'none'; frame-ancestors 'none'"
@@ -54,10 +61,12 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_LINGER = 5.0
+_DISCARD_TIMEOUT = 5.0
+"""The most seconds to spend on discarding the body of a refused request."""
 
 
 async def registry(request: Request) -> SweepRegistry:
+    """Return the app's `SweepRegistry`. This is a FastAPI dependency."""
     found: SweepRegistry = request.app.state.registry
     return found
 
@@ -65,17 +74,19 @@ async def registry(request: Request) -> SweepRegistry:
 TheRegistry = Annotated[SweepRegistry, Depends(registry)]
 
 
-def shown(
-    registry: TheRegistry, sweep: Annotated[str | None, Query(description=_WHICH)] = None
+def requested_sweep(
+    registry: TheRegistry,
+    sweep: Annotated[str | None, Query(description=_SWEEP_DESCRIPTION)] = None,
 ) -> OpenSweep:
+    """Return the sweep that the request names, or the only sweep if it names none."""
     return registry.get(sweep)
 
 
-TheSweep = Annotated[OpenSweep, Depends(shown)]
+TheSweep = Annotated[OpenSweep, Depends(requested_sweep)]
 
 
 class StrictJson(JSONResponse):
-    """NaN and infinity become null."""
+    """A response in strict JSON. NaN and infinity become null."""
 
     def render(self, content: Any) -> bytes:
         try:
@@ -85,45 +96,53 @@ class StrictJson(JSONResponse):
 
 
 def error_response(status: int, cause: str, headers: Mapping[str, str] | None = None) -> StrictJson:
-    if len(cause) > _LONGEST_CAUSE:  # It quotes its request, and ends with the mend.
-        cause = f"{cause[: _LONGEST_CAUSE // 2]}...{cause[-_LONGEST_CAUSE // 2 :]}"
+    """Return a JSON error whose `detail` is `cause`. The middle of a very long cause is cut."""
+    if (
+        len(cause) > _MAX_CAUSE_LENGTH
+    ):  # It may quote the request. Its end has the fix, so keep that.
+        cause = f"{cause[: _MAX_CAUSE_LENGTH // 2]}...{cause[-_MAX_CAUSE_LENGTH // 2 :]}"
     return StrictJson({"detail": cause}, status, headers)
 
 
 def explain_errors(app: FastAPI) -> None:
+    """Make the app answer every error with an `error_response`."""
     for kind in (TuneryError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
 
 
 async def _explain(request: Request, error: Exception) -> StrictJson:
+    """Turn an exception into an error response with a suitable status."""
     match error:
         case TuneryError():
             status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
             return error_response(status, str(error))
         case RequestValidationError():
-            return error_response(422, " ".join(map(_fault, error.errors()[:3])))
+            return error_response(422, " ".join(map(_describe_invalid, error.errors()[:3])))
         case HTTPException(status_code=404 | 405):
             route = f"{request.method} {request.scope['path']!r:.100}"
             cause = f"there is no {route}. /api/v1/openapi.json lists the routes."
             return error_response(error.status_code, cause, error.headers)
         case HTTPException():
             return error_response(error.status_code, error.detail, error.headers)
-    cause = f"the dashboard met a {type(error).__name__}, and has printed the traceback."
+    cause = f"the dashboard failed with {type(error).__name__}. It has printed the traceback."
     return error_response(500, cause)
 
 
-def _fault(fault: Mapping[str, Any]) -> str:
-    part, *key = fault["loc"]
+def _describe_invalid(error: Mapping[str, Any]) -> str:
+    """Describe one of pydantic's validation errors as "key: problem"."""
+    part, *key = error["loc"]
     place = clipped(printable(".".join(map(str, key))[:200]), 80) or f"the {part}"
-    own = {
+    wordings = {
         "missing": "is missing. Add it.",
         "extra_forbidden": "is not a known key. Remove it.",
         "model_attributes_type": "must be a JSON object.",
     }
-    return f"{place}: {own.get(fault['type'], fault['msg'].replace('Input should', 'must') + '.')}"
+    problem = wordings.get(error["type"], error["msg"].replace("Input should", "must") + ".")
+    return f"{place}: {problem}"
 
 
 def _encodable(value: Any) -> Any:
+    """Return a copy of `value` in which every string can be encoded as UTF-8."""
     if isinstance(value, dict):
         return {_encodable(key): _encodable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -132,7 +151,14 @@ def _encodable(value: Any) -> Any:
 
 
 class RequestGuard:
-    """Only a request with the token reaches `routes`. Any other can get no more than `files`."""
+    """ASGI middleware that checks each request's sender, token and body.
+
+    Args:
+        routes: The app for the API and the page's data. Only a request with the token reaches it.
+        files: The app for the static files, which needs no token.
+        token: The bearer token.
+        answers_to: Tells whether a Host header is allowed.
+    """
 
     def __init__(
         self, routes: ASGIApp, files: ASGIApp, token: str, answers_to: Callable[[str], bool]
@@ -140,19 +166,19 @@ class RequestGuard:
         self._routes = routes
         self._files = files
         self._token = token.encode()
-        self._answers_to = answers_to
+        self._is_allowed_host = answers_to
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        upload, send, app = _Upload(receive), _with_headers(send), self._files
-        request = Request(scope, upload.receive)
+        request_body, send, app = _RequestBody(receive), _with_headers(send), self._files
+        request = Request(scope, request_body.receive)
         try:
             self._check_sender(request.headers)
-            if scope["path"].removeprefix("/").partition("/")[0] in _PRIVATE:
+            if scope["path"].removeprefix("/").partition("/")[0] in _PRIVATE_PREFIXES:
                 self._check_token(request.headers)
                 app, receive = self._routes, _replaying(await checked_body(request), receive)
         except HTTPException as error:
             await _refuse(
-                error_response(error.status_code, error.detail, error.headers), upload, send
+                error_response(error.status_code, error.detail, error.headers), request_body, send
             )
         except ClientDisconnect:
             pass
@@ -160,9 +186,13 @@ class RequestGuard:
             await app(scope, receive, send)
 
     def _check_sender(self, headers: Headers) -> None:
-        """A site can point its own name at this machine, or have a browser send to ours."""
+        """Refuse a request with a foreign Host or Origin.
+
+        Another site can point its own name at this machine (DNS rebinding), or make a browser send
+        a request to the dashboard's address.
+        """
         host = headers.get("host", "").lower()
-        if not self._answers_to(host):
+        if not self._is_allowed_host(host):
             fix = "Use the URL that it printed, or a tunnel to that."
             raise HTTPException(403, f"the dashboard doesn't answer to Host {host!r:.80}. {fix}")
         origin = headers.get("origin")
@@ -170,6 +200,7 @@ class RequestGuard:
             raise HTTPException(403, f"a page from Origin {origin!r:.80} may not call this.")
 
     def _check_token(self, headers: Headers) -> None:
+        """Refuse a request that lacks the right bearer token."""
         scheme, _, given = headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(given.strip().encode("latin-1"), self._token)
         if scheme.lower() != "bearer" or not is_right:
@@ -181,7 +212,9 @@ class RequestGuard:
             )
 
 
-class _Upload:
+class _RequestBody:
+    """Tracks whether a request's body is still arriving."""
+
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
         self._has_more = True
@@ -192,22 +225,26 @@ class _Upload:
         return message
 
     async def discard(self) -> None:
+        """Read and drop the rest of the body, for `_DISCARD_TIMEOUT` seconds at most."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LINGER):
+            async with asyncio.timeout(_DISCARD_TIMEOUT):
                 while self._has_more:
                     await self.receive()
 
 
 def _with_headers(send: Send) -> Send:
+    """Wrap `send` so that every response gets the security headers."""
+
     async def sending(message: Message) -> None:
         if message["type"] == "http.response.start":
-            MutableHeaders(scope=message).update(_HEADERS)
+            MutableHeaders(scope=message).update(_SECURITY_HEADERS)
         await send(message)
 
     return sending
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Wrap `receive` so that the app gets the body that the guard has already read."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def receiving() -> Message:
@@ -216,16 +253,20 @@ def _replaying(body: bytes, receive: Receive) -> Receive:
     return receiving
 
 
-async def _refuse(response: Response, upload: _Upload, send: Send) -> None:
-    """It answers at once but hangs up later: a client that is still sending would see a reset."""
+async def _refuse(response: Response, request_body: _RequestBody, send: Send) -> None:
+    """Send an error response at once, but finish it only after discarding the request's body.
+
+    Otherwise, a client that is still sending would see a connection reset.
+    """
     start = {"status": response.status_code, "headers": response.raw_headers}
     await send({"type": "http.response.start", **start})
     await send({"type": "http.response.body", "body": response.body, "more_body": True})
-    await upload.discard()
+    await request_body.discard()
     await send({"type": "http.response.body"})
 
 
 async def checked_body(request: Request) -> bytes:
+    """Read a request's body. Raise `HTTPException` if it is too large or is not strict JSON."""
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
@@ -234,7 +275,9 @@ async def checked_body(request: Request) -> bytes:
     if body:
         kind = request.headers.get("content-type", "").partition(";")[0]
         if kind.strip().lower() != "application/json":
-            raise HTTPException(415, "only JSON is taken. Send `Content-Type: application/json`.")
+            raise HTTPException(
+                415, "the body must be JSON. Send `Content-Type: application/json`."
+            )
         await run_in_threadpool(_check_json, body)
     return bytes(body)
 
@@ -246,7 +289,10 @@ def _check_size(size: int) -> None:
 
 
 def _check_json(body: bytearray) -> None:
-    """Unlike FastAPI's parser, this one refuses NaN and lone surrogates."""
+    """Refuse invalid or too deeply nested JSON.
+
+    Unlike FastAPI's parser, this also refuses NaN and lone surrogates.
+    """
     try:
         is_too_deep = _is_too_deep(msgspec.json.decode(body))
     except RecursionError:

@@ -1,4 +1,7 @@
-"""Reads a piece of a trial's log, and never a file outside the sweep."""
+"""Reading a chunk of a trial's log, without ever reading a file outside the sweep.
+
+It runs in `tunery dashboard` and `tunery report`.
+"""
 
 import codecs
 import os
@@ -11,13 +14,17 @@ from typing import BinaryIO, NamedTuple
 from tunery.model.errors import FolderError
 from tunery.results.folder_source import FolderSource
 
-PIECE = 256 * 1024
+CHUNK_BYTES = 256 * 1024
+"""The most bytes that one read returns."""
 
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
-_fetching = threading.Lock()
+"""The bytes that continue a UTF-8 character."""
+_fetch_lock = threading.Lock()
 
 
 class LogChunk(NamedTuple):
+    """A log's text from byte `offset` up to byte `next`. `size` is that of the whole log."""
+
     text: str = ""
     offset: int = 0
     next: int = 0
@@ -25,18 +32,25 @@ class LogChunk(NamedTuple):
 
 
 class ForeignLogError(FolderError):
-    """What stands in a log's place is not a file of the sweep."""
+    """The log's path leads through a link, or to something that is not a regular file."""
 
 
 def read_log(source: FolderSource, log: str, offset: int | None, may_grow: bool) -> LogChunk:
-    """With no `offset`, the tail."""
+    """Read up to `CHUNK_BYTES` of a log. A missing log counts as empty.
+
+    Args:
+        source: The sweep.
+        log: The log's path within the sweep.
+        offset: The byte to start at, or None for the tail.
+        may_grow: True if the log is still being written, so its last character may be incomplete.
+    """
     if "://" not in (address := source.address_of(log)):
         top = Path(os.path.commonpath([source.url, address]))
         return _read(top, Path(address).relative_to(top), offset, may_grow)
-    with _fetching:
-        # A log is fetched whole, so the copy serves until the reader nears its end.
+    with _fetch_lock:
+        # A remote log is downloaded whole, so reuse the copy until the reader nears its end.
         with suppress(OSError):
-            if offset is not None and offset + PIECE < (source.folder / log).stat().st_size:
+            if offset is not None and offset + CHUNK_BYTES < (source.folder / log).stat().st_size:
                 return _read(source.folder, Path(log), offset, may_grow)
         source.fetch(log)
         return _read(source.folder, Path(log), offset, may_grow)
@@ -45,7 +59,7 @@ def read_log(source: FolderSource, log: str, offset: int | None, may_grow: bool)
 def _read(top: Path, log: Path, offset: int | None, may_grow: bool) -> LogChunk:
     try:
         with ExitStack() as cleanup:
-            return _piece(_open_below(top, log, cleanup), offset, may_grow)
+            return _read_chunk(_open_below(top, log, cleanup), offset, may_grow)
     except FileNotFoundError:
         return LogChunk()
     except OSError as error:
@@ -53,29 +67,34 @@ def _read(top: Path, log: Path, offset: int | None, may_grow: bool) -> LogChunk:
 
 
 def _open_below(top: Path, log: Path, cleanup: ExitStack) -> BinaryIO:
-    """One step at a time, so that no link is followed, even one that is made meanwhile."""
-    cleanup.callback(os.close, opened := os.open(top, os.O_RDONLY))
+    """Open the regular file `top/log`, without following any link below `top`.
+
+    This opens one path component at a time, so even a link that is created meanwhile is not
+    followed.
+    """
+    cleanup.callback(os.close, descriptor := os.open(top, os.O_RDONLY))
     for left, name in zip(range(len(log.parts), 0, -1), log.parts, strict=True):
-        is_right = stat.S_ISDIR if left > 1 else stat.S_ISREG
-        if name == os.pardir or not is_right(os.lstat(name, dir_fd=opened).st_mode):
+        is_expected_type = stat.S_ISDIR if left > 1 else stat.S_ISREG
+        if name == os.pardir or not is_expected_type(os.lstat(name, dir_fd=descriptor).st_mode):
             raise ForeignLogError(
-                f"{log} is behind a link, or is no plain file, and only the sweep's own files are "
+                f"{log} is behind a link, or is not a regular file. Only the sweep's own files are "
                 "served. Read it with `tunery logs`."
             )
-        opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=opened)
-        cleanup.callback(os.close, opened)
-    return cleanup.enter_context(open(opened, "rb", closefd=False))
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
+        cleanup.callback(os.close, descriptor)
+    return cleanup.enter_context(open(descriptor, "rb", closefd=False))
 
 
-def _piece(file: BinaryIO, offset: int | None, may_grow: bool) -> LogChunk:
+def _read_chunk(file: BinaryIO, offset: int | None, may_grow: bool) -> LogChunk:
+    """Read one chunk from an open log, in whole characters."""
     size = file.seek(0, os.SEEK_END)
     # A log shrinks when its middle is cut.
-    start = file.seek(max(0, size - PIECE) if offset is None else min(offset, size))
-    data = file.read(min(PIECE, size - start))
+    start = file.seek(max(0, size - CHUNK_BYTES) if offset is None else min(offset, size))
+    data = file.read(min(CHUNK_BYTES, size - start))
     if offset is None and start:
         whole = data[:3].lstrip(_CONTINUATIONS) + data[3:]
         start, data = start + len(data) - len(whole), whole
-    # Half a character is left for the next piece.
+    # An incomplete last character is left for the next chunk.
     is_last = not may_grow and start + len(data) == size
     text, used = codecs.utf_8_decode(data, "replace", is_last)
     return LogChunk(text, start, start + used, size)

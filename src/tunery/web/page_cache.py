@@ -1,4 +1,7 @@
-"""What the page needs of a sweep and the ledger doesn't keep. It is folded from the same facts."""
+"""What the dashboard's page needs to know about a sweep, beyond what `SweepState` keeps.
+
+It is built from the same facts, in the process of `tunery dashboard` or `tunery report`.
+"""
 
 import threading
 import time
@@ -18,13 +21,14 @@ from tunery.model.trials import ENDED
 from tunery.model.values import Json, Step
 from tunery.results.folder_source import FolderSource
 
-_LEAST_REST = 5.0
-_REST_PER_WORK = 20
-"""So that they take a twentieth of a core at most."""
+_MIN_WAIT = 5.0
+"""The fewest seconds between two analyses of a live sweep."""
+_WAIT_PER_SECOND = 20
+"""Seconds to wait for each second of analysis, so that it takes a twentieth of a core at most."""
 
 
 class LeadChange(NamedTuple):
-    """A trial became the best."""
+    """The moment at which a trial became the best so far."""
 
     version: int
     time: float
@@ -33,37 +37,43 @@ class LeadChange(NamedTuple):
 
 
 class PageCache:
-    """A version is the ledger's size. Read it under the lock of its sweep's `reading`."""
+    """Data for the page, which is updated as a sweep's facts are replayed.
+
+    A version is the `size` of the sweep state at some moment. Use the cache only inside the
+    `reading()` block of its sweep's source, which holds the lock.
+    """
 
     def __init__(self) -> None:
-        self._start(None)
+        self._reset(None)
 
-    def _start(self, sweep_state: SweepState | None) -> None:
+    def _reset(self, sweep_state: SweepState | None) -> None:
+        """Clear the cache, to follow a new sweep state."""
         self._sweep_state = sweep_state
         self.edition = ""
-        """It changes with the record and with each controller, who may bring another space."""
+        """Changes with the record, and with each new controller, which may have another space."""
         self._timeline = Timeline()
         self._backlog: list[facts.Fact] = []
-        """What the timeline has yet to be told. The first page need not wait for it."""
+        """Facts not yet applied to the timeline. The first page load need not wait for them."""
         self.findings = AnalysisCache()
         self.metrics: dict[str, object] = {}
-        """Only the names count."""
+        """The names of the reported metrics, as keys. The values are unused."""
         self.pauses: set[Step] = set()
-        """Where trials have waited for the scheduler."""
+        """The steps at which trials have waited for the scheduler."""
         self.leads: list[LeadChange] = []
         self.attempts: defaultdict[int, list[facts.Launched | facts.Ended]] = defaultdict(list)
-        self._lead: tuple[float, ...] | None = None
+        self._best_rank: tuple[float, ...] | None = None
         self._versions: dict[int, int] = {}
-        """Of each trial's last change, oldest first."""
+        """The version of each trial's last change, oldest first."""
         self._clock_zero = 0.0
 
     def observe(self, fact: facts.Fact, sweep_state: SweepState) -> None:
+        """Update the cache with a fact that has been applied to `sweep_state`."""
         if sweep_state is not self._sweep_state:
-            self._start(sweep_state)
+            self._reset(sweep_state)
         if trial := getattr(fact, "trial", None):
             self._versions.pop(trial, None)
             self._versions[trial] = sweep_state.size
-        # Not `match`, whose class patterns are slow over a large record.
+        # `match` is not used, since its class patterns are slow over a large record.
         if type(fact) is facts.Reported:
             self.metrics.update(fact.metrics)
             return
@@ -75,74 +85,88 @@ class PageCache:
         elif type(fact) is facts.Ended:
             self.attempts[fact.trial].append(fact)
             self.metrics.update(sweep_state.trial(fact.trial).metrics)
-            self._contend(fact, sweep_state)
+            self._update_lead(fact, sweep_state)
         elif type(fact) is facts.Opened:
             self.edition = f"{time.time_ns():x}"
             self._clock_zero = datetime.fromisoformat(fact.date).timestamp() - fact.time
 
     def timeline(self, sweep_state: SweepState) -> Timeline:
+        """Bring the timeline up to date, and return it."""
         for fact in self._backlog:
             self._timeline.observe(fact, sweep_state)
         self._backlog.clear()
         return self._timeline
 
     def changed_since(self, version: int) -> list[int]:
+        """List the trials that have changed after `version`, the most recent first."""
         latest_first = reversed(self._versions.items())
         return [trial for trial, _ in takewhile(lambda item: item[1] > version, latest_first)]
 
     def now(self, sweep_state: SweepState, is_live: bool) -> float:
-        """A live sweep's clock runs on between facts. Its start is known only to the second."""
+        """Return the time on the sweep's clock.
+
+        A live sweep's clock keeps running between facts. Its start is known only to the second, so
+        a second is subtracted.
+        """
         if is_live and not sweep_state.closed:
             return max(sweep_state.time, time.time() - self._clock_zero - 1)
         return sweep_state.time
 
-    def _contend(self, fact: facts.Ended, sweep_state: SweepState) -> None:
+    def _update_lead(self, fact: facts.Ended, sweep_state: SweepState) -> None:
+        """Record a `LeadChange` if the trial that has ended is the best so far."""
         if fact.score is None or fact.outcome in ("failed", "interrupted"):
             return
         runs = sweep_state.runs_of(sweep_state.trial(fact.trial))
-        judged = pool_repeats(
+        pooled = pool_repeats(
             [run for run in runs if run.status in ENDED] or runs, sweep_state.spec
         )
-        place = rank_key(judged, sweep_state.spec)
-        if judged.score is not None and (self._lead is None or place < self._lead):
-            self._lead = place
-            self.leads.append(LeadChange(sweep_state.size, fact.time, judged.id, judged.score))
+        rank = rank_key(pooled, sweep_state.spec)
+        if pooled.score is not None and (self._best_rank is None or rank < self._best_rank):
+            self._best_rank = rank
+            self.leads.append(LeadChange(sweep_state.size, fact.time, pooled.id, pooled.score))
 
 
 class AnalysisCache:
+    """Caches a sweep's parameter importance and advice, which are slow to compute."""
+
     def __init__(self) -> None:
-        self._found: dict[str, Json] = {}
+        self._analysis: dict[str, Json] = {}
         self._version: int | None = None
-        self._rest_until = 0.0
+        self._wait_until = 0.0
         self._lock = threading.Lock()
 
     def of(self, source: FolderSource) -> dict[str, Json]:
-        """With `stale`, it is worth asking again though nothing more happens."""
+        """Return the analysis. Compute it again if the sweep has changed and the wait is over.
+
+        If `stale` is true in the result, asking again later gives a newer one, even with no new
+        facts.
+        """
         with self._lock:
             with source.reading() as sweep_state:
                 is_stale = sweep_state.size != self._version
-                if not is_stale or (source.is_live and time.monotonic() < self._rest_until):
-                    return {**self._found, "stale": is_stale}
-                still = _still(sweep_state)
+                if not is_stale or (source.is_live and time.monotonic() < self._wait_until):
+                    return {**self._analysis, "stale": is_stale}
+                snapshot = _snapshot(sweep_state)
             began = time.monotonic()
-            self._found, self._version = _analyse(still, source), still.size
+            self._analysis, self._version = _analyse(snapshot, source), snapshot.size
             took = time.monotonic() - began
-            self._rest_until = began + took + max(_LEAST_REST, _REST_PER_WORK * took)
-            return {**self._found, "stale": False}
+            self._wait_until = began + took + max(_MIN_WAIT, _WAIT_PER_SECOND * took)
+            return {**self._analysis, "stale": False}
 
 
-def _still(sweep_state: SweepState) -> SweepState:
-    """A copy to work on while other requests move the ledger on."""
-    still = copy(sweep_state)
-    still.paths, still.endings = dict(sweep_state.paths), list(sweep_state.endings)
-    still.trials = [
+def _snapshot(sweep_state: SweepState) -> SweepState:
+    """Copy the sweep state, so that it can be analysed while other requests update the original."""
+    snapshot = copy(sweep_state)
+    snapshot.paths, snapshot.endings = dict(sweep_state.paths), list(sweep_state.endings)
+    snapshot.trials = [
         trial if trial.status in ENDED else replace(trial, metrics=dict(trial.metrics))
         for trial in sweep_state.trials
     ]
-    return still
+    return snapshot
 
 
 def _analyse(sweep_state: SweepState, source: FolderSource) -> dict[str, Json]:
+    """Compute the parameters' importance and the advice."""
     # These load scipy, which the first page must not wait for.
     from tunery.analysis.advice import advice_on
     from tunery.analysis.history import history_of

@@ -1,4 +1,8 @@
-"""What has changed in a sweep since the page last asked. At first that is everything."""
+"""The JSON data for the dashboard's page and for the HTML report.
+
+It runs in `tunery dashboard` and `tunery report`. The page polls `changes_of`, which returns only
+what has changed since the last poll. The other functions serve single views.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,64 +36,68 @@ from tunery.space.parameters import (
 from tunery.web.page_cache import PageCache
 from tunery.web.registry import OpenSweep
 
-_HALVING = ("adaptive", "asha", "hyperband", "bohb", "wandb_hyperband")
-_MOST_RUNGS = 16
-_MOST_METRICS = 500
-_MOST_METRICS_IN_ROW = 6
-_MOST_CAUSES = 5
-_MOST_EXAMPLES = 5
-_LONGEST_REASON = 300
+_HALVING_SCHEDULERS = ("adaptive", "asha", "hyperband", "bohb", "wandb_hyperband")
+_MAX_RUNGS = 16
+_MAX_METRICS = 500
+_MAX_METRICS_IN_ROW = 6
+_MAX_CAUSES = 5
+_MAX_EXAMPLES = 5
+_MAX_REASON_LENGTH = 300
 
 _T = TypeVar("_T")
-MOST_POINTS = 300
-_MOST_BARS = 30_000
+MAX_POINTS = 300
+_MAX_BARS = 30_000
 
 
-def changes_of(shown: OpenSweep, cursor: str = "") -> dict[str, Json]:
-    """`cursor` is that of the last answer. With any other, the answer has `about` and is whole."""
-    digest = shown.digest
-    with shown.source.reading() as sweep_state:
-        is_live = shown.source.is_live
+def changes_of(sweep: OpenSweep, cursor: str = "") -> dict[str, Json]:
+    """Return what has changed in the sweep since the answer that gave `cursor`.
+
+    With an empty or unknown cursor, return everything, including `about`.
+    """
+    cache = sweep.cache
+    with sweep.source.reading() as sweep_state:
+        is_live = sweep.source.is_live
         phase = _phase(sweep_state, is_live)
         changes: dict[str, Json] = {
-            "cursor": f"{digest.edition}.{phase}.{sweep_state.size}",
-            "now": digest.now(sweep_state, is_live),
+            "cursor": f"{cache.edition}.{phase}.{sweep_state.size}",
+            "now": cache.now(sweep_state, is_live),
         }
         if cursor == changes["cursor"]:
             return changes
-        edition, old_phase, version = _parsed(cursor)
-        if edition != digest.edition:
-            changes["about"], version = _about(shown.name, sweep_state), 0
-        changed = set(digest.changed_since(version))
-        if phase != old_phase:  # The status of one that hasn't ended depends on the sweep's.
+        edition, old_phase, version = _parse_cursor(cursor)
+        if edition != cache.edition:
+            changes["about"], version = _about(sweep.name, sweep_state), 0
+        changed = set(cache.changed_since(version))
+        if phase != old_phase:  # An unfinished trial's status depends on the sweep's phase.
             changed.update(trial.id for trial in sweep_state.trials if trial.status not in ENDED)
         return changes | {
-            "state": _state(sweep_state, digest, is_live),
-            "leads": [lead[1:] for lead in digest.leads if lead.version > version],
+            "state": _state(sweep_state, cache, is_live),
+            "leads": [lead[1:] for lead in cache.leads if lead.version > version],
             "trials": [
-                _row(sweep_state.trial(id), sweep_state, digest, is_live) for id in sorted(changed)
+                _row(sweep_state.trial(id), sweep_state, cache, is_live) for id in sorted(changed)
             ],
         }
 
 
-def overview_of(shown: OpenSweep) -> dict[str, Json]:
-    """For the list of sweeps."""
-    with shown.source.reading() as sweep_state:
+def overview_of(sweep: OpenSweep) -> dict[str, Json]:
+    """Return a sweep's summary, for the list of sweeps."""
+    with sweep.source.reading() as sweep_state:
         return {
-            "about": _about(shown.name, sweep_state) | {"parameters": []},
-            "state": _state(sweep_state, shown.digest, shown.source.is_live),
-            "now": shown.digest.now(sweep_state, shown.source.is_live),
+            "about": _about(sweep.name, sweep_state) | {"parameters": []},
+            "state": _state(sweep_state, sweep.cache, sweep.source.is_live),
+            "now": sweep.cache.now(sweep_state, sweep.source.is_live),
         }
 
 
 def json_number(value: Json) -> Json:
-    """JSON has no NaN or infinity, so they go as text that JavaScript's `Number` reads."""
+    """Turn NaN and infinity, which JSON lacks, into text that JavaScript's `Number` can read."""
     if not isinstance(value, float) or math.isfinite(value):
         return value
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
-def _parsed(cursor: str) -> tuple[str, str, int]:
+def _parse_cursor(cursor: str) -> tuple[str, str, int]:
+    """Split a cursor into its edition, phase and version. An invalid one gives empty values."""
     match cursor.split("."):
         case [edition, phase, version] if version.isdecimal() and len(version) < 20:
             return edition, phase, int(version)
@@ -97,12 +105,14 @@ def _parsed(cursor: str) -> tuple[str, str, int]:
 
 
 def _phase(sweep_state: SweepState, is_live: bool) -> str:
+    """Return how the sweep ended, or else "running" or "unfinished"."""
     if sweep_state.closed and has_ended(sweep_state):
         return sweep_state.closed.ending
     return "running" if is_live and not sweep_state.closed else "unfinished"
 
 
 def _about(name: str, sweep_state: SweepState) -> dict[str, Json]:
+    """Return the sweep's settings, which change only with a new controller."""
     spec = sweep_state.spec
     return {
         "name": name,
@@ -116,18 +126,19 @@ def _about(name: str, sweep_state: SweepState) -> dict[str, Json]:
     }
 
 
-def _state(sweep_state: SweepState, digest: PageCache, is_live: bool) -> dict[str, Json]:
+def _state(sweep_state: SweepState, cache: PageCache, is_live: bool) -> dict[str, Json]:
+    """Return the sweep's progress as a whole, such as its counts, best trial and failures."""
     spec, best = sweep_state.spec, best_trial(sweep_state.trials, sweep_state.spec)
     front = pareto_trials(sweep_state.trials, spec) if len(spec.objectives) > 1 else []
     savings, failures = (
         savings_of(sweep_state.trials, sweep_state.spec),
-        group_failures(sweep_state.trials)[:_MOST_CAUSES],
+        group_failures(sweep_state.trials)[:_MAX_CAUSES],
     )
     return {
         "phase": _phase(sweep_state, is_live),
         "reason": reason_of(sweep_state, is_live),
         "awaited": sweep_state.awaited,
-        "warnings": sweep_state.warnings[-_MOST_CAUSES:],
+        "warnings": sweep_state.warnings[-_MAX_CAUSES:],
         "counts": counts_of(sweep_state, is_live),
         "budget": spec.trials,
         "balances": budget_as_json(sweep_state, sweep_state.time),
@@ -138,31 +149,33 @@ def _state(sweep_state: SweepState, digest: PageCache, is_live: bool) -> dict[st
         "front": [(trial.id, *trial.scores) for trial in front],
         "savings": savings and savings._asdict(),
         "failures": [
-            {"reason": why[:_LONGEST_REASON], "count": len(ids), "trials": ids[:_MOST_EXAMPLES]}
+            {"reason": why[:_MAX_REASON_LENGTH], "count": len(ids), "trials": ids[:_MAX_EXAMPLES]}
             for why, ids in failures
         ],
-        "metrics": list(islice(digest.metrics, _MOST_METRICS)),
-        "rungs": _rungs(sweep_state, digest),
+        "metrics": list(islice(cache.metrics, _MAX_METRICS)),
+        "rungs": _rungs(sweep_state, cache),
     }
 
 
-def _rungs(sweep_state: SweepState, digest: PageCache) -> list[Step]:
+def _rungs(sweep_state: SweepState, cache: PageCache) -> list[Step]:
+    """Return the rungs to draw, or none if the scheduler has no small, fixed set of steps."""
     spec = sweep_state.spec
-    if spec.scheduler.name not in _HALVING or spec.clock != "step" or spec.length:
+    if spec.scheduler.name not in _HALVING_SCHEDULERS or spec.clock != "step" or spec.length:
         return []
-    rungs = sorted(digest.pauses - {spec.max_steps})
-    return rungs if len(rungs) <= _MOST_RUNGS else []
+    rungs = sorted(cache.pauses - {spec.max_steps})
+    return rungs if len(rungs) <= _MAX_RUNGS else []
 
 
 def _row(
-    trial: TrialState, sweep_state: SweepState, digest: PageCache, is_live: bool
+    trial: TrialState, sweep_state: SweepState, cache: PageCache, is_live: bool
 ) -> dict[str, Json]:
+    """Return one trial's row in the page's table."""
     status, reason = status_of(trial, sweep_state, is_live)
-    metrics = islice(trial.metrics.items(), _MOST_METRICS_IN_ROW)
+    metrics = islice(trial.metrics.items(), _MAX_METRICS_IN_ROW)
     row = {
         "id": trial.id,
         "status": status,
-        "reason": reason[:_LONGEST_REASON],
+        "reason": reason[:_MAX_REASON_LENGTH],
         "step": trial.step,
         **({"maxSteps": trial.max_steps} if sweep_state.spec.length else {}),
         "attempts": trial.attempts,
@@ -173,28 +186,31 @@ def _row(
     }
     if status == "running":
         row["runsSince"] = trial.launched_at - trial.seconds
-    elif events := digest.attempts.get(trial.id):
+    elif events := cache.attempts.get(trial.id):
         row["ended"] = round(events[-1].time, 3)
     if trial.parent:
-        # One that lost its parent's checkpoint started over.
+        # A child that lost its parent's checkpoint started again from step 0.
         row |= {"parent": trial.parent, "start": 0 if None in trial.starts else trial.inherited}
     if isinstance(name := trial.notes.get("name"), str):
-        row["name"] = name[:_LONGEST_REASON]
+        row["name"] = name[:_MAX_REASON_LENGTH]
     return row
 
 
 def _scores(trial: TrialState, sweep_state: SweepState) -> list[Json]:
-    """Where a NaN is why it has no score, that is told."""
+    """Return a trial's scores. If NaN or infinity left it without one, give that value instead."""
     scores = list(trial.scores)
-    for place, objective in enumerate(sweep_state.spec.objectives[: len(scores)]):
+    for index, objective in enumerate(sweep_state.spec.objectives[: len(scores)]):
         last = trial.metrics.get(objective.metric)
-        if scores[place] is None and isinstance(last, float) and not math.isfinite(last):
-            scores[place] = json_number(last)
+        if scores[index] is None and isinstance(last, float) and not math.isfinite(last):
+            scores[index] = json_number(last)
     return scores
 
 
 def parameters_of(sweep_state: SweepState) -> list[dict[str, Json]]:
-    """Those that an edit has taken out of the space are `removed`: older trials have them."""
+    """Describe each parameter.
+
+    One that was edited out of the space has the kind `removed`, since older trials still have it.
+    """
     current = dict(_members(parse_space(sweep_state.spec.space), "", []))
     names = (".".join(path) for path in sweep_state.paths)
     return [{"name": name, **current.get(name, {"kind": "removed"})} for name in names]
@@ -203,6 +219,7 @@ def parameters_of(sweep_state: SweepState) -> list[dict[str, Json]]:
 def _members(
     group: Mapping[str, object], prefix: str, conditions: list[object]
 ) -> Iterator[tuple[str, dict[str, Json]]]:
+    """Yield the dotted name and the description of each parameter in a group and its subgroups."""
     members, when = split_group(group)
     for name, entry in members.items():
         if isinstance(entry, dict):
@@ -213,6 +230,7 @@ def _members(
 
 
 def _domain(entry: object) -> dict[str, Json]:
+    """Describe the kind of a parameter, and the values that it can take."""
     match entry:
         case Float() | Int():
             ends = {"low": entry.low, "high": entry.high, "step": entry.step}
@@ -220,7 +238,11 @@ def _domain(entry: object) -> dict[str, Json]:
         case Normal():
             return {"kind": "number", "log": entry.log, "step": entry.step}
         case Choice():
-            return {"kind": "choice", "choices": list(entry.values), **_twins(list(entry.values))}
+            return {
+                "kind": "choice",
+                "choices": list(entry.values),
+                **_ambiguous_floats(list(entry.values)),
+            }
         case Files():
             return {"kind": "file"}
         case Repeat():
@@ -228,7 +250,7 @@ def _domain(entry: object) -> dict[str, Json]:
     return {"kind": "constant"}
 
 
-def _twins(values: list[Json]) -> dict[str, Json]:
+def _ambiguous_floats(values: list[Json]) -> dict[str, Json]:
     """Spell out each choice such as 1.0, which JavaScript can't tell from the choice 1."""
     ints = {value for value in values if type(value) is int}
     texts = {
@@ -238,6 +260,7 @@ def _twins(values: list[Json]) -> dict[str, Json]:
 
 
 def _in_words(when: object) -> str:
+    """Describe a `when` condition in words."""
     if not isinstance(when, Mapping):
         return str(when)
     return " and ".join(
@@ -247,11 +270,15 @@ def _in_words(when: object) -> str:
     )
 
 
-def trial_in_full(shown: OpenSweep, id: int, folder: Path | None) -> dict[str, Json]:
-    """Given the sweep's `folder`, its command begins by going to the working directory."""
-    with shown.source.reading() as sweep_state:
-        trial = _known(sweep_state, id)
-        # As Python spells them, since JavaScript would round a long integer.
+def trial_in_full(sweep: OpenSweep, id: int, folder: Path | None) -> dict[str, Json]:
+    """Return a trial's details, including the command that reproduces it.
+
+    If the sweep's `folder` is given, that command first changes to the working directory. With
+    None, it doesn't.
+    """
+    with sweep.source.reading() as sweep_state:
+        trial = _find_trial(sweep_state, id)
+        # Send the values as Python's text, since JavaScript would round a long integer.
         values, notes = flatten(trial.config, sweep_state.paths).items(), trial.notes.items()
         return {
             "config": [(name, exact_value(value)) for name, value in values],
@@ -260,20 +287,22 @@ def trial_in_full(shown: OpenSweep, id: int, folder: Path | None) -> dict[str, J
             "reason": trial.reason,
             "error": trial.error if trial.status == "failed" else "",
             "seed": str(trial.seed),
-            "attempts": _attempts(trial, shown.digest.attempts.get(id, [])),
+            "attempts": _attempts(trial, sweep.cache.attempts.get(id, [])),
             "command": reproduction(sweep_state, trial, folder),
         }
 
 
-def history(shown: OpenSweep, id: int) -> list[dict[str, Json]]:
-    with shown.source.reading() as sweep_state:
-        trial = replace(_known(sweep_state, id))
-    return history_of(trial, shown.source.reports(id))
+def history(sweep: OpenSweep, id: int) -> list[dict[str, Json]]:
+    """Return a trial's metrics at each step."""
+    with sweep.source.reading() as sweep_state:
+        trial = replace(_find_trial(sweep_state, id))
+    return history_of(trial, sweep.source.reports(id))
 
 
 def curve_in(
-    entries: list[dict[str, Json]], metric: str, first_step: Step = 0, most: int = MOST_POINTS
+    entries: list[dict[str, Json]], metric: str, first_step: Step = 0, most: int = MAX_POINTS
 ) -> list[tuple[Step, Json]]:
+    """Return up to `most` (step, value) points of one metric in a history, from `first_step` on."""
     points = [
         (entry["step"], json_number(entry["metrics"][metric]))
         for entry in entries
@@ -283,19 +312,22 @@ def curve_in(
 
 
 def thinned(items: Sequence[_T], most: int) -> list[_T]:
-    """Evenly, keeping both ends."""
+    """Return up to `most` evenly spaced items, including the first and the last."""
     if len(items) <= most:
         return list(items)
-    return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
+    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
 
 
-def timeline_of(shown: OpenSweep, since: int = 0) -> dict[str, Json]:
-    """The bars that were added or closed after the answer whose `next` was `since`."""
-    with shown.source.reading() as sweep_state:
-        timeline = shown.digest.timeline(sweep_state)
+def timeline_of(sweep: OpenSweep, since: int = 0) -> dict[str, Json]:
+    """Return the timeline's bars that were added or closed since an earlier answer.
+
+    `since` is that answer's `next`, or 0 for all bars.
+    """
+    with sweep.source.reading() as sweep_state:
+        timeline = sweep.cache.timeline(sweep_state)
         changed = sorted(set(timeline.changes[since:]))
-        first = max(0, len(timeline.bars) - _MOST_BARS)
-        now = shown.digest.now(sweep_state, shown.source.is_live)
+        first = max(0, len(timeline.bars) - _MAX_BARS)
+        now = sweep.cache.now(sweep_state, sweep.source.is_live)
         return {
             "now": now,
             "next": len(timeline.changes),
@@ -306,13 +338,15 @@ def timeline_of(shown: OpenSweep, since: int = 0) -> dict[str, Json]:
         }
 
 
-def _known(sweep_state: SweepState, id: int) -> TrialState:
+def _find_trial(sweep_state: SweepState, id: int) -> TrialState:
+    """Return the trial with this id, or raise `UnknownTrialError`."""
     if not 1 <= id <= len(sweep_state.trials):
         raise UnknownTrialError.among(id, len(sweep_state.trials))
     return sweep_state.trial(id)
 
 
 def _attempts(trial: TrialState, events: list[Launched | Ended]) -> list[dict[str, Json]]:
+    """Pair a trial's `Launched` and `Ended` facts into one entry for each attempt."""
     attempts: list[dict[str, Json]] = []
     for event in events:
         if isinstance(event, Launched):

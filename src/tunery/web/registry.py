@@ -1,4 +1,7 @@
-"""The sweeps that one dashboard shows."""
+"""Finding and opening the sweeps that one dashboard shows.
+
+It runs in `tunery dashboard` and `tunery report`.
+"""
 
 import os
 import threading
@@ -19,92 +22,106 @@ class UnknownSweepError(InputError):
 
 
 class OpenSweep:
-    """An open sweep."""
+    """A sweep that is open: `source` reads it, `remote` steers it, and `cache` serves the page."""
 
-    def __init__(self, name: str, place: str) -> None:
+    def __init__(self, name: str, location: str) -> None:
         self.name = name
-        self.digest = PageCache()
-        self.source = open_sweep(place, self.digest.observe)
+        self.cache = PageCache()
+        self.source = open_sweep(location, self.cache.observe)
         self.remote = RemoteSteering(self.source)
 
 
 class SweepRegistry:
-    """`place` is a sweep, a launch's URL, or a folder of sweeps. Any thread may call."""
+    """The sweeps at one location, by name. It is thread-safe.
 
-    def __init__(self, place: str | os.PathLike[str]) -> None:
-        self._place = str(place) if "://" in str(place) else str(absolute_folder(place))
-        self._is_one = is_sweep(self._place)
-        self._slots: dict[str, _Slot] = {}
+    `location` is a sweep's folder, a launch's URL, or a folder of sweeps.
+    """
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._location = str(location) if "://" in str(location) else str(absolute_folder(location))
+        self._is_single_sweep = is_sweep(self._location)
+        self._sweeps: dict[str, _LazySweep] = {}
 
     def names(self) -> list[str]:
-        return list(self._places())
+        """List the names of the sweeps that are there now."""
+        return list(self._locations())
 
     def check(self) -> None:
-        """Raises unless there is something to show. It reads no more than it must."""
-        if has_record(folder := Path(self._place)):
+        """Raise an error if there is no sweep to show. This reads as little as it can."""
+        if has_record(folder := Path(self._location)):
             RecordReader(folder).first_opened()
-        elif self._is_one:
+        elif self._is_single_sweep:
             self.get()
         elif not self.names():
             open_sweep(folder)
 
     def get(self, name: str | None = None) -> OpenSweep:
-        """A name is only ever looked up, so it can't lead to another folder."""
-        places = self._places()
-        if name is None and len(places) > 1:
-            cause = f"there are {len(places)} sweeps here. Name one, as in ?sweep={min(places)}."
+        """Return the sweep with this name, or the only sweep if `name` is None.
+
+        The name is only used as a key, and never as a path. So it can't lead to another folder.
+        """
+        locations = self._locations()
+        if name is None and len(locations) > 1:
+            cause = (
+                f"there are {len(locations)} sweeps here. Name one, as in ?sweep={min(locations)}."
+            )
             raise InputError(cause)
-        if name is None and not places:
-            raise UnknownSweepError(f"there is no sweep in {self._place} any more.")
+        if name is None and not locations:
+            raise UnknownSweepError(f"there is no sweep in {self._location} any more.")
         if name is None:
-            [name] = places
-        if name not in places:
-            match = nearest(name[:200], places)
+            [name] = locations
+        if name not in locations:
+            match = nearest(name[:200], locations)
             fix = f"Did you mean {match!r}?" if match else "GET /api/v1/sweeps lists them."
             raise UnknownSweepError(f"there is no sweep {name!r:.80} here. {fix}")
-        return self._slots.setdefault(name, _Slot(name, places[name])).shown()
+        return self._sweeps.setdefault(name, _LazySweep(name, locations[name])).get()
 
-    def _places(self) -> dict[str, str]:
-        if self._is_one or has_record(top := Path(self._place)):
+    def _locations(self) -> dict[str, str]:
+        """Map each sweep's name to its folder or URL."""
+        if self._is_single_sweep or has_record(top := Path(self._location)):
             # What follows `?` may be a key.
-            last = self._place.partition("?")[0] if "://" in self._place else self._place
-            return {_as_text(last.rstrip("/").rpartition("/")[2]): self._place}
+            last = self._location.partition("?")[0] if "://" in self._location else self._location
+            return {_as_text(last.rstrip("/").rpartition("/")[2]): self._location}
         folders = [*_sweeps_in(top), *_sweeps_in(top / layout.RUNS)]
         return {_as_text(str(folder.relative_to(top))): str(folder) for folder in folders}
 
 
-class _Slot:
-    """Opens a sweep on first use, and again when another has taken its folder, as under `fresh`."""
+class _LazySweep:
+    """Opens a sweep on first use, and again if a new sweep takes its folder, as with `fresh`."""
 
-    def __init__(self, name: str, place: str) -> None:
+    def __init__(self, name: str, location: str) -> None:
         self._name = name
-        self._place = place
-        self._shown: OpenSweep | None = None
+        self._location = location
+        self._sweep: OpenSweep | None = None
         self._stamp: tuple[int, int] | None = None
         self._lock = threading.Lock()
 
-    def shown(self) -> OpenSweep:
+    def get(self) -> OpenSweep:
         with self._lock:
-            stamp = _stamp_of(self._place)
-            if self._shown is None or (stamp != self._stamp and not _is_there(self._shown)):
-                self._shown = OpenSweep(self._name, self._place)
+            stamp = _stamp_of(self._location)
+            if self._sweep is None or (stamp != self._stamp and not _is_same_sweep(self._sweep)):
+                self._sweep = OpenSweep(self._name, self._location)
             self._stamp = stamp
-            return self._shown
+            return self._sweep
 
 
-def _stamp_of(place: str) -> tuple[int, int] | None:
-    """It changes with the record's file, and with each controller."""
+def _stamp_of(location: str) -> tuple[int, int] | None:
+    """Return a value that changes with the record's file, and with each new controller.
+
+    Return None if there is no local record.
+    """
     with suppress(OSError):
-        record, signed = os.stat(f"{place}/{layout.RECORD}").st_ino, 0
+        record, locked_at = os.stat(f"{location}/{layout.RECORD}").st_ino, 0
         with suppress(OSError):
-            signed = os.stat(f"{place}/{layout.LOCK}").st_mtime_ns
-        return record, signed
+            locked_at = os.stat(f"{location}/{layout.LOCK}").st_mtime_ns
+        return record, locked_at
     return None
 
 
-def _is_there(shown: OpenSweep) -> bool:
-    with suppress(FolderError), shown.source.reading() as sweep_state:
-        opened = RecordReader(shown.source.folder).first_opened()
+def _is_same_sweep(sweep: OpenSweep) -> bool:
+    """Return True if the open sweep's folder still holds that same sweep."""
+    with suppress(FolderError), sweep.source.reading() as sweep_state:
+        opened = RecordReader(sweep.source.folder).first_opened()
         return opened is not None and opened.sweep == sweep_state.sweep
     return False
 
@@ -116,5 +133,5 @@ def _sweeps_in(folder: Path) -> list[Path]:
 
 
 def _as_text(name: str) -> str:
-    """A folder's name may be bytes that are not UTF-8."""
+    """Return a folder's name as valid text, with any bytes that are not UTF-8 escaped."""
     return os.fsencode(name).decode(errors="backslashreplace")

@@ -1,4 +1,7 @@
-"""A sweep's report: the page's answers, within a size that can be mailed."""
+"""Building a sweep's report: one HTML file with the dashboard's page and its data.
+
+It runs in `tunery report`. The data is limited, so that the file is small enough to email.
+"""
 
 import os
 import posixpath
@@ -23,11 +26,11 @@ from tunery.web.logs import read_log
 from tunery.web.page_data import changes_of
 from tunery.web.registry import OpenSweep
 
-_MOST_IN_FULL = 300
-_MOST_OF_A_KIND = 50
-_MOST_METRICS = 8
-_MOST_POINTS = 100
-_LOG_END = 6000
+_MAX_DETAILED_TRIALS = 300
+_MAX_PER_GROUP = 50
+_MAX_METRICS = 8
+_MAX_POINTS = 100
+_LOG_TAIL_LENGTH = 6000
 
 _STATIC = Path(__file__).parent / "page/static"
 _STYLE_SHEETS = ("base.css", "views.css")
@@ -51,31 +54,37 @@ _PAGE = """<!doctype html>
 """
 
 
-def report_of(shown: OpenSweep) -> str:
-    changes = changes_of(shown)
+def report_of(sweep: OpenSweep) -> str:
+    """Return the sweep's report as HTML."""
+    changes = changes_of(sweep)
     total = len(changes["trials"])
-    with shown.source.reading() as sweep_state:
-        ids = [id for id in _most_telling(sweep_state) if id <= total]  # A live sweep has moved on.
+    with sweep.source.reading() as sweep_state:
+        # A live sweep may have added trials since `changes` was read.
+        ids = [id for id in _choose_detailed_trials(sweep_state) if id <= total]
         objectives = [objective.metric for objective in sweep_state.spec.objectives]
     every_metric = list(dict.fromkeys(objectives + changes["state"]["metrics"]))
-    metrics = changes["state"]["metrics"] = every_metric[: max(_MOST_METRICS, len(objectives))]
-    # A report is passed on, and its sweep may have been recorded with less hidden.
-    hidden = Redactor(secrets_in(os.environ)).value
+    metrics = changes["state"]["metrics"] = every_metric[: max(_MAX_METRICS, len(objectives))]
+    # Reports get shared, and the record may hold secrets that were not hidden when it was written.
+    redact = Redactor(secrets_in(os.environ)).value
     return bundle(
         {
-            "changes": hidden(changes),
-            "findings": hidden(shown.digest.findings.of(shown.source)),
-            "timeline": hidden(page_data.timeline_of(shown)),
-            "trials": {id: hidden(_in_full(shown, id, metrics)) for id in ids},
+            "changes": redact(changes),
+            "findings": redact(sweep.cache.findings.of(sweep.source)),
+            "timeline": redact(page_data.timeline_of(sweep)),
+            "trials": {id: redact(_trial_details(sweep, id, metrics)) for id in ids},
             "note": _note(len(ids), total, len(metrics), len(every_metric)),
         }
     )
 
 
-def _most_telling(sweep_state: SweepState) -> list[int]:
-    """The best, the front, a failure of each cause, and an even spread of the rest."""
+def _choose_detailed_trials(sweep_state: SweepState) -> list[int]:
+    """Choose the trials whose curves, attempts and logs the report includes.
+
+    They are the best trials, the best one's ancestors, the Pareto front, a few failures of each
+    cause, and an even spread of the rest.
+    """
     trials, spec = sweep_state.trials, sweep_state.spec
-    best = [trial.id for trial in best_trials(trials, spec, _MOST_OF_A_KIND)]
+    best = [trial.id for trial in best_trials(trials, spec, _MAX_PER_GROUP)]
     front = pareto_trials(trials, spec) if len(spec.objectives) > 1 else []
     ancestors, parent = [], best and sweep_state.trial(best[0]).parent
     while parent:
@@ -83,57 +92,58 @@ def _most_telling(sweep_state: SweepState) -> list[int]:
         parent = sweep_state.trial(parent).parent
     chosen = {
         *best,
-        *ancestors[:_MOST_OF_A_KIND],
-        *(trial.id for trial in spread_over_front(front, _MOST_OF_A_KIND)),
+        *ancestors[:_MAX_PER_GROUP],
+        *(trial.id for trial in spread_over_front(front, _MAX_PER_GROUP)),
         *islice(
             chain.from_iterable(cause.trials[:5] for cause in group_failures(trials)),
-            _MOST_OF_A_KIND,
+            _MAX_PER_GROUP,
         ),
     }
     others = [trial.id for trial in trials if trial.id not in chosen]
-    return sorted([*chosen, *page_data.thinned(others, _MOST_IN_FULL - len(chosen))])
+    return sorted([*chosen, *page_data.thinned(others, _MAX_DETAILED_TRIALS - len(chosen))])
 
 
-def _in_full(shown: OpenSweep, id: int, metrics: list[str]) -> dict[str, Json]:
-    history = page_data.history(shown, id)
+def _trial_details(sweep: OpenSweep, id: int, metrics: list[str]) -> dict[str, Json]:
+    """Return one trial's details, its curves and the tail of its log."""
+    history = page_data.history(sweep, id)
     return {
         # A reader elsewhere has no use for this machine's paths.
-        "details": page_data.trial_in_full(shown, id, folder=None),
-        "curves": [
-            (name, page_data.curve_in(history, name, most=_MOST_POINTS)) for name in metrics
-        ],
-        "log": _end_of_log(shown, id),
+        "details": page_data.trial_in_full(sweep, id, folder=None),
+        "curves": [(name, page_data.curve_in(history, name, most=_MAX_POINTS)) for name in metrics],
+        "log": _log_tail(sweep, id),
     }
 
 
-def _end_of_log(shown: OpenSweep, id: int) -> dict[str, Json]:
+def _log_tail(sweep: OpenSweep, id: int) -> dict[str, Json]:
     try:
-        piece = read_log(shown.source, layout.log_of(id), None, may_grow=False)
+        chunk = read_log(sweep.source, layout.log_of(id), None, may_grow=False)
     except FolderError:
         return {"text": "This log could not be read.", "offset": 0, "next": 0, "size": 0}
-    text = piece.text[-_LOG_END:]
-    offset = piece.offset + len(piece.text[:-_LOG_END].encode())
-    return piece._replace(text=text, offset=offset)._asdict()
+    text = chunk.text[-_LOG_TAIL_LENGTH:]
+    offset = chunk.offset + len(chunk.text[:-_LOG_TAIL_LENGTH].encode())
+    return chunk._replace(text=text, offset=offset)._asdict()
 
 
-def _note(in_full: int, trials: int, metrics: int, all_metrics: int) -> str:
+def _note(detailed: int, trials: int, metrics: int, all_metrics: int) -> str:
+    """Return the report's note, which says when it was made and what it leaves out."""
     note = f"Made by tunery report on {datetime.now(UTC):%Y-%m-%d at %H:%M} UTC."
-    if in_full < trials:
+    if detailed < trials:
         note += (
-            f" It has the curves, attempts and logs of {in_full} of the {trials:,} trials: the "
+            f" It has the curves, attempts and logs of {detailed} of the {trials:,} trials: the "
             "best, some failures, and a spread of the rest."
         )
     if metrics < all_metrics:
         note += f" It leaves out the curves of {counted(all_metrics - metrics, 'metric')}."
     return (
-        f"{note} A curve has {_MOST_POINTS} points at most, and a log its last {_LOG_END:,} "
+        f"{note} A curve has {_MAX_POINTS} points at most, and a log its last {_LOG_TAIL_LENGTH:,} "
         "characters."
     )
 
 
 def bundle(data: object) -> str:
+    """Return one HTML file that holds the page's scripts, its styles and `data`."""
     modules: dict[str, str] = {}
-    _gather("report.js", modules)
+    _add_module("report.js", modules)
     entry = modules.pop("report.js")
     imports = _in_script({"imports": modules})
     style = "".join(_text_of(name) for name in _STYLE_SHEETS)
@@ -146,21 +156,24 @@ def bundle(data: object) -> str:
     return _PAGE.format(**parts, data=_in_script(data))
 
 
-def _gather(name: str, modules: dict[str, str]) -> None:
-    """A module in a data URL has no folder, so it imports others by their names in the map."""
+def _add_module(name: str, modules: dict[str, str]) -> None:
+    """Add a JavaScript module and all that it imports to `modules`, as data URLs.
+
+    A data URL has no folder, so relative imports are rewritten to names in the import map.
+    """
 
     def renamed(found: re.Match[str]) -> str:
         other = posixpath.normpath(posixpath.join(posixpath.dirname(name), found[0]))
         if other not in modules:
-            _gather(other, modules)
+            _add_module(other, modules)
         return other
 
-    modules[name] = ""
+    modules[name] = ""  # Mark it as seen, in case the imports form a cycle.
     modules[name] = _data_url("text/javascript", _IMPORT.sub(renamed, _text_of(name)))
 
 
 def _in_script(value: object) -> str:
-    """With no `<`, nothing in it can end the element."""
+    """Encode a value as JSON for a script element. `<` is escaped, so it can't end the element."""
     return msgspec.json.encode(value).decode().replace("<", "\\u003c")
 
 
@@ -173,4 +186,5 @@ def _data_url(kind: str, text: str) -> str:
 
 
 def _hash_of(text: str) -> str:
+    """Return the hash by which a Content-Security-Policy allows an inline element."""
     return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"

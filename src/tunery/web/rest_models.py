@@ -1,4 +1,8 @@
-"""What the routes take. Only shapes are checked here: the sweep's controller judges the values."""
+"""The request and response bodies of the REST API, in the process of `tunery dashboard`.
+
+Only their shapes are checked here. The sweep's controller checks the values. The classes' names,
+docstrings and descriptions are published in the OpenAPI schema.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -10,8 +14,10 @@ from tunery.model.spec import ScoreMode
 
 TrialId = Annotated[int, Path(description="The trial's id, from 1.", examples=[1])]
 
-_MOST = 1_000_000_000
-_METRICS = "By name; or the objective, or a list of the objectives. A null objective is NaN."
+_MAX_COUNT = 1_000_000_000
+_METRICS_DESCRIPTION = (
+    "Metrics by name, the objective's value, or a list of them. A null objective is NaN."
+)
 
 _ERRORS = {
     401: "The token is missing or wrong.",
@@ -23,12 +29,16 @@ _ERRORS = {
     422: "A parameter or the body is wrong, as when a config is outside the space.",
     503: "The sweep can't be read, or its controller did not answer. A change may have been made.",
 }
+# The error statuses of routes that read a sweep, and of those that change one.
 READING = (404, 422, 503)
 CHANGING = (404, 409, 413, 415, 422, 503)
 
 
 def _one_of(*types: str) -> WithJsonSchema:
-    """A union would give an error for each of its members, where the controller gives one."""
+    """Document a field as having one of these JSON types, without validating it.
+
+    A union would give an error for each of its members, whereas the controller gives just one.
+    """
     return WithJsonSchema({"anyOf": [{"type": each} for each in types]})
 
 
@@ -45,13 +55,17 @@ class NewTrial(_Body):
 
 
 class Changes(_Body):
-    """At least one is needed."""
+    """Changes to a live sweep. Give at least one of them."""
 
-    trials: int | None = Field(None, ge=1, le=_MOST, description="The budget. It can only rise.")
-    workers: int | None = Field(None, ge=1, le=_MOST, description="The most trials at once.")
+    trials: int | None = Field(
+        None, ge=1, le=_MAX_COUNT, description="The budget. It can only rise."
+    )
+    workers: int | None = Field(None, ge=1, le=_MAX_COUNT, description="The most trials at once.")
 
 
 class Asker(_Body):
+    """Who is asking for a trial."""
+
     tuner_id: Annotated[Any, _one_of("string", "integer", "null")] = Field(
         None, description="One id gets the same trial until that has ended, so a retry is safe."
     )
@@ -59,7 +73,7 @@ class Asker(_Body):
 
 class Report(_Body):
     metrics: Annotated[Any, _one_of("object", "number", "array")] = Field(
-        description=_METRICS, examples=[0.3]
+        description=_METRICS_DESCRIPTION, examples=[0.3]
     )
     step: Annotated[Any, _one_of("number", "null")] = Field(
         None, description="Without it, each report that holds the objective is the next step."
@@ -68,31 +82,36 @@ class Report(_Body):
 
 class Result(_Body):
     metrics: Annotated[Any, _one_of("object", "number", "array", "null")] = Field(
-        None, description=f"{_METRICS} Without it, the trial's reports count.", examples=[0.3]
+        None,
+        description=f"{_METRICS_DESCRIPTION} Without it, the trial's reports count.",
+        examples=[0.3],
     )
 
 
 class Mishap(_Body):
+    """Why a trial failed."""
+
     reason: str = Field(min_length=1, examples=["the sample was contaminated"])
 
 
 class Error(BaseModel):
-    detail: str = Field(description="The cause and the mend, for a person to read.")
+    detail: str = Field(description="The cause and the fix, for a person to read.")
 
 
 def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """Return the OpenAPI descriptions of these error statuses, for a route's `responses`."""
     return {status: {"model": Error, "description": _ERRORS[status]} for status in statuses}
 
 
 class Trial(BaseModel):
-    id: int = Field(description="From 1.")
+    id: int = Field(description="The trial's id, from 1.")
     status: Status
     config: dict[str, Any]
-    metrics: dict[str, Any] = Field(description="The latest value of each.")
-    score: float | None = Field(description="On the first objective.")
+    metrics: dict[str, Any] = Field(description="The latest value of each metric.")
+    score: float | None = Field(description="The score on the first objective.")
     step: float
     reason: str = Field(description="Why it has its status. It may be empty.")
-    parent: int | None = Field(description="Under PBT, the trial that it goes on from.")
+    parent: int | None = Field(description="Under PBT, the trial that it continues from.")
     attempts: int
 
 
@@ -115,7 +134,7 @@ class Log(BaseModel):
     text: str = Field(description="Bytes that are not UTF-8 are replaced.")
     offset: int = Field(description="Where the text begins, in bytes.")
     next: int = Field(description="The `offset` from which to go on.")
-    size: int = Field(description="Of the whole log, in bytes.")
+    size: int = Field(description="The size of the whole log, in bytes.")
 
 
 class Resources(BaseModel):
@@ -131,7 +150,7 @@ class Worker(BaseModel):
     name: str
     total: Resources
     free: Resources
-    trials: list[int] = Field(description="Those that it is running.")
+    trials: list[int] = Field(description="The trials that it is running.")
 
 
 class Wait(BaseModel):
@@ -154,7 +173,7 @@ class Counts(BaseModel):
 
 
 class Failure(BaseModel):
-    reason: str = Field(description="That of the first trial with this cause.")
+    reason: str = Field(description="The reason of the first trial with this cause.")
     trials: list[int]
 
 
@@ -211,4 +230,6 @@ class Asked(BaseModel):
 
 
 class Verdict(BaseModel):
+    """The answer to a report."""
+
     go_on: bool = Field(description="If false, the trial has ended.")

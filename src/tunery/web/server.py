@@ -1,6 +1,7 @@
-"""The dashboard's server: the app, the page's own routes, and running it.
+"""The dashboard's server: the app, the routes that only its page uses, and the main loop.
 
-Each makes its own response, since FastAPI's encoder would take seconds over a large sweep.
+It runs in the process of `tunery dashboard`. Each route builds its own response, since FastAPI's
+encoder would take seconds for a large sweep.
 """
 
 import threading
@@ -25,13 +26,13 @@ from tunery.web.registry import SweepRegistry
 from tunery.web.rest_models import errors
 
 page_router = APIRouter(include_in_schema=False)
-_MOST_CURVES = 100
+_MAX_CURVES = 100
 
-_LAST_ANSWERS = 2
+_SHUTDOWN_GRACE = 2
 """Seconds that requests get to finish after Ctrl-C."""
 
 _PREFIX = "/api/v1"
-_ABOUT = """Reads and steers the sweeps that `tunery dashboard` shows.
+_API_DESCRIPTION = """Reads and steers the sweeps that `tunery dashboard` shows.
 
 Bodies are strict JSON of up to 10 MB, nested up to 32 deep. In answers, NaN and infinity are null.
 A change is on the disk when its call returns, and a call that gets a 4xx has changed nothing."""
@@ -54,7 +55,7 @@ def glance(sweep: TheSweep) -> Response:
 
 @page_router.get("/findings")
 def findings(sweep: TheSweep) -> Response:
-    return StrictJson(sweep.digest.findings.of(sweep.source))
+    return StrictJson(sweep.cache.findings.of(sweep.source))
 
 
 @page_router.get("/timeline")
@@ -71,10 +72,10 @@ def trial(sweep: TheSweep, id: int) -> Response:
 def curves(
     sweep: TheSweep,
     metric: str,
-    trial: Annotated[list[int], Query(max_length=_MOST_CURVES)],
-    step: Annotated[list[float], Query(max_length=_MOST_CURVES)],
+    trial: Annotated[list[int], Query(max_length=_MAX_CURVES)],
+    step: Annotated[list[float], Query(max_length=_MAX_CURVES)],
 ) -> Response:
-    """Each trial's curve, from the step that is given for it."""
+    """Return each trial's curve of `metric`, starting at the `step` that is given for it."""
     wanted = zip(trial, step, strict=False)
     return StrictJson(
         [page_data.curve_in(page_data.history(sweep, id), metric, at) for id, at in wanted]
@@ -82,9 +83,10 @@ def curves(
 
 
 def serve(registry: SweepRegistry, listener: Listener, token: str) -> NoReturn:
+    """Run the server until Ctrl-C. Raise a `TuneryError` if it stops by itself."""
     config = uvicorn.Config(
         make_app(registry, token, listener.answers_to),
-        # The page's address holds the token.
+        # An access log would show the token, which is in the page's URL.
         access_log=False,
         log_level="error",
         lifespan="off",
@@ -92,7 +94,7 @@ def serve(registry: SweepRegistry, listener: Listener, token: str) -> NoReturn:
         proxy_headers=False,
         server_header=False,
     )
-    threading.Thread(target=_open_ahead, args=[registry], daemon=True).start()
+    threading.Thread(target=_preload_sweep, args=[registry], daemon=True).start()
     server, ended = uvicorn.Server(config), threading.Event()
 
     def run() -> None:
@@ -101,31 +103,33 @@ def serve(registry: SweepRegistry, listener: Listener, token: str) -> NoReturn:
         finally:
             ended.set()
 
-    # The threads that it starts are daemons too, so one that awaits a controller can't hold us up.
+    # A daemon's threads are daemons too, so a request that waits for a controller can't delay exit.
     threading.Thread(target=run, daemon=True).start()
     try:
         ended.wait()
     finally:
         server.should_exit = True
-        ended.wait(_LAST_ANSWERS)
-    raise TuneryError("the dashboard could not go on. See the traceback above.")
+        ended.wait(_SHUTDOWN_GRACE)
+    raise TuneryError("the dashboard's server has stopped unexpectedly. See the traceback above.")
 
 
-def _open_ahead(registry: SweepRegistry) -> None:
-    """While the user goes to the browser. Whatever is wrong, the first request will hear of it."""
+def _preload_sweep(registry: SweepRegistry) -> None:
+    """Open the sweep while the user goes to the browser. The first request reports any error."""
     with suppress(TuneryError):
         registry.get()
 
 
 def make_app(registry: SweepRegistry, token: str, answers_to: Callable[[str], bool]) -> ASGIApp:
+    """Return the whole app, behind its guard. `answers_to` tells which Host headers are allowed."""
     return RequestGuard(_routes(registry), _files(), token, answers_to)
 
 
 def _routes(registry: SweepRegistry) -> FastAPI:
+    """Return the app for the REST API and the page's data."""
     app = FastAPI(
         title="Tunery",
         version=__version__,
-        description=_ABOUT,
+        description=_API_DESCRIPTION,
         openapi_url=f"{_PREFIX}/openapi.json",
         # These pages would load their scripts from another site.
         docs_url=None,
@@ -145,6 +149,7 @@ def _routes(registry: SweepRegistry) -> FastAPI:
 
 
 def _files() -> FastAPI:
+    """Return the app for the page's static files."""
     app = FastAPI(openapi_url=None)
     explain_errors(app)
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "page/static", html=True))
