@@ -1,4 +1,4 @@
-"""A job of the Azure ML stand-in. Bash really runs its command, once for each instance."""
+"""A job of the fake Azure ML. Bash really runs its command, once for each instance."""
 
 import json
 import os
@@ -44,7 +44,7 @@ class Run:
         self._thread.start()
 
     def stop(self, status, error=None, how=signal.SIGTERM):
-        """With the status Queued, it is started again."""
+        """Stop the job. If the status is Queued, it is started again."""
         with self._lock:
             self._outcome = (status, error)
             if self._thread is None:

@@ -1,4 +1,4 @@
-"""Serves the Azure ML stand-in over TLS, with faults, and an `az` that hands out a dummy token."""
+"""Serves the fake Azure ML over TLS, with injected faults and an `az` that gives a dummy token."""
 
 import json
 import os
@@ -48,7 +48,11 @@ class Server(ThreadingHTTPServer):
         self.calls, self.faults, self.lock = [], [], threading.Lock()
 
     def fail(self, method, path, *faults):
-        """The next such calls get a status; or work, with an empty, bare, cut or silent reply."""
+        """Make the next matching calls fail, one for each fault.
+
+        A fault is an HTTP status. Or the call takes effect, but its reply is empty, bare, cut or
+        silent.
+        """
         self.faults += [(method, path, fault) for fault in faults]
 
     def seen(self, method, path):
@@ -61,7 +65,7 @@ class Server(ThreadingHTTPServer):
         return None
 
     def handle_error(self, request, address):
-        """A client that gave up is no news."""
+        """Ignore errors, such as those from a client that gave up."""
         if not isinstance(sys.exception(), OSError):
             super().handle_error(request, address)
 
@@ -107,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def credentials(folder):
-    """Makes a certificate and `az`, and gives the environment in which clients use only those."""
+    """Make a certificate and an `az`, and return an environment in which clients use only those."""
     key, certificate = folder / "key.pem", folder / "certificate.pem"
     kind = "req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
     names = "-subj /CN=stand-in -addext subjectAltName=IP:127.0.0.1"
@@ -123,8 +127,8 @@ def credentials(folder):
 
 
 @contextmanager
-def stand_in(folder, monkeypatch):
-    """`IMAGE` has the working directory at /app."""
+def fake_azureml(folder, monkeypatch):
+    """Run the fake Azure ML. Its `IMAGE` has the working directory at /app."""
     routes = subprocess.run(
         ["ip", "route", "show", "table", "all"], capture_output=True, check=True
     ).stdout

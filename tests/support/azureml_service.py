@@ -1,4 +1,4 @@
-"""A stand-in for one Azure ML workspace: Resource Manager, run history and the logs' blobs."""
+"""A fake Azure ML workspace: Resource Manager, run history and the logs' blobs."""
 
 import re
 import uuid
@@ -81,7 +81,7 @@ class Service:
             run.close()
 
     def _page(self, call, items):
-        """Every list begins with a page that is empty, as Resource Manager's may."""
+        """Return one page of `items`. The first is empty, as Resource Manager's may be."""
         start = int(call.query.get("$skipToken", -PAGE))
         page = {"value": items[start : start + PAGE]} if start >= 0 else {"value": []}
         if start + PAGE < len(items):

@@ -24,7 +24,10 @@ def chromium():
 
 @contextmanager
 def visiting(browser, url, expected_errors=(), **options):
-    """`expected_errors` are parts of what Chromium logs of requests that the test makes fail."""
+    """Yield a page at `url`, and then check that it logged no error and asked no other site.
+
+    `expected_errors` are parts of what Chromium logs for requests that the test makes fail.
+    """
     home = url if url.startswith("file:") else url.partition("?")[0]
     errors, requests = [], []
     with browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | options) as context:

@@ -91,7 +91,7 @@ class ExecutorContract:
         assert sweeping.steps_trained(resumed.id) == [1, 2, 3]
         assert (resumed.checkpoint / "in/step").read_text() == "3"
 
-    def test_each_failure_is_told_as_what_it_is(self, project, sweeping):
+    def test_each_failure_is_reported_with_its_cause(self, project, sweeping):
         project.write(
             "train.py",
             """

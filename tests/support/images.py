@@ -73,7 +73,7 @@ class Images:
         }
 
     def run(self, *argv, status=0, env=None, **options):
-        """The output of a command."""
+        """Run a command, and return its output."""
         own = {k: v for k, v in os.environ.items() if not k.upper().endswith("_PROXY")}
         done = subprocess.run(
             self.command(*map(str, argv)),
@@ -86,7 +86,7 @@ class Images:
         return done.stdout.strip()
 
     def run_in(self, image, *argv):
-        """The output of a command in a new container."""
+        """Run a command in a new container, and return its output."""
         container = self.run("buildah", "from", "--quiet", image)
         try:
             return self.run("buildah", "run", container, "--", *argv)
@@ -113,9 +113,9 @@ class Images:
         self.serve_registry(5000)
         shell = self._blob(_shell(self.home / "shell"), "layer.v1.tar")
         python = self._blob(_python(self.home / "python.tar", libraries), "layer.v1.tar")
-        self._deposit("pause", [shell], Entrypoint=["/bin/sleep", "2147483647"])
+        self._store_image("pause", [shell], Entrypoint=["/bin/sleep", "2147483647"])
         variables = ["PATH=/usr/local/bin:/bin", "LD_LIBRARY_PATH=/usr/local/lib"]
-        self._deposit("parent", [shell, python], Env=variables)
+        self._store_image("parent", [shell, python], Env=variables)
 
     def stop(self):
         for server in self._servers:
@@ -125,8 +125,8 @@ class Images:
             server.kill()
             server.wait()
 
-    def _deposit(self, name, layers, **settings):
-        """Straight into the registry's folder, since a commit and a push take ten times as long."""
+    def _store_image(self, name, layers, **settings):
+        """Write an image into the registry's folder. A commit and a push take ten times as long."""
         rootfs = {"type": "layers", "diff_ids": [layer["digest"] for layer in layers]}
         history = [{"created": "2000-01-01T00:00:00Z"} for _ in layers]
         config = {"architecture": "amd64", "os": "linux", "config": settings, **history[0]}
@@ -156,7 +156,10 @@ class Images:
 
 @contextmanager
 def images(command, home, libraries=()):
-    """In the caller's namespaces. `libraries` are installed ones that the parent also gets."""
+    """Yield `Images` in the caller's namespaces. The parent image also gets `libraries`.
+
+    They must be installed here.
+    """
     install()
     made = Images(command, Path(home))
     try:
@@ -168,7 +171,7 @@ def images(command, home, libraries=()):
 
 @contextmanager
 def images_apart(libraries=()):
-    """In namespaces of their own, with nothing but loopback."""
+    """Yield `Images` in namespaces of their own, with no network but loopback."""
     install()
     hold = ["unshare", "--net", "--mount", "sh", "-c", "ip link set lo up && echo up && exec cat"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -215,7 +218,7 @@ def _python(archive, libraries):
     program, standard = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     own = [program, *base.glob("lib/libpython*.so*")]
     own += [path for path in standard.iterdir() if path.name != "site-packages"]
-    needed = _closure([Requirement(name) for name in ("tunery[s3]", "pip", *libraries)])
+    needed = _with_dependencies([Requirement(name) for name in ("tunery[s3]", "pip", *libraries)])
     tops = {file.parts[0] for name in needed - {"tunery"} for file in metadata.files(name)}
     tops -= {"..", "__pycache__"}
     unused = [each for each in packages.glob("botocore/data/*/") if each.name not in _AWS_SERVICES]
@@ -246,7 +249,7 @@ def _python(archive, libraries):
     return archive
 
 
-def _closure(wanted):
+def _with_dependencies(wanted):
     seen = set()
     while wanted:
         requirement = wanted.pop()

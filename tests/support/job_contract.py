@@ -104,7 +104,7 @@ class Jobs:
         return self.call("logs", self.status(name), self.folder)
 
     def told(self, name, count=1):
-        """What the job has passed to `tell`, once there is that much."""
+        """Wait until the job has called `tell` `count` times, and return what it passed."""
 
         def read():
             has_ended, log = self.status(name).has_ended, self.log(name)
@@ -115,15 +115,16 @@ class Jobs:
         return self._poll(read)
 
     def _poll(self, condition):
-        """Asking without a break would starve the service."""
+        """Wait for a condition, with pauses. Polling without them would starve the service."""
         pause = min(self.call("settings").poll / 10, 0.2)
         return wait_until(lambda: condition() or time.sleep(pause), timeout=170)
 
     def sign(self, name):
+        """Create the file that a job's `wait_for(name)` waits for."""
         (self.signs / name).touch()
 
     def is_alive(self):
-        """Whether any process of its jobs is."""
+        """Return True if any process of these jobs is alive."""
         mark = str(self.signs)
         everyone = psutil.process_iter(["environ"])
         return any((process.info["environ"] or {}).get("SIGNS") == mark for process in everyone)
@@ -131,7 +132,7 @@ class Jobs:
 
 @contextmanager
 def jobs_on(project, kind, home, **arguments):
-    """`home` is a folder that the jobs can see."""
+    """Yield a `Jobs` for the service `kind`. `home` is a folder that the jobs can see."""
     signs = Path(home, f"signs-{uuid.uuid4().hex}")
     signs.mkdir()
     with project.spawn("-c", _CALLER, stdin=subprocess.PIPE, stderr=sys.__stderr__) as caller:

@@ -150,7 +150,7 @@ class KubernetesCluster:
         self.env = self.s3 | {"KUBECONFIG": str(home / "kubeconfig")}
 
     def command(self, *argv):
-        """It has mounts of its own, so that it can build images."""
+        """Return the command line that runs `argv` with its own mounts, so it can build images."""
         return ["nsenter", f"--target={self._pid}", "--net", "unshare", "--mount", *map(str, argv)]
 
     def inside(self, *argv):
@@ -166,7 +166,7 @@ class KubernetesCluster:
 
     @contextmanager
     def entered(self):
-        """The sockets that this thread opens meanwhile are in the cluster's network."""
+        """Put the sockets that this thread opens during the block in the cluster's network."""
         with open("/proc/thread-self/ns/net") as own, open(f"/proc/{self._pid}/ns/net") as its:
             _join(its)
             try:
@@ -175,7 +175,7 @@ class KubernetesCluster:
                 _join(own)
 
     def call(self, method, path, body=None):
-        """A request of the administrator's."""
+        """Send a request to the API server, as the administrator."""
         kind = "merge-patch+json" if method == "PATCH" else "json"
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": f"application/{kind}"}
         data = None if body is None else json.dumps(body).encode()

@@ -16,7 +16,7 @@ MARKER = "TUNERY_TEST_PROJECT"
 
 
 def wait_until(condition, timeout=60.0):
-    """Returns the condition's first true value."""
+    """Poll `condition`, and return its first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -33,7 +33,7 @@ class Project:
         self.prefix, self.env = [], {}
 
     def enter(self, cluster):
-        """From now on, its processes run where they can reach the cluster."""
+        """Run the project's later processes where they can reach the cluster."""
         self.prefix, self.env = cluster.command(), cluster.env
 
     def __truediv__(self, name):
@@ -46,7 +46,7 @@ class Project:
         return file
 
     def lines(self, name):
-        """The whole lines of a file that trials append to, which may not be there yet."""
+        """Return the complete lines of a file that trials append to. It may not exist yet."""
         with suppress(FileNotFoundError):
             return (self.folder / name).read_text().split("\n")[:-1]
         return []
@@ -79,7 +79,7 @@ class Project:
         return json.loads(self.tunery(*arguments, "--json").stdout)
 
     def processes(self):
-        """Those that the test has started, however indirectly, and that are still alive."""
+        """Return the live processes that the test has started, directly or indirectly."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):

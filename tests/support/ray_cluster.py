@@ -162,7 +162,7 @@ class RayNetwork:
         return names
 
     def look(self):
-        """The live "actors", placement "groups" and "nodes"."""
+        """Return the live "actors", placement "groups" and "nodes"."""
         if not self._observer:
             self._observer = subprocess.Popen(
                 self.command(sys.executable, "-c", _OBSERVER, ADDRESS),
@@ -179,9 +179,11 @@ class RayNetwork:
         return json.loads(next(answers))
 
     def leftovers(self):
-        """Live actors and placement groups, and Tunery's processes on the nodes."""
+        """Return the live actors and placement groups, and Tunery's processes on the nodes."""
         seen = self.look()
-        strays = [process.pid for machine in self._machines for process in _tunerys(machine)]
+        strays = [
+            process.pid for machine in self._machines for process in _tunery_processes(machine)
+        ]
         return seen["actors"] + seen["groups"] + strays
 
     def switch_off(self):
@@ -241,8 +243,8 @@ def _processes(machine):
     return []
 
 
-def _tunerys(machine):
-    """Its templates and their workers."""
+def _tunery_processes(machine):
+    """Return the fork servers and workers on a machine."""
     found = []
     for process in _processes(machine):
         with suppress(psutil.Error):
@@ -253,12 +255,12 @@ def _tunerys(machine):
 
 def _runs_a_trial(machine):
     with suppress(psutil.Error):
-        return any(process.children() for process in _tunerys(machine))
+        return any(process.children() for process in _tunery_processes(machine))
     return False
 
 
 def _kill(machine):
-    """The kernel ends every process of a namespace with the first, and `unshare` waits for that."""
+    """Kill a machine. Its processes all end with its first one, and `unshare` waits for that."""
     for first in _processes(machine)[:1]:
         with suppress(psutil.Error):
             first.kill()

@@ -38,7 +38,7 @@ class Served(NamedTuple):
         return self._replace(sweep=sweep)
 
     def send(self, method, path, data=None, **headers):
-        """A header that is None is left out."""
+        """Send a request with the token. A header that is None is omitted."""
         usual = {"Authorization": f"Bearer {self.token}", "Content_Type": "application/json"}
         sent = {k.replace("_", "-"): v for k, v in (usual | headers).items() if v is not None}
         if self.sweep:
@@ -49,7 +49,10 @@ class Served(NamedTuple):
             return Answer(response.status, response.headers, response.read())
 
     def call(self, method, path, body=None, status=200, **headers):
-        """The answer's JSON, or an error's cause. A dict is sent as JSON, and the rest as it is."""
+        """Call the API and check the status. Return the answer's JSON, or an error's cause.
+
+        A dict is sent as JSON, and any other body as it is.
+        """
         data = json.dumps(body) if isinstance(body, dict) else body
         answer = self.send(method, f"/api/v1{path}", data, **headers)
         assert answer.status == status, answer.body
@@ -61,7 +64,7 @@ class Served(NamedTuple):
 
 @contextmanager
 def serving(project, *arguments, **options):
-    """It must end at Ctrl-C, having printed its URL and nothing else."""
+    """Run a dashboard. Check that it exits at Ctrl-C, and has printed only its URL."""
     server = project.spawn_tunery("dashboard", *arguments, **options)
     try:
         url = server.stdout.readline().strip()

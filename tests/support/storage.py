@@ -32,7 +32,7 @@ def azurite(network):
 
 
 def azure_files(network, shares):
-    """A stand-in, which lists the folders in `shares` as the account's shares."""
+    """Start a fake Azure Files, which lists the folders in `shares` as the account's shares."""
     network.serve(FILES_PORT, sys.executable, "-m", "support.storage_servers", "shares", shares)
     return {"AZURE_STORAGE_CONNECTION_STRING": azure_connection()}
 
@@ -65,12 +65,12 @@ def small_pages(network, port):
 
 
 def requests_to(network, port):
-    """What the stand-in or the `small_pages` at this port has been asked, a request to a line."""
+    """Return the requests that the fake or `small_pages` at this port has had, one to a line."""
     return (network.home / f"{port}.log").read_text().splitlines()
 
 
 def _installed_azurite():
-    """In the tests' own environment. npm runs outside the network, where it has a registry."""
+    """Install Azurite in the tests' environment. npm needs a registry, so it runs outside."""
     folder = Path(sys.prefix) / "azurite"
     folder.mkdir(exist_ok=True)
     with (folder / ".lock").open("w") as lock:

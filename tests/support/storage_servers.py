@@ -1,4 +1,4 @@
-"""Two small servers: a stand-in for Azure Files, and a proxy that makes listings page."""
+"""Two small servers: a fake Azure Files, and a proxy that splits listings into small pages."""
 
 import base64
 import hmac

@@ -42,7 +42,7 @@ class Sweeping:
         return self.project.spawn_tunery("run", "sweep.json")
 
     def run(self, status=0, **settings):
-        """Returns what was written to stderr."""
+        """Run the sweep to its end, and return what it wrote to stderr."""
         return self.finish(self.spawn(**settings), status)
 
     def finish(self, controller, status=0):
@@ -76,16 +76,16 @@ class Sweeping:
         return [int(step) for step in re.findall(r"trained step (\d+)", self.log(trial))]
 
     def holds(self):
-        """How often a trial has stood still at the step in the file `hold-at`."""
+        """Count the times that a trial has blocked at the step in the file `hold-at`."""
         return sum(log.read_text().count("holding") for log in self.folder.glob("trials/*/log.txt"))
 
     def finished(self):
-        """For each trial that has ended, its score and what it has run."""
+        """Map each finished trial to its score and the steps that it trained."""
         ended = (f for f in self.facts(facts.Ended) if f.outcome in ("completed", "stopped"))
         return {fact.trial: (fact.score, self.steps_trained(fact.trial)) for fact in ended}
 
     def check_whole(self, *earlier):
-        """Nothing failed, nothing was skipped, and what had finished `earlier` is as it was."""
+        """Check that nothing failed or was skipped, and that `earlier` results are unchanged."""
         trials, finished = self.trials, self.finished()
         assert {trial.status for trial in trials} <= {"completed", "stopped"}
         assert all(entry["metrics"]["in_order"] for trial in trials for entry in trial.history)

@@ -14,7 +14,7 @@ from tunery.model.resources import Request
 from tunery.storage import retrying
 
 from support.azureml_runs import PREEMPTED
-from support.azureml_server import IMAGE, stand_in
+from support.azureml_server import IMAGE, fake_azureml
 from support.project import wait_until
 
 CLIENT_ID = "11111111-2222-3333-4444-555555555555"
@@ -24,7 +24,7 @@ JOBS, ONE_JOB = "/jobs$", "/jobs/[^/]+$"
 @pytest.fixture
 def azure(project, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(retrying, "PAUSES", (0.01,) * 6)
-    with stand_in(tmp_path_factory.mktemp("azure"), monkeypatch) as server:
+    with fake_azureml(tmp_path_factory.mktemp("azure"), monkeypatch) as server:
         yield server
 
 

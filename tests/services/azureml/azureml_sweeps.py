@@ -13,7 +13,7 @@ from tunery.cli.main import main
 from tunery.cloud import _launch
 
 from support.azureml_runs import PREEMPTED
-from support.azureml_server import IMAGE, stand_in
+from support.azureml_server import IMAGE, fake_azureml
 from support.project import wait_until
 
 CONNECTION = "AZURE_STORAGE_CONNECTION_STRING"
@@ -53,7 +53,7 @@ TUNE = """
 
 @pytest.fixture
 def azure(project, tmp_path_factory, monkeypatch):
-    with stand_in(tmp_path_factory.mktemp("azure"), monkeypatch) as server:
+    with fake_azureml(tmp_path_factory.mktemp("azure"), monkeypatch) as server:
         yield server
 
 

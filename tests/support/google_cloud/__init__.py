@@ -1,1 +1,1 @@
-"""Stand-ins for the Google APIs that Tunery calls. They know nothing of its code."""
+"""Fakes of the Google APIs that Tunery calls. They know nothing of its code."""

@@ -60,7 +60,7 @@ class Builds:
 
     def upload(self, call, bucket):
         self.get_bucket(call, bucket)
-        require(call.query["uploadType"] == "multipart", "The stand-in takes small objects only.")
+        require(call.query["uploadType"] == "multipart", "The fake takes small objects only.")
         boundary = re.search('boundary="(.+)"', call.headers["Content-Type"])[1]
         parts = call.body.split(f"--{boundary}".encode())[1:3]
         about, data = (part.partition(b"\r\n\r\n")[2][:-2] for part in parts)

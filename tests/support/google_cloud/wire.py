@@ -31,7 +31,10 @@ def now():
 
 
 def page(key, items, token):
-    """An empty list is left out. The first page is empty though more follow, as Google's may be."""
+    """Return one page of `items`, and leave out an empty list.
+
+    The first page is empty even though more follow, as Google's may be.
+    """
     if not token:
         return {"nextPageToken": "0"} if items else {}
     start, end = int(token), int(token) + PAGE
