@@ -86,7 +86,7 @@ def output_of(tunery, job):
 def test_a_job_becomes_options_with_one_notice(tunery):
     captured = tunery(JOB)
     assert captured.err == (
-        "warning: job.yml: passed over compute, trial.environment: trials run here, or where "
+        "warning: job.yml: ignored compute, trial.environment: trials run here, or where "
         "`executor` says.\n"
     )
     plan = json.loads(captured.out)
@@ -143,7 +143,7 @@ def test_a_policy_becomes_a_scheduler_and_zero_means_unset(written, meant):
     assert native(early_termination=written)["scheduler"] == meant
 
 
-LAWS = [
+DISTRIBUTIONS = [
     ({"type": "uniform", "min_value": -3, "max_value": 21}, stats.uniform(-3, 24)),
     (
         {"type": "loguniform", "min_value": -1, "max_value": 3},
@@ -154,18 +154,22 @@ LAWS = [
 ]
 
 
-@pytest.mark.parametrize(("expression", "law"), LAWS, ids=[law[0]["type"] for law in LAWS])
-def test_continuous_types_follow_their_law(expression, law):
-    assert stats.kstest(draws(expression), law.cdf).pvalue > 0.001
+@pytest.mark.parametrize(
+    ("expression", "distribution"), DISTRIBUTIONS, ids=[case[0]["type"] for case in DISTRIBUTIONS]
+)
+def test_continuous_types_follow_their_distribution(expression, distribution):
+    assert stats.kstest(draws(expression), distribution.cdf).pvalue > 0.001
 
 
-@pytest.mark.parametrize(("expression", "law"), LAWS, ids=[law[0]["type"] for law in LAWS])
-def test_q_types_round_to_multiples_with_no_clamping(expression, law):
+@pytest.mark.parametrize(
+    ("expression", "distribution"), DISTRIBUTIONS, ids=[case[0]["type"] for case in DISTRIBUTIONS]
+)
+def test_q_types_round_to_multiples_with_no_clamping(expression, distribution):
     values = draws(expression | {"type": f"q{expression['type']}", "q": 4})
     assert all(type(value) is int and value % 4 == 0 for value in values)
     counts = Counter(values)
     for multiple in range(-8, 40, 4):
-        chance = law.cdf(multiple + 2) - law.cdf(multiple - 2)
+        chance = distribution.cdf(multiple + 2) - distribution.cdf(multiple - 2)
         assert stats.binomtest(counts[multiple], len(values), chance).pvalue > 1e-4, multiple
 
 
@@ -177,7 +181,7 @@ def test_q_types_round_to_multiples_with_no_clamping(expression, law):
         ({"type": "choice", "values": ["a", "b", "a"]}, {"a": 2 / 3, "b": 1 / 3}),
     ],
 )
-def test_discrete_types_have_their_odds(expression, odds):
+def test_discrete_types_have_the_right_probabilities(expression, odds):
     counts = Counter(draws(expression))
     assert counts.keys() == odds.keys()
     expected = [2000 * odds[value] for value in counts]
@@ -198,7 +202,7 @@ def test_log_bounds_that_look_like_values_get_a_warning(tunery):
 
 @pytest.mark.parametrize("text", ["a b", 'it\'s "x"', "$(echo no) `id` $HOME; *", "{x} {{x}}", ""])
 @pytest.mark.parametrize("source", ["search_space", "inputs"])
-def test_a_value_stays_text_wherever_it_stands(tunery, source, text):
+def test_a_value_stays_text_anywhere_in_the_command(tunery, source, text):
     used = f"${{{{{source}.x}}}}"
     command = (
         f"""printf '%s\\n' {used} "<{used}>" '{{{used}}}' '${used}' "$V" '{{x}}' '{{print}}'"""
@@ -222,7 +226,7 @@ def test_inputs_are_found_from_the_file_and_the_command_runs_in_the_code_folder(
     assert output_of(tunery, job) == [f"{tmp_path}/my code", f"{tmp_path}/my data", "--n=3"]
 
 
-def test_an_output_is_a_folder_or_a_path_in_the_trials_own(tunery):
+def test_an_output_is_a_folder_or_a_file_in_the_trials_folder(tunery):
     command = "test -d ${{outputs.model}} && test ! -e ${{outputs.log}} && echo ${{outputs.log}}"
     job = {"outputs": {"model": None, "log": {"type": "uri_file"}}, "trial": {"command": command}}
     (log,) = output_of(tunery, job)
@@ -256,7 +260,7 @@ def test_the_command_flag_has_expressions_and_placeholders(tunery):
     assert job["argv"][-1] == "fit '1' '1'"
 
 
-def test_flags_overrule_the_command_and_add_to_the_environment(tunery):
+def test_flags_override_the_command_and_add_to_the_environment(tunery):
     flags = ("--command", "fit {depth}", "--env", "{A: b}", "--trials", "1")
     (job,) = json.loads(tunery(JOB, "plan", "--json", *flags).out)["jobs"]
     assert job["argv"][-1] == f"cd src && fit '{job['config']['depth']}'"
@@ -290,7 +294,7 @@ def test_flags_overrule_the_command_and_add_to_the_environment(tunery):
         ("max_total_trials: 6", "max_total_trials: 0", 23, "must be 1 or more"),
     ],
 )
-def test_a_fault_is_named_with_its_line(tunery, old, new, line, message):
+def test_an_error_names_its_line(tunery, old, new, line, message):
     assert old in JOB
     error = tunery(JOB.replace(old, new), status=2).err.splitlines()[-1]
     assert f"job.yml:{line}: " in error

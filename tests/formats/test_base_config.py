@@ -1,3 +1,5 @@
+"""Patching a YAML, JSON or TOML base config with a trial's values."""
+
 import copy
 import json
 import pickle
@@ -70,7 +72,7 @@ def test_toml_keeps_comments_and_null_removes_a_key(patch):
     ("kind", "text"),
     [("yaml", "a: [0,1, 2,3]"), ("json", '{"a": [0,1, 2,3]}'), ("toml", "a = [0,1, 2,3]")],
 )
-def test_a_valid_config_is_taken_at_its_word(patch, kind, text):
+def test_a_valid_config_is_not_checked_for_typos(patch, kind, text):
     assert LOADERS[kind](patch(text, {"b": 1}, kind)) == {"a": [0, 1, 2, 3], "b": 1}
 
 
@@ -99,7 +101,7 @@ def test_toml_refuses_null_in_a_list(patch):
         ("- a", ["a"], "holds a list"),
     ],
 )
-def test_faults_are_found_on_reading(tmp_path, text, names, words):
+def test_errors_are_found_when_the_file_is_read(tmp_path, text, names, words):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(InputError) as caught:
         BaseConfig.read(tmp_path / "config.yaml", [tuple(name.split("/")) for name in names])
@@ -172,7 +174,7 @@ def places(data, key=()):
 @pytest.mark.parametrize("kind", CONFIGS)
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
-def test_exactly_the_given_places_change(patch, kind, data):
+def test_only_the_given_keys_change(patch, kind, data):
     expected = json.loads(json.dumps(LOADERS[kind](CONFIGS[kind])))
     keys = data.draw(st.lists(st.sampled_from(list(places(expected))), max_size=5, unique=True))
     changes = {}
@@ -195,7 +197,7 @@ def test_both_yaml_versions_read_a_new_value_back(patch, value):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_it_travels_without_its_file_and_is_not_used_up(tmp_path, kind):
+def test_a_base_config_can_be_pickled_and_reused_without_its_file(tmp_path, kind):
     path = tmp_path / "config"
     path.write_text(CONFIGS[kind], encoding="utf-16")
     config = pickle.loads(pickle.dumps(BaseConfig.read(path, [("new",)])))

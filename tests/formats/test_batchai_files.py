@@ -95,13 +95,13 @@ def test_letter_case_does_not_matter_in_keywords(plan):
         ([NET], ["--command", "train {NET.widht}"], "Did you mean 'NET.width'?"),
     ],
 )
-def test_a_fault_is_named_with_its_line(project, tunery, params, flags, message):
+def test_an_error_names_its_line(project, tunery, params, flags, message):
     project.write("p.json", json.dumps({"params": params}, indent=1))
     assert message in tunery("plan", "p.json", *flags, status=2).err
 
 
 @pytest.mark.parametrize("written", ["{}", "'{}'", "\u201c{}\u201d", '"{}" "next": 1'])
-def test_a_slip_beside_a_storage_key_does_not_show_it(project, tunery, written):
+def test_a_typo_beside_a_storage_key_does_not_reveal_the_key(project, tunery, written):
     value = written.format("Zm9v+/Ab" * 11)
     project.write("p.json", f'{{"params": [{{\n"storageAccountKey": {value}\n}}]}}')
     message = tunery("plan", "p.json", status=2).err

@@ -231,7 +231,7 @@ def test_defect_16_a_mangled_key_is_not_shown():
 
 
 @pytest.mark.parametrize("scale", ["LINEAR", "RANDOM_UNIFORM", "LOG"])
-def test_real_draws_follow_their_law_and_ignore_the_grid(scale):
+def test_real_draws_follow_their_distribution_and_ignore_the_grid(scale):
     spec = NumericParameter("X", "REAL", 0.001, 10, scale, num_values=3, step=1)
     law = stats.loguniform(0.001, 10) if scale == "LOG" else stats.uniform(0.001, 9.999)
     random.seed(0)

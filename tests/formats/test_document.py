@@ -1,3 +1,5 @@
+"""Reading YAML, JSON and TOML files: values, line numbers, error messages and limits."""
+
 import json
 import math
 import os
@@ -72,7 +74,7 @@ def read(name, content):
     return read_document(Path(name))
 
 
-def refusal(name, content=None):
+def error_from_reading(name, content=None):
     with pytest.raises(InputError) as caught:
         read_document(Path(name)) if content is None else read(name, content)
     assert caught.value.key == ()
@@ -82,7 +84,7 @@ def refusal(name, content=None):
 @pytest.mark.parametrize("kind", TEXTS)
 class TestEveryFormat:
     @pytest.mark.parametrize("name", ["s.{}", "S.{}.txt", "sweep"])
-    def test_is_told_by_extension_or_content(self, kind, name):
+    def test_is_detected_by_extension_or_content(self, kind, name):
         assert read(name.format(kind.upper()), TEXTS[kind]).data == DATA
 
     @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -94,7 +96,9 @@ class TestEveryFormat:
 
     @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
     def test_refuses_another_encoding_at_its_line(self, kind, ending):
-        message = refusal(f"s.{kind}", TEXTS[kind].replace("\n", ending).encode("cp1252"))
+        message = error_from_reading(
+            f"s.{kind}", TEXTS[kind].replace("\n", ending).encode("cp1252")
+        )
         assert message.startswith(f"s.{kind}:2: ")
         assert "Save the file as UTF-8" in message
 
@@ -108,7 +112,7 @@ class TestEveryFormat:
 
     @pytest.mark.parametrize("text", ["", " \n", "# later\n"])
     def test_refuses_an_empty_file(self, kind, text):
-        assert refusal(f"s.{kind}", text).startswith(f"s.{kind}: the file is empty")
+        assert error_from_reading(f"s.{kind}", text).startswith(f"s.{kind}: the file is empty")
 
     @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
     @given(data=st.data())
@@ -198,7 +202,7 @@ def test_aliases_and_merges_give_separate_copies():
         ("s.toml", "a = '''\nimport os\na = 1'''", {"a": "import os\na = 1"}),
     ],
 )
-def test_what_only_looks_wrong_is_read(name, content, data):
+def test_unusual_but_valid_text_is_read(name, content, data):
     assert read(name, content).data == data
 
 
@@ -263,8 +267,8 @@ def test_what_only_looks_wrong_is_read(name, content, data):
         ("toml", "a = [0,001]", 1, "decimal comma"),
     ],
 )
-def test_a_fault_names_its_line_and_cause(kind, text, line, words):
-    message = refusal(f"s.{kind}", text)
+def test_an_error_names_its_line_and_cause(kind, text, line, words):
+    message = error_from_reading(f"s.{kind}", text)
     assert message.startswith(f"s.{kind}:{line}: ")
     assert words in message
 
@@ -283,7 +287,7 @@ def test_a_fault_names_its_line_and_cause(kind, text, line, words):
         ("toml", "a = [0,1, 0,5]", 1, "decimal comma"),
     ],
 )
-def test_a_possible_mistake_in_a_valid_file_is_only_pointed_out(kind, text, line, words):
+def test_a_possible_typo_in_a_valid_file_gets_only_a_warning(kind, text, line, words):
     doubt = read(f"s.{kind}", text).warnings[0]
     assert doubt.line == line
     assert words in str(doubt)
@@ -309,18 +313,18 @@ def test_a_valid_file_is_read_as_it_is_written(kind, text, value):
     assert read(f"s.{kind}", text).data == {"a": value}
 
 
-def test_what_is_no_settings_file_is_named():
+def test_a_path_that_is_not_a_settings_file_gets_a_clear_error():
     Path("sweep.yaml").write_text("a: 1")
     Path("runs").mkdir()
     Path("loop").symlink_to("loop")
     os.mkfifo("pipe")
-    assert "Did you mean sweep.yaml?" in refusal("sweep.yml")
-    assert "no folder absent" in refusal("absent/sweep.yaml")
-    assert "a folder" in refusal("runs")
-    assert "can't be read" in refusal("loop")
-    assert "empty" in refusal("pipe")
-    assert "as UTF-8" in refusal("s.yaml", b"\x89PNG\r\n\x1a\n\0\0")
-    assert "Python script" in refusal("fit.py", "rate = 1")
+    assert "Did you mean sweep.yaml?" in error_from_reading("sweep.yml")
+    assert "no folder absent" in error_from_reading("absent/sweep.yaml")
+    assert "a folder" in error_from_reading("runs")
+    assert "can't be read" in error_from_reading("loop")
+    assert "empty" in error_from_reading("pipe")
+    assert "as UTF-8" in error_from_reading("s.yaml", b"\x89PNG\r\n\x1a\n\0\0")
+    assert "Python script" in error_from_reading("fit.py", "rate = 1")
 
 
 ALIAS_BOMB = "a0: &a0 [0, 1]\n" + "".join(
@@ -331,20 +335,22 @@ OPENINGS = {"yaml": "a: {}", "json": '{{"a": {}}}', "toml": "a = {}"}
 
 
 @pytest.mark.parametrize("kind", OPENINGS)
-def test_limits_are_refused_by_name(kind):
+def test_an_error_names_the_exceeded_limit(kind):
     name, holding = f"s.{kind}", OPENINGS[kind].format
     assert read(name, holding("[" * 31 + "]" * 31)).data
     for depth in (32, 50_000):
-        assert ":1: the nesting is deeper" in refusal(name, holding("[" * depth + "]" * depth))
-    assert "limit of 1,000,000" in refusal(name, holding(f"[{'1,' * 1_000_001}1]"))
-    assert "limit of 10 MB" in refusal(name, holding(" " * 11_000_000))
-    assert "too large for a number" in refusal(name, holding("9" * 5000))
+        assert ":1: the nesting is deeper" in error_from_reading(
+            name, holding("[" * depth + "]" * depth)
+        )
+    assert "limit of 1,000,000" in error_from_reading(name, holding(f"[{'1,' * 1_000_001}1]"))
+    assert "limit of 10 MB" in error_from_reading(name, holding(" " * 11_000_000))
+    assert "too large for a number" in error_from_reading(name, holding("9" * 5000))
 
 
-def test_limits_count_what_aliases_and_dots_stand_for():
-    assert "limit of 1,000,000" in refusal("s.yaml", ALIAS_BOMB)
-    assert "limit of 32" in refusal("s.yaml", ALIAS_TOWER)
-    assert "limit of 32" in refusal("s.toml", "a." * 50_000 + "a = 1")
+def test_limits_count_expanded_aliases_and_dotted_keys():
+    assert "limit of 1,000,000" in error_from_reading("s.yaml", ALIAS_BOMB)
+    assert "limit of 32" in error_from_reading("s.yaml", ALIAS_TOWER)
+    assert "limit of 32" in error_from_reading("s.toml", "a." * 50_000 + "a = 1")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What would silently change another tool's sweep."""
+"""Typos and flags that would silently change the meaning of another tool's sweep file."""
 
 import json
 
@@ -32,15 +32,15 @@ def test_macros_work_in_a_shell_command_flag(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("edit", "mend"),
+    ("edit", "fix"),
     [
         ({"metric": {"name": "acc"}, "goal": "maximize"}, "Indent it under `metric`"),
         ({"parameters": {"x": {"distributon": "q_uniform", "min": 1, "max": 9}}}, "'distribution'"),
         ({"runcap": 3}, "'run_cap'"),
     ],
 )
-def test_a_near_miss_is_refused(edit, mend):
-    with pytest.raises(InputError, match=mend):
+def test_a_near_miss_is_refused(edit, fix):
+    with pytest.raises(InputError, match=fix):
         wandb.translate(SWEEP | edit, {})
 
 
@@ -49,10 +49,10 @@ def test_a_key_that_is_only_somewhat_alike_gets_a_warning():
     assert len(wandb.translate(SWEEP | {"parameters": parameters}, {}).warnings) == 1
 
 
-@pytest.mark.parametrize(("slip", "key"), [("filter", "filterStr"), ("directry", "directory")])
-def test_a_misspelt_file_filter_is_refused(slip, key):
+@pytest.mark.parametrize(("typo", "key"), [("filter", "filterStr"), ("directry", "directory")])
+def test_a_misspelt_file_filter_is_refused(typo, key):
     with pytest.raises(InputError, match=f"Did you mean '{key}'"):
-        batchai.translate({"params": [{"paramType": "FileParam", slip: "a"}]}, {})
+        batchai.translate({"params": [{"paramType": "FileParam", typo: "a"}]}, {})
 
 
 @pytest.mark.parametrize(("low", "high", "count"), [(16, 256, 1), (0.001, 10, 1), (-9, 2, 0)])
@@ -71,7 +71,7 @@ def test_exponents_that_look_like_values_get_a_warning(low, high, count):
         ("8, 8 8, 8 8 8", False),
     ],
 )
-def test_a_missing_comma_is_pointed_out(tmp_path, capsys, values, warns):
+def test_a_missing_comma_gets_a_warning(tmp_path, capsys, values, warns):
     (file := tmp_path / "s.yaml").write_text(
         f"method: grid\nparameters:\n  x:\n    values: [{values}]"
     )
@@ -96,7 +96,7 @@ def test_templates_quote_scripts_and_keep_variables_as_text():
     assert "T" not in sweep
 
 
-def test_the_name_in_a_shell_assignment_is_no_token():
+def test_the_name_in_a_shell_assignment_is_not_a_token():
     data = {"params": [{"paramType": "DiscreteParam", "parameterName": "LR", "values": [1]}]}
     found = batchai.translate(data, {"command": "PARAM_LR=3 p PARAM_LR", "shell": True})
     assert found.data["command"] == "PARAM_LR=3 p {LR}"

@@ -1,4 +1,7 @@
-"""Azure ML sweep jobs, as its CLI (v2) reads them."""
+"""Translating an Azure ML sweep job, as its CLI (v2) reads it, to the data of a native file.
+
+`translate` handles the job's keys, and `ShellCommandBuilder` turns its `trial` into a command.
+"""
 
 import math
 import os
@@ -26,12 +29,12 @@ from tunery.model.values import Json, merge_repeats
 
 IS_YAML_1_1 = True
 
-_SEARCH = ("search_space", "sampling_algorithm", "objective", "early_termination", "limits")
-_LABELS = ("$schema", "name", "display_name", "experiment_name", "description", "tags")
+_SEARCH_KEYS = ("search_space", "sampling_algorithm", "objective", "early_termination", "limits")
+_LABEL_KEYS = ("$schema", "name", "display_name", "experiment_name", "description", "tags")
 # A job that was fetched from the service has these too.
-_STATE = ("properties", "id", "status", "creation_context", "log_files")
-_CLOUD = ("compute", "identity", "queue_settings", "resources", "services")
-_TRIAL_CLOUD = ("environment", "resources")
+_STATE_KEYS = ("properties", "id", "status", "creation_context", "log_files")
+_CLOUD_KEYS = ("compute", "identity", "queue_settings", "resources", "services")
+_TRIAL_CLOUD_KEYS = ("environment", "resources")
 # Azure ML keeps these folders of each trial.
 _KEPT_FOLDERS = ("outputs", "logs")
 _SLACKS = ("slack_factor", "slack_amount")
@@ -48,7 +51,7 @@ _LIMITS = {
 }
 _DEFAULT_TRIALS = 1000
 _PROCESS_COUNTS = ("process_count_per_instance", "worker_count")
-_LONE_TORCH_PROCESS = {
+_SINGLE_PROCESS_TORCH_ENV = {
     "MASTER_ADDR": "127.0.0.1",
     "MASTER_PORT": "{trial.port}",
     "WORLD_SIZE": "1",
@@ -57,7 +60,7 @@ _LONE_TORCH_PROCESS = {
 
 _CONTINUOUS = ("uniform", "loguniform", "normal", "lognormal")
 _TYPES = ("choice", "randint", *_CONTINUOUS, *(f"q{name}" for name in _CONTINUOUS))
-_IN_A_GRID = ("choice", "randint", "quniform", "qloguniform")
+_GRID_TYPES = ("choice", "randint", "quniform", "qloguniform")
 _NAME = re.compile(r"[\w.-]+")
 
 _EXPRESSION = re.compile(r"\$\{\{([^{}]*+)\}\}")
@@ -72,7 +75,7 @@ _NEW_IMPORT_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 
 
 class AzureSection(Section):
-    """A key whose value is null counts as absent."""
+    """A mapping in an Azure ML file. A key whose value is null counts as absent."""
 
     def __init__(self, data: Json, key: Key = ()) -> None:
         if not isinstance(data, Mapping):
@@ -85,7 +88,7 @@ class AzureSection(Section):
         return self.get(name) is not None
 
     def allow(self, *known: str) -> None:
-        """Azure ML refuses an unknown key too, and a misspelt one would change the sweep."""
+        """Refuse any key that is not `known`, as Azure ML does. A typo would change the sweep."""
         for name, written in self._written.items():
             if name not in known:
                 raise InputError(unknown("key", written, known), self.key_of(name))
@@ -96,10 +99,11 @@ class AzureSection(Section):
         return self.get(name)
 
     def section(self, name: str) -> "AzureSection":
+        """Return the mapping under `name`, which is empty if the key is absent."""
         return AzureSection(self.get(name) if name in self else {}, self.key_of(name))
 
     def named(self, name: str) -> Mapping[str, Json]:
-        """A mapping whose keys are the user's own names."""
+        """Return the mapping under `name` as it is, since its keys are the user's own names."""
         found = self.get(name) if name in self else {}
         if not isinstance(found, Mapping):
             raise InputError("must be a mapping of names to values.", self.key_of(name))
@@ -111,7 +115,10 @@ class AzureSection(Section):
         return value
 
     def word(self, name: str, known: Iterable[str]) -> str:
-        """One of `known`, which the SDK also writes as in `MedianStopping` or `log_uniform`."""
+        """Return one of `known`. The SDK's spellings, such as `MedianStopping`, match too.
+
+        Letter case and underscores are ignored, so `log_uniform` also matches `loguniform`.
+        """
         written, words = self.text(name), {word.replace("_", ""): word for word in known}
         if word := words.get(written.lower().replace("_", "")):
             return word
@@ -134,12 +141,14 @@ class AzureSection(Section):
 
 
 def recognises(data: Mapping[str, Json]) -> bool:
+    """Return whether `data` looks like an Azure ML job."""
     keys = {key.lower() for key in data}
     has_own_key = bool(keys & {"search_space", "sampling_algorithm"}) or {"type", "trial"} <= keys
     return has_own_key or "azuremlschemas" in str(data.get("$schema"))
 
 
 def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translation:
+    """Translate an Azure ML sweep job. See `Dialect.translate`."""
     job, into = AzureSection(data), Translation()
     if "type" in job and job.text("type").lower() != "sweep":
         raise InputError(
@@ -148,7 +157,16 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
             "job has a sweep step, put that in a file of its own.",
             job.key_of("type"),
         )
-    job.allow("type", "trial", "inputs", "outputs", *_SEARCH, *_LABELS, *_STATE, *_CLOUD)
+    job.allow(
+        "type",
+        "trial",
+        "inputs",
+        "outputs",
+        *_SEARCH_KEYS,
+        *_LABEL_KEYS,
+        *_STATE_KEYS,
+        *_CLOUD_KEYS,
+    )
     base = _read_sampling(job, into)
     read_space(job, base, is_grid(flags.get("search", into.data["search"])), into)
     if "function" not in flags:
@@ -160,7 +178,7 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
 
 
 def _read_sampling(job: AzureSection, into: Translation) -> float:
-    """Gives the base of logarithms."""
+    """Translate `sampling_algorithm`. Return the base of the logarithmic types' exponents."""
     written, key = job.require("sampling_algorithm"), job.key_of("sampling_algorithm")
     sampling = AzureSection({"type": written} if isinstance(written, str) else written, key)
     kind = sampling.word("type", ("random", "grid", "bayesian"))
@@ -178,13 +196,14 @@ def _read_sampling(job: AzureSection, into: Translation) -> float:
 
 
 def _read_trial(job: AzureSection, flags: Mapping[str, Json], into: Translation) -> None:
+    """Translate `trial` to a shell command and its environment."""
     if isinstance(job.get("trial"), str):
         raise InputError(
             "it refers to a component. Write that component's `command` and `code` here.",
             job.key_of("trial"),
         )
     trial = job.section("trial")
-    trial.allow("command", "code", "environment_variables", "distribution", *_TRIAL_CLOUD)
+    trial.allow("command", "code", "environment_variables", "distribution", *_TRIAL_CLOUD_KEYS)
     script = ShellCommandBuilder(job, into.data["space"], into)
     env = {**script.variables(trial), "MLFLOW_TRACKING_URI": "{trial.dir}/mlruns"}
     if "command" in flags:
@@ -200,14 +219,17 @@ def _read_trial(job: AzureSection, flags: Mapping[str, Json], into: Translation)
     into.put("capture", "mlflow", trial.key)
     own = [os.path.normpath(os.path.join(code_folder(trial), name)) for name in _KEPT_FOLDERS]
     into.put("own_folders", own, trial.key)
-    places = [(job, _CLOUD), (trial, _TRIAL_CLOUD)]
+    places = [(job, _CLOUD_KEYS), (trial, _TRIAL_CLOUD_KEYS)]
     if cloud := [each.key_of(n) for each, names in places for n in names if n in each]:
         listed = ", ".join(".".join(map(str, key)) for key in cloud)
-        into.warn(f"passed over {listed}: trials run here, or where `executor` says.")
+        into.warn(f"ignored {listed}: trials run here, or where `executor` says.")
 
 
 def _launch_variables(job: AzureSection, trial: AzureSection) -> dict[str, str]:
-    """Refuses a trial of several processes, which would train otherwise as one."""
+    """Return the variables that Azure ML sets for the trial's `distribution`.
+
+    A trial of several processes is refused, since it would train differently as one process.
+    """
     distribution = trial.section("distribution")
     counts = [(each.section("resources"), "instance_count") for each in (job, trial)]
     for section, name in (*counts, *((distribution, name) for name in _PROCESS_COUNTS)):
@@ -217,7 +239,7 @@ def _launch_variables(job: AzureSection, trial: AzureSection) -> dict[str, str]:
                 "start them in the command, as with `torchrun --nproc-per-node 2`.",
                 section.key_of(name),
             )
-    return _LONE_TORCH_PROCESS if str(distribution.get("type")).lower() == "pytorch" else {}
+    return _SINGLE_PROCESS_TORCH_ENV if str(distribution.get("type")).lower() == "pytorch" else {}
 
 
 def _read_objective(job: AzureSection, into: Translation) -> None:
@@ -230,6 +252,7 @@ def _read_objective(job: AzureSection, into: Translation) -> None:
 
 
 def _read_policy(job: AzureSection, into: Translation) -> None:
+    """Translate `early_termination` to a scheduler."""
     policy = job.section("early_termination")
     if "early_termination" not in job:
         into.put("scheduler", "fifo", ())
@@ -259,14 +282,14 @@ def _read_limits(job: AzureSection, into: Translation) -> None:
 
 
 def read_space(job: AzureSection, base: float, is_grid: bool, into: Translation) -> None:
-    """`base` is that of the logarithmic types' exponents."""
+    """Translate `search_space`. `base` is the base of the logarithmic types' exponents."""
     key, space = job.key_of("search_space"), {}
     for name, written in job.named("search_space").items():
         if not _NAME.fullmatch(name):
             raise InputError("a name may hold only letters, digits and `_`.", (*key, name))
         expression = AzureSection(written, (*key, name))
         kind = expression.word("type", _TYPES)
-        if is_grid and kind not in _IN_A_GRID:
+        if is_grid and kind not in _GRID_TYPES:
             raise InputError(
                 f"a grid can't take every value of a {kind}. Make it a choice, or set "
                 "`sampling_algorithm: random`.",
@@ -280,6 +303,7 @@ def read_space(job: AzureSection, base: float, is_grid: bool, into: Translation)
 
 
 def _parameter(expression: AzureSection, kind: str, base: float, into: Translation) -> Json:
+    """Translate one parameter of the type `kind`."""
     if kind == "choice":
         return _choice(expression)
     if kind == "randint":
@@ -309,6 +333,7 @@ def _parameter(expression: AzureSection, kind: str, base: float, into: Translati
 def _powers(
     expression: AzureSection, base: float, exponents: tuple[float, float], into: Translation
 ) -> list[float]:
+    """Convert a logarithmic type's bounds from exponents to values."""
     low, high = exponents
     fix = "Give the logarithms of the values that you want."
     if low > 0:
@@ -336,7 +361,11 @@ def _choice(expression: AzureSection) -> Json:
 
 
 class _Value(NamedTuple):
-    """What an expression stands for: a placeholder or the file's folder, and then plain text."""
+    """The value of a `${{...}}` expression.
+
+    It is `text`, after the `placeholder` if there is one. If `is_relative`, the text is a path that
+    starts from the sweep file's folder.
+    """
 
     text: str = ""
     placeholder: str = ""
@@ -344,7 +373,10 @@ class _Value(NamedTuple):
 
 
 class ShellCommandBuilder:
-    """Builds the one shell command that does for a trial what Azure ML would."""
+    """Builds one shell command that sets up and runs a trial as Azure ML would.
+
+    Call `variables` before `command`, which includes the exports that `variables` collects.
+    """
 
     def __init__(self, job: AzureSection, names: Collection[str], into: Translation) -> None:
         self._job, self._names, self._into = job, names, into
@@ -354,7 +386,10 @@ class ShellCommandBuilder:
         self._exports: list[str] = []
 
     def variables(self, trial: AzureSection) -> dict[str, str]:
-        """The environment, less the variables with expressions, which the script exports."""
+        """Return the trial's environment, without the variables that have expressions.
+
+        The command exports those itself.
+        """
         env = {f"AZUREML_SWEEP_{name}": f"{{{name}}}" for name in self._names}
         for name, value in trial.named("environment_variables").items():
             key = (*trial.key_of("environment_variables"), name)
@@ -372,7 +407,11 @@ class ShellCommandBuilder:
         return env
 
     def command(self, trial: AzureSection, flag: str | None) -> str:
-        """`flag` takes the place of the file's command, and may have Tunery's placeholders too."""
+        """Return the shell command.
+
+        `flag` is the value of `--command`, which replaces the file's command and may have Tunery's
+        placeholders too. It is None if that flag was not given.
+        """
         text = trial.text("command") if flag is None else flag
         key = trial.key_of("command") if flag is None else ("--command",)
         written = _OPTIONAL.sub(self._if_given, text.strip())
@@ -388,12 +427,16 @@ class ShellCommandBuilder:
         return " && ".join([*steps, command])
 
     def _if_given(self, optional: re.Match[str]) -> str:
-        """What is in `$[[...]]` stays only if its inputs have values."""
+        """Keep the text in `$[[...]]` only if all the inputs in it have values."""
         used = (each.strip().partition(".") for each in _EXPRESSION.findall(optional[1]))
         is_given = all(kind != "inputs" or self._inputs.get(n) is not None for kind, _, n in used)
         return optional[1] if is_given else ""
 
     def _resolved(self, script: str, key: Key, is_native: bool = False) -> str:
+        """Replace each expression in `script`, quoted for its place in the shell.
+
+        If `is_native`, Tunery's placeholders in the script stay active. Otherwise they are escaped.
+        """
         with under(*key):
             check_passable("it", script)
             expressions = [each.strip() for each in _EXPRESSION.findall(script)]
@@ -418,6 +461,7 @@ class ShellCommandBuilder:
         return "".join(pieces)
 
     def _check(self, expression: str) -> None:
+        """Refuse an expression that names no parameter, input or output."""
         known = {"search_space": self._names, "inputs": self._inputs, "outputs": self._outputs}
         kind, _, name = expression.partition(".")
         if name not in known.get(kind, ()):
@@ -438,6 +482,7 @@ class ShellCommandBuilder:
         return _Value(f"/{name}", "{trial.dir}")
 
     def _input(self, name: str, key: Key) -> _Value:
+        """Return an input's value: a constant, a local path or a URL."""
         written, variable = self._inputs[name], f"AZURE_ML_INPUT_{name}"
         if written is None:
             raise InputError("it has no value. Give it one.", key)
@@ -461,16 +506,19 @@ class ShellCommandBuilder:
         return _Value(path)
 
     def _written(self, value: _Value, hole: Hole) -> str:
+        """Write a value as shell text, for the place that `hole` marks."""
         if value.placeholder:
             return value.placeholder + value.text
         home = f'"${_HOME}"/' if value.is_relative else ""
         return f"{hole.quote}{home}{self._escaped(shlex.quote(value.text))}{hole.quote}"
 
     def _escaped(self, text: str) -> str:
+        """Escape the braces that Tunery would read as a placeholder."""
         return HOLE.join(literal(piece, self._names) for piece in text.split(HOLE))
 
 
 def _split(script: str, expressions: list[str]) -> tuple[str, list[tuple[Hole | None, str]]]:
+    """Adjust a script's flag lines and PYTHONPATH, and split it where its expressions were."""
     try:
         script = join_flag_lines(script)
         script = keep_import_path(script)
@@ -484,6 +532,7 @@ def _split(script: str, expressions: list[str]) -> tuple[str, list[tuple[Hole | 
 
 
 def code_folder(trial: AzureSection) -> str:
+    """Return the local folder that the trial's command runs in."""
     if "code" not in trial:
         return "."
     is_nested = isinstance(trial.get("code"), dict)
@@ -497,7 +546,11 @@ def code_folder(trial: AzureSection) -> str:
 
 
 def join_flag_lines(script: str) -> str:
-    """YAML's `>` keeps the break before a line that is indented further, which ends a command."""
+    """Join each line that starts with a flag to the command above it.
+
+    YAML's `>` keeps the line break before a line that is indented further, and that break would end
+    the command.
+    """
     commands = simple_commands(script)
     if "case" in map(program_of, commands):  # Its patterns may begin with `-`.
         return script
@@ -516,7 +569,7 @@ def join_flag_lines(script: str) -> str:
 
 
 def keep_import_path(script: str) -> str:
-    """MLflow's calls are captured through PYTHONPATH, so what it holds must stay."""
+    """Make each assignment to PYTHONPATH keep the old value, which has the shim for MLflow."""
     found = []
     for words in simple_commands(script):
         found += [_NEW_IMPORT_PATH.match(script, word.start) for word in assignments(words)]

@@ -1,4 +1,4 @@
-"""The user's own config file, of which each trial gets a copy with its parameters set."""
+"""The `base_config`: the user's own config file, which each trial gets a patched copy of."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ ParameterPath = tuple[str, ...]
 
 @dataclass(frozen=True)
 class BaseConfig:
-    """Holds the file as it was when read, so that editing it doesn't affect a running sweep."""
+    """A config file as it was when read, so that later edits don't affect a running sweep."""
 
     path: Path
     suffix: str
@@ -24,7 +24,7 @@ class BaseConfig:
 
     @classmethod
     def read(cls, path: Path, paths: Sequence[ParameterPath]) -> "BaseConfig":
-        """Reads the file, and checks that a parameter can be set at each of `paths`."""
+        """Read the file, and check that a parameter can be set at each of `paths`."""
         with in_file(path):
             source = SourceText.read(path)
             template = _template(source)
@@ -33,15 +33,16 @@ class BaseConfig:
         return cls(path, path.suffix or f".{source.format}", template)
 
     def patched(self, values: Mapping[ParameterPath, Json]) -> str:
-        """The config's text with these values set. It is meant to be saved as UTF-8."""
+        """Return the config's text with `values` set in it. Save it as UTF-8."""
         changes: Changes = {}
         with in_file(self.path):
             for parameter, value in values.items():
-                _add(changes, _locate(self._template.shape, parameter), value)
+                _add_change(changes, _locate(self._template.shape, parameter), value)
             return self._template.render(changes)
 
 
 def _template(source: SourceText) -> Template:
+    """Return the template for the text's format."""
     # Each of these imports loads a library that the other formats don't need.
     if source.format is Format.YAML:
         from tunery.formats.yaml_writer import YamlTemplate
@@ -54,7 +55,8 @@ def _template(source: SourceText) -> Template:
     return JsonTemplate(source.text)
 
 
-def _add(changes: Changes, key: Key, value: Json) -> None:
+def _add_change(changes: Changes, key: Key, value: Json) -> None:
+    """Add to `changes` that `key` is set to `value`."""
     for part in key[:-1]:
         inner = changes.setdefault(part, {})
         assert not isinstance(inner, NewValue), "overlapping parameters are refused on reading"
@@ -63,7 +65,7 @@ def _add(changes: Changes, key: Key, value: Json) -> None:
 
 
 def _locate(shape: Json, parameter: ParameterPath) -> Key:
-    """The key that a parameter addresses, whether the file nests its parts or dots them."""
+    """Return the key that a parameter sets, whether the file uses nested or dotted names."""
     key: Key = ()
     rest = parameter
     while rest and shape is not None:
@@ -83,13 +85,14 @@ def _locate(shape: Json, parameter: ParameterPath) -> Key:
 
 
 def _members(shape: Json) -> dict[str, str | int]:
+    """Map the text of each key or index in `shape` to that key or index."""
     if isinstance(shape, list):
         return {str(index): index for index in range(len(shape))}
     return {name: name for name in shape} if isinstance(shape, dict) else {}
 
 
 def _first_steps(path: ParameterPath) -> Iterator[tuple[str, ParameterPath]]:
-    """Each way to take a first key off `path`, the longest first, with what is then left."""
+    """Yield each way to split `path` into a first key and the rest, longest key first."""
     for count in range(len(path), 0, -1):
         *whole, last = path[:count]
         yield ".".join(path[:count]), path[count:]
@@ -99,6 +102,7 @@ def _first_steps(path: ParameterPath) -> Iterator[tuple[str, ParameterPath]]:
 
 
 def _refuse_overlaps(keys: Mapping[ParameterPath, Key]) -> None:
+    """Raise an error if two parameters set the same key, or one sets a key inside the other's."""
     for (first, first_key), (second, second_key) in combinations(keys.items(), 2):
         shared = min(first_key, second_key, key=len)
         if first_key[: len(shared)] == second_key[: len(shared)]:

@@ -1,4 +1,8 @@
-"""Azure Batch AI's sweeps: its parameter files, and the `ParameterSweep` of `tunery.batchai`."""
+"""Azure Batch AI's sweeps: its parameter files, and the `ParameterSweep` of `tunery.batchai`.
+
+A token is a name such as PARAM_LR, which marks where a parameter's value goes in a job.
+`batchai_parameters.py` has the kinds of parameter.
+"""
 
 import copy
 import inspect
@@ -59,6 +63,7 @@ _SHARED = (type, ModuleType, FunctionType, Enum, Logger)
 
 
 def recognises(data: Mapping[str, Json]) -> bool:
+    """Return whether `data` looks like a Batch AI parameter file."""
     return any(
         str(key).lower() == "params" and (isinstance(value, list) or len(data) == 1)
         for key, value in data.items()
@@ -66,6 +71,7 @@ def recognises(data: Mapping[str, Json]) -> bool:
 
 
 def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translation:
+    """Translate a Batch AI parameter file. See `Dialect.translate`."""
     translation = Translation()
     specs, tokens = read_specs(data, translation)
     root = _spellings(data)["params"]
@@ -87,6 +93,7 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
 
 
 def native_space(specs: Sequence[ParameterSpec], grid: bool) -> Group:
+    """Convert the parameters to a native space, for a grid or for random sampling."""
     space: Group = {}
     for place, spec in enumerate(specs):
         with under(place):
@@ -95,7 +102,7 @@ def native_space(specs: Sequence[ParameterSpec], grid: bool) -> Group:
 
 
 def read_specs(data: Json, translation: Translation) -> tuple[list[ParameterSpec], Tokens]:
-    """Warnings go to `translation`."""
+    """Parse a file's parameters, and return them with their tokens. `translation` gets warnings."""
     if not isinstance(data, Mapping) or (root := _spellings(data).get("params")) is None:
         raise InputError(f'there is no "params". Write {{"params": [{_EXAMPLE}]}}.')
     _warn_of_others(data, ["params"], (), translation)
@@ -114,6 +121,7 @@ def read_specs(data: Json, translation: Translation) -> tuple[list[ParameterSpec
 
 
 def _spec(entry: Json, key: Key, translation: Translation) -> ParameterSpec:
+    """Parse one item of `params`."""
     if not isinstance(entry, Mapping):
         raise InputError(f"a parameter must be an object, such as {_EXAMPLE}.")
     written = _spellings(entry)
@@ -122,7 +130,7 @@ def _spec(entry: Json, key: Key, translation: Translation) -> ParameterSpec:
     name = keyword(written["paramtype"], entry[written["paramtype"]], tuple(_KINDS))
     arguments = inspect.signature(_KINDS[name]).parameters
     _warn_of_others(entry, ["paramType", *map(_camel, arguments)], key, translation)
-    given = {argument: entry.get(written.get(_folded(argument))) for argument in arguments}
+    given = {argument: entry.get(written.get(_normalized(argument))) for argument in arguments}
     for argument, declared in arguments.items():
         is_required = declared.default is declared.empty and argument != "storage_account_key"
         if is_required and given[argument] is None:
@@ -133,20 +141,21 @@ def _spec(entry: Json, key: Key, translation: Translation) -> ParameterSpec:
 
 @contextmanager
 def _keyed_as(written: Mapping[str, str]) -> Iterator[None]:
+    """Make an `InputError` from the block name the file's key, and not the Python argument."""
     try:
         yield
     except InputError as error:
         if error.key:
             argument = str(error.key[0])
-            error.key = (written.get(_folded(argument), _camel(argument)), *error.key[1:])
+            error.key = (written.get(_normalized(argument), _camel(argument)), *error.key[1:])
         raise
 
 
 def _spellings(entry: Mapping[str, Json]) -> dict[str, str]:
-    """Each key as written, by its folded form."""
+    """Map each key, in lower case and without underscores, to its spelling in the file."""
     written: dict[str, str] = {}
     for key in entry:
-        if (first := written.setdefault(_folded(str(key)), key)) != key:
+        if (first := written.setdefault(_normalized(str(key)), key)) != key:
             raise InputError(f"it is given twice, also as {first!r}. Remove one.", (key,))
     return written
 
@@ -154,15 +163,16 @@ def _spellings(entry: Mapping[str, Json]) -> dict[str, str]:
 def _warn_of_others(
     entry: Mapping[str, Json], known: Sequence[str], key: Key, translation: Translation
 ) -> None:
-    given = {_folded(str(name)) for name in entry}
-    absent = [name for name in known if _folded(name) not in given]
+    """Warn of each unknown key, and refuse one that looks like a typo for a missing key."""
+    given = {_normalized(str(name)) for name in entry}
+    absent = [name for name in known if _normalized(name) not in given]
     for name in map(str, entry):
-        if _folded(name) not in map(_folded, known):
+        if _normalized(name) not in map(_normalized, known):
             refuse_near_miss(name, absent, ())
             translation.warn(f"{unknown('key', name, known)} It is ignored.", (*key, name))
 
 
-def _folded(key: str) -> str:
+def _normalized(key: str) -> str:
     return key.replace("_", "").lower()
 
 
@@ -282,7 +292,10 @@ class ParameterSweep:
 
 
 class JobMaker:
-    """Makes one job. `params` are the values by token, with a dict as its members."""
+    """Fills a template with one config's values.
+
+    `params` has the values by token. A dict value appears there as one token for each member.
+    """
 
     def __init__(self, tokens: Tokens, config: Config) -> None:
         self._tokens = tokens
@@ -291,6 +304,7 @@ class JobMaker:
         self._seen: dict[int, object] = {}
 
     def job(self, template: object) -> Any:
+        """Return a filled copy of `template`."""
         try:
             own = copy.deepcopy(template)
         except TypeError as error:
@@ -299,6 +313,7 @@ class JobMaker:
         return self._filled(own)
 
     def _filled(self, value: Any) -> Any:
+        """Replace the tokens in `value` at any depth. Mutable objects are changed in place."""
         if isinstance(value, Substitution):
             self._tokens.check(str(value))
             return copied(self._values[str(value)])
@@ -321,6 +336,7 @@ class JobMaker:
         return value
 
     def _items(self, items: list[Any]) -> list[Any]:
+        """Fill a list's items. In a list such as `sh -c SCRIPT`, quote values in the script."""
         script = script_place(items) if items and type(items[0]) is str else None
         return [
             self._shell_line(item) if place == script and type(item) is str else self._filled(item)
@@ -328,6 +344,7 @@ class JobMaker:
         ]
 
     def _field(self, owner: object, name: str, value: Any) -> Any:
+        """Fill a field of `owner`. Its name tells if it is an environment or a shell command."""
         kind = name.replace("_", "").lower()
         if kind == _ENVIRONMENT:
             return self._environment(owner, name, value)
@@ -339,11 +356,12 @@ class JobMaker:
         return as_text(token, self._values[token])
 
     def _shell_line(self, line: str) -> str:
+        """Replace the tokens in a shell command, quoting each value for its place."""
         texts: list[str] = []
 
         def hole(token: str) -> str:
             text = self._text(token)
-            # A mount root is there for the shell to expand.
+            # Leave a mount root unquoted, so that the shell expands it.
             root = found[0] if (found := ROOT.match(text)) else ""
             if shlex.quote(rest := text.removeprefix(root)) == rest:
                 return text
@@ -359,7 +377,7 @@ class JobMaker:
         return first
 
     def _environment(self, owner: object, name: str, given: Any) -> Any:
-        """The template's variables and the tokens, in the form that the template has."""
+        """Add a variable for each token to the template's variables, in the template's own form."""
         texts = {token: self._text(token) for token in self.params}
         if given is None:
             # The models of Azure's older SDKs declare their fields' types.
@@ -392,7 +410,7 @@ def _split(line: str) -> tuple[str, list[tuple[Hole | None, str]]]:
 
 
 def _put_tokens(holder: object) -> None:
-    """In the place of placeholders, since a variable's value is text."""
+    """Replace the placeholders in `holder` with their tokens, since a variable must be text."""
     if isinstance(holder, MutableMapping):
         holder.update({name: str(v) for name, v in holder.items() if isinstance(v, Substitution)})
     elif isinstance(value := dict(_attributes(holder)).get("value"), Substitution):
@@ -400,6 +418,7 @@ def _put_tokens(holder: object) -> None:
 
 
 def _attributes(value: object) -> Iterator[tuple[str, object]]:
+    """Yield an object's attributes by name, including those in slots."""
     yield from getattr(value, "__dict__", {}).items()
     for kind in type(value).__mro__:
         slots = vars(kind).get("__slots__", ())

@@ -1,4 +1,4 @@
-"""Azure Batch AI's four kinds of parameter, each of which becomes a native one."""
+"""Azure Batch AI's four kinds of parameter, and the tokens that refer to them in a job."""
 
 import math
 import random
@@ -27,18 +27,18 @@ from tunery.space.parameters import (
 )
 from tunery.space.space import Space
 
-_MOST_ROUNDED = 100_000
+_MAX_ROUNDED_POINTS = 100_000
 
 PREFIX = "PARAM_"
 
-# A whole word, and not a shell's variable.
+# A token is a whole word, and is not part of a shell variable such as $PARAM_LR.
 _TOKEN = re.compile(rf"(?<![\w$])(?<!\$\{{){PREFIX}\w+", re.ASCII)
-_SET = re.compile(rf"\b{PREFIX}\w+=", re.ASCII)
+_TOKEN_ASSIGNMENT = re.compile(rf"\b{PREFIX}\w+=", re.ASCII)
 _BRACED = re.compile(rf"(?<!\$)\{{({PREFIX}\w+)\}}", re.ASCII)
 
 
 class ParameterSpec(ABC):
-    """The base of the four kinds."""
+    """The base class of the four kinds of parameter."""
 
     def __init__(self, parameter_name: str) -> None:
         with under("parameter_name"):
@@ -57,10 +57,11 @@ class ParameterSpec(ABC):
         return f"{type(self).__name__}({self.parameter_name!r}, ...)"
 
     @abstractmethod
-    def _native(self, grid: bool) -> Parameter: ...
+    def _native(self, grid: bool) -> Parameter:
+        """Convert to a native parameter, for a grid or for random sampling."""
 
     def _keys(self) -> Sequence[str]:
-        """The keys of each value, if those are dicts."""
+        """Return the keys of each value, if the values are dicts."""
         return ()
 
 
@@ -144,21 +145,24 @@ class NumericParameter(ParameterSpec):
         return Int(int(self.start), int(self.end), log=log, step=stride, count=count)
 
     def _points(self, step: float | None, count: int | None) -> Iterable[Fraction]:
+        """Return a grid's exact points, before they are rounded to integers."""
         low, high, gap = exact(self.start), exact(self.end), exact(step or 1)
         size = count or (high - low) // gap + 1
-        if size > _MOST_ROUNDED:
+        if size > _MAX_ROUNDED_POINTS:
             fix = "Write start, end and step as whole numbers."
-            raise InputError(f"there are over {_MOST_ROUNDED:,} points to round. {fix}")
+            raise InputError(f"there are over {_MAX_ROUNDED_POINTS:,} points to round. {fix}")
         if count:
             return spread(low, high, count, self.scale == "LOG")
         return (low + index * gap for index in range(size))
 
 
 class _Listed(ParameterSpec):
+    """A parameter whose values are given as a list."""
+
     _values: list[Any]
 
     def _native(self, grid: bool) -> Parameter:
-        """A value that is listed twice runs once in a grid, and is drawn twice as often."""
+        """Convert to a `Choice`. A repeat runs once in a grid, but is sampled more often."""
         distinct, weights = merge_repeats(self._values)
         has_repeats = len(distinct) < len(self._values) and not grid
         return Choice(distinct, weights=weights if has_repeats else None)
@@ -299,7 +303,7 @@ class FileParameter(_Listed):
 
 
 def keyword(argument: str, given: object, known: Sequence[str]) -> str:
-    """The one of `known` that was given, in any letter case."""
+    """Return the word of `known` that matches `given` in any letter case."""
     for word in known:
         if isinstance(given, str) and given.strip().lower() == word.lower():
             return word
@@ -307,6 +311,7 @@ def keyword(argument: str, given: object, known: Sequence[str]) -> str:
 
 
 def _name(given: object, pattern: str, letters: str, example: str) -> str:
+    """Check that `given` can be part of a token. `letters` and `example` are for the error."""
     if not isinstance(given, str) or not re.fullmatch(pattern, given):
         raise InputError(
             f"{short_repr(given)} can't be part of a token. Use only {letters}, digits and _, "
@@ -337,7 +342,7 @@ def _scalar(given: object) -> object:
 
 
 def _text(argument: str, given: object) -> str:
-    """Never shows what was given, which may be the key."""
+    """Return `given` as text, or "" for None. The error doesn't show it, as it may be a secret."""
     if not isinstance(given, str | None):
         raise InputError("must be text. Put it in quotes.", (argument,))
     return given or ""
@@ -345,7 +350,7 @@ def _text(argument: str, given: object) -> str:
 
 def _storage_name(argument: str, given: object) -> str:
     if not re.fullmatch(r"[$a-z0-9-]{1,63}", name := _text(argument, given)):
-        cause = "it is no name in Azure Storage" if name else "it is missing"
+        cause = "it is not a valid name in Azure Storage" if name else "it is missing"
         raise InputError(f"{cause}. Give the name alone, in lower case.", (argument,))
     return name
 
@@ -369,15 +374,20 @@ class Tokens:
             raise InputError(unknown("token", token, self._paths))
 
     def values(self, config: Config) -> dict[str, Json]:
+        """Return a config's values by token."""
         return {
             token: config[name][key[0]] if key else config[name]
             for token, (name, *key) in self._paths.items()
         }
 
     def replaced(self, text: str, text_of: Callable[[str], str], is_script: bool = False) -> str:
-        """In one pass, so that a value is never taken for a token."""
+        """Replace each token in `text` with `text_of(token)`.
+
+        It takes one pass, so a value is never mistaken for a token. If `is_script`, the name in a
+        shell assignment is left alone.
+        """
         names_set = set()
-        if is_script and _SET.search(text):
+        if is_script and _TOKEN_ASSIGNMENT.search(text):
             names_set = {w.start for words in simple_commands(text) for w in assignments(words)}
 
         def replacement(token: re.Match[str]) -> str:
@@ -389,8 +399,8 @@ class Tokens:
         return _TOKEN.sub(replacement, text)
 
     def native_settings(self, settings: Mapping[str, Json]) -> dict[str, Json]:
-        """A command's `command`, `env` and `metrics`, with placeholders for their tokens."""
-        # Whole parameters are in a command's environment in any case.
+        """Return a command's `command`, `env` and `metrics`, with placeholders for tokens."""
+        # A command's environment already has the whole parameters, so only dict members are added.
         members = {token: self._placeholder(token) for token, p in self._paths.items() if p[1:]}
         native: dict[str, Json] = {}
         for name in ("command", "env"):
@@ -410,6 +420,7 @@ class Tokens:
         return source | {"file": self._rewritten(source["file"])} if has_file else source
 
     def _rewritten(self, value: Json, is_script: bool = False) -> Json:
+        """Replace the tokens in `value` with Tunery's placeholders, at any depth."""
         if isinstance(value, Mapping):
             return {name: self._rewritten(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
@@ -445,7 +456,7 @@ class Substitution:
         self.parameter_name = parameter_name
 
     def __getitem__(self, key: str) -> "Substitution":
-        """One member of a `DictParameter`."""
+        """Return the placeholder for one member of a `DictParameter`."""
         if not isinstance(key, str):
             raise TypeError(f"{self} is a placeholder, whose keys are text. Did you mean str()?")
         return Substitution(f"{self.parameter_name}__{key}")

@@ -1,4 +1,4 @@
-"""The other tools whose sweep files are read, told apart by content."""
+"""Recognising another tool's sweep file by its content, and choosing its translator."""
 
 import re
 from collections.abc import Mapping
@@ -17,11 +17,12 @@ _BOOLEANS = {
     for word in ("yes", "no", "on", "off")
     for spelling in (word, word.capitalize(), word.upper())
 }
+# Numbers such as 1e-4, which YAML 1.1 reads as text.
 _NUMBER_ONLY_IN_1_2 = re.compile(r"[-+]?(\d+[eE][-+]?|[\d.]+[eE])\d+")
 
 
 def translate(document: Document, flags: Mapping[str, Json]) -> Translation | None:
-    """None for a native file, which is one that has a `space` or that no dialect knows."""
+    """Translate another tool's file. Return None if it has a `space`, or no dialect knows it."""
     if "space" in (data := document.data):
         return None
     for name in _DIALECTS:
@@ -32,7 +33,10 @@ def translate(document: Document, flags: Mapping[str, Json]) -> Translation | No
 
 
 def as_yaml_1_1(document: Document) -> dict[str, Json]:
-    """Unquoted, `yes` and `off` are booleans. In a `command`, `1e-4` stays as it is written."""
+    """Return the document's data as a tool that uses YAML 1.1 reads it.
+
+    Unquoted words such as `yes` and `off` become booleans. In a `command`, `1e-4` stays text.
+    """
     if not isinstance(root := document.yaml_tree, MappingNode):
         return document.data
     return {
@@ -42,6 +46,7 @@ def as_yaml_1_1(document: Document) -> dict[str, Json]:
 
 
 def _reread(node: Node, value: Json, is_command: bool) -> Json:
+    """Apply the rules of YAML 1.1 to `value`, which was read from `node`."""
     node = node.referent
     if isinstance(node, MappingNode):
         return {

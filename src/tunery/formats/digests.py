@@ -1,6 +1,6 @@
-"""Decides which files are the user's code, and hashes them without their comments and layout.
+"""Deciding which files are the user's code, and hashing them without their comments and layout.
 
-Sweeps record these hashes, so they are part of the format.
+Sweeps record these hashes, so they are part of the record's format.
 """
 
 import json
@@ -46,13 +46,16 @@ _COMMENT_MARKS = {
 
 
 def name_of(path: str, directory: str) -> str:
-    """Returns a file's path relative to the working directory, which may be behind a link."""
+    """Return a file's path relative to the working directory, which may be behind a link."""
     base = directory if path.startswith(directory + os.sep) else os.path.realpath(directory)
     return os.path.relpath(path, base)
 
 
 def is_own(path: str, name: str) -> bool:
-    """Says whether a file is the user's, and not a library's, a cache or a secret."""
+    """Return whether a file is the user's, and not a library's, a cache or a secret.
+
+    `path` is the file's full path, and `name` is what `name_of` returns for it.
+    """
     *folders, file = name.split(os.sep)
     folder = os.path.dirname(path)
     if not name.isprintable() or "-packages/" in path:
@@ -67,14 +70,14 @@ def is_own(path: str, name: str) -> bool:
 
 
 def is_for_secrets(name: str, text: bytes) -> bool:
-    """Says whether a file with a name such as tokens.yaml holds a secret, and so is no config."""
+    """Return whether a file with a name such as tokens.yaml holds a secret, and is not a config."""
     if name.endswith(".py") or not _MAYBE_SECRETS.search(os.path.basename(name)):
         return False
     return bool(secrets_in_settings(text.decode(errors="replace"), is_private=True))
 
 
 def is_data(name: str, text: bytes) -> bool:
-    """Says whether a file that looks like a config holds data, or is the sweep file."""
+    """Return whether a file that looks like a config holds data, or is the sweep file."""
     if name.endswith((".yaml", ".yml", ".toml")):
         is_list = name[-5:] != ".toml" and text.lstrip().startswith((b"- ", b"["))
         return bool(_SWEEP_FILE.match(text) or (is_list and _DATA_NAME.search(name)))
@@ -89,7 +92,7 @@ def is_data(name: str, text: bytes) -> bool:
 
 
 def digest(kind: str, name: str, text: bytes) -> str:
-    """Returns the hash of a file's text. A file that can't be parsed counts line by line."""
+    """Return the hash of a file's text. A file that can't be parsed is hashed by its lines."""
     suffix = os.path.splitext(name)[1]
     if (kind in (SCRIPT, MODULE) or suffix == ".py") and (tree := parse_quietly(text)):
         if kind == MODULE:
@@ -113,7 +116,7 @@ def digest(kind: str, name: str, text: bytes) -> str:
 
 
 def code_lines(name: str, text: bytes) -> list[bytes]:
-    """Returns a script's lines, without indentation, blank lines and comments."""
+    """Return a script's lines, without indentation, blank lines and comments."""
     mark = _COMMENT_MARKS.get(os.path.splitext(name)[1], b"#(?!!|SBATCH)")
     # After code, a mark that a quote follows may be inside a string.
     comment = re.compile(rb"^\s*%b.*|\s%b\s[^'\"]*$" % (mark, mark))
@@ -121,13 +124,14 @@ def code_lines(name: str, text: bytes) -> list[bytes]:
 
 
 def _yaml_events(text: bytes) -> Iterator[object]:
+    """Yield the parts of a YAML text that affect its meaning, without its secrets."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
     yield re.findall(rb"(?m)^#\s*@package\s+(\S+)", text)  # Hydra reads this comment.
     key = ""
     try:
-        # Events, since a loader would refuse the tags of the user's own.
+        # Use the parser's events, since a loader would refuse the user's custom tags.
         for event in YAML(typ="safe", pure=True).parse(text):
             value = getattr(event, "value", "")
             # Quotes matter only around what might otherwise be a number, a boolean or null.
@@ -141,12 +145,13 @@ def _yaml_events(text: bytes) -> Iterator[object]:
 
 
 def _is_word(value: str) -> bool:
+    """Return whether `value` is text in YAML with or without quotes."""
     special = ("true", "false", "yes", "no", "on", "off", "null")
     return value[:1].isalpha() and value.lower() not in special
 
 
 def _is_secret(key: str, value: str) -> bool:
-    """Tells a secret from a tokenizer's setting, such as `eos_token: <|endoftext|>`."""
+    """Tell a secret from a tokenizer's setting, such as `eos_token: <|endoftext|>`."""
     return bool(secrets_in({key: value})) and not _SPECIAL_TOKEN.fullmatch(value)
 
 

@@ -1,4 +1,4 @@
-"""A YAML, JSON or TOML file as plain data that knows which line each part came from."""
+"""Reading a YAML, JSON or TOML file as plain data, with the line of each key for error messages."""
 
 import json
 import os
@@ -30,10 +30,11 @@ from tunery.model.errors import InputError, Key, nearest
 from tunery.model.values import Json
 
 _PREAMBLE = re.compile(r"(?:\s++|#.*+)*+")
+# How a text begins in JSON and in TOML. These decide the format if the suffix doesn't.
 _JSON = re.compile(r'/[/*]|\{\s*["}/]')
 _TOML = re.compile(r"""\[\[?[\w.\-"' ]+\]|[\w.\-"' \t]+=""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
-_MOST_WARNINGS = 5
+_MAX_WARNINGS = 5
 
 
 class Format(StrEnum):
@@ -60,13 +61,16 @@ _EXAMPLES = {
 
 @dataclass(frozen=True)
 class SourceText:
+    """A file's decoded text and its format."""
+
     text: str
     format: Format
 
     @classmethod
     def read(cls, path: Path) -> "SourceText":
+        """Read a file. Its suffix decides the format, or else its first line of content does."""
         text, suffix = read_text(path), path.suffix.lower()
-        _, opening = _opening(text)
+        _, opening = _first_content(text)
         if suffix in (".py", ".ipynb"):
             raise LineError(
                 "this is a Python script, not a YAML, JSON or TOML file. To tune a script, write "
@@ -77,9 +81,9 @@ class SourceText:
         return cls(text, kind)
 
     def require_settings(self, data: Json) -> dict[str, Json]:
-        """`data`, as read from this text, if it is a mapping."""
+        """Return `data`, which was parsed from this text. Raise an error if it is not a mapping."""
         fix = f"Write settings as {_EXAMPLES[self.format]}."
-        line, opening = _opening(self.text)
+        line, opening = _first_content(self.text)
         if data is None or not opening:
             raise LineError(f"the file is empty. {fix}")
         if isinstance(data, dict):
@@ -88,8 +92,8 @@ class SourceText:
         raise LineError(f"the file holds {found}, not a mapping of settings. {fix}", line)
 
 
-def _opening(text: str) -> tuple[int, str]:
-    """The first line that is neither blank nor a comment: its number, and how it goes on."""
+def _first_content(text: str) -> tuple[int, str]:
+    """Skip blank lines and comments. Return the next line's number, and the text from there."""
     start = _PREAMBLE.sub("", text, count=1)
     return line_at(text, len(text) - len(start)), start[:200]
 
@@ -101,7 +105,7 @@ def _format_of(opening: str) -> Format:
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with no byte-order mark and with every line ending as a line feed."""
+    """Return the file's text, with no byte-order mark and with a line feed ending each line."""
     content = _read_bytes(path)
     if len(content) > MAX_BYTES:
         raise too_large()
@@ -116,8 +120,9 @@ def read_text(path: Path) -> str:
 
 
 def _read_bytes(path: Path) -> bytes:
+    """Read at most one byte more than the limit, and explain any failure."""
     try:
-        # Opened in the usual way, a pipe that nobody writes to would wait for ever.
+        # Open without blocking, or a pipe that nobody writes to would wait forever.
         with open(path, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
             os.set_blocking(file.fileno(), True)
             return file.read(MAX_BYTES + 1)
@@ -134,6 +139,7 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _suggest_file(path: Path) -> str:
+    """Return advice for a missing file, naming a similar one if there is one."""
     try:
         match = nearest(path.name, sorted(set(os.listdir(path.parent)) - {path.name}))
     except OSError:
@@ -142,6 +148,7 @@ def _suggest_file(path: Path) -> str:
 
 
 def _decode(content: bytes) -> str:
+    """Decode UTF-8 or UTF-16. For other bytes, raise an error that names their line."""
     try:
         return _normalize(content.decode(json.detect_encoding(content)))
     except UnicodeDecodeError as error:
@@ -158,22 +165,24 @@ def _normalize(text: str) -> str:
 
 @dataclass(frozen=True)
 class Document:
+    """A parsed file of settings. `yaml_tree` is None unless the file is YAML."""
+
     path: Path
     data: dict[str, Json]
     _lines: Lines = field(repr=False)
     yaml_tree: Node | None = field(default=None, repr=False)
     warnings: list[LineError] = field(default_factory=list, repr=False)
-    """What is valid, and is read as it is written, but may be a typing mistake."""
+    """Possible typos. They are valid, and are read as they are written."""
 
     def line(self, key: Key) -> int | None:
-        """The line of the deepest part of `key` that the file has."""
+        """Return the line of the deepest part of `key` that the file has, or else None."""
         while key and key not in self._lines:
             key = key[:-1]
         return self._lines.get(key)
 
     @contextmanager
     def locating(self) -> Iterator[None]:
-        """Starts the message of an `InputError` raised in the block with its file, line and key."""
+        """Add the file, line and key to the message of an `InputError` raised in the block."""
         try:
             yield
         except InputError as error:
@@ -183,22 +192,16 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    """Reads a file of settings, or raises an `InputError` with its file, line, cause and mend."""
+    """Read a file of settings. An `InputError` names the file, the line, the cause and the fix."""
     with in_file(path):
         source = SourceText.read(path)
         if source.format is Format.YAML:
             data, lines, tree = parse_yaml(source.text)
-            warnings = list(islice(warnings_in(tree, source.text), _MOST_WARNINGS)) if tree else []
+            warnings = list(islice(warnings_in(tree, source.text), _MAX_WARNINGS)) if tree else []
         elif source.format is Format.JSON:
-            (data, lines), tree, warnings = (
-                load_json(source.text),
-                None,
-                warnings_in_json(source.text),
-            )
+            data, lines = load_json(source.text)
+            tree, warnings = None, warnings_in_json(source.text)
         else:
-            (data, lines), tree, warnings = (
-                load_toml(source.text),
-                None,
-                warnings_in_toml(source.text),
-            )
+            data, lines = load_toml(source.text)
+            tree, warnings = None, warnings_in_toml(source.text)
         return Document(path, source.require_settings(data), lines, tree, warnings)

@@ -1,4 +1,4 @@
-"""Positions in a text, errors that name their file and line, and the limits on a text."""
+"""What the readers of all formats share: line numbers, error messages and size limits."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tunery.model.errors import InputError, Key
 
-# A line that can't be parsed may be the one with a storage key.
+# Messages quote lines of the file, so anything that looks like a storage key is hidden in them.
 _LIKE_A_KEY = re.compile(r"[A-Za-z0-9+/]{40,}=*")
 MAX_MEGABYTES = 10
 MAX_BYTES = MAX_MEGABYTES * 2**20
@@ -22,10 +22,14 @@ _COMMENT = re.compile(r"(?:#(?<!\S#)|//(?<!\S//)).*")
 _KEY_LINE = re.compile(r"\n[ -]*+[\w.-]++ ?[:=]")
 
 Lines = dict[Key, int]
+"""The line on which each key of a file is written."""
 
 
 class LineError(InputError):
-    """A fault at a line, counted from 1, of a text whose file the parser doesn't know."""
+    """An error in a text, from a parser that doesn't know the file's name.
+
+    `line` counts from 1. It is None if the error concerns the whole text.
+    """
 
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
@@ -38,7 +42,7 @@ def file_and_line(path: Path, line: int | None) -> str:
 
 @contextmanager
 def in_file(path: Path) -> Iterator[None]:
-    """Starts the message of a `LineError` raised in the block with the file and the line."""
+    """Turn a `LineError` from the block into an `InputError` that names the file and the line."""
     try:
         yield
     except LineError as error:
@@ -46,17 +50,18 @@ def in_file(path: Path) -> Iterator[None]:
 
 
 def line_at(text: str, offset: int) -> int:
+    """Return the number of the line that holds `offset`, counting from 1."""
     return text.count("\n", 0, offset) + 1
 
 
 def line_around(text: str, offset: int, reach: int = 200) -> str:
-    """The line that holds `offset`, or the nearby part of a very long one."""
+    """Return the line that holds `offset`, cut to `reach` characters on each side."""
     before, after = text[max(offset - reach, 0) : offset], text[offset : offset + reach]
     return before.rpartition("\n")[2] + after.partition("\n")[0]
 
 
 def excerpt(text: str, width: int = 60) -> str:
-    """The start of `text`, set off so that it can stand in a message."""
+    """Quote the start of `text` for a message, with any storage key hidden."""
     first, _, rest = _LIKE_A_KEY.sub("[hidden]", text).strip().partition("\n")
     return f"`{first[:width]}...`" if rest or len(first) > width else f"`{first}`"
 
@@ -113,12 +118,14 @@ def check_node_count(text: str, is_json: bool) -> None:
 
 
 def whole_number(written: str, line: int) -> int:
+    """Parse an integer, and refuse one that is too large."""
     if len(written) > sys.float_info.max_10_exp:
         raise _out_of_range(written, line)
     return int(written, 0)
 
 
 def real_number(written: str, line: int) -> float:
+    """Parse a float, and refuse one that overflows."""
     number = float(written)
     if math.isinf(number):
         raise _out_of_range(written, line)
@@ -126,7 +133,7 @@ def real_number(written: str, line: int) -> float:
 
 
 def whole_characters(text: str, line: int) -> str:
-    """`text` with each pair of escaped surrogates made into the character that it stands for."""
+    """Join each pair of escaped surrogates in `text` into one character. Refuse a lone one."""
     if text.isascii():
         return text
     try:
@@ -145,13 +152,18 @@ def _out_of_range(written: str, line: int) -> LineError:
 
 @dataclass
 class _Bracket:
+    """A list or a mapping that is still open."""
+
     key: Key
     is_list: bool
     length: int = 0
 
 
 class Outline:
-    """Is told of a text's tokens in order. Refuses duplicate keys and whatever passes a limit."""
+    """Finds the line of each key in a JSON or TOML text, whose parsers don't report lines.
+
+    A reader passes it the text's tokens in order. It refuses duplicate keys and exceeded limits.
+    """
 
     def __init__(self) -> None:
         self.lines: Lines = {}
@@ -164,18 +176,19 @@ class Outline:
         return bool(self._brackets)
 
     def table(self, key: Key, line: int) -> None:
-        """The names that follow outside brackets belong to `key`."""
+        """Begin a TOML table. The names that follow outside brackets belong to `key`."""
         self._table = key
-        self._note(key, line)
+        self._record_line(key, line)
 
     def name(self, parts: Key, line: int) -> None:
+        """Take a key, which has several `parts` if it is dotted."""
         self._named = (self._brackets[-1].key if self._brackets else self._table) + parts
         if self._named in self.lines:
             raise duplicate_key(".".join(map(str, parts)), line, self.lines[self._named])
-        self._note(self._named, line)
+        self._record_line(self._named, line)
 
     def value(self, token: str, line: int) -> None:
-        """Takes a scalar, or a bracket that opens or closes a list or a mapping."""
+        """Take a scalar, or a bracket that opens or closes a list or a mapping."""
         if token in ("]", "}"):
             del self._brackets[-1:]
             return
@@ -183,13 +196,13 @@ class Outline:
         if self._brackets and (bracket := self._brackets[-1]).is_list:
             key = (*bracket.key, bracket.length)
             bracket.length += 1
-            self._note(key, line)
+            self._record_line(key, line)
         if token in ("[", "{"):
             if len(key) >= MAX_DEPTH:
                 raise too_deep(line)
             self._brackets.append(_Bracket(key, is_list=token == "["))
 
-    def _note(self, key: Key, line: int) -> None:
+    def _record_line(self, key: Key, line: int) -> None:
         if len(key) > MAX_DEPTH:
             raise too_deep(line)
         while key and key not in self.lines:
@@ -200,5 +213,5 @@ class Outline:
 
 
 def blank_out(text: str) -> str:
-    """White space that takes up the same lines and columns as `text`."""
+    """Return white space that takes up the same lines and columns as `text`."""
     return "\n".join(" " * len(line) for line in text.split("\n"))

@@ -1,4 +1,4 @@
-"""JSON as people write it, with comments and trailing commas."""
+"""Reading JSON as people write it, with comments and trailing commas allowed."""
 
 import json
 import re
@@ -22,10 +22,12 @@ _NUMBER = re.compile(r"-?[0-9]++(?P<real>[.eE][-+0-9eE]++)?")
 
 
 def warnings_in_json(text: str) -> list[LineError]:
+    """Return warnings about numbers that seem to have a decimal comma."""
     return list(typos.comma_warnings(re.sub(_STRING, '""', _COMMENT.sub(_blank_unless_kept, text))))
 
 
 def load_json(text: str) -> tuple[Json, Lines]:
+    """Return a text's data and the line of each key. The data is None if the text is empty."""
     strict = _TRAILING_COMMA.sub(_blank_unless_kept, _COMMENT.sub(_blank_unless_kept, text))
     if not strict.strip():
         return None, {}
@@ -34,16 +36,18 @@ def load_json(text: str) -> tuple[Json, Lines]:
     except json.JSONDecodeError as error:
         raise _syntax_error(error) from None
     except (RecursionError, ValueError):
-        _outline(strict)  # Finds the line that nests too deep, or that has an endless number.
+        _outline(strict)  # This raises at the line with too deep a nesting or too long a number.
         raise errors.too_deep(None) from None
     return data, _outline(strict)
 
 
 def _blank_unless_kept(match: re.Match[str]) -> str:
+    """Replace a comment or a trailing comma with spaces, so that positions don't move."""
     return match["keep"] or blank_out(match[0])
 
 
 def _outline(text: str) -> Lines:
+    """Find the line of each key, and check for duplicate keys and exceeded limits."""
     outline, line = Outline(), 1
     for token in _TOKEN.finditer(text):
         if token["colon"]:
@@ -67,6 +71,7 @@ def _string(written: str, line: int) -> str:
 
 
 def _syntax_error(error: json.JSONDecodeError) -> LineError:
+    """Turn the parser's error into one that names the line, and a decimal comma if there is one."""
     text = error.doc
     offset = min(error.pos, len(text.rstrip()))
     if message := typos.explain_comma(line_around(text, offset)):

@@ -1,4 +1,4 @@
-"""Tunery's own sweep files: a target, a space and options."""
+"""Parsing the data of Tunery's own sweep files into a target, a space and options."""
 
 import os
 from collections.abc import Mapping
@@ -14,20 +14,23 @@ from tunery.space.notation import parse_space
 
 COMMAND_KEYS = tuple(field.name for field in fields(Command))
 _KEYS = ("function", "space", *COMMAND_KEYS, *OPTIONS)
-# A flag for one of a pair also overrules the file's other.
-_RIVALS = ({"minimize", "maximize"}, {"command", "function"})
+# A flag for either key of a pair overrides both keys in the file.
+_EXCLUSIVE_KEYS = ({"minimize", "maximize"}, {"command", "function"})
 
 
 @dataclass(frozen=True)
 class SweepFile:
+    """A parsed sweep file. Its relative paths start from `directory`."""
+
     target: Command | str | None
-    """None where another tool's file names nothing to run, or `command` is null."""
+    """None if another tool's file names nothing to run, or `command` is null."""
     space: dict[str, object]
     options: Options
     directory: Path
 
     @property
     def runnable(self) -> Command | str:
+        """The target. Reading this raises an error if the file has none."""
         if self.target is None:
             raise InputError(
                 "the file names nothing to run. Add a flag such as "
@@ -37,15 +40,20 @@ class SweepFile:
 
 
 def without_overridden(data: Mapping[str, Json], flags: Mapping[str, Json]) -> dict[str, Json]:
-    """The file's settings, less those that a flag's rival key would contradict."""
-    rivals = {key for pair in _RIVALS if pair & flags.keys() for key in pair}
-    return {key: value for key, value in data.items() if key not in rivals and value is not None}
+    """Return the file's settings, without nulls and without those that conflict with a flag."""
+    overridden = {key for pair in _EXCLUSIVE_KEYS if pair & flags.keys() for key in pair}
+    return {
+        key: value for key, value in data.items() if key not in overridden and value is not None
+    }
 
 
 def parse_sweep_file(
     data: Mapping[str, Json], file: Path, flags: Mapping[str, Json], needs_target: bool = True
 ) -> SweepFile:
-    """What a file's data means, once the command line's flags have overruled it."""
+    """Parse a file's data, with the command line's `flags` overriding it.
+
+    If `needs_target` is False, the file may have neither a `command` nor a `function`.
+    """
     for key in data:
         if key not in _KEYS:
             raise InputError(unknown("key", key, _KEYS), (key,))
@@ -67,7 +75,7 @@ def parse_sweep_file(
 
 
 def as_written(key: Key, data: Json) -> Key:
-    """The key with each `group` level that the file has, and that a parameter's name leaves out."""
+    """Return a key as the file has it, with the `group` levels that parameter names leave out."""
     if not key or not isinstance(data, Mapping):
         return key
     if key[0] not in data and isinstance(members := data.get("group"), Mapping):
@@ -84,7 +92,7 @@ def _from_directory(directory: Path, path: Json) -> Json:
 
 
 def _scheduler(written: Mapping[str, Json], directory: Path) -> dict[str, Json]:
-    """Its arguments may hold parameters, and a path."""
+    """Parse the parameters and resolve the path that a scheduler's arguments may hold."""
     scheduler = dict(written)
     if isinstance(mutations := scheduler.get("hyperparam_mutations"), Mapping):
         try:
@@ -98,6 +106,7 @@ def _scheduler(written: Mapping[str, Json], directory: Path) -> dict[str, Json]:
 
 
 def _target(settings: Mapping[str, Json]) -> Command | str:
+    """Return the `Command` or the function's reference. The settings must have exactly one."""
     for_command = {key: settings[key] for key in COMMAND_KEYS if key in settings}
     if "function" not in settings:
         if "command" not in settings:

@@ -1,4 +1,4 @@
-"""What it takes to set values in a config's text, and how that is done for JSON."""
+"""The interface for setting values in a config file's text, and its implementation for JSON."""
 
 import json
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from tunery.model.values import Json
 
 @dataclass(frozen=True)
 class NewValue:
-    """Takes the place of whatever the config has there."""
+    """A value that replaces whatever the config has at its key."""
 
     value: Json
 
@@ -20,22 +20,25 @@ Changes = dict[str | int, "Changes | NewValue"]
 
 
 class Template(Protocol):
+    """A config's text, which can be rendered many times with different changes."""
+
     @property
     def shape(self) -> Json:
         """The config's mappings, lists and nulls. Other scalars need not have their true value."""
 
-    def render(self, changes: Changes) -> str: ...
+    def render(self, changes: Changes) -> str:
+        """Return the config's text with `changes` applied."""
 
 
 def value_from_change(change: Changes | NewValue) -> Json:
-    """What a change makes where the config has nothing yet."""
+    """Return the value that a change creates where the config has nothing yet."""
     if isinstance(change, NewValue):
         return change.value
     return {name: value_from_change(inner) for name, inner in change.items()}
 
 
 def apply_change(old: Json, change: Changes | NewValue) -> Json:
-    """What a change makes of plain data, which is left as it is."""
+    """Return plain data with a change applied. `old` is not modified."""
     if isinstance(change, NewValue) or old is None:
         return value_from_change(change)
     if isinstance(old, list):
@@ -46,6 +49,8 @@ def apply_change(old: Json, change: Changes | NewValue) -> Json:
 
 
 class JsonTemplate:
+    """A `Template` for JSON. It writes the data anew, so comments and layout are lost."""
+
     def __init__(self, text: str) -> None:
         self.shape: Json = load_json(text)[0]
 

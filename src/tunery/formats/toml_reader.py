@@ -1,4 +1,4 @@
-"""TOML, as plain data."""
+"""Reading TOML as plain data. `tomllib` parses it, and a second pass finds each key's line."""
 
 import datetime
 import re
@@ -20,31 +20,35 @@ _BARE_VALUE = r"[-+.:\w]++(?: \d[-+.:\w]*+)?"  # A date and its time may have a 
 _TOKEN = re.compile(
     rf"(?P<key>{_KEY})[ \t]*+=|{_STRING_OR_COMMENT.pattern}|[\[\]{{}}\n]|{_BARE_VALUE}"
 )
-_ENDLESS_KEY = re.compile(rf'(?:\.[-\w" \t]++){{{errors.MAX_DEPTH}}}')
+_TOO_DEEP_KEY = re.compile(rf'(?:\.[-\w" \t]++){{{errors.MAX_DEPTH}}}')
 _NUMBER = re.compile(r"[-+]?[0-9][0-9_]*+(?P<real>[.eE][-+0-9_eE]++)?|0[xob][0-9a-fA-F_]++")
 _POSITION = re.compile(r" \(at (?:line (?P<line>\d+), column (?P<column>\d+)|end of document)\)")
 
 
 def warnings_in_toml(text: str) -> list[LineError]:
-    return list(typos.comma_warnings(_STRING_OR_COMMENT.sub(_hollow, text)))
+    """Return warnings about numbers that seem to have a decimal comma."""
+    return list(typos.comma_warnings(_STRING_OR_COMMENT.sub(_empty_string_or_comment, text)))
 
 
 def load_toml(text: str) -> tuple[Json, Lines]:
-    bare = _STRING_OR_COMMENT.sub(_hollow, text)
-    if endless := _ENDLESS_KEY.search(bare):  # tomllib's time grows with the square of its length.
-        raise errors.too_deep(line_at(bare, endless.start()))
+    """Return a text's data and the line of each key. Dates and times become text."""
+    bare = _STRING_OR_COMMENT.sub(_empty_string_or_comment, text)
+    # Check this first, since tomllib's time grows with the square of a key's length.
+    if deep_key := _TOO_DEEP_KEY.search(bare):
+        raise errors.too_deep(line_at(bare, deep_key.start()))
     try:
         data = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise _syntax_error(error, text) from None
     except (RecursionError, ValueError):
-        _outline(text)  # Finds the line that nests too deep, or that has an endless number.
+        _outline(text)  # This raises at the line with too deep a nesting or too long a number.
         raise errors.too_deep(None) from None
     lines = _outline(text)
     return _with_dates_as_text(data), lines
 
 
-def _hollow(match: re.Match[str]) -> str:
+def _empty_string_or_comment(match: re.Match[str]) -> str:
+    """Remove a comment or a string's content, but keep its line breaks."""
     return "" if match[0].startswith("#") else '"' + "\n" * match[0].count("\n") + '"'
 
 
@@ -57,6 +61,7 @@ def _with_dates_as_text(value: object) -> Json:
 
 
 def _outline(text: str) -> Lines:
+    """Find the line of each key, and check the limits."""
     outline, lengths = Outline(), Counter[Key]()
     position, line, starts_line = 0, 1, True
     while token := _TOKEN.search(text, position):
@@ -75,7 +80,7 @@ def _outline(text: str) -> Lines:
 
 
 def _table_key(header: re.Match[str], lengths: Counter[Key]) -> Key:
-    """The key that a header opens. `lengths` counts the tables in each array of them so far."""
+    """Return the key that a header opens. `lengths` counts the tables so far in each array."""
     key: Key = ()
     for name in _names(header["key"]):
         key += (lengths[key] - 1, name) if key in lengths else (name,)
@@ -86,6 +91,7 @@ def _table_key(header: re.Match[str], lengths: Counter[Key]) -> Key:
 
 
 def _names(key: str) -> tuple[str, ...]:
+    """Split a dotted key into its names, and unquote them."""
     return tuple(
         tomllib.loads(f"name = {name}")["name"] if name[0] in "\"'" else name
         for name in _NAME.findall(key)
@@ -93,6 +99,7 @@ def _names(key: str) -> tuple[str, ...]:
 
 
 def _syntax_error(error: tomllib.TOMLDecodeError, text: str) -> LineError:
+    """Turn the parser's error into one that names the line, and a decimal comma if there is one."""
     offset = len(text.rstrip())
     if (position := _POSITION.search(str(error))) and position["line"]:
         earlier = text.split("\n")[: int(position["line"]) - 1]

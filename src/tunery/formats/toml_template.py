@@ -1,4 +1,4 @@
-"""Sets values in a TOML config, and keeps its comments and layout."""
+"""Setting values in a TOML config, while keeping its comments and layout."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from tunery.model.values import Json
 
 
 class TomlTemplate:
+    """A `Template` for TOML. Setting a key to None removes it, since TOML has no null."""
+
     def __init__(self, text: str) -> None:
         self._text = text if text.endswith("\n") else text + "\n"
         self.shape: Json = load_toml(text)[0]
@@ -23,6 +25,7 @@ class TomlTemplate:
 
 
 def _apply(container: Any, changes: Changes) -> None:
+    """Apply `changes` to a tomlkit table or array, in place."""
     for name, change in changes.items():
         exists = isinstance(name, int) or name in container
         if exists and not isinstance(change, NewValue):
@@ -31,7 +34,8 @@ def _apply(container: Any, changes: Changes) -> None:
                 # A list written as [[name]] sections can hold nothing but sections.
                 container[name] = _inline(apply_change(member.unwrap(), change))
             else:
-                # Looked up each time: a view of a table written in pieces goes stale on a removal.
+                # Look the table up each time. If it is written in several pieces, a removal makes
+                # tomlkit's view of it stale.
                 for inner_name, inner in change.items():
                     _apply(container[name], {inner_name: inner})
         elif (value := value_from_change(change)) is not None or isinstance(name, int):
@@ -41,7 +45,7 @@ def _apply(container: Any, changes: Changes) -> None:
 
 
 def _inline(value: Json) -> Any:
-    """`value` in the one-line form, which is valid wherever it is put."""
+    """Convert `value` to TOML's one-line form, which is valid anywhere."""
     if value is None:
         raise LineError("TOML has no null to put in a list. Use a YAML or JSON base config.")
     if isinstance(value, dict):

@@ -1,4 +1,7 @@
-"""Slips of typing and pasting that people make in every format."""
+"""Finding and explaining common typos in sweep files.
+
+A typo that no sweep can mean is refused. One that may be intended gets a warning.
+"""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +26,8 @@ _PADDED_NUMBER = re.compile(r"(?<![\d.])(?:0|[1-9]\d*+),0\d++")
 _LARGE_NUMBER = re.compile(r"[1-9]\d{4,}")
 _SPACED_SEPARATOR = re.compile(r",\s|;")
 
-# A dotted name before a word is left alone, since `train.py:main` names a function.
+# An entry with no space after its colon, such as `lr:0.1`. A dotted name before a word doesn't
+# match, since `train.py:main` names a function.
 _CRAMPED_ENTRY = re.compile(r"""[^\W\d][\w-]*+(?::(?!//|\\)\S|[\w.-]*+:[-\d\[{"'])""")
 _NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
 _DEVICE_LIST = re.compile("gpu|device|cuda|cpu", re.IGNORECASE)
@@ -32,6 +36,7 @@ _CURLY_QUOTED = re.compile(f"[{CURLY_QUOTES}](?:[^{CURLY_QUOTES}]*+|.*[{CURLY_QU
 
 
 def decimal_comma(number: str) -> str:
+    """Return the message for a number that is written with a comma."""
     return (
         f"{excerpt(number)} looks like a number with a decimal comma or a thousands separator. "
         "Write numbers as 0.5 or 1000."
@@ -64,6 +69,7 @@ def comma_warnings(text: str, first_line: int = 1) -> Iterator[LineError]:
 
 
 def _comma_number_among(items: str) -> str | None:
+    """Return the first of a list's `items` that seems to have a decimal comma, or None."""
     groups = [group.strip() for group in _SPACED_SEPARATOR.split(items) if group.strip()]
     pairs = [pair for group in groups if (pair := _COMMA_NUMBER.fullmatch(group))]
     # Only the spacing tells [0,1, 0,5] from four numbers, and nothing tells [0,1] from two.
@@ -87,6 +93,7 @@ def padded_comma_number(text: str) -> str | None:
 
 
 def missing_space(entry: str) -> str:
+    """Return the message for an entry such as `lr:0.1`."""
     return (
         f"a space is missing after the colon in {excerpt(entry)}. Write `name: value`, "
         "or put it in quotes if it is text."
@@ -94,6 +101,7 @@ def missing_space(entry: str) -> str:
 
 
 def unquoted_braces(braces: str) -> str:
+    """Return the message for a placeholder such as `{lr}` that YAML read as a mapping."""
     return (
         f"YAML reads the braces in {excerpt(braces)} as a mapping. Put the whole value in quotes "
         "if they are a placeholder, or else write `{name: value}`."
@@ -101,12 +109,12 @@ def unquoted_braces(braces: str) -> str:
 
 
 def refuse_typos(root: Node, text: str) -> None:
-    """Refuse what no sweep can mean, in `root` and all inside it."""
+    """Raise an error for any typo under `root` that can't be intended."""
     for node in root.walk():
         if isinstance(node, MappingNode):
             for key, value in node.pairs:
-                if slip := _entry_slip(node, key, value, text):
-                    raise LineError(slip, value.line)
+                if message := _entry_typo(node, key, value, text):
+                    raise LineError(message, value.line)
         elif isinstance(node, ScalarNode) and node.style in (None, ">"):
             if " \\ " in node.text and " \\\n" in text[node.start : node.end]:
                 fix = "Remove the backslashes at their ends."
@@ -125,26 +133,26 @@ def _refuse_padded_number(written: str, line: int) -> None:
 
 
 def refuse_cramped_entry(node: Node) -> None:
-    """Refuses `lr:0.1` where a mapping is due, which YAML takes for one piece of text."""
-    for doubt in _doubt_colon(node):
-        raise doubt
+    """Refuse `lr:0.1` where a mapping is expected. YAML reads it as one piece of text."""
+    for error in _missing_space_warnings(node):
+        raise error
 
 
 def warnings_in(node: Node, text: str, name: str = "") -> Iterator[LineError]:
     """Point out possible mistakes in `node`, which is written in `text` under the key `name`."""
     if isinstance(node, ScalarNode):
-        if node.is_plain and (slip := _scalar_slip(node, text[node.start : node.end], name)):
-            yield LineError(slip, node.line)
+        if node.is_plain and (message := _scalar_typo(node, text[node.start : node.end], name)):
+            yield LineError(message, node.line)
     elif isinstance(node, MappingNode):
         for key, value in node.pairs:
             yield from warnings_in(key, text)
             if not node.bracketed and value.line > key.line:
-                yield from _doubt_colon(value)
+                yield from _missing_space_warnings(value)
             yield from warnings_in(value, text, name_of(key) or "")
     elif isinstance(node, SequenceNode):
         if written := _plain_list(node, text):
             yield from comma_warnings(written, node.line)
-            yield from _doubt_spaces(node)
+            yield from _missing_comma_warnings(node)
         for item in node.children:
             yield from warnings_in(item, text, name)
 
@@ -155,13 +163,13 @@ def _plain_list(node: SequenceNode, text: str) -> str:
     return re.sub("#.*", "", text[node.start : node.end]) if is_plain else ""
 
 
-def _doubt_colon(node: Node) -> Iterator[LineError]:
+def _missing_space_warnings(node: Node) -> Iterator[LineError]:
     if isinstance(node, ScalarNode) and node.is_plain and _CRAMPED_ENTRY.match(node.text):
         yield LineError(missing_space(node.text), node.line)
 
 
-def _doubt_spaces(node: SequenceNode) -> Iterator[LineError]:
-    """Point out a lone item such as `64 64`. Several are meant: each is one flag's arguments."""
+def _missing_comma_warnings(node: SequenceNode) -> Iterator[LineError]:
+    """Warn of a single item such as `64 64`. If there are several, each is a flag's arguments."""
     items = [item for item in node.children if isinstance(item, ScalarNode)]
     spaced = [item for item in items if " " in item.text]
     words = (word for item in items for word in item.text.split())
@@ -177,7 +185,8 @@ def _is_plain(node: Node) -> bool:
     return isinstance(node, ScalarNode) and node.is_plain
 
 
-def _scalar_slip(node: ScalarNode, written: str, name: str) -> str | None:
+def _scalar_typo(node: ScalarNode, written: str, name: str) -> str | None:
+    """Return a message if an unquoted scalar under the key `name` looks mistyped, or else None."""
     if space := ODD_SPACE.search(node.text):
         return (
             f"the line holds a non-breaking or invisible space (U+{ord(space[0]):04X}). "
@@ -195,7 +204,8 @@ def _scalar_slip(node: ScalarNode, written: str, name: str) -> str | None:
     return None
 
 
-def _entry_slip(mapping: MappingNode, key: Node, value: Node, text: str) -> str | None:
+def _entry_typo(mapping: MappingNode, key: Node, value: Node, text: str) -> str | None:
+    """Return a message if a mapping's entry can't be intended, or else None."""
     name, braces = name_of(key), text[mapping.start : min(mapping.end, mapping.start + 100)]
     if name is None:
         if mapping.bracketed and isinstance(key, CollectionNode):
@@ -204,6 +214,6 @@ def _entry_slip(mapping: MappingNode, key: Node, value: Node, text: str) -> str 
     if not mapping.bracketed or value.end > key.end:
         return None
     # What is left is a name in braces with no colon after it.
-    if slip := explain_comma(braces) if name[:1].isdecimal() else None:
-        return slip
+    if message := explain_comma(braces) if name[:1].isdecimal() else None:
+        return message
     return missing_space(name) if ":" in name else unquoted_braces(braces)

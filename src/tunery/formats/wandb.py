@@ -1,4 +1,8 @@
-"""A mapping in a W&B file."""
+"""Translating a Weights & Biases (W&B) sweep file to the data of a native one.
+
+`translate` handles the top-level keys, `SpaceWriter` the parameters and `CommandWriter` the
+command.
+"""
 
 import math
 import os
@@ -17,21 +21,29 @@ from tunery.model.user_values import number, short_repr
 from tunery.model.values import Json, merge_repeats
 from tunery.space.domains import exact
 
-_READ = ("method", "program", "command", "parameters", "metric", "metrics", "early_terminate")
-# They concern W&B's own service.
-_PASSED_OVER = ("name", "description", "project", "entity", "controller", "apiversion", "kind")
+_TRANSLATED_KEYS = (
+    "method",
+    "program",
+    "command",
+    "parameters",
+    "metric",
+    "metrics",
+    "early_terminate",
+)
+# These keys matter only to W&B's own service.
+_IGNORED_KEYS = ("name", "description", "project", "entity", "controller", "apiversion", "kind")
 _FOR_LAUNCH = ("job", "image_uri")
-_KEYS = (*_READ, "run_cap", "scheduler", *_PASSED_OVER, *_FOR_LAUNCH)
+_KEYS = (*_TRANSLATED_KEYS, "run_cap", "scheduler", *_IGNORED_KEYS, *_FOR_LAUNCH)
 _SEARCHES = {"grid": "grid", "random": "random", "bayes": "auto", "custom": "auto"}
 _RUNG_KEYS = ("min_iter", "max_iter", "s", "eta", "strict")
 
-_BOUNDS, _BELL = ("min", "max"), ("mu", "sigma")
+_BOUNDS, _MEAN_AND_SD = ("min", "max"), ("mu", "sigma")
 _QUANTIZABLE = {
     "uniform": _BOUNDS,
     "log_uniform": _BOUNDS,
     "log_uniform_values": _BOUNDS,
-    "normal": _BELL,
-    "log_normal": _BELL,
+    "normal": _MEAN_AND_SD,
+    "log_normal": _MEAN_AND_SD,
     "beta": ("a", "b"),
 }
 # The keys that each distribution takes.
@@ -45,11 +57,11 @@ _DISTRIBUTIONS: dict[str, tuple[str, ...]] = {
     **_QUANTIZABLE,
     **{f"q_{name}": (*keys, "q") for name, keys in _QUANTIZABLE.items()},
 }
-_DEFINING = ("distribution", "value", "values", "min", "max")
+_DEFINING_KEYS = ("distribution", "value", "values", "min", "max")
 _EXAMPLE = "{values: [1, 2]}, {min: 0.1, max: 0.9} or {value: 1}"
 
-_DEFAULT = ["${env}", "${interpreter}", "${program}", "${args}"]
-_FIXED = {"env": "/usr/bin/env", "interpreter": "python", "args_json_file": "{trial.config}"}
+_DEFAULT_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
+_FIXED_MACROS = {"env": "/usr/bin/env", "interpreter": "python", "args_json_file": "{trial.config}"}
 _VARIANTS = (
     "no_equals",
     "no_hyphens",
@@ -59,7 +71,7 @@ _VARIANTS = (
     "json",
 )
 _STYLES = {"args": "wandb", **{f"args_{variant}": f"wandb_{variant}" for variant in _VARIANTS}}
-_MACROS = ("program", *_FIXED, *_STYLES)
+_MACROS = ("program", *_FIXED_MACROS, *_STYLES)
 _MACRO = re.compile(r"\$\{(\w+)\}")
 _VARIABLE = re.compile(r"\$\{envvar:([A-Z0-9_]+)\}")
 
@@ -68,6 +80,8 @@ IS_YAML_1_1 = True
 
 
 class WandbSection(Section):
+    """A mapping in a W&B file. `example` is shown if `data` is not a mapping."""
+
     def __init__(self, data: Json, key: Key, example: str) -> None:
         if not isinstance(data, Mapping):
             found = "nothing" if data is None else short_repr(data)
@@ -78,6 +92,7 @@ class WandbSection(Section):
         return name in self._written
 
     def keyword(self, name: str, known: Collection[str], default: str | None = None) -> str:
+        """Return the word under `name`, one of `known`. If `default` is None, it is required."""
         given = default if self.get(name) is None else self.get(name)
         if given is None:
             raise InputError(f"there is no `{name}`. Add one of: {', '.join(known)}.", self.key)
@@ -86,21 +101,25 @@ class WandbSection(Section):
         return word
 
     def number(self, name: str, default: float | None = None) -> float:
-        """An int stays one. W&B's own tools write some numbers, such as 1e-4, as text."""
+        """Return an int or a float. It may be quoted, since W&B's tools write 1e-4 as text."""
         given = default if self.get(name) is None else self.get(name)
         if given is None:
-            raise InputError(f"there is no `{name}`. Add it.{self._slip_for(name)}", self.key)
+            raise InputError(f"there is no `{name}`. Add it.{self._typo_hint(name)}", self.key)
         with under(*self.key_of(name)):
             return number(_unquoted(given), "it")
 
     def others(self, known: Iterable[str]) -> list[str]:
+        """Return the keys that are not in `known`, as the file spells them."""
         return [written for name, written in self._written.items() if name not in known]
 
     def warn_of_others(
-        self, known: Collection[str], translation: Translation, idle: Collection[str] = ()
+        self, known: Collection[str], translation: Translation, harmless: Collection[str] = ()
     ) -> None:
-        """Refuses a near miss of a known key, unless that is `idle` and would change nothing."""
-        absent = [name for name in known if name not in self and name not in idle]
+        """Warn of each unknown key, and refuse one that looks like a typo for a missing key.
+
+        A typo for one of the `harmless` keys would change nothing, so it only gets the warning.
+        """
+        absent = [name for name in known if name not in self and name not in harmless]
         for name in self.others(known):
             refuse_near_miss(name, absent, self.key)
             hint = f" Did you mean {match!r}?" if (match := nearest(name, known)) else ""
@@ -108,12 +127,13 @@ class WandbSection(Section):
                 f"this key means nothing here, and is ignored.{hint}", (*self.key, name)
             )
 
-    def _slip_for(self, name: str) -> str:
-        slips = [written for written in self._written.values() if written.lower().startswith(name)]
-        return f" Is {slips[0]!r} meant to be it?" if slips and name not in self else ""
+    def _typo_hint(self, name: str) -> str:
+        typos = [written for written in self._written.values() if written.lower().startswith(name)]
+        return f" Is {typos[0]!r} meant to be it?" if typos and name not in self else ""
 
 
 def _unquoted(given: Json) -> Json:
+    """Return the number that a text holds. Return anything else unchanged."""
     if isinstance(given, str):
         with suppress(InputError):
             if type(read := parse_value(given)) in (int, float):
@@ -122,6 +142,7 @@ def _unquoted(given: Json) -> Json:
 
 
 def recognises(data: Mapping[str, Json]) -> bool:
+    """Return whether `data` looks like a W&B sweep."""
     names = {name.lower() for name in data}
     if names & {"search_space", "params"}:
         return False
@@ -130,6 +151,7 @@ def recognises(data: Mapping[str, Json]) -> bool:
 
 
 def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translation:
+    """Translate a W&B sweep. See `Dialect.translate`."""
     sweep, translation = WandbSection(data, (), "{method: grid}"), Translation()
     _require(sweep, "method", "`method: grid`, `random` or `bayes`")
     _require(sweep, "parameters", "`parameters: {lr: {values: [0.01, 0.1]}}`")
@@ -154,15 +176,16 @@ def translate(data: Mapping[str, Json], flags: Mapping[str, Json]) -> Translatio
         _add_scheduler(sweep, translation)
     if sweep.get("run_cap") is not None:
         translation.put("trials", sweep.number("run_cap"), sweep.key_of("run_cap"))
-    _warn_of_the_rest(sweep, method, translation)
+    _warn_of_unused_keys(sweep, method, translation)
     return translation
 
 
 def _require(sweep: WandbSection, name: str, example: str) -> None:
+    """Raise an error if the sweep lacks the key `name`."""
     if name not in sweep:
-        slip = nearest(name, sweep.others(_KEYS))
-        fix = f"Is {slip!r} meant to be it?" if slip else f"Add {example}."
-        key = (slip,) if slip else ()
+        typo = nearest(name, sweep.others(_KEYS))
+        fix = f"Is {typo!r} meant to be it?" if typo else f"Add {example}."
+        key = (typo,) if typo else ()
         raise InputError(f"this W&B sweep has no `{name}`. {fix}", key)
 
 
@@ -172,6 +195,7 @@ def _needs_metric(subject: str, key: Key) -> InputError:
 
 
 def _refuse_dedented(sweep: WandbSection) -> None:
+    """Refuse a top-level key, such as `goal`, that belongs inside another key."""
     for holder, names in (("metric", ("goal", "target")), ("early_terminate", _RUNG_KEYS)):
         if isinstance(inner := sweep.get(holder), Mapping):
             for name in names:
@@ -181,8 +205,14 @@ def _refuse_dedented(sweep: WandbSection) -> None:
 
 
 def _drop_stale_target(flags: Mapping[str, Json], translation: Translation) -> None:
-    aim = _aim(flags)
-    if aim and aim != _aim(translation.data) and "stop" not in flags and "stop" in translation.data:
+    """Drop the metric's `target`, with a warning, if the flags choose another objective."""
+    aim = _objectives_in(flags)
+    if (
+        aim
+        and aim != _objectives_in(translation.data)
+        and "stop" not in flags
+        and "stop" in translation.data
+    ):
         del translation.data["stop"]
         translation.warn(
             "the flags set another objective, so this is ignored. Give that one a target with "
@@ -191,12 +221,14 @@ def _drop_stale_target(flags: Mapping[str, Json], translation: Translation) -> N
         )
 
 
-def _aim(settings: Mapping[str, Json]) -> dict[str, list[str]]:
+def _objectives_in(settings: Mapping[str, Json]) -> dict[str, list[str]]:
+    """Return the metrics to minimize and to maximize, each as a list."""
     given = {goal: settings[goal] for goal in GOALS if goal in settings}
     return {goal: names if isinstance(names, list) else [names] for goal, names in given.items()}
 
 
 def _add_objectives(sweep: WandbSection, translation: Translation) -> None:
+    """Translate `metric` or `metrics`."""
     metrics, key = sweep.get("metrics"), sweep.key_of("metrics")
     if metrics is None:
         if sweep.get("metric") is not None:
@@ -217,9 +249,9 @@ def _add_objective(written: Json, key: Key, translation: Translation) -> None:
             "it needs the `name` that the script logs, as text.", metric.key_of("name")
         )
     known = ("name", "goal", "target", "impute", "impute_while_running")
-    if "goal" not in metric and (slip := nearest("goal", metric.others(known))):
-        # To pass over it would silently minimize.
-        raise InputError("unknown key. Did you mean 'goal'?", (*key, slip))
+    if "goal" not in metric and (typo := nearest("goal", metric.others(known))):
+        # If the typo were ignored, the metric would silently be minimized.
+        raise InputError("unknown key. Did you mean 'goal'?", (*key, typo))
     goal = metric.keyword("goal", GOALS, "minimize")
     earlier = translation.data.get(goal, [])
     names = [*earlier, name] if isinstance(earlier, list) else [earlier, name]
@@ -228,12 +260,13 @@ def _add_objective(written: Json, key: Key, translation: Translation) -> None:
         translation.put("stop", {"target": metric.number("target")}, metric.key_of("target"))
     for option, usual in (("impute", "worst"), ("impute_while_running", "false")):
         if str(metric.get(option) or usual).lower() != usual:
-            message = "the search has its own way with unfinished trials, so this is ignored."
+            message = "Tunery's search handles unfinished trials itself, so this is ignored."
             translation.warn(message, metric.key_of(option))
-    metric.warn_of_others(known, translation, idle=("impute", "impute_while_running"))
+    metric.warn_of_others(known, translation, harmless=("impute", "impute_while_running"))
 
 
 def _add_scheduler(sweep: WandbSection, translation: Translation) -> None:
+    """Translate `early_terminate`."""
     key = sweep.key_of("early_terminate")
     rule = WandbSection(sweep.get("early_terminate"), key, "{type: hyperband, min_iter: 3}")
     rule.keyword("type", ["hyperband"])
@@ -252,7 +285,7 @@ def _add_scheduler(sweep: WandbSection, translation: Translation) -> None:
     rule.warn_of_others(["type", *_RUNG_KEYS], translation)
 
 
-def _warn_of_the_rest(sweep: WandbSection, method: str, translation: Translation) -> None:
+def _warn_of_unused_keys(sweep: WandbSection, method: str, translation: Translation) -> None:
     if method == "custom":
         message = "Tunery's `auto` search takes its place. Choose another with --search."
         translation.warn(message, sweep.key_of("method"))
@@ -261,16 +294,21 @@ def _warn_of_the_rest(sweep: WandbSection, method: str, translation: Translation
             translation.warn(
                 "only W&B's service can use this, so it is ignored.", sweep.key_of(name)
             )
-    sweep.warn_of_others(_KEYS, translation, idle=("scheduler", *_PASSED_OVER, *_FOR_LAUNCH))
+    sweep.warn_of_others(_KEYS, translation, harmless=("scheduler", *_IGNORED_KEYS, *_FOR_LAUNCH))
 
 
 class SpaceWriter:
+    """Translates W&B's `parameters` to a native space."""
+
     def __init__(self, translation: Translation, is_grid: bool) -> None:
         self._translation = translation
         self._is_grid = is_grid
 
     def members(self, written: Json, key: Key, path: Key = ("space",)) -> dict[str, Json]:
-        """Sorted, which is the order of W&B's grid and of its arguments."""
+        """Translate a group of parameters, sorted by name as in W&B's grid and its arguments.
+
+        `key` is the group's key in the source, and `path` is its key in the native data.
+        """
         if not isinstance(written, Mapping) or not written:
             found = short_repr(written) if written else "nothing"
             raise InputError(
@@ -282,17 +320,18 @@ class SpaceWriter:
         return dict(sorted(entries.items()))
 
     def _entry(self, written: Json, key: Key, path: Key) -> Json:
+        """Translate one parameter or nested group."""
         self._translation.origins[path] = key
         section = WandbSection(written, key, _EXAMPLE)
         if "parameters" in section:
-            if any(name in section for name in _DEFINING):
+            if any(name in section for name in _DEFINING_KEYS):
                 raise InputError(
                     "it is both a group of `parameters` and one itself. Keep one.", key
                 )
             section.warn_of_others(["parameters"], self._translation)
             inner = section.get("parameters")
             return {"group": self.members(inner, section.key_of("parameters"), path)}
-        name = section.keyword("distribution", _DISTRIBUTIONS, _implied(section))
+        name = section.keyword("distribution", _DISTRIBUTIONS, _implied_distribution(section))
         entry = self._parameter(section, name)
         section.warn_of_others(["distribution", *_DISTRIBUTIONS[name]], self._translation)
         return entry
@@ -336,7 +375,8 @@ class SpaceWriter:
         return {"float": [low, high], "log": True}
 
 
-def _implied(section: WandbSection) -> str | None:
+def _implied_distribution(section: WandbSection) -> str | None:
+    """Infer a parameter's distribution from its keys. Return None if it names one itself."""
     if section.get("distribution") is not None:
         return None
     if "value" in section and "values" in section:
@@ -352,8 +392,8 @@ def _implied(section: WandbSection) -> str | None:
             f"`parameters:` between this line and them, or write dotted names.",
             section.key,
         )
-    slips = [(name, match) for name in names if (match := nearest(name, _DEFINING))]
-    hint = " Is {!r} meant to be {!r}?".format(*slips[0]) if slips else ""
+    typos = [(name, match) for name in names if (match := nearest(name, _DEFINING_KEYS))]
+    hint = " Is {!r} meant to be {!r}?".format(*typos[0]) if typos else ""
     raise InputError(
         f"it has no `value`, `values`, `min` and `max`, or `distribution`. Add one.{hint}",
         section.key,
@@ -364,12 +404,13 @@ def _constant(section: WandbSection) -> Json:
     if "value" not in section:
         raise InputError("there is no `value`. Add it.", section.key)
     value = section.get("value")
-    # Bare, the text of a parameter named `when` would be a condition.
+    # Without `value`, the text of a parameter named `when` would be read as a condition.
     is_bare = isinstance(value, int | float | str) and section.key[-1] != "when"
     return value if is_bare else {"value": value}
 
 
 def _categorical(section: WandbSection, name: str, is_grid: bool) -> Json:
+    """Translate a list of `values`. Merge repeats, and drop values with probability 0."""
     values = section.get("values")
     if not isinstance(values, list) or not values:
         found = "nothing" if values in (None, []) else short_repr(values)
@@ -402,7 +443,7 @@ def _probabilities(given: Json, count: int) -> list[float]:
 
 
 def _grid_of(section: WandbSection, name: str) -> Json:
-    """From `min` in steps of `q`, short of `max`."""
+    """Translate a `q_uniform` for a grid: from `min` in steps of `q`, excluding `max`."""
     if name != "q_uniform":
         raise InputError(
             f"a grid can't take every value of a {name} distribution. Give `values`, or use "
@@ -425,7 +466,11 @@ def _bounds(section: WandbSection) -> list[float]:
 
 
 class CommandWriter:
-    """`names` are the space's, so that braces around one of them can be kept as text."""
+    """Translates W&B's `command` and `program`, with their macros, to a native command.
+
+    `names` has the parameters' names. Braces around one of them are escaped, so that they are not
+    read as a placeholder.
+    """
 
     def __init__(
         self, sweep: WandbSection, translation: Translation, names: Collection[str]
@@ -435,6 +480,7 @@ class CommandWriter:
         self._names = names
 
     def write(self, flags: Mapping[str, Json]) -> None:
+        """Add the command to the translation, unless the flags give a function."""
         if "function" in flags:
             return
         sweep, translation = self._sweep, self._translation
@@ -443,11 +489,11 @@ class CommandWriter:
         elif sweep.get("command") is not None:
             translation.put("command", self._words(sweep.get("command")), sweep.key_of("command"))
         elif sweep.get("program") is not None:
-            translation.put("command", self._words(_DEFAULT), sweep.key_of("program"))
+            translation.put("command", self._words(_DEFAULT_COMMAND), sweep.key_of("program"))
         translation.data["capture"] = "wandb"
 
     def _from_flag(self, text: str, is_script: bool) -> None:
-        """It has Tunery's placeholders, and may have W&B's macros as well."""
+        """Translate the `--command` flag, which may have W&B's macros besides placeholders."""
         if _VARIABLE.search(text) or any(name in _MACROS for name in _MACRO.findall(text)):
             with under("--command"):
                 text = _VARIABLE.sub(lambda found: self._variable(found[1], ()), text)
@@ -461,11 +507,12 @@ class CommandWriter:
             self._translation.data.setdefault("args", "wandb")
 
     def _in_words(self, word: str) -> str:
+        """Expand `word` if it is one of W&B's macros."""
         macro = _MACRO.fullmatch(word)
         return self._macro(macro[1], ()) if macro and macro[1] in _MACROS else word
 
     def _in_script(self, macro: re.Match[str]) -> str:
-        """Any other name in `${...}` is one of the shell's variables."""
+        """Expand a macro in a shell script. Any other `${...}` is a shell variable, and stays."""
         word = self._in_words(macro[0])
         return shlex.quote(word) if macro[1] == "program" else word
 
@@ -477,6 +524,7 @@ class CommandWriter:
         return [word for word in words if word is not None]
 
     def _word(self, item: Json, key: Key) -> str | None:
+        """Translate one item of `command`. Return None for an unknown macro, which is left out."""
         if item is None or isinstance(item, list | dict):
             raise InputError(
                 "must be one word of the command. Put it in quotes, or remove it.", key
@@ -484,17 +532,18 @@ class CommandWriter:
         if macro := _MACRO.fullmatch(str(item)):
             if macro[1] in _MACROS:
                 return self._macro(macro[1], key)
-            slip = unknown("macro", macro[1], _MACROS)
-            self._translation.warn(f"it is left out, as by W&B: {slip}", key)
+            cause = unknown("macro", macro[1], _MACROS)
+            self._translation.warn(f"it is left out, as W&B does: {cause}", key)
             return None
         text = literal(str(item), self._names)
         return _VARIABLE.sub(lambda found: self._variable(found[1], key), text)
 
     def _macro(self, name: str, key: Key) -> str:
+        """Return the text or the placeholder that replaces a macro."""
         if name == "program":
             return self._program(key)
-        if name in _FIXED:
-            return _FIXED[name]
+        if name in _FIXED_MACROS:
+            return _FIXED_MACROS[name]
         if self._translation.data.setdefault("args", _STYLES[name]) != _STYLES[name]:
             raise InputError("the parameters are already passed in another form. Keep one.", key)
         self._translation.origins["args",] = key
@@ -507,11 +556,12 @@ class CommandWriter:
         if not isinstance(program, str) or not program.strip():
             raise InputError("must be the path of a script, such as train.py.", place)
         if "\\" in program:
-            self._translation.warn("only Windows reads `\\` as a folder's end. Write `/`.", place)
+            self._translation.warn("only Windows separates folders with `\\`. Write `/`.", place)
         return literal(program, self._names)
 
     def _variable(self, name: str, key: Key) -> str:
+        """Translate `${envvar:NAME}` to a placeholder, or to NAME if the variable is unset."""
         if name in os.environ:
             return f"{{trial.env.{name}}}"
-        self._translation.warn(f"{name} is not set, so its name is passed instead, as by W&B.", key)
+        self._translation.warn(f"{name} is not set, so its name is passed, as W&B does.", key)
         return name

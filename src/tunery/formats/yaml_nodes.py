@@ -1,4 +1,4 @@
-"""A YAML text as a tree of what is written where, before any of it is given a meaning."""
+"""The syntax tree of a YAML text. It records what is written where, but converts no values."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ STANDARD_TAG = "tag:yaml.org,2002:"
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Node:
+    """A piece of a YAML text, with its position."""
+
     line: int
     start: int
     """The offset in the text, with any anchor and tag."""
@@ -15,22 +17,24 @@ class Node:
     anchor: str | None = None
     tag: str | None = None
     size: int = 1
-    """The values in it, itself included, once aliases are followed."""
+    """The number of values in this node, including itself, with aliases expanded."""
     depth: int = 0
 
     @property
     def referent(self) -> "Node":
+        """The node that this one refers to if it is an alias, and otherwise itself."""
         return self
 
     @property
     def written_tag(self) -> str:
+        """The tag as a person writes it, such as `!!int`. It is empty if there is none."""
         tag = self.tag or ""
         if tag.startswith(STANDARD_TAG):
             return tag.replace(STANDARD_TAG, "!!")
         return f"!<{tag}>" if tag and not tag.startswith("!") else tag
 
     def walk(self) -> Iterator["Node"]:
-        """This node and those written inside it. Aliases are not followed."""
+        """Yield this node and those written inside it. Aliases are not followed."""
         yield self
 
 
@@ -60,6 +64,8 @@ class AliasNode(Node):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class CollectionNode(Node):
+    """A list or a mapping. It is `bracketed` if it is in YAML's flow style, as in `[1, 2]`."""
+
     bracketed: bool
     children: list[Node] = field(default_factory=list)
 
@@ -74,14 +80,14 @@ class SequenceNode(CollectionNode):
 
 
 class MappingNode(CollectionNode):
-    """Its children are keys and values in turn."""
+    """A mapping. Its children alternate between keys and values."""
 
     @property
     def pairs(self) -> list[tuple[Node, Node]]:
         return list(zip(self.children[::2], self.children[1::2], strict=True))
 
     def entries(self) -> dict[str, tuple[Node, Node]]:
-        """The key and value under each name, with those that `<<` merges in."""
+        """Return the key and value nodes by name, including those that `<<` merges in."""
         entries: dict[str, tuple[Node, Node]] = {}
         for key, value in self.pairs:
             if is_merge(key):
@@ -94,7 +100,7 @@ class MappingNode(CollectionNode):
 
 
 def name_of(key: Node) -> str | None:
-    """A key's text, if it is a scalar."""
+    """Return a key's text, or None if the key is not a scalar."""
     return key.referent.text if isinstance(key.referent, ScalarNode) else None
 
 
@@ -103,5 +109,6 @@ def is_merge(key: Node) -> bool:
 
 
 def merge_sources(value: Node) -> list[Node]:
+    """Return the nodes that the value of a `<<` key merges in."""
     sources = value.referent.children if isinstance(value.referent, SequenceNode) else [value]
     return [source.referent for source in sources]

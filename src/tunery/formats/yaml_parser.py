@@ -1,4 +1,7 @@
-"""Builds the tree of a YAML text from ruamel.yaml's events, within the limits."""
+"""Building the syntax tree of a YAML text from ruamel.yaml's events.
+
+It enforces the size limits, and explains syntax errors in terms of common typos.
+"""
 
 import re
 from collections.abc import Iterator
@@ -29,12 +32,12 @@ _TAB_INDENT = re.compile(r" *+\t")
 _CRAMPED_KEY = re.compile(r"(?:^[ -]*+|[{,] *+)(?P<entry>[A-Za-z_][\w.-]*+:(?!//)[^\s,}]++)")
 _PLACEHOLDER = re.compile(r"(?<![\"'])\$?\{[A-Za-z_][\w.]*+(?::[^\s{}\[\]]++)?\}(?![\"'])")
 
-# These are noticed only later, so the fault lies where the construct began.
+# The parser notices these errors late, so the mistake is where the construct began.
 _NOTICED_LATE = re.compile("quoted scalar|flow (sequence|mapping)|simple key")
 
 
 def compose(text: str) -> Node | None:
-    """The tree of the one document in `text`; None if nothing is written there."""
+    """Return the tree of the one document in `text`, or None if the text is empty."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Scanner = _Scanner
     try:
@@ -49,6 +52,8 @@ def compose(text: str) -> Node | None:
 
 
 class _Scanner(Scanner):
+    """A scanner that allows tabs between tokens, limits nesting and always uses YAML 1.2."""
+
     def scan_to_next_token(self) -> None:
         # YAML allows tabs between tokens. Only indenting with them is wrong.
         super().scan_to_next_token()
@@ -82,6 +87,8 @@ class _Scanner(Scanner):
 
 
 class _Composer:
+    """Builds nodes from the parser's events, and checks the limits as it goes."""
+
     def __init__(self, text: str, stream: Iterator[Any]) -> None:
         self._text = text
         self._events = stream
@@ -89,6 +96,7 @@ class _Composer:
         self._open: list[Node] = []
 
     def only_document(self) -> Node | None:
+        """Return the root of the one document that is not empty, or None. Refuse a second one."""
         root = None
         for event in self._events:
             if not isinstance(event, events.DocumentStartEvent):
@@ -105,6 +113,7 @@ class _Composer:
         return root
 
     def _node(self, event: Any) -> Node:
+        """Build the node that starts with `event`, with all that is inside it."""
         start, end = event.start_mark, event.end_mark
         written: dict[str, Any] = {"line": start.line + 1, "start": start.index, "end": end.index}
         if isinstance(event, events.AliasEvent):
@@ -125,6 +134,7 @@ class _Composer:
         return node
 
     def _target(self, anchor: str, line: int) -> Node:
+        """Return the node that an alias refers to."""
         alias, target = excerpt(f"*{anchor}"), self._anchors.get(anchor)
         if target is None:
             raise LineError(
@@ -139,6 +149,7 @@ class _Composer:
         return target
 
     def _fill(self, node: CollectionNode) -> None:
+        """Read a collection's children, up to its end."""
         self._open.append(node)
         if len(self._open) > errors.MAX_DEPTH:
             raise errors.too_deep(node.line)
@@ -159,6 +170,7 @@ class _Composer:
             _refuse_duplicates(node)
 
     def _place_after_colon(self, empty_value: Node, key: Node) -> None:
+        """Position an empty value after its key's colon, where a new value would go."""
         colon = UP_TO_COLON.match(self._text, key.end)
         empty_value.start = empty_value.end = colon.end() if colon else key.end
         empty_value.line = key.line
@@ -176,30 +188,34 @@ def _refuse_duplicates(mapping: MappingNode) -> None:
 
 
 def _syntax_error(error: MarkedYAMLError, text: str) -> LineError:
-    complaint = ", ".join(filter(None, [error.context, error.problem]))
+    """Turn the parser's error into one that names the line, and the typo if it is a common one."""
+    problem_text = ", ".join(filter(None, [error.context, error.problem]))
     noticed = min(error.problem_mark.index, len(text.rstrip()))
-    is_late = _NOTICED_LATE.search(complaint) and "escape" not in complaint
+    is_late = _NOTICED_LATE.search(problem_text) and "escape" not in problem_text
     offset = error.context_mark.index if is_late else noticed
     for suspect in (offset, noticed):
-        if slip := _explain(line_around(text, suspect), complaint):
-            return LineError(slip, line_at(text, suspect))
+        if message := _explain(line_around(text, suspect), problem_text):
+            return LineError(message, line_at(text, suspect))
     # A line that lacks its colon runs on into the next, and only that one is refused.
-    if "mapping values are not" in complaint:
+    if "mapping values are not" in problem_text:
         above = len(text[: text.rfind("\n", 0, noticed) + 1].rstrip())
         line = line_around(text, above)
-        if not re.search(r":( |$)|#", line) and (slip := _explain(line, complaint)):
-            return LineError(slip, line_at(text, above))
-    return errors.syntax_error("YAML", complaint, text, offset)
+        if not re.search(r":( |$)|#", line) and (message := _explain(line, problem_text)):
+            return LineError(message, line_at(text, above))
+    return errors.syntax_error("YAML", problem_text, text, offset)
 
 
-def _explain(line: str, complaint: str) -> str | None:
-    if _TAB_INDENT.match(line) and "flow" not in complaint:
+def _explain(line: str, problem_text: str) -> str | None:
+    """Return a message for the common typo in `line` that fits the parser's error, or None."""
+    if _TAB_INDENT.match(line) and "flow" not in problem_text:
         return "the line is indented with a tab, which YAML doesn't allow. Indent with spaces."
-    if "quoted scalar" in complaint:
+    if "quoted scalar" in problem_text:
         return None
-    if slip := typos.explain_comma(line):
-        return slip
-    if (braces := _PLACEHOLDER.search(line)) and re.search("flow|found '(<scalar>|{)", complaint):
+    if message := typos.explain_comma(line):
+        return message
+    if (braces := _PLACEHOLDER.search(line)) and re.search(
+        "flow|found '(<scalar>|{)", problem_text
+    ):
         return typos.unquoted_braces(braces[0])
     if cramped := _CRAMPED_KEY.search(line):
         return typos.missing_space(cramped["entry"])

@@ -1,4 +1,7 @@
-"""YAML 1.2, as plain data. `no`, `010`, `12:30` and dates are text, and `1e-3` is a number."""
+"""Reading YAML 1.2 as plain data.
+
+`no`, `010`, `12:30` and dates are text, and `1e-3` is a number.
+"""
 
 import math
 import re
@@ -33,7 +36,10 @@ _SCALAR_TAGS = {"!!int": int, "!!float": float, "!!bool": bool, "!!null": type(N
 
 
 def parse_yaml(text: str) -> tuple[Json, Lines, Node | None]:
-    """With the tree, which tells how each value was written."""
+    """Return a text's data, the line of each key, and the syntax tree.
+
+    The data and the tree are None if the text is empty.
+    """
     root = _compose(text)
     if root is None:
         return None, {}, None
@@ -43,7 +49,7 @@ def parse_yaml(text: str) -> tuple[Json, Lines, Node | None]:
 
 
 def parse_value(text: str) -> Json:
-    """One value from the command line, such as `5` or `{name: grid}`, read as in a YAML file."""
+    """Parse one value from the command line, such as `5` or `{name: grid}`, as YAML."""
     try:
         root = _compose(text)
         return None if root is None else _Reader(root, text).value(root)
@@ -52,19 +58,21 @@ def parse_value(text: str) -> Json:
 
 
 def _compose(text: str) -> Node | None:
-    from tunery.formats.yaml_parser import compose  # Loads ruamel.yaml.
+    from tunery.formats.yaml_parser import compose  # Load ruamel.yaml only when it is needed.
 
     return compose(text)
 
 
 class _Reader:
+    """Checks a syntax tree and converts it to plain data, recording the line of each key."""
+
     def __init__(self, root: Node, text: str) -> None:
         self.lines: Lines = {}
         for node in root.walk():
             _check_tag(node)
             _check_merges(node)
         typos.refuse_typos(root, text)
-        # Read once each, however many aliases lead to them.
+        # A cache, so that each scalar is converted once however many aliases refer to it.
         self._scalars: dict[Node, Json] = {}
 
     def value(self, node: Node, key: Key = ()) -> Json:
@@ -112,6 +120,7 @@ def _check_merges(node: Node) -> None:
 
 
 def _scalar(node: ScalarNode) -> Json:
+    """Convert a scalar according to its quotes and its tag."""
     if node.is_plain:
         return _plain(node.text, node.line)
     kind = _SCALAR_TAGS.get(node.written_tag)
@@ -129,6 +138,7 @@ def _scalar(node: ScalarNode) -> Json:
 
 
 def _plain(text: str, line: int) -> Json:
+    """Convert an unquoted scalar to a number, a boolean, None or text."""
     if _INT.fullmatch(text):
         return errors.whole_number(text, line)
     if _FLOAT.fullmatch(text):

@@ -1,4 +1,4 @@
-"""Writes YAML: values on one line, whole sweep files, and edits that keep the rest of a text."""
+"""Writing YAML: single values, whole sweep files, and edits that keep the rest of a text."""
 
 import json
 import math
@@ -28,6 +28,7 @@ _SAFE_IN_BRACKETS = re.compile(r"<<|[-+.~\w][-+.:\w ]*")
 
 
 def write_value(value: Json) -> str:
+    """Write a value on one line, so that YAML 1.1 and 1.2 both read it back the same."""
     if isinstance(value, dict):
         return write_mapping((write_key(name), write_value(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
@@ -39,6 +40,7 @@ def write_value(value: Json) -> str:
 
 
 def write_key(name: Json) -> str:
+    """Write a key, without quotes if that is safe."""
     return name if isinstance(name, str) and _NAME.fullmatch(name) else write_value(name)
 
 
@@ -58,25 +60,35 @@ def _write_float(number: float) -> str:
 
 
 def write_sweep(data: Mapping[str, Json]) -> str:
+    """Write a sweep file's data as YAML that is easy to read."""
     lines = (
         line
         for name, value in data.items()
-        for line in _entry(f"{write_key(name)}:", value, "", unfolds=name == "space")
+        for line in _entry_lines(f"{write_key(name)}:", value, "", is_expanded=name == "space")
     )
     return "".join(f"{line}\n" for line in lines)
 
 
-def _entry(lead: str, value: Json, indent: str, unfolds: bool = False) -> Iterator[str]:
-    """On one line where that fits, but with each parameter on a line of its own."""
+def _entry_lines(lead: str, value: Json, indent: str, is_expanded: bool = False) -> Iterator[str]:
+    """Yield the lines of one entry. `lead` is its key and colon, or a list item's dash.
+
+    An entry takes one line if it fits, but each parameter gets a line of its own.
+    """
     line, inner = f"{indent}{lead} {_inline(value)}", f"{indent}  "
-    if isinstance(value, dict) and value and (unfolds or "group" in value or len(line) > _WIDTH):
+    if (
+        isinstance(value, dict)
+        and value
+        and (is_expanded or "group" in value or len(line) > _WIDTH)
+    ):
         yield indent + lead
         for name, member in value.items():
-            yield from _entry(f"{write_key(name)}:", member, inner, unfolds=name == "group")
+            yield from _entry_lines(
+                f"{write_key(name)}:", member, inner, is_expanded=name == "group"
+            )
     elif isinstance(value, list) and len(line) > _WIDTH and value:
         yield indent + lead
         for item in value:
-            first, *rest = _entry("-", item, inner)
+            first, *rest = _entry_lines("-", item, inner)
             yield from [f"{first} {rest[0].lstrip()}", *rest[1:]] if rest else [first]
     else:
         yield line
@@ -89,6 +101,8 @@ def _inline(value: Json) -> str:
 
 
 class YamlTemplate:
+    """A `Template` for YAML. It edits only the changed values, so comments and layout stay."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._root = compose(text)
@@ -102,6 +116,7 @@ class YamlTemplate:
 
 
 def _shape(node: Node) -> Json:
+    """Return a node's mappings, lists and nulls, with every other scalar as text."""
     node = node.referent
     if isinstance(node, MappingNode):
         return {name: _shape(value) for name, (_, value) in node.entries().items()}
@@ -111,17 +126,21 @@ def _shape(node: Node) -> Json:
 
 
 class _Editor:
-    """Visits nodes in the order written, so it meets every anchor before its aliases."""
+    """Collects the text edits that apply changes to a YAML text.
+
+    It visits nodes in the order written, so it meets every anchor before its aliases.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text
         self._edits: list[tuple[int, int, str]] = []
         self._altered: set[Node] = set()
-        """An alias of one of these must give way to a copy of what it stood for."""
+        """The changed nodes. An alias of one is replaced by a copy of the original."""
         self._new_scalars: dict[Node, str] = {}
-        """An alias of one of these follows the change, which is what such an anchor is for."""
+        """The changed scalars with anchors. Their aliases get the new value, as users intend."""
 
     def result(self) -> str:
+        """Return the text with all edits applied."""
         pieces, position = [], 0
         for start, end, text in sorted(self._edits, key=lambda edit: edit[0]):
             pieces += [self._text[position:start], text]
@@ -129,6 +148,7 @@ class _Editor:
         return "".join([*pieces, self._text[position:]])
 
     def visit(self, node: Node, change: Changes | NewValue, key: Node | None = None) -> None:
+        """Add the edits that apply `change` to `node`. `key` is None outside a mapping's values."""
         if isinstance(node, AliasNode):
             if change or node.target in self._altered:
                 self._replace(node, self._copy(node, change), key)
@@ -154,7 +174,7 @@ class _Editor:
                 self.visit(item, changes.get(index, {}))
 
     def _added_entries(self, node: MappingNode, changes: Changes) -> list[tuple[str, str]]:
-        """The entries for keys that the mapping lacks, or has only through `<<`."""
+        """Return the changed entries that the mapping lacks, or has only through `<<`."""
         if not changes:
             return []
         own, entries = {name_of(key) for key, _ in node.pairs}, node.entries()
@@ -167,7 +187,7 @@ class _Editor:
         ]
 
     def _copy(self, node: Node, change: Changes | NewValue) -> str:
-        """What `node` stands for, changed, on one line and with no anchors or aliases."""
+        """Write `node` with `change` applied, on one line and with no anchors or aliases."""
         node = node.referent
         if isinstance(change, NewValue) or (change and isinstance(node, ScalarNode)):
             return write_value(value_from_change(change))
@@ -187,6 +207,7 @@ class _Editor:
         return f"{node.written_tag} {copy}".lstrip()
 
     def _replace(self, node: Node, text: str, key: Node | None) -> None:
+        """Add an edit that replaces `node` with `text`."""
         # A block of text ends with its last line break, which the next line still needs.
         line_break = "\n" if self._text.endswith("\n", node.start, node.end) else ""
         colon = UP_TO_COLON.match(self._text, key.end) if key else None
@@ -201,6 +222,7 @@ class _Editor:
             self._edits.append((node.start, node.end, text + line_break))
 
     def _append(self, node: MappingNode, entries: list[tuple[str, str]]) -> None:
+        """Add an edit that appends `entries` to a mapping, in the mapping's own style."""
         if not entries:
             return
         if node.bracketed:
