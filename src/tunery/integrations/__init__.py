@@ -1,1 +1,1 @@
-"""Helpers for training frameworks."""
+"""Callbacks, estimators and helpers that connect Tunery to other libraries, one in each module."""

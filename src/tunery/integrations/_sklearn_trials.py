@@ -1,4 +1,8 @@
-"""scikit-learn's candidates as a space and as trials, with a step for each fold."""
+"""The trials of `TunerySearchCV`.
+
+`Candidates` turns `param_distributions` into a space. `Folds` runs one candidate, with a step for
+each fold. `results_of` turns the reports into `cv_results_`.
+"""
 
 import copy
 import re
@@ -20,7 +24,8 @@ from tunery.worker.calls import note, report, steps
 from tunery.worker.sharing import Shared
 
 Decode = Callable[[Any], Any]
-_WHICH = "alternative"
+# The parameter that chooses a dict, when `param_distributions` is a list of them.
+_ALTERNATIVE = "alternative"
 _TAIL = 1e-9
 """The share left out at each end of a distribution, whose last quantiles may be infinite."""
 
@@ -31,7 +36,10 @@ _MAX_WARNINGS = 10
 
 
 class Candidates:
-    """The record holds only JSON, so other values go by a label, a quantile or a seed."""
+    """The space for `param_distributions`, and the way back from a config to parameters.
+
+    The record holds only JSON. So a config holds any other value as a label, a quantile or a seed.
+    """
 
     def __init__(self, given: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         alternatives = [given] if isinstance(given, Mapping) else list(given)
@@ -47,20 +55,23 @@ class Candidates:
         self.space = groups[0] if self._is_flat else _one_of(groups)
 
     def parameters(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        index = 0 if self._is_flat else config[_WHICH]
-        values = config if self._is_flat else config.get(f"{_WHICH}_{index}", {})
+        """Decode a config into the estimator's parameters."""
+        index = 0 if self._is_flat else config[_ALTERNATIVE]
+        values = config if self._is_flat else config.get(f"{_ALTERNATIVE}_{index}", {})
         return {name: self._decoders[index][name](value) for name, value in values.items()}
 
 
 def _one_of(groups: list[dict[str, Any]]) -> dict[str, Any]:
-    return {_WHICH: Choice(range(len(groups)))} | {
-        f"{_WHICH}_{index}": {"when": {_WHICH: index}, **group}
+    """Build a space that chooses one of `groups`, and has only that group's parameters."""
+    return {_ALTERNATIVE: Choice(range(len(groups)))} | {
+        f"{_ALTERNATIVE}_{index}": {"when": {_ALTERNATIVE: index}, **group}
         for index, group in enumerate(groups)
         if group
     }
 
 
 def _translate(values: Any) -> tuple[Parameter, Decode]:
+    """Return the parameter for a list or a distribution, and a decoder for its values."""
     if isinstance(values, Parameter):
         return values, _same
     if hasattr(values, "rvs"):
@@ -75,6 +86,7 @@ def _translate(values: Any) -> tuple[Parameter, Decode]:
 
 
 def _distribution(frozen: Any) -> tuple[Parameter, Decode]:
+    """Translate a distribution to a range if one matches, or else to a quantile or a seed."""
     family = getattr(getattr(frozen, "dist", None), "name", None)
     if family == "randint":
         low, high = map(int, frozen.support())
@@ -84,7 +96,7 @@ def _distribution(frozen: Any) -> tuple[Parameter, Decode]:
     if family in ("loguniform", "reciprocal") and len(frozen.args) == 2 and not frozen.kwds:
         return Float(*frozen.support(), log=True), _same
     if hasattr(frozen, "random_state"):
-        # It holds numpy's global generator, which would make it another one in each process.
+        # It holds numpy's global generator, which would make it differ in each process.
         frozen = copy.deepcopy(frozen)
         frozen.random_state = 0
     if hasattr(frozen, "ppf"):
@@ -93,15 +105,15 @@ def _distribution(frozen: Any) -> tuple[Parameter, Decode]:
 
 
 def _choice(values: list[Any]) -> tuple[Parameter, Decode]:
-    """A value that is there twice is twice as likely, as in scikit-learn."""
+    """Translate a list to a `Choice`. A repeated value is more likely, as in scikit-learn."""
     table: dict[Any, Any] = {}
     labels = []
-    for place, value in enumerate(values):
+    for index, value in enumerate(values):
         label = _label(value)
         key = config_key(label)
         # 1 and 1.0 differ to `max_features`, and two estimators may look alike.
         if key in table and not _is_repeat(value, table[key]):
-            key = label = f"{label} #{place}"
+            key = label = f"{label} #{index}"
         table.setdefault(key, value)
         labels.append(label)
     are_numbers = all(type(label) in (int, float) for label in labels)
@@ -111,11 +123,12 @@ def _choice(values: list[Any]) -> tuple[Parameter, Decode]:
 
 
 def _label(value: Any) -> Any:
+    """Return the JSON value that represents `value` in a config."""
     plain = native(value) if getattr(value, "ndim", None) == 0 else value
     is_number = isinstance(plain, int | float) and abs(plain) < 2**63
     if plain is None or is_number or isinstance(plain, str):
         return plain
-    # Without addresses, so that the same list gives the same space in the next process.
+    # Remove memory addresses, so that the same list gives the same space in the next process.
     return re.sub(r" at 0x[0-9a-f]+", "", " ".join(repr(plain).split()))
 
 
@@ -124,12 +137,17 @@ def _is_repeat(value: Any, earlier: Any) -> bool:
     return value is earlier or is_plain
 
 
+# The decoders are pickled and hashed into the name of a search's folder. If one is renamed, a
+# search that was saved under `path` starts over.
 def _same(value: Any) -> Any:
+    """Decode a value that the config holds as it is."""
     return value
 
 
 @dataclass
 class _Look:
+    """Decodes a label to the value that it represents."""
+
     table: dict[Any, Any]
 
     def __call__(self, label: Any) -> Any:
@@ -138,6 +156,8 @@ class _Look:
 
 @dataclass
 class _Quantile:
+    """Decodes a quantile to the distribution's value there."""
+
     frozen: Any
 
     def __call__(self, share: float) -> float:
@@ -147,6 +167,8 @@ class _Quantile:
 
 @dataclass
 class _Draw:
+    """Decodes a seed to a sample, for a distribution that has no quantile function."""
+
     frozen: Any
 
     def __call__(self, seed: int) -> Any:
@@ -155,14 +177,17 @@ class _Draw:
 
 @dataclass
 class Folds:
-    """The trial's function. Its notes hold the `warnings`, the `failures` and the fatal fold."""
+    """The trial's function, which fits and reports one fold in each step.
+
+    It passes `warnings`, `failures` and `fatal_fold` back to the search in the trial's notes.
+    """
 
     estimator: Any
     candidates: Candidates
     settings: dict[str, Any]
     """`scoring`, `error_score` and `return_train_score`."""
     metric: str | None
-    """The one to search by, among several. None is the first."""
+    """The metric to tune, if there are several. None means the first."""
     configuration: dict[str, Any]
     data: Shared[tuple[Any, Any, dict[str, Any], list[Any]]]
 
@@ -186,7 +211,10 @@ class Folds:
             report(metrics)
 
     def evaluate(self, config: dict[str, Any], fold: int) -> dict[str, float]:
-        """As a search of one candidate on one split, so that scikit-learn's rules all apply."""
+        """Fit and score a config on one fold.
+
+        This runs a search of one candidate on one split, so that all of scikit-learn's rules apply.
+        """
         features, target, params, splits = self.data.get()
         grid = {name: [value] for name, value in self.candidates.parameters(config).items()}
         search = GridSearchCV(self.estimator, grid, cv=[splits[fold]], refit=False, **self.settings)
@@ -197,7 +225,7 @@ class Folds:
         return means | {OBJECTIVE: means.get(f"test_{self.metric}", means[first])}
 
     def _is_failed_fit(self, error: Exception) -> bool:
-        """As against a fault in the search itself, such as a parameter that doesn't exist."""
+        """Tell a failed fit from a mistake in the search, such as an unknown parameter."""
         return self.settings["error_score"] != "raise" and "fits failed" in str(error)[:40]
 
 
@@ -207,7 +235,11 @@ def results_of(
     splits: int,
     error_score: float,
 ) -> dict[str, Any]:
-    """`folds` has each candidate's metrics by fold, and may end early."""
+    """Build `cv_results_`.
+
+    `parameters` and `folds` have an item for each candidate. An item of `folds` lists the metrics
+    of each fold, and is shorter than `splits` if the candidate was pruned.
+    """
 
     def table(name: str, if_failed: float) -> Any:
         cells = np.full((len(folds), splits), np.nan)
@@ -235,7 +267,7 @@ def results_of(
 
 
 def _column(name: str, parameters: list[dict[str, Any]]) -> Any:
-    """Masked where a candidate lacks the parameter."""
+    """Return one parameter's column of `cv_results_`, masked where a candidate lacks it."""
     values = {row: each[name] for row, each in enumerate(parameters) if name in each}
     are_numbers = all(isinstance(value, int | float | np.number) for value in values.values())
     dtype = np.array(list(values.values())).dtype if are_numbers else object

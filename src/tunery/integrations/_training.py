@@ -1,7 +1,8 @@
-"""What the framework callbacks share: one training's steps and checkpoints, in a trial.
+"""The code that the framework callbacks share: counting steps, reporting and resuming.
 
-No parameter's name is needed: a setting has changed if this attempt's code built it differently
-than the code that wrote the checkpoint did.
+`Training` follows one training inside a trial. `settings_of` and `apply_changes` carry a new
+config, as under PBT, into a restored PyTorch optimizer. They need no parameter names. A setting
+counts as changed if this attempt built it differently than the attempt that saved the checkpoint.
 """
 
 import copy
@@ -18,20 +19,22 @@ import cloudpickle
 from tunery.model.errors import InputError
 from tunery.worker import calls
 
-_FILE = "tunery-callback.pkl"
+_STATE_FILE = "tunery-callback.pkl"
 
 Settings = dict[str, list[Any]]
 
 
 def is_in_trial() -> bool:
+    """Return whether this code runs inside a trial."""
     return calls.current() is not None
 
 
 def locals_of(*functions: Callable[..., Any]) -> Mapping[str, Any]:
-    """The variables of the innermost running call of one of a framework's functions.
+    """Return the local variables of the innermost running call of one of `functions`.
 
-    Frameworks tell a callback too little to resume with: not of its trainer, nor of the other
-    callbacks, whose patience a pause would reset. Asking the user for those invites forgetting.
+    Frameworks tell a callback too little to resume a training. It gets neither the trainer nor the
+    other callbacks, whose patience a pause would reset. If users had to pass those in, they could
+    easily forget to.
     """
     codes = [inspect.unwrap(function).__code__ for function in functions]
     frame = inspect.currentframe()
@@ -44,7 +47,8 @@ def locals_of(*functions: Callable[..., Any]) -> Mapping[str, Any]:
 
 
 def require_one_process(count: int) -> None:
-    # Saving is a collective call there, and only the reporting process knows when to make it.
+    """Raise an error if the training runs in more than one process."""
+    # With several, all must save together, but only the one that reports knows when to save.
     if count > 1:
         raise InputError(
             f"TuneryCallback can't follow a training in {count} processes. Give each trial one "
@@ -53,7 +57,10 @@ def require_one_process(count: int) -> None:
 
 
 class Training:
-    """Holds no session, since a callback may be pickled along with its model."""
+    """One training inside a trial: its step count, its checkpoint and its reports.
+
+    It keeps no reference to the session, since a callback may be pickled along with its model.
+    """
 
     def __init__(self) -> None:
         session = calls.current()
@@ -64,19 +71,20 @@ class Training:
                 "already. Give it to one training only, with no tn.steps() loop around it."
             )
         if "TUNERY_TRIAL" in os.environ:
-            session.announce_reports()  # Frameworks print a step's metrics before it is whole.
+            # Frameworks print a step's metrics before the step is complete.
+            session.announce_reports()
         self.step, self._max_steps = int(session.start.step), session.max_steps
         session.generators.begin_steps()
         self.checkpoint = session.use_checkpoint()
         self.is_child = session.generators.is_inherited
-        """The checkpoint is a donor's, whose random numbers this trial must not repeat."""
+        """True if the checkpoint is a donor's, whose random numbers this trial must not repeat."""
         self._skips_objective = False
         self.saved: dict[str, Any] = {}
         """The `extra_state` of the report that the trial resumes from."""
         self.is_over = session.is_at_end
-        """The framework is to train no further."""
+        """True once the framework must stop training."""
         if self.checkpoint:
-            has_ended, self.saved = _read(self.checkpoint)
+            has_ended, self.saved = _read_state(self.checkpoint)
             self.is_over |= has_ended
 
     @property
@@ -85,12 +93,16 @@ class Training:
         return self._max_steps is not None and self.step + 1 >= self._max_steps
 
     def restore_generators(self) -> None:
-        """For just before the first batch, since setting up draws from them."""
+        """Restore the random generators. Setup uses them, so call this just before training."""
         if session := calls.current():
             session.generators.begin_steps()
 
     def new_seed(self) -> int:
-        """For a framework that saves no random state, and would draw its first samples again."""
+        """Return a seed that depends on the trial and its current step.
+
+        It is for frameworks that save no random state, and would repeat their first samples after
+        resuming.
+        """
         child = f" {calls.trial().id}" if self.is_child else ""
         return random.Random(f"{calls.trial().seed} {self.step}{child}").getrandbits(30)
 
@@ -104,9 +116,16 @@ class Training:
         state: object = None,
         may_be_last: bool = False,
     ) -> None:
-        """Reports the next step. `has_ended` says that the framework means it to be the last.
+        """Report the next step, and update `is_over`.
 
-        With `may_be_last`, the training could end before it reports the objective again.
+        Args:
+            metrics: The step's metrics.
+            has_ended: Whether the framework ends the training with this step.
+            extra_state: Returns what the callback needs to resume, which comes back as `saved`.
+                None means that no files are saved for this step, so `save` is not called.
+            save: Writes the framework's own files into the checkpoint's folder. None writes none.
+            state: An object to keep in the checkpoint, as for `tn.report`. None keeps none.
+            may_be_last: Whether the training could end before it reports the objective again.
         """
         session = calls.current()
         assert session is not None
@@ -115,7 +134,7 @@ class Training:
             assert extra_state is not None
             if save:
                 save(folder)
-            (folder / _FILE).write_bytes(cloudpickle.dumps((has_ended, extra_state())))
+            (folder / _STATE_FILE).write_bytes(cloudpickle.dumps((has_ended, extra_state())))
 
         self.step += 1
         self._skips_objective |= not session.is_scored(metrics)
@@ -126,17 +145,19 @@ class Training:
             session.keep_last_state()
 
 
-def _read(checkpoint: Path) -> tuple[bool, dict[str, Any]]:
-    if not (checkpoint / _FILE).exists():
+def _read_state(checkpoint: Path) -> tuple[bool, dict[str, Any]]:
+    """Read from a checkpoint whether its training had ended, and its `extra_state`."""
+    if not (checkpoint / _STATE_FILE).exists():
         raise InputError(
             "the trial's checkpoint was not written by TuneryCallback. Leave `state` and `save` "
-            "out of your own tn.report calls, and start the sweep anew with `fresh`."
+            "out of your own tn.report calls, and restart the sweep with `fresh`."
         )
-    has_ended, extra_state = pickle.loads((checkpoint / _FILE).read_bytes())
+    has_ended, extra_state = pickle.loads((checkpoint / _STATE_FILE).read_bytes())
     return has_ended, extra_state
 
 
 def settings_of(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Settings:
+    """Copy the settings of PyTorch optimizers and LR schedulers, without the model's weights."""
     groups = [
         {key: value for key, value in group.items() if key != "params"}
         for group in _groups_of(optimizers)
@@ -147,14 +168,18 @@ def settings_of(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Setting
 def apply_changes(
     optimizers: Sequence[Any], schedulers: Sequence[Any], then: Settings, now: Settings
 ) -> None:
-    """`then` and `now` are the settings as built, before any training or restoring."""
+    """Update restored optimizers and LR schedulers with the settings that have changed.
+
+    `then` has the settings of the attempt that saved the checkpoint, and `now` has this attempt's.
+    Both are as first built, before any training or restoring.
+    """
     # Groups that were added during the training have nothing to be compared with.
     for group, old, new in zip(_groups_of(optimizers), then["groups"], now["groups"], strict=False):
         for key in old.keys() & new.keys() & group.keys() - {"lr"}:
             group[key] = _merged(group[key], old[key], new[key])
         old_base, new_base = _base_rate(old), _base_rate(new)
         if old_base != new_base:
-            # Scaled, so that a warm-up or a decay keeps its place.
+            # Scale the rate, so that a warm-up or a decay continues from where it was.
             group["lr"] = group["lr"] / old_base * new_base if old_base else new["lr"]
     for scheduler, old, new in zip(schedulers, then["schedules"], now["schedules"], strict=False):
         if _differ(old, new):
@@ -169,10 +194,12 @@ def _groups_of(optimizers: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def _base_rate(group: dict[str, Any]) -> float:
+    """Return a parameter group's peak or initial learning rate, or 0 if it has none."""
     return float(group.get("max_lr") or group.get("initial_lr") or group.get("lr") or 0)
 
 
 def _merged(restored: Any, old: Any, new: Any) -> Any:
+    """Return `restored`, with the value from `new` wherever `old` and `new` differ."""
     if type(restored) is type(old) is type(new) is dict:
         shared = restored.keys() & old.keys() & new.keys()
         return restored | {key: _merged(restored[key], old[key], new[key]) for key in shared}
@@ -182,6 +209,7 @@ def _merged(restored: Any, old: Any, new: Any) -> Any:
 
 
 def _differ(old: Any, new: Any) -> bool:
+    """Return whether two settings differ. Only plain values and arrays are compared."""
     if isinstance(old, dict) and isinstance(new, dict):
         return old.keys() != new.keys() or any(_differ(old[key], new[key]) for key in old)
     if isinstance(old, list | tuple) and isinstance(new, list | tuple):

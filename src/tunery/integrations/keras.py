@@ -1,4 +1,4 @@
-"""A callback for Keras 3, on any backend."""
+"""A callback that reports, pauses and resumes a Keras 3 training, on any backend."""
 
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ __all__ = ["TuneryCallback"]
 
 _MODEL, _WEIGHTS = "model.keras", "model.weights.h5"
 
-# What Keras's own callbacks learn during a fit, and forget at the start of the next.
-_PROGRESS = {
+# The attributes that Keras's own callbacks build up in a fit, and reset at the start of the next.
+_CALLBACK_STATE = {
     keras.callbacks.EarlyStopping: ("wait", "best", "best_epoch", "best_weights", "stopped_epoch"),
     keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best",),
@@ -24,7 +24,20 @@ _PROGRESS = {
 class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Reports each epoch's logs as a step, and pauses and resumes `Model.fit`.
 
-    A checkpoint holds `model.keras`. Outside a sweep it does nothing.
+    It takes no arguments. The model must be built before `fit`. A checkpoint holds `model.keras`,
+    or `model.weights.h5` if the model can't be saved whole. Outside a sweep, the callback does
+    nothing.
+
+    Example:
+        ```python
+        from tunery.integrations.keras import TuneryCallback
+
+        def train(config):
+            model = build_model(config)
+            model.fit(x, y, epochs=20, validation_split=0.2, callbacks=[TuneryCallback()])
+
+        tn.run(train, space, minimize="val_loss", trials=20, max_steps=20)
+        ```
     """
 
     def __init__(self) -> None:
@@ -36,10 +49,10 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         if is_in_trial():
-            # Last, so that the others have had their say when an epoch is saved.
-            holder = locals_of(keras.callbacks.CallbackList.set_model)["self"]
-            self._others = [each for each in holder.callbacks if each is not self]
-            holder.callbacks = [*self._others, self]
+            # Run last, so that a checkpoint includes what the other callbacks did in its epoch.
+            callback_list = locals_of(keras.callbacks.CallbackList.set_model)["self"]
+            self._others = [each for each in callback_list.callbacks if each is not self]
+            callback_list.callbacks = [*self._others, self]
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not is_in_trial():
@@ -55,7 +68,7 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._load(training.checkpoint, training.saved)
             if training.is_child:
                 _reseed(self.model, training.new_seed())
-            # As BackupAndRestore does.
+            # Set the first epoch in the same way as Keras's BackupAndRestore.
             epoch = self.params["epochs"] if training.is_over else training.saved["epoch"] + 1
             self.model._initial_epoch = epoch
             training.restore_generators()
@@ -77,6 +90,7 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self.model._initial_epoch = None
 
     def _save(self, folder: Path) -> None:
+        """Save the whole model if Keras can, and otherwise its weights."""
         try:
             self.model.save(folder / _MODEL)
         except (NotImplementedError, TypeError):  # Some part of the model has no config.
@@ -84,6 +98,7 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self.model.save_weights(folder / _WEIGHTS)
 
     def _extra_state(self, epoch: int, shuffles: int | None) -> dict[str, Any]:
+        """Return the state that a resumed fit needs and that Keras doesn't save."""
         return {
             "epoch": epoch,
             "built_rates": self._built_rates,
@@ -96,6 +111,7 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
         }
 
     def _load(self, folder: Path, saved: dict[str, Any]) -> None:
+        """Restore the model, the random state and the other callbacks from a checkpoint."""
         model = self.model
         if model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
@@ -108,34 +124,40 @@ class TuneryCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._stateful_callbacks(), saved["progress"], strict=False
         ):
             vars(callback).update(progress)
-        # Of an optimizer's settings only a plain rate is loaded. The rest are as newly built.
+        # Keras loads a plain learning rate, but no other optimizer setting. So only the rate has to
+        # be rescaled when the config has changed.
         rates = zip(_rates_of(model), saved["built_rates"], self._built_rates, strict=False)
         for rate, old, new in rates:
             if old != new:
                 rate.assign(float(rate.numpy()) / old * new if old else new)
 
     def _stateful_callbacks(self) -> list[tuple[Any, tuple[str, ...]]]:
+        """Return each other callback that has state, with the attributes that hold it."""
         return [
             (callback, names)
             for callback in self._others
-            for kind, names in _PROGRESS.items()
+            for kind, names in _CALLBACK_STATE.items()
             if isinstance(callback, kind)
         ]
 
 
 def _data_adapter() -> Any:
-    """It seeds each shuffle of arrays with a count of its own, which starts at 0 in each fit."""
+    """Return the running fit's data adapter.
+
+    It seeds each shuffle of arrays with its own epoch count, which starts at 0 in each fit.
+    """
     return locals_of(keras.Model.fit)["epoch_iterator"].data_adapter
 
 
 def _rates_of(model: Any) -> list[Any]:
+    """Return the learning rates that are variables. A schedule is left out."""
     optimizers = getattr(model.optimizer, "optimizers", [model.optimizer])
     rates = [getattr(optimizer, "learning_rate", None) for optimizer in optimizers]
     return [rate for rate in rates if isinstance(rate, keras.Variable)]
 
 
 def _reseed(model: Any, seed: int) -> None:
-    """Gives dropout and its kin, and the shuffling of arrays, other numbers than a donor's."""
+    """Reseed the random layers and the shuffling, so that a child differs from its donor."""
     for number, variable in enumerate(_seeds_of(model)):
         if tuple(variable.shape) == (2,) and "seed" in variable.name:
             variable.assign([seed + number, 0])
@@ -144,6 +166,6 @@ def _reseed(model: Any, seed: int) -> None:
 
 
 def _seeds_of(model: Any) -> list[Any]:
-    """The states of dropout and its kin, which Keras doesn't save."""
+    """Return the states of random layers such as dropout, which Keras doesn't save."""
     weights = {id(weight) for weight in model.weights}
     return [variable for variable in model.variables if id(variable) not in weights]

@@ -1,4 +1,4 @@
-"""A callback for LightGBM."""
+"""A callback that reports, pauses and resumes a LightGBM training."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,13 +18,32 @@ _NAMES_OF_BOOSTING = ("boosting", "boosting_type", "boost")
 
 
 class TuneryCallback:
-    """Reports each boosting round as a step, as `SET-METRIC`, and pauses and resumes the training.
+    """Reports each boosting round as a step, and pauses and resumes the training.
 
-    Train with `init_model=tn.restore()`. A trial's `restore()` is its `Booster`. Outside a sweep
-    it does nothing.
+    It takes no arguments. Metrics are named `SET-METRIC`, such as `valid_0-l2`. Pass
+    `init_model=tn.restore()` too, so that a paused trial keeps its trees. A trial's `restore()`
+    returns its `Booster`. Outside a sweep, the callback does nothing.
+
+    Example:
+        ```python
+        from tunery.integrations.lightgbm import TuneryCallback
+
+        def train(config):
+            lightgbm.train(
+                {"objective": "regression", **config},
+                train_set,
+                num_boost_round=100,
+                valid_sets=[valid_set],
+                init_model=tn.restore(),
+                callbacks=[TuneryCallback()],
+            )
+
+        tn.run(train, space, minimize="valid_0-l2", trials=20, max_steps=100)
+        ```
     """
 
     def __init__(self) -> None:
+        # LightGBM reads these two. They make it call this callback first, before each round.
         self.before_iteration = True
         self.order = -1000
 
@@ -34,24 +53,25 @@ class TuneryCallback:
             return
         call = locals_of(lightgbm.train, lightgbm.cv)
         rounds = _Rounds(env, session.was_asked_to_restore)
-        rounds.take_over(call["callbacks_before_iter"], call["callbacks_after_iter"])
+        rounds.install(call["callbacks_before_iter"], call["callbacks_after_iter"])
 
 
 class _Rounds:
-    """LightGBM takes each attempt for a whole training. This keeps the count of all of them."""
+    """Counts the boosting rounds over all attempts, since LightGBM sees only the current one."""
 
     def __init__(self, env: Any, was_asked_to_restore: bool) -> None:
         self._training = Training()
         saved = self._training.saved
         self._has_model = isinstance(env.model, lightgbm.Booster)
-        # The trees of `init_model` are fixed, but these two change or average all their trees.
+        # The trees of `init_model` stay fixed. DART and random forests change or average all their
+        # trees, so they can't resume.
         kinds = {str(env.params.get(name)).lower() for name in _NAMES_OF_BOOSTING}
         self._can_resume = self._has_model and not kinds & {"dart", "rf", "random_forest"}
         is_resumed = was_asked_to_restore and env.begin_iteration >= saved.get("trees", 0)
-        # In the first attempt too, so that the mend doesn't wait for a pause.
+        # Check in the first attempt too, so that the user learns of the fix before any pause.
         if (self._can_resume or self._training.checkpoint) and not is_resumed:
             raise InputError(
-                "LightGBM can't go on from a pause unless it is given the trees so far. "
+                "LightGBM can't resume after a pause unless it is given the trees so far. "
                 "Add init_model=tn.restore() to the call of `train` or `fit`."
             )
         if self._training.checkpoint:
@@ -61,21 +81,25 @@ class _Rounds:
         self._stoppers: list[Any] = []
         self._ending: tuple[int, Any] | None = saved.get("ending")
 
-    def take_over(self, before: list[Any], after: list[Any]) -> None:
+    def install(self, before: list[Any], after: list[Any]) -> None:
+        """Edit LightGBM's lists of the callbacks that run before and after each round."""
         for index, callback in enumerate(before):
             if isinstance(callback, _ResetParameterCallback):
-                before[index] = partial(self._call_in_whole, callback)
-        # These stop by raising, so they are asked here, where the round can still be reported.
+                before[index] = partial(self._call_with_overall_round, callback)
+        # Early stopping works by raising. `_report` calls it, so that it can still report the
+        # round.
         stoppers = [each for each in after if isinstance(each, _EarlyStoppingCallback)]
         self._stoppers = self._training.saved.get("stoppers", stoppers)
-        after[:] = [*(each for each in after if each not in stoppers), self._end]
+        after[:] = [*(each for each in after if each not in stoppers), self._after_round]
 
-    def _call_in_whole(self, callback: Callable[[Any], None], env: Any) -> None:
+    def _call_with_overall_round(self, callback: Callable[[Any], None], env: Any) -> None:
+        """Call a callback with round numbers that count over all attempts."""
         first, end = self._first, self._first + self._total
         now = min(first + self._training.step, end - 1)
         callback(replace(env, iteration=now, begin_iteration=first, end_iteration=end))
 
-    def _end(self, env: Any) -> None:
+    def _after_round(self, env: Any) -> None:
+        """Report the round, and stop LightGBM if the training is over."""
         if self._training.is_over:
             env.model.rollback_one_iter()  # Nothing can stop LightGBM before its first round.
         else:
@@ -85,22 +109,23 @@ class _Rounds:
             raise EarlyStopException(*self._ending)
 
     def _report(self, env: Any) -> None:
+        """Run the early stopping callbacks, and report the round."""
         training, results = self._training, env.evaluation_result_list
         has_ended = training.step + 1 >= self._total
         self._ending = env.iteration, results
         try:
             for stopper in self._stoppers:
-                self._call_in_whole(stopper, env)
+                self._call_with_overall_round(stopper, env)
                 if stopper.enabled:
                     self._ending = stopper.best_iter[0], stopper.best_score_list[0]
         except EarlyStopException as stop:
             has_ended, self._ending = True, (stop.best_iteration, stop.best_score)
-        offers = self._can_resume or (self._has_model and (has_ended or training.is_last_step))
+        can_save = self._can_resume or (self._has_model and (has_ended or training.is_last_step))
         training.report(
             {f"{result[0]}-{result[1]}": result[2] for result in results},
             has_ended=has_ended,
-            extra_state=partial(self._extra_state, env.model) if offers else None,
-            state=env.model if offers else None,
+            extra_state=partial(self._extra_state, env.model) if can_save else None,
+            state=env.model if can_save else None,
         )
 
     def _extra_state(self, booster: Any) -> dict[str, Any]:
@@ -113,6 +138,7 @@ class _Rounds:
 
 
 def _reseed(env: Any, seed: int) -> None:
+    """Give the booster new seeds, so that it doesn't repeat the samples of its first rounds."""
     seeds = dict.fromkeys(("bagging_seed", "feature_fraction_seed", "extra_seed"), seed)
     env.model.reset_parameter(seeds)
     # Bagging takes up a new seed only when its frequency changes.

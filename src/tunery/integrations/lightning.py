@@ -1,4 +1,4 @@
-"""A callback for PyTorch Lightning."""
+"""A callback that reports, pauses and resumes a PyTorch Lightning training."""
 
 import importlib
 import importlib.util
@@ -15,11 +15,14 @@ from tunery.integrations._training import (
 
 __all__ = ["TuneryCallback"]
 
-_FILE = "model.ckpt"
+_CHECKPOINT_FILE = "model.ckpt"
 
 
 def _callback_classes() -> list[Any]:
-    """Lightning comes under two names, and a trainer takes only the callbacks of its own."""
+    """Return the `Callback` class of each Lightning package that is installed.
+
+    Lightning is published under two names, and a trainer accepts only its own package's callbacks.
+    """
     names = ["lightning.pytorch", "pytorch_lightning"]
     installed = [name for name in names if importlib.util.find_spec(name.partition(".")[0])]
     return [importlib.import_module(name).Callback for name in installed or names]
@@ -28,7 +31,19 @@ def _callback_classes() -> list[Any]:
 class TuneryCallback(*_callback_classes()):  # type: ignore[misc]
     """Reports each epoch's logged metrics as a step, and pauses and resumes `Trainer.fit`.
 
-    A checkpoint holds `model.ckpt`. Outside a sweep it does nothing.
+    It takes no arguments. The training must run in one process. A checkpoint holds `model.ckpt`.
+    Outside a sweep, the callback does nothing.
+
+    Example:
+        ```python
+        from tunery.integrations.lightning import TuneryCallback
+
+        def train(config):
+            trainer = lightning.Trainer(max_epochs=20, callbacks=[TuneryCallback()])
+            trainer.fit(Model(config["lr"]), train_loader, val_loader)
+
+        tn.run(train, space, minimize="val_loss", trials=20, max_steps=20)
+        ```
     """
 
     def __init__(self) -> None:
@@ -41,15 +56,15 @@ class TuneryCallback(*_callback_classes()):  # type: ignore[misc]
             return
         require_one_process(trainer.world_size)
         training = self._training = Training()
-        self._built = settings_of(*_optimizing(trainer))
+        self._built = settings_of(*_optimizers_and_schedulers(trainer))
         if training.checkpoint:
-            # What `ckpt_path=` does. The trainer restores its loops and optimizers next.
+            # Do what `ckpt_path=` does. The trainer restores its loops and optimizers next.
             trainer._checkpoint_connector._restore_modules_and_callbacks(
-                training.checkpoint / _FILE, weights_only=False
+                training.checkpoint / _CHECKPOINT_FILE, weights_only=False
             )
             trainer.should_stop = training.is_over
 
-        # Every hook comes before a part of the epoch's end, such as ReduceLROnPlateau's step.
+        # Wrap the epoch's end. Every hook runs before some of it, such as ReduceLROnPlateau's step.
         end_epoch = trainer.fit_loop.on_advance_end
 
         def end_epoch_and_report() -> None:
@@ -61,7 +76,9 @@ class TuneryCallback(*_callback_classes()):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._training is None or not self._training.checkpoint:
             return
-        apply_changes(*_optimizing(trainer), self._training.saved["built"], self._built)
+        apply_changes(
+            *_optimizers_and_schedulers(trainer), self._training.saved["built"], self._built
+        )
         # The checkpoint is from between epochs, so the loops have none to finish.
         epoch_loop = trainer.fit_loop.epoch_loop
         for loop in (trainer.fit_loop, epoch_loop, epoch_loop.val_loop):
@@ -72,22 +89,26 @@ class TuneryCallback(*_callback_classes()):  # type: ignore[misc]
         vars(trainer.fit_loop).pop("on_advance_end", None)
 
     def _report(self, trainer: Any, training: Training) -> None:
-        # Through epochs with no validation, Lightning keeps the last one's very tensors.
+        """Report the metrics that were logged in this epoch."""
+        # In an epoch with no validation, Lightning keeps the same tensor objects. Skip those.
         earlier, self._reported = self._reported, dict(trainer.callback_metrics)
         training.report(
             {name: new for name, new in self._reported.items() if new is not earlier.get(name)},
             has_ended=trainer.should_stop and trainer.fit_loop._can_stop_early,
             extra_state=lambda: {"built": self._built},
-            save=lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False),
+            save=lambda folder: trainer.save_checkpoint(
+                folder / _CHECKPOINT_FILE, weights_only=False
+            ),
             may_be_last=_is_at_limit(trainer),
         )
         trainer.should_stop |= training.is_over
 
 
 def _is_at_limit(trainer: Any) -> bool:
+    """Return whether the trainer has reached its `max_epochs` or its `max_steps`."""
     limits = ((trainer.current_epoch, trainer.max_epochs), (trainer.global_step, trainer.max_steps))
     return any(limit is not None and 0 <= limit <= done for done, limit in limits)
 
 
-def _optimizing(trainer: Any) -> tuple[list[Any], list[Any]]:
+def _optimizers_and_schedulers(trainer: Any) -> tuple[list[Any], list[Any]]:
     return trainer.optimizers, [config.scheduler for config in trainer.lr_scheduler_configs]

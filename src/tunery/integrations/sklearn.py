@@ -1,4 +1,8 @@
-"""A search estimator that stands in for scikit-learn's `RandomizedSearchCV`."""
+"""`TunerySearchCV`, a replacement for scikit-learn's `RandomizedSearchCV`.
+
+Each candidate is a trial, and each of its folds is a step. `_sklearn_trials.py` has the code that
+runs in the trials.
+"""
 
 import builtins
 import math
@@ -49,13 +53,38 @@ _PRUNING = {"name": "median", "grace_period": 2, "min_samples_required": 5}
 
 
 class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
-    """`RandomizedSearchCV`, but each candidate is chosen in the light of the scores so far.
+    """A `RandomizedSearchCV` that uses the scores so far to choose each candidate.
+
+    After `fit`, it has the usual attributes, such as `best_params_` and `cv_results_`.
 
     Args:
-        param_distributions: As in scikit-learn, and it may hold Tunery's parameters too.
-        search: As for `tn.run`.
-        prune: Drops a candidate whose folds so far, two at least, are all below the median.
-        path: A folder to keep the sweep in. A fit that is repeated on the same data then resumes.
+        estimator: The estimator to tune.
+        param_distributions: A dict, or a list of dicts, as in scikit-learn. Each value is a list, a
+            distribution or a Tunery parameter.
+        n_iter: The number of candidates.
+        scoring: The metric or metrics, as in scikit-learn. None uses the estimator's `score`.
+        n_jobs: How many candidates run at once. None means 1 outside a joblib context, and -1 means
+            one for each CPU.
+        refit: Whether to fit the best candidate on all the data. With several metrics, it names the
+            one to tune. It may also be a function that returns the best candidate's index.
+        cv: The number of folds, a splitter or a list of splits. None means 5 folds.
+        verbose: Any value above 0 shows the sweep's progress.
+        pre_dispatch: Unused. It is accepted for compatibility.
+        random_state: The seed of the search. None gives no fixed seed.
+        error_score: The score of a fit that fails, or "raise" to raise its error.
+        return_train_score: Whether `cv_results_` includes the training scores.
+        search: The searcher, as for `tn.run`.
+        prune: Whether to drop a candidate whose folds so far are all below the median. At least two
+            folds always run.
+        path: A folder to keep the sweep in, so that a repeated fit on the same data resumes. None
+            uses a temporary folder.
+
+    Example:
+        ```python
+        search = TunerySearchCV(SVC(), {"C": tn.Float(1e-3, 1e3, log=True)}, n_iter=30)
+        search.fit(X, y)
+        print(search.best_params_)
+        ```
     """
 
     def __init__(
@@ -96,7 +125,16 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
         self.path = path
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
-        """Runs the search. `params` are `groups`, and those of the estimator's own `fit`."""
+        """Run the search, and refit the best candidate if `refit` is set.
+
+        Args:
+            X: The training data.
+            y: The targets. None for unsupervised learning.
+            **params: `groups` for the splitter, and arguments for the estimator's own `fit`.
+
+        Returns:
+            This search, fitted.
+        """
         self._validate_params()
         scorer = self._scorer()
         if isinstance(scorer, dict):
@@ -117,7 +155,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
             share((X, y, for_fold, splits)),
         )
         with self._folder(folds) as folder:
-            results = self._results(self._sweep(folds, len(splits), folder), folds, len(splits))
+            results = self._results(self._run_sweep(folds, len(splits), folder), folds, len(splits))
         self.sweep_path_ = None if self.path is None else folder
         self.cv_results_, self.scorer_, self.n_splits_ = results, scorer, len(splits)
         self._choose_best()
@@ -126,6 +164,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
         return self
 
     def _scorer(self) -> Any:
+        """Return the scorer, or a dict of scorers if there are several metrics."""
         if self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring):
             return check_scoring(self.estimator, self.scoring)
         named = self.scoring if isinstance(self.scoring, dict) else {s: s for s in self.scoring}
@@ -139,7 +178,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
             )
 
     def _route(self, params: dict[str, Any]) -> tuple[dict[str, Any], ...]:
-        """What the splitter, each fold and the last fit are given."""
+        """Split `fit`'s params into those for the splitter, for each fold and for the refit."""
         if not get_config()["enable_metadata_routing"]:
             rest = {name: value for name, value in params.items() if name != "groups"}
             return {"groups": params.get("groups")}, rest, rest
@@ -150,7 +189,11 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
 
     @contextmanager
     def _folder(self, folds: Folds) -> Iterator[Path]:
-        """One for each problem, since clones share a `path` and may be fitted on other data."""
+        """Yield the sweep's folder.
+
+        Each problem gets its own folder under `path`, since clones of this estimator share a `path`
+        and may be fitted on other data.
+        """
         if self.path is None:
             with tempfile.TemporaryDirectory(prefix="tunery-search-") as scratch:
                 yield Path(scratch)
@@ -159,7 +202,8 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
         parts = [_digest(part) for part in (*problem, self.random_state, *folds.data.get())]
         yield absolute_folder(self.path) / _digest(parts)[:12]
 
-    def _sweep(self, folds: Folds, splits: int, folder: Path) -> Sweep:
+    def _run_sweep(self, folds: Folds, splits: int, folder: Path) -> Sweep:
+        """Run the sweep to its end, and raise any error that should end the search."""
         workers = min(joblib.effective_n_jobs(self.n_jobs), self.n_iter)
         is_unseeded = self.random_state is None
         guard = _StopOnFatalError()
@@ -184,19 +228,21 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
             quiet=not self.verbose,
         )
         guard.sweep.set_result(sweep)
-        # Not `wait`, whose advice on how to go on is for those who called `tn.run`.
+        # Avoid `sweep.wait`, whose advice on how to resume is meant for callers of `tn.run`.
         if not isinstance(control := sweep._control, LiveControl):
             raise InputError("only the first job can steer a shared sweep. Check `sweep.is_chief`.")
         if interruption := watch(running := control.live):
             raise KeyboardInterrupt if interruption == SIGINT else SystemExit(128 + interruption)
         for trial in filter(_has_fatal_error, sweep.trials):
-            # Again in this process, so that the caller gets the error itself and can debug it.
+            # Repeat the fit in this process, so that the caller gets the real error and can debug
+            # it.
             folds.evaluate(trial.config, trial.notes["fatal_fold"])
             raise SweepError(f"a candidate failed, but not when it was tried again: {trial.reason}")
         raise_if_failed(running)
         return sweep
 
     def _results(self, sweep: Sweep, folds: Folds, splits: int) -> dict[str, Any]:
+        """Build `cv_results_` from the trials, and repeat their warnings."""
         trials = sweep.trials
         metrics = [[entry["metrics"] for entry in trial.history] for trial in trials]
         failures = Counter(text for trial in trials for text in trial.notes.get("failures", ()))
@@ -212,6 +258,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
         return results_of(parameters, metrics, splits, error_score)
 
     def _choose_best(self) -> None:
+        """Set `best_index_`, `best_params_` and `best_score_`, by scikit-learn's rules."""
         results = self.cv_results_
         metrics = [k.removeprefix("rank_test_") for k in results if k.startswith("rank_test_")]
         self.multimetric_ = isinstance(self.scorer_, dict) or metrics != ["score"]
@@ -230,6 +277,7 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
         self.best_index_, self.best_params_ = index, results["params"][index]
 
     def _refit(self, X: Any, y: Any, params: dict[str, Any]) -> None:
+        """Fit the best candidate on all the data, as `best_estimator_`."""
         # A parameter may be an estimator, and the user's own must stay unfitted.
         best = clone(self.estimator).set_params(**clone(self.best_params_, safe=False))
         began = time.perf_counter()
@@ -240,6 +288,8 @@ class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
 
 
 class _StopOnFatalError:
+    """A callback that stops the sweep when a trial hits an error that `error_score` can't cover."""
+
     def __init__(self) -> None:
         self.sweep: Future[Sweep] = Future()
 
@@ -253,7 +303,7 @@ def _has_fatal_error(trial: Trial) -> bool:
 
 
 def _repeat_warnings(trials: list[Trial], failures: Counter[str], fits: int) -> None:
-    """Warns as the fits did in their own processes, and raises if none succeeded."""
+    """Repeat the warnings from the trials' processes in this one. Raise if every fit failed."""
     causes = "".join(f"\n{count} with {cause}" for cause, count in failures.most_common())
     if failures.total() >= fits:
         raise ValueError(f"All the {fits} fits failed. error_score='raise' shows where.{causes}")

@@ -1,4 +1,7 @@
-"""Helpers for PyTorch. Importing them does not import it."""
+"""Helpers for PyTorch: changing a restored learning rate, and training on several replicas.
+
+Importing this module does not import torch.
+"""
 
 import atexit
 import bisect
@@ -16,59 +19,79 @@ from tunery.worker import calls
 
 __all__ = ["AdaptiveBatches", "Batches", "distribute", "set_lr"]
 
-# In a parameter group, so that it travels with a pickle and with a state dict alike.
-_APPLIED = "tunery_lr"
+# The key for the last `lr` that `set_lr` was given. It is stored in a parameter group, so that both
+# a pickle and a state dict keep it.
+_LAST_LR_KEY = "tunery_lr"
 
-# Wherever torch keeps a rate. Some schedules go on from the group's `lr`, others work it out
-# afresh from the rest, and SequentialLR turns from one kind to the other, so all must change.
+# Every place where torch keeps a rate. All must change: some schedules continue from the group's
+# `lr`, others compute it from the rest, and SequentialLR switches between the two kinds.
 _GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 _SCHEDULER_RATES = ("base_lrs", "max_lrs", "min_lrs", "default_min_lr", "eta_min", "_last_lr")
 
-# In a parameter group, so that it travels with a pickle and with a state dict alike.
-_MEMORY = "tunery_batches"
+# The key for the measurements of `AdaptiveBatches`. They are in a parameter group for that reason
+# too.
+_STATE_KEY = "tunery_batches"
 _SMOOTHING = 0.999
 _MAX_NOISE = 1e9
 
 
 def set_lr(optimizer: Any, lr: float, scheduler: Any = None) -> None:
-    """Gives an optimizer and its LR scheduler (or a list of them) a new base learning rate.
+    """Give an optimizer and its LR scheduler a new base learning rate, in place.
 
-    Restored ones keep the rate that they were saved with, which under PBT is the donor's. Call
-    this before the training loop, after any restoring, and on a fresh start too.
+    A restored optimizer keeps the rate that it was saved with, which under PBT is the donor's. Call
+    this before the training loop, after any restoring. Call it on a fresh start too.
 
-    Every rate is scaled by one factor, floors such as `eta_min` included, so the schedule keeps its
-    place and shape, and parameter groups keep their ratios. An unchanged `lr` changes no rate.
+    Every rate is scaled by one factor, including floors such as `eta_min`. So the schedule keeps
+    its position and shape, and parameter groups keep their ratios. An unchanged `lr` changes no
+    rate.
 
-    The first call settles what `lr` stands for: whichever base or peak rate already equals it, or
-    else the first group's base rate (its `max_lr`, under OneCycleLR and CyclicLR).
+    The first call decides which rate `lr` refers to. It is any base or peak rate that already
+    equals `lr`. If none does, it is the first group's base rate, or its `max_lr` under OneCycleLR
+    and CyclicLR.
+
+    Args:
+        optimizer: A torch optimizer.
+        lr: The new base learning rate. It must be finite and above 0.
+        scheduler: The optimizer's LR scheduler, or a list of them. None if it has none.
+
+    Example:
+        ```python
+        def train(config):
+            model, optimizer, scheduler = tn.restore() or build(config)
+            set_lr(optimizer, config["lr"], scheduler)
+            for _ in tn.steps():
+                loss = train_epoch(model, optimizer, scheduler)
+                tn.report({"loss": loss}, state=(model, optimizer, scheduler))
+        ```
     """
     new = float(lr)
     if not 0 < new < math.inf:
         raise InputError(f"set_lr needs a finite learning rate above 0, not {lr!r}.")
     groups = optimizer.param_groups
-    schedulers = list({id(each): each for each in _unnested(scheduler)}.values())
+    schedulers = list({id(each): each for each in _all_schedulers(scheduler)}.values())
     if any(each.optimizer.param_groups is not groups for each in schedulers):
         raise InputError(
             "set_lr was given the scheduler of another optimizer. Save and restore the two "
             "together, as in state=(model, optimizer, scheduler)."
         )
-    old = groups[0].get(_APPLIED) or _built_with(groups, schedulers, new)
+    old = groups[0].get(_LAST_LR_KEY) or _original_rate(groups, schedulers, new)
     if old != new:
         _rescale(optimizer, schedulers, old, new)
-    groups[0][_APPLIED] = new
+    groups[0][_LAST_LR_KEY] = new
 
 
-def _unnested(scheduler: Any) -> Iterator[Any]:
+def _all_schedulers(scheduler: Any) -> Iterator[Any]:
+    """Yield each scheduler, including those inside a list or inside another scheduler."""
     if isinstance(scheduler, list | tuple):
         for each in scheduler:
-            yield from _unnested(each)
+            yield from _all_schedulers(each)
     elif scheduler is not None:
         yield scheduler
-        yield from _unnested(getattr(scheduler, "_schedulers", None))
+        yield from _all_schedulers(getattr(scheduler, "_schedulers", None))
 
 
-def _built_with(groups: list[dict[str, Any]], schedulers: list[Any], new: float) -> float:
-    """The rate that `new` takes the place of, in an optimizer that `set_lr` has not seen."""
+def _original_rate(groups: list[dict[str, Any]], schedulers: list[Any], new: float) -> float:
+    """Return the rate that `new` replaces, in an optimizer that `set_lr` has not seen before."""
     if "initial_lr" not in groups[0] and any(each.last_epoch > 0 for each in schedulers):
         raise InputError(
             f"{type(schedulers[0]).__name__} doesn't remember the learning rate that it began "
@@ -88,6 +111,8 @@ def _built_with(groups: list[dict[str, Any]], schedulers: list[Any], new: float)
 
 
 def _rescale(optimizer: Any, schedulers: list[Any], old: float, new: float) -> None:
+    """Multiply every learning rate in the optimizer and the schedulers by `new / old`."""
+
     def scaled(rate: Any) -> Any:
         if isinstance(rate, list):
             return [scaled(each) for each in rate]
@@ -98,7 +123,8 @@ def _rescale(optimizer: Any, schedulers: list[Any], old: float, new: float) -> N
     holders: list[tuple[dict[str, Any], tuple[str, ...]]]
     holders = [(group, _GROUP_RATES) for group in optimizer.param_groups]
     holders += [(vars(each), _SCHEDULER_RATES) for each in schedulers]
-    # For groups that are added later. A state dict leaves it out, so it may be the new one already.
+    # Groups that are added later use this default. A state dict leaves it out, so it may already be
+    # the new rate.
     if optimizer.defaults.get("lr") == old:
         holders.append((optimizer.defaults, ("lr",)))
 
@@ -111,7 +137,7 @@ def _rescale(optimizer: Any, schedulers: list[Any], old: float, new: float) -> N
     ]
     for holder, key, rate in updates:
         if key == "lr" and _is_tensor(rate):
-            holder[key].copy_(rate)  # A compiled or captured step holds on to this very tensor.
+            holder[key].copy_(rate)  # A compiled or captured step refers to this same tensor.
         else:
             holder[key] = rate
 
@@ -121,12 +147,26 @@ def _is_tensor(rate: object) -> bool:
 
 
 def distribute(model: Any, backend: str | None = None, **options: Any) -> Any:
-    """Joins the trial's other replicas, and returns the model in a `DistributedDataParallel`.
+    """Connect to the trial's other replicas, and wrap a model for distributed training.
 
-    Put the model on its device first: the backend is NCCL for a GPU, and otherwise gloo. `options`
-    go to the wrapper. Train through the wrapper, but evaluate and save the model itself.
+    Put the model on its device first. Train through the wrapper, but evaluate and save the model
+    itself. In a trial without `replicas`, or outside a sweep, the process forms a group of one.
 
-    In a trial without `replicas`, or outside a sweep, the process is a group by itself.
+    Args:
+        model: The torch module to train.
+        backend: The backend of `torch.distributed`. None chooses NCCL for a model on a GPU, and
+            otherwise gloo.
+        **options: More arguments for `DistributedDataParallel`.
+
+    Returns:
+        The model, wrapped in a `DistributedDataParallel`.
+
+    Example:
+        ```python
+        model = build_model(config)
+        parallel = distribute(model)
+        loss_fn(parallel(x), y).backward()
+        ```
     """
     import torch.distributed as dist
     from torch.nn.parallel import DistributedDataParallel
@@ -149,11 +189,29 @@ def _leave_group() -> None:
 
 
 class Batches:
-    """Splits each global batch of a dataset among the replicas, the same batches for any number.
+    """Splits each batch of a dataset among the replicas.
 
-    `parallel` is what `distribute` returned. Each replica's gradient is weighted by its share, so
-    a loss that is a mean over the samples gives the whole batch's gradient however unevenly it
-    divides. `options` go to the `DataLoader`.
+    The batches are the same for any number of replicas. Each replica's gradient is weighted by its
+    share of the batch. So a loss that is a mean over the samples gives the whole batch's gradient,
+    even if the shares are uneven.
+
+    Args:
+        parallel: The wrapped model that `distribute` returned.
+        dataset: A dataset that has a length and can be indexed.
+        batch_size: The number of samples in a batch, over all replicas.
+        shuffle: Whether each epoch has a new random order.
+        **options: More arguments for the `DataLoader`, such as `drop_last`.
+
+    Example:
+        ```python
+        parallel = distribute(model)
+        batches = Batches(parallel, dataset, batch_size=64)
+        for epoch in tn.steps():
+            for x, y in batches.epoch(epoch):
+                optimizer.zero_grad()
+                loss_fn(parallel(x), y).backward()
+                optimizer.step()
+        ```
     """
 
     def __init__(
@@ -184,18 +242,25 @@ class Batches:
         parallel.register_comm_hook(None, lambda _, bucket: self._reduce(bucket))
 
     def epoch(self, number: int) -> Iterator[Any]:
-        """This replica's part of each batch. The trial's seed and `number` settle the order."""
+        """Iterate over one epoch of the dataset.
+
+        Args:
+            number: The epoch's number. With the trial's seed, it decides the order of the samples.
+
+        Yields:
+            This replica's part of each batch.
+        """
         import torch
         from torch.utils.data import DataLoader
 
-        # Not the global generator, which each replica draws from at a pace of its own.
+        # Avoid the global generator, since each replica draws from it at its own pace.
         seed = random.Random(f"{calls.trial().seed} {number}").getrandbits(62)
         generator = torch.Generator().manual_seed(seed)
         count, size = len(self._dataset), self._next_size()
         order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
         batches = [each for each in order.split(size) if len(each) == size or not self._drops_last]
         shares = [batch[self._rank :: self._replicas].tolist() for batch in batches]
-        # One with no share still has to join in the exchange, so it takes a sample of no weight.
+        # A replica with no share must still join the all-reduce, so it gets a sample with weight 0.
         loader = DataLoader(
             self._dataset,
             batch_sampler=[share or [0] for share in shares],
@@ -211,12 +276,14 @@ class Batches:
             self._weight = 1 / self._replicas
 
     def _next_size(self) -> int:
+        """Return the batch size for the next epoch."""
         return self._size
 
     def _after_update(self, samples: int) -> None:
-        pass
+        """Do nothing. A subclass can use this to measure the update on a batch of `samples`."""
 
     def _reduce(self, bucket: Any) -> Any:
+        """Sum a bucket of gradients over the replicas, each weighted by its share of the batch."""
         import torch.distributed as dist
 
         work = dist.all_reduce(bucket.buffer().mul_(self._weight), group=self._group, async_op=True)
@@ -224,11 +291,33 @@ class Batches:
 
 
 class AdaptiveBatches(Batches):
-    """`Batches` whose size is chosen before each epoch, from `batch_size` up to `most`.
+    """`Batches` that choose their own size before each epoch.
 
-    It takes the size with the best goodput, going by the gradient noise and the time of an update,
-    and multiplies the learning rate of each `optimizer.step()` by AdaScale's gain. What it has
-    learned is kept in the optimizer, so restore that first. Report `metrics` with your own.
+    It picks the size with the best goodput, which is training progress per second. It estimates
+    that from the gradient noise and the time of an update. In each `optimizer.step()`, it
+    multiplies the learning rate by AdaScale's gain.
+
+    Its measurements are stored in the optimizer, so restore the optimizer first.
+
+    Args:
+        parallel: The wrapped model that `distribute` returned.
+        dataset: A dataset that has a length and can be indexed.
+        batch_size: The first and smallest batch size, over all replicas.
+        optimizer: The optimizer that trains the model.
+        most: The largest batch size.
+        shuffle: Whether each epoch has a new random order.
+        **options: More arguments for the `DataLoader`.
+
+    Example:
+        ```python
+        batches = AdaptiveBatches(parallel, dataset, 32, optimizer=optimizer, most=1024)
+        for epoch in tn.steps():
+            for x, y in batches.epoch(epoch):
+                optimizer.zero_grad()
+                loss_fn(parallel(x), y).backward()
+                optimizer.step()
+            tn.report({"loss": evaluate(model), **batches.metrics}, state=(model, optimizer))
+        ```
     """
 
     def __init__(
@@ -253,7 +342,7 @@ class AdaptiveBatches(Batches):
         self._mean_squares: list[Any] = []
         self._changes: list[Any] = []
         self._earlier: dict[Any, Any] = {}
-        """A lone replica's last gradient, by parameter."""
+        """The previous gradient of each parameter. It is kept only if there is one replica."""
         self._earlier_samples = 0
         self._seconds: list[float] = []
         self._clock = 0.0
@@ -262,77 +351,87 @@ class AdaptiveBatches(Batches):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """`noise_scale`, in samples, and the `batch_size` of the last epoch."""
-        return {"noise_scale": self._noise, "batch_size": self._memory["size"]}
+        """The `noise_scale`, in samples, and the last epoch's `batch_size`, for `tn.report`."""
+        return {"noise_scale": self._noise, "batch_size": self._state["size"]}
 
     @property
-    def _memory(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
+        """The measurements so far, which are stored in the optimizer's first parameter group."""
         group = self._optimizer.param_groups[0]
         # Under PBT, a donor may have begun with another size.
-        if group.get(_MEMORY, {}).get("first") != self._first:
+        if group.get(_STATE_KEY, {}).get("first") != self._first:
             sums = {"signal": 0.0, "variance": 0.0}
-            group[_MEMORY] = {"first": self._first, "size": self._first, "seconds": {}, **sums}
-        memory: dict[str, Any] = group[_MEMORY]
-        return memory
+            group[_STATE_KEY] = {"first": self._first, "size": self._first, "seconds": {}, **sums}
+        state: dict[str, Any] = group[_STATE_KEY]
+        return state
 
     @property
     def _noise(self) -> float:
-        """The two moving averages began at zero together, so their ratio has no bias from that."""
-        signal, variance = self._memory["signal"], self._memory["variance"]
+        """The gradient noise scale, in samples.
+
+        Both moving averages start at zero together, so their ratio needs no bias correction.
+        """
+        signal, variance = self._state["signal"], self._state["variance"]
         return float(variance / max(signal, variance / _MAX_NOISE)) if variance > 0 else 0.0
 
-    # The size
+    # Choosing the batch size
 
     def _next_size(self) -> int:
         import torch
         import torch.distributed as dist
 
-        memory = self._memory
-        size = memory["size"]
-        if timings := memory["seconds"].get(self._replicas):
-            # A step at a time, since the cost of a size that hasn't been tried is a guess.
+        state = self._state
+        size = state["size"]
+        if timings := state["seconds"].get(self._replicas):
+            # At most double the size, since the cost of an untried size is a guess.
             most = min(self._most, 2 * size)
             size = best_batch(self._noise, self._first, size, most, _time_of_update(timings))
-        # Each has timings of its own, and rank 0's decide.
+        # The replicas' timings differ, so all use rank 0's choice.
         chosen = torch.tensor(size, device=self._device)
         dist.broadcast(chosen, dist.get_global_rank(self._group, 0), group=self._group)
-        memory["size"] = int(chosen)
+        state["size"] = int(chosen)
         self._seconds, self._clock = [], time.perf_counter()
         return int(chosen)
 
     def _time_update(self, samples: int) -> None:
+        """Time the last update, and keep this epoch's median time for a full batch."""
         began, self._clock = self._clock, time.perf_counter()
-        if samples == self._memory["size"]:
+        if samples == self._state["size"]:
             bisect.insort(self._seconds, self._clock - began)
-            timings = self._memory["seconds"].setdefault(self._replicas, {})
+            timings = self._state["seconds"].setdefault(self._replicas, {})
             timings[samples] = self._seconds[len(self._seconds) // 2]
 
-    # The noise
+    # Measuring the gradient noise
 
     def _reduce(self, bucket: Any) -> Any:
-        self._own_squares.append(_square(bucket.buffer()))
+        """Reduce a bucket, and collect the squared norms that the noise estimate needs."""
+        self._own_squares.append(_squared_norm(bucket.buffer()))
         if self._replicas > 1:
             return super()._reduce(bucket).then(self._note_mean)
         for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
             if parameter in self._earlier:
-                self._changes.append(_square(gradient - self._earlier[parameter]))
+                self._changes.append(_squared_norm(gradient - self._earlier[parameter]))
             self._earlier[parameter] = gradient.clone()
         return super()._reduce(bucket)
 
     def _note_mean(self, reduced: Any) -> Any:
-        self._mean_squares.append(_square(reduced.value()))
+        self._mean_squares.append(_squared_norm(reduced.value()))
         return reduced.value()
 
     def _after_update(self, samples: int) -> None:
         if self._own_squares:
             measure = self._across_replicas if self._replicas > 1 else self._across_updates
             if estimate := measure(samples):
-                self._learn(samples, *estimate)
+                self._update_averages(samples, *estimate)
         self._own_squares, self._mean_squares, self._changes = [], [], []
         self._time_update(samples)
 
     def _across_replicas(self, samples: int) -> tuple[float, float] | None:
-        """One sample's variance, and the squared norm of the whole batch's gradient."""
+        """Estimate one sample's gradient variance by comparing the replicas' gradients.
+
+        Return it with the squared norm of the batch's gradient, or None if only one replica had
+        samples.
+        """
         import torch
         import torch.distributed as dist
 
@@ -343,23 +442,25 @@ class AdaptiveBatches(Batches):
         return ((of_parts - of_whole) * samples / (count - 1), of_whole) if count > 1 else None
 
     def _across_updates(self, samples: int) -> tuple[float, float] | None:
+        """Estimate the same from two consecutive gradients. Return None until there are two."""
         earlier, self._earlier_samples = self._earlier_samples, samples
         if not (earlier and self._changes):
             return None
         variance = float(sum(self._changes)) / (1 / earlier + 1 / samples)
         return variance, float(sum(self._own_squares))
 
-    def _learn(self, samples: int, variance: float, square: float) -> None:
+    def _update_averages(self, samples: int, variance: float, square: float) -> None:
+        """Add one estimate to the moving averages of the gradient's signal and variance."""
         if not math.isfinite(variance + square):
             return  # An overflow in mixed precision, whose update is skipped too.
-        memory, kept = self._memory, _SMOOTHING ** (samples / self._first)
+        state, kept = self._state, _SMOOTHING ** (samples / self._first)
         for name, value in (("signal", square - variance / samples), ("variance", variance)):
-            memory[name] = kept * memory[name] + (1 - kept) * value
+            state[name] = kept * state[name] + (1 - kept) * value
 
-    # The gain. It is there only during a step, so schedules and checkpoints never see it.
+    # Applying the gain. It lasts only for a step, so schedules and checkpoints never see it.
 
     def _raise_rates(self, optimizer: Any, *_: object) -> None:
-        factor = gain(self._noise, self._first, self._memory["size"])
+        factor = gain(self._noise, self._first, self._state["size"])
         self._rates = [group["lr"] for group in optimizer.param_groups]
         for group in optimizer.param_groups:
             group["lr"] = group["lr"] * factor
@@ -369,12 +470,15 @@ class AdaptiveBatches(Batches):
             group["lr"] = rate
 
 
-def _square(gradient: Any) -> Any:
+def _squared_norm(gradient: Any) -> Any:
     return gradient.float().square().sum()
 
 
 def _time_of_update(timings: Mapping[int, float]) -> Callable[[int], float]:
-    """A line through the sizes that were tried. With only one, others are taken to cost no more."""
+    """Fit a line that predicts the seconds of an update from its batch size.
+
+    If only one size has been tried, every size is assumed to take the same time.
+    """
     sizes, seconds = list(timings), list(timings.values())
     slope = max(statistics.linear_regression(sizes, seconds).slope, 0) if len(sizes) > 1 else 0
     base = max(statistics.fmean(seconds) - slope * statistics.fmean(sizes), 0)

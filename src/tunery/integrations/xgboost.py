@@ -1,4 +1,4 @@
-"""A callback for XGBoost."""
+"""A callback that reports, pauses and resumes an XGBoost training."""
 
 from typing import Any
 
@@ -10,13 +10,25 @@ from tunery.worker import calls
 
 __all__ = ["TuneryCallback"]
 
-_PATIENCE = ("stopping_history", "best_scores", "current_rounds")
+_EARLY_STOPPING_STATE = ("stopping_history", "best_scores", "current_rounds")
 
 
 class TuneryCallback(TrainingCallback):  # type: ignore[misc]
-    """Reports each boosting round as a step, as `SET-METRIC`, and pauses and resumes the training.
+    """Reports each boosting round as a step, and pauses and resumes the training.
 
-    A trial's `restore()` is its `Booster`. Outside a sweep it does nothing.
+    It takes no arguments. Metrics are named `SET-METRIC`, such as `valid-rmse`. A trial's
+    `restore()` returns its `Booster`. Outside a sweep, the callback does nothing.
+
+    Example:
+        ```python
+        from tunery.integrations.xgboost import TuneryCallback
+
+        def train(config):
+            evals = [(valid_set, "valid")]
+            xgboost.train(config, train_set, 100, evals=evals, callbacks=[TuneryCallback()])
+
+        tn.run(train, space, minimize="valid-rmse", trials=20, max_steps=100)
+        ```
     """
 
     def __init__(self) -> None:
@@ -28,7 +40,7 @@ class TuneryCallback(TrainingCallback):  # type: ignore[misc]
             return model
         call = locals_of(xgboost.train, xgboost.cv)
         container = locals_of(xgboost.callback.CallbackContainer.before_training)["self"]
-        # Last, so that the others have had their say when a round is saved.
+        # Run last, so that a checkpoint includes what the other callbacks did in its round.
         container.callbacks = [*(each for each in container.callbacks if each is not self), self]
         self._rounds = _Rounds(model, container, call["num_boost_round"])
         return self._rounds.model
@@ -39,7 +51,8 @@ class TuneryCallback(TrainingCallback):  # type: ignore[misc]
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         if self._rounds:
             self._rounds.end(has_ended=False)
-        return False  # `cv` would take a stop here for early stopping's, and seek its best round.
+        # Never stop here. `cv` would mistake that for early stopping, and look for its best round.
+        return False
 
     def after_training(self, model: Any) -> Any:
         rounds, self._rounds = self._rounds, None
@@ -50,6 +63,8 @@ class TuneryCallback(TrainingCallback):  # type: ignore[misc]
 
 
 class _Rounds:
+    """Reports the boosting rounds of one training, and counts them over all attempts."""
+
     def __init__(self, model: Any, container: Any, total: int) -> None:
         self.model = model
         self.is_in_round = False
@@ -60,10 +75,12 @@ class _Rounds:
             self._resume(self._training.saved)
 
     def begin(self) -> bool:
+        """Begin a round. Return False if the training is over."""
         self.is_in_round = not self._training.is_over
         return self.is_in_round
 
     def end(self, has_ended: bool) -> None:
+        """Report the round. `has_ended` says that another callback has stopped the training."""
         self.is_in_round = False
         is_cv, training = self._container.is_cv, self._training
         metrics = {
@@ -83,15 +100,16 @@ class _Rounds:
         return {
             "history": self._container.history,
             "patience": [
-                {name: getattr(stopper, name) for name in _PATIENCE}
+                {name: getattr(stopper, name) for name in _EARLY_STOPPING_STATE}
                 for stopper in self._callbacks(EarlyStopping)
             ],
         }
 
     def _resume(self, saved: dict[str, Any]) -> None:
+        """Restore the booster, its history, and the early stopping and learning rate callbacks."""
         restored, done = calls.restore(), self._training.step
         if calls.trial().changed:
-            self.model.load_model(restored.save_raw())  # The trees, under the new parameters.
+            self.model.load_model(restored.save_raw())  # Load the trees, keep the new parameters.
         else:
             self.model = restored
         self.model.set_param("seed", self._training.new_seed())

@@ -1,4 +1,4 @@
-"""Tunery's search for a KerasTuner hypermodel, on one machine or across a launch's clones."""
+"""Tunery's search for a KerasTuner hypermodel, on one machine or across a launch's jobs."""
 
 from tunery.integrations.keras_tuner._oracle import CloudOracle
 from tunery.integrations.keras_tuner._tuner import CloudTuner

@@ -1,4 +1,4 @@
-"""`CloudOracle`: what KerasTuner asks of an oracle, answered by a Tunery sweep."""
+"""`CloudOracle`, which implements KerasTuner's oracle on top of a Tunery sweep."""
 
 import time
 from collections.abc import Mapping
@@ -16,16 +16,28 @@ _IDLE_SECONDS = 0.5
 
 
 class CloudOracle(keras_tuner.Oracle):  # type: ignore[misc]
-    """A KerasTuner oracle with Tunery's search. The clones of a launch share it.
+    """A KerasTuner oracle that uses Tunery's search. The jobs of a launch share its sweep.
+
+    Use it with a tuner of your own. Otherwise use `CloudTuner`, which creates one.
 
     Args:
-        project_id, region: Unused. The sweep is in a folder, or in the launch's `storage`.
-        objective: As for any KerasTuner oracle.
-        hyperparameters: They are added to those that the hypermodel declares.
-        study_config: Vizier's description of a study, in place of those two.
-        max_trials: For the whole study, over all clones and all runs.
-        study_id: Names the sweep, which a later search with the same id goes on with.
-        options: Those of `tn.Oracle`, such as `search`, `scheduler` and `seed`.
+        project_id: Unused. The sweep is kept in a folder, or in the launch's `storage`.
+        region: Unused, like `project_id`.
+        objective: The metric to tune, as for any KerasTuner oracle. It may be None only with a
+            `study_config`.
+        hyperparameters: Hyperparameters to tune besides those that the hypermodel declares.
+        study_config: A Vizier study configuration, in place of `objective` and `hyperparameters`.
+        max_trials: The number of trials in the whole study, over all jobs and all runs. None means
+            100, or the whole grid in a grid search.
+        study_id: The sweep's name. A later search with the same id resumes the sweep.
+        options: Options of `tn.Oracle`, such as `search`, `scheduler` and `seed`.
+
+    Example:
+        ```python
+        oracle = CloudOracle(objective="val_loss", max_trials=20, study_id="mnist")
+        tuner = keras_tuner.Tuner(oracle, build_model)
+        tuner.search(x, y, epochs=10, validation_split=0.2)
+        ```
     """
 
     def __init__(
@@ -60,13 +72,17 @@ class CloudOracle(keras_tuner.Oracle):  # type: ignore[misc]
 
     @property
     def sweep(self) -> Sweep:
-        """The whole study as Tunery has it, read-only."""
+        """The study's `Sweep`, for reading its results."""
         if not self._study.is_open:
             self._study.open(space_of(self.hyperparameters), self.max_trials)
         return self._study.oracle.sweep
 
     def create_trial(self, tuner_id: str) -> Any:
-        """The status is IDLE while the others' trials have to end first, and STOPPED at the end."""
+        """Return the next trial for a tuner.
+
+        Its status is IDLE if other tuners' trials must end first, and STOPPED if the search is
+        over.
+        """
         if tuner_id in self.ongoing_trials:
             return self.ongoing_trials[tuner_id]
         if not self._runs:
@@ -86,22 +102,22 @@ class CloudOracle(keras_tuner.Oracle):  # type: ignore[misc]
         return trial
 
     def update_trial(self, trial_id: str, metrics: Mapping[str, Any], step: int = 0) -> Any:
-        """Called for each step, it gives the trial the status STOPPED when that is to end early."""
-        run = self._run(trial_id)
+        """Record a step's metrics, and return the trial. It is STOPPED if it should end early."""
+        run = self._running_trial(trial_id)
         self._check_objective_found(metrics)
         run.update(metrics, step)
         return run.trial
 
     def report_epoch(self, trial_id: str, logs: Mapping[str, Any]) -> bool:
-        """Records the next epoch, and says whether to go on."""
-        return self._run(trial_id).report_epoch(logs)
+        """Record the next epoch, and return whether the trial should continue."""
+        return self._running_trial(trial_id).report_epoch(logs)
 
     def end_trial(self, trial: Any, status: str = Status.COMPLETED) -> None:
-        """It takes a trial, or an id and a status as before KerasTuner 1.2."""
+        """Record a trial's result. Pass the trial, or (as before KerasTuner 1.2) id and status."""
         if isinstance(trial, str):
-            trial = self._run(trial).trial
+            trial = self._running_trial(trial).trial
             trial.status = status
-        self._run(trial.trial_id).end(trial.status, trial.message)
+        self._running_trial(trial.trial_id).end(trial.status, trial.message)
         self.update_space(trial.hyperparameters)
         ended = self._runs.pop(trial.trial_id).trial
         self.ongoing_trials: dict[str, Any] = {
@@ -117,7 +133,7 @@ class CloudOracle(keras_tuner.Oracle):  # type: ignore[misc]
         return self.trials[trial_id]
 
     def get_best_trials(self, num_trials: int = 1) -> list[Any]:
-        """From all clones. A trial that failed, or is still running, is never among them."""
+        """Return the best trials of all jobs, leaving out those that failed or still run."""
         self._refresh()
         scored = (trial for trial in self.trials.values() if trial.score is not None)
         sign = 1 if self.objective.direction == "min" else -1
@@ -128,19 +144,24 @@ class CloudOracle(keras_tuner.Oracle):  # type: ignore[misc]
         return max(0, self.max_trials - len(self.sweep.trials)) if self.max_trials else None
 
     def get_state(self) -> dict[str, Any]:
-        """A tuner that finds its project does not look for the space again. The rest is ours."""
+        """Return the state for KerasTuner to save, which is only the space.
+
+        A tuner that finds its saved project doesn't discover the space again. Everything else is in
+        the sweep's record.
+        """
         return {"hyperparameters": self.hyperparameters.get_config()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.update_space(keras_tuner.HyperParameters.from_config(state["hyperparameters"]))
 
-    def _run(self, trial_id: str) -> RunningTrial:
+    def _running_trial(self, trial_id: str) -> RunningTrial:
         if trial_id not in self._runs:
             raise InputError(f"trial {trial_id!r} is not running here. Use `create_trial` first.")
         return self._runs[trial_id]
 
     def _refresh(self) -> None:
-        for ours in self.sweep.trials:
-            known = self.trials.get(name := str(ours.id))
+        """Update KerasTuner's `trials` from the sweep, except those running in this process."""
+        for sweep_trial in self.sweep.trials:
+            known = self.trials.get(name := str(sweep_trial.id))
             if name not in self._runs and not (known and known.status == Status.COMPLETED):
-                self.trials[name] = recorded(ours, self.hyperparameters, self.objective)
+                self.trials[name] = recorded(sweep_trial, self.hyperparameters, self.objective)

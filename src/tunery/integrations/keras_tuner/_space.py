@@ -1,4 +1,7 @@
-"""KerasTuner's `HyperParameters` as a space, and a config as `HyperParameters`."""
+"""Conversions between KerasTuner's `HyperParameters` and Tunery's spaces and configs.
+
+It also reads Vizier's `study_config` into `HyperParameters`.
+"""
 
 import re
 from collections import Counter
@@ -16,13 +19,14 @@ from tunery.space.parameters import Choice, Float, Int, Parameter, Value
 
 
 def space_of(hyperparameters: Any) -> dict[str, Parameter]:
+    """Convert `HyperParameters` to a space. Conditional scopes become `when` conditions."""
     space: dict[str, Parameter] = {}
     keys = _Keys(hyperparameters)
     for each in hyperparameters.space:
         when = {}
         for depth, condition in enumerate(each.conditions):
             parent = keys.of(condition.name, each.conditions[:depth])
-            when[parent] = _among(space.get(parent), condition.values)
+            when[parent] = _matching_values(space.get(parent), condition.values)
         if all(when.values()):  # Otherwise it is never active.
             with under("hyperparameters", each.name):
                 parameter = replace(_parameter(each), when=when or None)
@@ -31,6 +35,7 @@ def space_of(hyperparameters: Any) -> dict[str, Parameter]:
 
 
 def values_of(config: Mapping[str, Any], hyperparameters: Any) -> dict[str, Any]:
+    """Return a config's values under KerasTuner's names."""
     keys = _Keys(hyperparameters)
     names = {keys.of(each.name, each.conditions): each.name for each in hyperparameters.space}
     return {names.get(key, key): value for key, value in config.items()}
@@ -41,7 +46,10 @@ def with_values(
     values: Mapping[str, Any],
     otherwise: Callable[[Any], Any] = lambda each: each.default,
 ) -> Any:
-    """A copy that has `values`, and a value for every other active one."""
+    """Copy `hyperparameters`, and set `values` in the copy.
+
+    Each other active hyperparameter gets the value that `otherwise` returns for it.
+    """
     copy = hyperparameters.copy()
     copy.values = dict(values)
     for each in copy.space:
@@ -51,7 +59,7 @@ def with_values(
 
 
 class _Keys:
-    """A name may stand for another range in each scope. A space needs a key for each."""
+    """Gives each hyperparameter a unique key, since a name may have another range in each scope."""
 
     def __init__(self, hyperparameters: Any) -> None:
         self._counts = Counter(each.name for each in hyperparameters.space)
@@ -64,6 +72,7 @@ class _Keys:
 
 
 def _parameter(each: Any) -> Parameter:
+    """Convert one KerasTuner hyperparameter to a Tunery parameter."""
     if isinstance(each, kinds.Fixed):
         return Value(each.value)
     if isinstance(each, kinds.Boolean):
@@ -83,8 +92,8 @@ def _parameter(each: Any) -> Parameter:
     return Float(low, high, log=each.sampling == "log", step=step)
 
 
-def _among(parent: Parameter | None, wanted: Sequence[Any]) -> list[Any]:
-    """Those of the parent's values that equal a wanted one. To KerasTuner, True and 1 are equal."""
+def _matching_values(parent: Parameter | None, wanted: Sequence[Any]) -> list[Any]:
+    """Return the parent's values that equal a wanted one. To KerasTuner, True equals 1."""
     match parent:
         case Choice():
             return [value for value in parent.values if value in wanted]
@@ -155,14 +164,15 @@ class _StudySpec(Struct):
 
 
 def read_study_config(given: object) -> StudyConfig:
+    """Read the objective, the hyperparameters and the searcher from a Vizier study config."""
     hyperparameters = keras_tuner.HyperParameters()
     try:
         # Not strict, since Google's JSON quotes its whole numbers.
-        study = msgspec.convert(_respelled(given), _StudySpec, strict=False)
+        study = msgspec.convert(_normalize_keys(given), _StudySpec, strict=False)
         for parameter in study.parameters:
             _declare(parameter, hyperparameters)
     except (msgspec.ValidationError, ValueError) as error:
-        raise InputError(f"{error}. Mend it, or give `objective` in its place.") from None
+        raise InputError(f"{error}. Fix it, or give `objective` in its place.") from None
     objectives = [
         keras_tuner.Objective(each.metric, "min" if each.goal == "MINIMIZE" else "max")
         for each in study.metrics
@@ -173,21 +183,23 @@ def read_study_config(given: object) -> StudyConfig:
     return StudyConfig(objective, hyperparameters, _SEARCHES.get(study.algorithm, "auto"))
 
 
-def _respelled(data: object) -> object:
+def _normalize_keys(data: object) -> object:
+    """Rewrite the keys in snake case, and Vertex AI's names as those of the older Vizier API."""
     if isinstance(data, list | tuple):
-        return [_respelled(item) for item in data]
+        return [_normalize_keys(item) for item in data]
     if not isinstance(data, Mapping):
         return data
     fields: dict[str, Any] = {}
     for key, value in data.items():
         name = re.sub("(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()
-        fields[_SYNONYMS.get(name, name)] = _respelled(value)
+        fields[_SYNONYMS.get(name, name)] = _normalize_keys(value)
     # Vertex AI wraps a child, and puts its condition beside it.
     child = fields.pop("parameter_spec", None)
     return fields | child if isinstance(child, dict) else fields
 
 
 def _declare(given: _ParameterSpec, hyperparameters: Any) -> None:
+    """Add a Vizier parameter and its conditional children to `hyperparameters`."""
     name, sampling = given.parameter, _SAMPLINGS.get(given.scale_type, "linear")
     if doubles := given.double_value_spec:
         hyperparameters.Float(name, doubles.min_value, doubles.max_value, sampling=sampling)
@@ -210,7 +222,7 @@ def _declare(given: _ParameterSpec, hyperparameters: Any) -> None:
 
 
 def _of_one_type(numbers: list[int | float]) -> list[int] | list[float]:
-    """To Vizier they are all doubles, but a layer's size must be an int."""
+    """Return ints if all the numbers are whole. Vizier has only doubles, but sizes must be ints."""
     if all(float(number).is_integer() for number in numbers):
         return [int(number) for number in numbers]
     return [float(number) for number in numbers]

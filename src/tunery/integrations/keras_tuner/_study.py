@@ -1,4 +1,4 @@
-"""The `tn.Oracle` behind a `CloudOracle`. It opens late, since building a model adds to a space."""
+"""The `tn.Oracle` behind a `CloudOracle`, and conversions between the two libraries' trials."""
 
 import os
 import random
@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from keras_tuner.engine import trial as theirs
+from keras_tuner.engine import trial as keras_trial
 
 from tunery.api.oracle import Oracle
 from tunery.integrations.keras_tuner._space import values_of, with_values
@@ -20,13 +20,16 @@ from tunery.results.trial import Trial
 from tunery.runtime.ask_tell import OWNER
 from tunery.space.parameters import Parameter
 
-_SETTLED_ELSEWHERE = {"minimize": "objective", "maximize": "objective", "trials": "max_trials"}
+# These options are refused, because an argument of `CloudOracle` sets them.
+_ARGUMENT_FOR_OPTION = {"minimize": "objective", "maximize": "objective", "trials": "max_trials"}
 
 
 class Study:
+    """Holds the `tn.Oracle`. It opens late, since building a model can add to the space."""
+
     def __init__(self, study_id: str | None, objective: Any, options: Mapping[str, Any]) -> None:
         with under("options"):
-            for name, argument in _SETTLED_ELSEWHERE.items():
+            for name, argument in _ARGUMENT_FOR_OPTION.items():
                 if name in options:
                     raise InputError(f"give `{argument}` in its place.", (name,))
             Options.parse(options)
@@ -34,7 +37,7 @@ class Study:
             "minimize" if objective.direction == "min" else "maximize": objective.name,
             # KerasTuner keeps a trial's best epoch.
             "score": "best",
-            # The median rule needs no word of how many epochs there will be.
+            # The median rule doesn't need to know the number of epochs.
             "scheduler": "auto" if options.get("max_steps") else "median",
             **({} if study_id is None else {"path": _path_of(study_id)}),
             **options,
@@ -55,7 +58,11 @@ class Study:
         return self._oracle
 
     def open(self, space: Mapping[str, Parameter], trials: int | None) -> None:
-        """Again, if the search has grown. A sweep that clones share stays as it began."""
+        """Open the oracle, or reopen it if the space or the number of trials has changed.
+
+        A sweep that several jobs share keeps the space that it began with. If `trials` is None,
+        that option is not set.
+        """
         if self._oracle and (space, trials) == (self._space, self._trials):
             return
         if self._oracle and self._is_shared:
@@ -73,18 +80,22 @@ class Study:
         self._oracle = Oracle(space, **self._options, **budget)
         self._space, self._trials = space, trials
 
-    def ask(self, tuner_id: str, out: Container[str]) -> Trial | None:
-        """`out` has the ids of the trials that this process is running."""
+    def ask(self, tuner_id: str, running_ids: Container[str]) -> Trial | None:
+        """Return a trial for the tuner, or None if there is none now.
+
+        `running_ids` has the ids of the trials that this process is running.
+        """
         if trial := self.oracle.ask(tuner_id):
             return trial
         if self._is_shared or self.oracle.sweep.reason:
             return None
-        # No other process has the folder, so the rest were left by an earlier one's tuners.
+        # No other process uses the folder, so any other running trial was left by an earlier run.
         left = (t for t in self.oracle.sweep.trials if t.status == "running")
-        owners = (trial.notes.get(OWNER) for trial in left if str(trial.id) not in out)
+        owners = (trial.notes.get(OWNER) for trial in left if str(trial.id) not in running_ids)
         return next(map(self.oracle.ask, owners), None)
 
     def _warn_of_late_names(self, names: set[str]) -> None:
+        """Warn of hyperparameters that were declared after the shared sweep began."""
         self._late |= names
         if names:
             print(
@@ -103,14 +114,14 @@ def _path_of(study_id: object) -> Path:
     return Path(layout.RUNS, study_id)
 
 
-Status = theirs.TrialStatus
+Status = keras_trial.TrialStatus
 
-_LATE = "hyperparameters"
-"""The metric that holds the values which are not in the config, since the space lacked them."""
+_LATE_VALUES = "hyperparameters"
+"""The metric that holds the values of hyperparameters that were declared too late for the space."""
 
 
 class RunningTrial:
-    """A trial that this process has been given."""
+    """A trial that runs in this process. It passes KerasTuner's updates on to the oracle."""
 
     def __init__(self, oracle: Oracle, asked: Trial, space: Any, objective: Any) -> None:
         self._oracle = oracle
@@ -124,24 +135,28 @@ class RunningTrial:
             # Seeded, so that a job's replicas draw alike.
             return each.prob_to_value(random.Random(f"{asked.id} {each.name}").random())
 
-        self.trial = theirs.Trial(with_values(space, self._asked, draw), trial_id=str(asked.id))
+        self.trial = keras_trial.Trial(
+            with_values(space, self._asked, draw), trial_id=str(asked.id)
+        )
 
     def report_epoch(self, logs: Mapping[str, Any]) -> bool:
-        """Says whether to go on."""
+        """Report the next epoch, and return whether the trial should continue."""
         self._epochs += 1
         return self._report(logs, self._epochs)
 
     def update(self, metrics: Mapping[str, Any], step: int) -> None:
+        """Record a call of `update_trial`, and report it as a step unless epochs are reported."""
         _observe(self.trial, _numbers(metrics, self._objective), step, self._objective)
         if self._epochs:
             return
-        # A lone update is a tuner's result. Only a second shows them to be steps.
+        # A single update is the trial's final result. Updates count as steps once there are two.
         self._unsent.append((metrics, step + 1))
         while self._unsent and len(self.trial.metrics.get_history(self._objective.name)) > 1:
             if not self._report(*self._unsent.pop(0)):
                 self.trial.status = Status.STOPPED
 
     def end(self, status: str, message: str | None) -> None:
+        """Tell the oracle the metrics of the trial's best step, or that the trial failed."""
         tracker, name = self.trial.metrics, self._objective.name
         if status in (Status.INVALID, Status.FAILED):
             self._oracle.fail(self._id, _cause(message or f"its tuner called it {status}"))
@@ -157,32 +172,35 @@ class RunningTrial:
         return self._oracle.report(self._id, numbers | self._late(), step)
 
     def _late(self) -> dict[str, Any]:
+        """Return the values that are not in the config as a metric, or {} if there are none."""
         values = self.trial.hyperparameters.values
         late = {name: value for name, value in values.items() if name not in self._asked}
-        return {_LATE: late} if late else {}
+        return {_LATE_VALUES: late} if late else {}
 
 
-def recorded(ours: Trial, space: Any, objective: Any) -> Any:
-    values = values_of(ours.config, space) | ours.metrics.get(_LATE, {})
-    trial = theirs.Trial(with_values(space, values), trial_id=str(ours.id))
-    if ours.status in ("pending", "running"):
+def recorded(sweep_trial: Trial, space: Any, objective: Any) -> Any:
+    """Convert a trial of the sweep to a KerasTuner trial."""
+    values = values_of(sweep_trial.config, space) | sweep_trial.metrics.get(_LATE_VALUES, {})
+    trial = keras_trial.Trial(with_values(space, values), trial_id=str(sweep_trial.id))
+    if sweep_trial.status in ("pending", "running"):
         return trial
-    for entry in ours.history:
+    for entry in sweep_trial.history:
         numbers = _numbers(entry["metrics"], objective)
         _observe(trial, numbers, max(0, int(entry["step"]) - 1), objective)
     # To KerasTuner, STOPPED is the end of the search, and only a COMPLETED trial is ranked.
-    if ours.status == "failed" or ours.score is None:
-        trial.status, trial.message = Status.FAILED, ours.reason
+    if sweep_trial.status == "failed" or sweep_trial.score is None:
+        trial.status, trial.message = Status.FAILED, sweep_trial.reason
         return trial
-    trial.status, trial.score = Status.COMPLETED, ours.score
+    trial.status, trial.score = Status.COMPLETED, sweep_trial.score
     if trial.metrics.exists(objective.name):
         trial.best_step = trial.metrics.get_best_step(objective.name)
-    if ours.status == "stopped":
-        trial.message = f"Stopped early: {ours.reason}"
+    if sweep_trial.status == "stopped":
+        trial.message = f"Stopped early: {sweep_trial.reason}"
     return trial
 
 
 def _numbers(logs: Mapping[str, Any], objective: Any) -> dict[str, Any]:
+    """Return the logs that are single numbers, with the objective's value."""
     numbers = {}
     for name, value in logs.items():
         with suppress(TypeError, ValueError):  # Such as a score for each class.
@@ -193,6 +211,7 @@ def _numbers(logs: Mapping[str, Any], objective: Any) -> dict[str, Any]:
 
 
 def _observe(trial: Any, numbers: Mapping[str, float], step: int, objective: Any) -> None:
+    """Add one step's metrics to a KerasTuner trial."""
     if objective.name in numbers and not trial.metrics.exists(objective.name):
         trial.metrics.register(objective.name, objective.direction)
     for name, value in numbers.items():
@@ -200,7 +219,7 @@ def _observe(trial: Any, numbers: Mapping[str, float], step: int, objective: Any
 
 
 def _cause(message: str) -> str:
-    """KerasTuner's message is a traceback. This is what follows its last frame."""
+    """Extract the error's line from KerasTuner's message, which is usually a traceback."""
     _, has_frames, rest = message.rpartition('\n  File "')
     lines = rest.splitlines()[1:] if has_frames else [message]
     return next((line for line in lines if line[:1].strip()), message)

@@ -1,4 +1,7 @@
-"""`CloudTuner`: KerasTuner's tuner with a `CloudOracle`, which hears of every epoch."""
+"""`CloudTuner`, a KerasTuner tuner that reports every epoch to a `CloudOracle`.
+
+`discover` finds the hypermodel's conditional hyperparameters before the first trial.
+"""
 
 import json
 import os
@@ -19,9 +22,29 @@ from tunery.model.launched_job import TUNER_ID, launched_job_in
 
 
 class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
-    """Trains its trials in this process, and ends the poor ones early.
+    """A KerasTuner tuner that uses Tunery's search, and stops poor trials early.
 
-    It takes `CloudOracle`'s arguments. The rest, such as `directory`, go to `keras_tuner.Tuner`.
+    It trains its trials in this process. The jobs of a launch share one sweep.
+
+    Args:
+        hypermodel: A `HyperModel`, or a function that builds a model from `hp`. It may be None in a
+            subclass that overrides `run_trial`.
+        project_id: Unused. The sweep is kept in a folder, or in the launch's `storage`.
+        region: Unused, like `project_id`.
+        objective: The metric to tune. It may be None only with a `study_config`.
+        hyperparameters: Hyperparameters to tune besides those that the hypermodel declares.
+        study_config: A Vizier study configuration, in place of `objective` and `hyperparameters`.
+        max_trials: The number of trials in the whole study, as for `CloudOracle`.
+        study_id: The sweep's name. A later search with the same id resumes the sweep.
+        options: Options of `tn.Oracle`, such as `search`, `scheduler` and `seed`.
+        **kwargs: More arguments for `keras_tuner.Tuner`, such as `directory`.
+
+    Example:
+        ```python
+        tuner = CloudTuner(build_model, objective="val_loss", max_trials=20, study_id="mnist")
+        tuner.search(x, y, epochs=10, validation_split=0.2)
+        model = tuner.get_best_models()[0]
+        ```
     """
 
     def __init__(
@@ -39,7 +62,7 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         if kwargs.get("overwrite") and launched_job_in(os.environ):
-            # A late clone, or one that is started again, would wipe the others' work.
+            # A job that starts late, or is restarted, would erase the other jobs' work.
             print("`overwrite` is ignored in a launch. Give a new study_id.", file=sys.stderr)
             kwargs["overwrite"] = False
         elif kwargs.get("overwrite"):
@@ -54,7 +77,8 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
         try:
             super().search(*args, **kwargs)
         except Exception as error:
-            # The other clones would wait for it. Alone, the mended script takes it up again.
+            # In a launch, fail the trial, or the other jobs would wait for it. Otherwise leave it
+            # running, so that the script gets it again once it is fixed.
             if launched_job_in(os.environ) and (
                 trial := self.oracle.ongoing_trials.get(self.tuner_id)
             ):
@@ -67,7 +91,11 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
             model.stop_training = True
 
     def get_trial_dir(self, trial_id: str) -> str:
-        """Named for the config too, so that another study's weights are never taken for its own."""
+        """Return a trial's folder.
+
+        Its name includes a hash of the config, so that another study's weights are never mistaken
+        for this trial's.
+        """
         number = int(trial_id)
         if number not in self._configs:
             self._configs = {
@@ -78,8 +106,9 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
         return str(super().get_trial_dir(f"{trial_id}_{digest}"))
 
     def load_model(self, trial: Any) -> Any:
+        """Load a trial's model, or explain why its weights are not on this machine."""
         weights = self._get_checkpoint_fname(trial.trial_id)
-        # A URL is for TensorFlow to look at, and Keras 2 adds endings to the name.
+        # Only TensorFlow can check a URL. Match by prefix, since Keras 2 adds suffixes to the name.
         folder, name = os.path.split(weights)
         if "://" not in folder and not any(f.startswith(name) for f in os.listdir(folder)):
             raise TuneryError(
@@ -90,7 +119,10 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
         return super().load_model(trial)
 
     def reload(self) -> None:
-        """The hypermodel may have been edited. The project adds what only trials declare."""
+        """Discover the space again, since the hypermodel may have been edited.
+
+        The saved project then adds the hyperparameters that are declared only during trials.
+        """
         self._populate_initial_space()
         if self.oracle.study_id and not launched_job_in(os.environ):
             super().reload()
@@ -101,29 +133,33 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
 
 
 _MAX_BUILDS = 200
-# A larger number is a size and no count of parts, and a model of that size is dear to build.
+# A larger number is probably a size, not a count of layers, and would be expensive to build.
 _MAX_COUNT = 64
-_FEW = 8
+_MAX_INT_PROBES = 8
 
 _Values = dict[str, Any]
 
 
 def discover(hypermodel: Any, oracle: Any) -> None:
-    """Builds with the defaults, and then with each value that may lead to more."""
+    """Find a hypermodel's hyperparameters, and add them to the oracle's space.
+
+    It builds the model with the defaults, and then with each value that may reveal more
+    hyperparameters. Such a set of values is called a probe.
+    """
     declared = oracle.get_space()
     hypermodel.declare_hyperparameters(declared)
     oracle.update_space(declared)
     probes: list[_Values] = [{}]
     built: list[_Values] = []
     known = 0
-    for probe in islice(probes, _MAX_BUILDS):  # It grows meanwhile.
+    for probe in islice(probes, _MAX_BUILDS):  # The list grows during the loop.
         hyperparameters = with_values(oracle.get_space(), probe)
         if any(hyperparameters.values.items() <= values.items() for values in built):
             continue
         try:
             hypermodel.build(hyperparameters)
         except Exception:
-            if not probe:  # Other values may well make no model. A trial will tell.
+            if not probe:  # Only the defaults must build. A trial will show other failures.
                 raise
         built.append(hyperparameters.values)
         oracle.update_space(hyperparameters)
@@ -139,15 +175,17 @@ def discover(hypermodel: Any, oracle: Any) -> None:
 
 
 def _scopes(hyperparameters: Any) -> Iterator[_Values]:
+    """Yield the values that would activate each inactive conditional scope."""
     return map(_values_satisfying, hyperparameters.inactive_scopes)
 
 
 def _probes_for(each: Any) -> Iterator[_Values]:
+    """Yield a probe for each value of a hyperparameter that may change the model's structure."""
     if isinstance(each, kinds.Float):
         return
     first = islice(each.values, _MAX_COUNT + 1)
     values = [v for v in first if isinstance(v, str) or _is_count(v)]
-    if isinstance(each, kinds.Int) and len(values) > _FEW:
+    if isinstance(each, kinds.Int) and len(values) > _MAX_INT_PROBES:
         values = [min(values), max(values)]
     for value in values:
         yield _values_satisfying(each.conditions) | {each.name: value}
