@@ -112,7 +112,7 @@ def test_a_live_sweep_can_be_followed(project, cli):
     assert follower.communicate() == ("two\n", "")
 
 
-def test_a_reader_that_leaves_early_is_no_error(project, folder):
+def test_a_closed_pipe_is_not_an_error(project, folder):
     process = project.spawn_tunery("trials", folder)
     process.stdout.close()
     assert (process.stderr.read(), process.wait()) == ("", 0)

@@ -46,14 +46,14 @@ def test_paths_and_trials_start_from_the_files_folder(project, cli, suffix):
     assert cli("best", "sub/tunery-runs/s", "--json").json["config"] == {"x": 1}
 
 
-def test_flags_beat_the_file(project, cli):
+def test_flags_override_the_file(project, cli):
     project.write("sub/s.yaml", SWEEP + "    trials: 1\n    path: ignored")
     cli("run", "sub/s.yaml", "--maximize", "loss", "--trials=2", "--path", "out")
     assert [trial["score"] for trial in cli("trials", "out", "--json").json] == [3, 1]
     assert cli("best", "out", "--json").json["score"] == 3
 
 
-def test_the_advice_can_be_followed(project, cli):
+def test_the_suggested_command_works(project, cli):
     project.write("my sweep.yaml", SWEEP)
     out = cli("run", "my sweep.yaml", "--trials", 1, "--fresh").out
     assert advice(out, "Search further") == ["run", "my sweep.yaml", "--trials", "2"]
@@ -61,7 +61,7 @@ def test_the_advice_can_be_followed(project, cli):
     assert "Trial 1, completed" in cli(*advice(out, "See the best trial")).out
 
 
-def test_the_advice_repeats_no_secret(project, cli):
+def test_the_suggested_command_hides_secrets(project, cli):
     project.write("s.yaml", SWEEP)
     out, err = cli("run", "s.yaml", "--trials", 1, "--env", "{HF_TOKEN: hf_0123456789}")
     assert "HF_TOKEN" in out
@@ -113,7 +113,7 @@ def test_plan_has_no_total_under_a_timeout(project, cli):
 
 @pytest.mark.parametrize("command", ["run", "plan"])
 @pytest.mark.parametrize(
-    ("old", "new", "place", "mend"),
+    ("old", "new", "place", "fix"),
     [
         ("workers", "wrokers", "s.yaml:6", "Did you mean 'workers'?"),
         ("workers: 1", "workers: many", "s.yaml:6", "whole number"),
@@ -131,12 +131,12 @@ def test_plan_has_no_total_under_a_timeout(project, cli):
         ),
     ],
 )
-def test_a_bad_file_gets_one_message(project, cli, command, old, new, place, mend):
+def test_a_bad_file_gets_one_message(project, cli, command, old, new, place, fix):
     project.write("s.yaml", SWEEP.replace(old, new))
     out, err = cli(command, "s.yaml", status=2)
     assert (out, err.count("\n")) == ("", 1)
     assert err.startswith(f"error: {place}: ")
-    assert mend in err
+    assert fix in err
     assert os.listdir(project.folder) == ["s.yaml"]
 
 
@@ -173,14 +173,14 @@ def test_the_examples_run(project, cli, name):
     assert (status["failures"], status["best"]["step"]) == ([], 3)
 
 
-def test_a_goal_that_looks_turned_round_gets_a_notice(cli, project):
+def test_a_goal_that_looks_reversed_gets_a_notice(cli, project):
     project.write("s.yaml", "command: echo val_acc={x}\nspace: {x: [1]}\nminimize: val_acc")
     for command in ("plan", "run"):
         assert "If more is better, use `maximize`." in cli(command, "s.yaml").err
 
 
 @pytest.mark.parametrize("url", ["sqlite:///study.db", "postgresql+psycopg2://me:secret@host/db"])
-def test_a_database_as_storage_is_answered_with_path(cli, project, url):
+def test_a_database_url_as_storage_suggests_path(cli, project, url):
     project.write("s.yaml", f"command: echo {{x}}\nspace: {{x: [1]}}\nstorage: {url}")
     said = cli("run", "s.yaml", status=2).err
     assert "give `path`" in said

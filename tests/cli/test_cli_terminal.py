@@ -1,4 +1,4 @@
-"""`tunery run` as a person meets it: on a terminal, with Ctrl-C at hand."""
+"""`tunery run` on a terminal: the live table and Ctrl-C."""
 
 import os
 import re
@@ -74,7 +74,7 @@ def test_columns_line_up_under_wide_characters():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interruption_says_how_to_go_on(project, cli, number):
+def test_an_interruption_says_how_to_resume(project, cli, number):
     project.write("s.yaml", SWEEP)
     project.write("t.sh", SCRIPT)
     process = project.spawn_tunery("run", "s.yaml", "--fresh")

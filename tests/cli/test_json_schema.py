@@ -23,7 +23,7 @@ def schema():
     return sweep_file_schema()
 
 
-def complaints(schema, data):
+def validation_errors(schema, data):
     return [error.message for error in Draft7Validator(schema).iter_errors(data)]
 
 
@@ -42,7 +42,7 @@ def test_every_sweep_file_of_the_examples_and_the_docs_fits(schema, tmp_path):
     native = {file: data for file in files if "space" in (data := read_document(file).data)}
     assert len(native) >= 9
     for file, data in native.items():
-        assert not complaints(schema, data), file
+        assert not validation_errors(schema, data), file
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_every_sweep_file_of_the_examples_and_the_docs_fits(schema, tmp_path):
     ],
 )
 def test_rarer_forms_fit(schema, written):
-    assert not complaints(schema, parse_value(written))
+    assert not validation_errors(schema, parse_value(written))
 
 
 @pytest.mark.parametrize(
@@ -90,11 +90,11 @@ def test_rarer_forms_fit(schema, written):
         "{space: {widths: {repeat: [1, 2]}}}",
     ],
 )
-def test_a_slip_is_rejected(schema, written):
-    assert complaints(schema, parse_value(written))
+def test_a_typo_is_rejected(schema, written):
+    assert validation_errors(schema, parse_value(written))
 
 
-def gaps(schema):
+def missing_from_schema(schema):
     """The names whose shape or description is missing from the tables in cli/json_schema."""
     parameter = schema["definitions"]["parameter"]
     named = [*schema["properties"].items(), *parameter["properties"].items()]
@@ -108,11 +108,11 @@ def gaps(schema):
 
 
 def test_every_key_kind_and_argument_is_covered(schema):
-    assert not gaps(schema), "give these a schema and help where they are defined"
+    assert not missing_from_schema(schema), "give these a schema and help where they are defined"
 
 
 def test_a_new_option_or_kind_would_be_noticed(monkeypatch):
     shapeless = OPTIONS["trials"]._replace(type=OptionType(int, {}))
     monkeypatch.setitem(OPTIONS, "objectives", shapeless)
     monkeypatch.setitem(KINDS, "poisson", (None, ("offset", "when")))
-    assert gaps(sweep_file_schema()) >= {"objectives", "poisson", "offset"}
+    assert missing_from_schema(sweep_file_schema()) >= {"objectives", "poisson", "offset"}

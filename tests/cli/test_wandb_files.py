@@ -63,7 +63,7 @@ LAWS = {
 
 
 @pytest.mark.parametrize("name", LAWS)
-def test_a_continuous_distribution_follows_its_law(project, name):
+def test_samples_follow_a_continuous_distribution(project, name):
     keys, law = LAWS[name]
     space, values = draws(project, distribution=name, **keys)
     assert stats.kstest(values, law.cdf).pvalue > 0.01
@@ -94,7 +94,7 @@ def test_a_quantized_distribution_rounds_without_clamping(project, name, q):
         ({"distribution": "q_uniform", "min": 3, "max": 13, "q": 8}, {0: 0.1, 8: 0.8, 16: 0.1}),
     ],
 )
-def test_a_discrete_distribution_has_its_odds(project, keys, odds):
+def test_a_discrete_distribution_has_the_right_probabilities(project, keys, odds):
     counts = Counter(draws(project, **keys)[1])
     assert counts.keys() == odds.keys()
     expected = [share * counts.total() for share in odds.values()]
@@ -168,7 +168,7 @@ def test_a_file_with_no_program_takes_a_command(plan, cli, command):
     assert "--command" in cli("run", "sweep.yaml", status=2).err
 
 
-def test_the_settings_in_native_words(cli, project):
+def test_the_settings_convert_to_native_options(cli, project):
     project.write(
         "sweep.yaml",
         """
@@ -219,7 +219,7 @@ def test_warnings_name_their_lines(plan):
         ),
     ],
 )
-def test_a_faulty_setting(cli, project, line, fault):
+def test_a_bad_setting_gets_a_clear_error(cli, project, line, fault):
     project.write("sweep.yaml", f"{HEAD}{ONE}{line}")
     assert f"sweep.yaml:4: {fault}" in cli("plan", "sweep.yaml", status=2).err
 
@@ -239,7 +239,7 @@ def test_a_faulty_setting(cli, project, line, fault):
         ("grid", "{values: [1, 2], probabilities: [0.5, 0.5]}", "a grid has no"),
     ],
 )
-def test_a_faulty_parameter(cli, project, method, parameter, fault):
+def test_a_bad_parameter_gets_a_clear_error(cli, project, method, parameter, fault):
     project.write("sweep.yaml", f"method: {method}\nparameters:\n  x: {parameter}")
     message = cli("plan", "sweep.yaml", status=2).err
     assert "sweep.yaml:3: parameters.x" in message
