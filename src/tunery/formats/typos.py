@@ -100,6 +100,14 @@ def missing_space(entry: str) -> str:
     )
 
 
+def odd_space(character: str) -> str:
+    """Return the message for a character that only looks like a space."""
+    return (
+        f"the line holds a non-breaking or invisible space (U+{ord(character):04X}). "
+        "Type a plain space in its place."
+    )
+
+
 def unquoted_braces(braces: str) -> str:
     """Return the message for a placeholder such as `{lr}` that YAML read as a mapping."""
     return (
@@ -188,10 +196,7 @@ def _is_plain(node: Node) -> bool:
 def _scalar_typo(node: ScalarNode, written: str, name: str) -> str | None:
     """Return a message if an unquoted scalar under the key `name` looks mistyped, or else None."""
     if space := ODD_SPACE.search(node.text):
-        return (
-            f"the line holds a non-breaking or invisible space (U+{ord(space[0]):04X}). "
-            "Type a plain space in its place."
-        )
+        return odd_space(space[0])
     if _CURLY_QUOTED.fullmatch(node.text):
         return f'{excerpt(node.text)} has curly (smart) quotes. Type straight ones (") instead.'
     if _TYPESET_NEGATIVE.fullmatch(node.text):

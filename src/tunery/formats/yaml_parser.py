@@ -29,7 +29,7 @@ UP_TO_COLON = re.compile(r"(?:\s|#.*+)*+:")
 _END_OF_LINE = re.compile(r"[ \t]*+[#\n\0]")  # The scanner ends its text with a zero.
 
 _TAB_INDENT = re.compile(r" *+\t")
-_CRAMPED_KEY = re.compile(r"(?:^[ -]*+|[{,] *+)(?P<entry>[A-Za-z_][\w.-]*+:(?!//)[^\s,}]++)")
+_CRAMPED_KEY = re.compile(r"(?:^[ -]*+|[{,] *+)(?P<entry>[A-Za-z_][\w.-]*+:(?!//)[^ \t,}]++)")
 _PLACEHOLDER = re.compile(r"(?<![\"'])\$?\{[A-Za-z_][\w.]*+(?::[^\s{}\[\]]++)?\}(?![\"'])")
 
 # The parser notices these errors late, so the mistake is where the construct began.
@@ -218,5 +218,6 @@ def _explain(line: str, problem_text: str) -> str | None:
     ):
         return typos.unquoted_braces(braces[0])
     if cramped := _CRAMPED_KEY.search(line):
-        return typos.missing_space(cramped["entry"])
+        space = typos.ODD_SPACE.match(cramped["entry"].partition(":")[2])
+        return typos.odd_space(space[0]) if space else typos.missing_space(cramped["entry"])
     return None
