@@ -1,3 +1,5 @@
+"""Writing and reading the record, and the checks on a sweep's folder."""
+
 import math
 import shutil
 import sqlite3
@@ -45,7 +47,7 @@ def test_a_sweep_reads_back_as_it_ran_from_a_moved_folder(tmp_path):
     assert loaded.best.history[0]["metrics"]["odd"] == math.inf
 
 
-def test_at_rest_the_record_is_one_file_and_reading_changes_nothing(tmp_path):
+def test_a_closed_record_is_one_file_and_reading_changes_nothing(tmp_path):
     simulate(tmp_path, trials=3)
     before = contents(tmp_path)
     assert tn.load(tmp_path).best.history
@@ -90,7 +92,7 @@ def test_a_newer_format_is_refused(tmp_path):
             use(tmp_path)
 
 
-def test_a_folder_with_no_sweep_names_the_one_nearby(tmp_path):
+def test_loading_a_folder_with_no_sweep_suggests_a_nearby_sweep(tmp_path):
     simulate(tmp_path / "mlp", trials=1)
     with pytest.raises(tn.TuneryError, match=r"no sweep in .*Did you mean .*mlp"):
         tn.load(tmp_path / "mpl")
@@ -107,7 +109,7 @@ def test_a_folder_that_cannot_be_made_is_refused():
         simulate("/dev/fd/sweep")
 
 
-def test_fresh_goes_on_from_a_move_that_was_cut_short(tmp_path):
+def test_fresh_completes_an_interrupted_move(tmp_path):
     simulate(tmp_path, trials=3)
     (tmp_path / "trials").mkdir()
     (tmp_path / "earlier" / "moving").mkdir(parents=True)
@@ -151,7 +153,7 @@ def test_segments_carry_facts_unchanged(tmp_path):
     assert repr(mirror.unpack(data)) == repr(commits)
 
 
-def test_a_takeover_rules_out_what_the_older_controller_writes_later():
+def test_a_takeover_overrides_what_the_older_controller_writes_later():
     old = [mirror.Segment(1, *commits) for commits in [(1, 3), (4, 4), (5, 9), (10, 12)]]
     new = [mirror.Segment(2, *commits) for commits in [(5, 6), (7, 7), (9, 9)]]
     names = ["notes.txt", *(segment.name for segment in new + old)]
@@ -160,5 +162,5 @@ def test_a_takeover_rules_out_what_the_older_controller_writes_later():
 
 def test_a_folder_with_the_users_own_trials_is_refused(tmp_path):
     (tmp_path / "trials").mkdir()
-    with pytest.raises(tn.TuneryError, match="is no sweep"):
+    with pytest.raises(tn.TuneryError, match="is not a sweep's folder"):
         simulate(tmp_path)

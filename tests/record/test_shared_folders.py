@@ -1,4 +1,4 @@
-"""The lock and the record on a network file system, whose ways are imitated."""
+"""The lock and the record on a simulated network file system."""
 
 import errno
 import fcntl
@@ -24,9 +24,9 @@ def unsupported(*_):
 
 @pytest.fixture(params=["everywhere", "within a node", "nowhere"])
 def locks(request, monkeypatch):
-    """Where the file system's locks hold."""
+    """Simulate a network file system whose locks work everywhere, within a node, or nowhere."""
     monkeypatch.setattr(lock, "is_on_network", lambda folder: True)
-    monkeypatch.setattr(lock, "_BEAT", 0.05)
+    monkeypatch.setattr(lock, "_HEARTBEAT_INTERVAL", 0.05)
     if request.param == "within a node":
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     elif request.param == "nowhere":
@@ -35,25 +35,25 @@ def locks(request, monkeypatch):
 
 
 @pytest.fixture
-def move_to(monkeypatch):
+def set_hostname(monkeypatch):
     return lambda node: monkeypatch.setattr(socket, "gethostname", lambda: node)
 
 
-def sign(folder, node, age):
+def write_heartbeat(folder, node, age):
     with (folder / "sweep.lock").open("r+b" if (folder / "sweep.lock").exists() else "wb") as file:
         LockHolder("77", node, "theirs", int((time.time() - age) * 1000)).write(file.fileno())
 
 
-def count(folder):
+def count_facts(folder):
     found = []
     RecordReader(folder).replay(found.append)
     return len(found)
 
 
-def test_a_controller_on_another_node_keeps_the_folder_until_it_lets_go(tmp_path, locks, move_to):
-    move_to("n1")
+def test_a_lock_from_another_node_holds_until_it_is_released(tmp_path, locks, set_hostname):
+    set_hostname("n1")
     first = FolderLock(tmp_path)
-    move_to("n2")
+    set_hostname("n2")
     assert is_locked(tmp_path)
     with pytest.raises(FolderError, match=f"process {os.getpid()} on n1 is already running"):
         FolderLock(tmp_path)
@@ -63,19 +63,19 @@ def test_a_controller_on_another_node_keeps_the_folder_until_it_lets_go(tmp_path
 
 
 def test_the_folder_of_a_node_that_has_died_is_taken_over(tmp_path, locks):
-    sign(tmp_path, "n1", age=1)
+    write_heartbeat(tmp_path, "n1", age=1)
     assert is_locked(tmp_path)
-    sign(tmp_path, "n1", age=100)
+    write_heartbeat(tmp_path, "n1", age=100)
     assert not is_locked(tmp_path)
     FolderLock(tmp_path).release()
     assert LockHolder.read(tmp_path).pid == str(os.getpid())
 
 
-def test_a_controller_that_was_taken_for_dead_commits_no_more(tmp_path, locks, monkeypatch):
-    monkeypatch.setattr(FolderLock, "_keep_signing", lambda self: None)
+def test_a_controller_that_lost_the_lock_cannot_commit(tmp_path, locks, monkeypatch):
+    monkeypatch.setattr(FolderLock, "_heartbeat_loop", lambda self: None)
     held, record = FolderLock(tmp_path), RecordWriter(tmp_path)
     record.commit([facts.Noted(1, {})])
-    sign(tmp_path, "n2", age=0)
+    write_heartbeat(tmp_path, "n2", age=0)
     with pytest.raises(OSError, match="process 77 on n2 has taken the sweep over"):
         record.commit([facts.Noted(2, {})])
     record.close()
@@ -84,34 +84,34 @@ def test_a_controller_that_was_taken_for_dead_commits_no_more(tmp_path, locks, m
     assert (tmp_path / "sweep-copy.db").exists()
 
 
-def test_a_reader_on_another_node_never_opens_the_live_record(tmp_path, locks, move_to):
+def test_a_reader_on_another_node_never_opens_the_live_record(tmp_path, locks, set_hostname):
     held, record = FolderLock(tmp_path), RecordWriter(tmp_path)
-    move_to("n2")
+    set_hostname("n2")
     record.commit([facts.Noted(1, {})])
-    assert count(tmp_path) == 0
+    assert count_facts(tmp_path) == 0
     with (tmp_path / "sweep-copy.db").open("rb") as being_read:
         record.maintain()
         assert os.fstat(being_read.fileno()).st_nlink == 1
-    assert count(tmp_path) == 1
+    assert count_facts(tmp_path) == 1
     record.close()
     held.release()
-    assert count(tmp_path) == 1
+    assert count_facts(tmp_path) == 1
     assert {file.name for file in tmp_path.iterdir()} == {"sweep.db", "sweep.lock"}
 
 
 def test_recovery_reads_the_record_and_not_the_copy_that_a_crash_has_left(tmp_path, locks):
     held, record = FolderLock(tmp_path), RecordWriter(tmp_path)
     record.commit([facts.Noted(1, {})])
-    behind = (tmp_path / "sweep-copy.db").read_bytes()
+    stale_copy = (tmp_path / "sweep-copy.db").read_bytes()
     record.close()
     held.release()
-    (tmp_path / "sweep-copy.db").write_bytes(behind)
+    (tmp_path / "sweep-copy.db").write_bytes(stale_copy)
     held = FolderLock(tmp_path)
-    assert count(tmp_path) == 1
+    assert count_facts(tmp_path) == 1
     held.release()
 
 
-def test_the_holder_keeps_signing(tmp_path, locks):
+def test_the_holder_keeps_writing_heartbeats(tmp_path, locks):
     held = FolderLock(tmp_path)
     first = LockHolder.read(tmp_path)
     wait_until(lambda: LockHolder.read(tmp_path).beat > first.beat)

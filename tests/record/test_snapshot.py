@@ -1,4 +1,4 @@
-"""The snapshot that lets a large sweep open quickly says what the facts say."""
+"""The snapshot, which lets a large sweep open quickly, must agree with the facts."""
 
 import math
 import sqlite3
@@ -34,14 +34,14 @@ def simulate(path, **options):
     return tn.simulate(curve, SPACE, minimize="loss", max_steps=9, path=path, **options)
 
 
-def folded(folder, size):
+def replayed_state(folder, size):
     sweep_state = SweepState()
     RecordReader(folder).replay(lambda fact: sweep_state.size < size and sweep_state.apply(fact))
     return sweep_state
 
 
 def state_of(sweep_state):
-    """As text, in which NaN equals itself."""
+    """Return the state's fields as text, so that NaN equals itself."""
     counts = {"counts": sorted((+sweep_state.counts).items())}
     return {name: repr(value) for name, value in (vars(sweep_state) | counts).items()}
 
@@ -53,7 +53,7 @@ def small_parts(monkeypatch):
 
 
 @pytest.mark.parametrize("name", SWEEPS)
-def test_every_snapshot_is_the_fold_of_the_facts_before_it(name, tmp_path, monkeypatch):
+def test_every_snapshot_equals_a_replay_of_the_facts_before_it(name, tmp_path, monkeypatch):
     update, taken = RecordWriter.update_snapshot, []
 
     def update_and_read(record, parts):
@@ -66,10 +66,10 @@ def test_every_snapshot_is_the_fold_of_the_facts_before_it(name, tmp_path, monke
     assert any(sweep_state.running for sweep_state in taken)
     assert taken[-1].closed
     for sweep_state in taken:
-        assert state_of(sweep_state) == state_of(folded(tmp_path, sweep_state.size))
+        assert state_of(sweep_state) == state_of(replayed_state(tmp_path, sweep_state.size))
 
 
-def test_a_reader_folds_only_what_came_after_the_snapshot(tmp_path, monkeypatch):
+def test_a_reader_replays_only_the_facts_after_the_snapshot(tmp_path, monkeypatch):
     simulate(tmp_path)
     before = tn.load(tmp_path).trials
     monkeypatch.setattr(snapshot, "_LEAST_ENTRIES", math.inf)
@@ -89,7 +89,7 @@ def test_a_reader_folds_only_what_came_after_the_snapshot(tmp_path, monkeypatch)
         "UPDATE snapshot SET body = NULL",
     ],
 )
-def test_a_damaged_snapshot_is_passed_over(damage, tmp_path):
+def test_a_damaged_snapshot_is_ignored(damage, tmp_path):
     ran = simulate(tmp_path)
     with closing(sqlite3.connect(tmp_path / "sweep.db")) as database, database:
         database.execute(damage)
@@ -97,13 +97,13 @@ def test_a_damaged_snapshot_is_passed_over(damage, tmp_path):
     assert repr(tn.load(tmp_path).trials) == repr(ran.trials)
 
 
-def test_the_snapshot_of_another_release_is_passed_over(tmp_path, monkeypatch):
+def test_the_snapshot_of_another_release_is_ignored(tmp_path, monkeypatch):
     simulate(tmp_path)
     monkeypatch.setattr(snapshot, "_SHAPE", "another")
     assert snapshot.state_from_snapshot(RecordReader(tmp_path).snapshot()) is None
 
 
-def test_a_snapshot_that_could_not_be_stored_is_made_up_for(tmp_path, monkeypatch):
+def test_the_next_snapshot_makes_up_for_a_failed_write(tmp_path, monkeypatch):
     update, calls = RecordWriter.update_snapshot, []
 
     def fail_once(record, parts):
@@ -115,10 +115,10 @@ def test_a_snapshot_that_could_not_be_stored_is_made_up_for(tmp_path, monkeypatc
     monkeypatch.setattr(RecordWriter, "update_snapshot", fail_once)
     simulate(tmp_path)
     with FolderSource(tmp_path).reading() as sweep_state:
-        assert state_of(sweep_state) == state_of(folded(tmp_path, math.inf))
+        assert state_of(sweep_state) == state_of(replayed_state(tmp_path, math.inf))
 
 
-def test_what_is_kept_is_the_same_after_a_snapshot(tmp_path):
+def test_the_same_checkpoints_are_kept_after_a_snapshot(tmp_path):
     simulate(tmp_path, **SWEEPS["pausing"])
     sweep_state = snapshot.state_from_snapshot(RecordReader(tmp_path).snapshot())
     retention = Retention(sweep_state)

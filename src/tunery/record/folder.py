@@ -1,4 +1,7 @@
-"""The sweep's folder as a whole: whether it can be used, and setting an old sweep aside."""
+"""Checks on a sweep's folder, and the move of an old sweep out of the way for `fresh`.
+
+The controller uses this module when a run starts. Processes that read a sweep use the checks too.
+"""
 
 import os
 from itertools import count
@@ -8,9 +11,13 @@ from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.record.reader import damaged
 
-# The record goes first: without it, the next run knows to move the rest.
-_PARTS = (*(layout.RECORD + suffix for suffix in ("", "-wal", "-shm", "-journal")), layout.TRIALS)
+# The record is moved first. After a crash, its absence tells the next run to move the rest.
+_SWEEP_FILES = (
+    *(layout.RECORD + suffix for suffix in ("", "-wal", "-shm", "-journal")),
+    layout.TRIALS,
+)
 _MOVING = "moving"
+"""The folder under `earlier` that collects the files until the move is complete."""
 
 
 def has_record(folder: Path) -> bool:
@@ -18,12 +25,18 @@ def has_record(folder: Path) -> bool:
 
 
 def identity_of(folder: Path) -> int:
-    """A move within a file system keeps it, and a copy has another."""
+    """Return a number that identifies the record's file.
+
+    The number stays the same when the folder is moved within a file system. A copy has another one.
+    """
     return (folder / layout.RECORD).stat().st_ino
 
 
 def check_writable(folder: Path) -> None:
-    """Without making anything, since other input may yet turn out to be wrong."""
+    """Raise `FolderError` if a sweep can't be written to `folder`.
+
+    This creates nothing, since other input may still turn out to be wrong.
+    """
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not existing.is_dir():
         raise FolderError(f"{existing} is a file, not a folder. Give another `path`.")
@@ -33,20 +46,28 @@ def check_writable(folder: Path) -> None:
 
 
 def check_whole(folder: Path) -> None:
-    """Trials without a record belong to a sweep that has lost it, or to the user."""
+    """Raise `FolderError` if `folder`, which has no record, contains other files of a sweep.
+
+    Such files belong to a sweep that has lost its record, or to the user. They are allowed if
+    `set_aside` was interrupted while it moved them.
+    """
     if (folder / layout.EARLIER / _MOVING).exists():
         return
     if (folder / layout.TRIALS).exists() and not (folder / layout.LOCK).exists():
         raise FolderError(
-            f"{folder} is no sweep, and has a `trials` of its own. Give another `path`."
+            f"{folder} is not a sweep's folder, but it already contains `trials`. "
+            "Give another `path`."
         )
-    if any((folder / part).exists() for part in _PARTS):
+    if any((folder / part).exists() for part in _SWEEP_FILES):
         raise damaged(folder, "it is missing, though the folder holds a sweep's other files")
 
 
 def set_aside(folder: Path) -> Path | None:
-    """Moves the sweep into a folder of its own under `earlier`, where it still opens."""
-    parts = [part for part in _PARTS if os.path.lexists(folder / part)]
+    """Move the sweep into a numbered folder under `earlier`, where it can still be opened.
+
+    Return that folder, or None if there was nothing to move.
+    """
+    parts = [part for part in _SWEEP_FILES if os.path.lexists(folder / part)]
     moving = folder / layout.EARLIER / _MOVING
     if not parts and not moving.exists():
         return None

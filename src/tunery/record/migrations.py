@@ -1,7 +1,9 @@
-"""The format's version, and the steps from older ones. docs/compatibility.md says when to add one.
+"""The version of the record's format, and the migrations from older versions.
 
-Only a controller changes a record. Readers migrate a copy, and segments are migrated as they are
-read, so a mirror may hold several formats.
+docs/compatibility.md says when to add a migration.
+
+Only a controller migrates the record itself. A reader migrates a temporary copy. The segments of a
+mirror are migrated as they are read, so a mirror may hold several formats.
 """
 
 import json
@@ -16,16 +18,18 @@ FactJson = dict[str, Any]
 
 
 class Migration(NamedTuple):
+    """The changes that turn one format into the next."""
+
     rewrite: Callable[[FactJson], FactJson] = dict
-    """For each row of `facts`, and each entry of a segment, where reports are entries too."""
+    """Converts each row of `facts`, and each entry of a segment. Segments include reports."""
     statements: tuple[str, ...] = ()
-    """SQL, for the tables and for the rows of `reports`."""
+    """SQL statements that change the tables, and the rows of `reports`."""
 
 
 STEPS: list[Migration] = [
     Migration(),  # Format 2 adds kinds of fact, such as `loaded`. It changes none.
 ]
-"""The first leads from format 1 to 2. One that has been released is never changed."""
+"""The migrations in order, starting from format 1. Never change one that has been released."""
 
 
 def current_format() -> int:
@@ -33,6 +37,10 @@ def current_format() -> int:
 
 
 def steps_from(version: int, place: object) -> list[Migration]:
+    """Return the migrations from format `version` to the current one.
+
+    Raise `FolderError` if `version` is newer. `place` names the record in that error.
+    """
     if version > current_format():
         raise FolderError(
             f"{place} was written by a newer Tunery (format {version}; this one reads "
@@ -44,11 +52,12 @@ def steps_from(version: int, place: object) -> list[Migration]:
 
 
 def steps_for(database: sqlite3.Connection, place: object) -> list[Migration]:
+    """Return the migrations that `database` needs. `place` names the record in errors."""
     return steps_from(database.execute("PRAGMA user_version").fetchone()[0], place)
 
 
 def migrate(database: sqlite3.Connection, steps: list[Migration]) -> None:
-    """In one transaction, so that a crash leaves the old format whole."""
+    """Apply `steps` in one transaction, so that a crash leaves the old format intact."""
     with database:
         database.execute("BEGIN IMMEDIATE")
         database.execute("DROP TABLE IF EXISTS snapshot")
@@ -65,5 +74,5 @@ def migrate(database: sqlite3.Connection, steps: list[Migration]) -> None:
 
 def _rewritten(body: str, step: Migration) -> str:
     entry = step.rewrite(json.loads(body))
-    # Queries know a fact by how its text begins.
+    # The "fact" key must come first, since queries recognize a fact by how its text begins.
     return json.dumps({"fact": entry["fact"]} | entry, separators=(",", ":"), ensure_ascii=False)

@@ -1,11 +1,16 @@
-"""A sweep's mirror in `storage`: the record as immutable files, who may add to it, and the logs.
+"""A sweep's mirror in `storage`: its record as immutable files, the claims on it, and its logs.
 
-A segment is a run of commits by one controller. Its name has that controller's epoch, so two that
-both believe they are in charge never write the same name. The later one's first segment begins
-right after the last commit that it accepted, which rules out whatever the earlier one adds.
+The controller of a launch writes the mirror. Any process may read it. In this module, `home` is the
+sweep's location in `storage`.
 
-Buckets have no locks. A new controller claims first and reads the record after, and the old one
-writes first and looks at the claims after. So whatever the old one acts on, the new one has read.
+A segment is a file with consecutive commits by one controller. Its name contains that controller's
+epoch, so two controllers that both believe they are in charge never write the same file. A new
+controller's first segment begins right after the last commit that it accepted. That overrides
+anything that the old controller adds later.
+
+Buckets have no locks. A new controller writes its claim and then reads the record. The old one
+writes a segment and then checks the claims. So the new controller has read every commit that the
+old one acts on.
 """
 
 import json
@@ -31,64 +36,76 @@ from tunery.storage.bucket import for_each
 from tunery.storage.location import Storage
 from tunery.storage.retrying import doubling_pauses, retry
 
-_BEAT = 5.0
-_SILENCE = 45.0
-"""Seconds without a beat after which the holder is taken for dead."""
+_HEARTBEAT_INTERVAL = 5.0
+_HEARTBEAT_TIMEOUT = 45.0
+"""Seconds without a heartbeat after which the claim's holder is considered dead."""
 
 _CLAIM_NAME = re.compile(r"\d{6,}-\w+")
 
-_NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.json")
+_SEGMENT_NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.json")
 
-_MERGED = 100
-"""So many segments become one, since each costs a reader a request."""
+_SEGMENTS_PER_MERGE = 100
+"""This many segments are merged into one, since each segment costs a reader a request."""
 
-_OUTAGE = 300.0
+_RETRY_TIMEOUT = 300.0
+"""Seconds for which a failed write of a segment is retried."""
 _LONGEST_PAUSE = 10.0
 
-_AT_ONCE = 16
-_HELD_IN_MEMORY = 256
-_TRIES = 3
+_PARALLEL_DOWNLOADS = 16
+_SEGMENTS_IN_MEMORY = 256
+_PULL_TRIES = 3
 
-_INTERVAL = 10.0
-_BYTES_A_SECOND = 100_000
-"""A running trial's log is sent whole, so a long one is sent less often."""
+_LOG_INTERVAL = 10.0
+_LOG_BYTES_PER_SECOND = 100_000
+"""The upload rate for a running trial's log. It is sent whole, so a long log is sent less often."""
 
 
 class _Heartbeat(msgspec.Struct):
     owner: str
     time: float
-    """0 once it is given up."""
+    """The Unix time of the last heartbeat, or 0 once the claim is released."""
 
     @property
     def is_recent(self) -> bool:
-        return time.time() - self.time < _SILENCE
+        return time.time() - self.time < _HEARTBEAT_TIMEOUT
 
 
 class Claim:
-    """It takes over at once from the same `owner`, which has been started again."""
+    """A controller's right to write the mirror. A thread renews it until `release` is called.
+
+    `owner` is the id of the launch. Creating a claim raises `FolderError` if another launch is
+    running the sweep. An earlier claim by the same `owner` is taken over at once, since its job has
+    been restarted.
+    """
 
     def __init__(self, home: Storage, owner: str) -> None:
         self._claims = home.below(layout.CLAIMS)
         self._owner = owner
         self._released = threading.Event()
-        self._outwait_others(home)
-        while not self._try():
+        self._wait_for_other_owner(home)
+        while not self._try_to_claim():
             time.sleep(random.random())
-        self._heart = threading.Thread(target=self._keep_beating, name="tunery-claim", daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(
+            target=self._heartbeat_loop, name="tunery-claim", daemon=True
+        )
+        self._heartbeat_thread.start()
 
     def is_held(self) -> bool:
-        return all(name == self._name or _epoch(name) < self.epoch for name in _names(self._claims))
+        """Return True unless another controller has a claim with the same or a later epoch."""
+        return all(
+            name == self._name or _epoch(name) < self.epoch for name in _claim_names(self._claims)
+        )
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeat_thread.join()
         with suppress(OSError):
             self._write(0)
 
-    def _outwait_others(self, home: Storage) -> None:
-        first = latest = _latest(self._claims)
-        deadline = time.monotonic() + _SILENCE
+    def _wait_for_other_owner(self, home: Storage) -> None:
+        """Wait until another owner's claim is released or expires. Raise if it is renewed."""
+        first = latest = _latest_heartbeat(self._claims)
+        deadline = time.monotonic() + _HEARTBEAT_TIMEOUT
         while latest and latest.owner != self._owner and latest.is_recent:
             if latest != first:
                 raise FolderError(
@@ -96,19 +113,19 @@ class Claim:
                     "for it, cancel it with `tunery jobs`, or give the sweep another `path`."
                 )
             if time.monotonic() > deadline:
-                return  # Its clock was ahead.
-            time.sleep(_BEAT / 10)
-            latest = _latest(self._claims)
+                return  # The heartbeat only seems recent, because the owner's clock was ahead.
+            time.sleep(_HEARTBEAT_INTERVAL / 10)
+            latest = _latest_heartbeat(self._claims)
 
-    def _try(self) -> bool:
-        """False if another claimed at the same moment."""
-        self.epoch = max(map(_epoch, _names(self._claims)), default=0) + 1
+    def _try_to_claim(self) -> bool:
+        """Claim the next epoch. Return False if another controller claimed at the same moment."""
+        self.epoch = max(map(_epoch, _claim_names(self._claims)), default=0) + 1
         self._name = f"{self.epoch:06}-{secrets.token_hex(4)}"
         self._write(time.time())
         return self.is_held()
 
-    def _keep_beating(self) -> None:
-        while not self._released.wait(_BEAT):
+    def _heartbeat_loop(self) -> None:
+        while not self._released.wait(_HEARTBEAT_INTERVAL):
             with suppress(OSError):
                 self._write(time.time())
 
@@ -117,18 +134,20 @@ class Claim:
 
 
 def is_claimed(home: Storage) -> bool:
-    latest = _latest(home.below(layout.CLAIMS))
+    """Return True if a live controller has a claim on the mirror."""
+    latest = _latest_heartbeat(home.below(layout.CLAIMS))
     return latest is not None and latest.is_recent
 
 
-def _latest(claims: Storage) -> _Heartbeat | None:
-    for name in _names(claims)[-1:]:
+def _latest_heartbeat(claims: Storage) -> _Heartbeat | None:
+    """Return the heartbeat of the newest claim, or None if there is none or it can't be decoded."""
+    for name in _claim_names(claims)[-1:]:
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(claims.read(name), type=_Heartbeat)
     return None
 
 
-def _names(claims: Storage) -> list[str]:
+def _claim_names(claims: Storage) -> list[str]:
     return sorted(filter(_CLAIM_NAME.fullmatch, claims.names()), key=_epoch)
 
 
@@ -137,6 +156,8 @@ def _epoch(name: str) -> int:
 
 
 class Segment(NamedTuple):
+    """Identifies a segment by its writer's epoch and the numbers of its first and last commit."""
+
     epoch: int
     first: int
     last: int
@@ -161,12 +182,14 @@ _BODY = msgspec.json.Decoder(_Body)
 
 
 def pack(epoch: int, first: int, commits: Sequence[Sequence[Fact]]) -> tuple[Segment, bytes]:
+    """Encode `commits`, numbered from `first`. Return the segment and the contents of its file."""
     body = _Body(migrations.current_format(), [list(facts) for facts in commits])
     return Segment(epoch, first, first + len(commits) - 1), schema.to_json(body).encode()
 
 
 def unpack(data: bytes, place: str = "a segment") -> list[list[Fact]]:
-    # The format first, since the facts of another may not decode.
+    """Decode a segment's commits, and migrate them if needed. `place` names it in errors."""
+    # Read the format first, since the facts of another format may not decode.
     if steps := migrations.steps_from(schema.from_json(data, _HEAD).format, place):
         commits = json.loads(data)["commits"]
         for step in steps:
@@ -177,10 +200,15 @@ def unpack(data: bytes, place: str = "a segment") -> list[list[Fact]]:
 
 
 def accepted(names: Iterable[str]) -> list[Segment]:
-    """The segments that make up the record, in order, up to the first gap."""
-    found = [Segment(*map(int, match.groups())) for match in map(_NAME.fullmatch, names) if match]
+    """Return the segments that make up the record, in order, up to the first gap.
+
+    `names` are the names of the files in the mirror's folder of segments.
+    """
+    found = [
+        Segment(*map(int, match.groups())) for match in map(_SEGMENT_NAME.fullmatch, names) if match
+    ]
     chain: list[Segment] = []
-    # The longest first, since short ones stay for a while beside the one they were merged into.
+    # Prefer the longest segment, since short ones remain for a while after they are merged.
     for segment in sorted(found, key=lambda each: (each.epoch, each.first, -each.last)):
         if chain and segment.epoch > chain[-1].epoch:
             while chain and chain[-1].last >= segment.first:
@@ -195,7 +223,10 @@ class Superseded(OSError):
 
 
 class MirrorWriter:
-    """Plain reports may wait `delay` seconds for a segment, so that they share one."""
+    """Commits facts to the local record, and then to the mirror.
+
+    A commit that has only reports may wait for `delay` seconds, so that several share one segment.
+    """
 
     def __init__(self, record: RecordWriter, home: Storage, claim: Claim, delay: float) -> None:
         self._record = record
@@ -207,6 +238,7 @@ class MirrorWriter:
         self._unsent: list[list[Fact]] = []
         self._unmerged: dict[Segment, list[list[Fact]]] = {}
         self._redundant: list[str] = []
+        """The names of the segments that the next merge will remove."""
         if not record.last_commit:
             self._set_aside()
 
@@ -219,12 +251,14 @@ class MirrorWriter:
             self._due = time.monotonic() + self._delay
 
     def maintain(self) -> float | None:
+        """Send any reports that are due. Return the seconds until more upkeep is due, or None."""
         if self._due is not None and time.monotonic() >= self._due:
             self._send()
         waits = [self._record.maintain(), self._due and self._due - time.monotonic()]
         return min((wait for wait in waits if wait is not None), default=None)
 
     def _send(self) -> None:
+        """Write the unsent commits as one segment. Raise `Superseded` if the claim was lost."""
         first = self._record.last_commit - len(self._unsent) + 1
         segment, body = pack(self._claim.epoch, first, self._unsent)
 
@@ -235,21 +269,23 @@ class MirrorWriter:
 
         _with_retries(deliver)
         self._unmerged[segment], self._unsent, self._due = self._unsent, [], None
-        if len(self._unmerged) >= _MERGED:
+        if len(self._unmerged) >= _SEGMENTS_PER_MERGE:
             with suppress(OSError):
                 self._merge()
 
     def _merge(self) -> None:
+        """Write the recent segments again as a single segment."""
         commits = [commit for commits in self._unmerged.values() for commit in commits]
         segment, body = pack(self._claim.epoch, min(self._unmerged).first, commits)
         self._segments.write(segment.name, body)
-        # A round later, or a listing in progress could miss both them and what replaces them.
+        # Remove the merged segments only at the next merge. Otherwise a listing in progress could
+        # miss both them and their replacement.
         redundant, self._redundant = self._redundant, [each.name for each in self._unmerged]
         self._unmerged = {}
         self._segments.remove_files(*redundant)
 
     def _set_aside(self) -> None:
-        """The new record's first segment will rule out the old ones."""
+        """Copy any old record to `earlier`, since the new record's first segment overrides it."""
         if not (chain := accepted(names := self._segments.names())):
             return
         taken = self._home.names(layout.EARLIER)
@@ -263,32 +299,35 @@ def _with_retries(work: Callable[[], None]) -> None:
     def is_transient(error: Exception) -> bool:
         return isinstance(error, OSError) and not isinstance(error, Superseded)
 
-    retry(work, doubling_pauses(_LONGEST_PAUSE, _OUTAGE), is_transient)
+    retry(work, doubling_pauses(_LONGEST_PAUSE, _RETRY_TIMEOUT), is_transient)
 
 
 class MirrorReader:
-    """Its errors are `OSError`s, unless the mirror is damaged."""
+    """Copies the mirror into a local record in `folder`.
+
+    Its errors are `OSError`s, except that a damaged mirror raises `FolderError`.
+    """
 
     def __init__(self, home: Storage, folder: Path) -> None:
         self._segments = home.below(layout.SEGMENTS)
         self._folder = folder
         self._epoch = self._last = 0
         self.rewinds = 0
-        """How often a controller has ruled out some of what was copied, or started anew."""
+        """How often the copy was discarded, since a controller overrode it or started afresh."""
 
     def pull(self) -> bool:
-        """Returns whether there is a record."""
-        for tries_left in reversed(range(_TRIES)):
+        """Bring the local record up to date. Return False if the mirror has no record."""
+        for tries_left in reversed(range(_PULL_TRIES)):
             try:
                 self._pull(accepted(self._segments.names()))
                 break
-            except FileNotFoundError:  # It has just been merged into a larger one.
+            except FileNotFoundError:  # A segment has just been merged into a larger one.
                 if not tries_left:
                     raise
         return bool(self._last)
 
     def _pull(self, chain: list[Segment]) -> None:
-        if self._last and not self._is_on(chain):
+        if self._last and not self._is_still_valid(chain):
             for file in self._folder.glob(f"{layout.RECORD}*"):
                 file.unlink()
             self._last = 0
@@ -300,17 +339,21 @@ class MirrorReader:
             record.commit_all(self._commits(new))
         self._epoch, self._last = new[-1].epoch, new[-1].last
 
-    def _is_on(self, chain: list[Segment]) -> bool:
+    def _is_still_valid(self, chain: list[Segment]) -> bool:
+        """Return True if no later epoch in `chain` overrides a commit that was already copied."""
         return not any(each.epoch > self._epoch and each.first <= self._last for each in chain)
 
     def _commits(self, segments: list[Segment]) -> Iterator[list[Fact]]:
+        """Download `segments` in batches, and yield the commits that have not been copied yet."""
         bodies: dict[Segment, bytes] = {}
 
         def fetch(segment: Segment) -> None:
             bodies[segment] = self._segments.read(segment.name)
 
-        for start in range(0, len(segments), _HELD_IN_MEMORY):
-            for_each(batch := segments[start : start + _HELD_IN_MEMORY], fetch, _AT_ONCE)
+        for start in range(0, len(segments), _SEGMENTS_IN_MEMORY):
+            for_each(
+                batch := segments[start : start + _SEGMENTS_IN_MEMORY], fetch, _PARALLEL_DOWNLOADS
+            )
             for segment in batch:
                 commits = self._unpacked(segment, bodies.pop(segment))
                 yield from commits[max(self._last + 1 - segment.first, 0) :]
@@ -319,7 +362,7 @@ class MirrorReader:
         place = self._segments.below(segment.name).shown
         try:
             if len(commits := unpack(body, place)) != segment.last - segment.first + 1:
-                raise ValueError("it holds other commits than its name says")
+                raise ValueError("its number of commits doesn't match its name")
         except (msgspec.DecodeError, ValueError) as error:
             raise FolderError(
                 f"{place} is damaged: {error}. Nothing was changed. Restore it from a copy, or "
@@ -328,71 +371,78 @@ class MirrorReader:
         return commits
 
 
-def fetch_log(depot: Storage, folder: Path, path: str) -> None:
+def fetch_log(trial_storage: Storage, folder: Path, path: str) -> None:
+    """Download the log at `path` into `folder`. Do nothing if `trial_storage` has no such log."""
     with suppress(FileNotFoundError):
-        text = depot.read(path)
+        text = trial_storage.read(path)
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(text)
 
 
 class LogSender:
-    """It works in the background. A log that can't be sent holds nothing up."""
+    """Uploads the trials' logs to the mirror, in a background thread.
+
+    A log that can't be uploaded doesn't hold up the sweep.
+    """
 
     def __init__(self, home: Storage, folder: Path) -> None:
-        self._home = self._depot = home
+        self._home = self._trial_storage = home
         self._folder = folder
-        self._open: dict[int, list[str]] = {}
+        self._running: dict[int, list[str]] = {}
+        """The paths of each running trial's logs, by trial id."""
         self._ended: list[str] = []
         self._sent: dict[str, tuple[int, float]] = {}
-        self._stirred = threading.Event()
+        """The size and the time of each log's last upload, by path."""
+        self._wakeup = threading.Event()
         self._is_closing = False
         self._thread = threading.Thread(target=self._run, name="tunery-logs", daemon=True)
         self._thread.start()
 
     def observe(self, facts: Sequence[Fact]) -> None:
-        """Before they are acted on."""
+        """Note which trials start and end. Call this before the facts are acted on."""
         for fact in facts:
             match fact:
                 case Opened():
-                    self._depot = self._home.below(layout.storage_prefix_of(fact.sweep))
+                    self._trial_storage = self._home.below(layout.storage_prefix_of(fact.sweep))
                 case Launched():
                     ranks = range(fact.allocation.replicas)
-                    logs = self._open[fact.trial] = [layout.log_of(fact.trial, r) for r in ranks]
+                    logs = self._running[fact.trial] = [layout.log_of(fact.trial, r) for r in ranks]
                     for path in logs if fact.attempt > 1 else ():
-                        self._go_on_with(path)
+                        self._restore_log(path)
                 case Ended():
-                    self._ended += self._open.pop(fact.trial, ())
-                    self._stirred.set()
+                    self._ended += self._running.pop(fact.trial, ())
+                    self._wakeup.set()
 
     def close(self) -> None:
+        """Make the last uploads, and stop the thread."""
         self._is_closing = True
-        self._stirred.set()
+        self._wakeup.set()
         self._thread.join()
 
-    def _go_on_with(self, path: str) -> None:
-        """It may have been begun under another controller."""
+    def _restore_log(self, path: str) -> None:
+        """Download a log that an earlier controller began, so that the trial appends to it."""
         if not (self._folder / path).exists():
             with suppress(OSError):
-                fetch_log(self._depot, self._folder, path)
+                fetch_log(self._trial_storage, self._folder, path)
 
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            self._stirred.wait(_INTERVAL)
-            self._stirred.clear()
+            self._wakeup.wait(_LOG_INTERVAL)
+            self._wakeup.clear()
             is_last = self._is_closing
             ended = {self._ended.pop() for _ in range(len(self._ended))}
-            running = (path for paths in list(self._open.values()) for path in paths)
+            running = (path for paths in list(self._running.values()) for path in paths)
             for_each(ended.union(filter(self._is_due, running)), self._send, at_once=8)
             for path in ended:
                 self._sent.pop(path, None)
 
     def _is_due(self, path: str) -> bool:
         size, when = self._sent.get(path, (0, 0.0))
-        return time.monotonic() - when > max(_INTERVAL, size / _BYTES_A_SECOND)
+        return time.monotonic() - when > max(_LOG_INTERVAL, size / _LOG_BYTES_PER_SECOND)
 
     def _send(self, path: str) -> None:
         with suppress(OSError):
             if (self._folder / path).stat().st_size != self._sent.get(path, (0, 0.0))[0]:
-                self._depot.write(path, text := (self._folder / path).read_bytes())
+                self._trial_storage.write(path, text := (self._folder / path).read_bytes())
                 self._sent[path] = (len(text), time.monotonic())

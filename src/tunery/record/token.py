@@ -1,6 +1,7 @@
-"""The secret with which others may reach a sweep's controller. It is never in the record.
+"""The secret token that other processes need in order to connect to a sweep's controller.
 
-`tn.Client` loads this module, so it needs only the standard library.
+The token is never stored in the record. The controller and its clients both use this module.
+`tn.Client` loads it, so it must need only the standard library.
 """
 
 import os
@@ -13,7 +14,10 @@ TOKEN_VARIABLE = "TUNERY_TOKEN"
 
 
 def token_of(folder: Path) -> tuple[str, Path | None]:
-    """With the file that holds it, unless the user has set one. It outlasts a controller."""
+    """Return the sweep's token and the file that holds it, creating both if needed.
+
+    The file lets later controllers use the same token. It is None if the user set `TUNERY_TOKEN`.
+    """
     if given := os.environ.get(TOKEN_VARIABLE, "").strip():
         return given, None
     file = folder / layout.TOKEN
