@@ -1,4 +1,4 @@
-"""The orders of events that real processes show only now and then."""
+"""Gangs of replicas, under orders of events that real processes produce only now and then."""
 
 import pytest
 
@@ -24,8 +24,8 @@ HALTED = Finished("halted")
 RETURNED = Finished("returned", result={"loss": 1})
 
 
-class Three:
-    """Stands in for the executor of one trial's three replicas."""
+class FakeExecutor:
+    """A fake executor that runs the three replicas of one trial."""
 
     def __init__(self):
         self.time, self.orders, self.counts, self.news = 0, [[], [], []], [0, 0, 0], []
@@ -46,33 +46,33 @@ class Three:
         news, self.news = self.news, []
         return news
 
-    def say(self, rank, news):
-        """Returns what the controller hears. Each envelope comes twice, as a transport may."""
+    def send(self, rank, news):
+        """Send `news` from `rank` twice, as a transport may. Return what the controller gets."""
         self.counts[rank] += 1
         self.news += [Envelope(1, 1, self.counts[rank], news, rank)] * 2
         return [envelope.news for envelope in self.gangs.poll(0)]
 
 
-def test_none_starts_until_all_are_ready():
-    three, places = Three(), [Listening("host", port) for port in (5, 6, 7)]
-    three.say(2, places[2])
-    three.say(0, places[0])
-    assert three.orders == [[], [], []]
-    assert three.say(1, places[1]) == []
-    assert three.orders == [[Peers(places)]] * 3
+def test_no_replica_starts_until_all_are_ready():
+    executor, places = FakeExecutor(), [Listening("host", port) for port in (5, 6, 7)]
+    executor.send(2, places[2])
+    executor.send(0, places[0])
+    assert executor.orders == [[], [], []]
+    assert executor.send(1, places[1]) == []
+    assert executor.orders == [[Peers(places)]] * 3
 
 
-def test_during_a_halt_the_others_keep_behind_rank_0_until_it_has_saved():
-    three = Three()
-    three.gangs.order(1, Continue(9, save=True))
-    assert three.say(0, Progress(3, {})) == [Progress(3, {})]
-    assert three.say(1, Progress(3, {})) == three.say(0, Passed(3)) == []
-    three.gangs.order(1, Halt(save=True, grace=30))
-    three.say(0, Passed(4))
-    assert three.orders[0] == [Continue(9, save=True), Halt(save=True, grace=30)]
-    assert three.orders[2] == [Continue(9), Continue(next_report(3)), Continue(next_report(4))]
-    three.say(0, ReplicaLeaving())
-    assert three.orders[2][3:] == [Halt(save=False, grace=5)]
+def test_during_a_halt_followers_stay_behind_rank_0_until_it_has_saved():
+    executor = FakeExecutor()
+    executor.gangs.order(1, Continue(9, save=True))
+    assert executor.send(0, Progress(3, {})) == [Progress(3, {})]
+    assert executor.send(1, Progress(3, {})) == executor.send(0, Passed(3)) == []
+    executor.gangs.order(1, Halt(save=True, grace=30))
+    executor.send(0, Passed(4))
+    assert executor.orders[0] == [Continue(9, save=True), Halt(save=True, grace=30)]
+    assert executor.orders[2] == [Continue(9), Continue(next_report(3)), Continue(next_report(4))]
+    executor.send(0, ReplicaLeaving())
+    assert executor.orders[2][3:] == [Halt(save=False, grace=5)]
 
 
 @pytest.mark.parametrize(
@@ -85,27 +85,27 @@ def test_during_a_halt_the_others_keep_behind_rank_0_until_it_has_saved():
         ({0: RETURNED, 1: RETURNED, 2: FAULT}, "failed", "rank 2: ValueError: bad"),
     ],
 )
-def test_the_verdict_waits_for_all_and_names_the_cause(endings, kind, reason):
-    three = Three()
-    first, second, last = (three.say(rank, finished) for rank, finished in endings.items())
+def test_the_outcome_waits_for_all_replicas_and_names_the_cause(endings, kind, reason):
+    executor = FakeExecutor()
+    first, second, last = (executor.send(rank, finished) for rank, finished in endings.items())
     assert first == second == []
     assert (last[0].kind, last[0].reason) == (kind, reason)
 
 
-def test_errors_that_outrun_the_news_of_a_pause_are_no_failure():
-    three = Three()
-    three.gangs.order(1, Halt(save=True, grace=30))
-    three.say(1, LOST_PEER)
-    three.say(2, LOST_PEER)
-    assert three.orders[0] == [Halt(save=True, grace=30)]
-    assert three.say(0, HALTED)[0] == HALTED
+def test_lost_peer_errors_during_a_pause_do_not_fail_the_trial():
+    executor = FakeExecutor()
+    executor.gangs.order(1, Halt(save=True, grace=30))
+    executor.send(1, LOST_PEER)
+    executor.send(2, LOST_PEER)
+    assert executor.orders[0] == [Halt(save=True, grace=30)]
+    assert executor.send(0, HALTED)[0] == HALTED
 
 
-def test_those_that_outlast_rank_0_are_ended():
-    three = Three()
-    three.say(0, RETURNED)
-    three.gangs.poll(None)
-    assert (three.orders[1], three.timeout) == ([Continue(None)], 10)
-    three.time = 10
-    three.gangs.poll(None)
-    assert three.orders[1][1:] == [Halt(save=False, grace=5)]
+def test_followers_that_outlast_rank_0_are_halted():
+    executor = FakeExecutor()
+    executor.send(0, RETURNED)
+    executor.gangs.poll(None)
+    assert (executor.orders[1], executor.timeout) == ([Continue(None)], 10)
+    executor.time = 10
+    executor.gangs.poll(None)
+    assert executor.orders[1][1:] == [Halt(save=False, grace=5)]

@@ -1,4 +1,4 @@
-"""The provider over any job service, here one that is kept in memory."""
+"""The job provider, tested against a fake job service."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tunery.model.errors import InputError, SweepError
 from tunery.model.resources import Request
 
 
-class Service:
+class FakeService:
     title = "Toy"
     settings = ServiceSettings(["/opt/python"], "mailbox", poll=1, idle=2, notice=3, patience=4)
 
@@ -36,7 +36,7 @@ class Service:
 
 @pytest.fixture
 def service():
-    return Service()
+    return FakeService()
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_lease_is_one_job_that_runs_a_worker_for_each_replica(provider, servic
     assert job.env == {"TUNERY_ADDRESS": "s3://bucket/sweep"}
 
 
-def test_a_survey_says_why_a_lease_waits_or_has_ended(provider, service):
+def test_a_listing_says_why_a_lease_waits_or_has_ended(provider, service):
     service.listed = [
         JobStatus("tag-a", "1", "queued", "Priority"),
         JobStatus("tag-b", "2", "failed", "it ran out of memory"),
@@ -92,11 +92,11 @@ def test_a_stuck_job_ends_the_sweep_unless_an_earlier_controller_asked_for_it(pr
         provider.list_leases()
 
 
-def test_a_service_that_is_away_at_the_start_is_an_error(service):
+def test_a_service_that_is_unreachable_at_the_start_is_an_error(service):
     with pytest.raises(InputError, match="Toy can't be reached: no route"):
         JobProvider(service).check(Request())
 
 
-def test_providers_read_the_same_when_their_settings_are():
+def test_providers_with_the_same_settings_have_the_same_repr():
     first, second, other = (repr(JobProvider(Slurm(partition=name))) for name in "aab")
     assert first == second != other

@@ -30,14 +30,14 @@ def sweeping(project, port):
     return Sweeping(project, {"executor": "lent", "listen": f"127.0.0.1:{port}"})
 
 
-def lend(project, address, *flags, **options):
+def start_worker(project, address, *flags, **options):
     return project.spawn_tunery("worker", address, "--cpus", "1", *flags, **options)
 
 
 @pytest.mark.parametrize("schedule", [POPULATION, BRACKETS], ids=["pbt", "hyperband"])
-def test_a_cut_link_and_a_killed_controller_lose_nothing(project, sweeping, port, schedule):
+def test_a_cut_connection_and_a_killed_controller_lose_nothing(project, sweeping, port, schedule):
     with Proxy(port) as link:
-        workers = [lend(project, f"127.0.0.1:{each}") for each in (link.port, port)]
+        workers = [start_worker(project, f"127.0.0.1:{each}") for each in (link.port, port)]
         project.write("hold-at", "7")
         controller = sweeping.spawn(**QUICK_COUNTING, **schedule)
         sweeping.until(controller, lambda: len(sweeping.facts(facts.Joined)) == 2)
@@ -61,7 +61,7 @@ def test_a_cut_link_and_a_killed_controller_lose_nothing(project, sweeping, port
 
 
 def test_a_worker_that_is_told_to_leave_saves_and_another_goes_on(project, sweeping, port):
-    first, controller = lend(project, f"127.0.0.1:{port}"), sweeping.spawn(**ONE_LONG)
+    first, controller = start_worker(project, f"127.0.0.1:{port}"), sweeping.spawn(**ONE_LONG)
     sweeping.until(controller, lambda: sweeping.facts(facts.Reported))
     first.send_signal(signal.SIGTERM)
     assert "once the running trials have saved" in first.communicate(timeout=60)[1]
@@ -71,19 +71,19 @@ def test_a_worker_that_is_told_to_leave_saves_and_another_goes_on(project, sweep
     )
     assert waiting == {"id": 1, "reason": "waiting for a worker to join"}
 
-    second = lend(project, f"127.0.0.1:{port}")
+    second = start_worker(project, f"127.0.0.1:{port}")
     sweeping.finish(controller)
     assert "the sweep has ended" in second.communicate(timeout=60)[1]
     assert sweeping.steps_trained(1) == list(range(1, 41))
 
 
-def test_a_wrong_token_and_an_absent_sweep_are_said(project, sweeping, port):
-    alone = lend(project, f"127.0.0.1:{port}", "--patience", "0.2")
+def test_a_wrong_token_and_an_absent_sweep_are_reported(project, sweeping, port):
+    alone = start_worker(project, f"127.0.0.1:{port}", "--patience", "0.2")
     assert "no controller has answered for" in alone.communicate(timeout=60)[1]
     assert alone.returncode == 1
 
     controller = sweeping.spawn(**ONE_LONG)
-    stranger = lend(project, f"127.0.0.1:{port}", env={"TUNERY_TOKEN": "another-one"})
+    stranger = start_worker(project, f"127.0.0.1:{port}", env={"TUNERY_TOKEN": "another-one"})
     assert "token" in stranger.communicate(timeout=60)[1]
     assert stranger.returncode == 2
     controller.send_signal(signal.SIGINT)
@@ -107,7 +107,7 @@ def test_bad_flags_get_one_clear_error(project, arguments, said):
     assert said in project.tunery("worker", *arguments, status=2).stderr
 
 
-def test_auto_is_no_executor(tmp_path):
+def test_auto_is_refused_as_an_executor(tmp_path):
     with pytest.raises(tn.TuneryError, match=r"unknown executor 'auto'\. .*: local, lent, ray"):
         tn.run(print, {"x": [1]}, executor="auto", path=tmp_path / "sweep")
 
@@ -119,7 +119,7 @@ def interrupted(project):
     sweeping = Sweeping(project, {"executor": "lent", "storage": "store"})
     controller = sweeping.spawn(**ONE_LONG)
     sweeping.until(controller, (project / "store/sweep/mailbox").exists)
-    worker = lend(project, "store/sweep")
+    worker = start_worker(project, "store/sweep")
     sweeping.until(controller, lambda: sweeping.facts(facts.Reported))
     controller.send_signal(signal.SIGINT)
     assert "tunery worker" in sweeping.finish(controller, 130)
@@ -150,7 +150,7 @@ def test_a_copy_takes_the_files_of_its_unfinished_trials_along(project, interrup
     assert (project / "copy/trials/1/work/notes.txt").read_text() == "so far"
 
 
-def test_copies_that_are_given_storage_later_keep_apart_in_it(project):
+def test_copies_that_are_given_storage_later_stay_separate_in_it(project):
     project.write("train.py", COUNTING)
     sweeping, brief = Sweeping(project, {}), ONE_LONG | {"max_steps": 1}
     sweeping.run(**brief)
@@ -187,7 +187,7 @@ def test_two_sweeps_of_one_name_in_one_storage_keep_their_own_workers(project):
         said = next(line for line in controller.stderr if "tunery worker" in line)
         addresses.append(said.split("`")[1].split()[-1])
     assert addresses[0] != addresses[1]
-    for process in [*(lend(project, address) for address in addresses), *controllers]:
+    for process in [*(start_worker(project, address) for address in addresses), *controllers]:
         sweeping.finish(process)
 
 
@@ -226,8 +226,8 @@ def test_a_worker_gets_no_ignored_file_and_the_failure_says_how_to_send_it(proje
     assert "add the line `!local_settings.py` to" in module.reason
 
 
-def test_a_trial_that_no_worker_could_hold_is_said(project, sweeping, port):
-    worker = lend(project, f"127.0.0.1:{port}")
+def test_a_trial_that_fits_no_worker_is_reported(project, sweeping, port):
+    worker = start_worker(project, f"127.0.0.1:{port}")
     controller = sweeping.spawn(**ONE_LONG, resources={"gpus": 1})
     said = next(line for line in controller.stderr if "all workers are idle" in line)
     assert "Trial 1 is waiting for 1 GPU, 0 free" in said

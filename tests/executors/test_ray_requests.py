@@ -43,13 +43,13 @@ def test_a_request_is_measured_against_idle_nodes(shape, custom, reason):
         ({"idle": -1}, "idle: -1 is not a duration"),
     ],
 )
-def test_a_wrong_argument_is_named_with_its_mend(arguments, message):
+def test_a_wrong_argument_is_named_with_its_fix(arguments, message):
     with pytest.raises(InputError, match=message):
         RayProvider(**arguments)
 
 
 @pytest.mark.parametrize(("address", "is_client"), [("ray://head", True), ("head:6379", False)])
-def test_silence_is_put_down_to_ray_client_only_where_that_is_used(address, is_client, monkeypatch):
+def test_a_timeout_mentions_ray_client_only_if_it_is_used(address, is_client, monkeypatch):
     monkeypatch.setattr(connecting, "_ATTACH_WAIT", 0)
     with pytest.raises(InputError, match="did not answer") as refusal:
         connecting.await_answer(connecting.RaySettings(address, {}, {}, is_users=False), Future())

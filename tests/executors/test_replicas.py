@@ -35,17 +35,17 @@ def connect():
             raise RuntimeError("Connection closed by peer")
     return barrier
 
-def dawdle():
+def slow_down():
     if not os.path.exists("hurry"):
         say("dawdling")
         time.sleep(0.02)
 
-def suffer(rank, number):
+def signal_once(rank, number):
     if tn.trial().rank == rank and not os.path.exists("signalled"):
         open("signalled", "w").close()
         os.kill(os.getpid(), number)
     if tn.trial().checkpoint is None and number == signal.SIGTERM:
-        dawdle()
+        slow_down()
 
 def wait_for(name):
     while not os.path.exists(name):
@@ -105,7 +105,7 @@ def run(project):
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
-def test_each_has_its_variables_and_only_rank_0_counts(project, run, replicas):
+def test_each_replica_has_its_variables_and_only_rank_0_counts(project, run, replicas):
     (trial,) = run(
         """
         from peers import *
@@ -141,7 +141,7 @@ def test_each_has_its_variables_and_only_rank_0_counts(project, run, replicas):
 
 @pytest.mark.parametrize("lone", [False, True])
 @pytest.mark.parametrize("target", [FUNCTION, tn.Command("python train.py")])
-def test_they_pause_and_resume_together(project, run, target, lone):
+def test_replicas_pause_and_resume_together(project, run, target, lone):
     scheduler = {"name": "bohb", "reduction_factor": 2}
     space = {"x": [1, 2], "lone": [lone]}
     trials = run(TRAINING, space, max_steps=2, scheduler=scheduler, target=target)
@@ -155,7 +155,7 @@ def test_they_pause_and_resume_together(project, run, target, lone):
 
 def test_ctrl_c_saves_and_every_rank_goes_on_from_there(project):
     project.write("peers.py", PEERS)
-    project.write("train.py", from_step_3("dawdle()"))
+    project.write("train.py", from_step_3("slow_down()"))
     sweep = OPTIONS | {"function": FUNCTION, "space": {"x": [1]}, "max_steps": 1000}
     project.write("sweep.json", json.dumps(sweep))
     controller = project.spawn_tunery("run", "sweep.json")
@@ -172,8 +172,8 @@ def test_ctrl_c_saves_and_every_rank_goes_on_from_there(project):
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
-def test_losing_one_is_an_interruption(project, run, rank, name):
-    (trial,) = run(from_step_3(f"suffer({rank}, signal.{name})"), max_steps=1000)
+def test_losing_a_replica_is_an_interruption(project, run, rank, name):
+    (trial,) = run(from_step_3(f"signal_once({rank}, signal.{name})"), max_steps=1000)
     assert (trial.status, trial.attempts) == ("completed", 2)
     assert project.lines("rank1")[-1] == "total 500500"
 
@@ -199,7 +199,7 @@ def test_a_failure_names_its_rank_and_not_the_errors_that_it_caused(project, run
     assert trial.reason.startswith("rank 1: ValueError: bad shard")
 
 
-def test_trial_timeout_ends_them_all(run):
+def test_trial_timeout_ends_all_replicas(run):
     source = """
         from peers import *
 

@@ -1,4 +1,4 @@
-"""Which of the user's files go to other machines, and folders that cross a line in pieces."""
+"""Which of the user's files are sent to other machines, and how folders are sent in chunks."""
 
 import os
 import subprocess
@@ -10,7 +10,8 @@ from tunery.storage.project import Project
 from tunery.transport.agent_messages import Chunk
 
 
-def sent(project, *names, root="."):
+def sent_files(project, *names, root="."):
+    """Create empty files with these names. Return the files under `root` that would be sent."""
     for name in names:
         project.write(name, "")
     files = (file.relative_to(project / root) for file in Project(project / root).files())
@@ -31,34 +32,36 @@ def repository(request, project, monkeypatch):
     return project
 
 
-def test_keys_environments_and_sweeps_stay_here(project):
+def test_keys_environments_and_sweeps_are_not_sent(project):
     kept = {"train.py", "data/a.csv", "keys.py"}
     left = [".env", "conf/.env.local", "tls/server.key", ".git/HEAD", "gcp-credentials.json"]
     left += ["env/pyvenv.cfg", "env/lib/x.py", "runs/a/sweep.db", "runs/a/trials/1/log.txt"]
     (project / "loop").symlink_to(project.folder)
-    assert sent(project, *kept, *left) == kept
+    assert sent_files(project, *kept, *left) == kept
 
 
 def test_gitignore_files_are_obeyed_at_each_level(project):
     project.write(".gitignore", "*.log\nbig/\n!\n")
     project.write("src/.gitignore", "!keep.log\n")
-    files = sent(project, "a.log", "big/x", "src/keep.log", "src/b.log", "src/big")
+    files = sent_files(project, "a.log", "big/x", "src/keep.log", "src/b.log", "src/big")
     assert files == {"src/keep.log", "src/big"}
 
 
-def test_a_key_is_known_by_what_is_in_it(project):
+def test_a_key_is_recognized_by_its_contents(project):
     project.write("my-project-1a2b.json", '{"private_key": "-----BEGIN PRIVATE KEY-----"}')
-    assert sent(project, "data.json", "prod.env") == {"data.json"}
+    assert sent_files(project, "data.json", "prod.env") == {"data.json"}
 
 
 def test_dockerignore_adds_to_gitignore_and_starts_at_the_root(project):
     project.write(".gitignore", "b.py")
     project.write(".dockerignore", "# why\n.*ignore\n*.log\n./data\n!data/small.csv\n**/*.tmp")
-    files = sent(project, "a.py", "a.log", "in/a.log", "in/a.tmp", "data/big", "data/small.csv")
-    assert files == sent(project, "b.py") == {"a.py", "in/a.log", "data/small.csv"}
+    files = sent_files(
+        project, "a.py", "a.log", "in/a.log", "in/a.tmp", "data/big", "data/small.csv"
+    )
+    assert files == sent_files(project, "b.py") == {"a.py", "in/a.log", "data/small.csv"}
 
 
-def test_all_that_git_ignores_stays_here(repository):
+def test_files_that_git_ignores_are_not_sent(repository):
     repository.write(".gitignore", "private/\n/exp/top.txt\n*.csv\ndata/")
     repository.write(".git/info/exclude", "mine.txt")
     repository.write("settings/git/ignore", "*.swp")
@@ -73,7 +76,9 @@ def test_all_that_git_ignores_stays_here(repository):
     }.items():
         (repository / "exp" / link).symlink_to(place)
     names = ["a.py", "a.md", "a.csv", "a.swp", "mine.txt", "top.txt", "private/a", "in/small.csv"]
-    files = sent(repository, "private/a", "public/b", *(f"exp/{n}" for n in names), root="exp")
+    files = sent_files(
+        repository, "private/a", "public/b", *(f"exp/{n}" for n in names), root="exp"
+    )
     assert files == {"a.py", "in/small.csv", "in/all/b"}
 
 
@@ -86,7 +91,7 @@ def test_git_decides_on_tracked_files_inner_repositories_and_its_settings(reposi
     for inner in ("lib", "vendor/lib"):
         git("init", inner)
         repository.write(f"{inner}/.git/info/exclude", "local.py")
-    files = sent(repository, "other.csv", "lib/a.py", "lib/local.py", "vendor/lib/a.py")
+    files = sent_files(repository, "other.csv", "lib/a.py", "lib/local.py", "vendor/lib/a.py")
     assert files == {"tracked é.csv", "lib/a.py"}
 
 
@@ -97,12 +102,12 @@ def test_tuneryignore_lets_ignored_files_through_and_credentials_only_by_name(re
     through = {"data/small/a", "arrays/a.npy", "conf/a.yaml", ".npmrc", ".aws/config", "ca/a.pem"}
     held = ["data/large/a", "out/a", "conf/.env", "kaggle.json", ".aws/credentials", "b.pem"]
     held += [".pgpass", ".docker/config.json", ".streamlit/secrets.toml", ".aws/cache/a.json"]
-    assert sent(repository, *through, *held) == through
+    assert sent_files(repository, *through, *held) == through
 
 
 def test_a_launch_names_what_it_withholds_and_explains_a_failure(project):
     project.write(".gitignore", "data/\nlocal.py\ntune.py")
-    sent(project, "tune.py", "data/a.csv", "local.py", ".pgpass")
+    sent_files(project, "tune.py", "data/a.csv", "local.py", ".pgpass")
     done = project.tunery("launch", "tune.py", "--target", "ray", "--dry-run")
     assert "Files:\n  .gitignore\n  tune.py\n\n" in done.stdout
     assert ": .pgpass, data/, local.py. To send one, add a line such as `!" in done.stderr
@@ -132,6 +137,6 @@ def test_a_folder_arrives_as_it_was_in_batches_of_bounded_size(project):
 
 
 @pytest.mark.parametrize("name", ["../escaped", "in/../../escaped"])
-def test_a_piece_cannot_leave_its_folder(project, name):
+def test_a_chunk_cannot_leave_its_folder(project, name):
     with pytest.raises(OSError, match="outside its folder"):
         FolderReceiver(project / "to").add([Chunk(name)])

@@ -1,7 +1,9 @@
 """A monotonic clock that stands still while this process is suspended, as by Ctrl-Z.
 
-A process can't catch SIGSTOP, and only its main thread can handle SIGCONT. So a thread looks at the
-clock ten times a second, and a much longer gap between two looks is left out.
+Executors use it for their deadlines, in the controller's process and in agents.
+
+A process can't catch SIGSTOP, and only its main thread can handle SIGCONT. So a thread reads the
+clock ten times a second, and a much longer gap between two readings is not counted.
 """
 
 import threading
@@ -14,27 +16,29 @@ _MAX_GAP = 0.5
 class AwakeClock:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._look = time.monotonic(), 0.0
-        """When it last looked, and the seconds left out by then."""
+        self._last_reading = time.monotonic(), 0.0
+        """The time of the last reading, and the total seconds of suspension until then."""
         self._closed = threading.Event()
         threading.Thread(target=self._tick, name="tunery-clock", daemon=True).start()
 
     def now(self) -> float:
-        looked_at, left_out = self._look
+        """Return the monotonic time, less the seconds for which the process was suspended."""
+        read_at, suspended = self._last_reading
         now = time.monotonic()
-        return now - left_out if now - looked_at <= _MAX_GAP else self._look_again()
+        return now - suspended if now - read_at <= _MAX_GAP else self._read_clock()
 
     def close(self) -> None:
         self._closed.set()
 
     def _tick(self) -> None:
         while not self._closed.wait(_TICK):
-            self._look_again()
+            self._read_clock()
 
-    def _look_again(self) -> float:
+    def _read_clock(self) -> float:
+        """Read the clock, account for any suspension, and return the corrected time."""
         with self._lock:
-            (looked_at, left_out), now = self._look, time.monotonic()
-            if (gap := now - looked_at) > _MAX_GAP:
-                left_out += gap - _TICK
-            self._look = now, left_out
-            return now - left_out
+            (read_at, suspended), now = self._last_reading, time.monotonic()
+            if (gap := now - read_at) > _MAX_GAP:
+                suspended += gap - _TICK
+            self._last_reading = now, suspended
+            return now - suspended

@@ -1,4 +1,7 @@
-"""From the `executor`, `storage` and `listen` options to where a sweep's hosts come from."""
+"""Choosing where a sweep's hosts come from, by the `executor`, `storage` and `listen` options.
+
+This runs in the controller's process, while the sweep is planned.
+"""
 
 import os
 import re
@@ -20,15 +23,20 @@ if TYPE_CHECKING:
     from tunery.storage.location import Storage
 
 WITHOUT_PROVIDER = ("local", "lent")
+"""The executors that don't ask any service for machines."""
 PROVIDERS = Registry("executor", "executors.ray", {"ray": "provider.RayProvider"})
 
-# As Optuna's `storage` names one.
+# Optuna's `storage` is a database URL, so users may give one here by mistake.
 _DATABASE = re.compile(r"(sqlite|mysql|postgres(ql)?|redis)(\+\w+)?://")
 _WITHOUT_SHARED_DISK = ("kubernetes", "vertex", "azureml")
 
 
 class ExecutorChoice:
-    """Making one checks the options, and contacts nothing."""
+    """The provider, the storage and the listening address that the options ask for.
+
+    Creating it checks the options, and contacts no service. Relative paths start at `directory`.
+    Each of `provider`, `storage` and `listen` is None if the sweep doesn't use it.
+    """
 
     def __init__(self, options: Options, directory: Path) -> None:
         self.name = options.executor.name
@@ -69,6 +77,12 @@ class ExecutorChoice:
                 self.listen = parse_address(options.listen)
 
     def check(self, usual: Request, notify: Callable[[str], None]) -> None:
+        """Check that the storage can be used, and that the provider can run a trial.
+
+        Args:
+            usual: The resources of a typical trial.
+            notify: Called with each of the job service's warnings.
+        """
         if self.storage:
             with under("storage"):
                 self.storage.check()
@@ -78,17 +92,21 @@ class ExecutorChoice:
             notify(warning)
 
     def publish_image(self) -> None:
-        """Builds the workers' image, if `build` asks for one. It may cost, so check all first."""
+        """Build and push the workers' image, if `build` asks for one.
+
+        This may cost money, so call it after all the checks.
+        """
         if self._image:
             with under("executor"):
-                self._image.publish(self._say)
+                self._image.publish(self._print_progress)
 
-    def _say(self, line: str) -> None:
+    def _print_progress(self, line: str) -> None:
         if not self._is_quiet:
             print(line, file=sys.stderr)
 
 
 def storage_at(url: str, directory: Path) -> "Storage":
+    """Return the storage that `url` names. A relative path starts at `directory`."""
     from tunery.storage.location import Storage
 
     if _DATABASE.match(url):
@@ -101,7 +119,7 @@ def storage_at(url: str, directory: Path) -> "Storage":
 
 
 def _make(executor: Algorithm) -> Any:
-    """A provider, a job service, or None."""
+    """Create the provider or job service that `executor` names. Return None if it needs none."""
     for registry in (PROVIDERS, JOB_SERVICES):
         if executor.name in registry.classes:
             return registry.make(executor)
@@ -110,6 +128,7 @@ def _make(executor: Algorithm) -> Any:
 
 
 def _image(service: Any, storage: str | None, directory: Path) -> "JobImage | None":
+    """Return the image to build for `service`, or None if `build` is not set."""
     if getattr(service, "build", False) is False:
         return None
     from tunery.executors.remote.job_provider import JobImage

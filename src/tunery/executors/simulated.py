@@ -1,4 +1,7 @@
-"""Attempts in virtual time, played from learning curves. They speak as real workers do."""
+"""The simulated executor, which plays attempts from learning curves in virtual time.
+
+It runs in the controller's process, and sends the same messages as real workers do.
+"""
 
 import heapq
 import math
@@ -27,17 +30,18 @@ from tunery.transport.messages import (
 from tunery.worker.link import plain_metrics
 
 Curve = Callable[[Config], Iterable[tuple[float, Mapping[str, Any]]]]
+"""Given a config, yields the seconds and the metrics of each step."""
 Speedup = Callable[[Config, int, int], float]
-"""For a config, its replicas and their nodes: how many times faster it steps than the curve."""
-# A worker yields the seconds that it works for, or None to wait for an order.
-_Life = Generator[float | None, None, Finished]
+"""Given a config and its numbers of replicas and nodes, returns how many times faster it runs."""
+# A simulated worker yields the seconds that it works for, or None to wait for the controller.
+_WorkerGenerator = Generator[float | None, None, Finished]
 
 
 @dataclass
 class _Attempt:
     start: Start
     until: float | None
-    life: _Life = field(init=False)
+    generator: _WorkerGenerator = field(init=False)
     halt: Halt | None = None
     save_asked: bool = False
     is_waiting: bool = False
@@ -45,7 +49,17 @@ class _Attempt:
 
 
 class SimulatedExecutor:
-    """It also stands for the checkpoints' storage, of which it keeps only the names."""
+    """An executor whose clock jumps from one event to the next.
+
+    It also acts as the checkpoint store, which keeps only the checkpoints' paths.
+
+    Args:
+        curve: The learning curves.
+        rules: The settings that a real worker would get.
+        checkpoints: True if trials can save checkpoints.
+        restart: The seconds that an attempt takes to resume or restart.
+        speedup: The gain from replicas. If it is None, the speed is proportional to their number.
+    """
 
     def __init__(
         self,
@@ -62,8 +76,9 @@ class SimulatedExecutor:
         self._restart = restart
         self._speedup = speedup
         self._now = 0.0
-        self._agenda: list[tuple[float, int, _Attempt, Finished | None]] = []
-        self._ties = count()
+        self._event_queue: list[tuple[float, int, _Attempt, Finished | None]] = []
+        """A heap of (time, tie breaker, attempt, ending). With no ending, the attempt goes on."""
+        self._tie_breakers = count()
         self._attempts: dict[int, _Attempt] = {}
         self._outbox: list[Envelope] = []
 
@@ -72,10 +87,12 @@ class SimulatedExecutor:
 
     def start(self, start: Start) -> None:
         attempt = self._attempts[start.trial] = _Attempt(start, start.until)
-        attempt.life = self._live(attempt)
-        self._plan(0, attempt)
+        attempt.generator = self._run_attempt(attempt)
+        self._schedule(0, attempt)
         if (limit := start.time_limit) is not None:
-            self._plan(limit, attempt, Finished("failed", "ran past trial_timeout, and was killed"))
+            self._schedule(
+                limit, attempt, Finished("failed", "ran past trial_timeout, and was killed")
+            )
 
     def order(self, trial: int, order: ControlMessage) -> None:
         if (attempt := self._attempts.get(trial)) is None:
@@ -85,27 +102,27 @@ class SimulatedExecutor:
             attempt.save_asked |= order.save
         elif isinstance(order, Halt):
             attempt.halt = order
-            self._plan(order.grace, attempt, Finished("halted"))
+            self._schedule(order.grace, attempt, Finished("halted"))
         if attempt.is_waiting:
             attempt.is_waiting = False
-            self._plan(0, attempt)
+            self._schedule(0, attempt)
 
     def kill(self, trial: int, after: float = 0) -> None:
-        """As a person or a failing machine would."""
+        """Kill the trial's attempt in `after` seconds, as a person or a failing machine would."""
         if attempt := self._attempts.get(trial):
-            self._plan(after, attempt, Finished("killed", "killed by SIGKILL"))
+            self._schedule(after, attempt, Finished("killed", "killed by SIGKILL"))
 
     def poll(self, timeout: float | None) -> list[Envelope]:
         end = math.inf if timeout is None else self._now + timeout
         while not self._outbox:
-            if not self._agenda or self._agenda[0][0] > end:
+            if not self._event_queue or self._event_queue[0][0] > end:
                 assert end < math.inf, "the controller waits for something that will never happen"
                 self._now = end
                 break
-            when, _, attempt, ending = heapq.heappop(self._agenda)
+            when, _, attempt, ending = heapq.heappop(self._event_queue)
             if self._attempts.get(attempt.start.trial) is attempt:
                 self._now = when
-                self._proceed(attempt, ending)
+                self._advance(attempt, ending)
         envelopes, self._outbox = self._outbox, []
         return envelopes
 
@@ -127,13 +144,16 @@ class SimulatedExecutor:
     def remove(self, path: str) -> None:
         self.saved.discard(path)
 
-    def _plan(self, delay: float, attempt: _Attempt, ending: Finished | None = None) -> None:
-        heapq.heappush(self._agenda, (self._now + delay, next(self._ties), attempt, ending))
+    def _schedule(self, delay: float, attempt: _Attempt, ending: Finished | None = None) -> None:
+        heapq.heappush(
+            self._event_queue, (self._now + delay, next(self._tie_breakers), attempt, ending)
+        )
 
-    def _proceed(self, attempt: _Attempt, ending: Finished | None) -> None:
+    def _advance(self, attempt: _Attempt, ending: Finished | None) -> None:
+        """Run the attempt until it next yields. If `ending` is given, end it with that instead."""
         if ending is None:
             try:
-                seconds = next(attempt.life)
+                seconds = next(attempt.generator)
             except StopIteration as stop:
                 ending = stop.value
             except Exception as error:
@@ -142,12 +162,13 @@ class SimulatedExecutor:
             else:
                 attempt.is_waiting = seconds is None
                 if seconds is not None:
-                    self._plan(seconds, attempt)
+                    self._schedule(seconds, attempt)
         if ending:
             del self._attempts[attempt.start.trial]
             self._send(attempt, ending)
 
-    def _live(self, attempt: _Attempt) -> _Life:
+    def _run_attempt(self, attempt: _Attempt) -> _WorkerGenerator:
+        """Play one attempt: report each step, wait when a grant ends, and save when asked."""
         start, rules = attempt.start, self._rules
         step = saved_step = int(start.step)
         if start.checkpoint and start.checkpoint not in self.saved:
@@ -183,6 +204,7 @@ class SimulatedExecutor:
         return float(speed)
 
     def _save(self, attempt: _Attempt, step: int) -> int:
+        """Publish a checkpoint if trials can save. Return `step`."""
         attempt.save_asked = False
         if self._checkpoints:
             path = f"{layout.checkpoints_of(attempt.start.trial)}/{step}.{attempt.start.attempt}"
@@ -190,7 +212,7 @@ class SimulatedExecutor:
             self._send(attempt, Published(step, path, size=1))
         return step
 
-    def _send(self, attempt: _Attempt, news: WorkerMessage) -> None:
+    def _send(self, attempt: _Attempt, message: WorkerMessage) -> None:
         attempt.sent += 1
         start = attempt.start
-        self._outbox.append(Envelope(start.trial, start.attempt, attempt.sent, news))
+        self._outbox.append(Envelope(start.trial, start.attempt, attempt.sent, message))

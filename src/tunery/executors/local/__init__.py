@@ -1,1 +1,1 @@
-"""Runs attempts in processes on this machine."""
+"""The local executor, which runs attempts in worker processes on this machine."""

@@ -1,4 +1,7 @@
-"""The executor's side of the template process."""
+"""Starting and stopping the fork server.
+
+This runs in the local executor's process. The server's own code is in `worker/fork_server.py`.
+"""
 
 import os
 import socket
@@ -20,7 +23,7 @@ from tunery.worker.process import python_command
 _ENTRY = "tunery.worker.fork_server.main"
 _EXIT_WAIT = 30
 _FAMILY_VARIABLE = "TUNERY_FAMILY"
-"""Marks a template's descendants, which have no other tie to it once it has been killed."""
+"""Marks a fork server's descendants, so that they can be found after it has been killed."""
 
 
 def forking_is_allowed() -> bool:
@@ -28,8 +31,10 @@ def forking_is_allowed() -> bool:
 
 
 class ForkServerHandle:
+    """A fork server's process, and the channel to it. Creating the handle starts the process."""
+
     def __init__(self) -> None:
-        # Not in the scratch folder, which a template removes as it leaves.
+        # This is outside the scratch folder, which the fork server removes when it exits.
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._log_tail = ""
         self._is_prepared = False
@@ -49,11 +54,12 @@ class ForkServerHandle:
             )
 
     def prepare(self, scratch: Path, forks: bool) -> None:
+        """Give the server its scratch folder. Unless `forks`, workers are new interpreters."""
         self._is_prepared = True
         self.channel.send(Prepare(str(scratch), forks))
 
     def close(self) -> tuple[int, str]:
-        """Has it kill the workers and leave. Returns its exit status and its last words."""
+        """Have the server kill its workers and exit. Return its exit status and its last output."""
         self.channel.hang_up()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_WAIT)
@@ -70,26 +76,30 @@ class ForkServerHandle:
         self._process.kill()
 
 
-_early: dict[int, ForkServerHandle] = {}
-"""By the thread that started it."""
+_prestarted: dict[int, ForkServerHandle] = {}
+"""The fork servers that were started ahead of a sweep, by the id of the starting thread."""
 
 
 @contextmanager
 def prestart_fork_server() -> Iterator[None]:
-    """Has a template's interpreter load while this one does, for a sweep begun in the block."""
-    _early[get_ident()] = ForkServerHandle()
+    """Start a fork server early, for a sweep that begins inside the `with` block.
+
+    Its interpreter then loads at the same time as this one. It is killed if no sweep uses it.
+    """
+    _prestarted[get_ident()] = ForkServerHandle()
     try:
         yield
     finally:
-        if unused := _early.pop(get_ident(), None):
+        if unused := _prestarted.pop(get_ident(), None):
             unused.kill()
             unused.close()
 
 
 def start_fork_server(scratch: Path, forks: bool) -> ForkServerHandle:
-    template = _early.pop(get_ident(), None) or ForkServerHandle()
-    template.prepare(scratch, forks)
-    return template
+    """Return a prepared fork server. Use this thread's prestarted one, if there is one."""
+    fork_server = _prestarted.pop(get_ident(), None) or ForkServerHandle()
+    fork_server.prepare(scratch, forks)
+    return fork_server
 
 
 def _environment() -> dict[str, str]:

@@ -1,4 +1,7 @@
-"""The executor's side of one worker process: the attempt that it runs, and that attempt's log."""
+"""What the local executor keeps for each worker: its channel, its attempt and the attempt's log.
+
+This runs in the executor's process. The worker's own code is in `worker/process.py`.
+"""
 
 import math
 import os
@@ -31,18 +34,23 @@ from tunery.transport.messages import (
 from tunery.worker.signals import killed_by
 
 CAP = 100_000_000
-_GAP = b"\n[tunery: output is left out here, to keep this log small]\n"
-_REMEMBERED = 4000
+"""The largest size of a trial's log, in bytes."""
+_CUT_MARKER = b"\n[tunery: output is left out here, to keep this log small]\n"
+_TAIL_BYTES = 4000
 
 _CHUNK = 1 << 16
 # A process that escaped the kill could otherwise keep the executor reading for ever.
 _MAX_CHUNKS = 64
 
-_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+_OOM_COUNTER_FILES = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 
 class TrialLog:
-    """With no path, it only remembers the end of the output."""
+    """A trial's output, with secrets redacted.
+
+    If `path` is None, only the end of the output is kept, in memory. When the file would exceed
+    `cap` bytes, its middle is cut out.
+    """
 
     def __init__(self, path: str | None, redactor: Redactor, cap: int = CAP) -> None:
         self._path = path
@@ -50,12 +58,14 @@ class TrialLog:
         self._cap = cap
         self._file: BinaryIO | None = None
         self._held_back = b""
-        self._end = b""
+        """Output that is not written yet, because it may be the start of a secret."""
+        self._tail = b""
 
     @property
     def end(self) -> str:
+        """The last few thousand bytes of the output, as text."""
         rest, _ = self._redactor.stream(self._held_back, is_last=True)
-        return (self._end + rest).decode(errors="replace")
+        return (self._tail + rest).decode(errors="replace")
 
     def write(self, data: bytes) -> None:
         safe, self._held_back = self._redactor.stream(self._held_back + data)
@@ -71,7 +81,7 @@ class TrialLog:
                 self._file.close()
 
     def _append(self, data: bytes) -> None:
-        self._end = (self._end + data[-_REMEMBERED:])[-_REMEMBERED:]
+        self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         if not data or self._path is None:
             return
         file = self._file = self._file or _open_at_end(Path(self._path))
@@ -85,7 +95,7 @@ class TrialLog:
         file.seek(-kept, os.SEEK_END)
         tail = file.read()
         file.seek(kept)
-        file.write(_GAP + tail)
+        file.write(_CUT_MARKER + tail)
         file.truncate()
 
 
@@ -99,35 +109,44 @@ def _open_at_end(path: Path) -> BinaryIO:
 
 @dataclass
 class Attempt:
+    """One replica's attempt while a worker runs it, with the deadline for killing it."""
+
     start: Start
     log: TrialLog
     now: Callable[[], float]
-    """The clock of its deadline."""
+    """The clock by which `deadline` is measured."""
     began: float = 0.0
-    """When this machine was told to start it, by `time.monotonic`."""
+    """When this machine was told to start the attempt, by `time.monotonic`."""
     sent: int = 0
     finished: Finished | None = None
-    """What the worker said. It is passed on when the worker has gone, or is free again."""
+    """The worker's `Finished` message. It is passed on when the worker exits or is free again."""
     deadline: float = math.inf
     on_deadline: Finished | None = None
+    """The outcome to report if the worker is killed at the deadline."""
     was_killed: bool = False
     is_halted: bool = False
     until: Step | None = None
-    """The step at which it next waits for the controller. It is kept only under a time limit."""
+    """The step at which the worker next waits for the controller. Set only under a time limit."""
     waiting_since: float | None = None
+    """When the worker began to wait for the controller, or None if it is not waiting."""
 
-    def wrap(self, news: WorkerMessage) -> Envelope:
+    def wrap(self, message: WorkerMessage) -> Envelope:
+        """Put `message` in the attempt's next numbered envelope."""
         self.sent += 1
-        return Envelope(self.start.trial, self.start.attempt, self.sent, news, self.start.rank)
+        return Envelope(self.start.trial, self.start.attempt, self.sent, message, self.start.rank)
 
     def begin_timing(self) -> None:
+        """Start counting the attempt's time limit, if it has one."""
         if (limit := self.start.time_limit) is not None:
             self.until = self.start.until
-            # No figure: in a resumed attempt, the limit is only the time that was left.
+            # The reason gives no number, since a resumed attempt's limit is only the time left.
             self.end_within(limit, Finished("failed", "ran past trial_timeout, and was killed"))
 
     def note_report(self, report: Progress, rules: AttemptSettings) -> None:
-        """Holds the time limit while the worker waits, since the controller may be suspended."""
+        """Pause the time limit if the worker waits at `report`.
+
+        The wait must not count, since the controller may be suspended.
+        """
         end = self.start.max_steps or rules.max_steps or math.inf
         if self.until is None or not self.until <= report.step < end:
             return
@@ -135,6 +154,7 @@ class Attempt:
             self.waiting_since = self.now()
 
     def note_order(self, order: ControlMessage) -> None:
+        """Resume the time limit now that the controller has answered, and note the new grant."""
         if self.waiting_since is not None:
             self.deadline += self.now() - self.waiting_since
             self.waiting_since = None
@@ -144,11 +164,12 @@ class Attempt:
             self.until = None if self.is_halted else order.until
 
     def end_within(self, seconds: float, otherwise: Finished) -> None:
+        """Set the deadline, unless there is an earlier one. `otherwise` is a kill's outcome."""
         if (deadline := self.now() + seconds) < self.deadline and not self.was_killed:
             self.deadline, self.on_deadline = deadline, otherwise
 
     def outcome(self, status: int) -> Finished:
-        """How it ended, now that its worker has exited with `status`."""
+        """Return how the attempt ended, now that its worker has exited with `status`."""
         if self.finished:
             return self.finished
         if self.was_killed and self.on_deadline:
@@ -161,22 +182,28 @@ class Attempt:
 
 
 class WorkerHandle:
-    def __init__(self, number: int, template: Channel[FromForkServer]) -> None:
+    """The channel to one worker, and the pipe of its output.
+
+    Creating the handle asks the fork server for the worker. `pid` is None until the worker is
+    ready.
+    """
+
+    def __init__(self, number: int, fork_server: Channel[FromForkServer]) -> None:
         self.number = number
         self.pid: int | None = None
         self.attempt: Attempt | None = None
-        self.has_run: tuple[float, tuple[str, ...] | None] | None = None
-        """The CPUs and GPUs of its attempts. A process can't change its GPUs."""
+        self.resources: tuple[float, tuple[str, ...] | None] | None = None
+        """The CPUs and GPUs of its attempts, or None before the first. Its GPUs can't change."""
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, FROM_WORKER)
         self.output, their_output = os.pipe()
         os.set_blocking(self.output, False)
         with theirs:
-            template.send(NewWorker(number), [theirs.fileno(), their_output])
+            fork_server.send(NewWorker(number), [theirs.fileno(), their_output])
         os.close(their_output)
 
     def read_output(self) -> bytes | None:
-        """Logs what there is to read, and returns it: empty at the end, None if nothing yet."""
+        """Read some output, log it and return it. Return b"" at the end, or None if none waits."""
         with suppress(BlockingIOError):
             data = os.read(self.output, _CHUNK)
             if data and self.attempt:
@@ -195,17 +222,21 @@ class WorkerHandle:
 
 
 class MemoryWatch:
+    """Detects trials that the kernel killed because memory ran out."""
+
     def __init__(self) -> None:
-        self._explained = _kills()
+        self._explained = _count_oom_kills()
 
     def explain(self, finished: Finished) -> None:
-        if finished.reason.startswith("killed by SIGKILL") and _kills() > self._explained:
+        """Say in `finished.reason` that memory ran out, if the kernel counts a new such kill."""
+        if finished.reason.startswith("killed by SIGKILL") and _count_oom_kills() > self._explained:
             self._explained += 1
             finished.reason = f"ran out of memory, and was {finished.reason}"
 
 
-def _kills() -> int:
-    for file in _COUNTS:
+def _count_oom_kills() -> int:
+    """Return the number of out-of-memory kills in this cgroup, or 0 if that is unknown."""
+    for file in _OOM_COUNTER_FILES:
         with suppress(OSError):
             if count := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
                 return int(count[1])

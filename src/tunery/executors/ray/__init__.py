@@ -1,7 +1,13 @@
-"""Hosts in Ray actors.
+"""The `ray` executor, which runs an agent in a Ray actor for each host.
 
-    provider -> bridge -(pipe)-> driver -> lease -> tether -(actor calls)-> station -> host
+A message from the controller takes this route:
 
-The driver has a process of its own, unless the user's is connected to Ray already. Ray takes over
-its driver's signals, prints to its terminal, and ends it when the cluster's head is lost.
+    DriverHandle -(pipe)-> RayCluster -> ActorConnection -(actor calls)-> ActorAgent -> Agent
+
+`DriverHandle` is in the controller's process, the next two are in the Ray driver, and the last two
+are in the actor.
+
+The driver has a process of its own, unless the user's process is already connected to Ray. That is
+because Ray takes over its driver's signals, prints to its terminal, and ends it when the cluster's
+head is lost.
 """

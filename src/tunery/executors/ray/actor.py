@@ -1,4 +1,7 @@
-"""The actor's class, which has to work on a node that lacks Tunery."""
+"""The class of Tunery's Ray actor, which has to work on a node that lacks Tunery.
+
+The Ray driver creates the class, and its methods run in the actor's process.
+"""
 
 import io
 import os
@@ -13,6 +16,7 @@ from tunery.version import __version__
 
 
 def own_code() -> bytes:
+    """Return Tunery's source as a zip archive, for nodes that don't have this version."""
     package, packed = Path(__file__).parents[2], io.BytesIO()
     with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
         for file in package.rglob("*.py"):
@@ -21,27 +25,31 @@ def own_code() -> bytes:
 
 
 def actor_class() -> type:
-    """It is local so that it is pickled whole, and its methods name nothing else in this file."""
+    """Return the actor's class.
+
+    The class is defined inside this function so that it is pickled by value. For the same reason,
+    its methods must not use any other definition in this file.
+    """
     release = f'__version__ = "{__version__}"'
 
     class TuneryHost:
         def __init__(self, code: list[Any], *arguments: Any) -> None:
-            self._lack = ""
+            self._import_error = ""
             self._code = None if self._has_tunery() else self._unpack(code[0])
             try:
                 from tunery.executors.ray.actor_agent import ActorAgent
             except ImportError as error:
-                self._lack = str(error)
+                self._import_error = str(error)
             else:
                 self._agent = ActorAgent(self._clean_up, *arguments)
 
         def lack(self) -> tuple[str, str]:
-            """What could not be imported, if anything, and where."""
+            """Return the error from importing Tunery ("" if none), and the node's IP address."""
             import ray
 
-            if self._lack:
+            if self._import_error:
                 self._clean_up()
-            return self._lack, ray.util.get_node_ip_address()
+            return self._import_error, ray.util.get_node_ip_address()
 
         def push(self, first: int, items: list[Any]) -> None:
             self._agent.push(first, items)
@@ -60,7 +68,7 @@ def actor_class() -> type:
             folder = tempfile.TemporaryDirectory(prefix="tunery-code-")
             zipfile.ZipFile(io.BytesIO(ray.get(code))).extractall(folder.name)
             sys.path.insert(0, folder.name)
-            # For commands whose scripts import it.
+            # A command's script may import Tunery too.
             paths = filter(None, (folder.name, os.environ.get("PYTHONPATH")))
             os.environ["PYTHONPATH"] = os.pathsep.join(paths)
             return folder

@@ -1,4 +1,8 @@
-"""What runs in an actor: a host, and its end of the line. It only ever has one line."""
+"""The agent inside a Ray actor, and its end of the connection to the controller.
+
+This runs in the actor's process. The driver also uses the item types and `Outbox`. An actor only
+ever has one connection.
+"""
 
 import os
 import signal
@@ -20,25 +24,30 @@ from tunery.transport.agent_messages import Offer
 from tunery.transport.connection import Connection, Receiver
 
 MAX_POLL = 5.0
+"""The most seconds that `pull` waits before it returns an empty answer."""
 MAX_SILENCE = 60.0
-"""A line that has carried nothing for this long, not even an empty answer, is lost."""
+"""Seconds after which a connection that has carried nothing, not even an empty answer, is lost."""
 
 _MAX_BATCH_BYTES = 16_000_000
 
 
 class BundleRequest(NamedTuple):
+    """An actor's request for the bundle with this name."""
+
     bundle: str
 
 
 class BundleDelivery(NamedTuple):
+    """The driver's answer to a `BundleRequest`."""
+
     bundle: str
     chunks: list[Any]
-    """References into the object store."""
+    """References to the parts of the file, in Ray's object store."""
     error: str = ""
 
 
 class End(NamedTuple):
-    """From the driver, an order to stop. From an actor, word that its processes are gone."""
+    """The last item. The driver sends it to stop an actor, which sends it once its workers end."""
 
     error: str = ""
 
@@ -47,7 +56,10 @@ Item = bytes | BundleRequest | BundleDelivery | End
 
 
 class Outbox:
-    """Keeps each item until it is known to have arrived, since a call that fails may have run."""
+    """A queue that keeps each item until it is known to have arrived.
+
+    A Ray call that fails may or may not have run, so items may have to be sent again.
+    """
 
     def __init__(self) -> None:
         self.arrived = 0
@@ -62,7 +74,7 @@ class Outbox:
         self.backlog += _size(item)
 
     def batch(self) -> list[Item]:
-        """The items from number `arrived` on."""
+        """Return the next items to send, starting at number `arrived`, without removing them."""
         items, size = [], 0
         for item in self._items:
             items.append(item)
@@ -71,6 +83,7 @@ class Outbox:
         return items
 
     def acknowledge(self, count: int) -> None:
+        """Drop the items that have arrived. `count` is their total since the connection began."""
         while self.arrived < count:
             self.backlog -= _size(self._items.popleft())
             self.arrived += 1
@@ -81,7 +94,11 @@ def _size(item: Item) -> int:
 
 
 class ActorAgent:
-    """The host's dialer and line. The driver calls `push` and `pull`, and may repeat either."""
+    """Runs an `Agent` in a thread, and acts as both its connector and its connection.
+
+    The driver calls `push` and `pull`, and may repeat either call. `clean_up` is called when the
+    agent has ended. The other arguments describe what the host offers.
+    """
 
     def __init__(
         self, clean_up: Callable[[], None], lease: str, cpus: float, memory: int, tpus: int
@@ -89,42 +106,44 @@ class ActorAgent:
         self._clean_up = clean_up
         self._outbox = Outbox()
         self._sending = threading.Condition()
-        self._hearing = threading.Lock()
-        self._heard = 0
+        self._receive_lock = threading.Lock()
+        self._received = 0
         self._last_pull = time.monotonic()
         self._receiver: Receiver | None = None
         self._deliveries: SimpleQueue[BundleDelivery] = SimpleQueue()
         self._is_open = True
-        self._host = Agent(self, _offer(lease, cpus, memory, tpus), self._fetch)
-        for work in (self._run, self._watch):
+        self._agent = Agent(self, _offer(lease, cpus, memory, tpus), self._fetch)
+        for work in (self._run, self._watch_driver):
             threading.Thread(target=work, daemon=True).start()
 
     # For the driver
 
     def push(self, first: int, items: list[Item]) -> None:
-        with self._hearing:
-            for item in items[self._heard - first :]:
-                self._heard += 1
+        """Receive `items`, which are numbered from `first`. Items received before are skipped."""
+        with self._receive_lock:
+            for item in items[self._received - first :]:
+                self._received += 1
                 if isinstance(item, BundleDelivery):
                     self._deliveries.put(item)
                 elif isinstance(item, End):
-                    self._lose("it closed the line")
+                    self._disconnect("it closed the connection")
                 elif isinstance(item, bytes) and self._receiver and self._is_open:
                     self._receiver.on_frame(self, item)
 
     def pull(self, arrived: int) -> list[Item]:
+        """Wait for items for the driver, and return them. The driver has had `arrived` so far."""
         with self._sending:
             self._last_pull = time.monotonic()
             self._outbox.acknowledge(arrived)
             self._sending.wait_for(lambda: self._outbox, MAX_POLL)
             return self._outbox.batch()
 
-    # For the host
+    # For the agent
 
     def connect(self, receiver: Receiver) -> Connection:
-        with self._hearing:
+        with self._receive_lock:
             if not self._is_open:
-                raise SweepError("its line was closed")
+                raise SweepError("its connection was closed")
             self._receiver = receiver
         return self
 
@@ -137,10 +156,11 @@ class ActorAgent:
             self._post(frame)
 
     def close(self) -> None:
-        """There is no need to wait, since the actor outlasts its host."""
+        """Close the connection. Unsent items need no wait, since the actor outlives its agent."""
         self._is_open = False
 
     def _fetch(self, name: str, file: Path) -> None:
+        """Download the bundle `name` to `file`, through Ray's object store."""
         self._post(BundleRequest(name))
         delivery = self._deliveries.get()
         if delivery.error:
@@ -154,27 +174,29 @@ class ActorAgent:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         error = ""
         try:
-            self._host.run(patience=0)
-        except TuneryError as fault:
-            error = str(fault)
+            self._agent.run(patience=0)
+        except TuneryError as failure:
+            error = str(failure)
         except Exception:
             error = traceback.format_exc()
         self._clean_up()
         self._post(End(error))
 
-    def _watch(self) -> None:
+    def _watch_driver(self) -> None:
+        """Treat the connection as lost once the driver has stopped calling `pull`."""
         while time.monotonic() - self._last_pull < MAX_SILENCE + MAX_POLL:
             time.sleep(MAX_POLL)
-        with self._hearing:
-            self._lose("it fell silent")
+        with self._receive_lock:
+            self._disconnect("it fell silent")
 
     def _post(self, item: Item) -> None:
         with self._sending:
             self._outbox.put(item)
             self._sending.notify_all()
 
-    def _lose(self, cause: str) -> None:
-        self._host.stop()
+    def _disconnect(self, cause: str) -> None:
+        """Stop the agent, and fail any download that it is waiting for."""
+        self._agent.stop()
         if self._is_open and self._receiver:
             self._receiver.on_lost(self, cause)
         self._is_open = False
@@ -182,6 +204,7 @@ class ActorAgent:
 
 
 def _offer(lease: str, cpus: float, memory: int, tpus: int) -> Offer:
+    """Describe this actor's resources, and hide the GPUs that Ray did not assign to it."""
     devices = tuple(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
     # A trial that asked for none must not see the GPUs that Ray gave to others.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(devices)

@@ -1,4 +1,8 @@
-"""The connections of a Ray driver: to the cluster, and to its controller."""
+"""The connections of the Ray driver: to the cluster, and to the controller.
+
+`connect` and `has_fixed_size` run in the driver, and `await_answer` runs in the controller's
+process. Each side has one end of a `Pipe`.
+"""
 
 import os
 import socket
@@ -16,10 +20,10 @@ import psutil
 from tunery.jobs.ray_jobs.node import summarize_error
 from tunery.model.errors import InputError, under
 
-_CLIENT = "ray://"
+_CLIENT_SCHEME = "ray://"
 _CLIENT_PORT = 10001
 _PROBE_WAIT, _ATTACH_WAIT, _SETUP_WAIT = 5, 40, 900
-_CLIENT_CRASH = (
+_CLIENT_CRASH_HINT = (
     " If so, Ray Client's server may have crashed as it forked: try again, or start the head with "
     "GRPC_ENABLE_FORK_SUPPORT=0."
 )
@@ -32,17 +36,18 @@ class RaySettings(NamedTuple):
     runtime_env: dict[str, Any]
     resources: dict[str, float]
     is_users: bool
-    """The user's process is connected to Ray, and that connection is the one to use."""
+    """True if the user's process is already connected to Ray, and that connection is used."""
 
     @property
     def target(self) -> str | None:
+        """The address to connect to. `RAY_ADDRESS` applies if `address` is None or "auto"."""
         if self.address in (None, "auto"):
             return os.environ.get("RAY_ADDRESS") or self.address
         return self.address
 
 
 def endpoint(address: str) -> tuple[str, int] | None:
-    """The host and port, where the address has them."""
+    """Return the host and port of `address`, or None for "auto" and "local". Raise if invalid."""
     if address in ("auto", "local"):
         return None
     with suppress(ValueError):
@@ -57,13 +62,16 @@ def endpoint(address: str) -> tuple[str, int] | None:
 
 
 def connect(settings: RaySettings) -> None:
-    """In the driver's process, in a thread that lasts: a Ray that it starts dies with it."""
+    """Connect the driver's process to Ray, starting a local Ray if needed.
+
+    Call this in a thread that lasts, since a Ray that it starts dies with the thread.
+    """
     with under("address"):
-        address = _reachable(settings.target)
+        address = _checked_address(settings.target)
     import ray
 
     options: dict[str, Any] = {"runtime_env": settings.runtime_env or None}
-    if not (address or "").startswith(_CLIENT):
+    if not (address or "").startswith(_CLIENT_SCHEME):
         options["include_dashboard"] = False
     try:
         ray.init(address, **options)
@@ -73,7 +81,10 @@ def connect(settings: RaySettings) -> None:
 
 
 def await_answer(settings: RaySettings, connected: Future[object]) -> None:
-    """`ray.init` tries for many minutes, and can't be told otherwise."""
+    """Wait for the driver to connect, and raise `InputError` if it takes too long.
+
+    `ray.init` keeps trying for many minutes, and has no setting to change that.
+    """
     is_plain = settings.target not in (None, "local") and not settings.runtime_env
     seconds = _ATTACH_WAIT if is_plain else _SETUP_WAIT
     try:
@@ -82,16 +93,16 @@ def await_answer(settings: RaySettings, connected: Future[object]) -> None:
         raise InputError(
             f"Ray at {settings.target or 'auto'} did not answer in {seconds} seconds. Check with "
             "`ray status` that the cluster is up, and that the port is its head's."
-            + (_CLIENT_CRASH if (settings.target or "").startswith(_CLIENT) else ""),
+            + (_CLIENT_CRASH_HINT if (settings.target or "").startswith(_CLIENT_SCHEME) else ""),
             ("address",),
         ) from None
 
 
 def has_fixed_size() -> bool:
-    """Whether it is sure that no autoscaler will add a node, which only the head can be."""
+    """Return True if no autoscaler will add a node. Only the head node can be sure of that."""
     import ray
 
-    # No API tells. The head's monitor is the autoscaler if it was given a config.
+    # Ray has no API for this. The head's monitor is the autoscaler if it was given a config.
     ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or ()
@@ -103,13 +114,18 @@ def has_fixed_size() -> bool:
 
 
 def _network_of(pid: int) -> str | None:
+    """Return the network namespace of a process, or None if it can't be read."""
     try:
         return os.readlink(f"/proc/{pid}/ns/net")
     except OSError:
         return None
 
 
-def _reachable(address: str | None) -> str | None:
+def _checked_address(address: str | None) -> str | None:
+    """Return the address for `ray.init`, or raise `InputError` if it can't work from here.
+
+    None means that no address was given. It is returned only if this machine is a Ray node.
+    """
     if address == "local":
         return address
     if address and (place := endpoint(address)):
@@ -118,12 +134,13 @@ def _reachable(address: str | None) -> str | None:
         except OSError as error:
             raise InputError(
                 f"no Ray cluster answers at {address} ({error.strerror or error}). Start it, or "
-                "mend the address. With none, and no RAY_ADDRESS, Ray starts on this machine."
+                "correct the address. With no address and no RAY_ADDRESS, Ray starts on this "
+                "machine."
             ) from None
-    if (address or "").startswith(_CLIENT) or _is_a_node():
+    if (address or "").startswith(_CLIENT_SCHEME) or _is_a_node():
         return address
     if address is None:
-        return "local"  # Or Ray would look for a cluster that once ran here.
+        return "local"  # Otherwise Ray would look for a cluster that once ran here.
     raise InputError(
         f"{address!r} needs this machine to be a node of the cluster, and no Ray runs here. "
         "Run the sweep on the head, or give ray://HEAD:10001."
@@ -135,10 +152,16 @@ def _is_a_node() -> bool:
 
 
 class Pipe:
-    def __init__(self, end: socket.socket, hear: Callable[[Message | None], None]) -> None:
-        """`hear` is called in a thread, and last of all with None."""
+    """One end of the channel between the controller and the driver. It carries pickled tuples."""
+
+    def __init__(self, end: socket.socket, on_message: Callable[[Message | None], None]) -> None:
+        """Start reading and writing on the socket `end`.
+
+        `on_message` is called from a thread with each message, and with None when the pipe has
+        closed.
+        """
         self._socket = end
-        self._hear = hear
+        self._on_message = on_message
         self._outbox: SimpleQueue[Message | None] = SimpleQueue()
         end.setblocking(True)
         for work in (self._read, self._write):
@@ -149,16 +172,16 @@ class Pipe:
         self._outbox.put(message)
 
     def hang_up(self) -> None:
-        """After what was sent. The other end may still speak."""
+        """Stop sending, after the queued messages. The other end can still send."""
         self._outbox.put(None)
 
     def _read(self, connection: "Connection[Any, Any]") -> None:
         try:
             with connection, suppress(EOFError, OSError):
                 while True:
-                    self._hear(connection.recv())
+                    self._on_message(connection.recv())
         finally:
-            self._hear(None)
+            self._on_message(None)
 
     def _write(self, connection: "Connection[Any, Any]") -> None:
         with self._socket, connection, suppress(OSError):

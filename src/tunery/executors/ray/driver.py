@@ -1,4 +1,8 @@
-"""The Ray driver. It serves one controller, and gives everything back when their pipe closes."""
+"""The Ray driver, which makes all calls to Ray on behalf of one controller.
+
+It runs in a process of its own, or in a thread if the user's process is already connected to Ray.
+It releases all its leases when the pipe to the controller closes.
+"""
 
 import asyncio
 import os
@@ -22,17 +26,27 @@ if TYPE_CHECKING:
 
 
 def main(descriptor: str) -> None:
-    """In a process of its own, whose output goes to a file."""
+    """Run the driver as a process of its own, whose output must go to a file.
+
+    `descriptor` is the file descriptor of its socket to the controller.
+    """
     os.set_inheritable(int(descriptor), False)
     end = socket.socket(fileno=int(descriptor))
-    asyncio.run(_Driver(AutoscalerErrors(sys.stdout.fileno()).covers, _leave).serve(end))
+    asyncio.run(
+        _Driver(AutoscalerErrors(sys.stdout.fileno()).has_refused, _kill_session_and_exit).serve(
+            end
+        )
+    )
     if ray := sys.modules.get("ray"):
         ray.shutdown()
-    _leave()
+    _kill_session_and_exit()
 
 
-def _leave() -> None:
-    """With the rest of its own session, which holds any Ray that it began to start."""
+def _kill_session_and_exit() -> None:
+    """Kill the other processes of this Unix session, and exit.
+
+    They include any Ray that the driver began to start.
+    """
     for pid in psutil.pids():
         with suppress(OSError):
             if pid != os.getpid() and os.getsid(pid) == os.getpid():
@@ -41,11 +55,18 @@ def _leave() -> None:
 
 
 def serve(end: socket.socket) -> None:
-    """In a thread of a process that the user has connected to Ray."""
+    """Run the driver in a thread of a process that the user has connected to Ray."""
     asyncio.run(_Driver(lambda _: False, lambda: None).serve(end))
 
 
 class _Driver:
+    """Answers the controller's calls.
+
+    Args:
+        is_refused: Tells whether the autoscaler has said that no node type has the given resources.
+        give_up: Called if the pipe closes before the driver has connected to Ray.
+    """
+
     def __init__(self, is_refused: Callable[[Amounts], bool], give_up: Callable[[], None]) -> None:
         self._is_refused = is_refused
         self._give_up = give_up
@@ -56,12 +77,12 @@ class _Driver:
     async def serve(self, end: socket.socket) -> None:
         loop = asyncio.get_running_loop()
 
-        def hear(message: Message | None) -> None:
+        def on_message(message: Message | None) -> None:
             if message is None and self._cluster is None:
                 self._give_up()  # `ray.init` can't be interrupted.
-            loop.call_soon_threadsafe(self._hear, message)
+            loop.call_soon_threadsafe(self._dispatch, message)
 
-        self._pipe = Pipe(end, hear)
+        self._pipe = Pipe(end, on_message)
         try:
             await self._is_over.wait()
             if self._cluster:
@@ -69,23 +90,24 @@ class _Driver:
         finally:
             self._pipe.hang_up()
 
-    def _hear(self, message: Message | None) -> None:
+    def _dispatch(self, message: Message | None) -> None:
         if message is None:
             self._is_over.set()
         elif message[0] == "call":
             self._calls.add(task := asyncio.create_task(self._answer(*message[1:])))
             task.add_done_callback(self._calls.discard)
         elif self._cluster:
-            self._cluster.hear(message)
+            self._cluster.handle_message(message)
 
     async def _answer(self, number: int, name: str, arguments: Message) -> None:
+        """Run the call `name`, and send its result or error back under `number`."""
         method = self._connect if name == "connect" else getattr(self._cluster, name)
         try:
             answer = await method(*arguments)
         except TuneryError as error:
             answer = error
         except Exception as error:
-            # Not Ray's own error, since unpickling that would import Ray.
+            # Don't send Ray's own error, since unpickling it would import Ray in the controller.
             kind = InputError if name in ("connect", "check") else OSError
             answer = kind(f"Ray failed: {summarize_error(error)}")
         self._pipe.send("answer", number, answer)
@@ -104,16 +126,23 @@ _AMOUNT = re.compile(r"'([^']+)': ([\d.e+]+)")
 
 
 class AutoscalerErrors:
+    """Finds the autoscaler's refusals in the driver's output, whose descriptor is `output`."""
+
     def __init__(self, output: int) -> None:
         self._output = output
-        self._read = 0
+        self._offset = 0
         self._refused: list[Amounts] = []
 
-    def covers(self, bundle: Amounts) -> bool:
-        """Other jobs' refusals are heard too, so the amounts have to match."""
-        news = os.pread(self._output, os.fstat(self._output).st_size - self._read, self._read)
-        lines = news[: news.rfind(b"\n") + 1]
-        self._read += len(lines)
+    def has_refused(self, bundle: Amounts) -> bool:
+        """Return True if the autoscaler has said that no node type can hold `bundle`.
+
+        The output also has the refusals of other jobs, so the amounts have to match.
+        """
+        new_output = os.pread(
+            self._output, os.fstat(self._output).st_size - self._offset, self._offset
+        )
+        lines = new_output[: new_output.rfind(b"\n") + 1]
+        self._offset += len(lines)
         for line in lines.splitlines():
             for amounts in _AMOUNTS.findall(line.partition(_REFUSAL)[2].decode(errors="replace")):
                 self._refused.append({name: float(n) for name, n in _AMOUNT.findall(amounts)})

@@ -1,4 +1,8 @@
-"""The `ray` executor. A lease is a placement group, with an actor in each bundle."""
+"""The provider of the `ray` executor. A lease is a placement group, with an actor per replica.
+
+This runs in the controller's process. It passes its calls to the Ray driver, so that it needn't
+import Ray.
+"""
 
 import itertools
 import os
@@ -27,6 +31,8 @@ from tunery.worker.process import python_command
 
 @dataclass(kw_only=True)
 class RayProvider:
+    """A `Provider` of leases on a Ray cluster. Its fields are the executor's arguments."""
+
     address: str | None = None
     runtime_env: dict[str, Any] = field(default_factory=dict)
     resources: dict[str, float] = field(default_factory=dict)
@@ -49,14 +55,14 @@ class RayProvider:
                     raise InputError(f"this is not a custom resource. {fix}")
                 if not amount >= 0.001:
                     raise InputError(f"{amount} is too little. Give 0.001 or more.")
-        self._bridge: DriverHandle | None = None
+        self._driver: DriverHandle | None = None
         self._has_failed = False
 
     def check(self, shape: Request) -> None:
         self._connected().call("check", shape)
 
     def open(self, tag: str, connection_info: ConnectionInfo) -> None:
-        # An earlier controller's groups and actors went with it, so there is nothing to adopt.
+        # An earlier controller's groups and actors ended with it, so there is nothing to adopt.
         self._connected().connection_info = connection_info
 
     def request(self, lease: str, shape: Request) -> None:
@@ -64,7 +70,7 @@ class RayProvider:
 
     def list_leases(self) -> Mapping[str, LeaseState]:
         if self._has_failed:
-            return {}  # The error has been told, and `close` gives back what is left.
+            return {}  # The error was already raised, and `close` releases what is left.
         try:
             return cast(dict[str, LeaseState], self._connected().call("list_leases"))
         except TuneryError:
@@ -75,45 +81,48 @@ class RayProvider:
         return cast(str, self._connected().call("log_tail", lease))
 
     def release(self, leases: list[str]) -> None:
-        if self._bridge and self._bridge.is_up:
-            self._bridge.call("release", leases)
+        if self._driver and self._driver.is_up:
+            self._driver.call("release", leases)
 
     def close(self) -> None:
-        bridge, self._bridge, self._has_failed = self._bridge, None, False
-        if bridge:
-            bridge.close()
+        driver, self._driver, self._has_failed = self._driver, None, False
+        if driver:
+            driver.close()
 
     def _connected(self) -> "DriverHandle":
-        if self._bridge is None:
+        """Return the driver's handle, starting the driver and connecting it to Ray if needed."""
+        if self._driver is None:
             if find_spec("ray") is None:
                 raise not_installed("Ray", "ray")
             ray = sys.modules.get("ray")
             is_users = self.address is None and ray is not None and ray.is_initialized()
             settings = RaySettings(self.address, self.runtime_env, self.resources, is_users)
-            self._bridge = DriverHandle(settings)
+            self._driver = DriverHandle(settings)
             try:
-                self._bridge.connect()
+                self._driver.connect()
             except BaseException:
                 self.close()
                 raise
-        return self._bridge
+        return self._driver
 
 
 _CALL_WAIT, _EXIT_WAIT = 90, 30
 
 
 class DriverHandle:
+    """The controller's handle of the Ray driver. Creating it starts the driver."""
+
     connection_info: ConnectionInfo
 
     def __init__(self, settings: RaySettings) -> None:
         self._settings = settings
         self._numbers = itertools.count()
         self._calls: dict[int, Future[object]] = {}
-        self._lines: dict[int, _DriverConnection] = {}
+        self._connections: dict[int, _DriverConnection] = {}
         self._gone = threading.Event()
         self._is_closing = False
         self._process: subprocess.Popen[bytes] | None = None
-        # Appended to, so that reading it moves no one's place.
+        # In append mode, reading the file can't change where the driver writes.
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         ours, theirs = socket.socketpair()
         if settings.is_users:
@@ -132,20 +141,25 @@ class DriverHandle:
                     # Ctrl-C is for the controller, and the trials need Ray while they save.
                     start_new_session=True,
                 )
-        self._pipe = Pipe(ours, self._hear)
+        self._pipe = Pipe(ours, self._on_message)
 
     @property
     def is_up(self) -> bool:
         return not self._gone.is_set()
 
     def connect(self) -> None:
-        await_answer(self._settings, self._ask("connect", self._settings))
+        await_answer(self._settings, self._send_call("connect", self._settings))
 
     def call(self, name: str, *arguments: object) -> object:
-        return self._ask(name, *arguments).result(_CALL_WAIT)
+        """Call the method `name` of the driver's `RayCluster`, and return its result."""
+        return self._send_call(name, *arguments).result(_CALL_WAIT)
 
     def close(self) -> None:
-        """The driver cleans up when the pipe closes, as it does when the controller is killed."""
+        """Close the pipe, and wait for the driver to exit.
+
+        The driver cleans up whenever the pipe closes, so it also does so if the controller is
+        killed.
+        """
         self._is_closing = True
         self._pipe.hang_up()
         if self._process:
@@ -156,26 +170,28 @@ class DriverHandle:
         self._gone.wait(_EXIT_WAIT)
         self._output.close()
 
-    def _ask(self, name: str, *arguments: object) -> Future[object]:
+    def _send_call(self, name: str, *arguments: object) -> Future[object]:
+        """Send a call to the driver, and return the future of its answer."""
         number, answer = next(self._numbers), Future[object]()
         self._calls[number] = answer
         self._pipe.send("call", number, name, arguments)
         if not self.is_up:
-            raise self._loss()
+            raise self._driver_lost_error()
         return answer
 
-    def _hear(self, message: Message | None) -> None:
+    def _on_message(self, message: Message | None) -> None:
+        """Handle a message from the driver, in the pipe's thread. None means the pipe closed."""
         match message:
             case ("heard", number, frames):
-                line = self._lines.get(number) or _DriverConnection(self._pipe, number)
-                self._lines[number] = line
+                connection = self._connections.get(number) or _DriverConnection(self._pipe, number)
+                self._connections[number] = connection
                 for frame in frames:
-                    if line.is_open:
-                        self.connection_info.receiver.on_frame(line, frame)
-            case ("arrived", number, size) if number in self._lines:
-                self._lines[number].arrived += size
+                    if connection.is_open:
+                        self.connection_info.receiver.on_frame(connection, frame)
+            case ("arrived", number, size) if number in self._connections:
+                self._connections[number].arrived += size
             case ("lost", number, cause):
-                self._lose(number, cause)
+                self._on_connection_lost(number, cause)
             case ("wanted", name):
                 threading.Thread(target=self._pack, args=[name], daemon=True).start()
             case ("answer", number, answer) if isinstance(answer, Exception):
@@ -183,59 +199,68 @@ class DriverHandle:
             case ("answer", number, answer):
                 self._calls.pop(number).set_result(answer)
             case None:
-                self._end()
+                self._on_driver_gone()
 
     def _pack(self, name: str) -> None:
+        """Create the file of the bundle `name`, and send the driver its path or the error."""
         try:
             self._pipe.send("packed", name, self.connection_info.bundles[name]())
         except Exception as error:  # The hosts that wait for it have to be told, whatever it was.
             self._pipe.send("packed", name, SweepError(str(error)))
 
-    def _lose(self, number: int, cause: str) -> None:
-        if (line := self._lines.pop(number, None)) and line.is_open:
-            line.is_open = False
+    def _on_connection_lost(self, number: int, cause: str) -> None:
+        if (connection := self._connections.pop(number, None)) and connection.is_open:
+            connection.is_open = False
             if not self._is_closing:
-                self.connection_info.receiver.on_lost(line, cause)
+                self.connection_info.receiver.on_lost(connection, cause)
 
-    def _end(self) -> None:
-        loss = self._loss()
+    def _on_driver_gone(self) -> None:
+        """Fail every open call and connection, now that the driver is gone."""
+        lost_error = self._driver_lost_error()
         self._gone.set()
         for answer in list(self._calls.values()):
-            answer.set_exception(loss)
-        for number in list(self._lines):
-            self._lose(number, "the connection to Ray was lost")
+            answer.set_exception(lost_error)
+        for number in list(self._connections):
+            self._on_connection_lost(number, "the connection to Ray was lost")
 
-    def _loss(self) -> SweepError:
-        words = b""
+    def _driver_lost_error(self) -> SweepError:
+        """Return the error for a lost driver, with the last line of its output."""
+        output_tail = b""
         with suppress(OSError, ValueError):
             descriptor = self._output.fileno()
-            words = os.pread(descriptor, 20_000, max(os.fstat(descriptor).st_size - 20_000, 0))
-        text = Redactor(secrets_in(os.environ)).text(words.decode(errors="replace"))
+            output_tail = os.pread(
+                descriptor, 20_000, max(os.fstat(descriptor).st_size - 20_000, 0)
+            )
+        text = Redactor(secrets_in(os.environ)).text(output_tail.decode(errors="replace"))
         last = "".join(
-            f" Ray's last words: {summarize_error(line)}" for line in text.strip().splitlines()[-1:]
+            f" Ray's last output: {summarize_error(line)}"
+            for line in text.strip().splitlines()[-1:]
         )
         return SweepError(
-            "the connection to Ray was lost. See that the cluster's head is up (`ray status`), "
+            "the connection to Ray was lost. Check that the cluster's head is up (`ray status`), "
             f"and run the sweep again to go on.{last}"
         )
 
 
 class _DriverConnection:
+    """The controller's end of the connection to one actor, which goes through the driver."""
+
     def __init__(self, pipe: Pipe, number: int) -> None:
         self.is_open = True
         self.arrived = 0
         self._sent = 0
-        self._counting = threading.Lock()
+        self._sent_lock = threading.Lock()
         self._pipe = pipe
         self._number = number
 
     @property
     def backlog(self) -> int:
+        """The number of bytes that were sent and have not reached the actor yet."""
         return self._sent - self.arrived if self.is_open else 0
 
     def send(self, frame: bytes) -> None:
         if self.is_open:
-            with self._counting:
+            with self._sent_lock:
                 self._sent += len(frame)
             self._pipe.send("send", self._number, frame)
 

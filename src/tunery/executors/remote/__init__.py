@@ -1,1 +1,5 @@
-"""Runs attempts on other machines, through an agent on each."""
+"""Running attempts on other machines, through an agent on each.
+
+`executor`, `provisioner` and the providers run in the controller's process. `agent` and `relay` run
+on the other machines. `file_transfer` has a part on each side.
+"""

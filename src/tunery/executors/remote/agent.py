@@ -1,4 +1,9 @@
-"""What this machine has to give."""
+"""The agent, which runs trials for a controller on another machine.
+
+It runs in `tunery worker`, in a Ray actor or in a job of a launch. It runs in a thread of the
+controller's process when that machine takes trials too. The agent connects to the controller, loads
+the target, and runs attempts with a local executor.
+"""
 
 import os
 import socket
@@ -36,15 +41,27 @@ from tunery.transport.messages import Start
 from tunery.version import __version__
 
 
-def own_offer(has: Capacity, lease: str | None = None) -> Offer:
+def own_offer(capacity: Capacity, lease: str | None = None) -> Offer:
+    """Describe this machine to the controller. `lease` is None for a lent machine."""
     node, address = socket.gethostname(), own_addresses()[0]
-    return Offer(node, address, has.cpus, has.memory, has.devices, has.tpus, lease)
+    return Offer(
+        node, address, capacity.cpus, capacity.memory, capacity.devices, capacity.tpus, lease
+    )
 
 
 _FIRST_PAUSE, _MAX_PAUSE = 0.05, 2.0
 
 
 class Agent:
+    """Serves a controller, and connects again as a new host whenever the connection is lost.
+
+    Args:
+        connector: Opens connections to the controller.
+        offer: The resources that this host offers.
+        fetch_bundle: Downloads a bundle. If it is None, bundles come over the connection.
+        say: Shows a status line to the user.
+    """
+
     def __init__(
         self,
         connector: Connector,
@@ -54,52 +71,64 @@ class Agent:
     ) -> None:
         self._connector = connector
         self._say = say
-        self._new_visit = partial(AgentSession, offer, fetch_bundle, say)
-        self._visit = self._new_visit()
-        self._is_going = False
+        self._new_session = partial(AgentSession, offer, fetch_bundle, say)
+        self._session = self._new_session()
+        self._is_leaving = False
 
     def run(self, patience: float) -> None:
-        """Raises if it can't run trials, or if no controller answers for `patience` seconds."""
+        """Serve until the agent is dismissed or stopped.
+
+        Raise `SweepError` if it can't run trials, or if no controller answers for `patience`
+        seconds.
+        """
         deadline, pause = time.monotonic() + patience, _FIRST_PAUSE
         with closing(self._connector):
-            while not self._is_going:
+            while not self._is_leaving:
                 try:
-                    return self._visit.run(self._connector)
+                    return self._session.run(self._connector)
                 except Unreachable as error:
                     cause = str(error).rstrip(".")
-                    if self._visit.was_welcomed:
+                    if self._session.was_welcomed:
                         deadline, pause = time.monotonic() + patience, _FIRST_PAUSE
                     if pause == _FIRST_PAUSE:
                         self._say(f"Waiting for the sweep: {cause}.")
-                    if time.monotonic() >= deadline and not self._is_going:
+                    if time.monotonic() >= deadline and not self._is_leaving:
                         raise SweepError(
                             f"no controller has answered for {format_duration(patience)} "
-                            f"({cause}). Check that the sweep runs, and its address."
+                            f"({cause}). Check that the sweep is running, "
+                            "and that its address is correct."
                         ) from None
                 time.sleep(pause)
                 pause = min(2 * pause, _MAX_PAUSE)
-                self._visit = self._new_visit()
+                self._session = self._new_session()
         return None
 
     def warn(self, reason: str, grace: float) -> None:
-        """The machine is about to go, so its trials save. Any thread or signal handler may call."""
-        self._is_going = True
-        self._visit.tell(AgentLeaving(reason, grace))
+        """Announce that this machine is about to go, so that its trials save.
+
+        They have `grace` seconds to do so. Any thread or signal handler may call this.
+        """
+        self._is_leaving = True
+        self._session.post(AgentLeaving(reason, grace))
 
     def stop(self) -> None:
-        self._is_going = True
-        self._visit.tell(Dismissed("it was stopped"))
+        """Make `run` return, without waiting for trials to save."""
+        self._is_leaving = True
+        self._session.post(Dismissed("it was stopped"))
 
 
 _MAX_BACKLOG = 16_000_000
-_GAP = b"\n[tunery: output is left out here, since it came faster than it could be sent]\n"
+"""A trial's output is dropped while more than this many bytes wait to be sent."""
+_CUT_MARKER = b"\n[tunery: output is left out here, since it came faster than it could be sent]\n"
 
 
 class _SessionOver(Exception):
-    """The controller needs this host no more."""
+    """The controller no longer needs this host."""
 
 
 class AgentSession:
+    """An agent's work over one connection. The session's attempts are killed when it ends."""
+
     def __init__(self, offer: Offer, fetch: Fetch | None, say: Callable[[str], None]) -> None:
         self._say = say
         self.was_welcomed = False
@@ -109,14 +138,19 @@ class AgentSession:
             SimpleQueue()
         )
         self._wake: Callable[[], None] = lambda: None
-        self._depot: FileTransferClient | None = None
+        self._transfers: FileTransferClient | None = None
         self._is_lost = False
         self._redactor = Redactor(secrets_in(os.environ))
 
     def run(self, connector: Connector) -> None:
-        """Returns when dismissed. Raises `Unreachable` if the line is lost, or never made."""
-        with closing(connector.connect(self)) as self._line, ExitStack() as cleanup:
-            depot = self._depot = cleanup.enter_context(closing(FileTransferClient(self._line)))
+        """Connect, and serve until dismissed.
+
+        Raise `Unreachable` if the connection can't be made or is lost.
+        """
+        with closing(connector.connect(self)) as self._connection, ExitStack() as cleanup:
+            transfers = self._transfers = cleanup.enter_context(
+                closing(FileTransferClient(self._connection))
+            )
             offer = self._offer
             greeting = (
                 __version__,
@@ -125,9 +159,9 @@ class AgentSession:
                 offer.lease,
                 msgpack.encode(offer),
             )
-            self._line.send(frame(agent_messages.Hello(*greeting)))
+            self._connection.send(frame(agent_messages.Hello(*greeting)))
             try:
-                self._serve(self._settle_in(depot, cleanup))
+                self._serve(self._set_up(transfers, cleanup))
             except _SessionOver as over:
                 self._say(f"Leaving: {over}.")
             except Unreachable:
@@ -136,77 +170,79 @@ class AgentSession:
                 if self._is_lost:
                     raise Unreachable(str(error)) from None
                 reason = self._redactor.text(str(error))
-                self._line.send(frame(agent_messages.CannotRun(reason)))
+                self._connection.send(frame(agent_messages.CannotRun(reason)))
                 raise SweepError(reason) from None
 
-    def tell(self, message: agent_messages.ToAgent | AgentLeaving | Unreachable) -> None:
-        """Any thread or signal handler may."""
+    def post(self, message: agent_messages.ToAgent | AgentLeaving | Unreachable) -> None:
+        """Queue a message for the session's loop. Any thread or signal handler may call this."""
         self._inbox.put(message)
         self._wake()
 
-    # As the line's receiver
+    # The `Receiver` interface, which the connection calls
 
-    def on_frame(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, connection: Connection, frame: bytes) -> None:
         try:
             messages = agent_messages.TO_AGENT.decode(frame)
         except DecodeError as error:
             messages = [Dismissed(f"the controller can't be understood: {error}.", is_error=True)]
         for message in messages:
-            if isinstance(message, agent_messages.TransferReply) and self._depot:
-                self._depot.answered(message)
+            if isinstance(message, agent_messages.TransferReply) and self._transfers:
+                self._transfers.on_reply(message)
             else:
-                self.tell(message)
+                self.post(message)
 
-    def on_lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, connection: Connection, cause: str) -> None:
         self._is_lost = True
-        self.tell(Unreachable(f"the controller was lost: {cause}"))
-        if self._depot:
-            self._depot.close()
+        self.post(Unreachable(f"the controller was lost: {cause}"))
+        if self._transfers:
+            self._transfers.close()
 
     # Serving
 
-    def _settle_in(self, depot: FileTransferClient, cleanup: ExitStack) -> CheckpointRelay:
+    def _set_up(self, transfers: FileTransferClient, cleanup: ExitStack) -> CheckpointRelay:
+        """Wait for the controller's `Welcome`, set up the workspace, and load the target."""
         while not isinstance(welcome := self._inbox.get(), Welcome):
-            self._obey(welcome, None)
+            self._handle_message(welcome, None)
         self.was_welcomed = True
         if welcome.storage:
-            depot.storage = Storage(welcome.storage)
-            depot.storage.check()
-        place = AgentWorkspace(welcome, self._offer.address, self._fetch, cleanup)
+            transfers.storage = Storage(welcome.storage)
+            transfers.storage.check()
+        workspace = AgentWorkspace(welcome, self._offer.address, self._fetch, cleanup)
         executor = LocalExecutor(
-            place.scratch, place.setup, self._redactor, self._say, open_log=self._open_log
+            workspace.scratch, workspace.setup, self._redactor, self._say, open_log=self._open_log
         )
         cleanup.callback(executor.close)
-        finished = executor.check(while_loading=lambda _: self._take_orders(None))
+        finished = executor.check(while_loading=lambda _: self._handle_inbox(None))
         if finished.kind != "returned":
             raise SweepError(f"the target can't be loaded there: {finished.reason}")
         self._wake = executor.wake
-        self._line.send(frame(agent_messages.TargetLoaded()))
+        self._connection.send(frame(agent_messages.TargetLoaded()))
         self._say(f"Working for the sweep {os.path.basename(welcome.setup.rules.folder)}.")
-        return CheckpointRelay(executor, place, depot)
+        return CheckpointRelay(executor, workspace, transfers)
 
     def _serve(self, relay: CheckpointRelay) -> None:
         while True:
-            self._take_orders(relay)
-            if news := relay.poll(None):
-                self._line.send(frame(*news))
+            self._handle_inbox(relay)
+            if messages := relay.poll(None):
+                self._connection.send(frame(*messages))
 
-    def _take_orders(self, relay: CheckpointRelay | None) -> None:
+    def _handle_inbox(self, relay: CheckpointRelay | None) -> None:
         while not self._inbox.empty():
-            self._obey(self._inbox.get(), relay)
+            self._handle_message(self._inbox.get(), relay)
 
-    def _obey(
+    def _handle_message(
         self,
         message: agent_messages.ToAgent | AgentLeaving | Unreachable,
         relay: CheckpointRelay | None,
     ) -> None:
+        """Act on one message. `relay` is None until the target has been loaded."""
         match message:
             case Start() if relay:
                 relay.start(message)
             case ToAttempt(trial, rank, order) if relay:
                 relay.order(trial, rank, order)
             case AgentLeaving() if relay:
-                self._line.send(frame(message))
+                self._connection.send(frame(message))
                 self._say("Leaving once the running trials have saved, or else ended.")
             case Dismissed(reason, is_error=True):
                 raise SweepError(reason)
@@ -216,26 +252,31 @@ class AgentSession:
                 raise message
 
     def _open_log(self, start: Start) -> TrialLog:
-        return _SentLog(self._line, start, self._redactor)
+        return _ForwardedLog(self._connection, start, self._redactor)
 
     def _pull_bundle(self, name: str, file: Path) -> None:
-        assert self._depot is not None
+        """Download the bundle `name` to `file`, over the connection."""
+        assert self._transfers is not None
         with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-            self._depot.pull(name, Path(scratch, name))
+            self._transfers.pull(name, Path(scratch, name))
             Path(scratch, name, agent_messages.BUNDLE_FILE).rename(file)
 
 
-class _SentLog(TrialLog):
-    def __init__(self, line: Connection, start: Start, redactor: Redactor) -> None:
+class _ForwardedLog(TrialLog):
+    """A trial's log that is sent to the controller instead of being written to a file."""
+
+    def __init__(self, connection: Connection, start: Start, redactor: Redactor) -> None:
         super().__init__(None, redactor)
-        self._line = line
+        self._connection = connection
         self._start = start
         self._is_skipping = False
 
     def _append(self, data: bytes) -> None:
         super()._append(data)
-        was_skipping, self._is_skipping = self._is_skipping, self._line.backlog > _MAX_BACKLOG
+        was_skipping, self._is_skipping = self._is_skipping, self._connection.backlog > _MAX_BACKLOG
         if self._is_skipping:
-            data = b"" if was_skipping else _GAP
+            data = b"" if was_skipping else _CUT_MARKER
         if data:
-            self._line.send(frame(agent_messages.Output(self._start.trial, self._start.rank, data)))
+            self._connection.send(
+                frame(agent_messages.Output(self._start.trial, self._start.rank, data))
+            )

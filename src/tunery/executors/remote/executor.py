@@ -1,4 +1,8 @@
-"""The controller's side of one host, and of the replicas that it runs."""
+"""The remote executor, which runs attempts on the hosts whose agents have connected.
+
+It runs in the controller's process. An agent says `Hello`, gets a `Welcome`, and loads the target.
+Then it joins as a host, and the engine can place trials on it.
+"""
 
 import math
 from collections import Counter
@@ -40,38 +44,48 @@ from tunery.version import __version__
 
 @dataclass
 class RemoteReplica:
+    """One replica's attempt on a host."""
+
     start: Start
     log: TrialLog
     sent: int = 0
 
-    def wrap(self, news: WorkerMessage) -> Envelope:
+    def wrap(self, message: WorkerMessage) -> Envelope:
+        """Put `message` in the replica's next numbered envelope."""
         self.sent += 1
-        return Envelope(self.start.trial, self.start.attempt, self.sent, news, self.start.rank)
+        return Envelope(self.start.trial, self.start.attempt, self.sent, message, self.start.rank)
 
 
 @dataclass
 class AgentHandle:
+    """The controller's view of one connected agent, and of the replicas that it runs."""
+
     name: str
-    line: Connection
+    connection: Connection
     offer: Offer
-    is_fit: bool = False
+    has_loaded_target: bool = False
     has_joined: bool = False
     is_leaving: bool = False
     replicas: dict[tuple[int, int], RemoteReplica] = field(default_factory=dict)
-    """By trial and rank."""
+    """The running replicas, by trial id and rank."""
     deadline: float = math.inf
-    """For a replica that was to end at once. After this the host is given up."""
+    """When the host is dropped, if a replica that was told to end at once has not ended."""
 
     def send(self, message: ToAgent) -> None:
-        self.line.send(frame(message))
+        self.connection.send(frame(message))
 
 
-_LAST_WAIT = 5.0
+_HALT_TIMEOUT = 5.0
+"""Seconds for a host to end a replica that was halted with no grace."""
 _TICK = 0.25
 
 
 class RemoteExecutor:
-    """Transports call `heard` and `lost` from their threads. All else is the controller's."""
+    """Runs single replicas on remote hosts.
+
+    Any thread may call `on_frame`, `on_lost`, `call_soon`, `fail` and `wake`. The other methods are
+    for the controller's thread.
+    """
 
     def __init__(
         self,
@@ -80,27 +94,36 @@ class RemoteExecutor:
         redactor: Redactor,
         python: str | None,
     ) -> None:
-        """`python` is the version that hosts must have, where the target needs that."""
+        """Create an executor that has no hosts yet. The caller must then set `welcome`.
+
+        Args:
+            folder: The sweep's folder.
+            bundles: The archives that hosts may download, by name.
+            redactor: Removes secrets from logs and messages.
+            python: The Python version that hosts must have, or None if the target runs under any.
+        """
         self.provisioner: Provisioner | None = None
         self.welcome: Welcome
         self.welcome_here: Welcome | None = None
-        """For hosts that have the user's files anyway, and so may be sent any of its modules."""
+        """The welcome for hosts that have the user's files anyway, so may get any module."""
         self.jobs_are_here = False
         self.hint: Callable[[str], str | None] = lambda error: None
-        """Explains an error that is due to a file which hosts were not sent."""
+        """Explains an error that is due to a file which hosts were not sent. Otherwise None."""
         self._folder = folder
         self._redactor = redactor
         self._python = python
-        self._desk = FileTransferServer(folder, bundles, self.fail)
-        self._events: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._by_line: dict[Connection, AgentHandle] = {}
+        self._transfers = FileTransferServer(folder, bundles, self.fail)
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._by_connection: dict[Connection, AgentHandle] = {}
         self._by_name: dict[str, AgentHandle] = {}
-        self._seats: dict[tuple[int, int], AgentHandle] = {}
-        self._visits: Counter[str] = Counter()
+        self._by_replica: dict[tuple[int, int], AgentHandle] = {}
+        """The agent of each running replica, by trial id and rank."""
+        self._connection_counts: Counter[str] = Counter()
+        """How often each node has connected. Each connection gets a new host name."""
         self._has_had_host = False
-        self._event: list[HostEvent] = []
+        self._host_events: list[HostEvent] = []
         self._warnings: set[str] = set()
-        self._news: list[Envelope] = []
+        self._envelopes: list[Envelope] = []
         self._tick_due = 0.0
         self._clock = AwakeClock()
 
@@ -110,68 +133,73 @@ class RemoteExecutor:
     def start(self, start: Start) -> None:
         path = self._folder / layout.log_of(start.trial, start.rank)
         replica = RemoteReplica(start, TrialLog(str(path), self._redactor))
-        if (member := self._by_name.get(start.host)) is None:
-            self._news.append(replica.wrap(Finished("killed", f"worker {start.host} had left")))
+        if (agent := self._by_name.get(start.host)) is None:
+            self._envelopes.append(
+                replica.wrap(Finished("killed", f"worker {start.host} had left"))
+            )
             return
-        member.replicas[start.trial, start.rank] = replica
-        self._seats[start.trial, start.rank] = member
-        member.send(start)
+        agent.replicas[start.trial, start.rank] = replica
+        self._by_replica[start.trial, start.rank] = agent
+        agent.send(start)
 
     def order(self, trial: int, order: ControlMessage, rank: int = 0) -> None:
-        if member := self._seats.get((trial, rank)):
-            member.send(agent_messages.ToAttempt(trial, rank, order))
+        if agent := self._by_replica.get((trial, rank)):
+            agent.send(agent_messages.ToAttempt(trial, rank, order))
             if isinstance(order, Halt) and not order.grace:
-                member.deadline = min(member.deadline, self.now() + _LAST_WAIT)
+                agent.deadline = min(agent.deadline, self.now() + _HALT_TIMEOUT)
 
     def poll(self, timeout: float | None) -> list[Envelope | HostEvent]:
         wait = min(math.inf if timeout is None else timeout, _TICK)
         with suppress(Empty):
-            events = [self._events.get(timeout=0 if self._event or self._news else wait)]
-            events += [self._events.get() for _ in range(self._events.qsize())]
-            for event in filter(None, events):
-                event()
-        # Hosts that have gone come first, so that nothing which the news sets off is put on them.
-        found = [*self._event, *self._news]
-        self._event, self._news = [], []
+            calls = [self._calls.get(timeout=0 if self._host_events or self._envelopes else wait)]
+            calls += [self._calls.get() for _ in range(self._calls.qsize())]
+            for call in filter(None, calls):
+                call()
+        # Host events come first, so that no trial that a message sets off is placed on a lost host.
+        found = [*self._host_events, *self._envelopes]
+        self._host_events, self._envelopes = [], []
         return found
 
     def request_capacity(self, capacity_request: Callable[[], CapacityRequest]) -> None:
+        """Drop the hosts that don't answer, and let the provisioner adjust its leases."""
         if (now := self.now()) < self._tick_due:
             return
         self._tick_due = now + _TICK
-        for member in [member for member in self._by_name.values() if member.deadline <= now]:
-            self.drop(member.name, "it did not answer")
+        for agent in [agent for agent in self._by_name.values() if agent.deadline <= now]:
+            self.drop(agent.name, "it did not answer")
         if self.provisioner:
-            seated = {
-                member.name: 0 if member.is_leaving else len(member.replicas)
-                for member in self._seats.values()
+            busy_hosts = {
+                agent.name: 0 if agent.is_leaving else len(agent.replicas)
+                for agent in self._by_replica.values()
             }
-            self.provisioner.meet(capacity_request(), seated, now)
+            self.provisioner.adjust(capacity_request(), busy_hosts, now)
 
     def wake(self) -> None:
-        self._events.put(None)
+        self._calls.put(None)
 
     def close(self) -> None:
-        for member in list(self._by_name.values()):
+        for agent in list(self._by_name.values()):
             with suppress(OSError):
-                self.drop(member.name, "the sweep has ended, or its controller is leaving")
-        self._desk.close()
+                self.drop(agent.name, "the sweep has ended, or its controller is leaving")
+        self._transfers.close()
         self._clock.close()
 
-    # For the supplier and other threads
+    # For the provisioner and other threads
 
     def call_soon(self, call: Callable[[], None]) -> None:
-        """Has the controller's thread make the call."""
+        """Have the controller's thread run `call` in its next `poll`."""
         self._tick_due = 0.0
-        self._events.put(call)
+        self._calls.put(call)
 
     def fail(self, error: Exception) -> None:
+        """End the sweep because of an error in another thread."""
         self.call_soon(partial(self._fail, error))
 
     def post_event(self, event: HostEvent) -> None:
-        self._event.append(event)
+        self._host_events.append(event)
 
     def report_problem(self, text: str, details: str, is_fatal: bool) -> None:
+        """Close the sweep if `is_fatal`. Otherwise record a warning, once for each `text`."""
         text, details = self._redactor.text(text), self._redactor.text(details)
         if is_fatal:
             self.post_event(facts.Closed(text, "refused", details))
@@ -181,38 +209,38 @@ class RemoteExecutor:
 
     @property
     def has_hosts(self) -> bool:
-        return any(member.has_joined for member in self._by_name.values())
+        return any(agent.has_joined for agent in self._by_name.values())
 
     def drop(self, host: str, cause: str) -> None:
-        """The host is sent away if it can still hear, and its replicas count as killed."""
-        if (member := self._by_name.pop(host, None)) is None:
+        """Dismiss a host and close its connection. Its replicas count as killed."""
+        if (agent := self._by_name.pop(host, None)) is None:
             return
-        del self._by_line[member.line]
-        member.send(Dismissed(cause))
-        member.line.close()
-        self._desk.forget(member.line)
-        if member.has_joined and not member.is_leaving:
+        del self._by_connection[agent.connection]
+        agent.send(Dismissed(cause))
+        agent.connection.close()
+        self._transfers.forget(agent.connection)
+        if agent.has_joined and not agent.is_leaving:
             self.post_event(facts.Left(host, cause))
-        if self.provisioner and member.offer.lease:
-            self.provisioner.leases.leave(member.offer.lease, host)
-        for replica in list(member.replicas.values()):
-            self._finish(member, replica, Finished("killed", f"worker {host} was lost: {cause}"))
+        if self.provisioner and agent.offer.lease:
+            self.provisioner.leases.leave(agent.offer.lease, host)
+        for replica in list(agent.replicas.values()):
+            self._finish(agent, replica, Finished("killed", f"worker {host} was lost: {cause}"))
 
-    # As the lines' receiver
+    # The `Receiver` interface, which the connections call
 
-    def on_frame(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, connection: Connection, frame: bytes) -> None:
         try:
             messages = agent_messages.FROM_AGENT.decode(frame)
         except DecodeError as error:
-            self.on_lost(line, f"it could not be understood: {error}")
+            self.on_lost(connection, f"it could not be understood: {error}")
             return
         if messages and isinstance(messages[0], agent_messages.Push | agent_messages.Pull):
-            self._desk.take(line, messages[0])
+            self._transfers.handle_request(connection, messages[0])
         else:
-            self._events.put(partial(self._on_messages, line, messages))
+            self._calls.put(partial(self._on_messages, connection, messages))
 
-    def on_lost(self, line: Connection, cause: str) -> None:
-        self.call_soon(partial(self._on_lost, line, cause))
+    def on_lost(self, connection: Connection, cause: str) -> None:
+        self.call_soon(partial(self._on_lost, connection, cause))
 
     # Events
 
@@ -221,122 +249,137 @@ class RemoteExecutor:
             raise error
         self.report_problem(str(error), "", is_fatal=True)
 
-    def _on_lost(self, line: Connection, cause: str) -> None:
-        if member := self._by_line.get(line):
-            self.drop(member.name, cause)
-        line.close()
+    def _on_lost(self, connection: Connection, cause: str) -> None:
+        if agent := self._by_connection.get(connection):
+            self.drop(agent.name, cause)
+        connection.close()
 
-    def _on_messages(self, line: Connection, messages: list[agent_messages.FromAgent]) -> None:
+    def _on_messages(
+        self, connection: Connection, messages: list[agent_messages.FromAgent]
+    ) -> None:
         for message in messages:
-            if member := self._by_line.get(line):
-                self._on_message(member, message)
+            if agent := self._by_connection.get(connection):
+                self._on_message(agent, message)
             elif isinstance(message, Hello):
-                self._on_hello(line, message)
+                self._on_hello(connection, message)
 
-    def _on_message(self, member: AgentHandle, message: agent_messages.FromAgent) -> None:
+    def _on_message(self, agent: AgentHandle, message: agent_messages.FromAgent) -> None:
         match message:
             case agent_messages.FromAttempt(envelope):
-                replica = member.replicas.get((envelope.trial, envelope.rank))
+                replica = agent.replicas.get((envelope.trial, envelope.rank))
                 if replica and replica.start.attempt == envelope.attempt:
-                    self._on_news(member, replica, envelope)
-            case agent_messages.Output(trial, rank, data) if (trial, rank) in member.replicas:
-                member.replicas[trial, rank].log.write(data)
+                    self._on_attempt_message(agent, replica, envelope)
+            case agent_messages.Output(trial, rank, data) if (trial, rank) in agent.replicas:
+                agent.replicas[trial, rank].log.write(data)
             case agent_messages.TargetLoaded():
-                self._on_fit(member)
+                self._on_target_loaded(agent)
             case agent_messages.CannotRun(reason):
-                self._on_unfit(member.offer.node, member.offer.lease, reason)
-                self.drop(member.name, reason)
-            case agent_messages.AgentLeaving(reason, grace) if not member.is_leaving:
-                member.is_leaving, self._tick_due = True, 0.0
-                self.post_event(facts.Left(member.name, f"worker {member.name} {reason}", grace))
-                if self.provisioner and member.offer.lease:
-                    self.provisioner.leases.retire(member.offer.lease)
-                self._let_go_if_done(member)
+                self._on_cannot_run(agent.offer.node, agent.offer.lease, reason)
+                self.drop(agent.name, reason)
+            case agent_messages.AgentLeaving(reason, grace) if not agent.is_leaving:
+                agent.is_leaving, self._tick_due = True, 0.0
+                self.post_event(facts.Left(agent.name, f"worker {agent.name} {reason}", grace))
+                if self.provisioner and agent.offer.lease:
+                    self.provisioner.leases.retire(agent.offer.lease)
+                self._drop_if_drained(agent)
 
-    def _on_hello(self, line: Connection, hello: Hello) -> None:
+    def _on_hello(self, connection: Connection, hello: Hello) -> None:
+        """Welcome a new agent, or dismiss it if it is incompatible or not needed."""
         refusal = None
-        if mismatch := _mismatch(hello, self._python):
-            self._on_unfit(hello.node, hello.lease, mismatch)
+        if mismatch := _version_mismatch(hello, self._python):
+            self._on_cannot_run(hello.node, hello.lease, mismatch)
             refusal = Dismissed(mismatch, is_error=True)
         elif hello.lease and not (self.provisioner and self.provisioner.leases.admit(hello.lease)):
             refusal = Dismissed("the sweep no longer needs it")
         if refusal:
-            line.send(frame(refusal))
-            line.close()
+            connection.send(frame(refusal))
+            connection.close()
             return
         if hello.lease and self.provisioner:
             for host in self.provisioner.leases.superseded(hello.lease):
                 self.drop(host, "its job was started again")
-        self._visits[hello.node] += 1
-        name = hello.node if hello.node == LOCAL else f"{hello.node}#{self._visits[hello.node]}"
-        member = AgentHandle(name, line, msgpack.decode(hello.offer, type=Offer))
-        self._by_line[line] = self._by_name[name] = member
+        self._connection_counts[hello.node] += 1
+        number = self._connection_counts[hello.node]
+        name = hello.node if hello.node == LOCAL else f"{hello.node}#{number}"
+        agent = AgentHandle(name, connection, msgpack.decode(hello.offer, type=Offer))
+        self._by_connection[connection] = self._by_name[name] = agent
         is_here = hello.node == LOCAL or (hello.lease and self.jobs_are_here)
-        member.send((is_here and self.welcome_here) or self.welcome)
+        agent.send((is_here and self.welcome_here) or self.welcome)
 
-    def _on_fit(self, member: AgentHandle) -> None:
-        member.is_fit, node, team = True, member.offer.node, [member]
-        if member.offer.team > 1:
+    def _on_target_loaded(self, agent: AgentHandle) -> None:
+        """Let an agent that has loaded the target join, once its whole team has loaded it too."""
+        agent.has_loaded_target, node, team = True, agent.offer.node, [agent]
+        if agent.offer.team > 1:
             team = [each for each in self._by_name.values() if each.offer.node == node]
-        if sum(each.is_fit for each in team) >= member.offer.team:
+        if sum(each.has_loaded_target for each in team) >= agent.offer.team:
             for each in team:
-                if each.is_fit and not each.has_joined:
+                if each.has_loaded_target and not each.has_joined:
                     self._join(each)
 
-    def _join(self, member: AgentHandle) -> None:
-        offer = member.offer
-        member.has_joined = self._has_had_host = True
+    def _join(self, agent: AgentHandle) -> None:
+        offer = agent.offer
+        agent.has_joined = self._has_had_host = True
         capacity = Capacity(offer.cpus, offer.memory, offer.devices, offer.tpus)
-        self.post_event(facts.Joined(member.name, offer.node, capacity))
+        self.post_event(facts.Joined(agent.name, offer.node, capacity))
         if self.provisioner and offer.lease:
-            self.provisioner.leases.join(offer.lease, member.name)
+            self.provisioner.leases.join(offer.lease, agent.name)
 
-    def _on_unfit(self, node: str, lease: str | None, reason: str) -> None:
-        # Anyone may lend a machine that won't do. Those that the sweep asks for are all alike.
+    def _on_cannot_run(self, node: str, lease: str | None, reason: str) -> None:
+        """Report that the agent on `node` can't run trials. `lease` is None if it has none."""
+        # An unsuitable lent machine is not fatal, since anyone may lend one. Leased machines are
+        # all alike, so if the first can't run trials, none can.
         is_fatal = node == LOCAL or (lease is not None and not self._has_had_host)
         if hint := self.hint(reason):
             reason = f"{reason.rstrip('.')}. {hint}"
         self.report_problem(f"the worker on {node} can't run trials: {reason}", "", is_fatal)
 
-    def _on_news(self, member: AgentHandle, replica: RemoteReplica, envelope: Envelope) -> None:
-        match news := envelope.news:
+    def _on_attempt_message(
+        self, agent: AgentHandle, replica: RemoteReplica, envelope: Envelope
+    ) -> None:
+        """Redact a replica's message, and queue it for the controller."""
+        match message := envelope.news:
             case Finished():
-                self._finish(member, replica, news)
-                self._let_go_if_done(member)
+                self._finish(agent, replica, message)
+                self._drop_if_drained(agent)
             case Progress():
-                news.metrics = self._redactor.metrics(news.metrics)
-                self._news.append(replica.wrap(news))
+                message.metrics = self._redactor.metrics(message.metrics)
+                self._envelopes.append(replica.wrap(message))
             case Notes(values):
-                self._news.append(replica.wrap(Notes(self._redactor.value(values))))
+                self._envelopes.append(replica.wrap(Notes(self._redactor.value(values))))
             case TimedSpan():
-                self._news.append(replica.wrap(news.redacted(self._redactor.value)))
+                self._envelopes.append(replica.wrap(message.redacted(self._redactor.value)))
             case _:
-                self._news.append(replica.wrap(news))
+                self._envelopes.append(replica.wrap(message))
 
-    def _finish(self, member: AgentHandle, replica: RemoteReplica, finished: Finished) -> None:
+    def _finish(self, agent: AgentHandle, replica: RemoteReplica, finished: Finished) -> None:
+        """Close the replica's attempt, and queue `finished` as its last message."""
         key = (replica.start.trial, replica.start.rank)
-        del member.replicas[key], self._seats[key]
-        member.deadline = math.inf
-        is_remote_failure = finished.kind == "failed" and member.name != LOCAL
+        del agent.replicas[key], self._by_replica[key]
+        agent.deadline = math.inf
+        is_remote_failure = finished.kind == "failed" and agent.name != LOCAL
         if is_remote_failure and (hint := self.hint(f"{finished.reason}\n{finished.error}")):
             finished.reason = f"{finished.reason.rstrip('.')}. {hint}"
         finished.reason = self._redactor.text(finished.reason)
         finished.error = self._redactor.text(finished.error)
         finished.result = finished.result and self._redactor.metrics(finished.result)
-        self._news.append(replica.wrap(finished))
+        self._envelopes.append(replica.wrap(finished))
         replica.log.close()
 
-    def _let_go_if_done(self, member: AgentHandle) -> None:
-        if member.is_leaving and not member.replicas:
-            self.drop(member.name, "it is leaving")
+    def _drop_if_drained(self, agent: AgentHandle) -> None:
+        if agent.is_leaving and not agent.replicas:
+            self.drop(agent.name, "it is leaving")
 
 
-def _mismatch(hello: Hello, python: str | None) -> str | None:
+def _version_mismatch(hello: Hello, python: str | None) -> str | None:
+    """Return why the agent's Tunery or Python version is unsuitable, or None if both are fine."""
     if hello.release != __version__:
-        return f"it has Tunery {hello.release}, and the sweep {__version__}. Install the same."
+        return (
+            f"it has Tunery {hello.release}, but the sweep has {__version__}. "
+            "Install the same version."
+        )
     if python and hello.python != python:
         return (
-            f"it has Python {hello.python}, and the sweep {python}. A function can't travel "
-            "between versions: install the same, or run a command."
+            f"it has Python {hello.python}, but the sweep has {python}. A function can't be sent "
+            "between Python versions. Install the same version, or run a command."
         )
     return None

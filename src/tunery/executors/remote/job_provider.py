@@ -1,4 +1,8 @@
-"""Leases from any service that runs jobs. Each is one job, with a host for each replica."""
+"""The provider that gets leases from a job service, such as Slurm or Kubernetes.
+
+It runs in the controller's process. Each lease is one job, which runs `tunery worker` for each
+replica.
+"""
 
 import math
 import os
@@ -19,17 +23,22 @@ from tunery.model.resources import Request
 from tunery.transport.agent_messages import ADDRESS_VARIABLE
 
 _SETTINGS = ("parent_image", "requirements", "builder", "bucket")
-_LAST_LINES = 20
+_LOG_TAIL_LINES = 20
 
 
 class JobImage:
-    """Making one checks the settings and reads files, but asks no one."""
+    """The container image that the executor's `build` setting asks for.
+
+    Creating it checks the settings and reads files, but contacts no service. `storage` is the
+    sweep's option of that name, which may need extras in the image. Relative paths start at
+    `directory`.
+    """
 
     def __init__(self, service: ContainerService, storage: str | None, directory: Path) -> None:
         self._service = service
         self._settings = settings = service.build if isinstance(service.build, dict) else {}
         with under("build"):
-            _check(settings)
+            _check_build_settings(settings)
             file = settings.get("requirements")
             self._recipe = ImageRecipe(
                 parent=settings.get("parent_image"),
@@ -45,15 +54,17 @@ class JobImage:
         return f"JobImage({self._context.digest})"
 
     def fit(self, shape: Request) -> None:
+        """Add GPU support to the image if `shape` has GPUs."""
         if shape.gpus:
             self._context = BuildContext(replace(self._recipe, has_gpu=True))
 
     @property
     def name(self) -> str:
-        """It may change when the service is checked, which may find out the project."""
+        """The image's full name. It may change when the service's check finds out the project."""
         return self._context.image_in(self._repository())
 
     def publish(self, say: Callable[[str], None]) -> None:
+        """Build and push the image. `say` is called with each line of progress."""
         bucket, program = self._settings.get("bucket"), self._settings.get("builder")
         with under("build"):
             builder = choose_builder(cast(JobService, self._service), bucket, program)
@@ -66,11 +77,12 @@ class JobImage:
         if repository := self._service.image or self._service.repository():
             return repository
         raise InputError(
-            "`build` needs a place to push to. Name one, such as registry.example.com/team/workers."
+            "`build` needs a place to push to. Set `image` to a repository, such as "
+            "registry.example.com/team/workers."
         )
 
 
-def _check(settings: dict[str, str]) -> None:
+def _check_build_settings(settings: dict[str, str]) -> None:
     for key, value in settings.items():
         with under(key):
             if key not in _SETTINGS:
@@ -82,6 +94,8 @@ def _check(settings: dict[str, str]) -> None:
 
 
 class JobProvider:
+    """A `Provider` that submits a job for each lease. `image` is None if no image is built."""
+
     def __init__(self, service: JobService, image: "JobImage | None" = None) -> None:
         self._service = service
         self._image = image
@@ -96,7 +110,7 @@ class JobProvider:
         self._requested: set[str] = set()
 
     def __repr__(self) -> str:
-        """Jobs are adopted only by a provider that reads the same."""
+        """Describe the settings. Jobs are adopted only by a provider with the same `repr`."""
         return f"JobProvider({self._service!r}, {self._image!r})"
 
     def check(self, shape: Request) -> None:
@@ -126,17 +140,21 @@ class JobProvider:
         self._jobs[lease] = JobStatus(lease, number, "queued")
 
     def list_leases(self) -> Mapping[str, LeaseState]:
+        """Return the state of each lease, and cancel the jobs that are duplicates or stuck.
+
+        Raise `SweepError` if a job that this controller submitted can never start.
+        """
         jobs: dict[str, JobStatus] = {}
-        unwanted = []
+        duplicates = []
         for job in self._service.statuses(self._tag):
             if job.name not in jobs or (jobs[job.name].has_ended and not job.has_ended):
                 jobs[job.name] = job
             elif not job.has_ended:
-                unwanted.append(job)  # A submission that was given up for lost arrived late.
+                duplicates.append(job)  # A submission that seemed to have failed arrived late.
         self._jobs |= jobs
         stuck = [job for job in jobs.values() if job.is_stuck]
-        if unwanted or stuck:
-            self._service.cancel([*unwanted, *stuck])
+        if duplicates or stuck:
+            self._service.cancel([*duplicates, *stuck])
         for job in stuck:
             if job.name in self._requested:
                 raise SweepError(
@@ -148,11 +166,11 @@ class JobProvider:
     def log_tail(self, lease: str) -> str:
         if (job := self._jobs.get(lease)) is None:
             return ""
-        return "\n".join(self._service.logs(job, self._logs).splitlines()[-_LAST_LINES:])
+        return "\n".join(self._service.logs(job, self._logs).splitlines()[-_LOG_TAIL_LINES:])
 
     def release(self, leases: list[str]) -> None:
         if leases:
-            # Asked anew, since a submission that timed out has left no id.
+            # List the jobs again, since a submission that timed out returned no id.
             jobs = self._service.statuses(self._tag)
             self._service.cancel([job for job in jobs if job.name in leases and not job.has_ended])
 
@@ -160,6 +178,7 @@ class JobProvider:
         self._jobs.clear()
 
     def _job(self, name: str, shape: Request) -> Job:
+        """Describe the job that runs `tunery worker` for the lease `name`."""
         settings = self._service.settings
         argv = [*settings.python, "-P", "-m", "tunery", "worker", f"--lease={name}"]
         argv.append(f"--cpus={shape.cpus}")
@@ -175,7 +194,7 @@ class JobProvider:
             group=self._tag,
             argv=argv,
             resources=shape,
-            env={ADDRESS_VARIABLE: self._mailbox},  # It may hold a key.
+            env={ADDRESS_VARIABLE: self._mailbox},  # Not in argv, since it may hold a key.
             directory=self._directory,
             logs=self._logs,
             image=self._image.name if self._image else None,

@@ -1,4 +1,7 @@
-"""What a fleet needs of a system that has machines to give."""
+"""The interface to a system that supplies machines, such as Ray or a job service.
+
+Providers run in the controller's process, where the provisioner calls them.
+"""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol
@@ -10,58 +13,68 @@ from tunery.transport.connection import Receiver
 class LeaseState(NamedTuple):
     phase: Literal["waiting", "running", "ended"]
     detail: str = ""
-    """Why it waits or how it ended, as in "Slurm job 12 is queued (Priority)"."""
+    """Why the lease waits or how it ended, as in "Slurm job 12 is queued (Priority)"."""
 
 
 class ConnectionInfo(NamedTuple):
     """What the hosts of a sweep need in order to find it."""
 
     receiver: Receiver
-    """For a provider that is a transport too."""
+    """Takes the hosts' messages, for a provider that carries them itself."""
     mailbox: str | None
-    """Where a host of `tunery worker` finds the controller."""
+    """The address at which `tunery worker` finds the controller, or None if there is none."""
     folder: str
-    """The sweep's."""
+    """The sweep's folder."""
     bundles: Mapping[str, "BundleSource"]
-    """What a host would otherwise fetch over its line, by name."""
+    """The archives that a host would otherwise fetch over its connection, by name."""
 
 
 class BundleSource(Protocol):
     def __call__(self) -> str:
-        """The path of a file that holds it, which is made when first asked for."""
+        """Return the path of the bundle's file, which is created on the first call."""
 
 
 class Provider(Protocol):
-    """It gives leases. A lease is room for one trial: a host for each replica, all or none.
+    """A source of leases. A lease is room for one trial: a host for each replica, all or none.
 
-    Calls may block, and come from one thread at a time. An `OSError` is a passing fault, after
+    Calls may block, and come from one thread at a time. An `OSError` is a transient error, after
     which the call is made again. A `TuneryError` ends the sweep.
     """
 
     interval: float
-    """Seconds between surveys."""
+    """Seconds between two calls of `list_leases`."""
     idle: float
-    """Seconds after which a lease that has nothing to do is given back."""
+    """Seconds after which an idle lease is released."""
     transport: Literal["own", "mailbox", "direct"]
-    """Under `direct`, the mailbox tells hosts where to connect, and serves those that can't."""
+    """How hosts reach the controller.
+
+    Under `own`, the provider carries their messages. Under `direct`, the mailbox tells hosts where
+    to connect, and serves those that can't.
+    """
 
     def check(self, shape: Request) -> None:
-        """Raises `InputError` if such a lease could never be had. It takes and writes nothing."""
+        """Raise `InputError` if a lease of `shape` could never be granted. Change nothing."""
 
     def open(self, tag: str, connection_info: ConnectionInfo) -> None:
-        """`tag` is the same for each controller of the sweep, and begins each lease's name."""
+        """Prepare to request leases for a sweep.
+
+        `tag` is the same for each controller of the sweep, and each lease's name begins with it.
+        """
 
     def request(self, lease: str, shape: Request) -> None:
-        """Asks for a lease, and does not wait for it. Asking twice for one name gives one."""
+        """Ask for a lease without waiting for it. Asking twice for one name gives one lease."""
 
     def list_leases(self) -> Mapping[str, LeaseState]:
-        """The leases with the tag, earlier controllers' too. One that has ended may be left out."""
+        """Return the states of the leases with the tag, by name.
+
+        This includes the leases of earlier controllers. Leases that have ended may be left out.
+        """
 
     def log_tail(self, lease: str) -> str:
-        """The end of the output of a lease that ended before its time."""
+        """Return the end of the output of a lease that ended unexpectedly."""
 
     def release(self, leases: list[str]) -> None:
-        """Ends them, with their processes."""
+        """End the leases and their processes."""
 
     def close(self) -> None:
-        """After the last release. It is called even if `open` was not."""
+        """Clean up after the last release. This is called even if `open` was not."""

@@ -1,4 +1,9 @@
-"""Decides which leases to ask for and to give back, and calls the provider from a thread."""
+"""The provisioner, which keeps as many leases as the sweep needs.
+
+It runs in the controller's process. `Leases` decides which leases to request and release.
+`ProviderThread` makes the provider's calls, which may block. `Provisioner` connects both to the
+remote executor.
+"""
 
 import math
 import os
@@ -18,10 +23,10 @@ from tunery.model.facts import Awaited, HostEvent
 from tunery.model.resources import CapacityRequest, Request
 
 _EXTRA_REQUESTS = 8
-"""With no `workers`, how many leases are asked for beyond twice those that have been granted."""
+"""Without `workers`, how many leases may be requested beyond twice the number granted."""
 
 _START_TIMEOUT = 1800.0
-"""Seconds for a running lease to have all its hosts here."""
+"""Seconds within which all the hosts of a running lease must join."""
 
 _MAX_PAUSE_AFTER_FAILURES = 300.0
 
@@ -32,13 +37,18 @@ _MAX_FAILED_STARTS = 3
 
 
 class LeaseListing(NamedTuple):
+    """The result of asking the provider for its leases."""
+
     leases: Mapping[str, LeaseState]
     requested: frozenset[str]
-    """Those that had been asked for by then. One that is missing from `leases` has ended."""
+    """The leases requested before the listing. Any that is missing from `leases` has ended."""
     log_tail: Mapping[str, str]
+    """The end of the output of each lease that has ended, by name."""
 
 
 class LeaseRequests(Protocol):
+    """Where `Leases` sends its decisions. Neither call blocks."""
+
     def request(self, lease: str, shape: Request) -> None: ...
 
     def release(self, lease: str) -> None: ...
@@ -50,9 +60,11 @@ class Lease:
     state: LeaseState = field(default=LeaseState("waiting"))
     hosts: set[str] = field(default_factory=set)
     has_served: bool = False
+    """True if a host of this lease has ever joined."""
     is_retired: bool = False
-    """It is about to end, or is too small. Another is asked for in its place."""
+    """True if the lease is about to end or is too small. Another is requested in its place."""
     incomplete_since: float = math.inf
+    """Since when the lease has run without all its hosts. Infinity if it is not doing so."""
 
 
 class EndedLease(NamedTuple):
@@ -61,29 +73,38 @@ class EndedLease(NamedTuple):
 
 
 class Leases:
-    """`settings` stands for the provider's. Leases that were taken under others are not adopted."""
+    """The leases of one sweep, and the rules for requesting and releasing them.
+
+    Args:
+        requests: Carries out the requests and releases.
+        tag: The start of each lease's name, which is the same for each controller of the sweep.
+        settings: The provider's settings as text. Leases with other settings are not adopted.
+        shape: The resources of each lease.
+        idle: Seconds after which leases that are not needed are released.
+        is_capped: True if the `workers` option limits the number of leases.
+    """
 
     def __init__(
         self,
-        orders: LeaseRequests,
+        requests: LeaseRequests,
         tag: str,
         settings: str,
         shape: Request,
         idle: float,
         is_capped: bool,
     ) -> None:
-        self._orders = orders
+        self._requests = requests
         self._tag, self._settings = tag, settings
         self._shape = shape
         self._idle = idle
         self._is_capped = is_capped
         self._leases: dict[str, Lease] = {}
-        self._over: set[str] = set()
-        self._has_surveyed = False
+        self._ended: set[str] = set()
+        self._has_listing = False
         self._surplus_since = math.inf
         self._resume_at = 0.0
-        self.barren = 0
-        """How many in a row have ended without ever having a host."""
+        self.failed_starts = 0
+        """How many leases in a row have ended without ever having a host."""
 
     @property
     def _prefix(self) -> str:
@@ -92,26 +113,32 @@ class Leases:
 
     @property
     def awaited(self) -> str:
-        """Why leases that were asked for have not come."""
+        """Why the requested leases have no hosts yet, or "" if no reason is known."""
         absent = [lease for lease in self._leases.values() if not lease.hosts]
         if not (details := [lease.state.detail for lease in absent if lease.state.detail]):
             return ""
         return details[0] + (f", and {len(absent) - 1} more" if len(absent) > 1 else "")
 
     def admit(self, name: str) -> bool:
-        """Whether a host of that lease is wanted."""
-        if name not in self._leases and name not in self._over and name.startswith(self._prefix):
+        """Return True if the hosts of the lease `name` are wanted.
+
+        An earlier controller's lease is adopted if it has the same settings and shape.
+        """
+        if name not in self._leases and name not in self._ended and name.startswith(self._prefix):
             self._leases[name] = Lease(name, LeaseState("running"))
         return name in self._leases
 
     def superseded(self, name: str) -> list[str]:
-        """By a host that now calls: a lease of one has a second only if it was started again."""
+        """Return the hosts that a newly connected host of the lease `name` replaces.
+
+        A lease for one replica gets a second host only if its job was restarted.
+        """
         return list(self._leases[name].hosts) if self._shape.replicas == 1 else []
 
     def join(self, name: str, host: str) -> None:
         if lease := self._leases.get(name):
             lease.hosts.add(host)
-            lease.has_served, self.barren, self._resume_at = True, 0, 0.0
+            lease.has_served, self.failed_starts, self._resume_at = True, 0, 0.0
 
     def leave(self, name: str, host: str) -> None:
         if lease := self._leases.get(name):
@@ -121,87 +148,91 @@ class Leases:
         if lease := self._leases.get(name):
             lease.is_retired = True
 
-    def update(self, survey: LeaseListing, now: float) -> Iterator[EndedLease]:
-        """Yields the leases that have ended by themselves."""
-        self._has_surveyed = True
-        for name, state in survey.leases.items():
-            if state.phase != "ended" and not self.admit(name) and name not in self._over:
+    def update(self, listing: LeaseListing, now: float) -> Iterator[EndedLease]:
+        """Apply the provider's listing, and yield the leases that have ended by themselves."""
+        self._has_listing = True
+        for name, state in listing.leases.items():
+            if state.phase != "ended" and not self.admit(name) and name not in self._ended:
                 self._end(name)
         for name, lease in list(self._leases.items()):
-            is_known = name in survey.requested or lease.state.phase == "running"
+            is_known = name in listing.requested or lease.state.phase == "running"
             unseen = LeaseState("ended", "it has vanished") if is_known else lease.state
-            lease.state = survey.leases.get(name, unseen)
+            lease.state = listing.leases.get(name, unseen)
             is_whole = lease.state.phase != "running" or len(lease.hosts) >= self._shape.replicas
             lease.incomplete_since = math.inf if is_whole else min(lease.incomplete_since, now)
             if now - lease.incomplete_since > _START_TIMEOUT and not lease.hosts:
-                lease.state = LeaseState("ended", "it runs, but its worker never called")
+                lease.state = LeaseState("ended", "it runs, but its worker never connected")
             if lease.state.phase == "ended":
                 self._end(name)
                 if not lease.has_served:
-                    self.barren += 1
+                    self.failed_starts += 1
                     self._resume_at = now + min(
-                        2.0 ** (min(self.barren, 20) - 2), _MAX_PAUSE_AFTER_FAILURES
+                        2.0 ** (min(self.failed_starts, 20) - 2), _MAX_PAUSE_AFTER_FAILURES
                     )
-                yield EndedLease(lease, survey.log_tail.get(name, ""))
+                yield EndedLease(lease, listing.log_tail.get(name, ""))
 
-    def meet(
-        self, capacity_request: CapacityRequest, seated: Mapping[str, int], now: float
+    def adjust(
+        self, capacity_request: CapacityRequest, busy_hosts: Mapping[str, int], now: float
     ) -> Iterator[Lease]:
-        """Yields the leases that it gives back.
+        """Request or release leases to match `capacity_request`. Yield those that are released.
 
-        `seated` has each busy host, with its replicas that can stay there.
+        `busy_hosts` maps each busy host to the number of its replicas that can stay there.
         """
         self._grow_to(capacity_request.shape)
         for lease in list(self._leases.values()):
             is_stuck = now - lease.incomplete_since > _START_TIMEOUT and lease.hosts
-            if (lease.is_retired or is_stuck) and not _is_busy(lease, seated):
-                yield self._give_back(lease)
+            if (lease.is_retired or is_stuck) and not _is_busy(lease, busy_hosts):
+                yield self._release_lease(lease)
         current = [lease for lease in self._leases.values() if not lease.is_retired]
-        free = [lease for lease in current if not _is_busy(lease, seated)]
+        free = [lease for lease in current if not _is_busy(lease, busy_hosts)]
         needed = max(
-            capacity_request.count - math.ceil(sum(seated.values()) / self._shape.replicas), 0
+            capacity_request.count - math.ceil(sum(busy_hosts.values()) / self._shape.replicas), 0
         )
         if not self._is_capped:
             needed = min(needed, sum(bool(lease.hosts) for lease in current) + _EXTRA_REQUESTS)
-        if self._has_surveyed and now >= self._resume_at:
+        if self._has_listing and now >= self._resume_at:
             for _ in range(needed - len(free)):
                 name = self._prefix + os.urandom(3).hex()
                 self._leases[name] = Lease(name)
-                self._orders.request(name, self._shape)
+                self._requests.request(name, self._shape)
         self._surplus_since = min(self._surplus_since, now) if len(free) > needed else math.inf
         if now - self._surplus_since >= self._idle:
-            # Those with hosts are kept, and of the others those that have queued for longest.
+            # Prefer to keep the leases that have hosts, and then those that have queued longest.
             free.sort(key=lambda lease: not lease.hosts)
-            yield from map(self._give_back, free[needed:])
+            yield from map(self._release_lease, free[needed:])
 
     def _grow_to(self, shape: Request) -> None:
+        """Make new leases large enough for `shape`, and retire those that are too small."""
         if (larger := self._shape.covering(shape)) != self._shape:
             self._shape = larger
             for lease in self._leases.values():
                 lease.is_retired = True
 
-    def _give_back(self, lease: Lease) -> Lease:
+    def _release_lease(self, lease: Lease) -> Lease:
         self._end(lease.name)
         return lease
 
     def _end(self, name: str) -> None:
         self._leases.pop(name, None)
-        self._over.add(name)
-        self._orders.release(name)
+        self._ended.add(name)
+        self._requests.release(name)
 
 
-def _is_busy(lease: Lease, seated: Container[str]) -> bool:
-    return any(host in seated for host in lease.hosts)
+def _is_busy(lease: Lease, busy_hosts: Container[str]) -> bool:
+    return any(host in busy_hosts for host in lease.hosts)
 
 
 class ProviderOutage(NamedTuple):
-    """A passing fault. The call will be made again."""
+    """A transient error of the provider. The call will be made again."""
 
     cause: str
 
 
 class ProviderThread:
-    """`post` is called from the broker's thread."""
+    """Calls the provider from a thread of its own, and retries after transient errors.
+
+    `post` is called from that thread, with each listing, outage or fatal error.
+    """
 
     def __init__(
         self,
@@ -212,29 +243,29 @@ class ProviderThread:
     ) -> None:
         self._provider = provider
         self._post = post
-        self._wanted: deque[tuple[str, Request]] = deque()
-        self._unwanted: deque[str] = deque()
+        self._to_request: deque[tuple[str, Request]] = deque()
+        self._to_release: deque[str] = deque()
         self._requested: set[str] = set()
         self._released: set[str] = set()
         self._is_open = self._is_closing = False
-        self._bell = threading.Event()
+        self._wakeup = threading.Event()
         self._thread = threading.Thread(
-            target=self._run, args=(tag, connection_info), name="tunery-broker", daemon=True
+            target=self._run, args=(tag, connection_info), name="tunery-provider", daemon=True
         )
         self._thread.start()
 
     def request(self, lease: str, shape: Request) -> None:
-        self._wanted.append((lease, shape))
-        self._bell.set()
+        self._to_request.append((lease, shape))
+        self._wakeup.set()
 
     def release(self, lease: str) -> None:
-        self._unwanted.append(lease)
-        self._bell.set()
+        self._to_release.append(lease)
+        self._wakeup.set()
 
     def close(self) -> str | None:
-        """Releases all that is left. Returns why that failed, if it did."""
+        """Stop the thread and release all leases. Return why that failed, or None if it worked."""
         self._is_closing = True
-        self._bell.set()
+        self._wakeup.set()
         self._thread.join()
         cause = None
         for attempt in range(_TRIES_AT_CLOSE if self._is_open else 0):
@@ -252,54 +283,57 @@ class ProviderThread:
     def _run(self, tag: str, connection_info: ConnectionInfo) -> None:
         due, pause = 0.0, 0.5
         while not self._is_closing:
-            self._bell.clear()
+            self._wakeup.clear()
             try:
                 if not self._is_open:
                     self._provider.open(tag, connection_info)
                     self._is_open = True
-                self._carry_out()
+                self._send_queued()
                 if time.monotonic() >= due and not self._is_closing:
-                    self._survey()
+                    self._post_listing()
                     due = time.monotonic() + self._provider.interval
                 pause = 0.5
             except OSError as error:
                 self._post(ProviderOutage(str(error)))
                 pause = min(2 * pause, _MAX_PAUSE)
-                self._rest(pause)
+                self._sleep(pause)
                 continue
             except Exception as error:
                 self._post(error)
                 return
             if not self._is_closing:
-                self._bell.wait(due - time.monotonic())
+                self._wakeup.wait(due - time.monotonic())
 
-    def _rest(self, seconds: float) -> None:
+    def _sleep(self, seconds: float) -> None:
+        """Sleep for `seconds`, or until the thread is closed."""
         deadline = time.monotonic() + seconds
         while not self._is_closing and (left := deadline - time.monotonic()) > 0:
-            self._bell.wait(left)
-            self._bell.clear()
+            self._wakeup.wait(left)
+            self._wakeup.clear()
 
-    def _carry_out(self) -> None:
-        while (self._unwanted or self._wanted) and not self._is_closing:
-            if self._unwanted:
-                self._release([self._unwanted[index] for index in range(len(self._unwanted))])
+    def _send_queued(self) -> None:
+        """Make the queued releases and requests. Each stays queued until its call succeeds."""
+        while (self._to_release or self._to_request) and not self._is_closing:
+            if self._to_release:
+                self._release([self._to_release[index] for index in range(len(self._to_release))])
                 continue
-            lease, shape = self._wanted[0]
+            lease, shape = self._to_request[0]
             if lease not in self._released:
                 self._requested.add(lease)
                 self._provider.request(lease, shape)
-            self._wanted.popleft()
+            self._to_request.popleft()
 
     def _release(self, leases: list[str]) -> None:
-        unasked = {lease for lease, _ in list(self._wanted)} - self._requested
+        unasked = {lease for lease, _ in list(self._to_request)} - self._requested
         if asked := [lease for lease in leases if lease not in unasked]:
             self._provider.release(asked)
         self._released.update(leases)
         self._requested.difference_update(leases)
         for _ in leases:
-            self._unwanted.popleft()
+            self._to_release.popleft()
 
-    def _survey(self) -> None:
+    def _post_listing(self) -> None:
+        """List the leases, fetch the logs of those that have ended, and post the result."""
         states = self._provider.list_leases()
         states = {name: state for name, state in states.items() if name not in self._released}
         log_tail = {}
@@ -311,7 +345,7 @@ class ProviderThread:
 
 
 class AgentPool(Protocol):
-    """The fleet, as its supplier sees it."""
+    """The part of `RemoteExecutor` that the provisioner uses."""
 
     @property
     def has_hosts(self) -> bool: ...
@@ -330,61 +364,72 @@ class AgentPool(Protocol):
 
 
 class Provisioner:
+    """Gets leases from `provider` for an executor. `Leases` explains the other arguments."""
+
     def __init__(
         self,
-        fleet: AgentPool,
+        pool: AgentPool,
         provider: Provider,
         tag: str,
         connection_info: ConnectionInfo,
         shape: Request,
         is_capped: bool,
     ) -> None:
-        self._fleet = fleet
+        self._pool = pool
         self._awaited = ""
-        self._broker = ProviderThread(provider, tag, connection_info, self._post)
-        self.leases = Leases(self._broker, tag, repr(provider), shape, provider.idle, is_capped)
-        self.close = self._broker.close
+        self._provider_thread = ProviderThread(provider, tag, connection_info, self._post)
+        self.leases = Leases(
+            self._provider_thread, tag, repr(provider), shape, provider.idle, is_capped
+        )
+        self.close = self._provider_thread.close
 
-    def meet(
-        self, capacity_request: CapacityRequest, seated: Mapping[str, int], now: float
+    def adjust(
+        self, capacity_request: CapacityRequest, busy_hosts: Mapping[str, int], now: float
     ) -> None:
-        for lease in self.leases.meet(capacity_request, seated, now):
+        """Request or release leases as `Leases.adjust` does, and drop the released hosts."""
+        for lease in self.leases.adjust(capacity_request, busy_hosts, now):
             for host in list(lease.hosts):
-                self._fleet.drop(host, "it was no longer needed")
+                self._pool.drop(host, "it was no longer needed")
 
     def _post(self, event: LeaseListing | ProviderOutage | Exception) -> None:
+        """Hand an event from the provider's thread to the controller's thread."""
         if isinstance(event, Exception):
-            self._fleet.fail(event)
+            self._pool.fail(event)
         elif isinstance(event, ProviderOutage):
-            self._fleet.call_soon(partial(self._on_trouble, event.cause))
+            self._pool.call_soon(partial(self._on_outage, event.cause))
         else:
-            self._fleet.call_soon(partial(self._on_survey, event))
+            self._pool.call_soon(partial(self._on_listing, event))
 
-    def _on_trouble(self, cause: str) -> None:
-        self._await(cause)
-        self._fleet.report_problem(f"{cause.rstrip('.')}. Trying again.", "", is_fatal=False)
+    def _on_outage(self, cause: str) -> None:
+        self._set_wait_reason(cause)
+        self._pool.report_problem(f"{cause.rstrip('.')}. Trying again.", "", is_fatal=False)
 
-    def _on_survey(self, survey: LeaseListing) -> None:
-        for ending in self.leases.update(survey, self._fleet.now()):
+    def _on_listing(self, listing: LeaseListing) -> None:
+        for ending in self.leases.update(listing, self._pool.now()):
             self._on_ending(ending)
-        self._await(self.leases.awaited)
+        self._set_wait_reason(self.leases.awaited)
 
     def _on_ending(self, ending: EndedLease) -> None:
-        lease, fleet = ending.lease, self._fleet
+        """Drop the hosts of a lease that has ended. Report a problem if none ever joined."""
+        lease, pool = ending.lease, self._pool
         cause = lease.state.detail.rstrip(".") or "it has ended"
         for host in list(lease.hosts):
-            fleet.drop(host, cause)
+            pool.drop(host, cause)
         if lease.has_served:
             return
-        if self.leases.barren >= _MAX_FAILED_STARTS and not fleet.has_hosts:
-            text = f"workers can't be started: {_MAX_FAILED_STARTS} in a row ended first. {cause}."
-            fleet.report_problem(text, ending.log_tail, is_fatal=True)
-        elif self.leases.barren == 1:
-            said = "".join(f" It said: {line}" for line in ending.log_tail.splitlines()[-1:])
-            text = f"a worker ended before it had joined. {cause}.{said}"
-            fleet.report_problem(text, "", is_fatal=False)
+        if self.leases.failed_starts >= _MAX_FAILED_STARTS and not pool.has_hosts:
+            text = (
+                f"workers can't be started: {_MAX_FAILED_STARTS} in a row ended before they had "
+                f"joined. {cause}."
+            )
+            pool.report_problem(text, ending.log_tail, is_fatal=True)
+        elif self.leases.failed_starts == 1:
+            last_line = "".join(f" It said: {line}" for line in ending.log_tail.splitlines()[-1:])
+            text = f"a worker ended before it had joined. {cause}.{last_line}"
+            pool.report_problem(text, "", is_fatal=False)
 
-    def _await(self, reason: str) -> None:
+    def _set_wait_reason(self, reason: str) -> None:
+        """Record why the sweep is waiting for workers, if the reason has changed."""
         if reason != self._awaited:
             self._awaited = reason
-            self._fleet.post_event(Awaited(reason))
+            self._pool.post_event(Awaited(reason))

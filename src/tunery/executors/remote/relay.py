@@ -1,7 +1,10 @@
-"""Stands between the controller and a host's executor, and moves folders as attempts need them.
+"""An agent's local files, and the transfer of checkpoints as its attempts need them.
 
-An attempt starts once its checkpoint is here. The controller hears of a checkpoint, and of all that
-came after it, only once the checkpoint is safe elsewhere.
+This runs in the agent. `AgentWorkspace` sets up the user's files. `CheckpointRelay` passes messages
+between the controller and the local executor.
+
+An attempt starts once its checkpoint has been downloaded. The controller learns of a new
+checkpoint, and of every later message, only once the checkpoint is safe elsewhere.
 """
 
 import fcntl
@@ -40,20 +43,23 @@ from tunery.transport.messages import (
 )
 
 Fetch = Callable[[str, Path], None]
-"""Writes the parcel of that name to a file."""
+"""Downloads the bundle with the given name to the given file."""
 
 
 class BundleCache:
+    """The unpacked bundles of one controller, which the agents on a machine share."""
+
     def __init__(self, controller: str, fetch: Fetch) -> None:
         self._fetch = fetch
         self._temporary = TemporaryFolder(controller)
         self._folder = self._temporary.path
 
     def unpacked(self, name: str) -> Path:
-        place = self._folder / name
-        with (self._folder / f"{name}.lock").open("w") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            if not place.exists():
+        """Return the folder of the bundle `name`, downloading and unpacking it first if needed."""
+        destination = self._folder / name
+        with (self._folder / f"{name}.lock").open("w") as lock_file:
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
+            if not destination.exists():
                 with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
                     file, draft = Path(scratch, "tar"), Path(scratch, "files")
                     self._fetch(name, file)
@@ -61,21 +67,33 @@ class BundleCache:
                     with tarfile.open(file) as archive:
                         archive.extraction_filter = getattr(tarfile, "data_filter", None)
                         archive.extractall(draft)
-                    draft.rename(place)
-        return place
+                    draft.rename(destination)
+        return destination
 
     def close(self) -> None:
         self._temporary.close()
 
 
 class AgentWorkspace:
+    """The folders in which an agent runs trials, and the workers' setup adapted to them.
+
+    The sweep's folder and the user's project are used in place if this machine can see them.
+    Otherwise a temporary folder and a downloaded copy replace them.
+
+    Args:
+        welcome: The controller's description of the sweep.
+        address: The address at which other hosts reach this one.
+        fetch: Downloads a bundle.
+        cleanup: Removes the temporary files when it is closed.
+    """
+
     def __init__(self, welcome: Welcome, address: str, fetch: Fetch, cleanup: ExitStack) -> None:
         setup = welcome.setup
         self.scratch = make_scratch(cleanup)
         self.sees_folder = os.path.exists(os.path.join(setup.rules.folder, welcome.controller))
         self.folder = Path(setup.rules.folder)
         if not self.sees_folder:
-            # In the scratch folder, which goes even if this process is killed.
+            # Use the scratch folder, which is removed even if this process is killed.
             self.folder = Path(tempfile.mkdtemp(prefix="sweep-", dir=self.scratch))
         sees_project = self._sees_project(welcome)
         root = ""
@@ -83,7 +101,7 @@ class AgentWorkspace:
             bundles = cleanup.enter_context(closing(BundleCache(welcome.controller, fetch)))
             for file in bundles.unpacked(SHARED).iterdir() if welcome.has_shared else ():
                 (self.scratch / file.name).symlink_to(file)
-            # The project's files keep their whole paths below this, and so find each other.
+            # The project's files keep their full paths below `root`, so they find each other.
             root = "" if sees_project else str(bundles.unpacked(PROJECT))
         own_path = [root + entry for entry in setup.import_path]
         self.setup = replace(
@@ -96,14 +114,16 @@ class AgentWorkspace:
         )
 
     def _sees_project(self, welcome: Welcome) -> bool:
+        """Return True if this machine has the user's files, at the controller's paths."""
         setup = welcome.setup
         if not all(map(os.path.exists, (setup.directory, *setup.sources))):
             return False
-        marks = {name: file_stamp(Path(setup.directory, name)) for name in welcome.file_stamps}
-        return self.sees_folder or (bool(marks) and marks == welcome.file_stamps)
+        stamps = {name: file_stamp(Path(setup.directory, name)) for name in welcome.file_stamps}
+        return self.sees_folder or (bool(stamps) and stamps == welcome.file_stamps)
 
 
 def file_stamp(file: Path) -> tuple[int, int]:
+    """Return a file's size and modification time, or (-1, -1) if they can't be read."""
     with suppress(OSError):
         status = file.stat()
         return status.st_size, int(status.st_mtime)
@@ -113,32 +133,39 @@ def file_stamp(file: Path) -> tuple[int, int]:
 @dataclass
 class _Replica:
     start: Start
-    told_at: float = field(default_factory=time.monotonic)
+    requested_at: float = field(default_factory=time.monotonic)
     early_orders: list[ControlMessage] | None = field(default_factory=list)
-    """None once it runs."""
+    """The controller's messages that came before the replica started. None once it runs."""
     held: deque[WorkerMessage] = field(default_factory=deque)
-    is_moving: bool = False
+    """The worker's messages that wait for a transfer to finish."""
+    is_transferring: bool = False
     uploaded: str | None = None
+    """The path of the last checkpoint that was uploaded, if any."""
     failure: str = ""
+    """Why a transfer failed, or "" if none has."""
 
 
 class CheckpointRelay:
+    """Wraps a local executor, and adds downloads before attempts and uploads after saves."""
+
     def __init__(
-        self, executor: LocalExecutor, place: AgentWorkspace, depot: FileTransferClient
+        self, executor: LocalExecutor, workspace: AgentWorkspace, transfers: FileTransferClient
     ) -> None:
         self._executor = executor
-        self._folder = place.folder
-        self._is_private = not place.sees_folder
-        self._moves = self._is_private or depot.storage is not None
-        self._depot = depot
+        self._folder = workspace.folder
+        self._is_private = not workspace.sees_folder
+        """True if this host uses a temporary folder in place of the sweep's."""
+        self._needs_transfers = self._is_private or transfers.storage is not None
+        self._transfers = transfers
         self._replicas: dict[tuple[int, int], _Replica] = {}
-        self._moved: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._pending_calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        """Calls that the transfer threads have left for `poll` to make."""
         self._outbox: list[FromAttempt] = []
 
     def start(self, start: Start) -> None:
         replica = self._replicas[start.trial, start.rank] = _Replica(start)
-        if self._moves and (start.checkpoint or start.attempt > 1):
-            self._move(replica, partial(self._fetch, replica), self._begin)
+        if self._needs_transfers and (start.checkpoint or start.attempt > 1):
+            self._start_transfer(replica, partial(self._fetch, replica), self._begin)
         else:
             self._begin(replica)
 
@@ -148,135 +175,156 @@ class CheckpointRelay:
         if replica.early_orders is None:
             self._executor.order(trial, order, rank)
         elif isinstance(order, Halt):
-            self._say(replica, Finished("halted"))
+            self._send(replica, Finished("halted"))
         else:
             replica.early_orders.append(order)
 
     def poll(self, timeout: float | None) -> list[FromAttempt]:
+        """Wait up to `timeout` seconds, or for ever if None. Return messages for the controller."""
         for envelope in self._executor.poll(0 if self._outbox else timeout):
             replica = self._replicas[envelope.trial, envelope.rank]
             replica.held.append(envelope.news)
-            self._pass_on(replica)
-        while not self._moved.empty():
-            self._moved.get()()
-        news, self._outbox = self._outbox, []
-        return news
+            self._forward_held(replica)
+        while not self._pending_calls.empty():
+            self._pending_calls.get()()
+        messages, self._outbox = self._outbox, []
+        return messages
 
     def _fetch(self, replica: _Replica) -> None:
+        """Download the replica's checkpoint and work folder, unless they are here already."""
         start = replica.start
         path, work = start.checkpoint, layout.work_of(start.trial)
         if path and not (self._folder / path).exists():
-            self._download(replica, path)  # If it is nowhere, the worker will say so.
+            self._download(replica, path)  # If it is missing, the worker will report that.
         if start.attempt > 1 and not self._has_latest_work(start):
             self._download(replica, work)
 
     def _download(self, replica: _Replica, path: str) -> bool:
         began = time.monotonic()
-        if was_there := self._depot.get(path, self._folder / path):
-            self._tell_of_transfer(replica, "download", path, began)
+        if was_there := self._transfers.get(path, self._folder / path):
+            self._report_transfer(replica, "download", path, began)
         return was_there
 
     def _upload(self, replica: _Replica, path: str) -> None:
         began = time.monotonic()
-        self._depot.put(self._folder / path, path)
-        self._tell_of_transfer(replica, "upload", path, began)
+        self._transfers.put(self._folder / path, path)
+        self._report_transfer(replica, "upload", path, began)
 
-    def _tell_of_transfer(
+    def _report_transfer(
         self, replica: _Replica, kind: Literal["upload", "download"], path: str, began: float
     ) -> None:
-        """From the transfer's thread."""
+        """Report a finished transfer as a span of the timeline. This runs in its thread."""
         what = "files" if path == layout.work_of(replica.start.trial) else "checkpoint"
         timed = TimedSpan(
             f"{kind} {what}", began, time.monotonic(), kind, "transfers", {"path": path}
         )
-        news = timed.since(replica.told_at, replica.start.rank)
-        self._moved.put(partial(self._say, replica, news))
+        message = timed.since(replica.requested_at, replica.start.rank)
+        self._pending_calls.put(partial(self._send, replica, message))
 
     def _has_latest_work(self, start: Start) -> bool:
-        """The sweep's own folder keeps a copy while the trial runs elsewhere through `storage`."""
+        """Return True if this host has the trial's current work folder.
+
+        The sweep's own folder keeps an old copy while the trial runs elsewhere through `storage`.
+        """
         is_here = (self._folder / layout.work_of(start.trial)).exists()
-        if not is_here or start.rank or self._is_private or self._depot.storage is None:
+        if not is_here or start.rank or self._is_private or self._transfers.storage is None:
             return is_here
-        mark = self._folder / layout.attempt_of(start.trial)
-        return mark.exists() and mark.read_text() == str(start.attempt - 1)
+        attempt_file = self._folder / layout.attempt_of(start.trial)
+        return attempt_file.exists() and attempt_file.read_text() == str(start.attempt - 1)
 
     def _begin(self, replica: _Replica) -> None:
+        """Start the replica in the local executor, now that its downloads are over."""
         start = replica.start
         if self._replicas.get((start.trial, start.rank)) is not replica:
             return  # It was halted meanwhile.
         if replica.failure:
-            self._say(replica, Finished("killed", replica.failure))
+            self._send(replica, Finished("killed", replica.failure))
             return
-        if self._depot.storage and not (self._is_private or start.rank):
-            mark = self._folder / layout.attempt_of(start.trial)
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.write_text(str(start.attempt))
+        if self._transfers.storage and not (self._is_private or start.rank):
+            attempt_file = self._folder / layout.attempt_of(start.trial)
+            attempt_file.parent.mkdir(parents=True, exist_ok=True)
+            attempt_file.write_text(str(start.attempt))
         orders, replica.early_orders = replica.early_orders or [], None
-        self._executor.start(start, replica.told_at)
+        self._executor.start(start, replica.requested_at)
         for order in orders:
             self._executor.order(start.trial, order, start.rank)
 
-    def _pass_on(self, replica: _Replica) -> None:
-        while replica.held and not replica.is_moving:
-            news = replica.held.popleft()
+    def _forward_held(self, replica: _Replica) -> None:
+        """Forward the replica's held messages in order, until one has to wait for an upload."""
+        while replica.held and not replica.is_transferring:
+            message = replica.held.popleft()
             if replica.failure:
-                if isinstance(news, Finished):
-                    self._say(replica, Finished("killed", replica.failure))
-            elif isinstance(news, Published) and self._moves and _is_outdated(news, replica):
-                self._forget(news.path, force=True)
-            elif path := self._folder_to_send(replica, news):
+                if isinstance(message, Finished):
+                    self._send(replica, Finished("killed", replica.failure))
+            elif (
+                isinstance(message, Published)
+                and self._needs_transfers
+                and _is_outdated(message, replica)
+            ):
+                self._remove_local_copy(message.path, force=True)
+            elif path := self._path_to_upload(replica, message):
                 put = partial(self._upload, replica, path)
-                self._move(replica, put, partial(self._after_sending, news))
+                self._start_transfer(replica, put, partial(self._after_upload, message))
             else:
-                self._say(replica, news)
+                self._send(replica, message)
 
-    def _folder_to_send(self, replica: _Replica, news: WorkerMessage) -> str | None:
-        if not self._moves or replica.start.rank:
+    def _path_to_upload(self, replica: _Replica, message: WorkerMessage) -> str | None:
+        """Return the path to upload before `message` is forwarded, or None if there is none."""
+        if not self._needs_transfers or replica.start.rank:
             return None
-        if isinstance(news, Published):
-            return news.path
+        if isinstance(message, Published):
+            return message.path
         work = layout.work_of(replica.start.trial)
-        return work if isinstance(news, Finished) and (self._folder / work).is_dir() else None
+        return work if isinstance(message, Finished) and (self._folder / work).is_dir() else None
 
-    def _after_sending(self, news: WorkerMessage, replica: _Replica) -> None:
+    def _after_upload(self, message: WorkerMessage, replica: _Replica) -> None:
+        """Forward `message` now that its upload is over, or halt the replica if that failed."""
         start = replica.start
         if replica.failure:
             self._executor.order(start.trial, Halt(save=False, grace=0), start.rank)
-            replica.held.appendleft(news)
+            replica.held.appendleft(message)
         else:
-            if isinstance(news, Published):
-                self._forget(replica.uploaded)
-                replica.uploaded = news.path
-            self._say(replica, news)
-        self._pass_on(replica)
+            if isinstance(message, Published):
+                self._remove_local_copy(replica.uploaded)
+                replica.uploaded = message.path
+            self._send(replica, message)
+        self._forward_held(replica)
 
-    def _say(self, replica: _Replica, news: WorkerMessage) -> None:
+    def _send(self, replica: _Replica, message: WorkerMessage) -> None:
+        """Queue `message` for the controller, and clean up if it is the replica's last."""
         start = replica.start
-        self._outbox.append(FromAttempt(Envelope(start.trial, start.attempt, 0, news, start.rank)))
-        if isinstance(news, Finished):
+        self._outbox.append(
+            FromAttempt(Envelope(start.trial, start.attempt, 0, message, start.rank))
+        )
+        if isinstance(message, Finished):
             del self._replicas[start.trial, start.rank]
-            self._tidy(replica)
+            self._remove_local_files(replica)
 
-    def _tidy(self, replica: _Replica) -> None:
+    def _remove_local_files(self, replica: _Replica) -> None:
         if not self._is_private:
             return
         others = [other.start for other in self._replicas.values()]
         for path in (replica.start.checkpoint, replica.uploaded):
-            self._forget(path)
+            self._remove_local_copy(path)
         if all(other.trial != replica.start.trial for other in others):
-            self._forget(layout.work_of(replica.start.trial))
+            self._remove_local_copy(layout.work_of(replica.start.trial))
 
-    def _forget(self, path: str | None, force: bool = False) -> None:
-        """Removes this host's copy. In the sweep's own folder that is left to the controller."""
+    def _remove_local_copy(self, path: str | None, force: bool = False) -> None:
+        """Remove this host's copy of `path`, unless it is None or a replica starts from it.
+
+        In the sweep's own folder, removal is left to the controller unless `force` is true.
+        """
         is_needed = any(other.start.checkpoint == path for other in self._replicas.values())
         if path and (self._is_private or force) and not is_needed:
             shutil.rmtree(self._folder / path, ignore_errors=True)
 
-    def _move(
+    def _start_transfer(
         self, replica: _Replica, work: Callable[[], None], then: Callable[[_Replica], None]
     ) -> None:
+        """Run `work` in a new thread. When it has ended, have `poll` call `then`."""
+
         def finish(failure: str) -> None:
-            replica.is_moving, replica.failure = False, failure
+            replica.is_transferring, replica.failure = False, failure
             then(replica)
 
         def run() -> None:
@@ -285,14 +333,17 @@ class CheckpointRelay:
                 work()
             except Exception as error:
                 failure = f"its files could not be moved between machines: {error}"
-            self._moved.put(partial(finish, failure))
+            self._pending_calls.put(partial(finish, failure))
             self._executor.wake()
 
-        replica.is_moving = True
+        replica.is_transferring = True
         threading.Thread(target=run, name="tunery-transfer", daemon=True).start()
 
 
 def _is_outdated(checkpoint: Published, replica: _Replica) -> bool:
-    """A trial that saves faster than the network carries must not fall ever further behind."""
-    later = (news for news in replica.held if isinstance(news, Published))
-    return any(news.best or not checkpoint.best for news in later)
+    """Return True if a later held checkpoint replaces this one, so its upload can be skipped.
+
+    Otherwise a trial that saves faster than the network can carry would fall ever further behind.
+    """
+    later = (message for message in replica.held if isinstance(message, Published))
+    return any(message.best or not checkpoint.best for message in later)
