@@ -2,8 +2,9 @@
 
 import json
 import os
-import shlex
+import re
 import subprocess
+import venv
 
 import pytest
 
@@ -44,7 +45,7 @@ def shell(line, status=0, **env):
 
 def again(project, trial):
     shell(line_for(trial))
-    (found,) = tn.load(project / f"tunery-runs/trial-{trial}-again").trials
+    (found,) = tn.load(project / f"tunery-runs/sweep-trial-{trial}-again").trials
     return found
 
 
@@ -131,4 +132,87 @@ def test_there_is_no_command_for_a_target_without_a_name(project):
     tn.run("builtins:len", {"x": 1}, path="module", quiet=True)
 
     assert (line_for(1, "lambda"), line_for(1, "classes")) == (None, None)
-    assert shlex.split(line_for(1, "module"))[:4] == ["tunery", "run", "--function", "builtins:len"]
+    assert "tunery run --function builtins:len" in line_for(1, "module")
+
+
+# It resumes from its output folder, as some scripts do, and then has nothing left to print.
+SCRIPT = """
+    import os, sys
+    x, out = float(sys.argv[1]), sys.argv[2]
+    if not os.path.exists(f"{out}/ckpt"):
+        print("loss:", x * float(open("data").read()))
+        open(f"{out}/ckpt", "w").close()
+"""
+RERUNS = {
+    "plain": tn.Command("./t.sh {x}"),
+    "checkpoints": tn.Command("python t.py {x} {trial.dir}", checkpoints="ckpt", on_resume=[]),
+    "shell": tn.Command("cd bin && ./inner {x} {trial.dir} | cat", shell=True),
+    "own_folders": tn.Command(
+        "python t.py {x} outputs", own_folders="outputs", checkpoints="outputs/ckpt", on_resume=[]
+    ),
+    "base_config": tn.Command("sh config.sh {trial.config}", base_config="base.yaml"),
+    "capture": tn.Command("python logs.py", capture="wandb"),
+    "file": tn.Command(
+        "echo loss={trial.id}.25 > log",
+        shell=True,
+        metrics={"loss": {"file": "log"}},
+    ),
+    "endless": tn.Command("sh endless.sh"),
+    "function": "f.py:train",
+}
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.glob("trials/**/*") if path.is_file()}
+
+
+@pytest.mark.parametrize("kind", RERUNS)
+def test_the_line_gives_the_objective_after_the_project_has_moved(project, monkeypatch, kind):
+    old, new = project / "old", project / "it's new"
+    files = {
+        "t.py": SCRIPT,
+        "data": "1",
+        "t.sh": "#!/bin/sh\necho loss=$1",
+        "bin/inner": '#!/bin/sh\ncd ..; python t.py "$@"',
+        "base.yaml": "x: 0",
+        "config.sh": 'sed s/x/loss/ "$1"',
+        "logs.py": "import wandb; wandb.init(); wandb.log({'loss': wandb.config.x})",
+        "endless.sh": "for i in 1 2 3; do echo epoch $i: loss=$i.25; done; sleep 1000",
+        "f.py": "def train(config):\n    return config['x'] * float(open('data').read())",
+    }
+    for name, text in files.items():
+        project.write(f"old/{name}", text).chmod(0o755)
+    monkeypatch.chdir(old)
+    options = {"search": "grid", "scheduler": "fifo", "workers": 1, "path": "sweep", "quiet": True}
+    options["max_steps"] = 1 if kind == "endless" else None
+    score = tn.run(RERUNS[kind], {"x": [1.25, 2.25]}, minimize="loss", **options).trials[1].score
+    old.rename(new)
+    monkeypatch.chdir(new)
+    line, before = line_for(2), files_in(new / "sweep")
+
+    monkeypatch.chdir("/")
+    assert line == line_for(2, new / "sweep")
+    for _ in range(2 if kind in ("checkpoints", "own_folders") else 1):
+        output = shell(line, PATH=os.defpath).stdout
+        assert re.search(rf"loss\W+{score}", output), output
+    assert files_in(new / "sweep") == before
+
+
+def test_the_line_uses_the_projects_environment_after_the_sweep_has_moved(project, monkeypatch):
+    venv.create(project / ".venv", symlinks=True)
+    (packages,) = project.folder.glob(".venv/lib/*/site-packages")
+    (packages / "only_here.py").touch()
+    project.write("lib/on_the_path.py", "")
+    project.write(
+        "t.py", "import os, only_here, on_the_path; open(os.environ['DATA']); print('ok')"
+    )
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(project / ".venv/bin"), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", "lib", prepend=os.pathsep)
+        command = tn.Command("python t.py", env={"DATA": "lib/on_the_path.py"})
+        tn.run(command, {"x": 1}, path="sweep", quiet=True)
+    (project / "archive").mkdir()
+    (project / "sweep").rename("archive/sweep")
+
+    monkeypatch.chdir("archive")
+    assert shell(line_for(1)).stdout == "ok\n"

@@ -87,6 +87,10 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     """True if the command's script makes in-trial calls, or logs to a captured library."""
     directory: str | None = None
     """Where trials run, relative to the sweep's folder."""
+    python: str | None = None
+    """The interpreter that ran the sweep. Like the next paths, it may start from `directory`."""
+    search_paths: dict[str, list[str]] = {}
+    """The folders in `PATH` and `PYTHONPATH` that the target depends on, by variable."""
 
 
 class Target(Struct, frozen=True):

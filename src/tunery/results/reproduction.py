@@ -5,23 +5,33 @@
 
 import json
 import os
+import re
 import shlex
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+
+from msgspec import structs
 
 from tunery.analysis.history import schedule_of
 from tunery.command.command import Command
 from tunery.command.placeholders import CommandLine
+from tunery.display.text import printable
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
+from tunery.model.code import FILE
 from tunery.model.errors import InputError
-from tunery.model.spec import Recipe
+from tunery.model.spec import Recipe, Target
 from tunery.model.trials import TrialState
 from tunery.model.values import Json, flatten
 from tunery.worker.commands.argument_parsers import parser_of
 
 _WORKER_PLACEHOLDERS = ("trial.config", "trial.port", "trial.env.")
 """The placeholders that only a sweep's worker can fill in."""
+_TRIAL_ID = re.compile(r"(?<![{$])\{trial\.id(?::(\w+))?\}")
+_ENDED_BY_TUNERY = b"[tunery: ended at step"
+_LOG_TAIL = 1 << 16
 
 
 def reproduction(
@@ -30,29 +40,81 @@ def reproduction(
     """Return the command that runs the trial again, or None if none can be written.
 
     There is none for a target that can't be called by name, such as a lambda. If the sweep's
-    `folder` is given, the command first changes to the trials' working directory.
+    `folder` is given, the command runs from any folder.
     """
-    if (recipe := sweep_state.spec.target.recipe) is None:
+    target = sweep_state.spec.target
+    if (recipe := target.recipe) is None:
         return None
-    directory = Path.cwd()
-    if folder and recipe.directory:
-        directory = Path(os.path.normpath(folder / recipe.directory))
+    directory = _directory_of(target, folder) if folder and recipe.directory else Path.cwd()
+    recipe = _placed_in(directory, recipe, target.directory)
+    name = f"{folder.name}-" if folder and recipe.directory else ""
+    output = directory / layout.RUNS / f"{name}trial-{trial.id}-again"
     try:
-        direct = _direct_commands(recipe, sweep_state, trial, directory)
-        steps = direct or [_sweep_of_one(recipe, sweep_state, trial)]
+        direct = None
+        if not (folder and _was_ended_by_tunery(folder / layout.log_of(trial.id))):
+            direct = _direct_commands(recipe, sweep_state, trial, directory, output)
+        steps = direct or [_sweep_of_one(recipe, sweep_state, trial, output)]
     except InputError:
         return None  # For example, the values no longer suit a command that has been edited.
-    if directory.is_dir() and directory != Path.cwd():
-        steps.insert(0, f"cd {shlex.quote(str(directory))}")
-    return " && ".join(steps)
+    return " && ".join([shlex.join(["cd", str(directory)]), *steps])
+
+
+def _directory_of(target: Target, folder: Path) -> Path:
+    """Return where trials run. The sweep may have moved with its project, or without it."""
+    assert target.recipe
+    beside = Path(os.path.normpath(folder / (target.recipe.directory or "")))
+    files = [part.removeprefix(f"{FILE}:") for part in target.parts if part.startswith(f"{FILE}:")]
+    files += re.findall(r"(.*\.py):", target.recipe.function or "")
+    candidates = [beside, Path(target.directory or beside)]
+    return max(
+        candidates, key=lambda path: (path.is_dir(), sum((path / file).exists() for file in files))
+    )
+
+
+def _placed_in(directory: Path, recipe: Recipe, original: str | None) -> Recipe:
+    """Return the recipe with its paths as they are now that the project is in `directory`."""
+    command = recipe.command
+    if original and not os.path.exists(original):
+        moved = re.compile(rf"(?<![\w.-]){re.escape(original)}(?![\w.-])")
+        command = _substituted(command, moved, lambda _: str(directory))
+    search_paths = {
+        name: [str(directory / path) for path in paths if (directory / path).exists()]
+        for name, paths in recipe.search_paths.items()
+    }
+    python = directory / (recipe.python or sys.executable)
+    return structs.replace(
+        recipe,
+        command=command,
+        python=str(python) if python.exists() else sys.executable,
+        search_paths=search_paths,
+    )
+
+
+def _substituted(
+    value: Json, pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], str]
+) -> Json:
+    """Replace a pattern in every text within a command's settings."""
+    if isinstance(value, dict):
+        return {name: _substituted(item, pattern, replacement) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_substituted(item, pattern, replacement) for item in value]
+    return pattern.sub(replacement, value) if isinstance(value, str) else value
+
+
+def _was_ended_by_tunery(log: Path) -> bool:
+    """Return True if the script was ended at `max_steps`. By itself, it would train further."""
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_TAIL))
+        return _ENDED_BY_TUNERY in file.read()
+    return False
 
 
 def _direct_commands(
-    recipe: Recipe, sweep_state: SweepState, trial: TrialState, directory: Path
+    recipe: Recipe, sweep_state: SweepState, trial: TrialState, directory: Path, output: Path
 ) -> list[str] | None:
     """Return the shell commands that run the user's program directly, with the values filled in.
 
-    Return None if the program can only run inside a sweep.
+    Return None if the program can only run inside a sweep, or would not show its objective.
     """
     spec = sweep_state.spec
     has_replicas = spec.resources.get("replicas", 1) != 1
@@ -62,12 +124,14 @@ def _direct_commands(
     groups = {".".join(path[:depth]): None for path in paths for depth in range(1, len(path))}
     command = Command(**recipe.command)
     line = CommandLine(command, {}, [".".join(path) for path in paths], list(groups), paths)
+    if command.own_folders or any("file" in source for source in command.metrics.values()):
+        return None
     if any(name.startswith(_WORKER_PLACEHOLDERS) for name in line.uses):
         return None
 
-    rerun_folder, steps = _rerun_folder(trial), trial.max_steps
+    steps = trial.max_steps
     details = {"id": trial.id, "seed": trial.seed, "max_steps": steps, "until": steps}
-    folders = {"dir": rerun_folder, "save": f"{rerun_folder}/saved"}
+    folders = {"dir": str(output), "save": str(output / "saved")}
     values = flatten(trial.config, paths)
     invocation = line.render(values, details | folders, {}, parser_of(line.words, directory))
     env = invocation.env
@@ -76,14 +140,20 @@ def _direct_commands(
         env = {name: value for name, value in env.items() if name in command.env}
     to_create = [path for field, path in folders.items() if f"trial.{field}" in line.uses]
     run = _in_environment(invocation.argv, env, recipe)
-    return [shlex.join(["mkdir", "-p", *to_create]), run] if to_create else [run]
+    if printable(run, multiline=True) != run:
+        return None  # A control character can be shown only with the escapes of a `--space`.
+    # A script may resume from what an earlier run left there, or refuse to overwrite it.
+    emptying = [shlex.join(["rm", "-rf", str(output)]), shlex.join(["mkdir", "-p", *to_create])]
+    return [*emptying, run] if to_create else [run]
 
 
-def _sweep_of_one(recipe: Recipe, sweep_state: SweepState, trial: TrialState) -> str:
+def _sweep_of_one(recipe: Recipe, sweep_state: SweepState, trial: TrialState, output: Path) -> str:
     """Return a `tunery run` command for a sweep that has only this trial."""
     spec, schedule = sweep_state.spec, _schedule(sweep_state, trial)
+    # The new trial's id is 1, and the script may use its id as a seed.
+    command = _substituted(recipe.command, _TRIAL_ID, lambda found: f"{trial.id:{found[1] or ''}}")
     settings = [
-        *(recipe.command or {"function": recipe.function}).items(),
+        *(command or {"function": recipe.function}).items(),
         ("space", _constant_space(sweep_state, trial, with_inactive=recipe.command is not None)),
         *((objective.goal, objective.metric) for objective in spec.objectives),
         ("score", spec.score != "last" and spec.score),
@@ -91,11 +161,13 @@ def _sweep_of_one(recipe: Recipe, sweep_state: SweepState, trial: TrialState) ->
         ("resources", spec.resources),
         ("scheduler", {"name": "replay", "schedule": schedule} if schedule else "fifo"),
         ("trial_seed", str(_first_ancestor(sweep_state, trial).seed)),
-        ("path", _rerun_folder(trial)),
+        ("workers", "1"),
+        ("path", str(output)),
         ("fresh", True),
     ]
-    flags = [word for name, value in settings if value for word in _flag(name, value)]
-    return _in_environment(["tunery", "run", *flags], {}, recipe)
+    given = [(name, value) for name, value in settings if value or name == "on_resume"]
+    flags = [word for name, value in given for word in _flag(name, value)]
+    return _in_environment([str(recipe.python), "-Pm", "tunery", "run", *flags], {}, recipe)
 
 
 def _flag(name: str, value: Json) -> Iterator[str]:
@@ -158,6 +230,10 @@ def _in_environment(words: list[str], env: dict[str, str], recipe: Recipe) -> st
     Secret variables are not recorded. If the user has not set one, the shell stops and names it.
     """
     checks = [f'{name}="${{{name}:?}}"' for name in recipe.withheld if _is_shell_name(name)]
+    for name, paths in recipe.search_paths.items():
+        if paths and name not in (*env, *recipe.withheld):
+            rest = ':"$PATH"' if name == "PATH" else ""
+            checks.append(f"{name}={shlex.quote(os.pathsep.join(paths))}{rest}")
     if all(map(_is_shell_name, env)) and "=" not in words[0]:
         assignments = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
     else:
@@ -182,7 +258,3 @@ def _first_ancestor(sweep_state: SweepState, trial: TrialState) -> TrialState:
     while trial.parent and None not in trial.starts:
         trial = sweep_state.trial(trial.parent)
     return trial
-
-
-def _rerun_folder(trial: TrialState) -> str:
-    return f"{layout.RUNS}/trial-{trial.id}-again"

@@ -13,8 +13,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
-from msgspec import structs
-
 from tunery.controller.ports import Checkpoints, Executor
 from tunery.engine.slots import why_never_fits
 from tunery.engine.sweep_state import SweepState
@@ -31,7 +29,7 @@ from tunery.runtime.plan import Plan
 from tunery.storage.checkpoints import CheckpointFolders
 from tunery.storage.secret_files import secrets_around
 from tunery.storage.temporary import make_scratch
-from tunery.targets.prepared import PreparedTarget, calling_script
+from tunery.targets.prepared import PreparedTarget, calling_script, located_recipe
 from tunery.transport.messages import AttemptSettings, Setup
 
 
@@ -150,7 +148,7 @@ def target_of(prepared: PreparedTarget, folder: Path, directory: Path | None) ->
     """
     home = os.path.relpath(prepared.home, folder) if prepared.home else None
     if (recipe := prepared.recipe) and directory:
-        recipe = structs.replace(recipe, directory=os.path.relpath(directory, folder))
+        recipe = located_recipe(recipe, directory, folder)
     return Target(
         prepared.name,
         prepared.code(),

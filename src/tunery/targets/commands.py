@@ -78,7 +78,9 @@ def prepare_command(
         import_path=own_import_path(),
         directory=directory,
         secrets=line.secrets,
-        recipe=command_recipe(command, line.secrets, code.uses_tunery or bool(command.capture)),
+        recipe=command_recipe(
+            command, line.secrets, code.uses_tunery or bool(command.capture), directory
+        ),
     )
 
 

@@ -6,14 +6,17 @@ The helpers find the project's folders, and write the `Recipe` that reproduces a
 import inspect
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec import structs
+
 from tunery.command.command import Command, given_settings
-from tunery.command.words import split_words
+from tunery.command.words import split_words, without_env
 from tunery.model.errors import Key
 from tunery.model.secrets import MASK, Redactor, is_secret, secrets_in
 from tunery.model.spec import Recipe
@@ -26,6 +29,7 @@ _SETTING_IN_SCRIPT = re.compile(
 )
 _HARMLESS = re.compile(r".{0,7}|.*\{.*\}.*")
 """The value of a variable that is too short for a key, or that a trial fills in."""
+_PUBLIC_VARIABLE = re.compile(r"PYTHONPATH|\w+_(MODE|BACKEND|DEVICES|PLATFORMS)")
 
 _GUARD = re.compile(r"^if __name__ ==", re.MULTILINE)
 
@@ -83,7 +87,9 @@ def own_import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
-def command_recipe(command: Command, secrets: set[str], uses_tunery: bool) -> Recipe:
+def command_recipe(
+    command: Command, secrets: set[str], uses_tunery: bool, directory: Path
+) -> Recipe:
     """Return the recipe of a command, with its secrets masked or left out."""
     found = secrets | secrets_in(os.environ)
     hide = Redactor(secret for secret in found if not _PLACEHOLDERS.fullmatch(secret)).value
@@ -91,7 +97,7 @@ def command_recipe(command: Command, secrets: set[str], uses_tunery: bool) -> Re
     settings["env"] = {
         name: value
         for name, value in command.env.items()
-        if _HARMLESS.fullmatch(value) and not _is_literal_secret(name, value)
+        if _is_public(name, value, directory) and not _is_literal_secret(name, value)
     }
     if isinstance(text := command.command, str) and command.shell:
         settings["command"] = _masked_script(text)
@@ -118,6 +124,48 @@ def function_recipe(function: object, directory: Path) -> Recipe | None:
     if module.__package__ and module.__spec__:
         return Recipe(function=f"{module.__spec__.name}:{name}")
     return Recipe(function=f"{os.path.relpath(file, directory)}:{name}")
+
+
+def located_recipe(recipe: Recipe, directory: Path, folder: Path) -> Recipe:
+    """Add where a recipe runs, and where it finds its programs and modules.
+
+    Paths within `directory` become relative, so that the project can be moved.
+    """
+
+    def movable(path: str) -> str:
+        whole = Path(os.path.normpath(directory / path))
+        return str(whole.relative_to(directory) if whole.is_relative_to(directory) else whole)
+
+    modules = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if recipe.function and ".py:" not in recipe.function and (script := calling_script()):
+        modules.insert(0, os.path.dirname(script))
+    found = {"PATH": _program_folders(recipe), "PYTHONPATH": list(filter(None, modules))}
+    return structs.replace(
+        recipe,
+        directory=os.path.relpath(directory, folder),
+        python=movable(sys.executable),
+        search_paths={name: list(map(movable, paths)) for name, paths in found.items() if paths},
+    )
+
+
+def _program_folders(recipe: Recipe) -> list[str]:
+    """Return the folders of `PATH` that hold a command's program, or the Python that it may run."""
+    if not (settings := recipe.command):
+        return []
+    text = settings["command"]
+    words = without_env(re.findall(r"[^\s'\"]+", text) if isinstance(text, str) else text)
+    program = next(iter(words), "")
+    folders = {os.path.dirname(shutil.which(name) or "") for name in (program, "python", "python3")}
+    # Every shell finds the system's programs, but a virtual environment would hide its Python.
+    if not program.startswith("python"):
+        folders -= set(os.defpath.split(os.pathsep))
+    return [folder for folder in dict.fromkeys(os.get_exec_path()) if folder and folder in folders]
+
+
+def _is_public(name: str, value: str, directory: Path) -> bool:
+    """Return True if a variable's value is surely no secret, so that it may be recorded."""
+    is_known = _HARMLESS.fullmatch(value) or _PUBLIC_VARIABLE.fullmatch(name)
+    return bool(is_known) or os.path.exists(directory / value)
 
 
 def _can_be_imported(script: str, function: str) -> bool:
