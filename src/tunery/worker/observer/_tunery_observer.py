@@ -5,6 +5,8 @@ imports only what every interpreter has loaded already, and it never raises into
 
 An entry of the log is a line `EVENT STARTED MODIFIED PATH_SIZE TEXT_SIZE`, then the path, then the
 file's text. The text is copied since the file may be edited before the log is read.
+
+For a command, a `WriteLog` also logs the files that the process writes.
 """
 
 import os
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 RUN, IMPORTED, OPENED, NAMED, WRITTEN = "run", "imported", "opened", "named", "written"
+REPLACED, APPENDED, FOLDER = "replaced", "appended", "folder"
 
 CONFIGS = (
     *(".yaml", ".yml", ".json", ".json5", ".jsonnet", ".libsonnet", ".toml", ".ini", ".cfg"),
@@ -28,6 +31,9 @@ SOURCES = (
     *(".awk", ".php", ".m", ".jar", ".ipynb", ".sql", ".c", ".cpp", ".cu", ".h", ".pyx"),
 )
 MAX_CONFIG_BYTES = 1_000_000
+TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
+MAX_EARLIER_BYTES = 1_000_000
+"""The most that is copied of what a table held before the trial wrote to it."""
 OUTPUT_FLAGS = ("out", "save", "log", "result", "metric")
 """A config that follows a flag with one of these in its name is for the program to write."""
 LINK_TREE = ".tunery-links"
@@ -46,6 +52,7 @@ _LIBRARIES = (
 # This spelling stands in `PYTHONPATH` where that was empty.
 _IN_PLACE_OF_NOTHING = _FOLDER + os.sep + "."
 _LOG_VARIABLE = "TUNERY_LOADED"
+_WRITE_LOG_VARIABLE = "TUNERY_WRITTEN"
 
 _SUFFIXES = CONFIGS + SOURCES
 _IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
@@ -58,6 +65,11 @@ _CONFIG_READERS = (("argparse", "_read_args_from_files"), ("configparser", "read
 # A process that opens more than so many of one kind is reading a data set.
 _MAX_OPENED = {".json": 20}
 _MAX_OPENED_OF_OTHERS = 300
+# A process that writes more than so many of one kind is writing data.
+_MAX_WRITTEN = 100
+# A path modulo this prime is its hash. Importing hashlib would change the program's modules.
+_PRIME = 10**38 + 133
+_NOT_OUTPUTS = ("/__pycache__", "/site-packages/", "/dist-packages/")
 # A shell script that asks whether PYTHONPATH is set would get another answer.
 _TESTS_OF_PYTHONPATH = (
     *(b"{PYTHONPATH:-", b"{PYTHONPATH-", b"{PYTHONPATH:=", b"{PYTHONPATH:+", b"{PYTHONPATH+"),
@@ -66,12 +78,68 @@ _TESTS_OF_PYTHONPATH = (
 )
 
 
+class WriteLog:
+    """Logs the files that a process writes, and the folders that it makes, before it does so.
+
+    An entry is a line `EVENT MODIFIED SIZE PATH_SIZE TEXT_SIZE`, then the path, then the text. They
+    describe the file as it was. Each file is also claimed, so that other trials know who writes it.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._seen: set[tuple[str, str]] = set()
+        self._counts: dict[tuple[str, str], int] = {}
+        self._tables_read: set[str] = set()
+
+    def note_read(self, file: str) -> None:
+        """Remember a table that is read, since the process may write its rows back."""
+        if file.endswith(TABLES) and len(self._tables_read) < _MAX_OPENED_OF_OTHERS:
+            self._tables_read.add(os.path.abspath(file))
+
+    def note(self, event: str, file: str) -> None:
+        """Append an entry to the log, unless the file is a library's, data, or logged already."""
+        path = os.path.abspath(file)
+        if (event, path) in self._seen or any(part in path for part in _NOT_OUTPUTS):
+            return
+        kind = (os.path.dirname(path), os.path.splitext(path)[1] if event != FOLDER else "/")
+        self._counts[kind] = self._counts.get(kind, 0) + 1
+        if self._counts[kind] > _MAX_WRITTEN or len(self._seen) > 50 * _MAX_WRITTEN:
+            return
+        self._seen.add((event, path))
+        real, modified, size, text = os.path.realpath(path), 0, 0, b""
+        if os.path.isfile(real):
+            status = os.stat(real)
+            modified, size = status.st_mtime_ns, status.st_size
+            if path in self._tables_read or (event == APPENDED and path.endswith(TABLES)):
+                text = _read(real, MAX_EARLIER_BYTES)
+        elif event != FOLDER and os.path.exists(real):
+            return  # A device or a pipe.
+        name = os.fsencode(real)
+        head = f"{event} {modified} {size} {len(name)} {len(text)}\n"
+        _append(self.path, head.encode() + name + text)
+        if event != FOLDER:
+            self.claim(real)
+
+    def claim(self, path: str, mark: str = "") -> None:
+        """Add this log's name, and any `mark`, to the list of those that write a file."""
+        line = f"{os.path.basename(self.path)}{mark}\n"
+        _append(self.claims_of(path), line.encode())
+
+    def claims_of(self, path: str) -> str:
+        """Return the list of those that write a file. It is beside the logs."""
+        digest = int.from_bytes(os.fsencode(path), "big") % _PRIME
+        return os.path.join(os.path.dirname(self.path), f"{digest:x}.claims")
+
+
 class Observer:
     """Appends the files that this process loads to the file `log`."""
 
-    def __init__(self, log: str, known: "Iterable[str]" = (), started: float = 0.0) -> None:
+    def __init__(
+        self, log: str, known: "Iterable[str]" = (), started: float = 0.0, write_log: str = ""
+    ) -> None:
         """Create an observer that skips `known` files. `started` is the program's start time."""
         self._log = log
+        self._writes = WriteLog(write_log) if write_log else None
         self._known = set(known)
         self._started = started
         self._seen: set[tuple[str, str]] = set()
@@ -83,6 +151,7 @@ class Observer:
             "exec": self._on_exec,
             "open": self._on_open,
             "os.rename": self._on_rename,
+            "os.mkdir": self._on_mkdir,
             "subprocess.Popen": self._on_popen,
             "os.system": self._on_system,
         }
@@ -129,7 +198,8 @@ class Observer:
         """Return the variables that start an observer in a child whose `PYTHONPATH` is `path`."""
         if _FOLDER not in path:
             path = _FOLDER + os.pathsep + path if path else _IN_PLACE_OF_NOTHING
-        return {"PYTHONPATH": path, _LOG_VARIABLE: self._log}
+        writes = {_WRITE_LOG_VARIABLE: self._writes.path} if self._writes else {}
+        return {"PYTHONPATH": path, _LOG_VARIABLE: self._log, **writes}
 
     def _export(self, is_observed: bool) -> None:
         """Set what children inherit. `putenv` leaves `os.environ` as the program knows it."""
@@ -146,16 +216,28 @@ class Observer:
         if isinstance(arguments[0], int):
             return
         file, (module, function) = os.fsdecode(arguments[0]), _caller()
-        if not (file.endswith(_SUFFIXES) or (module, function) in _CONFIG_READERS):
+        if module == __name__:
             return
-        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            self._note(WRITTEN, file)
-        elif module not in _NOT_READERS:
-            self._note(OPENED, file)
+        is_writing = arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if file.endswith(_SUFFIXES) or (module, function) in _CONFIG_READERS:
+            if is_writing:
+                self._note(WRITTEN, file)
+            elif module not in _NOT_READERS:
+                self._note(OPENED, file)
+        if self._writes and is_writing:
+            self._writes.note(REPLACED if arguments[2] & os.O_TRUNC else APPENDED, file)
+        elif self._writes:
+            self._writes.note_read(file)
 
     def _on_rename(self, arguments: "tuple[Any, ...]") -> None:
         if (file := os.fsdecode(arguments[1])).endswith(_SUFFIXES):
             self._note(WRITTEN, file)
+        if self._writes:
+            self._writes.note(REPLACED, file)
+
+    def _on_mkdir(self, arguments: "tuple[Any, ...]") -> None:
+        if self._writes:
+            self._writes.note(FOLDER, os.fsdecode(arguments[0]))
 
     def _on_popen(self, arguments: "tuple[Any, ...]") -> None:
         _, command, folder, env = arguments
@@ -187,11 +269,7 @@ class Observer:
         self._seen.add((event, path))
         name = os.fsencode(_outside_link_tree(path))
         head = f"{event} {self._started} {modified} {len(name)} {len(text)}\n"
-        log = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            os.write(log, head.encode() + name + text)  # One write, since processes share the log.
-        finally:
-            os.close(log)
+        _append(self._log, head.encode() + name + text)
 
     def _is_in_data_set(self, path: str) -> bool:
         """Count an opened file, and return True once too many with its suffix have been opened."""
@@ -211,8 +289,9 @@ def start_in_program() -> None:
         # In a shell, `src:$PYTHONPATH` would have had an empty entry, which is the working folder.
         if _IN_PLACE_OF_NOTHING in inherited and os.getcwd() not in sys.path:
             sys.path.insert(sys.path.index(_FOLDER), os.getcwd())
+    write_log = os.environ.pop(_WRITE_LOG_VARIABLE, "")
     if log := os.environ.pop(_LOG_VARIABLE, None):
-        Observer(log, started=time.time()).listen()
+        Observer(log, started=time.time(), write_log=write_log).listen()
 
 
 def _caller() -> "tuple[object, str]":
@@ -238,6 +317,14 @@ def _names_output(flag: str) -> bool:
 
 def _is_script(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.X_OK) and _read(path, 2) == b"#!"
+
+
+def _append(path: str, data: bytes) -> None:
+    log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        os.write(log, data)  # One write, since processes share the log.
+    finally:
+        os.close(log)
 
 
 def _read(path: str, size: int = -1) -> bytes:
