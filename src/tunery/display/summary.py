@@ -34,6 +34,7 @@ from tunery.engine.slots import HostSlots
 from tunery.engine.spending import Balance, balances
 from tunery.engine.status import counts_of, has_ended, state_of
 from tunery.engine.sweep_state import SweepState
+from tunery.model.facts import OVERWRITING
 from tunery.model.spec import Spec, amount_of
 from tunery.model.trials import TrialState
 from tunery.model.units import counted, format_duration, format_number, format_size
@@ -83,6 +84,7 @@ def summary(
         _best(best, sweep_state) + checkpoint_lines(best, sweep_state, reports) if best else [],
         front_lines(sweep_state),
         _failures(sweep_state),
+        _overwriting(sweep_state),
         _next_steps(sweep_state, shlex.quote(location), best, advice),
     )
     return [line for section in sections if section for line in ("", *section)][1:]
@@ -357,6 +359,12 @@ def front_lines(sweep_state: SweepState) -> list[str]:
     size = counted(len(front), "config" if has_runs else "trial")
     part = f", of which {len(shown)} from end to end" if len(shown) < len(front) else ""
     return [f"Pareto front ({size}{part}):", *format_table(rows, "  ")]
+
+
+def _overwriting(sweep_state: SweepState) -> list[str]:
+    """Repeat the warning that trials overwrite a file, since the winner's copy may be lost."""
+    found = [text for text in sweep_state.warnings if text.startswith(OVERWRITING)]
+    return [f"Warning: {printable(text)}" for text in found[-1:]]
 
 
 def _failures(sweep_state: SweepState) -> list[str]:

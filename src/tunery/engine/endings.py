@@ -173,7 +173,7 @@ def _why_objective_is_missing(seen: Metrics, spec: Spec, advice: str = "") -> st
     names = ", ".join(list(seen)[:20])
     match = nearest(metric, [name for name in seen if name not in wanted])
     fix = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
-    fix = f"Did you mean {match!r}?" if match else advice or fix
+    fix = f"Did you mean {match!r}? {advice}".rstrip() if match else advice or fix
     return f"never gave {metric!r}, only: {names}. {fix}"
 
 

@@ -38,6 +38,8 @@ that keeps it from going on, such as one in its scheduler.
 """
 Origin = Literal["search", "initial", "added", "repeat", "scheduler"]
 """Where a trial's config came from. `added` means that the user added it to a live sweep."""
+OVERWRITING = "Trials overwrite each other's"
+"""How the warning of a shared output file begins. A summary repeats that warning."""
 
 
 class _Fact(Struct, tag_field="fact", tag=str.lower, omit_defaults=True, kw_only=True):

@@ -24,7 +24,7 @@ TOKEN = "token"
 REQUESTS = "requests"
 """Holds the requests of other processes to a live sweep's controller."""
 CONTROLLER = "controller-"
-"""The name prefix of an empty file that exists while a controller with hosts runs."""
+"""The name prefix of a folder that exists while a controller with hosts runs."""
 MAILBOX = "mailbox"
 """Holds the messages between the controller and hosts, in the sweep's storage location."""
 

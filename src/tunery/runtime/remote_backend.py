@@ -7,6 +7,7 @@ connect to, and the checkpoints in `storage`.
 import os
 import secrets
 import shlex
+import shutil
 import socket
 import sys
 import threading
@@ -254,15 +255,16 @@ class RemoteBackend:
             )
 
     def _mark_folder(self) -> str:
-        """Create a file with a random name in the sweep's folder, and return the name.
+        """Create a folder with a random name in the sweep's folder, and return the name.
 
-        A host that sees this file shares the folder with the controller.
+        A host that sees it shares the disk with the controller. Its trials note there which files
+        they write.
         """
         for earlier in self._folder.glob(f"{layout.CONTROLLER}*"):
-            earlier.unlink()
+            shutil.rmtree(earlier, ignore_errors=True)
         mark = self._folder / f"{layout.CONTROLLER}{secrets.token_hex(8)}"
-        mark.touch()
-        self._cleanup.callback(mark.unlink, missing_ok=True)
+        mark.mkdir()
+        self._cleanup.callback(shutil.rmtree, mark, ignore_errors=True)
         return mark.name
 
     def _lend_this_machine(self) -> None:

@@ -103,7 +103,7 @@ def check_command(command: Command, space: Space, options: Options) -> CommandLi
             _KEY,
         )
     for name, source in command.metrics.items():
-        if "{" not in source.get("file", "{") and options.workers != 1:
+        if not re.search(r"[{*?]", source.get("file", "{")) and options.workers != 1:
             raise InputError(
                 "trials that run at once would all write to this file. Have the script write "
                 "under {trial.dir}, or set `workers: 1`.",

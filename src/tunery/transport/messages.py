@@ -247,6 +247,8 @@ class AttemptSettings(Struct, frozen=True):
     """The score is the mean or the worst of all steps."""
     address: str = "127.0.0.1"
     """The address at which replicas on other hosts can reach this one."""
+    claims: str = ""
+    """Where commands note which files they write, if trials on other hosts share the disk."""
 
 
 class Setup(Struct, frozen=True):

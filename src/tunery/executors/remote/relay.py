@@ -90,7 +90,9 @@ class AgentWorkspace:
     def __init__(self, welcome: Welcome, address: str, fetch: Fetch, cleanup: ExitStack) -> None:
         setup = welcome.setup
         self.scratch = make_scratch(cleanup)
-        self.sees_folder = os.path.exists(os.path.join(setup.rules.folder, welcome.controller))
+        mark = os.path.join(setup.rules.folder, welcome.controller)
+        self.sees_folder = os.path.exists(mark)
+        claims = os.path.join(mark, "claims") if os.access(mark, os.W_OK | os.X_OK) else ""
         self.folder = Path(setup.rules.folder)
         if not self.sees_folder:
             # Use the scratch folder, which is removed even if this process is killed.
@@ -107,7 +109,7 @@ class AgentWorkspace:
         self.setup = replace(
             setup,
             runner=setup.runner or (self.scratch / RUNNER).read_bytes(),
-            rules=replace(setup.rules, folder=str(self.folder), address=address),
+            rules=replace(setup.rules, folder=str(self.folder), address=address, claims=claims),
             directory=root + setup.directory,
             import_path=list(dict.fromkeys([*own_path, *filter(os.path.isabs, sys.path)])),
             sources={root + path: source for path, source in setup.sources.items()},

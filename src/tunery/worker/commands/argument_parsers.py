@@ -4,7 +4,7 @@ A command's values are then written in the form that the script's parser accepts
 """
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,13 +18,10 @@ _PLAIN_TYPES = ("str", "int", "float", "bool")
 
 def parser_of(words: Iterable[str], directory: Path) -> ScriptParser:
     """Read the scripts and modules that a command names, and what they import from beside them."""
-    pending = [file for word in words for file in _files_named(word, directory)]
-    folders = [directory, *(file.parent for file in pending)]
-    seen, options, is_hydra = set(pending), dict[str, ScriptOption](), False
+    options, is_hydra = dict[str, ScriptOption](), False
     names_with_defaults = set()
-    while pending and len(seen) < _MAX_FILES:
-        file = pending.pop()
-        for node in _nodes_of(file):
+    for nodes in _scripts(words, directory):
+        for node in nodes:
             for flag, option in _options(node):
                 # Of a flag that two parsers define in their own ways, nothing more is known.
                 options[flag] = option if options.get(flag, option) == option else ScriptOption()
@@ -35,15 +32,47 @@ def parser_of(words: Iterable[str], directory: Path) -> ScriptParser:
                     if ast.unparse(keyword.value) != "False"
                 }
             is_hydra |= isinstance(node, ast.Attribute) and ast.unparse(node) == "hydra.main"
-            for module in _imported(node):
-                roots = (file.parent, *folders)
-                found = {path for root in roots for path in _files_of(module, root)}
-                pending += found - seen
-                seen |= found
     for flag, option in options.items():
         if names_with_defaults & {None, flag.lstrip("-").replace("-", "_")}:
             options[flag] = replace(option, is_unset_by_default=False)
     return ScriptParser(options, is_hydra)
+
+
+def text_defaults(words: Iterable[str], directory: Path) -> Iterator[tuple[str, str]]:
+    """Yield each flag, global variable and class field of a script whose default is a text."""
+    for nodes in _scripts(words, directory):
+        for node in nodes:
+            if _is_call_of(node, "add_argument") or _is_call_of(node, "option"):
+                flags = [flag for flag in map(_text_of, node.args) if flag.startswith("-")]
+                values = [_text_of(word.value) for word in node.keywords if word.arg == "default"]
+                if flags and any(values):
+                    yield max(flags, key=len), values[0]
+            for line in node.body if isinstance(node, ast.Module | ast.ClassDef) else ():
+                if isinstance(line, ast.Assign | ast.AnnAssign) and (text := _text_of(line.value)):
+                    name = ast.unparse(
+                        line.targets[0] if isinstance(line, ast.Assign) else line.target
+                    )
+                    if name.isidentifier() and name.islower():
+                        yield name, text
+
+
+def _text_of(node: ast.AST | None) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
+def _scripts(words: Iterable[str], directory: Path) -> Iterator[list[ast.AST]]:
+    """Yield the syntax nodes of each script that a command names, and of the modules beside it."""
+    pending = [file for word in words for file in _files_named(word, directory)]
+    folders = [directory, *(file.parent for file in pending)]
+    seen = set(pending)
+    while pending and len(seen) < _MAX_FILES:
+        file = pending.pop()
+        nodes = list(_nodes_of(file))
+        yield nodes
+        for module in (module for node in nodes for module in _imported(node)):
+            found = {path for root in (file.parent, *folders) for path in _files_of(module, root)}
+            pending += found - seen
+            seen |= found
 
 
 def _files_named(word: str, directory: Path) -> list[Path]:

@@ -3,16 +3,17 @@
 `ProgramRun` feeds a `MetricReader` whatever the program writes, and gets reports back.
 """
 
-import os
 import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from dataclasses import replace
 
 from tunery.command.command import Command
 from tunery.transport.messages import AttemptSettings
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError
+from tunery.worker.commands.files.metric_files import FOUND, MetricFiles
+from tunery.worker.commands.files.written import WrittenFiles
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.listeners import LoggedCall
 from tunery.worker.commands.metric_parser import MetricParser, MetricRow
@@ -22,9 +23,6 @@ from tunery.worker.commands.steps import ScriptPosition, StepBuilder, StepReport
 Reports = Iterator[list[StepReport]]
 """One list for each row that completes any reports."""
 
-_CHUNK = 1 << 20
-_MARK_BYTES = 64
-"""The bytes before a file's read offset that are compared, to notice a rewrite."""
 _LOGGING_CALLS = {"wandb": "`wandb.log`", "mlflow": "`mlflow.log_metric`"}
 
 
@@ -38,6 +36,7 @@ class MetricReader:
         rules: AttemptSettings,
         start: ScriptPosition,
         length: TrainingLength,
+        written: WrittenFiles | None = None,
     ) -> None:
         self._command = command
         self._files = files
@@ -46,8 +45,10 @@ class MetricReader:
         self._steps = StepBuilder(
             rules.metric, command.step_metric, start, length, rules.others, rules.pools_steps
         )
-        self._tails = {path: _FileTail(path) for path in files.values()}
-        self._parsers = {path: self._parser(path) for path in (None, *self._tails)}
+        self._parsers = {None: self._parser(None)}
+        self._metric_files = written and MetricFiles(
+            command, files, rules, start, written, self._parser
+        )
         self._streams: defaultdict[int, LineSplitter] = defaultdict(LineSplitter)
         self._contexts: defaultdict[int | str | None, CounterContext] = defaultdict(CounterContext)
         self._runs = _RunFilter(rules.metric)
@@ -60,6 +61,10 @@ class MetricReader:
     @property
     def advice(self) -> str:
         """How to supply a missing objective, or "" if simply printing it would do."""
+        in_files = self._metric_files.advice if self._metric_files else ""
+        return ". ".join(filter(None, (self._advice_on_output(), in_files)))
+
+    def _advice_on_output(self) -> str:
         if self._is_captured:
             calls = " or ".join(_LOGGING_CALLS[library] for library in self._command.capture)
             return f"Log it with {calls}, or name it in `metrics` to have it read from the output"
@@ -86,20 +91,24 @@ class MetricReader:
     def from_capture(self, logged: LoggedCall) -> Reports:
         """Read a logging call. From now on, only names in `metrics` are read from the output."""
         self._is_captured = True
+        if self._metric_files and not self._metric_files.has_objective:
+            self._metric_files.end_search()
         if not self._is_stopped and self._runs.admits(logged):
             yield from self._read_call(logged)
 
-    def from_files(self) -> Reports:
-        """Read the lines that the metric files have gained."""
-        for path, tail in self._tails.items():
-            yield from self._read(tail.new_lines(), path)
+    def from_files(self, is_last: bool = False, is_complete: bool = False) -> Reports:
+        """Read the rows that the metric files have gained."""
+        if self._metric_files and not self._is_stopped:
+            for path, rows in self._metric_files.rows(is_last, is_complete):
+                for row in rows:
+                    if reports := self._add(row, path):
+                        yield reports
 
     def rest(self, has_succeeded: bool) -> Reports:
         """Read what is left once the program has exited."""
         for stream, splitter in self._streams.items():
             yield from self._read(splitter.finish(), stream)
-        for path, tail in self._tails.items():
-            yield from self._read([*tail.new_lines(), *tail.splitter.finish()], path)
+        yield from self.from_files(is_last=True, is_complete=has_succeeded)
         if self._is_stopped:
             return
         for logged in self._runs.finish() if has_succeeded else ():
@@ -115,26 +124,36 @@ class MetricReader:
         }
         return MetricParser(patterns, self._wanted)
 
-    def _read(self, lines: Iterable[str], source: int | str) -> Reports:
-        """Parse lines from a source, which is a stream's descriptor or a file's path."""
+    def _read(self, lines: Iterable[str], stream: int) -> Reports:
+        """Parse the lines of an output stream."""
         if self._is_stopped:
             return
-        path, now = source if isinstance(source, str) else None, time.monotonic()
-        has_objective = self._objective is None or self._is_from(self._objective, path)
+        now = time.monotonic()
+        has_objective = self._objective is None or self._is_from(self._objective, None)
         for line in lines:
-            row = self._parsers[path].parse(line)
+            row = self._parsers[None].parse(line)
             if not self._unread and (row.blank or not row.text) and has_objective:
                 self._note_if_unread(line)
-            if not (row.metrics or row.counters or row.unreadable or row.blank):
-                continue
-            # A metric is taken from one place, or a line that goes to two would count twice.
-            row.metrics = {k: v for k, v in row.metrics.items() if self._is_from(k, path)}
-            row.unreadable = {k: v for k, v in row.unreadable.items() if self._is_from(k, path)}
-            row.blank = {name for name in row.blank if self._is_from(name, path)}
-            row.counters = row.counters if has_objective else {}
-            row.context, row.seen_at = self._contexts[source].update(row.counters), now
-            if reports := self._steps.add(row):
+            row.seen_at = now
+            if reports := self._add(row, stream):
                 yield reports
+
+    def _add(self, row: MetricRow, source: int | str) -> list[StepReport]:
+        """Take a row from a source, which is a stream's descriptor or a file's path."""
+        if not (row.metrics or row.counters or row.unreadable or row.blank):
+            return []
+        path = source if isinstance(source, str) else None
+        is_printed = path is None and self._objective in (*row.metrics, *row.unreadable)
+        if is_printed and self._metric_files:
+            self._metric_files.see_printed(replace(row))
+        # A metric is taken from one place, or a line that goes to two would count twice.
+        row.metrics = {k: v for k, v in row.metrics.items() if self._is_from(k, path)}
+        row.unreadable = {k: v for k, v in row.unreadable.items() if self._is_from(k, path)}
+        row.blank = {name for name in row.blank if self._is_from(name, path)}
+        if self._objective is not None and not self._is_from(self._objective, path):
+            row.counters = {}
+        row.context = self._contexts[source].update(row.counters)
+        return self._steps.add(row)
 
     def _read_call(self, logged: LoggedCall) -> Reports:
         metrics = {
@@ -160,6 +179,10 @@ class MetricReader:
     def _is_from(self, name: str, path: str | None) -> bool:
         """Return True if a metric is to be read from this file, or from the output for None."""
         if self._is_captured and name not in self._command.metrics:
+            return False
+        if path == FOUND:
+            return name not in self._files
+        if name == self._objective and self._metric_files and self._metric_files.has_objective:
             return False
         is_objective = name in self._wanted and name != self._command.step_metric
         return self._files.get(name) == path if is_objective or name in self._files else True
@@ -205,46 +228,3 @@ class _RunFilter:
             "one of them is the trial's result. Have the run that it starts first log the result "
             "last, or make the objective a name that only one run logs"
         )
-
-
-class _FileTail:
-    """Reads the lines that a file gains. What it held at the start belongs to another run."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self.splitter = LineSplitter()
-        self._offset = 0
-        self._mark = b""
-        self._stale_since: int | None = None
-        with suppress(OSError), open(path, "rb") as file:
-            self._remember(file.fileno(), file.seek(0, os.SEEK_END))
-            self._stale_since = os.fstat(file.fileno()).st_mtime_ns
-
-    def new_lines(self) -> list[str]:
-        lines: list[str] = []
-        with suppress(OSError), open(self._path, "rb") as file:
-            if self._was_rewritten(file.fileno()):
-                lines += self.splitter.finish()
-                self._offset, self.splitter = 0, LineSplitter()
-            file.seek(self._offset)
-            while data := file.read(_CHUNK):
-                lines += self.splitter.feed(data)
-            self._remember(file.fileno(), file.tell())
-        return lines
-
-    def _was_rewritten(self, descriptor: int) -> bool:
-        status = os.fstat(descriptor)
-        if self._stale_since not in (None, status.st_mtime_ns):
-            self._stale_since = None
-            # A run that repeats exactly can write again just what was there.
-            if status.st_size == self._offset:
-                return True
-        return _bytes_before(descriptor, self._offset) != self._mark
-
-    def _remember(self, descriptor: int, offset: int) -> None:
-        self._offset, self._mark = offset, _bytes_before(descriptor, offset)
-
-
-def _bytes_before(descriptor: int, offset: int) -> bytes:
-    """Return the last bytes of a file before `offset`."""
-    return os.pread(descriptor, min(offset, _MARK_BYTES), max(0, offset - _MARK_BYTES))

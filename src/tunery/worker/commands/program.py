@@ -23,10 +23,11 @@ from tunery.command.shell import script_place
 from tunery.command.words import without_env
 from tunery.model.values import Step
 from tunery.transport.channel import Channel, Poller
-from tunery.transport.messages import Finished, FromWorker, Halt, Progress
+from tunery.transport.messages import Finished, FromWorker, Halt, Notice, Progress
 from tunery.transport.process_tree import die_with_parent, kill_other_children
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError, OutputError
+from tunery.worker.commands.files.overwrites import OverwriteWatcher
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.listeners import CaptureListener, ScriptListener
 from tunery.worker.commands.metric_reader import MetricReader
@@ -82,6 +83,7 @@ class ProgramRun:
         script_listener: ScriptListener,
         watcher: CheckpointWatcher | None,
         capture: CaptureListener | None,
+        overwrites: OverwriteWatcher,
     ) -> None:
         self.was_cut_short = False
         """True if the program was signalled, by us or from outside, so its status means little."""
@@ -92,6 +94,7 @@ class ProgramRun:
         self._script_listener = script_listener
         self._watcher = watcher
         self._capture = capture
+        self._overwrites = overwrites
         self._poller = Poller()
         self._outcome: Finished | None = None
         """How the run ended, where the exit status doesn't tell. The first outcome stands."""
@@ -148,6 +151,7 @@ class ProgramRun:
         while not self._is_over():
             self._poller.dispatch(_TICK)
             self._take(self._reader.from_files())
+            self._warn_of_overwriting()
             if self._watcher:
                 self._note_final_halt()
                 self._watcher.poll()
@@ -177,6 +181,11 @@ class ProgramRun:
         for stream, data in self._program.drain():
             self._take(self._reader.from_output(stream, data))
         self._take(self._reader.rest(self._has_ended_by_itself))
+        self._warn_of_overwriting(is_last=True)
+
+    def _warn_of_overwriting(self, is_last: bool = False) -> None:
+        if warning := self._overwrites.warning(is_last):
+            self._link.send(Notice(warning))
 
     # Events
 

@@ -32,6 +32,8 @@ from tunery.transport.process_tree import die_with_parent_and_kill_descendants
 from tunery.worker import folders
 from tunery.worker.commands.argument_parsers import parser_of
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
+from tunery.worker.commands.files.overwrites import OverwriteWatcher
+from tunery.worker.commands.files.written import WrittenFiles
 from tunery.worker.commands.listeners import CaptureListener, ScriptListener
 from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.program import ProgramRun, with_pipefail
@@ -183,7 +185,10 @@ class _Attempt:
                     work = make_inside(self._folder, self._work)
                     tree = LinkTree(own_folders, work, folders.scratch)
                     stack.callback(tree.close)
-                finished = self._run_program(reporter, tree)
+                shared = Path(link.rules.claims or folders.scratch / "claims")
+                written = WrittenFiles(shared, link.start.trial, self._work)
+                stack.callback(written.close)
+                finished = self._run_program(reporter, tree, written)
             is_midway = until is not None and reporter.scored and not link.is_last(self._step)
             if finished.kind != "returned" or not is_midway:
                 return finished
@@ -219,7 +224,9 @@ class _Attempt:
         ends = (self._link.until, self._link.rules.max_steps)
         return max(math.ceil(min(end for end in ends if end is not None)), int(self._step) + 1)
 
-    def _run_program(self, reporter: Reporter, tree: LinkTree | None) -> Finished:
+    def _run_program(
+        self, reporter: Reporter, tree: LinkTree | None, written: WrittenFiles
+    ) -> Finished:
         """Run the program once, and record its new position and checkpoint."""
         runner, link, start = self._runner, self._link, self._link.start
         draft = None
@@ -231,7 +238,8 @@ class _Attempt:
         if tree:
             argv, cwd = tree.entering(argv), tree.path_of(".")
             files = {name: str(cwd / file) for name, file in files.items()}
-        reader = MetricReader(runner.command, files, link.rules, self._position, length)
+        written.argv = invocation.argv
+        reader = MetricReader(runner.command, files, link.rules, self._position, length, written)
         if start.rank or not runner.reads_output:
             reader.stop()
         watcher = None
@@ -252,8 +260,11 @@ class _Attempt:
             if libraries := runner.command.capture:
                 capture = CaptureListener(libraries, folders.scratch, start.trial, start.config)
                 env = stack.enter_context(closing(capture)).extend_environment(env)
-            run = ProgramRun(link, reporter, reader, script_listener, watcher, capture)
-            finished = run.run(argv, observed(invocation.argv, runner.named, env), cwd)
+            overwrites = OverwriteWatcher(written, (self._folder, folders.scratch))
+            run = ProgramRun(link, reporter, reader, script_listener, watcher, capture, overwrites)
+            finished = run.run(
+                argv, observed(invocation.argv, runner.named, env, written.log.path), cwd
+            )
 
         self._position, self._best_score = reporter.position, reporter.best_score
         if finished.kind == "returned":

@@ -17,13 +17,17 @@ def log_of(scratch: Path, worker: int) -> str:
     return f"{scratch}/{worker}.loaded"
 
 
-def observed(argv: Iterable[str], named: Iterable[str], env: Mapping[str, str], write_log: str) -> dict[str, str]:
+def observed(
+    argv: Iterable[str], named: Iterable[str], env: Mapping[str, str], write_log: str
+) -> dict[str, str]:
     """Log the files that a command names, and return the environment to start it with.
 
     Its Python processes will log the files that they write in `write_log`.
     """
     env = dict(env)
-    Observer(log_of(folders.scratch, os.getpid()), write_log=write_log).prepare_child(argv, named, env)
+    Observer(log_of(folders.scratch, os.getpid()), write_log=write_log).prepare_child(
+        argv, named, env
+    )
     return env
 
 

@@ -125,7 +125,9 @@ def table_source(path: str, first_line: bytes) -> CsvSource | JsonLinesSource | 
     line = first_line.decode("utf-8-sig", errors="replace")
     if _json_object(line) is not None:
         return JsonLinesSource()
-    if path.lower().endswith((".csv", ".tsv")) and (line[:1] == "#" or not _NAMES_A_VALUE.search(line)):
+    if path.lower().endswith((".csv", ".tsv")) and (
+        line[:1] == "#" or not _NAMES_A_VALUE.search(line)
+    ):
         return CsvSource()
     return None
 
@@ -189,5 +191,3 @@ def _add_text(row: MetricRow, name: str, text: str) -> None:
         row.metrics[name] = read.number
     elif read:
         row.unreadable[name] = f"{text[:40]!r}, which is not one plain number"
-
-

@@ -10,12 +10,10 @@ from typing import BinaryIO
 from tunery.worker.commands.evaluations import OutputError
 from tunery.worker.commands.files.events import EventSource, is_event_file
 from tunery.worker.commands.files.formats import MetricSource, TextSource, table_source
-from tunery.worker.commands.files.written import EarlierContent, stamp_of
+from tunery.worker.commands.files.written import MARK_BYTES, EarlierContent, stamp_of
 from tunery.worker.commands.metric_parser import MetricParser, MetricRow
 
 CHUNK = 1 << 20
-_MARK_BYTES = 64
-"""The bytes before the read offset that are compared, to notice a rewrite."""
 _FIRST_LINE = re.compile(rb"\s*(.+?)[\r\n]")
 
 
@@ -43,23 +41,19 @@ class FileTail:
         self._parser = parser
         self._is_text = is_text
         self._stamp = earlier.stamp
-        self._is_first_look = True
+        self.is_unread = True
+        """True until the run is seen to have written to the file."""
         self._offset = earlier.size or 0
-        self._mark: bytes | None = None if self._offset else b""
-        if self._offset == len(earlier.text):
-            self._mark = earlier.text[-_MARK_BYTES:]
-        elif stamp_of(path) == earlier.stamp:
-            with suppress(OSError), open(path, "rb") as file:
-                self._mark = self._read_at(file, self._offset, 0)[0]
+        self._mark = earlier.mark
         self._known: list[int] = []
         """A hash of each row that the table has held, in order."""
         self._matched = 0
         """How many of those rows have been read since the table was last rewritten."""
 
     def read(self, is_complete: bool = False) -> list[MetricRow]:
-        """Return the new rows in the next chunk. `is_complete` says that no more will be written."""
+        """Return the new rows in the next chunk. `is_complete` says that the file is finished."""
         stamp, rows = stamp_of(self.path), []
-        if stamp is None or (self._is_first_look and stamp == self._earlier.stamp):
+        if stamp is None or (self.is_unread and stamp == self._earlier.stamp):
             self.is_behind = False
             return []
         try:
@@ -80,13 +74,13 @@ class FileTail:
     def _read_chunk(self, file: BinaryIO, is_complete: bool) -> list[MetricRow]:
         rows = []
         mark, data = self._read_at(file, self._offset, CHUNK)
-        is_rewritten = len(mark) < min(self._offset, _MARK_BYTES) or self._mark not in (None, mark)
-        if self._is_first_look and self._offset:
+        is_rewritten = len(mark) < min(self._offset, MARK_BYTES) or self._mark not in (None, mark)
+        if self.is_unread and self._offset:
             # A run that repeats exactly can write again just what was there.
             is_rewritten |= not data and not self._earlier.may_return
             if self._earlier.may_return or not is_rewritten:
                 self._skip_earlier(file)
-        self._is_first_look = False
+        self.is_unread = False
         if is_rewritten:
             # A table may be rewritten in the middle of a row that is still on its way.
             rows = self.source.finish() if isinstance(self.source, TextSource) else []
@@ -96,7 +90,7 @@ class FileTail:
             self.source = self._source_for(data, is_complete or len(data) == CHUNK)
         if self.source is None:
             return rows
-        self._offset, self._mark = self._offset + len(data), (mark + data)[-_MARK_BYTES:]
+        self._offset, self._mark = self._offset + len(data), (mark + data)[-MARK_BYTES:]
         self.is_behind = len(data) == CHUNK
         return rows + self._unknown(self.source.feed(data))
 
@@ -137,6 +131,6 @@ class FileTail:
     @staticmethod
     def _read_at(file: BinaryIO, offset: int, size: int) -> tuple[bytes, bytes]:
         """Return the bytes just before `offset` and those after it, from one state of the file."""
-        before = min(offset, _MARK_BYTES)
+        before = min(offset, MARK_BYTES)
         data = os.pread(file.fileno(), before + size, offset - before)
         return data[:before], data[before:]

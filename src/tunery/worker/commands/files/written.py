@@ -8,22 +8,18 @@ import fcntl
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from tunery.worker.observer._tunery_observer import (
-    APPENDED,
-    FOLDER,
-    MAX_EARLIER_BYTES,
-    REPLACED,
-    TABLES,
-    WriteLog,
-)
+from tunery.worker.commands.files.output_flags import fix_for_sharing
+from tunery.worker.observer._tunery_observer import APPENDED, FOLDER, REPLACED, WriteLog
 
+MARK_BYTES = 64
+"""The bytes before a file's read offset that are compared, to notice a rewrite."""
 _MAX_IN_FOLDER = 500
 _MAX_FOLDERS = 200
 _INTERVAL = 0.2
@@ -32,6 +28,7 @@ _IDLE_INTERVAL = 2.0
 """The same, while no metric is looked for in files."""
 _IDLE_SHARE = 50
 """The pause after a search is at least so many times the CPU time that it took."""
+_MAX_PAUSE = 5.0
 
 Stamp = tuple[int, int]
 """A file's modification time in nanoseconds, and its size."""
@@ -47,6 +44,8 @@ class EarlierContent:
     """The number of bytes to skip, or None if that is not known."""
     text: bytes = b""
     """The first of those bytes, if the file is a table."""
+    mark: bytes | None = None
+    """The last of those bytes, if they are known. They show whether the file has been rewritten."""
     may_return: bool = False
     """True if the program may write the earlier rows again, when it rewrites the file."""
 
@@ -55,8 +54,10 @@ class EarlierContent:
         """Return what a file holds now."""
         with suppress(OSError), open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            text = file.read(MAX_EARLIER_BYTES) if path.endswith(TABLES) else b""
-            return cls((status.st_mtime_ns, status.st_size), status.st_size, text)
+            file.seek(max(0, status.st_size - MARK_BYTES))
+            return cls(
+                (status.st_mtime_ns, status.st_size), status.st_size, mark=file.read(MARK_BYTES)
+            )
         return cls()
 
 
@@ -74,7 +75,7 @@ class Claim(NamedTuple):
 class WrittenFiles:
     """The files that one run of a program writes, by their real paths.
 
-    `shared` is a folder for the logs and claims of all trials on this machine. `work` is the
+    `shared` is a folder for the logs and claims of all trials that see it. `work` is the
     trial's own folder.
     """
 
@@ -90,13 +91,17 @@ class WrittenFiles:
         """False once no metric is looked for in files."""
         shared.mkdir(exist_ok=True)
         self._shared = shared
-        self._work = os.path.realpath(work)
+        self.argv: Sequence[str] = ()
+        """The command, for telling which of its flags names a folder."""
+        self.work = os.path.realpath(work)
         self._descriptor, path = tempfile.mkstemp(".log", f"{trial}-{self.began}-", shared)
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX)  # It shows other trials that this run is live.
+        # The lock shows that this run is live. Where there are no locks, the log's time does.
+        with suppress(OSError):
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
         self.log = WriteLog(path)
         self._offset = 0
-        self._due = time.monotonic() + _INTERVAL
-        self._in_work = {file: stamp_of(file) for file in _files_under(self._work)}
+        self._searched_at, self._pause = time.monotonic(), 0.0
+        self._in_work = {file: EarlierContent.of(file) for file in _files_under(self.work)}
 
     def close(self) -> None:
         """Record the end of the run, as the time of its log."""
@@ -104,28 +109,39 @@ class WrittenFiles:
         os.utime(self._descriptor, ns=(time.time_ns(),) * 2)
         os.close(self._descriptor)
 
-    def update(self, is_last: bool = False) -> bool:
-        """Add the files that are new. Return True if this included the slower searches."""
-        if not is_last and time.monotonic() < self._due:
+    def update(self, is_last: bool = False) -> None:
+        """Add the files that are new."""
+        interval = max(self._pause, _INTERVAL if self.is_wanted else _IDLE_INTERVAL)
+        if not is_last and time.monotonic() < self._searched_at + interval:
             self._read_log()
-            return False
+            return
+        os.utime(self._descriptor, ns=(time.time_ns(),) * 2)
         began = time.process_time()
         held = [] if is_last else list(_held_open())
-        in_work = list(_files_under(self._work)) if self.is_wanted else []
+        in_work = list(_files_under(self.work)) if self.is_wanted else []
         self._read_log()  # It comes after the searches, since it knows more of a file than they do.
         for path, flags in held:
             if path not in self.files and not self.is_in_work(path):
                 self._add_held(path, flags)
         for path in in_work:
-            stamp = self._in_work.get(path)
-            if path not in self.files and stamp_of(path) != stamp:
-                self.files[path] = EarlierContent(stamp, stamp[1] if stamp else 0)
-        interval = _INTERVAL if self.is_wanted else _IDLE_INTERVAL
-        self._due = time.monotonic() + max(interval, (time.process_time() - began) * _IDLE_SHARE)
-        return True
+            earlier = self._in_work.get(path, EarlierContent())
+            if path not in self.files and stamp_of(path) != earlier.stamp:
+                self.files[path] = earlier
+        self._searched_at = time.monotonic()
+        self._pause = min((time.process_time() - began) * _IDLE_SHARE, _MAX_PAUSE)
 
     def is_in_work(self, path: str) -> bool:
-        return path.startswith(self._work + os.sep)
+        return path.startswith(self.work + os.sep)
+
+    def as_pattern(self, path: str) -> str:
+        """Return a path as the user would write it in `metrics`."""
+        if path == self.work or self.is_in_work(path):
+            return "{trial.dir}" + path[len(self.work) :]
+        return shown_path(path)
+
+    def fix_for_sharing(self, path: str) -> str:
+        """Return how to give each trial its own copy of a file."""
+        return fix_for_sharing(self.argv, path)
 
     def claims(self, path: str) -> list[Claim]:
         """Return the claims that all runs have made on a file."""
@@ -140,16 +156,19 @@ class WrittenFiles:
     def has_ended_before(self, claim: Claim, moment: int) -> bool:
         """Return True if the run that made a claim was over at a time in nanoseconds."""
         with suppress(OSError), open(self._shared / claim.log, "rb") as log:
-            fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError as error:
+                if isinstance(error, BlockingIOError):
+                    return False
             return os.fstat(log.fileno()).st_mtime_ns < moment
         return False
 
-    def other_writer(self, path: str) -> int | None:
-        """Return a trial that has run at the same time as this one, and writes the same file."""
-        if self.is_in_work(path):
-            return None
-        others = (c for c in self.claims(path) if c.trial != self.trial and c.seen is None)
-        return next((c.trial for c in others if not self.has_ended_before(c, self.began)), None)
+    def is_shared(self, path: str) -> bool:
+        """Return True if another trial that has run at the same time as this one writes a file."""
+        claims = [] if self.is_in_work(path) else self.claims(path)
+        others = (claim for claim in claims if claim.trial != self.trial and claim.seen is None)
+        return not all(self.has_ended_before(claim, self.began) for claim in others)
 
     def recall(self, topic: str) -> str:
         """Return what some trial has told the others about a topic, or ""."""
@@ -184,8 +203,13 @@ class WrittenFiles:
             return
         if event == REPLACED:
             self.replaced.add(path)
-        size = stamp[1] if event == APPENDED or text else 0
-        self.files.setdefault(path, EarlierContent(stamp, size, text, may_return=True))
+        if text and len(text) == stamp[1]:
+            earlier = EarlierContent(stamp, stamp[1], text, text[-MARK_BYTES:], may_return=True)
+        elif event == APPENDED:
+            earlier = EarlierContent(stamp, stamp[1], text, may_return=True)
+        else:  # Of a large table that was read first, any part may be written back.
+            earlier = EarlierContent(stamp, None if text else 0)
+        self.files.setdefault(path, earlier)
 
     def _add_held(self, path: str, flags: int) -> None:
         self.log.claim(path)
@@ -203,6 +227,12 @@ def stamp_of(path: str) -> Stamp | None:
         status = os.stat(path)
         return status.st_mtime_ns, status.st_size
     return None
+
+
+def shown_path(path: str) -> str:
+    """Return a path for a message, relative to the working folder if it is within that."""
+    relative = os.path.relpath(path)
+    return path if relative.startswith(os.pardir) else relative
 
 
 def entries_of(folder: str) -> list[os.DirEntry[str]]:
