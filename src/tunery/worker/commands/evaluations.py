@@ -138,7 +138,7 @@ class _EpochZeroFilter:
             return [row]
         counters = _counters(row)
         count = next((counters[name] for name in EPOCHS if name in counters), None)
-        if count is None and self._held and _is_remark(row):
+        if count is None and self._held and is_remark(row):
             self._held.append(row)
             return []
         if count is None or not count.total or row.is_bar or row.counters.keys() & _WITHIN_EPOCH:
@@ -169,7 +169,7 @@ class _NameFilter:
     def add(self, row: MetricRow) -> list[MetricRow]:
         if self._chosen and row.longer_name == self._chosen.longer_name:
             return [row]
-        if not row.longer_name and (self._chosen or self._candidates) and _is_remark(row):
+        if not row.longer_name and (self._chosen or self._candidates) and is_remark(row):
             return []
         if self._chosen and not row.longer_name:
             raise _ambiguity_error(self._objective, self._chosen, row)
@@ -217,7 +217,7 @@ class _BatchFilter:
         last = self._held[-1]
         if is_batch and (_is_in_next_epoch(row, last) or len(self._held) >= _MAX_HELD):
             return [*self.release(), row]
-        if is_batch or _is_remark(row):
+        if is_batch or is_remark(row):
             self._held.append(row)
             return []
         if _data_sets(row.words) and _data_sets(row.words) != (_data_sets(last.words) or {"train"}):
@@ -277,7 +277,7 @@ class _Series:
         """Yield what was held back and any final summary, once the script has ended."""
         if self._unconfirmed:
             yield from self._accept(Evaluation(self._unconfirmed, replaces=True))
-        if self._last and _is_remark(self._last) and not self._last.counters:
+        if self._last and is_remark(self._last) and not self._last.counters:
             yield from self._accept_outliers(self._last)
         yield from self._close()
         if (last := self._last) is None:
@@ -364,7 +364,7 @@ class _Series:
         """Accept rows that stood in for the usual one, as `New best: ...` does in some scripts."""
         outliers, self._outliers = self._outliers, []
         for outlier in outliers:
-            if not (_is_remark(outlier) or _is_remark(row)):
+            if not (is_remark(outlier) or is_remark(row)):
                 raise _ambiguity_error(self._objective, row, outlier)
             if not outlier.counters and not row.counters:
                 yield from self._accept_next(outlier)
@@ -400,7 +400,7 @@ class _Series:
         self._shapes.add(_shape(row))
         if FOLD in _counters(row):
             self._folds.add(_counters(row)[FOLD].value)
-        if is_stale or self._rows_in_last < (self._rows_in_each or 0):
+        if (is_stale and not row.ends_epoch) or self._rows_in_last < (self._rows_in_each or 0):
             self._open = evaluation
         else:
             self._recent.append(row)
@@ -416,7 +416,7 @@ class _Series:
 
     def _is_summary(self, row: MetricRow, last: MetricRow) -> bool:
         """Return True if a row after the last evaluation is a final value of the same measure."""
-        if _is_remark(row) and not _is_remark(last):
+        if is_remark(row) and not is_remark(last):
             return False
         is_other = self._is_of_other_data(row, last) or self._has_other_metrics(row, last)
         if not is_other and (self._count > 1 or self._resumed or last.counters):
@@ -509,7 +509,7 @@ def _shape(row: MetricRow) -> object:
 
 def _says_more(row: MetricRow, last: MetricRow) -> bool:
     """Return True if `row` is a better example of the series than `last`, which has no counter."""
-    return not last.counters and (bool(row.counters) or (_is_remark(last) and not _is_remark(row)))
+    return not last.counters and (bool(row.counters) or (is_remark(last) and not is_remark(row)))
 
 
 def _is_first_counted(row: MetricRow) -> bool:
@@ -527,7 +527,7 @@ def _has_word(row: MetricRow, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.fullmatch, row.words))
 
 
-def _is_remark(row: MetricRow) -> bool:
+def is_remark(row: MetricRow) -> bool:
     """Return True for a side remark, such as `New best` or `Saved checkpoint`."""
     return _has_word(row, _REMARK)
 

@@ -5,10 +5,19 @@ time is linear in the line's length.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from tunery.worker.commands.names import (
+    MAX_NAME,
+    NAME,
+    NAME_START,
+    NO_PART_OF_A_NAME,
+    QUALIFIER,
+    Pair,
+    WantedNames,
+    is_counter,
+)
 from tunery.worker.commands.numbers import (
     BLANK,
     BLANK_WORDS,
@@ -24,27 +33,14 @@ from tunery.worker.commands.numbers import (
     read_value,
     shows_no_work,
 )
+from tunery.worker.commands.phrases import PhraseReader
+from tunery.worker.commands.tables import TableReader, TableRow
 
-_MAX_NAME = 200
 _MAX_SHOWN = 200
 
-_NAME_START = r"(?<![\w/@-])(?<!\w\.)"
-_NAME = r"(?>[^\W\d]\w*(?:@[\d.]+:[\d.]+(?=[:=])|[./@-]\w+)*(?:\([\w%]{1,9}\))?)"
-# These words always make another metric of a name: `val loss` is no more `loss` than `val_loss`
-# is. The last is how LightGBM names a data set.
-_QUALIFIER = r"""
-    (?<!=)
-    (?i: train(?:ing)? | val(?:id(?:ation)?)?\.? | test(?:ing)? | eval(?:uation)? | dev
-       | best | lowest | highest | min | max | per | \w++'s )
-    (?i: [ ] (?: set | avg | average | mean | total ) )? [ ]++
-"""
-# Any other word just before a wanted name is a part of it too, as in `KL loss`, except for these.
-_NO_PART_OF_A_NAME = re.compile(
-    r"(?i)info|debug|warning|root|with|and|at|is|the|got|has|done|finished|ended|completed?"
-    r"|results?|m?s|secs?|seconds|samples|batches|steps|epochs|iterations"
-)
-# These leave it the same measure, so the longer name will do where the plain one is never printed.
-_SAME_MEASURE = re.compile(r"(?i)final|current|avg|average|mean|total|overall|epoch|running|model")
+UNMATCHED_ROW = "a column of a table, and one row doesn't fit the header"
+_UNMATCHED = Unreadable(UNMATCHED_ROW)
+
 _WORD_BEFORE = re.compile(r"(?<![^\s(\[|])([^\W\d_](?:[^\W_]|[+-])*+)[ ]\Z")
 _WORD = re.compile(r"[^\W\d_]{2,}")
 
@@ -63,8 +59,9 @@ _MAPPING_TOKEN = re.compile(
     re.VERBOSE,
 )
 _KERAS_BAR = re.compile(r" *(\d+)/(\d+) (?:━|\[[=>.])")
-_BAR = re.compile(r"%\||\AEpoch [\d/]++ ++[━╸╺]")
+_BAR = re.compile(r"%\||\AEpoch [\d/-]++ ++(?:[━╸╺]|(?=[ -]*+\d++/[\d-]++ \d++:\d\d:\d\d ))")
 _NOT_BEGUN = re.compile(r"[|━] 0/\d")
+_RICH_BATCH = re.compile(r" (\d++)/([\d-]++) \d++:\d\d:\d\d • ")
 _INTERRUPTED_TQDM_BAR = re.compile(r"\| \d+/\d+ \[[^\[\]]*\](?=[^\s\]])")
 _PLAIN_NUMBER = re.compile(
     r"(?:(?<![\w.])-)?(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?\d++)?|-?(?i:\b(?:nan|inf)\b)"
@@ -85,6 +82,8 @@ class MetricRow:
     """The words before the objective, in lower case, but for the names of metrics and counters."""
     longer_name: str = ""
     """The name of the objective on this row, if that is a longer one such as `Final loss`."""
+    spellings: dict[str, list[str]] = field(default_factory=dict)
+    """By wanted name, how the row spells it, if the row lacks the name itself."""
     rounding: float = 0.0
     """How far the printed objective may be from its value before rounding."""
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -93,6 +92,8 @@ class MetricRow:
     """The wanted names whose value is a word such as `null`."""
     is_bar: bool = False
     """True if the line is a progress bar."""
+    ends_epoch: bool = False
+    """True if the line is the only one that a progress bar will give for its epoch."""
     is_call: bool = False
     """True if the row is from a call to a tracking library."""
     seen_at: float = 0.0
@@ -102,19 +103,8 @@ class MetricRow:
     """What the `step_metric` read at this row."""
 
 
-class _Found(NamedTuple):
-    """One name and value on a line."""
-
-    name: str
-    value: ParsedNumber | Unreadable
-    start: int = 0
-    """Where the name begins in the text that is outside of mappings."""
-    stands_for: str = ""
-    """The wanted name that this longer one may replace, as `Final loss` may `loss`."""
-
-
 class MetricParser:
-    """Reads `name=value`, `name: value`, JSON objects and Python dicts.
+    """Reads `name=value`, `name: value`, `name value`, JSON objects, Python dicts and tables.
 
     `patterns` are regular expressions with one group, by name, that replace those forms for their
     names. `wanted` names are found whatever characters they hold. The first is the objective.
@@ -124,47 +114,69 @@ class MetricParser:
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self._wanted = frozenset(wanted)
         self._objective = wanted[0] if wanted else None
-        self._pair = _pair_pattern(wanted)
-        self._counters = {name: _counter_pattern(name) for name in wanted if _is_counter(name)}
+        self._names = WantedNames(wanted, exact=patterns)
+        self._pair = _pair_pattern(self._names)
+        self._phrases = PhraseReader(self._names)
+        self._tables = TableReader(self._names)
+        self._counters = {name: _counter_pattern(name) for name in wanted if is_counter(name)}
         self._has_seen_objective = False
 
     def parse(self, line: str) -> MetricRow:
         """Read a line. A name that has several values on it becomes `name#1`, `name#2`..."""
         row = MetricRow()
-        if not _HAS_A_VALUE.search(line):
+        # With no objective every row is a step, so only the forms that are never prose are read.
+        table_row = self._tables.read(line) if self._objective else None
+        if table_row:
+            shown = prose = table_row.label
+            pairs = self._from_table(table_row, row)
+        elif _HAS_A_VALUE.search(line):
+            shown = _URL.sub(" ", _without_interrupted_bars(line))
+            pairs, prose = self._from_text(shown, row)
+        else:
             return row
-        shown = _URL.sub(" ", _without_interrupted_bars(line))
-        row.counters, bar = counters_in(shown), _BAR.search(shown)
-        row.is_bar = bar is not None
-        prose, in_mappings = _take_mappings(shown)
-        counters, prose = self._take_counters(prose)
-        pairs = list(self._pairs(prose)) if "=" in prose or ":" in prose else []
-        found = [pair for pair in (*pairs, *in_mappings) if not self._has_pattern(pair)]
+        found = [pair for pair in pairs if not self._has_pattern(pair)]
         start = next((pair.start for pair in found if self._is_objective(pair)), None)
         for name, pattern in self._patterns.items():
             if matched := _search(pattern, line):
-                found.append(_Found(name, matched[0]))
+                found.append(Pair(name, matched[0]))
                 if name == self._objective:
                     prose, start = line, matched[1]
-        row.metrics = counters
         self._add_values(row, found)
-        if bar and start is not None and EPOCH in row.counters and _NOT_BEGUN.search(shown):
-            # Before its first batch, a bar shows the results of the epoch before.
-            row.counters[EPOCH] = Count(row.counters[EPOCH].value - 1)
+        if row.is_bar and start is not None and EPOCH in row.counters:
+            _count_finished_epoch(row, shown)
         if start is not None and not self._has_seen_objective and self._objective not in row.blank:
             self._has_seen_objective = True
             if not row.counters and shows_no_work(shown):
                 row.counters["step"] = Count(0, is_setting=True)
-        if start is not None or row.unreadable:
-            row.text = " ".join(line[:_MAX_SHOWN].split())
+        if start is not None or row.unreadable or row.spellings:
+            row.text = " ".join(((table_row and table_row.text) or line)[:_MAX_SHOWN].split())
             before = prose[max(0, (start or 0) - _MAX_SHOWN) : start]
             row.words = _words_in(_BAR.split(before)[0], row.metrics)
         return row
 
-    def _has_pattern(self, found: _Found) -> bool:
+    def _from_text(self, text: str, row: MetricRow) -> tuple[list[Pair], str]:
+        """Give the row a text's counters. Return its pairs, and the text outside of mappings."""
+        row.counters, row.is_bar = counters_in(text), bool(_BAR.search(text))
+        prose, in_mappings = _take_mappings(text)
+        row.metrics, prose = self._take_counters(prose)
+        pairs = list(self._pairs(prose)) if "=" in prose or ":" in prose else []
+        pairs += [self._names.pair(pair.name, pair.value, pair.start) for pair in in_mappings]
+        if self._objective:
+            is_progress = bool(row.counters) or any(map(self._is_objective, pairs))
+            pairs += self._phrases.pairs(prose, is_progress)
+        return pairs, prose
+
+    def _from_table(self, table_row: TableRow, row: MetricRow) -> list[Pair]:
+        """Give the row a table row's counters, and return its pairs."""
+        row.counters = table_row.counters
+        unmatched = [self._names.pair(name, _UNMATCHED) for name in table_row.unmatched]
+        end = len(table_row.label)
+        return [pair._replace(start=end) for pair in (*table_row.pairs, *unmatched)]
+
+    def _has_pattern(self, found: Pair) -> bool:
         return found.name in self._patterns or found.stands_for in self._patterns
 
-    def _is_objective(self, found: _Found) -> bool:
+    def _is_objective(self, found: Pair) -> bool:
         return self._objective in (found.name, found.stands_for)
 
     def _take_counters(self, text: str) -> tuple[dict[str, Number], str]:
@@ -178,27 +190,23 @@ class MetricParser:
                 text = f"{text[: match.start()]}|{text[match.end() :]}"
         return counters, text
 
-    def _pairs(self, text: str) -> Iterator[_Found]:
+    def _pairs(self, text: str) -> Iterator[Pair]:
         """Yield each `name=value` and `name: value` in the text."""
         for match in self._pair.finditer(text):
             name, start = " ".join(match["name"].split()), match.start()
-            if len(name) > _MAX_NAME or not (value := read_value(text, match.end())):
+            if len(name) > MAX_NAME or not (value := read_value(text, match.end())):
                 continue
-            if name not in self._wanted:
-                is_progress = _is_counter(name) and _OUT_OF.match(text, match.end())
-                if not (is_progress or _is_address(name, match["separator"], value)):
-                    yield _Found(name, value, start)
-            elif word := _word_before(text, start):
-                is_prose = not name.replace(" ", "").isalnum() or _SAME_MEASURE.fullmatch(word)
-                yield _Found(f"{word} {name}", value, start, name if is_prose else "")
+            if self._names.spelled_by(name):
+                yield self._names.pair(name, value, start, _word_before(text, start))
             else:
-                yield _Found(name, value, start)
+                is_progress = is_counter(name) and _OUT_OF.match(text, match.end())
+                if not (is_progress or _is_address(name, match["separator"], value)):
+                    yield Pair(name, value, start)
 
-    def _add_values(self, row: MetricRow, found: Sequence[_Found]) -> None:
+    def _add_values(self, row: MetricRow, found: Sequence[Pair]) -> None:
         """Sort the values found into the row's metrics, blanks and unreadable names."""
-        blank = {pair.name for pair in found if pair.value is BLANK}
+        blank = [pair for pair in found if pair.value is BLANK]
         found = [pair for pair in found if pair.value is not BLANK]
-        row.blank = (blank & self._wanted) - {pair.name for pair in found}
         by_name: dict[str, list[ParsedNumber | Unreadable]] = {}
         for pair in found:
             by_name.setdefault(pair.name, []).append(pair.value)
@@ -206,12 +214,17 @@ class MetricParser:
         for pair in found:
             if pair.stands_for and pair.stands_for not in printed_names:
                 by_name.setdefault(pair.stands_for, []).append(pair.value)
-                if pair.stands_for == self._objective:
+                if pair.spelling not in row.spellings.setdefault(pair.stands_for, []):
+                    row.spellings[pair.stands_for].append(pair.spelling)
+                if pair.stands_for == self._objective and pair.name != pair.spelling:
                     row.longer_name = pair.name
+        self._add_blanks(row, blank, by_name.keys())
         for name, values in by_name.items():
             readable = [value for value in values if isinstance(value, ParsedNumber)]
             is_one = len({repr(float(value.number)) for value in readable}) == 1
-            if name in self._wanted and len(readable) < len(values):
+            if name in self._wanted and _UNMATCHED in values:
+                row.unreadable[name] = UNMATCHED_ROW
+            elif name in self._wanted and len(readable) < len(values):
                 text = next(value.text for value in values if isinstance(value, Unreadable))
                 row.unreadable[name] = f"{text!r}, which is not one plain number"
             elif is_one:
@@ -223,23 +236,34 @@ class MetricParser:
             else:
                 row.metrics |= {f"{name}#{n}": read.number for n, read in enumerate(readable, 1)}
 
+    def _add_blanks(self, row: MetricRow, blank: Sequence[Pair], numbered: Set[str]) -> None:
+        """Note the wanted names that are blank, unless the row has a number for them too."""
+        row.blank = ({pair.name for pair in blank} & self._wanted) - numbered
+        for pair in blank:
+            if pair.name == pair.spelling and pair.stands_for not in numbered | row.blank:
+                row.blank.add(pair.stands_for)
+                row.spellings[pair.stands_for] = [pair.spelling]
 
-def _pair_pattern(wanted: Sequence[str]) -> re.Pattern[str]:
+
+def _count_finished_epoch(row: MetricRow, bar: str) -> None:
+    """Give a progress bar's row the number of the epoch that its values are from."""
+    batch = _RICH_BATCH.search(bar)
+    row.ends_epoch = bool(batch and batch[1] in ("0", batch[2]))
+    if batch[1] == "0" if batch else _NOT_BEGUN.search(bar):
+        # Before its first batch, a bar shows the results of the epoch before.
+        row.counters[EPOCH] = Count(row.counters[EPOCH].value - 1)
+
+
+def _pair_pattern(wanted: WantedNames) -> re.Pattern[str]:
     """Return a regex for a name and the `=` or `:` after it."""
-    names = [re.escape(name) for name in sorted(wanted, key=len, reverse=True)]
+    names = "|".join(filter(None, (wanted.pattern, NAME)))
     return re.compile(
         rf"""
-        {_NAME_START} (?P<name> (?:{_QUALIFIER}){{0,3}} (?:{"|".join([*names, _NAME])}) )
+        {NAME_START} (?P<name> (?: (?<!=) {QUALIFIER} [ ]++ ){{0,3}} (?:{names}) )
         (?P<separator> ["']? [ \t]*+ [=:] [ \t]*+ )
         """,
         re.VERBOSE,
     )
-
-
-def _is_counter(name: str) -> bool:
-    """Return True if a metric's name ends in a counter's, as `global_step` and `epochs` do."""
-    last_word = re.split(r"[\W_]", name)[-1]
-    return bool(counter_named(last_word) or counter_named(last_word.removesuffix("s")))
 
 
 def _counter_pattern(name: str) -> re.Pattern[str]:
@@ -260,7 +284,7 @@ def _counter_pattern(name: str) -> re.Pattern[str]:
 def _word_before(text: str, start: int) -> str:
     """Return the word before `start` if it is part of the name there, or else ""."""
     match = _WORD_BEFORE.search(text, max(0, start - 40), start)
-    return match[1] if match and not _NO_PART_OF_A_NAME.fullmatch(match[1]) else ""
+    return match[1] if match and not NO_PART_OF_A_NAME.fullmatch(match[1]) else ""
 
 
 def _words_in(text: str, metrics: Mapping[str, Number]) -> tuple[str, ...]:
@@ -301,10 +325,10 @@ def _without_interrupted_bars(line: str) -> str:
     return _INTERRUPTED_TQDM_BAR.split(line)[-1] if "%|" in line else line
 
 
-def _take_mappings(line: str) -> tuple[str, list[_Found]]:
+def _take_mappings(line: str) -> tuple[str, list[Pair]]:
     """Split a line into the text outside JSON objects and Python dicts, and the values in them."""
     prose = []
-    found: list[_Found] = []
+    found: list[Pair] = []
     position = length = 0
     while start := _MAPPING_START.search(line, position):
         prose.append(line[position : start.start()])
@@ -313,7 +337,7 @@ def _take_mappings(line: str) -> tuple[str, list[_Found]]:
     return "|".join([*prose, line[position:]]), found
 
 
-def _read_mapping(line: str, start: int, found: list[_Found], prose_offset: int) -> int:
+def _read_mapping(line: str, start: int, found: list[Pair], prose_offset: int) -> int:
     """Add the values of the mapping at `start` to `found`, and return where it ends.
 
     No real parser would do: a printed dict can hold anything, such as `tensor(0.3)` or `nan`.
@@ -331,13 +355,13 @@ def _read_mapping(line: str, start: int, found: list[_Found], prose_offset: int)
             prefixes.append(name and f"{name}.")
         elif token["colon"] and (name := _dotted(prefixes[-1], token["string"])):  # noqa: SIM102
             if value := read_value(line, token.end()):
-                found.append(_Found(name, value, prose_offset))
+                found.append(Pair(name, value, prose_offset))
     return len(line)
 
 
 def _dotted(prefix: str | None, quoted_key: str) -> str | None:
     """Return the dotted name of a key in a mapping, or None if it can't be a metric's."""
-    if prefix is None or len(prefix) + len(quoted_key) > _MAX_NAME:
+    if prefix is None or len(prefix) + len(quoted_key) > MAX_NAME:
         return None
     key = quoted_key[1:-1]
     if "\\" in key:
@@ -352,4 +376,4 @@ def _unescaped(escape: re.Match[str]) -> str:
 def _is_address(name: str, separator: str, value: ParsedNumber | Unreadable) -> bool:
     """Return True if a pair looks like `cuda:0`, `localhost:8080` or `train.py:12`."""
     is_whole = isinstance(value, ParsedNumber) and isinstance(value.number, int)
-    return separator == ":" and is_whole and not _is_counter(name)
+    return separator == ":" and is_whole and not is_counter(name)

@@ -26,6 +26,7 @@ from tunery.transport.channel import Channel, Poller
 from tunery.transport.messages import Finished, FromWorker, Halt, Notice, Progress
 from tunery.transport.process_tree import die_with_parent, kill_other_children
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
+from tunery.worker.commands.displays import RICH_VARIABLES, RedrawFilter
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError, OutputError
 from tunery.worker.commands.files.overwrites import OverwriteWatcher
 from tunery.worker.commands.lines import LineSplitter
@@ -198,7 +199,7 @@ class ProgramRun:
     def _on_output(self, stream: int) -> None:
         if data := self._program.read(stream):
             self._take(self._reader.from_output(stream, data))
-        elif stream not in self._program.streams:
+        if stream not in self._program.streams:
             self._poller.ignore(stream)
 
     def _on_log(self, capture: CaptureListener) -> None:
@@ -324,12 +325,13 @@ class ProgramProcess:
         self._name = PurePath(without_env(argv)[0]).name
         self._is_shell = bool(_SHELLS.fullmatch(self._name))
         # Python is unbuffered here. Most others hold their lines back unless they see a terminal.
-        self._stdout, their_stdout = os.pipe() if self._name.startswith("python") else _terminal()
+        self._stdout, their_stdout = os.pipe() if _is_python(argv) else _terminal()
         self._stderr, their_stderr = os.pipe()
         self.streams = [self._stdout, self._stderr]
         """The descriptors of the output streams that have not ended."""
         self._crashed_at: float | None = None
         self._tails = dict.fromkeys(self.streams, b"")
+        self._redraws = {stream: RedrawFilter(_is_python(argv)) for stream in self.streams}
         for stream in self.streams:
             os.set_blocking(stream, False)
         try:
@@ -355,14 +357,23 @@ class ProgramProcess:
 
     def read(self, stream: int) -> bytes:
         """Read the output that is available, copy it to the trial's log, and return it."""
+        return self._read(stream) or b""
+
+    def _read(self, stream: int) -> bytes | None:
+        """Return the new output without old redraws, or None if the program has written none."""
         try:
             data = os.read(stream, _CHUNK)
         except BlockingIOError:
-            return b""
+            return None
         except OSError:
             data = b""  # How a terminal says that its other end has closed.
         if not data:
             self.streams.remove(stream)
+        redraws = self._redraws[stream]
+        return self._note(stream, redraws.feed(data) if data else redraws.finish())
+
+    def _note(self, stream: int, data: bytes) -> bytes:
+        """Copy output to the log, keep what would explain a failure, and return the output."""
         self._tails[stream] = (self._tails[stream] + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         if self._is_shell and any(not crash["survived"] for crash in _CRASH.finditer(data)):
             self._crashed_at = time.monotonic()
@@ -373,9 +384,10 @@ class ProgramProcess:
         """Yield the remaining output by stream, up to a limit, since children may go on writing."""
         for stream in list(self.streams):
             for _ in range(_MAX_CHUNKS):
-                if not (data := self.read(stream)):
+                if stream not in self.streams or (data := self._read(stream)) is None:
                     break
                 yield stream, data
+            yield stream, self._note(stream, self._redraws[stream].finish())
 
     def remark(self, text: str) -> None:
         """Write a line from Tunery to the trial's log."""
@@ -423,6 +435,15 @@ class ProgramProcess:
             end = re.sub(rb"\A\S*", b"", end)
         splitter = LineSplitter()
         return [line for line in (*splitter.feed(end), *splitter.finish()) if line.strip()]
+
+
+def output_variables(argv: list[str]) -> dict[str, str]:
+    """Return the environment variables that make a program's output readable as it runs."""
+    return RICH_VARIABLES if _is_python(argv) else {}
+
+
+def _is_python(argv: list[str]) -> bool:
+    return PurePath(without_env(argv)[0]).name.startswith("python")
 
 
 def with_pipefail(argv: list[str]) -> list[str]:

@@ -36,7 +36,7 @@ from tunery.worker.commands.files.overwrites import OverwriteWatcher
 from tunery.worker.commands.files.written import WrittenFiles
 from tunery.worker.commands.listeners import CaptureListener, ScriptListener
 from tunery.worker.commands.metric_reader import MetricReader
-from tunery.worker.commands.program import ProgramRun, with_pipefail
+from tunery.worker.commands.program import ProgramRun, output_variables, with_pipefail
 from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.restoring import first_replica, put_back, start_over
 from tunery.worker.commands.steps import ScriptPosition, TrainingLength
@@ -254,7 +254,7 @@ class _Attempt:
 
         script_listener = ScriptListener(link, folders.scratch, self._step, not runner.line.loads)
         with closing(script_listener), ExitStack() as stack:
-            env = {**os.environ, **invocation.env}
+            env = {**os.environ, **output_variables(argv), **invocation.env}
             env[ATTACH_VARIABLE] = str(script_listener.attach_file)
             capture = None
             if libraries := runner.command.capture:

@@ -19,7 +19,7 @@ from tunery.worker.commands.evaluations import (
     EvaluationRules,
     OutputError,
 )
-from tunery.worker.commands.metric_parser import MetricRow
+from tunery.worker.commands.metric_parser import UNMATCHED_ROW, MetricRow
 from tunery.worker.commands.numbers import (
     BATCHES,
     EPOCH,
@@ -31,6 +31,7 @@ from tunery.worker.commands.numbers import (
     Number,
     counter_named,
 )
+from tunery.worker.commands.spellings import SpellingFilter
 
 _MAX_HELD = 2000
 _OF_EPISODES = re.compile(r"(?i)episod|reward|return")
@@ -121,6 +122,11 @@ class StepBuilder:
         self._has_steps = False
         self._counter: Number | None = start.step or None
         self._blanks = _BlankFilter(has_resumed=start.value is not None)
+        self._spellings = [
+            SpellingFilter(name, name == objective)
+            for name in dict.fromkeys((objective, *others, step_metric))
+            if name
+        ]
         self._evaluations = None
         if objective:
             unit = counter_named(step_metric) if step_metric else (*length.counters, EPOCH)[0]
@@ -137,6 +143,12 @@ class StepBuilder:
 
     def add(self, row: MetricRow) -> list[StepReport]:
         """Take one row, and return the reports that it completes."""
+        rows = [row]
+        for spellings in self._spellings:
+            rows = [settled for row in rows for settled in spellings.add(row)]
+        return [report for row in rows for report in self._add(row)]
+
+    def _add(self, row: MetricRow) -> list[StepReport]:
         for name in (self._objective, *self._others):
             if name in row.unreadable:
                 raise _unreadable(name, row)
@@ -183,7 +195,12 @@ class StepBuilder:
 
     def finish(self) -> list[StepReport]:
         """Return all that is left, once the script has ended by itself."""
-        reports = self._as_nan(self._blanks.finish())
+        rows: list[MetricRow] = []
+        for spellings in self._spellings:
+            rows = [settled for row in rows for settled in spellings.add(row)]
+            rows += spellings.finish()
+        reports = [report for row in rows for report in self._add(row)]
+        reports += self._as_nan(self._blanks.finish())
         reports += self._reports(self._evaluations.finish()) if self._evaluations else []
         reports += self._reports_of(self._numbering.finish())
         if self._has_steps and self._step_metric and self._counter is None:
@@ -378,7 +395,8 @@ class StepNumbering:
             return False
         gaps = [later - earlier for earlier, later in pairwise(counts)]
         is_uneven = bool(gaps) and (abs(counts[0] - gaps[0]) > 1 or gaps[0] != gaps[-1])
-        if is_uneven or (max_steps and _OF_EPISODES.search(self._objective)):
+        # Trials may differ in the timesteps between two evaluations, even if those are even.
+        if is_uneven or name == "timestep" or _OF_EPISODES.search(self._objective):
             self._unit = name
         return self._unit is None and len(gaps) < 2
 
@@ -528,6 +546,11 @@ def _row_at(position: ScriptPosition, objective: str) -> MetricRow | None:
 def _unreadable(name: str | None, row: MetricRow) -> OutputError:
     """Return the error for an objective whose value is not one plain number."""
     cause = row.unreadable[str(name)]
+    if cause == UNMATCHED_ROW:
+        return OutputError(
+            f"it prints {name} as {cause}: {row.text!r}. Print a value in each column, or give "
+            f"a regex for it, as in `metrics: {{{name}: {{regex: '^ *\\d+ +\\S+ +(\\S+)'}}}}`"
+        )
     regex = rf"{name}: *\S+ +\( *(\S+)\)" if "(" in cause else rf"{name}: *([\d.]+)"
     return OutputError(
         f"it prints {name} as {cause}: {row.text!r}. Print a plain number, or put a regex's "
