@@ -5,6 +5,7 @@ see.
 """
 
 import math
+import re
 import traceback
 from copy import copy
 from typing import Literal, NamedTuple
@@ -16,6 +17,8 @@ from tunery.model.spec import Spec
 from tunery.model.trials import TrialState, as_score
 from tunery.model.units import counted, format_number
 from tunery.model.values import Metrics, flatten
+
+_WORD = re.compile(r"[^\W_]+")
 
 # A machine that runs out of memory kills just as a person or a batch system does. Only repetition
 # without progress tells them apart.
@@ -170,11 +173,19 @@ def _why_objective_is_missing(seen: Metrics, spec: Spec, advice: str = "") -> st
     if not seen:
         fix = advice or "A function must return or report it, and a command must print it"
         return f"never gave {metric!r} or any other metric. {fix}"
-    names = ", ".join(list(seen)[:20])
-    match = nearest(metric, [name for name in seen if name not in wanted])
+    near = _near_names(metric, [name for name in seen if name not in wanted])
+    names = ", ".join(sorted(seen, key=lambda name: name not in near)[:20])
     fix = "Report it too" if len(wanted) > 1 else "Make one of those the objective, or report it"
-    fix = f"Did you mean {match!r}? {advice}".rstrip() if match else advice or fix
+    guess = " or ".join(map(repr, near))
+    fix = f"Did you mean {guess}? {advice}".rstrip() if near else advice or fix
     return f"never gave {metric!r}, only: {names}. {fix}"
+
+
+def _near_names(metric: str, names: list[str]) -> list[str]:
+    """Return the names that have all of a metric's words, or else the one that is most like it."""
+    words = set(_WORD.findall(metric.lower()))
+    longer = [name for name in names if words and words <= set(_WORD.findall(name.lower()))]
+    return longer[:5] or list(filter(None, [nearest(metric, names)]))
 
 
 def closed_by_error(error: Exception, culprit: str) -> Closed:

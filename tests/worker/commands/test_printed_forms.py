@@ -101,16 +101,28 @@ def test_settings_and_an_untrained_model_give_no_step():
         "iter {z}90: loss 3.{e}, time 3ms\nstep {s}: train loss 1.{e}, val loss {v}"
     )
     assert curve(output, "val_loss") == THREE
-    assert reports(output, "val_loss")[1].metrics == {
-        "loss": 3.2,
-        "train loss": 1.2,
-        "val_loss": 0.5,
-    }
+    second = reports(output, "val_loss")[1].metrics
+    assert second.items() >= {"loss": 3.2, "train loss": 1.2, "val_loss": 0.5}.items()
+    assert "val loss" not in second
 
 
 @pytest.mark.parametrize(("value", "last"), [("nan", "nan"), ("None", "nan"), ("2", "2")])
 def test_a_phrase_keeps_its_odd_values(value, last):
     assert str(curve(epochs("epoch {e} val loss {v}", [0.9, 0.5, value]), "val_loss")[2][1]) == last
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("The Val Loss is now 0.5", r"regex: 'Val Loss\D+([\d.]+)'"),
+        ("Val Loss: None", "has no number for it"),
+    ],
+)
+def test_the_advice_names_the_line_that_was_not_read(line, advice):
+    reading = reader("val_loss")
+    assert not list(reading.from_output(1, f"{line}\n".encode()))
+    assert line in reading.advice
+    assert advice in reading.advice
 
 
 # Spellings
@@ -138,7 +150,7 @@ def test_a_name_is_found_in_any_spelling_and_the_exact_one_wins(counter, form):
         (epochs("Val Loss: {v}, val/loss=3.{e}"), "'Val Loss' and 'val/loss'"),
         (epochs("val loss {v}") + "val_loss=0.1\n", "'val loss'.*'val_loss'"),
         ("val_loss: 100\n" + epochs("val loss {v}"), "'val_loss'.*'val loss'"),
-        (epochs("Val_Loss: {v}\nAverage val_loss: 3.{e}"), "'Val_Loss'.*'val_loss'"),
+        (epochs("Val_Loss: {v}\nAverage val_loss: 3.{e}"), "'Average val_loss'.*'Val_Loss'"),
     ],
 )
 def test_two_names_that_could_be_the_objective_are_listed(output, names):

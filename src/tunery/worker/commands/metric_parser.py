@@ -120,6 +120,25 @@ class MetricParser:
         self._tables = TableReader(self._names)
         self._counters = {name: _counter_pattern(name) for name in wanted if is_counter(name)}
         self._has_seen_objective = False
+        spelled = WantedNames(wanted[:1]).pattern or "(?!)"
+        self._mention = re.compile(rf"(?<!\w)(?:{spelled})(?!\w)")
+
+    def names_objective(self, line: str) -> bool:
+        """Return True if a line has the objective's name, in any spelling."""
+        return self._mention.search(line) is not None
+
+    def advice_on(self, line: str) -> str:
+        """Say what to do about a line that names the objective but gave no value for it."""
+        if self._objective in self.parse(line).blank:
+            return f"It printed {line!r}, which has no number for it"
+        if not (name := self._mention.search(line)):
+            return ""
+        is_heading = not re.search(r"\d", line[name.end() :])
+        regex = r"^ *\d+ +\S+ +(\S+)" if is_heading else rf"{name[0]}\D+([\d.]+)"
+        return (
+            f"It printed {line!r}, but no number there is certain to be its value. Give a regex "
+            f"for it, such as `metrics: {{{self._objective}: {{regex: '{regex}'}}}}`"
+        )
 
     def parse(self, line: str) -> MetricRow:
         """Read a line. A name that has several values on it becomes `name#1`, `name#2`..."""

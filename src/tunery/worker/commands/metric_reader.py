@@ -3,7 +3,6 @@
 `ProgramRun` feeds a `MetricReader` whatever the program writes, and gets reports back.
 """
 
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -70,15 +69,7 @@ class MetricReader:
             return f"Log it with {calls}, or name it in `metrics` to have it read from the output"
         if not self._unread:
             return ""
-        name = str(self._objective)
-        if name in self._parsers[None].parse(self._unread).blank:
-            return f"It printed {self._unread!r}, which has no number for it"
-        is_heading = not re.search(rf"{re.escape(name)}\W+\d", self._unread)
-        regex = r"^ *\d+ +\S+ +(\S+)" if is_heading else rf"{name}[ |]+([\d.]+)"
-        return (
-            f"It printed {self._unread!r}, but only `name=value` and `name: value` are read. Give "
-            f"a regex for it, such as `metrics: {{{name}: {{regex: '{regex}'}}}}`"
-        )
+        return self._parsers[None].advice_on(self._unread)
 
     def stop(self) -> None:
         """Ignore all further output, files and logging calls."""
@@ -172,8 +163,7 @@ class MetricReader:
 
     def _note_if_unread(self, line: str) -> None:
         """Remember a line that names the objective but gave no value, for `advice`."""
-        name = self._objective
-        if name and name in line and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", line):
+        if self._parsers[None].names_objective(line):
             self._unread = " ".join(line[:200].split())
 
     def _is_from(self, name: str, path: str | None) -> bool:

@@ -132,7 +132,10 @@ class SpellingFilter:
         )
 
     def _ambiguity_error(self, one: MetricRow, other: MetricRow) -> AmbiguousObjectiveError:
-        names = [row.spellings.get(self._name, [self._name])[0] for row in (one, other)]
+        names = [
+            (self._is_objective and row.longer_name) or self._spelling_on(row)
+            for row in (one, other)
+        ]
         return self._error(f"{names[0]!r}, in {one.text!r}, and {names[1]!r}, in {other.text!r}")
 
     def _error(self, found: str) -> AmbiguousObjectiveError:
