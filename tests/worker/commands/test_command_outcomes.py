@@ -72,6 +72,11 @@ def test_an_objective_that_never_comes_names_the_near_miss(trial_of):
     assert "val_los, acc. Did you mean 'val_los'?" in trial.reason
 
 
+def test_an_objective_that_is_part_of_several_names_lists_them(trial_of):
+    trial = trial_of("echo train loss 0.5, val loss 0.7, val acc 0.9")
+    assert "Did you mean 'train loss' or 'val loss'?" in trial.reason
+
+
 def test_a_regex_reads_any_form(trial_of):
     trial = trial_of("echo the error is 0.25 now", metrics={"loss": r"error is (\S+)"})
     assert trial.score == 0.25

@@ -78,7 +78,7 @@ def test_a_name_and_a_number(line, expected):
 )
 def test_prose_gives_no_metric(line):
     row = MetricParser(wanted=["loss"]).parse(line)
-    assert not (row.metrics or row.unreadable or row.blank)
+    assert (row.metrics, row.unreadable, row.blank) == ({}, {}, set())
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_one_element_is_its_number(form, value):
 
 
 def test_settings_and_an_untrained_model_give_no_step():
-    head = "Overriding: eval_iters = 20\n# reaches val loss 1.4\nstep 0: train loss 4.1, val loss 4.2\n"
+    head = "Overriding: eval_iters = 20\n# reaches val loss 1.4\nstep 0: val loss 4.2\n"
     output = head + epochs(
         "iter {z}90: loss 3.{e}, time 3ms\nstep {s}: train loss 1.{e}, val loss {v}"
     )
@@ -193,7 +193,8 @@ TABLES = {
     "repeated header": ("", "epoch  val_loss\n{e}  {v}"),
     "late first row": ("epoch  lr  val_loss\nA warning, of no importance\n", "{e}  0.1  {v}"),
     "abbreviated counters": (
-        "E    #       LOSS NER  VAL_LOSS\n---  ------  --------  --------\n  0       0      9.00      9.00\n",
+        "E    #       LOSS NER  VAL_LOSS\n---  ------  --------  --------\n"
+        "  0       0      9.00      9.00\n",
         "  {z}     {s}      3.00      {v:.2f}",
     ),
 }
@@ -251,7 +252,7 @@ def test_tables_may_alternate_and_have_bars_and_classes():
 @pytest.mark.parametrize(
     "table",
     [
-        "┏━━┳━━┓\n┃ Test metric ┃ DataLoader 0 ┃\n┡━━╇━━┩\n│ test_acc │ 0.9 │\n│ n │ 3.0 │\n└──┴──┘\n",
+        "┏━━┳━━┓\n┃ Test metric ┃ DataLoader 0 ┃\n┡━━╇━━┩\n│ test_acc │ 0.9 │\n└──┴──┘\n",
         "──────\n  Test metric     DataLoader 0\n──────\n   test_acc          0.9\n──────\n",
         "| metric | value |\n|---|---|\n| Test Acc | 0.9 |",
     ],

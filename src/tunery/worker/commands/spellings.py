@@ -132,8 +132,9 @@ class SpellingFilter:
         )
 
     def _ambiguity_error(self, one: MetricRow, other: MetricRow) -> AmbiguousObjectiveError:
+        name = self._name
         names = [
-            (self._is_objective and row.longer_name) or self._spelling_on(row)
+            (self._is_objective and row.longer_name) or row.spellings.get(name, [name])[0]
             for row in (one, other)
         ]
         return self._error(f"{names[0]!r}, in {one.text!r}, and {names[1]!r}, in {other.text!r}")

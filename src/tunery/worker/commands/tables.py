@@ -155,12 +155,12 @@ class _Table:
         self._labels: frozenset[str] | None = None
         """The columns that held words in the first row."""
         self._has_total = False
-        self._use([cell.text for cell in cells])
+        names = [cell.text for cell in cells]
         # Until a row shows which, a single space may be within a name or between two.
-        words = [word for name in self._names for word in name.split()]
-        self._readings = [self._names] if delimiter else [self._names, _join_qualifiers(words)]
-        if not (self.has_wanted and len(cells) > 1):
-            self._use(self._readings[-1], unless_no_wanted=len(cells) > 1)
+        readings = [names] if delimiter else [names, _join_qualifiers(" ".join(names).split())]
+        self._readings = [_column_names(names) for names in readings if len(names) > 1] or [[]]
+        with_wanted = (names for names in self._readings if any(map(wanted.spelled_by, names)))
+        self._use(next(with_wanted, self._readings[0]))
 
     @classmethod
     def under(cls, line: str, wanted: WantedNames) -> "_Table | None":
@@ -170,12 +170,10 @@ class _Table:
         delimiter = next((pattern for pattern in _DELIMITERS if pattern.search(line)), None)
         if delimiter:
             return cls([_Cell(text, 0, 0) for text in _split(line, delimiter)], delimiter, wanted)
-        table = cls(_spaced_cells(line), None, wanted)
-        # With single spaces only, it is more likely a sentence.
-        is_header = len(table._cells) > 1 or (
-            table.has_wanted and table._names[0] in table.counters
-        )
-        return table if is_header and len(table._names) > 1 else None
+        table = cls(cells := _spaced_cells(line), None, wanted)
+        # With single spaces only, a line is a sentence unless it begins with a counter.
+        is_header = len(cells) > 1 or (table.has_wanted and counter_named(line.split()[0]))
+        return table if is_header else None
 
     @property
     def has_rows(self) -> bool:
@@ -216,14 +214,9 @@ class _Table:
         names = [name for name in self._names if self._wanted.spelled_by(name)]
         return TableRow(unmatched=names) if names else None
 
-    def _use(self, names: list[str], unless_no_wanted: bool = False) -> None:
+    def _use(self, names: list[str]) -> None:
         """Take `names` for the names of the columns."""
-        has_wanted = any(map(self._wanted.spelled_by, names))
-        if unless_no_wanted and not has_wanted:
-            return
-        # spaCy abbreviates the epoch and the step.
-        self._names = ["epoch", "step", *names[2:]] if names[:2] == ["E", "#"] else names
-        self._names = [_bare(name) for name in self._names]
+        self._names = names
         self.has_wanted = any(map(self._wanted.spelled_by, self._names))
         self.counters = [name for name in self._names if counter_named(name)]
 
@@ -294,9 +287,11 @@ def _join_qualifiers(words: list[str]) -> list[str]:
     return names
 
 
-def _bare(name: str) -> str:
-    """Drop a bracket that closes a group of columns, as in YOLO's `mAP50-95)`."""
-    return " ".join(name.split()) if "(" in name else " ".join(name.rstrip(")").split())
+def _column_names(texts: list[str]) -> list[str]:
+    """Return the names that a header's cells give their columns."""
+    # YOLO puts brackets around a group of columns, and spaCy abbreviates the epoch and the step.
+    names = [" ".join((text if "(" in text else text.rstrip(")")).split()) for text in texts]
+    return ["epoch", "step", *names[2:]] if names[:2] == ["E", "#"] else names
 
 
 def _is_words(text: str) -> bool:
