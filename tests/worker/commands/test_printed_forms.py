@@ -106,7 +106,9 @@ def test_settings_and_an_untrained_model_give_no_step():
     assert "val loss" not in second
 
 
-@pytest.mark.parametrize(("value", "last"), [("nan", "nan"), ("None", "nan"), ("2", "2")])
+@pytest.mark.parametrize(
+    ("value", "last"), [("nan", "nan"), ("None", "nan"), ("2", "2"), ("2 (new)", "2")]
+)
 def test_a_phrase_keeps_its_odd_values(value, last):
     assert str(curve(epochs("epoch {e} val loss {v}", [0.9, 0.5, value]), "val_loss")[2][1]) == last
 
@@ -189,6 +191,10 @@ TABLES = {
     "box": ("┏━━━┳━━━┓\n┃ Epoch ┃ Val Loss ┃\n┡━━━╇━━━┩\n", "│ {e}/3 │ {v} │\n├───┼───┤"),
     "tabs": ("iter\ttrain loss\tval loss\n", "{s}\t\t{v}"),
     "commas": ('"epoch","lr","val_loss"\n', "{z},1e-3,{v}"),
+    "semicolons": ("Epochs;val_loss\n", "{e};{v}"),
+    "a number in a name": ("epoch  Top 5  val_loss\n", "{e}  0.99  {v}"),
+    "marks": ("epoch  lr  val_loss\n", "{e}  0.1  {v} (best)"),
+    "a logger": ("12:00:00 - INFO - epoch  val_loss\n", "12:00:0{e} - INFO - {e}  {v}"),
     "no counter": ("train_loss  val_loss\n", "3.{e}  {v}"),
     "repeated header": ("", "epoch  val_loss\n{e}  {v}"),
     "late first row": ("epoch  lr  val_loss\nA warning, of no importance\n", "{e}  0.1  {v}"),
@@ -220,6 +226,20 @@ def test_a_column_is_never_a_part_of_another_name():
     assert curve(header + epochs(row), "loss") == []
 
 
+def test_a_table_of_classes_gives_no_step():
+    assert (
+        curve(epochs("epoch {e} f1={v}") + "class  recall  f1\n0  0.9  0.8\n1  0.5  0.6\n", "f1")
+        == THREE
+    )
+
+
+def test_a_test_table_does_not_replace_the_last_evaluation():
+    with pytest.raises(AmbiguousObjectiveError):
+        curve(
+            epochs("epoch {e} acc={v}") + "┃ Test metric ┃ DataLoader 0 ┃\n│ acc │ 0.1 │\n", "acc"
+        )
+
+
 def test_a_blank_cell_is_no_evaluation():
     output = "epoch  val_loss    lr\n    1             0.1\n    2       0.5   0.1\n"
     assert curve(output, "val_loss") == [(1, 0.5)]
@@ -231,7 +251,8 @@ def test_a_blank_cell_is_no_evaluation():
         ("epoch  train_loss  val_loss\n1 0.9 0.8\n2 0.5\n", "doesn't fit the header"),
         ("epoch,val_loss\n1,0.8\n2,0,5\n", "doesn't fit the header"),
         ("│ epoch │ val_loss │\n│ 1 │ 0.12… │\n", "not one plain number"),
-        ("model | val_loss\nours | 0.5\ntheirs | 0.7\n", "two kinds of line"),
+        ("model | val_loss\nours | 0.5\ntheirs | 0.7\n", "no counter"),
+        ("threshold  val_loss\n0.1  0.5\n0.2  0.7\n", "no counter"),
     ],
 )
 def test_a_row_in_doubt_is_refused(output, message):

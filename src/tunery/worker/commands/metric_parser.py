@@ -34,12 +34,9 @@ from tunery.worker.commands.numbers import (
     shows_no_work,
 )
 from tunery.worker.commands.phrases import PhraseReader
-from tunery.worker.commands.tables import TableReader, TableRow
+from tunery.worker.commands.tables import TABLE_DOUBTS, TableReader
 
 _MAX_SHOWN = 200
-
-UNMATCHED_ROW = "a column of a table, and one row doesn't fit the header"
-_UNMATCHED = Unreadable(UNMATCHED_ROW)
 
 _WORD_BEFORE = re.compile(r"(?<![^\s(\[|])([^\W\d_](?:[^\W_]|[+-])*+)[ ]\Z")
 _WORD = re.compile(r"[^\W\d_]{2,}")
@@ -147,7 +144,8 @@ class MetricParser:
         table_row = self._tables.read(line) if self._objective else None
         if table_row:
             shown = prose = table_row.label
-            pairs = self._from_table(table_row, row)
+            row.counters = table_row.counters
+            pairs = [pair._replace(start=len(prose)) for pair in table_row.pairs]
         elif _HAS_A_VALUE.search(line):
             shown = _URL.sub(" ", _without_interrupted_bars(line))
             pairs, prose = self._from_text(shown, row)
@@ -184,13 +182,6 @@ class MetricParser:
             is_progress = bool(row.counters) or any(map(self._is_objective, pairs))
             pairs += self._phrases.pairs(prose, is_progress)
         return pairs, prose
-
-    def _from_table(self, table_row: TableRow, row: MetricRow) -> list[Pair]:
-        """Give the row a table row's counters, and return its pairs."""
-        row.counters = table_row.counters
-        unmatched = [self._names.pair(name, _UNMATCHED) for name in table_row.unmatched]
-        end = len(table_row.label)
-        return [pair._replace(start=end) for pair in (*table_row.pairs, *unmatched)]
 
     def _has_pattern(self, found: Pair) -> bool:
         return found.name in self._patterns or found.stands_for in self._patterns
@@ -241,11 +232,10 @@ class MetricParser:
         for name, values in by_name.items():
             readable = [value for value in values if isinstance(value, ParsedNumber)]
             is_one = len({repr(float(value.number)) for value in readable}) == 1
-            if name in self._wanted and _UNMATCHED in values:
-                row.unreadable[name] = UNMATCHED_ROW
-            elif name in self._wanted and len(readable) < len(values):
-                text = next(value.text for value in values if isinstance(value, Unreadable))
-                row.unreadable[name] = f"{text!r}, which is not one plain number"
+            if name in self._wanted and len(readable) < len(values):
+                odd = next(value for value in values if isinstance(value, Unreadable))
+                cause = f"{odd.text!r}, which is not one plain number"
+                row.unreadable[name] = odd.text if odd in TABLE_DOUBTS else cause
             elif is_one:
                 row.metrics[name] = readable[0].number
                 if name == self._objective:

@@ -26,14 +26,14 @@ _NO_WORD = rf"(?i:nan|inf|infinity|{BLANK_WORDS})\b|[\w.]{{0,40}}(?:[Tt]ensor|[A
 _WORD = rf"(?!{_NO_WORD}){NAME}(?:'s|(?<=[Vv]al)\.)?"
 # The space after the words is optional, so that no run of words is searched twice.
 _PHRASE = re.compile(rf"{NAME_START}(?P<words>{_WORD}(?:[ ]++{_WORD})*+)(?P<space>[ \t]*+)")
-_COMMENT = re.compile(r"(?:\A|(?<=\s))#[ ]")
+_COMMENT = re.compile(r"(?:\A|(?<=\s))#[ ](?!\d)")
 _VALUE = re.compile(r"[^\s,;|│)\]]*+")
 _FIELD_END = r"\.?+[ ]*+(?:\Z|[,;|│)\]\t])|[ ][ -][ ]*+[^\W\d]"
 _NEXT_PAIR = r"[ ](?!times\b)[^\W\d][\w/@.-]*+(?:[ ][^\W\d][\w/@.-]*+)?[ :=]++-?\d"
 _ENDS_A_VALUE = re.compile(f"{_FIELD_END}|{_NEXT_PAIR}")
 _IS_NO_VALUE = re.compile(
     r"""(?ix)
-      [ \t]++ [-+]?\.?\d [\d.e+-]*+ (?!\S)       # A row of numbers.
+      [ \t]++ [-+]?\.?\d [\d.e+-]*+ (?=\s*+\Z|\s++[-+]?\.?\d)   # A row of numbers.
     | [ ] (?: times\b | (?: epochs? | steps? | iterations? | batches | points | percent
                           | seconds | minutes ) \b (?! [ :=]*+ [\d\[] ) )
     """
@@ -60,7 +60,7 @@ class PhraseReader:
                 continue
             if pair := self._wanted_pair(words, value, start):
                 is_plain = len(words) == len(pair.name.split()) == len(self._core(pair).split())
-                if self._is_value(pair, text, end, is_plain):
+                if self._is_value(pair, text, end, is_plain, is_progress):
                     wanted.append(pair)
             elif (name := _name_of(words)) and _is_fraction(value, text, end):
                 others.append(Pair(name, value, start))
@@ -84,20 +84,24 @@ class PhraseReader:
             return pair if pair.stands_for or not word else None
         return None
 
-    def _is_value(self, pair: Pair, text: str, start: int, is_plain: bool) -> bool:
-        """Return True if what follows a wanted name at `start` is its value."""
+    def _is_value(
+        self, pair: Pair, text: str, start: int, is_plain: bool, is_progress: bool
+    ) -> bool:
+        """Return True if what follows a wanted name at `start` is its value.
+
+        `is_plain` says that no other word comes before the name.
+        """
         token = _token(text, start)
         end = start + len(token)
+        is_known, has_ended = self._core(pair) in self._read, bool(_ENDS_A_VALUE.match(text, end))
         if pair.value is BLANK:
-            return self._core(pair) in self._read and bool(_ENDS_A_VALUE.match(text, end))
+            return is_known and has_ended
         if isinstance(pair.value, Unreadable):
-            return self._core(pair) in self._read and "." in token.rstrip(".")
-        # A whole number is often a count, as in `loss 3 times`.
-        is_value = _is_fraction(pair.value, text, start) or bool(
-            (is_plain or self._core(pair) in self._read)
-            and "/" not in token
-            and _ENDS_A_VALUE.match(text, end)
-            and not _IS_NO_VALUE.match(text, end)
+            return is_known and "." in token.rstrip(".")
+        # A whole number is often a count, as in `loss 3 times`, so it needs more evidence.
+        is_likely = (is_plain or is_progress or is_known) if has_ended else is_progress and is_known
+        is_value = _is_fraction(pair.value, text, start) or (
+            is_likely and "/" not in token and not _IS_NO_VALUE.match(text, end)
         )
         if is_value:
             self._read.add(self._core(pair))

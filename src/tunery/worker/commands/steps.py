@@ -19,7 +19,7 @@ from tunery.worker.commands.evaluations import (
     EvaluationRules,
     OutputError,
 )
-from tunery.worker.commands.metric_parser import UNMATCHED_ROW, MetricRow
+from tunery.worker.commands.metric_parser import MetricRow
 from tunery.worker.commands.numbers import (
     BATCHES,
     EPOCH,
@@ -32,6 +32,7 @@ from tunery.worker.commands.numbers import (
     counter_named,
 )
 from tunery.worker.commands.spellings import SpellingFilter
+from tunery.worker.commands.tables import TABLE_DOUBTS
 
 _MAX_HELD = 2000
 _OF_EPISODES = re.compile(r"(?i)episod|reward|return")
@@ -546,10 +547,10 @@ def _row_at(position: ScriptPosition, objective: str) -> MetricRow | None:
 def _unreadable(name: str | None, row: MetricRow) -> OutputError:
     """Return the error for an objective whose value is not one plain number."""
     cause = row.unreadable[str(name)]
-    if cause == UNMATCHED_ROW:
+    if any(cause == doubt.text for doubt in TABLE_DOUBTS):
         return OutputError(
-            f"it prints {name} as {cause}: {row.text!r}. Print a value in each column, or give "
-            f"a regex for it, as in `metrics: {{{name}: {{regex: '^ *\\d+ +\\S+ +(\\S+)'}}}}`"
+            f"it prints {name} as {cause}: {row.text!r}. Give a regex for the value that "
+            f"counts, as in `metrics: {{{name}: {{regex: '^ *\\d+ +\\S+ +(\\S+)'}}}}`"
         )
     regex = rf"{name}: *\S+ +\( *(\S+)\)" if "(" in cause else rf"{name}: *([\d.]+)"
     return OutputError(

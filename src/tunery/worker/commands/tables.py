@@ -24,18 +24,28 @@ from tunery.worker.commands.numbers import (
 
 _MAX_LENGTH = 4000
 _BORDERS = "|│┃║"
-_DELIMITERS = (re.compile(f"[{_BORDERS}]"), re.compile("\t"), re.compile(","))
+_DELIMITERS = (re.compile(f"[{_BORDERS}]"), *map(re.compile, "\t;,"))
 _RULE = re.compile(r"[-=+:|_\s\u2500-\u257f]*+")
 _SPACED_CELL = re.compile(r"\S++(?:[ ]\S++)*+")
 _NUMERIC = re.compile(r"(?i)[-+\u2212]?(?:\.?\d|(?:nan|inf)\Z)")
-_HAS_A_NUMBER = re.compile(rf"(?i)(?<![^\s,{_BORDERS}])[-+\u2212]?(?:\.?\d|(?:nan|inf)\b)")
+_HAS_A_NUMBER = re.compile(rf"(?i)(?<![^\s,;{_BORDERS}])[-+\u2212]?(?:\.?\d|(?:nan|inf)\b)")
 _HAS_A_PAIR = re.compile(r"[^\W\d][\"']?[ ]?[=:][ ]*+[-+]?\.?\d")
+# A header may have a number within a name, as in `Top 5`.
+_HAS_A_NUMERIC_CELL = re.compile(rf"\d\.\d|(?:\A|[ ][ ]|[\t,;{_BORDERS}])[ ]?[-+]?\.?\d")
+_LOGGER_PREFIX = re.compile(
+    r".{0,80}?\bINFO\b(?::[\w.]++:|\]?(?:[ ]++\|[ ]\S++)?[ ]-(?=[ ])|[\]:])?"
+)
 _HEADING = re.compile(r"[^=:]*+")
 _LABEL = re.compile(rf"{NAME}(?:[ ]{NAME}){{0,5}}")
 _COUNT = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)(?:[ ]?/[ ]?(\d{1,18}))?")
 _EMPTY = frozenset(("", "-", "--", "#na#"))
 # YOLO draws a progress bar after its headers and rows.
 _TRAILING_BAR = re.compile(r":[ ]++\d++%[| ]")
+
+_UNMATCHED = Unreadable("a column of a table, and one row doesn't fit the header")
+_UNCOUNTED = Unreadable("a column of a table that has several rows but no counter, such as `epoch`")
+TABLE_DOUBTS = (_UNMATCHED, _UNCOUNTED)
+"""The values that a wanted name gets in a row that can't be read. Their text says why."""
 
 
 @dataclass
@@ -47,8 +57,6 @@ class TableRow:
     label: str = ""
     """The words that say what the row is of, such as `train` or `Test metric`."""
     text: str = ""
-    unmatched: list[str] = field(default_factory=list)
-    """The wanted names whose column could not be told in this row."""
 
 
 class _Cell(NamedTuple):
@@ -65,19 +73,21 @@ class TableReader:
         self._heading = ""
         """The line before this one, rules aside, if it may be a header."""
         self._table: _Table | None = None
-        """The latest table with a wanted name or a counter. Other output may interrupt it."""
+        """The latest series of rows with a wanted name. Other output may interrupt it."""
         self._adjoining: _Table | None = None
         """The table that the line before belongs to."""
         self._title = ""
         self._section = ""
         self._block: dict[str, tuple[str, str]] = {}
         """By full name, the short name and the value of each line of a table with sections."""
-        self._mention = re.compile(rf"(?i:epoch|step|iter|round)|{wanted.pattern}")
+        self._mention = re.compile(wanted.pattern)
 
     def read(self, line: str) -> TableRow | None:
         """Return what a line says as part of a table, or None if it is not part of one."""
         if len(line) > _MAX_LENGTH:
             return None
+        if "INFO" in line and (prefix := _LOGGER_PREFIX.match(line)):
+            line = line[prefix.end() :]
         if _RULE.fullmatch(line):
             self._adjoining = self._adjoining if line.strip() else None
             return self._end_block() if self._section and line.strip() else None
@@ -89,9 +99,19 @@ class TableReader:
         sides = _two_cells(line)
         if sides and (self._section or (sides[0].endswith("/") and not sides[1])):
             return self._add_to_block(*sides)
-        if not _HAS_A_NUMBER.search(line):
+        has_number = bool(_HAS_A_NUMBER.search(line))
+        if has_number and (row := self._row(line, heading, adjoining, sides)):
+            return row
+        if not (has_number and _HAS_A_NUMERIC_CELL.search(line)):
             self._take_heading(line)
             self._title = sides[0] if sides else self._title
+        return None
+
+    def _row(
+        self, line: str, heading: str, adjoining: "_Table | None", sides: tuple[str, str] | None
+    ) -> TableRow | None:
+        """Read a line with a number as a row of the latest table that it fits."""
+        if not (sides or _HAS_A_NUMERIC_CELL.search(line)):
             return None
         newest = _Table.under(heading, self._wanted) if heading else None
         if sides and not _NUMERIC.match(sides[0]):
@@ -99,17 +119,17 @@ class TableReader:
         for table in filter(None, (newest, adjoining, self._table)):
             if (row := table.read(line, is_adjoining=table in (newest, adjoining))) is not None:
                 self._adjoining = table
-                self._table = table if table.has_wanted else self._table
+                self._table = table if table.has_wanted and table.is_series else self._table
                 return row if table.has_wanted or table.counters else None
         if sides:
             return self._name_and_value(*sides)
         return adjoining.unmatched(line) if adjoining else None
 
     def _take_heading(self, line: str) -> None:
-        """Remember a line without numbers, which the next line may show to be a header."""
+        """Remember a line that the next one may show to be a header."""
         self._heading = line
         # A warning may come between a header and its first row.
-        if self._mention.search(line) and not (self._table and self._table.has_rows):
+        if not (self._table and self._table.has_rows) and self._mention.search(line):
             table = _Table.under(line, self._wanted)
             self._table = table if table and table.has_wanted and table.counters else self._table
 
@@ -117,7 +137,11 @@ class TableReader:
         """Read a line such as `| test_acc | 0.93 |`."""
         if not _LABEL.fullmatch(name) or len(text.split()) != 1 or not (value := _value(text)):
             return None
-        return TableRow([self._wanted.pair(name, value)], _counters({name: text}), self._title)
+        counters = {
+            counter: count._replace(is_setting=True)
+            for counter, count in _counters({name: text}).items()
+        }
+        return TableRow([self._wanted.pair(name, value)], counters, self._title)
 
     def _add_to_block(self, name: str, text: str) -> TableRow:
         """Hold a line of a table with sections, whose counter may come after its metrics."""
@@ -157,8 +181,12 @@ class _Table:
         self._has_total = False
         names = [cell.text for cell in cells]
         # Until a row shows which, a single space may be within a name or between two.
-        readings = [names] if delimiter else [names, _join_qualifiers(" ".join(names).split())]
-        self._readings = [_column_names(names) for names in readings if len(names) > 1] or [[]]
+        readings, text = [names], " ".join(names)
+        if not (delimiter or _HAS_A_NUMBER.search(text)):
+            readings.append(_join_qualifiers(text.split()))
+        self._readings = [_column_names(names, wanted) for names in readings if len(names) > 1] or [
+            []
+        ]
         with_wanted = (names for names in self._readings if any(map(wanted.spelled_by, names)))
         self._use(next(with_wanted, self._readings[0]))
 
@@ -172,12 +200,18 @@ class _Table:
             return cls([_Cell(text, 0, 0) for text in _split(line, delimiter)], delimiter, wanted)
         table = cls(cells := _spaced_cells(line), None, wanted)
         # With single spaces only, a line is a sentence unless it begins with a counter.
-        is_header = len(cells) > 1 or (table.has_wanted and counter_named(line.split()[0]))
+        is_header = len(cells) > 1 or (table.has_wanted and table.counters[:1] == table._names[:1])
         return table if is_header else None
 
     @property
     def has_rows(self) -> bool:
         return self._labels is not None
+
+    @property
+    def is_series(self) -> bool:
+        """True if each row is an evaluation, and not of one class, threshold or model."""
+        first = re.split("[ _/]", self._names[0])[0] if self._names else ""
+        return bool(self.counters) or is_qualifier(first) or self._names[:1] == ["loss"]
 
     def read(self, line: str, is_adjoining: bool) -> TableRow | None:
         """Read a line as a row, or return None if it is none or its columns are in doubt."""
@@ -196,11 +230,15 @@ class _Table:
         # In `Epoch 3` or `loss 0.3`, the word is a name, and the line is no row.
         if not values or counters_in(line).keys() - {"#", "##"} or self._wanted.spelled_by(label):
             return None
-        self._labels = labels if self._labels is None else self._labels
+        is_first, self._labels = not self.has_rows, self._labels if self.has_rows else labels
         # A row for all classes is followed by one for each class.
         self._has_total |= label == "all"
         if self._has_total and label != "all":
             return TableRow()
+        if not self.is_series and cells.get(self._names[0], "").isdecimal():
+            return TableRow()  # It is likely the number of a class.
+        if not (self.is_series or is_first):
+            return self._in_doubt(_UNCOUNTED)
         values |= {name: ParsedNumber(count.value) for name, count in _counts(texts)}
         pairs = [self._wanted.pair(name, value) for name, value in values.items() if name]
         return TableRow(pairs, counters, label)
@@ -209,10 +247,13 @@ class _Table:
         """Return a row that says so, if a line continues the table but doesn't fit its columns."""
         texts = _split(line, self._delimiter) if self._delimiter else line.split()
         texts = [text for text in texts if text not in _EMPTY]
-        if len(texts) < 2 or not all(map(_NUMERIC.match, texts)):
-            return None
-        names = [name for name in self._names if self._wanted.spelled_by(name)]
-        return TableRow(unmatched=names) if names else None
+        numbers = sum(1 for text in texts if _NUMERIC.match(text))
+        is_row = numbers > max(1, len(texts) / 2) and _NUMERIC.match(texts[0])
+        return self._in_doubt(_UNMATCHED) if is_row and self.has_wanted and self.is_series else None
+
+    def _in_doubt(self, doubt: Unreadable) -> TableRow:
+        names = filter(self._wanted.spelled_by, self._names)
+        return TableRow([self._wanted.pair(name, doubt) for name in names])
 
     def _use(self, names: list[str]) -> None:
         """Take `names` for the names of the columns."""
@@ -230,6 +271,10 @@ class _Table:
             texts = line.split()
             if 2 * sum(map(_is_words, texts)) > len(texts):
                 return None
+            # A mark such as `*` or `(best)` may follow a full row.
+            is_numeric = [bool(_NUMERIC.match(text)) for text in texts]
+            if all(is_numeric[: len(self._names)]) and not any(is_numeric[len(self._names) :]):
+                texts = texts[: len(self._names)]
         names = next((names for names in self._readings if len(names) == len(texts)), None)
         if names is None or (self.has_rows and len(names) != len(self._names)):
             return None
@@ -287,11 +332,16 @@ def _join_qualifiers(words: list[str]) -> list[str]:
     return names
 
 
-def _column_names(texts: list[str]) -> list[str]:
+def _column_names(texts: list[str], wanted: WantedNames) -> list[str]:
     """Return the names that a header's cells give their columns."""
     # YOLO puts brackets around a group of columns, and spaCy abbreviates the epoch and the step.
     names = [" ".join((text if "(" in text else text.rstrip(")")).split()) for text in texts]
-    return ["epoch", "step", *names[2:]] if names[:2] == ["E", "#"] else names
+    if names[:2] == ["E", "#"]:
+        return ["epoch", "step", *names[2:]]
+    # Elsewhere, a plural such as `steps` is more likely a setting or the length of an episode.
+    is_plural = not counter_named(names[0]) and counter_named(names[0].removesuffix("s"))
+    is_counter = is_plural and names[0] not in wanted and any(map(wanted.spelled_by, names))
+    return [names[0][:-1], *names[1:]] if is_counter else names
 
 
 def _is_words(text: str) -> bool:
