@@ -302,6 +302,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     add_file_command("run", "run", "run a sweep, or resume it")
     plan = add_file_command("plan", "run", "check a sweep file and show what would run")
     plan.add_argument("--limit", metavar="N", type=int, help="show at most N trials")
+    add_file_command("check", "check", "run a few steps of one trial, and test that it resumes")
     add_file_command("convert", "convert", "print a sweep file in Tunery's own format")
     _add_result_commands(add_folder_command)
     _add_control_commands(add_folder_command)

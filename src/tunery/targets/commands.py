@@ -50,7 +50,7 @@ _MAX_FILES = 200
 
 
 def prepare_command(
-    command: Command, space: Space, options: Options, directory: Path
+    command: Command, space: Space, options: Options, directory: Path, notes_steps: bool = False
 ) -> PreparedTarget:
     """Check a command, hash its code, and make it ready to run in `directory`."""
     line = check_command(command, space, options)
@@ -74,6 +74,7 @@ def prepare_command(
             config_suffix=base.suffix if base else ".json",
             patch_config=base.patched if base else None,
             named=named.names,
+            notes_steps=notes_steps,
         ),
         import_path=own_import_path(),
         directory=directory,

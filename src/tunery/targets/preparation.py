@@ -17,14 +17,17 @@ from tunery.worker.process import MountedRunner
 
 
 def prepare_target(
-    target: object, space: Space, options: Options, directory: Path
+    target: object, space: Space, options: Options, directory: Path, notes_steps: bool = False
 ) -> PreparedTarget:
-    """Check a function or a command, and make it ready to run as trials in `directory`."""
+    """Check a function or a command, and make it ready to run as trials in `directory`.
+
+    With `notes_steps`, a command notes the line that each step was read from.
+    """
     _refuse_recursion()
     if isinstance(target, Command):
         from tunery.targets.commands import prepare_command
 
-        prepared = prepare_command(_mounted_command(target), space, options, directory)
+        prepared = prepare_command(_mounted_command(target), space, options, directory, notes_steps)
     else:
         from tunery.targets.functions import prepare_function
 

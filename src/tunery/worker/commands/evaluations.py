@@ -112,6 +112,7 @@ class EvaluationFilter:
     def _from_rows(self, rows: Iterable[MetricRow]) -> list[Evaluation]:
         """Pass rows from the batch filter through the remaining filters."""
         kept = [released for row in rows for released in self._zero.add(row)]
+        self.untrained = self._zero.dropped or self.untrained
         return [evaluation for row in kept for evaluation in self._series.add(row)]
 
     def _is_untrained(self, row: MetricRow) -> bool:
@@ -130,6 +131,7 @@ class _EpochZeroFilter:
 
     def __init__(self, max_steps: int | None, is_fresh: bool) -> None:
         self._max_steps = max_steps
+        self.dropped: MetricRow | None = None
         self._is_deciding = is_fresh
         self._held: list[MetricRow] = []
 
@@ -149,7 +151,7 @@ class _EpochZeroFilter:
             return []
         is_sparse = count.value >= _SPARSE and count.total % count.value == 0
         if is_sparse or count.value == count.total == self._max_steps:
-            self._held = []
+            self.dropped, self._held = next(iter(self._held), None), []
         return [*self.release(), row]
 
     def release(self) -> list[MetricRow]:

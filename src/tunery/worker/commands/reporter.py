@@ -10,9 +10,12 @@ from collections.abc import Callable
 from msgspec import structs
 
 from tunery.model.values import Metrics, Step
-from tunery.transport.messages import Progress
+from tunery.transport.messages import Notes, Progress
 from tunery.worker.commands.steps import ScriptPosition, StepReport
-from tunery.worker.link import Link
+from tunery.worker.link import Link, plain_value
+
+STEP_NOTE = "tunery.step"
+"""The name of the note that tells `tunery check` where the next step was read from."""
 
 
 class Reporter:
@@ -38,6 +41,7 @@ class Reporter:
         self.on_step: Callable[[StepReport], None] = lambda _: None
         """Called with each evaluation, so that checkpoints can be matched with it."""
         self.has_yet_to_save: Callable[[], bool] = lambda: False
+        self.notes_steps = False
 
         self._link = link
         self._objective = link.rules.metric
@@ -135,6 +139,10 @@ class Reporter:
             if math.isfinite(value) and self._beats(value, self.best_score):
                 self.best_score = value
         self.on_step(report)
+        if self.notes_steps:
+            note = {"line": report.line, "untrained": report.untrained_line}
+            counted = {**note, "counters": self.position.counters}
+            self._link.send(Notes({STEP_NOTE: plain_value(counted, STEP_NOTE)}))
         never_loads = self.has_yet_to_save()
         self._link.send(
             Progress(report.step, report.metrics, self._resumable, never_loads, is_late)
@@ -148,4 +156,4 @@ class Reporter:
 def _at_step(report: StepReport, step: Step) -> StepReport:
     """Return a copy of a report at another step."""
     position = report.position and structs.replace(report.position, step=step)
-    return StepReport(step, report.metrics, position, report.seen_at)
+    return StepReport(step, report.metrics, position, report.seen_at, line=report.line)

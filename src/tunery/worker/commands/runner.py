@@ -67,6 +67,8 @@ class CommandRunner:
     """A function that puts values into the text of the `base_config`, if there is one."""
     named: tuple[str, ...] = ()
     """The user's files that the command names, also through its scripts."""
+    notes_steps: bool = False
+    """True if each step is preceded by a note of the line that it was read from."""
 
     def check(self) -> Finished:
         """Succeed, because the controller has checked the command already."""
@@ -179,6 +181,7 @@ class _Attempt:
             self._prepare_folder()
             loaded, until = self._checkpoint, self._until()
             reporter = Reporter(link, self._position, until, self._is_resumable, self._best_score)
+            reporter.notes_steps = self._runner.notes_steps
             with ExitStack() as stack:
                 tree = None
                 if own_folders := self._runner.command.own_folders:

@@ -69,6 +69,9 @@ class StepReport:
     """True if the script has gone beyond `max_steps`, however one counts."""
     may_be_last: bool = False
     """True if the first step may have been untrained, which would make this one the last."""
+    line: str = ""
+    """The text that the step was read from. `untrained_line` is one that was passed over."""
+    untrained_line: str = ""
 
 
 @dataclass(frozen=True)
@@ -257,6 +260,8 @@ class StepBuilder:
         reports = []
         for row, report in numbered:
             report.metrics = row.carried | report.metrics
+            report.line = row.text
+            report.untrained_line = self.untrained.text if self.untrained else ""
             for name, value in row.carried.items():
                 if self._carried.metrics.get(name) is value:
                     del self._carried.metrics[name]
