@@ -7,12 +7,14 @@ import math
 import os
 import shlex
 import sys
+import textwrap
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from rich.console import Console
 from rich.text import Text
@@ -136,12 +138,13 @@ class _Check:
         """Run the trial in a temporary folder, to step `end` or else with a pause."""
         saves = bool(self._command and self._command.checkpoints)
         stops = bool(self._line and "trial.until" in self._line.uses)
-        run = ShortRun(self._objective, saves, stops, end)
+        scheduler = ShortRun(self._objective, saves, stops, end)
         with handling_signals(_interrupt), temporary_folder() as temporary:
             folder = temporary / "check"
             live = start_short_run(
-                self._file, self._config, self._seed, self._max_steps, run, folder
+                self._file, self._config, self._seed, self._max_steps, scheduler, folder
             )
+            run = cast(ShortRun, live.scheduler)  # The sweep works on a copy.
             try:
                 on_start()
                 _wait(live, run, title)
@@ -246,7 +249,9 @@ class _Check:
             more = len(readings) - _MOST_ROWS
             _print("Steps", format_table(rows) + [f"... and {more:,} more"] * (more > 0))
         if run.metrics:
-            _print("Metrics", [_listed(list(run.metrics))])
+            _print(
+                "Metrics", [_listed(sorted(run.metrics, key=lambda name: name != self._objective))]
+            )
 
     def _why_not_resumed(self, outcome: _Outcome) -> list[str]:
         """Explain a trial that was not paused. Raise `_CheckError` if it should have saved."""
@@ -258,7 +263,7 @@ class _Check:
             raise _CheckError(
                 f"error: in {counted(len(run.before), 'step')}, the script saved no checkpoint "
                 f"that matches {command.checkpoints!r}. {{trial.dir}} held {held}.",
-                "Have it save in {trial.dir} whenever it evaluates, and set `checkpoints` to match.",
+                "Have it save in {trial.dir} at each evaluation, and make `checkpoints` match.",
             )
         if run.can_save or (self._line and self._line.loads):
             return ["It was not checked, because the trial ended before it could be paused."]
@@ -357,7 +362,8 @@ def _number(reading: Reading) -> str:
 
 
 def _shortened(line: str) -> str:
-    return clipped(printable(" ".join(line.split())), _WIDEST_LINE)
+    """Shorten a line between two words. Its end may have been cut within a secret."""
+    return textwrap.shorten(printable(line), _WIDEST_LINE, placeholder=" ...")
 
 
 def _listed(names: list[str]) -> str:

@@ -209,7 +209,8 @@ def _history_lines(trial: Trial) -> list[str]:
     """Format a trial's reports as a table. A long history is thinned, but keeps its last row."""
     if len(history := trial.history) < 2:
         return []
-    names = list(trial.metrics)[:_HISTORY_COLUMNS]
+    objectives = [name for name in trial.scores if name in trial.metrics]
+    names = list(dict.fromkeys([*objectives, *trial.metrics]))[:_HISTORY_COLUMNS]
     stride = -(-len(history) // _HISTORY_ROWS)
     rows = [
         [

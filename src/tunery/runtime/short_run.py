@@ -6,12 +6,16 @@
 from dataclasses import replace
 from pathlib import Path
 from random import Random
+from typing import Any
+
+from msgspec import structs
 
 from tunery.analysis.resume_check import Reading
 from tunery.formats.native import SweepFile
 from tunery.model import facts
 from tunery.model.interfaces import Create, Decision, Run, Stop, Suspend, View
 from tunery.model.options import Options
+from tunery.model.spec import Algorithm, Spec
 from tunery.model.trials import TrialState, next_report
 from tunery.model.values import Config, Step
 from tunery.runtime.live_sweep import LiveSweep
@@ -45,7 +49,7 @@ class ShortRun:
         can_save: True if the trial has said that it can write a checkpoint.
         has_saved: True if it has written one.
         untrained: The line that was passed over because it came before any training.
-        metrics: The names of all that the trial has reported, in order.
+        metrics: The names of all that the trial has reported, the latest first.
     """
 
     def __init__(
@@ -88,7 +92,8 @@ class ShortRun:
                 self._add(fact)
 
     def _add(self, report: facts.Reported) -> None:
-        self.metrics |= dict.fromkeys(report.metrics)
+        # The first report may also hold all the settings that the script prints as it starts.
+        self.metrics = dict.fromkeys([*report.metrics, *self.metrics])
         if self._objective is None or self._objective in report.metrics:
             readings = self.before if self.resumed_from is None else self.after
             value = report.metrics.get(self._objective or "")
@@ -114,7 +119,7 @@ class ShortRun:
             is_done = (
                 self._stops_where_told or max(len(new), len(self.after) - 1) >= _STEPS_AFTER_PAUSE
             )
-        elif trial.resumable and self._objective:
+        elif (trial.resumable or self._saves_by_itself) and self._objective:
             if self._is_time_to_pause(trial):
                 return Suspend(trial.id, "to check that it resumes")
             is_done = len(self.before) >= STEPS_TO_SAVE
@@ -124,7 +129,7 @@ class ShortRun:
 
     def _is_time_to_pause(self, trial: TrialState) -> bool:
         if self._saves_by_itself and not self._stops_where_told:
-            return self.has_saved and len(self.before) >= _PAUSE_AT
+            return trial.resumable and self.has_saved and len(self.before) >= _PAUSE_AT
         return self._stops_where_told or len(self.before) >= _steps_before_pause(trial)
 
     def _run(self, trial: TrialState) -> Run:
@@ -139,6 +144,17 @@ class ShortRun:
 
 def _steps_before_pause(trial: TrialState) -> int:
     return 1 if trial.max_steps == _PAUSE_AT else _PAUSE_AT
+
+
+class _AutomaticPlan(Plan):
+    """A plan that pauses only what the default scheduler would.
+
+    That leaves out a function which saves just to keep its model, and never loads it.
+    """
+
+    def spec(self, *arguments: Any, **keywords: Any) -> Spec:
+        spec = super().spec(*arguments, **keywords)
+        return structs.replace(spec, scheduler=structs.replace(spec.scheduler, automatic=True))
 
 
 def start_short_run(
@@ -167,7 +183,10 @@ def start_short_run(
         scheduler=run,
         quiet=True,
     )
-    plan = Plan(with_mutated(file.space, given), options, file.directory)
+    is_automatic = isinstance(given.scheduler, Algorithm) and given.scheduler.name == "auto"
+    plan = (_AutomaticPlan if is_automatic else Plan)(
+        with_mutated(file.space, given), options, file.directory
+    )
     prepared = prepare_target(file.runnable, plan.space, options, file.directory, notes_steps=True)
     return LiveSweep(plan, prepared, folder)
 

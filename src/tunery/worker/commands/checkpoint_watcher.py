@@ -21,6 +21,7 @@ import msgspec
 from tunery.model.values import Metrics, Step
 from tunery.storage.checkpoints import CheckpointDraft
 from tunery.transport.messages import Published
+from tunery.worker.commands.numbers import EPOCHS
 from tunery.worker.commands.restoring import SAVED_IN, modified_time
 from tunery.worker.commands.steps import ScriptPosition, StepReport
 from tunery.worker.link import Link, plain_text
@@ -219,7 +220,8 @@ class CheckpointWatcher:
         is_last = is_final and save is self._saves[-1] and after is None
         unit = before.position.unit
         counter = before.position.counters.get(unit or "") or max(before.counts, default=math.inf)
-        ahead = min((n - counter for n in save.numbers if n > counter + 1), default=0)
+        numbers = (n for n in save.numbers if self._may_be_count(n, before))
+        ahead = min((n - counter for n in numbers if n > counter + 1), default=0)
         if ahead and self._names_count and (after or is_final or ahead != self._spacing(index)):
             return before, before.position.step + (ahead if unit else 0.5)
         if is_last or (not ahead and self._follows(save, before, after, index)):
@@ -227,6 +229,15 @@ class CheckpointWatcher:
         if ahead or self._precedes(save, before, after):
             return (after, after.position.step) if after else None
         return (before, before.position.step + 0.5) if index else None
+
+    def _may_be_count(self, number: int, evaluated: _Evaluated) -> bool:
+        """Return False if a number in a name counts batches, and the lines count only epochs."""
+        if evaluated.position.counters.keys() - set(EPOCHS):
+            return True
+        # Transformers names its checkpoints by their global step, which it does not print.
+        is_trainer = "eval_runtime" in evaluated.metrics
+        max_steps = self._link.rules.max_steps if evaluated.position.unit else None
+        return not is_trainer and number <= (max_steps or math.inf)
 
     def _named_by(self, save: _Save, index: int) -> _Evaluated | None:
         """Return the one evaluation near a save whose counter, or else step, is in its name."""
