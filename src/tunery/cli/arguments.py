@@ -224,12 +224,12 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     end = words.index("--") if passes_on and "--" in words else len(words)
     arguments, extra = parser.parse_known_args(_with_on_resume_joined(words[:end]))
     arguments.passed_on = list(words[end + 1 :])
-    if hasattr(arguments, "objectives"):
+    if hasattr(arguments, "file"):
         _check_sweep_source(arguments, extra, has_command=end < len(words))
     if flag := next((word for word in extra if word.startswith("-")), None):
         known = commands[arguments.name]._option_string_actions
         message = unknown("flag", flag.partition("=")[0], known)
-        if arguments.name == "launch" or arguments.passed_on:
+        if arguments.name in ("launch", "init") or arguments.passed_on:
             message = message.partition(" Use one of")[0] + " The script's own flags go after `--`."
         raise InputError(message)
     if hasattr(arguments, "values"):
@@ -304,12 +304,25 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     plan.add_argument("--limit", metavar="N", type=int, help="show at most N trials")
     add_file_command("check", "check", "run a few steps of one trial, and test that it resumes")
     add_file_command("convert", "convert", "print a sweep file in Tunery's own format")
+    _add_init_flags(add("init", "init", "print a sweep file from a script's own arguments"))
     _add_result_commands(add_folder_command)
     _add_control_commands(add_folder_command)
     _add_worker_flags(add("worker", "worker", "lend this machine to a sweep"))
     _add_launch_commands(add)
     add("schema", "schema", "print a JSON Schema of sweep files, for editors")
     return parser, dict(group.choices)
+
+
+def _add_init_flags(command: ArgumentParser) -> None:
+    """Add the arguments of `tunery init`."""
+    command.usage = "%(prog)s SCRIPT [flags] [-- ARGS]"
+    command.add_argument("script", metavar="SCRIPT", help="a Python file. ARGS are passed to it")
+    command.set_defaults(objectives=[])
+    for goal in GOALS:
+        help_text = f"the metric to {goal}; by default it is guessed"
+        command.add_argument(flag_of(goal), action=_AddObjective, metavar="METRIC", help=help_text)
+    help_text = "how long the script may take to parse its arguments (2m)"
+    command.add_argument("--timeout", metavar="TIME", default="2m", help=help_text)
 
 
 def _add_result_commands(add: _AddCommand) -> None:

@@ -56,6 +56,11 @@ def text_defaults(words: Iterable[str], directory: Path) -> Iterator[tuple[str, 
                         yield name, text
 
 
+def source_nodes(words: Iterable[str], directory: Path) -> list[ast.AST]:
+    """Return the syntax nodes of the scripts that the words name, and of their local imports."""
+    return [node for nodes in _scripts(words, directory) for node in nodes]
+
+
 def _text_of(node: ast.AST | None) -> str:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 

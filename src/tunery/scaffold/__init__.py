@@ -1,0 +1,1 @@
+"""Writes a first sweep file from a script's own arguments, for `tunery init`."""
