@@ -13,9 +13,10 @@ from tunery.scaffold.script import Option
 
 _WIDTH = 100
 _TRIALS = 20
+_HEADINGS = ("Numbers", "Choices", "Switches", "Unset", "Others")
 _PLAIN_WORD = re.compile(r"[\w@%+=:,./{}-]+", re.ASCII)
 # Text is listed only if it is a short word such as `adam`, under a name that suggests no secret.
-_SHORT_WORD = re.compile(r"[A-Za-z][\w-]{0,15}", re.ASCII)
+_SHORT_WORD = re.compile(r"[A-Za-z][\w-]{0,15}|[a-z]+(_[a-z]+){1,3}", re.ASCII)
 _PRIVATE_NAME = re.compile(r"key|token|pass|pwd|secret|auth|cred|login|sig|pat$")
 # These options say where and how a script runs, and not what it learns.
 _NOT_HYPERPARAMETERS = re.compile(
@@ -81,7 +82,11 @@ def _space(draft: Draft) -> Iterator[str]:
     yield "space:"
     for name, parameter in draft.parameters.items():
         entries = ((key, write_value(value)) for key, value in parameter.range.items())
-        yield f"  {write_key(name)}: {write_mapping(entries)}{_help(parameter.option)}"
+        line = f"  {write_key(name)}: {write_mapping(entries)}"
+        about = _help(parameter.option)
+        if draft.script.is_trainer and name == "warmup_steps" and "float" in parameter.range:
+            about = "Below 1, this is a share of the training."
+        yield f"{line}  # {about}" if about and len(line + about) + 4 <= _WIDTH else line
     yield ""
     yield "# The script's own values are the baseline. It runs first, and trains in full."
     yield "initial:"
@@ -90,11 +95,10 @@ def _space(draft: Draft) -> Iterator[str]:
 
 
 def _help(option: Option) -> str:
-    """Return the start of an option's help as a comment, unless it only repeats the name."""
+    """Return the first sentence of an option's help, unless it only repeats the name."""
     text = re.split(r"\. |\((?:default|type)|%\(", " ".join(option.help.split()))[0].strip(" .(")
-    text = textwrap.shorten(Redactor(()).text(text), 48, placeholder=" ...")
     says_more = set(re.findall(r"[a-z]+", text.lower())) - {"the", *option.name.split("_")}
-    return f"  # {printable(text)}" if says_more else ""
+    return printable(Redactor(()).text(text)) if says_more else ""
 
 
 def _objectives(draft: Draft) -> Iterator[str]:
@@ -119,12 +123,13 @@ def _limits() -> Iterator[str]:
 def _rest(draft: Draft) -> Iterator[str]:
     """List the options that are not tuned, with those that may be worth tuning first."""
     used = {parameter.option for parameter in draft.parameters.values()} | draft.fixed.keys()
-    groups: dict[str, list[str]] = {"Numbers": [], "Choices": [], "Switches": [], "Others": []}
+    groups: dict[str, list[str]] = {heading: [] for heading in _HEADINGS}
     for option in draft.script.options:
         is_hydras = re.fullmatch(r"_\w+_", option.name)  # Such as _target_.
         if option not in used and not is_hydras and "deprecated" not in option.help.lower():
             group, entry = _listed(option)
             groups[group].append(entry)
+    groups["Others"] = _collapsed(groups["Others"])
     if any(groups.values()):
         yield "# The script has these other options. To tune one, add it to `command` and `space`."
     for heading, entries in groups.items():
@@ -145,4 +150,11 @@ def _listed(option: Option) -> tuple[str, str]:
         others = [choice for choice in option.choices if choice != value]
         shown = [value, *others[:3], *["..."] * bool(others[3:])]
         return "Choices", f"{flag}={'|'.join(shown)}"
-    return "Others", flag
+    return "Unset" if value is None and option.type != "other" else "Others", flag
+
+
+def _collapsed(flags: list[str]) -> list[str]:
+    """Replace three or more flags that begin with the same word by one, such as `--hub_*`."""
+    starts = [re.sub(r"(?<=[a-z0-9][._-]).*", "*", flag) for flag in flags]
+    shown = (s if starts.count(s) >= 3 else flag for s, flag in zip(starts, flags, strict=True))
+    return list(dict.fromkeys(shown))

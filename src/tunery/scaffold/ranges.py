@@ -96,6 +96,10 @@ def _batch_size(value: float, option: Option, script: Script) -> _Range | None:
         return None
     if not isinstance(value, int) or value < 2:
         return None
+    # A larger batch would leave fewer evaluations, or none, so trials couldn't be compared.
+    is_by_epochs = script.is_trainer and script.value("max_steps") == -1
+    if is_by_epochs and script.value("eval_strategy") == "steps":
+        return None
     counts = [script.value(name) for name in ("devices", "gpus", "num_gpus", "world_size")]
     shares = [2, *(count for count in counts if isinstance(count, int) and count > 0)]
     can_halve = value % 2 == 0 and all(value // 2 % share == 0 for share in shares)
@@ -138,7 +142,7 @@ def _target_update(value: float, _: Option, script: Script) -> _Range | None:
 
 
 _LEARNING_RATE = (
-    rf"(?!(\w+_)?({_NOT_THE_RATE})_)(\w+_)?(lr|learning_?rate)"
+    rf"(?!(\w+_)?({_NOT_THE_RATE})_)(\w+_)?(lr|lrate|learning_?rate)"
     r"|blr|lr_?(0|base|init|max|d|g|actor|critic|backbone|encoder|head)"
 )
 _SMOOTHING = r"label_smoothing(_factor)?|smoothing"
