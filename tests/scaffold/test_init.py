@@ -15,7 +15,7 @@ TRAINS = "os.mkdir('trained')\n"
 
 @pytest.fixture
 def init(project, capsys):
-    """Writes train.py and runs `tunery init` on it. Returns the file and the notes, or the error."""
+    """Writes train.py and runs `tunery init` on it. Returns the file and notes, or the error."""
 
     def run(source, *arguments, status=0):
         project.write("train.py", source)
