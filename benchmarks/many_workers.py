@@ -98,11 +98,11 @@ class Worker:
             )
         )
 
-    def on_frame(self, line: Connection, frame: bytes) -> None:
+    def on_frame(self, connection: Connection, frame: bytes) -> None:
         for message in agent_messages.TO_AGENT.decode(frame):
             self._farm.inbox.put(partial(self._obey, message))
 
-    def on_lost(self, line: Connection, cause: str) -> None:
+    def on_lost(self, connection: Connection, cause: str) -> None:
         """It then stays idle, which the figure shows."""
 
     def _obey(self, message: agent_messages.ToAgent) -> None:

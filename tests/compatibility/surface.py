@@ -14,7 +14,7 @@ from tunery.cli import arguments
 from tunery.cli.schema import sweep_file_schema
 from tunery.cloud._calls import _OLDER_KEYWORDS
 from tunery.command.placeholders import _BUILT_IN
-from tunery.executors.remote.job_provider import _SETTINGS as BUILD_SETTINGS
+from tunery.jobs.containers import _BUILD_SETTINGS as BUILD_SETTINGS
 from tunery.jobs.registry import JOB_SERVICES, TARGETS
 from tunery.model import layout
 from tunery.model.facts import Fact

@@ -193,7 +193,7 @@ def test_two_sweeps_of_one_name_in_one_storage_keep_their_own_workers(project):
 
 FAR_WORKER = """
 from tunery.cli.main import main
-from tunery.executors.remote.relay import AgentWorkspace
+from tunery.executors.remote.workspace import AgentWorkspace
 
 AgentWorkspace._sees_project = lambda *_: False
 main()

@@ -11,7 +11,7 @@ import pytest
 from function_sweeps import run, run_one, started
 
 import tunery as tn
-from tunery.executors.local import executor
+from tunery.runtime import backends
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -250,7 +250,7 @@ def test_a_target_that_will_not_load_is_refused_with_nothing_written(
 
 @pytest.mark.parametrize("limit", ["timeout", "trial_timeout"])
 def test_a_target_that_blocks_at_import_is_named_and_given_up(project, monkeypatch, capsys, limit):
-    monkeypatch.setattr(executor, "_SLOW_IMPORT_SECONDS", 0)
+    monkeypatch.setattr(backends, "_SLOW_IMPORT_SECONDS", 0)
     project.write("train.py", "import signal; signal.pause()")
 
     with pytest.raises(tn.TuneryError, match=rf"imported when `{limit}` \(1s\).*__main__"):

@@ -18,8 +18,9 @@ from tunery.model.resources import Request
 from tunery.model.spec import Algorithm
 
 if TYPE_CHECKING:
-    from tunery.executors.remote.job_provider import JobImage, JobProvider
+    from tunery.executors.remote.job_provider import JobProvider
     from tunery.executors.remote.provider import Provider
+    from tunery.jobs.containers import JobImage
     from tunery.storage.location import Storage
 
 WITHOUT_PROVIDER = ("local", "lent")
@@ -131,6 +132,6 @@ def _image(service: Any, storage: str | None, directory: Path) -> "JobImage | No
     """Return the image to build for `service`, or None if `build` is not set."""
     if getattr(service, "build", False) is False:
         return None
-    from tunery.executors.remote.job_provider import JobImage
+    from tunery.jobs.containers import JobImage
 
     return JobImage(service, storage, directory)

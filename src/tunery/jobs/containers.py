@@ -1,16 +1,25 @@
-"""The base class of the services that run images: Kubernetes, Vertex AI and Azure ML."""
+"""What the services that run images share: Kubernetes, Vertex AI and Azure ML.
+
+`ContainerService` has their common arguments. `JobImage` is the image that `build` asks for.
+"""
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar, Literal, cast
 
-from tunery.jobs.service import Job, Machine, ServiceSettings, seconds_of
-from tunery.model.errors import InputError, under
+from tunery.images.builders import PROGRAMS, choose_builder, publish
+from tunery.images.context import BuildContext, ImageRecipe, extras_for
+from tunery.images.registry import parse_reference
+from tunery.jobs.service import Job, JobService, Machine, ServiceSettings, seconds_of
+from tunery.model.errors import InputError, under, unknown
+from tunery.model.resources import Request
 from tunery.model.secrets import secrets_in
 
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_BUILD_SETTINGS = ("parent_image", "requirements", "builder", "bucket")
 
 
 @dataclass(kw_only=True)
@@ -109,3 +118,70 @@ def _read_variables(env: Mapping[str, object] | list[str]) -> dict[str, str]:
             raise InputError("holds a NUL character. Remove it.", (name,))
     values = os.environ if isinstance(env, list) else env
     return {name: str(values[name]) for name in env}
+
+
+class JobImage:
+    """The container image that the executor's `build` setting asks for.
+
+    Creating it checks the settings and reads files, but contacts no service. `storage` is the
+    sweep's option of that name, which may need extras in the image. Relative paths start at
+    `directory`.
+    """
+
+    def __init__(self, service: ContainerService, storage: str | None, directory: Path) -> None:
+        self._service = service
+        self._settings = settings = service.build if isinstance(service.build, dict) else {}
+        with under("build"):
+            _check_build_settings(settings)
+            file = settings.get("requirements")
+            self._recipe = ImageRecipe(
+                parent=settings.get("parent_image"),
+                requirements=directory / os.path.expanduser(file) if file else None,
+                extras=sorted({*service.extras, *extras_for(storage)}),
+                python=service.python,
+            )
+            self._context = BuildContext(self._recipe)
+        with under("image"):
+            self._context.image_in(self._repository())
+
+    def __repr__(self) -> str:
+        return f"JobImage({self._context.digest})"
+
+    def fit(self, shape: Request) -> None:
+        """Add GPU support to the image if `shape` has GPUs."""
+        if shape.gpus:
+            self._context = BuildContext(replace(self._recipe, has_gpu=True))
+
+    @property
+    def name(self) -> str:
+        """The image's full name. It may change when the service's check finds out the project."""
+        return self._context.image_in(self._repository())
+
+    def publish(self, say: Callable[[str], None]) -> None:
+        """Build and push the image. `say` is called with each line of progress."""
+        bucket, program = self._settings.get("bucket"), self._settings.get("builder")
+        with under("build"):
+            builder = choose_builder(cast(JobService, self._service), bucket, program)
+        with under("image"):
+            builder.check(self.name)
+        with under("build"):
+            publish(self._context, self.name, builder, None, say)
+
+    def _repository(self) -> str:
+        if repository := self._service.image or self._service.repository():
+            return repository
+        raise InputError(
+            "`build` needs a place to push to. Set `image` to a repository, such as "
+            "registry.example.com/team/workers."
+        )
+
+
+def _check_build_settings(settings: dict[str, str]) -> None:
+    for key, value in settings.items():
+        with under(key):
+            if key not in _BUILD_SETTINGS:
+                raise InputError(unknown("setting", key, _BUILD_SETTINGS))
+            if key == "builder" and value not in PROGRAMS:
+                raise InputError(unknown("builder", value, PROGRAMS))
+            if key == "parent_image":
+                parse_reference(value)

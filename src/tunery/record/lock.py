@@ -1,10 +1,13 @@
-"""The lock that allows only one controller in a sweep's folder.
+"""Locking a sweep's folder, so that it has only one controller, on any kind of file system.
 
 The controller takes the lock, and any process may test it with `is_locked`. The operating system
 drops the lock when the processes that hold it die.
 
 A network file system may have no `flock`, or one that works only within a node. There, the holder
 also writes a heartbeat to the lock file. Another controller takes over only once that has stopped.
+
+`is_on_network` and `has_byte_locks` tell how far a folder's locks can be trusted. The record's
+writer and reader ask too, since SQLite depends on those locks.
 """
 
 import errno

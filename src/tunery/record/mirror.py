@@ -1,4 +1,7 @@
-"""A sweep's mirror in `storage`: its record as immutable files, the claims on it, and its logs.
+"""A sweep's mirror: the copy in `storage` that outlasts the controller's machine.
+
+The mirror has what is needed to read or resume the sweep elsewhere. Segments stand in for the
+folder's record, a claim stands in for its lock, and the trials' logs are copied as they are.
 
 The controller of a launch writes the mirror. Any process may read it. In this module, `home` is the
 sweep's location in `storage`.
@@ -32,9 +35,8 @@ from tunery.model.errors import FolderError
 from tunery.model.facts import Ended, Fact, Launched, Opened, Reported
 from tunery.record import migrations, schema
 from tunery.record.writer import RecordWriter
-from tunery.storage.bucket import for_each
 from tunery.storage.location import Storage
-from tunery.storage.retrying import doubling_pauses, retry
+from tunery.storage.service_calls import doubling_pauses, for_each, retry
 
 _HEARTBEAT_INTERVAL = 5.0
 _HEARTBEAT_TIMEOUT = 45.0

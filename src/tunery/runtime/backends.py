@@ -19,14 +19,14 @@ from tunery.controller.ports import Checkpoints, Executor
 from tunery.engine.slots import why_never_fits
 from tunery.engine.sweep_state import SweepState
 from tunery.executors.gangs import GangExecutor
-from tunery.executors.local.executor import LocalExecutor, SlowImportWatch
+from tunery.executors.local.executor import LocalExecutor
 from tunery.executors.local.machine import capacity
-from tunery.model.errors import InputError
+from tunery.model.errors import InputError, Key
 from tunery.model.facts import Opened
 from tunery.model.resources import LOCAL, Capacity, Request
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Target
-from tunery.model.units import counted
+from tunery.model.units import counted, format_duration
 from tunery.runtime.plan import Plan
 from tunery.storage.checkpoints import CheckpointFolders
 from tunery.storage.secret_files import secrets_around
@@ -218,3 +218,46 @@ def check_target(
     if finished.kind != "returned" and is_blamed:
         reason = finished.reason.removesuffix(".")
         raise InputError(f"can't load {prepared.name}: {reason}.", prepared.key)
+
+
+_SLOW_IMPORT_SECONDS = 5.0
+_SLOW_IMPORT_FIX = (
+    'If it trains or waits when imported, put that code under `if __name__ == "__main__":`.'
+)
+
+
+class SlowImportWatch:
+    """Warns when the target takes long to import, and gives up when a time limit has passed.
+
+    Args:
+        target: The target's name, for messages.
+        key: The setting that an error is attributed to.
+        limits: The time limits in seconds, by the name of their option. None means no limit.
+    """
+
+    def __init__(self, target: str, key: Key, limits: Mapping[str, float | None]) -> None:
+        self._target = target
+        self._key = key
+        self._limits = {name: limit for name, limit in limits.items() if limit is not None}
+        self._has_warned = False
+
+    def after(self, seconds: float) -> None:
+        """Warn once, or raise `InputError`, given that the import has taken `seconds` so far."""
+        # Allow this much under any limit. The first load imports libraries that trials won't.
+        if seconds < _SLOW_IMPORT_SECONDS:
+            return
+        for name, limit in self._limits.items():
+            if seconds >= limit:
+                raise InputError(
+                    f"can't load {self._target}: it was still being imported when `{name}` "
+                    f"({format_duration(limit)}) had passed. {_SLOW_IMPORT_FIX}",
+                    self._key,
+                )
+        if not self._has_warned:
+            self._has_warned = True
+            # Print this directly, since notices are shown only once the sweep has begun.
+            print(
+                f"Waiting for {self._target} to be imported. {_SLOW_IMPORT_FIX}",
+                file=sys.stderr,
+                flush=True,
+            )

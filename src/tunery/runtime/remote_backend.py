@@ -33,7 +33,7 @@ from tunery.executors.remote.agent import Agent, own_offer
 from tunery.executors.remote.executor import RemoteExecutor
 from tunery.executors.remote.provider import ConnectionInfo
 from tunery.executors.remote.provisioner import Provisioner
-from tunery.executors.remote.relay import file_stamp
+from tunery.executors.remote.workspace import file_stamp
 from tunery.model import layout
 from tunery.model.errors import InputError, SweepError, TuneryError, under
 from tunery.model.facts import Opened

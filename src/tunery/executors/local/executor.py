@@ -10,9 +10,8 @@ import os
 import shutil
 import signal
 import socket
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -23,11 +22,13 @@ from msgspec import msgpack
 from tunery.executors.clock import AwakeClock
 from tunery.executors.local.fork_server_handle import forking_is_allowed, start_fork_server
 from tunery.executors.local.loaded_files import LoadedFiles
-from tunery.executors.local.worker_handle import Attempt, MemoryWatch, TrialLog, WorkerHandle
+from tunery.executors.local.machine import MemoryWatch
+from tunery.executors.local.worker_handle import Attempt, WorkerHandle
+from tunery.executors.trial_log import TrialLog
 from tunery.model import layout
-from tunery.model.errors import InputError, Key, SweepError
+from tunery.model.errors import SweepError
 from tunery.model.secrets import Redactor
-from tunery.model.units import format_duration
+from tunery.process_tree import kill_group
 from tunery.storage.checkpoints import CANNOT_WRITE, draft_of
 from tunery.transport.channel import Poller
 from tunery.transport.messages import (
@@ -50,7 +51,6 @@ from tunery.transport.messages import (
     TimedSpan,
     WorkerMessage,
 )
-from tunery.transport.process_tree import kill_group
 from tunery.worker.process import is_reusable
 
 _EXIT_GRACE = 10.0
@@ -422,46 +422,3 @@ def _raise_if_disk_is_full(error: str, folder: str) -> None:
             CANNOT_WRITE in error or shutil.disk_usage(folder).free < 10_000_000
         ):
             raise OSError(number, os.strerror(number))
-
-
-_SLOW_IMPORT_SECONDS = 5.0
-_SLOW_IMPORT_FIX = (
-    'If it trains or waits when imported, put that code under `if __name__ == "__main__":`.'
-)
-
-
-class SlowImportWatch:
-    """Warns when the target takes long to import, and gives up when a time limit has passed.
-
-    Args:
-        target: The target's name, for messages.
-        key: The setting that an error is attributed to.
-        limits: The time limits in seconds, by the name of their option. None means no limit.
-    """
-
-    def __init__(self, target: str, key: Key, limits: Mapping[str, float | None]) -> None:
-        self._target = target
-        self._key = key
-        self._limits = {name: limit for name, limit in limits.items() if limit is not None}
-        self._has_warned = False
-
-    def after(self, seconds: float) -> None:
-        """Warn once, or raise `InputError`, given that the import has taken `seconds` so far."""
-        # Allow this much under any limit. The first load imports libraries that trials won't.
-        if seconds < _SLOW_IMPORT_SECONDS:
-            return
-        for name, limit in self._limits.items():
-            if seconds >= limit:
-                raise InputError(
-                    f"can't load {self._target}: it was still being imported when `{name}` "
-                    f"({format_duration(limit)}) had passed. {_SLOW_IMPORT_FIX}",
-                    self._key,
-                )
-        if not self._has_warned:
-            self._has_warned = True
-            # Print this directly, since notices are shown only once the sweep has begun.
-            print(
-                f"Waiting for {self._target} to be imported. {_SLOW_IMPORT_FIX}",
-                file=sys.stderr,
-                flush=True,
-            )

@@ -1,13 +1,19 @@
-"""Finding the CPUs, memory and GPUs that this process may use, in a controller or an agent."""
+"""This machine's limits: its usable CPUs, memory and GPUs, and kills for lack of memory.
+
+This runs in a controller or an agent. In a container, the limits are those of its cgroup.
+"""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from tunery.jobs.local.gpus import visible_gpus
 from tunery.model.resources import Capacity
+from tunery.transport.messages import Finished
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OOM_COUNTER_FILES = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 
 def capacity() -> Capacity:
@@ -43,3 +49,25 @@ def _cgroup_numbers(name: str) -> list[int]:
     with suppress(OSError):
         return [int(word) for word in (_CGROUP / name).read_text().split() if word.isdigit()]
     return []
+
+
+class MemoryWatch:
+    """Detects trials that the kernel killed because memory ran out."""
+
+    def __init__(self) -> None:
+        self._explained = _count_oom_kills()
+
+    def explain(self, finished: Finished) -> None:
+        """Say in `finished.reason` that memory ran out, if the kernel counts a new such kill."""
+        if finished.reason.startswith("killed by SIGKILL") and _count_oom_kills() > self._explained:
+            self._explained += 1
+            finished.reason = f"ran out of memory, and was {finished.reason}"
+
+
+def _count_oom_kills() -> int:
+    """Return the number of out-of-memory kills in this cgroup, or 0 if that is unknown."""
+    for file in _OOM_COUNTER_FILES:
+        with suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0

@@ -1,21 +1,17 @@
-"""What the local executor keeps for each worker: its channel, its attempt and the attempt's log.
+"""What the local executor keeps for each worker: its channel, its output and its attempt.
 
 This runs in the executor's process. The worker's own code is in `worker/process.py`.
 """
 
 import math
 import os
-import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO
 
-from tunery.model.secrets import Redactor
+from tunery.executors.trial_log import TrialLog
 from tunery.model.values import Step
-from tunery.storage.checkpoints import make_inside
 from tunery.transport.channel import Channel
 from tunery.transport.messages import (
     FROM_WORKER,
@@ -33,78 +29,9 @@ from tunery.transport.messages import (
 )
 from tunery.worker.signals import killed_by
 
-CAP = 100_000_000
-"""The largest size of a trial's log, in bytes."""
-_CUT_MARKER = b"\n[tunery: output is left out here, to keep this log small]\n"
-_TAIL_BYTES = 4000
-
 _CHUNK = 1 << 16
 # A process that escaped the kill could otherwise keep the executor reading for ever.
 _MAX_CHUNKS = 64
-
-_OOM_COUNTER_FILES = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
-
-
-class TrialLog:
-    """A trial's output, with secrets redacted.
-
-    If `path` is None, only the end of the output is kept, in memory. When the file would exceed
-    `cap` bytes, its middle is cut out.
-    """
-
-    def __init__(self, path: str | None, redactor: Redactor, cap: int = CAP) -> None:
-        self._path = path
-        self._redactor = redactor
-        self._cap = cap
-        self._file: BinaryIO | None = None
-        self._held_back = b""
-        """Output that is not written yet, because it may be the start of a secret."""
-        self._tail = b""
-
-    @property
-    def end(self) -> str:
-        """The last few thousand bytes of the output, as text."""
-        rest, _ = self._redactor.stream(self._held_back, is_last=True)
-        return (self._tail + rest).decode(errors="replace")
-
-    def write(self, data: bytes) -> None:
-        safe, self._held_back = self._redactor.stream(self._held_back + data)
-        self._append(safe)
-
-    def close(self) -> None:
-        try:
-            if self._held_back:
-                self._append(self._redactor.stream(self._held_back, is_last=True)[0])
-            self._held_back = b""
-        finally:
-            if self._file:
-                self._file.close()
-
-    def _append(self, data: bytes) -> None:
-        self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-        if not data or self._path is None:
-            return
-        file = self._file = self._file or _open_at_end(Path(self._path))
-        if file.tell() + len(data) > self._cap:
-            self._cut_middle(file)
-        file.write(data)
-        file.flush()
-
-    def _cut_middle(self, file: BinaryIO) -> None:
-        kept = self._cap // 10
-        file.seek(-kept, os.SEEK_END)
-        tail = file.read()
-        file.seek(kept)
-        file.write(_CUT_MARKER + tail)
-        file.truncate()
-
-
-def _open_at_end(path: Path) -> BinaryIO:
-    make_inside(path.parents[2], path.parent)
-    path.touch()
-    file = path.open("r+b")
-    file.seek(0, os.SEEK_END)
-    return file
 
 
 @dataclass
@@ -219,25 +146,3 @@ class WorkerHandle:
     def close(self) -> None:
         self.channel.close()
         os.close(self.output)
-
-
-class MemoryWatch:
-    """Detects trials that the kernel killed because memory ran out."""
-
-    def __init__(self) -> None:
-        self._explained = _count_oom_kills()
-
-    def explain(self, finished: Finished) -> None:
-        """Say in `finished.reason` that memory ran out, if the kernel counts a new such kill."""
-        if finished.reason.startswith("killed by SIGKILL") and _count_oom_kills() > self._explained:
-            self._explained += 1
-            finished.reason = f"ran out of memory, and was {finished.reason}"
-
-
-def _count_oom_kills() -> int:
-    """Return the number of out-of-memory kills in this cgroup, or 0 if that is unknown."""
-    for file in _OOM_COUNTER_FILES:
-        with suppress(OSError):
-            if count := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
-                return int(count[1])
-    return 0

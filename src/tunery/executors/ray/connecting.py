@@ -1,7 +1,9 @@
-"""The connections of the Ray driver: to the cluster, and to the controller.
+"""Connecting a controller to a Ray cluster, by way of the Ray driver.
 
-`connect` and `has_fixed_size` run in the driver, and `await_answer` runs in the controller's
-process. Each side has one end of a `Pipe`.
+The controller opens a `Pipe` to the driver, sends its `RaySettings`, and waits in `await_answer`.
+The driver calls `connect`, and answers through the pipe, which then carries all their messages.
+
+Both processes load this module, so only the functions that run in the driver import Ray.
 """
 
 import os

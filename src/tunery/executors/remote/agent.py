@@ -18,9 +18,10 @@ from queue import SimpleQueue
 from msgspec import DecodeError, msgpack
 
 from tunery.executors.local.executor import LocalExecutor
-from tunery.executors.local.worker_handle import TrialLog
 from tunery.executors.remote.file_transfer import FileTransferClient
-from tunery.executors.remote.relay import AgentWorkspace, CheckpointRelay, Fetch
+from tunery.executors.remote.relay import CheckpointRelay
+from tunery.executors.remote.workspace import AgentWorkspace, Fetch
+from tunery.executors.trial_log import TrialLog
 from tunery.model.errors import SweepError, TuneryError
 from tunery.model.resources import Capacity
 from tunery.model.secrets import Redactor, secrets_in

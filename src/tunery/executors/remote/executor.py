@@ -16,10 +16,10 @@ from queue import Empty, SimpleQueue
 from msgspec import DecodeError, msgpack
 
 from tunery.executors.clock import AwakeClock
-from tunery.executors.local.worker_handle import TrialLog
 from tunery.executors.remote.file_transfer import FileTransferServer
 from tunery.executors.remote.provider import BundleSource
 from tunery.executors.remote.provisioner import Provisioner
+from tunery.executors.trial_log import TrialLog
 from tunery.model import facts, layout
 from tunery.model.errors import TuneryError
 from tunery.model.facts import HostEvent

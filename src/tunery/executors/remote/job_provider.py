@@ -6,97 +6,24 @@ replica.
 
 import math
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import Literal, cast
+from collections.abc import Mapping
+from typing import Literal
 
 from tunery.executors.remote.provider import ConnectionInfo, LeaseState
-from tunery.images.builders import PROGRAMS, choose_builder, publish
-from tunery.images.context import BuildContext, ImageRecipe, extras_for
-from tunery.images.registry import parse_reference
-from tunery.jobs.containers import ContainerService
+from tunery.jobs.containers import JobImage
 from tunery.jobs.service import Job, JobService, JobStatus
 from tunery.model import layout
-from tunery.model.errors import InputError, SweepError, under, unknown
+from tunery.model.errors import InputError, SweepError, under
 from tunery.model.resources import Request
 from tunery.transport.agent_messages import ADDRESS_VARIABLE
 
-_SETTINGS = ("parent_image", "requirements", "builder", "bucket")
 _LOG_TAIL_LINES = 20
-
-
-class JobImage:
-    """The container image that the executor's `build` setting asks for.
-
-    Creating it checks the settings and reads files, but contacts no service. `storage` is the
-    sweep's option of that name, which may need extras in the image. Relative paths start at
-    `directory`.
-    """
-
-    def __init__(self, service: ContainerService, storage: str | None, directory: Path) -> None:
-        self._service = service
-        self._settings = settings = service.build if isinstance(service.build, dict) else {}
-        with under("build"):
-            _check_build_settings(settings)
-            file = settings.get("requirements")
-            self._recipe = ImageRecipe(
-                parent=settings.get("parent_image"),
-                requirements=directory / os.path.expanduser(file) if file else None,
-                extras=sorted({*service.extras, *extras_for(storage)}),
-                python=service.python,
-            )
-            self._context = BuildContext(self._recipe)
-        with under("image"):
-            self._context.image_in(self._repository())
-
-    def __repr__(self) -> str:
-        return f"JobImage({self._context.digest})"
-
-    def fit(self, shape: Request) -> None:
-        """Add GPU support to the image if `shape` has GPUs."""
-        if shape.gpus:
-            self._context = BuildContext(replace(self._recipe, has_gpu=True))
-
-    @property
-    def name(self) -> str:
-        """The image's full name. It may change when the service's check finds out the project."""
-        return self._context.image_in(self._repository())
-
-    def publish(self, say: Callable[[str], None]) -> None:
-        """Build and push the image. `say` is called with each line of progress."""
-        bucket, program = self._settings.get("bucket"), self._settings.get("builder")
-        with under("build"):
-            builder = choose_builder(cast(JobService, self._service), bucket, program)
-        with under("image"):
-            builder.check(self.name)
-        with under("build"):
-            publish(self._context, self.name, builder, None, say)
-
-    def _repository(self) -> str:
-        if repository := self._service.image or self._service.repository():
-            return repository
-        raise InputError(
-            "`build` needs a place to push to. Set `image` to a repository, such as "
-            "registry.example.com/team/workers."
-        )
-
-
-def _check_build_settings(settings: dict[str, str]) -> None:
-    for key, value in settings.items():
-        with under(key):
-            if key not in _SETTINGS:
-                raise InputError(unknown("setting", key, _SETTINGS))
-            if key == "builder" and value not in PROGRAMS:
-                raise InputError(unknown("builder", value, PROGRAMS))
-            if key == "parent_image":
-                parse_reference(value)
 
 
 class JobProvider:
     """A `Provider` that submits a job for each lease. `image` is None if no image is built."""
 
-    def __init__(self, service: JobService, image: "JobImage | None" = None) -> None:
+    def __init__(self, service: JobService, image: JobImage | None = None) -> None:
         self._service = service
         self._image = image
         self.interval = service.settings.poll

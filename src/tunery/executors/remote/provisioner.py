@@ -1,8 +1,10 @@
 """The provisioner, which keeps as many leases as the sweep needs.
 
-It runs in the controller's process. `Leases` decides which leases to request and release.
-`ProviderThread` makes the provider's calls, which may block. `Provisioner` connects both to the
-remote executor.
+It runs in the controller's process, as one loop. `ProviderThread` lists the provider's leases,
+`Leases` compares them with the need, and `ProviderThread` makes the requests and releases that
+follow. It has a thread because those calls may block.
+
+`Provisioner` joins the two, and is what the remote executor uses.
 """
 
 import math

@@ -1,36 +1,26 @@
-"""An agent's local files, and the transfer of checkpoints as its attempts need them.
+"""The checkpoint relay, which moves checkpoints to and from an agent as its attempts need them.
 
-This runs in the agent. `AgentWorkspace` sets up the user's files. `CheckpointRelay` passes messages
-between the controller and the local executor.
+This runs in the agent, and passes messages between the controller and the local executor.
 
 An attempt starts once its checkpoint has been downloaded. The controller learns of a new
 checkpoint, and of every later message, only once the checkpoint is safe elsewhere.
 """
 
-import fcntl
-import os
 import shutil
-import sys
-import tarfile
-import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Literal
 
-from msgspec.structs import replace
-
 from tunery.executors.local.executor import LocalExecutor
 from tunery.executors.remote.file_transfer import FileTransferClient
+from tunery.executors.remote.workspace import AgentWorkspace
 from tunery.model import layout
-from tunery.storage.temporary import TemporaryFolder, make_scratch
-from tunery.transport.agent_messages import PROJECT, RUNNER, SHARED, FromAttempt, Welcome
+from tunery.transport.agent_messages import FromAttempt
 from tunery.transport.messages import (
     ControlMessage,
     Envelope,
@@ -41,93 +31,6 @@ from tunery.transport.messages import (
     TimedSpan,
     WorkerMessage,
 )
-
-Fetch = Callable[[str, Path], None]
-"""Downloads the bundle with the given name to the given file."""
-
-
-class BundleCache:
-    """The unpacked bundles of one controller, which the agents on a machine share."""
-
-    def __init__(self, controller: str, fetch: Fetch) -> None:
-        self._fetch = fetch
-        self._temporary = TemporaryFolder(controller)
-        self._folder = self._temporary.path
-
-    def unpacked(self, name: str) -> Path:
-        """Return the folder of the bundle `name`, downloading and unpacking it first if needed."""
-        destination = self._folder / name
-        with (self._folder / f"{name}.lock").open("w") as lock_file:
-            fcntl.flock(lock_file, fcntl.LOCK_EX)
-            if not destination.exists():
-                with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-                    file, draft = Path(scratch, "tar"), Path(scratch, "files")
-                    self._fetch(name, file)
-                    draft.mkdir()
-                    with tarfile.open(file) as archive:
-                        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-                        archive.extractall(draft)
-                    draft.rename(destination)
-        return destination
-
-    def close(self) -> None:
-        self._temporary.close()
-
-
-class AgentWorkspace:
-    """The folders in which an agent runs trials, and the workers' setup adapted to them.
-
-    The sweep's folder and the user's project are used in place if this machine can see them.
-    Otherwise a temporary folder and a downloaded copy replace them.
-
-    Args:
-        welcome: The controller's description of the sweep.
-        address: The address at which other hosts reach this one.
-        fetch: Downloads a bundle.
-        cleanup: Removes the temporary files when it is closed.
-    """
-
-    def __init__(self, welcome: Welcome, address: str, fetch: Fetch, cleanup: ExitStack) -> None:
-        setup = welcome.setup
-        self.scratch = make_scratch(cleanup)
-        self.sees_folder = os.path.exists(os.path.join(setup.rules.folder, welcome.controller))
-        self.folder = Path(setup.rules.folder)
-        if not self.sees_folder:
-            # Use the scratch folder, which is removed even if this process is killed.
-            self.folder = Path(tempfile.mkdtemp(prefix="sweep-", dir=self.scratch))
-        sees_project = self._sees_project(welcome)
-        root = ""
-        if welcome.has_shared or not sees_project:
-            bundles = cleanup.enter_context(closing(BundleCache(welcome.controller, fetch)))
-            for file in bundles.unpacked(SHARED).iterdir() if welcome.has_shared else ():
-                (self.scratch / file.name).symlink_to(file)
-            # The project's files keep their full paths below `root`, so they find each other.
-            root = "" if sees_project else str(bundles.unpacked(PROJECT))
-        own_path = [root + entry for entry in setup.import_path]
-        self.setup = replace(
-            setup,
-            runner=setup.runner or (self.scratch / RUNNER).read_bytes(),
-            rules=replace(setup.rules, folder=str(self.folder), address=address),
-            directory=root + setup.directory,
-            import_path=list(dict.fromkeys([*own_path, *filter(os.path.isabs, sys.path)])),
-            sources={root + path: source for path, source in setup.sources.items()},
-        )
-
-    def _sees_project(self, welcome: Welcome) -> bool:
-        """Return True if this machine has the user's files, at the controller's paths."""
-        setup = welcome.setup
-        if not all(map(os.path.exists, (setup.directory, *setup.sources))):
-            return False
-        stamps = {name: file_stamp(Path(setup.directory, name)) for name in welcome.file_stamps}
-        return self.sees_folder or (bool(stamps) and stamps == welcome.file_stamps)
-
-
-def file_stamp(file: Path) -> tuple[int, int]:
-    """Return a file's size and modification time, or (-1, -1) if they can't be read."""
-    with suppress(OSError):
-        status = file.stat()
-        return status.st_size, int(status.st_mtime)
-    return -1, -1
 
 
 @dataclass
