@@ -70,4 +70,5 @@ def test_the_api_reference_has_every_name_of_the_package():
 
 def test_every_option_is_documented():
     rows = re.findall(r"^\| (`.+?) \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"\w+", " ".join(rows))) == set(OPTIONS)
+    documented = set(re.findall(r"\w+", " ".join(rows)))
+    assert documented == set(OPTIONS), "give each option a row in docs/options.md"

@@ -71,7 +71,8 @@ tn.Oracle(space, trials="five")  # arg-type
 
 
 def test_the_typed_options_are_those_of_the_table():
-    assert list(get_type_hints(tn.SweepOptions)) == list(OPTIONS)
+    advice = "give `SweepOptions` in api/options.py the fields of `Options`, in the same order"
+    assert list(get_type_hints(tn.SweepOptions)) == list(OPTIONS), advice
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if "enum" in OPTIONS[name].type.schema])
