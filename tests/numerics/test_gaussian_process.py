@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import approx_fprime
 
 from tunery.numerics import gaussian_process
-from tunery.numerics.gaussian_process import FrontGain, expected_improvement
+from tunery.numerics.gaussian_process import FrontGain, log_expected_improvement
 from tunery.numerics.scaling import robust_scaled
 
 IS_CATEGORY = np.array([False, False, True])
@@ -69,7 +69,7 @@ def test_robust_scaling_gives_numbers_for_any_losses(losses):
 
 
 def test_improvement_is_ordered_even_where_it_underflows():
-    values = expected_improvement(np.array([0.0, 1, 50, 90]), np.ones(4), best=0)
+    values = log_expected_improvement(np.array([0.0, 1, 50, 90]), np.ones(4), best=0)
     assert values[0] == pytest.approx(math.log(1 / math.sqrt(math.tau)))
     assert (np.diff(values) < 0).all()
 

@@ -1,4 +1,8 @@
-"""What is known of one trial when a forecast is made: its curves and its state."""
+"""What is known of one trial when a forecast is made: its curves and its state.
+
+A position is a step, scaled to `max_steps` where trials differ in length. A loss is a value of an
+objective, with its sign set so that lower is better. sample.py makes the observations.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -24,13 +28,16 @@ class Losses:
     """The loss at each position."""
 
     @property
-    def first_number(self) -> Step:
+    def first_finite_position(self) -> Step:
         """Return the first position with a finite loss, or infinity if there is none."""
         pairs = zip(self.positions, self.values, strict=True)
         return next((position for position, value in pairs if value < math.inf), math.inf)
 
     def at(self, position: Step) -> tuple[float, float]:
-        """Return the first loss at or after the position, and its change from the recent mean."""
+        """Return the first loss at or after the position, and how far it is above the recent mean.
+
+        Past the end of the curve, the last loss is used. An empty curve gives NaN.
+        """
         if not self.values:
             return math.nan, 0.0
         end = min(bisect_left(self.positions, position), len(self.values) - 1)
@@ -57,15 +64,19 @@ class Observation:
     """True if the trial ran before a parameter was added to the space or removed from it."""
 
     def readings(self, rungs: Rungs) -> list[list[tuple[float, float]]]:
-        """Return `Losses.at` for each objective, at each rung that the trial has reached."""
-        if (known := self._readings.get(rungs.positions)) is None:
+        """Return `Losses.at` for each objective, at each rung that the trial has reached.
+
+        A completed trial counts as having reached every rung.
+        """
+        if (known := self._cached_readings.get(rungs.positions)) is None:
             reached = rungs.positions[: rungs.count_reached(self.position)]
             positions = rungs.positions if self.state == "completed" else reached
             known = [[curve.at(position) for position in positions] for curve in self.curves]
-            self._readings.clear()
-            self._readings[rungs.positions] = known
+            self._cached_readings.clear()
+            self._cached_readings[rungs.positions] = known
         return known
 
     @cached_property
-    def _readings(self) -> dict[tuple[int, ...], list[list[tuple[float, float]]]]:
+    def _cached_readings(self) -> dict[tuple[int, ...], list[list[tuple[float, float]]]]:
+        """Return the cache of `readings`, which holds its result for the latest rungs."""
         return {}

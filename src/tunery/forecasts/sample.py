@@ -107,7 +107,7 @@ class Sample:
         """The trials of the results that the snapshot lacks."""
         self._completed = 0
         self._completed_length = 0.0
-        self._first_number: Step = math.inf
+        self._first_finite: Step = math.inf
 
     def get(self, trial: int) -> Observation | None:
         """Return the newest observation of a trial, if the trial is in the sample."""
@@ -178,7 +178,7 @@ class Sample:
         scores = chain([fact.score], fact.others, [None] * len(objectives))
         losses = tuple(map(_loss, objectives, scores))
         earlier = self._observations.get(fact.trial)
-        self._first_number = min(self._first_number, curves[0].first_number)
+        self._first_finite = min(self._first_finite, curves[0].first_finite_position)
         is_outdated = earlier is not None and earlier.is_outdated
         config = trial.created.config
         self._keep(Observation(fact.trial, config, state, position, curves, losses, is_outdated))
@@ -210,7 +210,7 @@ class Sample:
         spec = self._spec
         assert spec is not None
         usual = self._completed_length / self._completed if self._completed else spec.max_steps
-        first = self._first_number if self._first_number < math.inf else 0
+        first = self._first_finite if self._first_finite < math.inf else 0
         rungs = Rungs.for_length(usual or 1, max(spec.min_steps or 0, first))
         self.snapshot = Snapshot(spec, rungs, tuple(self._observations.values()))
         self.newer = []

@@ -2,7 +2,8 @@
 
 Inputs are the rows of an array. A column holds numbers in about [0, 1] or, where `is_category`
 says so, labels that are either equal or a distance of 1 apart. Outputs should have a variance of
-about 1. The kernel is an array of logarithms: the length scales, the variance, and the noise.
+about 1. `kernel` is an array of the kernel's parameters, as logarithms: a length scale for each
+column, the variance, and the noise.
 """
 
 import math
@@ -22,13 +23,18 @@ _USUAL_LENGTH = 0.35
 _USUAL_NOISE = 0.05
 _LEAST_NOISE = 1e-4
 _MOST_EVALUATIONS = 15
+"""How often one fit may compute the likelihood. A first fit gets twice as many."""
 
 _DIRECTIONS = 16
 """How many random directions `FrontGain` uses."""
 
 
 def fit_kernel(inputs: Array, is_category: Mask, outputs: Array, earlier: Array | None) -> Array:
-    """Return a kernel after a few steps toward the most probable one, from `earlier` if given."""
+    """Fit the kernel's parameters to the data, and return them.
+
+    The optimizer takes only a few steps toward the most probable parameters. It starts from
+    `earlier`, the result of an earlier fit, or else from the prior's.
+    """
     dimensions = inputs.shape[1]
     usual = np.log([*[_USUAL_LENGTH * math.sqrt(dimensions)] * dimensions, 1, _USUAL_NOISE])
     prior_deviation = np.array([*[1.0] * dimensions, 1, 1.5])
@@ -50,18 +56,23 @@ def fit_kernel(inputs: Array, is_category: Mask, outputs: Array, earlier: Array 
 
 
 class Posterior:
-    """The Gaussian process given the data. Inputs past the last output only lower the variance."""
+    """The Gaussian process given the data.
+
+    `inputs` may have more rows than `outputs`. The extra rows are points whose results are not yet
+    known, such as running trials. They lower the variance nearby, and leave the mean as it is.
+    """
 
     def __init__(self, kernel: Array, inputs: Array, is_category: Mask, outputs: Array) -> None:
         self._lengths, (self._variance, noise) = np.exp(kernel[:-2]), np.exp(kernel[-2:])
         self._is_category = is_category
         covariance = self._variance * self._correlation(inputs, inputs)
+        # This is the inverse of the Cholesky factor. It makes the outputs uncorrelated, or white.
         whitening = dtrtri(_factor(covariance, noise), lower=1)[0]
         # The inverse factor of a leading block is the leading block of the inverse factor.
         known = whitening[: len(outputs), : len(outputs)]
         ones, white = known.sum(axis=1), known @ outputs
-        self._level = ones @ white / (ones @ ones)
-        self._weights = known.T @ (white - self._level * ones)
+        self._constant_mean = ones @ white / (ones @ ones)
+        self._weights = known.T @ (white - self._constant_mean * ones)
         self.fitted: Array = outputs - noise * self._weights
         """The outputs without their noise."""
         # Single precision halves the time of a forecast, and is ample for comparing candidates.
@@ -72,7 +83,9 @@ class Posterior:
         """Return the mean and the standard deviation at each input."""
         cross = self._correlation(inputs.astype(np.float32), self._inputs)
         white = cross @ self._whitening
-        mean = self._level + self._variance * (cross[:, : len(self._weights)] @ self._weights)
+        mean = self._constant_mean + self._variance * (
+            cross[:, : len(self._weights)] @ self._weights
+        )
         variance = self._variance - np.einsum("ij,ij->i", white, white)
         return mean, np.sqrt(np.maximum(variance, 1e-6, dtype=float))
 
@@ -109,11 +122,13 @@ def _misfit(kernel: Array, inputs: Array, is_category: Mask, outputs: Array) -> 
     slope = (1 + distances) * decay
     covariance = slope + distances**2 / 3 * decay
     lower = _factor(covariance, noise)
-    half = dpotri(lower, lower=1)[0]
+    half = dpotri(lower, lower=1)[0]  # The lower triangle of the covariance's inverse.
     inverse = half + np.tril(half, -1).T
     centred = outputs - inverse.sum(axis=0) @ outputs / inverse.sum()
     weights = inverse @ centred
 
+    # Each `by_` array is a derivative of the result, up to a factor: by the covariance's entries,
+    # by the squared distances, and by the length scales.
     by_entry = (inverse - np.outer(weights, weights)) / 2
     by_square = by_entry * slope * (5 / 3)
     by_length = 2 * (by_square.sum(axis=1) @ inputs**2 - (by_square @ inputs * inputs).sum(axis=0))
@@ -123,7 +138,7 @@ def _misfit(kernel: Array, inputs: Array, is_category: Mask, outputs: Array) -> 
     return weights @ centred / 2 + np.log(lower.diagonal()).sum(), np.array(gradient)
 
 
-def expected_improvement(mean: Array, deviation: Array, best: float) -> Array:
+def log_expected_improvement(mean: Array, deviation: Array, best: float) -> Array:
     """Return the logarithm of how far each forecast is expected to fall below `best`."""
     gap = (best - mean) / deviation
     gain = gap * ndtr(gap) + np.exp(-(gap**2) / 2) / math.sqrt(math.tau)
@@ -133,10 +148,10 @@ def expected_improvement(mean: Array, deviation: Array, best: float) -> Array:
 
 
 class FrontGain:
-    """Estimates how much hypervolume a point would add to the front of `losses`.
+    """Estimates how much hypervolume a point would add to the Pareto front of `losses`.
 
-    It compares how far each reaches from the worst corner, along random directions (Golovin and
-    Zhang, 2020), which takes no longer for many objectives than for two.
+    It compares how far the point and the front reach from the worst corner, along random directions
+    (Golovin and Zhang, 2020). That takes no longer for many objectives than for two.
     """
 
     def __init__(self, losses: Array, rng: np.random.Generator) -> None:
@@ -146,6 +161,7 @@ class FrontGain:
         self._front = self._reach(losses).max(axis=0)
 
     def __call__(self, losses: Array) -> Array:
+        """Return the estimated gain for each row of `losses`."""
         gains = self._reach(losses) - self._front
         # Where none would add anything, the nearest miss wins.
         result: Array = np.maximum(gains, 0).mean(axis=1) + 1e-3 * gains.max(axis=1)

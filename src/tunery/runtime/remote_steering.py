@@ -1,7 +1,7 @@
 """Steering a sweep whose controller is in another process, for the command line and the dashboard.
 
 Each request is a file in the sweep's folder or mirror. The `RequestInbox` in steering.py answers
-it.
+it. The controller may be on this machine or on another.
 """
 
 import json
@@ -31,6 +31,8 @@ class RemoteSteering:
     When a call returns, `source` shows the change. Any thread may call it. A refused request raises
     `UnknownTrialError`, `NotLiveError` or another `InputError`. `SweepError` means that it is
     unknown whether the change was made.
+
+    `Steering` documents the methods that steer, and `tn.Oracle` documents ask and tell.
     """
 
     def __init__(self, source: FolderSource) -> None:
@@ -89,9 +91,11 @@ class RemoteSteering:
         return decode_reply(reply)
 
     def _await_reply(self, name: str) -> bytes:
+        """Poll for the reply to a request, and return it. Raise if the controller gives none."""
         deadline, pause = time.monotonic() + _REPLY_TIMEOUT, 0.002
         while time.monotonic() < deadline:
             time.sleep(pause := min(1.2 * pause, 0.2))
+            # Reading the record is slower than a poll, so the first polls assume a live sweep.
             is_live = pause < 0.05 or self._live_epoch() is not None
             names = self._requests.names()
             if name + ANSWERED in names:

@@ -9,8 +9,12 @@ The comments use these terms:
 - A training is the cost of one trial that runs to its end. It is the unit of all costs.
 - A trial's improvement is the log of its expected improvement, on the forecasts' standard scale.
 - Its rate is that improvement per training of expected cost, also as a log (see `prospects.py`).
+- The leader is the waiting or paused trial with the greatest improvement.
 - The lead, `Forecast.lead`, measures how far the best trial is ahead of a typical one.
 - A check is a new config that is trained in full, whatever its early values are.
+- A trial has collapsed if its last value is far worse than its own best.
+
+To follow a decision, start at `Adaptive.decide`, and go on to `_Choice.best`.
 """
 
 import math
@@ -47,7 +51,7 @@ _HANDICAP_PER_LEAD = 0.26
 """The handicap shrinks by this much for each unit of lead."""
 _HANDICAP_IF_FEW_TRIALS = 0.4
 """A further handicap where `trials` is the limit, because a new trial uses one of those up."""
-_HANDICAP_IF_FINAL = 0.9
+_HANDICAP_IF_CANNOT_PAUSE = 0.9
 """A further handicap where the waiting trial can't pause, because stopping it can't be undone."""
 _NEGLIGIBLE_IMPROVEMENT = -7.0
 """An improvement that is not worth any training."""
@@ -59,6 +63,7 @@ _FINISH_INTERVAL = 2.3
 _INTERVAL_PER_LEAD = 0.34
 """The log of that interval grows by this much for each unit of lead."""
 _COMPLETED_BEFORE_CHECKS = 3
+"""The trials that must complete before the first check is due."""
 # The share of the compute that goes to checks grows as the searcher gets more final values.
 _CHECK_SHARE = 0.44
 _CHECK_SHARE_GROWTH = 0.23
@@ -69,14 +74,14 @@ _TRAININGS_PER_TRIAL = 0.46
 """The most that is spent where only `trials` limits the sweep."""
 _MOST_EXCESS = 2
 """Trainings that may be spent beyond that, on likely winners."""
-_SHORTEST = 0.85
+_SHARE_THAT_MUST_FIT = 0.85
 """Where lengths differ, a trial may go on if this share of its expected remaining cost fits."""
 _MOST_COLLAPSES = 4
 """After this many completed trials, one that collapsed is accepted as the result.
 
 If every run collapses, an endless search for one that doesn't would train them all in full.
 """
-_RESERVE_IF_FINAL = 0.7
+_RESERVE_IF_CANNOT_PAUSE = 0.7
 """Trainings to spare before a leader that can't pause is given up for a new trial."""
 _CHECKPOINTS_HELD = 12
 """The most paused trials that keep their checkpoints."""
@@ -87,6 +92,7 @@ _NANS_IN_A_ROW = 2
 _MOST_WITHOUT_NUMBERS = 3
 """Trials that may run to their ends while the objective has been NaN in every report."""
 _LATE_FAILURES_BEFORE_DISTRUST = 2
+"""After this many late failures with no usable result, trials are trained in full."""
 _ROUNDING = 1e-4
 """The tolerance in comparisons of trainings."""
 
@@ -106,13 +112,14 @@ class Adaptive(ComparingScheduler):
         self.sample = Sample()
         self.costs = Costs(self.sample)
         self.paused: dict[int, None] = {}
+        """The paused trials. This and the next two dicts serve as sets that keep their order."""
         self.held: dict[int, None] = {}
-        """The paused trials that have not been released."""
+        """The paused trials that have not been released, and so keep their checkpoints."""
         self.finishing: dict[int, None] = {}
         """The trials that have been granted all of their steps and have not ended."""
         self.created = 0
         self.completed = 0
-        self.has_model = False
+        self.has_usable_result = False
         """True once a trial has completed that is fit to be the sweep's result."""
         self.late_failures = 0
         """How many trials failed or diverged after they were granted all of their steps."""
@@ -123,8 +130,8 @@ class Adaptive(ComparingScheduler):
         self._unstarted_checks: set[int] = set()
         self._nans: dict[int, int] = {}
         """How many of a running trial's latest values are NaN or infinite."""
-        self._first_number: Step = math.inf
-        """The earliest step at which any trial had a number."""
+        self._first_finite_step: Step = math.inf
+        """The earliest step at which any trial had a finite value."""
 
     def observe(self, fact: facts.Fact) -> None:
         self.costs.observe(fact)
@@ -154,16 +161,18 @@ class Adaptive(ComparingScheduler):
                 self._note_warning(fact.text)
 
     def _count_nans(self, report: facts.Reported) -> None:
+        """Update the count of the trial's NaN or infinite values in a row."""
         if (value := report.metrics.get(self._objective.metric)) is None:
             return
         if math.isfinite(value):
             self._nans.pop(report.trial, None)
-            if report.step < self._first_number:
-                self._first_number = report.step
-        elif report.step >= self._first_number:  # Before that, it may be undefined for all.
+            if report.step < self._first_finite_step:
+                self._first_finite_step = report.step
+        elif report.step >= self._first_finite_step:  # Before that, it may be undefined for all.
             self._nans[report.trial] = self._nans.get(report.trial, 0) + 1
 
     def _end(self, ended: facts.Ended) -> None:
+        """Update the sets of trials and the counts at the end of an attempt."""
         self._leave_pause(ended.trial)
         self._nans.pop(ended.trial, None)
         if ended.status == "paused":
@@ -175,7 +184,7 @@ class Adaptive(ComparingScheduler):
             self.completed += 1
             is_last = self.sample.snapshot.spec.score == "last"
             has_collapsed = is_last and ended.trend and ended.trend.has_collapsed(ended.trend.last)
-            self.has_model |= not has_collapsed or self.completed >= _MOST_COLLAPSES
+            self.has_usable_result |= not has_collapsed or self.completed >= _MOST_COLLAPSES
 
     def _leave_pause(self, trial: int) -> None:
         self.paused.pop(trial, None)
@@ -238,9 +247,9 @@ class Adaptive(ComparingScheduler):
 
     def _may_be_undefined(self, trial: TrialState) -> bool:
         """Tell whether the objective may be NaN for every config this early in a training."""
-        if self._first_number == math.inf:
+        if self._first_finite_step == math.inf:
             return self.late_failures < _MOST_WITHOUT_NUMBERS
-        return trial.step < self._first_number
+        return trial.step < self._first_finite_step
 
     def _stop_diverged(self, view: View) -> Stop | None:
         """Return the decision to stop a running trial that keeps reporting NaN, or None."""
@@ -286,20 +295,26 @@ class _Choice:
         self._forecast: Forecast = scheduler.sample.snapshot.forecast
         forecast = self._forecast
         self._left = self._costs.budget_left(view)
-        self._has_finisher = scheduler.has_model or bool(scheduler.finishing)
-        """True if a fit result exists, or a trial is being trained to its end."""
-        self._reserve = 0.0 if self._has_finisher else self._costs.resume_reserve(view)
+        self._expects_result = scheduler.has_usable_result or bool(scheduler.finishing)
+        """True if a usable result exists, or a trial is being trained to its end."""
+        self._reserve = 0.0 if self._expects_result else self._costs.resume_reserve(view)
+        """The trainings that are kept back for the time that resuming the leader may take."""
         self._shares = forecast.rungs.shares
+        """The share of a training that is done at each rung."""
         self._front = forecast.front or [forecast.new_trial]
+        """The best forecasts. With one objective, there is only one."""
         finishing = map(scheduler.sample.get, islice(scheduler.finishing, _MOST_FINISHING))
         self._finished = forecast.completed_front + forecast.front_of(filter(None, finishing))
+        """The best forecasts among the trials that are complete or about to be."""
 
-        self._pace = self._trainings_per_trial()
-        self._spent = self._costs.trainings + (self._costs.under_way(view)[0] if self._pace else 0)
-        # `_spare` is what the pace allows, beyond taking each trial left to its first rung.
+        self._allowed_per_trial = self._trainings_per_trial()
+        granted = self._costs.under_way(view)[0] if self._allowed_per_trial else 0
+        self._spent = self._costs.trainings + granted
+        # `horizon` is the trainings that may still be spent. `_spare` is what remains of them once
+        # each trial to come has reached its first rung. It is finite only if `trials` is the limit.
         horizon, self._spare = self._left.total, math.inf
-        if self._pace:
-            allowed = self._pace * (scheduler.created + view.left.trials)
+        if self._allowed_per_trial:
+            allowed = self._allowed_per_trial * (scheduler.created + view.left.trials)
             horizon = min(horizon, allowed - self._spent)
             self._spare = horizon - view.left.trials * self._shares[forecast.first]
         self._ambition = _AMBITION * math.log1p(min(max(horizon, 0), _LONGEST_HORIZON))
@@ -308,7 +323,7 @@ class _Choice:
         ]
 
     def _trainings_per_trial(self) -> float | None:
-        """Return what may be spent on average, if `trials` and no `budget` limits the sweep."""
+        """Return the mean trainings that a trial may use, or None unless `trials` is the limit."""
         if (trials := self._spec.trials) is None or self._spec.budget:
             return None
         # A small sweep must still be able to complete a few.
@@ -331,6 +346,7 @@ class _Choice:
         return list(map(self._rate, observations))
 
     def _rate(self, observation: Observation) -> _Candidate:
+        """Return an observed trial as a candidate, with its rate, improvement and costs."""
         forecast, trial = self._forecast, self._view.trial(observation.trial)
         rung, mean = forecast.rung_of(observation), forecast.mean_of(observation)
         has_lost_steps = trial.status == "paused" and trial.latest is None
@@ -365,14 +381,14 @@ class _Choice:
 
     def _fits(self, candidate: _Candidate) -> bool:
         """Tell whether the trial can complete. Where lengths differ, it may be a short one."""
-        share = _SHORTEST if self._costs.length != self._spec.max_steps else 1
+        share = _SHARE_THAT_MUST_FIT if self._costs.length != self._spec.max_steps else 1
         return candidate.remaining_cost * share <= self._left.per_trial + _ROUNDING
 
     def best(self) -> Run | Create | None:
         """Return the best use of the slot, or None to leave it empty for now."""
         view, left, waiting = self._view, self._left.per_trial, self._view.waiting
         leader = max(self._candidates, key=lambda candidate: candidate.improvement, default=None)
-        reserved = leader.remaining_cost if leader and self._must_fit(leader) else 0
+        reserved = leader.remaining_cost if leader and self._deserves_reserve(leader) else 0
         reserved += self._reserve if leader and leader.trial.resumable else 0
         allowed = [
             candidate
@@ -395,11 +411,12 @@ class _Choice:
         if leader and self._is_due(leader):
             # Stopping a trial that can't pause is final, but so is the cost of a hopeless one.
             is_hopeless = not leader.trial.resumable and leader.rate < new_rate - 1
-            if not (is_hopeless and self._has_finisher):
+            if not (is_hopeless and self._expects_result):
                 return Run(leader.trial.id)
         start = self._costs.start_cost(view, is_resume=False)
         first_cost = self._shares[self._forecast.first] + start
-        margin = _RESERVE_IF_FINAL if reserved and leader and not leader.trial.resumable else 0
+        cannot_pause = leader and not leader.trial.resumable
+        margin = _RESERVE_IF_CANNOT_PAUSE if reserved and cannot_pause else 0
         new_fits = left >= 1 - _ROUNDING and left - first_cost >= reserved + margin
         is_crowded = (
             view.running > bool(waiting) and self._left.unclaimed < 1 + reserved - _ROUNDING
@@ -410,17 +427,19 @@ class _Choice:
             return self._go_on(best, leader)
         if new_fits:
             return None if is_crowded else Create()
-        return self._use_up()
+        return self._spend_remainder()
 
     def _do_leaders_fail(self) -> bool:
         """Tell whether good early values have led only to failures, so that they mean nothing."""
         failures = self._scheduler.late_failures
-        return failures >= _LATE_FAILURES_BEFORE_DISTRUST and not self._has_finisher
+        return failures >= _LATE_FAILURES_BEFORE_DISTRUST and not self._expects_result
 
-    def _must_fit(self, leader: _Candidate) -> bool:
+    def _deserves_reserve(self, leader: _Candidate) -> bool:
         """Tell whether the leader is good enough to reserve the budget that completes it."""
         of_new = log_improvement(self._gap_to_finished(self._forecast.new_trial), 0.5)
-        return not self._has_finisher or self._left.per_trial < 1 or leader.improvement > of_new - 1
+        return (
+            not self._expects_result or self._left.per_trial < 1 or leader.improvement > of_new - 1
+        )
 
     def _rate_of_new_trial(self) -> float:
         """Return the rate that an existing trial must beat to be preferred to a new one."""
@@ -430,11 +449,11 @@ class _Choice:
         new_rate = rate(gap, self._stages(None, 0, start))
         new_rate += _HANDICAP_PER_LEAD * forecast.lead - _NEW_TRIAL_HANDICAP
         if (waiting := self._view.waiting) and not waiting.resumable:
-            new_rate -= _HANDICAP_IF_FINAL
-        if self._pace:
+            new_rate -= _HANDICAP_IF_CANNOT_PAUSE
+        if self._allowed_per_trial:
             # Spending runs ahead at first, so that early results can guide the later trials.
             share_left = self._view.left.trials / (scheduler.created + self._view.left.trials)
-            excess = self._spent - self._pace * scheduler.created - share_left
+            excess = self._spent - self._allowed_per_trial * scheduler.created - share_left
             new_rate += min(max(excess, -1), 3) - _HANDICAP_IF_FEW_TRIALS
         return new_rate
 
@@ -443,7 +462,7 @@ class _Choice:
         since = (self._costs.steps - self._scheduler.finished_at) / self._costs.length
         interval = _FINISH_INTERVAL * math.exp(_INTERVAL_PER_LEAD * self._forecast.lead)
         return since >= interval and (
-            self._spare >= leader.remaining_cost or not self._has_finisher
+            self._spare >= leader.remaining_cost or not self._expects_result
         )
 
     def _is_check_due(self) -> bool:
@@ -460,7 +479,7 @@ class _Choice:
         """Run the candidate to its next rung, or to its end if it is the leader and that is due."""
         if candidate is leader:
             needed = leader.remaining_cost + 0.5 + self._reserve * leader.trial.resumable
-            is_last_chance = not self._has_finisher and self._left.per_trial < needed
+            is_last_chance = not self._expects_result and self._left.per_trial < needed
             if is_last_chance or self._is_due(leader):
                 return Run(leader.trial.id)
         return self._to_next_rung(candidate.trial)
@@ -469,13 +488,16 @@ class _Choice:
         return Run(trial.id, self._scheduler.next_rung(trial.position))
 
     def _without_new_trials(self, leader: _Candidate | None, best: _Candidate | None) -> Run | None:
-        """Go on with the trials that could still win, and with any if a budget is to be used."""
+        """Choose a trial to continue when no new one can be created, or return None.
+
+        It is one that could still win. If only a `budget` limits the sweep, it may be any.
+        """
         view = self._view
         uses_budget = self._spec.budget is not None and self._spec.trials is None
         if not (leader and best):
-            has_nothing = not (self._has_finisher or self._candidates)
+            has_nothing = not (self._expects_result or self._candidates)
             return self._resume_any() if uses_budget or has_nothing else None
-        if not self._has_finisher:
+        if not self._expects_result:
             # Of trials that reach a rung together, only the best needs to go on.
             is_alone = view.running == bool(view.waiting) or not leader.trial.resumable
             if is_alone or leader.rate > self._rate_of_new_trial():
@@ -491,11 +513,11 @@ class _Choice:
             return self._go_on(current if current.rate > best.rate - 0.5 else best, leader)
         return None
 
-    def _use_up(self) -> Run | Create | None:
+    def _spend_remainder(self) -> Run | Create | None:
         """Spend a remainder that is too small for any trial to complete."""
         view = self._view
         is_shared = self._left.unclaimed < math.inf and view.running > bool(view.waiting)
-        if view.waiting and not (is_shared and not self._has_finisher):
+        if view.waiting and not (is_shared and not self._expects_result):
             return self._to_next_rung(view.waiting)
         return None if is_shared else Create()
 
@@ -532,4 +554,5 @@ class _Choice:
 
 
 def _candidate_for(trial: TrialState | None, candidates: Iterable[_Candidate]) -> _Candidate | None:
+    """Return the candidate that stands for `trial`, or None if there is none."""
     return next((candidate for candidate in candidates if candidate.trial is trial), None)

@@ -46,9 +46,15 @@ class SchedulerContext(NamedTuple):
 
 @dataclass(kw_only=True)
 class ComparingScheduler:
-    """A scheduler that compares trials by the objective, at points on a clock."""
+    """A scheduler that compares trials by the objective, at points on a clock.
+
+    The clock is what `time_attr` names: steps, seconds or a metric. A subclass sets `name`, and
+    writes `observe` and `decide`. It may use the members here that start with an underscore, such
+    as `_objective` to compare scores and `_result` to word a reason.
+    """
 
     name: ClassVar[str]
+    """The scheduler's name in `SCHEDULERS`, for messages."""
     weighs_all_objectives: ClassVar[bool] = False
     """False if it uses only the first of several objectives. The user is then warned."""
 

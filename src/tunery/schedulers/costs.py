@@ -185,7 +185,7 @@ class Costs:
         return seconds / steps * self.length if steps else 0.0
 
     def budget_left(self, view: View) -> BudgetLeft:
-        """Convert what is left of per_trial of the sweep's limits into trainings."""
+        """Convert what is left of each of the sweep's limits into trainings."""
         left = view.left
         seconds = self._seconds_of_training() or self._seconds_by_first_reports(view)
         budget, per_trial = left.trainings, math.inf

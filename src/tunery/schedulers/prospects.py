@@ -22,13 +22,13 @@ class Stage(NamedTuple):
     """The variance of the change that the stage makes to the forecast."""
 
 
-def chance_of(lead: float) -> float:
-    """Return the probability that a standard normal value is below `lead`."""
-    return math.erfc(-lead / math.sqrt(2)) / 2
+def chance_of(limit: float) -> float:
+    """Return the probability that a standard normal value is below `limit`."""
+    return math.erfc(-limit / math.sqrt(2)) / 2
 
 
 def log_improvement(gap: float, variance: float) -> float:
-    """Return the log of the expected improvement, for a forecast that is `gap` behind a bar."""
+    """Return the log of the expected improvement, for a forecast that is `gap` behind the best."""
     deviation = math.sqrt(variance + 1e-6)
     behind = gap / deviation
     log_density = -(behind**2) / 2 - math.log(math.tau) / 2

@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 from tunery.forecasts.forecast import Forecast
 from tunery.forecasts.observations import Observation
 from tunery.model.values import Config
-from tunery.numerics.gaussian_process import Array, Posterior, expected_improvement, fit_kernel
+from tunery.numerics.gaussian_process import Array, Posterior, fit_kernel, log_expected_improvement
 from tunery.searchers.learning import TrialResult, TrialResults
 from tunery.searchers.surrogate import AcquisitionOptimizer
 from tunery.space.space import Space
@@ -104,7 +104,7 @@ class ForecastSurrogate:
                 mean, deviation = model.forecast(_current(points))
                 to_edge = 4 * ((points - 0.5) ** 2 @ self._is_range) / points.shape[1]
                 penalty = _EDGE_PENALTY * to_edge * deviation
-                return expected_improvement(mean + penalty, deviation, target)
+                return log_expected_improvement(mean + penalty, deviation, target)
 
             return self._optimizer.maximize(acquisition, rows[:_STARTS], rng)
 

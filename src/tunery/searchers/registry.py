@@ -58,6 +58,7 @@ class SearchChoice:
                 _check_can_learn(self.recorded.name, options, scheduler)
 
     def build(self, seed: int) -> SearchAlgorithm:
+        """Make a new searcher. A user's own is wrapped, so that it has the same interface."""
         if self._custom is not None:
             return own.CustomSearch(self._space, seed, self._custom, self.recorded)
         built: SearchAlgorithm = SEARCHERS.load(self.recorded.name)(
@@ -103,13 +104,18 @@ def _as_searcher(value: Any, space: Space) -> own.Searcher:
 
 
 def _meaning_of_auto(options: Options, scheduler: Algorithm) -> str:
-    """Return the name of the searcher that suits the objectives and the scheduler."""
+    """Return the name of the searcher that suits the objectives and the scheduler.
+
+    The option's value `auto` asks for this choice. The usual answer is `AutoSearch`, whose own name
+    in `SEARCHERS` is `auto` too.
+    """
     if not options.objectives or scheduler.name in POPULATIONS:
         return "sobol"
     return "bohb" if scheduler.name == "bohb" else "auto"
 
 
 def _check_can_learn(name: str, options: Options, scheduler: Algorithm) -> None:
+    """Raise `InputError` if the sweep has no use for a searcher that learns from results."""
     if not options.objectives:
         raise InputError(f"{name} learns from a metric. Set `minimize` or `maximize`.")
     if scheduler.name in POPULATIONS:

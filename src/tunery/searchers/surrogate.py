@@ -22,8 +22,8 @@ from tunery.numerics.gaussian_process import (
     FrontGain,
     Mask,
     Posterior,
-    expected_improvement,
     fit_kernel,
+    log_expected_improvement,
 )
 from tunery.numerics.scaling import robust_scaled
 from tunery.searchers.coding import ConfigEncoder
@@ -136,7 +136,9 @@ class Surrogate:
         if self._results.are_judged_early:
             return lambda points: -lower_bounds(points, _OPTIMISM)[:, 0]
         target = models[0].fitted.min() - rng.choice(_MARGINS)
-        return lambda points: expected_improvement(*models[0].forecast(at_furthest(points)), target)
+        return lambda points: log_expected_improvement(
+            *models[0].forecast(at_furthest(points)), target
+        )
 
     def _models(self, inputs: Array, losses: Array, pending: Array) -> list[Posterior]:
         """Return a model for each objective that any trial has reported."""

@@ -51,9 +51,9 @@ class SweepRegistry:
         if has_record(folder := Path(self._location)):
             RecordReader(folder).first_opened()
         elif self._is_single_sweep:
-            self.get()
+            self.get()  # A mirror can be checked only by opening it.
         elif not self.names():
-            open_sweep(folder)
+            open_sweep(folder)  # This raises the usual error for a folder that has no sweep.
 
     def get(self, name: str | None = None) -> OpenSweep:
         """Return the sweep with this name, or the only sweep if `name` is None.
@@ -127,6 +127,7 @@ def _is_same_sweep(sweep: OpenSweep) -> bool:
 
 
 def _sweeps_in(folder: Path) -> list[Path]:
+    """List the sweeps' folders that are directly in `folder`, or none if it can't be read."""
     with suppress(OSError):
         return sorted(filter(has_record, folder.iterdir()))
     return []

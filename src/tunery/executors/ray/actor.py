@@ -30,10 +30,17 @@ def actor_class() -> type:
     The class is defined inside this function so that it is pickled by value. For the same reason,
     its methods must not use any other definition in this file.
     """
-    release = f'__version__ = "{__version__}"'
+    version_line = f'__version__ = "{__version__}"'
 
     class TuneryHost:
+        """Makes Tunery importable on its node, and passes the driver's calls to an `ActorAgent`."""
+
         def __init__(self, code: list[Any], *arguments: Any) -> None:
+            """Start the agent with `arguments`.
+
+            `code` holds a Ray reference to the archive from `own_code`. It is in a list because Ray
+            would fetch a bare reference, even on a node that has Tunery.
+            """
             self._import_error = ""
             self._code = None if self._has_tunery() else self._unpack(code[0])
             try:
@@ -43,7 +50,7 @@ def actor_class() -> type:
             else:
                 self._agent = ActorAgent(self._clean_up, *arguments)
 
-        def lack(self) -> tuple[str, str]:
+        def import_outcome(self) -> tuple[str, str]:
             """Return the error from importing Tunery ("" if none), and the node's IP address."""
             import ray
 
@@ -58,11 +65,17 @@ def actor_class() -> type:
             return self._agent.pull(arrived)
 
         def _has_tunery(self) -> bool:
+            """Tell whether the node has the driver's version of Tunery, without importing it."""
             found = PathFinder.find_spec("tunery")
             file = found and found.origin and Path(found.origin).with_name("version.py")
-            return isinstance(file, Path) and file.is_file() and release in file.read_text("utf-8")
+            return (
+                isinstance(file, Path)
+                and file.is_file()
+                and version_line in file.read_text("utf-8")
+            )
 
         def _unpack(self, code: Any) -> "tempfile.TemporaryDirectory[str]":
+            """Fetch Tunery's source into a temporary folder, and put that on the import path."""
             import ray
 
             folder = tempfile.TemporaryDirectory(prefix="tunery-code-")
