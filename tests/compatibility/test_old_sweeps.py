@@ -13,7 +13,8 @@ from tunery.cli.main import main
 from tunery.record.migrations import current_format
 from tunery.results.opening import open_sweep
 from tunery.schedulers.registry import SCHEDULERS
-from tunery.storage.saved_state import read_state, read_states, write_state
+from tunery.storage.saved_state import read_state, write_state
+from tunery.worker.random_state import read_states
 
 ENDED = ("completed", "stopped", "failed")
 

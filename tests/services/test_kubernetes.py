@@ -23,7 +23,7 @@ from tunery.jobs.service import ChiefSpec, Job, JobStatus, Machine
 from tunery.model import facts
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
-from tunery.storage import retrying
+from tunery.storage import service_calls
 
 from support.executor_contract import ONE_EACH, ExecutorContract, SurvivesLosses
 from support.images import PARENT, REGISTRY
@@ -467,7 +467,7 @@ class TestJobs:
     def test_faults_are_tried_again_and_lists_are_paged(
         self, cluster, kubernetes, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr(retrying, "PAUSES", (0.01,) * 3)
+        monkeypatch.setattr(service_calls, "PAUSES", (0.01,) * 3)
         monkeypatch.setattr(calls, "PAGE", 2)
         faults, job = [], new_job(env={"A": "b"}, resources=Request(0.1, 8))
         names = [f"{job.group}-{number}" for number in range(5)]

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NoReturn, Protocol
 
-from tunery.transport import process_tree
+from tunery import process_tree
 
 RANK, PEERS = "TUNERY_RANK", "TUNERY_PEERS"
 """The variables that give a replica its rank, and the addresses of all the replicas."""

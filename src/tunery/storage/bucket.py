@@ -9,11 +9,10 @@ manifest that lists them. A folder without a manifest counts as missing.
 import logging
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
@@ -21,44 +20,13 @@ import msgspec
 from tunery.model.errors import InputError
 from tunery.storage import cloud_clients
 from tunery.storage import files as local_files
-
-T = TypeVar("T")
+from tunery.storage.service_calls import for_each
 
 _MANIFEST = "@contents.json"
 _REQUEST_TIMEOUT = 60.0
 _MIN_BYTES_PER_SECOND = 100_000
 _LARGE_FILE_BYTES = 8_000_000
 _PARTS_IN_MEMORY = 4
-
-
-def for_each(items: Iterable[T], work: Callable[[T], object], at_once: int) -> None:
-    """Call `work` on each item, in up to `at_once` threads, and raise the first error.
-
-    These are daemon threads. Unlike a thread pool's, they never delay the program's exit.
-    """
-    pending = deque(items)
-    errors: list[BaseException] = []
-
-    def serve() -> None:
-        while not errors:
-            try:
-                item = pending.popleft()
-            except IndexError:
-                return
-            try:
-                work(item)
-            except BaseException as error:
-                errors.append(error)
-
-    count = min(at_once, len(pending)) - 1
-    helpers = [threading.Thread(target=serve, daemon=True) for _ in range(count)]
-    for helper in helpers:
-        helper.start()
-    serve()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]
 
 
 class BucketStorage:

@@ -1,7 +1,11 @@
-"""Connecting to a cloud bucket, container or share, and explaining why that failed.
+"""A client for each kind of cloud store: connected, with its credentials, and able to list files.
+
+`CloudStore` hides how the clouds differ. The libraries for S3 and Google Cloud Storage find their
+own credentials. Azure needs more: `AzureAccount` chooses the credential, and `AzureShare` lists a
+file share. Each kind of failure becomes one `InputError` that shows no secret.
 
 The controller uses this to list files for a space. `bucket.py` uses it to connect, in any process
-that has storage in a bucket. Each kind of failure becomes one `InputError` that shows no secret.
+that has storage in a bucket.
 """
 
 import logging

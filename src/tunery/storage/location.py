@@ -1,7 +1,7 @@
 """`Storage`, one interface to a folder or a bucket.
 
 It offers only the operations that behave alike on all of them. The controller, agents and readers
-such as the dashboard all use it. The backends are in `files.py` and `bucket.py`.
+such as the dashboard all use it. The backends are in `folder.py` and `bucket.py`.
 """
 
 import copy
@@ -16,8 +16,8 @@ from tunery.model.errors import InputError
 from tunery.storage import files
 from tunery.storage.bucket import BucketStorage
 from tunery.storage.cloud_clients import BLOB, without_password
-from tunery.storage.files import FolderStorage
-from tunery.storage.retrying import retry
+from tunery.storage.folder import FolderStorage
+from tunery.storage.service_calls import retry
 
 PAUSES = (0.1, 0.5, 2.0)
 """Seconds to wait before each retry. The cloud clients also retry by themselves."""

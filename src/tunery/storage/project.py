@@ -8,8 +8,7 @@ import os
 import re
 import subprocess
 from collections.abc import Container, Iterator
-from contextlib import suppress
-from fnmatch import fnmatch, translate
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,36 +16,10 @@ from msgspec import Struct
 from pathspec import GitIgnoreSpec
 
 from tunery.model import layout
+from tunery.storage.secret_files import holds_credentials, is_credentials_name
 
 _MAX_NAMES_SHOWN = 8
 """The most withheld files that a notice names."""
-
-_CREDENTIAL_NAMES = (
-    *(".env", ".env.*", "*.env", ".envrc", ".secrets", ".secrets.*"),
-    *(f"secrets.{suffix}" for suffix in ("json", "toml", "yaml", "yml")),
-    *("*.pem", "*.key", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.keytab"),
-    *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".ssh", ".gnupg", ".password-store"),
-    *(".netrc", "_netrc", ".git-credentials", ".htpasswd", ".vault-token", ".*_history"),
-    *(".npmrc", ".yarnrc.yml", ".pypirc", "pip.conf", ".condarc", ".dockercfg"),
-    *(".pgpass", ".pg_service.conf", ".my.cnf", ".mylogin.cnf"),
-    *(".aws", ".azure", ".oci", ".kube", "kubeconfig", "*.kubeconfig"),
-    *(".boto", ".s3cfg", "rclone.conf", ".terraformrc", "*.tfstate", "*.tfstate.backup"),
-    *("*credentials*.json", "*service[-_]account*.json", "client_secret*.json"),
-    *(".kaggle", "kaggle.json", ".databrickscfg", ".comet.config", "clearml.conf", ".modal.toml"),
-)
-_CREDENTIAL_PATHS = (
-    *(".docker/config.json", "containers/auth.json", ".dvc/config.local", "pypoetry/auth.toml"),
-    *(".config/gcloud", "gh/hosts.yml", "*huggingface/token", "huggingface/stored_tokens"),
-    *(".cargo/credentials*", ".gem/credentials", ".m2/settings.xml", ".aws/*", ".ssh/*", ".kube/*"),
-)
-_NAME_PATTERN, _PATH_PATTERN = (
-    re.compile("|".join(map(translate, each))) for each in (_CREDENTIAL_NAMES, _CREDENTIAL_PATHS)
-)
-_KEY = re.compile(
-    rb'-----BEGIN [A-Z ]*PRIVATE KEY|"refresh_token"\s*:\s*"'
-    rb"|aws_secret_access_key\s*=\s*[\w/+]{40}"
-)
-_MAX_KEY_BYTES = 20_000
 
 _GIT_TIMEOUT = 120
 # In a git hook, these variables point at one repository, but a project may have several.
@@ -102,27 +75,6 @@ class Withheld(Struct):
                     f"add the line `!{name}` to {self.ignore_file}"
                 )
         return None
-
-
-def is_credentials_name(name: str) -> bool:
-    """Return True if files or folders with this name usually hold credentials."""
-    return _NAME_PATTERN.match(name) is not None
-
-
-def holds_credentials(path: Path) -> bool:
-    """Return True if a file or folder seems to hold credentials.
-
-    This checks its name, the name of its target if it is a link, and the text of a small file.
-    """
-    for each in (path, path.resolve()) if path.is_symlink() else (path,):
-        if is_credentials_name(each.name) or _PATH_PATTERN.match(f"{each.parent.name}/{each.name}"):
-            return True
-    # The name is not enough, since Google's key files are named after their project.
-    with suppress(OSError):
-        is_small_file = path.is_file() and path.stat().st_size < _MAX_KEY_BYTES
-        if is_small_file and path.suffix not in (".py", ".ipynb"):
-            return _KEY.search(path.read_bytes()) is not None
-    return False
 
 
 class GitIgnoreChecker:

@@ -1,6 +1,8 @@
-"""Finding the secrets that a trial could read, so that they can be hidden in its output.
+"""Recognizing which of the user's files hold secrets.
 
-It runs in the controller, before the trials start.
+`holds_credentials` tells `project.py` which files not to send to another machine. `secrets_around`
+reads the secrets that a trial could print, so that the controller can hide them in its output. It
+looks at more files, since a settings file with one password in it is still sent.
 """
 
 import os
@@ -8,11 +10,38 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from fnmatch import fnmatch
+from fnmatch import fnmatch, translate
 from itertools import islice
 from pathlib import Path
 
 from tunery.model.secrets import secrets_in, secrets_in_settings
+
+_CREDENTIAL_NAMES = (
+    *(".env", ".env.*", "*.env", ".envrc", ".secrets", ".secrets.*"),
+    *(f"secrets.{suffix}" for suffix in ("json", "toml", "yaml", "yml")),
+    *("*.pem", "*.key", "*.p12", "*.pfx", "*.ppk", "*.jks", "*.keystore", "*.keytab"),
+    *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".ssh", ".gnupg", ".password-store"),
+    *(".netrc", "_netrc", ".git-credentials", ".htpasswd", ".vault-token", ".*_history"),
+    *(".npmrc", ".yarnrc.yml", ".pypirc", "pip.conf", ".condarc", ".dockercfg"),
+    *(".pgpass", ".pg_service.conf", ".my.cnf", ".mylogin.cnf"),
+    *(".aws", ".azure", ".oci", ".kube", "kubeconfig", "*.kubeconfig"),
+    *(".boto", ".s3cfg", "rclone.conf", ".terraformrc", "*.tfstate", "*.tfstate.backup"),
+    *("*credentials*.json", "*service[-_]account*.json", "client_secret*.json"),
+    *(".kaggle", "kaggle.json", ".databrickscfg", ".comet.config", "clearml.conf", ".modal.toml"),
+)
+_CREDENTIAL_PATHS = (
+    *(".docker/config.json", "containers/auth.json", ".dvc/config.local", "pypoetry/auth.toml"),
+    *(".config/gcloud", "gh/hosts.yml", "*huggingface/token", "huggingface/stored_tokens"),
+    *(".cargo/credentials*", ".gem/credentials", ".m2/settings.xml", ".aws/*", ".ssh/*", ".kube/*"),
+)
+_NAME_PATTERN, _PATH_PATTERN = (
+    re.compile("|".join(map(translate, each))) for each in (_CREDENTIAL_NAMES, _CREDENTIAL_PATHS)
+)
+_KEY = re.compile(
+    rb'-----BEGIN [A-Z ]*PRIVATE KEY|"refresh_token"\s*:\s*"'
+    rb"|aws_secret_access_key\s*=\s*[\w/+]{40}"
+)
+_MAX_KEY_BYTES = 20_000
 
 _DOTENV = (".env", ".env.*", "*.env", ".envrc")
 _SECRET_FILE_NAMES = (*_DOTENV, "*secret*", "*credential*")
@@ -25,6 +54,27 @@ _EXAMPLE_SUFFIXES = (".example", ".sample", ".template")
 _MAX_ENTRIES = 2000
 _MAX_FILES = 100
 _MAX_FILE_BYTES = 100_000
+
+
+def is_credentials_name(name: str) -> bool:
+    """Return True if files or folders with this name usually hold credentials."""
+    return _NAME_PATTERN.match(name) is not None
+
+
+def holds_credentials(path: Path) -> bool:
+    """Return True if a file or folder seems to hold credentials.
+
+    This checks its name, the name of its target if it is a link, and the text of a small file.
+    """
+    for each in (path, path.resolve()) if path.is_symlink() else (path,):
+        if is_credentials_name(each.name) or _PATH_PATTERN.match(f"{each.parent.name}/{each.name}"):
+            return True
+    # The name is not enough, since Google's key files are named after their project.
+    with suppress(OSError):
+        is_small_file = path.is_file() and path.stat().st_size < _MAX_KEY_BYTES
+        if is_small_file and path.suffix not in (".py", ".ipynb"):
+            return _KEY.search(path.read_bytes()) is not None
+    return False
 
 
 def secrets_around(directory: Path, named: Iterable[str] = ()) -> set[str]:

@@ -28,7 +28,6 @@ from typing import Any
 import cloudpickle
 
 from tunery.model.errors import InputError
-from tunery.storage.saved_state import name_of_generator
 from tunery.targets.introspection import closure_of, globals_of
 from tunery.worker.libraries import is_library
 from tunery.worker.loading import (
@@ -372,7 +371,7 @@ def _reduce(obj: Any) -> tuple[Any, ...] | None:
         return rebuild_cached, (obj.__wrapped__, obj.cache_parameters())
     if type(obj) is functools.cached_property:
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
-    if name := name_of_generator(obj):
+    if name := _name_of_generator(obj):
         # With a copy, as `from random import random` would give, all trials would draw alike.
         return pkgutil.resolve_name, (name,)
     return None
@@ -473,3 +472,11 @@ def _pickles(obj: object) -> bool:
     except Exception:
         return False
     return True
+
+
+def _name_of_generator(obj: object) -> str | None:
+    """Return `module:name` if `obj` is a global random generator, and otherwise None."""
+    for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
+        if module in sys.modules and getattr(sys.modules[module], name) is obj:
+            return f"{module}:{name}"
+    return None

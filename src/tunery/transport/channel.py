@@ -1,7 +1,8 @@
-"""Typed messages over a local stream socket, with file descriptors where needed.
+"""How the processes on one machine talk: sending typed messages, and waiting for them.
 
-A channel joins two processes on one machine, such as an executor and its fork server or a worker.
-`Poller` lets one thread wait on many channels and pipes.
+A `Channel` is a stream socket between two processes, such as an executor and its fork server or a
+worker. It can carry file descriptors too. A process with several channels and pipes waits on all of
+them in one thread, with a `Poller`.
 """
 
 import math

@@ -24,8 +24,8 @@ from typing import NamedTuple
 import msgspec
 
 from tunery.model.errors import InputError, SweepError
-from tunery.storage.bucket import for_each
 from tunery.storage.location import Storage
+from tunery.storage.service_calls import for_each
 from tunery.transport.connection import (
     CLOSED,
     GIVEN_UP,

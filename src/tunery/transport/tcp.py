@@ -24,13 +24,12 @@ from tunery.transport.connection import (
     Receiver,
     Unreachable,
 )
+from tunery.transport.io_loop import IOLoop, close_in_forks
 from tunery.transport.tcp_connection import (
     HandshakeReply,
     HandshakeRequest,
-    IOLoop,
     PacketSocket,
     TcpConnection,
-    close_in_forks,
     seconds_between_ticks,
 )
 

@@ -1,18 +1,15 @@
-"""What all routes share: the checks on a request, the dependencies, and the form of an error.
+"""The checks that a request must pass before it reaches a route: its sender, token and body.
 
-It runs in the process of `tunery dashboard`.
+It runs in the process of `tunery dashboard`, and also adds the security headers to each response.
 """
 
 import asyncio
 import hmac
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any
 
 import msgspec
-from fastapi import Depends, FastAPI, Query, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -20,34 +17,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tunery.display.text import clipped, printable
 from tunery.formats.errors import MAX_BYTES, MAX_DEPTH, MAX_MEGABYTES
-from tunery.model.errors import (
-    FolderError,
-    InputError,
-    NotLiveError,
-    TuneryError,
-    UnknownTrialError,
-)
-from tunery.web.logs import ForeignLogError
-from tunery.web.registry import OpenSweep, SweepRegistry, UnknownSweepError
-from tunery.worker.link import plain_text
-
-_SWEEP_DESCRIPTION = (
-    "The sweep's name, from `GET /sweeps`. It is needed only where there are several."
-)
-_STATUSES = {
-    ForeignLogError: 403,
-    UnknownTrialError: 404,
-    UnknownSweepError: 404,
-    NotLiveError: 409,
-    FolderError: 503,
-    InputError: 422,
-    TuneryError: 503,
-}
-"""The HTTP status for each error. The first match is used, so subclasses come first."""
-_MAX_CAUSE_LENGTH = 2000
-
+from tunery.web.responses import error_response
 
 _PRIVATE_PREFIXES = ("api", "page")
 """The first path segments that need the token."""
@@ -63,91 +34,6 @@ _SECURITY_HEADERS = {
 }
 _DISCARD_TIMEOUT = 5.0
 """The most seconds to spend on discarding the body of a refused request."""
-
-
-async def registry(request: Request) -> SweepRegistry:
-    """Return the app's `SweepRegistry`. This is a FastAPI dependency."""
-    found: SweepRegistry = request.app.state.registry
-    return found
-
-
-TheRegistry = Annotated[SweepRegistry, Depends(registry)]
-
-
-def requested_sweep(
-    registry: TheRegistry,
-    sweep: Annotated[str | None, Query(description=_SWEEP_DESCRIPTION)] = None,
-) -> OpenSweep:
-    """Return the sweep that the request names, or the only sweep if it names none."""
-    return registry.get(sweep)
-
-
-TheSweep = Annotated[OpenSweep, Depends(requested_sweep)]
-
-
-class StrictJson(JSONResponse):
-    """A response in strict JSON. NaN and infinity become null."""
-
-    def render(self, content: Any) -> bytes:
-        try:
-            return msgspec.json.encode(content)
-        except UnicodeEncodeError:
-            return msgspec.json.encode(_encodable(content))
-
-
-def error_response(status: int, cause: str, headers: Mapping[str, str] | None = None) -> StrictJson:
-    """Return a JSON error whose `detail` is `cause`. The middle of a very long cause is cut."""
-    if (
-        len(cause) > _MAX_CAUSE_LENGTH
-    ):  # It may quote the request. Its end has the fix, so keep that.
-        cause = f"{cause[: _MAX_CAUSE_LENGTH // 2]}...{cause[-_MAX_CAUSE_LENGTH // 2 :]}"
-    return StrictJson({"detail": cause}, status, headers)
-
-
-def explain_errors(app: FastAPI) -> None:
-    """Make the app answer every error with an `error_response`."""
-    for kind in (TuneryError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _explain)
-
-
-async def _explain(request: Request, error: Exception) -> StrictJson:
-    """Turn an exception into an error response with a suitable status."""
-    match error:
-        case TuneryError():
-            status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
-            return error_response(status, str(error))
-        case RequestValidationError():
-            return error_response(422, " ".join(map(_describe_invalid, error.errors()[:3])))
-        case HTTPException(status_code=404 | 405):
-            route = f"{request.method} {request.scope['path']!r:.100}"
-            cause = f"there is no {route}. /api/v1/openapi.json lists the routes."
-            return error_response(error.status_code, cause, error.headers)
-        case HTTPException():
-            return error_response(error.status_code, error.detail, error.headers)
-    cause = f"the dashboard failed with {type(error).__name__}. It has printed the traceback."
-    return error_response(500, cause)
-
-
-def _describe_invalid(error: Mapping[str, Any]) -> str:
-    """Describe one of pydantic's validation errors as "key: problem"."""
-    part, *key = error["loc"]
-    place = clipped(printable(".".join(map(str, key))[:200]), 80) or f"the {part}"
-    wordings = {
-        "missing": "is missing. Add it.",
-        "extra_forbidden": "is not a known key. Remove it.",
-        "model_attributes_type": "must be a JSON object.",
-    }
-    problem = wordings.get(error["type"], error["msg"].replace("Input should", "must") + ".")
-    return f"{place}: {problem}"
-
-
-def _encodable(value: Any) -> Any:
-    """Return a copy of `value` in which every string can be encoded as UTF-8."""
-    if isinstance(value, dict):
-        return {_encodable(key): _encodable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_encodable(item) for item in value]
-    return plain_text(value) if isinstance(value, str) else value
 
 
 class RequestGuard:

@@ -1,6 +1,7 @@
-"""Building a sweep's report: one HTML file with the dashboard's page and its data.
+"""Building a sweep's report: the dashboard's page as one HTML file that needs no server.
 
-It runs in `tunery report`. The data is limited, so that the file is small enough to email.
+So the file must hold all that the page would fetch. `report_of` chooses the data, little enough to
+email, and `bundle` puts it in the page with the scripts and styles. It runs in `tunery report`.
 """
 
 import os

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query, Request
 
 from tunery.engine.status import has_ended, reason_of, status_of
 from tunery.model import layout
@@ -21,9 +21,9 @@ from tunery.model.values import Json
 from tunery.results.status import status_as_json, workers_as_json
 from tunery.results.trial import read_trial, trial_as_json, trial_from_state
 from tunery.web import rest_models
-from tunery.web.guard import StrictJson, TheRegistry, TheSweep
 from tunery.web.logs import read_log
-from tunery.web.registry import OpenSweep
+from tunery.web.registry import OpenSweep, SweepRegistry
+from tunery.web.responses import StrictJson
 from tunery.web.rest_models import (
     CHANGING,
     READING,
@@ -36,6 +36,31 @@ from tunery.web.rest_models import (
     TrialId,
     errors,
 )
+
+_SWEEP_DESCRIPTION = (
+    "The sweep's name, from `GET /sweeps`. It is needed only where there are several."
+)
+
+
+async def registry(request: Request) -> SweepRegistry:
+    """Return the app's `SweepRegistry`. This is a FastAPI dependency."""
+    found: SweepRegistry = request.app.state.registry
+    return found
+
+
+TheRegistry = Annotated[SweepRegistry, Depends(registry)]
+
+
+def requested_sweep(
+    registry: TheRegistry,
+    sweep: Annotated[str | None, Query(description=_SWEEP_DESCRIPTION)] = None,
+) -> OpenSweep:
+    """Return the sweep that the request names, or the only sweep if it names none."""
+    return registry.get(sweep)
+
+
+TheSweep = Annotated[OpenSweep, Depends(requested_sweep)]
+
 
 sweep_router = APIRouter(tags=["sweep"])
 

@@ -19,11 +19,13 @@ from starlette.types import ASGIApp
 from tunery.model.errors import TuneryError
 from tunery.version import __version__
 from tunery.web import page_data, rest_routes
-from tunery.web.guard import RequestGuard, StrictJson, TheSweep, explain_errors
+from tunery.web.guard import RequestGuard
 from tunery.web.listener import Listener
 from tunery.web.page_data import changes_of, overview_of
 from tunery.web.registry import SweepRegistry
+from tunery.web.responses import StrictJson, explain_errors
 from tunery.web.rest_models import errors
+from tunery.web.rest_routes import TheSweep
 
 page_router = APIRouter(include_in_schema=False)
 _MAX_CURVES = 100

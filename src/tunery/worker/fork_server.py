@@ -17,6 +17,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
+from tunery.process_tree import adopt_orphans, kill_group, kill_other_children
 from tunery.storage.checkpoints import remove_folder
 from tunery.transport.channel import Channel, Poller
 from tunery.transport.messages import (
@@ -29,7 +30,6 @@ from tunery.transport.messages import (
     Prepare,
     ToForkServer,
 )
-from tunery.transport.process_tree import adopt_orphans, kill_group, kill_other_children
 from tunery.worker.libraries import has_threads, holds_cuda, preload
 from tunery.worker.process import prepare, python_command, serve
 from tunery.worker.signals import SignalPipe

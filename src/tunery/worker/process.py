@@ -22,6 +22,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tunery.model.mounts import with_roots
+from tunery.process_tree import adopt_orphans, die_with_parent, has_children
 from tunery.storage.checkpoints import damage_to
 from tunery.transport.channel import Channel
 from tunery.transport.messages import (
@@ -36,7 +37,6 @@ from tunery.transport.messages import (
     Start,
     ToWorker,
 )
-from tunery.transport.process_tree import adopt_orphans, die_with_parent, has_children
 from tunery.worker import folders
 from tunery.worker.libraries import imported_after, pin, pinned_modules, preload, use_threads
 from tunery.worker.link import Link

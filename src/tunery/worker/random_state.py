@@ -9,28 +9,39 @@ After `tn.restore()` a fresh attempt and a resumed one take different branches, 
 states at each line from there to its steps, and later attempts put them back at the same lines.
 """
 
+import pickle
 import random
 import sys
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from tunery.storage.saved_state import (
-    CodeLocation,
-    RandomOrigin,
-    generator_types,
-    get_states,
-    read_origin,
-    read_states,
-    reseed,
-    set_states,
-)
 from tunery.transport.messages import Start
 from tunery.worker.libraries import after_import
 from tunery.worker.loops import is_in_reporting_loop, is_user_frame, loops_around, user_frames
 
 _seed = 0
+
+_STATES_FILE = "tunery-random.pkl"
+_ORIGIN_FILE = "tunery-origin.pkl"
+
+CodeLocation = tuple[int, int]
+"""A place in the user's code: a checksum of a function's bytecode, and an offset in it."""
+
+
+class RandomOrigin(NamedTuple):
+    """What a later attempt needs to draw the same numbers before its first step."""
+
+    trial: int
+    """The trial that wrote the checkpoint."""
+    seed: int
+    """The seed of the first attempt, which under PBT is an ancestor's."""
+    lines: dict[CodeLocation, bytes]
+    """The states at each line that the first attempt ran between `tn.restore()` and its steps."""
+    loop: CodeLocation | None
+    """Where the steps begin, in code that doesn't use `tn.steps()`."""
 
 
 class RandomGenerators:
@@ -215,3 +226,107 @@ def _named_generators() -> dict[str, Any]:
                 if type(held := value.generator if type(value) is loader else value) in types:
                     found[f"{scope}:{name}"] = held
     return found
+
+
+def generator_types() -> tuple[type, ...]:
+    """Return the classes of random generators in the libraries that are already imported."""
+    types: tuple[type, ...] = (random.Random,)
+    if numpy_random := sys.modules.get("numpy.random"):
+        types += (numpy_random.Generator, numpy_random.RandomState)
+    if torch := sys.modules.get("torch"):
+        types += (torch.Generator,)
+    return types
+
+
+def get_states(named: Mapping[str, Any]) -> bytes:
+    """Pickle the states of the global generators, and of the user's own generators in `named`."""
+    states: dict[str, Any] = {"python": random.getstate()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = numpy_random.get_state(legacy=False)
+    if torch := sys.modules.get("torch"):
+        states["torch"] = _PicklableTensor(torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            states["cuda"] = [_PicklableTensor(each) for each in torch.cuda.get_rng_state_all()]
+    if named:
+        states["named"] = {name: (type(each), _state_of(each)) for name, each in named.items()}
+    return pickle.dumps(states, protocol=5)
+
+
+def set_states(pickled: bytes, named: Mapping[str, Any]) -> None:
+    """Restore the states that `get_states` pickled.
+
+    A generator in `named` is restored only if it has the same name and type as before.
+    """
+    # Unpickling imports numpy and torch if it needs them, so they are in `sys.modules` below.
+    states = pickle.loads(pickled)
+    random.setstate(states["python"])
+    if "numpy" in states:
+        sys.modules["numpy"].random.set_state(states["numpy"])
+    if "torch" in states:
+        torch = sys.modules["torch"]
+        torch.set_rng_state(states["torch"])
+        if "cuda" in states:
+            torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+    for name, (kind, state) in states.get("named", {}).items():
+        if type(named.get(name)) is kind:
+            _set_state(named[name], state)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Seed a Python, numpy or torch generator in place."""
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif hasattr(generator, "manual_seed"):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+class _PicklableTensor:
+    """Wraps a byte tensor for pickling. A tensor's own pickle is slow, and holds its address."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        torch = sys.modules["torch"]
+        if "numpy" not in sys.modules:
+            return torch.ByteTensor, (self._tensor.tolist(),)
+        return torch.tensor, (self._tensor.numpy(),)
+
+
+def _state_of(generator: Any) -> object:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "bit_generator"):
+        return generator.bit_generator.state
+    if hasattr(generator, "manual_seed"):
+        return _PicklableTensor(generator.get_state())
+    return generator.get_state(legacy=False)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def write_generators(folder: Path, states: bytes, origin: RandomOrigin) -> None:
+    """Write the generators' states and their origin into a checkpoint's folder."""
+    (folder / _STATES_FILE).write_bytes(states)
+    (folder / _ORIGIN_FILE).write_bytes(pickle.dumps(tuple(origin), protocol=5))
+
+
+def read_states(folder: Path) -> bytes | None:
+    """Return a checkpoint's pickled generator states, or None if it has none."""
+    file = folder / _STATES_FILE
+    return file.read_bytes() if file.exists() else None
+
+
+def read_origin(folder: Path) -> RandomOrigin | None:
+    """Return a checkpoint's `RandomOrigin`, or None if it has none."""
+    file = folder / _ORIGIN_FILE
+    return RandomOrigin(*pickle.loads(file.read_bytes())) if file.exists() else None

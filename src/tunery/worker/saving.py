@@ -17,16 +17,10 @@ from typing import IO
 from tunery.model.errors import TuneryError
 from tunery.model.values import Step
 from tunery.storage.checkpoints import CANNOT_WRITE, CheckpointDraft, Save
-from tunery.storage.saved_state import (
-    AS_REPORTED,
-    AT_END_OF_STEP,
-    dump_state,
-    write_generators,
-    write_state,
-)
+from tunery.storage.saved_state import AS_REPORTED, AT_END_OF_STEP, dump_state, write_state
 from tunery.transport.messages import Published, TimedSpan
 from tunery.worker.link import Link
-from tunery.worker.random_state import RandomGenerators
+from tunery.worker.random_state import RandomGenerators, write_generators
 from tunery.worker.save_timer import CopyBudget, SafetyTimer
 
 _MAX_BYTES_IN_MEMORY = 64_000_000

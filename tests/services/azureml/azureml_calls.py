@@ -11,7 +11,7 @@ from tunery.jobs.azureml.service import AzureML
 from tunery.jobs.service import Job, JobStatus, Machine
 from tunery.model.errors import InputError
 from tunery.model.resources import Request
-from tunery.storage import retrying
+from tunery.storage import service_calls
 
 from support.azureml_runs import PREEMPTED
 from support.azureml_server import IMAGE, fake_azureml
@@ -23,7 +23,7 @@ JOBS, ONE_JOB = "/jobs$", "/jobs/[^/]+$"
 
 @pytest.fixture
 def azure(project, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(retrying, "PAUSES", (0.01,) * 6)
+    monkeypatch.setattr(service_calls, "PAUSES", (0.01,) * 6)
     with fake_azureml(tmp_path_factory.mktemp("azure"), monkeypatch) as server:
         yield server
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tunery.jobs.vertex.service import Vertex
-from tunery.storage import retrying
+from tunery.storage import service_calls
 
 from support.google_cloud.server import credentials, google_cloud
 from support.google_cloud.wire import PROJECT
@@ -22,7 +22,7 @@ def google(project, tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, value)
     for name in ("GCLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(retrying, "PAUSES", (0.001,) * len(retrying.PAUSES))
+    monkeypatch.setattr(service_calls, "PAUSES", (0.001,) * len(service_calls.PAUSES))
     with google_cloud(folder) as google:
         google.images["train"] = project.folder
         yield google

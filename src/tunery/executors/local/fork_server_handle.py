@@ -14,9 +14,9 @@ from pathlib import Path
 from threading import get_ident
 
 from tunery.model.launched_job import without_launched_job
+from tunery.process_tree import kill_marked
 from tunery.transport.channel import Channel
 from tunery.transport.messages import ATTACH_VARIABLE, FROM_FORK_SERVER, Prepare
-from tunery.transport.process_tree import kill_marked
 from tunery.worker.libraries import THREAD_VARIABLES
 from tunery.worker.process import python_command
 

@@ -21,7 +21,7 @@ from tunery.model import layout
 from tunery.storage.checkpoints import sync_tree
 from tunery.storage.files import contents_of
 from tunery.storage.location import Storage
-from tunery.storage.retrying import doubling_pauses, retry
+from tunery.storage.service_calls import doubling_pauses, retry
 from tunery.storage.syncing import sync
 from tunery.transport.agent_messages import Chunk, Pull, Push, TransferReply, frame
 from tunery.transport.connection import Connection

@@ -28,7 +28,7 @@ from tunery.jobs.service import ServiceError
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.values import Json
-from tunery.storage.retrying import TransientError, retry, retry_after
+from tunery.storage.service_calls import TransientError, retry, retry_after
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tunery.model.errors import InputError, not_installed, unknown
 from tunery.model.values import Json
-from tunery.storage.retrying import TransientError, retry, retry_after
+from tunery.storage.service_calls import TransientError, retry, retry_after
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 """The file in which a pod finds the name of its namespace."""

@@ -13,10 +13,11 @@ import time
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from tunery import process_tree
 from tunery.jobs import supervision
 from tunery.jobs.supervision import describe_exit
-from tunery.storage.files import FolderStorage, state_folder
-from tunery.transport import process_tree
+from tunery.storage.files import state_folder
+from tunery.storage.folder import FolderStorage
 
 
 def jobs_home() -> Path:

@@ -29,7 +29,7 @@ from tunery.model.errors import InputError, not_installed, under
 from tunery.model.secrets import Redactor, secrets_in, shown_variables
 from tunery.model.units import format_size
 from tunery.model.values import Json
-from tunery.storage.retrying import TransientError, retry
+from tunery.storage.service_calls import TransientError, retry
 from tunery.storage.temporary import temporary_folder
 
 _ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tunery.jobs.service import ServiceError
 from tunery.model.errors import InputError, not_installed
-from tunery.storage.retrying import TransientError, retry, retry_after
+from tunery.storage.service_calls import TransientError, retry, retry_after
 
 T = TypeVar("T")
 PUBLIC_ENDPOINT = "https://{api}.googleapis.com"

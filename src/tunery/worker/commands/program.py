@@ -22,9 +22,9 @@ from pathlib import Path, PurePath
 from tunery.command.shell import script_place
 from tunery.command.words import without_env
 from tunery.model.values import Step
+from tunery.process_tree import die_with_parent, kill_other_children
 from tunery.transport.channel import Channel, Poller
 from tunery.transport.messages import Finished, FromWorker, Halt, Progress
-from tunery.transport.process_tree import die_with_parent, kill_other_children
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError, OutputError
 from tunery.worker.commands.listeners import CaptureListener, ScriptListener

@@ -26,9 +26,9 @@ from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.model.secrets import secrets_in_settings
 from tunery.model.values import Config, Json, Step, flatten
+from tunery.process_tree import die_with_parent_and_kill_descendants
 from tunery.storage.checkpoints import CANNOT_WRITE, CheckpointDraft, make_inside
 from tunery.transport.messages import ATTACH_VARIABLE, Finished, Published
-from tunery.transport.process_tree import die_with_parent_and_kill_descendants
 from tunery.worker import folders
 from tunery.worker.commands.argument_parsers import parser_of
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher

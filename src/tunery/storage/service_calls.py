@@ -1,11 +1,13 @@
-"""Trying a call again after a transient error, such as throttling or an outage.
+"""Calling a service that is slow and sometimes fails, such as a bucket or a job service.
 
-Any process that calls storage or a job service uses this.
+`retry` tries a call again after a transient error, such as throttling or an outage. `for_each`
+makes many calls at once, so that their delays don't add up. Any process may use them.
 """
 
 import random
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate, repeat, takewhile
 from typing import TypeVar
@@ -69,3 +71,33 @@ def doubling_pauses(longest: float, seconds: float) -> Iterator[float]:
     deadline = time.monotonic() + seconds
     pauses = accumulate(repeat(0.5), lambda pause, _: min(2 * pause, longest))
     return takewhile(lambda _: time.monotonic() <= deadline, pauses)
+
+
+def for_each(items: Iterable[T], work: Callable[[T], object], at_once: int) -> None:
+    """Call `work` on each item, in up to `at_once` threads, and raise the first error.
+
+    These are daemon threads. Unlike a thread pool's, they never delay the program's exit.
+    """
+    pending = deque(items)
+    errors: list[BaseException] = []
+
+    def serve() -> None:
+        while not errors:
+            try:
+                item = pending.popleft()
+            except IndexError:
+                return
+            try:
+                work(item)
+            except BaseException as error:
+                errors.append(error)
+
+    count = min(at_once, len(pending)) - 1
+    helpers = [threading.Thread(target=serve, daemon=True) for _ in range(count)]
+    for helper in helpers:
+        helper.start()
+    serve()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]

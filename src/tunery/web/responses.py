@@ -1,0 +1,102 @@
+"""How the dashboard answers: in strict JSON, and with one form for every error.
+
+It runs in the process of `tunery dashboard`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from tunery.display.text import clipped, printable
+from tunery.model.errors import (
+    FolderError,
+    InputError,
+    NotLiveError,
+    TuneryError,
+    UnknownTrialError,
+)
+from tunery.web.logs import ForeignLogError
+from tunery.web.registry import UnknownSweepError
+from tunery.worker.link import plain_text
+
+_STATUSES = {
+    ForeignLogError: 403,
+    UnknownTrialError: 404,
+    UnknownSweepError: 404,
+    NotLiveError: 409,
+    FolderError: 503,
+    InputError: 422,
+    TuneryError: 503,
+}
+"""The HTTP status for each error. The first match is used, so subclasses come first."""
+_MAX_CAUSE_LENGTH = 2000
+
+
+class StrictJson(JSONResponse):
+    """A response in strict JSON. NaN and infinity become null."""
+
+    def render(self, content: Any) -> bytes:
+        try:
+            return msgspec.json.encode(content)
+        except UnicodeEncodeError:
+            return msgspec.json.encode(_encodable(content))
+
+
+def error_response(status: int, cause: str, headers: Mapping[str, str] | None = None) -> StrictJson:
+    """Return a JSON error whose `detail` is `cause`. The middle of a very long cause is cut."""
+    if (
+        len(cause) > _MAX_CAUSE_LENGTH
+    ):  # It may quote the request. Its end has the fix, so keep that.
+        cause = f"{cause[: _MAX_CAUSE_LENGTH // 2]}...{cause[-_MAX_CAUSE_LENGTH // 2 :]}"
+    return StrictJson({"detail": cause}, status, headers)
+
+
+def explain_errors(app: FastAPI) -> None:
+    """Make the app answer every error with an `error_response`."""
+    for kind in (TuneryError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _explain)
+
+
+async def _explain(request: Request, error: Exception) -> StrictJson:
+    """Turn an exception into an error response with a suitable status."""
+    match error:
+        case TuneryError():
+            status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+            return error_response(status, str(error))
+        case RequestValidationError():
+            return error_response(422, " ".join(map(_describe_invalid, error.errors()[:3])))
+        case HTTPException(status_code=404 | 405):
+            route = f"{request.method} {request.scope['path']!r:.100}"
+            cause = f"there is no {route}. /api/v1/openapi.json lists the routes."
+            return error_response(error.status_code, cause, error.headers)
+        case HTTPException():
+            return error_response(error.status_code, error.detail, error.headers)
+    cause = f"the dashboard failed with {type(error).__name__}. It has printed the traceback."
+    return error_response(500, cause)
+
+
+def _describe_invalid(error: Mapping[str, Any]) -> str:
+    """Describe one of pydantic's validation errors as "key: problem"."""
+    part, *key = error["loc"]
+    place = clipped(printable(".".join(map(str, key))[:200]), 80) or f"the {part}"
+    wordings = {
+        "missing": "is missing. Add it.",
+        "extra_forbidden": "is not a known key. Remove it.",
+        "model_attributes_type": "must be a JSON object.",
+    }
+    problem = wordings.get(error["type"], error["msg"].replace("Input should", "must") + ".")
+    return f"{place}: {problem}"
+
+
+def _encodable(value: Any) -> Any:
+    """Return a copy of `value` in which every string can be encoded as UTF-8."""
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_encodable(item) for item in value]
+    return plain_text(value) if isinstance(value, str) else value
