@@ -52,5 +52,7 @@ def test_a_wrong_argument_is_named_with_its_fix(arguments, message):
 def test_a_timeout_mentions_ray_client_only_if_it_is_used(address, is_client, monkeypatch):
     monkeypatch.setattr(connecting, "_ATTACH_WAIT", 0)
     with pytest.raises(InputError, match="did not answer") as refusal:
-        connecting.await_answer(connecting.RaySettings(address, {}, {}, is_users=False), Future())
+        connecting.await_answer(
+            connecting.RaySettings(address, {}, {}, reuses_connection=False), Future()
+        )
     assert ("GRPC_ENABLE_FORK_SUPPORT=0" in str(refusal.value)) == is_client

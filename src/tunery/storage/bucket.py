@@ -25,8 +25,10 @@ from tunery.storage.service_calls import for_each
 _MANIFEST = "@contents.json"
 _REQUEST_TIMEOUT = 60.0
 _MIN_BYTES_PER_SECOND = 100_000
+"""The slowest transfer that is waited for. It lengthens the timeout for a large file."""
 _LARGE_FILE_BYTES = 8_000_000
 _PARTS_IN_MEMORY = 4
+"""How many parts of one large file a client moves at once."""
 
 
 class BucketStorage:
@@ -34,6 +36,9 @@ class BucketStorage:
 
     Paths start with a slash, which is the top of the bucket. `key` is an Azure account's key or SAS
     token, or None to use the environment's credentials.
+
+    The class also serves other fsspec file systems, such as FTP, which have real folders. For
+    those, `self._store.is_bucket` is false.
     """
 
     def __init__(self, scheme: str, bucket: str, key: str | None) -> None:
@@ -49,7 +54,7 @@ class BucketStorage:
     def check(self, path: str, probe: Callable[[], None]) -> None:
         """Run `probe`, and raise an `InputError` if it fails or times out."""
         with self._store.explaining("written to"):
-            self._store.connector()
+            self._store.connector()  # This raises if the client's package is missing.
             cloud_clients.call_with_timeout(probe)
 
     def cause(self, error: Exception) -> str:
@@ -177,6 +182,7 @@ class BucketStorage:
             self._call("rm_file", self._full_path(path))
 
     def _full_path(self, path: str) -> str:
+        """Return `path` as the fsspec file system names it. This connects on first use."""
         return self._connect()[1] + path
 
     def _connect(self) -> tuple[Any, str]:

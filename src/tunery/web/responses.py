@@ -49,9 +49,8 @@ class StrictJson(JSONResponse):
 
 def error_response(status: int, cause: str, headers: Mapping[str, str] | None = None) -> StrictJson:
     """Return a JSON error whose `detail` is `cause`. The middle of a very long cause is cut."""
-    if (
-        len(cause) > _MAX_CAUSE_LENGTH
-    ):  # It may quote the request. Its end has the fix, so keep that.
+    if len(cause) > _MAX_CAUSE_LENGTH:
+        # A cause may quote the request. Its end says how to fix the error, so keep that.
         cause = f"{cause[: _MAX_CAUSE_LENGTH // 2]}...{cause[-_MAX_CAUSE_LENGTH // 2 :]}"
     return StrictJson({"detail": cause}, status, headers)
 

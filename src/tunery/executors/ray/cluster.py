@@ -241,7 +241,7 @@ class RayCluster:
         # Allow a push and a pull at once, and a retry of each. Their task events are turned off,
         # since they would swamp Ray's records.
         options: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
-        if settings.is_users and settings.runtime_env:
+        if settings.reuses_connection and settings.runtime_env:
             options["runtime_env"] = settings.runtime_env
         self._actors = ray.remote(**options)(actor_class())
         self._code = ray.put(own_code())

@@ -25,6 +25,7 @@ from tunery.model.errors import InputError, under
 _CLIENT_SCHEME = "ray://"
 _CLIENT_PORT = 10001
 _PROBE_WAIT, _ATTACH_WAIT, _SETUP_WAIT = 5, 40, 900
+"""Seconds to wait: for a port, to join a cluster, and to start Ray or set up a `runtime_env`."""
 _CLIENT_CRASH_HINT = (
     " If so, Ray Client's server may have crashed as it forked: try again, or start the head with "
     "GRPC_ENABLE_FORK_SUPPORT=0."
@@ -34,10 +35,12 @@ Message = tuple[Any, ...]
 
 
 class RaySettings(NamedTuple):
+    """The arguments of the `ray` executor that the driver needs."""
+
     address: str | None
     runtime_env: dict[str, Any]
     resources: dict[str, float]
-    is_users: bool
+    reuses_connection: bool
     """True if the user's process is already connected to Ray, and that connection is used."""
 
     @property
@@ -87,8 +90,8 @@ def await_answer(settings: RaySettings, connected: Future[object]) -> None:
 
     `ray.init` keeps trying for many minutes, and has no setting to change that.
     """
-    is_plain = settings.target not in (None, "local") and not settings.runtime_env
-    seconds = _ATTACH_WAIT if is_plain else _SETUP_WAIT
+    only_attaches = settings.target not in (None, "local") and not settings.runtime_env
+    seconds = _ATTACH_WAIT if only_attaches else _SETUP_WAIT
     try:
         connected.result(seconds)
     except TimeoutError:

@@ -113,7 +113,7 @@ class _Driver:
         self._pipe.send("answer", number, answer)
 
     async def _connect(self, settings: RaySettings) -> None:
-        if not settings.is_users:
+        if not settings.reuses_connection:
             connect(settings)
         from tunery.executors.ray.cluster import RayCluster
 

@@ -95,8 +95,10 @@ class RayProvider:
             if find_spec("ray") is None:
                 raise not_installed("Ray", "ray")
             ray = sys.modules.get("ray")
-            is_users = self.address is None and ray is not None and ray.is_initialized()
-            settings = RaySettings(self.address, self.runtime_env, self.resources, is_users)
+            reuses_connection = self.address is None and ray is not None and ray.is_initialized()
+            settings = RaySettings(
+                self.address, self.runtime_env, self.resources, reuses_connection
+            )
             self._driver = DriverHandle(settings)
             try:
                 self._driver.connect()
@@ -125,7 +127,7 @@ class DriverHandle:
         # In append mode, reading the file can't change where the driver writes.
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         ours, theirs = socket.socketpair()
-        if settings.is_users:
+        if settings.reuses_connection:
             from tunery.executors.ray.driver import serve
 
             threading.Thread(target=serve, args=[theirs], name="tunery-ray", daemon=True).start()
