@@ -19,8 +19,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 import tunery as tn
-from tunery.integrations._sklearn_trials import Candidates
-from tunery.integrations.sklearn import TunerySearchCV
+from tunery.integrations._sklearn_space import Candidates
+from tunery.integrations.sklearn import TunerySearchCV, _digest, _with_hashed_modules
+from tunery.results.opening import open_sweep
 
 pytestmark = pytest.mark.services
 
@@ -101,6 +102,31 @@ def test_nested_fits_on_one_path_keep_apart_and_resume(project):
     assert again.sweep_path_ == first.sweep_path_
     assert list(again.cv_results_["mean_fit_time"][:2]) == list(first.cv_results_["mean_fit_time"])
     assert [trial.attempts for trial in tn.load(again.sweep_path_).trials] == [1, 1, 1]
+
+
+def test_a_search_saved_by_the_first_release_is_found_and_resumed(project):
+    """Release 0.1.0 gave these hashes and this name."""
+    space = {
+        "a": [1, 2.0, "x", None],
+        "b": tn.Float(1e-4, 1, log=True, when={"a": "x"}),
+        "c": tn.Int(1, 4),
+    }
+    assert _digest(Candidates(space)) == "e793e3f8433064c0a9b76007b1cc2f74"
+    search = TunerySearchCV(RidgeClassifier(), {"alpha": [1.0]}, n_iter=1, cv=2, path="runs")
+    with open_sweep(search.fit(X, Y).sweep_path_).reading() as sweep_state:
+        target = sweep_state.spec.target
+    assert (target.name, target.code) == (
+        "tunery.integrations._sklearn_folds:Folds",
+        "2d3fb6c09708",
+    )
+
+
+def test_a_space_with_a_lambda_is_hashed_as_in_the_first_release():
+    released = (
+        b"\x80\x05\x95,\x00\x00\x00\x00\x00\x00\x00"
+        b"\x8c\x1etunery.model.spaces.parameters\x94\x8c\x05Float\x94\x93\x94."
+    )
+    assert _with_hashed_modules(pickle.dumps(tn.Float, protocol=5)) == released
 
 
 def test_pruned_and_crashed_candidates_never_win(project):

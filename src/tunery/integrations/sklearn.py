@@ -1,6 +1,6 @@
 """`TunerySearchCV`, a replacement for scikit-learn's `RandomizedSearchCV`.
 
-Each candidate is a trial, and each of its folds is a step. `_sklearn_trials.py` has the code that
+Each candidate is a trial, and each of its folds is a step. `_sklearn_folds.py` has the code that
 runs in the trials.
 """
 
@@ -8,6 +8,7 @@ import builtins
 import math
 import os
 import pickle
+import pickletools
 import tempfile
 import time
 import warnings
@@ -18,6 +19,7 @@ from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from signal import SIGINT
+from types import FunctionType
 from typing import Any, Self
 
 import cloudpickle
@@ -31,6 +33,7 @@ from tunery.results.sweep import Sweep
 from tunery.results.trial import Trial
 from tunery.runtime.start import LiveControl
 from tunery.runtime.waiting import watch
+from tunery.space.parameters import Parameter
 from tunery.worker.sharing import share
 
 try:
@@ -45,11 +48,18 @@ from sklearn.model_selection import RandomizedSearchCV, check_cv
 from sklearn.utils import check_random_state, indexable
 from sklearn.utils.metadata_routing import process_routing
 
-from tunery.integrations._sklearn_trials import OBJECTIVE, Candidates, Folds, results_of
+from tunery.integrations._sklearn_folds import OBJECTIVE, Folds, results_of
+from tunery.integrations._sklearn_space import Candidates
 
 __all__ = ["TunerySearchCV"]
 
 _PRUNING = {"name": "median", "grace_period": 2, "min_samples_required": 5}
+
+_HASHED_MODULES = {Parameter.__module__: "tunery.model.spaces.parameters"}
+"""The names under which modules are hashed into the name of a search's folder.
+
+They are those of the first release, so that a saved search is still found after its classes move.
+"""
 
 
 class TunerySearchCV(RandomizedSearchCV):  # type: ignore[misc]
@@ -317,7 +327,41 @@ def _repeat_warnings(trials: list[Trial], failures: Counter[str], fits: int) -> 
 
 
 def _digest(value: object) -> str:
+    """Hash one part of a search, for the name of its folder. Every release must agree on it."""
     try:
-        return str(joblib.hash(value))
+        return str(_Hasher().hash(value))
     except (pickle.PicklingError, AttributeError):  # It holds a lambda or a local class.
-        return str(joblib.hash(cloudpickle.dumps(value)))
+        return str(joblib.hash(_with_hashed_modules(cloudpickle.dumps(value))))
+
+
+class _Hasher(joblib.hashing.NumpyHasher):  # type: ignore[misc]
+    """Hashes as `joblib.hash` does, but with the module names in `_HASHED_MODULES`."""
+
+    def save(self, obj: object) -> None:
+        if (
+            isinstance(obj, type | FunctionType)
+            and id(obj) not in self.memo
+            and (module := _HASHED_MODULES.get(obj.__module__))
+        ):
+            self.write(pickle.GLOBAL + f"{module}\n{obj.__qualname__}\n".encode())
+            self.memoize(obj)
+        else:
+            super().save(obj)
+
+
+def _with_hashed_modules(pickled: bytes) -> bytes:
+    """Return the pickle as it would be with the module names in `_HASHED_MODULES`."""
+    result, copied, size_field = bytearray(), 0, slice(0)
+    for opcode, argument, position in pickletools.genops(pickled):
+        assert position is not None
+        result += pickled[copied:position]
+        copied = position
+        if opcode.name == "FRAME":
+            size_field = slice(len(result) + 1, len(result) + 9)
+        elif opcode.name == "SHORT_BINUNICODE" and argument in _HASHED_MODULES:
+            name = _HASHED_MODULES[argument]
+            result += pickle.SHORT_BINUNICODE + bytes([len(name)]) + name.encode()
+            copied += 2 + len(argument)
+            size = int.from_bytes(result[size_field], "little") + len(name) - len(argument)
+            result[size_field] = size.to_bytes(8, "little")
+    return bytes(result + pickled[copied:])
