@@ -108,7 +108,7 @@ class Sample:
         self._completed = 0
         self._completed_length = 0.0
         self._longest: Step = 0
-        self._first_number: Step = math.inf
+        self._first_finite: Step = math.inf
 
     def get(self, trial: int) -> Observation | None:
         """Return the newest observation of a trial, if the trial is in the sample."""
@@ -180,7 +180,7 @@ class Sample:
         scores = chain([fact.score], fact.others, [None] * len(objectives))
         losses = tuple(map(_loss, objectives, scores))
         earlier = self._observations.get(fact.trial)
-        self._first_number = min(self._first_number, curves[0].first_number)
+        self._first_finite = min(self._first_finite, curves[0].first_finite_position)
         is_outdated = earlier is not None and earlier.is_outdated
         config = trial.created.config
         self._keep(Observation(fact.trial, config, state, position, curves, losses, is_outdated))

@@ -169,7 +169,8 @@ class RayLease:
                 await result_of(group.ready())
                 self._enter_stage("starting")
                 actor = make_actor(self, actor_options(group, rank, self.bundle))
-                self._raise_if_import_failed(*await call_with_retries(actor.lack, patience=None))
+                outcome = await call_with_retries(actor.import_outcome, patience=None)
+                self._raise_if_import_failed(*outcome)
                 self._enter_stage("running")
                 self._connections.append(connection := attach(actor))
                 end = await connection.run()
@@ -240,7 +241,7 @@ class RayCluster:
         # Allow a push and a pull at once, and a retry of each. Their task events are turned off,
         # since they would swamp Ray's records.
         options: dict[str, Any] = {"max_concurrency": 4, "enable_task_events": False}
-        if settings.is_users and settings.runtime_env:
+        if settings.reuses_connection and settings.runtime_env:
             options["runtime_env"] = settings.runtime_env
         self._actors = ray.remote(**options)(actor_class())
         self._code = ray.put(own_code())
