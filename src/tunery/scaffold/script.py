@@ -22,8 +22,8 @@ from tunery.worker.commands.argument_parsers import source_nodes
 
 PYTHON = "python"
 _PARSERS = "argparse, Click, Typer, tyro, Hydra, LightningCLI or HfArgumentParser"
-# A call of any of these starts a parser. A library's own parser is usually named in the same way.
-_PARSER_CALL = re.compile(r"(.*\.)?(parse_\w*args\w*|\w*CLI|auto_cli)")
+# A call or a subclass of any of these starts a parser.
+_PARSER_CALL = re.compile(r"(.*\.)?(parse_\w*args\w*|parse_(json|yaml)_file|\w*CLI|auto_cli)")
 # These packages are imported only to parse arguments.
 _PARSER_PACKAGES = {"click", "rich_click", "typer", "tyro", "hydra"}
 _BOX = re.compile(r"[\u2500-\u257f]|\x1b\[[\d;]*m")
@@ -207,6 +207,9 @@ def _count_parser_calls(nodes: Sequence[ast.AST]) -> int:
         ast.unparse(node.func)
         for node in nodes
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") not in own
+    ]
+    called += [
+        ast.unparse(base) for node in nodes if isinstance(node, ast.ClassDef) for base in node.bases
     ]
     return has_package + sum(bool(_PARSER_CALL.fullmatch(name)) for name in called)
 
