@@ -81,12 +81,14 @@ def test_parse_known_args_may_be_the_only_parser(init, unused):
 
 
 def test_flags_go_beside_their_own_subcommand(init):
-    source = f"{HEAD}{LR}commands = parser.add_subparsers()\n"
+    source = f"{HEAD}{LR}parser.add_argument('--name')\ncommands = parser.add_subparsers()\n"
     source += "commands.add_parser('fit').add_argument('--dropout', type=float, default=0.1)\n"
     source += "commands.add_parser('tune').add_argument('--momentum', type=float, default=0.9)\n"
     goals = ("--maximize", "acc", "--minimize", "size")
-    file, hints = init(source + "parser.parse_args()\n" + TRAINS, *goals, "--", "fit")
-    assert file["command"] == "python train.py --lr {lr} fit --dropout {dropout}"
+    file, hints = init(
+        source + "parser.parse_args()\n" + TRAINS, *goals, "--", "--name", "fit", "fit"
+    )
+    assert file["command"] == "python train.py --name fit --lr {lr} fit --dropout {dropout}"
     assert (file["maximize"], file["minimize"], hints) == ("acc", "size", "")
 
 
@@ -124,14 +126,15 @@ def test_a_value_that_would_not_arrive_is_not_tuned(init):
 def test_secrets_stay_out_of_the_file(project, init, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "s3cr3t-one")
     source = HEAD + LR + "parser.add_argument('--api-key', default='s3cr3tword')\n"
-    source += (
-        "for flag in '--token --password --db --pad_token'.split(): parser.add_argument(flag)\n"
-    )
+        "for name in ['token', 'password', 'db', 'pad_token', 'n_token']:\n"
+        "    parser.add_argument('--' + name)\n"
     given = ["--token", "s3cr3t-one", "--password=s3cr3t", "--db", "pg://me:s3cr3t@host/db"]
-    file, hints = init(source + "parser.parse_args()\n", "--", *given, "--pad_token", "PAD")
+    file, hints = init(
+        source + "parser.parse_args()\n", "--", *given, "--pad_token", "PAD", "--n_token", "5"
+    )
     assert "s3cr3t" not in (project / "sweep.yaml").read_text() + hints
     assert "--token {trial.env.MY_TOKEN} --password={trial.env.PASSWORD}" in file["command"]
-    assert "--pad_token PAD" in file["command"]
+    assert "--pad_token PAD --n_token 5" in file["command"]
     error = init(HEAD + "parser.parse_args()\n", "--", *given, status=2)
     assert "unrecognized arguments" in error
     assert "s3cr3t" not in error

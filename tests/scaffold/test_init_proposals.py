@@ -76,6 +76,10 @@ def test_at_most_six_are_proposed():
             "w.add_scalar('losses/value_loss', a); w.add_scalar('charts/episodic_return', b)",
             "maximize charts/episodic_return",
         ),
+        (
+            "w.add_scalar('eval/episodic_return', a); print(f'episodic_return={b}')",
+            "maximize episodic_return",
+        ),
         ("print('| loss {:5.2f} | valid loss {:5.2f}'.format(a, b))", "minimize valid_loss"),
         ("print(f'Loss: {a}'); print('Accuracy:', b)", "maximize Accuracy"),
         ("log.info('best val_loss %f, val_error %.2f', a, b)", "minimize val_error"),

@@ -5,7 +5,7 @@ import yaml
 
 import tunery as tn
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.timeout(600)]
 
 
 def init(project, *arguments):

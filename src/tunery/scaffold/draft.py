@@ -41,6 +41,8 @@ class Draft:
     fixed: dict[Option, str] = field(default_factory=dict)
     """The options that are set to a path in `{trial.dir}`."""
     command: list[str] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)
+    """The environment variables that the command takes secrets from."""
     checkpoints: str | None = None
     on_resume: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -185,6 +187,7 @@ def _write_command(draft: Draft, words: Sequence[str], secrets: dict[int, tuple[
     texts = [literal(word, known) for word in words]
     for position, (value, variable) in secrets.items():
         texts[position] = f"{words[position].removesuffix(value)}{{trial.env.{variable}}}"
-        draft.notes.append(f"A secret is left out of the file. Trials read it from ${variable}.")
+        draft.variables.append(variable)
+        draft.notes.append(f"A secret is left out of the file. Set ${variable} before you run it.")
     values = {each.option: f"{{{name}}}" for name, each in draft.parameters.items()} | draft.fixed
     draft.command = [PYTHON, literal(draft.path, known), *with_values(texts, draft.script, values)]

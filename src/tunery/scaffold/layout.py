@@ -48,6 +48,8 @@ def _comment(text: str, indent: str = "") -> list[str]:
 
 def _command(draft: Draft) -> Iterator[str]:
     yield "# Save this file in the folder where you ran `tunery init`. Trials run in its folder."
+    if draft.variables:
+        yield from _comment(f"Set these secrets in the environment: {', '.join(draft.variables)}.")
     if all(word.isascii() and word.isprintable() for word in draft.command):
         yield "command: >-"
         yield from _folded(draft.command)

@@ -24,7 +24,8 @@ _METRICS = (
     ("maximize", r"acc\d?|accuracy|top1|f1|auc|auroc|bleu|iou|miou|dice|psnr"),
     ("minimize", r"error|err|mse|rmse|mae|ppl|perplexity|wer"),
 )
-_RUNNING_BEST = {"best", "max", "min", "std", "last", "lowest", "highest"}
+# A name with one of these words is a summary of a metric, or a setting such as `loss_weight`.
+_NOT_A_SCORE = {"best", "max", "min", "std", "last", "code", "scale", "weight", "coef"}
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,16 @@ def guess_objective(script: Script, nodes: Sequence[ast.AST]) -> Objective | Non
     for position, (name, verb) in enumerate(_metric_names(nodes)):
         words = re.split(r"[\W_]+", name.lower())
         kind = _first_match([pattern for _, pattern in _METRICS], words)
-        if kind is None or _RUNNING_BEST & set(words):
+        if kind is None or _NOT_A_SCORE & set(words):
             continue
         split = _first_match(_SPLITS, words)
         split = _SPLITS.index(None) if split is None else split
         # A plain `loss` is usually that of a training batch, so any other metric is better.
         is_plain_loss = split == _SPLITS.index(None) and "loss" in words
-        rank = (split, is_plain_loss, kind, len(words) > 3, verb == "prints", position)
-        ranked.append((rank, Objective(_METRICS[kind][0], name, f"the script {verb} it")))
+        guess = Objective(_METRICS[kind][0], name, f"the script {verb} it")
+        # An agent always reports its training returns, but is often evaluated only on demand.
+        split = -1 if guess.is_return and split >= _SPLITS.index(None) else split
+        ranked.append(((split, is_plain_loss, kind, verb == "prints", position), guess))
     return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
 

@@ -3,12 +3,16 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from tunery.model.secrets import Redactor, is_secret, secrets_in
 from tunery.scaffold.script import Option, Script
 
-# A tokenizer's special token has the name of a secret, but is none.
-_SPECIAL_TOKEN = re.compile(r"(pad|eos|bos|unk|sep|cls|mask|start|end|stop)[_-]token$")
+# These have the name of a secret: a tokenizer's special token, a count of tokens and a switch.
+_NO_SECRET = re.compile(
+    r"(?i)^[^=]*((pad|eos|bos|unk|sep|cls|mask|start|end|stop)[_-]token=|token=\d{1,6}$"
+    r"|=(true|false|none|null)$)"
+)
 _OVERRIDE = re.compile(r"[+~]*\w[\w./@-]*=.*", re.DOTALL)
 
 
@@ -19,7 +23,7 @@ def with_values(words: Sequence[str], script: Script, values: Mapping[Option, st
         if script.parser == "hydra":
             _set_override(edited, option.flag, text)
         else:
-            _set_flag(edited, option, text, script.subcommands)
+            _set_flag(edited, option, text, script)
     return edited
 
 
@@ -33,10 +37,16 @@ def _set_override(words: list[str], key: str, text: str) -> None:
         words.insert(overrides[-1] + 1 if overrides else len(words), f"{key}={text}")
 
 
-def _set_flag(words: list[str], option: Option, text: str, subcommands: Sequence[str]) -> None:
-    start = words.index(option.subcommand) + 1 if option.subcommand in words else 0
-    ends = (n for n in range(start, len(words)) if words[n] in (*subcommands, "--"))
-    end = next(ends, len(words))
+def _set_flag(words: list[str], option: Option, text: str, script: Script) -> None:
+    # A flag's value may be spelt like a subcommand, as in `--name fit fit`.
+    with_value = {flag for each in script.options if each.type != "switch" for flag in each.flags}
+    borders = [
+        position
+        for position, (previous, word) in enumerate(pairwise(["", *words]))
+        if word in (*script.subcommands, "--") and previous not in with_value
+    ]
+    start = next((n + 1 for n in borders if words[n] == option.subcommand), 0)
+    end = next((n for n in borders if n >= start), len(words))
     spellings = {flag.replace("_", "-") for flag in option.flags}
     is_given = False
     for position in range(start, end):
@@ -62,7 +72,7 @@ def find_secrets(words: Sequence[str]) -> dict[int, tuple[str, str]]:
             name, value = previous if re.fullmatch(r"-[\w.-]+", previous) else "", word
         pair = f"{name}={value}"
         is_hidden = is_secret(name) or hidden.text(pair) != pair
-        if value and is_hidden and not _SPECIAL_TOKEN.search(name):
+        if value and is_hidden and not _NO_SECRET.search(pair):
             variable = re.sub(r"\W", "_", name.lstrip("-+~"), flags=re.ASCII).upper()
             if not is_secret(variable) or variable in (taken for _, taken in found.values()):
                 variable = f"{variable or 'ARGUMENT'}_{position + 1}_SECRET"
