@@ -126,8 +126,8 @@ def test_a_value_that_would_not_arrive_is_not_tuned(init):
 def test_secrets_stay_out_of_the_file(project, init, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "s3cr3t-one")
     source = HEAD + LR + "parser.add_argument('--api-key', default='s3cr3tword')\n"
-        "for name in ['token', 'password', 'db', 'pad_token', 'n_token']:\n"
-        "    parser.add_argument('--' + name)\n"
+    source += "for name in ['token', 'password', 'db', 'pad_token', 'n_token']:\n"
+    source += "    parser.add_argument('--' + name)\n"
     given = ["--token", "s3cr3t-one", "--password=s3cr3t", "--db", "pg://me:s3cr3t@host/db"]
     file, hints = init(
         source + "parser.parse_args()\n", "--", *given, "--pad_token", "PAD", "--n_token", "5"
