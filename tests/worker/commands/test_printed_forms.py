@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+import tunery as tn
 from tunery.command.command import Command
 from tunery.transport.messages import AttemptSettings
 from tunery.worker.commands.displays import RedrawFilter
@@ -191,6 +192,7 @@ TABLES = {
     "box": ("┏━━━┳━━━┓\n┃ Epoch ┃ Val Loss ┃\n┡━━━╇━━━┩\n", "│ {e}/3 │ {v} │\n├───┼───┤"),
     "tabs": ("iter\ttrain loss\tval loss\n", "{s}\t\t{v}"),
     "commas": ('"epoch","lr","val_loss"\n', "{z},1e-3,{v}"),
+    "quoted": ('"epoch","val_loss"\n', '"{e}","{v}"'),
     "semicolons": ("Epochs;val_loss\n", "{e};{v}"),
     "a number in a name": ("epoch  Top 5  val_loss\n", "{e}  0.99  {v}"),
     "marks": ("epoch  lr  val_loss\n", "{e}  0.1  {v} (best)"),
@@ -335,6 +337,7 @@ def test_a_rich_bar_gives_one_line_an_epoch(values, size):
         ["before", "Epoch", "a", "Epoch", "Epoch", "after"]
     )
     assert curve(text, "val_loss") == list(enumerate(values, 1))
+    assert curve(text.replace("/2  ", "/-2  "), "val_loss") == list(enumerate(values, 1))
 
 
 def test_other_output_is_not_held_or_changed():
@@ -342,3 +345,24 @@ def test_other_output_is_not_held_or_changed():
     for chunk in (b"a\r\x1b[2Kb", b"\nc", b"\r"):
         assert redraws.feed(chunk) == chunk
     assert redraws.feed(b"\x1b[?25lloss=1\n\r10%") == b"loss=1\n\r10%"
+
+
+def test_rich_prints_whole_values_and_a_plain_log(project):
+    project.write(
+        "train.py",
+        """
+        from rich import print
+        from rich.progress import track
+        from rich.table import Table
+
+        table = Table("epoch", *(f"another metric {n}" for n in range(9)), "Val Loss")
+        for epoch in track(range(3)):
+            table.add_row(str(epoch), *["0.5"] * 9, f"0.123456789{epoch + 1}")
+        print(table)
+        """,
+    )
+    sweep = tn.run(tn.Command("python train.py {x}"), {"x": [1]}, minimize="val_loss", quiet=True)
+    assert (sweep.best.step, sweep.best.score) == (3, 0.1234567893)
+    log = (sweep.path / "trials/1/log.txt").read_text()
+    assert log.count("Working") == 1
+    assert "\x1b" not in log

@@ -183,6 +183,7 @@ _NAMED = re.compile(
     (?P<name> {"|".join(_SPELLINGS.values())} )
     (?: \((?:train|val|test)\) )?+
     (?P<separator> ["']?+ [ ]*+ [:=\#|]?+ [ ]*+ ["'\[]?+ [ ]*+ ) {_COUNT} {_TOTAL}
+    (?: /-2\b )?+   # Lightning's last epoch, when only the steps are limited.
     (?! [\w%/] | [.-]\w | :\d )
     """,
     re.VERBOSE | re.IGNORECASE,

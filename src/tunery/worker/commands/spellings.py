@@ -106,7 +106,7 @@ class SpellingFilter:
                 self._has_exact |= self._is_exact(row)
                 self._recent.append(replace(row, metrics={name: row.metrics[name]}))
             if spelling != name:
-                row.metrics.pop(spelling, None)
+                row.metrics.pop(str(spelling), None)
             return row
         if name in row.metrics and not self._is_restated(row):
             if not self._has_exact:

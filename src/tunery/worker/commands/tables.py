@@ -28,10 +28,10 @@ _DELIMITERS = (re.compile(f"[{_BORDERS}]"), *map(re.compile, "\t;,"))
 _RULE = re.compile(r"[-=+:|_\s\u2500-\u257f]*+")
 _SPACED_CELL = re.compile(r"\S++(?:[ ]\S++)*+")
 _NUMERIC = re.compile(r"(?i)[-+\u2212]?(?:\.?\d|(?:nan|inf)\Z)")
-_HAS_A_NUMBER = re.compile(rf"(?i)(?<![^\s,;{_BORDERS}])[-+\u2212]?(?:\.?\d|(?:nan|inf)\b)")
+_HAS_A_NUMBER = re.compile(rf"(?i)(?<![^\s,;\"{_BORDERS}])[-+\u2212]?(?:\.?\d|(?:nan|inf)\b)")
 _HAS_A_PAIR = re.compile(r"[^\W\d][\"']?[ ]?[=:][ ]*+[-+]?\.?\d")
 # A header may have a number within a name, as in `Top 5`.
-_HAS_A_NUMERIC_CELL = re.compile(rf"\d\.\d|(?:\A|[ ][ ]|[\t,;{_BORDERS}])[ ]?[-+]?\.?\d")
+_HAS_A_NUMERIC_CELL = re.compile(rf"\d\.\d|(?:\A|[ ][ ]|[\t,;{_BORDERS}])[ \"]?[-+]?\.?\d")
 _LOGGER_PREFIX = re.compile(
     r".{0,80}?\bINFO\b(?::[\w.]++:|\]?(?:[ ]++\|[ ]\S++)?[ ]-(?=[ ])|[\]:])?"
 )
