@@ -6,6 +6,7 @@ The trial is paused and resumed if it can be. It then runs again without a pause
 import math
 import os
 import shlex
+import shutil
 import sys
 import textwrap
 import time
@@ -125,7 +126,7 @@ class _Check:
                 fix = "Check that it loads what it saves."
             raise _failure("the trial failed after it resumed", first, self._resumed_with(), fix)
         if run.resumed_from is None:
-            _print("Resuming", self._why_not_resumed(first))
+            _print("Resuming", _wrapped(" ".join(self._why_not_resumed(first))))
         else:
             self._compare(run, run.resumed_from)
         write(["", "The check found no problem."], sys.stdout)
@@ -185,7 +186,7 @@ class _Check:
         lines += filter(None, [self._resumed_with()])
         _print("Resuming", [*lines, "", *format_table(rows)])
         if verdict in _FINDINGS:
-            write(["", f"  {_FINDINGS[verdict]}"], sys.stdout)
+            write(["", *(f"  {line}" for line in _wrapped(_FINDINGS[verdict]))], sys.stdout)
         elif verdict == "ends":
             raise _CheckError(
                 "error: after resuming, the trial ended without a new step.",
@@ -250,7 +251,8 @@ class _Check:
             _print("Steps", format_table(rows) + [f"... and {more:,} more"] * (more > 0))
         if run.metrics:
             _print(
-                "Metrics", [_listed(sorted(run.metrics, key=lambda name: name != self._objective))]
+                "Metrics",
+                _wrapped(_listed(sorted(run.metrics, key=lambda name: name != self._objective))),
             )
 
     def _why_not_resumed(self, outcome: _Outcome) -> list[str]:
@@ -355,6 +357,11 @@ def _failure(what: str, outcome: _Outcome, *advice: str) -> _CheckError:
 
 def _print(heading: str, lines: list[str]) -> None:
     write(["", heading, *(f"  {printable(line)}".rstrip() for line in lines)], sys.stdout)
+
+
+def _wrapped(text: str) -> list[str]:
+    width = min(shutil.get_terminal_size().columns, _WIDEST_LINE) - 2
+    return textwrap.wrap(text, max(width, 20), break_on_hyphens=False)
 
 
 def _number(reading: Reading) -> str:
