@@ -157,6 +157,7 @@ RERUNS = {
         shell=True,
         metrics={"loss": {"file": "log"}},
     ),
+    "found file": tn.Command("python writes.py {x} {trial.dir}"),
     "endless": tn.Command("sh endless.sh"),
     "function": "f.py:train",
 }
@@ -171,6 +172,8 @@ def test_the_line_gives_the_objective_after_the_project_has_moved(project, monke
     old, new = project / "old", project / "it's new"
     files = {
         "t.py": SCRIPT,
+        "writes.py": "import sys; _, x, to = sys.argv; open(to + '/m.csv', 'w').write("
+        "f'epoch,loss\\n1,{x}\\n')",
         "data": "1",
         "t.sh": "#!/bin/sh\necho loss=$1",
         "bin/inner": '#!/bin/sh\ncd ..; python t.py "$@"',

@@ -30,7 +30,7 @@ from tunery.worker.commands.argument_parsers import parser_of
 _WORKER_PLACEHOLDERS = ("trial.config", "trial.port", "trial.env.")
 """The placeholders that only a sweep's worker can fill in."""
 _TRIAL_ID = re.compile(r"(?<![{$])\{trial\.id(?::(\w+))?\}")
-_ENDED_BY_TUNERY = b"[tunery: ended at step"
+_REMARK = re.compile(rf"\[tunery: ({layout.ENDED_AT}|{layout.READ_FROM_FILE})".encode())
 _LOG_TAIL = 1 << 16
 
 
@@ -51,7 +51,7 @@ def reproduction(
     output = directory / layout.RUNS / f"{name}trial-{trial.id}-again"
     try:
         direct = None
-        if not (folder and _was_ended_by_tunery(folder / layout.log_of(trial.id))):
+        if not (folder and _needs_sweep(folder / layout.log_of(trial.id))):
             direct = _direct_commands(recipe, sweep_state, trial, directory, output)
         steps = direct or [_sweep_of_one(recipe, sweep_state, trial, output)]
     except InputError:
@@ -101,11 +101,11 @@ def _substituted(
     return pattern.sub(replacement, value) if isinstance(value, str) else value
 
 
-def _was_ended_by_tunery(log: Path) -> bool:
-    """Return True if the script was ended at `max_steps`. By itself, it would train further."""
+def _needs_sweep(log: Path) -> bool:
+    """Return True if the script had to be ended at `max_steps`, or did not print its objective."""
     with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_TAIL))
-        return _ENDED_BY_TUNERY in file.read()
+        return bool(_REMARK.search(file.read()))
     return False
 
 

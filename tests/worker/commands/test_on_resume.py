@@ -34,7 +34,8 @@ def losses(trial):
     ("on_resume", "mishap", "second_run"),
     [
         ([], "mkdir $folder/ck-3", "2: ck-1 ck-2"),
-        ("--resume", "mkdir $folder/ck-3", "2 --resume: ck-1 ck-2"),
+        # A child that outlives the script gives the half-written one time to look complete.
+        ("--resume", "mkdir $folder/ck-3; (sleep 9 &)", "2 --resume: ck-1 ck-2"),
     ],
 )
 def test_a_half_written_checkpoint_is_not_found(project, on_resume, mishap, second_run):

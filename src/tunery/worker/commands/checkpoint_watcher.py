@@ -87,6 +87,8 @@ class CheckpointWatcher:
         """The last checkpoint that was published."""
         self.last_wanted: Step = math.inf
         """The step at which the trial was stopped, or infinity. Later saves are ignored."""
+        self.alive_at = time.monotonic()
+        """When the program was last known to run. A save that its death cut off is quiet too."""
         self._link = link
         self._earlier_best = best_score
         self._work = work.resolve()
@@ -200,7 +202,7 @@ class CheckpointWatcher:
             return []
         newest = self._saves[-1]
         quiet = _QUIET_FOLDER if has_died or newest.path.is_dir() else _QUIET_FILE
-        return self._saves if time.monotonic() - newest.changed_at > quiet else self._saves[:-1]
+        return self._saves if self.alive_at - newest.changed_at > quiet else self._saves[:-1]
 
     # Matching
 

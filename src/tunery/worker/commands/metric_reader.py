@@ -63,6 +63,11 @@ class MetricReader:
         in_files = self._metric_files.advice if self._metric_files else ""
         return ". ".join(filter(None, (self._advice_on_output(), in_files)))
 
+    @property
+    def has_found_file(self) -> bool:
+        """True if the objective is read from a file that `metrics` does not name."""
+        return bool(self._metric_files and self._metric_files.has_objective)
+
     def _advice_on_output(self) -> str:
         if self._is_captured:
             calls = " or ".join(_LOGGING_CALLS[library] for library in self._command.capture)
@@ -172,7 +177,7 @@ class MetricReader:
             return False
         if path == FOUND:
             return name not in self._files
-        if name == self._objective and self._metric_files and self._metric_files.has_objective:
+        if name == self._objective and self.has_found_file:
             return False
         is_objective = name in self._wanted and name != self._command.step_metric
         return self._files.get(name) == path if is_objective or name in self._files else True

@@ -21,6 +21,7 @@ from pathlib import Path, PurePath
 
 from tunery.command.shell import script_place
 from tunery.command.words import without_env
+from tunery.model import layout
 from tunery.model.values import Step
 from tunery.process_tree import die_with_parent, kill_other_children
 from tunery.transport.channel import Channel, Poller
@@ -113,6 +114,8 @@ class ProgramRun:
         ):
             self._watch()
             self._read_the_rest()
+            if self._reader.has_found_file:
+                self._program.remark(layout.READ_FROM_FILE)
             finished = self._outcome or self._program.outcome(self._unfinished_since)
         self._reporter.finish(finished.kind == "returned" and not self.was_cut_short)
         if finished.kind == "returned":
@@ -155,6 +158,10 @@ class ProgramRun:
             self._warn_of_overwriting()
             if self._watcher:
                 self._note_final_halt()
+                now, program = time.monotonic(), self._program
+                # A signal ends a wrapper script at once, while its children may be saving.
+                if not program.has_exited or (self.was_cut_short and program.streams):
+                    self._watcher.alive_at = now
                 self._watcher.poll()
             self._end_if_due()
 
@@ -284,7 +291,7 @@ class ProgramRun:
             return  # It is too late to stop it, and its rows may be still on their way.
         if len(self._reporter.surplus) > 1:
             # One step past `max_steps` is let go, since the model may be still to be saved.
-            self._program.remark(f"ended at step {self._reporter.step:g}, which is max_steps")
+            self._program.remark(f"{layout.ENDED_AT} {self._reporter.step:g}, which is max_steps")
             self._end(Finished("returned"))
         elif self._link.halt and not self._is_worth_waiting(self._link.halt):
             self._end(Finished("halted"))
