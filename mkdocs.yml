@@ -65,6 +65,7 @@ nav:
           - one-line.md
           - functions.md
           - commands.md
+          - metric-files.md
           - init.md
           - spaces.md
           - results.md

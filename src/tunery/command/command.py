@@ -35,8 +35,8 @@ class Command:
             that begin with `"wandb"` are W&B's macros.
         base_config: A config file. `{trial.config}` is a copy of it with the trial's values.
         metrics: How to read metrics that the script prints in its own format. For each, give a
-            `regex` with one group around the number, a `file` to read instead of the output, or
-            both. A string alone is a `regex`.
+            `regex` with one group around the number, a `file` or glob to read instead of the
+            output, or both. A string alone is a `regex`.
         step_metric: The metric that counts steps. By default a step is one evaluation.
         checkpoints: A glob for the checkpoints that the script saves by itself in `{trial.dir}`.
         on_resume: Arguments to add only when there is a checkpoint, such as `["--resume"]`. A

@@ -181,6 +181,14 @@ def test_what_would_be_a_guess_is_an_error(folder, files, message):
         run.end()
 
 
+def test_an_event_file_that_is_needed_names_the_extra(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
+    with pytest.raises(OutputError, match=r"pip install 'tunery\[tensorboard\]'"):
+        Run(folder).write("events.out.tfevents.1", "loss").end()
+    run = Run(folder, trial=2).write("events.out.tfevents.2", "loss")
+    assert run.write("a.csv", TABLE).end() == THREE
+
+
 def test_data_and_other_measures_are_not_the_objective(folder, at_once):
     run = Run(folder).write("rows.csv", "id,loss\n1,3\n").write("rows.csv", "2,4\n3,5\n")
     run.write("each.csv", "epoch,id,loss\n1,1,3\n1,2,4\n1,3,5\n")

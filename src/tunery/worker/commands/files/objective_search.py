@@ -169,7 +169,8 @@ class ObjectiveSearch(Search):
                 if origin.series:
                     self._passed_over[path] = "its rows have no epoch or step that changes"
                 origin.rows, origin.series = [], {}
-            elif is_complete and tail.source is None:
+            elif tail.is_plain_text and not is_chosen:
+                del self._tails[path]
                 self._passed_over[path] = "it is neither CSV nor JSON lines"
 
     def _is_of_training(self, series: Series, is_complete: bool) -> bool:

@@ -16,7 +16,7 @@ _SYSTEM_FOLDERS = ("/tmp/", "/var/tmp/", "/dev/", "/proc/", "/sys/", "/run/")
 _NOT_AN_OUTPUT = re.compile(
     r"""
       cache | /\.(?!hydra/) | /(?:data(?:sets?)?|\w+_data|downloads?|raw|te?mp|wandb|mlruns)/
-    | (?: lock | \.(?:pyc|pid|te?mp|part|incomplete|gz|tgz|zip|bz2|xz) ) \Z
+    | (?: [./_-]lock | \.(?:pyc|pid|te?mp|part|incomplete|gz|tgz|zip|bz2|xz) ) \Z
     """,
     re.VERBOSE | re.IGNORECASE,
 )

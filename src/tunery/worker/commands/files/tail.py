@@ -36,6 +36,8 @@ class FileTail:
         self.source: MetricSource | None = None
         self.is_behind = False
         """True if the file has more than the last call has read."""
+        self.is_plain_text = False
+        """True once the file is known to be neither a table nor an event file."""
         self._earlier = earlier
         self._began = began
         self._parser = parser
@@ -112,6 +114,7 @@ class FileTail:
             is_log = self._parser and self.path.endswith((".log", ".txt", ".out"))
             if not is_log and (table := table_source(self.path, first[1])):
                 return table
+        self.is_plain_text = True
         return TextSource(self._parser()) if self._parser else None
 
     def _unknown(self, rows: list[MetricRow]) -> list[MetricRow]:
