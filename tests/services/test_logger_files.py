@@ -6,10 +6,11 @@ import struct
 import sys
 
 import pytest
-from support.tensorflow_python import tensorflow_python
 
 import tunery as tn
 from tunery.worker.commands.files.events import STEP, EventSource
+
+from support.tensorflow_python import tensorflow_python
 
 pytestmark = pytest.mark.services
 

@@ -114,6 +114,11 @@ def test_a_half_written_row_of_a_killed_program_is_not_read(folder, at_once):
     assert Run(folder).write("a.csv", TABLE + "4,0.").end(has_succeeded=False) == THREE
 
 
+def test_a_line_that_is_not_quite_json_is_not_passed_over(folder):
+    text = '{"epoch": 1, "loss": 0.9}\n{"epoch": 2, "loss": inf}\n{"epoch": 3, "loss": 0.'
+    assert Run(folder).write("a.jsonl", text).end() == [(1, 0.9), (2, float("inf"))]
+
+
 def test_lightning_rewrites_its_header_and_leaves_cells_empty(folder, at_once):
     run = Run(folder, "val_loss").write("metrics.csv", "epoch,step,val_loss\n0,9,0.9\n", "w")
     run.write("metrics.csv", "", "w").write("metrics.csv", "epoch,step,train_loss,val_loss\n")

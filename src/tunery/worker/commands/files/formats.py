@@ -20,6 +20,7 @@ from tunery.worker.commands.numbers import (
 _DELIMITERS = ",\t;"
 _MAX_DEPTH = 8
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+_MAPPING = re.compile(r"""\s*\{\s*["'].*\}[\s,]*""")
 _NAMES_A_VALUE = re.compile(r"[=:]\s*[-+.]?\d")
 _DATA_SET = re.compile(r"(?i)train(?:ing)?|val|valid(?:ation)?|eval(?:uation)?|dev|test(?:ing)?")
 
@@ -53,6 +54,7 @@ class JsonLinesSource:
 
     def __init__(self) -> None:
         self._lines = _Lines()
+        self._parser = MetricParser()
 
     def feed(self, data: bytes) -> list[MetricRow]:
         return list(self._rows(self._lines.feed(data)))
@@ -64,6 +66,8 @@ class JsonLinesSource:
         for line in lines:
             if (values := _json_object(line)) is not None:
                 yield _row_of(dict(_flattened(values)))
+            elif _MAPPING.fullmatch(line):  # A line that is made by hand may have `nan`, say.
+                yield self._parser.parse(line)
 
 
 class CsvSource:
@@ -123,7 +127,7 @@ class CsvSource:
 def table_source(path: str, first_line: bytes) -> CsvSource | JsonLinesSource | None:
     """Return a source for a file if its name and first line show it to be CSV or JSON lines."""
     line = first_line.decode("utf-8-sig", errors="replace")
-    if _json_object(line) is not None:
+    if _MAPPING.fullmatch(line):
         return JsonLinesSource()
     if path.lower().endswith((".csv", ".tsv")) and (
         line[:1] == "#" or not _NAMES_A_VALUE.search(line)
