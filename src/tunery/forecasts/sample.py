@@ -214,7 +214,7 @@ class Sample:
         usual = self._completed_length / self._completed if self._completed else spec.max_steps
         if spec.learns_length:
             usual = self._longest  # It is 0 at first, which gives no rungs.
-        first = self._first_number if self._first_number < math.inf else 0
+        first = self._first_finite if self._first_finite < math.inf else 0
         rungs = Rungs.for_length(usual or 1, max(spec.min_steps or 0, first))
         self.snapshot = Snapshot(spec, rungs, tuple(self._observations.values()))
         self.newer = []
