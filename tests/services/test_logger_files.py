@@ -55,13 +55,12 @@ lightning.Trainer(max_epochs=3, logger=loggers, **options).fit(Model(), data, da
 """
 
 KERAS = """
-import sys, time, keras, numpy
+import sys, keras, numpy
 x = numpy.random.rand(32, 2)
 model = keras.Sequential([keras.layers.Dense(1)])
 model.compile(keras.optimizers.SGD(float(sys.argv[1])), "mse")
-pause = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: time.sleep(0.5))
 callbacks = [keras.callbacks.TensorBoard("logs"), keras.callbacks.CSVLogger(sys.argv[1] + ".csv")]
-model.fit(x, x.sum(1), epochs=3, validation_split=0.5, verbose=0, callbacks=[*callbacks, pause])
+model.fit(x, x.sum(1), epochs=3, validation_split=0.5, verbose=0, callbacks=callbacks)
 """
 
 TWO_FOLDERS = """

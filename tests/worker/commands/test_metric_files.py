@@ -15,7 +15,7 @@ from tunery.worker.commands.files.formats import CsvSource, JsonLinesSource
 from tunery.worker.commands.files.written import WrittenFiles
 from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.steps import ScriptPosition, TrainingLength
-from tunery.worker.observer._tunery_observer import APPENDED, REPLACED
+from tunery.worker.observer._tunery_observer import APPENDED, REPLACED, Observer
 
 THREE = [(1, 0.9), (2, 0.5), (3, 0.7)]
 TABLE = "epoch,loss\n1,0.9\n2,0.5\n3,0.7\n"
@@ -251,6 +251,32 @@ def test_a_file_that_was_found_lets_the_scheduler_stop_a_trial(project):
 def test_the_files_of_other_languages_are_found(project, script):
     sweep = sweep_of(project, tn.Command(script, shell=True), {"x": [3]}, max_steps=2)
     assert [trial.score for trial in sweep.trials] == [3]
+
+
+RESUMES = """
+import os, sys
+work, start = sys.argv[1], int(open(sys.argv[2]).read()) if sys.argv[2:] else 0
+with open("history.csv", "a") as file:
+    file.write("" if start else "epoch,loss\\n")
+    file.write(f"{start + 1},{1 / (start + 1)}\\n")
+open(f"{work}/state-{start + 1}", "w").write(str(start + 1))
+"""
+
+
+def test_a_script_that_is_run_again_may_append(project):
+    project.write("train.py", RESUMES)
+    words = [sys.executable, "train.py", "{trial.dir}", "{trial.load}"]
+    command = tn.Command(words, env={"UNTIL": "{trial.until}"}, checkpoints="state-*")
+    scheduler = {"name": "asha", "promote": True}
+    sweep = sweep_of(project, command, {"x": [1]}, max_steps=2, scheduler=scheduler)
+    history = sweep.trials[0].history
+    assert [(entry["step"], entry["metrics"]["loss"]) for entry in history] == [(1, 1), (2, 0.5)]
+
+
+def test_a_log_that_cannot_be_written_leaves_the_program_unchanged(project):
+    env = Observer("/missing/loaded", write_log="/missing/written")._variables("")
+    script = "import os; os.mkdir('out'); open('out/a.csv', 'w').write('1'); print('done')"
+    assert project.python("-c", script, env=env).stdout == "done\n"
 
 
 SAVES = """

@@ -2,10 +2,12 @@
 
 Three things show that a file is the trial's own: the observer saw one of its Python processes open
 the file, one of its processes holds the file open for writing, or the file is in `{trial.dir}`.
+TensorFlow's event files also have the id of their process in their names.
 """
 
 import fcntl
 import os
+import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -100,6 +102,7 @@ class WrittenFiles:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX)
         self.log = WriteLog(path)
         self._offset = 0
+        self._pids: set[int] = set()
         self._searched_at, self._pause = time.monotonic(), 0.0
         self._in_work = {file: EarlierContent.of(file) for file in _files_under(self.work)}
 
@@ -117,7 +120,7 @@ class WrittenFiles:
             return
         os.utime(self._descriptor, ns=(time.time_ns(),) * 2)
         began = time.process_time()
-        held = [] if is_last else list(_held_open())
+        held = [] if is_last else list(self._held_open())
         in_work = list(_files_under(self.work)) if self.is_wanted else []
         self._read_log()  # It comes after the searches, since it knows more of a file than they do.
         for path, flags in held:
@@ -127,6 +130,8 @@ class WrittenFiles:
             earlier = self._in_work.get(path, EarlierContent())
             if path not in self.files and stamp_of(path) != earlier.stamp:
                 self.files[path] = earlier
+        if is_last and self.is_wanted:
+            self._add_by_process_id()
         self._searched_at = time.monotonic()
         self._pause = min((time.process_time() - began) * _IDLE_SHARE, _MAX_PAUSE)
 
@@ -211,6 +216,27 @@ class WrittenFiles:
             earlier = EarlierContent(stamp, None if text else 0)
         self.files.setdefault(path, earlier)
 
+    def _held_open(self) -> Iterator[tuple[str, int]]:
+        """Yield the files that the run's processes have open for writing, with their flags."""
+        import psutil
+
+        for process in psutil.Process().children(recursive=True):
+            self._pids.add(process.pid)
+            with suppress(psutil.Error, OSError):
+                for file in process.open_files():
+                    flags = getattr(file, "flags", 0)  # Only Linux tells them.
+                    if flags & (os.O_WRONLY | os.O_RDWR):
+                        yield file.path, flags
+
+    def _add_by_process_id(self) -> None:
+        """Add the event files near the working folder that were open too briefly to be seen."""
+        marks = [f".{socket.gethostname()}.{pid}." for pid in self._pids]
+        for path in _files_under(os.getcwd(), skips_hidden=True) if marks else ():
+            name = os.path.basename(path)
+            if "tfevents" in name and any(mark in name for mark in marks):
+                # With no known size, the events from before this run are skipped by their times.
+                self.files.setdefault(path, EarlierContent(size=None))
+
     def _add_held(self, path: str, flags: int) -> None:
         self.log.claim(path)
         if flags & (os.O_APPEND | os.O_RDWR):
@@ -242,24 +268,14 @@ def entries_of(folder: str) -> list[os.DirEntry[str]]:
     return []
 
 
-def _files_under(top: str) -> Iterator[str]:
+def _files_under(top: str, skips_hidden: bool = False) -> Iterator[str]:
     """Yield the files in a folder and its subfolders, the nearest first, up to a limit."""
     folders = [top]
     for folder in islice(folders, _MAX_FOLDERS):
         for entry in entries_of(folder):
+            if skips_hidden and entry.name.startswith("."):
+                continue
             if entry.is_dir(follow_symlinks=False):
                 folders.append(entry.path)
             elif entry.is_file(follow_symlinks=False):
                 yield entry.path
-
-
-def _held_open() -> Iterator[tuple[str, int]]:
-    """Yield the files that this process's descendants have open for writing, with their flags."""
-    import psutil
-
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error, OSError):
-            for file in process.open_files():
-                flags = getattr(file, "flags", 0)  # Only Linux tells them.
-                if flags & (os.O_WRONLY | os.O_RDWR):
-                    yield file.path, flags
