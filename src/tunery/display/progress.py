@@ -10,7 +10,7 @@ from tunery.display.summary import metric_names
 from tunery.display.text import format_pairs, printable, write
 from tunery.display.tracker import ProgressFrame, ProgressTracker, TrialRow
 from tunery.engine.sweep_state import SweepState
-from tunery.model.units import format_number
+from tunery.model.units import counted, format_number
 
 _HEARTBEAT = 60.0
 """The seconds without output after which the plain display prints a line of totals."""
@@ -92,7 +92,8 @@ class _Lines:
         now = time.monotonic()
         if is_crowded or now - (self._last_line_at or now) > _HEARTBEAT:
             total = f"/{frame.total}" if frame.total else ""
-            lines.append(f"{frame.done}{total} trials: {frame.tally}; {frame.timing}")
+            done = f"{frame.done}{total} trials" if total else counted(frame.done, "trial")
+            lines.append(f"{done}: {frame.tally}; {frame.timing}")
             if frame.spec.budget and self._topics:
                 lines.append(frame.remarks[0])
         # The figures after a colon change all the time. What is before it changes rarely.

@@ -239,10 +239,10 @@ class Adaptive(ComparingScheduler):
         if forecast.first == snapshot.rungs.end:
             return []
         share, trust = snapshot.rungs.shares[forecast.first], forecast.trust[forecast.first]
-        return [
-            f"Trials are first judged at {share:.0%} of their training: values there have a "
-            f"correlation of about {trust:.2f} with final ones."
-        ]
+        judged = f"Trials are first judged at {share:.0%} of their training"
+        if self.completed < _COMPLETED_BEFORE_CHECKS:
+            return [f"{judged}."]  # The correlation is still mostly the prior's.
+        return [f"{judged}: values there have a correlation of about {trust:.2f} with final ones."]
 
     def next_rung(self, position: Step) -> int | None:
         """Return the first trusted rung after a position, or None if only the end is left."""

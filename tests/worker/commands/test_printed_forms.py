@@ -42,6 +42,11 @@ def parse(line, *wanted):
     return MetricParser(wanted=wanted).parse(line).metrics
 
 
+def test_an_iteration_that_is_0_in_every_epoch_is_untrained_only_in_the_first():
+    output = epochs("Epoch {z}, iter 0, loss: {v}", (9, 0.5, 0.7))
+    assert curve(output, "loss") == [(1, 0.5), (2, 0.7)]
+
+
 # A name, a space and a number
 
 

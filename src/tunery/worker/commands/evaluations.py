@@ -118,7 +118,11 @@ class EvaluationFilter:
     def _is_untrained(self, row: MetricRow) -> bool:
         """Return True if a row's counters or words show that it is from before training."""
         if _counts_nothing(row):
-            return not (self._has_trained and _epoch_of(row.context | row.counters) is not None)
+            if (epoch := _epoch_of(row.context | row.counters)) is None:
+                return True
+            # A counter that is 0 again in a later epoch counts within each epoch.
+            earlier = self.untrained and _epoch_of(self.untrained.context | self.untrained.counters)
+            return not (self._has_trained or (earlier == 0 and epoch > 0))
         is_counted = any(count.value > 0 for count in row.counters.values())
         return not (self._has_trained or is_counted) and _has_word(row, _BEFORE_TRAINING)
 
