@@ -13,7 +13,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -160,7 +160,10 @@ class _Check:
             elif not trial or trial.status not in ("completed", "stopped"):
                 failure, error = closed.reason, closed.error
             work = folder / layout.work_of(1)
-            failure, error = (text.replace(str(work), "{trial.dir}") for text in (failure, error))
+            failure, error = (_in_trial_dir(text, work) for text in (failure, error))
+            for readings in (run.before, run.after):
+                readings[:] = [replace(r, line=_in_trial_dir(r.line, work)) for r in readings]
+            run.untrained = _in_trial_dir(run.untrained, work)
             files = sorted(str(path.relative_to(work)) for path in work.glob("*"))
             return _Outcome(run, failure, error, bool(trial and trial.status == "completed"), files)
 
@@ -347,6 +350,11 @@ def _shut_down(live: LiveSweep) -> None:
         with suppress(KeyboardInterrupt):
             live.begin_shutdown("the check was interrupted", "interrupted", grace=0)
             live.done.exception()
+
+
+def _in_trial_dir(text: str, work: Path) -> str:
+    """Write the placeholder for the trial's folder, which is gone once the check ends."""
+    return text.replace(str(work), "{trial.dir}")
 
 
 def _failure(what: str, outcome: _Outcome, *advice: str) -> _CheckError:

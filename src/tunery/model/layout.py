@@ -36,10 +36,6 @@ POINTER = "sweep-name"
 LAUNCHES = "tunery-launches"
 """Holds the files of each launch. It is beside the sweeps' locations."""
 
-# Remarks near the end of a trial's log. With either, its command alone would not show its score.
-ENDED_AT = "ended at step"
-READ_FROM_FILE = "the objective was read from a file"
-
 
 def storage_prefix_of(sweep: str) -> str:
     """Return the subfolder for a sweep's id, within its storage location.

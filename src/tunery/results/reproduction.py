@@ -26,11 +26,12 @@ from tunery.model.spec import Recipe, Target
 from tunery.model.trials import TrialState
 from tunery.model.values import Json, flatten
 from tunery.worker.commands.argument_parsers import parser_of
+from tunery.worker.commands.program import ENDED_AT, READ_FROM_FILE
 
 _WORKER_PLACEHOLDERS = ("trial.config", "trial.port", "trial.env.")
 """The placeholders that only a sweep's worker can fill in."""
 _TRIAL_ID = re.compile(r"(?<![{$])\{trial\.id(?::(\w+))?\}")
-_REMARK = re.compile(rf"\[tunery: ({layout.ENDED_AT}|{layout.READ_FROM_FILE})".encode())
+_REMARK = re.compile(rf"\[tunery: ({ENDED_AT}|{READ_FROM_FILE})".encode())
 _LOG_TAIL = 1 << 16
 
 

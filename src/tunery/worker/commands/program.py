@@ -21,7 +21,6 @@ from pathlib import Path, PurePath
 
 from tunery.command.shell import script_place
 from tunery.command.words import without_env
-from tunery.model import layout
 from tunery.model.values import Step
 from tunery.process_tree import die_with_parent, kill_other_children
 from tunery.transport.channel import Channel, Poller
@@ -37,6 +36,10 @@ from tunery.worker.commands.reporter import Reporter
 from tunery.worker.commands.steps import StepReport
 from tunery.worker.link import Link
 from tunery.worker.signals import SignalPipe, killed_by
+
+# Remarks near the end of a trial's log. With either, its command alone would not show its score.
+ENDED_AT = "ended at step"
+READ_FROM_FILE = "the objective was read from a file"
 
 _CHUNK = 1 << 16
 _MAX_CHUNKS = 64
@@ -115,7 +118,7 @@ class ProgramRun:
             self._watch()
             self._read_the_rest()
             if self._reader.has_found_file:
-                self._program.remark(layout.READ_FROM_FILE)
+                self._program.remark(READ_FROM_FILE)
             finished = self._outcome or self._program.outcome(self._unfinished_since)
         self._reporter.finish(finished.kind == "returned" and not self.was_cut_short)
         if finished.kind == "returned":
@@ -291,7 +294,7 @@ class ProgramRun:
             return  # It is too late to stop it, and its rows may be still on their way.
         if len(self._reporter.surplus) > 1:
             # One step past `max_steps` is let go, since the model may be still to be saved.
-            self._program.remark(f"{layout.ENDED_AT} {self._reporter.step:g}, which is max_steps")
+            self._program.remark(f"{ENDED_AT} {self._reporter.step:g}, which is max_steps")
             self._end(Finished("returned"))
         elif self._link.halt and not self._is_worth_waiting(self._link.halt):
             self._end(Finished("halted"))
