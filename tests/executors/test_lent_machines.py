@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -75,6 +76,28 @@ def test_a_worker_that_is_told_to_leave_saves_and_another_goes_on(project, sweep
     sweeping.finish(controller)
     assert "the sweep has ended" in second.communicate(timeout=60)[1]
     assert sweeping.steps_trained(1) == list(range(1, 41))
+
+
+SHARES_A_FILE = """
+import os, sys, time
+open("metrics.csv", "a").write("epoch,loss\\n1," + sys.argv[1] + "\\n")
+open("began-" + sys.argv[1], "w").close()
+while not (os.path.exists("began-1") and os.path.exists("began-2")):
+    time.sleep(0.01)
+"""
+
+
+def test_hosts_that_share_a_disk_notice_a_shared_metric_file(project, sweeping, port):
+    project.write("train.py", SHARES_A_FILE)
+    workers = [start_worker(project, f"127.0.0.1:{port}") for _ in range(2)]
+    command = [sys.executable, "train.py", "{x}"]
+    project.write("sweep.yaml", json.dumps({"command": command, "space": {"x": [1, 2]}}))
+    flags = ("--minimize=loss", "--executor=lent", f"--listen=127.0.0.1:{port}", "--workers=2")
+    controller = project.spawn_tunery("run", "sweep.yaml", *flags)
+    assert "while another trial does" in "".join(controller.communicate(timeout=120))
+    for worker in workers:
+        worker.terminate()
+        worker.communicate(timeout=60)
 
 
 def test_a_wrong_token_and_an_absent_sweep_are_reported(project, sweeping, port):

@@ -67,6 +67,7 @@ _MAX_OPENED = {".json": 20}
 _MAX_OPENED_OF_OTHERS = 300
 # A process that writes more than so many of one kind is writing data.
 _MAX_WRITTEN = 100
+_MAX_WRITTEN_IN_ALL = 2000
 # A path modulo this prime is its hash. Importing hashlib would change the program's modules.
 _PRIME = 10**38 + 133
 _NOT_OUTPUTS = ("/__pycache__", "/site-packages/", "/dist-packages/")
@@ -103,7 +104,9 @@ class WriteLog:
             return
         kind = (os.path.dirname(path), os.path.splitext(path)[1] if event != FOLDER else "/")
         self._counts[kind] = self._counts.get(kind, 0) + 1
-        if self._counts[kind] > _MAX_WRITTEN or len(self._seen) > 50 * _MAX_WRITTEN:
+        # Metrics may be written after many folders of data.
+        limit = 2 if kind[1] in (".csv", ".jsonl") or "tfevents" in path else 1
+        if self._counts[kind] > _MAX_WRITTEN or len(self._seen) > limit * _MAX_WRITTEN_IN_ALL:
             return
         self._seen.add((event, path))
         real, modified, size, text = os.path.realpath(path), 0, 0, b""

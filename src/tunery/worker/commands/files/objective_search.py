@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import Counter
 from contextlib import suppress
 
 from tunery.worker.commands.evaluations import AmbiguousObjectiveError, OutputError
@@ -28,7 +29,7 @@ _SUFFIXES = (*TABLES, ".txt", ".log")
 _HOLDS_DATA = re.compile(r"(?i)(?:/\.?\w*cache/.*|/[^/]*(?:predict|preds|cache)[^/]*)\Z")
 _MAX_UNCOUNTED = 200
 """A table with more rows than this and no counter holds data."""
-_MAX_SEARCHED_BYTES = 64 * CHUNK
+_MAX_SEARCHED_BYTES = 64 << 20
 _HEADER_BYTES = 1 << 16
 
 _WAIT_AFTER_TWO = 1.0
@@ -56,6 +57,7 @@ class ObjectiveSearch(Search):
         """For each file without that word, its stamp and how far it has been searched."""
         self._passed_over: dict[str, str] = {}
         """The files that may have the objective but are not read, each with the reason."""
+        self._counts: Counter[str] = Counter()
         self._checked = 0
         self._errors: list[OutputError] = []
         self._printed: MetricRow | None = None
@@ -112,7 +114,8 @@ class ObjectiveSearch(Search):
         files = self._written.files
         for path in list(files)[self._checked :]:
             is_table = path.lower().endswith(_SUFFIXES) and not self._holds_data(path)
-            if is_event_file(path) or (is_table and len(self._searched) < MAX_FILES):
+            self._counts[suffix := os.path.splitext(path)[1]] += is_table
+            if is_event_file(path) or (is_table and self._counts[suffix] <= MAX_FILES):
                 self._searched[path] = (files[path].stamp, 0)
         self._checked = len(files)
         for path in [path for path in self._searched if self._has_word(path)]:
@@ -123,7 +126,8 @@ class ObjectiveSearch(Search):
                 self._add(path)
 
     def _holds_data(self, path: str) -> bool:
-        return bool(_HOLDS_DATA.search("/" + self._written.as_pattern(path)))
+        home = self._written.work if self._written.is_in_work(path) else os.getcwd()
+        return bool(_HOLDS_DATA.search("/" + os.path.relpath(path, home)))
 
     def _has_word(self, path: str) -> bool:
         (before, offset), stamp = self._searched[path], stamp_of(path)

@@ -170,7 +170,8 @@ class Search:
                 f"Add the folder to the objective's name, as in {last.origin.full_name(last.name)}"
             )
         else:
-            file = self._written.as_pattern(last.origin.place)
+            *others, file = (self._written.as_pattern(series.origin.place) for series in found)
+            file = shown_path(last.origin.place) if file in others else file
             fix = f"Name the file, as in `metrics: {{{name}: {{file: '{file}'}}}}`"
         return AmbiguousObjectiveError(f"{name} could be any of these: {listed}. {fix}")
 

@@ -13,7 +13,8 @@ from tunery.worker.commands.files.formats import MetricSource, TextSource, table
 from tunery.worker.commands.files.written import MARK_BYTES, EarlierContent, stamp_of
 from tunery.worker.commands.metric_parser import MetricParser, MetricRow
 
-CHUNK = 1 << 20
+CHUNK = 1 << 17
+"""The bytes read at a time. A data file is given up after its first chunk."""
 _FIRST_LINE = re.compile(rb"\s*(.+?)[\r\n]")
 
 

@@ -7,6 +7,7 @@ TensorFlow's event files also have the id of their process in their names.
 
 import fcntl
 import os
+import re
 import socket
 import tempfile
 import time
@@ -139,10 +140,14 @@ class WrittenFiles:
         return path.startswith(self.work + os.sep)
 
     def as_pattern(self, path: str) -> str:
-        """Return a path as the user would write it in `metrics`."""
+        """Return a path as the user would write it in `metrics`.
+
+        A folder with a number in its name is likely to have another name in the next trial.
+        """
         if path == self.work or self.is_in_work(path):
             return "{trial.dir}" + path[len(self.work) :]
-        return shown_path(path)
+        folders = r"[^/]*\d[^/]*" if os.path.isdir(path) else r"[^/]*\d[^/]*(?=/)"
+        return re.sub(folders, "*", shown_path(path))
 
     def fix_for_sharing(self, path: str) -> str:
         """Return how to give each trial its own copy of a file."""
