@@ -219,3 +219,11 @@ def test_the_line_uses_the_projects_environment_after_the_sweep_has_moved(projec
 
     monkeypatch.chdir("archive")
     assert shell(line_for(1)).stdout == "ok\n"
+
+
+def test_running_the_line_twice_keeps_the_first_runs_model(project):
+    project.write("t.sh", "echo $$ > $1/model; echo loss=1")
+    tn.run(tn.Command("sh t.sh {trial.dir}"), {"x": 1}, minimize="loss", path="sweep", quiet=True)
+    for _ in range(3):
+        shell(line_for(1))
+    assert len({file.read_text() for file in project.folder.glob("tunery-runs/*/model")}) == 3

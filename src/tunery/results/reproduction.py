@@ -144,8 +144,10 @@ def _direct_commands(
     if printable(run, multiline=True) != run:
         return None  # A control character can be shown only with the escapes of a `--space`.
     # A script may resume from what an earlier run left there, or refuse to overwrite it.
-    emptying = [shlex.join(["rm", "-rf", str(output)]), shlex.join(["mkdir", "-p", *to_create])]
-    return [*emptying, run] if to_create else [run]
+    # That may be a trained model, so it is moved aside and not removed.
+    folder, earlier = shlex.quote(str(output)), shlex.quote(f"{output}.earlier")
+    set_aside = f"(test ! -e {folder} || mv -T --backup=numbered {folder} {earlier})"
+    return [set_aside, shlex.join(["mkdir", "-p", *to_create]), run] if to_create else [run]
 
 
 def _sweep_of_one(recipe: Recipe, sweep_state: SweepState, trial: TrialState, output: Path) -> str:
