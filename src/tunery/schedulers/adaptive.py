@@ -58,6 +58,22 @@ _NEGLIGIBLE_IMPROVEMENT = -7.0
 """An improvement that is not worth any training."""
 _LARGE_IMPROVEMENT = -2.0
 """An improvement that makes a trial a likely winner."""
+_HOPELESS_RATE_GAP = 1
+"""A leader that can't pause is hopeless if its rate is this far below a new trial's."""
+_SWITCH_RATE_GAP = 0.5
+"""With no new trials to come, a rate must be this much higher to take the waiting trial's slot."""
+_OVERSPENDING_RANGE = (-1, 3)
+"""The least and the most that spending ahead of the plan adds to a new trial's rate."""
+_MOST_BEHIND_FRONT = 1
+"""The value to beat is at most this far behind the best forecast, on the standard scale."""
+_LEAST_STAGE_COST = 1e-3
+"""The least cost of a stage, in trainings, so that no cost is zero or negative."""
+_NEW_TRIAL_VARIANCE = 0.5
+"""The variance that is assumed for a new trial, when the leader is compared with one."""
+_RESERVE_TOLERANCE = 1
+"""Budget is reserved for a leader unless its improvement is this far below a new trial's."""
+_SCALE_VARIANCE = 2
+"""Divided by the trials at a rung, this is the variance that doubt about the scale adds."""
 
 _FINISH_INTERVAL = 2.3
 """The most trainings that pass before the leader is trained in full."""
@@ -68,11 +84,18 @@ _COMPLETED_BEFORE_CHECKS = 3
 # The share of the compute that goes to checks grows as the searcher gets more final values.
 _CHECK_SHARE = 0.44
 _CHECK_SHARE_GROWTH = 0.23
+# The growth follows log((trainings + offset) / scale), until the trainings reach the end.
+_CHECK_GROWTH_OFFSET = 2
+_CHECK_GROWTH_SCALE = 12
+_CHECK_GROWTH_END = 40
 _CHECK_SHARE_PER_LEAD = 0.2
 _CHECK_SHARE_RANGE = (0.17, 0.7)
 
 _TRAININGS_PER_TRIAL = 0.46
 """The most that is spent where only `trials` limits the sweep."""
+# A small sweep may spend more: a fixed number of trainings, and a smaller amount for each trial.
+_SMALL_SWEEP_TRAININGS = 2
+_SMALL_SWEEP_PER_TRIAL = 0.3
 _MOST_EXCESS = 2
 """Trainings that may be spent beyond that, on likely winners."""
 _SHARE_THAT_MUST_FIT = 0.85
@@ -84,6 +107,8 @@ If every run collapses, an endless search for one that doesn't would train them 
 """
 _RESERVE_IF_CANNOT_PAUSE = 0.7
 """Trainings to spare before a leader that can't pause is given up for a new trial."""
+_LAST_CHANCE_MARGIN = 0.5
+"""With no result in sight, the leader runs to its end once fewer trainings than this are spare."""
 _CHECKPOINTS_HELD = 12
 """The most paused trials that keep their checkpoints."""
 _MOST_FINISHING = 8
@@ -319,7 +344,7 @@ class _Choice:
         self._left = self._costs.budget_left(view)
         self._expects_result = scheduler.has_usable_result or bool(scheduler.finishing)
         """True if a usable result exists, or a trial is being trained to its end."""
-        self._reserve = 0.0 if self._expects_result else self._costs.resume_reserve(view)
+        self._resume_reserve = 0.0 if self._expects_result else self._costs.resume_reserve(view)
         """The trainings that are kept back for the time that resuming the leader may take."""
         self._shares = forecast.rungs.shares
         """The share of a training that is done at each rung."""
@@ -349,7 +374,9 @@ class _Choice:
         if (trials := self._spec.trials) is None or self._spec.budget:
             return None
         # A small sweep must still be able to complete a few.
-        allowed = max(_TRAININGS_PER_TRIAL * trials, 2 + 0.3 * trials)
+        allowed = max(
+            _TRAININGS_PER_TRIAL * trials, _SMALL_SWEEP_TRAININGS + _SMALL_SWEEP_PER_TRIAL * trials
+        )
         return allowed / max(self._scheduler.created + self._view.left.trials, 1)
 
     def _gather_candidates(self) -> list[_Candidate]:
@@ -394,12 +421,13 @@ class _Choice:
         `done` is the share of a training that is done, and `start` is the cost of starting.
         """
         ends = self._shares[self._forecast.first if rung is None else rung + 1 :]
-        costs = (max(end - at, 1e-3) for at, end in zip([done - start, *ends], ends, strict=False))
+        spans = zip([done - start, *ends], ends, strict=False)
+        costs = (max(end - begin, _LEAST_STAGE_COST) for begin, end in spans)
         return list(map(Stage, costs, self._forecast.variances(rung)))
 
     def _gap_to_finished(self, mean: Point) -> float:
         """Return how far a forecast is behind the trials that are complete or about to be."""
-        return max(gap_to(self._finished, mean), gap_to(self._front, mean) - 1)
+        return max(gap_to(self._finished, mean), gap_to(self._front, mean) - _MOST_BEHIND_FRONT)
 
     def _fits(self, candidate: _Candidate) -> bool:
         """Tell whether the trial can complete. Where lengths differ, it may be a short one."""
@@ -407,49 +435,84 @@ class _Choice:
         return candidate.remaining_cost * share <= self._left.per_trial + _ROUNDING
 
     def best(self) -> Run | Create | None:
-        """Return the best use of the slot, or None to leave it empty for now."""
-        view, left, waiting = self._view, self._left.per_trial, self._view.waiting
+        """Return the best use of the slot, or None to leave it empty for now.
+
+        After three special cases, the order of preference is: the waiting trial, a leader that is
+        due, a check, another existing trial, and a new trial.
+        """
         leader = max(self._candidates, key=lambda candidate: candidate.improvement, default=None)
-        reserved = leader.remaining_cost if leader and self._deserves_reserve(leader) else 0
-        reserved += self._reserve if leader and leader.trial.resumable else 0
-        allowed = [
+        reserved = self._reserved_for(leader)
+        affordable = [
             candidate
             for candidate in self._candidates
-            if candidate is leader or left - candidate.next_cost >= reserved
+            if candidate is leader or self._left.per_trial - candidate.next_cost >= reserved
         ]
-        best = max(allowed, key=lambda candidate: candidate.rate, default=None)
-        current = _candidate_for(waiting, allowed)
-        if current and current.trial.position < (self._scheduler.next_rung(0) or 0):
-            return self._go_on(current, leader)  # Its values can't be trusted yet.
-        if not view.can_create:
-            return self._without_new_trials(leader, best)
-        if self._do_leaders_fail() and left >= 1 - _ROUNDING:
-            return Run(current.trial.id) if current else Create(is_check=True, memo={"check": True})
+        top_rated = max(affordable, key=lambda candidate: candidate.rate, default=None)
+        waiting = _candidate_for(self._view.waiting, affordable)
 
-        # In order: the waiting trial, a leader that is due, a check, another trial, a new trial.
+        if waiting and self._is_too_early_to_judge(waiting):
+            return self._go_on(waiting, leader)
+        if not self._view.can_create:
+            return self._without_new_trials(leader, top_rated)
+        if self._do_leaders_fail() and self._has_whole_training_left():
+            return Run(waiting.trial.id) if waiting else _new_check()
+
         new_rate = self._rate_of_new_trial()
-        if current and (current.rate > new_rate or (current.leads and not current.trial.resumable)):
-            return self._go_on(current, leader)
-        if leader and self._is_due(leader):
-            # Stopping a trial that can't pause is final, but so is the cost of a hopeless one.
-            is_hopeless = not leader.trial.resumable and leader.rate < new_rate - 1
-            if not (is_hopeless and self._expects_result):
-                return Run(leader.trial.id)
-        start = self._costs.start_cost(view, is_resume=False)
-        first_cost = self._shares[self._forecast.first] + start
-        cannot_pause = leader and not leader.trial.resumable
-        margin = _RESERVE_IF_CANNOT_PAUSE if reserved and cannot_pause else 0
-        new_fits = left >= 1 - _ROUNDING and left - first_cost >= reserved + margin
-        is_crowded = (
-            view.running > bool(waiting) and self._left.unclaimed < 1 + reserved - _ROUNDING
-        )
-        if new_fits and not is_crowded and left >= reserved + 1 and self._is_check_due():
-            return Create(is_check=True, memo={"check": True})
-        if best and (best.rate > new_rate or not new_fits):
-            return self._go_on(best, leader)
+        if waiting and self._keeps_slot(waiting, new_rate):
+            return self._go_on(waiting, leader)
+        if leader and self._is_due(leader) and not self._is_hopeless(leader, new_rate):
+            return Run(leader.trial.id)
+        new_fits = self._does_new_trial_fit(leader, reserved)
+        is_crowded = self._is_crowded(reserved)
+        check_fits = new_fits and not is_crowded and self._left.per_trial >= reserved + 1
+        if check_fits and self._is_check_due():
+            return _new_check()
+        if top_rated and (top_rated.rate > new_rate or not new_fits):
+            return self._go_on(top_rated, leader)
         if new_fits:
             return None if is_crowded else Create()
         return self._spend_remainder()
+
+    def _reserved_for(self, leader: _Candidate | None) -> float:
+        """Return the trainings that other trials must leave, so that the leader can complete."""
+        if leader is None:
+            return 0
+        to_complete = leader.remaining_cost if self._deserves_reserve(leader) else 0
+        return to_complete + (self._resume_reserve if leader.trial.resumable else 0)
+
+    def _is_too_early_to_judge(self, candidate: _Candidate) -> bool:
+        """Tell whether the trial has yet to reach the first rung whose values can be trusted."""
+        return candidate.trial.position < (self._scheduler.next_rung(0) or 0)
+
+    def _has_whole_training_left(self) -> bool:
+        """Tell whether the budget and the time still allow one trial to train in full."""
+        return self._left.per_trial >= 1 - _ROUNDING
+
+    def _keeps_slot(self, waiting: _Candidate, new_rate: float) -> bool:
+        """Tell whether the waiting trial beats a new one, or leads and could not be resumed."""
+        return waiting.rate > new_rate or (waiting.leads and not waiting.trial.resumable)
+
+    def _is_hopeless(self, leader: _Candidate, new_rate: float) -> bool:
+        """Tell whether a leader that can't pause is too poor to be trained in full.
+
+        It never is while the sweep has no other result to expect.
+        """
+        is_far_behind = leader.rate < new_rate - _HOPELESS_RATE_GAP
+        return self._expects_result and not leader.trial.resumable and is_far_behind
+
+    def _does_new_trial_fit(self, leader: _Candidate | None, reserved: float) -> bool:
+        """Tell whether a new trial could complete, and its first rung leaves what is `reserved`."""
+        start = self._costs.start_cost(self._view, is_resume=False)
+        first_cost = self._shares[self._forecast.first] + start
+        cannot_pause = leader and not leader.trial.resumable
+        margin = _RESERVE_IF_CANNOT_PAUSE if reserved and cannot_pause else 0
+        leaves_enough = self._left.per_trial - first_cost >= reserved + margin
+        return self._has_whole_training_left() and leaves_enough
+
+    def _is_crowded(self, reserved: float) -> bool:
+        """Tell whether other running trials have claimed the budget that a new one would need."""
+        are_others_running = self._view.running > bool(self._view.waiting)
+        return are_others_running and self._left.unclaimed < 1 + reserved - _ROUNDING
 
     def _do_leaders_fail(self) -> bool:
         """Tell whether good early values have led only to failures, so that they mean nothing."""
@@ -458,10 +521,9 @@ class _Choice:
 
     def _deserves_reserve(self, leader: _Candidate) -> bool:
         """Tell whether the leader is good enough to reserve the budget that completes it."""
-        of_new = log_improvement(self._gap_to_finished(self._forecast.new_trial), 0.5)
-        return (
-            not self._expects_result or self._left.per_trial < 1 or leader.improvement > of_new - 1
-        )
+        new_gap = self._gap_to_finished(self._forecast.new_trial)
+        least = log_improvement(new_gap, _NEW_TRIAL_VARIANCE) - _RESERVE_TOLERANCE
+        return not self._expects_result or self._left.per_trial < 1 or leader.improvement > least
 
     def _rate_of_new_trial(self) -> float:
         """Return the rate that an existing trial must beat to be preferred to a new one."""
@@ -476,7 +538,8 @@ class _Choice:
             # Spending runs ahead at first, so that early results can guide the later trials.
             share_left = self._view.left.trials / (scheduler.created + self._view.left.trials)
             excess = self._spent - self._allowed_per_trial * scheduler.created - share_left
-            new_rate += min(max(excess, -1), 3) - _HANDICAP_IF_FEW_TRIALS
+            least, most = _OVERSPENDING_RANGE
+            new_rate += min(max(excess, least), most) - _HANDICAP_IF_FEW_TRIALS
         return new_rate
 
     def _is_due(self, leader: _Candidate) -> bool:
@@ -491,7 +554,8 @@ class _Choice:
         """Tell whether checks have had less than their share of the compute since the last one."""
         if self._scheduler.completed < _COMPLETED_BEFORE_CHECKS or self._spare < 1:
             return False
-        growth = _CHECK_SHARE_GROWTH * math.log((min(self._costs.trainings, 40) + 2) / 12)
+        trainings = min(self._costs.trainings, _CHECK_GROWTH_END) + _CHECK_GROWTH_OFFSET
+        growth = _CHECK_SHARE_GROWTH * math.log(trainings / _CHECK_GROWTH_SCALE)
         share = _CHECK_SHARE + growth - _CHECK_SHARE_PER_LEAD * self._forecast.lead
         since = (self._costs.steps - self._scheduler.checked_at) / self._costs.length
         least, most = _CHECK_SHARE_RANGE
@@ -500,7 +564,8 @@ class _Choice:
     def _go_on(self, candidate: _Candidate, leader: _Candidate | None) -> Run:
         """Run the candidate to its next rung, or to its end if it is the leader and that is due."""
         if candidate is leader:
-            needed = leader.remaining_cost + 0.5 + self._reserve * leader.trial.resumable
+            to_resume = self._resume_reserve * leader.trial.resumable
+            needed = leader.remaining_cost + _LAST_CHANCE_MARGIN + to_resume
             is_last_chance = not self._expects_result and self._left.per_trial < needed
             if is_last_chance or self._is_due(leader):
                 return Run(leader.trial.id)
@@ -509,14 +574,16 @@ class _Choice:
     def _to_next_rung(self, trial: TrialState) -> Run:
         return Run(trial.id, self._scheduler.next_rung(trial.position))
 
-    def _without_new_trials(self, leader: _Candidate | None, best: _Candidate | None) -> Run | None:
+    def _without_new_trials(
+        self, leader: _Candidate | None, top_rated: _Candidate | None
+    ) -> Run | None:
         """Choose a trial to continue when no new one can be created, or return None.
 
         It is one that could still win. If only a `budget` limits the sweep, it may be any.
         """
         view = self._view
         uses_budget = self._spec.budget is not None and self._spec.trials is None
-        if not (leader and best):
+        if not (leader and top_rated):
             has_nothing = not (self._expects_result or self._candidates)
             return self._resume_any() if uses_budget or has_nothing else None
         if not self._expects_result:
@@ -524,15 +591,16 @@ class _Choice:
             is_alone = view.running == bool(view.waiting) or not leader.trial.resumable
             if is_alone or leader.rate > self._rate_of_new_trial():
                 return self._go_on(leader, leader)
-        if self._spare < best.next_cost:
+        if self._spare < top_rated.next_cost:
             likely = (candidate for candidate in self._candidates if candidate.is_likely)
             current = _candidate_for(view.waiting, likely)
             if current or (leader.is_likely and self._spare > -_MOST_EXCESS):
                 return self._go_on(current or leader, leader)
             return None
         if uses_budget or leader.improvement > _NEGLIGIBLE_IMPROVEMENT:
-            current = _candidate_for(view.waiting, self._candidates) or best
-            return self._go_on(current if current.rate > best.rate - 0.5 else best, leader)
+            current = _candidate_for(view.waiting, self._candidates) or top_rated
+            is_close = current.rate > top_rated.rate - _SWITCH_RATE_GAP
+            return self._go_on(current if is_close else top_rated, leader)
         return None
 
     def _spend_remainder(self) -> Run | Create | None:
@@ -569,10 +637,16 @@ class _Choice:
         if gap <= 0:
             return f"{ranked}. It may be on the Pareto front, but others would add more to that"
         # With few trials, the scale of the forecasts is itself in doubt.
-        chance = chance_of(-gap / math.sqrt(sum(forecast.variances(rung)) + 2 / count))
+        variance = sum(forecast.variances(rung)) + _SCALE_VARIANCE / count
+        chance = chance_of(-gap / math.sqrt(variance))
         odds = f"about {chance:.0%}" if chance >= 0.01 else "under 1%"
         aim = "beat the leader" if has_one_objective else "reach the Pareto front"
         return f"{ranked}, and its chance to {aim} was {odds}"
+
+
+def _new_check() -> Create:
+    """Return the decision to create a check. `Adaptive.observe` knows a check by its memo."""
+    return Create(is_check=True, memo={"check": True})
 
 
 def _candidate_for(trial: TrialState | None, candidates: Iterable[_Candidate]) -> _Candidate | None:
