@@ -38,7 +38,8 @@ from tunery.model.options import OPTIONS
 from tunery.model.registry import Registry
 from tunery.schedulers.registry import ON_THE_CLOCK, SCHEDULERS
 from tunery.searchers.registry import SEARCHERS
-from tunery.space.notation import FOREIGN_BOUNDS, FOREIGN_KINDS, KINDS
+from tunery.space.lookalikes import FOREIGN_BOUNDS, FOREIGN_KINDS
+from tunery.space.notation import KINDS
 
 _PARAMETER: Schema = {"$ref": "#/definitions/parameter"}
 SPACE: Schema = {"$ref": "#/definitions/space"}

@@ -1,14 +1,12 @@
-"""Converts a space between its Python form and its notation in sweep files and the record.
+"""Converts a space between its Python form and its notation in sweep files and the record."""
 
-It also recognizes typos and the notations of other tuners, in order to suggest the right form.
-"""
-
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.user_values import MAX_DEPTH, plain, short_repr
 from tunery.model.values import Json
+from tunery.space.lookalikes import GROUP_FIX, refuse_lookalike
 from tunery.space.parameters import (
     Choice,
     Entry,
@@ -37,24 +35,6 @@ KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
 }
 _PAIRS = {"float": "[low, high]", "int": "[low, high]", "normal": "[mean, sd]"}
 
-GROUP_FIX = "For a group of parameters with these names, write {group: {...}}."
-_FLOAT = "{float: [low, high]}"
-_LOG_FLOAT = "{float: [low, high], log: true}"
-_INT = "{int: [low, high]}"
-_CHOICE = "[a, b, c]"
-
-# How other tuners write a parameter, and how it is written here.
-FOREIGN_KINDS = {
-    **dict.fromkeys(["values", "choices", "options", "categorical", "grid_search"], _CHOICE),
-    **dict.fromkeys(["uniform", "quniform", "range", "bounds", "real"], _FLOAT),
-    **dict.fromkeys(["loguniform", "log_uniform", "logfloat", "log_float"], _LOG_FLOAT),
-    **dict.fromkeys(["integer", "randint", "int_uniform"], _INT),
-    "gaussian": "{normal: [mean, sd]}",
-}
-FOREIGN_BOUNDS = [("min", "max"), ("low", "high"), ("lower", "upper"), ("min_value", "max_value")]
-_OPTIONS = {"log", "step", "count", "weights", "ordered", "when"}
-_FOREIGN_OPTIONS = {"type", "distribution", "scale", "sampling", "q", "probabilities", "default"}
-
 
 def parse_space(data: Json) -> dict[str, object]:
     """Return the Python form of a space that is written as in a sweep file."""
@@ -76,7 +56,7 @@ def describe_space(group: Group) -> dict[str, Json]:
 
 
 def _members(data: Mapping[str, Json], depth: int, *, explicit: bool) -> Group:
-    """Parse a group. With `explicit` it is surely a group, so `when` may name a parameter."""
+    """Parse a group's members. In an `explicit` group, a parameter may be named `when`."""
     members, when = split_group(data)
     if explicit and _kinds(when):
         members, when = dict(data), None
@@ -88,6 +68,7 @@ def _members(data: Mapping[str, Json], depth: int, *, explicit: bool) -> Group:
 
 
 def _entry(data: Json, depth: int) -> Entry:
+    """Parse one entry of a space: a constant, a list of choices, a parameter or a group."""
     if depth > MAX_DEPTH:
         raise InputError(f"the space is nested more than {MAX_DEPTH} deep. Make it flatter.")
     if data is None:
@@ -132,6 +113,7 @@ def _of_kind(kind: str, data: Mapping[str, Json], depth: int) -> Entry:
 
 
 def _group(content: Json, when: Json, depth: int) -> Entry:
+    """Parse the content of `{group: ...}`, and the `when` that stands beside it, if any."""
     with under("group"):
         if not isinstance(content, Mapping):
             raise InputError(
@@ -152,6 +134,7 @@ def _group(content: Json, when: Json, depth: int) -> Entry:
 
 
 def _kinds(data: Json) -> list[str]:
+    """Return the keys of a mapping that name a kind of parameter, such as `float`."""
     return [key for key in data if key in KINDS] if isinstance(data, Mapping) else []
 
 
@@ -171,6 +154,7 @@ def _refuse_ranges_in(values: Iterable[Json]) -> None:
 
 
 def _describe(entry: Entry) -> Json:
+    """Return one entry of a space in the notation of a sweep file."""
     if isinstance(entry, dict):
         # Always spelled out, so that no name in it can make it look like something else.
         members, when = split_group(entry)
@@ -195,74 +179,3 @@ def _can_be_bare(kind: str, content: Json) -> bool:
     if kind == "choice":
         return not any(isinstance(value, list | dict) for value in content)
     return kind == "value" and isinstance(content, int | float | str)
-
-
-def refuse_lookalike(data: Mapping[str, Json]) -> None:
-    """Raise `InputError` if a mapping that would be a group looks like a miswritten parameter."""
-    names = [key for key in data if key not in _OPTIONS and key not in _FOREIGN_OPTIONS]
-    # Beside other members, as in {in: [32, 64], out: [8, 16]}, a name is no misspelt kind.
-    members = [
-        key for key in names if not any(_is_typo_of(str(key), option) for option in _OPTIONS)
-    ]
-    for key in members if len(members) == 1 else ():
-        for kind, fits in _CONTENTS.items():
-            if _is_typo_of(str(key).lower(), kind) and fits(data[key]):
-                raise InputError(
-                    f"unknown kind of parameter {key!r}. Did you mean {kind!r}? {GROUP_FIX}",
-                    (key,),
-                )
-    if len(names) == 1 and names[0] in FOREIGN_KINDS and isinstance(data[names[0]], list):
-        raise InputError(
-            f"unknown kind of parameter {names[0]!r}. Write {FOREIGN_KINDS[names[0]]}. {GROUP_FIX}",
-            (names[0],),
-        )
-    for low, high in FOREIGN_BOUNDS:
-        if set(names) == {low, high} and _is_pair([data[low], data[high]]):
-            ends = f"[{data[low]}, {data[high]}]"
-            raise InputError(
-                f"a range is written {{float: {ends}}} or {{int: {ends}}}, not with {low!r} and "
-                f"{high!r}. {GROUP_FIX}"
-            )
-    if len(names) == 2 and "times" in names and any(_is_typo_of(str(n), "repeat") for n in names):
-        raise InputError(f"a list of draws is written {{repeat: ..., times: ...}}. {GROUP_FIX}")
-    if "distribution" in data and set(names) == {"mu", "sigma"}:
-        raise InputError(f"a normal distribution is written {{normal: [mean, sd]}}. {GROUP_FIX}")
-
-
-def _is_typo_of(word: str, kind: str) -> bool:
-    """Return True if `word` is `kind` with its letters mixed up, or one added, lost or changed."""
-    if word in ("init", "values"):  # Words in their own right.
-        return False
-    return (
-        sorted(word) == sorted(kind)
-        or word in _less_one_letter(kind)
-        or kind in _less_one_letter(word)
-        or (len(word) == len(kind) > 3 and sum(map(str.__ne__, word, kind)) == 1)
-    )
-
-
-def _less_one_letter(word: str) -> list[str]:
-    return [word[:place] + word[place + 1 :] for place in range(len(word))]
-
-
-def _is_pair(value: Json) -> bool:
-    return isinstance(value, list) and len(value) == 2 and all(map(_is_number, value))
-
-
-def _is_number(value: Json) -> bool:
-    try:
-        float(value)  # Quoted numbers too: that is a second mistake, not a sign of a group.
-    except (TypeError, ValueError, OverflowError):
-        return False
-    return not isinstance(value, bool)
-
-
-# What each kind holds. Without that, `file: data.csv` or `repeats: 3` is just a member.
-_CONTENTS: dict[str, Callable[[Json], bool]] = {
-    "float": _is_pair,
-    "int": _is_pair,
-    "normal": _is_pair,
-    "choice": lambda value: isinstance(value, list),
-    "files": lambda value: isinstance(value, str) and "*" in value,
-    "value": lambda value: True,
-}
