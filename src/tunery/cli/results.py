@@ -1,4 +1,4 @@
-"""The commands that only read a sweep's folder.
+"""Runs the commands that only read a sweep's folder.
 
 They are `status`, `best`, `trials`, `show`, `logs` and `timeline`. They work on a live sweep too.
 """
@@ -157,6 +157,26 @@ def logs(arguments: Namespace) -> int:
     return 0
 
 
+def timeline(arguments: Namespace) -> int:
+    """Run `tunery timeline`: write what ran when, as a Chrome trace."""
+    from tunery.analysis.timeline import Timeline, chrome_trace  # No other command here needs it.
+
+    sweep_timeline = Timeline()
+    source = open_sweep(arguments.folder, sweep_timeline.observe)
+    with source.reading() as sweep_state:
+        trace = chrome_trace(
+            sweep_timeline, sweep_state.time, "running" if source.is_live else "interrupted"
+        )
+    text = msgspec.json.encode(trace) + b"\n"
+    if arguments.output is None:
+        print_bytes(text)
+    else:
+        write_file(arguments.output, text)
+        where = printable(arguments.output)
+        write([f"Wrote {where}. Open it in Perfetto, or at chrome://tracing."], sys.stderr)
+    return 0
+
+
 def _print_from(log: Path, offset: int) -> int:
     """Print a log from the byte `offset` on. Return the new offset, or 0 if there is no log."""
     if not log.exists():
@@ -174,7 +194,7 @@ def _trial_lines(trial: Trial, source: FolderSource) -> list[str]:
     """Format a trial's status, details, config, metrics and notes."""
     with source.reading() as sweep_state:
         trial_state, values = sweep_state.trial(trial.id), flatten(trial.config, sweep_state.paths)
-        mismatch = checkpoint_lines(trial_state, sweep_state, source.reports)
+        checkpoint_notes = checkpoint_lines(trial_state, sweep_state, source.reports)
     source.fetch(log := layout.log_of(trial.id))
     details = {
         "score": trial.score,
@@ -194,7 +214,7 @@ def _trial_lines(trial: Trial, source: FolderSource) -> list[str]:
     lines += format_table(
         [[name, exact_value(v)] for name, v in details.items() if v is not None], "  "
     )
-    lines += mismatch
+    lines += checkpoint_notes
     for title, items in (("Config", values), ("Metrics", trial.metrics), ("Notes", trial.notes)):
         if items:
             lines += [
@@ -227,23 +247,3 @@ def _clip_to_terminal(lines: list[str]) -> list[str]:
     """Cut the lines at the terminal's width, if there is one. Wrapped rows would be unreadable."""
     width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
     return [clipped(line, width) for line in lines] if width > 3 else lines
-
-
-def timeline(arguments: Namespace) -> int:
-    """Run `tunery timeline`: write what ran when, as a Chrome trace."""
-    from tunery.analysis.timeline import Timeline, chrome_trace  # No other command here needs it.
-
-    sweep_timeline = Timeline()
-    source = open_sweep(arguments.folder, sweep_timeline.observe)
-    with source.reading() as sweep_state:
-        trace = chrome_trace(
-            sweep_timeline, sweep_state.time, "running" if source.is_live else "interrupted"
-        )
-    text = msgspec.json.encode(trace) + b"\n"
-    if arguments.output is None:
-        print_bytes(text)
-    else:
-        write_file(arguments.output, text)
-        where = printable(arguments.output)
-        write([f"Wrote {where}. Open it in Perfetto, or at chrome://tracing."], sys.stderr)
-    return 0

@@ -1,4 +1,8 @@
-"""Azure Batch AI's four kinds of parameter, and the tokens that refer to them in a job."""
+"""Defines Azure Batch AI's four kinds of parameter, and the tokens that refer to them in a job.
+
+A token is a word such as `PARAM_LR`, which a job has in place of a parameter's value. "Native"
+means Tunery's own form, such as a `Float` for a parameter and `{LR}` for a token.
+"""
 
 import math
 import random
@@ -117,6 +121,7 @@ class NumericParameter(ParameterSpec):
         return self._for_grid() if grid else self._for_draws()
 
     def _for_draws(self) -> Parameter:
+        """Convert to a native parameter for random sampling, which ignores the grid's spacing."""
         log = self.scale == "LOG"
         if self.data_type == "REAL":
             return Float(self.start, self.end, log=log)
@@ -126,6 +131,7 @@ class NumericParameter(ParameterSpec):
         return Int(low, high, log=log) if low < high else Choice([low])
 
     def _for_grid(self) -> Parameter:
+        """Convert to a native parameter whose values are the points of Batch AI's grid."""
         log, is_real = self.scale == "LOG", self.data_type == "REAL"
         step = None if log else self.step
         count = None if step else self.num_values
@@ -370,6 +376,7 @@ class Tokens:
                 self._paths[token] = path
 
     def check(self, token: str) -> None:
+        """Raise `InputError` if no parameter has this token."""
         if token not in self._paths:
             raise InputError(unknown("token", token, self._paths))
 
@@ -402,20 +409,21 @@ class Tokens:
         """Return a command's `command`, `env` and `metrics`, with placeholders for tokens."""
         # A command's environment already has the whole parameters, so only dict members are added.
         members = {token: self._placeholder(token) for token, p in self._paths.items() if p[1:]}
-        native: dict[str, Json] = {}
+        converted: dict[str, Json] = {}
         for name in ("command", "env"):
             if name in settings:
                 with under(name):
                     is_script = name == "command" and bool(settings.get("shell"))
-                    native[name] = self._rewritten(settings[name], is_script)
-        if members and isinstance(env := native.get("env", {}), dict):
-            native["env"] = members | env
+                    converted[name] = self._rewritten(settings[name], is_script)
+        if members and isinstance(env := converted.get("env", {}), dict):
+            converted["env"] = members | env
         if isinstance(metrics := settings.get("metrics"), Mapping):
             with under("metrics"):
-                native["metrics"] = {name: self._source(each) for name, each in metrics.items()}
-        return native
+                converted["metrics"] = {name: self._source(each) for name, each in metrics.items()}
+        return converted
 
     def _source(self, source: Json) -> Json:
+        """Replace the tokens in the `file` of one entry of `metrics`, if it has a file."""
         has_file = isinstance(source, dict) and "file" in source
         return source | {"file": self._rewritten(source["file"])} if has_file else source
 

@@ -1,4 +1,4 @@
-"""A callback that reports, pauses and resumes a LightGBM training."""
+"""Reports, pauses and resumes a LightGBM training, through a callback."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -51,9 +51,10 @@ class TuneryCallback:
         session = calls.current()
         if session is None or env.iteration != env.begin_iteration:
             return
-        call = locals_of(lightgbm.train, lightgbm.cv)
+        # LightGBM keeps its lists of callbacks in local variables of `train` or `cv`.
+        train_locals = locals_of(lightgbm.train, lightgbm.cv)
         rounds = _Rounds(env, session.was_asked_to_restore)
-        rounds.install(call["callbacks_before_iter"], call["callbacks_after_iter"])
+        rounds.install(train_locals["callbacks_before_iter"], train_locals["callbacks_after_iter"])
 
 
 class _Rounds:
@@ -77,9 +78,12 @@ class _Rounds:
         if self._training.checkpoint:
             _reseed(env, self._training.new_seed())
         self._first = saved.get("first", env.begin_iteration)
+        """The round at which the first attempt began."""
         self._total = env.end_iteration - env.begin_iteration
+        """The number of rounds that the user asked for."""
         self._stoppers: list[Any] = []
         self._ending: tuple[int, Any] | None = saved.get("ending")
+        """The best round and its scores, which LightGBM is given when it is told to stop."""
 
     def install(self, before: list[Any], after: list[Any]) -> None:
         """Edit LightGBM's lists of the callbacks that run before and after each round."""

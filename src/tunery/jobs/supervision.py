@@ -1,8 +1,10 @@
-"""Running a job's replicas so that they fail together, and restarting a job that was killed.
+"""Runs a job's replicas so that they fail together, and restarts a job that was killed.
 
 Local jobs and Ray jobs use this on the job's machines, because nothing else does it for them. Run
 as a program, this module is the wrapper process around one replica. It needs only the standard
 library, because a machine may lack Tunery's dependencies.
+
+It also has the helpers that give replicas their ports and addresses, which Slurm's jobs use too.
 """
 
 import os
@@ -23,7 +25,6 @@ RANK, PEERS = "TUNERY_RANK", "TUNERY_PEERS"
 _MAX_RESTARTS = 3
 
 _POLL_INTERVAL = 0.1
-
 
 _NOT_FOUND = 127
 """The status that a shell gives to a command that it can't find."""
@@ -151,11 +152,14 @@ def exit_as(status: int) -> NoReturn:
 
 
 def _prepare_child() -> None:
+    """Make the program die with its parent, and unblock the SIGTERM that it would inherit."""
     process_tree.die_with_parent()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 def _forward_sigterm(pid: int, grace: float) -> None:
+    """Pass the first SIGTERM on to the process, and kill it `grace` seconds later."""
+
     def send(number: int) -> None:
         with suppress(ProcessLookupError):
             os.kill(pid, number)

@@ -26,6 +26,7 @@ IMPORTS = "imports"
 """The files that a script's import statements name. They count until the script has run."""
 
 FILE_KINDS = (SCRIPT, MODULE, FILE)
+
 VARIABLE = "variable"
 """A variable of a script or a notebook, which the training function reads."""
 
@@ -40,16 +41,17 @@ _NOT_CODE = ("ctx", "kind", "type_comment")
 
 
 def short_hash(*parts: bytes) -> str:
+    """Return a hash of the parts, as 12 hexadecimal digits."""
     return sha256(b"\0".join(parts)).hexdigest()[:12]
 
 
-def hash_after_edit(code: str, old: str, new: str) -> str:
-    """Return the hash of the whole code after one part's hash has gone from `old` to `new`.
+def hash_after_edit(whole: str, old: str, new: str) -> str:
+    """Return the hash `whole`, of all the code, updated for a part that went from `old` to `new`.
 
     The order of edits doesn't matter, and undoing one gives the earlier hash again.
     """
     change = int(short_hash(old.encode()), 16) ^ int(short_hash(new.encode()), 16)
-    return f"{int(code, 16) ^ change:012x}"
+    return f"{int(whole, 16) ^ change:012x}"
 
 
 def parse_quietly(source: bytes | str) -> ast.Module | None:
@@ -84,6 +86,7 @@ def canonical_syntax(tree: ast.AST | list[ast.stmt]) -> str:
 
 
 def is_main_guard(node: ast.AST) -> bool:
+    """Return True if the node is an `if __name__ == "__main__":` statement."""
     return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 

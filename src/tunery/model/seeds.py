@@ -13,7 +13,7 @@ def derive_seed(seed: int, purpose: str, counter: int) -> int:
 
 
 def seed_of_child(seed: int, trial: int, step: float) -> int:
-    """Return the seed for the steps that a trial takes from another trial's checkpoint."""
+    """Return the seed for a trial that starts from another trial's checkpoint, at `step`."""
     return derive_seed(seed, f"steps after {step}", trial)
 
 

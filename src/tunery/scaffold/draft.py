@@ -13,7 +13,7 @@ from tunery.command.braces import literal
 from tunery.model.errors import InputError
 from tunery.model.secrets import Redactor
 from tunery.scaffold.objective import Objective, classes_named, guess_objective
-from tunery.scaffold.ranges import Parameter, propose_ranges, unset_options
+from tunery.scaffold.ranges import ProposedParameter, propose_ranges, unset_options
 from tunery.scaffold.script import PYTHON, Option, Script, ScriptReader, instead
 from tunery.scaffold.words import find_secrets, with_values
 from tunery.worker.commands.argument_parsers import source_nodes
@@ -37,7 +37,7 @@ class Draft:
     path: str
     script: Script
     objectives: list[Objective]
-    parameters: dict[str, Parameter] = field(default_factory=dict)
+    parameters: dict[str, ProposedParameter] = field(default_factory=dict)
     fixed: dict[Option, str] = field(default_factory=dict)
     """The options that are set to a path in `{trial.dir}`."""
     command: list[str] = field(default_factory=list)
@@ -103,8 +103,8 @@ def _guess_objective(draft: Draft, nodes: Sequence[ast.AST]) -> None:
 
 
 def _arriving(
-    proposed: list[Parameter], reader: ScriptReader, words: Sequence[str], draft: Draft
-) -> list[Parameter]:
+    proposed: list[ProposedParameter], reader: ScriptReader, words: Sequence[str], draft: Draft
+) -> list[ProposedParameter]:
     """Parse again with other values, and return the parameters whose values arrive unchanged."""
     if not proposed:
         return []
@@ -129,10 +129,10 @@ def _arriving(
     return arriving
 
 
-def _by_name(parameters: list[Parameter]) -> dict[str, Parameter]:
+def _by_name(parameters: list[ProposedParameter]) -> dict[str, ProposedParameter]:
     """Name each parameter after its option, with the groups too where that is ambiguous."""
     names = [parameter.option.name for parameter in parameters]
-    named: dict[str, Parameter] = {}
+    named: dict[str, ProposedParameter] = {}
     for name, parameter in zip(names, parameters, strict=True):
         name = "_".join(parameter.option.path) if names.count(name) > 1 else name
         named[f"{name}_{len(named)}" if name in named else name] = parameter

@@ -10,16 +10,21 @@ from tunery.scaffold.script import Option, Script
 MAX_PARAMETERS = 6
 _Range = dict[str, Json]
 _Proposer = Callable[[float, Option, Script], _Range | None]
+"""Returns a range around an option's value, or None if the option should not be tuned."""
 
+# A script with one of these options does reinforcement learning (RL).
 _RL_OPTIONS = r"env|env_(id|name)|n(um)?_envs|gae_lambda|total_timesteps|buffer_size"
-_RETIRED = re.compile(r"deprecated|no longer|unused|not used|ignored|computed", re.IGNORECASE)
+_HELP_SAYS_UNUSED = re.compile(
+    r"deprecated|no longer|unused|not used|ignored|computed", re.IGNORECASE
+)
 # An option with one of these words in its name doesn't set how the model is trained.
 _NOT_TRAINING = {"eval", "val", "valid", "validation", "test", "predict", "inference", "ema"}
+# A name such as `min_lr` begins with one of these words, and is not the learning rate itself.
 _NOT_THE_RATE = "min|minimum|warmup|warm_up|final|end|last|anneal|scale|auto|log|use|no|decay|drop"
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ProposedParameter:
     """An option to tune, with its range as a sweep file writes it."""
 
     option: Option
@@ -29,7 +34,7 @@ class Parameter:
 
     @property
     def other_value(self) -> float:
-        """A value in the range that differs from the baseline."""
+        """A value in the range other than the baseline, to test that the option can be set."""
         values = next(iter(self.range.values()))
         other: float = values[-1] if values[-1] != self.baseline else values[0]
         return other
@@ -56,7 +61,7 @@ def _learning_rate(value: float, *_: object) -> _Range | None:
 
 
 def _penalty(value: float, *_: object) -> _Range:
-    """Propose a weight's range. A log scale can't reach 0, so 0 gets a list of powers of ten."""
+    """Propose a range for a penalty's weight. No log scale has 0, so 0 gets powers of ten."""
     if not value:
         return _ordered(0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
     return _floats(value / 10, min(value * 10, max(value * 3, 0.3)), value, log=True)
@@ -67,7 +72,7 @@ def _dropout(value: float, *_: object) -> _Range | None:
 
 
 def _near_one(value: float, *_: object) -> _Range | None:
-    """Propose a decay's range, from a quarter of its horizon to four times its horizon."""
+    """Propose a range for a value such as 0.99, with a quarter to four times its gap to 1."""
     if not 0 < value <= 1:
         return None
     gap = (1 - value) or 0.01
@@ -137,6 +142,7 @@ def _scaled(factor: float) -> _Proposer:
 
 
 def _target_update(value: float, _: Option, script: Script) -> _Range | None:
+    """Propose a range for `tau`, if it is the rate at which RL updates a target network."""
     is_soft = script.has(_RL_OPTIONS) and 0 < value <= 0.1
     return _floats(value / 5, value * 5, value, log=True) if is_soft else None
 
@@ -166,12 +172,12 @@ _KINDS: dict[str, _Proposer] = {
 _MAX_OF_A_KIND = 2
 
 
-def propose_ranges(script: Script, scores_a_loss: bool) -> list[Parameter]:
+def propose_ranges(script: Script, scores_a_loss: bool) -> list[ProposedParameter]:
     """Return the options to tune, the most useful first.
 
     Label smoothing changes the loss itself, so it is left out if `scores_a_loss`.
     """
-    parameters: list[Parameter] = []
+    parameters: list[ProposedParameter] = []
     for pattern, proposer in _KINDS.items():
         if not (scores_a_loss and pattern == _SMOOTHING):
             found = (_parameter(option, proposer, script) for option in _named(pattern, script))
@@ -190,12 +196,14 @@ def _named(pattern: str, script: Script) -> Iterator[Option]:
     """Yield the options whose names match, and that affect training."""
     for option in script.options:
         words = set("_".join(option.path).split("_"))
-        is_other = words & _NOT_TRAINING or _RETIRED.search(option.help) or option.choices
-        if re.fullmatch(pattern, option.name) and option.type != "switch" and not is_other:
+        is_excluded = (
+            words & _NOT_TRAINING or _HELP_SAYS_UNUSED.search(option.help) or option.choices
+        )
+        if re.fullmatch(pattern, option.name) and option.type != "switch" and not is_excluded:
             yield option
 
 
-def _parameter(option: Option, proposer: _Proposer, script: Script) -> Parameter | None:
+def _parameter(option: Option, proposer: _Proposer, script: Script) -> ProposedParameter | None:
     """Return the option with its range, or None if there is no range that its parser accepts."""
     value = option.number
     if value is None or value < 0 or (proposed := proposer(value, option, script)) is None:
@@ -207,4 +215,4 @@ def _parameter(option: Option, proposer: _Proposer, script: Script) -> Parameter
     values = sorted({*inside, type(values[0])(value)}) if inside != values else values
     if len(values) < 2 or (option.type == "int" and isinstance(values[0], float)):
         return None
-    return Parameter(option, proposed | {kind: values}, type(values[0])(value))
+    return ProposedParameter(option, proposed | {kind: values}, type(values[0])(value))

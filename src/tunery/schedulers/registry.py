@@ -1,4 +1,4 @@
-"""The built-in schedulers by name, and the code that turns the `scheduler` option into one.
+"""Lists the built-in schedulers by name, and turns the `scheduler` option into one.
 
 To add a scheduler, add its name and class to `SCHEDULERS`. A module is imported only when its
 scheduler is used.

@@ -1,4 +1,4 @@
-"""The built-in searchers by name, and the code that turns the `search` option into one.
+"""Lists the built-in searchers by name, and turns the `search` option into one.
 
 To add a searcher, add its name and class to `SEARCHERS`. A module is imported only when its
 searcher is used.

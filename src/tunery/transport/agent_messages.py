@@ -117,7 +117,7 @@ class Welcome(_Message):
     setup: Setup
     """Its paths are those on the controller's machine."""
     controller: str
-    """The name of a file in the sweep's folder. A host that finds it shares that folder."""
+    """The name of a subfolder of the sweep's folder. A host that finds it shares that folder."""
     file_stamps: dict[str, tuple[int, int]]
     """The sizes and times of some files, by which a host tells if it shares the working directory.
     """

@@ -1,4 +1,4 @@
-"""How the dashboard answers: in strict JSON, and with one form for every error.
+"""Builds the dashboard's responses: strict JSON, with one form for every error.
 
 It runs in the process of `tunery dashboard`.
 """

@@ -1,7 +1,8 @@
-"""An agent's workspace: the sweep's folder and the user's files, as its machine has them.
+"""Finds or copies the sweep's folder and the user's files on an agent's machine.
 
-This runs in the agent, which downloads what it can't see. The controller uses `file_stamp` to
-describe its own files, so that the agent can tell whether it has the same ones.
+This runs in the agent, which downloads what it can't see. A bundle is an archive of the user's
+project or of shared data (see `targets/bundles.py`). The controller uses `file_stamp` to describe
+its own files, so that the agent can tell whether it has the same ones.
 """
 
 import fcntl
@@ -66,9 +67,12 @@ class AgentWorkspace:
     def __init__(self, welcome: Welcome, address: str, fetch: Fetch, cleanup: ExitStack) -> None:
         setup = welcome.setup
         self.scratch = make_scratch(cleanup)
-        mark = os.path.join(setup.rules.folder, welcome.controller)
-        self.sees_folder = os.path.exists(mark)
-        claims = os.path.join(mark, "claims") if os.access(mark, os.W_OK | os.X_OK) else ""
+        # The controller makes this folder inside the sweep's, so finding it proves a shared disk.
+        controller_folder = os.path.join(setup.rules.folder, welcome.controller)
+        self.sees_folder = os.path.exists(controller_folder)
+        # A command's trials note in `claims` which files they write. This is not a mirror's claim.
+        is_writable = os.access(controller_folder, os.W_OK | os.X_OK)
+        claims = os.path.join(controller_folder, "claims") if is_writable else ""
         self.folder = Path(setup.rules.folder)
         if not self.sees_folder:
             # Use the scratch folder, which is removed even if this process is killed.

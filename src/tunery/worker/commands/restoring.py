@@ -20,9 +20,12 @@ SAVED_IN = "saved_in"
 
 
 def put_back(saved: Path, memo: Json, work: Path, pattern: str) -> None:
-    """Copy a recorded checkpoint to where the script saved it, and remove any later ones."""
+    """Copy a recorded checkpoint to where the script saved it, and remove any later ones.
+
+    `work` is the trial's `{trial.dir}`, and `pattern` is the command's `checkpoints` glob.
+    """
     subfolder = PurePath((memo or {}).get(SAVED_IN, ""))
-    if subfolder.is_absolute() or ".." in subfolder.parts:  # A record can come from anywhere.
+    if subfolder.is_absolute() or ".." in subfolder.parts:  # The record may be untrusted.
         raise InputError(f"its checkpoint is recorded as saved in {subfolder}, outside its folder")
     place = work / subfolder / saved.name
     remove(place)

@@ -2,6 +2,15 @@
 
 A table has a header row with a name for each column, or has two columns of names and values. The
 metric parser asks a `TableReader` about each line before it looks for other forms.
+
+The comments use these terms:
+
+- A wanted name is that of a metric which the sweep asks for.
+- A counter is a column such as `epoch` or `step`.
+- A rule is a line drawn across a table, such as `-----`.
+- A heading is a line that may be a header. It is one only if a row under it fits.
+- A table with sections has lines such as `train/`, each followed by names and values. Its lines are
+  held as a block, and become one row.
 """
 
 import re
@@ -50,12 +59,12 @@ TABLE_DOUBTS = (_UNMATCHED, _UNCOUNTED)
 
 @dataclass
 class TableRow:
-    """What a line of a table says. It is empty for a line that later ones will complete."""
+    """The values on one line of a table. It is empty if the line is held back or ignored."""
 
     pairs: list[Pair] = field(default_factory=list)
     counters: Counters = field(default_factory=dict)
     label: str = ""
-    """The words that say what the row is of, such as `train` or `Test metric`."""
+    """The words that label the row, such as `train` or `Test metric`."""
     text: str = ""
 
 
@@ -75,9 +84,11 @@ class TableReader:
         self._table: _Table | None = None
         """The latest series of rows with a wanted name. Other output may interrupt it."""
         self._adjoining: _Table | None = None
-        """The table that the line before belongs to."""
+        """The table that the previous line belongs to."""
         self._title = ""
+        """The first cell of the latest header with two columns, such as `Test metric`."""
         self._section = ""
+        """The current section, such as `train/`, or "" outside a table with sections."""
         self._block: dict[str, tuple[str, str]] = {}
         """By full name, the short name and the value of each line of a table with sections."""
         self._mention = re.compile(wanted.pattern)
@@ -179,6 +190,7 @@ class _Table:
         self._labels: frozenset[str] | None = None
         """The columns that held words in the first row."""
         self._has_total = False
+        """True once there has been a row for `all` classes."""
         names = [cell.text for cell in cells]
         # Until a row shows which, a single space may be within a name or between two.
         readings, text = [names], " ".join(names)
@@ -209,12 +221,12 @@ class _Table:
 
     @property
     def is_series(self) -> bool:
-        """True if each row is an evaluation, and not of one class, threshold or model."""
+        """True if the rows follow a training, and don't list classes, thresholds or models."""
         first = re.split("[ _/]", self._names[0])[0] if self._names else ""
         return bool(self.counters) or is_qualifier(first) or self._names[:1] == ["loss"]
 
     def read(self, line: str, is_adjoining: bool) -> TableRow | None:
-        """Read a line as a row, or return None if it is none or its columns are in doubt."""
+        """Read a line as a row. Return None if it is not a row, or its columns are uncertain."""
         if (cells := self._cells_of(line)) is None:
             return None
         texts = {name: text for name, text in cells.items() if text not in _EMPTY}
@@ -227,7 +239,7 @@ class _Table:
         if not (counters or is_like_first or (is_adjoining and self.has_wanted)):
             return None
         label = " ".join(text for name, text in texts.items() if name in labels)
-        # In `Epoch 3` or `loss 0.3`, the word is a name, and the line is no row.
+        # In `Epoch 3` or `loss 0.3`, the word is a name, and the line is not a row.
         if not values or counters_in(line).keys() - {"#", "##"} or self._wanted.spelled_by(label):
             return None
         is_first, self._labels = not self.has_rows, self._labels if self.has_rows else labels
@@ -244,7 +256,7 @@ class _Table:
         return TableRow(pairs, counters, label)
 
     def unmatched(self, line: str) -> TableRow | None:
-        """Return a row that says so, if a line continues the table but doesn't fit its columns."""
+        """Return a row of unreadable values if a line continues the table but doesn't fit it."""
         texts = _split(line, self._delimiter) if self._delimiter else line.split()
         texts = [text for text in texts if text not in _EMPTY]
         numbers = sum(1 for text in texts if _NUMERIC.match(text))
@@ -252,6 +264,7 @@ class _Table:
         return self._in_doubt(_UNMATCHED) if is_row and self.has_wanted and self.is_series else None
 
     def _in_doubt(self, doubt: Unreadable) -> TableRow:
+        """Return a row in which each wanted column has the unreadable value `doubt`."""
         names = filter(self._wanted.spelled_by, self._names)
         return TableRow([self._wanted.pair(name, doubt) for name in names])
 
@@ -365,4 +378,5 @@ def _counts(texts: dict[str, str]) -> Iterator[tuple[str, Count]]:
 
 
 def _counters(texts: dict[str, str]) -> Counters:
+    """Return a row's counts under the counters' standard names, such as `epoch`."""
     return {str(counter_named(name)): count for name, count in _counts(texts)}
