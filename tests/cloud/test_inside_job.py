@@ -80,11 +80,11 @@ def test_a_failure_is_short_and_hides_secrets(project):
 
 @pytest.mark.parametrize(("status", "announced"), [(3, ["3"]), (143, [])])
 def test_the_first_job_announces_its_end_unless_it_may_come_back(project, status, announced):
-    clone = LaunchedJob(
+    launched = LaunchedJob(
         launch="l", index=0, count=2, announced="l", storage=str(project / "shared")
     )
     project.write("a.py", f"raise SystemExit({status})")
-    project.python(*INSIDE, "--", "a.py", env=clone.variables(), status=status)
+    project.python(*INSIDE, "--", "a.py", env=launched.variables(), status=status)
     assert [file.read_text() for file in project.folder.rglob("exited")] == announced
 
 

@@ -83,13 +83,13 @@ def test_run_gives_one_job(cloud, script, project):
     assert "FROM example.com/base:2" in context.dockerfile
 
 
-def test_clones_share_one_image_and_one_sweep(cloud, launch):
+def test_jobs_share_one_image_and_one_sweep(cloud, launch):
     result = launch(3, chief_config=MACHINES["CPU"], storage="memory://bucket/runs")
     assert cloud.calls == ["check", "check builder", "build", "submit", "submit", "submit"]
     assert result["job_ids"] == ["id1", "id2", "id3"]
     assert {job.image for job in cloud.jobs} == {result["docker_image"]}
-    clones = [launched_job_in(job.env) for job in cloud.jobs]
-    assert [(c.index, c.count, c.cpus) for c in clones] == [(0, 3, 4), (1, 3, 4), (2, 3, 4)]
+    launched = [launched_job_in(job.env) for job in cloud.jobs]
+    assert [(j.index, j.count, j.cpus) for j in launched] == [(0, 3, 4), (1, 3, 4), (2, 3, 4)]
     [group] = {job.group for job in cloud.jobs}
     assert result["sweep_url"] == f"memory://bucket/runs/{group}"
     assert all(re.fullmatch(f"{group}-[0-2]", job.name) for job in cloud.jobs)

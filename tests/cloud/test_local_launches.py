@@ -11,7 +11,7 @@ from support.project import wait_until
 EXAMPLE = Path(__file__).parents[2] / "examples/cloud/tune.py"
 
 
-def test_three_clones_of_an_ordinary_script_share_one_sweep(project, command):
+def test_three_jobs_of_an_ordinary_script_share_one_sweep(project, command):
     """Each trial waits until all three jobs have one, so no job can come too late to help."""
     project.write(
         "tune.py",

@@ -18,7 +18,7 @@ def is_calling(project, script, monkeypatch):
     monkeypatch.setattr(sys, "argv", [script, "--epochs", "5"])
 
 
-def test_every_clone_gets_the_machine_that_auto_stands_for(script):
+def test_every_job_gets_the_machine_that_auto_stands_for(script):
     shown = tfc.run_cloudtuner(3, entry_point=script, storage="gs://bucket/runs", dry_run=True)
     pools = [request["jobSpec"]["workerPoolSpecs"] for request in shown["requests"]]
     assert [pool["machineSpec"]["acceleratorType"] for [pool] in pools] == ["NVIDIA_TESLA_T4"] * 3
@@ -34,7 +34,7 @@ def test_streaming_logs_does_not_run_the_jobs_one_after_another(cloud, launch, c
 
 
 @pytest.mark.usefixtures("is_calling")
-def test_a_script_that_launches_itself_exits_only_after_the_last_clone(cloud, launch, capsys):
+def test_a_script_that_launches_itself_exits_only_after_the_last_job(cloud, launch, capsys):
     assert launch(3, entry_point=None, dry_run=True)["files"] == ["train.py"]
     with pytest.raises(SystemExit) as exit:
         launch(3, entry_point=None)

@@ -22,8 +22,8 @@ from tunery.record.migrations import current_format
 from tunery.results.opening import open_sweep
 
 ARCHIVES = Path(__file__).parent / "old_sweeps"
-# A mirror's record holds its own path, so that must tell nothing of this machine.
-WORKSHOP = Path("/tmp/tunery-old-sweeps")
+# A mirror's record holds its own path, so that must be the same on every machine.
+SCRATCH = Path("/tmp/tunery-old-sweeps")
 
 TRAIN = """\
 import os, random, time
@@ -99,8 +99,8 @@ def cases():
 def launched(folder, launch):
     """The environment of a launch's only job."""
     storage = str(folder / "storage")
-    clone = LaunchedJob(launch=launch, index=0, count=1, announced="sweep", cpus=2, storage=storage)
-    return clone.variables() | {"TUNERY_TUNER_ID": "first"}
+    job = LaunchedJob(launch=launch, index=0, count=1, announced="sweep", cpus=2, storage=storage)
+    return job.variables() | {"TUNERY_TUNER_ID": "first"}
 
 
 def place_in(folder):
@@ -121,7 +121,7 @@ def is_in_mid_run(source, pauses):
 
 
 def run_and_kill(folder, pauses):
-    env = os.environ | {"PACE": "0.4", "TMPDIR": str(WORKSHOP)}
+    env = os.environ | {"PACE": "0.4", "TMPDIR": str(SCRATCH)}
     env |= launched(folder, "old") if folder.name == "mirror" else {}
     is_script = (folder / "tune.py").exists()
     words = ["tune.py"] if is_script else ["-m", "tunery", "run", "sweep.json", "--quiet"]
@@ -135,11 +135,11 @@ def run_and_kill(folder, pauses):
         claim.write_text(json.dumps(json.loads(claim.read_text()) | {"time": 1}))
     while (source := open_sweep(place_in(folder))).is_live:
         time.sleep(0.05)
-    assert is_in_mid_run(source, pauses), f"{folder.name} slipped away. Run this again"
+    assert is_in_mid_run(source, pauses), f"{folder.name} was not caught in mid-run. Run this again"
 
 
 def make(name, files, pauses):
-    archive, folder = ARCHIVES / f"format-{current_format()}" / f"{name}.zip", WORKSHOP / name
+    archive, folder = ARCHIVES / f"format-{current_format()}" / f"{name}.zip", SCRATCH / name
     if archive.exists():
         return
     folder.mkdir(parents=True)
@@ -163,7 +163,9 @@ def pack(folder, archive):
     own = re.compile("|".join(rf"{re.escape(name)}\b" for name in names).encode())
     paths = sorted(path for path in folder.rglob("*") if "__pycache__" not in path.parts)
     for file in filter(Path.is_file, paths):
-        assert not own.search(file.read_bytes()), f"{file} tells of this machine"
+        assert not own.search(file.read_bytes()), (
+            f"{file} holds this machine's name or one of its paths"
+        )
     archive.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_LZMA) as packed:
         for path in paths:
@@ -171,11 +173,11 @@ def pack(folder, archive):
 
 
 if __name__ == "__main__":
-    WORKSHOP.mkdir()
+    SCRATCH.mkdir()
     try:
         with ThreadPoolExecutor(3) as pool:
             made = [pool.submit(make, *case) for case in cases()]
         for each in made:
             each.result()
     finally:
-        shutil.rmtree(WORKSHOP)
+        shutil.rmtree(SCRATCH)

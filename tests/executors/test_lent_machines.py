@@ -164,9 +164,9 @@ def test_a_copy_of_a_folder_leaves_the_originals_checkpoints_alone(project, inte
 
 
 def test_a_copy_takes_the_files_of_its_unfinished_trials_along(project, interrupted):
-    [depot] = project.folder.glob("store/sweep/*/trials")
-    (depot / "1/work").mkdir(exist_ok=True)
-    (depot / "1/work/notes.txt").write_text("so far")
+    [stored_trials] = project.folder.glob("store/sweep/*/trials")
+    (stored_trials / "1/work").mkdir(exist_ok=True)
+    (stored_trials / "1/work/notes.txt").write_text("so far")
     shutil.copytree(project / "sweep", project / "copy")
     interrupted.options = {"path": "copy", "storage": "store"}
     interrupted.run(**ONE_LONG)

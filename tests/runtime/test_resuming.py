@@ -151,9 +151,9 @@ def test_with_no_score_yet_a_fixed_objective_or_space_just_runs(project):
 
 
 def test_retry_failed_runs_only_the_failures(project):
-    write_train(project, "1 if os.path.exists('mended') else 1 / (config['x'] - 2)")
+    write_train(project, "1 if os.path.exists('fixed') else 1 / (config['x'] - 2)")
     assert [trial.status for trial in run().trials] == ["completed", "failed", "completed"]
-    project.write("mended", "")
+    project.write("fixed", "")
     assert run().trials[1].status == "failed"
     assert {trial.status for trial in run(retry_failed=True).trials} == {"completed"}
     assert project.lines("ran") == ["1", "2", "3", "2"]

@@ -69,10 +69,10 @@ class Launch:
         project.write("oracle.py", ORACLE)
 
     def job(self, index, launch="one", script="sweep.py", rank=0, replicas=1, **options):
-        clone = LaunchedJob(
+        launched = LaunchedJob(
             launch=launch, index=index, count=2, announced=launch, cpus=1, storage=str(self.storage)
         )
-        env = clone.variables() | {
+        env = launched.variables() | {
             "TUNERY_TUNER_ID": f"{launch}-{index}",
             "TUNERY_RANK": str(rank),
             "TUNERY_PEERS": ",".join(["127.0.0.1:1"] * replicas),

@@ -81,7 +81,7 @@ def test_auto_stops_early_only_where_it_can(options, stops):
 
 
 @pytest.mark.parametrize(
-    ("options", "mend"),
+    ("options", "message"),
     [
         ({"max_steps": None}, "Set `max_steps`"),
         ({"maximize": None}, "Set `minimize` or `maximize`"),
@@ -90,8 +90,8 @@ def test_auto_stops_early_only_where_it_can(options, stops):
         ({"scheduler": "ash"}, "Did you mean 'asha'"),
     ],
 )
-def test_what_cannot_work_is_refused(options, mend):
-    with pytest.raises(tn.TuneryError, match=mend):
+def test_what_cannot_work_is_refused(options, message):
+    with pytest.raises(tn.TuneryError, match=message):
         in_order([1, 2], **options)
 
 

@@ -152,7 +152,7 @@ def test_a_config_outside_the_space_is_named(config, cause):
 
 
 @pytest.mark.parametrize(
-    ("search", "mend"),
+    ("search", "message"),
     [
         (Listed, r"Give an object of it: Listed\(\)"),
         (print, "is not a searcher"),
@@ -160,8 +160,8 @@ def test_a_config_outside_the_space_is_named(config, cause):
         (type("Odd", (Listed,), {"ask": lambda self, n: 0})([]), r"def ask\(self\)"),
     ],
 )
-def test_an_object_that_is_not_a_searcher_is_refused(search, mend):
-    with pytest.raises(tn.TuneryError, match=f"search: .*{mend}"):
+def test_an_object_that_is_not_a_searcher_is_refused(search, message):
+    with pytest.raises(tn.TuneryError, match=f"search: .*{message}"):
         simulate(search)
 
 

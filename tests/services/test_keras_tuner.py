@@ -25,9 +25,13 @@ def test_a_tuner_by_itself(project):
     assert not any(outcomes.values()), "\n".join(filter(None, outcomes.values()))
 
 
-def test_two_clones_tune_one_hypermodel(project):
-    shutil.copy(SCRIPTS / "clone.py", project.folder)
-    arguments = {"num_jobs": 2, "entry_point": "clone.py", "storage": str(project / "shared")}
+def test_two_jobs_tune_one_hypermodel(project):
+    shutil.copy(SCRIPTS / "shared_search.py", project.folder)
+    arguments = {
+        "num_jobs": 2,
+        "entry_point": "shared_search.py",
+        "storage": str(project / "shared"),
+    }
     log = launch_locally(project, "run_cloudtuner", tensorflow_python(), **arguments)
     assert "starts again" not in log, log
 

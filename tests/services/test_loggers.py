@@ -19,8 +19,8 @@ TRAIN = """
         for step in tn.steps():
             if config["x"] == 3:
                 raise ValueError("too large")
-            if config["x"] == 1 and step == 3 and not os.path.exists("slipped"):
-                open("slipped", "w").close()
+            if config["x"] == 1 and step == 3 and not os.path.exists("failed-once"):
+                open("failed-once", "w").close()
                 raise OSError("once")
             odd = {"acc@1": 0.5, "acc#1": 0.25, "/../é": float("nan"), "text": "a", "list": [1]}
             tn.report({"loss": config["x"] + 1 / step, **odd})

@@ -38,4 +38,4 @@ def test_a_sweep(run):
 def test_a_launch(run, network):
     variables = gcs_emulator(network)
     variables["STORAGE_VARIABLES"] = " ".join(variables)
-    run("vertex_sweeps.py::test_two_clones_share_a_sweep_from_one_build", env=variables)
+    run("vertex_sweeps.py::test_two_jobs_share_a_sweep_from_one_build", env=variables)

@@ -114,7 +114,7 @@ def credentials(folder):
     """Make a certificate and an `az`, and return an environment in which clients use only those."""
     key, certificate = folder / "key.pem", folder / "certificate.pem"
     kind = "req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
-    names = "-subj /CN=stand-in -addext subjectAltName=IP:127.0.0.1"
+    names = "-subj /CN=fake -addext subjectAltName=IP:127.0.0.1"
     command = ["openssl", *kind.split(), *names.split(), "-keyout", key, "-out", certificate]
     subprocess.run(command, check=True, capture_output=True)
     (folder / "az").write_text(_AZ)

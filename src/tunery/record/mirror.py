@@ -1,7 +1,7 @@
 """A sweep's mirror: the copy in `storage` that outlasts the controller's machine.
 
-The mirror has what is needed to read or resume the sweep elsewhere. Segments stand in for the
-folder's record, a claim stands in for its lock, and the trials' logs are copied as they are.
+The mirror has what is needed to read or resume the sweep elsewhere. Segments replace the
+folder's record, a claim replaces its lock, and the trials' logs are copied as they are.
 
 The controller of a launch writes the mirror. Any process may read it. In this module, `home` is the
 sweep's location in `storage`.

@@ -107,7 +107,7 @@ class _AgentControl(ReadOnlyControl):
         self._done: Future[None] = Future()
         self._done.set_running_or_notify_cancel()
         for work in (self._run_agent, self._watch_chief):
-            threading.Thread(target=work, name="tunery-clone", daemon=True).start()
+            threading.Thread(target=work, name="tunery-job", daemon=True).start()
         before_exit.append(self._leave)
 
     def wait(self) -> None:

@@ -118,7 +118,7 @@ class Unpacker:
         self._service.images[image] = self._folder / "project/app"
 
 
-def test_two_clones_share_a_sweep(azure, project, tmp_path_factory, monkeypatch, capsys):
+def test_two_jobs_share_a_sweep(azure, project, tmp_path_factory, monkeypatch, capsys):
     project.write("tune.py", TUNE)
     builder = Unpacker(azure.service, tmp_path_factory.mktemp("image"))
     monkeypatch.setattr(_launch, "choose_builder", lambda service, bucket: builder)

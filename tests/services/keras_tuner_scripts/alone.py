@@ -76,7 +76,7 @@ def check_a_real_model_is_stopped_early_and_loaded():
         tuner.results_summary()
     assert "Stopped early: " in summary.getvalue()
     shutil.rmtree(tuner.get_trial_dir("5"))
-    with refused("give every clone a `directory` that they share"):
+    with refused("give every job a `directory` that they share"):
         tuner.get_best_models()
 
 

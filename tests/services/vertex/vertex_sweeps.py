@@ -86,7 +86,7 @@ def test_a_sweep_outlasts_a_preempted_job(project, google, tmp_path_factory):
     wait_until(lambda: have_ended(google))
 
 
-def test_two_clones_share_a_sweep_from_one_build(project, google, tmp_path_factory):
+def test_two_jobs_share_a_sweep_from_one_build(project, google, tmp_path_factory):
     project.write("code/search.py", SCRIPT)
     project.write("launch.py", LAUNCH)
     image = f"{google.endpoint.removeprefix('http://')}/team/search"

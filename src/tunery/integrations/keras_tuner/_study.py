@@ -70,8 +70,8 @@ class Study:
             return
         if self._is_shared and not space:
             raise InputError(
-                "clones must know their hyperparameters before the first trial, and none is "
-                "declared. Give `hyperparameters`."
+                "jobs that share a sweep must know their hyperparameters before the first trial, "
+                "and none is declared. Give `hyperparameters`."
             )
         if self._oracle:
             self._oracle.close()

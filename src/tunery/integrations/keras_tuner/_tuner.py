@@ -112,8 +112,8 @@ class CloudTuner(keras_tuner.Tuner):  # type: ignore[misc]
         folder, name = os.path.split(weights)
         if "://" not in folder and not any(f.startswith(name) for f in os.listdir(folder)):
             raise TuneryError(
-                f"trial {trial.trial_id}'s weights are not in {folder}. If another clone trained "
-                "it, give every clone a `directory` that they share. Or train it again: "
+                f"trial {trial.trial_id}'s weights are not in {folder}. If another job trained "
+                "it, give every job a `directory` that they share. Or train it again: "
                 "tuner.hypermodel.build(tuner.get_best_hyperparameters()[0]).fit(...)"
             )
         return super().load_model(trial)

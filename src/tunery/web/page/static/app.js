@@ -59,8 +59,8 @@ export function start(server) {
 
   function complain(error) {
     const isGone = error.status === 0;
-    const mend = isGone ? "Start tunery dashboard again, and open the link that it prints." : "The page keeps trying.";
-    if (page?.element.isConnected) fill(banner, `${sentence(error.message)} What you see may be out of date. ${mend}`);
+    const advice = isGone ? "Start tunery dashboard again, and open the link that it prints." : "The page keeps trying.";
+    if (page?.element.isConnected) fill(banner, `${sentence(error.message)} What you see may be out of date. ${advice}`);
     else main.replaceChildren(notice(isGone ? "The server has gone" : "This sweep can’t be shown", h("p", sentence(error.message))));
   }
 

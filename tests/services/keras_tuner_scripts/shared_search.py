@@ -1,4 +1,4 @@
-"""A search as it was written for TensorFlow Cloud, with a note of what each clone did and saw."""
+"""A search as it was written for TensorFlow Cloud, with a note of what each job did and saw."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class Regressor(keras_tuner.HyperModel):
 
     def fit(self, hp, model, *args, **kwargs):
         Path(f"began-{ME}").touch()
-        while len([*Path().glob("began-*")]) < 2:  # Or the quicker clone might do it all.
+        while len([*Path().glob("began-*")]) < 2:  # Or the quicker job might do it all.
             time.sleep(0.01)
         kwargs["batch_size"] = hp.Int("batch", 8, 32)
         with open("trained", "a") as file:
