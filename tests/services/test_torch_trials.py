@@ -113,7 +113,8 @@ def test_a_later_forks_first_optimizer_step_imports_next_to_nothing(script):
             net(torch.ones(2)).backward()
             torch.optim.Adam(net.parameters()).step()
             with open("/proc/self/cmdline") as command:
-                return {"loss": len(sys.modules) - before, "forked": "template" in command.read()}
+                is_forked = "fork_server" in command.read()
+            return {"loss": len(sys.modules) - before, "forked": is_forked}
 
         first, second = run(train, {"x": [1, 2]}).trials
         print(first.score, second.score, second.metrics["forked"])
