@@ -24,6 +24,9 @@ from tunery.results.opening import open_sweep
 ARCHIVES = Path(__file__).parent / "old_sweeps"
 # A mirror's record holds its own path, so that must be the same on every machine.
 SCRATCH = Path("/tmp/tunery-old-sweeps")
+# A record holds the path of its Python too, so the sweeps reach that through a link.
+ENVIRONMENT = SCRATCH / "environment"
+PYTHON = ENVIRONMENT / Path(sys.executable).relative_to(sys.prefix)
 
 TRAIN = """\
 import os, random, time
@@ -125,7 +128,7 @@ def run_and_kill(folder, pauses):
     env |= launched(folder, "old") if folder.name == "mirror" else {}
     is_script = (folder / "tune.py").exists()
     words = ["tune.py"] if is_script else ["-m", "tunery", "run", "sweep.json", "--quiet"]
-    with subprocess.Popen([sys.executable, "-B", *words], cwd=folder, env=env) as controller:
+    with subprocess.Popen([PYTHON, "-B", *words], cwd=folder, env=env) as controller:
         while controller.poll() is None:
             time.sleep(0.05)
             with suppress(tn.TuneryError):
@@ -175,6 +178,7 @@ def pack(folder, archive):
 if __name__ == "__main__":
     SCRATCH.mkdir()
     try:
+        ENVIRONMENT.symlink_to(sys.prefix)
         with ThreadPoolExecutor(3) as pool:
             made = [pool.submit(make, *case) for case in cases()]
         for each in made:
