@@ -11,7 +11,7 @@ pytestmark = pytest.mark.services
 SCRIPT = """
 import json, sys
 import lightning, torch
-from lightning.pytorch import callbacks
+from lightning.pytorch import callbacks, loggers
 
 torch.manual_seed(0)
 inputs, own = torch.randn(64, 4), []
@@ -33,17 +33,28 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.02)
 
 bar = getattr(callbacks, sys.argv[1])()
-trainer = lightning.Trainer(max_epochs=5, logger=False, enable_checkpointing=False, callbacks=[bar])
+logger = sys.argv[3] != "none" and getattr(loggers, sys.argv[3])("logs")
+trainer = lightning.Trainer(
+    max_epochs=5, logger=logger, enable_checkpointing=False, callbacks=[bar]
+)
 trainer.fit(Model(), data, data)
 open("own.txt", "w").write(json.dumps(own))
 """
 
 
-@pytest.mark.parametrize(("bar", "others"), [("RichProgressBar", 30), ("TQDMProgressBar", 1)])
-def test_each_epoch_has_the_value_that_lightning_computed(project, bar, others):
+@pytest.mark.parametrize(
+    ("bar", "others", "logger"),
+    [
+        ("RichProgressBar", 30, "none"),
+        ("RichProgressBar", 1, "TensorBoardLogger"),
+        ("TQDMProgressBar", 1, "CSVLogger"),
+    ],
+)
+def test_each_epoch_has_the_value_that_lightning_computed(project, bar, others, logger):
     project.write("train.py", SCRIPT)
-    command = tn.Command(f"python train.py {{bar}} {others}")
+    command = tn.Command(f"python train.py {{bar}} {others} {logger}")
     sweep = tn.run(command, {"bar": [bar]}, minimize="val_loss", quiet=True)
     own = json.loads((project / "own.txt").read_text())
     curve = {entry["step"]: entry["metrics"].get("val_loss") for entry in sweep.best.history}
     assert curve == pytest.approx(dict(enumerate(own, 1)), rel=0.01)
+    assert logger == "none" or sweep.best.score == pytest.approx(own[-1], rel=1e-6)

@@ -310,3 +310,25 @@ def test_overwriting_is_told_once_with_its_fix(project, capfd, top, save, flags,
     told = [line for line in capfd.readouterr().err.splitlines() if "overwrite" in line]
     assert len(told) == (2 if fix else 0)  # At once, and in the summary.
     assert all("out/model.pt" in line and fix in line for line in told)
+
+
+def lightning_bar(epoch, batch, shown):
+    return f"Epoch {epoch}/2 ━━━━━━ {batch}/4 0:00:01 • 0:00:00 9it/s v_num: 0.000 loss: {shown}"
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_value_that_lightning_rounds_has_the_digits_of_its_logger(folder, is_late):
+    run = Run(folder).write("metrics.csv", "epoch,step,loss\n0,3,0.00041\n1,7,0.00032\n")
+    run.print(lightning_bar(1, 0, "0.000")).print(lightning_bar(2, 0, "0.000"))
+    assert run.curve == [(1, 0.00041), (2, 0.00032)]
+    if is_late:
+        run.print(lightning_bar(2, 4, "0.000")).write("metrics.csv", "2,11,0.00013\n")
+    else:
+        run.write("metrics.csv", "2,11,0.00013\n").print(lightning_bar(2, 4, "0.000"))
+    assert dict(run.end()) == {1: 0.00041, 2: 0.00032, 3: 0.00013}
+
+
+def test_a_logged_value_that_differs_from_the_bar_is_not_taken(folder):
+    run = Run(folder).write("metrics.csv", "epoch,step,loss\n0,3,0.7\n")
+    run.print(lightning_bar(1, 0, "0.500")).print(lightning_bar(2, 0, "0.700"))
+    assert run.end() == [(1, 0.5), (2, 0.7)]

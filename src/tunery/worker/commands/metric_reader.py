@@ -16,7 +16,7 @@ from tunery.worker.commands.files.written import WrittenFiles
 from tunery.worker.commands.lines import LineSplitter
 from tunery.worker.commands.listeners import LoggedCall
 from tunery.worker.commands.metric_parser import MetricParser, MetricRow
-from tunery.worker.commands.numbers import INDEX, Count, CounterContext, counters_among
+from tunery.worker.commands.numbers import EPOCH, INDEX, Count, CounterContext, counters_among
 from tunery.worker.commands.steps import ScriptPosition, StepBuilder, StepReport, TrainingLength
 
 Reports = Iterator[list[StepReport]]
@@ -54,6 +54,7 @@ class MetricReader:
         self._is_stopped = False
         self._is_captured = False
         self._row_of_step: str | None = None
+        self._last_scored: StepReport | None = None
         self._unread = ""
         """A line that has the objective's name in a form that is not read."""
 
@@ -109,7 +110,24 @@ class MetricReader:
             return
         for logged in self._runs.finish() if has_succeeded else ():
             yield from self._read_call(logged)
-        yield self._steps.finish() if has_succeeded else self._steps.rest()
+        yield self._unrounded(self._steps.finish()) if has_succeeded else self._steps.rest()
+        # A logger may write its last values only as the program exits.
+        if has_succeeded and (last := self._last_scored) and last.rounding and not last.is_past_end:
+            again = self._unrounded([replace(last, metrics=dict(last.metrics))])
+            yield [report for report in again if not report.rounding]
+
+    def _unrounded(self, reports: list[StepReport]) -> list[StepReport]:
+        """Give the values from Lightning's bar all their digits, where its logger has them."""
+        name = str(self._objective)
+        for report in (report for report in reports if name in report.metrics):
+            self._last_scored = report
+            epoch = report.position.counters.get(EPOCH) if report.position else None
+            if report.rounding and epoch is not None and self._metric_files:
+                shown = report.metrics[name]
+                report.metrics[name] = self._metric_files.unrounded(shown, report.rounding, epoch)
+                if report.metrics[name] != shown:
+                    report.rounding = 0.0
+        return reports
 
     def _parser(self, path: str | None) -> MetricParser:
         """Return a parser for a metric file, or for the output streams if `path` is None."""
@@ -149,7 +167,7 @@ class MetricReader:
         if self._objective is not None and not self._is_from(self._objective, path):
             row.counters = {}
         row.context = self._contexts[source].update(row.counters)
-        return self._steps.add(row)
+        return self._unrounded(self._steps.add(row))
 
     def _read_call(self, logged: LoggedCall) -> Reports:
         metrics = {

@@ -72,6 +72,8 @@ class StepReport:
     line: str = ""
     """The text that the step was read from. `untrained_line` is one that was passed over."""
     untrained_line: str = ""
+    rounding: float = 0.0
+    """How far Lightning's bar may have rounded the objective, if a logger has it too."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +263,8 @@ class StepBuilder:
         for row, report in numbered:
             report.metrics = row.carried | report.metrics
             report.line = row.text
+            # The bar shows `v_num` only if there is a logger.
+            report.rounding = row.rounding if row.is_bar and "v_num" in row.metrics else 0.0
             report.untrained_line = self.untrained.text if self.untrained else ""
             for name, value in row.carried.items():
                 if self._carried.metrics.get(name) is value:

@@ -11,6 +11,7 @@ from tunery.worker.commands.files.objective_search import ObjectiveSearch
 from tunery.worker.commands.files.search import WantedMetrics
 from tunery.worker.commands.files.written import WrittenFiles
 from tunery.worker.commands.metric_parser import MetricParser, MetricRow
+from tunery.worker.commands.numbers import Number
 from tunery.worker.commands.steps import ScriptPosition
 
 FOUND = ""
@@ -62,6 +63,13 @@ class MetricFiles:
         """Take a printed row that has the objective."""
         if self._search:
             self._search.see_printed(row)
+
+    def unrounded(self, value: Number, rounding: float, epoch: Number) -> Number:
+        """Return a printed objective with all its digits, if a file has it for that epoch."""
+        if not self._search or self._search.chosen:
+            return value
+        self._written.update()
+        return self._search.unrounded(value, rounding, epoch)
 
     def end_search(self) -> None:
         """Stop looking for the objective, since it comes from somewhere else."""

@@ -1,5 +1,6 @@
 """Looks for an objective that is not printed, in the files that the trial writes."""
 
+import math
 import os
 import re
 import time
@@ -23,6 +24,7 @@ from tunery.worker.commands.files.written import (
     stamp_of,
 )
 from tunery.worker.commands.metric_parser import MetricRow
+from tunery.worker.commands.numbers import EPOCH, Number
 from tunery.worker.observer._tunery_observer import TABLES
 
 _SUFFIXES = (*TABLES, ".txt", ".log")
@@ -108,6 +110,24 @@ class ObjectiveSearch(Search):
         if is_complete:
             self._check_printed(self.chosen)
         return self._take(self.chosen, is_last)
+
+    def unrounded(self, value: Number, rounding: float, epoch: Number) -> Number:
+        """Return the value that the files have for an epoch, if it rounds to the printed `value`.
+
+        Otherwise return `value`. Each call forgets the rows of earlier epochs.
+        """
+        self._find_files()
+        self._read_files(is_complete=False)
+        for origin in self._origins.values():
+            # The last row may not have its epoch yet.
+            origin.rows[:-1] = [r for r in origin.rows[:-1] if r.metrics.get(EPOCH, -1) >= epoch]
+        # A table keeps more digits than an event does.
+        for series in sorted(self._best(self._all_series()), key=lambda s: s.origin.has_events):
+            for row in () if self._is_shared(series) else reversed(series.origin.rows):
+                logged = row.metrics.get(series.name, math.nan)
+                if row.metrics.get(EPOCH) == epoch and abs(logged - value) <= rounding * 1.01:
+                    return logged
+        return value
 
     def _find_files(self) -> None:
         """Follow the files that have gained the objective's word. Others are never parsed."""
