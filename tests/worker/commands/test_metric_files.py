@@ -12,6 +12,7 @@ from tunery.transport.messages import AttemptSettings
 from tunery.worker.commands.evaluations import OutputError
 from tunery.worker.commands.files import objective_search
 from tunery.worker.commands.files.formats import CsvSource, JsonLinesSource
+from tunery.worker.commands.files.output_flags import fix_for_sharing
 from tunery.worker.commands.files.written import WrittenFiles
 from tunery.worker.commands.metric_reader import MetricReader
 from tunery.worker.commands.steps import ScriptPosition, TrainingLength
@@ -310,6 +311,20 @@ def test_overwriting_is_told_once_with_its_fix(project, capfd, top, save, flags,
     told = [line for line in capfd.readouterr().err.splitlines() if "overwrite" in line]
     assert len(told) == (2 if fix else 0)  # At once, and in the summary.
     assert all("out/model.pt" in line and fix in line for line in told)
+
+
+@pytest.mark.parametrize(
+    ("argv", "fix"),
+    [
+        (["python", "my train.py"], "Add --to={trial.dir} to the command"),
+        (["python", "a.py", "--out", "my out"], "Set --out to {trial.dir}"),
+        (["python", "a.py", "--out=my out"], "Set --out to {trial.dir}"),
+    ],
+)
+def test_the_flag_of_a_shared_folder_is_named_though_paths_have_spaces(folder, argv, fix):
+    (folder / "my train.py").write_text("parser.add_argument('--to', default='my out')")
+    (folder / "my out").mkdir()
+    assert fix_for_sharing(argv, str(folder / "my out/log.csv")) == fix
 
 
 def lightning_bar(epoch, batch, shown):

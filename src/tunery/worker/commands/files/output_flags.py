@@ -13,7 +13,8 @@ _SETTING = re.compile(r"([-+]{0,2}[A-Za-z][\w.-]*)=(.+)")
 
 def fix_for_sharing(argv: Sequence[str], path: str) -> str:
     """Return how to give each trial its own copy of a file, as a sentence without a full stop."""
-    words = [word for argument in argv for word in argument.split()]
+    # An argument with spaces is a path if it names one, and otherwise a shell's command.
+    words = [word for whole in argv for word in ([whole] if _is_path(whole) else whole.split())]
     home = os.path.realpath(os.getcwd())
     above = [str(folder) for folder in Path(path).parents if not Path(home).is_relative_to(folder)]
     for is_given, options in ((True, _given(words)), (False, text_defaults(words, Path()))):
@@ -35,6 +36,11 @@ def fix_for_sharing(argv: Sequence[str], path: str) -> str:
     if above and path.startswith(home + os.sep):
         return f"Set `own_folders: [{os.path.basename(above[-1])}]` to give each trial its own"
     return "Have the script write it under {trial.dir}"
+
+
+def _is_path(argument: str) -> bool:
+    setting = _SETTING.fullmatch(argument)
+    return os.path.exists(setting[2] if setting else argument)
 
 
 def _given(words: Sequence[str]) -> Iterator[tuple[str, str]]:
