@@ -117,6 +117,8 @@ def test_mappings_need_no_quotes(tunery):
         ("--minimize loss --", "nothing follows `--`"),
         ("--minimize loss", "give a sweep FILE, or a command after `--`"),
         (f"sweep.yaml {LINE}", "Give only one of them"),
+        (f"--minimise loss {LINE}", "Did you mean '--minimize'?"),
+        (f"--epochs 3 {LINE}", "The script's own flags go after `--`"),
         (f"--epochs=3 {LINE}", "The script's own flags go after `--`"),
         (f"{LINE} --minimize loss", "Put it before the `--`"),
         (f"--shell {LINE}", "runs without a shell"),

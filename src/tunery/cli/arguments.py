@@ -246,6 +246,8 @@ def _check_sweep_source(arguments: argparse.Namespace, extra: list[str], has_com
         raise InputError(f"the command to tune must come after `--`, {example}.")
     if has_command and not arguments.passed_on:
         raise InputError(f"nothing follows `--`. Put the command there, {example}.")
+    if any(word.startswith("-") for word in extra):
+        return  # The caller reports the unknown flag, whose value argparse took for the file.
     if has_command and (other := arguments.file or arguments.command or arguments.function):
         raise InputError(
             f"both {other!r} and a command after `--` say what to run. Give only one of them."
