@@ -132,3 +132,16 @@ def test_mappings_need_no_quotes(tunery):
 def test_a_bad_line_gets_one_error_and_writes_nothing(tunery, project, text, message):
     assert message in tunery(f"run {text}", status=2).err
     assert not (project / "tunery-runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_mean"),
+    [
+        ("--maximize charts/episodic_return", True),
+        ("--maximize episodic_return --score last", False),
+        ("--maximize episode_reward_mean", False),
+    ],
+)
+def test_the_return_of_single_episodes_is_scored_by_its_mean(tunery, flags, is_mean):
+    converted = tunery(f"convert {flags} {LINE}")
+    assert ("score: mean" in converted.out) == ("is noisy" in converted.err) == is_mean

@@ -22,6 +22,7 @@ from tunery.model.errors import InputError
 from tunery.model.options import GOALS
 from tunery.model.secrets import secrets_in
 from tunery.model.values import Json
+from tunery.scaffold.objective import Objective
 from tunery.worker.commands.argument_parsers import parser_of
 from tunery.worker.observer._tunery_observer import SOURCES
 
@@ -52,6 +53,16 @@ def read_line(words: list[str], flags: Mapping[str, Json], needs_parameters: boo
         warning = "with no --minimize or --maximize, trials just run, and none is the best."
         write([f"warning: {warning}"] * needs_parameters, sys.stderr)
     return line
+
+
+def default_score(flags: Mapping[str, Json]) -> dict[str, Json]:
+    """Return `score: mean`, with a note, if the objective is the return of single episodes."""
+    goals = [Objective(goal, str(flags[goal])) for goal in GOALS if goal in flags]
+    if "score" in flags or len(goals) != 1 or not goals[0].is_noisy:
+        return {}
+    note = "One episode's return is noisy, so a trial's score is its mean. --score changes that."
+    write([f"note: {note}"], sys.stderr)
+    return {"score": "mean"}
 
 
 def folder_for(data: Mapping[str, Json], flags: Mapping[str, Json]) -> str:

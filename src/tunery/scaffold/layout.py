@@ -113,7 +113,7 @@ def _objectives(draft: Draft) -> Iterator[str]:
         names = [write_key(each.metric) for each in objectives]
         why = f"  # This is a guess: {objectives[0].evidence}." * bool(objectives[0].evidence)
         yield f"{goal}: {write_sequence(names) if names[1:] else names[0]}{why}"
-    if len(draft.objectives) == 1 and draft.objectives[0].is_return:
+    if len(draft.objectives) == 1 and draft.objectives[0].is_noisy:
         yield "score: mean  # One episode's return is noisy, so trials are ranked by their mean."
 
 

@@ -39,8 +39,13 @@ class Objective:
 
     @property
     def is_return(self) -> bool:
-        """True if it is the return of single episodes, which is noisy."""
+        """True if it is the return of episodes in reinforcement learning."""
         return bool(re.search(r"(?i)episod\w*[ _/-](return|reward)", self.metric))
+
+    @property
+    def is_noisy(self) -> bool:
+        """True if it is a return whose name doesn't say that it is a mean of several episodes."""
+        return self.is_return and not re.search(r"(?i)mean|avg|average", self.metric)
 
     @property
     def is_loss(self) -> bool:
