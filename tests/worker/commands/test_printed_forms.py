@@ -101,6 +101,22 @@ def test_one_element_is_its_number(form, value):
     assert parse(form.format(value), "loss")["loss"] == 0.5
 
 
+@pytest.mark.parametrize("values", ["0.1, {v}", "0.1 {v}"])
+def test_a_list_of_names_and_then_of_values_is_not_guessed_at(values):
+    with pytest.raises(OutputError, match="not one plain number"):
+        curve(epochs("epoch {e} train_loss, val_loss: " + values), "val_loss")
+    assert curve(epochs("epoch {e} done, val_loss: {v}, 3.5s"), "val_loss") == THREE
+
+
+@pytest.mark.parametrize("name", ["loss", "val_loss"])
+def test_batches_under_the_plain_name_do_not_hide_their_average(name):
+    batches = "".join(f"Epoch {{e}} [{n}/2] {name}: {n}.{{e}}\n" for n in (1, 2))
+    output = epochs(f"{batches}Epoch {{e}} avg {name}: {{v}}")
+    with pytest.raises(AmbiguousObjectiveError, match=f"make 'avg {name}' the objective"):
+        curve(output, name)
+    assert curve(output, f"avg {name}") == THREE
+
+
 def test_settings_and_an_untrained_model_give_no_step():
     head = "Overriding: eval_iters = 20\n# reaches val loss 1.4\nstep 0: val loss 4.2\n"
     output = head + epochs(

@@ -24,6 +24,7 @@ _SPARSE = 5
 _DATA_SETS = {"train": r"train(?:ing)?", "val": r"val|valid(?:ation)?|eval(?:uation)?|dev"}
 _DATA_SETS["test"] = r"test(?:ing)?"
 _REMARK = re.compile(r"best|lowest|highest|record|improv\w*|sav(?:ed|ing)|checkpoint|restor\w*")
+_AVERAGE = re.compile(r"(?i)(?:avg|average|mean|overall|total|epoch) ")
 _BEFORE_TRAINING = re.compile(
     r"init(?:ial)?|before|untrained|sanity|baseline|start(?:ing)?|pretrained|loaded|resum\w*"
 )
@@ -77,7 +78,7 @@ class EvaluationFilter:
         self.untrained: MetricRow | None = None
         """The latest row from before any training."""
         self._objective = rules.objective
-        self._names = _NameFilter(rules.objective)
+        self._names = _NameFilter(rules)
         self._batches = _BatchFilter(rules)
         self._zero = _EpochZeroFilter(rules.max_steps, is_fresh=resumed is None)
         self._series = _Series(rules, resumed)
@@ -167,19 +168,22 @@ class _EpochZeroFilter:
 class _NameFilter:
     """Lets a longer name, such as `Average loss`, stand for an objective that is never printed."""
 
-    def __init__(self, objective: str) -> None:
-        self._objective = objective
+    def __init__(self, rules: EvaluationRules) -> None:
+        self._objective = rules.objective
+        self._counts_batches = rules.counts_batches
         self._chosen: MetricRow | None = None
         self._candidates: dict[str, MetricRow] = {}
 
     def add(self, row: MetricRow) -> list[MetricRow]:
         if self._chosen and row.longer_name == self._chosen.longer_name:
+            self._chosen = row
             return [row]
         if not row.longer_name and (self._chosen or self._candidates) and is_remark(row):
             return []
         if self._chosen and not row.longer_name:
             raise _ambiguity_error(self._objective, self._chosen, row)
         if self._chosen:
+            self._check_is_no_average(row, self._chosen)
             return []
         if not row.longer_name:
             self._chosen, self._candidates = row, {}
@@ -189,6 +193,16 @@ class _NameFilter:
             return [*self.finish(), row]
         self._candidates[row.longer_name] = row
         return []
+
+    def _check_is_no_average(self, row: MetricRow, last: MetricRow) -> None:
+        """Raise an error if a longer name has the average of batches that the plain name gives."""
+        is_after_batch = _is_for_a_batch(last) and not (self._counts_batches or last.longer_name)
+        if is_after_batch and _AVERAGE.match(row.longer_name) and not _is_for_a_batch(row):
+            raise AmbiguousObjectiveError(
+                f"it prints {self._objective} for single batches, in {last.text!r}, and an average "
+                f"in {row.text!r}. For the average, make {row.longer_name!r} the objective. For "
+                "the batches, give a `regex` in `metrics`"
+            )
 
     def finish(self) -> list[MetricRow]:
         rows, self._candidates = list(self._candidates.values()), {}

@@ -39,6 +39,8 @@ from tunery.worker.commands.tables import TABLE_DOUBTS, TableReader
 _MAX_SHOWN = 200
 
 _WORD_BEFORE = re.compile(r"(?<![^\s(\[|])([^\W\d_](?:[^\W_]|[+-])*+)[ ]\Z")
+_LISTED_NAME = re.compile(r"[^\W\d]\d?(?:,[ ]?|[ ](?:and|&)[ ])\Z")
+_LISTED_VALUES = re.compile(r"[-+.\de]++(?:(?:,[ ]?|[ ])-?\d++\.[-+\de]++(?=[,\s]|\Z))++")
 _WORD = re.compile(r"[^\W\d_]{2,}")
 
 _HAS_A_VALUE = re.compile(rf"(?i)\d|nan|inf|∞|\b(?:{BLANK_WORDS})\b")
@@ -207,6 +209,7 @@ class MetricParser:
             if len(name) > MAX_NAME or not (value := read_value(text, match.end())):
                 continue
             if self._names.spelled_by(name):
+                value = _list_at(text, start, match.end()) or value
                 yield self._names.pair(name, value, start, _word_before(text, start))
             else:
                 is_progress = is_counter(name) and _OUT_OF.match(text, match.end())
@@ -288,6 +291,13 @@ def _counter_pattern(name: str) -> re.Pattern[str]:
         """,
         re.VERBOSE | re.IGNORECASE,
     )
+
+
+def _list_at(text: str, name_start: int, value_start: int) -> Unreadable | None:
+    """Return the values of a list of names, as in `loss, val_loss: 0.1, 0.3`, or else None."""
+    values = _LISTED_VALUES.match(text, value_start, value_start + _MAX_SHOWN)
+    is_listed = values and _LISTED_NAME.search(text, max(0, name_start - 40), name_start)
+    return Unreadable(values[0]) if values and is_listed else None
 
 
 def _word_before(text: str, start: int) -> str:
