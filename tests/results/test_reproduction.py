@@ -227,3 +227,10 @@ def test_running_the_line_twice_keeps_the_first_runs_model(project):
     for _ in range(3):
         shell(line_for(1))
     assert len({file.read_text() for file in project.folder.glob("tunery-runs/*/model")}) == 3
+
+
+def test_a_command_runs_again_with_the_threads_of_its_trial(project):
+    project.write("t.py", "import os; print('threads:', os.environ['OMP_NUM_THREADS'])")
+    command, options = tn.Command("python t.py {n}"), {"resources": {"cpus": "n"}, "workers": 1}
+    sweep = tn.run(command, {"n": [2]}, minimize="threads", path="sweep", quiet=True, **options)
+    assert shell(line_for(1), OMP_NUM_THREADS="7").stdout == f"threads: {sweep.best.score}\n"

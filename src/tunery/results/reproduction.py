@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import os
 import re
 import shlex
@@ -22,6 +23,7 @@ from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.code import FILE
 from tunery.model.errors import InputError
+from tunery.model.resources import Demand
 from tunery.model.spec import Recipe, Target
 from tunery.model.trials import TrialState
 from tunery.model.values import Json, flatten
@@ -139,6 +141,9 @@ def _direct_commands(
     # A script that gets every value as an argument has no use for the PARAM_ variables.
     if ("args" in line.uses or values.keys() <= line.uses) and "PARAM_" not in str(recipe.command):
         env = {name: value for name, value in env.items() if name in command.env}
+    # Another number of threads adds floats in another order, and so changes the score.
+    cpus = Demand(spec.resources, tuple(".".join(path) for path in paths)).request(values).cpus
+    env = {"OMP_NUM_THREADS": str(math.ceil(cpus)), **env}
     to_create = [path for field, path in folders.items() if f"trial.{field}" in line.uses]
     run = _in_environment(invocation.argv, env, recipe)
     if printable(run, multiline=True) != run:
