@@ -145,3 +145,12 @@ def test_a_bad_line_gets_one_error_and_writes_nothing(tunery, project, text, mes
 def test_the_return_of_single_episodes_is_scored_by_its_mean(tunery, flags, is_mean):
     converted = tunery(f"convert {flags} {LINE}")
     assert ("score: mean" in converted.out) == ("is noisy" in converted.err) == is_mean
+
+
+def test_a_tie_is_told_and_a_history_shows_the_metrics_that_change(tunery, project):
+    settings = " ".join(f"setting_{name}=1" for name in "abcdefgh")
+    lines = f"{settings}\\nepoch 1 acc=0.5 loss=0.001\\nepoch 2 acc=0.6 loss=0.000"
+    project.write("flat.py", f"print('{lines}')")
+    ran = tunery("run --minimize loss --scheduler fifo -- python flat.py tune:1,2")
+    assert "It is tied with 1 other trial (2)." in ran.out
+    assert re.search(r"step +loss +acc ", tunery("show tunery-runs/flat 1").out)

@@ -230,7 +230,13 @@ def _history_lines(trial: Trial) -> list[str]:
     if len(history := trial.history) < 2:
         return []
     objectives = [name for name in trial.scores if name in trial.metrics]
-    names = list(dict.fromkeys([*objectives, *trial.metrics]))[:_HISTORY_COLUMNS]
+    # A script often prints its settings first, and they would take up all the columns.
+    changing = (
+        name
+        for name, last in trial.metrics.items()
+        if any(entry["metrics"].get(name, last) != last for entry in history)
+    )
+    names = list(dict.fromkeys([*objectives, *changing, *trial.metrics]))[:_HISTORY_COLUMNS]
     stride = -(-len(history) // _HISTORY_ROWS)
     rows = [
         [

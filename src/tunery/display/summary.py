@@ -297,7 +297,18 @@ def _best(best: TrialState, sweep_state: SweepState) -> list[str]:
         schedule = schedule_of(best, sweep_state.trials)
         steps = ", ".join(format_number(entry["step"]) for entry in schedule[1:])
         lines.append(f"It descends from other trials, with changes of config after steps {steps}.")
-    return lines + _baseline_lines(best, sweep_state) + rival_lines(best, sweep_state)
+    lines += _tie_lines(best, sweep_state) + _baseline_lines(best, sweep_state)
+    return lines + rival_lines(best, sweep_state)
+
+
+def _tie_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
+    """Return a line if other configs have exactly the best score, as rounded scores often do."""
+    completed = (trial for trial in sweep_state.trials if trial.status == "completed")
+    tied = [t.id for t in completed if t.scores == best.scores and t.config != best.config]
+    if best.pooled or not tied:
+        return []
+    ids = ", ".join(map(str, tied[:_MOST_IDS])) + (", ..." if len(tied) > _MOST_IDS else "")
+    return [f"It is tied with {counted(len(tied), 'other trial')} ({ids})."]
 
 
 def _baseline_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
