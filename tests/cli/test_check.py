@@ -159,3 +159,11 @@ def test_a_script_that_is_not_deterministic(after, verdict):
 
     straight = readings([9.1, 5.2, 2.0, 1.5])
     assert judge(readings([9.0, 5.0]), readings(after, 3), straight, saved=2) == verdict
+
+
+def test_a_checkpoint_that_is_never_complete_is_not_called_missing(check):
+    script = NANO.replace("echo $step > $out/ckpt.pt", "exec 3>> $out/ckpt.pt && echo $step >&3")
+    status, output = check(script.replace("0.4", "0.05").replace("ON_RESUME", ":"), *RESUMING)
+
+    assert status == 0, output
+    assert "the checkpoint never stayed unchanged" in output

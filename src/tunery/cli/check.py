@@ -79,6 +79,8 @@ class _Outcome:
     """True if the trial reached its own end."""
     files: list[str]
     """Some of the names in `{trial.dir}`."""
+    has_match: bool
+    """True if something there matches `checkpoints`."""
 
 
 class _CheckError(Exception):
@@ -137,9 +139,9 @@ class _Check:
         self, title: str, end: Step | None = None, on_start: Callable[[], None] = lambda: None
     ) -> _Outcome:
         """Run the trial in a temporary folder, to step `end` or else with a pause."""
-        saves = bool(self._command and self._command.checkpoints)
+        pattern = self._command.checkpoints if self._command else None
         stops = bool(self._line and "trial.until" in self._line.uses)
-        scheduler = ShortRun(self._objective, saves, stops, end)
+        scheduler = ShortRun(self._objective, bool(pattern), stops, end)
         with handling_signals(_interrupt), temporary_folder() as temporary:
             folder = temporary / "check"
             live = start_short_run(
@@ -165,7 +167,9 @@ class _Check:
                 readings[:] = [replace(r, line=_in_trial_dir(r.line, work)) for r in readings]
             run.untrained = _in_trial_dir(run.untrained, work)
             files = sorted(str(path.relative_to(work)) for path in work.glob("*"))
-            return _Outcome(run, failure, error, bool(trial and trial.status == "completed"), files)
+            has_match = bool(pattern and any(work.glob(pattern)))
+            is_completed = bool(trial and trial.status == "completed")
+            return _Outcome(run, failure, error, is_completed, files, has_match)
 
     def _compare(self, run: ShortRun, saved: Step) -> None:
         """Run the trial again without a pause, and print how the resumed one compares."""
@@ -263,6 +267,11 @@ class _Check:
         run, command = outcome.run, self._command
         if self._objective is None:
             return ["It was not checked, because there is no `minimize` or `maximize`."]
+        if outcome.has_match and not run.has_saved:
+            return [
+                "It was not checked, because the checkpoint never stayed unchanged for long",
+                "enough to be copied. Have the script save less often, or under a new name.",
+            ]
         if command and command.checkpoints and not run.has_saved:
             held = _listed(outcome.files) or "nothing"
             raise _CheckError(
