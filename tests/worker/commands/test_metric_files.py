@@ -343,6 +343,11 @@ def test_a_value_that_lightning_rounds_has_the_digits_of_its_logger(folder, is_l
     assert dict(run.end()) == {1: 0.00041, 2: 0.00032, 3: 0.00013}
 
 
+def test_the_zeros_that_lightning_pads_a_value_with_are_not_digits(folder):
+    run = Run(folder).write("metrics.csv", "epoch,step,loss\n0,3,1.2842\n")
+    assert run.print(lightning_bar(1, 0, "1.280")).end() == [(1, 1.2842)]
+
+
 def test_a_logged_value_that_differs_from_the_bar_is_not_taken(folder):
     run = Run(folder).write("metrics.csv", "epoch,step,loss\n0,3,0.7\n")
     run.print(lightning_bar(1, 0, "0.500")).print(lightning_bar(2, 0, "0.700"))

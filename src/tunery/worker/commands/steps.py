@@ -264,7 +264,9 @@ class StepBuilder:
             report.metrics = row.carried | report.metrics
             report.line = row.text
             # The bar shows `v_num` only if there is a logger.
-            report.rounding = row.rounding if row.is_bar and "v_num" in row.metrics else 0.0
+            if row.is_bar and "v_num" in row.metrics:
+                # Its tqdm bar keeps three digits, and pads them with zeros.
+                report.rounding = max(row.rounding, abs(row.metrics[str(self._objective)]) / 200)
             report.untrained_line = self.untrained.text if self.untrained else ""
             for name, value in row.carried.items():
                 if self._carried.metrics.get(name) is value:
