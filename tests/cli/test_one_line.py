@@ -135,16 +135,15 @@ def test_a_bad_line_gets_one_error_and_writes_nothing(tunery, project, text, mes
 
 
 @pytest.mark.parametrize(
-    ("flags", "is_mean"),
+    ("flags", "is_noted"),
     [
         ("--maximize charts/episodic_return", True),
         ("--maximize episodic_return --score last", False),
         ("--maximize episode_reward_mean", False),
     ],
 )
-def test_the_return_of_single_episodes_is_scored_by_its_mean(tunery, flags, is_mean):
-    converted = tunery(f"convert {flags} {LINE}")
-    assert ("score: mean" in converted.out) == ("is noisy" in converted.err) == is_mean
+def test_the_mean_is_suggested_for_the_return_of_single_episodes(tunery, flags, is_noted):
+    assert ("--score mean" in tunery(f"convert {flags} {LINE}").err) == is_noted
 
 
 def test_a_tie_is_told_and_a_history_shows_the_metrics_that_change(tunery, project):

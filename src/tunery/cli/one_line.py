@@ -52,17 +52,11 @@ def read_line(words: list[str], flags: Mapping[str, Json], needs_parameters: boo
             raise InputError(f"{goal} would go to the script. Put it before the `--`.")
         warning = "with no --minimize or --maximize, trials just run, and none is the best."
         write([f"warning: {warning}"] * needs_parameters, sys.stderr)
-    return line
-
-
-def default_score(flags: Mapping[str, Json]) -> dict[str, Json]:
-    """Return `score: mean`, with a note, if the objective is the return of single episodes."""
     goals = [Objective(goal, str(flags[goal])) for goal in GOALS if goal in flags]
-    if "score" in flags or len(goals) != 1 or not goals[0].is_noisy:
-        return {}
-    note = "One episode's return is noisy, so a trial's score is its mean. --score changes that."
-    write([f"note: {note}"], sys.stderr)
-    return {"score": "mean"}
+    if "score" not in flags and any(goal.is_noisy for goal in goals):
+        note = "the score is the last episode's return, which is noisy. Consider --score mean."
+        write([f"note: {note}"], sys.stderr)
+    return line
 
 
 def folder_for(data: Mapping[str, Json], flags: Mapping[str, Json]) -> str:

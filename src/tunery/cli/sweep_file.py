@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunery.cli.arguments import flag_of, settings_from
-from tunery.cli.one_line import default_score, folder_for, read_line
+from tunery.cli.one_line import folder_for, read_line
 from tunery.display.text import printable, write
 from tunery.formats.dialects import translate
 from tunery.formats.document import Document, read_document
@@ -60,7 +60,6 @@ def _open_line(words: list[str], flags: dict[str, Json], command: str) -> Iterat
     """Yield the sweep of a command with `tune:` values. `command` is Tunery's, such as `run`."""
     line = read_line(words, flags, needs_parameters=command != "check")
     data = {"command": line.command, "space": line.space, "max_steps": "auto"}
-    data |= default_score(flags)
     if isinstance(flags.get("space"), dict):
         data["space"] = line.space | flags.pop("space")
     # The folder of a converted file follows from that file's name.

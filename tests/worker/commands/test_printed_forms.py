@@ -47,6 +47,32 @@ def test_an_iteration_that_is_0_in_every_epoch_is_untrained_only_in_the_first():
     assert curve(output, "loss") == [(1, 0.5), (2, 0.7)]
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "[rank 0] epoch {e}: val_loss={v}\n[rank 1] epoch {e}: val_loss={v}1",
+        "Model A, epoch {e}: val_loss={v}\nModel B, epoch {e}: val_loss={v}1",
+        "epoch {e}: {v} val loss 0.93 val acc",
+        "epoch {e} | 0.1 train loss {v} val loss 93.5% val acc | 3s",
+    ],
+)
+def test_output_that_can_be_read_in_two_ways_is_refused(form):
+    with pytest.raises(OutputError):
+        curve(epochs(form), "val_loss")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "[rank 0] epoch {e}: val_loss={v}\n[rank 1] epoch {e}: val_loss={v}",
+        "epoch {e}: train loss 0.1 val loss {v} saved",
+        "epoch {e}: 1.5 sec val loss {v} acc 0.3",
+    ],
+)
+def test_output_that_only_looks_ambiguous_is_read(form):
+    assert curve(epochs(form), "val_loss") == THREE
+
+
 # A name, a space and a number
 
 

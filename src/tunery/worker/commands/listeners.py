@@ -38,10 +38,10 @@ _READ_TIMEOUT = 5.0
 _MAX_MESSAGE_LENGTH = 1 << 24
 _LOADER = """\
 import importlib.util, sys
-if "_tunery_standins" not in sys.modules:
-    spec = importlib.util.spec_from_file_location("_tunery_standins", {package!r})
+if "_tunery_shims" not in sys.modules:
+    spec = importlib.util.spec_from_file_location("_tunery_shims", {package!r})
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("_tunery_standins.{installer}").install({library!r})
+importlib.import_module("_tunery_shims.{installer}").install({library!r})
 """
 # A facade would hide an installed MLflow, without which its autolog gives no metric.
 _INSTALLERS = {"mlflow": "mlflow_installed"}

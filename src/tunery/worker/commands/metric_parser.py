@@ -41,7 +41,8 @@ _MAX_SHOWN = 200
 _WORD_BEFORE = re.compile(r"(?<![^\s(\[|])([^\W\d_](?:[^\W_]|[+-])*+)[ ]\Z")
 _LISTED_NAME = re.compile(r"[^\W\d]\d?(?:,[ ]?|[ ](?:and|&)[ ])\Z")
 _LISTED_VALUES = re.compile(r"[-+.\de]++(?:(?:,[ ]?|[ ])-?\d++\.[-+\de]++(?=[,\s]|\Z))++")
-_WORD = re.compile(r"[^\W\d_]{2,}")
+# A process's rank, or a label such as the A of `Model A`, tells two kinds of line apart too.
+_WORD = re.compile(r"(?i:rank)[ _:=]{0,2}\d++|[^\W\d_]{2,}|(?<!\d[ ])\b[A-Z]\b")
 
 _HAS_A_VALUE = re.compile(rf"(?i)\d|nan|inf|∞|\b(?:{BLANK_WORDS})\b")
 _BLANK_WORD = re.compile(rf"(?i)\b(?:{BLANK_WORDS})\b")
@@ -310,7 +311,7 @@ def _words_in(text: str, metrics: Mapping[str, Number]) -> tuple[str, ...]:
     """Return the words of a text in lower case, without the names of metrics and counters."""
     for name in sorted(metrics, key=len, reverse=True):
         text = text.replace(name, " ")
-    return tuple(word for word in _WORD.findall(text.lower()) if not counter_named(word))
+    return tuple(word.lower() for word in _WORD.findall(text) if not counter_named(word))
 
 
 def _search(pattern: re.Pattern[str], line: str) -> tuple[ParsedNumber | Unreadable, int] | None:

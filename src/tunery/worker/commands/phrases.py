@@ -38,6 +38,13 @@ _IS_NO_VALUE = re.compile(
                           | seconds | minutes ) \b (?! [ :=]*+ [\d\[] ) )
     """
 )
+# Such as `0.6 val loss 0.93 val acc`, where each number belongs to the name after it.
+_VALUES_FIRST = re.compile(
+    r"""(?x)
+    (?: \A[ ]*+ | (?<=[,;|\]])[ ]*+ | (?<=\d):?+[ ]++ )
+    (?: -?\d++\.\d++%?+ (?: [ ][^\W\d][\w/-]*+ ){1,3}+ [ ]*+ ){2,20}+ (?=\Z|[,;|])
+    """
+)
 _PREPOSITION = re.compile(r"(?i)to|from|of|in|on|by|for|was|than|took|after|over|under|about|or")
 
 
@@ -61,7 +68,7 @@ class PhraseReader:
             if pair := self._wanted_pair(words, value, start):
                 is_plain = len(words) == len(pair.name.split()) == len(self._core(pair).split())
                 if self._is_value(pair, text, end, is_plain, is_progress):
-                    wanted.append(pair)
+                    wanted.append(_unless_values_first(pair, text, start))
             elif (name := _name_of(words)) and _is_fraction(value, text, end):
                 others.append(Pair(name, value, start))
         if not (is_progress or wanted):
@@ -120,6 +127,14 @@ def _phrases(text: str) -> Iterator[tuple[list[str], int, int]]:
             # In `model=resnet loss 0.3`, the first word is a value.
             is_value = text.endswith("=", 0, match.start()) and len(words) > 1
             yield words[is_value and not is_qualifier(words[0]) :], match.start(), match.end()
+
+
+def _unless_values_first(pair: Pair, text: str, start: int) -> Pair:
+    """Make a pair unreadable if its name, at `start`, may belong to the number before it."""
+    for match in _VALUES_FIRST.finditer(text, max(0, start - MAX_NAME), start + 2 * MAX_NAME):
+        if match.start() < start < match.end():
+            return pair._replace(value=Unreadable(match[0].strip(": ")))
+    return pair
 
 
 def _after_last_filler(words: list[str]) -> list[str]:

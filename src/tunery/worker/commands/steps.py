@@ -563,7 +563,11 @@ def _unreadable(name: str | None, row: MetricRow) -> OutputError:
             f"it prints {name} as {cause}: {row.text!r}. Give a regex for the value that "
             f"counts, as in `metrics: {{{name}: {{regex: '^ *\\d+ +\\S+ +(\\S+)'}}}}`"
         )
-    regex = rf"{name}: *\S+ +\( *(\S+)\)" if "(" in cause else rf"{name}: *([\d.]+)"
+    regex = rf"{name}: *([\d.]+)"
+    if "(" in cause:
+        regex = rf"{name}: *\S+ +\( *(\S+)\)"
+    elif re.search(r"\d ?/ ?\d", cause):
+        regex = r": *[\d.]+ ?/ ?([\d.]+)"
     return OutputError(
         f"it prints {name} as {cause}: {row.text!r}. Print a plain number, or put a regex's "
         f"group around the one that counts, as in `metrics: {{{name}: {{regex: '{regex}'}}}}`"
