@@ -50,9 +50,10 @@ def test_an_iteration_that_is_0_in_every_epoch_is_untrained_only_in_the_first():
 @pytest.mark.parametrize(
     "form",
     [
-        "[rank 0] epoch {e}: val_loss={v}\n[rank 1] epoch {e}: val_loss={v}1",
-        "Model A, epoch {e}: val_loss={v}\nModel B, epoch {e}: val_loss={v}1",
+        "[rank 0] epoch {e}: val_loss={v}\n[rank 1] epoch {e}: val_loss=1{v}",
+        "Model A, epoch {e}: val_loss={v}\nModel B, epoch {e}: val_loss=1{v}",
         "epoch {e}: {v} val loss 0.93 val acc",
+        "epoch {e}: Val Loss: 1,23{e}",
         "epoch {e} | 0.1 train loss {v} val loss 93.5% val acc | 3s",
     ],
 )

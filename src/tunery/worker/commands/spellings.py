@@ -40,7 +40,11 @@ class SpellingFilter:
     def add(self, row: MetricRow) -> Iterator[MetricRow]:
         """Take a row, and yield those whose names are now certain."""
         spelling = self._spelling_on(row)
-        is_candidate = self._chosen is None and self._name in row.metrics
+        # An unreadable value is held too. If its spelling is chosen, it must fail the trial.
+        is_unreadable = self._name in row.unreadable and not (
+            is_remark(row) or spelling == self._name
+        )
+        is_candidate = self._chosen is None and (self._name in row.metrics or is_unreadable)
         # A line such as `New best` may have the exact name, though the evaluations don't.
         is_echo = is_candidate and is_remark(row) and self._agrees(row, self._candidates.values())
         if is_candidate and spelling == self._name and not is_echo:
@@ -129,6 +133,7 @@ class SpellingFilter:
             abs(value - other.metrics[self._name]) <= 1.01 * max(row.rounding, other.rounding)
             or repr(value) == repr(other.metrics[self._name])
             for other in others
+            if self._name in other.metrics
         )
 
     def _ambiguity_error(self, one: MetricRow, other: MetricRow) -> AmbiguousObjectiveError:
