@@ -17,8 +17,9 @@ from tunery.schedulers.registry import SCHEDULERS
 from tunery.searchers.registry import SEARCHERS
 
 SOURCE = Path(tunery.__file__).parent
-# These are labels on images, jobs and MLflow runs.
-LABELS = {"context", "group", "parent", "reason", "status", "sweep", "trial"}
+# These are labels on images, jobs and MLflow runs, the name of a note, and a name in a stored hash.
+LABELS = {"context", "group", "parent", "reason", "status", "sweep", "trial", "step"}
+LABELS.add("model.spaces.parameters")
 
 
 def paths_in_strings():

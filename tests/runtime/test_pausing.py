@@ -169,7 +169,8 @@ def test_paused_trials_count_among_those_that_a_sweep_resumes_after(project, cap
 @pytest.mark.parametrize(("saving", "outcome"), [("true", "stopped"), ("touch $2/c", "paused")])
 def test_by_default_a_script_is_paused_only_once_it_has_saved(project, saving, outcome):
     # The worse trial is slow, so that it is still training whenever the scheduler judges it.
-    steps = "for _ in $(seq 243); do echo loss=$1; [ $1 = 1 ] || sleep 0.1; done"
+    # Once it has resumed, it need not be.
+    steps = "for _ in $(seq 243); do echo loss=$1; [ $1$3 != 2 ] || sleep 0.1; done"
     project.write("t.sh", f"{saving}; {steps}")
     command = tn.Command("sh t.sh {x} {trial.dir} {trial.load}", checkpoints="c")
     options = {"initial": [{"x": 1}, {"x": 2}], "workers": 1, "quiet": True, "path": "sweep"}
