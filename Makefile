@@ -26,7 +26,7 @@ demo: $(VENV)/.demo
 	tunery run examples/digits/sweep.yaml --fresh
 
 test: lint
-	pytest -q -n 2
+	pytest -q -n 3
 
 lint: $(VENV)/.dev
 	ruff check .
