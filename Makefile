@@ -26,7 +26,7 @@ demo: $(VENV)/.demo
 	tunery run examples/digits/sweep.yaml --fresh
 
 test: lint
-	pytest -q -n 3
+	pytest -q -n 2
 
 lint: $(VENV)/.dev
 	ruff check .
