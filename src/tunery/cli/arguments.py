@@ -47,6 +47,8 @@ _TEXT_METAVARS = {
     "ADDRESS",
 }
 
+ONE_RUN_OPTIONS = ("fresh", "retry_failed", "on_change")
+"""The flags that apply to one run. A written file or a suggested command leaves them out."""
 _PAIR_FLAGS = ("budget", "resources", "stop", "env")
 """The flags for mappings that also take `NAME=VALUE`, and may be repeated."""
 _ONE_LINE_EXAMPLE = "--minimize val_loss -- python train.py --lr tune:1e-5..1e-1"

@@ -12,6 +12,7 @@ from contextlib import suppress
 from itertools import chain, count, pairwise
 from pathlib import Path
 
+from tunery.cli.arguments import ONE_RUN_OPTIONS
 from tunery.display.text import printable, short_path, write
 from tunery.formats.document import read_document
 from tunery.formats.export import merged_settings, without_secrets
@@ -29,8 +30,6 @@ from tunery.worker.observer._tunery_observer import SOURCES
 _HEADER = "# `tunery run` writes this file again whenever you run the line that it came from.\n"
 _IDENTITY = ("command", "env", "metrics", *GOALS, "score", "max_steps", "scheduler", "directory")
 """Lines that differ in one of these settings are different sweeps."""
-ONE_RUN_OPTIONS = ("fresh", "retry_failed", "on_change")
-"""The flags that apply to one run. A written file or a suggested command leaves them out."""
 
 
 def read_line(words: list[str], flags: Mapping[str, Json], needs_parameters: bool) -> OneLine:

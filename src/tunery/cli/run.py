@@ -10,9 +10,8 @@ from pathlib import Path
 
 from msgspec import to_builtins
 
-from tunery.cli.arguments import flag_of, flags_given
+from tunery.cli.arguments import ONE_RUN_OPTIONS, flag_of, flags_given
 from tunery.cli.main import FAILED, INTERRUPTED
-from tunery.cli.one_line import ONE_RUN_OPTIONS, write_sweep_file
 from tunery.cli.output import print_json
 from tunery.cli.sweep_file import open_sweep_file
 from tunery.command.arguments import ScriptParser
@@ -56,6 +55,8 @@ def run(arguments: Namespace) -> int:
         checked = Plan(file.space, file.options, file.directory)
         running = start_sweep(file.runnable, checked)
         if arguments.passed_on:
+            from tunery.cli.one_line import write_sweep_file
+
             write_sweep_file(source.data, source.flags, absolute_folder(file.options.path or ""))
     if interruption := watch(running):
         # A second Ctrl-C must not cut off the advice on how to resume.

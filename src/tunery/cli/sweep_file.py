@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunery.cli.arguments import flag_of, settings_from
-from tunery.cli.one_line import folder_for, read_line
 from tunery.display.text import printable, write
 from tunery.formats.dialects import translate
 from tunery.formats.document import Document, read_document
@@ -58,6 +57,8 @@ def open_sweep_file(arguments: Namespace) -> Iterator[NativeSource]:
 @contextmanager
 def _open_line(words: list[str], flags: dict[str, Json], command: str) -> Iterator[NativeSource]:
     """Yield the sweep of a command with `tune:` values. `command` is Tunery's, such as `run`."""
+    from tunery.cli.one_line import folder_for, read_line  # A sweep file need not wait for it.
+
     line = read_line(words, flags, needs_parameters=command != "check")
     data = {"command": line.command, "space": line.space, "max_steps": "auto"}
     if isinstance(flags.get("space"), dict):
