@@ -62,7 +62,10 @@ To tune a script in one line, write tune: in place of each value:
   tune:8..64:log   on the scale that :log or :lin names
   tune:adam,sgd    one of these"""
 
-_COMMANDS_WITH_JSON = ("plan", "status", "best", "trials", "show", "add", "launch", "jobs")
+_COMMANDS_WITH_JSON = (
+    *("plan", "status", "best", "trials", "show", "explain", "compare"),
+    *("add", "launch", "jobs"),
+)
 _AddCommand = Callable[[str, str, str], ArgumentParser]
 """Adds a command, given its name, its module in this package, and its help."""
 
@@ -224,7 +227,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     # Keep the script's own arguments from argparse, which would parse them and drop a second `--`.
     passes_on = words[0] in commands and "[-- " in (commands[words[0]].usage or "")
     end = words.index("--") if passes_on and "--" in words else len(words)
-    arguments, extra = parser.parse_known_args(_with_on_resume_joined(words[:end]))
+    arguments, extra = parser.parse_known_args(_with_dashed_values_joined(words[:end]))
     arguments.passed_on = list(words[end + 1 :])
     if hasattr(arguments, "file"):
         _check_sweep_source(arguments, extra, has_command=end < len(words))
@@ -258,11 +261,11 @@ def _check_sweep_source(arguments: argparse.Namespace, extra: list[str], has_com
         raise InputError(f"give a sweep FILE, or a command after `--`, {example}.")
 
 
-def _with_on_resume_joined(words: Sequence[str]) -> list[str]:
-    """Join `--on-resume` to its value, which argparse would otherwise take for a flag."""
+def _with_dashed_values_joined(words: Sequence[str]) -> list[str]:
+    """Join `--on-resume` and `--sort` to their values, which argparse could take for flags."""
     joined: list[str] = []
     for word in words:
-        if joined[-1:] == ["--on-resume"] and "--" not in (*joined, word):
+        if joined[-1:] in (["--on-resume"], ["--sort"]) and "--" not in (*joined, word):
             joined[-1] += f"={word}"
         else:
             joined.append(word)
@@ -310,6 +313,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     add_file_command("convert", "convert", "print a sweep file in Tunery's own format")
     _add_init_flags(add("init", "init", "print a sweep file from a script's own arguments"))
     _add_result_commands(add_folder_command)
+    _add_decision_commands(add, add_folder_command)
     _add_control_commands(add_folder_command)
     _add_worker_flags(add("worker", "worker", "lend this machine to a sweep"))
     _add_launch_commands(add)
@@ -337,6 +341,12 @@ def _add_result_commands(add: _AddCommand) -> None:
     trials.add_argument("--format", choices=("table", "json", "csv"), default="table")
     help_text = "list only the trials that no other trial beats on every objective"
     trials.add_argument("--pareto", action="store_true", help=help_text)
+    help_text = "sort by these columns, as in score or -lr,step; a score sorts best first"
+    trials.add_argument("--sort", metavar="COLUMNS", help=help_text)
+    help_text = "list only the trials for which this holds, as in 'lr < 0.01 and val_acc > 0.9'"
+    trials.add_argument("--where", metavar="CONDITION", help=help_text)
+    help_text = "show only these columns, as in trial,score,lr"
+    trials.add_argument("--columns", metavar="COLUMNS", help=help_text)
     show = add("show", "results", "show the details of one trial")
     logs = add("logs", "results", "print a trial's output")
     for command in (show, logs):
@@ -351,6 +361,18 @@ def _add_result_commands(add: _AddCommand) -> None:
     report.add_argument("-o", "--output", metavar="FILE", required=True, help="where to write it")
     trace = add("timeline", "results", "write what ran when, as a Chrome trace")
     trace.add_argument("-o", "--output", metavar="FILE", help="where to write it (stdout)")
+
+
+def _add_decision_commands(add: _AddCommand, add_folder_command: _AddCommand) -> None:
+    """Add the commands that help to choose a model, and to take it out of the sweep."""
+    explain = add_folder_command("explain", "explain", "say what a sweep found and what to do next")
+    explain.add_argument("--next", metavar="FILE", help="write the sweep file to run next")
+    compare = add("compare", "compare", "show what differs between trials, or between sweeps")
+    help_text = "a sweep as DIR, or a trial as DIR:ID. A bare ID is a trial of the DIR before it"
+    compare.add_argument("items", metavar="ITEM", nargs="+", help=help_text)
+    export = add_folder_command("export", "export", "write a trial's model and config to a folder")
+    export.add_argument("-o", "--output", metavar="FOLDER", required=True, help="a new folder")
+    export.add_argument("--trial", metavar="ID", type=int, help="the trial's id (the best)")
 
 
 def _add_control_commands(add: _AddCommand) -> None:

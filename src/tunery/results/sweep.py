@@ -3,7 +3,8 @@
 A `Sweep` reads from a `SweepSource`, and passes waiting and steering on to a `SweepControl`.
 """
 
-from collections.abc import Generator, Mapping
+import os
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
@@ -17,6 +18,9 @@ from tunery.results.trial import SweepSource, Trial, data_frame, table_of, trial
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.figure import Figure
+
+    from tunery.analysis.explanation import Explanation
 
 
 class SweepControl(Protocol):
@@ -140,6 +144,69 @@ class Sweep:
 
         with self._source.reading() as sweep_state:
             return importance_of(sweep_state.trials, sweep_state.spec)
+
+    def explain(self) -> "Explanation":
+        """Say what the sweep found, how sure that is, and what to try next.
+
+        Returns:
+            The findings. Print them to read them as text.
+        """
+        from tunery.analysis.explanation import explain
+
+        with self._source.reading() as sweep_state:
+            return explain(sweep_state, self._source.reports)
+
+    def export(self, folder: str | os.PathLike[str], *, trial: int | None = None) -> Path:
+        """Write a trial's config, command, checkpoint and files to a folder that stands alone.
+
+        Args:
+            folder: Where to write them. It must be new or empty.
+            trial: The trial's id. By default it is the best trial.
+
+        Returns:
+            The folder.
+
+        Raises:
+            TuneryError: There is no such trial, or the folder already has files.
+        """
+        from tunery.results.export import export
+
+        return export(self._source, Path(folder), trial)
+
+    def plot_history(self) -> "Figure":
+        """Plot each trial's score and the best so far. Like the other plots, it needs matplotlib."""
+        from tunery.results.plots import plot_history
+
+        return plot_history(self._source)
+
+    def plot_curves(
+        self, metric: str | None = None, *, trials: Sequence[int] | None = None
+    ) -> "Figure":
+        """Plot a metric against the step, with one line for each trial.
+
+        Args:
+            metric: The metric's name. By default it is the first objective.
+            trials: The ids of the trials to show. By default Tunery chooses them.
+        """
+        from tunery.results.plots import plot_curves
+
+        return plot_curves(self._source, metric, trials)
+
+    def plot_importance(self) -> "Figure":
+        """Plot how much each parameter affects the score."""
+        from tunery.results.plots import plot_importance
+
+        return plot_importance(self._source)
+
+    def plot_parameters(self, names: Sequence[str] | None = None) -> "Figure":
+        """Plot the score against each parameter.
+
+        Args:
+            names: The dotted names of the parameters to show. By default it shows all of them.
+        """
+        from tunery.results.plots import plot_parameters
+
+        return plot_parameters(self._source, names)
 
     def schedule(self) -> list[dict[str, Any]]:
         """Return the configs that led to the best trial under population based training.
