@@ -158,7 +158,7 @@ class SweepState:
         """Add a new trial. One with a parent inherits that trial's checkpoints and scores."""
         trial = TrialState(fact.trial, fact.config, fact.seed, fact.origin, fact.parent)
         trial.reason, trial.others = fact.reason, (None,) * len(self._other_objectives)
-        trial.max_steps = fact.max_steps or self.spec.max_steps
+        trial.max_steps, trial.source = fact.max_steps or self.spec.max_steps, fact.source
         self.added += fact.origin == "added"
         if self.spec.repeats > 1:
             self._group_by_config(trial)

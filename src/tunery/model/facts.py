@@ -36,8 +36,12 @@ A sweep that `finished` has nothing left to do. One that was `stopped` or `inter
 if it is run again. It is `aborted` when its first trials all fail. It is `refused` after an error
 that keeps it from going on, such as one in its scheduler.
 """
-Origin = Literal["search", "initial", "added", "repeat", "scheduler"]
-"""Where a trial's config came from. `added` means that the user added it to a live sweep."""
+Origin = Literal["search", "initial", "added", "repeat", "scheduler", "confirm", "longer"]
+"""Where a trial's config came from. `added` means that the user added it to a live sweep.
+
+The last two are reruns, which train an earlier trial's config again: on a fresh seed to `confirm`
+it, or `longer` after `max_steps` was raised. Schedulers and searchers see no facts of a rerun.
+"""
 OVERWRITING = "Trials overwrite each other's"
 """How the warning of a shared output file begins. A summary repeats that warning."""
 
@@ -112,6 +116,8 @@ class Created(_Fact):
     """The `memo` of the scheduler's `Create`."""
     max_steps: int | None = None
     """The trial's own length, if the `max_steps` option is an expression."""
+    source: int | None = None
+    """For a rerun, the id of the trial whose config it trains."""
 
 
 class Granted(_Fact):

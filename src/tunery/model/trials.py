@@ -134,6 +134,10 @@ class TrialState(Struct, array_like=True, gc=False):
     """The steps of its full training."""
     pass_start: Step = 0
     """The steps up to this one were trained by its parent, and cost it no budget."""
+    source: int | None = None
+    """For a rerun, the id of the trial whose config it trains. It is None for any other trial."""
+    stage: int = 0
+    """How many times the sweep's `max_steps` had been raised when the trial was created."""
 
     status: Status = "pending"
     reason: str = ""

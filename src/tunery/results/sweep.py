@@ -174,7 +174,7 @@ class Sweep:
         return export(self._source, Path(folder), trial)
 
     def plot_history(self) -> "Figure":
-        """Plot each trial's score and the best so far. Like the other plots, it needs matplotlib."""
+        """Plot each trial's score and the best so far. All the plots need matplotlib."""
         from tunery.results.plots import plot_history
 
         return plot_history(self._source)
