@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from tunery.analysis.outcomes import best_trial
+from tunery.analysis.outcomes import best_trial, pareto_trials
 from tunery.cli.output import print_bytes, print_csv, print_json, write_file
 from tunery.display.summary import (
     checkpoint_lines,
@@ -33,17 +33,26 @@ from tunery.display.text import (
     short_value,
     write,
 )
+from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
-from tunery.model.errors import SweepError
-from tunery.model.trials import ENDED
+from tunery.model.errors import SweepError, under
+from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import format_duration, format_number
-from tunery.model.values import flatten
+from tunery.model.values import Json, flatten
 from tunery.results.folder_source import FolderSource
 from tunery.results.opening import open_sweep
 from tunery.results.reproduction import reproduction
+from tunery.results.selection import TrialColumns
 from tunery.results.status import status_as_json
 from tunery.results.sweep import Sweep
-from tunery.results.trial import Trial, read_trial, table_of, trial_as_json
+from tunery.results.trial import (
+    Columns,
+    Trial,
+    read_trial,
+    table_of,
+    trial_as_json,
+    trial_from_state,
+)
 
 _HISTORY_ROWS = 30
 _HISTORY_COLUMNS = 6
@@ -91,15 +100,19 @@ def best(arguments: Namespace) -> int:
 def trials(arguments: Namespace) -> int:
     """Run `tunery trials`: list the trials as a table, JSON or CSV."""
     source = open_sweep(arguments.folder)
-    found = Sweep(source).pareto if arguments.pareto else Sweep(source).trials
+    form = "json" if arguments.json else arguments.format
     with source.reading() as sweep_state:
+        chosen, columns = _select(sweep_state, source.is_live, arguments)
+        found = [] if columns else [trial_from_state(t, sweep_state, source) for t in chosen]
         paths, metrics = list(sweep_state.paths), metric_names(sweep_state.spec)
-    names = [".".join(path) for path in paths]
-    if arguments.json or arguments.format == "json":
+    if columns:
+        _print_columns(columns, form)
+    elif form == "json":
         print_json([trial_as_json(trial) for trial in found])
-    elif arguments.format == "csv":
+    elif form == "csv":
         print_csv(table_of(found, source))
     else:
+        names = [".".join(path) for path in paths]
         head = ["trial", "status", "step", *metrics, *names]
         rows = [[*map(printable, head), "reason"]]
         for trial in found:
@@ -112,7 +125,44 @@ def trials(arguments: Namespace) -> int:
             ]
             rows.append([*leading_cells, *cells, printable(trial.reason)])
         write(_clip_to_terminal(format_table(rows)), sys.stdout)
+    if arguments.where and not chosen and form == "table":
+        write(["No trial meets the condition."], sys.stderr)
     return 0
+
+
+def _select(
+    sweep_state: SweepState, is_live: bool, arguments: Namespace
+) -> tuple[list[TrialState], Columns | None]:
+    """Return the trials that the flags ask for, in order, with their `--columns` if given."""
+    chosen = sweep_state.trials
+    if arguments.pareto:
+        chosen = pareto_trials(chosen, sweep_state.spec)
+    if (arguments.where, arguments.sort, arguments.columns) == (None, None, None):
+        return chosen, None
+    columns = TrialColumns(sweep_state, is_live)
+    with under("--where"):
+        chosen = chosen if arguments.where is None else columns.where(chosen, arguments.where)
+    with under("--sort"):
+        chosen = chosen if arguments.sort is None else columns.sort(chosen, arguments.sort)
+    with under("--columns"):
+        table = None if arguments.columns is None else columns.table(chosen, arguments.columns)
+    return chosen, table
+
+
+def _print_columns(columns: Columns, form: str) -> None:
+    rows = zip(*columns.values(), strict=True)
+    if form == "json":
+        print_json([dict(zip(columns, row, strict=True)) for row in rows])
+    elif form == "csv":
+        print_csv(columns)
+    else:
+        cells = [["" if value is None else _cell(value) for value in row] for row in rows]
+        write(_clip_to_terminal(format_table([list(map(printable, columns)), *cells])), sys.stdout)
+
+
+def _cell(value: Json) -> str:
+    """Format a value of a column that the user asked for. Text is not cut."""
+    return score_text(value) if isinstance(value, float) and value % 1 else exact_value(value)
 
 
 def show(arguments: Namespace) -> int:

@@ -27,22 +27,22 @@ Number = Any
 """An int, a float or a Fraction, whose mixed arithmetic type checkers can't follow."""
 
 NUMBERS = (int, float, Fraction)
-_ROUNDING = 1e-13
+ROUNDING = 1e-13
 """The relative difference below which two floats count as equal."""
 _MOST_BITS = 2048
 _MOST_EXACT_EXPONENT = 64
 
 Values = Mapping[str, Json]
-_Term = Callable[[Values], Any]
+Term = Callable[[Values], Any]
 """A compiled expression, which computes its value."""
 _Gap = Callable[[Values], float]
 """A compiled condition, which computes how far it is from holding."""
 _MAX_LENGTH = 10_000
 _MAX_DEPTH = 150
-_ERRORS = (ArithmeticError, LookupError, TypeError, ValueError)
+ERRORS = (ArithmeticError, LookupError, TypeError, ValueError)
 _LEAST_GAP = 1e-30
-_LITERALS = {"true": True, "false": False, "null": None}
-_ALLOWED = (
+LITERALS = {"true": True, "false": False, "null": None}
+ALLOWED = (
     "Use names, numbers, quoted text, lists, + - * / // % **, == != < <= > >=, in, and, or, not, "
     "`a if c else b` and indexing."
 )
@@ -87,7 +87,7 @@ class Expression:
     """
 
     def __init__(self, text: str) -> None:
-        compiler = _Compiler(text)
+        compiler = Compiler(text)
         self._term = compiler.term(tree := _parse(text), depth=0)
         self._gap = compiler.gap(tree, wanted=True)
         self.has_equality = compiler.has_equality
@@ -102,7 +102,7 @@ class Expression:
         """
         try:
             return as_json(self._term(values))
-        except _ERRORS as error:
+        except ERRORS as error:
             raise self._failure(error, values) from None
 
     def gap(self, values: Values) -> float:
@@ -112,14 +112,14 @@ class Expression:
         """
         try:
             return self._gap(values)
-        except _ERRORS as error:
+        except ERRORS as error:
             raise self._failure(error, values) from None
 
     def may_hold(self, values: Values) -> bool:
         """Return False if the expression is surely false. Some values may be `Bounds`."""
         try:
             return bool(self._term(values))
-        except (Undecided, *_ERRORS):
+        except (Undecided, *ERRORS):
             return True
 
     def _failure(self, error: Exception, values: Values) -> InputError:
@@ -204,7 +204,7 @@ def calculate(operation: Callable[..., Any], *operands: Any) -> Any:
 def add(left: Number, right: Number) -> Number:
     total = left + right
     # What is left when two rounded numbers cancel out is only their error.
-    return 0.0 if type(total) is float and abs(total) <= _ROUNDING * abs(left) else total
+    return 0.0 if type(total) is float and abs(total) <= ROUNDING * abs(left) else total
 
 
 def subtract(left: Number, right: Number) -> Number:
@@ -349,7 +349,7 @@ def _parse(text: object) -> ast.expr:
     try:
         return ast.parse(" ".join(text.splitlines()).strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise InputError(f"{short_repr(text)} is not a valid expression. {_ALLOWED}") from None
+        raise InputError(f"{short_repr(text)} is not a valid expression. {ALLOWED}") from None
 
 
 def _cause(error: Exception) -> str:
@@ -360,7 +360,7 @@ def _cause(error: Exception) -> str:
     return str(error).replace("Fraction", "float")
 
 
-class _Compiler:
+class Compiler:
     """Compiles the allowed syntax into closures, and raises `InputError` for any other."""
 
     def __init__(self, text: str) -> None:
@@ -389,7 +389,7 @@ class _Compiler:
         claim = self.term(node, depth=0)
         return lambda values: float(bool(claim(values)) != wanted)
 
-    def _comparison_gap(self, op: ast.cmpop, first: _Term, second: _Term, wanted: bool) -> _Gap:
+    def _comparison_gap(self, op: ast.cmpop, first: Term, second: Term, wanted: bool) -> _Gap:
         test = _COMPARISONS[type(op)]
         is_equality = isinstance(op, ast.Eq if wanted else ast.NotEq)
         self.has_equality |= is_equality
@@ -405,7 +405,7 @@ class _Compiler:
 
         return gap
 
-    def term(self, node: ast.expr, depth: int) -> _Term:
+    def term(self, node: ast.expr, depth: int) -> Term:
         """Compile `node` into a function that computes its value."""
         if depth > _MAX_DEPTH:
             raise InputError(f"{short_repr(self.text)} is nested too deeply. Make it simpler.")
@@ -413,8 +413,8 @@ class _Compiler:
             case ast.Constant(value=None | int() | float() | str() as value):
                 written = as_written(value)
                 return lambda _: written
-            case ast.Name(id=word) if word in _LITERALS:
-                return lambda _: _LITERALS[word]
+            case ast.Name(id=word) if word in LITERALS:
+                return lambda _: LITERALS[word]
             case ast.Name() | ast.Attribute():
                 name = self._dotted(node)
                 self.names[name] = None
@@ -429,7 +429,7 @@ class _Compiler:
                 return self._call(function, self._terms(node.args, depth))
         return self._operation(node, depth)
 
-    def _operation(self, node: ast.expr, depth: int) -> _Term:
+    def _operation(self, node: ast.expr, depth: int) -> Term:
         match node:
             case ast.BinOp() if calculation := _ARITHMETIC.get(type(node.op)):
                 left, right = self._terms([node.left, node.right], depth)
@@ -445,13 +445,13 @@ class _Compiler:
             case ast.Compare() if all(type(op) in _COMPARISONS for op in node.ops):
                 first, *others = self._terms([node.left, *node.comparators], depth)
                 tests = [_COMPARISONS[type(op)] for op in node.ops]
-                return _chain(first, list(zip(tests, others, strict=True)))
+                return chain(first, list(zip(tests, others, strict=True)))
             case ast.IfExp():
                 then, test, otherwise = self._terms([node.body, node.test, node.orelse], depth)
                 return lambda values: then(values) if test(values) else otherwise(values)
         raise self._not_allowed(node)
 
-    def _terms(self, nodes: list[ast.expr], depth: int) -> list[_Term]:
+    def _terms(self, nodes: list[ast.expr], depth: int) -> list[Term]:
         return [self.term(node, depth + 1) for node in nodes]
 
     def _dotted(self, node: ast.expr) -> str:
@@ -464,7 +464,7 @@ class _Compiler:
             raise self._not_allowed(node)
         return ".".join([inner.id, *reversed(parts)])
 
-    def _call(self, name: str, arguments: list[_Term]) -> _Term:
+    def _call(self, name: str, arguments: list[Term]) -> Term:
         if name not in _FUNCTIONS:
             raise InputError(f"in {short_repr(self.text)}: {unknown('function', name, _FUNCTIONS)}")
         function, most = _FUNCTIONS[name]
@@ -478,7 +478,7 @@ class _Compiler:
     def _not_allowed(self, node: ast.expr) -> InputError:
         source = " ".join(self.text.splitlines()).strip()
         part = ast.get_source_segment(source, node)
-        return InputError(f"{short_repr(part)} is not allowed in an expression. {_ALLOWED}")
+        return InputError(f"{short_repr(part)} is not allowed in an expression. {ALLOWED}")
 
 
 def _all(parts: list[_Gap]) -> _Gap:
@@ -491,7 +491,7 @@ def _all(parts: list[_Gap]) -> _Gap:
                 found = part(values)
                 continue
             # A part may make sense only once those before it hold.
-            with suppress(*_ERRORS):
+            with suppress(*ERRORS):
                 found += math.copysign(part(values), found)
         return found
 
@@ -511,7 +511,7 @@ def _any(parts: list[_Gap]) -> _Gap:
     return gap
 
 
-def _logic(operands: list[_Term], stop_at: bool) -> _Term:
+def _logic(operands: list[Term], stop_at: bool) -> Term:
     """Compile `or` if `stop_at` is true, and otherwise `and`."""
 
     def evaluate(values: Values) -> Json:
@@ -524,7 +524,7 @@ def _logic(operands: list[_Term], stop_at: bool) -> _Term:
     return evaluate
 
 
-def _chain(first: _Term, links: list[tuple[Callable[[Json, Json], bool], _Term]]) -> _Term:
+def chain(first: Term, links: list[tuple[Callable[[Json, Json], bool], Term]]) -> Term:
     """Compile a chain of comparisons, such as `a < b <= c`."""
 
     def evaluate(values: Values) -> bool:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunery.display.text import short_path
 from tunery.engine.snapshot import state_from_snapshot
@@ -17,6 +18,9 @@ from tunery.model.facts import Fact, Reported
 from tunery.record.folder import check_whole, has_record
 from tunery.record.lock import is_locked
 from tunery.record.reader import RecordReader, find_sweep
+
+if TYPE_CHECKING:
+    from tunery.storage.location import Storage
 
 _FIX = "Give the `path` that it was run with. If it was just launched, see `tunery jobs`."
 
@@ -70,6 +74,11 @@ class FolderSource:
     def url(self) -> str:
         """The path or URL where the controller looks for steering requests. It may hold a key."""
         return str(self.folder)
+
+    @property
+    def trial_storage(self) -> "Storage | None":
+        """Where a mirror has the trials' checkpoints and logs. A folder has them itself."""
+        return None
 
     def refresh(self) -> None:
         """Read any new commits now."""

@@ -18,6 +18,7 @@ from tunery.results.folder_source import FolderSource, Observer
 from tunery.storage.checkpoints import is_checkpoint
 from tunery.storage.location import Storage
 from tunery.storage.temporary import TemporaryFolder
+from tunery.targets.provenance import PROVENANCE
 
 
 class MirrorSource(FolderSource):
@@ -63,17 +64,20 @@ class MirrorSource(FolderSource):
             self._catch_up()
 
     def address_of(self, path: str) -> str:
-        return f"{self._trial_storage.shown}/{path}"
+        return f"{self.trial_storage.shown}/{path}"
 
     def fetch(self, path: str) -> None:
         with _explaining_read_errors(self._mirror):
             if is_checkpoint(path) and not (self.folder / path).exists():
-                self._trial_storage.download(path, self.folder / path)
+                self.trial_storage.download(path, self.folder / path)
             elif path.endswith(".txt"):
-                fetch_log(self._trial_storage, self.folder, path)
+                fetch_log(self.trial_storage, self.folder, path)
+            elif path.startswith(f"{PROVENANCE}/"):
+                with suppress(FileNotFoundError):
+                    Storage(self.folder).write(path, _original_location(self._mirror).read(path))
 
     @property
-    def _trial_storage(self) -> Storage:
+    def trial_storage(self) -> Storage:
         """The storage location of the sweep's checkpoints and logs."""
         return _original_location(self._mirror).below(
             layout.storage_prefix_of(self._sweep_state.sweep)

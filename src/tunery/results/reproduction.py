@@ -24,7 +24,7 @@ from tunery.model import layout
 from tunery.model.code import FILE
 from tunery.model.errors import InputError
 from tunery.model.resources import Demand
-from tunery.model.spec import Recipe, Target
+from tunery.model.spec import Recipe, Spec, Target
 from tunery.model.trials import TrialState
 from tunery.model.values import Json, flatten
 from tunery.worker.commands.argument_parsers import parser_of
@@ -38,40 +38,71 @@ _LOG_TAIL = 1 << 16
 
 
 def reproduction(
-    sweep_state: SweepState, trial: TrialState, folder: Path | None = None
+    sweep_state: SweepState,
+    trial: TrialState,
+    folder: Path | None = None,
+    spec: Spec | None = None,
+    name: str | None = None,
+    patched: str | None = None,
 ) -> str | None:
     """Return the command that runs the trial again, or None if none can be written.
 
-    There is none for a target that can't be called by name, such as a lambda. If the sweep's
-    `folder` is given, the command runs from any folder.
+    There is none for a target that can't be called by name, such as a lambda.
+
+    Args:
+        sweep_state: The sweep's state.
+        trial: The trial to run again.
+        folder: The sweep's folder, by which the project is found if it has moved.
+        spec: The settings of the run whose target to use. By default it is the latest run.
+        name: The name of the folder for the new run's files.
+        patched: A file in the folder `$here`, to use in place of the `base_config`.
     """
-    target = sweep_state.spec.target
+    target = (spec or sweep_state.spec).target
     if (recipe := target.recipe) is None:
         return None
-    directory = _directory_of(target, folder) if folder and recipe.directory else Path.cwd()
+    directory = directory_of(target, folder)
     recipe = _placed_in(directory, recipe, target.directory)
-    name = f"{folder.name}-" if folder and recipe.directory else ""
-    output = directory / layout.RUNS / f"{name}trial-{trial.id}-again"
+    prefix = f"{folder.name}-" if folder and recipe.directory else ""
+    output = directory / layout.RUNS / (name or f"{prefix}trial-{trial.id}-again")
+    steps, config = [shlex.join(["cd", str(directory)])], None
+    if patched and recipe.command:
+        config = f"{output}{Path(patched).suffix}"
+        recipe = structs.replace(recipe, command=recipe.command | {"base_config": config})
+        steps.append(shlex.join(["mkdir", "-p", str(output.parent)]))
+        steps.append(f'cp "$here"/{shlex.join([patched, config])}')
     try:
         direct = None
         if not (folder and _needs_sweep(folder / layout.log_of(trial.id))):
-            direct = _direct_commands(recipe, sweep_state, trial, directory, output)
-        steps = direct or [_sweep_of_one(recipe, sweep_state, trial, output)]
+            direct = _direct_commands(recipe, sweep_state, trial, directory, output, config)
+        steps += direct or [_sweep_of_one(recipe, sweep_state, trial, output)]
     except InputError:
         return None  # For example, the values no longer suit a command that has been edited.
-    return " && ".join([shlex.join(["cd", str(directory)]), *steps])
+    return " && ".join(steps)
 
 
-def _directory_of(target: Target, folder: Path) -> Path:
+def directory_of(target: Target, folder: Path | None) -> Path:
     """Return where trials run. The sweep may have moved with its project, or without it."""
-    assert target.recipe
-    beside = Path(os.path.normpath(folder / (target.recipe.directory or "")))
+    recipe = target.recipe or Recipe()
     files = [part.removeprefix(f"{FILE}:") for part in target.parts if part.startswith(f"{FILE}:")]
-    files += re.findall(r"(.*\.py):", target.recipe.function or "")
-    candidates = [beside, Path(target.directory or beside)]
+    files += re.findall(r"(.*\.py):", recipe.function or "")
+    recorded = [Path(target.directory)] if target.directory else []
+    if folder and recipe.directory:
+        candidates = [Path(os.path.normpath(folder / recipe.directory)), *recorded]
+    else:
+        # Format 1 doesn't say where, and a launch names a folder of another machine. So look for
+        # the target's files around the sweep, whichever folder the user is in.
+        files += re.findall(r"[\w./-]+\.\w+", str((recipe.command or {}).get("command", "")))
+        around = [folder, *folder.parents] if folder else []
+        found = [path for path in around if any(_is_below(path, file) for file in files)]
+        candidates = [*recorded, *found, Path.cwd()]
     return max(
-        candidates, key=lambda path: (path.is_dir(), sum((path / file).exists() for file in files))
+        candidates,
+        key=lambda path: (os.path.isdir(path), sum(os.path.exists(path / file) for file in files)),
     )
+
+
+def _is_below(folder: Path, file: str) -> bool:
+    return not os.path.isabs(file) and os.path.isfile(folder / file)
 
 
 def _placed_in(directory: Path, recipe: Recipe, original: str | None) -> Recipe:
@@ -113,11 +144,17 @@ def _needs_sweep(log: Path) -> bool:
 
 
 def _direct_commands(
-    recipe: Recipe, sweep_state: SweepState, trial: TrialState, directory: Path, output: Path
+    recipe: Recipe,
+    sweep_state: SweepState,
+    trial: TrialState,
+    directory: Path,
+    output: Path,
+    config: str | None,
 ) -> list[str] | None:
     """Return the shell commands that run the user's program directly, with the values filled in.
 
     Return None if the program can only run inside a sweep, or would not show its objective.
+    `config` is a file for `{trial.config}`.
     """
     spec = sweep_state.spec
     has_replicas = spec.resources.get("replicas", 1) != 1
@@ -129,17 +166,21 @@ def _direct_commands(
     line = CommandLine(command, {}, [".".join(path) for path in paths], list(groups), paths)
     if command.own_folders or any("file" in source for source in command.metrics.values()):
         return None
-    if any(name.startswith(_WORKER_PLACEHOLDERS) for name in line.uses):
+    unfilled = line.uses - {"trial.config"} if config else line.uses
+    if any(name.startswith(_WORKER_PLACEHOLDERS) for name in unfilled):
         return None
 
     steps = trial.max_steps
     details = {"id": trial.id, "seed": trial.seed, "max_steps": steps, "until": steps}
+    inputs: dict[str, object] = {**details, "config": config}
     folders = {"dir": str(output), "save": str(output / "saved")}
     values = flatten(trial.config, paths)
-    invocation = line.render(values, details | folders, {}, parser_of(line.words, directory))
+    invocation = line.render(values, inputs | folders, {}, parser_of(line.words, directory))
     env = invocation.env
     # A script that gets every value as an argument has no use for the PARAM_ variables.
-    if ("args" in line.uses or values.keys() <= line.uses) and "PARAM_" not in str(recipe.command):
+    if ({"args", "trial.config"} & line.uses or values.keys() <= line.uses) and "PARAM_" not in str(
+        recipe.command
+    ):
         env = {name: value for name, value in env.items() if name in command.env}
     # Another number of threads adds floats in another order, and so changes the score.
     cpus = Demand(spec.resources, tuple(".".join(path) for path in paths)).request(values).cpus

@@ -22,6 +22,7 @@ from tunery.model.trials import TrialState
 from tunery.model.values import copied, flatten, revive
 from tunery.record.reader import find_sweep
 from tunery.results.folder_source import FolderSource
+from tunery.results.trial_files import TrialFiles
 from tunery.storage.saved_state import has_state, read_state
 
 if TYPE_CHECKING:
@@ -134,6 +135,17 @@ class Trial:
         return self._source.folder / self._checkpoint
 
     @property
+    def dir(self) -> Path | None:
+        """The trial's own folder, with the files that it wrote there, or None if it has none.
+
+        It is what the trial knew as `tn.trial().dir` or `{trial.dir}`. If the files are only in
+        `storage`, this downloads them to a temporary folder, which lasts until the program ends or
+        drops the sweep.
+        """
+        files = files_of(self._source)
+        return files and files.work(self.id, self.attempts, self._source)
+
+    @property
     def history(self) -> list[dict[str, Any]]:
         """A list with one `{"step", "time", "metrics"}` dict for each step.
 
@@ -201,6 +213,19 @@ class Trial:
         finally:
             for entry in import_paths:
                 sys.path.remove(entry)
+
+
+def files_of(source: SweepSource) -> TrialFiles | None:
+    """Return the files of the sweep's trials, or None if it has no folder."""
+    if source.folder is None:
+        return None
+    mirror = source.trial_storage if isinstance(source, FolderSource) else None
+    with source.reading() as sweep_state:
+        return TrialFiles(source.folder, sweep_state, mirror)
+
+
+def confirmed_as_json(trial: TrialState, sweep_state: SweepState) -> dict[str, Any] | None:
+    return None
 
 
 def trial_as_json(trial: Trial) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tunery.command.command import Command
 from tunery.command.placeholders import CommandLine
+from tunery.command.shell import simple_commands
 from tunery.command.words import without_env
 from tunery.formats.base_config import BaseConfig
 from tunery.formats.digests import code_lines, digest, is_data, is_for_secrets, is_own, name_of
@@ -47,6 +48,8 @@ _CONFIG = re.compile(
 _FOLDERS = re.compile(r"(?:\b(?:cd|pushd) +|\bPYTHONPATH\+?=)((?:\$\([^)]*\)|[^\s;&|()])+)")
 _MODULE = re.compile(r"\s(?:-m|--module) +([\w.]+)")
 _MAX_FILES = 200
+_SEARCH_PATHS = ("PATH", "PYTHONPATH")
+_CHANGES_PATHS = re.compile(r"PATH\+?=|activate|(^|[;&|(\n])\s*(source|\.|module|eval|cd|pushd)\s")
 
 
 def prepare_command(
@@ -61,6 +64,7 @@ def prepare_command(
     words = [str(command.command)] if command.shell else [*line.words, *command.env.values()]
     import_path = command.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     named = NamedFiles([*words, *(command.on_resume or ())], directory, import_path)
+    search_paths = {name: text for name, text in command.env.items() if name in _SEARCH_PATHS}
     return PreparedTarget(
         name=code.name,
         key=_KEY,
@@ -82,7 +86,22 @@ def prepare_command(
         recipe=command_recipe(
             command, line.secrets, code.uses_tunery or bool(command.capture), directory
         ),
+        programs=_programs(command, line),
+        search_paths=search_paths,
+        may_change_paths="{" in "".join(search_paths.values())
+        or bool(_CHANGES_PATHS.search(str(command.command))),
     )
+
+
+def _programs(command: Command, line: CommandLine) -> tuple[str, ...]:
+    """Return the first word of the command, or of each command in a shell script."""
+    if not command.shell:
+        return (without_env(line.words)[0],)
+    programs = []
+    for words in simple_commands(str(command.command)):
+        texts = [word.text for word in words if word.role in ("program", "argument")]
+        programs += [text for text in texts if text != "exec"][:1]
+    return tuple(programs) or ("sh",)
 
 
 def check_command(command: Command, space: Space, options: Options) -> CommandLine:

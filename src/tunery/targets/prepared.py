@@ -60,6 +60,12 @@ class PreparedTarget:
     can_reuse: bool = False
     """True if one worker may run several attempts."""
     recipe: Recipe | None = None
+    programs: tuple[str, ...] = ()
+    """The programs that a command runs. A function has none."""
+    search_paths: dict[str, str] = field(default_factory=dict)
+    """The values that a command's `env` gives to `PATH` and `PYTHONPATH`."""
+    may_change_paths: bool = False
+    """True if a command may choose other programs or modules as it runs."""
 
 
 def calling_script() -> str | None:
