@@ -15,10 +15,12 @@ import pytest
 import tunery as tn
 from tunery.cli.main import main
 from tunery.results import export as exporting
+from tunery.storage.location import Storage
 
 from support.project import wait_until
 
 OLD_SWEEPS = Path(__file__).parents[1] / "compatibility/old_sweeps/format-1"
+STATE = Path("checkpoint/tunery-state.pkl")
 TRAIN = """
     import random
     import tunery as tn
@@ -153,7 +155,7 @@ def old(project):
     return next(project.folder.rglob("sweep.db")).parent
 
 
-def test_a_child_in_a_sweep_of_format_1_has_its_schedule_and_no_guessed_versions(old, monkeypatch):
+def test_a_child_in_a_sweep_of_format_1_has_its_schedule_and_no_guessed_versions(old):
     sweep = tn.load(old)
     child = next(t for t in reversed(sweep.trials) if t.parent and t.checkpoint)
     record = record_of(folder := sweep.export("model", trial=child.id))
@@ -161,23 +163,22 @@ def test_a_child_in_a_sweep_of_format_1_has_its_schedule_and_no_guessed_versions
     assert record["schedule"][-1]["config"] == child.config
     assert {(run["git"], run["python"]) for run in record["runs"]} == {(None, None)}
     assert "unknown, since this run did not record them" in (folder / "README.md").read_text()
-    assert pickle.loads((folder / "checkpoint/tunery-state.pkl").read_bytes()) == child.restore()
+    assert (folder / STATE).read_bytes() == (child.checkpoint / STATE.name).read_bytes()
 
 
 def test_a_mirror_is_exported(project):
     shutil.unpack_archive(OLD_SWEEPS / "mirror.zip", project / "old")
     sweep = tn.load(next(project.folder.rglob("claims")).parent)
     trial = next(trial for trial in sweep.trials if trial.checkpoint_step)
-    state = sweep.export("model", trial=trial.id) / "checkpoint/tunery-state.pkl"
-    assert pickle.loads(state.read_bytes()) == trial.restore()
+    folder = sweep.export("model", trial=trial.id)
+    assert (folder / STATE).read_bytes() == (trial.checkpoint / STATE.name).read_bytes()
+    assert "First define or import `Model`" in (folder / "README.md").read_text()
 
 
 def test_files_that_are_only_in_storage_are_exported(project):
     project.write("train.py", TRAIN)
     sweep = tn.run("train.py:train", {"x": 1}, max_steps=1, storage="store", **QUICK)
-    (stored,) = project.folder.glob("store/*/*")
-    from tunery.storage.location import Storage
-
+    (stored,) = project.folder.glob("store/sweep/" + "?" * 12)
     for folder in (sweep.best.dir, sweep.best.checkpoint):
         if folder.is_relative_to(sweep.path) and folder.exists():
             Storage(stored).upload(folder, str(folder.relative_to(sweep.path)))
@@ -219,5 +220,5 @@ def test_a_checkpoint_that_a_live_sweep_removes_gives_way_to_the_new_best(projec
     sweep = tn.start(train, {"x": [2, 1]}, keep=1, **QUICK)
     wait_until(lambda: sweep.best and sweep.best.status == "completed")
     folder = sweep.export("model")
-    assert pickle.loads((folder / "checkpoint/tunery-state.pkl").read_bytes()) == 1
+    assert pickle.loads((folder / STATE).read_bytes()) == 1
     assert record_of(folder)["trial"] == 2

@@ -48,6 +48,8 @@ from tunery.results.sweep import Sweep
 from tunery.results.trial import (
     Columns,
     Trial,
+    confirmed_as_json,
+    confirmed_text,
     read_trial,
     table_of,
     trial_as_json,
@@ -78,10 +80,11 @@ def best(arguments: Namespace) -> int:
     source = open_sweep(arguments.folder)
     if (trial := Sweep(source).best) is None:
         raise SweepError(f"no trial has a score. See `tunery status {source.location}`.")
-    if arguments.json:
-        print_json(trial_as_json(trial))
-        return 0
     with source.reading() as sweep_state:
+        if arguments.json:
+            confirmed = confirmed_as_json(sweep_state.trial(trial.id), sweep_state)
+            print_json(trial_as_json(trial) | {"confirmed": confirmed})
+            return 0
         spec, best_outcome = sweep_state.spec, best_trial(sweep_state.trials, sweep_state.spec)
         sections = (
             rival_lines(best_outcome, sweep_state) if best_outcome else [],
@@ -113,7 +116,8 @@ def trials(arguments: Namespace) -> int:
         print_csv(table_of(found, source))
     else:
         names = [".".join(path) for path in paths]
-        head = ["trial", "status", "step", *metrics, *names]
+        has_reruns = any(trial.source for trial in found)
+        head = ["trial", "status", "step", *metrics, *["rerun"] * has_reruns, *names]
         rows = [[*map(printable, head), "reason"]]
         for trial in found:
             cells = cells_of(flatten(trial.config, paths), names)
@@ -122,6 +126,7 @@ def trials(arguments: Namespace) -> int:
                 trial.status,
                 format_number(trial.step),
                 *map(score_text, trial.scores.values() or [None]),
+                *[_rerun_text(trial) or ""] * has_reruns,
             ]
             rows.append([*leading_cells, *cells, printable(trial.reason)])
         write(_clip_to_terminal(format_table(rows)), sys.stdout)
@@ -172,10 +177,12 @@ def show(arguments: Namespace) -> int:
     with source.reading() as sweep_state:
         trial_state = sweep_state.trial(trial.id)
         command = reproduction(sweep_state, trial_state, source.folder)
+        confirmed = confirmed_as_json(trial_state, sweep_state)
     if arguments.json:
         checkpoint = trial_state.checkpoint and source.address_of(trial_state.checkpoint.path)
         more: dict[str, object] = {"notes": trial.notes, "history": trial.history}
         more |= {"checkpoint": checkpoint, "checkpoint_step": trial.checkpoint_step}
+        more |= {"confirmed": confirmed}
         error = trial_state.error if trial.status == "failed" else ""
         more |= {"code": trial_state.code, "error": error or None, "command": command}
         print_json(trial_as_json(trial) | more)
@@ -245,13 +252,16 @@ def _trial_lines(trial: Trial, source: FolderSource) -> list[str]:
     with source.reading() as sweep_state:
         trial_state, values = sweep_state.trial(trial.id), flatten(trial.config, sweep_state.paths)
         checkpoint_notes = checkpoint_lines(trial_state, sweep_state, source.reports)
+        confirmed = confirmed_as_json(trial_state, sweep_state)
     source.fetch(log := layout.log_of(trial.id))
     details = {
         "score": trial.score,
+        "confirmed": confirmed and confirmed_text(confirmed),
+        "rerun": _rerun_text(trial),
         "step": trial.step,
         "time": format_duration(trial_state.seconds_at(source.now)),
         "attempts": trial.attempts,
-        "parent": trial.parent,
+        "parent": None if trial.source else trial.parent,
         "seed": trial_state.seed,
         "code": trial_state.code,
         "checkpoint": trial_state.checkpoint
@@ -273,6 +283,15 @@ def _trial_lines(trial: Trial, source: FolderSource) -> list[str]:
                 *format_table([[printable(k), exact_value(v)] for k, v in items.items()], "  "),
             ]
     return lines
+
+
+def _rerun_text(trial: Trial) -> str | None:
+    """Say which trial this one trains again, and why. Return None for a trial of the search."""
+    if trial.source is None:
+        return None
+    if trial.origin == "confirm":
+        return f"confirms {trial.source}"
+    return f"continues {trial.source}" if trial.parent else f"{trial.source} anew, for longer"
 
 
 def _history_lines(trial: Trial) -> list[str]:

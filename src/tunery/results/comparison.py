@@ -75,6 +75,7 @@ def describe_trial(trial: TrialState, sweep_state: SweepState, is_live: bool) ->
             "seed": trial.seed,
             "attempts": trial.attempts,
             "parent": trial.parent,
+            "origin": trial.origin,
         },
     }
 
@@ -116,7 +117,7 @@ def _scores(trial: TrialState, sweep_state: SweepState) -> dict[str, Json]:
     names = [objective.metric for objective in sweep_state.spec.objectives]
     scores = {f"score ({name})": score for name, score in zip(names, trial.scores, strict=False)}
     confirmed = confirmed_as_json(sweep_state.trial(trial.id), sweep_state)
-    return scores | ({"confirmed mean": confirmed["mean"]} if confirmed else {})
+    return scores | ({"confirmed score": confirmed["score"]} if confirmed else {})
 
 
 def _config(trial: TrialState, sweep_state: SweepState) -> dict[str, Json]:

@@ -21,7 +21,7 @@ from tunery.model.units import counted, format_duration, format_number
 from tunery.model.values import Json, copied, flatten
 from tunery.record.reader import RecordReader
 from tunery.results.folder_source import FolderSource
-from tunery.results.trial import SweepSource, confirmed_as_json, files_of
+from tunery.results.trial import SweepSource, confirmed_as_json, confirmed_text, files_of
 from tunery.storage.saved_state import AS_REPORTED
 from tunery.targets.provenance import Provenance, provenance_of, read_provenance
 
@@ -132,6 +132,8 @@ class ExportedTrial:
             "sweep": {"id": self._sweep, "trials": self._count},
             "target": spec.target.name,
             "status": self._status,
+            "origin": trial.origin,
+            "source": trial.source,
             "is_best": self._is_best,
             "objectives": msgspec.to_builtins(spec.objectives),
             "score_mode": spec.score,
@@ -165,7 +167,8 @@ class ExportedTrial:
     def _checkpoint(
         self, draft: Path, imports: set[tuple[str, str]] | None, project: Path
     ) -> dict[str, Json]:
-        assert (kept := self.trial.checkpoint) is not None
+        kept = self.trial.checkpoint
+        assert kept is not None
         metrics = next((e["metrics"] for e in self._history if e["step"] == kept.step), None)
         # A checkpoint between two evaluations has no score of its own.
         if metrics is None and (kept.step <= self.trial.inherited or len(self._history) <= 1):
@@ -248,7 +251,7 @@ def result_rows(record: dict[str, Json]) -> list[list[str]]:
         text = f"from step {format_number(kept['step'])}"
         rows.append(["checkpoint", text + (where if kept["score"] is not None else "")])
     if confirmed := record["confirmed"]:
-        rows.append(["confirmed", confirmed["text"]])
+        rows.append(["confirmed", f"{metric} {confirmed_text(confirmed)}"])
         rows.append(["confirming seeds", _listed(run["seed"] for run in confirmed["runs"])])
     if repeats := record["repeats"]:
         seeds = _listed(run["seed"] for run in repeats["runs"])

@@ -35,6 +35,7 @@ _COLOURED_CURVES = 5
 _MOST_NAMED = 10
 _MOST_TICKS = 20
 _PANELS_IN_A_ROW = 3
+_RERUNS = {"confirm": "confirming", "longer": "longer"}
 _BLUE, _GREY, _RED = "#1f77b4", "#a6a6a6", "#d62728"
 
 
@@ -63,7 +64,8 @@ def plot_history(source: SweepSource) -> Figure:
     panels = figure.subplots(len(objectives), sharex=True, squeeze=False)[:, 0]
     for index, (axes, objective) in enumerate(zip(panels, objectives, strict=True)):
         _scatter(axes, [(trial.id, trial) for trial in trials], index, objective, best)
-        scored = [t for t in trials if t.scores[index] is not None and t.status != "failed"]
+        searched = (t for t in trials if t.status != "failed" and t.origin != "confirm")
+        scored = [trial for trial in searched if trial.scores[index] is not None]
         # An early value may be luck, so it doesn't count once a trial has completed.
         full = [t for t in scored if t.status == "completed" or mode == "best"] or scored
         if least := list(accumulate((objective.loss(t.scores[index]) for t in full), min)):
@@ -228,6 +230,8 @@ def _scatter(
     styles: dict[str, dict[str, Any]] = {
         "unfinished": {"color": _GREY, "s": size, "lw": 0},
         "completed": {"color": _BLUE, "s": size, "lw": 0},
+        "confirming": {"color": "#2ca02c", "s": size, "lw": 0, "marker": "s"},
+        "longer": {"color": "#9467bd", "s": size, "lw": 0, "marker": "D"},
         "off the scale": {"color": "#ff7f0e", "s": size, "marker": "^" if edge else "v", **on_edge},
         "failed or NaN": {"color": _RED, "s": size, "marker": "x", "lw": 1, **on_edge},
         f"best (trial {best})": {"color": "gold", "s": 170, "marker": "*", "ec": "black"},
@@ -239,7 +243,8 @@ def _scatter(
         elif trial.status == "failed" or (y != y and objective.metric in trial.metrics):
             groups["failed or NaN"].append((x, edge))
         elif low <= y <= high:
-            groups["completed" if trial.status == "completed" else "unfinished"].append((x, y))
+            kind = _RERUNS.get(trial.origin, "completed")
+            groups[kind if trial.status == "completed" else "unfinished"].append((x, y))
         elif y == y:
             groups["off the scale"].append((x, edge))
     for label, group in groups.items():

@@ -61,7 +61,7 @@ def reproduction(
     if (recipe := target.recipe) is None:
         return None
     directory = directory_of(target, folder)
-    recipe = _placed_in(directory, recipe, target.directory)
+    recipe = placed_in(directory, recipe, target.directory)
     prefix = f"{folder.name}-" if folder and recipe.directory else ""
     output = directory / layout.RUNS / (name or f"{prefix}trial-{trial.id}-again")
     steps, config = [shlex.join(["cd", str(directory)])], None
@@ -105,7 +105,7 @@ def _is_below(folder: Path, file: str) -> bool:
     return not os.path.isabs(file) and os.path.isfile(folder / file)
 
 
-def _placed_in(directory: Path, recipe: Recipe, original: str | None) -> Recipe:
+def placed_in(directory: Path, recipe: Recipe, original: str | None) -> Recipe:
     """Return the recipe with its paths as they are now that the project is in `directory`."""
     command = recipe.command
     if original and not os.path.exists(original):

@@ -35,6 +35,7 @@ from tunery.model.trials import TrialState
 from tunery.model.values import Json
 
 _Getter = Callable[[TrialState], Json]
+_RECORDED = ("id", "score", "step", "parent", "attempts", "seed", "code", "origin", "source")
 _FIRST_FIELDS = ("id", "status", "score", "step")
 """The trial's own fields that keep their bare names if a parameter or a metric has them too."""
 _WORDS = {"and", "or", "not", "in", "is", "if", "else", "True", "False", "None", *LITERALS}
@@ -52,10 +53,7 @@ class TrialColumns:
     def __init__(self, sweep_state: SweepState, is_live: bool) -> None:
         self._trials = trials = sweep_state.trials
         objectives = sweep_state.spec.objectives
-        fields: dict[str, _Getter] = {
-            name: operator.attrgetter(name)
-            for name in ("id", "score", "step", "parent", "attempts", "seed", "code", "origin")
-        }
+        fields: dict[str, _Getter] = {name: operator.attrgetter(name) for name in _RECORDED}
         fields["status"] = lambda trial: status_of(trial, sweep_state, is_live)[0]
         fields["reason"] = lambda trial: status_of(trial, sweep_state, is_live)[1]
         fields["time"] = lambda trial: trial.seconds_at(sweep_state.time)
@@ -94,7 +92,7 @@ class TrialColumns:
         return list(filter(_Condition(condition, self).holds, trials))
 
     def sort(self, trials: Sequence[TrialState], columns: str) -> list[TrialState]:
-        """Sort by columns such as `score,-lr`. A score sorts best first, and a missing value last."""
+        """Sort by columns such as `score,-lr`. The best score is first, and a missing value last."""
         ordered = list(trials)
         for written in reversed(self._split(columns)):
             is_reversed = written.startswith("-") and written not in self._getters

@@ -17,9 +17,10 @@ from tunery.analysis.history import curve_of, history_of
 from tunery.engine.status import status_of
 from tunery.engine.sweep_state import SweepState
 from tunery.model.errors import TuneryError, UnknownTrialError, not_installed
-from tunery.model.facts import Reported, Status
+from tunery.model.facts import Origin, Reported, Status
 from tunery.model.trials import TrialState
-from tunery.model.values import copied, flatten, revive
+from tunery.model.units import counted
+from tunery.model.values import config_key, copied, flatten, revive
 from tunery.record.reader import find_sweep
 from tunery.results.folder_source import FolderSource
 from tunery.results.trial_files import TrialFiles
@@ -38,6 +39,8 @@ _JSON_FIELDS = [
     "reason",
     "parent",
     "attempts",
+    "origin",
+    "source",
 ]
 _TABLE_FIELDS = ("id", "status", "score", "step", "reason", "parent", "attempts")
 
@@ -89,7 +92,10 @@ class Trial:
         step: The step that the trial has reached.
         reason: Why the trial has its status.
         parent: Under population based training, the id of the trial whose checkpoint it started
-            from. Otherwise None.
+            from. A longer run that continues a trial has one too. Otherwise None.
+        origin: Where its config came from, such as `search` or `initial`. It is `confirm` for a
+            fresh run of a finalist, and `longer` for a run with a raised `max_steps`.
+        source: For those two kinds of run, the id of the trial whose config it trains.
         attempts: How many times the trial has been started, including retries and resumes.
         notes: The values that `tn.note` attached.
         checkpoint_step: The step that the kept checkpoint is from, or None if there is none.
@@ -115,6 +121,8 @@ class Trial:
     step: int | float
     reason: str = field(repr=False)
     parent: int | None = field(repr=False)
+    origin: Origin = field(repr=False)
+    source: int | None = field(repr=False)
     attempts: int = field(repr=False)
     notes: dict[str, Any] = field(repr=False)
     checkpoint_step: int | float | None = field(repr=False)
@@ -225,7 +233,45 @@ def files_of(source: SweepSource) -> TrialFiles | None:
 
 
 def confirmed_as_json(trial: TrialState, sweep_state: SweepState) -> dict[str, Any] | None:
-    return None
+    """Return what the fresh runs of the trial's config showed, or None if it has no such mean.
+
+    For the winner, `score` and `interval` are corrected for its having been chosen.
+    """
+    if not any(each.origin == "confirm" for each in sweep_state.trials):
+        return None
+    from tunery.analysis.confirmation import confirmation_of
+
+    found = confirmation_of(sweep_state.trials, sweep_state.spec)
+    key = config_key(trial.config)
+    finalist = (
+        next((f for f in found.finalists if config_key(f.config) == key), None) if found else None
+    )
+    if found is None or finalist is None or finalist.mean is None:
+        return None
+    is_winner = finalist is found.winner
+    runs = zip(finalist.runs, finalist.seeds, finalist.scores, strict=True)
+    return {
+        "score": found.score if is_winner else finalist.mean,
+        "interval": found.interval if is_winner else finalist.interval,
+        "confidence": found.confidence,
+        "mean": finalist.mean,
+        "is_winner": is_winner,
+        "is_complete": found.is_complete,
+        "max_steps": found.max_steps,
+        "runs": [{"trial": id, "seed": seed, "score": score} for id, seed, score in runs],
+    }
+
+
+def confirmed_text(confirmed: Mapping[str, Any]) -> str:
+    """Return what `confirmed_as_json` gives as a phrase."""
+    text = f"{confirmed['score']:.6g}"
+    if interval := confirmed["interval"]:
+        text += f" ({confirmed['confidence']:.0%} interval {interval[0]:.6g} to {interval[1]:.6g})"
+    text += f", from {counted(len(confirmed['runs']), 'fresh run')}"
+    text += f" of {counted(steps, 'step')}" if (steps := confirmed["max_steps"]) else ""
+    if f"{confirmed['mean']:.6g}" != f"{confirmed['score']:.6g}":
+        text += f" with mean {confirmed['mean']:.6g}, corrected for the choice among finalists"
+    return text if confirmed["is_complete"] else f"{text}; confirming is unfinished"
 
 
 def trial_as_json(trial: Trial) -> dict[str, Any]:
@@ -256,6 +302,8 @@ def trial_from_state(state: TrialState, sweep_state: SweepState, source: SweepSo
         step=state.step,
         reason=reason,
         parent=state.parent,
+        origin=state.origin,
+        source=state.source,
         attempts=state.attempts,
         notes=copied(state.notes),
         checkpoint_step=state.checkpoint.step if state.checkpoint else None,
@@ -273,9 +321,11 @@ def table_of(trials: Sequence[Trial], source: SweepSource) -> Columns:
     with source.reading() as sweep_state:
         paths = list(sweep_state.paths)
         objectives = [objective.metric for objective in sweep_state.spec.objectives]
+        has_reruns = any(trial.source for trial in sweep_state.trials)
+    fields = (*_TABLE_FIELDS, "origin", "source") if has_reruns else _TABLE_FIELDS
     configs = [flatten(trial.config, paths) for trial in trials]
     metrics = dict.fromkeys(name for trial in trials for name in trial.metrics)
-    columns = {name: [getattr(trial, name) for trial in trials] for name in _TABLE_FIELDS}
+    columns = {name: [getattr(trial, name) for trial in trials] for name in fields}
     # Under `score: best` or `mean`, these are not the latest metrics.
     for name in objectives if len(objectives) > 1 else ():
         columns[f"scores.{name}"] = [trial.scores.get(name) for trial in trials]
@@ -303,7 +353,7 @@ def _dtype(name: str, cells: list[Any]) -> str | None:
     """
     if name == "score" or name.startswith("scores."):
         return "float64"
-    if name == "parent":
+    if name in ("parent", "source"):
         return "Int64"
     if name.startswith("config.") and set(map(type, cells)) == {int, type(None)}:
         return "Int64" if all(cell is None or cell < 2**63 for cell in cells) else "object"
