@@ -9,6 +9,7 @@ import tunery as tn
 from support.project import wait_until
 
 FIELDS = ["id", "status", "config", "metrics", "score", "step", "reason", "parent", "attempts"]
+FIELDS += ["origin", "source"]
 LABEL = '=[red]a,"b"[/]\x1b[2J'
 SCRIPT = """
     case $1 in

@@ -92,7 +92,7 @@ class TrialColumns:
         return list(filter(_Condition(condition, self).holds, trials))
 
     def sort(self, trials: Sequence[TrialState], columns: str) -> list[TrialState]:
-        """Sort by columns such as `score,-lr`. The best score is first, and a missing value last."""
+        """Sort by columns such as `score,-lr`. The best score is first, and gaps are last."""
         ordered = list(trials)
         for written in reversed(self._split(columns)):
             is_reversed = written.startswith("-") and written not in self._getters
