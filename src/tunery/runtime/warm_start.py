@@ -74,7 +74,9 @@ class WarmStart:
                         "`warm_start` passes it over."
                     )
                     continue
-                rankings.append(self._best_of(sweep_state, count, skips_near=trials is None))
+                # Before a range was moved, the best trials may all have piled up on its bound.
+                skips_near = trials is None or sweep_state.spec.space != space.describe()
+                rankings.append(self._best_of(sweep_state, count, skips_near))
                 if len(common) >= _LEAST_OVERLAP * len(sweep_state.paths.keys() | space.paths):
                     trusts.append(_trust_of(earlier, sweep_state))
         in_turn = filter(None, chain.from_iterable(zip_longest(*rankings)))

@@ -1,0 +1,116 @@
+"""Says whether more trials, or longer ones, are likely to give a better score."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median
+
+from tunery.analysis.evidence import FEWEST_TRIALS, Evidence
+from tunery.analysis.findings import Finding
+from tunery.analysis.history import curve_of
+from tunery.analysis.luck import noise_of
+from tunery.analysis.outcomes import pareto_trials
+from tunery.model.trials import TrialState
+from tunery.model.units import counted
+from tunery.model.values import config_key
+
+_WORTHWHILE = 0.05
+"""A gain counts if it is this share of the gap between the best score and a typical early one."""
+_TRIALS_PER_PARAMETER = 8
+"""With fewer than this, a search that has stalled may well improve again."""
+_LEAST_STEPS = 8
+_PARTS = 8
+"""The second half of a curve is cut into at most this many parts, and each must improve."""
+_LEAST_FALL = 0.005
+
+
+def on_budget(evidence: Evidence, earlier: Sequence[Finding]) -> Iterator[Finding]:
+    """Yield whether to run more trials, and whether to train longer. `earlier` has the bounds."""
+    if any(finding.kind == "move_bound" for finding in earlier):
+        text = "Moving the bounds is likely to gain more than further trials in these ranges."
+        yield Finding("budget", "move_bounds_first", text)
+    elif _is_exhausted(evidence):
+        text = "Every config has been tried, so there is nothing left to search."
+        yield Finding("budget", "enough", text)
+    elif not evidence.is_population:
+        yield _on_more_trials(evidence)
+    yield from _on_longer_training(evidence)
+
+
+def _is_exhausted(evidence: Evidence) -> bool:
+    spec = evidence.spec
+    if evidence.is_population or spec.expected is None or len(evidence.settled) < spec.expected:
+        return False
+    return spec.trials is None or spec.expected < spec.trials
+
+
+def _on_more_trials(evidence: Evidence) -> Finding:
+    trials, objective = evidence.scored, evidence.spec.objectives[0]
+    if not any(model.has_signal for model in evidence.models):
+        text = "There is too little evidence to say whether more trials would help."
+        if evidence.models and len(trials) >= 2 * _TRIALS_PER_PARAMETER * len(
+            evidence.models[0].axes
+        ):
+            text = "Nothing suggests that more trials would find a better config in these ranges."
+        return Finding("budget", "unknown", text)
+    first, last = trials[: len(trials) // 2], trials[len(trials) // 2 :]
+    latest = f"The last {counted(len(last), 'trial')}"
+    if evidence.spec.objectives[1:]:
+        front = pareto_trials(trials, evidence.spec)
+        new = sum(trial.id >= last[0].id for trial in front)
+        text = f"{latest} gave {new} of the {len(front)} on the Pareto front."
+        text += " More trials are likely to add to it." * (3 * new > len(front))
+        return Finding(
+            "budget", "more_trials" if 3 * new > len(front) else "enough", text, {"new": new}
+        )
+    before, whole = _final_losses(evidence, first), _final_losses(evidence, trials)
+    if not before or len(whole) < 3:
+        text = "Too few trials trained in full to say whether more trials would help."
+        return Finding("budget", "unknown", text)
+    gain, noise = max(min(before) - min(whole), 0), noise_of(evidence)
+    chance = 2 * noise.deviation / math.sqrt(evidence.spec.repeats) if noise else 0
+    gap = median(whole[:FEWEST_TRIALS]) - min(whole)
+    numbers = {"trials": len(last), "gain": gain}
+    text = f"{latest} improved the best {objective.metric} by {gain:.2g}"
+    text = text if gain else f"{latest} found nothing better"
+    if gain > max(chance, _WORTHWHILE * gap):
+        return Finding(
+            "budget", "more_trials", f"{text}, so more trials are likely to help.", numbers
+        )
+    text += ", which is within the noise" * (0 < gain <= chance)
+    count = len(evidence.models[0].axes)
+    if len(trials) < _TRIALS_PER_PARAMETER * count:
+        text += f". But {len(trials)} trials are few for {counted(count, 'parameter')}, so more may help."
+        return Finding("budget", "unknown", text, numbers)
+    return Finding(
+        "budget", "enough", f"{text}, so more trials are unlikely to gain much.", numbers
+    )
+
+
+def _final_losses(evidence: Evidence, trials: list[TrialState]) -> list[float]:
+    """Return the mean loss of each config that trained in full, in the order of the trials."""
+    runs: dict[object, list[float]] = {}
+    for trial in trials:
+        if trial.status == "completed" or evidence.spec.score == "best":
+            loss = evidence.spec.objectives[0].loss(trial.score)
+            runs.setdefault(config_key(trial.config), []).append(loss)
+    return [fmean(losses) for losses in runs.values() if len(losses) >= evidence.spec.repeats]
+
+
+def _on_longer_training(evidence: Evidence) -> Iterator[Finding]:
+    """Yield a finding if the best trial improved steadily up to its end."""
+    best, objective = evidence.leaders[0], evidence.spec.objectives[0]
+    curve = curve_of(evidence.history(best.id), objective.metric)
+    if best.status != "completed" or len(curve) < _LEAST_STEPS:
+        return
+    late = [objective.loss(value) for value in curve.values()][len(curve) // 2 - 2 :]
+    size = -(-len(late) // _PARTS)
+    means = [fmean(late[max(end - size, 0) : end]) for end in range(len(late), 0, -size)]
+    fall = means[len(means) // 2] - means[0]
+    if means == sorted(set(means)) and fall > _LEAST_FALL * abs(means[0]):
+        steps = list(curve)
+        span = steps[-1] - steps[-1 - size * (len(means) // 2)]
+        text = (
+            f"The best trial was still improving at its end, by about {fall:.2g} over its last "
+            f"{counted(span, 'step')}. Longer training may help."
+        )
+        yield Finding("budget", "longer_training", text, {"gain": fall, "steps": span})
