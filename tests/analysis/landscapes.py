@@ -14,7 +14,7 @@ SPACE = {
     "idle": tn.Float(2, 3),
     "kind": ["a", "b"],
 }
-MARKS = {"bound": "end of its range", "ranks": "Ranks at step", "noise": "as tied"}
+MARKS = {"bound": "improve toward it", "ranks": "Ranks at step", "noise": "as tied"}
 
 
 def advice(seed, best_lr=-3, early=0.0, haste=0.0, jitter=0.0, luck=0.0, steps=1, **options):

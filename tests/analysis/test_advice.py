@@ -7,7 +7,7 @@ import pytest
 from landscapes import advice, rate
 
 import tunery as tn
-from tunery.analysis.advice import correlation_among_all
+from tunery.analysis.early_stopping import correlation_among_all
 from tunery.analysis.outcomes import savings_of
 
 ASHA = {"scheduler": "asha", "steps": 9}
@@ -46,8 +46,8 @@ def test_advice_is_rare_where_it_is_false(kind, landscape):
 
 def test_a_search_that_piles_its_trials_on_a_bound_is_noticed():
     (sentence,) = advice(0, best_lr=0, trials=50, search="gp")
-    assert "have lr 0.1, at the upper end of its range (1e-05 to 0.1)" in sentence
-    assert "raise that bound" in sentence
+    assert "lr is best at the upper end of its range (1e-05 to 0.1)" in sentence
+    assert "Raise that bound to 10." in sentence
 
 
 def test_misleading_ranks_name_the_option_to_change():
@@ -56,7 +56,7 @@ def test_misleading_ranks_name_the_option_to_change():
     assert "`min_steps` above 1" in sentence
 
 
-@pytest.mark.parametrize("trials", [1, 2, 12])
+@pytest.mark.parametrize("trials", [1, 2, 5])
 def test_a_sweep_with_few_trials_gets_no_advice(trials):
     assert advice(0, best_lr=0, early=10, steps=9, trials=trials) == []
 

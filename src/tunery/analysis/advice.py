@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tunery.analysis.bounds import on_bounds
 from tunery.analysis.early_stopping import on_early_stopping
 from tunery.analysis.evidence import Evidence, History
-from tunery.analysis.luck import on_noise
+from tunery.analysis.noise import on_noise
 
 if TYPE_CHECKING:
     from tunery.engine.sweep_state import SweepState

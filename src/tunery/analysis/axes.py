@@ -90,7 +90,7 @@ def _numeric_axis(path: tuple[str, ...], entry: object, values: list[Json]) -> I
     declared = list(entry.values) if isinstance(entry, Choice) else []
     if isinstance(entry, Float | Int):
         declared = [entry.low, entry.high]
-    marks = np.unique([*declared, *numbers[is_known]])
+    marks = np.unique(np.array([*declared, *numbers[is_known]], dtype=float))
     if len(marks) < 2:
         return
     is_log = getattr(entry, "log", False) and marks[0] > 0

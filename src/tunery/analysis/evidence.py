@@ -5,12 +5,14 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache, cached_property
 from random import Random
+from statistics import mode
 from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import ndtri
 
 from tunery.analysis.axes import Axis, axes_of
+from tunery.analysis.confirmation import confirmation_of
 from tunery.analysis.history import curve_of
 from tunery.analysis.outcomes import best_trials
 from tunery.model.ranking import scaled_steps
@@ -45,7 +47,8 @@ class Evidence:
 
     Attributes:
         searched: The trials of the search, without those that confirm or lengthen another.
-        settled: Those of them that have a result, or have failed.
+        confirmation: The result of running the finalists on fresh seeds, if that was done.
+        settled: The searched trials that have a result, or have failed.
         scored: Those of them that have a score and did not fail.
     """
 
@@ -54,6 +57,7 @@ class Evidence:
         self.history = cache(history)
         self.is_population = bool(sweep_state.children)
         self.searched = [trial for trial in sweep_state.trials if trial.source is None]
+        self.confirmation = confirmation_of(sweep_state.trials, self.spec)
         self.settled = [
             trial
             for trial in self.searched
@@ -78,9 +82,12 @@ class Evidence:
     def models(self) -> list["ScoreModel"]:
         """A model for each objective that has enough trials, and scores that differ."""
         # A child in a population owes its score to the configs of its ancestors too.
-        own = (t for t in self.settled if t.status != "failed" and t.parent is None)
+        own = [t for t in self.settled if t.status != "failed" and t.parent is None]
+        # Scores from before and after `max_steps` was raised can't be compared.
+        stage = mode([trial.stage for trial in own] or [0])
+        own = [trial for trial in own if trial.stage == stage]
         # A run that only repeats another's config and score is no further evidence.
-        distinct = {(config_key(t.config), t.scores): t for t in reversed(list(own))}
+        distinct = {(config_key(t.config), t.scores): t for t in reversed(own)}
         trials = self._sample(sorted(distinct.values(), key=lambda trial: trial.id))
         axes = axes_of(self.spec.space, [trial.config for trial in trials])
         if len(trials) < FEWEST_TRIALS or not axes:

@@ -14,10 +14,11 @@ from tunery.analysis.early_stopping import on_early_stopping
 from tunery.analysis.evidence import Evidence
 from tunery.analysis.failure_regions import on_failures
 from tunery.analysis.findings import Finding
+from tunery.analysis.gain import on_gain
 from tunery.analysis.good_ranges import on_parameters
 from tunery.analysis.history import Reports, history_of
-from tunery.analysis.luck import on_gain, on_noise
 from tunery.analysis.next_space import next_space
+from tunery.analysis.noise import on_noise
 from tunery.analysis.outlook import on_budget
 from tunery.model.values import Json
 from tunery.space.notation import describe_space

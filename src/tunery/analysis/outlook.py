@@ -7,7 +7,7 @@ from statistics import fmean, median
 from tunery.analysis.evidence import FEWEST_TRIALS, Evidence
 from tunery.analysis.findings import Finding
 from tunery.analysis.history import curve_of
-from tunery.analysis.luck import noise_of
+from tunery.analysis.noise import noise_of
 from tunery.analysis.outcomes import pareto_trials
 from tunery.model.trials import TrialState
 from tunery.model.units import counted

@@ -1,4 +1,4 @@
-"""Says how noisy the scores are, and how much of the gain over the baseline may be luck."""
+"""Says how noisy the scores are, and whether the best trials are tied."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -6,20 +6,14 @@ from itertools import pairwise
 from statistics import StatisticsError, correlation, fmean, median
 from typing import NamedTuple
 
-import numpy as np
-from scipy.special import stdtrit
-
+from tunery.analysis.confirmation import Confirmation
 from tunery.analysis.evidence import Evidence, History
 from tunery.analysis.findings import Finding, listed
 from tunery.analysis.history import curve_of
-from tunery.analysis.outcomes import baseline_trial, pareto_trials
 from tunery.model.ranking import is_proven
 from tunery.model.trials import TrialState
-from tunery.model.units import counted, format_number
 from tunery.model.values import Json, config_key
 
-_DOUBT = 0.025
-"""The probability with which chance alone may give a gain that is called real."""
 _NOISE_TOP = 3
 """How many of the best trials are compared with the noise."""
 _MEASURED = 10
@@ -43,10 +37,13 @@ def noise_of(evidence: Evidence) -> Noise | None:
     spec, runs = evidence.spec, dict[Hashable, list[float]]()
     for trial in evidence.scored:
         if trial.status == "completed" and trial.parent is None:
-            runs.setdefault(config_key(trial.config), []).append(
-                spec.objectives[0].loss(trial.score)
-            )
-    if repeated := sorted((each for each in runs.values() if each[1:]), key=fmean)[:_MEASURED]:
+            key = trial.stage, config_key(trial.config)
+            runs.setdefault(key, []).append(spec.objectives[0].loss(trial.score))
+    groups = list(runs.values())
+    if evidence.confirmation and evidence.confirmation.winner:
+        scores = (finalist.scores for finalist in evidence.confirmation.finalists)
+        groups = [[score for score in each if score is not None] for each in scores]
+    if repeated := sorted((each for each in groups if each[1:]), key=fmean)[:_MEASURED]:
         gaps = [loss - fmean(losses) for losses in repeated for loss in losses]
         freedom = len(gaps) - len(repeated)
         return Noise(math.hypot(*gaps) / math.sqrt(freedom), freedom)
@@ -79,6 +76,9 @@ def on_noise(evidence: Evidence) -> Iterator[Finding]:
             "step. Runs with other seeds may differ by more, which `tunery confirm` measures."
         )
         yield Finding("noise", "between_steps", text, numbers)
+    if evidence.confirmation and evidence.confirmation.winner:
+        yield from _on_finalists(evidence.confirmation)
+        return
     if len(top) < _NOISE_TOP or spec.objectives[1:] or evidence.is_population:
         return
     gap = abs((top[0].score or 0) - (top[-1].score or 0))
@@ -92,77 +92,16 @@ def on_noise(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("noise", "tied", text, {"trials": ids, "gap": gap, "chance": chance})
 
 
-def on_gain(evidence: Evidence) -> Iterator[Finding]:
-    """Yield the best score, and how it compares with the baseline's."""
-    spec, best = evidence.spec, evidence.leaders[0]
-    objective = spec.objectives[0]
-    text = f"Trial {best.id} is the best, with {objective.metric} {format_number(best.score)}"
-    text += "." if best.status == "completed" else ", but it did not train in full."
-    numbers: dict[str, Json] = {"trial": best.id, "metric": objective.metric, "score": best.score}
-    if spec.objectives[1:]:
-        front = [trial.id for trial in pareto_trials(evidence.scored, spec)]
-        text = text.replace("the best,", "the best on the first objective,", 1)
-        text += f" The Pareto front has {counted(len(front), 'trial')}."
-        numbers["front"] = front
-    baseline = baseline_trial(evidence.sweep_state.trials, spec)
-    if baseline is None:
-        text += " There is no baseline. To have one, give your current config as `initial`."
-        yield Finding("gain", "no_baseline", text, numbers)
+def _on_finalists(confirmation: Confirmation) -> Iterator[Finding]:
+    """Yield whether the fresh runs tell the winner from the other finalists."""
+    if confirmation.has_identical_runs or not confirmation.rivals:
         return
-    name = f"the baseline (trial {baseline.id})"
-    if spec.is_baseline(best.config) and not best.parent:
-        yield Finding(
-            "gain", "no_gain", f"{text} It is the baseline, and no trial beat it.", numbers
-        )
-        return
-    if baseline.status != "completed" or baseline.score is None:
-        yield Finding(
-            "gain",
-            "unknown",
-            f"{text} The gain is unknown, because {name} has no final score.",
-            numbers,
-        )
-        return
-    gain = objective.loss(baseline.score) - objective.loss(best.score)
-    numbers |= {"baseline": baseline.id, "baseline_score": baseline.score, "gain": gain}
-    if gain <= 0:
-        yield Finding("gain", "no_gain", f"{text} That is no better than {name}.", numbers)
-        return
-    share = f" ({100 * gain / abs(baseline.score):.3g}%)" if baseline.score else ""
-    text += (
-        f" That is {gain:.4g}{share} better than {name}, which has {format_number(baseline.score)}."
-    )
-    if _beats_noise(evidence, gain, best, baseline):
-        yield Finding(
-            "gain", "real_gain", f"{text} The gain is more than noise would give.", numbers
-        )
-    elif _follows_trend(evidence, best, baseline):
-        text += " Similar configs bear out a gain, though luck may add to its size."
-        yield Finding("gain", "real_gain", text, numbers)
+    if ids := [rival.trial for rival in confirmation.rivals if not rival.is_beaten]:
+        names = listed([f"trial {id}" for id in ids], "or")
+        text = f"The fresh runs can't tell the winner from {names}. Take them as tied."
+        yield Finding("noise", "tied", text, {"trials": [confirmation.finalists[0].trial, *ids]})
     else:
-        text += " The trials don't show whether that is more than luck."
-        yield Finding("gain", "unknown", text, numbers)
-
-
-def _beats_noise(evidence: Evidence, gain: float, best: TrialState, baseline: TrialState) -> bool:
-    """Test the gain against the noise between runs, allowing for the choice of the best config."""
-    noise = noise_of(evidence)
-    if noise is None or noise.freedom < 2:
-        return False
-    rivals = max(len({config_key(trial.config) for trial in evidence.scored}) - 1, 1)
-    error = noise.deviation * math.sqrt(sum(1 / (len(t.pooled) or 1) for t in (best, baseline)))
-    return bool(gain > error * stdtrit(noise.freedom, 1 - _DOUBT / rivals))
-
-
-def _follows_trend(evidence: Evidence, best: TrialState, baseline: TrialState) -> bool:
-    """Return True if the model of the first objective is sure that the best config is better."""
-    for model in evidence.models[:1]:
-        rows = {config_key(trial.config): row for row, trial in enumerate(model.trials)}
-        pair = [rows.get(config_key(trial.config)) for trial in (best, baseline)]
-        if model.objective == evidence.spec.objective and None not in pair and model.has_signal:
-            draws = model.effects.at_rows(np.array(pair))
-            return bool(np.mean(draws[:, 0] >= draws[:, 1]) < _DOUBT)
-    return False
+        yield Finding("noise", "clear_winner", "The winner beats every other finalist.")
 
 
 def _between_steps(trials: list[TrialState], metric: str, history: History) -> float:
