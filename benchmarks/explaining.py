@@ -1,9 +1,10 @@
 """Measures how often `explain` is right, on simulated sweeps whose truth is known.
 
-    python benchmarks/explaining.py [noise] [known] [following] [--seeds N] [--first-seed N]
+    python benchmarks/explaining.py [PART ...] [--seeds N] [--first-seed N]
 
 `noise` counts the sweeps on pure noise that get any claim. `known` counts right and wrong claims on
 test functions. `following` counts the rounds of `--next` that reach an optimum outside the range.
+`budget` doubles sweeps, to check what was said of more trials.
 The simulated sweeps are cached, so remove the cache after a change to a searcher or a scheduler.
 """
 
@@ -13,6 +14,7 @@ import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -156,12 +158,14 @@ KNOWN = {
 }
 
 
-def curve_of(loss: Callable[[Config], float], seed: int, steps: int) -> Callable[..., Any]:
-    """Return curves that end at `loss`, with a noise of 0.05 between runs and a random start."""
+def curve_of(
+    loss: Callable[[Config], float], seed: int, steps: int, noise: float = 0.05
+) -> Callable[..., Any]:
+    """Return curves that end at `loss`, with noise between runs and a random start."""
     random = Random(seed)
 
     def curve(config: Config) -> list[tuple[float, Config]]:
-        final, start = loss(config) + random.gauss(0, 0.05), 1 + random.gauss(0, 0.2)
+        final, start = loss(config) + random.gauss(0, noise), 1 + random.gauss(0, 0.2)
         return [(1, {"loss": final + start * (steps - n) / steps / n}) for n in range(1, steps + 1)]
 
     return curve
@@ -176,8 +180,8 @@ def on_known(seeds: range) -> None:
             for seed in seeds:
                 steps = STEPS if seed % 2 else 1
                 found = explained(
-                    f"{name}-{trials}", seed, curve_of(known.loss, seed, steps), space_of(known.parameters),
-                    minimize="loss", trials=trials, max_steps=steps,
+                    f"{name}-{trials}", seed, curve_of(known.loss, seed, steps),
+                    space_of(known.parameters), minimize="loss", trials=trials, max_steps=steps,
                 )  # fmt: skip
                 for finding in found.findings:
                     tally.update(_marks(finding.kind, finding.numbers, known))
@@ -185,7 +189,8 @@ def on_known(seeds: range) -> None:
             print(
                 f"  {name:15}{trials} trials  named {tally['named']}/{len(known.best) * len(seeds)}"
                 f"  wrongly {tally['wrongly']}/{idle}  ranges {tally['holds']}/{tally['ranges']}"
-                f"  bounds {tally['moved']}/{len(seeds) * bool(known.bound)}  wrongly {tally['mismoved']}"
+                f"  bounds {tally['moved']}/{len(seeds) * bool(known.bound)}"
+                f"  wrongly {tally['mismoved']}"
                 f"  regions {tally['region']}/{len(seeds) * bool(known.failing)}",
                 flush=True,
             )
@@ -233,8 +238,30 @@ def _rounds_to(best: float, seed: int, most: int = 5) -> float:
     return math.inf
 
 
+def on_budget(seeds: range) -> None:
+    print("Doubling the trials, by what was said of more trials: sweeps that truly gained 0.02")
+    gains: dict[str, list[bool]] = {}
+    for name, trials, seed in product(("one log scale", "three kinds"), (16, 40), seeds):
+        known, steps = KNOWN[name], STEPS if seed % 2 else 1
+        curve, space = curve_of(known.loss, seed, steps, noise=0.005), space_of(4)
+        with tempfile.TemporaryDirectory() as folder:
+            options = {"minimize": "loss", "max_steps": steps, "seed": seed, "path": folder}
+            sweep = tn.simulate(curve, space, trials=trials, **options)
+            kind = next(each.kind for each in sweep.explain().findings if each.topic == "budget")
+            before = known.loss(sweep.best.config)
+            after = known.loss(tn.simulate(curve, space, trials=2 * trials, **options).best.config)
+        gains.setdefault(kind, []).append(before - after > 0.02)
+    for kind, gained in sorted(gains.items()):
+        print(f"  {kind}: {sum(gained)} of {len(gained)}")
+
+
 def main() -> None:
-    parts = {"noise": (on_noise, 40), "known": (on_known, 10), "following": (on_following, 10)}
+    parts = {
+        "noise": (on_noise, 40),
+        "known": (on_known, 10),
+        "following": (on_following, 10),
+        "budget": (on_budget, 15),
+    }
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (all)")
     parser.add_argument("--seeds", type=int, help="sweeps for each row")

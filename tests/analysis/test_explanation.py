@@ -42,9 +42,9 @@ def named(explanation):
 
 def test_pure_noise_seldom_gets_a_claim():
     options = {"noise": 1, "trials": 16, "search": "auto", "initial": [{"lr": 1e-3}]}
-    sweeps = (simulate(lambda _: 0, seed=n, max_steps=1 + n % 2 * 8, **options) for n in range(20))
+    sweeps = (simulate(lambda _: 0, seed=n, max_steps=1 + n % 2 * 8, **options) for n in range(12))
     kinds = [{finding.kind for finding in sweep.explain().findings} for sweep in sweeps]
-    assert sum(bool(each & CLAIMS) for each in kinds) <= 2
+    assert sum(bool(each & CLAIMS) for each in kinds) <= 1
 
 
 def test_a_trend_over_time_is_not_credited_to_a_parameter():
@@ -183,6 +183,6 @@ def test_too_little_evidence_is_said():
 def test_users_text_stays_text():
     name = "<b>\x1b[2J"
     explanation = simulate(lambda c: c["x"] == "a", {"x": ["a", name], "lr": LR}).explain()
-    assert "best at <b>\\x1b[2J" in str(explanation)
-    assert "best at &lt;b&gt;" in explanation._repr_html_()
+    assert "well at <b>\\x1b[2J" in str(explanation)
+    assert "well at &lt;b&gt;" in explanation._repr_html_()
     json.dumps(explanation.as_json(), allow_nan=False)

@@ -1,10 +1,14 @@
 """`tunery explain`, and the sweep that `--next` writes."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 import tunery as tn
 from tunery.formats.document import read_document
 
+FORMAT_1 = Path(__file__).parents[1] / "compatibility/old_sweeps/format-1"
 SWEEP = """
     command: sh t.sh {x} {kind}
     env: {DATASET: shakespeare_char, API_TOKEN: k3j4h5g6f7d8s9a0q1w2}
@@ -83,3 +87,11 @@ def test_a_sweep_that_no_file_can_describe_gets_its_space_in_python(project, cli
     assert not (project / "n.yaml").exists()
     arguments = eval(f"dict({out[out.index('space={') :]})")
     assert arguments == {"space": space, "warm_start": str(project / "out")}
+
+
+@pytest.mark.parametrize("name", ["command", "pbt"])
+def test_a_sweep_of_format_1_has_a_next_one(project, cli, name):
+    shutil.unpack_archive(FORMAT_1 / f"{name}.zip", project / "old")
+    assert cli("explain", "old/sweep", "--next", "n.yaml").err == ""
+    assert read_document(project / "n.yaml").data["directory"] == str(project / "old")
+    assert cli("plan", "n.yaml", "--json").json["jobs"]

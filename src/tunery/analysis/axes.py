@@ -16,7 +16,7 @@ from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, s
 
 _MOST_LEVELS = 81
 _WIDEST_VALUE = 40
-_ABSENT = object()
+_ABSENT: Json = object()
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,17 @@ from tunery.analysis.axes import Axis, axes_of, rounded, value_text
 from tunery.analysis.evidence import Evidence, ScoreModel
 from tunery.analysis.findings import Finding
 from tunery.analysis.good_ranges import for_metric
+from tunery.numerics.effects import Floats
 from tunery.space.parameters import Choice, Float, Int
 
 # Distances are shares of the range, on the parameter's own scale.
+_SAME = 0.02
 _AT_THE_END = 0.1
 _NEAR = 0.2
 _PROBABLE = 0.6
 """The least probability that the best value is at the end."""
+_AGAINST = -0.3
+"""Below this correlation of rank with distance, scores get worse toward the bound."""
 _TOP = 3
 _MOST_TRIALS = 2000
 
@@ -51,11 +55,11 @@ def _ends_of(axis: Axis) -> tuple[float, float] | None:
     return (parameter.low, parameter.high) if isinstance(parameter, Float | Int) else None
 
 
-def _inward(axis: Axis, is_upper: bool) -> np.ndarray:
+def _inward(axis: Axis, is_upper: bool) -> Floats:
     """Return each level's distance from a bound. It is negative outside an edited range."""
     ends = _ends_of(axis)
     assert ends
-    distances: np.ndarray = axis.positions - np.interp(ends[is_upper], axis.values, axis.positions)
+    distances: Floats = axis.positions - np.interp(ends[is_upper], axis.values, axis.positions)
     return -distances if is_upper else distances
 
 
@@ -69,13 +73,13 @@ def _gains_toward(model: ScoreModel, at: int, is_upper: bool) -> bool:
     if top[0] > (0 if is_few else _NEAR) or (not is_few and np.median(top) > 2 * _NEAR):
         return False
     # The search has already looked between the best trials and the bound, and found worse.
-    if top.min() > 0 and np.sum(distances < top.min() - 0.01) >= _TOP:
+    if top.min() > 0 and np.sum(distances < top.min() - _SAME) >= _TOP:
         return False
     # Early stopping favours quick starters, so those that were trained in full have a veto.
     full = distances[model.is_complete[rows]]
-    if len(full) < len(rows) and len(full) > 2 and np.ptp(full) > 0.02:
-        if np.corrcoef(full.argsort(kind="stable").argsort(), np.arange(len(full)))[0, 1] < -0.3:
-            return False
+    has_veto = 2 < len(full) < len(rows) and np.ptp(full) > _SAME
+    if has_veto and np.corrcoef(full, np.arange(len(full)))[0, 1] < _AGAINST:
+        return False
     if not model.matters(at):
         return False
     draws = model.profiles[at]

@@ -43,8 +43,9 @@ def on_early_stopping(evidence: Evidence) -> Iterator[Finding]:
     cuts = [scaled_steps(trial, spec) for trial in trials if trial.status != "completed"]
     stops_early = spec.scheduler.name != "fifo" and bool(cuts)
     if savings := savings_of(evidence.settled, spec):
+        saved = 1 - savings.ran / savings.would
         text = (
-            f"Stopping {counted(len(cuts), 'trial')} early saved {1 - savings.ran / savings.would:.0%} "
+            f"Stopping {counted(len(cuts), 'trial')} early saved {saved:.0%} "
             f"of the steps: {savings.ran:,.0f} ran, in place of {savings.would:,.0f}."
         )
         numbers = {"stopped": len(cuts), "steps": savings.ran, "steps_without": savings.would}
@@ -121,7 +122,7 @@ def _losses_at(steps: list[Step], evidence: Evidence) -> Iterator[list[float]]:
         history = evidence.history(trial.id)
         scores = evidence.scores_at(trial, steps, spec.objectives[0])
         # A trial that reports only at its end has no early score.
-        if None not in scores and len(history) > 1:
+        if None not in scores and (not steps[1:] or history[0]["step"] < steps[-1]):
             yield [spec.objectives[0].loss(score) for score in scores]
         if (entries_read := entries_read + len(history)) > _MOST_ENTRIES:
             return

@@ -87,13 +87,13 @@ class Evidence:
         stage = mode([trial.stage for trial in own] or [0])
         own = [trial for trial in own if trial.stage == stage]
         # A run that only repeats another's config and score is no further evidence.
-        distinct = {(config_key(t.config), t.scores): t for t in reversed(own)}
-        trials = self._sample(sorted(distinct.values(), key=lambda trial: trial.id))
+        distinct = {(config_key(t.config), t.scores): t for t in reversed(self._sample(own))}
+        trials = sorted(distinct.values(), key=lambda trial: trial.id)
         axes = axes_of(self.spec.space, [trial.config for trial in trials])
         if len(trials) < FEWEST_TRIALS or not axes:
             return []
         return [
-            ScoreModel(self, trials, axes, index)
+            ScoreModel(self, trials, axes, index, is_sample=len(own) > _MOST_TRIALS)
             for index in range(len(self.spec.objectives))
             if len({_score(trial, index) for trial in trials} - {None}) > 1
         ]
@@ -133,9 +133,14 @@ class ScoreModel:
     """
 
     def __init__(
-        self, evidence: Evidence, trials: list[TrialState], axes: list[Axis], index: int
+        self,
+        evidence: Evidence,
+        trials: list[TrialState],
+        axes: list[Axis],
+        index: int,
+        is_sample: bool,
     ) -> None:
-        self.trials, self.axes = trials, axes
+        self.trials, self.axes, self.is_sample = trials, axes, is_sample
         self.objective = evidence.spec.objectives[index]
         self._evidence = evidence
         self.losses = np.array([self.objective.loss(_score(trial, index)) for trial in trials])
@@ -144,7 +149,7 @@ class ScoreModel:
         self.order = self._ranked()
 
     def _losses_by_rung(self) -> tuple[Floats, Floats, Floats]:
-        """Return the steps at which trials stopped, each trial's end, and a line of losses for each.
+        """Return the steps at which trials stopped, each trial's end, and the losses by step.
 
         The last step is infinite, and is the end of the trials that completed or diverged.
         """

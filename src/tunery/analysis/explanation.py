@@ -52,7 +52,7 @@ class Explanation:
         }
 
     def _sections(self) -> list[tuple[str, list[str]]]:
-        """Return each topic's heading and texts. Characters that could steer a terminal are escaped."""
+        """Return each topic's heading and texts, with control characters escaped."""
         return [
             (topic.replace("_", " ").capitalize(), [_escaped(finding.text) for finding in findings])
             for topic, findings in groupby(self.findings, key=lambda finding: finding.topic)

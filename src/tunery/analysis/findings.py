@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tunery.model.units import format_number
 from tunery.model.values import Json
 
 Topic = Literal["gain", "parameters", "bounds", "noise", "failures", "early_stopping", "budget"]
@@ -25,6 +26,11 @@ class Finding:
     kind: str
     text: str
     numbers: dict[str, Json] = field(default_factory=dict)
+
+
+def roughly(number: float) -> str:
+    """Format a number with two significant digits, and without a needless exponent."""
+    return format_number(float(f"{number:.2g}"))
 
 
 def listed(words: Sequence[str], joiner: str = "and", most: int = 8) -> str:

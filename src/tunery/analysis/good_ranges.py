@@ -83,7 +83,7 @@ def _on_one(evidence: Evidence, model: ScoreModel, at: int) -> Finding:
     if len(good) == len(axis.values):
         text += "but its best value is not clear. That may depend on the other parameters."
     else:
-        text += f"and is best {where}.{_comparison(model, axis, good)}"
+        text += f"and does well {where}.{_comparison(model, axis, good)}"
     return Finding("parameters", "matters", text, numbers)
 
 
@@ -104,7 +104,8 @@ def _comparison(model: ScoreModel, axis: Axis, good: Indices) -> str:
     """Return a sentence that compares the trials at the good levels with the others."""
     inside = np.isin(axis.levels, good)
     outside = ~inside & (axis.levels >= 0)
-    if not outside.any():
+    # A sample favours the best trials, so its counts and medians would mislead.
+    if model.is_sample or not outside.any():
         return ""
     is_full = model.is_complete & np.isfinite(model.losses)
     if is_full[inside | outside].all():
@@ -124,10 +125,12 @@ def _comparison(model: ScoreModel, axis: Axis, good: Indices) -> str:
 
 def _on_the_rest(evidence: Evidence, model: ScoreModel, names: list[str]) -> Finding:
     count, metric = len(model.trials), model.objective.metric
-    trials = f"{count} trials" if count < 200 else f"a sample of {count} trials"
+    trials = f"a sample of {count} trials" if model.is_sample else f"{count} trials"
     if model.has_signal:
         text = f"No clear effect{for_metric(evidence, model)} was found for {listed(names, 'or')}."
-        text += f" A small one would not show in {trials}." * (count < _SMALL_SWEEP)
+        text += f" A small one would not show in {trials}." * (
+            count < _SMALL_SWEEP or model.is_sample
+        )
     else:
         text = f"In {trials}, no parameter has an effect on {metric} that stands out from chance."
         text += " More trials may show one." * (count < _SMALL_SWEEP)

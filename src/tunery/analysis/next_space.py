@@ -40,7 +40,7 @@ def next_space(
             if (low, high) == (old.low, old.high):
                 continue
             reasons += why if low > old.low or high < old.high else []
-            new = replace(old, low=low, high=high)  # type: ignore[arg-type]
+            new = replace(old, low=low, high=high)
             change = (
                 f"is now {value_text(low)} to {value_text(high)}, in place of "
                 f"{value_text(old.low)} to {value_text(old.high)}"
@@ -86,7 +86,7 @@ def _narrowed(
                 low, high = max(low, margins[0]), min(high, margins[1])
                 good = dict.fromkeys(value_text(numbers[key]) for key in ("low", "high"))
                 reasons.append(
-                    f"it was best {'from' if len(good) > 1 else 'at'} {' to '.join(good)}"
+                    f"it did well {'from' if len(good) > 1 else 'at'} {' to '.join(good)}"
                 )
         elif finding.kind == "failure_region" and numbers["rate"] >= _MOSTLY_FAILS:
             first, *others = numbers["region"]
@@ -114,6 +114,8 @@ def _narrowed(
     needed = [flatten(config, [axis.path]).get(axis.name) for config in configs]
     kept = [*ends, *(value for value in needed if isinstance(value, int | float))]
     least, most = max(min(kept), old.low), min(max(kept), old.high)
+    if (least, most) != tuple(ends) and spec.has_baseline and needed[-1] in (least, most):
+        reasons[-1:] = [f"{reason} (the range still holds the baseline)" for reason in reasons[-1:]]
     return (least, most, reasons) if low < high and least < most else (old.low, old.high, [])
 
 

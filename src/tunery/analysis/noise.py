@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tunery.analysis.confirmation import Confirmation
 from tunery.analysis.evidence import Evidence, History
-from tunery.analysis.findings import Finding, listed
+from tunery.analysis.findings import Finding, listed, roughly
 from tunery.analysis.history import curve_of
 from tunery.model.ranking import is_proven
 from tunery.model.trials import TrialState
@@ -67,13 +67,15 @@ def on_noise(evidence: Evidence) -> Iterator[Finding]:
         return
     numbers: dict[str, Json] = {"deviation": noise.deviation}
     if noise.freedom:
-        text = f"Runs of one config differ in {metric} with a standard deviation of {noise.deviation:.2g}."
+        text = f"Between runs of one config, {metric} has a standard deviation of "
+        text += f"{roughly(noise.deviation)}."
         text = text if noise.deviation else f"Runs of one config gave the same {metric}."
         yield Finding("noise", "between_runs", text, numbers)
     else:
         text = (
-            f"Late in the best trials, {metric} jumps by about {noise.deviation:.2g} from step to "
-            "step. Runs with other seeds may differ by more, which `tunery confirm` measures."
+            f"Late in the best trials, {metric} has a noise of about "
+            f"{roughly(noise.deviation)} from step to step. "
+            "Runs with other seeds may differ by more, which `tunery confirm` measures."
         )
         yield Finding("noise", "between_steps", text, numbers)
     if evidence.confirmation and evidence.confirmation.winner:
@@ -86,8 +88,9 @@ def on_noise(evidence: Evidence) -> Iterator[Finding]:
     if gap < chance:
         ids = [trial.id for trial in top]
         text = (
-            f"The best {_NOISE_TOP} configs (trials {listed(list(map(str, ids)))}) differ by {gap:.2g} "
-            f"in {metric}, and chance alone gives about {chance:.2g}. Take them as tied."
+            f"The best {_NOISE_TOP} configs (trials {listed(list(map(str, ids)))}) differ by "
+            f"{roughly(gap)} in {metric}, and chance alone gives about {roughly(chance)}. "
+            "Take them as tied."
         )
         yield Finding("noise", "tied", text, {"trials": ids, "gap": gap, "chance": chance})
 
@@ -106,9 +109,18 @@ def _on_finalists(confirmation: Confirmation) -> Iterator[Finding]:
 
 def _between_steps(trials: list[TrialState], metric: str, history: History) -> float:
     """Return the deviation around the trend late in training, or 0 for short or smooth curves."""
+    curves = [curve_of(history(trial.id), metric) for trial in trials]
+    own = _jitter([list(curve.values()) for curve in curves])
+    gaps = [[a[step] - b[step] for step in a if step in b] for a, b in pairwise(curves)]
+    if not gaps or min(map(len, gaps)) < _LEAST_STEPS:
+        return own
+    # Jumps that all trials share, as from the same batches, don't change their order.
+    return min(own, _jitter(gaps) / math.sqrt(2))
+
+
+def _jitter(curves: list[list[float]]) -> float:
     deviations, zigzags = [], []
-    for trial in trials:
-        values = list(curve_of(history(trial.id), metric).values())
+    for values in curves:
         if len(values) < _LEAST_STEPS:
             return 0.0
         tail = values[-min(max(len(values) // 2, 8), _MOST_STEPS) :]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
 from tunery.analysis.evidence import FEWEST_TRIALS, Evidence
-from tunery.analysis.findings import Finding
+from tunery.analysis.findings import Finding, roughly
 from tunery.analysis.history import curve_of
 from tunery.analysis.noise import noise_of
 from tunery.analysis.outcomes import pareto_trials
@@ -70,7 +70,7 @@ def _on_more_trials(evidence: Evidence) -> Finding:
     chance = 2 * noise.deviation / math.sqrt(evidence.spec.repeats) if noise else 0
     gap = median(whole[:FEWEST_TRIALS]) - min(whole)
     numbers = {"trials": len(last), "gain": gain}
-    text = f"{latest} improved the best {objective.metric} by {gain:.2g}"
+    text = f"{latest} improved the best {objective.metric} by {roughly(gain)}"
     text = text if gain else f"{latest} found nothing better"
     if gain > max(chance, _WORTHWHILE * gap):
         return Finding(
@@ -79,7 +79,8 @@ def _on_more_trials(evidence: Evidence) -> Finding:
     text += ", which is within the noise" * (0 < gain <= chance)
     count = len(evidence.models[0].axes)
     if len(trials) < _TRIALS_PER_PARAMETER * count:
-        text += f". But {len(trials)} trials are few for {counted(count, 'parameter')}, so more may help."
+        text += f". But {len(trials)} trials are few for {counted(count, 'parameter')}, "
+        text += "so more may help."
         return Finding("budget", "unknown", text, numbers)
     return Finding(
         "budget", "enough", f"{text}, so more trials are unlikely to gain much.", numbers
@@ -110,7 +111,7 @@ def _on_longer_training(evidence: Evidence) -> Iterator[Finding]:
         steps = list(curve)
         span = steps[-1] - steps[-1 - size * (len(means) // 2)]
         text = (
-            f"The best trial was still improving at its end, by about {fall:.2g} over its last "
-            f"{counted(span, 'step')}. Longer training may help."
+            f"The best trial was still improving at its end, by about {roughly(fall)} over its "
+            f"last {counted(span, 'step')}. Longer training may help."
         )
         yield Finding("budget", "longer_training", text, {"gain": fall, "steps": span})

@@ -23,10 +23,12 @@ from tunery.formats.native import COMMAND_KEYS, parse_sweep_file
 from tunery.formats.yaml_writer import write_sweep
 from tunery.model import layout
 from tunery.model.errors import InputError
-from tunery.model.secrets import secrets_in
+from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.spec import Algorithm, Keep, Recipe, Spec
 from tunery.model.values import Json
 from tunery.results.folder_source import FolderSource
+from tunery.results.reproduction import directory_of
+from tunery.runtime.plan import Plan
 from tunery.schedulers.registry import SCHEDULERS
 from tunery.searchers.registry import SEARCHERS
 from tunery.space.notation import describe_space
@@ -56,7 +58,7 @@ class NextSweep:
         is_remote = "://" in source.location
         self._earlier = source.location if is_remote else str(source.folder)
         self._folder = Path.cwd() / layout.RUNS / "sweep" if is_remote else source.folder
-        self._directory = _directory_of(spec, self._folder)
+        self._directory = directory_of(spec.target, self._folder)
         self._written: dict[str, Json] = {}
         if found := _find_file(self._folder, self._directory):
             self._written, self._directory = found
@@ -87,7 +89,7 @@ class NextSweep:
         return others | ({"env": env} if env else {})
 
     def text(self, name: str) -> str:
-        """Return the sweep file. `name` is the name to give the new sweep's folder, if it is free."""
+        """Return the sweep file. The new sweep's folder gets this name, if it is free."""
         names = (name if number == 1 else f"{name}-{number}" for number in count(1))
         folders = (self._folder.parent / each for each in names)
         settings = {
@@ -101,6 +103,12 @@ class NextSweep:
         }
         shown, notes = without_secrets(settings, _secrets_of(self._target))
         self.notes += notes
+        try:
+            parsed = parse_sweep_file(settings, self._directory / layout.SWEEP_FILE, {})
+            Plan(parsed.space, parsed.options, parsed.directory)
+        except InputError as error:
+            cause = Redactor(_secrets_of(self._target)).text(str(error))
+            self.notes.append(f"Edit the file before you run it, because of this: {cause}")
         sentences = [
             f"This sweep follows the one in {self._earlier}, and starts from its best configs.",
             *self.changes,
@@ -169,11 +177,14 @@ class NextSweep:
             self.notes.append(f"A file can't name your own `{option}`, so it has the default.")
         if algorithm.is_own or algorithm.automatic:
             return None
+        # The file's form is shorter than the record's, and holds unless a flag overrode it.
         written = self._written.get(option)
-        if (
-            isinstance(written, dict)
-            and written.get("name") == algorithm.name
-            and "hyperparam_mutations" in written
+        given = written if isinstance(written, dict) else {"name": written}
+        recorded = {"name": algorithm.name, **algorithm.arguments}
+        if given.get("name") == algorithm.name and all(
+            recorded.get(key) == value
+            for key, value in given.items()
+            if isinstance(value, int | float)
         ):
             return written
         built = (SEARCHERS if option == "search" else SCHEDULERS).load(algorithm.name)
@@ -228,17 +239,6 @@ def _secrets_of(target: Mapping[str, Json]) -> set[str]:
     for given in filter(None, (target.get("command"), target.get("on_resume"))):
         words += given.split() if isinstance(given, str) else map(str, given)
     return secrets_in({}, words)
-
-
-def _directory_of(spec: Spec, folder: Path) -> Path:
-    """Return where the trials ran. The sweep may have moved with its project, or without it."""
-    relative = spec.target.recipe.directory if spec.target.recipe else None
-    beside = Path(os.path.normpath(folder / relative)) if relative else None
-    recorded = Path(spec.target.directory) if spec.target.directory else None
-    usual = folder.parent.parent if folder.parent.name == layout.RUNS else None
-    candidates = [path for path in (beside, recorded, usual, Path.cwd()) if path and path.is_dir()]
-    script = spec.target.name.partition(":")[0]
-    return max(candidates, key=lambda path: os.path.exists(path / script))
 
 
 def _find_file(folder: Path, directory: Path) -> tuple[dict[str, Json], Path] | None:

@@ -116,7 +116,7 @@ class Effects:
         return int(self._rng.choice(len(odds), p=odds)), odds
 
     def _keep(self, chosen: list[int], covariance: Floats) -> None:
-        precision = np.linalg.inv(covariance)
+        precision = np.linalg.inv(covariance).astype(float)
         weights = precision @ self._output
         tables = [options[pick] for options, pick in zip(self._options, chosen, strict=True)]
         scale = math.sqrt(weights @ self._output / (len(weights) - 1))
