@@ -241,15 +241,21 @@ def _rounds_to(best: float, seed: int, most: int = 5) -> float:
 def on_budget(seeds: range) -> None:
     print("Doubling the trials, by what was said of more trials: sweeps that truly gained 0.02")
     gains: dict[str, list[bool]] = {}
-    for name, trials, seed in product(("one log scale", "three kinds"), (16, 40), seeds):
-        known, steps = KNOWN[name], STEPS if seed % 2 else 1
-        curve, space = curve_of(known.loss, seed, steps, noise=0.005), space_of(4)
+    losses = {name: KNOWN[name].loss for name in ("one log scale", "three kinds")}
+    losses["five parameters"] = lambda c: (
+        losses["three kinds"](c)
+        + 4 * (c["dropout"] - 0.2) ** 2
+        + (math.log10(c["decay"]) + 4) ** 2 / 5
+    )
+    for name, trials, seed in product(losses, (16, 32), seeds):
+        loss, steps = losses[name], STEPS if seed % 2 else 1
+        curve, space = curve_of(loss, seed, steps, noise=0.005), space_of(5)
         with tempfile.TemporaryDirectory() as folder:
             options = {"minimize": "loss", "max_steps": steps, "seed": seed, "path": folder}
             sweep = tn.simulate(curve, space, trials=trials, **options)
             kind = next(each.kind for each in sweep.explain().findings if each.topic == "budget")
-            before = known.loss(sweep.best.config)
-            after = known.loss(tn.simulate(curve, space, trials=2 * trials, **options).best.config)
+            before = loss(sweep.best.config)
+            after = loss(tn.simulate(curve, space, trials=2 * trials, **options).best.config)
         gains.setdefault(kind, []).append(before - after > 0.02)
     for kind, gained in sorted(gains.items()):
         print(f"  {kind}: {sum(gained)} of {len(gained)}")
@@ -260,7 +266,7 @@ def main() -> None:
         "noise": (on_noise, 40),
         "known": (on_known, 10),
         "following": (on_following, 10),
-        "budget": (on_budget, 15),
+        "budget": (on_budget, 16),
     }
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (all)")

@@ -110,25 +110,27 @@ def _on_finalists(confirmation: Confirmation) -> Iterator[Finding]:
 def _between_steps(trials: list[TrialState], metric: str, history: History) -> float:
     """Return the deviation around the trend late in training, or 0 for short or smooth curves."""
     curves = [curve_of(history(trial.id), metric) for trial in trials]
-    own = _jitter([list(curve.values()) for curve in curves])
+    if min(map(len, curves)) < _LEAST_STEPS:
+        return 0.0
+    bends = [_late_bends(list(curve.values())) for curve in curves]
+    if not fmean(_correlation(each[:-1], each[1:]) for each in bends) < _ZIGZAG:
+        return 0.0
+    own = median(map(_deviation, bends))
     gaps = [[a[step] - b[step] for step in a if step in b] for a, b in pairwise(curves)]
     if not gaps or min(map(len, gaps)) < _LEAST_STEPS:
         return own
     # Jumps that all trials share, as from the same batches, don't change their order.
-    return min(own, _jitter(gaps) / math.sqrt(2))
+    unshared = median(_deviation(_late_bends(gap)) for gap in gaps) / math.sqrt(2)
+    return unshared if unshared < own / 2 else own
 
 
-def _jitter(curves: list[list[float]]) -> float:
-    deviations, zigzags = [], []
-    for values in curves:
-        if len(values) < _LEAST_STEPS:
-            return 0.0
-        tail = values[-min(max(len(values) // 2, 8), _MOST_STEPS) :]
-        bends = _differences(_differences(tail))
-        # The median passes over a single jump, as when the learning rate is cut.
-        deviations.append(median(map(abs, bends)) / 0.6745 / math.sqrt(6))
-        zigzags.append(_correlation(bends[:-1], bends[1:]))
-    return median(deviations) if fmean(zigzags) < _ZIGZAG else 0.0
+def _late_bends(values: list[float]) -> list[float]:
+    return _differences(_differences(values[-min(max(len(values) // 2, 8), _MOST_STEPS) :]))
+
+
+def _deviation(bends: list[float]) -> float:
+    # The median passes over a single jump, as when the learning rate is cut.
+    return median(map(abs, bends)) / 0.6745 / math.sqrt(6)
 
 
 def _differences(values: list[float]) -> list[float]:

@@ -15,8 +15,8 @@ from tunery.model.values import config_key
 
 _WORTHWHILE = 0.05
 """A gain counts if it is this share of the gap between the best score and a typical early one."""
-_TRIALS_PER_PARAMETER = 8
-"""With fewer than this, a search that has stalled may well improve again."""
+_TRIALS_PER_PARAMETER = 16
+"""With this many and no clear effect, more trials are unlikely to show one."""
 _LEAST_STEPS = 8
 _PARTS = 8
 """The second half of a curve is cut into at most this many parts, and each must improve."""
@@ -47,44 +47,48 @@ def _on_more_trials(evidence: Evidence) -> Finding:
     trials, objective = evidence.scored, evidence.spec.objectives[0]
     if not any(model.has_signal for model in evidence.models):
         text = "There is too little evidence to say whether more trials would help."
-        if evidence.models and len(trials) >= 2 * _TRIALS_PER_PARAMETER * len(
-            evidence.models[0].axes
-        ):
+        if evidence.models and len(trials) >= _TRIALS_PER_PARAMETER * len(evidence.models[0].axes):
             text = "Nothing suggests that more trials would find a better config in these ranges."
         return Finding("budget", "unknown", text)
-    first, last = trials[: len(trials) // 2], trials[len(trials) // 2 :]
+    first, last = trials[: 3 * len(trials) // 4], trials[3 * len(trials) // 4 :]
     latest = f"The last {counted(len(last), 'trial')}"
     if evidence.spec.objectives[1:]:
         front = pareto_trials(trials, evidence.spec)
         new = sum(trial.id >= last[0].id for trial in front)
         text = f"{latest} gave {new} of the {len(front)} on the Pareto front."
-        text += " More trials are likely to add to it." * (3 * new > len(front))
+        text += " More trials may add to it." * (5 * new > len(front))
         return Finding(
-            "budget", "more_trials" if 3 * new > len(front) else "enough", text, {"new": new}
+            "budget", "more_trials" if 5 * new > len(front) else "enough", text, {"new": new}
         )
     before, whole = _final_losses(evidence, first), _final_losses(evidence, trials)
-    if not before or len(whole) < 3:
-        text = "Too few trials trained in full to say whether more trials would help."
+    if not before or len(whole) < FEWEST_TRIALS:
+        text = (
+            f"With {counted(len(whole), 'config')} trained in full, it is too early to say that "
+            "the search has levelled off."
+        )
         return Finding("budget", "unknown", text)
-    gain, noise = max(min(before) - min(whole), 0), noise_of(evidence)
+    best, _, third = sorted(whole)[:3]
+    gain, noise = min(before) - best, noise_of(evidence)
     chance = 2 * noise.deviation / math.sqrt(evidence.spec.repeats) if noise else 0
-    gap = median(whole[:FEWEST_TRIALS]) - min(whole)
-    numbers = {"trials": len(last), "gain": gain}
+    small = _WORTHWHILE * (median(whole[:FEWEST_TRIALS]) - best)
+    numbers = {"trials": len(last), "gain": gain, "gap_to_third": third - best}
     text = f"{latest} improved the best {objective.metric} by {roughly(gain)}"
     text = text if gain else f"{latest} found nothing better"
-    if gain > max(chance, _WORTHWHILE * gap):
-        return Finding(
-            "budget", "more_trials", f"{text}, so more trials are likely to help.", numbers
+    if gain > max(chance, 2 * small):
+        text += ". The search was still improving, so more trials may help."
+        return Finding("budget", "more_trials", text, numbers)
+    # A search that only stalls often improves again. One whose best scores agree seldom does.
+    if third - best <= small:
+        text += (
+            f", and the best three are within {roughly(third - best)}. More trials are unlikely "
+            "to gain much."
         )
-    text += ", which is within the noise" * (0 < gain <= chance)
-    count = len(evidence.models[0].axes)
-    if len(trials) < _TRIALS_PER_PARAMETER * count:
-        text += f". But {len(trials)} trials are few for {counted(count, 'parameter')}, "
-        text += "so more may help."
-        return Finding("budget", "unknown", text, numbers)
-    return Finding(
-        "budget", "enough", f"{text}, so more trials are unlikely to gain much.", numbers
+        return Finding("budget", "enough", text, numbers)
+    text += (
+        f", but the best three still differ by {roughly(third - best)}. It is not clear whether "
+        "more trials would help."
     )
+    return Finding("budget", "unknown", text, numbers)
 
 
 def _final_losses(evidence: Evidence, trials: list[TrialState]) -> list[float]:
