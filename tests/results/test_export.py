@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import random
 import re
 import shutil
 import subprocess
@@ -123,6 +124,8 @@ def test_no_secret_and_no_link_to_the_outside_is_exported(project, monkeypatch):
         open("events.bin", "wb").write(b"\\0" + key.encode())
         os.symlink(config, "outside")
         os.symlink(os.path.abspath("tokenizer.json"), "inside")
+        open("environ", "wb").write(b"A=1\\0THIRD_TOKEN=s3cret-in-environ\\0")
+        open(save + "/trees.txt", "w").write("0.123456789")
         os.mkfifo("pipe")
         model = {"weights": [1, 2], "hub_token": "s3cret0only0in0this0pickle", "used": key}
         pickle.dump(model, open(save + "/model.pkl", "wb"))
@@ -135,8 +138,10 @@ def test_no_secret_and_no_link_to_the_outside_is_exported(project, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("OTHER_API_KEY", "s3cret-inherited")
         sweep = tn.run(command, {"x": 1}, **QUICK)
+    monkeypatch.setenv("PIN_PASSWORD", "12345678")
     folder = sweep.export("model")
 
+    assert (folder / "checkpoint/trees.txt").read_text() == "0.123456789"
     assert b"s3cret" in all_bytes("sweep")
     assert b"s3cret" not in all_bytes(folder)
     assert sorted(os.listdir(folder / "files")) == ["environment.json", "inside", "tokenizer.json"]
@@ -222,3 +227,20 @@ def test_a_checkpoint_that_a_live_sweep_removes_gives_way_to_the_new_best(projec
     folder = sweep.export("model")
     assert pickle.loads((folder / STATE).read_bytes()) == 1
     assert record_of(folder)["trial"] == 2
+
+
+def test_a_confirmed_winner_has_its_own_score_and_its_estimate(project, capsys):
+    def train(config):
+        loss = config["x"] + random.random()
+        tn.report({"loss": loss}, state=loss)
+
+    sweep = tn.run(train, {"x": [1, 5]}, confirm={"top": 2, "seeds": 3}, seed=0, **QUICK)
+    record = record_of(folder := sweep.export("model"))
+    fresh = [t for t in sweep.trials if t.origin == "confirm" and t.source == 1]
+    confirmed = record["confirmed"]
+    assert pickle.loads((folder / STATE).read_bytes()) == record["score"] != sweep.best.score
+    assert confirmed["interval"][0] < confirmed["score"] == sweep.best.score
+    assert [run["score"] for run in confirmed["runs"]] == [trial.score for trial in fresh]
+    assert "95% interval" in (folder / "README.md").read_text()
+    assert main(["trials", "sweep", "--where", "source == 1"]) == 0
+    assert capsys.readouterr().out.count("confirms 1") == 3

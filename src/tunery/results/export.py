@@ -3,6 +3,7 @@
 The folder is filled under another name beside its place, cleared of secrets, and then renamed.
 """
 
+import filecmp
 import json
 import os
 import re
@@ -164,6 +165,7 @@ def _fill(draft: Path, source: SweepSource, chosen: ExportedTrial, name: str) ->
     hider = SecretHider(secrets_around(project, named))
     hidden = _hide_secrets(draft, hider, left_out)
     hide = hider.redactor
+    _link_duplicates(draft)
 
     with source.reading() as sweep_state:
         folder = files.folder if files else None
@@ -240,6 +242,15 @@ def _hide_secrets(draft: Path, hider: SecretHider, left_out: dict[Path, str]) ->
         if entry.is_symlink() and not entry.exists():
             entry.unlink()
     return hidden
+
+
+def _link_duplicates(draft: Path) -> None:
+    """Replace the script's own copy of the checkpoint with links, so that it is stored once."""
+    kept = {file.name: file for file in (draft / CHECKPOINT).rglob("*") if file.is_file()}
+    for file in [file for file in (draft / FILES).rglob("*") if not file.is_symlink()]:
+        if (twin := kept.get(file.name)) and filecmp.cmp(file, twin, shallow=False):
+            file.unlink()
+            file.symlink_to(os.path.relpath(twin, file.parent))
 
 
 def _script(command: str, trial: int) -> str:

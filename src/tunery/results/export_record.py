@@ -114,7 +114,7 @@ class ExportedTrial:
         """Return the record of the export in `draft`. `imports` is what its `state` needs."""
         trial, spec = self.trial, self.spec
         has_checkpoint = (draft / CHECKPOINT).exists()
-        was_removed = not has_checkpoint and self._launches.has_saved
+        was_removed = not has_checkpoint and bool(self._launches.has_saved or trial.checkpoint)
         has_command = (draft / "train.sh").exists()
         remarks = [
             *([] if has_checkpoint else [self._why_no_checkpoint(draft, has_command)]),
@@ -149,6 +149,7 @@ class ExportedTrial:
             "config": trial.config,
             "parameters": self._values,
             "base_config": base_config,
+            "has_files": (draft / FILES).exists(),
             "schedule": self._schedule if len(self._schedule) > 1 else None,
             "metrics": trial.metrics,
             "notes": trial.notes,
@@ -189,8 +190,13 @@ class ExportedTrial:
     def _why_no_checkpoint(self, draft: Path, has_command: bool) -> str:
         name, has_files = f"trial {self.trial.id}", (draft / FILES).exists()
         own = f" What it wrote in its own folder is in {FILES}/." if has_files else ""
+        again = "run train.sh" if has_command else "train its config again"
+        if kept := self.trial.checkpoint:
+            return (
+                f"The checkpoint of {name} is gone from the sweep's folder, so the export has "
+                f"none.{own} To get the model, put {kept.path} back, or {again}."
+            )
         if self._launches.has_saved:
-            again = "run train.sh" if has_command else "train its config again"
             return (
                 f"The checkpoint of {name} was not kept, so the export has none.{own} To get the "
                 f"model, {again}. To keep more checkpoints in later sweeps, raise `keep`."
@@ -274,6 +280,8 @@ def readme_of(record: dict[str, Json]) -> str:
         lines += _block((f"after step {entry['step']}", entry["config"]) for entry in schedule)
     if record["checkpoint"]:
         lines += ["## Loading the model", "", *_loading_lines(record["checkpoint"])]
+    if record["has_files"]:
+        lines += [f"`{FILES}/` is the trial's own folder, as it was after its last step.", ""]
     lines += ["## Code and packages", "", *_block(_provenance_rows(record))]
     if record["ran_elsewhere"]:
         lines += ["The trial ran on a worker. The versions are those of the controller's machine."]

@@ -26,7 +26,7 @@ from tunery.results.trial import SweepSource
 try:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogFormatter, MaxNLocator
+    from matplotlib.ticker import LogFormatter, LogLocator, MaxNLocator
 except ImportError:
     raise not_installed("matplotlib", "plots") from None
 
@@ -71,7 +71,9 @@ def plot_history(source: SweepSource) -> Figure:
         if least := list(accumulate((objective.loss(t.scores[index]) for t in full), min)):
             ids, scores = [t.id for t in full], list(map(objective.score, least))
             ids, scores = [*ids, trials[-1].id], [*scores, scores[-1]]
-            axes.step(ids, scores, where="post", color="black", lw=1.2, label="best so far")
+            axes.step(
+                ids, scores, where="post", color="black", lw=1.2, zorder=3.5, label="best so far"
+            )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     panels[-1].set_xlabel("trial")
     return _with_legend(figure)
@@ -205,7 +207,8 @@ def _place_values(
     places = {config_key(value): place for place, value in enumerate(choices)}
     stride = math.ceil(len(choices) / _MOST_TICKS) or 1
     labels = [_label(short_value(value, 20)) for value in choices[::stride]]
-    tilt: dict[str, Any] = {"rotation": 40, "ha": "right"} if len("  ".join(labels)) > 32 else {}
+    is_crowded = len(labels) * (2 + max(map(len, labels), default=0)) > 36
+    tilt: dict[str, Any] = {"rotation": 30, "ha": "right", "size": "small"} if is_crowded else {}
     axes.set_xticks(range(0, len(choices), stride), labels, **tilt)
     axes.set_xlim(-0.5, max(len(choices), 1) - 0.5)
     # Without this spread, the trials of one choice would hide each other.
@@ -234,7 +237,13 @@ def _scatter(
         "longer": {"color": "#9467bd", "s": size, "lw": 0, "marker": "D"},
         "off the scale": {"color": "#ff7f0e", "s": size, "marker": "^" if edge else "v", **on_edge},
         "failed or NaN": {"color": _RED, "s": size, "marker": "x", "lw": 1, **on_edge},
-        f"best (trial {best})": {"color": "gold", "s": 170, "marker": "*", "ec": "black"},
+        f"best (trial {best})": {
+            "color": "gold",
+            "s": 170,
+            "marker": "*",
+            "ec": "black",
+            "zorder": 4,
+        },
     }
     groups: dict[str, list[tuple[float, float]]] = {label: [] for label in styles}
     for (x, trial), y in zip(points, scores, strict=True):
@@ -250,7 +259,10 @@ def _scatter(
     for label, group in groups.items():
         if group:
             xs, ys = zip(*group, strict=True)
-            axes.scatter(xs, ys, label=label, zorder=3, **styles[label])
+            axes.scatter(xs, ys, label=label, **{"zorder": 3} | styles[label])
+    # The points on the edge are not in data coordinates, so matplotlib would not make room.
+    axes.update_datalim([(x, 1) for x, _ in points], updatey=False)
+    axes.autoscale_view(scaley=False)
     axes.set_ylabel(_label(objective.metric))
 
 
@@ -277,6 +289,10 @@ def _fit_scale(
         _use_log_scale(axes, "y")
         margin = math.exp(0.05 * (math.log(high) - math.log(low)))
         axes.set_ylim(low / margin, high * margin)
+        if high < 1000 * low:
+            axes.set_yticks([], minor=True)
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_major_formatter("{x:g}")
     else:
         margin = 0.06 * (high - low or abs(high) or 1)
         axes.set_ylim(low - margin, high + margin)

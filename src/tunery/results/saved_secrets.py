@@ -18,6 +18,9 @@ from typing import IO
 from tunery.model.secrets import MASK, Redactor, has_credential, secrets_in_settings
 
 _CHUNK = 1 << 20
+_MOST_SEARCHED = 4 << 20
+"""The bytes of a text file in which new secrets are looked for. Known ones are hidden in all."""
+_VARIABLE = re.compile(rb"\w+=")
 _LONGEST_STRING = 4096
 _VOCABULARY = re.compile(r"tokenizer|vocab|merges|(added|special)_tokens", re.IGNORECASE)
 """The files of a tokenizer, in which words such as "token" and "password" are data."""
@@ -39,9 +42,12 @@ class SecretHider:
         """Note the secrets that a file names, so that they are hidden in all other files too."""
         if _VOCABULARY.search(file.name):
             return
+        with file.open("rb") as opened:
+            start = opened.read(_MOST_SEARCHED)
         if _is_text(file):
-            for text in _chunks_of(file):
-                self._secrets |= secrets_in_settings(text.decode(errors="replace"))
+            self._secrets |= secrets_in_settings(start.decode(errors="replace"))
+        elif _VARIABLE.match(start):  # This is what `env -0` writes.
+            self._secrets |= secrets_in_settings(start.decode(errors="replace").replace("\0", "\n"))
         for stream in _pickles_in(file):
             self._secrets.update(_secrets_in_pickle(stream))
 
@@ -134,7 +140,7 @@ def _is_pickle(file: Path) -> bool:
 
 
 def _is_text(file: Path) -> bool:
-    """Return True if a file has no byte that only binary files have. /proc/self/environ is not."""
+    """Return True unless a file begins as a pickle does, or has a zero byte near its start."""
     with file.open("rb") as stream:
         start = stream.read(8192)
     return b"\0" not in start and not _PICKLE_START.match(start)
@@ -153,11 +159,18 @@ def _found_in(file: Path, secrets: Iterable[str]) -> list[bytes]:
         return []
     encoded = sorted((secret.encode(errors="replace") for secret in secrets), key=len, reverse=True)
     with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return [secret for secret in encoded if data.find(secret) >= 0]
+        return [
+            secret for secret in encoded if data.find(secret) >= 0 and _pattern(secret).search(data)
+        ]
 
 
 def _replaced(data: bytes, secrets: Iterable[bytes], mask: bytes | None = None) -> bytes:
     """Replace each secret by `mask`, or by as many stars as it has bytes."""
     for secret in secrets:
-        data = data.replace(secret, mask or b"*" * len(secret))
+        data = _pattern(secret).sub(mask or b"*" * len(secret), data)
     return data
+
+
+def _pattern(secret: bytes) -> re.Pattern[bytes]:
+    """Match a secret. One of only digits doesn't match within a longer number, such as a weight."""
+    return re.compile(rb"(?<![\d.])%b(?!\d)" % secret if secret.isdigit() else re.escape(secret))
