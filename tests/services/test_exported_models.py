@@ -6,6 +6,7 @@ import shutil
 
 import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
 import tunery as tn
@@ -68,13 +69,16 @@ def test_a_torch_model_gives_its_recorded_score(project):
     assert not any(b"s3cret" in file.read_bytes() for file in folder.rglob("*.p*"))
 
 
-def test_a_figure_shows_once_in_a_notebook(project):
+def test_a_figure_shows_once_in_a_notebook(project, tmp_path_factory, monkeypatch):
     tn.simulate(
         lambda config: [(1, {"loss": config["x"]})], {"x": [1, 2]}, minimize="loss", path="s"
     )
     plot = "import tunery as tn\ntn.load('s').plot_history()"
     cells = [plot, f"%matplotlib inline\nimport matplotlib.pyplot\n{plot}"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-    NotebookClient(notebook).execute()
+    home = tmp_path_factory.mktemp("kernel")
+    monkeypatch.setenv("IPYTHONDIR", str(home))
+    manager = AsyncKernelManager(transport="ipc", ip=str(home / "socket"))
+    NotebookClient(notebook, km=manager).execute(cleanup_kc=True)
     for cell in notebook.cells:
         assert sum("image/png" in output.get("data", {}) for output in cell.outputs) == 1

@@ -127,7 +127,7 @@ def _config(trial: TrialState, sweep_state: SweepState) -> dict[str, Json]:
 
 def _parameters(space: Mapping[str, Json], prefix: str = "") -> dict[str, Json]:
     """Return each parameter's notation by its dotted name. A group's condition has its own."""
-    found = {}
+    found: dict[str, Json] = {}
     for name, entry in space.items():
         if isinstance(entry, dict) and "group" in entry:
             found |= _parameters(entry["group"], f"{prefix}{name}.")

@@ -168,9 +168,14 @@ def _fill(draft: Path, source: SweepSource, chosen: ExportedTrial, name: str) ->
     _link_duplicates(draft)
 
     with source.reading() as sweep_state:
-        folder = files.folder if files else None
+        sweep = files.folder if files else None
         command = reproduction(
-            sweep_state, trial, folder, chosen.spec, f"{name}-again", patched and patched.name
+            sweep_state,
+            trial,
+            sweep,
+            chosen.spec,
+            f"{name}-again",
+            patched.name if patched else None,
         )
     if command:
         script = draft / "train.sh"
@@ -181,7 +186,7 @@ def _fill(draft: Path, source: SweepSource, chosen: ExportedTrial, name: str) ->
         chosen.record(
             draft,
             project=project,
-            base_config=patched and patched.name,
+            base_config=patched.name if patched else None,
             imports=names_in_pickle(state) if state.is_file() else None,
             hidden=[str(file.relative_to(draft)) for file in hidden],
             left_out={str(file.relative_to(draft)): why for file, why in left_out.items()},
@@ -201,8 +206,9 @@ def _write_base_config(
     target = chosen.spec.target
     if not (name := ((target.recipe and target.recipe.command) or {}).get("base_config")):
         return None
+    is_current = not chosen.ran_elsewhere or chosen.trial.attempts == 1
     for given in sweep.glob(layout.config_of(chosen.trial.id, ".*")):
-        if given.suffix == (Path(name).suffix or given.suffix) and not chosen.ran_elsewhere:
+        if given.suffix == (Path(name).suffix or given.suffix) and is_current:
             return Path(shutil.copy(given, draft / f"base_config{given.suffix}"))
     # Another machine keeps its patched copy, so the file is patched again if it is unchanged.
     original = project / os.path.expanduser(name)

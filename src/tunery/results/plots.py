@@ -245,6 +245,7 @@ def _scatter(
             "zorder": 4,
         },
     }
+    on_top: dict[str, Any] = {"zorder": 3}
     groups: dict[str, list[tuple[float, float]]] = {label: [] for label in styles}
     for (x, trial), y in zip(points, scores, strict=True):
         if trial.id == best and y == y:
@@ -259,7 +260,7 @@ def _scatter(
     for label, group in groups.items():
         if group:
             xs, ys = zip(*group, strict=True)
-            axes.scatter(xs, ys, label=label, **{"zorder": 3} | styles[label])
+            axes.scatter(xs, ys, label=label, **(on_top | styles[label]))
     # The points on the edge are not in data coordinates, so matplotlib would not make room.
     axes.update_datalim([(x, 1) for x, _ in points], updatey=False)
     axes.autoscale_view(scaley=False)
@@ -309,12 +310,12 @@ def _use_log_scale(axes: Axes, name: str) -> None:
 
 def _with_legend(figure: Figure) -> Figure:
     """Add one legend above the panels, where it hides no data."""
-    handles = {}
+    handles: dict[str, Any] = {}
     for axes in figure.axes:
         handles |= {label: h for h, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     if handles:
         style: dict[str, Any] = {"frameon": False, "fontsize": "small", "columnspacing": 1}
-        figure.legend(handles.values(), handles, loc="outside upper center", ncols=6, **style)
+        figure.legend(handles.values(), list(handles), loc="outside upper center", ncols=6, **style)
     return figure
 
 

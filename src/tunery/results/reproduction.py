@@ -89,20 +89,11 @@ def directory_of(target: Target, folder: Path | None) -> Path:
     if folder and recipe.directory:
         candidates = [Path(os.path.normpath(folder / recipe.directory)), *recorded]
     else:
-        # Format 1 doesn't say where, and a launch names a folder of another machine. So look for
-        # the target's files around the sweep, whichever folder the user is in.
-        files += re.findall(r"[\w./-]+\.\w+", str((recipe.command or {}).get("command", "")))
-        around = [folder, *folder.parents] if folder else []
-        found = [path for path in around if any(_is_below(path, file) for file in files)]
-        candidates = [*recorded, *found, Path.cwd()]
+        candidates = [*recorded, Path.cwd()]  # A launch's folder may be on another machine.
     return max(
         candidates,
         key=lambda path: (os.path.isdir(path), sum(os.path.exists(path / file) for file in files)),
     )
-
-
-def _is_below(folder: Path, file: str) -> bool:
-    return not os.path.isabs(file) and os.path.isfile(folder / file)
 
 
 def placed_in(directory: Path, recipe: Recipe, original: str | None) -> Recipe:

@@ -151,7 +151,7 @@ class Trial:
         drops the sweep.
         """
         files = files_of(self._source)
-        return files and files.work(self.id, self.attempts, self._source)
+        return files.work(self.id, self.attempts, self._source) if files else None
 
     @property
     def history(self) -> list[dict[str, Any]]:
