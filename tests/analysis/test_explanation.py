@@ -104,6 +104,8 @@ def test_a_bound_moves_unless_it_is_a_natural_limit():
         ("lr", tn.Float(1e-2, 1, log=True), 1e-4, 100),
         ("layers", tn.Int(1, 4), None, 7),
         ("layers", tn.Int(2, 6), 1, 10),
+        ("depth", tn.Choice([-1, 4, 8]), None, 16),
+        ("bias", tn.Int(0, 1), None, None),
         ("width", tn.Int(64, 256, step=32), 32, 448),
         ("batch", tn.Choice([16, 32, 64]), 8, 128),
         ("layers", tn.Choice([1, 2, 3]), None, 4),
@@ -173,6 +175,26 @@ def test_following_the_next_space_finds_an_optimum_far_outside(tmp_path):
         sweep = simulate(bowl, space, noise=0.003, **options)
         space, earlier = sweep.explain().next_space, [sweep.path]
     assert 5e-4 < sweep.best.config["lr"] < 2e-3
+
+
+@pytest.mark.parametrize("worst", [1000, 1e308])
+def test_whole_and_huge_scores_are_explained(worst):
+    def curve(config):
+        loss = worst if config["lr"] > 1e-2 else int(100 * bowl(config))
+        return [(1, {"loss": loss + 12 - step}) for step in range(12)]
+
+    options = {"search": "sobol", "scheduler": "asha", "max_steps": 12, "seed": 0}
+    found = named(tn.simulate(curve, SPACE, minimize="loss", trials=30, **options).explain())
+    assert found["lr"]["low"] < 1e-3 < found["lr"]["high"] <= 1e-2
+
+
+def test_trials_from_before_an_edit_still_count(tmp_path):
+    simulate(bowl, path=tmp_path, trials=24)
+    edited = SPACE | {"lr": tn.Float(1e-2, 1, log=True), "new": tn.Int(2, 5)}
+    explanation = simulate(bowl, edited, path=tmp_path, trials=36).explain()
+    assert named(explanation).keys() == {"lr"}
+    assert named(explanation)["lr"]["low"] < 1e-3
+    assert explanation.next_space["lr"].low <= 1e-3
 
 
 def test_too_little_evidence_is_said():

@@ -98,8 +98,8 @@ def _numeric_axis(path: tuple[str, ...], entry: object, values: list[Json]) -> I
         marks = (np.geomspace if is_log else np.linspace)(marks[0], marks[-1], _MOST_LEVELS)
     elif len(marks) > _MOST_LEVELS:
         marks = marks[np.linspace(0, len(marks) - 1, _MOST_LEVELS).astype(int)]
-    if isinstance(entry, Int):
-        marks = np.unique(marks.round())
+    if isinstance(entry, Int):  # An edit may have left fractions at the ends.
+        marks = np.unique([marks[0], *marks[1:-1].round().clip(marks[0], marks[-1]), marks[-1]])
     scaled = np.log(marks) if is_log else marks
     positions = (scaled - scaled[0]) / (scaled[-1] - scaled[0])
     if isinstance(entry, Choice):

@@ -151,7 +151,9 @@ def moved_bound(name: str, parameter: object, is_upper: bool) -> float | None:
         else:
             wanted = bound + sign * (high - low) * (1 if is_whole else 2)
 
-    if bound == 0:
+    # Among counts, -1 usually means no limit. A range of 0 to 1 is a switch.
+    is_switch = isinstance(parameter, Int) and (parameter.low, parameter.high) == (0, 1)
+    if bound == 0 or is_switch or (is_whole and bound == -1):
         return None
     if wanted * bound <= 0:
         wanted = bound / 10

@@ -40,6 +40,7 @@ _FURTHEST = 100
 """A loss is an outlier if it is this many times further from the good ones than the median is."""
 _LEADERS = 10
 _TOP = 10
+_HUGE = 1e50
 
 
 class Evidence:
@@ -109,6 +110,12 @@ class Evidence:
         ids.update(Random(0).sample(others, _MOST_TRIALS - len(ids)))
         return [trial for trial in trials if trial.id in ids]
 
+    def losses_of(self, trial: TrialState) -> dict[Step, float]:
+        """Return a trial's finite losses on the first objective, by step."""
+        objective = self.spec.objectives[0]
+        curve = curve_of(self.history(trial.id), objective.metric)
+        return {step: loss_of(value, objective) for step, value in curve.items()}
+
     def scores_at(
         self, trial: TrialState, steps: list[Step], objective: Objective
     ) -> list[float | None]:
@@ -143,7 +150,7 @@ class ScoreModel:
         self.trials, self.axes, self.is_sample = trials, axes, is_sample
         self.objective = evidence.spec.objectives[index]
         self._evidence = evidence
-        self.losses = np.array([self.objective.loss(_score(trial, index)) for trial in trials])
+        self.losses = np.array([loss_of(_score(trial, index), self.objective) for trial in trials])
         self.is_complete = np.array([trial.status == "completed" for trial in trials])
         self._rungs, self._ends, self._table = self._losses_by_rung()
         self.order = self._ranked()
@@ -170,7 +177,7 @@ class ScoreModel:
             early = evidence.scores_at(self.trials[row], rungs.tolist(), self.objective)
             for rung, score in enumerate(early):
                 if score is not None:
-                    table[rung, row] = self.objective.loss(score)
+                    table[rung, row] = loss_of(score, self.objective)
         return np.append(rungs, math.inf), ends, table
 
     def _ranked(self) -> Indices:
@@ -235,6 +242,11 @@ class ScoreModel:
             at: self.effects.profile(at, rows[: min(max(len(rows) // 4, 3), _TOP)])
             for at, rows in tops.items()
         }
+
+
+def loss_of(score: float | None, objective: Objective) -> float:
+    """Return a score as a loss that is small enough to add and square. None becomes infinity."""
+    return math.inf if score is None else float(min(max(objective.loss(score), -_HUGE), _HUGE))
 
 
 def _score(trial: TrialState, index: int) -> float | None:

@@ -104,9 +104,12 @@ def _narrowed(
         return rounded(unscale(scaled), unscale(scaled) - unscale(scaled - width / 60))
 
     ends = [old.low if low <= start else short(low), old.high if high >= end else short(high)]
+    if not reasons:
+        return old.low, old.high, []
     if step := old.step or (1 if isinstance(old, Int) else None):
         steps = (round((value - old.low) / step) for value in ends)
-        ends = [type(old.low)(round(old.low + count * step, 12)) for count in steps]
+        on_steps = [type(old.low)(round(old.low + count * step, 12)) for count in steps]
+        ends = [on_steps[0], old.high if high >= end else on_steps[1]]
     # The next sweep starts from the winner, and compares with the baseline.
     configs = [trial.config for trial in evidence.leaders[:1]] + list(
         spec.initial[: spec.has_baseline]

@@ -7,12 +7,11 @@ from statistics import StatisticsError, correlation, fmean, median
 from typing import NamedTuple
 
 from tunery.analysis.confirmation import Confirmation
-from tunery.analysis.evidence import Evidence, History
+from tunery.analysis.evidence import Evidence, loss_of
 from tunery.analysis.findings import Finding, listed, roughly
-from tunery.analysis.history import curve_of
 from tunery.model.ranking import is_proven
 from tunery.model.trials import TrialState
-from tunery.model.values import Json, config_key
+from tunery.model.values import Json, Step, config_key
 
 _NOISE_TOP = 3
 """How many of the best trials are compared with the noise."""
@@ -38,18 +37,20 @@ def noise_of(evidence: Evidence) -> Noise | None:
     for trial in evidence.scored:
         if trial.status == "completed" and trial.parent is None:
             key = trial.stage, config_key(trial.config)
-            runs.setdefault(key, []).append(spec.objectives[0].loss(trial.score))
+            runs.setdefault(key, []).append(loss_of(trial.score, spec.objectives[0]))
     groups = list(runs.values())
     if evidence.confirmation and evidence.confirmation.winner:
         scores = (finalist.scores for finalist in evidence.confirmation.finalists)
-        groups = [[score for score in each if score is not None] for each in scores]
+        groups = [
+            [loss_of(n, spec.objectives[0]) for n in each if n is not None] for each in scores
+        ]
     if repeated := sorted((each for each in groups if each[1:]), key=fmean)[:_MEASURED]:
         gaps = [loss - fmean(losses) for losses in repeated for loss in losses]
         freedom = len(gaps) - len(repeated)
         return Noise(math.hypot(*gaps) / math.sqrt(freedom), freedom)
     if spec.score == "mean" or not (top := _finalists(evidence)):
         return None
-    deviation = _between_steps(top, spec.objectives[0].metric, evidence.history)
+    deviation = _between_steps([evidence.losses_of(trial) for trial in top])
     return Noise(deviation, 0) if deviation else None
 
 
@@ -107,9 +108,8 @@ def _on_finalists(confirmation: Confirmation) -> Iterator[Finding]:
         yield Finding("noise", "clear_winner", "The winner beats every other finalist.")
 
 
-def _between_steps(trials: list[TrialState], metric: str, history: History) -> float:
+def _between_steps(curves: list[dict[Step, float]]) -> float:
     """Return the deviation around the trend late in training, or 0 for short or smooth curves."""
-    curves = [curve_of(history(trial.id), metric) for trial in trials]
     if min(map(len, curves)) < _LEAST_STEPS:
         return 0.0
     bends = [_late_bends(list(curve.values())) for curve in curves]

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
-from tunery.analysis.evidence import FEWEST_TRIALS, Evidence
+from tunery.analysis.evidence import FEWEST_TRIALS, Evidence, loss_of
 from tunery.analysis.findings import Finding, roughly
-from tunery.analysis.history import curve_of
 from tunery.analysis.noise import noise_of
 from tunery.analysis.outcomes import pareto_trials
 from tunery.model.trials import TrialState
@@ -96,18 +95,17 @@ def _final_losses(evidence: Evidence, trials: list[TrialState]) -> list[float]:
     runs: dict[object, list[float]] = {}
     for trial in trials:
         if trial.status == "completed" or evidence.spec.score == "best":
-            loss = evidence.spec.objectives[0].loss(trial.score)
+            loss = loss_of(trial.score, evidence.spec.objectives[0])
             runs.setdefault(config_key(trial.config), []).append(loss)
     return [fmean(losses) for losses in runs.values() if len(losses) >= evidence.spec.repeats]
 
 
 def _on_longer_training(evidence: Evidence) -> Iterator[Finding]:
     """Yield a finding if the best trial improved steadily up to its end."""
-    best, objective = evidence.leaders[0], evidence.spec.objectives[0]
-    curve = curve_of(evidence.history(best.id), objective.metric)
+    curve = evidence.losses_of(best := evidence.leaders[0])
     if best.status != "completed" or len(curve) < _LEAST_STEPS:
         return
-    late = [objective.loss(value) for value in curve.values()][len(curve) // 2 - 2 :]
+    late = list(curve.values())[len(curve) // 2 - 2 :]
     size = -(-len(late) // _PARTS)
     means = [fmean(late[max(end - size, 0) : end]) for end in range(len(late), 0, -size)]
     fall = means[len(means) // 2] - means[0]
