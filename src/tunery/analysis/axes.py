@@ -63,7 +63,9 @@ def _axes_in(
 ) -> Iterator[Axis]:
     for name, entry in group.items():
         path = (*above, name)
-        values = [c.get(name, _ABSENT) if isinstance(c, dict) else _ABSENT for c in configs]
+        values: list[Json] = [
+            c.get(name, _ABSENT) if isinstance(c, dict) else _ABSENT for c in configs
+        ]
         if isinstance(entry, dict):
             yield from _axes_in(split_group(entry)[0], path, values)
         elif isinstance(entry, Repeat) and any(map(_is_numeric_list, values)):

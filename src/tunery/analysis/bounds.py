@@ -84,16 +84,23 @@ def _gains_toward(model: ScoreModel, at: int, is_upper: bool) -> bool:
         return False
     draws = model.profiles[at]
     is_at_end = np.mean(inward[draws.argmin(axis=1)] <= _AT_THE_END) >= _PROBABLE
-    return bool(is_at_end and abs(inward[draws.mean(axis=0).argmin()]) <= _AT_THE_END / 3)
+    return bool(is_at_end and inward[draws.mean(axis=0).argmin()] <= _AT_THE_END / 3)
 
 
 def _on_bound(evidence: Evidence, model: ScoreModel, axis: Axis, is_upper: bool) -> Finding:
     ends = _ends_of(axis)
     assert ends
+    assert axis.numbers is not None
     end, bound = "upper" if is_upper else "lower", ends[is_upper]
     numbers = {"parameter": axis.name, "metric": model.objective.metric, "end": end, "bound": bound}
+    # An edit may have cut off the best trial's value.
+    best = float(axis.numbers[model.ranked_with(axis)[0]])
+    is_beyond = (best > bound if is_upper else best < bound) and not getattr(
+        axis.parameter, "round", None
+    )
     text = (
-        f"{axis.name} is best{for_metric(evidence, model)} at the {end} end of its range "
+        f"{axis.name} is best{for_metric(evidence, model)} {'beyond' if is_beyond else 'at'} the "
+        f"{end} end of its range "
         f"({value_text(ends[0])} to {value_text(ends[1])})"
     )
     if (moved := moved_bound(axis.name, axis.parameter, is_upper)) is None:
@@ -105,7 +112,11 @@ def _on_bound(evidence: Evidence, model: ScoreModel, axis: Axis, is_upper: bool)
         return Finding("bounds", "at_failures", text, numbers)
     action = f"{'Raise' if is_upper else 'Lower'} that bound to"
     action = "Add the value" if isinstance(axis.parameter, Choice) else action
-    text += f", and scores still improve toward it. {action} {value_text(moved)}."
+    if is_beyond and not getattr(axis.parameter, "step", None):
+        is_choice = isinstance(axis.parameter, Choice)
+        moved = type(moved)(best if is_choice else (max if is_upper else min)(moved, best))
+    text += ", and scores still improve toward it" * (not is_beyond)
+    text += f". {action} {value_text(moved)}."
     return Finding("bounds", "move_bound", text, numbers | {"to": moved})
 
 
