@@ -65,6 +65,7 @@ def test_a_torch_model_gives_its_recorded_score(project):
     scores = list(map(float, project.python("-c", code + CHECK).stdout.split()))
     assert scores == pytest.approx([record["score"]] * 2, rel=1e-6)
     assert (record["checkpoint"]["step"], record["confirmed"]["max_steps"]) == (8, 4)
+    assert "for trainings of 4 steps" in record["remarks"][0]
     assert record["runs"][-1]["python"]["packages"]["torch"].startswith("2.")
     assert not any(b"s3cret" in file.read_bytes() for file in folder.rglob("*.p*"))
 

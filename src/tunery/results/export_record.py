@@ -218,6 +218,12 @@ class ExportedTrial:
             yield f"The trial did not complete. Its status {verb} {self._status}{reason}."
         if self._mismatch and has_checkpoint:
             yield f"The checkpoint is {self._mismatch}."
+        steps = self._confirmed and self._confirmed["max_steps"]
+        if steps and steps != self.trial.max_steps:
+            yield (
+                f"The confirmed score is for trainings of {counted(steps, 'step')}. The "
+                "score at this model's length comes from its one run."
+            )
         if self._is_best and self._count > 1 and not (self._confirmed or self._repeats):
             yield (
                 f"This is the best of {counted(self._count, 'trial')}, and was not confirmed. If "
