@@ -1,7 +1,7 @@
 """Says what the fresh runs of a confirmation show: which finalist wins, and what it is worth."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from tunery.model.finalists import FinalRound, deciding_round, final_rounds, has_result
 from tunery.model.spec import Objective, Spec
@@ -89,6 +89,11 @@ class Confirmation:
         """The finalists other than the winner."""
         return tuple(finalist for finalist in self.finalists if finalist is not self.winner)
 
+    def with_configs(self, convert: Callable[[Config], Config]) -> "Confirmation":
+        """Return a copy in which each finalist's config has been passed through `convert`."""
+        finalists = tuple(replace(each, config=convert(each.config)) for each in self.finalists)
+        return replace(self, finalists=finalists, winner=finalists[0] if self.winner else None)
+
 
 def confirmation_of(trials: Iterable[TrialState], spec: Spec) -> Confirmation | None:
     """Return the confirmation among all of a sweep's trials, or None if it has no fresh run.
@@ -100,7 +105,7 @@ def confirmation_of(trials: Iterable[TrialState], spec: Spec) -> Confirmation | 
         return None
     assert spec.objective is not None
     final = deciding_round(rounds) or rounds[-1]
-    losses = [final.losses[id] for id in final.ranking]
+    losses = final.table
     are_identical = bool(losses) and all(
         len({run.score for run in runs if has_result(run)}) < 2 for runs in final.counted.values()
     )
@@ -109,12 +114,20 @@ def confirmation_of(trials: Iterable[TrialState], spec: Spec) -> Confirmation | 
         _finalist(id, final, spec, losses if has_intervals else ())
         for id in dict.fromkeys([*final.ranking, *final.runs])
     )
-    winner = finalists[0] if losses else None
+    winner, score, interval = None, None, None
+    if losses:
+        estimate = winner_estimate(losses)
+        winner, score = finalists[0], spec.objective.score(estimate)
+        # A baseline that is clearly worse says nothing about the noise of good configs.
+        pairs = zip(losses, finalists, strict=False)
+        peers = [row for row, each in pairs if not (each.is_baseline and each.is_beaten)]
+        if has_intervals:
+            interval = _as_scores(winner_interval(peers, estimate), spec.objective)
     return Confirmation(
         finalists=finalists,
         winner=winner,
-        score=spec.objective.score(winner_estimate(losses)) if losses else None,
-        interval=_as_scores(winner_interval(losses), spec.objective) if has_intervals else None,
+        score=score,
+        interval=interval,
         confidence=CONFIDENCE,
         model=final.model_of(winner.trial).id if winner else None,
         max_steps=final.runs[finalists[0].trial][0].max_steps,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 from tunery.model.facts import Reported
+from tunery.model.lineage import ancestry_of
 from tunery.model.seeds import seed_of_child
 from tunery.model.spec import Spec
 from tunery.model.trials import ENDED, TrialState, as_score
@@ -71,16 +72,19 @@ def schedule_of(
     `with_seeds` adds to each child's entry the `seed` from which its steps drew.
     """
     entries: list[dict[str, Json]] = []
-    while True:
-        # A child that lost its parent's checkpoint started over, and owes it nothing.
-        start = 0 if None in trial.starts else trial.inherited
-        if not entries or start < entries[0]["step"]:
-            entries.insert(0, {"step": start, "config": trial.config})
-            if with_seeds and start:
-                entries[0]["seed"] = seed_of_child(trial.seed, trial.id, start)
-        if trial.parent is None or not start:
-            return entries
+    for start, ancestor in ancestry_of(trial, trials):
+        entries.append({"step": start, "config": ancestor.config})
+        # A rerun that started from nothing drew all of its numbers from its own seed.
+        if with_seeds and start and not _has_started_anew(trial, trials):
+            entries[-1]["seed"] = seed_of_child(ancestor.seed, ancestor.id, start)
+    return entries
+
+
+def _has_started_anew(trial: TrialState, trials: Sequence[TrialState]) -> bool:
+    """Return True for a rerun whose model owes nothing to a checkpoint of the search."""
+    while trial.source and trial.parent:
         trial = trials[trial.parent - 1]
+    return trial.source is not None
 
 
 def replayed_seed(spec: Spec, trial: TrialState) -> int | None:

@@ -1,36 +1,22 @@
 """How a sweep's trials came out: which are the best, why others failed, and what was saved."""
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
-from heapq import nsmallest
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tunery.model.ranking import losses, pool_repeats, rank_key, rank_tier, scaled_steps, winner
+from tunery.engine.standings import contenders, standings
+from tunery.model.ranking import losses, rank_key, rank_tier, scaled_steps, winner
 from tunery.model.spec import Spec
 from tunery.model.trials import TrialState
-from tunery.model.values import config_key
 from tunery.numerics.front import non_dominated
 
 
 def best_trials(trials: Iterable[TrialState], spec: Spec, count: int) -> list[TrialState]:
-    """Return at most `count` trials: the winner, then the completed, then the furthest trained."""
-    contenders = list(_contenders(trials, spec))
-    ranked = nsmallest(count, _shortlist(contenders, spec, count), key=lambda t: rank_key(t, spec))
-    if not ranked:
-        return []
-    best = winner(ranked[0], contenders, spec)
-    return [best, *(trial for trial in ranked if trial is not best)][:count]
+    """Return at most `count` trials: the winner, then the completed, then the furthest trained.
 
-
-def _shortlist(contenders: list[TrialState], spec: Spec, count: int) -> list[TrialState]:
-    """Drop the trials that `count` completed ones beat outright, because a full ranking is slow."""
-    if spec.objective is None or spec.repeats > 1:
-        return contenders
-    loss = spec.objective.loss
-    least = nsmallest(count, [loss(t.score) for t in contenders if t.status == "completed"])
-    if len(least) < count or not least:
-        return contenders
-    return [trial for trial in contenders if loss(trial.score) <= least[-1]]
+    The finalists of a confirmation come first, as copies with the scores of their fresh runs.
+    """
+    return standings(trials, spec, count)
 
 
 def best_trial(trials: Iterable[TrialState], spec: Spec) -> TrialState | None:
@@ -47,12 +33,12 @@ def baseline_trial(trials: Sequence[TrialState], spec: Spec) -> TrialState | Non
         return None
     own = (trial for trial in trials if trial.origin in ("initial", "repeat"))
     runs = [trial for trial in own if spec.is_baseline(trial.config)]
-    return next(iter(_contenders(runs, spec)), runs[0] if runs else None)
+    return next(iter(contenders(runs, spec)), runs[0] if runs else None)
 
 
 def pareto_trials(trials: Iterable[TrialState], spec: Spec) -> list[TrialState]:
     """Return the Pareto front of the trials that went as far as the winner, by first objective."""
-    scored = [trial for trial in _contenders(trials, spec) if None not in trial.others]
+    scored = [trial for trial in contenders(trials, spec) if None not in trial.others]
     if not scored:
         return []
     best = winner(min(scored, key=lambda trial: rank_key(trial, spec)), scored, spec)
@@ -78,24 +64,10 @@ def promising_rival(
     """Return the unfinished trial with the best score if that beats `best`, or else None."""
     if (objective := spec.objective) is None:
         return None
-    contenders = _contenders(trials, spec)
-    unfinished = (trial for trial in contenders if trial.status not in ("completed", "failed"))
+    scored = contenders(trials, spec)
+    unfinished = (trial for trial in scored if trial.status not in ("completed", "failed"))
     rival = min(unfinished, key=lambda trial: objective.loss(trial.score), default=None)
     return rival if rival and objective.loss(rival.score) < objective.loss(best.score) else None
-
-
-def _contenders(trials: Iterable[TrialState], spec: Spec) -> Iterable[TrialState]:
-    """Return the trials that have a score.
-
-    Under `repeats`, each config's runs are pooled as one.
-    """
-    scored = (trial for trial in trials if trial.score is not None)
-    if spec.repeats == 1:
-        return scored
-    by_config: dict[Hashable, list[TrialState]] = {}
-    for trial in scored:
-        by_config.setdefault(config_key(trial.config), []).append(trial)
-    return (pool_repeats(runs, spec) for runs in by_config.values())
 
 
 class FailureGroup(NamedTuple):
@@ -134,6 +106,7 @@ class Savings(NamedTuple):
 
 def savings_of(trials: Sequence[TrialState], spec: Spec) -> Savings | None:
     """Return the savings, or None if no trial was stopped early or none shows the full length."""
+    trials = [trial for trial in trials if trial.source is None]
     completed = [trial for trial in trials if trial.status == "completed"]
     # One that was stopped before its first step was never judged.
     cut = [trial for trial in trials if trial.status in ("stopped", "paused") and trial.step]

@@ -64,15 +64,20 @@ class Client:
         return self._call("GET", "/sweep")
 
     def update_sweep(
-        self, *, trials: int | None = None, workers: int | None = None
+        self,
+        *,
+        trials: int | None = None,
+        workers: int | None = None,
+        space: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Change the running sweep's number of trials or workers, and return the sweep.
+        """Change the running sweep's number of trials or workers, or its space. Return the sweep.
 
         Args:
             trials: The new number of trials in the whole sweep. It can only be raised.
             workers: The new number of trials that run at once.
+            space: The parameters to change or to add, written as in a sweep file.
         """
-        return self._call("PATCH", "/sweep", {"trials": trials, "workers": workers})
+        return self._call("PATCH", "/sweep", {"trials": trials, "workers": workers, "space": space})
 
     def stop_sweep(self) -> dict[str, Any]:
         """Ask the sweep to stop, and return the sweep.

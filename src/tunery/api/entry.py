@@ -163,7 +163,7 @@ def load(path: str | os.PathLike[str]) -> "Sweep":
 
 
 def simulate(
-    curve: Callable[[dict[str, Any]], Iterable[tuple[float, Mapping[str, Any]]]],
+    curve: Callable[..., Iterable[tuple[float, Mapping[str, Any]]]],
     space: Space,
     *,
     checkpoints: bool = True,
@@ -179,7 +179,8 @@ def simulate(
 
     Args:
         curve: A function of the config. It yields or returns one `(seconds, metrics)` pair for each
-            step: how long the step takes, and what it reports.
+            step: how long the step takes, and what it reports. If it needs a second argument, it
+            gets the trial's seed there.
         space: The parameters by name, as for `tn.run`.
         checkpoints: If true, trials can save, so a scheduler can pause and resume them.
         restart_seconds: How long a trial takes to resume, in virtual seconds.

@@ -34,6 +34,8 @@ class SweepOptions(TypedDict, total=False):
         trials: The number of trials in the whole sweep, including earlier runs. The default is 100,
             or the whole grid, or no limit under a `budget` or a `timeout`.
         repeats: How many times to run each config, with different seeds. The default is 1.
+        confirm: True, or a mapping of `top` and `seeds`. After the search, the `top` configs (3)
+            and any baseline run again on that many fresh `seeds` (5), which decide `best`.
         max_steps: The steps of a full training, or an expression over the config. With "auto",
             the length is learned from the trials that finish. Early stopping needs one of these.
         min_steps: No trial is stopped or paused for poor values before this step.
@@ -86,6 +88,7 @@ class SweepOptions(TypedDict, total=False):
     score: Literal["last", "best", "worst", "mean"] | None
     trials: int | None
     repeats: int | None
+    confirm: bool | Mapping[str, int] | None
     max_steps: int | str | None
     min_steps: int | None
     budget: Mapping[str, float | None] | None

@@ -49,7 +49,7 @@ _TEXT_METAVARS = {
 
 ONE_RUN_OPTIONS = ("fresh", "retry_failed", "on_change")
 """The flags that apply to one run. A written file or a suggested command leaves them out."""
-_PAIR_FLAGS = ("budget", "resources", "stop", "env")
+_PAIR_FLAGS = ("budget", "confirm", "resources", "stop", "env")
 """The flags for mappings that also take `NAME=VALUE`, and may be repeated."""
 _ONE_LINE_EXAMPLE = "--minimize val_loss -- python train.py --lr tune:1e-5..1e-1"
 _TUNE_HELP = f"""\
@@ -125,6 +125,9 @@ def _add_sweep_flags(command: argparse.ArgumentParser) -> None:
             flags.add_argument(
                 flag_of(name), action=_AddObjective, metavar=placeholder, help=help_text
             )
+        elif name == "confirm":
+            bare: dict[str, Any] = {"nargs": "?", "const": "true", "action": "append"}
+            flags.add_argument(flag_of(name), metavar=placeholder, help=help_text, **bare)
         elif name in _PAIR_FLAGS or (name in OPTIONS and OPTIONS[name].is_repeatable):
             flags.add_argument(flag_of(name), action="append", metavar=placeholder, help=help_text)
         elif placeholder:
@@ -365,6 +368,15 @@ def _add_result_commands(add: _AddCommand) -> None:
 
 def _add_decision_commands(add: _AddCommand, add_folder_command: _AddCommand) -> None:
     """Add the commands that help to choose a model, and to take it out of the sweep."""
+    confirm = add_folder_command("confirm", "confirm", "run the best configs again on fresh seeds")
+    confirm.add_argument("--top", metavar="N", type=int, help="how many configs (3)")
+    confirm.add_argument("--seeds", metavar="N", type=int, help="how many runs of each (5)")
+    help_text = "after an edit to the code: error or continue"
+    modes = ("error", "continue")
+    confirm.add_argument("--on-change", metavar="MODE", choices=modes, default="error", help=help_text)
+    help_text = "run the failed fresh runs again"
+    confirm.add_argument("--retry-failed", action="store_true", help=help_text)
+    confirm.add_argument("--quiet", action="store_true", help="show no progress")
     explain = add_folder_command("explain", "explain", "say what a sweep found and what to do next")
     explain.add_argument("--next", metavar="FILE", help="write the sweep file to run next")
     compare = add("compare", "compare", "show what differs between trials, or between sweeps")
@@ -383,8 +395,9 @@ def _add_control_commands(add: _AddCommand) -> None:
     added.add_argument("--name", dest="label", metavar="TEXT", help="a label for the trial")
     stop = add("stop", "control", "stop a live sweep, or one of its trials")
     stop.add_argument("id", metavar="ID", type=int, nargs="?", help="the trial's id")
-    change = add("set", "control", "raise a live sweep's budget, or change its workers")
-    change.add_argument("values", metavar="NAME=N", nargs="+", help="trials=N or workers=N")
+    change = add("set", "control", "change a live sweep's trials, workers or space")
+    help_text = "trials=N, workers=N, or a parameter as in space.lr=1e-4..1e-2 or space.act=relu,gelu"
+    change.add_argument("values", metavar="NAME=VALUE", nargs="+", help=help_text)
     shown = add("dashboard", "dashboard", "serve a live page and the REST API")
     help_text = "the port to listen on; 0 picks a free one (8642, or a free one if that is taken)"
     shown.add_argument("--port", metavar="N", type=int, help=help_text)

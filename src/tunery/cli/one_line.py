@@ -28,8 +28,11 @@ from tunery.worker.commands.argument_parsers import parser_of
 from tunery.worker.observer._tunery_observer import SOURCES
 
 _HEADER = "# `tunery run` writes this file again whenever you run the line that it came from.\n"
-_IDENTITY = ("command", "env", "metrics", *GOALS, "score", "max_steps", "scheduler", "directory")
-"""Lines that differ in one of these settings are different sweeps."""
+_IDENTITY = ("command", "env", "metrics", *GOALS, "score", "scheduler", "directory")
+"""Lines that differ in one of these settings are different sweeps.
+
+So are two lines of which only one has `max_steps: auto`, since that can't be raised.
+"""
 
 
 def read_line(words: list[str], flags: Mapping[str, Json], needs_parameters: bool) -> OneLine:
@@ -61,12 +64,17 @@ def read_line(words: list[str], flags: Mapping[str, Json], needs_parameters: boo
 def folder_for(data: Mapping[str, Json], flags: Mapping[str, Json]) -> str:
     """Return the folder of an earlier run of this line, or else a new one named for its script."""
     name, runs = _script_name(data["command"]), Path(layout.RUNS)
+    same: list[tuple[bool, str]] = []
     for file in sorted(runs.glob(f"{name}*/{layout.SWEEP_FILE}")):
         with suppress(InputError):
             settings, _ = _settings_for(data, flags, file.parent)
             earlier = read_document(file).data
-            if all(earlier.get(key) == settings.get(key) for key in _IDENTITY):
-                return str(file.parent)
+            then, now = earlier.get("max_steps"), settings.get("max_steps")
+            is_same = all(earlier.get(key) == settings.get(key) for key in _IDENTITY)
+            if is_same and (then == "auto") == (now == "auto"):
+                same.append((then != now, str(file.parent)))
+    if same:
+        return min(same)[1]
     names = (name if number == 1 else f"{name}-{number}" for number in count(1))
     return next(str(runs / name) for name in names if not os.path.lexists(runs / name))
 

@@ -51,10 +51,11 @@ class BackgroundProposer:
         self._skip_until = -math.inf
         self._wake = wake
         self._unsent: list[Fact] = []
-        self._tasks: Queue[tuple[list[Fact], bool] | None] = Queue()
+        self._tasks: Queue[tuple[Proposer, list[Fact], bool] | None] = Queue()
         self._is_asked = False
         self._is_check = False
-        self._answer: Proposal | NoProposal = NoProposal.NOT_YET
+        self._answers: dict[Proposer, Proposal | NoProposal] = {}
+        """The answer that is ready, under the proposer that gave it."""
         self._error: Exception | None = None
         self._is_closed = False
         self._closed_fact: Closed | None = None
@@ -79,14 +80,22 @@ class BackgroundProposer:
         if not self._is_asked:
             self._is_asked, self._is_check, self._asked_at = True, is_check, time.monotonic()
             self._send(asks=True)
-        if (answer := self._answer) is not NoProposal.NOT_YET:
-            self._answer, self._is_asked = NoProposal.NOT_YET, False
+        if (answer := self._answers.pop(self._inner, NoProposal.NOT_YET)) is not NoProposal.NOT_YET:
+            self._is_asked = False
             if self._inner.can_hurry and self._is_behind():
                 now = time.monotonic()
                 self._skip_until = now + min(
                     _SKIP_FACTOR * (now - self._asked_at), _SECONDS_BEHIND / 2
                 )
         return answer
+
+    def switched_to(self, proposer: Proposer) -> "BackgroundProposer":
+        """Go on with another proposer, which has observed every fact so far.
+
+        It runs in the same thread, so it starts only once the old one has finished its work.
+        """
+        self._inner, self._unsent, self._is_asked = proposer, [], False
+        return self
 
     def close(self) -> None:
         """Stop the thread. Raise if the searcher failed too late for the record to show it."""
@@ -129,7 +138,7 @@ class BackgroundProposer:
     def _send(self, asks: bool) -> None:
         """Send the held facts to the thread, with a request for a proposal if `asks` is true."""
         unsent, self._unsent = self._unsent, []
-        self._tasks.put((unsent, asks))
+        self._tasks.put((self._inner, unsent, asks))
 
     def _raise_if_failed(self) -> None:
         if self._error:
@@ -137,12 +146,12 @@ class BackgroundProposer:
 
     def _run(self) -> None:
         while task := self._tasks.get():
-            facts, asks = ([], False) if self._error else task
+            proposer, facts, asks = (task[0], [], False) if self._error else task
             try:
                 for fact in facts:
-                    self._inner.observe(fact)
+                    proposer.observe(fact)
                 if asks and not self._is_closed:
-                    self._answer = self._inner.propose(self._is_check)
+                    self._answers = {proposer: proposer.propose(self._is_check)}
             except Exception as error:
                 self._error = error
             except BaseException as error:  # `sys.exit` would silently end only this thread.

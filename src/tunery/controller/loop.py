@@ -13,11 +13,13 @@ from itertools import chain
 
 from tunery.analysis.history import replayed_seed
 from tunery.controller.background import BackgroundProposer
-from tunery.controller.ports import Checkpoints, Executor, Record
+from tunery.controller.ports import Checkpoints, Executor, Record, Replay
 from tunery.engine.endings import AttemptExit
 from tunery.engine.engine import SAVE_GRACE, STOP_GRACE, Engine
+from tunery.engine.proposals import Proposer
 from tunery.model import facts
 from tunery.model.facts import Fact, HostEvent
+from tunery.model.interfaces import SearchAlgorithm
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
 from tunery.model.values import Config, Json, flatten
@@ -26,7 +28,7 @@ from tunery.transport.messages import Envelope
 
 _NOTHING_TO_SAVE_GRACE = 1.0
 """Seconds that an interrupted attempt gets to exit if it has nothing to save."""
-_PASSIVE_FACTS = (facts.Reported, facts.Timed)
+_PASSIVE_FACTS = (facts.Reported, facts.Timed, facts.Unextendable)
 """The facts that call for no action, so that their commit can be delayed."""
 _REPORT_DELAY = 0.1
 """Seconds that those facts may wait, so that many of them share one commit."""
@@ -51,11 +53,18 @@ class Controller:
     """The loop that drives an `Engine` with real time, workers and storage.
 
     Call `open` once. Then call `run`, or use `turn` for each change, as an Oracle does.
+    `replay` calls a function with each committed fact. Only a sweep that can be steered needs it.
     """
 
     def __init__(
-        self, engine: Engine, executor: Executor, record: Record, checkpoints: Checkpoints
+        self,
+        engine: Engine,
+        executor: Executor,
+        record: Record,
+        checkpoints: Checkpoints,
+        replay: Replay | None = None,
     ) -> None:
+        self._replay = replay
         self.engine = engine
         self.lock = threading.RLock()
         """Other threads hold this to read the sweep's state, which is then between two turns."""
@@ -100,6 +109,17 @@ class Controller:
         background = BackgroundProposer(engine.base_proposer, self._executor.wake, engine.has_idle)
         engine.proposer = background
         cleanup.callback(background.close)
+
+    def rebuild_search(self, searcher: SearchAlgorithm, fits: Callable[[Config], bool]) -> None:
+        """Replace the searcher with a new one, which learns the history from the record.
+
+        Call it in a turn of the loop. A proposal that the old searcher was computing is dropped.
+        """
+        assert self._replay is not None
+        self.flush()
+        proposer = Proposer(searcher)
+        proposer.fits = fits
+        self.engine.rebuild_search(proposer, self._replay)
 
     def run(self) -> None:
         """Run the loop until the sweep has closed."""
@@ -230,6 +250,8 @@ class Controller:
                 self._notify(notice)
             case messages.Capped(steps):
                 engine.note_step_cap(trial, steps)
+            case messages.Unextendable(cause):
+                engine.note_hindrance(trial, cause)
             case messages.Notes(values):
                 engine.note(trial, values)
             case messages.FilesLoaded(parts):
@@ -332,7 +354,8 @@ class Controller:
                 self._executor.order(fact.trial, messages.Halt(save, grace, step))
 
     def _start_message(self, trial: TrialState) -> messages.Start:
-        limit, allocation = self.engine.sweep_state.spec.trial_timeout, trial.allocation
+        spec = self.engine.sweep_state.spec
+        limit, allocation = spec.trial_timeout, trial.allocation
         assert allocation is not None
         return messages.Start(
             trial=trial.id,
@@ -347,7 +370,9 @@ class Controller:
             metrics=trial.loaded.metrics if trial.loaded and trial.loaded.memo else {},
             memo=trial.loaded.memo if trial.loaded else None,
             kept_score=trial.kept_score,
-            steps_seed=replayed_seed(self.engine.sweep_state.spec, trial),
+            steps_seed=replayed_seed(spec, trial),
+            is_longer=trial.origin == "longer",
+            paths=spec.paths if spec.edits else (),
             changed=self._changes(trial),
             max_steps=trial.max_steps,
             cpus=allocation.cpus,

@@ -10,6 +10,9 @@ from tunery.model.facts import Fact, HostEvent
 from tunery.model.resources import CapacityRequest
 from tunery.transport.messages import ControlMessage, Envelope, Start
 
+Replay = Callable[[Callable[[Fact], None]], None]
+"""Calls a function with each committed fact, in order."""
+
 
 class Executor(Protocol):
     """The part that runs the trials' attempts.

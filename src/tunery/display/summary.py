@@ -13,6 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tunery.analysis.history import Reports, checkpoint_mismatch, schedule_of
+from tunery.analysis.luck import is_partly_luck
 from tunery.analysis.outcomes import (
     baseline_trial,
     best_trial,
@@ -22,6 +23,8 @@ from tunery.analysis.outcomes import (
     savings_of,
     spread_over_front,
 )
+from tunery.display.confirmation import confirmation_lines, unconfirmed_leaders
+from tunery.display.longer import longer_run_lines
 from tunery.display.text import (
     cells_of,
     exact_value,
@@ -36,7 +39,7 @@ from tunery.engine.status import counts_of, has_ended, state_of
 from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import OVERWRITING
 from tunery.model.spec import Spec, amount_of
-from tunery.model.trials import TrialState
+from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_duration, format_number, format_size
 from tunery.model.values import Json, flatten
 
@@ -47,6 +50,10 @@ _MOST_CAUSES = 5
 _MOST_IDS = 5
 _MOST_RUNNING = 20
 _MOST_OF_FRONT = 10
+_LUCK = (
+    "The scores are noisy, so the best of them is likely too good, and another config may be "
+    "better. Confirming on fresh seeds would show."
+)
 
 
 @dataclass(frozen=True)
@@ -77,15 +84,19 @@ def summary(
     `location` is its folder, for the suggested commands.
     """
     best = best_trial(sweep_state.trials, sweep_state.spec)
+    is_lucky = bool(best and not is_live and _is_lucky(sweep_state, reports))
     sections = (
         _overview(sweep_state, is_live),
         _running(sweep_state) if is_live else [],
         worker_lines(sweep_state) if is_live and not sweep_state.spec.target.is_outside else [],
         _best(best, sweep_state) + checkpoint_lines(best, sweep_state, reports) if best else [],
+        confirmation_lines(best, sweep_state) if best else [],
+        [_LUCK] if is_lucky else [],
+        longer_run_lines(sweep_state),
         front_lines(sweep_state),
         _failures(sweep_state),
         _overwriting(sweep_state),
-        _next_steps(sweep_state, shlex.quote(location), best, advice),
+        _next_steps(sweep_state, shlex.quote(location), best, advice, is_lucky),
     )
     return [line for section in sections if section for line in ("", *section)][1:]
 
@@ -98,7 +109,7 @@ def metric_names(spec: Spec) -> list[str]:
 def score_cells(trial: TrialState) -> list[str]:
     """Format the trial's score on each objective. A mean of runs has its standard deviation."""
     cells = [score_text(score) for score in trial.scores]
-    if len(trial.pooled) > 1:
+    if len(trial.pooled) > 1 and not _is_confirmed(trial):
         for index, mean in enumerate(trial.scores):
             if mean is not None:
                 gaps = ((run.scores[index] or 0) - mean for run in trial.pooled)
@@ -115,10 +126,27 @@ def runs_text(trial: TrialState, spec: Spec) -> str:
     """Describe a pooled trial's runs, such as "the mean of 3 runs (trials 4, 5, 6)"."""
     count = len(trial.pooled)
     of = f" of {spec.repeats}" if count < spec.repeats else ""
+    if _is_confirmed(trial):
+        return f"as estimated from {count} fresh runs"
     if count == 1:
         return f"only 1{of} runs"
     ids = ", ".join(str(run.id) for run in trial.pooled[:10]) + (", ..." if count > 10 else "")
     return f"the mean of {count}{of} runs (trials {ids})"
+
+
+def _is_confirmed(trial: TrialState) -> bool:
+    return bool(trial.pooled) and trial.pooled[0].origin == "confirm"
+
+
+def _fresh_runs(sweep_state: SweepState) -> list[TrialState]:
+    return [run for run in map(sweep_state.trial, sweep_state.reruns) if run.origin == "confirm"]
+
+
+def _is_lucky(sweep_state: SweepState, reports: Reports) -> bool:
+    """Tell whether the best score is partly luck, in a sweep that no confirmation speaks for."""
+    if _fresh_runs(sweep_state) or sweep_state.spec.target.is_outside:
+        return False
+    return is_partly_luck(sweep_state.trials, sweep_state.spec, reports)
 
 
 def balances_of(sweep_state: SweepState, now: float) -> list[Balance]:
@@ -224,6 +252,8 @@ def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
         f"{format_counts(counts_of(sweep_state, is_live))}, "
         f"in {format_duration(sweep_state.time)}.",
     ]
+    if fresh := _fresh_runs(sweep_state):
+        lines.append(f"That includes {counted(len(fresh), 'fresh run')} to confirm the best.")
     lines += [f"{line}." for line in budget_lines(sweep_state, sweep_state.time)]
     lines += _learned_length(sweep_state) + _savings(sweep_state)
     lines += no_scores_lines(sweep_state)
@@ -293,17 +323,18 @@ def _best(best: TrialState, sweep_state: SweepState) -> list[str]:
     lines += format_table(
         [[printable(name), exact_value(value)] for name, value in values.items()], "  "
     )
-    if best.parent:
-        schedule = schedule_of(best, sweep_state.trials)
+    if len(schedule := schedule_of(best, sweep_state.trials)) > 1:
         steps = ", ".join(format_number(entry["step"]) for entry in schedule[1:])
         lines.append(f"It descends from other trials, with changes of config after steps {steps}.")
+    if _is_confirmed(best):
+        return lines
     lines += _tie_lines(best, sweep_state) + _baseline_lines(best, sweep_state)
-    return lines + rival_lines(best, sweep_state)
+    return lines + _unfinished_lines(best, sweep_state)
 
 
 def _tie_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
     """Return a line if other configs have exactly the best score, as rounded scores often do."""
-    completed = (trial for trial in sweep_state.trials if trial.status == "completed")
+    completed = (t for t in sweep_state.trials if t.status == "completed" and t.origin != "confirm")
     tied = [t.id for t in completed if t.scores == best.scores and t.config != best.config]
     if best.pooled or not tied:
         return []
@@ -327,7 +358,8 @@ def _baseline_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
     verdict = (
         f"{abs(gain):.4g}{share} {'better' if gain > 0 else 'worse'} than" if gain else "equal to"
     )
-    return [f"That is {verdict} {name}, which has {named_scores(baseline, spec)}."]
+    after = f" after only {counted(baseline.step, 'step')}" if baseline.stage < best.stage else ""
+    return [f"That is {verdict} {name}, which has {named_scores(baseline, spec)}{after}."]
 
 
 def checkpoint_lines(trial: TrialState, sweep_state: SweepState, reports: Reports) -> list[str]:
@@ -337,6 +369,12 @@ def checkpoint_lines(trial: TrialState, sweep_state: SweepState, reports: Report
 
 
 def rival_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
+    """Return the lines on how the best trial compares with its closest rivals, if any."""
+    unfinished = [] if _is_confirmed(best) else _unfinished_lines(best, sweep_state)
+    return unfinished + confirmation_lines(best, sweep_state)
+
+
+def _unfinished_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
     """Return a line if the best trial is unfinished, or if an unfinished trial scores better."""
     if (
         best.status != "completed"
@@ -402,21 +440,41 @@ def _doubled(sweep_state: SweepState) -> dict[str, float]:
     }
 
 
+def _how_to_confirm(spec: Spec, folder: str, advice: RerunAdvice | None) -> str:
+    """Return `tunery confirm`, or else the sweep's own call if its record is not enough."""
+    recipe, options = spec.target.recipe, spec.run_options
+    if recipe and recipe.directory and not (options and options.has_stop_function):
+        return f"tunery confirm {folder}"
+    return advice.again("confirm", None) if advice else "run it again with confirm=True"
+
+
 def _next_steps(
-    sweep_state: SweepState, folder: str, best: TrialState | None, advice: RerunAdvice | None
+    sweep_state: SweepState,
+    folder: str,
+    best: TrialState | None,
+    advice: RerunAdvice | None,
+    is_lucky: bool,
 ) -> list[str]:
     """Return a table of the commands that the user may want next."""
     spec, steps = sweep_state.spec, []
     failed = next((trial for trial in sweep_state.trials if trial.status == "failed"), None)
+    fresh = _fresh_runs(sweep_state)
+    if any(run.status not in ENDED for run in fresh):
+        # A run of `tunery confirm` is not held back by a budget that is used up.
+        is_held = spec.only_confirms or has_ended(sweep_state)
+        if is_held and not sweep_state.running:
+            steps.append(["Finish confirming", _how_to_confirm(spec, folder, advice)])
+    elif is_lucky or (fresh and unconfirmed_leaders(sweep_state)):
+        steps.append(["Confirm the best", _how_to_confirm(spec, folder, advice)])
     if advice:
         if sweep_state.closed is None or sweep_state.closed.ending != "finished":
             steps.append(["Go on", advice.again(None, None)])
-        elif is_used_up(sweep_state):
+        elif is_used_up(sweep_state) or (spec.budget and spec.confirm and not spec.trials):
             steps.append(["Search further", advice.again("budget", _doubled(sweep_state))])
         elif (
             best
             and spec.trials
-            and len(sweep_state.trials) >= spec.trials
+            and sweep_state.originals >= spec.trials
             and spec.scheduler.name != "replay"
             and not sweep_state.children
         ):

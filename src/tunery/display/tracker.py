@@ -97,12 +97,18 @@ class ProgressTracker:
         spec = sweep_state.spec
         if not self._title:
             self._title = self._describe(sweep_state)
-            self._best = best_trial(map(sweep_state.trial, sweep_state.endings[: self._seen]), spec)
+            earlier = map(sweep_state.trial, sweep_state.endings[: self._seen])
+            self._best = best_trial(sweep_state.trials if sweep_state.reruns else earlier, spec)
         new = [sweep_state.trial(trial_id) for trial_id in sweep_state.endings[self._seen :]]
         self._seen = len(sweep_state.endings)
         ended = []
+        if sweep_state.reruns and new:
+            self._best = best_trial(sweep_state.trials, spec)
         for index, trial in enumerate(new):
-            is_best = trial.status != "failed" and self._takes_lead(trial, sweep_state)
+            if sweep_state.reruns:
+                is_best = trial is self._best
+            else:
+                is_best = trial.status != "failed" and self._takes_lead(trial, sweep_state)
             if is_best or index >= len(new) - _MOST_RECENT:
                 row = _row(trial, sweep_state, now, is_best)
                 if is_best and self._best and self._best.pooled:
@@ -124,13 +130,13 @@ class ProgressTracker:
         # One run that is under way says too little of its config.
         best = (
             self._best
-            if spec.repeats > 1
+            if spec.repeats > 1 or sweep_state.reruns
             else best_trial(filter(None, (self._best, *active)), spec)
         )
         remarks = (
             *budget_lines(sweep_state, now),
             *_worker_remarks(sweep_state),
-            *self._remarks(),
+            *(_confirming_remarks(sweep_state) or self._remarks()),
         )
         return ProgressFrame(
             spec=spec,
@@ -183,6 +189,8 @@ class ProgressTracker:
         aim = f" to {aim_of(spec.objectives)}" if spec.objective else ""
         tried = self._tried_before
         verb = f"Resuming after {counted(tried, 'trial')}: tuning" if tried else "Tuning"
+        if spec.only_confirms:
+            return printable(f"Confirming the best configs of {spec.target.name}, in {self._location}")
         how = f"search: {spec.search.name}, scheduler: {spec.scheduler.name}"
         return printable(f"{verb} {spec.target.name}{aim} ({how}), in {self._location}")
 
@@ -199,6 +207,15 @@ def _worker_remarks(sweep_state: SweepState) -> list[str]:
     ]
 
 
+def _confirming_remarks(sweep_state: SweepState) -> list[str]:
+    """Return a line on the fresh runs, while some have yet to end."""
+    fresh = [run for run in map(sweep_state.trial, sweep_state.reruns) if run.origin == "confirm"]
+    if not (left := [run for run in fresh if run.status not in ENDED]):
+        return []
+    ids = ", ".join(map(str, dict.fromkeys(run.source for run in fresh if run.stage == left[0].stage)))
+    return [f"Confirming trials {ids} on fresh seeds: {counted(len(left), 'run')} to go"]
+
+
 def _progress(sweep_state: SweepState, share: float | None) -> tuple[int, int | None, float | None]:
     """Return the number of trials done, the number expected, and the share of the work done.
 
@@ -206,10 +223,13 @@ def _progress(sweep_state: SweepState, share: float | None) -> tuple[int, int | 
     """
     # Each child stands in for a member that has ended.
     done = max(0, sum(sweep_state.counts[status] for status in ENDED) - sweep_state.children)
-    if sweep_state.spec.expected is None:
+    spec, reruns = sweep_state.spec, len(sweep_state.reruns)
+    if spec.expected is None and not spec.only_confirms:
         return done, None, None
-    total = max(sweep_state.spec.expected, sweep_state.originals)
-    if share is not None:
+    total = max(0 if spec.only_confirms else spec.expected or 0, sweep_state.originals) + reruns
+    if spec.confirm and not reruns:
+        total += spec.confirm.most_runs(spec.has_baseline)
+    if share is not None and not (reruns or spec.confirm):
         return done, total, min(1.0, share)
     done += sweep_state.counts["paused"]  # Few of them will run again.
     return done, total, done / total

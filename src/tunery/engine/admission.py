@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 
 from tunery.engine.allocator import Allocator, CustomPolicy, ReplicaPool
 from tunery.engine.slots import Slots
 from tunery.engine.sweep_state import SweepState
-from tunery.model.errors import InputError
+from tunery.model.errors import InputError, SweepError
 from tunery.model.facts import Closed, Delayed, Ended, Launched, Warned
 from tunery.model.resources import CapacityRequest, Demand, Request
 from tunery.model.trials import TrialState
@@ -79,14 +80,15 @@ class Admission:
         count *= math.ceil((self.demand.most_replicas or shape.replicas) / shape.replicas)
         return CapacityRequest(min(count, sweep_state.spec.workers or count), shape)
 
-    def next_queued(self) -> TrialState:
-        """Return the trial that starts next.
+    def next_queued(self, only_reruns: bool) -> TrialState | None:
+        """Return the trial that starts next, or None if no trial that may start is queued.
 
         Trials that are being resized go first. The others start in order of arrival, so that small
         trials can't starve a large one.
         """
-        queue = (self.allocator and self.allocator.pool.returning) or self._sweep_state.queued
-        return next(iter(queue.values()))
+        returning = self.allocator.pool.returning.values() if self.allocator else ()
+        queue = chain(returning, self._sweep_state.queued.values())
+        return next((trial for trial in queue if trial.source or not only_reruns), None)
 
     def admit(self, trial: TrialState) -> Launched | Delayed | Ended | Closed:
         """Try to take resources for a queued trial, and return the fact that results.
@@ -113,9 +115,18 @@ class Admission:
         """Return the config's own `max_steps`, or None if that option is not an expression."""
         if (text := self._sweep_state.spec.length) is None:
             return None
-        if self._length is None:
+        if self._length is None or self._length.expression.text != text:
             self._length = Length(text)
         return self._length.of(flatten(config, self._sweep_state.paths))
+
+    def check_length(self, config: Config, source: TrialState) -> None:
+        """Raise `SweepError` if `config` would continue `source` with a different `max_steps`."""
+        if not source.source and (length := self.length_of(config)) not in (None, source.max_steps):
+            raise SweepError(
+                f"the scheduler changed the config of trial {source.id} midway, so that "
+                f"`max_steps` is {length} and not {source.max_steps}. Leave the parameters in "
+                "`max_steps` as they are."
+            )
 
     def warning_for(self, delayed: Delayed) -> Warned | None:
         """Return a warning if a trial fits no idle host, and only the user can add hosts."""

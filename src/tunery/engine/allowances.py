@@ -6,17 +6,31 @@ counts what is spent, and explains what a pass is.
 """
 
 import math
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tunery.engine.spending import ROUNDING, Meter, balances
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.model.interfaces import Left
 from tunery.model.resources import Request
-from tunery.model.spec import amount_of
+from tunery.model.spec import Budget, amount_of
 from tunery.model.trials import TrialState
+from tunery.model.units import format_duration
 
 # A clock is read to a microsecond, so a shorter wait would never end.
 _TICK = 1e-5
+_MOST_OF_TIME = 0.5
+"""The largest share of a limit on time that is kept from the search."""
+
+
+class Reserve(NamedTuple):
+    """What the search must leave for the fresh runs of a confirmation."""
+
+    trainings: int
+    worker_seconds: float
+    seconds: float
 
 
 class BudgetEnforcer:
@@ -29,6 +43,45 @@ class BudgetEnforcer:
         """The trainings that each running trial's pass will count for, at the end of its grant."""
         self._reserved = 0.0
         self._ceilings: dict[int, float] = {}
+        self.reserve: Reserve | None = None
+        """While it is set, every limit is lower by that much."""
+
+    @property
+    def _limits(self) -> Budget | None:
+        """Return the budget without the reserve."""
+        budget, reserve = self._sweep_state.spec.budget, self.reserve
+        if budget is None or reserve is None:
+            return budget
+        hours = reserve.worker_seconds * self._least.replicas / 3600
+        return replace(
+            budget,
+            trainings=budget.trainings and budget.trainings - reserve.trainings,
+            hours=_lowered(budget.hours, reserve.seconds / 3600),
+            gpu_hours=_lowered(budget.gpu_hours, hours * (self._least.gpus or 1)),
+            cost=_lowered(budget.cost, hours * (budget.per_hour or 0)),
+        )
+
+    @property
+    def _timeout_at(self) -> float:
+        """Return when this run's `timeout` is reached, without the reserve."""
+        timeout = _lowered(self._sweep_state.spec.timeout, self.reserve.seconds if self.reserve else 0)
+        return self._sweep_state.opened_at + (timeout or math.inf)
+
+    def deadline(self, now: float) -> float:
+        """Return when a limit on time will run out, if nothing happens before."""
+        return min(now + self.seconds_to_go(now), self._timeout_at if self.reserve else math.inf)
+
+    def end_of_search(self, now: float) -> facts.Closed | None:
+        """Return why the search must end if only the reserve is left, or else None."""
+        if self.reserve is None:
+            return None
+        if now > self._timeout_at - _TICK:
+            timeout = format_duration(self._sweep_state.spec.timeout or 0)
+            return facts.Closed(f"the search's share of the timeout of {timeout} is used", "stopped")
+        unit = self.used_up(now)
+        # Running trials are limited in their trainings at each report.
+        is_due = unit != "trainings" or not self._sweep_state.running
+        return self.closing(unit) if unit and is_due else None
 
     def observe(self, fact: facts.Fact) -> None:
         sweep_state = self._sweep_state
@@ -62,7 +115,9 @@ class BudgetEnforcer:
             1.0 if due is None or not spending.usual else spending.cost(trial, _rounded_up(due))
         )
         most = max(reserved + self._free, spent)
-        ceiling = math.inf if most >= wanted - ROUNDING else spending.step_at(trial, most)
+        # A fresh run is of no use unless it is whole.
+        is_covered = most >= wanted - ROUNDING or trial.origin == "confirm"
+        ceiling = math.inf if is_covered else spending.step_at(trial, most)
         self._ceilings[trial.id] = ceiling
         reservation = wanted if ceiling == math.inf else spending.cost(trial, ceiling)
         self._reserve(trial.id, max(reservation, spent))
@@ -76,8 +131,10 @@ class BudgetEnforcer:
         if trial.step >= self.ceiling(trial):
             return True
         # A change in the usual length can use up what was reserved for a part of a training.
-        budget, spending = self._sweep_state.spec.budget, self._sweep_state.spending
+        budget, spending = self._limits, self._sweep_state.spending
         if budget is None or spending.usual == 1 or self._reservations[trial.id] >= 1:
+            return False
+        if trial.origin == "confirm":
             return False
         return spending.trainings > (budget.trainings or math.inf) - ROUNDING
 
@@ -88,7 +145,7 @@ class BudgetEnforcer:
     @property
     def _free(self) -> float:
         """Return the trainings that are neither spent nor reserved."""
-        budget, spending = self._sweep_state.spec.budget, self._sweep_state.spending
+        budget, spending = self._limits, self._sweep_state.spending
         if budget is None or budget.trainings is None:
             return math.inf
         return budget.trainings - spending.completed - spending.idle.trainings - self._reserved
@@ -117,7 +174,7 @@ class BudgetEnforcer:
     def used_up(self, now: float) -> str | None:
         """Return the unit of a limit that has run out, or None. Limits on time come first."""
         sweep_state = self._sweep_state
-        limits = balances(sweep_state.spec.budget, sweep_state.spending, now)
+        limits = balances(self._limits, sweep_state.spending, now)
         is_due = min(self.seconds_to_go(now), self._worker_seconds(now)) < _TICK
         timed = [
             balance
@@ -133,12 +190,12 @@ class BudgetEnforcer:
         budget = self._sweep_state.spec.budget
         assert budget is not None
         limit = amount_of(unit, budget.limits[unit])
-        return facts.Closed(f"the budget of {limit} is used", "finished")
+        share = "the search's share of " if self.reserve else ""
+        return facts.Closed(f"{share}the budget of {limit} is used", "finished")
 
     def seconds_to_go(self, now: float) -> float:
         """Return the time until a limit runs out, if the same trials go on running."""
-        budget = self._sweep_state.spec.budget
-        if budget is None:
+        if (budget := self._limits) is None:
             return math.inf
         waits = [left / meter.rate for meter, left, _ in self._metered(now) if meter.rate]
         return min([3600 * (budget.hours or math.inf) - now, *waits])
@@ -146,8 +203,7 @@ class BudgetEnforcer:
     def left(self, now: float) -> Left:
         """Return what the sweep may still spend, for the scheduler's view."""
         sweep_state = self._sweep_state
-        spec, budget = sweep_state.spec, sweep_state.spec.budget
-        end = sweep_state.opened_at + (spec.timeout or math.inf)
+        spec, budget, end = sweep_state.spec, self._limits, self._timeout_at
         trainings = math.inf
         if budget:
             end = min(end, 3600 * (budget.hours or math.inf))
@@ -166,11 +222,7 @@ class BudgetEnforcer:
 
     def _metered(self, now: float) -> list[tuple[Meter, float, float]]:
         """List the limits on running time: a meter, what is left on it, and a trial's rate."""
-        budget, spending, least = (
-            self._sweep_state.spec.budget,
-            self._sweep_state.spending,
-            self._least,
-        )
+        budget, spending, least = self._limits, self._sweep_state.spending, self._least
         limits = []
         if budget and budget.gpu_hours:
             gpus = (least.gpus or 1) * least.replicas
@@ -178,6 +230,10 @@ class BudgetEnforcer:
         if budget and budget.cost and budget.per_hour:
             limits.append((spending.replica_seconds, budget.cost / budget.per_hour, least.replicas))
         return [(meter, 3600 * hours - meter.at(now), rate) for meter, hours, rate in limits]
+
+
+def _lowered(limit: float | None, reserved: float) -> float | None:
+    return limit and limit - min(reserved, _MOST_OF_TIME * limit)
 
 
 def _rounded_up(step: float) -> float:

@@ -8,10 +8,11 @@ the controller commits them to the record, and then does what they say.
 """
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from random import Random
 
+from tunery.engine import grants
 from tunery.engine.admission import Admission
 from tunery.engine.allowances import BudgetEnforcer
 from tunery.engine.endings import (
@@ -24,8 +25,12 @@ from tunery.engine.endings import (
     final_score,
     why_finished,
 )
+from tunery.engine.lengthening import left_unfinished
+from tunery.engine.phases import Phases
 from tunery.engine.proposals import NoProposal, Proposal, ProposalSource, Proposer
+from tunery.engine.reruns import Reruns
 from tunery.engine.retention import Retention
+from tunery.engine.search_facts import for_scheduler, for_searcher, trial_of
 from tunery.engine.slots import Slots
 from tunery.engine.stop_rules import StopRules
 from tunery.engine.sweep_state import SweepState, carried_over_amendment
@@ -57,6 +62,7 @@ SAVE_GRACE = 30.0
 """Seconds for an interrupted trial to reach its next report and save."""
 _PAUSE_GRACE = 3600.0
 """Seconds for a trial that waits at a report to write its checkpoint, which may be very large."""
+_OUTSIDE_SPACE = "its config is no longer in the space"
 
 
 class Engine:
@@ -78,6 +84,7 @@ class Engine:
         slots: The free and taken resources of the hosts.
         demand: The `resources` option.
         code: Returns the current hash of the user's code.
+        stage: The `stage` of the spec that the scheduler was made for.
     """
 
     def __init__(
@@ -88,11 +95,12 @@ class Engine:
         slots: Slots,
         demand: Demand,
         code: Callable[[], str],
+        stage: int,
     ) -> None:
         self.sweep_state = SweepState()
         self.now = 0.0
         """Seconds on the sweep's clock. The caller keeps it up to date."""
-        self.scheduler = scheduler
+        self.scheduler, self._stage = scheduler, stage
         self.base_proposer = Proposer(searcher)
         self.proposer: ProposalSource = self.base_proposer
         """The source of new configs. The controller may wrap it, to run it in a thread."""
@@ -103,6 +111,8 @@ class Engine:
         self.allocator = self._admission.allocator
         """Chooses the replicas of elastic trials. It is None if the trials have a fixed size."""
         self._budget = BudgetEnforcer(self.sweep_state, demand.least)
+        self._reruns = Reruns(self.sweep_state, self._admission.length_of)
+        self._phases = Phases(self.sweep_state, self._reruns, self._admission.count_slots)
         self._view = SweepView(
             self.sweep_state,
             self._has_room,
@@ -128,18 +138,25 @@ class Engine:
         if type(fact) is facts.Opened:
             self.retention.reopen(fact.spec.keep)
         self.sweep_state.apply(fact)
-        if type(fact) is facts.Timed or type(fact) is facts.Loaded:
+        if type(fact) in (facts.Timed, facts.Loaded, facts.Unextendable):
             return
         self._stop_rules.observe(fact, self.sweep_state)
         self._budget.observe(fact)
         if self.allocator:
             self.allocator.observe(fact)
+        if type(fact) is not facts.Reported:
+            self._phases.observe(fact)
+        if (trial := trial_of(fact, self.sweep_state)) and trial.source:
+            self._reruns.observe(fact, trial)
+            return
         try:
-            self.proposer.observe(fact)
+            if seen := fact if trial else for_searcher(fact, self.sweep_state):
+                self.proposer.observe(seen)
         except Exception as error:
             self._fatal_error = self._fatal_error or closed_by_error(error, "the searcher")
         try:
-            self.scheduler.observe(fact)
+            if seen := for_scheduler(fact, self.sweep_state, self._stage):
+                self.scheduler.observe(seen)
         except Exception as error:
             self._fatal_error = self._fatal_error or closed_by_error(error, "the scheduler")
 
@@ -160,6 +177,7 @@ class Engine:
         """
         self.now, self.base_proposer.fits = self.sweep_state.time, fits
         amended = carried_over_amendment(self.sweep_state, opened.spec)
+        is_lengthened = self.sweep_state.size and opened.spec.stage > self.sweep_state.spec.stage
         self._record(opened)
         if amended:
             self.amend(amended)
@@ -167,20 +185,36 @@ class Engine:
             self._record(host)
         self._rng.seed(derive_seed(opened.spec.seed, "scheduler", opened.epoch))
         for trial in self.sweep_state.trials:
-            is_retried = retry_failed and trial.status == "failed"
-            may_run = is_retried or trial.status not in ENDED
-            # A scheduler's own configs need never have been in the space.
-            is_outdated = may_run and trial.origin != "scheduler" and not fits(trial.config)
-            for checkpoint in trial.held:
-                if (is_retried and not is_outdated) or checkpoint.path in lost:
-                    self._record(facts.Discarded(trial.id, checkpoint.path))
-            if trial.status == "running":
-                self._end_orphaned_attempt(trial)
-            if is_outdated:
-                self.stop_trial(Stop(trial.id, "its config is no longer in the space"))
-            elif is_retried:
-                self._record(facts.Reopened(trial.id))
-            self._review_checkpoints(trial)
+            self._take_over(trial, retry_failed, lost)
+        if is_lengthened:
+            self._record_all(self._reruns.to_lengthen())
+            for trial in left_unfinished(self.sweep_state):
+                reason = trial.reason if trial.status == "paused" else "`max_steps` was raised"
+                self.stop_trial(Stop(trial.id, reason))
+
+    def _take_over(self, trial: TrialState, retry_failed: bool, lost: Container[str]) -> None:
+        """End a trial's orphaned attempt, and decide whether it can run again."""
+        spec = self.sweep_state.spec
+        # A run that only confirms leaves the search alone, and so does one of another length.
+        is_current = trial.source or (trial.stage == spec.stage and not spec.only_confirms)
+        is_retried = retry_failed and trial.status == "failed" and bool(is_current)
+        may_run = is_retried or trial.status not in ENDED
+        is_outdated = may_run and not spec.only_confirms and self._is_outside_space(trial)
+        for checkpoint in trial.held:
+            if (is_retried and not is_outdated) or checkpoint.path in lost:
+                self._record(facts.Discarded(trial.id, checkpoint.path))
+        if trial.status == "running":
+            self._end_orphaned_attempt(trial)
+        if is_outdated:
+            self.stop_trial(Stop(trial.id, _OUTSIDE_SPACE))
+        elif is_retried:
+            self._record(facts.Reopened(trial.id))
+        self._review_checkpoints(trial)
+
+    def _is_outside_space(self, trial: TrialState) -> bool:
+        # A scheduler's own configs need never have been in the space.
+        is_exempt = trial.origin == "scheduler" or trial.source
+        return not (is_exempt or self.base_proposer.fits(trial.config))
 
     def _end_orphaned_attempt(self, trial: TrialState) -> None:
         """End an attempt that the last controller left running. It died with that controller."""
@@ -236,7 +270,7 @@ class Engine:
         # will wake it, so the caller must. With a `time_attr`, the budget is reserved for one
         # step at a time, so every report is such a ceiling.
         is_covered = spec.clock == "step" and step < self._budget.ceiling(trial)
-        if waits_for_budget := not (is_covered or self._has_used_grant(trial)):
+        if waits_for_budget := not (is_covered or grants.has_used_grant(trial, spec)):
             self._budget.renew(trial)
         may_go_on = self._handle_report(trial, resumable, loads, is_late)
         return self._enforce_budget(trial) and (may_go_on or waits_for_budget)
@@ -261,46 +295,26 @@ class Engine:
         self._postponed_stops.discard(trial.id)
         if self._stop_rules.watches_reports and self._apply_stop_rules(trial):
             return False
-        if not self._has_used_grant(trial) or trial.id in self.sweep_state.waiting:
-            self._warn_if_time_attr_is_missing(trial)
+        if not self._is_due(trial):
+            if warning := grants.warning_of_missing_clock(trial, self.sweep_state):
+                self._record(warning)
             return self._waits_at_every_report and not (resumable and loads and self._resize(trial))
-        assert trial.until is not None
-        progress = (trial.until, trial.position, trial.score)
-        self._record(facts.Reached(trial.id, *progress, resumable, trial.others))
+        self._record(grants.reached(trial, resumable))
         self._consult_scheduler()
         if resumable and loads:
             self._resize(trial)
         return False
 
-    def _has_used_grant(self, trial: TrialState) -> bool:
-        """Return True if the trial has reached its `until`, and `min_steps` allows a decision."""
-        if trial.until is None or trial.position < trial.until:
-            return False
-        return not self._is_protected(trial)
-
-    def _is_protected(self, trial: TrialState) -> bool:
-        """Return True if `min_steps` keeps the trial from being stopped or paused.
-
-        A trial whose objective is NaN or infinite has no such protection.
-        """
-        spec = self.sweep_state.spec
-        if spec.min_steps is None or trial.step >= spec.min_steps:
-            return False
-        has_reported = spec.objective is not None and spec.objective.metric in trial.metrics
-        return not (has_reported and trial.score is None)
-
     def _handle_late_report(self, trial: TrialState, resumable: bool) -> None:
         """Consult the scheduler, but put off a stop or a pause until the trial's newest report."""
-        if (
-            not self._has_used_grant(trial)
-            or trial.id in self._postponed_stops
-            or trial.id in self.sweep_state.waiting
-        ):
-            return
-        assert trial.until is not None
-        progress = (trial.until, trial.position, trial.score)
-        self._record(facts.Reached(trial.id, *progress, resumable, trial.others))
-        self._consult_scheduler(spared=trial)
+        if self._is_due(trial) and trial.id not in self._postponed_stops:
+            self._record(grants.reached(trial, resumable))
+            self._consult_scheduler(spared=trial)
+
+    def _is_due(self, trial: TrialState) -> bool:
+        """Return True if the trial has used its grant, and that has not been recorded yet."""
+        is_new = trial.id not in self.sweep_state.waiting
+        return is_new and grants.has_used_grant(trial, self.sweep_state.spec)
 
     def _resize(self, trial: TrialState) -> bool:
         """Let the allocator resize a waiting trial. Return True if the trial is being resized."""
@@ -337,13 +351,6 @@ class Engine:
             return True
         return stop is not None
 
-    def _warn_if_time_attr_is_missing(self, trial: TrialState) -> None:
-        clock = self.sweep_state.spec.clock
-        if clock not in ("step", "time") and clock not in trial.metrics:
-            text = f"A report lacks {clock!r}, the scheduler's `time_attr`, and so is not judged."
-            if text not in self.sweep_state.warnings:
-                self._record(facts.Warned(text))
-
     def save(self, saved: facts.Saved) -> None:
         """Record a new checkpoint, and discard those that are no longer needed."""
         self._record(saved)
@@ -357,6 +364,11 @@ class Engine:
     def note(self, trial: TrialState, values: Metrics) -> None:
         """Record the values that a trial passed to `tn.note`."""
         self._record(facts.Noted(trial.id, values))
+
+    def note_hindrance(self, trial: TrialState, cause: facts.Hindrance) -> None:
+        """Record that the trial would start over under a larger `max_steps`, if that is news."""
+        if trial.unextendable not in (cause, "length"):
+            self._record(facts.Unextendable(trial.id, cause))
 
     def note_loaded_files(self, trial: TrialState, parts: dict[str, str]) -> None:
         """Record the hashes of the files that an attempt loaded, if they are new or changed."""
@@ -420,7 +432,7 @@ class Engine:
 
     def _startable(self) -> int:
         """Estimate how many more trials would start if there were free resources."""
-        if not self._budget.has_room(self.now):
+        if not (self._phases.is_searching and self._budget.has_room(self.now)):
             return 0
         count = estimate_startable(self.scheduler, self.sweep_state, self._view)
         # Under fifo, each machine that is asked for would take a whole training.
@@ -443,6 +455,26 @@ class Engine:
         """Change `trials` or `workers`. With fewer workers, running attempts still finish."""
         self._record(amended)
         self._admission.slots.limit(amended.workers)
+
+    def rebuild_search(
+        self, proposer: Proposer, replay: Callable[[Callable[[Fact], None]], None]
+    ) -> None:
+        """Take configs from a new proposer, after `replay` has shown it all the recorded facts."""
+
+        def observe(fact: Fact) -> None:
+            if seen := for_searcher(fact, self.sweep_state):
+                proposer.observe(seen)
+
+        replay(observe)
+        self.base_proposer, self.proposer = proposer, self.proposer.switched_to(proposer)
+        self._view.is_used_up = False
+
+    def edit_space(self, edited: facts.Edited) -> None:
+        """Record a new space, after `rebuild_search`. Stop the idle trials that it leaves out."""
+        self._record(edited)
+        for trial in self.sweep_state.trials:
+            if trial.status in ("pending", "paused") and self._is_outside_space(trial):
+                self.stop_trial(Stop(trial.id, _OUTSIDE_SPACE))
 
     def stop_trial(self, stop: Stop, save: bool = False) -> None:
         """End a trial. Do nothing if it has ended or is already being stopped.
@@ -480,28 +512,47 @@ class Engine:
 
     def advance(self) -> None:
         """Launch trials and carry out the scheduler's decisions. Close the sweep if it is over."""
-        if not self._closing and (reason := self._stop_rules.for_sweep()):
-            self.begin_shutdown(facts.Closed(reason, "finished"), STOP_GRACE)
-        self._enforce_time_limits()
+        self._enforce_limits()
         self._launch_queued()
         self._consult_scheduler()
         if self._fatal_error and not self._closing:
             self.begin_shutdown(self._fatal_error, STOP_GRACE)
-        if not (self.sweep_state.running or self._closing) and (
-            unit := self._budget.used_up(self.now)
-        ):
+        if self.sweep_state.running:
+            return
+        self._enforce_limits()
+        if not self._closing and (unit := self._budget.used_up(self.now)):
             self._closing = self._budget.closing(unit)
-        awaits_host = self._admission.slots.can_grow and self.sweep_state.queued
-        may_go_on = not self._closing and (self._awaits_proposal or awaits_host)
-        if not (self.sweep_state.running or may_go_on):
+        awaits_host = self._admission.slots.can_grow and self._next_queued()
+        awaits_proposal = self._awaits_proposal and self._phases.is_searching
+        if not self._closing and (awaits_proposal or awaits_host):
+            return
+        if not (self._closing or self._reruns.unfinished) and self._record_all(
+            self._reruns.to_confirm()
+        ):
+            self.advance()
+        else:
             self._close()
 
-    def _enforce_time_limits(self) -> None:
-        """End the sweep if a limit of time has run out. Trainings are limited at each report."""
+    def _enforce_limits(self) -> None:
+        """End the search or the sweep at a stop rule, or when a limit on time has run out."""
+        budget, phases = self._budget, self._phases
+        if not (self._closing or phases.search_ending) and (reason := self._stop_rules.for_sweep()):
+            end = self._end_search if phases.expects_reruns else self.begin_shutdown
+            end(facts.Closed(reason, "finished"), STOP_GRACE)
+        budget.reserve = None if self._closing else phases.reserve()
+        if ending := budget.end_of_search(self.now):
+            self._end_search(ending, SAVE_GRACE)
         if self._closing or self.sweep_state.spec.budget is None:
             return
-        if (unit := self._budget.used_up(self.now)) and unit != "trainings":
-            self._close_for_budget(self._budget.closing(unit))
+        if (unit := budget.used_up(self.now)) and unit != "trainings":
+            self._close_for_budget(budget.closing(unit))
+
+    def _end_search(self, ending: facts.Closed, grace: float) -> None:
+        """Start only reruns from now on, and interrupt the other trials that have steps left."""
+        self._phases.search_ending, self._budget.reserve = ending, None
+        for trial in self.sweep_state.running.values():
+            if not (trial.source or trial.is_at_end):
+                self.interrupt(trial, ending.reason, grace)
 
     def _close_for_budget(self, closing: facts.Closed) -> None:
         """Begin to close the sweep, and interrupt the trials that still have steps to train."""
@@ -513,11 +564,11 @@ class Engine:
     @property
     def budget_deadline(self) -> float:
         """Return when the budget will run out, if nothing happens before."""
-        return math.inf if self._closing else self.now + self._budget.seconds_to_go(self.now)
+        return math.inf if self._closing else self._budget.deadline(self.now)
 
     def _has_room(self) -> bool:
         """Return True if a new trial could start at once, within the resources and the budget."""
-        if self._closing or self.sweep_state.queued:
+        if self._closing or self.sweep_state.queued or not self._phases.is_searching:
             return False
         return self._admission.has_room() and self._budget.has_room(self.now)
 
@@ -530,15 +581,15 @@ class Engine:
         self._awaits_proposal = False
         try:
             while not (self._fatal_error or self._awaits_proposal):
-                decision = self.scheduler.decide(self._view, self._rng)
+                decision = self._reruns.decide() or self.scheduler.decide(self._view, self._rng)
                 if (
                     spared
                     and spared.id in self.sweep_state.waiting
-                    and _stops_or_pauses(decision, spared)
+                    and grants.stops_or_pauses(decision, spared)
                 ):
                     self._postponed_stops.add(spared.id)
                     decision = None
-                if isinstance(decision, Stop) and self._is_too_early(decision):
+                if grants.is_too_early(decision, self.sweep_state):
                     decision = None
                 if decision:
                     # After a `Create`, the new trial may replace the spared one, which must end.
@@ -552,11 +603,6 @@ class Engine:
         except Exception as error:
             self._fatal_error = closed_by_error(error, "the scheduler")
 
-    def _is_too_early(self, stop: Stop) -> bool:
-        """Return True if a stop must wait for `min_steps`. The scheduler will ask again."""
-        trial = self.sweep_state.running.get(stop.trial) if type(stop.trial) is int else None
-        return trial is not None and self._is_protected(trial)
-
     def _carry_out(self, decision: Decision) -> None:
         """Record the facts for one decision. Raise `SweepError` if it is impossible."""
         can_create = isinstance(decision, Create) and self._view.can_create
@@ -566,7 +612,7 @@ class Engine:
             case Run(trial, until):
                 config, memo = plain(decision.config), plain(decision.memo)
                 if config is not None:
-                    self._check_length(config, self.sweep_state.trial(trial))
+                    self._admission.check_length(config, self.sweep_state.trial(trial))
                 self._record(facts.Granted(trial, plain(until), decision.save, config, memo))
                 self._review_checkpoints(self.sweep_state.trial(trial))
                 self._launch_queued()
@@ -583,15 +629,6 @@ class Engine:
                 self._release(self.sweep_state.trial(trial))
             case Warn(text):
                 self._record(facts.Warned(text))
-
-    def _check_length(self, config: Config, source: TrialState) -> None:
-        """Raise `SweepError` if `config` would continue `source` with a different `max_steps`."""
-        if (length := self._admission.length_of(config)) not in (None, source.max_steps):
-            raise SweepError(
-                f"the scheduler changed the config of trial {source.id} midway, so that "
-                f"`max_steps` is {length} and not {source.max_steps}. Leave the parameters in "
-                "`max_steps` as they are."
-            )
 
     def _create_proposed(self, decision: Create) -> None:
         """Create a trial with the next proposed config, if there is one."""
@@ -611,17 +648,21 @@ class Engine:
         config, origin, position = proposal
         lineage = (decision.parent, decision.reason, plain(decision.memo))
         if decision.parent is not None:
-            self._check_length(config, self.sweep_state.trial(decision.parent))
+            self._admission.check_length(config, self.sweep_state.trial(decision.parent))
         length = None
         with suppress(InputError):  # The trial fails with this error when it is to start.
             length = self._admission.length_of(config)
         self._record(facts.Created(trial, config, seed, origin, position, *lineage, length))
         return self.sweep_state.trial(trial)
 
+    def _next_queued(self) -> TrialState | None:
+        if not self.sweep_state.queued:
+            return None
+        return self._admission.next_queued(only_reruns=not self._phases.is_searching)
+
     def _launch_queued(self) -> None:
         """Launch queued trials in order, until one has to wait for resources or the budget."""
-        while self.sweep_state.queued and not self._closing and not self._fatal_error:
-            trial = self._admission.next_queued()
+        while not (self._closing or self._fatal_error) and (trial := self._next_queued()):
             if not (self._budget.has_room(self.now) or self._budget.is_paid_for(trial)):
                 return
             match fact := self._admission.admit(trial):
@@ -650,7 +691,8 @@ class Engine:
     def _close(self) -> None:
         """Record the `Closed` fact. If the sweep ran to its end, first release paused trials."""
         reason = why_finished(self.sweep_state, self._view.is_used_up)
-        if not self._closing:
+        closing = self._closing or self._phases.search_ending
+        if not closing:
             for trial in self.sweep_state.trials:
                 if trial.status == "paused" and not trial.released:
                     self._release(trial)
@@ -658,7 +700,7 @@ class Engine:
                     self._review_checkpoints(trial, is_last=True)
         if warning := self._step_caps.warning():
             self._record(warning)
-        self._record(self._closing or facts.Closed(reason, "finished"))
+        self._record(closing or facts.Closed(reason, "finished"))
 
     def _release(self, trial: TrialState) -> None:
         self._record(facts.Released(trial.id))
@@ -669,16 +711,15 @@ class Engine:
         for discarded in self.retention.review(trial, self.sweep_state.spec.keep, is_last):
             self._record(discarded)
 
+    def _record_all(self, new_facts: Iterable[Fact]) -> bool:
+        """Record each fact before the next is made. Return True if there was any."""
+        size = self.sweep_state.size
+        for fact in new_facts:
+            self._record(fact)
+        return self.sweep_state.size > size
+
     def _record(self, fact: Fact) -> None:
         """Stamp a new fact with the time, apply it, and keep it for `take_facts`."""
         fact.time = self.now
         self._new_facts.append(fact)
         self.observe(fact)
-
-
-def _stops_or_pauses(decision: Decision | None, trial: TrialState) -> bool:
-    """Return True if the decision stops or pauses the trial, other than by completing it."""
-    is_cut = isinstance(decision, Suspend) or (
-        isinstance(decision, Stop) and not decision.completed
-    )
-    return is_cut and getattr(decision, "trial", None) == trial.id

@@ -38,6 +38,9 @@ class ProposalSource(Protocol):
 
     def propose(self, is_check: bool = False) -> Proposal | NoProposal: ...
 
+    def switched_to(self, proposer: "Proposer") -> "ProposalSource":
+        """Return the source to use from now on, which takes its proposals from `proposer`."""
+
 
 @dataclass(slots=True)
 class _TriedConfig:
@@ -99,12 +102,15 @@ class Proposer:
                 return Proposal(first.config, "repeat")
             self._owed.popleft()
         while self._initial:
-            if self._is_new(config := self._initial.pop()):
+            if self._is_new(config := self._initial.pop()) and self.fits(config):
                 return Proposal(config, "initial")
         suggest = self._suggest_check if is_check else self._searcher.suggest
         if suggestion := (self._suggest_quickly if in_a_hurry else suggest)(self._is_new):
             return Proposal(suggestion.config, "search", suggestion.position)
         return NoProposal.USED_UP
+
+    def switched_to(self, proposer: "Proposer") -> ProposalSource:
+        return proposer
 
     def _is_owed(self, tried: _TriedConfig) -> bool:
         return tried.runs < tried.asked * self._repeats

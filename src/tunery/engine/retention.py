@@ -1,13 +1,14 @@
 """Decides, for the engine, which checkpoints to discard under the `keep` option.
 
 A checkpoint that a trial is expected to resume from is never discarded. The others are called
-spares here.
+spares here. `rerun_models.py` says how reruns change which of them are wanted.
 """
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from tunery.engine.rerun_models import RerunModels, rerun_models
 from tunery.engine.sweep_state import SweepState
 from tunery.model.facts import Discarded
 from tunery.model.ranking import (
@@ -27,6 +28,8 @@ from tunery.numerics.front import Front, Point, crowding_distances, non_dominate
 class _Spare(NamedTuple):
     """The checkpoints of one trial that is over, with what is needed to rank them."""
 
+    is_minor: bool
+    """True if it goes before any other, whatever its score."""
     rank: tuple[float, ...]
     """The trial's `rank_key`. Under `repeats`, it is that of the config's mean."""
     is_extra: bool
@@ -80,6 +83,7 @@ class Retention:
         self._exempt: set[tuple[int, int]] = set()
         self._front = Front()
         self._endings_seen = 0
+        self._models: RerunModels | None = None
 
     @property
     def size(self) -> int:
@@ -97,6 +101,22 @@ class Retention:
         The runs of a config all keep their checkpoints until its mean is known. `is_last` says that
         no more runs will come.
         """
+        for other in self._update_models(trial, keep):
+            yield from self._review(other, keep, is_last=True)
+        yield from self._review(trial, keep, is_last or trial.origin == "confirm")
+
+    def _update_models(self, trial: TrialState, keep: Keep) -> list[TrialState]:
+        """Work out again what reruns need, and return the trials for which that has changed."""
+        if not self._sweep_state.reruns or (self._models and not trial.source):
+            return []
+        old, self._models = self._models or RerunModels(), rerun_models(self._sweep_state, keep)
+        changed = sorted((old.kept ^ self._models.kept) | (old.minor ^ self._models.minor))
+        for id in changed:
+            self._recorded.forget(id)
+            self._in_own_folders.forget(id)
+        return list(map(self._sweep_state.trial, changed))
+
+    def _review(self, trial: TrialState, keep: Keep, is_last: bool) -> Iterator[Discarded]:
         spec, runs = self._sweep_state.spec, self._sweep_state.runs_of(trial)
         if not (holders := [run for run in runs if run.held or self.own]):
             return
@@ -112,10 +132,12 @@ class Retention:
             yield from self._trim(keep)
 
     def _remember(self, run: TrialState, judged: TrialState) -> None:
+        if self._models and run.id in self._models.kept:
+            return
         size = sum(checkpoint.size for checkpoint in run.held)
-        spare = _Spare(
-            rank_key(judged, self._sweep_state.spec), run.id != judged.id, run.id, size, judged
-        )
+        is_minor = self._models is not None and run.id in self._models.minor
+        rank = rank_key(judged, self._sweep_state.spec)
+        spare = _Spare(is_minor, rank, run.id != judged.id, run.id, size, judged)
         if run.held:
             self._recorded.add(spare)
         if self.own and (size := self.own.size_of(run.id)):
@@ -123,9 +145,12 @@ class Retention:
 
     def _trim(self, keep: Keep) -> Iterator[Discarded]:
         """Discard the least wanted spares until the limits of `keep` are met."""
-        while keep.best is not None and len(self._recorded.ranked) > keep.best:
+        to_beat = self._models.rank_to_beat if self._models else None
+        # A confirmed winner's checkpoints are no spares, but they count toward the number.
+        while keep.best is not None and len(self._recorded.ranked) > keep.best - bool(to_beat):
             worst, is_on_front = self._least_wanted()
-            if is_on_front and keep.front:
+            is_newcomer = to_beat and not worst.is_minor and worst.rank < to_beat
+            if (is_on_front and keep.front) or (is_newcomer and len(self._recorded.ranked) == 1):
                 break
             yield from self._discard(worst)
         # The best trial's checkpoints stay whatever their size. The sweep was run for them.
@@ -152,7 +177,7 @@ class Retention:
 
     def _best_of(self, spares: Sequence[_Spare]) -> _Spare:
         """Return the spare of the sweep's winner, which is not always the first by rank."""
-        ranked = sorted(spares, key=_order)
+        ranked = sorted([spare for spare in spares if not spare.is_minor] or spares, key=_order)
         best = winner(ranked[0].judged, [spare.judged for spare in ranked], self._sweep_state.spec)
         return next(spare for spare in ranked if spare.judged is best)
 
@@ -161,7 +186,7 @@ class Retention:
         spec, best = self._sweep_state.spec, self._best_of(self._recorded.ranked)
         if not (others := [spare for spare in self._recorded.ranked if spare is not best]):
             return best, False
-        if len(spec.objectives) < 2:
+        if len(spec.objectives) < 2 or others[-1].is_minor:
             return others[-1], False
         lowest = rank_tier(others[-1].judged, spec)
         rivals = [
@@ -201,7 +226,8 @@ class Retention:
         for trial in sweep_state.endings[self._endings_seen :]:
             runs = sweep_state.runs_of(sweep_state.trial(trial))
             judged = pool_repeats(runs, sweep_state.spec)
-            if have_all_run(runs, sweep_state.spec) and is_proven(judged, sweep_state.spec):
+            is_whole = have_all_run(runs, sweep_state.spec) and is_proven(judged, sweep_state.spec)
+            if is_whole and judged.origin != "confirm":
                 self._front.add(losses(judged, sweep_state.spec))
         self._endings_seen = len(sweep_state.endings)
 
@@ -210,8 +236,8 @@ def _is_over(trial: TrialState) -> bool:
     return trial.status in ENDED or trial.released
 
 
-def _order(spare: _Spare) -> tuple[tuple[float, ...], bool, int]:
-    return spare.rank, spare.is_extra, spare.trial
+def _order(spare: _Spare) -> tuple[bool, tuple[float, ...], bool, int]:
+    return spare.is_minor, spare.rank, spare.is_extra, spare.trial
 
 
 def _outdated(trial: TrialState) -> Iterator[Discarded]:

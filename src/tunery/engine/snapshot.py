@@ -17,7 +17,7 @@ from tunery.model.spec import Spec
 from tunery.model.trends import Trend
 from tunery.model.trials import Checkpoint, Curve, TrialState
 
-_STATE_VERSION = 2
+_STATE_VERSION = 3
 """Raise this whenever `SweepState` starts to compute something else from the same facts."""
 _BLOCK = 100
 """The trials in one part of a snapshot. Parts that have not changed are not written again."""
@@ -41,6 +41,7 @@ class _Totals(Struct):
     paths: dict[tuple[str, ...], None]
     code: dict[str, str]
     children: int
+    reruns: list[int]
     added: int
     endings: list[int]
     has_results: bool

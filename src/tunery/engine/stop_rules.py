@@ -39,7 +39,7 @@ class StopRules:
         ):
             # A released trial may never get an ending.
             runs = sweep_state.runs_of(sweep_state.trial(fact.trial))
-            if have_all_run(runs, self._spec):
+            if not runs[0].source and have_all_run(runs, self._spec):
                 self._count(runs[0].id, pool_repeats(runs, self._spec))
 
     def _count(self, first_run: int, judged: TrialState) -> None:
@@ -64,7 +64,8 @@ class StopRules:
         Call it when the objective is reported.
         """
         metric, step = self._objective.metric, format_number(trial.step)
-        if self._trusts_partial_scores and self._meets_target(trial.score):
+        # A rerun that ended as soon as it met the target would end on its luckiest value.
+        if self._trusts_partial_scores and not trial.source and self._meets_target(trial.score):
             reason = f"{metric} {format_number(trial.score)} at step {step} met the target"
             return Stop(trial.id, reason, completed=True)
         # A rule says that training is done, and the score then says how good the result is.

@@ -28,7 +28,7 @@ class SweepState:
     spec: Spec
     """The settings of the latest run, with any amendments. The first fact sets it."""
     opened: facts.Opened
-    """The latest `Opened` fact. Its spec doesn't have the amendments."""
+    """The latest `Opened` fact. Its spec has any edits of the space, but not the amendments."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -56,7 +56,9 @@ class SweepState:
         """All trials, in order of id. Ids start at 1."""
         self.counts: Counter[Status] = Counter()
         self.children = 0
-        """The number of trials that have a parent, as under population based training."""
+        """The number of trials that a scheduler gave a parent, as in population based training."""
+        self.reruns: list[int] = []
+        """The ids of the fresh runs of confirmations, and of the longer runs."""
         self.added = 0
         """The number of trials that the user added to the live sweep."""
         self.endings: list[int] = []
@@ -85,8 +87,8 @@ class SweepState:
 
     @property
     def originals(self) -> int:
-        """Return the number of trials without a parent. Only they count toward `trials`."""
-        return len(self.trials) - self.children
+        """Return the number of trials that count toward `trials`. Children and reruns don't."""
+        return len(self.trials) - self.children - len(self.reruns)
 
     def trial(self, trial_id: int) -> TrialState:
         return self.trials[trial_id - 1]
@@ -105,7 +107,8 @@ class SweepState:
             return None
         if spec.clock != "step":
             until = math.floor(trial.step) + 1
-        elif spec.max_steps and trial.max_steps and trial.max_steps != spec.max_steps:
+        elif spec.length and spec.max_steps and trial.max_steps not in (None, spec.max_steps):
+            assert trial.max_steps is not None
             step = math.floor(min(until / spec.max_steps, 1) * trial.max_steps)
             until = step + (spec.scaled(step, trial.max_steps) < until)
         # A sparse report may have passed the new grant too, and its worker would wait for ever.
@@ -124,7 +127,11 @@ class SweepState:
             case facts.Opened():
                 self._open(fact)
             case facts.Amended(trials, expected, workers):
-                self.spec = replace(self.spec, trials=trials, expected=expected, workers=workers)
+                self.spec = self.spec.with_counts(trials, expected, workers)
+            case facts.Edited(spec):
+                self.opened, old = replace(self.opened, spec=spec), self.spec
+                self.spec = spec.with_counts(old.trials, old.expected, old.workers)
+                self.paths.update(dict.fromkeys(spec.paths))
             case facts.Closed():
                 self.closed = fact
             case facts.Warned():
@@ -150,7 +157,8 @@ class SweepState:
                 self._group_by_config(trial)
 
     def _group_by_config(self, trial: TrialState) -> None:
-        runs = self._runs_by_config.setdefault(config_key(trial.config), [])
+        key = trial.id if trial.origin == "confirm" else (config_key(trial.config), trial.stage)
+        runs = self._runs_by_config.setdefault(key, [])
         runs.append(trial)
         self._runs_by_trial[trial.id] = runs
 
@@ -159,7 +167,10 @@ class SweepState:
         trial = TrialState(fact.trial, fact.config, fact.seed, fact.origin, fact.parent)
         trial.reason, trial.others = fact.reason, (None,) * len(self._other_objectives)
         trial.max_steps, trial.source = fact.max_steps or self.spec.max_steps, fact.source
+        trial.stage = self.spec.stage
         self.added += fact.origin == "added"
+        if fact.source is not None:
+            self.reruns.append(trial.id)
         if self.spec.repeats > 1:
             self._group_by_config(trial)
         if self._objective and self.spec.score != "last":
@@ -169,19 +180,23 @@ class SweepState:
             )
         if fact.parent is not None:
             parent = self.trial(fact.parent)
-            self.children += 1
-            if parent.latest:
-                step = trial.inherited = parent.latest.step
-                trial.curve = parent.curve and parent.curve.for_child(step)
-                trial.other_curves = tuple(curve.for_child(step) for curve in parent.other_curves)
-                if parent.best and parent.best.path != parent.latest.path:
-                    self._hold_checkpoint(trial, parent.best)
-                trial.best = parent.best
-                self._hold_checkpoint(trial, parent.latest)
-                self._rewind(trial, parent.latest)
+            self.children += fact.source is None
+            # Under `score: best`, a trial that has ended keeps only its best checkpoint.
+            if start := parent.latest or (parent.best if fact.source else None):
+                self._inherit(trial, parent, start)
         self.trials.append(trial)
         self.counts["pending"] += 1
         self.unstarted[trial.id] = trial
+
+    def _inherit(self, trial: TrialState, parent: TrialState, start: Checkpoint) -> None:
+        trial.inherited, trial.unextendable = start.step, parent.unextendable
+        trial.curve = parent.curve and parent.curve.for_child(start.step)
+        trial.other_curves = tuple(curve.for_child(start.step) for curve in parent.other_curves)
+        if parent.best and parent.best.path != start.path:
+            self._hold_checkpoint(trial, parent.best)
+        trial.best = parent.best
+        self._hold_checkpoint(trial, start)
+        self._rewind(trial, start)
 
     def _grant(self, trial: TrialState, fact: facts.Granted) -> None:
         trial.until, trial.released = fact.until, False
@@ -198,6 +213,8 @@ class SweepState:
         trial.starts += (trial.latest.step if trial.latest else None,)
         trial.loaded, trial.allocation, trial.code = trial.latest, fact.allocation, fact.code
         trial.launched_at, trial.reason, trial.error, trial.released = fact.time, "", "", False
+        if self.spec.run_options is None:
+            trial.unextendable = "unknown"
         self._set_status(trial, "running", self.running)
         self.spending.launch(trial, fact.allocation, fact.time)
 
@@ -218,6 +235,9 @@ class SweepState:
 
     def _note(self, trial: TrialState, fact: facts.Noted) -> None:
         trial.notes.update(fact.values)
+
+    def _hinder(self, trial: TrialState, fact: facts.Unextendable) -> None:
+        trial.unextendable = fact.cause
 
     def _delay(self, trial: TrialState, fact: facts.Delayed) -> None:
         trial.reason = fact.reason
@@ -391,6 +411,7 @@ _UPDATES: dict[type, Callable[[SweepState, TrialState, Any], None]] = {
     facts.Released: SweepState._release,
     facts.Discarded: SweepState._discard,
     facts.Noted: SweepState._note,
+    facts.Unextendable: SweepState._hinder,
     facts.Halted: SweepState._halt,
     facts.Ended: SweepState._end,
     facts.Reopened: SweepState._reopen,

@@ -59,18 +59,21 @@ class SimulatedExecutor:
         checkpoints: True if trials can save checkpoints.
         restart: The seconds that an attempt takes to resume or restart.
         speedup: The gain from replicas. If it is None, the speed is proportional to their number.
+        takes_seed: True if `curve` takes the trial's seed after the config.
     """
 
     def __init__(
         self,
-        curve: Curve,
+        curve: Callable[..., Iterable[tuple[float, Mapping[str, Any]]]],
         rules: AttemptSettings,
         checkpoints: bool,
         restart: float,
         speedup: Speedup | None = None,
+        takes_seed: bool = False,
     ) -> None:
         self.saved: set[str] = set()
         self._curve = curve
+        self._takes_seed = takes_seed
         self._rules = rules
         self._checkpoints = checkpoints
         self._restart = restart
@@ -176,7 +179,8 @@ class SimulatedExecutor:
         if start.attempt > 1 or start.checkpoint:
             yield self._restart
         speed, end = self._speed(start), start.max_steps or rules.max_steps
-        for seconds, given in islice(self._curve(start.config), step, end):
+        curve = self._curve(start.config, *[start.seed] * self._takes_seed)
+        for seconds, given in islice(curve, step, end):
             if not 0 <= seconds < math.inf:
                 raise InputError(f"a step takes 0 seconds or more, not {seconds}.")
             yield float(seconds) / speed

@@ -61,7 +61,7 @@ class Observation:
     losses: tuple[float, ...]
     """The trial's scores, as losses."""
     is_outdated: bool = False
-    """True if the trial ran before a parameter was added to the space or removed from it."""
+    """True if the trial ran before a parameter was added or removed, or `max_steps` was raised."""
 
     def readings(self, rungs: Rungs) -> list[list[tuple[float, float]]]:
         """Return `Losses.at` for each objective, at each rung that the trial has reached.

@@ -141,7 +141,7 @@ class Sample:
                 self._take_snapshot()
 
     def _open(self, spec: Spec) -> None:
-        if self._spec and self._spec.paths != spec.paths:
+        if self._spec and (self._spec.paths, self._spec.stage) != (spec.paths, spec.stage):
             for observation in list(self._observations.values()):
                 self._keep(replace(observation, is_outdated=True))
         self._spec = spec

@@ -42,6 +42,12 @@ Origin = Literal["search", "initial", "added", "repeat", "scheduler", "confirm",
 The last two are reruns, which train an earlier trial's config again: on a fresh seed to `confirm`
 it, or `longer` after `max_steps` was raised. Schedulers and searchers see no facts of a rerun.
 """
+Hindrance = Literal["length", "restore", "unknown"]
+"""Why a trial's checkpoint can't be trained on to a larger `max_steps`.
+
+The training was given its `length`, or it never asks to `restore` a checkpoint. In format 1 it is
+`unknown` whether either holds.
+"""
 OVERWRITING = "Trials overwrite each other's"
 """How the warning of a shared output file begins. A summary repeats that warning."""
 
@@ -88,6 +94,13 @@ class Amended(_Fact):
     trials: int | None
     expected: int | None
     workers: int | None
+
+
+class Edited(_Fact):
+    """The user changed the space while the sweep ran. An `Amended` with the new counts follows."""
+
+    spec: Spec
+    """The spec that the run would have begun with, if it had had the new space."""
 
 
 class Created(_Fact):
@@ -254,6 +267,13 @@ class Noted(_Fact):
     values: dict[str, Json]
 
 
+class Unextendable(_Fact):
+    """A trial did something that would make it start over under a larger `max_steps`."""
+
+    trial: int
+    cause: Hindrance
+
+
 class Timed(_Fact):
     """Something took from `start` to `end` on the sweep's clock. No decision depends on it."""
 
@@ -396,6 +416,7 @@ class Closed(_Fact):
 Fact = (
     Opened
     | Amended
+    | Edited
     | Created
     | Granted
     | Delayed
@@ -407,6 +428,7 @@ Fact = (
     | Released
     | Discarded
     | Noted
+    | Unextendable
     | Timed
     | Halted
     | Ended

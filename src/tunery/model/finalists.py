@@ -52,6 +52,11 @@ class FinalRound:
     def is_complete(self) -> bool:
         return all(run.status in ENDED for own in self.runs.values() for run in own)
 
+    @property
+    def table(self) -> list[list[float]]:
+        """Return the finalists' losses, the winner's first."""
+        return [self.losses[id] for id in self.ranking]
+
     def rank_key(self, finalist: int) -> tuple[int, float]:
         """Return a key that puts fewer failures first, and then the better mean."""
         losses = self.losses[finalist]

@@ -14,6 +14,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, get_args
 
 from tunery.model.errors import InputError, under, unknown
+from tunery.model.finalists import LEAST_SEEDS
 from tunery.model.interfaces import Scheduler, StopFunction
 from tunery.model.json_schema import (
     DURATION,
@@ -32,7 +33,7 @@ from tunery.model.json_schema import (
     whole,
 )
 from tunery.model.resources import Request
-from tunery.model.spec import Algorithm, Budget, Keep, Objective, ScoreMode, Stopping
+from tunery.model.spec import Algorithm, Budget, Confirm, Keep, Objective, ScoreMode, Stopping
 from tunery.model.units import parse_duration, parse_size
 from tunery.model.user_values import accepts
 
@@ -51,6 +52,8 @@ _PASSWORD_IN_URL = re.compile(r"://[^/:@]*:[^/]*@")
 Parse = Callable[[Any], Any]
 GOALS = ("minimize", "maximize")
 _LARGEST = 2**63 - 1
+_LEAST_TO_CONFIRM = {"top": 1, "seeds": LEAST_SEEDS}
+_MOST_TO_CONFIRM = 100
 _INSTEAD_OF_OPTUNA_NAMES = {
     "direction": "`minimize` or `maximize`, with the metric's name",
     "directions": "`minimize` and `maximize`, with the metrics' names",
@@ -151,6 +154,22 @@ def _stop(value: object) -> object:
                 raise InputError(unknown("rule", key, Stopping.__struct_fields__))
             rules[key] = _score(amount) if key == "target" else _whole(1)(amount)
     return Stopping(**rules)
+
+
+def _confirm(value: object) -> Confirm | None:
+    if isinstance(value, bool):
+        return Confirm() if value else None
+    if not isinstance(value, Mapping):
+        raise InputError(f"must be true, or a mapping such as {{top: 3, seeds: 5}}, not {value!r}.")
+    counts = {}
+    for key, count in value.items():
+        with under(str(key)):
+            if key not in _LEAST_TO_CONFIRM:
+                raise InputError(unknown("key", str(key), _LEAST_TO_CONFIRM))
+            counts[key] = _whole(_LEAST_TO_CONFIRM[key])(count)
+            if counts[key] > _MOST_TO_CONFIRM:
+                raise InputError(f"{count} is too many. Give at most {_MOST_TO_CONFIRM}.")
+    return Confirm(**counts)
 
 
 def _max_steps(value: object) -> int | str:
@@ -344,6 +363,18 @@ _STOP = OptionType(
     _stop,
     closed({name: NUMBER if name == "target" else whole(1) for name in Stopping.__struct_fields__}),
 )
+_CONFIRM = OptionType(
+    _confirm,
+    either(
+        SWITCH,
+        closed(
+            {
+                key: whole(least) | {"maximum": _MOST_TO_CONFIRM}
+                for key, least in _LEAST_TO_CONFIRM.items()
+            }
+        ),
+    ),
+)
 _CALLBACKS = OptionType(
     _list_of(_callback),
     one_or_more(by_name({name: dict.fromkeys(keys, TEXT) for name, keys in LOGGERS.items()})),
@@ -379,6 +410,9 @@ class Options:
     )
     trials: int | None = _option(_COUNT, "N", "trials in the whole sweep")
     repeats: int = _option(_COUNT, "N", "runs of each config, judged by their mean", 1)
+    confirm: Confirm | None = _option(
+        _CONFIRM, "MAPPING", "at the end, run the top configs again on fresh seeds"
+    )
     max_steps: int | None = _option(
         _MAX_STEPS, "N", "steps of a full training, an expression over the config, or auto"
     )

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tunery.model.seeds import derive_seed
 from tunery.model.units import counted
@@ -91,6 +92,8 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     """The interpreter that ran the sweep. Like the next paths, it may start from `directory`."""
     search_paths: dict[str, list[str]] = {}
     """The folders in `PATH` and `PYTHONPATH` that the target depends on, by variable."""
+    variables: tuple[str, ...] = ()
+    """The names of all the variables in `env`. Their order is part of the command's hash."""
 
 
 class Target(Struct, frozen=True):
@@ -142,6 +145,35 @@ class Stopping(Struct, frozen=True):
     """The sweep ends after this many trials without an improvement."""
     trial_plateau: int | None = None
     """A trial ends after this many steps without an improvement."""
+
+
+class Confirm(Struct, frozen=True):
+    """The `confirm` option: how many of the best configs run again, and on how many seeds."""
+
+    top: int = 3
+    seeds: int = 5
+
+    def most_runs(self, has_baseline: bool) -> int:
+        return (self.top + has_baseline) * self.seeds
+
+
+class Edit(Struct, frozen=True):
+    """A change to one entry of a live space. Entries are in the notation of a sweep file."""
+
+    path: tuple[str, ...]
+    entry: Json
+    written: Json = None
+    """The entry as the user's file or call has it, or None if the edit adds it."""
+
+
+class RunOptions(Struct, frozen=True, omit_defaults=True):
+    """The options that only a run itself needs. `tunery confirm` runs the sweep with them again."""
+
+    executor: dict[str, Json] = {}
+    """The executor's arguments, with `[hidden]` for each value that may be a secret."""
+    listen: str | None = None
+    reuse: bool = False
+    has_stop_function: bool = False
 
 
 class Budget(Struct, frozen=True, omit_defaults=True):
@@ -228,6 +260,15 @@ class Spec(Struct, frozen=True, kw_only=True):
     retries: int = 0
     abort_after: int = 5
     keep: Keep = Keep()
+    confirm: Confirm | None = None
+    only_confirms: bool = False
+    """True in a run of `tunery confirm`, which leaves the search as it is."""
+    stage: int = 0
+    """How many times `max_steps` has been raised."""
+    edits: tuple[Edit, ...] = ()
+    """The changes that were made to the live space. `space` and `paths` include them."""
+    run_options: RunOptions | None = None
+    """It is None in format 1, whose trials also gave no `Unextendable` facts."""
 
     @property
     def objective(self) -> Objective | None:
@@ -238,6 +279,9 @@ class Spec(Struct, frozen=True, kw_only=True):
     def max_steps_as_given(self) -> int | str | None:
         """Return the `max_steps` option: a number, an expression, `auto` or None."""
         return "auto" if self.learns_length else self.length or self.max_steps
+
+    def with_counts(self, trials: int | None, expected: int | None, workers: int | None) -> "Spec":
+        return replace(self, trials=trials, expected=expected, workers=workers)
 
     def is_baseline(self, config: Config) -> bool:
         """Return True for the config that the best trial is compared with."""

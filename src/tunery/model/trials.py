@@ -9,7 +9,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from tunery.model.facts import Halted, Origin, Status
+from tunery.model.facts import Halted, Hindrance, Origin, Status
 from tunery.model.resources import Allocation
 from tunery.model.spec import Objective, ScoreMode
 from tunery.model.trends import Trend
@@ -138,6 +138,8 @@ class TrialState(Struct, array_like=True, gc=False):
     """For a rerun, the id of the trial whose config it trains. It is None for any other trial."""
     stage: int = 0
     """How many times the sweep's `max_steps` had been raised when the trial was created."""
+    unextendable: Hindrance | None = None
+    """Why it would start over under a larger `max_steps`, if it has given a cause."""
 
     status: Status = "pending"
     reason: str = ""

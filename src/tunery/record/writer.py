@@ -8,7 +8,7 @@ import os
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -76,6 +76,12 @@ class RecordWriter:
                 number, commit = number + len(facts), commit + 1
         self._last_number, self.last_commit = number, commit
         self._copy_is_stale = self._keeps_copy
+
+    def replay(self, observe: Callable[[Fact], None]) -> None:
+        """Call `observe` with each committed fact. A reader might see only an older copy."""
+        with _as_os_error():
+            for fact in schema.select_after(self._database, 0):
+                observe(fact)
 
     def update_snapshot(self, parts: Mapping[int, bytes]) -> None:
         with _as_os_error(), self._database:

@@ -3,8 +3,10 @@
 The command line and the REST API share the JSON. Every way to run a sweep shares the error.
 """
 
+from dataclasses import asdict
 from typing import get_args
 
+from tunery.analysis.confirmation import confirmation_of
 from tunery.analysis.outcomes import best_trial, group_failures, pareto_trials
 from tunery.display.summary import budget_as_json, waits_of, workers_of
 from tunery.display.text import short_path
@@ -29,10 +31,18 @@ def status_as_json(sweep_state: SweepState, source: SweepSource) -> dict[str, Js
         "counts": {name: counts[name] for name in get_args(Status)},
         "budget": budget_as_json(sweep_state, source.now),
         "best": best and trial_as_json(trial_from_state(best, sweep_state, source)),
+        "confirmation": confirmation_as_json(sweep_state),
         **({"pareto": [trial.id for trial in pareto_trials(trials, spec)]} if has_several else {}),
         "failures": [cause._asdict() for cause in group_failures(trials)],
         **workers_as_json(sweep_state, source.is_live),
     }
+
+
+def confirmation_as_json(sweep_state: SweepState) -> dict[str, Json] | None:
+    """Return the fields of the sweep's `Confirmation`, with the winner as its trial's id."""
+    if (found := confirmation_of(sweep_state.trials, sweep_state.spec)) is None:
+        return None
+    return asdict(found) | {"winner": found.winner and found.winner.trial}
 
 
 def workers_as_json(sweep_state: SweepState, is_live: bool) -> dict[str, Json]:

@@ -8,6 +8,7 @@ from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from tunery.analysis.confirmation import Confirmation, confirmation_of
 from tunery.analysis.history import schedule_of
 from tunery.analysis.outcomes import best_trial, pareto_trials
 from tunery.engine.status import reason_of
@@ -41,8 +42,10 @@ class SweepControl(Protocol):
     def stop_trial(self, id: int) -> None:
         """Ask a trial to stop."""
 
-    def update(self, trials: int | None, workers: int | None) -> None:
-        """Change the number of trials or workers. None leaves one as it is."""
+    def update(
+        self, trials: int | None, workers: int | None, space: Mapping[str, Any] | None
+    ) -> None:
+        """Change the number of trials or workers, or the space. None leaves one as it is."""
 
 
 class Sweep:
@@ -110,10 +113,23 @@ class Sweep:
         - Under `score="best"`, unfinished trials compete too.
         - Under `repeats`, it is the best config's first full run. Its `score` and `scores` are the
           means over that config's runs.
+        - After a confirmation, it is the run that has the winner's model. Its `score` is what the
+          config is worth by its fresh runs. `trials` has that run with its own score.
         """
         with self._source.reading() as sweep_state:
             best = best_trial(sweep_state.trials, sweep_state.spec)
             return trial_from_state(best, sweep_state, self._source) if best else None
+
+    @property
+    def confirmation(self) -> Confirmation | None:
+        """The result of `confirm`, or None if no config has been run on fresh seeds.
+
+        It has the `winner`, its `score` and `interval`, and all the `finalists`. Each of those says
+        whether it `is_beaten` by the winner beyond what chance explains.
+        """
+        with self._source.reading() as sweep_state:
+            found = confirmation_of(sweep_state.trials, sweep_state.spec)
+        return found and found.with_configs(lambda config: revive(config, self._source.objects))
 
     @property
     def pareto(self) -> list[Trial]:
@@ -277,17 +293,25 @@ class Sweep:
         """
         self._control.stop_trial(id)
 
-    def update(self, *, trials: int | None = None, workers: int | None = None) -> None:
-        """Change the number of trials or workers while the sweep runs.
+    def update(
+        self,
+        *,
+        trials: int | None = None,
+        workers: int | None = None,
+        space: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Change the number of trials or workers, or the space, while the sweep runs.
 
         Args:
             trials: The new number of trials in the whole sweep. It can only be raised.
             workers: The new number of trials that run at once.
+            space: The parameters to change or to add, such as `{"lr": tn.Float(0.1, 1)}`. The
+                others stay as they are, and the searcher keeps what it has learned.
 
         Raises:
             TuneryError: A value is not allowed, or the sweep has ended or is read-only.
         """
-        self._control.update(trials, workers)
+        self._control.update(trials, workers, space)
 
     def __await__(self) -> Generator[Any, None, "Sweep"]:
         yield from self._control.wait_async().__await__()
@@ -337,7 +361,9 @@ class ReadOnlyControl:
     def stop_trial(self, id: int) -> None:
         self._refuse()
 
-    def update(self, trials: int | None, workers: int | None) -> None:
+    def update(
+        self, trials: int | None, workers: int | None, space: Mapping[str, Any] | None
+    ) -> None:
         self._refuse()
 
     def _is_live(self) -> bool:

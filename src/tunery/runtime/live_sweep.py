@@ -76,7 +76,7 @@ class LiveSweep(ControllerSource):
             if plan.search.learns and (plan.options.workers != 1 or plan.search.recorded.is_own):
                 self._controller.search_in_background(cleanup)
             self._cleanup = cleanup.pop_all()
-        self.steering = Steering(plan, self._engine, self._commit_change)
+        self.steering = Steering(plan, self._controller, self._commit_change)
         url = chief.role.home.url if chief else str(folder)
         self._inbox = RequestInbox(url, self._engine.sweep_state.epoch, self.steering)
         atexit.register(self.leave)

@@ -43,6 +43,12 @@ class OracleSweep(ControllerSource):
     def __init__(
         self, plan: Plan, folder: Path, notify: Callable[[str], None], chief: "Chief | None" = None
     ) -> None:
+        if plan.options.confirm:
+            raise InputError(
+                "Tunery doesn't run these trials, so it can't give them fresh seeds. To judge each "
+                "config by several runs, use `repeats`.",
+                ("confirm",),
+            )
         self.folder = folder
         self.objects: Mapping[str, object] = plan.space.objects
         self.is_live = True
@@ -72,7 +78,7 @@ class OracleSweep(ControllerSource):
 
     def _listen(self, plan: Plan, url: str) -> RequestInbox:
         """Start answering the steering and ask-and-tell requests of other processes."""
-        steering = Steering(plan, self._engine, self._commit)
+        steering = Steering(plan, self._controller, self._commit)
         ask_tell = CheckedAskTell(self.call, plan.options.objectives)
         verbs = (ask_tell.ask, ask_tell.report, ask_tell.tell, ask_tell.fail)
         inbox = RequestInbox(

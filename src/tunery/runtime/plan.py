@@ -7,11 +7,14 @@ writes nothing, so bad input is refused before any file exists.
 import os
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from msgspec import structs
 
 from tunery.engine.engine import Engine
 from tunery.engine.proposals import Proposal, Proposer
@@ -27,6 +30,7 @@ from tunery.model.seeds import derive_seed, uniform_point
 from tunery.model.spec import (
     POPULATIONS,
     Algorithm,
+    Edit,
     Keep,
     Objective,
     Spec,
@@ -39,11 +43,14 @@ from tunery.model.user_values import accepts
 from tunery.model.values import Config, Json, config_key, flatten, numeric_key
 from tunery.results.opening import open_sweep
 from tunery.results.sweep import Sweep
+from tunery.runtime.run_options import run_options_of
 from tunery.runtime.warm_start import WarmStart
 from tunery.schedulers.registry import SchedulerChoice, default_trials, with_mutated
 from tunery.searchers.registry import SearchChoice
+from tunery.space import edits as space_edits
 from tunery.space.grid import Grid
 from tunery.space.lengths import Length
+from tunery.space.notation import parse_space
 from tunery.space.region import Region
 from tunery.space.space import Space
 from tunery.storage.globs import list_files
@@ -70,6 +77,7 @@ class Plan:
         options: The options, with `max_steps` and a replay's schedule resolved.
         directory: Where trials run, and what relative paths start from.
         space: The compiled search space.
+        written: The plan with the space as the user wrote it, without the edits of a live sweep.
         demand: The resources that a trial needs, which may depend on its config.
         search: The chosen searcher.
         executor: The chosen executor and storage.
@@ -80,6 +88,8 @@ class Plan:
     def __init__(self, space: Mapping[str, object], options: Options, directory: Path) -> None:
         self.options = options = _with_schedule_read(options)
         self.directory = directory
+        self.written = self
+        self._edits: tuple[Edit, ...] = ()
         space = with_mutated(space, options)
         self.space = Space(space, options.constraints, partial(list_files, directory))
         self.demand = Demand(options.resources or {}, self.space.names)
@@ -92,6 +102,7 @@ class Plan:
         self.executor = ExecutorChoice(options, directory)
         self.is_population = self._scheduler.recorded.name in POPULATIONS
         _check_stop(options, self.is_population)
+        _check_confirm(options, self.is_population and self._scheduler.clock != "step")
         if self.is_population and options.repeats > 1:
             fix = "Remove it, and run the sweep again with other seeds."
             raise InputError(
@@ -117,6 +128,25 @@ class Plan:
         if next(self.configs(self.spec(Target("", ""))), None) is None:
             raise InputError("no config was found that meets them. Loosen one.", ("constraints",))
 
+    def edited(self, edits: Sequence[Edit]) -> "Plan":
+        """Return the plan with these edits made to the written space. Raise if they don't fit."""
+        written = self.written
+        if not edits:
+            return written
+        plan, options = copy(written), written.options
+        entries = parse_space(space_edits.edited(written.space.describe(), edits))
+        plan._edits = tuple(edits)
+        plan.space = Space(entries, options.constraints, partial(list_files, self.directory))
+        plan.space.objects.update(written.space.objects)
+        plan.search = SearchChoice(options, plan.space, written._scheduler.recorded)
+        plan.search.recorded = written.search.recorded
+        _with_length_read(options, plan.space)
+        plan._size = plan._count_configs()
+        plan.refuse_secrets()
+        if plan.search.build_preview(0).suggest(lambda _: True) is None:
+            raise InputError("no config was found in it that meets the constraints.", ("space",))
+        return plan
+
     def spec(
         self, target: Target, earlier: Spec | None = None, name: str = "", owner: int = 0
     ) -> Spec:
@@ -138,7 +168,8 @@ class Plan:
         if earlier and is_comparable and earlier.scheduler.automatic and scheduler.automatic:
             scheduler = earlier.scheduler
         seed = options.seed if options.seed is not None else earlier.seed if earlier else self._seed
-        initial = self._initial(seed)
+        initial = self.written._initial(seed)
+        is_new_length = earlier and earlier.max_steps_as_given != _max_steps_as_given(options)
         storage = self.executor.storage
         if earlier and (stored := earlier.storage) and stored.belongs_to(owner):
             name = stored.name
@@ -179,6 +210,20 @@ class Plan:
             retries=options.retries,
             abort_after=options.abort_after,
             keep=options.keep or _default_keep(options, earlier),
+            confirm=options.confirm,
+            stage=earlier.stage + bool(is_new_length) if earlier else 0,
+            edits=self._edits,
+            run_options=run_options_of(options),
+        )
+
+    def with_space(self, spec: Spec) -> Spec:
+        """Return a run's spec with this plan's space, and with what follows from that."""
+        return structs.replace(
+            spec,
+            space=self.space.describe(),
+            paths=self.space.paths,
+            edits=self._edits,
+            expected=self.expected(spec.trials),
         )
 
     def _choice_for(self, max_steps: int | None) -> SchedulerChoice:
@@ -221,6 +266,7 @@ class Plan:
             Slots(hosts, spec.workers, self.demand.least),
             self.demand,
             code,
+            spec.stage,
         )
 
     def usual_request(self) -> Request:
@@ -264,11 +310,18 @@ class Plan:
         raise InputError(f"it breaks the constraints ({constraints}). Change it, or them.")
 
     def has(self, config: Config) -> bool:
-        """Return True if the config is still in the space, which may have been edited."""
+        """Return True if the config is still in the space, which may have been edited.
+
+        It may lack the parameters that were added to the live space.
+        """
         try:
             completed = self.space.complete(config, [0.5] * self.space.dimensions)
         except InputError:
             return False
+        values, whole = (flatten(each, self.space.paths) for each in (config, completed))
+        lacking = whole.keys() - values.keys()
+        if lacking and lacking.isdisjoint(self.written.space.names):
+            return self.space.allows(config)
         return numeric_key(completed) == numeric_key(config) and self.space.allows(config)
 
     def _initial(self, seed: int) -> tuple[Config, ...]:
@@ -294,7 +347,8 @@ class Plan:
             or grid.size > 100_000
         ):
             return grid.size
-        initial = self._initial(self._seed if self.options.seed is None else self.options.seed)
+        seed = self._seed if self.options.seed is None else self.options.seed
+        initial = self.written._initial(seed)
         return len({config_key(config) for config in (*initial, *grid)})
 
 
@@ -309,6 +363,10 @@ def _secrets_at(value: Json, key: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
     # The last part of the key may be the parameter's kind, such as `choice`.
     elif isinstance(value, str) and any(has_credential(name, value) for name in key[-2:]):
         yield key
+
+
+def _max_steps_as_given(options: Options) -> int | str | None:
+    return "auto" if options.learns_length else options.length or options.max_steps
 
 
 def _default_keep(options: Options, earlier: Spec | None) -> Keep:
@@ -363,6 +421,28 @@ def _check_budget(options: Options, demand: Demand) -> None:
             "fraction, or use `hours`.",
             ("budget", "gpu_hours"),
         )
+
+
+def _check_confirm(options: Options, changes_on_another_clock: bool) -> None:
+    """Raise if the `confirm` option can't work with the other options."""
+    if (confirm := options.confirm) is None:
+        return
+    runs = confirm.most_runs(has_baseline=bool(options.initial))
+    if not options.objectives:
+        cause = "it compares configs by a metric. Set `minimize` or `maximize`."
+    elif changes_on_another_clock:
+        cause = (
+            "a population's schedule can be repeated only if its `time_attr` is `step`. "
+            "Set that, or remove `confirm`."
+        )
+    elif options.budget and (trainings := options.budget.trainings) and trainings < runs + 1:
+        cause = (
+            f"its {runs} fresh runs are part of the budget of {counted(trainings, 'training')}, "
+            "and would leave none for the search. Raise the budget, or lower `top` or `seeds`."
+        )
+    else:
+        return
+    raise InputError(cause, ("confirm",))
 
 
 def _check_stop(options: Options, is_population: bool) -> None:

@@ -50,8 +50,13 @@ class RemoteSteering:
         """Ask the sweep to stop, without waiting for its running trials to save."""
         self._send("stop")
 
-    def update(self, trials: int | None = None, workers: int | None = None) -> None:
-        self._send("update", trials, workers)
+    def update(
+        self, trials: int | None = None, workers: int | None = None, space: Json = None
+    ) -> None:
+        if self._live_epoch() is None:
+            fix = "Make the change in its file, its flags or its call, and run it again."
+            raise self._not_live(fix)
+        self._send("update", trials, workers, space)
 
     def ask(self, tuner_id: str | int | None = None) -> int | None:
         trial_id: int | None = self._send("ask", tuner_id)
@@ -115,8 +120,8 @@ class RemoteSteering:
         with self._source.reading() as sweep_state:
             return sweep_state.epoch if self._source.is_live and not sweep_state.closed else None
 
-    def _not_live(self) -> NotLiveError:
+    def _not_live(self, fix: str = "Run it again first.") -> NotLiveError:
         return NotLiveError(
             f"the sweep in {self._source.location} is not running, and only a live one can be "
-            "changed. Run it again first."
+            f"changed. {fix}"
         )

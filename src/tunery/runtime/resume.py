@@ -7,7 +7,7 @@ killed.
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,12 +16,14 @@ from msgspec.structs import replace
 
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
-from tunery.model.errors import FolderError
+from tunery.model.errors import FolderError, InputError
 from tunery.model.facts import Discarded, Fact, Opened
 from tunery.model.options import Options
 from tunery.model.spec import POPULATIONS, Spec, aim_of
 from tunery.model.trials import ENDED
+from tunery.model.values import flatten
 from tunery.record.reader import RecordReader
+from tunery.space.lengths import Length
 from tunery.storage.checkpoints import CheckpointFolders, attempt_of, is_draft
 from tunery.targets.comparing import compare
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 _MOST_SHOWN = 3
 """The most edited files or names that an error lists."""
+_ON_LENGTHS = " A sweep's `max_steps` can only be raised, from a number or an expression."
 # With any of these changed, old scores and new ones could not be compared.
 _IDENTITY: dict[str, Callable[[Spec], object]] = {
     "target": lambda spec: spec.target.name,
@@ -70,6 +73,11 @@ def _starts_anew(
         has_nan = sweep_state.counts["completed"] or sweep_state.counts["stopped"]
         return bool(differences or is_edited or (has_nan and edits))
     _check_repeats(old, new, folder)
+    if is_longer := _is_longer(sweep_state, new):
+        # The trials to come get a new scheduler, whose arguments may follow from `max_steps`.
+        is_automatic = old.scheduler.automatic and new.scheduler.automatic
+        allowed = {"`max_steps`", *["scheduler"] * is_automatic}
+        differences = [name for name in differences if name in _IDENTITY and name not in allowed]
     is_set_aside = options.on_change == "fresh" and bool(edits)
     if not (is_set_aside or options.on_change == "continue"):
         _check_storage(sweep_state, new, folder)
@@ -79,8 +87,14 @@ def _starts_anew(
             f"{folder} holds a sweep with another {name}: {read(old)}, not {read(new)}. "
             "Nothing was changed. Give another `path`, with `warm_start` set to this one to learn "
             "from it; or use `fresh` to set the old sweep aside."
+            + (_ON_LENGTHS if name == "`max_steps`" and not old.target.is_outside else "")
         )
-    is_unfinished = any(trial.status not in ENDED for trial in sweep_state.trials)
+    is_unfinished = any(t.status not in ENDED and not t.source for t in sweep_state.trials)
+    if is_longer and is_unfinished and old.scheduler.name in POPULATIONS:
+        raise FolderError(
+            f"the population in {folder} is half trained. Nothing was changed. Let it finish with "
+            f"`max_steps` of {old.max_steps_as_given}, and raise that afterwards."
+        )
     if is_edited and is_unfinished and old.scheduler.name in POPULATIONS:
         raise FolderError(
             f"the population in {folder} is half trained, and its members' configs are those of "
@@ -98,6 +112,28 @@ def _starts_anew(
         f"ran{where}, so old and new scores may not be comparable. Set `on_change` (--on-change) "
         "to `continue` to keep them together, or to `fresh` to set the old ones aside."
     )
+
+
+def _is_longer(sweep_state: SweepState, new: Spec) -> bool:
+    """Return True if `max_steps` now gives some trial more steps than before, and none fewer."""
+    old = sweep_state.spec
+    if old.stage == new.stage or not (old.max_steps and new.max_steps) or old.target.is_outside:
+        return False
+    if not (old.length or new.length):
+        return new.max_steps > old.max_steps
+    before, after = (_lengths_under(spec, sweep_state) for spec in (old, new))
+    gains = [now - then for then, now in zip(before, after, strict=True) if then and now]
+    return bool(gains) and min(gains) >= 0 < max(gains)
+
+
+def _lengths_under(spec: Spec, sweep_state: SweepState) -> Iterator[int | None]:
+    """Yield the `max_steps` that a spec gives each trial, or None where it gives none."""
+    length = Length(spec.length) if spec.length else None
+    for trial in sweep_state.trials:
+        try:
+            yield length.of(flatten(trial.config, sweep_state.paths)) if length else spec.max_steps
+        except InputError:
+            yield None
 
 
 def _check_repeats(old: Spec, new: Spec, folder: Path) -> None:

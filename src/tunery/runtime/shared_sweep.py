@@ -207,7 +207,9 @@ class _FinishedControl:
     def stop_trial(self, id: int) -> None:
         pass
 
-    def update(self, trials: int | None, workers: int | None) -> None:
+    def update(
+        self, trials: int | None, workers: int | None, space: Mapping[str, Any] | None
+    ) -> None:
         pass
 
 
@@ -231,8 +233,10 @@ class _RestartedControl(LiveControl):
                 return trial.id
         return super().add_trial(config)
 
-    def update(self, trials: int | None, workers: int | None) -> None:
+    def update(
+        self, trials: int | None, workers: int | None, space: Mapping[str, Any] | None
+    ) -> None:
         if not (isinstance(trials, int) and trials < self._budget):
-            super().update(trials, workers)
-        elif workers is not None:
-            super().update(None, workers)
+            super().update(trials, workers, space)
+        elif workers is not None or space is not None:
+            super().update(None, workers, space)

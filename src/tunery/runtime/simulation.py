@@ -17,6 +17,7 @@ from tunery.model.errors import InputError
 from tunery.model.facts import Joined, Opened, Reported
 from tunery.model.resources import LOCAL, Capacity
 from tunery.model.spec import Target
+from tunery.model.user_values import accepts
 from tunery.model.values import revive
 from tunery.record.reader import RecordReader, find_sweep
 from tunery.record.writer import MemoryRecord
@@ -51,11 +52,12 @@ class SimulatedSweep:
         hosts = _nodes(plan, settings.gpus_per_node) if settings.gpus_per_node else _HUGE_HOST
         self.objects: Mapping[str, object] = plan.space.objects
         executor = SimulatedExecutor(
-            lambda config: curve(revive(config, self.objects)),
+            lambda config, *seed: curve(revive(config, self.objects), *seed),
             rules_of(plan, folder),
             settings.checkpoints,
             settings.restart,
             speedup and (lambda config, *shape: speedup(revive(config, self.objects), *shape)),
+            takes_seed=not accepts(curve, {}) and accepts(curve, {}, 0),
         )
         memory = self._memory = MemoryRecord()
         dispatcher = dispatcher_for(plan, folder, _show)

@@ -6,19 +6,26 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from msgspec import structs
+
+from tunery.command.command import Command
 from tunery.model import layout
 from tunery.results.opening import absolute_folder
 from tunery.runtime.live_sweep import LiveSweep
 from tunery.runtime.plan import Plan
+from tunery.runtime.space_editing import described
 from tunery.targets.preparation import prepare_target
 
 
 def start_sweep(target: object, plan: Plan) -> LiveSweep:
     """Prepare the target, and start the planned sweep in a thread of its own."""
     prepared = prepare_target(target, plan.space, plan.options, plan.directory)
+    if isinstance(target, Command) and (recipe := prepared.recipe):
+        prepared = replace(prepared, recipe=structs.replace(recipe, variables=tuple(target.env)))
     return LiveSweep(
         plan, prepared, absolute_folder(plan.options.path or dated_path(prepared.name))
     )
@@ -56,5 +63,8 @@ class LiveControl:
     def stop_trial(self, id: int) -> None:
         self.live.steering.stop_trial(id)
 
-    def update(self, trials: int | None, workers: int | None) -> None:
-        self.live.steering.update(trials, workers)
+    def update(
+        self, trials: int | None, workers: int | None, space: Mapping[str, Any] | None
+    ) -> None:
+        changes = None if space is None else described(space, self.live.objects)
+        self.live.steering.update(trials, workers, changes)

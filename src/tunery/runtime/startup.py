@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING
 from tunery.controller.loop import Controller
 from tunery.controller.on_demand import OnDemandEngine
 from tunery.controller.ports import Executor, Record
+from tunery.display.longer import longer_run_notices
 from tunery.engine.engine import Engine
 from tunery.engine.snapshot import SnapshotWriter
 from tunery.engine.spending import balances
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
-from tunery.model.errors import FolderError
+from tunery.model.errors import FolderError, InputError
 from tunery.model.facts import Fact, Opened, Reported
-from tunery.model.options import Options
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.spec import Spec, amount_of
 from tunery.model.units import counted
@@ -35,6 +35,7 @@ from tunery.runtime.backends import Backend
 from tunery.runtime.disk_space import SizeLimit
 from tunery.runtime.plan import Plan
 from tunery.runtime.resume import move_aside, resumed_spec, unrecorded_in
+from tunery.space.edits import still_in_force
 from tunery.transport.messages import TimedSpan
 from tunery.version import __version__
 from tunery.worker import context
@@ -75,14 +76,16 @@ def build_controller(
     # The executor starts first, so that it imports libraries while the record is read.
     executor = backend.start(cleanup)
 
-    def new_engine(earlier: Spec | None) -> tuple[Engine, Spec]:
+    def new_engine(plan: Plan, earlier: Spec | None) -> tuple[Engine, Spec]:
         owner = 0 if chief else folders.identity_of(folder)
         return _new_engine(plan, backend, plan.spec(backend.target, earlier, folder.name, owner))
 
     with _explaining_write_errors(folder):
         # Read what is there, and check that the sweep can run.
         lock = _lock(folder, folder_cleanup) if folders.has_record(folder) else None
-        resumed = _recover(folder, plan.options, new_engine, has_record=lock is not None)
+        resumed = _recover(folder, plan, new_engine, notify) if lock else None
+        if not (lock or plan.options.fresh):
+            folders.check_whole(folder)
         if resumed is None:
             plan.refuse_secrets()
         backend.check()
@@ -99,8 +102,9 @@ def build_controller(
             notify(f"The sweep that was here is now in {where}.")
         writer = RecordWriter(folder)
         folder_cleanup.callback(writer.close)
-        engine, spec = resumed or new_engine(None)
+        engine, spec = resumed or new_engine(plan, None)
         sweep_state = engine.sweep_state
+        trials, warnings = len(sweep_state.trials), len(sweep_state.warnings)
 
         # Wrap the record in all that must follow its commits.
         record = chief.mirrored(writer) if chief else _SnapshottingRecord(writer, sweep_state)
@@ -109,9 +113,9 @@ def build_controller(
         if spec.keep.size is not None:
             record = SizeLimit(record, engine, folder, plan.executor.storage, notify)
 
-        controller = _open(
-            plan, backend, engine, spec, executor, record, writer.last_commit, cleanup
-        )
+        controller = _open(plan, backend, engine, spec, executor, record, writer, cleanup)
+        for line in (*longer_run_notices(sweep_state, trials), *sweep_state.warnings[warnings:]):
+            notify(line)
         if dispatcher:
             dispatcher.begin()
         if chief:
@@ -131,7 +135,7 @@ def build_memory_controller(
         cleanup.callback(dispatcher.close)
     engine, spec = _new_engine(plan, backend, plan.spec(backend.target))
     record = dispatcher.follow(memory, engine.sweep_state, memory.reports) if dispatcher else memory
-    controller = _open(plan, backend, engine, spec, backend.start(cleanup), record, 0, cleanup)
+    controller = _open(plan, backend, engine, spec, backend.start(cleanup), record, None, cleanup)
     if dispatcher:
         dispatcher.begin()
     return controller
@@ -176,25 +180,39 @@ def _new_engine(plan: Plan, backend: Backend, spec: Spec) -> tuple[Engine, Spec]
 
 def _recover(
     folder: Path,
-    options: Options,
-    new_engine: Callable[[Spec], tuple[Engine, Spec]],
-    has_record: bool,
+    plan: Plan,
+    new_engine: Callable[[Plan, Spec], tuple[Engine, Spec]],
+    notify: Callable[[str], None],
 ) -> tuple[Engine, Spec] | None:
     """Replay the recorded sweep into an engine. Return None if there is none to go on with."""
-    if not has_record:
-        if not options.fresh:
-            folders.check_whole(folder)
-        return None
     reader = RecordReader(folder)
-    if options.fresh:
+    if plan.options.fresh:
         return None
     if (opened := reader.last_opened()) is None:
         reader.replay(SweepState().apply)  # This raises, unless the record is merely empty.
         return None
-    engine, spec = new_engine(opened.spec)
+    engine, spec = new_engine(plan, opened.spec)
     reader.replay(engine.observe)
-    resumed = resumed_spec(engine.sweep_state, spec, options, folder)
+    if (edited := _with_live_edits(plan, engine.sweep_state.spec, notify)) is not plan:
+        # Only the replay has shown which space the searcher needs.
+        engine, spec = new_engine(edited, opened.spec)
+        reader.replay(engine.observe)
+    resumed = resumed_spec(engine.sweep_state, spec, plan.options, folder)
     return (engine, resumed) if resumed else None
+
+
+def _with_live_edits(plan: Plan, earlier: Spec, notify: Callable[[str], None]) -> Plan:
+    """Return the plan with the earlier edits of the live space, unless the user has overridden them."""
+    if not (earlier.edits and (edits := still_in_force(earlier.edits, plan.space.describe()))):
+        return plan
+    names = ", ".join(".".join(edit.path) for edit in edits)
+    try:
+        edited = plan.edited(edits)
+    except InputError as error:
+        notify(f"The live changes to the space ({names}) no longer fit, and are dropped: {error}")
+        return plan
+    notify(f"The live changes to the space still apply ({names}).")
+    return edited
 
 
 def _open(
@@ -204,7 +222,7 @@ def _open(
     spec: Spec,
     executor: Executor,
     record: Record,
-    last_commit: int,
+    writer: RecordWriter | None,
     cleanup: ExitStack,
 ) -> Controller:
     """Make the controller, and commit the `Opened` fact with which it takes over."""
@@ -215,9 +233,10 @@ def _open(
     has_given_up = sweep_state.closed is not None and sweep_state.closed.ending == "aborted"
     may_be_fixed = not sweep_state.has_results and (has_given_up or not spec.target.is_outside)
     sweep = sweep_state.sweep or uuid.uuid4().hex
+    last_commit, replay = (writer.last_commit, writer.replay) if writer else (0, None)
     opened = Opened(sweep, sweep_state.epoch + 1, spec, __version__, date, last_commit)
-    controller = Controller(engine, executor, record, backend.open(sweep_state, opened))
-    controller.open(opened, plan.options.retry_failed or may_be_fixed, plan.has)
+    controller = Controller(engine, executor, record, backend.open(sweep_state, opened), replay)
+    controller.open(opened, plan.options.retry_failed or may_be_fixed, plan.edited(spec.edits).has)
     if (secrets := backend.secrets) is not None:
         cleanup.enter_context(_recording_controller_spans(controller, secrets))
     return controller

@@ -12,14 +12,16 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from tunery.engine.engine import SAVE_GRACE, Engine
+from tunery.controller.loop import Controller
+from tunery.engine.engine import SAVE_GRACE
 from tunery.model import layout
 from tunery.model.errors import InputError, NotLiveError, SweepError, TuneryError, UnknownTrialError
-from tunery.model.facts import Amended, Closed
+from tunery.model.facts import Amended, Closed, Edited
 from tunery.model.interfaces import Stop
 from tunery.model.options import Options
 from tunery.model.secrets import Redactor, secrets_in
-from tunery.model.values import Config
+from tunery.model.values import Config, Json
+from tunery.runtime.space_editing import edited_plan
 
 if TYPE_CHECKING:
     from tunery.runtime.plan import Plan
@@ -46,18 +48,20 @@ class Steering:
     """
 
     def __init__(
-        self, plan: "Plan", engine: Engine, commit: Callable[[Callable[[], Any]], Any]
+        self, plan: "Plan", controller: Controller, commit: Callable[[Callable[[], Any]], Any]
     ) -> None:
-        self._plan = plan
-        self._engine = engine
-        self._sweep_state = engine.sweep_state
+        self._controller = controller
+        self._engine = controller.engine
+        self._sweep_state = self._engine.sweep_state
+        self._plan = plan.edited(self._sweep_state.spec.edits)
         self._commit = commit
-        self._adding = threading.Lock()
+        self._changing = threading.Lock()
 
     def add_trial(self, config: Mapping[str, object], name: str | None = None) -> int:
         """Queue a config to run next, and return the new trial's id."""
         if name is not None and not (name.isprintable() and len(name) <= _LONGEST_NAME):
             raise InputError(f"must be one line of up to {_LONGEST_NAME} characters.", ("name",))
+        self._require_search()
 
         def add(full_config: Config) -> int:
             trial = self._engine.add_trial(full_config)
@@ -65,8 +69,8 @@ class Steering:
                 self._engine.note(trial, {"name": Redactor(secrets_in(os.environ)).text(name)})
             return trial.id
 
-        # The draw depends on how many were added before, so calls take turns.
-        with self._adding:
+        # The draw depends on how many were added before, and on the space, so calls take turns.
+        with self._changing:
             full_config = self.completed(config, self._sweep_state.added)
             trial_id: int = self._commit(lambda: add(full_config))
         return trial_id
@@ -90,25 +94,45 @@ class Steering:
         closing = Closed("the sweep was stopped by the user", "stopped")
         self._commit(lambda: self._engine.begin_shutdown(closing, SAVE_GRACE))
 
-    def update(self, trials: int | None = None, workers: int | None = None) -> None:
-        """Change the number of trials or workers. None leaves one as it is."""
+    def update(
+        self, trials: int | None = None, workers: int | None = None, space: Json = None
+    ) -> None:
+        """Change the number of trials or workers, or the space. None leaves one as it is.
+
+        `space` has the entries to change or to add, as in a sweep file. If any change is refused,
+        none is made.
+        """
         changes = {"trials": trials, "workers": workers}
         checked = Options.parse(
             {name: value for name, value in changes.items() if value is not None}
         )
-        if trials is None and workers is None:
-            raise InputError("there is nothing to change. Give `trials`, `workers` or both.")
+        if trials is None and workers is None and space is None:
+            raise InputError("there is nothing to change. Give `trials`, `workers` or `space`.")
+        if trials is not None or space is not None:
+            self._require_search()
         if checked.trials:
             self._check_budget(checked.trials)
 
-        def amend() -> None:
+        def amend(plan: "Plan") -> None:
             spec = self._sweep_state.spec
             budget = checked.trials or spec.trials
+            if plan is not self._plan:
+                self._controller.rebuild_search(plan.search.build(spec.seed), plan.has)
+                self._engine.edit_space(Edited(plan.with_space(self._sweep_state.opened.spec)))
+                self._plan = plan
             self._engine.amend(
-                Amended(budget, self._plan.expected(budget), checked.workers or spec.workers)
+                Amended(budget, plan.expected(budget), checked.workers or spec.workers)
             )
 
-        self._commit(amend)
+        with self._changing:
+            plan = self._plan
+            if space is not None:
+                plan = edited_plan(plan, self._sweep_state.spec, space)
+            self._commit(lambda: amend(plan))
+
+    def _require_search(self) -> None:
+        if self._sweep_state.spec.only_confirms:
+            raise InputError("the sweep is only being confirmed. To search further, run it again.")
 
     def _check_budget(self, trials: int) -> None:
         """Raise if the number of trials can't be changed to `trials`."""

@@ -51,6 +51,10 @@ class Start(_Message):
     """The trial's own limit. If it is not None, it overrides `AttemptSettings.max_steps`."""
     steps_seed: int | None = None
     """Seeds the steps in place of the checkpoint's generators, where a PBT child is replayed."""
+    is_longer: bool = False
+    """The trial continues another one's training, so it keeps that one's random numbers."""
+    paths: tuple[tuple[str, ...], ...] = ()
+    """The path of each parameter, if the space has been edited since the target was prepared."""
 
     @property
     def host(self) -> str:
@@ -140,6 +144,12 @@ class Capped(_Message):
     steps: int
 
 
+class Unextendable(_Message):
+    """The trial has read `max_steps`, or saves without ever restoring, so it can't be extended."""
+
+    cause: Literal["length", "restore"]
+
+
 class TimedSpan(_Message):
     """A timed part of an attempt, for the timeline.
 
@@ -210,6 +220,7 @@ WorkerMessage = (
     | Notes
     | Notice
     | Capped
+    | Unextendable
     | FilesLoaded
     | TimedSpan
     | Finished

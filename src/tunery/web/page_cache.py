@@ -50,7 +50,7 @@ class PageCache:
         """Clear the cache, to follow a new sweep state."""
         self._sweep_state = sweep_state
         self.edition = ""
-        """Changes with the record, and with each new controller, which may have another space."""
+        """Changes with the record, and whenever the space may have: at an edit or a new run."""
         self._timeline = Timeline()
         self._backlog: list[facts.Fact] = []
         """Facts not yet applied to the timeline. The first page load need not wait for them."""
@@ -86,6 +86,8 @@ class PageCache:
             self.attempts[fact.trial].append(fact)
             self.metrics.update(sweep_state.trial(fact.trial).metrics)
             self._update_lead(fact, sweep_state)
+        elif type(fact) is facts.Edited:
+            self.edition = f"{time.time_ns():x}"
         elif type(fact) is facts.Opened:
             self.edition = f"{time.time_ns():x}"
             self._clock_zero = datetime.fromisoformat(fact.date).timestamp() - fact.time
@@ -116,7 +118,9 @@ class PageCache:
         """Record a `LeadChange` if the trial that has ended is the best so far."""
         if fact.score is None or fact.outcome in ("failed", "interrupted"):
             return
-        runs = sweep_state.runs_of(sweep_state.trial(fact.trial))
+        if (trial := sweep_state.trial(fact.trial)).origin == "confirm":
+            return
+        runs = sweep_state.runs_of(trial)
         pooled = pool_repeats(
             [run for run in runs if run.status in ENDED] or runs, sweep_state.spec
         )

@@ -61,6 +61,11 @@ class Changes(_Body):
         None, ge=1, le=_MAX_COUNT, description="The budget. It can only rise."
     )
     workers: int | None = Field(None, ge=1, le=_MAX_COUNT, description="The most trials at once.")
+    space: dict[str, Any] | None = Field(
+        None,
+        description="The parameters to change or to add, as in a sweep file. Names may be dotted.",
+        examples=[{"lr": {"float": [0.0001, 0.01], "log": True}}],
+    )
 
 
 class Asker(_Body):
@@ -206,6 +211,36 @@ class Balance(BaseModel):
     left: float
 
 
+class Finalist(BaseModel):
+    trial: int = Field(description="The trial that made this config a finalist.")
+    config: dict[str, Any]
+    is_baseline: bool
+    search_score: float | None = Field(description="That trial's own score.")
+    runs: list[int] = Field(description="The ids of its fresh runs.")
+    seeds: list[int]
+    scores: list[float | None] = Field(description="Null for a run that failed or has not ended.")
+    failures: int
+    mean: float | None
+    interval: list[float] | None
+    difference: float | None = Field(description="By how much the winner is better.")
+    difference_interval: list[float] | None
+    is_beaten: bool = Field(description="Whether the winner is better beyond chance.")
+
+
+class Confirmation(BaseModel):
+    """The result of running the best configs again on fresh seeds."""
+
+    finalists: list[Finalist] = Field(description="The best first.")
+    winner: int | None = Field(description="The winner's `trial`, or null if there is none yet.")
+    score: float | None = Field(description="The winner's mean, corrected for having been chosen.")
+    interval: list[float] | None
+    confidence: float
+    model: int | None = Field(description="The trial that has the winner's checkpoint and files.")
+    max_steps: int | None = Field(description="The length of the fresh runs.")
+    is_complete: bool
+    has_identical_runs: bool = Field(description="Whether the seed made no difference.")
+
+
 class Sweep(Workers):
     name: str
     live: bool = Field(description="Whether a controller is running it.")
@@ -213,6 +248,7 @@ class Sweep(Workers):
     counts: Counts
     budget: dict[str, Balance] | None = Field(description="Each limit of `budget`, by its key.")
     best: Trial | None
+    confirmation: Confirmation | None
     pareto: list[int] = Field([], description="Only with several objectives: the front's trials.")
     failures: list[Failure] = Field(description="By cause, the most common first.")
     settings: Settings

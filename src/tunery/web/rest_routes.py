@@ -94,8 +94,8 @@ def get_sweep(sweep: TheSweep) -> StrictJson:
 
 @sweep_router.patch("/sweep", response_model=rest_models.Sweep, responses=errors(*CHANGING))
 def update_sweep(sweep: TheSweep, changes: Changes) -> StrictJson:
-    """Raise the budget, or change how many trials run at once."""
-    sweep.remote.update(changes.trials, changes.workers)
+    """Raise the budget, change how many trials run at once, or edit the space."""
+    sweep.remote.update(changes.trials, changes.workers, changes.space)
     return get_sweep(sweep)
 
 

@@ -51,6 +51,14 @@ class TrialContext:
         return self._session.start.seed if self._session else 0
 
     @property
+    def max_steps(self) -> int | None:
+        """The steps of this trial's full training, or None if no sweep sets them.
+
+        A trial that reads this starts over if the sweep is run again with a larger `max_steps`.
+        """
+        return self._session.max_steps if self._session else None
+
+    @property
     def dir(self) -> Path:
         """A folder for this trial's own files. It is created on first use."""
         return self._session.make_work_folder() if self._session else Path.cwd()
@@ -186,8 +194,8 @@ def trial() -> TrialContext:
     """Return details of the running trial.
 
     Returns:
-        An object with the trial's `id`, `step`, `seed`, `dir`, `checkpoint`, `changed`, `rank`
-            and `replicas`.
+        An object with the trial's `id`, `step`, `seed`, `max_steps`, `dir`, `checkpoint`,
+            `changed`, `rank` and `replicas`.
 
     Example:
         ```python

@@ -65,7 +65,8 @@ class RandomGenerators:
     @property
     def is_inherited(self) -> bool:
         """True if the checkpoint is another trial's, as for a PBT child."""
-        return self._saved is not None and self._saved.trial != self._start.trial
+        is_others = self._saved is not None and self._saved.trial != self._start.trial
+        return is_others and not self._start.is_longer
 
     @property
     def origin(self) -> RandomOrigin:

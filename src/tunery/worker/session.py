@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
@@ -28,6 +28,7 @@ from tunery.transport.messages import (
     Passed,
     Progress,
     ReplicaLeaving,
+    Unextendable,
 )
 from tunery.worker.context import TrialExit
 from tunery.worker.link import Link, plain_metrics, plain_text, plain_value
@@ -115,6 +116,7 @@ class Session:
         self._needs_checkpoint = False
         """True if publishing a checkpoint has been put off until the step ends."""
         self._has_warned = False
+        self._hindrances: set[str] = set()
 
     @property
     def folder(self) -> Path:
@@ -123,7 +125,17 @@ class Session:
 
     @property
     def max_steps(self) -> int | None:
+        """The trial's length, for code that may set a schedule by it."""
+        self._note_hindrance("length")
         return self._link.rules.max_steps
+
+    def _note_hindrance(self, cause: Literal["length", "restore"]) -> None:
+        """Tell the controller, once, why a checkpoint won't do for a larger `max_steps`."""
+        is_news = self._link.rules.max_steps is not None and cause not in self._hindrances
+        if is_news and os.getpid() == self._reporter_pid:
+            with self._lock:
+                self._hindrances.add(cause)
+                self._link.send(Unextendable(cause))
 
     @property
     def current_step(self) -> Step:
@@ -195,6 +207,8 @@ class Session:
                 if self._live_state is not None or self._needs_checkpoint:
                     self._end_step()
             self._loop_end = last
+            if self._step == self.start.step < last == self._link.rules.max_steps:
+                self._note_hindrance("length")  # As with `list(tn.steps())`, which counts them.
         finally:
             if self._needs_copy:
                 with suppress(TuneryError):
@@ -244,6 +258,8 @@ class Session:
                     raise InputError(f"`save` must be a function of a folder, not {save!r:.60}.")
                 self.resumable = True
             never_loads = not (self._has_asked_for_checkpoint or self.was_asked_to_restore)
+            if gives_state and never_loads:
+                self._note_hindrance("restore")
             self._link.send_limited(Progress(self._step, plain, self.resumable, never_loads))
             self._has_reported, is_idle = True, False
             if is_scored:

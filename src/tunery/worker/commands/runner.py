@@ -15,7 +15,7 @@ import stat
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -28,7 +28,7 @@ from tunery.model.secrets import secrets_in_settings
 from tunery.model.values import Config, Json, Step, flatten
 from tunery.process_tree import die_with_parent_and_kill_descendants
 from tunery.storage.checkpoints import CANNOT_WRITE, CheckpointDraft, make_inside
-from tunery.transport.messages import ATTACH_VARIABLE, Finished, Published
+from tunery.transport.messages import ATTACH_VARIABLE, Finished, Published, Unextendable
 from tunery.worker import folders
 from tunery.worker.commands.argument_parsers import parser_of
 from tunery.worker.commands.checkpoint_watcher import CheckpointWatcher
@@ -77,13 +77,24 @@ class CommandRunner:
     def run(self, link: Link) -> Finished:
         """Run one attempt, and return how it ended."""
         die_with_parent_and_kill_descendants()
+        if "trial.max_steps" in self.line.uses:
+            link.send(Unextendable("length"))
         try:
-            return _Attempt(self, link).run()
+            return _Attempt(self._for_space(link.start.paths), link).run()
         except InputError as error:
             return Finished("failed", str(error))
         except OSError as error:
             fix = ". Begin the script with a #! line" if error.errno == errno.ENOEXEC else ""
             return Finished("failed", f"could not run the command: {error}{fix}", str(error))
+
+    def _for_space(self, paths: Paths) -> "CommandRunner":
+        """Return a runner that also passes the parameters that were added to the live space."""
+        if paths in ((), self.paths):
+            return self
+        names = [".".join(path) for path in paths]
+        groups = {".".join(path[:depth]): None for path in paths for depth in range(1, len(path))}
+        line = CommandLine(self.command, os.environ, names, list(groups), paths)
+        return replace(self, line=line, paths=paths)
 
 
 class LinkTree:
