@@ -373,7 +373,9 @@ def _add_decision_commands(add: _AddCommand, add_folder_command: _AddCommand) ->
     confirm.add_argument("--seeds", metavar="N", type=int, help="how many runs of each (5)")
     help_text = "after an edit to the code: error or continue"
     modes = ("error", "continue")
-    confirm.add_argument("--on-change", metavar="MODE", choices=modes, default="error", help=help_text)
+    confirm.add_argument(
+        "--on-change", metavar="MODE", choices=modes, default="error", help=help_text
+    )
     help_text = "run the failed fresh runs again"
     confirm.add_argument("--retry-failed", action="store_true", help=help_text)
     confirm.add_argument("--quiet", action="store_true", help="show no progress")
@@ -396,7 +398,9 @@ def _add_control_commands(add: _AddCommand) -> None:
     stop = add("stop", "control", "stop a live sweep, or one of its trials")
     stop.add_argument("id", metavar="ID", type=int, nargs="?", help="the trial's id")
     change = add("set", "control", "change a live sweep's trials, workers or space")
-    help_text = "trials=N, workers=N, or a parameter as in space.lr=1e-4..1e-2 or space.act=relu,gelu"
+    help_text = (
+        "trials=N, workers=N, or a parameter as in space.lr=1e-4..1e-2 or space.act=relu,gelu"
+    )
     change.add_argument("values", metavar="NAME=VALUE", nargs="+", help=help_text)
     shown = add("dashboard", "dashboard", "serve a live page and the REST API")
     help_text = "the port to listen on; 0 picks a free one (8642, or a free one if that is taken)"

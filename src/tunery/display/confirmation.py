@@ -25,7 +25,9 @@ def confirmation_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
             return [f"Nothing is confirmed: no fresh run gave {metric} a score."]
         return [f"Nothing is confirmed yet. {_progress(sweep_state)}"]
     at = f" at {counted(found.max_steps, 'step')}" if found.max_steps else ""
-    within = f" ({found.confidence:.0%} interval {_range(found.interval)})" if found.interval else ""
+    within = (
+        f" ({found.confidence:.0%} interval {_range(found.interval)})" if found.interval else ""
+    )
     return [
         f"Confirmed{at}: the config of trial {winner.trial} is worth {metric} "
         f"{score_text(found.score)}{within}.",
@@ -56,7 +58,9 @@ def _rows(found: Confirmation) -> list[list[str]]:
         if finalist.difference_interval:
             behind += f" ({_range(finalist.difference_interval, digits=3)})"
         name = f"{finalist.trial} (baseline)" if finalist.is_baseline else str(finalist.trial)
-        rows.append([name, score_text(finalist.search_score), score_text(finalist.mean), runs, behind])
+        rows.append(
+            [name, score_text(finalist.search_score), score_text(finalist.mean), runs, behind]
+        )
     return rows
 
 
@@ -85,7 +89,9 @@ def _verdicts(found: Confirmation, spec: Spec) -> Iterator[str]:
         )
 
 
-def _remarks_on_best(best: TrialState, found: Confirmation, sweep_state: SweepState) -> Iterator[str]:
+def _remarks_on_best(
+    best: TrialState, found: Confirmation, sweep_state: SweepState
+) -> Iterator[str]:
     """Yield the sentences on how the best trial relates to the confirmation."""
     own = sweep_state.trial(best.id)
     if best.pooled and best.pooled[0].origin == "confirm":
@@ -101,11 +107,12 @@ def _remarks_on_best(best: TrialState, found: Confirmation, sweep_state: SweepSt
             f"Trial {best.id} came after this confirmation, and has a better score than any "
             "finalist had. That score is not confirmed."
         )
-    later = [id for id in unconfirmed_leaders(sweep_state) if id != best.id]
-    if later := [id for id in later if sweep_state.trial(id).source is None]:
-        if best.origin != "longer" and best.stage == sweep_state.spec.stage:
-            ids = ", ".join(map(str, later))
-            yield f"The confirmation lacks {counted(len(later), 'later leader')} ({ids})."
+    leaders = map(sweep_state.trial, unconfirmed_leaders(sweep_state))
+    later = [
+        str(t.id) for t in leaders if t.id != best.id and t.stage == best.stage and not t.source
+    ]
+    if later and best.origin != "longer":
+        yield f"The confirmation lacks {counted(len(later), 'later leader')} ({', '.join(later)})."
 
 
 def _progress(sweep_state: SweepState) -> str:

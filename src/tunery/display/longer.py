@@ -1,4 +1,4 @@
-"""Describes the longer runs that follow a raise of `max_steps`: how each began, and what it gave."""
+"""Describes the longer runs that follow a raise of `max_steps`: how each began, and its result."""
 
 from tunery.display.text import format_table, printable, score_text
 from tunery.engine.lengthening import why_it_starts_over

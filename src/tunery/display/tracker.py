@@ -190,7 +190,9 @@ class ProgressTracker:
         tried = self._tried_before
         verb = f"Resuming after {counted(tried, 'trial')}: tuning" if tried else "Tuning"
         if spec.only_confirms:
-            return printable(f"Confirming the best configs of {spec.target.name}, in {self._location}")
+            return printable(
+                f"Confirming the best configs of {spec.target.name}, in {self._location}"
+            )
         how = f"search: {spec.search.name}, scheduler: {spec.scheduler.name}"
         return printable(f"{verb} {spec.target.name}{aim} ({how}), in {self._location}")
 
@@ -212,7 +214,9 @@ def _confirming_remarks(sweep_state: SweepState) -> list[str]:
     fresh = [run for run in map(sweep_state.trial, sweep_state.reruns) if run.origin == "confirm"]
     if not (left := [run for run in fresh if run.status not in ENDED]):
         return []
-    ids = ", ".join(map(str, dict.fromkeys(run.source for run in fresh if run.stage == left[0].stage)))
+    ids = ", ".join(
+        map(str, dict.fromkeys(run.source for run in fresh if run.stage == left[0].stage))
+    )
     return [f"Confirming trials {ids} on fresh seeds: {counted(len(left), 'run')} to go"]
 
 

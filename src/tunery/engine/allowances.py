@@ -64,7 +64,9 @@ class BudgetEnforcer:
     @property
     def _timeout_at(self) -> float:
         """Return when this run's `timeout` is reached, without the reserve."""
-        timeout = _lowered(self._sweep_state.spec.timeout, self.reserve.seconds if self.reserve else 0)
+        timeout = _lowered(
+            self._sweep_state.spec.timeout, self.reserve.seconds if self.reserve else 0
+        )
         return self._sweep_state.opened_at + (timeout or math.inf)
 
     def deadline(self, now: float) -> float:
@@ -77,7 +79,9 @@ class BudgetEnforcer:
             return None
         if now > self._timeout_at - _TICK:
             timeout = format_duration(self._sweep_state.spec.timeout or 0)
-            return facts.Closed(f"the search's share of the timeout of {timeout} is used", "stopped")
+            return facts.Closed(
+                f"the search's share of the timeout of {timeout} is used", "stopped"
+            )
         unit = self.used_up(now)
         # Running trials are limited in their trainings at each report.
         is_due = unit != "trainings" or not self._sweep_state.running

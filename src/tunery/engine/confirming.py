@@ -42,7 +42,7 @@ def missing_runs(sweep_state: SweepState) -> list[FreshRun]:
     for run in map(sweep_state.trial, sweep_state.reruns):
         if run.origin == "confirm" and run.stage == spec.stage and run.source:
             seeds.setdefault(run.source, []).append(run.seed)
-    shared = list(max(seeds.values(), key=len, default=[]))
+    shared = list(max([[], *seeds.values()], key=len))
     shared += [
         derive_seed(spec.seed, f"confirm {spec.stage}", number)
         for number in range(len(shared), spec.confirm.seeds)

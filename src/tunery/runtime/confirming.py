@@ -96,7 +96,9 @@ def _check(sweep_state: SweepState, is_live: bool) -> None:
     if is_live:
         raise InputError("the sweep is still running. Wait for its end, or stop it first.")
     if spec.objective is None:
-        raise InputError("the sweep has neither `minimize` nor `maximize`, so no trial is the best.")
+        raise InputError(
+            "the sweep has neither `minimize` nor `maximize`, so no trial is the best."
+        )
     if not any(t.score is not None and t.status != "failed" for t in sweep_state.trials):
         raise InputError("no trial has a score, so there is nothing to confirm.")
     if spec.target.is_outside:
@@ -105,7 +107,9 @@ def _check(sweep_state: SweepState, is_live: bool) -> None:
             "config by several runs, use `repeats`."
         )
     if spec.scheduler.name in POPULATIONS and spec.clock != "step":
-        raise InputError("a population's schedule can be repeated only if its `time_attr` is `step`.")
+        raise InputError(
+            "a population's schedule can be repeated only if its `time_attr` is `step`."
+        )
     if spec.run_options and spec.run_options.has_stop_function:
         raise run_it_again("the record can't hold the sweep's `stop` function")
     if spec.run_options is None and spec.executor not in ("local", "lent"):

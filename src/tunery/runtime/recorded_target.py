@@ -99,7 +99,8 @@ def _command_of(recipe: Recipe) -> Command:
     if MASK in str(settings):
         raise run_it_again("its command holds a secret, which was not recorded")
     env = settings.get("env", {}) | {name: variable(name, os.environ) for name in recipe.withheld}
-    return Command(**settings | {"env": {name: env[name] for name in recipe.variables or env}})
+    settings["env"] = {name: env[name] for name in recipe.variables or env}
+    return Command(**settings)
 
 
 def _load_as_main(script: Path) -> ModuleType:

@@ -45,7 +45,9 @@ def described(changes: Mapping[str, object], known: Mapping[str, object]) -> dic
 
     with under("space"):
         if not isinstance(changes, Mapping):
-            raise InputError(f"must be a mapping of names to parameters, not {short_repr(changes)}.")
+            raise InputError(
+                f"must be a mapping of names to parameters, not {short_repr(changes)}."
+            )
         check(group := as_group(changes))
         return describe_space(group)
 

@@ -114,8 +114,7 @@ def build_controller(
             record = SizeLimit(record, engine, folder, plan.executor.storage, notify)
 
         controller = _open(plan, backend, engine, spec, executor, record, writer, cleanup)
-        for line in (*longer_run_notices(sweep_state, trials), *sweep_state.warnings[warnings:]):
-            notify(line)
+        _say_what_goes_on(sweep_state, trials, warnings, notify)
         if dispatcher:
             dispatcher.begin()
         if chief:
@@ -202,7 +201,7 @@ def _recover(
 
 
 def _with_live_edits(plan: Plan, earlier: Spec, notify: Callable[[str], None]) -> Plan:
-    """Return the plan with the earlier edits of the live space, unless the user has overridden them."""
+    """Return the plan with those edits of the live space that the user has not overridden."""
     if not (earlier.edits and (edits := still_in_force(earlier.edits, plan.space.describe()))):
         return plan
     names = ", ".join(".".join(edit.path) for edit in edits)
@@ -270,6 +269,17 @@ def _explaining_write_errors(folder: Path) -> Iterator[None]:
             f"{folder} can't be written to: {error.strerror or error}. "
             "Fix that, or give another `path`."
         ) from None
+
+
+def _say_what_goes_on(
+    sweep_state: SweepState, trials: int, warnings: int, notify: Callable[[str], None]
+) -> None:
+    """Tell the user of the longer runs and the warnings that came with the start of this run.
+
+    `trials` and `warnings` count those of earlier runs.
+    """
+    for line in (*longer_run_notices(sweep_state, trials), *sweep_state.warnings[warnings:]):
+        notify(line)
 
 
 def _say_if_spent(sweep_state: SweepState, spec: Spec, notify: Callable[[str], None]) -> None:
