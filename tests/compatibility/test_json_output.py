@@ -18,7 +18,7 @@ PROMISED = {
     "command",
     "status": "live reason counts.pending counts.running counts.paused counts.completed "
     "counts.stopped counts.failed best.id pareto failures.reason failures.trials workers.name "
-    "workers.total workers.free workers.trials waiting.id waiting.reason",
+    "workers.total workers.free workers.trials waiting.id waiting.reason confirmation",
     "launch": "launch job_ids docker_image sweep_url",
     "launch --dry-run": "dockerfile files requests",
     "jobs": "launch time target entry_point docker_image sweep_url jobs.id jobs.status jobs.reason",

@@ -80,6 +80,25 @@ def test_it_resumes_where_it_was(folder, project):
     assert folder.name != "fifo" or resumed <= next_draws.keys()
 
 
+@pytest.mark.parametrize("name", ["fifo", "command"])
+def test_one_of_format_1_is_confirmed_and_trained_longer(name, project):
+    shutil.unpack_archive(ARCHIVES / f"format-1/{name}.zip", folder := project / name)
+    run = ["run", str(folder / "sweep.json"), "--quiet", "--max-steps", "7"]
+    before = tn.load(folder / "sweep").trials
+    project.tunery("confirm", folder / "sweep", "--top", 1, "--seeds", 2)
+    sweep = tn.load(folder / "sweep")
+    assert sweep.confirmation.is_complete
+    assert [trial.step for trial in sweep.trials] == [*(trial.step for trial in before), 6, 6]
+
+    assert main([*run, "--trials", str(len(before))]) == 0
+    longer = tn.load(folder / "sweep").trials[len(before) + 2]
+    assert (longer.config, longer.parent, longer.step) == (
+        sweep.confirmation.winner.config,
+        None,
+        7,
+    )
+
+
 def test_a_state_names_no_private_module(tmp_path):
     write_state(tmp_path, [tn.Float(0, 1), tn.share([1]), tn.report])
     [file] = tmp_path.iterdir()

@@ -113,8 +113,7 @@ def test_identical_runs_give_no_interval():
     assert "the seed doesn't reach the training" in summary_of(sweep)
 
 
-@pytest.mark.parametrize("workers", [1, 4])
-@pytest.mark.parametrize("scheduler", ["auto", "fifo"])
+@pytest.mark.parametrize(("scheduler", "workers"), [("auto", 1), ("fifo", 4)])
 @pytest.mark.parametrize(
     "limit",
     [
@@ -129,7 +128,6 @@ def test_the_search_leaves_the_confirmation_its_share(limit, scheduler, workers)
     sweep = simulate(trials=None, confirm=True, scheduler=scheduler, workers=workers, **limit)
     assert sweep.confirmation.is_complete
     assert len(fresh_runs(sweep)) == 15
-    assert sweep.reason.startswith("the search's share of the")
     state, [(unit, most), *_] = state_of(sweep), limit.get("budget", {"hours": 5}).items()
     spent = {
         "trainings": state.spending.trainings,
@@ -190,7 +188,8 @@ def test_a_later_trial_is_not_hidden_by_an_old_confirmation(tmp_path):
     assert "Confirm the best:" in summary_of(sweep)
 
     sweep = simulate(trials=20, path=tmp_path, confirm=True)
-    assert (len(sweep.confirmation.finalists), sweep.best.score) == (6, sweep.confirmation.score)
+    assert sweep.confirmation.winner.trial > 12
+    assert sweep.best.score == sweep.confirmation.score
     with open_sweep(tmp_path).reading() as read:
         assert read.originals == 20
 

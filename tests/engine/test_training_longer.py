@@ -127,7 +127,9 @@ def test_all_the_repeats_of_a_config_go_on(tmp_path):
     simulate(smooth, path=tmp_path, repeats=2)
     sweep = simulate(smooth, path=tmp_path, repeats=2, max_steps=16)
     assert len({run.seed for run in longer_runs(sweep)}) == 6
-    assert [run.step for run in best_trial(state_of(sweep).trials, state_of(sweep).spec).pooled] == [
+    assert [
+        run.step for run in best_trial(state_of(sweep).trials, state_of(sweep).spec).pooled
+    ] == [
         16,
         16,
     ]
@@ -143,7 +145,9 @@ def test_an_expression_may_grow_and_longer_runs_keep_to_the_budget(tmp_path):
     assert state_of(sweep).spending.trainings == pytest.approx(12, abs=0.2)
 
 
-@pytest.mark.parametrize(("old", "new"), [(8, 4), (8, None), ("auto", 8), (8, "auto"), (8, "4 + 9 * x")])
+@pytest.mark.parametrize(
+    ("old", "new"), [(8, 4), (8, None), ("auto", 8), (8, "auto"), (8, "4 + 9 * x")]
+)
 def test_other_changes_of_length_are_refused(old, new, tmp_path):
     def curve(config):
         return [(1, {"loss": random.Random(config["x"]).random()})] * 8

@@ -141,8 +141,8 @@ def test_the_scale_of_the_clock_outlasts_an_edit_to_the_space(tmp_path):
     tn.simulate(curve, SPACE, **options, trials=5)
     sweep = tn.simulate(curve, SPACE | {"epochs": [54]}, **options, trials=30)
     assert {trial.step for trial in sweep.trials[5:]} == {2, 6, 18, 54}
-    with pytest.raises(tn.TuneryError, match=re.escape("`max_steps`: epochs, not epochs * 2")):
-        tn.simulate(curve, SPACE, **options | {"max_steps": "epochs * 2"})
+    with pytest.raises(tn.TuneryError, match=re.escape("`max_steps`: epochs, not epochs / 2")):
+        tn.simulate(curve, SPACE, **options | {"max_steps": "epochs / 2"})
 
 
 def test_an_oracle_ends_each_trial_at_its_own_length(tmp_path):

@@ -91,6 +91,40 @@ class ExecutorContract:
         assert sweeping.steps_trained(resumed.id) == [1, 2, 3]
         assert (resumed.checkpoint / "in/step").read_text() == "3"
 
+    def test_a_sweep_is_edited_confirmed_and_trained_longer(self, project, sweeping):
+        project.write(
+            "train.sh",
+            """
+            seed=$1 until=$2 save=$3 step=$(cat "${4#load=}/step" 2>/dev/null || echo 0)
+            shift 4
+            echo "given $*"
+            case "$*" in *x=9*) sleep 600 ;; esac
+            while [ "$step" -lt "$until" ]; do
+                step=$((step + 1))
+                echo "trained step $step loss=-$step.$seed"
+            done
+            echo "$step" > "$save/step"
+            """,
+        )
+        command = 'sh train.sh {trial.seed} {trial.until} {trial.save} "load=$LOAD" {args}'
+        settings = {"command": command, "shell": True, "env": {"LOAD": "{trial.load}"}}
+        settings |= {"args": "hydra", "space": {"x": [9]}, "workers": 1, **ONE_EACH}
+        controller = sweeping.spawn(max_steps=2, **settings)
+        sweeping.until(controller, lambda: sweeping.log(1))
+        project.tunery("set", "sweep", "space.x=1", "space.y=2")
+        project.tunery("stop", "sweep", 1)
+        sweeping.finish(controller)
+        assert "given x=1 y=2" in sweeping.log(2)
+
+        project.tunery("confirm", "sweep", "--top", 1, "--seeds", 2)
+        winner = tn.load(sweeping.folder).confirmation.winner
+        assert winner.scores == tuple(float(f"-2.{seed}") for seed in winner.seeds)
+
+        sweeping.run(max_steps=4, **settings)
+        best = tn.load(sweeping.folder).best
+        assert (best.parent, sweeping.steps_trained(best.id)) == (2, [3, 4])
+        assert (best.checkpoint / "step").read_text() == "4\n"
+
     def test_each_failure_is_reported_with_its_cause(self, project, sweeping):
         project.write(
             "train.py",

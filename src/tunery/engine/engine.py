@@ -178,6 +178,7 @@ class Engine:
         self.now, self.base_proposer.fits = self.sweep_state.time, fits
         amended = carried_over_amendment(self.sweep_state, opened.spec)
         is_lengthened = self.sweep_state.size and opened.spec.stage > self.sweep_state.spec.stage
+        last = self.sweep_state.closed
         self._record(opened)
         if amended:
             self.amend(amended)
@@ -187,7 +188,9 @@ class Engine:
         for trial in self.sweep_state.trials:
             self._take_over(trial, retry_failed, lost)
         if is_lengthened:
-            self._record_all(self._reruns.to_lengthen())
+            self._record_all(
+                self._reruns.to_lengthen(was_cut_short=not last or last.ending != "finished")
+            )
             for trial in left_unfinished(self.sweep_state):
                 reason = trial.reason if trial.status == "paused" else "`max_steps` was raised"
                 self.stop_trial(Stop(trial.id, reason))

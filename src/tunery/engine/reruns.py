@@ -52,10 +52,15 @@ class Reruns:
         for finalist, seed in missing_runs(self._sweep_state):
             yield self._created(finalist, "confirm", seed, f"it confirms trial {finalist.id}")
 
-    def to_lengthen(self) -> Iterator[facts.Created | facts.Warned]:
-        """Yield the longer runs of the best trials, and of those that were still under way."""
+    def to_lengthen(self, was_cut_short: bool) -> Iterator[facts.Created | facts.Warned]:
+        """Yield the longer runs of the best trials.
+
+        If the last run `was_cut_short`, the trials that it had under way get longer runs too.
+        """
         sweep_state, spec = self._sweep_state, self._sweep_state.spec
-        under_way = (trial for trial in left_unfinished(sweep_state) if trial.status == "pending")
+        under_way = [
+            t for t in left_unfinished(sweep_state) if was_cut_short and t.status == "pending"
+        ]
         for trial in {t.id: t for t in (*best_to_go_on(sweep_state), *under_way)}.values():
             created = self._created(trial, "longer", trial.seed, f"it trains trial {trial.id} on")
             if ended_by_itself(trial):

@@ -4,14 +4,12 @@ The target is prepared in the form that the sweep was given, so that its code ge
 and an edit is noticed as on any resume.
 """
 
-import ast
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
 from tunery.command.command import Command
 from tunery.model.code import SETTING, VARIABLE
@@ -20,6 +18,7 @@ from tunery.model.options import Options
 from tunery.model.secrets import MASK
 from tunery.model.spec import Recipe, Spec
 from tunery.results.reproduction import directory_of, placed_in
+from tunery.runtime.main_scripts import MainScript
 from tunery.space.space import Space
 from tunery.targets.preparation import prepare_target
 from tunery.targets.prepared import PreparedTarget
@@ -87,11 +86,16 @@ class RecordedTarget:
         elif module == "__main__":
             raise run_it_again("it was started with `python -m`")
         try:
-            if module == "__main__":
-                return getattr(_load_as_main(self.directory / file), name)
-            return getattr(import_module(module), name)
+            script = MainScript(self.directory / file) if module == "__main__" else None
+            values = vars(script.load() if script else import_module(module))
+            function, changed = values[name], script and script.changed_by_main_block(name, values)
         except (Exception, SystemExit) as error:
             raise run_it_again(f"loading {reference} raised {error!r}") from None
+        if changed:
+            raise run_it_again(
+                f"its script's main block may change `{changed}`, which {name} reads"
+            )
+        return function
 
 
 def _command_of(recipe: Recipe) -> Command:
@@ -101,17 +105,3 @@ def _command_of(recipe: Recipe) -> Command:
     env = settings.get("env", {}) | {name: variable(name, os.environ) for name in recipe.withheld}
     settings["env"] = {name: env[name] for name in recipe.variables or env}
     return Command(**settings)
-
-
-def _load_as_main(script: Path) -> ModuleType:
-    """Run a script as the main module, without the part that is guarded by `if __name__`."""
-    tree = ast.parse(script.read_bytes(), str(script))
-    tree.body = [
-        node
-        for node in tree.body
-        if not (isinstance(node, ast.If) and "__name__" in ast.unparse(node.test))
-    ]
-    module = sys.modules["__main__"] = ModuleType("__main__")
-    module.__file__, sys.argv = str(script), [str(script)]
-    exec(compile(tree, script, "exec"), vars(module))
-    return module
