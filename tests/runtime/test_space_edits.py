@@ -103,12 +103,17 @@ def test_a_grid_runs_only_its_new_cells(tmp_path, capsys):
         assert configs_from(oracle, 9) == [{"x": 0}, {"x": 4}]
 
 
-def test_the_searcher_keeps_what_it_has_learned(tmp_path):
-    options = {"minimize": "loss", "seed": 0, "search": "gp", "path": tmp_path}
-    with tn.Oracle({"x": tn.Float(0, 1)}, **options) as oracle:
-        configs_from(oracle, 12, lambda config: (config["x"] - 0.3) ** 2)
-        assert main(["set", str(tmp_path), "space.x=0.1..0.9"]) == 0
-        assert oracle.ask().config["x"] == pytest.approx(0.3, abs=0.05)
+def test_the_searcher_learns_from_the_history_as_it_does_on_resuming(tmp_path):
+    def oracle(name, low):
+        options = {"minimize": "loss", "seed": 0, "search": "tpe", "path": tmp_path / name}
+        return tn.Oracle({"x": tn.Float(low, 1)}, **options)
+
+    with oracle("live", 0) as live, oracle("resumed", 0) as resumed, oracle("new", 0.1) as new:
+        for each in (live, resumed):
+            configs_from(each, 15, lambda config: (config["x"] - 0.3) ** 2)
+        assert main(["set", str(tmp_path / "live"), "space.x=0.1..1"]) == 0
+        with oracle("resumed", 0.1) as resumed:
+            assert live.ask().config == resumed.ask().config != new.ask().config
 
 
 def test_update_stops_the_idle_trials_outside_the_space_and_no_others(project):

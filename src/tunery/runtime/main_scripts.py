@@ -63,7 +63,7 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
 
 def _bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
     """Yield the names that some code assigns, defines or imports."""
-    for node in (each for node in nodes for each in ast.walk(node)):
+    for node in (each for part in nodes for each in ast.walk(part)):
         if isinstance(node, ast.Name) and type(node.ctx) is not ast.Load:
             yield node.id
         elif isinstance(node, _Definition):
