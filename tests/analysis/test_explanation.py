@@ -197,6 +197,16 @@ def test_trials_from_before_an_edit_still_count(tmp_path):
     assert explanation.next_space["lr"].low <= 1e-3
 
 
+def test_a_confirmation_gives_the_gain_and_the_noise():
+    options = {"initial": [{"lr": 1e-4}], "confirm": {"top": 3, "seeds": 8}, "trials": 20}
+    sweep = simulate(bowl, noise=0.05, **options)
+    explanation = sweep.explain()
+    (gain,) = of_kind(explanation, "real_gain")
+    assert gain["score"] == sweep.best.score
+    assert gain["gain"] == pytest.approx(0.25, abs=0.08)
+    assert of_kind(explanation, "between_runs")[0]["deviation"] == pytest.approx(0.05, rel=0.4)
+
+
 def test_too_little_evidence_is_said():
     assert "too early to tell" in str(simulate(bowl, trials=4).explain())
     assert "All 12 scores are 1." in str(simulate(lambda _: 1, noise=0, trials=12).explain())

@@ -80,6 +80,15 @@ def test_the_next_sweep_runs_whatever_began_the_first(project, cli, arguments):
     assert tn.load(project / "next").best.config == {"x": 2}
 
 
+def test_the_next_sweep_keeps_options_that_were_flags(project, cli):
+    project.write("f.py", "def f(config):\n    return config['x']")
+    flags = ["--function", "f.py:f", "--space", "{x: [1, 2]}", "--maximize", "gain", "--reuse"]
+    cli("run", *flags, "--confirm", "{top: 2, seeds: 2}", "--path", "out")
+    cli("explain", "out", "--next", "n.yaml")
+    data = read_document(project / "n.yaml").data
+    assert (data["confirm"], data["reuse"]) == ({"top": 2, "seeds": 2}, True)
+
+
 def test_a_sweep_that_no_file_can_describe_gets_its_space_in_python(project, cli):
     space = {"net": {"widths": tn.Repeat(tn.Int(1, 4), times=2)}, "x": tn.Float(0, 1)}
     tn.simulate(lambda c: [(1, {"y": c["x"]})], space, minimize="y", trials=3, path="out")

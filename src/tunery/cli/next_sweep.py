@@ -1,7 +1,7 @@
 """Writes the sweep that follows another, for `tunery explain --next`.
 
 The record gives the settings that the sweep really ran with, flags included. It leaves out a few,
-such as an executor's arguments. Those are taken from the sweep's own file, if that can be found.
+such as `callbacks`. Those are taken from the sweep's own file, if that can be found.
 """
 
 import os
@@ -23,8 +23,8 @@ from tunery.formats.native import COMMAND_KEYS, parse_sweep_file
 from tunery.formats.yaml_writer import write_sweep
 from tunery.model import layout
 from tunery.model.errors import InputError
-from tunery.model.secrets import Redactor, secrets_in
-from tunery.model.spec import Algorithm, Keep, Recipe, Spec
+from tunery.model.secrets import MASK, Redactor, secrets_in
+from tunery.model.spec import Algorithm, Keep, Recipe, RunOptions, Spec
 from tunery.model.values import Json
 from tunery.results.folder_source import FolderSource
 from tunery.results.reproduction import directory_of
@@ -36,7 +36,6 @@ from tunery.space.parameters import Parameter
 from tunery.space.space import Space
 from tunery.storage.globs import list_files
 
-_NOT_RECORDED = ("executor", "storage", "listen", "callbacks", "reuse", "quiet")
 _SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 _LARGEST_FILE = 100_000
 _MOST_FILES = 50
@@ -121,6 +120,7 @@ class NextSweep:
     def _options(self) -> dict[str, Json]:
         """Return the options that differ from their defaults."""
         spec, written = self._spec, self._written
+        run = spec.run_options or RunOptions()
         goals: dict[str, list[str]] = {}
         for objective in spec.objectives:
             goals.setdefault(objective.goal, []).append(objective.metric)
@@ -147,19 +147,40 @@ class NextSweep:
             "retries": spec.retries or None,
             "abort_after": spec.abort_after if spec.abort_after != 5 else None,
             "keep": _keep(spec.keep),
-            **{key: written.get(key) for key in _NOT_RECORDED},
+            "confirm": _given(spec.confirm),
+            "executor": self._executor(),
+            "listen": run.listen or written.get("listen"),
+            "reuse": run.reuse or written.get("reuse"),
+            **{key: written.get(key) for key in ("storage", "callbacks", "quiet")},
         }
-        executor = options["executor"] or "local"
-        if (
-            str(executor["name"] if isinstance(executor, dict) else executor).lower()
-            != spec.executor
-        ):
-            options["executor"] = spec.executor
-            if spec.executor != "local":
-                self.notes.append(f"Add any arguments that the {spec.executor} executor had.")
+        if run.has_stop_function:
+            self.notes.append("A file can't name your `stop` function, so it is left out.")
         if spec.storage and not options["storage"]:
             options["storage"] = spec.storage.url
         return {key: value for key, value in options.items() if value is not None}
+
+    def _executor(self) -> Json:
+        """Return the executor. The sweep's file has any arguments that the record masks."""
+        name, run, written = (
+            self._spec.executor,
+            self._spec.run_options,
+            self._written.get("executor"),
+        )
+        given = written if isinstance(written, dict) else {"name": written}
+        known = given if str(given.get("name")).lower() == name else {}
+        if run is None:  # Format 1 has only the name.
+            if not known and name != "local":
+                self.notes.append(f"Add any arguments that the {name} executor had.")
+            return written if known else None if name == "local" else name
+        arguments = {
+            key: known.get(key, value) if MASK in str(value) else value
+            for key, value in run.executor.items()
+        }
+        if MASK in str(arguments):
+            self.notes.append(
+                f"{MASK} stands for a value in executor that was not recorded. Put it back."
+            )
+        return {"name": name, **arguments} if arguments else None if name == "local" else name
 
     def _baseline(self) -> list[Json] | None:
         if not self._spec.has_baseline:
