@@ -207,6 +207,14 @@ def test_a_confirmation_gives_the_gain_and_the_noise():
     assert of_kind(explanation, "between_runs")[0]["deviation"] == pytest.approx(0.05, rel=0.4)
 
 
+def test_longer_training_leaves_the_findings_on_the_search(tmp_path):
+    options = {"scheduler": "asha", "trials": 30, "path": tmp_path}
+    before = simulate(bowl, max_steps=9, **options).explain()
+    after = simulate(bowl, max_steps=27, **options).explain()
+    assert of_kind(after, "trusted") == of_kind(before, "trusted") != []
+    assert named(after) == named(before)
+
+
 def test_too_little_evidence_is_said():
     assert "too early to tell" in str(simulate(bowl, trials=4).explain())
     assert "All 12 scores are 1." in str(simulate(lambda _: 1, noise=0, trials=12).explain())

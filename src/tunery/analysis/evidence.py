@@ -9,6 +9,7 @@ from statistics import mode
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.structs import replace
 from scipy.special import ndtri
 
 from tunery.analysis.axes import Axis, axes_of
@@ -59,6 +60,9 @@ class Evidence:
         self.is_population = bool(sweep_state.children)
         self.searched = [trial for trial in sweep_state.trials if trial.source is None]
         self.confirmation = confirmation_of(sweep_state.trials, self.spec)
+        if self.spec.stage and self.searched and not self.spec.length:
+            # Count steps as most of the search did, although `max_steps` has been raised since.
+            self.spec = replace(self.spec, max_steps=mode(t.max_steps for t in self.searched))
         self.settled = [
             trial
             for trial in self.searched

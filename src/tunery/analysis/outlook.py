@@ -32,7 +32,8 @@ def on_budget(evidence: Evidence, earlier: Sequence[Finding]) -> Iterator[Findin
         yield Finding("budget", "enough", text)
     elif not evidence.is_population:
         yield _on_more_trials(evidence)
-    yield from _on_longer_training(evidence)
+    if not evidence.spec.stage:  # Otherwise the best trial has already been trained longer.
+        yield from _on_longer_training(evidence)
 
 
 def _is_exhausted(evidence: Evidence) -> bool:
@@ -48,6 +49,9 @@ def _on_more_trials(evidence: Evidence) -> Finding:
         text = "There is too little evidence to say whether more trials would help."
         if evidence.models and len(trials) >= _TRIALS_PER_PARAMETER * len(evidence.models[0].axes):
             text = "Nothing suggests that more trials would find a better config in these ranges."
+        return Finding("budget", "unknown", text)
+    if trials[0].stage != trials[-1].stage:
+        text = "The trials differ in length, so their scores don't show the search's progress."
         return Finding("budget", "unknown", text)
     first, last = trials[: 3 * len(trials) // 4], trials[3 * len(trials) // 4 :]
     latest = f"The last {counted(len(last), 'trial')}"
