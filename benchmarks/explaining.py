@@ -5,15 +5,17 @@
 `noise` counts the sweeps on pure noise that get any claim. `known` counts right and wrong claims on
 test functions. `following` counts the rounds of `--next` that reach an optimum outside the range.
 `budget` doubles sweeps, to check what was said of more trials.
-The simulated sweeps are cached, so remove the cache after a change to a searcher or a scheduler.
+The simulated sweeps are cached, so a run after a change to the analysis alone is quick.
 """
 
 import argparse
+import hashlib
 import math
 import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -43,6 +45,14 @@ PARAMETERS = {
 }
 
 
+@cache
+def cache_folder() -> Path:
+    """Return a folder that changes with any source file that could change a simulated sweep."""
+    files = [Path(__file__), *sorted(Path(tn.__file__).parent.rglob("*.py"))]
+    texts = (f.read_bytes() for f in files if f.parent.name != "analysis" and f.stem != "effects")
+    return CACHE / hashlib.sha256(b"".join(texts)).hexdigest()[:12]
+
+
 def space_of(count: int) -> Config:
     return dict(list(PARAMETERS.items())[:count])
 
@@ -51,11 +61,11 @@ def explained(
     name: str, seed: int, curve: Callable[..., Any], space: Config, **options: Any
 ) -> Explanation:
     """Simulate a sweep, or load it from the cache, and explain it."""
-    file = CACHE / f"{name}-{seed}.pickle"
+    file = cache_folder() / f"{name}-{seed}.pickle"
     if not file.exists():
         source = tn.simulate(curve, space, seed=seed, abort_after=0, **options)._source
         with source.reading() as state:
-            CACHE.mkdir(parents=True, exist_ok=True)
+            file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(
                 pickle.dumps((state, {t.id: source.reports(t.id) for t in state.trials}))
             )
