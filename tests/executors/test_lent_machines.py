@@ -1,9 +1,11 @@
 """`tunery worker`, over a connection and over the mailbox."""
 
 import json
+import os
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 import tunery as tn
 from tunery.model import facts
 
+from support.executor_contract import ExecutorContract
 from support.proxy import Proxy
 from support.sweeping import BRACKETS, COUNTING, POPULATION, QUICK_COUNTING, Sweeping
 
@@ -264,3 +267,17 @@ def test_a_large_target_and_more_replicas_than_cores_run_with_storage(project):
     options = {"workers": 1, "resources": {"replicas": 3}, "storage": "store"}
     sweep = tn.run(lambda _: len(data), {"x": [1]}, minimize="size", quiet=True, **options)
     assert sweep.best.score == len(data)
+
+
+def test_lent_machines_follow_an_edit_and_run_reruns(project, sweeping, port):
+    # A worker leaves when its sweep ends, so each of the three runs needs another.
+    command = f"for run in 1 2 3; do {sys.executable} -Pm tunery worker 127.0.0.1:{port}; done"
+    with subprocess.Popen(
+        ["sh", "-c", command], env=os.environ | TOKEN, start_new_session=True
+    ) as workers:
+        try:
+            ExecutorContract().test_a_sweep_is_edited_confirmed_and_trained_longer(
+                project, sweeping
+            )
+        finally:
+            os.killpg(workers.pid, signal.SIGTERM)
