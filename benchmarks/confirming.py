@@ -81,7 +81,6 @@ def confirm_once(task: Task, seed: int, options: dict[str, Any]) -> Result:
     settings = {"minimize": "loss", "max_steps": task.steps, "trials": TRIALS, "seed": seed}
     sweep = tn.simulate(curve, tunery_space(task.axes), confirm=True, **settings, **options)
     found = sweep.confirmation
-    assert found and found.winner and found.score is not None
     unit, truth = task.median - task.best, task.truth(found.winner.config)
     # The trial that would have been the best without confirming gets the first fresh run.
     lucky = min(found.finalists, key=lambda finalist: finalist.runs[0])

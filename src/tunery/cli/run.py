@@ -200,6 +200,12 @@ def _limit_lines(spec: Spec) -> list[str]:
         lines.append(printable(f"Steps of a trial: {spec.length}, up to {spec.max_steps}."))
     if spec.learns_length:
         lines.append("The length of a training will be learned from the trials that finish.")
+    if confirm := spec.confirm:
+        baseline = " and the baseline" * spec.has_baseline
+        lines.append(
+            f"At the end, the best {counted(confirm.top, 'config')}{baseline} will each run on "
+            f"{confirm.seeds} fresh seeds."
+        )
     if spec.min_steps:
         lines.append(f"No trial is stopped early before step {spec.min_steps}, but for NaN.")
     return lines

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from tunery.analysis.confirmation import Confirmation, Finalist, confirmation_of
 from tunery.display.text import format_table, printable, score_text
 from tunery.engine.confirming import leading_trials
+from tunery.engine.standings import by_score
 from tunery.engine.sweep_state import SweepState
 from tunery.model.spec import Confirm, Spec
 from tunery.model.trials import ENDED, TrialState
@@ -54,12 +55,18 @@ def _rows(found: Confirmation) -> list[list[str]]:
     for finalist in found.finalists:
         scored = sum(score is not None for score in finalist.scores)
         runs = f"{scored}, and {finalist.failures} failed" if finalist.failures else str(scored)
-        behind = "" if finalist.difference is None else f"{finalist.difference:.3g}"
-        if finalist.difference_interval:
+        behind = f"{finalist.difference:.3g}" if scored and finalist.difference is not None else ""
+        if behind and finalist.difference_interval:
             behind += f" ({_range(finalist.difference_interval, digits=3)})"
         name = f"{finalist.trial} (baseline)" if finalist.is_baseline else str(finalist.trial)
         rows.append(
-            [name, score_text(finalist.search_score), score_text(finalist.mean), runs, behind]
+            [
+                name,
+                score_text(finalist.search_score),
+                score_text(finalist.mean if scored else None),
+                runs,
+                behind,
+            ]
         )
     return rows
 
@@ -107,12 +114,20 @@ def _remarks_on_best(
             f"Trial {best.id} came after this confirmation, and has a better score than any "
             "finalist had. That score is not confirmed."
         )
+    if best.origin == "longer" and (rival := _better_longer_run(best, sweep_state)):
+        yield f"Trial {rival.id} scores better ({score_text(rival.score)}), but within the noise."
     leaders = map(sweep_state.trial, unconfirmed_leaders(sweep_state))
     later = [
         str(t.id) for t in leaders if t.id != best.id and t.stage == best.stage and not t.source
     ]
     if later and best.origin != "longer":
         yield f"The confirmation lacks {counted(len(later), 'later leader')} ({', '.join(later)})."
+
+
+def _better_longer_run(best: TrialState, sweep_state: SweepState) -> TrialState | None:
+    runs = (run for run in map(sweep_state.trial, sweep_state.reruns) if run.origin == "longer")
+    top = by_score(runs, sweep_state.spec, 1)
+    return next((run for run in top if run.score != best.score and not best.pooled), None)
 
 
 def _progress(sweep_state: SweepState) -> str:

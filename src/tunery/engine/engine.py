@@ -10,9 +10,9 @@ the controller commits them to the record, and then does what they say.
 import math
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
+from functools import partial
 from random import Random
 
-from tunery.engine import grants
 from tunery.engine.admission import Admission
 from tunery.engine.allowances import BudgetEnforcer
 from tunery.engine.endings import (
@@ -28,6 +28,13 @@ from tunery.engine.endings import (
 from tunery.engine.lengthening import left_unfinished
 from tunery.engine.phases import Phases
 from tunery.engine.proposals import NoProposal, Proposal, ProposalSource, Proposer
+from tunery.engine.reports import (
+    PAUSE_GRACE,
+    EngineActions,
+    ReportHandler,
+    is_too_early,
+    stops_or_pauses,
+)
 from tunery.engine.reruns import Reruns
 from tunery.engine.retention import Retention
 from tunery.engine.search_facts import for_scheduler, for_searcher, trial_of
@@ -54,14 +61,12 @@ from tunery.model.resources import CapacityRequest, Demand
 from tunery.model.seeds import derive_seed
 from tunery.model.trials import ENDED, TrialState, next_report
 from tunery.model.user_values import plain
-from tunery.model.values import Config, Metrics, Step
+from tunery.model.values import Config, Metrics
 
 STOP_GRACE = 5.0
 """Seconds for a stopped trial to run its `finally` blocks."""
 SAVE_GRACE = 30.0
 """Seconds for an interrupted trial to reach its next report and save."""
-_PAUSE_GRACE = 3600.0
-"""Seconds for a trial that waits at a report to write its checkpoint, which may be very large."""
 _OUTSIDE_SPACE = "its config is no longer in the space"
 
 
@@ -128,8 +133,14 @@ class Engine:
         """Why the sweep can't go on. The next `advance` begins a shutdown with it."""
         self._awaits_proposal = False
         """True while the searcher is still computing a config that was asked for."""
-        self._postponed_stops: set[int] = set()
-        """The trials that the scheduler wanted to stop or pause at a late report."""
+        stop = partial(self.stop_trial, save=True)
+        actions = EngineActions(
+            self._record, self._consult_scheduler, stop, self.interrupt, self._fail
+        )
+        self._reports = ReportHandler(
+            self.sweep_state, self._budget, rules, self.allocator, actions
+        )
+        self.report, self.steps_granted = self._reports.report, self._reports.steps_granted
 
     # Replaying facts and starting a run
 
@@ -153,12 +164,12 @@ class Engine:
             if seen := fact if trial else for_searcher(fact, self.sweep_state):
                 self.proposer.observe(seen)
         except Exception as error:
-            self._fatal_error = self._fatal_error or closed_by_error(error, "the searcher")
+            self._fail(closed_by_error(error, "the searcher"))
         try:
             if seen := for_scheduler(fact, self.sweep_state, self._stage):
                 self.scheduler.observe(seen)
         except Exception as error:
-            self._fatal_error = self._fatal_error or closed_by_error(error, "the scheduler")
+            self._fail(closed_by_error(error, "the scheduler"))
 
     def open(
         self,
@@ -230,130 +241,6 @@ class Engine:
 
     # Events from running attempts
 
-    def report(
-        self,
-        trial: TrialState,
-        step: Step,
-        metrics: Metrics,
-        resumable: bool,
-        loads: bool = True,
-        is_late: bool = False,
-    ) -> bool:
-        """Record a report. Return True if the caller must tell the worker that it may go on.
-
-        Args:
-            trial: The running trial that reported.
-            step: The step of the report.
-            metrics: The reported values.
-            resumable: True if the trial could write a checkpoint at this report.
-            loads: True if the trial's code loads its checkpoints. Only then may it be resized.
-            is_late: True if the program has already trained past this report. The scheduler
-                learns from a late report, but can't end the trial at it.
-        """
-        if trial.halt and trial.halt.is_final:
-            if is_late:  # The program ended by itself before it could be stopped.
-                self._record(facts.Reported(trial.id, trial.attempts, step, metrics))
-            return False
-        self._record(facts.Reported(trial.id, trial.attempts, step, metrics))
-        spec = self.sweep_state.spec
-        is_granted = trial.until is None or trial.position < trial.until
-        if (
-            is_granted
-            and spec.budget is None
-            and not (self._postponed_stops or self._waits_at_every_report)
-        ):
-            return False  # Most reports end here, with nothing to decide.
-        is_scored = spec.objective is None or spec.objective.metric in metrics
-        is_paused = trial.halt and trial.halt.outcome == "paused"
-        if not is_scored or is_paused or step >= (trial.max_steps or math.inf):
-            return False
-        if spec.budget is None:
-            return self._handle_report(trial, resumable, loads, is_late)
-        # At its budget ceiling, the worker waits although its grant is not used. No new grant
-        # will wake it, so the caller must. With a `time_attr`, the budget is reserved for one
-        # step at a time, so every report is such a ceiling.
-        is_covered = spec.clock == "step" and step < self._budget.ceiling(trial)
-        if waits_for_budget := not (is_covered or grants.has_used_grant(trial, spec)):
-            self._budget.renew(trial)
-        may_go_on = self._handle_report(trial, resumable, loads, is_late)
-        return self._enforce_budget(trial) and (may_go_on or waits_for_budget)
-
-    def _enforce_budget(self, trial: TrialState) -> bool:
-        """Interrupt a trial that has used its part of the budget. Return True if it goes on."""
-        if not self._budget.has_run_out(trial):
-            return True
-        self.interrupt(trial, self._budget.closing("trainings").reason, _PAUSE_GRACE)
-        return False
-
-    def _handle_report(
-        self, trial: TrialState, resumable: bool, loads: bool, is_late: bool
-    ) -> bool:
-        """Apply the stop rules to a report, and ask the scheduler if the grant is used.
-
-        Return True if the worker waits at this report and no new fact will tell it to go on.
-        """
-        if is_late:
-            self._handle_late_report(trial, resumable)
-            return False
-        self._postponed_stops.discard(trial.id)
-        if self._stop_rules.watches_reports and self._apply_stop_rules(trial):
-            return False
-        if not self._is_due(trial):
-            if warning := grants.warning_of_missing_clock(trial, self.sweep_state):
-                self._record(warning)
-            return self._waits_at_every_report and not (resumable and loads and self._resize(trial))
-        self._record(grants.reached(trial, resumable))
-        self._consult_scheduler()
-        if resumable and loads:
-            self._resize(trial)
-        return False
-
-    def _handle_late_report(self, trial: TrialState, resumable: bool) -> None:
-        """Consult the scheduler, but put off a stop or a pause until the trial's newest report."""
-        if self._is_due(trial) and trial.id not in self._postponed_stops:
-            self._record(grants.reached(trial, resumable))
-            self._consult_scheduler(spared=trial)
-
-    def _is_due(self, trial: TrialState) -> bool:
-        """Return True if the trial has used its grant, and that has not been recorded yet."""
-        is_new = trial.id not in self.sweep_state.waiting
-        return is_new and grants.has_used_grant(trial, self.sweep_state.spec)
-
-    def _resize(self, trial: TrialState) -> bool:
-        """Let the allocator resize a waiting trial. Return True if the trial is being resized."""
-        if self.allocator and not trial.halt:
-            if halted := self.allocator.resize(trial, _PAUSE_GRACE):
-                self._record(halted)
-            self._fatal_error = self._fatal_error or self.allocator.fatal_error
-        return trial.is_resizing
-
-    def steps_granted(self, trial: TrialState) -> Step | None:
-        """Return the step at which the trial's worker must next wait, or None if it needn't."""
-        soonest = next_report(trial.step)
-        if self._waits_at_every_report:
-            return soonest
-        due, ceiling = self.sweep_state.due_step(trial), self._budget.ceiling(trial)
-        return max(ceiling, soonest) if ceiling < (due or math.inf) else due
-
-    @property
-    def _waits_at_every_report(self) -> bool:
-        """Return True if workers must wait for an answer at every report.
-
-        A worker can only count steps. It can't evaluate a `time_attr`, a stop rule or a resize.
-        """
-        is_watched = self._stop_rules.watches_reports or self.allocator is not None
-        return is_watched or self.sweep_state.spec.clock != "step"
-
-    def _apply_stop_rules(self, trial: TrialState) -> bool:
-        """Stop the trial if a rule says so. Return True if one did, or raised an error."""
-        try:
-            if stop := self._stop_rules.for_trial(trial):
-                self.stop_trial(stop, save=True)
-        except Exception as error:
-            self._fatal_error = self._fatal_error or closed_by_error(error, "the `stop` function")
-            return True
-        return stop is not None
-
     def save(self, saved: facts.Saved) -> None:
         """Record a new checkpoint, and discard those that are no longer needed."""
         self._record(saved)
@@ -397,7 +284,7 @@ class Engine:
             self._record(facts.Warned(f"Trial {trial.id} starts over: {exit.reason}."))
         assert trial.allocation is not None
         self._admission.slots.release(trial.allocation)
-        self._postponed_stops.discard(trial.id)
+        self._reports.postponed_stops.discard(trial.id)
         self._record_ending(trial, ending_for_exit(trial, exit, self.sweep_state.spec))
         if exit.is_fatal and not self.sweep_state.counts["completed"]:
             self.begin_shutdown(
@@ -410,7 +297,7 @@ class Engine:
         """Record an event from the executor. A `Closed` event makes the sweep shut down."""
         match event:
             case facts.Closed():
-                self._fatal_error = self._fatal_error or event
+                self._fail(event)
                 return
             case facts.Joined():
                 self._admission.slots.join(event)
@@ -488,7 +375,7 @@ class Engine:
             return
         trial, save = self.sweep_state.trial(stop.trial), save or stop.completed
         if trial.status == "running":
-            grace = _PAUSE_GRACE if save else STOP_GRACE
+            grace = PAUSE_GRACE if save else STOP_GRACE
             self._record(facts.Halted(trial.id, stop.outcome, stop.reason, grace, save))
         else:
             self._record_ending(trial, facts.Ended(trial.id, stop.outcome, stop.reason))
@@ -544,6 +431,9 @@ class Engine:
             end(facts.Closed(reason, "finished"), STOP_GRACE)
         budget.reserve = None if self._closing else phases.reserve()
         if ending := budget.end_of_search(self.now):
+            sweep_state = self.sweep_state
+            if not (self._view.can_create or sweep_state.running or sweep_state.queued):
+                ending = facts.Closed(why_finished(sweep_state, self._view.is_used_up), "finished")
             self._end_search(ending, SAVE_GRACE)
         if self._closing or self.sweep_state.spec.budget is None:
             return
@@ -588,11 +478,11 @@ class Engine:
                 if (
                     spared
                     and spared.id in self.sweep_state.waiting
-                    and grants.stops_or_pauses(decision, spared)
+                    and stops_or_pauses(decision, spared)
                 ):
-                    self._postponed_stops.add(spared.id)
+                    self._reports.postponed_stops.add(spared.id)
                     decision = None
-                if grants.is_too_early(decision, self.sweep_state):
+                if is_too_early(decision, self.sweep_state):
                     decision = None
                 if decision:
                     # After a `Create`, the new trial may replace the spared one, which must end.
@@ -625,7 +515,7 @@ class Engine:
                 self._create(Proposal(plain(config), "scheduler"), decision)
             case Suspend(trial, reason):
                 memo = plain(decision.memo)
-                self._record(facts.Halted(trial, "paused", reason, _PAUSE_GRACE, memo=memo))
+                self._record(facts.Halted(trial, "paused", reason, PAUSE_GRACE, memo=memo))
             case Stop():
                 self.stop_trial(decision)
             case Release(trial):
@@ -713,6 +603,10 @@ class Engine:
         """Discard the checkpoints that a change to this trial has made unnecessary."""
         for discarded in self.retention.review(trial, self.sweep_state.spec.keep, is_last):
             self._record(discarded)
+
+    def _fail(self, closing: facts.Closed | None) -> None:
+        """Note why the sweep can't go on. The first cause stands."""
+        self._fatal_error = self._fatal_error or closing
 
     def _record_all(self, new_facts: Iterable[Fact]) -> bool:
         """Record each fact before the next is made. Return True if there was any."""

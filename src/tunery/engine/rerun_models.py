@@ -16,6 +16,8 @@ class RerunModels:
 
     kept: set[int] = field(default_factory=set)
     """The trials whose checkpoints stay, whatever their rank."""
+    winners: set[int] = field(default_factory=set)
+    """Those of them that stay for good, and so count toward the number in `keep`."""
     minor: set[int] = field(default_factory=set)
     """The trials whose checkpoints go first: fresh runs, and those that a longer run has beaten."""
     rank_to_beat: tuple[float, ...] | None = None
@@ -42,7 +44,10 @@ def rerun_models(sweep_state: SweepState, keep: Keep) -> RerunModels:
             models.kept.update(each.model_of(id).id for id in each.runs)
     if final := deciding_round(rounds):
         involved = sources | {run.id: run for run in reruns}
-        models.kept.add(standings((involved[id] for id in sorted(involved)), spec, 1)[0].id)
+        [best] = standings((involved[id] for id in sorted(involved)), spec, 1)
+        # The winner's model stays even if it has been overtaken, since it may be the best again.
+        models.winners = {best.id, final.model_of(final.ranking[0]).id}
+        models.kept |= models.winners
         finalists = (pool_repeats(sweep_state.runs_of(t), spec) for t in final.trials.values())
         models.rank_to_beat = min(rank_key(finalist, spec) for finalist in finalists)
     return RerunModels(minor=models.minor) if keep.best == 0 else models

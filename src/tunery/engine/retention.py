@@ -145,9 +145,11 @@ class Retention:
 
     def _trim(self, keep: Keep) -> Iterator[Discarded]:
         """Discard the least wanted spares until the limits of `keep` are met."""
-        to_beat = self._models.rank_to_beat if self._models else None
+        models = self._models or RerunModels()
+        to_beat = models.rank_to_beat
         # A confirmed winner's checkpoints are no spares, but they count toward the number.
-        while keep.best is not None and len(self._recorded.ranked) > keep.best - bool(to_beat):
+        most = None if keep.best is None else max(keep.best - len(models.winners), 0)
+        while most is not None and len(self._recorded.ranked) > most:
             worst, is_on_front = self._least_wanted()
             is_newcomer = to_beat and not worst.is_minor and worst.rank < to_beat
             if (is_on_front and keep.front) or (is_newcomer and len(self._recorded.ranked) == 1):

@@ -21,7 +21,7 @@ from tunery.executors.simulated import Curve, SimulatedExecutor
 from tunery.model.facts import Fact, HostEvent, Joined, Left, Opened, Reported
 from tunery.model.options import Options
 from tunery.model.resources import LOCAL, Capacity
-from tunery.model.spec import Target
+from tunery.model.spec import Spec, Target
 from tunery.model.values import Config
 from tunery.record import schema
 from tunery.record.writer import MemoryRecord
@@ -150,7 +150,9 @@ class World:
         `changes` replaces options for this run, as when a user resumes with other options.
         """
         plan = self._plan = Plan(self._space, Options.parse(self._options | changes), Path())
-        self._spec, self.objects = plan.spec(Target("curve", "")), plan.space.objects
+        earlier = self._spec if self.facts else None
+        self._spec: Spec = plan.spec(Target("curve", ""), earlier)
+        self.objects = plan.space.objects
         retry_failed = plan.options.retry_failed
         while True:
             engine = self.recover()
