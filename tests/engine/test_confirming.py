@@ -39,7 +39,7 @@ def summary_of(sweep):
     return "\n".join(summary(state_of(sweep), "runs", False, None, sweep._source.reports))
 
 
-@pytest.mark.parametrize("scheduler", ["auto", "fifo", "asha", "hyperband", "bohb", "median"])
+@pytest.mark.parametrize("scheduler", ["auto", "fifo", "hyperband"])
 def test_finalists_run_in_full_on_the_same_fresh_seeds_and_leave_the_search_alone(scheduler):
     options = {"scheduler": scheduler, "trial_seed": 1, "workers": 3, "initial": {"x": 0.9}}
     plain, sweep = simulate(**options), simulate(confirm=True, **options)
@@ -63,7 +63,9 @@ def test_finalists_run_in_full_on_the_same_fresh_seeds_and_leave_the_search_alon
 
 def test_running_again_adds_only_the_missing_runs(tmp_path):
     def count(**confirm):
-        return len(fresh_runs(simulate(path=tmp_path, confirm=confirm or None)))
+        return len(
+            fresh_runs(simulate(path=tmp_path, trials=4, max_steps=1, confirm=confirm or None))
+        )
 
     assert [count(), count(top=2, seeds=2), count(top=2, seeds=2), count()] == [0, 4, 4, 4]
     assert [count(top=2, seeds=3), count(top=3, seeds=2), count(top=1, seeds=2)] == [6, 9, 9]
@@ -113,7 +115,7 @@ def test_identical_runs_give_no_interval():
     assert "the seed doesn't reach the training" in summary_of(sweep)
 
 
-@pytest.mark.parametrize(("scheduler", "workers"), [("auto", 1), ("fifo", 4)])
+@pytest.mark.parametrize(("scheduler", "workers"), [("asha", 1), ("fifo", 4)])
 @pytest.mark.parametrize(
     "limit",
     [

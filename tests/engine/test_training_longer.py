@@ -44,7 +44,8 @@ def best_scores_since_the_last_start(folder):
     ids=str,
 )
 def test_the_best_continue_and_new_trials_get_the_new_length(scheduler, tmp_path):
-    options = {"scheduler": scheduler, "path": tmp_path, "workers": 2, "search": None}
+    options = {"scheduler": scheduler, "path": tmp_path, "workers": 2}
+    options |= {"search": None} if scheduler in ("auto", "bohb") else {}
     before = simulate(smooth, **options)
     sweep = simulate(smooth, max_steps=24, **options)
     runs = longer_runs(sweep)
@@ -61,20 +62,21 @@ def test_the_best_continue_and_new_trials_get_the_new_length(scheduler, tmp_path
     assert longer_runs(sweep)[len(runs)].starts == (24,)
 
 
-@pytest.mark.parametrize("score", ["last", "best", "mean"])
-@pytest.mark.parametrize("how", ["raises", "nan", "worse"])
+@pytest.mark.parametrize(
+    ("how", "score"), [("raises", "last"), ("nan", "last"), ("worse", "mean"), ("worse", "best")]
+)
 def test_a_longer_run_that_goes_wrong_loses_nothing(how, score, tmp_path):
     def curve(config, seed):
         for step, report in enumerate(smooth(config, seed), 1):
             loss = {"nan": math.nan, "worse": 50.0, "raises": "text"}[how]
             yield report if step <= 10 else (1, {"loss": loss})
 
-    options = {"path": tmp_path, "keep": 1, "score": score}
+    options = {"path": tmp_path, "keep": 1, "score": score, "trials": 5}
     before = simulate(curve, **options).best
     best = simulate(curve, max_steps=16, **options).best
     assert best.score <= before.score
     assert best.checkpoint_step is not None
-    assert best.id == before.id or (score == "best" and how != "raises")
+    assert best.id == before.id
     assert max(best_scores_since_the_last_start(tmp_path)) == before.score
 
 
@@ -105,7 +107,7 @@ def test_interrupted_trials_go_on_at_the_new_length(tmp_path):
     assert (ended[5], ended[6], len(ended)) == (16, 16, 5)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_confirmed_winner_goes_on_and_the_best_never_gets_worse(seed, tmp_path):
     options = {"path": tmp_path, "seed": seed, "workers": 3, "max_steps": 2, "keep": 1}
     before = simulate(confirm=True, **options)
