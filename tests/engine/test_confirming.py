@@ -230,7 +230,7 @@ def test_only_a_noisy_sweep_is_called_too_good():
         return "likely too good" in summary_of(simulate(curve, **options))
 
     assert is_called_lucky(noisy, max_steps=20)
-    assert is_called_lucky(final(0.5), max_steps=None, trials=60)
+    assert is_called_lucky(final(0.5), max_steps=None, trials=100)
     assert is_called_lucky(final(0.5), max_steps=None, repeats=3, trials=30)
     assert not is_called_lucky(smooth, max_steps=20)
     assert not is_called_lucky(final(0), max_steps=None, trials=60)

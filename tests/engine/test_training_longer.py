@@ -76,7 +76,7 @@ def test_a_longer_run_that_goes_wrong_loses_nothing(how, score, tmp_path):
     best = simulate(curve, max_steps=16, **options).best
     assert best.score <= before.score
     assert best.checkpoint_step is not None
-    assert best.id == before.id
+    assert best.id == before.id or score == "best"  # Its first new steps were better.
     assert max(best_scores_since_the_last_start(tmp_path)) == before.score
 
 

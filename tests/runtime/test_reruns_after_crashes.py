@@ -12,6 +12,9 @@ from tunery.record.writer import RecordWriter
 from tunery.results.opening import open_sweep
 from tunery.runtime.remote_steering import RemoteSteering
 
+from support.project import wait_until
+from support.sweeping import COUNTING, QUICK_COUNTING, Sweeping
+
 PBT = {"name": "pbt", "hyperparam_mutations": ["x"], "perturbation_interval": 2}
 
 
@@ -70,6 +73,29 @@ def test_a_kill_after_any_commit_changes_no_result(options, change, tmp_path, mo
         assert tn.load(folder).best.checkpoint_step is not None
         run(folder, **change)
         assert outcome(folder) == expected, f"after commit {cut}"
+
+
+def test_a_real_kill_loses_no_step_of_a_rerun(project):
+    def kill_at(step, controller):
+        holds = sweeping.holds()
+        project.write("hold-at", str(step))
+        sweeping.until(controller := controller(), lambda: sweeping.holds() > holds)
+        controller.kill()
+        controller.communicate()
+        (project / "hold-at").unlink()
+        wait_until(lambda: not open_sweep("sweep").is_live)
+        assert tn.load("sweep").best.restore() == [1, 2]
+
+    project.write("train.py", COUNTING)
+    sweeping = Sweeping(project, QUICK_COUNTING | {"trials": 1, "workers": 1})
+    sweeping.run(max_steps=2)
+    kill_at(2, lambda: project.spawn_tunery("confirm", "sweep", "--seeds", 2))
+    project.tunery("confirm", "sweep")
+    kill_at(4, lambda: sweeping.spawn(max_steps=5))
+    sweeping.run(max_steps=5)
+    sweeping.check_whole()
+    assert [trial.step for trial in sweeping.trials] == [2, 2, 2, 5]
+    assert (tn.load("sweep").best.restore(), sweeping.steps_trained(4)[0]) == ([1, 2, 3, 4, 5], 3)
 
 
 def test_an_edit_is_one_commit(tmp_path, monkeypatch):

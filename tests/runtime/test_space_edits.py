@@ -1,6 +1,7 @@
 """Editing the space of a live sweep."""
 
 import signal
+import threading
 
 import pytest
 
@@ -114,6 +115,39 @@ def test_the_searcher_learns_from_the_history_as_it_does_on_resuming(tmp_path):
         assert main(["set", str(tmp_path / "live"), "space.x=0.1..1"]) == 0
         with oracle("resumed", 0.1) as resumed:
             assert live.ask().config == resumed.ask().config != new.ask().config
+
+
+@pytest.mark.parametrize("search", ["auto", "sobol", "tpe", "genetic", "bohb"])
+def test_every_searcher_copes_with_results_from_outside_the_space(search, tmp_path):
+    space = {"x": tn.Float(0, 1), "kind": ["a", "b"]}
+    with tn.Oracle(space, minimize="loss", search=search, seed=0, path=tmp_path) as oracle:
+        configs_from(oracle, 11, lambda config: config["x"])
+        assert main(["set", str(tmp_path), "space.x=0.6..2", "space.kind=b,c", "space.n=1..9"]) == 0
+        for config in configs_from(oracle, 4, lambda config: config["x"]):
+            assert (config["x"] >= 0.6, config["kind"] != "a", "n" in config) == (True, True, True)
+
+
+def test_a_proposal_for_the_old_space_is_dropped(project):
+    is_asked, may_answer = threading.Event(), threading.Event()
+
+    class Slow:
+        def start(self, problem):
+            self.problem = problem
+
+        def ask(self):
+            is_asked.set()
+            may_answer.wait()
+            return self.problem.decode([0.5])
+
+        def tell(self, outcome):
+            pass
+
+    options = {"minimize": "loss", "trials": 1, "quiet": True}
+    sweep = tn.start(lambda config: 1.0, {"x": tn.Float(0, 2)}, search=Slow(), **options)
+    is_asked.wait()
+    sweep.update(space={"x": tn.Float(10, 20)})
+    may_answer.set()
+    assert sweep.wait().best.config == {"x": 15}
 
 
 def test_update_stops_the_idle_trials_outside_the_space_and_no_others(project):

@@ -127,6 +127,8 @@ def test_a_running_sweep_is_steered_with_the_client(api, registry):
         assert client.update_sweep(trials=3, workers=2)["settings"]["trials"] == 3
         client.stop_trial(1)
         wait_until(lambda: [t["id"] for t in client.get_all_trials("running")] == [2, 3])
+        assert client.update_sweep(space={"y": [1, 2]})["settings"]["space"]["y"] == [1, 2]
+        api.on("running").call("PATCH", "/sweep", {"space": {"y": {"int": [2]}}}, 422)
         assert client.get_trial(1)["reason"] == "stopped by the user"
         client.stop_sweep()
         assert sweep.wait().reason == "the sweep was stopped by the user"

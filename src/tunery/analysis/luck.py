@@ -28,9 +28,9 @@ _WITHIN_REACH = 3
 """Noise matters if the runner-up is within this many standard deviations of the best."""
 _MOST_COMPARED = 60
 _LEAST_NEIGHBOURS = 10
-_NEAR = 0.12
+_NEAR = 0.08
 """Configs are neighbours if each value's rank differs by less than this share of the trials."""
-_LEAST_ROUGHNESS = 0.7
+_LEAST_ROUGHNESS = 0.85
 """Scores are noisy if neighbours differ by this share of what any two good trials differ by."""
 
 

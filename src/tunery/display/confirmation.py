@@ -42,11 +42,9 @@ def confirmation_lines(best: TrialState, sweep_state: SweepState) -> list[str]:
 def unconfirmed_leaders(sweep_state: SweepState) -> list[int]:
     """Return the trials that would be finalists now, and have no fresh run at this `max_steps`."""
     spec = sweep_state.spec
-    reruns = map(sweep_state.trial, sweep_state.reruns)
-    fresh = [run for run in reruns if run.origin == "confirm"]
-    sources = {(run.source or 0, run.stage) for run in fresh}
-    known = {config_key(sweep_state.trial(id).config) for id, at in sources if at == spec.stage}
-    top = spec.confirm.top if spec.confirm else min(Confirm().top, max(len(known) - 1, 1))
+    fresh = (run for run in sweep_state.reruns_of("confirm") if run.stage == spec.stage)
+    known = {config_key(sweep_state.trial(run.source).config) for run in fresh if run.source}
+    top = min(max(len(known) - spec.has_baseline, 1), (spec.confirm or Confirm()).top)
     return [t.id for t in leading_trials(sweep_state, top) if config_key(t.config) not in known]
 
 
@@ -125,13 +123,12 @@ def _remarks_on_best(
 
 
 def _better_longer_run(best: TrialState, sweep_state: SweepState) -> TrialState | None:
-    runs = (run for run in map(sweep_state.trial, sweep_state.reruns) if run.origin == "longer")
-    top = by_score(runs, sweep_state.spec, 1)
+    top = by_score(sweep_state.reruns_of("longer"), sweep_state.spec, 1)
     return next((run for run in top if run.score != best.score and not best.pooled), None)
 
 
 def _progress(sweep_state: SweepState) -> str:
-    fresh = [run for run in map(sweep_state.trial, sweep_state.reruns) if run.origin == "confirm"]
+    fresh = sweep_state.reruns_of("confirm")
     left = sum(run.status not in ENDED for run in fresh)
     return f"The confirmation is incomplete, with {left} of {len(fresh)} fresh runs still to do."
 

@@ -3,7 +3,7 @@
 from tunery.display.text import format_table, printable, score_text
 from tunery.engine.lengthening import why_it_starts_over
 from tunery.engine.sweep_state import SweepState
-from tunery.model.trials import TrialState
+from tunery.model.trials import ENDED, TrialState
 from tunery.model.units import counted, format_number
 
 _MOST_SHOWN = 10
@@ -25,10 +25,9 @@ def longer_run_notices(sweep_state: SweepState, after: int) -> list[str]:
     return lines + _rest(runs)
 
 
-def longer_run_lines(sweep_state: SweepState) -> list[str]:
+def longer_run_lines(best: TrialState | None, sweep_state: SweepState) -> list[str]:
     """Return a table of the latest longer runs, each beside the trial that it trains on."""
-    reruns = map(sweep_state.trial, sweep_state.reruns)
-    runs = [run for run in reruns if (run.origin, run.stage) == ("longer", sweep_state.spec.stage)]
+    runs = [run for run in sweep_state.reruns_of("longer") if run.stage == sweep_state.spec.stage]
     rows = [["trial", "had", "as trial", "has", "how"]]
     causes: dict[str, list[str]] = {}
     for run in runs[:_MOST_SHOWN]:
@@ -44,12 +43,14 @@ def longer_run_lines(sweep_state: SweepState) -> list[str]:
         else f"Each of trials {', '.join(ids)} started over, since {cause}."
         for cause, ids in causes.items()
     ]
+    if best and best.stage < sweep_state.spec.stage and all(run.status in ENDED for run in runs):
+        notes.append(f"No longer run did well enough to replace trial {best.id} as the best.")
     return ["Trained longer:", *format_table(rows, "  "), *_rest(runs), *notes] if runs else []
 
 
 def _why_it_started_over(run: TrialState, sweep_state: SweepState) -> str | None:
     if run.parent:
-        return "its checkpoint was lost" if None in run.starts else None
+        return "its longer run lost the checkpoint" if None in run.starts else None
     code = run.code or sweep_state.spec.target.code
     return why_it_starts_over(_source_of(run, sweep_state), code) or "it had no checkpoint"
 

@@ -92,7 +92,7 @@ def summary(
         _best(best, sweep_state) + checkpoint_lines(best, sweep_state, reports) if best else [],
         confirmation_lines(best, sweep_state) if best else [],
         [_LUCK] if is_lucky else [],
-        longer_run_lines(sweep_state),
+        longer_run_lines(best, sweep_state),
         front_lines(sweep_state),
         _failures(sweep_state),
         _overwriting(sweep_state),
@@ -138,13 +138,9 @@ def _is_confirmed(trial: TrialState) -> bool:
     return bool(trial.pooled) and trial.pooled[0].origin == "confirm"
 
 
-def _fresh_runs(sweep_state: SweepState) -> list[TrialState]:
-    return [run for run in map(sweep_state.trial, sweep_state.reruns) if run.origin == "confirm"]
-
-
 def _is_lucky(sweep_state: SweepState, reports: Reports) -> bool:
     """Tell whether the best score is partly luck, in a sweep that no confirmation speaks for."""
-    if _fresh_runs(sweep_state) or sweep_state.spec.target.is_outside:
+    if sweep_state.reruns_of("confirm") or sweep_state.spec.target.is_outside:
         return False
     return is_partly_luck(sweep_state.trials, sweep_state.spec, reports)
 
@@ -252,7 +248,7 @@ def _overview(sweep_state: SweepState, is_live: bool) -> list[str]:
         f"{format_counts(counts_of(sweep_state, is_live))}, "
         f"in {format_duration(sweep_state.time)}.",
     ]
-    if fresh := _fresh_runs(sweep_state):
+    if fresh := sweep_state.reruns_of("confirm"):
         lines.append(f"That includes {counted(len(fresh), 'fresh run')} to confirm the best.")
     lines += [f"{line}." for line in budget_lines(sweep_state, sweep_state.time)]
     lines += _learned_length(sweep_state) + _savings(sweep_state)
@@ -458,7 +454,7 @@ def _next_steps(
     """Return a table of the commands that the user may want next."""
     spec, steps = sweep_state.spec, []
     failed = next((trial for trial in sweep_state.trials if trial.status == "failed"), None)
-    fresh = _fresh_runs(sweep_state)
+    fresh = sweep_state.reruns_of("confirm")
     if any(run.status not in ENDED for run in fresh):
         # A run of `tunery confirm` is not held back by a budget that is used up.
         is_held = spec.only_confirms or has_ended(sweep_state)

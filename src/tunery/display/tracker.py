@@ -211,7 +211,7 @@ def _worker_remarks(sweep_state: SweepState) -> list[str]:
 
 def _confirming_remarks(sweep_state: SweepState) -> list[str]:
     """Return a line on the fresh runs, while some have yet to end."""
-    fresh = [run for run in map(sweep_state.trial, sweep_state.reruns) if run.origin == "confirm"]
+    fresh = sweep_state.reruns_of("confirm")
     if not (left := [run for run in fresh if run.status not in ENDED]):
         return []
     ids = ", ".join(

@@ -1,13 +1,11 @@
 """Chooses the finalists of a confirmation, and the fresh runs that they still lack."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from tunery.engine.standings import by_score, distinct
 from tunery.engine.sweep_state import SweepState
 from tunery.model.seeds import derive_seed
 from tunery.model.trials import TrialState
-from tunery.model.values import config_key
 
 _CANDIDATES_PER_FINALIST = 10
 """Several trials may have one config, so this many times `top` are ranked."""
@@ -21,12 +19,15 @@ class FreshRun(NamedTuple):
 
 
 def leading_trials(sweep_state: SweepState, count: int) -> list[TrialState]:
-    """Return the best trials with different configs. Those of the latest length come first."""
+    """Return the best trials with different configs. Those of the latest length come first.
+
+    The baseline is left out. It is always trained in full, so it would displace better trials.
+    """
     spec, most = sweep_state.spec, count * _CANDIDATES_PER_FINALIST
     sound = [trial for trial in sweep_state.trials if trial.status != "failed"]
     latest = by_score((trial for trial in sound if trial.stage == spec.stage), spec, most)
     ranked = distinct([*latest, *(by_score(sound, spec, most) if spec.stage else ())])
-    return [sweep_state.trial(trial.id) for trial in ranked][:count]
+    return [sweep_state.trial(t.id) for t in ranked if not spec.is_baseline(t.config)][:count]
 
 
 def missing_runs(sweep_state: SweepState) -> list[FreshRun]:
@@ -36,11 +37,12 @@ def missing_runs(sweep_state: SweepState) -> list[FreshRun]:
     confirmation that is cut short can still compare all finalists.
     """
     spec = sweep_state.spec
-    if spec.confirm is None or not (leaders := leading_trials(sweep_state, spec.confirm.top)):
+    if spec.confirm is None or not sweep_state.has_results:
         return []
+    leaders = leading_trials(sweep_state, spec.confirm.top)
     seeds: dict[int, list[int]] = {}
-    for run in map(sweep_state.trial, sweep_state.reruns):
-        if run.origin == "confirm" and run.stage == spec.stage and run.source:
+    for run in sweep_state.reruns_of("confirm"):
+        if run.stage == spec.stage and run.source:
             seeds.setdefault(run.source, []).append(run.seed)
     shared = list(max([[], *seeds.values()], key=len))
     shared += [
@@ -60,6 +62,5 @@ def _baseline(sweep_state: SweepState) -> list[TrialState]:
     """Return the baseline's first trial in a list, which is empty if there is none."""
     if not sweep_state.spec.has_baseline:
         return []
-    key: Hashable = config_key(sweep_state.spec.initial[0])
     initial = (trial for trial in sweep_state.trials if trial.origin == "initial")
-    return [trial for trial in initial if config_key(trial.config) == key][:1]
+    return [trial for trial in initial if sweep_state.spec.is_baseline(trial.config)][:1]

@@ -90,6 +90,10 @@ class SweepState:
         """Return the number of trials that count toward `trials`. Children and reruns don't."""
         return len(self.trials) - self.children - len(self.reruns)
 
+    def reruns_of(self, origin: facts.Origin) -> list[TrialState]:
+        """Return the fresh runs for `confirm`, or the longer runs for `longer`."""
+        return [run for run in map(self.trial, self.reruns) if run.origin == origin]
+
     def trial(self, trial_id: int) -> TrialState:
         return self.trials[trial_id - 1]
 
