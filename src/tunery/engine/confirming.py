@@ -44,7 +44,7 @@ def missing_runs(sweep_state: SweepState) -> list[FreshRun]:
     for run in sweep_state.reruns_of("confirm"):
         if run.stage == spec.stage and run.source:
             seeds.setdefault(run.source, []).append(run.seed)
-    shared = list(max([[], *seeds.values()], key=len))
+    shared = list(dict.fromkeys(seed for own in seeds.values() for seed in own))
     shared += [
         derive_seed(spec.seed, f"confirm {spec.stage}", number)
         for number in range(len(shared), spec.confirm.seeds)
