@@ -24,6 +24,7 @@ from tunery.runtime.plan import Plan
 from tunery.runtime.startup import ControllerSource, build_controller, dispatcher_for
 from tunery.runtime.steering import RequestInbox, Steering
 from tunery.targets.prepared import PreparedTarget
+from tunery.targets.provenance import recording_provenance
 
 if TYPE_CHECKING:
     from tunery.runtime.job_role import Chief
@@ -75,6 +76,10 @@ class LiveSweep(ControllerSource):
             # searcher still gets a thread, since it may call a service that never answers.
             if plan.search.learns and (plan.options.workers != 1 or plan.search.recorded.is_own):
                 self._controller.search_in_background(cleanup)
+            opened, home = self._engine.sweep_state.opened, chief.role.home if chief else None
+            cleanup.enter_context(
+                recording_provenance(target, folder, opened.sweep, opened.epoch, home)
+            )
             self._cleanup = cleanup.pop_all()
         self.steering = Steering(plan, self._controller, self._commit_change)
         url = chief.role.home.url if chief else str(folder)

@@ -116,8 +116,10 @@ class Trial(BaseModel):
     score: float | None = Field(description="The score on the first objective.")
     step: float
     reason: str = Field(description="Why it has its status. It may be empty.")
-    parent: int | None = Field(description="Under PBT, the trial that it continues from.")
+    parent: int | None = Field(description="The trial whose checkpoint it began from.")
     attempts: int
+    origin: str = Field(description="Where its config came from, such as `search` or `confirm`.")
+    source: int | None = Field(description="For a fresh or a longer run, the trial that it reruns.")
 
 
 class Trials(BaseModel):
