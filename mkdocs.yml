@@ -71,6 +71,12 @@ nav:
           - results.md
           - resuming.md
           - local.md
+      - Choosing a model:
+          - explain.md
+          - comparing.md
+          - confirming.md
+          - training-longer.md
+          - export.md
       - With your framework:
           - frameworks.md
           - scikit-learn.md
