@@ -1,8 +1,8 @@
 """Detects, for the summary, that the best score of a sweep is partly luck.
 
 It looks for noise in three places: between the repeats of a config, between the steps of a curve,
-and between nearly equal configs. It finds none in a smooth function that has no randomness. It runs
-at the end of every sweep, so it reads little and imports no numerical library.
+and between nearly equal configs. The last can't tell noise from a rugged function. It runs at the
+end of every sweep, so it reads little and imports no numerical library.
 """
 
 import math
