@@ -2,13 +2,20 @@
 
 import signal
 import threading
+from contextlib import nullcontext
 
 import pytest
+from msgspec.structs import replace
 
 import tunery as tn
 from tunery.cli.main import main
 from tunery.model import facts
+from tunery.model.spec import Recipe
 from tunery.results.opening import open_sweep
+from tunery.space.edits import edited, with_changes
+from tunery.space.limited_edits import check_edit_by_token
+from tunery.space.notation import describe_space
+from tunery.space.parameters import as_group
 
 from support.project import wait_until
 from support.sweeping import Sweeping
@@ -79,6 +86,33 @@ def test_a_bad_edit_changes_nothing(change, text, tmp_path, capsys):
         assert text in capsys.readouterr().err
         assert space_of(tmp_path) == before
         assert oracle.ask()
+
+
+@pytest.mark.parametrize(
+    ("change", "for_function", "for_command"),
+    [
+        ({"lr": {"float": [1, 2]}, "model.width": [4, [8, 8], None]}, None, None),
+        ({"optimizer": ["sgd", "adam"], "momentum": 0.5}, None, None),
+        ({"optimizer": ["sgd", "lion"]}, None, "give new text"),
+        ({"optimizer": ["sgd", "two words"]}, "nor a plain word", "give new text"),
+        ({"lr": {"value": {"path": "x"}}}, "nor a plain word", "give new text"),
+        ({"out_dir": [1, 2]}, None, "add a parameter"),
+        ({"model": {"group": {"a b": 1}}}, "name is not a plain word", "add a parameter"),
+        ({"model.depth": 3}, "a fixed value", "a fixed value"),
+        ({"lr": {"value": 1, "when": "momentum > 0"}}, "a condition", "a condition"),
+        ({"lr": {"files": "*"}}, "choice of files", "choice of files"),
+        ({"model": 1}, "remove a parameter", "remove a parameter"),
+    ],
+)
+def test_a_token_may_tune_but_not_choose_what_runs(change, for_function, for_command):
+    written = describe_space(as_group(SPACE))
+    edits = with_changes((), {"optimizer": ["sgd"]}, written)
+    with tn.simulate(lambda _: [(1, {})], {"x": 1}, trials=1)._source.reading() as sweep_state:
+        spec = replace(sweep_state.spec, space=edited(written, edits), edits=edits)
+    command = replace(spec.target, recipe=Recipe(command={"command": "train {args}"}))
+    for target, text in ((spec.target, for_function), (command, for_command)):
+        with pytest.raises(tn.TuneryError, match=text) if text else nullcontext():
+            check_edit_by_token(replace(spec, target=target), change)
 
 
 def test_an_edit_lasts_until_its_parameter_is_written_differently(tmp_path):
