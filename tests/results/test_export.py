@@ -120,7 +120,8 @@ def test_no_secret_and_no_link_to_the_outside_is_exported(project, monkeypatch):
         key = open(config).read().split()[-1]
         os.chdir(work)
         json.dump(dict(os.environ), open("environment.json", "w"))
-        json.dump({"image_token": "an-image-token", "password": 7}, open("tokenizer.json", "w"))
+        words = {"image_token": "an-image-token", "password": 7, "token": "hf_" + "Ab3" * 12}
+        json.dump(words, open("tokenizer.json", "w"))
         open("events.bin", "wb").write(b"\\0" + key.encode())
         os.symlink(config, "outside")
         os.symlink(os.path.abspath("tokenizer.json"), "inside")
@@ -146,7 +147,8 @@ def test_no_secret_and_no_link_to_the_outside_is_exported(project, monkeypatch):
     assert b"s3cret" not in all_bytes(folder)
     assert sorted(os.listdir(folder / "files")) == ["environment.json", "inside", "tokenizer.json"]
     assert os.readlink(folder / "files/inside") == "tokenizer.json"
-    assert (folder / "files/inside").read_text() == (sweep.best.dir / "inside").read_text()
+    words = json.loads((folder / "files/inside").read_text())
+    assert words == {"image_token": "an-image-token", "password": 7, "token": "[hidden]"}
     with zipfile.ZipFile(folder / "checkpoint/model.pt") as archive:
         model = pickle.loads(archive.read("data.pkl"))
     assert model == pickle.loads((folder / "checkpoint/model.pkl").read_bytes())

@@ -24,6 +24,8 @@ _VARIABLE = re.compile(rb"\w+=")
 _LONGEST_STRING = 4096
 _VOCABULARY = re.compile(r"tokenizer|vocab|merges|(added|special)_tokens", re.IGNORECASE)
 """The files of a tokenizer, in which words such as "token" and "password" are data."""
+_LARGEST_SETTINGS = 1 << 18
+"""A tokenizer's file that is larger than this is taken to be only its vocabulary."""
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _PUTS = ("MEMOIZE", "BINPUT", "LONG_BINPUT")
 
@@ -40,10 +42,14 @@ class SecretHider:
 
     def learn(self, file: Path) -> None:
         """Note the secrets that a file names, so that they are hidden in all other files too."""
-        if _VOCABULARY.search(file.name):
-            return
         with file.open("rb") as opened:
             start = opened.read(_MOST_SEARCHED)
+        if _VOCABULARY.search(file.name):
+            # Names say nothing here, but a tokenizer's settings may hold a token of a known form.
+            if len(start) <= _LARGEST_SETTINGS:
+                found = secrets_in_settings(start.decode(errors="replace"))
+                self._secrets.update(secret for secret in found if has_credential("", secret))
+            return
         if _is_text(file):
             self._secrets |= secrets_in_settings(start.decode(errors="replace"))
         elif _VARIABLE.match(start):  # This is what `env -0` writes.
