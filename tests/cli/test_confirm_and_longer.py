@@ -1,6 +1,8 @@
 """`tunery confirm`, and a larger `max_steps`, with real trials."""
 
+import os
 import random
+import sys
 
 import pytest
 
@@ -30,14 +32,19 @@ SMALL = ("--top", "1", "--seeds", "2")
 USUAL = {"minimize": "loss", "path": "sweep", "quiet": True}
 
 
-def test_a_command_is_confirmed_from_anywhere_with_its_secrets(project):
+def test_a_command_is_confirmed_from_anywhere_with_its_secrets(project, cli, monkeypatch):
+    # Confirming changes these in its process, so have them put back.
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for name in ("PATH", "PYTHONPATH"):
+        monkeypatch.setenv(name, os.environ.get(name, ""))
+    sweep = project / "sweep"
     project.write(
         "code/train.py", SCRIPT + '    import os; assert os.environ["TOKEN"] == "open-sesame-123"'
     )
     project.write(
         "code/sweep.yaml",
         """
-        command: python train.py {x} {trial.seed}
+        command: python -S train.py {x} {trial.seed}
         env: {TOKEN: open-sesame-123, MODE: a}
         space: {x: [1, 2]}
         minimize: loss
@@ -46,27 +53,28 @@ def test_a_command_is_confirmed_from_anywhere_with_its_secrets(project):
         """,
     )
     assert main(["run", "code/sweep.yaml", "--quiet"]) == 0
-    assert "Set TOKEN in the environment" in project.tunery("confirm", "sweep", status=2).stderr
+    assert "Set TOKEN in the environment" in cli("confirm", sweep, status=2).err
 
-    project.env = {"TOKEN": "open-sesame-123"}
-    printed = project.tunery("confirm", "sweep", "--top", 2, "--seeds", 2).stdout
+    monkeypatch.setenv("TOKEN", "open-sesame-123")
+    monkeypatch.chdir(project.folder)
+    printed = cli("confirm", sweep, "--top", 2, "--seeds", 2).out
     assert "Confirmed: the config of trial" in printed
     assert "95% interval" in printed
-    found = tn.load("sweep").confirmation
+    found = tn.load(sweep).confirmation
     for finalist in found.finalists:
         noise = [random.Random(str(seed)).random() / 10 for seed in finalist.seeds]
         assert finalist.scores == tuple(finalist.config["x"] + each for each in noise)
-    status = project.tunery_json("status", "sweep")
+    status = cli("status", sweep, "--json").json
     assert (status["confirmation"]["winner"], status["best"]["score"]) == (
         found.winner.trial,
         found.score,
     )
     assert b"open-sesame" not in (project / "sweep/sweep.db").read_bytes()
 
-    assert main(["run", "code/sweep.yaml", "--quiet"]) == 0
-    assert len(tn.load("sweep").trials) == 6
+    assert main(["run", str(project / "code/sweep.yaml"), "--quiet"]) == 0
+    assert len(tn.load(sweep).trials) == 6
     project.write("code/train.py", SCRIPT)
-    assert "has changed" in project.tunery("confirm", "sweep", status=2).stderr
+    assert "has changed" in cli("confirm", sweep, status=2).err
 
 
 def test_a_scripts_function_is_confirmed_unless_its_main_block_sets_what_it_reads(project):

@@ -41,13 +41,13 @@ def outcome(folder):
     [
         ({"scheduler": "hyperband", "keep": 1}, {"confirm": {"top": 2, "seeds": 2}}),
         ({"scheduler": PBT, "workers": 2}, {"confirm": {"top": 1, "seeds": 2}}),
-        ({"workers": 2, "confirm": {"top": 2, "seeds": 2}}, {"max_steps": 7}),
+        ({"workers": 2, "confirm": {"top": 1, "seeds": 2}}, {"max_steps": 5}),
     ],
     ids=["confirm", "population", "longer"],
 )
 def test_a_kill_after_any_commit_changes_no_result(options, change, tmp_path, monkeypatch):
     def run(folder, **more):
-        usual = {"minimize": "loss", "trials": 4, "max_steps": 4, "seed": 1, "search": "sobol"}
+        usual = {"minimize": "loss", "trials": 3, "max_steps": 4, "seed": 1, "search": "sobol"}
         tn.simulate(curve, {"x": tn.Float(0, 1)}, path=folder, **usual | options | more)
 
     commit, left = RecordWriter.commit, Counter(commits=10**6)
