@@ -27,7 +27,7 @@ from tunery.analysis.explanation import Explanation, explain
 
 CACHE = Path(__file__).resolve().parent.parent / ".benchmark-cache" / "explaining"
 CLAIMS = {"matters", "move_bound", "at_limit", "at_failures", "failure_region", "real_gain"}
-CLAIMS |= {"more_trials", "move_bounds_first"}
+CLAIMS |= {"move_bounds_first"}
 STEPS = 9
 Config = dict[str, Any]
 

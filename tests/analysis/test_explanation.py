@@ -13,7 +13,7 @@ from tunery.analysis.history import history_of
 
 LR = tn.Float(1e-5, 1e-1, log=True)
 SPACE = {"lr": LR, "dropout": tn.Float(0, 0.5), "idle": tn.Float(2, 3)}
-CLAIMS = {"matters", "move_bound", "failure_region", "real_gain", "more_trials"}
+CLAIMS = {"matters", "move_bound", "failure_region", "real_gain"}
 
 
 def bowl(config, best=-3):
@@ -205,6 +205,18 @@ def test_a_confirmation_gives_the_gain_and_the_noise():
     assert gain["score"] == sweep.best.score
     assert gain["gain"] == pytest.approx(0.25, abs=0.08)
     assert of_kind(explanation, "between_runs")[0]["deviation"] == pytest.approx(0.05, rel=0.4)
+
+
+def test_the_next_range_holds_a_winner_that_only_longer_training_found(tmp_path):
+    def curve(config):
+        for step in range(1, 3):
+            yield 1, {"loss": config["x"] if step == 1 or config["x"] < 0.8 else -1}
+
+    options = {"minimize": "loss", "search": "sobol", "seed": 0, "path": tmp_path, "trials": 24}
+    space = {"x": tn.Float(0, 1)}
+    assert tn.simulate(curve, space, max_steps=1, **options).explain().next_space["x"].high < 0.8
+    sweep = tn.simulate(curve, space, max_steps=2, confirm={"top": 24, "seeds": 2}, **options)
+    assert 0.8 < sweep.best.config["x"] <= sweep.explain().next_space["x"].high
 
 
 def test_longer_training_leaves_the_findings_on_the_search(tmp_path):

@@ -253,6 +253,11 @@ def test_the_estimate_is_nearly_unbiased_and_its_interval_holds(gap):
     assert fmean(wrong) <= 0.07
 
 
+def test_accuracies_that_differ_by_the_same_amount_twice_prove_nothing():
+    low, high = advantage_interval([[-0.91, -0.95], [-0.90, -0.94 + 1e-8]], 1)
+    assert low < 0 < high
+
+
 def test_a_rival_that_blows_up_once_does_not_ruin_the_estimate():
     table = [[0.30, 0.31, 0.29, 0.30, 0.30], [0.32, 0.31, 1e300, 0.33, 0.32]]
     low, high = winner_interval(table, winner_estimate(table))

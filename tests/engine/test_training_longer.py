@@ -11,6 +11,7 @@ from tunery.analysis.outcomes import best_trial
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.record.reader import RecordReader
+from tunery.results.comparison import describe_trial
 
 
 def smooth(config, seed):
@@ -119,10 +120,19 @@ def test_the_confirmed_winner_goes_on_and_the_best_never_gets_worse(seed, tmp_pa
     assert (sweep.best.checkpoint_step, sweep.confirmation.max_steps) == (40, 2)
     assert "Confirmed at 2 steps" in summary_of(sweep)
     assert "Its score is from one run" in summary_of(sweep)
+    result = describe_trial(first, state_of(sweep), False)["result"]
+    assert result["confirmed score at 2 steps"] == sweep.confirmation.score
 
     sweep = simulate(**options | {"max_steps": 40, "confirm": True})
     assert (sweep.confirmation.max_steps, sweep.best.checkpoint_step) == (40, 40)
     assert sweep.best.score == sweep.confirmation.score
+
+
+def test_a_beaten_baseline_does_not_take_the_place_of_a_better_config(tmp_path):
+    options = {"path": tmp_path, "initial": {"x": 1.0}, "scheduler": "fifo", "trials": 5}
+    first = simulate(smooth, confirm={"top": 1, "seeds": 2}, **options)
+    longer = longer_runs(simulate(smooth, max_steps=9, **options))
+    assert [run.config["x"] for run in longer] == sorted({t.config["x"] for t in first.trials})[:3]
 
 
 def test_all_the_repeats_of_a_config_go_on(tmp_path):

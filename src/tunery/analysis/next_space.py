@@ -9,6 +9,7 @@ from dataclasses import replace
 from tunery.analysis.axes import Axis, rounded, value_text
 from tunery.analysis.evidence import Evidence
 from tunery.analysis.findings import Finding
+from tunery.analysis.outcomes import best_trials
 from tunery.model.spec import Spec
 from tunery.model.values import Json, flatten
 from tunery.space.notation import parse_space
@@ -111,9 +112,9 @@ def _narrowed(
         on_steps = [type(old.low)(round(old.low + count * step, 12)) for count in steps]
         ends = [on_steps[0], old.high if high >= end else on_steps[1]]
     # The next sweep starts from the winner, and compares with the baseline.
-    configs = [trial.config for trial in evidence.leaders[:1]] + list(
-        spec.initial[: spec.has_baseline]
-    )
+    # After a confirmation or longer runs, the winner may not be the best of the search.
+    winners = [*evidence.leaders[:1], *best_trials(evidence.sweep_state.trials, spec, 1)]
+    configs = [*(trial.config for trial in winners), *spec.initial[: spec.has_baseline]]
     needed = [flatten(config, [axis.path]).get(axis.name) for config in configs]
     kept = [*ends, *(value for value in needed if isinstance(value, int | float))]
     least, most = max(min(kept), old.low), min(max(kept), old.high)

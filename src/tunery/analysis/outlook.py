@@ -59,10 +59,7 @@ def _on_more_trials(evidence: Evidence) -> Finding:
         front = pareto_trials(trials, evidence.spec)
         new = sum(trial.id >= last[0].id for trial in front)
         text = f"{latest} gave {new} of the {len(front)} on the Pareto front."
-        text += " More trials may add to it." * (5 * new > len(front))
-        return Finding(
-            "budget", "more_trials" if 5 * new > len(front) else "enough", text, {"new": new}
-        )
+        return Finding("budget", "unknown", text, {"new": new})
     before, whole = _final_losses(evidence, first), _final_losses(evidence, trials)
     if not before or len(whole) < FEWEST_TRIALS:
         text = (
@@ -77,19 +74,17 @@ def _on_more_trials(evidence: Evidence) -> Finding:
     numbers = {"trials": len(last), "gain": gain, "gap_to_third": third - best}
     text = f"{latest} improved the best {objective.metric} by {roughly(gain)}"
     text = text if gain else f"{latest} found nothing better"
-    if gain > max(chance, 2 * small):
-        text += ". The search was still improving, so more trials may help."
-        return Finding("budget", "more_trials", text, numbers)
-    # A search that only stalls often improves again. One whose best scores agree seldom does.
-    if third - best <= small:
+    # A recent gain doesn't foretell another, and a search that only stalls often improves again.
+    # One whose best scores also agree seldom does.
+    if gain <= max(chance, 2 * small) and third - best <= small:
         text += (
             f", and the best three are within {roughly(third - best)}. More trials are unlikely "
             "to gain much."
         )
         return Finding("budget", "enough", text, numbers)
     text += (
-        f", but the best three still differ by {roughly(third - best)}. It is not clear whether "
-        "more trials would help."
+        f", and the best three differ by {roughly(third - best)}. The search has not levelled "
+        "off, but it is not clear whether more trials would help."
     )
     return Finding("budget", "unknown", text, numbers)
 

@@ -4,7 +4,7 @@ Each gets a longer run, which is a new trial. So the shorter trial keeps its sco
 checkpoint, whatever becomes of the longer one.
 """
 
-from tunery.engine.standings import standings
+from tunery.engine.standings import by_score, standings
 from tunery.engine.sweep_state import SweepState
 from tunery.model.trials import ENDED, TrialState
 
@@ -21,7 +21,11 @@ def best_to_go_on(sweep_state: SweepState) -> list[TrialState]:
     """Return the runs of the best completed configs, or of the best config if none completed."""
     spec = sweep_state.spec
     count = max(_LEAST_CONFIGS, spec.confirm.top if spec.confirm else 0)
-    ranked = [t for t in standings(sweep_state.trials, spec, count) if t.status != "failed"]
+    ranked = standings(sweep_state.trials, spec, count + 1)
+    # A baseline is a finalist however poor it is. Unless it wins, it needs a place of its own.
+    if not any(spec.is_baseline(t.config) for t in by_score(sweep_state.trials, spec, count)):
+        ranked[1:] = [trial for trial in ranked[1:] if not spec.is_baseline(trial.config)]
+    ranked = [trial for trial in ranked[:count] if trial.status != "failed"]
     chosen = [trial for at, trial in enumerate(ranked) if not at or trial.status == "completed"]
     runs = (run for trial in chosen for run in sweep_state.runs_of(sweep_state.trial(trial.id)))
     return [run for run in runs if run.score is not None and run.status != "failed"]

@@ -12,6 +12,8 @@ from statistics import median
 CONFIDENCE = 0.95
 _OUTLIER_SPREADS = 10
 """A loss is an outlier if it is this many median deviations above the winner's worst."""
+_ROUNDING = 1e-3
+"""Differences are the same if they vary by less than this share of the noise, as in float32."""
 
 Interval = tuple[float, float]
 Table = Sequence[Sequence[float]]
@@ -61,7 +63,8 @@ def advantage_interval(table: Table, row: int) -> Interval:
     """
     differences = _differences(table[0], table[row])
     # Rounded scores may differ by the same amount on a few seeds, by chance.
-    deviation = _deviation(differences) or _deviation(table[0])
+    deviation, own = _deviation(differences), _deviation(table[0])
+    deviation = own if deviation < _ROUNDING * own else deviation
     tail = (1 - CONFIDENCE) / (len(table) * (len(table) - 1))
     return _around(mean_of(differences), deviation, len(differences), tail)
 

@@ -117,7 +117,12 @@ def _scores(trial: TrialState, sweep_state: SweepState) -> dict[str, Json]:
     names = [objective.metric for objective in sweep_state.spec.objectives]
     scores = {f"score ({name})": score for name, score in zip(names, trial.scores, strict=False)}
     confirmed = confirmed_as_json(sweep_state.trial(trial.id), sweep_state)
-    return scores | ({"confirmed score": confirmed["score"]} if confirmed else {})
+    if not confirmed:
+        return scores
+    # The config may have been confirmed at another length than this trial's.
+    steps = confirmed["max_steps"]
+    length = f" at {steps} steps" if steps and steps != trial.max_steps else ""
+    return scores | {f"confirmed score{length}": confirmed["score"]}
 
 
 def _config(trial: TrialState, sweep_state: SweepState) -> dict[str, Json]:

@@ -83,7 +83,7 @@ class ExportedTrial:
             self._repeats = _repeats(pool_repeats(sweep_state.runs_of(original), spec))
             self._schedule = spec.scheduler.arguments.get("schedule") or schedule_of(trial, trials)
             self._values = flatten(trial.config, sweep_state.paths)
-            self._sweep, self._count = sweep_state.sweep, len(trials)
+            self._sweep, self._count = sweep_state.sweep, sweep_state.originals
             lineage = {(ancestor := trial).id}
             while ancestor.parent:
                 lineage.add((ancestor := sweep_state.trial(ancestor.parent)).id)
