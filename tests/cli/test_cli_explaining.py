@@ -89,6 +89,13 @@ def test_the_next_sweep_keeps_options_that_were_flags(project, cli):
     assert (data["confirm"], data["reuse"]) == ({"top": 2, "seeds": 2}, True)
 
 
+def test_callbacks_that_no_file_has_are_not_dropped_in_silence(project, cli):
+    project.write("f.py", "def f(config):\n    return config['x']")
+    options = {"maximize": "gain", "path": "out", "quiet": True}
+    tn.run("f.py:f", {"x": 1}, callbacks=[tn.Callback()], **options)
+    assert "had `callbacks`" in cli("explain", "out", "--next", "n.yaml").err
+
+
 def test_a_sweep_that_no_file_can_describe_gets_its_space_in_python(project, cli):
     space = {"net": {"widths": tn.Repeat(tn.Int(1, 4), times=2)}, "x": tn.Float(0, 1)}
     tn.simulate(lambda c: [(1, {"y": c["x"]})], space, minimize="y", trials=3, path="out")

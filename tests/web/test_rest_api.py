@@ -129,6 +129,8 @@ def test_a_running_sweep_is_steered_with_the_client(api, registry):
         wait_until(lambda: [t["id"] for t in client.get_all_trials("running")] == [2, 3])
         assert client.update_sweep(space={"y": [1, 2]})["settings"]["space"]["y"] == [1, 2]
         api.on("running").call("PATCH", "/sweep", {"space": {"y": {"int": [2]}}}, 422)
+        unsafe = {"space": {"y": ["two words"]}}
+        assert "REST API may not" in api.on("running").call("PATCH", "/sweep", unsafe, 422)
         assert client.get_trial(1)["reason"] == "stopped by the user"
         client.stop_sweep()
         assert sweep.wait().reason == "the sweep was stopped by the user"

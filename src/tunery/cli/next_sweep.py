@@ -153,6 +153,11 @@ class NextSweep:
             "reuse": run.reuse or written.get("reuse"),
             **{key: written.get(key) for key in ("storage", "callbacks", "quiet")},
         }
+        copied = written.get("callbacks") or []
+        if run.callbacks > len(copied if isinstance(copied, list) else [copied]):
+            self.notes.append("The sweep had `callbacks` that were not recorded. Add them again.")
+        elif spec.run_options is None and not written:  # Format 1 doesn't say.
+            self.notes.append("The sweep's own file was not found. Add any `callbacks` again.")
         if run.has_stop_function:
             self.notes.append("A file can't name your `stop` function, so it is left out.")
         if spec.storage and not options["storage"]:

@@ -51,8 +51,8 @@ _MOST_IDS = 5
 _MOST_RUNNING = 20
 _MOST_OF_FRONT = 10
 _LUCK = (
-    "The scores are noisy, so the best of them is likely too good, and another config may be "
-    "better. Confirming on fresh seeds would show."
+    "The scores look noisy. If they depend on the seed, the best of them is likely too good, and "
+    "another config may be better. Confirming on fresh seeds would show."
 )
 
 

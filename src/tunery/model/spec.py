@@ -174,6 +174,8 @@ class RunOptions(Struct, frozen=True, omit_defaults=True):
     listen: str | None = None
     reuse: bool = False
     has_stop_function: bool = False
+    callbacks: int = 0
+    """How many callbacks the run had. They are not recorded, since they may hold secrets."""
 
 
 class Budget(Struct, frozen=True, omit_defaults=True):

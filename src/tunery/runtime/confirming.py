@@ -66,13 +66,14 @@ class _ConfirmingPlan(Plan):
         own = super().spec(target, earlier, name, owner)
         if earlier is None:
             return own
+        callbacks = (self._recorded.run_options or RunOptions()).callbacks
         # The user has asked for these runs outright, so the search's limits don't apply to them.
         return structs.replace(
             self._recorded,
             target=target,
             storage=own.storage,
             confirm=own.confirm,
-            run_options=own.run_options,
+            run_options=own.run_options and structs.replace(own.run_options, callbacks=callbacks),
             only_confirms=True,
             budget=None,
             timeout=None,

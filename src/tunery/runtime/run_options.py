@@ -22,6 +22,7 @@ def run_options_of(options: Options) -> RunOptions:
         listen=options.listen,
         reuse=options.reuse,
         has_stop_function=callable(options.stop),
+        callbacks=len(options.callbacks),
     )
 
 

@@ -20,6 +20,7 @@ from tunery.model.spec import Spec
 from tunery.model.values import Json
 from tunery.results.status import status_as_json, workers_as_json
 from tunery.results.trial import read_trial, trial_as_json, trial_from_state
+from tunery.space.limited_edits import check_edit_by_token
 from tunery.web import rest_models
 from tunery.web.logs import read_log
 from tunery.web.registry import OpenSweep, SweepRegistry
@@ -95,6 +96,9 @@ def get_sweep(sweep: TheSweep) -> StrictJson:
 @sweep_router.patch("/sweep", response_model=rest_models.Sweep, responses=errors(*CHANGING))
 def update_sweep(sweep: TheSweep, changes: Changes) -> StrictJson:
     """Raise the budget, change how many trials run at once, or edit the space."""
+    if changes.space is not None:
+        with sweep.source.reading() as sweep_state:
+            check_edit_by_token(sweep_state.spec, changes.space)
     sweep.remote.update(changes.trials, changes.workers, changes.space)
     return get_sweep(sweep)
 
