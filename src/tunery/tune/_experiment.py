@@ -1,0 +1,422 @@
+"""Runs a Ray Tune experiment as one of Tunery's sweeps. `Tuner.fit` and `tune.run` both end here."""
+
+import math
+import os
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from importlib.util import find_spec
+from itertools import chain, islice
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from tunery.executors.local.fork_server_handle import prestart_fork_server
+from tunery.executors.local.machine import capacity
+from tunery.model.errors import SweepError
+from tunery.model.options import Options
+from tunery.model.spec import Algorithm, Objective, Spec, Target
+from tunery.model.user_values import accepts
+from tunery.runtime.live_sweep import LiveSweep
+from tunery.runtime.plan import Plan
+from tunery.space.space import Space
+from tunery.targets.preparation import prepare_target
+from tunery.tune import _aliases, _saved
+from tunery.tune._configs import ConfigCodec, shown_space
+from tunery.tune._driver import ConfigSource, Driver, DriverSettings
+from tunery.tune._refusals import UsageError, not_supported
+from tunery.tune.analysis import ExperimentAnalysis
+from tunery.tune.checkpoint import local_path
+from tunery.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig, bundle_of
+from tunery.tune.core import Cluster, current_cluster
+from tunery.tune.logger import Callback, TBXLoggerCallback
+from tunery.tune.sample import domains_in, generator_of, merged, parsed, variants
+from tunery.tune.schedulers import FIFOScheduler, PopulationBasedTraining, TrialScheduler, create_scheduler
+from tunery.tune.search import BasicVariantGenerator, Searcher, concurrency_of
+from tunery.tune.searchers import create_searcher
+from tunery.tune.session import DEFAULT_METRIC, TrialSettings
+from tunery.tune.stopper import CombinedStopper, FunctionStopper, Stopper, seconds_of
+from tunery.tune.trainable import Bound, Trainable, TrialFunction
+from tunery.tune.trials import TARGET_PREFIX, History, Trial
+
+_MOST_LISTED = 2000
+"""How many configs of the default search are drawn before the start, to count the trials."""
+_TYPICAL = 50
+"""How many configs are drawn to infer a range for `sample_from`, if too few are listed."""
+_ENDLESS = 2**62
+
+
+@dataclass(frozen=True)
+class Resuming:
+    """What to do with the trials of an experiment that is restored."""
+
+    unfinished: bool = True
+    errored: bool = False
+    restarts_errored: bool = False
+
+
+@dataclass
+class Request:
+    """An experiment, as a program has described it."""
+
+    trainable: Bound
+    space: Any
+    tuning: TuneConfig
+    running: RunConfig
+    folder: Path | None = None
+    resuming: Resuming | None = None
+    first_checkpoint: str | None = None
+    saved_settings: bytes | None = None
+    """What `Tuner.restore` needs, pickled."""
+
+
+def folder_for(running: RunConfig, trainable: Bound) -> Path:
+    """Return an experiment's folder. One with no name gets a new folder."""
+    root = running.storage_path or running.local_dir or os.environ.get("TUNE_RESULT_DIR")
+    root = local_path(root or "~/ray_results")
+    if running.name:
+        return root / running.name
+    dated = root / f"{trainable.__name__.strip('<>')}_{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    return dated.with_name(f"{dated.name}_{os.urandom(2).hex()}")
+
+
+def run_experiment(request: Request) -> tuple[ExperimentAnalysis, bool]:
+    """Run an experiment. Return its results, and whether Ctrl-C has interrupted it."""
+    cluster = current_cluster()
+    with (
+        _environment({} if cluster.address else cluster.runtime_env.get("env_vars", {})),
+        nullcontext() if cluster.address else prestart_fork_server(),
+    ):
+        experiment = _Experiment(request, cluster)
+        live = experiment.start()
+    return experiment.wait(live)
+
+
+class _Experiment:
+    """A checked request, with the plan and the driver for its sweep."""
+
+    def __init__(self, request: Request, cluster: Cluster) -> None:
+        self._request, tuning, running = request, request.tuning, request.running
+        self._folder = request.folder or folder_for(running, request.trainable)
+        self._scheduler = _scheduler_of(tuning)
+        self._search = _search_of(tuning, self._scheduler)
+        self._objectives = _objectives_of(tuning, self._scheduler, self._search)
+        request.trainable.check()
+        source, shown, self._total, codec = self._configs()
+
+        limits, stopper = _stopping_of(running.stop)
+        self._callbacks = _callbacks_of(running)
+        failures = running.failure_config or FailureConfig()
+        resuming = request.resuming or Resuming()
+        self._settings = self._trial_settings(codec, limits, resuming)
+        settings = DriverSettings(
+            self._settings,
+            tuning,
+            stopper,
+            self._callbacks,
+            bool(failures.fail_fast),
+            resuming.unfinished,
+            _log_names(running.log_to_file),
+            is_local=not cluster.address,
+        )
+        objective = next(iter(self._objectives), None)
+        build = partial(self._scheduler._build, objective, Space(shown), codec)
+        self._driver = Driver(self._folder, settings, build, source)
+        seconds = min(
+            seconds_of(tuning.time_budget_s or math.inf), stopper._seconds() if stopper else math.inf
+        )
+        # With a `stop` function, a trial waits at each report until the driver has seen it.
+        is_watched = stopper or running.callbacks
+        options = {
+            **_goals_of(self._objectives),
+            **_placement(self._settings.resources, cluster, tuning, self._search),
+            "search": "random",
+            "scheduler": self._driver,
+            "stop": self._driver.is_stopped if is_watched else None,
+            "timeout": seconds if seconds < math.inf else None,
+            "retries": _ENDLESS if failures.max_failures < 0 else failures.max_failures,
+            "abort_after": 0,
+            "path": self._folder,
+            "fresh": request.resuming is None,
+            "on_change": "continue",
+            "retry_failed": resuming.errored or resuming.restarts_errored,
+            "quiet": running.verbose is not None and not running.verbose,
+        }
+        self._plan = _Plan(shown, Options.parse(options), self._total, self._scheduler, self._search)
+        self._driver.search = self._plan.shown_search
+
+    def _configs(self) -> tuple[ConfigSource, dict[str, Any], int | None, ConfigCodec]:
+        """Return the source of configs, the space to show, the number of trials and the codec."""
+        tuning, search, extra = self._request.tuning, self._search, self._scheduler._extra_space()
+        if not isinstance(self._request.space, dict):
+            what = f"a {type(self._request.space).__name__} as the space"
+            raise UsageError(not_supported(what, "Give a dict."))
+        space = parsed(self._request.space)
+        space = merged(space, {name: each for name, each in extra.items() if name not in space})
+        total = None if tuning.num_samples == -1 else tuning.num_samples
+        if not isinstance(total, Integral | None) or (total is not None and total < 1):
+            raise UsageError(f"`num_samples` must be 1 or more, or -1 for no limit, not {total!r}.")
+        own: Any = {}
+        if isinstance(search, Searcher):
+            has_taken = search.set_search_properties(tuning.metric or self._scheduler.metric, tuning.mode or self._scheduler.mode, space)
+            if not has_taken and any(domains_in(space)):
+                name = type(search).__name__
+                raise UsageError(f"{name} has a space of its own, so the config can hold only constants.")
+            own, typical = search._shown_space()
+            source = ConfigSource(space, iter(()), search, self._folder)
+        else:
+            configs = search._configs(space, total)
+            typical = list(islice(configs, _MOST_LISTED if total else _TYPICAL))
+            total = len(typical) if total and len(typical) < _MOST_LISTED else None
+            source = ConfigSource(space, chain(list(typical), configs), None, self._folder)
+        whole, codec = merged(merged(space, own), extra), ConfigCodec(space)
+        codec.add(own)
+        codec.add(extra)
+        if extra or not typical:
+            rng = generator_of(0)
+            typical += [next(variants(whole, rng)) for _ in range(_TYPICAL)]
+        recorded = [codec.label(config, (), {}) for config in typical]
+        return source, shown_space(whole, recorded, codec), total, codec
+
+    def _trial_settings(self, codec: ConfigCodec, limits: Mapping[str, Any], resuming: Resuming) -> TrialSettings:
+        request, trainable = self._request, self._request.trainable
+        checkpoints = request.running.checkpoint_config or CheckpointConfig()
+        if not trainable.is_class and (checkpoints.checkpoint_frequency or checkpoints.checkpoint_at_end):
+            raise UsageError(
+                "`checkpoint_frequency` and `checkpoint_at_end` are for a Trainable class. "
+                "In a function, give the checkpoint to `report`."
+            )
+        earlier = History.read(self._folder, codec).trials if request.resuming else []
+        changes_directory = os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"
+        return TrialSettings(
+            experiment=self._folder.name,
+            trainable_name=trainable.__name__,
+            id_prefix=earlier[0].trial_id[:5] if earlier else os.urandom(3).hex()[:5],
+            codec=codec,
+            resources=_resources_of(trainable, request.space),
+            checkpoints=checkpoints,
+            stop=limits,
+            watched=(*(o.metric for o in self._objectives), getattr(self._scheduler, "time_attr", "")),
+            may_pause=self._scheduler._may_pause,
+            changes_directory=changes_directory and request.tuning.chdir_to_trial_dir,
+            restarts=resuming.restarts_errored and not resuming.errored,
+            restore=request.first_checkpoint,
+        )
+
+    def start(self) -> LiveSweep:
+        """Start the sweep, and save what a later program needs to restore or analyse it."""
+        request, plan, folder = self._request, self._plan, self._folder
+        function = TrialFunction(request.trainable, self._settings)
+        target = prepare_target(function, plan.space, plan.options, plan.directory)
+        inner, has_aliases = target.runner, _aliases.are_installed()
+        target = replace(target, runner=lambda scratch: _aliases.AliasedRunner(has_aliases, inner(scratch)))
+        states = _saved.read(folder / _saved.CALLBACKS) if request.resuming else None
+        for callback, state in zip(self._callbacks, states or (), strict=False):
+            if state is not None:
+                callback.set_state(state)
+        for callback in self._callbacks:
+            callback.setup(stop=request.running.stop, num_samples=request.tuning.num_samples, total_num_samples=self._total)
+        objects = _saved.pickled(self._settings.codec)
+        live = LiveSweep(plan, target, folder)
+        _saved.write(folder / _saved.CODEC, objects)
+        if request.resuming is None:
+            _saved.write(folder / _saved.SETTINGS, request.saved_settings)
+        return live
+
+    def wait(self, live: LiveSweep) -> tuple[ExperimentAnalysis, bool]:
+        """Show progress until the sweep ends. Return its results, and whether Ctrl-C ended it."""
+        # The display is loaded only now, so that the first trials need not wait for it.
+        from tunery.display.progress import is_in_notebook
+        from tunery.display.summary import summary
+        from tunery.display.text import write
+        from tunery.runtime.waiting import watch
+
+        interruption, trials = watch(live), self._driver.history.trials
+        for trial in trials:
+            if not (Path(trial.path, "params.json").exists() and trial.is_finished()):
+                Path(trial.path).mkdir(exist_ok=True)
+                trial.write_files()
+        for callback in self._callbacks:
+            callback.on_experiment_end(trials=trials)
+        states = [callback.get_state() for callback in self._callbacks]
+        _saved.write(self._folder / _saved.CALLBACKS, _saved.pickled(states) if any(states) else None)
+        if self._driver.error:
+            raise self._driver.error
+        with live.reading() as state:
+            if state.closed and state.closed.ending == "refused":
+                raise SweepError(f"{state.closed.reason}\n\n{state.closed.error}".rstrip())
+            has_failures = any(trial.status == Trial.ERROR for trial in trials)
+            if (has_failures or not self._plan.options.quiet) and not is_in_notebook():
+                write(summary(state, live.location, False, None, live.reports), sys.stderr)
+        if interruption:
+            print(f'To go on, use Tuner.restore("{self._folder}", ...).', file=sys.stderr)
+        if interruption and interruption != signal.SIGINT:
+            raise SystemExit(128 + interruption)
+        tuning = self._request.tuning
+        metric, mode = tuning.metric or self._scheduler.metric, tuning.mode or self._scheduler.mode
+        return ExperimentAnalysis(self._folder, trials, metric, mode), bool(interruption)
+
+
+class _Plan(Plan):
+    """A plan whose number of trials owes nothing to its space, and that bears Ray's names."""
+
+    def __init__(self, space: Mapping[str, Any], options: Options, total: int | None, scheduler: object, search: object) -> None:
+        super().__init__(space, options, Path.cwd())
+        self._trials, self._size = total, None
+        self.shown_search = Algorithm(TARGET_PREFIX + type(search).__name__)
+        self._shown_scheduler = Algorithm(TARGET_PREFIX + type(scheduler).__name__)
+
+    def spec(self, target: Target, earlier: Spec | None = None, name: str = "", owner: int = 0) -> Spec:
+        spec = super().spec(target, earlier, name, owner)
+        if not hasattr(self, "shown_search"):  # The plan is still checking itself.
+            return spec
+        # A range that was inferred from random draws must not count as an edit of the space.
+        shown = earlier or spec
+        return structs.replace(
+            spec, search=self.shown_search, scheduler=self._shown_scheduler, space=shown.space, paths=shown.paths
+        )
+
+
+# Reading the request
+
+
+def _scheduler_of(tuning: TuneConfig) -> TrialScheduler:
+    given = tuning.scheduler or FIFOScheduler()
+    scheduler = create_scheduler(given) if isinstance(given, str) else given
+    if not isinstance(scheduler, TrialScheduler):
+        raise UsageError(not_supported(f"the scheduler {_full_name(scheduler)}", _FIRST_LINE))
+    return scheduler
+
+
+def _search_of(tuning: TuneConfig, scheduler: TrialScheduler) -> Searcher | BasicVariantGenerator:
+    given = BasicVariantGenerator() if tuning.search_alg is None else tuning.search_alg
+    search = create_searcher(given) if isinstance(given, str) else given
+    if not isinstance(search, Searcher | BasicVariantGenerator):
+        raise UsageError(not_supported(f"the searcher {_full_name(search)}", _FIRST_LINE))
+    if isinstance(search, Searcher) and isinstance(scheduler, PopulationBasedTraining):
+        raise UsageError(f"{type(scheduler).__name__} does its own search. Remove `search_alg`.")
+    return search
+
+
+_FIRST_LINE = "If it is one of Ray's, make `import tunery.ray` the program's first line."
+
+
+def _full_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"
+
+
+def _objectives_of(tuning: TuneConfig, scheduler: TrialScheduler, search: Any) -> list[Objective]:
+    """Return the sweep's objectives. A scheduler's own metric comes first, since it judges by that."""
+    metric, mode = scheduler.metric or tuning.metric, scheduler.mode or tuning.mode
+    if scheduler._name != "fifo" and not mode:
+        name = type(scheduler).__name__
+        raise UsageError(f"{name} needs a `metric` and a `mode`. Give them to it or to Tune.")
+    if scheduler._name == "fifo":
+        metric, mode = metric or search.metric, mode or search.mode
+    pairs = zip(metric, mode, strict=True) if isinstance(mode, list) else [(metric, mode)]
+    return [
+        Objective(name or DEFAULT_METRIC, "minimize" if goal == "min" else "maximize")
+        for name, goal in pairs
+        if goal in ("min", "max")
+    ]
+
+
+def _goals_of(objectives: list[Objective]) -> dict[str, list[str]]:
+    return {o.goal: [each.metric for each in objectives if each.goal == o.goal] for o in objectives}
+
+
+def _stopping_of(stop: Any) -> tuple[Mapping[str, Any], Stopper | None]:
+    """Return the limits that each trial checks itself, and the stopper that the driver asks."""
+    if stop is None or isinstance(stop, Mapping):
+        for name, limit in (stop or {}).items():
+            if not isinstance(limit, Real):
+                fix = 'Name a nested metric as in "eval/loss".'
+                raise UsageError(f"the limit for {name!r} in `stop` is not a number. {fix}")
+        return dict(stop or {}), None
+    if isinstance(stop, Stopper):
+        return {}, stop
+    if isinstance(stop, list | tuple):
+        return {}, CombinedStopper(*(each if isinstance(each, Stopper) else FunctionStopper(each) for each in stop))
+    if not accepts(stop, "", {}) or hasattr(stop, "stop_all"):
+        raise UsageError("`stop` must be a dict, a Stopper, or a function of an id and a result.")
+    return {}, FunctionStopper(stop)
+
+
+def _callbacks_of(running: RunConfig) -> list[Callback]:
+    """Return the program's callbacks. As in Ray, TensorBoard's is added if it can be."""
+    callbacks = list(running.callbacks or ())
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise UsageError(not_supported(f"the callback {_full_name(callback)}", _FIRST_LINE))
+    is_wanted = os.environ.get("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS") != "1" and find_spec("tensorboardX")
+    if is_wanted and not any(isinstance(each, TBXLoggerCallback) for each in callbacks):
+        callbacks.append(TBXLoggerCallback())
+    return callbacks
+
+
+def _log_names(log_to_file: Any) -> list[str]:
+    if isinstance(log_to_file, bool | None):
+        return ["stdout", "stderr"] if log_to_file else []
+    names = [log_to_file] if isinstance(log_to_file, str) else list(log_to_file)
+    if any(os.path.dirname(name) for name in names):
+        raise UsageError(not_supported("a path in `log_to_file`", "Give only a file's name."))
+    return names
+
+
+def _resources_of(trainable: Bound, space: Any) -> dict[str, float]:
+    """Return what each trial needs, by Ray's names."""
+    if trainable.resources or not trainable.is_class:
+        return bundle_of(trainable.resources)
+    configs = (next(variants(parsed(space), generator_of(seed))) for seed in range(5))
+    if trainable.code.default_resource_request.__func__ is vars(Trainable)["default_resource_request"].__func__:
+        return bundle_of(None)
+    first, *others = (bundle_of(trainable.code.default_resource_request(each)) for each in configs)
+    if any(other != first for other in others):
+        raise UsageError(not_supported("a `default_resource_request` that differs between trials"))
+    return first
+
+
+def _placement(bundle: dict[str, float], cluster: Cluster, tuning: TuneConfig, search: object) -> dict[str, Any]:
+    """Return the options that say where trials run, with what, and how many at once."""
+    custom = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")}
+    most = [tuning.max_concurrent_trials, concurrency_of(search)]
+    cpus, options = bundle.get("CPU", 0), dict[str, Any]()
+    if cluster.address:
+        options["executor"] = {
+            "name": "ray",
+            "address": cluster.address,
+            "runtime_env": cluster.runtime_env,
+            "resources": custom,
+        }
+    else:
+        for name, amount in bundle.items():
+            limit = cluster.limits.get(name, 0 if name in custom else math.inf)
+            if amount > limit:
+                raise UsageError(f"a trial needs {amount:g} {name}, and `ray.init` gives {limit:g}.")
+            most.append(int(limit / amount + 1e-9) if limit < math.inf else None)
+        # As in Ray, `num_cpus` may be more than the machine has.
+        cpus *= min(1, capacity().cpus / (cluster.limits.get("CPU") or 1))
+    resources = {"cpus": max(math.floor(cpus * 1000) / 1000, 0.001), "gpus": bundle.get("GPU", 0)}
+    resources |= {"memory": int(bundle["memory"])} if "memory" in bundle else {}
+    return options | {"resources": resources, "workers": min(filter(None, most), default=None)}
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of a `with` block."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
