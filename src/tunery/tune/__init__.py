@@ -3,7 +3,8 @@
 ```python
 from tunery import tune
 
-tuner = tune.Tuner(lambda config: {"loss": config["x"] ** 2}, param_space={"x": tune.uniform(-1, 1)})
+space = {"x": tune.uniform(-1, 1)}
+tuner = tune.Tuner(lambda config: {"loss": config["x"] ** 2}, param_space=space)
 print(tuner.fit().get_best_result("loss", "min").config)
 ```
 

@@ -33,8 +33,13 @@ _SOURCES = {
     "ray.air.session": "session",
     # The second is the name that the first had before Ray 2.2.
     **{f"ray.air.{name}": "" for name in ("integrations", "callbacks")},
-    **{f"ray.air.{a}.{b}": "logger" for a in ("integrations", "callbacks") for b in ("mlflow", "wandb")},
+    **{
+        f"ray.air.{a}.{b}": "logger"
+        for a in ("integrations", "callbacks")
+        for b in ("mlflow", "wandb")
+    },
     "ray.air.integrations.keras": "integration.keras",
+    "ray.cloudpickle": "",
     "ray.train": _TRAIN,
     "ray.train.torch": "checkpoint",
     "ray.train.tensorflow": "",
@@ -72,6 +77,7 @@ _SOURCES = {
     "ray.tune.tune": "tuner",
     "ray.tune.tune_config": "config",
     "ray.tune.tuner": "tuner",
+    **{f"ray.tune.{name}": "utils" for name in ("result", "utils", "utils.log", "utils.util")},
 }
 """For each of Ray's modules, the modules of this package whose `__all__` it offers."""
 
@@ -126,7 +132,10 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = partial(_look_up, module.__name__)
+        if module.__name__ == "ray.cloudpickle":
+            sys.modules[module.__name__] = import_module("cloudpickle")
+        else:
+            vars(module)["__getattr__"] = partial(_look_up, module.__name__)
 
 
 _finder = _Finder()

@@ -53,7 +53,9 @@ class ConfigCodec:
                     del empty[key]
             for key, member in members(value):
                 self.add(member, (*path, key))
-        elif not (_is_plain(value, path) or next(domains_in(value), None) or self._find(value, path)):
+        elif not (
+            _is_plain(value, path) or next(domains_in(value), None) or self._find(value, path)
+        ):
             label = first = _label_of(value, path)
             while (path, config_key(label)) in self._objects:
                 label = f"{first} #{len(self._labels[path]) + 1}"
@@ -84,7 +86,7 @@ class ConfigCodec:
             return value
         if _is_secret(value, path):
             raise UsageError(
-                f"the value drawn for {path[-1]!r} is a password or a token, and would be recorded. "
+                f"the value drawn for {path[-1]!r} is a secret, and would be recorded. "
                 "Make it a constant of the space, or read it in the trial."
             )
         unknown[path] = value
@@ -164,7 +166,7 @@ def _label_of(value: Any, path: KeyPath) -> Json:
 
 def flattened(nested: Mapping[Any, Any], delimiter: str = "/") -> dict[Any, Any]:
     """Return a dict with no dicts in it, whose keys are joined as in `config/lr`."""
-    flat = {}
+    flat: dict[Any, Any] = {}
     for key, value in nested.items():
         if isinstance(value, dict):
             flat |= {f"{key}{delimiter}{k}": v for k, v in flattened(value, delimiter).items()}
@@ -257,7 +259,9 @@ def _leaves(
     values: Sequence[Json], path: KeyPath, whole: Container[KeyPath] = ()
 ) -> Iterator[tuple[KeyPath, list[Json]]]:
     """Yield the values at each path of these configs. The dicts at `whole` count as one value."""
-    if path in whole or not all(isinstance(value, dict) and (value or not path) for value in values):
+    if path in whole or not all(
+        isinstance(value, dict) and (value or not path) for value in values
+    ):
         yield path, list(values)
         return
     for key in dict.fromkeys(key for value in values for key in value if key != HIDDEN):

@@ -37,7 +37,9 @@ from tunery.tune.trials import History, Trial, details_of, values_at
 class ConfigSource:
     """Gives the configs of new trials: those of `listed`, or those that a `searcher` suggests."""
 
-    def __init__(self, space: Any, listed: Iterator[Any], searcher: Searcher | None, folder: Path) -> None:
+    def __init__(
+        self, space: Any, listed: Iterator[Any], searcher: Searcher | None, folder: Path
+    ) -> None:
         self.is_used_up = False
         self.searcher = searcher
         self._space, self._listed = space, listed
@@ -49,7 +51,11 @@ class ConfigSource:
     def peek(self, trial_id: str) -> Any:
         """Return the next config, or None. It stays the next one until `note_created`."""
         if self._next is None and not self.is_used_up:
-            found = self.searcher.suggest(trial_id) if self.searcher else next(self._listed, Searcher.FINISHED)
+            found = (
+                self.searcher.suggest(trial_id)
+                if self.searcher
+                else next(self._listed, Searcher.FINISHED)
+            )
             if isinstance(found, Mapping):
                 whole = merged(self._space, found) if self.searcher else found
                 self._next = next(variants(whole, generator_of(None)))
@@ -115,7 +121,11 @@ class Driver:
     """
 
     def __init__(
-        self, folder: Path, settings: DriverSettings, build: Callable[[], Scheduler], source: ConfigSource
+        self,
+        folder: Path,
+        settings: DriverSettings,
+        build: Callable[[], Scheduler],
+        source: ConfigSource,
     ) -> None:
         self.error: Exception | None = None
         self.search: Algorithm | None = None
@@ -168,7 +178,9 @@ class Driver:
             return stop
         if self._ending is not None:
             return None
-        if (waiting := view.waiting) and waiting.metrics.get(HIDDEN, {}).get("values", {}).get("done"):
+        if (waiting := view.waiting) and waiting.metrics.get(HIDDEN, {}).get("values", {}).get(
+            "done"
+        ):
             return Stop(waiting.id, "it was done, or met a `stop` condition", completed=True)
         decision = self._inner.decide(cast(View, _ViewWithSource(view, self._source)), rng)
         if not isinstance(decision, Create):
@@ -268,7 +280,9 @@ class Driver:
                 self._untold, stopper = trial, self._settings.stopper
                 is_stopped = stopper and stopper(trial.trial_id, trial.results[-1])
                 if is_stopped and fact.trial not in self._leaving:
-                    self._stops[fact.trial] = Stop(fact.trial, "the stopper said so", completed=True)
+                    self._stops[fact.trial] = Stop(
+                        fact.trial, "the stopper said so", completed=True
+                    )
             case facts.Reopened():
                 self._leaving.discard(fact.trial)
             case facts.Ended():
@@ -276,7 +290,12 @@ class Driver:
 
     def _end(self, trial: Trial, fact: facts.Ended) -> None:
         stopper = self._settings.stopper
-        if stopper and fact.status == "completed" and trial.results and not trial.results[-1]["done"]:
+        if (
+            stopper
+            and fact.status == "completed"
+            and trial.results
+            and not trial.results[-1]["done"]
+        ):
             stopper(trial.trial_id, trial.last_result)  # Ray shows it the last result once more.
         if trial.is_finished() and trial in self._asked:
             self._asked.remove(trial)
@@ -289,7 +308,9 @@ class Driver:
             self._call("on_trial_recover", trial)
         elif trial.is_finished():
             trial.write_files()
-            self._call("on_trial_error" if trial.status == Trial.ERROR else "on_trial_complete", trial)
+            self._call(
+                "on_trial_error" if trial.status == Trial.ERROR else "on_trial_complete", trial
+            )
         if trial.status == Trial.ERROR and self._settings.fails_fast:
             self._stop_all(f"trial {fact.trial} failed, and `fail_fast` is set")
 
@@ -332,7 +353,7 @@ class Driver:
     def _prepare_folder(self, trial: Trial) -> None:
         """Make a trial's folder where Ray has it. Tunery's own name for it becomes a link.
 
-        A later experiment of the same name sets this sweep aside, and these paths must outlast that.
+        So the path still holds after a later experiment of the same name sets this sweep aside.
         """
         sweep, folder = self.history.folder, Path(trial.path)
         work = sweep / layout.work_of(trial.recorded_id)

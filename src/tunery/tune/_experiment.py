@@ -1,4 +1,4 @@
-"""Runs a Ray Tune experiment as one of Tunery's sweeps. `Tuner.fit` and `tune.run` both end here."""
+"""Runs a Ray Tune experiment as one of Tunery's sweeps, for `Tuner.fit` and `tune.run`."""
 
 import math
 import os
@@ -37,7 +37,12 @@ from tunery.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneC
 from tunery.tune.core import Cluster, current_cluster
 from tunery.tune.logger import Callback, TBXLoggerCallback
 from tunery.tune.sample import domains_in, generator_of, merged, parsed, variants
-from tunery.tune.schedulers import FIFOScheduler, PopulationBasedTraining, TrialScheduler, create_scheduler
+from tunery.tune.schedulers import (
+    FIFOScheduler,
+    PopulationBasedTraining,
+    TrialScheduler,
+    create_scheduler,
+)
 from tunery.tune.search import BasicVariantGenerator, Searcher, concurrency_of
 from tunery.tune.searchers import create_searcher
 from tunery.tune.session import DEFAULT_METRIC, TrialSettings
@@ -129,7 +134,8 @@ class _Experiment:
         build = partial(self._scheduler._build, objective, Space(shown), codec)
         self._driver = Driver(self._folder, settings, build, source)
         seconds = min(
-            seconds_of(tuning.time_budget_s or math.inf), stopper._seconds() if stopper else math.inf
+            seconds_of(tuning.time_budget_s or math.inf),
+            stopper._seconds() if stopper else math.inf,
         )
         # With a `stop` function, a trial waits at each report until the driver has seen it.
         is_watched = stopper or running.callbacks
@@ -148,7 +154,9 @@ class _Experiment:
             "retry_failed": resuming.errored or resuming.restarts_errored,
             "quiet": running.verbose is not None and not running.verbose,
         }
-        self._plan = _Plan(shown, Options.parse(options), self._total, self._scheduler, self._search)
+        self._plan = _Plan(
+            shown, Options.parse(options), self._total, self._scheduler, self._search
+        )
         self._driver.search = self._plan.shown_search
 
     def _configs(self) -> tuple[ConfigSource, dict[str, Any], int | None, ConfigCodec]:
@@ -164,10 +172,14 @@ class _Experiment:
             raise UsageError(f"`num_samples` must be 1 or more, or -1 for no limit, not {total!r}.")
         own: Any = {}
         if isinstance(search, Searcher):
-            has_taken = search.set_search_properties(tuning.metric or self._scheduler.metric, tuning.mode or self._scheduler.mode, space)
+            has_taken = search.set_search_properties(
+                tuning.metric or self._scheduler.metric, tuning.mode or self._scheduler.mode, space
+            )
             if not has_taken and any(domains_in(space)):
                 name = type(search).__name__
-                raise UsageError(f"{name} has a space of its own, so the config can hold only constants.")
+                raise UsageError(
+                    f"{name} has a space of its own, so the config can hold only constants."
+                )
             own, typical = search._shown_space()
             source = ConfigSource(space, iter(()), search, self._folder)
         else:
@@ -184,10 +196,14 @@ class _Experiment:
         recorded = [codec.label(config, (), {}) for config in typical]
         return source, shown_space(whole, recorded, codec), total, codec
 
-    def _trial_settings(self, codec: ConfigCodec, limits: Mapping[str, Any], resuming: Resuming) -> TrialSettings:
+    def _trial_settings(
+        self, codec: ConfigCodec, limits: Mapping[str, Any], resuming: Resuming
+    ) -> TrialSettings:
         request, trainable = self._request, self._request.trainable
         checkpoints = request.running.checkpoint_config or CheckpointConfig()
-        if not trainable.is_class and (checkpoints.checkpoint_frequency or checkpoints.checkpoint_at_end):
+        if not trainable.is_class and (
+            checkpoints.checkpoint_frequency or checkpoints.checkpoint_at_end
+        ):
             raise UsageError(
                 "`checkpoint_frequency` and `checkpoint_at_end` are for a Trainable class. "
                 "In a function, give the checkpoint to `report`."
@@ -202,7 +218,10 @@ class _Experiment:
             resources=_resources_of(trainable, request.space),
             checkpoints=checkpoints,
             stop=limits,
-            watched=(*(o.metric for o in self._objectives), getattr(self._scheduler, "time_attr", "")),
+            watched=(
+                *(o.metric for o in self._objectives),
+                getattr(self._scheduler, "time_attr", ""),
+            ),
             may_pause=self._scheduler._may_pause,
             changes_directory=changes_directory and request.tuning.chdir_to_trial_dir,
             restarts=resuming.restarts_errored and not resuming.errored,
@@ -215,13 +234,19 @@ class _Experiment:
         function = TrialFunction(request.trainable, self._settings)
         target = prepare_target(function, plan.space, plan.options, plan.directory)
         inner, has_aliases = target.runner, _aliases.are_installed()
-        target = replace(target, runner=lambda scratch: _aliases.AliasedRunner(has_aliases, inner(scratch)))
+        target = replace(
+            target, runner=lambda scratch: _aliases.AliasedRunner(has_aliases, inner(scratch))
+        )
         states = _saved.read(folder / _saved.CALLBACKS) if request.resuming else None
         for callback, state in zip(self._callbacks, states or (), strict=False):
             if state is not None:
                 callback.set_state(state)
         for callback in self._callbacks:
-            callback.setup(stop=request.running.stop, num_samples=request.tuning.num_samples, total_num_samples=self._total)
+            callback.setup(
+                stop=request.running.stop,
+                num_samples=request.tuning.num_samples,
+                total_num_samples=self._total,
+            )
         objects = _saved.pickled(self._settings.codec)
         live = LiveSweep(plan, target, folder)
         _saved.write(folder / _saved.CODEC, objects)
@@ -245,7 +270,9 @@ class _Experiment:
         for callback in self._callbacks:
             callback.on_experiment_end(trials=trials)
         states = [callback.get_state() for callback in self._callbacks]
-        _saved.write(self._folder / _saved.CALLBACKS, _saved.pickled(states) if any(states) else None)
+        _saved.write(
+            self._folder / _saved.CALLBACKS, _saved.pickled(states) if any(states) else None
+        )
         if self._driver.error:
             raise self._driver.error
         with live.reading() as state:
@@ -266,20 +293,33 @@ class _Experiment:
 class _Plan(Plan):
     """A plan whose number of trials owes nothing to its space, and that bears Ray's names."""
 
-    def __init__(self, space: Mapping[str, Any], options: Options, total: int | None, scheduler: object, search: object) -> None:
+    def __init__(
+        self,
+        space: Mapping[str, Any],
+        options: Options,
+        total: int | None,
+        scheduler: object,
+        search: object,
+    ) -> None:
         super().__init__(space, options, Path.cwd())
         self._trials, self._size = total, None
         self.shown_search = Algorithm(TARGET_PREFIX + type(search).__name__)
         self._shown_scheduler = Algorithm(TARGET_PREFIX + type(scheduler).__name__)
 
-    def spec(self, target: Target, earlier: Spec | None = None, name: str = "", owner: int = 0) -> Spec:
+    def spec(
+        self, target: Target, earlier: Spec | None = None, name: str = "", owner: int = 0
+    ) -> Spec:
         spec = super().spec(target, earlier, name, owner)
         if not hasattr(self, "shown_search"):  # The plan is still checking itself.
             return spec
         # A range that was inferred from random draws must not count as an edit of the space.
         shown = earlier or spec
         return structs.replace(
-            spec, search=self.shown_search, scheduler=self._shown_scheduler, space=shown.space, paths=shown.paths
+            spec,
+            search=self.shown_search,
+            scheduler=self._shown_scheduler,
+            space=shown.space,
+            paths=shown.paths,
         )
 
 
@@ -312,7 +352,7 @@ def _full_name(value: object) -> str:
 
 
 def _objectives_of(tuning: TuneConfig, scheduler: TrialScheduler, search: Any) -> list[Objective]:
-    """Return the sweep's objectives. A scheduler's own metric comes first, since it judges by that."""
+    """Return the sweep's objectives. A scheduler's metric wins, since it judges by that."""
     metric, mode = scheduler.metric or tuning.metric, scheduler.mode or tuning.mode
     if scheduler._name != "fifo" and not mode:
         name = type(scheduler).__name__
@@ -342,7 +382,9 @@ def _stopping_of(stop: Any) -> tuple[Mapping[str, Any], Stopper | None]:
     if isinstance(stop, Stopper):
         return {}, stop
     if isinstance(stop, list | tuple):
-        return {}, CombinedStopper(*(each if isinstance(each, Stopper) else FunctionStopper(each) for each in stop))
+        return {}, CombinedStopper(
+            *(each if isinstance(each, Stopper) else FunctionStopper(each) for each in stop)
+        )
     if not accepts(stop, "", {}) or hasattr(stop, "stop_all"):
         raise UsageError("`stop` must be a dict, a Stopper, or a function of an id and a result.")
     return {}, FunctionStopper(stop)
@@ -354,7 +396,9 @@ def _callbacks_of(running: RunConfig) -> list[Callback]:
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(not_supported(f"the callback {_full_name(callback)}", _FIRST_LINE))
-    is_wanted = os.environ.get("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS") != "1" and find_spec("tensorboardX")
+    is_wanted = os.environ.get("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS") != "1" and find_spec(
+        "tensorboardX"
+    )
     if is_wanted and not any(isinstance(each, TBXLoggerCallback) for each in callbacks):
         callbacks.append(TBXLoggerCallback())
     return callbacks
@@ -374,7 +418,10 @@ def _resources_of(trainable: Bound, space: Any) -> dict[str, float]:
     if trainable.resources or not trainable.is_class:
         return bundle_of(trainable.resources)
     configs = (next(variants(parsed(space), generator_of(seed))) for seed in range(5))
-    if trainable.code.default_resource_request.__func__ is vars(Trainable)["default_resource_request"].__func__:
+    if (
+        trainable.code.default_resource_request.__func__
+        is vars(Trainable)["default_resource_request"].__func__
+    ):
         return bundle_of(None)
     first, *others = (bundle_of(trainable.code.default_resource_request(each)) for each in configs)
     if any(other != first for other in others):
@@ -382,9 +429,13 @@ def _resources_of(trainable: Bound, space: Any) -> dict[str, float]:
     return first
 
 
-def _placement(bundle: dict[str, float], cluster: Cluster, tuning: TuneConfig, search: object) -> dict[str, Any]:
+def _placement(
+    bundle: dict[str, float], cluster: Cluster, tuning: TuneConfig, search: object
+) -> dict[str, Any]:
     """Return the options that say where trials run, with what, and how many at once."""
-    custom = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")}
+    custom = {
+        name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")
+    }
     most = [tuning.max_concurrent_trials, concurrency_of(search)]
     cpus, options = bundle.get("CPU", 0), dict[str, Any]()
     if cluster.address:
@@ -398,7 +449,9 @@ def _placement(bundle: dict[str, float], cluster: Cluster, tuning: TuneConfig, s
         for name, amount in bundle.items():
             limit = cluster.limits.get(name, 0 if name in custom else math.inf)
             if amount > limit:
-                raise UsageError(f"a trial needs {amount:g} {name}, and `ray.init` gives {limit:g}.")
+                raise UsageError(
+                    f"a trial needs {amount:g} {name}, and `ray.init` gives {limit:g}."
+                )
             most.append(int(limit / amount + 1e-9) if limit < math.inf else None)
         # As in Ray, `num_cpus` may be more than the machine has.
         cpus *= min(1, capacity().cpus / (cluster.limits.get("CPU") or 1))

@@ -130,9 +130,12 @@ class ExperimentAnalysis:
         return best.path if best and return_path else best
 
     def get_last_checkpoint(
-        self, trial: Trial | str | None = None, metric: str = "training_iteration", mode: str = "max"
+        self,
+        trial: Trial | str | None = None,
+        metric: str = "training_iteration",
+        mode: str = "max",
     ) -> Checkpoint | str | None:
-        """Return a trial's latest kept checkpoint. By default, that trial is the best by `metric`."""
+        """Return a trial's latest kept checkpoint. The default trial is the best by `metric`."""
         trial = trial or self.get_best_trial(metric, mode)
         return self.get_best_checkpoint(trial, "training_iteration", "max") if trial else None
 
@@ -146,7 +149,9 @@ class ExperimentAnalysis:
 
     def get_all_configs(self, prefix: bool = False) -> dict[str, Any]:
         """Return each trial's config. With `prefix`, it is flat, with names as in `config/lr`."""
-        return _ByTrial({t: flattened({"config": t.config}) if prefix else t.config for t in self.trials})
+        return _ByTrial(
+            {t: flattened({"config": t.config}) if prefix else t.config for t in self.trials}
+        )
 
     def dataframe(self, metric: str | None = None, mode: str | None = None) -> "pandas.DataFrame":
         """Return a row for each trial: its last result, or its best by `metric` and `mode`."""
@@ -280,7 +285,9 @@ class Result:
 
     def __repr__(self) -> str:
         names = list(self.metrics)
-        own = names[: names.index("training_iteration") + 1] if "training_iteration" in names else []
+        own = (
+            names[: names.index("training_iteration") + 1] if "training_iteration" in names else []
+        )
         error = f"error={type(self.error).__name__!r}, " if self.error else ""
         metrics = {name: self.metrics[name] for name in own}
         return f"Result({error}metrics={metrics}, path={self.path!r}, checkpoint={self.checkpoint})"

@@ -144,13 +144,13 @@ class PlacementGroupFactory:
 
 
 def bundle_of(resources: Any) -> dict[str, float]:
-    """Return a trial's resources by Ray's names, such as `CPU`, from any form that a program has."""
+    """Return a trial's resources by Ray's names, such as `CPU`, from any of their forms."""
     if isinstance(resources, PlacementGroupFactory):
         resources = resources.required_resources
     if not isinstance(resources, Mapping | None):
         what = f"a {type(resources).__name__} as a trial's resources"
         raise UsageError(not_supported(what, 'Give amounts, as in {"cpu": 2, "gpu": 1}.'))
-    amounts = dict(resources or {"CPU": 1})
+    amounts: dict[str, Any] = dict(resources or {"CPU": 1})
     amounts |= amounts.pop("custom_resources", None) or {}
     for name in ("extra_cpu", "extra_gpu", "extra_memory"):
         refuse_given("a trial's resources", **{name: amounts.pop(name, 0)})

@@ -78,7 +78,9 @@ def init(
     runtime_env = dict(runtime_env or {})
     if not address:
         # These say which code to send to other machines. On this one, trials import it in place.
-        refuse_others("`runtime_env` without an address", runtime_env, "env_vars working_dir excludes")
+        refuse_others(
+            "`runtime_env` without an address", runtime_env, "env_vars working_dir excludes"
+        )
     amounts = {"CPU": num_cpus, "GPU": num_gpus, **(resources or {})}
     _cluster = Cluster(address, {k: v for k, v in amounts.items() if v is not None}, runtime_env)
     return _cluster

@@ -39,10 +39,14 @@ class Callback:
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         """Run after each of the trial events below."""
 
-    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_start(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         """Handle a trial's start, or its return after a pause or a failure."""
 
-    def on_trial_restore(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_restore(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         """Handle a trial's start from a checkpoint."""
 
     def on_trial_result(
@@ -58,13 +62,19 @@ class Callback:
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         """Run after `on_checkpoint`."""
 
-    def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_complete(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         """Handle the end of a trial that has not failed."""
 
-    def on_trial_recover(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_recover(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         """Handle a failure after which the trial is tried again."""
 
-    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         """Handle a trial's last failure."""
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
@@ -95,10 +105,14 @@ class LoggerCallback(Callback):
     def log_trial_end(self, trial: Trial, failed: bool = False) -> None:
         """Handle a trial's end."""
 
-    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_start(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         self.log_trial_start(trial)
 
-    def on_trial_restore(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_restore(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         self.log_trial_restore(trial)
 
     def on_trial_result(
@@ -109,10 +123,14 @@ class LoggerCallback(Callback):
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         self.log_trial_save(trial)
 
-    def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_complete(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         self.log_trial_end(trial, failed=False)
 
-    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_error(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
+    ) -> None:
         self.log_trial_end(trial, failed=True)
 
 
@@ -166,7 +184,7 @@ class TBXLoggerCallback(LoggerCallback):
 
 
 class MLflowLoggerCallback(LoggerCallback):
-    """Logs each trial as an MLflow run. With `save_artifact`, it also uploads the trial's folder."""
+    """Logs each trial as an MLflow run. `save_artifact` also uploads the trial's folder."""
 
     def __init__(
         self,
@@ -294,7 +312,10 @@ class WandbLoggerCallback(LoggerCallback):
         save_checkpoints: bool = False,
         **settings: Any,
     ) -> None:
-        refuse_given("WandbLoggerCallback", **{k: settings.pop(k, None) for k in ("video_kwargs", "image_kwargs")})
+        refuse_given(
+            "WandbLoggerCallback",
+            **{k: settings.pop(k, None) for k in ("video_kwargs", "image_kwargs")},
+        )
         settings.pop("upload_timeout", None)
         self._group, self._keys = group, (api_key, api_key_file)
         self._settings = {"project": project or os.environ.get("WANDB_PROJECT_NAME"), **settings}
@@ -305,7 +326,12 @@ class WandbLoggerCallback(LoggerCallback):
     def log_trial_start(self, trial: Trial) -> None:
         if trial not in self._runs:
             group = self._group or os.environ.get("WANDB_GROUP_NAME") or trial.experiment_dir_name
-            usual = {"id": trial.trial_id, "name": str(trial), "group": group, "dir": trial.path}
+            usual: dict[str, Any] = {
+                "id": trial.trial_id,
+                "name": str(trial),
+                "group": group,
+                "dir": trial.path,
+            }
             usual |= {"config": self._allowed(trial.recorded_config), "reinit": "create_new"}
             self._runs[trial] = _wandb(*self._keys).init(**usual | self._settings)
 

@@ -228,7 +228,7 @@ class PopulationBasedTraining(_Comparing):
 
 @dataclass
 class PB2(PopulationBasedTraining):
-    """Replaces the worst trials with copies of the best, whose values a model of the gains picks."""
+    """Replaces the worst trials with copies of the best, and picks their values by a model."""
 
     hyperparam_bounds: Mapping[str, Any] = field(default_factory=dict)
     _name = "pb2"

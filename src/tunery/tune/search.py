@@ -1,4 +1,4 @@
-"""Defines Ray Tune's `Searcher` interface, its default search, and the searchers that wrap others."""
+"""Defines Ray Tune's `Searcher` interface, its default search, and the wrapping searchers."""
 
 import math
 import statistics

@@ -275,7 +275,9 @@ class _BuiltInSearcher(_SpaceSearcher):
         name = f"Tunery's own `{self._search['name']}` search, and not {self._library}"
         print(f"{type(self).__name__} uses {name}.", file=sys.stderr)
         # `sample_from` is computed after the search has chosen the rest.
-        found = [pair for pair in domains_in(self._space) if not isinstance(pair[1], sample.Function)]
+        found = [
+            pair for pair in domains_in(self._space) if not isinstance(pair[1], sample.Function)
+        ]
         self._domains = {f"p{index}": pair for index, pair in enumerate(found)}
         if not found:
             raise UsageError(f"{type(self).__name__} has nothing to search. Give it a space.")
@@ -378,6 +380,10 @@ def _from_hyperopt(node: Any) -> Any:
         return sample.choice(map(_from_hyperopt, node.pos_args[1:]))
     if node.name in ("float", "hyperopt_param"):
         return _from_hyperopt(node.pos_args[-1])
+    return _hyperopt_range(node)
+
+
+def _hyperopt_range(node: Any) -> Domain:
     named = sorted(node.named_args, key=lambda pair: pair[0] != "low")
     given = [*node.pos_args, *(value for _, value in named)]
     match node.name, [_from_hyperopt(argument) for argument in given]:

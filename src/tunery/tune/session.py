@@ -5,6 +5,7 @@ They pass their work to the `Attempt` of this process. It adds Ray's automatic m
 trial resumes, is made of hard links to the latest of those.
 """
 
+import copy
 import math
 import os
 import shutil
@@ -110,7 +111,7 @@ class Attempt:
         """The latest result, with the automatic metrics."""
         self._session = session
         self._latest = self._find_checkpoint()
-        self._first = msgspec.structs.replace(self.counters)
+        self._first = copy.deepcopy(self.counters)
         self._has_loaded = self._is_over = False
         self._unreported: Path | None = None
         """A folder that `checkpoint_dir` has made since the last report."""
@@ -136,7 +137,9 @@ class Attempt:
         """Return the latest checkpoint. From now on, the trial counts as able to resume."""
         if not self._has_loaded:
             self._has_loaded, session = True, self._session
-            saved = session.start.checkpoint and read_origin(session.folder / session.start.checkpoint)
+            saved = session.start.checkpoint and read_origin(
+                session.folder / session.start.checkpoint
+            )
             # A resumed trial must not draw its first random numbers again. Unless Tunery can see
             # where its training loop begins, it goes on from the saved generators at once.
             if not in_user_code or (saved and not saved.loop):
@@ -158,8 +161,14 @@ class Attempt:
         counters.seconds += float(seconds)
         for part, total in _TOTALS.items():
             if result.get(part) is not None:
-                counters.totals[total] = counters.totals.get(total, 0) + plain_value(result[part], part)
-        for name, value in {"done": False, "training_iteration": counters.iteration, **counters.totals}.items():
+                counters.totals[total] = counters.totals.get(total, 0) + plain_value(
+                    result[part], part
+                )
+        for name, value in {
+            "done": False,
+            "training_iteration": counters.iteration,
+            **counters.totals,
+        }.items():
             result.setdefault(name, value)
         self.result = result | {
             "time_this_iter_s": float(seconds),
@@ -170,6 +179,9 @@ class Attempt:
             "time_since_restore": counters.seconds - self._first.seconds,
             "iterations_since_restore": counters.iteration - self._first.iteration,
         }
+        if steps := counters.totals.get("timesteps_total"):
+            before = self._first.totals.get("timesteps_total", 0)
+            self.result["timesteps_since_restore"] = steps - before
         flat = flattened(self.result | {"config": self.config})
         limits = self.settings.stop.items()
         has_met_limit = any(flat.get(k) is not None and flat[k] >= limit for k, limit in limits)
@@ -274,6 +286,7 @@ class Attempt:
 _AUTOMATIC = {
     *("done", "time_this_iter_s", "timestamp", "pid", "hostname", "should_checkpoint"),
     *("time_since_restore", "iterations_since_restore", "checkpoint_dir_name"),
+    "timesteps_since_restore",
 }
 """The automatic metrics that Tunery's own tables and plots leave out."""
 
@@ -323,7 +336,9 @@ def report(
         metrics = named.pop("metrics")
     if not isinstance(checkpoint, Checkpoint | None):
         if isinstance(metrics, Mapping):
-            raise UsageError("`checkpoint` must be a Checkpoint, as from Checkpoint.from_directory.")
+            raise UsageError(
+                "`checkpoint` must be a Checkpoint, as from Checkpoint.from_directory."
+            )
         named["checkpoint"], checkpoint = checkpoint, None
     if not isinstance(metrics, Mapping):
         metrics = {} if metrics is None else {DEFAULT_METRIC: metrics}

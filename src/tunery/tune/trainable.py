@@ -181,8 +181,10 @@ class Bound:
         """Return True if the function has a parameter of this name, which is not bound yet."""
         with suppress(ValueError):  # Some built-in functions have no signature.
             parameters = inspect.signature(self.code).parameters
-            return name in list(parameters)[1:] and name not in self.arguments and (
-                name not in getattr(self.code, "keywords", ())
+            return (
+                name in list(parameters)[1:]
+                and name not in self.arguments
+                and (name not in getattr(self.code, "keywords", ()))
             )
         return False
 
@@ -303,7 +305,11 @@ def _run_class(kind: Bound, attempt: Attempt) -> None:
             trainable.log_result(result)
             frequency = rules.checkpoint_frequency
             is_due = frequency and result["training_iteration"] % frequency == 0
-            if is_due or result.get("should_checkpoint") or (result["done"] and rules.checkpoint_at_end):
+            if (
+                is_due
+                or result.get("should_checkpoint")
+                or (result["done"] and rules.checkpoint_at_end)
+            ):
                 attempt.keep(write)
             attempt.send(write if can_save else None)
     except TrialExit:

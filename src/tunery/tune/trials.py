@@ -66,13 +66,15 @@ class Trial:
     @property
     def last_result(self) -> Result:
         """The latest result. A trial that has none gives only its id and its config."""
-        last = self.results[-1] if self.results else {"trial_id": self.trial_id, "config": self.config}
+        last = (
+            self.results[-1] if self.results else {"trial_id": self.trial_id, "config": self.config}
+        )
         done = {"done": True} if self.status == self.TERMINATED else {}
         return last | done | {"experiment_tag": self.experiment_tag}
 
     @property
     def metric_analysis(self) -> dict[str, dict[str, float]]:
-        """The least, greatest, mean and last value of each metric, and the means of its last few."""
+        """The least, greatest, mean and last value of each metric, and its recent means."""
         values: dict[str, list[Any]] = {}
         for result in self.results:
             for name, value in flattened(result).items():
@@ -128,7 +130,10 @@ class Trial:
     def write_files(self) -> None:
         """Write the files that Ray keeps in a trial's folder, from the record's values."""
         folder = Path(self.path)
-        rows = [row | {"done": result["done"]} for (row, _), result in zip(self._rows, self.results, strict=True)]
+        rows = [
+            row | {"done": result["done"]}
+            for (row, _), result in zip(self._rows, self.results, strict=True)
+        ]
         (folder / "params.json").write_text(json.dumps(self.recorded_config, indent=2))
         with (folder / "result.json").open("w") as file:
             for row, (_, config) in zip(rows, self._rows, strict=True):
@@ -157,7 +162,12 @@ def _analysis_of(values: list[float]) -> dict[str, float]:
 
 def details_of(trial: Trial) -> dict[str, Json]:
     """Return what a `Created` fact must remember of a new trial."""
-    return {"id": trial.trial_id, "name": trial.name, "tag": trial.experiment_tag, "folder": Path(trial.path).name}
+    return {
+        "id": trial.trial_id,
+        "name": trial.name,
+        "tag": trial.experiment_tag,
+        "folder": Path(trial.path).name,
+    }
 
 
 class History:
@@ -243,7 +253,11 @@ class History:
             trial.results, trial._rows = [], []
         self._reopened.discard(fact.trial)
         hidden = fact.metrics.get(HIDDEN, {})
-        row = {k: v for k, v in without_hidden(fact.metrics).items() if k not in hidden.get("nested", ())}
+        row = {
+            k: v
+            for k, v in without_hidden(fact.metrics).items()
+            if k not in hidden.get("nested", ())
+        }
         row = row | {"done": False} | hidden.get("values", {}) | {"trial_id": trial.trial_id}
         row["date"] = f"{datetime.fromtimestamp(row.get('timestamp', 0)):%Y-%m-%d_%H-%M-%S}"
         result = row | {"config": trial.config}

@@ -167,7 +167,9 @@ def _run(
     **others: Any,
 ) -> ExperimentAnalysis:
     refuse_others("tune.run", others, _HARMLESS)
-    code = with_resources(trainable, resources_per_trial) if resources_per_trial else bound(trainable)
+    code = (
+        with_resources(trainable, resources_per_trial) if resources_per_trial else bound(trainable)
+    )
     if isinstance(checkpoint_config, Mapping):
         checkpoint_config = CheckpointConfig(**checkpoint_config)
     older = {
@@ -205,7 +207,9 @@ def _run(
     if first and not os.path.exists(first):
         raise UsageError(f"`restore` names {first}, which does not exist.")
     resuming = _resuming(resume, is_experiment(folder))
-    request = Request(code, {} if config is None else config, tuning, running, folder, resuming, first)
+    request = Request(
+        code, {} if config is None else config, tuning, running, folder, resuming, first
+    )
     analysis, is_interrupted = run_experiment(request)
     _raise_first_error(analysis, running)
     failed = [trial for trial in analysis.trials if trial.status == Trial.ERROR]

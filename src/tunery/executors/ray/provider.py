@@ -95,7 +95,9 @@ class RayProvider:
             if find_spec("ray") is None:
                 raise not_installed("Ray", "ray")
             ray = sys.modules.get("ray")
-            reuses_connection = self.address is None and ray is not None and ray.is_initialized()
+            # The module that `tunery.ray` puts in Ray's place has no file, and no connection.
+            is_connected = ray is not None and hasattr(ray, "__file__") and ray.is_initialized()
+            reuses_connection = self.address is None and is_connected
             settings = RaySettings(
                 self.address, self.runtime_env, self.resources, reuses_connection
             )

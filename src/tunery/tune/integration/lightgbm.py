@@ -22,7 +22,7 @@ class TuneReportCheckpointCallback(BoosterCallback):
         return Booster(model_file=os.path.join(checkpoint, filename))
 
     def __call__(self, env: Any) -> None:
-        known = {}
+        known: dict[str, float] = {}
         for data, metric, value, _, *deviation in env.evaluation_result_list:
             if deviation and deviation[0] is not None:  # It is the mean of a cross-validation.
                 known |= {f"{data}-{metric}-mean": value, f"{data}-{metric}-stdv": deviation[0]}
