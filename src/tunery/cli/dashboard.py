@@ -12,7 +12,6 @@ from urllib.parse import urlencode
 from tunery.display.text import printable, write
 from tunery.model.errors import InputError
 from tunery.record.token import TOKEN_VARIABLE
-from tunery.results.opening import is_sweep, open_sweep
 from tunery.web.listener import Listener
 from tunery.web.registry import SweepRegistry
 
@@ -55,8 +54,8 @@ def report(arguments: Namespace) -> int:
     from tunery.web.report import report_of
 
     registry = SweepRegistry(arguments.folder)
-    if len(registry.names()) != 1 and not is_sweep(arguments.folder):
-        open_sweep(arguments.folder)  # This raises an error that lists the nearby sweeps.
-    write_file(arguments.output, report_of(registry.get()).encode())
+    registry.check()
+    sweeps = [registry.get(name) for name in registry.names()]
+    write_file(arguments.output, report_of(sweeps).encode())
     write([f"Wrote {printable(arguments.output)}. It opens in a browser, offline."], sys.stderr)
     return 0

@@ -42,16 +42,16 @@ class RequestGuard:
     Args:
         routes: The app for the API and the page's data. Only a request with the token reaches it.
         files: The app for the static files, which needs no token.
-        token: The bearer token.
+        tokens: The bearer tokens that are accepted.
         answers_to: Tells whether a Host header is allowed.
     """
 
     def __init__(
-        self, routes: ASGIApp, files: ASGIApp, token: str, answers_to: Callable[[str], bool]
+        self, routes: ASGIApp, files: ASGIApp, tokens: list[str], answers_to: Callable[[str], bool]
     ) -> None:
         self._routes = routes
         self._files = files
-        self._token = token.encode()
+        self._tokens = [token.encode() for token in tokens]
         self._is_allowed_host = answers_to
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,7 +88,8 @@ class RequestGuard:
     def _check_token(self, headers: Headers) -> None:
         """Refuse a request that lacks the right bearer token."""
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode("latin-1"), self._token)
+        sent = given.strip().encode("latin-1")
+        is_right = any(hmac.compare_digest(sent, token) for token in self._tokens)
         if scheme.lower() != "bearer" or not is_right:
             raise HTTPException(
                 401,

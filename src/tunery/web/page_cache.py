@@ -3,28 +3,20 @@
 It is built from the same facts, in the process of `tunery dashboard` or `tunery report`.
 """
 
-import threading
 import time
 from collections import defaultdict
-from copy import copy
 from datetime import datetime
 from itertools import takewhile
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from tunery.analysis.timeline import Timeline
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
 from tunery.model.ranking import pool_repeats, rank_key
+from tunery.model.spec import POPULATIONS
 from tunery.model.trials import ENDED
-from tunery.model.values import Json, Step
-from tunery.results.folder_source import FolderSource
-
-_MIN_WAIT = 5.0
-"""The fewest seconds between two analyses of a live sweep."""
-_WAIT_PER_SECOND = 20
-"""Seconds to wait for each second of analysis, so that it takes a twentieth of a core at most."""
+from tunery.model.values import Step
+from tunery.web.page_paces import Paces
 
 
 class LeadChange(NamedTuple):
@@ -34,6 +26,19 @@ class LeadChange(NamedTuple):
     time: float
     trial: int
     score: float
+    spent: dict[str, float]
+    """The compute that the sweep had used by then, as `spent_by` gives it."""
+
+
+def spent_by(sweep_state: SweepState) -> dict[str, float]:
+    """Return the compute that the sweep has used, in each measure that sweeps are compared by."""
+    spending, now = sweep_state.spending, sweep_state.time
+    return {
+        "worker": spending.replica_seconds.at(now),
+        "gpu": spending.gpu_seconds.at(now),
+        "trainings": spending.trainings,
+        "clock": now,
+    }
 
 
 class PageCache:
@@ -54,9 +59,16 @@ class PageCache:
         self._timeline = Timeline()
         self._backlog: list[facts.Fact] = []
         """Facts not yet applied to the timeline. The first page load need not wait for them."""
-        self.findings = AnalysisCache()
+        self.paces = Paces()
+        self.replaced_by: dict[int, int] = {}
+        """In a population, the child that took each trial's place."""
+        self.failed_attempts: list[facts.Ended] = []
+        self.code_parts: dict[str, dict[str, str]] = {}
+        """For each hash of the whole code, the hashes of its parts."""
         self.metrics: dict[str, object] = {}
         """The names of the reported metrics, as keys. The values are unused."""
+        self.notes: dict[str, object] = {}
+        """The same for the values that `tn.note` attached."""
         self.pauses: set[Step] = set()
         """The steps at which trials have waited for the scheduler."""
         self.leads: list[LeadChange] = []
@@ -76,21 +88,51 @@ class PageCache:
         # `match` is not used, since its class patterns are slow over a large record.
         if type(fact) is facts.Reported:
             self.metrics.update(fact.metrics)
+            self.paces.report(fact)
             return
         self._backlog.append(fact)
         if type(fact) is facts.Reached:
             self.pauses.add(fact.until)
         elif type(fact) is facts.Launched:
             self.attempts[fact.trial].append(fact)
+            self.paces.launch(fact)
         elif type(fact) is facts.Ended:
-            self.attempts[fact.trial].append(fact)
-            self.metrics.update(sweep_state.trial(fact.trial).metrics)
-            self._update_lead(fact, sweep_state)
-        elif type(fact) is facts.Edited:
-            self.edition = f"{time.time_ns():x}"
-        elif type(fact) is facts.Opened:
-            self.edition = f"{time.time_ns():x}"
-            self._clock_zero = datetime.fromisoformat(fact.date).timestamp() - fact.time
+            self._end(fact, sweep_state)
+        elif type(fact) is facts.Granted or type(fact) is facts.Saved:
+            self.paces.hear(fact.trial, fact.time)
+        elif type(fact) is facts.Created:
+            self._create(fact, sweep_state)
+        else:
+            self._observe_rare(fact, sweep_state)
+
+    def _create(self, fact: facts.Created, sweep_state: SweepState) -> None:
+        if not (fact.parent and sweep_state.spec.scheduler.name in POPULATIONS and fact.memo):
+            return
+        if replaced := fact.memo.get("replaces"):
+            self.replaced_by[replaced] = fact.trial
+            self._versions.pop(replaced, None)
+            self._versions[replaced] = sweep_state.size
+
+    def _end(self, fact: facts.Ended, sweep_state: SweepState) -> None:
+        self.attempts[fact.trial].append(fact)
+        self.metrics.update(sweep_state.trial(fact.trial).metrics)
+        self.paces.end(fact)
+        if fact.outcome == "failed" or fact.killed:
+            self.failed_attempts.append(fact)
+        self._update_lead(fact, sweep_state)
+
+    def _observe_rare(self, fact: facts.Fact, sweep_state: SweepState) -> None:
+        match fact:
+            case facts.Loaded() if code := sweep_state.trial(fact.trial).code:
+                self.code_parts.setdefault(code, dict(sweep_state.code)).update(fact.parts)
+            case facts.Noted():
+                self.notes.update(fact.values)
+            case facts.Edited():
+                self.edition = f"{time.time_ns():x}"
+            case facts.Opened():
+                self.edition = f"{time.time_ns():x}"
+                self._clock_zero = datetime.fromisoformat(fact.date).timestamp() - fact.time
+                self.code_parts.setdefault(fact.spec.target.code, {}).update(sweep_state.code)
 
     def timeline(self, sweep_state: SweepState) -> Timeline:
         """Bring the timeline up to date, and return it."""
@@ -127,58 +169,7 @@ class PageCache:
         rank = rank_key(pooled, sweep_state.spec)
         if pooled.score is not None and (self._best_rank is None or rank < self._best_rank):
             self._best_rank = rank
-            self.leads.append(LeadChange(sweep_state.size, fact.time, pooled.id, pooled.score))
-
-
-class AnalysisCache:
-    """Caches a sweep's parameter importance and advice, which are slow to compute."""
-
-    def __init__(self) -> None:
-        self._analysis: dict[str, Json] = {}
-        self._version: int | None = None
-        self._wait_until = 0.0
-        self._lock = threading.Lock()
-
-    def of(self, source: FolderSource) -> dict[str, Json]:
-        """Return the analysis. Compute it again if the sweep has changed and the wait is over.
-
-        If `stale` is true in the result, asking again later gives a newer one, even with no new
-        facts.
-        """
-        with self._lock:
-            with source.reading() as sweep_state:
-                is_stale = sweep_state.size != self._version
-                if not is_stale or (source.is_live and time.monotonic() < self._wait_until):
-                    return {**self._analysis, "stale": is_stale}
-                snapshot = _snapshot(sweep_state)
-            began = time.monotonic()
-            self._analysis, self._version = _analyse(snapshot, source), snapshot.size
-            took = time.monotonic() - began
-            self._wait_until = began + took + max(_MIN_WAIT, _WAIT_PER_SECOND * took)
-            return {**self._analysis, "stale": False}
-
-
-def _snapshot(sweep_state: SweepState) -> SweepState:
-    """Copy the sweep state, so that it can be analysed while other requests update the original."""
-    snapshot = copy(sweep_state)
-    snapshot.paths, snapshot.endings = dict(sweep_state.paths), list(sweep_state.endings)
-    snapshot.trials = [
-        trial if trial.status in ENDED else replace(trial, metrics=dict(trial.metrics))
-        for trial in sweep_state.trials
-    ]
-    return snapshot
-
-
-def _analyse(sweep_state: SweepState, source: FolderSource) -> dict[str, Json]:
-    """Compute the parameters' importance and the advice."""
-    # These load scipy, which the first page must not wait for.
-    from tunery.analysis.advice import advice_on
-    from tunery.analysis.history import history_of
-    from tunery.analysis.importance import importance_of
-
-    return {
-        "importance": list(importance_of(sweep_state.trials, sweep_state.spec).items()),
-        "advice": advice_on(
-            sweep_state, lambda id: history_of(sweep_state.trial(id), source.reports(id))
-        ),
-    }
+            spent = spent_by(sweep_state)
+            self.leads.append(
+                LeadChange(sweep_state.size, fact.time, pooled.id, pooled.score, spent)
+            )

@@ -7,10 +7,11 @@ email, and `bundle` puts it in the page with the scripts and styles. It runs in 
 import os
 import posixpath
 import re
+import shlex
 from base64 import b64encode
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from hashlib import sha256
-from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
@@ -22,14 +23,20 @@ from tunery.model.errors import FolderError
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.units import counted
 from tunery.model.values import Json
-from tunery.web import page_data
+from tunery.results.annotations import Annotations
+from tunery.web import page_trial
 from tunery.web.logs import read_log
-from tunery.web.page_data import changes_of
+from tunery.web.page_analyses import ANALYSES
+from tunery.web.page_cells import table_of
+from tunery.web.page_data import changes_of, summary_of, timeline_of
 from tunery.web.registry import OpenSweep
 
 _MAX_DETAILED_TRIALS = 300
-_MAX_PER_GROUP = 50
+_LEAST_DETAILED_TRIALS = 30
+"""In a report on many sweeps, each still has details for this many trials."""
+_GROUPS = 6
 _MAX_METRICS = 8
+_MAX_METRIC_CELLS = 200_000
 _MAX_POINTS = 100
 _LOG_TAIL_LENGTH = 6000
 
@@ -55,64 +62,96 @@ _PAGE = """<!doctype html>
 """
 
 
-def report_of(sweep: OpenSweep) -> str:
-    """Return the sweep's report as HTML."""
-    changes = changes_of(sweep)
-    total = len(changes["trials"])
-    with sweep.source.reading() as sweep_state:
-        # A live sweep may have added trials since `changes` was read.
-        ids = [id for id in _choose_detailed_trials(sweep_state) if id <= total]
-        objectives = [objective.metric for objective in sweep_state.spec.objectives]
-    every_metric = list(dict.fromkeys(objectives + changes["state"]["metrics"]))
-    metrics = changes["state"]["metrics"] = every_metric[: max(_MAX_METRICS, len(objectives))]
+def report_of(sweeps: Sequence[OpenSweep]) -> str:
+    """Return the report on one or several sweeps, as HTML."""
+    most = max(_MAX_DETAILED_TRIALS // len(sweeps), _LEAST_DETAILED_TRIALS)
     # Reports get shared, and the record may hold secrets that were not hidden when it was written.
-    redact = Redactor(secrets_in(os.environ)).value
-    return bundle(
-        {
-            "changes": redact(changes),
-            "findings": redact(sweep.cache.findings.of(sweep.source)),
-            "timeline": redact(page_data.timeline_of(sweep)),
-            "trials": {id: redact(_trial_details(sweep, id, metrics)) for id in ids},
-            "note": _note(len(ids), total, len(metrics), len(every_metric)),
-        }
-    )
+    redactor = Redactor(secrets_in(os.environ))
+    return bundle([_data_of(sweep, most, redactor) for sweep in sweeps])
 
 
-def _choose_detailed_trials(sweep_state: SweepState) -> list[int]:
+def _data_of(sweep: OpenSweep, most: int, redactor: Redactor) -> dict[str, Json]:
+    """Return all that the page would ask about a sweep, with details for `most` trials."""
+    changes, summary = changes_of(sweep), summary_of(sweep)
+    total, annotations = len(changes["trials"]), sweep.annotations()
+    # A reader elsewhere has no use for this machine's path.
+    changes["about"]["location"] = summary["about"]["location"] = shlex.quote(sweep.name)
+    with sweep.source.reading() as sweep_state:
+        chosen = _choose_detailed_trials(sweep_state, annotations, most)
+        objectives = [objective.metric for objective in sweep_state.spec.objectives]
+    ids = [id for id in chosen if id <= total]  # A live sweep may have added trials meanwhile.
+    every_metric = list(dict.fromkeys(objectives + changes["state"]["metrics"]))
+    in_table = every_metric[: max(_MAX_METRIC_CELLS // max(total, 1), _MAX_METRICS)]
+    curved = every_metric[: max(_MAX_METRICS, len(objectives))]
+    changes["state"]["metrics"] = in_table
+    left_out = [f"metrics.{name}" for name in every_metric[len(in_table) :]]
+    data = {
+        "changes": changes,
+        "summary": summary,
+        "table": _hidden_by_name(table_of(sweep, total, left_out), redactor),
+        "analyses": {name: sweep.analyses.get(name) for name in ANALYSES},
+        "timeline": timeline_of(sweep),
+        "curveMetrics": curved,
+        "trials": {id: _trial_details(sweep, id, curved, redactor) for id in ids},
+        "note": _note(len(ids), total, len(every_metric) - len(curved), len(left_out)),
+    }
+    summary["sections"] = [(name, _hidden(pairs, redactor)) for name, pairs in summary["sections"]]
+    hidden: dict[str, Json] = redactor.value(data)
+    return hidden
+
+
+def _hidden_by_name(table: dict[str, Json], redactor: Redactor) -> dict[str, Json]:
+    """Hide the cells that their column's name marks as secret, such as those of `api_key`."""
+    for name, place in table["names"]:
+        cells = table["cells"][place]
+        texts = {cell for cell in cells if isinstance(cell, str)}
+        hidden = {text: redactor.value({name: text})[name] for text in texts}
+        if any(text != shown for text, shown in hidden.items()):
+            cells[:] = [hidden[cell] if isinstance(cell, str) else cell for cell in cells]
+    return table
+
+
+def _hidden(pairs: Sequence[tuple[str, Json]], redactor: Redactor) -> list[tuple[str, Json]]:
+    """Hide the values that their names mark as secret."""
+    return list(redactor.value(dict(pairs)).items())
+
+
+def _choose_detailed_trials(
+    sweep_state: SweepState, annotations: Annotations, most: int
+) -> list[int]:
     """Choose the trials whose curves, attempts and logs the report includes.
 
-    They are the best trials, the best one's ancestors, the Pareto front, a few failures of each
-    cause, and an even spread of the rest.
+    They are the best trials, the best one's ancestors, the Pareto front, those with a star or a
+    note, the reruns, a few failures of each cause, and an even spread of the rest.
     """
-    trials, spec = sweep_state.trials, sweep_state.spec
-    best = [trial.id for trial in best_trials(trials, spec, _MAX_PER_GROUP)]
+    trials, spec, share = sweep_state.trials, sweep_state.spec, most // _GROUPS
+    best = [trial.id for trial in best_trials(trials, spec, share)]
     front = pareto_trials(trials, spec) if len(spec.objectives) > 1 else []
     ancestors, parent = [], best and sweep_state.trial(best[0]).parent
     while parent:
         ancestors.append(parent)
         parent = sweep_state.trial(parent).parent
-    chosen = {
-        *best,
-        *ancestors[:_MAX_PER_GROUP],
-        *(trial.id for trial in spread_over_front(front, _MAX_PER_GROUP)),
-        *islice(
-            chain.from_iterable(cause.trials[:5] for cause in group_failures(trials)),
-            _MAX_PER_GROUP,
-        ),
-    }
+    groups = [
+        best,
+        ancestors,
+        [trial.id for trial in spread_over_front(front, share)],
+        [*annotations.stars, *annotations.notes],
+        sweep_state.reruns,
+        [id for cause in group_failures(trials) for id in cause.trials[:5]],
+    ]
+    chosen = {id for group in groups for id in group[:share]}
     others = [trial.id for trial in trials if trial.id not in chosen]
-    return sorted([*chosen, *page_data.thinned(others, _MAX_DETAILED_TRIALS - len(chosen))])
+    return sorted([*chosen, *page_trial.thinned(others, most - len(chosen))])
 
 
-def _trial_details(sweep: OpenSweep, id: int, metrics: list[str]) -> dict[str, Json]:
+def _trial_details(
+    sweep: OpenSweep, id: int, metrics: list[str], redactor: Redactor
+) -> dict[str, Json]:
     """Return one trial's details, its curves and the tail of its log."""
-    history = page_data.history(sweep, id)
-    return {
-        # A reader elsewhere has no use for this machine's paths.
-        "details": page_data.trial_in_full(sweep, id, folder=None),
-        "curves": [(name, page_data.curve_in(history, name, most=_MAX_POINTS)) for name in metrics],
-        "log": _log_tail(sweep, id),
-    }
+    history, details = page_trial.history(sweep, id), page_trial.details_of(sweep, id)
+    hidden = {part: _hidden(details[part], redactor) for part in ("config", "notes", "metrics")}
+    curves = [(name, page_trial.curve_in(history, name, most=_MAX_POINTS)) for name in metrics]
+    return {"details": details | hidden, "curves": curves, "log": _log_tail(sweep, id)}
 
 
 def _log_tail(sweep: OpenSweep, id: int) -> dict[str, Json]:
@@ -125,16 +164,18 @@ def _log_tail(sweep: OpenSweep, id: int) -> dict[str, Json]:
     return chunk._replace(text=text, offset=offset)._asdict()
 
 
-def _note(detailed: int, trials: int, metrics: int, all_metrics: int) -> str:
+def _note(detailed: int, trials: int, without_curves: int, without_cells: int) -> str:
     """Return the report's note, which says when it was made and what it leaves out."""
     note = f"Made by tunery report on {datetime.now(UTC):%Y-%m-%d at %H:%M} UTC."
     if detailed < trials:
         note += (
             f" It has the curves, attempts and logs of {detailed} of the {trials:,} trials: the "
-            "best, some failures, and a spread of the rest."
+            "best, the starred, some failures, and a spread of the rest."
         )
-    if metrics < all_metrics:
-        note += f" It leaves out the curves of {counted(all_metrics - metrics, 'metric')}."
+    if without_curves:
+        note += f" It leaves out the curves of {counted(without_curves, 'metric')}."
+    if without_cells:
+        note += f" Its table and its filter leave out {counted(without_cells, 'metric')}."
     return (
         f"{note} A curve has {_MAX_POINTS} points at most, and a log its last {_LOG_TAIL_LENGTH:,} "
         "characters."

@@ -20,6 +20,7 @@ from tunery.model.errors import (
     TuneryError,
     UnknownTrialError,
 )
+from tunery.results.annotations import NoteConflictError
 from tunery.web.logs import ForeignLogError
 from tunery.web.registry import UnknownSweepError
 from tunery.worker.link import plain_text
@@ -29,6 +30,7 @@ _STATUSES = {
     UnknownTrialError: 404,
     UnknownSweepError: 404,
     NotLiveError: 409,
+    NoteConflictError: 409,
     FolderError: 503,
     InputError: 422,
     TuneryError: 503,

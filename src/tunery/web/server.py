@@ -1,34 +1,29 @@
-"""The dashboard's server: the app, the routes that only its page uses, and the main loop.
+"""The dashboard's server: the app and its main loop.
 
-It runs in the process of `tunery dashboard`. Each route builds its own response, since FastAPI's
-encoder would take seconds for a large sweep.
+It runs in the process of `tunery dashboard`.
 """
 
+import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import uvicorn
-from fastapi import APIRouter, FastAPI, Query, Response, Security
+from fastapi import FastAPI, Security
 from fastapi.security import HTTPBearer
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from tunery.model.errors import TuneryError
 from tunery.version import __version__
-from tunery.web import page_data, rest_routes
+from tunery.web import page_routes, rest_routes
 from tunery.web.guard import RequestGuard
 from tunery.web.listener import Listener
-from tunery.web.page_data import changes_of, overview_of
 from tunery.web.registry import SweepRegistry
 from tunery.web.responses import StrictJson, explain_errors
 from tunery.web.rest_models import errors
-from tunery.web.rest_routes import TheSweep
-
-page_router = APIRouter(include_in_schema=False)
-_MAX_CURVES = 100
 
 _SHUTDOWN_GRACE = 2
 """Seconds that requests get to finish after Ctrl-C."""
@@ -43,45 +38,6 @@ A change is on the disk when its call returns, and a call that gets a 4xx has ch
 _BEARER = HTTPBearer(
     scheme_name="token", description="The `token` in the dashboard's URL.", auto_error=False
 )
-
-
-@page_router.get("/changes")
-def changes(sweep: TheSweep, cursor: str = "") -> Response:
-    return StrictJson(changes_of(sweep, cursor))
-
-
-@page_router.get("/glance")
-def glance(sweep: TheSweep) -> Response:
-    return StrictJson(overview_of(sweep))
-
-
-@page_router.get("/findings")
-def findings(sweep: TheSweep) -> Response:
-    return StrictJson(sweep.cache.findings.of(sweep.source))
-
-
-@page_router.get("/timeline")
-def timeline(sweep: TheSweep, since: Annotated[int, Query(ge=0)] = 0) -> Response:
-    return StrictJson(page_data.timeline_of(sweep, since))
-
-
-@page_router.get("/trials/{id}")
-def trial(sweep: TheSweep, id: int) -> Response:
-    return StrictJson(page_data.trial_in_full(sweep, id, sweep.source.folder))
-
-
-@page_router.get("/curves")
-def curves(
-    sweep: TheSweep,
-    metric: str,
-    trial: Annotated[list[int], Query(max_length=_MAX_CURVES)],
-    step: Annotated[list[float], Query(max_length=_MAX_CURVES)],
-) -> Response:
-    """Return each trial's curve of `metric`, starting at the `step` that is given for it."""
-    wanted = zip(trial, step, strict=False)
-    return StrictJson(
-        [page_data.curve_in(page_data.history(sweep, id), metric, at) for id, at in wanted]
-    )
 
 
 def serve(registry: SweepRegistry, listener: Listener, token: str) -> NoReturn:
@@ -123,7 +79,10 @@ def _preload_sweep(registry: SweepRegistry) -> None:
 
 def make_app(registry: SweepRegistry, token: str, answers_to: Callable[[str], bool]) -> ASGIApp:
     """Return the whole app, behind its guard. `answers_to` tells which Host headers are allowed."""
-    return RequestGuard(_routes(registry), _files(), token, answers_to)
+    routes = _routes(registry)
+    # A browser stores this and not the token, which may be one that outlives this process.
+    routes.state.browser_key = key = secrets.token_urlsafe()
+    return RequestGuard(routes, _files(), [token, key], answers_to)
 
 
 def _routes(registry: SweepRegistry) -> FastAPI:
@@ -146,7 +105,7 @@ def _routes(registry: SweepRegistry) -> FastAPI:
         app.include_router(
             router, prefix=_PREFIX, dependencies=[Security(_BEARER)], responses=errors(401, 403)
         )
-    app.include_router(page_router, prefix="/page", include_in_schema=False)
+    app.include_router(page_routes.router, prefix="/page", include_in_schema=False)
     return app
 
 

@@ -1,0 +1,86 @@
+"""Describes a sweep's parameters for the page's axes and forms."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from tunery.display.text import exact_value
+from tunery.engine.sweep_state import SweepState
+from tunery.model.values import Json
+from tunery.space.edits import entry_at
+from tunery.space.notation import parse_space
+from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, split_group
+
+
+def parameters_of(sweep_state: SweepState) -> list[dict[str, Json]]:
+    """Describe each parameter.
+
+    One that was edited out of the space has the kind `removed`, since older trials still have it.
+    """
+    current = dict(_members(parse_space(sweep_state.spec.space), "", []))
+    entries = entries_in(sweep_state.spec.space, sweep_state)
+    return [
+        {"name": name, "entry": entry, **current.get(name, {"kind": "removed"})}
+        for name, entry in entries.items()
+    ]
+
+
+def entries_in(space: dict[str, Json], sweep_state: SweepState) -> dict[str, str]:
+    """Return each parameter's entry in `space` as JSON text, in which 1 and 1.0 stay apart."""
+    return {
+        ".".join(path): json.dumps(entry_at(space, path), ensure_ascii=False)
+        for path in sweep_state.paths
+    }
+
+
+def _members(
+    group: Mapping[str, object], prefix: str, conditions: list[object]
+) -> Iterator[tuple[str, dict[str, Json]]]:
+    """Yield the dotted name and the description of each parameter in a group and its subgroups."""
+    members, when = split_group(group)
+    for name, entry in members.items():
+        if isinstance(entry, dict):
+            yield from _members(entry, f"{prefix}{name}.", [*conditions, when])
+        else:
+            every = filter(None, [*conditions, when, getattr(entry, "when", None)])
+            yield prefix + name, {**_domain(entry), "when": " and ".join(map(_in_words, every))}
+
+
+def _domain(entry: object) -> dict[str, Json]:
+    """Describe the kind of a parameter, and the values that it can take."""
+    match entry:
+        case Float() | Int():
+            ends = {"low": entry.low, "high": entry.high, "step": entry.step}
+            return {"kind": "number", "log": entry.log, "whole": isinstance(entry, Int), **ends}
+        case Normal():
+            return {"kind": "number", "log": entry.log, "step": entry.step}
+        case Choice():
+            return {
+                "kind": "choice",
+                "choices": list(entry.values),
+                **_ambiguous_floats(list(entry.values)),
+            }
+        case Files():
+            return {"kind": "file"}
+        case Repeat():
+            return {"kind": "list"}
+    return {"kind": "constant"}
+
+
+def _ambiguous_floats(values: list[Json]) -> dict[str, Json]:
+    """Spell out each choice such as 1.0, which JavaScript can't tell from the choice 1."""
+    ints = {value for value in values if type(value) is int}
+    texts = {
+        str(at): exact_value(v) for at, v in enumerate(values) if type(v) is float and v in ints
+    }
+    return {"spelled": texts} if texts else {}
+
+
+def _in_words(when: object) -> str:
+    """Describe a `when` condition in words."""
+    if not isinstance(when, Mapping):
+        return str(when)
+    return " and ".join(
+        f"{name} is "
+        f"{' or '.join(map(exact_value, wanted if isinstance(wanted, list) else [wanted]))}"
+        for name, wanted in when.items()
+    )
