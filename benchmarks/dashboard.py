@@ -1,4 +1,4 @@
-"""How soon the dashboard shows a large sweep, and how many bytes an update of a live one takes.
+"""Measures how soon the dashboard shows and filters a large sweep, and the bytes of an update.
 
     python benchmarks/dashboard.py [--folder DIR]
 
@@ -8,6 +8,7 @@ is given, so that it is made only once.
 
 import argparse
 import math
+import os
 import shutil
 import statistics
 import subprocess
@@ -35,8 +36,26 @@ SPACE = {
 }
 OPTIONS = {"minimize": "loss", "max_steps": STEPS, "search": "random", "scheduler": "fifo"}
 DRAWN = "() => document.querySelectorAll('.chart[data-drawn]').length === 2"
-ADVISED = "() => performance.getEntries().some(({ name }) => name.includes('/page/findings'))"
+ADVISED = "() => performance.getEntries().some(({ name }) => name.includes('/analyses/advice'))"
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
+FILTERS = (
+    "lr < 0.001",
+    "1e-4 < lr <= 0.01 and optimizer != 'sgd'",
+    "loss < 0.8 or layers * dropout > 2",
+    "status == 'completed' and layers in [2, 4, 8]",
+)
+# This times the page from the user's input until the table with the new count is painted.
+FILTERED = f"""async (where) => {{
+    const input = document.querySelector("input[type=search]");
+    const count = document.querySelector("[role=status]");
+    const [before, began] = [count.textContent, performance.now()];
+    input.value = where;
+    input.dispatchEvent(new Event("input"));
+    const isNew = () => count.textContent !== before && !count.textContent.startsWith("10,000");
+    while (!isNew()) await new Promise((done) => setTimeout(done));
+    await {PAINTED};
+    return (performance.now() - began) / 1000;
+}}"""
 
 
 def curve(config: dict[str, Any]) -> Iterator[tuple[float, dict[str, float]]]:
@@ -45,17 +64,22 @@ def curve(config: dict[str, Any]) -> Iterator[tuple[float, dict[str, float]]]:
         yield config["layers"], {"loss": floor + 2 / step}
 
 
+def cpu_time(browser: Browser) -> float:
+    """The CPU seconds that the browser's processes have used."""
+    processes = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")["processInfo"]
+    return sum(process["cpuTime"] for process in processes)
+
+
 @contextmanager
 def window(browser: Browser) -> Iterator[Page]:
     """A blank page with an empty cache, once Chromium has done with starting its own parts."""
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         page = context.new_page()
         page.set_default_timeout(300_000)
-        session, before, spent = browser.new_browser_cdp_session(), -math.inf, 0.0
+        before, spent = -math.inf, 0.0
         while spent - before > 0.03:
             page.wait_for_timeout(1000)
-            processes = session.send("SystemInfo.getProcessInfo")["processInfo"]
-            before, spent = spent, sum(process["cpuTime"] for process in processes)
+            before, spent = spent, cpu_time(browser)
         yield page
 
 
@@ -71,7 +95,7 @@ def dashboard(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
 
 
 def first_page(browser: Browser, folder: Path) -> dict[str, float]:
-    """Seconds until the overview is painted with both of its charts."""
+    """Seconds until the overview is painted with both of its charts, and until a filter is."""
 
     def visit(page: Page, url: str) -> float:
         began = time.perf_counter()
@@ -81,12 +105,21 @@ def first_page(browser: Browser, folder: Path) -> dict[str, float]:
         return time.perf_counter() - began
 
     with window(browser) as page, dashboard(folder) as (url, server):
+        before = cpu_time(browser)
         seconds = {"from when the URL is printed": visit(page, url)}
         seconds["the server's CPU time until then"] = sum(server.cpu_times()[:2])
+        seconds["the browser's CPU time until then"] = cpu_time(browser) - before
         page.wait_for_function(ADVISED)
         page.close()
         with window(browser) as other:
             seconds["from a server that has read it"] = visit(other, url)
+            other.get_by_role("link", name="Trials").click()
+            other.wait_for_selector(".parallel[data-drawn]")
+            times = []
+            for where in FILTERS:
+                other.wait_for_timeout(500)  # The user looks at the last result.
+                times.append(other.evaluate(FILTERED, where))
+            seconds[f"the slowest of {len(FILTERS)} filters"] = max(times)
     return seconds
 
 
@@ -137,7 +170,10 @@ def main() -> None:
             program = shutil.which("chromium")
             browser = playwright.chromium.launch(executable_path=program, args=flags)
             runs = [first_page(browser, folder) for _ in range(arguments.runs)]
-            print(f"Seconds to the first page of {TRIALS:,} trials and {TRIALS * STEPS:,} reports:")
+            print(
+                f"Seconds to the first page and to a filter, with {TRIALS:,} trials and {TRIALS * STEPS:,} reports:"
+            )
+            print(f"  (the machine's load is {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores)")
             for what in runs[0]:
                 seconds = [run[what] for run in runs]
                 print(f"  {what}: median {statistics.median(seconds):.2f}, most {max(seconds):.2f}")

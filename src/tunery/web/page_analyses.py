@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from copy import copy
-from dataclasses import asdict
 
 from msgspec.structs import replace
 
@@ -51,7 +50,7 @@ def _explanation(sweep_state: SweepState, reports: Reports) -> Json:
 
     found = explain(sweep_state, reports)
     return {
-        "findings": [asdict(finding) for finding in found.findings],
+        "findings": [{"topic": each.topic, "text": each.text} for each in found.findings],
         "changes": found.changes,
         "entries": list(entries_in(found.as_json()["next_space"], sweep_state).items()),
     }

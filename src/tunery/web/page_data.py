@@ -129,6 +129,7 @@ def _about(sweep: OpenSweep, sweep_state: SweepState) -> dict[str, Json]:
         "scheduler": spec.scheduler.name,
         "isPopulation": spec.scheduler.name in POPULATIONS,
         "maxSteps": spec.max_steps,
+        "hasLengths": spec.length is not None,
         "repeats": spec.repeats,
         "parameters": parameters_of(sweep_state),
     }

@@ -73,7 +73,7 @@ def _why_best(best: TrialState, sweep_state: SweepState, is_live: bool) -> dict[
     rival = min(sweep_state.trials, key=lambda trial: loss(trial.score))
     if loss(rival.score) >= loss(own.score):
         return None
-    status = status_of(rival, sweep_state, is_live)[0]
+    status, runs = status_of(rival, sweep_state, is_live)[0], sweep_state.runs_of(rival)
     if status == "failed":
         why = "it failed"
     elif _is_confirmed(best):
@@ -87,9 +87,11 @@ def _why_best(best: TrialState, sweep_state: SweepState, is_live: bool) -> dict[
             f"that is from step {format_number(rival.step)}, and an early score may not last. "
             f"Trial {best.id} went on to step {format_number(own.step)}"
         )
-    elif spec.repeats > 1:
-        runs = counted(len(best.pooled), "run")
-        why = f"configs rank by the number and then the mean of their runs. The best has {runs}"
+    elif spec.repeats > 1 and (pooled := next(iter(contenders(runs, spec)), None)):
+        why = f"that is one run, and the mean of its config's runs is {pooled.score:.4g}"
+        if len(pooled.pooled) < min(len(best.pooled), spec.repeats):
+            count = counted(len(pooled.pooled), "run")
+            why = f"its config has only {count} that went as far, against {len(best.pooled)}"
     elif status != "completed":
         why = f"it has not completed, and trial {best.id} has"
     else:

@@ -42,7 +42,7 @@ _LOG_TAIL_LENGTH = 6000
 
 _STATIC = Path(__file__).parent / "page/static"
 _STYLE_SHEETS = ("base.css", "views.css")
-_IMPORT = re.compile(r'(?<= from ")\.\.?/[^"]+(?=";$)', re.MULTILINE)
+_IMPORT = re.compile(r'(?:(?<= from ")|(?<=import\("))\.\.?/[^"]+\.js(?=")')
 _PAGE = """<!doctype html>
 <!-- This file includes Apache ECharts, under the Apache License 2.0: https://echarts.apache.org -->
 <html lang="en">

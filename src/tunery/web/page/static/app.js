@@ -4,12 +4,11 @@ import { fill, h, notice } from "./dom.js";
 import { sentence } from "./format.js";
 import { currentRoute, go } from "./route.js";
 import { themeSwitch } from "./theme.js";
-import { shelfPage } from "./views/shelf.js";
 import { sweepPage } from "./views/sweep.js";
 
 const PAUSE = 1000;
 
-/** A page has an `element`, `refresh()`, which asks the server, and `show(route)`. */
+/** A page has an `element`, `refresh()`, which asks the server, and `show()`. */
 export function start(server) {
   const crumb = h("a.crumb", { href: "#", hidden: true }, "All sweeps");
   const banner = h("p.banner", { role: "alert" });
@@ -40,10 +39,12 @@ export function start(server) {
     const { sweep } = currentRoute();
     if (!names || !(sweep || page?.isSweep)) names = await server.names();
     if (!isCurrent()) return;
-    const name = names.length === 1 && (server.isReport || !sweep) ? names[0] : sweep;
+    const named = server.isReport && !names.includes(sweep) ? undefined : sweep;
+    const name = named ?? (names.length === 1 ? names[0] : undefined);
     if (!page || pageKey !== name) {
-      page = name === undefined ? shelfPage(server) : sweepPage(server.open(name), refresh);
-      pageKey = name;
+      const list = name === undefined && (await import("./views/sweep-list.js"));
+      if (!isCurrent()) return;
+      [page, pageKey] = [list ? list.sweepList(server) : sweepPage(server.open(name), refresh), name];
     }
     crumb.hidden = name === undefined || names.length === 1 && names[0] === name;
     await page.refresh(names);
@@ -53,7 +54,7 @@ export function start(server) {
   }
 
   function show() {
-    page.show(currentRoute());
+    page.show();
     disposeCharts();
   }
 
@@ -73,7 +74,7 @@ export function start(server) {
       server.useToken(input.value.trim());
       refresh();
     };
-    const help = h("p", "Open the link that ", h("code", "tunery dashboard"), " printed, or paste its token here. Each start has a new one.");
+    const help = h("p", "Open the link that ", h("code", "tunery dashboard"), " printed, or paste its token here. This browser then stays signed in until that dashboard ends.");
     main.replaceChildren(notice("The token is missing or wrong", help, h("form.inline", { onsubmit }, input, h("button.primary", "Open"))));
     input.focus();
   }
@@ -85,10 +86,12 @@ export function start(server) {
     if (isSame && page?.element.isConnected) show();
     else refresh();
   });
+  server.onSignInElsewhere?.(refresh);
   document.addEventListener("visibilitychange", () => document.hidden || server.isReport || !page || refresh());
   document.addEventListener("click", (event) => {
     const trial = event.target.closest("[data-trial]")?.dataset.trial;
-    if (!trial || event.ctrlKey || event.metaKey || !getSelection().isCollapsed && !event.target.closest("a")) return;
+    if (!trial || event.target.closest("button, label, input")) return;
+    if (event.ctrlKey || event.metaKey || event.shiftKey || !getSelection().isCollapsed && !event.target.closest("a")) return;
     event.preventDefault();
     go({ trial });
   });

@@ -28,6 +28,9 @@ export class Chart {
   #isHeld = false;
   /** It was out of sight when last drawn, as when the theme changes under another view. */
   #isBehind = false;
+  /** It is called after each drawing, to restore what ECharts keeps outside its options. */
+  ondrawn;
+  #observer = new ResizeObserver(() => (this.#isBehind || (this.#echart && this.#echart.getWidth() !== this.element.clientWidth)) && this.redraw());
 
   /** `kind` is a class that gives it its height. A click on an item with a `trial` opens that. */
   constructor(label, kind = "plain") {
@@ -35,6 +38,8 @@ export class Chart {
     this.on("click", ({ data }) => data?.trial && go({ trial: data.trial }));
     this.#plot.addEventListener("pointermove", ({ offsetX, offsetY }) => (this.#pixel = [offsetX, offsetY]), true);
     this.#plot.addEventListener("pointerdown", () => this.#hold(), true);
+    // A chart that was first drawn out of sight has no ECharts yet, and must still catch up.
+    this.#observer.observe(this.element);
     this.#plot.addEventListener("mouseleave", () => this.#echart?.dispatchAction({ type: "hideTip" }));
   }
 
@@ -47,8 +52,8 @@ export class Chart {
     return this.#echart.convertFromPixel("grid", this.#pixel);
   }
 
-  dispatch(action) {
-    if (!this.#isHeld) this.#echart?.dispatchAction(action);
+  dispatch(action, options) {
+    if (!this.#isHeld) this.#echart?.dispatchAction(action, options);
   }
 
   /** `build(width)` gives the option, or a sentence that says why there is nothing to draw. */
@@ -66,6 +71,7 @@ export class Chart {
     if (width !== this.#echart.getWidth() || height !== this.#echart.getHeight()) this.#echart.resize();
     this.#echart.setOption({ ...defaults(), ...option }, { replaceMerge: ["series"] });
     this.element.dataset.drawn = "";
+    this.ondrawn?.();
   }
 
   redraw() {
@@ -75,9 +81,7 @@ export class Chart {
   #start() {
     const echart = init(this.#plot);
     for (const [event, listener] of this.#listeners) echart.on(event, listener);
-    const observer = new ResizeObserver(() => (this.#isBehind || echart.getWidth() !== this.element.clientWidth) && this.redraw());
-    observer.observe(this.element);
-    charts.add({ chart: this, dispose: () => (observer.disconnect(), echart.dispose()) });
+    charts.add({ chart: this, dispose: () => (this.#observer.disconnect(), echart.dispose()) });
     return echart;
   }
 
@@ -137,7 +141,8 @@ export function trialTip(sweep, id, first = []) {
   const scores = sweep.about.objectives.map(({ metric }, place) => [metric, format.score(trial.scores[place])]);
   const values = sweep.parameters.map(({ name }) => [name, own(trial.values, name)]);
   const active = values.filter(([, value]) => value !== undefined).slice(0, MOST_IN_TIP);
-  const pairs = [...first, ...scores, ...active.map(([name, value]) => [name, format.value(value)])];
+  const note = sweep.annotations.notes.get(id);
+  const pairs = [...first, ...scores, ...active.map(([name, value]) => [name, format.value(value)]), ...(note ? [["note", note]] : [])];
   return h("div", h(".tip-title", h("b", `Trial ${id}`), badge(trial.status)), facts(pairs.map((pair) => pair.map((text) => format.clipped(text, 32)))));
 }
 
@@ -174,11 +179,16 @@ export function star(data) {
   return dots(data, "best", { symbolSize: 11, z: 9, itemStyle: { color: colour("best"), borderColor: colour("surface"), borderWidth: 2, opacity: 1 } });
 }
 
+/** The colours that tell compared trials or sweeps apart. */
+export const SERIES_TINTS = Array.from({ length: 10 }, (_, place) => `series-${place + 1}`);
+
+export const swatch = (tint) => h("i.swatch", { style: { background: `var(--${tint})` } });
+
 export const dotSize = (amount) => (amount > 600 ? 4 : amount > 100 ? 6 : 8);
 
 /** Pairs of a colour's name, or `ramp` for those of `rankColours`, and what it means. */
 export function legend(...entries) {
-  const key = ([tint, label]) => h("li", tint === "ramp" ? h("i.ramp") : h("i", { style: { background: `var(--${tint})` } }), label);
+  const key = ([tint, label]) => h("li", tint === "ramp" ? h("i.swatch.ramp") : swatch(tint), label);
   return h("ul.legend", entries.filter(Boolean).map(key));
 }
 

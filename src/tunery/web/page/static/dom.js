@@ -46,6 +46,8 @@ function copyAttributes(to, from) {
     if (name === "style") to.style.cssText = value;
     else to.setAttribute(name, value);
   }
+  // Once a box has been clicked, its attribute no longer decides.
+  if (to.type === "checkbox") to.checked = from.checked;
 }
 
 /** `note` may be a node that is filled later. */
@@ -60,15 +62,6 @@ export function notice(title, ...body) {
 
 export function button(label, onclick, kind) {
   return h(`button${kind ? `.${kind}` : ""}`, { type: "button", onclick }, label);
-}
-
-export function toggle(label, onchange) {
-  const element = button(label, () => {
-    element.isOn = !element.isOn;
-    element.ariaPressed = String(element.isOn);
-    onchange();
-  });
-  return Object.assign(element, { isOn: false, ariaPressed: "false" });
 }
 
 /** A select whose options may grow. It is hidden while there is nothing to choose. */
@@ -88,5 +81,13 @@ export const badge = (status) => h(`span.status.${status}`, status);
 
 /** The app sends its clicks on to the trial, within whichever view is open by then. */
 export const trialLink = (id, label = `#${id}`) => h("a", { href: linkTo({ trial: id }), "data-trial": id }, label);
+
+/** Shows the parts of a sentence that are between backticks as code. */
+export const withCode = (text) => text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", part) : part));
+
+export const sentences = (texts) => texts.length > 0 && h("ul.sentences", texts.map((text) => h("li", typeof text === "string" ? withCode(text) : text)));
+
+/** Lets wide content scroll sideways, by keyboard too. */
+export const scroller = (label, ...content) => h(".scroller", { tabindex: 0, role: "group", "aria-label": label }, content);
 
 export const facts = (pairs) => h("dl.facts", pairs.map(([name, value]) => [h("dt", name), h("dd", value)]));

@@ -2,7 +2,7 @@
 
 export function number(value, digits = 4) {
   if (value === null || value === undefined) return "–";
-  if (typeof value === "string") return value.replace("Infinity", "∞");
+  if (!Number.isFinite(value)) return String(value).replace("Infinity", "∞");
   if (Number.isInteger(value) && Math.abs(value) < 1e9) return String(value);
   const size = Math.abs(value);
   if (size < 1e-3 || size >= 1e9) return value.toExponential(digits - 2).replace(/\.?0*e\+?/, "e");
@@ -18,9 +18,17 @@ export function score(value) {
 /** A parameter's value, which is undefined where it is inactive. */
 export function value(given) {
   if (given === undefined) return "–";
-  if (typeof given === "number") return number(given);
+  if (typeof given === "number" || typeof given === "bigint") return number(given);
   return typeof given === "string" ? given || '""' : JSON.stringify(given);
 }
+
+/** A metric's value, which may be of any kind. */
+export const metric = (given) => (typeof given === "number" ? score(given) : value(given));
+export const range = ([low, high]) => `${score(low)} to ${score(high)}`;
+
+export const BUDGET_UNITS = { trainings: "trainings", hours: "hours", gpu_hours: "GPU hours", cost: "in cost" };
+/** An amount of a budget. */
+export const amount = (given) => (given >= 100 ? count(given) : String(Number(given.toPrecision(3))));
 
 export const count = (amount) => Math.round(amount).toLocaleString("en");
 export const counted = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;

@@ -1,4 +1,5 @@
-// All that the page asks of the server.
+// Makes all of the page's requests to the server. report.js answers the same calls from a file.
+import { bearer, dropRefused, onSignInElsewhere, storeKey, tabToken, takeToken, useToken } from "./credentials.js";
 
 /** `status` is 0 where the server did not answer. */
 export class Refusal extends Error {
@@ -9,12 +10,13 @@ export class Refusal extends Error {
 }
 
 export class Server {
-  #token = takeToken();
   #early = new Map();
+  #hasKey = false;
+  useToken = useToken;
+  onSignInElsewhere = onSignInElsewhere;
 
-  useToken(token) {
-    this.#token = token;
-    sessionStorage.setItem("token", token);
+  constructor() {
+    takeToken();
   }
 
   /** Begins the requests that the first page will make. */
@@ -35,27 +37,32 @@ export class Server {
   }
 
   names() {
-    const ask = async () => (await this.#send("GET", "api/v1/sweeps")).sweeps.map((each) => each.name);
+    const ask = async () => (await this.#json("GET", "api/v1/sweeps")).sweeps.map((each) => each.name);
     return this.#take("names") ?? ask();
   }
 
   open(sweep) {
-    const get = (path, query = []) => this.#send("GET", path, [["sweep", sweep], ...query]);
-    const change = (method, path, body) => this.#send(method, `api/v1/${path}`, [["sweep", sweep]], body);
+    const get = (path, query = []) => this.#json("GET", path, [["sweep", sweep], ...query]);
+    const send = (method, path, body, query = []) => this.#json(method, path, [["sweep", sweep], ...query], body);
     const pairs = ({ id, step }) => [["trial", id], ["step", step]];
     return {
       hasInFull: () => true,
       changes: (cursor) => this.#take(`changes ${sweep}`) ?? get("page/changes", [["cursor", cursor]]),
-      glance: () => get("page/glance"),
-      findings: () => get("page/findings"),
+      summary: () => get("page/summary"),
+      analysis: (name) => get(`page/analyses/${name}`),
       timeline: (since) => get("page/timeline", [["since", since]]),
       trial: (id) => get(`page/trials/${id}`),
       curves: (metric, wanted) => get("page/curves", [["metric", metric], ...wanted.flatMap(pairs)]),
       log: (id, rank, offset) => get(`api/v1/trials/${id}/log`, [["rank", rank], ["offset", offset]]),
-      addTrial: (config, name) => change("POST", "trials", { config, name }),
-      stopTrial: (id) => change("POST", `trials/${id}/stop`),
-      stop: () => change("POST", "sweep/stop"),
-      update: (settings) => change("PATCH", "sweep", settings),
+      filter: (where) => send("POST", "page/filter", { where }),
+      cells: (names, since) => send("POST", "page/cells", names, [["since", since]]),
+      star: (id, starred) => send("PUT", `page/trials/${id}/star`, { starred }),
+      saveNote: (id, text, previous) => send("PUT", `page/trials/${id}/note`, { text, previous }),
+      export: (id) => this.#export(sweep, id),
+      addTrial: (config, name) => send("POST", "api/v1/trials", { config, name }),
+      stopTrial: (id) => send("POST", `api/v1/trials/${id}/stop`),
+      stop: () => send("POST", "api/v1/sweep/stop"),
+      update: (settings) => send("PATCH", "api/v1/sweep", settings),
     };
   }
 
@@ -65,21 +72,49 @@ export class Server {
     return request;
   }
 
-  async #send(method, path, query = [], body) {
-    if (!/^[ -~]+$/.test(this.#token)) throw new Refusal(401, "There is no token.");
-    const headers = { Authorization: `Bearer ${this.#token}` };
-    if (body) headers["Content-Type"] = "application/json";
-    const given = new URLSearchParams(query.filter(([, value]) => value !== undefined));
-    let response, answer;
-    try {
-      response = await fetch(`${path}?${given}`, { method, headers, body: body && JSON.stringify(body) });
-      answer = await response.text();
-    } catch {
-      throw new Refusal(0, "The dashboard’s server does not answer.");
-    }
-    if (!response.ok) throw new Refusal(response.status, causeIn(answer) ?? response.statusText);
-    return JSON.parse(answer);
+  async #export(sweep, id) {
+    const { headers, content } = await this.#send("POST", `page/trials/${id}/export`, [["sweep", sweep]], undefined, "blob");
+    const [, name] = headers.get("Content-Disposition").match(/"(.*)"/);
+    return { name, blob: content, remarks: JSON.parse(headers.get("Tunery-Remarks")) };
   }
+
+  async #json(method, path, query = [], body) {
+    return JSON.parse((await this.#send(method, path, query, body, "text")).content);
+  }
+
+  /** A `body` that is a string is JSON already. `form` says how to read the answer. */
+  async #send(method, path, query, body, form) {
+    const token = bearer();
+    try {
+      const answer = await request(token, method, path, query, body, form);
+      if (!this.#hasKey && tabToken()) {
+        this.#hasKey = true;
+        this.#json("GET", "page/key").then(({ key }) => storeKey(key), () => {});
+      }
+      return answer;
+    } catch (error) {
+      // The next server to answer may be a new one, with another key.
+      if (error.status === 0 || error.status === 401) this.#hasKey = false;
+      if (error.status === 401 && dropRefused(token)) return this.#send(method, path, query, body, form);
+      throw error;
+    }
+  }
+}
+
+async function request(token, method, path, query, body, form) {
+  if (!/^[ -~]+$/.test(token)) throw new Refusal(401, "There is no token.");
+  const headers = { Authorization: `Bearer ${token}` };
+  if (body) headers["Content-Type"] = "application/json";
+  const given = new URLSearchParams(query.filter(([, value]) => value !== undefined));
+  let response, content;
+  try {
+    response = await fetch(`${path}?${given}`, { method, headers, body: typeof body === "object" ? JSON.stringify(body) : body });
+    content = await response[response.ok ? form : "text"]();
+  } catch {
+    throw new Refusal(0, "The dashboard’s server does not answer.");
+  }
+  if (!response.ok) throw new Refusal(response.status, causeIn(content) ?? response.statusText);
+  return { headers: response.headers, content };
 }
 
 function causeIn(answer) {
@@ -88,14 +123,4 @@ function causeIn(answer) {
   } catch {
     return undefined; // A proxy may answer in the server's place.
   }
-}
-
-/** Out of the address, so that it is in no bookmark, history or screenshot. */
-function takeToken() {
-  const token = new URLSearchParams(location.search).get("token");
-  if (token) {
-    sessionStorage.setItem("token", token);
-    history.replaceState(null, "", location.pathname + location.hash);
-  }
-  return sessionStorage.getItem("token") ?? "";
 }

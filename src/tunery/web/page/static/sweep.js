@@ -1,28 +1,72 @@
-// The page's copy of a sweep, kept current from the server's changes.
+// Holds the page's copy of a sweep, and keeps it current from the server's changes.
+import { Annotations } from "./annotations.js";
+import { Cells } from "./cells.js";
+import { TrialFilter } from "./filter.js";
+import * as format from "./format.js";
+import { rankingOf } from "./ranking.js";
+import { currentRoute } from "./route.js";
+import { oneAtATime } from "./tasks.js";
+
+const ANALYSIS_PAUSE = 3000;
 
 export class Sweep {
   cursor = "";
   /** It grows with each change, so that a view can tell whether it is behind. */
   version = 0;
-  #ranked;
+  annotations = new Annotations(this);
+  #ranking;
+  #analyses;
 
-  constructor(source) {
-    this.source = source;
+  /** `redraw()` shows the page again, and `refreshNow()` first asks the server for changes. */
+  constructor(source, { redraw, refreshNow }) {
+    Object.assign(this, { source, redraw, refreshNow });
   }
 
   /** Returns whether the sweep was replaced, so that what was made of the old one must go. */
   async refresh() {
-    const { cursor, now, about, state, leads, trials } = await this.source.changes(this.cursor);
+    const { cursor, now, about, state, leads, trials, annotations } = await this.source.changes(this.cursor);
     Object.assign(this, { cursor, now });
-    if (about) Object.assign(this, { about, trials: [], leads: [] });
+    if (about) {
+      Object.assign(this, { about, trials: [], leads: [], cells: new Cells(this), filter: new TrialFilter(this) });
+      this.#analyses = new Map();
+    }
+    if (annotations) this.annotations.take(annotations);
     if (state) {
       this.state = state;
       this.leads = this.leads.concat(leads);
       for (const trial of trials) this.trials[trial.id - 1] = trial;
-      this.#ranked = undefined;
+      this.#ranking = undefined;
       this.version += 1;
     }
     return Boolean(about);
+  }
+
+  /** Returns the latest result of a slow analysis, or undefined before the first. */
+  analysis(name) {
+    return this.#analyses.get(name)?.result;
+  }
+
+  /** Says why an analysis has no result yet. */
+  whyNoAnalysis(name) {
+    const problem = this.#analyses.get(name)?.problem;
+    return problem ? format.sentence(problem) : "Working it out…";
+  }
+
+  /** Asks for an analysis if it is out of date, and has the page redrawn when it comes. */
+  analyse(name) {
+    if (!this.#analyses.has(name)) {
+      const known = { due: 0 };
+      known.ask = oneAtATime(async () => {
+        const { version } = this;
+        if (known.version === version || performance.now() < known.due) return;
+        known.due = performance.now() + ANALYSIS_PAUSE;
+        const { result = known.result, stale = true, message } = await this.source.analysis(name).catch((error) => error);
+        Object.assign(known, { result, problem: message, version: stale ? undefined : version });
+        this.redraw();
+      });
+      this.#analyses.set(name, known);
+    }
+    this.#analyses.get(name).ask();
   }
 
   trial(id) {
@@ -31,6 +75,15 @@ export class Sweep {
 
   get isLive() {
     return this.state.phase === "running" && !this.source.isReport;
+  }
+
+  get canEditSpace() {
+    return this.isLive && !this.about.isPopulation;
+  }
+
+  /** Trials that give their result at once have no curves. */
+  get hasCurves() {
+    return !this.objective || Boolean(this.about.maxSteps) || this.trials.some(({ step }) => step > 1);
   }
 
   get objective() {
@@ -51,16 +104,42 @@ export class Sweep {
     return [...new Set([...this.about.objectives.map(({ metric }) => metric), ...this.state.metrics])];
   }
 
-  /** The trials with a score, best first: as in the library, going further counts before a score. */
+  /** The trials that have a rank, best first. */
   get ranked() {
-    if (!this.#ranked) {
-      const sign = this.objective?.goal === "maximize" ? -1 : 1;
-      const isThrough = (trial) => trial.status === "completed" || this.about.scoreMode === "best";
-      const reach = (trial) => (isThrough(trial) ? Number.MAX_VALUE : trial.step);
-      const scored = this.trials.filter((trial) => hasScore(trial) && trial.status !== "failed");
-      this.#ranked = scored.sort((a, b) => reach(b) - reach(a) || sign * (a.scores[0] - b.scores[0]));
-    }
-    return this.#ranked;
+    return (this.#ranking ??= rankingOf(this)).ranked;
+  }
+
+  rankOf(trial) {
+    return (this.#ranking ??= rankingOf(this)).ranks.get(trial.id);
+  }
+
+  /** The trials that the user has selected, in the order of selection. */
+  get selected() {
+    return [...new Set(currentRoute().selected.map((id) => this.trial(id)))].filter(Boolean);
+  }
+
+  /** The `runs` of the trial's config under `repeats`, and the `means` of those that are `counted`. */
+  repeatsOf(trial) {
+    return this.trial(trial.firstRun)?.repeats;
+  }
+
+  /** The finalist whose config the trial trains, if the sweep has a confirmation. */
+  finalistOf(trial) {
+    const ids = [trial.id, trial.source, ...(this.repeatsOf(trial)?.runs ?? [])];
+    return this.state.confirmation?.finalists.find((finalist) => ids.includes(finalist.trial));
+  }
+
+  /** The number of the trial's version of the code, from 1. It is undefined if there is only one. */
+  codeOf({ code }) {
+    const { codes } = this.state;
+    return (codes.length > 1 && codes.findIndex((each) => each.code === code) + 1) || undefined;
+  }
+
+  /** For a running trial: the `seconds` since it was last heard, its `usual` wait, and `isLong`. */
+  silenceOf({ status, pace }) {
+    if (status !== "running" || !pace) return undefined;
+    const seconds = Math.max(0, this.now - pace.heard);
+    return { seconds, usual: pace.usual, isLong: pace.limit !== null && seconds > pace.limit };
   }
 
   secondsOf(trial) {

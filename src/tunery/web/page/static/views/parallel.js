@@ -1,36 +1,55 @@
-// Parallel coordinates. A brush is tested against every trial, drawn or not.
+// Draws parallel coordinates of the trials that pass the filter. A brush is tested against every trial, drawn or not.
 import { Chart, axis, legend, rankColours, tooltip, trialTip } from "../chart.js";
-import { card, fill, h } from "../dom.js";
+import { settingToggle } from "../controls.js";
+import { card, fill, h, scroller } from "../dom.js";
 import * as format from "../format.js";
+import { currentRoute, keep } from "../route.js";
 import { parameterScale, scoreScale, withGap } from "../scales.js";
 import { own, sample } from "../sweep.js";
+import { onChange } from "../tasks.js";
 import { colour } from "../theme.js";
 
 const MOST_LINES = 600;
 const LEADING = 40;
 const LEAST_SPACING = 104;
 
-export function parallelCard(sweep, onbrush) {
+/** Returns the brushes in the address, as intervals by axis. Each is written `low~high~axis`. */
+function currentBrushes() {
+  const found = currentRoute().brush.map((text) => text.match(/^([^~]+)~([^~]+)~(.*)$/s)).filter(Boolean);
+  const byAxis = Map.groupBy(found, ([, , , id]) => id);
+  return new Map([...byAxis].map(([id, alike]) => [id, alike.map(([, low, high]) => [Number(low), Number(high)])]));
+}
+
+export function parallelCard(sweep) {
   const chart = new Chart("Parallel coordinates of the trials", "parallel");
   const [note, key] = [h("span"), h("div")];
-  const brushes = new Map();
   let axes = [];
+  let brushed = [];
+  const makeAxes = onChange(() => (axes = axesOf(sweep)));
 
   chart.on("axisareaselected", ({ parallelAxisId, intervals }) => {
-    if (intervals.length) brushes.set(parallelAxisId, intervals);
-    else brushes.delete(parallelAxisId);
-    onbrush();
+    const all = currentBrushes().set(parallelAxisId, intervals);
+    const written = ([id, some]) => some.map((ends) => [...ends.map((end) => Number(end.toPrecision(8))), id].join("~"));
+    keep({ brush: [...all].flatMap(written), page: undefined });
   });
+  chart.ondrawn = () => {
+    const brushes = currentBrushes();
+    const ids = axes.map(({ id }) => id).filter((id) => brushes.has(id) || brushed.includes(id));
+    for (const id of ids) chart.dispatch({ type: "axisAreaSelect", parallelAxisId: id, intervals: brushes.get(id) ?? [] }, { silent: true });
+    brushed = [...brushes.keys()];
+  };
 
   function build(width) {
-    if (!sweep.trials.length) return "Each trial will be a line through its values.";
-    const ranked = new Set(sweep.ranked);
-    const trials = sample([...sweep.ranked, ...sweep.trials.filter((trial) => !ranked.has(trial))], MOST_LINES, LEADING);
+    const kept = new Set(sweep.filter.kept);
+    fill(note, "Drag along an axis to filter the table");
+    if (!kept.size) return sweep.trials.length ? "No trial passes the filters." : "Each trial will be a line through its values.";
+    const ranked = new Set(sweep.ranked.filter((trial) => kept.has(trial)));
+    const trials = sample([...new Set([...ranked, ...kept])], MOST_LINES, LEADING);
     const ranks = new Map(trials.filter((trial) => ranked.has(trial)).map((trial, rank, all) => [trial, rank / all.length]));
-    const part = trials.length < sweep.trials.length ? `. ${trials.length} trials are drawn: the best, and a spread of the rest` : "";
+    const part = trials.length < kept.size ? `. ${trials.length} trials are drawn: the best, and a spread of the rest` : "";
     fill(note, `Drag along an axis to filter the table${part}`);
     const hasFailed = trials.some(({ status }) => status === "failed");
-    fill(key, legend(sweep.best && ["best", "best"], ranks.size > 1 && ["ramp", "better to worse"], hasFailed && ["failed", "failed"]));
+    fill(key, legend(kept.has(sweep.best) && ["best", "best"], ranks.size > 1 && ["ramp", "better to worse"], hasFailed && ["failed", "failed"]));
     const tint = rankColours();
     const [strong, weak] = trials.length > 300 ? [0.5, 0.18] : trials.length > 30 ? [0.8, 0.4] : [1, 1];
     const style = (trial) => {
@@ -58,17 +77,22 @@ export function parallelCard(sweep, onbrush) {
     };
   }
 
-  const element = card("Parallel coordinates", { note }, h(".scroller", chart.element), key);
+  const fold = settingToggle("Hide", "folded");
+  const body = h("div", scroller("Plot of parallel coordinates", chart.element), key);
+  const element = card("Parallel coordinates", { note, tools: fold }, body);
   return {
     element,
-    isBrushed: () => brushes.size > 0,
-    keeps: (trial) => axes.every(({ id, at }) => brushes.get(id)?.some(([low, high]) => low <= at(trial) && at(trial) <= high) ?? true),
-    clear() {
-      for (const parallelAxisId of [...brushes.keys()]) chart.dispatch({ type: "axisAreaSelect", parallelAxisId, intervals: [] });
+    /** Returns a function that tells whether a trial is within the brushes. */
+    keeps() {
+      const brushes = currentBrushes();
+      if (brushes.size) makeAxes(sweep.version);
+      const tests = axes.filter(({ id }) => brushes.has(id));
+      return (trial) => tests.every(({ id, at }) => brushes.get(id).some(([low, high]) => low <= at(trial) && at(trial) <= high));
     },
     update() {
-      axes = axesOf(sweep);
+      makeAxes(sweep.version);
       element.hidden = axes.length < 2;
+      body.hidden = note.hidden = fold.read();
       chart.element.style.minWidth = sweep.trials.length ? `${axes.length * LEAST_SPACING}px` : "";
       chart.draw(build);
     },
@@ -86,7 +110,7 @@ function axesOf({ parameters, about, trials, isLive }) {
     const get = ({ scores }) => scores[place];
     return { ...make(metric, get, scoreScale(trials.map(get), goal, { pad: 0.02 }), isLive, "no score", goal === "minimize" ? "max" : "min"), isScore: true };
   });
-  return [...given, ...scored].map((each, place) => ({ ...each, id: `axis ${place}` }));
+  return [...given, ...scored].map((each) => ({ ...each, id: `${each.isScore ? "scores" : "config"}.${each.name}` }));
 }
 
 function parallelAxis({ id, scale, isScore }, dim, name) {

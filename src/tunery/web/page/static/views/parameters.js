@@ -1,10 +1,13 @@
-// Which parameters mattered, and the score against each.
+// Shows which parameters mattered to each objective, and the score against one or two of them.
 import { Chart, axis, dotSize, dots, legend, star, tooltip, trialTip } from "../chart.js";
-import { card, fill, h, picker, toggle } from "../dom.js";
+import { settingPicker, settingToggle } from "../controls.js";
+import { card, fill, h } from "../dom.js";
 import * as format from "../format.js";
+import { currentRoute } from "../route.js";
 import { parameterScale, scoreScale } from "../scales.js";
 import { hasScore, own, sample } from "../sweep.js";
 import { onChange } from "../tasks.js";
+import { contourCard } from "./contour.js";
 
 const MOST_DOTS = 700;
 const MOST_SLICES = 36;
@@ -17,12 +20,13 @@ export function parametersView(sweep) {
   const slices = sweep.parameters.slice(0, MOST_SLICES).map((parameter) => ({ parameter, chart: new Chart(`The score against ${parameter.name}`, "small") }));
   const figures = h(".multiples", slices.map(({ parameter, chart }) => h("figure", h("figcaption", parameter.name), chart.element)));
   const empty = h("p.empty");
-  const objective = picker("Objective", drawSlices);
-  const filter = toggle("Completed only", drawSlices);
+  const [objective, filter] = [settingPicker("Objective", "objective"), settingToggle("Completed only", "completed")];
+  const contour = contourCard(sweep);
 
-  function drawSlices() {
-    const place = names.indexOf(objective.offer(names));
-    const scored = sweep.ranked.filter((trial) => hasScore(trial, place) && (!filter.isOn || trial.status === "completed"));
+  function drawPlots() {
+    const [place, isFiltered] = [names.indexOf(objective.read(names)), filter.read()];
+    const scored = sweep.ranked.filter((trial) => hasScore(trial, place) && (!isFiltered || trial.status === "completed"));
+    contour.draw(scored, place, (sweep.analysis("importance")?.[place] ?? []).map(([name]) => name));
     const trials = sample(scored, MOST_DOTS, MOST_DOTS / 4);
     const y = scoreScale(trials.map(({ scores }) => scores[place]), sweep.about.objectives[place].goal, { ticks: 4 });
     const cuts = [
@@ -31,36 +35,39 @@ export function parametersView(sweep) {
       y.beyond && `with ${format.counted(y.beyond, "outlier")} at the edge`,
     ];
     fill(note, [`${names[place]} against each parameter`, ...cuts].filter(Boolean).join(", "));
-    fill(empty, !trials.length && (filter.isOn ? "No completed trial has a score." : "No trial has a score yet."));
+    fill(empty, !trials.length && (isFiltered ? "No completed trial has a score." : "No trial has a score yet."));
     fill(key, trials.length > 0 && legend(["best", "best"], ["accent", "completed"], trials.some(({ status }) => status !== "completed") && ["faint", "not completed"]));
     figures.hidden = !trials.length;
-    filter.hidden = !filter.isOn && trials.every(({ status }) => status === "completed");
+    filter.hidden = !isFiltered && scored.every(({ status }) => status === "completed");
     for (const { parameter, chart } of slices) chart.draw((width) => slice(sweep, parameter, trials, place, y, width));
   }
 
-  const draw = onChange(drawSlices);
+  const draw = onChange(drawPlots);
   return {
     element: h(
       ".view",
-      card("Importance", { note: [`Each parameter’s share in the differences in ${names[0]}`, caveat] }, shares),
-      card("Slices", { note, tools: [objective, filter] }, figures, empty, key),
+      card("Importance", { note: ["Each parameter’s share in the differences between the scores", caveat] }, shares),
+      h(".tools.plot-tools", objective, filter),
+      contour.element,
+      card("Slices", { note }, figures, empty, key),
     ),
     update() {
-      const { length } = sweep.ranked;
-      fill(shares, importance(sweep.findings));
-      fill(caveat, sweep.findings?.importance.length > 0 && length < FEW_TRIALS && `. From only ${format.counted(length, "trial")}, so a rough guide`);
-      draw(sweep.version);
+      sweep.analyse("importance");
+      const [{ length }, found, route] = [sweep.ranked, sweep.analysis("importance"), currentRoute()];
+      const figure = (name, place) => h("figure", { "aria-label": name }, h("figcaption", name), importance(found[place]));
+      fill(shares, found ? h(".multiples", names.map(figure)) : h("p.empty", sweep.whyNoAnalysis("importance")));
+      fill(caveat, found?.some((each) => each.length) && length < FEW_TRIALS && `. From only ${format.counted(length, "trial")}, so a rough guide`);
+      draw(sweep.version, found, route.objective, route.completed, route.across, route.up);
     },
   };
 }
 
-function importance(findings) {
-  if (!findings) return h("p.empty", "Working it out…");
-  if (!findings.importance.length) return h("p.empty", "Too few trials differ in their scores to tell.");
-  const most = findings.importance[0][1];
+function importance(shares) {
+  if (!shares.length) return h("p.empty", "Too few trials differ in their scores to tell.");
+  const most = shares[0][1];
   const row = ([name, share]) => [h("dt", { title: name }, name), h("dd", h("i", { style: { width: `${(85 * share) / most}%` } }), format.percent(share))];
-  const listed = findings.importance.filter(([, share], place) => place < LISTED_ANYWAY || share >= 0.01);
-  const rest = findings.importance.length - listed.length;
+  const listed = shares.filter(([, share], place) => place < LISTED_ANYWAY || share >= 0.01);
+  const rest = shares.length - listed.length;
   return [h("dl.shares", listed.map(row)), rest > 0 && h("p.legend", `${format.counted(rest, "more parameter")}, each under 1%`)];
 }
 

@@ -1,6 +1,7 @@
 // The trials that no other beats on every objective, seen on any two of them.
 import { Chart, axis, dotSize, dots, legend, tooltip, trialTip } from "../chart.js";
-import { card, fill, h, picker, toggle } from "../dom.js";
+import { settingToggle } from "../controls.js";
+import { card, fill, h, picker } from "../dom.js";
 import * as format from "../format.js";
 import { numberScale, scoreScale } from "../scales.js";
 import { hasScore, sample } from "../sweep.js";
@@ -15,16 +16,17 @@ export function paretoCard(sweep) {
   const [note, key] = [h("span"), h("div")];
   const pickers = ["Across", "Up"].map((label) => picker(label, () => chart.redraw()));
   pickers.forEach((each, place) => each.offer(names, names[place]));
-  const filter = toggle("Completed only", () => chart.redraw());
+  const filter = settingToggle("Completed only", "completed");
 
   function build(width) {
     const front = sweep.state.front.map(([id, ...scores]) => ({ id, scores }));
     const about = `${front.length ? format.counted(front.length, "trial") : "The trials"} that no other beats on every objective`;
     fill(note, about);
-    filter.hidden = !filter.isOn && sweep.ranked.every(({ status }) => status === "completed");
+    const isFiltered = filter.read();
+    filter.hidden = !isFiltered && sweep.ranked.every(({ status }) => status === "completed");
     if (!front.length) return "No trial has a score on every objective yet.";
     const places = pickers.map(({ value }) => names.indexOf(value));
-    const isWanted = (trial) => places.every((place) => hasScore(trial, place)) && (!filter.isOn || trial.status === "completed");
+    const isWanted = (trial) => places.every((place) => hasScore(trial, place)) && (!isFiltered || trial.status === "completed");
     const others = sample(sweep.ranked.filter(isWanted), MOST_DOTS, MOST_DOTS / 3);
     const [x, y] = places.map((place, side) => scaleFor(front, others, place, objectives[place].goal, side ? 5 : width / 110));
     const points = (trials) => trials.map(({ id, scores }) => ({ value: [x.at(scores[places[0]]), y.at(scores[places[1]])], trial: id }));

@@ -1,21 +1,29 @@
 // Population-based training: who descends from whom, and the values that the best was trained with.
-import { Chart, axis, legend, paths, tooltip, trialTip } from "../chart.js";
-import { card, fill, h } from "../dom.js";
+import { Chart, SERIES_TINTS, axis, legend, paths, swatch, tooltip, trialTip } from "../chart.js";
+import { badge, card, fill, h, scroller, trialLink } from "../dom.js";
 import * as format from "../format.js";
 import { numberScale, parameterScale } from "../scales.js";
-import { own } from "../sweep.js";
+import { own, sample } from "../sweep.js";
 import { onChange } from "../tasks.js";
 import { colour } from "../theme.js";
+import { curveSettings, curvesCard, lineOfDescent } from "./curves.js";
 
 const MOST_SCHEDULES = 24;
+const MOST_MEMBERS = 32;
+const MOST_OTHERS = 80;
+const MOST_LINKS = 8;
 const startOf = (trial) => trial.start ?? 0;
 
 export function populationView(sweep) {
   const tree = new Chart("The lineage of the trials", "tall");
   const [key, figures] = [h("div"), h(".multiples")];
   const schedules = new Map();
+  const curves = curvesCard(sweep, () => curvesOf(sweep), { title: "Lines of descent" });
+  const members = h("div");
+  const drawCurves = onChange(curves.update);
   const draw = onChange(() => {
     const line = sweep.best ? sweep.ancestryOf(sweep.best) : [];
+    fill(members, membersCard(sweep));
     tree.draw((width) => lineage(sweep, line, width));
     fill(key, legend(winner, ["accent", "completed or training"], ["faint", "replaced"], sweep.state.counts.failed && ["failed", "failed"]));
     for (const parameter of mutated(sweep).filter((each) => !schedules.has(each)).slice(0, MOST_SCHEDULES - schedules.size)) {
@@ -28,11 +36,46 @@ export function populationView(sweep) {
   return {
     element: h(
       ".view",
+      curves.element,
+      members,
       card("Lineage", { note: "A trial that falls behind is replaced by a changed copy of a leader" }, tree.element, key),
       card("Schedules", { note: "The parameters that copies have changed, by step" }, figures, legend(winner, ["faint", "other trials"])),
     ),
-    update: () => draw(sweep.version),
+    update() {
+      drawCurves(sweep.version, curveSettings());
+      draw(sweep.version);
+    },
   };
+}
+
+/** Returns the trials that no copy has replaced, best first, each with the colour of its line. */
+function membersOf(sweep) {
+  const members = [...new Set([...sweep.ranked, ...sweep.trials])].filter((trial) => !trial.replacedBy && !trial.source);
+  // The second colour is too like that of the best.
+  const tints = SERIES_TINTS.toSpliced(1, 1);
+  return members.map((trial, place) => ({ trial, tint: trial === sweep.best ? "best" : (tints[place] ?? "faint") }));
+}
+
+function curvesOf(sweep) {
+  const members = membersOf(sweep).filter(({ tint }) => tint !== "faint");
+  const groups = members.map(({ trial, tint }) => ({ tint, label: `trial ${trial.id}`, trials: lineOfDescent(sweep, trial), isMarked: true }));
+  const others = sweep.trials.filter((trial) => trial.step && sweep.source.hasInFull(trial.id) && !members.some((member) => member.trial === trial));
+  const note = "Each member’s curve, through the trials whose weights it inherited";
+  return { note, groups: [...groups, { tint: "faint", label: "other trials", trials: sample(others, MOST_OTHERS) }] };
+}
+
+function membersCard(sweep) {
+  const members = membersOf(sweep);
+  const row = ({ trial, tint }) => {
+    const line = sweep.ancestryOf(trial).map((each) => each.trial);
+    const link = ({ id, start }, place) => [place > 0 && h("span.quiet", "→"), h("span", { title: `From step ${format.number(start ?? 0)}` }, trialLink(id, String(id)))];
+    const links = line.length > MOST_LINKS ? [link(line[0], 0), h("span.quiet", `→ ${line.length - MOST_LINKS + 1} more`), line.slice(1 - MOST_LINKS).map((each) => link(each, 1))] : line.map(link);
+    const figures = [format.score(trial.scores[0]), format.number(trial.step)].map((text) => h("td.number", text));
+    return h("tr", h("td", swatch(tint), trialLink(trial.id, `Trial ${trial.id}`)), h("td", badge(trial.status)), figures, h("td.descent", h(".links", links)));
+  };
+  const head = h("tr", h("th", "Member"), h("th", "Status"), h("th.number", sweep.objective?.metric), h("th.number", "Step"), h("th.descent", "Line of descent"));
+  const note = members.length > MOST_MEMBERS ? `The best ${MOST_MEMBERS} of the ${members.length} trials that have not been replaced` : "The trials that have not been replaced";
+  return card("Members", { note }, scroller("Table of members", h("table", h("thead", head), h("tbody", members.slice(0, MOST_MEMBERS).map(row)))));
 }
 
 function mutated(sweep) {

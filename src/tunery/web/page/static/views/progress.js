@@ -1,6 +1,7 @@
 // The best score so far over time, among the trials that it was chosen from.
 import { Chart, axis, dotSize, dots, legend, star, tooltip, trialTip } from "../chart.js";
-import { card, fill, h, toggle } from "../dom.js";
+import { settingToggle } from "../controls.js";
+import { card, fill, h } from "../dom.js";
 import { scoreScale, timeScale } from "../scales.js";
 import { sample } from "../sweep.js";
 import { colour } from "../theme.js";
@@ -11,20 +12,22 @@ export function progressCard(sweep) {
   const { metric, goal } = sweep.objective;
   const chart = new Chart(`The best ${metric} so far, over time`);
   const [note, key] = [h("span"), h("div")];
-  const filter = toggle("Completed only", () => chart.redraw());
+  const filter = settingToggle("Completed only", "completed");
   const aim = `${metric}, ${goal === "minimize" ? "lower" : "higher"} is better`;
 
   function build(width) {
-    const { leads, now } = sweep;
+    const { now, state } = sweep;
+    const leads = leadsOf(sweep);
+    const confirmed = state.best?.isConfirmed ? [state.best.score] : [];
     const ended = sweep.ranked.filter(({ ended, status }) => ended !== undefined && status !== "running");
     const { true: through = [], false: cut = [] } = Object.groupBy(ended, ({ status }) => status === "completed");
     filter.hidden = !(through.length && cut.length);
     fill(note, aim);
     if (!leads.length) return sweep.isLive ? "This begins when a trial ends or pauses with a score." : "No trial has ended with a score.";
-    const isFiltered = filter.isOn && !filter.hidden;
+    const isFiltered = filter.read() && !filter.hidden;
     const [completed, others] = [sample(through, MOST_DOTS / 2, 50), isFiltered ? [] : sample(cut, MOST_DOTS / 2)];
     const x = timeScale(0, 1.02 * now || 1, width / 90);
-    const y = scoreScale([...[...completed, ...others].map(({ scores }) => scores[0]), ...leads.slice(isFiltered ? -1 : 0).map(([, , score]) => score)], goal, { ticks: 6 });
+    const y = scoreScale([...[...completed, ...others].map(({ scores }) => scores[0]), ...leads.slice(isFiltered ? -1 : 0).map(([, , score]) => score), ...confirmed], goal, { ticks: 6 });
     const points = (trials) => trials.map(({ id, ended, scores }) => ({ value: [ended, y.at(scores[0])], trial: id }));
     // The line comes in from outside the plot, rather than along its edge.
     const line = leads.map(([time, trial, score]) => ({ value: [time, y.within(score, 0.1)], trial }));
@@ -32,7 +35,7 @@ export function progressCard(sweep) {
     const stepsBack = leads.some(([, , score], place) => place && sign * (score - leads[place - 1][2]) > 0.02 * (y.max - y.min));
     fill(note, aim, stepsBack && ". Going further counts first", y.beyond > 0 && ". Outliers are at the edge");
     const symbolSize = dotSize(completed.length + others.length);
-    fill(key, legend(["best", "best so far"], completed.length && ["accent", "completed"], others.length && ["faint", "stopped or paused"]));
+    fill(key, legend(["best", confirmed.length ? "best in the search" : "best so far"], confirmed.length && ["running", "confirmed score"], completed.length && ["accent", "completed"], others.length && ["faint", "stopped or paused"]));
     return {
       xAxis: axis(x, { isX: true, name: "running time" }),
       yAxis: axis(y),
@@ -41,10 +44,17 @@ export function progressCard(sweep) {
         dots(points(others), "faint", { symbolSize, clip: false }),
         dots(points(completed), "accent", { symbolSize, clip: false }),
         { type: "line", step: "end", silent: true, symbol: "none", z: 5, lineStyle: { color: colour("best"), width: 2 }, data: [...line, [now, line.at(-1).value[1]]] },
-        star(line.slice(-1)),
+        ...confirmed.map((score) => ({ type: "line", silent: true, symbol: "none", z: 5, lineStyle: { color: colour("running"), width: 2, type: [5, 4] }, data: [x.min, x.max].map((end) => [end, y.at(score)]) })),
+        star(line.filter(({ trial }) => !confirmed.length && trial === state.best?.id).slice(-1)),
       ],
     };
   }
 
   return { element: card("Best so far", { note, tools: filter }, chart.element, key), update: () => chart.draw(build) };
+}
+
+/** Returns the changes of the lead. They end with the best trial, which may have overtaken by another rule. */
+function leadsOf({ leads, now, best, state }) {
+  if (!leads.length || !best || state.best.isConfirmed || leads.at(-1)[1] === best.id) return leads;
+  return [...leads, [Math.max(best.ended ?? now, leads.at(-1)[0]), best.id, state.best.score]];
 }

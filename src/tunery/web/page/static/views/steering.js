@@ -1,37 +1,15 @@
 // The buttons that change a live sweep, and their forms.
-import { button, fill, h } from "../dom.js";
+import { button, h } from "../dom.js";
 import * as format from "../format.js";
 import { go } from "../route.js";
-import { field, fieldFor } from "./fields.js";
+import { ask, field, fieldFor } from "./forms.js";
+import { spaceForm } from "./space-form.js";
 
-export function steering(sweep, refreshNow) {
-  const buttons = h(".tools");
-  const element = h("div", buttons);
-  const opens = (label, form, kind) => button(label, () => ask(element, form(sweep), refreshNow), kind);
-  if (!sweep.source.isReport) buttons.append(opens("Add trial", addTrial, "primary"), opens("Budget and workers", settings), opens("Stop sweep", stopSweep, "danger"));
-  return { element, update: () => (buttons.hidden = !sweep.isLive) };
-}
-
-/** The form stays open, with the cause, if `send` is refused. */
-function ask(parent, { title, about, fields = [], verb, kind = "primary", send }, refreshNow) {
-  const [problem, submit] = [h("p.problem", { role: "alert" }), h(`button.${kind}`, verb)];
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    submit.disabled = true;
-    try {
-      await send();
-      dialog.close();
-      refreshNow();
-    } catch (error) {
-      fill(problem, error.message);
-      submit.disabled = false;
-    }
-  };
-  const foot = h(".tools", button("Cancel", () => dialog.close()), submit);
-  const form = h("form", { onsubmit }, h("h2", title), h("p.note", about), fields.length > 0 && h(".fields", fields.map(({ element }) => element)), problem, foot);
-  const dialog = h("dialog.form", { "aria-label": title, onclose: () => dialog.remove() }, form);
-  parent.append(dialog);
-  dialog.showModal();
+export function steering(sweep) {
+  const opens = (label, form, kind) => button(label, () => ask(form(sweep), sweep.refreshNow), kind);
+  const edit = opens("Edit space", spaceForm);
+  const element = h(".tools", !sweep.source.isReport && [opens("Add trial", addTrial, "primary"), edit, opens("Budget and workers", settings), opens("Stop sweep", stopSweep, "danger")]);
+  return { element, update: () => ([element.hidden, edit.hidden] = [!sweep.isLive, !sweep.canEditSpace]) };
 }
 
 function addTrial(sweep) {
@@ -52,7 +30,7 @@ function addTrial(sweep) {
 
 function settings({ state, about, source }) {
   const whole = (label, hint, value, min) => field(label, hint, h("input", { type: "number", step: 1, min, value }), Number);
-  const canGrow = state.budget !== null && !["pbt", "pb2"].includes(about.scheduler);
+  const canGrow = state.budget !== null && !about.isPopulation;
   const trials = canGrow && whole("Trials", `in all; ${format.count(state.budget)} or more`, state.budget, state.budget);
   const workers = whole("Workers", "trials at once", state.workers, 1);
   const changed = (each, old) => (each && each.read() !== old ? each.read() : undefined);

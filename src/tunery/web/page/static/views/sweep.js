@@ -1,70 +1,77 @@
-// One sweep: its heading, its views, and the trial that is open.
-import { badge, fill, h } from "../dom.js";
+// Shows one sweep: its heading, its views, and the trial that is open.
+import { disposeCharts } from "../chart.js";
+import { badge, fill, h, trialLink } from "../dom.js";
 import * as format from "../format.js";
-import { linkTo } from "../route.js";
+import { currentRoute, linkTo } from "../route.js";
 import { Sweep } from "../sweep.js";
-import { oneAtATime } from "../tasks.js";
 import { overview } from "./overview.js";
-import { parametersView } from "./parameters.js";
-import { populationView } from "./population.js";
-import { steering } from "./steering.js";
-import { timelineView } from "./timeline.js";
-import { trialPanel } from "./trial.js";
-import { trialsView } from "./trials.js";
 
 /** A view is made of a sweep, and has an `element` and `update()`, which is called while it shows.
- * That may give a promise of being drawn, for which the slow findings wait. */
+ * That may give a promise of being drawn. `make` names the view's function in other-views.js. */
 const VIEWS = [
-  { key: "overview", title: "Overview", make: overview },
-  { key: "trials", title: "Trials", make: trialsView },
-  { key: "parameters", title: "Parameters", make: parametersView, applies: (sweep) => sweep.objective && sweep.parameters.length },
-  { key: "population", title: "Population", make: populationView, applies: (sweep) => sweep.state.children },
-  { key: "timeline", title: "Timeline", make: timelineView },
+  { key: "overview", title: "Overview" },
+  { key: "conclusions", title: "Conclusions", make: "conclusionsView", applies: (sweep) => sweep.objective },
+  { key: "trials", title: "Trials", make: "trialsView" },
+  { key: "curves", title: "Curves", make: "curvesView", applies: (sweep) => sweep.hasCurves },
+  { key: "compare", title: "Compare", make: "comparisonView" },
+  { key: "parameters", title: "Parameters", make: "parametersView", applies: (sweep) => sweep.objective && sweep.parameters.length },
+  { key: "population", title: "Population", make: "populationView", applies: (sweep) => sweep.state.children },
+  { key: "timeline", title: "Timeline", make: "timelineView" },
 ];
-const FINDINGS_PAUSE = 3000;
+
+/** The modules that the overview doesn't need. They load once it is drawn, so that it comes sooner. */
+let others;
 
 export function sweepPage(source, refreshNow) {
-  const sweep = new Sweep(source);
   const element = h(".sweep");
-  let parts, route;
-  let findingsOf, findingsDue = 0;
+  const sweep = new Sweep(source, { redraw, refreshNow });
+  let parts;
 
   function build() {
     const [title, tabs, body] = [h(".title"), h("nav.tabs", { "aria-label": "Views" }), h(".body")];
-    const [actions, panel] = [steering(sweep, refreshNow), trialPanel(sweep, refreshNow)];
-    const foot = source.note && h("p.foot", source.note);
-    element.replaceChildren(h("header.masthead", title, actions.element), tabs, body, foot ?? "", panel.element);
-    parts = { title, tabs, body, actions, panel, views: new Map() };
-    [sweep.findings, findingsOf, findingsDue] = [undefined, undefined, 0];
+    const [masthead, problems] = [h("header.masthead", title), h(".problems", { role: "alert" })];
+    element.replaceChildren(masthead, tabs, problems, body, source.note ? h("p.foot", source.note) : "");
+    parts = { masthead, title, tabs, problems, body, views: new Map() };
   }
 
-  function show(latest) {
-    route = latest;
+  function redraw() {
+    if (!element.isConnected) return;
+    show();
+    disposeCharts();
+  }
+
+  function show() {
+    const route = currentRoute();
     const offered = VIEWS.filter(({ applies }) => !applies || applies(sweep));
     const current = offered.find(({ key }) => key === route.view) ?? offered[0];
-    const tab = ({ key, title }) => h("a", { href: linkTo({ view: key, trial: undefined }), "aria-current": key === current.key && "page" }, title);
     document.title = `${sweep.about.name} · Tunery`;
     fill(parts.title, heading(sweep));
-    fill(parts.tabs, offered.map(tab));
-    if (!parts.views.has(current)) {
-      parts.views.set(current, current.make(sweep));
+    fill(parts.tabs, offered.map((view) => tab(view, view === current, sweep)));
+    fill(parts.problems, problemsOf(sweep));
+    if (!parts.views.has(current) && (others || !current.make)) {
+      parts.views.set(current, current.make ? others[current.make](sweep) : overview(sweep));
       parts.body.append(parts.views.get(current).element);
     }
     for (const [kind, view] of parts.views) view.element.hidden = kind !== current;
-    const drawing = parts.views.get(current).update();
-    parts.actions.update();
-    parts.panel.show(Number(route.trial));
-    if (current.key === "overview" || current.key === "parameters") Promise.resolve(drawing).then(findOut);
+    const drawing = parts.views.get(current)?.update();
+    if (others) showControls(Number(route.trial));
+    else Promise.resolve(drawing).then(loadOthers);
   }
 
-  const findOut = oneAtATime(async () => {
-    if (!sweep.objective || findingsOf === sweep.version || performance.now() < findingsDue) return;
-    const { version } = sweep;
-    findingsDue = performance.now() + FINDINGS_PAUSE;
-    sweep.findings = await source.findings();
-    findingsOf = sweep.findings.stale ? undefined : version;
-    if (element.isConnected) show(route);
-  });
+  function showControls(trial) {
+    if (!parts.panel) {
+      Object.assign(parts, { actions: others.steering(sweep), panel: others.trialPanel(sweep) });
+      parts.masthead.append(parts.actions.element);
+      element.append(parts.panel.element);
+    }
+    parts.actions.update();
+    parts.panel.show(trial);
+  }
+
+  async function loadOthers() {
+    others = await import("./other-views.js");
+    redraw();
+  }
 
   // Two answers to one cursor would add their changes twice.
   let last = Promise.resolve();
@@ -73,9 +80,18 @@ export function sweepPage(source, refreshNow) {
   return { element, isSweep: true, refresh, show };
 }
 
-function heading(sweep) {
-  const { about, state } = sweep;
+function heading({ about, state }) {
   const method = `${about.search} search${about.scheduler === "fifo" ? "" : ` with ${about.scheduler}`}`;
   const parts = [about.target, format.aim(about.objectives), method];
   return [h(".name", h("h1", about.name), badge(state.phase)), h("ul.byline", parts.filter(Boolean).map((part) => h("li", part)))];
+}
+
+function tab({ key, title }, isCurrent, sweep) {
+  const count = key === "compare" && sweep.selected.length;
+  return h("a", { href: linkTo({ view: key, trial: undefined }), "aria-current": isCurrent && "page" }, title, count > 0 && h("span.tag", String(count)));
+}
+
+function problemsOf({ annotations: { problem, drafts } }) {
+  const unsaved = [...drafts].filter(([, draft]) => draft.problem).map(([id]) => ["Your note on ", trialLink(id, `trial ${id}`), " is not saved."]);
+  return [problem, ...unsaved].filter(Boolean).map((text) => h("p.problem", text));
 }

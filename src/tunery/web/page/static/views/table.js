@@ -1,6 +1,9 @@
-// Trials in a table that sorts and pages.
-import { badge, button, fill, h, trialLink } from "../dom.js";
+// Shows trials in a table that sorts and pages, and in which they are selected and starred.
+import { button, fill, h, scroller } from "../dom.js";
 import * as format from "../format.js";
+import { currentRoute, keep, keepListed } from "../route.js";
+import { chosenColumns } from "./columns.js";
+import { starButton } from "./notes.js";
 
 const PAGE = 25;
 
@@ -8,77 +11,92 @@ export function trialTable(sweep) {
   const [head, body, empty, range] = [h("tr"), h("tbody"), h("p.empty"), h("span.note")];
   const [back, on] = [button("Previous", () => turn(-1)), button("Next", () => turn(1))];
   const pager = h(".pager", range, back, on);
-  let shown, page = 0;
-  let order = { key: sweep.objective ? `score ${sweep.objective.metric}` : "id trial", sign: sweep.objective?.goal === "maximize" ? -1 : 1 };
+  let [rows, visible, columns, order, page] = [[], [], [], undefined, 1];
 
   head.addEventListener("click", ({ target }) => {
-    const column = shown.columns[target.closest("th")?.cellIndex];
+    if (target.type === "checkbox") return keepListed("selected", visible.map(({ id }) => id), target.checked);
+    const column = columns.find(({ key }) => key === target.closest("th")?.dataset.key);
     if (!column) return;
-    order = { key: column.key, sign: column.key === order.key ? -order.sign : column.goal === "maximize" ? -1 : 1 };
-    page = 0;
-    draw();
+    const isDescending = column.key === order.column.key ? order.sign > 0 : column.goal === "maximize";
+    keep({ sort: `${isDescending ? "-" : ""}${column.key}`, page: undefined });
+  });
+  body.addEventListener("click", ({ target }) => {
+    const id = Number(target.closest("tr")?.dataset.trial);
+    if (target.type === "checkbox") keepListed("selected", [id], target.checked);
+    else if (target.closest("button.star")) sweep.annotations.toggleStar(id);
   });
 
   function turn(by) {
-    page += by;
-    draw();
+    keep({ page: page + by > 1 ? page + by : undefined });
+    // A button that is disabled would drop the keyboard's focus.
+    if ((by > 0 ? on : back).disabled) (by > 0 ? back : on).focus();
   }
 
-  function draw() {
-    const { trials, columns, whyEmpty } = shown;
+  function show(trials, all, whyEmpty) {
+    const route = currentRoute();
     const pages = Math.ceil(trials.length / PAGE);
-    page = Math.max(0, Math.min(page, pages - 1));
-    const rows = sorted(trials, columns.find(({ key }) => key === order.key) ?? columns[0], order.sign, sweep).slice(page * PAGE, (page + 1) * PAGE);
-    const marked = new Set(sweep.state.front.length ? sweep.state.front.map(([id]) => id) : [sweep.best?.id]);
-    const mark = sweep.state.front.length ? "front" : "best";
-    fill(head, columns.map((column) => heading(column, order)));
-    fill(body, rows.map((trial) => h("tr", { "data-trial": trial.id }, columns.map((column) => cell(column, trial, marked.has(trial.id) && mark)))));
+    [columns, order] = [chosenColumns(all), orderOf(route.sort, all)];
+    page = Math.max(1, Math.min(Math.trunc(route.page) || 1, pages));
+    rows = sorted(trials, order);
+    visible = rows.slice((page - 1) * PAGE, page * PAGE);
+    const isSelected = ({ id }) => route.selected.includes(String(id));
+    const box = (label, checked) => h("label.select", h("input", { type: "checkbox", "aria-label": label, checked }));
+    const row = (trial) => {
+      const marks = h("td.marks", box(`Select trial ${trial.id}`, isSelected(trial)), starButton(sweep, trial.id));
+      return h(`tr${isSelected(trial) ? ".selected" : ""}`, { "data-trial": trial.id }, marks, columns.map((column) => cell(column, trial)));
+    };
+    fill(head, h("td.marks", box("Select this page", visible.length > 0 && visible.every(isSelected))), columns.map((column) => heading(column, order)));
+    fill(body, visible.map(row));
     fill(empty, !trials.length && whyEmpty);
-    fill(range, `${format.count(page * PAGE + 1)}–${format.count(page * PAGE + rows.length)} of ${format.count(trials.length)}`);
-    [pager.hidden, back.disabled, on.disabled] = [pages < 2, page === 0, page >= pages - 1];
+    fill(range, `${format.count((page - 1) * PAGE + 1)}–${format.count((page - 1) * PAGE + visible.length)} of ${format.count(trials.length)}`);
+    [pager.hidden, back.disabled, on.disabled] = [pages < 2, page === 1, page >= pages];
   }
 
   return {
-    element: h("div", h(".scroller", h("table.trials", h("thead", head), body)), empty, pager),
-    turnToFirstPage: () => (page = 0),
-    show(trials, columns, whyEmpty) {
-      shown = { trials, columns, whyEmpty };
-      draw();
-    },
+    element: h("div", scroller("Table of trials", h("table.trials", h("thead", head), body)), empty, pager),
+    show,
+    /** The trials of all pages, in order. */
+    rows: () => rows,
+    /** The names of the cells that the table needs from the server. */
+    fetched: () => [...new Set([...columns, order.column].filter(({ isFetched }) => isFetched).map(({ cell }) => cell))],
   };
 }
 
-/** Either way, those with no value come last. By the score it is the sweep's own ranking. */
-function sorted(trials, column, sign, sweep) {
-  let keyOf = (trial) => {
+/** A key that begins with a minus sorts downward. Without a key, the order is the sweep's ranking. */
+function orderOf(key = "", columns) {
+  const named = (wanted) => columns.find((column) => column.key === wanted);
+  const column = named(key.replace(/^-/, ""));
+  return column ? { column, sign: key.startsWith("-") ? -1 : 1 } : { column: named("rank") ?? columns[0], sign: 1 };
+}
+
+/** Numbers come before text. Either way, the trials with no value come last. */
+function sorted(trials, { column, sign }) {
+  const keyOf = (trial) => {
     const value = column.get(trial);
-    if (value === undefined || typeof value === "number") return value;
-    return column.group === "score" || column.group === "metric" ? undefined : format.value(value);
+    if (typeof value === "number" || typeof value === "bigint") return Number.isNaN(value) ? undefined : Number(value);
+    return value === undefined ? value : format.value(value);
   };
-  if (column.place === 0) {
-    const ranks = new Map(sweep.ranked.map((trial, rank) => [trial, column.goal === "maximize" ? -rank : rank]));
-    keyOf = (trial) => ranks.get(trial);
-  }
   const compare = (a, b) => {
     if (a === undefined || b === undefined) return (a === undefined) - (b === undefined);
-    return sign * (typeof a === "number" && typeof b === "number" ? a - b : format.inOrder(a, b));
+    if (typeof a !== typeof b) return typeof a === "number" ? -sign : sign;
+    return sign * (typeof a === "number" ? a - b || 0 : format.inOrder(a, b));
   };
   return trials.map((trial) => [keyOf(trial), trial]).sort(([a], [b]) => compare(a, b)).map(([, trial]) => trial);
 }
 
-const classesOf = (column) => `.${column.group}${column.isNumeric ? ".number" : ""}`;
+const classesOf = ({ group, isNumeric, isWide }) => `.${group}${isNumeric ? ".number" : ""}${isWide ? ".reason" : ""}`;
 
 function heading(column, order) {
-  const direction = column.key === order.key && (order.sign > 0 ? "ascending" : "descending");
-  const title = column.place === 0 ? `${column.name}: trials that went further rank first` : column.name;
-  return h(`th${classesOf(column).replace(".status", "")}`, { scope: "col", "aria-sort": direction }, h("button", { type: "button", title }, column.name));
+  const direction = column.key === order.column.key && (order.sign > 0 ? "ascending" : "descending");
+  const attributes = { scope: "col", "aria-sort": direction, "data-key": column.key };
+  return h(`th${classesOf(column)}`, attributes, h("button", { type: "button", title: column.title ?? column.key }, column.name));
 }
 
-function cell(column, trial, mark) {
-  if (column.group === "id") return h("td.id", trialLink(trial.id, String(trial.id)), mark && h("span.tag.best", mark), trial.name && h("span.tag", trial.name));
-  if (column.group === "status") return h("td", badge(trial.status));
+function cell(column, trial) {
   const value = column.get(trial);
+  const selector = `td${classesOf(column)}${value === undefined || column.isQuiet ? ".quiet" : ""}`;
+  if (column.draw) return h(selector, { "data-key": column.key }, column.draw(trial));
   const text = column.text(value);
   const title = value === undefined ? column.group === "parameter" && "inactive" : text.length > 20 && text;
-  return h(`td${classesOf(column)}${value === undefined ? ".quiet" : ""}`, { title }, format.clipped(text, 200));
+  return h(selector, { title, "data-key": column.key }, format.clipped(text, 200));
 }

@@ -1,12 +1,35 @@
-// A form's fields. Each has a `name`, an `element`, and `read()`, which is undefined if it is empty.
-import { h } from "../dom.js";
+// Makes forms and their fields. A field has a `name`, an `element`, and `read()`, which is undefined if it is empty.
+import { button, fill, h } from "../dom.js";
 import * as format from "../format.js";
+
+/** Opens a form. It stays open, with the cause, if `send` is refused. */
+export function ask({ title, about, fields = [], verb, kind = "primary", send }, onsent) {
+  const [problem, submit] = [h("p.problem", { role: "alert" }), h(`button.${kind}`, verb)];
+  const onsubmit = async (event) => {
+    event.preventDefault();
+    submit.disabled = true;
+    try {
+      await send();
+      dialog.close();
+      onsent?.();
+    } catch (error) {
+      fill(problem, error.message);
+      submit.disabled = false;
+      submit.focus();
+    }
+  };
+  const foot = h(".tools", button("Cancel", () => dialog.close()), submit);
+  const form = h("form", { onsubmit }, h("h2", title), h("p.note", about), fields.length > 0 && h(".fields", fields.map(({ element }) => element)), problem, foot);
+  const dialog = h("dialog.form", { "aria-label": title, onclose: () => dialog.remove() }, form);
+  document.body.append(dialog);
+  dialog.showModal();
+}
 
 export function field(name, hint, control, parse) {
   control.ariaLabel = name;
   return {
     name,
-    element: h("label", h("span", h("b", name), hint && h("small", hint)), control),
+    element: h("label.field", h("span", h("b", name), hint && h("small", hint)), control),
     read: () => (control.value === "" ? undefined : parse(control.value)),
   };
 }
