@@ -3,6 +3,7 @@
 It is built from the same facts, in the process of `tunery dashboard` or `tunery report`.
 """
 
+import math
 import time
 from collections import defaultdict
 from datetime import datetime
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from tunery.analysis.timeline import Timeline
 from tunery.engine.sweep_state import SweepState
 from tunery.model import facts
-from tunery.model.ranking import pool_repeats, rank_key
+from tunery.model.ranking import is_proven, pool_repeats, rank_key
 from tunery.model.spec import POPULATIONS
 from tunery.model.trials import ENDED
 from tunery.model.values import Step
@@ -74,6 +75,8 @@ class PageCache:
         self.leads: list[LeadChange] = []
         self.attempts: defaultdict[int, list[facts.Launched | facts.Ended]] = defaultdict(list)
         self._best_rank: tuple[float, ...] | None = None
+        self._loss_to_beat = math.inf
+        """The loss of a leader that only a better score can pass. It saves ranking most trials."""
         self._versions: dict[int, int] = {}
         """The version of each trial's last change, oldest first."""
         self._clock_zero = 0.0
@@ -162,13 +165,15 @@ class PageCache:
             return
         if (trial := sweep_state.trial(fact.trial)).origin == "confirm":
             return
-        runs = sweep_state.runs_of(trial)
-        pooled = pool_repeats(
-            [run for run in runs if run.status in ENDED] or runs, sweep_state.spec
-        )
-        rank = rank_key(pooled, sweep_state.spec)
+        runs, spec = sweep_state.runs_of(trial), sweep_state.spec
+        if spec.repeats == 1 and spec.objectives[0].loss(fact.score) > self._loss_to_beat:
+            return
+        pooled = pool_repeats([run for run in runs if run.status in ENDED] or runs, spec)
+        rank = rank_key(pooled, spec)
         if pooled.score is not None and (self._best_rank is None or rank < self._best_rank):
             self._best_rank = rank
+            if is_proven(pooled, spec):
+                self._loss_to_beat = spec.objectives[0].loss(pooled.score)
             spent = spent_by(sweep_state)
             self.leads.append(
                 LeadChange(sweep_state.size, fact.time, pooled.id, pooled.score, spent)

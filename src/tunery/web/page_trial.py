@@ -12,7 +12,6 @@ from tunery.model.errors import UnknownTrialError
 from tunery.model.facts import Ended, Launched
 from tunery.model.trials import TrialState
 from tunery.model.values import Json, Step, flatten
-from tunery.results.reproduction import reproduction
 from tunery.web.page_outcomes import json_number
 from tunery.web.registry import OpenSweep
 
@@ -34,6 +33,8 @@ def as_texts(values: Mapping[str, Json]) -> list[tuple[str, str]]:
 
 def details_of(sweep: OpenSweep, id: int) -> dict[str, Json]:
     """Return a trial's details, including a command that runs it again from any folder."""
+    from tunery.results.reproduction import reproduction  # The first page need not wait for it.
+
     with sweep.source.reading() as sweep_state:
         trial = find_trial(sweep_state, id)
         return {
