@@ -36,7 +36,7 @@ SPACE = {
 }
 OPTIONS = {"minimize": "loss", "max_steps": STEPS, "search": "random", "scheduler": "fifo"}
 DRAWN = "() => document.querySelectorAll('.chart[data-drawn]').length === 2"
-ADVISED = "() => performance.getEntries().some(({ name }) => name.includes('/analyses/advice'))"
+ADVISED = "() => performance.getEntries().some(({ name }) => name.includes('/page/analysis'))"
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 FILTERS = (
     "lr < 0.001",
@@ -49,6 +49,7 @@ FILTERED = f"""async (where) => {{
     const input = document.querySelector("input[type=search]");
     const count = document.querySelector("[role=status]");
     const [before, began] = [count.textContent, performance.now()];
+    input.focus();
     input.value = where;
     input.dispatchEvent(new Event("input"));
     const isNew = () => count.textContent !== before && !count.textContent.startsWith("10,000");
@@ -117,7 +118,7 @@ def first_page(browser: Browser, folder: Path) -> dict[str, float]:
             other.wait_for_selector(".parallel[data-drawn]")
             times = []
             for where in FILTERS:
-                other.wait_for_timeout(500)  # The user looks at the last result.
+                other.wait_for_timeout(1000)  # The user looks at the last result.
                 times.append(other.evaluate(FILTERED, where))
             seconds[f"the slowest of {len(FILTERS)} filters"] = max(times)
     return seconds

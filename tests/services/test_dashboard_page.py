@@ -1,221 +1,87 @@
-"""The dashboard's page and the report, in real Chromium."""
+"""Reads ended sweeps in the dashboard and in a report, in real Chromium."""
 
+import csv
+import io
 import math
 import re
-from contextlib import ExitStack
+import statistics
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 import tunery as tn
+from tunery.web import page_cells
+from tunery.web.registry import SweepRegistry
 
-from support.project import wait_until
+from support import filter_cases
+from support.browser import (
+    brush_first_axis,
+    card,
+    chromium,
+    column,
+    curves_in,
+    downloaded,
+    drag,
+    drawn,
+    expect,
+    expect_listed,
+    hover_until,
+    listed,
+    open_view,
+    press,
+    visiting,
+)
+from support.dashboard_sweeps import CAUSES, MARKUP, simulate, simulate_all
+from support.network import loopback_only
+from support.project import Project, wait_until
 from support.serving import serving
 
 pytestmark = pytest.mark.services
-
-MARKUP = '<img src="x" onerror="alert(1)"></script><!--{a|b}'
-# Each trial waits in its third step, and goes on by one step for each line in the file `go`.
-LIVE = f"""
-import pathlib, time
-import tunery as tn
-
-def train(config):
-    if config["kind"] != "plain":
-        raise ValueError(config["kind"])
-    print("began", {MARKUP!r}, flush=True)
-    tn.report({{"loss": 9.0}})
-    told = 0
-    while True:
-        lines = pathlib.Path("go").read_text().splitlines()
-        for line in lines[told:]:
-            print("\\x1b[32m10%\\r" + line + "\\x1b[0m", flush=True)
-        told = len(lines)
-        with tn.span({MARKUP!r}):
-            time.sleep(0.2)
-        tn.report({{"loss": config["x"] + 1 / (1 + told)}})
-
-space = {{"x": tn.Float(0, 1), "kind": ["plain", {MARKUP!r}]}}
-initial = [{{"x": 0.1, "kind": "plain"}}, {{"x": 0.9, "kind": "plain"}}]
-tn.run(train, space, minimize="loss", trials=2, workers=2, initial=initial, path="live", quiet=True)
-"""
-SPACE = {
-    "lr": tn.Float(1e-4, 1, log=True),
-    "optimizer": ["adam", "sgd", MARKUP],
-    "momentum": tn.Float(0, 1, when={"optimizer": "sgd"}),
-    "model": {"depth": tn.Int(1, 4), "widths": tn.Repeat([8, 16], times="depth")},
-    "constructor": [None, True],
-}
-
-
-def curve(config):
-    if config["optimizer"] == MARKUP and config["constructor"]:
-        raise ValueError(MARKUP)
-    for step in range(1, 10):
-        loss = math.nan if config["lr"] > 0.3 else abs(math.log10(config["lr"]) + 2) + 1 / step
-        yield 1, {"loss": loss, MARKUP: config["lr"] ** -0.1 + config["model"]["depth"] / 100}
-
-
-def simulate(path, **options):
-    usual = {"max_steps": 9, "workers": 4, "search": "random", "seed": 1, "abort_after": 0}
-    return tn.simulate(curve, SPACE, path=path, **usual | options)
+FORMULA = '=HYPERLINK("x"),1;@y'
 
 
 @pytest.fixture(scope="module")
-def browser():
-    from support.browser import chromium
-
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser):
-    from support.browser import visiting
-
-    return lambda url, *errors, **options: visiting(browser, url, errors, **options)
-
-
-def expect(locator):
-    from playwright import sync_api
-
-    return sync_api.expect(locator)
-
-
-def card(page, name):
-    return page.get_by_role("region", name=name, exact=True)
+def site(tmp_path_factory):
+    """A browser, a dashboard on a folder of sweeps, and the report on that folder."""
+    project = Project(tmp_path_factory.mktemp("site"))
+    runs = project / "runs"
+    simulate_all(runs)
+    filter_cases.make_sweep(runs / "cases")
+    best = tn.load(runs / "halving").best.id
+    annotations = SweepRegistry(runs).get("halving").annotation_folder()
+    annotations.set_star(best, True)
+    annotations.set_note(best, MARKUP, "")
+    annotations.set_note(1, FORMULA, "")
+    project.tunery("report", "runs", "-o", "report.html")
+    with loopback_only() as network, chromium(network) as browser:
+        project.prefix = network.command()
+        with serving(project, "runs", "--port", "0") as served:
+            urls = {"dashboard": served.url, "report": (project / "report.html").as_uri()}
+            yield SimpleNamespace(
+                urls=urls, runs=runs, project=project, visit=partial(visiting, browser)
+            )
 
 
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+@pytest.fixture(params=["dashboard", "report"])
+def visit(request, site):
+    """Opens an address in the dashboard, or in the report. The two must behave alike."""
+    return lambda address, **options: site.visit(f"{site.urls[request.param]}#{address}", **options)
 
 
-def open_view(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
-    expect(page.locator(".view:visible .chart[data-drawn]").first).to_be_visible()
+def curve_of(trial, metric="loss"):
+    return [[entry["step"], entry["metrics"][metric]] for entry in trial.history]
 
 
-def listed_ids(page):
-    return [int(text) for text in page.locator(".trials td.id a").all_inner_texts()]
+def is_near(points, expected):
+    return len(points) == len(expected) and all(
+        point == pytest.approx(wanted) for point, wanted in zip(points, expected, strict=True)
+    )
 
 
-def brush_first_axis(page, top, bottom):
-    """The shares are of the axis's length, from its top."""
-    chart = page.locator(".chart.parallel")
-    chart.scroll_into_view_if_needed()
-    box = chart.bounding_box()
-    x, y, length = box["x"] + 44, box["y"] + 34, box["height"] - 44
-    drag(page, (x, y + top * length), (x, y + bottom * length))
-
-
-def drag(page, start, end):
-    page.mouse.move(*start)
-    page.mouse.down()
-    page.mouse.move(*end, steps=4)
-    page.mouse.up()
-
-
-def hover_until(page, chart, x, text):
-    """Moves down the chart, `x` pixels from its left, until a tooltip has the text."""
-    chart.scroll_into_view_if_needed()
-    box, tip = chart.bounding_box(), chart.locator(".tooltip")
-    for y in range(20, int(box["height"]), 3):
-        page.mouse.move(box["x"] + x, box["y"] + y)
-        if text in "".join(tip.all_text_contents()):
-            break
-    expect(tip).to_contain_text(text)
-
-
-def assert_markup_is_text(page):
-    assert page.locator("body img, body script").count() == 0
-
-
-def test_a_live_sweep_is_followed_and_steered(project, visit):
-    go = project.write("go", "")
-    running = project.spawn(project.write("live.py", LIVE))
-    try:
-        wait_until(lambda: (project / "live/trials/2/log.txt").exists())
-        with serving(project, "live", "--port", "0") as served, visit(served.url, "422") as page:
-            expect(card(page, "Trials")).to_contain_text("2 running")
-            expect(card(page, "Best loss").locator(".value")).to_have_text("1.100")
-            assert served.token not in page.url
-            follow_under_a_brush(page, go)
-            follow_a_log_and_stop(page, go)
-            add_a_trial(page)
-
-            open_view(page, "Timeline")
-            expect(card(page, "Workers").locator(".legend")).to_contain_text("span")
-            press(page, "Budget and workers")
-            page.get_by_role("spinbutton", name="Workers").fill("3")
-            press(page, "Apply")
-            expect(page.get_by_role("dialog")).to_have_count(0)
-            assert served.call("GET", "/sweep")["settings"]["workers"] == 3
-
-            press(page, "Stop sweep")
-            press(page, "Stop")
-            expect(page.locator(".masthead .status")).to_have_text("stopped")
-            expect(page.get_by_role("button", name="Add trial")).to_be_hidden()
-        running.communicate(timeout=60)
-    finally:
-        running.kill()
-
-
-def follow_under_a_brush(page, go):
-    open_view(page, "Trials")
-    brush_first_axis(page, 0.02, 0.5)
-    expect(page.get_by_role("status")).to_have_text("1 of 2 trials")
-    go.write_text("first\n")
-    expect(page.locator(".trials td.score")).to_have_text("1.400")
-    assert listed_ids(page) == [2]
-
-
-def follow_a_log_and_stop(page, go):
-    page.locator(".trials td.id a").press("Enter")
-    log = page.get_by_label("Output")
-    expect(log).to_have_text(f"began {MARKUP}\nfirst")
-    with go.open("a") as file:  # The trial reads it meanwhile, and must not find it empty.
-        file.write("second\n")
-    expect(log).to_have_text(f"began {MARKUP}\nfirst\nsecond")
-    expect(page.get_by_role("dialog").locator(".chart[data-drawn]")).to_be_visible()
-    assert_markup_is_text(page)
-    press(page, "Stop trial")
-    expect(page.locator(".sheet > header .status")).to_have_text("stopped")
-    expect(page.locator(".callout")).to_have_text("stopped by the user")
-    page.keyboard.press("Escape")
-    press(page, "Clear filters")
-    expect(page.get_by_role("status")).to_have_text("2 trials")
-
-
-def add_a_trial(page):
-    press(page, "Add trial")
-    form = page.get_by_role("dialog", name="Add a trial")
-    form.get_by_label("x", exact=True).fill("7")
-    form.get_by_label("kind").select_option(label=MARKUP)
-    form.get_by_label("Name", exact=True).fill(MARKUP)
-    press(page, "Add")
-    expect(form.get_by_role("alert")).to_contain_text("7.0 is out of range")
-    form.get_by_label("x", exact=True).fill("0.25")
-    with page.expect_response(re.compile("page/changes")):
-        pass  # An update must leave the form as it is.
-    press(page, "Add")
-
-    sheet = page.get_by_role("dialog", name="Trial", exact=True)
-    expect(sheet.locator("header .tag")).to_have_text(MARKUP)
-    expect(sheet.locator(".callout.failed")).to_contain_text(f"ValueError: {MARKUP}")
-    expect(card(page, "Config").locator("dd")).to_have_text(["0.25", MARKUP])
-    assert_markup_is_text(page)
-    trial = tn.load("live").trials[2]
-    assert (trial.config, trial.notes) == ({"x": 0.25, "kind": MARKUP}, {"name": MARKUP})
-    press(page, "Close")
-
-
-def test_a_folder_of_sweeps_shows_the_views_that_apply(project, visit):
-    sweep = simulate("runs/halving", minimize="loss", trials=60)
-    front = simulate("runs/two", minimize=["loss", MARKUP], trials=20, scheduler="fifo").pareto
-    pbt = {"name": "pbt", "hyperparam_mutations": ["lr"], "perturbation_interval": 2}
-    simulate("runs/pbt", minimize="loss", trials=6, scheduler=pbt)
-    simulate("runs/aimless", trials=5)
-
-    with serving(project, "runs", "--port", "0") as served, visit(served.url) as page:
+def test_each_sweep_has_the_views_that_apply(site, visit):
+    sweep, front = tn.load(site.runs / "halving"), tn.load(site.runs / "two").pareto
+    with visit("") as page:
         tabs = page.get_by_role("navigation").get_by_role("link")
 
         def open_sweep(name):
@@ -225,127 +91,379 @@ def test_a_folder_of_sweeps_shows_the_views_that_apply(project, visit):
 
         expect(page.get_by_role("row", name="halving")).to_contain_text("60 of 60")
         page.get_by_role("link", name="halving").click()
-        expect(tabs).to_have_text(["Overview", "Trials", "Parameters", "Timeline"])
-        look_through(page, sweep)
-        sort_brush_and_search(page, sweep.trials)
+        names = ["Overview", "Conclusions", "Trials", "Curves", "Compare", "Parameters", "Timeline"]
+        expect(tabs).to_have_text(names)
+        expect(card(page, "Best config")).to_contain_text(f"Trial {sweep.best.id}")
+        expect(card(page, "Compute saved")).to_contain_text("%")
+        expect(card(page, "Budget spent")).to_contain_text("of 50 trainings")
+        expect(card(page, "Failures")).to_contain_text(MARKUP)
+        press(page, "Completed only")
+        expect(card(page, "Best so far").locator("li")).to_have_text(["best so far", "completed"])
 
-        open_sweep("two")
-        expect(card(page, "Pareto front")).to_contain_text(f"{len(front)} trials that no other")
-        hover_until(page, card(page, "Learning curves").locator("[data-drawn]"), 300, "at step 5")
-        page.mouse.down()
-        page.mouse.up()
-        expect(card(page, "Attempts")).to_contain_text("completed")
-        press(page, "Close")
-        open_sweep("pbt")
-        open_view(page, "Population")
-        expect(card(page, "Schedules").locator("figure:has([data-drawn])")).to_have_text(["lr"])
-        open_sweep("aimless")
-        expect(tabs).to_have_text(["Overview", "Trials", "Timeline"])
-        expect(card(page, "Best so far")).to_have_count(0)
+        open_view(page, "Timeline")
+        box = card(page, "Workers").locator("[data-drawn]").bounding_box()
+        drag(page, (box["x"] + 300, box["y"] + 60), (box["x"] + 600, box["y"] + 60))
+        expect(card(page, "Workers")).to_contain_text("Showing")
+        press(page, "Reset")
+        expect(card(page, "Workers")).to_contain_text("Drag to zoom")
 
         page.set_viewport_size({"width": 360, "height": 700})
-        open_sweep("halving")
-        for name in tabs.all_inner_texts():
+        for name in names:
             open_view(page, name)
             assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.set_viewport_size({"width": 1280, "height": 900})
 
         # A chart that is out of sight takes the new theme too.
         pixels = "document.querySelector('.parallel canvas').toDataURL()"
         light = page.evaluate(pixels)
         press(page, "Switch to the dark theme")
         open_view(page, "Trials")
-        page.wait_for_function(f"(light) => {pixels} !== light", arg=light)
-        page.goto(f"{served.url}#sweep=halving&trial={sweep.best.id}")
-        expect(page.locator(".sheet h1")).to_have_text(f"Trial {sweep.best.id}")
-        expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+        wait_until(lambda: page.evaluate(pixels) != light)
+
+        open_sweep("two")
+        expect(card(page, "Pareto front")).to_contain_text(f"{len(front)} trials that no")
+        curves = card(page, "Learning curves").locator("[data-drawn]")
+        hover_until(page, curves, 300, "at step 5")
+        page.mouse.down()
+        page.mouse.up()
+        expect(card(page, "Attempts")).to_contain_text("completed")
+        press(page, "Close")
+        open_sweep("aimless")
+        expect(tabs).to_have_text(["Overview", "Trials", "Curves", "Compare", "Timeline"])
 
 
-def look_through(page, sweep):
-    """The same in the dashboard and in a report."""
-    expect(card(page, "Best config")).to_contain_text(f"Trial {sweep.best.id}")
-    expect(card(page, "Compute saved")).to_contain_text("%")
-    expect(card(page, "Failures")).to_contain_text(MARKUP)
-    expect(card(page, "Learning curves").locator("[data-drawn]")).to_be_visible()
-    page.get_by_label("Metric", exact=True).select_option(MARKUP)
-    press(page, "Log scale")
-    press(page, "Completed only")
-    expect(card(page, "Best so far").locator("li")).to_have_text(["best so far", "completed"])
+def test_selected_trials_are_overlaid_with_what_differs(site, visit):
+    trials = tn.load(site.runs / "repeats").trials
+    with visit("sweep=repeats&view=trials&runs=1") as page:
+        rows = [int(text) for text in wait_until(listed(page).all_inner_texts)]
+        for id in rows[:2]:
+            page.get_by_label(f"Select trial {id}", exact=True).check()
+        press(page, "Compare 2")
+        wanted = {id: curve_of(trials[id - 1]) for id in rows[:2]}
+        drawn(card(page, "Learning curves"), lambda option: curves_in(option) == wanted)
+        names = card(page, "Differences").get_by_role("rowheader")
+        expect(names).to_have_text(["result", "loss", "run", "seed"])  # They share a config.
 
-    open_view(page, "Parameters")
-    expect(card(page, "Importance").locator("dt")).to_have_text(list(sweep.importance()))
-    open_view(page, "Timeline")
-    box = card(page, "Workers").locator(".chart").bounding_box()
-    drag(page, (box["x"] + 300, box["y"] + 60), (box["x"] + 600, box["y"] + 60))
-    expect(card(page, "Workers")).to_contain_text("Showing")
-    press(page, "Zoom out")
-    press(page, "Reset")
-    expect(card(page, "Workers")).to_contain_text("Drag to zoom")
-
-    open_view(page, "Trials")
-    assert listed_ids(page)[0] == sweep.best.id
-
-
-def sort_brush_and_search(page, trials):
-    status = page.get_by_role("status")
-    press(page, "lr")
-    by_rate = [trial.id for trial in sorted(trials, key=lambda trial: trial.config["lr"])]
-    assert listed_ids(page) == by_rate[:25]
-    press(page, "Next")
-    assert listed_ids(page) == by_rate[25:50]
-
-    brush_first_axis(page, 0.75, 0.999)
-    expect(status).to_contain_text(f"of {len(trials)} trials")
-    kept = int(status.inner_text().split()[0])
-    assert abs(kept - sum(trial.config["lr"] < 1e-3 for trial in trials)) <= 0.05 * len(trials)
-    assert listed_ids(page) == by_rate[: min(kept, 25)]
-    press(page, "Clear filters")
-
-    search = page.get_by_role("searchbox")
-    search.fill("lr>0.3 optimizer=adam")
-    diverged = sum(t.config["lr"] > 0.3 and t.config["optimizer"] == "adam" for t in trials)
-    expect(page.locator(".trials td.score")).to_have_text(["NaN"] * min(diverged, 25))
-    expect(page.get_by_title("inactive")).to_have_count(min(diverged, 25))
-
-    hover_until(page, page.locator(".chart.parallel"), 110, MARKUP[:20])
-    assert_markup_is_text(page)
+        page.go_back()
+        page.get_by_label(f"Select trial {rows[3]}", exact=True).check()
+        open_view(page, "Compare")
+        press(page, f"Remove trial {rows[1]}")
+        cells = page.get_by_role("row", name=re.compile(r"^x ")).get_by_role("cell")
+        values = [trials[id - 1].config["x"] for id in (rows[0], rows[3])]
+        expect(cells).to_have_text([f"{value:.5g}" for value in values])
+        expect(names.filter(has_text="status")).to_have_count(0)
+        press(page, "Show all")
+        expect(names.filter(has_text="status")).to_have_count(1)
 
 
-def test_a_report_opens_offline_and_says_what_it_leaves_out(project, visit):
-    sweep = simulate("runs/large", minimize="loss", trials=320)
-    log = project / f"runs/large/trials/{sweep.best.id}/log.txt"
+def test_sweeps_in_nested_folders_are_compared_against_compute(site, visit):
+    nested = "vision/cnn/full"
+    sweep = tn.load(site.runs / nested)
+    with visit("") as page:
+        for name in (nested, "halving"):
+            page.get_by_label(f"Select {name}").check()
+        press(page, "Compare 2")
+        best = card(page, "Best so far")
+        expect(best.locator(".legend li")).to_have_text([nested, "halving"])
+        steps = sum(trial.step for trial in sweep.trials)
+
+        def ends_at(x):
+            return lambda option: is_near([option["series"][0]["data"][-1]["value"]], [x])
+
+        drawn(best, ends_at([2 * steps, sweep.best.score]))
+        page.get_by_label("Compute", exact=True).select_option(label="By full trainings")
+        drawn(best, lambda option: option["xAxis"][0]["name"] == "full trainings")
+        page.reload()
+        scheduler = card(page, "Differences").get_by_role("row", name="scheduler")
+        expect(scheduler.get_by_role("cell").first).to_have_text("fifo")
+        expect(page.get_by_label("Compute", exact=True)).to_have_value("trainings")
+
+
+def test_curves_of_several_metrics_by_time_smoothed_and_on_a_log_scale(site, visit):
+    best = tn.load(site.runs / "vision/cnn/full").best
+    points = curve_of(best)
+    with visit(f"sweep=vision/cnn/full&view=curves&where=id=={best.id}") as page:
+        curves = card(page, "Learning curves")
+
+        def expect_curve(wanted, place=0):
+            drawn(curves, lambda o: is_near(curves_in(o).get(best.id, []), wanted), place)
+
+        expect_curve(points)
+        assert list(curves_in(drawn(curves))) == [best.id]
+        curves.get_by_label("Add a metric").select_option(MARKUP)
+        expect(curves.locator("figcaption")).to_have_text(["loss", MARKUP])
+        expect_curve(curve_of(best, MARKUP), place=1)
+
+        curves.get_by_label("Horizontal axis").select_option(label="By time")
+        expect_curve([[2 * step, loss] for step, loss in points])
+        curves.get_by_label("Smoothing").fill("0.5")
+        press(page, "Log scale")
+        page.reload()
+        smoothed = [
+            statistics.fmean([loss for _, loss in points[:step]], [2**at for at in range(step)])
+            for step, _ in points
+        ]
+        expect_curve([[2 * step, math.log10(loss)] for step, loss in enumerate(smoothed, 1)])
+        press(page, "Remove loss")
+        expect(curves.locator("figcaption")).to_have_text([MARKUP])
+
+
+def test_each_objective_has_its_importance_and_a_contour_finds_the_good_region(site, visit):
+    with visit("sweep=two&view=parameters") as page:
+        figures = card(page, "Importance").get_by_role("figure")
+        expect(figures.nth(0).locator("dt")).to_have_text(
+            list(tn.load(site.runs / "two").importance())
+        )
+        expect(figures.nth(1).locator("figcaption")).to_have_text(MARKUP)
+        expect(figures.nth(1).locator("dt").first).to_have_text(re.compile("^model"))
+        page.get_by_label("Objective").select_option(MARKUP)
+        expect(card(page, "Contour")).to_contain_text(f"The mean {MARKUP} of nearby trials")
+
+    # The loss is x, so the darkest band lies along the low end of that axis.
+    opacities = """(canvas) => [[0.2, 0.45], [0.9, 0.45], [0.55, 0.85], [0.55, 0.1]].map(([x, y]) =>
+        canvas.getContext("2d").getImageData(x * canvas.width, y * canvas.height, 1, 1).data[3])"""
+    with visit("sweep=confirmed&view=parameters&across=x&up=y") as page:
+        contour = card(page, "Contour")
+        drawn(contour, lambda option: option["xAxis"][0]["name"] == "x")
+        left, right, *_ = contour.locator("canvas").evaluate(opacities)
+        assert left > right + 50
+        page.get_by_label("Across").select_option("y")
+        drawn(contour, lambda option: option["yAxis"][0]["name"] == "x")
+        *_, low, high = contour.locator("canvas").evaluate(opacities)
+        assert low > high + 50
+
+
+def test_the_filter_answers_each_shared_case(site, visit):
+    sweep = SweepRegistry(site.runs).get("cases")
+    with visit("sweep=cases&view=trials&sort=trial") as page:
+        search, mistake = page.get_by_role("searchbox"), page.locator(".mistake")
+        for where, ids in filter_cases.MATCHES:
+            search.fill("id == 0" if ids else "id == 1")
+            expect_listed(page, [] if ids else [1])
+            search.fill(where)
+            expect_listed(page, ids)
+        for where, _ in filter_cases.MISTAKES:
+            with pytest.raises(tn.TuneryError) as raised:
+                page_cells.matching(sweep, where)
+            message, _, place = str(raised.value).partition("\n")
+            search.fill(where)
+            expect(mistake.locator("p")).to_have_text(message[0].upper() + message[1:])
+            if place:
+                expect(mistake.locator("pre")).to_contain_text(where)
+                assert mistake.locator("pre").text_content() == place
+        expect_listed(page, ids)  # The last valid filter stays.
+
+
+def test_filter_sort_columns_and_selection_survive_a_reload_and_give_the_csv(site, visit):
+    trials = tn.load(site.runs / "halving").trials
+    kept = [trial for trial in trials if trial.config["lr"] < 0.2 or trial.id == 1]
+    kept.sort(key=lambda trial: -trial.config["lr"])
+    ids = [trial.id for trial in kept]
+    with visit("sweep=halving&view=trials") as page:
+        page.get_by_role("searchbox").fill("lr < 0.2 or id == 1")
+        press(page, "lr")
+        press(page, "lr")
+        expect_listed(page, ids)
+        press(page, "Next")
+        page.get_by_label(f"Select trial {ids[25]}", exact=True).check()
+        press(page, "Columns")
+        form = page.get_by_role("dialog", name="Columns")
+        form.get_by_label("momentum").uncheck()
+        form.get_by_label("Find a column").fill("see")
+        form.get_by_label("seed").check()
+        press(page, "Apply")
+
+        page.reload()
+        expect_listed(page, ids[25:])
+        expect(page.get_by_role("searchbox")).to_have_value("lr < 0.2 or id == 1")
+        expect(page.get_by_label(f"Select trial {ids[25]}", exact=True)).to_be_checked()
+        expect(column(page, "trial.seed").first).to_have_text(re.compile(r"^\d+$"))
+        expect(column(page, "config.momentum")).to_have_count(0)
+
+        text = downloaded(page, "CSV").path().read_text(encoding="utf-8-sig")
+        rows = list(csv.DictReader(io.StringIO(text)))
+        assert "config.momentum" not in rows[0]
+        assert [int(row["trial"]) for row in rows] == ids
+        assert [float(row["config.lr"]) for row in rows] == [each.config["lr"] for each in kept]
+        assert [row["config.optimizer"] for row in rows] == [t.config["optimizer"] for t in kept]
+        shown = [row[f"metrics.{MARKUP}"] for row in rows]
+        assert [float(cell) if cell else None for cell in shown] == [
+            trial.metrics.get(MARKUP) for trial in kept
+        ]
+        assert rows[ids.index(1)]["note"] == "'=HYPERLINK(\"x\"),1;'@y"
+
+        press(page, "Clear filters")
+        brush_first_axis(page, 0.75, 0.999)
+        count = card(page, "Trials").get_by_role("status")
+        expect(count).to_contain_text("of 60 trials")
+        brushed = count.inner_text()
+        assert abs(int(brushed.split()[0]) - sum(t.config["lr"] < 1e-3 for t in trials)) <= 3
+        page.reload()
+        expect(count).to_have_text(brushed)
+        press(page, "Clear filters")
+        expect(count).to_have_text("60 trials")
+
+
+def test_stars_and_notes_are_shown_as_text(site, visit):
+    best = tn.load(site.runs / "halving").best.id
+    with visit("sweep=halving&view=trials") as page:
+        press(page, "Starred")
+        expect_listed(page, [best])
+        expect(column(page, "note")).to_have_text([MARKUP])
+        drawn(page, lambda option: len(option["series"][0]["data"]) == 1)
+        hover_until(page, page.locator(".chart.parallel"), 110, MARKUP[:20])
+        listed(page).click()
+        if page.url.startswith("file:"):
+            expect(card(page, "Note")).to_contain_text(MARKUP)
+            expect(page.locator("textarea, button.star, .masthead button")).to_have_count(0)
+            expect(page.get_by_role("button", name="Export")).to_have_count(0)
+        else:
+            expect(page.get_by_role("textbox", name="Note")).to_have_value(MARKUP)
+
+
+def test_the_table_and_the_overview_agree_on_the_best_and_say_why(site, visit):
+    sweep = tn.load(site.runs / "overfitting")
+    lowest = min(sweep.trials, key=lambda trial: trial.score)
+    assert lowest.id != sweep.best.id
+    why = re.compile(rf"Trial {sweep.best.id} is the best. Trial {lowest.id} has a better loss")
+    with visit("sweep=overfitting") as page:
+        expect(card(page, "Best config")).to_contain_text(why)
+        open_view(page, "Trials")
+        expect(listed(page).first).to_have_text(str(sweep.best.id))
+        press(page, "loss")
+        expect(listed(page).first).to_have_text(str(lowest.id))
+        expect(card(page, "Trials")).to_contain_text(why)
+        expect(card(page, "Trials")).to_contain_text("that is from step 1")
+
+
+def test_the_failures_have_every_cause_and_the_nan_trials(visit):
+    with visit("sweep=failing") as page:
+        failures = card(page, "Failures")
+        expect(failures).to_contain_text("loss was NaN")
+        press(page, f"Show all {len(CAUSES) + 1} causes")
+        for cause in CAUSES:
+            expect(failures).to_contain_text(cause.__name__)
+        open_view(page, "Trials")
+        page.get_by_label("Status").select_option(label="NaN or infinite")
+        expect(column(page, "scores.loss")).to_have_text(["NaN"])
+
+
+def test_the_conclusions_have_the_explanation_and_the_confirmed_finalists(site, visit):
+    sweep = tn.load(site.runs / "confirmed")
+    found = site.project.tunery_json("status", "runs/confirmed")["confirmation"]
+    with visit("sweep=confirmed") as page:
+        expect(card(page, "Trials")).to_contain_text("20of 20")
+        expect(card(page, "Best loss")).to_contain_text("confirmed by 4 fresh runs")
+        page.get_by_role("link", name="Is it real?").click()
+        rows = card(page, "Is it real").locator("tbody tr")
+        expect(rows.get_by_role("link")).to_have_text(
+            [f"Trial {finalist['trial']}" for finalist in found["finalists"]]
+        )
+        interval = "{:#.4g} to {:#.4g}".format(*found["interval"])
+        expect(rows.first).to_contain_text(f"{sweep.best.score:#.4g}")
+        expect(rows.first).to_contain_text(interval)
+        expect(rows.last).to_contain_text(re.compile("baseline.*clearly behind"))
+        expect(card(page, "Which config")).to_contain_text(f"95% interval {interval}")
+        for finding in sweep.explain().findings:
+            expect(page.locator(".conclusions")).to_contain_text(finding.text.replace("`", ""))
+        press(page, "Compare the best")
+        expect(card(page, "Differences").get_by_role("link")).to_have_count(4)
+        open_view(page, "Trials")
+        expect(listed(page).first).to_have_text(str(sweep.best.id))
+        expect(column(page, "confirmed").first).to_have_text(f"{sweep.best.score:#.4g}")
+
+
+def test_repeats_are_grouped_with_their_mean_and_spread(site, visit):
+    sweep = tn.load(site.runs / "repeats")
+    by_x = {}
+    for trial in sweep.trials:
+        by_x.setdefault(trial.config["x"], []).append(trial.score)
+    groups = sorted(by_x.values(), key=statistics.fmean)
+    means = [f"{statistics.fmean(scores):#.4g}" for scores in groups]
+    with visit("sweep=repeats&view=trials") as page:
+        expect(column(page, "scores.loss")).to_have_text(means)
+        expect(column(page, "sd.loss")).to_have_text(
+            [f"± {statistics.stdev(scores):.3g}" for scores in groups]
+        )
+        expect(listed(page).first).to_have_text(str(sweep.best.id))
+        press(page, "Every run")
+        expect(column(page, "rank")).to_have_text([str(1 + at // 3) for at in range(18)])
+        open_view(page, "Conclusions")
+        expect(card(page, "Is it real").locator("td.score")).to_have_text(means)
+
+
+def test_a_population_shows_its_members_as_lines_of_descent(site, visit):
+    sweep = tn.load(site.runs / "pbt")
+    members = [trial for trial in sweep.trials if "replaced" not in trial.reason]
+    child = next(trial for trial in members if trial.parent)
+    with visit("sweep=pbt&view=population") as page:
+        expect(card(page, "Members").locator("tbody tr")).to_have_count(len(members))
+        row = page.get_by_role("row", name=re.compile(f"^Trial {child.id} "))
+        expect(row.locator(".descent")).to_contain_text(f"{child.parent}→{child.id}")
+        curves = curves_in(drawn(card(page, "Lines of descent")))
+        joint, *own = curves[child.id]
+        assert own == curve_of(child)
+        assert joint in curve_of(sweep.trials[child.parent - 1])
+        schedules = card(page, "Schedules").locator("figure:has([data-drawn])")
+        expect(schedules).to_have_text(["lr"])
+
+
+def test_it_can_be_used_by_keyboard_alone(site):
+    def tab_to(name):
+        """Press Tab until the focus is on the control with this name."""
+        label = "() => (e => e.ariaLabel ?? e.textContent)(document.activeElement)"
+        for _ in range(200):
+            page.keyboard.press("Tab")
+            if page.evaluate(label) == name:
+                return
+        pytest.fail(f"Tab doesn't reach {name}")
+
+    with site.visit(f"{site.urls['dashboard']}#sweep=repeats&runs=1&sort=trial") as page:
+        expect(card(page, "Best config")).to_be_visible()
+        tab_to("Trials")
+        page.keyboard.press("Enter")
+        expect(listed(page)).to_have_count(18)
+        page.keyboard.press("/")
+        page.keyboard.type("id < 3")
+        expect_listed(page, [1, 2])
+        for name in ("Select trial 1", "Star trial 1", "Select trial 2"):
+            tab_to(name)
+            page.keyboard.press("Space")
+        tab_to("2")
+        page.keyboard.press("Enter")
+        expect(card(page, "Attempts")).to_be_visible()
+        tab_to("Note")
+        page.keyboard.type("a/b")
+        page.keyboard.press("Escape")
+        expect(listed(page).last).to_be_focused()
+        expect(column(page, "note")).to_have_text(["", "a/b"])
+        tab_to("Compare2")
+        page.keyboard.press("Enter")
+        expect(card(page, "Differences")).to_be_visible()
+        tab_to("Smoothing")
+        page.keyboard.press("ArrowRight")
+        expect(page).to_have_url(re.compile("smooth=0.02"))
+    annotations = SweepRegistry(site.runs).get("repeats").annotation_folder()
+    assert annotations.read()[1:] == ([1], {2: "a/b"})
+
+
+def test_a_report_on_a_large_sweep_says_what_it_leaves_out(site, project):
+    sweep = simulate("large", minimize="loss", trials=320)
+    log = project / f"large/trials/{sweep.best.id}/log.txt"
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text("early\n" + "line\n" * 5000 + MARKUP)
-    project.tunery("report", "runs/large", "-o", "report.html")
+    project.tunery("report", "large", "-o", "report.html")
 
-    with visit((project / "report.html").as_uri(), offline=True, color_scheme="dark") as page:
+    with site.visit((project / "report.html").as_uri(), offline=True, color_scheme="dark") as page:
         expect(page.locator("html")).to_have_attribute("data-theme", "dark")
         expect(page.locator(".foot")).to_contain_text("logs of 300 of the 320 trials")
-        look_through(page, sweep)
-        brush_first_axis(page, 0.75, 0.999)
-        expect(page.get_by_role("status")).to_contain_text("of 320 trials")
-        assert page.locator(".masthead button").count() == 0
-
         page.evaluate(f"location.hash = 'trial={sweep.best.id}'")
         expect(page.get_by_label("Output")).to_contain_text(MARKUP)
         expect(page.get_by_label("Output")).not_to_contain_text("early")
         expect(card(page, "Log")).to_contain_text("Only its end")
-        expect(card(page, "Attempts")).to_contain_text("completed")
-        assert_markup_is_text(page)
 
-
-def test_it_says_so_when_the_token_is_wrong_or_the_server_has_gone(project, visit):
-    oracle = tn.Oracle({"x": tn.Float(0, 1)}, minimize="loss", path="empty")
-    with ExitStack() as server:
-        served = server.enter_context(serving(project, "empty", "--port", "0"))
-        with visit(served.url + "x", "401", "net::ERR_") as page:
-            expect(page.get_by_role("heading")).to_have_text("The token is missing or wrong")
-            page.get_by_label("Token").fill(served.token)
-            press(page, "Open")
-            expect(card(page, "Best so far")).to_contain_text("This begins when a trial ends")
-
-            oracle.tell(oracle.ask().id, 0.5)
-            expect(card(page, "Best so far").locator("[data-drawn]")).to_be_visible()
-            server.close()
-            expect(page.get_by_role("alert")).to_contain_text("server does not answer")
-            expect(card(page, "Best loss")).to_contain_text("0.5")
-    oracle.close()
+        in_full = page.evaluate("JSON.parse(document.getElementById('data').text)[0].trials")
+        absent = next(trial.id for trial in sweep.trials if str(trial.id) not in in_full)
+        page.evaluate(f"location.hash = 'view=compare&selected={sweep.best.id}&selected={absent}'")
+        expect(card(page, "Learning curves")).to_contain_text(f"of these trials: {absent}")
+        expect(page.get_by_role("rowheader", name="lr")).to_be_visible()

@@ -94,6 +94,8 @@ def test_a_launched_sweep_is_read_from_its_mirror(project):
         registry.check()
         assert registry.get() is registry.get(location.rpartition("/")[2])
         assert read_log(registry.get().source, layout.log_of(1), 2, False) == ("gun", 2, 5, 5)
+        with pytest.raises(tn.TuneryError, match="stars and notes are kept in a sweep's own"):
+            registry.get().annotation_folder()
 
     (project / "mirror" / log).unlink()
     (project / "mirror" / log).symlink_to(project / "sweep/sweep.db")

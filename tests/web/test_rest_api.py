@@ -86,11 +86,33 @@ def test_the_api_matches_the_command_line_and_its_own_schema(api, registry, caps
             jsonschema.validate(ended.call("GET", path), described | shape)
 
 
-@pytest.mark.parametrize(
-    "route", ["changes?", "glance?", "timeline?", "trials/1?", "curves?metric=loss&trial=1&step=0&"]
-)
-def test_the_pages_own_routes_are_served(api, route):
-    assert api.send("GET", f"/page/{route}sweep=ended").status == 200
+def test_the_pages_routes_check_the_sender_and_the_body_and_its_key_is_a_token(api):
+    ended, key = api.on("ended"), api.send("GET", "/page/key").json
+    assert key != api.token
+    star = json.dumps({"id": 1, "starred": True})
+    for status, headers in [
+        (401, {"Authorization": None}),
+        (401, {"Authorization": f"Bearer {key}x"}),
+        (401, {"Authorization": None, "Cookie": f"token={key}"}),
+        (403, {"Authorization": f"Bearer {key}", "Origin": "http://127.0.0.1:1"}),
+        (403, {"Authorization": f"Bearer {key}", "Host": "example.test"}),
+    ]:
+        assert ended.send("GET", "/page/key", **headers).status == status
+        for route in ("star", "note", "export", "matching"):
+            assert ended.send("POST", f"/page/{route}", star, **headers).status == status
+    for status, route, body in [
+        (404, "star", {"id": 0, "starred": True}),
+        (404, "export", {"id": 99}),
+        (422, "export", {"id": 1, "folder": "elsewhere"}),
+        (422, "note", {"id": "../1", "text": "", "previous": ""}),
+        (422, "note", {"id": 1, "text": "x" * 10_001, "previous": ""}),
+        (409, "note", {"id": 1, "text": "new", "previous": "never there"}),
+        (422, "timeline", {"since": -1}),
+    ]:
+        answer = ended.send("POST", f"/page/{route}", json.dumps(body))
+        assert (answer.status, list(answer.json)) == (status, ["detail"])
+    answer = ended.send("POST", "/page/changes", '{"cursor": ""}', Authorization=f"Bearer {key}")
+    assert answer.json["annotations"] == {"stars": [], "notes": []}
 
 
 @pytest.mark.parametrize("status", ["", "completed", "stopped"])

@@ -1,108 +1,122 @@
 """Declares the routes that only the dashboard's page uses. They are no part of the REST API.
 
-Each route builds its own response, since FastAPI's encoder would take seconds for a large sweep.
+They use Starlette and msgspec, since loading FastAPI would hold up the first page.
 """
 
+import inspect
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Annotated, Literal
 
-from fastapi import APIRouter, Body, Query, Request, Response
-from fastapi.responses import StreamingResponse
+import msgspec
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
 
 from tunery.model.errors import InputError
+from tunery.model.values import Json
 from tunery.storage.temporary import temporary_folder
 from tunery.web import page_cells, page_data, page_trial
-from tunery.web.responses import StrictJson
-from tunery.web.rest_routes import TheSweep
+from tunery.web.registry import OpenSweep, SweepRegistry
+from tunery.web.responses import StrictJson, explain_errors
 
-router = APIRouter(include_in_schema=False)
 _MAX_CURVES = 100
 _CHUNK_BYTES = 1 << 20
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Starts = Annotated[list[tuple[int, float]], msgspec.Meta(max_length=_MAX_CURVES)]
 
 
-@router.get("/key")
-async def browser_key(request: Request) -> Response:
-    """Return the key by which other tabs of a signed-in browser get in, until the server ends."""
-    return StrictJson({"key": request.app.state.browser_key})
+def page_app(registry: SweepRegistry, browser_key: str) -> Starlette:
+    """Return the app for the page's routes. `browser_key` lets a browser's other tabs in."""
+    answers = (changes, summary, analysis, timeline, matching, cells, curves, details)
+    app = Starlette(
+        routes=[
+            Route("/page/key", lambda _: StrictJson(browser_key)),
+            Route("/page/sweeps", lambda _: StrictJson(registry.names())),
+            *(_route_of(answer, registry) for answer in (*answers, star, note, export)),
+        ]
+    )
+    app.router.redirect_slashes = False
+    explain_errors(app)
+    return app
 
 
-@router.get("/changes")
-def changes(sweep: TheSweep, cursor: str = "") -> Response:
-    return StrictJson(page_data.changes_of(sweep, cursor))
+def _route_of(answer: Callable[..., Json], registry: SweepRegistry) -> Route:
+    """Serve a function as `POST /page/NAME?sweep=…`. The body has its arguments after the sweep."""
+    _, *parameters = inspect.signature(answer).parameters.values()
+    fields = [(parameter.name, parameter.annotation) for parameter in parameters]
+    kind = msgspec.defstruct("Arguments", fields, forbid_unknown_fields=True)
+
+    def respond(name: str | None, body: bytes) -> Response:
+        try:
+            arguments = msgspec.structs.astuple(msgspec.json.decode(body or b"{}", type=kind))
+        except msgspec.ValidationError as error:
+            raise InputError(f"the request is not valid: {error}. Reload the page.") from None
+        result = answer(registry.get(name), *arguments)
+        return result if isinstance(result, Response) else StrictJson(result)
+
+    async def endpoint(request: Request) -> Response:
+        name = request.query_params.get("sweep")
+        return await run_in_threadpool(respond, name, await request.body())
+
+    return Route(f"/page/{answer.__name__}", endpoint, methods=["POST"])
 
 
-@router.get("/summary")
-def summary(sweep: TheSweep) -> Response:
-    return StrictJson(page_data.summary_of(sweep))
+def changes(sweep: OpenSweep, cursor: str) -> Json:
+    return page_data.changes_of(sweep, cursor)
 
 
-@router.get("/analyses/{name}")
-def analysis(sweep: TheSweep, name: Literal["advice", "importance", "explanation"]) -> Response:
-    return StrictJson(sweep.analyses.get(name))
+def summary(sweep: OpenSweep) -> Json:
+    return page_data.summary_of(sweep)
 
 
-@router.get("/timeline")
-def timeline(sweep: TheSweep, since: Annotated[int, Query(ge=0)] = 0) -> Response:
-    return StrictJson(page_data.timeline_of(sweep, since))
+def analysis(sweep: OpenSweep, name: Literal["advice", "importance", "explanation"]) -> Json:
+    return sweep.analyses.get(name)
 
 
-@router.post("/filter")
-def filter_trials(sweep: TheSweep, where: Annotated[str, Body(embed=True)]) -> Response:
+def timeline(sweep: OpenSweep, since: _Count) -> Json:
+    return page_data.timeline_of(sweep, since)
+
+
+def matching(sweep: OpenSweep, where: str) -> Json:
     """Return the matching `ids`, or the `mistake`, which is usual while the user still types."""
     try:
-        return StrictJson({"ids": page_cells.matching(sweep, where)})
+        return {"ids": page_cells.matching(sweep, where)}
     except InputError as error:
-        return StrictJson({"mistake": error.message})
+        return {"mistake": error.message}
 
 
-@router.post("/cells")
-def cells(sweep: TheSweep, names: list[str], since: Annotated[int, Query(ge=0)] = 0) -> Response:
-    return StrictJson(page_cells.cells_of(sweep, names, since))
+def cells(sweep: OpenSweep, names: list[str], since: _Count) -> Json:
+    return page_cells.cells_of(sweep, names, since)
 
 
-@router.get("/curves")
-def curves(
-    sweep: TheSweep,
-    metric: str,
-    trial: Annotated[list[int], Query(max_length=_MAX_CURVES)],
-    step: Annotated[list[float], Query(max_length=_MAX_CURVES)],
-) -> Response:
-    """Return each trial's curve of `metric`, starting at the `step` that is given for it."""
-    wanted = zip(trial, step, strict=False)
-    return StrictJson(
-        [page_trial.curve_in(page_trial.history(sweep, id), metric, at) for id, at in wanted]
-    )
+def curves(sweep: OpenSweep, metric: str, starts: _Starts) -> Json:
+    """Return curves of `metric`. `starts` has each trial, with the step to begin at."""
+    return [page_trial.curve_in(page_trial.history(sweep, id), metric, at) for id, at in starts]
 
 
-@router.get("/trials/{id}")
-def trial(sweep: TheSweep, id: int) -> Response:
-    return StrictJson(page_trial.details_of(sweep, id))
+def details(sweep: OpenSweep, id: int) -> Json:
+    return page_trial.details_of(sweep, id)
 
 
-@router.put("/trials/{id}/star")
-def star(sweep: TheSweep, id: int, starred: Annotated[bool, Body(embed=True)]) -> Response:
+def star(sweep: OpenSweep, id: int, starred: bool) -> None:
     with sweep.source.reading() as sweep_state:
         page_trial.find_trial(sweep_state, id)
     sweep.annotation_folder().set_star(id, starred)
-    return StrictJson({})
 
 
-@router.put("/trials/{id}/note")
-def note(
-    sweep: TheSweep, id: int, text: Annotated[str, Body()], previous: Annotated[str, Body()]
-) -> Response:
+def note(sweep: OpenSweep, id: int, text: str, previous: str) -> None:
     """Replace the trial's note, unless it is no longer the `previous` one that the page showed."""
     with sweep.source.reading() as sweep_state:
         page_trial.find_trial(sweep_state, id)
     sweep.annotation_folder().set_note(id, text, previous)
-    return StrictJson({})
 
 
-@router.post("/trials/{id}/export")
-def export(sweep: TheSweep, id: int) -> Response:
+def export(sweep: OpenSweep, id: int) -> Response:
     """Return the trial's export as a tar file. So a browser never names a path on this machine."""
     import tarfile
 

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse
 
-from tunery.display.text import clipped, printable
 from tunery.model.errors import (
     FolderError,
     InputError,
@@ -57,9 +56,9 @@ def error_response(status: int, cause: str, headers: Mapping[str, str] | None = 
     return StrictJson({"detail": cause}, status, headers)
 
 
-def explain_errors(app: FastAPI) -> None:
+def explain_errors(app: Starlette) -> None:
     """Make the app answer every error with an `error_response`."""
-    for kind in (TuneryError, RequestValidationError, HTTPException, Exception):
+    for kind in (TuneryError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
 
 
@@ -69,8 +68,6 @@ async def _explain(request: Request, error: Exception) -> StrictJson:
         case TuneryError():
             status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
             return error_response(status, str(error))
-        case RequestValidationError():
-            return error_response(422, " ".join(map(_describe_invalid, error.errors()[:3])))
         case HTTPException(status_code=404 | 405):
             route = f"{request.method} {request.scope['path']!r:.100}"
             cause = f"there is no {route}. /api/v1/openapi.json lists the routes."
@@ -79,19 +76,6 @@ async def _explain(request: Request, error: Exception) -> StrictJson:
             return error_response(error.status_code, error.detail, error.headers)
     cause = f"the dashboard failed with {type(error).__name__}. It has printed the traceback."
     return error_response(500, cause)
-
-
-def _describe_invalid(error: Mapping[str, Any]) -> str:
-    """Describe one of pydantic's validation errors as "key: problem"."""
-    part, *key = error["loc"]
-    place = clipped(printable(".".join(map(str, key))[:200]), 80) or f"the {part}"
-    wordings = {
-        "missing": "is missing. Add it.",
-        "extra_forbidden": "is not a known key. Remove it.",
-        "model_attributes_type": "must be a JSON object.",
-    }
-    problem = wordings.get(error["type"], error["msg"].replace("Input should", "must") + ".")
-    return f"{place}: {problem}"
 
 
 def _encodable(value: Any) -> Any:

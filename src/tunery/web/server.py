@@ -7,37 +7,35 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import NoReturn
 
 import uvicorn
-from fastapi import FastAPI, Security
-from fastapi.security import HTTPBearer
-from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tunery.model.errors import TuneryError
-from tunery.version import __version__
-from tunery.web import page_routes, rest_routes
 from tunery.web.guard import RequestGuard
 from tunery.web.listener import Listener
+from tunery.web.page_routes import page_app
 from tunery.web.registry import SweepRegistry
-from tunery.web.responses import StrictJson, explain_errors
-from tunery.web.rest_models import errors
+from tunery.web.responses import explain_errors
 
 _SHUTDOWN_GRACE = 2
 """Seconds that requests get to finish after Ctrl-C."""
-
-_PREFIX = "/api/v1"
-_API_DESCRIPTION = """Reads and steers the sweeps that `tunery dashboard` shows.
-
-Bodies are strict JSON of up to 10 MB, nested up to 32 deep. In answers, NaN and infinity are null.
-A change is on the disk when its call returns, and a call that gets a 4xx has changed nothing."""
-
-# This only describes the token. The guard has checked it.
-_BEARER = HTTPBearer(
-    scheme_name="token", description="The `token` in the dashboard's URL.", auto_error=False
-)
+_STATIC = Path(__file__).parent / "page/static"
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 
 
 def serve(registry: SweepRegistry, listener: Listener, token: str) -> NoReturn:
@@ -79,39 +77,38 @@ def _preload_sweep(registry: SweepRegistry) -> None:
 
 def make_app(registry: SweepRegistry, token: str, answers_to: Callable[[str], bool]) -> ASGIApp:
     """Return the whole app, behind its guard. `answers_to` tells which Host headers are allowed."""
-    routes = _routes(registry)
     # A browser stores this and not the token, which may be one that outlives this process.
-    routes.state.browser_key = key = secrets.token_urlsafe()
+    key = secrets.token_urlsafe()
+    page, rest = page_app(registry, key), cache(partial(_routes, registry))
+
+    async def routes(scope: Scope, receive: Receive, send: Send) -> None:
+        app = page if scope["path"].startswith("/page/") else await run_in_threadpool(rest)
+        await app(scope, receive, send)
+
     return RequestGuard(routes, _files(), [token, key], answers_to)
 
 
-def _routes(registry: SweepRegistry) -> FastAPI:
-    """Return the app for the REST API and the page's data."""
-    app = FastAPI(
-        title="Tunery",
-        version=__version__,
-        description=_API_DESCRIPTION,
-        openapi_url=f"{_PREFIX}/openapi.json",
-        # These pages would load their scripts from another site.
-        docs_url=None,
-        redoc_url=None,
-        redirect_slashes=False,
-        default_response_class=StrictJson,
-        generate_unique_id_function=lambda route: route.name,
-    )
-    app.state.registry = registry
-    explain_errors(app)
-    for router in (rest_routes.sweep_router, rest_routes.trial_router, rest_routes.ask_tell_router):
-        app.include_router(
-            router, prefix=_PREFIX, dependencies=[Security(_BEARER)], responses=errors(401, 403)
-        )
-    app.include_router(page_routes.router, prefix="/page", include_in_schema=False)
-    return app
+def _routes(registry: SweepRegistry) -> ASGIApp:
+    """Return the app for the REST API."""
+    from tunery.web.rest_app import rest_app  # The first page need not wait for FastAPI.
+
+    return rest_app(registry)
 
 
-def _files() -> FastAPI:
-    """Return the app for the page's static files."""
-    app = FastAPI(openapi_url=None)
+def _files() -> Starlette:
+    """Return the app for the page's static files.
+
+    They are served from memory. Reading each in a thread would be slow while a sweep is opened.
+    """
+    paths = (path for path in _STATIC.rglob("*") if path.is_file())
+    files = {f"/{path.relative_to(_STATIC)}": (path.read_bytes(), path.suffix) for path in paths}
+    files["/"] = files["/index.html"]
+
+    async def file(request: Request) -> Response:
+        if (found := files.get(request.scope["path"])) is None:
+            raise HTTPException(404)
+        return Response(found[0], media_type=_MEDIA_TYPES.get(found[1], "text/plain"))
+
+    app = Starlette(routes=[Route("/{path:path}", file)])
     explain_errors(app)
-    app.mount("/", StaticFiles(directory=Path(__file__).parent / "page/static", html=True))
     return app

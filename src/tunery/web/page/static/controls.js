@@ -31,7 +31,7 @@ export function settingPicker(label, key, also) {
 
 /** Its value goes from 0 to `max`. */
 export function settingSlider(label, key, max, step) {
-  const input = h("input", { type: "range", min: 0, max, step, oninput: () => keep({ [key]: Number(input.value) || undefined }) });
+  const input = h("input", { type: "range", "aria-label": label, min: 0, max, step, oninput: () => keep({ [key]: Number(input.value) || undefined }) });
   const element = h("label.slider", label, input);
   element.read = () => (input.value = Math.min(max, Math.max(0, Number(currentRoute()[key]) || 0)));
   return element;

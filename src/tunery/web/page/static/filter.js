@@ -18,9 +18,9 @@ export class TrialFilter {
 
   /** Asks again if the condition or the sweep has changed. Returns text that changes with `kept`. */
   update() {
-    const { where, status, starred } = currentRoute();
+    const { status, starred } = currentRoute();
     this.#ask();
-    return JSON.stringify([this.#answers, Boolean(where), status, starred, this.#sweep.version, this.#sweep.annotations.version]);
+    return JSON.stringify([this.#answers, this.isPending, status, starred, this.#sweep.version, this.#sweep.annotations.version]);
   }
 
   get isOn() {

@@ -37,28 +37,26 @@ export class Server {
   }
 
   names() {
-    const ask = async () => (await this.#json("GET", "api/v1/sweeps")).sweeps.map((each) => each.name);
-    return this.#take("names") ?? ask();
+    return this.#take("names") ?? this.#json("GET", "page/sweeps");
   }
 
   open(sweep) {
-    const get = (path, query = []) => this.#json("GET", path, [["sweep", sweep], ...query]);
     const send = (method, path, body, query = []) => this.#json(method, path, [["sweep", sweep], ...query], body);
-    const pairs = ({ id, step }) => [["trial", id], ["step", step]];
+    const ask = (route, given = {}) => send("POST", `page/${route}`, given);
     return {
       hasInFull: () => true,
-      changes: (cursor) => this.#take(`changes ${sweep}`) ?? get("page/changes", [["cursor", cursor]]),
-      summary: () => get("page/summary"),
-      analysis: (name) => get(`page/analyses/${name}`),
-      timeline: (since) => get("page/timeline", [["since", since]]),
-      trial: (id) => get(`page/trials/${id}`),
-      curves: (metric, wanted) => get("page/curves", [["metric", metric], ...wanted.flatMap(pairs)]),
-      log: (id, rank, offset) => get(`api/v1/trials/${id}/log`, [["rank", rank], ["offset", offset]]),
-      filter: (where) => send("POST", "page/filter", { where }),
-      cells: (names, since) => send("POST", "page/cells", names, [["since", since]]),
-      star: (id, starred) => send("PUT", `page/trials/${id}/star`, { starred }),
-      saveNote: (id, text, previous) => send("PUT", `page/trials/${id}/note`, { text, previous }),
+      changes: (cursor) => this.#take(`changes ${sweep}`) ?? ask("changes", { cursor }),
+      summary: () => ask("summary"),
+      analysis: (name) => ask("analysis", { name }),
+      timeline: (since) => ask("timeline", { since }),
+      trial: (id) => ask("details", { id }),
+      curves: (metric, wanted) => ask("curves", { metric, starts: wanted.map(({ id, step }) => [id, step]) }),
+      filter: (where) => ask("matching", { where }),
+      cells: (names, since) => ask("cells", { names, since }),
+      star: (id, starred) => ask("star", { id, starred }),
+      saveNote: (id, text, previous) => ask("note", { id, text, previous }),
       export: (id) => this.#export(sweep, id),
+      log: (id, rank, offset) => send("GET", `api/v1/trials/${id}/log`, undefined, [["rank", rank], ["offset", offset]]),
       addTrial: (config, name) => send("POST", "api/v1/trials", { config, name }),
       stopTrial: (id) => send("POST", `api/v1/trials/${id}/stop`),
       stop: () => send("POST", "api/v1/sweep/stop"),
@@ -73,7 +71,7 @@ export class Server {
   }
 
   async #export(sweep, id) {
-    const { headers, content } = await this.#send("POST", `page/trials/${id}/export`, [["sweep", sweep]], undefined, "blob");
+    const { headers, content } = await this.#send("POST", "page/export", [["sweep", sweep]], { id }, "blob");
     const [, name] = headers.get("Content-Disposition").match(/"(.*)"/);
     return { name, blob: content, remarks: JSON.parse(headers.get("Tunery-Remarks")) };
   }
@@ -89,7 +87,7 @@ export class Server {
       const answer = await request(token, method, path, query, body, form);
       if (!this.#hasKey && tabToken()) {
         this.#hasKey = true;
-        this.#json("GET", "page/key").then(({ key }) => storeKey(key), () => {});
+        this.#json("GET", "page/key").then(storeKey, () => {});
       }
       return answer;
     } catch (error) {

@@ -12,6 +12,8 @@ import { ask } from "./forms.js";
 import { parallelCard } from "./parallel.js";
 import { trialTable } from "./table.js";
 
+const TYPING_PAUSE = 250;
+
 export function trialsView(sweep) {
   const [filters, parallel, table] = [filterBar(sweep), parallelCard(sweep), trialTable(sweep)];
   const [note, why, problem] = [h("span", { role: "status" }), h("div"), h("p.problem", { role: "alert" })];
@@ -21,7 +23,7 @@ export function trialsView(sweep) {
   const chooser = button("Columns", () => ask(columnForm(columns)));
   const csv = button("CSV", () => saveCsv().then(() => fill(problem), (error) => fill(problem, format.sentence(error.message))));
   const isNarrowed = () => sweep.filter.isOn || currentRoute().brush.length > 0;
-  let columns;
+  let columns, timer;
 
   function drawTable() {
     const isGrouped = sweep.about.repeats > 1 && !everyRun.read();
@@ -51,17 +53,18 @@ export function trialsView(sweep) {
   return {
     element: h(".view", filters.element, parallel.element, list),
     update() {
-      const { brush, trial: _, ...settings } = currentRoute();
+      const { brush, sort, page, runs, folded, selected, columns: keys } = currentRoute();
       const { length } = sweep.selected;
       const filtered = sweep.filter.update();
-      drawRows(filtered, String(brush), JSON.stringify(settings), sweep.now, sweep.cells.version);
+      drawRows(filtered, JSON.stringify([brush, sort, page, runs, selected, keys]), sweep.now, sweep.cells.version);
       sweep.cells.follow(table.fetched());
       filters.update(isNarrowed());
       fill(why, whyBest(sweep));
       fill(compare, `Compare ${length}`);
       compare.hidden = unselect.hidden = !length;
-      // The table is painted first, so that typing a filter is not held up by the plot.
-      requestAnimationFrame(() => setTimeout(() => drawParallel(filtered, String(brush), settings.folded)));
+      // The plot is slower than the table, so it waits for a pause in the typing.
+      clearTimeout(timer);
+      timer = setTimeout(() => drawParallel(filtered, String(brush), folded), document.activeElement.type === "search" ? TYPING_PAUSE : 0);
     },
   };
 }
