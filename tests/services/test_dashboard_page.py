@@ -26,6 +26,7 @@ from support.browser import (
     drawn,
     expect,
     expect_listed,
+    expect_texts,
     hover_until,
     listed,
     open_view,
@@ -247,10 +248,7 @@ def test_the_filter_answers_each_shared_case(site, visit):
                 page_cells.matching(sweep, where)
             message, _, place = str(raised.value).partition("\n")
             search.fill(where)
-            expect(mistake.locator("p")).to_have_text(message[0].upper() + message[1:])
-            if place:
-                expect(mistake.locator("pre")).to_contain_text(where)
-                assert mistake.locator("pre").text_content() == place
+            expect_texts(mistake, [message[0].upper() + message[1:] + place])
         expect_listed(page, ids)  # The last valid filter stays.
 
 
@@ -322,11 +320,11 @@ def test_stars_and_notes_are_shown_as_text(site, visit):
 
 
 def test_the_table_and_the_overview_agree_on_the_best_and_say_why(site, visit):
-    sweep = tn.load(site.runs / "overfitting")
+    sweep = tn.load(site.runs / "lucky")
     lowest = min(sweep.trials, key=lambda trial: trial.score)
     assert lowest.id != sweep.best.id
     why = re.compile(rf"Trial {sweep.best.id} is the best. Trial {lowest.id} has a better loss")
-    with visit("sweep=overfitting") as page:
+    with visit("sweep=lucky") as page:
         expect(card(page, "Best config")).to_contain_text(why)
         open_view(page, "Trials")
         expect(listed(page).first).to_have_text(str(sweep.best.id))
@@ -394,7 +392,7 @@ def test_repeats_are_grouped_with_their_mean_and_spread(site, visit):
 
 def test_a_population_shows_its_members_as_lines_of_descent(site, visit):
     sweep = tn.load(site.runs / "pbt")
-    members = [trial for trial in sweep.trials if "replaced" not in trial.reason]
+    members = [trial for trial in sweep.trials if trial.status == "completed"]
     child = next(trial for trial in members if trial.parent)
     with visit("sweep=pbt&view=population") as page:
         expect(card(page, "Members").locator("tbody tr")).to_have_count(len(members))

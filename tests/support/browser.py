@@ -6,7 +6,7 @@ Playwright is imported late, since only the services' environment has it.
 import os
 import shlex
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -95,8 +95,15 @@ def listed(page):
     return page.locator(".trials td.id a")
 
 
+def expect_texts(locator, texts):
+    """Wait for exactly these texts. Playwright's own wait pauses for longer between its looks."""
+    with suppress(AssertionError):
+        wait_until(lambda: locator.all_text_contents() == texts, PATIENCE_MS / 1000)
+    assert locator.all_text_contents() == texts
+
+
 def expect_listed(page, ids):
-    expect(listed(page)).to_have_text([str(id) for id in ids][:25])
+    expect_texts(listed(page), [str(id) for id in ids][:25])
 
 
 def column(page, key):

@@ -39,9 +39,6 @@ def simulate_all(folder):
         loss = config["x"] + rng.gauss(0, 0.05)
         yield from ((1, {"loss": loss + 1 / step}) for step in range(1, 10))
 
-    def overfitting(config):
-        yield from ((1, {"loss": config["x"] + step}) for step in range(1, 10))
-
     def failing(config):
         if config["cause"] < len(CAUSES):
             raise CAUSES[config["cause"]]("it broke")
@@ -54,7 +51,12 @@ def simulate_all(folder):
     simulate(folder / "two", minimize=["loss", MARKUP], trials=40, scheduler="fifo")
     simulate(folder / "pbt", minimize="loss", trials=6, scheduler=pbt)
     simulate(folder / "aimless", trials=5)
-    simulate(folder / "overfitting", overfitting, **small, trials=12, scheduler="asha")
+    with tn.Oracle(**small, max_steps=9, scheduler="fifo", path=folder / "lucky") as oracle:
+        for losses in ([0.1], [1 + 1 / step for step in range(1, 10)]):
+            trial = oracle.ask()
+            for loss in losses:
+                oracle.report(trial.id, loss)
+        oracle.tell(trial.id)
     simulate(folder / "repeats", noisy, **small, trials=18, repeats=3, scheduler="fifo")
     confirm = {"confirm": {"top": 3, "seeds": 4}, "initial": [{"x": 0.9, "y": 0.5}]}
     simulate(folder / "confirmed", noisy, **small, trials=20, scheduler="fifo", **confirm)

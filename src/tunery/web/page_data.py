@@ -75,7 +75,7 @@ def summary_of(sweep: OpenSweep) -> dict[str, Json]:
     cache = sweep.cache
     with sweep.source.reading() as sweep_state:
         is_live = sweep.source.is_live
-        sections = describe_sweep(sweep_state, is_live)
+        sections = describe_sweep(sweep_state, is_live) if sweep_state.spec.objectives else {}
         return {
             "about": _about(sweep, sweep_state) | {"parameters": []},
             "state": _state(sweep_state, cache, is_live),
