@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tunery.results.sweep import Sweep
     from tunery.results.trial import Trial
     from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, Value
-    from tunery.worker.calls import config, note, report, restore, span, steps, stop, trial
+    from tunery.worker.calls import config, note, report, restore, span, steps, stop, suggest, trial
     from tunery.worker.context import TrialExit
     from tunery.worker.sharing import share
 
@@ -63,6 +63,7 @@ __all__ = [
     "start",
     "steps",
     "stop",
+    "suggest",
     "trial",
 ]
 
@@ -78,7 +79,17 @@ _NAMES_BY_MODULE = {
     "command.command": ("Command",),
     "model.errors": ("TuneryError",),
     "space.parameters": ("Choice", "Files", "Float", "Int", "Normal", "Repeat", "Value"),
-    "worker.calls": ("config", "note", "report", "restore", "span", "steps", "stop", "trial"),
+    "worker.calls": (
+        "config",
+        "note",
+        "report",
+        "restore",
+        "span",
+        "steps",
+        "stop",
+        "suggest",
+        "trial",
+    ),
     "worker.context": ("TrialExit",),
     "worker.sharing": ("share",),
 }

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tunery.results.sweep import Sweep
 
 Target: TypeAlias = "Callable[[dict[str, Any]], Any] | str | Command"
-NativeArguments: TypeAlias = tuple[object, Mapping[str, Any], Mapping[str, Any]]
+NativeArguments: TypeAlias = tuple[object, Mapping[str, Any] | None, Mapping[str, Any]]
 """The target, the space and the options, in Tunery's own form."""
 
 
@@ -35,7 +35,7 @@ class ForeignSpace(Protocol):
 Space: TypeAlias = Mapping[str, Any] | ForeignSpace
 
 
-def run(target: Target, space: Space, **options: "Unpack[SweepOptions]") -> "Sweep":
+def run(target: Target, space: Space | None = None, **options: "Unpack[SweepOptions]") -> "Sweep":
     """Run a sweep to its end, and return its results.
 
     Tunery draws configs from `space` and runs `target` on each, in worker processes. If trials
@@ -50,6 +50,7 @@ def run(target: Target, space: Space, **options: "Unpack[SweepOptions]") -> "Swe
             `tn.Command`.
         space: The parameters by name, such as `{"lr": tn.Float(1e-5, 0.1, log=True)}`. A list
             stands for a choice among its items. A `tunery.batchai.ParameterSweep` is accepted too.
+            Leave it out if the target gets all its values from `tn.suggest`.
         **options: The sweep's options. `tn.SweepOptions` has them all. The main ones are:
 
             - `minimize` or `maximize`: The name of the metric to optimize, or several names.
@@ -94,7 +95,7 @@ def run(target: Target, space: Space, **options: "Unpack[SweepOptions]") -> "Swe
     return start(target, space, **options).wait()
 
 
-def start(target: Target, space: Space, **options: "Unpack[SweepOptions]") -> "Sweep":
+def start(target: Target, space: Space | None = None, **options: "Unpack[SweepOptions]") -> "Sweep":
     """Start a sweep in the background, and return it as soon as it has begun.
 
     This is `tn.run` without the wait. While the sweep runs, you can read its results, add or stop
@@ -164,7 +165,7 @@ def load(path: str | os.PathLike[str]) -> "Sweep":
 
 def simulate(
     curve: Callable[..., Iterable[tuple[float, Mapping[str, Any]]]],
-    space: Space,
+    space: Space | None = None,
     *,
     checkpoints: bool = True,
     restart_seconds: float = 0,
@@ -241,7 +242,7 @@ def simulate(
     return Sweep(simulated)
 
 
-def _start(target: Target, space: Space, options: Mapping[str, Any]) -> "Sweep":
+def _start(target: Target, space: Space | None, options: Mapping[str, Any]) -> "Sweep":
     # These are imported only now, so that the fork server starts up in the meantime.
     from tunery.model.options import Options
     from tunery.results.sweep import Sweep

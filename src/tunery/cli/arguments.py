@@ -235,7 +235,9 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     if hasattr(arguments, "file"):
         _check_sweep_source(arguments, extra, has_command=end < len(words))
     if flag := next((word for word in extra if word.startswith("-")), None):
-        known = commands[arguments.name]._option_string_actions
+        known = [*commands[arguments.name]._option_string_actions]
+        if arguments.name == "import":
+            known += ["--study"] if arguments.tool == "optuna" else map(flag_of, GOALS)
         message = unknown("flag", flag.partition("=")[0], known)
         if arguments.name in ("launch", "init") or arguments.passed_on:
             message = message.partition(" Use one of")[0] + " The script's own flags go after `--`."
@@ -244,6 +246,8 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
         arguments.values += extra  # argparse takes only those that come before any flag.
     elif extra:
         commands[arguments.name].error(f"{extra[0]!r} is one argument too many")
+    if arguments.name == "import":
+        arguments.name = arguments.module  # No function can be called `import`.
     return arguments
 
 
@@ -260,7 +264,8 @@ def _check_sweep_source(arguments: argparse.Namespace, extra: list[str], has_com
         raise InputError(
             f"both {other!r} and a command after `--` say what to run. Give only one of them."
         )
-    if not (has_command or extra or arguments.file is not None or arguments.space):
+    has_flags = arguments.space or arguments.function or arguments.command
+    if not (has_command or extra or arguments.file is not None or has_flags):
         raise InputError(f"give a sweep FILE, or a command after `--`, {example}.")
 
 
@@ -318,6 +323,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     _add_result_commands(add_folder_command)
     _add_decision_commands(add, add_folder_command)
     _add_control_commands(add_folder_command)
+    _add_import_sources(add("import", "", "make a sweep from another tool's results"))
     _add_worker_flags(add("worker", "worker", "lend this machine to a sweep"))
     _add_launch_commands(add)
     add("schema", "schema", "print a JSON Schema of sweep files, for editors")
@@ -334,6 +340,23 @@ def _add_init_flags(command: ArgumentParser) -> None:
         command.add_argument(flag_of(goal), action=_AddObjective, metavar="METRIC", help=help_text)
     help_text = "how long the script may take to parse its arguments (2m)"
     command.add_argument("--timeout", metavar="TIME", default="2m", help=help_text)
+
+
+def _add_import_sources(command: ArgumentParser) -> None:
+    """Add the tools that `tunery import` reads. Each has a module and a function of one name."""
+    tools = command.add_subparsers(dest="tool", required=True, metavar="TOOL")
+    optuna = tools.add_parser("optuna", help="an Optuna study")
+    optuna.add_argument("source", metavar="SOURCE", help="a storage URL, or a journal file")
+    optuna.add_argument("--study", metavar="NAME", help="the study, if there are several")
+    ray = tools.add_parser("ray", help="a Ray Tune experiment")
+    ray.add_argument("source", metavar="FOLDER", help="the experiment's result folder")
+    ray.set_defaults(objectives=[])
+    for goal in GOALS:
+        help_text = f"the metric to {goal}"
+        ray.add_argument(flag_of(goal), action=_AddObjective, metavar="METRIC", help=help_text)
+    for name, tool in tools.choices.items():
+        tool.add_argument("path", metavar="PATH", help="the sweep's folder, new or imported before")
+        tool.set_defaults(module=f"import_{name}")
 
 
 def _add_result_commands(add: _AddCommand) -> None:

@@ -23,6 +23,7 @@ from tunery.engine.status import has_succeeded
 from tunery.engine.sweep_state import SweepState
 from tunery.model import layout
 from tunery.model.errors import InputError
+from tunery.model.hints import hinted_values, split_request
 from tunery.model.launched_job import launched_job_in
 from tunery.model.secrets import Redactor
 from tunery.model.spec import Spec, Target, aim_of
@@ -146,6 +147,8 @@ def _planned_trial(
 
     `line` is None if the target is not a command.
     """
+    declared, hints = split_request(config)
+    config = declared | hinted_values(hints)
     if line is None:
         return {"config": config, "argv": None, "env": {}}
     values = flatten(config, spec.paths)
@@ -177,6 +180,8 @@ def _plan_lines(spec: Spec, jobs: list[dict[str, Json]], folder: Path) -> list[s
         *_limit_lines(spec),
         "",
     ]
+    if spec.omits_space:
+        return lines[:-1]
     if jobs and jobs[0]["argv"] is not None:
         rows = [[str(n), printable(shlex.join(job["argv"]))] for n, job in enumerate(jobs, 1)]
         lines += format_table([["trial", "command"], *rows])
@@ -214,6 +219,11 @@ def _limit_lines(spec: Spec) -> list[str]:
 def _caveat_lines(checked: Plan, spec: Spec) -> list[str]:
     """Say why a real run's configs may differ from the planned ones."""
     lines = []
+    if checked.omits_space:
+        return [
+            "",
+            "There is no `space`, so trials get their values from tn.suggest.",
+        ]
     if checked.search.learns:
         lines.append("The search learns from results, so a run's later configs will differ.")
     if checked.options.seed is None and spec.search.name != "grid":

@@ -20,15 +20,16 @@ from tunery.engine.proposals import Proposer
 from tunery.model import facts
 from tunery.model.facts import Fact, HostEvent
 from tunery.model.interfaces import SearchAlgorithm
+from tunery.model.seeds import derive_seed
 from tunery.model.trials import TrialState
 from tunery.model.units import format_duration
-from tunery.model.values import Config, Json, flatten
+from tunery.model.values import Config, Json, flatten, object_key
 from tunery.transport import messages
 from tunery.transport.messages import Envelope
 
 _NOTHING_TO_SAVE_GRACE = 1.0
 """Seconds that an interrupted attempt gets to exit if it has nothing to save."""
-_PASSIVE_FACTS = (facts.Reported, facts.Timed, facts.Unextendable)
+_PASSIVE_FACTS = (facts.Reported, facts.Drawn, facts.Timed, facts.Unextendable)
 """The facts that call for no action, so that their commit can be delayed."""
 _REPORT_DELAY = 0.1
 """Seconds that those facts may wait, so that many of them share one commit."""
@@ -248,14 +249,6 @@ class Controller:
                 self._save(trial, published)
             case messages.Notice() as notice:
                 self._notify(notice)
-            case messages.Capped(steps):
-                engine.note_step_cap(trial, steps)
-            case messages.Unextendable(cause):
-                engine.note_hindrance(trial, cause)
-            case messages.Notes(values):
-                engine.note(trial, values)
-            case messages.FilesLoaded(parts):
-                engine.note_loaded_files(trial, parts)
             case messages.TimedSpan() as timed:
                 self.record_span(timed, attempt.started_at, trial.id)
                 if timed.kind == "save":
@@ -264,6 +257,22 @@ class Controller:
                 del self._attempts[trial.id]
                 exit = AttemptExit(kind, reason, error, result, by_itself, is_fatal)
                 engine.end(trial, self._verify_loss(exit, trial))
+            case message:
+                self._take_note(trial, message)
+
+    def _take_note(self, trial: TrialState, message: messages.WorkerMessage) -> None:
+        """Pass on a message that only tells the engine something about the trial."""
+        match message:
+            case messages.Capped(steps):
+                self.engine.note_step_cap(trial, steps)
+            case messages.Unextendable(cause):
+                self.engine.note_hindrance(trial, cause)
+            case messages.Draw(name, value, domain, literal):
+                self.engine.draw(facts.Drawn(trial.id, name, value, domain, literal))
+            case messages.Notes(values):
+                self.engine.note(trial, values)
+            case messages.FilesLoaded(parts):
+                self.engine.note_loaded_files(trial, parts)
 
     def _save(self, trial: TrialState, published: messages.Published) -> None:
         """Record a checkpoint that a worker has published, or remove it if it is of no use."""
@@ -357,10 +366,11 @@ class Controller:
         spec = self.engine.sweep_state.spec
         limit, allocation = spec.trial_timeout, trial.allocation
         assert allocation is not None
+        declared = self.engine.sweep_state.opened.spec.paths
         return messages.Start(
             trial=trial.id,
             attempt=trial.attempts,
-            config=trial.config,
+            config=trial.declared_config(declared),
             seed=trial.seed,
             until=self.engine.steps_granted(trial),
             checkpoint=trial.loaded.path if trial.loaded else None,
@@ -372,7 +382,11 @@ class Controller:
             kept_score=trial.kept_score,
             steps_seed=replayed_seed(spec, trial),
             is_longer=trial.origin == "longer",
-            paths=spec.paths if spec.edits else (),
+            paths=declared if spec.edits else (),
+            declared=declared,
+            drawn=trial.draws,
+            hints=trial.hints,
+            draw_seed=derive_seed(spec.seed, object_key("draws", trial.request), 0),
             changed=self._changes(trial),
             max_steps=trial.max_steps,
             cpus=allocation.cpus,
@@ -386,5 +400,5 @@ class Controller:
         if trial.loaded is None or trial.loaded.config is trial.config:
             return {}
         before = flatten(trial.loaded.config, sweep_state.paths)
-        after = flatten(trial.config, sweep_state.paths)
+        after = flatten(trial.request, sweep_state.paths)
         return {name: value for name, value in after.items() if before.get(name) != value}

@@ -8,6 +8,7 @@ import math
 import re
 import traceback
 from copy import copy
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from tunery.engine.sweep_state import SweepState
@@ -111,10 +112,11 @@ def abort_if_all_failed(sweep_state: SweepState) -> Closed | None:
     These are the first by id. The first to end would say little, since failures are quick.
     """
     count = sweep_state.spec.abort_after * sweep_state.spec.repeats
-    first = sweep_state.trials[:count]
-    if not 0 < count <= len(first) or sweep_state.counts["completed"]:
+    own = (trial for trial in sweep_state.trials if trial.origin != "imported")
+    first = list(islice(own, count))
+    if not 0 < count <= len(first) or any(trial.status != "failed" for trial in first):
         return None
-    if any(trial.status != "failed" for trial in first):
+    if any(trial.status == "completed" for trial in own):
         return None
     return Closed(f"the first {counted(count, 'trial')} failed", "aborted")
 
@@ -128,6 +130,8 @@ def why_finished(sweep_state: SweepState, is_used_up: bool) -> str:
             f"after {counted(sweep_state.children, 'exploit')}"
         )
     is_used_up = is_used_up and count != sweep_state.spec.trials
+    if is_used_up and sweep_state.spec.omits_space and not sweep_state.spec.paths:
+        return "there is nothing to tune, since it has no `space` and no trial called tn.suggest"
     if is_used_up and sweep_state.spec.search.is_own and sweep_state.spec.expected != count:
         return f"the searcher had no more configs after {counted(count, 'trial')}"
     if is_used_up and sweep_state.spec.constraints and sweep_state.spec.expected != count:

@@ -15,6 +15,7 @@ from random import Random
 
 from tunery.engine.admission import Admission
 from tunery.engine.allowances import BudgetEnforcer
+from tunery.engine.drawing import DrawRules, warning_of_unused
 from tunery.engine.endings import (
     AttemptExit,
     StepCaps,
@@ -46,6 +47,7 @@ from tunery.model import facts
 from tunery.model.code import WRITTEN
 from tunery.model.errors import InputError, SweepError
 from tunery.model.facts import Fact
+from tunery.model.hints import hinted_values, split_request
 from tunery.model.interfaces import (
     Create,
     Decision,
@@ -111,6 +113,9 @@ class Engine:
         """The source of new configs. The controller may wrap it, to run it in a thread."""
         self.retention = Retention(self.sweep_state)
         self._step_caps = StepCaps(self.sweep_state)
+        self._draws = DrawRules(self.sweep_state)
+        self.complete: Callable[[Config], Config] = dict
+        """Returns the declared config for the values of an imported trial that is queued."""
         self._stop_rules = rules
         self._admission = Admission(self.sweep_state, slots, demand, code, self._startable)
         self.allocator = self._admission.allocator
@@ -151,6 +156,8 @@ class Engine:
         self.sweep_state.apply(fact)
         if type(fact) in (facts.Timed, facts.Loaded, facts.Unextendable):
             return
+        if self._draws.may_grow_after(fact):
+            self._view.is_used_up = False
         self._stop_rules.observe(fact, self.sweep_state)
         self._budget.observe(fact)
         if self.allocator:
@@ -193,6 +200,7 @@ class Engine:
         self._record(opened)
         if amended:
             self.amend(amended)
+        self._expect_all_trials()
         for host in self._admission.slots.fixed:
             self._record(host)
         self._rng.seed(derive_seed(opened.spec.seed, "scheduler", opened.epoch))
@@ -211,7 +219,9 @@ class Engine:
         spec = self.sweep_state.spec
         # A run that only confirms leaves the search alone, and so does one of another length.
         is_current = trial.source or (trial.stage == spec.stage and not spec.only_confirms)
+        is_imported = trial.origin == "imported"
         is_retried = retry_failed and trial.status == "failed" and bool(is_current)
+        is_retried &= not is_imported
         may_run = is_retried or trial.status not in ENDED
         is_outdated = may_run and not spec.only_confirms and self._is_outside_space(trial)
         for checkpoint in trial.held:
@@ -223,12 +233,24 @@ class Engine:
             self.stop_trial(Stop(trial.id, _OUTSIDE_SPACE))
         elif is_retried:
             self._record(facts.Reopened(trial.id))
+        elif is_imported and trial.status == "pending" and not (trial.code or spec.only_confirms):
+            self._queue_imported(trial)
         self._review_checkpoints(trial)
+
+    def _queue_imported(self, trial: TrialState) -> None:
+        """Let an imported trial that never finished run to its end. No scheduler knows of it."""
+        try:
+            config = self.complete(hinted_values(trial.hints) | trial.config)
+        except InputError:
+            self.stop_trial(Stop(trial.id, _OUTSIDE_SPACE))
+        else:
+            self._record(facts.Granted(trial.id, config=config))
 
     def _is_outside_space(self, trial: TrialState) -> bool:
         # A scheduler's own configs need never have been in the space.
-        is_exempt = trial.origin == "scheduler" or trial.source
-        return not (is_exempt or self.base_proposer.fits(trial.config))
+        is_exempt = trial.origin in ("scheduler", "imported") or trial.source
+        config = trial.declared_config(self.sweep_state.opened.spec.paths)
+        return not (is_exempt or self.base_proposer.fits(config))
 
     def _end_orphaned_attempt(self, trial: TrialState) -> None:
         """End an attempt that the last controller left running. It died with that controller."""
@@ -245,6 +267,20 @@ class Engine:
         """Record a new checkpoint, and discard those that are no longer needed."""
         self._record(saved)
         self._review_checkpoints(self.sweep_state.trial(saved.trial))
+
+    def draw(self, drawn: facts.Drawn) -> None:
+        """Record a value that a trial got from `tn.suggest`."""
+        if refusal := self._draws.why_refused(drawn):
+            self._fail(facts.Closed(refusal, "refused"))
+        if self._draws.is_news(drawn):
+            self._record(drawn)
+            self._expect_all_trials()
+
+    def _expect_all_trials(self) -> None:
+        """Stop counting on the declared space's size, once trials draw further parameters."""
+        spec = self.sweep_state.spec
+        if self._draws.is_growing and spec.expected != spec.trials:
+            self._record(facts.Amended(spec.trials, spec.trials, spec.workers))
 
     def note_step_cap(self, trial: TrialState, steps: int) -> None:
         """Take note that `tn.steps(n)` will end the trial before `max_steps`, and maybe warn."""
@@ -345,6 +381,7 @@ class Engine:
         """Change `trials` or `workers`. With fewer workers, running attempts still finish."""
         self._record(amended)
         self._admission.slots.limit(amended.workers)
+        self._expect_all_trials()
 
     def rebuild_search(
         self, proposer: Proposer, replay: Callable[[Callable[[Fact], None]], None]
@@ -456,8 +493,9 @@ class Engine:
 
     @property
     def budget_deadline(self) -> float:
-        """Return when the budget will run out, if nothing happens before."""
-        return math.inf if self._closing else self._budget.deadline(self.now)
+        """Return when the budget will run out or the wait for a first draw ends, if sooner."""
+        wait = self._draws.deadline if self._draws.deadline > self.now else math.inf
+        return math.inf if self._closing else min(self._budget.deadline(self.now), wait)
 
     def _has_room(self) -> bool:
         """Return True if a new trial could start at once, within the resources and the budget."""
@@ -525,8 +563,10 @@ class Engine:
 
     def _create_proposed(self, decision: Create) -> None:
         """Create a trial with the next proposed config, if there is one."""
+        proposal = None
         try:
-            proposal = self.proposer.propose(decision.is_check)
+            while proposal is None:
+                proposal = self._draws.review(self.proposer.propose(decision.is_check), self.now)
         except Exception as error:
             self._fatal_error = closed_by_error(error, "the searcher")
             return
@@ -538,14 +578,16 @@ class Engine:
     def _create(self, proposal: Proposal, decision: Create) -> TrialState:
         trial = len(self.sweep_state.trials) + 1
         seed = self.sweep_state.spec.seed_of(trial)
-        config, origin, position = proposal
+        request, origin, position = proposal
+        config, hints = split_request(request)
         lineage = (decision.parent, decision.reason, plain(decision.memo))
         if decision.parent is not None:
             self._admission.check_length(config, self.sweep_state.trial(decision.parent))
         length = None
         with suppress(InputError):  # The trial fails with this error when it is to start.
             length = self._admission.length_of(config)
-        self._record(facts.Created(trial, config, seed, origin, position, *lineage, length))
+        details = (origin, position, *lineage, length)
+        self._record(facts.Created(trial, config, seed, *details, hints=hints))
         return self.sweep_state.trial(trial)
 
     def _next_queued(self) -> TrialState | None:
@@ -578,6 +620,8 @@ class Engine:
         """Record an `Ended` fact, and abort the sweep if its first trials have all failed."""
         self._record(final_score(ended, trial, self.sweep_state.spec))
         self._review_checkpoints(trial)
+        if warning := warning_of_unused(trial):
+            self._record(warning)
         if trial.status == "failed" and (aborted := abort_if_all_failed(self.sweep_state)):
             self.begin_shutdown(aborted, grace=0)
 

@@ -11,13 +11,14 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from tunery.model.facts import Created, Ended, Fact, Opened, Origin
+from tunery.model.hints import VARIANT, request_of
 from tunery.model.interfaces import SearchAlgorithm
 from tunery.model.spec import Objective
 from tunery.model.values import Config, config_key
 
 
 class Proposal(NamedTuple):
-    """The config for a new trial. The fields go into its `Created` fact."""
+    """The config for a new trial, with any hints. The fields go into its `Created` fact."""
 
     config: Config
     origin: Origin
@@ -83,9 +84,12 @@ class Proposer:
         self._searcher.observe(fact)
 
     def _count(self, fact: Created) -> None:
-        tried = self._tried.setdefault(config_key(fact.config), _TriedConfig(fact.config))
+        request = request_of(fact.config, fact.hints)
+        if fact.origin == "imported" and not fact.config:
+            request = request_of({}, {VARIANT: fact.key})  # Its values are still to come.
+        tried = self._tried.setdefault(config_key(request), _TriedConfig(request))
         self._by_trial[fact.trial] = tried
-        if fact.origin != "scheduler":
+        if fact.origin not in ("scheduler", "imported"):
             tried.runs += 1
             tried.asked += fact.origin != "repeat"
         if fact.origin != "repeat" and self._is_owed(tried):

@@ -30,15 +30,22 @@ def for_scheduler(fact: Fact, sweep_state: SweepState, stage: int) -> Fact | Non
     """Return a fact as the scheduler of `stage` is to see it, or None if it is not to.
 
     A scheduler's rungs follow from `max_steps`. So after that was raised, it sees a sweep that
-    began then, and that has only the trials which are still to come.
+    began then, and that has only the trials which are still to come. It never sees imported
+    trials.
     """
     if trial := trial_of(fact, sweep_state):
-        return fact if trial.source is None and trial.stage == stage else None
-    if not (stage and isinstance(fact, facts.Opened | facts.Amended)):
+        is_own = trial.source is None and trial.origin != "imported"
+        return fact if is_own and trial.stage == stage and type(fact) is not facts.Drawn else None
+    if sweep_state.spec.target.is_unknown:
+        return None
+    if not ((stage or sweep_state.imported) and isinstance(fact, facts.Opened | facts.Amended)):
         return fact
     if sweep_state.spec.stage != stage:
         return None
-    earlier = sum(t.stage < stage and not (t.source or t.parent) for t in sweep_state.trials)
+    earlier = sum(
+        (t.stage < stage or t.origin == "imported") and not (t.source or t.parent)
+        for t in sweep_state.trials
+    )
     trials, expected = (
         None if count is None else max(count - earlier, 0)
         for count in (sweep_state.spec.trials, sweep_state.spec.expected)

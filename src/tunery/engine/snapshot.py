@@ -16,6 +16,7 @@ from tunery.model.gc_pause import gc_paused
 from tunery.model.spec import Spec
 from tunery.model.trends import Trend
 from tunery.model.trials import Checkpoint, Curve, TrialState
+from tunery.space.discovery import Discovery
 
 _STATE_VERSION = 3
 """Raise this whenever `SweepState` starts to compute something else from the same facts."""
@@ -43,6 +44,10 @@ class _Totals(Struct):
     children: int
     reruns: list[int]
     added: int
+    imported: int
+    discovery: Discovery
+    literals: dict[str, str]
+    baseline: int
     endings: list[int]
     has_results: bool
     spending: Spending

@@ -16,19 +16,24 @@ from tunery.engine.spending import Spending
 from tunery.model import facts
 from tunery.model.code import WRITTEN, hash_after_edit
 from tunery.model.facts import Amended, Fact, Status
+from tunery.model.hints import hinted_values, split_request
 from tunery.model.spec import Objective, Spec
 from tunery.model.trends import Trend
 from tunery.model.trials import ENDED, Checkpoint, Curve, TrialState, as_score, next_report
-from tunery.model.values import Step, config_key
+from tunery.model.values import Step, config_key, object_key
+from tunery.space.discovery import Discovery
 
 
 class SweepState:
     """The trials of a sweep, and its totals. Only `apply` changes them."""
 
     spec: Spec
-    """The settings of the latest run, with any amendments. The first fact sets it."""
+    """The settings of the latest run, with any amendments. The first fact sets it.
+
+    Its space also has the parameters that trials have drawn.
+    """
     opened: facts.Opened
-    """The latest `Opened` fact. Its spec has any edits of the space, but not the amendments."""
+    """The latest `Opened` fact. Its spec has any edits of the space, but no amendments or draws."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -49,6 +54,10 @@ class SweepState:
         """Why requested hosts have not joined yet. It is empty if none is missing."""
         self.paths: dict[tuple[str, ...], None] = {}
         """The path of every parameter that the space has ever had, as an ordered set."""
+        self.discovery = Discovery()
+        """The parameters that trials have drawn with `tn.suggest`."""
+        self.literals: dict[str, str] = {}
+        """The values that JSON changes, such as tuples, as Python writes them."""
         self.code: dict[str, str] = {}
         """The hash of each part of the code, as this run began or as a trial first loaded it."""
 
@@ -61,6 +70,10 @@ class SweepState:
         """The ids of the fresh runs of confirmations, and of the longer runs."""
         self.added = 0
         """The number of trials that the user added to the live sweep."""
+        self.imported = 0
+        """The number of trials that are from another tool."""
+        self.baseline = 0
+        """The id of the trial that runs the first config of `initial`, or 0."""
         self.endings: list[int] = []
         """Trial ids in the order that they ended."""
         self.has_results = False
@@ -135,7 +148,7 @@ class SweepState:
             case facts.Edited(spec):
                 self.opened, old = replace(self.opened, spec=spec), self.spec
                 self.spec = spec.with_counts(old.trials, old.expected, old.workers)
-                self.paths.update(dict.fromkeys(spec.paths))
+                self._declare(spec)
             case facts.Closed():
                 self.closed = fact
             case facts.Warned():
@@ -150,7 +163,7 @@ class SweepState:
     def _open(self, fact: facts.Opened) -> None:
         self.spec, self.epoch, self.opened_at, self.closed = fact.spec, fact.epoch, fact.time, None
         self.sweep, self.opened, self.hosts, self.awaited = fact.sweep, fact, {}, ""
-        self.paths.update(dict.fromkeys(fact.spec.paths))
+        self._declare(fact.spec)
         self.code = dict(fact.spec.target.parts)
         self._objective, self._other_objectives = fact.spec.objective, fact.spec.objectives[1:]
         self.spending.open(has_max_steps=fact.spec.max_steps is not None)
@@ -160,8 +173,41 @@ class SweepState:
             for trial in self.trials[len(self._runs_by_trial) :]:
                 self._group_by_config(trial)
 
+    def _declare(self, spec: Spec) -> None:
+        """Take on the declared parameters of a run, or of an edit."""
+        self.paths.update(dict.fromkeys(spec.paths))
+        self.literals |= spec.literals
+        self.discovery.open(spec)
+        first = spec.initial[0] if spec.has_baseline else None
+        self.baseline = next((t.id for t in self.trials if first and t.request == first), 0)
+        self._show_draws()
+
+    def _show_draws(self) -> None:
+        """Bring the drawn parameters into the spec, so that readers see one whole space."""
+        declared, drawn = self.opened.spec, self.discovery.entries()
+        requests = map(split_request, declared.initial)
+        initial = [config | hinted_values(hints) for config, hints in requests]
+        if self.baseline:
+            initial[0] = self.trial(self.baseline).config
+        paths = (*declared.paths, *((name,) for name in drawn))
+        space = declared.space | drawn
+        self.spec = replace(self.spec, space=space, paths=paths, initial=tuple(initial))
+
+    def _draw(self, trial: TrialState, fact: facts.Drawn) -> None:
+        name, version = fact.name, self.discovery.version
+        self.discovery.draw(name, fact.domain, trial.config, trial.draws)
+        trial.config = trial.config | {name: fact.value}
+        if name not in trial.drawn:
+            trial.drawn += (name,)
+        self.paths[name,] = None
+        if fact.literal:
+            self.literals[object_key(name, fact.value)] = fact.literal
+        if self.discovery.version != version or trial.id == self.baseline:
+            self._show_draws()
+
     def _group_by_config(self, trial: TrialState) -> None:
-        key = trial.id if trial.origin == "confirm" else (config_key(trial.config), trial.stage)
+        is_alone = trial.origin in ("confirm", "imported")
+        key = trial.id if is_alone else (config_key(trial.request), trial.stage)
         runs = self._runs_by_config.setdefault(key, [])
         runs.append(trial)
         self._runs_by_trial[trial.id] = runs
@@ -172,7 +218,15 @@ class SweepState:
         trial.reason, trial.others = fact.reason, (None,) * len(self._other_objectives)
         trial.max_steps, trial.source = fact.max_steps or self.spec.max_steps, fact.source
         trial.stage = self.spec.stage
+        trial.hints = fact.hints
+        if earlier := fact.source or fact.parent:
+            donor = self.trial(earlier)
+            trial.config, trial.drawn = trial.config | donor.draws, donor.drawn
+            trial.hints = donor.hints if fact.source else {}
+        if fact.origin == "initial" and self.spec.has_baseline and not self.baseline:
+            self.baseline = trial.id if trial.request == self.opened.spec.initial[0] else 0
         self.added += fact.origin == "added"
+        self.imported += fact.origin == "imported"
         if fact.source is not None:
             self.reruns.append(trial.id)
         if self.spec.repeats > 1:
@@ -205,7 +259,7 @@ class SweepState:
     def _grant(self, trial: TrialState, fact: facts.Granted) -> None:
         trial.until, trial.released = fact.until, False
         if fact.config is not None:
-            trial.config = fact.config
+            trial.config = fact.config | trial.draws
         if trial.status == "running":
             self.waiting.pop(trial.id, None)
         else:
@@ -358,6 +412,11 @@ class SweepState:
             trial.trend = fact.trend  # A reader skips the reports of an ended trial.
         is_scored = trial.score is not None or (status == "completed" and not self._objective)
         self.has_results |= is_scored
+        if fact.has_result and status != "pending":
+            version = self.discovery.version
+            self.discovery.finish(trial.config)
+            if self.discovery.version != version:
+                self._show_draws()
         self.spending.settle(
             trial,
             has_run=allocation is not None,
@@ -405,6 +464,7 @@ class SweepState:
 # The method that applies each kind of fact about one trial. A table is faster than a `match`,
 # which tries its cases one by one.
 _UPDATES: dict[type, Callable[[SweepState, TrialState, Any], None]] = {
+    facts.Drawn: SweepState._draw,
     facts.Granted: SweepState._grant,
     facts.Delayed: SweepState._delay,
     facts.Launched: SweepState._launch,

@@ -8,6 +8,7 @@ import math
 import traceback
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, islice
 from numbers import Real
 from typing import Any
@@ -27,6 +28,8 @@ from tunery.transport.messages import (
     Start,
     WorkerMessage,
 )
+from tunery.worker.context import simulated_suggest
+from tunery.worker.drawing import Drawer
 from tunery.worker.link import plain_metrics
 
 Curve = Callable[[Config], Iterable[tuple[float, Mapping[str, Any]]]]
@@ -42,6 +45,7 @@ class _Attempt:
     start: Start
     until: float | None
     generator: _WorkerGenerator = field(init=False)
+    drawer: Drawer | None = None
     halt: Halt | None = None
     save_asked: bool = False
     is_waiting: bool = False
@@ -155,6 +159,7 @@ class SimulatedExecutor:
     def _advance(self, attempt: _Attempt, ending: Finished | None) -> None:
         """Run the attempt until it next yields. If `ending` is given, end it with that instead."""
         if ending is None:
+            outer = simulated_suggest.set(partial(self._suggest, attempt))
             try:
                 seconds = next(attempt.generator)
             except StopIteration as stop:
@@ -166,9 +171,17 @@ class SimulatedExecutor:
                 attempt.is_waiting = seconds is None
                 if seconds is not None:
                     self._schedule(seconds, attempt)
+            finally:
+                simulated_suggest.reset(outer)
         if ending:
             del self._attempts[attempt.start.trial]
             self._send(attempt, ending)
+
+    def _suggest(self, attempt: _Attempt, name: str, parameter: object) -> Any:
+        if attempt.drawer is None:
+            start = attempt.start
+            attempt.drawer = Drawer(start, start.config, {}, partial(self._send, attempt))
+        return attempt.drawer.suggest(name, parameter)
 
     def _run_attempt(self, attempt: _Attempt) -> _WorkerGenerator:
         """Play one attempt: report each step, wait when a grant ends, and save when asked."""

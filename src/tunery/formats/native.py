@@ -26,7 +26,8 @@ class SweepFile:
 
     target: Command | str | None
     """None if another tool's file names nothing to run, or `command` is null."""
-    space: dict[str, object]
+    space: dict[str, object] | None
+    """None if the target gets all its values from `tn.suggest`."""
     options: Options
     directory: Path
 
@@ -68,14 +69,17 @@ def parse_sweep_file(
     if isinstance(settings.get("scheduler"), Mapping):
         start = Path() if "scheduler" in flags else directory
         settings["scheduler"] = _scheduler(settings["scheduler"], start)
-    if "space" not in settings:
+    has_space = "space" in settings
+    if not (has_space or "command" in settings or "function" in settings):
         raise InputError("there is no `space`. Add one, such as `space: {lr: [0.01, 0.1]}`.")
     options = Options.parse({key: settings[key] for key in settings if key in OPTIONS})
     has_target = needs_target or "command" in settings or "function" in settings
     target = _target(settings) if has_target else None
     if "directory" in settings:
         directory = _existing_folder(settings["directory"])
-    return SweepFile(target, parse_space(settings["space"]), options, directory)
+    return SweepFile(
+        target, parse_space(settings["space"]) if has_space else None, options, directory
+    )
 
 
 def _existing_folder(path: Json) -> Path:

@@ -36,8 +36,12 @@ A sweep that `finished` has nothing left to do. One that was `stopped` or `inter
 if it is run again. It is `aborted` when its first trials all fail. It is `refused` after an error
 that keeps it from going on, such as one in its scheduler.
 """
-Origin = Literal["search", "initial", "added", "repeat", "scheduler", "confirm", "longer"]
+Origin = Literal[
+    "search", "initial", "added", "repeat", "scheduler", "imported", "confirm", "longer"
+]
 """Where a trial's config came from. `added` means that the user added it to a live sweep.
+
+An `imported` trial is from another tool. Searchers learn from it, and schedulers don't see it.
 
 The last two are reruns, which train an earlier trial's config again: on a fresh seed to `confirm`
 it, or `longer` after `max_steps` was raised. Schedulers and searchers see no facts of a rerun.
@@ -117,7 +121,7 @@ class Created(_Fact):
     trial: int
     """The trial's id. Ids count up from 1."""
     config: Config
-    """The trial's parameter values."""
+    """The values of the declared parameters. Each `Drawn` fact adds one more."""
     seed: int
     origin: Origin
     position: int | None = None
@@ -131,6 +135,22 @@ class Created(_Fact):
     """The trial's own length, if the `max_steps` option is an expression."""
     source: int | None = None
     """For a rerun, the id of the trial whose config it trains."""
+    hints: dict[str, Json] = {}
+    """The values that it is to use if it asks `tn.suggest` for them. See `hints.py`."""
+    key: str = ""
+    """For an imported trial, what identifies it in its source."""
+
+
+class Drawn(_Fact):
+    """A trial got a value from `tn.suggest`, which is now part of its config."""
+
+    trial: int
+    name: str
+    value: Json
+    domain: Json
+    """The parameter that it was drawn from, in the notation of a sweep file."""
+    literal: str | None = None
+    """The value as Python writes it, if JSON changes it, as it does a tuple."""
 
 
 class Granted(_Fact):
@@ -359,6 +379,11 @@ class Ended(_Fact):
             return "pending"
         return self.outcome
 
+    @property
+    def has_result(self) -> bool:
+        """Return True if the trial completed, or has a score and did not fail."""
+        return self.outcome == "completed" or (self.outcome != "failed" and self.score is not None)
+
 
 class Reopened(_Fact):
     """A resumed sweep runs a failed trial again from its start, as under `retry_failed`."""
@@ -418,6 +443,7 @@ Fact = (
     | Amended
     | Edited
     | Created
+    | Drawn
     | Granted
     | Delayed
     | Launched

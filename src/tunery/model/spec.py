@@ -5,6 +5,7 @@ here are part of the stored format. `Spec` is at the end, after the types of its
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -19,6 +20,7 @@ ScoreMode = Literal["last", "best", "worst", "mean"]
 
 POPULATIONS = {"pbt": 8, "pb2": 8, "replay": 1}
 """The schedulers that train a population, each with its default size."""
+_NAMELESS = re.compile(r"value(_\d+)?")
 
 
 class Objective(Struct, frozen=True):
@@ -57,6 +59,15 @@ def aim_of(objectives: Sequence[Objective]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
+def is_same_aim(one: Sequence[Objective], other: Sequence[Objective]) -> bool:
+    """Return True if two lists of objectives agree, apart from names such as Optuna's `value`."""
+    return len(one) == len(other) and all(
+        a.goal == b.goal
+        and (a.metric == b.metric or any(_NAMELESS.fullmatch(each.metric) for each in (a, b)))
+        for a, b in zip(one, other, strict=True)
+    )
+
+
 class Algorithm(Struct, frozen=True):
     """The name and the arguments of a searcher, a scheduler, an executor or a logger."""
 
@@ -69,6 +80,11 @@ class Algorithm(Struct, frozen=True):
     def is_own(self) -> bool:
         """Return True for the user's own object, whose name is `module:Class`."""
         return ":" in self.name
+
+    @property
+    def follows_draws(self) -> bool:
+        """Return True for a searcher that can choose the values that `tn.suggest` asks for."""
+        return not self.is_own and self.name != "grid"
 
     def __str__(self) -> str:
         pairs = ((name, value) for name, value in self.arguments.items() if value is not None)
@@ -115,6 +131,8 @@ class Target(Struct, frozen=True):
     directory: str | None = None
     script: str | None = None
     """The script that started the sweep."""
+    is_unknown: bool = False
+    """True if all trials were imported. The first run then puts its own target here."""
 
 
 class Keep(Struct, frozen=True):
@@ -226,8 +244,13 @@ class Spec(Struct, frozen=True, kw_only=True):
     """The space, in the notation of a sweep file."""
     paths: tuple[tuple[str, ...], ...]
     """The keys that lead to each parameter in a config."""
+    omits_space: bool = False
+    """True if the user gave no `space`, so that all parameters are from `tn.suggest`."""
+    literals: dict[str, str] = {}
+    """The choices that JSON changes, such as tuples, as Python writes them. By `object_key`."""
     constraints: tuple[str, ...] = ()
     initial: tuple[Config, ...] = ()
+    """The configs to try first. Each may have hints, as `hints.py` describes."""
     has_baseline: bool = False
     """True if the first config of `initial` is the user's own, and not from `warm_start`."""
     objectives: tuple[Objective, ...] = ()
@@ -299,3 +322,16 @@ class Spec(Struct, frozen=True, kw_only=True):
     def seed_of(self, trial: int) -> int:
         fixed = self.trial_seed
         return derive_seed(self.seed, "trial", trial) if fixed is None else fixed
+
+
+def spec_without_target(objectives: Sequence[Objective]) -> Spec:
+    """Return the spec of a sweep whose trials have all run outside Tunery."""
+    return Spec(
+        target=Target("imported trials", "", is_unknown=True),
+        space={},
+        paths=(),
+        objectives=tuple(objectives),
+        search=Algorithm("imported"),
+        scheduler=Algorithm("fifo"),
+        seed=0,
+    )

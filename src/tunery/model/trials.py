@@ -4,18 +4,22 @@
 """
 
 import math
+from collections.abc import Container
 from copy import copy
 from itertools import islice
 
 from msgspec import Struct
 
 from tunery.model.facts import Halted, Hindrance, Origin, Status
+from tunery.model.hints import request_of
 from tunery.model.resources import Allocation
 from tunery.model.spec import Objective, ScoreMode
 from tunery.model.trends import Trend
 from tunery.model.values import Config, Json, Metrics, Step
 
 ENDED: frozenset[Status] = frozenset({"completed", "stopped", "failed"})
+OUTSIDE_CHECKPOINT = "outside_checkpoint"
+"""The note that holds the path of an imported trial's checkpoint."""
 
 
 class Checkpoint(Struct, frozen=True, array_like=True, gc=False):
@@ -140,6 +144,10 @@ class TrialState(Struct, array_like=True, gc=False):
     """How many times the sweep's `max_steps` had been raised when the trial was created."""
     unextendable: Hindrance | None = None
     """Why it would start over under a larger `max_steps`, if it has given a cause."""
+    hints: dict[str, Json] = {}
+    """The values that it is to use if it asks `tn.suggest` for them."""
+    drawn: tuple[str, ...] = ()
+    """The names in its config that are from `tn.suggest`, in order of drawing."""
 
     status: Status = "pending"
     reason: str = ""
@@ -193,6 +201,25 @@ class TrialState(Struct, array_like=True, gc=False):
     @property
     def attempts(self) -> int:
         return len(self.starts)
+
+    @property
+    def draws(self) -> dict[str, Json]:
+        return {name: self.config[name] for name in self.drawn}
+
+    @property
+    def request(self) -> Config:
+        """Return the config and the hints that it was created with."""
+        if not self.drawn:
+            return request_of(self.config, self.hints)
+        config = {name: value for name, value in self.config.items() if name not in self.drawn}
+        return request_of(config, self.hints)
+
+    def declared_config(self, paths: Container[tuple[str, ...]]) -> Config:
+        """Return its config without the draws, except for those that are now among the `paths`."""
+        if not self.drawn:
+            return self.config
+        undeclared = {name for name in self.drawn if (name,) not in paths}
+        return {name: value for name, value in self.config.items() if name not in undeclared}
 
     @property
     def replicas(self) -> int:

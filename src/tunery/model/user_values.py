@@ -117,26 +117,6 @@ def _key(key: object) -> str:
     return str.__str__(key)
 
 
-class Objects:
-    """The classes and functions in a space, by the `module:name` that is recorded for each."""
-
-    def __init__(self) -> None:
-        self.by_path: dict[str, object] = {}
-
-    def record(self, value: object) -> Json:
-        """Return `value` as JSON, and remember the classes and functions in it."""
-        return plain(value, self._remember)
-
-    def _remember(self, value: object) -> str:
-        path = import_path(value)
-        if self.by_path.setdefault(path, value) != value:
-            raise InputError(
-                f"two different objects are both called {path}, so the record couldn't tell them "
-                "apart. Give each a name of its own, or tune the argument in which they differ."
-            )
-        return path
-
-
 def accepts(function: object, *arguments: object) -> bool:
     """Return True if the signature of `function` allows a call with these arguments."""
     if not callable(function):

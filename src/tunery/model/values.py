@@ -1,5 +1,6 @@
 """The types of configs, metrics and steps, and the basic operations on a config."""
 
+import json
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -59,19 +60,35 @@ def merge_repeats(
     return list(firsts.values()), list(weights.values())
 
 
+def object_key(name: str, value: Json) -> str:
+    """Return the key under which `revive` looks for what one parameter's value stands for."""
+    return f"{name}={json.dumps(value, sort_keys=True)}"
+
+
 def revive(config: Config, objects: Mapping[str, object]) -> Config:
-    """Return a deep copy of the config, with classes and functions in place of their names."""
-    return {name: _revive(value, objects) for name, value in config.items()}
+    """Return a deep copy of the config, with the user's own values in place of their JSON forms.
+
+    `objects` has classes and functions by their names, and other values by their `object_key`.
+    """
+    if not objects:
+        return {name: copied(value) for name, value in config.items()}
+    return {name: _revive(value, objects, name) for name, value in config.items()}
 
 
 def copied(value: Json) -> Json:
-    """Return a deep copy of a JSON value."""
-    return _revive(value, {})
+    """Return a deep copy of a JSON value. Any other object in it is shared."""
+    if type(value) is dict:
+        return {name: copied(item) for name, item in value.items()}
+    if type(value) is list:
+        return [copied(item) for item in value]
+    return tuple(map(copied, value)) if type(value) is tuple else value
 
 
-def _revive(value: Json, objects: Mapping[str, object]) -> Json:
+def _revive(value: Json, objects: Mapping[str, object], name: str) -> Json:
+    if (key := object_key(name, value)) in objects:
+        return copied(objects[key])
     if isinstance(value, dict):
-        return revive(value, objects)
+        return {part: _revive(item, objects, f"{name}.{part}") for part, item in value.items()}
     if isinstance(value, list):
-        return [_revive(item, objects) for item in value]
+        return [_revive(item, objects, name) for item in value]
     return objects.get(value, value) if isinstance(value, str) else value

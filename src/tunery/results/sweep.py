@@ -15,7 +15,14 @@ from tunery.engine.status import reason_of
 from tunery.model.errors import InputError
 from tunery.model.gc_pause import gc_paused
 from tunery.model.values import revive
-from tunery.results.trial import SweepSource, Trial, data_frame, table_of, trial_from_state
+from tunery.results.trial import (
+    SweepSource,
+    Trial,
+    data_frame,
+    objects_of,
+    table_of,
+    trial_from_state,
+)
 
 if TYPE_CHECKING:
     import pandas
@@ -129,7 +136,8 @@ class Sweep:
         """
         with self._source.reading() as sweep_state:
             found = confirmation_of(sweep_state.trials, sweep_state.spec)
-        return found and found.with_configs(lambda config: revive(config, self._source.objects))
+            objects = objects_of(sweep_state, self._source)
+        return found and found.with_configs(lambda config: revive(config, objects))
 
     @property
     def pareto(self) -> list[Trial]:
@@ -235,7 +243,8 @@ class Sweep:
             best = best_trial(sweep_state.trials, sweep_state.spec)
             entries = schedule_of(best, sweep_state.trials) if best else []
             entries = sweep_state.spec.scheduler.arguments.get("schedule", entries)
-        return [revive(entry, self._source.objects) for entry in entries]
+            objects = objects_of(sweep_state, self._source)
+        return [{**entry, "config": revive(entry["config"], objects)} for entry in entries]
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Return the trials as a pandas table, with one row for each.

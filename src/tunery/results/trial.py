@@ -16,9 +16,11 @@ from msgspec.structs import replace
 from tunery.analysis.history import curve_of, history_of
 from tunery.engine.status import status_of
 from tunery.engine.sweep_state import SweepState
+from tunery.model.choices import from_literals
 from tunery.model.errors import TuneryError, UnknownTrialError, not_installed
 from tunery.model.facts import Origin, Reported, Status
-from tunery.model.trials import TrialState
+from tunery.model.hints import GIVEN
+from tunery.model.trials import ENDED, OUTSIDE_CHECKPOINT, TrialState
 from tunery.model.units import counted
 from tunery.model.values import config_key, copied, flatten, revive
 from tunery.record.reader import find_sweep
@@ -134,8 +136,13 @@ class Trial:
     def checkpoint(self) -> Path | None:
         """The folder of the kept checkpoint, or None.
 
-        `checkpoint_step` says which step it is from.
+        `checkpoint_step` says which step it is from. That of an imported trial is wherever
+        the other tool left it.
         """
+        if self.origin == "imported" and self._checkpoint is None:
+            return (
+                Path(path) if isinstance(path := self.notes.get(OUTSIDE_CHECKPOINT), str) else None
+            )
         if self._checkpoint is None or self._source.folder is None:
             return None
         if isinstance(self._source, FolderSource):
@@ -176,7 +183,7 @@ class Trial:
                 imported.
         """
         folder = self._source.folder
-        if (kept := self.checkpoint) is None or folder is None:
+        if self._checkpoint is None or (kept := self.checkpoint) is None or folder is None:
             return None
         with self._source.reading() as sweep_state:
             home, stored = sweep_state.spec.target.home, sweep_state.spec.storage
@@ -287,13 +294,21 @@ def read_trial(source: SweepSource, trial_id: int) -> Trial:
         return trial_from_state(sweep_state.trial(trial_id), sweep_state, source)
 
 
+def objects_of(sweep_state: SweepState, source: SweepSource) -> Mapping[str, object]:
+    """Return the user's own values, for `revive`. The record has enough to rebuild some."""
+    if not sweep_state.literals:
+        return source.objects
+    return {**from_literals(sweep_state.literals), **source.objects}
+
+
 def trial_from_state(state: TrialState, sweep_state: SweepState, source: SweepSource) -> Trial:
     """Build a `Trial` snapshot from the engine's state. Call it within `source.reading()`."""
     status, reason = status_of(state, sweep_state, source.is_live)
+    given = state.hints.get(GIVEN, {}) if state.status not in ENDED else {}
     return Trial(
         id=state.id,
         status=status,
-        config=revive(state.config, source.objects),
+        config=revive(given | state.config, objects_of(sweep_state, source)),
         metrics=copied(state.metrics),
         score=state.score,
         scores={

@@ -7,7 +7,7 @@ writes nothing, so bad input is refused before any file exists.
 import os
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -21,8 +21,10 @@ from tunery.engine.proposals import Proposal, Proposer
 from tunery.engine.slots import Slots
 from tunery.engine.stop_rules import StopRules
 from tunery.executors.registry import ExecutorChoice
+from tunery.model.choices import recorded
 from tunery.model.errors import InputError, under
 from tunery.model.facts import Created, Opened
+from tunery.model.hints import GIVEN, request_of, split_request
 from tunery.model.options import Options
 from tunery.model.resources import Capacity, Demand, Request
 from tunery.model.secrets import has_credential
@@ -40,7 +42,7 @@ from tunery.model.spec import (
 )
 from tunery.model.units import counted
 from tunery.model.user_values import accepts
-from tunery.model.values import Config, Json, config_key, flatten, numeric_key
+from tunery.model.values import Config, Json, config_key, flatten, numeric_key, object_key
 from tunery.results.opening import open_sweep
 from tunery.results.sweep import Sweep
 from tunery.runtime.run_options import run_options_of
@@ -62,6 +64,10 @@ _WALKS_TO_COMPLETE = 2
 _CONFIGS_SIZED = 100
 """How many configs are sampled to estimate the resources that trials need."""
 
+_HOLDS_SECRET = (
+    "this holds a password or a token, and configs are recorded and shown as they are. "
+    "Pass it in an environment variable instead."
+)
 _USUAL_GOALS = {
     **dict.fromkeys(("acc", "accuracy", "auc", "auroc", "f1", "reward"), "maximize"),
     **dict.fromkeys(("loss", "error", "mae", "mse", "rmse", "perplexity"), "minimize"),
@@ -77,6 +83,7 @@ class Plan:
         options: The options, with `max_steps` and a replay's schedule resolved.
         directory: Where trials run, and what relative paths start from.
         space: The compiled search space.
+        omits_space: True if the user gave none, so that trials draw their parameters.
         written: The plan with the space as the user wrote it, without the edits of a live sweep.
         demand: The resources that a trial needs, which may depend on its config.
         search: The chosen searcher.
@@ -85,12 +92,15 @@ class Plan:
         warning: The text to show the user at the start, or None.
     """
 
-    def __init__(self, space: Mapping[str, object], options: Options, directory: Path) -> None:
+    def __init__(
+        self, space: Mapping[str, object] | None, options: Options, directory: Path
+    ) -> None:
+        self.omits_space = space is None
         self.options = options = _with_schedule_read(options)
         self.directory = directory
         self.written = self
         self._edits: tuple[Edit, ...] = ()
-        space = with_mutated(space, options)
+        space = with_mutated({} if space is None else space, options)
         self.space = Space(space, options.constraints, partial(list_files, directory))
         self.demand = Demand(options.resources or {}, self.space.names)
         self.options = options = _with_length_read(options, self.space)
@@ -101,6 +111,8 @@ class Plan:
         self._seed = random.SystemRandom().randrange(2**31)
         self.executor = ExecutorChoice(options, directory)
         self.is_population = self._scheduler.recorded.name in POPULATIONS
+        if self.omits_space and not self.space.names:
+            _check_can_draw(self.search.recorded, self._scheduler.recorded)
         _check_stop(options, self.is_population)
         _check_confirm(options, self.is_population and self._scheduler.clock != "step")
         if self.is_population and options.repeats > 1:
@@ -120,7 +132,7 @@ class Plan:
                 f"`trials` counts runs, and each config has {options.repeats}, so there will be "
                 f"{self._trials}, not {options.trials}."
             )
-        self._warm_start = WarmStart(options, self.space, self._trials)
+        self._warm_start = WarmStart(options, self.space, self._trials, self.omits_space)
         self.warning = " ".join([*warnings, *self._warm_start.warnings]) or None
         # A population is filled up however small its space is.
         self._size = None if self.is_population and self._trials else self._count_configs()
@@ -159,6 +171,8 @@ class Plan:
             owner: A number that tells that folder apart from its copies, or 0.
         """
         options = self.options
+        if earlier and earlier.target.is_unknown:
+            earlier = None
         if earlier and options.length and earlier.length == options.length:
             # Recorded positions are on the clock that the sweep began with.
             options = replace(options, max_steps=earlier.max_steps)
@@ -181,6 +195,8 @@ class Plan:
             target=target,
             space=self.space.describe(),
             paths=self.space.paths,
+            omits_space=self.omits_space,
+            literals=self.space.literals,
             constraints=options.constraints,
             initial=initial,
             has_baseline=bool(options.initial),
@@ -236,11 +252,7 @@ class Plan:
     def refuse_secrets(self) -> None:
         """Raise if a parameter's value is a secret, since configs are recorded as they are."""
         if key := next(_secrets_at(self.space.describe(), ("space",)), None):
-            raise InputError(
-                "this holds a password or a token, and configs are recorded and shown as they are. "
-                "Pass it in an environment variable instead.",
-                key[:2],
-            )
+            raise InputError(_HOLDS_SECRET, key[:2])
 
     def expected(self, trials: int | None) -> int | None:
         """Return how many trials there will be, given a limit of `trials` and the space's size.
@@ -259,15 +271,25 @@ class Plan:
     ) -> Engine:
         """Build an engine that has not observed any fact yet. `code` returns the target's hash."""
         stop = self.options.stop
-        return kind(
+        engine = kind(
             self._choice_for(spec.max_steps).build(spec.scheduler),
-            self.search.build(spec.seed),
+            self.search.build_for_sweep(spec.seed),
             StopRules(spec, stop if callable(stop) else None),
             Slots(hosts, spec.workers, self.demand.least),
             self.demand,
             code,
             spec.stage,
         )
+        engine.complete = partial(self._declared_for, spec.seed)
+        return engine
+
+    def _declared_for(self, seed: int, values: Config) -> Config:
+        """Return a declared config that has those of the values which the space knows."""
+        known = {name: values[name] for name in values if self._declares(name)}
+        return self.complete(known, seed, object_key("queued", values))
+
+    def _declares(self, name: object) -> bool:
+        return name in self.space.names or name in self.space.groups
 
     def usual_request(self) -> Request:
         """Return resources that suffice for most trials, to request machines before any trial."""
@@ -290,6 +312,23 @@ class Plan:
             count += 1
             proposer.observe(Created(count, proposal.config, 0, proposal.origin, proposal.position))
             yield proposal.config
+
+    def request(
+        self, fixed: Mapping[str, object], seed: int, purpose: str, drawn: Container[str] = ()
+    ) -> Config:
+        """Return the `complete` config, with hints for the values that `tn.suggest` is to give.
+
+        Those may be any values if there is no space, and otherwise those of the `drawn` names.
+        """
+        given = {
+            name: value
+            for name, value in fixed.items()
+            if (self.omits_space or name in drawn) and not self._declares(name)
+        }
+        config = self.complete({k: v for k, v in fixed.items() if k not in given}, seed, purpose)
+        if key := next(_secrets_at(given := recorded(given), ()), None):
+            raise InputError(_HOLDS_SECRET, key[:1])
+        return request_of(config, {GIVEN: given} if given else {})
 
     def complete(self, fixed: Mapping[str, object], seed: int, purpose: str) -> Config:
         """Return a config with the `fixed` values, and others drawn so that the constraints hold.
@@ -314,6 +353,7 @@ class Plan:
 
         It may lack the parameters that were added to the live space.
         """
+        config = split_request(config)[0]
         try:
             completed = self.space.complete(config, [0.5] * self.space.dimensions)
         except InputError:
@@ -329,15 +369,19 @@ class Plan:
         configs = []
         for index, fixed in enumerate(self.options.initial):
             with under("initial", index):
-                configs.append(self.complete(fixed, seed, f"initial {index}"))
+                configs.append(self.request(fixed, seed, f"initial {index}"))
         for index, fixed in enumerate(self._warm_start.configs):
             # It may break a constraint or a condition that the earlier sweep didn't have.
             with suppress(InputError):
-                configs.append(self.complete(fixed, seed, f"warm start {index}"))
+                values, hints = split_request(fixed)
+                config = self.complete(values, seed, f"warm start {index}")
+                configs.append(request_of(config, hints))
         return tuple(configs)
 
     def _count_configs(self) -> int | None:
         """Return how many different configs the search can give, or None if that is unknown."""
+        if self.omits_space and not self.space.names:
+            return None
         if self.search.recorded.name != "grid":
             return Grid(self.space, every_value=True).size if self.space.finite else None
         grid = Grid(self.space)
@@ -411,6 +455,21 @@ def _with_length_read(options: Options, space: Space) -> Options:
             f"it is {options.min_steps}, and `max_steps` is {most}. Lower it.", ("min_steps",)
         )
     return options
+
+
+def _check_can_draw(search: Algorithm, scheduler: Algorithm) -> None:
+    """Raise if a sweep without a space has an algorithm that needs declared parameters."""
+    if not search.follows_draws:
+        cause = f"the search {search.name} knows only declared parameters"
+    elif scheduler.name in ("pbt", "pb2"):
+        cause = f"{scheduler.name} changes only declared parameters"
+    else:
+        return
+    raise InputError(
+        f"there is none, and {cause}. Declare them in `space`. tn.suggest then returns "
+        "their values.",
+        ("space",),
+    )
 
 
 def _check_budget(options: Options, demand: Demand) -> None:

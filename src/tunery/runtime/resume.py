@@ -19,7 +19,7 @@ from tunery.model import layout
 from tunery.model.errors import FolderError, InputError
 from tunery.model.facts import Discarded, Fact, Opened
 from tunery.model.options import Options
-from tunery.model.spec import POPULATIONS, Spec, aim_of
+from tunery.model.spec import POPULATIONS, Spec, aim_of, is_same_aim
 from tunery.model.trials import ENDED
 from tunery.model.values import flatten
 from tunery.record.reader import RecordReader
@@ -48,10 +48,32 @@ def resumed_spec(sweep_state: SweepState, new: Spec, options: Options, folder: P
 
     Raise `FolderError` if it may be neither resumed nor set aside.
     """
+    if sweep_state.spec.target.is_unknown:
+        _check_adoption(sweep_state.spec, new, folder)
+        return new
     target, edits = compare(sweep_state.spec.target, sweep_state.code, new.target)
+    if sweep_state.imported and not any(t.code and t.score is not None for t in sweep_state.trials):
+        edits = []  # The code has given no result yet, so there is none to keep apart.
     if _starts_anew(sweep_state, new, edits, options, folder):
         return None
     return replace(new, target=target)
+
+
+def _check_adoption(imported: Spec, new: Spec, folder: Path) -> None:
+    """Raise unless a run may add its trials to those of an imported sweep."""
+    if not is_same_aim(imported.objectives, new.objectives):
+        read = _IDENTITY["objective"]
+        cause = f"its objective is {read(imported)}, not {read(new)}"
+    elif new.score != imported.score:
+        cause = f"its trials are scored by their last values, and `score` is {new.score}"
+    elif new.scheduler.name in POPULATIONS:
+        cause = f"{new.scheduler.name} can't take finished trials into its population"
+    else:
+        return
+    raise FolderError(
+        f"{folder} holds an imported sweep, but {cause}. Nothing was changed. To learn from it "
+        "anyway, give another `path`, with `warm_start` set to this one."
+    )
 
 
 def _starts_anew(
@@ -61,13 +83,13 @@ def _starts_anew(
 
     `edits` names the parts of the code that have changed.
     """
-    old = sweep_state.spec
+    old = sweep_state.opened.spec
     # An argument that a later release has added is no difference.
     arguments = [key for key in old.scheduler.arguments if key != "require_attrs"]
     is_edited = (old.space, old.constraints) != (new.space, new.constraints)
     identity = _IDENTITY | {f"scheduler `{k}`": _argument_reader(k) for k in arguments}
     differences = [name for name, read in identity.items() if read(old) != read(new)]
-    if not sweep_state.has_results:
+    if not (sweep_state.has_results or sweep_state.imported):
         # There is nothing to protect, and the old configs may be why nothing worked.
         # Failed trials run again anyway, but those that ended with NaN need a new sweep.
         has_nan = sweep_state.counts["completed"] or sweep_state.counts["stopped"]

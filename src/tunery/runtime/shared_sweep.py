@@ -45,7 +45,7 @@ _REPORT_DELAY = 2.0
 def start_shared(
     launched_job: LaunchedJob,
     target: object,
-    space: Mapping[str, object],
+    space: Mapping[str, object] | None,
     options: Options,
     directory: Path,
 ) -> Sweep:

@@ -13,6 +13,7 @@ from msgspec import structs
 from tunery.analysis.resume_check import Reading
 from tunery.formats.native import SweepFile
 from tunery.model import facts
+from tunery.model.hints import hinted_values, split_request
 from tunery.model.interfaces import Create, Decision, Run, Stop, Suspend, View
 from tunery.model.options import Options
 from tunery.model.spec import Algorithm, Spec
@@ -165,6 +166,8 @@ def start_short_run(
     `steps` is the trial's full length, which is left as it is because schedules depend on it.
     """
     given = file.options
+    declared, hints = split_request(config)
+    space = None if file.space is None else with_mutated(file.space, given)
     options = Options(
         minimize=given.minimize,
         maximize=given.maximize,
@@ -176,7 +179,8 @@ def start_short_run(
         trial_timeout=given.trial_timeout,
         resources=given.resources if is_local(given) else None,
         constraints=given.constraints,
-        initial=(config,),
+        initial=(declared | (hinted_values(hints) if space is None else {}),),
+        seed=seed,  # Each run of a check then draws the same values.
         trial_seed=seed,
         trials=1,
         workers=1,
@@ -184,9 +188,7 @@ def start_short_run(
         quiet=True,
     )
     is_automatic = isinstance(given.scheduler, Algorithm) and given.scheduler.name == "auto"
-    plan = (_AutomaticPlan if is_automatic else Plan)(
-        with_mutated(file.space, given), options, file.directory
-    )
+    plan = (_AutomaticPlan if is_automatic else Plan)(space, options, file.directory)
     prepared = prepare_target(file.runnable, plan.space, options, file.directory, notes_steps=True)
     return LiveSweep(plan, prepared, folder)
 

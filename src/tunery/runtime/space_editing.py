@@ -4,12 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from tunery.model.choices import is_same, recorded_choices
 from tunery.model.errors import InputError, under
 from tunery.model.mounts import ROOT
 from tunery.model.seeds import uniform_point
 from tunery.model.spec import Recipe, Spec
-from tunery.model.user_values import import_path, plain, short_repr
-from tunery.model.values import Json, flatten
+from tunery.model.user_values import short_repr
+from tunery.model.values import Json, flatten, revive
 from tunery.space.edits import with_changes
 from tunery.space.notation import describe_space
 from tunery.space.parameters import Choice, Entry, Repeat, Value, as_group
@@ -24,31 +25,31 @@ _CONFIGS_TRIED = 50
 def described(changes: Mapping[str, object], known: Mapping[str, object]) -> dict[str, Json]:
     """Convert changes from Python to the notation of a sweep file.
 
-    `known` has the classes and functions that the workers were given. No others can be used.
+    `known` has the tuples and objects that the workers were given. No others can be used.
     """
 
-    def name_of(value: object) -> str:
-        if (name := import_path(value)) not in known:
-            raise InputError(
-                f"the workers don't have {name}. Stop the sweep, and run it again with that choice."
-            )
-        return name
-
-    def check(entry: Entry) -> None:
+    def check(entry: Entry, name: str) -> None:
         if isinstance(entry, dict):
-            for member in entry.values():
-                check(member)
+            for part, member in entry.items():
+                check(member, f"{name}.{part}" if name else part)
         elif isinstance(entry, Repeat):
-            check(entry.parameter)
+            check(entry.parameter, name)
         elif isinstance(entry, Choice | Value):
-            plain(entry.values if isinstance(entry, Choice) else entry.value, name_of)
+            values = list(entry.values) if isinstance(entry, Choice) else [entry.value]
+            for value, form in zip(values, recorded_choices(values), strict=True):
+                if not is_same(revive({name: form}, known)[name], value):
+                    shown = form if isinstance(form, str) else short_repr(value)
+                    raise InputError(
+                        f"the workers don't have {shown}. Stop the sweep, and run it again with "
+                        "that choice."
+                    )
 
     with under("space"):
         if not isinstance(changes, Mapping):
             raise InputError(
                 f"must be a mapping of names to parameters, not {short_repr(changes)}."
             )
-        check(group := as_group(changes))
+        check(group := as_group(changes), "")
         return describe_space(group)
 
 

@@ -80,7 +80,7 @@ def build_controller(
         owner = 0 if chief else folders.identity_of(folder)
         return _new_engine(plan, backend, plan.spec(backend.target, earlier, folder.name, owner))
 
-    with _explaining_write_errors(folder):
+    with explaining_write_errors(folder):
         # Read what is there, and check that the sweep can run.
         lock = _lock(folder, folder_cleanup) if folders.has_record(folder) else None
         resumed = _recover(folder, plan, new_engine, notify) if lock else None
@@ -261,7 +261,8 @@ def _reports(folder: Path, sweep_state: SweepState, trial: int) -> list[Reported
 
 
 @contextmanager
-def _explaining_write_errors(folder: Path) -> Iterator[None]:
+def explaining_write_errors(folder: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `FolderError` that says what to do."""
     try:
         yield
     except OSError as error:
@@ -284,6 +285,12 @@ def _say_what_goes_on(
 
 def _say_if_spent(sweep_state: SweepState, spec: Spec, notify: Callable[[str], None]) -> None:
     """Tell the user if earlier runs have used up the budget."""
+    count, is_first_run = sweep_state.originals, sweep_state.spec.target.is_unknown
+    if is_first_run and spec.trials and count >= spec.trials:
+        notify(
+            f"`trials` is {spec.trials}, and counts the {count} that were imported. To run more, "
+            "raise it."
+        )
     for balance in balances(spec.budget, sweep_state.spending, sweep_state.time):
         if not (balance.left or sweep_state.running):
             notify(

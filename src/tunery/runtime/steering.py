@@ -17,6 +17,7 @@ from tunery.engine.engine import SAVE_GRACE
 from tunery.model import layout
 from tunery.model.errors import InputError, NotLiveError, SweepError, TuneryError, UnknownTrialError
 from tunery.model.facts import Amended, Closed, Edited
+from tunery.model.hints import VARIANT, request_of, split_request
 from tunery.model.interfaces import Stop
 from tunery.model.options import Options
 from tunery.model.secrets import Redactor, secrets_in
@@ -82,7 +83,13 @@ class Steering:
         """
         if not isinstance(config, Mapping):
             raise InputError(f"a config is a dict of parameters, not a {type(config).__name__}.")
-        return self._plan.complete(config, self._sweep_state.spec.seed, f"added {added_before}")
+        with self._controller.lock:
+            seed, drawn = self._sweep_state.spec.seed, set(self._sweep_state.discovery.names)
+        request = self._plan.request(config, seed, f"added {added_before}", drawn)
+        if not (drawn or self._plan.omits_space):
+            return request
+        declared, hints = split_request(request)
+        return request_of(declared, hints | {VARIANT: f"added {added_before}"})
 
     def stop_trial(self, id: int) -> None:
         if type(id) is not int or not 1 <= id <= len(self._sweep_state.trials):
@@ -117,7 +124,7 @@ class Steering:
             spec = self._sweep_state.spec
             budget = checked.trials or spec.trials
             if plan is not self._plan:
-                self._controller.rebuild_search(plan.search.build(spec.seed), plan.has)
+                self._controller.rebuild_search(plan.search.build_for_sweep(spec.seed), plan.has)
                 self._engine.edit_space(Edited(plan.with_space(self._sweep_state.opened.spec)))
                 self._plan = plan
             self._engine.amend(

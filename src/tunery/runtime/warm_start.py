@@ -17,7 +17,9 @@ from tunery.engine.sweep_state import SweepState
 from tunery.forecasts.sample import Sample
 from tunery.model import facts
 from tunery.model.errors import InputError, under
+from tunery.model.hints import HINTS, PROPOSED, Hints, request_of
 from tunery.model.options import Options
+from tunery.model.trials import TrialState
 from tunery.model.values import Json, config_key, flatten
 from tunery.results.folder_source import FolderSource
 from tunery.results.opening import open_sweep
@@ -52,8 +54,11 @@ class WarmStart:
     An earlier sweep that has no parameter in common with the space is skipped, with a warning.
     """
 
-    def __init__(self, options: Options, space: Space, trials: int | None) -> None:
+    def __init__(
+        self, options: Options, space: Space, trials: int | None, omits_space: bool = False
+    ) -> None:
         self._space = space
+        self._omits_space = omits_space
         self.warnings: list[str] = []
         if trials is None:
             trainings = (options.budget and options.budget.trainings) or math.inf
@@ -68,16 +73,18 @@ class WarmStart:
             with under("warm_start"):
                 earlier = open_sweep(location)
             with earlier.reading() as sweep_state:
-                if not (common := sweep_state.paths.keys() & space.paths):
+                names = set(map(".".join, sweep_state.paths))
+                common = names if omits_space else names.intersection(space.names)
+                if not common:
                     self.warnings.append(
                         f"The sweep in {earlier.location} has none of this one's parameters, so "
                         "`warm_start` passes it over."
                     )
                     continue
                 # Before a range was moved, the best trials may all have piled up on its bound.
-                skips_near = trials is None or sweep_state.spec.space != space.describe()
+                skips_near = trials is None or sweep_state.opened.spec.space != space.describe()
                 rankings.append(self._best_of(sweep_state, count, skips_near))
-                if len(common) >= _LEAST_OVERLAP * len(sweep_state.paths.keys() | space.paths):
+                if len(common) >= _LEAST_OVERLAP * len(names.union(space.names)):
                     trusts.append(_trust_of(earlier, sweep_state))
         in_turn = filter(None, chain.from_iterable(zip_longest(*rankings)))
         self.configs = list({config_key(values): values for values in in_turn}.values())[:count]
@@ -95,10 +102,19 @@ class WarmStart:
             ]
         chosen: list[Values] = []
         for trial in ranked:
-            values = dict(self._fitted(flatten(trial.config, self._space.paths)))
+            flat = trial.draws | flatten(trial.config, self._space.paths)
+            values = request_of(dict(self._fitted(flat)), self._hints(trial, sweep_state))
             if not (skips_near and any(self._are_near(values, other) for other in chosen)):
                 chosen.append(values)
         return chosen
+
+    def _hints(self, trial: TrialState, sweep_state: SweepState) -> Hints:
+        """Return the trial's undeclared values, for a target that may ask `tn.suggest` for them."""
+        values = {} if trial.origin == "imported" else trial.draws
+        if self._omits_space:
+            values = flatten(trial.config, sweep_state.paths)
+        proposed = {name: value for name, value in values.items() if name not in self._space.names}
+        return {PROPOSED: proposed} if proposed else {}
 
     def _fitted(self, values: Mapping[str, Json]) -> Iterator[tuple[str, Json]]:
         """Move each number into its new range, and leave out any other value that is gone."""
@@ -123,7 +139,7 @@ class WarmStart:
                 first, second = (leaf.domain.share(value) or 0 for value in pair)
                 if abs(first - second) >= _NEAR:
                     return False
-        return True
+        return values.get(HINTS) == others.get(HINTS)
 
 
 def _trust_of(earlier: FolderSource, sweep_state: SweepState) -> list[tuple[float, float]]:

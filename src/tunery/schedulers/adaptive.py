@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tunery.forecasts.observations import Observation
 from tunery.forecasts.sample import Sample
 from tunery.model import facts
+from tunery.model.hints import request_of
 from tunery.model.interfaces import Create, Decision, Release, Run, Stop, Suspend, View
 from tunery.model.trials import TrialState
 from tunery.model.units import counted
@@ -174,7 +175,7 @@ class Adaptive(ComparingScheduler):
                     self._unstarted_in_full.add(fact.trial)
                     self.checked_at = self.costs.steps
                 elif fact.origin == "initial" and self.sample.snapshot.spec.is_baseline(
-                    fact.config
+                    request_of(fact.config, fact.hints)
                 ):
                     self._unstarted_in_full.add(fact.trial)
             case facts.Granted():

@@ -49,6 +49,9 @@ class AutoSearch(GpSearch):
         self._paths: set[tuple[str, ...]] = set()
         self._varies_until = 0
         self._sample: Sample | None = None
+
+    def _prepare(self) -> None:
+        super()._prepare()
         self._surrogates: dict[bool, ForecastSurrogate] = {}
         """The model for checks under True, and the model for other trials under False."""
 

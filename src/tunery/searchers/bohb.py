@@ -39,16 +39,24 @@ class BohbSearch(RandomSearch):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._coding = ConfigEncoder(self.space)
         self._objective: Objective | None = None
         self._full_budget: Step = math.inf
-        self._points: dict[int, Array] = {}
+        self._configs: dict[int, Config] = {}
         self._heading_for: dict[int, Step] = {}
         """The budget that each trial is running to.
 
         If the trial fails, it counts as worst there.
         """
         self._rankings: defaultdict[Step, Ranking] = defaultdict(Ranking)
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._coding = ConfigEncoder(self.space)
+        self._points: dict[int, Array] = {}
+
+    def revise(self, trial: int, config: Config) -> None:
+        self._configs[trial] = config
+        self._points.pop(trial, None)
 
     def observe(self, fact: Fact) -> None:
         super().observe(fact)
@@ -57,7 +65,7 @@ class BohbSearch(RandomSearch):
                 self._objective = fact.spec.objective
                 self._full_budget = fact.spec.max_steps or math.inf
             case Created():
-                self._points[fact.trial] = self._coding.encode(fact.config)
+                self._configs[fact.trial] = fact.config
             case Granted():
                 self._heading_for[fact.trial] = self._budget(fact.until)
             case Reached():
@@ -86,7 +94,11 @@ class BohbSearch(RandomSearch):
     def _promising(self, seed: int) -> Iterator[Config]:
         """Yield the model's draws, best first. Yield none if this config is to be random."""
         rng = np.random.default_rng(seed)
-        if rng.random() < _RANDOM_SHARE or not (groups := self._groups()):
+        if (
+            rng.random() < _RANDOM_SHARE
+            or not self.space.dimensions
+            or not (groups := self._groups())
+        ):
             return
         good, bad = (self._density(trials, rng) for trials in groups)
         draws = good.draw(_DRAWS, _WIDENING, rng)
@@ -101,6 +113,8 @@ class BohbSearch(RandomSearch):
         return None
 
     def _density(self, trials: list[int], rng: np.random.Generator) -> Density:
+        for trial in set(trials) - self._points.keys():
+            self._points[trial] = self._coding.encode(self._configs[trial])
         points = np.array([self._points[trial] for trial in trials])
         return Density(impute(points, self.space.categories, rng), self.space.categories)
 

@@ -34,6 +34,10 @@ class GpSearch(LearningSearch):
     def _most_leaders(self) -> int:
         return _MOST_LEADERS
 
+    def _prepare(self) -> None:
+        super()._prepare()
+        vars(self).pop("_surrogate", None)
+
     def _candidates(self, seed: int) -> Iterator[Config]:
         has_enough = len(self._results) >= self.n_startup_trials
         if has_enough and (leaders := self._leaders.best(_MOST_LEADERS)):

@@ -33,10 +33,18 @@ class LearningSearch(SobolSearch):
     """
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self._results = TrialResults(self.space)
         self._leaders = BestResults(self._results, self._most_leaders)
+        super().__post_init__()
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._results.space = self.space
         self._has_sobol_left = True
+
+    def revise(self, trial: int, config: Config) -> None:
+        result = self._results.all[trial]
+        result.config, result.point = config, None
 
     @property
     @abstractmethod
@@ -104,8 +112,8 @@ class TrialResult:
     readings: tuple[CurvePoint, ...] = ()
     """The first and the latest point of its curve, or the only one."""
     status: facts.Status = "pending"
-    point: list[float | None] | None = None
-    """The cache of `TrialResults.point`."""
+    point: tuple[Space, list[float | None]] | None = None
+    """The cache of `TrialResults.point`, with the space that it is for."""
 
 
 class TrialResults:
@@ -122,7 +130,7 @@ class TrialResults:
         """Where a full training ends on the scheduler's clock, if that is known."""
         self.are_judged_early = False
         """True once any trial has been judged before its end."""
-        self._space = space
+        self.space = space
         self._order: list[tuple[tuple[float, ...], int]] = []
 
     def __len__(self) -> int:
@@ -135,9 +143,9 @@ class TrialResults:
 
     def point(self, result: TrialResult) -> list[float | None]:
         """Return the trial's point in the unit cube, with None for inactive or outdated values."""
-        if result.point is None:
-            result.point = self._space.encode(result.config)
-        return result.point
+        if result.point is None or result.point[0] is not self.space:
+            result.point = self.space, self.space.encode(result.config)
+        return result.point[1]
 
     def observe(self, fact: facts.Fact) -> None:
         match fact:

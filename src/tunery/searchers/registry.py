@@ -14,7 +14,8 @@ from tunery.model.registry import Registry, custom_algorithm
 from tunery.model.spec import POPULATIONS, Algorithm
 from tunery.model.user_values import accepts, short_repr
 from tunery.searchers import own
-from tunery.searchers.sampling import SobolSearch
+from tunery.searchers.growing import GrowingSearch
+from tunery.searchers.sampling import Sampler, SobolSearch
 from tunery.space.space import Space
 
 SEARCHERS = Registry(
@@ -65,6 +66,11 @@ class SearchChoice:
             self._space, seed, **self._arguments
         )
         return built
+
+    def build_for_sweep(self, seed: int) -> SearchAlgorithm:
+        """Make a new searcher that also chooses the values for `tn.suggest`, if this kind can."""
+        built = self.build(seed)
+        return GrowingSearch(built) if isinstance(built, Sampler) else built
 
     def build_preview(self, seed: int) -> SearchAlgorithm:
         """Make a searcher that gives the first configs of a preview, and calls no user code."""

@@ -39,17 +39,29 @@ _MOST_CHECKS = 200_000
 
 
 @dataclass
-class _Sampler(ABC):
+class Sampler(ABC):
     """A searcher that follows a sequence of points. Keyword-only fields are its arguments."""
 
     space: Space
     seed: int
 
     def __post_init__(self) -> None:
-        self.region = Region(self.space)
         self._position = 0
         """The index of the next point in the sequence."""
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Set up, or set up anew, all that depends on the space."""
+        self.region = Region(self.space)
         self._leftovers: Iterator[Config] | None = None
+
+    def change_space(self, space: Space) -> None:
+        """Go on in another space, and keep all results."""
+        self.space = space
+        self._prepare()
+
+    def revise(self, trial: int, config: Config) -> None:  # noqa: B027
+        """Take note that a trial's config is now this one, as it is after a draw."""
 
     @abstractmethod
     def _point(self, position: int) -> list[float]:
@@ -113,18 +125,18 @@ class _Sampler(ABC):
         return None
 
 
-class RandomSearch(_Sampler):
+class RandomSearch(Sampler):
     """Draws each config independently and uniformly from the unit cube."""
 
     def _point(self, position: int) -> list[float]:
         return uniform_point(self.seed, "random", position, self.space.dimensions)
 
 
-class SobolSearch(_Sampler):
+class SobolSearch(Sampler):
     """Follows a scrambled Sobol sequence, which covers the space more evenly than random draws."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _prepare(self) -> None:
+        super()._prepare()
         self._sequence = Sobol(self.space.dimensions, self.seed)
 
     def _point(self, position: int) -> list[float]:

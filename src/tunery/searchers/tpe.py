@@ -48,10 +48,14 @@ class TpeSearch(LearningSearch):
         0.15, "The share of results that count as good"
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _prepare(self) -> None:
+        super()._prepare()
         self._coding = ConfigEncoder(self.space)
         self._rows: dict[int, Array] = {}
+
+    def revise(self, trial: int, config: Config) -> None:
+        super().revise(trial, config)
+        self._rows.pop(trial, None)
 
     @property
     def _most_leaders(self) -> int:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tunery.model.choices import Objects, as_given, recorded, recorded_choices
 from tunery.model.errors import InputError, Key, unknown
 from tunery.model.expression import Expression
-from tunery.model.user_values import Objects, plain, short_repr
+from tunery.model.user_values import native, short_repr
 from tunery.model.values import Json
 from tunery.space.blocks import (
     Block,
@@ -141,16 +142,19 @@ class Compiler:
 
     def _domain(self, entry: Entry, location: _Location) -> Domain:
         with _at(location.key):
+            name = location.name.replace(_ITEM, ".")
             match entry:
+                case Float() | Int() if entry.low == entry.high:
+                    return Constant(entry.low)
                 case Float(step=None) | Normal():
                     return shaped(entry)
                 case Float() | Int():
                     return Lattice(entry)
                 case Choice():
-                    values = [self.objects.record(value) for value in entry.values]
-                    return Categorical(values, entry.weights, entry.ordered)
+                    values = self.objects.record(name, given := list(entry.values))
+                    return Categorical(values, entry.weights, entry.ordered, given)
                 case Value():
-                    return Constant(self.objects.record(entry.value))
+                    return Constant(*self.objects.record(name, [entry.value]))
                 case Files():
                     return Categorical(self._files(str(entry.pattern), entry.match))
                 case Repeat():
@@ -188,7 +192,7 @@ class Compiler:
         with _at(location.key):
             if isinstance(when, str):
                 return [self._formula(Expression(when), location, if_inactive=False)]
-            return [self._one_of(name, plain(wanted), location) for name, wanted in when.items()]
+            return [self._one_of(name, wanted, location) for name, wanted in when.items()]
 
     def _formula(
         self, expression: Expression, location: _Location, *, if_inactive: bool
@@ -198,7 +202,11 @@ class Compiler:
 
     def _one_of(self, name: str, wanted: Json, location: _Location) -> OneOf:
         other, domain = self._resolve(name, location)
-        options = wanted if isinstance(wanted, list) else [wanted]
+        wanted = native(as_given(wanted))
+        # A tuple lists several values, unless it is itself one of the choices.
+        is_choice = isinstance(domain, Categorical) and recorded(wanted) in domain.values
+        is_listing = isinstance(wanted, list) or (isinstance(wanted, tuple) and not is_choice)
+        options = wanted if is_listing else [wanted]
         if not options:
             raise InputError(f"no value of {name} is listed, so this never holds. List some.")
         if not isinstance(domain, Scalar):
@@ -237,9 +245,9 @@ class Compiler:
     def _listed_values(self, leaf: str) -> list[Json]:
         match self._declared.get(leaf):
             case _Declared(Choice(values=values)):
-                return [plain(value) for value in values]
+                return recorded_choices(values)
             case _Declared(Value(value=value)):
-                return [plain(value)]
+                return [recorded(value)]
         return []
 
     def _unknown(self, written: str, location: _Location) -> str:

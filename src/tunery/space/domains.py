@@ -13,9 +13,10 @@ from fractions import Fraction
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
+from tunery.model.choices import is_same, recorded
 from tunery.model.errors import InputError, nearest
 from tunery.model.expression import Values
-from tunery.model.user_values import number, plain, short_repr, whole_number
+from tunery.model.user_values import number, short_repr, whole_number
 from tunery.model.values import Json, config_key, copied, numeric_key
 from tunery.space.parameters import Float, Int, Normal
 
@@ -261,14 +262,19 @@ class Gaussian(Scalar):
 
 
 class Categorical(Scalar):
-    """The domain of a `Choice` or of `Files`."""
+    """The domain of a `Choice` or of `Files`. `given` has the user's own form of each value."""
 
     finite = True
 
     def __init__(
-        self, values: Sequence[Json], weights: Sequence[float] | None = None, ordered: bool = False
+        self,
+        values: Sequence[Json],
+        weights: Sequence[float] | None = None,
+        ordered: bool = False,
+        given: Sequence[object] = (),
     ) -> None:
         self.values = values
+        self._objects = [pair for pair in zip(given, values, strict=False) if not is_same(*pair)]
         self.categories = 0 if ordered else len(values)
         self._indices = {config_key(value): index for index, value in enumerate(values)}
         self._by_number = {numeric_key(value): value for value in reversed(values)}
@@ -296,7 +302,10 @@ class Categorical(Scalar):
         return copied(self.values[min(max(index, 0), len(self.values) - 1)])
 
     def accept(self, candidate: object) -> Json:
-        value = plain(candidate)
+        for given, form in self._objects:
+            if is_same(given, candidate):
+                return copied(form)
+        value = recorded(candidate)
         if (key := config_key(value)) in self._indices:
             return copied(self.values[self._indices[key]])
         if (key := numeric_key(value)) in self._by_number:  # JSON may give 1 for 1.0.

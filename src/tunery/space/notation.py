@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 
+from tunery.model.choices import recorded, recorded_choices
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.user_values import MAX_DEPTH, plain, short_repr
 from tunery.model.values import Json
@@ -158,20 +159,30 @@ def _describe(entry: Entry) -> Json:
     if isinstance(entry, dict):
         # Always spelled out, so that no name in it can make it look like something else.
         members, when = split_group(entry)
-        return {"group": describe_space(members)} | ({"when": plain(when)} if when else {})
-    kind = next(kind for kind, (cls, _) in KINDS.items() if cls and isinstance(entry, cls))
+        return {"group": describe_space(members)} | ({"when": recorded(when)} if when else {})
+    if isinstance(entry, Float | Int) and entry.low == entry.high:
+        entry = Value(entry.low, when=entry.when)
+    (kind, content), *options = (described := spelled_out(entry)).items()
+    return content if not options and _can_be_bare(kind, content) else described
+
+
+def spelled_out(parameter: Parameter) -> dict[str, Json]:
+    """Return a parameter in the notation of a sweep file, with its kind as the first key."""
+    kind = next(kind for kind, (cls, _) in KINDS.items() if cls and isinstance(parameter, cls))
     names = KINDS[kind][1]
-    arguments = [getattr(entry, field.name) for field in fields(entry) if field.name not in names]
-    if isinstance(entry, Repeat):
-        content = _describe(entry.parameter)
+    arguments = [getattr(parameter, f.name) for f in fields(parameter) if f.name not in names]
+    if isinstance(parameter, Repeat):
+        content = _describe(parameter.parameter)
+    elif isinstance(parameter, Choice):
+        content = recorded_choices(parameter.values)
     else:
-        content = plain(arguments if kind in _PAIRS else arguments[0])
+        content = recorded(arguments if kind in _PAIRS else arguments[0])
     options = {
-        name: plain(value)
+        name: recorded(value)
         for name in names
-        if (value := getattr(entry, name)) is not None and value is not False
+        if (value := getattr(parameter, name)) is not None and value is not False
     }
-    return content if not options and _can_be_bare(kind, content) else {kind: content, **options}
+    return {kind: content, **options}
 
 
 def _can_be_bare(kind: str, content: Json) -> bool:

@@ -8,18 +8,17 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from enum import Enum
 from itertools import product
 from typing import Any, TypeVar
 
+from tunery.model.choices import as_given, recorded, recorded_choices
 from tunery.model.errors import InputError, under
 from tunery.model.expression import Expression
 from tunery.model.user_values import (
     MAX_DEPTH,
-    Objects,
-    import_path,
     native,
     number,
-    plain,
     short_repr,
     whole_number,
 )
@@ -117,7 +116,7 @@ class Int(Parameter):
         when: The condition under which the parameter is in the config.
 
     Raises:
-        TuneryError: If an argument is invalid, such as a `low` that is not below `high`.
+        TuneryError: If an argument is invalid, such as a `low` that is above `high`.
 
     Example:
         ```python
@@ -189,14 +188,14 @@ class Choice(Parameter):
     """One of `values`. A bare list in a space means the same.
 
     Args:
-        values: The values to choose among. Each is anything that JSON can hold, a class or a
-            function. A dict is one choice, which sets several values together.
+        values: The values to choose among. Each may be any object, and the trial gets it as it
+            was given. A dict is one choice, which sets several values together.
         weights: The relative odds of each value. Grids ignore them.
         ordered: Says that neighbours in the list are alike, as "small" and "medium" are.
         when: The condition under which the parameter is in the config.
 
     Raises:
-        TuneryError: If there are no values, or a value is repeated or can't be recorded.
+        TuneryError: If there are no values, or a value is repeated.
 
     Example:
         ```python
@@ -300,11 +299,11 @@ class Value(Parameter):
     """A constant. It keeps a list from being read as a choice, and a dict as a group.
 
     Args:
-        value: The constant, which is anything that JSON can hold, a class or a function.
+        value: The constant, which may be any object.
         when: The condition under which the constant is in the config.
 
     Raises:
-        TuneryError: If the value can't be recorded, or has a parameter inside it.
+        TuneryError: If the value has a parameter inside it.
 
     Example:
         ```python
@@ -337,7 +336,17 @@ def as_entry(written: object, depth: int = 0) -> Entry:
         raise _ambiguous(f"the tuple {short_repr(written)} could mean several things")
     if isinstance(written, list) and first_repeat(_checked_value(written)) is not None:
         raise _ambiguous(f"{short_repr(written)} repeats an item, so it is probably not a choice")
-    return Choice(written) if isinstance(written, list | range) else Value(written)
+    if isinstance(written, list | range):
+        return Choice(written)
+    # Another library's distribution would otherwise be passed on as a constant.
+    if not (written is None or isinstance(written, int | float | str | os.PathLike | Enum)) and (
+        not hasattr(written, "__name__")
+    ):
+        raise InputError(
+            f"{short_repr(written)} is not a parameter. Use Float, Int, Choice or the like. "
+            "To give every trial this object, write Value(...)."
+        )
+    return Value(written)
 
 
 def as_group(written: Mapping[Any, object], depth: int = 0) -> Group:
@@ -385,18 +394,18 @@ def _condition(when: object) -> When | None:
 
 
 def _checked_value(value: object) -> Any:
-    """Return a checked copy of a value, with its classes and functions left in place."""
-    return plain(value, _recordable)
+    """Return a checked copy of a value, with its tuples and objects left in place."""
+    copy = as_given(value, _refuse_parameter)
+    recorded(copy)
+    return copy
 
 
-def _recordable(value: object) -> object:
+def _refuse_parameter(value: object) -> None:
     if isinstance(value, Parameter):
         raise InputError(
             f"{value} is inside a value, where nothing is tuned. Make it a parameter of its own, "
             "with `when` if it belongs to one choice, or use Repeat for a list of draws."
         )
-    import_path(value)
-    return value
 
 
 def real_number(value: object, what: str) -> float:
@@ -417,8 +426,6 @@ def check_bounds(
     least, most = read(low, "the lower bound"), read(high, "the upper bound")
     if least > most:
         raise InputError(f"the lower bound {least} is above the upper bound {most}. Swap them.")
-    if least == most:
-        raise InputError(f"both bounds are {least}. Widen the range, or write the constant alone.")
     if math.isinf(float(most) - float(least)):
         raise InputError("the range is too wide to draw from. Narrow it.")
     if log and least <= 0:
@@ -439,7 +446,7 @@ def _check_step(
         size = read(value, "the step")
         if size <= 0:
             raise InputError(f"the step must be above 0, not {size}.")
-        if size > span and not math.isclose(size, span):
+        if size > span > 0 and not math.isclose(size, span):
             raise InputError(f"a step of {size} is wider than the whole range. Make it smaller.")
     return size
 
@@ -505,10 +512,9 @@ def check_choices(values: object) -> list[object]:
 
 def first_repeat(values: Sequence[object]) -> int | None:
     """Return the index of the first value that equals an earlier one, or None if all differ."""
-    objects = Objects()
     first_indices: dict[object, int] = {}
-    for index, value in enumerate(values):
-        if first_indices.setdefault(config_key(objects.record(value)), index) != index:
+    for index, value in enumerate(recorded_choices(values)):
+        if first_indices.setdefault(config_key(value), index) != index:
             return index
     return None
 

@@ -6,9 +6,11 @@ such as one in `initial`, and repairs one that a scheduler has changed.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import islice, product
 from typing import NamedTuple
 
+from tunery.model.choices import literal_of
 from tunery.model.errors import InputError, Key, under, unknown
 from tunery.model.expression import Inactive, Values, look_up
 from tunery.model.user_values import native, short_repr
@@ -16,7 +18,7 @@ from tunery.model.values import Config, Json, config_key, copied, flatten
 from tunery.space.blocks import Block, Domain, Leaf, OneOf, Repeated
 from tunery.space.compiler import Compiler, ListFiles
 from tunery.space.domains import Categorical, Point, Scalar
-from tunery.space.notation import describe_space
+from tunery.space.notation import describe_space, parse_space
 from tunery.space.parameters import Group, as_group, split_group
 
 _MOST_TRIES = 2_000
@@ -41,7 +43,7 @@ class Space:
         coordinates: The domain of each coordinate.
         categories: For each coordinate, the number of choices if they have no order, or else 0.
         finite: True if every parameter has finitely many values.
-        objects: The classes and functions, by the text that stands for each in a config.
+        objects: The values that JSON can't hold, by the keys that `revive` looks for.
         block: The compiled parameters.
         constraints: The compiled constraints.
     """
@@ -54,7 +56,8 @@ class Space:
     ) -> None:
         with under("space"):
             self._written = _top_level(mapping)
-        compiler = Compiler(list_files)
+        self._constraints, self._list_files = constraints, cache(list_files)
+        compiler = Compiler(self._list_files)
         self.block = compiler.space(self._written)
         self.constraints = tuple(
             compiler.constraint(text, ("constraints", index))
@@ -67,7 +70,17 @@ class Space:
         self.coordinates = tuple(coordinates(self.block))
         self.categories = tuple(domain.categories for domain in self.coordinates)
         self.finite = self.block.finite
-        self.objects = compiler.objects.by_path
+        self.objects = compiler.objects.by_key
+
+    @property
+    def literals(self) -> dict[str, str]:
+        """Return the choices that a reader can rebuild without the user's code, as Python text."""
+        texts = {key: literal_of(value) for key, value in self.objects.items() if "=" in key}
+        return {key: text for key, text in texts.items() if text}
+
+    def extended(self, entries: Mapping[str, Json]) -> "Space":
+        """Return this space with more parameters, which are in the notation of a sweep file."""
+        return Space(self._written | parse_space(entries), self._constraints, self._list_files)
 
     def decode(self, point: Point) -> Config:
         """Return the config at a point with coordinates in [0, 1). It may break a constraint."""

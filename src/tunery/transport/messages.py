@@ -55,6 +55,13 @@ class Start(_Message):
     """The trial continues another one's training, so it keeps that one's random numbers."""
     paths: tuple[tuple[str, ...], ...] = ()
     """The path of each parameter, if the space has been edited since the target was prepared."""
+    declared: tuple[tuple[str, ...], ...] = ()
+    """The path of each parameter that the space declares."""
+    drawn: dict[str, Any] = {}
+    """The values that the trial has drawn with `tn.suggest` before. `config` lacks them."""
+    hints: dict[str, Any] = {}
+    draw_seed: int = 0
+    """Seeds the draws that neither `drawn` nor `hints` has a value for."""
 
     @property
     def host(self) -> str:
@@ -87,7 +94,13 @@ class Peers(_Message):
     replicas: "list[Listening]"
 
 
-ControlMessage = Continue | Halt | Peers
+class Answer(_Message):
+    """The reply to a `Question`."""
+
+    body: bytes
+
+
+ControlMessage = Continue | Halt | Peers | Answer
 
 
 # From the worker
@@ -119,10 +132,25 @@ class Published(_Message):
     """What a worker that resumes from it must know."""
 
 
+class Draw(_Message):
+    """A value that the trial got from `tn.suggest`. The fields are those of the `Drawn` fact."""
+
+    name: str
+    value: Any
+    domain: Any
+    literal: str | None = None
+
+
 class Notes(_Message):
     """Values to keep in the trial's notes."""
 
     values: dict[str, Any]
+
+
+class Question(_Message):
+    """A call that `tunery.optuna` carries out in the caller's process. It is never recorded."""
+
+    body: bytes
 
 
 class FilesLoaded(_Message):
@@ -217,10 +245,12 @@ class ReplicaLeaving(_Message):
 WorkerMessage = (
     Progress
     | Published
+    | Draw
     | Notes
     | Notice
     | Capped
     | Unextendable
+    | Question
     | FilesLoaded
     | TimedSpan
     | Finished

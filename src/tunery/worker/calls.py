@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunery.model.errors import InputError
-from tunery.worker.context import Span, controller_recorders
+from tunery.worker.context import Span, controller_recorders, simulated_suggest
 
 if TYPE_CHECKING:
     from tunery.worker.session import Session
@@ -188,6 +188,41 @@ def config() -> dict[str, Any]:
     """
     session = current()
     return session.config if session else {}
+
+
+def suggest(name: str, parameter: Any) -> Any:
+    """Return this trial's value for a parameter, which the sweep's space need not declare.
+
+    Call it wherever the value is needed, even under an `if` or in a loop. The sweep learns its
+    space from these calls. A trial gets the same value from every call with the same name, also
+    after a pause or a crash. If `space` declares the name, the value is from there.
+
+    Args:
+        name: The parameter's name in the results.
+        parameter: A `Float`, an `Int`, a `Normal`, a `Choice`, or a list of choices. Its bounds may
+            differ between trials, but not its kind, its scale or its choices.
+
+    Returns:
+        The value. Outside a sweep, it is the first choice or the middle of the range.
+
+    Raises:
+        TuneryError: An argument is invalid, or the name was used for another kind of parameter.
+
+    Example:
+        ```python
+        def train(config):
+            lr = tn.suggest("lr", tn.Float(1e-5, 1e-1, log=True))
+            if tn.suggest("optimizer", ["adam", "sgd"]) == "sgd":
+                momentum = tn.suggest("momentum", tn.Float(0, 0.99))
+        ```
+    """
+    if simulated := simulated_suggest.get():
+        return simulated(name, parameter)
+    if session := current():
+        return session.suggest(name, parameter)
+    from tunery.worker.drawing import default_value
+
+    return default_value(name, parameter)
 
 
 def trial() -> TrialContext:

@@ -1,7 +1,8 @@
 """`TrialExit` and `Span`: two classes that training code meets through the in-trial calls."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
 
 controller_recorders: "list[SpanRecorder]" = []
 """The span recorder of each sweep that is live in this process."""
+simulated_suggest: ContextVar[Callable[[str, Any], Any] | None] = ContextVar(
+    "simulated_suggest", default=None
+)
+"""Answers `tn.suggest` while a simulation runs a trial's curve."""
 
 
 class TrialExit(SystemExit):

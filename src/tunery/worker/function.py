@@ -71,7 +71,7 @@ class FunctionRunner:
         session.generators.seed()
         function, objects = self._loaded = self._loaded or load(self.payload)
         if objects:
-            session.config = revive(session.config, objects)
+            session.config, session.objects = revive(session.config, objects), objects
         try:
             returned = function(session.config)
         except SystemExit as exit:

@@ -90,7 +90,7 @@ class Link:
                 self.save_asked |= message.save
             elif isinstance(message, Peers):
                 self.peers = message.replicas
-            else:
+            elif isinstance(message, Halt):
                 self.halt = message
             if self.relay:
                 self.relay(message)

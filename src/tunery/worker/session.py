@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from tunery.model import layout
 from tunery.model.errors import InputError, TuneryError
-from tunery.model.values import Metrics, Step
+from tunery.model.values import Metrics, Step, copied
 from tunery.storage.checkpoints import Save, make_inside
 from tunery.storage.saved_state import has_state, read_state
 from tunery.transport.messages import (
     Capped,
+    Draw,
     Finished,
     Halt,
     Notes,
@@ -44,6 +45,7 @@ from tunery.worker.random_state import RandomGenerators
 from tunery.worker.spans import SpanRecorder
 
 if TYPE_CHECKING:
+    from tunery.worker.drawing import Drawer
     from tunery.worker.saving import Saver
 
 _CROSS_VALIDATION_ADVICE = (
@@ -66,6 +68,10 @@ class Session:
     def __init__(self, link: Link, config: dict[str, Any], reports: bool = True) -> None:
         self.start = link.start
         self.config = config
+        self.objects: Mapping[str, object] = {}
+        """The values in the space that JSON can't hold."""
+        self._declared = copied(config)
+        self._drawer: Drawer | None = None
         self.recorder = SpanRecorder(link.send)
         self.resumable = False
         """True once a report has offered something to save."""
@@ -144,6 +150,25 @@ class Session:
     def make_work_folder(self) -> Path:
         """Create the trial's own folder if needed, and return it."""
         return make_inside(self.folder, self.folder / layout.work_of(self.start.trial))
+
+    def suggest(self, name: object, parameter: object) -> Any:
+        """Return the trial's value for a parameter."""
+        # Imported late, so that the forks of a sweep that never draws stay small.
+        from tunery.worker.drawing import Drawer
+
+        with self._lock:
+            if self._drawer is None:
+                self._drawer = Drawer(self.start, self._declared, self.objects, self._send_draw)
+            return self._drawer.suggest(name, parameter)
+
+    def _send_draw(self, draw: Draw) -> None:
+        if self._reporter_pid not in (None, os.getpid()):
+            raise InputError(
+                f"a process that the trial forked can't draw {draw.name!r}. Call tn.suggest in the "
+                "trial's own process first."
+            )
+        if self._reporter_pid and self.start.rank == 0:
+            self._link.send_limited(draw)
 
     # Resuming
 
