@@ -233,7 +233,8 @@ class SweepWriter:
         sweep, epoch = sweep_state.sweep or uuid.uuid4().hex, sweep_state.epoch + 1
         amended = carried_over_amendment(sweep_state, spec)
         opened = facts.Opened(sweep, epoch, spec, __version__, date, self._writer.last_commit)
-        for fact in filter(None, (opened, amended)):
+        first_facts: list[facts.Fact] = [opened, amended] if amended else [opened]
+        for fact in first_facts:
             fact.time = sweep_state.time
             self._apply(fact)
             self._unwritten.append(fact)

@@ -86,7 +86,7 @@ class Node:
 
     def _usable(self, values: Mapping[str, Json]) -> list[Json]:
         """Return a list of the one value that a trial would take here, or an empty list."""
-        if self.domain and self.name in values:
+        if self.domain and self.name and self.name in values:
             with suppress(InputError):
                 return [self.domain.accept(values[self.name])]
         return []

@@ -136,7 +136,7 @@ class Discovery(Struct):
 
     def _miss(self, name: str, drawn: _Drawn, values: Mapping[str, str]) -> None:
         """Take note that a trial with these values of the deciders did not draw a parameter."""
-        if all(values.get(other) in map(repr, wanted) for other, wanted in drawn.when.items()):
+        if all(values.get(other, "") in map(repr, wanted) for other, wanted in drawn.when.items()):
             drawn.misses += 1
             if not drawn.is_current or (drawn.draws == 1 and drawn.misses >= _MOST_MISSES):
                 del self.names[name]

@@ -338,6 +338,8 @@ def as_entry(written: object, depth: int = 0) -> Entry:
         raise _ambiguous(f"{short_repr(written)} repeats an item, so it is probably not a choice")
     if isinstance(written, list | range):
         return Choice(written)
+    if isinstance(written, set | frozenset):
+        check_choices(written)
     # Another library's distribution would otherwise be passed on as a constant.
     if not (written is None or isinstance(written, int | float | str | os.PathLike | Enum)) and (
         not hasattr(written, "__name__")

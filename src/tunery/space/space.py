@@ -6,7 +6,6 @@ such as one in `initial`, and repairs one that a scheduler has changed.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -56,8 +55,9 @@ class Space:
     ) -> None:
         with under("space"):
             self._written = _top_level(mapping)
-        self._constraints, self._list_files = constraints, cache(list_files)
-        compiler = Compiler(self._list_files)
+        self._constraints = constraints
+        self._files: dict[str, Sequence[str]] = {}
+        compiler = Compiler(lambda glob: self._files.setdefault(glob, list_files(glob)))
         self.block = compiler.space(self._written)
         self.constraints = tuple(
             compiler.constraint(text, ("constraints", index))
@@ -80,7 +80,9 @@ class Space:
 
     def extended(self, entries: Mapping[str, Json]) -> "Space":
         """Return this space with more parameters, which are in the notation of a sweep file."""
-        return Space(self._written | parse_space(entries), self._constraints, self._list_files)
+        return Space(
+            self._written | parse_space(entries), self._constraints, self._files.__getitem__
+        )
 
     def decode(self, point: Point) -> Config:
         """Return the config at a point with coordinates in [0, 1). It may break a constraint."""

@@ -104,7 +104,7 @@ def checked(name: object, written: object) -> tuple[str, Drawable]:
             'Call it as in tn.suggest("lr", tn.Float(0, 1)).'
         )
     try:
-        is_listed = isinstance(written, list | tuple | range) or getattr(written, "ndim", 0)
+        is_listed = isinstance(written, list | tuple | range) or hasattr(written, "ndim")
         parameter = as_entry(written) if is_listed else written
         if isinstance(parameter, Value):
             parameter = Choice([parameter.value], when=parameter.when)
