@@ -1,0 +1,124 @@
+"""Offers Tunery's default search as an Optuna sampler.
+
+It learns from the study's storage alone. So it sees the trials of other processes and samplers,
+and works where no sweep can be written.
+"""
+
+import math
+import os
+import random
+import threading
+from bisect import insort
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from tunery.model.seeds import derive_seed
+from tunery.model.values import Json
+from tunery.optuna._values import (
+    Unfinished,
+    draws_of,
+    is_infeasible,
+    objectives_of,
+    trials_of,
+    value_within,
+)
+from tunery.searchers.drawing import DrawSearch
+
+
+class TunerySampler(optuna.samplers.BaseSampler):
+    """The sampler of a study that names none. With a `seed`, its draws can be repeated."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed = seed
+        self._search: _StudySearch | None = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._seed,)
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return {}
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return {}
+
+    def sample_independent(
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        """Return the parameter's value in the trial's proposal, or else a random one."""
+        with self._lock:
+            if not (self._search and self._search.serves(study)):
+                self._search = _StudySearch(study, self._seed)
+            search = self._search
+            proposal = search.proposal_for(study, trial.number)
+        name = str(param_name)
+        if name in proposal and (values := value_within(param_distribution, proposal[name])):
+            return values[0]
+        seed = derive_seed(search.seed, name, trial.number) % 2**32
+        sampler = optuna.samplers.RandomSampler(seed)
+        return sampler.sample_independent(study, trial, param_name, param_distribution)
+
+
+class _StudySearch:
+    """The search of one study in one process, with the trials that it has been told of."""
+
+    def __init__(self, study: optuna.Study, seed: int | None) -> None:
+        self.seed = random.SystemRandom().randrange(2**31) if seed is None else seed
+        self._owner = (study._storage, study._study_id, os.getpid())
+        self._objectives = objectives_of(study.directions)
+        self._search = DrawSearch(self._objectives, self.seed)
+        self._unfinished = Unfinished()
+        self._proposals: dict[int, dict[str, Json]] = {}
+        self._drawn: dict[int, int] = {}
+        """How many parameters of each unfinished trial the search knows."""
+        self._losses: list[float] = []
+        """The first objective's losses in the completed trials, in order of size."""
+
+    def serves(self, study: optuna.Study) -> bool:
+        return self._owner == (study._storage, study._study_id, os.getpid())
+
+    def proposal_for(self, study: optuna.Study, number: int) -> dict[str, Json]:
+        if number not in self._proposals:
+            for trial in self._unfinished.among(trials_of(study)):
+                if trial.number != number:
+                    self._learn(trial)
+            self._proposals[number] = self._search.propose(number)
+        return self._proposals[number]
+
+    def _learn(self, trial: FrozenTrial) -> None:
+        if len(trial.params) != self._drawn.get(trial.number, 0):
+            self._drawn[trial.number] = len(trial.params)
+            for name, value, domain in draws_of(trial):
+                self._search.draw(trial.number, name, value, domain)
+        if not trial.state.is_finished():
+            return
+        was_proposed = self._proposals.pop(trial.number, None) is not None
+        if self._drawn.pop(trial.number, 0) or was_proposed:
+            scores = self._scores(trial)
+            self._search.end(trial.number, "completed" if scores else "failed", scores)
+
+    def _scores(self, trial: FrozenTrial) -> list[float]:
+        """Return the scores for the search to learn, or none if it should avoid the config."""
+        if trial.state == TrialState.FAIL or not trial.values or is_infeasible(trial):
+            return []
+        objective = self._objectives[0]
+        loss = objective.loss(trial.values[0])
+        if trial.state == TrialState.COMPLETE:
+            if math.isfinite(loss):
+                insort(self._losses, loss)
+            return list(trial.values)
+        # Reports often measure something other than the returned value. So a pruned trial never
+        # counts as better than the median completed one.
+        median = self._losses[len(self._losses) // 2] if self._losses else None
+        return [] if median is None else [objective.score(max(loss, median)), *trial.values[1:]]
