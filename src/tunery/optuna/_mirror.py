@@ -5,6 +5,7 @@ storage, the one that has the folder's lock records the trials of all. When it l
 takes over.
 """
 
+import atexit
 import os
 import re
 import shlex
@@ -50,6 +51,18 @@ _OPENING_TRIES = 3
 _UNNAMED = "no-name-"
 
 _has_announced = False
+_open_mirrors: set["Mirror"] = set()
+"""The mirrors that hold a folder. A forked child keeps its parent's here, and never closes them:
+closing an inherited SQLite connection could harm the record.
+"""
+
+
+@atexit.register
+def close_idle_mirrors(folder: Path | None = None) -> None:
+    """Close this process's sweeps that no `optimize` is using: all, or only the one in `folder`."""
+    for mirror in list(_open_mirrors):
+        if folder in (None, mirror.folder) and not mirror.optimizing:
+            mirror.close()
 
 
 def notify(text: str) -> None:
@@ -60,7 +73,7 @@ class Mirror:
     """The sweep of one study. It has no folder until `open` is called.
 
     Args:
-        study: A plain study on the same storage. The user's own is left free to be collected.
+        study: A plain study on the same storage, whose calls are not mirrored.
         folder: The folder that the user gave, or None for a default one.
         restored: How many of the study's trials came from that folder.
     """
@@ -147,9 +160,20 @@ class Mirror:
             if self._record:
                 self._record.writer.commit()
 
+    def catch_up(self) -> None:
+        """Bring the sweep up to date for a reader, and leave it open or closed as it was."""
+        with self._lock:
+            if self._record:
+                self.sync()
+            elif not self._runs or self._unfinished.has_news(trials_of(self._study)):
+                self.sync()
+                self.close()
+
     def end_run(self, error: BaseException | None) -> None:
         """Record the end of a call of `optimize`, and the error that it raised if any."""
         self.optimizing -= 1
+        if not self._is_announced:
+            return  # No trial has begun.
         self.sync()
         if error is not None:
             self.close(f"`optimize` was ended by {type(error).__name__}")
@@ -164,8 +188,7 @@ class Mirror:
             while self._record:
                 self._pull()
                 write_study_file(self.folder, self._study.study_name, self._study.user_attrs)
-                record, self._record = self._record, None
-                record.writer.close(reason)
+                self._release(reason)
                 # Another process may have ended its last trial while this one had the folder.
                 if self._place and self._unfinished.has_news(trials_of(self._study)):
                     self.open()
@@ -181,11 +204,17 @@ class Mirror:
         writer = SweepWriter(self.folder, objectives_of(study.directions, study.metric_names))
         self._record = record = StudyRecord(writer, self._restored)
         self._runs += 1
+        _open_mirrors.add(self)
         if not self._restored and is_other_study(writer.sweep_state, writer.id_of, study):
-            self._record = None
-            writer.close()
+            self._release("")
             raise other_study_error(self.folder)
         threading.Thread(target=self._tend, args=(record,), name="tunery", daemon=True).start()
+
+    def _release(self, reason: str) -> None:
+        record, self._record = self._record, None
+        _open_mirrors.discard(self)
+        if record:
+            record.writer.close(reason)
 
     def _set_aside(self) -> None:
         """Move away the sweep of a study that was deleted, and whose name this one has taken."""
@@ -233,10 +262,8 @@ class Mirror:
             try:
                 yield
             except BaseException as error:
-                if record := self._record:
-                    self._record = None
-                    with suppress(Exception):
-                        record.writer.close("its recording was cut short")
+                with suppress(Exception):
+                    self._release("its recording was cut short")
                 if not isinstance(error, Exception):
                     raise  # After Ctrl-C, the next call opens the sweep again.
                 if not self.is_off:

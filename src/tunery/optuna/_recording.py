@@ -6,6 +6,7 @@ A trial is known by its number, and only what the record lacks is written.
 
 import json
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -19,7 +20,7 @@ from tunery.display.text import short_path
 from tunery.engine.sweep_state import SweepState
 from tunery.model.errors import FolderError
 from tunery.model.facts import Created, Fact
-from tunery.model.secrets import Redactor
+from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.trials import ENDED, as_score
 from tunery.model.trials import TrialState as RecordedTrial
 from tunery.model.values import Json
@@ -135,7 +136,9 @@ def other_study_error(folder: Path, can_load: bool = False) -> FolderError:
 
 def write_study_file(folder: Path, name: str, attributes: Mapping[str, object]) -> None:
     """Keep the study's name and attributes beside the record, which has no place for them."""
-    content = Redactor(()).value({"study_name": name, "user_attrs": plain_attributes(attributes)})
+    content = Redactor(secrets_in(os.environ)).value(
+        {"study_name": name, "user_attrs": plain_attributes(attributes)}
+    )
     draft = folder / f"{STUDY_FILE}.draft"
     draft.write_text(json.dumps(content, indent=2))
     draft.replace(folder / STUDY_FILE)

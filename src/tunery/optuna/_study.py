@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
@@ -14,7 +13,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 
 from tunery.model.errors import InputError, SweepError
-from tunery.optuna._mirror import Mirror, notify
+from tunery.optuna._mirror import Mirror, close_idle_mirrors, notify
 from tunery.optuna._recording import holds_other_study, other_study_error
 from tunery.optuna._sampler import TunerySampler
 from tunery.record.folder import has_record
@@ -30,8 +29,7 @@ ObjectiveFunction = Callable[[optuna.Trial], Any]
 Callback = Callable[[optuna.Study, FrozenTrial], None]
 Folder = str | os.PathLike[str]
 
-_inherited: list[Mirror] = []
-"""The mirrors of a parent process. Closing their SQLite connections here could harm the record."""
+_making_mirror = threading.Lock()
 
 
 def create_study(
@@ -78,6 +76,7 @@ def _build(
     study = Study(plain.study_name, plain._storage, sampler, plain.pruner)
     study._path = folder
     if folder and has_record(folder):
+        close_idle_mirrors(folder)  # As when a notebook's cell runs again.
         if kwargs.get("storage") is None and kwargs.get("load_if_exists"):
             from tunery.optuna._restoring import restore
 
@@ -109,23 +108,19 @@ class Study(optuna.Study):
     def sweep(self) -> Sweep:
         """The study's sweep, as `tn.load` returns it."""
         mirror = self._mirror
-        was_open = mirror.is_open
-        mirror.sync()
-        if not was_open:
-            mirror.close()
+        mirror.catch_up()
         if mirror.is_off:
             raise SweepError("this study is not recorded. An earlier warning has said why.")
         return Sweep(open_sweep(mirror.folder), is_chief=False)
 
     @property
     def _mirror(self) -> Mirror:
-        mirror = self._known_mirror
-        if mirror is None or mirror.pid != os.getpid():
-            _inherited.extend([mirror] if mirror else [])
-            plain = optuna.Study(self.study_name, self._storage, optuna.samplers.RandomSampler())
-            mirror = self._known_mirror = Mirror(plain, self._path, self._restored)
-            weakref.finalize(self, mirror.close)
-        return mirror
+        if not (self._known_mirror and self._known_mirror.pid == os.getpid()):
+            with _making_mirror:
+                if not (self._known_mirror and self._known_mirror.pid == os.getpid()):
+                    plain = optuna.Study(self.study_name, self._storage, self.sampler)
+                    self._known_mirror = Mirror(plain, self._path, self._restored)
+        return self._known_mirror
 
     def _open_mirror(self, has_workers: bool = False) -> Mirror:
         mirror, remark = self._mirror, ""
