@@ -67,7 +67,7 @@ def test_a_study_is_imported_whole_and_once(run, file):
     run(file, "run")
     unfinished = tn.load("run").trials[-2:]
     assert [trial.status for trial in unfinished] == ["failed", "pending"]
-    assert "had not ended" in unfinished[0].reason
+    assert "left running" in unfinished[0].reason
     study.tell(running, running.suggest_int("depth", 2, 20, step=2))
     study.optimize(training, n_trials=1)
     run(file, "run")

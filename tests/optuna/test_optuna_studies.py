@@ -12,12 +12,14 @@ import optuna as real
 import pytest
 from optuna import pruners, samplers
 from optuna.trial import TrialState
-from tunery.runtime.sweep_writer import SweepWriter
 
 import tunery as tn
 import tunery.optuna as optuna
+from tunery.cli.main import main
+from tunery.runtime.sweep_writer import SweepWriter
 
 from support.optuna_studies import assert_mirrors, outcomes, training
+from support.project import wait_until
 
 pytestmark = [
     pytest.mark.usefixtures("project"),
@@ -291,6 +293,36 @@ def test_ctrl_c_fails_the_trial_and_releases_the_sweep():
     assert "KeyboardInterrupt" in tn.load(*folders()).reason
     study.optimize(objective, n_trials=1)
     assert_mirrors(tn.load(*folders()), study)
+
+
+def test_a_running_study_takes_added_trials_and_can_be_stopped(capsys):
+    def objective(trial):
+        value = square(trial)
+        if trial.number == 0:
+            assert main(["add", "run", "x=wide"]) == main(["set", "run", "--trials", "9"]) == 2
+            assert main(["add", "run", "x=2"]) == 0
+        else:
+            stopping.start()
+            wait_until(lambda: study._stop_flag)
+        return value
+
+    stopping = threading.Thread(target=main, args=(["stop", "run"],))
+    study = optuna.create_study(path="run")
+    study.optimize(objective)
+    stopping.join()
+    assert [trial.value for trial in study.trials][1:] == [0]
+    assert_mirrors(tn.load("run"), study)
+
+
+def test_a_trial_that_a_killed_process_left_running_is_shown_as_failed_until_it_ends():
+    storage = real.storages.InMemoryStorage()
+    orphan = real.create_study(study_name="kept", storage=storage).ask()
+    study = optuna.load_study(study_name="kept", storage=storage)
+    for _ in range(2):
+        study.optimize(square, n_trials=1)
+    assert [trial.status for trial in study.sweep.trials] == ["failed", "completed", "completed"]
+    study.tell(orphan, square(orphan))
+    assert_mirrors(study.sweep, study)
 
 
 def test_processes_that_share_a_storage_fill_one_sweep(project):

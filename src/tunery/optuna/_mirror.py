@@ -12,11 +12,12 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import optuna
 from optuna.storages import BaseStorage, InMemoryStorage
@@ -35,10 +36,12 @@ from tunery.optuna._recording import (
     other_study_error,
     write_study_file,
 )
+from tunery.optuna._steering import StudySteering
 from tunery.optuna._values import Unfinished, objectives_of, trials_of
 from tunery.record.folder import has_record, set_aside
 from tunery.record.lock import FolderLock, is_locked
 from tunery.runtime.start import dated_path
+from tunery.runtime.steering import RequestInbox
 from tunery.runtime.sweep_writer import SweepWriter
 
 _COMMIT_INTERVAL = 0.5
@@ -61,7 +64,7 @@ closing an inherited SQLite connection could harm the record.
 def close_idle_mirrors(folder: Path | None = None) -> None:
     """Close this process's sweeps that no `optimize` is using: all, or only the one in `folder`."""
     for mirror in list(_open_mirrors):
-        if folder in (None, mirror.folder) and not mirror.optimizing:
+        if folder in (None, mirror.folder) and not mirror.is_optimizing:
             mirror.close()
 
 
@@ -97,14 +100,19 @@ class Mirror:
         self._active_at = 0.0
         self._runs = 0
         self._is_announced = False
-        self.optimizing = 0
-        """How many calls of `optimize` are running."""
+        self._stops: list[Callable[[], None]] = []
+        """A function that stops it, for each running call of `optimize`."""
+        self._inbox: RequestInbox | None = None
         with self._guarded():
             self.folder = self.folder.absolute()
 
     @property
     def is_open(self) -> bool:
         return self._record is not None
+
+    @property
+    def is_optimizing(self) -> bool:
+        return bool(self._stops)
 
     def id_of(self, number: int) -> int:
         """Return the id that a trial has in the sweep, or will most likely get."""
@@ -169,16 +177,24 @@ class Mirror:
                 self.sync()
                 self.close()
 
-    def end_run(self, error: BaseException | None) -> None:
-        """Record the end of a call of `optimize`, and the error that it raised if any."""
-        self.optimizing -= 1
-        if not self._is_announced:
-            return  # No trial has begun.
-        self.sync()
-        if error is not None:
-            self.close(f"`optimize` was ended by {type(error).__name__}")
-        elif self._runs <= _MOST_QUICK_RUNS:
-            self.close()
+    @contextmanager
+    def optimizing(self, stop: Callable[[], None]) -> Iterator[None]:
+        """Keep the sweep open during a call of `optimize`, which `stop` ends."""
+        error = ""
+        self._stops.append(stop)
+        try:
+            yield
+        except BaseException as raised:
+            error = type(raised).__name__
+            raise
+        finally:
+            self._stops.remove(stop)
+            if self._is_announced:  # Otherwise no trial has begun.
+                self.sync()
+                if error:
+                    self.close(f"`optimize` was ended by {error}")
+                elif self._runs <= _MOST_QUICK_RUNS:
+                    self.close()
 
     def close(self, reason: str = "its Optuna study has no trial running") -> None:
         """Record what is left, and release the folder."""
@@ -187,6 +203,7 @@ class Mirror:
         with self._guarded():
             while self._record:
                 self._pull()
+                self._record.give_up(self._running)
                 write_study_file(self.folder, self._study.study_name, self._study.user_attrs)
                 self._release(reason)
                 # Another process may have ended its last trial while this one had the folder.
@@ -208,11 +225,19 @@ class Mirror:
         if not self._restored and is_other_study(writer.sweep_state, writer.id_of, study):
             self._release("")
             raise other_study_error(self.folder)
+        steering: Any = StudySteering(study, self._recorded_id, self._stops)
+        self._inbox = RequestInbox(str(self.folder), writer.sweep_state.epoch, steering)
         threading.Thread(target=self._tend, args=(record,), name="tunery", daemon=True).start()
+
+    def _recorded_id(self, number: int) -> int:
+        self.sync()
+        return self.id_of(number)
 
     def _release(self, reason: str) -> None:
         record, self._record = self._record, None
         _open_mirrors.discard(self)
+        if self._inbox:
+            self._inbox.close(wait=False)
         if record:
             record.writer.close(reason)
 
@@ -247,7 +272,7 @@ class Mirror:
                     return
                 record.writer.commit()
                 is_idle = time.monotonic() - self._active_at > _IDLE_SECONDS
-                if is_idle and not (self._running or self.optimizing) and self._is_for_any_thread:
+                if is_idle and not (self._running or self._stops) and self._is_for_any_thread:
                     self.close()
 
     @property

@@ -7,7 +7,7 @@ A trial is known by its number, and only what the record lacks is written.
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -34,7 +34,7 @@ from tunery.worker.link import encode_within_limit, plain_value
 
 STUDY_FILE = "optuna-study.json"
 """The file in the sweep's folder that has the study's name and attributes."""
-WAS_RUNNING = "it had not ended when the study was read"
+WAS_RUNNING = "it was left running in Optuna"
 """The reason of a trial that is recorded as failed, and whose result may still come."""
 BREAKS_CONSTRAINT = "it breaks a constraint"
 
@@ -176,6 +176,17 @@ class StudyRecord:
         """The recorded steps of each running trial."""
         self._drawn: dict[int, int] = {}
         """How many parameters of each running trial are recorded."""
+        self._orphans = set(writer.sweep_state.running)
+        """The trials that were running already, in another process or in one that was killed."""
+
+    def give_up(self, own: Iterable[int]) -> None:
+        """Record as failed the trials that have run since before this run, apart from its `own`.
+
+        Optuna keeps a killed trial as running for ever. If a result does come, it is recorded.
+        """
+        running = self._orphans & self.writer.sweep_state.running.keys()
+        for id in sorted(running - set(map(self.id_of, own))):
+            self.writer.end(id, "failed", WAS_RUNNING)
 
     def id_of(self, number: int) -> int | None:
         return number + 1 if number < self._restored else self.writer.id_of(key_of(number))

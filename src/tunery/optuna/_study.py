@@ -168,8 +168,7 @@ class Study(optuna.Study):
         options = {name: value for name, value in options.items() if value is not None}
         mirror = self._mirror
         with ExitStack() as cleanup:
-            cleanup.push(lambda kind, error, trace: mirror.end_run(error))
-            mirror.optimizing += 1
+            cleanup.enter_context(mirror.optimizing(partial(setattr, self, "_stop_flag", True)))
             if options:
                 func = workers = self._start_workers(func, n_jobs, options, cleanup)
                 n_jobs = workers.size
