@@ -117,6 +117,12 @@ class ConfigCodec:
         return next((pair for pair in self._labels.get(path, ()) if _is_same(pair[0], value)), None)
 
 
+def as_json(config: Mapping[str, Any]) -> Config:
+    """Return a config with labels in place of its objects and secrets."""
+    shown: Config = ConfigCodec(whole := dict(config)).label(whole, (), {})
+    return shown
+
+
 def without_hidden(recorded: Mapping[str, Json]) -> dict[str, Json]:
     return {key: value for key, value in recorded.items() if key != HIDDEN}
 

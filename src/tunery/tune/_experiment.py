@@ -213,6 +213,7 @@ class _Experiment:
         return TrialSettings(
             experiment=self._folder.name,
             trainable_name=trainable.__name__,
+            is_class=trainable.is_class,
             id_prefix=earlier[0].trial_id[:5] if earlier else os.urandom(3).hex()[:5],
             codec=codec,
             resources=_resources_of(trainable, request.space),
@@ -280,7 +281,9 @@ class _Experiment:
                 raise SweepError(f"{state.closed.reason}\n\n{state.closed.error}".rstrip())
             has_failures = any(trial.status == Trial.ERROR for trial in trials)
             if (has_failures or not self._plan.options.quiet) and not is_in_notebook():
-                write(summary(state, live.location, False, None, live.reports), sys.stderr)
+                lines = summary(state, live.location, False, None, live.reports)
+                # A Ray Tune program has no `confirm` option.
+                write([line for line in lines if not line.startswith("Confirm ")], sys.stderr)
         if interruption:
             print(f'To go on, use Tuner.restore("{self._folder}", ...).', file=sys.stderr)
         if interruption and interruption != signal.SIGINT:

@@ -231,7 +231,16 @@ class ExperimentAnalysis:
         raise UsageError(f"this experiment has no trial {trial!r}.")
 
 
-Analysis = ExperimentAnalysis
+class Analysis(ExperimentAnalysis):
+    """The results of the experiment in a folder, by the name that they had in Ray 1."""
+
+    def __init__(
+        self,
+        experiment_dir: str,
+        default_metric: str | None = None,
+        default_mode: str | None = None,
+    ) -> None:
+        super().__init__(experiment_dir, None, default_metric, default_mode)
 
 
 def _by_trial_id(results: list[dict[str, Any]]) -> "pandas.DataFrame":

@@ -30,7 +30,7 @@ _HARMLESS = """
     configure_logging dashboard_host dashboard_port ignore_reinit_error include_dashboard local_mode
     log_to_driver logging_config logging_format logging_level namespace object_store_memory
     object_spilling_directory _memory _metrics_export_port _node_ip_address _plasma_directory
-    _system_config _temp_dir
+    _redis_password _redis_username _system_config _temp_dir
 """
 """The arguments of `init` that concern only Ray's own processes and display."""
 
@@ -44,6 +44,10 @@ class Cluster:
     """The amounts that all running trials together may use, by Ray's names."""
     runtime_env: dict[str, Any] = field(default_factory=dict)
     dashboard_url: None = None
+
+    @property
+    def address_info(self) -> dict[str, str | None]:
+        return {"address": self.address, "webui_url": None}
 
     def __enter__(self) -> "Cluster":
         return self

@@ -8,7 +8,7 @@ from typing import Any
 
 from tunery.model.errors import not_installed
 from tunery.tune import session
-from tunery.tune._configs import ConfigCodec, flattened
+from tunery.tune._configs import as_json, flattened
 from tunery.tune._refusals import refuse_given
 from tunery.tune.checkpoint import Checkpoint
 from tunery.tune.trials import Trial
@@ -258,12 +258,6 @@ def _mlflow(tracking_uri: str | None, registry_uri: str | None, token: str | Non
     return mlflow
 
 
-def _shown(config: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return a config as JSON, with no secrets."""
-    shown: dict[str, Any] = ConfigCodec(config := dict(config or {})).label(config, (), {})
-    return shown
-
-
 def setup_mlflow(
     config: Mapping[str, Any] | None = None,
     tracking_uri: str | None = None,
@@ -284,7 +278,7 @@ def setup_mlflow(
         mlflow.create_experiment(name, artifact_location)
     mlflow.set_experiment(name, experiment_id)
     mlflow.start_run(run_name=run_name or session.get_trial_name(), tags=tags)
-    mlflow.log_params(flattened(_shown(config)))
+    mlflow.log_params(flattened(as_json(config or {})))
     return mlflow
 
 
@@ -365,11 +359,15 @@ def setup_wandb(
     **settings: Any,
 ) -> Any:
     """Start a Weights & Biases run for this trial, and return it."""
+    config = dict(config or {})
+    settings = config.pop("wandb", {}) | settings  # Before Ray 2.5, they were given there.
+    api_key = settings.pop("api_key", api_key)
+    api_key_file = settings.pop("api_key_file", api_key_file)
     usual = {
         "id": settings.pop("trial_id", None) or session.get_trial_id(),
         "name": settings.pop("trial_name", None) or session.get_trial_name(),
         "group": session.get_experiment_name(),
-        "config": _shown(config),
+        "config": as_json(config or {}),
         "resume": "allow",
     }
     return _wandb(api_key, api_key_file).init(**usual | settings)

@@ -81,6 +81,7 @@ class TrialSettings:
 
     experiment: str
     trainable_name: str
+    is_class: bool
     id_prefix: str
     codec: ConfigCodec
     resources: dict[str, float]
@@ -342,7 +343,7 @@ def report(
         named["checkpoint"], checkpoint = checkpoint, None
     if not isinstance(metrics, Mapping):
         metrics = {} if metrics is None else {DEFAULT_METRIC: metrics}
-    if current:
+    if current and not current.settings.is_class:  # A class reports what its `step` returns.
         current.report({**metrics, **named}, checkpoint)
 
 

@@ -1,11 +1,16 @@
-"""Runs small experiments whose outcome is certain, and writes what each gave to outcomes.json."""
+"""Runs small experiments whose outcome is certain, on whatever `import ray` gives.
+
+The arguments are a name for the results, the address of a Ray with one CPU or "local", and the
+experiments to run, by default all.
+"""
 
 import json
 import os
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
@@ -13,7 +18,6 @@ from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter
 from ray.tune.search.optuna import OptunaSearch
 from ray.tune.stopper import TrialPlateauStopper
 
-STORAGE = os.path.abspath("results")
 # These differ from run to run. Ray's tables also turn the objects in a config into JSON.
 UNSTEADY = ("time", "date", "pid", "hostname", "node_ip", "trial_id", "logdir", "experiment_tag")
 OBJECTS = ("config/b", "config/kind")
@@ -75,7 +79,9 @@ def outcome(name, trainable, space, run=None, **tuning):
         trainable,
         param_space=space,
         tune_config=tune.TuneConfig(metric="loss", mode="min", reuse_actors=True, **tuning),
-        run_config=tune.RunConfig(name=name, storage_path=STORAGE, verbose=0, **run or {}),
+        run_config=tune.RunConfig(
+            name=name, storage_path=os.path.abspath(output), verbose=0, **run or {}
+        ),
     ).fit()
     paths = [result.path for result in grid]
     scopes = ("last", "all", "avg", "last-5-avg")
@@ -105,7 +111,8 @@ def draw(trial):
     return {"fixed": [1, 2]}
 
 
-ray.init(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+output, address, *names = sys.argv[1:]
+ray.init(**{"num_cpus": 1} if address == "local" else {"address": address})
 function = tune.with_parameters(train, scale=2)
 mixed = {
     "b": tune.grid_search([(1, 2), None]),
@@ -117,9 +124,9 @@ mixed = {
     "twice": tune.sample_from(lambda spec: 2 * spec.config.even),
 }
 best_two = tune.CheckpointConfig(2, "loss", "min")
-np.random.seed(0)
-outcomes = {
-    "grid": outcome(
+experiments = {
+    "grid": partial(
+        outcome,
         "grid",
         function,
         mixed,
@@ -127,28 +134,36 @@ outcomes = {
         num_samples=2,
         search_alg=BasicVariantGenerator([{"a": 5}], random_state=3),
     ),
-    "checkpoints": outcome(
+    "checkpoints": partial(
+        outcome,
         "checkpoints",
         function,
         {"a": 0, "always": True, "fails_at": tune.grid_search([0, 4])},
         {"checkpoint_config": best_two},
     ),
-    "retry": outcome(
-        "retry", function, {"a": 0, "fails_at": 4}, {"failure_config": tune.FailureConfig(1)}
+    "retry": partial(
+        outcome,
+        "retry",
+        function,
+        {"a": 0, "fails_at": 4},
+        {"failure_config": tune.FailureConfig(1)},
     ),
-    "stopper": outcome(
+    "stopper": partial(
+        outcome,
         "stopper",
         function,
         {"a": 1},
         {"stop": TrialPlateauStopper("loss", num_results=2, grace_period=1)},
     ),
-    "asha": outcome(
+    "asha": partial(
+        outcome,
         "asha",
         function,
         {"a": tune.grid_search([3, 1, 2, 0, 4])},
         scheduler=ASHAScheduler(max_t=6, reduction_factor=2),
     ),
-    "class": outcome(
+    "class": partial(
+        outcome,
         "class",
         Counter,
         {"a": tune.grid_search([1, 3])},
@@ -159,7 +174,8 @@ outcomes = {
             ),
         },
     ),
-    "optuna": outcome(
+    "optuna": partial(
+        outcome,
         "optuna",
         function,
         {},
@@ -168,5 +184,6 @@ outcomes = {
         search_alg=ConcurrencyLimiter(OptunaSearch(draw, "loss", "min", seed=1), 1),
     ),
 }
-Path("outcomes.json").write_text(json.dumps(outcomes, indent=1))
+outcomes = {name: experiments[name]() for name in names or experiments}
+Path(f"{output}.json").write_text(json.dumps(outcomes, indent=1))
 ray.shutdown()
