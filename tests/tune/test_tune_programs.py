@@ -129,7 +129,8 @@ def test_stop_rules_complete_trials_and_callbacks_see_each_result(project):
         )
         def fit(stop):
             running = settings(stop=stop, callbacks=[Note()])
-            return tune.Tuner(train, param_space=space, tune_config=tuning, run_config=running).fit()
+            tuner = tune.Tuner(train, param_space=space, tune_config=tuning, run_config=running)
+            return tuner.fit()
 
         first = fit({"eval/acc": 2, "training_iteration": 2})
         show(seen=Note.seen, matrix=first.get_best_result().metrics["matrix"].shape)
@@ -173,8 +174,8 @@ def test_a_population_shows_one_result_for_each_member(project):
             for step in range(first, 7):
                 at += config["rate"]
                 state = air.Checkpoint.from_dict({"at": (at, step + 1)}) if step % 2 == 0 else None
-                metrics = {"at": at, "noise": random.random(), "id": tune.get_context().get_trial_id()}
-                tune.report(metrics, checkpoint=state)
+                name = tune.get_context().get_trial_id()
+                tune.report({"at": at, "noise": random.random(), "id": name}, checkpoint=state)
 
         ray.init(num_cpus=1)
         clock = {"time_attr": "training_iteration", "perturbation_interval": 2, "synch": True}
@@ -191,7 +192,8 @@ def test_a_population_shows_one_result_for_each_member(project):
             )
             assert all(r["id"] == t.trial_id for t in analysis.trials for r in t.results)
             assert name == "hyperband" or analysis.best_checkpoint.to_dict()
-            rows = [[[r["training_iteration"], r["at"], r["noise"]] for r in t.results] for t in analysis.trials]
+            keys = ("training_iteration", "at", "noise")
+            rows = [[[r[key] for key in keys] for r in t.results] for t in analysis.trials]
             show(**{name: rows})
         """,
     )
@@ -220,7 +222,8 @@ def train(config):
             (HERE / "waiting").touch()
             while (HERE / "broken").exists():
                 time.sleep(0.01)
-        tune.report({"loss": step, "start": start}, checkpoint=tune.Checkpoint.from_dict({"step": step}))
+        checkpoint = tune.Checkpoint.from_dict({"step": step})
+        tune.report({"loss": step, "start": start}, checkpoint=checkpoint)
 
 ray.init(num_cpus=1)
 if tune.Tuner.can_restore("results/e"):

@@ -56,6 +56,7 @@ def test_a_point_to_evaluate_takes_the_place_of_a_sample(tune):
         ("lograndint", (1, 4), {1, 2, 3}),
         ("quniform", (0, 1, 0.5), {0.0, 0.5, 1.0}),
         ("uniform", (2, 2), {2.0}),
+        ("quniform", (1, 0, 1), {0.0, 1.0}),
     ],
 )
 def test_ranges_have_rays_ends(tune, name, arguments, values):

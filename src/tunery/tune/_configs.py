@@ -79,7 +79,10 @@ class ConfigCodec:
             return copy.deepcopy(found[1])
         if _is_container(value):
             parts = {key: self.label(part, (*path, key), unknown) for key, part in members(value)}
-            return parts if isinstance(value, dict) else list(parts.values())
+            whole = parts if isinstance(value, dict) else list(parts.values())
+            if path in self._labels and (path, config_key(whole)) in self._objects:
+                unknown[path] = value  # It looks like a label, as a list does that of a tuple.
+            return whole
         if isinstance(value, np.generic):
             value = value.item()
         if _is_plain(value, path) and (path, config_key(value)) not in self._objects:
@@ -196,7 +199,7 @@ def shown_space(space: Any, configs: Sequence[Config], codec: ConfigCodec) -> di
             domain = domain.get(key) if isinstance(domain, dict) else None
         try:
             parameter = _counterpart(domain, path, codec) or inferred_parameter(values)
-        except InputError:  # Its bounds are equal or reversed, which Ray allows.
+        except InputError:  # Ray allows some ranges that Tunery does not.
             parameter = inferred_parameter(values)
         shown = sample.replaced(shown, path, parameter)
     return shown
@@ -231,7 +234,7 @@ def range_of(domain: Any) -> parameters.Parameter | None:
     """Return Tunery's parameter for a domain of numbers, or None for anything else."""
     match domain:
         case sample.Float(lower, upper, log, q):
-            return parameters.Float(lower, upper, log=log, round=q)
+            return parameters.Float(min(lower, upper), max(lower, upper), log=log, round=q)
         case sample.Normal(mean, sd, q):
             return parameters.Normal(mean, sd, round=q)
         case sample.Integer(log=log, q=q, multiples=multiples):

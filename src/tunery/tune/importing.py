@@ -191,7 +191,7 @@ def _as_objective(value: Json, name: str, folder: Path) -> float:
         return float(found[1] if found else value)
     except (TypeError, ValueError):
         raise InputError(
-            f"{name} is {value!r:.60} in {folder / 'result.json'}. Choose a metric that is a number."
+            f"{name} is {value!r:.60} in {folder / 'result.json'}. Choose a numeric metric."
         ) from None
 
 
@@ -203,7 +203,7 @@ def _last_loss(reports: list[ImportedReport], objective: Objective) -> float:
 
 
 def _as_imported(trial: _Trial, reports: list[ImportedReport], is_behind: bool) -> ImportedTrial:
-    """Return a trial for the record. `is_behind` says that it is short, and beaten by a long one."""
+    """Return a trial for the record. `is_behind` says that a longer one has beaten it."""
     last = trial.rows[-1] if trial.rows else {}
     ray_id = str(last.get("trial_id") or trial.state.get("trial_id") or trial.folder.name)
     error = _error_of(trial)
@@ -236,7 +236,7 @@ def _as_imported(trial: _Trial, reports: list[ImportedReport], is_behind: bool) 
 
 
 def _error_of(trial: _Trial) -> str | None:
-    """Return the traceback that ended a trial, or None. A retry that worked leaves one behind too."""
+    """Return the traceback that ended a trial, or None. A good retry leaves one behind too."""
     status, file = trial.state.get("status"), trial.folder / "error.txt"
     if not file.exists():
         return "" if status == "ERROR" else None

@@ -237,8 +237,8 @@ def _uniform(lower: float, upper: float, log: bool, rng: Any) -> float:
     if lower == upper:
         return float(lower)
     if log:
-        return float(np.exp(rng.uniform(np.log(lower), np.log(upper))))
-    return float(rng.uniform(lower, upper))
+        return float(np.exp(_uniform(np.log(lower), np.log(upper), False, rng)))
+    return float(lower + (upper - lower) * rng.random())  # The bounds may be in either order.
 
 
 def _integer(start: int, stop: int, rng: Any) -> int:

@@ -15,11 +15,11 @@ from typing import Any, ClassVar
 import cloudpickle
 
 from tunery.model import facts
-from tunery.model.errors import InputError, not_installed
+from tunery.model.errors import not_installed
 from tunery.model.options import Options
 from tunery.model.spec import Target
 from tunery.model.trials import as_score
-from tunery.space.parameters import Choice, Value
+from tunery.space.parameters import Choice
 from tunery.tune import sample
 from tunery.tune._configs import flattened, range_of
 from tunery.tune._refusals import UsageError, not_supported, refuse_given
@@ -336,10 +336,7 @@ def _as_parameter(domain: Domain) -> Any:
     """Return Tunery's parameter for a domain. A choice is among the indices of its values."""
     if isinstance(domain, sample.Categorical):
         return Choice(range(len(domain)))
-    try:
-        return range_of(domain)
-    except InputError:  # It has only one value.
-        return Value(domain.sample())
+    return range_of(domain)
 
 
 class HyperOptSearch(_BuiltInSearcher):
