@@ -20,6 +20,7 @@ from tunery.model.secrets import MASK, has_credential
 from tunery.model.user_values import import_path, native
 from tunery.model.values import Config, Json, config_key
 from tunery.space import parameters
+from tunery.space.space import Space
 from tunery.tune import sample
 from tunery.tune._refusals import UsageError
 from tunery.tune.sample import KeyPath, domains_in, members
@@ -201,7 +202,7 @@ def shown_space(space: Any, configs: Sequence[Config], codec: ConfigCodec) -> di
             parameter = _counterpart(domain, path, codec) or inferred_parameter(values)
         except InputError:  # Ray allows some ranges that Tunery does not.
             parameter = inferred_parameter(values)
-        shown = sample.replaced(shown, path, parameter)
+        shown = _with_parameter(shown, path, parameter)
     return shown
 
 
@@ -209,8 +210,17 @@ def inferred_space(configs: Sequence[Config]) -> dict[str, Any]:
     """Return a space that holds all of the configs, with their constants."""
     space: dict[str, Any] = {}
     for path, values in _leaves(configs, ()):
-        space = sample.replaced(space, path, inferred_parameter(values))
+        space = _with_parameter(space, path, inferred_parameter(values))
     return space
+
+
+def _with_parameter(space: dict[str, Any], path: KeyPath, parameter: object) -> Any:
+    """Return the space with a parameter added, unless Tunery allows none of that name."""
+    try:
+        Space(sample.replaced({}, path, parameter))
+    except InputError:
+        return space
+    return sample.replaced(space, path, parameter)
 
 
 def inferred_parameter(values: Sequence[Json]) -> parameters.Parameter:

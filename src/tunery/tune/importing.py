@@ -98,13 +98,14 @@ def _states_in(folder: Path) -> dict[str, dict[str, Json]]:
     files say nearly as much.
     """
     states = {}
-    for file in sorted(folder.glob("experiment_state-*.json")):
+    for run, file in enumerate(sorted(folder.glob("experiment_state-*.json"))):
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             saved = json.loads(file.read_bytes())
             for entry in saved.get("trial_data") or saved["checkpoints"]:
                 state = entry[0] if isinstance(entry, list) else entry
                 state = json.loads(state) if isinstance(state, str) else state
-                states[Path(state.get("relative_logdir") or state["logdir"]).name] = state
+                if name := state.get("relative_logdir") or state.get("logdir"):
+                    states[Path(name).name] = state | {"run": run}
     return states
 
 
@@ -144,10 +145,11 @@ def _steady(config: Config) -> Config:
     return as_json(json.loads(_ADDRESS.sub("", json.dumps(config))))
 
 
-def _order(trial: _Trial) -> tuple[float, str]:
+def _order(trial: _Trial) -> tuple[float, float, str]:
     """Return a key that sorts trials as Ray made them."""
     number = re.match(r"\d+", str(trial.state.get("experiment_tag", "")))
-    return (int(number[0]) if number else _start_of(trial) or math.inf, trial.folder.name)
+    position = int(number[0]) if number else _start_of(trial) or math.inf
+    return (trial.state.get("run", math.inf), position, trial.folder.name)
 
 
 def _number(value: Json) -> float | None:
@@ -212,7 +214,7 @@ def _as_imported(trial: _Trial, reports: list[ImportedReport], is_behind: bool) 
     if error is not None:
         status, reason = "failed", error.rstrip().rpartition("\n")[2] or "it failed under Ray"
     elif trial.state.get("status") in _UNFINISHED or not reports:
-        status, reason = "stopped" if reports else "failed", "Ray had not finished it"
+        status, reason = "failed", "Ray had not finished it"
     elif is_behind and (last.get("done") or not trial.state):
         # Ray doesn't say whether a scheduler ended a trial, or its own `stop` condition.
         status, reason = "stopped", "it ended under Ray before others did"
@@ -222,7 +224,7 @@ def _as_imported(trial: _Trial, reports: list[ImportedReport], is_behind: bool) 
     checkpoints = [each for each in trial.folder.glob("checkpoint_*") if each.name[11:].isdecimal()]
     latest = max(checkpoints, key=lambda each: int(each.name[11:]), default=None)
     return ImportedTrial(
-        key=f"ray:{ray_id}",
+        key=f"ray:{ray_id}:{trial.folder.name}",
         status=status,
         config=trial.config,
         reports=reports,
