@@ -33,7 +33,7 @@ def test_trials_as_strict_json(cli, folder):
     assert [trial["score"] for trial in trials] == [2, 1, None, None, None]
     assert trials[2]["metrics"] == {"loss": None}
     assert trials[0]["config"] == {"x": 2, "group": {"label": LABEL}}
-    assert cli("best", folder, "--json").json == trials[1]
+    assert cli("best", folder, "--json").json == trials[1] | {"confirmed": None}
 
 
 def test_trials_as_csv(cli, folder):

@@ -52,6 +52,14 @@ if "TUNERY_CLONE" in os.environ:
     options["on_change"] = "continue"  # Its storage has moved.
 tn.run(train, dict(x=tn.Float(0, 1)), keep="all", **options)
 """
+DRAWING = TRAIN.replace(
+    "    model = tn.restore()",
+    """\
+    config = {"x": tn.suggest("x", tn.Float(0, 1))}
+    if tn.suggest("shape", [(1, 2), None]):
+        tn.suggest("depth", tn.Int(1, 3))
+    model = tn.restore()""",
+)
 SHELL = """\
 step=0
 [ -z "$4" ] || step=$(cat "$4/step")
@@ -95,6 +103,8 @@ def cases():
         yield name, {"train.py": TRAIN, "sweep.json": sweep_file(**settings)}, pauses
     command = "sh train.sh {trial.id} {trial.until} {trial.save} {trial.load}"
     yield "command", {"train.sh": SHELL, "sweep.json": sweep_file(command=command, trials=12)}, True
+    drawing = sweep_file(function="train.py:train", space=None, trials=12)
+    yield "drawing", {"train.py": DRAWING, "sweep.json": drawing}, True
     yield "script", {"tune.py": SCRIPT}, True
     yield "mirror", {"tune.py": SCRIPT}, True
 

@@ -83,9 +83,16 @@ def test_a_warm_start_tries_the_best_earlier_configs_first(tmp_path):
     def curve(config):
         return [(1, {"loss": config["x"]})]
 
-    old = tn.simulate(curve, {"x": tn.Float(0, 1)}, minimize="loss", trials=20, path=tmp_path)
+    old = tn.simulate(
+        curve, {"x": tn.Float(0, 1)}, minimize="loss", trials=20, seed=0, path=tmp_path
+    )
+    ranked = sorted(trial.score for trial in old.trials)
+    drawn = configs({"x": tn.Float(0, 1)}, trials=10, warm_start=tmp_path)
+    assert [config["x"] for config in drawn[:2]] == ranked[:2]
+    # In a changed space, a config that is almost the same as a better one is skipped.
     drawn = configs({"x": tn.Float(0, 2), "new": [1, 2]}, trials=10, warm_start=tmp_path)
-    assert [config["x"] for config in drawn[:2]] == sorted(t.score for t in old.trials)[:2]
+    apart = next(x for x in ranked if x - ranked[0] >= 0.2)
+    assert [config["x"] for config in drawn[:2]] == [ranked[0], apart]
 
 
 def test_files_are_choices_relative_to_the_working_directory(project):

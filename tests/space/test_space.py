@@ -175,7 +175,7 @@ def test_an_error_in_evaluating_a_constraint_names_its_key():
         ({"when": "a", "a": 1}, "when", "whole space"),
         ({"a.b": 1, "a": {"b": 2}}, "a/b", "two entries"),
         ({"a": {"b": {"c": 2}}, "a.b": 1}, "a.b", "two entries"),
-        ({"a": type("T", (), {}), "b": type("T", (), {})}, "b", "two different objects"),
+        ({"a": object()}, "a", "not a parameter.*Value"),
         ({"layers": 1, "b": Value(1, when="layer > 1")}, "b/when", "Did you mean 'layers'"),
         ({"a": ["sgd"], "b": Value(1, when="a == sgd")}, "b/when", "in quotes"),
         ({"a": ["sgd"], "b": Value(1, when={"a": "SGD"})}, "b/when", "never.*mean 'sgd'"),

@@ -35,7 +35,7 @@ from tunery.model.json_schema import (
 from tunery.model.resources import Request
 from tunery.model.spec import Algorithm, Budget, Confirm, Keep, Objective, ScoreMode, Stopping
 from tunery.model.units import parse_duration, parse_size
-from tunery.model.user_values import accepts
+from tunery.model.user_values import accepts, native
 
 LOGGERS = {"tensorboard": ("logdir",), "mlflow": ("experiment", "tracking_uri")}
 """The arguments of each built-in callback. All of them are text."""
@@ -212,6 +212,13 @@ def _mapping(example: str) -> Parse:
         return {str(key): item for key, item in value.items()}
 
     return parse
+
+
+def _with_python_numbers(value: object, depth: int = 0) -> object:
+    """Return an option's value with Python's numbers in place of numpy's."""
+    if type(value) is dict and depth < 2:
+        return {key: _with_python_numbers(item, depth + 1) for key, item in value.items()}
+    return native(value) if getattr(value, "ndim", None) == 0 else value
 
 
 def _list_of(parse_item: Parse) -> Parse:
@@ -486,7 +493,7 @@ class Options:
                 raise InputError(unknown("option", name, parsers), (name,))
             if value is not None:
                 with under(name):
-                    values[name] = parsers[name](value)
+                    values[name] = parsers[name](_with_python_numbers(value))
         if values.get("reuse") and "replicas" in values.get("resources", ()):
             raise InputError(
                 "a process can join a group of replicas only once, so it can't be kept for "

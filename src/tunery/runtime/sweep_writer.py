@@ -194,7 +194,9 @@ class SweepWriter:
                 count = counted(
                     sum(t.origin == "imported" for t in self.sweep_state.trials), "trial"
                 )
-                closed = facts.Closed(reason or f"it holds {count} that ran elsewhere", "finished")
+                is_whole = not (self.sweep_state.counts["pending"] or self.sweep_state.running)
+                ending: facts.Ending = "finished" if is_whole else "interrupted"
+                closed = facts.Closed(reason or f"it holds {count} from another tool", ending)
                 self._record(closed, self._latest_time)
                 self.commit()
 
