@@ -136,12 +136,17 @@ def main() -> None:
     parser.add_argument("--seeds", type=positive, default=60)
     parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--trials", type=positive, default=40)
+    parser.add_argument("--only", choices=("branches", "layers", "nb301"), help="one problem")
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    problems = {"Four branches": branches, "One to four layers": layers}
+    problems = {"branches": branches, "layers": layers}
     if arguments.data:
         darts = nb301(arguments.data)
-        problems["NAS-Bench-301"] = lambda _: darts
+        problems["nb301"] = lambda _: darts
+    if arguments.only:
+        if arguments.only not in problems:
+            parser.error("nb301 needs the folder with raw_curves.py")
+        problems = {arguments.only: problems[arguments.only]}
 
     rows, seeds = [], range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     for name, make in problems.items():
