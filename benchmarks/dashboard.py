@@ -171,9 +171,7 @@ def main() -> None:
             program = shutil.which("chromium")
             browser = playwright.chromium.launch(executable_path=program, args=flags)
             runs = [first_page(browser, folder) for _ in range(arguments.runs)]
-            print(
-                f"Seconds to the first page and to a filter, with {TRIALS:,} trials and {TRIALS * STEPS:,} reports:"
-            )
+            print(f"Seconds, with {TRIALS:,} trials and {TRIALS * STEPS:,} reports:")
             print(f"  (the machine's load is {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores)")
             for what in runs[0]:
                 seconds = [run[what] for run in runs]

@@ -9,7 +9,7 @@ import pytest
 
 from support import debian
 from support.dashboard_sweeps import simulate_all
-from support.network import loopback_only
+from support.network import TESTS, loopback_only
 from support.serving import serving
 
 pytestmark = pytest.mark.services
@@ -27,7 +27,8 @@ def test_the_main_paths_pass_in_firefox(project):
     simulate_all(project / "runs")
     project.tunery("report", "runs/halving", "-o", "report.html")
     with loopback_only() as network:
-        project.prefix = network.command()
+        project.prefix, home = network.command(), str(network.home)
         with serving(project, "runs", "--port", "0") as served:
             # The walk is a program, since it must be in the network to reach the driver's port.
-            project.python(_WALK, _DRIVER, served.url, env=network.environment())
+            paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+            project.python(_WALK, _DRIVER, served.url, env={"HOME": home, "PYTHONPATH": paths})

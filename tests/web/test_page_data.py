@@ -3,13 +3,14 @@
 import json
 import math
 import re
+import time
 from types import SimpleNamespace
 
 import pytest
 
 import tunery as tn
 from tunery.cli.main import main
-from tunery.web import page_cells, page_data, page_trial
+from tunery.web import page_cache, page_cells, page_data, page_trial
 from tunery.web.page_data import changes_of
 from tunery.web.page_paces import Paces
 from tunery.web.registry import SweepRegistry
@@ -190,6 +191,16 @@ def test_a_trials_pace_allows_for_bursts_of_reports_and_for_starting_up():
     assert paces.of(1) == pytest.approx({"heard": 360.4, "usual": 60, "limit": 240})
     launch(2, 400)
     assert paces.of(2) == {"heard": 400, "usual": 300, "limit": 1200}
+
+
+def test_trials_dont_seem_silent_after_the_machine_has_slept(oracle, monkeypatch):
+    trial, sweep = oracle.ask().id, SweepRegistry(oracle.sweep.path).get()
+    later = SimpleNamespace(time=lambda: time.time() + 3600, time_ns=time.time_ns)
+    monkeypatch.setattr(page_cache, "time", later)
+    assert changes_of(sweep)["now"] > 3000
+    oracle.report(trial, 1.0)
+    changes = changes_of(sweep)
+    assert changes["now"] - changes["trials"][0]["pace"]["heard"] < 600
 
 
 def test_sweeps_are_found_in_nested_folders_but_not_behind_links_or_in_other_sweeps(tmp_path):

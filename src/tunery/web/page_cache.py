@@ -80,6 +80,8 @@ class PageCache:
         self._versions: dict[int, int] = {}
         """The version of each trial's last change, oldest first."""
         self._clock_zero = 0.0
+        self._last_look = 0, 0.0
+        """The version and the time of the latest call of `now`."""
 
     def observe(self, fact: facts.Fact, sweep_state: SweepState) -> None:
         """Update the cache with a fact that has been applied to `sweep_state`."""
@@ -155,9 +157,15 @@ class PageCache:
         A live sweep's clock keeps running between facts. Its start is known only to the second, so
         a second is subtracted.
         """
-        if is_live and not sweep_state.closed:
-            return max(sweep_state.time, time.time() - self._clock_zero - 1)
-        return sweep_state.time
+        if not is_live or sweep_state.closed:
+            return sweep_state.time
+        # A new fact is later than the previous look. That corrects for a machine that has slept or
+        # whose clock is behind, which would make every trial seem silent.
+        (size, looked_at), now = self._last_look, time.time()
+        if sweep_state.size != size:
+            self._clock_zero = max(self._clock_zero, looked_at - sweep_state.time - 1)
+        self._last_look = sweep_state.size, now
+        return max(sweep_state.time, now - self._clock_zero - 1)
 
     def _update_lead(self, fact: facts.Ended, sweep_state: SweepState) -> None:
         """Record a `LeadChange` if the trial that has ended is the best so far."""

@@ -22,6 +22,8 @@ MAX_REASON_LENGTH = 300
 _LEADERS = 12
 _MAX_CAUSES = 100
 _MAX_EXAMPLES = 5
+_IN_THE_TABLE = (" ", "Confirmed", "It really beats", "These runs can't tell")
+"""How those lines on a confirmation begin whose content is in the page's table of finalists."""
 
 
 def json_number(value: Json) -> Json:
@@ -106,8 +108,8 @@ def _confirmation(best: TrialState, sweep_state: SweepState) -> dict[str, Json] 
 
     if (found := confirmation_of(sweep_state.trials, sweep_state.spec)) is None:
         return None
-    # The indented lines are a table, which the page draws itself.
-    sentences = [line for line in confirmation_lines(best, sweep_state) if line[:1] != " "]
+    lines = confirmation_lines(best, sweep_state)
+    sentences = [line for line in lines if not line.startswith(_IN_THE_TABLE)]
     return asdict(found) | {"winner": found.winner and found.winner.trial, "sentences": sentences}
 
 

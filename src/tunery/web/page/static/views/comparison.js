@@ -8,10 +8,14 @@ import { tagsOf } from "./columns.js";
 import { curveSettings, curvesCard, lineOfDescent } from "./curves.js";
 import { differencesCard } from "./differences.js";
 
-const LEADERS = 3;
+const LEADERS = 4;
 
-/** Returns the ids of the best trials of different configs. */
-export const leadersOf = ({ state }) => state.leaders.slice(0, state.confirmation?.finalists.length ?? LEADERS);
+/** Returns the ids of the finalists, or of trials along the Pareto front, or of the best configs. */
+export function leadersOf({ state: { confirmation, front, leaders } }, most = LEADERS) {
+  if (confirmation || front.length < 2) return leaders.slice(0, confirmation?.finalists.length ?? most);
+  const count = Math.min(front.length, most);
+  return Array.from({ length: count }, (_, place) => front[Math.round((place * (front.length - 1)) / (count - 1))][0]);
+}
 
 export function comparisonView(sweep) {
   const compared = () => sweep.selected.slice(0, SERIES_TINTS.length);

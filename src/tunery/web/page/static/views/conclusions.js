@@ -1,5 +1,5 @@
 // Answers the questions that end a sweep: which config, whether it is real, and what to try next.
-import { button, card, fill, h, sentences } from "../dom.js";
+import { button, card, fill, h, scroller, sentences, trialLink } from "../dom.js";
 import * as format from "../format.js";
 import { go } from "../route.js";
 import { bestConfig, bestNote } from "./best.js";
@@ -8,6 +8,8 @@ import { exportButton } from "./export.js";
 import { ask } from "./forms.js";
 import { finalistsTable, repeatsTable } from "./intervals.js";
 import { spaceForm } from "./space-form.js";
+
+const MOST_RIVALS = 5;
 
 export function conclusionsView(sweep) {
   const [note, best, real, mattered, next] = [h("span"), h("div"), h("div"), h("div"), h("div")];
@@ -27,7 +29,7 @@ export function conclusionsView(sweep) {
       sweep.analyse("explanation");
       const explanation = sweep.analysis("explanation");
       const on = (...topics) => (explanation?.findings ?? []).filter(({ topic }) => topics.includes(topic)).map(({ text }) => text);
-      const orEmpty = (parts) => (parts.flat().some(Boolean) ? parts : h("p.empty", explanation ? "There is nothing to say yet." : sweep.whyNoAnalysis("explanation")));
+      const orEmpty = (parts) => (parts.flat().some(Boolean) ? parts : h("p.empty", explanation ? "The trials say nothing about this." : sweep.whyNoAnalysis("explanation")));
       [actions.hidden, apply.hidden] = [!sweep.best, !(sweep.canEditSpace && explanation?.changes.length)];
       fill(note, sweep.best && bestNote(sweep));
       fill(best, sweep.best ? [bestScore(sweep), bestConfig(sweep)] : h("p.empty", "No trial has a score."));
@@ -46,7 +48,18 @@ function bestScore({ state: { best, confirmation }, objective }) {
 
 function evidence(sweep) {
   const { confirmation } = sweep.state;
-  return confirmation ? finalistsTable(confirmation) : sweep.about.repeats > 1 && repeatsTable(sweep);
+  return confirmation ? finalistsTable(confirmation) : sweep.about.repeats > 1 ? repeatsTable(sweep) : rivalsTable(sweep);
+}
+
+/** Shows how close the next best trials came, or what the Pareto front offers instead. */
+function rivalsTable(sweep) {
+  const trials = leadersOf(sweep, MOST_RIVALS).map((id) => sweep.trial(id));
+  if (trials.length < 2) return null;
+  const numbers = (selector, texts) => texts.map((text) => h(`${selector}.number`, text));
+  const head = h("tr", h("th", sweep.state.front.length > 1 ? "On the Pareto front" : "The best trials"), numbers("th", [...sweep.about.objectives.map(({ metric }) => metric), "Step", "Time"]));
+  const row = (trial) =>
+    h("tr", h("td", trialLink(trial.id, `Trial ${trial.id}`)), numbers("td.score", trial.scores.map(format.score)), numbers("td.quiet", [format.number(trial.step), format.duration(sweep.secondsOf(trial))]));
+  return scroller("The best trials", h("table", h("thead", head), h("tbody", trials.map(row))));
 }
 
 const command = (why, text) => h(".suggestion", h("p.note", why), h("pre.command", { tabindex: 0 }, text));

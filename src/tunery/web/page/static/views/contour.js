@@ -29,7 +29,7 @@ export function contourCard(sweep) {
     const second = pickers[1].read(names.filter((name) => name !== first), preferred.find((name) => name !== first));
     pickers[1].hidden = false;
     const pair = [first, second].map((name) => sweep.parameters.find((each) => each.name === name));
-    const active = scored.filter(({ values }) => pair.every(({ name }) => Object.hasOwn(values, name)));
+    const active = scored.filter(({ status, values }) => status !== "running" && pair.every(({ name }) => Object.hasOwn(values, name)));
     const trials = sample(active, MOST_TRIALS);
     const part = trials.length < active.length ? `. From ${format.count(trials.length)} of ${format.count(active.length)} trials` : "";
     const { metric } = sweep.about.objectives[place];
@@ -46,7 +46,7 @@ export function contourCard(sweep) {
     const { lossOf, labelOf } = (areComparable(trials) ? byScore : byRank)(trials, place, sweep.about.objectives[place].goal);
     const points = trials.map((trial) => ({ value: [x.at(own(trial.values, pair[0].name)), y.at(own(trial.values, pair[1].name))], loss: lossOf(trial), trial: trial.id }));
     const grid = smoothed(points, x, y);
-    const known = grid.filter((loss) => !Number.isNaN(loss)).sort();
+    const known = grid.losses.filter((_, cell) => grid.gaps[cell] < REACH).sort();
     const levels = BANDS.map((share) => known[Math.floor(share * known.length)]);
     const band = (label, at) => h("li", h("i", { style: { opacity: opacityOf(at) } }), label);
     fill(key, h("ul.bands", { "aria-label": "Where each band ends" }, [...levels.map(labelOf), "worse"].map(band)));
@@ -87,7 +87,8 @@ function byRank(trials, place, goal) {
   return { lossOf: (trial) => shares.get(trial), labelOf: (share) => `top ${format.percent(share)}` };
 }
 
-/** Returns the mean loss in each cell of a grid, row by row from the top. Nearer trials count more. */
+/** Returns, for each cell of a grid from the top left, the `losses`, which are means in which nearer
+ * trials count more, and the `gaps` to the nearest trial. */
 function smoothed(points, x, y) {
   const shareOf = (scale, position) => (position - scale.min) / (scale.max - scale.min);
   const [across, up] = [x, y].map((scale, side) => Float64Array.from(points, ({ value }) => shareOf(scale, value[side])));
@@ -95,7 +96,8 @@ function smoothed(points, x, y) {
   // Choices have no order, so a trial says nothing about another choice than its own.
   const [stretchX, stretchY] = [x, y].map((scale) => (scale.isCategorical ? 1e4 : 1));
   const blur = Math.max(0.08, 1.5 / Math.sqrt(points.length)) ** 2;
-  return Float64Array.from({ length: COLUMNS * ROWS }, (_, cell) => {
+  const gaps = new Float64Array(COLUMNS * ROWS);
+  const losses = Float64Array.from({ length: COLUMNS * ROWS }, (_, cell) => {
     const [atX, atY] = [centre(x, ((cell % COLUMNS) + 0.5) / COLUMNS), centre(y, 1 - (Math.floor(cell / COLUMNS) + 0.5) / ROWS)];
     let [sum, total, nearest] = [0, 0, Infinity];
     for (let at = 0; at < points.length; at++) {
@@ -108,9 +110,13 @@ function smoothed(points, x, y) {
       total += weight;
       nearest = Math.min(nearest, squared);
     }
-    return nearest < REACH ** 2 ? sum / total : NaN;
+    gaps[cell] = Math.sqrt(nearest);
+    return sum / total;
   });
+  return { losses, gaps };
 }
+
+const between = (from, to, share) => from + (to - from) * share;
 
 /** Paints the bands on a canvas. Between the cells of a numeric axis, the loss is interpolated. */
 function picture(grid, levels, width, height, scales) {
@@ -125,12 +131,13 @@ function picture(grid, levels, width, height, scales) {
   const tints = new Uint32Array(Uint8ClampedArray.from([...levels, 0].flatMap((_, band) => [...channels, 255 * opacityOf(band)])).buffer);
   const pixels = new Uint32Array(image.data.buffer);
   rows.forEach(([above, below, down], row) => {
-    const line = Float64Array.from({ length: COLUMNS }, (_, column) => grid[above * COLUMNS + column] * (1 - down) + grid[below * COLUMNS + column] * down);
+    const lineOf = (cells) => Float64Array.from({ length: COLUMNS }, (_, column) => between(cells[above * COLUMNS + column], cells[below * COLUMNS + column], down));
+    const [losses, gaps] = [lineOf(grid.losses), lineOf(grid.gaps)];
     columns.forEach(([left, right, along], column) => {
-      const loss = line[left] + (line[right] - line[left]) * along;
+      const loss = between(losses[left], losses[right], along);
       let band = 0;
       while (band < levels.length && loss > levels[band] + 1e-12 * Math.abs(loss)) band++;
-      if (!Number.isNaN(loss)) pixels[row * width + column] = tints[band];
+      if (between(gaps[left], gaps[right], along) < REACH) pixels[row * width + column] = tints[band];
     });
   });
   const canvas = h("canvas", { width, height });
