@@ -13,7 +13,7 @@ from unittest import mock
 from support import debian
 from support.project import wait_until
 
-PATIENCE_MS = int(os.environ.get("PATIENCE_MS", 90_000))
+PATIENCE_MS = 90_000
 _OPTION_OF = """async (chart) => {
     const name = `${location.protocol === "file:" ? "" : "/"}vendor/echarts.esm.min.js`;
     const echart = (await import(name)).getInstanceByDom(chart.querySelector(".plot"));

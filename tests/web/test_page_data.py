@@ -186,8 +186,8 @@ def test_a_trials_pace_allows_for_bursts_of_reports_and_for_starting_up():
 
     launch(1, 0)
     assert paces.of(1) == {"heard": 0, "usual": None, "limit": None}
-    for time in (300, 300.1, 300.2, 360.2, 360.3, 360.4):
-        paces.report(SimpleNamespace(trial=1, time=time))
+    for moment in (300, 300.1, 300.2, 360.2, 360.3, 360.4):
+        paces.report(SimpleNamespace(trial=1, time=moment))
     assert paces.of(1) == pytest.approx({"heard": 360.4, "usual": 60, "limit": 240})
     launch(2, 400)
     assert paces.of(2) == {"heard": 400, "usual": 300, "limit": 1200}

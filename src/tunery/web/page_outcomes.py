@@ -174,7 +174,8 @@ def _causes(kind: str, reasons: Iterable[tuple[int, str]]) -> list[dict[str, Jso
 
 def code_versions(sweep_state: SweepState, cache: PageCache) -> list[dict[str, Json]]:
     """Return the versions of the code that trials ran, each with what changed from the last."""
-    versions, earlier = [], {}
+    versions = []
+    earlier: dict[str, str] = {}
     for code, count in Counter(trial.code for trial in sweep_state.trials if trial.code).items():
         parts = cache.code_parts.get(code, {})
         known = {name: digest for name, digest in parts.items() if digest != WRITTEN}

@@ -27,10 +27,9 @@ export function columnsOf(sweep, isGrouped) {
   const all = [
     column("id", "trial", ({ id }) => id, { isNumeric: false, draw: (trial) => [trialLink(trial.id, String(trial.id)), tagsOf(sweep, trial)] }),
     sweep.objective && column("score", "rank", (trial) => sweep.rankOf(trial), { isQuiet: true, title: "Trials that went further rank first, and then those with a better score" }),
-    !isGrouped && column("fact", "status", ({ status }) => status, { isNumeric: false, draw: (trial) => [badge(trial.status), silenceTag(sweep, trial)] }),
     state.confirmation?.winner && column("score", "confirmed", (trial) => confirmedScore(sweep, trial), { text: format.score, goal: sweep.objective.goal, title: "What the config is worth on fresh seeds" }),
     about.objectives.map((objective, place) => (isGrouped ? meanColumns(sweep, objective, place) : scoreColumn(objective, place))),
-    isGrouped && runsColumn(sweep),
+    isGrouped ? runsColumn(sweep) : column("fact", "status", ({ status }) => status, { isNumeric: false, draw: (trial) => [badge(trial.status), silenceTag(sweep, trial)] }),
     column("fact", "step", ({ step }) => step, { isQuiet: true }),
     column("fact", "code", (trial) => sweep.codeOf(trial), { isUsual: state.codes.length > 1, text: (number) => (number ? `version ${number}` : "–"), forCsv: ({ code }) => code }),
     column("fact", "note", ({ id }) => annotations.notes.get(id) || undefined, { ...words, isUsual: [...annotations.notes.values()].some(Boolean) }),

@@ -32,15 +32,15 @@ export function runningCard(sweep) {
     return h(
       "tr",
       h("td", trialLink(trial.id, String(trial.id))),
-      h("td.number", silence ? format.duration(Math.round(silence.seconds)) : "–"),
+      h(`td.number${silence?.isLong ? ".problem" : ""}`, silence ? format.duration(Math.round(silence.seconds)) : "–"),
       h("td.number.quiet", silence && silence.usual !== null ? briefly(silence.usual) : "–"),
-      h("td.quiet", state),
       h("td.number", format.number(trial.step) + (maxSteps ? ` of ${maxSteps}` : "")),
       sweep.objective && h("td.number", format.score(trial.scores[0])),
+      h("td.quiet", state),
     );
   };
   const numbers = (...names) => names.filter(Boolean).map((name) => h("th.number", name));
-  const head = h("tr", h("th", "Trial"), numbers("Silent for", "Usual wait"), h("td"), numbers("Step", sweep.objective?.metric));
+  const head = h("tr", h("th", "Trial"), numbers("Silent for", "Usual wait", "Step", sweep.objective?.metric), h("td"));
   const tools = shown.length < running.length && h("a.more", { href: linkToTrials({ status: "running" }) }, `All ${format.count(running.length)}`);
   const table = h("table", h("thead", head), h("tbody", shown.map(row)));
   return card("Running", { note: "The time since each trial’s last report, and its usual wait between two", tools }, scroller("Running trials", table));

@@ -43,7 +43,7 @@ export function sweepList(server) {
       const help = h("p", "One that is started in this folder, as with ", h("code", "tunery run sweep.yaml"), ", will appear here.");
       return fill(list, notice("No sweeps yet", help));
     }
-    const head = h("tr", h("td.marks"), h("th", "Sweep"), h("th", "State"), h("th", "Trials"), h("th.aim", "Aim"), h("th.number", "Best"), h("th.number.time", "Time"));
+    const head = h("tr", h("td.marks"), h("th", "Sweep"), h("th", "State"), h("th.done", "Trials"), h("th.aim", "Aim"), h("th.number", "Best"), h("th.number.time", "Time"));
     const box = (name) => h("label.select", h("input", { type: "checkbox", value: name, "aria-label": `Select ${name}`, checked: chosen.includes(name) }));
     const rows = names.map((name) => h("tr", h("td.marks", box(name)), h("td.path", h("a", { href: linkTo({ sweep: name }, {}) }, name)), cells(summaries.get(name))));
     fill(list, h(".card.flush", scroller("Table of sweeps", h("table", h("thead", head), h("tbody", rows)))));
@@ -66,7 +66,7 @@ function cells(summary) {
   const { done, total } = progressOf(state);
   return [
     h("td", badge(state.phase)),
-    h("td", h(".progress-cell", progressBar(state), format.count(done) + (total ? ` of ${format.count(total)}` : ""))),
+    h("td.done", h(".progress-cell", progressBar(state), format.count(done) + (total ? ` of ${format.count(total)}` : ""))),
     h("td.quiet.aim", format.aim(about.objectives) || "–"),
     h("td.number", state.best?.isConfirmed && h("span.tag", "confirmed"), format.score(state.best?.score)),
     h("td.number.time", format.duration(Math.round(now))),
