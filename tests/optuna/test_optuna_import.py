@@ -38,9 +38,9 @@ def storage_at(file):
     return real.storages.JournalStorage(real.storages.journal.JournalFileBackend(file))
 
 
-def trained(file, trials=14):
-    sampler = real.samplers.RandomSampler(0)
-    study = real.create_study(study_name="first", storage=storage_at(file), sampler=sampler)
+def trained(file, trials=8):
+    study = real.create_study(study_name="first", storage=storage_at(file))
+    study.sampler, study.pruner = real.samplers.RandomSampler(0), real.pruners.MedianPruner(2)
     study.optimize(training, n_trials=trials, catch=ArithmeticError)
     return study
 

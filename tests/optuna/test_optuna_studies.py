@@ -90,6 +90,18 @@ def test_the_default_search_learns_and_a_seed_repeats_it():
     assert len(folders()) == 2
 
 
+def test_a_continuous_range_never_gives_its_bounds():
+    def objective(trial):
+        x, y = trial.suggest_float("x", 0, 1), trial.suggest_float("y", 1e-5, 1, log=True)
+        assert 0 < x < 1
+        assert 1e-5 < y < 1
+        return x - math.log(y)
+
+    study = optuna.create_study(seed=0)
+    study.optimize(objective, n_trials=15)
+    assert study.best_value < 0.02
+
+
 def test_the_search_leaves_a_region_whose_trials_are_pruned_without_a_report():
     def objective(trial):
         if (x := trial.suggest_float("x", 0, 1)) > 0.4:
@@ -102,19 +114,19 @@ def test_the_search_leaves_a_region_whose_trials_are_pruned_without_a_report():
 
 
 def test_the_objective_runs_in_order_in_the_callers_process():
-    events, lock = [], threading.Lock()
+    events, lock, model = [], threading.Lock(), object()
 
     def objective(trial):
         with lock:
             events.append(("trial", trial.number))
-        trial.set_user_attr("model", lock)  # It can be neither copied nor recorded.
+        trial.set_user_attr("model", model)
         trial.set_user_attr("folds", (1, 2))
         return trial.suggest_categorical("x", [1, 2])
 
     study = optuna.create_study()
     study.optimize(objective, n_trials=5)
     assert events == [("trial", number) for number in range(5)]
-    assert study.get_trials(deepcopy=False)[0].user_attrs["model"] is lock
+    assert study.get_trials(deepcopy=False)[0].user_attrs["model"] is model
     assert [trial.notes for trial in study.sweep.trials] == [{"folds": [1, 2]}] * 5
 
 

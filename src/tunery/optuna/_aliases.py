@@ -1,5 +1,6 @@
 """Makes Optuna's submodules importable from `tunery.optuna`, and checks the changed import."""
 
+import atexit
 import dis
 import os
 import sys
@@ -53,21 +54,31 @@ def warn_if_rebound(package: str) -> None:
 
     A later `import optuna.visualization` does that, and would turn Tunery off without a sign.
     """
-    for frame, _ in traceback.walk_stack(None):
-        if package not in frame.f_code.co_names:
-            continue
-        code = [op for op in dis.get_instructions(frame.f_code) if op.opname != "EXTENDED_ARG"]
-        is_changed = False
-        for first, second in pairwise(op for op in code if op.offset >= frame.f_lasti):
-            if (second.opname, second.argval) != ("STORE_NAME", "optuna"):
-                continue
-            is_changed |= (first.opname, first.argval) == ("IMPORT_FROM", "optuna")
-            if is_changed and first.opname == "IMPORT_NAME" and first.positions:
-                file, line = frame.f_code.co_filename, first.positions.lineno or 0
-                message = (
-                    f"`import {first.argval}` makes `optuna` the real package again, so Tunery is "
-                    f"not used. In {os.path.basename(file)}, move `import {package} as optuna` "
-                    f"below line {line}."
-                )
-                warnings.warn_explicit(message, UserWarning, file, line)
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    if (frame := next((each for each in frames if package in each.f_code.co_names), None)) is None:
         return
+    code = [op for op in dis.get_instructions(frame.f_code) if op.opname != "EXTENDED_ARG"]
+    bindings = [
+        first
+        for first, second in pairwise(op for op in code if op.offset >= frame.f_lasti)
+        if (second.opname, second.argval) == ("STORE_NAME", "optuna")
+    ]
+    if not bindings or bindings[0].opname != "IMPORT_FROM":
+        return
+    file, variables = frame.f_code.co_filename, frame.f_globals
+    change = f"In {os.path.basename(file)}, move `import {package} as optuna` below"
+
+    def warn(cause: str, place: str, line: int) -> None:
+        text = f"{cause} makes `optuna` the real package again, so Tunery is not used."
+        warnings.warn_explicit(f"{text} {change} {place}.", UserWarning, file, line)
+
+    def check_at_exit(line: int) -> None:
+        # What a `from ... import *` binds shows only once it has run.
+        if variables.get("optuna") is sys.modules["optuna"]:
+            warn("A later import", "the other imports", line)
+
+    if (last := bindings[-1]).opname == "IMPORT_NAME" and last.positions:
+        line = last.positions.lineno or 0
+        warn(f"`import {last.argval}`", f"line {line}", line)
+    else:
+        atexit.register(check_at_exit, frame.f_lineno)

@@ -12,7 +12,7 @@ from bisect import insort
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from tunery.model.seeds import derive_seed
@@ -26,6 +26,10 @@ from tunery.optuna._values import (
     value_within,
 )
 from tunery.searchers.drawing import DrawSearch
+
+_MOST_INWARDS = 1e-3
+"""How far a value on a bound is moved at most, as a share of its range."""
+_ROUNDING = 1e-12
 
 
 class TunerySampler(optuna.samplers.BaseSampler):
@@ -63,11 +67,27 @@ class TunerySampler(optuna.samplers.BaseSampler):
             search = self._search
             proposal = search.proposal_for(study, trial.number)
         name = str(param_name)
-        if name in proposal and (values := value_within(param_distribution, proposal[name])):
-            return values[0]
         seed = derive_seed(search.seed, name, trial.number) % 2**32
+        if name in proposal and (values := value_within(param_distribution, proposal[name])):
+            return _off_the_bounds(values[0], param_distribution, seed)
         sampler = optuna.samplers.RandomSampler(seed)
         return sampler.sample_independent(study, trial, param_name, param_distribution)
+
+
+def _off_the_bounds(value: Any, distribution: BaseDistribution, seed: int) -> Any:
+    """Move a float that is on a bound of a continuous range slightly inwards.
+
+    Optuna's default sampler all but never gives such a value, and programs rely on that: a range
+    from 0 to 1 is common for a parameter that may be neither.
+    """
+    if not isinstance(distribution, FloatDistribution) or distribution.step is not None:
+        return value
+    low, high = distribution.low, distribution.high
+    if min(value - low, high - value) > _ROUNDING * min(abs(value) or 1, high - low):
+        return value
+    share = _MOST_INWARDS * random.Random(seed).uniform(0.1, 1)
+    share = share if value - low < high - value else 1 - share
+    return low * (high / low) ** share if distribution.log else low + (high - low) * share
 
 
 class _StudySearch:

@@ -5,6 +5,7 @@ is read through a copy, a journal through a backend that can't write, and a serv
 """
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -48,8 +49,8 @@ def shown_source(source: str) -> str:
 def opened_study(source: str, name: str | None) -> Iterator[optuna.Study]:
     """Open the study called `name`, or the only one. Raise `InputError` if it can't be read."""
     with ExitStack() as cleanup:
-        cleanup.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        cleanup.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)  # Optuna and its migrations log each step.
         try:
             storage = _open(source, cleanup)
             name = _choose(optuna.get_all_study_names(storage), name, shown_source(source))
