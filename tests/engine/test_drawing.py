@@ -243,3 +243,14 @@ def test_the_search_in_memory_learns_from_trials_that_it_did_not_choose():
         search.draw(trial, "x", trial / 10, domain)
         search.end(trial, "completed", [-((trial / 10 - 0.35) ** 2)])
     assert min(math.dist([search.propose(trial)["x"]], [0.35]) for trial in (11, 12, 13)) < 0.05
+
+
+@pytest.mark.parametrize("name", ["when", "float", "group", "a[].b", "x.y", "a b/c", "é=1"])
+def test_any_text_serves_as_a_name(name):
+    def loss(config):
+        return tn.suggest(name, [0, 1]) and tn.suggest("x", tn.Int(1, 4))
+
+    sweep = simulate(loss)
+    assert sorted(trial.config.get("x", 0) for trial in sweep.trials) == [0, 1, 2, 3, 4]
+    assert name in str(sweep.to_pandas().columns)
+    assert sweep.explain()

@@ -129,3 +129,20 @@ def test_an_open_writer_is_read_live_and_takes_any_domain(tmp_path, monkeypatch)
             SweepWriter(tmp_path, AIM)
     assert [trial.config["x"] for trial in tn.load(tmp_path).trials] == [0.5, "[hidden]", 1]
     assert secret.encode() not in (tmp_path / "sweep.db").read_bytes()
+
+
+@pytest.mark.parametrize("was_declared", [False, True])
+def test_a_fresh_run_of_an_imported_trial_has_its_very_values(was_declared, tmp_path):
+    config = {"model": {"x": 7.0}} if was_declared else {"model.x": 7.0}
+    domains = {} if was_declared else {"model.x": {"float": [0, 9]}}
+    space = {"model": {"x": tn.Float(0, 9)}}
+    import_trials(
+        tmp_path, AIM, [past(0, config=config, domains=domains)], space if was_declared else None
+    )
+
+    def curve(config):
+        yield 1, {"loss": tn.suggest("model.x", tn.Float(0, 1))}
+
+    options = {"minimize": "loss", "trials": 1, "confirm": {"top": 1, "seeds": 2}}
+    sweep = tn.simulate(curve, None if was_declared else space, path=tmp_path, **options)
+    assert [trial.score for trial in sweep.trials[1:]] == [7.0, 7.0]

@@ -385,6 +385,7 @@ class Controller:
             paths=declared if spec.edits else (),
             declared=declared,
             drawn=trial.draws,
+            keeps_draws=bool(trial.loaded or trial.source),
             hints=trial.hints,
             draw_seed=derive_seed(spec.seed, object_key("draws", trial.request), 0),
             changed=self._changes(trial),

@@ -85,10 +85,12 @@ def summary(
     """
     best = best_trial(sweep_state.trials, sweep_state.spec)
     is_lucky = bool(best and not is_live and _is_lucky(sweep_state, reports))
+    target = sweep_state.spec.target
+    has_workers = is_live and not (target.is_outside or target.is_unknown)
     sections = (
         _overview(sweep_state, is_live),
         _running(sweep_state) if is_live else [],
-        worker_lines(sweep_state) if is_live and not sweep_state.spec.target.is_outside else [],
+        worker_lines(sweep_state) if has_workers else [],
         _best(best, sweep_state) + checkpoint_lines(best, sweep_state, reports) if best else [],
         confirmation_lines(best, sweep_state) if best else [],
         [_LUCK] if is_lucky else [],

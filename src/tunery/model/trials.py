@@ -4,18 +4,19 @@
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Iterable
 from copy import copy
+from functools import reduce
 from itertools import islice
 
 from msgspec import Struct
 
 from tunery.model.facts import Halted, Hindrance, Origin, Status
-from tunery.model.hints import request_of
+from tunery.model.hints import request_of, split_request
 from tunery.model.resources import Allocation
 from tunery.model.spec import Objective, ScoreMode
 from tunery.model.trends import Trend
-from tunery.model.values import Config, Json, Metrics, Step
+from tunery.model.values import Config, Json, Metrics, Step, copied
 
 ENDED: frozenset[Status] = frozenset({"completed", "stopped", "failed"})
 OUTSIDE_CHECKPOINT = "outside_checkpoint"
@@ -214,12 +215,16 @@ class TrialState(Struct, array_like=True, gc=False):
         config = {name: value for name, value in self.config.items() if name not in self.drawn}
         return request_of(config, self.hints)
 
-    def declared_config(self, paths: Container[tuple[str, ...]]) -> Config:
+    def declared_config(self, paths: Iterable[tuple[str, ...]]) -> Config:
         """Return its config without the draws, except for those that are now among the `paths`."""
         if not self.drawn:
             return self.config
-        undeclared = {name for name in self.drawn if (name,) not in paths}
-        return {name: value for name, value in self.config.items() if name not in undeclared}
+        config: Config = copied(split_request(self.request)[0])
+        for *groups, last in paths:
+            if (name := ".".join((*groups, last))) in self.drawn:
+                group = reduce(lambda outer, part: outer.setdefault(part, {}), groups, config)
+                group[last] = self.config[name]
+        return config
 
     @property
     def replicas(self) -> int:

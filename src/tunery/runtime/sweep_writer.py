@@ -53,6 +53,7 @@ class SweepWriter:
         folder: The sweep's folder. It is created if need be.
         objectives: The objectives, which must be those of any sweep that is there.
         space: The parameters that the trials' configs hold without having drawn them.
+        name: What to show in place of the target's name, while that is unknown.
 
     Raises:
         FolderError: The folder is in use, or holds a sweep with other objectives.
@@ -63,6 +64,7 @@ class SweepWriter:
         folder: Path,
         objectives: Sequence[Objective],
         space: Mapping[str, object] | None = None,
+        name: str = "",
     ) -> None:
         self.sweep_state = SweepState()
         self._folder = folder
@@ -82,6 +84,8 @@ class SweepWriter:
             if folders.has_record(folder):
                 RecordReader(folder).replay(self._apply)
             spec = self._spec(objectives, declared)
+            if name and spec.target.is_unknown:
+                spec = replace(spec, target=replace(spec.target, name=plain_text(self._hide(name))))
             lock.sign()
             self._writer = RecordWriter(folder)
             cleanup.callback(self._writer.close)

@@ -34,6 +34,8 @@ class _Drawn(Struct, array_like=True):
     when: dict[str, list[Json]] = {}
     is_current: bool = True
     """False if it has not been drawn since the code or the declared parameters changed."""
+    varies: bool = False
+    """True if trials have asked for it with different bounds."""
     draws: int = 0
     misses: int = 0
     """How many trials have lacked it although its condition held."""
@@ -69,7 +71,11 @@ class Discovery(Struct):
         self.names = {name: each for name, each in self.names.items() if not self.declares(name)}
         entries = {".".join(path): entry_at(spec.space, path) for path in spec.paths}
         entries |= {name: drawn.domain for name, drawn in self.names.items()}
-        self._levels = {name: found for name in entries if (found := levels_of(entries[name]))}
+        self._levels = {
+            name: found
+            for name, entry in entries.items()
+            if "[]." not in name and (found := levels_of(entry))
+        }
         self._infer_all()
 
     def declares(self, name: str) -> bool:
@@ -92,6 +98,7 @@ class Discovery(Struct):
             absent = {decider: set(self._seen.get(decider, ())) for decider in deciders}
             drawn = self.names[name] = _Drawn(None, {each: set() for each in deciders}, absent)
         elif drawn.is_current and not conflict(name, drawn.domain, domain):
+            drawn.varies |= domain != drawn.domain
             domain = merged(drawn.domain, domain)
         drawn.is_current, drawn.draws = True, drawn.draws + 1
         for decider in list(drawn.present):
@@ -128,7 +135,7 @@ class Discovery(Struct):
     def _set_domain(self, name: str, drawn: _Drawn, domain: Json) -> None:
         is_new, drawn.domain = drawn.domain is None, domain
         earlier, levels = self._levels.pop(name, []), levels_of(domain)
-        if levels:
+        if levels and "[]." not in name:  # A condition can't name such a parameter.
             self._levels[name] = levels
         self.version += 1
         if levels != earlier and not is_new:

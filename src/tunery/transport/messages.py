@@ -59,6 +59,8 @@ class Start(_Message):
     """The path of each parameter that the space declares."""
     drawn: dict[str, Any] = {}
     """The values that the trial has drawn with `tn.suggest` before. `config` lacks them."""
+    keeps_draws: bool = False
+    """The attempt continues or repeats a training, so its earlier values hold even out of range."""
     hints: dict[str, Any] = {}
     draw_seed: int = 0
     """Seeds the draws that neither `drawn` nor `hints` has a value for."""

@@ -7,7 +7,7 @@ draw that depends only on the trial's request and the name.
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -48,7 +48,7 @@ class Drawer:
         self._groups = {
             ".".join(path[:end]) for path in start.declared for end in range(1, len(path))
         }
-        self._earlier = config | start.drawn
+        self._earlier = dict(_by_dotted_name(config)) | start.drawn
         self._asked: dict[str, Draw] = {}
         self._lock = threading.RLock()
 
@@ -76,7 +76,7 @@ class Drawer:
 
     def _value(self, name: str, parameter: Drawable, domain: Scalar) -> Json:
         hints = self._start.hints
-        if name in self._earlier and self._start.checkpoint:
+        if name in self._earlier and self._start.keeps_draws:
             return _fixed(name, self._earlier[name], parameter, domain)
         # A trial that starts over may have edited code, whose range no longer has the value.
         with suppress(KeyError, InputError):
@@ -118,6 +118,14 @@ def checked(name: object, written: object) -> tuple[str, Drawable]:
     except InputError as error:
         raise InputError(f"tn.suggest({name!r}, ...): {error.message}") from None
     return plain(name), parameter
+
+
+def _by_dotted_name(config: Config, prefix: str = "") -> Iterator[tuple[str, Json]]:
+    """Yield all that a config holds. That of an imported trial may have values for any name."""
+    for name, value in config.items():
+        yield prefix + name, value
+        if isinstance(value, dict):
+            yield from _by_dotted_name(value, f"{prefix}{name}.")
 
 
 def _fixed(name: str, value: Json, parameter: Drawable, domain: Scalar) -> Json:
