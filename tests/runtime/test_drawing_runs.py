@@ -4,10 +4,11 @@ import json
 import subprocess
 
 import pytest
-from support.project import wait_until
 
 import tunery as tn
 from tunery.cli.main import main
+
+from support.project import wait_until
 
 TRAIN = """
 import json, os, time

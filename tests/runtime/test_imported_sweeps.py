@@ -37,7 +37,8 @@ def test_every_kind_of_trial_reads_back(tmp_path, capsys):
         past(5, status="failed", reason="ValueError", error="Traceback", reports=()),
         ImportedTrial("queued", "pending", {"x": 0.9}),
     ]
-    assert import_trials(folder := tmp_path / "sweep", AIM, trials) == (5, 0, 0)
+    folder = tmp_path / "sweep"
+    assert import_trials(folder, AIM, trials) == (5, 0, 0)
     sweep = tn.load(folder)
     assert [(t.status, t.config["x"]) for t in sweep.trials] == [
         (t.status, t.config["x"]) for t in trials
