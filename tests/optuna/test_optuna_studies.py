@@ -7,6 +7,7 @@ import signal
 import threading
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import optuna as real
 import pytest
@@ -24,6 +25,7 @@ from support.project import wait_until
 pytestmark = [
     pytest.mark.usefixtures("project"),
     pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning"),
+    pytest.mark.filterwarnings("ignore:Choices for a categorical", "ignore:`constraints_func`"),
 ]
 STORAGE = "sqlite:///study.db"
 
@@ -170,6 +172,19 @@ def test_any_choices_bounds_and_names_are_accepted():
     with warnings.catch_warnings(action="ignore"):
         study.optimize(lambda trial: sum(objective(trial)), n_trials=15)
     assert [t.score for t in study.sweep.trials] == [t.value for t in study.trials]
+
+
+def test_a_choice_keeps_its_label_when_trials_change_it():
+    models = [SimpleNamespace(kind="a"), SimpleNamespace(kind="b")]
+
+    def objective(trial):
+        trial.suggest_categorical("model", models).last_trial = trial.number
+        return trial.suggest_int("seed", 0, 2**70) % 2
+
+    study = optuna.create_study()
+    study.optimize(objective, n_trials=6)
+    labels = {trial.config["model"] for trial in study.sweep.trials}
+    assert labels <= {"namespace(kind='a')", "namespace(kind='b')"}
 
 
 def test_several_objectives_follow_their_directions():

@@ -53,7 +53,7 @@ _MOST_QUICK_RUNS = 10
 _OPENING_TRIES = 3
 _UNNAMED = "no-name-"
 
-_has_announced = False
+_announced: set[Path] = set()
 _open_mirrors: set["Mirror"] = set()
 """The mirrors that hold a folder. A forked child keeps its parent's here, and never closes them:
 closing an inherited SQLite connection could harm the record.
@@ -69,7 +69,8 @@ def close_idle_mirrors(folder: Path | None = None) -> None:
 
 
 def notify(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    # One write, so that the lines of several processes don't mix.
+    print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)
 
 
 class Mirror:
@@ -100,6 +101,7 @@ class Mirror:
         self._active_at = 0.0
         self._runs = 0
         self._is_announced = False
+        """True once a trial has begun here, and the user has been told of the sweep."""
         self._stops: list[Callable[[], None]] = []
         """A function that stops it, for each running call of `optimize`."""
         self._inbox: RequestInbox | None = None
@@ -121,12 +123,13 @@ class Mirror:
 
     def announce(self, remark: str) -> None:
         """Say once where the sweep is. A program that has silenced Optuna gets one line in all."""
-        global _has_announced
-        is_silenced = _has_announced and optuna.logging.get_verbosity() > optuna.logging.INFO
-        if not (self._is_announced or self.is_off or is_silenced):
+        if self._is_announced:
+            return
+        is_silenced = _announced and optuna.logging.get_verbosity() > optuna.logging.INFO
+        if not (self.folder in _announced or self.is_off or is_silenced):
             path = shlex.quote(short_path(self.folder))
             notify(f"Tunery records this study. To see it, run `tunery status {path}`.{remark}")
-            _has_announced = True
+            _announced.add(self.folder)
         self._is_announced = True
 
     def open(self) -> None:
@@ -312,7 +315,7 @@ def _place_of(storage: BaseStorage) -> str:
         return ""
     backend = getattr(storage, "_backend", storage)
     if file := getattr(backend, "_file_path", None):
-        return os.path.relpath(file)
+        return os.path.relpath(str(file))
     if (url := getattr(getattr(backend, "engine", None), "url", None)) is None:
         return type(backend).__name__
     if url.get_backend_name() != "sqlite":

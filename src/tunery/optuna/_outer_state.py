@@ -17,11 +17,11 @@ def changed_variables(objective: object) -> list[str]:
     """Return the names of what the objective assigns to or adds to, as its own code shows."""
     bound: tuple[object, ...] = ()
     while isinstance(objective, partial):
-        objective, bound = objective.func, (*objective.args, *bound)
+        bound, objective = (*objective.args, *bound), objective.func
     if not isinstance(objective, FunctionType | MethodType) and callable(objective):
         objective = objective.__call__
     if isinstance(objective, MethodType):
-        objective, bound = objective.__func__, (objective.__self__, *bound)
+        bound, objective = (objective.__self__, *bound), objective.__func__
     found: dict[str, None] = {}
     _scan(objective, bound, found, set())
     return list(found)

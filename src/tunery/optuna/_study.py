@@ -145,7 +145,7 @@ class Study(optuna.Study):
         finally:
             self._open_mirror().sync()
 
-    def optimize(  # type: ignore[override]
+    def optimize(
         self,
         func: ObjectiveFunction,
         n_trials: int | None = None,

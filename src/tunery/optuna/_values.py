@@ -1,6 +1,7 @@
 """Converts Optuna's distributions, parameters and directions to the forms that Tunery records."""
 
 from collections.abc import Container, Iterator, Sequence
+from functools import lru_cache
 
 import optuna
 from optuna.distributions import (
@@ -42,27 +43,51 @@ def recorded(value: Json, distribution: BaseDistribution) -> tuple[Json, Json]:
     """Return a parameter's value and its domain, as JSON."""
     match distribution := modernized(distribution, suppress_warning=True):
         case CategoricalDistribution():
-            forms = recorded_choices(distribution.choices)
+            forms = _forms(_Choices(distribution.choices))
             # To Optuna, True and 1 are the same choice.
             same = (at for at, choice in enumerate(distribution.choices) if choice is value)
             index = next(same, int(distribution.to_internal_repr(value)))
             return forms[index], {"choice": merge_repeats(forms)[0]}
         case IntDistribution() | FloatDistribution():
-            kind = int if isinstance(distribution, IntDistribution) else float
-            domain: Json = {kind.__name__: [kind(distribution.low), kind(distribution.high)]}
+            low, high, is_int = (
+                distribution.low,
+                distribution.high,
+                isinstance(distribution, IntDistribution),
+            )
+            kind = int if is_int and max(-low, high) < 2**63 else float  # The record's limit.
+            domain: Json = {kind.__name__: [kind(low), kind(high)]}
             if distribution.log:
                 domain["log"] = True
-            has_step = distribution.step is not None and not distribution.single()
-            if has_step and (kind, distribution.step) != (int, 1):
-                domain["step"] = kind(distribution.step or 0)
+            if (step := distribution.step) and low < high and not (is_int and step == 1):
+                domain["step"] = kind(step)
             return kind(value), domain
     raise TypeError(f"{distribution!r} is not one of Optuna's distributions")
+
+
+class _Choices:
+    """Choices that are equal only to the very same objects."""
+
+    def __init__(self, values: Sequence[object]) -> None:
+        self.values = values
+        self._ids = tuple(map(id, values))
+
+    def __hash__(self) -> int:
+        return hash(self._ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Choices) and self._ids == other._ids
+
+
+@lru_cache(maxsize=1024)
+def _forms(choices: _Choices) -> list[Json]:
+    """Return the choices as JSON. A model keeps its first label when a trial changes it."""
+    return recorded_choices(choices.values)
 
 
 def value_within(distribution: BaseDistribution, proposed: Json) -> list[Json]:
     """Return a list of the value that a recorded one stands for, or of none if it doesn't fit."""
     if isinstance(distribution, CategoricalDistribution):
-        pairs = zip(recorded_choices(distribution.choices), distribution.choices, strict=True)
+        pairs = zip(_forms(_Choices(distribution.choices)), distribution.choices, strict=True)
         return [choice for form, choice in pairs if config_key(form) == config_key(proposed)][:1]
     is_number = isinstance(proposed, int | float) and not isinstance(proposed, bool)
     if not (is_number and distribution._contains(proposed)):

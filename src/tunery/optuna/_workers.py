@@ -102,7 +102,9 @@ class Workers:
             )
 
     def __call__(self, trial: optuna.Trial) -> Any:
-        for number in range(1, _MOST_ATTEMPTS + 1):
+        number = 0
+        while True:
+            number += 1
             attempt = _Attempt(self._study, trial, self._choices)
             job = self._pool.start(self._id_of(trial.number), number)
             while isinstance(message := job.inbox.get(), Question):
@@ -111,10 +113,9 @@ class Workers:
                 return attempt.outcome()
             if not isinstance(message, Finished):
                 raise message
-            if message.kind != "killed":
-                break
-        cause = f"the worker of trial {trial.number} ended without a result: {message.reason}."
-        raise SweepError(f"{cause}\n\n{message.error}".rstrip())
+            if message.kind != "killed" or number == _MOST_ATTEMPTS:
+                cause = f"the worker of trial {trial.number} gave no result: {message.reason}."
+                raise SweepError(f"{cause}\n\n{message.error}".rstrip())
 
     @contextmanager
     def ending_at_ctrl_c(self) -> Iterator[None]:
