@@ -9,51 +9,49 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from importlib.util import find_spec
 from itertools import chain, islice
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from tunery.executors.local.fork_server_handle import prestart_fork_server
-from tunery.executors.local.machine import capacity
 from tunery.model.errors import SweepError
 from tunery.model.options import Options
-from tunery.model.spec import Algorithm, Objective, Spec, Target
-from tunery.model.user_values import accepts
+from tunery.model.spec import Algorithm, Spec, Target
 from tunery.runtime.live_sweep import LiveSweep
 from tunery.runtime.plan import Plan
 from tunery.space.space import Space
 from tunery.targets.preparation import prepare_target
 from tunery.tune import _aliases, _saved
+from tunery.tune import _reading as reading
 from tunery.tune._configs import ConfigCodec, shown_space
 from tunery.tune._driver import ConfigSource, Driver, DriverSettings
 from tunery.tune._refusals import UsageError, not_supported
 from tunery.tune.analysis import ExperimentAnalysis
 from tunery.tune.checkpoint import local_path
-from tunery.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig, bundle_of
+from tunery.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
 from tunery.tune.core import Cluster, current_cluster
-from tunery.tune.logger import Callback, TBXLoggerCallback
-from tunery.tune.sample import domains_in, generator_of, merged, parsed, variants
-from tunery.tune.schedulers import (
-    FIFOScheduler,
-    PopulationBasedTraining,
-    TrialScheduler,
-    create_scheduler,
+from tunery.tune.sample import (
+    Function,
+    domains_in,
+    generator_of,
+    merged,
+    parsed,
+    replaced,
+    variants,
 )
-from tunery.tune.search import BasicVariantGenerator, Searcher, concurrency_of
-from tunery.tune.searchers import create_searcher
-from tunery.tune.session import DEFAULT_METRIC, TrialSettings
-from tunery.tune.stopper import CombinedStopper, FunctionStopper, Stopper, seconds_of
-from tunery.tune.trainable import Bound, Trainable, TrialFunction
+from tunery.tune.search import Searcher
+from tunery.tune.session import TrialSettings
+from tunery.tune.stopper import seconds_of
+from tunery.tune.trainable import Bound, TrialFunction
 from tunery.tune.trials import TARGET_PREFIX, History, Trial
 
 _MOST_LISTED = 2000
 """How many configs of the default search are drawn before the start, to count the trials."""
 _TYPICAL = 50
-"""How many configs are drawn to infer a range for `sample_from`, if too few are listed."""
+"""How many configs are drawn to learn the shape of a searcher's space, or of PBT's mutations."""
 _ENDLESS = 2**62
 
 
@@ -109,14 +107,14 @@ class _Experiment:
     def __init__(self, request: Request, cluster: Cluster) -> None:
         self._request, tuning, running = request, request.tuning, request.running
         self._folder = request.folder or folder_for(running, request.trainable)
-        self._scheduler = _scheduler_of(tuning)
-        self._search = _search_of(tuning, self._scheduler)
-        self._objectives = _objectives_of(tuning, self._scheduler, self._search)
+        self._scheduler = reading.scheduler_of(tuning)
+        self._search = reading.search_of(tuning, self._scheduler)
+        self._objectives = reading.objectives_of(tuning, self._scheduler, self._search)
         request.trainable.check()
         source, shown, self._total, codec = self._configs()
 
-        limits, stopper = _stopping_of(running.stop)
-        self._callbacks = _callbacks_of(running)
+        limits, stopper = reading.stopping_of(running.stop)
+        self._callbacks = reading.callbacks_of(running)
         failures = running.failure_config or FailureConfig()
         resuming = request.resuming or Resuming()
         self._settings = self._trial_settings(codec, limits, resuming)
@@ -127,7 +125,7 @@ class _Experiment:
             self._callbacks,
             bool(failures.fail_fast),
             resuming.unfinished,
-            _log_names(running.log_to_file),
+            reading.log_names(running.log_to_file),
             is_local=not cluster.address,
         )
         objective = next(iter(self._objectives), None)
@@ -140,8 +138,8 @@ class _Experiment:
         # With a `stop` function, a trial waits at each report until the driver has seen it.
         is_watched = stopper or running.callbacks
         options = {
-            **_goals_of(self._objectives),
-            **_placement(self._settings.resources, cluster, tuning, self._search),
+            **reading.goals_of(self._objectives),
+            **reading.placement(self._settings.resources, cluster, tuning, self._search),
             "search": "random",
             "scheduler": self._driver,
             "stop": self._driver.is_stopped if is_watched else None,
@@ -190,9 +188,11 @@ class _Experiment:
         whole, codec = merged(merged(space, own), extra), ConfigCodec(space)
         codec.add(own)
         codec.add(extra)
-        if extra or not typical:
-            rng = generator_of(0)
-            typical += [next(variants(whole, rng)) for _ in range(_TYPICAL)]
+        # The program's `sample_from` functions are not called for this, since they may keep state.
+        ranges = extra if typical else _without_functions(whole)
+        if ranges:
+            rng, base = generator_of(0), typical[0] if typical else {}
+            typical += [merged(base, next(variants(ranges, rng))) for _ in range(_TYPICAL)]
         recorded = [codec.label(config, (), {}) for config in typical]
         return source, shown_space(whole, recorded, codec), total, codec
 
@@ -216,7 +216,7 @@ class _Experiment:
             is_class=trainable.is_class,
             id_prefix=earlier[0].trial_id[:5] if earlier else os.urandom(3).hex()[:5],
             codec=codec,
-            resources=_resources_of(trainable, request.space),
+            resources=reading.resources_of(trainable, request.space),
             checkpoints=checkpoints,
             stop=limits,
             watched=(
@@ -326,141 +326,11 @@ class _Plan(Plan):
         )
 
 
-# Reading the request
-
-
-def _scheduler_of(tuning: TuneConfig) -> TrialScheduler:
-    given = tuning.scheduler or FIFOScheduler()
-    scheduler = create_scheduler(given) if isinstance(given, str) else given
-    if not isinstance(scheduler, TrialScheduler):
-        raise UsageError(not_supported(f"the scheduler {_full_name(scheduler)}", _FIRST_LINE))
-    return scheduler
-
-
-def _search_of(tuning: TuneConfig, scheduler: TrialScheduler) -> Searcher | BasicVariantGenerator:
-    given = BasicVariantGenerator() if tuning.search_alg is None else tuning.search_alg
-    search = create_searcher(given) if isinstance(given, str) else given
-    if not isinstance(search, Searcher | BasicVariantGenerator):
-        raise UsageError(not_supported(f"the searcher {_full_name(search)}", _FIRST_LINE))
-    if isinstance(search, Searcher) and isinstance(scheduler, PopulationBasedTraining):
-        raise UsageError(f"{type(scheduler).__name__} does its own search. Remove `search_alg`.")
-    return search
-
-
-_FIRST_LINE = "If it is one of Ray's, make `import tunery.ray` the program's first line."
-
-
-def _full_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__name__}"
-
-
-def _objectives_of(tuning: TuneConfig, scheduler: TrialScheduler, search: Any) -> list[Objective]:
-    """Return the sweep's objectives. A scheduler's metric wins, since it judges by that."""
-    metric, mode = scheduler.metric or tuning.metric, scheduler.mode or tuning.mode
-    if scheduler._name != "fifo" and not mode:
-        name = type(scheduler).__name__
-        raise UsageError(f"{name} needs a `metric` and a `mode`. Give them to it or to Tune.")
-    if scheduler._name == "fifo":
-        metric, mode = metric or search.metric, mode or search.mode
-    pairs = zip(metric, mode, strict=True) if isinstance(mode, list) else [(metric, mode)]
-    return [
-        Objective(name or DEFAULT_METRIC, "minimize" if goal == "min" else "maximize")
-        for name, goal in pairs
-        if goal in ("min", "max")
-    ]
-
-
-def _goals_of(objectives: list[Objective]) -> dict[str, list[str]]:
-    return {o.goal: [each.metric for each in objectives if each.goal == o.goal] for o in objectives}
-
-
-def _stopping_of(stop: Any) -> tuple[Mapping[str, Any], Stopper | None]:
-    """Return the limits that each trial checks itself, and the stopper that the driver asks."""
-    if stop is None or isinstance(stop, Mapping):
-        for name, limit in (stop or {}).items():
-            if not isinstance(limit, Real):
-                fix = 'Name a nested metric as in "eval/loss".'
-                raise UsageError(f"the limit for {name!r} in `stop` is not a number. {fix}")
-        return dict(stop or {}), None
-    if isinstance(stop, Stopper):
-        return {}, stop
-    if isinstance(stop, list | tuple):
-        return {}, CombinedStopper(
-            *(each if isinstance(each, Stopper) else FunctionStopper(each) for each in stop)
-        )
-    if not accepts(stop, "", {}) or hasattr(stop, "stop_all"):
-        raise UsageError("`stop` must be a dict, a Stopper, or a function of an id and a result.")
-    return {}, FunctionStopper(stop)
-
-
-def _callbacks_of(running: RunConfig) -> list[Callback]:
-    """Return the program's callbacks. As in Ray, TensorBoard's is added if it can be."""
-    callbacks = list(running.callbacks or ())
-    for callback in callbacks:
-        if not isinstance(callback, Callback):
-            raise UsageError(not_supported(f"the callback {_full_name(callback)}", _FIRST_LINE))
-    is_wanted = os.environ.get("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS") != "1" and find_spec(
-        "tensorboardX"
-    )
-    if is_wanted and not any(isinstance(each, TBXLoggerCallback) for each in callbacks):
-        callbacks.append(TBXLoggerCallback())
-    return callbacks
-
-
-def _log_names(log_to_file: Any) -> list[str]:
-    if isinstance(log_to_file, bool | None):
-        return ["stdout", "stderr"] if log_to_file else []
-    names = [log_to_file] if isinstance(log_to_file, str) else list(log_to_file)
-    if any(os.path.dirname(name) for name in names):
-        raise UsageError(not_supported("a path in `log_to_file`", "Give only a file's name."))
-    return names
-
-
-def _resources_of(trainable: Bound, space: Any) -> dict[str, float]:
-    """Return what each trial needs, by Ray's names."""
-    if trainable.resources or not trainable.is_class:
-        return bundle_of(trainable.resources)
-    configs = (next(variants(parsed(space), generator_of(seed))) for seed in range(5))
-    if (
-        trainable.code.default_resource_request.__func__
-        is vars(Trainable)["default_resource_request"].__func__
-    ):
-        return bundle_of(None)
-    first, *others = (bundle_of(trainable.code.default_resource_request(each)) for each in configs)
-    if any(other != first for other in others):
-        raise UsageError(not_supported("a `default_resource_request` that differs between trials"))
-    return first
-
-
-def _placement(
-    bundle: dict[str, float], cluster: Cluster, tuning: TuneConfig, search: object
-) -> dict[str, Any]:
-    """Return the options that say where trials run, with what, and how many at once."""
-    custom = {
-        name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")
-    }
-    most = [tuning.max_concurrent_trials, concurrency_of(search)]
-    cpus, options = bundle.get("CPU", 0), dict[str, Any]()
-    if cluster.address:
-        options["executor"] = {
-            "name": "ray",
-            "address": cluster.address,
-            "runtime_env": cluster.runtime_env,
-            "resources": custom,
-        }
-    else:
-        for name, amount in bundle.items():
-            limit = cluster.limits.get(name, 0 if name in custom else math.inf)
-            if amount > limit:
-                raise UsageError(
-                    f"a trial needs {amount:g} {name}, and `ray.init` gives {limit:g}."
-                )
-            most.append(int(limit / amount + 1e-9) if limit < math.inf else None)
-        # As in Ray, `num_cpus` may be more than the machine has.
-        cpus *= min(1, capacity().cpus / (cluster.limits.get("CPU") or 1))
-    resources = {"cpus": max(math.floor(cpus * 1000) / 1000, 0.001), "gpus": bundle.get("GPU", 0)}
-    resources |= {"memory": int(bundle["memory"])} if "memory" in bundle else {}
-    return options | {"resources": resources, "workers": min(filter(None, most), default=None)}
+def _without_functions(space: Any) -> Any:
+    for path, domain in list(domains_in(space)):
+        if isinstance(domain, Function):
+            space = replaced(space, path, None)
+    return space
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import math
 import pickle
 import random
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +31,8 @@ from tunery.tune.session import DEFAULT_METRIC
 __all__ = ["BayesOptSearch", "HyperOptSearch", "OptunaSearch", "TuneBOHB", "create_searcher"]
 
 _PROBES = 100
-"""How many random configs are drawn from a space function, to learn its parameters' names."""
+"""The most random configs that are drawn from a space function, to learn its parameters."""
+_PROBING_SECONDS = 0.5
 
 
 class _SpaceSearcher(Searcher):
@@ -185,9 +187,9 @@ class OptunaSearch(_SpaceSearcher):
                 space = replaced(space, path, _as_domain(distribution))
             return space, []
         study = _scratch_study()
-        space, configs = {}, []
-        for trial in (study.ask() for _ in range(_PROBES)):
-            configs.append(_defined_by_run(self._space, trial))
+        space, configs, deadline = {}, list[Any](), time.monotonic() + _PROBING_SECONDS
+        while len(configs) < _PROBES and time.monotonic() < deadline:
+            configs.append(_defined_by_run(self._space, trial := study.ask()))
             for name, distribution in trial.distributions.items():
                 space = replaced(space, tuple(name.split("/")), _as_domain(distribution))
         return space, configs
@@ -386,6 +388,11 @@ def _hyperopt_range(node: Any) -> Domain:
     match node.name, [_from_hyperopt(argument) for argument in given]:
         case "int", [sample.Float(low, high, log, q)] if q == int(q or 0):
             return sample.Integer(int(low), int(high) + (q == 1), log, int(q))
+        case "int", [sample.Integer() as whole]:
+            return whole
+        case "qloguniform", [low, high, q]:
+            low, high = (max(1, round(math.exp(bound) / q)) * q for bound in (low, high))
+            return sample.qloguniform(low, high, q)
         case "uniform", [low, high]:
             return sample.uniform(low, high)
         case "quniform", [low, high, q]:

@@ -246,6 +246,12 @@ class History:
             case facts.Ended():
                 statuses = {"failed": Trial.ERROR, "paused": Trial.PAUSED, "pending": Trial.PENDING}
                 trial.status = statuses.get(fact.status, Trial.TERMINATED)
+                if trial.is_finished() and trial.results:
+                    # A PBT child of a donor that had done all its steps never tries its config.
+                    trial.config, trial.recorded_config = (
+                        trial.results[-1]["config"],
+                        trial._rows[-1][1],
+                    )
                 trial._error = fact.error or fact.reason if fact.status == "failed" else None
 
     def _add_result(self, trial: Trial, fact: facts.Reported) -> None:
