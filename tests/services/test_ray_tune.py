@@ -1,6 +1,7 @@
 """The same Ray Tune programs on a real Ray and on Tunery, and the import of Ray's results."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,9 @@ def outcomes(project, *arguments, launcher=()):
 
 def test_outcomes_equal_rays_and_its_folders_are_imported(project):
     on_tunery = ("-m", "tunery.ray")
+    same_tunery = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     with ray_network() as place:
-        place.await_boot(place.boot(*HEAD, "--num-cpus=1"))
+        place.await_boot(place.boot(*HEAD, "--num-cpus=1", env=same_tunery))
         project.enter(place)
         real = outcomes(project, "real", ADDRESS)
         assert outcomes(project, "here", "local", launcher=on_tunery) == real

@@ -285,7 +285,10 @@ class _Experiment:
                 # A Ray Tune program has no `confirm` option.
                 write([line for line in lines if not line.startswith("Confirm ")], sys.stderr)
         if interruption:
-            print(f'To go on, use Tuner.restore("{self._folder}", ...).', file=sys.stderr)
+            print(
+                f"To go on, use `Tuner.restore`, or `resume=True`, on {self._folder}.",
+                file=sys.stderr,
+            )
         if interruption and interruption != signal.SIGINT:
             raise SystemExit(128 + interruption)
         tuning = self._request.tuning

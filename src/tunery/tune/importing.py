@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tunery.model.errors import InputError, unknown
 from tunery.model.spec import Objective
@@ -136,7 +136,7 @@ def _rows_in(file: Path) -> Iterator[dict[str, Json]]:
             row = json.loads(line)
         if isinstance(row, dict):
             yield row
-        elif number < len(lines) or (number == 1 and line.endswith(b"\n")):
+        elif line.endswith((b"\n", b"\r")):
             raise InputError(f"line {number} of {file} is not a JSON object. Mend or remove it.")
 
 
@@ -201,7 +201,7 @@ def _last_loss(reports: list[ImportedReport], objective: Objective) -> float:
     values = (
         r.metrics[objective.metric] for r in reversed(reports) if objective.metric in r.metrics
     )
-    return objective.loss(as_score(next(values, None)))
+    return objective.loss(as_score(cast(float | None, next(values, None))))
 
 
 def _as_imported(trial: _Trial, reports: list[ImportedReport], is_behind: bool) -> ImportedTrial:
