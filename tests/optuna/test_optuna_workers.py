@@ -4,6 +4,7 @@ import json
 import signal
 import threading
 from functools import partial
+from pathlib import Path
 
 import optuna as real
 import pytest
@@ -88,6 +89,13 @@ def test_a_script_uses_its_study_its_objects_and_its_errors_in_workers(project):
     assert [trial.config["x"] for trial in trials] == xs
     assert (project / "run/trials/2/log.txt").read_text().count(f"training {xs[1]}") == 2
     assert "Diverged: at step 3" in trials[2].reason
+
+
+def test_an_uncaught_error_of_the_last_trials_reaches_the_caller(project):
+    study = optuna.create_study()
+    with pytest.raises(FileNotFoundError, match="missing"):
+        study.optimize(lambda trial: Path("missing.csv").read_text(), n_trials=2, workers=2)
+    assert {trial.status for trial in study.sweep.trials} == {"failed"}
 
 
 def test_ctrl_c_ends_the_workers_and_fails_their_trials(project):

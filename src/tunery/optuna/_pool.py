@@ -74,6 +74,10 @@ class Pool:
         self._thread = threading.Thread(target=self._run, name="tunery-pool", daemon=True)
         self._thread.start()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ending is not None
+
     def start(self, trial: int, attempt: int) -> Job:
         """Queue an attempt of the trial with this id in the sweep."""
         job = Job(trial, attempt)

@@ -166,35 +166,38 @@ class Study(optuna.Study):
         if self._thread_local.in_optimize_loop:
             raise RuntimeError("Nested invocation of `Study.optimize` method isn't allowed.")
         options = {name: value for name, value in options.items() if value is not None}
-        mirror = self._mirror
+        mirror, caught = self._mirror, tuple(catch) if isinstance(catch, Iterable) else (catch,)
         with ExitStack() as cleanup:
             cleanup.enter_context(mirror.optimizing(partial(setattr, self, "_stop_flag", True)))
+            workers = None
             if options:
-                func = workers = self._start_workers(func, n_jobs, options, cleanup)
+                options = {"workers": n_jobs} | options if n_jobs > 1 else options
+                func = workers = self._start_workers(func, caught, options, cleanup)
                 n_jobs = workers.size
-            run = _Run(mirror, func, callbacks, takes_turns=bool(options))
-            caught = tuple(catch) if isinstance(catch, Iterable) else (catch,)
-            super().optimize(
-                run.objective, n_trials, timeout, n_jobs, caught, run, gc_after_trial,
-                show_progress_bar,
-            )  # fmt: skip
+            run = _Run(mirror, func, callbacks, takes_turns=workers is not None)
+            last = (gc_after_trial, show_progress_bar)
+            super().optimize(run.objective, n_trials, timeout, n_jobs, caught, run, *last)
             # Some releases of Optuna drop the errors of their last threads.
-            if options and (errors := [e for e in run.errors if not isinstance(e, caught)]):
-                raise errors[0]
+            if workers and workers.error:
+                raise workers.error
 
     def _start_workers(
-        self, func: ObjectiveFunction, n_jobs: int, options: Mapping[str, Any], cleanup: ExitStack
+        self,
+        func: ObjectiveFunction,
+        caught: tuple[type[Exception], ...],
+        options: Mapping[str, Any],
+        cleanup: ExitStack,
     ) -> "Workers":
         from tunery.optuna._workers import Workers, plan_for
 
-        plan = plan_for({"workers": n_jobs, **options} if n_jobs > 1 else options)
+        plan = plan_for(options)
         mirror = self._open_mirror(has_workers=True)
         folder = mirror.folder
         if mirror.is_off:
             folder = cleanup.enter_context(closing(TemporaryFolder())).path
         elif not (mirror.is_open or plan.executor.is_one_machine):
             folder /= f"process-{os.urandom(4).hex()}"  # A folder serves one set of hosts.
-        workers = Workers(self, func, plan, folder, mirror.id_of, notify)
+        workers = Workers(self, func, caught, plan, folder, mirror.id_of, notify)
         cleanup.callback(workers.close)
         cleanup.enter_context(workers.ending_at_ctrl_c())
         return workers
@@ -242,9 +245,6 @@ class _Run:
     ) -> None:
         self._mirror, self._func, self._callbacks = mirror, func, callbacks
         self._turn = threading.Lock() if takes_turns else nullcontext()
-        self.errors: list[BaseException] = []
-        """What the objective has raised in workers."""
-        self._keeps_errors = takes_turns
 
     def objective(self, trial: optuna.Trial) -> Any:
         try:
@@ -255,7 +255,6 @@ class _Run:
         except BaseException as error:
             finished = finished_from_error(error)
             self._mirror.causes[trial.number] = (finished.reason, finished.error)
-            self.errors += [error] if self._keeps_errors else []
             raise
 
     def __iter__(self) -> Iterator[Callback]:

@@ -68,6 +68,7 @@ class Workers:
     Args:
         study: The caller's study.
         objective: The user's function.
+        caught: The errors that fail only their own trial.
         plan: The result of `plan_for`.
         folder: The folder for the trials' logs.
         id_of: Returns the id in the sweep of the trial that has this number.
@@ -78,12 +79,15 @@ class Workers:
         self,
         study: optuna.Study,
         objective: Callable[[optuna.Trial], object],
+        caught: tuple[type[Exception], ...],
         plan: Plan,
         folder: Path,
         id_of: Callable[[int], int],
         notify: Callable[[str], None],
     ) -> None:
-        self._study, self._id_of = study, id_of
+        self._study, self._id_of, self._caught = study, id_of, caught
+        self.error: BaseException | None = None
+        """The first error that ends `optimize`. `catch` can't hide that no trial can run."""
         self._choices = {
             name: distribution
             for trial in study.get_trials(deepcopy=False)
@@ -102,6 +106,16 @@ class Workers:
             )
 
     def __call__(self, trial: optuna.Trial) -> Any:
+        try:
+            return self._run(trial)
+        except optuna.TrialPruned:
+            raise
+        except BaseException as error:
+            if self._pool.has_ended or not isinstance(error, self._caught):
+                self._study._stop_flag, self.error = True, self.error or error
+            raise
+
+    def _run(self, trial: optuna.Trial) -> object:
         number = 0
         while True:
             number += 1
