@@ -63,6 +63,10 @@ def test_every_registered_class_loads(registry):
 
 def test_every_command_has_its_function():
     _, commands = arguments._build()
+    del commands["import"]
+    for tool in ("optuna", "ray"):
+        parsed = arguments.parse_arguments(["import", tool, "source", "path"])
+        assert callable(getattr(import_module(f"tunery.cli.{parsed.module}"), parsed.name))
     for name, command in commands.items():
         module = import_module(f"tunery.cli.{command.get_default('module')}")
         assert callable(getattr(module, name))

@@ -1,6 +1,7 @@
 """`tn.suggest` in real workers: functions, commands and replicas, and the commands that read it."""
 
 import json
+import socket
 import subprocess
 
 import pytest
@@ -123,3 +124,17 @@ def test_the_commands_that_read_a_sweep_show_drawn_names(command, tmp_path, caps
     tn.simulate(curve, minimize="loss", trials=16, search="sobol", path=tmp_path)
     assert main([command, str(tmp_path)]) == 0
     assert "learning_rate" in capsys.readouterr().out
+
+
+def test_a_lent_machine_draws(project):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    project.env = {"TUNERY_TOKEN": "made-up-for-tests"}
+    write_sweep(project, function="train.py:train", trials=2, executor="lent", listen=address)
+    worker = project.spawn_tunery("worker", address, "--cpus", 1)
+    project.tunery("run", "sweep.json")
+    worker.terminate()
+    worker.communicate()
+    trials = tn.load(project / "sweep").trials
+    assert [trial.score for trial in trials] == [trial.config["x"] + 1 / 3 for trial in trials]
+    assert len(trials) == 2

@@ -41,10 +41,10 @@ from tunery.model.spec import (
     Target,
 )
 from tunery.model.units import counted
-from tunery.model.user_values import accepts
 from tunery.model.values import Config, Json, config_key, flatten, numeric_key, object_key
 from tunery.results.opening import open_sweep
 from tunery.results.sweep import Sweep
+from tunery.runtime.option_checks import check_budget, check_can_draw, check_confirm, check_stop
 from tunery.runtime.run_options import run_options_of
 from tunery.runtime.warm_start import WarmStart
 from tunery.schedulers.registry import SchedulerChoice, default_trials, with_mutated
@@ -104,7 +104,7 @@ class Plan:
         self.space = Space(space, options.constraints, partial(list_files, directory))
         self.demand = Demand(options.resources or {}, self.space.names)
         self.options = options = _with_length_read(options, self.space)
-        _check_budget(options, self.demand)
+        check_budget(options, self.demand)
         self._scheduler = SchedulerChoice(options, self.space)
         self._choices = {options.max_steps: self._scheduler}
         self.search = SearchChoice(options, self.space, self._scheduler.recorded)
@@ -112,9 +112,9 @@ class Plan:
         self.executor = ExecutorChoice(options, directory)
         self.is_population = self._scheduler.recorded.name in POPULATIONS
         if self.omits_space and not self.space.names:
-            _check_can_draw(self.search.recorded, self._scheduler.recorded)
-        _check_stop(options, self.is_population)
-        _check_confirm(options, self.is_population and self._scheduler.clock != "step")
+            check_can_draw(self.search.recorded, self._scheduler.recorded)
+        check_stop(options, self.is_population)
+        check_confirm(options, self.is_population and self._scheduler.clock != "step")
         if self.is_population and options.repeats > 1:
             fix = "Remove it, and run the sweep again with other seeds."
             raise InputError(
@@ -455,71 +455,6 @@ def _with_length_read(options: Options, space: Space) -> Options:
             f"it is {options.min_steps}, and `max_steps` is {most}. Lower it.", ("min_steps",)
         )
     return options
-
-
-def _check_can_draw(search: Algorithm, scheduler: Algorithm) -> None:
-    """Raise if a sweep without a space has an algorithm that needs declared parameters."""
-    if not search.follows_draws:
-        cause = f"the search {search.name} knows only declared parameters"
-    elif scheduler.name in ("pbt", "pb2"):
-        cause = f"{scheduler.name} changes only declared parameters"
-    else:
-        return
-    raise InputError(
-        f"there is none, and {cause}. Declare them in `space`. tn.suggest then returns "
-        "their values.",
-        ("space",),
-    )
-
-
-def _check_budget(options: Options, demand: Demand) -> None:
-    """Raise if the budget counts GPU hours, and the trials ask for no GPU."""
-    if options.budget and options.budget.gpu_hours and not demand.recorded.get("gpus"):
-        raise InputError(
-            "trials ask for no GPU, so none would be counted. Set `resources` to {gpus: 1} or a "
-            "fraction, or use `hours`.",
-            ("budget", "gpu_hours"),
-        )
-
-
-def _check_confirm(options: Options, changes_on_another_clock: bool) -> None:
-    """Raise if the `confirm` option can't work with the other options."""
-    if (confirm := options.confirm) is None:
-        return
-    runs = confirm.most_runs(has_baseline=bool(options.initial))
-    if not options.objectives:
-        cause = "it compares configs by a metric. Set `minimize` or `maximize`."
-    elif changes_on_another_clock:
-        cause = (
-            "a population's schedule can be repeated only if its `time_attr` is `step`. "
-            "Set that, or remove `confirm`."
-        )
-    elif options.budget and (trainings := options.budget.trainings) and trainings < runs + 1:
-        cause = (
-            f"its {runs} fresh runs are part of the budget of {counted(trainings, 'training')}, "
-            "and would leave none for the search. Raise the budget, or lower `top` or `seeds`."
-        )
-    else:
-        return
-    raise InputError(cause, ("confirm",))
-
-
-def _check_stop(options: Options, is_population: bool) -> None:
-    """Raise if the `stop` option can't work with the other options."""
-    if callable(stop := options.stop):
-        if not accepts(stop, 1, {}):
-            fix = "Write `def stop(trial_id, metrics):`, and return true to stop that trial."
-            raise InputError(f"it is called with two arguments. {fix}", ("stop",))
-    elif stop != Stopping() and not options.objectives:
-        raise InputError("these rules watch a metric. Set `minimize` or `maximize`.", ("stop",))
-    elif stop.target is not None and len(options.objectives) > 1:
-        fix = "Use `plateau`, which watches the Pareto front."
-        raise InputError(
-            f"it is one score, and there are several objectives. {fix}", ("stop", "target")
-        )
-    elif stop.plateau and is_population:
-        fix = "Use `target` or `trial_plateau`."
-        raise InputError(f"a population trains as one, so it has none. {fix}", ("stop", "plateau"))
 
 
 def _preview_opened(spec: Spec) -> Opened:
