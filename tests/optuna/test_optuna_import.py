@@ -75,24 +75,24 @@ def test_a_study_is_imported_whole_and_once(run, file):
 
 
 def test_several_studies_objectives_and_infinities(run):
-    url = "sqlite:///source/study.db"
-    trained("source/study.db", trials=2)
-    study = real.create_study(study_name="pair", storage=url, directions=["maximize", "minimize"])
+    url = storage_at("source/study.db")
+    storage = real.storages.RDBStorage(url)
+    real.create_study(study_name="first", storage=storage)
+    goals = ["maximize", "minimize"]
+    study = real.create_study(study_name="pair", storage=storage, directions=goals)
     values = [(1, 2), (-math.inf, 0), (2, math.inf), (0, 3)]
     study.optimize(lambda trial: values[trial.number], n_trials=4)
     assert "--study: first, pair" in run(url, "run", status=2)
-    assert "Did you mean 'pair'" in run(url, "run", "--study", "pairs", status=2)
     run(url, "run", "--study", "pair")
     sweep = tn.load("run")
     assert [(t.metrics["value_0"], t.metrics["value_1"]) for t in sweep.trials] == values
-    run(url, "run", "--study", "first", status=2)
-    assert len(tn.load("run").trials) == 4
 
 
 def test_another_study_is_not_mixed_in(run):
     trained("source/a.log", trials=2)
     other = real.create_study(storage=storage_at("source/b.log"))
     other.optimize(lambda trial: 99, n_trials=3)
+    assert "Did you mean 'first'" in run("source/a.log", "run", "--study", "frist", status=2)
     run("source/a.log", "run")
     assert "another study" in run("source/b.log", "run", status=2)
     assert len(tn.load("run").trials) == 2
@@ -108,6 +108,11 @@ def test_an_imported_study_is_extended_natively_and_through_optuna(run):
     def native(config):
         return tn.suggest("depth", tn.Int(2, 20, step=2))
 
+    space = {"model": ["tree", "net"], "depth": tn.Int(2, 20, step=2)}
+    warm = tn.simulate(
+        lambda _: [(1, {"value": 1})], space, minimize="value", trials=4, warm_start="run"
+    )
+    assert tn.load("run").best.config["model"] == warm.trials[0].config["model"]
     assert len(tn.run(native, minimize="loss", trials=8, path="run", quiet=True).trials) == 8
     study.optimize(training, n_trials=1)
     assert tn.load("run").trials[8].config == study.trials[6].params
@@ -119,14 +124,14 @@ def test_an_imported_study_is_extended_natively_and_through_optuna(run):
 
 
 def test_a_database_with_a_write_ahead_log_gets_no_file_beside_it(run):
-    study = trained("source/study.db", trials=2)
+    study = trained("source/study.db", trials=1)
     study._storage._backend.engine.dispose()
     with closing(sqlite3.connect("source/study.db")) as database:
         database.execute("PRAGMA journal_mode = WAL")
     before = contents()
     run("source/study.db", "run")
     assert contents() == before
-    assert len(tn.load("run").trials) == 2
+    assert len(tn.load("run").trials) == 1
 
 
 def test_a_torn_last_line_is_left_out_and_other_damage_is_named(run):

@@ -27,7 +27,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning"),
     pytest.mark.filterwarnings("ignore:Choices for a categorical", "ignore:`constraints_func`"),
 ]
-STORAGE = "sqlite:///study.db"
 
 
 def square(trial):
@@ -224,16 +223,17 @@ def test_a_pickled_study_goes_on():
 
 
 def test_a_stored_study_keeps_its_folder_and_its_history(capsys):
-    real.create_study(study_name="a/b", storage=STORAGE).optimize(square, n_trials=2)
-    assert optuna.load_study(study_name=None, storage=STORAGE).best_params
+    storage = real.storages.JournalStorage(real.storages.journal.JournalFileBackend("journal.log"))
+    real.create_study(study_name="a/b", storage=storage).optimize(square, n_trials=2)
+    assert optuna.load_study(study_name=None, storage=storage).best_params
     assert not Path("tunery-runs").exists()
     for _ in range(2):
-        study = optuna.create_study(study_name="a/b", storage=STORAGE, load_if_exists=True)
+        study = optuna.create_study(study_name="a/b", storage=storage, load_if_exists=True)
         study.optimize(square, n_trials=2)
     assert_mirrors(tn.load(*folders()), study)
 
-    optuna.delete_study(study_name="a/b", storage=STORAGE)
-    study = optuna.create_study(study_name="a/b", storage=STORAGE)
+    optuna.delete_study(study_name="a/b", storage=storage)
+    study = optuna.create_study(study_name="a/b", storage=storage)
     study.optimize(square, n_trials=1)
     assert_mirrors(tn.load(*folders()), study)
     assert len(tn.load(folders()[0] / "earlier" / "1").trials) == 6

@@ -7,8 +7,9 @@ and works where no sweep can be written.
 import math
 import os
 import random
+import statistics
 import threading
-from bisect import insort
+from collections import defaultdict
 from typing import Any
 
 import optuna
@@ -102,8 +103,10 @@ class _StudySearch:
         self._proposals: dict[int, dict[str, Json]] = {}
         self._drawn: dict[int, int] = {}
         """How many parameters of each unfinished trial the search knows."""
-        self._losses: list[float] = []
-        """The first objective's losses in the completed trials, in order of size."""
+        self._least = math.inf
+        """The least loss of a completed trial, on the first objective."""
+        self._gaps: defaultdict[int, list[float]] = defaultdict(list)
+        """By step, how far each completed trial's loss was from its report there."""
 
     def serves(self, study: optuna.Study) -> bool:
         return self._owner == (study._storage, study._study_id, os.getpid())
@@ -135,10 +138,14 @@ class _StudySearch:
         objective = self._objectives[0]
         loss = objective.loss(trial.values[0])
         if trial.state == TrialState.COMPLETE:
-            if math.isfinite(loss):
-                insort(self._losses, loss)
+            self._least = min(self._least, loss)
+            for step, value in trial.intermediate_values.items():
+                if math.isfinite(gap := loss - objective.loss(value)):
+                    self._gaps[step].append(gap)
             return list(trial.values)
-        # Reports often measure something other than the returned value. So a pruned trial never
-        # counts as better than the median completed one.
-        median = self._losses[len(self._losses) // 2] if self._losses else None
-        return [] if median is None else [objective.score(max(loss, median)), *trial.values[1:]]
+        # A pruned trial's value is its last report. That is from early in the training, and often
+        # of another metric. So it is moved as far as those of completed trials typically were.
+        if trial.last_step is None or not (gaps := self._gaps.get(trial.last_step)):
+            return []
+        expected = max(loss + statistics.median(gaps), self._least)
+        return [objective.score(expected), *trial.values[1:]]
