@@ -68,6 +68,7 @@ nav:
           - metric-files.md
           - init.md
           - spaces.md
+          - suggest.md
           - results.md
           - resuming.md
           - local.md

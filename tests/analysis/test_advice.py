@@ -3,11 +3,14 @@
 from random import Random
 from statistics import correlation
 
+import msgspec
+import numpy as np
 import pytest
 from landscapes import advice, rate
 
 import tunery as tn
 from tunery.analysis.early_stopping import correlation_among_all
+from tunery.analysis.findings import Finding
 from tunery.analysis.outcomes import savings_of
 
 ASHA = {"scheduler": "asha", "steps": 9}
@@ -48,6 +51,11 @@ def test_a_search_that_piles_its_trials_on_a_bound_is_noticed():
     (sentence,) = advice(0, best_lr=0, trials=50, search="gp")
     assert "lr is best at the upper end of its range (1e-05 to 0.1)" in sentence
     assert "Raise that bound to 10." in sentence
+
+
+def test_figures_from_numpy_can_be_written_as_json():
+    finding = Finding("noise", "tied", "", {"interval": [np.float64(0.5)], "trials": np.int64(3)})
+    assert msgspec.json.encode(finding.numbers) == b'{"interval":[0.5],"trials":3}'
 
 
 def test_misleading_ranks_name_the_option_to_change():

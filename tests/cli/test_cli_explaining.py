@@ -111,3 +111,22 @@ def test_a_sweep_of_format_1_has_a_next_one(project, cli, name):
     assert cli("explain", "old/sweep", "--next", "n.yaml").err == ""
     assert read_document(project / "n.yaml").data["directory"] == str(project / "old")
     assert cli("plan", "n.yaml", "--json").json["jobs"]
+
+
+def test_the_next_sweep_leaves_a_range_that_varies_to_the_code(project):
+    source = """
+        import tunery as tn
+
+        def train(config):
+            most = tn.suggest("most", tn.Int(1, 9))
+            part = tn.suggest("part", tn.Int(0, most))
+            assert part <= most
+            return most - part
+        """
+    project.write("train.py", source)
+    flags = ["--function", "train.py:train", "--minimize", "loss", "--reuse", "--seed", 0]
+    project.tunery("run", *flags, "--trials", 12, "--workers", 1, "--path", "first")
+    project.tunery("explain", "first", "--next", "next.yaml")
+    project.tunery("run", "next.yaml", "--path", "second")
+    assert "leaves part to tn.suggest" in (project / "next.yaml").read_text().replace("\n# ", " ")
+    assert {trial.status for trial in tn.load(project / "second").trials} == {"completed"}

@@ -112,3 +112,9 @@ def test_sweeps_are_compared_by_what_differs(cli, sweep):
     assert found["compute", "seconds"] == {"run": 15, "at 9:30": 6}
     assert "0.1000000001" in cli("compare", "run", "at 9:30").out
     assert cli("compare", "run:1", "at 9:30", "--json").json["items"] == ["run:1", "at 9:30:2"]
+
+
+def test_a_sweep_without_an_objective_can_be_compared(cli, sweep):
+    tn.simulate(curve, SPACE, search="grid", path="aimless")
+    found = differences(cli("compare", "run", "aimless", "--json"))
+    assert found["options", "objective"] == {"run": "minimize val/loss", "aimless": None}

@@ -262,3 +262,11 @@ def test_a_rival_that_blows_up_once_does_not_ruin_the_estimate():
     table = [[0.30, 0.31, 0.29, 0.30, 0.30], [0.32, 0.31, 1e300, 0.33, 0.32]]
     low, high = winner_interval(table, winner_estimate(table))
     assert 0.15 < low < 0.30 < high < 0.5
+
+
+def test_a_rivals_one_poor_run_leaves_the_winner_among_its_own_scores():
+    errors = [[0.020, 0.022, 0.024], [0.020, 0.024, 0.180]]
+    low, high = winner_interval(errors, estimate := winner_estimate(errors))
+    assert 0.022 <= estimate <= 0.024
+    assert 0.015 < low < 0.020
+    assert high > 0.1  # A config as good as this one has failed once.

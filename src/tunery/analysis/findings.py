@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tunery.model.units import format_number
+from tunery.model.user_values import plain
 from tunery.model.values import Json
 
 Topic = Literal["gain", "parameters", "bounds", "noise", "failures", "early_stopping", "budget"]
@@ -26,6 +27,10 @@ class Finding:
     kind: str
     text: str
     numbers: dict[str, Json] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # The figures often come from numpy, whose numbers can't be written as JSON.
+        self.numbers.update(plain(self.numbers))
 
 
 def roughly(number: float) -> str:

@@ -19,9 +19,10 @@ def explain(arguments: Namespace) -> int:
     source = open_sweep(arguments.folder)
     with source.reading() as sweep_state:
         found, spec = explanation.explain(sweep_state, source.reports), sweep_state.spec
+        drawn = {name: each.varies for name, each in sweep_state.discovery.names.items()}
     lines, file = [], None
     if arguments.next is not None:
-        following = NextSweep(source, spec, found)
+        following = NextSweep(source, spec, found, drawn)
         lines = ["Next sweep", *(f"  {line}" for line in following.changes)]
         if following.needs_python:
             lines += following.python_lines()

@@ -51,7 +51,10 @@ class NextSweep:
         needs_python: True if no sweep file can name the target or the space's values.
     """
 
-    def __init__(self, source: FolderSource, spec: Spec, explanation: Explanation) -> None:
+    def __init__(
+        self, source: FolderSource, spec: Spec, explanation: Explanation, drawn: dict[str, bool]
+    ) -> None:
+        """Take the sweep's findings. `drawn` says of each drawn name whether its bounds vary."""
         self._spec, self._space = spec, explanation.next_space
         self._recipe = spec.target.recipe or Recipe()
         is_remote = "://" in source.location
@@ -65,11 +68,32 @@ class NextSweep:
             "The ranges are the same, since nothing clearly speaks for others."
         ]
         self.notes: list[str] = []
+        self._leave_to_the_code(drawn)
         self._target = self._target_settings()
         self._has_objects = bool(
             spec.target.script and not self._written and _PYTHON_OBJECT.search(str(spec.space))
         )
         self.needs_python = not self._target or (self._has_objects and "function" in self._target)
+
+    def _leave_to_the_code(self, drawn: dict[str, bool]) -> None:
+        """Take the drawn parameters out of the space where declaring them would change the runs.
+
+        A declared range overrides bounds that vary, and a command may pass on all that is declared.
+        """
+        passes_all = bool(re.search(r"\{args|\{trial\.config", str(self._recipe.command)))
+        left: list[str] = []
+        for name, varies in drawn.items():
+            if (
+                varies
+                or passes_all
+                or any(other in left for other in self._spec.space[name].get("when", ()))
+            ):
+                left.append(name)
+        self._space = {name: entry for name, entry in self._space.items() if name not in left}
+        if left:
+            self.notes.append(
+                f"The file leaves {', '.join(left)} to tn.suggest. Change those in the code."
+            )
 
     def _target_settings(self) -> dict[str, Json]:
         recipe, written = self._recipe, self._written
@@ -93,7 +117,7 @@ class NextSweep:
         folders = (self._folder.parent / each for each in names)
         settings = {
             **self._target,
-            "space": describe_space(self._space),
+            **({"space": describe_space(self._space)} if self._space else {}),
             **self._options(),
             "warm_start": self._earlier,
             # Absolute paths hold wherever the file is put.

@@ -28,6 +28,7 @@ def winner_estimate(table: Table) -> float:
 
     The least of several means is too low. So it is averaged with the others, each weighted by how
     likely its gap would be if the two configs were equal. A clear winner keeps its own mean.
+    The result is never worse than the winner's worst run, however badly a rival once did.
     """
     best = mean_of(table[0])
     gaps, weights = [0.0], [1.0]
@@ -37,23 +38,18 @@ def winner_estimate(table: Table) -> float:
         if error and gap >= 0:
             gaps.append(gap)
             weights.append(math.exp(-(min(gap / error, 30) ** 2) / 2))
-    return best + math.fsum(g * w for g, w in zip(gaps, weights, strict=True)) / sum(weights)
+    correction = math.fsum(g * w for g, w in zip(gaps, weights, strict=True)) / sum(weights)
+    return min(best + correction, max(table[0]))
 
 
 def winner_interval(table: Table, estimate: float) -> Interval:
-    """Return the interval around the winner's estimate.
-
-    A config often wins because its few runs missed its bad seeds, and so it seems steadier than it
-    is. Its noise is therefore taken to be at least that of a typical row.
-    """
-    deviation = max(_deviation(table[0]), typical_deviation(table))
-    return _around(estimate, deviation, len(table[0]), (1 - CONFIDENCE) / 2)
+    """Return the interval around the winner's estimate."""
+    return _interval(table, 0, estimate)
 
 
 def mean_interval(table: Table, row: int) -> Interval:
     """Return the interval of one row's mean, with no correction for its rank."""
-    deviation = max(_deviation(table[row]), typical_deviation(table))
-    return _around(mean_of(table[row]), deviation, len(table[row]), (1 - CONFIDENCE) / 2)
+    return _interval(table, row, mean_of(table[row]))
 
 
 def advantage_interval(table: Table, row: int) -> Interval:
@@ -72,6 +68,20 @@ def advantage_interval(table: Table, row: int) -> Interval:
 def typical_deviation(table: Table) -> float:
     """Return the standard deviation of one run, pooled over the rows."""
     return math.hypot(*map(_deviation, _without_outliers(table))) / math.sqrt(len(table))
+
+
+def _interval(table: Table, row: int, estimate: float) -> Interval:
+    """Return the interval of a row's expected loss.
+
+    A config's few runs often miss its bad seeds, and so it seems steadier than it is. For the bad
+    end, its noise is therefore taken to be at least that of a typical row. Other rows' bad seeds
+    don't suggest that it is better than it seems, so the good end uses its own noise.
+    """
+    own, typical = _deviation(table[row]), typical_deviation(table)
+    count, tail = len(table[row]), (1 - CONFIDENCE) / 2
+    low, _ = _around(mean_of(table[row]), own or typical, count, tail)
+    _, high = _around(estimate, max(own, typical), count, tail)
+    return low, high
 
 
 def _without_outliers(table: Table) -> Table:

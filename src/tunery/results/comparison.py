@@ -89,7 +89,8 @@ def describe_sweep(sweep_state: SweepState, is_live: bool) -> Sections:
         for name, value in msgspec.structs.asdict(spec).items()
         if name not in _NOT_OPTIONS
     }
-    options |= {"objective": aim_of(spec.objectives), "max_steps": spec.max_steps_as_given}
+    objective = aim_of(spec.objectives) if spec.objectives else None
+    options |= {"objective": objective, "max_steps": spec.max_steps_as_given}
     recipe = spec.target.recipe
     return {
         "best": {"trial": best.id, **_scores(best, sweep_state), "step": best.step} if best else {},
