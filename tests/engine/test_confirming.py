@@ -265,8 +265,8 @@ def test_a_rival_that_blows_up_once_does_not_ruin_the_estimate():
 
 
 def test_a_rivals_one_poor_run_leaves_the_winner_among_its_own_scores():
-    errors = [[0.020, 0.022, 0.024], [0.020, 0.024, 0.180]]
-    low, high = winner_interval(errors, estimate := winner_estimate(errors))
-    assert 0.022 <= estimate <= 0.024
-    assert 0.015 < low < 0.020
-    assert high > 0.1  # A config as good as this one has failed once.
+    losses = [[-0.980, -0.978, -0.976], [-0.980, -0.976, -0.820]]  # Accuracies, negated.
+    low, high = winner_interval(losses, estimate := winner_estimate(losses))
+    assert -0.978 <= estimate <= -0.976
+    assert -0.985 < low < -0.980
+    assert high > -0.9  # A config that is much like it has failed once.
