@@ -166,6 +166,9 @@ class Study(optuna.Study):
         if self._thread_local.in_optimize_loop:
             raise RuntimeError("Nested invocation of `Study.optimize` method isn't allowed.")
         options = {name: value for name, value in options.items() if value is not None}
+        if timeout is not None and isinstance(self.sampler, TunerySampler):
+            # Loading the search's model takes a moment, which must not use up a short timeout.
+            import tunery.searchers.surrogate  # noqa: F401
         mirror, caught = self._mirror, tuple(catch) if isinstance(catch, Iterable) else (catch,)
         with ExitStack() as cleanup:
             cleanup.enter_context(mirror.optimizing(partial(setattr, self, "_stop_flag", True)))
