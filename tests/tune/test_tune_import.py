@@ -5,6 +5,7 @@ import json
 import pytest
 
 import tunery as tn
+from tunery.cli.main import main
 
 TRACEBACK = (
     "Failure # 1 (occurred at 2025-01-01_10-00-02)\n\x1b[36mray::train\x1b[39m\nKeyError: 'x'\n"
@@ -42,17 +43,21 @@ def write_state(project, **statuses):
     project.write("ray/e/experiment_state-2025-01-01_10-00-00.json", json.dumps(saved))
 
 
-def import_ray(project, *arguments, status=0):
-    arguments = arguments or ("ray/e", "past", "--minimize", "eval/loss")
-    done = project.tunery("import", "ray", *arguments, status=status)
-    return done.stdout + done.stderr
+@pytest.fixture
+def import_ray(tune, capsys):
+    def run(*arguments, status=0):
+        arguments = arguments or ("ray/e", "past", "--minimize", "eval/loss")
+        assert main(["import", "ray", *arguments]) == status
+        return "".join(capsys.readouterr())
+
+    return run
 
 
 def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def test_a_folder_is_imported_once_and_the_sweep_can_be_extended(project):
+def test_a_folder_is_imported_once_and_the_sweep_can_be_extended(project, import_ray):
     first = write_trial(project, 0, [3, "tensor(2., grad_fn=<X>)", 1.0])
     for number in (2, 10):
         (first / f"checkpoint_{number:06d}").mkdir()
@@ -69,7 +74,7 @@ def test_a_folder_is_imported_once_and_the_sweep_can_be_extended(project):
     )
     before = contents(project / "ray")
 
-    assert "Imported 5 trials" in import_ray(project)
+    assert "Imported 5 trials" in import_ray()
     assert contents(project / "ray") == before
     sweep = tn.load(project / "past")
     statuses = [trial.status for trial in sweep.trials]
@@ -87,7 +92,7 @@ def test_a_folder_is_imported_once_and_the_sweep_can_be_extended(project):
     write_state(
         project, t0="TERMINATED", t1="TERMINATED", t2="ERROR", t3="TERMINATED", t4="TERMINATED"
     )
-    assert "Imported 1 trial into past. Updated 1" in import_ray(project)
+    assert "Imported 1 trial into past. Updated 1" in import_ray()
     space = {"lr": tn.Float(1e-5, 1, log=True)}
     extended = tn.run(
         lambda config: config["lr"] + 1,
@@ -109,13 +114,13 @@ def test_a_folder_is_imported_once_and_the_sweep_can_be_extended(project):
         ("ray/e ray/e/past --minimize eval/loss", "never changes"),
     ],
 )
-def test_a_mistake_is_named_and_nothing_is_written(project, arguments, message):
+def test_a_mistake_is_named_and_nothing_is_written(project, import_ray, arguments, message):
     write_trial(project, 0, [1.0])
-    assert message in import_ray(project, *arguments.split(), status=2)
+    assert message in import_ray(*arguments.split(), status=2)
     assert not list(project.folder.rglob("past"))
 
 
-def test_a_damaged_line_is_named(project):
+def test_a_damaged_line_is_named(project, import_ray):
     file = write_trial(project, 0, [1.0]) / "result.json"
     file.write_text('{"eval\n' + file.read_text())
-    assert f"line 1 of {file}" in import_ray(project, status=2)
+    assert f"line 1 of {file}" in import_ray(status=2)

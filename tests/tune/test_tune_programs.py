@@ -237,7 +237,10 @@ show(errors=results.num_errors, lengths=[len(result.metrics_dataframe) for resul
 """
 
 
-@pytest.mark.parametrize(("choice", "start"), [("resume_errored", 2), ("restart_errored", 0)])
+@pytest.mark.parametrize(
+    ("choice", "start"),
+    [("resume_errored", 2), pytest.param("restart_errored", 0, marks=pytest.mark.services)],
+)
 def test_a_killed_experiment_is_restored(project, choice, start):
     project.write("broken", "")
     project.write("program.py", PRELUDE + RESTORABLE)
@@ -254,6 +257,7 @@ def test_a_killed_experiment_is_restored(project, choice, start):
     assert (shown["errors"], shown["lengths"]) == (0, [3, 3, 3])
 
 
+@pytest.mark.services
 def test_searchers_suggest_the_configs_and_hear_the_results(project):
     shown = run(
         project,

@@ -10,19 +10,6 @@ from tunery.model.errors import TuneryError
 from tunery.space.space import Space
 
 
-@pytest.fixture
-def tune():
-    """The package, without the aliases that importing it installs for the whole process."""
-    import sys
-
-    from tunery import tune
-    from tunery.tune import _aliases
-
-    if _aliases.are_installed():
-        sys.meta_path.remove(_aliases._finder)
-    return tune
-
-
 def configs_of(tune, space, samples=1, **arguments):
     search = tune.search.BasicVariantGenerator(random_state=0, **arguments)
     return list(search._configs(tune.sample.parsed(space), samples))
