@@ -71,6 +71,12 @@ bench-search:
 	$(SEARCH_PYTHON) benchmarks/search_quality.py "$(RAW)" $(TABLES)
 	$(SEARCH_PYTHON) benchmarks/smooth_curves.py "$(SMOOTH)"
 	$(SEARCH_PYTHON) benchmarks/final_values.py "$(SMOOTH)" "$(RAW)"
+	$(SEARCH_PYTHON) benchmarks/define_by_run.py "$(RAW)"
+	$(SEARCH_PYTHON) benchmarks/optuna_import.py
+	$(SEARCH_PYTHON) benchmarks/confirming.py "$(RAW)" --default-seeds 60
+	$(SEARCH_PYTHON) benchmarks/noise_warning.py "$(RAW)"
+	$(SEARCH_PYTHON) benchmarks/explaining.py --seeds 30 noise
+	$(SEARCH_PYTHON) benchmarks/explaining.py known following budget
 
 $(TABLES)/.made: benchmarks/make_tables.py $(wildcard benchmarks/tables/*.py) | $(SEARCH_VENV)/.installed
 	$(SEARCH_PYTHON) benchmarks/make_tables.py --folder $(TABLES)
