@@ -51,9 +51,10 @@ ARGUMENT = r"(?:^|(?<=, ))[A-Za-z]\w*"
 PROTOCOLS = {"__await__", "__call__", "__contains__", "__enter__", "__getattr__", "__getitem__"}
 
 
-def lines():
+def lines(pinned):
+    """Return the lines that the manual shows. One that is `pinned` stays while the code has it."""
     found = set(_all_lines())
-    return filter(None, (_as_shown(line, found) for line in found))
+    return filter(None, (line if line in pinned else _as_shown(line, found) for line in found))
 
 
 def _as_shown(line, found):

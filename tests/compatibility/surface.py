@@ -33,7 +33,7 @@ def pinned():
 
 def present():
     others = filter(shows_line, [*_file(), *_command_line(), *_variables(), *_rest()])
-    return {*python_surface.lines(), *others, *_record()}
+    return {*python_surface.lines(pinned()), *others, *_record()}
 
 
 def _file():
