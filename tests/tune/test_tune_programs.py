@@ -12,7 +12,7 @@ from support.project import wait_until
 
 PRELUDE = """\
 import tunery.ray
-import json, os, pathlib, random, tempfile
+import functools, json, os, pathlib, random, tempfile
 import ray
 from ray import air, tune
 
@@ -148,6 +148,49 @@ def test_stop_rules_complete_trials_and_callbacks_see_each_result(project):
     # The second experiment has the name of the first, whose files are still where they were.
     assert shown["files"] == [2, 1, 3, 3]
     assert [trial.status for trial in tn.load(project / "results/e").trials] == ["completed"] * 2
+
+
+def test_checkpoints_hold_what_was_reported_and_callbacks_can_ask_for_them(project):
+    shown = run(
+        project,
+        """
+        import time
+
+        def train(config):
+            for step in range(config["steps"]):
+                pathlib.Path("model").write_text(str(step))
+                tune.report({"loss": step}, checkpoint=tune.Checkpoint.from_directory("."))
+
+        class Count(tune.Trainable):
+            def setup(self, config):
+                self._step = 0
+            def step(self):
+                self._step += 1
+                return {"loss": self._step}
+            def save_checkpoint(self, folder):
+                pathlib.Path(folder, "model").write_text(str(self._step))
+
+        class Watch(tune.Callback):
+            seen = []
+            def on_trial_result(self, result, **info):
+                result["should_checkpoint"] = result["loss"] % 2 == 0
+                time.sleep(0.05)  # A trial that did not wait would get ahead.
+            def on_checkpoint(self, checkpoint, **info):
+                files = pathlib.Path(checkpoint.path).rglob("*")
+                self.seen.append({file.name: file.read_text() for file in files})
+
+        common = {"metric": "loss", "mode": "min", "callbacks": [Watch()], "verbose": 0}
+        steps = {"steps": tune.grid_search([3, 0])}
+        analysis = tune.run(train, config=steps, keep_checkpoints_num=1, **common)
+        show(function=Watch.seen, statuses=[trial.status for trial in analysis.trials])
+        Watch.seen = []
+        tune.run(Count, stop={"loss": 4}, **common)
+        show(asked=Watch.seen)
+        """,
+    )
+    assert shown["function"] == [{"model": "0"}, {"model": "1"}, {"model": "2"}]
+    assert shown["statuses"] == ["TERMINATED", "TERMINATED"]
+    assert shown["asked"] == [{"model": "2"}, {"model": "4"}]
 
 
 def test_a_population_shows_one_result_for_each_member(project):
@@ -359,11 +402,20 @@ REFUSED = {
     "tune.with_resources(len, lambda config: {})": "a function as a trial's resources",
     "ray.shutdown(); ray.init(runtime_env={'pip': ['x']})": "`pip`",
     "type('S', (tune.schedulers.FIFOScheduler,), {'on_trial_result': len})": "`on_trial_result`",
+    "type('P', (tune.schedulers.PB2,), {'_get_new_config': len})": "`_get_new_config`",
+    "type('G', (tune.search.BasicVariantGenerator,), {'next_trial': len})": "`next_trial`",
+    "tune.run(type('T', (tune.Trainable,), {'step': len, 'save': len}))": "its own `save`",
+    "tune.report({'loss': 1}, checkpoint_dir_name='best')": "`checkpoint_dir_name`",
     "tune.Tuner.restore('nowhere', len)": "there is no experiment",
+    "tune.Tuner.restore('past', len, storage_filesystem=len)": "`storage_filesystem`",
+    "tune.Tuner.can_restore('past') and tune.Tuner.restore('past', len)": "Ray itself wrote",
+    "tune.run(len, 'past', storage_path='.', resume='AUTO')": "Ray itself wrote",
+    "tune.run(functools.wraps(tune.with_resources(len, {'disk': 3}))(lambda c: 0))": "needs 3 disk",
 }
 
 
 def test_what_is_not_supported_is_refused_by_name_before_anything_is_written(project):
+    project.write("past/experiment_state-2025-01-01_10-00-00.json", "{}")
     shown = run(
         project,
         f"""
@@ -376,10 +428,11 @@ def test_what_is_not_supported_is_refused_by_name_before_anything_is_written(pro
     )
     assert {line: text for line, text in REFUSED.items() if text not in shown.get(line, "")} == {}
     assert not (project / "ray_results").exists()
+    assert len(list((project / "past").iterdir())) == 1
 
 
 def test_a_ray_that_is_imported_already_is_left_alone(project):
-    project.write("ray/__init__.py", "IS_REAL = True")
+    project.write("ray/__init__.py", "IS_REAL = True\nis_initialized = lambda: True")
     project.write(
         "program.py",
         """
@@ -394,4 +447,17 @@ def test_a_ray_that_is_imported_already_is_left_alone(project):
         import tunery.ray
         """,
     )
-    assert "the real Ray has been imported already" in project.python("program.py", status=1).stderr
+    errors = project.python("program.py", status=1).stderr
+    assert "what its `ray.init` was given does not apply" in errors
+    assert "the real Ray has been imported already" in errors
+
+
+def test_only_a_program_that_asks_for_tune_gets_the_aliases(project):
+    lines = [
+        "import sys, tunery.cli.import_ray",
+        "assert 'tunery.tune' not in sys.modules",
+        "from tunery import tune",
+        "from ray.tune import Stopper",
+        "assert Stopper is tune.Stopper",
+    ]
+    project.python("-c", "\n".join(lines))

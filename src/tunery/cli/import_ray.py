@@ -8,11 +8,13 @@ from tunery.model.errors import InputError
 from tunery.model.spec import Objective
 from tunery.results.opening import absolute_folder
 from tunery.runtime.importing import import_trials
-from tunery.tune.importing import read_results
 
 
 def import_ray(arguments: Namespace) -> int:
     """Run `tunery import ray`: read the trials, add those that are new, and say how many."""
+    # Imported late, since that package puts its names in Ray's place for the whole process.
+    from tunery.tune.importing import read_results
+
     objectives = [Objective(metric, goal) for goal, metric in arguments.objectives]
     if not objectives:
         raise InputError(

@@ -23,8 +23,8 @@ from tunery.model.values import Metrics
 from tunery.storage.checkpoints import make_inside
 from tunery.tune import _saved
 from tunery.tune._configs import HIDDEN, flattened
-from tunery.tune._refusals import UsageError
-from tunery.tune.checkpoint import Index, link_tree
+from tunery.tune._refusals import UsageError, not_supported
+from tunery.tune.checkpoint import SAVE_REQUEST_FILE, Index, link_tree
 from tunery.tune.config import TuneConfig
 from tunery.tune.logger import Callback
 from tunery.tune.sample import generator_of, merged, variants
@@ -149,6 +149,7 @@ class Driver:
         self._told: set[str] = set()
         """The checkpoints that the callbacks know of."""
         self._events = 0
+        self._view: View | None = None
 
     def __deepcopy__(self, memo: object) -> "Driver":
         """Return this very driver, since the program reads its own objects afterwards."""
@@ -160,6 +161,7 @@ class Driver:
     # Deciding
 
     def decide(self, view: View, rng: Random) -> Decision | None:
+        self._view = view
         with self._keeping_errors():
             decision = self._decide(view, rng)
             if not (decision or view.waiting):
@@ -167,7 +169,16 @@ class Driver:
             return decision
 
     def is_stopped(self, trial: int, metrics: Metrics) -> bool:
-        """Return True if the stopper has ended the trial. This is the sweep's `stop` function."""
+        """Return True if the stopper has ended the trial. This is the sweep's `stop` function.
+
+        The trial waits for the answer, so this is also the time to call the callbacks, unless the
+        scheduler is about to judge the result.
+        """
+        assert self._view is not None
+        state = self._view.trial(trial)
+        if trial not in self._stops and (state.until is None or state.position < state.until):
+            with self._keeping_errors():
+                self._tell_result()
         return trial in self._stops
 
     def _decide(self, view: View, rng: Random) -> Decision | None:
@@ -321,8 +332,21 @@ class Driver:
         if not trial.results[-1]["done"] and trial in self._asked:
             self._source.note_result(trial, self._is_live)
         if self._is_live:
-            self._call("on_trial_result", trial, result=trial.results[-1])
+            result = trial.results[-1]
+            is_saved = result.get("should_checkpoint")
+            self._call("on_trial_result", trial, result=result)
+            if result.get("should_checkpoint") and not is_saved:
+                self._ask_to_save(trial)
             self._tell_checkpoints(trial)
+
+    def _ask_to_save(self, trial: Trial) -> None:
+        """Pass on a callback's wish for a checkpoint. As in Ray, only a class can write one."""
+        if not self._settings.trials.is_class:
+            return
+        if not self._settings.is_local:
+            what = "a callback that sets `should_checkpoint` on a cluster"
+            raise UsageError(not_supported(what, "Return that from `step` instead."))
+        Path(trial.path, SAVE_REQUEST_FILE).touch()
 
     def _tell_checkpoints(self, trial: Trial) -> None:
         checkpoint = trial.checkpoint if self._settings.callbacks else None

@@ -92,13 +92,12 @@ def folder_for(running: RunConfig, trainable: Bound) -> Path:
 def run_experiment(request: Request) -> tuple[ExperimentAnalysis, bool]:
     """Run an experiment. Return its results, and whether Ctrl-C has interrupted it."""
     cluster = current_cluster()
-    with (
-        _environment({} if cluster.address else cluster.runtime_env.get("env_vars", {})),
-        nullcontext() if cluster.address else prestart_fork_server(),
-    ):
-        experiment = _Experiment(request, cluster)
-        live = experiment.start()
-    return experiment.wait(live)
+    # The variables stay set throughout, since a fork server may have to be started again.
+    with _environment({} if cluster.address else cluster.runtime_env.get("env_vars", {})):
+        with nullcontext() if cluster.address else prestart_fork_server():
+            experiment = _Experiment(request, cluster)
+            live = experiment.start()
+        return experiment.wait(live)
 
 
 class _Experiment:

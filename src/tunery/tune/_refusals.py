@@ -39,6 +39,14 @@ def refuse_others(owner: str, arguments: Mapping[str, object], harmless: str = "
     refuse_given(owner, **{name: name not in harmless.split() for name in names})
 
 
+def refuse_methods(subclass: type, names: str, fix: str) -> None:
+    """Refuse a program's subclass that has one of these methods, which Tunery would never call."""
+    for name in names.split():
+        owner = next((each for each in subclass.__mro__ if name in vars(each)), None)
+        if owner and not owner.__module__.startswith(f"{__package__}."):
+            raise UsageError(not_supported(f"{subclass.__name__} with its own `{name}`", fix))
+
+
 def check_mode(mode: object) -> None:
     """Raise unless `mode` is "min", "max" or None."""
     if mode not in ("min", "max", None):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tunery.model.errors import not_installed
 from tunery.tune import _saved
 from tunery.tune._configs import ConfigCodec, flattened
-from tunery.tune._refusals import UsageError, check_mode
+from tunery.tune._refusals import UsageError, check_mode, refuse_given
 from tunery.tune.checkpoint import Checkpoint, local_path
 from tunery.tune.session import DEFAULT_METRIC
 from tunery.tune.trials import History, Trial, is_experiment
@@ -67,8 +67,10 @@ class ExperimentAnalysis:
         trials: list[Trial] | None = None,
         default_metric: str | None = None,
         default_mode: str | None = None,
+        storage_filesystem: object = None,
     ) -> None:
         check_mode(default_mode)
+        refuse_given("ExperimentAnalysis", storage_filesystem=storage_filesystem)
         folder = local_path(experiment_checkpoint_path)
         self.experiment_path = str(folder)
         self.default_metric = default_metric or (DEFAULT_METRIC if default_mode else None)

@@ -24,6 +24,10 @@ __all__ = ["Checkpoint", "TorchCheckpoint"]
 DICT_FILE = "_dict_checkpoint.pkl"
 _METADATA_FILE = ".metadata.json"
 _INDEX_FILE = ".checkpoints.json"
+OBJECTS_FOLDER = ".objects"
+"""Holds, in a trial's folder, the reported values that JSON can't hold."""
+SAVE_REQUEST_FILE = ".should_checkpoint"
+"""Appears in a trial's folder when a callback asks for a checkpoint."""
 
 
 class Checkpoint:
@@ -229,6 +233,21 @@ def add_checkpoint(
         for name in removed:
             shutil.rmtree(folder / name, ignore_errors=True)
     return folder / entry.name
+
+
+def copy_reported(source: Path, folder: Path, target: Path) -> None:
+    """Copy a reported checkpoint to `target`, in the trial's `folder`.
+
+    A program may report its working directory, which is that folder. The checkpoints in it are
+    then left out, since each would otherwise hold all those before it.
+    """
+    own = {_INDEX_FILE, OBJECTS_FOLDER, target.name, *(e.name for e in Index.read(folder).entries)}
+    shutil.copytree(
+        source,
+        target,
+        ignore=lambda where, names: own if folder.samefile(where) else (),
+        dirs_exist_ok=True,
+    )
 
 
 def forget_checkpoints(folder: Path) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tunery.executors.local.machine import capacity
 from tunery.model.errors import not_installed
+from tunery.tune import _aliases
 from tunery.tune._refusals import UsageError, not_supported, refuse_others
 from tunery.worker.sharing import share
 
@@ -92,6 +93,13 @@ def init(
 
 def current_cluster() -> Cluster:
     """Return what `init` was given. If it was not called, call it, as Ray Tune does."""
+    real = None if _aliases.are_installed() else sys.modules.get("ray")
+    if real and getattr(real, "is_initialized", bool)():
+        print(
+            "The real Ray was imported first, so what its `ray.init` was given does not apply to "
+            "these trials. To make it apply, make `import tunery.ray` the program's first line.",
+            file=sys.stderr,
+        )
     return _cluster or init()
 
 

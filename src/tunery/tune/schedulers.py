@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from random import Random
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from tunery.schedulers.registry import SCHEDULERS
 from tunery.space.parameters import Float
 from tunery.space.space import Space
 from tunery.tune._configs import ConfigCodec
-from tunery.tune._refusals import UsageError, check_mode, not_supported
+from tunery.tune._refusals import UsageError, check_mode, not_supported, refuse_methods
 from tunery.tune.sample import Domain, Function, choice, merged, replaced, uniform
 
 __all__ = [
@@ -33,7 +33,12 @@ __all__ = [
     "create_scheduler",
 ]
 
-_HOOKS = ("on_trial_add", "on_trial_result", "on_trial_complete", "choose_trial_to_run")
+_HOOKS = """
+    on_trial_add on_trial_result on_trial_complete on_trial_error on_trial_remove
+    choose_trial_to_run set_search_properties _get_new_config _exploit _quantiles
+    _checkpoint_or_exploit _save_trial_state _process_bracket _median_result _best_result
+"""
+"""The methods by which a subclass changes the rules of Ray's schedulers."""
 _ANY_CLOCK = "a metric"
 """A `time_attr` to build with. Tunery would replace Ray's names with clocks of its own."""
 
@@ -51,9 +56,7 @@ class TrialScheduler:
         return self._name not in ("fifo", "asha")
 
     def __init_subclass__(cls) -> None:
-        for hook in filter(vars(cls).__contains__, _HOOKS):
-            fix = "Use a `Stopper`, or write it as a scheduler for `tn.run`."
-            raise UsageError(not_supported(f"a scheduler with its own `{hook}`", fix))
+        refuse_methods(cls, _HOOKS, "Use a `Stopper`, or write it as a scheduler for `tn.run`.")
 
     def _build(self, objective: Objective | None, space: Space, codec: ConfigCodec) -> Scheduler:
         """Return a new scheduler of Tunery's that does what this one describes."""
@@ -226,17 +229,38 @@ class PopulationBasedTraining(_Comparing):
         return round(new) if type(value) is int else new
 
 
-@dataclass
 class PB2(PopulationBasedTraining):
     """Replaces the worst trials with copies of the best, and picks their values by a model."""
 
-    hyperparam_bounds: Mapping[str, Any] = field(default_factory=dict)
     _name = "pb2"
 
-    def __post_init__(self) -> None:
-        if not self.hyperparam_bounds or self.hyperparam_mutations:
+    def __init__(
+        self,
+        time_attr: str = "time_total_s",
+        metric: str | None = None,
+        mode: str | None = None,
+        perturbation_interval: float = 60.0,
+        hyperparam_bounds: Mapping[str, Any] | None = None,
+        quantile_fraction: float = 0.25,
+        log_config: bool = True,
+        require_attrs: bool = True,
+        synch: bool = False,
+        custom_explore_fn: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if not hyperparam_bounds:
             raise UsageError("PB2 takes `hyperparam_bounds`, with [low, high] for each name.")
-        super().__post_init__()
+        self.hyperparam_bounds = hyperparam_bounds
+        super().__init__(
+            time_attr,
+            metric,
+            mode,
+            perturbation_interval,
+            quantile_fraction=quantile_fraction,
+            custom_explore_fn=custom_explore_fn,
+            log_config=log_config,
+            require_attrs=require_attrs,
+            synch=synch,
+        )
 
     def _extra_space(self) -> dict[str, Any]:
         return _each_leaf(self.hyperparam_bounds, lambda bounds: uniform(*bounds))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, count
 from typing import Any
 
-from tunery.tune._refusals import UsageError
+from tunery.tune._refusals import UsageError, not_supported, refuse_methods
 from tunery.tune.sample import generator_of, grid_search, merged, variants
 
 __all__ = ["BasicVariantGenerator", "ConcurrencyLimiter", "Repeater", "Searcher", "grid_search"]
@@ -31,6 +31,10 @@ class BasicVariantGenerator:
         self._points = list(points_to_evaluate or ())
         self._shares_draws = constant_grid_search
         self._random_state = random_state
+
+    def __init_subclass__(cls) -> None:
+        hooks = "add_configurations next_trial on_trial_result on_trial_complete is_finished"
+        refuse_methods(cls, hooks, "Write it as a subclass of `Searcher`.")
 
     def _configs(self, space: Any, samples: int | None) -> Iterator[Any]:
         """Yield the config of each trial. With None for `samples`, there is no end."""
@@ -77,6 +81,10 @@ class Searcher:
         """Handle the end of a trial."""
         raise NotImplementedError
 
+    def add_evaluated_point(self, parameters: Mapping[str, Any], value: Any) -> None:
+        """Take the score of a config that was tried elsewhere."""
+        raise UsageError(not_supported(f"`add_evaluated_point` of {type(self).__name__}"))
+
     def save(self, checkpoint_path: str) -> None:
         """Write the searcher's state to a file."""
         raise NotImplementedError
@@ -119,6 +127,9 @@ class _Wrapper(Searcher):
 
     def set_search_properties(self, metric: Any, mode: Any, config: Any, **spec: Any) -> bool:
         return self.searcher.set_search_properties(metric, mode, config)
+
+    def add_evaluated_point(self, *arguments: Any, **named: Any) -> None:
+        self.searcher.add_evaluated_point(*arguments, **named)
 
     def save(self, checkpoint_path: str) -> None:
         self.searcher.save(checkpoint_path)

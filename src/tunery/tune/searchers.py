@@ -148,6 +148,11 @@ class OptunaSearch(_SpaceSearcher):
             config = replaced(config, path, trial.params[name])
         return config
 
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        value = None if isinstance(self.metric, list) else result.get(self.metric)
+        if value is not None and trial_id in self._trials:
+            self._trials[trial_id].report(value, result["training_iteration"])
+
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
@@ -422,10 +427,14 @@ class BayesOptSearch(_BuiltInSearcher):
         random_state: int = 42,
         random_search_steps: int = 10,
         verbose: int = 0,
+        patience: int = 5,
+        skip_duplicate: bool = True,
+        analysis: object = None,
+        repeat_float_precision: int = 5,
     ) -> None:
         usual = {"kind": "ucb", "kappa": 2.5, "xi": 0.0}
         is_unusual = not (utility_kwargs or {}).items() <= usual.items()
-        refuse_given("BayesOptSearch", utility_kwargs=is_unusual)
+        refuse_given("BayesOptSearch", utility_kwargs=is_unusual, analysis=analysis)
         own = {
             name: sample.uniform(*value) if isinstance(value, tuple | list) else value
             for name, value in (space or {}).items()

@@ -27,13 +27,16 @@ from tunery.model.user_values import short_repr
 from tunery.model.values import Json, Metrics
 from tunery.transport.messages import Finished
 from tunery.tune._configs import HIDDEN, ConfigCodec, flattened
-from tunery.tune._refusals import UsageError
+from tunery.tune._refusals import UsageError, refuse_others
 from tunery.tune.checkpoint import (
+    OBJECTS_FOLDER,
+    SAVE_REQUEST_FILE,
     Checkpoint,
     Counters,
     Entry,
     Index,
     add_checkpoint,
+    copy_reported,
     forget_checkpoints,
     link_tree,
 )
@@ -193,7 +196,7 @@ class Attempt:
         """Report a function's metrics. Raise `TrialExit` if the trial ends or pauses here."""
         result = self.count(metrics)
         if checkpoint is not None:
-            self.keep(partial(shutil.copytree, checkpoint.path, dirs_exist_ok=True))
+            self.keep(partial(copy_reported, Path(checkpoint.path), self.folder))
         self.keep_unreported()
         is_saved = self._listed_at == self.counters.iteration
         result["checkpoint_dir_name"] = self._latest.name if self._latest and is_saved else None
@@ -221,6 +224,18 @@ class Attempt:
         """Add the checkpoint that `checkpoint_dir` has made, if there is one."""
         if self._unreported:
             self.keep(None)
+
+    def keep_if_asked(self, fill: Fill) -> None:
+        """Add a checkpoint of this iteration if a callback has asked for one."""
+        if (request := self.folder / SAVE_REQUEST_FILE).exists():
+            request.unlink()
+            self.keep_once(fill)
+
+    def end_function(self) -> None:
+        """Note that the function has returned. As in Ray, it need not have reported anything."""
+        self.keep_unreported()
+        if not self.counters.iteration and any(self.settings.watched):
+            self._session.stop("it returned without reporting anything")
 
     @contextmanager
     def writing_checkpoint(self, step: object) -> Iterator[Path]:
@@ -298,7 +313,7 @@ def id_of(prefix: str, index: int) -> str:
 
 def objects_file(folder: Path, trial: int, step: float) -> Path:
     """Return the file with those values of a report that the record can't hold."""
-    return folder / ".objects" / f"{trial}-{step}.pkl"
+    return folder / OBJECTS_FOLDER / f"{trial}-{step}.pkl"
 
 
 def _as_json(value: Any) -> tuple[Json, bool]:
@@ -341,10 +356,12 @@ def report(
                 "`checkpoint` must be a Checkpoint, as from Checkpoint.from_directory."
             )
         named["checkpoint"], checkpoint = checkpoint, None
-    if not isinstance(metrics, Mapping):
-        metrics = {} if metrics is None else {DEFAULT_METRIC: metrics}
+    if isinstance(metrics, Mapping):
+        refuse_others("`report` with a dict of metrics", named)
+    else:
+        metrics = named if metrics is None else {DEFAULT_METRIC: metrics, **named}
     if current and not current.settings.is_class:  # A class reports what its `step` returns.
-        current.report({**metrics, **named}, checkpoint)
+        current.report(metrics, checkpoint)
 
 
 def get_checkpoint() -> Checkpoint | None:

@@ -16,7 +16,7 @@ import cloudpickle
 
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.tune import session
-from tunery.tune._refusals import UsageError, not_supported
+from tunery.tune._refusals import UsageError, not_supported, refuse_given, refuse_methods
 from tunery.tune.checkpoint import DICT_FILE, Checkpoint, local_path, write_dict
 from tunery.tune.config import PlacementGroupFactory, bundle_of
 from tunery.tune.core import ObjectRef
@@ -41,7 +41,13 @@ class Trainable:
 
     _setup_arguments: Callable[[], dict[str, Any]] = staticmethod(dict)
 
-    def __init__(self, config: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any] | None = None,
+        logger_creator: object = None,
+        storage: object = None,
+    ) -> None:
+        refuse_given("Trainable", logger_creator=logger_creator, storage=storage)
         self.config = config or {}
         self._iteration = 0
         self._logdir = session.get_trial_dir()
@@ -79,14 +85,14 @@ class Trainable:
 
     def train(self) -> dict[str, Any]:
         """Run one iteration outside an experiment, and return its metrics."""
-        result = self._step()
+        result = _take_step(self)
         return {"done": False, "training_iteration": self._iteration} | result
 
     def save(self, checkpoint_dir: str | None = None) -> Checkpoint:
         """Write a checkpoint outside an experiment, by default to a new temporary folder."""
         folder = local_path(checkpoint_dir or tempfile.mkdtemp(prefix="checkpoint-"))
         folder.mkdir(parents=True, exist_ok=True)
-        self._write_checkpoint(folder)
+        _write_checkpoint(self, folder)
         return Checkpoint(folder)
 
     def restore(self, checkpoint_path: str | os.PathLike[str]) -> None:
@@ -130,21 +136,26 @@ class Trainable:
     def trial_resources(self) -> PlacementGroupFactory | None:
         return session.get_trial_resources()
 
-    def _step(self) -> dict[str, Any]:
-        result: object = self.step()
-        if not isinstance(result, dict):
-            raise UsageError(f"`step` must return a dict, not a {type(result).__name__}.")
-        self._iteration += 1
-        return result
 
-    def _write_checkpoint(self, folder: Path) -> None:
-        returned = self.save_checkpoint(str(folder))
-        if isinstance(returned, dict):
-            write_dict(folder, returned)
-        elif isinstance(returned, str | os.PathLike) and (path := local_path(returned)) != folder:
-            if not path.is_relative_to(folder):
-                raise UsageError(f"`save_checkpoint` returned {path}, which is not in its folder.")
-            (folder / _RETURNED_PATH_FILE).write_text(str(path.relative_to(folder)))
+# These are not methods, since a program's subclass may use any private name for itself.
+
+
+def _take_step(trainable: Trainable) -> dict[str, Any]:
+    result: object = trainable.step()
+    if not isinstance(result, dict):
+        raise UsageError(f"`step` must return a dict, not a {type(result).__name__}.")
+    trainable._iteration += 1
+    return result
+
+
+def _write_checkpoint(trainable: Trainable, folder: Path) -> None:
+    returned = trainable.save_checkpoint(str(folder))
+    if isinstance(returned, dict):
+        write_dict(folder, returned)
+    elif isinstance(returned, str | os.PathLike) and (path := local_path(returned)) != folder:
+        if not path.is_relative_to(folder):
+            raise UsageError(f"`save_checkpoint` returned {path}, which is not in its folder.")
+        (folder / _RETURNED_PATH_FILE).write_text(str(path.relative_to(folder)))
 
 
 @dataclass
@@ -193,6 +204,8 @@ class Bound:
         if self.is_class:
             if self.code.step is Trainable.step:
                 raise UsageError(f"{self.__name__} has no `step` method. Give it one.")
+            fix = "Move that code into `step` or `save_checkpoint`."
+            refuse_methods(self.code, "train train_buffered save", fix)
             return
         supplied = {name: None for name in ("checkpoint_dir", "reporter") if self.takes(name)}
         try:
@@ -220,7 +233,9 @@ def bound(trainable: Any) -> Bound:
     if is_other_class or not callable(trainable):
         fix = "Give a function, or a subclass of `tune.Trainable`."
         raise UsageError(not_supported(f"tuning {trainable!r:.80}", fix))
-    return Bound(trainable)
+    # As in Ray, `functools.wraps` passes on what `with_resources` was given.
+    wrapped = inspect.unwrap(trainable, stop=lambda each: isinstance(each, Bound))
+    return Bound(trainable, resources=wrapped.resources if isinstance(wrapped, Bound) else None)
 
 
 def with_parameters(trainable: Any, /, **arguments: Any) -> Bound:
@@ -288,12 +303,12 @@ def _run_function(function: Bound, attempt: Attempt) -> None:
             )
         elif output:
             attempt.report(output, None)
-    attempt.keep_unreported()
+    attempt.end_function()
 
 
 def _run_class(kind: Bound, attempt: Attempt) -> None:
     trainable: Trainable = kind(attempt.config)
-    rules, write = attempt.settings.checkpoints, trainable._write_checkpoint
+    rules, write = attempt.settings.checkpoints, partial(_write_checkpoint, trainable)
     can_save = type(trainable).save_checkpoint is not Trainable.save_checkpoint
     try:
         if checkpoint := attempt.load(in_user_code=False):
@@ -301,7 +316,7 @@ def _run_class(kind: Bound, attempt: Attempt) -> None:
             trainable.restore(checkpoint)
         while True:
             attempt.begin_step()
-            result = attempt.count(trainable._step())
+            result = attempt.count(_take_step(trainable))
             trainable.log_result(result)
             frequency = rules.checkpoint_frequency
             is_due = frequency and result["training_iteration"] % frequency == 0
@@ -312,7 +327,9 @@ def _run_class(kind: Bound, attempt: Attempt) -> None:
             ):
                 attempt.keep(write)
             attempt.send(write if can_save else None)
+            attempt.keep_if_asked(write)
     except TrialExit:
+        attempt.keep_if_asked(write)
         if rules.checkpoint_at_end:
             attempt.keep_once(write)
         raise

@@ -187,10 +187,10 @@ class History:
     def read(cls, folder: Path, codec: ConfigCodec) -> "History":
         """Return the history of a sweep that a Ray Tune program has run."""
         if not is_experiment(folder):
-            is_rays = any(folder.glob("experiment_state-*.json"))
             raise UsageError(
-                f"Ray itself wrote {folder}. Read it with `tunery import ray`."
-                if is_rays
+                f"Ray itself wrote {folder}. Read it with `tunery import ray`, and give this "
+                "experiment another name."
+                if is_rays_own(folder)
                 else f"there is no experiment in {folder}. Give its `experiment_path`."
             )
         history = cls(folder, codec)
@@ -279,6 +279,11 @@ class History:
 def values_at(config: Any, paths: tuple[tuple[str, ...], ...]) -> dict[str, Any]:
     """Return the values that a config has at these paths, by names such as `model/width`."""
     return {"/".join(path): value for path in paths for value in flatten(config, [path]).values()}
+
+
+def is_rays_own(folder: Path) -> bool:
+    """Return True if a real Ray has run in this folder, and Tunery has not."""
+    return any(folder.glob("experiment_state-*.json")) and not is_experiment(folder)
 
 
 def is_experiment(folder: Path) -> bool:

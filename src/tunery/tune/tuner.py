@@ -4,17 +4,18 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from tunery.tune import _saved
 from tunery.tune._configs import ConfigCodec
 from tunery.tune._experiment import Request, Resuming, folder_for, run_experiment
-from tunery.tune._refusals import TuneError, UsageError, not_supported, refuse_others
+from tunery.tune._refusals import TuneError, UsageError, not_supported, refuse_given, refuse_others
 from tunery.tune.analysis import ExperimentAnalysis, ResultGrid
 from tunery.tune.checkpoint import local_path
 from tunery.tune.config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
 from tunery.tune.trainable import bound, with_resources
-from tunery.tune.trials import History, Trial, is_experiment
+from tunery.tune.trials import History, Trial, is_experiment, is_rays_own
 
 __all__ = ["Experiment", "TuneError", "Tuner", "run", "run_experiments"]
 
@@ -62,9 +63,13 @@ class Tuner:
         return ResultGrid(ExperimentAnalysis(folder, None, tuning.metric, tuning.mode))
 
     @classmethod
-    def can_restore(cls, path: str | os.PathLike[str]) -> bool:
-        """Return True if a `Tuner` has run in this folder."""
-        return is_experiment(folder := local_path(path)) and (folder / _saved.SETTINGS).exists()
+    def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: object = None) -> bool:
+        """Return True if a `Tuner` has run in this folder.
+
+        That includes Ray's own, which `restore` refuses. A program would otherwise start over.
+        """
+        refuse_given("Tuner.can_restore", storage_filesystem=storage_filesystem)
+        return _has_saved_tuner(folder := local_path(path)) or is_rays_own(folder)
 
     @classmethod
     def restore(
@@ -75,13 +80,15 @@ class Tuner:
         resume_errored: bool = False,
         restart_errored: bool = False,
         param_space: dict[str, Any] | None = None,
+        storage_filesystem: object = None,
     ) -> "Tuner":
         """Return a tuner whose `fit` goes on with the experiment in a folder.
 
         This unpickles the experiment's settings, so restore only one that you trust.
         """
+        refuse_given("Tuner.restore", storage_filesystem=storage_filesystem)
         folder = local_path(path)
-        if not cls.can_restore(folder):
+        if not _has_saved_tuner(folder):
             History.read(folder, ConfigCodec({}))  # This raises if the folder has no experiment.
             raise UsageError(
                 f"{folder} has no saved Tuner. Either `tune.run` wrote it, or the Tuner's settings "
@@ -98,6 +105,10 @@ class Tuner:
         resuming = Resuming(resume_unfinished, resume_errored, restart_errored)
         tuner._request = replace(tuner._request, folder=folder, resuming=resuming)
         return tuner
+
+
+def _has_saved_tuner(folder: Path) -> bool:
+    return is_experiment(folder) and (folder / _saved.SETTINGS).exists()
 
 
 def _missing_trainable(config: dict[str, Any]) -> None:
@@ -206,7 +217,7 @@ def _run(
     first = str(local_path(restore)) if restore else None
     if first and not os.path.exists(first):
         raise UsageError(f"`restore` names {first}, which does not exist.")
-    resuming = _resuming(resume, is_experiment(folder))
+    resuming = _resuming(resume, is_experiment(folder) or is_rays_own(folder))
     request = Request(
         code, {} if config is None else config, tuning, running, folder, resuming, first
     )

@@ -9,6 +9,7 @@ from tunery.tune.sample import merged as merge_dicts
 __all__ = [
     "DEFAULT_RESULTS_DIR",
     "DONE",
+    "SHOULD_CHECKPOINT",
     "TIMESTEPS_TOTAL",
     "TIME_TOTAL_S",
     "TRAINING_ITERATION",
@@ -19,6 +20,7 @@ __all__ = [
 
 DEFAULT_RESULTS_DIR = os.environ.get("TUNE_RESULT_DIR") or os.path.expanduser("~/ray_results")
 DONE = "done"
+SHOULD_CHECKPOINT = "should_checkpoint"
 TIME_TOTAL_S = "time_total_s"
 TIMESTEPS_TOTAL = "timesteps_total"
 TRAINING_ITERATION = "training_iteration"
