@@ -5,6 +5,7 @@ import math
 import pickle
 import sqlite3
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import optuna as real
@@ -31,17 +32,29 @@ def run(capsys):
     return run
 
 
+@cache
+def empty_database():
+    """Return the bytes of a database with Optuna's tables, which are slow to create."""
+    real.storages.RDBStorage("sqlite:///empty.db").engine.dispose()
+    return Path("empty.db").read_bytes()
+
+
 def storage_at(file):
     Path("source").mkdir(exist_ok=True)
     if file.endswith(".db"):
+        Path(file).write_bytes(empty_database())
         return f"sqlite:///{file}"
     return real.storages.JournalStorage(real.storages.journal.JournalFileBackend(file))
 
 
 def trained(file, trials=8):
-    study = real.create_study(study_name="first", storage=storage_at(file))
-    study.sampler, study.pruner = real.samplers.RandomSampler(0), real.pruners.MedianPruner(2)
-    study.optimize(training, n_trials=trials, catch=ArithmeticError)
+    # A database is slow to optimize in, so it gets the finished trials.
+    quick = real.create_study(
+        sampler=real.samplers.RandomSampler(0), pruner=real.pruners.MedianPruner(2)
+    )
+    quick.optimize(training, n_trials=trials, catch=ArithmeticError)
+    study = real.create_study(study_name="first", storage=storage_at(file), sampler=quick.sampler)
+    study.add_trials(quick.trials)
     return study
 
 
@@ -113,7 +126,8 @@ def test_an_imported_study_is_extended_natively_and_through_optuna(run):
         lambda _: [(1, {"value": 1})], space, minimize="value", trials=4, warm_start="run"
     )
     assert tn.load("run").best.config["model"] == warm.trials[0].config["model"]
-    assert len(tn.run(native, minimize="loss", trials=8, path="run", quiet=True).trials) == 8
+    options = {"trials": 8, "workers": 1, "search": "sobol", "path": "run", "quiet": True}
+    assert len(tn.run(native, minimize="loss", **options).trials) == 8
     study.optimize(training, n_trials=1)
     assert tn.load("run").trials[8].config == study.trials[6].params
 

@@ -59,6 +59,20 @@ def test_every_other_name_and_submodule_is_optunas_own():
 
 
 @pytest.mark.parametrize(
+    "variables",
+    [
+        {"__file__": real.__file__},
+        {"__name__": "optunahub_registry.package.sampler"},
+        {"switched": optuna},
+        {"tunery": tn},
+    ],
+)
+def test_a_library_and_a_file_that_compares_both_packages_get_optunas_study(variables):
+    assert type(eval("optuna.create_study()", {"optuna": real} | variables)) is real.Study
+    assert type(eval("optuna.create_study()", {"optuna": real})) is not real.Study
+
+
+@pytest.mark.parametrize(
     ("sampler", "pruner"),
     [
         (samplers.TPESampler, lambda: None),
@@ -171,6 +185,16 @@ def test_any_choices_bounds_and_names_are_accepted():
     with warnings.catch_warnings(action="ignore"):
         study.optimize(lambda trial: sum(objective(trial)), n_trials=15)
     assert [t.score for t in study.sweep.trials] == [t.value for t in study.trials]
+
+
+def test_a_tuple_is_one_in_the_sweep_and_in_a_study_that_goes_on_from_it():
+    def objective(trial):
+        return len(trial.suggest_categorical("sizes", [(8,), (8, 8)]))
+
+    first = optuna.create_study(path="run")
+    first.optimize(objective, n_trials=2)
+    second = optuna.create_study(path="run", load_if_exists=True)
+    assert first.best_params == second.best_params == tn.load("run").best.config
 
 
 def test_a_choice_keeps_its_label_when_trials_change_it():
@@ -352,20 +376,33 @@ def test_a_trial_that_a_killed_process_left_running_is_shown_as_failed_until_it_
     assert_mirrors(study.sweep, study)
 
 
-def test_processes_that_share_a_storage_fill_one_sweep(project):
+def test_processes_that_share_a_storage_fill_one_sweep_whatever_they_import(project):
+    project.write(
+        "helper.py",
+        """
+        import optuna
+        from optuna import create_study
+
+        def by_module():
+            return optuna.create_study()
+        """,
+    )
     project.write(
         "tune.py",
         """
         import multiprocessing
+        import helper
         import tunery.optuna as optuna
         import optuna.storages.journal
 
-        from tunery.optuna import create_study
+        # The changed line holds although `optuna` is the real package again.
+        for make in (helper.create_study, helper.by_module, lambda: optuna.study.create_study()):
+            assert hasattr(type(make()), "sweep")
 
         def load():
             journal = optuna.storages.journal.JournalFileBackend("journal.log")
             storage = optuna.storages.JournalStorage(journal)
-            return create_study(study_name="shared", storage=storage, load_if_exists=True)
+            return optuna.create_study(study_name="shared", storage=storage, load_if_exists=True)
 
         def objective(trial):
             barrier.wait()
@@ -388,5 +425,4 @@ def test_processes_that_share_a_storage_fill_one_sweep(project):
     scores = [trial.score for trial in tn.load(*folders()).trials]
     assert result.stdout == f"{scores}\n"
     assert len(set(scores)) == 6
-    assert "move `import tunery.optuna as optuna` below line 3" in result.stderr
     assert "can't record" not in result.stderr

@@ -9,6 +9,7 @@ print(study.best_params)
 ```
 
 Only `create_study` and `load_study` are Tunery's. Every other name and submodule is Optuna's own.
+The import holds for all of the program's own files, also where they import Optuna again.
 """
 
 from importlib.util import find_spec
@@ -22,7 +23,8 @@ if find_spec("optuna") is None:
 import optuna as _optuna
 
 import tunery.optuna.study as study  # noqa: F401
-from tunery.optuna._aliases import alias_submodules, warn_if_rebound
+from tunery.optuna._aliases import alias_submodules
+from tunery.optuna._redirecting import redirect
 from tunery.optuna._study import create_study as create_study
 from tunery.optuna._study import load_study as load_study
 
@@ -39,4 +41,4 @@ else:
 
 
 alias_submodules(__name__)
-warn_if_rebound(__name__)
+redirect()

@@ -7,7 +7,7 @@ A trial is known by its number, and only what the record lacks is written.
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tunery.display.text import short_path
 from tunery.engine.sweep_state import SweepState
+from tunery.model.choices import is_literal
 from tunery.model.errors import FolderError
 from tunery.model.facts import Created, Fact
 from tunery.model.secrets import Redactor, secrets_in
@@ -68,7 +69,7 @@ def _imported(trial: FrozenTrial, names: Sequence[str]) -> ImportedTrial:
     if trial.state == TrialState.WAITING:
         return ImportedTrial(key_of(trial.number), "pending", _fixed(trial), notes=_notes(trial))
     status, reason = _ending(trial)
-    draws, reports = list(draws_of(trial)), sorted(trial.intermediate_values.items())
+    draws, reports = list(_draws(trial)), sorted(trial.intermediate_values.items())
     return ImportedTrial(
         key_of(trial.number),
         status,
@@ -234,7 +235,7 @@ class StudyRecord:
         if self._drawn.get(id) != len(trial.params):
             self._drawn[id] = len(trial.params)
             known = self.writer.sweep_state.trial(id).draws
-            for name, value, domain in draws_of(trial, known):
+            for name, value, domain in _draws(trial, known):
                 self.writer.draw(id, name, value, domain)
 
     def _add_reports(self, id: int, trial: FrozenTrial) -> None:
@@ -247,6 +248,14 @@ class StudyRecord:
         for step in sorted(values.keys() - steps):
             self.writer.report(id, step, {self._names[0]: values[step]}, moment)
             steps.add(step)
+
+
+def _draws(trial: FrozenTrial, known: Container[str] = ()) -> Iterator[tuple[str, object, Json]]:
+    """Yield what `draws_of` does, but with a tuple as it was given, so that it is read as one."""
+    given = {str(name): value for name, value in dict(trial.params).items()}
+    for name, form, domain in draws_of(trial, known):
+        value = given.get(name)
+        yield name, value if isinstance(value, tuple | dict) and is_literal(value) else form, domain
 
 
 def _fixed(trial: FrozenTrial) -> dict[str, object]:
