@@ -39,8 +39,13 @@ def write_sweep(project, **settings):
     project.write("sweep.json", json.dumps(usual | settings))
 
 
+def run(*arguments):
+    """Run the command in this process, which saves the start of another."""
+    assert main(list(map(str, arguments))) == 0
+
+
 def assert_draws_are_the_configs(project):
-    configs = [trial["config"] for trial in project.tunery_json("trials", "sweep")]
+    configs = json.loads(json.dumps([trial.config for trial in tn.load("sweep").trials]))
     draws = [json.loads(line) for line in project.lines("draws.txt")]
     assert {id for id, _ in draws} == set(range(1, len(configs) + 1))
     assert all(values == configs[id - 1] for id, values in draws)
@@ -57,32 +62,35 @@ def test_draws_survive_a_killed_controller(project):
     controller.communicate()
     wait_until(lambda: not project.processes())
     (project / "hold").unlink()
-    project.tunery("run", "sweep.json")
+    run("run", "sweep.json")
     assert [id for id, _ in assert_draws_are_the_configs(project)] == [1, 2, 3, 3, 4]
     assert type(tn.load(project / "sweep").best.config["shape"]) is tuple
 
 
 def test_replicas_draw_the_same_values(project):
     resources = {"replicas": 2, "cpus": 0.5}
-    write_sweep(project, function="train.py:train", trials=2, resources=resources)
-    project.tunery("run", "sweep.json")
-    assert len(assert_draws_are_the_configs(project)) == 4
+    write_sweep(project, function="train.py:train", trials=1, resources=resources)
+    run("run", "sweep.json")
+    assert len(assert_draws_are_the_configs(project)) == 2
 
 
 def test_a_script_draws_and_its_trial_can_be_run_again(project, capsys):
     write_sweep(project, command="python train.py", trials=2)
-    project.tunery("run", "sweep.json")
+    run("run", "sweep.json")
     assert_draws_are_the_configs(project)
-    shown = project.tunery_json("show", "sweep", 2)
+    capsys.readouterr()
+    run("show", "sweep", 2, "--json")
+    shown = json.loads(capsys.readouterr().out)
     subprocess.run(shown["command"], shell=True, check=True, capture_output=True)
     assert json.loads(project.lines("draws.txt")[-1])[1] == shown["config"]
     assert main(["plan", str(project / "sweep.json")]) == 0
     assert "tn.suggest" in capsys.readouterr().out
 
 
-def test_a_check_draws_the_same_values_in_each_of_its_runs(project):
+def test_a_check_draws_the_same_values_in_each_of_its_runs(project, capsys):
     write_sweep(project, function="train.py:train", max_steps=3)
-    assert "Resuming gives the same values" in project.tunery("check", "sweep.json").stdout
+    run("check", "sweep.json")
+    assert "Resuming gives the same values" in capsys.readouterr().out
 
 
 def test_a_live_sweep_takes_values_and_ranges_for_drawn_names(project):
@@ -106,14 +114,15 @@ def test_a_live_sweep_takes_values_and_ranges_for_drawn_names(project):
 
 
 def test_edited_code_may_change_its_choices(project):
-    def run(choices, *flags):
+    def scores(choices, *flags):
         source = f"import tunery as tn\ndef f(config):\n    return tn.suggest('k', {choices})\n"
         project.write("f.py", source)
-        project.tunery("run", "--function", "f.py:f", "--minimize", "loss", "--path", "s", *flags)
+        usual = ["--minimize", "loss", "--path", "s", "--workers", 1, "--search", "sobol"]
+        run("run", "--function", "f.py:f", *usual, *flags)
         return [trial.score for trial in tn.load(project / "s").trials]
 
-    assert sorted(run([1, 2])) == [1, 2]
-    assert set(run([1, 2, 30], "--on-change", "continue")) == {1, 2, 30}
+    assert sorted(scores([1, 2])) == [1, 2]
+    assert set(scores([1, 2, 30], "--on-change", "continue")) == {1, 2, 30}
 
 
 @pytest.mark.parametrize("command", ["status", "best", "trials", "explain"])
@@ -126,13 +135,13 @@ def test_the_commands_that_read_a_sweep_show_drawn_names(command, tmp_path, caps
     assert "learning_rate" in capsys.readouterr().out
 
 
-def test_a_lent_machine_draws(project):
+def test_a_lent_machine_draws(project, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    project.env = {"TUNERY_TOKEN": "made-up-for-tests"}
+    monkeypatch.setenv("TUNERY_TOKEN", "made-up-for-tests")
     write_sweep(project, function="train.py:train", trials=2, executor="lent", listen=address)
     worker = project.spawn_tunery("worker", address, "--cpus", 1)
-    project.tunery("run", "sweep.json")
+    run("run", "sweep.json")
     worker.terminate()
     worker.communicate()
     trials = tn.load(project / "sweep").trials

@@ -92,11 +92,12 @@ def test_an_imported_config_is_not_run_again(search, tmp_path):
 def test_a_command_extends_it_even_after_a_first_try_that_failed(project):
     import_trials(project / "sweep", AIM, map(past, range(3)))
     flags = ["--space", "{x: {float: [0, 1]}}", "--minimize", "loss", "--path", "sweep"]
-    flags += ["--workers", 1, "--abort-after", 1, "--command", "sh train.sh {x}"]
+    flags += ["--workers", "1", "--abort-after", "1", "--search", "sobol"]
+    flags += ["--command", "sh train.sh {x}"]
     project.write("train.sh", "exit 1")
-    project.tunery("run", *flags, status=1)
+    assert main(["run", *flags]) == 1
     project.write("train.sh", 'echo "loss=$1"')
-    project.tunery("run", *flags, "--trials", 6)
+    assert main(["run", *flags, "--trials", "6"]) == 0
     assert [trial.status for trial in tn.load(project / "sweep").trials[4:]] == ["completed"] * 2
 
 

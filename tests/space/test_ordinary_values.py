@@ -12,6 +12,8 @@ import pytest
 import tunery as tn
 from tunery.model.choices import is_same
 from tunery.model.values import revive
+from tunery.space.edits import with_changes
+from tunery.space.literals import with_literals
 from tunery.space.notation import parse_space
 from tunery.space.space import Space
 
@@ -90,6 +92,41 @@ def test_a_condition_may_name_a_tuple_or_an_object():
     )
     configs = [revive(space.decode([share]), space.objects) for share in (0.1, 0.5, 0.9)]
     assert configs == [{"a": (1, 2), "b": 1}, {"a": first}, {"a": second, "c": 1}]
+
+
+def test_a_recorded_space_is_rebuilt_with_its_tuples_and_their_conditions():
+    space = Space(
+        {
+            "sizes": [(), (64,), (128, 64)],
+            "rate": tn.Float(0, 1, when={"sizes": (128, 64)}),
+            "inner": {"weights": [None, "a", {0: 1.0}], "clip": [1.0, math.inf], "b": math.inf},
+            "layers": tn.Repeat({"kernel": [(1, 1), (3, math.inf)], "plain": tn.Value([1])}, 2),
+        }
+    )
+    again = Space(parse_space(with_literals(space.describe(), space.literals)))
+    assert again.describe() == space.describe()
+    for share in (0.1, 0.5, 0.9):
+        point = [share] * space.dimensions
+        assert is_same(*(revive(each.decode(point), each.objects) for each in (space, again)))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"value": "open('made', 'w')", "literal": True},
+        {"choice": [[1, 2]], "literal": True},
+        {"choice": ["(1,"], "literal": True},
+        {"value": "1", "literal": "no"},
+    ],
+)
+def test_a_bad_literal_is_refused(entry):
+    with pytest.raises(tn.TuneryError, match="literal"):
+        parse_space({"x": entry})
+
+
+def test_a_live_edit_refuses_a_literal():
+    with pytest.raises(tn.TuneryError, match="literal"):
+        with_changes((), {"x": {"value": "(1, 2)", "literal": True}}, {"x": 1})
 
 
 @pytest.mark.parametrize("search", ["auto", "grid", "tpe"])

@@ -91,6 +91,21 @@ class ExecutorContract:
         assert sweeping.steps_trained(resumed.id) == [1, 2, 3]
         assert (resumed.checkpoint / "in/step").read_text() == "3"
 
+    def test_trials_draw_their_parameters(self, project, sweeping):
+        project.write(
+            "train.py",
+            """
+            import tunery as tn
+
+            def train(config):
+                sizes = tn.suggest("sizes", [(1,), (2, 3)])
+                return tn.suggest("extra", tn.Int(9, 9)) if sizes == (2, 3) else 1
+            """,
+        )
+        sweeping.run(function="train.py:train", minimize="loss", search="sobol", workers=1)
+        found = {trial.score: trial.config for trial in sweeping.trials}
+        assert found == {1: {"sizes": (1,)}, 9: {"sizes": (2, 3), "extra": 9}}
+
     def test_a_sweep_is_edited_confirmed_and_trained_longer(self, project, sweeping):
         project.write(
             "train.sh",

@@ -12,6 +12,7 @@ from tunery.analysis.findings import Finding
 from tunery.analysis.outcomes import best_trials
 from tunery.model.spec import Spec
 from tunery.model.values import Json, flatten
+from tunery.space.literals import with_literals
 from tunery.space.notation import parse_space
 from tunery.space.parameters import Choice, Float, Int
 
@@ -25,7 +26,7 @@ def next_space(
     evidence: Evidence, findings: Sequence[Finding]
 ) -> tuple[dict[str, Json], list[str]]:
     """Return the space in its Python form, and a sentence on each change."""
-    space: dict[str, Json] = parse_space(evidence.spec.space)
+    space: dict[str, Json] = parse_space(with_literals(evidence.spec.space, evidence.spec.literals))
     changes = []
     for axis in evidence.models[0].axes if evidence.models else ():
         own = [each for each in findings if each.numbers.get("parameter") == axis.name]

@@ -9,10 +9,11 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 
 from tunery.model.errors import InputError
-from tunery.model.user_values import MAX_DEPTH, native, plain
+from tunery.model.user_values import MAX_DEPTH, native, plain, short_repr
 from tunery.model.values import Json, object_key, revive
 
 _LONGEST_LABEL = 200
@@ -137,8 +138,12 @@ def literal_of(value: object) -> str | None:
         return None
     if path := _path_of(value):
         return _BY_NAME + path
-    text = repr(value).replace("inf", "1e999") if type(value) is float else repr(value)
-    return text if is_same(_evaluated(text), value) else None
+    return repr(value) if is_literal(value) else None
+
+
+def is_literal(value: object) -> bool:
+    """Return True if a value can be rebuilt from its `repr`, as a tuple of numbers can."""
+    return is_same(_evaluated(repr(value)), value)
 
 
 def from_literals(literals: Mapping[str, str]) -> dict[str, object]:
@@ -150,11 +155,28 @@ def from_literals(literals: Mapping[str, str]) -> dict[str, object]:
     return {key: value for key, value in values.items() if value is not None}
 
 
+def parse_literal(text: object) -> object:
+    """Return the value that Python text such as "(64, 32)" stands for. No code runs."""
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        if isinstance(text, str):
+            return ast.literal_eval(_Infinity().visit(ast.parse(text.strip(), mode="eval")))
+    raise InputError(
+        f'{short_repr(text)} is not a Python literal. Write one in quotes, such as "(64, 32)".'
+    )
+
+
+class _Infinity(ast.NodeTransformer):
+    """Reads the name `inf`, which `repr` gives for an infinite float, as that float."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(math.inf) if node.id == "inf" else node
+
+
 @lru_cache(maxsize=4096)
 def _evaluated(text: str) -> object:
     try:
-        return ast.literal_eval(text)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return parse_literal(text)
+    except InputError:
         return None
 
 

@@ -26,7 +26,8 @@ from tunery.model.errors import InputError
 from tunery.model.resources import Demand
 from tunery.model.spec import Recipe, Spec, Target
 from tunery.model.trials import TrialState
-from tunery.model.values import Json, flatten
+from tunery.model.values import Json, flatten, merge_repeats, object_key
+from tunery.space.literals import with_literals
 from tunery.worker.commands.argument_parsers import parser_of
 from tunery.worker.commands.program import ENDED_AT, READ_FROM_FILE
 
@@ -192,9 +193,10 @@ def _sweep_of_one(recipe: Recipe, sweep_state: SweepState, trial: TrialState, ou
     spec, schedule = sweep_state.spec, _schedule(sweep_state, trial)
     # The new trial's id is 1, and the script may use its id as a seed.
     command = _substituted(recipe.command, _TRIAL_ID, lambda found: f"{trial.id:{found[1] or ''}}")
+    space = _constant_space(sweep_state, trial, with_inactive=recipe.command is not None)
     settings = [
         *(command or {"function": recipe.function}).items(),
-        ("space", _constant_space(sweep_state, trial, with_inactive=recipe.command is not None)),
+        ("space", space if command else with_literals(space, sweep_state.literals)),
         *((objective.goal, objective.metric) for objective in spec.objectives),
         ("score", spec.score != "last" and spec.score),
         ("max_steps", str(trial.max_steps or "")),
@@ -241,10 +243,16 @@ def _constant_space(
     """
     space: dict[str, Json] = {}
     values = flatten(trial.config, sweep_state.paths)
+    schedule = _schedule(sweep_state, trial) or ()
+    earlier = [flatten(entry["config"], sweep_state.paths) for entry in schedule]
     for path in sweep_state.paths:
         if (name := ".".join(path)) in values:
             is_bare = isinstance(values[name], int | float | str) and path[-1] != "when"
             entry = values[name] if is_bare else {"value": values[name]}
+            used, _ = merge_repeats([each[name] for each in earlier if name in each])
+            # A schedule is JSON, so only the space can say which of its values are tuples.
+            if used[1:] and any(object_key(name, each) in sweep_state.literals for each in used):
+                entry = {"choice": used}
         elif with_inactive:
             entry = {"value": 0, "when": _false_condition(values, path)}
         else:

@@ -23,6 +23,7 @@ from tunery.results.folder_source import FolderSource
 from tunery.runtime.live_sweep import LiveSweep
 from tunery.runtime.plan import Plan
 from tunery.runtime.recorded_target import RecordedTarget, run_it_again, variable
+from tunery.space.literals import with_literals
 from tunery.space.notation import parse_space
 
 
@@ -57,7 +58,8 @@ class _ConfirmingPlan(Plan):
 
     def __init__(self, recorded: Spec, options: Options, directory: Path) -> None:
         self._recorded = recorded
-        super().__init__(parse_space(recorded.space), options, directory)
+        space = parse_space(with_literals(recorded.space, recorded.literals))
+        super().__init__(space, options, directory)
         self.warning = None
 
     def spec(

@@ -50,7 +50,7 @@ class RecordedTarget:
         if target.recipe is None:
             raise run_it_again(
                 "the record has no way to call its target, as with a lambda, a notebook's function "
-                "or a space that holds classes"
+                "or a space that holds classes or other objects"
             )
         if target.recipe.directory is None:
             raise run_it_again("the record doesn't say where its trials ran")

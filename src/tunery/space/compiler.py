@@ -203,9 +203,12 @@ class Compiler:
     def _one_of(self, name: str, wanted: Json, location: _Location) -> OneOf:
         other, domain = self._resolve(name, location)
         wanted = native(as_given(wanted))
-        # A tuple lists several values, unless it is itself one of the choices.
-        is_choice = isinstance(domain, Categorical) and recorded(wanted) in domain.values
-        is_listing = isinstance(wanted, list) or (isinstance(wanted, tuple) and not is_choice)
+        is_listing = isinstance(wanted, list | tuple)
+        if is_listing and isinstance(domain, Categorical) and recorded(wanted) in domain.values:
+            # This names one choice. The record has such a tuple as a list, so that does too, unless
+            # its items are choices themselves.
+            has_choices = wanted and all(item in domain.values for item in recorded(wanted))
+            is_listing = isinstance(wanted, list) and bool(has_choices)
         options = wanted if is_listing else [wanted]
         if not options:
             raise InputError(f"no value of {name} is listed, so this never holds. List some.")

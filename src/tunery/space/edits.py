@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tunery.model.errors import InputError
 from tunery.model.spec import Edit
 from tunery.model.values import Json, config_key, copied
-from tunery.space.notation import describe_space, parse_space
+from tunery.space.notation import LITERAL_KINDS, describe_space, parse_space
 from tunery.space.parameters import as_group
 
 Described = dict[str, Json]
@@ -23,6 +23,8 @@ def with_changes(edits: Sequence[Edit], changes: Json, written: Described) -> tu
     """
     if not (entries := describe_space(as_group(parse_space(changes)))):
         raise InputError("it is empty. Name a parameter to change or to add.", ("space",))
+    if _has_literals(changes):
+        raise InputError("a live edit takes no `literal`. Run the sweep again with it.", ("space",))
     current, found = edited(written, edits), {edit.path: edit for edit in edits}
     for path, entry in _located(entries, current, ()):
         entry = _with_condition_of(entry_at(current, path), entry)
@@ -88,6 +90,14 @@ def _members_at(space: Described, path: Path) -> Described | None:
         assert entry is not None
         space = entry["group"]
     return space
+
+
+def _has_literals(entry: Json) -> bool:
+    if not isinstance(entry, Mapping):
+        return False
+    if any(kind in entry for kind in LITERAL_KINDS) and entry.get("literal") is True:
+        return True
+    return any(map(_has_literals, entry.values()))
 
 
 def _is_group(entry: Json) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 
-from tunery.model.choices import recorded, recorded_choices
+from tunery.model.choices import parse_literal, recorded, recorded_choices
 from tunery.model.errors import InputError, under, unknown
 from tunery.model.user_values import MAX_DEPTH, plain, short_repr
 from tunery.model.values import Json
@@ -34,6 +34,8 @@ KINDS: dict[str, tuple[type[Parameter] | None, tuple[str, ...]]] = {
     "value": (Value, ("when",)),
     "group": (None, ("when",)),
 }
+LITERAL_KINDS = ("choice", "value")
+"""The kinds that take `literal`, which says that their values are Python text."""
 _PAIRS = {"float": "[low, high]", "int": "[low, high]", "normal": "[mean, sd]"}
 
 
@@ -98,6 +100,13 @@ def _of_kind(kind: str, data: Mapping[str, Json], depth: int) -> Entry:
     parameter, known = KINDS[kind]
     options = dict(data)
     content = options.pop(kind)
+    is_literal = options.pop("literal", False) if kind in LITERAL_KINDS else False
+    if not isinstance(is_literal, bool):
+        raise InputError(f"must be true or false, not {short_repr(is_literal)}.", ("literal",))
+    if is_literal:
+        with under(kind):
+            is_listed = kind == "choice" and isinstance(content, list)
+            content = list(map(parse_literal, content)) if is_listed else parse_literal(content)
     for name in map(str, options):
         if name not in known:
             raise InputError(f"{unknown(f'{kind} option', name, known)} {GROUP_FIX}", (name,))
