@@ -58,6 +58,20 @@ space = {{"x": tn.Float(0, 1), "kind": ["plain", {MARKUP!r}]}}
 initial = [{{"x": 0.1, "kind": "plain"}}, {{"x": 0.9, "kind": "plain"}}]
 tn.run(train, space, minimize="loss", trials=2, workers=2, initial=initial, path="live", quiet=True)
 """
+# Its trial draws each name in the file `go`.
+DRAWING = """
+import pathlib, time
+import tunery as tn
+
+def train(config):
+    print("began", flush=True)
+    while True:
+        names = pathlib.Path("go").read_text().split()
+        tn.report({"loss": sum(tn.suggest(name, tn.Float(0, 1)) for name in names)})
+        time.sleep(0.2)
+
+tn.run(train, minimize="loss", trials=1, path="live", quiet=True)
+"""
 TRAIN = """
 import pathlib, sys
 from model import OFFSET
@@ -233,6 +247,34 @@ def test_the_space_is_edited_by_hand_and_as_the_explanation_suggests(project, vi
             page.get_by_role("searchbox").fill("depth != null")
             expect(column(page, "config.depth")).to_have_text([str(trial.config["depth"])])
 
+            # A parameter that is fixed keeps its column, since earlier trials differ in it.
+            press(page, "Edit space")
+            form.get_by_label("net.scale").fill("4")
+            press(page, "Apply")
+            expect(form).to_have_count(0)
+            oracle.ask()
+            expect(column(page, "config.net.scale")).to_have_count(2)
+
+
+def test_the_parameters_that_trials_draw_appear_as_they_come(project, visit):
+    go = project.write("go", "")
+    running = project.spawn(project.write("drawing.py", DRAWING))
+    try:
+        wait_until(lambda: (project / "live/trials/1/log.txt").exists())
+        with serving(project, "live", "--port", "0") as served, visit(served.url) as page:
+            open_view(page, "Trials")
+            go.write_text("x\n")
+            expect(column(page, "config.x")).to_have_count(1)
+            open_view(page, "Parameters")
+            slices = card(page, "Slices").locator("figcaption")
+            expect(slices).to_have_text(["x"])
+            go.write_text("x\nnet.y\n")
+            expect(slices).to_have_text(["x", "net.y"])
+            expect(card(page, "Contour")).to_be_visible()
+    finally:
+        running.terminate()
+        running.communicate(timeout=60)
+
 
 def test_a_trial_shows_its_code_runs_again_from_elsewhere_and_is_exported(project, visit):
     project.write("my project/train.py", TRAIN)
@@ -315,8 +357,9 @@ def test_a_read_only_folder_says_why_a_star_or_a_note_is_not_kept(project, visit
 def test_only_the_browser_that_signed_in_gets_in_by_a_bookmark(project, visit):
     locked_out = "The token is missing or wrong"
     oracle = tn.Oracle({"x": tn.Float(0, 1)}, minimize="loss", path="empty")
-    start = partial(serving, project, "empty", "--port", "8001", env={"TUNERY_TOKEN": "fixed"})
-    with oracle, ExitStack() as server, serving(project, "empty", "--port", "8002") as other:
+    fixed = partial(serving, project, env={"TUNERY_TOKEN": "fixed"})
+    start = partial(fixed, "empty", "--port", "8001")
+    with oracle, ExitStack() as server, fixed(".", "--port", "8002") as other:
         served = server.enter_context(start())
         bookmark = served.url.partition("?")[0]
         with visit(served.url + "x", "401", "net::ERR_") as page:
@@ -342,12 +385,22 @@ def test_only_the_browser_that_signed_in_gets_in_by_a_bookmark(project, visit):
             assert page.context.cookies() == []
             assert served.token not in tab.evaluate("Object.values(localStorage)")
 
-            old_key = tab.evaluate("Object.values(localStorage)")
+            [key] = tab.evaluate("Object.values(localStorage)")
             server.close()
             expect(page.locator(".banner")).to_contain_text("server does not answer")
             expect(card(page, "Best loss")).to_contain_text("0.5")
-            # The tab that has the token signs the browser in to the next server.
+            # With no tab left that has the token, the key opens the next server with that token.
+            page.goto("about:blank")
             server.enter_context(start())
-            wait_until(lambda: tab.evaluate("Object.values(localStorage)") != old_key)
             tab.reload()
+            expect(card(tab, "Best loss")).to_contain_text("0.5")
+            server.close()
+            server.enter_context(start(env={"TUNERY_TOKEN": "another"}))
+            expect(tab.get_by_role("heading")).to_have_text(locked_out)
+            # It doesn't open a dashboard on another folder, even one with the same token.
+            tab.goto(other.url.partition("?")[0])
+            tab.get_by_label("Token").fill(key)
+            with tab.expect_response(lambda response: response.status == 401):
+                press(tab, "Open")
+            tab.goto(other.url)
             expect(card(tab, "Best loss")).to_contain_text("0.5")

@@ -100,6 +100,12 @@ def test_each_sweep_has_the_views_that_apply(site, visit):
         expect(card(page, "Failures")).to_contain_text(MARKUP)
         press(page, "Completed only")
         expect(card(page, "Best so far").locator("li")).to_have_text(["best so far", "completed"])
+        progress = card(page, "Best so far")
+        progress.get_by_role("button", name="Log scale").click()
+        lowest = pytest.approx(math.log10(sweep.best.score))
+        drawn(
+            card(page, "Best so far"), lambda option: option["series"][2]["data"][-1][1] == lowest
+        )
 
         open_view(page, "Timeline")
         box = card(page, "Workers").locator("[data-drawn]").bounding_box()
@@ -369,6 +375,17 @@ def test_the_conclusions_have_the_explanation_and_the_confirmed_finalists(site, 
         open_view(page, "Trials")
         expect(listed(page).first).to_have_text(str(sweep.best.id))
         expect(column(page, "confirmed").first).to_have_text(f"{sweep.best.score:#.4g}")
+
+
+def test_a_config_that_was_confirmed_and_then_trained_longer_keeps_one_rank(site, visit):
+    best = tn.load(site.runs / "longer").best
+    with visit("sweep=longer&view=trials") as page:
+        expect(listed(page).nth(0)).to_have_text(str(best.id))
+        expect(listed(page).nth(1)).to_have_text(str(best.source))
+        assert column(page, "rank").all_inner_texts()[:4] == ["1", "1", "2", "2"]
+        expect(card(page, "Trials")).to_contain_text("one run of the same config")
+        open_view(page, "Conclusions")
+        expect(card(page, "Is it real")).to_contain_text("a fresh run of 3 steps")
 
 
 def test_repeats_are_grouped_with_their_mean_and_spread(site, visit):

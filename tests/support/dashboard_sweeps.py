@@ -31,6 +31,18 @@ def simulate(path, curve=_curve, space=SPACE, **options):
     return tn.simulate(curve, space, path=path, **usual | options)
 
 
+def _simulate_longer(path):
+    """Confirm a sweep whose first trial was lucky, and then train its finalists longer."""
+
+    def curve(config):
+        luck = 0.5 * (tn.trial().id == 1) + tn.trial().id / 1000
+        yield from ((1, {"loss": config["x"] + 1 / step - luck}) for step in range(1, 10))
+
+    space, usual = {"x": [1, 2, 3]}, {"minimize": "loss", "search": "grid", "scheduler": "fifo"}
+    simulate(path, curve, space, **usual, max_steps=3, confirm={"top": 2, "seeds": 2})
+    simulate(path, curve, space, **usual, max_steps=6)
+
+
 def simulate_all(folder):
     """Make one sweep of each kind below `folder`."""
     rng = Random(0)
@@ -60,6 +72,7 @@ def simulate_all(folder):
     simulate(folder / "repeats", noisy, **small, trials=18, repeats=3, scheduler="fifo")
     confirm = {"confirm": {"top": 3, "seeds": 4}, "initial": [{"x": 0.9, "y": 0.5}]}
     simulate(folder / "confirmed", noisy, **small, trials=20, scheduler="fifo", **confirm)
+    _simulate_longer(folder / "longer")
     with suppress(tn.TuneryError):
         space = {"cause": list(range(len(CAUSES) + 1))}
         simulate(folder / "failing", failing, space, minimize="loss", search="grid")

@@ -17,7 +17,7 @@ from tunery.runtime.steering import RequestInbox
 from tunery.storage.location import Storage
 from tunery.web import listener as listening
 from tunery.web.listener import Listener
-from tunery.web.logs import ForeignLogError, read_log
+from tunery.web.logs import ForeignFileError, read_log
 from tunery.web.registry import SweepRegistry
 
 from support.project import wait_until
@@ -99,7 +99,7 @@ def test_a_launched_sweep_is_read_from_its_mirror(project):
 
     (project / "mirror" / log).unlink()
     (project / "mirror" / log).symlink_to(project / "sweep/sweep.db")
-    with pytest.raises(ForeignLogError):
+    with pytest.raises(ForeignFileError):
         read_log(registry.get().source, layout.log_of(1), 0, False)
 
 

@@ -48,7 +48,7 @@ def test_an_update_has_only_what_changed(oracle):
 
     oracle.tell(second, 1.0)
     update = changes_of(open_sweep, whole["cursor"])
-    assert "about" not in update
+    assert not update.keys() & {"about", "parameters"}
     assert [(row["id"], row["scores"]) for row in update["trials"]] == [(second, [1.0])]
     assert [lead[1:] for lead in update["leads"]] == [(second, 1.0)]
     assert [bar[3] for bar in page_data.timeline_of(open_sweep, bars["next"])["bars"]] == [second]
@@ -74,12 +74,18 @@ def test_nan_is_sent_as_text_and_a_curve_can_start_at_a_step(oracle):
 
 
 def test_parameters_are_described_with_their_ranges_and_conditions(oracle):
-    lr, kind, width, fixed = changes_of(SweepRegistry(oracle.sweep.path).get())["about"][
-        "parameters"
-    ]
+    lr, kind, width, fixed = changes_of(SweepRegistry(oracle.sweep.path).get())["parameters"]
     assert (lr["low"], lr["high"], lr["log"], lr["when"]) == (1e-4, 1, True, "")
     assert (kind["choices"], fixed["kind"]) == (SPACE["kind"], "constant")
     assert (width["name"], width["when"]) == ("head.width", "kind is a and lr > 0.01")
+
+
+def test_a_parameter_that_an_edit_has_fixed_keeps_its_scale(oracle):
+    sweep = SweepRegistry(oracle.sweep.path).get()
+    oracle.ask()
+    sweep.remote.update(None, None, {"lr": 0.1})
+    lr, *_, fixed = changes_of(sweep)["parameters"]
+    assert (lr["kind"], lr["entry"], lr["log"], fixed["kind"]) == ("fixed", "0.1", True, "constant")
 
 
 def test_the_analysis_is_cached_while_a_live_sweep_changes(oracle):
@@ -136,6 +142,7 @@ def test_a_report_hides_secrets_in_notes_and_in_every_copy_of_a_config(tmp_path,
     with sweep.source.reading() as sweep_state:  # An earlier release recorded such a value.
         sweep_state.trial(1).config["api_key"] = named
         sweep_state.paths["api_key",] = None
+        sweep_state.spec.space["api_key"] = named
     text = report_of([sweep])
     assert "it needs [hidden]" in text
     assert (secret in text, named in text) == (False, False)

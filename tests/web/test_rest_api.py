@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from urllib.parse import quote
 
 import jsonschema
@@ -113,6 +114,27 @@ def test_the_pages_routes_check_the_sender_and_the_body_and_its_key_is_a_token(a
         assert (answer.status, list(answer.json)) == (status, ["detail"])
     answer = ended.send("POST", "/page/changes", '{"cursor": ""}', Authorization=f"Bearer {key}")
     assert answer.json["annotations"] == {"stars": [], "notes": []}
+
+
+def test_an_export_has_no_file_from_behind_a_link(api, registry, tmp_path):
+    def train(config):
+        tn.report({"loss": 1}, state={})
+
+    best = tn.run(train, SPACE, **OPTIONS, trials=1, max_steps=1, path=registry / "linked").best
+    (tmp_path / "private.txt").write_text("not the sweep's")
+    export = partial(api.on("linked").send, "POST", "/page/export", '{"id": 1}')
+    (best.checkpoint / "inner").symlink_to(min(best.checkpoint.iterdir()).name)
+    (registry / "linked/trials/1/work").mkdir(exist_ok=True)
+    (registry / "linked/trials/1/work/data").symlink_to(tmp_path)
+    answer = export()
+    assert (answer.status, b"not the sweep's" in answer.body) == (200, False)
+
+    (registry / "linked/trials/1/log.txt").unlink(missing_ok=True)
+    for link in (best.checkpoint / "outer", registry / "linked/trials/1/log.txt"):
+        link.symlink_to(tmp_path / "private.txt")
+        answer = export()
+        assert (answer.status, link.name in answer.json["detail"]) == (403, True)
+        link.unlink()
 
 
 @pytest.mark.parametrize("status", ["", "completed", "stopped"])

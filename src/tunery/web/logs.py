@@ -31,8 +31,8 @@ class LogChunk(NamedTuple):
     size: int = 0
 
 
-class ForeignLogError(FolderError):
-    """The log's path leads through a link, or to something that is not a regular file."""
+class ForeignFileError(FolderError):
+    """A path to be served leads through a link, or to something that is not a regular file."""
 
 
 def read_log(source: FolderSource, log: str, offset: int | None, may_grow: bool) -> LogChunk:
@@ -76,7 +76,7 @@ def _open_below(top: Path, log: Path, cleanup: ExitStack) -> BinaryIO:
     for left, name in zip(range(len(log.parts), 0, -1), log.parts, strict=True):
         is_expected_type = stat.S_ISDIR if left > 1 else stat.S_ISREG
         if name == os.pardir or not is_expected_type(os.lstat(name, dir_fd=descriptor).st_mode):
-            raise ForeignLogError(
+            raise ForeignFileError(
                 f"{log} is behind a link, or is not a regular file. Only the sweep's own files are "
                 "served. Read it with `tunery logs`."
             )

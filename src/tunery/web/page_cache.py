@@ -16,7 +16,7 @@ from tunery.model import facts
 from tunery.model.ranking import is_proven, pool_repeats, rank_key
 from tunery.model.spec import POPULATIONS
 from tunery.model.trials import ENDED
-from tunery.model.values import Step
+from tunery.model.values import Json, Step
 from tunery.web.page_paces import Paces
 
 
@@ -56,7 +56,12 @@ class PageCache:
         """Clear the cache, to follow a new sweep state."""
         self._sweep_state = sweep_state
         self.edition = ""
-        """Changes with the record, and whenever the space may have: at an edit or a new run."""
+        """Changes with the record, and whenever the settings may have: at an edit or a new run."""
+        self.spaces: list[dict[str, Json]] = []
+        """The space at the start of each run, and after each edit."""
+        self.space_version = 0
+        """The version at which the space last changed. A draw with `tn.suggest` can change it."""
+        self._space: dict[str, Json] = {}
         self._timeline = Timeline()
         self._backlog: list[facts.Fact] = []
         """Facts not yet applied to the timeline. The first page load need not wait for them."""
@@ -96,6 +101,8 @@ class PageCache:
             self.paces.report(fact)
             return
         self._backlog.append(fact)
+        if sweep_state.spec.space is not self._space:
+            self._space, self.space_version = sweep_state.spec.space, sweep_state.size
         if type(fact) is facts.Reached:
             self.pauses.add(fact.until)
         elif type(fact) is facts.Launched:
@@ -133,11 +140,16 @@ class PageCache:
             case facts.Noted():
                 self.notes.update(fact.values)
             case facts.Edited():
-                self.edition = f"{time.time_ns():x}"
+                self._begin_edition(sweep_state)
             case facts.Opened():
-                self.edition = f"{time.time_ns():x}"
+                self._begin_edition(sweep_state)
                 self._clock_zero = datetime.fromisoformat(fact.date).timestamp() - fact.time
                 self.code_parts.setdefault(fact.spec.target.code, {}).update(sweep_state.code)
+
+    def _begin_edition(self, sweep_state: SweepState) -> None:
+        self.edition = f"{time.time_ns():x}"
+        if sweep_state.spec.space not in self.spaces[-1:]:
+            self.spaces.append(sweep_state.spec.space)
 
     def timeline(self, sweep_state: SweepState) -> Timeline:
         """Bring the timeline up to date, and return it."""

@@ -51,6 +51,8 @@ def changes_of(sweep: OpenSweep, cursor: str = "") -> dict[str, Json]:
         changes: dict[str, Json] = {"cursor": str(new), "now": cache.now(sweep_state, is_live)}
         if old.edition != new.edition:
             changes["about"], old = _about(sweep, sweep_state), _Cursor(annotations="unread")
+        if cache.space_version > old.version:
+            changes["parameters"] = parameters_of(sweep_state, cache.spaces)
         if old.annotations != new.annotations:
             notes = list(annotations.notes.items())
             changes["annotations"] = {"stars": annotations.stars, "notes": notes}
@@ -75,9 +77,9 @@ def summary_of(sweep: OpenSweep) -> dict[str, Json]:
     cache = sweep.cache
     with sweep.source.reading() as sweep_state:
         is_live = sweep.source.is_live
-        sections = describe_sweep(sweep_state, is_live) if sweep_state.spec.objectives else {}
+        sections = describe_sweep(sweep_state, is_live)
         return {
-            "about": _about(sweep, sweep_state) | {"parameters": []},
+            "about": _about(sweep, sweep_state),
             "state": _state(sweep_state, cache, is_live),
             "now": cache.now(sweep_state, is_live),
             "leads": [(lead.trial, lead.score, lead.spent) for lead in cache.leads],
@@ -131,7 +133,6 @@ def _about(sweep: OpenSweep, sweep_state: SweepState) -> dict[str, Json]:
         "maxSteps": spec.max_steps,
         "hasLengths": spec.length is not None,
         "repeats": spec.repeats,
-        "parameters": parameters_of(sweep_state),
     }
 
 

@@ -96,6 +96,8 @@ def _why_best(best: TrialState, sweep_state: SweepState, is_live: bool) -> dict[
             why = f"its config has only {count} that went as far, against {len(best.pooled)}"
     elif status != "completed":
         why = f"it has not completed, and trial {best.id} has"
+    elif rival.config == own.config:
+        why = "it is one run of the same config, which is worth less on fresh seeds"
     else:
         why = "it is one run, and its lead over the confirmed config may be luck"
     return {"rival": rival.id, "score": rival.score, "text": why}

@@ -1,7 +1,7 @@
 """Describes a sweep's parameters for the page's axes and forms."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tunery.display.text import exact_value
 from tunery.engine.sweep_state import SweepState
@@ -11,13 +11,22 @@ from tunery.space.notation import parse_space
 from tunery.space.parameters import Choice, Files, Float, Int, Normal, Repeat, split_group
 
 
-def parameters_of(sweep_state: SweepState) -> list[dict[str, Json]]:
-    """Describe each parameter.
+def parameters_of(
+    sweep_state: SweepState, spaces: Sequence[dict[str, Json]]
+) -> list[dict[str, Json]]:
+    """Describe each parameter. `spaces` are those that the sweep has had.
 
-    One that was edited out of the space has the kind `removed`, since older trials still have it.
+    Older trials keep the values that an edit has ruled out. So a parameter that was edited out has
+    the kind `removed`, and a constant that has not always been the same has the kind `fixed`.
     """
-    current = dict(_members(parse_space(sweep_state.spec.space), "", []))
-    entries = entries_in(sweep_state.spec.space, sweep_state)
+    space = sweep_state.spec.space
+    current, entries = dict(_members(parse_space(space), "", [])), entries_in(space, sweep_state)
+    for earlier in (each for each in spaces if each != space):
+        earlier_entries = entries_in(earlier, sweep_state)
+        for name, was in _members(parse_space(earlier), "", []):
+            now = current.setdefault(name, was | {"kind": "removed"})
+            if now["kind"] == "constant" and earlier_entries.get(name) != entries.get(name):
+                current[name] = was | now | {"kind": "fixed"}
     return [
         {"name": name, "entry": entry, **current.get(name, {"kind": "removed"})}
         for name, entry in entries.items()

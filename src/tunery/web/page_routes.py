@@ -4,28 +4,23 @@ They use Starlette and msgspec, since loading FastAPI would hold up the first pa
 """
 
 import inspect
-import json
-import re
-import tempfile
-from collections.abc import Callable, Iterator
-from typing import IO, Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
 
 from tunery.model.errors import InputError
 from tunery.model.values import Json
-from tunery.storage.temporary import temporary_folder
 from tunery.web import page_cells, page_data, page_trial
 from tunery.web.registry import OpenSweep, SweepRegistry
 from tunery.web.responses import StrictJson, explain_errors
 
 _MAX_CURVES = 100
-_CHUNK_BYTES = 1 << 20
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Starts = Annotated[list[tuple[int, float]], msgspec.Meta(max_length=_MAX_CURVES)]
 
@@ -117,32 +112,6 @@ def note(sweep: OpenSweep, id: int, text: str, previous: str) -> None:
 
 
 def export(sweep: OpenSweep, id: int) -> Response:
-    """Return the trial's export as a tar file. So a browser never names a path on this machine."""
-    import tarfile
+    from tunery.web.page_export import export_of  # The first page need not wait for it.
 
-    from tunery.results.export import write_export
-
-    stem = re.sub(r"[^\w.-]+", "-", sweep.name, flags=re.ASCII).strip(".-")[:80] or "sweep"
-    name = f"{stem}-trial-{id}"
-    # The file has no name, so it goes when it is closed or the process ends.
-    archive = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        with temporary_folder() as scratch, tarfile.open(fileobj=archive, mode="w") as tar:
-            folder, record = write_export(sweep.source, scratch / name, id)
-            tar.add(folder, name)
-    except BaseException:
-        archive.close()
-        raise
-    headers = {
-        "Content-Disposition": f'attachment; filename="{name}.tar"',
-        "Content-Length": str(archive.tell()),
-        "Tunery-Remarks": json.dumps(record["remarks"]),
-    }
-    return StreamingResponse(_chunks(archive), headers=headers, media_type="application/x-tar")
-
-
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    with file:
-        file.seek(0)
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
+    return export_of(sweep, id)

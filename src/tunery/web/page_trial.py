@@ -43,7 +43,7 @@ def details_of(sweep: OpenSweep, id: int) -> dict[str, Json]:
             "metrics": [(name, json_number(value)) for name, value in trial.metrics.items()],
             "reason": trial.reason,
             "error": trial.error if trial.status == "failed" else "",
-            "seed": str(trial.seed),
+            "seed": None if trial.origin == "imported" else str(trial.seed),
             "attempts": _attempts(trial, sweep.cache.attempts.get(id, [])),
             "command": reproduction(sweep_state, trial, sweep.source.folder),
         }

@@ -76,8 +76,8 @@ class SweepRegistry:
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._location = str(location) if "://" in str(location) else str(absolute_folder(location))
-        self._is_single_sweep = is_sweep(self._location)
+        self.location = str(location) if "://" in str(location) else str(absolute_folder(location))
+        self._is_single_sweep = is_sweep(self.location)
         self._sweeps: dict[str, _LazySweep] = {}
         self._found: dict[str, str] = {}
         self._search_due = 0.0
@@ -88,7 +88,7 @@ class SweepRegistry:
 
     def check(self) -> None:
         """Raise an error if there is no sweep to show. This reads as little as it can."""
-        if has_record(folder := Path(self._location)):
+        if has_record(folder := Path(self.location)):
             RecordReader(folder).first_opened()
         elif self._is_single_sweep:
             self.get()  # A mirror can be checked only by opening it.
@@ -109,7 +109,7 @@ class SweepRegistry:
             )
             raise InputError(cause)
         if name is None and not locations:
-            raise UnknownSweepError(f"there is no sweep in {self._location} any more.")
+            raise UnknownSweepError(f"there is no sweep in {self.location} any more.")
         if name is None:
             [name] = locations
         if name not in locations:
@@ -120,10 +120,10 @@ class SweepRegistry:
 
     def _locations(self, may_reuse: bool = True) -> dict[str, str]:
         """Map each sweep's name to its folder or URL."""
-        if self._is_single_sweep or has_record(top := Path(self._location)):
+        if self._is_single_sweep or has_record(top := Path(self.location)):
             # What follows `?` may be a key.
-            last = self._location.partition("?")[0] if "://" in self._location else self._location
-            return {_as_text(last.rstrip("/").rpartition("/")[2]): self._location}
+            last = self.location.partition("?")[0] if "://" in self.location else self.location
+            return {_as_text(last.rstrip("/").rpartition("/")[2]): self.location}
         began = time.monotonic()
         if began >= self._search_due or not may_reuse:
             folders = sorted(_sweeps_below(top))

@@ -85,11 +85,15 @@ def _data_of(sweep: OpenSweep, most: int, redactor: Redactor) -> dict[str, Json]
     curved = every_metric[: max(_MAX_METRICS, len(objectives))]
     changes["state"]["metrics"] = in_table
     left_out = [f"metrics.{name}" for name in every_metric[len(in_table) :]]
+    # Only the form for the space needs its entries, and a constant among them may be a secret.
+    changes["parameters"] = [each | {"entry": ""} for each in changes["parameters"]]
+    analyses = {name: sweep.analyses.get(name) for name in ANALYSES}
+    analyses["explanation"]["result"] = analyses["explanation"]["result"] | {"entries": []}
     data = {
         "changes": changes,
         "summary": summary,
         "table": _hidden_by_name(table_of(sweep, total, left_out), redactor),
-        "analyses": {name: sweep.analyses.get(name) for name in ANALYSES},
+        "analyses": analyses,
         "timeline": timeline_of(sweep),
         "curveMetrics": curved,
         "trials": {id: _trial_details(sweep, id, curved, redactor) for id in ids},

@@ -20,12 +20,12 @@ from tunery.model.errors import (
     UnknownTrialError,
 )
 from tunery.results.annotations import NoteConflictError
-from tunery.web.logs import ForeignLogError
+from tunery.web.logs import ForeignFileError
 from tunery.web.registry import UnknownSweepError
 from tunery.worker.link import plain_text
 
 _STATUSES = {
-    ForeignLogError: 403,
+    ForeignFileError: 403,
     UnknownTrialError: 404,
     UnknownSweepError: 404,
     NotLiveError: 409,

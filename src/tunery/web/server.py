@@ -3,7 +3,8 @@
 It runs in the process of `tunery dashboard`.
 """
 
-import secrets
+import hmac
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -77,8 +78,7 @@ def _preload_sweep(registry: SweepRegistry) -> None:
 
 def make_app(registry: SweepRegistry, token: str, answers_to: Callable[[str], bool]) -> ASGIApp:
     """Return the whole app, behind its guard. `answers_to` tells which Host headers are allowed."""
-    # A browser stores this and not the token, which may be one that outlives this process.
-    key = secrets.token_urlsafe()
+    key = _browser_key(token, registry.location)
     page, rest = page_app(registry, key), cache(partial(_routes, registry))
 
     async def routes(scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,6 +86,15 @@ def make_app(registry: SweepRegistry, token: str, answers_to: Callable[[str], bo
         await app(scope, receive, send)
 
     return RequestGuard(routes, _files(), [token, key], answers_to)
+
+
+def _browser_key(token: str, location: str) -> str:
+    """Return what a browser stores in place of the token.
+
+    A fixed token may also open controllers and other dashboards. The key opens only a dashboard
+    with this token on this location, and the token can't be worked out from it.
+    """
+    return hmac.new(token.encode(), b"browser key " + os.fsencode(location), "sha256").hexdigest()
 
 
 def _routes(registry: SweepRegistry) -> ASGIApp:

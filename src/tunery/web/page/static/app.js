@@ -74,7 +74,7 @@ export function start(server) {
       server.useToken(input.value.trim());
       refresh();
     };
-    const help = h("p", "Open the link that ", h("code", "tunery dashboard"), " printed, or paste its token here. This browser then stays signed in until that dashboard ends.");
+    const help = h("p", "Open the link that ", h("code", "tunery dashboard"), " printed, or paste its token here. This browser then stays signed in for as long as the token is the same.");
     main.replaceChildren(notice("The token is missing or wrong", help, h("form.inline", { onsubmit }, input, h("button.primary", "Open"))));
     input.focus();
   }

@@ -99,6 +99,18 @@ export class Chart {
   }
 }
 
+/** Returns a function that gives the small chart for a name. It adds a new one to `figures`. */
+export function smallCharts(figures, labelOf) {
+  const byName = new Map();
+  return (name) => {
+    if (!byName.has(name)) {
+      byName.set(name, new Chart(labelOf(name), "small"));
+      figures.append(h("figure", h("figcaption", name), byName.get(name).element));
+    }
+    return byName.get(name);
+  };
+}
+
 export function redrawCharts() {
   for (const { chart } of charts) chart.redraw();
 }

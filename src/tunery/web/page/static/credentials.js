@@ -1,8 +1,8 @@
 // Keeps what lets this browser in.
 //
 // The token stays in its tab. Other tabs use a key that the server gives for the token, and that
-// ends with the server. The key is in localStorage, which only this host and port can read. A cookie
-// would also go to every other server on the machine.
+// opens nothing but this dashboard. The key is in localStorage, which only this host and port can
+// read. A cookie would also go to every other server on the machine.
 
 const KEY = `key ${location.pathname}`;
 

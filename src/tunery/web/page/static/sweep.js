@@ -24,12 +24,13 @@ export class Sweep {
 
   /** Returns whether the sweep was replaced, so that what was made of the old one must go. */
   async refresh() {
-    const { cursor, now, about, state, leads, trials, annotations } = await this.source.changes(this.cursor);
+    const { cursor, now, about, parameters, state, leads, trials, annotations } = await this.source.changes(this.cursor);
     Object.assign(this, { cursor, now });
     if (about) {
       Object.assign(this, { about, trials: [], leads: [], cells: new Cells(this), filter: new TrialFilter(this) });
       this.#analyses = new Map();
     }
+    if (parameters) this.allParameters = parameters;
     if (annotations) this.annotations.take(annotations);
     if (state) {
       this.state = state;
@@ -94,9 +95,9 @@ export class Sweep {
     return this.state.best && this.trial(this.state.best.id);
   }
 
-  /** The parameters that are tuned. */
+  /** The parameters that trials may differ in. `allParameters` has the constants too. */
   get parameters() {
-    return this.about.parameters.filter(({ kind }) => kind !== "constant");
+    return this.allParameters.filter(({ kind }) => kind !== "constant");
   }
 
   /** The metrics' names, objectives first. */
@@ -109,8 +110,13 @@ export class Sweep {
     return (this.#ranking ??= rankingOf(this)).ranked;
   }
 
+  /** The trial's `rank`, which it may share, and its `place` in `ranked`. */
+  standingOf(trial) {
+    return (this.#ranking ??= rankingOf(this)).standings.get(trial.id);
+  }
+
   rankOf(trial) {
-    return (this.#ranking ??= rankingOf(this)).ranks.get(trial.id);
+    return this.standingOf(trial)?.rank;
   }
 
   /** The trials that the user has selected, in the order of selection. */

@@ -21,12 +21,12 @@ export function chosenColumns(columns) {
 export function columnsOf(sweep, isGrouped) {
   const { about, state, annotations } = sweep;
   const words = { isNumeric: false, text: (value) => value ?? "" };
-  const isNumeric = ({ kind, choices }) => kind === "number" || Boolean(choices?.every((choice) => typeof choice === "number"));
+  const isNumeric = ({ kind, low, choices }) => kind === "number" || low !== undefined || Boolean(choices?.every((choice) => typeof choice === "number"));
   const parameter = (each) =>
     column("parameter", each.name, ({ values }) => own(values, each.name), { key: `config.${each.name}`, cell: `config.${each.name}`, isNumeric: isNumeric(each) });
   const all = [
     column("id", "trial", ({ id }) => id, { isNumeric: false, draw: (trial) => [trialLink(trial.id, String(trial.id)), tagsOf(sweep, trial)] }),
-    sweep.objective && column("score", "rank", (trial) => sweep.rankOf(trial), { isQuiet: true, title: "Trials that went further rank first, and then those with a better score" }),
+    sweep.objective && column("score", "rank", (trial) => sweep.rankOf(trial), { sortBy: (trial) => sweep.standingOf(trial)?.place, isQuiet: true, title: "Trials that went further rank first, and then those with a better score" }),
     state.confirmation?.winner && column("score", "confirmed", (trial) => confirmedScore(sweep, trial), { text: format.score, goal: sweep.objective.goal, title: "What the config is worth on fresh seeds" }),
     about.objectives.map((objective, place) => (isGrouped ? meanColumns(sweep, objective, place) : scoreColumn(objective, place))),
     isGrouped ? runsColumn(sweep) : column("fact", "status", ({ status }) => status, { isNumeric: false, draw: (trial) => [badge(trial.status), silenceTag(sweep, trial)] }),

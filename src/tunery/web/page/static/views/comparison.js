@@ -79,7 +79,7 @@ function sectionsOf(sweep, trial, details) {
     ["mean of its fresh runs", finalist?.mean ?? undefined],
     ["step", trial.step],
   ];
-  const run = [["time", format.duration(sweep.secondsOf(trial))], ["code", code && `version ${code}`], ["seed", details?.seed], ["attempts", trial.attempts], ["parent", trial.parent]];
+  const run = [["time", format.duration(sweep.secondsOf(trial))], ["code", code && `version ${code}`], ["seed", details?.seed ?? undefined], ["attempts", trial.attempts], ["parent", trial.parent]];
   const isNew = ([name]) => sweep.about.scoreMode !== "last" || !objectives.includes(name);
   return [
     ["result", texts(result)],

@@ -33,7 +33,7 @@ export function conclusionsView(sweep) {
       [actions.hidden, apply.hidden] = [!sweep.best, !(sweep.canEditSpace && explanation?.changes.length)];
       fill(note, sweep.best && bestNote(sweep));
       fill(best, sweep.best ? [bestScore(sweep), bestConfig(sweep)] : h("p.empty", "No trial has a score."));
-      fill(real, orEmpty([evidence(sweep), sentences([...on("gain", "noise"), ...(sweep.state.confirmation?.sentences ?? [])]), howToConfirm(sweep)]));
+      fill(real, orEmpty([evidence(sweep), sentences([...(sweep.state.confirmation?.sentences ?? []), ...on("gain", "noise")]), howToConfirm(sweep)]));
       fill(mattered, orEmpty([sentences(on("parameters", "failures", "early_stopping"))]));
       fill(next, orEmpty([sentences([...on("bounds", "budget"), ...budgetOf(sweep)]), nextRanges(sweep, explanation)]));
     },

@@ -24,6 +24,8 @@ export function contourCard(sweep) {
   /** `byImportance` has the parameters' names, of which the first two are shown unless the user chooses. */
   function draw(scored, place, byImportance) {
     const names = sweep.parameters.map(({ name }) => name);
+    element.hidden = names.length < 2;
+    if (element.hidden) return;
     const preferred = [...byImportance, ...names];
     const first = pickers[0].read(names, preferred[0]);
     const second = pickers[1].read(names.filter((name) => name !== first), preferred.find((name) => name !== first));
@@ -67,8 +69,7 @@ export function contourCard(sweep) {
   }
 
   const element = card("Contour", { note, tools: [pickers[0], h("span.note", "and"), pickers[1]] }, chart.element, key);
-  element.hidden = sweep.parameters.length < 2;
-  return { element, draw: (...given) => element.hidden || draw(...given) };
+  return { element, draw };
 }
 
 const areComparable = (trials) => trials.every(({ status }) => status === "completed") || trials.every(({ step }) => step === trials[0].step);

@@ -5,7 +5,7 @@ import { card, fill, h } from "../dom.js";
 import * as format from "../format.js";
 import { currentRoute, keep } from "../route.js";
 import { numberScale, scoreScale, timeScale } from "../scales.js";
-import { sample } from "../sweep.js";
+import { hasScore, sample } from "../sweep.js";
 import { oneAtATime } from "../tasks.js";
 import { colour } from "../theme.js";
 
@@ -102,13 +102,13 @@ export function lineOfDescent(sweep, trial) {
 
 /** Chooses the running, the best, and an even spread of the others. It changes little as trials come. */
 export function sampleOfCurves(sweep, trials) {
-  const reported = trials.filter(({ step }) => step > 0);
+  const reported = trials.filter((trial) => trial.step > 0 || hasScore(trial));
   const all = new Set(reported.filter(({ id }) => sweep.source.hasInFull(id)));
   const running = sample([...all].filter(({ status }) => status === "running"), MOST_RUNNING);
   const line = all.has(sweep.best) ? lineOfDescent(sweep, sweep.best) : [];
   const chosen = new Set([...(line.length ? [sweep.best] : []), ...running, ...sweep.ranked.filter((trial) => all.has(trial)).slice(0, LEADING)]);
   // Most trials stop early, so those of each length get a share of their own.
-  const lengths = [...Map.groupBy(all, ({ step }) => Math.floor(Math.log2(step))).values()].sort((a, b) => a.length - b.length);
+  const lengths = [...Map.groupBy(all, ({ step }) => Math.floor(Math.log2(step || 1))).values()].sort((a, b) => a.length - b.length);
   lengths.forEach((alike, done) => {
     const share = all.size <= MOST_SAMPLED ? Infinity : Math.floor((MOST_SAMPLED - chosen.size) / (lengths.length - done));
     const stride = 2 ** Math.ceil(Math.log2(Math.max(1, alike.length / share)));

@@ -67,7 +67,7 @@ function time({ now, state }) {
   const left = canTell && `About ${format.duration(Math.max(1, Math.round((now / share) * (1 - share))))} left`;
   const workers = state.workers && format.counted(state.workers, "worker");
   const note = state.reason ? format.sentence(state.reason).slice(0, -1) : [left, workers].filter(Boolean).join(", with ");
-  return figure("Running time", format.duration(Math.round(now)), null, h("p.note", note));
+  return figure("Running time", format.duration(now), null, h("p.note", note));
 }
 
 function savings({ ran, would }) {

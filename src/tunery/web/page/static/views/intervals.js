@@ -6,7 +6,7 @@ import { numberScale } from "../scales.js";
 const MOST_CONFIGS = 8;
 
 /** Shows a confirmation's finalists. The winner's figures are corrected for its having been chosen. */
-export function finalistsTable({ finalists, winner, score, interval, confidence }) {
+export function finalistsTable({ finalists, winner, score, interval, confidence, max_steps: steps }) {
   const rows = finalists.map((finalist) => {
     const { trial, scores, failures, difference, is_baseline: isBaseline } = finalist;
     const isBest = trial === winner;
@@ -17,7 +17,8 @@ export function finalistsTable({ finalists, winner, score, interval, confidence 
     return { label, isBest, scores, mean, within, cells: [within ? format.range(within) : "–", format.score(finalist.search_score), runs, verdict] };
   });
   const names = ["On fresh seeds", `${format.percent(confidence)} interval`, "In the search", "Runs", ""];
-  return [table("Finalists", names, rows), h("p.legend", "A small dot is a run. The winner’s score is its mean, corrected for its having been chosen.")];
+  const length = steps ? ` of ${format.counted(steps, "step")}` : "";
+  return [table("Finalists", names, rows), h("p.legend", `A small dot is a fresh run${length}. The winner’s score is its mean, corrected for its having been chosen.`)];
 }
 
 /** Shows the best configs under `repeats`. */

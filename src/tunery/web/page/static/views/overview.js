@@ -26,13 +26,13 @@ export function overview(sweep) {
   return {
     element: h(".view", figures, h(".cards", cards.map(({ element }) => element)), running, remarks),
     update() {
-      const { metrics, log, completed } = currentRoute();
+      const { metrics, log, logbest, completed } = currentRoute();
       fill(figures, headline(sweep));
       fill(running, runningCard(sweep));
       fill(best, bestCard(sweep));
       fill(advice, adviceCard(sweep));
       failures.update();
-      drawCards(sweep.version, metrics[0], log, completed);
+      drawCards(sweep.version, metrics[0], log, logbest, completed);
       if (sweep.objective) drawing.then(() => sweep.analyse("advice"));
       return drawing;
     },

@@ -1,5 +1,5 @@
 // Shows which parameters mattered to each objective, and the score against one or two of them.
-import { Chart, axis, dotSize, dots, legend, star, tooltip, trialTip } from "../chart.js";
+import { axis, dotSize, dots, legend, smallCharts, star, tooltip, trialTip } from "../chart.js";
 import { settingPicker, settingToggle } from "../controls.js";
 import { card, fill, h } from "../dom.js";
 import * as format from "../format.js";
@@ -17,9 +17,8 @@ const FEW_TRIALS = 30;
 export function parametersView(sweep) {
   const [shares, caveat, note, key] = [h("div"), h("span"), h("span"), h("div")];
   const names = sweep.about.objectives.map(({ metric }) => metric);
-  const slices = sweep.parameters.slice(0, MOST_SLICES).map((parameter) => ({ parameter, chart: new Chart(`The score against ${parameter.name}`, "small") }));
-  const figures = h(".multiples", slices.map(({ parameter, chart }) => h("figure", h("figcaption", parameter.name), chart.element)));
-  const empty = h("p.empty");
+  const [figures, empty] = [h(".multiples"), h("p.empty")];
+  const chartOf = smallCharts(figures, (name) => `The score against ${name}`);
   const [objective, filter] = [settingPicker("Objective", "objective"), settingToggle("Completed only", "completed")];
   const contour = contourCard(sweep);
 
@@ -29,6 +28,7 @@ export function parametersView(sweep) {
     contour.draw(scored, place, (sweep.analysis("importance")?.[place] ?? []).map(([name]) => name));
     const trials = sample(scored, MOST_DOTS, MOST_DOTS / 4);
     const y = scoreScale(trials.map(({ scores }) => scores[place]), sweep.about.objectives[place].goal, { ticks: 4 });
+    const slices = sweep.parameters.slice(0, MOST_SLICES);
     const cuts = [
       trials.length < scored.length && `for ${trials.length} of ${format.count(scored.length)} trials`,
       slices.length < sweep.parameters.length && `for the first ${slices.length} parameters`,
@@ -39,7 +39,7 @@ export function parametersView(sweep) {
     fill(key, trials.length > 0 && legend(["best", "best"], ["accent", "completed"], trials.some(({ status }) => status !== "completed") && ["faint", "not completed"]));
     figures.hidden = !trials.length;
     filter.hidden = !isFiltered && scored.every(({ status }) => status === "completed");
-    for (const { parameter, chart } of slices) chart.draw((width) => slice(sweep, parameter, trials, place, y, width));
+    for (const parameter of slices) chartOf(parameter.name).draw((width) => slice(sweep, parameter, trials, place, y, width));
   }
 
   const draw = onChange(drawPlots);

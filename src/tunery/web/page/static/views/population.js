@@ -1,5 +1,5 @@
 // Population-based training: who descends from whom, and the values that the best was trained with.
-import { Chart, SERIES_TINTS, axis, legend, paths, swatch, tooltip, trialTip } from "../chart.js";
+import { Chart, SERIES_TINTS, axis, legend, paths, smallCharts, swatch, tooltip, trialTip } from "../chart.js";
 import { badge, card, fill, h, scroller, trialLink } from "../dom.js";
 import * as format from "../format.js";
 import { numberScale, parameterScale } from "../scales.js";
@@ -17,7 +17,7 @@ const startOf = (trial) => trial.start ?? 0;
 export function populationView(sweep) {
   const tree = new Chart("The lineage of the trials", "tall");
   const [key, figures] = [h("div"), h(".multiples")];
-  const schedules = new Map();
+  const chartOf = smallCharts(figures, (name) => `${name} by step`);
   const curves = curvesCard(sweep, () => curvesOf(sweep), { title: "Lines of descent" });
   const members = h("div");
   const drawCurves = onChange(curves.update);
@@ -26,11 +26,7 @@ export function populationView(sweep) {
     fill(members, membersCard(sweep));
     tree.draw((width) => lineage(sweep, line, width));
     fill(key, legend(winner, ["accent", "completed or training"], ["faint", "replaced"], sweep.state.counts.failed && ["failed", "failed"]));
-    for (const parameter of mutated(sweep).filter((each) => !schedules.has(each)).slice(0, MOST_SCHEDULES - schedules.size)) {
-      schedules.set(parameter, new Chart(`${parameter.name} by step`, "small"));
-      figures.append(h("figure", h("figcaption", parameter.name), schedules.get(parameter).element));
-    }
-    for (const [parameter, chart] of schedules) chart.draw((width) => schedule(sweep, parameter, line, width));
+    for (const parameter of mutated(sweep).slice(0, MOST_SCHEDULES)) chartOf(parameter.name).draw((width) => schedule(sweep, parameter, line, width));
   });
   const winner = ["best", "the best trial and its ancestors"];
   return {

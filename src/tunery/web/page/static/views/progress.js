@@ -12,7 +12,7 @@ export function progressCard(sweep) {
   const { metric, goal } = sweep.objective;
   const chart = new Chart(`The best ${metric} so far, over time`);
   const [note, key] = [h("span"), h("div")];
-  const filter = settingToggle("Completed only", "completed");
+  const [filter, logToggle] = [settingToggle("Completed only", "completed"), settingToggle("Log scale", "logbest")];
   const aim = `${metric}, ${goal === "minimize" ? "lower" : "higher"} is better`;
 
   function build(width) {
@@ -21,18 +21,20 @@ export function progressCard(sweep) {
     const confirmed = state.best?.isConfirmed ? [state.best.score] : [];
     const ended = sweep.ranked.filter(({ ended, status }) => ended !== undefined && status !== "running");
     const { true: through = [], false: cut = [] } = Object.groupBy(ended, ({ status }) => status === "completed");
-    filter.hidden = !(through.length && cut.length);
+    const everyScore = [...ended.map(({ scores }) => scores[0]), ...leads.map(([, , score]) => score), ...confirmed];
+    [filter.hidden, logToggle.hidden] = [!(through.length && cut.length), !leads.length || everyScore.some((score) => score <= 0)];
     fill(note, aim);
     if (!leads.length) return sweep.isLive ? "This begins when a trial ends or pauses with a score." : "No trial has ended with a score.";
     const isFiltered = filter.read() && !filter.hidden;
+    const log = logToggle.read() && !logToggle.hidden;
     const [completed, others] = [sample(through, MOST_DOTS / 2, 50), isFiltered ? [] : sample(cut, MOST_DOTS / 2)];
     const x = timeScale(0, 1.02 * now || 1, width / 90);
-    const y = scoreScale([...[...completed, ...others].map(({ scores }) => scores[0]), ...leads.slice(isFiltered ? -1 : 0).map(([, , score]) => score), ...confirmed], goal, { ticks: 6 });
+    const y = scoreScale([...[...completed, ...others].map(({ scores }) => scores[0]), ...leads.slice(isFiltered ? -1 : 0).map(([, , score]) => score), ...confirmed], goal, { ticks: 6, log });
     const points = (trials) => trials.map(({ id, ended, scores }) => ({ value: [ended, y.at(scores[0])], trial: id }));
     // The line comes in from outside the plot, rather than along its edge.
     const line = leads.map(([time, trial, score]) => ({ value: [time, y.within(score, 0.1)], trial }));
     const sign = goal === "minimize" ? 1 : -1;
-    const stepsBack = leads.some(([, , score], place) => place && sign * (score - leads[place - 1][2]) > 0.02 * (y.max - y.min));
+    const stepsBack = leads.some(([, , score], place) => place && sign * (y.within(score, Infinity) - y.within(leads[place - 1][2], Infinity)) > 0.02 * (y.max - y.min));
     fill(note, aim, stepsBack && ". Going further counts first", y.beyond > 0 && ". Outliers are at the edge");
     const symbolSize = dotSize(completed.length + others.length);
     fill(key, legend(["best", confirmed.length ? "best in the search" : "best so far"], confirmed.length && ["running", "confirmed score"], completed.length && ["accent", "completed"], others.length && ["faint", "stopped or paused"]));
@@ -50,7 +52,7 @@ export function progressCard(sweep) {
     };
   }
 
-  return { element: card("Best so far", { note, tools: filter }, chart.element, key), update: () => chart.draw(build) };
+  return { element: card("Best so far", { note, tools: [filter, logToggle] }, chart.element, key), update: () => chart.draw(build) };
 }
 
 /** Returns the changes of the lead. They end with the best trial, which may have overtaken by another rule. */

@@ -7,7 +7,7 @@ const KINDS = [["float", "A number"], ["log", "A number, on a log scale"], ["int
 
 /** `suggested` has entries to start from, by the parameter's name. */
 export function spaceForm(sweep, suggested = new Map()) {
-  const parameters = sweep.about.parameters.filter(({ kind }) => kind !== "removed");
+  const parameters = sweep.allParameters.filter(({ kind }) => kind !== "removed");
   const fields = parameters.map((parameter) => entryField(parameter, suggested.get(parameter.name) ?? parameter.entry));
   const added = newParameter(parameters);
   return {
@@ -28,7 +28,7 @@ const input = (label, value = "") => h("input", { "aria-label": label, value, au
 function entryField({ name, entry, log, when }, start) {
   const [current, given] = [JSON.parse(entry), JSON.parse(start)];
   const kind = ["float", "int"].find((each) => Array.isArray(given?.[each]));
-  const hint = (text) => [start !== entry && `was ${kind ? current[kind].join(" to ") : entry}`, text, when && `when ${when}`].filter(Boolean).join(", ");
+  const hint = (text) => [start !== entry && `was ${current?.[kind]?.join(" to ") ?? entry}`, text, when && `when ${when}`].filter(Boolean).join(", ");
   if (!kind) {
     const control = input(name, start);
     const { element } = field(name, hint(Array.isArray(given) ? "choices, as JSON" : "as in a sweep file, in JSON"), control);
@@ -40,7 +40,7 @@ function entryField({ name, entry, log, when }, start) {
     element: h(".field", label, h(".range", ends[0], "to", ends[1])),
     read() {
       const range = rangeOf(name, ends);
-      return String(range) !== String(current[kind]) && [name, JSON.stringify({ ...given, [kind]: range })];
+      return String(range) !== String(current?.[kind]) && [name, JSON.stringify({ ...given, [kind]: range })];
     },
   };
 }

@@ -13,7 +13,7 @@ export function steering(sweep) {
 }
 
 function addTrial(sweep) {
-  const fields = sweep.parameters.filter(({ kind }) => kind !== "removed").map(fieldFor);
+  const fields = sweep.parameters.filter(({ kind }) => kind !== "removed" && kind !== "fixed").map(fieldFor);
   const name = field("Name", "optional, to know it by", h("input", { maxlength: 200 }), (text) => text);
   return {
     title: "Add a trial",

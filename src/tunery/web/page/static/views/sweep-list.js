@@ -69,6 +69,6 @@ function cells(summary) {
     h("td.done", h(".progress-cell", progressBar(state), format.count(done) + (total ? ` of ${format.count(total)}` : ""))),
     h("td.quiet.aim", format.aim(about.objectives) || "–"),
     h("td.number", state.best?.isConfirmed && h("span.tag", "confirmed"), format.score(state.best?.score)),
-    h("td.number.time", format.duration(Math.round(now))),
+    h("td.number.time", format.duration(now)),
   ];
 }

@@ -81,7 +81,7 @@ export function sweepPage(source, refreshNow) {
 }
 
 function heading({ about, state }) {
-  const method = `${about.search} search${about.scheduler === "fifo" ? "" : ` with ${about.scheduler}`}`;
+  const method = about.search !== "imported" && `${about.search} search${about.scheduler === "fifo" ? "" : ` with ${about.scheduler}`}`;
   const parts = [about.target, format.aim(about.objectives), method];
   return [h(".name", h("h1", about.name), badge(state.phase)), h("ul.byline", parts.filter(Boolean).map((part) => h("li", part)))];
 }

@@ -72,7 +72,7 @@ function orderOf(key = "", columns) {
 /** Numbers come before text. Either way, the trials with no value come last. */
 function sorted(trials, { column, sign }) {
   const keyOf = (trial) => {
-    const value = column.get(trial);
+    const value = (column.sortBy ?? column.get)(trial);
     if (typeof value === "number" || typeof value === "bigint") return Number.isNaN(value) ? undefined : Number(value);
     return value === undefined ? value : format.value(value);
   };

@@ -121,7 +121,7 @@ function figures(sweep, trial, details) {
     trial.source ? ["Config of", trialLink(trial.source, `Trial ${trial.source}`)] : trial.parent && ["Copy of", trialLink(trial.parent, `Trial ${trial.parent}`)],
     trial.replacedBy && ["Replaced by", trialLink(trial.replacedBy, `Trial ${trial.replacedBy}`)],
     code && ["Code", h("span", { title: trial.code }, `version ${code} of ${sweep.state.codes.length}`)],
-    details && ["Seed", details.seed],
+    details?.seed && ["Seed", details.seed],
   ];
   return h("dl.strip", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 }
