@@ -88,6 +88,17 @@ def test_a_parameter_that_an_edit_has_fixed_keeps_its_scale(oracle):
     assert (lr["kind"], lr["entry"], lr["log"], fixed["kind"]) == ("fixed", "0.1", True, "constant")
 
 
+def test_the_entry_of_a_drawn_parameter_lacks_its_inferred_condition(tmp_path):
+    def drawing(config):
+        is_sgd = tn.suggest("optimizer", ["adam", "sgd"]) == "sgd"
+        yield 1, {"loss": tn.suggest("momentum", tn.Float(0, 1)) if is_sgd else 1}
+
+    tn.simulate(drawing, minimize="loss", search="random", trials=12, seed=0, path=tmp_path)
+    _, momentum = changes_of(SweepRegistry(tmp_path).get())["parameters"]
+    assert momentum["when"] == "optimizer is sgd"
+    assert list(json.loads(momentum["entry"])) == ["float"]
+
+
 def test_the_analysis_is_cached_while_a_live_sweep_changes(oracle):
     def tell(count):
         for _ in range(count):

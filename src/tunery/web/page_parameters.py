@@ -35,10 +35,14 @@ def parameters_of(
 
 def entries_in(space: dict[str, Json], sweep_state: SweepState) -> dict[str, str]:
     """Return each parameter's entry in `space` as JSON text, in which 1 and 1.0 stay apart."""
-    return {
-        ".".join(path): json.dumps(entry_at(space, path), ensure_ascii=False)
-        for path in sweep_state.paths
-    }
+    texts, declared = {}, sweep_state.opened.spec.paths
+    for path in sweep_state.paths:
+        entry = entry_at(space, path)
+        if path not in declared and isinstance(entry, dict):
+            # A drawn parameter's condition is inferred. An edit that repeated it would be refused.
+            entry = {key: value for key, value in entry.items() if key != "when"}
+        texts[".".join(path)] = json.dumps(entry, ensure_ascii=False)
+    return texts
 
 
 def _members(
