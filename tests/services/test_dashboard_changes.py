@@ -396,7 +396,7 @@ def test_only_the_browser_that_signed_in_gets_in_by_a_bookmark(project, visit):
             expect(card(tab, "Best loss")).to_contain_text("0.5")
             server.close()
             server.enter_context(start(env={"TUNERY_TOKEN": "another"}))
-            expect(tab.get_by_role("heading")).to_have_text(locked_out)
+            expect(tab.get_by_role("heading", name=locked_out)).to_be_visible()
             # It doesn't open a dashboard on another folder, even one with the same token.
             tab.goto(other.url.partition("?")[0])
             tab.get_by_label("Token").fill(key)
