@@ -21,6 +21,7 @@ const VIEWS = [
 
 /** The modules that the overview doesn't need. They load once it is drawn, so that it comes sooner. */
 let others;
+let loadProblem = "";
 
 export function sweepPage(source, refreshNow) {
   const element = h(".sweep");
@@ -69,7 +70,14 @@ export function sweepPage(source, refreshNow) {
   }
 
   async function loadOthers() {
-    others = await import("./other-views.js");
+    try {
+      others = await import("./other-views.js");
+      loadProblem = "";
+    } catch (error) {
+      // The server went away meanwhile. Chromium remembers that, and doesn't ask for the file again.
+      if (loadProblem) return;
+      loadProblem = `Part of the page did not load. Reload it. (${error.message})`;
+    }
     redraw();
   }
 
@@ -93,5 +101,5 @@ function tab({ key, title }, isCurrent, sweep) {
 
 function problemsOf({ annotations: { problem, drafts } }) {
   const unsaved = [...drafts].filter(([, draft]) => draft.problem).map(([id]) => ["Your note on ", trialLink(id, `trial ${id}`), " is not saved."]);
-  return [problem, ...unsaved].filter(Boolean).map((text) => h("p.problem", text));
+  return [loadProblem, problem, ...unsaved].filter(Boolean).map((text) => h("p.problem", text));
 }
