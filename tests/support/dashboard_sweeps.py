@@ -33,9 +33,10 @@ def simulate(path, curve=_curve, space=SPACE, **options):
 
 def _simulate_longer(path):
     """Confirm a sweep whose first trial was lucky, and then train its finalists longer."""
+    lucks = iter([0.5])
 
     def curve(config):
-        luck = 0.5 * (tn.trial().id == 1) + tn.trial().id / 1000
+        luck = next(lucks, 0)
         yield from ((1, {"loss": config["x"] + 1 / step - luck}) for step in range(1, 10))
 
     space, usual = {"x": [1, 2, 3]}, {"minimize": "loss", "search": "grid", "scheduler": "fifo"}
