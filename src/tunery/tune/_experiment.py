@@ -53,6 +53,8 @@ _MOST_LISTED = 2000
 _TYPICAL = 50
 """How many configs are drawn to learn the shape of a searcher's space, or of PBT's mutations."""
 _ENDLESS = 2**62
+_FOR_TN_RUN = ("Confirm ", "No trial is the best, since neither")
+"""How those lines of a summary begin that name options which a Ray Tune program lacks."""
 
 
 @dataclass(frozen=True)
@@ -281,8 +283,7 @@ class _Experiment:
             has_failures = any(trial.status == Trial.ERROR for trial in trials)
             if (has_failures or not self._plan.options.quiet) and not is_in_notebook():
                 lines = summary(state, live.location, False, None, live.reports)
-                # A Ray Tune program has no `confirm` option.
-                write([line for line in lines if not line.startswith("Confirm ")], sys.stderr)
+                write([line for line in lines if not line.startswith(_FOR_TN_RUN)], sys.stderr)
         if interruption:
             print(
                 f"To go on, use `Tuner.restore`, or `resume=True`, on {self._folder}.",
