@@ -124,6 +124,7 @@ mixed = {
     "twice": tune.sample_from(lambda spec: 2 * spec.config.even),
 }
 best_two = tune.CheckpointConfig(2, "loss", "min")
+# Ray starts a process for each experiment, which takes seconds. So some check several things.
 experiments = {
     "grid": partial(
         outcome,
@@ -148,13 +149,6 @@ experiments = {
         {"a": 0, "fails_at": 4},
         {"failure_config": tune.FailureConfig(1)},
     ),
-    "stopper": partial(
-        outcome,
-        "stopper",
-        function,
-        {"a": 1},
-        {"stop": TrialPlateauStopper("loss", num_results=2, grace_period=1)},
-    ),
     "asha": partial(
         outcome,
         "asha",
@@ -174,12 +168,12 @@ experiments = {
             ),
         },
     ),
-    "optuna": partial(
+    "optuna_and_stopper": partial(
         outcome,
-        "optuna",
+        "optuna_and_stopper",
         function,
         {},
-        {"stop": {"training_iteration": 1}},
+        {"stop": TrialPlateauStopper("loss", num_results=2, grace_period=1)},
         num_samples=4,
         search_alg=ConcurrencyLimiter(OptunaSearch(draw, "loss", "min", seed=1), 1),
     ),
