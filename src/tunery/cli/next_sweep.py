@@ -31,6 +31,7 @@ from tunery.results.reproduction import directory_of
 from tunery.runtime.plan import Plan
 from tunery.schedulers.registry import SCHEDULERS
 from tunery.searchers.registry import SEARCHERS
+from tunery.space.literals import with_literals
 from tunery.space.notation import describe_space
 from tunery.space.parameters import Parameter
 from tunery.space.space import Space
@@ -115,9 +116,11 @@ class NextSweep:
         """Return the sweep file. The new sweep's folder gets this name, if it is free."""
         names = (name if number == 1 else f"{name}-{number}" for number in count(1))
         folders = (self._folder.parent / each for each in names)
+        literals = self._spec.literals if "function" in self._target else {}
+        space = with_literals(describe_space(self._space), literals)
         settings = {
             **self._target,
-            **({"space": describe_space(self._space)} if self._space else {}),
+            **({"space": space} if space else {}),
             **self._options(),
             "warm_start": self._earlier,
             # Absolute paths hold wherever the file is put.

@@ -39,7 +39,7 @@ from tunery.model.registry import Registry
 from tunery.schedulers.registry import ON_THE_CLOCK, SCHEDULERS
 from tunery.searchers.registry import SEARCHERS
 from tunery.space.lookalikes import FOREIGN_BOUNDS, FOREIGN_KINDS
-from tunery.space.notation import KINDS
+from tunery.space.notation import KINDS, LITERAL_KINDS
 
 _PARAMETER: Schema = {"$ref": "#/definitions/parameter"}
 SPACE: Schema = {"$ref": "#/definitions/space"}
@@ -155,6 +155,9 @@ def _kind_schema(kind: str) -> Schema:
     about = {"when": "The condition under which it is in the config"}
     about |= documented_arguments(parameter) if parameter else {}
     properties = {n: described(OPTION_SHAPES.get(n, {}), about.get(n)) for n in options}
+    if kind in LITERAL_KINDS:
+        meaning = 'Whether each value is Python text, such as "(64, 32)"'
+        properties["literal"] = described({"type": "boolean"}, meaning)
     required = ["times"] if "times" in options else []
     return closed({kind: {}} | properties, *required)
 

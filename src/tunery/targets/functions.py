@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from tunery.model.choices import is_literal
 from tunery.model.code import short_hash
 from tunery.model.errors import InputError, nearest
 from tunery.model.spec import Recipe
@@ -31,7 +32,7 @@ def prepare_function(
 ) -> PreparedTarget:
     """Hash a function's code, and make it ready to run in `directory`.
 
-    `objects` are the classes and functions that the space offers as choices.
+    `objects` are the space's values that JSON can't hold, such as tuples and classes.
     """
     recipe = Recipe(target) if isinstance(target, str) else function_recipe(target, directory)
     if isinstance(target, str):
@@ -79,8 +80,8 @@ def prepare_function(
         sources=sources.files,
         libraries=None if sources.sets_environment_first else list(sources.libraries),
         can_reuse=True,
-        # A command line has no way to give a class or a function as a value.
-        recipe=None if objects else recipe,
+        # A command line can give a tuple as a value, but not a class or a function.
+        recipe=recipe if all(map(is_literal, objects.values())) else None,
     )
 
 
