@@ -25,7 +25,6 @@ import msgspec
 from tunery.model.errors import InputError
 from tunery.model.user_values import short_repr
 from tunery.model.values import Json, Metrics
-from tunery.transport.messages import Finished
 from tunery.tune._configs import HIDDEN, ConfigCodec, flattened
 from tunery.tune._refusals import UsageError, refuse_others
 from tunery.tune.checkpoint import (
@@ -259,16 +258,15 @@ class Attempt:
         session.keep_last_state()
         if self._is_over:
             raise TrialExit
-        if session._link.halt:  # Like Ray, don't train on to the next checkpoint.
-            session._end_attempt(Finished("halted"))
+        session.end_if_halted()  # Like Ray, don't train on to the next checkpoint.
         self.begin_step()
 
     def _save(self, fill: Fill | None, folder: Path) -> None:
         """Write Tunery's own checkpoint."""
         (folder / _COUNTERS).write_bytes(msgspec.json.encode(self.counters))
-        link = self._session._link
-        is_pausing = self.settings.may_pause and link.halt and link.halt.save and not self._is_over
-        if fill and (link.save_asked or is_pausing):
+        halt = self._session.halt
+        is_pausing = self.settings.may_pause and halt and halt.save and not self._is_over
+        if fill and (self._session.is_asked_to_save or is_pausing):
             self.keep_once(fill)  # Ray lists the checkpoints that a scheduler asks for, too.
         if self._latest and self._listed_at == self.counters.iteration:
             link_tree(self._latest, folder / _FILES)

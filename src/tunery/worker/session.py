@@ -147,6 +147,16 @@ class Session:
     def current_step(self) -> Step:
         return self._step if self._loop_step is None else self._loop_step
 
+    @property
+    def halt(self) -> Halt | None:
+        """The controller's request to end this attempt, if it has made one."""
+        return self._link.halt
+
+    @property
+    def is_asked_to_save(self) -> bool:
+        """True if the scheduler wants a checkpoint before the trial goes on."""
+        return self._link.save_asked
+
     def make_work_folder(self) -> Path:
         """Create the trial's own folder if needed, and return it."""
         return make_inside(self.folder, self.folder / layout.work_of(self.start.trial))
@@ -531,6 +541,11 @@ class Session:
         if self.resumable:
             self._link.halt = Halt(save=True, grace=0)
         return self.resumable
+
+    def end_if_halted(self) -> None:
+        """Obey a request to halt now, and not at the next report that offers a state."""
+        if self._link.halt:
+            self._end_attempt(Finished("halted"))
 
     def keep_last_state(self) -> None:
         """Publish the last state that was offered, as the trial ends by itself."""
