@@ -50,6 +50,15 @@ def test_they_reach_the_page_of_a_live_sweep_and_stay_with_it_when_it_is_set_asi
     assert SweepRegistry("sweep/earlier/1").get().annotations()[1:] == ([1], {1: "naïve\n<b>"})
 
 
+def test_a_note_that_an_editor_made_too_long_is_not_cut_by_saving(tmp_path):
+    folder = AnnotationFolder(tmp_path, "abc")
+    folder.set_note(1, "short", "")
+    (file := next(tmp_path.rglob("1.txt"))).write_text("x" * 10_001)
+    with pytest.raises(tn.TuneryError, match="longer than the page shows"):
+        folder.set_note(1, "shorter", folder.read().notes[1])
+    assert file.read_text() == "x" * 10_001
+
+
 def test_a_record_of_format_1_is_left_as_it_is(tmp_path):
     old = min((Path(__file__).parents[1] / "compatibility").glob("**/*1/*.zip"))
     with zipfile.ZipFile(old) as archive:

@@ -62,8 +62,10 @@ def on_noise(evidence: Evidence) -> Iterator[Finding]:
     """Yield the size of the noise, and whether the best few trials differ by less than it."""
     spec, noise, top = evidence.spec, noise_of(evidence), _finalists(evidence)
     metric = spec.objectives[0].metric
+    can_confirm = not (spec.target.is_unknown or spec.target.is_outside)
+    measure = "`tunery confirm`" if can_confirm else "A rerun on several seeds"
     if noise is None:
-        text = "No config ran twice, so the noise is unknown. `tunery confirm` measures it."
+        text = f"No config ran twice, so the noise is unknown. {measure} measures it."
         yield Finding("noise", "unknown", text)
         return
     numbers: dict[str, Json] = {"deviation": noise.deviation}
@@ -76,7 +78,7 @@ def on_noise(evidence: Evidence) -> Iterator[Finding]:
         text = (
             f"Late in the best trials, {metric} has a noise of about "
             f"{roughly(noise.deviation)} from step to step. "
-            "Runs with other seeds may differ by more, which `tunery confirm` measures."
+            f"Runs with other seeds may differ by more. {measure} measures that."
         )
         yield Finding("noise", "between_steps", text, numbers)
     if evidence.confirmation and evidence.confirmation.winner:

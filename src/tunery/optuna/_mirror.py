@@ -221,7 +221,8 @@ class Mirror:
             past = list(takewhile(lambda trial: trial.state.is_finished(), trials_of(study)))
             if past:
                 import_history(study, past, self.folder)
-        writer = SweepWriter(self.folder, objectives_of(study.directions, study.metric_names))
+        objectives = objectives_of(study.directions, study.metric_names)
+        writer = SweepWriter(self.folder, objectives, name="an Optuna study")
         self._record = record = StudyRecord(writer, self._restored)
         self._runs += 1
         _open_mirrors.add(self)

@@ -67,7 +67,12 @@ class AnnotationFolder:
         if len(text) > MAX_NOTE_LENGTH:
             raise InputError(f"a note may have {MAX_NOTE_LENGTH:,} characters. Shorten it.")
         with self._writing():
-            if self._note(trial) not in (previous, text):
+            if len(stored := self._note(trial, MAX_NOTE_LENGTH + 1)) > MAX_NOTE_LENGTH:
+                raise InputError(
+                    f"trial {trial}'s note is longer than the page shows, so saving would cut it. "
+                    f"Edit {self._path / f'{trial}.txt'} instead."
+                )
+            if stored not in (previous, text):
                 raise NoteConflictError(
                     f"trial {trial}'s note was changed elsewhere. Read it, and then save again."
                 )
@@ -85,12 +90,12 @@ class AnnotationFolder:
                         files.append((int(name[1]), name[2], stamp))
         return sorted(files)
 
-    def _note(self, trial: int) -> str:
+    def _note(self, trial: int, most: int = MAX_NOTE_LENGTH) -> str:
         with suppress(OSError):
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             descriptor = os.open(self._path / f"{trial}.txt", flags)
             with open(descriptor, encoding="utf-8-sig", errors="replace") as file:
-                return file.read(MAX_NOTE_LENGTH)
+                return file.read(most)
         return ""
 
     def _is_behind_link(self) -> bool:

@@ -18,7 +18,7 @@ Sections = dict[str, dict[str, Json]]
 
 _NOT_OPTIONS = (
     *("target", "space", "paths", "objectives", "expected", "has_baseline", "earlier_trust"),
-    *("length", "learns_length", "storage"),
+    *("length", "learns_length", "storage", "omits_space", "literals"),
 )
 
 
