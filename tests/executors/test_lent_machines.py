@@ -64,10 +64,20 @@ def test_a_cut_connection_and_a_killed_controller_lose_nothing(project, sweeping
             worker.communicate(timeout=60)
 
 
-def test_a_worker_that_is_told_to_leave_saves_and_another_goes_on(project, sweeping, port):
+def test_a_worker_finds_its_own_python_and_is_named_for_a_missing_program(project, sweeping, port):
+    worker = start_worker(project, f"127.0.0.1:{port}", env={"PATH": "/nowhere"})
+    sweeping.run(command=["{program}", "--version"], space={"program": ["python", "ls"]})
+    worker.communicate(timeout=60)
+    trials = {trial.config["program"]: trial for trial in sweeping.trials}
+    assert trials["python"].status == "completed"
+    assert trials["ls"].reason.startswith(f"on {socket.gethostname()}, could not run the command")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["term", "hup"])
+def test_a_worker_that_is_told_to_leave_saves_and_another_goes_on(project, sweeping, port, number):
     first, controller = start_worker(project, f"127.0.0.1:{port}"), sweeping.spawn(**ONE_LONG)
     sweeping.until(controller, lambda: sweeping.facts(facts.Reported))
-    first.send_signal(signal.SIGTERM)
+    first.send_signal(number)
     assert "once the running trials have saved" in first.communicate(timeout=60)[1]
     assert first.returncode == 0
     [waiting] = sweeping.until(
@@ -76,7 +86,9 @@ def test_a_worker_that_is_told_to_leave_saves_and_another_goes_on(project, sweep
     assert waiting == {"id": 1, "reason": "waiting for a worker to join"}
 
     second = start_worker(project, f"127.0.0.1:{port}")
-    sweeping.finish(controller)
+    said = sweeping.finish(controller)
+    assert said.count(" joined, with 1 CPU.") == 2
+    assert f" was told to leave by {number.name}." in said
     assert "the sweep has ended" in second.communicate(timeout=60)[1]
     assert sweeping.steps_trained(1) == list(range(1, 41))
 

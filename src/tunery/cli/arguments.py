@@ -45,6 +45,7 @@ _TEXT_METAVARS = {
     "TIME",
     "URL",
     "ADDRESS",
+    "HOSTS",
 }
 
 ONE_RUN_OPTIONS = ("fresh", "retry_failed", "on_change")
@@ -152,7 +153,17 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Json]:
             value = _parse_flag_value(name, value)
         if value is not None:
             settings[name] = value
+    if (hosts := settings.pop("hosts", None)) is not None:
+        settings["executor"] = _ssh_executor(hosts, settings.get("executor", "ssh"))
     return settings
+
+
+def _ssh_executor(hosts: str, executor: Json) -> Json:
+    """Return the `executor` that `--hosts` stands for, with the arguments of `--executor`."""
+    given = executor if isinstance(executor, dict) else {"name": executor}
+    if (name := given.get("name", "ssh")) != "ssh":
+        raise InputError(f"it is for the ssh executor, not {name}. Leave one out.", ("--hosts",))
+    return given | {"name": "ssh", "hosts": [host.strip() for host in hosts.split(",")]}
 
 
 def _merged_mappings(name: str, texts: list[str]) -> Json:
@@ -200,6 +211,8 @@ def _sweep_flags() -> Iterator[tuple[str, str | None, str]]:
     """Yield each sweep flag's name, its metavar (None for a switch) and its help text."""
     for name, option in OPTIONS.items():
         yield name, option.metavar, option.help + "; repeatable" * option.is_repeatable
+        if name == "executor":
+            yield "hosts", "HOSTS", "run trials on these machines over SSH, as in lab1,lab2"
     for name, (metavar, help_text) in _TARGET_FLAGS.items():
         yield name, metavar, help_text
 

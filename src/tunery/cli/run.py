@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from argparse import Namespace
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from msgspec import to_builtins
 from tunery.cli.arguments import ONE_RUN_OPTIONS, flag_of, flags_given
 from tunery.cli.main import FAILED, INTERRUPTED
 from tunery.cli.output import print_json
-from tunery.cli.sweep_file import open_sweep_file
+from tunery.cli.sweep_file import NativeSource, open_sweep_file
 from tunery.command.arguments import ScriptParser
 from tunery.command.command import Command
 from tunery.command.placeholders import CommandLine
@@ -21,6 +22,7 @@ from tunery.display.summary import RerunAdvice, summary
 from tunery.display.text import cells_of, format_table, printable, short_path, write
 from tunery.engine.status import has_succeeded
 from tunery.engine.sweep_state import SweepState
+from tunery.formats.native import SweepFile
 from tunery.model import layout
 from tunery.model.errors import InputError
 from tunery.model.hints import hinted_values, split_request
@@ -45,7 +47,7 @@ _PLANNED_IN_JSON = 10_000
 def run(arguments: Namespace) -> int:
     """Run `tunery run`: run the sweep until it ends or is interrupted, and print a summary."""
     with open_sweep_file(arguments) as source:
-        file = source.interpreted()
+        file = _interpreted(source, arguments)
         if launched_job := launched_job_in(os.environ):
             from tunery.runtime.shared_sweep import start_shared
 
@@ -69,6 +71,14 @@ def run(arguments: Namespace) -> int:
         lines = summary(sweep_state, running.location, False, advice, running.reports)
         write(lines, sys.stderr if interruption else sys.stdout)
         return INTERRUPTED if interruption else 0 if _has_result(sweep_state) else FAILED
+
+
+def _interpreted(source: NativeSource, arguments: Namespace) -> SweepFile:
+    """Parse the sweep. `--hosts` replaces only the hosts of a file's `ssh` executor."""
+    written = source.data.get("executor")
+    if arguments.hosts and isinstance(written, dict) and written.get("name") == "ssh":
+        source.flags["executor"] = written | source.flags["executor"]
+    return source.interpreted()
 
 
 def _rerun_advice(arguments: Namespace, target: Command | str, checked: Plan) -> RerunAdvice:
@@ -110,7 +120,7 @@ def plan(arguments: Namespace) -> int:
     elif limit < 0:
         raise InputError(f"must be 0 or more, not {limit}.", ("--limit",))
     with open_sweep_file(arguments) as source:
-        file = source.interpreted()
+        file = _interpreted(source, arguments)
         checked = Plan(file.space, file.options, file.directory)
         line = None
         if isinstance(file.target, Command):
@@ -125,14 +135,39 @@ def plan(arguments: Namespace) -> int:
             _planned_trial(n, config, line, parser, spec, folder)
             for n, config in enumerate(configs, 1)
         ]
+        machines = _machine_lines(checked, is_command=line is not None)
     if checked.warning:
         write([checked.warning], sys.stderr)
     if arguments.json:
         budget = {"budget": to_builtins(spec.budget)} if spec.budget else {}
         print_json({"total": spec.expected, **budget, "jobs": jobs})
+        write(machines, sys.stderr)
     else:
-        write(_plan_lines(spec, jobs, folder) + _caveat_lines(checked, spec), sys.stdout)
+        lines = _plan_lines(spec, jobs, folder) + _caveat_lines(checked, spec)
+        write([*lines, "", *machines] if machines else lines, sys.stdout)
     return 0
+
+
+def _machine_lines(checked: Plan, is_command: bool) -> list[str]:
+    """Describe each SSH host, and name the files that other machines won't be sent."""
+    if checked.executor.is_one_machine:
+        return []
+    from tunery.storage.project import Project
+    from tunery.transport.agent_messages import PYTHON
+
+    lines: list[str] = []
+    if settings := checked.executor.ssh:
+        from tunery.executors.ssh.hosts import SshHosts
+
+        version = None if is_command else PYTHON
+        with closing(SshHosts(settings, checked.directory, checked.demand.least, version)) as hosts:
+            hosts.check()
+            lines += map(str, hosts.statuses())
+    project = Project(checked.directory)
+    files = counted(sum(1 for _ in project.files()), "file")
+    if notice := project.withheld.notice():
+        lines.append(f"A worker that doesn't see this folder gets a copy of {files}. {notice}")
+    return [printable(line) for line in lines]
 
 
 def _planned_trial(

@@ -2,9 +2,9 @@
 
 import math
 import os
-import signal
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tunery.display.text import printable, write
 from tunery.executors.local.machine import capacity
 from tunery.executors.registry import storage_at
-from tunery.executors.remote.agent import Agent, own_offer
+from tunery.executors.remote.agent import Agent, leave_on_signals, own_offer
 from tunery.model import layout
 from tunery.model.errors import InputError, under
 from tunery.model.resources import Capacity
@@ -37,26 +37,17 @@ def worker(arguments: Namespace) -> int:
     agent = Agent(
         _connector(address, lease), own_offer(_lent_capacity(arguments), lease), say=_print_notice
     )
-    interrupts = 0
-
-    def on_signal(number: int, _: object) -> None:
-        """Give the trials their notice to save. On a second Ctrl-C, stop at once."""
-        nonlocal interrupts
-        interrupts += number == signal.SIGINT
-        if interrupts > 1:
-            agent.stop()
-        else:
-            agent.warn(f"was told to leave by {signal.Signals(number).name}", notice)
-
-    # Slurm warns with SIGURG. That may reach the trials too, but they ignore it.
-    for number in (signal.SIGUSR1, signal.SIGURG, signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, on_signal)
+    # A trial's `python` is then found even if this environment was not activated.
+    path = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = os.pathsep.join([path, os.path.dirname(sys.executable)])
+    leave_on_signals(agent, notice)
     agent.run(patience)
     return 0
 
 
 def _print_notice(text: str) -> None:
-    write([printable(text)], sys.stderr)
+    with suppress(OSError):  # The terminal may have closed.
+        write([printable(text)], sys.stderr)
 
 
 def _connector(address: str, lease: str | None) -> Connector:

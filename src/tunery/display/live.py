@@ -49,6 +49,8 @@ class LiveTable:
         if not self._live.is_started:
             self._console.print(Text(frame.title, "bold"), soft_wrap=True)
             self._live.start()
+        for change in frame.changes:
+            self._console.print(Text(change, "dim"), soft_wrap=True)
         self._recent.extendleft(frame.ended)
         for row in frame.ended:
             if row.status == "failed":

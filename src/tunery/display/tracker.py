@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from tunery.analysis.outcomes import best_trial
+from tunery.display.placements import PlacementWatcher
 from tunery.display.summary import balances_of, budget_lines, named_scores, runs_text, score_cells
 from tunery.display.text import format_counts, printable
 from tunery.engine.sweep_state import SweepState
@@ -65,6 +66,8 @@ class ProgressFrame:
     """How many trials were left out of `ended`."""
     remarks: list[str]
     """Lines on the budget, the workers and the scheduler, such as one for each bracket."""
+    changes: list[str]
+    """A line for each trial that has moved or was resized since the last frame."""
 
     @property
     def caption(self) -> str:
@@ -91,6 +94,7 @@ class ProgressTracker:
         self._share_at_first: float | None = None
         self._best: TrialState | None = None
         self._title = ""
+        self._placements = PlacementWatcher()
 
     def frame(self, sweep_state: SweepState, now: float) -> ProgressFrame:
         """Return the next frame. Each trial that ends is reported in only one frame."""
@@ -151,6 +155,7 @@ class ProgressTracker:
             ended=ended,
             skipped=len(new) - len(ended),
             remarks=[printable(line) for line in remarks],
+            changes=[printable(line) for line in self._placements.changes(sweep_state, new)],
         )
 
     def _takes_lead(self, trial: TrialState, sweep_state: SweepState) -> bool:

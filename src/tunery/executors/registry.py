@@ -20,12 +20,16 @@ from tunery.model.spec import Algorithm
 if TYPE_CHECKING:
     from tunery.executors.remote.job_provider import JobProvider
     from tunery.executors.remote.provider import Provider
+    from tunery.executors.ssh.hosts import SshSettings
     from tunery.jobs.containers import JobImage
     from tunery.storage.location import Storage
 
 WITHOUT_PROVIDER = ("local", "lent")
 """The executors that don't ask any service for machines."""
-PROVIDERS = Registry("executor", "executors.ray", {"ray": "provider.RayProvider"})
+PROVIDERS = Registry(
+    "executor", "executors", {"ray": "ray.provider.RayProvider", "ssh": "ssh.hosts.SshSettings"}
+)
+"""The executors that take arguments and are not job services."""
 
 # Optuna's `storage` is a database URL, so users may give one here by mistake.
 _DATABASE = re.compile(r"(sqlite|mysql|postgres(ql)?|redis)(\+\w+)?://")
@@ -36,13 +40,14 @@ class ExecutorChoice:
     """The provider, the storage and the listening address that the options ask for.
 
     Creating it checks the options, and contacts no service. Relative paths start at `directory`.
-    Each of `provider`, `storage` and `listen` is None if the sweep doesn't use it.
+    Each of `provider`, `ssh`, `storage` and `listen` is None if the sweep doesn't use it.
     """
 
     def __init__(self, options: Options, directory: Path) -> None:
         self.name = options.executor.name
         self.is_one_machine = self.name == "local" and not (options.storage or options.listen)
         self.provider: Provider | None = None
+        self.ssh: SshSettings | None = None
         self._image: JobImage | None = None
         self._jobs: JobProvider | None = None
         self._is_quiet = options.quiet
@@ -55,7 +60,10 @@ class ExecutorChoice:
 
                 self._image = _image(made, options.storage, directory)
                 made = self._jobs = job_provider.JobProvider(made, self._image)
-            self.provider = made
+            if self.name == "ssh":
+                self.ssh = made
+            else:
+                self.provider = made
         if self.name in JOB_SERVICES.classes and options.workers is None:
             raise InputError(
                 f"on {self.name}, each worker is a job that takes queue time or money. "

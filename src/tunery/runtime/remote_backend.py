@@ -1,4 +1,4 @@
-"""The backend for hosts that come and go: Ray's, a job service's, lent ones and this machine.
+"""The backend for hosts that come and go: Ray's, a job service's, SSH hosts and lent ones.
 
 It runs in the controller's process. It sets up the remote executor, the listeners that agents
 connect to, and the checkpoints in `storage`.
@@ -8,8 +8,10 @@ import os
 import secrets
 import shlex
 import shutil
+import site
 import socket
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -122,6 +124,16 @@ class RemoteBackend:
             self._bundles[SHARED] = LazyBundle(scratch / SHARED, partial(pack_shared, self._shared))
         python = PYTHON if self._prepared.can_reuse else None
         self._executor = RemoteExecutor(self._folder, self._bundles, self._redactor, python)
+        if not self._plan.options.quiet:
+            self._executor.announce = self._notify
+        self._ssh = None
+        if settings := self._choice.ssh:
+            from tunery.executors.ssh.hosts import SshHosts
+
+            self._ssh = SshHosts(settings, self._plan.directory, self._plan.demand.least, python)
+            cleanup.callback(self._ssh.close)
+            own_path = _without_installed(setup.import_path)
+            self._sent_setup = replace(self._sent_setup, import_path=own_path)
         if provider := self._choice.provider:
             cleanup.callback(provider.close)
         self._cleanup = cleanup.enter_context(ExitStack())
@@ -140,6 +152,8 @@ class RemoteBackend:
             check_target(
                 probe, self._plan, self._prepared, None if is_local else _ERRORS_ON_ANY_HOST
             )
+        if self._ssh:
+            self._ssh.check()
         choice.publish_image()
 
     def hold(self, lock: int) -> None:
@@ -193,6 +207,8 @@ class RemoteBackend:
                 executor, choice.provider, tag, connection_info, shape, is_capped
             )
             releases.callback(self._release, executor.provisioner)
+        if self._ssh:
+            self._ssh.begin(executor, self._notify)
         if choice.name == "local":
             self._lend_this_machine()
         return checkpoints
@@ -308,6 +324,12 @@ class RemoteBackend:
             checkpoints.gather(checkpoint.path for trial in kept for checkpoint in trial.held)
         except (OSError, InputError) as error:
             self._notify(f"The best checkpoints are still only in `storage`: {error}")
+
+
+def _without_installed(import_path: list[str]) -> list[str]:
+    """Leave out this Python's own folders, which a host with a shared disk would use as its own."""
+    own = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return [entry for entry in import_path if not any(map(Path(entry).is_relative_to, own))]
 
 
 def _copy(path: str, source: Storage, target: Storage) -> None:

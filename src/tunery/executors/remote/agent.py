@@ -6,6 +6,7 @@ the target, and runs attempts with a local executor.
 """
 
 import os
+import signal
 import socket
 import tempfile
 import time
@@ -116,6 +117,25 @@ class Agent:
         """Make `run` return, without waiting for trials to save."""
         self._is_leaving = True
         self._session.post(Dismissed("it was stopped"))
+
+
+def leave_on_signals(agent: Agent, notice: float) -> None:
+    """Have signals give the agent's trials `notice` seconds to save. A second Ctrl-C stops it."""
+    interrupts = 0
+
+    def on_signal(number: int, _: object) -> None:
+        nonlocal interrupts
+        interrupts += number == signal.SIGINT
+        if interrupts > 1:
+            agent.stop()
+        else:
+            agent.warn(f"was told to leave by {signal.Signals(number).name}", notice)
+
+    # Slurm warns with SIGURG. That may reach the trials too, but they ignore it.
+    for number in (signal.SIGUSR1, signal.SIGURG, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under `nohup`.
+        signal.signal(signal.SIGHUP, on_signal)
 
 
 _MAX_BACKLOG = 16_000_000

@@ -18,13 +18,14 @@ from msgspec import DecodeError, msgpack
 from tunery.executors.clock import AwakeClock
 from tunery.executors.remote.file_transfer import FileTransferServer
 from tunery.executors.remote.provider import BundleSource
-from tunery.executors.remote.provisioner import Provisioner
+from tunery.executors.remote.provisioner import NOT_NEEDED, Provisioner
 from tunery.executors.trial_log import TrialLog
 from tunery.model import facts, layout
 from tunery.model.errors import TuneryError
 from tunery.model.facts import HostEvent
 from tunery.model.resources import LOCAL, Capacity, CapacityRequest
 from tunery.model.secrets import Redactor
+from tunery.model.units import counted, format_number
 from tunery.transport import agent_messages
 from tunery.transport.agent_messages import Dismissed, Hello, Offer, ToAgent, Welcome, frame
 from tunery.transport.connection import Connection
@@ -78,6 +79,7 @@ class AgentHandle:
 _HALT_TIMEOUT = 5.0
 """Seconds for a host to end a replica that was halted with no grace."""
 _TICK = 0.25
+_RUN_OVER = "the sweep has ended, or its controller is leaving"
 
 
 class RemoteExecutor:
@@ -109,6 +111,11 @@ class RemoteExecutor:
         self.jobs_are_here = False
         self.hint: Callable[[str], str | None] = lambda error: None
         """Explains an error that is due to a file which hosts were not sent. Otherwise None."""
+        self.announce: Callable[[str], None] = lambda line: None
+        """Tells the user that a worker has joined, is leaving or was lost."""
+        self.fixed_nodes: set[str] = set()
+        """The nodes that the user has named. The sweep ends if none of them can run trials."""
+        self._refusing_nodes: set[str] = set()
         self._folder = folder
         self._redactor = redactor
         self._python = python
@@ -180,7 +187,7 @@ class RemoteExecutor:
     def close(self) -> None:
         for agent in list(self._by_name.values()):
             with suppress(OSError):
-                self.drop(agent.name, "the sweep has ended, or its controller is leaving")
+                self.drop(agent.name, _RUN_OVER)
         self._transfers.close()
         self._clock.close()
 
@@ -221,6 +228,8 @@ class RemoteExecutor:
         self._transfers.forget(agent.connection)
         if agent.has_joined and not agent.is_leaving:
             self.post_event(facts.Left(host, cause))
+            if cause not in (_RUN_OVER, NOT_NEEDED):
+                self._announce(agent, f"was lost: {cause.rstrip('.')}")
         if self.provisioner and agent.offer.lease:
             self.provisioner.leases.leave(agent.offer.lease, host)
         for replica in list(agent.replicas.values()):
@@ -279,6 +288,7 @@ class RemoteExecutor:
             case agent_messages.AgentLeaving(reason, grace) if not agent.is_leaving:
                 agent.is_leaving, self._tick_due = True, 0.0
                 self.post_event(facts.Left(agent.name, f"worker {agent.name} {reason}", grace))
+                self._announce(agent, reason)
                 if self.provisioner and agent.offer.lease:
                     self.provisioner.leases.retire(agent.offer.lease)
                 self._drop_if_drained(agent)
@@ -321,14 +331,21 @@ class RemoteExecutor:
         agent.has_joined = self._has_had_host = True
         capacity = Capacity(offer.cpus, offer.memory, offer.devices, offer.tpus)
         self.post_event(facts.Joined(agent.name, offer.node, capacity))
+        self._announce(agent, f"joined, with {describe_capacity(capacity)}")
         if self.provisioner and offer.lease:
             self.provisioner.leases.join(offer.lease, agent.name)
+
+    def _announce(self, agent: AgentHandle, news: str) -> None:
+        if agent.name != LOCAL:
+            self.announce(self._redactor.text(f"A worker on {agent.offer.node} {news}."))
 
     def _on_cannot_run(self, node: str, lease: str | None, reason: str) -> None:
         """Report that the agent on `node` can't run trials. `lease` is None if it has none."""
         # An unsuitable lent machine is not fatal, since anyone may lend one. Leased machines are
         # all alike, so if the first can't run trials, none can.
-        is_fatal = node == LOCAL or (lease is not None and not self._has_had_host)
+        self._refusing_nodes.add(node)
+        is_last = node in self.fixed_nodes and self.fixed_nodes <= self._refusing_nodes
+        is_fatal = node == LOCAL or ((lease is not None or is_last) and not self._has_had_host)
         if hint := self.hint(reason):
             reason = f"{reason.rstrip('.')}. {hint}"
         self.report_problem(f"the worker on {node} can't run trials: {reason}", "", is_fatal)
@@ -357,6 +374,8 @@ class RemoteExecutor:
         del agent.replicas[key], self._by_replica[key]
         agent.deadline = math.inf
         is_remote_failure = finished.kind == "failed" and agent.name != LOCAL
+        if is_remote_failure and finished.reason.startswith("could not run the command"):
+            finished.reason = f"on {agent.offer.node}, {finished.reason}"
         if is_remote_failure and (hint := self.hint(f"{finished.reason}\n{finished.error}")):
             finished.reason = f"{finished.reason.rstrip('.')}. {hint}"
         finished.reason = self._redactor.text(finished.reason)
@@ -368,6 +387,12 @@ class RemoteExecutor:
     def _drop_if_drained(self, agent: AgentHandle) -> None:
         if agent.is_leaving and not agent.replicas:
             self.drop(agent.name, "it is leaving")
+
+
+def describe_capacity(capacity: Capacity) -> str:
+    """Format a host's processors, such as "8 CPUs and 2 GPUs"."""
+    cpus = f"{format_number(capacity.cpus)} CPU{'s' * (capacity.cpus != 1)}"
+    return cpus + f" and {counted(len(capacity.devices), 'GPU')}" * bool(capacity.devices)
 
 
 def _version_mismatch(hello: Hello, python: str | None) -> str | None:

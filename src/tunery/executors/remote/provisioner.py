@@ -37,6 +37,8 @@ _TRIES_AT_CLOSE = 3
 
 _MAX_FAILED_STARTS = 3
 
+NOT_NEEDED = "it was no longer needed"
+
 
 class LeaseListing(NamedTuple):
     """The result of asking the provider for its leases."""
@@ -391,7 +393,7 @@ class Provisioner:
         """Request or release leases as `Leases.adjust` does, and drop the released hosts."""
         for lease in self.leases.adjust(capacity_request, busy_hosts, now):
             for host in list(lease.hosts):
-                self._pool.drop(host, "it was no longer needed")
+                self._pool.drop(host, NOT_NEEDED)
 
     def _post(self, event: LeaseListing | ProviderOutage | Exception) -> None:
         """Hand an event from the provider's thread to the controller's thread."""
