@@ -170,7 +170,8 @@ class SshHosts:
 
     def _visit(self, host: str, said: str) -> str:
         """Log in once, and serve the host if it is ready. `said` is the last notice about it."""
-        session = self._sessions[host] = Session(host, self._config)
+        patience = parse_duration(self._settings.patience)
+        session = self._sessions[host] = Session(host, self._config, patience)
         try:
             if self._is_closing.is_set():
                 return said
@@ -189,7 +190,7 @@ class SshHosts:
                 self._notify(f"On {host}, {_left_alone(busy)}.")
             self._serving.add(host)
             executor.call_soon(partial(self._show_absent, executor))
-            session.serve(_node_of(host), executor, parse_duration(self._settings.patience))
+            session.serve(_node_of(host), executor)
             return ""
         finally:
             if crash := session.close():

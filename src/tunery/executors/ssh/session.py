@@ -28,7 +28,7 @@ _OPTIONS = (
     "ClearAllForwardings=yes",
     "ConnectTimeout=20",
     "RemoteCommand=none",
-    "ServerAliveInterval=30",
+    "ServerAliveCountMax=3",
 )
 # Any login shell reads this alike. It runs the first line of its input, in bash if there is one.
 _REMOTE_COMMAND = (
@@ -60,16 +60,19 @@ class Session:
     Args:
         host: The destination, as `ssh` takes it.
         config: The SSH config file, or None for the usual ones.
+        patience: The seconds of silence after which the agent's connection is lost.
     """
 
-    def __init__(self, host: str, config: Path | None) -> None:
+    def __init__(self, host: str, config: Path | None, patience: float) -> None:
         self._login = ["ssh", *(["-F", str(config)] if config else [])]
-        self._host = host
+        self._host, self._patience = host, patience
         self._connection: StreamConnection | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         ours, theirs = socket.socketpair()
         self._socket = close_in_forks(ours)
-        options = [word for option in _OPTIONS for word in ("-o", option)]
+        # ssh must give up on a silent host too, but not before Tunery does.
+        alive = f"ServerAliveInterval={max(30, round(patience / 2))}"
+        options = [word for option in (*_OPTIONS, alive) for word in ("-o", option)]
         with theirs:
             self._process = subprocess.Popen(
                 [*self._login, "-T", "-x", *options, "--", host, _REMOTE_COMMAND],
@@ -107,13 +110,15 @@ class Session:
         except OSError:
             raise SweepError(self._why_it_ended()) from None
 
-    def serve(self, name: str, receiver: Receiver, patience: float) -> None:
+    def serve(self, name: str, receiver: Receiver) -> None:
         """Have the host's agent join as `name`, and wait until its connection has ended."""
         with suppress(OSError):
-            self._say([name, patience])
+            self._say([name, self._patience])
             self._socket.settimeout(None)
             descriptors = (self._socket.fileno(),) * 2
-            self._connection = StreamConnection(receiver, descriptors, patience, is_known=False)
+            self._connection = StreamConnection(
+                receiver, descriptors, self._patience, is_known=False
+            )
             self._connection.wait()
 
     def hang_up(self) -> None:
