@@ -93,6 +93,35 @@ def test_a_worker_that_is_told_to_leave_saves_and_another_goes_on(project, sweep
     assert sweeping.steps_trained(1) == list(range(1, 41))
 
 
+PRIVATE = """
+import os, tunery as tn
+# code-of-the-user
+print(os.environ["API_KEY"], "output-of-the-user")
+tn.report({"loss": len(open("data.txt").read())}, state="checkpoint-of-the-user")
+"""
+
+
+def test_a_capture_of_the_traffic_shows_no_code_data_or_secret(project, sweeping, port):
+    project.write("private.py", PRIVATE)
+    project.write("data.txt", "data-of-the-user")
+    command = {"command": [sys.executable, "private.py", "{x}"], "space": {"x": [1]}}
+    # This worker is made to miss the project and the sweep's folder, so that all of it is sent.
+    apart = (
+        "import os, sys; exists = os.path.exists; from tunery.cli.main import main; "
+        f"os.path.exists = lambda path: not str(path).startswith({str(project.folder)!r}) "
+        "and exists(path); main(sys.argv[1:])"
+    )
+    with Proxy(port) as link:
+        worker = project.spawn("-c", apart, "worker", f"127.0.0.1:{link.port}")
+        sweeping.run(**command, minimize="loss", env={"API_KEY": "secret-of-the-user"})
+        worker.communicate(timeout=60)
+    assert sweeping.trials[0].score == len("data-of-the-user")
+    assert "output-of-the-user" in sweeping.log(1)
+    assert 10_240 < len(link.carried) < 1 << 20  # An archive is this large, and all was captured.
+    for text in ("of-the-user", "private.py", "loss", *TOKEN.values()):
+        assert text.encode() not in link.carried
+
+
 SHARES_A_FILE = """
 import os, sys, time
 open("metrics.csv", "a").write("epoch,loss\\n1," + sys.argv[1] + "\\n")

@@ -3,16 +3,19 @@
 import ipaddress
 import os
 import socket
+import ssl
 import threading
 from contextlib import ExitStack, closing
 
 import pytest
 
 from tunery.model.errors import InputError
-from tunery.transport import tcp_connection
+from tunery.transport import handshake
 from tunery.transport.addresses import own_addresses, parse_address
 from tunery.transport.connection import Unreachable
+from tunery.transport.handshake import Handshake, HandshakeRequest
 from tunery.transport.tcp import TcpConnector, TcpListener
+from tunery.transport.tls import new_identity
 
 from support.connections import TOKEN, RecordingReceiver, Tcp
 from support.project import wait_until
@@ -47,7 +50,7 @@ def test_a_wrong_token_is_bad_input_and_no_token_is_sent(tcp):
     tcp.connect()
     with pytest.raises(InputError, match=r"has another token\. Set TUNERY_TOKEN"):
         TcpConnector("127.0.0.1", tcp.proxy.port, "not-the-token").connect(RecordingReceiver())
-    assert tcp_connection.GREETING in tcp.proxy.carried
+    assert handshake.GREETING in tcp.proxy.carried
     assert TOKEN.encode() not in tcp.proxy.carried
     assert b"not-the-token" not in tcp.proxy.carried
     assert len(tcp.controller.frames) == 1
@@ -57,14 +60,11 @@ def test_a_wrong_token_is_bad_input_and_no_token_is_sent(tcp):
     ("reply", "error", "message"),
     [
         (b"HTTP/1.1 400 Bad Request\r\n", InputError, "is not a controller of this version"),
-        (
-            tcp_connection.new_challenge() + b"\1" * tcp_connection.REPLY_SIZE,
-            InputError,
-            "another token",
-        ),
+        (b"tunery\0\1" + bytes(32), InputError, "is not a controller of this version"),
+        (handshake.GREETING + b"\1" * 400, Unreachable, "SSL"),
         (b"", Unreachable, "timed out"),
     ],
-    ids=["another service", "no proof", "silence"],
+    ids=["another service", "a release without TLS", "no TLS", "silence"],
 )
 def test_a_connector_refuses_a_server_that_is_not_its_controller(reply, error, message):
     with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as held:
@@ -81,26 +81,72 @@ def test_unverified_peers_are_dropped_and_do_not_block_hosts(tcp, monkeypatch):
     monkeypatch.setattr("tunery.transport.tcp._MAX_UNVERIFIED", 8)
     with ExitStack() as held:
         peers = []
-        for sent in [b"", b"GET / HTTP/1.1\r\n\r\n"] * 10 + [b"x" * tcp_connection.REQUEST_SIZE]:
+        for sent in [b"", b"\x16\3"] * 10 + [b"GET / HTTP/1.1\r\n\r\n"]:
             peers.append(socket.create_connection(("127.0.0.1", tcp.listener.port), 60))
             held.enter_context(peers[-1]).sendall(sent)
         tcp.connect()
         oldest, garbage = (each.makefile("rb").read() for each in (peers[0], peers[-1]))
-    assert len(oldest) == tcp_connection.CHALLENGE_SIZE
-    assert garbage[tcp_connection.CHALLENGE_SIZE :] == tcp_connection.REFUSAL
+    assert oldest == garbage == handshake.GREETING
     assert (len(tcp.controller.frames), tcp.controller.causes) == (1, {})
 
 
-def test_a_request_is_valid_only_for_its_own_challenge():
-    challenge, request = (
-        tcp_connection.new_challenge(),
-        tcp_connection.HandshakeRequest(bytes(16), True, 0),
-    )
-    sent = tcp_connection.Handshake(TOKEN, challenge).write_request(request)
-    assert tcp_connection.Handshake(TOKEN, challenge).read_request(sent) == request
-    assert (
-        tcp_connection.Handshake(TOKEN, tcp_connection.new_challenge()).read_request(sent) is None
-    )
+def test_a_request_is_valid_only_for_its_own_challenge_token_and_certificate():
+    request = HandshakeRequest(bytes(16), True, 0)
+
+    def read(token, certificate, is_replayed=False):
+        listener, other = Handshake(TOKEN, b"ours"), Handshake(TOKEN, b"ours")
+        challenges = listener.write_challenge(), other.write_challenge()
+        sent = Handshake(token, certificate).write_request(challenges[is_replayed], request)
+        return listener.read_request(sent)
+
+    assert read(TOKEN, b"ours") == request
+    assert read(TOKEN, b"ours", is_replayed=True) is None
+    assert read("another", b"ours") is None
+    assert read(TOKEN, b"theirs") is None
+
+
+def test_a_share_whose_powers_are_known_proves_nothing():
+    listener, peer = Handshake(TOKEN, b"ours"), Handshake("another", b"ours")
+    # The exponent 0 makes this end's secret 1, as the share 1 would make the listener's.
+    peer._exponent, peer._share = 0, (1).to_bytes(handshake.CHALLENGE_SIZE)
+    sent = peer.write_request(listener.write_challenge(), HandshakeRequest(bytes(16), True, 0))
+    assert listener.read_request(sent) is None
+
+
+def test_a_relay_with_its_own_certificate_gets_only_the_handshake(tcp):
+    seen, trusting = [], ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+
+    def relay(server):
+        with (
+            server.accept()[0] as front,
+            socket.create_connection(("127.0.0.1", tcp.listener.port), 60) as back,
+        ):
+            front.sendall(back.recv(len(handshake.GREETING)))
+            with (
+                new_identity().context.wrap_socket(front, server_side=True) as host,
+                trusting.wrap_socket(back) as controller,
+            ):
+                for source, target in [(controller, host), (host, controller), (controller, host)]:
+                    seen.append(source.recv(4096))
+                    target.sendall(seen[-1])
+                seen.extend([host.recv(4096), controller.recv(4096)])
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        (thread := threading.Thread(target=relay, args=(server,))).start()
+        with pytest.raises(InputError, match="something on the way decrypts"):
+            TcpConnector(*server.getsockname(), TOKEN, timeout=20).connect(RecordingReceiver())
+        thread.join()
+    challenge, request, *rest = seen
+    assert (len(challenge), len(request)) == (handshake.CHALLENGE_SIZE, handshake.REQUEST_SIZE)
+    assert rest == [handshake.REFUSAL, b"", b""]
+    assert not tcp.controller.frames
+
+
+def test_a_worker_does_not_load_the_certificate_library(project, tcp):
+    script = PEER.replace("if os.fork() == 0:", "if 'cryptography' not in sys.modules:")
+    done = project.python("-c", script, TOKEN, tcp.listener.port, stdin=-1)
+    assert int(done.stdout) == tcp.listener.port
 
 
 def test_a_frame_that_is_damaged_on_the_way_is_sent_again(tcp):
@@ -108,7 +154,7 @@ def test_a_frame_that_is_damaged_on_the_way_is_sent_again(tcp):
     tcp.proxy.damage()
     host_end.send(b"whole")
     assert tcp.controller.wait_for(controller_end, 2)[1:] == [b"whole"]
-    assert tcp.proxy.carried.count(tcp_connection.GREETING) == 2
+    assert tcp.proxy.carried.count(handshake.GREETING) == 2
 
 
 def test_a_dead_controller_is_noticed_before_the_patience_runs_out(project):
@@ -142,16 +188,17 @@ def test_a_new_listener_at_the_same_address_does_not_know_the_connection(tcp, mo
     tcp.listener.close()
 
 
-def test_one_thread_serves_a_thousand_connections():
+def test_one_thread_serves_many_connections(monkeypatch):
+    monkeypatch.setattr(handshake, "_EXPONENT_BITS", 8)  # Full ones would take most of the time.
     threads, receiver = threading.active_count(), RecordingReceiver()
     with (
         closing(TcpListener("127.0.0.1", 0, TOKEN, RecordingReceiver(echoes=True))) as listener,
         closing(TcpConnector("127.0.0.1", listener.port, TOKEN)) as connector,
     ):
-        connections = {connector.connect(receiver): os.urandom(8) for _ in range(1000)}
+        connections = {connector.connect(receiver): os.urandom(8) for _ in range(100)}
         for connection, frame in connections.items():
             connection.send(frame)
-        wait_until(lambda: len(receiver.frames) == 1000)
+        wait_until(lambda: len(receiver.frames) == 100)
         assert receiver.frames == {connection: [frame] for connection, frame in connections.items()}
         assert threading.active_count() <= threads + 2
 

@@ -1,6 +1,7 @@
 """The TCP transport: `TcpListener` runs in the controller, and `TcpConnector` in an agent.
 
-This module opens and reopens the sockets. `tcp_connection.py` has the protocol that they carry.
+This module opens and reopens the sockets. `tls.py` encrypts them, `handshake.py` checks the token,
+and `tcp_connection.py` has the protocol that they then carry.
 """
 
 import errno
@@ -15,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tunery.model.errors import InputError
-from tunery.transport import tcp_connection
+from tunery.transport import handshake
 from tunery.transport.addresses import format_address
 from tunery.transport.connection import (
     GIVEN_UP,
@@ -24,14 +25,10 @@ from tunery.transport.connection import (
     Receiver,
     Unreachable,
 )
+from tunery.transport.handshake import Handshake, HandshakeReply, HandshakeRequest
 from tunery.transport.io_loop import IOLoop, close_in_forks
-from tunery.transport.tcp_connection import (
-    HandshakeReply,
-    HandshakeRequest,
-    PacketSocket,
-    TcpConnection,
-    seconds_between_ticks,
-)
+from tunery.transport.tcp_connection import PacketSocket, TcpConnection, seconds_between_ticks
+from tunery.transport.tls import TlsSocket, new_identity
 
 _MAX_UNVERIFIED = 1024
 _HANDSHAKE_TIMEOUT = 10.0
@@ -42,9 +39,10 @@ _DESCRIPTORS = 8192
 class _Unverified:
     """A peer that has connected, but has not yet proved that it has the token."""
 
-    challenge: bytes = field(default_factory=tcp_connection.new_challenge)
+    tls: TlsSocket
     since: float = field(default_factory=time.monotonic)
-    request_bytes: bytes = b""
+    handshake: Handshake | None = None
+    """The token's handshake, which begins once that of TLS is complete."""
 
 
 class TcpListener:
@@ -62,6 +60,7 @@ class TcpListener:
         self, host: str, port: int, token: str, receiver: Receiver, *, patience: float = 60.0
     ) -> None:
         allow_many_descriptors()
+        self._identity = new_identity()
         self._listener = close_in_forks(_listen(host, port))
         self.port: int = self._listener.getsockname()[1]
         self._token, self._receiver, self._patience = token, receiver, patience
@@ -84,7 +83,7 @@ class TcpListener:
         self._loop.stop(lambda: not self._connections, SECONDS_TO_CLOSE)
 
     def _accept(self, _: int) -> None:
-        """Accept a socket, and send it a challenge."""
+        """Accept a socket, and greet it."""
         try:
             sock = close_in_forks(self._listener.accept()[0])
         except OSError as error:
@@ -93,11 +92,14 @@ class TcpListener:
             return
         if len(self._unverified) >= _MAX_UNVERIFIED:
             self._make_room()
-        peer = self._unverified[sock] = _Unverified()
-        sock.setblocking(False)
-        with suppress(OSError):
-            sock.send(peer.challenge)
-        self._loop.watch(sock, lambda _: self._read_request(sock, peer))
+        try:
+            sock.setblocking(False)
+            sock.send(handshake.GREETING)
+            peer = self._unverified[sock] = _Unverified(TlsSocket(sock, self._identity))
+        except OSError:
+            sock.close()
+        else:
+            self._loop.watch(sock, lambda _: self._read_request(sock, peer))
 
     def _make_room(self) -> None:
         """Drop the oldest unverified peer. If there is none, stop accepting for a moment."""
@@ -107,26 +109,26 @@ class TcpListener:
             self._loop.ignore(self._listener)  # Until the next tick.
 
     def _read_request(self, sock: socket.socket, peer: _Unverified) -> None:
-        """Read more of a peer's handshake request. Once it is complete, admit or drop the peer."""
-        try:
-            data = sock.recv(tcp_connection.REQUEST_SIZE - len(peer.request_bytes))
-            peer.request_bytes += data
-            if data and len(peer.request_bytes) < tcp_connection.REQUEST_SIZE:
+        """Advance a peer's handshakes. Once its request is complete, admit or drop the peer."""
+        tls = peer.tls
+        with suppress(OSError):
+            tls.read()
+            if tls.is_secure and not peer.handshake:
+                peer.handshake = Handshake(self._token, self._identity.certificate)
+                tls.put(peer.handshake.write_challenge())
+            tls.write()
+            if not peer.handshake or len(tls.unread) < handshake.REQUEST_SIZE:
                 return
-            if data and self._admit(sock, peer):
+            if self._admit(tls, peer.handshake):
                 del self._unverified[sock]
                 return
-        except BlockingIOError:
-            return
-        except OSError:
-            pass
+            tls.write()
         self._drop_peer(sock)
 
-    def _admit(self, sock: socket.socket, peer: _Unverified) -> bool:
+    def _admit(self, tls: TlsSocket, proof: Handshake) -> bool:
         """Answer a handshake request. Return True if the socket now belongs to a connection."""
-        handshake = tcp_connection.Handshake(self._token, peer.challenge)
-        if (request := handshake.read_request(peer.request_bytes)) is None:
-            sock.send(tcp_connection.REFUSAL)
+        if (request := proof.read_request(_receive(tls, handshake.REQUEST_SIZE))) is None:
+            tls.put(handshake.REFUSAL)
             return False
         if request.is_new and self._is_closing:
             return False
@@ -136,10 +138,10 @@ class TcpListener:
             )
         connection = self._connections.get(request.connection)
         if connection is None or connection.is_over:
-            sock.send(handshake.write_reply(HandshakeReply(False, 0, self._patience)))
+            tls.put(proof.write_reply(HandshakeReply(False, 0, self._patience)))
             return False
-        sock.send(handshake.write_reply(HandshakeReply(True, connection.received, self._patience)))
-        connection.attach(PacketSocket(sock, handshake.keys(is_listener=True)), request.received)
+        tls.put(proof.write_reply(HandshakeReply(True, connection.received, self._patience)))
+        connection.attach(PacketSocket(tls), request.received)
         return True
 
     def _drop_peer(self, sock: socket.socket) -> None:
@@ -268,21 +270,22 @@ class TcpConnector:
             if sock.getsockname() == sock.getpeername():
                 raise ConnectionRefusedError("Connection refused")
             sock.settimeout(3 * self._timeout)
-            if _receive(sock, len(tcp_connection.GREETING)) != tcp_connection.GREETING:
+            if _read_greeting(sock) != handshake.GREETING:
                 raise InputError(
                     f"the server at {self._address} is not a controller of this version of Tunery. "
                     "Check the port, and install the same version on both machines."
                 )
-            nonce = _receive(sock, tcp_connection.CHALLENGE_SIZE - len(tcp_connection.GREETING))
-            handshake = tcp_connection.Handshake(self._token, tcp_connection.GREETING + nonce)
-            sock.sendall(handshake.write_request(request))
-            reply = handshake.read_reply(_receive(sock, tcp_connection.REPLY_SIZE))
-            if reply is None:
+            tls = TlsSocket(sock, None)
+            challenge = _receive(tls, handshake.CHALLENGE_SIZE)
+            proof = Handshake(self._token, tls.peer_certificate)
+            tls.put(proof.write_request(challenge, request))
+            if (reply := proof.read_reply(_receive(tls, handshake.REPLY_SIZE))) is None:
                 raise InputError(
                     f"the controller at {self._address} has another token. Set TUNERY_TOKEN to "
-                    "the one that it has."
+                    "the one that it has. If it is the same, something on the way decrypts the "
+                    "connection, so use another route."
                 )
-            packet_socket = PacketSocket(sock, handshake.keys(is_listener=False))
+            packet_socket = PacketSocket(tls)
             on_failure.pop_all()
         return packet_socket, reply
 
@@ -329,9 +332,20 @@ class _ReconnectingConnection(TcpConnection):
             return
 
 
-def _receive(sock: socket.socket, size: int) -> bytes:
-    """Read exactly `size` bytes from a blocking socket."""
-    data = b""
+def _receive(tls: TlsSocket, size: int) -> bytes:
+    """Take `size` decrypted bytes. Until they have come, send what is unsent and wait."""
+    while len(tls.unread) < size:
+        while tls.unsent:
+            tls.write()
+        tls.read()
+    data = bytes(tls.unread[:size])
+    del tls.unread[:size]
+    return data
+
+
+def _read_greeting(sock: socket.socket) -> bytes:
+    """Read the bytes that come before TLS, from a blocking socket."""
+    data, size = b"", len(handshake.GREETING)
     while len(data) < size:
         if not (more := sock.recv(size - len(data))):
             raise ConnectionResetError("the connection was closed")

@@ -1,16 +1,9 @@
-"""The protocol of a TCP connection: its handshake, its packets, and resuming on a new socket.
+"""The protocol of a TCP connection after its handshake: packets, and resuming on a new socket.
 
 It runs in both the controller and the agent.
-
-In the handshake, the listener sends a challenge, the connector a request, and the listener a reply.
-The connector proves first that it has the token. So an unknown peer gets nothing from a listener
-that would help it to guess the token.
 """
 
-import hmac
-import secrets
 import selectors
-import socket
 import struct
 import threading
 import time
@@ -18,27 +11,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import IntEnum
-from typing import NamedTuple
+from functools import partial
 
 from tunery.transport.connection import CLOSED, MAX_FRAME_BYTES, SILENT, BaseConnection, Receiver
 from tunery.transport.io_loop import IOLoop
-
-GREETING = b"tunery\x00\x01"
-"""The first bytes that a listener sends. The last byte is the protocol's version."""
-
-_NONCE_BYTES = _PROOF_BYTES = 32
-_REQUEST = struct.Struct("!16s?Q")
-_REPLY = struct.Struct("!?Qd")
-CHALLENGE_SIZE = len(GREETING) + _NONCE_BYTES
-REQUEST_SIZE = _NONCE_BYTES + _REQUEST.size + _PROOF_BYTES
-REPLY_SIZE = _REPLY.size + _PROOF_BYTES
-REFUSAL = bytes(REPLY_SIZE)
+from tunery.transport.tls import TlsSocket
 
 _HEADER = struct.Struct("!BIQ")
 """The kind, the payload's size, and how many frames the sender has received."""
-
-_TAG_BYTES = 16
-_READ_BYTES = 1 << 18
 
 _PINGS = 12
 """The number of pings in one `patience` period. A socket that misses three is replaced."""
@@ -53,75 +33,6 @@ _BATCH_BYTES = 1 << 18
 _ACK_AFTER_BYTES = 1 << 16
 
 
-class HandshakeRequest(NamedTuple):
-    """A request to open a connection, or to resume one after `received` frames."""
-
-    connection: bytes
-    is_new: bool
-    received: int
-
-
-class HandshakeReply(NamedTuple):
-    """The listener's reply. `is_known` is false if it no longer has the connection."""
-
-    is_known: bool
-    received: int
-    patience: float
-
-
-class Keys(NamedTuple):
-    """The keys that sign one socket's packets."""
-
-    sending: bytes
-    receiving: bytes
-
-
-def new_challenge() -> bytes:
-    return GREETING + secrets.token_bytes(_NONCE_BYTES)
-
-
-class Handshake:
-    """One end's side of a handshake. Each proof and key covers all bytes exchanged before it."""
-
-    def __init__(self, token: str, challenge: bytes) -> None:
-        self._token = token.encode(errors="surrogateescape")
-        self._transcript = challenge
-
-    def write_request(self, request: HandshakeRequest) -> bytes:
-        return self._signed(b"request", secrets.token_bytes(_NONCE_BYTES) + _REQUEST.pack(*request))
-
-    def read_request(self, data: bytes) -> HandshakeRequest | None:
-        """Decode a request. Return None if it was not signed with the token."""
-        is_proved = self._is_signed(b"request", data)
-        return HandshakeRequest(*_REQUEST.unpack_from(data, _NONCE_BYTES)) if is_proved else None
-
-    def write_reply(self, reply: HandshakeReply) -> bytes:
-        return self._signed(b"answer", _REPLY.pack(*reply))
-
-    def read_reply(self, data: bytes) -> HandshakeReply | None:
-        """Decode a reply. Return None if it was not signed with the token."""
-        return (
-            HandshakeReply(*_REPLY.unpack_from(data)) if self._is_signed(b"answer", data) else None
-        )
-
-    def keys(self, is_listener: bool) -> Keys:
-        """Derive this end's packet keys, once the handshake is complete."""
-        # These labels are part of the protocol, so both ends must use the same bytes.
-        down, up = self._derive(b"from the door"), self._derive(b"from the dialer")
-        return Keys(down, up) if is_listener else Keys(up, down)
-
-    def _signed(self, purpose: bytes, body: bytes) -> bytes:
-        """Add `body` to the transcript, and return it with its proof appended."""
-        self._transcript += body
-        return body + self._derive(purpose)
-
-    def _is_signed(self, purpose: bytes, data: bytes) -> bool:
-        return hmac.compare_digest(data, self._signed(purpose, data[:-_PROOF_BYTES]))
-
-    def _derive(self, purpose: bytes) -> bytes:
-        return hmac.digest(self._token, purpose + b"\0" + self._transcript, "sha256")
-
-
 class PacketKind(IntEnum):
     FRAME = 1
     LAST = 2
@@ -129,71 +40,43 @@ class PacketKind(IntEnum):
 
 
 class PacketSocket:
-    """Sends and receives signed packets on a non-blocking socket.
+    """Sends and receives packets on a TLS socket, which it makes non-blocking.
 
     It raises `OSError` once the socket is broken, or a packet is damaged.
     """
 
-    def __init__(self, sock: socket.socket, keys: Keys) -> None:
-        sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket = sock
-        self.unsent = bytearray()
-        self._unread = bytearray()
-        self._sending, self._receiving = _Signer(keys.sending), _Signer(keys.receiving)
+    def __init__(self, tls: TlsSocket) -> None:
+        tls.socket.setblocking(False)
+        self._tls = tls
+        self.socket, self.write = tls.socket, tls.write
+
+    @property
+    def unsent(self) -> bytearray:
+        return self._tls.unsent
 
     def put(self, kind: PacketKind, received: int, payload: bytes = b"") -> None:
         """Add a packet to `unsent`. It acknowledges that `received` frames have arrived."""
-        header = _HEADER.pack(kind, len(payload), received)
-        self.unsent += header
-        self.unsent += payload
-        self.unsent += self._sending.tag(header, payload)
-
-    def write(self) -> None:
-        """Send as much of `unsent` as the socket accepts now."""
-        try:
-            del self.unsent[: self.socket.send(self.unsent)]
-        except BlockingIOError:
-            return
+        with suppress(OSError):  # A read has found damage, so the frame will go on a new socket.
+            self._tls.put(_HEADER.pack(kind, len(payload), received) + payload)
 
     def read(self) -> Iterator[tuple[int, int, bytes]]:
-        """Read once, and yield each complete packet's kind, acknowledged count and payload."""
-        try:
-            data = self.socket.recv(_READ_BYTES)
-        except BlockingIOError:
-            return
-        if not data:
-            raise ConnectionResetError
-        unread = self._unread
-        unread += data
+        """Yield each complete packet's kind, acknowledged count and payload, and read once."""
+        yield from self._complete_packets()
+        self._tls.read()
+        yield from self._complete_packets()
+
+    def _complete_packets(self) -> Iterator[tuple[int, int, bytes]]:
+        unread = self._tls.unread
         while len(unread) >= _HEADER.size:
             kind, size, received = _HEADER.unpack_from(unread)
             if size > MAX_FRAME_BYTES:
                 raise OSError("a packet was damaged")
-            if len(unread) < (end := _HEADER.size + size) + _TAG_BYTES:
+            if len(unread) < (end := _HEADER.size + size):
                 return
             with memoryview(unread) as view:
-                header, payload = bytes(view[: _HEADER.size]), bytes(view[_HEADER.size : end])
-            tag = self._receiving.tag(header, payload)
-            if not hmac.compare_digest(tag, unread[end : end + _TAG_BYTES]):
-                raise OSError("a packet was damaged")
-            del unread[: end + _TAG_BYTES]
+                payload = bytes(view[_HEADER.size : end])
+            del unread[:end]
             yield kind, received, payload
-
-
-class _Signer:
-    """Signs the packets of one direction. A counter keeps them from being replayed or reordered."""
-
-    def __init__(self, key: bytes) -> None:
-        self._keyed = hmac.new(key, digestmod="sha256")
-        self._count = 0
-
-    def tag(self, header: bytes, payload: bytes) -> bytes:
-        self._count += 1
-        signature = self._keyed.copy()
-        signature.update(self._count.to_bytes(8) + header)
-        signature.update(payload)
-        return signature.digest()[:_TAG_BYTES]
 
 
 def seconds_between_ticks(patience: float) -> float:
@@ -242,6 +125,8 @@ class TcpConnection(BaseConnection):
                 None,
             )
             self._write_and_watch()
+        # Packets may have been read together with the handshake's reply.
+        self._loop.call(partial(self._serve, selectors.EVENT_READ))
 
     def tick(self, now: float) -> None:
         """End the connection, replace its socket or send a ping, if one of these is due."""
