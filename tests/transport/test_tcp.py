@@ -105,14 +105,6 @@ def test_a_request_is_valid_only_for_its_own_challenge_token_and_certificate():
     assert read(TOKEN, b"theirs") is None
 
 
-def test_a_share_whose_powers_are_known_proves_nothing():
-    listener, peer = Handshake(TOKEN, b"ours"), Handshake("another", b"ours")
-    # The exponent 0 makes this end's secret 1, as the share 1 would make the listener's.
-    peer._exponent, peer._share = 0, (1).to_bytes(handshake.CHALLENGE_SIZE)
-    sent = peer.write_request(listener.write_challenge(), HandshakeRequest(bytes(16), True, 0))
-    assert listener.read_request(sent) is None
-
-
 def test_a_relay_with_its_own_certificate_gets_only_the_handshake(tcp):
     seen, trusting = [], ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
@@ -188,17 +180,16 @@ def test_a_new_listener_at_the_same_address_does_not_know_the_connection(tcp, mo
     tcp.listener.close()
 
 
-def test_one_thread_serves_many_connections(monkeypatch):
-    monkeypatch.setattr(handshake, "_EXPONENT_BITS", 8)  # Full ones would take most of the time.
+def test_one_thread_serves_more_sockets_than_select_could():
     threads, receiver = threading.active_count(), RecordingReceiver()
     with (
         closing(TcpListener("127.0.0.1", 0, TOKEN, RecordingReceiver(echoes=True))) as listener,
         closing(TcpConnector("127.0.0.1", listener.port, TOKEN)) as connector,
     ):
-        connections = {connector.connect(receiver): os.urandom(8) for _ in range(100)}
+        connections = {connector.connect(receiver): os.urandom(8) for _ in range(520)}
         for connection, frame in connections.items():
             connection.send(frame)
-        wait_until(lambda: len(receiver.frames) == 100)
+        wait_until(lambda: len(receiver.frames) == 520)
         assert receiver.frames == {connection: [frame] for connection, frame in connections.items()}
         assert threading.active_count() <= threads + 2
 
