@@ -98,6 +98,7 @@ nav:
           - steering.md
       - Clusters and clouds:
           - workers.md
+          - ssh.md
           - ray.md
           - slurm.md
           - kubernetes.md

@@ -134,7 +134,7 @@ class Admission:
         if (
             sweep_state.running
             or not sweep_state.hosts
-            or sweep_state.spec.executor not in ("local", "lent")
+            or sweep_state.spec.executor not in ("local", "lent", "ssh")
         ):
             return None
         return Warned(
