@@ -16,11 +16,14 @@ class FakeService:
 
     def __init__(self):
         self.submitted, self.listed, self.cancelled = [], [], []
+        self.refusal = None
 
     def check(self, job):
         raise OSError("no route")
 
     def submit(self, job):
+        if self.refusal:
+            raise self.refusal
         self.submitted.append(job)
         return str(len(self.submitted))
 
@@ -90,6 +93,51 @@ def test_a_stuck_job_ends_the_sweep_unless_an_earlier_controller_asked_for_it(pr
     provider.request("tag-a", Request())
     with pytest.raises(SweepError, match=r"Toy job 1 can never start \(TooLong\)"):
         provider.list_leases()
+
+
+@pytest.mark.parametrize("other", ["queued", "running"])
+def test_one_stuck_job_waits_beside_the_others(provider, service, other):
+    for lease in ("tag-a", "tag-b"):
+        provider.request(lease, Request())
+    stuck = JobStatus("tag-a", "1", "queued", "TooLong", is_stuck=True)
+    service.listed = [stuck, JobStatus("tag-b", "2", other)]
+    assert provider.list_leases()["tag-a"] == LeaseState("waiting", "Toy job 1 is queued (TooLong)")
+    if other == "running":
+        service.listed = [stuck]
+        assert provider.list_leases()["tag-a"].phase == "waiting"
+    assert service.cancelled == []
+
+
+@pytest.mark.parametrize("refusal", [OSError("not now"), InputError("not now.")])
+def test_a_refused_job_is_submitted_later_and_listings_go_on(provider, service, refusal):
+    service.listed = [JobStatus("tag-a", "1", "running")]
+    provider.list_leases()
+    service.refusal, service.listed = refusal, [JobStatus("tag-a", "1", "failed")]
+    for lease in ("tag-b", "tag-c", "tag-d"):
+        provider.request(lease, Request())
+    states = provider.list_leases()
+    assert states["tag-a"].phase == "ended"
+    assert states["tag-d"] == LeaseState("waiting", "Toy takes no job now (not now)")
+    provider.release(["tag-c"])
+    service.refusal = None
+    assert provider.list_leases()["tag-b"] == LeaseState("waiting", "Toy job 1 is queued")
+    assert [job.name for job in service.submitted] == ["tag-b", "tag-d"]
+
+
+def test_a_refusal_of_the_first_job_ends_the_sweep(provider, service):
+    service.refusal = InputError("no such account.")
+    with pytest.raises(InputError, match="no such account"):
+        provider.request("tag-a", Request())
+
+
+def test_a_login_that_expires_is_an_outage(provider, service, monkeypatch):
+    def refuse(group):
+        raise InputError("log in again.")
+
+    monkeypatch.setattr(service, "statuses", refuse)
+    for call in (provider.list_leases, lambda: provider.release(["tag-a"])):
+        with pytest.raises(OSError, match="log in again"):
+            call()
 
 
 def test_a_service_that_is_unreachable_at_the_start_is_an_error(service):

@@ -203,3 +203,9 @@ def test_causes(message, cause):
     details = {"error": {"error": {"message": message}}}
     failed, shown = states.status_of("g-1", "Failed"), Redactor(["not-for-any-log"]).text
     assert states.explained(failed, details, None, shown).cause == cause
+
+
+def test_a_job_learns_the_client_id_of_its_computes_identity():
+    command = request.job_command(["printenv", "AZURE_CLIENT_ID"], uses_default_identity=True)
+    given = ["env", "DEFAULT_IDENTITY_CLIENT_ID=abc", "sh", "-c", command]
+    assert subprocess.check_output(given, text=True) == "abc\n"

@@ -183,3 +183,28 @@ def test_a_job_that_left_the_queue_between_polls_has_ended(command, sacct, cause
     command("squeue", "")
     assert slurm.statuses("tag") == [JobStatus("tag-a", "7", "failed", cause)]
     assert slurm.statuses("tag") == []
+
+
+def test_accounting_is_asked_about_the_chosen_cluster(command, monkeypatch):
+    monkeypatch.setenv("SLURM_CLUSTERS", "far")
+    slurm = Slurm()
+    command("sacct", 'case "$*" in *--clusters=far*) echo "7|COMPLETED|0:0|p|tag-a|None";; esac')
+    command("squeue", "echo '7|RUNNING|0|p|tag-a|None'")
+    slurm.statuses("tag")
+    command("squeue", "")
+    assert slurm.statuses("tag")[0].phase == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("mask", "own"),
+    [({"CUDA_VISIBLE_DEVICES": "1,3,4,6"}, "4,6"), ({"ROCR_VISIBLE_DEVICES": "4,5,6,7"}, "2,3")],
+)
+def test_the_second_replica_on_a_node_takes_its_second_share_of_gpus(command, mask, own):
+    command("srun", 'while [ "$1" != -- ]; do shift; done; shift; [ "$1" = py ] || exec "$@"')
+    argv = ["printenv", "CUDA_VISIBLE_DEVICES"]
+    job = replace(JOB, argv=argv, resources=Request(gpus=1, replicas=2))
+    script = Slurm(python="py", options={"gpus-per-task": "a100:2"}).request(job)["script"]
+    variables = {"PATH": f"{os.getcwd()}:{os.defpath}", "SLURM_LOCALID": "1", **mask}
+    assert subprocess.check_output(["/bin/bash"], input=script, text=True, env=variables) == (
+        f"{own}\n"
+    )

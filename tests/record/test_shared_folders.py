@@ -5,12 +5,15 @@ import fcntl
 import os
 import socket
 import time
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tunery.model import facts
 from tunery.model.errors import FolderError
 from tunery.record import lock
+from tunery.record.folder import identity_of
 from tunery.record.lock import FolderLock, LockHolder, is_locked
 from tunery.record.reader import RecordReader
 from tunery.record.writer import RecordWriter
@@ -115,5 +118,57 @@ def test_the_holder_keeps_writing_heartbeats(tmp_path, locks):
     held = FolderLock(tmp_path)
     first = LockHolder.read(tmp_path)
     wait_until(lambda: LockHolder.read(tmp_path).beat > first.beat)
+    held.release()
+    assert LockHolder.read(tmp_path).beat == 0
+
+
+@pytest.fixture
+def mount_as(tmp_path, monkeypatch):
+    def mount(kind):
+        mounts = [SimpleNamespace(mountpoint=str(tmp_path), fstype=kind)]
+        monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+
+    return mount
+
+
+@pytest.mark.parametrize("kind", ["fuse", "drvfs", "macfuse", "webdav", "nfs4", "ext4", "apfs"])
+def test_only_known_disks_count_as_local(tmp_path, mount_as, kind):
+    mount_as(kind)
+    assert lock.is_on_network(tmp_path) == (kind not in ("ext4", "apfs"))
+
+
+@pytest.mark.parametrize(("kind", "is_kept"), [("fuse.gcsfuse", True), ("ext4", False)])
+def test_a_folder_in_a_mounted_bucket_is_not_known_by_its_inode(tmp_path, mount_as, kind, is_kept):
+    mount_as(kind)
+    for name in ("sweep.db", "renumbered"):
+        (tmp_path / name).touch()
+    before = identity_of(tmp_path)
+    (tmp_path / "renumbered").replace(tmp_path / "sweep.db")
+    assert (identity_of(tmp_path) == before) == is_kept
+
+
+def test_the_lock_works_where_only_its_holder_may_read_it(tmp_path, mount_as, monkeypatch):
+    """On CIFS, I/O on a locked file fails through any other descriptor. flock(2) says so."""
+    holders, flock, pread = set(), fcntl.flock, os.pread
+
+    def mandatory_flock(descriptor, kind):
+        flock(descriptor, kind)
+        (holders.add if kind & fcntl.LOCK_EX else holders.discard)(descriptor)
+
+    def guarded_pread(descriptor, size, offset):
+        if holders - {descriptor}:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return pread(descriptor, size, offset)
+
+    mount_as("cifs")
+    monkeypatch.setattr(fcntl, "flock", mandatory_flock)
+    monkeypatch.setattr(os, "pread", guarded_pread)
+    held = FolderLock(tmp_path)
+    assert LockHolder.read(tmp_path).pid == str(os.getpid())
+    with monkeypatch.context() as another_process:
+        another_process.setattr(lock, "_held", {})
+        assert is_locked(tmp_path)
+        with pytest.raises(FolderError, match="another process is already running"):
+            FolderLock(tmp_path)
     held.release()
     assert LockHolder.read(tmp_path).beat == 0

@@ -35,6 +35,7 @@ from support.sweeping import Sweeping
 pytestmark = [pytest.mark.services, pytest.mark.timeout(600)]
 
 SECRET = "open-sesame-123"
+KARPENTER_AT_LIMIT = "Failed to schedule pod, all available instance types exceed limits"
 # Whatever a trial asks for, several fit on the one small node.
 SMALL = {"containers": [{"name": "main", "resources": {"requests": {"cpu": "100m"}}}]}
 
@@ -455,14 +456,16 @@ class TestJobs:
         autoscaler = [
             ("TriggeredScaleUp", "pod triggered scale-up", "is adding a node", False),
             ("NotTriggerScaleUp", "1 max node group size reached", "size reached", False),
+            ("NotTriggerScaleUp", "3 Insufficient nvidia.com/gpu", "no node suits it", True),
+            ("FailedScheduling", KARPENTER_AT_LIMIT, "exceed limits", False),
             ("NotTriggerScaleUp", "2 Insufficient nvidia.com/gpu", "no node suits it", True),
         ]
         for number, (reason, message, cause, is_stuck) in enumerate(autoscaler):
             event = {"reason": reason, "message": message, "involvedObject": subject}
             when = f"2030-01-01T00:00:0{number}Z"
             cluster.create("events", f"scaling-{number}", lastTimestamp=when, **event)
-            [status] = service.statuses(job.group)
-            assert (cause in status.cause, status.is_stuck) == (True, is_stuck)
+            status = await_status(service, job, lambda status, cause=cause: cause in status.cause)
+            assert status.is_stuck == is_stuck
 
     def test_faults_are_tried_again_and_lists_are_paged(
         self, cluster, kubernetes, tmp_path, monkeypatch
@@ -550,6 +553,29 @@ class TestFaults:
         for text in (err, project.tunery("status", "sweep").stdout):
             assert f"{cause}; no node suits it" in self.said(text)
         assert not cluster.objects("jobs")
+
+    def test_a_node_that_is_not_ready_delays_the_sweep(self, project, cluster, sweeping, settings):
+        project.write(
+            "train.py",
+            """
+            import shutil
+
+            def train(config):
+                assert shutil.disk_usage("/dev/shm").total > 2**27
+                return 1.0
+            """,
+        )
+        sweeping.options["executor"]["start_timeout"] = 0.1
+        with cluster.node_not_ready():
+            controller = sweeping.spawn(**settings)
+            sweeping.until(controller, lambda: "taint" in str(sweeping.facts(facts.Awaited)))
+            [pod] = cluster.objects("pods")
+            assert pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
+        errors = controller.communicate(timeout=180)[1]
+        assert controller.returncode == 0, errors
+        assert [trial["status"] for trial in project.tunery_json("trials", "sweep")] == [
+            "completed"
+        ]
 
     @pytest.mark.parametrize(
         ("victim", "cause"),

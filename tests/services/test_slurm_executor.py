@@ -6,11 +6,16 @@ import re
 import shutil
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from tunery.model import layout
+from tunery.model.errors import FolderError
+from tunery.model.facts import Awaited
 from tunery.model.resources import Request
+from tunery.record.reader import RecordReader
 
 from support.job_contract import JobContract, LaunchContract, jobs_on
 from support.project import wait_until
@@ -29,6 +34,7 @@ TRAIN = """
 
     def look(config):
         names = "CUDA_VISIBLE_DEVICES SLURMD_NODENAME SLURM_CPUS_PER_TASK GREETING SLURM_NTASKS"
+        names += " SLURM_MEM_PER_CPU ROCR_VISIBLE_DEVICES"
         note(rank=tn.trial().rank, **{name: os.environ.get(name) for name in names.split()})
         tn.report({"loss": 1})
 
@@ -170,6 +176,42 @@ def test_one_job_holds_all_replicas_each_with_its_own_gpu(project, sweep):
     assert len(gpus) == 3
     assert {replica["SLURM_NTASKS"] for replica in replicas} == {None}
     assert {mask for _, mask in gpus} == {"0", "1"}
+    # Slurm names a task's GPUs here too. The two replicas on one node have access to both.
+    assert [replica["ROCR_VISIBLE_DEVICES"] for replica in replicas].count("0,1") == 2
+
+
+def test_a_worker_gets_all_its_memory_when_slurm_adds_cpus_for_it(project, sweep):
+    project.tunery(*sweep("look", {"cpus": 1, "memory": "4GB"}, partition="lean"))
+    [trial] = seen(project)
+    assert int(trial["SLURM_CPUS_PER_TASK"]) * int(trial["SLURM_MEM_PER_CPU"]) * 2**20 >= 4e9
+
+
+@pytest.mark.parametrize(
+    ("subject", "away", "back", "cause"),
+    [
+        ("PartitionName=main", "State=DRAIN", "State=UP", "inactive or drain"),
+        ("PartitionName=main", "State=DOWN", "State=UP", "PartitionDown"),
+        ("NodeName=n1,n2", "State=DRAIN Reason=repairs", "State=RESUME", "is queued"),
+    ],
+)
+def test_a_partition_out_of_service_delays_the_sweep(
+    project, sweep, cluster, subject, away, back, cause
+):
+    def says_why():
+        assert controller.poll() is None, controller.communicate()
+        found = []
+        if (project / FOLDER / layout.RECORD).exists():
+            with suppress(FolderError):
+                RecordReader(project / FOLDER).replay(found.append)
+        return any(isinstance(fact, Awaited) and cause in str(fact) for fact in found)
+
+    cluster.run("scontrol", "update", subject, *away.split())
+    try:
+        controller = project.spawn_tunery(*sweep("look"))
+        wait_until(says_why)
+    finally:
+        cluster.run("scontrol", "update", subject, back)
+    finish(project, controller)
 
 
 def test_a_trial_saves_before_the_time_limit_and_goes_on_in_a_new_job(project, sweep, cluster):

@@ -90,8 +90,9 @@ import xgboost
 from wandb.integration.xgboost import WandbCallback
 
 data = xgboost.DMatrix(x, y)
-callbacks = [WandbCallback(log_model=True)]
+callbacks = [xgboost.callback.EarlyStopping(9), WandbCallback(log_model=True)]
 xgboost.train({"eta": wandb.config.lr}, data, 4, evals=[(data, "held")], callbacks=callbacks)
+assert abs(wandb.summary["held-rmse"]["min"] - wandb.summary["best_score"]) < 1e-6
 """,
     "valid_0_l2": ARRAYS
     + """
@@ -101,6 +102,7 @@ from wandb.integration.lightgbm import log_summary, wandb_callback
 settings = {"objective": "regression", "learning_rate": wandb.config.lr}
 train, held = lightgbm.Dataset(x, y), lightgbm.Dataset(x, y)
 log_summary(lightgbm.train(settings, train, 4, [held], callbacks=[wandb_callback()]))
+assert wandb.summary["valid_0_l2"]["min"] <= wandb.summary["best_score"]["valid_0"]["l2"]
 """,
 }
 

@@ -207,6 +207,22 @@ class KubernetesCluster:
     def lose_machine(self):
         self.delete_pod(wait_until(self.leftovers)[0], grace=1)
 
+    @contextmanager
+    def node_not_ready(self):
+        """Take away the node's network plugin, so that its kubelet reports it as not ready."""
+        plugin = self.home / "cni/pods.conflist"
+        self._until(lambda: not self.objects("pods"))
+        plugin.unlink()
+        try:
+            self._until(self._taints)
+            yield
+        finally:
+            plugin.write_text(json.dumps(_CNI))
+            self._until(lambda: not self._taints())
+
+    def _taints(self):
+        return self.call("GET", f"/api/v1/nodes/{NODE}")["spec"].get("taints")
+
     def clear(self):
         options = {"propagationPolicy": "Background"}
         self.call("DELETE", "/apis/batch/v1/namespaces/default/jobs", options)
@@ -232,7 +248,7 @@ class KubernetesCluster:
         self._daemon("moto", storage.BIN / "moto_server", "-H", BRIDGE, "-p", _S3_PORT)
         self._until(lambda: self.call("GET", "/api/v1/namespaces/default/serviceaccounts/default"))
         node, gpus = f"/api/v1/nodes/{NODE}", {"nvidia.com/gpu": "4"}
-        self._until(lambda: not self.call("GET", node)["spec"].get("taints"))
+        self._until(lambda: not self._taints())
         self.call("PATCH", f"{node}/status", {"status": {"capacity": gpus, "allocatable": gpus}})
         bucket = urllib.request.Request(f"{self.s3['AWS_ENDPOINT_URL']}/{BUCKET}", method="PUT")
         with self.entered():

@@ -49,11 +49,15 @@ NodeName=n1 Port=16818 {_NODE}
 NodeName=n2 Port=16819 {_NODE}
 PartitionName=main Nodes=ALL Default=YES State=UP
 PartitionName=short Nodes=ALL MaxTime=10 State=UP
+PartitionName=lean Nodes=ALL MaxMemPerCPU=1000 State=UP
 """
 
 
 class SlurmCluster:
-    """Each node has 8 CPUs and 2 GPUs. Partition `short` allows 10 minutes, `main` any time."""
+    """Each node has 8 CPUs and 2 GPUs. Partition `short` allows 10 minutes, `main` any time.
+
+    Partition `lean` allows 1000 MiB for each CPU.
+    """
 
     def __init__(self, holder, home):
         self._network = f"/proc/{holder.pid}/ns/net"

@@ -54,7 +54,6 @@ def gcs_emulator(network):
     return {
         "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{GCS_PORT}",
         "NO_GCE_CHECK": "true",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         "FSSPEC_GCS": '{"token": "anon", "project": "test"}',
     }
 

@@ -4,13 +4,15 @@ import socket
 import threading
 from collections import Counter
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 
 from tunery.model.errors import SweepError
 from tunery.storage.location import Storage
 from tunery.transport.connection import Unreachable
-from tunery.transport.mailbox import MailboxConnector, MailboxListener
+from tunery.transport.mailbox import MailboxConnection, MailboxConnector, MailboxListener
+from tunery.transport.mailbox_timing import PollTimer
 from tunery.transport.tcp import TcpListener
 
 from support.connections import TOKEN, CountingStorage, RecordingReceiver
@@ -172,3 +174,41 @@ def test_a_mailbox_that_cannot_be_opened_says_so(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SweepError, match="mailbox could not be opened"):
         MailboxListener(Storage(tmp_path / "file"), RecordingReceiver(), "tag")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    for module in ("mailbox", "mailbox_timing"):
+        monkeypatch.setattr(f"tunery.transport.{module}.time", clock)
+    return clock
+
+
+def test_a_host_polls_a_bucket_less_the_longer_the_controller_is_quiet(clock):
+    timer, polls = PollTimer(Storage("s3://bucket"), 300, is_listener=False), [0.0]
+    for second in range(1, 901):
+        clock.now = second
+        if timer.is_poll_due:
+            assert second - polls[-1] <= max(2, second / 10) + 1
+            polls.append(second)
+            timer.note_poll()
+    assert sum(second > 600 for second in polls) == 10
+    timer.note_traffic(is_from_controller=True)
+    clock.now += 0.1
+    assert timer.is_poll_due
+
+
+@pytest.mark.parametrize(("place", "batches"), [("s3://bucket", 6), ("folder", 60)])
+def test_lines_share_a_batch_in_a_bucket_but_a_large_frame_goes_at_once(
+    tmp_path, clock, place, batches
+):
+    calls, timer = Counter(), PollTimer(Storage(place), 300, is_listener=False)
+    storage = CountingStorage(tmp_path, calls)
+    host = MailboxConnection(RecordingReceiver(), storage, "a", 300, timer, is_listener=False)
+    for clock.now in range(600, 660):
+        host.send(b"a line")
+        host.write()
+    assert calls["written"] == batches
+    host.send(bytes(100_000))
+    host.write()
+    assert calls["written"] == batches + 1

@@ -6,9 +6,12 @@ from typing import Any
 import keras
 
 from tunery.integrations._training import Training, is_in_trial, locals_of
+from tunery.integrations._versions import require_supported
 from tunery.model.errors import InputError
 
 __all__ = ["TuneryCallback"]
+
+require_supported(keras)
 
 _MODEL, _WEIGHTS = "model.keras", "model.weights.h5"
 

@@ -9,10 +9,13 @@ import lightgbm
 from lightgbm.callback import EarlyStopException, _EarlyStoppingCallback, _ResetParameterCallback
 
 from tunery.integrations._training import Training, locals_of
+from tunery.integrations._versions import require_supported
 from tunery.model.errors import InputError
 from tunery.worker import calls
 
 __all__ = ["TuneryCallback"]
+
+require_supported(lightgbm)
 
 _NAMES_OF_BOOSTING = ("boosting", "boosting_type", "boost")
 

@@ -12,6 +12,7 @@ from tunery.integrations._training import (
     require_one_process,
     settings_of,
 )
+from tunery.integrations._versions import MINIMUMS, require_supported
 
 __all__ = ["TuneryCallback"]
 
@@ -54,6 +55,9 @@ class TuneryCallback(*_callback_classes()):  # type: ignore[misc]
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not is_in_trial():
             return
+        # Both packages may be installed, and only the trainer's own release matters.
+        names = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__)
+        require_supported(importlib.import_module(next(name for name in names if name in MINIMUMS)))
         require_one_process(trainer.world_size)
         training = self._training = Training()
         self._built = settings_of(*_optimizers_and_schedulers(trainer))

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
 from tunery.integrations._training import (
@@ -21,10 +21,13 @@ from tunery.integrations._training import (
     require_one_process,
     settings_of,
 )
+from tunery.integrations._versions import require_supported
 from tunery.model.errors import InputError
 from tunery.worker import calls
 
 __all__ = ["TuneryCallback"]
+
+require_supported(transformers)
 
 
 class TuneryCallback(TrainerCallback):  # type: ignore[misc]
@@ -182,7 +185,8 @@ class TuneryCallback(TrainerCallback):  # type: ignore[misc]
 
     def _stateful_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
-        return [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        kind = transformers.trainer_callback.ExportableState
+        return [callback for callback in callbacks if isinstance(callback, kind)]
 
     def _optimizers_and_schedulers(self) -> tuple[list[Any], list[Any]]:
         return [self._trainer.optimizer], [self._trainer.lr_scheduler]

@@ -6,9 +6,12 @@ import xgboost
 from xgboost.callback import EarlyStopping, LearningRateScheduler, TrainingCallback
 
 from tunery.integrations._training import Training, is_in_trial, locals_of
+from tunery.integrations._versions import require_supported
 from tunery.worker import calls
 
 __all__ = ["TuneryCallback"]
+
+require_supported(xgboost)
 
 _EARLY_STOPPING_STATE = ("stopping_history", "best_scores", "current_rounds")
 

@@ -45,7 +45,7 @@ class ContainerService:
     spot: bool = False
     time: str | float | None = None
     """The time limit of each job."""
-    notice: str | float = 25
+    notice: str | float | None = None
     """`ServiceSettings` describes this field and the ones below it."""
     idle: str | float = 60
     patience: str | float = 300
@@ -61,9 +61,13 @@ class ContainerService:
             transport=self.transport,
             poll=seconds_of(self, "poll"),
             idle=seconds_of(self, "idle"),
-            notice=seconds_of(self, "notice"),
+            notice=self.default_notice if self.notice is None else seconds_of(self, "notice"),
             patience=seconds_of(self, "patience"),
         )
+
+    @property
+    def default_notice(self) -> float:
+        return 25.0
 
     @property
     def names_hardware(self) -> bool:

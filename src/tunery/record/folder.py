@@ -4,11 +4,13 @@ The controller uses this module when a run starts. Processes that read a sweep u
 """
 
 import os
+import zlib
 from itertools import count
 from pathlib import Path
 
 from tunery.model import layout
 from tunery.model.errors import FolderError
+from tunery.record.lock import file_system_of
 from tunery.record.reader import damaged
 
 # The record is moved first. After a crash, its absence tells the next run to move the rest.
@@ -28,7 +30,10 @@ def identity_of(folder: Path) -> int:
     """Return a number that identifies the record's file.
 
     The number stays the same when the folder is moved within a file system. A copy has another one.
+    Cloud Storage FUSE numbers its files anew at each mount, so there the folder's path is used.
     """
+    if file_system_of(folder) == "fuse.gcsfuse":
+        return zlib.crc32(os.fsencode(folder.resolve())) + 1
     return (folder / layout.RECORD).stat().st_ino
 
 

@@ -26,40 +26,28 @@ from tunery.model.errors import FolderError
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 """The error numbers with which a file system says that it doesn't support locks."""
 
-_NETWORK_FILE_SYSTEMS = (
-    "nfs",
-    "lustre",
-    "gpfs",
-    "beegfs",
-    "ceph",
-    "cifs",
-    "smb",
-    "9p",
-    "afs",
-    "panfs",
-    "glusterfs",
-    "wekafs",
-    "virtiofs",
-    "fuse.",
-    "fhgfs",
-    "pvfs2",
-    "orangefs",
-    "gfs2",
-    "ocfs2",
-    "dvs",
-    "vboxsf",
+_LOCAL_FILE_SYSTEMS = frozenset(
+    {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "jfs", "reiserfs", "nilfs2"}
+    | {"apfs", "hfs", "ufs", "vfat", "exfat", "msdos", "ntfs", "ntfs3", "fuseblk", "lxfs", "wslfs"}
+    | {"tmpfs", "ramfs", "rootfs", "overlay", "aufs", "ecryptfs"}
 )
+"""The types whose locks and shared memory can be trusted. Any other may be on a network."""
 
 
-def is_on_network(folder: Path) -> bool:
-    """Return True if `folder` is on a network file system."""
+def file_system_of(folder: Path) -> str | None:
+    """Return the type of the file system that holds `folder`, or None if no mount is listed."""
     import psutil
 
     folder = folder.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
     # Of two mounts in one place, the later hides the earlier.
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return innermost is not None and innermost.fstype.startswith(_NETWORK_FILE_SYSTEMS)
+    return innermost.fstype if innermost else None
+
+
+def is_on_network(folder: Path) -> bool:
+    """Return True if `folder` is on a file system that is not known to be local."""
+    return (kind := file_system_of(folder)) is not None and kind not in _LOCAL_FILE_SYSTEMS
 
 
 def has_byte_locks(folder: Path) -> bool:
@@ -79,6 +67,9 @@ def has_byte_locks(folder: Path) -> bool:
 _LOCK_FILE_SIZE = 400
 """The lock file is padded to this many bytes, so that each write covers the previous one."""
 
+_held: dict[Path, int] = {}
+"""The descriptor of each lock file that this process has locked, by its resolved folder."""
+
 
 class LockHolder(NamedTuple):
     """The contents of the lock file, which say who holds the lock."""
@@ -93,12 +84,7 @@ class LockHolder(NamedTuple):
     @classmethod
     def read(cls, folder: Path) -> "LockHolder":
         """Read the folder's lock file. If there is none, return a holder with empty fields."""
-        # Open the file each time, since only that makes NFS ask the server.
-        try:
-            with (folder / layout.LOCK).open("rb") as file:
-                words = file.read(_LOCK_FILE_SIZE).decode(errors="replace").split()
-        except FileNotFoundError:
-            return cls()
+        words = _read_lock_file(folder).decode(errors="replace").split()
         pid, host, token, beat = [*words, "", "", "", ""][:4]
         return cls(pid, host, token, int(beat) if beat.isdecimal() else 0)
 
@@ -127,6 +113,18 @@ class LockHolder(NamedTuple):
             return True
 
 
+def _read_lock_file(folder: Path) -> bytes:
+    """Return the lock file's bytes, or none if it is missing or its holder keeps others out."""
+    # Open the file each time, since only that makes NFS ask the server.
+    with suppress(FileNotFoundError), (folder / layout.LOCK).open("rb") as file:
+        with suppress(PermissionError):
+            return os.pread(file.fileno(), _LOCK_FILE_SIZE, 0)
+        # On CIFS, a locked file can be read only through the descriptor that has the lock.
+        if (descriptor := _held.get(folder.resolve())) is not None:
+            return os.pread(descriptor, _LOCK_FILE_SIZE, 0)
+    return b""
+
+
 # A reader takes the lock for an instant, to see if the sweep is live. The workers of a controller
 # that was killed keep it until they are gone, and NFS keeps a dead node's lock for 90 s.
 _WAIT_FOR_READER = 0.3
@@ -145,16 +143,18 @@ class FolderLock:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._resolved = folder.resolve()
         self._own = LockHolder(str(os.getpid()), socket.gethostname(), os.urandom(4).hex())
         self._released = threading.Event()
         self._heartbeat_thread: threading.Thread | None = None
         self.descriptor = os.open(folder / layout.LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._has_flock = self._take_flock()
+            _held.setdefault(self._resolved, self.descriptor)
             if not self._has_flock or is_on_network(folder):
                 self._start_heartbeats()
         except BaseException:
-            os.close(self.descriptor)
+            self._close()
             raise
         # While the folder is locked, readers prefer the record's copy. A copy left by a crash is
         # out of date, and the new holder must not recover from it.
@@ -180,6 +180,11 @@ class FolderLock:
         # Unlike closing the file, this also unlocks it for processes forked from this one.
         with suppress(OSError):
             fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        self._close()
+
+    def _close(self) -> None:
+        if _held.get(self._resolved) == self.descriptor:
+            del _held[self._resolved]
         os.close(self.descriptor)
 
     def _take_flock(self) -> bool:

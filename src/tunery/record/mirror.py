@@ -1,7 +1,7 @@
 """A sweep's mirror: the copy in `storage` that outlasts the controller's machine.
 
 The mirror has what is needed to read or resume the sweep elsewhere. Segments replace the
-folder's record, a claim replaces its lock, and the trials' logs are copied as they are.
+folder's record, a claim replaces its lock, and `mirror_logs.py` copies the trials' logs.
 
 The controller of a launch writes the mirror. Any process may read it. In this module, `home` is the
 sweep's location in `storage`.
@@ -32,8 +32,9 @@ import msgspec
 
 from tunery.model import layout
 from tunery.model.errors import FolderError
-from tunery.model.facts import Ended, Fact, Launched, Opened, Reported
+from tunery.model.facts import Fact, Reported
 from tunery.record import migrations, schema
+from tunery.record.mirror_logs import LogSender as LogSender
 from tunery.record.writer import RecordWriter
 from tunery.storage.location import Storage
 from tunery.storage.service_calls import doubling_pauses, for_each, retry
@@ -56,10 +57,6 @@ _LONGEST_PAUSE = 10.0
 _PARALLEL_DOWNLOADS = 16
 _SEGMENTS_IN_MEMORY = 256
 _PULL_TRIES = 3
-
-_LOG_INTERVAL = 10.0
-_LOG_BYTES_PER_SECOND = 100_000
-"""The upload rate for a running trial's log. It is sent whole, so a long log is sent less often."""
 
 
 class _Heartbeat(msgspec.Struct):
@@ -371,80 +368,3 @@ class MirrorReader:
                 "give the sweep another `path`."
             ) from None
         return commits
-
-
-def fetch_log(trial_storage: Storage, folder: Path, path: str) -> None:
-    """Download the log at `path` into `folder`. Do nothing if `trial_storage` has no such log."""
-    with suppress(FileNotFoundError):
-        text = trial_storage.read(path)
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(text)
-
-
-class LogSender:
-    """Uploads the trials' logs to the mirror, in a background thread.
-
-    A log that can't be uploaded doesn't hold up the sweep.
-    """
-
-    def __init__(self, home: Storage, folder: Path) -> None:
-        self._home = self._trial_storage = home
-        self._folder = folder
-        self._running: dict[int, list[str]] = {}
-        """The paths of each running trial's logs, by trial id."""
-        self._ended: list[str] = []
-        self._sent: dict[str, tuple[int, float]] = {}
-        """The size and the time of each log's last upload, by path."""
-        self._wakeup = threading.Event()
-        self._is_closing = False
-        self._thread = threading.Thread(target=self._run, name="tunery-logs", daemon=True)
-        self._thread.start()
-
-    def observe(self, facts: Sequence[Fact]) -> None:
-        """Note which trials start and end. Call this before the facts are acted on."""
-        for fact in facts:
-            match fact:
-                case Opened():
-                    self._trial_storage = self._home.below(layout.storage_prefix_of(fact.sweep))
-                case Launched():
-                    ranks = range(fact.allocation.replicas)
-                    logs = self._running[fact.trial] = [layout.log_of(fact.trial, r) for r in ranks]
-                    for path in logs if fact.attempt > 1 else ():
-                        self._restore_log(path)
-                case Ended():
-                    self._ended += self._running.pop(fact.trial, ())
-                    self._wakeup.set()
-
-    def close(self) -> None:
-        """Make the last uploads, and stop the thread."""
-        self._is_closing = True
-        self._wakeup.set()
-        self._thread.join()
-
-    def _restore_log(self, path: str) -> None:
-        """Download a log that an earlier controller began, so that the trial appends to it."""
-        if not (self._folder / path).exists():
-            with suppress(OSError):
-                fetch_log(self._trial_storage, self._folder, path)
-
-    def _run(self) -> None:
-        is_last = False
-        while not is_last:
-            self._wakeup.wait(_LOG_INTERVAL)
-            self._wakeup.clear()
-            is_last = self._is_closing
-            ended = {self._ended.pop() for _ in range(len(self._ended))}
-            running = (path for paths in list(self._running.values()) for path in paths)
-            for_each(ended.union(filter(self._is_due, running)), self._send, at_once=8)
-            for path in ended:
-                self._sent.pop(path, None)
-
-    def _is_due(self, path: str) -> bool:
-        size, when = self._sent.get(path, (0, 0.0))
-        return time.monotonic() - when > max(_LOG_INTERVAL, size / _LOG_BYTES_PER_SECOND)
-
-    def _send(self, path: str) -> None:
-        with suppress(OSError):
-            if (self._folder / path).stat().st_size != self._sent.get(path, (0, 0.0))[0]:
-                self._trial_storage.write(path, text := (self._folder / path).read_bytes())
-                self._sent[path] = (len(text), time.monotonic())

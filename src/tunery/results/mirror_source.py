@@ -13,7 +13,8 @@ from tunery.display.text import short_path
 from tunery.engine.status import has_ended
 from tunery.model import layout
 from tunery.model.errors import FolderError
-from tunery.record.mirror import MirrorReader, fetch_log, is_claimed
+from tunery.record.mirror import MirrorReader, is_claimed
+from tunery.record.mirror_logs import fetch_log
 from tunery.results.folder_source import FolderSource, Observer
 from tunery.storage.checkpoints import is_checkpoint
 from tunery.storage.location import Storage

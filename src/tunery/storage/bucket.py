@@ -43,6 +43,7 @@ class BucketStorage:
 
     def __init__(self, scheme: str, bucket: str, key: str | None) -> None:
         self._store = cloud_clients.CloudStore(scheme, bucket, key)
+        self._may_keep_folders = scheme in cloud_clients.BLOB
         self._lock = threading.Lock()
         self._connection: tuple[Any, str] | None = None
         # Other clients, such as FTP's, may have one connection and no lock for it.
@@ -157,11 +158,11 @@ class BucketStorage:
         for_each((file for file in files if file.size < _LARGE_FILE_BYTES), move, self._at_once)
         for_each((file for file in files if file.size >= _LARGE_FILE_BYTES), move, 1)
 
-    def _files(self, path: str) -> list[str]:
-        """List all files below `path`, relative to it."""
+    def _files(self, path: str, **options: bool) -> list[str]:
+        """List all files below `path`, relative to it. `options` are those of fsspec's `find`."""
         full = self._full_path(path)
         with suppress(FileNotFoundError):
-            return _relative_to(full, self._call("find", full, seconds=600))
+            return _relative_to(full, self._call("find", full, seconds=600, **options))
         return []
 
     def _remove(self, path: str) -> None:
@@ -174,8 +175,19 @@ class BucketStorage:
         files = [f"{path}/{file}" for file in self._files(path)]
         self.remove_files([file for file in files if file.endswith(_MANIFEST)])
         self.remove_files([file for file in files if not file.endswith(_MANIFEST)])
-        if path and not files:
+        if self._may_keep_folders:
+            self._remove_empty_folders(path)
+        elif path and not files:
             self._remove_file(path)
+
+    def _remove_empty_folders(self, path: str) -> None:
+        """Remove `path` and the folders in it, the deepest first.
+
+        In Azure Data Lake Storage, a folder outlives its files, and can be removed only when empty.
+        """
+        folders = [f"{path}/{folder}" for folder in self._files(path, withdirs=True)]
+        for folder in filter(None, sorted([path, *folders], reverse=True)):
+            self._remove_file(folder)
 
     def _remove_file(self, path: str) -> None:
         with suppress(FileNotFoundError):

@@ -286,13 +286,15 @@ class AzureAccount:
             )
         return ";".join(f"{name}={value}" for name, value in self._parts.items())
 
-    def blob_options(self) -> dict[str, str]:
+    def blob_options(self) -> dict[str, str | bool]:
         """Return the arguments for adlfs's file system."""
         # Left to itself, adlfs would use these variables even if they are for another account.
         if self.secrets or _first_variable((_CONNECTION, *_KEYS)):
             return {"connection_string": self.string()}
         host = f"{self.account}.blob.{self._parts['endpointsuffix']}"
-        return {"account_name": self.account, "account_host": host}
+        # Older releases of adlfs would be anonymous, and not use Azure's default credential.
+        is_anonymous = os.getenv("AZURE_STORAGE_ANON", "").lower() not in ("false", "0", "f", "")
+        return {"account_name": self.account, "account_host": host, "anon": is_anonymous}
 
 
 class AzureShare:

@@ -9,9 +9,10 @@
 
 A batch is a file of frames, which its reader removes. A host's first batch is its request to
 connect. Each polled folder also holds a file named `open`, since a bucket's client needs more
-requests to list an empty folder.
+requests to list an empty folder. `mailbox_timing.py` decides when to poll and to write.
 """
 
+import math
 import re
 import secrets
 import threading
@@ -36,12 +37,11 @@ from tunery.transport.connection import (
     Receiver,
     Unreachable,
 )
+from tunery.transport.mailbox_timing import HEARTBEATS, PollTimer, default_patience
 from tunery.transport.tcp import TcpConnector
 
 LISTENERS = "doors"
 OPEN = "open"
-HEARTBEATS = 12
-"""The number of heartbeats in one `patience` period."""
 
 _LISTENER_NAME = re.compile(r"[0-9]{8}-[0-9a-f]{16}")
 _BATCH_NAME = re.compile(r"([0-9a-f]{16})\.([0-9]+)\.([0-9]+)\.(frames|empty|last)")
@@ -50,6 +50,7 @@ _END = b"."
 
 _BATCH_BYTES = 4_000_000
 _ACK_AFTER_BYTES = 1 << 16
+"""This many bytes are acknowledged at once, and are never held back for a larger batch."""
 _SECONDS_TO_CLEAN_UP = 15.0
 _MISSED_HEARTBEATS = 4
 
@@ -91,31 +92,6 @@ def batches_among(names: Iterable[str]) -> list[BatchName]:
     return sorted(BatchName(each[1], int(each[2]), int(each[3]), each[4]) for each in matches)
 
 
-class PollTimer:
-    """Polls quickly after traffic, and backs off when idle, as a bucket charges for each poll."""
-
-    def __init__(self, storage: Storage, patience: float) -> None:
-        self._quickest, slowest, self._growth = (
-            (0.005, 0.25, 1.3) if storage.is_folder else (0.05, 2.0, 1.7)
-        )
-        self.slowest = min(slowest, patience / HEARTBEATS)
-        self._pause = self._quickest
-        self._woken = threading.Event()
-
-    def wake(self) -> None:
-        """End the current wait early, and go back to the shortest pause."""
-        self._woken.set()
-
-    def wait(self) -> None:
-        """Sleep until the next poll is due."""
-        time.sleep(self._quickest)  # Frames that are sent meanwhile share one batch.
-        if self._woken.wait(max(self._pause - self._quickest, 0)):
-            self._woken.clear()
-            self._pause = self._quickest
-        else:
-            self._pause = min(self._pause * self._growth, self.slowest)
-
-
 class MailboxConnection(BaseConnection):
     """One end of a connection through a mailbox.
 
@@ -126,7 +102,7 @@ class MailboxConnection(BaseConnection):
         listener: The listener's folder in the mailbox.
         name: The connection's name.
         patience: The seconds of silence after which the connection is lost.
-        wake: Asks the polling thread to poll soon.
+        timer: Times the polling thread.
         is_listener: True for the controller's end.
     """
 
@@ -136,7 +112,7 @@ class MailboxConnection(BaseConnection):
         listener: Storage,
         name: str,
         patience: float,
-        wake: Callable[[], None],
+        timer: PollTimer,
         is_listener: bool,
     ) -> None:
         super().__init__(receiver, is_known=not is_listener)
@@ -146,14 +122,15 @@ class MailboxConnection(BaseConnection):
         self.heard_at = time.monotonic()
         self.received = 0
         self.has_written_last = self.is_over = False
-        self._patience, self._wake, self._is_listener = patience, wake, is_listener
+        self._patience, self._timer, self._is_listener = patience, timer, is_listener
         self._lock = threading.RLock()
         self._unwritten: deque[bytes] = deque()
         self._is_last_queued = False
         self._draft: tuple[BatchName, bytes] | None = None
         self._unconfirmed: deque[int] = deque()
         self._drafted = self._backlog = self._unacknowledged_bytes = 0
-        self._wrote_at = -float("inf")
+        self._unwritten_bytes = 0
+        self._wrote_at = self._next_batch_at = -math.inf
 
     @property
     def backlog(self) -> int:
@@ -178,14 +155,21 @@ class MailboxConnection(BaseConnection):
             self.inbox.remove_files(*already_read)
 
     @property
+    def held_until(self) -> float:
+        """When the frames that are held back for a larger batch are due, or else infinity."""
+        return self._next_batch_at if self._unwritten and not self._draft else math.inf
+
+    @property
     def has_to_write(self) -> bool:
         """Whether there are frames to send, or a heartbeat or an acknowledgement is due."""
         if self.has_written_last:
             return False
-        if self._draft or self._unwritten or self._is_last_queued:
+        if self._draft or self._is_last_queued or self._unwritten_bytes >= _ACK_AFTER_BYTES:
+            return True
+        if time.monotonic() >= self.held_until:
             return True
         # A listener writes one heartbeat for all its hosts, so it sends none on a connection.
-        is_due = time.monotonic() - self._wrote_at > self._patience / HEARTBEATS
+        is_due = time.monotonic() - self._wrote_at > self._timer.heartbeat_interval
         has_reason = self._unacknowledged_bytes > 0 or not self._is_listener
         return (is_due and has_reason) or self._unacknowledged_bytes >= _ACK_AFTER_BYTES
 
@@ -198,13 +182,17 @@ class MailboxConnection(BaseConnection):
         self._outbox.write(str(batch), body)
         self._draft, self._wrote_at = None, time.monotonic()
         self.has_written_last = batch.kind == "last"
+        if batch.kind == "frames":
+            self._timer.note_traffic(is_from_controller=self._is_listener)
+            self._next_batch_at = self._wrote_at + self._timer.batch_gap
         if self.has_to_write:
-            self._wake()
+            self._timer.wake()
 
     def write_last(self) -> None:
         """Tell the other end that the connection is over, and drop any unwritten frames."""
         with self._lock:
             self._unwritten.clear()
+            self._unwritten_bytes = 0
             self._is_last_queued = True
         while not self.has_written_last:
             self.write()
@@ -215,8 +203,9 @@ class MailboxConnection(BaseConnection):
                 self._is_last_queued = True
             elif not self._is_last_queued:
                 self._unwritten.append(frame)
+                self._unwritten_bytes += len(frame)
                 self._backlog += len(frame)
-        self._wake()
+        self._timer.wake()
 
     def _next_batch(self) -> tuple[BatchName, bytes]:
         """Take frames from the queue for the next batch, and return its name and its bytes."""
@@ -225,6 +214,7 @@ class MailboxConnection(BaseConnection):
             while self._unwritten and size < _BATCH_BYTES:
                 frames.append(self._unwritten.popleft())
                 size += len(frames[-1])
+            self._unwritten_bytes -= size
             is_last = self._is_last_queued and not self._unwritten
         self._unconfirmed.append(size)
         self._drafted, self._unacknowledged_bytes = self._drafted + 1, 0
@@ -242,10 +232,13 @@ class MailboxConnection(BaseConnection):
             except msgspec.DecodeError:
                 self.end("one of its messages was damaged in storage")
                 return
-            self._wake()
+            self._timer.note_traffic(is_from_controller=not self._is_listener)
+            self._next_batch_at = min(self._next_batch_at, time.monotonic() + self._timer.batch_gap)
         self.received, self.heard_at = batch.number, time.monotonic()
         # The first batch is a request to connect, which needs a reply even if it is empty.
         self._unacknowledged_bytes += sum(map(len, frames)) + (batch.number == 1)
+        if self.has_to_write and not self._is_listener:
+            self._timer.wake()
         with self._lock:
             while self._unconfirmed and self._drafted - len(self._unconfirmed) < batch.received:
                 self._backlog -= self._unconfirmed.popleft()
@@ -275,7 +268,7 @@ class MailboxListener:
         tag: Identifies the sweep, for hosts that ask for a tag. With None, only other hosts
             connect.
         direct: The addresses, port and token of a `TcpListener` for hosts to try first, or None.
-        patience: The seconds of silence after which a connection is lost.
+        patience: The seconds of silence after which a connection is lost, or None for the default.
         on_replaced: Called if a newer listener takes over the mailbox.
     """
 
@@ -286,16 +279,17 @@ class MailboxListener:
         tag: str | None,
         direct: tuple[Sequence[str], int, str] | None = None,
         *,
-        patience: float = 120.0,
+        patience: float | None = None,
         on_replaced: Callable[[], None] = lambda: None,
     ) -> None:
+        patience = patience or default_patience(storage)
         self._on_replaced = on_replaced
         self._storage, self._receiver, self._patience = storage, receiver, patience
         self._announcement = Announcement(tag, patience, direct and (list(direct[0]), *direct[1:]))
-        self._timer = PollTimer(storage, patience)
+        self._timer = PollTimer(storage, patience, is_listener=True)
         self._connections: dict[str, MailboxConnection] = {}
         self._forgotten: set[str] = set()
-        self._heartbeat_at = time.monotonic()
+        self._opened_at = self._heartbeat_at = time.monotonic()
         self._deadline = float("inf")
         self._is_replaced = False
         self._has_ended = threading.Event()
@@ -305,15 +299,17 @@ class MailboxListener:
             self._name = f"{number:08}-{secrets.token_hex(8)}"
             self._folder = storage.below(self._name)
             self._announce()
-            self._remove_listeners(lambda listener: listener != self._name)
         except OSError as error:
             raise SweepError(f"the workers' mailbox could not be opened: {error}.") from None
+        with suppress(OSError):  # Hosts use the newest listener, so old files do no harm.
+            self._remove_listeners(lambda listener: listener != self._name)
         for work in (self._run, self._watch_for_silence):
             threading.Thread(target=work, name="tunery-mailbox", daemon=True).start()
 
     def close(self) -> None:
-        """Close all connections, give their frames a few seconds to arrive, and clean up."""
-        seconds = SECONDS_TO_CLOSE + self._timer.slowest
+        """Close all connections, give the hosts time for one more poll, and clean up."""
+        hosts_timer = PollTimer(self._storage, self._patience, is_listener=False)
+        seconds = SECONDS_TO_CLOSE + hosts_timer.longest_pause(time.monotonic() - self._opened_at)
         self._deadline = min(self._deadline, time.monotonic() + seconds)
         for connection in list(self._connections.values()):
             connection.close()
@@ -341,6 +337,7 @@ class MailboxListener:
                     break
                 with suppress(OSError):  # Storage may be unreachable only briefly.
                     self._heartbeat()
+                self._timer.note_poll()
                 with suppress(OSError):
                     self._poll()
                 self._timer.wait()
@@ -385,10 +382,10 @@ class MailboxListener:
                 self._folder,
                 name,
                 self._patience,
-                self._timer.wake,
+                self._timer,
                 is_listener=True,
             )
-            self._timer.wake()
+            self._timer.note_traffic(is_from_controller=True)
 
         def serve(connection: MailboxConnection) -> None:
             if self._is_closing:
@@ -528,13 +525,13 @@ class _ConnectionPoller:
         self.listener = listener
         self.has_ended = threading.Event()
         self._storage, self._patience = storage, patience
-        self._timer = PollTimer(storage, patience)
+        self._timer = PollTimer(storage, patience, is_listener=False)
         self._receiver: Receiver | None = None
         self._heartbeats: list[str] = []
         self._checked_at = time.monotonic()
         name = secrets.token_hex(8)
         self.connection = MailboxConnection(
-            self, storage.below(listener), name, patience, self._timer.wake, is_listener=False
+            self, storage.below(listener), name, patience, self._timer, is_listener=False
         )
         self.connection.inbox.write(OPEN, b"")
 
@@ -576,11 +573,12 @@ class _ConnectionPoller:
         connection = self.connection
         try:
             while not (connection.is_over or connection.has_written_last):
-                self._timer.wait()
+                self._timer.wait(until=connection.held_until)
                 with suppress(OSError):  # Storage may be unreachable only briefly.
                     connection.write()
-                with suppress(OSError):
-                    self._poll_inbox()
+                if self._timer.is_poll_due:
+                    with suppress(OSError):
+                        self._poll_inbox()
             connection.is_over = True
             self.clean_up()
         finally:
@@ -593,13 +591,14 @@ class _ConnectionPoller:
 
     def _poll_inbox(self) -> None:
         """Read new batches, and check on the listener if that is due."""
+        self._timer.note_poll()
         names = self.connection.inbox.names()
         if OPEN not in names:
             self._check_listener()
             self.connection.end(GIVEN_UP)
             return
         self.connection.read(batches_among(names))
-        if time.monotonic() - self._checked_at > self._patience / HEARTBEATS:
+        if time.monotonic() - self._checked_at > self._timer.heartbeat_interval:
             self._check_listener()
 
     def _check_listener(self) -> None:

@@ -250,3 +250,19 @@ def test_a_refused_submission_is_not_tried_again_and_shows_no_secret(vertex, goo
     with pytest.raises(InputError, match=r"The value \[hidden\] is invalid"):
         vertex(env={"API_TOKEN": "made-up-secret"}).submit(job())
     assert google.calls.count("create_job") == 2
+
+
+def test_a_new_login_is_used_once_the_old_one_cannot_be_renewed(vertex, google, monkeypatch):
+    from google.auth.exceptions import RefreshError
+
+    def refuse(request):
+        raise RefreshError("Reauthentication is needed.")
+
+    service = vertex()
+    assert service.statuses("group") == []
+    old = service._account.credentials
+    old.token = None
+    monkeypatch.setattr(old, "refresh", refuse)
+    with pytest.raises(InputError, match="no usable Google credentials: Reauthentication"):
+        service.statuses("group")
+    assert service.statuses("group") == []

@@ -76,6 +76,7 @@ def test_calls_that_share_a_wandb_step_are_one_step(project):
         wandb.log({"loss": 8}, step=100)
         wandb.log({"loss": 7, "acc": 0.25}, step=100)
         wandb.log({"loss": 6, "by": {"class": 1}}, step=200)
+        assert wandb.run.summary["acc"]["max"] == 0.5
         wandb.run.summary["loss"] = wandb.summary["loss"] - wandb.config.x
         wandb.finish()
         """,

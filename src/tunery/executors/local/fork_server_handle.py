@@ -22,6 +22,8 @@ from tunery.worker.process import python_command
 
 _ENTRY = "tunery.worker.fork_server.main"
 _EXIT_WAIT = 30
+_SLURM_RANKS = ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
+"""In a Slurm job, Lightning and JAX would mistake these for the ranks within a trial."""
 _FAMILY_VARIABLE = "TUNERY_FAMILY"
 """Marks a fork server's descendants, so that they can be found after it has been killed."""
 
@@ -104,7 +106,8 @@ def start_fork_server(scratch: Path, forks: bool) -> ForkServerHandle:
 
 def _environment() -> dict[str, str]:
     environment = without_launched_job(os.environ)
-    environment.pop(ATTACH_VARIABLE, None)
+    for name in (ATTACH_VARIABLE, *_SLURM_RANKS):
+        environment.pop(name, None)
     # A library that starts a thread pool on import would make forking unsafe.
     environment.update(dict.fromkeys(THREAD_VARIABLES, "1"))
     environment.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")

@@ -1,6 +1,7 @@
 """This machine's limits: its usable CPUs, memory and GPUs, and kills for lack of memory.
 
-This runs in a controller or an agent. In a container, the limits are those of its cgroup.
+This runs in a controller or an agent. In a container or a Slurm job, the limits are those of its
+cgroup and of the cgroups above that.
 """
 
 import os
@@ -13,11 +14,11 @@ from tunery.model.resources import Capacity
 from tunery.transport.messages import Finished
 
 _CGROUP = Path("/sys/fs/cgroup")
-_OOM_COUNTER_FILES = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def capacity() -> Capacity:
-    """Return the resources of this machine, within any limits that its container sets."""
+    """Return the resources of this machine, within the limits of this process's cgroups."""
     return Capacity(_cpus(), _memory(), visible_gpus())
 
 
@@ -25,29 +26,41 @@ def _cpus() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     # A container sees all of the host's cores, whatever its quota.
-    match _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us") + _cgroup_numbers(
-        "cpu/cpu.cfs_period_us"
-    ):
-        case [quota, period]:
-            return max(1, min(cores, round(quota / period)))
+    for group in _cgroups("cpu"):
+        version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        match _numbers(group / "cpu.max") or version_1:
+            case [quota, period]:
+                cores = max(1, min(cores, round(quota / period)))
     return cores
 
 
 def _memory() -> int:
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min(
-        [
-            installed,
-            *_cgroup_numbers("memory.max"),
-            *_cgroup_numbers("memory/memory.limit_in_bytes"),
-        ]
-    )
+    names = ("memory.max", "memory.limit_in_bytes")
+    files = (group / name for group in _cgroups("memory") for name in names)
+    return min([installed, *(limit for file in files for limit in _numbers(file))])
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    """Return the numbers in the cgroup file `name`, or an empty list if it can't be read."""
+def _cgroups(controller: str) -> list[Path]:
+    """Return the folder of this process's cgroup for `controller`, and then those above it.
+
+    A container may have only the last, which is then its own cgroup.
+    """
+    paths = {}
     with suppress(OSError):
-        return [int(word) for word in (_CGROUP / name).read_text().split() if word.isdigit()]
+        for line in _OWN_CGROUPS.read_text(errors="replace").splitlines():
+            _, controllers, path = line.split(":", 2)
+            paths |= dict.fromkeys(controllers.split(","), path)
+    # Version 1 has a tree for each controller. Version 2 has one tree, whose name is empty.
+    tree = controller if controller in paths else ""
+    own = Path(paths.get(tree, "").lstrip("/"))
+    return [_CGROUP / tree / group for group in (own, *own.parents)]
+
+
+def _numbers(file: Path) -> list[int]:
+    """Return the numbers in a cgroup's file, or an empty list if it can't be read."""
+    with suppress(OSError):
+        return [int(word) for word in file.read_text().split() if word.isdigit()]
     return []
 
 
@@ -66,8 +79,9 @@ class MemoryWatch:
 
 def _count_oom_kills() -> int:
     """Return the number of out-of-memory kills in this cgroup, or 0 if that is unknown."""
-    for file in _OOM_COUNTER_FILES:
+    names = ("memory.events", "memory.oom_control")
+    for file in (group / name for group in _cgroups("memory") for name in names):
         with suppress(OSError):
-            if count := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
+            if count := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE):
                 return int(count[1])
     return 0

@@ -2,11 +2,15 @@
 
 It runs in the controller's process. Each lease is one job, which runs `tunery worker` for each
 replica.
+
+It gives up only if no job has ever run and the service says that the request can never be met.
+After any other fault it waits and says why, and the sweep goes on with the workers that it has.
 """
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Literal
 
 from tunery.executors.remote.provider import ConnectionInfo, LeaseState
@@ -35,6 +39,10 @@ class JobProvider:
         self._logs: str | None = None
         self._jobs: dict[str, JobStatus] = {}
         self._requested: set[str] = set()
+        self._unsubmitted: dict[str, Request] = {}
+        """The leases whose jobs the service has not accepted yet. Each listing tries them again."""
+        self._refusal = ""
+        self._has_run = False
 
     def __repr__(self) -> str:
         """Describe the settings. Jobs are adopted only by a provider with the same `repr`."""
@@ -62,47 +70,89 @@ class JobProvider:
 
     def request(self, lease: str, shape: Request) -> None:
         self._requested.add(lease)
-        with under("executor"):
-            number = self._service.submit(self._job(lease, shape))
-        self._jobs[lease] = JobStatus(lease, number, "queued")
+        self._unsubmitted[lease] = shape
+        if len(self._unsubmitted) == 1:
+            self._submit_pending()
 
     def list_leases(self) -> Mapping[str, LeaseState]:
-        """Return the state of each lease, and cancel the jobs that are duplicates or stuck.
+        """Return the state of each lease, and cancel the jobs that are of no use.
 
-        Raise `SweepError` if a job that this controller submitted can never start.
+        Raise `SweepError` if no job has run, and none that is queued can ever start.
         """
         jobs: dict[str, JobStatus] = {}
-        duplicates = []
-        for job in self._service.statuses(self._tag):
-            if job.name not in jobs or (jobs[job.name].has_ended and not job.has_ended):
+        unwanted = []
+        for job in self._statuses():
+            if job.is_stuck and job.name not in self._requested:
+                unwanted.append(job)  # An earlier controller left it.
+            elif job.name not in jobs or (jobs[job.name].has_ended and not job.has_ended):
                 jobs[job.name] = job
             elif not job.has_ended:
-                duplicates.append(job)  # A submission that seemed to have failed arrived late.
+                unwanted.append(job)  # A submission that seemed to have failed arrived late.
         self._jobs |= jobs
-        stuck = [job for job in jobs.values() if job.is_stuck]
-        if duplicates or stuck:
-            self._service.cancel([*duplicates, *stuck])
-        for job in stuck:
-            if job.name in self._requested:
-                raise SweepError(
-                    f"{self._service.title} job {job.id} can never start ({job.cause}). Change "
-                    "`resources` or the executor's arguments, and run again."
-                )
-        return {name: self._state(job) for name, job in jobs.items() if not job.is_stuck}
+        self._cancel(unwanted)
+        live = [job for job in jobs.values() if not job.has_ended]
+        if live and not self._has_run and all(job.is_stuck for job in live):
+            self._cancel(live)
+            raise SweepError(
+                f"{self._service.title} job {live[0].id} can never start ({live[0].cause}). Change "
+                "`resources` or the executor's arguments, and run again."
+            )
+        for name in jobs:
+            self._unsubmitted.pop(name, None)
+        jobs |= self._submit_pending()
+        refused = LeaseState("waiting", f"{self._service.title} takes no job now ({self._refusal})")
+        states = {name: self._state(job) for name, job in jobs.items()}
+        return states | dict.fromkeys(self._unsubmitted, refused)
 
     def log_tail(self, lease: str) -> str:
         if (job := self._jobs.get(lease)) is None:
             return ""
-        return "\n".join(self._service.logs(job, self._logs).splitlines()[-_LOG_TAIL_LINES:])
+        with _as_outage():
+            return "\n".join(self._service.logs(job, self._logs).splitlines()[-_LOG_TAIL_LINES:])
 
     def release(self, leases: list[str]) -> None:
-        if leases:
-            # List the jobs again, since a submission that timed out returned no id.
-            jobs = self._service.statuses(self._tag)
-            self._service.cancel([job for job in jobs if job.name in leases and not job.has_ended])
+        if not leases:
+            return
+        # List the jobs again, since a submission that timed out returned no id.
+        self._cancel([job for job in self._statuses() if job.name in leases and not job.has_ended])
+        for lease in leases:
+            self._unsubmitted.pop(lease, None)
+            self._jobs.pop(lease, None)
 
     def close(self) -> None:
         self._jobs.clear()
+
+    def _statuses(self) -> list[JobStatus]:
+        with _as_outage():
+            jobs = self._service.statuses(self._tag)
+        self._has_run |= any(job.phase in ("running", "succeeded") for job in jobs)
+        return jobs
+
+    def _cancel(self, jobs: list[JobStatus]) -> None:
+        if jobs:
+            with _as_outage():
+                self._service.cancel(jobs)
+
+    def _submit_pending(self) -> dict[str, JobStatus]:
+        """Submit the unsubmitted jobs until one is refused, and return those that were accepted.
+
+        A refusal is raised only if it needs the user, and no other job has run or may yet run.
+        """
+        accepted = {}
+        for lease, shape in list(self._unsubmitted.items()):
+            try:
+                number = self._service.submit(self._job(lease, shape))
+            except (OSError, InputError) as error:
+                has_hope = self._has_run or any(not job.has_ended for job in self._jobs.values())
+                if isinstance(error, InputError) and not has_hope:
+                    del self._unsubmitted[lease]
+                    with under("executor"):
+                        raise
+                self._refusal = str(error).rstrip(".")
+                break
+            del self._unsubmitted[lease]
+            accepted[lease] = self._jobs[lease] = JobStatus(lease, number, "queued")
+        return accepted
 
     def _job(self, name: str, shape: Request) -> Job:
         """Describe the job that runs `tunery worker` for the lease `name`."""
@@ -134,3 +184,12 @@ class JobProvider:
         if job.phase == "running":
             return LeaseState("running", f"{title} is running")
         return LeaseState("waiting", f"{title} is queued" + (job.cause and f" ({job.cause})"))
+
+
+@contextmanager
+def _as_outage() -> Iterator[None]:
+    """Turn a refusal into a transient error, since the user may mend it while the sweep runs."""
+    try:
+        yield
+    except InputError as error:
+        raise OSError(str(error)) from None

@@ -260,17 +260,22 @@ def _sizes_with_gpu(accelerator: str) -> tuple[VmSize, ...]:
     raise InputError(f"{unknown('accelerator', accelerator, _WITH_GPU)} {fix}", ("accelerator",))
 
 
-def job_command(argv: Sequence[str]) -> str:
+def job_command(argv: Sequence[str], uses_default_identity: bool = False) -> str:
     """Return a shell command line that runs `argv` with every word unchanged.
 
     Azure ML expands `${{x}}` and `$[[x]]`, and its SDK expands `{inputs.x}`. They do so even within
     quotes, and there is no escape. So an empty pair of quotes is put inside each, which the shell
     removes.
+
+    With `uses_default_identity`, the command gets the client id of the compute's identity, in the
+    variable that Azure's SDKs read.
     """
     if any("\0" in word for word in argv):
         raise InputError("an argument holds a NUL character. Remove it.")
     words = re.sub(r"[${]", r"\g<0>''", shlex.join(argv))
-    return f"{_ENTER_APP_FOLDER}; exec {words}"
+    client_id = '"$DEFAULT_IDENTITY_CLIENT_ID"'
+    identity = f"[ -z {client_id} ] || export AZURE_CLIENT_ID={client_id}; "
+    return f"{_ENTER_APP_FOLDER}; {identity if uses_default_identity else ''}exec {words}"
 
 
 def job_variables(variables: Mapping[str, str]) -> dict[str, str]:

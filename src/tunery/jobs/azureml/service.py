@@ -209,7 +209,9 @@ class AzureML(ContainerService):
             "displayName": job.name,
             "experimentName": self.experiment,
             "tags": job_tags(self.labels_of(job), job.group),
-            "command": job_command(job.argv),
+            "command": job_command(
+                job.argv, self.identity == "managed" and "AZURE_CLIENT_ID" not in variables
+            ),
             "environmentId": f"{self._location.id}/environments/{ENVIRONMENT}/versions/{version}",
             "environmentVariables": job_variables(variables),
             "computeId": self._cluster and f"{self._location.id}/computes/{self._cluster}",

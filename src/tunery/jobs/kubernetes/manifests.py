@@ -246,6 +246,32 @@ def tolerations(resources: Request, is_spot: bool) -> list[Json]:
     ]
 
 
+def eviction_annotations(is_spot: bool) -> dict[str, str]:
+    """Return the annotations that keep autoscalers from evicting a pod to save a node."""
+    annotations = {"karpenter.sh/do-not-disrupt": "true"}
+    if not is_spot:  # GKE Autopilot doesn't allow this one on Spot pods.
+        annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false"
+    return annotations
+
+
+def with_shared_memory(spec: Json) -> Json:
+    """Return the pod's spec with a volume at /dev/shm, unless it has its own.
+
+    A container's default of 64 MB is too little for PyTorch's data loaders.
+    """
+    match spec["containers"]:
+        case [{"volumeMounts": [*mounts]}]:
+            paths = (str(mount.get("mountPath")) for mount in mounts if isinstance(mount, dict))
+            if "/dev/shm" in (path.rstrip("/") for path in paths):
+                return spec
+    if spec.get("hostIPC"):
+        return spec
+    volume = {"name": "tunery-shm", "emptyDir": {"medium": "Memory"}}
+    mount = {"name": "tunery-shm", "mountPath": "/dev/shm"}
+    container = {"name": CONTAINER, "volumeMounts": [mount]}
+    return patched(spec, {"volumes": [volume], "containers": [container]})
+
+
 def check_patch(patch: dict[str, Json]) -> None:
     """Raise if the user's `pod` argument changes something that Tunery controls."""
     for key in patch:

@@ -22,6 +22,8 @@ from tunery.model.errors import InputError, under
 from tunery.model.values import Json
 
 _LOG_TAIL_LINES = 1000
+_SPOT_GRACE = 15
+"""The seconds that GKE leaves the pods of a Spot node that it takes back."""
 
 _REQUIRED_PERMISSIONS = [
     *((verb, "jobs") for verb in ("create", "get", "list", "delete")),
@@ -92,6 +94,11 @@ class Kubernetes(ContainerService):
         self._cluster = ClusterClient(self.kubeconfig, self.context, self.namespace)
         self._active: dict[str, set[str]] = defaultdict(set)
         """The jobs last seen unfinished, by group. One that vanishes was deleted."""
+        self._awaited_at: dict[str, float] = {}
+
+    @property
+    def default_notice(self) -> float:
+        return _SPOT_GRACE - entrypoint.MARGIN if self.spot else super().default_notice
 
     def request(self, job: Job) -> Json:
         return self._manifests(job).shown()
@@ -149,7 +156,7 @@ class Kubernetes(ContainerService):
             for owner in pod["metadata"].get("ownerReferences", ()):
                 pods[owner["uid"]].append(pod)
         events = cache(lambda reason: cluster.list("events", fieldSelector=f"reason={reason}"))
-        explainer = PendingExplainer(events, self._start_timeout)
+        explainer = PendingExplainer(events, self._start_timeout, self._awaited_at)
         found = [status_of(job, pods[job["metadata"]["uid"]], explainer) for job in jobs]
         gone = sorted(self._active[group] - {job.name for job in found})
         self._active[group] = {job.name for job in found if not job.has_ended}
@@ -190,7 +197,8 @@ class Kubernetes(ContainerService):
         labels[manifests.GROUP_LABEL] = job.group
         common = _without_empty({"labels": labels, "annotations": self.annotations})
         metadata = _without_empty({"name": job.name, "namespace": self.namespace, **common})
-        template = {"metadata": common, "spec": self._pod_spec(job)}
+        annotations = manifests.eviction_annotations(self.spot) | self.annotations
+        template = {"metadata": common | {"annotations": annotations}, "spec": self._pod_spec(job)}
         spec = manifests.job_spec(job, template, self.time_limit, self._keep)
         return Manifests(
             {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec},
@@ -220,7 +228,7 @@ class Kubernetes(ContainerService):
             "tolerations": manifests.tolerations(job.resources, self.spot) + self.tolerations,
             "subdomain": manifests.subdomain(job),
         }
-        return patched(_without_empty(spec), self.pod)
+        return manifests.with_shared_memory(patched(_without_empty(spec), self.pod))
 
 
 def _without_empty(fields: dict[str, Json]) -> dict[str, Json]:

@@ -24,17 +24,19 @@ _PULL_IS_REFUSED = re.compile(
     r"|no basic auth|no match for platform",
     re.IGNORECASE,
 )
-_PULL_IS_TRANSIENT = re.compile(
-    r"time(d )?out|too ?many ?requests|QPS|\b5\d\d [A-Z]", re.IGNORECASE
-)
+_IS_TRANSIENT = re.compile(r"time(d )?out|too ?many ?requests|QPS|\b5\d\d [A-Z]", re.IGNORECASE)
 # The scheduler says this of a node that could not hold the pod even if it were empty.
 _FITS_NO_NODE = re.compile(
     r"preemption: 0/(\d+) nodes are available: \1 Preemption is not helpful|no nodes available"
 )
-_NODE_MAY_RETURN = re.compile(r"node\.kubernetes\.io/|unschedulable|unbound|being deleted")
+# Any taint may be lifted, except that of a node's role. Newer schedulers don't name the taint.
+_NODE_MAY_RETURN = re.compile(r"taint(?! \{node-role\.)|unschedulable|unbound|being deleted")
 # The reasons of the events from the Cluster Autoscaler and from Karpenter.
-_SCALING = ("TriggeredScaleUp", "NotTriggerScaleUp", "Nominated")
-_MAY_SCALE_LATER = re.compile(r"\bmax\b|backoff|not ready|exceeded")
+_ADDS_NODE = ("TriggeredScaleUp", "Nominated")
+_ADDS_NO_NODE = ("NotTriggerScaleUp", "FailedScheduling")
+_KARPENTER_REFUSAL = "Failed to schedule pod"
+"""The start of Karpenter's `FailedScheduling` events. The scheduler uses that reason too."""
+_MAY_SCALE_LATER = re.compile(r"\bmax\b|backoff|not ready|exceed|limits|offering")
 
 
 _DISRUPTIONS = {
@@ -54,12 +56,15 @@ class PendingCause(NamedTuple):
 class PendingExplainer:
     """A helper that explains why a job's pods are not running yet.
 
-    A problem that seldom clears by itself makes the job stuck after `timeout` seconds.
+    A problem that seldom clears by itself makes the job stuck after `timeout` seconds. The time
+    for which a pod awaited a suitable node doesn't count. `awaited_at` holds when each pod was last
+    seen doing that, by its uid, and the caller keeps it between listings.
     """
 
-    def __init__(self, events: Events, timeout: float) -> None:
+    def __init__(self, events: Events, timeout: float, awaited_at: dict[str, float]) -> None:
         self._events = events
         self._timeout = timeout
+        self._awaited_at = awaited_at
 
     def of_missing_pod(self, job: Json) -> PendingCause | None:
         """Return why the Job could not create a pod, or None if no event says so."""
@@ -81,10 +86,11 @@ class PendingExplainer:
             waiting = container.get("state", {}).get("waiting") or {}
             reason, message = waiting.get("reason", ""), waiting.get("message", "")
             if reason in (*_NO_IMAGE, *_PULLING):
-                return self._pull_failure(pod, container["image"], reason, message)
+                return _pull_failure(container["image"], reason, message)
             if reason.endswith("Error"):
+                is_wrong = "Config" in reason and not _IS_TRANSIENT.search(message)
                 return PendingCause(
-                    f"its container can't be made: {message}", self._is_overdue(pod)
+                    f"its container can't be made: {message}", is_wrong and self._is_overdue(pod)
                 )
         if event := self._latest_event(pod, "FailedMount"):
             return PendingCause(f"a volume is not mounted: {event['message']}")
@@ -92,25 +98,18 @@ class PendingExplainer:
             "its pod is starting" if pod["spec"].get("nodeName") else "it awaits a node"
         )
 
-    def _pull_failure(self, pod: Json, image: str, reason: str, message: str) -> PendingCause:
-        # Each layer of the runtime repeats the image's name ahead of the registry's own words.
-        detail = message.rpartition(f'"{image}": ')[2].removeprefix(f"{image}: ")
-        is_refused = reason in _NO_IMAGE or bool(_PULL_IS_REFUSED.search(detail))
-        is_stuck = is_refused or (self._is_overdue(pod) and not _PULL_IS_TRANSIENT.search(detail))
-        return PendingCause(f"the image {image} can't be pulled: {detail}", is_stuck)
-
     def _unschedulable(self, pod: Json, message: str) -> PendingCause:
         why = re.split(r"\.? (?:no new claims|preemption:)", message)[0].rstrip(".,")
         if "selector" in why and (labels := pod["spec"].get("nodeSelector")):
             why += "; it selects " + ", ".join(f"{key}={value}" for key, value in labels.items())
         cause = f"its pod is unschedulable: {why}"
-        if event := self._latest_event(pod, *_SCALING):
-            if event["reason"] != "NotTriggerScaleUp":
-                return PendingCause(f"{cause}; the autoscaler is adding a node")
-            cause += f"; {event['message']}"
-            if _MAY_SCALE_LATER.search(event["message"]):
-                return PendingCause(cause)
-        if not _FITS_NO_NODE.search(message) or _NODE_MAY_RETURN.search(message):
+        may_get_node = not _FITS_NO_NODE.search(message) or _NODE_MAY_RETURN.search(message)
+        if event := self._latest_event(pod, *_ADDS_NODE, *_ADDS_NO_NODE):
+            is_adding = event["reason"] in _ADDS_NODE
+            cause += "; the autoscaler is adding a node" if is_adding else f"; {event['message']}"
+            may_get_node = may_get_node or is_adding or _MAY_SCALE_LATER.search(event["message"])
+        if may_get_node:
+            self._awaited_at[pod["metadata"]["uid"]] = time.time()
             return PendingCause(cause)
         if self._is_overdue(pod):
             timeout = format_duration(self._timeout)
@@ -122,7 +121,12 @@ class PendingExplainer:
     def _latest_event(self, subject: Json, *reasons: str) -> Json | None:
         """Return the object's newest event with one of these reasons, or None."""
         uid = subject["metadata"]["uid"]
-        events = (event for reason in reasons for event in self._events(reason))
+        events = (
+            event
+            for reason in reasons
+            for event in self._events(reason)
+            if reason != "FailedScheduling" or event["message"].startswith(_KARPENTER_REFUSAL)
+        )
         return max(
             (event for event in events if event["involvedObject"].get("uid") == uid),
             key=lambda event: event.get("lastTimestamp") or event["metadata"]["creationTimestamp"],
@@ -131,7 +135,19 @@ class PendingExplainer:
 
     def _is_overdue(self, subject: Json) -> bool:
         since = subject["status"].get("startTime") or subject["metadata"]["creationTimestamp"]
-        return time.time() - datetime.fromisoformat(since).timestamp() > self._timeout
+        awaited_at = self._awaited_at.get(subject["metadata"]["uid"], 0.0)
+        began = max(datetime.fromisoformat(since).timestamp(), awaited_at)
+        return time.time() - began > self._timeout
+
+
+def _pull_failure(image: str, reason: str, message: str) -> PendingCause:
+    """Explain a failed pull. The kubelet tries again, so only the registry's refusal is final."""
+    # Each layer of the runtime repeats the image's name ahead of the registry's own words.
+    detail = message.rpartition(f'"{image}": ')[2].removeprefix(f"{image}: ")
+    is_refused = bool(_PULL_IS_REFUSED.search(detail)) and not _IS_TRANSIENT.search(detail)
+    return PendingCause(
+        f"the image {image} can't be pulled: {detail}", reason in _NO_IMAGE or is_refused
+    )
 
 
 def status_of(job: Json, pods: list[Json], explainer: PendingExplainer) -> JobStatus:

@@ -11,18 +11,24 @@ from itertools import takewhile
 
 def visible_gpus() -> tuple[str, ...]:
     """Return the GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if mask is not None:
-        # CUDA itself stops reading at the first entry that names no device, such as -1.
-        entries = (entry.strip() for entry in mask.split(","))
-        named = takewhile(lambda entry: entry.isdigit() or entry[:4] in ("GPU-", "MIG-"), entries)
-        return tuple(dict.fromkeys(named))
+    if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return _devices_in(mask)
+    if (mask := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
+        # AMD's HIP obeys CUDA's variable too, and numbers the GPUs that this mask leaves from 0.
+        return tuple(map(str, range(len(_devices_in(mask)))))
     if shutil.which("nvidia-smi"):
         with suppress(OSError, subprocess.SubprocessError):
             listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60).stdout
             count = sum(line.startswith(b"GPU ") for line in listing.splitlines())
             return tuple(map(str, range(count)))
     return ()
+
+
+def _devices_in(mask: str) -> tuple[str, ...]:
+    """Return a mask's entries up to the first that names no device, such as -1, as CUDA does."""
+    entries = (entry.strip() for entry in mask.split(","))
+    named = takewhile(lambda entry: entry.isdigit() or entry[:4] in ("GPU-", "MIG-"), entries)
+    return tuple(dict.fromkeys(named))
 
 
 def assign_gpus(

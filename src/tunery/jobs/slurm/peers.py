@@ -1,4 +1,4 @@
-"""A program that prints a Slurm task's rank, and an address at which its peers can reach it.
+"""A program that prints a Slurm task's rank, an address for its peers, and its node's name.
 
 The batch script of a job with several replicas runs it once per task, before the job's command.
 """
@@ -29,4 +29,5 @@ def _port(rank: int, tasks: int) -> int:
 
 if __name__ == "__main__":
     rank, tasks = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
-    print("peer", rank, address(_host(), _port(rank, tasks)), flush=True)
+    node = os.environ["SLURMD_NODENAME"]
+    print("peer", rank, address(_host(), _port(rank, tasks)), node, flush=True)

@@ -78,15 +78,19 @@ _RESERVED = {
     ),
 }
 """The sbatch options that the user may not set, each with what to do instead."""
-_BY_RANK = "grep '^peer ' | sort -nk2 | cut -d' ' -f3 | paste -sd, -"
-"""A pipeline that turns the output of `peers.py` into a list of addresses in order of rank."""
+_BY_RANK = "grep '^peer ' | sort -nk2 | cut -d' ' -f{field} | paste -sd, -"
+"""A pipeline that lists one field of the output of `peers.py`, in order of rank."""
+_GPU_BINDING = "SLURM_GPUS_PER_TASK SLURM_GPU_BIND SLURM_TRES_PER_TASK SLURM_TRES_BIND"
+"""The variables that make `srun` confine each task to its own GPUs."""
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 _DEFAULT_NOTICE = 120.0
 _MAX_NOTICE = 65535
 """The most seconds that sbatch's `--signal` accepts."""
 # `sbatch --test-only` fails for these too, though a real submission would only have to wait.
-_WOULD_ONLY_WAIT = re.compile(r"nodes are busy|down, drained|(Max|Grp)SubmitJob")
+_WOULD_ONLY_WAIT = re.compile(r"nodes are busy|down, drained|inactive or drain|(Max|Grp)SubmitJob")
+_IN_SERVICE = re.compile(r"up (idle|mixed|allocated|completing)\+?")
+"""The states of a partition and of its nodes that take jobs, as `sinfo` shows them."""
 # Lightning and JAX would mistake the Slurm task's rank for the rank within a trial.
 _WITHOUT_RANK = ("env", "-u", "SLURM_NTASKS", "-u", "SLURM_PROCID", "-u", "SLURM_LOCALID")
 _FIXES = {
@@ -171,9 +175,12 @@ class Slurm:
         except OSError as error:
             if _WOULD_ONLY_WAIT.search(str(error)):
                 return
-            if isinstance(error, SlurmError):
-                raise self._explain_refusal(job, error) from None
-            raise
+            if not isinstance(error, SlurmError):
+                raise
+            # The test leaves out the nodes that are out of service, so only a submission can tell.
+            if "not available" in str(error) and self._has_nodes_out_of_service():
+                return
+            raise self._explain_refusal(job, error) from None
         if partition := re.search(r"in partition (\S+)", estimate):
             with suppress(SlurmError):
                 self._check_time(partition[1])
@@ -228,6 +235,13 @@ class Slurm:
                 if not re.search("already complet|Invalid job id", str(error)):
                     raise
 
+    def _has_nodes_out_of_service(self) -> bool:
+        """Return True if the partition, or any of its nodes, is drained, down or reserved."""
+        chosen = [f"--partition={self.partition}"] if self.partition else []
+        shown = _run_command("sinfo", "--noheader", "--format=%a %T", *chosen).stdout
+        states = (line.strip() for line in shown.splitlines() if not line.startswith("CLUSTER:"))
+        return not all(map(_IN_SERVICE.fullmatch, filter(None, states)))
+
     def _notice(self) -> float:
         """Return how many seconds before its time limit a job is warned."""
         limit = self._limit or math.inf
@@ -273,7 +287,8 @@ class Slurm:
         return _as_flags({**restart, **self._requested_options(job), **self._options, **fixed})
 
     def _script(self, job: Job) -> str:
-        return script(job, self._setup, self.python or sys.executable)
+        gpus = _gpus_to_divide(self._requested_options(job) | self._options)
+        return script(job, self._setup, self.python or sys.executable, gpus)
 
     def _sbatch(self, job: Job, mode: str) -> tuple[str, str]:
         """Run sbatch with the extra flag `mode`, and return its standard output and error."""
@@ -383,8 +398,10 @@ def _final_statuses(gone: list[JobStatus], group: str) -> list[JobStatus]:
     if gone:
         numbers = ",".join(job.id for job in gone)
         layout = ("--allocations", "--noheader", "--parsable2", f"--format={_ACCOUNTING_FORMAT}")
+        # Unlike the other commands, sacct doesn't read this variable.
+        clusters = [f"--clusters={name}"] if (name := os.environ.get("SLURM_CLUSTERS")) else []
         with suppress(OSError):
-            output = _run_command("sacct", f"--jobs={numbers}", *layout).stdout
+            output = _run_command("sacct", f"--jobs={numbers}", *clusters, *layout).stdout
             recorded = {job.id: job for job in read_statuses(output, group) if job.has_ended}
     unknown = "Slurm has no record of how"
     return [recorded.get(job.id, JobStatus(job.name, job.id, "failed", unknown)) for job in gone]
@@ -478,6 +495,14 @@ def amounts(resources: Request, options: Mapping[str, Setting]) -> dict[str, Set
     return requested
 
 
+def _gpus_to_divide(options: Mapping[str, Setting | None]) -> int:
+    """Return the number of GPUs for each task, or 0 if the user's options decide their binding."""
+    if options.keys() & {"gpu-bind", "tres-bind"}:
+        return 0
+    counts = (kind.rpartition(":")[2] for kind in str(options.get("gpus-per-task")).split(","))
+    return sum(int(count) for count in counts if count.isdecimal())
+
+
 def _names_gpu_type(options: Mapping[str, Setting]) -> bool:
     """Return True if the options may select a particular type of GPU."""
     typed = (options.get(name) for name in ("gres", "gpus", "gpus-per-node", "gpus-per-task"))
@@ -496,12 +521,16 @@ def _output_pattern(file: Path) -> str:
     return name.replace("\\", "\\\\") if "\\" in name else name.replace("%", "%%")
 
 
-def script(job: Job, setup: Sequence[str], python: str) -> str:
-    """Return the batch script, which runs the `setup` lines and then the job's command."""
-    # Some releases don't hand --cpus-per-task down to srun.
-    srun = ["srun", "--export=ALL", "--kill-on-bad-exit=1", "--wait=0"]
-    srun += [f"--ntasks={job.resources.replicas}"]
-    srun += [f"--cpus-per-task={math.ceil(job.resources.cpus)}"]
+def script(job: Job, setup: Sequence[str], python: str, gpus_per_task: int = 0) -> str:
+    """Return the batch script, which runs the `setup` lines and then the job's command.
+
+    With `gpus_per_task`, the script divides each node's GPUs among its replicas. Slurm's own
+    binding would deny a replica access to the others' GPUs, which NCCL needs.
+    """
+    srun = f"srun --export=ALL --kill-on-bad-exit=1 --wait=0 --ntasks={job.resources.replicas}"
+    # Some releases don't hand --cpus-per-task down to srun. Above MaxMemPerCPU, Slurm raises the
+    # count, and a task gets all its memory only with all those CPUs.
+    srun += f' --cpus-per-task="${{SLURM_CPUS_PER_TASK:-{math.ceil(job.resources.cpus)}}}"'
     lines = [
         "#!/bin/bash",
         "set -e",
@@ -512,9 +541,27 @@ def script(job: Job, setup: Sequence[str], python: str) -> str:
     argv = job.argv
     if job.resources.replicas > 1:
         # A second step of the same shape has its tasks on the same nodes.
-        find_peers = shlex.join([*srun, "--", python, "-P", "-m", "tunery.jobs.slurm.peers"])
-        lines += [f"peers=$({find_peers})", f'export {PEERS}=$(echo "$peers" | {_BY_RANK})']
-        argv = ["sh", "-c", f'{RANK}=$SLURM_PROCID exec "$@"', "sh", *argv]
+        find_peers = shlex.join([python, "-P", "-m", "tunery.jobs.slurm.peers"])
+        lines += [
+            f"peers=$({srun} -- {find_peers})",
+            f'export {PEERS}=$(echo "$peers" | {_BY_RANK.format(field=3)})',
+        ]
+        variables = f"{RANK}=$SLURM_PROCID"
+        if gpus_per_task:
+            # With --gpu-bind=none, Slurm 22.05 doesn't tell tasks which GPUs the job has.
+            lines.append(f"unset {_GPU_BINDING}")
+            nodes = f'$(echo "$peers" | {_BY_RANK.format(field=4)})'
+            srun += f' --distribution=arbitrary --nodelist="{nodes}"'
+            variables += f" CUDA_VISIBLE_DEVICES=$({_own_gpus_command(gpus_per_task)})"
+        argv = ["sh", "-c", f'{variables} exec "$@"', "sh", *argv]
     # If the shell died of SIGTERM, the tasks would lose the time that Slurm leaves them.
-    lines += ["trap : TERM", shlex.join([*srun, "--unbuffered", "--", *argv])]
+    lines += ["trap : TERM", f"{srun} --unbuffered -- {shlex.join(argv)}"]
     return "\n".join(lines) + "\n"
+
+
+def _own_gpus_command(count: int) -> str:
+    """Return a shell command that prints one task's `count` GPUs, among those of its node."""
+    first, last = f"$((SLURM_LOCALID * {count} + 1))", f"$((SLURM_LOCALID * {count} + {count}))"
+    # AMD's GPUs may come only in ROCR_VISIBLE_DEVICES. They are then numbered from 0.
+    numbered = f"${{ROCR_VISIBLE_DEVICES:+$(seq -s, 0 {last})}}"
+    return f'echo "${{CUDA_VISIBLE_DEVICES:-{numbered}}}" | cut -d, -f{first}-{last}'

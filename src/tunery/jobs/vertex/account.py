@@ -40,6 +40,10 @@ _MAX_DELAY = timedelta(minutes=1)
 """How long after a newer log entry an older one may still arrive."""
 
 
+class SignInError(InputError):
+    """Credentials that are missing, or that Google no longer renews."""
+
+
 class GoogleAccount:
     """The user's Google credentials and project, and the addresses of Google's APIs."""
 
@@ -78,6 +82,11 @@ class GoogleAccount:
             transport = sdk("google.auth.transport.requests").Request()
             call("sign in", lambda: self.credentials.refresh(transport))
         return str(self.credentials.token)
+
+    def forget_login(self) -> None:
+        """Load the credentials anew on their next use, since the user may have signed in again."""
+        for name in ("_default_login", "_session"):
+            vars(self).pop(name, None)
 
     def address(self, api: str) -> str:
         return self._endpoint.replace("{api}", api)
@@ -148,7 +157,7 @@ def _translate_error(error: Exception, purpose: str) -> Exception | None:
         cause = str(error.args[0] if error.args else "").partition(". ")[0].removesuffix(".")
         if error.retryable:
             return TransientError(f"Google can't sign you in just now: {cause}")
-        return InputError(f"there are no usable Google credentials: {cause}. {_SIGN_IN}")
+        return SignInError(f"there are no usable Google credentials: {cause}. {_SIGN_IN}")
     return None
 
 

@@ -3,11 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from tunery.images.builders import Builder
 from tunery.jobs.containers import ContainerService
@@ -19,6 +19,7 @@ from tunery.jobs.vertex.account import (
     CloudLogReader,
     GoogleAccount,
     LogCursor,
+    SignInError,
     call,
     sdk,
 )
@@ -59,6 +60,8 @@ _CAUSES = {
     r"replica (\S+) exited with a non-zero status of (\d+)": r"replica \1 exited with status \2",
     r"timeout|timed out|deadline": "it reached its time limit",
 }
+
+T = TypeVar("T")
 
 _PERMISSIONS = [f"aiplatform.customJobs.{verb}" for verb in ("create", "get", "list", "cancel")]
 _NETWORK = re.compile(r"projects/\d+/global/networks/[a-z][a-z0-9-]*")
@@ -208,7 +211,7 @@ class CustomJobs:
         """Raise unless the SDK accepts the request, and the API is on and answers this user."""
         _custom_job_from(body)
         parameters = {"parent": self._parent, "page_size": 1, "read_mask": _FIELDS}
-        call("list jobs", lambda: self._client.list_custom_jobs(parameters, **ONCE))
+        self._call("list jobs", lambda: self._client.list_custom_jobs(parameters, **ONCE))
 
     def create(self, body: Json) -> str:
         """Create the job, unless one of that name exists, and return its id."""
@@ -222,10 +225,10 @@ class CustomJobs:
             parameters = {"parent": self._parent, "custom_job": job}
             return self._client.create_custom_job(parameters, **ONCE)
 
-        return _job_id(call("create a job", create_if_missing))
+        return _job_id(self._call("create a job", create_if_missing))
 
     def statuses(self, group: str) -> list[JobStatus]:
-        return list(map(_status, call("list jobs", lambda: self._matching(_in_group(group)))))
+        return list(map(_status, self._call("list jobs", lambda: self._matching(_in_group(group)))))
 
     def created(self, job_id: str) -> datetime:
         time: datetime = self._get(job_id).create_time
@@ -246,7 +249,7 @@ class CustomJobs:
     def _cancel(self, job_id: str) -> None:
         name = self._name(job_id)
         try:
-            call("cancel a job", lambda: self._client.cancel_custom_job(name=name, **ONCE))
+            self._call("cancel a job", lambda: self._client.cancel_custom_job(name=name, **ONCE))
         except ServiceError:
             job = self._get(job_id)
             if not _status(job).has_ended and _state(job) != "JOB_STATE_CANCELLING":
@@ -254,7 +257,7 @@ class CustomJobs:
 
     def _get(self, job_id: str) -> Any:
         name = self._name(job_id)
-        return call("read a job", lambda: self._client.get_custom_job(name=name, **ONCE))
+        return self._call("read a job", lambda: self._client.get_custom_job(name=name, **ONCE))
 
     def _matching(self, job_filter: str) -> list[Any]:
         """Return the jobs that match the filter, oldest first."""
@@ -266,6 +269,16 @@ class CustomJobs:
         }
         jobs = self._client.list_custom_jobs(parameters, **ONCE)
         return sorted(jobs, key=lambda job: job.create_time)
+
+    def _call(self, purpose: str, function: Callable[[], T]) -> T:
+        """Call `function` as `call` does. If Google refuses the login, load it anew next time."""
+        try:
+            return call(purpose, function)
+        except (SignInError, ServiceError) as refusal:
+            if isinstance(refusal, SignInError) or refusal.status == 401:
+                self._account.forget_login()
+                vars(self).pop("_client", None)
+            raise
 
     def _name(self, job_id: str) -> str:
         return f"{self._parent}/customJobs/{job_id}"

@@ -67,7 +67,7 @@ def find(module: str, name: str) -> object:
     """Return a name that only one submodule has, such as a framework's callback, or None."""
     if module == "wandb.env" and name.isupper():
         return f"WANDB_{name}"
-    return callback_for(module.split("."), name, log)
+    return callback_for(module.split("."), name, log, define_metric, _summary)
 
 
 def init(*positional: Any, **options: Any) -> Run:

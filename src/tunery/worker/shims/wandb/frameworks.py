@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from importlib import import_module
 from typing import Any
 
 Log = Callable[[dict[str, Any]], None]
+Define = Callable[..., object]
+Summary = MutableMapping[str, Any]
+
+_XGBOOST_SUMMARIES = {
+    **dict.fromkeys(("rmse", "rmsle", "mae", "mape", "mphe", "error", "merror"), "min"),
+    **dict.fromkeys(("auc", "aucpr", "ndcg", "map"), "max"),
+}
+_LIGHTGBM_SUMMARIES = {
+    **dict.fromkeys(("l1", "l2", "rmse", "mape", "huber", "fair", "poisson", "gamma"), "min"),
+    **dict.fromkeys(("map", "auc", "average_precision"), "max"),
+}
+"""The summary that W&B's callback defines for each metric. Any loss gets a minimum too."""
 
 
-def callback_for(module: Sequence[str], name: str, log: Log) -> object:
+def callback_for(
+    module: Sequence[str], name: str, log: Log, define: Define, summary: Summary
+) -> object:
     """Return the callback `name` of the submodule with this path, or None if there is none."""
     if "keras" in module and name.startswith("Wandb"):
         prefixes = {"WandbMetricsLogger": "epoch/", "WandbCallback": ""}
         return _keras(prefixes.get(name), log)
     if "xgboost" in module and name == "WandbCallback":
-        return _xgboost(log)
+        return _xgboost(log, define, summary)
     if "lightgbm" in module and name == "wandb_callback":
-        return lambda *arguments, **keywords: _lightgbm(log)
+        return lambda log_params=True, define_metric=True: _lightgbm(
+            log, define if define_metric else None
+        )
+    if "lightgbm" in module and name == "log_summary":
+        return lambda model, *arguments, **keywords: summary.update(
+            best_iteration=model.best_iteration, best_score=model.best_score
+        )
     return None
 
 
@@ -40,23 +60,47 @@ def _keras(prefix: str | None, log: Log) -> type:
     return _subclass(import_module("keras").callbacks.Callback, on_epoch_end=on_epoch_end)
 
 
-def _xgboost(log: Log) -> type:
+def _define_best(define: Define, name: str, metric: str, summaries: dict[str, str]) -> None:
+    if kind := "min" if "loss" in metric.lower() else summaries.get(metric.lower()):
+        define(name, summary=kind)
+
+
+def _xgboost(log: Log, define: Define, summary: Summary) -> type:
+    base = import_module("xgboost.callback").TrainingCallback
+
+    def initialize(self: Any, *arguments: Any, define_metric: bool = True, **keywords: Any) -> None:
+        base.__init__(self)
+        self.define_metric = define_metric
+
     def after_iteration(self: Any, model: object, epoch: int, results: dict[str, Any]) -> bool:
-        latest = {
-            f"{data}-{metric}": values[-1]
-            for data, metrics in results.items()
-            for metric, values in metrics.items()
-        }
+        latest = {}
+        for data, metrics in results.items():
+            for metric, values in metrics.items():
+                latest[f"{data}-{metric}"] = values[-1]
+                if self.define_metric:
+                    _define_best(define, f"{data}-{metric}", metric, _XGBOOST_SUMMARIES)
         log({**latest, "epoch": epoch})
         return False
 
-    base = import_module("xgboost.callback").TrainingCallback
-    return _subclass(base, after_iteration=after_iteration)
+    def after_training(self: Any, model: Any) -> Any:
+        if (score := model.attr("best_score")) is not None:
+            summary.update(
+                best_iteration=int(model.attr("best_iteration")), best_score=float(score)
+            )
+        return model
+
+    return _subclass(
+        base, __init__=initialize, after_iteration=after_iteration, after_training=after_training
+    )
 
 
-def _lightgbm(log: Log) -> Callable[[Any], None]:
+def _lightgbm(log: Log, define: Define | None) -> Callable[[Any], None]:
     def after_iteration(state: Any) -> None:
-        latest = {f"{result[0]}_{result[1]}": result[2] for result in state.evaluation_result_list}
+        latest = {}
+        for data, metric, value, *_ in state.evaluation_result_list:
+            latest[f"{data}_{metric}"] = value
+            if define:
+                _define_best(define, f"{data}_{metric}", metric, _LIGHTGBM_SUMMARIES)
         # It counts the rounds that are done, since iteration 0 would be before any training.
         log({**latest, "iteration": state.iteration + 1})
 

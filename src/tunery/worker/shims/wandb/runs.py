@@ -250,10 +250,12 @@ class Run:
         row = f"{self._row_prefix} {self.step}"
         if commit or (commit is None and step is None):
             self.step += 1
-        self.summary._items.update(data)
         numbers = channel.numbers_in(data)
+        summaries = self._summarised(numbers)
+        # As in W&B, a metric with summaries has those in `summary`, and not its last value.
+        self.summary._items.update({name: summaries.get(name, v) for name, v in data.items()})
         explicit_step = None if step is None else int(step)
-        self._send({**numbers, **self._summarised(numbers)}, row=row, step=explicit_step)
+        self._send({**numbers, **channel.numbers_in(summaries)}, row=row, step=explicit_step)
 
     def define_metric(self, name: str, *_: Any, summary: str | None = None, **__: Any) -> Inert:
         """Add summaries of a metric. With `summary="min"`, a sweep can use `loss.min`."""
@@ -295,14 +297,18 @@ class Run:
         refuse_private(name)
         return Inert()
 
-    def _summarised(self, numbers: Mapping[str, float]) -> dict[str, float]:
-        """Update and return the summaries that `define_metric` asked for, such as `loss.min`."""
+    def _summarised(self, numbers: Mapping[str, float]) -> dict[str, dict[str, float]]:
+        """Update and return the summaries that `define_metric` asked for, by metric and kind."""
         found = {}
         for name, value in numbers.items():
             asked = [kinds for glob, kinds in self._summaries.items() if fnmatchcase(name, glob)]
-            if asked and value == value:
-                so_far = self._seen.setdefault(name, _Statistics(value)).add(value)
-                found.update({f"{name}.{k}": so_far[k] for k in asked[-1] if k in so_far})
+            if not asked:
+                continue
+            if value == value:
+                self._seen.setdefault(name, _Statistics(value)).add(value)
+            so_far = self._seen[name].by_kind() if name in self._seen else {}
+            if kinds := {kind: so_far[kind] for kind in asked[-1] if kind in so_far}:
+                found[name] = kinds
         return found
 
 
@@ -310,11 +316,13 @@ class _Statistics:
     """The running minimum, maximum and mean of one metric."""
 
     def __init__(self, first: float) -> None:
-        self._least = self._most = first
+        self._least = self._most = self._last = first
         self._total, self._count = 0.0, 0
 
-    def add(self, value: float) -> dict[str, float]:
+    def add(self, value: float) -> None:
         self._least, self._most = min(self._least, value), max(self._most, value)
-        self._total, self._count = self._total + value, self._count + 1
+        self._total, self._count, self._last = self._total + value, self._count + 1, value
+
+    def by_kind(self) -> dict[str, float]:
         mean = self._total / self._count
-        return {"min": self._least, "max": self._most, "mean": mean, "last": value}
+        return {"min": self._least, "max": self._most, "mean": mean, "last": self._last}
