@@ -21,6 +21,9 @@ class CountingBucket:
         self.requests: Counter[str] = Counter()
         self._files: dict[str, bytes] = {}
 
+    def is_transient(self, error: Exception) -> bool:
+        return False
+
     def write(self, path: str, data: bytes) -> None:
         self.requests["write"] += 1
         self._files[path] = data

@@ -34,6 +34,8 @@ NOT_CODE = frozenset({"__doc__", "__file__", "__module__", "__firstlineno__", "_
 """Names whose values never count as code."""
 _DERIVED = NOT_CODE | {"__static_attributes__", "__orig_bases__", "__dataclass_fields__"}
 _OF_NAMED_TUPLES = ("__new__", "_make", "_replace", "_asdict")
+_OF_LAZY_ANNOTATIONS = ("__annotate_func__", "__annotations_cache__")
+_LOADS_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
@@ -77,9 +79,9 @@ def keys_read(function: FunctionType, name: str) -> set[object] | None:
             continue
         is_attribute = first.opname in ("LOAD_ATTR", "LOAD_METHOD")
         is_subscript = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
-        if first.opname == "LOAD_CONST" and is_subscript:
+        if first.opname in _LOADS_CONSTANT and is_subscript:
             keys.add(first.argval)
-        elif is_attribute and first.argval == "get" and second.opname == "LOAD_CONST":
+        elif is_attribute and first.argval == "get" and second.opname in _LOADS_CONSTANT:
             keys.add(second.argval)
         elif is_attribute and not hasattr(type(function.__globals__[name]), first.argval):
             keys.add(first.argval)
@@ -137,6 +139,14 @@ def members_of(kind: type) -> list[tuple[str, object]]:
     """Return the members that the user wrote in a class, sorted by name."""
     namespace = vars(kind)
     members = {k: v for k, v in namespace.items() if k not in _DERIVED and not _is_generated(k, v)}
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        # Annotations are now computed on demand, by a function that refers to line numbers.
+        members = {k: v for k, v in members.items() if k not in _OF_LAZY_ANNOTATIONS}
+        if namespace.get("__annotate_func__"):
+            lenient = annotationlib.Format.FORWARDREF
+            members["__annotations__"] = annotationlib.get_annotations(kind, format=lenient)
     if issubclass(kind, Enum):
         members = {k: v for k, v in members.items() if not _is_enum_machinery(k, v)}
         members |= {name: member.value for name, member in kind.__members__.items()}
