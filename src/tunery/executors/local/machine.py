@@ -46,7 +46,7 @@ def _cgroups(controller: str) -> list[Path]:
 
     A container may have only the last, which is then its own cgroup.
     """
-    paths = {}
+    paths: dict[str, str] = {}
     with suppress(OSError):
         for line in _OWN_CGROUPS.read_text(errors="replace").splitlines():
             _, controllers, path = line.split(":", 2)
