@@ -45,7 +45,7 @@ class ContainerService:
     spot: bool = False
     time: str | float | None = None
     """The time limit of each job."""
-    notice: str | float | None = None
+    notice: str | float | None = 25
     """`ServiceSettings` describes this field and the ones below it."""
     idle: str | float = 60
     patience: str | float = 300

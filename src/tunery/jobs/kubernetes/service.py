@@ -72,6 +72,7 @@ class Kubernetes(ContainerService):
     node_selector: dict[str, str | None] = field(default_factory=dict)
     tolerations: list[dict[str, str | int]] = field(default_factory=list)
     pod: dict[str, Any] = field(default_factory=dict)
+    notice: str | float | None = None
     start_timeout: str | float = 300
     keep: str | float = "3d"
 
