@@ -14,7 +14,7 @@ from tunery.executors.local.machine import capacity
 from tunery.executors.registry import storage_at
 from tunery.executors.remote.agent import Agent, leave_on_signals, own_offer
 from tunery.model import layout
-from tunery.model.errors import InputError, under
+from tunery.model.errors import InputError, SweepError, under
 from tunery.model.resources import Capacity
 from tunery.model.units import counted, parse_duration, parse_size
 from tunery.record.token import TOKEN_VARIABLE
@@ -41,7 +41,13 @@ def worker(arguments: Namespace) -> int:
     path = os.environ.get("PATH", os.defpath)
     os.environ["PATH"] = os.pathsep.join([path, os.path.dirname(sys.executable)])
     leave_on_signals(agent, notice)
-    agent.run(patience)
+    try:
+        agent.run(patience)
+    except SweepError as error:
+        if not lease:
+            raise
+        # Vertex AI would restart a job that fails, and bill for each wait.
+        _print_notice(f"Error: {error}")
     return 0
 
 

@@ -34,7 +34,6 @@ from tunery.model import layout
 from tunery.model.errors import FolderError
 from tunery.model.facts import Fact, Reported
 from tunery.record import migrations, schema
-from tunery.record.mirror_logs import LogSender as LogSender
 from tunery.record.writer import RecordWriter
 from tunery.storage.location import Storage
 from tunery.storage.service_calls import doubling_pauses, for_each, retry

@@ -27,7 +27,8 @@ from tunery.model.options import Options
 from tunery.model.resources import Request
 from tunery.model.secrets import Redactor, secrets_in
 from tunery.model.units import format_duration
-from tunery.record.mirror import Claim, LogSender, MirrorReader, MirrorWriter, is_claimed
+from tunery.record.mirror import Claim, MirrorReader, MirrorWriter, is_claimed
+from tunery.record.mirror_logs import LogSender
 from tunery.record.writer import RecordWriter
 from tunery.results.mirror_source import MirrorSource
 from tunery.runtime.job_notices import JobNotices, SweepBegun, SweepFinished

@@ -109,6 +109,8 @@ class Leases:
         self._resume_at = 0.0
         self.failed_starts = 0
         """How many leases in a row have ended without ever having a host."""
+        self.has_served = False
+        """True if any host has ever joined, which shows that workers can be started."""
 
     @property
     def _prefix(self) -> str:
@@ -142,6 +144,7 @@ class Leases:
     def join(self, name: str, host: str) -> None:
         if lease := self._leases.get(name):
             lease.hosts.add(host)
+            self.has_served = True
             lease.has_served, self.failed_starts, self._resume_at = True, 0, 0.0
 
     def leave(self, name: str, host: str) -> None:
@@ -421,7 +424,8 @@ class Provisioner:
             pool.drop(host, cause)
         if lease.has_served:
             return
-        if self.leases.failed_starts >= _MAX_FAILED_STARTS and not pool.has_hosts:
+        has_hope = self.leases.has_served or pool.has_hosts
+        if self.leases.failed_starts >= _MAX_FAILED_STARTS and not has_hope:
             text = (
                 f"workers can't be started: {_MAX_FAILED_STARTS} in a row ended before they had "
                 f"joined. {cause}."
