@@ -1,7 +1,10 @@
 """Which leases are requested and released, as capacity requests and listings arrive."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from tunery.executors.remote import provisioner
 from tunery.executors.remote.provider import LeaseState
 from tunery.executors.remote.provisioner import LeaseListing, Leases
 from tunery.model.resources import CapacityRequest, Request
@@ -105,3 +108,21 @@ def test_requests_back_off_when_leases_end_before_a_host_joins():
         )
         assert not cluster.capacity_request(1, now=now + pause / 2)
         now += pause
+
+
+@pytest.mark.parametrize("has_served", [False, True])
+def test_failed_starts_end_a_sweep_only_if_no_worker_has_ever_joined(has_served, monkeypatch):
+    cluster, pool = FakeCluster(), Mock(has_hosts=False)
+    monkeypatch.setattr(provisioner, "ProviderThread", Mock())
+    leasing = provisioner.Provisioner(pool, Mock(), "tag", None, ONE, True)
+    leasing.leases = cluster.leases
+    for start in range(3 + has_served):
+        pool.now.return_value = now = 100 * start
+        [lease] = cluster.capacity_request(1, now=now)
+        if has_served and not start:
+            cluster.grant(lease)
+        cluster.states[lease] = LeaseState("ended", "it failed")
+        leasing._on_listing(LeaseListing(dict(cluster.states), frozenset(cluster.shapes), {}))
+        cluster.states.clear()
+    are_fatal = [call.kwargs["is_fatal"] for call in pool.report_problem.call_args_list]
+    assert are_fatal == ([False] if has_served else [False, True])
