@@ -140,7 +140,7 @@ def test_launching_the_same_name_goes_on_and_a_refusal_reaches_every_job(launch)
     assert result_of(launch.job(0, "two", path="elsewhere/mlp", trials=3)) == [True, 3, 2]
     assert len(launch.steps()) == 6
 
-    jobs = [launch.job(index, "three", path="mlp", max_steps=5) for index in (0, 1)]
+    jobs = [launch.job(index, "three", path="mlp", max_steps=1) for index in (0, 1)]
     for job in jobs:
         assert f"{launch.storage}/mlp holds a sweep with another `max_steps`" in result_of(job, 1)
 

@@ -4,10 +4,7 @@ import json
 import re
 import shutil
 
-import nbformat
 import pytest
-from jupyter_client import AsyncKernelManager
-from nbclient import NotebookClient
 
 import tunery as tn
 
@@ -71,6 +68,10 @@ def test_a_torch_model_gives_its_recorded_score(project):
 
 
 def test_a_figure_shows_once_in_a_notebook(project, tmp_path_factory, monkeypatch):
+    import nbformat
+    from jupyter_client import AsyncKernelManager
+    from nbclient import NotebookClient
+
     tn.simulate(
         lambda config: [(1, {"loss": config["x"]})], {"x": [1, 2]}, minimize="loss", path="s"
     )

@@ -77,7 +77,7 @@ def test_silent_trials_make_no_files():
     sweep = run(lambda config: tn.report({"loss": 1}), {"x": list(range(200))}, workers=2)
 
     assert [trial.status for trial in sweep.trials] == ["completed"] * 200
-    assert all(file.name.startswith("sweep") for file in sweep.path.iterdir())
+    assert all(file.name.startswith(("sweep", "provenance")) for file in sweep.path.iterdir())
 
 
 def test_what_a_trial_changes_is_gone_in_the_next():

@@ -14,7 +14,7 @@ LIBRARIES = (
     *("cloudpickle", "fsspec", "msgspec", "numpy", "pathspec", "psutil", "rich", "ruamel.yaml"),
     *("scipy", "threadpoolctl", "tomlkit"),
 )
-"""Tunery's dependencies, except for the dashboard's."""
+"""Tunery's dependencies, except for those that only the dashboard or a listener loads."""
 
 _ESCAPED = "TUNERY_ESCAPED_VARIABLES"
 
