@@ -61,7 +61,7 @@ def test_every_other_name_and_submodule_is_optunas_own():
 @pytest.mark.parametrize(
     "variables",
     [
-        {"__file__": real.__file__},
+        {"__file__": pytest.__file__},
         {"__name__": "optunahub_registry.package.sampler"},
         {"switched": optuna},
         {"tunery": tn},

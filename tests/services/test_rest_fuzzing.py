@@ -69,6 +69,8 @@ def test_an_oracle_outlasts_any_request(project):
             trials = tn.Client(served.url).get_all_trials()
             assert len(trials) > len(out)
             assert {"completed", "failed"} & {trial["status"] for trial in trials}
+            # A request may have set `workers` below the number of trials that are out.
+            tn.Client(served.url).update_sweep(workers=len(trials) + 1)
             oracle.tell(oracle.ask().id, 0.5)
             fuzz(served, "--include-operation-id", "stop_sweep")
         assert tn.load("sweep").trials[0].config == trials[0]["config"]
